@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+DEV_INSTALLED := .venv/.dev-installed
+
+.PHONY: install demo test lint test-vllm bench-lockstep
+
+install: $(INSTALLED)
+
+demo: $(INSTALLED)
+	@$(BIN)/lockstep demo $(ARGS)
+
+test: $(DEV_INSTALLED)
+	$(BIN)/pytest $(ARGS)
+
+lint: $(DEV_INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# VLLM names the `vllm` executable: see docs/testing.md.
+test-vllm: $(DEV_INSTALLED)
+	VLLM="$(VLLM)" $(BIN)/pytest -o addopts= -v --timeout=1200 tests/vllm $(ARGS)
+
+bench-lockstep: $(INSTALLED)
+	$(BIN)/python -m benchmarks.lockstep $(ARGS)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit("Lockstep needs Python 3.11 or later; try: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv .venv
+
+$(INSTALLED): setup.cfg | $(BIN)/pip
+	$(BIN)/pip install --quiet -e .
+	@touch $@
+
+$(DEV_INSTALLED): setup.cfg | $(BIN)/pip
+	$(BIN)/pip install --quiet -e '.[dev]'
+	@touch $@ $(INSTALLED)

@@ -1,0 +1,61 @@
+"""Network addresses, in every spelling that flags and heartbeats use."""
+
+import ipaddress
+import re
+from dataclasses import dataclass
+
+_DEFAULT_PORTS = {"http": 80, "https": 443}
+_HOST_LABEL = re.compile(r"[a-z0-9_-]{1,63}")
+_SPELLING = re.compile(
+    r"(?:(?P<scheme>https?|tcp)://)?"
+    r"(?P<host>\[[^\]/]+\]|[^/]+?)"
+    r"(?::(?P<port>[0-9]+))?"
+    r"(?:/v1)?/?"
+)
+_LONGEST = 300
+
+
+@dataclass(frozen=True, slots=True)
+class Address:
+    host: str
+    port: int
+    tls: bool = False
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        """Read `host:port`, `[::1]:port` or a URL. Raises ValueError with the reason."""
+        match = _SPELLING.fullmatch(text.strip().lower()) if len(text) <= _LONGEST else None
+        if not match:
+            raise ValueError(f"{text[:_LONGEST]!r} is not host:port or an http(s):// URL")
+        port = int(match["port"]) if match["port"] else _DEFAULT_PORTS.get(match["scheme"])
+        if port is None:
+            raise ValueError(f"{text!r} has no port number; write host:port")
+        if not 0 < port < 65536:
+            raise ValueError(f"the port of {text!r} is not between 1 and 65535")
+        return cls(parse_host(match["host"]), port, tls=match["scheme"] == "https")
+
+    @property
+    def authority(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def url(self) -> str:
+        return f"{'https' if self.tls else 'http'}://{self.authority}"
+
+    @property
+    def is_wildcard(self) -> bool:
+        return self.host in ("0.0.0.0", "::")
+
+    def __str__(self) -> str:
+        return self.url if self.tls else self.authority
+
+
+def parse_host(text: str) -> str:
+    """The one spelling of an IP address or host name. Raises ValueError for anything else."""
+    host = text.lower().removeprefix("[").removesuffix("]")
+    try:
+        return str(ipaddress.ip_address(host))
+    except ValueError:
+        if not all(_HOST_LABEL.fullmatch(label) for label in host.removesuffix(".").split(".")):
+            raise ValueError(f"{text!r} is not a host name or an IP address") from None
+        return host

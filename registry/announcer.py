@@ -1,0 +1,96 @@
+"""The DEALER socket that tells one proxy, again and again, that we are here."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections.abc import Callable
+
+import zmq
+
+from registry import sockets
+from registry.address import Address
+from registry.messages import Goodbye, Heartbeat, encode
+
+log = logging.getLogger(__name__)
+
+_GOODBYE_LINGER_MS = 300
+
+
+class Announcer:
+    """Sends `describe(own address)` each `interval`, on each new connection, and on demand."""
+
+    def __init__(
+        self,
+        context: sockets.Context,
+        peer: Address,
+        own_address: Address,
+        interval: float,
+        describe: Callable[[Address], Heartbeat],
+    ) -> None:
+        self.peer = peer
+        self.connected = False
+        self._own_address = own_address
+        self._interval = interval
+        self._describe = describe
+        self._due = asyncio.Event()
+        self._socket = context.socket(zmq.DEALER)
+        # No queue without a connection: a late pile of old heartbeats would tell lies.
+        self._socket.setsockopt(zmq.IMMEDIATE, 1)
+        sockets.drop_silent_peers(self._socket)
+
+    def announce_now(self) -> None:
+        self._due.set()
+
+    async def run(self) -> None:
+        """Heartbeat until cancelled, then say goodbye."""
+        watch = sockets.ConnectionWatch(self._socket, self._connection_changed)
+        sockets.connect(self._socket, self.peer)
+        last = None
+        try:
+            while True:
+                self._due.clear()
+                if self.connected and (address := await self._address_for_peer()):
+                    last = self._describe(address)
+                    self._send(last)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(self._interval):
+                        await self._due.wait()
+        finally:
+            if last:
+                self._send(Goodbye(last.role, last.http_address, last.incarnation))
+            watch.close()
+            self._socket.close(linger=_GOODBYE_LINGER_MS)
+
+    def _connection_changed(self, connected: bool) -> None:
+        self.connected = connected
+        if connected:
+            log.info("sending heartbeats to %s", self.peer)
+            self.announce_now()
+        else:
+            log.warning("lost the connection to %s; heartbeats go on when it is back", self.peer)
+
+    def _send(self, message: Heartbeat | Goodbye) -> None:
+        # Polling also makes the socket take note of a connection made a moment ago.
+        if self._socket.poll(0, zmq.POLLOUT):
+            with contextlib.suppress(zmq.Again):
+                self._socket.send(encode(message), zmq.NOBLOCK)
+
+    async def _address_for_peer(self) -> Address | None:
+        own = self._own_address
+        if own.is_wildcard:
+            try:
+                host = await asyncio.to_thread(_local_host_towards, self.peer)
+            except OSError as error:
+                log.warning("cannot tell which of our addresses reaches %s: %s", self.peer, error)
+                return None
+            self._own_address = Address(host, own.port, own.tls)
+        return self._own_address
+
+
+def _local_host_towards(peer: Address) -> str:
+    # Connecting a UDP socket consults the routing table and sends nothing.
+    family = socket.AF_INET6 if ":" in peer.host else socket.AF_INET
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect((peer.host, peer.port))
+        return str(probe.getsockname()[0])

@@ -1,0 +1,47 @@
+"""The ROUTER socket that members register with."""
+
+import logging
+from collections.abc import Callable, Collection
+
+import zmq
+
+from registry import sockets
+from registry.messages import BadMessage, Goodbye, Heartbeat, Role, decode_registration
+from registry.tally import Tally
+
+log = logging.getLogger(__name__)
+
+
+class Listener:
+    """Binds at once, so that a busy port stops start-up; delivers from `start` on."""
+
+    def __init__(
+        self, context: sockets.Context, host: str, port: int, roles: Collection[Role]
+    ) -> None:
+        self.dropped = Tally(log, "malformed", "oversized", "unknown")
+        self._roles = roles
+        self._socket = context.socket(zmq.ROUTER)
+        # Original members have fixed identities. One that restarts must displace its old self.
+        self._socket.setsockopt(zmq.ROUTER_HANDOVER, 1)
+        self.port = sockets.bind(self._socket, host, port)
+
+    def start(self, deliver: Callable[[Heartbeat | Goodbye], None]) -> sockets.Inbox:
+        def receive(frames: list[bytes]) -> None:
+            try:
+                message = self._decode(frames[1:])
+            except BadMessage as bad:
+                self.dropped.add(bad.kind, f"dropped a registration, {bad.kind}: {bad}")
+            else:
+                deliver(message)
+
+        return sockets.Inbox(self._socket, receive)
+
+    def _decode(self, frames: list[bytes]) -> Heartbeat | Goodbye:
+        message = decode_registration(frames)
+        if message.role not in self._roles:
+            raise BadMessage(
+                "unknown",
+                f"{message.http_address} sent type {message.role.value} to the wrong proxy "
+                "(DP goes to a DP proxy, P and D to a PD proxy)",
+            )
+        return message

@@ -1,0 +1,142 @@
+"""The msgpack messages of registration and step sync. docs/wire.md describes them.
+
+The original Ascend messages are the required part. Everything we add is optional, and an
+optional key that we cannot read is ignored, so that old and new peers can share a cluster.
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, TypeVar
+
+import msgpack
+
+from registry.address import Address
+
+VERSION = 1
+MAX_MESSAGE_BYTES = 64 * 1024
+
+# An original PD proxy sends work to the author of any "D" message, whatever else it says.
+# So "I am here, but not ready" and "I am leaving" have types of their own.
+_STANDBY = "STANDBY"
+_GOODBYE = "GOODBYE"
+
+T = TypeVar("T")
+
+
+class Role(StrEnum):
+    PREFILL = "P"
+    DECODE = "D"
+    RANK = "DP"
+
+
+@dataclass(frozen=True, slots=True)
+class RankReport:
+    address: str
+    state: str
+
+
+@dataclass(frozen=True, slots=True)
+class Heartbeat:
+    role: Role
+    http_address: Address
+    zmq_address: str = ""
+    incarnation: str = ""
+    ready: bool = True
+    reason: str = ""
+    ranks: tuple[RankReport, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Goodbye:
+    role: Role
+    http_address: Address
+    incarnation: str = ""
+
+
+class BadMessage(Exception):
+    """`kind` is `oversized`, `malformed` or `unknown`."""
+
+    def __init__(self, kind: str, detail: str) -> None:
+        super().__init__(detail)
+        self.kind = kind
+
+
+def encode(message: Heartbeat | Goodbye) -> bytes:
+    fields: dict[str, Any] = {
+        "type": _GOODBYE,
+        "role": message.role.value,
+        "http_address": str(message.http_address),
+        "version": VERSION,
+        "incarnation": message.incarnation,
+    }
+    if isinstance(message, Heartbeat):
+        fields |= {
+            "type": message.role.value if message.ready else _STANDBY,
+            "zmq_address": message.zmq_address,
+            "ready": message.ready,
+            "reason": message.reason,
+            "ranks": [{"address": rank.address, "state": rank.state} for rank in message.ranks],
+        }
+    return bytes(msgpack.packb(fields))
+
+
+def decode_registration(frames: list[bytes]) -> Heartbeat | Goodbye:
+    fields = _unpack(frames)
+    kind = fields.get("type")
+    try:
+        role = Role(fields.get("role", "") if kind in (_STANDBY, _GOODBYE) else kind or "")
+    except ValueError:
+        raise BadMessage("unknown", f"no such type or role: {kind!r:.60}") from None
+    address, incarnation = _http_address(fields), _optional(fields, "incarnation", "")
+    if kind == _GOODBYE:
+        return Goodbye(role, address, incarnation)
+    no_ranks: list[Any] = []
+    return Heartbeat(
+        role,
+        address,
+        zmq_address=_optional(fields, "zmq_address", ""),
+        incarnation=incarnation,
+        ready=kind != _STANDBY and _optional(fields, "ready", True),
+        reason=_optional(fields, "reason", ""),
+        ranks=tuple(
+            RankReport(_optional(rank, "address", ""), _optional(rank, "state", ""))
+            for rank in _optional(fields, "ranks", no_ranks)
+            if isinstance(rank, dict)
+        ),
+    )
+
+
+def decode_step(frames: list[bytes]) -> Address:
+    """The rank that a `notify_step` comes from."""
+    fields = _unpack(frames)
+    if fields.get("info") != "notify_step":
+        raise BadMessage("unknown", f"info is {fields.get('info')!r:.60}, not 'notify_step'")
+    return _http_address(fields)
+
+
+def _unpack(frames: list[bytes]) -> dict[str, Any]:
+    if (size := sum(map(len, frames))) > MAX_MESSAGE_BYTES:
+        raise BadMessage("oversized", f"{size} bytes, over the limit of {MAX_MESSAGE_BYTES}")
+    if len(frames) != 1:
+        raise BadMessage("malformed", f"{len(frames)} frames instead of one")
+    try:
+        fields = msgpack.unpackb(frames[0])
+    except (ValueError, TypeError) as error:
+        raise BadMessage("malformed", f"not msgpack ({type(error).__name__})") from None
+    if not isinstance(fields, dict):
+        raise BadMessage("malformed", f"a {type(fields).__name__} instead of a map")
+    if not all(isinstance(fields.get(key, ""), str) for key in ("type", "role", "info")):
+        raise BadMessage("malformed", "its type is not a string")
+    return fields
+
+
+def _http_address(fields: dict[str, Any]) -> Address:
+    try:
+        return Address.parse(_optional(fields, "http_address", ""))
+    except ValueError as error:
+        raise BadMessage("malformed", f"bad http_address: {error}") from None
+
+
+def _optional(fields: dict[str, Any], key: str, default: T) -> T:
+    value = fields.get(key)
+    return value if isinstance(value, type(default)) else default

@@ -1,0 +1,21 @@
+"""Counting faults that may come in floods, without flooding the log."""
+
+import logging
+import math
+import time
+
+_LOG_INTERVAL = 10.0
+
+
+class Tally:
+    def __init__(self, log: logging.Logger, *kinds: str) -> None:
+        self.counts = dict.fromkeys(kinds, 0)
+        self._log = log
+        self._logged_at = dict.fromkeys(kinds, -math.inf)
+
+    def add(self, kind: str, message: str) -> None:
+        self.counts[kind] += 1
+        now = time.monotonic()
+        if now - self._logged_at[kind] >= _LOG_INTERVAL:
+            self._logged_at[kind] = now
+            self._log.warning("%s (%d so far)", message, self.counts[kind])
