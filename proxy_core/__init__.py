@@ -1,0 +1,1 @@
+"""What both proxies share: members, the relay, and serving."""

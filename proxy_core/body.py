@@ -1,0 +1,63 @@
+"""A request's JSON body. Top-level fields stay raw, so no value is ever rebuilt or reformatted."""
+
+import codecs
+import json
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import msgspec
+
+from proxy_core.errors import ProxyError
+
+NULL = msgspec.Raw(b"null")
+_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+
+
+class RequestBody:
+    __slots__ = ("_fields", "data")
+
+    def __init__(self, data: bytes) -> None:
+        """Wrap bytes that are known to be a JSON object in UTF-8."""
+        self.data = data
+        self._fields: dict[str, msgspec.Raw] | None = None
+
+    @classmethod
+    def parse(cls, data: bytes) -> "RequestBody":
+        """Check a client's bytes. Raises a 400 that says what is wrong with them."""
+        try:
+            body = cls(_as_utf8(data))
+            if not body.data or body.data.isspace():
+                raise ProxyError(400, "the request body is empty; send a JSON object")
+            body._fields = _FIELDS.decode(body.data)
+        except msgspec.ValidationError:
+            raise ProxyError(400, "the request body must be a JSON object") from None
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise ProxyError(400, f"the request body is not valid JSON: {error}") from None
+        except RecursionError:
+            raise ProxyError(400, "the request body's JSON is nested too deeply") from None
+        return body
+
+    @property
+    def fields(self) -> Mapping[str, msgspec.Raw]:
+        if self._fields is None:
+            self._fields = _FIELDS.decode(self.data)
+        return self._fields
+
+    def raw(self, name: str) -> msgspec.Raw:
+        """A field's JSON text, uncopied. A missing field reads as null."""
+        return self.fields.get(name, NULL)
+
+    def edited(self, put: Mapping[str, Any] | None = None, drop: Collection[str] = ()) -> bytes:
+        """The body with some fields set or removed; the very same bytes if that changes nothing."""
+        if not put and self.fields.keys().isdisjoint(drop):
+            return self.data
+        kept = {name: value for name, value in self.fields.items() if name not in drop}
+        return msgspec.json.encode({**kept, **(put or {})})
+
+
+def _as_utf8(data: bytes) -> bytes:
+    # Windows tools save JSON with a byte-order mark, and some of them as UTF-16.
+    encoding = json.detect_encoding(data)
+    if encoding.startswith("utf-8"):
+        return data.removeprefix(codecs.BOM_UTF8)
+    return data.decode(encoding).encode()

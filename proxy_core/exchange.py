@@ -1,0 +1,86 @@
+"""One client request, from its arrival to its log line. Every outcome leaves by `run`."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+from proxy_core.body import RequestBody
+from proxy_core.errors import ProxyError
+from proxy_core.relay.http import Headers, Reply
+from proxy_core.relay.sink import Sink
+
+log = logging.getLogger(__name__)
+
+_LOGGED_ID_BYTES = 200
+
+
+@dataclass(slots=True)
+class Exchange:
+    target: bytes  # path and query
+    headers: Headers  # those of the client's that engines may see
+    body: RequestBody
+    client_id: bytes  # the client's X-Request-Id, if it sent one
+    id: bytes  # the X-Request-Id that engines get; a flow may replace it
+    via: list[str] = field(default_factory=list)  # the engines that were called
+
+
+# A flow streams into the sink or returns a whole reply. Either way it has let go of its legs
+# and reservations before the client, who may be slow, is sent the last bytes.
+Flow = Callable[[Exchange, Sink], Awaitable[Reply | None]]
+
+
+class Exchanges:
+    def __init__(self, flow: Flow) -> None:
+        self.in_flight = 0
+        self._flow = flow
+
+    async def run(self, exchange: Exchange, sink: Sink) -> None:
+        result = await self._run_flow(exchange, sink)
+        if result is None:
+            await sink.finish()
+        elif isinstance(result, Reply):
+            await sink.send(result)
+        else:
+            await sink.fail(result)
+
+    async def _run_flow(self, exchange: Exchange, sink: Sink) -> Reply | ProxyError | None:
+        started = time.monotonic()
+        self.in_flight += 1
+        result: Reply | ProxyError | None
+        try:
+            result = await self._flow(exchange, sink)
+        except asyncio.CancelledError:
+            _log_outcome(exchange, started, "client left")
+            raise
+        except ProxyError as error:
+            result = error.with_traceback(None)
+        except Exception as error:
+            log.exception("bug while serving a request")
+            result = ProxyError(500, f"the proxy failed with {type(error).__name__}; see its log")
+        finally:
+            self.in_flight -= 1
+        if isinstance(result, ProxyError):
+            _log_outcome(exchange, started, f"{result.status} {result}")
+        else:
+            _log_outcome(exchange, started, str(result.head.status) if result else "200 stream")
+        return result
+
+
+def _log_outcome(exchange: Exchange, started: float, outcome: str) -> None:
+    ids = f"id={printable(exchange.id)}"
+    if exchange.client_id not in (b"", exchange.id):
+        ids += f" client_id={printable(exchange.client_id)}"
+    log.info(
+        "%s %s via [%s] %.0f ms: %s",
+        printable(exchange.target.partition(b"?")[0]),
+        ids,
+        ", ".join(exchange.via),
+        (time.monotonic() - started) * 1000,
+        outcome,
+    )
+
+
+def printable(text: bytes) -> str:
+    return repr(text[:_LOGGED_ID_BYTES])[2:-1]

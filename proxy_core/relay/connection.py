@@ -1,0 +1,132 @@
+"""One HTTP/1.1 connection to an engine. Replies are parsed in the protocol callback."""
+
+import asyncio
+from collections.abc import Callable
+from typing import cast
+
+import httptools
+
+from proxy_core.errors import ProxyError, describe
+from proxy_core.relay.http import Call, Head, Headers, for_client, header
+from proxy_core.relay.leg import Leg
+
+
+class HttpLeg(Leg):
+    connection: "Connection | None" = None
+
+    def pause(self) -> None:
+        if self.connection:
+            self.connection.transport.pause_reading()
+
+    def resume(self) -> None:
+        if self.connection:
+            self.connection.transport.resume_reading()
+
+    def _abort(self) -> None:
+        # Closing the connection is the only way to abort a request in vLLM.
+        if self.connection:
+            self.connection.close()
+
+
+class Connection(asyncio.Protocol):
+    transport: asyncio.Transport
+
+    def __init__(self, authority: str, on_reusable: Callable[["Connection"], None]) -> None:
+        self._authority = authority.encode()
+        self._on_reusable = on_reusable
+        self._leg: HttpLeg | None = None
+        self._headers: Headers = []
+        self._chunks: list[bytes] = []
+        self._in_reply = False
+        self._ends_with_connection = False
+        self._complete = False
+        self._keep_alive = False
+        # The parser looks its callbacks up once. This one then runs no Python per token.
+        self.on_body = self._chunks.append
+        self._parser = httptools.HttpResponseParser(self)
+
+    def send(self, call: Call, leg: HttpLeg) -> None:
+        self._leg, leg.connection = leg, self
+        self._in_reply = self._ends_with_connection = self._complete = False
+        head = b"POST %b HTTP/1.1\r\nhost: %b\r\ncontent-length: %d\r\n%b\r\n" % (
+            call.target,
+            self._authority,
+            len(call.body),
+            b"".join(b"%b: %b\r\n" % pair for pair in call.headers),
+        )
+        self.transport.writelines((head, call.body))
+
+    def close(self) -> None:
+        self._detach()
+        self.transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        leg = self._leg
+        if leg is None:
+            self.close()
+            return
+        broken = None
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            broken = ProxyError(502, f"{leg.peer} did not answer in valid HTTP: {error}")
+        chunks = self._chunks
+        if chunks:
+            data = b"".join(chunks)
+            chunks.clear()
+            leg.push(data)
+        if self._complete:
+            self._finish(leg, reusable=self._keep_alive and not broken)
+        elif broken:
+            leg.fail(broken)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if not (leg := self._detach()):
+            return
+        if self._ends_with_connection and exc is None:
+            leg.end()
+            return
+        when = "in the middle of its reply" if self._in_reply else "without replying"
+        why = f": {describe(exc)}" if exc else ""
+        leg.end(ProxyError(502, f"{leg.peer} closed the connection {when}{why}"))
+
+    def on_message_begin(self) -> None:
+        if self._complete:
+            raise ValueError("a second reply to one request")
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not self._in_reply:
+            self._headers.append((name.lower(), value.strip()))
+
+    def on_headers_complete(self) -> None:
+        headers, self._headers = self._headers, []
+        status = self._parser.get_status_code()
+        if status >= 200 and self._leg:
+            self._in_reply = True
+            self._ends_with_connection = not (
+                header(headers, b"content-length") or header(headers, b"transfer-encoding")
+            )
+            self._leg.begin(Head(status, for_client(headers)))
+
+    def on_message_complete(self) -> None:
+        self._complete = self._in_reply
+        self._keep_alive = self._parser.should_keep_alive()
+
+    def _finish(self, leg: HttpLeg, reusable: bool) -> None:
+        self._detach()
+        # An engine may refuse a request before it has read all of it.
+        if reusable and not (self.transport.is_closing() or self.transport.get_write_buffer_size()):
+            self.transport.resume_reading()
+            self._on_reusable(self)
+        else:
+            self.close()
+        leg.end()
+
+    def _detach(self) -> HttpLeg | None:
+        leg, self._leg = self._leg, None
+        if leg:
+            leg.connection = None
+        return leg

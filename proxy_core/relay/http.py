@@ -1,0 +1,91 @@
+"""The HTTP values that cross a proxy, and the rules for which headers cross with them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+Headers = list[tuple[bytes, bytes]]  # names are in lower case
+
+REQUEST_ID = b"x-request-id"
+DP_RANK = b"x-data-parallel-rank"
+JSON_CONTENT = (b"content-type", b"application/json")
+
+# These describe one connection, or are written anew by whoever sends the message on.
+_PER_HOP = frozenset(
+    [
+        b"connection",
+        b"content-length",
+        b"keep-alive",
+        b"proxy-authenticate",
+        b"proxy-authorization",
+        b"proxy-connection",
+        b"te",
+        b"trailer",
+        b"transfer-encoding",
+        b"upgrade",
+        REQUEST_ID,
+    ]
+)
+_NOT_FOR_CLIENTS = _PER_HOP | {b"date", b"server"}
+_NOT_FOR_ENGINES = _PER_HOP | {
+    b"host",
+    b"expect",
+    b"content-type",
+    # We have to read the reply.
+    b"accept-encoding",
+    # A client's credentials are not the engines' business.
+    b"authorization",
+    b"x-api-key",
+    DP_RANK,
+}
+# Routers use these to tell an engine or its sidecar which peer to dial.
+_STEERING_PREFIXES = (b"x-prefiller-", b"x-data-parallel-", b"x-lockstep-")
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """A POST to an engine."""
+
+    target: bytes
+    headers: Headers
+    body: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Head:
+    status: int
+    headers: Headers
+
+    @property
+    def is_event_stream(self) -> bool:
+        content_type = header(self.headers, b"content-type").lower()
+        return self.status == 200 and content_type.startswith(b"text/event-stream")
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """A reply that is not a stream."""
+
+    head: Head
+    body: bytes
+
+
+def header(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> bytes:
+    return next((value for key, value in headers if key == name), b"")
+
+
+def for_engine(headers: Headers) -> Headers:
+    kept = _without(headers, _NOT_FOR_ENGINES)
+    return [pair for pair in kept if not pair[0].startswith(_STEERING_PREFIXES)]
+
+
+def for_client(headers: Headers) -> Headers:
+    return _without(headers, _NOT_FOR_CLIENTS)
+
+
+def bearer(api_key: str) -> Headers:
+    return [(b"authorization", b"Bearer " + api_key.encode())] if api_key else []
+
+
+def _without(headers: Headers, names: frozenset[bytes]) -> Headers:
+    named_per_hop = header(headers, b"connection").lower().replace(b",", b" ").split()
+    return [pair for pair in headers if pair[0] not in names and pair[0] not in named_per_hop]

@@ -1,0 +1,93 @@
+"""Calling engines over pooled HTTP connections."""
+
+import asyncio
+import functools
+import ssl
+import time
+from collections import deque
+
+from proxy_core.errors import ProxyError, describe
+from proxy_core.relay.connection import Connection, HttpLeg
+from proxy_core.relay.http import Call
+from proxy_core.relay.leg import Leg
+from registry.address import Address
+
+CONNECT_TIMEOUT = 5.0
+# vLLM closes a connection after 5 s of rest. A request sent at that moment would be lost.
+IDLE_LIMIT = 3.0
+
+
+class HttpClient:
+    def __init__(self, idle_limit: float = IDLE_LIMIT) -> None:
+        self._idle_limit = idle_limit
+        # Per address, oldest first, each with the time at which it must go.
+        self._idle: dict[Address, deque[tuple[float, Connection]]] = {}
+        self._sweep: asyncio.TimerHandle | None = None
+
+    async def open(self, address: Address, call: Call, peer: str) -> Leg:
+        """Send the call. `peer` names the engine in error messages."""
+        connection = self._take_idle(address) or await self._connect(address, peer)
+        leg = HttpLeg(peer)
+        connection.send(call, leg)
+        return leg
+
+    def close(self) -> None:
+        if self._sweep:
+            self._sweep.cancel()
+        for idle in self._idle.values():
+            for _, connection in idle:
+                connection.close()
+        self._idle.clear()
+
+    async def _connect(self, address: Address, peer: str) -> Connection:
+        keep = functools.partial(self._keep, address)
+        try:
+            async with asyncio.timeout(CONNECT_TIMEOUT):
+                transport, connection = await asyncio.get_running_loop().create_connection(
+                    lambda: Connection(address.authority, keep),
+                    address.host,
+                    address.port,
+                    ssl=_tls_context() if address.tls else None,
+                )
+        except TimeoutError:
+            message = f"{peer} did not accept a connection within {CONNECT_TIMEOUT:g} s"
+            raise ProxyError(504, message) from None
+        except OSError as error:
+            raise ProxyError(502, f"cannot connect to {peer}: {describe(error)}") from None
+        if transport.is_closing():
+            raise ProxyError(502, f"{peer} closed the connection at once")
+        return connection
+
+    def _take_idle(self, address: Address) -> Connection | None:
+        idle = self._idle.get(address)
+        while idle:
+            expiry, connection = idle.pop()
+            if time.monotonic() < expiry and not connection.transport.is_closing():
+                return connection
+            connection.close()
+        return None
+
+    def _keep(self, address: Address, connection: Connection) -> None:
+        expiry = time.monotonic() + self._idle_limit
+        self._idle.setdefault(address, deque()).append((expiry, connection))
+        self._schedule_sweep()
+
+    def _schedule_sweep(self) -> None:
+        if self._idle and not self._sweep:
+            loop = asyncio.get_running_loop()
+            self._sweep = loop.call_later(self._idle_limit / 4, self._close_expired)
+
+    def _close_expired(self) -> None:
+        now = time.monotonic()
+        for address, idle in list(self._idle.items()):
+            while idle and idle[0][0] <= now:
+                idle.popleft()[1].close()
+            if not idle:
+                del self._idle[address]
+        self._sweep = None
+        self._schedule_sweep()
+
+
+@functools.cache
+def _tls_context() -> ssl.SSLContext:
+    return ssl.create_default_context()

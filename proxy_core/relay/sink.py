@@ -1,0 +1,57 @@
+"""Where a reply goes, and the copying of one leg's reply into it."""
+
+from typing import Protocol
+
+from proxy_core.errors import ProxyError
+from proxy_core.relay.events import EventFramer
+from proxy_core.relay.http import Head, Reply
+from proxy_core.relay.leg import Leg, Source
+
+_EXCERPT_BYTES = 300
+
+
+class Sink(Protocol):
+    """Takes one whole reply, or a stream that is started, written and finished, or a failure."""
+
+    async def send(self, reply: Reply) -> None: ...
+
+    async def start(self, head: Head, source: Source) -> None:
+        """Open a stream. From now on the sink pauses `source` while its reader is behind."""
+
+    def write(self, events: bytes) -> None: ...
+
+    async def finish(self) -> None: ...
+
+    async def fail(self, error: ProxyError) -> None:
+        """An error reply or, once a stream has started, its last event."""
+
+
+async def relay(leg: Leg, sink: Sink) -> Reply | None:
+    """Write an event stream to the sink, all but its finish. Return any other reply whole."""
+    head = await leg.head()
+    if not head.is_event_stream:
+        return await leg.reply()
+
+    # vLLM says 200 before it has loaded any KV, so only an event shows that it is decoding.
+    first_events: list[bytes] = []
+    framer = EventFramer(first_events.append)
+    while not first_events:
+        if not (data := await leg.read()):
+            said = framer.partial[:_EXCERPT_BYTES].decode(errors="replace")
+            raise ProxyError(502, f"{leg.peer} ended its stream without an event: {said!r}")
+        framer.feed(data)
+
+    leg.pause()
+    await sink.start(head, leg)
+    leg.resume()
+    sink.write(first_events.pop())
+    framer.emit = sink.write
+    try:
+        await leg.pump(framer.feed)
+    except ProxyError:
+        if not framer.finish():
+            raise
+    else:
+        if not framer.finish():
+            raise ProxyError(502, f"{leg.peer} ended its stream before the reply was complete")
+    return None

@@ -1,0 +1,100 @@
+"""Turning a Quart request into an exchange, and running that exchange on its connection."""
+
+import asyncio
+import contextlib
+import logging
+import uuid
+from collections.abc import AsyncIterator
+
+from hypercorn.typing import ASGISendCallable
+from quart import Request, Response
+from quart.asgi import ASGIHTTPConnection
+from quart.typing import ResponseTypes
+
+from proxy_core.body import RequestBody
+from proxy_core.errors import ProxyError
+from proxy_core.exchange import Exchange, Exchanges, printable
+from proxy_core.relay import http
+from proxy_core.serving.server import ClientConnection
+from proxy_core.serving.sinks import AsgiSink
+
+log = logging.getLogger(__name__)
+
+_DISCARD_SECONDS = 5.0
+
+
+class Relayed(Response):
+    """A route's way to say: run this exchange. Nothing is held until it does run."""
+
+    def __init__(self, exchange: Exchange, exchanges: Exchanges) -> None:
+        super().__init__()
+        self.exchange = exchange
+        self.exchanges = exchanges
+
+
+class RelayingConnection(ASGIHTTPConnection):
+    """Runs an exchange in the one task that Quart cancels when the client leaves."""
+
+    async def _send_response(self, send: ASGISendCallable, response: ResponseTypes) -> None:
+        if not isinstance(response, Relayed):
+            await super()._send_response(send, response)
+            return
+        client = ClientConnection.of(self.scope)
+        sink = AsgiSink(send, response.exchange)
+        task = asyncio.current_task()
+        assert task is not None
+        client.on_gone.add(task.cancel)
+        try:
+            await response.exchanges.run(response.exchange, sink)
+        finally:
+            client.on_gone.discard(task.cancel)
+            sink.close()
+
+
+async def accept(request: Request, exchanges: Exchanges, max_body_bytes: int) -> Response:
+    headers = list(request.scope["headers"])
+    client_id = http.header(headers, http.REQUEST_ID)
+    try:
+        body = RequestBody.parse(await _read_body(request, max_body_bytes))
+    except ProxyError as error:
+        log.info("%s client_id=%s: %d %s", request.path, printable(client_id), error.status, error)
+        return refusal(request, error)
+    target = request.path.encode()
+    if request.query_string:
+        target += b"?" + request.query_string
+    request_id = client_id or uuid.uuid4().hex.encode()
+    return Relayed(
+        Exchange(target, http.for_engine(headers), body, client_id, request_id), exchanges
+    )
+
+
+def refusal(request: Request, error: ProxyError) -> Response:
+    """Answer at once, but hear the upload out: a reset would wipe the answer on its way."""
+    answer = error.as_json()
+
+    async def answer_then_discard(upload: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        yield answer
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_DISCARD_SECONDS):
+                async for _ in upload:
+                    pass
+
+    response = Response(answer_then_discard(request.body), error.status, None, "application/json")
+    response.content_length = len(answer)
+    if client_id := request.headers.get("x-request-id", "").encode("latin-1"):
+        response.headers["x-request-id"] = client_id.decode(errors="replace")
+    return response
+
+
+async def _read_body(request: Request, limit: int) -> bytes:
+    if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
+        raise ProxyError(415, f"engines cannot read a body with Content-Encoding {encoding!r:.40}")
+    too_large = ProxyError(413, f"the request body is over the limit of {limit} bytes")
+    if (request.content_length or 0) > limit:
+        raise too_large
+    parts, size = [], 0
+    async for part in request.body:
+        if (size := size + len(part)) > limit:
+            raise too_large
+        parts.append(part)
+    return b"".join(parts)

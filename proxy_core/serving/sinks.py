@@ -1,0 +1,73 @@
+"""Sinks that answer an HTTP client."""
+
+import asyncio
+
+from hypercorn.typing import ASGISendCallable
+
+from proxy_core.errors import ProxyError
+from proxy_core.exchange import Exchange
+from proxy_core.relay.http import JSON_CONTENT, REQUEST_ID, Head, Headers, Reply
+from proxy_core.relay.leg import Source
+
+_BACKLOG_BYTES = 64 * 1024
+# An nginx in front of us would otherwise collect tokens before it passes them on.
+_UNBUFFERED = (b"x-accel-buffering", b"no")
+
+
+class AsgiSink:
+    """Writes through Hypercorn, from a task that runs while there is something to write."""
+
+    def __init__(self, send: ASGISendCallable, exchange: Exchange) -> None:
+        self._send = send
+        self._exchange = exchange
+        self._source: Source | None = None
+        self._backlog = bytearray()
+        self._writer: asyncio.Task[None] | None = None
+
+    async def send(self, reply: Reply) -> None:
+        await self._send_head(reply.head, [(b"content-length", b"%d" % len(reply.body))])
+        await self._send_body(reply.body, more=False)
+
+    async def start(self, head: Head, source: Source) -> None:
+        await self._send_head(head, [] if _UNBUFFERED in head.headers else [_UNBUFFERED])
+        self._source = source
+
+    def write(self, events: bytes) -> None:
+        self._backlog += events
+        if len(self._backlog) > _BACKLOG_BYTES and self._source:
+            self._source.pause()
+        if self._writer is None:
+            self._writer = asyncio.create_task(self._write_backlog())
+
+    async def finish(self) -> None:
+        if self._writer:
+            await self._writer
+        await self._send_body(b"", more=False)
+
+    async def fail(self, error: ProxyError) -> None:
+        if self._source is None:
+            await self.send(Reply(Head(error.status, [JSON_CONTENT]), error.as_json()))
+        else:
+            self.write(error.as_event())
+            await self.finish()
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.cancel()
+
+    async def _write_backlog(self) -> None:
+        while self._backlog:
+            events = bytes(self._backlog)
+            self._backlog.clear()
+            if len(events) > _BACKLOG_BYTES and self._source:
+                self._source.resume()
+            await self._send_body(events, more=True)
+        self._writer = None
+
+    async def _send_head(self, head: Head, extra: Headers) -> None:
+        request_id = (REQUEST_ID, self._exchange.client_id or self._exchange.id)
+        headers = [*head.headers, *extra, request_id]
+        await self._send({"type": "http.response.start", "status": head.status, "headers": headers})
+
+    async def _send_body(self, data: bytes, more: bool) -> None:
+        await self._send({"type": "http.response.body", "body": data, "more_body": more})

@@ -1,0 +1,55 @@
+"""Opening legs to members. Flows come here, and know nothing of what carries a leg."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from proxy_core.errors import ProxyError
+from proxy_core.exchange import Exchange
+from proxy_core.members.engine import Member
+from proxy_core.members.prober import Prober
+from proxy_core.relay import http
+from proxy_core.relay.http_client import HttpClient
+from proxy_core.relay.leg import Leg
+
+_SHUTTING_DOWN = "the proxy is shutting down"
+
+
+class Upstream:
+    def __init__(self, api_key: str, prober: Prober) -> None:
+        self._own_headers = [http.JSON_CONTENT, *http.bearer(api_key)]
+        self._prober = prober
+        self._http = HttpClient()
+        self._legs: set[Leg] = set()
+        self._closed = False
+
+    @asynccontextmanager
+    async def leg(self, member: Member, exchange: Exchange, body: bytes) -> AsyncIterator[Leg]:
+        engine = member.engine
+        headers = [*exchange.headers, *self._own_headers, (http.REQUEST_ID, exchange.id)]
+        if member.dp_rank is not None:
+            headers.append((http.DP_RANK, b"%d" % member.dp_rank))
+        exchange.via.append(engine.label)
+        try:
+            call = http.Call(exchange.target, headers, body)
+            with await self._http.open(engine.address, call, engine.label) as leg:
+                # A stream can run for an hour, and should not pin a copy of its prompt.
+                del call, body
+                if self._closed:
+                    raise ProxyError(503, _SHUTTING_DOWN)
+                self._legs.add(leg)
+                try:
+                    yield leg
+                finally:
+                    self._legs.remove(leg)
+        except ProxyError:
+            self._prober.probe_now(engine)
+            raise
+
+    def fail_all(self, status: int, cause: str) -> None:
+        for leg in self._legs:
+            leg.fail(ProxyError(status, cause))
+
+    def close(self) -> None:
+        self._closed = True
+        self.fail_all(503, _SHUTTING_DOWN)
+        self._http.close()
