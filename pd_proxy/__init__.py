@@ -1,0 +1,1 @@
+"""The front door: has each request prefilled, then decoded."""

@@ -1,0 +1,51 @@
+"""What the front door needs to know about a request, and what it takes out of one."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from proxy_core.body import NULL, RequestBody
+
+KV_PARAMS = "kv_transfer_params"
+# These make an engine dial any host that they name.
+_STEERING_FIELDS = (KV_PARAMS, "ec_transfer_params")
+_LIST_OF_PROMPTS = re.compile(rb'\[\s*["\[]')
+_OBJECT = re.compile(rb"\{")
+_ITEMS = msgspec.json.Decoder(list[msgspec.Raw])
+
+
+def without_steering(body: RequestBody) -> RequestBody:
+    put = {}
+    # vLLM merges `vllm_xargs` into the same table that its connectors read.
+    if _OBJECT.match(body.raw("vllm_xargs")):
+        extras = RequestBody.parse(bytes(body.raw("vllm_xargs")))
+        if (cleaned := extras.edited(drop=_STEERING_FIELDS)) is not extras.data:
+            put["vllm_xargs"] = msgspec.Raw(cleaned)
+    data = body.edited(put, drop=_STEERING_FIELDS)
+    return body if data is body.data else RequestBody(data)
+
+
+def is_one_sequence(body: RequestBody) -> bool:
+    """False if the engine might run more than one prompt or sample for this request."""
+    # Compared as text, because the engine also takes "2" and 2.0 for a number.
+    one_sample = all(body.raw(name) in (NULL, msgspec.Raw(b"1")) for name in ("n", "best_of"))
+    no_beams = body.raw("use_beam_search") in (NULL, msgspec.Raw(b"false"))
+    prompts = sum(_prompt_count(body.raw(name)) for name in ("prompt", "prompt_embeds"))
+    return one_sample and no_beams and prompts <= 1
+
+
+def prefill_body(body: RequestBody, extra: dict[str, Any]) -> bytes:
+    """The same prompt, asking for exactly one token and no stream."""
+    # With `min_tokens`, an immediate end of text cannot lose the KV parameters.
+    put = {"max_tokens": 1, "min_tokens": 1, "stream": False, **extra}
+    if "max_completion_tokens" in body.fields:
+        put["max_completion_tokens"] = 1
+    return body.edited(put, drop=("stream_options",))
+
+
+def _prompt_count(field: msgspec.Raw) -> int:
+    if field == NULL:
+        return 0
+    # A list that starts with a number is one prompt, in token ids.
+    return len(_ITEMS.decode(field)) if _LIST_OF_PROMPTS.match(field) else 1
