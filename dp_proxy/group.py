@@ -1,0 +1,62 @@
+"""Which ranks make up this node's group, and whether it is whole. No I/O.
+
+The group has `size` seats. Ranks that answer take them, in the order in which they came; any
+more stand by. A rank that does not answer is kept, however long that lasts, until the group is
+whole without it and a newer rank sits in its place.
+"""
+
+from proxy_core.members.engine import Engine, EngineSpec
+from proxy_core.members.health import State
+from proxy_core.members.pool import Pool
+from registry.address import Address
+
+
+class Group:
+    def __init__(self, size: int, pool: Pool) -> None:
+        self.size = size
+        self.pool = pool
+
+    @property
+    def ranks(self) -> list[Engine]:
+        return list(self.pool.engines.values())
+
+    def register(self, address: Address) -> Engine | None:
+        """Returns the rank if it is new."""
+        known = self.pool.engines.get(address)
+        if known is None:
+            return self.pool.add(EngineSpec(address), named=False)
+        if known.health.state is not State.UP and not known.named:
+            # It has restarted on its old port, which makes it the newest rank.
+            self.pool.engines[address] = self.pool.engines.pop(address)
+        return None
+
+    def reseat(self) -> list[Engine]:
+        """Hand out the seats after a change. Returns the ranks that are forgotten now."""
+        free = self.size
+        for rank in self.ranks:
+            answers = rank.health.state is State.UP
+            spare = answers and free < len(rank.members)
+            rank.standby_reason = f"the group already has its {self.size} ranks" if spare else ""
+            if answers and not spare:
+                free -= len(rank.members)
+        if free:
+            return []
+        ranks = self.ranks
+        newest_seated = max(i for i, rank in enumerate(ranks) if rank.state is State.UP)
+        replaced = [r for r in ranks[:newest_seated] if r.state is not State.UP and not r.named]
+        for rank in replaced:
+            del self.pool.engines[rank.address]
+        return replaced
+
+    def why_not_whole(self) -> str:
+        """Empty while every seat is taken."""
+        answering = len(self.pool.serving())
+        if answering == self.size:
+            return ""
+        absences = self.pool.absences() or "the others have not registered"
+        return f"{answering} of {self.size} ranks answer ({absences})"
+
+    def stepping(self) -> list[Address]:
+        """The ranks whose steps count. Until the group is whole, any of them may be part of it."""
+        whole = not self.why_not_whole()
+        return [rank.address for rank in self.ranks if rank.state is State.UP or not whole]

@@ -1,0 +1,104 @@
+"""Keeping the prober, the state file, the monitor and the PD proxies up to date with the group."""
+
+import logging
+import uuid
+from collections.abc import Callable
+
+from dp_proxy.group import Group
+from dp_proxy.rank_store import RankStore
+from dp_proxy.step_sync.monitor import Monitor
+from proxy_core.members.engine import Engine, EngineSpec
+from proxy_core.members.health import State
+from proxy_core.members.prober import Prober
+from proxy_core.upstream import Upstream
+from registry.address import Address
+from registry.messages import Goodbye, Heartbeat, RankReport, Role
+from registry.tally import Tally
+
+log = logging.getLogger(__name__)
+
+
+class Node:
+    def __init__(
+        self, group: Group, store: RankStore, prober: Prober, monitor: Monitor, upstream: Upstream
+    ) -> None:
+        self.on_change: list[Callable[[], None]] = []
+        self.strangers = Tally(log, "steps")
+        self._group = group
+        self._store = store
+        self._prober = prober
+        self._monitor = monitor
+        self._upstream = upstream
+        self._incarnation = uuid.uuid4().hex
+        self._was_whole = False
+
+    def start(self, named: list[EngineSpec]) -> None:
+        for spec in named:
+            self._prober.watch(self._group.pool.add(spec, named=True), self._health_changed)
+        if sum(spec.dp_size for spec in named) < self._group.size:
+            for address in self._store.load():
+                self._admit(address, "remembered from the last run")
+        self._update()
+
+    def receive(self, message: Heartbeat | Goodbye) -> None:
+        if isinstance(message, Heartbeat):
+            if self._admit(message.http_address, "joined"):
+                self._update()
+        elif rank := self._group.pool.engines.get(message.http_address):
+            self._prober.probe_now(rank)
+
+    def stranger_stepped(self, address: Address) -> None:
+        """With no state file, a step is all that we will ever hear from an old rank."""
+        if self._group.why_not_whole() and self._admit(address, "joined by announcing a step"):
+            self._update()
+        if address in self._group.stepping():
+            self._monitor.count_step(address)
+        else:
+            self.strangers.add(
+                "steps",
+                f"{address} announces steps but is not one of our {self._group.size} ranks; "
+                "check --dp-size, and spell each --rank as the rank announces itself",
+            )
+
+    def heartbeat(self, own_address: Address, register_port: int) -> Heartbeat:
+        reason = self._group.why_not_whole()
+        return Heartbeat(
+            Role.DECODE,
+            own_address,
+            zmq_address=Address(own_address.host, register_port).authority,
+            incarnation=self._incarnation,
+            ready=not reason,
+            reason=reason,
+            ranks=tuple(RankReport(str(r.address), r.state.value) for r in self._group.ranks),
+        )
+
+    def _admit(self, address: Address, how: str) -> bool:
+        if rank := self._group.register(address):
+            log.info("%s %s", rank.label, how)
+            self._prober.watch(rank, self._health_changed)
+        return rank is not None
+
+    def _health_changed(self, rank: Engine) -> None:
+        if rank.health.state is State.DOWN:
+            self._monitor.rank_died(rank.address)
+        self._update()
+        if rank.standby_reason:
+            log.warning("%s gets no work: %s; check --dp-size", rank.label, rank.standby_reason)
+
+    def _update(self) -> None:
+        for rank in self._group.reseat():
+            log.info("%s left: a newer rank has its place", rank.label)
+            self._prober.forget(rank)
+        self._monitor.set_ranks(self._group.stepping())
+        self._store.save([rank.address for rank in self._group.ranks if not rank.named])
+        reason = self._group.why_not_whole()
+        if self._was_whole and reason:
+            log.warning("not serving: %s", reason)
+            # Ranks that share a collective cannot finish anything without the missing one.
+            if self._monitor.steps_heard:
+                self._upstream.fail_all(503, f"the decode group broke: {reason}")
+        elif not self._was_whole and not reason:
+            log.info("serving: all %d ranks answer", self._group.size)
+        self._was_whole = not reason
+        for notify in self.on_change:
+            notify()

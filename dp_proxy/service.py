@@ -1,0 +1,122 @@
+"""Putting a DP proxy together, and taking it apart in the right order."""
+
+import functools
+import logging
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import zmq
+
+from dp_proxy.flow import DecodeOnRank
+from dp_proxy.group import Group
+from dp_proxy.node import Node
+from dp_proxy.rank_store import RankStore
+from dp_proxy.settings import Settings
+from dp_proxy.step_sync.idle_sender import IdleSender
+from dp_proxy.step_sync.monitor import Monitor
+from dp_proxy.step_sync.rules import StepSync
+from proxy_core.exchange import Exchanges
+from proxy_core.members.engine import Engine
+from proxy_core.members.policies import POLICIES
+from proxy_core.members.pool import Pool
+from proxy_core.members.prober import Prober
+from proxy_core.serving.background import running
+from proxy_core.serving.process import binding
+from proxy_core.serving.routes import create_app
+from proxy_core.serving.server import HttpServer, listen
+from proxy_core.upstream import Upstream
+from registry import sockets
+from registry.address import Address
+from registry.announcer import Announcer
+from registry.listener import Listener
+from registry.messages import Role
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class DpProxy:
+    exchanges: Exchanges
+    group: Group
+    node: Node
+    listener: Listener
+    monitor: Monitor
+    idles: IdleSender
+    announcers: list[Announcer]
+
+    def engines(self) -> list[Engine]:
+        return self.group.ranks
+
+    def why_not_serving(self) -> str:
+        return self.group.why_not_whole()
+
+    def details(self) -> dict[str, Any]:
+        idles = dict(self.idles.sent)  # one atomic copy, since the monitor thread writes to it
+        return {
+            "dp_size": self.group.size,
+            "pd_proxies": [
+                {"address": str(announcer.peer), "connected": announcer.connected}
+                for announcer in self.announcers
+            ],
+            "step_sync": {
+                "steps_heard": self.monitor.steps_heard,
+                "steps_from_strangers": self.node.strangers.counts["steps"],
+                "idle_requests": sum(idles.values()),
+                "idle_requests_by_rank": {str(rank): sent for rank, sent in idles.items()},
+                "idle_failures": self.idles.faults.counts["failed"],
+            },
+            "dropped_messages": {
+                kind: count + self.monitor.dropped.counts[kind]
+                for kind, count in self.listener.dropped.counts.items()
+            },
+        }
+
+
+@asynccontextmanager
+async def serve(settings: Settings) -> AsyncIterator[None]:
+    host, api_key = settings.host, settings.engine_api_key
+    async with AsyncExitStack() as stack:
+        context = stack.enter_context(sockets.new_context())
+        with binding("--port", host, settings.port):
+            http_socket = stack.enter_context(listen(host, settings.port))
+        with binding("--register-port", host, settings.register_port):
+            listener = Listener(context, host, settings.register_port, (Role.RANK,))
+        with binding("--notify-port", host, settings.notify_port):
+            steps = context.socket(zmq.PULL)
+            notify_port = sockets.bind(steps, host, settings.notify_port)
+        bound = Address(host, http_socket.getsockname()[1])
+        log.info(
+            "listening on %s for %d ranks; they register at port %d and announce steps at port %d",
+            bound.url,
+            settings.dp_size,
+            listener.port,
+            notify_port,
+        )
+
+        prober = await stack.enter_async_context(Prober(settings.probe_interval, api_key))
+        upstream = Upstream(api_key, prober)
+        group = Group(settings.dp_size, Pool("rank", POLICIES[settings.policy]()))
+        idles = IdleSender(api_key)
+        rules = StepSync(settings.dp_size, settings.idle_after)
+        monitor = Monitor(steps, rules, idles, send_idles=settings.idle_mode != "off")
+        node = Node(group, RankStore(settings.state_dir, bound.port), prober, monitor, upstream)
+        node.start(settings.rank)
+        describe = functools.partial(node.heartbeat, register_port=listener.port)
+        announcers = [
+            Announcer(context, peer, settings.advertise or bound, settings.heartbeat, describe)
+            for peer in settings.pd_proxy
+        ]
+        node.on_change += [announcer.announce_now for announcer in announcers]
+        exchanges = Exchanges(DecodeOnRank(group, monitor, upstream))
+        proxy = DpProxy(exchanges, group, node, listener, monitor, idles, announcers)
+
+        # These stop in reverse: say goodbye, end the requests, and stop the monitor last.
+        await stack.enter_async_context(running(monitor.run(node.stranger_stepped)))
+        stack.callback(listener.start(node.receive).close)
+        app = create_app(proxy, settings.max_body_size)
+        await stack.enter_async_context(HttpServer(app, http_socket))
+        stack.callback(upstream.close)
+        await stack.enter_async_context(running(*(announcer.run() for announcer in announcers)))
+        yield

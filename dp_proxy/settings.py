@@ -1,0 +1,66 @@
+"""The flags of `dp-proxy`."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from proxy_core.members.engine import EngineSpec
+from proxy_core.members.policies import POLICIES
+from proxy_core.serving import flags as kinds
+from proxy_core.serving.flags import Flags, ProxySettings, one_of
+from registry.address import Address
+
+_DP_SIZE_WITHOUT_NAMED_RANKS = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings(ProxySettings):
+    notify_port: int
+    pd_proxy: list[Address]
+    heartbeat: float
+    state_dir: Path
+    dp_size: int
+    rank: list[EngineSpec]
+    policy: str
+    idle_after: float
+    idle_mode: str
+
+
+def make_flags() -> Flags:
+    flags = Flags("dp-proxy", "LOCKSTEP_DP_", "One decode node's ranks, kept in lockstep.")
+    flags.add_shared(port=10004, register_port=30006)
+    add = flags.add
+    state_dir = os.path.join(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "lockstep")
+    add("--notify-port", kinds.port_number, "30005", "PORT", "port for step announcements")
+    add(
+        "--pd-proxy",
+        kinds.reachable_address,
+        "127.0.0.1:30002",
+        "HOST:PORT",
+        "a PD proxy's --register-port",
+        repeatable=True,
+    )
+    add("--heartbeat", kinds.positive_seconds, "3", "SECONDS", "between heartbeats")
+    add("--state-dir", _directory, state_dir, "DIR", "where registered ranks are remembered")
+    add("--dp-size", kinds.count, None, "N", "ranks on this node (default: those named, else 2)")
+    add("--rank", EngineSpec.parse, None, "ADDRESS", "one that does not register", repeatable=True)
+    add("--policy", one_of(*POLICIES), "round-robin", "NAME", "how to pick a rank")
+    add("--idle-after", kinds.seconds, "0.0005", "SECONDS", "how long an empty rank may lag")
+    add("--idle-mode", one_of("token", "off"), "token", "MODE", "token, or off to wake no rank")
+    return flags
+
+
+def parse(argv: Sequence[str] | None) -> Settings:
+    flags = make_flags()
+    settings = flags.parse(argv, Settings)
+    kinds.reject_repeats(flags, "--rank", settings.rank)
+    named = sum(spec.dp_size for spec in settings.rank)
+    dp_size = settings.dp_size or named or _DP_SIZE_WITHOUT_NAMED_RANKS
+    if named > dp_size:
+        flags.parser.error(f"--rank names {named} ranks, but --dp-size is {dp_size}")
+    return dataclasses.replace(settings, dp_size=dp_size)
+
+
+def _directory(text: str) -> Path:
+    return Path(os.path.expanduser(text))

@@ -1,0 +1,1 @@
+"""Keeping ranks that share a collective from waiting for one that has nothing to do."""
