@@ -1,0 +1,52 @@
+"""What original Ascend engines say over ZeroMQ, and no more."""
+
+import asyncio
+
+import msgpack
+import zmq
+
+_REGISTRATION_COPIES = 10
+_HEARTBEAT_INTERVAL = 3.0
+
+
+class Announcements:
+    def __init__(self, http_address: str) -> None:
+        self._http_address = http_address
+        self._context = zmq.Context()
+        self._context.setsockopt(zmq.LINGER, 0)
+        self._steps: zmq.Socket[bytes] | None = None
+        self._sockets: list[zmq.Socket[bytes]] = []
+
+    def register_once(self, dp_proxy: str) -> None:
+        socket = self._connect(zmq.DEALER, dp_proxy)
+        for _ in range(_REGISTRATION_COPIES):
+            self._send(socket, type="DP")
+
+    def connect_steps(self, notify: str) -> None:
+        self._steps = self._connect(zmq.PUSH, notify)
+
+    def announce_step(self) -> None:
+        if self._steps:
+            self._send(self._steps, info="notify_step")
+
+    async def heartbeat(self, pd_proxy: str, kind: str) -> None:
+        # The simulator's KV side channel is its HTTP port.
+        socket = self._connect(zmq.DEALER, pd_proxy, identity=self._http_address)
+        while True:
+            self._send(socket, type=kind, zmq_address=self._http_address)
+            await asyncio.sleep(_HEARTBEAT_INTERVAL)
+
+    def close(self) -> None:
+        self._context.destroy()
+
+    def _connect(self, kind: int, address: str, identity: str = "") -> zmq.Socket[bytes]:
+        socket: zmq.Socket[bytes] = self._context.socket(kind)
+        socket.setsockopt(zmq.SNDHWM, 0)
+        if identity:
+            socket.setsockopt_string(zmq.IDENTITY, identity)
+        socket.connect(f"tcp://{address}")
+        self._sockets.append(socket)
+        return socket
+
+    def _send(self, socket: zmq.Socket[bytes], **fields: str) -> None:
+        socket.send(msgpack.packb({**fields, "http_address": self._http_address}))

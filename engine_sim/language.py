@@ -1,0 +1,56 @@
+"""A stand-in for a tokenizer and a model.
+
+The next token depends on every token before it and on nothing else, as under greedy sampling.
+So another prompt, or another prompt's KV, gives another answer.
+"""
+
+import re
+import zlib
+from collections.abc import Iterable
+
+_WORDS = (
+    " simulated", " tokens", " flow", " from", " the", " ranks", " in", " lockstep", " and",
+    " each", " step", " waits", " for", " all", " while", " a", " cache", " moves", " to",
+    " decode", " prefill", " node", " barrier", " stream", " quietly", " again", " café",
+    " 同步", " 🙂", ' "idle"', " one", " group",
+)  # fmt: skip
+_WORD_IDS = {word: number for number, word in enumerate(_WORDS)}
+_PIECE = re.compile(r"\s*\S+|\s+")
+_VOCABULARY = 2**20
+_MASK = 2**64 - 1
+
+# What a sequence of tokens has been boiled down to. It plays the part of the KV cache.
+Context = int
+
+
+def tokenize(text: str) -> list[int]:
+    return [_token_id(piece) for piece in _PIECE.findall(text)]
+
+
+def detokenize(tokens: Iterable[int]) -> str:
+    return "".join(_WORDS[token] for token in tokens)
+
+
+def absorb(tokens: Iterable[int], context: Context = 0) -> Context:
+    for token in tokens:
+        context = ((context ^ (context >> 29)) * 6364136223846793005 + token + 1) & _MASK
+    return context
+
+
+def next_token(context: Context) -> int:
+    return zlib.crc32(context.to_bytes(8)) % len(_WORDS)
+
+
+def continuation(prompt: list[int], length: int) -> list[int]:
+    """The right answer to a prompt, for checking what came through a proxy."""
+    context, tokens = absorb(prompt), []
+    for _ in range(length):
+        tokens.append(next_token(context))
+        context = absorb(tokens[-1:], context)
+    return tokens
+
+
+def _token_id(piece: str) -> int:
+    if piece in _WORD_IDS:
+        return _WORD_IDS[piece]
+    return len(_WORDS) + zlib.crc32(piece.encode(errors="replace")) % _VOCABULARY

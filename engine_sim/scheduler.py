@@ -1,0 +1,78 @@
+"""A rank's step loop, and the collective in which the ranks of a group must meet."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from engine_sim import language
+
+
+class Collective:
+    """No rank gets past a step until all have reached it. Then all finish it together."""
+
+    def __init__(self, size: int, step_time: float) -> None:
+        self._size = size
+        self._step_time = step_time
+        self._waiting: list[asyncio.Future[None]] = []
+
+    async def step(self) -> None:
+        loop = asyncio.get_running_loop()
+        done = loop.create_future()
+        self._waiting = [*(peer for peer in self._waiting if not peer.cancelled()), done]
+        if len(self._waiting) == self._size:
+            loop.call_later(self._step_time, _release, self._waiting)
+            self._waiting = []
+        await done
+
+
+def _release(ranks: list[asyncio.Future[None]]) -> None:
+    for rank in ranks:
+        if not rank.cancelled():
+            rank.set_result(None)
+
+
+@dataclass(eq=False)
+class Sequence:
+    context: language.Context
+    remaining: int
+    on_token: Callable[[int], None]
+
+
+class Scheduler:
+    def __init__(self, collective: Collective, announce_step: Callable[[], None]) -> None:
+        self.running: set[Sequence] = set()
+        self.steps = 0
+        self.tokens = 0
+        self._collective = collective
+        self._announce_step = announce_step
+        self._has_work = asyncio.Event()
+
+    def add(self, sequence: Sequence) -> None:
+        self.running.add(sequence)
+        self._has_work.set()
+
+    def abort(self, sequence: Sequence) -> None:
+        # A step that has begun goes on: the rank cannot leave the collective.
+        self.running.discard(sequence)
+
+    async def run(self) -> None:
+        while True:
+            while not self.running:
+                self._has_work.clear()
+                await self._has_work.wait()
+            batch = list(self.running)
+            self._announce_step()
+            await self._collective.step()
+            self.steps += 1
+            for sequence in batch:
+                if sequence in self.running:
+                    self._advance(sequence)
+
+    def _advance(self, sequence: Sequence) -> None:
+        token = language.next_token(sequence.context)
+        sequence.context = language.absorb([token], sequence.context)
+        sequence.remaining -= 1
+        if not sequence.remaining:
+            self.running.remove(sequence)
+        self.tokens += 1
+        sequence.on_token(token)

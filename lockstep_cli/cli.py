@@ -1,0 +1,35 @@
+"""The `lockstep` command and its subcommands."""
+
+import sys
+from collections.abc import Sequence
+
+import uvloop
+
+from lockstep_cli import demo, sim
+from proxy_core.errors import StartupError
+from proxy_core.serving.flags import OneLineParser, version
+
+
+def make_parser() -> OneLineParser:
+    parser = OneLineParser("lockstep", description="Tools around pd-proxy and dp-proxy.")
+    parser.add_argument("--version", action="version", version=version())
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in (("demo", demo), ("sim", sim)):
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
+        module.add_flags(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = make_parser().parse_args(argv)
+    try:
+        uvloop.run(arguments.run(arguments))
+    except StartupError as error:
+        print(f"lockstep: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

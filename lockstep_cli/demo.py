@@ -1,0 +1,119 @@
+"""Run a whole simulated cluster on loopback, and show a request's way through it."""
+
+import argparse
+import asyncio
+import json
+import time
+from typing import Any
+
+import aiohttp
+
+from engine_sim import language
+from lockstep_cli.local_cluster import LocalCluster, Service
+from proxy_core.errors import StartupError, describe
+from proxy_core.serving.process import on_stop_signal
+
+_NODES, _RANKS, _PREFILLERS = 2, 4, 2
+_USUAL_PORT = 10001
+_TOKENS = 12
+_REQUEST_SECONDS = 30
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--once", action="store_true", help="use free ports, check sample traffic, and exit"
+    )
+
+
+async def run(arguments: argparse.Namespace) -> None:
+    task = asyncio.current_task()
+    assert task is not None
+    on_stop_signal(task.cancel)
+    try:
+        async with LocalCluster() as cluster:
+            await _demonstrate(cluster, arguments.once)
+    except asyncio.CancelledError:
+        if arguments.once:
+            raise StartupError("interrupted before the checks were done") from None
+    _say("\nEvery process has stopped.")
+
+
+async def _demonstrate(cluster: LocalCluster, once: bool) -> None:
+    _say(
+        f"Starting a PD proxy, {_NODES} DP proxies, {_PREFILLERS} prefillers and "
+        f"{_NODES} groups of {_RANKS} decode ranks.\n"
+        "The proxies are real. The engines are SIMULATED, and their text means nothing."
+    )
+    front_door = cluster.pd_proxy(port=0 if once else _USUAL_PORT)
+    cluster.simulated_prefillers(front_door, _PREFILLERS)
+    nodes = [cluster.simulated_node(front_door, _RANKS) for _ in range(_NODES)]
+    await cluster.wait_until(
+        front_door,
+        "/healthcheck",
+        lambda up: (up["prefill_instances"], up["decode_instances"]) == (_PREFILLERS, _NODES),
+    )
+    await _show_one_request(cluster, front_door, nodes)
+    if once:
+        prompts = [f"Sample prompt number {number}" for number in range(2 * _NODES * _RANKS)]
+        await asyncio.gather(
+            *(_complete(cluster, front_door, text, i % 2 == 0) for i, text in enumerate(prompts))
+        )
+        _say(f"\n{len(prompts)} more requests at once, half of them streamed: every answer right.")
+    example = {"messages": [{"role": "user", "content": "Hello"}], "stream": True}
+    _say(
+        f"\n{'Without --once the cluster stays up, for' if once else 'Try it yourself'}:\n\n"
+        f"  curl {front_door.url}/v1/chat/completions -d '{json.dumps(example)}'\n"
+        f"  curl {front_door.url}/status"
+    )
+    if not once:
+        _say(f"\nLogs are in {cluster.directory} until Ctrl-C stops everything.")
+    while not once:
+        await asyncio.sleep(1)
+        cluster.check_running()
+
+
+async def _show_one_request(cluster: LocalCluster, door: Service, nodes: list[Service]) -> None:
+    prompt = "Why do ranks step together?"
+    started = time.monotonic()
+    text = await _complete(cluster, door, prompt, stream=True)
+    took = time.monotonic() - started
+    used = _used_members(await cluster.get(door, "/status"))
+    node = next(node for node in nodes if node.address == used["decode"])
+    node_status = await cluster.get(node, "/status")
+    _say(
+        f"\n  prompt   {prompt}\n  reply   {text}\n           ({_TOKENS} tokens, {took:.2f} s)\n\n"
+        f"  PD proxy {door.address}\n"
+        f"    1. prefill on {used['prefill']}\n"
+        f"    2. decode through DP proxy {node.address}"
+    )
+    idles = node_status["step_sync"]["idle_requests_by_rank"]
+    for rank in node_status["members"]:
+        work = "the request" if rank["requests"] else f"{idles[rank['address']]} idle requests"
+        _say(f"         rank {rank['address']} ran {work}")
+    _say("\n  Each step needs all ranks, so the DP proxy gave the empty ones something to run.")
+
+
+async def _complete(cluster: LocalCluster, door: Service, prompt: str, stream: bool) -> str:
+    """The reply's text, checked against the simulator's known answer."""
+    body = {"prompt": prompt, "max_tokens": _TOKENS, "stream": stream}
+    try:
+        async with (
+            asyncio.timeout(_REQUEST_SECONDS),
+            cluster.http.post(f"{door.url}/v1/completions", json=body) as response,
+        ):
+            reply = await response.text()
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise StartupError(f"a sample request failed: {describe(error)}") from None
+    parts = [line.removeprefix("data: ") for line in reply.splitlines() if "choices" in line]
+    text = "".join(json.loads(part)["choices"][0]["text"] for part in parts)
+    if text != language.detokenize(language.continuation(language.tokenize(prompt), _TOKENS)):
+        raise StartupError(f"a sample request got a wrong answer ({response.status}): {reply}")
+    return text
+
+
+def _used_members(status: dict[str, Any]) -> dict[str, str]:
+    return {member["role"]: member["address"] for member in status["members"] if member["requests"]}
+
+
+def _say(text: str) -> None:
+    print(text, flush=True)

@@ -1,0 +1,176 @@
+"""A cluster of real processes on loopback, none of which outlives its owner."""
+
+import asyncio
+import ctypes
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import aiohttp
+
+from proxy_core.errors import StartupError
+
+LOOPBACK = "127.0.0.1"
+# Below the range from which the system gives ports to outgoing connections.
+_PORT_RANGE = (11000, 30000)
+_STOP_SECONDS = 10.0
+_PR_SET_PDEATHSIG = 1
+_handed_out: set[int] = set()
+
+
+def free_port(preferred: int = 0) -> int:
+    port = preferred or random.randrange(*_PORT_RANGE)
+    while port in _handed_out or not _can_bind(port):
+        port = random.randrange(*_PORT_RANGE)
+    _handed_out.add(port)
+    return port
+
+
+@dataclass(frozen=True)
+class Service:
+    name: str
+    process: subprocess.Popen[bytes]
+    log: Path
+    port: int
+    register_port: int = 0
+
+    @property
+    def address(self) -> str:
+        return f"{LOOPBACK}:{self.port}"
+
+    @property
+    def url(self) -> str:
+        return f"http://{self.address}"
+
+
+class LocalCluster:
+    async def __aenter__(self) -> Self:
+        self._directory = tempfile.TemporaryDirectory(prefix="lockstep-")
+        self.directory = Path(self._directory.name)
+        self.services: list[Service] = []
+        self.http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for service in self.services:
+            service.process.terminate()
+        for service in self.services:
+            try:
+                service.process.wait(_STOP_SECONDS)
+            except subprocess.TimeoutExpired:
+                service.process.kill()
+                service.process.wait()
+        self._directory.cleanup()
+        await self.http.close()
+
+    def start(
+        self,
+        name: str,
+        command: Sequence[object],
+        port: int = 0,
+        register_port: int = 0,
+        env: Mapping[str, str] | None = None,
+    ) -> Service:
+        log = self.directory / f"{len(self.services)}-{name}.log"
+        # Settings meant for the user's own proxies must not reach these.
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("LOCKSTEP_")}
+        with log.open("wb") as output:
+            process = subprocess.Popen(
+                [str(word) for word in command],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env={**inherited, **(env or {})},
+                start_new_session=True,
+                preexec_fn=_end_with_parent if sys.platform == "linux" else None,
+            )
+        self.services.append(Service(name, process, log, port, register_port))
+        return self.services[-1]
+
+    def pd_proxy(self, *flags: object, port: int = 0) -> Service:
+        return self._proxy("pd_proxy", free_port(port), flags)
+
+    def dp_proxy(self, pd_proxy: Service | None, *flags: object) -> Service:
+        front_door = f"{LOOPBACK}:{pd_proxy.register_port if pd_proxy else free_port()}"
+        usual = ("--pd-proxy", front_door, "--state-dir", self.directory, "--notify-port", 0)
+        return self._proxy("dp_proxy", free_port(), (*usual, *flags))
+
+    def simulated_prefillers(self, pd_proxy: Service, count: int) -> None:
+        front_door = f"{LOOPBACK}:{pd_proxy.register_port}"
+        self._sim("--prefillers", count, "--ranks", 0, "--pd-proxy", front_door)
+
+    def simulated_node(self, pd_proxy: Service | None, ranks: int, *flags: object) -> Service:
+        """A DP proxy with `flags`, and its group of ranks. Returns the DP proxy."""
+        notify_port = free_port()
+        node = self.dp_proxy(pd_proxy, "--dp-size", ranks, "--notify-port", notify_port, *flags)
+        self._sim(
+            *("--prefillers", 0, "--ranks", ranks),
+            *("--dp-proxy", f"{LOOPBACK}:{node.register_port}"),
+            *("--notify", f"{LOOPBACK}:{notify_port}"),
+        )
+        return node
+
+    async def get(self, service: Service, path: str) -> Any:
+        async with self.http.get(service.url + path) as response:
+            return await response.json()
+
+    async def wait_until(
+        self,
+        service: Service,
+        path: str = "/health",
+        accept: Callable[[Any], bool] | None = None,
+        seconds: float = 60,
+    ) -> None:
+        """Wait for a 200 whose JSON is accepted."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            self.check_running()
+            try:
+                async with asyncio.timeout(5), self.http.get(service.url + path) as response:
+                    if response.ok and (accept is None or accept(await response.json())):
+                        return
+            except (aiohttp.ClientError, TimeoutError):
+                pass
+            await asyncio.sleep(0.05)
+        raise StartupError(f"{service.name} was not ready in {seconds:g} s:\n{_tail(service)}")
+
+    def check_running(self) -> None:
+        for service in self.services:
+            if (status := service.process.poll()) is not None:
+                raise StartupError(f"{service.name} exited with {status}:\n{_tail(service)}")
+
+    def _proxy(self, module: str, port: int, flags: Sequence[object]) -> Service:
+        register_port = free_port()
+        ports = ("--port", port, "--register-port", register_port)
+        command = (sys.executable, "-m", module, *ports, *flags)
+        return self.start(module.replace("_", "-"), command, port, register_port)
+
+    def _sim(self, *flags: object) -> None:
+        free_ports = ("--prefill-port", 0, "--rank-port", 0)
+        self.start("simulator", (sys.executable, "-m", "lockstep_cli", "sim", *free_ports, *flags))
+
+
+def _can_bind(port: int) -> bool:
+    try:
+        socket.create_server((LOOPBACK, port)).close()
+    except OSError:
+        return False
+    return True
+
+
+def _end_with_parent() -> None:
+    # Even if the parent is killed outright.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+def _tail(service: Service) -> str:
+    return "\n".join(service.log.read_text(errors="replace").splitlines()[-20:])

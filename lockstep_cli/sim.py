@@ -1,0 +1,107 @@
+"""Run simulated prefillers and decode ranks."""
+
+import argparse
+import asyncio
+import dataclasses
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from typing import Any
+
+from engine_sim.engine import Config, Engine
+from engine_sim.scheduler import Collective
+from proxy_core.errors import StartupError
+from proxy_core.serving import flags, process
+from registry.address import Address, parse_host
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    def add(flag: str, convert: Callable[[str], Any], default: str, purpose: str) -> None:
+        purpose += " (default: %(default)s)"
+        parser.add_argument(flag, type=flags.explained(convert), default=default, help=purpose)
+
+    add("--host", parse_host, "127.0.0.1", "where the engines listen")
+    add("--prefillers", _amount, "1", "how many prefillers")
+    add("--prefill-port", flags.port_number, "8100", "the first prefiller's port; 0 for free ones")
+    add("--ranks", _amount, "2", "how many decode ranks, all in one group")
+    add("--rank-port", flags.port_number, "8200", "the first rank's port; 0 for free ones")
+    add("--pd-proxy", _authority, "127.0.0.1:30002", "where prefillers heartbeat")
+    add("--dp-proxy", _authority, "127.0.0.1:30006", "where ranks register")
+    add("--notify", _authority, "127.0.0.1:30005", "where ranks announce their steps")
+    add("--connector", flags.one_of("nixl", "ascend-simple"), "nixl", "nixl or ascend-simple")
+    add("--kv-lease", flags.positive_seconds, "30", "how long a prefiller holds KV")
+    add("--model", str, Config.model, "the model name to serve")
+    add("--max-model-len", flags.count, str(Config.max_model_len), "the context limit")
+    add("--step-time", flags.seconds, "0.02", "seconds per step")
+    add("--load-time", flags.seconds, "0", "seconds between registering and serving")
+    parser.add_argument(
+        "--kv-source",
+        type=flags.explained(_authority),
+        action="append",
+        default=[],
+        help="a prefiller in another process that ascend-simple ranks pull from (repeatable)",
+    )
+    parser.add_argument(
+        "--stock",
+        action="store_true",
+        help="behave like today's vLLM: register nowhere, announce nothing, wait for no one",
+    )
+
+
+async def run(arguments: argparse.Namespace) -> None:
+    if not arguments.prefillers and not arguments.ranks:
+        raise StartupError("nothing to simulate: --prefillers and --ranks are both 0")
+    stop = asyncio.Event()
+    process.on_stop_signal(stop.set)
+    process.raise_open_file_limit()
+    async with AsyncExitStack() as stack:
+        engines = _create_engines(arguments, stack)
+        print("These engines are SIMULATED: no model runs, and their text means nothing.")
+        try:
+            await asyncio.wait_for(stop.wait(), arguments.load_time)
+        except TimeoutError:
+            for engine in engines:
+                await engine.start()
+                print(f"simulated {engine.config.role} engine on {engine.address}", flush=True)
+            await stop.wait()
+
+
+def _create_engines(arguments: argparse.Namespace, stack: AsyncExitStack) -> list[Engine]:
+    def create(config: Config, index: int, flag: str, group: Collective | None) -> Engine:
+        port = config.port and config.port + index
+        with process.binding(flag, config.host, port):
+            collective = group or Collective(1, arguments.step_time)
+            engine = Engine(dataclasses.replace(config, port=port), collective)
+        stack.push_async_callback(engine.stop)
+        return engine
+
+    original = not arguments.stock
+    prefill = Config(
+        "prefill",
+        arguments.host,
+        arguments.prefill_port,
+        arguments.model,
+        arguments.max_model_len,
+        arguments.connector,
+        arguments.kv_lease,
+        pd_proxy=arguments.pd_proxy if original else "",
+    )
+    prefillers = [create(prefill, i, "--prefill-port", None) for i in range(arguments.prefillers)]
+    decode = dataclasses.replace(
+        prefill,
+        role="decode",
+        port=arguments.rank_port,
+        kv_sources=(*(engine.address for engine in prefillers), *arguments.kv_source),
+        pd_proxy="",
+        dp_proxy=arguments.dp_proxy if original else "",
+        notify=arguments.notify if original else "",
+    )
+    group = Collective(arguments.ranks, arguments.step_time) if original else None
+    return prefillers + [create(decode, i, "--rank-port", group) for i in range(arguments.ranks)]
+
+
+def _amount(text: str) -> int:
+    return 0 if text == "0" else flags.count(text)
+
+
+def _authority(text: str) -> str:
+    return Address.parse(text).authority
