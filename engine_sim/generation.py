@@ -46,7 +46,10 @@ class Generator:
             if request.transport:
                 request.transport.close()
             return web.Response()
-        except (asyncio.CancelledError, ConnectionError):
+        except ConnectionError:
+            self._stats["aborted"] += 1
+            return web.Response()
+        except asyncio.CancelledError:
             self._stats["aborted"] += 1
             raise
         params = None if fault and fault.kind == "no_kv_params" else self._connector.save(job)

@@ -42,7 +42,9 @@ def whole_reply(job: Job, outputs: list[list[int]], kv_params: Json | None) -> J
         "ec_transfer_params": None,
         "metrics": None,
     }
-    reply["usage"]["prompt_tokens_details"] |= _nulls("created_cache_tokens", "multimodal_tokens")
+    details = reply["usage"]["prompt_tokens_details"]
+    details.setdefault("created_cache_tokens", None)
+    details["multimodal_tokens"] = None
     if job.chat:
         reply |= _nulls("prompt_logprobs", "prompt_text") | _prompt_ids(job, 0)
     return reply

@@ -1,11 +1,13 @@
 """Network addresses, in every spelling that flags and heartbeats use."""
 
+import contextlib
 import ipaddress
 import re
 from dataclasses import dataclass
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _HOST_LABEL = re.compile(r"[a-z0-9_-]{1,63}")
+_IPV6 = re.compile(r"[0-9a-f:.]+(?:%[a-z0-9._-]+)?")
 _SPELLING = re.compile(
     r"(?:(?P<scheme>https?|tcp)://)?"
     r"(?P<host>\[[^\]/]+\]|[^/]+?)"
@@ -53,9 +55,9 @@ class Address:
 def parse_host(text: str) -> str:
     """The one spelling of an IP address or host name. Raises ValueError for anything else."""
     host = text.lower().removeprefix("[").removesuffix("]")
-    try:
-        return str(ipaddress.ip_address(host))
-    except ValueError:
-        if not all(_HOST_LABEL.fullmatch(label) for label in host.removesuffix(".").split(".")):
-            raise ValueError(f"{text!r} is not a host name or an IP address") from None
+    if all(_HOST_LABEL.fullmatch(label) for label in host.removesuffix(".").split(".")):
         return host
+    if _IPV6.fullmatch(host):
+        with contextlib.suppress(ValueError):
+            return str(ipaddress.IPv6Address(host))
+    raise ValueError(f"{text!r} is not a host name or an IP address")

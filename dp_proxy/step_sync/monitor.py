@@ -39,7 +39,7 @@ class Monitor:
         self._rules = rules
         self._sender = sender
         self._send_idles = send_idles
-        self._loop: asyncio.AbstractEventLoop = uvloop.new_event_loop()
+        self._loop = uvloop.new_event_loop()
         self._stopped: asyncio.Future[None] = self._loop.create_future()
         self._timer: asyncio.Handle | None = None
         self._timer_due = math.inf
@@ -66,6 +66,7 @@ class Monitor:
             raise RuntimeError("the step-sync monitor died")
         finally:
             self._post(self._stop)
+            await ended.wait()
             thread.join()
             self._loop.close()
 
@@ -111,7 +112,7 @@ class Monitor:
             self._stopped.set_result(None)
 
     def _die(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        loop.default_exception_handler(context)
+        log.error("step sync: %s", context["message"], exc_info=context.get("exception"))
         self._stop()
 
     def _apply(self, handle: Callable[..., None], *arguments: Any) -> None:

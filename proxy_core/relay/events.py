@@ -9,7 +9,8 @@ from collections.abc import Callable
 
 _BOUNDARIES = (b"\n\n", b"\n\r\n", b"\r\r")
 # The engine's own last word: `[DONE]`, or an error.
-_FINAL_EVENT = re.compile(rb'^data: ?(?:\[DONE\]|\{\s*"error"\s*:.*\})\s*$', re.MULTILINE)
+_FINAL_EVENT = re.compile(rb'(?:^|[\r\n])data: ?(?:\[DONE\]|\{\s*"error"\s*:)')
+_UNTERMINATED_DONE = re.compile(rb"\s*data: ?\[DONE\]\s*")
 
 
 class EventFramer:
@@ -31,11 +32,10 @@ class EventFramer:
 
     def finish(self) -> bool:
         """No more bytes will come. Tell whether the stream ended, as opposed to being cut."""
-        if not (_has_final_event(self._latest) or _has_final_event(self._partial)):
-            return False
-        if self._partial:
-            self.emit(bytes(self._partial))
-        return True
+        if _UNTERMINATED_DONE.fullmatch(self._partial):
+            self.emit(self.partial)
+            return True
+        return _FINAL_EVENT.search(self._latest) is not None
 
     @property
     def partial(self) -> bytes:
@@ -51,7 +51,3 @@ class EventFramer:
         whole = bytes(self._partial[:end])
         del self._partial[:end]
         return whole
-
-
-def _has_final_event(data: bytes | bytearray) -> bool:
-    return _FINAL_EVENT.search(data.replace(b"\r", b"\n")) is not None

@@ -1,0 +1,45 @@
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from proxy_core.relay.events import EventFramer
+
+
+@given(
+    st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\r\n"), max_size=8)),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+    st.data(),
+)
+def test_each_event_is_passed_on_whole_with_its_last_byte(payloads, newline, data):
+    events = [f"data: {payload}{newline * 2}".encode() for payload in [*payloads, "[DONE]"]]
+    stream = b"".join(events)
+    ends = [0, *itertools.accumulate(map(len, events))]
+    cuts = sorted({0, len(stream), *data.draw(st.lists(st.integers(0, len(stream))))})
+    passed = []
+    framer = EventFramer(passed.append)
+    for start, stop in itertools.pairwise(cuts):
+        framer.feed(stream[start:stop])
+        assert b"".join(passed) == stream[: max(end for end in ends if end <= stop)]
+    assert framer.finish()
+
+
+@pytest.mark.parametrize(
+    ("stream", "ended"),
+    [
+        (b"data: {}\n\ndata: [DONE]\n\n", True),
+        (b"data: {}\n\ndata:[DONE]", True),
+        (b'data: {"error": {"message": "x"}}\n\n', True),
+        (b"data: {}\n\n", False),
+        (b'data: {"text": "data: [DONE]"}\n\n', False),
+        (b"data: {}\n\ndata: [DO", False),
+        (b'data: {}\n\ndata: {"error": {"message": "x"}', False),
+    ],
+)
+def test_an_end_is_told_from_a_cut(stream, ended):
+    passed = []
+    framer = EventFramer(passed.append)
+    framer.feed(stream)
+    assert framer.finish() == ended
+    assert b"".join(passed) == (stream if ended else stream[: stream.rindex(b"\n\n") + 2])

@@ -1,0 +1,101 @@
+import msgpack
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from registry.address import Address
+from registry.leases import LeaseTable
+from registry.messages import (
+    BadMessage,
+    Goodbye,
+    Heartbeat,
+    RankReport,
+    Role,
+    decode_registration,
+    decode_step,
+    encode,
+)
+
+HERE = Address("10.0.0.2", 20001)
+
+
+def frames(**fields):
+    return [msgpack.packb({"http_address": "10.0.0.2:20001", **fields})]
+
+
+def test_the_original_messages():
+    assert decode_registration(frames(type="DP")) == Heartbeat(Role.RANK, HERE)
+    assert decode_registration(frames(type="DP", dp_rank="0")) == Heartbeat(Role.RANK, HERE)
+    assert decode_registration(frames(type="P", zmq_address="host:a,notify:1")) == Heartbeat(
+        Role.PREFILL, HERE, zmq_address="host:a,notify:1"
+    )
+    assert decode_step(frames(info="notify_step")) == HERE
+
+
+@pytest.mark.parametrize(
+    ("message", "wire_type"),
+    [
+        (Heartbeat(Role.DECODE, HERE, "z:1", "i", ranks=(RankReport("r:1", "up"),)), "D"),
+        (Heartbeat(Role.DECODE, HERE, ready=False, reason="loading"), "STANDBY"),
+        (Goodbye(Role.DECODE, HERE, "i"), "GOODBYE"),
+    ],
+)
+def test_ours_round_trip_and_only_a_ready_one_looks_like_an_offer(message, wire_type):
+    assert decode_registration([encode(message)]) == message
+    assert msgpack.unpackb(encode(message))["type"] == wire_type
+
+
+def test_optional_keys_that_we_cannot_read_are_ignored():
+    message = frames(type="D", version="9.1", ranks=4, incarnation=7, future={"a": 1})
+    assert decode_registration(message) == Heartbeat(Role.DECODE, HERE)
+
+
+@pytest.mark.parametrize(
+    ("message", "kind"),
+    [
+        ([b""], "malformed"),
+        ([b"\xc1"], "malformed"),
+        ([b"\x91" * 5000], "malformed"),
+        ([msgpack.packb([1])], "malformed"),
+        ([b"", *frames(type="D")], "malformed"),
+        (frames(type="D", http_address=None), "malformed"),
+        (frames(type=["D"]), "malformed"),
+        (frames(type="X"), "unknown"),
+        (frames(type="GOODBYE"), "unknown"),
+        (frames(type="D", padding="x" * 70000), "oversized"),
+    ],
+)
+def test_bad_messages(message, kind):
+    with pytest.raises(BadMessage) as caught:
+        decode_registration(message)
+    assert caught.value.kind == kind
+
+
+VALUES = st.recursive(
+    st.sampled_from([None, True, 1, b"D", "D", "STANDBY", "notify_step", "a:1"]) | st.text(),
+    lambda inner: st.lists(inner) | st.dictionaries(st.sampled_from(["address", "state"]), inner),
+    max_leaves=5,
+)
+KEYS = st.sampled_from(["type", "role", "info", "http_address", "ready", "ranks", "link"])
+
+
+@given(st.binary() | st.dictionaries(KEYS, VALUES).map(msgpack.packb))
+def test_any_bytes_are_a_message_or_a_bad_message(data):
+    for decode, kinds in ((decode_registration, (Heartbeat, Goodbye)), (decode_step, Address)):
+        try:
+            assert isinstance(decode([data]), kinds)
+        except BadMessage:
+            continue
+
+
+def test_a_lease_runs_from_its_last_renewal():
+    leases = LeaseTable(10)
+    assert leases.next_expiry(now=0) == 10
+    leases.renew("a", now=0)
+    leases.renew("b", now=1)
+    leases.renew("a", now=5)
+    assert leases.next_expiry(now=5) == 11
+    assert leases.expire(now=10.9) == []
+    assert leases.expire(now=11) == ["b"]
+    leases.release("a")
+    assert leases.expire(now=100) == []

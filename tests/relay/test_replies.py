@@ -1,0 +1,152 @@
+import asyncio
+
+import pytest
+
+from tests.support.replies import DONE, capture, event, parse_response
+from tests.support.waiting import settled
+
+STREAM = {"prompt": "hi", "stream": True}
+TOKEN = event({"text": "同步 🙂"})
+
+
+@pytest.mark.parametrize(
+    "name", ["completions", "chat", "completions_stream", "chat_stream", "completions_400_too_long"]
+)
+async def test_real_replies_arrive_unchanged(path, name):
+    route, body, raw = capture(name)
+    path.engine.answer = lambda request: request.writer.write(raw)
+    answer, expected = await path.front.post(body, route), parse_response(raw)
+    assert (answer.status, answer.body) == (expected.status, expected.body)
+    for header in ("content-type", "vary"):
+        assert answer.headers[header] == expected.headers[header]
+    assert path.engine.requests[0].target == route
+
+
+async def test_a_reply_sent_a_byte_at_a_time(path):
+    posting = path.front.posting(STREAM)
+    request = await path.engine.next_request()
+    request.start_stream()
+    for byte in TOKEN * 2 + DONE:
+        for framed in b"1\r\n%c\r\n" % byte:
+            request.writer.write(bytes([framed]))
+            await asyncio.sleep(0)
+    request.end_stream()
+    assert (await posting).body == TOKEN * 2 + DONE
+
+
+@pytest.mark.parametrize("version", ["1.1", "1.0"])
+async def test_each_event_arrives_before_the_next_is_made(path, version):
+    reader, writer = await path.front.connect(version=version)
+    request = await path.engine.next_request()
+    request.start_stream()
+    for number in range(5):
+        request.chunk(event(number))
+        assert event(number) in await reader.readuntil(event(number))
+    request.end_stream(DONE)
+    await reader.readuntil(DONE)
+    writer.close()
+
+
+async def test_the_head_waits_for_the_first_event(path):
+    posting = path.front.posting(STREAM)
+    request = await path.engine.next_request()
+    request.start_stream()
+    request.chunk(TOKEN[:9])
+    request.cut()
+    answer = await posting
+    assert answer.status == 502
+    assert f"{path.engine.address} closed the connection" in answer.error
+
+
+@pytest.mark.parametrize("status", [400, 401, 429, 500, 503])
+async def test_an_engines_refusal_is_the_clients_answer(path, status):
+    path.engine.answer = lambda r: r.reply(b"no\n", status, "text/plain", "retry-after: 7\r\n")
+    answer = await path.front.post(STREAM)
+    assert (answer.status, answer.body) == (status, b"no\n")
+    assert (answer.headers["content-type"], answer.headers["retry-after"]) == ("text/plain", "7")
+    assert len(path.engine.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("raw", "cause"),
+    [
+        (b"", "without replying"),
+        (b"SSH-2.0\r\n", "did not answer in valid HTTP"),
+        (b"HTTP/1.1 200 OK\r\ncontent-length: 99\r\n\r\n{", "in the middle of its reply"),
+        # How the original DP proxy script reports a refusal.
+        (b'HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n\r\n{"too long"}', "too long"),
+    ],
+)
+async def test_a_broken_reply_is_a_502_that_names_the_cause(path, raw, cause):
+    path.engine.answer = lambda request: (request.writer.write(raw), request.cut())
+    answer = await path.front.post()
+    assert answer.status == 502
+    assert cause in answer.error
+
+
+@pytest.mark.parametrize("ending", ["cut", "end_stream"])
+@pytest.mark.parametrize("rest", [b"", TOKEN[:-7]], ids=["between events", "inside a character"])
+async def test_a_broken_stream_ends_with_one_error_event(path, ending, rest):
+    def answer(request):
+        request.start_stream()
+        request.chunk(TOKEN + rest)
+        getattr(request, ending)()
+
+    path.engine.answer = answer
+    token, last = (await path.front.post(STREAM)).events
+    assert token == {"text": "同步 🙂"}
+    assert last["error"]["code"] == 502
+    assert path.engine.address in last["error"]["message"]
+
+
+@pytest.mark.parametrize("stream", [TOKEN + DONE, TOKEN + event({"error": {"code": 500}}) + DONE])
+async def test_nothing_is_added_after_the_engines_last_word(path, stream):
+    path.engine.answer = lambda r: (r.start_stream(), r.chunk(stream), r.cut())
+    assert (await path.front.post(STREAM)).body == stream
+
+
+async def test_a_large_reply(path):
+    body = bytes(range(256)) * 20_000
+    path.engine.answer = lambda request: request.reply(body)
+    assert (await path.front.post()).body == body
+
+
+async def test_a_connection_serves_one_request_after_another(path):
+    path.engine.answer = lambda r: (r.start_stream(), r.chunk(TOKEN), r.end_stream(DONE))
+    reader, writer = await path.front.connect()
+    for _ in range(3):
+        assert parse_response(await reader.readuntil(b"\r\n0\r\n\r\n")).body == TOKEN + DONE
+        writer.write(b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: 2\r\n\r\n{}")
+    writer.close()
+    assert len({request.connection for request in path.engine.requests[:3]}) == 1
+
+
+@pytest.mark.parametrize("version", ["1.1", "1.0"])
+async def test_a_slow_client_pauses_its_engine_and_no_one_else(path, version):
+    reader, writer = await path.front.connect(version=version)
+    request = await path.engine.next_request()
+    request.start_stream()
+    block, total, written = event("x" * 1000) * 64, 1500, 0  # about 100 MB
+
+    async def produce():
+        nonlocal written
+        for _ in range(total):
+            request.chunk(block)
+            await request.writer.drain()
+            written += 1
+        request.end_stream(DONE)
+
+    producing = asyncio.create_task(produce())
+    # Only the kernel's socket buffers have filled.
+    assert await settled(lambda: written) < total / 2
+    path.engine.answer = lambda r: (r.start_stream(), r.end_stream(TOKEN + DONE))
+    assert (await path.front.post(STREAM)).body == TOKEN + DONE
+
+    received, tail = 0, b""
+    while DONE not in tail:
+        data = await reader.read(2**20)
+        assert data
+        received, tail = received + data.count(b"x"), (tail + data)[-40:]
+    await producing
+    assert 0 <= received - total * 64_000 < 10  # the head has a few as well
+    writer.close()

@@ -1,0 +1,194 @@
+"""Proxies, engines and ZeroMQ peers on free loopback ports, in the test's own event loop."""
+
+import asyncio
+from contextlib import AsyncExitStack
+
+import aiohttp
+import msgpack
+import zmq
+import zmq.asyncio
+
+import dp_proxy.service
+import dp_proxy.settings
+import pd_proxy.service
+import pd_proxy.settings
+from engine_sim.engine import Config, Engine
+from engine_sim.scheduler import Collective
+from lockstep_cli.local_cluster import free_port
+from tests.support.mock_engine import MockEngine
+from tests.support.replies import Answer
+from tests.support.waiting import until
+
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+
+
+class Client:
+    def __init__(self, http, port):
+        self.http = http
+        self.port = port
+        self.address = f"127.0.0.1:{port}"
+        self.url = f"http://{self.address}"
+
+    async def ask(self, method, path, **options):
+        async with self.http.request(method, self.url + path, **options) as response:
+            return Answer(response.status, response.headers, await response.read())
+
+    async def get(self, path):
+        return await self.ask("GET", path)
+
+    async def post(self, body=None, path=COMPLETIONS, headers=None):
+        content = {"data": body} if isinstance(body, bytes) else {"json": body or {"prompt": "hi"}}
+        return await self.ask("POST", path, headers=headers, **content)
+
+    def posting(self, *arguments, **options):
+        return asyncio.create_task(self.post(*arguments, **options))
+
+    async def connect(self, body=b'{"prompt":"hi","stream":true}', version="1.1", after=b""):
+        """Send a request over a bare socket."""
+        reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
+        head = f"POST {COMPLETIONS} HTTP/{version}\r\nhost: x\r\ncontent-length: {len(body)}\r\n"
+        writer.write(f"{head}\r\n".encode() + body + after)
+        return reader, writer
+
+    async def status(self):
+        return (await self.get("/status")).json
+
+    async def until_status(self, accept):
+        async def accepted():
+            status = await self.status()
+            return accept(status) and status
+
+        return await until(accepted)
+
+    async def until_serving(self, serving=True):
+        return await self.until_status(lambda status: status["serving"] == serving)
+
+    async def until_members(self, states):
+        """Wait until the members are exactly these: {address: state}."""
+        return await self.until_status(
+            lambda status: {m["address"]: m["state"] for m in status["members"]} == states
+        )
+
+
+class Proxy(Client):
+    def __init__(self, http, package, flags):
+        super().__init__(http, free_port())
+        self.register_port = free_port()
+        self.register = f"127.0.0.1:{self.register_port}"
+        self._package = package
+        ports = ("--port", self.port, "--register-port", self.register_port)
+        self._flags = [str(flag) for flag in (*ports, "--probe-interval", 0.05, *flags)]
+        self.task = None
+
+    async def start(self):
+        started, self._stop = asyncio.Event(), asyncio.Event()
+
+        async def live():
+            async with self._package.service.serve(self._package.settings.parse(self._flags)):
+                started.set()
+                await self._stop.wait()
+
+        self.task = asyncio.create_task(live())
+        await until(lambda: started.is_set() or (self.task.done() and self.task.result()))
+
+    async def stop(self):
+        if task := self.task:
+            self.task = None
+            self._stop.set()
+            await task
+
+
+class Peer:
+    """A bare ZeroMQ socket."""
+
+    def __init__(self, socket):
+        self.socket = socket
+
+    async def send(self, message=None, **fields):
+        await self.socket.send(msgpack.packb(fields) if message is None else message)
+
+    async def receive(self):
+        return msgpack.unpackb((await asyncio.wait_for(self.socket.recv_multipart(), 10))[-1])
+
+
+class Rig:
+    def __init__(self, directory):
+        self.state_dir = directory / "state"
+        self._proxies = []
+
+    async def __aenter__(self):
+        self._stack = AsyncExitStack()
+        connector = aiohttp.TCPConnector(limit=0)
+        self.http = await self._stack.enter_async_context(
+            aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(30))
+        )
+        self._zmq = zmq.asyncio.Context()
+        self._stack.callback(self._zmq.destroy, linger=0)
+        return self
+
+    async def __aexit__(self, *_):
+        await self._stack.aclose()
+
+    async def pd(self, *flags, start=True):
+        return await self._add(Proxy(self.http, pd_proxy, flags), start)
+
+    async def dp(self, *flags, pd=None):
+        notify_port = free_port()
+        usual = ("--notify-port", notify_port, "--state-dir", self.state_dir)
+        front_door = ("--pd-proxy", pd.register if pd else f"127.0.0.1:{free_port()}")
+        proxy = Proxy(self.http, dp_proxy, (*usual, *front_door, *flags))
+        proxy.notify = f"127.0.0.1:{notify_port}"
+        return await self._add(proxy, start=True)
+
+    async def mock(self, answer=None, port=None, **options):
+        engine = MockEngine(answer)
+        await engine.start(port or free_port(), **options)
+        self._stack.push_async_callback(engine.stop)
+        return engine
+
+    async def sim(self, role, collective=None, start=True, **config):
+        config.setdefault("port", free_port())
+        engine = Engine(Config(role, **config), collective or Collective(1, 0.001))
+        engine.client = Client(self.http, engine.port)
+        self._stack.push_async_callback(engine.stop)
+        if start:
+            await engine.start()
+        return engine
+
+    async def rank(self, dp, collective, **config):
+        """An original Ascend rank: it registers, announces its steps, and waits for its peers."""
+        return await self.sim(
+            "decode", collective, dp_proxy=dp.register, notify=dp.notify, **config
+        )
+
+    async def node(self, size, *flags, pd=None, step_time=0.002, **config):
+        dp = await self.dp("--dp-size", size, *flags, pd=pd)
+        dp.collective = Collective(size, step_time)
+        dp.ranks = [await self.rank(dp, dp.collective, **config) for _ in range(size)]
+        await dp.until_serving()
+        return dp
+
+    def peer(self, kind, connect=None, bind=None, identity=None):
+        socket = self._zmq.socket(kind)
+        if identity:
+            socket.setsockopt(zmq.IDENTITY, identity)
+        if bind:
+            socket.bind(f"tcp://{bind}")
+        else:
+            socket.connect(f"tcp://{connect}")
+        self._stack.callback(socket.close, linger=0)
+        return Peer(socket)
+
+    async def books_at_zero(self):
+        for proxy in self._proxies:
+            if proxy.task:
+                await proxy.until_status(
+                    lambda books: not any(b["in_flight"] for b in (books, *books["members"]))
+                )
+
+    async def _add(self, proxy, start):
+        self._proxies.append(proxy)
+        self._stack.push_async_callback(proxy.stop)
+        if start:
+            await proxy.start()
+        return proxy

@@ -1,0 +1,28 @@
+import asyncio
+import inspect
+import time
+
+
+async def until(condition, seconds=10):
+    """Poll a function, plain or async, until it returns something true, and return that."""
+    deadline = time.monotonic() + seconds
+    while True:
+        result = condition()
+        if inspect.isawaitable(result):
+            result = await result
+        if result:
+            return result
+        assert time.monotonic() < deadline, f"still false: {inspect.getsource(condition).strip()}"
+        await asyncio.sleep(0.005)
+
+
+async def settled(measure, samples=30):
+    """The value of `measure` once it has stopped changing. For showing that nothing happens."""
+    seen = []
+
+    def steady():
+        seen.append(measure())
+        return seen[-samples:] == [seen[-1]] * samples
+
+    await until(steady, seconds=30)
+    return seen[-1]
