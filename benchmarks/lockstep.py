@@ -52,7 +52,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4, 8, 16])
     parser.add_argument("--tokens", type=int, default=100)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     print(f"Simulated ranks, 20 ms steps, {arguments.tokens} tokens; medians (and range).\n")
     print("| Ranks | Busy group | Alone | Ratio | Idle requests per step |\n|---|---|---|---|---|")
