@@ -6,7 +6,6 @@ socket, the rules and the sender belong to it; the main loop only posts messages
 
 import asyncio
 import contextlib
-import functools
 import logging
 import math
 import threading
@@ -50,7 +49,8 @@ class Monitor:
     async def run(self, on_stranger: Callable[[Address], None]) -> None:
         """Run the thread until cancelled. If it dies, raise: a group without it would hang."""
         main_loop = asyncio.get_running_loop()
-        self._on_stranger = functools.partial(main_loop.call_soon_threadsafe, on_stranger)
+        self._on_stranger: Callable[[Address], object]
+        self._on_stranger = lambda rank: main_loop.call_soon_threadsafe(on_stranger, rank)
         ended = asyncio.Event()
 
         def work() -> None:
