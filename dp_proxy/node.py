@@ -12,7 +12,7 @@ from proxy_core.members.health import State
 from proxy_core.members.prober import Prober
 from proxy_core.upstream import Upstream
 from registry.address import Address
-from registry.messages import Goodbye, Heartbeat, RankReport, Role
+from registry.messages import Goodbye, Heartbeat, LinkOffer, RankReport, Role
 from registry.tally import Tally
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class Node:
         self._prober = prober
         self._monitor = monitor
         self._upstream = upstream
-        self._incarnation = uuid.uuid4().hex
+        self.incarnation = uuid.uuid4().hex
         self._was_whole = False
 
     def start(self, named: list[EngineSpec]) -> None:
@@ -60,16 +60,19 @@ class Node:
                 "check --dp-size, and spell each --rank as the rank announces itself",
             )
 
-    def heartbeat(self, own_address: Address, register_port: int) -> Heartbeat:
+    def heartbeat(
+        self, own_address: Address, register_port: int, link: LinkOffer | None
+    ) -> Heartbeat:
         reason = self._group.why_not_whole()
         return Heartbeat(
             Role.DECODE,
             own_address,
             zmq_address=Address(own_address.host, register_port).authority,
-            incarnation=self._incarnation,
+            incarnation=self.incarnation,
             ready=not reason,
             reason=reason,
             ranks=tuple(RankReport(str(r.address), r.state.value) for r in self._group.ranks),
+            link=link,
         )
 
     def _admit(self, address: Address, how: str) -> bool:

@@ -18,6 +18,8 @@ from dp_proxy.step_sync.idle_sender import IdleSender
 from dp_proxy.step_sync.monitor import Monitor
 from dp_proxy.step_sync.rules import StepSync
 from proxy_core.exchange import Exchanges
+from proxy_core.link.records import VERSION as LINK_VERSION
+from proxy_core.link.server import LinkServer
 from proxy_core.members.engine import Engine
 from proxy_core.members.policies import POLICIES
 from proxy_core.members.pool import Pool
@@ -25,13 +27,14 @@ from proxy_core.members.prober import Prober
 from proxy_core.serving.background import running
 from proxy_core.serving.process import binding
 from proxy_core.serving.routes import create_app
-from proxy_core.serving.server import HttpServer, listen
+from proxy_core.serving.server import HttpServer, listen, tls_context
 from proxy_core.upstream import Upstream
 from registry import sockets
 from registry.address import Address
 from registry.announcer import Announcer
 from registry.listener import Listener
-from registry.messages import Role
+from registry.messages import LinkOffer, Role
+from registry.tally import Tally
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +44,7 @@ class DpProxy:
     exchanges: Exchanges
     group: Group
     node: Node
-    listener: Listener
+    drop_tallies: list[Tally]
     monitor: Monitor
     idles: IdleSender
     announcers: list[Announcer]
@@ -68,8 +71,8 @@ class DpProxy:
                 "idle_failures": self.idles.faults.counts["failed"],
             },
             "dropped_messages": {
-                kind: count + self.monitor.dropped.counts[kind]
-                for kind, count in self.listener.dropped.counts.items()
+                kind: sum(tally.counts.get(kind, 0) for tally in self.drop_tallies)
+                for kind in self.monitor.dropped.counts
             },
         }
 
@@ -77,6 +80,7 @@ class DpProxy:
 @asynccontextmanager
 async def serve(settings: Settings) -> AsyncIterator[None]:
     host, api_key = settings.host, settings.engine_api_key
+    tls = tls_context(settings.ssl_certfile, settings.ssl_keyfile)
     async with AsyncExitStack() as stack:
         context = stack.enter_context(sockets.new_context())
         with binding("--port", host, settings.port):
@@ -86,7 +90,10 @@ async def serve(settings: Settings) -> AsyncIterator[None]:
         with binding("--notify-port", host, settings.notify_port):
             steps = context.socket(zmq.PULL)
             notify_port = sockets.bind(steps, host, settings.notify_port)
-        bound = Address(host, http_socket.getsockname()[1])
+        with binding("--link-port", host, settings.link_port):
+            # The link is not encrypted, so it must not take over from HTTPS.
+            link = None if tls else LinkServer(context, host, settings.link_port)
+        bound = Address(host, http_socket.getsockname()[1], tls=tls is not None)
         log.info(
             "listening on %s for %d ranks; they register at port %d and announce steps at port %d",
             bound.url,
@@ -103,20 +110,26 @@ async def serve(settings: Settings) -> AsyncIterator[None]:
         monitor = Monitor(steps, rules, idles, send_idles=settings.idle_mode != "off")
         node = Node(group, RankStore(settings.state_dir, bound.port), prober, monitor, upstream)
         node.start(settings.rank)
-        describe = functools.partial(node.heartbeat, register_port=listener.port)
+        offer = LinkOffer(link.port, LINK_VERSION) if link else None
+        describe = functools.partial(node.heartbeat, register_port=listener.port, link=offer)
         announcers = [
             Announcer(context, peer, settings.advertise or bound, settings.heartbeat, describe)
             for peer in settings.pd_proxy
         ]
         node.on_change += [announcer.announce_now for announcer in announcers]
         exchanges = Exchanges(DecodeOnRank(group, monitor, upstream))
-        proxy = DpProxy(exchanges, group, node, listener, monitor, idles, announcers)
+        drop_tallies = [reader.dropped for reader in (listener, monitor, link) if reader]
+        proxy = DpProxy(exchanges, group, node, drop_tallies, monitor, idles, announcers)
 
         # These stop in reverse: say goodbye, end the requests, and stop the monitor last.
         await stack.enter_async_context(running(monitor.run(node.stranger_stepped)))
         stack.callback(listener.start(node.receive).close)
         app = create_app(proxy, settings.max_body_size)
-        await stack.enter_async_context(HttpServer(app, http_socket))
+        await stack.enter_async_context(HttpServer(app, http_socket, tls))
+        if link:
+            await stack.enter_async_context(
+                link.serving(exchanges, node.incarnation, settings.max_body_size)
+            )
         stack.callback(upstream.close)
         await stack.enter_async_context(running(*(announcer.run() for announcer in announcers)))
         yield

@@ -17,6 +17,7 @@ _DP_SIZE_WITHOUT_NAMED_RANKS = 2
 @dataclasses.dataclass(frozen=True)
 class Settings(ProxySettings):
     notify_port: int
+    link_port: int
     pd_proxy: list[Address]
     heartbeat: float
     state_dir: Path
@@ -33,6 +34,7 @@ def make_flags() -> Flags:
     add = flags.add
     state_dir = os.path.join(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "lockstep")
     add("--notify-port", kinds.port_number, "30005", "PORT", "port for step announcements")
+    add("--link-port", kinds.port_number, "0", "PORT", "port for PD proxies' links; 0 is any")
     add(
         "--pd-proxy",
         kinds.reachable_address,

@@ -5,6 +5,7 @@ import logging
 import time
 
 from pd_proxy.settings import Settings
+from proxy_core.link.links import Links
 from proxy_core.members.engine import Engine, EngineSpec
 from proxy_core.members.policies import POLICIES
 from proxy_core.members.pool import Pool
@@ -16,12 +17,13 @@ log = logging.getLogger(__name__)
 
 
 class Cluster:
-    def __init__(self, settings: Settings, prober: Prober) -> None:
+    def __init__(self, settings: Settings, prober: Prober, links: Links) -> None:
         self.prefillers = Pool("prefill", POLICIES[settings.prefill_policy]())
         self.decoders = Pool("decode", POLICIES[settings.decode_policy]())
         self._pools = {Role.PREFILL: self.prefillers, Role.DECODE: self.decoders}
         self._leases: LeaseTable[Engine] = LeaseTable(settings.lease)
         self._prober = prober
+        self._links = links if settings.link == "auto" else None
         for pool, specs in ((self.prefillers, settings.prefill), (self.decoders, settings.decode)):
             for spec in specs:
                 prober.watch(pool.add(spec, named=True))
@@ -50,9 +52,9 @@ class Cluster:
             await asyncio.sleep(self._leases.next_expiry(now) - now)
 
     def _renew(self, engine: Engine, heartbeat: Heartbeat) -> None:
-        before, engine.heartbeat = engine.heartbeat, heartbeat
+        before = engine.heartbeat
         self._leases.renew(engine, time.monotonic())
-        engine.standby_reason = "" if heartbeat.ready else heartbeat.reason or "it is not ready"
+        self._record(engine, heartbeat)
         restarted = before is not None and before.incarnation != heartbeat.incarnation
         was_ready = before is None or before.ready
         if restarted:
@@ -66,7 +68,7 @@ class Cluster:
         assert engine.heartbeat is not None
         pool = self._pools[engine.heartbeat.role]
         self._leases.release(engine)
-        engine.heartbeat, engine.standby_reason = None, ""
+        self._record(engine, None)
         if engine.named:
             # The operator named it, so its probes alone decide.
             self._prober.probe_now(engine)
@@ -74,3 +76,10 @@ class Cluster:
         del pool.engines[engine.address]
         self._prober.forget(engine)
         log.info("%s left: %s", engine.label, why)
+
+    def _record(self, engine: Engine, heartbeat: Heartbeat | None) -> None:
+        engine.heartbeat, engine.standby_reason = heartbeat, ""
+        if heartbeat and not heartbeat.ready:
+            engine.standby_reason = heartbeat.reason or "it is not ready"
+        if self._links:
+            self._links.follow(engine)

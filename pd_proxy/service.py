@@ -12,12 +12,13 @@ from pd_proxy.connectors import CONNECTORS
 from pd_proxy.flow import PrefillThenDecode
 from pd_proxy.settings import Settings
 from proxy_core.exchange import Exchanges
+from proxy_core.link.links import Links
 from proxy_core.members.engine import Engine
 from proxy_core.members.prober import Prober
 from proxy_core.serving.background import running
 from proxy_core.serving.process import binding
 from proxy_core.serving.routes import create_app
-from proxy_core.serving.server import HttpServer, listen
+from proxy_core.serving.server import HttpServer, listen, tls_context
 from proxy_core.upstream import Upstream
 from registry import sockets
 from registry.address import Address
@@ -68,6 +69,7 @@ class PdProxy:
 @asynccontextmanager
 async def serve(settings: Settings) -> AsyncIterator[None]:
     host = settings.host
+    tls = tls_context(settings.ssl_certfile, settings.ssl_keyfile)
     async with AsyncExitStack() as stack:
         context = stack.enter_context(sockets.new_context())
         with binding("--port", host, settings.port):
@@ -76,20 +78,22 @@ async def serve(settings: Settings) -> AsyncIterator[None]:
             listener = Listener(context, host, settings.register_port, (Role.PREFILL, Role.DECODE))
         log.info(
             "serving on %s with connector %s; members register at port %d",
-            Address(host, http_socket.getsockname()[1]).url,
+            Address(host, http_socket.getsockname()[1], tls=tls is not None).url,
             settings.connector,
             listener.port,
         )
 
         prober = Prober(settings.probe_interval, settings.engine_api_key)
         await stack.enter_async_context(prober)
-        cluster = Cluster(settings, prober)
+        links = Links(context)
+        stack.callback(links.close)
+        cluster = Cluster(settings, prober, links)
         await stack.enter_async_context(running(cluster.expire_leases()))
         stack.callback(listener.start(cluster.receive).close)
 
         upstream = Upstream(settings.engine_api_key, prober)
         proxy = PdProxy(settings, cluster, upstream, listener)
-        await stack.enter_async_context(HttpServer(proxy.app(), http_socket))
+        await stack.enter_async_context(HttpServer(proxy.app(), http_socket, tls))
         # Legs fail while the server still runs, so that their clients are told why.
         stack.callback(upstream.close)
         yield

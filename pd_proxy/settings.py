@@ -14,6 +14,7 @@ class Settings(ProxySettings):
     prefill: list[EngineSpec]
     decode: list[EngineSpec]
     connector: str
+    link: str
     lease: float
     prefill_policy: str
     decode_policy: str
@@ -26,6 +27,7 @@ def make_flags() -> Flags:
     add("--prefill", EngineSpec.parse, None, "ADDRESS", "a prefiller", repeatable=True)
     add("--decode", EngineSpec.parse, None, "ADDRESS", "a decoder or DP proxy", repeatable=True)
     add("--connector", one_of(*CONNECTORS), "nixl", "NAME", f"one of: {', '.join(CONNECTORS)}")
+    add("--link", one_of("auto", "http"), "auto", "MODE", "auto, or http to never use ZeroMQ")
     add("--lease", positive_seconds, "15", "SECONDS", "how long a heartbeat keeps a member")
     add("--prefill-policy", one_of(*POLICIES), "round-robin", "NAME", "how to pick a prefiller")
     add("--decode-policy", one_of(*POLICIES), "round-robin", "NAME", "how to pick a decoder")

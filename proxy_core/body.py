@@ -55,6 +55,10 @@ class RequestBody:
         return msgspec.json.encode({**kept, **(put or {})})
 
 
+def too_large(limit: int) -> ProxyError:
+    return ProxyError(413, f"the request body is over the limit of {limit} bytes")
+
+
 def _as_utf8(data: bytes) -> bytes:
     # Windows tools save JSON with a byte-order mark, and some of them as UTF-16.
     encoding = json.detect_encoding(data)

@@ -3,16 +3,18 @@
 import asyncio
 import logging
 import time
+import uuid
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from proxy_core.body import RequestBody
 from proxy_core.errors import ProxyError
-from proxy_core.relay.http import Headers, Reply
+from proxy_core.relay.http import REQUEST_ID, Headers, Reply, for_engine, header
 from proxy_core.relay.sink import Sink
 
 log = logging.getLogger(__name__)
 
+GENERATION_PATHS = ("/v1/completions", "/v1/chat/completions")
 _LOGGED_ID_BYTES = 200
 
 
@@ -24,6 +26,12 @@ class Exchange:
     client_id: bytes  # the client's X-Request-Id, if it sent one
     id: bytes  # the X-Request-Id that engines get; a flow may replace it
     via: list[str] = field(default_factory=list)  # the engines that were called
+
+    @classmethod
+    def of(cls, target: bytes, headers: Headers, body: RequestBody) -> "Exchange":
+        client_id = header(headers, REQUEST_ID)
+        request_id = client_id or uuid.uuid4().hex.encode()
+        return cls(target, for_engine(headers), body, client_id, request_id)
 
 
 # A flow streams into the sink or returns a whole reply. Either way it has let go of its legs

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 from proxy_core.errors import ProxyError
 from proxy_core.exchange import Exchange
-from proxy_core.members.engine import Member
+from proxy_core.members.engine import Engine, Member
 from proxy_core.members.prober import Prober
 from proxy_core.relay import http
 from proxy_core.relay.http_client import HttpClient
@@ -31,7 +31,7 @@ class Upstream:
         exchange.via.append(engine.label)
         try:
             call = http.Call(exchange.target, headers, body)
-            with await self._http.open(engine.address, call, engine.label) as leg:
+            with await self._open(engine, call) as leg:
                 # A stream can run for an hour, and should not pin a copy of its prompt.
                 del call, body
                 if self._closed:
@@ -53,3 +53,8 @@ class Upstream:
         self._closed = True
         self.fail_all(503, _SHUTTING_DOWN)
         self._http.close()
+
+    async def _open(self, engine: Engine, call: http.Call) -> Leg:
+        if link := engine.ready_link:
+            return await link.open(call)
+        return await self._http.open(engine.address, call, engine.label)

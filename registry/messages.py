@@ -36,6 +36,12 @@ class RankReport:
 
 
 @dataclass(frozen=True, slots=True)
+class LinkOffer:
+    port: int
+    version: int
+
+
+@dataclass(frozen=True, slots=True)
 class Heartbeat:
     role: Role
     http_address: Address
@@ -44,6 +50,7 @@ class Heartbeat:
     ready: bool = True
     reason: str = ""
     ranks: tuple[RankReport, ...] = ()
+    link: LinkOffer | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +84,8 @@ def encode(message: Heartbeat | Goodbye) -> bytes:
             "reason": message.reason,
             "ranks": [{"address": rank.address, "state": rank.state} for rank in message.ranks],
         }
+        if message.link:
+            fields["link"] = {"port": message.link.port, "version": message.link.version}
     return bytes(msgpack.packb(fields))
 
 
@@ -103,6 +112,7 @@ def decode_registration(frames: list[bytes]) -> Heartbeat | Goodbye:
             for rank in _optional(fields, "ranks", no_ranks)
             if isinstance(rank, dict)
         ),
+        link=_link_offer(fields.get("link")),
     )
 
 
@@ -128,6 +138,12 @@ def _unpack(frames: list[bytes]) -> dict[str, Any]:
     if not all(isinstance(fields.get(key, ""), str) for key in ("type", "role", "info")):
         raise BadMessage("malformed", "its type is not a string")
     return fields
+
+
+def _link_offer(offer: object) -> LinkOffer | None:
+    if isinstance(offer, dict) and 0 < (port := _optional(offer, "port", 0)) < 65536:
+        return LinkOffer(int(port), _optional(offer, "version", 0))
+    return None
 
 
 def _http_address(fields: dict[str, Any]) -> Address:

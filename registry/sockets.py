@@ -5,6 +5,7 @@ import socket
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import cast
 
 import zmq
 from zmq.utils.monitor import parse_monitor_message
@@ -16,7 +17,10 @@ Context = zmq.Context[Socket]
 
 # libzmq hangs up on a larger frame instead of reading it into memory.
 _MAX_FRAME_BYTES = 64 * 1024 * 1024
-_MESSAGES_PER_TURN = 100
+# A link takes three, and the default of 1,023 would limit a front door to 340 nodes.
+_MAX_SOCKETS = 16384
+_MESSAGES_PER_TURN = 16
+_READABLE = int(zmq.POLLIN)
 _PING_MS = 1000
 _PING_TIMEOUT_MS = 3000
 
@@ -24,6 +28,7 @@ _PING_TIMEOUT_MS = 3000
 @contextmanager
 def new_context() -> Iterator[Context]:
     context: Context = zmq.Context()
+    context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
     context.setsockopt(zmq.LINGER, 0)
     context.setsockopt(zmq.MAXMSGSIZE, _MAX_FRAME_BYTES)
     try:
@@ -36,6 +41,14 @@ def drop_silent_peers(sock: Socket) -> None:
     """Hang up on a peer that is frozen or cut off, which TCP alone takes minutes to notice."""
     sock.setsockopt(zmq.HEARTBEAT_IVL, _PING_MS)
     sock.setsockopt(zmq.HEARTBEAT_TIMEOUT, _PING_TIMEOUT_MS)
+
+
+def lossless_socket(context: Context, kind: int) -> Socket:
+    """A socket with no high-water mark at which to drop or block. Its user must bound the flow."""
+    sock = context.socket(kind)
+    sock.set_hwm(0)
+    drop_silent_peers(sock)
+    return sock
 
 
 def bind(sock: Socket, host: str, port: int) -> int:
@@ -63,7 +76,11 @@ def connect(sock: Socket, peer: Address) -> None:
 
 
 class Inbox:
-    """Calls `deliver` with the frames of each message that a socket receives."""
+    """Calls `deliver` with the frames of each message that a socket receives.
+
+    The socket's descriptor is edge-triggered. It stays silent about what we leave unread, and
+    about what arrives while we send, so sending must go through here too.
+    """
 
     def __init__(self, sock: Socket, deliver: Callable[[list[bytes]], None]) -> None:
         self._socket = sock
@@ -73,29 +90,35 @@ class Inbox:
         self._loop.add_reader(self._descriptor, self.drain)
         self._loop.call_soon(self.drain)
 
-    def drain(self) -> None:
-        """Deliver what has arrived, letting other work in between during a flood."""
-        emptied = False
+    def drain(self, everything: bool = False) -> None:
+        """Deliver what has arrived. Unless told otherwise, let other work in during a flood."""
+        delivered = 0
         try:
-            for _ in range(_MESSAGES_PER_TURN):
-                if self._socket.closed:
-                    emptied = True
+            while self._has_message():
+                if delivered == _MESSAGES_PER_TURN and not everything:
+                    self._loop.call_soon(self.drain)
                     return
-                try:
-                    frames = self._socket.recv_multipart(zmq.NOBLOCK)
-                except zmq.Again:
-                    emptied = True
-                    return
-                self._deliver(frames)
+                delivered += 1
+                self._deliver(self._socket.recv_multipart(zmq.NOBLOCK))
+        except Exception:
+            self._loop.call_soon(self.drain)
+            raise
+
+    def send(self, frames: list[bytes]) -> None:
+        try:
+            self._socket.send_multipart(frames, zmq.NOBLOCK)
         finally:
-            # The descriptor is edge-triggered: it stays silent about what we leave unread.
-            if not emptied:
+            if self._has_message():
                 self._loop.call_soon(self.drain)
 
-    def close(self) -> None:
+    def close(self, linger: float = 0) -> None:
+        """`linger` is how long unsent messages may take to leave."""
         if not self._socket.closed:
             self._loop.remove_reader(self._descriptor)
-            self._socket.close()
+            self._socket.close(round(linger * 1000))
+
+    def _has_message(self) -> bool:
+        return not self._socket.closed and bool(cast(int, self._socket.get(zmq.EVENTS)) & _READABLE)
 
 
 class ConnectionWatch:

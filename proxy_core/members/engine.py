@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from proxy_core.link.client import LinkClient
 from proxy_core.members.health import Health, State
 from registry.address import Address
 from registry.messages import Heartbeat
@@ -44,6 +45,7 @@ class Engine:
         self.health = Health()
         self.standby_reason = ""
         self.heartbeat: Heartbeat | None = None
+        self.link: LinkClient | None = None
         self.models: list[dict[str, Any]] = []
         ranks = range(spec.dp_size) if spec.dp_size > 1 else [None]
         self.members = [Member(self, rank) for rank in ranks]
@@ -51,6 +53,10 @@ class Engine:
     @property
     def state(self) -> State:
         return State.STANDBY if self.standby_reason else self.health.state
+
+    @property
+    def ready_link(self) -> LinkClient | None:
+        return self.link if self.link and self.link.ready else None
 
     @property
     def reason(self) -> str:
@@ -74,6 +80,7 @@ class Member:
             "in_flight": self.in_flight,
             "requests": self.requests,
             "source": "flag" if engine.named else "registration",
+            "transport": "link" if engine.ready_link else "http",
         }
         if self.dp_rank is not None:
             status["dp_rank"] = self.dp_rank

@@ -27,6 +27,8 @@ class ProxySettings:
     register_port: int
     advertise: Address | None
     engine_api_key: str = dataclasses.field(repr=False)
+    ssl_certfile: str | None
+    ssl_keyfile: str | None
     max_body_size: int
     probe_interval: float
     log_level: str
@@ -79,6 +81,8 @@ class Flags:
         add("--register-port", port_number, str(register_port), "PORT", "port for registrations")
         add("--advertise", reachable_address, None, "ADDRESS", "our HTTP address, as told to peers")
         add("--engine-api-key", api_key, None, "KEY", "key for engines (default: $OPENAI_API_KEY)")
+        add("--ssl-certfile", str, None, "FILE", "serve HTTPS with this PEM certificate")
+        add("--ssl-keyfile", str, None, "FILE", "its key, if that is in another file")
         add("--max-body-size", byte_size, "128MiB", "SIZE", "largest request body")
         add("--probe-interval", positive_seconds, "1", "SECONDS", "between an engine's probes")
         add("--log-level", one_of("debug", "info", "warning", "error"), "info", "LEVEL", "to log")

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import uuid
 from collections.abc import AsyncIterator
 
 from hypercorn.typing import ASGISendCallable
@@ -11,12 +10,12 @@ from quart import Request, Response
 from quart.asgi import ASGIHTTPConnection
 from quart.typing import ResponseTypes
 
-from proxy_core.body import RequestBody
+from proxy_core.body import RequestBody, too_large
 from proxy_core.errors import ProxyError
 from proxy_core.exchange import Exchange, Exchanges, printable
 from proxy_core.relay import http
 from proxy_core.serving.server import ClientConnection
-from proxy_core.serving.sinks import AsgiSink
+from proxy_core.serving.sinks import AsgiSink, DirectSink
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +39,10 @@ class RelayingConnection(ASGIHTTPConnection):
             await super()._send_response(send, response)
             return
         client = ClientConnection.of(self.scope)
-        sink = AsgiSink(send, response.exchange)
+        if self.scope["http_version"] == "1.1":
+            sink: AsgiSink | DirectSink = DirectSink(send, response.exchange, client)
+        else:
+            sink = AsgiSink(send, response.exchange)
         task = asyncio.current_task()
         assert task is not None
         client.on_gone.add(task.cancel)
@@ -53,19 +55,16 @@ class RelayingConnection(ASGIHTTPConnection):
 
 async def accept(request: Request, exchanges: Exchanges, max_body_bytes: int) -> Response:
     headers = list(request.scope["headers"])
-    client_id = http.header(headers, http.REQUEST_ID)
     try:
         body = RequestBody.parse(await _read_body(request, max_body_bytes))
     except ProxyError as error:
-        log.info("%s client_id=%s: %d %s", request.path, printable(client_id), error.status, error)
+        client_id = printable(http.header(headers, http.REQUEST_ID))
+        log.info("%s client_id=%s: %d %s", request.path, client_id, error.status, error)
         return refusal(request, error)
     target = request.path.encode()
     if request.query_string:
         target += b"?" + request.query_string
-    request_id = client_id or uuid.uuid4().hex.encode()
-    return Relayed(
-        Exchange(target, http.for_engine(headers), body, client_id, request_id), exchanges
-    )
+    return Relayed(Exchange.of(target, headers, body), exchanges)
 
 
 def refusal(request: Request, error: ProxyError) -> Response:
@@ -89,12 +88,11 @@ def refusal(request: Request, error: ProxyError) -> Response:
 async def _read_body(request: Request, limit: int) -> bytes:
     if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
         raise ProxyError(415, f"engines cannot read a body with Content-Encoding {encoding!r:.40}")
-    too_large = ProxyError(413, f"the request body is over the limit of {limit} bytes")
     if (request.content_length or 0) > limit:
-        raise too_large
+        raise too_large(limit)
     parts, size = [], 0
     async for part in request.body:
         if (size := size + len(part)) > limit:
-            raise too_large
+            raise too_large(limit)
         parts.append(part)
     return b"".join(parts)

@@ -7,12 +7,10 @@ from quart import Quart, Response, request
 from werkzeug.exceptions import HTTPException
 
 from proxy_core.errors import ProxyError
-from proxy_core.exchange import Exchanges
+from proxy_core.exchange import GENERATION_PATHS, Exchanges
 from proxy_core.members.engine import Engine
 from proxy_core.members.health import State
 from proxy_core.serving.intake import RelayingConnection, accept, refusal
-
-GENERATION_PATHS = ("/v1/completions", "/v1/chat/completions")
 
 
 class Proxy(Protocol):

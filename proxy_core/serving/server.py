@@ -1,12 +1,14 @@
 """Hypercorn on a listening socket of ours. The only file that reaches into Hypercorn.
 
-We accept connections ourselves and hand each to Hypercorn's `TCPServer`, so that we can see
-a client leave whatever Hypercorn is waiting for, and decide how connections end at shutdown.
+We accept connections ourselves and hand each to Hypercorn's `TCPServer`. So we hold the
+transport, which tokens are written to directly, and hear first when a client is slow or gone.
 """
 
 import asyncio
 import logging
 import socket
+import ssl
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Self, cast
 
@@ -14,8 +16,11 @@ from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.asyncio.tcp_server import TCPServer
 from hypercorn.asyncio.worker_context import WorkerContext
 from hypercorn.config import Config
+from hypercorn.protocol import h2
 from hypercorn.typing import ASGIFramework, LifespanState
 
+from proxy_core.errors import StartupError, describe
+from proxy_core.relay.leg import Source
 from registry.sockets import resolve_for_binding
 
 log = logging.getLogger(__name__)
@@ -35,12 +40,29 @@ def listen(host: str, port: int) -> socket.socket:
     )
 
 
+def tls_context(certfile: str | None, keyfile: str | None) -> ssl.SSLContext | None:
+    if not certfile:
+        if keyfile:
+            raise StartupError("--ssl-keyfile needs --ssl-certfile")
+        return None
+    config = Config()
+    config.certfile, config.keyfile, config.keyfile_password = certfile, keyfile or certfile, ""
+    try:
+        return config.create_ssl_context()
+    except OSError as error:
+        files = f"the certificate {certfile} with the key {config.keyfile}"
+        raise StartupError(f"cannot load {files}: {describe(error)}") from None
+
+
 class ClientConnection(asyncio.StreamReaderProtocol):
     transport: asyncio.Transport
 
     def __init__(self, serve: Callable[..., Any]) -> None:
         super().__init__(asyncio.StreamReader(), serve)
         self.on_gone: set[Callable[[], object]] = set()
+        self.source: Source | None = (
+            None  # whatever writes to the transport behind Hypercorn's back
+        )
 
     @staticmethod
     def of(scope: Mapping[str, Any]) -> "ClientConnection":
@@ -50,9 +72,20 @@ class ClientConnection(asyncio.StreamReaderProtocol):
         self.transport = cast(asyncio.Transport, transport)
         super().connection_made(transport)
 
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        if self.source:
+            self.source.pause()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self.source:
+            self.source.resume()
+
     def eof_received(self) -> bool | None:
         self._gone()
-        return super().eof_received()
+        # A TLS connection cannot stay half open.
+        return super().eof_received() and not self.transport.get_extra_info("ssl_object")
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._gone()
@@ -64,12 +97,27 @@ class ClientConnection(asyncio.StreamReaderProtocol):
             self.on_gone.pop()()
 
 
+class _BoundedStreamBuffer(h2.StreamBuffer):
+    """Hypercorn's own keeps growing while an HTTP/2 client's window is shut."""
+
+    async def push(self, data: bytes) -> None:
+        await super().push(data)
+        if len(self.buffer) >= h2.BUFFER_HIGH_WATER:
+            await self.drain()
+
+
+h2.StreamBuffer = _BoundedStreamBuffer  # type: ignore[misc]
+
+
 class HttpServer:
-    def __init__(self, app: ASGIFramework, sock: socket.socket) -> None:
+    def __init__(self, app: ASGIFramework, sock: socket.socket, tls: ssl.SSLContext | None) -> None:
+        self._tls = tls
         self._app = ASGIWrapper(app)
         self._socket = sock
         self._config = Config()
         self._config.keep_alive_timeout = _KEEP_ALIVE
+        # At its limit of 1,000, Hypercorn cuts an HTTP/2 connection with streams still open.
+        self._config.keep_alive_max_requests = sys.maxsize
         self._config.include_server_header = False
         self._config.errorlog = log
         self._context = WorkerContext(max_requests=None)
@@ -77,7 +125,10 @@ class HttpServer:
 
     async def __aenter__(self) -> Self:
         self._server = await asyncio.get_running_loop().create_server(
-            lambda: ClientConnection(self._serve), sock=self._socket, backlog=_BACKLOG
+            lambda: ClientConnection(self._serve),
+            sock=self._socket,
+            backlog=_BACKLOG,
+            ssl=self._tls,
         )
         return self
 

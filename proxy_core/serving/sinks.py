@@ -1,6 +1,7 @@
 """Sinks that answer an HTTP client."""
 
 import asyncio
+from abc import ABC, abstractmethod
 
 from hypercorn.typing import ASGISendCallable
 
@@ -8,21 +9,26 @@ from proxy_core.errors import ProxyError
 from proxy_core.exchange import Exchange
 from proxy_core.relay.http import JSON_CONTENT, REQUEST_ID, Head, Headers, Reply
 from proxy_core.relay.leg import Source
+from proxy_core.serving.server import ClientConnection
 
 _BACKLOG_BYTES = 64 * 1024
 # An nginx in front of us would otherwise collect tokens before it passes them on.
 _UNBUFFERED = (b"x-accel-buffering", b"no")
 
 
-class AsgiSink:
-    """Writes through Hypercorn, from a task that runs while there is something to write."""
+class HttpSink(ABC):
+    """Hypercorn writes every head and every end. Subclasses differ in how events get out."""
 
     def __init__(self, send: ASGISendCallable, exchange: Exchange) -> None:
         self._send = send
         self._exchange = exchange
         self._source: Source | None = None
-        self._backlog = bytearray()
-        self._writer: asyncio.Task[None] | None = None
+
+    @abstractmethod
+    def write(self, events: bytes) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
 
     async def send(self, reply: Reply) -> None:
         await self._send_head(reply.head, [(b"content-length", b"%d" % len(reply.body))])
@@ -31,6 +37,59 @@ class AsgiSink:
     async def start(self, head: Head, source: Source) -> None:
         await self._send_head(head, [] if _UNBUFFERED in head.headers else [_UNBUFFERED])
         self._source = source
+
+    async def finish(self) -> None:
+        await self._send_body(b"", more=False)
+
+    async def fail(self, error: ProxyError) -> None:
+        if self._source is None:
+            await self.send(Reply(Head(error.status, [JSON_CONTENT]), error.as_json()))
+        else:
+            self.write(error.as_event())
+            await self.finish()
+
+    async def _send_head(self, head: Head, extra: Headers) -> None:
+        request_id = (REQUEST_ID, self._exchange.client_id or self._exchange.id)
+        headers = [*head.headers, *extra, request_id]
+        await self._send({"type": "http.response.start", "status": head.status, "headers": headers})
+
+    async def _send_body(self, data: bytes, more: bool) -> None:
+        await self._send({"type": "http.response.body", "body": data, "more_body": more})
+
+
+class DirectSink(HttpSink):
+    """For HTTP/1.1: writes each chunk straight to the client's transport, with no task switch.
+
+    h11 keeps no state between the chunks of a body, so it does not miss having seen them.
+    """
+
+    def __init__(self, send: ASGISendCallable, exchange: Exchange, client: ClientConnection):
+        super().__init__(send, exchange)
+        self._client = client
+        self._transport = client.transport
+
+    async def start(self, head: Head, source: Source) -> None:
+        await super().start(head, source)
+        self._client.source = source
+
+    def write(self, events: bytes) -> None:
+        transport = self._transport
+        if not transport.is_closing():
+            transport.write(b"%x\r\n%b\r\n" % (len(events), events))
+
+    def close(self) -> None:
+        # The connection may have moved on to its next request already.
+        if self._client.source is self._source:
+            self._client.source = None
+
+
+class AsgiSink(HttpSink):
+    """For HTTP/2 and HTTP/1.0: writes through Hypercorn, in a task that runs while it has work."""
+
+    def __init__(self, send: ASGISendCallable, exchange: Exchange) -> None:
+        super().__init__(send, exchange)
+        self._backlog = bytearray()
+        self._writer: asyncio.Task[None] | None = None
 
     def write(self, events: bytes) -> None:
         self._backlog += events
@@ -42,14 +101,7 @@ class AsgiSink:
     async def finish(self) -> None:
         if self._writer:
             await self._writer
-        await self._send_body(b"", more=False)
-
-    async def fail(self, error: ProxyError) -> None:
-        if self._source is None:
-            await self.send(Reply(Head(error.status, [JSON_CONTENT]), error.as_json()))
-        else:
-            self.write(error.as_event())
-            await self.finish()
+        await super().finish()
 
     def close(self) -> None:
         if self._writer:
@@ -63,11 +115,3 @@ class AsgiSink:
                 self._source.resume()
             await self._send_body(events, more=True)
         self._writer = None
-
-    async def _send_head(self, head: Head, extra: Headers) -> None:
-        request_id = (REQUEST_ID, self._exchange.client_id or self._exchange.id)
-        headers = [*head.headers, *extra, request_id]
-        await self._send({"type": "http.response.start", "status": head.status, "headers": headers})
-
-    async def _send_body(self, data: bytes, more: bool) -> None:
-        await self._send({"type": "http.response.body", "body": data, "more_body": more})

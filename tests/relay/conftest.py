@@ -12,7 +12,7 @@ class Path:
     engine: MockEngine
 
 
-@pytest.fixture(params=["dp", "pd", "pd-dp"])
+@pytest.fixture(params=["dp", "pd", "pd-http-dp", "pd-link-dp"])
 async def path(request, rig):
     """Each way from a client to a decoding engine."""
     engine = await rig.mock()
@@ -24,7 +24,9 @@ async def path(request, rig):
         if request.param == "pd":
             front = await rig.pd(*flags, "--decode", engine.address)
         else:
-            front = await rig.pd(*flags)
+            transport = request.param.split("-")[1]
+            front = await rig.pd(*flags, "--link", "http" if transport == "http" else "auto")
             await rig.dp("--rank", engine.address, pd=front)
+            await front.until_decoders_use(transport)
     await front.until_serving()
     return Path(front, engine)

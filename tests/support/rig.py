@@ -63,6 +63,14 @@ class Client:
     async def until_serving(self, serving=True):
         return await self.until_status(lambda status: status["serving"] == serving)
 
+    async def until_decoders_use(self, transport):
+        return await self.until_status(
+            lambda status: (
+                {(m["state"], m["transport"]) for m in status["members"] if m["role"] == "decode"}
+                == {("up", transport)}
+            )
+        )
+
     async def until_members(self, states):
         """Wait until the members are exactly these: {address: state}."""
         return await self.until_status(

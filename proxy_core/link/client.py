@@ -1,0 +1,166 @@
+"""The PD proxy's end of the link to one DP proxy."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Callable
+
+import zmq
+
+from proxy_core.errors import ProxyError
+from proxy_core.link import records
+from proxy_core.link.outbox import Outbox, ReceiveWindow, SendWindow
+from proxy_core.relay.http import Call, Head
+from proxy_core.relay.leg import Leg
+from registry import sockets
+from registry.address import Address
+
+log = logging.getLogger(__name__)
+
+_REDIAL_DELAY = 0.5
+
+
+class _LinkLeg(Leg):
+    def __init__(self, peer: str, leg_id: int, outbox: Outbox, abort: Callable[[int], None]):
+        super().__init__(peer)
+        self.upload = SendWindow(outbox, leg_id)
+        self.download = ReceiveWindow(outbox, leg_id)
+        self._id = leg_id
+        self._abort_by_id = abort
+
+    def pause(self) -> None:
+        self.download.paused = True
+
+    def resume(self) -> None:
+        self.download.paused = False
+        self.download.took(0)
+
+    def _abort(self) -> None:
+        self._abort_by_id(self._id)
+
+
+class LinkClient:
+    """A connection's requests die with it: ZeroMQ would reconnect, but not say what it lost."""
+
+    def __init__(
+        self, context: sockets.Context, address: Address, incarnation: str, peer: str
+    ) -> None:
+        self.ready = False
+        self.closed = False
+        self.address = address
+        self.incarnation = incarnation
+        self._context = context
+        self._peer = peer
+        self._legs: dict[int, _LinkLeg] = {}
+        self._ids = itertools.count()
+        self._retired = False
+        self._outbox = Outbox(self._send)
+        self._redial: asyncio.TimerHandle | None = None
+        self._dial()
+
+    async def open(self, call: Call) -> Leg:
+        leg_id = next(self._ids)
+        leg = self._legs[leg_id] = _LinkLeg(self._peer, leg_id, self._outbox, self._abort)
+        self._outbox.add(records.Open(leg_id, call.target, call.headers, len(call.body)))
+        try:
+            await leg.upload.send(call.body)
+        except asyncio.CancelledError:
+            self._abort(leg_id)
+            raise
+        return leg
+
+    def retire(self) -> None:
+        """Take no new request, and close when the open ones have ended."""
+        self.ready, self._retired = False, True
+        self._close_if_finished()
+
+    def close(self) -> None:
+        self.closed = self._retired = True
+        if self._redial:
+            self._redial.cancel()
+        self._hang_up("we closed it")
+
+    def _dial(self) -> None:
+        self._socket = sockets.lossless_socket(self._context, zmq.DEALER)
+        self._watch = sockets.ConnectionWatch(self._socket, self._connection_changed)
+        self._inbox = sockets.Inbox(self._socket, self._receive)
+        sockets.connect(self._socket, self.address)
+        self._outbox.add(records.Hello(self.incarnation))
+
+    def _connection_changed(self, connected: bool) -> None:
+        if not connected:
+            # Whatever arrived before the break still counts.
+            self._inbox.drain(everything=True)
+            self._break("the connection was lost")
+
+    def _break(self, why: str) -> None:
+        if self._socket.closed:
+            return
+        if self.ready:
+            log.warning("the link to %s broke: %s", self._peer, why)
+        self._hang_up(why)
+        if not self._retired:
+            self._redial = asyncio.get_running_loop().call_later(_REDIAL_DELAY, self._dial)
+
+    def _hang_up(self, why: str) -> None:
+        self.ready = False
+        if not self._socket.closed:
+            self._watch.close()
+            self._inbox.close()
+        for leg_id in list(self._legs):
+            self._end(leg_id, ProxyError(502, f"the link to {self._peer} broke: {why}"))
+
+    def _send(self, message: bytes) -> None:
+        if not self._socket.closed:
+            self._inbox.send([message])
+
+    def _receive(self, frames: list[bytes]) -> None:
+        try:
+            batch = records.decode(frames)
+        except ValueError as error:
+            self._break(f"it sent a message that we cannot read: {error}")
+            return
+        legs = self._legs
+        for record in batch:
+            # This branch runs once per token.
+            if type(record) is records.Data:
+                if leg := legs.get(record.id):
+                    leg.push(record.data)
+                    leg.download.took(len(record.data))
+            else:
+                self._handle(record)
+
+    def _handle(self, record: records.Record) -> None:
+        match record:
+            case records.Head(leg_id, status, headers) if leg_id in self._legs:
+                self._legs[leg_id].begin(Head(status, headers))
+            case records.Credit(leg_id, size) if leg_id in self._legs:
+                self._legs[leg_id].upload.credit(size)
+            case records.End(leg_id):
+                self._end(leg_id, None)
+            case records.Fail(leg_id, status, message):
+                self._end(leg_id, ProxyError(status.value, message))
+            case records.Hello(incarnation) if incarnation != self.incarnation:
+                self._break("another process answers there, or it could not read us")
+            case records.Hello() if not self._retired:
+                self.ready = True
+                log.info("using the link to %s, at port %d", self._peer, self.address.port)
+
+    def _abort(self, leg_id: int) -> None:
+        if leg_id in self._legs:
+            self._outbox.add(records.Abort(leg_id))
+            self._forget(leg_id)
+
+    def _end(self, leg_id: int, error: ProxyError | None) -> None:
+        if leg_id in self._legs:
+            self._forget(leg_id).end(error)
+
+    def _forget(self, leg_id: int) -> _LinkLeg:
+        leg = self._legs.pop(leg_id)
+        leg.upload.close()
+        self._close_if_finished()
+        return leg
+
+    def _close_if_finished(self) -> None:
+        if self._retired and not self._legs and not self.closed:
+            self.close()

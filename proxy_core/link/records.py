@@ -1,0 +1,90 @@
+"""The link's messages. Each is a version and a batch of records, in msgpack."""
+
+from http import HTTPStatus
+
+import msgspec
+
+from proxy_core.errors import ProxyError
+from proxy_core.relay.http import Headers
+
+VERSION = 1
+# A sender stops when this many of a body's bytes are unacknowledged. That bounds every queue.
+WINDOW = 256 * 1024
+
+
+class _Record(msgspec.Struct, array_like=True, gc=False):
+    pass
+
+
+class Hello(_Record, tag=0):
+    """Asks for, and answers with, the DP proxy's incarnation."""
+
+    incarnation: str
+
+
+class Ping(_Record, tag=1):
+    pass
+
+
+class Open(_Record, tag=2):
+    id: int
+    target: bytes
+    headers: Headers
+    body_size: int
+
+
+class Head(_Record, tag=3):
+    id: int
+    status: int
+    headers: Headers
+
+
+class Data(_Record, tag=4):
+    id: int
+    data: bytes
+
+
+class Credit(_Record, tag=5):
+    id: int
+    size: int
+
+
+class End(_Record, tag=6):
+    id: int
+
+
+class Fail(_Record, tag=7):
+    id: int
+    status: HTTPStatus
+    message: str
+
+    @classmethod
+    def of(cls, request_id: int, error: ProxyError) -> "Fail":
+        return cls(request_id, HTTPStatus(error.status), str(error))
+
+
+class Abort(_Record, tag=8):
+    id: int
+
+
+Record = Hello | Ping | Open | Head | Data | Credit | End | Fail | Abort
+
+_ENCODER = msgspec.msgpack.Encoder()
+_DECODER = msgspec.msgpack.Decoder(tuple[int, list[Record]])
+
+
+def encode(records: list[Record]) -> bytes:
+    return _ENCODER.encode((VERSION, records))
+
+
+def decode(frames: list[bytes]) -> list[Record]:
+    """Raises ValueError with the reason."""
+    if len(frames) != 1:
+        raise ValueError(f"{len(frames)} frames instead of one")
+    try:
+        version, records = _DECODER.decode(frames[0])
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+    if version != VERSION:
+        raise ValueError(f"version {version} instead of {VERSION}")
+    return records
