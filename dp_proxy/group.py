@@ -3,6 +3,9 @@
 The group has `size` seats. Ranks that answer take them, in the order in which they came; any
 more stand by. A rank that does not answer is kept, however long that lasts, until the group is
 whole without it and a newer rank sits in its place.
+
+A rank's port can pass to another server. So an address that was down, or is only remembered, is
+in doubt until it registers again, and gives way to ranks that are not.
 """
 
 from proxy_core.members.engine import Engine, EngineSpec
@@ -15,6 +18,7 @@ class Group:
     def __init__(self, size: int, pool: Pool) -> None:
         self.size = size
         self.pool = pool
+        self._in_doubt: set[Address] = set()
 
     @property
     def ranks(self) -> list[Engine]:
@@ -22,6 +26,7 @@ class Group:
 
     def register(self, address: Address) -> Engine | None:
         """Returns the rank if it is new."""
+        self._in_doubt.discard(address)
         known = self.pool.engines.get(address)
         if known is None:
             return self.pool.add(EngineSpec(address), named=False)
@@ -30,10 +35,14 @@ class Group:
             self.pool.engines[address] = self.pool.engines.pop(address)
         return None
 
+    def doubt(self, address: Address) -> None:
+        if not self.pool.engines[address].named:
+            self._in_doubt.add(address)
+
     def reseat(self) -> list[Engine]:
         """Hand out the seats after a change. Returns the ranks that are forgotten now."""
         free = self.size
-        for rank in self.ranks:
+        for rank in sorted(self.ranks, key=lambda rank: rank.address in self._in_doubt):
             answers = rank.health.state is State.UP
             spare = answers and free < len(rank.members)
             rank.standby_reason = f"the group already has its {self.size} ranks" if spare else ""
@@ -46,6 +55,7 @@ class Group:
         replaced = [r for r in ranks[:newest_seated] if r.state is not State.UP and not r.named]
         for rank in replaced:
             del self.pool.engines[rank.address]
+            self._in_doubt.discard(rank.address)
         return replaced
 
     def why_not_whole(self) -> str:

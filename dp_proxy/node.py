@@ -38,6 +38,7 @@ class Node:
         if sum(spec.dp_size for spec in named) < self._group.size:
             for address in self._store.load():
                 self._admit(address, "remembered from the last run")
+                self._group.doubt(address)
         self._update()
 
     def receive(self, message: Heartbeat | Goodbye) -> None:
@@ -83,7 +84,7 @@ class Node:
 
     def _health_changed(self, rank: Engine) -> None:
         if rank.health.state is State.DOWN:
-            self._monitor.rank_died(rank.address)
+            self._group.doubt(rank.address)
         self._update()
         if rank.standby_reason:
             log.warning("%s gets no work: %s; check --dp-size", rank.label, rank.standby_reason)

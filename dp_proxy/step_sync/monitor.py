@@ -74,11 +74,8 @@ class Monitor:
     def set_ranks(self, ranks: list[Address]) -> None:
         self._post(self._rules.set_ranks, ranks)
 
-    def rank_died(self, rank: Address) -> None:
-        self._post(self._rules.rank_died, rank)
-
     def set_busy(self, rank: Address, busy: bool) -> None:
-        self._post(self._rules.set_busy, rank, busy)
+        self._post(self._rules.set_busy, rank, busy, time.monotonic())
 
     def count_step(self, rank: Address) -> None:
         self._post(self._count_step, rank)
@@ -138,13 +135,13 @@ class Monitor:
 
     def _idle_done(self, idle: Idle, answered: bool) -> None:
         if answered:
-            self._rules.idle_answered(idle)
+            self._rules.idle_answered(idle, time.monotonic())
         else:
             self._rules.idle_failed(idle, time.monotonic())
         self._plan()
 
     def _plan(self) -> None:
-        due = self._rules.next_due()
+        due = self._rules.next_due() if self._send_idles else None
         if due is None or due >= self._timer_due:
             return
         if self._timer:

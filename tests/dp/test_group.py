@@ -138,3 +138,17 @@ async def test_with_no_state_file_a_step_is_as_good_as_a_registration(rig):
     await dp.until_serving()
     await other.next_request()
     assert await settled(lambda: (len(stepping.requests), len(other.requests))) == (0, 1)
+
+
+async def test_a_server_on_a_dead_ranks_port_gives_way_to_the_real_rank(rig):
+    dp, old = await rig.dp("--dp-size", 1), await rig.mock()
+    dealer = rig.peer(zmq.DEALER, dp.register)
+    await dealer.send(type="DP", http_address=old.address)
+    await dp.until_serving()
+    await old.stop()
+    await dp.until_serving(False)
+    await rig.mock(port=old.port)
+    await dp.until_serving()
+    real = await rig.mock()
+    await dealer.send(type="DP", http_address=real.address)
+    await dp.until_members({real.address: "up"})

@@ -1,6 +1,6 @@
 """Transcripts of the step-sync rules."""
 
-from dp_proxy.step_sync.rules import BUSY_GRACE, Idle, StepSync
+from dp_proxy.step_sync.rules import BUSY_GRACE, STALL, Idle, StepSync
 
 A, B, C, D = "abcd"
 GRACE = 0.0005
@@ -18,7 +18,7 @@ def test_all_laggards_are_woken_at_once_after_the_grace():
     sync.announced(A, now=0)
     assert (sync.take_due(GRACE / 2), sync.next_due()) == ([], GRACE)
     assert sync.take_due(GRACE) == [Idle(B, 1), Idle(C, 1)]
-    assert (sync.take_due(99), sync.next_due()) == ([], None)
+    assert sync.take_due(STALL / 2) == []
 
 
 def test_an_announcement_that_overtakes_a_peers_is_not_lost():
@@ -32,19 +32,19 @@ def test_missing_steps_are_asked_for_one_after_another():
     sync = group(A, B)
     for _ in range(2):
         sync.announced(A, now=0)
-    [first] = sync.take_due(1)
+    [first] = sync.take_due(0.5)
     assert sync.take_due(2) == []
-    sync.idle_answered(first)
+    sync.idle_answered(first, now=2)
     assert sync.take_due(2) == [Idle(B, 2)]
 
 
 def test_a_rank_with_work_gets_longer_but_not_for_ever():
     sync = group(A, B, C)
-    sync.set_busy(B, True)
-    sync.set_busy(C, True)
+    sync.set_busy(B, True, now=0)
+    sync.set_busy(C, True, now=0)
     sync.announced(A, now=0)
     assert sync.next_due() == BUSY_GRACE
-    sync.set_busy(C, False)
+    sync.set_busy(C, False, now=0)
     assert sync.take_due(GRACE) == [Idle(C, 1)]
     assert sync.take_due(BUSY_GRACE) == [Idle(B, 1)]
 
@@ -80,13 +80,57 @@ def test_a_replacement_owes_only_the_step_that_its_peers_wait_in():
     assert sync.take_due(1) == [Idle(C, 3)]
 
 
-def test_the_step_of_a_rank_that_died_is_owed_by_no_one():
+def test_a_rank_that_holds_a_request_and_never_steps_seldom_gets_the_long_grace():
     sync = group(A, B)
+    sync.set_busy(B, True, now=0)
+    waited = []
+    for step in range(1, 21):
+        sync.announced(A, now=step)
+        waited.append(sync.next_due() == step + BUSY_GRACE)
+        assert sync.take_due(sync.next_due()) == [Idle(B, step)]
+        sync.announced(B, now=step + 0.1)
+    assert [step for step, long in enumerate(waited) if long] == [0, 1, 2, 16]
+    for rank in (B, A, A):  # it steps by itself again
+        sync.announced(rank, now=21)
+    assert sync.next_due() == 21 + BUSY_GRACE
+
+
+def test_a_step_that_we_never_heard_of_is_found_out():
+    sync = group(A, B)
+    for rank in (A, B):
+        sync.announced(rank, now=0)
+    sync.set_busy(A, True, now=1)  # and A is waiting in step 2 already
+    assert sync.next_due() == 1 + STALL
+    idles = sync.take_due(1 + STALL) + sync.take_due(1.1 + STALL)
+    assert set(idles) == {Idle(A, 2), Idle(B, 2)}
+    for rank in (B, A):
+        sync.announced(rank, now=3)
+    sync.idle_answered(next(idle for idle in idles if idle.rank == B), now=3)
+    assert sync.take_due(3 + STALL) + sync.take_due(3.1 + STALL) == [Idle(B, 3)]
+
+
+def test_a_slow_step_is_no_stall():
+    sync = group(A, B)
+    sync.set_busy(A, True, now=0)
     sync.announced(A, now=0)
-    [idle] = sync.take_due(1)
-    sync.idle_failed(idle, now=1)
-    sync.rank_died(A)
+    sync.take_due(GRACE)
+    sync.announced(B, now=GRACE)
     assert sync.next_due() is None
+
+
+def test_ranks_that_do_not_announce_are_left_alone():
+    sync = group(A, B)
+    sync.set_busy(A, True, now=0)
+    assert sync.next_due() is None
+    for rank in (A, B):
+        sync.announced(rank, now=0)
+    # They are replaced by stock engines, which answer and say nothing.
+    sent = 0
+    while (now := sync.next_due()) and sent < 100:
+        for idle in sync.take_due(now):
+            sync.idle_answered(idle, now)
+            sent += 1
+    assert sent == 2 * 4
 
 
 def test_ranks_found_one_by_one_keep_their_first_steps():

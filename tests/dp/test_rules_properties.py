@@ -5,7 +5,7 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dp_proxy.step_sync.rules import StepSync
+from dp_proxy.step_sync.rules import STALL, StepSync
 
 GRACE = 0.0005
 
@@ -13,7 +13,8 @@ GRACE = 0.0005
 class World:
     """Everything that can happen next is a move, and the test chooses among them."""
 
-    def __init__(self, size, requests, failures):
+    def __init__(self, size, requests, failures, losses=()):
+        self.losses_left = list(losses)
         self.ranks = range(size)
         self.sync = StepSync(size, GRACE)
         self.sync.set_ranks(self.ranks)
@@ -38,20 +39,24 @@ class World:
             moves.append(self.finish_step)
         if self.to_arrive:
             moves.append(self.arrive)
-        if self.sync.next_due() is not None:
+        # A stall lasts far longer than any message takes.
+        due = self.sync.next_due()
+        if due is not None and (not moves or due - self.now < STALL / 2):
             moves.append(self.let_time_pass)
         return moves
 
     def arrive(self):
         rank, tokens = self.to_arrive.pop()
-        self.sync.set_busy(rank, True)
+        self.sync.set_busy(rank, True, self.now)
         # Until this is delivered, the rank holds a request and does not step, as if waiting for KV.
         self.in_transit.append(lambda: self.work[rank].append(tokens))
 
     def begin_step(self, rank):
         self.in_barrier[rank] = len(self.work[rank]), self.idles[rank]
         self.idles[rank] = []
-        self.in_transit.append(lambda: self.sync.announced(rank, self.now))
+        # The first announcement must arrive, or this could be a stock engine.
+        if not (self.steps and self.losses_left and self.losses_left.pop()):
+            self.in_transit.append(lambda: self.sync.announced(rank, self.now))
 
     def finish_step(self):
         self.steps += 1
@@ -59,8 +64,10 @@ class World:
             work = self.work[rank]
             self.work[rank] = [left - 1 for left in work[:batch] if left > 1] + work[batch:]
             if batch and not self.work[rank]:
-                self.in_transit.append(lambda rank=rank: self.sync.set_busy(rank, False))
-            self.in_transit += [lambda idle=idle: self.sync.idle_answered(idle) for idle in idles]
+                self.in_transit.append(lambda rank=rank: self.sync.set_busy(rank, False, self.now))
+            self.in_transit += [
+                lambda idle=idle: self.sync.idle_answered(idle, self.now) for idle in idles
+            ]
         self.in_barrier = {}
 
     def let_time_pass(self):
@@ -87,6 +94,7 @@ class World:
 SIZES = st.integers(2, 5)
 REQUESTS = st.lists(st.tuples(st.integers(0, 4), st.integers(1, 5)), min_size=1, max_size=5)
 FAILURES = st.lists(st.booleans(), max_size=8)
+LOSSES = st.lists(st.booleans(), max_size=7)
 
 
 @settings(max_examples=400)
@@ -109,3 +117,15 @@ def test_a_lone_request_costs_one_idle_per_missing_step(size, tokens, failures, 
     world.play(random.choice)
     assert world.steps == tokens
     assert world.sent.total() - world.failed.total() == (size - 1) * tokens
+
+
+@settings(max_examples=300)
+@given(SIZES, REQUESTS, FAILURES, LOSSES, st.randoms(use_true_random=True))
+def test_lost_announcements_hang_no_request(size, requests, failures, losses, random):
+    world = World(size, requests, failures, losses)
+    world.play(random.choice)
+    assert not any(world.work.values())
+    # Nor the next one, wherever it lands.
+    world.to_arrive, world.losses_left = [(random.randrange(size), 2)], []
+    world.play(random.choice)
+    assert not any(world.work.values())

@@ -122,3 +122,16 @@ async def test_the_proxy_does_not_outlive_its_monitor(rig, monkeypatch, caplog):
         await dp.stop()
     assert "ZeroDivisionError" in caplog.text
     caplog.clear()
+
+
+async def test_a_rank_left_waiting_in_an_unheard_step_is_freed(rig):
+    dp = await rig.node(3)
+    await dp.post({"prompt": "a", "max_tokens": 2})
+    # As after a crash in mid-step: the counts end up level while two ranks wait for the third.
+    await settled(lambda: stat(dp.ranks, "steps"))
+    push = rig.peer(zmq.PUSH, dp.notify)
+    await push.send(info="notify_step", http_address=dp.ranks[0].address)
+    await until(lambda: sum(stat(dp.ranks, "running")) == 2)
+    for _ in range(6):
+        assert (await dp.post({"prompt": "b", "max_tokens": 3})).texts == [right_text("b", 3)]
+    await until(lambda: stat(dp.ranks, "open") == [0] * 3)
