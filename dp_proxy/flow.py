@@ -4,6 +4,7 @@ from dp_proxy.group import Group
 from dp_proxy.step_sync.monitor import Monitor
 from proxy_core.errors import ProxyError
 from proxy_core.exchange import Exchange
+from proxy_core.relay.events import Ending
 from proxy_core.relay.http import Reply
 from proxy_core.relay.sink import Sink, relay
 from proxy_core.upstream import Upstream
@@ -15,7 +16,7 @@ class DecodeOnRank:
         self._monitor = monitor
         self._upstream = upstream
 
-    async def __call__(self, exchange: Exchange, sink: Sink) -> Reply | None:
+    async def __call__(self, exchange: Exchange, sink: Sink) -> Reply | Ending:
         if reason := self._group.why_not_whole():
             raise ProxyError(503, reason)
         with self._group.pool.reserve() as rank:

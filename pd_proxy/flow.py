@@ -9,6 +9,7 @@ from proxy_core.errors import ProxyError
 from proxy_core.exchange import Exchange
 from proxy_core.members.engine import Member
 from proxy_core.members.pool import Pool
+from proxy_core.relay.events import Ending
 from proxy_core.relay.http import Reply
 from proxy_core.relay.sink import Sink, relay
 from proxy_core.upstream import Upstream
@@ -31,7 +32,7 @@ class PrefillThenDecode:
         reasons = (self._prefillers.why_empty(), self._decoders.why_empty())
         return "; ".join(filter(None, reasons))
 
-    async def __call__(self, exchange: Exchange, sink: Sink) -> Reply | None:
+    async def __call__(self, exchange: Exchange, sink: Sink) -> Reply | Ending:
         # The id joins a request's KV to its decode, so a client must never get to choose it.
         exchange.id = uuid.uuid4().hex.encode()
         exchange.body = without_steering(exchange.body)

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from proxy_core.body import NULL, RequestBody
+from proxy_core.body import NULL, RequestBody, decode_client_json
 
 KV_PARAMS = "kv_transfer_params"
 # These make an engine dial any host that they name.
@@ -48,4 +48,4 @@ def _prompt_count(field: msgspec.Raw) -> int:
     if field == NULL:
         return 0
     # A list that starts with a number is one prompt, in token ids.
-    return len(_ITEMS.decode(field)) if _LIST_OF_PROMPTS.match(field) else 1
+    return len(decode_client_json(_ITEMS, field)) if _LIST_OF_PROMPTS.match(field) else 1

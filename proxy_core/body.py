@@ -2,15 +2,20 @@
 
 import codecs
 import json
+import re
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from proxy_core.errors import ProxyError
 
+T = TypeVar("T")
+
 NULL = msgspec.Raw(b"null")
 _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+# What is left when JavaScript cuts a string inside an emoji. msgspec calls it "truncated".
+_HALF_A_CHARACTER = re.compile(rb"\\ud[89ab][0-9a-f]{2}(?!\\ud[c-f])", re.IGNORECASE)
 
 
 class RequestBody:
@@ -24,23 +29,16 @@ class RequestBody:
     @classmethod
     def parse(cls, data: bytes) -> "RequestBody":
         """Check a client's bytes. Raises a 400 that says what is wrong with them."""
-        try:
-            body = cls(_as_utf8(data))
-            if not body.data or body.data.isspace():
-                raise ProxyError(400, "the request body is empty; send a JSON object")
-            body._fields = _FIELDS.decode(body.data)
-        except msgspec.ValidationError:
-            raise ProxyError(400, "the request body must be a JSON object") from None
-        except (msgspec.DecodeError, UnicodeError) as error:
-            raise ProxyError(400, f"the request body is not valid JSON: {error}") from None
-        except RecursionError:
-            raise ProxyError(400, "the request body's JSON is nested too deeply") from None
+        body = cls(_as_utf8(data))
+        if not body.data or body.data.isspace():
+            raise ProxyError(400, "the request body is empty; send a JSON object")
+        body._fields = decode_client_json(_FIELDS, body.data)
         return body
 
     @property
     def fields(self) -> Mapping[str, msgspec.Raw]:
         if self._fields is None:
-            self._fields = _FIELDS.decode(self.data)
+            self._fields = decode_client_json(_FIELDS, self.data)
         return self._fields
 
     def raw(self, name: str) -> msgspec.Raw:
@@ -55,6 +53,20 @@ class RequestBody:
         return msgspec.json.encode({**kept, **(put or {})})
 
 
+def decode_client_json(decoder: msgspec.json.Decoder[T], data: bytes | msgspec.Raw) -> T:
+    # Even checked JSON can fail here: how much nesting fits depends on the depth of our stack.
+    try:
+        return decoder.decode(data)
+    except msgspec.ValidationError:
+        raise ProxyError(400, "the request body must be a JSON object") from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        half = _HALF_A_CHARACTER.search(data)
+        cause = f"{half[0].decode()} is half of a surrogate pair" if half else error
+        raise ProxyError(400, f"the request body is not valid JSON: {cause}") from None
+    except RecursionError:
+        raise ProxyError(400, "the request body's JSON is nested too deeply") from None
+
+
 def too_large(limit: int) -> ProxyError:
     return ProxyError(413, f"the request body is over the limit of {limit} bytes")
 
@@ -64,4 +76,7 @@ def _as_utf8(data: bytes) -> bytes:
     encoding = json.detect_encoding(data)
     if encoding.startswith("utf-8"):
         return data.removeprefix(codecs.BOM_UTF8)
-    return data.decode(encoding).encode()
+    try:
+        return data.decode(encoding).encode()
+    except UnicodeError:
+        raise ProxyError(400, "the request body is not valid JSON: it is not text") from None

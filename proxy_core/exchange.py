@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from proxy_core.body import RequestBody
 from proxy_core.errors import ProxyError
+from proxy_core.relay.events import Ending
 from proxy_core.relay.http import REQUEST_ID, Headers, Reply, for_engine, header
 from proxy_core.relay.sink import Sink
 
@@ -36,7 +37,7 @@ class Exchange:
 
 # A flow streams into the sink or returns a whole reply. Either way it has let go of its legs
 # and reservations before the client, who may be slow, is sent the last bytes.
-Flow = Callable[[Exchange, Sink], Awaitable[Reply | None]]
+Flow = Callable[[Exchange, Sink], Awaitable[Reply | Ending]]
 
 
 class Exchanges:
@@ -46,17 +47,17 @@ class Exchanges:
 
     async def run(self, exchange: Exchange, sink: Sink) -> None:
         result = await self._run_flow(exchange, sink)
-        if result is None:
+        if isinstance(result, Ending):
             await sink.finish()
         elif isinstance(result, Reply):
             await sink.send(result)
         else:
             await sink.fail(result)
 
-    async def _run_flow(self, exchange: Exchange, sink: Sink) -> Reply | ProxyError | None:
+    async def _run_flow(self, exchange: Exchange, sink: Sink) -> Reply | Ending | ProxyError:
         started = time.monotonic()
         self.in_flight += 1
-        result: Reply | ProxyError | None
+        result: Reply | Ending | ProxyError
         try:
             result = await self._flow(exchange, sink)
         except asyncio.CancelledError:
@@ -71,8 +72,10 @@ class Exchanges:
             self.in_flight -= 1
         if isinstance(result, ProxyError):
             _log_outcome(exchange, started, f"{result.status} {result}")
+        elif isinstance(result, Reply):
+            _log_outcome(exchange, started, str(result.head.status))
         else:
-            _log_outcome(exchange, started, str(result.head.status) if result else "200 stream")
+            _log_outcome(exchange, started, f"200 {result.value}")
         return result
 
 

@@ -11,8 +11,6 @@ from proxy_core.relay import http
 from proxy_core.relay.http_client import HttpClient
 from proxy_core.relay.leg import Leg
 
-_SHUTTING_DOWN = "the proxy is shutting down"
-
 
 class Upstream:
     def __init__(self, api_key: str, prober: Prober) -> None:
@@ -21,6 +19,7 @@ class Upstream:
         self._http = HttpClient()
         self._legs: set[Leg] = set()
         self._closed = False
+        self._last_failure = (0, "")
 
     @asynccontextmanager
     async def leg(self, member: Member, exchange: Exchange, body: bytes) -> AsyncIterator[Leg]:
@@ -29,13 +28,15 @@ class Upstream:
         if member.dp_rank is not None:
             headers.append((http.DP_RANK, b"%d" % member.dp_rank))
         exchange.via.append(engine.label)
+        failure_before = self._last_failure
         try:
             call = http.Call(exchange.target, headers, body)
             with await self._open(engine, call) as leg:
                 # A stream can run for an hour, and should not pin a copy of its prompt.
                 del call, body
-                if self._closed:
-                    raise ProxyError(503, _SHUTTING_DOWN)
+                # A leg that was still being opened has missed `fail_all`.
+                if self._closed or self._last_failure is not failure_before:
+                    raise ProxyError(*self._last_failure)
                 self._legs.add(leg)
                 try:
                     yield leg
@@ -46,12 +47,13 @@ class Upstream:
             raise
 
     def fail_all(self, status: int, cause: str) -> None:
+        self._last_failure = status, cause
         for leg in self._legs:
             leg.fail(ProxyError(status, cause))
 
     def close(self) -> None:
         self._closed = True
-        self.fail_all(503, _SHUTTING_DOWN)
+        self.fail_all(503, "the proxy is shutting down")
         self._http.close()
 
     async def _open(self, engine: Engine, call: http.Call) -> Leg:

@@ -48,6 +48,10 @@ class Address:
     def is_wildcard(self) -> bool:
         return self.host in ("0.0.0.0", "::")
 
+    @property
+    def is_loopback(self) -> bool:
+        return self.host in ("localhost", "::1") or self.host.startswith("127.")
+
     def __str__(self) -> str:
         return self.url if self.tls else self.authority
 

@@ -15,6 +15,7 @@ from registry.messages import Goodbye, Heartbeat, encode
 log = logging.getLogger(__name__)
 
 _GOODBYE_LINGER_MS = 300
+_PATIENCE = 5.0
 
 
 class Announcer:
@@ -46,6 +47,7 @@ class Announcer:
         """Heartbeat until cancelled, then say goodbye."""
         watch = sockets.ConnectionWatch(self._socket, self._connection_changed)
         sockets.connect(self._socket, self.peer)
+        complaint = asyncio.get_running_loop().call_later(_PATIENCE, self._warn_if_unconnected)
         last = None
         try:
             while True:
@@ -59,6 +61,7 @@ class Announcer:
         finally:
             if last:
                 self._send(Goodbye(last.role, last.http_address, last.incarnation))
+            complaint.cancel()
             watch.close()
             self._socket.close(linger=_GOODBYE_LINGER_MS)
 
@@ -66,9 +69,18 @@ class Announcer:
         self.connected = connected
         if connected:
             log.info("sending heartbeats to %s", self.peer)
+            if self._own_address.is_loopback and not self.peer.is_loopback:
+                log.warning(
+                    "we advertise %s, which no other machine can reach; see --host and --advertise",
+                    self._own_address,
+                )
             self.announce_now()
         else:
             log.warning("lost the connection to %s; heartbeats go on when it is back", self.peer)
+
+    def _warn_if_unconnected(self) -> None:
+        if not self.connected:
+            log.warning("no proxy's register port answers at %s; still trying", self.peer)
 
     def _send(self, message: Heartbeat | Goodbye) -> None:
         # Polling also makes the socket take note of a connection made a moment ago.

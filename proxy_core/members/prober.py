@@ -15,7 +15,7 @@ from proxy_core.errors import describe
 from proxy_core.members.engine import Engine
 from proxy_core.members.health import State
 from proxy_core.relay.http import bearer
-from proxy_core.relay.http_client import IDLE_LIMIT
+from proxy_core.relay.http_client import IDLE_LIMIT, tls_client_context
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ class Prober:
         listed_at = -math.inf
         while True:
             hurry.clear()
-            before = health.state
+            before, reason_before = health.state, health.reason
             try:
                 await self._check_health(engine)
             except TimeoutError:
@@ -86,6 +86,8 @@ class Prober:
                 _log_change(engine)
                 if on_change:
                     on_change(engine)
+            elif before is State.STARTING and health.reason != reason_before:
+                log.info("waiting for %s: %s", engine.label, health.reason)
             pause = self._interval if health.state is State.UP else self._interval / _EAGERNESS
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(pause):
@@ -110,7 +112,9 @@ class Prober:
     def _get(
         self, engine: Engine, path: str
     ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
-        return self._session.get(engine.address.url + path, allow_redirects=False)
+        # A probe must trust the same certificates as a request.
+        tls = tls_client_context() if engine.address.tls else True
+        return self._session.get(engine.address.url + path, allow_redirects=False, ssl=tls)
 
 
 def _log_change(engine: Engine) -> None:

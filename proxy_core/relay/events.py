@@ -6,20 +6,34 @@ the engine dies in the middle of an event, our error event still starts on a cle
 
 import re
 from collections.abc import Callable
+from enum import Enum
 
 _BOUNDARIES = (b"\n\n", b"\n\r\n", b"\r\r")
-# The engine's own last word: `[DONE]`, or an error.
-_FINAL_EVENT = re.compile(rb'(?:^|[\r\n])data: ?(?:\[DONE\]|\{\s*"error"\s*:)')
-_UNTERMINATED_DONE = re.compile(rb"\s*data: ?\[DONE\]\s*")
+# `data:` at the start of a line. The literal comes first, which makes a search many times faster.
+_DATA = re.compile(rb"data:(?<![^\r\n]data:)")
+_DONE = re.compile(_DATA.pattern + rb" ?\[DONE\]")
+_ERROR = re.compile(_DATA.pattern + rb' ?\{\s*"error"\s*:')
+
+
+class Ending(Enum):
+    """The engine's own last word."""
+
+    DONE = "stream"
+    ERROR = "stream that ended in an error event"
+
+
+def has_data(events: bytes) -> bool:
+    """False for comments alone, such as `: keep-alive`."""
+    return _DATA.search(events) is not None
 
 
 class EventFramer:
-    __slots__ = ("_latest", "_partial", "emit")
+    __slots__ = ("_latest", "_partial", "_previous", "emit")
 
     def __init__(self, emit: Callable[[bytes], None]) -> None:
         self.emit = emit
         self._partial = bytearray()
-        self._latest = b""
+        self._previous = self._latest = b""
 
     def feed(self, data: bytes) -> None:
         # This runs once per token. An engine nearly always writes whole events.
@@ -27,15 +41,19 @@ class EventFramer:
             data = self._take_whole_events(data)
             if not data:
                 return
-        self._latest = data
+        self._previous, self._latest = self._latest, data
         self.emit(data)
 
-    def finish(self) -> bool:
-        """No more bytes will come. Tell whether the stream ended, as opposed to being cut."""
-        if _UNTERMINATED_DONE.fullmatch(self._partial):
-            self.emit(self.partial)
-            return True
-        return _FINAL_EVENT.search(self._latest) is not None
+    def finish(self) -> Ending | None:
+        """No more bytes will come. None means that the stream was cut."""
+        if _DONE.fullmatch(self._partial.strip()):
+            self._previous, self._latest = self._latest, self.partial
+            self.emit(self._latest)
+        if _ERROR.search(self._latest):
+            return Ending.ERROR
+        if _DONE.search(self._latest):
+            return Ending.ERROR if _ERROR.search(self._previous) else Ending.DONE
+        return None
 
     @property
     def partial(self) -> bytes:

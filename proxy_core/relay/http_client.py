@@ -47,7 +47,7 @@ class HttpClient:
                     lambda: Connection(address.authority, keep),
                     address.host,
                     address.port,
-                    ssl=_tls_context() if address.tls else None,
+                    ssl=tls_client_context() if address.tls else None,
                 )
         except TimeoutError:
             message = f"{peer} did not accept a connection within {CONNECT_TIMEOUT:g} s"
@@ -89,5 +89,5 @@ class HttpClient:
 
 
 @functools.cache
-def _tls_context() -> ssl.SSLContext:
+def tls_client_context() -> ssl.SSLContext:
     return ssl.create_default_context()

@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from proxy_core.errors import ProxyError
-from proxy_core.relay.events import EventFramer
+from proxy_core.relay.events import Ending, EventFramer, has_data
 from proxy_core.relay.http import Head, Reply
 from proxy_core.relay.leg import Leg, Source
 
@@ -26,32 +26,33 @@ class Sink(Protocol):
         """An error reply or, once a stream has started, its last event."""
 
 
-async def relay(leg: Leg, sink: Sink) -> Reply | None:
+async def relay(leg: Leg, sink: Sink) -> Reply | Ending:
     """Write an event stream to the sink, all but its finish. Return any other reply whole."""
     head = await leg.head()
     if not head.is_event_stream:
         return await leg.reply()
 
     # vLLM says 200 before it has loaded any KV, so only an event shows that it is decoding.
-    first_events: list[bytes] = []
-    framer = EventFramer(first_events.append)
-    while not first_events:
+    opening: list[bytes] = []
+    framer = EventFramer(opening.append)
+    while not (opening and has_data(opening[-1])):
         if not (data := await leg.read()):
-            said = framer.partial[:_EXCERPT_BYTES].decode(errors="replace")
+            said = b"".join([*opening, framer.partial])[-_EXCERPT_BYTES:].decode(errors="replace")
             raise ProxyError(502, f"{leg.peer} ended its stream without an event: {said!r}")
         framer.feed(data)
 
     leg.pause()
     await sink.start(head, leg)
     leg.resume()
-    sink.write(first_events.pop())
     framer.emit = sink.write
+    sink.write(b"".join(opening))
+    opening.clear()
     try:
         await leg.pump(framer.feed)
     except ProxyError:
-        if not framer.finish():
-            raise
-    else:
-        if not framer.finish():
-            raise ProxyError(502, f"{leg.peer} ended its stream before the reply was complete")
-    return None
+        if ending := framer.finish():
+            return ending
+        raise
+    if ending := framer.finish():
+        return ending
+    raise ProxyError(502, f"{leg.peer} ended its stream before the reply was complete")

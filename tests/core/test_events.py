@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from proxy_core.relay.events import EventFramer
+from proxy_core.relay.events import Ending, EventFramer
 
 
 @given(
@@ -22,19 +22,20 @@ def test_each_event_is_passed_on_whole_with_its_last_byte(payloads, newline, dat
     for start, stop in itertools.pairwise(cuts):
         framer.feed(stream[start:stop])
         assert b"".join(passed) == stream[: max(end for end in ends if end <= stop)]
-    assert framer.finish()
+    assert framer.finish() is Ending.DONE
 
 
 @pytest.mark.parametrize(
     ("stream", "ended"),
     [
-        (b"data: {}\n\ndata: [DONE]\n\n", True),
-        (b"data: {}\n\ndata:[DONE]", True),
-        (b'data: {"error": {"message": "x"}}\n\n', True),
-        (b"data: {}\n\n", False),
-        (b'data: {"text": "data: [DONE]"}\n\n', False),
-        (b"data: {}\n\ndata: [DO", False),
-        (b'data: {}\n\ndata: {"error": {"message": "x"}', False),
+        (b"data: {}\n\ndata: [DONE]\n\n", Ending.DONE),
+        (b"data: {}\n\ndata:[DONE]", Ending.DONE),
+        (b'data: {"error": {"message": "x"}}\n\n', Ending.ERROR),
+        (b'data: {"error": {"message": "x"}}\n\ndata: [DONE]', Ending.ERROR),
+        (b"data: {}\n\n", None),
+        (b'data: {"text": "data: [DONE]"}\n\n', None),
+        (b"data: {}\n\ndata: [DO", None),
+        (b'data: {}\n\ndata: {"error": {"message": "x"}', None),
     ],
 )
 def test_an_end_is_told_from_a_cut(stream, ended):

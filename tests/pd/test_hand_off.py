@@ -173,3 +173,10 @@ async def test_engines_get_our_key(start, prefiller, decoder, monkeypatch):
     await (await start()).post(headers={"Authorization": "Bearer theirs"})
     keys = [request.headers["authorization"] for request in prefiller.requests + decoder.requests]
     assert keys == ["Bearer ours"] * 2
+
+
+async def test_nesting_near_the_limit_is_never_our_500(start):
+    pd = await start()
+    for depth in range(940, 1010):
+        body = b'{"kv_transfer_params":1,"prompt":%b}' % (b"[" * depth + b"]" * depth)
+        assert (await pd.post(body)).status in (200, 400)

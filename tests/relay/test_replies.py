@@ -26,12 +26,13 @@ async def test_a_reply_sent_a_byte_at_a_time(path):
     posting = path.front.posting(STREAM)
     request = await path.engine.next_request()
     request.start_stream()
-    for byte in TOKEN * 2 + DONE:
+    stream = b": keep-alive\n\n" + TOKEN * 2 + DONE
+    for byte in stream:
         for framed in b"1\r\n%c\r\n" % byte:
             request.writer.write(bytes([framed]))
             await asyncio.sleep(0)
     request.end_stream()
-    assert (await posting).body == TOKEN * 2 + DONE
+    assert (await posting).body == stream
 
 
 @pytest.mark.parametrize("version", ["1.1", "1.0"])
@@ -51,7 +52,7 @@ async def test_the_head_waits_for_the_first_event(path):
     posting = path.front.posting(STREAM)
     request = await path.engine.next_request()
     request.start_stream()
-    request.chunk(TOKEN[:9])
+    request.chunk(b": keep-alive\n\n" + TOKEN[:9])
     request.cut()
     answer = await posting
     assert answer.status == 502
@@ -86,7 +87,7 @@ async def test_a_broken_reply_is_a_502_that_names_the_cause(path, raw, cause):
 
 @pytest.mark.parametrize("ending", ["cut", "end_stream"])
 @pytest.mark.parametrize("rest", [b"", TOKEN[:-7]], ids=["between events", "inside a character"])
-async def test_a_broken_stream_ends_with_one_error_event(path, ending, rest):
+async def test_a_broken_stream_ends_with_one_error_event(path, caplog, ending, rest):
     def answer(request):
         request.start_stream()
         request.chunk(TOKEN + rest)
@@ -97,6 +98,7 @@ async def test_a_broken_stream_ends_with_one_error_event(path, ending, rest):
     assert token == {"text": "同步 🙂"}
     assert last["error"]["code"] == 502
     assert path.engine.address in last["error"]["message"]
+    assert not any(line.endswith("200 stream") for line in caplog.messages)
 
 
 @pytest.mark.parametrize("stream", [TOKEN + DONE, TOKEN + event({"error": {"code": 500}}) + DONE])

@@ -74,6 +74,8 @@ async def test_bad_bodies_get_a_400_that_says_why(path):
         (b"prompt=hi", "not valid JSON"),
         (b'{"a": 1} {"a": 2}', "trailing"),
         (b'{"\xff": 1}', "not valid JSON"),
+        (rb'{"prompt": "a \ud83d b"}', "half of a surrogate pair"),
+        (b"\xff\xfe{", "not valid JSON"),
         (b'["hi"]', "must be a JSON object"),
         (b"null", "must be a JSON object"),
         (b'{"a":' + b"[" * 200_000 + b"]" * 200_000 + b"}", "nested too deeply"),
