@@ -23,6 +23,8 @@ COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 
 
 class Client:
+    tls = True
+
     def __init__(self, http, port):
         self.http = http
         self.port = port
@@ -30,7 +32,7 @@ class Client:
         self.url = f"http://{self.address}"
 
     async def ask(self, method, path, **options):
-        async with self.http.request(method, self.url + path, **options) as response:
+        async with self.http.request(method, self.url + path, ssl=self.tls, **options) as response:
             return Answer(response.status, response.headers, await response.read())
 
     async def get(self, path):
