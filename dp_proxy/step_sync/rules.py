@@ -11,9 +11,9 @@ A rank announces a step, then blocks until every rank of its group has reached t
    announced or answered: two that arrived together would run as one step.
 5. An idle request that fails before its step is announced is sent again, with a back-off.
 6. The counts can be wrong, as after a crash in mid-step. Then some ranks sit on a request while
-   others have nothing, and no one lags. After a while of that, every rank is woken for one more
-   step. A rank that does not finish that step, although others did, is one step further on than
-   we knew, and its count is put right.
+   others have nothing, and no one is left to wake. After a while of that, every rank is woken for
+   one more step. A rank that does not finish that step, although others did, is one step further
+   on than we knew, and its count is put right.
 
 So a group with no work goes quiet, and ranks that never announce, as in stock vLLM, are never
 sent anything.
@@ -140,13 +140,13 @@ class StepSync:
 
     def _may_be_stalled(self) -> bool:
         ranks = self._ranks.values()
-        if not self._recounts_left or any(rank.reached < self._newest_step for rank in ranks):
+        if not self._recounts_left or self._due_times():
             return False
         if any(map(self._is_a_step_further, ranks)):
             return True
         # If every rank holds something, this is merely a slow step.
         holders = sum(rank.busy or rank.unanswered is not None for rank in ranks)
-        return 0 < holders < len(ranks) and not any(rank.is_being_woken for rank in ranks)
+        return 0 < holders < len(ranks)
 
     def _is_a_step_further(self, rank: _Rank) -> bool:
         return rank.unanswered is not None and rank.unanswered.step <= self._finished_step
@@ -156,7 +156,7 @@ class StepSync:
         self._recounts_left -= 1
         further = list(filter(self._is_a_step_further, ranks))
         for rank in ranks:
-            rank.announced = rank.reached
+            rank.announced = self._newest_step
         for rank in further:
             rank.announced = rank.woken_for = self._newest_step + 1
             rank.unanswered = None

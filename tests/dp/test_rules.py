@@ -33,9 +33,9 @@ def test_missing_steps_are_asked_for_one_after_another():
     for _ in range(2):
         sync.announced(A, now=0)
     [first] = sync.take_due(0.5)
-    assert sync.take_due(2) == []
-    sync.idle_answered(first, now=2)
-    assert sync.take_due(2) == [Idle(B, 2)]
+    assert sync.take_due(0.6) == []
+    sync.idle_answered(first, now=0.6)
+    assert sync.take_due(0.6) == [Idle(B, 2)]
 
 
 def test_a_rank_with_work_gets_longer_but_not_for_ever():

@@ -25,7 +25,7 @@ class World:
         self.idles = {rank: [] for rank in self.ranks}  # received, waiting for a step
         self.in_barrier = {}  # rank: (how many requests, and which idles, its step runs)
         self.in_transit = []  # functions that deliver a message
-        self.sent, self.failed = Counter(), Counter()
+        self.held, self.sent, self.failed = Counter(), Counter(), Counter()
         self.steps = 0
 
     def moves(self):
@@ -47,9 +47,13 @@ class World:
 
     def arrive(self):
         rank, tokens = self.to_arrive.pop()
-        self.sync.set_busy(rank, True, self.now)
+        self.count_held(rank, +1)
         # Until this is delivered, the rank holds a request and does not step, as if waiting for KV.
         self.in_transit.append(lambda: self.work[rank].append(tokens))
+
+    def count_held(self, rank, change):
+        self.held[rank] += change
+        self.sync.set_busy(rank, self.held[rank] > 0, self.now)
 
     def begin_step(self, rank):
         self.in_barrier[rank] = len(self.work[rank]), self.idles[rank]
@@ -63,8 +67,8 @@ class World:
         for rank, (batch, idles) in self.in_barrier.items():
             work = self.work[rank]
             self.work[rank] = [left - 1 for left in work[:batch] if left > 1] + work[batch:]
-            if batch and not self.work[rank]:
-                self.in_transit.append(lambda rank=rank: self.sync.set_busy(rank, False, self.now))
+            for _ in range(work[:batch].count(1)):
+                self.in_transit.append(lambda rank=rank: self.count_held(rank, -1))
             self.in_transit += [
                 lambda idle=idle: self.sync.idle_answered(idle, self.now) for idle in idles
             ]
