@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 DEV_INSTALLED := .venv/.dev-installed
 
-.PHONY: install demo test lint test-vllm bench-lockstep
+.PHONY: install demo test lint test-vllm bench bench-lockstep
 
 install: $(INSTALLED)
 
@@ -22,6 +22,9 @@ lint: $(DEV_INSTALLED)
 # VLLM names the `vllm` executable: see docs/testing.md.
 test-vllm: $(DEV_INSTALLED)
 	VLLM="$(VLLM)" $(BIN)/pytest -o addopts= -v --timeout=1200 tests/vllm $(ARGS)
+
+bench: $(DEV_INSTALLED)
+	$(BIN)/python -m benchmarks.relay $(ARGS)
 
 bench-lockstep: $(INSTALLED)
 	$(BIN)/python -m benchmarks.lockstep $(ARGS)

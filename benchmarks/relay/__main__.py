@@ -1,0 +1,179 @@
+"""The same loads through Lockstep and through each peer that is installed. Linux only.
+
+Subjects take turns within each round, in an order that rotates. Tables give the median over the
+rounds, and the range.
+"""
+
+import argparse
+import asyncio
+import gc
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+
+import uvloop
+
+from benchmarks.relay import loads
+from benchmarks.relay.client import Timings
+from benchmarks.relay.report import Rounds, added, print_table
+from benchmarks.relay.subjects import DIRECT, NGINX, ROUTER, Subject, find_peer, start_all
+from lockstep_cli.local_cluster import LocalCluster
+from proxy_core.serving.process import raise_open_file_limit
+
+STEP_TIME = 0.02
+STREAMS, TOKENS = 200, 500
+TOKENS_PER_SECOND = STREAMS / STEP_TIME
+MB = 10**6
+
+
+def in_turns(subjects: list[Subject], rounds: int) -> Iterator[Subject]:
+    for start in range(rounds):
+        for offset in range(len(subjects)):
+            yield subjects[(start + offset) % len(subjects)]
+
+
+async def tokens(rounds: int) -> None:
+    cpu, timings = Rounds(), defaultdict[str, Timings](Timings)
+    async with LocalCluster() as cluster:
+        subjects = await start_all(cluster, STEP_TIME)
+        for subject in subjects:
+            await loads.whole_streams(subject, STREAMS, 10, Timings())
+        for subject in in_turns(subjects, rounds):
+            cpu.add(await loads.whole_streams(subject, STREAMS, TOKENS, timings[subject.name]))
+    print_table(
+        f"CPU per token: {STREAMS} streams of {TOKENS} tokens, 4 KB prompts, 20 ms steps",
+        ["Program", "µs", "Over vllm-router", "Over nginx"],
+        ([n, cpu.cell(n), cpu.ratio(n, cpu, ROUTER), cpu.ratio(n, cpu, NGINX)] for n in cpu.values),
+    )
+    print_added_time("Added time under that load; all requests arrive at once", timings)
+
+
+async def latency(rounds: int) -> None:
+    timings = defaultdict[str, Timings](Timings)
+    async with LocalCluster() as cluster:
+        subjects = await start_all(cluster, STEP_TIME)
+        for subject in subjects:
+            await loads.short_requests(subject, loads.PROMPT_BYTES, clients=1, each=20)
+        for subject in in_turns(subjects, rounds * 4):
+            await loads.one_at_a_time(subject, loads.PROMPT_BYTES, 3, 12, timings[subject.name])
+    print_added_time("Added time, unloaded: one request at a time", timings)
+
+
+def print_added_time(title: str, timings: dict[str, Timings]) -> None:
+    base = timings.pop(DIRECT)
+    print_table(
+        f"{title} (ms, p50 / p99, less those with no proxy)",
+        ["Path", "To first token", "Between tokens", "From engine to client"],
+        (
+            [
+                name,
+                added(seen.first_token, base.first_token),
+                added(seen.between_tokens, base.between_tokens),
+                added(seen.engine_to_client, base.engine_to_client),
+            ]
+            for name, seen in timings.items()
+        ),
+    )
+
+
+async def requests(rounds: int) -> None:
+    cpu = {4_000: Rounds(), 130_000: Rounds()}
+    async with LocalCluster() as cluster:
+        subjects = (await start_all(cluster, STEP_TIME))[1:]
+        for subject in in_turns(subjects, rounds):
+            for size, figures in cpu.items():
+                figures.add(await loads.short_requests(subject, size, clients=8, each=150))
+    print_table(
+        "CPU per one-token request (µs), eight at a time",
+        ["Program", "4 KB", "130 KB"],
+        (
+            [name, *(figures.cell(name, 0) for figures in cpu.values())]
+            for name in cpu[4_000].values
+        ),
+    )
+
+
+async def streams(rounds: int) -> None:
+    few, many, memory = Rounds(), Rounds(), dict[str, float]()
+    async with LocalCluster() as small, LocalCluster() as large:
+        # The steps slow down as the streams grow, so that the rate of tokens stays the same.
+        at_500 = (await start_all(small, 500 / TOKENS_PER_SECOND))[1:]
+        at_5000 = (await start_all(large, 5000 / TOKENS_PER_SECOND))[1:]
+        for pair in zip(in_turns(at_500, rounds), in_turns(at_5000, rounds), strict=True):
+            for subject, count, cpu in zip(pair, (500, 5000), (few, many), strict=True):
+                before = {name: meter.memory() for name, meter in subject.meters.items()}
+                async with loads.open_streams(subject, count) as clients:
+                    cpu.add(await loads.steady_cpu(subject, clients, seconds=3))
+                    for name, meter in subject.meters.items() if cpu is many else ():
+                        # Only a fresh process shows it: later rounds reuse the memory.
+                        memory.setdefault(name, (meter.memory() - before[name]) / count / 1000)
+                await loads.until_at_rest(subject)
+    print_table(
+        f"Open streams, at {TOKENS_PER_SECOND:,.0f} tokens a second in all; none failed",
+        ["Program", "KB per stream", "µs per token at 500", "At 5,000", "Ratio"],
+        (
+            [name, f"{size:.1f}", few.cell(name), many.cell(name), many.ratio(name, few, name)]
+            for name, size in memory.items()
+        ),
+    )
+
+
+async def bodies(rounds: int) -> None:
+    sizes = (2 * MB, 20 * MB)
+    timings = {size: defaultdict[str, Timings](Timings) for size in sizes}
+    peaks, bystanders = defaultdict[str, list[float]](list), defaultdict[str, Timings](Timings)
+    async with LocalCluster() as cluster:
+        subjects = (await start_all(cluster, STEP_TIME))[1:]
+        for subject in subjects:
+            await loads.short_requests(subject, loads.PROMPT_BYTES, clients=1, each=20)
+        meters = {name: meter for subject in subjects for name, meter in subject.meters.items()}
+        at_rest = {name: meter.peak_memory() for name, meter in meters.items()}
+        for size in sizes:
+            for subject in in_turns(subjects, rounds):
+                await loads.one_at_a_time(subject, size, 1, 3, timings[size][subject.name])
+            for name, meter in meters.items():
+                peaks[name].append((meter.peak_memory() - at_rest[name]) / MB)
+        for subject in in_turns(subjects, rounds):
+            async with loads.open_streams(subject, 8, bystanders[subject.name]):
+                await loads.one_at_a_time(subject, sizes[1], 1, 3, Timings())
+                await asyncio.sleep(2 * STEP_TIME)
+    took = {
+        name: [statistics.median(timings[size][name].first_token) for size in sizes]
+        for name in bystanders
+    }
+    print_table(
+        "Large prompts: time to first token (ms), and the longest that one held up other streams",
+        ["Path", "2 MB", "20 MB", "Ratio", "Longest delay (ms)"],
+        (
+            [name, *growth(*took[name]), f"{max(seen.engine_to_client):.0f}"]
+            for name, seen in bystanders.items()
+        ),
+    )
+    print_table(
+        "Large prompts: rise in peak memory (MB)",
+        ["Program", "2 MB", "20 MB", "Ratio"],
+        ([name, *growth(*rises)] for name, rises in peaks.items()),
+    )
+
+
+def growth(small: float, large: float) -> list[str]:
+    return [f"{small:.1f}", f"{large:.1f}", f"{large / small:.1f}"]
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (tokens, latency, requests, streams, bodies)}
+    parser = argparse.ArgumentParser("make bench", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    for peer in ("vllm-router", "nginx"):
+        print(f"{peer}: {find_peer(peer) or 'not installed, so left out'}")
+    raise_open_file_limit()
+    gc.disable()  # a pause of ours would be blamed on the subject
+    for name in arguments.only:
+        uvloop.run(parts[name](arguments.rounds))
+        gc.collect()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+"""A client that does no more per token than count it."""
+
+import asyncio
+import json
+import re
+import time
+from dataclasses import dataclass, field
+from typing import cast
+
+import httptools
+
+_STAMP = re.compile(rb'"text":"(\d{19})"')
+_WORDS = "The quick brown fox jumps over the lazy dog, and then says why. "
+
+
+def request_bytes(prompt_bytes: int, tokens: int) -> bytes:
+    prompt = (_WORDS * (prompt_bytes // len(_WORDS) + 1))[:prompt_bytes]
+    fields = {"model": "bench", "prompt": prompt, "max_tokens": tokens, "stream": True}
+    body = json.dumps(fields).encode()
+    head = b"POST /v1/completions HTTP/1.1\r\nhost: bench\r\ncontent-type: application/json\r\n"
+    return head + b"content-length: %d\r\n\r\n" % len(body) + body
+
+
+@dataclass
+class Timings:
+    """In milliseconds."""
+
+    first_token: list[float] = field(default_factory=list)
+    between_tokens: list[float] = field(default_factory=list)
+    engine_to_client: list[float] = field(default_factory=list)
+
+
+class Client(asyncio.Protocol):
+    """One keep-alive connection."""
+
+    def __init__(self) -> None:
+        self.tokens = 0
+        self.started = asyncio.Event()
+        self._parser = httptools.HttpResponseParser(self)
+        self._done: asyncio.Future[None] | None = None
+        self._timings: Timings | None = None
+        self._last = b""
+
+    @staticmethod
+    async def connect(port: int) -> "Client":
+        return (await asyncio.get_running_loop().create_connection(Client, "127.0.0.1", port))[1]
+
+    async def stream(self, request: bytes, tokens: int, timings: Timings | None = None) -> None:
+        """Raises unless every token arrives."""
+        self.tokens, self._timings = 0, timings
+        self._done = asyncio.get_running_loop().create_future()
+        self._previous = time.monotonic_ns()
+        self._transport.write(request)
+        await self._done
+        if self.tokens != tokens:
+            raise RuntimeError(f"{self.tokens} of {tokens} tokens, ending in {self._last!r}")
+
+    def close(self) -> None:
+        self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        self._parser.feed_data(data)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.on_message_complete()
+
+    def on_body(self, data: bytes) -> None:
+        before, self._last = self.tokens, data
+        self.tokens += data.count(b"}]}")
+        if not before:
+            self.started.set()
+        if self._timings:
+            now = time.monotonic_ns()
+            for stamp in _STAMP.findall(data):
+                gaps = self._timings.between_tokens if before else self._timings.first_token
+                gaps.append((now - self._previous) / 1e6)
+                if before:
+                    self._timings.engine_to_client.append((now - int(stamp)) / 1e6)
+                self._previous, before = now, 1
+
+    def on_message_complete(self) -> None:
+        self.started.set()
+        if self._done and not self._done.done():
+            self._done.set_result(None)
