@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import resource
 import signal
@@ -23,6 +24,7 @@ def run(program: str, log_level: str, service: AbstractAsyncContextManager[objec
         level=log_level.upper(), format=f"%(asctime)s %(levelname)s {program}: %(message)s"
     )
     raise_open_file_limit()
+    _calm_garbage_collector()
     try:
         uvloop.run(_until_signalled(service))
     except StartupError as error:
@@ -57,6 +59,12 @@ def raise_open_file_limit() -> None:
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
             return
+
+
+def _calm_garbage_collector() -> None:
+    # A collection stops every stream. Spare it the modules, and the objects of a burst of requests.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 async def _until_signalled(service: AbstractAsyncContextManager[object]) -> None:

@@ -21,6 +21,7 @@ from hypercorn.typing import ASGIFramework, LifespanState
 
 from proxy_core.errors import StartupError, describe
 from proxy_core.relay.leg import Source
+from proxy_core.serving.write_batch import WriteBatch
 from registry.sockets import resolve_for_binding
 
 log = logging.getLogger(__name__)
@@ -57,8 +58,9 @@ def tls_context(certfile: str | None, keyfile: str | None) -> ssl.SSLContext | N
 class ClientConnection(asyncio.StreamReaderProtocol):
     transport: asyncio.Transport
 
-    def __init__(self, serve: Callable[..., Any]) -> None:
+    def __init__(self, serve: Callable[..., Any], write_batch: WriteBatch) -> None:
         super().__init__(asyncio.StreamReader(), serve)
+        self.write_batch = write_batch
         self.on_gone: set[Callable[[], object]] = set()
         self.source: Source | None = (
             None  # whatever writes to the transport behind Hypercorn's back
@@ -124,8 +126,9 @@ class HttpServer:
         self._clients: dict[asyncio.Task[Any], ClientConnection] = {}
 
     async def __aenter__(self) -> Self:
+        batch = WriteBatch()
         self._server = await asyncio.get_running_loop().create_server(
-            lambda: ClientConnection(self._serve),
+            lambda: ClientConnection(self._serve, batch),
             sock=self._socket,
             backlog=_BACKLOG,
             ssl=self._tls,

@@ -67,15 +67,18 @@ class DirectSink(HttpSink):
         super().__init__(send, exchange)
         self._client = client
         self._transport = client.transport
+        self._batch = client.write_batch
 
     async def start(self, head: Head, source: Source) -> None:
         await super().start(head, source)
         self._client.source = source
 
     def write(self, events: bytes) -> None:
-        transport = self._transport
-        if not transport.is_closing():
-            transport.write(b"%x\r\n%b\r\n" % (len(events), events))
+        self._batch.add_chunk(self._transport, events)
+
+    async def finish(self) -> None:
+        self._batch.flush()
+        await super().finish()
 
     def close(self) -> None:
         # The connection may have moved on to its next request already.
