@@ -23,7 +23,7 @@ class DecodeOnRank:
             if rank.in_flight == 1:
                 self._monitor.set_busy(rank.engine.address, True)
             try:
-                async with self._upstream.leg(rank, exchange, exchange.body.data) as leg:
+                async with self._upstream.leg(rank, exchange, exchange.body.whole()) as leg:
                     return await relay(leg, sink)
             finally:
                 if rank.in_flight == 1:

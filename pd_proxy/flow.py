@@ -10,7 +10,7 @@ from proxy_core.exchange import Exchange
 from proxy_core.members.engine import Member
 from proxy_core.members.pool import Pool
 from proxy_core.relay.events import Ending
-from proxy_core.relay.http import Reply
+from proxy_core.relay.http import Parts, Reply
 from proxy_core.relay.sink import Sink, relay
 from proxy_core.upstream import Upstream
 from registry.tally import Tally
@@ -44,15 +44,14 @@ class PrefillThenDecode:
             if isinstance(decode_body, Reply):
                 return decode_body
             async with self._upstream.leg(decoder, exchange, decode_body) as leg:
-                del decode_body
                 return await relay(leg, sink)
 
-    async def _prefill(self, exchange: Exchange, decoder: Member) -> bytes | Reply:
+    async def _prefill(self, exchange: Exchange, decoder: Member) -> Parts | Reply:
         """The body for the decoder, or the prefiller's refusal."""
         connector, body = self._connector, exchange.body
         if not connector.needs_prefiller(body):
             self.local_prefills.counts["several_sequences"] += 1
-            return body.data
+            return body.whole()
         with self._prefillers.reserve() as prefiller:
             exchange.id = connector.request_id(exchange.id.decode(), prefiller, decoder).encode()
             async with self._upstream.leg(prefiller, exchange, connector.prefill_body(body)) as leg:
@@ -69,4 +68,4 @@ class PrefillThenDecode:
                 f"{leg.peer} returned no kv_transfer_params, so the decoder prefills again; "
                 "check its --kv-transfer-config and our --connector",
             )
-        return decode_body or body.data
+        return decode_body or body.whole()

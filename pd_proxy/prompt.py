@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from proxy_core.body import NULL, RequestBody, decode_client_json
+from proxy_core.relay.http import Parts
 
 KV_PARAMS = "kv_transfer_params"
 # These make an engine dial any host that they name.
@@ -20,10 +21,11 @@ def without_steering(body: RequestBody) -> RequestBody:
     # vLLM merges `vllm_xargs` into the same table that its connectors read.
     if _OBJECT.match(body.raw("vllm_xargs")):
         extras = RequestBody.parse(bytes(body.raw("vllm_xargs")))
-        if (cleaned := extras.edited(drop=_STEERING_FIELDS)) is not extras.data:
-            put["vllm_xargs"] = msgspec.Raw(cleaned)
-    data = body.edited(put, drop=_STEERING_FIELDS)
-    return body if data is body.data else RequestBody(data)
+        if _steers(extras):
+            put["vllm_xargs"] = msgspec.Raw(b"".join(extras.edited({}, drop=_STEERING_FIELDS)))
+    if not put and not _steers(body):
+        return body
+    return RequestBody(b"".join(body.edited(put, drop=_STEERING_FIELDS)))
 
 
 def is_one_sequence(body: RequestBody) -> bool:
@@ -35,13 +37,17 @@ def is_one_sequence(body: RequestBody) -> bool:
     return one_sample and no_beams and prompts <= 1
 
 
-def prefill_body(body: RequestBody, extra: dict[str, Any]) -> bytes:
+def prefill_body(body: RequestBody, extra: dict[str, Any]) -> Parts:
     """The same prompt, asking for exactly one token and no stream."""
     # With `min_tokens`, an immediate end of text cannot lose the KV parameters.
     put = {"max_tokens": 1, "min_tokens": 1, "stream": False, **extra}
     if "max_completion_tokens" in body.fields:
         put["max_completion_tokens"] = 1
     return body.edited(put, drop=("stream_options",))
+
+
+def _steers(body: RequestBody) -> bool:
+    return any(name in body.fields for name in _STEERING_FIELDS)
 
 
 def _prompt_count(field: msgspec.Raw) -> int:

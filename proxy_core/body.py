@@ -1,6 +1,5 @@
 """A request's JSON body. Top-level fields stay raw, so no value is ever rebuilt or reformatted."""
 
-import codecs
 import json
 import re
 from collections.abc import Collection, Mapping
@@ -9,10 +8,12 @@ from typing import Any, TypeVar
 import msgspec
 
 from proxy_core.errors import ProxyError
+from proxy_core.relay.http import Parts
 
 T = TypeVar("T")
 
 NULL = msgspec.Raw(b"null")
+_WORTH_COPYING = 16 * 1024
 _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 # What is left when JavaScript cuts a string inside an emoji. msgspec calls it "truncated".
 _HALF_A_CHARACTER = re.compile(rb"\\ud[89ab][0-9a-f]{2}(?!\\ud[c-f])", re.IGNORECASE)
@@ -21,13 +22,13 @@ _HALF_A_CHARACTER = re.compile(rb"\\ud[89ab][0-9a-f]{2}(?!\\ud[c-f])", re.IGNORE
 class RequestBody:
     __slots__ = ("_fields", "data")
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes | bytearray) -> None:
         """Wrap bytes that are known to be a JSON object in UTF-8."""
         self.data = data
         self._fields: dict[str, msgspec.Raw] | None = None
 
     @classmethod
-    def parse(cls, data: bytes) -> "RequestBody":
+    def parse(cls, data: bytes | bytearray) -> "RequestBody":
         """Check a client's bytes. Raises a 400 that says what is wrong with them."""
         body = cls(_as_utf8(data))
         if not body.data or body.data.isspace():
@@ -45,15 +46,29 @@ class RequestBody:
         """A field's JSON text, uncopied. A missing field reads as null."""
         return self.fields.get(name, NULL)
 
-    def edited(self, put: Mapping[str, Any] | None = None, drop: Collection[str] = ()) -> bytes:
-        """The body with some fields set or removed; the very same bytes if that changes nothing."""
-        if not put and self.fields.keys().isdisjoint(drop):
-            return self.data
-        kept = {name: value for name, value in self.fields.items() if name not in drop}
-        return msgspec.json.encode({**kept, **(put or {})})
+    def whole(self) -> Parts:
+        return [self.data]
+
+    def edited(self, put: Mapping[str, Any], drop: Collection[str] = ()) -> Parts:
+        """The body with some fields set or removed. A large value is referred to, not copied."""
+        parts: Parts = []
+        text, comma = bytearray(b"{"), b""
+        for name, value in {**self.fields, **put}.items():
+            if name in drop:
+                continue
+            text += comma + msgspec.json.encode(name) + b":"
+            comma = b","
+            if isinstance(value, msgspec.Raw) and len(value) > _WORTH_COPYING:
+                parts += (text, memoryview(value))
+                text = bytearray()
+            else:
+                text += msgspec.json.encode(value)
+        return [*parts, text + b"}"]
 
 
-def decode_client_json(decoder: msgspec.json.Decoder[T], data: bytes | msgspec.Raw) -> T:
+def decode_client_json(
+    decoder: msgspec.json.Decoder[T], data: bytes | bytearray | msgspec.Raw
+) -> T:
     # Even checked JSON can fail here: how much nesting fits depends on the depth of our stack.
     try:
         return decoder.decode(data)
@@ -71,11 +86,11 @@ def too_large(limit: int) -> ProxyError:
     return ProxyError(413, f"the request body is over the limit of {limit} bytes")
 
 
-def _as_utf8(data: bytes) -> bytes:
+def _as_utf8(data: bytes | bytearray) -> bytes | bytearray:
     # Windows tools save JSON with a byte-order mark, and some of them as UTF-16.
     encoding = json.detect_encoding(data)
-    if encoding.startswith("utf-8"):
-        return data.removeprefix(codecs.BOM_UTF8)
+    if encoding == "utf-8":
+        return data
     try:
         return data.decode(encoding).encode()
     except UnicodeError:

@@ -22,7 +22,7 @@ class Upstream:
         self._last_failure = (0, "")
 
     @asynccontextmanager
-    async def leg(self, member: Member, exchange: Exchange, body: bytes) -> AsyncIterator[Leg]:
+    async def leg(self, member: Member, exchange: Exchange, body: http.Parts) -> AsyncIterator[Leg]:
         engine = member.engine
         headers = [*exchange.headers, *self._own_headers, (http.REQUEST_ID, exchange.id)]
         if member.dp_rank is not None:
@@ -32,8 +32,6 @@ class Upstream:
         try:
             call = http.Call(exchange.target, headers, body)
             with await self._open(engine, call) as leg:
-                # A stream can run for an hour, and should not pin a copy of its prompt.
-                del call, body
                 # A leg that was still being opened has missed `fail_all`.
                 if self._closed or self._last_failure is not failure_before:
                     raise ProxyError(*self._last_failure)

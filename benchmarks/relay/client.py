@@ -1,6 +1,7 @@
 """A client that does no more per token than count it."""
 
 import asyncio
+import functools
 import json
 import re
 import time
@@ -13,6 +14,7 @@ _STAMP = re.compile(rb'"text":"(\d{19})"')
 _WORDS = "The quick brown fox jumps over the lazy dog, and then says why. "
 
 
+@functools.cache
 def request_bytes(prompt_bytes: int, tokens: int) -> bytes:
     prompt = (_WORDS * (prompt_bytes // len(_WORDS) + 1))[:prompt_bytes]
     fields = {"model": "bench", "prompt": prompt, "max_tokens": tokens, "stream": True}

@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+import time
 from dataclasses import dataclass
 
 import psutil
@@ -42,7 +43,8 @@ class Meter:
         self._processes = [parent, *parent.children(recursive=True)]
 
     def cpu_seconds(self) -> float:
-        return sum(sum(process.cpu_times()[:2]) for process in self._processes)
+        # This is the clock that clock_getcpuclockid(3) names. /proc counts only in 10 ms ticks.
+        return sum(time.clock_gettime(~process.pid << 3 | 2) for process in self._processes)
 
     def memory(self) -> int:
         return sum(process.memory_info().rss for process in self._processes)

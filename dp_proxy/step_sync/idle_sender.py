@@ -49,7 +49,8 @@ class IdleSender:
     async def _call(self, rank: Address) -> str:
         """Why the request failed, or "" if it did not."""
         request_id = f"dp_idle_{rank.authority}_{uuid.uuid4().hex}".encode()
-        call = http.Call(b"/v1/completions", [*self._headers, (http.REQUEST_ID, request_id)], _BODY)
+        headers = [*self._headers, (http.REQUEST_ID, request_id)]
+        call = http.Call(b"/v1/completions", headers, [_BODY])
         try:
             async with asyncio.timeout(_TIMEOUT):
                 with await self._client.open(rank, call, f"rank {rank}") as leg:

@@ -3,6 +3,7 @@
 from pd_proxy import prompt
 from proxy_core.body import RequestBody
 from proxy_core.members.engine import Member
+from proxy_core.relay.http import Parts
 
 
 class AscendSimple:
@@ -14,9 +15,9 @@ class AscendSimple:
         prefill, decode = prefiller.engine.address.authority, decoder.engine.address.authority
         return f"___prefill_addr_{prefill}___decode_addr_{decode}_{unique}"
 
-    def prefill_body(self, body: RequestBody) -> bytes:
+    def prefill_body(self, body: RequestBody) -> Parts:
         # `n` stays as it is: each prompt and each sample has its own id, and so its own KV.
         return prompt.prefill_body(body, {})
 
-    def decode_body(self, body: RequestBody, prefill_reply: bytes) -> bytes:
-        return body.data
+    def decode_body(self, body: RequestBody, prefill_reply: bytes) -> Parts:
+        return body.whole()

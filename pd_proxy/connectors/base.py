@@ -4,6 +4,7 @@ from typing import Protocol
 
 from proxy_core.body import RequestBody
 from proxy_core.members.engine import Member
+from proxy_core.relay.http import Parts
 
 
 class UnreadablePrefill(Exception):
@@ -17,7 +18,7 @@ class Connector(Protocol):
     def request_id(self, unique: str, prefiller: Member, decoder: Member) -> str:
         """The X-Request-Id of both legs."""
 
-    def prefill_body(self, body: RequestBody) -> bytes: ...
+    def prefill_body(self, body: RequestBody) -> Parts: ...
 
-    def decode_body(self, body: RequestBody, prefill_reply: bytes) -> bytes | None:
+    def decode_body(self, body: RequestBody, prefill_reply: bytes) -> Parts | None:
         """None if the prefiller handed nothing over, so that the decoder must start afresh."""

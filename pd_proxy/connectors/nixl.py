@@ -6,6 +6,7 @@ from pd_proxy import prompt
 from pd_proxy.connectors.base import UnreadablePrefill
 from proxy_core.body import NULL, RequestBody
 from proxy_core.members.engine import Member
+from proxy_core.relay.http import Parts
 
 _ASK_FOR_PARAMS = {
     "do_remote_decode": True,
@@ -30,10 +31,10 @@ class Nixl:
     def request_id(self, unique: str, prefiller: Member, decoder: Member) -> str:
         return unique
 
-    def prefill_body(self, body: RequestBody) -> bytes:
+    def prefill_body(self, body: RequestBody) -> Parts:
         return prompt.prefill_body(body, {prompt.KV_PARAMS: _ASK_FOR_PARAMS})
 
-    def decode_body(self, body: RequestBody, prefill_reply: bytes) -> bytes | None:
+    def decode_body(self, body: RequestBody, prefill_reply: bytes) -> Parts | None:
         try:
             params = msgspec.json.decode(prefill_reply, type=_PrefillReply).kv_transfer_params
             keys = msgspec.json.decode(params, type=dict[str, msgspec.Raw] | None)

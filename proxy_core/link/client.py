@@ -61,7 +61,7 @@ class LinkClient:
     async def open(self, call: Call) -> Leg:
         leg_id = next(self._ids)
         leg = self._legs[leg_id] = _LinkLeg(self._peer, leg_id, self._outbox, self._abort)
-        self._outbox.add(records.Open(leg_id, call.target, call.headers, len(call.body)))
+        self._outbox.add(records.Open(leg_id, call.target, call.headers, call.body_size))
         try:
             await leg.upload.send(call.body)
         except asyncio.CancelledError:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from proxy_core.link.records import WINDOW, Credit, Data, Record, encode
+from proxy_core.relay.http import Parts
 
 # All ranks of a node finish a step together, so a short wait collects the step's tokens.
 _BATCH_DELAY = 0.001
@@ -60,15 +61,15 @@ class SendWindow:
         self._closed = False
         self._opened: asyncio.Future[None] | None = None
 
-    async def send(self, body: bytes) -> None:
+    async def send(self, body: Parts) -> None:
         """Send in parts, so that other requests' records pass in between."""
-        for start in range(0, len(body), _PART):
+        pieces = (whole[at : at + _PART] for whole in body for at in range(0, len(whole), _PART))
+        for part in map(bytes, pieces):
             while self.room <= 0 and not self._closed:
                 self._opened = asyncio.get_running_loop().create_future()
                 await self._opened
             if self._closed:
                 return
-            part = body[start : start + _PART]
             self.room -= len(part)
             self._outbox.add(Data(self._id, part))
             if len(part) == _PART:

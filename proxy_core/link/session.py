@@ -22,8 +22,7 @@ _HEADER_VALUE = re.compile(rb"[^\0\r\n]*")
 class _Upload:
     opening: records.Open
     window: ReceiveWindow
-    missing: int
-    parts: list[bytes] = field(default_factory=list)
+    body: bytearray = field(default_factory=bytearray)
 
 
 class Session:
@@ -79,7 +78,7 @@ class Session:
             self.outbox.add(records.Fail.of(opening.id, error))
             return
         window = ReceiveWindow(self.outbox, opening.id)
-        self._uploads[opening.id] = _Upload(opening, window, opening.body_size)
+        self._uploads[opening.id] = _Upload(opening, window)
 
     def _refusal(self, opening: records.Open) -> ProxyError | None:
         if opening.body_size > self._max_body_bytes:
@@ -97,14 +96,13 @@ class Session:
         return None if well_formed else ProxyError(400, "a malformed request came over the link")
 
     def _take(self, upload: _Upload, data: bytes) -> None:
-        upload.parts.append(data)
-        upload.missing -= len(data)
-        if upload.missing > 0:
+        upload.body += data
+        if len(upload.body) < upload.opening.body_size:
             upload.window.took(len(data))
             return
         opening = self._uploads.pop(upload.opening.id).opening
         # The PD proxy has checked the body, and we have no need to look inside.
-        body = RequestBody(b"".join(upload.parts))
+        body = RequestBody(upload.body)
         sink = LinkSink(self.outbox, opening.id)
         exchange = Exchange.of(opening.target, opening.headers, body)
         task = asyncio.create_task(self._exchanges.run(exchange, sink))

@@ -16,7 +16,7 @@ class LinkSink:
 
     async def send(self, reply: Reply) -> None:
         self._outbox.add(records.Head(self._id, reply.head.status, reply.head.headers))
-        await self._window.send(reply.body)
+        await self._window.send([reply.body])
         await self.finish()
 
     async def start(self, head: Head, source: Source) -> None:

@@ -51,10 +51,10 @@ class Connection(asyncio.Protocol):
         head = b"POST %b HTTP/1.1\r\nhost: %b\r\ncontent-length: %d\r\n%b\r\n" % (
             call.target,
             self._authority,
-            len(call.body),
+            call.body_size,
             b"".join(b"%b: %b\r\n" % pair for pair in call.headers),
         )
-        self.transport.writelines((head, call.body))
+        self.transport.writelines((head, *call.body))
 
     def close(self) -> None:
         self._detach()

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 Headers = list[tuple[bytes, bytes]]  # names are in lower case
+Parts = list[bytes | bytearray | memoryview]  # a body in pieces, to save joining large ones
 
 REQUEST_ID = b"x-request-id"
 DP_RANK = b"x-data-parallel-rank"
@@ -47,7 +48,11 @@ class Call:
 
     target: bytes
     headers: Headers
-    body: bytes
+    body: Parts
+
+    @property
+    def body_size(self) -> int:
+        return sum(map(len, self.body))
 
 
 @dataclass(frozen=True, slots=True)

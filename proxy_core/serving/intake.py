@@ -85,14 +85,15 @@ def refusal(request: Request, error: ProxyError) -> Response:
     return response
 
 
-async def _read_body(request: Request, limit: int) -> bytes:
+async def _read_body(request: Request, limit: int) -> bytearray:
     if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
         raise ProxyError(415, f"engines cannot read a body with Content-Encoding {encoding!r:.40}")
     if (request.content_length or 0) > limit:
         raise too_large(limit)
-    parts, size = [], 0
+    # Growing one buffer spreads the copying out, where a join would stop every stream for it.
+    body = bytearray()
     async for part in request.body:
-        if (size := size + len(part)) > limit:
+        if len(body) + len(part) > limit:
             raise too_large(limit)
-        parts.append(part)
-    return b"".join(parts)
+        body += part
+    return body

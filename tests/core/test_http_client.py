@@ -19,7 +19,7 @@ async def client():
 
 
 async def call(client, address):
-    with await client.open(Address.parse(address), Call(b"/", [], b"{}"), "the engine") as leg:
+    with await client.open(Address.parse(address), Call(b"/", [], [b"{}"]), "the engine") as leg:
         return await leg.reply()
 
 
@@ -59,7 +59,7 @@ async def test_a_connect_that_hangs_is_a_504(client, monkeypatch):
     monkeypatch.setattr(http_client, "CONNECT_TIMEOUT", 0.1)
     with socket.create_server(("127.0.0.1", 0), backlog=0) as full:
         address = Address(*full.getsockname())
-        attempts = [client.open(address, Call(b"/", [], b""), "the engine") for _ in range(4)]
+        attempts = [client.open(address, Call(b"/", [], []), "the engine") for _ in range(4)]
         results = await asyncio.gather(*attempts, return_exceptions=True)
     errors = [result for result in results if isinstance(result, ProxyError)]
     assert errors[0].status == 504
