@@ -1,12 +1,11 @@
 """The way of one request through the front door: prefill, then decode."""
 
 import logging
-import uuid
 
 from pd_proxy.connectors.base import Connector, UnreadablePrefill
 from pd_proxy.prompt import without_steering
 from proxy_core.errors import ProxyError
-from proxy_core.exchange import Exchange
+from proxy_core.exchange import Exchange, new_id
 from proxy_core.members.engine import Member
 from proxy_core.members.pool import Pool
 from proxy_core.relay.events import Ending
@@ -34,7 +33,7 @@ class PrefillThenDecode:
 
     async def __call__(self, exchange: Exchange, sink: Sink) -> Reply | Ending:
         # The id joins a request's KV to its decode, so a client must never get to choose it.
-        exchange.id = uuid.uuid4().hex.encode()
+        exchange.id = new_id()
         exchange.body = without_steering(exchange.body)
         if reason := self.why_not_serving():
             raise ProxyError(503, reason)

@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
+import secrets
 import time
-import uuid
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
@@ -31,7 +31,7 @@ class Exchange:
     @classmethod
     def of(cls, target: bytes, headers: Headers, body: RequestBody) -> "Exchange":
         client_id = header(headers, REQUEST_ID)
-        request_id = client_id or uuid.uuid4().hex.encode()
+        request_id = client_id or new_id()
         return cls(target, for_engine(headers), body, client_id, request_id)
 
 
@@ -91,6 +91,10 @@ def _log_outcome(exchange: Exchange, started: float, outcome: str) -> None:
         (time.monotonic() - started) * 1000,
         outcome,
     )
+
+
+def new_id() -> bytes:
+    return secrets.token_hex(16).encode()
 
 
 def printable(text: bytes) -> str:

@@ -99,7 +99,7 @@ class Inbox:
                     self._loop.call_soon(self.drain)
                     return
                 delivered += 1
-                self._deliver(self._socket.recv_multipart(zmq.NOBLOCK))
+                self._deliver(self._receive())
         except Exception:
             self._loop.call_soon(self.drain)
             raise
@@ -116,6 +116,13 @@ class Inbox:
         if not self._socket.closed:
             self._loop.remove_reader(self._descriptor)
             self._socket.close(round(linger * 1000))
+
+    def _receive(self) -> list[bytes]:
+        # Frames say whether more follow, which spares `recv_multipart`'s slow option look-ups.
+        frames = [self._socket.recv(zmq.NOBLOCK, copy=False)]
+        while frames[-1].more:
+            frames.append(self._socket.recv(zmq.NOBLOCK, copy=False))
+        return [frame.bytes for frame in frames]
 
     def _has_message(self) -> bool:
         return not self._socket.closed and bool(cast(int, self._socket.get(zmq.EVENTS)) & _READABLE)

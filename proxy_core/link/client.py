@@ -9,7 +9,8 @@ import zmq
 
 from proxy_core.errors import ProxyError
 from proxy_core.link import records
-from proxy_core.link.outbox import Outbox, ReceiveWindow, SendWindow
+from proxy_core.link.outbox import Outbox
+from proxy_core.link.window import SendWindow
 from proxy_core.relay.http import Call, Head
 from proxy_core.relay.leg import Leg
 from registry import sockets
@@ -24,16 +25,25 @@ class _LinkLeg(Leg):
     def __init__(self, peer: str, leg_id: int, outbox: Outbox, abort: Callable[[int], None]):
         super().__init__(peer)
         self.upload = SendWindow(outbox, leg_id)
-        self.download = ReceiveWindow(outbox, leg_id)
+        self._outbox = outbox
+        self._paused = False
+        self._owed = 0
         self._id = leg_id
         self._abort_by_id = abort
 
     def pause(self) -> None:
-        self.download.paused = True
+        self._paused = True
 
     def resume(self) -> None:
-        self.download.paused = False
-        self.download.took(0)
+        self._paused = False
+        self.give_credit(0)
+
+    def give_credit(self, size: int) -> None:
+        """Unless the client is behind: then it is owed, and the DP proxy's window fills."""
+        self._owed += size
+        if self._owed and not self._paused:
+            self._outbox.add(records.Credit(self._id, self._owed))
+            self._owed = 0
 
     def _abort(self) -> None:
         self._abort_by_id(self._id)
@@ -120,13 +130,12 @@ class LinkClient:
         except ValueError as error:
             self._break(f"it sent a message that we cannot read: {error}")
             return
-        legs = self._legs
+        legs, data = self._legs, records.Data
         for record in batch:
             # This branch runs once per token.
-            if type(record) is records.Data:
+            if type(record) is data:
                 if leg := legs.get(record.id):
                     leg.push(record.data)
-                    leg.download.took(len(record.data))
             else:
                 self._handle(record)
 
@@ -134,6 +143,8 @@ class LinkClient:
         match record:
             case records.Head(leg_id, status, headers) if leg_id in self._legs:
                 self._legs[leg_id].begin(Head(status, headers))
+            case records.Ask(leg_id, size) if leg_id in self._legs:
+                self._legs[leg_id].give_credit(size)
             case records.Credit(leg_id, size) if leg_id in self._legs:
                 self._legs[leg_id].upload.credit(size)
             case records.End(leg_id):

@@ -49,6 +49,13 @@ class Credit(_Record, tag=5):
     size: int
 
 
+class Ask(_Record, tag=9):
+    """Asks for a `Credit` of this size, once the data before it has been taken."""
+
+    id: int
+    size: int
+
+
 class End(_Record, tag=6):
     id: int
 
@@ -67,7 +74,7 @@ class Abort(_Record, tag=8):
     id: int
 
 
-Record = Hello | Ping | Open | Head | Data | Credit | End | Fail | Abort
+Record = Hello | Ping | Open | Head | Data | Ask | Credit | End | Fail | Abort
 
 _ENCODER = msgspec.msgpack.Encoder()
 _DECODER = msgspec.msgpack.Decoder(tuple[int, list[Record]])

@@ -9,7 +9,7 @@ from proxy_core.body import RequestBody, too_large
 from proxy_core.errors import ProxyError
 from proxy_core.exchange import GENERATION_PATHS, Exchange, Exchanges
 from proxy_core.link import records
-from proxy_core.link.outbox import Outbox, ReceiveWindow
+from proxy_core.link.outbox import Outbox
 from proxy_core.link.sink import LinkSink
 
 # No HTTP parser has seen these bytes, and they will be written into a request to an engine.
@@ -21,7 +21,6 @@ _HEADER_VALUE = re.compile(rb"[^\0\r\n]*")
 @dataclass(slots=True)
 class _Upload:
     opening: records.Open
-    window: ReceiveWindow
     body: bytearray = field(default_factory=bytearray)
 
 
@@ -54,8 +53,10 @@ class Session:
                     self._open(record)
                 case records.Data(request_id, data) if request_id in self._uploads:
                     self._take(self._uploads[request_id], data)
+                case records.Ask(request_id, size) if request_id in self._uploads:
+                    self.outbox.add(records.Credit(request_id, size))
                 case records.Credit(request_id, size) if request_id in self._running:
-                    self._running[request_id][1].credit(size)
+                    self._running[request_id][1].window.credit(size)
                 case records.Abort(request_id):
                     self._abort(request_id)
 
@@ -77,8 +78,7 @@ class Session:
             self._abort(opening.id)
             self.outbox.add(records.Fail.of(opening.id, error))
             return
-        window = ReceiveWindow(self.outbox, opening.id)
-        self._uploads[opening.id] = _Upload(opening, window)
+        self._uploads[opening.id] = _Upload(opening)
 
     def _refusal(self, opening: records.Open) -> ProxyError | None:
         if opening.body_size > self._max_body_bytes:
@@ -98,7 +98,6 @@ class Session:
     def _take(self, upload: _Upload, data: bytes) -> None:
         upload.body += data
         if len(upload.body) < upload.opening.body_size:
-            upload.window.took(len(data))
             return
         opening = self._uploads.pop(upload.opening.id).opening
         # The PD proxy has checked the body, and we have no need to look inside.

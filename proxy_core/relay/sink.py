@@ -1,5 +1,6 @@
 """Where a reply goes, and the copying of one leg's reply into it."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from proxy_core.errors import ProxyError
@@ -18,7 +19,9 @@ class Sink(Protocol):
     async def start(self, head: Head, source: Source) -> None:
         """Open a stream. From now on the sink pauses `source` while its reader is behind."""
 
-    def write(self, events: bytes) -> None: ...
+    @property
+    def write(self) -> Callable[[bytes], None]:
+        """Takes whole events. It is called once per token."""
 
     async def finish(self) -> None: ...
 

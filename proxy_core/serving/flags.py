@@ -84,7 +84,7 @@ class Flags:
         add("--ssl-certfile", str, None, "FILE", "serve HTTPS with this PEM certificate")
         add("--ssl-keyfile", str, None, "FILE", "its key, if that is in another file")
         add("--max-body-size", byte_size, "128MiB", "SIZE", "largest request body")
-        add("--probe-interval", positive_seconds, "1", "SECONDS", "between an engine's probes")
+        add("--probe-interval", positive_seconds, "2", "SECONDS", "between an engine's probes")
         add("--log-level", one_of("debug", "info", "warning", "error"), "info", "LEVEL", "to log")
 
     def parse(self, argv: Sequence[str] | None, settings: type[S]) -> S:

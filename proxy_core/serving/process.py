@@ -23,6 +23,9 @@ def run(program: str, log_level: str, service: AbstractAsyncContextManager[objec
     logging.basicConfig(
         level=log_level.upper(), format=f"%(asctime)s %(levelname)s {program}: %(message)s"
     )
+    # Our format shows none of these, and each would be looked up for every request's line.
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
+    logging._srcfile = None
     raise_open_file_limit()
     _calm_garbage_collector()
     try:

@@ -2,6 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from hypercorn.typing import ASGISendCallable
 
@@ -19,13 +20,12 @@ _UNBUFFERED = (b"x-accel-buffering", b"no")
 class HttpSink(ABC):
     """Hypercorn writes every head and every end. Subclasses differ in how events get out."""
 
+    write: Callable[[bytes], None]
+
     def __init__(self, send: ASGISendCallable, exchange: Exchange) -> None:
         self._send = send
         self._exchange = exchange
         self._source: Source | None = None
-
-    @abstractmethod
-    def write(self, events: bytes) -> None: ...
 
     @abstractmethod
     def close(self) -> None: ...
@@ -66,18 +66,14 @@ class DirectSink(HttpSink):
     def __init__(self, send: ASGISendCallable, exchange: Exchange, client: ClientConnection):
         super().__init__(send, exchange)
         self._client = client
-        self._transport = client.transport
-        self._batch = client.write_batch
+        self.write = client.write_batch.chunk_writer(client.transport)
 
     async def start(self, head: Head, source: Source) -> None:
         await super().start(head, source)
         self._client.source = source
 
-    def write(self, events: bytes) -> None:
-        self._batch.add_chunk(self._transport, events)
-
     async def finish(self) -> None:
-        self._batch.flush()
+        self._client.write_batch.flush()
         await super().finish()
 
     def close(self) -> None:
@@ -91,10 +87,11 @@ class AsgiSink(HttpSink):
 
     def __init__(self, send: ASGISendCallable, exchange: Exchange) -> None:
         super().__init__(send, exchange)
+        self.write = self._queue
         self._backlog = bytearray()
         self._writer: asyncio.Task[None] | None = None
 
-    def write(self, events: bytes) -> None:
+    def _queue(self, events: bytes) -> None:
         self._backlog += events
         if len(self._backlog) > _BACKLOG_BYTES and self._source:
             self._source.pause()

@@ -6,21 +6,38 @@ of a token. Nothing waits for a timer.
 """
 
 import asyncio
+import operator
+from collections import deque
+from collections.abc import Callable
+
+Write = Callable[[bytes], None]
 
 
 class WriteBatch:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._writes: list[tuple[asyncio.Transport, bytes]] = []
+        self._writes: list[Write] = []
+        self._chunks: list[bytes] = []
 
-    def add_chunk(self, transport: asyncio.Transport, data: bytes) -> None:
-        writes = self._writes
-        if not writes:
-            self._loop.call_soon(self.flush)
-        writes.append((transport, b"%x\r\n%b\r\n" % (len(data), data)))
+    def chunk_writer(self, transport: asyncio.Transport) -> Write:
+        """A function that sends its argument as one HTTP chunk. It runs once per token."""
+        writes, chunks, write = self._writes, self._chunks, transport.write
+
+        def write_chunk(data: bytes) -> None:
+            if not writes:
+                self._loop.call_soon(self.flush)
+            writes.append(write)
+            chunks.append(b"%x\r\n%b\r\n" % (len(data), data))
+
+        return write_chunk
 
     def flush(self) -> None:
-        writes, self._writes = self._writes, []
-        for transport, chunk in writes:
-            if not transport.is_closing():
-                transport.write(chunk)
+        # Exhausting a `map` keeps the interpreter out from between the writes, too.
+        remaining = map(operator.call, self._writes, self._chunks)
+        while self._writes:
+            try:
+                deque(remaining, maxlen=0)
+            except RuntimeError:
+                continue  # that client has gone, and its request is about to hear of it
+            self._writes.clear()
+            self._chunks.clear()

@@ -20,6 +20,7 @@ def test_version_1_on_the_wire():
         (records.End(7), [6, 7]),
         (records.Fail(7, HTTPStatus(502), "why"), [7, 7, 502, "why"]),
         (records.Abort(7), [8, 7]),
+        (records.Ask(7, 9), [9, 7, 9]),
     ]
     ours, plain = map(list, zip(*batch, strict=True))
     assert msgpack.unpackb(records.encode(ours)) == [1, plain]

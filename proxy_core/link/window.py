@@ -1,0 +1,70 @@
+"""Sending one body over the link, no faster than the peer takes it.
+
+The sender does the counting, and asks for credit after each part's worth of bytes. So the front
+door, which receives every token of the cluster, counts nothing.
+"""
+
+import asyncio
+
+from proxy_core.link.outbox import Outbox
+from proxy_core.link.records import WINDOW, Ask, Data
+from proxy_core.relay.http import Parts
+from proxy_core.relay.leg import Source
+
+_PART = WINDOW // 2
+
+
+class SendWindow:
+    __slots__ = ("_asked", "_closed", "_id", "_opened", "_outbox", "_unasked", "source")
+
+    def __init__(self, outbox: Outbox, request_id: int) -> None:
+        self.source: Source | None = None  # paused while the window is full
+        self._outbox = outbox
+        self._id = request_id
+        self._unasked = self._asked = 0
+        self._closed = False
+        self._opened: asyncio.Future[None] | None = None
+
+    def write(self, events: bytes) -> None:
+        """Send a stream's events, in a batch. This runs once per token."""
+        unasked = self._unasked + len(events)
+        if unasked < _PART:
+            self._unasked = unasked
+            self._outbox.add_tokens(Data(self._id, events))
+            return
+        # One event can be larger than a ZeroMQ frame may be, if it has a prompt's logprobs.
+        for start in range(0, len(events), _PART):
+            self._send_part(events[start : start + _PART])
+        if self._asked >= WINDOW and self.source:
+            self.source.pause()
+
+    async def send(self, body: Parts) -> None:
+        """Send a whole body in parts, so that other requests' records pass in between."""
+        for piece in body:
+            for start in range(0, len(piece), _PART):
+                while self._asked >= WINDOW and not self._closed:
+                    self._opened = asyncio.get_running_loop().create_future()
+                    await self._opened
+                if self._closed:
+                    return
+                self._send_part(bytes(piece[start : start + _PART]))
+
+    def credit(self, size: int) -> None:
+        self._asked -= size
+        if self._asked < WINDOW and self.source:
+            self.source.resume()
+        if self._opened and not self._opened.done():
+            self._opened.set_result(None)
+
+    def close(self) -> None:
+        """The request has ended: let a waiting `send` return."""
+        self._closed = True
+        self.credit(0)
+
+    def _send_part(self, part: bytes) -> None:
+        self._outbox.add(Data(self._id, part))
+        self._unasked += len(part)
+        if self._unasked >= _PART:
+            self._outbox.add(Ask(self._id, self._unasked))
+            self._outbox.flush()
+            self._asked, self._unasked = self._asked + self._unasked, 0
