@@ -9,6 +9,8 @@ from proxy_core.relay.leg import Source
 
 
 class LinkSink:
+    forward_chunk = None
+
     def __init__(self, outbox: Outbox, request_id: int) -> None:
         self.window = SendWindow(outbox, request_id)
         self.write = self.window.write

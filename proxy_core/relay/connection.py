@@ -10,6 +10,11 @@ from proxy_core.errors import ProxyError, describe
 from proxy_core.relay.http import Call, Head, Headers, for_client, header
 from proxy_core.relay.leg import Leg
 
+# A token's event ends with its list of choices. `[DONE]`, errors and usage end otherwise.
+_END_OF_TOKEN_CHUNK = b"}]}\n\n\r\n"
+# By the length of a whole chunk, the line with which it must start.
+_SIZE_LINES = {len(line := b"%x\r\n" % size) + size + 2: line for size in range(1, 2048)}
+
 
 class HttpLeg(Leg):
     connection: "Connection | None" = None
@@ -35,6 +40,7 @@ class Connection(asyncio.Protocol):
         self._authority = authority.encode()
         self._on_reusable = on_reusable
         self._leg: HttpLeg | None = None
+        self._forward_chunk: Callable[[bytes], None] | None = None  # set only between events
         self._headers: Headers = []
         self._chunks: list[bytes] = []
         self._in_reply = False
@@ -64,6 +70,17 @@ class Connection(asyncio.Protocol):
         self.transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
+        # Nearly every read is one token in one chunk. Parsing it would leave the parser where it
+        # is now, and framing it for the client would give these same bytes.
+        if (
+            (forward := self._forward_chunk)
+            and data.endswith(_END_OF_TOKEN_CHUNK)
+            and (size_line := _SIZE_LINES.get(len(data)))
+            and data.startswith(size_line)
+        ):
+            forward(data)
+            return
+        self._forward_chunk = None
         leg = self._leg
         if leg is None:
             self.close()
@@ -75,9 +92,12 @@ class Connection(asyncio.Protocol):
             broken = ProxyError(502, f"{leg.peer} did not answer in valid HTTP: {error}")
         chunks = self._chunks
         if chunks:
-            data = b"".join(chunks)
+            body = b"".join(chunks)
             chunks.clear()
-            leg.push(data)
+            # Then the last two bytes were framing, so an event and its chunk have both ended.
+            if body.endswith(b"\n\n") and data.endswith(b"\n\n\r\n"):
+                self._forward_chunk = leg.forward_chunk
+            leg.push(body)
         if self._complete:
             self._finish(leg, reusable=self._keep_alive and not broken)
         elif broken:
@@ -126,7 +146,7 @@ class Connection(asyncio.Protocol):
         leg.end()
 
     def _detach(self) -> HttpLeg | None:
-        leg, self._leg = self._leg, None
+        leg, self._leg, self._forward_chunk = self._leg, None, None
         if leg:
             leg.connection = None
         return leg

@@ -25,6 +25,7 @@ class Leg(ABC):
     def __init__(self, peer: str) -> None:
         self.peer = peer
         self.push: Callable[[bytes], None] = self._hold
+        self.forward_chunk: Callable[[bytes], None] | None = None
         self._head: Head | None = None
         self._held: list[bytes] = []
         self._ended = False
@@ -72,9 +73,14 @@ class Leg(ABC):
         await self._finished()
         return Reply(head, self._take_held())
 
-    async def pump(self, push: Callable[[bytes], None]) -> None:
-        """Have the transport call `push` itself, with no task switch, until the reply ends."""
-        self.push = push
+    async def pump(
+        self, push: Callable[[bytes], None], forward_chunk: Callable[[bytes], None] | None
+    ) -> None:
+        """Have the transport call `push` itself, with no task switch, until the reply ends.
+
+        An HTTP chunk that holds whole, ordinary token events may go to `forward_chunk` instead.
+        """
+        self.push, self.forward_chunk = push, forward_chunk
         if self._held:
             push(self._take_held())
         await self._finished()

@@ -23,6 +23,10 @@ class Sink(Protocol):
     def write(self) -> Callable[[bytes], None]:
         """Takes whole events. It is called once per token."""
 
+    @property
+    def forward_chunk(self) -> Callable[[bytes], None] | None:
+        """Like `write`, for events that are framed as an HTTP chunk already, if that is of use."""
+
     async def finish(self) -> None: ...
 
     async def fail(self, error: ProxyError) -> None:
@@ -51,7 +55,7 @@ async def relay(leg: Leg, sink: Sink) -> Reply | Ending:
     sink.write(b"".join(opening))
     opening.clear()
     try:
-        await leg.pump(framer.feed)
+        await leg.pump(framer.feed, sink.forward_chunk)
     except ProxyError:
         if ending := framer.finish():
             return ending

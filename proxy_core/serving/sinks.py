@@ -21,6 +21,7 @@ class HttpSink(ABC):
     """Hypercorn writes every head and every end. Subclasses differ in how events get out."""
 
     write: Callable[[bytes], None]
+    forward_chunk: Callable[[bytes], None] | None = None
 
     def __init__(self, send: ASGISendCallable, exchange: Exchange) -> None:
         self._send = send
@@ -66,7 +67,8 @@ class DirectSink(HttpSink):
     def __init__(self, send: ASGISendCallable, exchange: Exchange, client: ClientConnection):
         super().__init__(send, exchange)
         self._client = client
-        self.write = client.write_batch.chunk_writer(client.transport)
+        self.write = client.write_batch.writer(client.transport, as_chunk=True)
+        self.forward_chunk = client.write_batch.writer(client.transport, as_chunk=False)
 
     async def start(self, head: Head, source: Source) -> None:
         await super().start(head, source)

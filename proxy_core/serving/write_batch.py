@@ -19,17 +19,17 @@ class WriteBatch:
         self._writes: list[Write] = []
         self._chunks: list[bytes] = []
 
-    def chunk_writer(self, transport: asyncio.Transport) -> Write:
-        """A function that sends its argument as one HTTP chunk. It runs once per token."""
+    def writer(self, transport: asyncio.Transport, as_chunk: bool) -> Write:
+        """A function that sends its argument, framed as an HTTP chunk if need be."""
         writes, chunks, write = self._writes, self._chunks, transport.write
 
-        def write_chunk(data: bytes) -> None:
+        def write_later(data: bytes) -> None:
             if not writes:
                 self._loop.call_soon(self.flush)
             writes.append(write)
-            chunks.append(b"%x\r\n%b\r\n" % (len(data), data))
+            chunks.append(b"%x\r\n%b\r\n" % (len(data), data) if as_chunk else data)
 
-        return write_chunk
+        return write_later
 
     def flush(self) -> None:
         # Exhausting a `map` keeps the interpreter out from between the writes, too.

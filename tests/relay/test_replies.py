@@ -6,7 +6,7 @@ from tests.support.replies import DONE, capture, event, parse_response
 from tests.support.waiting import settled
 
 STREAM = {"prompt": "hi", "stream": True}
-TOKEN = event({"text": "同步 🙂"})
+TOKEN = event({"choices": [{"text": "同步 🙂"}]})
 
 
 @pytest.mark.parametrize(
@@ -40,11 +40,13 @@ async def test_each_event_arrives_before_the_next_is_made(path, version):
     reader, writer = await path.front.connect(version=version)
     request = await path.engine.next_request()
     request.start_stream()
-    for number in range(5):
-        request.chunk(event(number))
-        assert event(number) in await reader.readuntil(event(number))
+    received = b""
+    for _ in range(5):
+        request.chunk(TOKEN)
+        received += await reader.readuntil(TOKEN)
     request.end_stream(DONE)
-    await reader.readuntil(DONE)
+    received += await (reader.readuntil(b"\r\n0\r\n\r\n") if version == "1.1" else reader.read())
+    assert parse_response(received).body == TOKEN * 5 + DONE
     writer.close()
 
 
@@ -95,7 +97,7 @@ async def test_a_broken_stream_ends_with_one_error_event(path, caplog, ending, r
 
     path.engine.answer = answer
     token, last = (await path.front.post(STREAM)).events
-    assert token == {"text": "同步 🙂"}
+    assert token == {"choices": [{"text": "同步 🙂"}]}
     assert last["error"]["code"] == 502
     assert path.engine.address in last["error"]["message"]
     assert not any(line.endswith("200 stream") for line in caplog.messages)
