@@ -16,7 +16,7 @@ import uvloop
 from benchmarks.relay import loads
 from benchmarks.relay.client import Timings
 from benchmarks.relay.report import Rounds, added, print_table
-from benchmarks.relay.subjects import DIRECT, NGINX, ROUTER, Subject, find_peer, start_all
+from benchmarks.relay.subjects import DIRECT, ROUTER, Subject, find_peer, start_all
 from lockstep_cli.local_cluster import LocalCluster
 from proxy_core.serving.process import raise_open_file_limit
 
@@ -33,30 +33,46 @@ def in_turns(subjects: list[Subject], rounds: int) -> Iterator[Subject]:
 
 
 async def tokens(rounds: int) -> None:
-    cpu, timings = Rounds(), defaultdict[str, Timings](Timings)
+    cpu, over_reference = Rounds(), Rounds()
     async with LocalCluster() as cluster:
-        subjects = await start_all(cluster, STEP_TIME)
+        subjects = (await start_all(cluster, STEP_TIME))[1:]
         for subject in subjects:
-            await loads.whole_streams(subject, STREAMS, 10, Timings())
-        for subject in in_turns(subjects, rounds):
-            cpu.add(await loads.whole_streams(subject, STREAMS, TOKENS, timings[subject.name]))
+            await loads.whole_streams(subject, STREAMS, 10)
+        reference = next((s for s in subjects if s.name == ROUTER), subjects[-1])
+        subjects.remove(reference)
+        # Whoever starts first is first in each of the engine's steps, and that matters.
+        for order in (1, -1):
+            for subject in in_turns(subjects, rounds):
+                pair = (subject, reference)[::order]
+                both = await asyncio.gather(
+                    *(loads.whole_streams(s, STREAMS, TOKENS) for s in pair)
+                )
+                figures = both[0] | both[1]
+                cpu.add(figures)
+                over_reference.add({n: us / figures[reference.name] for n, us in figures.items()})
     print_table(
         f"CPU per token: {STREAMS} streams of {TOKENS} tokens, 4 KB prompts, 20 ms steps",
-        ["Program", "µs", "Over vllm-router", "Over nginx"],
-        ([n, cpu.cell(n), cpu.ratio(n, cpu, ROUTER), cpu.ratio(n, cpu, NGINX)] for n in cpu.values),
+        ["Program", "µs", f"Over {reference.name}, loaded at the same time"],
+        ([name, cpu.cell(name), over_reference.cell(name, 2)] for name in sorted(cpu.values)),
     )
-    print_added_time("Added time under that load; all requests arrive at once", timings)
 
 
 async def latency(rounds: int) -> None:
-    timings = defaultdict[str, Timings](Timings)
+    timings, loaded = defaultdict[str, Timings](Timings), defaultdict[str, Timings](Timings)
     async with LocalCluster() as cluster:
         subjects = await start_all(cluster, STEP_TIME)
         for subject in subjects:
             await loads.short_requests(subject, loads.PROMPT_BYTES, clients=1, each=20)
         for subject in in_turns(subjects, rounds * 4):
-            await loads.one_at_a_time(subject, loads.PROMPT_BYTES, 3, 12, timings[subject.name])
+            await loads.one_at_a_time(subject, loads.PROMPT_BYTES, 4, 10, timings[subject.name])
+        for subject in in_turns(subjects, rounds):
+            async with loads.open_streams(subject, STREAMS):
+                await loads.staggered(
+                    subject, clients=8, tokens=12, each=10, timings=loaded[subject.name]
+                )
+            await loads.until_at_rest(subject)
     print_added_time("Added time, unloaded: one request at a time", timings)
+    print_added_time(f"Added time beside {STREAMS} running streams", loaded)
 
 
 def print_added_time(title: str, timings: dict[str, Timings]) -> None:
@@ -112,7 +128,7 @@ async def streams(rounds: int) -> None:
         f"Open streams, at {TOKENS_PER_SECOND:,.0f} tokens a second in all; none failed",
         ["Program", "KB per stream", "µs per token at 500", "At 5,000", "Ratio"],
         (
-            [name, f"{size:.1f}", few.cell(name), many.cell(name), many.ratio(name, few, name)]
+            [name, f"{size:.1f}", few.cell(name), many.cell(name), many.ratio(name, few)]
             for name, size in memory.items()
         ),
     )

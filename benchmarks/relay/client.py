@@ -31,6 +31,15 @@ class Timings:
     between_tokens: list[float] = field(default_factory=list)
     engine_to_client: list[float] = field(default_factory=list)
 
+    def note(self, position: int, gap_ns: int, age_ns: int) -> None:
+        if position == 0:
+            self.first_token.append(gap_ns / 1e6)
+            return
+        self.engine_to_client.append(age_ns / 1e6)
+        # The second token comes with the engine's next step, however soon that is.
+        if position > 1:
+            self.between_tokens.append(gap_ns / 1e6)
+
 
 class Client(asyncio.Protocol):
     """One keep-alive connection."""
@@ -77,11 +86,8 @@ class Client(asyncio.Protocol):
         if self._timings:
             now = time.monotonic_ns()
             for stamp in _STAMP.findall(data):
-                gaps = self._timings.between_tokens if before else self._timings.first_token
-                gaps.append((now - self._previous) / 1e6)
-                if before:
-                    self._timings.engine_to_client.append((now - int(stamp)) / 1e6)
-                self._previous, before = now, 1
+                self._timings.note(before, now - self._previous, now - int(stamp))
+                self._previous, before = now, before + 1
 
     def on_message_complete(self) -> None:
         self.started.set()

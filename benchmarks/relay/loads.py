@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import random
 import time
 from collections.abc import AsyncIterator
 
@@ -9,7 +10,7 @@ from benchmarks.relay.client import Client, Timings, request_bytes
 from benchmarks.relay.subjects import Subject
 
 PROMPT_BYTES = 4_000
-_TIMED_STREAMS = 20
+_LONGEST_PAUSE = 0.1
 _OPENED_AT_ONCE = 100
 _ENDLESS = 10**6
 _DEADLINE = 300
@@ -42,20 +43,28 @@ async def connected(subject: Subject, count: int) -> AsyncIterator[list[Client]]
             client.close()
 
 
-async def whole_streams(
-    subject: Subject, streams: int, tokens: int, timings: Timings
-) -> PerProgram:
+async def whole_streams(subject: Subject, streams: int, tokens: int) -> PerProgram:
     """CPU per token, with all that connections and requests cost included."""
     request, clock = request_bytes(PROMPT_BYTES, tokens), CpuClock(subject)
     async with connected(subject, streams) as clients:
-        every = max(1, streams // _TIMED_STREAMS)
-        await asyncio.gather(
-            *(
-                client.stream(request, tokens, None if number % every else timings)
-                for number, client in enumerate(clients)
-            )
-        )
+        await asyncio.gather(*(client.stream(request, tokens) for client in clients))
+    await until_at_rest(subject)
     return clock.microseconds_per(streams * tokens)
+
+
+async def staggered(
+    subject: Subject, clients: int, tokens: int, each: int, timings: Timings
+) -> None:
+    """Requests that arrive at random moments of the engine's step."""
+    request, rng = request_bytes(PROMPT_BYTES, tokens), random.Random(0)
+
+    async def repeat(client: Client) -> None:
+        for _ in range(each):
+            await asyncio.sleep(rng.uniform(0, _LONGEST_PAUSE))
+            await client.stream(request, tokens, timings)
+
+    async with connected(subject, clients) as connections:
+        await asyncio.gather(*map(repeat, connections))
 
 
 async def short_requests(

@@ -20,11 +20,9 @@ class Rounds:
     def cell(self, name: str, digits: int = 1) -> str:
         return spread(self.values[name], digits)
 
-    def ratio(self, name: str, other: "Rounds", other_name: str) -> str:
+    def ratio(self, name: str, other: "Rounds") -> str:
         """Taken round by round, so that both sides saw the same machine."""
-        if other_name not in other.values:
-            return "not installed"
-        pairs = zip(self.values[name], other.values[other_name], strict=True)
+        pairs = zip(self.values[name], other.values[name], strict=True)
         return spread([ours / theirs for ours, theirs in pairs], 2)
 
 
