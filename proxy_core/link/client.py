@@ -130,17 +130,22 @@ class LinkClient:
         except ValueError as error:
             self._break(f"it sent a message that we cannot read: {error}")
             return
-        legs, data = self._legs, records.Data
+        legs = self._legs
         for record in batch:
             # This branch runs once per token.
-            if type(record) is data:
-                if leg := legs.get(record.id):
-                    leg.push(record.data)
+            if (
+                type(record) is records.Chunk
+                and (leg := legs.get(record.id))
+                and (forward := leg.forward_chunk)
+            ):
+                forward(record.framed)
             else:
                 self._handle(record)
 
     def _handle(self, record: records.Record) -> None:
         match record:
+            case records.Data() | records.Chunk() if record.id in self._legs:
+                self._legs[record.id].push(record.data)
             case records.Head(leg_id, status, headers) if leg_id in self._legs:
                 self._legs[leg_id].begin(Head(status, headers))
             case records.Ask(leg_id, size) if leg_id in self._legs:

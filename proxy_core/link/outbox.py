@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from proxy_core.link.records import Data, Record, encode
+from proxy_core.link.records import Record, encode
 
 # All ranks of a node finish a step together, so a short wait collects the step's tokens.
 _BATCH_DELAY = 0.001
@@ -26,7 +26,7 @@ class Outbox:
             self._cancel_flush()
             self._flush_call, self._flushing_soon = self._loop.call_soon(self.flush), True
 
-    def add_tokens(self, record: Data) -> None:
+    def add_tokens(self, record: Record) -> None:
         """Send with whatever else comes within the batch delay."""
         batch = self._batch
         batch.append(record)

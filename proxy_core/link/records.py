@@ -44,23 +44,34 @@ class Data(_Record, tag=4):
     data: bytes
 
 
-class Credit(_Record, tag=5):
+class Chunk(_Record, tag=5):
+    """`Data` that is whole, ordinary token events, still framed as the engine's HTTP chunk."""
+
     id: int
-    size: int
+    framed: bytes
+
+    @property
+    def data(self) -> bytes:
+        return self.framed.partition(b"\r\n")[2][:-2]
 
 
-class Ask(_Record, tag=9):
+class Ask(_Record, tag=6):
     """Asks for a `Credit` of this size, once the data before it has been taken."""
 
     id: int
     size: int
 
 
-class End(_Record, tag=6):
+class Credit(_Record, tag=7):
+    id: int
+    size: int
+
+
+class End(_Record, tag=8):
     id: int
 
 
-class Fail(_Record, tag=7):
+class Fail(_Record, tag=9):
     id: int
     status: HTTPStatus
     message: str
@@ -70,11 +81,11 @@ class Fail(_Record, tag=7):
         return cls(request_id, HTTPStatus(error.status), str(error))
 
 
-class Abort(_Record, tag=8):
+class Abort(_Record, tag=10):
     id: int
 
 
-Record = Hello | Ping | Open | Head | Data | Ask | Credit | End | Fail | Abort
+Record = Hello | Ping | Open | Head | Data | Chunk | Ask | Credit | End | Fail | Abort
 
 _ENCODER = msgspec.msgpack.Encoder()
 _DECODER = msgspec.msgpack.Decoder(tuple[int, list[Record]])

@@ -9,11 +9,10 @@ from proxy_core.relay.leg import Source
 
 
 class LinkSink:
-    forward_chunk = None
-
     def __init__(self, outbox: Outbox, request_id: int) -> None:
         self.window = SendWindow(outbox, request_id)
         self.write = self.window.write
+        self.forward_chunk = self.window.forward_chunk
         self._outbox = outbox
         self._id = request_id
 

@@ -5,9 +5,10 @@ door, which receives every token of the cluster, counts nothing.
 """
 
 import asyncio
+from collections.abc import Callable
 
 from proxy_core.link.outbox import Outbox
-from proxy_core.link.records import WINDOW, Ask, Data
+from proxy_core.link.records import WINDOW, Ask, Chunk, Data, Record
 from proxy_core.relay.http import Parts
 from proxy_core.relay.leg import Source
 
@@ -25,18 +26,17 @@ class SendWindow:
         self._closed = False
         self._opened: asyncio.Future[None] | None = None
 
+    def forward_chunk(self, framed: bytes) -> None:
+        # This runs once per token.
+        self._outbox.add_tokens(Chunk(self._id, framed))
+        self._unasked += len(framed)
+        if self._unasked >= _PART:
+            self._ask()
+
     def write(self, events: bytes) -> None:
-        """Send a stream's events, in a batch. This runs once per token."""
-        unasked = self._unasked + len(events)
-        if unasked < _PART:
-            self._unasked = unasked
-            self._outbox.add_tokens(Data(self._id, events))
-            return
         # One event can be larger than a ZeroMQ frame may be, if it has a prompt's logprobs.
         for start in range(0, len(events), _PART):
-            self._send_part(events[start : start + _PART])
-        if self._asked >= WINDOW and self.source:
-            self.source.pause()
+            self._send_part(events[start : start + _PART], self._outbox.add_tokens)
 
     async def send(self, body: Parts) -> None:
         """Send a whole body in parts, so that other requests' records pass in between."""
@@ -47,7 +47,7 @@ class SendWindow:
                     await self._opened
                 if self._closed:
                     return
-                self._send_part(bytes(piece[start : start + _PART]))
+                self._send_part(bytes(piece[start : start + _PART]), self._outbox.add)
 
     def credit(self, size: int) -> None:
         self._asked -= size
@@ -61,10 +61,15 @@ class SendWindow:
         self._closed = True
         self.credit(0)
 
-    def _send_part(self, part: bytes) -> None:
-        self._outbox.add(Data(self._id, part))
+    def _send_part(self, part: bytes, add: Callable[[Record], None]) -> None:
+        add(Data(self._id, part))
         self._unasked += len(part)
         if self._unasked >= _PART:
-            self._outbox.add(Ask(self._id, self._unasked))
-            self._outbox.flush()
-            self._asked, self._unasked = self._asked + self._unasked, 0
+            self._ask()
+
+    def _ask(self) -> None:
+        self._outbox.add(Ask(self._id, self._unasked))
+        self._outbox.flush()
+        self._asked, self._unasked = self._asked + self._unasked, 0
+        if self._asked >= WINDOW and self.source:
+            self.source.pause()

@@ -73,12 +73,13 @@ async def test_many_streams_keep_their_own_bytes_in_order(rig, pd):
         request.start_stream()
     for step in range(50):
         for request in requests:
-            request.chunk(event([request.json["prompt"], step]))
-        await asyncio.sleep(0)
+            request.chunk(event({"choices": [{request.json["prompt"]: step}]}))
+        await asyncio.sleep(0.001)  # the engine's step
     for request in requests:
         request.end_stream(DONE)
     for number, posting in enumerate(postings):
-        assert (await posting).events == [*([str(number), step] for step in range(50)), "[DONE]"]
+        tokens = [{"choices": [{str(number): step}]} for step in range(50)]
+        assert (await posting).events == [*tokens, "[DONE]"]
 
 
 async def test_an_event_larger_than_a_zeromq_frame(rig, pd):

@@ -16,19 +16,20 @@ def test_version_1_on_the_wire():
         (records.Open(7, b"/", [(b"a", b"b")], 2), [2, 7, b"/", [[b"a", b"b"]], 2]),
         (records.Head(7, 200, []), [3, 7, 200, []]),
         (records.Data(7, b"x"), [4, 7, b"x"]),
-        (records.Credit(7, 9), [5, 7, 9]),
-        (records.End(7), [6, 7]),
-        (records.Fail(7, HTTPStatus(502), "why"), [7, 7, 502, "why"]),
-        (records.Abort(7), [8, 7]),
-        (records.Ask(7, 9), [9, 7, 9]),
+        (records.Chunk(7, b"1\r\nx\r\n"), [5, 7, b"1\r\nx\r\n"]),
+        (records.Ask(7, 9), [6, 7, 9]),
+        (records.Credit(7, 9), [7, 7, 9]),
+        (records.End(7), [8, 7]),
+        (records.Fail(7, HTTPStatus(502), "why"), [9, 7, 502, "why"]),
+        (records.Abort(7), [10, 7]),
     ]
     ours, plain = map(list, zip(*batch, strict=True))
     assert msgpack.unpackb(records.encode(ours)) == [1, plain]
     assert records.decode([msgpack.packb([1, plain])]) == ours
-    assert records.decode([msgpack.packb([1, [[6, 7, "a later field"]]])]) == [records.End(7)]
+    assert records.decode([msgpack.packb([1, [[8, 7, "a later field"]]])]) == [records.End(7)]
 
 
-FIELDS = st.lists(st.integers(-1, 9) | st.binary(max_size=2) | st.just([]) | st.none(), max_size=5)
+FIELDS = st.lists(st.integers(-1, 11) | st.binary(max_size=2) | st.just([]) | st.none(), max_size=5)
 
 
 @given(st.binary() | st.lists(FIELDS, max_size=3).map(lambda batch: msgpack.packb([1, batch])))
