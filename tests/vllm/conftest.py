@@ -68,4 +68,5 @@ async def real():
         cluster.dp_proxy(pd, *(f"--rank={decoder.address}" for decoder in decoders))
         await asyncio.gather(*(cluster.wait_until(s, seconds=START_SECONDS) for s in (single, pd)))
         clients = [Client(cluster.http, s.port) for s in (pd, single, prefiller, *decoders)]
+        await clients[0].until_decoders_use("link")
         yield RealCluster(*clients[:3], clients[3:])
