@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable
 
 from dp_proxy.group import Group
-from dp_proxy.rank_store import RankStore
+from dp_proxy.rank_store import RankStore, Remembered
 from dp_proxy.step_sync.monitor import Monitor
 from proxy_core.members.engine import Engine, EngineSpec
 from proxy_core.members.health import State
@@ -30,16 +30,23 @@ class Node:
         self._monitor = monitor
         self._upstream = upstream
         self.incarnation = uuid.uuid4().hex
-        self._was_whole = False
+        self._was_whole = self._stepping = False
 
     def start(self, named: list[EngineSpec]) -> None:
         for spec in named:
             self._prober.watch(self._group.pool.add(spec, named=True), self._health_changed)
-        if sum(spec.dp_size for spec in named) < self._group.size:
-            for address in self._store.load():
-                self._admit(address, "remembered from the last run")
-                self._group.doubt(address)
+        ranks_register = sum(spec.dp_size for spec in named) < self._group.size
+        remembered = self._store.load(ranks_register)
+        for address in remembered.ranks if ranks_register else ():
+            self._admit(address, "remembered from the last run")
+            self._group.doubt(address)
+        if remembered.stepping:
+            self._monitor.expect_steps()
         self._update()
+
+    def set_stepping(self, stepping: bool) -> None:
+        self._stepping = stepping
+        self._save()
 
     def receive(self, message: Heartbeat | Goodbye) -> None:
         if isinstance(message, Heartbeat):
@@ -89,17 +96,21 @@ class Node:
         if rank.standby_reason:
             log.warning("%s gets no work: %s; check --dp-size", rank.label, rank.standby_reason)
 
+    def _save(self) -> None:
+        registered = tuple(rank.address for rank in self._group.ranks if not rank.named)
+        self._store.save(Remembered(registered, self._stepping))
+
     def _update(self) -> None:
         for rank in self._group.reseat():
             log.info("%s left: a newer rank has its place", rank.label)
             self._prober.forget(rank)
         self._monitor.set_ranks(self._group.stepping())
-        self._store.save([rank.address for rank in self._group.ranks if not rank.named])
+        self._save()
         reason = self._group.why_not_whole()
         if self._was_whole and reason:
             log.warning("not serving: %s", reason)
             # Ranks that share a collective cannot finish anything without the missing one.
-            if self._monitor.steps_heard:
+            if self._stepping:
                 self._upstream.fail_all(503, f"the decode group broke: {reason}")
         elif not self._was_whole and not reason:
             log.info("serving: all %d ranks answer", self._group.size)

@@ -1,8 +1,8 @@
-"""The ranks that registered, on disk. They will not register again if we restart."""
+"""What a restarted DP proxy needs to know, on disk. Ranks will not register again."""
 
 import logging
 import os
-from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -15,9 +15,17 @@ log = logging.getLogger(__name__)
 _VERSION = 1
 
 
+@dataclass(frozen=True)
+class Remembered:
+    ranks: tuple[Address, ...] = ()
+    # True from the first step until a clean exit. Found true, a rank may be waiting in a step.
+    stepping: bool = False
+
+
 class _StateFile(msgspec.Struct):
     version: int
     ranks: list[str] = []
+    stepping: bool = False
 
 
 class RankStore:
@@ -25,31 +33,33 @@ class RankStore:
 
     def __init__(self, directory: Path, http_port: int) -> None:
         self._path = directory / f"dp-proxy-{http_port}.json"
-        self._saved: list[Address] = []
+        self._saved = Remembered()
 
-    def load(self) -> list[Address]:
+    def load(self, ranks_register: bool) -> Remembered:
         try:
             # The file may have been through an editor that adds a byte-order mark.
             state = msgspec.json.decode(self._path.read_text("utf-8-sig"), type=_StateFile)
             if state.version != _VERSION:
                 raise ValueError(f"it has version {state.version}, and we read {_VERSION}")
-            self._saved = [Address.parse(rank) for rank in state.ranks]
+            self._saved = Remembered(tuple(map(Address.parse, state.ranks)), state.stepping)
         except FileNotFoundError:
-            log.warning("no state file at %s; waiting for ranks to register", self._path)
+            if ranks_register:
+                log.warning("no state file at %s; waiting for ranks to register", self._path)
         except OSError as error:
             log.warning("cannot read the state file %s: %s", self._path, describe(error))
         except (ValueError, RecursionError) as error:
             log.warning("ignoring the state file %s: %s%s", self._path, error, self._set_aside())
-        return list(self._saved)
+        return self._saved
 
-    def save(self, ranks: Sequence[Address]) -> None:
-        if set(ranks) == set(self._saved):
+    def save(self, state: Remembered) -> None:
+        if state == self._saved:
             return
+        content = _StateFile(_VERSION, list(map(str, state.ranks)), state.stepping)
         draft = self._path.with_suffix(".tmp")
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with draft.open("wb") as file:
-                file.write(msgspec.json.encode(_StateFile(_VERSION, list(map(str, ranks)))) + b"\n")
+                file.write(msgspec.json.encode(content) + b"\n")
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(self._path)
@@ -60,7 +70,7 @@ class RankStore:
                 describe(error),
             )
         else:
-            self._saved = list(ranks)
+            self._saved = state
 
     def _set_aside(self) -> str:
         try:

@@ -122,7 +122,9 @@ async def serve(settings: Settings) -> AsyncIterator[None]:
         proxy = DpProxy(exchanges, group, node, drop_tallies, monitor, idles, announcers)
 
         # These stop in reverse: say goodbye, end the requests, and stop the monitor last.
-        await stack.enter_async_context(running(monitor.run(node.stranger_stepped)))
+        await stack.enter_async_context(
+            running(monitor.run(node.stranger_stepped, node.set_stepping))
+        )
         stack.callback(listener.start(node.receive).close)
         app = create_app(proxy, settings.max_body_size)
         await stack.enter_async_context(HttpServer(app, http_socket, tls))

@@ -46,11 +46,18 @@ class Monitor:
 
     # Called from the main loop.
 
-    async def run(self, on_stranger: Callable[[Address], None]) -> None:
-        """Run the thread until cancelled. If it dies, raise: a group without it would hang."""
+    async def run(
+        self, on_stranger: Callable[[Address], None], on_stepping: Callable[[bool], None]
+    ) -> None:
+        """Run the thread until cancelled. If it dies, raise: a group without it would hang.
+
+        `on_stepping` hears true at the first step, and false when the last has been seen through.
+        """
         main_loop = asyncio.get_running_loop()
         self._on_stranger: Callable[[Address], object]
         self._on_stranger = lambda rank: main_loop.call_soon_threadsafe(on_stranger, rank)
+        self._on_stepping: Callable[[bool], object]
+        self._on_stepping = lambda now: main_loop.call_soon_threadsafe(on_stepping, now)
         ended = asyncio.Event()
 
         def work() -> None:
@@ -73,6 +80,9 @@ class Monitor:
 
     def set_ranks(self, ranks: list[Address]) -> None:
         self._post(self._rules.set_ranks, ranks)
+
+    def expect_steps(self) -> None:
+        self._post(self._rules.expect_steps)
 
     def set_busy(self, rank: Address, busy: bool) -> None:
         self._post(self._rules.set_busy, rank, busy, time.monotonic())
@@ -101,6 +111,7 @@ class Monitor:
         heard = 0
         for _ in range(_LAST_STEP_WAITS):
             if self.steps_heard == heard:
+                self._on_stepping(False)
                 return
             heard = self.steps_heard
             await asyncio.sleep(_LAST_STEP_WAIT)
@@ -131,6 +142,8 @@ class Monitor:
     def _count_step(self, rank: Address) -> None:
         if self._rules.knows(rank):
             self.steps_heard += 1
+            if self.steps_heard == 1:
+                self._on_stepping(True)
             self._rules.announced(rank, time.monotonic())
 
     def _idle_done(self, idle: Idle, answered: bool) -> None:

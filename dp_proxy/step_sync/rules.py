@@ -85,6 +85,10 @@ class StepSync:
         start = self._last_common_step()
         self._ranks = {address: self._ranks.get(address) or _Rank(start) for address in addresses}
 
+    def expect_steps(self) -> None:
+        """Apply rule 6 although no step has been announced yet."""
+        self._recounts_left = _SILENT_RECOUNTS
+
     def set_busy(self, address: Address, busy: bool, now: float) -> None:
         if rank := self._ranks.get(address):
             rank.busy, rank.misses = busy, 0

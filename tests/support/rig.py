@@ -90,7 +90,8 @@ class Proxy(Client):
         self._flags = [str(flag) for flag in (*ports, "--probe-interval", 0.05, *flags)]
         self.task = None
 
-    async def start(self):
+    async def start(self, *more_flags):
+        self._flags += more_flags
         started, self._stop = asyncio.Event(), asyncio.Event()
 
         async def live():
