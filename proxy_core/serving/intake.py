@@ -51,6 +51,8 @@ class RelayingConnection(ASGIHTTPConnection):
         finally:
             client.on_gone.discard(task.cancel)
             sink.close()
+            # A cancelled task keeps this frame, and a cycle would keep the prompt until a full GC.
+            del task
 
 
 async def accept(request: Request, exchanges: Exchanges, max_body_bytes: int) -> Response:

@@ -62,9 +62,8 @@ class ClientConnection(asyncio.StreamReaderProtocol):
         super().__init__(asyncio.StreamReader(), serve)
         self.write_batch = write_batch
         self.on_gone: set[Callable[[], object]] = set()
-        self.source: Source | None = (
-            None  # whatever writes to the transport behind Hypercorn's back
-        )
+        # What feeds the transport directly, past Hypercorn's own back-pressure.
+        self.source: Source | None = None
 
     @staticmethod
     def of(scope: Mapping[str, Any]) -> "ClientConnection":

@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 
+from tests.support.mock_engine import Flood
 from tests.support.replies import DONE, capture, event, parse_response
 from tests.support.waiting import settled
 
@@ -130,19 +131,10 @@ async def test_a_slow_client_pauses_its_engine_and_no_one_else(path, version):
     reader, writer = await path.front.connect(version=version)
     request = await path.engine.next_request()
     request.start_stream()
-    block, total, written = event("x" * 1000) * 64, 1500, 0  # about 100 MB
-
-    async def produce():
-        nonlocal written
-        for _ in range(total):
-            request.chunk(block)
-            await request.writer.drain()
-            written += 1
-        request.end_stream(DONE)
-
-    producing = asyncio.create_task(produce())
+    block, total = event("x" * 1000) * 64, 1500  # about 100 MB
+    flood = Flood(request, block, total)
     # Only the kernel's socket buffers have filled.
-    assert await settled(lambda: written) < total / 2
+    assert await settled(lambda: flood.written) < total / 2
     path.engine.answer = lambda r: (r.start_stream(), r.end_stream(TOKEN + DONE))
     assert (await path.front.post(STREAM)).body == TOKEN + DONE
 
@@ -151,6 +143,6 @@ async def test_a_slow_client_pauses_its_engine_and_no_one_else(path, version):
         data = await reader.read(2**20)
         assert data
         received, tail = received + data.count(b"x"), (tail + data)[-40:]
-    await producing
+    await flood.task
     assert 0 <= received - total * 64_000 < 10  # the head has a few as well
     writer.close()

@@ -7,7 +7,7 @@ import trustme
 
 from proxy_core.errors import StartupError
 from proxy_core.relay import http_client
-from tests.support.mock_engine import prefilled
+from tests.support.mock_engine import Flood, prefilled
 from tests.support.replies import DONE, event
 from tests.support.waiting import settled
 
@@ -69,20 +69,11 @@ async def test_a_client_that_leaves_closes_the_leg(secure):
 
 async def test_a_slow_client_pauses_the_engine(secure):
     response, request = await open_stream(*secure)
-    block, total, written = event("x" * 1000) * 64, 1000, 0
-
-    async def produce():
-        nonlocal written
-        for _ in range(total):
-            request.chunk(block)
-            await request.writer.drain()
-            written += 1
-        request.end_stream(DONE)
-
-    producing = asyncio.create_task(produce())
-    assert await settled(lambda: written) < total * 0.75
+    block, total = event("x" * 1000) * 64, 1000
+    flood = Flood(request, block, total)
+    assert await settled(lambda: flood.written) < total * 0.75
     assert await response.aread() == event(0) + block * total + DONE
-    await producing
+    await flood.task
 
 
 async def test_a_dp_proxy_with_https_is_not_bypassed_by_the_link(rig, authority):

@@ -5,6 +5,7 @@ import contextlib
 import json
 from dataclasses import dataclass, field
 
+from tests.support.replies import DONE
 from tests.support.waiting import until
 
 KV_PARAMS = {"do_remote_prefill": True, "remote_engine_id": "e1"}
@@ -112,3 +113,18 @@ def prefilled(request):
 
 def decoded(request):
     request.reply({"choices": [{"index": 0, "text": "decoded"}]})
+
+
+class Flood:
+    """Streams a block many times, as fast as it is taken."""
+
+    def __init__(self, request, block, times):
+        self.written = 0
+        self.task = asyncio.create_task(self._write(request, block, times))
+
+    async def _write(self, request, block, times):
+        for _ in range(times):
+            request.chunk(block)
+            await request.writer.drain()
+            self.written += 1
+        request.end_stream(DONE)

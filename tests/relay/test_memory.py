@@ -1,0 +1,41 @@
+"""A prompt can be 100 MB, so it must not wait for the garbage collector."""
+
+import gc
+
+import pytest
+
+from proxy_core.body import RequestBody
+from tests.support.mock_engine import decoded
+from tests.support.replies import DONE, event
+from tests.support.waiting import until
+
+
+@pytest.fixture
+def bodies_alive():
+    gc.collect()
+    gc.freeze()
+    gc.disable()
+    yield lambda: sum(isinstance(thing, RequestBody) for thing in gc.get_objects())
+    gc.enable()
+    gc.unfreeze()
+
+
+async def test_a_body_is_freed_when_its_request_ends_however_it_ends(path, rig, bodies_alive):
+    def streaming(request):
+        request.start_stream()
+        request.chunk(event(1))
+
+    for ending in [
+        lambda request, client: decoded(request),
+        lambda request, client: (streaming(request), request.end_stream(DONE)),
+        lambda request, client: request.cut(),
+        lambda request, client: (streaming(request), request.cut()),
+        lambda request, client: client.cancel(),
+    ]:
+        posting = path.front.posting()
+        request = await path.engine.next_request()
+        assert bodies_alive()
+        ending(request, posting)
+        await until(posting.done)
+        await rig.books_at_zero()
+        await until(lambda: not bodies_alive())
