@@ -75,6 +75,7 @@ class StepSync:
         self._newest_step = 0
         self._newest_step_at = 0.0
         self._finished_step = 0  # the newest that an idle request has come back from
+        self._recount_step = 0
         self._recounts_left = 0
         self._last_news_at = 0.0
 
@@ -140,6 +141,8 @@ class StepSync:
         }
 
     def _grace(self, rank: _Rank) -> float:
+        if self._newest_step == self._recount_step:
+            return 0.0  # only an idle request of its own can show that a rank is further on
         return self._busy_grace if rank.should_step_by_itself else self._empty_grace
 
     def _may_be_stalled(self) -> bool:
@@ -164,7 +167,8 @@ class StepSync:
         for rank in further:
             rank.announced = rank.woken_for = self._newest_step + 1
             rank.unanswered = None
-        self._reach(self._newest_step + 1, now)
+        self._recount_step = self._newest_step + 1
+        self._reach(self._recount_step, now)
 
     def _reach(self, step: int, now: float) -> None:
         if step > self._newest_step:

@@ -101,12 +101,12 @@ def test_a_step_that_we_never_heard_of_is_found_out():
         sync.announced(rank, now=0)
     sync.set_busy(A, True, now=1)  # and A is waiting in step 2 already
     assert sync.next_due() == 1 + STALL
-    idles = sync.take_due(1 + STALL) + sync.take_due(1.1 + STALL)
+    idles = sync.take_due(1 + STALL)
     assert set(idles) == {Idle(A, 2), Idle(B, 2)}
     for rank in (B, A):
         sync.announced(rank, now=3)
     sync.idle_answered(next(idle for idle in idles if idle.rank == B), now=3)
-    assert sync.take_due(3 + STALL) + sync.take_due(3.1 + STALL) == [Idle(B, 3)]
+    assert sync.take_due(3 + STALL) == [Idle(B, 3)]
 
 
 def test_a_slow_step_is_no_stall():

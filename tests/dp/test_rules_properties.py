@@ -5,7 +5,7 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dp_proxy.step_sync.rules import STALL, StepSync
+from dp_proxy.step_sync.rules import BUSY_GRACE, STALL, StepSync
 
 GRACE = 0.0005
 
@@ -27,6 +27,7 @@ class World:
         self.in_transit = []  # functions that deliver a message
         self.held, self.sent, self.failed = Counter(), Counter(), Counter()
         self.steps = 0
+        self.slowest_message = STALL / 2
 
     def moves(self):
         moves = [lambda i=i: self.in_transit.pop(i)() for i in range(len(self.in_transit))]
@@ -41,7 +42,7 @@ class World:
             moves.append(self.arrive)
         # A stall lasts far longer than any message takes.
         due = self.sync.next_due()
-        if due is not None and (not moves or due - self.now < STALL / 2):
+        if due is not None and (not moves or due - self.now < self.slowest_message):
             moves.append(self.let_time_pass)
         return moves
 
@@ -133,3 +134,12 @@ def test_lost_announcements_hang_no_request(size, requests, failures, losses, ra
     world.to_arrive, world.losses_left = [(random.randrange(size), 2)], []
     world.play(random.choice)
     assert not any(world.work.values())
+
+
+@given(SIZES, st.integers(0, 20), st.randoms(use_true_random=True))
+def test_a_lost_announcement_costs_seconds_once_and_not_at_every_step(size, position, random):
+    world = World(size, [(0, 30)], failures=[], losses=[True] + [False] * position)
+    world.slowest_message = BUSY_GRACE / 2
+    world.play(random.choice)
+    assert not any(world.work.values())
+    assert world.now < 4 * STALL
