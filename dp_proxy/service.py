@@ -91,7 +91,7 @@ async def serve(settings: Settings) -> AsyncIterator[None]:
             steps = context.socket(zmq.PULL)
             notify_port = sockets.bind(steps, host, settings.notify_port)
         with binding("--link-port", host, settings.link_port):
-            # The link is not encrypted, so it must not take over from HTTPS.
+            # It would be an unencrypted way in, and no PD proxy would use it.
             link = None if tls else LinkServer(context, host, settings.link_port)
         bound = Address(host, http_socket.getsockname()[1], tls=tls is not None)
         log.info(

@@ -19,6 +19,7 @@ from registry.address import Address
 log = logging.getLogger(__name__)
 
 _REDIAL_DELAY = 0.5
+_PATIENCE = 5.0
 
 
 class _LinkLeg(Leg):
@@ -67,6 +68,7 @@ class LinkClient:
         self._outbox = Outbox(self._send)
         self._redial: asyncio.TimerHandle | None = None
         self._dial()
+        self._warn_unless_ready_soon()
 
     async def open(self, call: Call) -> Leg:
         leg_id = next(self._ids)
@@ -108,9 +110,22 @@ class LinkClient:
             return
         if self.ready:
             log.warning("the link to %s broke: %s", self._peer, why)
+            self._warn_unless_ready_soon()
         self._hang_up(why)
         if not self._retired:
             self._redial = asyncio.get_running_loop().call_later(_REDIAL_DELAY, self._dial)
+
+    def _warn_unless_ready_soon(self) -> None:
+        def check() -> None:
+            if not self.ready and not self._retired:
+                log.warning(
+                    "cannot reach the link of %s at port %d, so using HTTP; "
+                    "if it is running, give it a --link-port that the network lets through",
+                    self._peer,
+                    self.address.port,
+                )
+
+        asyncio.get_running_loop().call_later(_PATIENCE, check)
 
     def _hang_up(self, why: str) -> None:
         self.ready = False

@@ -4,7 +4,9 @@ import ssl
 import httpx
 import pytest
 import trustme
+import zmq
 
+from lockstep_cli.local_cluster import free_port
 from proxy_core.errors import StartupError
 from proxy_core.relay import http_client
 from tests.support.mock_engine import Flood, prefilled
@@ -76,7 +78,18 @@ async def test_a_slow_client_pauses_the_engine(secure):
     await flood.task
 
 
-async def test_a_dp_proxy_with_https_is_not_bypassed_by_the_link(rig, authority):
+async def test_a_tls_terminator_is_not_bypassed_by_the_link(rig):
+    pd, link = await rig.pd(), rig.peer(zmq.ROUTER, bind=f"127.0.0.1:{(port := free_port())}")
+    offer = {
+        "http_address": f"https://127.0.0.1:{free_port()}",
+        "link": {"port": port, "version": 1},
+    }
+    await rig.peer(zmq.DEALER, pd.register).send(type="D", **offer)
+    await pd.until_members({offer["http_address"]: "starting"})
+    assert await settled(lambda: link.socket.get(zmq.EVENTS) & zmq.POLLIN) == 0
+
+
+async def test_a_dp_proxy_with_https_is_reached_by_it(rig, authority):
     pd, rank = await rig.pd(), await rig.mock()
     dp = await rig.dp("--rank", rank.address, "--ssl-certfile", authority.pem, pd=pd)
     dp.url, dp.tls = f"https://{dp.address}", ssl.create_default_context()
