@@ -15,7 +15,7 @@ import uvloop
 
 from benchmarks.relay import loads
 from benchmarks.relay.client import Timings
-from benchmarks.relay.report import Rounds, added, print_table
+from benchmarks.relay.report import Rounds, TimedRounds, print_table
 from benchmarks.relay.subjects import DIRECT, ROUTER, Subject, find_peer, start_all
 from lockstep_cli.local_cluster import LocalCluster
 from proxy_core.serving.process import raise_open_file_limit
@@ -58,38 +58,35 @@ async def tokens(rounds: int) -> None:
 
 
 async def latency(rounds: int) -> None:
-    timings, loaded = defaultdict[str, Timings](Timings), defaultdict[str, Timings](Timings)
+    unloaded, loaded = TimedRounds(), TimedRounds()
     async with LocalCluster() as cluster:
         subjects = await start_all(cluster, STEP_TIME)
         for subject in subjects:
             await loads.short_requests(subject, loads.PROMPT_BYTES, clients=1, each=20)
         for subject in in_turns(subjects, rounds * 4):
-            await loads.one_at_a_time(subject, loads.PROMPT_BYTES, 4, 10, timings[subject.name])
+            await loads.one_at_a_time(
+                subject, loads.PROMPT_BYTES, 4, 10, unloaded.new(subject.name)
+            )
         for subject in in_turns(subjects, rounds):
             async with loads.open_streams(subject, STREAMS):
-                await loads.staggered(
-                    subject, clients=8, tokens=12, each=10, timings=loaded[subject.name]
-                )
+                await loads.staggered(subject, 8, 12, each=10, timings=loaded.new(subject.name))
             await loads.until_at_rest(subject)
-    print_added_time("Added time, unloaded: one request at a time", timings)
-    print_added_time(f"Added time beside {STREAMS} running streams", loaded)
-
-
-def print_added_time(title: str, timings: dict[str, Timings]) -> None:
-    base = timings.pop(DIRECT)
-    print_table(
-        f"{title} (ms, p50 / p99, less those with no proxy)",
-        ["Path", "To first token", "Between tokens", "From engine to client"],
-        (
-            [
-                name,
-                added(seen.first_token, base.first_token),
-                added(seen.between_tokens, base.between_tokens),
-                added(seen.engine_to_client, base.engine_to_client),
-            ]
-            for name, seen in timings.items()
-        ),
-    )
+    for title, seen in (("unloaded", unloaded), (f"beside {STREAMS} running streams", loaded)):
+        print_table(
+            f"Added time, {title} (ms, p50 / p99, less those with no proxy)",
+            ["Path", "To first token", "Its p50 by round", "Between tokens", "Engine to client"],
+            (
+                [
+                    name,
+                    seen.added(name, DIRECT, lambda timings: timings.first_token),
+                    seen.added_first_token_by_round(name, DIRECT),
+                    seen.added(name, DIRECT, lambda timings: timings.between_tokens),
+                    seen.added(name, DIRECT, lambda timings: timings.engine_to_client),
+                ]
+                for name in seen.rounds
+                if name != DIRECT
+            ),
+        )
 
 
 async def requests(rounds: int) -> None:
@@ -119,7 +116,7 @@ async def streams(rounds: int) -> None:
             for subject, count, cpu in zip(pair, (500, 5000), (few, many), strict=True):
                 before = {name: meter.memory() for name, meter in subject.meters.items()}
                 async with loads.open_streams(subject, count) as clients:
-                    cpu.add(await loads.steady_cpu(subject, clients, seconds=3))
+                    cpu.add(await loads.steady_cpu(subject, clients, seconds=4))
                     for name, meter in subject.meters.items() if cpu is many else ():
                         # Only a fresh process shows it: later rounds reuse the memory.
                         memory.setdefault(name, (meter.memory() - before[name]) / count / 1000)
@@ -135,45 +132,39 @@ async def streams(rounds: int) -> None:
 
 
 async def bodies(rounds: int) -> None:
-    sizes = (2 * MB, 20 * MB)
-    timings = {size: defaultdict[str, Timings](Timings) for size in sizes}
-    peaks, bystanders = defaultdict[str, list[float]](list), defaultdict[str, Timings](Timings)
+    took, held_up = {2 * MB: Rounds(), 20 * MB: Rounds()}, Rounds()
+    peaks = defaultdict[str, list[float]](list)
     async with LocalCluster() as cluster:
         subjects = (await start_all(cluster, STEP_TIME))[1:]
         for subject in subjects:
             await loads.short_requests(subject, loads.PROMPT_BYTES, clients=1, each=20)
         meters = {name: meter for subject in subjects for name, meter in subject.meters.items()}
         at_rest = {name: meter.peak_memory() for name, meter in meters.items()}
-        for size in sizes:
+        for size, figures in took.items():
             for subject in in_turns(subjects, rounds):
-                await loads.one_at_a_time(subject, size, 1, 3, timings[size][subject.name])
+                await loads.one_at_a_time(subject, size, 1, 5, timings := Timings())
+                figures.add({subject.name: statistics.median(timings.first_token)})
             for name, meter in meters.items():
                 peaks[name].append((meter.peak_memory() - at_rest[name]) / MB)
         for subject in in_turns(subjects, rounds):
-            async with loads.open_streams(subject, 8, bystanders[subject.name]):
-                await loads.one_at_a_time(subject, sizes[1], 1, 3, Timings())
+            async with loads.open_streams(subject, 8, bystanders := Timings()):
+                await loads.one_at_a_time(subject, 20 * MB, 1, 3, Timings())
                 await asyncio.sleep(2 * STEP_TIME)
-    took = {
-        name: [statistics.median(timings[size][name].first_token) for size in sizes]
-        for name in bystanders
-    }
+            held_up.add({subject.name: max(bystanders.engine_to_client)})
+    small, large = took.values()
     print_table(
-        "Large prompts: time to first token (ms), and the longest that one held up other streams",
-        ["Path", "2 MB", "20 MB", "Ratio", "Longest delay (ms)"],
+        "Large prompts: time to first token, and the longest delay to other streams (ms)",
+        ["Path", "2 MB", "20 MB", "Ratio", "Longest delay"],
         (
-            [name, *growth(*took[name]), f"{max(seen.engine_to_client):.0f}"]
-            for name, seen in bystanders.items()
+            [n, small.cell(n, 0), large.cell(n, 0), large.ratio(n, small), held_up.cell(n, 0)]
+            for n in small.values
         ),
     )
     print_table(
         "Large prompts: rise in peak memory (MB)",
         ["Program", "2 MB", "20 MB", "Ratio"],
-        ([name, *growth(*rises)] for name, rises in peaks.items()),
+        ([n, f"{low:.1f}", f"{high:.1f}", f"{high / low:.1f}"] for n, (low, high) in peaks.items()),
     )
-
-
-def growth(small: float, large: float) -> list[str]:
-    return [f"{small:.1f}", f"{large:.1f}", f"{large / small:.1f}"]
 
 
 def main() -> None:

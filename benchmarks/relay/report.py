@@ -2,8 +2,9 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
+from benchmarks.relay.client import Timings
 from benchmarks.relay.loads import PerProgram
 
 
@@ -26,6 +27,29 @@ class Rounds:
         return spread([ours / theirs for ours, theirs in pairs], 2)
 
 
+class TimedRounds:
+    """One set of timings per subject and round."""
+
+    def __init__(self) -> None:
+        self.rounds: dict[str, list[Timings]] = defaultdict(list)
+
+    def new(self, name: str) -> Timings:
+        self.rounds[name].append(timings := Timings())
+        return timings
+
+    def added(self, name: str, baseline: str, pick: Callable[[Timings], list[float]]) -> str:
+        """p50 and p99 over all rounds, less the baseline's."""
+        ours, base = ([ms for t in self.rounds[n] for ms in pick(t)] for n in (name, baseline))
+        return " / ".join(f"{percentile(ours, p) - percentile(base, p):.1f}" for p in (50, 99))
+
+    def added_first_token_by_round(self, name: str, baseline: str) -> str:
+        added = [
+            statistics.median(ours.first_token) - statistics.median(base.first_token)
+            for ours, base in zip(self.rounds[name], self.rounds[baseline], strict=True)
+        ]
+        return f"{min(added):.1f} to {max(added):.1f}"
+
+
 def spread(values: Sequence[float], digits: int) -> str:
     middle, low, high = statistics.median(values), min(values), max(values)
     return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
@@ -33,10 +57,6 @@ def spread(values: Sequence[float], digits: int) -> str:
 
 def percentile(values: Sequence[float], rank: int) -> float:
     return statistics.quantiles(values, n=100, method="inclusive")[rank - 1]
-
-
-def added(values: Sequence[float], baseline: Sequence[float]) -> str:
-    return " / ".join(f"{percentile(values, p) - percentile(baseline, p):.2f}" for p in (50, 99))
 
 
 def print_table(title: str, head: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -1,4 +1,7 @@
-"""Starting each thing to be measured, at its default settings, in front of the same engine."""
+"""Starting each thing to be measured in front of the same engine.
+
+Lockstep and vllm-router run at their defaults, but for round-robin. nginx is set up to stream.
+"""
 
 import os
 import shutil
