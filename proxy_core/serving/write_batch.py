@@ -6,9 +6,12 @@ of a token. Nothing waits for a timer.
 """
 
 import asyncio
+import logging
 import operator
 from collections import deque
 from collections.abc import Callable
+
+log = logging.getLogger(__name__)
 
 Write = Callable[[bytes], None]
 
@@ -38,6 +41,9 @@ class WriteBatch:
             try:
                 deque(remaining, maxlen=0)
             except RuntimeError:
-                continue  # that client has gone, and its request is about to hear of it
-            self._writes.clear()
-            self._chunks.clear()
+                pass  # that client has gone, and its request is about to hear of it
+            except Exception:
+                log.exception("a write to a client failed; going on with the others")
+            else:
+                self._writes.clear()
+                self._chunks.clear()
