@@ -11,6 +11,7 @@ import aiohttp
 from engine_sim import language
 from lockstep_cli.local_cluster import LocalCluster, Service
 from proxy_core.errors import StartupError, describe
+from proxy_core.serving.flags import explained, port_number
 from proxy_core.serving.process import on_stop_signal
 
 _NODES, _RANKS, _PREFILLERS = 2, 4, 2
@@ -23,28 +24,34 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--once", action="store_true", help="use free ports, check sample traffic, and exit"
     )
+    parser.add_argument(
+        "--port",
+        type=explained(port_number),
+        help=f"the front door's port, if it is free (default: {_USUAL_PORT}; with --once, any)",
+    )
 
 
 async def run(arguments: argparse.Namespace) -> None:
     task = asyncio.current_task()
     assert task is not None
     on_stop_signal(task.cancel)
+    port = arguments.port or (0 if arguments.once else _USUAL_PORT)
     try:
         async with LocalCluster() as cluster:
-            await _demonstrate(cluster, arguments.once)
+            await _demonstrate(cluster, port, arguments.once)
     except asyncio.CancelledError:
         if arguments.once:
             raise StartupError("interrupted before the checks were done") from None
     _say("\nEvery process has stopped.")
 
 
-async def _demonstrate(cluster: LocalCluster, once: bool) -> None:
+async def _demonstrate(cluster: LocalCluster, port: int, once: bool) -> None:
     _say(
         f"Starting a PD proxy, {_NODES} DP proxies, {_PREFILLERS} prefillers and "
         f"{_NODES} groups of {_RANKS} decode ranks.\n"
         "The proxies are real. The engines are SIMULATED, and their text means nothing."
     )
-    front_door = cluster.pd_proxy(port=0 if once else _USUAL_PORT)
+    front_door = cluster.pd_proxy(port=port)
     cluster.simulated_prefillers(front_door, _PREFILLERS)
     nodes = [cluster.simulated_node(front_door, _RANKS) for _ in range(_NODES)]
     await cluster.wait_until(

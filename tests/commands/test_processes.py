@@ -76,9 +76,11 @@ async def test_the_demo_leaves_no_process_behind(cluster, stop):
     if stop == signal.SIGKILL and sys.platform != "linux":
         pytest.skip("only Linux ends a process with its parent")
     demo = cluster.start(
-        "demo", python("lockstep_cli", "demo"), env={"TMPDIR": str(cluster.directory)}
+        "demo",
+        python("lockstep_cli", "demo", "--port", free_port()),
+        env={"TMPDIR": str(cluster.directory)},
     )
-    await until(lambda: "Ctrl-C" in demo.log.read_text(), seconds=40)
+    await until(lambda: cluster.check_running() or "Ctrl-C" in demo.log.read_text(), seconds=40)
     children = psutil.Process(demo.process.pid).children(recursive=True)
     assert len(children) == 6
     demo.process.send_signal(stop)
