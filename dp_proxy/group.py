@@ -66,7 +66,7 @@ class Group:
         absences = self.pool.absences() or "the others have not registered"
         return f"{answering} of {self.size} ranks answer ({absences})"
 
-    def stepping(self) -> list[Address]:
+    def counted_ranks(self) -> list[Address]:
         """The ranks whose steps count. Until the group is whole, any of them may be part of it."""
         whole = not self.why_not_whole()
         return [rank.address for rank in self.ranks if rank.state is State.UP or not whole]

@@ -59,7 +59,7 @@ class Node:
         """With no state file, a step is all that we will ever hear from an old rank."""
         if self._group.why_not_whole() and self._admit(address, "joined by announcing a step"):
             self._update()
-        if address in self._group.stepping():
+        if address in self._group.counted_ranks():
             self._monitor.count_step(address)
         else:
             self.strangers.add(
@@ -104,7 +104,7 @@ class Node:
         for rank in self._group.reseat():
             log.info("%s left: a newer rank has its place", rank.label)
             self._prober.forget(rank)
-        self._monitor.set_ranks(self._group.stepping())
+        self._monitor.set_ranks(self._group.counted_ranks())
         self._save()
         reason = self._group.why_not_whole()
         if self._was_whole and reason:

@@ -33,7 +33,7 @@ from registry import sockets
 from registry.address import Address
 from registry.announcer import Announcer
 from registry.listener import Listener
-from registry.messages import LinkOffer, Role
+from registry.messages import BadMessage, LinkOffer, Role
 from registry.tally import Tally
 
 log = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ class DpProxy:
             },
             "dropped_messages": {
                 kind: sum(tally.counts.get(kind, 0) for tally in self.drop_tallies)
-                for kind in self.monitor.dropped.counts
+                for kind in BadMessage.KINDS
             },
         }
 

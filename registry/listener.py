@@ -18,7 +18,7 @@ class Listener:
     def __init__(
         self, context: sockets.Context, host: str, port: int, roles: Collection[Role]
     ) -> None:
-        self.dropped = Tally(log, "malformed", "oversized", "unknown")
+        self.dropped = Tally(log, *BadMessage.KINDS)
         self._roles = roles
         self._socket = context.socket(zmq.ROUTER)
         # Original members have fixed identities. One that restarts must displace its old self.

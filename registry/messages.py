@@ -61,7 +61,7 @@ class Goodbye:
 
 
 class BadMessage(Exception):
-    """`kind` is `oversized`, `malformed` or `unknown`."""
+    KINDS = ("malformed", "oversized", "unknown")
 
     def __init__(self, kind: str, detail: str) -> None:
         super().__init__(detail)

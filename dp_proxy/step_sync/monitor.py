@@ -34,7 +34,7 @@ class Monitor:
         self, steps: sockets.Socket, rules: StepSync, sender: IdleSender, send_idles: bool
     ) -> None:
         self.steps_heard = 0
-        self.dropped = Tally(log, "malformed", "oversized", "unknown")
+        self.dropped = Tally(log, *BadMessage.KINDS)
         self._socket = steps
         self._rules = rules
         self._sender = sender

@@ -22,6 +22,10 @@ class _PrefillReply(msgspec.Struct):
     kv_transfer_params: msgspec.Raw = NULL
 
 
+_REPLY = msgspec.json.Decoder(_PrefillReply)
+_PARAMS = msgspec.json.Decoder(dict[str, msgspec.Raw] | None)
+
+
 class Nixl:
     def needs_prefiller(self, body: RequestBody) -> bool:
         # One set of parameters comes back however many sequences there are. The decoder would
@@ -36,8 +40,8 @@ class Nixl:
 
     def decode_body(self, body: RequestBody, prefill_reply: bytes) -> Parts | None:
         try:
-            params = msgspec.json.decode(prefill_reply, type=_PrefillReply).kv_transfer_params
-            keys = msgspec.json.decode(params, type=dict[str, msgspec.Raw] | None)
+            params = _REPLY.decode(prefill_reply).kv_transfer_params
+            keys = _PARAMS.decode(params)
         except (ValueError, RecursionError) as error:
             raise UnreadablePrefill(str(error)) from None
         return body.edited({prompt.KV_PARAMS: params}) if keys else None

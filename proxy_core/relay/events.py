@@ -36,7 +36,7 @@ class EventFramer:
         self._previous = self._latest = b""
 
     def feed(self, data: bytes) -> None:
-        # This runs once per token. An engine nearly always writes whole events.
+        # An engine nearly always writes whole events.
         if self._partial or not data.endswith(b"\n\n"):
             data = self._take_whole_events(data)
             if not data:

@@ -36,9 +36,8 @@ _NOT_FOR_ENGINES = _PER_HOP | {
     # A client's credentials are not the engines' business.
     b"authorization",
     b"x-api-key",
-    DP_RANK,
 }
-# Routers use these to tell an engine or its sidecar which peer to dial.
+# These pick a rank, or tell an engine or its sidecar which peer to dial.
 _STEERING_PREFIXES = (b"x-prefiller-", b"x-data-parallel-", b"x-lockstep-")
 
 

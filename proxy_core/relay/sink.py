@@ -21,7 +21,7 @@ class Sink(Protocol):
 
     @property
     def write(self) -> Callable[[bytes], None]:
-        """Takes whole events. It is called once per token."""
+        """Takes whole events."""
 
     @property
     def forward_chunk(self) -> Callable[[bytes], None] | None:

@@ -2,7 +2,7 @@
 
 from dp_proxy.step_sync.rules import BUSY_GRACE, STALL, Idle, StepSync
 
-A, B, C, D = "abcd"
+A, B, C = "abc"
 GRACE = 0.0005
 
 
