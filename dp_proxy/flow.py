@@ -1,12 +1,17 @@
 """The way of one request through a node: to one rank, with its id and body as they came."""
 
+import random
+
 from dp_proxy.group import Group
 from dp_proxy.step_sync.monitor import Monitor
+from proxy_core.api import TOKENIZER_PATHS
 from proxy_core.errors import ProxyError
-from proxy_core.exchange import Exchange
+from proxy_core.exchange import Exchange, printable
+from proxy_core.members.engine import Engine, Member
+from proxy_core.relay import http
 from proxy_core.relay.events import Ending
 from proxy_core.relay.http import Reply
-from proxy_core.relay.sink import Sink, relay
+from proxy_core.relay.sink import StreamSink, relay
 from proxy_core.upstream import Upstream
 
 
@@ -16,15 +21,47 @@ class DecodeOnRank:
         self._monitor = monitor
         self._upstream = upstream
 
-    async def __call__(self, exchange: Exchange, sink: Sink) -> Reply | Ending:
+    async def __call__(self, exchange: Exchange, sink: StreamSink) -> Reply | Ending:
         if reason := self._group.why_not_whole():
             raise ProxyError(503, reason)
-        with self._group.pool.reserve() as rank:
-            if rank.in_flight == 1:
-                self._monitor.set_busy(rank.engine.address, True)
+        candidates = self._candidates(exchange)
+        if exchange.path in TOKENIZER_PATHS:
+            # It takes no step, so it is not the rank's turn and does not make the rank busy.
+            return await self._relay(random.choice(candidates), exchange, sink)
+        if http.header(exchange.orders, http.NO_IDLE):
+            self._monitor.forbid_idles()
+        with self._group.pool.reserve(candidates) as reservation:
+            engine = reservation.member.engine
+            if _requests_on(engine) == 1:
+                self._monitor.set_busy(engine.address, True)
             try:
-                async with self._upstream.leg(rank, exchange, exchange.body.whole()) as leg:
-                    return await relay(leg, sink)
+                return await self._relay(reservation.member, exchange, sink)
             finally:
-                if rank.in_flight == 1:
-                    self._monitor.set_busy(rank.engine.address, False)
+                if _requests_on(engine) == 1:
+                    self._monitor.set_busy(engine.address, False)
+
+    def _candidates(self, exchange: Exchange) -> list[Member]:
+        ranks = self._group.pool.serving()
+        if required := http.header(exchange.orders, http.REQUIRE_RANK):
+            if named := _named(ranks, required):
+                return named
+            raise ProxyError(503, f"the request's KV is for rank {printable(required)}, not ours")
+        # Ranks nearly always agree, and then the body need not be read. If none of them has the
+        # model, any can say so.
+        if len({rank.engine.model_names for rank in ranks}) > 1:
+            ranks = self._group.pool.serving(exchange.body.model) or ranks
+        preferred = http.header(exchange.orders, http.PREFER_RANK)
+        return (preferred and _named(ranks, preferred)) or ranks
+
+    async def _relay(self, rank: Member, exchange: Exchange, sink: StreamSink) -> Reply | Ending:
+        body, steering = exchange.body.whole(), http.dp_rank_header(rank.dp_rank)
+        async with self._upstream.leg(rank.engine, exchange, body, steering) as leg:
+            return await relay(leg, sink)
+
+
+def _named(ranks: list[Member], name: bytes) -> list[Member]:
+    return [rank for rank in ranks if rank.name.encode() == name]
+
+
+def _requests_on(engine: Engine) -> int:
+    return sum(member.in_flight for member in engine.members)

@@ -35,6 +35,10 @@ class Group:
             self.pool.engines[address] = self.pool.engines.pop(address)
         return None
 
+    def remove(self, rank: Engine) -> None:
+        del self.pool.engines[rank.address]
+        self._in_doubt.discard(rank.address)
+
     def doubt(self, address: Address) -> None:
         if not self.pool.engines[address].named:
             self._in_doubt.add(address)
@@ -54,8 +58,7 @@ class Group:
         newest_seated = max(i for i, rank in enumerate(ranks) if rank.state is State.UP)
         replaced = [r for r in ranks[:newest_seated] if r.state is not State.UP and not r.named]
         for rank in replaced:
-            del self.pool.engines[rank.address]
-            self._in_doubt.discard(rank.address)
+            self.remove(rank)
         return replaced
 
     def why_not_whole(self) -> str:

@@ -12,7 +12,7 @@ from proxy_core.members.health import State
 from proxy_core.members.prober import Prober
 from proxy_core.upstream import Upstream
 from registry.address import Address
-from registry.messages import Goodbye, Heartbeat, LinkOffer, RankReport, Role
+from registry.messages import Goodbye, Heartbeat, LinkOffer, Role
 from registry.tally import Tally
 
 log = logging.getLogger(__name__)
@@ -50,10 +50,9 @@ class Node:
 
     def receive(self, message: Heartbeat | Goodbye) -> None:
         if isinstance(message, Heartbeat):
-            if self._admit(message.http_address, "joined"):
-                self._update()
+            self._hear(message)
         elif rank := self._group.pool.engines.get(message.http_address):
-            self._prober.probe_now(rank)
+            self._hear_goodbye(rank, message.incarnation)
 
     def stranger_stepped(self, address: Address) -> None:
         """With no state file, a step is all that we will ever hear from an old rank."""
@@ -79,9 +78,27 @@ class Node:
             incarnation=self.incarnation,
             ready=not reason,
             reason=reason,
-            ranks=tuple(RankReport(str(r.address), r.state.value) for r in self._group.ranks),
+            ranks=tuple(rank.report() for rank in self._group.ranks),
             link=link,
         )
+
+    def _hear(self, heartbeat: Heartbeat) -> None:
+        self._admit(heartbeat.http_address, "joined")
+        rank = self._group.pool.engines[heartbeat.http_address]
+        if heartbeat != rank.heartbeat:
+            rank.hear(heartbeat)
+            # Whether it is ready is for our own probe to say: a rank's word has no lease.
+            self._prober.probe_now(rank)
+            self._update()
+
+    def _hear_goodbye(self, rank: Engine, incarnation: str) -> None:
+        if rank.named or not rank.heartbeat or rank.heartbeat.incarnation != incarnation:
+            self._prober.probe_now(rank)
+            return
+        log.info("%s left: it said goodbye", rank.label)
+        self._group.remove(rank)
+        self._prober.forget(rank)
+        self._update()
 
     def _admit(self, address: Address, how: str) -> bool:
         if rank := self._group.register(address):
@@ -97,8 +114,13 @@ class Node:
             log.warning("%s gets no work: %s; check --dp-size", rank.label, rank.standby_reason)
 
     def _save(self) -> None:
-        registered = tuple(rank.address for rank in self._group.ranks if not rank.named)
-        self._store.save(Remembered(registered, self._stepping))
+        # A rank with an incarnation heartbeats, and so tells the next process about itself.
+        registered_once = tuple(
+            rank.address
+            for rank in self._group.ranks
+            if not rank.named and not (rank.heartbeat and rank.heartbeat.incarnation)
+        )
+        self._store.save(Remembered(registered_once, self._stepping))
 
     def _update(self) -> None:
         for rank in self._group.reseat():

@@ -126,7 +126,7 @@ async def serve(settings: Settings) -> AsyncIterator[None]:
             running(monitor.run(node.stranger_stepped, node.set_stepping))
         )
         stack.callback(listener.start(node.receive).close)
-        app = create_app(proxy, settings.max_body_size)
+        app = create_app(proxy, prober, settings.max_body_size)
         await stack.enter_async_context(HttpServer(app, http_socket, tls))
         if link:
             await stack.enter_async_context(

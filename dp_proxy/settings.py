@@ -29,7 +29,9 @@ class Settings(ProxySettings):
 
 
 def make_flags() -> Flags:
-    flags = Flags("dp-proxy", "LOCKSTEP_DP_", "One decode node's ranks, kept in lockstep.")
+    flags = Flags.of_program(
+        "dp-proxy", "LOCKSTEP_DP_", "One decode node's ranks, kept in lockstep."
+    )
     flags.add_shared(port=10004, register_port=30006)
     add = flags.add
     state_dir = os.path.join(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "lockstep")
@@ -55,7 +57,7 @@ def make_flags() -> Flags:
 
 def parse(argv: Sequence[str] | None) -> Settings:
     flags = make_flags()
-    settings = flags.parse(argv, Settings)
+    settings = Settings(**flags.parse(argv))
     kinds.reject_repeats(flags, "--rank", settings.rank)
     named = sum(spec.dp_size for spec in settings.rank)
     dp_size = settings.dp_size or named or _DP_SIZE_WITHOUT_NAMED_RANKS

@@ -29,11 +29,10 @@ class Announcements:
         if self._steps:
             self._send(self._steps, info="notify_step")
 
-    async def heartbeat(self, pd_proxy: str, kind: str) -> None:
-        # The simulator's KV side channel is its HTTP port.
-        socket = self._connect(zmq.DEALER, pd_proxy, identity=self._http_address)
+    async def heartbeat(self, pd_proxy: str, kind: str, kv_address: str) -> None:
+        socket = self._connect(zmq.DEALER, pd_proxy, identity=kv_address)
         while True:
-            self._send(socket, type=kind, zmq_address=self._http_address)
+            self._send(socket, type=kind, zmq_address=kv_address)
             await asyncio.sleep(_HEARTBEAT_INTERVAL)
 
     def close(self) -> None:

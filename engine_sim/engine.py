@@ -1,38 +1,23 @@
-"""One simulated engine, a prefiller or a decode rank, from start to stop."""
+"""One simulated engine, a prefiller or a decoder, from start to stop."""
 
 import asyncio
 import socket
 from collections import Counter
-from contextlib import AsyncExitStack
-from dataclasses import dataclass
-from typing import Literal
+from contextlib import AsyncExitStack, ExitStack
 
 import aiohttp
 from aiohttp import web
 
-from engine_sim import kv
 from engine_sim.announce import Announcements
-from engine_sim.generation import Generator
+from engine_sim.config import Config
+from engine_sim.kv import DIALECTS
+from engine_sim.kv.channel import Channel, bootstrap_route
+from engine_sim.rank import Rank
 from engine_sim.routes import Routes
 from engine_sim.scheduler import Collective, Scheduler
 
 _KEEP_ALIVE = 5.0
-
-
-@dataclass(frozen=True)
-class Config:
-    role: Literal["prefill", "decode"]
-    host: str = "127.0.0.1"
-    port: int = 0
-    model: str = "simulated"
-    max_model_len: int = 131072
-    connector: str = "nixl"
-    kv_lease: float = 30.0
-    kv_sources: tuple[str, ...] = ()  # the prefillers of an ascend-simple decoder
-    # Where to heartbeat, to register, and to announce steps. A stock engine does none of these.
-    pd_proxy: str = ""
-    dp_proxy: str = ""
-    notify: str = ""
+_TRIES_FOR_PORTS_IN_A_ROW = 100
 
 
 class Engine:
@@ -42,58 +27,85 @@ class Engine:
 
     def __init__(self, config: Config, collective: Collective) -> None:
         self.config = config
+        self._collective = collective
         self._stack = AsyncExitStack()
-        self._socket = self._stack.enter_context(socket.socket())
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            self._socket.bind((config.host, config.port))
-        except OSError:
-            self._socket.close()
-            raise
+        with ExitStack() as bound:
+            [self._socket] = _bind_in_a_row(bound, config.host, config.port, 1)
+            self._kv_sockets = _bind_in_a_row(bound, config.host, config.kv_port, config.dp_size)
+            self._stack.enter_context(bound.pop_all())
         self.port: int = self._socket.getsockname()[1]
         self.address = f"{config.host}:{self.port}"
+        self.kv_address = f"{config.host}:{self._kv_sockets[0].getsockname()[1]}"
         self._announcements = Announcements(self.address)
         self._stack.callback(self._announcements.close)
         if config.dp_proxy:
             self._announcements.register_once(config.dp_proxy)
         if config.notify:
             self._announcements.connect_steps(config.notify)
-        self._scheduler = Scheduler(collective, self._announcements.announce_step)
 
     async def start(self) -> None:
         config = self.config
-        session = await self._stack.enter_async_context(
-            aiohttp.ClientSession(connector=aiohttp.TCPConnector(keepalive_timeout=_KEEP_ALIVE / 2))
-        )
-        stats: Counter[str] = Counter()
-        ledger = kv.Ledger(config.kv_lease, stats)
-        generator = Generator(self._scheduler, self._connector(ledger, session), stats)
-        self.routes = Routes(
-            config.model, config.max_model_len, self._scheduler, generator, ledger, stats
-        )
-        self._runner = web.AppRunner(
-            self.routes.app(),
-            handler_cancellation=True,
-            keepalive_timeout=_KEEP_ALIVE,
-            access_log=None,
-            shutdown_timeout=0.01,
-        )
-        await self._runner.setup()
-        self._stack.push_async_callback(self._runner.cleanup)
-        await web.SockSite(self._runner, self._socket, backlog=2048).start()
-        self._stack.callback(asyncio.create_task(self._scheduler.run()).cancel)
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE / 2)
+        session = await self._stack.enter_async_context(aiohttp.ClientSession(connector=connector))
+        ranks = [self._start_rank(number, session) for number in range(config.dp_size)]
+        channels = [rank.dialect.channel for rank in ranks]
+        for channel, kv_socket in zip(channels, self._kv_sockets, strict=True):
+            side_channel = web.Application()
+            side_channel.add_routes([*channel.routes(), bootstrap_route(channels)])
+            await self._serve(side_channel, kv_socket)
+        self.routes = Routes(config, ranks)
+        app = self.routes.app()
+        if ranks[0].dialect.has_fixed_peers:
+            for channel in channels:
+                channel.share_with(channels[0])
+            app.add_routes(channels[0].routes())
+        await self._serve(app, self._socket)
         if config.pd_proxy:
             kind = "P" if config.role == "prefill" else "D"
-            heartbeat = self._announcements.heartbeat(config.pd_proxy, kind)
+            heartbeat = self._announcements.heartbeat(config.pd_proxy, kind, self.kv_address)
             self._stack.callback(asyncio.create_task(heartbeat).cancel)
 
     async def stop(self) -> None:
         """Stop as a crash would: open requests are cut, and no one is told."""
         await self._stack.aclose()
 
-    def _connector(self, ledger: kv.Ledger, session: aiohttp.ClientSession) -> kv.Connector:
-        if self.config.connector == "nixl":
-            return kv.Nixl(ledger, session, self.config.host, self.port)
-        if self.config.role == "prefill":
-            return kv.AscendProducer(ledger)
-        return kv.AscendConsumer(session, list(self.config.kv_sources))
+    def _start_rank(self, number: int, session: aiohttp.ClientSession) -> Rank:
+        stats: Counter[str] = Counter()
+        channel = Channel(self.config, self._kv_sockets[number].getsockname()[1], session, stats)
+        self._stack.callback(channel.close)
+        collective = self._collective if number == 0 else Collective(1, self._collective.step_time)
+        scheduler = Scheduler(collective, self._announcements.announce_step)
+        self._stack.callback(asyncio.create_task(scheduler.run()).cancel)
+        return Rank(scheduler, DIALECTS[self.config.connector](channel), stats)
+
+    async def _serve(self, app: web.Application, bound: socket.socket) -> None:
+        runner = web.AppRunner(
+            app,
+            handler_cancellation=True,
+            keepalive_timeout=_KEEP_ALIVE,
+            access_log=None,
+            shutdown_timeout=0.01,
+        )
+        await runner.setup()
+        self._stack.push_async_callback(runner.cleanup)
+        await web.SockSite(runner, bound, backlog=2048).start()
+
+
+def _bind_in_a_row(stack: ExitStack, host: str, first: int, count: int) -> list[socket.socket]:
+    """Port 0 stands for any free run of ports."""
+    tries_left = 1 if first else _TRIES_FOR_PORTS_IN_A_ROW
+    while True:
+        with ExitStack() as attempt:
+            sockets = [attempt.enter_context(socket.socket()) for _ in range(count)]
+            try:
+                port = first
+                for one in sockets:
+                    one.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, bool(first))
+                    one.bind((host, port))
+                    port = one.getsockname()[1] + 1
+            except OSError:
+                if not (tries_left := tries_left - 1):
+                    raise
+                continue
+            stack.enter_context(attempt.pop_all())
+            return sockets

@@ -6,7 +6,18 @@ import msgspec
 
 
 class Fault(msgspec.Struct, forbid_unknown_fields=True):
-    kind: Literal["refuse", "delay", "hang", "cut", "error_event", "no_kv_params", "unhealthy"]
+    kind: Literal[
+        "refuse",
+        "delay",
+        "hang",
+        "cut",
+        "error_event",
+        "unhealthy",
+        "no_kv_params",
+        "end_of_text",
+        "no_signal",
+        "repeat_signal",
+    ]
     times: int = 1  # -1 is until cleared
     after_tokens: int = 0
     status: int = 500

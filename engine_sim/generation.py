@@ -1,18 +1,26 @@
-"""Answering one completion or chat request, faults included."""
+"""Answering one request that generates, faults included."""
 
 import asyncio
 import contextlib
-import functools
-from collections import Counter
 from collections.abc import AsyncGenerator
 
 import msgspec
 from aiohttp import web
 
-from engine_sim import kv, replies
+from engine_sim.api.messages import Messages
+from engine_sim.api.openai import Completions
+from engine_sim.api.responses import Responses
+from engine_sim.api.shapes import Shape
+from engine_sim.api.validation import Job, Refusal, Route
 from engine_sim.faults import Fault
-from engine_sim.scheduler import Scheduler, Sequence
-from engine_sim.validation import Job, Refusal
+from engine_sim.rank import Rank
+
+_SHAPES: dict[Route, Shape] = {
+    Route.COMPLETIONS: Completions(),
+    Route.CHAT: Completions(),
+    Route.MESSAGES: Messages(),
+    Route.RESPONSES: Responses(),
+}
 
 
 class _Cut(Exception):
@@ -24,80 +32,71 @@ def json_response(payload: object, status: int = 200) -> web.Response:
     return web.Response(body=body, status=status, content_type="application/json")
 
 
-class Generator:
-    def __init__(self, scheduler: Scheduler, connector: kv.Connector, stats: Counter[str]) -> None:
-        self._scheduler = scheduler
-        self._connector = connector
-        self._stats = stats
+class Generation:
+    def __init__(self, rank: Rank, job: Job, fault: Fault | None) -> None:
+        self._rank = rank
+        self._job = job
+        self._fault = fault
+        self._mishap = fault.kind if fault else ""
+        self._shape = _SHAPES[job.route]
+        self._outputs: list[list[int]] = [[] for _ in range(job.sequences)]
 
-    async def answer(
-        self, request: web.Request, job: Job, fault: Fault | None
-    ) -> web.StreamResponse:
-        if fault and fault.kind == "refuse":
-            raise Refusal("simulated refusal", status=fault.status)
+    async def answer(self, request: web.Request) -> web.StreamResponse:
+        if self._fault and self._fault.kind == "refuse":
+            raise Refusal("simulated refusal", status=self._fault.status)
         try:
-            async with contextlib.aclosing(self._tokens(job, fault)) as tokens:
-                if job.stream:
-                    return await self._stream(request, job, tokens)
-                outputs: list[list[int]] = [[] for _ in range(len(job.prompts) * job.n)]
-                async for choice, token in tokens:
-                    outputs[choice].append(token)
+            async with contextlib.aclosing(self._advance()) as choices:
+                if self._job.stream:
+                    return await self._stream(request, choices)
+                async for _ in choices:
+                    pass
         except _Cut:
             if request.transport:
                 request.transport.close()
             return web.Response()
         except ConnectionError:
-            self._stats["aborted"] += 1
+            self._rank.stats["aborted"] += 1
             return web.Response()
         except asyncio.CancelledError:
-            self._stats["aborted"] += 1
+            self._rank.stats["aborted"] += 1
             raise
-        params = None if fault and fault.kind == "no_kv_params" else self._connector.save(job)
-        return json_response(replies.whole_reply(job, outputs, params))
+        params = None
+        if self._mishap != "no_kv_params":
+            params = await self._rank.dialect.save(self._job, self._mishap)
+        return json_response(self._shape.whole(self._job, self._outputs, params))
 
     async def _stream(
-        self, request: web.Request, job: Job, tokens: AsyncGenerator[tuple[int, int], None]
+        self, request: web.Request, choices: AsyncGenerator[int, None]
     ) -> web.StreamResponse:
+        job, shape = self._job, self._shape
         # As in vLLM, the 200 goes out before any KV has been loaded.
         response = web.StreamResponse(headers={"content-type": "text/event-stream; charset=utf-8"})
         await response.prepare(request)
-        positions: Counter[int] = Counter()
+        if preamble := shape.preamble(job):
+            await response.write(preamble)
         try:
-            async for choice, token in tokens:
-                positions[choice] += 1
-                await response.write(replies.token_events(job, choice, token, positions[choice]))
-        except Refusal as failure:
-            await response.write_eof(replies.event(failure.body) + replies.DONE)
+            async for choice in choices:
+                await response.write(shape.token(job, self._outputs, choice))
+        except Refusal as refusal:
+            if (last_events := shape.failure(refusal)) is None:
+                raise _Cut from None
+            await response.write_eof(last_events)
         else:
-            await response.write_eof(replies.closing_events(job))
+            await response.write_eof(shape.closing(job, self._outputs))
         return response
 
-    async def _tokens(self, job: Job, fault: Fault | None) -> AsyncGenerator[tuple[int, int], None]:
-        """Each choice's number and token, as they are made."""
+    async def _advance(self) -> AsyncGenerator[int, None]:
+        """The number of each choice that has just gained a token."""
+        fault, count = self._fault, 0
         if fault and fault.after_tokens == 0:
             await _misbehave(fault)
-        loaded = await self._connector.load(job)
-        source = "external_kv_transfer" if loaded else "local_compute"
-        self._stats[source] += sum(map(len, job.prompts))
-        made: asyncio.Queue[tuple[int, int]] = asyncio.Queue()
-
-        def on_token(choice: int, token: int) -> None:
-            made.put_nowait((choice, token))
-
-        sequences = [
-            Sequence(context, job.max_tokens, functools.partial(on_token, choice))
-            for choice, context in enumerate(loaded or kv.computed(job))
-        ]
-        try:
-            for sequence in sequences:
-                self._scheduler.add(sequence)
-            for count in range(1, len(sequences) * job.max_tokens + 1):
-                yield await made.get()
+        async with contextlib.aclosing(self._rank.tokens(self._job, self._mishap)) as tokens:
+            async for choice, token in tokens:
+                self._outputs[choice].append(token)
+                yield choice
+                count += 1
                 if fault and fault.after_tokens == count:
                     await _misbehave(fault)
-        finally:
-            for sequence in sequences:
-                self._scheduler.abort(sequence)
 
 
 async def _misbehave(fault: Fault) -> None:

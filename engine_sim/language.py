@@ -28,7 +28,8 @@ def tokenize(text: str) -> list[int]:
 
 
 def detokenize(tokens: Iterable[int]) -> str:
-    return "".join(_WORDS[token] for token in tokens)
+    """Only the words that the simulator says can be got back from their ids."""
+    return "".join(_WORDS[token] if 0 <= token < len(_WORDS) else f" <{token}>" for token in tokens)
 
 
 def absorb(tokens: Iterable[int], context: Context = 0) -> Context:

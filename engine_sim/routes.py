@@ -8,11 +8,13 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from engine_sim import kv, replies
+from engine_sim.api import messages, openai, tokenizer
+from engine_sim.api.validation import Refusal, Route, read_dp_rank, read_job
+from engine_sim.config import Config
 from engine_sim.faults import Fault, Script
-from engine_sim.generation import Generator, json_response
-from engine_sim.scheduler import Scheduler
-from engine_sim.validation import Refusal, check_dp_rank, read_job
+from engine_sim.generation import Generation, json_response
+from engine_sim.kv.base import Crash
+from engine_sim.rank import Rank
 
 _RECENT_IDS = 100
 _MAX_BODY_BYTES = 2**30
@@ -20,83 +22,89 @@ _MAX_BODY_BYTES = 2**30
 
 @dataclass
 class Routes:
-    model: str
-    max_model_len: int
-    scheduler: Scheduler
-    generator: Generator
-    ledger: kv.Ledger
-    stats: Counter[str]
+    config: Config
+    ranks: list[Rank]
     faults: Script = field(default_factory=Script)
     recent_ids: deque[str] = field(default_factory=lambda: deque(maxlen=_RECENT_IDS))
 
     def app(self) -> web.Application:
         app = web.Application(client_max_size=_MAX_BODY_BYTES, middlewares=[_vllm_errors])
-        app.router.add_post("/v1/completions", self._generate)
-        app.router.add_post("/v1/chat/completions", self._generate)
+        for route in Route:
+            app.router.add_post(route.value, self._generate)
+        for path in tokenizer.ANSWERS:
+            app.router.add_post(path, self._tokenize)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/health", self._health)
         app.router.add_get("/metrics", self._metrics)
-        app.router.add_post(kv.PULL_PATH, self._pull)
         app.router.add_get("/sim/stats", self._stats)
         app.router.add_post("/sim/faults", self._add_fault)
         app.router.add_delete("/sim/faults", self._clear_faults)
         return app
 
     def snapshot(self) -> dict[str, int]:
-        held = self.ledger.held()
+        """The sums over all ranks."""
+        ranks = self.ranks
+        held = sum(ledger.held() for ledger in {rank.dialect.channel.ledger for rank in ranks})
+        stats = sum((rank.stats for rank in ranks), Counter[str]())
         names = ("requests", "idle_requests", "open", "aborted", "kv_expired", "kv_invalid_reads")
         return {
-            **{name: self.stats[name] for name in names},
-            "prompt_tokens_computed": self.stats["local_compute"],
-            "prompt_tokens_pulled": self.stats["external_kv_transfer"],
+            **{name: stats[name] for name in names},
+            "prompt_tokens_computed": stats["local_compute"],
+            "prompt_tokens_pulled": stats["external_kv_transfer"],
             "kv_held": held,
-            "running": len(self.scheduler.running),
-            "steps": self.scheduler.steps,
-            "tokens": self.scheduler.tokens,
+            "running": sum(len(rank.scheduler.running) for rank in ranks),
+            "steps": sum(rank.scheduler.steps for rank in ranks),
+            "tokens": sum(rank.scheduler.tokens for rank in ranks),
         }
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         request_id = request.headers.get("x-request-id") or uuid.uuid4().hex[:16]
         # For the books and the fault script only: an idle request runs like any other.
         kind = "idle_requests" if request_id.startswith("dp_idle_") else "requests"
-        self.stats[kind] += 1
+        chosen = read_dp_rank(request.headers.get("x-data-parallel-rank", ""), len(self.ranks))
+        rank = self.ranks[chosen] if chosen is not None else min(self.ranks, key=_open_requests)
+        rank.stats[kind] += 1
         if kind == "requests":
             self.recent_ids.append(request_id)
-        if request.content_type != "application/json":
-            raise Refusal("Unsupported Media Type: Only 'application/json' is allowed")
-        chat = "chat" in request.path
-        job = read_job(await request.read(), chat, request_id, self.model, self.max_model_len)
-        check_dp_rank(request.headers.get("x-data-parallel-rank", ""), dp_size=1)
-        self.stats["open"] += 1
+        job = read_job(await _json_bytes(request), Route(request.path), request_id, self.config)
+        rank.stats["open"] += 1
         try:
-            return await self.generator.answer(request, job, self.faults.next_for(kind))
+            return await Generation(rank, job, self.faults.next_for(kind)).answer(request)
+        except Crash as crash:
+            self.faults.add(Fault("unhealthy"))
+            if job.stream and request.transport:
+                request.transport.close()
+            raise Refusal(f"the engine died: {crash}", status=500) from None
         finally:
-            self.stats["open"] -= 1
+            rank.stats["open"] -= 1
+
+    async def _tokenize(self, request: web.Request) -> web.Response:
+        return json_response(
+            tokenizer.answer(request.path, await _json_bytes(request), self.config)
+        )
 
     async def _models(self, request: web.Request) -> web.Response:
-        return json_response(replies.model_list(self.model, self.max_model_len))
+        return json_response(openai.model_list(self.config.model, self.config.max_model_len))
 
     async def _health(self, request: web.Request) -> web.Response:
         return web.Response(status=503 if self.faults.unhealthy else 200)
 
     async def _metrics(self, request: web.Request) -> web.Response:
-        labels = f'engine="0",model_name="{self.model}"'
-        lines = [
-            "# These figures are simulated.",
-            f"vllm:num_requests_running{{{labels}}} {len(self.scheduler.running)}",
-            f"vllm:generation_tokens_total{{{labels}}} {self.scheduler.tokens}",
-            *(
-                f'vllm:prompt_tokens_by_source_total{{{labels},source="{name}"}} {self.stats[name]}'
+        lines = ["# These figures are simulated."]
+        for number, rank in enumerate(self.ranks):
+            labels = f'engine="{number}",model_name="{self.config.model}"'
+            lines.append(f"vllm:num_requests_running{{{labels}}} {len(rank.scheduler.running)}")
+            lines.append(f"vllm:generation_tokens_total{{{labels}}} {rank.scheduler.tokens}")
+            lines += (
+                f'vllm:prompt_tokens_by_source_total{{{labels},source="{name}"}} {rank.stats[name]}'
                 for name in ("local_compute", "external_kv_transfer")
-            ),
-        ]
+            )
         return web.Response(text="\n".join(lines) + "\n")
 
-    async def _pull(self, request: web.Request) -> web.Response:
-        return json_response({"context": self.ledger.take((await request.json())["key"])})
-
     async def _stats(self, request: web.Request) -> web.Response:
-        return json_response({**self.snapshot(), "recent_ids": list(self.recent_ids)})
+        by_rank = [rank.stats["requests"] for rank in self.ranks]
+        details = {"requests_by_rank": by_rank, "recent_ids": list(self.recent_ids)}
+        return json_response(self.snapshot() | details)
 
     async def _add_fault(self, request: web.Request) -> web.Response:
         try:
@@ -110,11 +118,24 @@ class Routes:
         return web.Response(status=204)
 
 
+def _open_requests(rank: Rank) -> int:
+    return rank.stats["open"]
+
+
+async def _json_bytes(request: web.Request) -> bytes:
+    if request.content_type != "application/json":
+        raise Refusal("Unsupported Media Type: Only 'application/json' is allowed")
+    return await request.read()
+
+
 @web.middleware
 async def _vllm_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
     except Refusal as refusal:
-        return json_response(refusal.body, refusal.status)
+        # A schema error is raised before the route, and so has the one shape.
+        anthropic = request.path.startswith(Route.MESSAGES.value) and not refusal.is_schema_error
+        body = messages.error_body(refusal) if anthropic else refusal.body
+        return json_response(body, refusal.status)
     except web.HTTPException as error:
         return json_response({"detail": error.reason}, error.status)

@@ -12,7 +12,7 @@ class Collective:
 
     def __init__(self, size: int, step_time: float) -> None:
         self._size = size
-        self._step_time = step_time
+        self.step_time = step_time
         self._waiting: list[asyncio.Future[None]] = []
 
     async def step(self) -> None:
@@ -20,7 +20,7 @@ class Collective:
         done = loop.create_future()
         self._waiting = [*(peer for peer in self._waiting if not peer.cancelled()), done]
         if len(self._waiting) == self._size:
-            loop.call_later(self._step_time, _release, self._waiting)
+            loop.call_later(self.step_time, _release, self._waiting)
             self._waiting = []
         await done
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import uvloop
 
-from lockstep_cli import demo, sim
+from lockstep_cli import demo, join, sim
 from proxy_core.errors import StartupError
 from proxy_core.serving.flags import OneLineParser, version
 
@@ -14,7 +14,7 @@ def make_parser() -> OneLineParser:
     parser = OneLineParser("lockstep", description="Tools around pd-proxy and dp-proxy.")
     parser.add_argument("--version", action="version", version=version())
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in (("demo", demo), ("sim", sim)):
+    for name, module in (("demo", demo), ("sim", sim), ("join", join)):
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )

@@ -3,11 +3,14 @@
 import argparse
 import asyncio
 import dataclasses
+import itertools
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from typing import Any
 
-from engine_sim.engine import Config, Engine
+from engine_sim.config import Config
+from engine_sim.engine import Engine
+from engine_sim.kv import DIALECTS
 from engine_sim.scheduler import Collective
 from proxy_core.errors import StartupError
 from proxy_core.serving import flags, process
@@ -20,14 +23,17 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, type=flags.explained(convert), default=default, help=purpose)
 
     add("--host", parse_host, "127.0.0.1", "where the engines listen")
-    add("--prefillers", _amount, "1", "how many prefillers")
+    add("--prefillers", flags.amount, "1", "how many prefillers")
     add("--prefill-port", flags.port_number, "8100", "the first prefiller's port; 0 for free ones")
-    add("--ranks", _amount, "2", "how many decode ranks, all in one group")
+    add("--ranks", flags.amount, "2", "how many decode ranks, all in one group")
     add("--rank-port", flags.port_number, "8200", "the first rank's port; 0 for free ones")
     add("--pd-proxy", _authority, "127.0.0.1:30002", "where prefillers heartbeat")
     add("--dp-proxy", _authority, "127.0.0.1:30006", "where ranks register")
     add("--notify", _authority, "127.0.0.1:30005", "where ranks announce their steps")
-    add("--connector", flags.one_of("nixl", "ascend-simple"), "nixl", "nixl or ascend-simple")
+    add("--connector", flags.one_of(*DIALECTS), "nixl", f"one of: {', '.join(DIALECTS)}")
+    add("--kv-port", flags.port_number, "0", "the first KV side channel's port; 0 for free ones")
+    add("--telemetry-url", str, "http://127.0.0.1:5768/api/v1/telemetry", "where lmcache reports")
+    add("--dp-size", flags.count, "1", "with --stock, ranks behind each engine's port")
     add("--kv-lease", flags.positive_seconds, "30", "how long a prefiller holds KV")
     add("--model", str, Config.model, "the model name to serve")
     add("--max-model-len", flags.count, str(Config.max_model_len), "the context limit")
@@ -38,7 +44,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         type=flags.explained(_authority),
         action="append",
         default=[],
-        help="a prefiller in another process that ascend-simple ranks pull from (repeatable)",
+        help="another process's prefiller, for ascend-simple, lmcache, shared-storage; repeatable",
     )
     parser.add_argument(
         "--stock",
@@ -50,6 +56,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 async def run(arguments: argparse.Namespace) -> None:
     if not arguments.prefillers and not arguments.ranks:
         raise StartupError("nothing to simulate: --prefillers and --ranks are both 0")
+    if arguments.dp_size > 1 and not arguments.stock:
+        raise StartupError("--dp-size needs --stock: original ranks each have a port")
     stop = asyncio.Event()
     process.on_stop_signal(stop.set)
     process.raise_open_file_limit()
@@ -61,19 +69,23 @@ async def run(arguments: argparse.Namespace) -> None:
         except TimeoutError:
             for engine in engines:
                 await engine.start()
-                print(f"simulated {engine.config.role} engine on {engine.address}", flush=True)
+                print(f"simulated {engine.config.role} engine on {_spec(engine)}", flush=True)
             await stop.wait()
 
 
 def _create_engines(arguments: argparse.Namespace, stack: AsyncExitStack) -> list[Engine]:
     def create(config: Config, index: int, flag: str, group: Collective | None) -> Engine:
         port = config.port and config.port + index
+        kv_port = next(kv_ports) if arguments.kv_port else 0
+        if kv_port:
+            flag += f", or port {kv_port} from --kv-port"
         with process.binding(flag, config.host, port):
             collective = group or Collective(1, arguments.step_time)
-            engine = Engine(dataclasses.replace(config, port=port), collective)
+            engine = Engine(dataclasses.replace(config, port=port, kv_port=kv_port), collective)
         stack.push_async_callback(engine.stop)
         return engine
 
+    kv_ports = itertools.count(arguments.kv_port, arguments.dp_size)
     original = not arguments.stock
     prefill = Config(
         "prefill",
@@ -81,8 +93,10 @@ def _create_engines(arguments: argparse.Namespace, stack: AsyncExitStack) -> lis
         arguments.prefill_port,
         arguments.model,
         arguments.max_model_len,
-        arguments.connector,
-        arguments.kv_lease,
+        dp_size=arguments.dp_size,
+        connector=arguments.connector,
+        kv_lease=arguments.kv_lease,
+        telemetry_url=arguments.telemetry_url,
         pd_proxy=arguments.pd_proxy if original else "",
     )
     prefillers = [create(prefill, i, "--prefill-port", None) for i in range(arguments.prefillers)]
@@ -99,8 +113,10 @@ def _create_engines(arguments: argparse.Namespace, stack: AsyncExitStack) -> lis
     return prefillers + [create(decode, i, "--rank-port", group) for i in range(arguments.ranks)]
 
 
-def _amount(text: str) -> int:
-    return 0 if text == "0" else flags.count(text)
+def _spec(engine: Engine) -> str:
+    """As the proxies' flags take it."""
+    ranks = f",dp={size}" if (size := engine.config.dp_size) > 1 else ""
+    return f"{engine.address}{ranks},kv={engine.kv_address}"
 
 
 def _authority(text: str) -> str:

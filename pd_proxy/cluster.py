@@ -3,7 +3,10 @@
 import asyncio
 import logging
 import time
+from collections import deque
+from collections.abc import Callable
 
+from pd_proxy.connectors import CONNECTORS
 from pd_proxy.settings import Settings
 from proxy_core.link.links import Links
 from proxy_core.members.engine import Engine, EngineSpec
@@ -15,29 +18,37 @@ from registry.messages import Goodbye, Heartbeat, Role
 
 log = logging.getLogger(__name__)
 
+_MODELS_REMEMBERED = 1024
+
 
 class Cluster:
     def __init__(self, settings: Settings, prober: Prober, links: Links) -> None:
         self.prefillers = Pool("prefill", POLICIES[settings.prefill_policy]())
         self.decoders = Pool("decode", POLICIES[settings.decode_policy]())
+        # A model whose engines have all left is out of service, which is not the same as unknown.
+        self.models_of_the_departed: deque[str] = deque(maxlen=_MODELS_REMEMBERED)
+        self.on_change: Callable[[], None] = lambda: None
+        self._connector = CONNECTORS[settings.connector]
         self._pools = {Role.PREFILL: self.prefillers, Role.DECODE: self.decoders}
         self._leases: LeaseTable[Engine] = LeaseTable(settings.lease)
         self._prober = prober
         self._links = links if settings.link == "auto" else None
         for pool, specs in ((self.prefillers, settings.prefill), (self.decoders, settings.decode)):
             for spec in specs:
-                prober.watch(pool.add(spec, named=True))
+                self._record(self._add(pool, spec, named=True), None)
 
     def engines(self) -> list[Engine]:
         return [*self.prefillers.engines.values(), *self.decoders.engines.values()]
+
+    def why_not_serving(self) -> str:
+        return "; ".join(filter(None, (self.prefillers.why_empty(), self.decoders.why_empty())))
 
     def receive(self, message: Heartbeat | Goodbye) -> None:
         pool = self._pools[message.role]
         engine = pool.engines.get(message.http_address)
         if isinstance(message, Heartbeat):
             if engine is None:
-                engine = pool.add(EngineSpec(message.http_address), named=False)
-                self._prober.watch(engine)
+                engine = self._add(pool, EngineSpec(message.http_address), named=False)
                 log.info("%s joined", engine.label)
             self._renew(engine, message)
         # A late goodbye must not remove the process that has since taken over the address.
@@ -50,6 +61,11 @@ class Cluster:
             for engine in self._leases.expire(now):
                 self._leave(engine, f"no heartbeat for {self._leases.duration:g} s")
             await asyncio.sleep(self._leases.next_expiry(now) - now)
+
+    def _add(self, pool: Pool, spec: EngineSpec, named: bool) -> Engine:
+        engine = pool.add(spec, named)
+        self._prober.watch(engine, lambda _: self.on_change())
+        return engine
 
     def _renew(self, engine: Engine, heartbeat: Heartbeat) -> None:
         before = engine.heartbeat
@@ -68,18 +84,28 @@ class Cluster:
         assert engine.heartbeat is not None
         pool = self._pools[engine.heartbeat.role]
         self._leases.release(engine)
-        self._record(engine, None)
         if engine.named:
             # The operator named it, so its probes alone decide.
+            self._record(engine, None)
             self._prober.probe_now(engine)
             return
         del pool.engines[engine.address]
         self._prober.forget(engine)
+        remembered = self.models_of_the_departed
+        remembered.extend(engine.model_names.difference(remembered))
+        engine.heartbeat = None
+        if self._links:
+            self._links.follow(engine)
+        self.on_change()
         log.info("%s left: %s", engine.label, why)
 
     def _record(self, engine: Engine, heartbeat: Heartbeat | None) -> None:
-        engine.heartbeat, engine.standby_reason = heartbeat, ""
+        engine.hear(heartbeat)
         if heartbeat and not heartbeat.ready:
-            engine.standby_reason = heartbeat.reason or "it is not ready"
+            reason = heartbeat.reason or "it is not ready"
+        elif (reason := self._connector.objection(engine)) not in ("", engine.standby_reason):
+            log.warning("%s gets no work: %s", engine.label, reason)
+        engine.standby_reason = reason
         if self._links:
             self._links.follow(engine)
+        self.on_change()

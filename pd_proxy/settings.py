@@ -3,40 +3,110 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from pd_proxy import old_flags
 from pd_proxy.connectors import CONNECTORS
 from proxy_core.members.engine import EngineSpec
 from proxy_core.members.policies import POLICIES
-from proxy_core.serving.flags import Flags, ProxySettings, one_of, positive_seconds, reject_repeats
+from proxy_core.serving.flags import (
+    Flags,
+    ProxySettings,
+    amount,
+    one_of,
+    port_number,
+    positive_seconds,
+    reject_repeats,
+)
+
+_DEFAULT_CONNECTOR = "nixl"
+_DEFAULT_TELEMETRY_PORT = 5768
 
 
 @dataclass(frozen=True)
 class Settings(ProxySettings):
     prefill: list[EngineSpec]
     decode: list[EngineSpec]
-    connector: str
     link: str
     lease: float
     prefill_policy: str
     decode_policy: str
+    connector: str
+    decoder_first: bool
+    telemetry_port: int
+    max_local_prefill: int
+    max_prefill_backlog: int
+    max_per_prefiller: int
+    queue_size: int
+    queue_timeout: float
+    prefill_timeout: float
+    handoff_timeout: float | None
+    first_token_timeout: float
+    reply_timeout: float
 
 
 def make_flags() -> Flags:
-    flags = Flags("pd-proxy", "LOCKSTEP_PD_", "The front door: prefill, then decode.")
+    flags = Flags.of_program("pd-proxy", "LOCKSTEP_PD_", "The front door: prefill, then decode.")
     flags.add_shared(port=10001, register_port=30002)
     add = flags.add
+
+    flags.begin_group("members")
     add("--prefill", EngineSpec.parse, None, "ADDRESS", "a prefiller", repeatable=True)
     add("--decode", EngineSpec.parse, None, "ADDRESS", "a decoder or DP proxy", repeatable=True)
-    add("--connector", one_of(*CONNECTORS), "nixl", "NAME", f"one of: {', '.join(CONNECTORS)}")
     add("--link", one_of("auto", "http"), "auto", "MODE", "auto, or http to never use ZeroMQ")
     add("--lease", positive_seconds, "15", "SECONDS", "how long a heartbeat keeps a member")
     add("--prefill-policy", one_of(*POLICIES), "round-robin", "NAME", "how to pick a prefiller")
     add("--decode-policy", one_of(*POLICIES), "round-robin", "NAME", "how to pick a decoder")
+
+    flags.begin_group("the hand-off")
+    names = f"one of: {', '.join(CONNECTORS)} (default: {_DEFAULT_CONNECTOR})"
+    add("--connector", one_of(*CONNECTORS), None, "NAME", names)
+    flags.add_switch("--decoder-first", "open the decode leg before the prefill leg")
+    reports = f"for LMCache's reports; implies lmcache (default: {_DEFAULT_TELEMETRY_PORT})"
+    add("--telemetry-port", port_number, None, "PORT", reports)
+    local = "prompts with no more uncached tokens skip the prefiller; 0 is off"
+    add("--max-local-prefill", amount, "0", "TOKENS", local)
+    backlog = "with that on, so does any prompt while more than N wait per prefiller"
+    add("--max-prefill-backlog", amount, "8", "N", backlog)
+
+    flags.begin_group("limits")
+    add("--max-per-prefiller", amount, "0", "N", "prompts at once on a prefiller; 0 is no limit")
+    add("--queue-size", amount, "1024", "N", "how many requests may wait for room")
+    add("--queue-timeout", positive_seconds, "60", "SECONDS", "how long one may wait")
+    add("--prefill-timeout", positive_seconds, "600", "SECONDS", "for a prefiller's reply")
+    signal = "for LMCache's reports (default: 10) or a layerwise callback (default: 300)"
+    add("--handoff-timeout", positive_seconds, None, "SECONDS", signal)
+    add("--first-token-timeout", positive_seconds, "300", "SECONDS", "for a decoder's first token")
+    add("--reply-timeout", positive_seconds, "3600", "SECONDS", "for its reply, if not streamed")
+
+    old_flags.add(flags)
     return flags
 
 
 def parse(argv: Sequence[str] | None) -> Settings:
     flags = make_flags()
-    settings = flags.parse(argv, Settings)
+    values = flags.parse(argv)
+    try:
+        old_flags.translate(values)
+    except ValueError as error:
+        flags.parser.error(str(error))
+    values["connector"] = values["connector"] or _DEFAULT_CONNECTOR
+    if values["telemetry_port"] is None:
+        values["telemetry_port"] = _DEFAULT_TELEMETRY_PORT
+    settings = Settings(**values)
     reject_repeats(flags, "--prefill", settings.prefill)
     reject_repeats(flags, "--decode", settings.decode)
+    if conflict := _conflict(settings):
+        flags.parser.error(conflict)
     return settings
+
+
+def _conflict(settings: Settings) -> str:
+    name, connector = settings.connector, CONNECTORS[settings.connector]
+    if settings.decoder_first and not connector.decoder_can_wait:
+        return f"--decoder-first cannot work with {name}: its decoder needs a finished prefill"
+    if settings.max_local_prefill and not connector.decoder_can_prefill:
+        return f"--max-local-prefill is unsafe with {name}: its decoders cannot prefill"
+    if connector.binds_decode_rank:
+        for spec in (*settings.prefill, *settings.decode):
+            if spec.dp_size > 1:
+                return f"{name} cannot address the ranks behind the one port of {spec.address}"
+    return ""

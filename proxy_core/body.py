@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 NULL = msgspec.Raw(b"null")
 _WORTH_COPYING = 16 * 1024
+_TEXT = msgspec.json.Decoder(str)
 _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 # What is left when JavaScript cuts a string inside an emoji. msgspec calls it "truncated".
 _HALF_A_CHARACTER = re.compile(rb"\\ud[89ab][0-9a-f]{2}(?!\\ud[c-f])", re.IGNORECASE)
@@ -46,6 +47,14 @@ class RequestBody:
         """A field's JSON text, uncopied. A missing field reads as null."""
         return self.fields.get(name, NULL)
 
+    @property
+    def model(self) -> str:
+        """The model that the request names, or "" if it names none that an engine would accept."""
+        try:
+            return _TEXT.decode(self.raw("model"))
+        except ValueError:
+            return ""
+
     def whole(self) -> Parts:
         return [self.data]
 
@@ -64,6 +73,10 @@ class RequestBody:
             else:
                 text += msgspec.json.encode(value)
         return [*parts, text + b"}"]
+
+    def changed(self, put: Mapping[str, Any], drop: Collection[str] = ()) -> "RequestBody":
+        """Like `edited`, as a body of its own."""
+        return RequestBody(b"".join(self.edited(put, drop)))
 
 
 def decode_client_json(

@@ -1,26 +1,35 @@
 """Our own failures. An engine's refusal is not one: it is a reply, and is passed on as such."""
 
+import logging
 import os
 import ssl
 from http import HTTPStatus
 
-import msgspec
+log = logging.getLogger(__name__)
+
+_EXCERPT_BYTES = 500
+_ERROR_STATUSES = frozenset(status for status in HTTPStatus if status >= 400)
 
 
 class ProxyError(Exception):
     """A request failed. Whoever sees it happen picks the status and names the cause."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.status = status
+        self.param = param  # the request's field that is at fault
 
-    def as_json(self) -> bytes:
-        kind = HTTPStatus(self.status).phrase.replace(" ", "").removesuffix("Error") + "Error"
-        error = {"message": str(self), "type": kind, "param": None, "code": self.status}
-        return msgspec.json.encode({"error": error})
+    @staticmethod
+    def refused(peer: str, status: int, body: bytes) -> "ProxyError":
+        """An engine's refusal, for when it is too late to pass it on as the reply."""
+        said = body[:_EXCERPT_BYTES].decode(errors="replace")
+        ours = status if status in _ERROR_STATUSES else 502
+        return ProxyError(ours, f"{peer} answered {status}: {said!r}")
 
-    def as_event(self) -> bytes:
-        return b"data: " + self.as_json() + b"\n\n"
+    @staticmethod
+    def internal(bug: Exception) -> "ProxyError":
+        log.error("bug while serving a request", exc_info=bug)
+        return ProxyError(500, f"the proxy failed with {type(bug).__name__}; see its log")
 
 
 class StartupError(Exception):

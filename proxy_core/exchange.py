@@ -10,19 +10,20 @@ from dataclasses import dataclass, field
 from proxy_core.body import RequestBody
 from proxy_core.errors import ProxyError
 from proxy_core.relay.events import Ending
-from proxy_core.relay.http import REQUEST_ID, Headers, Reply, for_engine, header
-from proxy_core.relay.sink import Sink
+from proxy_core.relay.http import REQUEST_ID, Headers, Reply, for_engine, header, orders
+from proxy_core.relay.sink import Sink, StreamSink
 
 log = logging.getLogger(__name__)
 
-GENERATION_PATHS = ("/v1/completions", "/v1/chat/completions")
 _LOGGED_ID_BYTES = 200
 
 
 @dataclass(slots=True)
 class Exchange:
     target: bytes  # path and query
+    path: str
     headers: Headers  # those of the client's that engines may see
+    orders: Headers  # those from a PD proxy that are meant for a DP proxy
     body: RequestBody
     client_id: bytes  # the client's X-Request-Id, if it sent one
     id: bytes  # the X-Request-Id that engines get; a flow may replace it
@@ -32,12 +33,13 @@ class Exchange:
     def of(cls, target: bytes, headers: Headers, body: RequestBody) -> "Exchange":
         client_id = header(headers, REQUEST_ID)
         request_id = client_id or new_id()
-        return cls(target, for_engine(headers), body, client_id, request_id)
+        path = target.partition(b"?")[0].decode()
+        return cls(target, path, for_engine(headers), orders(headers), body, client_id, request_id)
 
 
 # A flow streams into the sink or returns a whole reply. Either way it has let go of its legs
 # and reservations before the client, who may be slow, is sent the last bytes.
-Flow = Callable[[Exchange, Sink], Awaitable[Reply | Ending]]
+Flow = Callable[[Exchange, StreamSink], Awaitable[Reply | Ending]]
 
 
 class Exchanges:
@@ -66,8 +68,7 @@ class Exchanges:
         except ProxyError as error:
             result = error.with_traceback(None)
         except Exception as error:
-            log.exception("bug while serving a request")
-            result = ProxyError(500, f"the proxy failed with {type(error).__name__}; see its log")
+            result = ProxyError.internal(error)
         finally:
             self.in_flight -= 1
         if isinstance(result, ProxyError):
@@ -85,7 +86,7 @@ def _log_outcome(exchange: Exchange, started: float, outcome: str) -> None:
         ids += f" client_id={printable(exchange.client_id)}"
     log.info(
         "%s %s via [%s] %.0f ms: %s",
-        printable(exchange.target.partition(b"?")[0]),
+        exchange.path,
         ids,
         ", ".join(exchange.via),
         (time.monotonic() - started) * 1000,

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 from proxy_core.errors import ProxyError
 from proxy_core.exchange import Exchange
-from proxy_core.members.engine import Engine, Member
+from proxy_core.members.engine import Engine
 from proxy_core.members.prober import Prober
 from proxy_core.relay import http
 from proxy_core.relay.http_client import HttpClient
@@ -22,18 +22,21 @@ class Upstream:
         self._last_failure = (0, "")
 
     @asynccontextmanager
-    async def leg(self, member: Member, exchange: Exchange, body: http.Parts) -> AsyncIterator[Leg]:
-        engine = member.engine
-        headers = [*exchange.headers, *self._own_headers, (http.REQUEST_ID, exchange.id)]
-        if member.dp_rank is not None:
-            headers.append((http.DP_RANK, b"%d" % member.dp_rank))
+    async def leg(
+        self, engine: Engine, exchange: Exchange, body: http.Parts, steering: http.Headers
+    ) -> AsyncIterator[Leg]:
+        """`steering` picks a rank behind the engine's address."""
+        request_id = (http.REQUEST_ID, exchange.id)
+        headers = [*exchange.headers, *self._own_headers, request_id, *steering]
+        if self._closed:
+            raise ProxyError(*self._last_failure)
         exchange.via.append(engine.label)
         failure_before = self._last_failure
         try:
             call = http.Call(exchange.target, headers, body)
             with await self._open(engine, call) as leg:
                 # A leg that was still being opened has missed `fail_all`.
-                if self._closed or self._last_failure is not failure_before:
+                if self._last_failure is not failure_before:
                     raise ProxyError(*self._last_failure)
                 self._legs.add(leg)
                 try:

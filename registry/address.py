@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import re
+import socket
 from dataclasses import dataclass
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
@@ -54,6 +55,15 @@ class Address:
 
     def __str__(self) -> str:
         return self.url if self.tls else self.authority
+
+
+def local_host_towards(peer: Address) -> str:
+    """Which of our addresses reaches the peer. It may block on a name, and raise OSError."""
+    # Connecting a UDP socket consults the routing table and sends nothing.
+    family = socket.AF_INET6 if ":" in peer.host else socket.AF_INET
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect((peer.host, peer.port))
+        return str(probe.getsockname()[0])
 
 
 def parse_host(text: str) -> str:

@@ -3,13 +3,12 @@
 import asyncio
 import contextlib
 import logging
-import socket
 from collections.abc import Callable
 
 import zmq
 
 from registry import sockets
-from registry.address import Address
+from registry.address import Address, local_host_towards
 from registry.messages import Goodbye, Heartbeat, encode
 
 log = logging.getLogger(__name__)
@@ -92,17 +91,9 @@ class Announcer:
         own = self._own_address
         if own.is_wildcard:
             try:
-                host = await asyncio.to_thread(_local_host_towards, self.peer)
+                host = await asyncio.to_thread(local_host_towards, self.peer)
             except OSError as error:
                 log.warning("cannot tell which of our addresses reaches %s: %s", self.peer, error)
                 return None
             self._own_address = Address(host, own.port, own.tls)
         return self._own_address
-
-
-def _local_host_towards(peer: Address) -> str:
-    # Connecting a UDP socket consults the routing table and sends nothing.
-    family = socket.AF_INET6 if ":" in peer.host else socket.AF_INET
-    with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect((peer.host, peer.port))
-        return str(probe.getsockname()[0])

@@ -1,5 +1,6 @@
 """The ROUTER socket that members register with."""
 
+import dataclasses
 import logging
 from collections.abc import Callable, Collection
 
@@ -10,6 +11,8 @@ from registry.messages import BadMessage, Goodbye, Heartbeat, Role, decode_regis
 from registry.tally import Tally
 
 log = logging.getLogger(__name__)
+
+_ORIGINAL_DP_PROXY = b"dp_proxy_"
 
 
 class Listener:
@@ -28,7 +31,7 @@ class Listener:
     def start(self, deliver: Callable[[Heartbeat | Goodbye], None]) -> sockets.Inbox:
         def receive(frames: list[bytes]) -> None:
             try:
-                message = self._decode(frames[1:])
+                message = self._decode(frames[0], frames[1:])
             except BadMessage as bad:
                 self.dropped.add(bad.kind, f"dropped a registration, {bad.kind}: {bad}")
             else:
@@ -36,7 +39,7 @@ class Listener:
 
         return sockets.Inbox(self._socket, receive)
 
-    def _decode(self, frames: list[bytes]) -> Heartbeat | Goodbye:
+    def _decode(self, identity: bytes, frames: list[bytes]) -> Heartbeat | Goodbye:
         message = decode_registration(frames)
         if message.role not in self._roles:
             raise BadMessage(
@@ -44,4 +47,7 @@ class Listener:
                 f"{message.http_address} sent type {message.role.value} to the wrong proxy "
                 "(DP goes to a DP proxy, P and D to a PD proxy)",
             )
+        # That script gives its register port where an engine gives its KV address.
+        if identity.startswith(_ORIGINAL_DP_PROXY) and isinstance(message, Heartbeat):
+            return dataclasses.replace(message, zmq_address="")
         return message

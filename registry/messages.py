@@ -14,6 +14,7 @@ from registry.address import Address
 
 VERSION = 1
 MAX_MESSAGE_BYTES = 64 * 1024
+MAX_DP_SIZE = 4096
 
 # An original PD proxy sends work to the author of any "D" message, whatever else it says.
 # So "I am here, but not ready" and "I am leaving" have types of their own.
@@ -33,6 +34,8 @@ class Role(StrEnum):
 class RankReport:
     address: str
     state: str
+    kv_address: str = ""
+    dp_size: int = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +54,7 @@ class Heartbeat:
     reason: str = ""
     ranks: tuple[RankReport, ...] = ()
     link: LinkOffer | None = None
+    dp_size: int = 1  # ranks behind the HTTP address
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,8 +86,10 @@ def encode(message: Heartbeat | Goodbye) -> bytes:
             "zmq_address": message.zmq_address,
             "ready": message.ready,
             "reason": message.reason,
-            "ranks": [{"address": rank.address, "state": rank.state} for rank in message.ranks],
+            "ranks": [_encode_rank(rank) for rank in message.ranks],
         }
+        if message.dp_size > 1:
+            fields["dp_size"] = message.dp_size
         if message.link:
             fields["link"] = {"port": message.link.port, "version": message.link.version}
     return bytes(msgpack.packb(fields))
@@ -108,11 +114,12 @@ def decode_registration(frames: list[bytes]) -> Heartbeat | Goodbye:
         ready=kind != _STANDBY and _optional(fields, "ready", True),
         reason=_optional(fields, "reason", ""),
         ranks=tuple(
-            RankReport(_optional(rank, "address", ""), _optional(rank, "state", ""))
+            _decode_rank(rank)
             for rank in _optional(fields, "ranks", no_ranks)
             if isinstance(rank, dict)
         ),
         link=_link_offer(fields.get("link")),
+        dp_size=_dp_size(fields),
     )
 
 
@@ -138,6 +145,25 @@ def _unpack(frames: list[bytes]) -> dict[str, Any]:
     if not all(isinstance(fields.get(key, ""), str) for key in ("type", "role", "info")):
         raise BadMessage("malformed", "its type is not a string")
     return fields
+
+
+def _encode_rank(rank: RankReport) -> dict[str, Any]:
+    fields: dict[str, Any] = {"address": rank.address, "state": rank.state}
+    if rank.kv_address:
+        fields["kv_address"] = rank.kv_address
+    if rank.dp_size > 1:
+        fields["dp_size"] = rank.dp_size
+    return fields
+
+
+def _decode_rank(fields: dict[str, Any]) -> RankReport:
+    address, state, kv = (_optional(fields, key, "") for key in ("address", "state", "kv_address"))
+    return RankReport(address, state, kv, _dp_size(fields))
+
+
+def _dp_size(fields: dict[str, Any]) -> int:
+    size = _optional(fields, "dp_size", 1)
+    return int(size) if 1 <= size <= MAX_DP_SIZE else 1
 
 
 def _link_offer(offer: object) -> LinkOffer | None:

@@ -1,10 +1,24 @@
 """KV hand-off dialects, one file each."""
 
+from pd_proxy.connectors.ascend_layerwise import AscendLayerwise
 from pd_proxy.connectors.ascend_simple import AscendSimple
 from pd_proxy.connectors.base import Connector
-from pd_proxy.connectors.nixl import Nixl
+from pd_proxy.connectors.echo import Echo
+from pd_proxy.connectors.lmcache import LmCache
+from pd_proxy.connectors.mooncake import Mooncake
+from pd_proxy.connectors.offloading import Offloading, OffloadingP2p
+from pd_proxy.connectors.p2p_nccl import P2pNccl
+from pd_proxy.connectors.shared_storage import SharedStorage
 
 CONNECTORS: dict[str, Connector] = {
-    "nixl": Nixl(),
+    "nixl": Echo(),
     "ascend-simple": AscendSimple(),
+    "ascend-mooncake": Echo(),
+    "ascend-layerwise": AscendLayerwise(),
+    "mooncake": Mooncake(),
+    "p2p-nccl": P2pNccl(),
+    "offloading": Offloading(),
+    "offloading-p2p": OffloadingP2p(),
+    "lmcache": LmCache(),
+    "shared-storage": SharedStorage(),
 }

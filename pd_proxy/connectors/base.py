@@ -1,24 +1,76 @@
 """What the flow asks of a connector. A connector does no I/O."""
 
-from typing import Protocol
+from dataclasses import dataclass
+from enum import Enum, auto
 
-from proxy_core.body import RequestBody
-from proxy_core.members.engine import Member
-from proxy_core.relay.http import Parts
-
-
-class UnreadablePrefill(Exception):
-    """The prefiller said 200, but its reply is not what the connector expects."""
+from pd_proxy.request.legs import KvParams
+from proxy_core.members.engine import Engine, Member, NodeRank
 
 
-class Connector(Protocol):
-    def needs_prefiller(self, body: RequestBody) -> bool:
-        """False sends the request straight to a decoder."""
+class Order(Enum):
+    PREFILL_FIRST = auto()
+    GATED = auto()  # prefill, wait until the prefiller reports that its KV is stored, decode
+    TOGETHER = auto()  # open the decode leg, then at once the prefill leg
+    DECODE_FIRST = auto()  # open the decode leg, and prefill when the decoder calls back
 
-    def request_id(self, unique: str, prefiller: Member, decoder: Member) -> str:
+
+class Unusable(Exception):
+    """An engine said 200, but not what the connector expects."""
+
+
+@dataclass(slots=True)
+class HandOff:
+    """What is known of one hand-off. The flow fills it in as its order goes along."""
+
+    id: str
+    decoder: Member
+    decode_rank: NodeRank | None  # chosen here, although a DP proxy stands in between
+    prefiller: Member | None = None
+    prefill_number: int = 0  # how many prompts the prefiller has been given, with this one
+    prefill_rank: int | None = None
+    bootstrap: bytes = b""  # the answer of the prefiller's bootstrap server
+    callback_url: str = ""
+    callback: bytes = b""  # what the decoder posted to that URL
+    prefill_reply: bytes = b""
+
+    @property
+    def prefill_engine(self) -> Engine:
+        assert self.prefiller is not None
+        return self.prefiller.engine
+
+
+class Connector:
+    """As it stands: both legs, one after the other, with no parameters."""
+
+    order = Order.PREFILL_FIRST
+    # Whether a decoder that is sent the plain body computes the prompt for itself.
+    decoder_can_prefill = True
+    # Whether the decode leg may be opened before the prefill has finished.
+    decoder_can_wait = False
+    # Whether KV is found by its content, so that one prefill serves a list and all its samples.
+    finds_kv_by_content = False
+    # Whether the prefiller sends to one rank, which no request without such a prefill may reach.
+    binds_decode_rank = False
+    # Whether a decoder that gets no parameters has been handed nothing.
+    needs_decode_params = False
+    # Where on a prefiller's host its bootstrap server listens, if there is one to ask.
+    bootstrap_port: int | None = None
+    # The default wait for a callback or a report, in seconds.
+    signal_timeout = 0.0
+
+    def objection(self, engine: Engine) -> str:
+        """Why this connector cannot work with the engine, or "" if it can."""
+        return ""
+
+    def request_id(self, hand_off: HandOff) -> str:
         """The X-Request-Id of both legs."""
+        return hand_off.id
 
-    def prefill_body(self, body: RequestBody) -> Parts: ...
+    def prefill_rank(self, hand_off: HandOff) -> int | None:
+        return hand_off.prefill_rank
 
-    def decode_body(self, body: RequestBody, prefill_reply: bytes) -> Parts | None:
-        """None if the prefiller handed nothing over, so that the decoder must start afresh."""
+    def prefill_params(self, hand_off: HandOff) -> KvParams:
+        return None
+
+    def decode_params(self, hand_off: HandOff) -> KvParams:
+        return None

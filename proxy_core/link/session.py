@@ -5,9 +5,10 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from proxy_core.api import RELAYED_PATHS
 from proxy_core.body import RequestBody, too_large
 from proxy_core.errors import ProxyError
-from proxy_core.exchange import GENERATION_PATHS, Exchange, Exchanges
+from proxy_core.exchange import Exchange, Exchanges
 from proxy_core.link import records
 from proxy_core.link.outbox import Outbox
 from proxy_core.link.sink import LinkSink
@@ -83,7 +84,7 @@ class Session:
     def _refusal(self, opening: records.Open) -> ProxyError | None:
         if opening.body_size > self._max_body_bytes:
             return too_large(self._max_body_bytes)
-        if opening.target.partition(b"?")[0].decode("latin-1") not in GENERATION_PATHS:
+        if opening.target.partition(b"?")[0].decode("latin-1") not in RELAYED_PATHS:
             return ProxyError(404, f"the link does not serve {opening.target[:100]!r}")
         well_formed = (
             opening.body_size > 0
@@ -100,7 +101,7 @@ class Session:
         if len(upload.body) < upload.opening.body_size:
             return
         opening = self._uploads.pop(upload.opening.id).opening
-        # The PD proxy has checked the body, and we have no need to look inside.
+        # The PD proxy has checked the body, and we seldom need to look inside.
         body = RequestBody(upload.body)
         sink = LinkSink(self.outbox, opening.id)
         exchange = Exchange.of(opening.target, opening.headers, body)

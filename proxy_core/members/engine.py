@@ -1,14 +1,13 @@
 """An engine is one HTTP address. It is one member, or one for each rank behind that address."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 from proxy_core.link.client import LinkClient
 from proxy_core.members.health import Health, State
 from registry.address import Address
-from registry.messages import Heartbeat
-
-_MAX_RANKS = 4096
+from registry.messages import MAX_DP_SIZE, Heartbeat, RankReport
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,25 +29,41 @@ class EngineSpec:
                 raise ValueError(
                     f"{option!r} is not dp=N or kv=HOST:PORT; for more engines, repeat the flag"
                 )
-            elif not value.isdecimal() or not 1 <= (dp_size := int(value)) <= _MAX_RANKS:
-                raise ValueError(f"dp={value} is not a number of ranks from 1 to {_MAX_RANKS}")
+            elif not value.isdecimal() or not 1 <= (dp_size := int(value)) <= MAX_DP_SIZE:
+                raise ValueError(f"dp={value} is not a number of ranks from 1 to {MAX_DP_SIZE}")
         return cls(Address.parse(address), dp_size, kv_address)
+
+
+@dataclass(frozen=True, slots=True)
+class NodeRank:
+    """A rank behind a DP proxy, as a front door knows it."""
+
+    name: str
+    kv_address: Address | None
+    shares_port: bool
+
+
+class Life:
+    """One unbroken run of an engine. What is known of its caches is weakly keyed by this."""
 
 
 class Engine:
     def __init__(self, role: str, spec: EngineSpec, named: bool) -> None:
         self.role = role
         self.address = spec.address
-        self.kv_address = spec.kv_address
+        self.kv_address = self._named_kv_address = spec.kv_address
         self.label = f"{role} {spec.address}"
         self.named = named  # by a flag, as opposed to having registered
         self.health = Health()
+        self.life = Life()
         self.standby_reason = ""
         self.heartbeat: Heartbeat | None = None
+        self.node_ranks: list[NodeRank] = []  # those that serve, if this is a DP proxy
         self.link: LinkClient | None = None
         self.models: list[dict[str, Any]] = []
-        ranks = range(spec.dp_size) if spec.dp_size > 1 else [None]
-        self.members = [Member(self, rank) for rank in ranks]
+        self.model_names: frozenset[str] = frozenset()
+        self.listed_at = -math.inf
+        self.members = [Member(self, rank) for rank in _dp_ranks(spec.dp_size)]
 
     @property
     def state(self) -> State:
@@ -62,6 +77,36 @@ class Engine:
     def reason(self) -> str:
         return self.standby_reason or self.health.reason
 
+    def serves(self, model: str) -> bool:
+        """An engine that lists no models serves any, and no model is any engine's own."""
+        return not model or not self.model_names or model in self.model_names
+
+    def set_models(self, models: list[dict[str, Any]]) -> None:
+        self.models = [model for model in models if isinstance(model.get("id"), str)]
+        self.model_names = frozenset(model["id"] for model in self.models)
+
+    def begin_life(self) -> None:
+        self.life = Life()
+
+    def hear(self, heartbeat: Heartbeat | None) -> None:
+        """Take in the latest heartbeat, or the lack of one. What a flag says stands."""
+        if heartbeat == self.heartbeat:
+            return
+        self.heartbeat = heartbeat
+        self.begin_life()
+        reports = heartbeat.ranks if heartbeat else ()
+        self.node_ranks = [rank for report in reports for rank in _node_ranks(report)]
+        self.kv_address = self._named_kv_address
+        # A DP proxy's `zmq_address` is its register port.
+        if heartbeat and not reports and not self.kv_address:
+            self.kv_address = _address_or_none(heartbeat.zmq_address)
+        if heartbeat and not self.named and heartbeat.dp_size != len(self.members):
+            self.members = [Member(self, rank) for rank in _dp_ranks(heartbeat.dp_size)]
+
+    def report(self) -> RankReport:
+        kv_address = str(self.kv_address or "")
+        return RankReport(str(self.address), self.state.value, kv_address, len(self.members))
+
 
 @dataclass(eq=False, slots=True)
 class Member:
@@ -69,6 +114,11 @@ class Member:
     dp_rank: int | None
     in_flight: int = 0
     requests: int = 0
+    last_turn: int = 0  # which of its pool's reservations was its latest
+
+    @property
+    def name(self) -> str:
+        return _rank_name(self.engine.address, self.dp_rank)
 
     def status(self) -> dict[str, Any]:
         engine = self.engine
@@ -91,3 +141,28 @@ class Member:
                 {"address": rank.address, "state": rank.state} for rank in engine.heartbeat.ranks
             ]
         return status
+
+
+def _dp_ranks(dp_size: int) -> list[int | None]:
+    return [*range(dp_size)] if dp_size > 1 else [None]
+
+
+def _rank_name(address: Address, dp_rank: int | None) -> str:
+    return address.authority if dp_rank is None else f"{address.authority}/{dp_rank}"
+
+
+def _node_ranks(report: RankReport) -> list[NodeRank]:
+    if report.state != State.UP or not (address := _address_or_none(report.address)):
+        return []
+    kv_address = _address_or_none(report.kv_address)
+    return [
+        NodeRank(_rank_name(address, dp_rank), kv_address, shares_port=dp_rank is not None)
+        for dp_rank in _dp_ranks(report.dp_size)
+    ]
+
+
+def _address_or_none(text: str) -> Address | None:
+    try:
+        return Address.parse(text)
+    except ValueError:
+        return None

@@ -1,6 +1,7 @@
 """Which of the members that could take a request gets it."""
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Protocol
 
 from proxy_core.members.engine import Member
@@ -11,12 +12,9 @@ class Policy(Protocol):
 
 
 class RoundRobin:
-    def __init__(self) -> None:
-        self._cursor = -1
-
     def pick(self, candidates: Sequence[Member]) -> Member:
-        self._cursor = (self._cursor + 1) % len(candidates)
-        return candidates[self._cursor]
+        # Not a cursor: that skips members when requests differ in who could take them.
+        return min(candidates, key=attrgetter("last_turn"))
 
 
 POLICIES: dict[str, Callable[[], Policy]] = {"round-robin": RoundRobin}

@@ -11,8 +11,14 @@ from enum import Enum
 _BOUNDARIES = (b"\n\n", b"\n\r\n", b"\r\r")
 # `data:` at the start of a line. The literal comes first, which makes a search many times faster.
 _DATA = re.compile(rb"data:(?<![^\r\n]data:)")
+_PAYLOAD = re.compile(rb"(%b ?)([^\r\n]*)" % _DATA.pattern)
+_NAME = rb"event:(?<![^\r\n]event:) ?"
 _DONE = re.compile(_DATA.pattern + rb" ?\[DONE\]")
 _ERROR = re.compile(_DATA.pattern + rb' ?\{\s*"error"\s*:')
+# Responses and messages name their events, and have no `[DONE]`.
+_NAMED_DONE = re.compile(_NAME + rb"(?:message_stop|response\.(?:completed|incomplete))[\r\n]")
+_NAMED_ERROR = re.compile(_NAME + rb"(?:error|response\.failed)[\r\n]")
+_PREAMBLE = re.compile(_NAME + rb"response\.(?:created|in_progress)[\r\n]")
 
 
 class Ending(Enum):
@@ -22,9 +28,22 @@ class Ending(Enum):
     ERROR = "stream that ended in an error event"
 
 
-def has_data(events: bytes) -> bool:
-    """False for comments alone, such as `: keep-alive`."""
-    return _DATA.search(events) is not None
+def has_output(events: bytes) -> bool:
+    """False for comments, and for the events with which a response opens before any work."""
+    return len(_DATA.findall(events)) > len(_PREAMBLE.findall(events))
+
+
+def edit_payloads(events: bytes, edit: Callable[[bytes], bytes]) -> bytes:
+    """The events, with what follows each `data:` replaced by its edit."""
+    return _PAYLOAD.sub(lambda line: line[1] + edit(line[2]), events)
+
+
+def payloads(events: bytes) -> list[bytes]:
+    return [payload for _, payload in _PAYLOAD.findall(events)]
+
+
+def _has_error(events: bytes) -> bool:
+    return bool(_ERROR.search(events) or _NAMED_ERROR.search(events))
 
 
 class EventFramer:
@@ -49,10 +68,10 @@ class EventFramer:
         if _DONE.fullmatch(self._partial.strip()):
             self._previous, self._latest = self._latest, self.partial
             self.emit(self._latest)
-        if _ERROR.search(self._latest):
+        if _has_error(self._latest):
             return Ending.ERROR
-        if _DONE.search(self._latest):
-            return Ending.ERROR if _ERROR.search(self._previous) else Ending.DONE
+        if _DONE.search(self._latest) or _NAMED_DONE.search(self._latest):
+            return Ending.ERROR if _has_error(self._previous) else Ending.DONE
         return None
 
     @property

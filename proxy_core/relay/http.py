@@ -8,6 +8,10 @@ Parts = list[bytes | bytearray | memoryview]  # a body in pieces, to save joinin
 
 REQUEST_ID = b"x-request-id"
 DP_RANK = b"x-data-parallel-rank"
+# A PD proxy's orders to a DP proxy: see docs/wire.md.
+PREFER_RANK = b"x-lockstep-prefer-rank"
+REQUIRE_RANK = b"x-lockstep-require-rank"
+NO_IDLE = b"x-lockstep-no-idle"
 JSON_CONTENT = (b"content-type", b"application/json")
 
 # These describe one connection, or are written anew by whoever sends the message on.
@@ -80,6 +84,14 @@ def header(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> bytes:
 def for_engine(headers: Headers) -> Headers:
     kept = _without(headers, _NOT_FOR_ENGINES)
     return [pair for pair in kept if not pair[0].startswith(_STEERING_PREFIXES)]
+
+
+def orders(headers: Headers) -> Headers:
+    return [pair for pair in headers if pair[0] in (PREFER_RANK, REQUIRE_RANK, NO_IDLE)]
+
+
+def dp_rank_header(dp_rank: int | None) -> Headers:
+    return [] if dp_rank is None else [(DP_RANK, b"%d" % dp_rank)]
 
 
 def for_client(headers: Headers) -> Headers:

@@ -31,6 +31,7 @@ class Leg(ABC):
         self._ended = False
         self._error: ProxyError | None = None
         self._changed: asyncio.Future[None] | None = None
+        self._deadline: asyncio.TimerHandle | None = None
 
     @abstractmethod
     def pause(self) -> None: ...
@@ -56,6 +57,18 @@ class Leg(ABC):
         if not self._ended:
             self._abort()
             self.end(error)
+
+    def set_deadline(self, seconds: float, complaint: str) -> None:
+        """Fail after this long, unless the deadline is cleared or replaced by then."""
+        self.clear_deadline()
+        self._deadline = asyncio.get_running_loop().call_later(
+            seconds, lambda: self.fail(ProxyError(504, f"{self.peer} {complaint} in {seconds:g} s"))
+        )
+
+    def clear_deadline(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+            self._deadline = None
 
     async def head(self) -> Head:
         while self._head is None:
@@ -94,6 +107,7 @@ class Leg(ABC):
         if not self._ended:
             self._abort()
             self.end()
+        self.clear_deadline()
         # `push` is a cycle through this leg, which would keep the request alive until a full GC.
         self.push = _discard
 

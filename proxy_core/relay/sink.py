@@ -4,17 +4,15 @@ from collections.abc import Callable
 from typing import Protocol
 
 from proxy_core.errors import ProxyError
-from proxy_core.relay.events import Ending, EventFramer, has_data
+from proxy_core.relay.events import Ending, EventFramer, has_output
 from proxy_core.relay.http import Head, Reply
 from proxy_core.relay.leg import Leg, Source
 
 _EXCERPT_BYTES = 300
 
 
-class Sink(Protocol):
-    """Takes one whole reply, or a stream that is started, written and finished, or a failure."""
-
-    async def send(self, reply: Reply) -> None: ...
+class StreamSink(Protocol):
+    """As much of a sink as a flow may use."""
 
     async def start(self, head: Head, source: Source) -> None:
         """Open a stream. From now on the sink pauses `source` while its reader is behind."""
@@ -27,14 +25,51 @@ class Sink(Protocol):
     def forward_chunk(self) -> Callable[[bytes], None] | None:
         """Like `write`, for events that are framed as an HTTP chunk already, if that is of use."""
 
+
+class Sink(StreamSink, Protocol):
+    """Takes one whole reply, or a stream that is started, written and finished, or a failure."""
+
+    async def send(self, reply: Reply) -> None: ...
+
     async def finish(self) -> None: ...
 
     async def fail(self, error: ProxyError) -> None:
         """An error reply or, once a stream has started, its last event."""
 
 
-async def relay(leg: Leg, sink: Sink) -> Reply | Ending:
-    """Write an event stream to the sink, all but its finish. Return any other reply whole."""
+class Stream:
+    """An event stream that has shown its first output, none of which has been passed on yet."""
+
+    def __init__(self, leg: Leg, head: Head, framer: EventFramer, opening: bytes) -> None:
+        self._leg = leg
+        self._head = head
+        self._framer = framer
+        self._opening = opening
+
+    async def copy_to(
+        self, sink: StreamSink, edit: Callable[[bytes], bytes] | None = None
+    ) -> Ending:
+        """Write all but the finish. `edit` sees every event that is not an ordinary token's."""
+        leg, framer, write = self._leg, self._framer, sink.write
+        leg.pause()
+        await sink.start(self._head, leg)
+        leg.resume()
+        framer.emit = (lambda events: write(edit(events))) if edit else write
+        framer.emit(self._opening)
+        self._opening = b""
+        try:
+            await leg.pump(framer.feed, sink.forward_chunk)
+        except ProxyError:
+            if ending := framer.finish():
+                return ending
+            raise
+        if ending := framer.finish():
+            return ending
+        raise ProxyError(502, f"{leg.peer} ended its stream before the reply was complete")
+
+
+async def first_output(leg: Leg) -> Reply | Stream:
+    """Wait for a stream's first output, or for the whole of any other reply."""
     head = await leg.head()
     if not head.is_event_stream:
         return await leg.reply()
@@ -42,24 +77,15 @@ async def relay(leg: Leg, sink: Sink) -> Reply | Ending:
     # vLLM says 200 before it has loaded any KV, so only an event shows that it is decoding.
     opening: list[bytes] = []
     framer = EventFramer(opening.append)
-    while not (opening and has_data(opening[-1])):
+    while not (opening and has_output(opening[-1])):
         if not (data := await leg.read()):
             said = b"".join([*opening, framer.partial])[-_EXCERPT_BYTES:].decode(errors="replace")
             raise ProxyError(502, f"{leg.peer} ended its stream without an event: {said!r}")
         framer.feed(data)
+    return Stream(leg, head, framer, b"".join(opening))
 
-    leg.pause()
-    await sink.start(head, leg)
-    leg.resume()
-    framer.emit = sink.write
-    sink.write(b"".join(opening))
-    opening.clear()
-    try:
-        await leg.pump(framer.feed, sink.forward_chunk)
-    except ProxyError:
-        if ending := framer.finish():
-            return ending
-        raise
-    if ending := framer.finish():
-        return ending
-    raise ProxyError(502, f"{leg.peer} ended its stream before the reply was complete")
+
+async def relay(leg: Leg, sink: StreamSink) -> Reply | Ending:
+    """Write an event stream to the sink, all but its finish. Return any other reply whole."""
+    output = await first_output(leg)
+    return output if isinstance(output, Reply) else await output.copy_to(sink)

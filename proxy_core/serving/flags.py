@@ -13,7 +13,6 @@ from proxy_core.members.engine import EngineSpec
 from registry.address import Address, parse_host
 
 T = TypeVar("T")
-S = TypeVar("S", bound="ProxySettings")
 
 _BYTE_UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
 # A comma separates addresses, except before an address's own options, as in `host:80,dp=4`.
@@ -39,20 +38,33 @@ class OneLineParser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {message}\n")
 
 
+class _Flatten(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        earlier = getattr(namespace, self.dest) or []
+        setattr(namespace, self.dest, earlier + [item for items in values for item in items])
+
+
 class Flags:
     """A flag's value comes from the command line, else the environment, else its default."""
 
-    def __init__(self, program: str, env_prefix: str, description: str) -> None:
-        self.parser = OneLineParser(
-            program,
-            description=description,
-            epilog=f"Every flag has an environment variable: --port is {env_prefix}PORT. "
-            "Durations are in seconds.",
-            allow_abbrev=False,
+    def __init__(self, parser: argparse.ArgumentParser, env_prefix: str) -> None:
+        self.parser = parser
+        parser.epilog = (
+            f"Every flag has an environment variable: --log-level is {env_prefix}LOG_LEVEL. "
+            "Durations are in seconds."
         )
-        self.parser.add_argument("--version", action="version", version=version())
+        self._group: argparse._ActionsContainer = self.parser
         self._env_prefix = env_prefix
         self._fallbacks: dict[str, tuple[Callable[[str], Any], str | None, bool]] = {}
+
+    @classmethod
+    def of_program(cls, program: str, env_prefix: str, description: str) -> "Flags":
+        parser = OneLineParser(program, description=description, allow_abbrev=False)
+        parser.add_argument("--version", action="version", version=version())
+        return cls(parser, env_prefix)
+
+    def begin_group(self, title: str) -> None:
+        self._group = self.parser.add_argument_group(title)
 
     def add(
         self,
@@ -65,7 +77,7 @@ class Flags:
     ) -> None:
         """`default` is written as it would be on the command line."""
         notes = ["repeatable"] * repeatable + ([f"default: {default}"] if default else [])
-        action = self.parser.add_argument(
+        action = self._group.add_argument(
             flag,
             type=explained(convert),
             action="append" if repeatable else "store",
@@ -74,28 +86,53 @@ class Flags:
         )
         self._fallbacks[action.dest] = convert, default, repeatable
 
+    def add_list(
+        self, flag: str, convert: Callable[[str], Any], metavar: str, purpose: str
+    ) -> None:
+        """A flag whose values follow it, separated by spaces or commas."""
+
+        def items(text: str) -> list[Any]:
+            return [convert(item.strip()) for item in text.strip(", ").split(",")]
+
+        action = self._group.add_argument(
+            flag, type=explained(items), action=_Flatten, nargs="+", metavar=metavar, help=purpose
+        )
+        self._fallbacks[action.dest] = convert, None, True
+
+    def add_switch(self, flag: str, purpose: str) -> None:
+        action = self._group.add_argument(flag, action="store_true", default=None, help=purpose)
+        self._fallbacks[action.dest] = _yes_or_no, "no", False
+
     def add_shared(self, port: int, register_port: int) -> None:
         add = self.add
         add("--host", parse_host, "127.0.0.1", "HOST", "where every listener binds")
         add("--port", port_number, str(port), "PORT", "HTTP port")
         add("--register-port", port_number, str(register_port), "PORT", "port for registrations")
         add("--advertise", reachable_address, None, "ADDRESS", "our HTTP address, as told to peers")
-        add("--engine-api-key", api_key, None, "KEY", "key for engines (default: $OPENAI_API_KEY)")
         add("--ssl-certfile", str, None, "FILE", "serve HTTPS with this PEM certificate")
         add("--ssl-keyfile", str, None, "FILE", "its key, if that is in another file")
         add("--max-body-size", byte_size, "128MiB", "SIZE", "largest request body")
+        self.add_for_probing()
+
+    def add_for_probing(self) -> None:
+        add = self.add
+        add("--engine-api-key", api_key, None, "KEY", "key for engines (default: $OPENAI_API_KEY)")
         add("--probe-interval", positive_seconds, "2", "SECONDS", "between an engine's probes")
         add("--log-level", one_of("debug", "info", "warning", "error"), "info", "LEVEL", "to log")
 
-    def parse(self, argv: Sequence[str] | None, settings: type[S]) -> S:
-        values = vars(self.parser.parse_args(argv))
+    def parse(self, argv: Sequence[str] | None) -> dict[str, Any]:
+        return self.complete(self.parser.parse_args(argv))
+
+    def complete(self, given: argparse.Namespace) -> dict[str, Any]:
+        """Each flag's value, whether or not it was on the command line."""
+        values = {name: getattr(given, name) for name in self._fallbacks}
         for name in self._fallbacks:
             if values[name] is None:
                 values[name] = self._fall_back(name)
         if values["engine_api_key"] is None:
             key = os.environ.get("OPENAI_API_KEY", "")
             values["engine_api_key"] = self._convert(api_key, key, "OPENAI_API_KEY")
-        return settings(**values)
+        return values
 
     def _fall_back(self, name: str) -> Any:
         convert, default, repeatable = self._fallbacks[name]
@@ -144,6 +181,12 @@ def count(text: str) -> int:
     return int(text)
 
 
+def amount(text: str) -> int:
+    if not text.isdecimal():
+        raise ValueError(f"{text!r} is not a whole number")
+    return int(text)
+
+
 def seconds(text: str) -> float:
     try:
         value = float(text)
@@ -185,6 +228,10 @@ def one_of(*choices: str) -> Callable[[str], str]:
         return text.lower()
 
     return chosen
+
+
+def _yes_or_no(text: str) -> bool:
+    return one_of("1", "true", "yes", "0", "false", "no")(text) in ("1", "true", "yes")
 
 
 def reject_repeats(flags: Flags, flag: str, specs: Sequence[EngineSpec]) -> None:

@@ -10,6 +10,7 @@ from quart import Request, Response
 from quart.asgi import ASGIHTTPConnection
 from quart.typing import ResponseTypes
 
+from proxy_core.api import error_body
 from proxy_core.body import RequestBody, too_large
 from proxy_core.errors import ProxyError
 from proxy_core.exchange import Exchange, Exchanges, printable
@@ -58,7 +59,7 @@ class RelayingConnection(ASGIHTTPConnection):
 async def accept(request: Request, exchanges: Exchanges, max_body_bytes: int) -> Response:
     headers = list(request.scope["headers"])
     try:
-        body = RequestBody.parse(await _read_body(request, max_body_bytes))
+        body = RequestBody.parse(await read_body(request, max_body_bytes))
     except ProxyError as error:
         client_id = printable(http.header(headers, http.REQUEST_ID))
         log.info("%s client_id=%s: %d %s", request.path, client_id, error.status, error)
@@ -71,7 +72,7 @@ async def accept(request: Request, exchanges: Exchanges, max_body_bytes: int) ->
 
 def refusal(request: Request, error: ProxyError) -> Response:
     """Answer at once, but hear the upload out: a reset would wipe the answer on its way."""
-    answer = error.as_json()
+    answer = error_body(request.path, error)
 
     async def answer_then_discard(upload: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         yield answer
@@ -87,7 +88,7 @@ def refusal(request: Request, error: ProxyError) -> Response:
     return response
 
 
-async def _read_body(request: Request, limit: int) -> bytearray:
+async def read_body(request: Request, limit: int) -> bytearray:
     if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
         raise ProxyError(415, f"engines cannot read a body with Content-Encoding {encoding!r:.40}")
     if (request.content_length or 0) > limit:

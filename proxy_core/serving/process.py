@@ -20,16 +20,11 @@ log = logging.getLogger(__name__)
 
 def run(program: str, log_level: str, service: AbstractAsyncContextManager[object]) -> int:
     """Keep the service open until a signal comes, and return the exit status."""
-    logging.basicConfig(
-        level=log_level.upper(), format=f"%(asctime)s %(levelname)s {program}: %(message)s"
-    )
-    # Our format shows none of these, and each would be looked up for every request's line.
-    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
-    logging._srcfile = None
+    start_logging(program, log_level)
     raise_open_file_limit()
     _calm_garbage_collector()
     try:
-        uvloop.run(_until_signalled(service))
+        uvloop.run(until_signalled(service))
     except StartupError as error:
         print(f"{program}: error: {error}", file=sys.stderr)
         return 1
@@ -39,6 +34,15 @@ def run(program: str, log_level: str, service: AbstractAsyncContextManager[objec
         log.critical("stopping after an internal failure", exc_info=True)
         return 1
     return 0
+
+
+def start_logging(program: str, log_level: str) -> None:
+    logging.basicConfig(
+        level=log_level.upper(), format=f"%(asctime)s %(levelname)s {program}: %(message)s"
+    )
+    # Our format shows none of these, and each would be looked up for every request's line.
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
+    logging._srcfile = None
 
 
 @contextlib.contextmanager
@@ -70,7 +74,7 @@ def _calm_garbage_collector() -> None:
     gc.set_threshold(20_000)
 
 
-async def _until_signalled(service: AbstractAsyncContextManager[object]) -> None:
+async def until_signalled(service: AbstractAsyncContextManager[object]) -> None:
     stop = asyncio.Event()
     on_stop_signal(stop.set)
     async with service:

@@ -6,10 +6,12 @@ from typing import Any, Protocol
 from quart import Quart, Response, request
 from werkzeug.exceptions import HTTPException
 
+from proxy_core.api import RELAYED_PATHS
 from proxy_core.errors import ProxyError
-from proxy_core.exchange import GENERATION_PATHS, Exchanges
+from proxy_core.exchange import Exchanges
 from proxy_core.members.engine import Engine
 from proxy_core.members.health import State
+from proxy_core.members.prober import Prober
 from proxy_core.serving.intake import RelayingConnection, accept, refusal
 
 
@@ -25,20 +27,21 @@ class Proxy(Protocol):
         """What /status says of this kind of proxy alone."""
 
 
-def create_app(proxy: Proxy, max_body_bytes: int) -> Quart:
+def create_app(proxy: Proxy, prober: Prober, max_body_bytes: int) -> Quart:
     app = Quart(__name__, static_folder=None)
     app.asgi_http_class = RelayingConnection
     # We limit the body ourselves, and a stream may last as long as it likes.
     app.config.update(MAX_CONTENT_LENGTH=None, RESPONSE_TIMEOUT=None)
 
-    async def generate() -> Response:
+    async def relay() -> Response:
         return await accept(request, proxy.exchanges, max_body_bytes)
 
-    for path in GENERATION_PATHS:
-        app.add_url_rule(path, view_func=generate, methods=["POST"])
+    for path in RELAYED_PATHS:
+        app.add_url_rule(path, view_func=relay, methods=["POST"])
 
     @app.get("/v1/models")
     async def models() -> Response | dict[str, Any]:
+        await prober.refresh_models()
         by_id = {
             str(model.get("id")): model
             for engine in proxy.engines()

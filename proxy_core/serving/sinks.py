@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from hypercorn.typing import ASGISendCallable
 
+from proxy_core.api import error_body, error_event
 from proxy_core.errors import ProxyError
 from proxy_core.exchange import Exchange
 from proxy_core.relay.http import JSON_CONTENT, REQUEST_ID, Head, Headers, Reply
@@ -15,6 +16,7 @@ from proxy_core.serving.server import ClientConnection
 _BACKLOG_BYTES = 64 * 1024
 # An nginx in front of us would otherwise collect tokens before it passes them on.
 _UNBUFFERED = (b"x-accel-buffering", b"no")
+_RETRY_SOON = (b"retry-after", b"1")
 
 
 class HttpSink(ABC):
@@ -43,10 +45,12 @@ class HttpSink(ABC):
         await self._send_body(b"", more=False)
 
     async def fail(self, error: ProxyError) -> None:
+        path = self._exchange.path
         if self._source is None:
-            await self.send(Reply(Head(error.status, [JSON_CONTENT]), error.as_json()))
+            headers = [JSON_CONTENT, _RETRY_SOON] if error.status == 429 else [JSON_CONTENT]
+            await self.send(Reply(Head(error.status, headers), error_body(path, error)))
         else:
-            self.write(error.as_event())
+            self.write(error_event(path, error))
             await self.finish()
 
     async def _send_head(self, head: Head, extra: Headers) -> None:

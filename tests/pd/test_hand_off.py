@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.support.mock_engine import KV_PARAMS, decoded, prefilled
-from tests.support.rig import CHAT
+from tests.support.rig import CHAT, RESPONSES
 
 
 @pytest.fixture
@@ -50,6 +50,22 @@ async def test_the_prefill_is_one_token_and_the_decode_is_the_clients(start, pre
     }
     assert decode.json == prompt | limits | streaming | {"kv_transfer_params": KV_PARAMS}
     assert prefill.target == decode.target == CHAT
+
+
+async def test_a_response_has_its_own_limit_and_carries_its_id_in_the_body(
+    start, prefiller, decoder
+):
+    body = {"input": "hi", "max_output_tokens": 9, "background": True, "request_id": "mine"}
+    await (await start("--connector", "shared-storage")).post(body, RESPONSES)
+    [prefill], [decode] = prefiller.requests, decoder.requests
+    assert decode.json == body | {"request_id": f"resp_{decode.headers['x-request-id']}"}
+    assert prefill.json == decode.json | {
+        "max_output_tokens": 1,
+        "ignore_eos": True,
+        "background": False,
+        "store": False,
+        "stream": False,
+    }
 
 
 async def test_kv_parameters_pass_untouched(start, prefiller, decoder):
@@ -144,7 +160,7 @@ async def test_several_sequences_never_share_parameters(
 
 async def test_ascend_simple_always_runs_both_legs(start, prefiller, decoder):
     pd = await start("--connector", "ascend-simple")
-    body = b'{"prompt": ["a", "b"], "n": 2, "max_tokens": 9}'
+    body = b'{"prompt": "a", "max_tokens": 9}'
     await pd.post(body)
     [prefill], [decode] = prefiller.requests, decoder.requests
     assert prefill.json == json.loads(body) | {"max_tokens": 1, "min_tokens": 1, "stream": False}

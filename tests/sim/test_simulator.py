@@ -26,6 +26,11 @@ def shape(value):
         "completions_stream_token_ids",
         "chat_stream_token_ids",
         "pd_short_1_prefill",
+        "pd_messages_1_prefill",
+        "messages_stream",
+        "pd_responses_1_prefill",
+        "responses_stream",
+        "tokenize",
     ],
 )
 async def test_replies_have_real_vllms_shape(rig, name):
@@ -37,7 +42,7 @@ async def test_replies_have_real_vllms_shape(rig, name):
         assert list(map(shape, answer.events)) == list(map(shape, real.events))
     else:
         assert shape(answer.json) == shape(real.json)
-    assert b"simulated" in answer.body
+    assert b"simulated" in answer.body or "completions" not in route
 
 
 @pytest.mark.parametrize(
@@ -48,6 +53,7 @@ async def test_replies_have_real_vllms_shape(rig, name):
         "completions_400_too_long",
         "chat_400_stream_options_without_stream",
         "completions_404_unknown_model",
+        "messages_404_unknown_model",
     ],
 )
 async def test_refusals_are_real_vllms(rig, name):

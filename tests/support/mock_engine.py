@@ -54,7 +54,9 @@ class MockEngine:
         self.answer = answer
         self.health = 200
         self.models = None
+        self.pages = {}  # what other GETs are answered, by path
         self.requests = []
+        self.gets = []
         self.probes = 0
         self._taken = 0
         self._connections = 0
@@ -101,6 +103,9 @@ class MockEngine:
         elif request.target == "/health":
             self.probes += 1
             request.reply(b"", self.health)
+        elif self.pages.get(request.target) is not None:
+            self.gets.append(request.target)
+            request.reply(self.pages[request.target])
         elif self.models is None:
             request.reply(b"<h1>Not Found</h1>", 404, "text/html")
         else:

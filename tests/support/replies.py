@@ -28,14 +28,40 @@ class Answer:
     @property
     def events(self):
         assert self.body.endswith(b"\n\n")
-        payloads = [part.removeprefix(b"data: ") for part in self.body.split(b"\n\n")[:-1]]
+        payloads = [part.partition(b"data: ")[2] for part in self.body.split(b"\n\n")[:-1]]
         return ["[DONE]" if part == b"[DONE]" else json.loads(part) for part in payloads]
+
+    @property
+    def streamed(self):
+        return self.headers["content-type"].startswith("text/event-stream")
+
+    @property
+    def usage(self):
+        """The last one, whatever the route, streamed or not."""
+        parts = [
+            part for part in (self.events if self.streamed else [self.json]) if part != "[DONE]"
+        ]
+        return [usage for part in parts if (usage := part.get("response", part).get("usage"))][-1]
+
+    @property
+    def cached_tokens(self):
+        usage = self.usage
+        details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
+        return details["cached_tokens"] if details else usage.get("cache_read_input_tokens")
 
     @property
     def texts(self):
         """Each choice's text, whatever the route, streamed or not."""
         assert self.status == 200, self.body
-        streamed = self.headers["content-type"].startswith("text/event-stream")
+        streamed = self.streamed
+        if not streamed and "choices" not in self.json:
+            return [self.json.get("output", [self.json])[0]["content"][0]["text"]]
+        if streamed and self.body.startswith(b"event:"):
+            assert self.events[-1]["type"] in ("message_stop", "response.completed"), self.events[
+                -1
+            ]
+            deltas = [e["delta"] for e in self.events if e["type"].endswith(("k_delta", "t.delta"))]
+            return ["".join(delta if isinstance(delta, str) else delta["text"] for delta in deltas)]
         if streamed:
             assert self.events[-1] == "[DONE]", self.events[-1]
         texts = {}
@@ -49,6 +75,27 @@ class Answer:
 
 def right_text(prompt, tokens):
     return language.detokenize(language.continuation(language.tokenize(prompt), tokens))
+
+
+def question(path, text, limit=6, stream=False, model="simulated"):
+    """The same request in each route's words."""
+    body = {"model": model, "stream": stream, "temperature": 0}
+    if path.endswith("/responses"):
+        return body | {"input": text, "max_output_tokens": limit}
+    if stream and path.endswith("/completions"):
+        body["stream_options"] = {"include_usage": True}
+    if path == "/v1/completions":
+        return body | {"prompt": text, "max_tokens": limit}
+    return body | {"messages": [{"role": "user", "content": text}], "max_tokens": limit}
+
+
+def right_answer(path, text, limit=6):
+    return right_text(text if path == "/v1/completions" else f"<user> {text}\n<assistant>", limit)
+
+
+def words(count, seed="w"):
+    """A text of that many simulated tokens."""
+    return " ".join(f"{seed}{number}" for number in range(count))
 
 
 def event(payload):

@@ -12,14 +12,18 @@ import dp_proxy.service
 import dp_proxy.settings
 import pd_proxy.service
 import pd_proxy.settings
-from engine_sim.engine import Config, Engine
+from engine_sim.config import Config
+from engine_sim.engine import Engine
 from engine_sim.scheduler import Collective
+from lockstep_cli import cli, join
 from lockstep_cli.local_cluster import free_port
 from tests.support.mock_engine import MockEngine
 from tests.support.replies import Answer
 from tests.support.waiting import until
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+ROUTES = [COMPLETIONS, CHAT, RESPONSES, MESSAGES]
 
 
 class Client:
@@ -80,22 +84,16 @@ class Client:
         )
 
 
-class Proxy(Client):
-    def __init__(self, http, package, flags):
-        super().__init__(http, free_port())
-        self.register_port = free_port()
-        self.register = f"127.0.0.1:{self.register_port}"
-        self._package = package
-        ports = ("--port", self.port, "--register-port", self.register_port)
-        self._flags = [str(flag) for flag in (*ports, "--probe-interval", 0.05, *flags)]
-        self.task = None
+class Running:
+    """A service that a test can stop and start again."""
 
-    async def start(self, *more_flags):
-        self._flags += more_flags
+    task = None
+
+    async def run(self, service):
         started, self._stop = asyncio.Event(), asyncio.Event()
 
         async def live():
-            async with self._package.service.serve(self._package.settings.parse(self._flags)):
+            async with service:
                 started.set()
                 await self._stop.wait()
 
@@ -109,6 +107,20 @@ class Proxy(Client):
             await task
 
 
+class Proxy(Client, Running):
+    def __init__(self, http, package, flags):
+        super().__init__(http, free_port())
+        self.register_port = free_port()
+        self.register = f"127.0.0.1:{self.register_port}"
+        self._package = package
+        ports = ("--port", self.port, "--register-port", self.register_port)
+        self._flags = [str(flag) for flag in (*ports, "--probe-interval", 0.05, *flags)]
+
+    async def start(self, *more_flags):
+        self._flags += map(str, more_flags)
+        await self.run(self._package.service.serve(self._package.settings.parse(self._flags)))
+
+
 class Peer:
     """A bare ZeroMQ socket."""
 
@@ -120,6 +132,11 @@ class Peer:
 
     async def receive(self):
         return msgpack.unpackb((await asyncio.wait_for(self.socket.recv_multipart(), 10))[-1])
+
+
+def _nothing_is_held(status):
+    in_flight = (books["in_flight"] for books in (status, *status["members"]))
+    return not any(in_flight) and not any(status.get("waiting", {}).values())
 
 
 class Rig:
@@ -151,6 +168,14 @@ class Rig:
         proxy.notify = f"127.0.0.1:{notify_port}"
         return await self._add(proxy, start=True)
 
+    async def join(self, role, engine, *proxies, flags=()):
+        line = ["join", "--role", role, "--engine", engine, "--probe-interval", "0.05", *flags]
+        line += [f"--proxy={proxy.register}" for proxy in proxies]
+        sidecar = Running()
+        self._stack.push_async_callback(sidecar.stop)
+        await sidecar.run(join.serve(join.read_settings(cli.make_parser().parse_args(line))))
+        return sidecar
+
     async def mock(self, answer=None, port=None, **options):
         engine = MockEngine(answer)
         await engine.start(port or free_port(), **options)
@@ -161,6 +186,7 @@ class Rig:
         config.setdefault("port", free_port())
         engine = Engine(Config(role, **config), collective or Collective(1, 0.001))
         engine.client = Client(self.http, engine.port)
+        engine.spec = f"{engine.address},dp={engine.config.dp_size},kv={engine.kv_address}"
         self._stack.push_async_callback(engine.stop)
         if start:
             await engine.start()
@@ -193,9 +219,7 @@ class Rig:
     async def books_at_zero(self):
         for proxy in self._proxies:
             if proxy.task:
-                await proxy.until_status(
-                    lambda books: not any(b["in_flight"] for b in (books, *books["members"]))
-                )
+                await proxy.until_status(_nothing_is_held)
 
     async def _add(self, proxy, start):
         self._proxies.append(proxy)

@@ -2,14 +2,25 @@
 
 import json
 import time
+import uuid
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, TypeVar
 
+from engine_sim.config import Config
 from engine_sim.language import tokenize
 
 T = TypeVar("T")
 
 _DEFAULT_MAX_TOKENS = 16
+_SCHEMA_ERROR = "Bad Request"
+
+
+class Route(Enum):
+    COMPLETIONS = "/v1/completions"
+    CHAT = "/v1/chat/completions"
+    MESSAGES = "/v1/messages"
+    RESPONSES = "/v1/responses"
 
 
 class Refusal(Exception):
@@ -19,33 +30,49 @@ class Refusal(Exception):
         super().__init__(message)
         self.status = status
         kinds = {400: "BadRequestError", 404: "NotFoundError"}
-        kind = kind or kinds.get(status, "InternalServerError")
-        self.body = {"error": {"message": message, "type": kind, "param": param, "code": status}}
+        self.kind = kind or kinds.get(status, "InternalServerError")
+        self.is_schema_error = kind == _SCHEMA_ERROR
+        error = {"message": message, "type": self.kind, "param": param, "code": status}
+        self.body = {"error": error}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Job:
     id: str
     created: int
-    chat: bool
+    route: Route
     model: str
     prompts: list[list[int]]
     n: int
     max_tokens: int
+    ignores_first_end_of_text: bool
     stream: bool
     include_usage: bool
     return_token_ids: bool
     kv_params: dict[str, Any]
+    cached_tokens: int = 0  # known once the job has been scheduled
+
+    @property
+    def chat(self) -> bool:
+        return self.route is Route.CHAT
+
+    @property
+    def sequences(self) -> int:
+        return len(self.prompts) * self.n
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(map(len, self.prompts))
 
     def engine_id(self, choice: int) -> str:
         """What the engine calls one sequence of this request, before any random suffix."""
         prompt, sample = divmod(choice, self.n)
-        name = self.id if self.chat else f"{self.id}-{prompt}"
-        return f"{sample}_{name}" if self.n > 1 else name
+        ending = {Route.COMPLETIONS: f"-{prompt}", Route.RESPONSES: "_0"}.get(self.route, "")
+        return f"{sample}_" * (self.n > 1) + self.id + ending
 
 
-def read_job(data: bytes, chat: bool, request_id: str, model: str, max_model_len: int) -> Job:
-    body = _read_object(data)
+def read_job(data: bytes, route: Route, request_id: str, config: Config) -> Job:
+    body = read_object(data)
     stream = _field(body, "stream", bool, False)
     stream_options = _field(body, "stream_options", dict, {})
     if stream_options and not stream:
@@ -53,19 +80,25 @@ def read_job(data: bytes, chat: bool, request_id: str, model: str, max_model_len
             "Stream options can only be defined when `stream=True`. (parameter=stream_options)",
             "stream_options",
         )
-    if (asked := _field(body, "model", str, model)) != model:
-        raise Refusal(f"The model `{asked}` does not exist. Valid aliases: {model}.", "model", 404)
-    prompts = [_render_chat(body)] if chat else _read_prompts(body)
-    if (n := _field(body, "n", int, 1)) < 1:
+    _check_own_fields(body, route)
+    check_model(body, config.model)
+    prompts = read_prompts(body, route)
+    has_samples = route in (Route.COMPLETIONS, Route.CHAT)
+    if (n := _field(body, "n", int, 1) if has_samples else 1) < 1:
         raise Refusal(f"n must be at least 1, got {n}.")
+    least = 0 if route is Route.RESPONSES else _field(body, "min_tokens", int, 0)
+    limit = _read_limit(body, route, max(map(len, prompts)), config.max_model_len)
+    if least > limit:
+        raise Refusal(f"min_tokens must be less than or equal to max_tokens={limit}, got {least}.")
     return Job(
-        id=f"{'chatcmpl' if chat else 'cmpl'}-{request_id}",
+        id=_reply_id(body, route, request_id),
         created=int(time.time()),
-        chat=chat,
-        model=model,
+        route=route,
+        model=config.model,
         prompts=prompts,
         n=n,
-        max_tokens=_read_limit(body, chat, max(map(len, prompts)), max_model_len),
+        max_tokens=limit,
+        ignores_first_end_of_text=least > 0 or _field(body, "ignore_eos", bool, False),
         stream=stream,
         include_usage=bool(stream_options.get("include_usage")),
         return_token_ids=_field(body, "return_token_ids", bool, False),
@@ -73,16 +106,37 @@ def read_job(data: bytes, chat: bool, request_id: str, model: str, max_model_len
     )
 
 
-def check_dp_rank(header: str, dp_size: int) -> None:
+def read_dp_rank(header: str, dp_size: int) -> int | None:
     try:
         rank = int(header)
     except ValueError:
-        return
+        return None
     if not 0 <= rank < dp_size:
         raise Refusal(f"data_parallel_rank {rank} is out of range [0, {dp_size}).")
+    return rank
 
 
-def _read_object(data: bytes) -> dict[str, Any]:
+def check_model(body: dict[str, Any], model: str) -> None:
+    if (asked := _field(body, "model", str, "") or model) != model:
+        raise Refusal(f"The model `{asked}` does not exist. Valid aliases: {model}.", "model", 404)
+
+
+def read_prompts(body: dict[str, Any], route: Route) -> list[list[int]]:
+    if route is Route.COMPLETIONS:
+        return _read_prompt_list(body)
+    name, system = ("input", "instructions") if route is Route.RESPONSES else ("messages", "system")
+    turns = body.get(name)
+    if route is Route.RESPONSES and isinstance(turns, str):
+        turns = [{"role": "user", "content": turns}]
+    if not (isinstance(turns, list) and turns and all(isinstance(turn, dict) for turn in turns)):
+        raise _schema_error(f"body.{name}", "Field required")
+    if route is not Route.CHAT and body.get(system):
+        turns = [{"role": "system", "content": body[system]}, *turns]
+    rendered = [f"<{turn.get('role')}> {turn.get('content')}\n" for turn in turns]
+    return [tokenize("".join(rendered) + "<assistant>")]
+
+
+def read_object(data: bytes) -> dict[str, Any]:
     try:
         body = json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -92,7 +146,7 @@ def _read_object(data: bytes) -> dict[str, Any]:
     return body
 
 
-def _read_prompts(body: dict[str, Any]) -> list[list[int]]:
+def _read_prompt_list(body: dict[str, Any]) -> list[list[int]]:
     prompt = body.get("prompt")
     if isinstance(prompt, str) or _is_token_list(prompt):
         prompt = [prompt]
@@ -103,18 +157,25 @@ def _read_prompts(body: dict[str, Any]) -> list[list[int]]:
     return [tokenize(one) if isinstance(one, str) else one for one in prompt]
 
 
-def _render_chat(body: dict[str, Any]) -> list[int]:
-    messages = body.get("messages")
-    if not (isinstance(messages, list) and messages and all(isinstance(m, dict) for m in messages)):
-        raise _schema_error("body.messages", "Field required")
-    turns = [f"<{message.get('role')}> {message.get('content')}\n" for message in messages]
-    return tokenize("".join(turns) + "<assistant>")
+def _check_own_fields(body: dict[str, Any], route: Route) -> None:
+    for name in ("model", "max_tokens") if route is Route.MESSAGES else ():
+        if body.get(name) is None:
+            raise _schema_error(f"body.{name}", "Field required")
+    if route is Route.RESPONSES and body.get("background"):
+        raise Refusal("This engine does not support the background mode.", "background")
 
 
-def _read_limit(body: dict[str, Any], chat: bool, prompt_length: int, max_model_len: int) -> int:
+def _reply_id(body: dict[str, Any], route: Route, request_id: str) -> str:
+    if route is Route.RESPONSES:
+        return _field(body, "request_id", str, f"resp_{uuid.uuid4().hex[:16]}")
+    return f"{'cmpl' if route is Route.COMPLETIONS else 'chatcmpl'}-{request_id}"
+
+
+def _read_limit(body: dict[str, Any], route: Route, prompt_length: int, max_model_len: int) -> int:
     # A real chat reply with no limit stops by itself. A simulated one has no end of text.
-    limit = _field(body, "max_tokens", int, _DEFAULT_MAX_TOKENS)
-    if chat:
+    name = "max_output_tokens" if route is Route.RESPONSES else "max_tokens"
+    limit = _field(body, name, int, _DEFAULT_MAX_TOKENS)
+    if route is Route.CHAT:
         limit = _field(body, "max_completion_tokens", int, limit)
     if limit > max_model_len:
         raise Refusal(
@@ -137,8 +198,6 @@ def _read_limit(body: dict[str, Any], chat: bool, prompt_length: int, max_model_
         )
     if limit < 1:
         raise Refusal(f"max_tokens must be at least 1, got {limit}.", "max_tokens")
-    if (least := _field(body, "min_tokens", int, 0)) > limit:
-        raise Refusal(f"min_tokens must be less than or equal to max_tokens={limit}, got {least}.")
     return limit
 
 
@@ -157,4 +216,4 @@ def _is_token_list(value: object) -> bool:
 
 def _schema_error(where: str, problem: str) -> Refusal:
     details = {"loc": where, "msg": problem}
-    return Refusal(f"1 validation error:\n  {details}", where, kind="Bad Request")
+    return Refusal(f"1 validation error:\n  {details}", where, kind=_SCHEMA_ERROR)

@@ -1,0 +1,114 @@
+"""The replies of completions and chat, and the list of models."""
+
+import time
+
+from engine_sim.api.shapes import FINGERPRINT, Json, event, nulls
+from engine_sim.api.validation import Job, Refusal
+from engine_sim.language import detokenize
+
+_DONE = b"data: [DONE]\n\n"
+
+
+def model_list(model: str, max_model_len: int) -> Json:
+    card = {
+        "id": model,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": FINGERPRINT,
+        "root": model,
+        "parent": None,
+        "max_model_len": max_model_len,
+        "permission": [],
+    }
+    return {"object": "list", "data": [card]}
+
+
+class Completions:
+    def whole(self, job: Job, outputs: list[list[int]], kv_params: Json | None) -> Json:
+        reply: Json = _envelope(job, "chat.completion") | {
+            "choices": [_whole_choice(job, index, tokens) for index, tokens in enumerate(outputs)],
+            "service_tier": None,
+            "system_fingerprint": FINGERPRINT,
+            "usage": _usage(job) | {"completion_tokens_details": None},
+            "kv_transfer_params": kv_params,
+            "ec_transfer_params": None,
+            "metrics": None,
+        }
+        details = reply["usage"]["prompt_tokens_details"]
+        details.setdefault("created_cache_tokens", None)
+        details["multimodal_tokens"] = None
+        if job.chat:
+            reply |= nulls("prompt_logprobs", "prompt_text") | _prompt_ids(job, 0)
+        return reply
+
+    def preamble(self, job: Job) -> bytes:
+        return b""
+
+    def token(self, job: Job, outputs: list[list[int]], index: int) -> bytes:
+        token, position = outputs[index][-1], len(outputs[index])
+        last = position == job.max_tokens
+        envelope = _envelope(job, "chat.completion.chunk")
+        choice: Json = {"index": index, "logprobs": None, "finish_reason": None}
+        opening = b""
+        if job.chat and position == 1:
+            role = choice | {"delta": {"role": "assistant", "content": ""}}
+            opening = event(
+                envelope | {"choices": [role], "prompt_text": None} | _prompt_ids(job, 0)
+            )
+        if job.chat:
+            choice["delta"] = {"content": detokenize([token])}
+        else:
+            choice |= {"text": detokenize([token]), "stop_reason": None}
+            choice |= _prompt_ids(job, index) if position == 1 else nulls("prompt_token_ids")
+        choice["token_ids"] = [token] if job.return_token_ids else None
+        envelope["choices"] = [choice]
+        if last:
+            choice |= {"finish_reason": "length", "stop_reason": None}
+            if not job.include_usage:
+                envelope["system_fingerprint"] = FINGERPRINT
+        return opening + event(envelope)
+
+    def closing(self, job: Job, outputs: list[list[int]]) -> bytes:
+        if not job.include_usage:
+            return _DONE
+        totals = {"choices": [], "usage": _usage(job), "system_fingerprint": FINGERPRINT}
+        return event(_envelope(job, "chat.completion.chunk") | totals) + _DONE
+
+    def failure(self, refusal: Refusal) -> bytes:
+        return event(refusal.body) + _DONE
+
+
+def _whole_choice(job: Job, index: int, tokens: list[int]) -> Json:
+    choice = {
+        "index": index,
+        "finish_reason": "length",
+        "token_ids": tokens if job.return_token_ids else None,
+        **nulls("logprobs", "stop_reason", "routed_experts"),
+    }
+    text = detokenize(tokens)
+    if not job.chat:
+        return choice | {"text": text, "prompt_logprobs": None} | _prompt_ids(job, index)
+    unused = nulls("refusal", "annotations", "audio", "function_call", "reasoning")
+    return choice | {"message": {"role": "assistant", "content": text, **unused}}
+
+
+def _envelope(job: Job, chat_object: str) -> Json:
+    kind = chat_object if job.chat else "text_completion"
+    return {"id": job.id, "object": kind, "created": job.created, "model": job.model}
+
+
+def _usage(job: Job) -> Json:
+    prompt, completion = job.prompt_tokens, job.sequences * job.max_tokens
+    details = {"cached_tokens": job.cached_tokens} | (
+        {"created_cache_tokens": 0} if job.chat else {}
+    )
+    return {
+        "prompt_tokens": prompt,
+        "total_tokens": prompt + completion,
+        "completion_tokens": completion,
+        "prompt_tokens_details": details,
+    }
+
+
+def _prompt_ids(job: Job, choice: int) -> Json:
+    return {"prompt_token_ids": job.prompts[choice // job.n] if job.return_token_ids else None}

@@ -1,0 +1,64 @@
+"""Connectors that find KV by the prompt's content. A miss costs time, and nothing else."""
+
+import asyncio
+from collections.abc import Sequence
+
+from engine_sim.api.validation import Job
+from engine_sim.kv.base import Dialect, Loaded, computed, suffixed
+from engine_sim.kv.pull import offloading_peer
+from engine_sim.language import Context
+
+_SHARD_STORE_TIME = 0.01
+
+
+class _ByContent(Dialect):
+    async def save(self, job: Job, mishap: str) -> None:
+        for context in computed(job):
+            self.channel.store.add(context)
+
+    async def _find_all(self, job: Job, peers: Sequence[str]) -> Loaded:
+        return [await self._find(context, peers) for context in computed(job)]
+
+    async def _find(self, context: Context, peers: Sequence[str]) -> Context | None:
+        for peer in peers:
+            if await self.channel.has_stored(peer, context):
+                return context
+        return None
+
+
+class OffloadingP2p(_ByContent):
+    async def load(self, job: Job, mishap: str) -> Loaded | None:
+        peer = offloading_peer(job, "remote_kv_source")
+        return await self._find_all(job, [peer]) if peer else None
+
+
+class SharedStorage(_ByContent):
+    has_fixed_peers = True
+
+    async def load(self, job: Job, mishap: str) -> Loaded | None:
+        return await self._find_all(job, self.channel.config.kv_sources)
+
+
+class LmCache(SharedStorage):
+    """The store goes on after the reply, one shard of one sequence at a time."""
+
+    async def save(self, job: Job, mishap: str) -> None:
+        if self.is_producer:
+            self.channel.in_background(self._store(job, mishap))
+
+    async def _store(self, job: Job, mishap: str) -> None:
+        config = self.channel.config
+        copies = {"no_signal": 0, "repeat_signal": 3}.get(mishap, 1)
+        for choice, context in enumerate(computed(job)):
+            report = {
+                "event": "request_store_finished",
+                "request_ids_set": [suffixed(job.engine_id(choice))],
+                "model_name": config.model,
+                "world_size": config.kv_shards,
+            }
+            for shard in range(config.kv_shards):
+                await asyncio.sleep(_SHARD_STORE_TIME)
+                if shard == config.kv_shards - 1:
+                    self.channel.store.add(context)
+                for _ in range(copies):
+                    await self.tell(config.telemetry_url, report | {"kv_rank": shard})

@@ -1,0 +1,98 @@
+"""A rank's KV side channel: its own port, which peers pull from and push to."""
+
+import asyncio
+import uuid
+from collections import Counter
+from collections.abc import Coroutine
+from typing import Any
+
+import aiohttp
+from aiohttp import web
+
+from engine_sim.api.validation import Refusal
+from engine_sim.config import Config
+from engine_sim.kv.ledger import Ledger, Recent
+from engine_sim.language import Context
+
+_PULL, _PUSH, _LOOK_UP = "/sim/kv/pull", "/sim/kv/push", "/sim/kv/look-up"
+
+
+class Channel:
+    def __init__(
+        self, config: Config, port: int, session: aiohttp.ClientSession, stats: Counter[str]
+    ) -> None:
+        self.config = config
+        self.port = port
+        self.address = f"{config.host}:{port}"
+        self.engine_id = str(uuid.uuid4())
+        self.ledger = Ledger(config.kv_lease, stats)
+        self.store = Recent()  # whole prompts, which anyone may find by their content
+        self._session = session
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def share_with(self, other: "Channel") -> None:
+        self.ledger, self.store = other.ledger, other.store
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.post(_PULL, self._serve_pull),
+            web.post(_PUSH, self._serve_push),
+            web.post(_LOOK_UP, self._serve_look_up),
+        ]
+
+    async def pull(self, peer: str, key: str, wait: float | None = 0) -> Context | None:
+        context: Context | None = await self.call(
+            f"http://{peer}{_PULL}", {"key": key, "wait": wait}
+        )
+        return context
+
+    async def push(self, peer: str, key: str, context: Context) -> None:
+        await self.call(f"http://{peer}{_PUSH}", {"key": key, "context": context})
+
+    async def has_stored(self, peer: str, context: Context) -> bool:
+        return bool(await self.call(f"http://{peer}{_LOOK_UP}", context))
+
+    async def call(self, url: str, message: object = None) -> Any:
+        """GET, or POST a message. A peer that is not there fails the request, as in vLLM."""
+        method = "GET" if message is None else "POST"
+        try:
+            async with self._session.request(method, url, json=message) as response:
+                response.raise_for_status()
+                return await response.json()
+        except (aiohttp.ClientError, TimeoutError):
+            raise Refusal("Internal server error", status=500) from None
+
+    def in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    async def _serve_pull(self, request: web.Request) -> web.Response:
+        asked = await request.json()
+        return web.json_response(await self.ledger.take(asked["key"], asked["wait"]))
+
+    async def _serve_push(self, request: web.Request) -> web.Response:
+        pushed = await request.json()
+        self.ledger.hold(pushed["key"], pushed["context"])
+        return web.json_response(None)
+
+    async def _serve_look_up(self, request: web.Request) -> web.Response:
+        return web.json_response(await request.json() in self.store)
+
+
+def bootstrap_route(channels: list[Channel]) -> web.RouteDef:
+    """Mooncake's table of an engine's ranks."""
+
+    async def query(request: web.Request) -> web.Response:
+        return web.json_response(
+            {
+                rank: {"engine_id": one.engine_id, "worker_addr": {0: {0: f"tcp://{one.address}"}}}
+                for rank, one in enumerate(channels)
+            }
+        )
+
+    return web.get("/query", query)

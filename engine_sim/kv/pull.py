@@ -1,0 +1,142 @@
+"""Connectors whose prefiller holds the KV until a decoder pulls it."""
+
+from engine_sim.api.validation import Job, Refusal
+from engine_sim.kv.base import (
+    SOMEONE_ELSES_KV,
+    Dialect,
+    Loaded,
+    Params,
+    computed,
+    ends_at_once,
+    require,
+    suffixed,
+)
+from engine_sim.language import Context
+
+_BLOCK_TOKENS = 128
+_OFFLOADING_WAIT = 30.0
+
+
+class _Echo(Dialect):
+    async def load(self, job: Job, mishap: str) -> Loaded | None:
+        params = job.kv_params
+        needed = ("remote_block_ids", "remote_engine_id", "remote_request_id", "remote_host")
+        if not (params.get("do_remote_prefill") and all(params.get(key) for key in needed)):
+            return None
+        prefiller = f"{params['remote_host']}:{params.get('remote_port')}"
+        context = await self.channel.pull(prefiller, str(params["remote_request_id"]))
+        # However many sequences there are, they all get the one prompt's KV.
+        return [SOMEONE_ELSES_KV if context is None else context] * job.sequences
+
+    def _hold(self, job: Job) -> Params:
+        keys = [suffixed(job.engine_id(choice)) for choice in range(job.sequences)]
+        for key, context in zip(keys, computed(job), strict=True):
+            self.channel.ledger.hold(key, context)
+        return {
+            "do_remote_prefill": True,
+            "do_remote_decode": False,
+            "remote_block_ids": [list(range(1, 2 + (len(job.prompts[0]) - 1) // _BLOCK_TOKENS))],
+            "remote_request_id": keys[0],
+            "remote_engine_id": self.channel.engine_id,
+            "remote_host": self.channel.config.host,
+            "remote_port": self.channel.port,
+        }
+
+
+class Nixl(_Echo):
+    async def save(self, job: Job, mishap: str) -> Params | None:
+        if not job.kv_params.get("do_remote_decode"):
+            return None
+        return self._hold(job) | {
+            "tp_size": 1,
+            "dcp_size": 1,
+            "pp_size": 1,
+            "remote_num_tokens": len(job.prompts[0]),
+            "remote_blocks_expiry_time": None,
+            "transfer_mode": "pull",
+            "remote_prefill_cached_tokens": job.cached_tokens,
+        }
+
+    def cached_tokens(self, job: Job) -> int | None:
+        return job.kv_params.get("remote_prefill_cached_tokens")
+
+
+class AscendMooncake(_Echo):
+    async def save(self, job: Job, mishap: str) -> Params | None:
+        if not job.kv_params.get("do_remote_decode") or ends_at_once(job, mishap):
+            return None
+        held = self._hold(job)
+        return held | {
+            "remote_pcp_size": 1,
+            "remote_dcp_size": 1,
+            "remote_ptp_size": 1,
+            "last_token_id": 0,
+            "remote_multi_nodes_meta_mapping": {},
+            "num_prompt_blocks": len(held["remote_block_ids"][0]),
+            "remote_block_size": _BLOCK_TOKENS,
+        }
+
+
+class AscendSimple(Dialect):
+    """Keyed by engine id. The decoder never computes a prompt itself."""
+
+    has_fixed_peers = True
+
+    async def load(self, job: Job, mishap: str) -> Loaded | None:
+        if self.is_producer:
+            return None
+        return [await self._find(job.engine_id(choice)) for choice in range(job.sequences)]
+
+    async def save(self, job: Job, mishap: str) -> None:
+        for choice, context in enumerate(computed(job) if self.is_producer else ()):
+            self.channel.ledger.hold(job.engine_id(choice), context)
+
+    async def _find(self, key: str) -> Context:
+        for prefiller in self.channel.config.kv_sources:
+            if (context := await self.channel.pull(prefiller, key)) is not None:
+                return context
+        return SOMEONE_ELSES_KV
+
+
+class Mooncake(Dialect):
+    """Keyed by transfer id, on the rank that the bootstrap server gives for the engine id."""
+
+    async def load(self, job: Job, mishap: str) -> Loaded | None:
+        params = job.kv_params
+        if not params.get("do_remote_prefill"):
+            return None
+        require(params, "remote_engine_id", "remote_bootstrap_addr", "transfer_id")
+        ranks = await self.channel.call(f"{params['remote_bootstrap_addr']}/query")
+        for rank in ranks.values():
+            if rank["engine_id"] == params["remote_engine_id"]:
+                worker = rank["worker_addr"]["0"]["0"].removeprefix("tcp://")
+                return [
+                    await self.channel.pull(worker, params["transfer_id"], None)
+                ] * job.sequences
+        raise Refusal("Internal server error", status=500)
+
+    async def save(self, job: Job, mishap: str) -> None:
+        params = job.kv_params
+        wanted = params.get("do_remote_decode") and params.get("transfer_id")
+        if wanted and not ends_at_once(job, mishap):
+            self.channel.ledger.hold(params["transfer_id"], computed(job)[0])
+
+
+class Offloading(Dialect):
+    async def load(self, job: Job, mishap: str) -> Loaded | None:
+        if not (peer := offloading_peer(job, "remote_prefiller")):
+            return None
+        key = job.kv_params["remote_prefiller"]["kv_request_id"]
+        return [await self.channel.pull(peer, key, _OFFLOADING_WAIT)] * job.sequences
+
+    async def save(self, job: Job, mishap: str) -> None:
+        if key := (job.kv_params.get("remote_decoder") or {}).get("kv_request_id"):
+            self.channel.ledger.hold(key, computed(job)[0])
+
+
+def offloading_peer(job: Job, role: str) -> str:
+    """Empty if the parameters are incomplete, which the real connector takes for none."""
+    source = job.kv_params.get(role) or {}
+    if not all(source.get(key) for key in ("kv_request_id", "remote_host", "remote_port")):
+        return ""
+    return f"{source['remote_host']}:{source['remote_port']}"

@@ -1,0 +1,47 @@
+"""Which model a request is for, and whether the cluster can serve it."""
+
+from pd_proxy.cluster import Cluster
+from proxy_core.errors import ProxyError
+from proxy_core.members.pool import Pool
+from proxy_core.members.prober import Prober
+
+_NAMES_SHOWN = 20
+
+
+class Catalog:
+    def __init__(self, cluster: Cluster, prober: Prober) -> None:
+        self._cluster = cluster
+        self._prober = prober
+
+    async def require(self, model: str, *pools: Pool) -> None:
+        """Raise 404 for a model that no one has, and 503 for one that a pool cannot serve now."""
+        if not _why_unserved(model, pools):
+            return
+        await self._prober.refresh_models()
+        if not (reason := _why_unserved(model, pools)):
+            return
+        engines = self._cluster.engines()
+        listed = sorted({name for engine in engines for name in engine.model_names})
+        if not model or model in listed or model in self._cluster.models_of_the_departed:
+            raise ProxyError(503, reason)
+        others = ", ".join(listed[:_NAMES_SHOWN]) + ", ..." * (len(listed) > _NAMES_SHOWN)
+        message = f"The model `{model[:200]}` does not exist. This cluster has: {others}."
+        raise ProxyError(404, message, "model")
+
+    def default_model(self) -> str:
+        """For a request that names none: "" if engines agree, else one that both roles serve.
+
+        Left to their own defaults, a prefiller could hand one model's KV to another's decoder.
+        """
+        if len({engine.model_names for engine in self._cluster.engines() if engine.models}) <= 1:
+            return ""
+        pools = self._cluster.decoders, self._cluster.prefillers
+        for engine in (engine for pool in pools for engine in pool.engines.values()):
+            for model in engine.models:
+                if not _why_unserved(model["id"], pools):
+                    return str(model["id"])
+        raise ProxyError(503, "no model is being served by both a prefiller and a decoder")
+
+
+def _why_unserved(model: str, pools: tuple[Pool, ...]) -> str:
+    return "; ".join(filter(None, (pool.why_empty(model) for pool in pools)))

@@ -1,0 +1,1 @@
+"""Conditional disaggregation: which prompts a decoder prefills for itself. No I/O."""

@@ -1,0 +1,62 @@
+"""The rule: a decoder prefills for itself when little is left to do, or prefillers are behind."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+from pd_proxy.conditional.prefixes import RecentPrefixes, block_hashes
+from pd_proxy.conditional.prompt import Prompt
+from pd_proxy.conditional.sizes import Kind, TokenRates
+from pd_proxy.connectors.base import HandOff
+from proxy_core.members.engine import Life
+from proxy_core.members.queue import Queue
+
+
+@dataclass(frozen=True, slots=True)
+class Estimate:
+    """One prompt's prospects on one decode rank, and the ways to improve the next estimate."""
+
+    uncached_tokens: float
+    kind: Kind
+    size: int  # 0 if it was counted and not estimated
+    hashes: list[int]
+    cache: RecentPrefixes
+    rates: TokenRates
+
+    def note_decoding(self) -> None:
+        self.cache.add(self.hashes)
+        self.hashes.clear()
+
+    def note_prompt_tokens(self, tokens: int) -> None:
+        self.rates.learn(self.kind, self.size, tokens)
+
+
+class LocalPrefillRule:
+    def __init__(self, max_tokens: int, max_backlog: int, prefillers: Queue) -> None:
+        self._max_tokens = max_tokens
+        self._max_backlog = max_backlog
+        self._prefillers = prefillers
+        self._rates = TokenRates()
+        self._caches: WeakKeyDictionary[Life, dict[object, RecentPrefixes]] = WeakKeyDictionary()
+
+    def estimate(self, prompt: Prompt, kind: Kind, hand_off: HandOff) -> Estimate:
+        decoder = hand_off.decoder
+        ranks = self._caches.setdefault(decoder.engine.life, defaultdict(RecentPrefixes))
+        cache = ranks[hand_off.decode_rank or decoder.dp_rank]
+        hashes = block_hashes(prompt.scope, prompt.text)
+        cached = cache.shared_bytes(hashes)
+        if prompt.is_token_ids:
+            return Estimate(prompt.ids_after(cached), kind, 0, hashes, cache, self._rates)
+        size = len(prompt.text)
+        uncached = self._rates.tokens(kind, size - cached)
+        return Estimate(uncached, kind, size, hashes, cache, self._rates)
+
+    def cause(self, estimate: Estimate | None, model: str) -> str:
+        """Why the decoder should prefill, or "" if a prefiller should."""
+        if estimate and estimate.uncached_tokens <= self._max_tokens:
+            return "short_prompt"
+        prefillers = self._prefillers.pool.serving(model)
+        # Without a limit, prompts wait inside the prefillers, which we take to run one at a time.
+        running = self._prefillers.limits.per_member or 1
+        waiting = len(self._prefillers) + sum(max(0, p.in_flight - running) for p in prefillers)
+        return "backlog" if waiting > self._max_backlog * len(prefillers) else ""

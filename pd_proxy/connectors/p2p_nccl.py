@@ -1,0 +1,33 @@
+"""P2pNcclConnector: each engine reads its peer's KV address out of the request's id.
+
+A worker raises on an id without addresses, and a decoder waits for ever for KV that is not sent.
+"""
+
+from pd_proxy.connectors.base import Connector, HandOff
+from proxy_core.members.engine import Engine
+
+# Each worker adds its own rank in the whole engine to its peer's port.
+_NO_SHARED_PORT = "p2p-nccl cannot address ranks behind one port (dp=N)"
+_NO_ADDRESS = "p2p-nccl needs {} KV address: add ,kv=HOST:PORT to {}"
+
+
+class P2pNccl(Connector):
+    decoder_can_prefill = False
+    binds_decode_rank = True
+
+    def objection(self, engine: Engine) -> str:
+        if len(engine.members) > 1 or any(rank.shares_port for rank in engine.node_ranks):
+            return _NO_SHARED_PORT
+        for rank in engine.node_ranks:
+            if not rank.kv_address:
+                return _NO_ADDRESS.format(f"rank {rank.name}'s", "that rank's address")
+        if not engine.node_ranks and not engine.kv_address:
+            return _NO_ADDRESS.format("its", "its address, or have it send heartbeats")
+        return ""
+
+    def request_id(self, hand_off: HandOff) -> str:
+        prefill = hand_off.prefill_engine.kv_address
+        decode = (hand_off.decode_rank or hand_off.decoder.engine).kv_address
+        assert prefill
+        assert decode
+        return f"___prefill_addr_{prefill.authority}___decode_addr_{decode.authority}_{hand_off.id}"

@@ -1,0 +1,62 @@
+"""The bodies of a request's two legs."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from proxy_core.api import RESPONSES
+from proxy_core.body import RequestBody
+from proxy_core.exchange import Exchange
+from proxy_core.relay.http import Parts
+
+KV_PARAMS = "kv_transfer_params"
+# These make an engine dial any host that they name.
+_STEERING_FIELDS = (KV_PARAMS, "ec_transfer_params")
+_OBJECT = re.compile(rb"\{")
+
+KvParams = dict[str, Any] | msgspec.Raw | None
+
+
+def without_steering(body: RequestBody) -> RequestBody:
+    put = {}
+    # vLLM merges `vllm_xargs` into the same table that its connectors read.
+    if _OBJECT.match(body.raw("vllm_xargs")):
+        extras = RequestBody.parse(bytes(body.raw("vllm_xargs")))
+        if _steers(extras):
+            put["vllm_xargs"] = msgspec.Raw(extras.changed({}, drop=_STEERING_FIELDS).data)
+    if not put and not _steers(body):
+        return body
+    return body.changed(put, drop=_STEERING_FIELDS)
+
+
+def prefill_body(exchange: Exchange, params: KvParams) -> Parts:
+    """The same prompt, asking for exactly one token and no stream."""
+    put: dict[str, Any]
+    # An immediate end of text would lose the KV. Responses has no `min_tokens` to prevent that.
+    if exchange.path == RESPONSES:
+        put = {"max_output_tokens": 1, "ignore_eos": True, "store": False, "background": False}
+    else:
+        put = {"max_tokens": 1, "min_tokens": 1}
+    for name in ("max_completion_tokens", "n"):
+        if name in exchange.body.fields:
+            put[name] = 1
+    put |= {"stream": False, **_joining_fields(exchange, params)}
+    return exchange.body.edited(put, drop=("stream_options", "best_of"))
+
+
+def decode_body(exchange: Exchange, params: KvParams) -> Parts:
+    put = _joining_fields(exchange, params)
+    return exchange.body.edited(put) if put else exchange.body.whole()
+
+
+def _joining_fields(exchange: Exchange, params: KvParams) -> dict[str, Any]:
+    fields: dict[str, Any] = {} if params is None else {KV_PARAMS: params}
+    if exchange.path == RESPONSES:
+        # That route ignores X-Request-Id.
+        fields["request_id"] = f"resp_{exchange.id.decode()}"
+    return fields
+
+
+def _steers(body: RequestBody) -> bool:
+    return any(name in body.fields for name in _STEERING_FIELDS)

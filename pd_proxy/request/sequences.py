@@ -1,0 +1,92 @@
+"""How many sequences an engine would run for a request, and a request for each of them."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from proxy_core.api import CHAT, COMPLETIONS
+from proxy_core.body import NULL, RequestBody, decode_client_json
+from proxy_core.errors import ProxyError
+
+_MOST_PARTS = 1024
+_ONE, _FALSE = msgspec.Raw(b"1"), msgspec.Raw(b"false")
+_LIST_OF_PROMPTS = re.compile(rb'\[\s*["\[]')
+_ITEMS = msgspec.json.Decoder(list[msgspec.Raw])
+# The engine also takes "2" and 2.0 for a number.
+_WHOLE_NUMBER = msgspec.json.Decoder(int | None, strict=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Sequences:
+    prompts: int = 1
+    one_sample: bool = True
+    # The field, if any, that makes the engine run sequences which are not a prompt's samples.
+    tangled_by: str = ""
+
+    @classmethod
+    def of(cls, path: str, body: RequestBody) -> "Sequences":
+        if path not in (COMPLETIONS, CHAT):
+            return cls()
+        prompts = len(_prompts(body.raw("prompt"))) if path == COMPLETIONS else 1
+        embeds = len(_prompts(body.raw("prompt_embeds")))
+        tangled_by = ""
+        if body.raw("use_beam_search") not in (NULL, _FALSE):
+            tangled_by = "use_beam_search"
+        elif body.raw("best_of") not in (NULL, _ONE, body.raw("n")):
+            tangled_by = "best_of"
+        elif embeds and prompts + embeds > 1:
+            tangled_by = "prompt_embeds"
+        return cls(max(1, prompts), body.raw("n") in (NULL, _ONE), tangled_by)
+
+    @property
+    def is_one(self) -> bool:
+        return self.prompts == 1 and self.one_sample and not self.tangled_by
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    index: int  # of its choice in the whole reply
+    is_first_sample: bool
+    body: RequestBody
+
+
+def split(body: RequestBody, sequences: Sequences) -> Iterator[Part]:
+    """One request for each sample of each prompt. Raises a 400 at once if that cannot be done."""
+    why = "this cluster's KV connector takes one sequence at a time"
+    if field := sequences.tangled_by:
+        raise ProxyError(400, f"{why}, and a request with this {field} cannot be split", field)
+    samples, seed = _whole_number(body, "n"), _whole_number(body, "seed")
+    samples = 1 if samples is None else samples
+    if samples < 1:
+        raise ProxyError(400, f"n must be at least 1, not {samples}", "n")
+    if (total := sequences.prompts * samples) > _MOST_PARTS:
+        raise ProxyError(400, f"{why}, and {total} are over the limit of {_MOST_PARTS}", "n")
+    prompts = _prompts(body.raw("prompt")) if sequences.prompts > 1 else []
+
+    def part(index: int) -> Part:
+        prompt, sample = divmod(index, samples)
+        put: dict[str, Any] = {"prompt": prompts[prompt]} if prompts else {}
+        # vLLM seeds its samples in this way, and reads -1 as no seed.
+        if seed not in (None, -1):
+            put["seed"] = (seed or 0) + sample
+        return Part(index, sample == 0, body.changed(put, drop=("n", "best_of")))
+
+    return map(part, range(total))
+
+
+def _prompts(field: msgspec.Raw) -> list[msgspec.Raw]:
+    if field == NULL:
+        return []
+    # A list that starts with a number is one prompt, in token ids.
+    return decode_client_json(_ITEMS, field) if _LIST_OF_PROMPTS.match(field) else [field]
+
+
+def _whole_number(body: RequestBody, name: str) -> int | None:
+    try:
+        number: int | None = _WHOLE_NUMBER.decode(body.raw(name))
+    except ValueError:
+        raise ProxyError(400, f"{name} must be a whole number", name) from None
+    return number

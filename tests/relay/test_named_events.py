@@ -1,0 +1,45 @@
+"""Responses and messages, whose streams name their events and have no [DONE]."""
+
+import pytest
+
+from tests.support.replies import capture, parse_response
+from tests.support.rig import MESSAGES, RESPONSES
+
+
+@pytest.mark.parametrize("name", ["messages_stream", "responses_stream"])
+async def test_a_real_stream_passes_unchanged(path, name):
+    route, body, raw = capture(name)
+    path.engine.answer = lambda request: request.writer.write(raw)
+    assert (await path.front.post(body, route)).body == parse_response(raw).body
+
+
+@pytest.mark.parametrize("name", ["messages_stream", "responses_stream"])
+async def test_a_cut_stream_ends_in_the_routes_own_error(path, name):
+    route, body, raw = capture(name)
+    all_but_the_last = parse_response(raw).body.rpartition(b"event:")[0]
+    posting = path.front.posting(body, route)
+    request = await path.engine.next_request()
+    request.start_stream()
+    request.end_stream(all_but_the_last)
+    answer = await posting
+    assert answer.body.startswith(all_but_the_last + b"event: error\ndata: ")
+    assert answer.body.count(b"event: error") == 1
+    failure = answer.events[-1]
+    assert failure["type"] == "error"
+    assert "before the reply was complete" in failure["error"]["message"]
+    assert failure["error"]["type"] == ("api_error" if route == MESSAGES else "BadGatewayError")
+
+
+async def test_a_response_that_dies_before_any_output_is_a_502(path):
+    posting = path.front.posting(path=RESPONSES)
+    request = await path.engine.next_request()
+    request.start_stream()
+    request.end_stream(b"event: response.created\ndata: {}\n\n")
+    assert (await posting).status == 502
+
+
+async def test_our_refusals_have_the_routes_shape(path):
+    answer = await path.front.post(b"{", MESSAGES)
+    assert (answer.status, answer.json["type"]) == (400, "error")
+    assert answer.json["error"]["type"] == "invalid_request_error"
+    assert "not valid JSON" in (await path.front.post(b"{", RESPONSES)).error

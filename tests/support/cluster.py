@@ -1,0 +1,47 @@
+"""A front door with simulated stock engines that speak one connector."""
+
+from dataclasses import dataclass
+
+from lockstep_cli.local_cluster import free_port
+from tests.support.rig import Proxy
+
+
+@dataclass
+class Cluster:
+    pd: Proxy
+    nodes: list
+    prefillers: list
+    decoders: list
+
+    def decoded(self, name):
+        return sum(engine.routes.snapshot()[name] for engine in self.decoders)
+
+    def prefilled(self, name):
+        return sum(engine.routes.snapshot()[name] for engine in self.prefillers)
+
+    async def local_prefills(self):
+        counts = (await self.pd.status())["local_prefills"]
+        return {cause: count for cause, count in counts.items() if count}
+
+
+async def start_cluster(rig, connector, *flags, way="plain", prefillers=1, decoders=1, dp_size=1):
+    """`way` is how decoders are reached: plain, or through a DP proxy by http or link."""
+    config = {"connector": connector, "dp_size": dp_size}
+    flags = ["--connector", connector, *flags]
+    if connector == "lmcache":
+        port = free_port()
+        config["telemetry_url"] = f"http://127.0.0.1:{port}/api/v1/telemetry"
+        flags += ["--telemetry-port", port]
+    producers = [await rig.sim("prefill", **config) for _ in range(prefillers)]
+    sources = tuple(engine.address for engine in producers)
+    consumers = [await rig.sim("decode", kv_sources=sources, **config) for _ in range(decoders)]
+    flags += [f"--prefill={engine.spec}" for engine in producers]
+    nodes = []
+    if way == "plain":
+        pd = await rig.pd(*flags, *(f"--decode={engine.spec}" for engine in consumers))
+    else:
+        pd = await rig.pd(*flags, "--link", "http" if way == "http" else "auto")
+        nodes = [await rig.dp(*(f"--rank={engine.spec}" for engine in consumers), pd=pd)]
+        await pd.until_decoders_use(way)
+    await pd.until_status(lambda status: {m["state"] for m in status["members"]} == {"up"})
+    return Cluster(pd, nodes, producers, consumers)
