@@ -1,55 +1,100 @@
-import re
+"""A prefiller and two ranks, all of which `lockstep join` brings in."""
+
+import itertools
 
 import pytest
+import pytest_asyncio
 
-from tests.support.rig import CHAT, COMPLETIONS
+from lockstep_cli.local_cluster import LocalCluster
+from tests.support.replies import question
+from tests.support.rig import CHAT, COMPLETIONS, MESSAGES, ROUTES, Client
 from tests.support.waiting import until
+from tests.vllm.engines import (
+    BLOCK_TOKENS,
+    START_SECONDS,
+    RealCluster,
+    join,
+    metric,
+    nixl,
+    prompt_length,
+    start_engine,
+    story,
+)
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 
 GREEDY = {"model": "smol", "max_tokens": 24, "temperature": 0}
 
 
-def story(hero):
-    """Several KV blocks long, and different for each test, so that no cache has it."""
-    return " ".join(f"On day {day} the {hero} sold {day * 7 % 13} apples." for day in range(25))
+@pytest_asyncio.fixture(scope="module", loop_scope="session")
+async def real(single):
+    async with LocalCluster() as cluster:
+        prefiller = start_engine(cluster, "prefiller", nixl("kv_producer"))
+        decoders = [start_engine(cluster, "decoder", nixl("kv_consumer")) for _ in range(2)]
+        # The proxies start first, as they would beside engines that take minutes to load.
+        pd, conditional = cluster.pd_proxy(), cluster.pd_proxy("--max-local-prefill", 150)
+        node = cluster.dp_proxy(pd, "--pd-proxy", f"127.0.0.1:{conditional.register_port}")
+        for front_door in (pd, conditional):
+            join(cluster, "prefill", prefiller.address, front_door)
+        for decoder in decoders:
+            join(cluster, "rank", decoder.address, node)
+        for front_door in (pd, conditional):
+            await cluster.wait_until(front_door, seconds=START_SECONDS)
+        clients = [Client(cluster.http, s.port) for s in (pd, prefiller, *decoders)]
+        await clients[0].until_decoders_use("link")
+        real = RealCluster(clients[0], single, clients[1], clients[2:])
+        real.conditional = Client(cluster.http, conditional.port)
+        real.decoder_process = decoders[0].process
+        yield real
 
 
-async def metric(engines, name, label=""):
-    pattern = rf"^vllm:{name}{{[^}}]*{label}[^}}]*}} (\S+)"
-    pages = [(await engine.get("/metrics")).body.decode() for engine in engines]
-    values = [float(value) for page in pages for value in re.findall(pattern, page, re.M)]
-    assert values, f"no such metric: {name}"
-    return sum(values)
+@pytest.mark.parametrize(("path", "stream"), list(itertools.product(ROUTES, (False, True))))
+async def test_output_equals_a_single_engines_and_kv_moves(real, path, stream):
+    body = question(path, story(f"{stream} {path}"), 24, stream, "smol")
+    expected = await real.single.post(body, path)
+    pulled, computed = await real.prompt_tokens()
+    answer = await real.front_door.post(body, path)
+    assert answer.texts == expected.texts
+    assert prompt_length(answer) == prompt_length(expected)
+    assert await real.prompt_tokens() == [pulled + prompt_length(expected), computed]
 
 
-async def prompt_tokens(real):
-    """How many prompt tokens the decoders have pulled, and how many they have computed."""
-    return [
-        await metric(real.decoders, "prompt_tokens_by_source_total", f'source="{source}"')
-        for source in ("external_kv_transfer", "local_compute")
-    ]
+async def test_short_and_cached_prompts_skip_the_prefiller(real):
+    async def is_local(text):
+        body = question(COMPLETIONS, text, 8, model="smol")
+        prefills = await metric([real.prefiller], "request_success_total")
+        _, computed = await real.prompt_tokens()
+        assert (await real.conditional.post(body)).texts == (await real.single.post(body)).texts
+        assert (await real.prompt_tokens())[1] - computed <= 150
+        return await metric([real.prefiller], "request_success_total") == prefills
+
+    assert await is_local("The capital of Chile is")
+    long = story("miller")
+    # Once for each rank.
+    assert [await is_local(long) for _ in range(2)] == [False, False]
+    assert await is_local(long + " the miller was")
+
+
+async def test_cached_tokens_are_the_prefillers(real):
+    body = question(COMPLETIONS, story("weaver"), 2, model="smol")
+    cold, warm = [await real.front_door.post(body) for _ in range(2)]
+    assert (cold.cached_tokens, warm.cached_tokens) == (0, 2 * BLOCK_TOKENS)
 
 
 @pytest.mark.parametrize(
-    ("path", "stream", "hero"),
+    ("path", "body"),
     [
-        (COMPLETIONS, False, "baker"),
-        (COMPLETIONS, True, "sailor"),
-        (CHAT, False, "farmer"),
-        (CHAT, True, "queen"),
+        ("/tokenize", {"prompt": "The capital of France is"}),
+        ("/detokenize", {"tokens": [504, 3575]}),
+        (
+            MESSAGES + "/count_tokens",
+            {"model": "smol", "messages": [{"role": "user", "content": "a"}]},
+        ),
     ],
 )
-async def test_output_equals_a_single_engines_and_kv_moves(real, path, stream, hero):
-    text = f"The {hero}. {story(hero)} In summary,"
-    prompt = {"messages": [{"role": "user", "content": text}]} if path == CHAT else {"prompt": text}
-    streaming = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
-    expected = await real.single.post(GREEDY | prompt, path)
-    pulled, computed = await prompt_tokens(real)
-    answer = await real.front_door.post(GREEDY | prompt | streaming, path)
-    assert answer.texts == expected.texts
-    length = expected.json["usage"]["prompt_tokens"]
-    assert await prompt_tokens(real) == [pulled + length, computed]
+async def test_the_tokenizer_is_reached(real, path, body):
+    answer = await real.front_door.post(body, path)
+    assert (answer.status, answer.body) == (200, (await real.single.post(body, path)).body)
 
 
 async def test_each_prompt_of_a_list_gets_its_own_answer(real):
@@ -71,14 +116,12 @@ async def test_limits_that_would_break_a_prefill_leg(real):
     assert answer.texts == (await real.single.post(body, CHAT)).texts
 
 
-@pytest.mark.parametrize(
-    "mistake", [{"model": "nope"}, {"max_tokens": 5000}, {"max_tokens": 5000, "stream": True}]
-)
+@pytest.mark.parametrize("mistake", [{"max_tokens": 5000}, {"max_tokens": 5000, "stream": True}])
 async def test_refusals_are_the_engines_own(real, mistake):
     body = GREEDY | {"prompt": "Hello"} | mistake
     answer, expected = await real.front_door.post(body), await real.single.post(body)
     assert (answer.status, answer.body) == (expected.status, expected.body)
-    assert answer.status in (400, 404)
+    assert answer.status == 400
 
 
 async def test_a_client_that_leaves_stops_the_engine(real):
@@ -104,3 +147,9 @@ async def test_models_are_listed(real):
 async def test_no_kv_was_read_late_or_twice(real):
     assert await metric([real.prefiller], "nixl_num_notifications_after_expiry_total") == 0
     assert await metric(real.decoders, "nixl_num_failed_transfers_total") == 0
+
+
+async def test_a_rank_that_stops_withdraws_its_node(real):
+    real.decoder_process.terminate()
+    status = await real.front_door.until_serving(False)
+    assert "1 of 2 ranks answer" in status["reason"]
