@@ -49,7 +49,7 @@ class Group:
         for rank in sorted(self.ranks, key=lambda rank: rank.address in self._in_doubt):
             answers = rank.health.state is State.UP
             spare = answers and free < len(rank.members)
-            rank.standby_reason = f"the group already has its {self.size} ranks" if spare else ""
+            rank.standby_reason = self._why_spare(rank, free) if spare else ""
             if answers and not spare:
                 free -= len(rank.members)
         if free:
@@ -68,6 +68,11 @@ class Group:
             return ""
         absences = self.pool.absences() or "the others have not registered"
         return f"{answering} of {self.size} ranks answer ({absences})"
+
+    def _why_spare(self, rank: Engine, free: int) -> str:
+        if not free:
+            return f"the group already has its {self.size} ranks"
+        return f"it has {len(rank.members)} ranks, and --dp-size leaves room for {free}"
 
     def counted_ranks(self) -> list[Address]:
         """The ranks whose steps count. Until the group is whole, any of them may be part of it."""

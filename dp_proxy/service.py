@@ -68,6 +68,7 @@ class DpProxy:
                 "steps_from_strangers": self.node.strangers.counts["steps"],
                 "idle_requests": sum(idles.values()),
                 "idle_requests_by_rank": {str(rank): sent for rank, sent in idles.items()},
+                "idle_requests_forbidden": self.monitor.idles_forbidden,
                 "idle_failures": self.idles.faults.counts["failed"],
             },
             "dropped_messages": {

@@ -10,6 +10,7 @@ from pd_proxy.connectors import CONNECTORS
 from pd_proxy.settings import Settings
 from proxy_core.link.links import Links
 from proxy_core.members.engine import Engine, EngineSpec
+from proxy_core.members.health import State
 from proxy_core.members.policies import POLICIES
 from proxy_core.members.pool import Pool
 from proxy_core.members.prober import Prober
@@ -99,11 +100,21 @@ class Cluster:
         self.on_change()
         log.info("%s left: %s", engine.label, why)
 
+    def _objection(self, engine: Engine) -> str:
+        channels = self._connector.side_channels
+        ours = set(channels(engine)) if engine.role == self.prefillers.role else set()
+        for other in self.prefillers.engines.values() if ours else ():
+            in_use = other is not engine and other.state in (State.STARTING, State.UP)
+            if in_use and (shared := ours.intersection(channels(other))):
+                where = min(map(str, shared))
+                return f"{other.address} has the KV address {where} too: give each its own ,kv="
+        return self._connector.objection(engine)
+
     def _record(self, engine: Engine, heartbeat: Heartbeat | None) -> None:
         engine.hear(heartbeat)
         if heartbeat and not heartbeat.ready:
             reason = heartbeat.reason or "it is not ready"
-        elif (reason := self._connector.objection(engine)) not in ("", engine.standby_reason):
+        elif (reason := self._objection(engine)) not in ("", engine.standby_reason):
             log.warning("%s gets no work: %s", engine.label, reason)
         engine.standby_reason = reason
         if self._links:

@@ -12,7 +12,7 @@ from pd_proxy.conditional.rule import LocalPrefillRule
 from pd_proxy.connectors.base import HandOff
 from pd_proxy.hand_off.orders import Orders
 from pd_proxy.hand_off.trip import Deadlines, Trip
-from pd_proxy.request.legs import without_steering
+from pd_proxy.request.legs import wants_prompt_logprobs, without_steering
 from pd_proxy.request.sequences import Sequences, split
 from pd_proxy.splitting import SplitRequest
 from proxy_core.api import TOKENIZER_PATHS
@@ -40,7 +40,9 @@ class FrontDoor:
         deadlines: Deadlines,
     ) -> None:
         # Requests that were sent straight to a decoder, by cause.
-        self.bypasses = {"several_sequences": 0, "short_prompt": 0, "backlog": 0}
+        self.bypasses = dict.fromkeys(
+            ("several_sequences", "prompt_logprobs", "short_prompt", "backlog"), 0
+        )
         self._cluster = cluster
         self._catalog = catalog
         self._orders = orders
@@ -60,7 +62,8 @@ class FrontDoor:
         if sequences.is_one or self._connector.decoder_can_prefill:
             return await self._generate(model, sequences, exchange, sink)
         generate_one = functools.partial(self._generate, model, Sequences())
-        return await SplitRequest(exchange, sink, generate_one).run(split(exchange.body, sequences))
+        parts, slots = split(exchange.body, sequences), self._orders.prefillers.slots(model)
+        return await SplitRequest(exchange, sink, generate_one).run(parts, slots)
 
     async def _settle_model(self, exchange: Exchange) -> str:
         cluster = self._cluster
@@ -123,6 +126,8 @@ class FrontDoor:
         shareable = self._connector.finds_kv_by_content and not sequences.tangled_by
         if not sequences.is_one and not shareable:
             return "several_sequences"
+        if self._connector.decoder_can_prefill and wants_prompt_logprobs(trip.exchange.body):
+            return "prompt_logprobs"
         if not self._rule:
             return ""
         path, estimate = trip.exchange.path, None

@@ -30,8 +30,10 @@ class SplitRequest:
         self._streaming = self._paused = False
         self._outcome: asyncio.Future[Reply | Ending | None] = asyncio.Future()
 
-    async def run(self, parts: Iterator[Part]) -> Reply | Ending:
-        workers = [asyncio.create_task(self._work(parts)) for _ in range(_PARTS_AT_ONCE)]
+    async def run(self, parts: Iterator[Part], slots: float) -> Reply | Ending:
+        """No more parts run at once than there are slots, or they alone could fill a queue."""
+        at_once = int(max(1, min(slots, _PARTS_AT_ONCE)))
+        workers = [asyncio.create_task(self._work(parts)) for _ in range(at_once)]
         finished = asyncio.gather(*workers, return_exceptions=True)
         finished.add_done_callback(lambda _: self.settle(None))
         try:

@@ -12,7 +12,7 @@ from proxy_core.relay.http import Parts
 
 T = TypeVar("T")
 
-NULL = msgspec.Raw(b"null")
+NULL, TRUE, FALSE = (msgspec.Raw(text) for text in (b"null", b"true", b"false"))
 _WORTH_COPYING = 16 * 1024
 _TEXT = msgspec.json.Decoder(str)
 _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])

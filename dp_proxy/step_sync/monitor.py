@@ -39,7 +39,7 @@ class Monitor:
         self._rules = rules
         self._sender = sender
         self._send_idles = send_idles
-        self._idles_forbidden = False
+        self.idles_forbidden = False
         self._loop = uvloop.new_event_loop()
         self._stopped: asyncio.Future[None] = self._loop.create_future()
         self._timer: asyncio.Handle | None = None
@@ -90,7 +90,7 @@ class Monitor:
 
     def forbid_idles(self) -> None:
         """For as long as the process runs. Set from this thread, so that no step can be sooner."""
-        self._idles_forbidden = self._idles_forbidden or self._send_idles
+        self.idles_forbidden = self.idles_forbidden or self._send_idles
         self._send_idles = False
 
     def count_step(self, rank: Address) -> None:
@@ -150,7 +150,7 @@ class Monitor:
             self.steps_heard += 1
             if self.steps_heard == 1:
                 self._on_stepping(True)
-                if self._idles_forbidden:
+                if self.idles_forbidden:
                     log.warning(
                         "ranks announce steps, but an idle request would crash their KV connector, "
                         "so none is sent; unless they run dummy batches, a lone request will hang"

@@ -50,9 +50,9 @@ class Completions:
         envelope = _envelope(job, "chat.completion.chunk")
         choice: Json = {"index": index, "logprobs": None, "finish_reason": None}
         opening = b""
-        if job.chat and position == 1:
-            role = choice | {"delta": {"role": "assistant", "content": ""}}
-            opening = event(
+        for each in range(job.n) if job.chat and sum(map(len, outputs)) == 1 else ():
+            role = choice | {"index": each, "delta": {"role": "assistant", "content": ""}}
+            opening += event(
                 envelope | {"choices": [role], "prompt_text": None} | _prompt_ids(job, 0)
             )
         if job.chat:

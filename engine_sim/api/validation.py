@@ -161,6 +161,12 @@ def _check_own_fields(body: dict[str, Any], route: Route) -> None:
     for name in ("model", "max_tokens") if route is Route.MESSAGES else ():
         if body.get(name) is None:
             raise _schema_error(f"body.{name}", "Field required")
+    if route is Route.MESSAGES and not _field(body, "kv_transfer_params", dict, {}).get(
+        "do_remote_decode"
+    ):
+        budget = _field(body, "thinking", dict, {}).get("budget_tokens", 0)
+        if budget >= _field(body, "max_tokens", int, 0) > 0:
+            raise _schema_error("body", "thinking.budget_tokens must be less than max_tokens")
     if route is Route.RESPONSES and body.get("background"):
         raise Refusal("This engine does not support the background mode.", "background")
 

@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass
 
+import msgspec
+
 from proxy_core.api import COMPLETIONS
 from proxy_core.body import NULL, RequestBody
 
@@ -10,6 +12,7 @@ from proxy_core.body import NULL, RequestBody
 _TEXT_FIELDS = ("system", "instructions", "tools", "documents", "prompt", "messages", "input")
 # The same text has other KV, or must not share it, when one of these differs.
 _SCOPE_FIELDS = ("model", "cache_salt", "chat_template", "chat_template_kwargs")
+_AUTO = msgspec.Raw(b'"auto"')
 _TOKEN_IDS = re.compile(rb"[\[\s]+\d")
 # In a JSON string these quotes would be escaped, so only a real key matches.
 _MEDIA = re.compile(
@@ -23,6 +26,7 @@ class Prompt:
     scope: bytes
     text: bytes
     is_token_ids: bool
+    may_be_truncated: bool
 
     @classmethod
     def of(cls, path: str, body: RequestBody) -> "Prompt | None":
@@ -31,7 +35,9 @@ class Prompt:
         if body.raw("prompt_embeds") != NULL or _has_media(body):
             return None
         scope = b"\0".join([path.encode(), *(body.raw(name) for name in _SCOPE_FIELDS)])
-        return cls(scope, text, path == COMPLETIONS and _TOKEN_IDS.match(text) is not None)
+        is_token_ids = path == COMPLETIONS and _TOKEN_IDS.match(text) is not None
+        truncated = body.raw("truncate_prompt_tokens") != NULL or body.raw("truncation") == _AUTO
+        return cls(scope, text, is_token_ids, truncated)
 
     def ids_after(self, offset: int) -> int:
         return self.text.count(b",", offset) + 1

@@ -18,7 +18,7 @@ class Estimate:
 
     uncached_tokens: float
     kind: Kind
-    size: int  # 0 if it was counted and not estimated
+    size: int  # 0 if the engine's count will say nothing about rates
     hashes: list[int]
     cache: RecentPrefixes
     rates: TokenRates
@@ -47,8 +47,8 @@ class LocalPrefillRule:
         cached = cache.shared_bytes(hashes)
         if prompt.is_token_ids:
             return Estimate(prompt.ids_after(cached), kind, 0, hashes, cache, self._rates)
-        size = len(prompt.text)
-        uncached = self._rates.tokens(kind, size - cached)
+        uncached = self._rates.tokens(kind, len(prompt.text) - cached)
+        size = 0 if prompt.may_be_truncated else len(prompt.text)
         return Estimate(uncached, kind, size, hashes, cache, self._rates)
 
     def cause(self, estimate: Estimate | None, model: str) -> str:
@@ -58,5 +58,8 @@ class LocalPrefillRule:
         prefillers = self._prefillers.pool.serving(model)
         # Without a limit, prompts wait inside the prefillers, which we take to run one at a time.
         running = self._prefillers.limits.per_member or 1
-        waiting = len(self._prefillers) + sum(max(0, p.in_flight - running) for p in prefillers)
+        waiting = sum(max(0, prefiller.in_flight - running) for prefiller in prefillers)
+        for other, count in self._prefillers.waiting_by_model().items():
+            if any(prefiller.engine.serves(other) for prefiller in prefillers):
+                waiting += count
         return "backlog" if waiting > self._max_backlog * len(prefillers) else ""

@@ -4,6 +4,8 @@
 _FIRST_GUESS = (400.0, 100.0)
 # Each prompt makes the earlier ones count this much less.
 _DECAY = 0.95
+# A longer prompt counts as one of this size, so that an odd one is soon outweighed.
+_MOST_BYTES = 8192
 _MOST_KINDS = 1024
 
 Kind = tuple[str, str]  # route and model: each has its own template and tokenizer
@@ -21,7 +23,11 @@ class TokenRates:
         if not size:
             return
         seen_bytes, seen_tokens = self._totals.pop(kind, _FIRST_GUESS)
-        self._totals[kind] = seen_bytes * _DECAY + size, seen_tokens * _DECAY + tokens
+        share = min(1.0, _MOST_BYTES / size)
+        self._totals[kind] = (
+            seen_bytes * _DECAY + size * share,
+            seen_tokens * _DECAY + tokens * share,
+        )
         # Clients choose the names, where engines list no models.
         if len(self._totals) > _MOST_KINDS:
             del self._totals[next(iter(self._totals))]

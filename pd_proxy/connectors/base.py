@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from pd_proxy.request.legs import KvParams
 from proxy_core.members.engine import Engine, Member, NodeRank
+from registry.address import Address
 
 
 class Order(Enum):
@@ -53,14 +54,18 @@ class Connector:
     binds_decode_rank = False
     # Whether a decoder that gets no parameters has been handed nothing.
     needs_decode_params = False
-    # Where on a prefiller's host its bootstrap server listens, if there is one to ask.
-    bootstrap_port: int | None = None
+    # Whether the prefiller's side channel is a bootstrap server, which must be asked first.
+    needs_bootstrap = False
     # The default wait for a callback or a report, in seconds.
     signal_timeout = 0.0
 
     def objection(self, engine: Engine) -> str:
         """Why this connector cannot work with the engine, or "" if it can."""
         return ""
+
+    def side_channels(self, prefiller: Engine) -> list[Address]:
+        """Where decoders are sent to find this prefiller, if the proxy has to tell them."""
+        return []
 
     def request_id(self, hand_off: HandOff) -> str:
         """The X-Request-Id of both legs."""

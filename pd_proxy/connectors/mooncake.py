@@ -7,7 +7,10 @@ import msgspec
 
 from pd_proxy.connectors.base import Connector, HandOff, Order, Unusable
 from pd_proxy.request.legs import KvParams
+from proxy_core.members.engine import Engine
 from registry.address import Address
+
+_BOOTSTRAP_PORT = 8998
 
 
 class _Rank(msgspec.Struct):
@@ -20,7 +23,10 @@ _RANKS = msgspec.json.Decoder(dict[int, _Rank])
 class Mooncake(Connector):
     order = Order.TOGETHER
     decoder_can_wait = True
-    bootstrap_port: int = 8998
+    needs_bootstrap = True
+
+    def side_channels(self, prefiller: Engine) -> list[Address]:
+        return [prefiller.kv_address or Address(prefiller.address.host, _BOOTSTRAP_PORT)]
 
     def prefill_rank(self, hand_off: HandOff) -> int:
         ranks = sorted(_ranks(hand_off))
@@ -40,8 +46,7 @@ class Mooncake(Connector):
         }
 
     def decode_params(self, hand_off: HandOff) -> KvParams:
-        engine = hand_off.prefill_engine
-        bootstrap = engine.kv_address or Address(engine.address.host, self.bootstrap_port)
+        [bootstrap] = self.side_channels(hand_off.prefill_engine)
         return {
             "do_remote_decode": False,
             "do_remote_prefill": True,

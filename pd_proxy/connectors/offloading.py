@@ -4,35 +4,37 @@ from typing import Any
 
 from pd_proxy.connectors.base import Connector, HandOff
 from pd_proxy.request.legs import KvParams
+from proxy_core.members.engine import Engine
+from registry.address import Address
 
 SIDE_CHANNEL_PORT = 5710
 
 
-class Offloading(Connector):
-    """The prefiller holds the KV for one decoder, which waits up to 30 s for it."""
-
+class _Tier(Connector):
     decoder_can_wait = True
+
+    def side_channels(self, prefiller: Engine) -> list[Address]:
+        first = prefiller.kv_address or Address(prefiller.address.host, SIDE_CHANNEL_PORT)
+        return [Address(first.host, first.port + rank) for rank in range(len(prefiller.members))]
+
+    def _source(self, hand_off: HandOff) -> dict[str, Any]:
+        first, *_ = self.side_channels(hand_off.prefill_engine)
+        port = first.port + (hand_off.prefill_rank or 0)
+        return {"kv_request_id": hand_off.id, "remote_host": first.host, "remote_port": port}
+
+
+class Offloading(_Tier):
+    """The prefiller holds the KV for one decoder, which waits up to 30 s for it."""
 
     def prefill_params(self, hand_off: HandOff) -> KvParams:
         return {"remote_decoder": {"kv_request_id": hand_off.id}}
 
     def decode_params(self, hand_off: HandOff) -> KvParams:
-        return {"remote_prefiller": _source(hand_off)}
+        return {"remote_prefiller": self._source(hand_off)}
 
 
-class OffloadingP2p(Connector):
+class OffloadingP2p(_Tier):
     """The decoder asks what the prefiller has cached, and computes the rest."""
 
-    decoder_can_wait = True
-
     def decode_params(self, hand_off: HandOff) -> KvParams:
-        return {"remote_kv_source": _source(hand_off)}
-
-
-def _source(hand_off: HandOff) -> dict[str, Any]:
-    engine = hand_off.prefill_engine
-    host, port = engine.address.host, SIDE_CHANNEL_PORT
-    if engine.kv_address:
-        host, port = engine.kv_address.host, engine.kv_address.port
-    port += hand_off.prefill_rank or 0
-    return {"kv_request_id": hand_off.id, "remote_host": host, "remote_port": port}
+        return {"remote_kv_source": self._source(hand_off)}

@@ -14,9 +14,8 @@ class Bootstraps:
         self._prober = prober
         self._queries: WeakKeyDictionary[Life, asyncio.Task[bytes | str]] = WeakKeyDictionary()
 
-    async def query(self, prefiller: Engine, default_port: int) -> bytes:
+    async def query(self, prefiller: Engine, address: Address) -> bytes:
         life = prefiller.life
-        address = prefiller.kv_address or Address(prefiller.address.host, default_port)
         if life not in self._queries:
             self._queries[life] = asyncio.create_task(self._ask(address))
         # Other requests wait for the same answer, so one client's leaving must not cancel it.

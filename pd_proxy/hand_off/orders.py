@@ -134,8 +134,9 @@ class Orders:
         connector, hand_off, prefiller = self.connector, trip.hand_off, reservation.member
         hand_off.prefiller, hand_off.prefill_rank = prefiller, prefiller.dp_rank
         hand_off.prefill_number = reservation.number
-        if port := connector.bootstrap_port:
-            hand_off.bootstrap = await self.bootstraps.query(prefiller.engine, port)
+        if connector.needs_bootstrap:
+            [address] = connector.side_channels(prefiller.engine)
+            hand_off.bootstrap = await self.bootstraps.query(prefiller.engine, address)
         hand_off.prefill_rank = connector.prefill_rank(hand_off)
         trip.exchange.id = connector.request_id(hand_off).encode()
 

@@ -4,10 +4,9 @@ import dataclasses
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 
-import msgspec
-
 from pd_proxy.connectors.base import HandOff
 from pd_proxy.request import legs, usage
+from proxy_core.body import TRUE
 from proxy_core.errors import ProxyError
 from proxy_core.exchange import Exchange
 from proxy_core.members.pool import Reservation
@@ -17,8 +16,6 @@ from proxy_core.relay.http import Reply
 from proxy_core.relay.leg import Leg
 from proxy_core.relay.sink import Stream, StreamSink
 from proxy_core.upstream import Upstream
-
-_TRUE = msgspec.Raw(b"true")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +72,7 @@ class Trip:
 
     def expect_output(self, leg: Leg) -> None:
         """From now on the decoder has what it needs."""
-        if self.exchange.body.raw("stream") == _TRUE:
+        if self.exchange.body.raw("stream") == TRUE:
             leg.set_deadline(self.deadlines.first_token, "sent no token")
         else:
             leg.set_deadline(self.deadlines.reply, "did not reply")

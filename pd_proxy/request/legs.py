@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from proxy_core.api import RESPONSES
-from proxy_core.body import RequestBody
+from proxy_core.api import MESSAGES, RESPONSES
+from proxy_core.body import FALSE, NULL, TRUE, RequestBody
 from proxy_core.exchange import Exchange
 from proxy_core.relay.http import Parts
 
@@ -14,6 +14,7 @@ KV_PARAMS = "kv_transfer_params"
 # These make an engine dial any host that they name.
 _STEERING_FIELDS = (KV_PARAMS, "ec_transfer_params")
 _OBJECT = re.compile(rb"\{")
+_THINKING_BUDGET = re.compile(rb'"type"\s*:\s*"enabled"')
 
 KvParams = dict[str, Any] | msgspec.Raw | None
 
@@ -30,6 +31,12 @@ def without_steering(body: RequestBody) -> RequestBody:
     return body.changed(put, drop=_STEERING_FIELDS)
 
 
+def wants_prompt_logprobs(body: RequestBody) -> bool:
+    """Only the engine that computes a prompt has those."""
+    echoed = body.raw("echo") == TRUE and body.raw("logprobs") not in (NULL, FALSE)
+    return echoed or body.raw("prompt_logprobs") != NULL
+
+
 def prefill_body(exchange: Exchange, params: KvParams) -> Parts:
     """The same prompt, asking for exactly one token and no stream."""
     put: dict[str, Any]
@@ -42,7 +49,11 @@ def prefill_body(exchange: Exchange, params: KvParams) -> Parts:
         if name in exchange.body.fields:
             put[name] = 1
     put |= {"stream": False, **_joining_fields(exchange, params)}
-    return exchange.body.edited(put, drop=("stream_options", "best_of"))
+    drop = ["stream_options", "best_of"]
+    # A budget above the limit is a 400. Unlike the other kinds of thinking, it shapes no prompt.
+    if exchange.path == MESSAGES and _THINKING_BUDGET.search(exchange.body.raw("thinking")):
+        drop.append("thinking")
+    return exchange.body.edited(put, drop)
 
 
 def decode_body(exchange: Exchange, params: KvParams) -> Parts:

@@ -22,6 +22,7 @@ class Merger:
         self._envelope: Json = {}
         self._choices: list[Json] = []
         self._usage: Usage = {}
+        self._roles_sent = False
 
     def add_reply(self, part: Part, reply: bytes) -> None:
         whole = self._take(part, reply)
@@ -42,7 +43,7 @@ class Merger:
             if event.get("choices") == [] and event.get("usage"):
                 self._add_usage(part, event)
             else:
-                merged += _event(event)
+                merged += b"".join(map(_event, self._in_order(part, event)))
         return merged
 
     def last_events(self) -> bytes:
@@ -60,6 +61,19 @@ class Merger:
             raise ProxyError(502, "a decoder sent a reply with no choices to merge") from None
         self._envelope = self._envelope or piece
         return piece | {key: self._envelope[key] for key in ("id", "created") if key in piece}
+
+    def _in_order(self, part: Part, event: Json) -> list[Json]:
+        """OpenAI's SDK fails unless a chat's choices first appear in order, as vLLM's roles do."""
+        choice = (event.get("choices") or [{}])[0]
+        delta = choice.get("delta")
+        if not isinstance(delta, dict) or not delta.get("role"):
+            return [event]
+        opening = choice | {"delta": {"role": delta["role"], "content": ""}, "finish_reason": None}
+        indexes = () if self._roles_sent else range(part.of)
+        events = [event | {"choices": [opening | {"index": index}]} for index in indexes]
+        self._roles_sent = True
+        has_more = any(value for key, value in delta.items() if key != "role")
+        return [*events, event] if has_more or choice.get("finish_reason") else events
 
     def _add_usage(self, part: Part, piece: Json) -> None:
         usage = piece.get("usage") or {}

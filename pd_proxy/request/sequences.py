@@ -8,11 +8,11 @@ from typing import Any
 import msgspec
 
 from proxy_core.api import CHAT, COMPLETIONS
-from proxy_core.body import NULL, RequestBody, decode_client_json
+from proxy_core.body import FALSE, NULL, RequestBody, decode_client_json
 from proxy_core.errors import ProxyError
 
 _MOST_PARTS = 1024
-_ONE, _FALSE = msgspec.Raw(b"1"), msgspec.Raw(b"false")
+_ONE = msgspec.Raw(b"1")
 _LIST_OF_PROMPTS = re.compile(rb'\[\s*["\[]')
 _ITEMS = msgspec.json.Decoder(list[msgspec.Raw])
 # The engine also takes "2" and 2.0 for a number.
@@ -33,7 +33,7 @@ class Sequences:
         prompts = len(_prompts(body.raw("prompt"))) if path == COMPLETIONS else 1
         embeds = len(_prompts(body.raw("prompt_embeds")))
         tangled_by = ""
-        if body.raw("use_beam_search") not in (NULL, _FALSE):
+        if body.raw("use_beam_search") not in (NULL, FALSE):
             tangled_by = "use_beam_search"
         elif body.raw("best_of") not in (NULL, _ONE, body.raw("n")):
             tangled_by = "best_of"
@@ -49,6 +49,7 @@ class Sequences:
 @dataclass(frozen=True, slots=True)
 class Part:
     index: int  # of its choice in the whole reply
+    of: int  # how many choices there are
     is_first_sample: bool
     body: RequestBody
 
@@ -72,7 +73,7 @@ def split(body: RequestBody, sequences: Sequences) -> Iterator[Part]:
         # vLLM seeds its samples in this way, and reads -1 as no seed.
         if seed not in (None, -1):
             put["seed"] = (seed or 0) + sample
-        return Part(index, sample == 0, body.changed(put, drop=("n", "best_of")))
+        return Part(index, total, sample == 0, body.changed(put, drop=("n", "best_of")))
 
     return map(part, range(total))
 

@@ -5,6 +5,8 @@ while another member is free.
 """
 
 import asyncio
+import math
+from collections import Counter
 from dataclasses import dataclass
 
 from proxy_core.errors import ProxyError
@@ -28,6 +30,12 @@ class Queue:
 
     def __len__(self) -> int:
         return len(self._waiting)
+
+    def slots(self, model: str) -> float:
+        return len(self.pool.serving(model)) * self.limits.per_member or math.inf
+
+    def waiting_by_model(self) -> Counter[str]:
+        return Counter(self._waiting.values())
 
     async def reserve(self, model: str) -> Reservation:
         outcome = self._try(model) or await self._wait(model)

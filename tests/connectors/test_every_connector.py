@@ -9,7 +9,7 @@ from engine_sim.faults import Fault
 from pd_proxy.connectors import CONNECTORS
 from tests.support.cluster import start_cluster
 from tests.support.replies import question, right_answer, right_text, words
-from tests.support.rig import COMPLETIONS, RESPONSES, ROUTES
+from tests.support.rig import COMPLETIONS, MESSAGES, RESPONSES, ROUTES
 from tests.support.waiting import until
 
 SETUPS = [*CONNECTORS, "offloading --decoder-first"]
@@ -81,6 +81,30 @@ async def test_an_immediate_end_of_text_loses_no_kv(rig, connector, path):
     cluster.prefillers[0].routes.faults.add(Fault("end_of_text"))
     assert (await cluster.pd.post(question(path, "a"), path)).texts == [right_answer(path, "a")]
     assert cluster.decoded("prompt_tokens_computed") == 0
+
+
+async def test_a_thinking_budget_does_not_break_the_prefill(rig):
+    cluster = await start_cluster(rig, "shared-storage")
+    body = question(MESSAGES, "a") | {"thinking": {"type": "enabled", "budget_tokens": 4}}
+    assert (await cluster.pd.post(body, MESSAGES)).texts == [right_answer(MESSAGES, "a")]
+
+
+async def test_prompt_logprobs_need_the_decoder_to_compute_the_prompt(rig):
+    cluster = await start_cluster(rig, "nixl")
+    for fields in ({"prompt_logprobs": 0}, {"echo": True, "logprobs": 0}, {"echo": True}):
+        await cluster.pd.post({"prompt": "a"} | fields)
+    assert await cluster.local_prefills() == {"prompt_logprobs": 2}
+
+
+@pytest.mark.parametrize(
+    ("connector", "first", "second"),
+    [("mooncake", "", ""), ("offloading", ",dp=2", ",kv=127.0.0.1:5711")],
+)
+async def test_two_prefillers_cannot_share_a_side_channel(rig, connector, first, second):
+    one, two = (await rig.mock()).address, (await rig.mock()).address
+    pd = await rig.pd("--connector", connector, "--prefill", one + first, "--prefill", two + second)
+    status = await pd.until_members({one: "up", two: "standby"})
+    assert f"{one} has the KV address" in status["members"][-1]["reason"]
 
 
 @pytest.mark.parametrize("way", ["plain", "link"])

@@ -93,6 +93,18 @@ async def test_a_busy_model_holds_up_no_other(start, prefillers):
     assert (await postings[1]).error == "the proxy is shutting down"
 
 
+async def test_one_models_backlog_is_not_anothers(start, prefillers):
+    prefillers[0].models, prefillers[1].models = ["busy"], ["other"]
+    prefillers[1].answer = prefilled
+    pd = await start("--max-local-prefill", 1, "--max-prefill-backlog", 0)
+    postings = await fill(pd, 2, model="busy", prompt=[1, 2])
+    for model in ("busy", "other"):
+        assert (await pd.post({"model": model, "prompt": [3, 4]})).status == 200
+    assert ((await pd.status())["local_prefills"]["backlog"], len(prefillers[1].requests)) == (1, 1)
+    for posting in postings:
+        posting.cancel()
+
+
 async def test_a_place_given_to_a_client_that_just_left_is_passed_on():
     pool = Pool("prefill", RoundRobin())
     pool.add(EngineSpec.parse("a:1"), named=True).health.answered()

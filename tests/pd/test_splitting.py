@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from engine_sim.faults import Fault
 from tests.support.cluster import start_cluster
 from tests.support.mock_engine import Flood, decoded
 from tests.support.replies import DONE, event, question, right_answer, right_text
@@ -38,16 +39,22 @@ async def test_each_part_has_its_own_id_prompt_and_seed(pd, decoder):
 
 async def test_a_stream_has_one_id_one_usage_and_one_end(rig):
     cluster = await start_cluster(rig, "ascend-simple", decoders=2, way="link")
+    cluster.decoders[0].routes.faults.add(Fault("delay", seconds=0.05, times=2))
     answer = await cluster.pd.post(question(CHAT, "a", stream=True) | {"n": 3}, CHAT)
     assert answer.texts == [right_answer(CHAT, "a")] * 3
     *events, totals, _ = answer.events
     assert {part["id"] for part in events} == {totals["id"]}
+    roles = [
+        choice["index"] for e in events for choice in e["choices"] if "role" in choice["delta"]
+    ]
+    assert roles == [part["choices"][0]["index"] for part in events[:3]] == [0, 1, 2]
     assert not any("usage" in part for part in events)
     assert (totals["choices"], totals["usage"]["completion_tokens"]) == ([], 18)
 
 
-async def test_a_long_list_runs_a_few_at_a_time(rig):
-    cluster = await start_cluster(rig, "p2p-nccl")
+@pytest.mark.parametrize("flags", [(), ("--max-per-prefiller", 2, "--queue-size", 0)])
+async def test_a_long_list_runs_a_few_at_a_time(rig, flags):
+    cluster = await start_cluster(rig, "p2p-nccl", *flags)
     prompts = [f"prompt {number}" for number in range(80)]
     answer = await cluster.pd.post({"prompt": prompts, "max_tokens": 2})
     assert answer.texts == [right_text(prompt, 2) for prompt in prompts]
