@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 DEV_INSTALLED := .venv/.dev-installed
 
-.PHONY: install demo test lint test-vllm bench bench-lockstep
+.PHONY: install demo test lint chaos test-vllm bench bench-lockstep
 
 install: $(INSTALLED)
 
@@ -18,6 +18,9 @@ lint: $(DEV_INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+chaos: $(DEV_INSTALLED)
+	$(BIN)/python -m tests.chaos $(ARGS)
 
 # VLLM names the `vllm` executable: see docs/testing.md.
 test-vllm: $(DEV_INSTALLED)

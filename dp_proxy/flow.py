@@ -5,7 +5,7 @@ import random
 from dp_proxy.group import Group
 from dp_proxy.step_sync.monitor import Monitor
 from proxy_core.api import TOKENIZER_PATHS
-from proxy_core.errors import ProxyError
+from proxy_core.errors import Cause, ProxyError
 from proxy_core.exchange import Exchange, printable
 from proxy_core.members.engine import Engine, Member
 from proxy_core.relay import http
@@ -23,7 +23,7 @@ class DecodeOnRank:
 
     async def __call__(self, exchange: Exchange, sink: StreamSink) -> Reply | Ending:
         if reason := self._group.why_not_whole():
-            raise ProxyError(503, reason)
+            raise ProxyError(503, reason, cause=Cause.UNSENT)
         candidates = self._candidates(exchange)
         if exchange.path in TOKENIZER_PATHS:
             # It takes no step, so it is not the rank's turn and does not make the rank busy.
@@ -45,7 +45,8 @@ class DecodeOnRank:
         if required := http.header(exchange.orders, http.REQUIRE_RANK):
             if named := _named(ranks, required):
                 return named
-            raise ProxyError(503, f"the request's KV is for rank {printable(required)}, not ours")
+            message = f"the request's KV is for rank {printable(required)}, not ours"
+            raise ProxyError(503, message, cause=Cause.UNSENT)
         # Ranks nearly always agree, and then the body need not be read. If none of them has the
         # model, any can say so.
         if len({rank.engine.model_names for rank in ranks}) > 1:
@@ -55,7 +56,7 @@ class DecodeOnRank:
 
     async def _relay(self, rank: Member, exchange: Exchange, sink: StreamSink) -> Reply | Ending:
         body, steering = exchange.body.whole(), http.dp_rank_header(rank.dp_rank)
-        async with self._upstream.leg(rank.engine, exchange, body, steering) as leg:
+        with await self._upstream.open(rank.engine, exchange, body, steering) as leg:
             return await relay(leg, sink)
 
 

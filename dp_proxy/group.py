@@ -13,6 +13,8 @@ from proxy_core.members.health import State
 from proxy_core.members.pool import Pool
 from registry.address import Address
 
+_SPARE_ENTRIES = 256
+
 
 class Group:
     def __init__(self, size: int, pool: Pool) -> None:
@@ -34,6 +36,13 @@ class Group:
             # It has restarted on its old port, which makes it the newest rank.
             self.pool.engines[address] = self.pool.engines.pop(address)
         return None
+
+    def one_too_many(self) -> Engine | None:
+        """The rank to forget, if registrations have piled up: the oldest that has no seat."""
+        if len(self.pool.engines) <= self.size + _SPARE_ENTRIES:
+            return None
+        unseated = (rank for rank in self.ranks if rank.state is not State.UP and not rank.named)
+        return next(unseated, None)
 
     def remove(self, rank: Engine) -> None:
         del self.pool.engines[rank.address]

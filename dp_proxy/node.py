@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dp_proxy.group import Group
 from dp_proxy.rank_store import RankStore, Remembered
 from dp_proxy.step_sync.monitor import Monitor
+from proxy_core.errors import Cause
+from proxy_core.exchange import DRAINING
 from proxy_core.members.engine import Engine, EngineSpec
 from proxy_core.members.health import State
 from proxy_core.members.prober import Prober
@@ -30,7 +32,7 @@ class Node:
         self._monitor = monitor
         self._upstream = upstream
         self.incarnation = uuid.uuid4().hex
-        self._was_whole = self._stepping = False
+        self._was_whole = self._stepping = self._draining = False
 
     def start(self, named: list[EngineSpec]) -> None:
         for spec in named:
@@ -42,6 +44,10 @@ class Node:
             self._group.doubt(address)
         if remembered.stepping:
             self._monitor.expect_steps()
+        self._update()
+
+    def withdraw(self) -> None:
+        self._draining = True
         self._update()
 
     def set_stepping(self, stepping: bool) -> None:
@@ -70,7 +76,7 @@ class Node:
     def heartbeat(
         self, own_address: Address, register_port: int, link: LinkOffer | None
     ) -> Heartbeat:
-        reason = self._group.why_not_whole()
+        reason = DRAINING if self._draining else self._group.why_not_whole()
         return Heartbeat(
             Role.DECODE,
             own_address,
@@ -84,8 +90,8 @@ class Node:
 
     def _hear(self, heartbeat: Heartbeat) -> None:
         self._admit(heartbeat.http_address, "joined")
-        rank = self._group.pool.engines[heartbeat.http_address]
-        if heartbeat != rank.heartbeat:
+        rank = self._group.pool.engines.get(heartbeat.http_address)
+        if rank and heartbeat != rank.heartbeat:
             rank.hear(heartbeat)
             # Whether it is ready is for our own probe to say: a rank's word has no lease.
             self._prober.probe_now(rank)
@@ -95,20 +101,27 @@ class Node:
         if rank.named or not rank.heartbeat or rank.heartbeat.incarnation != incarnation:
             self._prober.probe_now(rank)
             return
-        log.info("%s left: it said goodbye", rank.label)
+        self._forget(rank, "it said goodbye")
+        self._update()
+
+    def _forget(self, rank: Engine, why: str) -> None:
+        log.info("%s left: %s", rank.label, why)
         self._group.remove(rank)
         self._prober.forget(rank)
-        self._update()
 
     def _admit(self, address: Address, how: str) -> bool:
         if rank := self._group.register(address):
             log.info("%s %s", rank.label, how)
             self._prober.watch(rank, self._health_changed)
+            if surplus := self._group.one_too_many():
+                self._forget(surplus, "too many ranks have registered")
         return rank is not None
 
     def _health_changed(self, rank: Engine) -> None:
         if rank.health.state is State.DOWN:
             self._group.doubt(rank.address)
+        if rank.health.is_frozen:
+            self._upstream.abandon(rank)
         self._update()
         if rank.standby_reason:
             log.warning("%s gets no work: %s; check --dp-size", rank.label, rank.standby_reason)
@@ -133,7 +146,7 @@ class Node:
             log.warning("not serving: %s", reason)
             # Ranks that share a collective cannot finish anything without the missing one.
             if self._stepping:
-                self._upstream.fail_all(503, f"the decode group broke: {reason}")
+                self._upstream.fail_all(503, f"the decode group broke: {reason}", Cause.DIED)
         elif not self._was_whole and not reason:
             log.info("serving: all %d ranks answer", self._group.size)
         self._was_whole = not reason

@@ -12,6 +12,7 @@ class Fault(msgspec.Struct, forbid_unknown_fields=True):
         "hang",
         "cut",
         "error_event",
+        "recomputed",
         "unhealthy",
         "no_kv_params",
         "end_of_text",

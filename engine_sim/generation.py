@@ -27,6 +27,10 @@ class _Cut(Exception):
     pass
 
 
+class _Evicted(Exception):
+    pass
+
+
 def json_response(payload: object, status: int = 200) -> web.Response:
     body = msgspec.json.encode(payload)
     return web.Response(body=body, status=status, content_type="application/json")
@@ -36,6 +40,9 @@ class Generation:
     def __init__(self, rank: Rank, job: Job, fault: Fault | None) -> None:
         self._rank = rank
         self._job = job
+        # Only these two routes have a way to say so.
+        if fault and fault.kind == "recomputed" and job.route in (Route.MESSAGES, Route.RESPONSES):
+            fault = None
         self._fault = fault
         self._mishap = fault.kind if fault else ""
         self._shape = _SHAPES[job.route]
@@ -50,6 +57,8 @@ class Generation:
                     return await self._stream(request, choices)
                 async for _ in choices:
                     pass
+        except _Evicted:
+            self._job.stop_reason = "recomputed"
         except _Cut:
             if request.transport:
                 request.transport.close()
@@ -77,6 +86,9 @@ class Generation:
         try:
             async for choice in choices:
                 await response.write(shape.token(job, self._outputs, choice))
+        except _Evicted:
+            job.stop_reason = "recomputed"
+            await response.write_eof(shape.closing(job, self._outputs))
         except Refusal as refusal:
             if (last_events := shape.failure(refusal)) is None:
                 raise _Cut from None
@@ -107,5 +119,7 @@ async def _misbehave(fault: Fault) -> None:
             await asyncio.Event().wait()
         case "cut":
             raise _Cut
+        case "recomputed":
+            raise _Evicted
         case "error_event":
             raise Refusal("simulated failure", status=fault.status)

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import logging
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -15,9 +16,12 @@ from proxy_core.serving import process
 from proxy_core.serving.background import running
 from proxy_core.serving.flags import Flags
 from registry import sockets
+from registry.access import ClusterKey
 from registry.address import Address
 from registry.announcer import Announcer
 from registry.messages import Heartbeat, Role
+
+log = logging.getLogger(__name__)
 
 _ROLES = {"prefill": Role.PREFILL, "decode": Role.DECODE, "rank": Role.RANK}
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -32,7 +36,9 @@ class Settings:
     advertise: Address | None
     heartbeat: float
     engine_api_key: str = field(repr=False)
+    cluster_key: ClusterKey | None
     probe_interval: float
+    probe_timeout: float
     log_level: str
 
 
@@ -45,7 +51,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--proxy", kinds.reachable_address, None, "HOST:PORT", proxy, repeatable=True)
     add("--advertise", kinds.reachable_address, None, "ADDRESS", "the engine, as proxies reach it")
     add("--heartbeat", kinds.positive_seconds, "3", "SECONDS", "between heartbeats")
-    flags.add_for_probing()
+    flags.add_for_members()
     parser.set_defaults(flags=flags)
 
 
@@ -69,7 +75,9 @@ async def run(arguments: argparse.Namespace) -> None:
 async def serve(settings: Settings) -> AsyncIterator[None]:
     with sockets.new_context() as context:
         async with (
-            Prober(settings.probe_interval, settings.engine_api_key) as prober,
+            Prober(
+                settings.probe_interval, settings.probe_timeout, settings.engine_api_key
+            ) as prober,
             running(_Sidecar(settings, context, prober).run()),
         ):
             yield
@@ -91,8 +99,12 @@ class _Sidecar:
         await self._has_been_up.wait()
         settings = self._settings
         address = settings.advertise or settings.engine.address
+        key = settings.cluster_key
+        if key and settings.role == "rank":
+            log.warning("a DP proxy takes ranks without a key; guard it with its --allow-network")
+            key = None
         self._announcers = [
-            Announcer(self._context, proxy, address, settings.heartbeat, self._heartbeat)
+            Announcer(self._context, key, proxy, address, settings.heartbeat, self._heartbeat)
             for proxy in settings.proxy
         ]
         async with asyncio.TaskGroup() as group:

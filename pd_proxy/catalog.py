@@ -13,10 +13,13 @@ class Catalog:
         self._cluster = cluster
         self._prober = prober
 
-    async def require(self, model: str, *pools: Pool) -> None:
-        """Raise 404 for a model that no one has, and 503 for one that a pool cannot serve now."""
+    async def require(self, model: str) -> None:
+        """Raise 404 for a model that no one has, and 503 for one that cannot be served now."""
+        pools = self._cluster.prefillers, self._cluster.decoders
         if not _why_unserved(model, pools):
             return
+        if reason := self._cluster.why_not_serving():
+            raise ProxyError(503, reason)
         await self._prober.refresh_models()
         if not (reason := _why_unserved(model, pools)):
             return

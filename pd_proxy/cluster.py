@@ -14,21 +14,30 @@ from proxy_core.members.health import State
 from proxy_core.members.policies import POLICIES
 from proxy_core.members.pool import Pool
 from proxy_core.members.prober import Prober
+from proxy_core.upstream import Upstream
 from registry.leases import LeaseTable
 from registry.messages import Goodbye, Heartbeat, Role
+from registry.tally import Tally
 
 log = logging.getLogger(__name__)
 
 _MODELS_REMEMBERED = 1024
+# For each pool, so that registrations cannot take all our memory and probing time.
+_MOST_ENGINES = 4096
+_MOST_RANKS = 65536
 
 
 class Cluster:
-    def __init__(self, settings: Settings, prober: Prober, links: Links) -> None:
+    def __init__(
+        self, settings: Settings, prober: Prober, links: Links, upstream: Upstream
+    ) -> None:
         self.prefillers = Pool("prefill", POLICIES[settings.prefill_policy]())
         self.decoders = Pool("decode", POLICIES[settings.decode_policy]())
         # A model whose engines have all left is out of service, which is not the same as unknown.
         self.models_of_the_departed: deque[str] = deque(maxlen=_MODELS_REMEMBERED)
-        self.on_change: Callable[[], None] = lambda: None
+        self.on_change: list[Callable[[], None]] = []
+        self.dropped = Tally(log, "surplus")
+        self._upstream = upstream
         self._connector = CONNECTORS[settings.connector]
         self._pools = {Role.PREFILL: self.prefillers, Role.DECODE: self.decoders}
         self._leases: LeaseTable[Engine] = LeaseTable(settings.lease)
@@ -41,6 +50,9 @@ class Cluster:
     def engines(self) -> list[Engine]:
         return [*self.prefillers.engines.values(), *self.decoders.engines.values()]
 
+    def pool_of(self, engine: Engine) -> Pool:
+        return self.prefillers if engine.role == self.prefillers.role else self.decoders
+
     def why_not_serving(self) -> str:
         return "; ".join(filter(None, (self.prefillers.why_empty(), self.decoders.why_empty())))
 
@@ -48,6 +60,11 @@ class Cluster:
         pool = self._pools[message.role]
         engine = pool.engines.get(message.http_address)
         if isinstance(message, Heartbeat):
+            if (engine is None or message != engine.heartbeat) and _is_full(pool, engine, message):
+                self.dropped.add(
+                    "surplus", f"no room for {message.http_address} among {pool.role}s"
+                )
+                return
             if engine is None:
                 engine = self._add(pool, EngineSpec(message.http_address), named=False)
                 log.info("%s joined", engine.label)
@@ -65,8 +82,18 @@ class Cluster:
 
     def _add(self, pool: Pool, spec: EngineSpec, named: bool) -> Engine:
         engine = pool.add(spec, named)
-        self._prober.watch(engine, lambda _: self.on_change())
+        self._prober.watch(engine, self._health_changed)
         return engine
+
+    def _health_changed(self, engine: Engine) -> None:
+        # With no one to take over, its requests are better off waiting for it.
+        if engine.health.is_frozen and not self.pool_of(engine).why_empty():
+            self._upstream.abandon(engine)
+        self._announce_change()
+
+    def _announce_change(self) -> None:
+        for notify in self.on_change:
+            notify()
 
     def _renew(self, engine: Engine, heartbeat: Heartbeat) -> None:
         before = engine.heartbeat
@@ -94,15 +121,15 @@ class Cluster:
         self._prober.forget(engine)
         remembered = self.models_of_the_departed
         remembered.extend(engine.model_names.difference(remembered))
-        engine.heartbeat = None
+        engine.heartbeat, engine.standby_reason = None, f"it has left: {why}"
         if self._links:
             self._links.follow(engine)
-        self.on_change()
+        self._announce_change()
         log.info("%s left: %s", engine.label, why)
 
     def _objection(self, engine: Engine) -> str:
         channels = self._connector.side_channels
-        ours = set(channels(engine)) if engine.role == self.prefillers.role else set()
+        ours = set(channels(engine)) if self.pool_of(engine) is self.prefillers else set()
         for other in self.prefillers.engines.values() if ours else ():
             in_use = other is not engine and other.state in (State.STARTING, State.UP)
             if in_use and (shared := ours.intersection(channels(other))):
@@ -119,4 +146,11 @@ class Cluster:
         engine.standby_reason = reason
         if self._links:
             self._links.follow(engine)
-        self.on_change()
+        self._announce_change()
+
+
+def _is_full(pool: Pool, engine: Engine | None, heartbeat: Heartbeat) -> bool:
+    others = [other for other in pool.engines.values() if other is not engine]
+    ranks = sum(len(other.members) + len(other.node_ranks) for other in others)
+    wanted = heartbeat.dp_size + sum(rank.dp_size for rank in heartbeat.ranks)
+    return len(others) >= _MOST_ENGINES or ranks + wanted > _MOST_RANKS

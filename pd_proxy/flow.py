@@ -1,30 +1,35 @@
 """The way of one request through the front door: to which engines, and in how many pieces."""
 
+import dataclasses
 import functools
 import random
 
 import msgspec
 
 from pd_proxy.catalog import Catalog
-from pd_proxy.cluster import Cluster
 from pd_proxy.conditional.prompt import Prompt
 from pd_proxy.conditional.rule import LocalPrefillRule
 from pd_proxy.connectors.base import HandOff
+from pd_proxy.hand_off.journey import Journey
 from pd_proxy.hand_off.orders import Orders
-from pd_proxy.hand_off.trip import Deadlines, Trip
+from pd_proxy.hand_off.trip import Means, Trip
+from pd_proxy.recovery.failure import Blaming, Failure
+from pd_proxy.recovery.retrying import Retrying
 from pd_proxy.request.legs import wants_prompt_logprobs, without_steering
 from pd_proxy.request.sequences import Sequences, split
+from pd_proxy.resume.allow_list import is_resumable
+from pd_proxy.resume.client_stream import ClientStream
 from pd_proxy.splitting import SplitRequest
 from proxy_core.api import TOKENIZER_PATHS
 from proxy_core.body import NULL
 from proxy_core.errors import ProxyError
 from proxy_core.exchange import Exchange, new_id
-from proxy_core.members.engine import Member, NodeRank
+from proxy_core.members.pool import Reservation
+from proxy_core.members.queue import Need, Queue
 from proxy_core.relay import http
 from proxy_core.relay.events import Ending
 from proxy_core.relay.http import Reply
 from proxy_core.relay.sink import StreamSink
-from proxy_core.upstream import Upstream
 
 _NO_MODEL = (NULL, msgspec.Raw(b'""'))
 
@@ -32,24 +37,23 @@ _NO_MODEL = (NULL, msgspec.Raw(b'""'))
 class FrontDoor:
     def __init__(
         self,
-        cluster: Cluster,
         catalog: Catalog,
+        decoders: Queue,
         orders: Orders,
         rule: LocalPrefillRule | None,
-        upstream: Upstream,
-        deadlines: Deadlines,
+        retrying: Retrying,
+        means: Means,
     ) -> None:
         # Requests that were sent straight to a decoder, by cause.
-        self.bypasses = dict.fromkeys(
-            ("several_sequences", "prompt_logprobs", "short_prompt", "backlog"), 0
-        )
-        self._cluster = cluster
+        causes = ("several_sequences", "prompt_logprobs", "short_prompt", "backlog")
+        self.bypasses = dict.fromkeys(causes, 0)
         self._catalog = catalog
+        self._decoders = decoders
         self._orders = orders
         self._connector = orders.connector
         self._rule = rule
-        self._upstream = upstream
-        self._deadlines = deadlines
+        self._retrying = retrying
+        self._means = means
 
     async def __call__(self, exchange: Exchange, sink: StreamSink) -> Reply | Ending:
         # The id joins a request's KV to its decode, so a client must never get to choose it.
@@ -57,82 +61,96 @@ class FrontDoor:
         exchange.body = without_steering(exchange.body)
         model = await self._settle_model(exchange)
         if exchange.path in TOKENIZER_PATHS:
-            return await self._tokenize(exchange, model)
+            client = ClientStream(exchange, sink, resumable=False)
+            journey = Journey(exchange, Sequences(), client, Need(model))
+            return await self._retrying.run(journey, self._tokenize)
         sequences = Sequences.of(exchange.path, exchange.body)
         if sequences.is_one or self._connector.decoder_can_prefill:
             return await self._generate(model, sequences, exchange, sink)
         generate_one = functools.partial(self._generate, model, Sequences())
-        parts, slots = split(exchange.body, sequences), self._orders.prefillers.slots(model)
+        slots = min(queue.slots(model) for queue in (self._orders.prefillers, self._decoders))
+        parts = split(exchange.body, sequences)
         return await SplitRequest(exchange, sink, generate_one).run(parts, slots)
 
     async def _settle_model(self, exchange: Exchange) -> str:
-        cluster = self._cluster
-        if reason := cluster.why_not_serving():
-            raise ProxyError(503, reason)
-        if model := exchange.body.model:
-            await self._catalog.require(model, cluster.prefillers, cluster.decoders)
-        elif exchange.body.raw("model") in _NO_MODEL and (model := self._catalog.default_model()):
+        model = exchange.body.model
+        await self._catalog.require(model)
+        if exchange.body.raw("model") in _NO_MODEL and (model := self._catalog.default_model()):
             exchange.body = exchange.body.changed({"model": model})
         return model
 
-    async def _tokenize(self, exchange: Exchange, model: str) -> Reply:
+    async def _tokenize(self, journey: Journey) -> Reply:
         # It is no prefill, so it neither waits for a prefiller's turn nor uses it up.
-        engine = random.choice(self._cluster.prefillers.serving(model)).engine
-        async with self._upstream.leg(engine, exchange, exchange.body.whole(), []) as leg:
-            leg.set_deadline(self._deadlines.prefill, "did not reply")
-            return await leg.reply()
+        pool, exchange, need = self._orders.prefillers.pool, journey.exchange, journey.need
+        if not (candidates := pool.serving(need.model, need.avoid)):
+            raise ProxyError(503, pool.why_empty(need.model))
+        member, upstream = random.choice(candidates), self._means.upstream
+        with (
+            Blaming(member),
+            await upstream.open(member.engine, exchange, exchange.body.whole(), []) as leg,
+        ):
+            leg.set_deadline(self._means.deadlines.prefill, "did not reply")
+            if (reply := await leg.reply()).head.status != 200:
+                raise Failure.of_reply(member, reply)
+        return reply
 
     async def _generate(
         self, model: str, sequences: Sequences, exchange: Exchange, sink: StreamSink
     ) -> Reply | Ending:
-        decoders = self._cluster.decoders
-        if not (candidates := decoders.serving(model)):
-            raise ProxyError(503, decoders.why_empty(model))
+        may_resume = self._retrying.limits.resumes > 0 and sequences.is_one
+        client = ClientStream(
+            exchange, sink, may_resume and is_resumable(exchange.path, exchange.body)
+        )
+        return await self._retrying.run(
+            Journey(exchange, sequences, client, Need(model)), self._try
+        )
+
+    async def _try(self, journey: Journey) -> Reply | Ending:
         # The decoder comes first: once KV has been computed, it is on a lease.
-        with decoders.reserve(candidates) as reservation:
-            decoder = reservation.member
-            hand_off = HandOff(exchange.id.decode(), decoder, self._pick_rank(decoder))
-            trip = Trip(
-                exchange,
-                sink,
-                model,
-                sequences.prompts,
-                hand_off,
-                self._steering(hand_off),
-                self._upstream,
-                self._deadlines,
-            )
-            if cause := self._why_bypass(trip, sequences):
+        with await self._decoders.reserve(journey.need) as reservation:
+            trip = Trip(journey, self._begin_hand_off(journey, reservation), self._means)
+            if held := journey.held:
+                trip.prefill_usage = held.usage
+                return await trip.decode(held.params)
+            if cause := self._why_bypass(trip):
                 self.bypasses[cause] += 1
-                return await self._orders.decode(trip, None)
+                return await trip.decode(None)
             return await self._orders.run(trip)
 
-    def _pick_rank(self, decoder: Member) -> NodeRank | None:
-        """A DP proxy picks its own rank, unless we have to know which it will be."""
-        ranks = decoder.engine.node_ranks
-        if ranks and (self._connector.binds_decode_rank or self._rule):
-            return ranks[decoder.requests % len(ranks)]
-        return None
+    def _begin_hand_off(self, journey: Journey, reservation: Reservation) -> HandOff:
+        exchange, held, binds = journey.exchange, journey.held, self._connector.binds_decode_rank
+        if held and (binds or not held.is_fresh):
+            # Its release must keep the id that the next attempt is about to replace.
+            self._means.releaser.release(
+                dataclasses.replace(held, exchange=dataclasses.replace(exchange))
+            )
+            journey.held = None
+        if journey.need.is_retry and not journey.held:
+            exchange.id = new_id()
+        decoder, rank = reservation.member, None
+        steering = http.dp_rank_header(decoder.dp_rank)
+        # A DP proxy picks its own rank, unless we have to know which it will be.
+        if (ranks := decoder.engine.node_ranks) and (binds or self._rule):
+            rank = ranks[reservation.number % len(ranks)]
+            steering = [(http.REQUIRE_RANK if binds else http.PREFER_RANK, rank.name.encode())]
+            steering += [(http.NO_IDLE, b"1")] if binds else []
+        return HandOff(exchange.id.decode(), decoder, rank, steering)
 
-    def _steering(self, hand_off: HandOff) -> http.Headers:
-        if not (rank := hand_off.decode_rank):
-            return http.dp_rank_header(hand_off.decoder.dp_rank)
-        if self._connector.binds_decode_rank:
-            return [(http.REQUIRE_RANK, rank.name.encode()), (http.NO_IDLE, b"1")]
-        return [(http.PREFER_RANK, rank.name.encode())]
-
-    def _why_bypass(self, trip: Trip, sequences: Sequences) -> str:
+    def _why_bypass(self, trip: Trip) -> str:
+        journey, connector = trip.journey, self._connector
+        sequences, exchange, model = journey.sequences, journey.exchange, journey.need.model
         # One set of KV parameters would be used for every sequence, and answer the wrong prompt.
-        shareable = self._connector.finds_kv_by_content and not sequences.tangled_by
+        shareable = connector.finds_kv_by_content and not sequences.tangled_by
         if not sequences.is_one and not shareable:
             return "several_sequences"
-        if self._connector.decoder_can_prefill and wants_prompt_logprobs(trip.exchange.body):
+        if connector.decoder_can_prefill and wants_prompt_logprobs(exchange.body):
             return "prompt_logprobs"
-        if not self._rule:
+        # A resumed chat is longer than its messages say.
+        if not self._rule or journey.client.streams_relayed:
             return ""
-        path, estimate = trip.exchange.path, None
-        if prompt := Prompt.of(path, trip.exchange.body):
-            estimate = self._rule.estimate(prompt, (path, trip.model), trip.hand_off)
+        estimate = None
+        if prompt := Prompt.of(exchange.path, exchange.body):
+            estimate = self._rule.estimate(prompt, (exchange.path, model), trip.hand_off)
             trip.on_decoding = estimate.note_decoding
             trip.on_prompt_tokens = estimate.note_prompt_tokens
-        return self._rule.cause(estimate, trip.model)
+        return self._rule.cause(estimate, model)

@@ -11,10 +11,13 @@ from proxy_core.serving.flags import (
     Flags,
     ProxySettings,
     amount,
+    count,
     one_of,
     port_number,
     positive_seconds,
     reject_repeats,
+    seconds,
+    share,
 )
 
 _DEFAULT_CONNECTOR = "nixl"
@@ -25,6 +28,7 @@ _DEFAULT_TELEMETRY_PORT = 5768
 class Settings(ProxySettings):
     prefill: list[EngineSpec]
     decode: list[EngineSpec]
+    keyless_register_port: int | None
     link: str
     lease: float
     prefill_policy: str
@@ -35,12 +39,19 @@ class Settings(ProxySettings):
     max_local_prefill: int
     max_prefill_backlog: int
     max_per_prefiller: int
+    max_per_rank: int
     queue_size: int
     queue_timeout: float
     prefill_timeout: float
     handoff_timeout: float | None
     first_token_timeout: float
+    stall_timeout: float
     reply_timeout: float
+    max_attempts: int
+    retry_budget: float
+    max_resumes: int
+    eject_time: float
+    kv_lease: float | None
 
 
 def make_flags() -> Flags:
@@ -51,6 +62,8 @@ def make_flags() -> Flags:
     flags.begin_group("members")
     add("--prefill", EngineSpec.parse, None, "ADDRESS", "a prefiller", repeatable=True)
     add("--decode", EngineSpec.parse, None, "ADDRESS", "a decoder or DP proxy", repeatable=True)
+    keyless = "with --cluster-key, a port for engines that cannot have it"
+    add("--keyless-register-port", port_number, None, "PORT", keyless)
     add("--link", one_of("auto", "http"), "auto", "MODE", "auto, or http to never use ZeroMQ")
     add("--lease", positive_seconds, "15", "SECONDS", "how long a heartbeat keeps a member")
     add("--prefill-policy", one_of(*POLICIES), "round-robin", "NAME", "how to pick a prefiller")
@@ -69,13 +82,23 @@ def make_flags() -> Flags:
 
     flags.begin_group("limits")
     add("--max-per-prefiller", amount, "0", "N", "prompts at once on a prefiller; 0 is no limit")
+    add("--max-per-rank", amount, "0", "N", "requests at once on a decode rank; 0 is no limit")
     add("--queue-size", amount, "1024", "N", "how many requests may wait for room")
     add("--queue-timeout", positive_seconds, "60", "SECONDS", "how long one may wait")
     add("--prefill-timeout", positive_seconds, "600", "SECONDS", "for a prefiller's reply")
     signal = "for LMCache's reports (default: 10) or a layerwise callback (default: 300)"
     add("--handoff-timeout", positive_seconds, None, "SECONDS", signal)
     add("--first-token-timeout", positive_seconds, "300", "SECONDS", "for a decoder's first token")
+    add("--stall-timeout", positive_seconds, "120", "SECONDS", "for each further one")
     add("--reply-timeout", positive_seconds, "3600", "SECONDS", "for its reply, if not streamed")
+
+    flags.begin_group("failures")
+    add("--max-attempts", count, "3", "N", "tries for one request; 1 retries nothing that ran")
+    add("--retry-budget", share, "0.2", "SHARE", "retries per request, where engines are alive")
+    add("--max-resumes", amount, "5", "N", "times that a cut stream is continued; 0 is off")
+    add("--eject-time", seconds, "10", "SECONDS", "a failing engine's first rest; 0 is off")
+    lease = "how long a prefiller keeps KV (default: the connector's own)"
+    add("--kv-lease", positive_seconds, None, "SECONDS", lease)
 
     old_flags.add(flags)
     return flags
@@ -101,6 +124,10 @@ def parse(argv: Sequence[str] | None) -> Settings:
 
 def _conflict(settings: Settings) -> str:
     name, connector = settings.connector, CONNECTORS[settings.connector]
+    if settings.keyless_register_port is not None and not settings.cluster_key:
+        return (
+            "--keyless-register-port needs --cluster-key: without one, --register-port is keyless"
+        )
     if settings.decoder_first and not connector.decoder_can_wait:
         return f"--decoder-first cannot work with {name}: its decoder needs a finished prefill"
     if settings.max_local_prefill and not connector.decoder_can_prefill:

@@ -103,8 +103,8 @@ class SplitRequest:
             result = await self._run_one(exchange, sink)
         finally:
             self._sources.discard(sink.source)
-            via = self._exchange.via
-            via += [label for label in exchange.via if label not in via]
+            for label in set(exchange.via).difference(self._exchange.via):
+                self._exchange.note_call(label)
         if isinstance(result, Reply) and result.head.status == 200:
             self._head = result.head
             self.merger.add_reply(part, result.body)

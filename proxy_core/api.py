@@ -5,7 +5,8 @@ from typing import Any
 
 import msgspec
 
-from proxy_core.errors import ProxyError
+from proxy_core.errors import Cause, ProxyError
+from proxy_core.relay.http import CAUSE, JSON_CONTENT, Headers
 
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
@@ -16,6 +17,7 @@ GENERATION_PATHS = (COMPLETIONS, CHAT, RESPONSES, MESSAGES)
 TOKENIZER_PATHS = ("/tokenize", "/detokenize", MESSAGES + "/count_tokens")
 RELAYED_PATHS = GENERATION_PATHS + TOKENIZER_PATHS
 
+_HEADERS_BY_STATUS = {401: [(b"www-authenticate", b"Bearer")], 429: [(b"retry-after", b"1")]}
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -24,6 +26,13 @@ _ANTHROPIC_TYPES = {
     429: "rate_limit_error",
     503: "overloaded_error",
 }
+
+
+def error_headers(error: ProxyError) -> Headers:
+    headers = [JSON_CONTENT, *_HEADERS_BY_STATUS.get(error.status, ())]
+    if error.cause is not Cause.FINAL:
+        headers.append((CAUSE, error.cause.encode()))
+    return headers
 
 
 def error_body(path: str, error: ProxyError) -> bytes:

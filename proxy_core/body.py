@@ -95,10 +95,6 @@ def decode_client_json(
         raise ProxyError(400, "the request body's JSON is nested too deeply") from None
 
 
-def too_large(limit: int) -> ProxyError:
-    return ProxyError(413, f"the request body is over the limit of {limit} bytes")
-
-
 def _as_utf8(data: bytes | bytearray) -> bytes | bytearray:
     # Windows tools save JSON with a byte-order mark, and some of them as UTF-16.
     encoding = json.detect_encoding(data)

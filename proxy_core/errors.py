@@ -3,6 +3,7 @@
 import logging
 import os
 import ssl
+from enum import StrEnum
 from http import HTTPStatus
 
 log = logging.getLogger(__name__)
@@ -11,13 +12,28 @@ _EXCERPT_BYTES = 500
 _ERROR_STATUSES = frozenset(status for status in HTTPStatus if status >= 400)
 
 
+class Cause(StrEnum):
+    """What a failure says about the engine, and so whether the request may be tried again."""
+
+    FINAL = "final"  # nothing: another try would fare no better
+    UNSENT = "unsent"  # no engine has seen the request
+    STALE = "stale"  # a kept connection or a KV lease ran out, which is no one's fault
+    DIED = "died"  # the engine, or the way to it, went away
+    SILENT = "silent"  # it missed a deadline
+    FAILED = "failed"  # it answered with a server error, or with nonsense
+    EVICTED = "evicted"  # it gave the request up for lack of room
+
+
 class ProxyError(Exception):
     """A request failed. Whoever sees it happen picks the status and names the cause."""
 
-    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+    def __init__(
+        self, status: int, message: str, param: str | None = None, cause: Cause = Cause.FINAL
+    ) -> None:
         super().__init__(message)
         self.status = status
         self.param = param  # the request's field that is at fault
+        self.cause = cause
 
     @staticmethod
     def refused(peer: str, status: int, body: bytes) -> "ProxyError":
@@ -34,6 +50,14 @@ class ProxyError(Exception):
 
 class StartupError(Exception):
     """The process cannot run as configured. The message is the one line the operator sees."""
+
+
+def read_cause(text: str) -> Cause:
+    """As a DP proxy gave it. One that gave none, or a newer one, has failed in some way."""
+    try:
+        return Cause(text)
+    except ValueError:
+        return Cause.FAILED
 
 
 def describe(error: BaseException) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from proxy_core.body import RequestBody
-from proxy_core.errors import ProxyError
+from proxy_core.errors import Cause, ProxyError
 from proxy_core.relay.events import Ending
 from proxy_core.relay.http import REQUEST_ID, Headers, Reply, for_engine, header, orders
 from proxy_core.relay.sink import Sink, StreamSink
@@ -16,6 +16,8 @@ from proxy_core.relay.sink import Sink, StreamSink
 log = logging.getLogger(__name__)
 
 _LOGGED_ID_BYTES = 200
+_LOGGED_CALLS = 16
+DRAINING = "the proxy is draining"
 
 
 @dataclass(slots=True)
@@ -36,6 +38,10 @@ class Exchange:
         path = target.partition(b"?")[0].decode()
         return cls(target, path, for_engine(headers), orders(headers), body, client_id, request_id)
 
+    def note_call(self, engine: str) -> None:
+        if len(self.via) < _LOGGED_CALLS:
+            self.via.append(engine)
+
 
 # A flow streams into the sink or returns a whole reply. Either way it has let go of its legs
 # and reservations before the client, who may be slow, is sent the last bytes.
@@ -45,22 +51,30 @@ Flow = Callable[[Exchange, StreamSink], Awaitable[Reply | Ending]]
 class Exchanges:
     def __init__(self, flow: Flow) -> None:
         self.in_flight = 0
+        self.unanswered = 0  # also those whose last bytes a slow client has yet to take
+        self.draining = False
         self._flow = flow
 
     async def run(self, exchange: Exchange, sink: Sink) -> None:
-        result = await self._run_flow(exchange, sink)
-        if isinstance(result, Ending):
-            await sink.finish()
-        elif isinstance(result, Reply):
-            await sink.send(result)
-        else:
-            await sink.fail(result)
+        self.unanswered += 1
+        try:
+            result = await self._run_flow(exchange, sink)
+            if isinstance(result, Ending):
+                await sink.finish()
+            elif isinstance(result, Reply):
+                await sink.send(result)
+            else:
+                await sink.fail(result)
+        finally:
+            self.unanswered -= 1
 
     async def _run_flow(self, exchange: Exchange, sink: Sink) -> Reply | Ending | ProxyError:
         started = time.monotonic()
         self.in_flight += 1
         result: Reply | Ending | ProxyError
         try:
+            if self.draining:
+                raise ProxyError(503, DRAINING, cause=Cause.UNSENT)
             result = await self._flow(exchange, sink)
         except asyncio.CancelledError:
             _log_outcome(exchange, started, "client left")

@@ -15,6 +15,7 @@ _SPELLING = re.compile(
     r"(?::(?P<port>[0-9]+))?"
     r"(?:/v1)?/?"
 )
+_LOOPBACK_V4 = re.compile(r"127\.[0-9.]+")
 _LONGEST = 300
 
 
@@ -51,7 +52,7 @@ class Address:
 
     @property
     def is_loopback(self) -> bool:
-        return self.host in ("localhost", "::1") or self.host.startswith("127.")
+        return self.host in ("localhost", "::1") or _LOOPBACK_V4.fullmatch(self.host) is not None
 
     def __str__(self) -> str:
         return self.url if self.tls else self.authority

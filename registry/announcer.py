@@ -8,6 +8,7 @@ from collections.abc import Callable
 import zmq
 
 from registry import sockets
+from registry.access import ClusterKey
 from registry.address import Address, local_host_towards
 from registry.messages import Goodbye, Heartbeat, encode
 
@@ -23,6 +24,7 @@ class Announcer:
     def __init__(
         self,
         context: sockets.Context,
+        key: ClusterKey | None,
         peer: Address,
         own_address: Address,
         interval: float,
@@ -38,6 +40,9 @@ class Announcer:
         # No queue without a connection: a late pile of old heartbeats would tell lies.
         self._socket.setsockopt(zmq.IMMEDIATE, 1)
         sockets.drop_silent_peers(self._socket)
+        if key:
+            key.dial_with(self._socket)
+        self._has_complained = False
 
     def announce_now(self) -> None:
         self._due.set()
@@ -46,7 +51,7 @@ class Announcer:
         """Heartbeat until cancelled, then say goodbye."""
         watch = sockets.ConnectionWatch(self._socket, self._connection_changed)
         sockets.connect(self._socket, self.peer)
-        complaint = asyncio.get_running_loop().call_later(_PATIENCE, self._warn_if_unconnected)
+        insisting = asyncio.create_task(self._insist())
         last = None
         try:
             while True:
@@ -60,7 +65,7 @@ class Announcer:
         finally:
             if last:
                 self._send(Goodbye(last.role, last.http_address, last.incarnation))
-            complaint.cancel()
+            insisting.cancel()
             watch.close()
             self._socket.close(linger=_GOODBYE_LINGER_MS)
 
@@ -77,9 +82,23 @@ class Announcer:
         else:
             log.warning("lost the connection to %s; heartbeats go on when it is back", self.peer)
 
-    def _warn_if_unconnected(self) -> None:
-        if not self.connected:
-            log.warning("no proxy's register port answers at %s; still trying", self.peer)
+    async def _insist(self) -> None:
+        """ZeroMQ dials again by itself, but not after a handshake that was refused."""
+        while True:
+            was_connected = self.connected
+            await asyncio.sleep(_PATIENCE)
+            if self.connected or was_connected:
+                continue
+            if not self._has_complained:
+                self._has_complained = True
+                log.warning(
+                    "no proxy's register port at %s lets us in; still trying. If the proxy is "
+                    "running, check that we agree with its --cluster-key and --allow-network",
+                    self.peer,
+                )
+            with contextlib.suppress(zmq.ZMQError):
+                self._socket.disconnect(f"tcp://{self.peer.authority}")
+            sockets.connect(self._socket, self.peer)
 
     def _send(self, message: Heartbeat | Goodbye) -> None:
         # Polling also makes the socket take note of a connection made a moment ago.

@@ -19,13 +19,19 @@ class Listener:
     """Binds at once, so that a busy port stops start-up; delivers from `start` on."""
 
     def __init__(
-        self, context: sockets.Context, host: str, port: int, roles: Collection[Role]
+        self,
+        context: sockets.Context,
+        guard: Callable[[sockets.Socket], None],
+        host: str,
+        port: int,
+        roles: Collection[Role],
     ) -> None:
         self.dropped = Tally(log, *BadMessage.KINDS)
         self._roles = roles
         self._socket = context.socket(zmq.ROUTER)
         # Original members have fixed identities. One that restarts must displace its old self.
         self._socket.setsockopt(zmq.ROUTER_HANDOVER, 1)
+        guard(self._socket)
         self.port = sockets.bind(self._socket, host, port)
 
     def start(self, deliver: Callable[[Heartbeat | Goodbye], None]) -> sockets.Inbox:

@@ -15,6 +15,7 @@ from registry.address import Address
 VERSION = 1
 MAX_MESSAGE_BYTES = 64 * 1024
 MAX_DP_SIZE = 4096
+_LONGEST_REASON = 1000
 
 # An original PD proxy sends work to the author of any "D" message, whatever else it says.
 # So "I am here, but not ready" and "I am leaving" have types of their own.
@@ -112,7 +113,7 @@ def decode_registration(frames: list[bytes]) -> Heartbeat | Goodbye:
         zmq_address=_optional(fields, "zmq_address", ""),
         incarnation=incarnation,
         ready=kind != _STANDBY and _optional(fields, "ready", True),
-        reason=_optional(fields, "reason", ""),
+        reason=_optional(fields, "reason", "")[:_LONGEST_REASON],
         ranks=tuple(
             _decode_rank(rank)
             for rank in _optional(fields, "ranks", no_ranks)

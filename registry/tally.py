@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections.abc import Iterable, Sequence
 
 _LOG_INTERVAL = 10.0
 
@@ -19,3 +20,7 @@ class Tally:
         if now - self._logged_at[kind] >= _LOG_INTERVAL:
             self._logged_at[kind] = now
             self._log.warning("%s (%d so far)", message, self.counts[kind])
+
+
+def total(tallies: Sequence[Tally], kinds: Iterable[str]) -> dict[str, int]:
+    return {kind: sum(tally.counts.get(kind, 0) for tally in tallies) for kind in kinds}

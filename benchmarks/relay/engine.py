@@ -2,6 +2,7 @@
 
 Every open stream gets one token per step, each in its own write, in vLLM's format. A token's
 text is the time at which it was written. The first comes at once, and so does a prefill.
+Like vLLM, it adds token ids, and the prompt's to the first event, for a proxy that asks for them.
 """
 
 import asyncio
@@ -22,6 +23,9 @@ _EVENT = (
     b'"finish_reason":null,"stop_reason":null,"prompt_token_ids":null,"token_ids":null}]}\n\n'
 )
 _CHUNK = b"%x\r\n%b\r\n" % (len(_EVENT % 0), _EVENT)
+_ID_EVENT = _EVENT.replace(b'"token_ids":null', b'"token_ids":[28214]')
+_ID_CHUNK = b"%x\r\n%b\r\n" % (len(_ID_EVENT % 0), _ID_EVENT)
+_BYTES_PER_TOKEN = 4
 _END = b"e\r\ndata: [DONE]\n\n\r\n0\r\n\r\n"
 _STREAM_HEAD = (
     b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream; charset=utf-8\r\n"
@@ -45,10 +49,12 @@ _PREFILLED = {
 _MODELS = {"object": "list", "data": [{"id": "bench", "object": "model"}]}
 _MAX_TOKENS = re.compile(rb'"max_tokens": ?(\d+)')
 _STREAMED = re.compile(rb'"stream": ?true')
+_WANTS_IDS = re.compile(rb'"return_token_ids": ?true')
 # The fields that matter lie before or after the prompt, so its middle is never searched.
 _EDGE = 2048
 
 _tokens_left: dict[asyncio.Transport, int] = {}
+_chunks: dict[asyncio.Transport, bytes] = {}
 
 
 def _whole(payload: object) -> bytes:
@@ -64,31 +70,43 @@ class _Connection(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
         self._parser = httptools.HttpRequestParser(self)
         self._start = self._end = b""
+        self._size = 0
 
     def data_received(self, data: bytes) -> None:
         self._parser.feed_data(data)
 
     def connection_lost(self, exc: Exception | None) -> None:
         _tokens_left.pop(self._transport, None)
+        _chunks.pop(self._transport, None)
 
     def on_body(self, data: bytes) -> None:
+        self._size += len(data)
         self._start += data[: _EDGE - len(self._start)]
         self._end = (self._end + data[-_EDGE:])[-_EDGE:]
 
     def on_message_complete(self) -> None:
         edges, self._start, self._end = self._start + self._end, b"", b""
+        size, self._size = self._size, 0
         if _STREAMED.search(edges) and (limit := _MAX_TOKENS.search(edges)):
             self._transport.write(_STREAM_HEAD)
             _tokens_left[self._transport] = int(limit[1])
-            _emit(self._transport)
+            wants_ids = _WANTS_IDS.search(edges)
+            _chunks[self._transport] = _ID_CHUNK if wants_ids else _CHUNK
+            _emit(self._transport, _first_id_chunk(size) if wants_ids else _CHUNK)
         else:
             self._transport.write(self._prefilled if edges else self._models)
 
 
-def _emit(transport: asyncio.Transport) -> None:
+def _first_id_chunk(body_size: int) -> bytes:
+    ids = b'"prompt_token_ids":[%b1]' % (b"28214," * (body_size // _BYTES_PER_TOKEN))
+    event = _ID_EVENT.replace(b'"prompt_token_ids":null', ids)
+    return b"%x\r\n%b\r\n" % (len(event) + len(_ID_EVENT % 0) - len(_ID_EVENT), event)
+
+
+def _emit(transport: asyncio.Transport, chunk: bytes) -> None:
     _tokens_left[transport] -= 1
     if not transport.is_closing():
-        transport.write(_CHUNK % time.monotonic_ns())
+        transport.write(chunk % time.monotonic_ns())
         if not _tokens_left[transport]:
             del _tokens_left[transport]
             transport.write(_END)
@@ -103,7 +121,7 @@ async def _serve(step_time: float, ports: list[int]) -> None:
         due = max(due + step_time, time.monotonic())
         await asyncio.sleep(due - time.monotonic())
         for transport in list(_tokens_left):
-            _emit(transport)
+            _emit(transport, _chunks[transport])
 
 
 if __name__ == "__main__":

@@ -48,17 +48,18 @@ class Completions:
         token, position = outputs[index][-1], len(outputs[index])
         last = position == job.max_tokens
         envelope = _envelope(job, "chat.completion.chunk")
-        choice: Json = {"index": index, "logprobs": None, "finish_reason": None}
+        unfinished = nulls("logprobs", "finish_reason")
         opening = b""
         for each in range(job.n) if job.chat and sum(map(len, outputs)) == 1 else ():
-            role = choice | {"index": each, "delta": {"role": "assistant", "content": ""}}
+            role = {"index": each, "delta": {"role": "assistant", "content": ""}, **unfinished}
             opening += event(
                 envelope | {"choices": [role], "prompt_text": None} | _prompt_ids(job, 0)
             )
+        choice: Json = {"index": index}
         if job.chat:
-            choice["delta"] = {"content": detokenize([token])}
+            choice |= {"delta": {"content": detokenize([token])}, **unfinished}
         else:
-            choice |= {"text": detokenize([token]), "stop_reason": None}
+            choice |= {"text": detokenize([token]), **unfinished, "stop_reason": None}
             choice |= _prompt_ids(job, index) if position == 1 else nulls("prompt_token_ids")
         choice["token_ids"] = [token] if job.return_token_ids else None
         envelope["choices"] = [choice]
@@ -69,10 +70,15 @@ class Completions:
         return opening + event(envelope)
 
     def closing(self, job: Job, outputs: list[list[int]]) -> bytes:
+        ending = b""
+        if job.stop_reason:
+            choice: Json = {"index": 0} | ({"delta": {"content": ""}} if job.chat else {"text": ""})
+            choice |= _stop(job) | {"token_ids": [] if job.return_token_ids else None}
+            ending = event(_envelope(job, "chat.completion.chunk") | {"choices": [choice]})
         if not job.include_usage:
-            return _DONE
+            return ending + _DONE
         totals = {"choices": [], "usage": _usage(job), "system_fingerprint": FINGERPRINT}
-        return event(_envelope(job, "chat.completion.chunk") | totals) + _DONE
+        return ending + event(_envelope(job, "chat.completion.chunk") | totals) + _DONE
 
     def failure(self, refusal: Refusal) -> bytes:
         return event(refusal.body) + _DONE
@@ -81,15 +87,22 @@ class Completions:
 def _whole_choice(job: Job, index: int, tokens: list[int]) -> Json:
     choice = {
         "index": index,
-        "finish_reason": "length",
+        **_stop(job),
         "token_ids": tokens if job.return_token_ids else None,
-        **nulls("logprobs", "stop_reason", "routed_experts"),
+        **nulls("logprobs", "routed_experts"),
     }
     text = detokenize(tokens)
     if not job.chat:
         return choice | {"text": text, "prompt_logprobs": None} | _prompt_ids(job, index)
     unused = nulls("refusal", "annotations", "audio", "function_call", "reasoning")
     return choice | {"message": {"role": "assistant", "content": text, **unused}}
+
+
+def _stop(job: Job) -> Json:
+    return {
+        "finish_reason": "stop" if job.stop_reason else "length",
+        "stop_reason": job.stop_reason,
+    }
 
 
 def _envelope(job: Job, chat_object: str) -> Json:

@@ -51,6 +51,7 @@ class Job:
     return_token_ids: bool
     kv_params: dict[str, Any]
     cached_tokens: int = 0  # known once the job has been scheduled
+    stop_reason: str | None = None  # if it did not run to its limit
 
     @property
     def chat(self) -> bool:
@@ -83,6 +84,9 @@ def read_job(data: bytes, route: Route, request_id: str, config: Config) -> Job:
     _check_own_fields(body, route)
     check_model(body, config.model)
     prompts = read_prompts(body, route)
+    kv_params = _field(body, "kv_transfer_params", dict, {})
+    if route is Route.CHAT and kv_params.get("prompt_token_ids"):
+        prompts = _read_prompt_list({"prompt": kv_params["prompt_token_ids"]})
     has_samples = route in (Route.COMPLETIONS, Route.CHAT)
     if (n := _field(body, "n", int, 1) if has_samples else 1) < 1:
         raise Refusal(f"n must be at least 1, got {n}.")
@@ -102,7 +106,7 @@ def read_job(data: bytes, route: Route, request_id: str, config: Config) -> Job:
         stream=stream,
         include_usage=bool(stream_options.get("include_usage")),
         return_token_ids=_field(body, "return_token_ids", bool, False),
-        kv_params=_field(body, "kv_transfer_params", dict, {}),
+        kv_params=kv_params,
     )
 
 

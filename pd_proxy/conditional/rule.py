@@ -57,7 +57,7 @@ class LocalPrefillRule:
             return "short_prompt"
         prefillers = self._prefillers.pool.serving(model)
         # Without a limit, prompts wait inside the prefillers, which we take to run one at a time.
-        running = self._prefillers.limits.per_member or 1
+        running = self._prefillers.limits.per_rank or 1
         waiting = sum(max(0, prefiller.in_flight - running) for prefiller in prefillers)
         for other, count in self._prefillers.waiting_by_model().items():
             if any(prefiller.engine.serves(other) for prefiller in prefillers):

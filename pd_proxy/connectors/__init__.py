@@ -11,9 +11,9 @@ from pd_proxy.connectors.p2p_nccl import P2pNccl
 from pd_proxy.connectors.shared_storage import SharedStorage
 
 CONNECTORS: dict[str, Connector] = {
-    "nixl": Echo(),
+    "nixl": Echo(kv_lease=30),
     "ascend-simple": AscendSimple(),
-    "ascend-mooncake": Echo(),
+    "ascend-mooncake": Echo(kv_lease=480),
     "ascend-layerwise": AscendLayerwise(),
     "mooncake": Mooncake(),
     "p2p-nccl": P2pNccl(),

@@ -1,10 +1,13 @@
 """AscendSimpleConnector: the decoder finds its KV by the request's id, and cannot prefill."""
 
+import math
+
 from pd_proxy.connectors.base import Connector, HandOff
 
 
 class AscendSimple(Connector):
     decoder_can_prefill = False
+    kv_lease = math.inf
 
     def request_id(self, hand_off: HandOff) -> str:
         # The engines only need the same id twice. This shape is the one their operators know.

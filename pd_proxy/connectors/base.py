@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from pd_proxy.request.legs import KvParams
 from proxy_core.members.engine import Engine, Member, NodeRank
+from proxy_core.relay.http import Headers
 from registry.address import Address
 
 
@@ -26,6 +27,7 @@ class HandOff:
     id: str
     decoder: Member
     decode_rank: NodeRank | None  # chosen here, although a DP proxy stands in between
+    decode_steering: Headers  # what gets the decode leg to its rank
     prefiller: Member | None = None
     prefill_number: int = 0  # how many prompts the prefiller has been given, with this one
     prefill_rank: int | None = None
@@ -56,6 +58,8 @@ class Connector:
     needs_decode_params = False
     # Whether the prefiller's side channel is a bootstrap server, which must be asked first.
     needs_bootstrap = False
+    # How long a prefiller keeps KV that no decoder collects; 0 if it holds none for one.
+    kv_lease = 0.0
     # The default wait for a callback or a report, in seconds.
     signal_timeout = 0.0
 

@@ -30,6 +30,9 @@ _PARAMS = msgspec.json.Decoder(dict[str, msgspec.Raw] | None)
 class Echo(Connector):
     needs_decode_params = True
 
+    def __init__(self, kv_lease: float) -> None:
+        self.kv_lease = kv_lease
+
     def prefill_params(self, hand_off: HandOff) -> KvParams:
         return _ASK_FOR_PARAMS
 

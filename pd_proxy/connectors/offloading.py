@@ -26,6 +26,8 @@ class _Tier(Connector):
 class Offloading(_Tier):
     """The prefiller holds the KV for one decoder, which waits up to 30 s for it."""
 
+    kv_lease = 60.0
+
     def prefill_params(self, hand_off: HandOff) -> KvParams:
         return {"remote_decoder": {"kv_request_id": hand_off.id}}
 

@@ -3,6 +3,8 @@
 A worker raises on an id without addresses, and a decoder waits for ever for KV that is not sent.
 """
 
+import math
+
 from pd_proxy.connectors.base import Connector, HandOff
 from proxy_core.members.engine import Engine
 
@@ -13,6 +15,7 @@ _NO_ADDRESS = "p2p-nccl needs {} KV address: add ,kv=HOST:PORT to {}"
 
 class P2pNccl(Connector):
     decoder_can_prefill = False
+    kv_lease = math.inf
     binds_decode_rank = True
 
     def objection(self, engine: Engine) -> str:

@@ -3,7 +3,7 @@
 import asyncio
 from weakref import WeakKeyDictionary
 
-from proxy_core.errors import ProxyError, describe
+from proxy_core.errors import Cause, ProxyError, describe
 from proxy_core.members.engine import Engine, Life
 from proxy_core.members.prober import Prober
 from registry.address import Address
@@ -26,6 +26,7 @@ class Bootstraps:
                 502,
                 f"cannot query the bootstrap server of {prefiller.label} at {address}: {answer}; "
                 "if it is elsewhere, add ,kv=HOST:PORT to the prefiller's address",
+                cause=Cause.UNSENT,
             )
         return answer
 

@@ -10,12 +10,13 @@ import secrets
 from collections.abc import Iterator
 from weakref import WeakKeyDictionary
 
-from quart import Quart, Response, request
+from quart import Quart, request
 
+from proxy_core.admission import Admission
 from proxy_core.body import RequestBody
 from proxy_core.errors import ProxyError, describe
 from proxy_core.members.engine import Engine, Life
-from proxy_core.serving.intake import read_body, refusal
+from proxy_core.serving.intake import read_body
 from registry.address import Address, local_host_towards
 
 _PATH = "/v1/metaserver/"
@@ -53,15 +54,12 @@ class Callbacks:
         finally:
             del self._expected[secret]
 
-    def add_route(self, app: Quart, max_body_bytes: int) -> None:
+    def add_route(self, app: Quart, admission: Admission) -> None:
         @app.post(_PATH + "<secret>")
-        async def metaserver(secret: str) -> Response | dict[str, str]:
+        async def metaserver(secret: str) -> dict[str, str]:
             if (called := self._expected.get(secret)) is None:
-                return refusal(request, ProxyError(404, "no request waits for this callback"))
-            try:
-                body = RequestBody.parse(await read_body(request, max_body_bytes))
-            except ProxyError as error:
-                return refusal(request, error)
+                raise ProxyError(404, "no request waits for this callback")
+            body = RequestBody.parse(await read_body(request, admission))
             if not called.done():
                 called.set_result(bytes(body.data))
             # At once, since a decoder has only 32 threads to call from.

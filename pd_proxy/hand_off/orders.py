@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
@@ -9,9 +10,10 @@ from pd_proxy.connectors.base import Connector, Order, Unusable
 from pd_proxy.hand_off.bootstrap import Bootstraps
 from pd_proxy.hand_off.callbacks import Callbacks
 from pd_proxy.hand_off.telemetry import Telemetry
-from pd_proxy.hand_off.trip import PrefillRefused, Trip
-from pd_proxy.request.legs import KvParams
-from proxy_core.errors import ProxyError
+from pd_proxy.hand_off.trip import Trip
+from pd_proxy.recovery.failure import Blaming, Failure
+from pd_proxy.recovery.release import HeldKv
+from proxy_core.errors import Cause, ProxyError
 from proxy_core.members.pool import Reservation
 from proxy_core.members.queue import Queue
 from proxy_core.relay.events import Ending
@@ -50,84 +52,93 @@ class Orders:
                     return await self._together(trip)
                 case Order.DECODE_FIRST:
                     return await self._decode_first(trip)
-        except PrefillRefused as refused:
-            if trip.streaming:
-                raise
-            return refused.reply
-        except Unusable as error:
-            raise ProxyError(502, f"{trip.hand_off.prefill_engine.label} {error}") from None
-
-    async def decode(self, trip: Trip, params: KvParams) -> Reply | Ending:
-        async with trip.open_decode(params) as leg:
-            trip.expect_output(leg)
-            return await trip.answer(leg, await first_output(leg))
+        except Unusable as unusable:
+            assert trip.hand_off.prefiller is not None
+            message = f"{trip.hand_off.prefill_engine.label} {unusable}"
+            error = ProxyError(502, message, cause=Cause.FAILED)
+            raise Failure(error, trip.hand_off.prefiller) from None
 
     async def _prefill_first(self, trip: Trip) -> Reply | Ending:
-        await self._prefill(trip)
-        params = self.connector.decode_params(trip.hand_off)
-        if params is None and self.connector.needs_decode_params:
+        connector, journey, hand_off = self.connector, trip.journey, trip.hand_off
+        await self._prefill(trip, holds_kv=connector.kv_lease > 0)
+        params = connector.decode_params(hand_off)
+        if params is None and connector.needs_decode_params:
             trip.prefill_usage = None
             self.missed.add(
                 "no_kv_params",
-                f"{trip.hand_off.prefill_engine.label} returned no kv_transfer_params, so the "
+                f"{hand_off.prefill_engine.label} returned no kv_transfer_params, so the "
                 "decoder prefills again; check its --kv-transfer-config and our --connector",
             )
-        return await self.decode(trip, params)
+        elif connector.kv_lease:
+            expires, model = trip.means.releaser.expiry(), journey.need.model
+            journey.held = HeldKv(
+                journey.exchange, model, hand_off, params, expires, trip.prefill_usage
+            )
+        return await trip.decode(params)
 
     async def _gated(self, trip: Trip) -> Reply | Ending:
-        with self.telemetry.expect(trip.hand_off.id, trip.prompts) as gate:
+        patience = trip.means.deadlines.signal
+        with self.telemetry.expect(trip.hand_off.id, trip.journey.sequences.prompts) as gate:
             await self._prefill(trip)
             try:
-                await asyncio.wait_for(gate.opened.wait(), trip.deadlines.signal)
+                await asyncio.wait_for(gate.opened.wait(), patience)
             except TimeoutError:
                 self.missed.add(
                     "no_report",
                     f"{trip.hand_off.prefill_engine.label} did not report its KV stored in "
-                    f"{trip.deadlines.signal:g} s, so the decoder may prefill again; check that "
+                    f"{patience:g} s, so the decoder may prefill again; check that "
                     "its LMCACHE_REQUEST_TELEMETRY_ENDPOINT reaches our --telemetry-port",
                 )
-        return await self.decode(trip, self.connector.decode_params(trip.hand_off))
+        return await trip.decode(self.connector.decode_params(trip.hand_off))
 
     async def _together(self, trip: Trip) -> Reply | Ending:
         connector, hand_off = self.connector, trip.hand_off
-        with await self.prefillers.reserve(trip.model) as reservation:
-            result = None
+        with await self.prefillers.reserve(trip.journey.need) as reservation:
             try:
                 await self._introduce(trip, reservation)
                 params = connector.prefill_params(hand_off)
-                async with trip.open_decode(connector.decode_params(hand_off)) as leg:
-                    result = await _overlap(trip, leg, lambda: trip.prefill(reservation, params))
-                return result
-            finally:
-                if _may_blame_the_hand_off(result, trip):
+                with (
+                    Blaming(hand_off.decoder),
+                    await trip.open_decode(connector.decode_params(hand_off)) as leg,
+                ):
+                    return await _overlap(
+                        trip, leg, lambda: trip.prefill(reservation, params, False)
+                    )
+            except (Failure, Unusable) as error:
+                if isinstance(error, Unusable) or error.cause is not Cause.FINAL:
                     self.bootstraps.forget(reservation.member.engine)
+                raise
 
     async def _decode_first(self, trip: Trip) -> Reply | Ending:
         hand_off, decoder = trip.hand_off, trip.hand_off.decoder.engine
         address = await self.callbacks.address_for(decoder)
         silence = f"{decoder.label} did not call back at {address.url}"
+        patience = trip.means.deadlines.signal
         with self.callbacks.expect(address) as (hand_off.callback_url, called):
 
             async def prefill_when_called() -> None:
                 try:
-                    hand_off.callback = await asyncio.wait_for(called, trip.deadlines.signal)
+                    hand_off.callback = await asyncio.wait_for(called, patience)
                 except TimeoutError:
                     advice = "if it cannot reach us there, set --advertise"
-                    waited = f"{trip.deadlines.signal:g} s"
-                    raise ProxyError(504, f"{silence} in {waited}; {advice}") from None
+                    message = f"{silence} in {patience:g} s; {advice}"
+                    raise ProxyError(504, message, cause=Cause.SILENT) from None
                 await self._prefill(trip)
 
-            async with trip.open_decode(self.connector.decode_params(hand_off)) as leg:
+            params = self.connector.decode_params(hand_off)
+            with Blaming(hand_off.decoder), await trip.open_decode(params) as leg:
                 result = await _overlap(trip, leg, prefill_when_called)
-        if not hand_off.prefiller and not _failed(result):
+        if not hand_off.prefiller:
             advice = "check its --kv-transfer-config and our --connector"
             self.missed.add("no_callback", f"{silence}, and prefilled for itself; {advice}")
         return result
 
-    async def _prefill(self, trip: Trip) -> None:
-        with await self.prefillers.reserve(trip.model) as reservation:
+    async def _prefill(self, trip: Trip, holds_kv: bool = False) -> None:
+        with await self.prefillers.reserve(trip.journey.need) as reservation:
+            if self.order is not Order.DECODE_FIRST:
+                trip.check_decoder()
             await self._introduce(trip, reservation)
-            await trip.prefill(reservation, self.connector.prefill_params(trip.hand_off))
+            await trip.prefill(reservation, self.connector.prefill_params(trip.hand_off), holds_kv)
 
     async def _introduce(self, trip: Trip, reservation: Reservation) -> None:
         """Settle all that depends on which prefiller it is."""
@@ -136,9 +147,10 @@ class Orders:
         hand_off.prefill_number = reservation.number
         if connector.needs_bootstrap:
             [address] = connector.side_channels(prefiller.engine)
-            hand_off.bootstrap = await self.bootstraps.query(prefiller.engine, address)
+            with Blaming(prefiller):
+                hand_off.bootstrap = await self.bootstraps.query(prefiller.engine, address)
         hand_off.prefill_rank = connector.prefill_rank(hand_off)
-        trip.exchange.id = connector.request_id(hand_off).encode()
+        trip.journey.exchange.id = connector.request_id(hand_off).encode()
 
 
 async def _overlap(trip: Trip, leg: Leg, prefill: Callable[[], Awaitable[None]]) -> Reply | Ending:
@@ -160,19 +172,10 @@ async def _overlap(trip: Trip, leg: Leg, prefill: Callable[[], Awaitable[None]])
     try:
         output = await first_output(leg)
         has_output = True
-        leg.clear_deadline()
-        if trip.prefill_usage == {} and not prefilling.done() and not _failed(output):
+        leg.set_deadline(math.inf)
+        is_refusal = isinstance(output, Reply) and output.head.status != 200
+        if trip.prefill_usage == {} and not prefilling.done() and not is_refusal:
             await asyncio.wait([prefilling], timeout=_PREFILL_REPLY_GRACE)
         return await trip.answer(leg, output)
     finally:
         prefilling.cancel()
-
-
-def _failed(result: object) -> bool:
-    return result is Ending.ERROR or (isinstance(result, Reply) and result.head.status != 200)
-
-
-def _may_blame_the_hand_off(result: Reply | Ending | None, trip: Trip) -> bool:
-    if isinstance(result, Reply):
-        return result.head.status >= 500
-    return result is Ending.ERROR or not trip.streaming

@@ -4,14 +4,17 @@ import asyncio
 import contextlib
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
 import msgspec
-from quart import Quart, Response, request
+from quart import Quart, request
 
+from proxy_core.admission import Admission
 from proxy_core.errors import ProxyError
-from proxy_core.serving.intake import read_body, refusal
+from proxy_core.serving.intake import read_body
+from proxy_core.serving.routes import bare_app, client_host
+from registry.access import Network, is_allowed
 
 _PATH = "/api/v1/telemetry"
 _MAX_REPORT_BYTES = 2**20
@@ -73,18 +76,18 @@ class Telemetry:
         for gate in self._gates.values():
             gate.opened.set()
 
-    def app(self) -> Quart:
-        app = Quart(__name__, static_folder=None)
+    def app(self, networks: Sequence[Network], request_timeout: float) -> Quart:
+        app = bare_app()
+        admission = Admission(_MAX_REPORT_BYTES, 64 * _MAX_REPORT_BYTES, request_timeout)
 
         @app.post(_PATH)
-        async def telemetry() -> Response | dict[str, Any]:
+        async def telemetry() -> dict[str, Any]:
+            if not is_allowed(client_host(), networks):
+                raise ProxyError(403, f"{client_host()} is in no --allow-network")
             try:
-                body = await read_body(request, _MAX_REPORT_BYTES)
-                report = msgspec.json.decode(body, type=Report)
-            except ProxyError as error:
-                return refusal(request, error)
+                report = msgspec.json.decode(await read_body(request, admission), type=Report)
             except (ValueError, RecursionError) as error:
-                return refusal(request, ProxyError(400, f"this is not a report: {error}"))
+                raise ProxyError(400, f"this is not a report: {error}") from None
             total = len(report.request_ids_set)
             return {"status": "ok", "notified": self.receive(report), "total": total}
 

@@ -1,107 +1,167 @@
-"""One sequence's way to its engines: a prefill leg, a decode leg, and what each teaches us."""
+"""One attempt's way to its engines: a prefill leg, a decode leg, and what each teaches us."""
 
-import dataclasses
+import asyncio
+import math
+import time
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
 
 from pd_proxy.connectors.base import HandOff
+from pd_proxy.hand_off.journey import Journey
+from pd_proxy.recovery.ejection import Ejector
+from pd_proxy.recovery.failure import Blaming, Failure
+from pd_proxy.recovery.release import Releaser
 from pd_proxy.request import legs, usage
+from pd_proxy.resume import eviction
 from proxy_core.body import TRUE
-from proxy_core.errors import ProxyError
-from proxy_core.exchange import Exchange
+from proxy_core.errors import Cause, ProxyError
 from proxy_core.members.pool import Reservation
 from proxy_core.relay import http
 from proxy_core.relay.events import Ending
 from proxy_core.relay.http import Reply
 from proxy_core.relay.leg import Leg
-from proxy_core.relay.sink import Stream, StreamSink
+from proxy_core.relay.sink import Stream, first_output
 from proxy_core.upstream import Upstream
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Deadlines:
     prefill: float
     first_token: float
+    stall: float
     reply: float
     signal: float
 
 
-class PrefillRefused(ProxyError):
-    """The reply is the client's answer, unless the client's stream has begun."""
-
-    def __init__(self, peer: str, reply: Reply) -> None:
-        error = ProxyError.refused(peer, reply.head.status, reply.body)
-        super().__init__(error.status, str(error))
-        self.reply = reply
-
-
-@dataclasses.dataclass(slots=True)
-class Trip:
-    exchange: Exchange
-    sink: StreamSink
-    model: str
-    prompts: int
-    hand_off: HandOff
-    decode_steering: http.Headers
+@dataclass(frozen=True)
+class Means:
     upstream: Upstream
     deadlines: Deadlines
+    ejector: Ejector
+    releaser: Releaser
+
+
+@dataclass(slots=True)
+class Trip:
+    journey: Journey
+    hand_off: HandOff
+    means: Means
     on_prompt_tokens: Callable[[int], None] | None = None
     on_decoding: Callable[[], None] | None = None
-    streaming: bool = False  # whether the client has been sent a head
     # None while the decoder's own figures are the true ones.
     prefill_usage: usage.Usage | None = None
 
-    async def prefill(self, reservation: Reservation, params: legs.KvParams) -> None:
+    def check_decoder(self) -> None:
+        """It may have gone while we waited."""
+        decoder = self.hand_off.decoder
+        if not decoder.engine.can_serve:
+            message = f"{decoder.engine.label} is {decoder.engine.state}: {decoder.engine.reason}"
+            raise Failure(ProxyError(503, message, cause=Cause.UNSENT), decoder)
+
+    async def prefill(
+        self, reservation: Reservation, params: legs.KvParams, holds_kv: bool
+    ) -> None:
         """Run the prefill leg, and free the prefiller for its next prompt."""
-        exchange, hand_off = self.exchange, self.hand_off
+        exchange, hand_off, means = self.journey.exchange, self.hand_off, self.means
         body = legs.prefill_body(exchange, params)
         steering = http.dp_rank_header(hand_off.prefill_rank)
+        prefiller = self.journey.last_prefiller = reservation.member
         self.prefill_usage = {}
-        with reservation:
-            async with self.upstream.leg(hand_off.prefill_engine, exchange, body, steering) as leg:
-                leg.set_deadline(self.deadlines.prefill, "did not finish the prefill")
-                reply = await leg.reply()
-        if reply.head.status != 200:
-            raise PrefillRefused(leg.peer, reply)
+        with reservation, Blaming(prefiller):
+            leg = await means.upstream.open(prefiller.engine, exchange, body, steering)
+            with leg:
+                leg.set_deadline(means.deadlines.prefill, "did not finish the prefill")
+                try:
+                    reply = await leg.reply()
+                except asyncio.CancelledError:
+                    if holds_kv:
+                        model = self.journey.need.model
+                        means.releaser.see_prefill_through(leg, exchange, model, hand_off)
+                    raise
+                if reply.head.status != 200:
+                    raise Failure.of_reply(prefiller, reply)
+                leg.heard = True
+        means.ejector.note_success(prefiller)
         hand_off.prefill_reply = reply.body
         self.prefill_usage = usage.of_reply(reply.body)
 
-    def open_decode(self, params: legs.KvParams) -> AbstractAsyncContextManager[Leg]:
-        engine, body = self.hand_off.decoder.engine, legs.decode_body(self.exchange, params)
-        return self.upstream.leg(engine, self.exchange, body, self.decode_steering)
+    async def decode(self, params: legs.KvParams) -> Reply | Ending:
+        """The decode leg alone, with any KV that is held for it."""
+        journey, held = self.journey, self.journey.held
+        try:
+            with Blaming(self.hand_off.decoder), await self.open_decode(params) as leg:
+                journey.held, sent_at = None, time.monotonic()
+                self.expect_output(leg)
+                try:
+                    output = await first_output(leg)
+                except asyncio.CancelledError:
+                    if held:
+                        self.means.releaser.let_decoder_read(leg, sent_at)
+                    raise
+                return await self.answer(leg, output)
+        except Failure as failure:
+            # A DP proxy has turned the request away before any rank saw it.
+            if failure.cause is Cause.UNSENT:
+                journey.held = held
+            raise
+
+    async def open_decode(self, params: legs.KvParams) -> Leg:
+        self.check_decoder()
+        journey, hand_off = self.journey, self.hand_off
+        body = legs.decode_body(journey.exchange, params, journey.client.wants_token_ids)
+        expires = journey.held.expires if journey.held else math.inf
+        return await self.means.upstream.open(
+            hand_off.decoder.engine, journey.exchange, body, hand_off.decode_steering, expires
+        )
 
     def expect_output(self, leg: Leg) -> None:
         """From now on the decoder has what it needs."""
-        if self.exchange.body.raw("stream") == TRUE:
-            leg.set_deadline(self.deadlines.first_token, "sent no token")
+        if self.journey.exchange.body.raw("stream") == TRUE:
+            leg.set_deadline(self.means.deadlines.first_token, "sent no token")
         else:
-            leg.set_deadline(self.deadlines.reply, "did not reply")
+            leg.set_deadline(self.means.deadlines.reply, "did not reply")
 
     async def answer(self, leg: Leg, output: Reply | Stream) -> Reply | Ending:
-        leg.clear_deadline()
+        self._check(output)
         self.hand_off.prefill_reply = self.hand_off.callback = b""
-        if isinstance(output, Reply) and output.head.status != 200:
-            return output
         if self.on_decoding:
             self.on_decoding()
         if isinstance(output, Reply):
+            self.means.ejector.note_success(self.hand_off.decoder)
             return Reply(output.head, usage.edit_reply(output.body, self._correct))
-        self.streaming = True
         if self.on_prompt_tokens and self.prefill_usage:
             # A stream need not have any usage of its own.
             self._learn_from(self.prefill_usage)
-        return await output.copy_to(
-            self.sink, usage.event_editor(self.exchange.path, self._correct)
-        )
+        leg.set_deadline(self.means.deadlines.stall, "sent no further token")
+        edit = usage.event_editor(self.journey.exchange.path, self._correct)
+        ending = await self.journey.client.relay(leg, output, edit)
+        if ending is Ending.DONE:
+            self.means.ejector.note_success(self.hand_off.decoder)
+        return ending
+
+    def _check(self, output: Reply | Stream) -> None:
+        decoder, client = self.hand_off.decoder, self.journey.client
+        if isinstance(output, Stream):
+            if failure := Failure.of_opening(decoder, output.opening):
+                raise failure
+        elif output.head.status != 200:
+            raise Failure.of_reply(decoder, output)
+        elif client.streams_relayed:
+            raise ProxyError(502, f"{decoder.engine.label} did not stream", cause=Cause.FAILED)
+        elif client.may_be_evicted and eviction.find(output.body) >= 0:
+            raise eviction.error(decoder.engine.label)
 
     def _correct(self, decoders: usage.Usage) -> usage.Usage:
         self._learn_from(decoders)
         if self.prefill_usage is None:
             return decoders
-        cached = usage.cached_tokens(self.exchange.path, self.prefill_usage)
-        return usage.with_cached_tokens(self.exchange.path, decoders, cached)
+        path = self.journey.exchange.path
+        return usage.with_cached_tokens(
+            path, decoders, usage.cached_tokens(path, self.prefill_usage)
+        )
 
     def _learn_from(self, counts: usage.Usage) -> None:
-        if self.on_prompt_tokens and (tokens := usage.prompt_tokens(self.exchange.path, counts)):
+        path = self.journey.exchange.path
+        if self.on_prompt_tokens and (tokens := usage.prompt_tokens(path, counts)):
             self.on_prompt_tokens(tokens)
             self.on_prompt_tokens = None

@@ -7,7 +7,7 @@ import msgspec
 from pd_proxy.request.sequences import Part
 from pd_proxy.request.usage import Usage
 from proxy_core.errors import ProxyError
-from proxy_core.relay.events import payloads
+from proxy_core.relay.events import DONE_EVENT, as_event, payloads
 
 Json = dict[str, Any]
 
@@ -43,13 +43,13 @@ class Merger:
             if event.get("choices") == [] and event.get("usage"):
                 self._add_usage(part, event)
             else:
-                merged += b"".join(map(_event, self._in_order(part, event)))
+                merged += b"".join(map(as_event, self._in_order(part, event)))
         return merged
 
     def last_events(self) -> bytes:
         totals = self._envelope | {"choices": [], "usage": self._usage}
         totals.pop("prompt_token_ids", None)
-        return (_event(totals) if self._usage else b"") + b"data: %b\n\n" % _DONE
+        return (as_event(totals) if self._usage else b"") + DONE_EVENT
 
     def _take(self, part: Part, text: bytes) -> Json:
         try:
@@ -90,7 +90,3 @@ def _sum(left: Any, right: Any) -> Any:
     if isinstance(left, int) and isinstance(right, int):
         return left + right
     return right if left is None else left
-
-
-def _event(payload: Json) -> bytes:
-    return b"data: %b\n\n" % msgspec.json.encode(payload)

@@ -7,13 +7,14 @@ from collections.abc import Callable
 
 import zmq
 
-from proxy_core.errors import ProxyError
+from proxy_core.errors import Cause, ProxyError, read_cause
 from proxy_core.link import records
 from proxy_core.link.outbox import Outbox
 from proxy_core.link.window import SendWindow
 from proxy_core.relay.http import Call, Head
 from proxy_core.relay.leg import Leg
 from registry import sockets
+from registry.access import ClusterKey
 from registry.address import Address
 
 log = logging.getLogger(__name__)
@@ -27,22 +28,17 @@ class _LinkLeg(Leg):
         super().__init__(peer)
         self.upload = SendWindow(outbox, leg_id)
         self._outbox = outbox
-        self._paused = False
         self._owed = 0
         self._id = leg_id
         self._abort_by_id = abort
 
-    def pause(self) -> None:
-        self._paused = True
-
-    def resume(self) -> None:
-        self._paused = False
+    def _pause_changed(self) -> None:
         self.give_credit(0)
 
     def give_credit(self, size: int) -> None:
         """Unless the client is behind: then it is owed, and the DP proxy's window fills."""
         self._owed += size
-        if self._owed and not self._paused:
+        if self._owed and not self.paused:
             self._outbox.add(records.Credit(self._id, self._owed))
             self._owed = 0
 
@@ -54,13 +50,19 @@ class LinkClient:
     """A connection's requests die with it: ZeroMQ would reconnect, but not say what it lost."""
 
     def __init__(
-        self, context: sockets.Context, address: Address, incarnation: str, peer: str
+        self,
+        context: sockets.Context,
+        key: ClusterKey | None,
+        address: Address,
+        incarnation: str,
+        peer: str,
     ) -> None:
         self.ready = False
         self.closed = False
         self.address = address
         self.incarnation = incarnation
         self._context = context
+        self._key = key
         self._peer = peer
         self._legs: dict[int, _LinkLeg] = {}
         self._ids = itertools.count()
@@ -71,6 +73,7 @@ class LinkClient:
         self._warn_unless_ready_soon()
 
     async def open(self, call: Call) -> Leg:
+        call.check_fresh()
         leg_id = next(self._ids)
         leg = self._legs[leg_id] = _LinkLeg(self._peer, leg_id, self._outbox, self._abort)
         self._outbox.add(records.Open(leg_id, call.target, call.headers, call.body_size))
@@ -94,6 +97,8 @@ class LinkClient:
 
     def _dial(self) -> None:
         self._socket = sockets.lossless_socket(self._context, zmq.DEALER)
+        if self._key:
+            self._key.dial_with(self._socket)
         self._watch = sockets.ConnectionWatch(self._socket, self._connection_changed)
         self._inbox = sockets.Inbox(self._socket, self._receive)
         sockets.connect(self._socket, self.address)
@@ -120,7 +125,8 @@ class LinkClient:
             if not self.ready and not self._retired:
                 log.warning(
                     "cannot reach the link of %s at port %d, so using HTTP; "
-                    "if it is running, give it a --link-port that the network lets through",
+                    "if it is running, give it our --cluster-key or none, as we have, "
+                    "and a --link-port that the network lets through",
                     self._peer,
                     self.address.port,
                 )
@@ -132,8 +138,9 @@ class LinkClient:
         if not self._socket.closed:
             self._watch.close()
             self._inbox.close()
+        message = f"the link to {self._peer} broke: {why}"
         for leg_id in list(self._legs):
-            self._end(leg_id, ProxyError(502, f"the link to {self._peer} broke: {why}"))
+            self._end(leg_id, ProxyError(502, message, cause=Cause.DIED))
 
     def _send(self, message: bytes) -> None:
         if not self._socket.closed:
@@ -153,6 +160,7 @@ class LinkClient:
                 and (leg := legs.get(record.id))
                 and (forward := leg.forward_chunk)
             ):
+                leg.heard = True
                 forward(record.framed)
             else:
                 self._handle(record)
@@ -169,8 +177,8 @@ class LinkClient:
                 self._legs[leg_id].upload.credit(size)
             case records.End(leg_id):
                 self._end(leg_id, None)
-            case records.Fail(leg_id, status, message):
-                self._end(leg_id, ProxyError(status.value, message))
+            case records.Fail(leg_id, status, message, cause):
+                self._end(leg_id, ProxyError(status.value, message, cause=read_cause(cause)))
             case records.Hello(incarnation) if incarnation != self.incarnation:
                 self._break("another process answers there, or it could not read us")
             case records.Hello() if not self._retired:

@@ -75,10 +75,11 @@ class Fail(_Record, tag=9):
     id: int
     status: HTTPStatus
     message: str
+    cause: str = ""
 
     @classmethod
     def of(cls, request_id: int, error: ProxyError) -> "Fail":
-        return cls(request_id, HTTPStatus(error.status), str(error))
+        return cls(request_id, HTTPStatus(error.status), str(error), error.cause.value)
 
 
 class Abort(_Record, tag=10):

@@ -7,10 +7,12 @@ from collections.abc import AsyncIterator, Callable
 
 import zmq
 
+from proxy_core.admission import Admission
 from proxy_core.exchange import Exchanges
 from proxy_core.link import records
 from proxy_core.link.session import Session
 from registry import sockets
+from registry.access import Doorman
 from registry.tally import Tally
 
 log = logging.getLogger(__name__)
@@ -23,20 +25,21 @@ _CLOSE_GRACE = 1.0
 class LinkServer:
     """Binds at once, so that a busy port stops start-up; serves inside `serving`."""
 
-    def __init__(self, context: sockets.Context, host: str, port: int) -> None:
+    def __init__(self, context: sockets.Context, doorman: Doorman, host: str, port: int) -> None:
         self.dropped = Tally(log, "malformed")
         self._socket = sockets.lossless_socket(context, zmq.ROUTER)
         self._socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
+        doorman.require_key(self._socket)
         self.port = sockets.bind(self._socket, host, port)
         self._sessions: dict[bytes, Session] = {}
 
     @contextlib.asynccontextmanager
     async def serving(
-        self, exchanges: Exchanges, incarnation: str, max_body_bytes: int
+        self, exchanges: Exchanges, incarnation: str, admission: Admission
     ) -> AsyncIterator[None]:
         def new_session(peer: bytes) -> Session:
             return Session(
-                lambda message: self._send(peer, message), exchanges, incarnation, max_body_bytes
+                lambda message: self._send(peer, message), exchanges, incarnation, admission
             )
 
         self._new_session: Callable[[bytes], Session] = new_session
@@ -79,6 +82,7 @@ class LinkServer:
         while True:
             await asyncio.sleep(_PING_INTERVAL)
             for peer, session in list(self._sessions.items()):
+                session.drop_slow_uploads()
                 if session.has_requests:
                     session.outbox.add(records.Ping())
                 else:

@@ -2,12 +2,14 @@
 
 import asyncio
 import re
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from proxy_core.admission import Admission, BodyClaim
 from proxy_core.api import RELAYED_PATHS
-from proxy_core.body import RequestBody, too_large
-from proxy_core.errors import ProxyError
+from proxy_core.body import RequestBody
+from proxy_core.errors import Cause, ProxyError
 from proxy_core.exchange import Exchange, Exchanges
 from proxy_core.link import records
 from proxy_core.link.outbox import Outbox
@@ -17,11 +19,14 @@ from proxy_core.link.sink import LinkSink
 _TARGET = re.compile(rb"[!-~]+")
 _HEADER_NAME = re.compile(rb"[a-z0-9!#$%&'*+.^_`|~-]+")
 _HEADER_VALUE = re.compile(rb"[^\0\r\n]*")
+_MOST_UPLOADS = 4096
 
 
 @dataclass(slots=True)
 class _Upload:
     opening: records.Open
+    claim: BodyClaim
+    deadline: float
     body: bytearray = field(default_factory=bytearray)
 
 
@@ -31,12 +36,12 @@ class Session:
         send: Callable[[bytes], None],
         exchanges: Exchanges,
         incarnation: str,
-        max_body_bytes: int,
+        admission: Admission,
     ) -> None:
         self.outbox = Outbox(send)
         self._exchanges = exchanges
         self._incarnation = incarnation
-        self._max_body_bytes = max_body_bytes
+        self._admission = admission
         self._uploads: dict[int, _Upload] = {}
         self._running: dict[int, tuple[asyncio.Task[None], LinkSink]] = {}
 
@@ -67,6 +72,13 @@ class Session:
             self._abort(request_id)
         return len(request_ids)
 
+    def drop_slow_uploads(self) -> None:
+        now = time.monotonic()
+        for request_id in [key for key, upload in self._uploads.items() if upload.deadline < now]:
+            self._refuse(
+                request_id, ProxyError(408, "the body came too slowly", cause=Cause.UNSENT)
+            )
+
     async def finish(self, seconds: float) -> None:
         """Let requests that are ending say so, and abort the rest."""
         if self._running:
@@ -75,26 +87,37 @@ class Session:
         self.outbox.flush()
 
     def _open(self, opening: records.Open) -> None:
-        if error := self._refusal(opening):
-            self._abort(opening.id)
-            self.outbox.add(records.Fail.of(opening.id, error))
+        claim = BodyClaim(self._admission)
+        try:
+            self._check(opening)
+            claim.grow(opening.body_size)
+        except ProxyError as error:
+            self._refuse(opening.id, error)
             return
-        self._uploads[opening.id] = _Upload(opening)
+        deadline = time.monotonic() + self._admission.request_timeout
+        self._uploads[opening.id] = _Upload(opening, claim, deadline)
 
-    def _refusal(self, opening: records.Open) -> ProxyError | None:
-        if opening.body_size > self._max_body_bytes:
-            return too_large(self._max_body_bytes)
+    def _refuse(self, request_id: int, error: ProxyError) -> None:
+        self._abort(request_id)
+        self.outbox.add(records.Fail.of(request_id, error))
+
+    def _check(self, opening: records.Open) -> None:
+        self._admission.check_key(opening.headers)
+        if len(self._uploads) >= _MOST_UPLOADS:
+            raise ProxyError(429, "too many bodies are on their way", cause=Cause.UNSENT)
         if opening.target.partition(b"?")[0].decode("latin-1") not in RELAYED_PATHS:
-            return ProxyError(404, f"the link does not serve {opening.target[:100]!r}")
+            raise ProxyError(404, f"the link does not serve {opening.target[:100]!r}")
         well_formed = (
             opening.body_size > 0
             and opening.id not in self._running
+            and opening.id not in self._uploads
             and _TARGET.fullmatch(opening.target)
             and all(
                 _HEADER_NAME.fullmatch(n) and _HEADER_VALUE.fullmatch(v) for n, v in opening.headers
             )
         )
-        return None if well_formed else ProxyError(400, "a malformed request came over the link")
+        if not well_formed:
+            raise ProxyError(400, "a malformed request came over the link")
 
     def _take(self, upload: _Upload, data: bytes) -> None:
         upload.body += data
@@ -108,8 +131,10 @@ class Session:
         task = asyncio.create_task(self._exchanges.run(exchange, sink))
         self._running[opening.id] = task, sink
         task.add_done_callback(lambda _: self._running.pop(opening.id))
+        task.add_done_callback(upload.claim.release)
 
     def _abort(self, request_id: int) -> None:
-        self._uploads.pop(request_id, None)
+        if upload := self._uploads.pop(request_id, None):
+            upload.claim.release()
         if request_id in self._running:
             self._running[request_id][0].cancel()

@@ -1,5 +1,6 @@
 """An engine is one HTTP address. It is one member, or one for each rank behind that address."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -57,6 +58,8 @@ class Engine:
         self.health = Health()
         self.life = Life()
         self.standby_reason = ""
+        self.ejected_reason = ""
+        self.heard_at = -math.inf  # when a leg last had output from it
         self.heartbeat: Heartbeat | None = None
         self.node_ranks: list[NodeRank] = []  # those that serve, if this is a DP proxy
         self.link: LinkClient | None = None
@@ -67,7 +70,16 @@ class Engine:
 
     @property
     def state(self) -> State:
-        return State.STANDBY if self.standby_reason else self.health.state
+        if self.standby_reason:
+            return State.STANDBY
+        if self.ejected_reason and self.health.state is State.UP:
+            return State.EJECTED
+        return self.health.state
+
+    @property
+    def can_serve(self) -> bool:
+        """If need be, an ejected engine can."""
+        return not self.standby_reason and self.health.state is State.UP
 
     @property
     def ready_link(self) -> LinkClient | None:
@@ -75,7 +87,7 @@ class Engine:
 
     @property
     def reason(self) -> str:
-        return self.standby_reason or self.health.reason
+        return self.standby_reason or self.health.reason or self.ejected_reason
 
     def serves(self, model: str) -> bool:
         """An engine that lists no models serves any, and no model is any engine's own."""
@@ -86,7 +98,9 @@ class Engine:
         self.model_names = frozenset(model["id"] for model in self.models)
 
     def begin_life(self) -> None:
-        self.life = Life()
+        self.life, self.ejected_reason = Life(), ""
+        for member in self.members:
+            member.strikes = 0
 
     def hear(self, heartbeat: Heartbeat | None) -> None:
         """Take in the latest heartbeat, or the lack of one. What a flag says stands."""
@@ -95,7 +109,8 @@ class Engine:
         self.heartbeat = heartbeat
         self.begin_life()
         reports = heartbeat.ranks if heartbeat else ()
-        self.node_ranks = [rank for report in reports for rank in _node_ranks(report)]
+        ranks = (rank for report in reports for rank in _node_ranks(report))
+        self.node_ranks = list(itertools.islice(ranks, MAX_DP_SIZE))
         self.kv_address = self._named_kv_address
         # A DP proxy's `zmq_address` is its register port.
         if heartbeat and not reports and not self.kv_address:
@@ -114,6 +129,7 @@ class Member:
     dp_rank: int | None
     in_flight: int = 0
     requests: int = 0
+    strikes: int = 0  # failures in a row that were its fault
     last_turn: int = 0  # which of its pool's reservations was its latest
 
     @property

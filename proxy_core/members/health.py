@@ -1,7 +1,7 @@
 """What a run of probe results says about an engine. No I/O.
 
 One answer makes it up. A refusal or a server error makes it down at once. Silence does so
-only when it repeats, because a busy engine can be slow to answer.
+only when it repeats while no tokens come either, because a busy engine can be slow to answer.
 """
 
 from dataclasses import dataclass
@@ -15,23 +15,35 @@ class State(StrEnum):
     UP = "up"
     DOWN = "down"
     STANDBY = "standby"  # is there, but not to be given work
+    EJECTED = "ejected"  # passes its probes and fails its requests
 
 
 @dataclass(slots=True)
 class Health:
     state: State = State.STARTING
     reason: str = "not probed yet"
-    _silences: int = 0
+    silences: int = 0
+
+    @property
+    def is_frozen(self) -> bool:
+        return self.state is State.DOWN and self.silences > _SILENCES_ALLOWED
 
     def answered(self) -> None:
-        self.state, self.reason, self._silences = State.UP, "", 0
+        self.state, self.reason, self.silences = State.UP, "", 0
 
     def failed(self, reason: str) -> None:
+        self.silences = 0
+        self._go_down(reason)
+
+    def stayed_silent(self, reason: str, tokens_flow: bool = False) -> None:
+        if tokens_flow and (self.state is State.UP or self.is_frozen):
+            self.answered()
+            return
+        self.silences += 1
+        if self.state is not State.UP or self.silences > _SILENCES_ALLOWED:
+            self._go_down(reason)
+
+    def _go_down(self, reason: str) -> None:
         self.reason = reason
         if self.state is State.UP:
             self.state = State.DOWN
-
-    def stayed_silent(self, reason: str) -> None:
-        self._silences += 1
-        if self.state is not State.UP or self._silences > _SILENCES_ALLOWED:
-            self.failed(reason)

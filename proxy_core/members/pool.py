@@ -1,10 +1,9 @@
 """The engines of one role, and the books of what each is working on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Self
 
 from proxy_core.members.engine import Engine, EngineSpec, Member
-from proxy_core.members.health import State
 from proxy_core.members.policies import Policy
 from registry.address import Address
 
@@ -48,17 +47,17 @@ class Pool:
         engine = self.engines[spec.address] = Engine(self.role, spec, named)
         return engine
 
-    def serving(self, model: str = "") -> list[Member]:
-        return [
-            member
-            for engine in self.engines.values()
-            if engine.state is State.UP and engine.serves(model)
-            for member in engine.members
-        ]
+    def serving(self, model: str = "", avoid: Set[Engine] = frozenset()) -> list[Member]:
+        """Those to avoid, and then the ejected, are used only when there are no others."""
+        engines = [e for e in self.engines.values() if e.can_serve and e.serves(model)]
+        if avoid:
+            engines = [engine for engine in engines if engine not in avoid] or engines
+        engines = [engine for engine in engines if not engine.ejected_reason] or engines
+        return [member for engine in engines for member in engine.members]
 
     def why_empty(self, model: str = "") -> str:
         """Why no member can take a request for the model, or "" if one can."""
-        if any(e.state is State.UP and e.serves(model) for e in self.engines.values()):
+        if any(e.can_serve and e.serves(model) for e in self.engines.values()):
             return ""
         if not self.engines:
             return f"no {self.role} engine has registered or been named"
@@ -66,7 +65,7 @@ class Pool:
         return f"no {self.role} engine is serving{wanted} ({self.absences(model) or 'none has it'})"
 
     def absences(self, model: str = "") -> str:
-        absent = [e for e in self.engines.values() if e.state is not State.UP and e.serves(model)]
+        absent = [e for e in self.engines.values() if not e.can_serve and e.serves(model)]
         reasons = [f"{e.address} is {e.state}: {e.reason}" for e in absent[:_REASONS_SHOWN]]
         if len(absent) > _REASONS_SHOWN:
             reasons.append(f"and {len(absent) - _REASONS_SHOWN} more")

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import aiohttp
@@ -19,107 +20,129 @@ from registry.address import Address
 
 log = logging.getLogger(__name__)
 
-_TIMEOUT = 2.0
 # An engine that is not up is asked this many times as often, so that it joins promptly.
 _EAGERNESS = 4
 _MODELS_INTERVAL = 30.0
-# Half the timeout, so that a DP proxy that asks its ranks still answers its front door in time.
-_REFRESH_WAIT = _TIMEOUT / 2
+_MAX_ANSWER_BYTES = 2**22
 
 
 class _ModelList(msgspec.Struct):
     data: list[dict[str, Any]]
 
 
+@dataclass(slots=True)
+class _Watch:
+    on_change: Callable[[Engine], None]
+    hurry: asyncio.Event = field(default_factory=asyncio.Event)
+    next_done: asyncio.Event = field(default_factory=asyncio.Event)
+    task: asyncio.Task[None] = field(init=False)
+
+
 class Prober:
-    def __init__(self, interval: float, api_key: str) -> None:
+    def __init__(self, interval: float, timeout: float, api_key: str) -> None:
         self._interval = interval
-        self._watches: dict[Engine, tuple[asyncio.Task[None], asyncio.Event]] = {}
+        self._timeout = timeout
+        self._watches: dict[Engine, _Watch] = {}
         self._refresh: asyncio.Task[None] | None = None
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_LIMIT),
-            timeout=aiohttp.ClientTimeout(total=_TIMEOUT),
+            timeout=aiohttp.ClientTimeout(total=timeout),
             headers={name.decode(): value.decode() for name, value in bearer(api_key)},
         )
 
-    def watch(self, engine: Engine, on_change: Callable[[Engine], None] | None = None) -> None:
-        hurry = asyncio.Event()
-        task = asyncio.create_task(self._keep_probing(engine, hurry, on_change))
-        self._watches[engine] = task, hurry
+    def watch(self, engine: Engine, on_change: Callable[[Engine], None]) -> None:
+        """`on_change` hears of each new state, and of each probe that finds the engine frozen."""
+        watch = self._watches[engine] = _Watch(on_change)
+        watch.task = asyncio.create_task(self._keep_probing(engine, watch))
 
     def probe_now(self, engine: Engine) -> None:
         if watch := self._watches.get(engine):
-            watch[1].set()
+            watch.hurry.set()
+
+    async def is_gone(self, engine: Engine) -> bool:
+        """Whether the engine has left, or is down by a probe that has not begun yet."""
+        if (watch := self._watches.get(engine)) and engine.health.state is State.UP:
+            watch.hurry.set()
+            await watch.next_done.wait()
+        return engine not in self._watches or engine.health.state is not State.UP
 
     def forget(self, engine: Engine) -> None:
-        self._watches.pop(engine)[0].cancel()
+        self._watches.pop(engine).task.cancel()
 
     async def refresh_models(self) -> None:
         """Bring the lists to at most one probe interval old: adapters are loaded at run time."""
         if not self._refresh or self._refresh.done():
             self._refresh = asyncio.create_task(self._list_stale_models())
-        await asyncio.wait([self._refresh], timeout=_REFRESH_WAIT)
+        # A DP proxy that asks its ranks must still answer its front door in time.
+        await asyncio.wait([self._refresh], timeout=self._timeout / 2)
 
     async def fetch(self, address: Address, path: str) -> bytes:
         """Another server's answer to a GET. Raises OSError with the reason."""
         try:
-            async with self._get(address, path) as response:
-                if response.status != 200:
-                    raise OSError(f"it answered {response.status}")
-                return await response.read()
+            status, answer = await self._get(address, path)
         except TimeoutError:
-            raise OSError(f"no answer within {_TIMEOUT:g} s") from None
+            raise OSError(f"no answer within {self._timeout:g} s") from None
         except aiohttp.ClientError as error:
             raise OSError(describe(error)) from None
+        if status != 200:
+            raise OSError(f"it answered {status}")
+        return answer
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        tasks = [task for task, _ in self._watches.values()]
+        tasks = [watch.task for watch in self._watches.values()]
         tasks += [self._refresh] if self._refresh else []
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         await self._session.close()
 
-    async def _keep_probing(
-        self, engine: Engine, hurry: asyncio.Event, on_change: Callable[[Engine], None] | None
-    ) -> None:
+    async def _keep_probing(self, engine: Engine, watch: _Watch) -> None:
         health = engine.health
-        while True:
-            hurry.clear()
-            before, reason_before = health.state, health.reason
-            try:
-                await self._check_health(engine)
-            except TimeoutError:
-                health.stayed_silent(f"no answer on /health within {_TIMEOUT:g} s")
-            except aiohttp.ClientConnectorError as error:
-                health.failed(describe(error.os_error))
-            except (aiohttp.ClientError, OSError) as error:
-                health.failed(describe(error))
-            else:
-                if before is not State.UP or _list_age(engine) > _MODELS_INTERVAL:
-                    await self._list_models(engine)
-                health.answered()
-            if health.state is not before:
-                engine.begin_life()
-                _log_change(engine)
-                if on_change:
-                    on_change(engine)
-            elif before is State.STARTING and health.reason != reason_before:
-                log.info("waiting for %s: %s", engine.label, health.reason)
-            pause = self._interval if health.state is State.UP else self._interval / _EAGERNESS
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(pause):
-                    await hurry.wait()
+        try:
+            while True:
+                watch.hurry.clear()
+                done, watch.next_done = watch.next_done, asyncio.Event()
+                try:
+                    await self._probe(engine, watch)
+                finally:
+                    done.set()
+                pause = self._interval if health.state is State.UP else self._interval / _EAGERNESS
+                # A first silence is followed up at once, since a frozen engine still takes work.
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(0 if health.silences else pause):
+                        await watch.hurry.wait()
+        finally:
+            watch.next_done.set()
 
-    async def _check_health(self, engine: Engine) -> None:
-        async with self._get(engine.address, "/health") as response:
-            await response.read()
-        # The original DP proxy script has no such route. Its 404 is a sign of life.
-        if response.status >= 500:
-            raise aiohttp.ClientError(f"/health answered {response.status}")
+    async def _probe(self, engine: Engine, watch: _Watch) -> None:
+        health = engine.health
+        before, reason_before, started = health.state, health.reason, time.monotonic()
+        try:
+            status, _ = await self._get(engine.address, "/health")
+            # The original DP proxy script has no such route. Its 404 is a sign of life.
+            if status >= 500:
+                raise aiohttp.ClientError(f"/health answered {status}")
+        except TimeoutError:
+            reason = f"no answer on /health within {self._timeout:g} s"
+            health.stayed_silent(reason, tokens_flow=engine.heard_at > started)
+        except aiohttp.ClientConnectorError as error:
+            health.failed(describe(error.os_error))
+        except (aiohttp.ClientError, OSError) as error:
+            health.failed(describe(error))
+        else:
+            if before is not State.UP or _list_age(engine) > _MODELS_INTERVAL:
+                await self._list_models(engine)
+            health.answered()
+        if health.state is not before:
+            engine.begin_life()
+            _log_change(engine)
+        elif before is State.STARTING and health.reason != reason_before:
+            log.info("waiting for %s: %s", engine.label, health.reason)
+        if health.state is not before or health.is_frozen:
+            watch.on_change(engine)
 
     async def _list_stale_models(self) -> None:
         answering = (engine for engine in self._watches if engine.health.state is State.UP)
@@ -130,18 +153,23 @@ class Prober:
         """An engine that will not say what it serves is used all the same."""
         engine.listed_at = time.monotonic()
         with contextlib.suppress(aiohttp.ClientError, OSError, ValueError, RecursionError):
-            async with self._get(engine.address, "/v1/models") as response:
-                listing = await response.read()
-            if response.status in (401, 403):
+            status, listing = await self._get(engine.address, "/v1/models")
+            if status in (401, 403):
                 log.warning("%s wants an API key that we lack: set --engine-api-key", engine.label)
             engine.set_models(msgspec.json.decode(listing, type=_ModelList).data)
 
-    def _get(
-        self, address: Address, path: str
-    ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
+    async def _get(self, address: Address, path: str) -> tuple[int, bytes]:
         # A probe must trust the same certificates as a request.
         tls = tls_client_context() if address.tls else True
-        return self._session.get(address.url + path, allow_redirects=False, ssl=tls)
+        answer = bytearray()
+        async with self._session.get(
+            address.url + path, allow_redirects=False, ssl=tls
+        ) as response:
+            async for part in response.content.iter_any():
+                answer += part
+                if len(answer) > _MAX_ANSWER_BYTES:
+                    raise OSError(f"its answer to {path} is over {_MAX_ANSWER_BYTES} bytes")
+        return response.status, bytes(answer)
 
 
 def _list_age(engine: Engine) -> float:

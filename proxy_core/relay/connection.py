@@ -6,7 +6,7 @@ from typing import cast
 
 import httptools
 
-from proxy_core.errors import ProxyError, describe
+from proxy_core.errors import Cause, ProxyError, describe
 from proxy_core.relay.http import Call, Head, Headers, for_client, header
 from proxy_core.relay.leg import Leg
 
@@ -19,12 +19,10 @@ _SIZE_LINES = {len(line := b"%x\r\n" % size) + size + 2: line for size in range(
 class HttpLeg(Leg):
     connection: "Connection | None" = None
 
-    def pause(self) -> None:
-        if self.connection:
+    def _pause_changed(self) -> None:
+        if self.connection and self.paused:
             self.connection.transport.pause_reading()
-
-    def resume(self) -> None:
-        if self.connection:
+        elif self.connection:
             self.connection.transport.resume_reading()
 
     def _abort(self) -> None:
@@ -47,6 +45,7 @@ class Connection(asyncio.Protocol):
         self._ends_with_connection = False
         self._complete = False
         self._keep_alive = False
+        self._was_idle = False  # then the engine may have been closing it as we sent
         # The parser looks its callbacks up once. This one then runs no Python per token.
         self.on_body = self._chunks.append
         self._parser = httptools.HttpResponseParser(self)
@@ -78,9 +77,10 @@ class Connection(asyncio.Protocol):
             and (size_line := _SIZE_LINES.get(len(data)))
             and data.startswith(size_line)
         ):
+            self._leg.heard = True  # type: ignore[union-attr]
             forward(data)
             return
-        self._forward_chunk = None
+        self._forward_chunk, self._was_idle = None, False
         leg = self._leg
         if leg is None:
             self.close()
@@ -89,7 +89,8 @@ class Connection(asyncio.Protocol):
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            broken = ProxyError(502, f"{leg.peer} did not answer in valid HTTP: {error}")
+            message = f"{leg.peer} did not answer in valid HTTP: {error}"
+            broken = ProxyError(502, message, cause=Cause.FAILED)
         chunks = self._chunks
         if chunks:
             body = b"".join(chunks)
@@ -111,7 +112,8 @@ class Connection(asyncio.Protocol):
             return
         when = "in the middle of its reply" if self._in_reply else "without replying"
         why = f": {describe(exc)}" if exc else ""
-        leg.end(ProxyError(502, f"{leg.peer} closed the connection {when}{why}"))
+        cause = Cause.STALE if self._was_idle else Cause.DIED
+        leg.end(ProxyError(502, f"{leg.peer} closed the connection {when}{why}", cause=cause))
 
     def on_message_begin(self) -> None:
         if self._complete:
@@ -140,6 +142,7 @@ class Connection(asyncio.Protocol):
         # An engine may refuse a request before it has read all of it.
         if reusable and not (self.transport.is_closing() or self.transport.get_write_buffer_size()):
             self.transport.resume_reading()
+            self._was_idle = True
             self._on_reusable(self)
         else:
             self.close()

@@ -8,6 +8,10 @@ import re
 from collections.abc import Callable
 from enum import Enum
 
+import msgspec
+
+DONE_EVENT = b"data: [DONE]\n\n"
+
 _BOUNDARIES = (b"\n\n", b"\n\r\n", b"\r\r")
 # `data:` at the start of a line. The literal comes first, which makes a search many times faster.
 _DATA = re.compile(rb"data:(?<![^\r\n]data:)")
@@ -38,12 +42,22 @@ def edit_payloads(events: bytes, edit: Callable[[bytes], bytes]) -> bytes:
     return _PAYLOAD.sub(lambda line: line[1] + edit(line[2]), events)
 
 
+def as_event(payload: object) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(payload)
+
+
 def payloads(events: bytes) -> list[bytes]:
     return [payload for _, payload in _PAYLOAD.findall(events)]
 
 
+def find_error(events: bytes) -> int:
+    """Where the first error event starts, or -1."""
+    found = _NAMED_ERROR.search(events) or _ERROR.search(events)
+    return found.start() if found else -1
+
+
 def _has_error(events: bytes) -> bool:
-    return bool(_ERROR.search(events) or _NAMED_ERROR.search(events))
+    return find_error(events) >= 0
 
 
 class EventFramer:
@@ -73,6 +87,12 @@ class EventFramer:
         if _DONE.search(self._latest) or _NAMED_DONE.search(self._latest):
             return Ending.ERROR if _has_error(self._previous) else Ending.DONE
         return None
+
+    def forget_unless_ended(self) -> None:
+        """A first event can hold a whole prompt's ids, and ordinary tokens never displace it."""
+        latest = self._latest
+        if not (_has_error(latest) or _DONE.search(latest) or _NAMED_DONE.search(latest)):
+            self._previous = self._latest = b""
 
     @property
     def partial(self) -> bytes:

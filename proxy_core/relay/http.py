@@ -1,7 +1,11 @@
 """The HTTP values that cross a proxy, and the rules for which headers cross with them."""
 
+import math
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+
+from proxy_core.errors import Cause, ProxyError
 
 Headers = list[tuple[bytes, bytes]]  # names are in lower case
 Parts = list[bytes | bytearray | memoryview]  # a body in pieces, to save joining large ones
@@ -12,6 +16,8 @@ DP_RANK = b"x-data-parallel-rank"
 PREFER_RANK = b"x-lockstep-prefer-rank"
 REQUIRE_RANK = b"x-lockstep-require-rank"
 NO_IDLE = b"x-lockstep-no-idle"
+# And what a DP proxy says of its own errors.
+CAUSE = b"x-lockstep-cause"
 JSON_CONTENT = (b"content-type", b"application/json")
 
 # These describe one connection, or are written anew by whoever sends the message on.
@@ -40,6 +46,7 @@ _NOT_FOR_ENGINES = _PER_HOP | {
     # A client's credentials are not the engines' business.
     b"authorization",
     b"x-api-key",
+    b"api-key",
 }
 # These pick a rank, or tell an engine or its sidecar which peer to dial.
 _STEERING_PREFIXES = (b"x-prefiller-", b"x-data-parallel-", b"x-lockstep-")
@@ -52,6 +59,13 @@ class Call:
     target: bytes
     headers: Headers
     body: Parts
+    expires: float = math.inf  # when the KV that the body names may be another request's
+
+    def check_fresh(self) -> None:
+        if time.monotonic() > self.expires:
+            raise ProxyError(
+                504, "the KV's lease ran out before a decoder had it", cause=Cause.STALE
+            )
 
     @property
     def body_size(self) -> int:

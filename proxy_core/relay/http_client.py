@@ -6,7 +6,7 @@ import ssl
 import time
 from collections import deque
 
-from proxy_core.errors import ProxyError, describe
+from proxy_core.errors import Cause, ProxyError, describe
 from proxy_core.relay.connection import Connection, HttpLeg
 from proxy_core.relay.http import Call
 from proxy_core.relay.leg import Leg
@@ -27,6 +27,11 @@ class HttpClient:
     async def open(self, address: Address, call: Call, peer: str) -> Leg:
         """Send the call. `peer` names the engine in error messages."""
         connection = self._take_idle(address) or await self._connect(address, peer)
+        try:
+            call.check_fresh()
+        except ProxyError:
+            connection.close()
+            raise
         leg = HttpLeg(peer)
         connection.send(call, leg)
         return leg
@@ -34,10 +39,12 @@ class HttpClient:
     def close(self) -> None:
         if self._sweep:
             self._sweep.cancel()
-        for idle in self._idle.values():
-            for _, connection in idle:
-                connection.close()
-        self._idle.clear()
+        for address in list(self._idle):
+            self.drop_idle(address)
+
+    def drop_idle(self, address: Address) -> None:
+        for _, connection in self._idle.pop(address, ()):
+            connection.close()
 
     async def _connect(self, address: Address, peer: str) -> Connection:
         keep = functools.partial(self._keep, address)
@@ -51,11 +58,12 @@ class HttpClient:
                 )
         except TimeoutError:
             message = f"{peer} did not accept a connection within {CONNECT_TIMEOUT:g} s"
-            raise ProxyError(504, message) from None
+            raise ProxyError(504, message, cause=Cause.UNSENT) from None
         except OSError as error:
-            raise ProxyError(502, f"cannot connect to {peer}: {describe(error)}") from None
+            message = f"cannot connect to {peer}: {describe(error)}"
+            raise ProxyError(502, message, cause=Cause.UNSENT) from None
         if transport.is_closing():
-            raise ProxyError(502, f"{peer} closed the connection at once")
+            raise ProxyError(502, f"{peer} closed the connection at once", cause=Cause.UNSENT)
         return connection
 
     def _take_idle(self, address: Address) -> Connection | None:

@@ -1,12 +1,12 @@
 """One call to an engine, from its sending to its end, whichever transport carries it."""
 
 import asyncio
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from types import TracebackType
 from typing import Protocol, Self
 
-from proxy_core.errors import ProxyError
+from proxy_core.errors import Cause, ProxyError
 from proxy_core.relay.http import Head, Reply
 
 
@@ -26,22 +26,30 @@ class Leg(ABC):
         self.peer = peer
         self.push: Callable[[bytes], None] = self._hold
         self.forward_chunk: Callable[[bytes], None] | None = None
+        self.heard = False  # set for each event; a flag is all that the token path can afford
+        self.paused = False
+        self.on_close: Callable[[Leg, BaseException | None], None] | None = None
         self._head: Head | None = None
         self._held: list[bytes] = []
-        self._ended = False
+        self._ended = self._handed_over = False
         self._error: ProxyError | None = None
         self._changed: asyncio.Future[None] | None = None
-        self._deadline: asyncio.TimerHandle | None = None
+        self._patience, self._complaint, self._waited = math.inf, "", 0.0
 
     @abstractmethod
-    def pause(self) -> None: ...
-
-    @abstractmethod
-    def resume(self) -> None: ...
+    def _pause_changed(self) -> None: ...
 
     @abstractmethod
     def _abort(self) -> None:
         """Make the engine stop, and send this leg nothing more."""
+
+    def pause(self) -> None:
+        self.paused = True
+        self._pause_changed()
+
+    def resume(self) -> None:
+        self.paused = False
+        self._pause_changed()
 
     def begin(self, head: Head) -> None:
         self._head = head
@@ -58,17 +66,21 @@ class Leg(ABC):
             self._abort()
             self.end(error)
 
-    def set_deadline(self, seconds: float, complaint: str) -> None:
-        """Fail after this long, unless the deadline is cleared or replaced by then."""
-        self.clear_deadline()
-        self._deadline = asyncio.get_running_loop().call_later(
-            seconds, lambda: self.fail(ProxyError(504, f"{self.peer} {complaint} in {seconds:g} s"))
-        )
+    def set_deadline(self, seconds: float, complaint: str = "") -> None:
+        """Fail after this long without an event. Time spent paused is not the engine's fault."""
+        self._patience, self._complaint, self._waited = seconds, complaint, 0.0
 
-    def clear_deadline(self) -> None:
-        if self._deadline:
-            self._deadline.cancel()
-            self._deadline = None
+    def tick(self, seconds: float) -> bool:
+        """Let time pass. Returns whether an event has come since the last tick."""
+        heard, self.heard = self.heard, False
+        if heard or self.paused:
+            self._waited = 0.0
+        elif self._waited >= self._patience:
+            message = f"{self.peer} {self._complaint} in {self._patience:g} s"
+            self.fail(ProxyError(504, message, cause=Cause.SILENT))
+        else:
+            self._waited += seconds
+        return heard
 
     async def head(self) -> Head:
         while self._head is None:
@@ -98,18 +110,27 @@ class Leg(ABC):
             push(self._take_held())
         await self._finished()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: object, trace: TracebackType | None
-    ) -> None:
+    def close(self, error: BaseException | None = None) -> None:
         if not self._ended:
             self._abort()
             self.end()
-        self.clear_deadline()
-        # `push` is a cycle through this leg, which would keep the request alive until a full GC.
-        self.push = _discard
+        # These are cycles through this leg, which would keep the request alive until a full GC.
+        self.push, self.forward_chunk, self._error = _discard, None, None
+        on_close, self.on_close = self.on_close, None
+        if on_close:
+            on_close(self, error)
+
+    def hand_over(self) -> None:
+        """Survive the end of the current `with` block. Someone else will open another."""
+        self._handed_over = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if not self._handed_over:
+            self.close(error)
+        self._handed_over = False
 
     def _hold(self, data: bytes) -> None:
         self._held.append(data)

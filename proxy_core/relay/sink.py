@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from proxy_core.errors import ProxyError
+from proxy_core.errors import Cause, ProxyError
 from proxy_core.relay.events import Ending, EventFramer, has_output
 from proxy_core.relay.http import Head, Reply
 from proxy_core.relay.leg import Leg, Source
@@ -44,19 +44,25 @@ class Stream:
         self._leg = leg
         self._head = head
         self._framer = framer
-        self._opening = opening
+        self.opening = opening
 
-    async def copy_to(
-        self, sink: StreamSink, edit: Callable[[bytes], bytes] | None = None
-    ) -> Ending:
-        """Write all but the finish. `edit` sees every event that is not an ordinary token's."""
+    async def copy_to(self, sink: StreamSink) -> Ending:
+        """Write all but the finish."""
         leg, framer, write = self._leg, self._framer, sink.write
+
+        def emit(events: bytes) -> None:
+            # A keep-alive comment comes from the HTTP server, and says nothing of the model.
+            if b"data:" in events:
+                leg.heard = True
+            write(events)
+
         leg.pause()
         await sink.start(self._head, leg)
         leg.resume()
-        framer.emit = (lambda events: write(edit(events))) if edit else write
-        framer.emit(self._opening)
-        self._opening = b""
+        framer.emit = emit
+        emit(self.opening)
+        self.opening = b""
+        framer.forget_unless_ended()
         try:
             await leg.pump(framer.feed, sink.forward_chunk)
         except ProxyError:
@@ -65,14 +71,17 @@ class Stream:
             raise
         if ending := framer.finish():
             return ending
-        raise ProxyError(502, f"{leg.peer} ended its stream before the reply was complete")
+        message = f"{leg.peer} ended its stream before the reply was complete"
+        raise ProxyError(502, message, cause=Cause.DIED)
 
 
 async def first_output(leg: Leg) -> Reply | Stream:
     """Wait for a stream's first output, or for the whole of any other reply."""
     head = await leg.head()
     if not head.is_event_stream:
-        return await leg.reply()
+        reply = await leg.reply()
+        leg.heard = head.status == 200
+        return reply
 
     # vLLM says 200 before it has loaded any KV, so only an event shows that it is decoding.
     opening: list[bytes] = []
@@ -80,7 +89,8 @@ async def first_output(leg: Leg) -> Reply | Stream:
     while not (opening and has_output(opening[-1])):
         if not (data := await leg.read()):
             said = b"".join([*opening, framer.partial])[-_EXCERPT_BYTES:].decode(errors="replace")
-            raise ProxyError(502, f"{leg.peer} ended its stream without an event: {said!r}")
+            message = f"{leg.peer} ended its stream without an event: {said!r}"
+            raise ProxyError(502, message, cause=Cause.FAILED)
         framer.feed(data)
     return Stream(leg, head, framer, b"".join(opening))
 

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import ipaddress
 import math
 import os
 import re
@@ -9,11 +10,15 @@ from collections.abc import Callable, Sequence
 from importlib import metadata
 from typing import Any, NoReturn, TypeVar
 
+from proxy_core.admission import Admission
 from proxy_core.members.engine import EngineSpec
+from registry.access import ClusterKey, Network
 from registry.address import Address, parse_host
 
 T = TypeVar("T")
 
+# For these an empty variable is an error, where for any other it is the default.
+_GUARDS = ("api_key", "cluster_key")
 _BYTE_UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
 # A comma separates addresses, except before an address's own options, as in `host:80,dp=4`.
 _LIST_SEPARATOR = re.compile(r"\s+|,(?!\w+=)")
@@ -29,8 +34,20 @@ class ProxySettings:
     ssl_certfile: str | None
     ssl_keyfile: str | None
     max_body_size: int
+    max_buffered_size: int
+    request_timeout: float
+    drain_timeout: float
+    api_key: str | None = dataclasses.field(repr=False)
+    allow_network: list[Network]
+    cluster_key: ClusterKey | None
     probe_interval: float
+    probe_timeout: float
     log_level: str
+
+    def admission(self) -> Admission:
+        # However small the total, one body of the largest size must fit.
+        total = max(self.max_buffered_size, self.max_body_size)
+        return Admission(self.max_body_size, total, self.request_timeout, self.api_key or "")
 
 
 class OneLineParser(argparse.ArgumentParser):
@@ -112,12 +129,20 @@ class Flags:
         add("--ssl-certfile", str, None, "FILE", "serve HTTPS with this PEM certificate")
         add("--ssl-keyfile", str, None, "FILE", "its key, if that is in another file")
         add("--max-body-size", byte_size, "128MiB", "SIZE", "largest request body")
-        self.add_for_probing()
+        add("--max-buffered-size", byte_size, "2GiB", "SIZE", "of all open requests' bodies")
+        add("--request-timeout", positive_seconds, "60", "SECONDS", "for a client to send its body")
+        add("--drain-timeout", seconds, "300", "SECONDS", "for open requests, after a signal")
+        add("--api-key", client_key, None, "KEY", "the key that clients must send")
+        networks = "who may reach the ports for engines that have no key"
+        add("--allow-network", network, None, "CIDR", networks, repeatable=True)
+        self.add_for_members()
 
-    def add_for_probing(self) -> None:
+    def add_for_members(self) -> None:
         add = self.add
+        add("--cluster-key", ClusterKey.derive, None, "PASSPHRASE", "guards and encrypts ZeroMQ")
         add("--engine-api-key", api_key, None, "KEY", "key for engines (default: $OPENAI_API_KEY)")
         add("--probe-interval", positive_seconds, "2", "SECONDS", "between an engine's probes")
+        add("--probe-timeout", positive_seconds, "2", "SECONDS", "for its answer to one")
         add("--log-level", one_of("debug", "info", "warning", "error"), "info", "LEVEL", "to log")
 
     def parse(self, argv: Sequence[str] | None) -> dict[str, Any]:
@@ -138,6 +163,8 @@ class Flags:
         convert, default, repeatable = self._fallbacks[name]
         variable = self._env_prefix + name.upper()
         text = os.environ.get(variable, "").strip() or default
+        if name in _GUARDS and text is None:
+            text = os.environ.get(variable)
         if repeatable:
             items = filter(None, _LIST_SEPARATOR.split(text or ""))
             return [self._convert(convert, item, variable) for item in items]
@@ -213,6 +240,27 @@ def api_key(text: str) -> str:
     if not (text.strip().isascii() and text.strip().isprintable()):
         raise ValueError("the key has characters that an HTTP header cannot carry")
     return text.strip()
+
+
+def client_key(text: str) -> str:
+    # An unset shell variable must not open the door.
+    if not (key := api_key(text)):
+        raise ValueError("it is empty")
+    return key
+
+
+def network(text: str) -> Network:
+    try:
+        return ipaddress.ip_network(text.strip(), strict=False)
+    except ValueError:
+        raise ValueError(f"{text!r} is not an IP address or a network such as 10.0.0.0/8") from None
+
+
+def share(text: str) -> float:
+    try:
+        return seconds(text)
+    except ValueError:
+        raise ValueError(f"{text!r} is not a number such as 0.2") from None
 
 
 def reachable_address(text: str) -> Address:

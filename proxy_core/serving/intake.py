@@ -10,8 +10,9 @@ from quart import Request, Response
 from quart.asgi import ASGIHTTPConnection
 from quart.typing import ResponseTypes
 
-from proxy_core.api import error_body
-from proxy_core.body import RequestBody, too_large
+from proxy_core.admission import Admission, BodyClaim
+from proxy_core.api import error_body, error_headers
+from proxy_core.body import RequestBody
 from proxy_core.errors import ProxyError
 from proxy_core.exchange import Exchange, Exchanges, printable
 from proxy_core.relay import http
@@ -56,10 +57,11 @@ class RelayingConnection(ASGIHTTPConnection):
             del task
 
 
-async def accept(request: Request, exchanges: Exchanges, max_body_bytes: int) -> Response:
+async def accept(request: Request, exchanges: Exchanges, admission: Admission) -> Response:
     headers = list(request.scope["headers"])
     try:
-        body = RequestBody.parse(await read_body(request, max_body_bytes))
+        admission.check_key(headers)
+        body = RequestBody.parse(await read_body(request, admission))
     except ProxyError as error:
         client_id = printable(http.header(headers, http.REQUEST_ID))
         log.info("%s client_id=%s: %d %s", request.path, client_id, error.status, error)
@@ -73,30 +75,43 @@ async def accept(request: Request, exchanges: Exchanges, max_body_bytes: int) ->
 def refusal(request: Request, error: ProxyError) -> Response:
     """Answer at once, but hear the upload out: a reset would wipe the answer on its way."""
     answer = error_body(request.path, error)
+    patience = 0 if error.status == 408 else _DISCARD_SECONDS
 
     async def answer_then_discard(upload: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         yield answer
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_DISCARD_SECONDS):
+            async with asyncio.timeout(patience):
                 async for _ in upload:
                     pass
 
-    response = Response(answer_then_discard(request.body), error.status, None, "application/json")
+    headers = {name.decode(): value.decode() for name, value in error_headers(error)}
+    response = Response(answer_then_discard(request.body), error.status, headers)
     response.content_length = len(answer)
     if client_id := request.headers.get("x-request-id", "").encode("latin-1"):
         response.headers["x-request-id"] = client_id.decode(errors="replace")
     return response
 
 
-async def read_body(request: Request, limit: int) -> bytearray:
+async def read_body(request: Request, admission: Admission) -> bytearray:
     if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
         raise ProxyError(415, f"engines cannot read a body with Content-Encoding {encoding!r:.40}")
-    if (request.content_length or 0) > limit:
-        raise too_large(limit)
+    declared = request.content_length or 0
+    admission.check_size(declared, more=declared)
+    # Bytes count as they come, so that a client cannot take the budget by promising them.
+    claim, task = BodyClaim(admission), asyncio.current_task()
+    assert task is not None
+    task.add_done_callback(claim.release)
     # Growing one buffer spreads the copying out, where a join would stop every stream for it.
     body = bytearray()
-    async for part in request.body:
-        if len(body) + len(part) > limit:
-            raise too_large(limit)
-        body += part
+    try:
+        async with asyncio.timeout(admission.request_timeout):
+            async for part in request.body:
+                claim.grow(len(part))
+                body += part
+    except TimeoutError:
+        message = f"the request body did not arrive in {admission.request_timeout:g} s"
+        raise ProxyError(408, message) from None
+    except ProxyError:
+        claim.release()
+        raise
     return body

@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import gc
 import logging
+import re
 import resource
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager
 
 import uvloop
@@ -17,8 +18,24 @@ from registry.address import Address
 
 log = logging.getLogger(__name__)
 
+# What a service gives to be awaited before it is stopped, if it has anything to finish.
+Drain = Callable[[], Coroutine[None, None, None]]
+Service = AbstractAsyncContextManager[Drain | None]
 
-def run(program: str, log_level: str, service: AbstractAsyncContextManager[object]) -> int:
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+
+
+class OneLineFormatter(logging.Formatter):
+    """Clients and members write parts of our messages, and must not get to write whole lines."""
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        line = super().formatMessage(record)
+        if line.isprintable():
+            return line
+        return _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], line)
+
+
+def run(program: str, log_level: str, service: Service) -> int:
     """Keep the service open until a signal comes, and return the exit status."""
     start_logging(program, log_level)
     raise_open_file_limit()
@@ -36,13 +53,34 @@ def run(program: str, log_level: str, service: AbstractAsyncContextManager[objec
     return 0
 
 
+async def until_signalled(service: Service) -> None:
+    signals: asyncio.Queue[None] = asyncio.Queue()
+    on_stop_signal(lambda: signals.put_nowait(None))
+    async with service as drain:
+        await signals.get()
+        if drain:
+            async with asyncio.TaskGroup() as group:
+                either = [group.create_task(signals.get()), group.create_task(drain())]
+                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+                for task in either:
+                    task.cancel()
+        log.info("stopping")
+
+
 def start_logging(program: str, log_level: str) -> None:
-    logging.basicConfig(
-        level=log_level.upper(), format=f"%(asctime)s %(levelname)s {program}: %(message)s"
-    )
+    handler = logging.StreamHandler()
+    handler.setFormatter(OneLineFormatter(f"%(asctime)s %(levelname)s {program}: %(message)s"))
+    logging.basicConfig(level=log_level.upper(), handlers=[handler])
     # Our format shows none of these, and each would be looked up for every request's line.
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     logging._srcfile = None
+
+
+def warn_if_unguarded(host: str, unguarded: dict[str, str]) -> None:
+    """`unguarded` has the ports that anyone may use, by flag, each with what would guard it."""
+    if not Address(host, 0).is_loopback:
+        for flag, guard in unguarded.items():
+            log.warning("anyone who can reach our %s on %s can use it; see %s", flag, host, guard)
 
 
 @contextlib.contextmanager
@@ -72,11 +110,3 @@ def _calm_garbage_collector() -> None:
     # A collection stops every stream. Spare it the modules, and the objects of a burst of requests.
     gc.freeze()
     gc.set_threshold(20_000)
-
-
-async def until_signalled(service: AbstractAsyncContextManager[object]) -> None:
-    stop = asyncio.Event()
-    on_stop_signal(stop.set)
-    async with service:
-        await stop.wait()
-        log.info("stopping")

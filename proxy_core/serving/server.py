@@ -134,6 +134,9 @@ class HttpServer:
         )
         return self
 
+    def has_unsent_bytes(self) -> bool:
+        return any(client.transport.get_write_buffer_size() for client in self._clients.values())
+
     async def __aexit__(self, *_: object) -> None:
         self._server.close()
         await self._context.terminated.set()

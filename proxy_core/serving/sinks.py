@@ -6,17 +6,16 @@ from collections.abc import Callable
 
 from hypercorn.typing import ASGISendCallable
 
-from proxy_core.api import error_body, error_event
+from proxy_core.api import error_body, error_event, error_headers
 from proxy_core.errors import ProxyError
 from proxy_core.exchange import Exchange
-from proxy_core.relay.http import JSON_CONTENT, REQUEST_ID, Head, Headers, Reply
+from proxy_core.relay.http import REQUEST_ID, Head, Headers, Reply
 from proxy_core.relay.leg import Source
 from proxy_core.serving.server import ClientConnection
 
 _BACKLOG_BYTES = 64 * 1024
 # An nginx in front of us would otherwise collect tokens before it passes them on.
 _UNBUFFERED = (b"x-accel-buffering", b"no")
-_RETRY_SOON = (b"retry-after", b"1")
 
 
 class HttpSink(ABC):
@@ -47,8 +46,9 @@ class HttpSink(ABC):
     async def fail(self, error: ProxyError) -> None:
         path = self._exchange.path
         if self._source is None:
-            headers = [JSON_CONTENT, _RETRY_SOON] if error.status == 429 else [JSON_CONTENT]
-            await self.send(Reply(Head(error.status, headers), error_body(path, error)))
+            await self.send(
+                Reply(Head(error.status, error_headers(error)), error_body(path, error))
+            )
         else:
             self.write(error_event(path, error))
             await self.finish()

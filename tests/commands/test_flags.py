@@ -56,6 +56,10 @@ def test_dp_size_defaults_to_the_ranks_named():
         (pd, "--connector p2p-nccl --max-local-prefill 1", "unsafe with p2p-nccl"),
         (pd, "--connector ascend-simple --max-local-prefill 1", "unsafe with ascend-simple"),
         (pd, "--connector p2p-nccl --decode a:1,dp=2", "cannot address the ranks"),
+        (pd, "--api-key=", "--api-key: it is empty"),
+        (pd, "--keyless-register-port 1", "needs --cluster-key"),
+        (dp, "--cluster-key=", "--cluster-key: it is empty"),
+        (dp, "--allow-network everyone", "not an IP address or a network"),
         (dp, "--advertise 0.0.0.0:1", "wildcard"),
         (dp, "--dp-size 0", "above 0"),
         (dp, "--dp-size 1 --rank a:1 --rank a:2", "names 2 ranks, but --dp-size is 1"),
@@ -66,6 +70,13 @@ def test_a_bad_flag_gets_one_line(capsys, settings, line, cause):
         settings.parse(line.split())
     [message] = capsys.readouterr().err.splitlines()
     assert cause in message
+
+
+def test_an_empty_key_variable_does_not_open_the_door(monkeypatch, capsys):
+    monkeypatch.setenv("LOCKSTEP_PD_API_KEY", "")
+    with pytest.raises(SystemExit):
+        pd.parse([])
+    assert "$LOCKSTEP_PD_API_KEY: it is empty" in capsys.readouterr().err
 
 
 def test_a_bad_variable_is_named(monkeypatch, capsys):

@@ -46,7 +46,7 @@ def test_a_busy_port_gets_one_line(module, flag):
 async def test_a_signal_stops_both_proxies_cleanly(cluster, stop):
     pd = cluster.pd_proxy()
     cluster.simulated_prefillers(pd, 1)
-    dp = cluster.simulated_node(pd, 2)
+    dp = cluster.simulated_node(pd, 2, "--drain-timeout", 0.2)
     await cluster.wait_until(pd)
     client = Client(cluster.http, pd.port)
     assert (await client.post({"prompt": "a", "max_tokens": 2})).texts == [right_text("a", 2)]

@@ -12,6 +12,7 @@ from tests.support.replies import question, right_answer, right_text, words
 from tests.support.rig import COMPLETIONS, MESSAGES, RESPONSES, ROUTES
 from tests.support.waiting import until
 
+ONE_TRY = ("--max-attempts", 1)
 SETUPS = [*CONNECTORS, "offloading --decoder-first"]
 
 
@@ -139,7 +140,7 @@ async def test_a_client_may_leave_while_the_prefill_runs(rig, setup):
     ],
 )
 async def test_a_silent_engine_meets_a_deadline(rig, setup, role, stream, flag, complaint):
-    cluster = await start_cluster(rig, setup, flag, 0.1, "--handoff-timeout", 0.5)
+    cluster = await start_cluster(rig, setup, flag, 0.1, "--handoff-timeout", 0.5, *ONE_TRY)
     [engine] = getattr(cluster, role)
     engine.routes.faults.add(Fault("hang"))
     answer = await cluster.pd.post({"prompt": "a", "stream": stream})

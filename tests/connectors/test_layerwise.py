@@ -68,7 +68,9 @@ async def test_a_decoder_that_needs_no_prefill_is_counted(start, prefiller, deco
 
 
 async def test_callbacks_that_repeat_or_never_come(rig):
-    cluster = await start_cluster(rig, "ascend-layerwise", "--handoff-timeout", 0.5)
+    cluster = await start_cluster(
+        rig, "ascend-layerwise", "--handoff-timeout", 0.5, "--max-attempts", 1
+    )
     for kind in ("repeat_signal", "no_signal"):
         cluster.decoders[0].routes.faults.add(Fault(kind))
     assert (await cluster.pd.post()).texts == [right_text("hi", 16)]

@@ -12,7 +12,7 @@ from tests.support.waiting import settled, until
 
 @pytest.fixture
 async def pd(rig):
-    return await rig.pd("--prefill", (await rig.mock(prefilled)).address)
+    return await rig.pd("--prefill", (await rig.mock(prefilled)).address, "--max-attempts", 1)
 
 
 async def linked_rank(rig, pd, *flags):

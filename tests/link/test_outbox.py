@@ -20,12 +20,14 @@ def test_version_1_on_the_wire():
         (records.Ask(7, 9), [6, 7, 9]),
         (records.Credit(7, 9), [7, 7, 9]),
         (records.End(7), [8, 7]),
-        (records.Fail(7, HTTPStatus(502), "why"), [9, 7, 502, "why"]),
+        (records.Fail(7, HTTPStatus(502), "why", "died"), [9, 7, 502, "why", "died"]),
         (records.Abort(7), [10, 7]),
     ]
     ours, plain = map(list, zip(*batch, strict=True))
     assert msgpack.unpackb(records.encode(ours)) == [1, plain]
     assert records.decode([msgpack.packb([1, plain])]) == ours
+    [without_cause] = records.decode([msgpack.packb([1, [[9, 7, 502, "why"]]])])
+    assert without_cause == records.Fail(7, HTTPStatus(502), "why", "")
     assert records.decode([msgpack.packb([1, [[8, 7, "a later field"]]])]) == [records.End(7)]
 
 

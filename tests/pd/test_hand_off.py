@@ -48,7 +48,10 @@ async def test_the_prefill_is_one_token_and_the_decode_is_the_clients(start, pre
             "remote_port": None,
         },
     }
-    assert decode.json == prompt | limits | streaming | {"kv_transfer_params": KV_PARAMS}
+    assert decode.json == prompt | limits | streaming | {
+        "kv_transfer_params": KV_PARAMS,
+        "return_token_ids": True,
+    }
     assert prefill.target == decode.target == CHAT
 
 
@@ -125,7 +128,7 @@ async def test_the_prefillers_refusal_is_the_clients_answer(start, prefiller, de
     prefiller.answer = lambda request: request.reply(b'{"error": "no"}', status)
     answer = await (await start()).post({"prompt": "hi", "stream": True})
     assert (answer.status, answer.body) == (status, b'{"error": "no"}')
-    assert (len(prefiller.requests), decoder.requests) == (1, [])
+    assert (len(prefiller.requests), decoder.requests) == (3 if status == 500 else 1, [])
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 from proxy_core.members.engine import EngineSpec
 from proxy_core.members.policies import RoundRobin
 from proxy_core.members.pool import Pool
-from proxy_core.members.queue import Queue, QueueLimits
+from proxy_core.members.queue import Need, Queue, QueueLimits
 from tests.support.mock_engine import decoded, prefilled
 
 
@@ -108,9 +108,9 @@ async def test_one_models_backlog_is_not_anothers(start, prefillers):
 async def test_a_place_given_to_a_client_that_just_left_is_passed_on():
     pool = Pool("prefill", RoundRobin())
     pool.add(EngineSpec.parse("a:1"), named=True).health.answered()
-    queue = Queue(pool, QueueLimits(per_member=1, size=2, timeout=10))
-    first = await queue.reserve("")
-    leaving, staying = (asyncio.create_task(queue.reserve("")) for _ in range(2))
+    queue = Queue(pool, QueueLimits(per_rank=1, size=2, timeout=10))
+    first = await queue.reserve(Need(""))
+    leaving, staying = (asyncio.create_task(queue.reserve(Need(""))) for _ in range(2))
     await asyncio.sleep(0)
     first.release()
     leaving.cancel()

@@ -22,7 +22,7 @@ async def decoder(rig):
 @pytest.fixture
 async def pd(rig, decoder):
     engines = ("--prefill", (await rig.mock(decoded)).address, "--decode", decoder.address)
-    pd = await rig.pd("--connector", "ascend-simple", *engines)
+    pd = await rig.pd("--connector", "ascend-simple", *engines, "--max-attempts", 1)
     await pd.until_serving()
     return pd
 

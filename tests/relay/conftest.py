@@ -20,7 +20,7 @@ async def path(request, rig):
     if request.param == "dp":
         front = await rig.dp("--rank", engine.address, *limit)
     else:
-        flags = ("--prefill", (await rig.mock(prefilled)).address, *limit)
+        flags = ("--prefill", (await rig.mock(prefilled)).address, *limit, "--max-attempts", 1)
         if request.param == "pd":
             front = await rig.pd(*flags, "--decode", engine.address)
         else:

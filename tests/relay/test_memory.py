@@ -1,5 +1,6 @@
 """A prompt can be 100 MB, so it must not wait for the garbage collector."""
 
+import asyncio
 import gc
 
 import pytest
@@ -28,7 +29,7 @@ async def test_a_body_is_freed_when_its_request_ends_however_it_ends(path, rig, 
     for ending in [
         lambda request, client: decoded(request),
         lambda request, client: (streaming(request), request.end_stream(DONE)),
-        lambda request, client: request.cut(),
+        lambda request, client: (request.writer.write(b"HTTP/1.1"), request.cut()),
         lambda request, client: (streaming(request), request.cut()),
         lambda request, client: client.cancel(),
     ]:
@@ -36,6 +37,6 @@ async def test_a_body_is_freed_when_its_request_ends_however_it_ends(path, rig, 
         request = await path.engine.next_request()
         assert bodies_alive()
         ending(request, posting)
-        await until(posting.done)
+        await asyncio.wait([posting], timeout=10)
         await rig.books_at_zero()
         await until(lambda: not bodies_alive())

@@ -19,12 +19,17 @@ class Cluster:
     def prefilled(self, name):
         return sum(engine.routes.snapshot()[name] for engine in self.prefillers)
 
+    async def recovery(self):
+        return {name: n for name, n in (await self.pd.status())["recovery"].items() if n}
+
     async def local_prefills(self):
         counts = (await self.pd.status())["local_prefills"]
         return {cause: count for cause, count in counts.items() if count}
 
 
-async def start_cluster(rig, connector, *flags, way="plain", prefillers=1, decoders=1, dp_size=1):
+async def start_cluster(
+    rig, connector, *flags, way="plain", prefillers=1, decoders=1, dp_size=1, node_count=1
+):
     """`way` is how decoders are reached: plain, or through a DP proxy by http or link."""
     config = {"connector": connector, "dp_size": dp_size}
     flags = ["--connector", connector, *flags]
@@ -41,7 +46,11 @@ async def start_cluster(rig, connector, *flags, way="plain", prefillers=1, decod
         pd = await rig.pd(*flags, *(f"--decode={engine.spec}" for engine in consumers))
     else:
         pd = await rig.pd(*flags, "--link", "http" if way == "http" else "auto")
-        nodes = [await rig.dp(*(f"--rank={engine.spec}" for engine in consumers), pd=pd)]
+        groups = [consumers[number::node_count] for number in range(node_count)]
+        nodes = [await rig.dp(*(f"--rank={one.spec}" for one in group), pd=pd) for group in groups]
+        await pd.until_status(
+            lambda status: len(status["members"]) == prefillers * dp_size + node_count
+        )
         await pd.until_decoders_use(way)
     await pd.until_status(lambda status: {m["state"] for m in status["members"]} == {"up"})
     return Cluster(pd, nodes, producers, consumers)

@@ -52,7 +52,7 @@ class MockEngine:
 
     def __init__(self, answer=None):
         self.answer = answer
-        self.health = 200
+        self.health = 200  # None leaves probes unanswered
         self.models = None
         self.pages = {}  # what other GETs are answered, by path
         self.requests = []
@@ -102,7 +102,8 @@ class MockEngine:
                 self.answer(request)
         elif request.target == "/health":
             self.probes += 1
-            request.reply(b"", self.health)
+            if self.health:
+                request.reply(b"", self.health)
         elif self.pages.get(request.target) is not None:
             self.gets.append(request.target)
             request.reply(self.pages[request.target])

@@ -93,7 +93,7 @@ class Running:
         started, self._stop = asyncio.Event(), asyncio.Event()
 
         async def live():
-            async with service:
+            async with service as self.drain:
                 started.set()
                 await self._stop.wait()
 
@@ -134,7 +134,9 @@ class Peer:
         return msgpack.unpackb((await asyncio.wait_for(self.socket.recv_multipart(), 10))[-1])
 
 
-def _nothing_is_held(status):
+def nothing_is_held(status):
+    if status["buffered_bytes"]:
+        return False
     in_flight = (books["in_flight"] for books in (status, *status["members"]))
     return not any(in_flight) and not any(status.get("waiting", {}).values())
 
@@ -148,7 +150,7 @@ class Rig:
         self._stack = AsyncExitStack()
         connector = aiohttp.TCPConnector(limit=0)
         self.http = await self._stack.enter_async_context(
-            aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(30))
+            aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(15))
         )
         self._zmq = zmq.asyncio.Context()
         self._stack.callback(self._zmq.destroy, linger=0)
@@ -205,8 +207,10 @@ class Rig:
         await dp.until_serving()
         return dp
 
-    def peer(self, kind, connect=None, bind=None, identity=None):
+    def peer(self, kind, connect=None, bind=None, identity=None, options=None):
         socket = self._zmq.socket(kind)
+        for option, value in (options or {}).items():
+            socket.setsockopt(option, value)
         if identity:
             socket.setsockopt(zmq.IDENTITY, identity)
         if bind:
@@ -219,7 +223,7 @@ class Rig:
     async def books_at_zero(self):
         for proxy in self._proxies:
             if proxy.task:
-                await proxy.until_status(_nothing_is_held)
+                await proxy.until_status(nothing_is_held)
 
     async def _add(self, proxy, start):
         self._proxies.append(proxy)

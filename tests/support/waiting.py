@@ -12,8 +12,12 @@ async def until(condition, seconds=10):
             result = await result
         if result:
             return result
-        assert time.monotonic() < deadline, f"still false: {inspect.getsource(condition).strip()}"
+        assert time.monotonic() < deadline, f"still false: {_source(condition)}"
         await asyncio.sleep(0.005)
+
+
+def _source(condition):
+    return inspect.getsource(condition).strip() if inspect.isfunction(condition) else condition
 
 
 async def settled(measure, samples=30):

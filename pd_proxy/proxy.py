@@ -1,0 +1,131 @@
+"""The front door's parts, joined up, and what its routes say of them."""
+
+from typing import Any
+
+from quart import Quart
+
+from pd_proxy.catalog import Catalog
+from pd_proxy.cluster import Cluster
+from pd_proxy.conditional.rule import LocalPrefillRule
+from pd_proxy.connectors import CONNECTORS
+from pd_proxy.connectors.base import Order
+from pd_proxy.flow import FrontDoor
+from pd_proxy.hand_off.bootstrap import Bootstraps
+from pd_proxy.hand_off.callbacks import Callbacks
+from pd_proxy.hand_off.orders import Orders
+from pd_proxy.hand_off.telemetry import Telemetry
+from pd_proxy.hand_off.trip import Deadlines, Means
+from pd_proxy.recovery.attempts import RetryLimits
+from pd_proxy.recovery.ejection import Ejector
+from pd_proxy.recovery.release import Releaser
+from pd_proxy.recovery.retrying import Retrying
+from pd_proxy.settings import Settings
+from proxy_core.errors import Cause
+from proxy_core.exchange import Exchanges
+from proxy_core.members.engine import Engine
+from proxy_core.members.prober import Prober
+from proxy_core.members.queue import Queue, QueueLimits
+from proxy_core.serving.routes import create_app
+from proxy_core.upstream import Upstream
+from registry.address import Address
+from registry.messages import BadMessage
+from registry.tally import Tally, total
+
+
+class PdProxy:
+    def __init__(
+        self,
+        settings: Settings,
+        bound: Address,
+        cluster: Cluster,
+        prober: Prober,
+        upstream: Upstream,
+        drop_tallies: list[Tally],
+    ) -> None:
+        self._settings = settings
+        self._cluster = cluster
+        self._prober = prober
+        self._drop_tallies = drop_tallies
+        connector = CONNECTORS[settings.connector]
+        order = connector.order
+        if settings.decoder_first and order is Order.PREFILL_FIRST:
+            order = Order.TOGETHER
+
+        wait = settings.queue_size, settings.queue_timeout
+        prefillers = Queue(cluster.prefillers, QueueLimits(settings.max_per_prefiller, *wait))
+        self._decoders = Queue(cluster.decoders, QueueLimits(settings.max_per_rank, *wait))
+        cluster.on_change += [prefillers.advance, self._decoders.advance]
+        callbacks = Callbacks(settings.advertise or bound)
+        self.orders = Orders(
+            connector, order, prefillers, Bootstraps(prober), callbacks, Telemetry()
+        )
+        rule = None
+        if tokens := settings.max_local_prefill:
+            rule = LocalPrefillRule(tokens, settings.max_prefill_backlog, prefillers)
+
+        deadlines = Deadlines(
+            settings.prefill_timeout,
+            settings.first_token_timeout,
+            settings.stall_timeout,
+            settings.reply_timeout,
+            settings.handoff_timeout or connector.signal_timeout,
+        )
+        lease = settings.kv_lease or connector.kv_lease
+        releaser = Releaser(connector, lease, cluster.decoders, upstream)
+        self.means = Means(upstream, deadlines, Ejector(settings.eject_time), releaser)
+        limits = RetryLimits(settings.max_attempts, settings.max_resumes, settings.retry_budget)
+        self._retrying = Retrying(limits, cluster, prober, self.means.ejector, releaser)
+        catalog = Catalog(cluster, prober)
+        self._flow = FrontDoor(
+            catalog, self._decoders, self.orders, rule, self._retrying, self.means
+        )
+        self.exchanges = Exchanges(self._flow)
+
+    def engines(self) -> list[Engine]:
+        return self._cluster.engines()
+
+    def why_not_serving(self) -> str:
+        return self._cluster.why_not_serving()
+
+    def details(self) -> dict[str, Any]:
+        orders, releaser = self.orders, self.means.releaser
+        return {
+            "connector": self._settings.connector,
+            "local_prefills": self._flow.bypasses | orders.missed.counts,
+            "waiting": {
+                "decoder": len(self._decoders),
+                "prefiller": len(orders.prefillers),
+                "callback": len(orders.callbacks),
+                "report": len(orders.telemetry),
+            },
+            "recovery": self._retrying.counts
+            | {
+                "ejections": self.means.ejector.ejections,
+                "kv_released": releaser.released,
+                "kv_stranded": releaser.stranded.counts["kv"],
+            },
+            "members_turned_away": self._cluster.dropped.counts["surplus"],
+            "dropped_messages": total(self._drop_tallies, BadMessage.KINDS),
+        }
+
+    def app(self) -> Quart:
+        app = create_app(self, self._prober, self._settings.admission())
+        if self.orders.order is Order.DECODE_FIRST:
+            # With a budget of their own, since open requests cannot end without them.
+            self.orders.callbacks.add_route(app, self._settings.admission())
+
+        @app.get("/healthcheck")
+        async def healthcheck() -> dict[str, Any]:
+            return {
+                "status": "ok",
+                "prefill_instances": len(self._cluster.prefillers.serving()),
+                "decode_instances": len(self._cluster.decoders.serving()),
+            }
+
+        return app
+
+    def end_requests(self) -> None:
+        for waiting in (self._decoders, self.orders.prefillers, self.orders.telemetry):
+            waiting.close()
+        self.means.releaser.close()
+        self.means.upstream.close(Cause.FINAL)

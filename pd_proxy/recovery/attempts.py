@@ -1,0 +1,70 @@
+"""Whether a request gets another try. No I/O.
+
+1. A failure that no other try could mend ends the request.
+2. A try that reached no engine does not count while there is an untried member, and neither do a
+   request's first stale connections.
+3. A stream that got further is resumed, so many times in all, and starts its attempts afresh.
+4. Otherwise there are so many attempts. If the member is alive, the retry doubles the load on a
+   cluster that may be failing from load, so it also needs a token from the budget.
+"""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from proxy_core.errors import Cause
+
+_STALE_TRIES_FORGIVEN = 2
+_FIRST_TOKENS = 10.0
+_MOST_TOKENS = 100.0
+
+
+class Verdict(Enum):
+    GIVE_UP = auto()
+    RETRY = auto()
+    RETRY_ON_BUDGET = auto()
+
+
+@dataclass(frozen=True)
+class RetryLimits:
+    attempts: int
+    resumes: int
+    budget: float  # retries earned by each request
+
+
+class Budget:
+    def __init__(self, earned_per_request: float) -> None:
+        self._earned = earned_per_request
+        self._tokens = _FIRST_TOKENS if earned_per_request else 0.0
+
+    def earn(self) -> None:
+        self._tokens = min(_MOST_TOKENS, self._tokens + self._earned)
+
+    def spend(self) -> bool:
+        if self._tokens < 1:
+            return False
+        self._tokens -= 1
+        return True
+
+
+@dataclass(slots=True)
+class Attempts:
+    limits: RetryLimits
+    failed: int = 0
+    stale: int = 0
+    resumes: int = 0
+
+    def judge(self, cause: Cause, got_further: bool, has_untried_member: bool) -> Verdict:
+        if cause is Cause.FINAL:
+            return Verdict.GIVE_UP
+        if got_further:
+            self.failed, self.resumes = 0, self.resumes + 1
+            return Verdict.RETRY if self.resumes <= self.limits.resumes else Verdict.GIVE_UP
+        if cause is Cause.UNSENT and has_untried_member:
+            return Verdict.RETRY
+        if cause is Cause.STALE and self.stale < _STALE_TRIES_FORGIVEN:
+            self.stale += 1
+            return Verdict.RETRY
+        self.failed += 1
+        if self.failed >= self.limits.attempts:
+            return Verdict.GIVE_UP
+        return Verdict.RETRY_ON_BUDGET if cause in (Cause.FAILED, Cause.SILENT) else Verdict.RETRY

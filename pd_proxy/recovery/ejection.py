@@ -1,0 +1,61 @@
+"""Resting an engine that passes its probes and fails its requests.
+
+1. Three failures in a row on one member eject its whole engine, and so does one missed deadline.
+2. It is back after a time that doubles with each ejection, and then one failure is enough. A
+   success forgives the member, and a restart the whole engine.
+3. At most half of a model's engines are ejected, so that a request that fails everywhere cannot
+   push all the work onto a few.
+"""
+
+import asyncio
+import logging
+from weakref import WeakKeyDictionary
+
+from proxy_core.errors import Cause
+from proxy_core.members.engine import Engine, Life, Member
+from proxy_core.members.pool import Pool
+
+log = logging.getLogger(__name__)
+
+_STRIKES = 3
+_STRIKES_BY_CAUSE = {Cause.UNSENT: 1, Cause.DIED: 1, Cause.FAILED: 1, Cause.SILENT: _STRIKES}
+_LONGEST_REST_FACTOR = 16
+
+
+class Ejector:
+    def __init__(self, first_rest: float) -> None:
+        self.ejections = 0
+        self._first_rest = first_rest
+        self._factors: WeakKeyDictionary[Life, int] = WeakKeyDictionary()
+
+    def note_success(self, member: Member) -> None:
+        if member.strikes:
+            member.strikes = 0
+            self._factors.pop(member.engine.life, None)
+
+    def note_failure(self, member: Member, cause: Cause, why: str, pool: Pool, model: str) -> None:
+        engine = member.engine
+        if not (strikes := _STRIKES_BY_CAUSE.get(cause)) or engine.ejected_reason:
+            return
+        member.strikes += strikes
+        if member.strikes >= _STRIKES and self._first_rest and _can_spare(engine, pool, model):
+            factor = self._factors.get(engine.life, 1)
+            self._factors[engine.life] = min(2 * factor, _LONGEST_REST_FACTOR)
+            self._eject(engine, self._first_rest * factor, why, pool)
+
+    def _eject(self, engine: Engine, rest: float, why: str, pool: Pool) -> None:
+        def readmit(life: Life) -> None:
+            if engine.life is life:
+                engine.ejected_reason = ""
+                pool.on_release()
+
+        self.ejections += 1
+        engine.ejected_reason = f"ejected for {rest:g} s: {why}"
+        log.warning("%s is %s", engine.label, engine.ejected_reason)
+        asyncio.get_running_loop().call_later(rest, readmit, engine.life)
+
+
+def _can_spare(engine: Engine, pool: Pool, model: str) -> bool:
+    peers = [other for other in pool.engines.values() if other.can_serve and other.serves(model)]
+    resting = sum(bool(other.ejected_reason) for other in peers)
+    return engine.can_serve and 2 * (resting + 1) <= len(peers)

@@ -1,0 +1,138 @@
+"""The one stream that a client sees, which several decode legs may feed in turn."""
+
+from collections.abc import Callable
+
+from pd_proxy.recovery.failure import status_of
+from pd_proxy.resume import eviction, splice
+from pd_proxy.resume.splice import Splice
+from pd_proxy.resume.transcript import Transcript, Write
+from proxy_core.body import TRUE, RequestBody
+from proxy_core.errors import Cause, ProxyError
+from proxy_core.exchange import Exchange
+from proxy_core.relay.events import Ending, find_error, payloads
+from proxy_core.relay.http import Head
+from proxy_core.relay.leg import Leg, Source
+from proxy_core.relay.sink import Stream, StreamSink
+
+
+class ClientStream:
+    """To each leg it is the sink, and to the client's sink it is the source."""
+
+    __slots__ = (
+        *("_edit", "_interruption", "_leg", "_original", "_path", "_paused", "_sink"),
+        *("_splice", "_transcript", "may_be_evicted", "streams_relayed"),
+    )
+
+    def __init__(self, exchange: Exchange, sink: StreamSink, resumable: bool) -> None:
+        self.streams_relayed = 0
+        self.may_be_evicted = eviction.can_happen(exchange.path, exchange.body)
+        self._path, self._original = exchange.path, exchange.body
+        self._sink = sink
+        self._transcript = None
+        if resumable:
+            keeps_ids = exchange.body.raw("return_token_ids") == TRUE
+            self._transcript = Transcript(exchange.path, keeps_ids)
+        self._splice: Splice | None = None
+        self._edit: Callable[[bytes], bytes] = bytes
+        self._leg: Leg | None = None
+        self._interruption: ProxyError | None = None
+        self._paused = False
+
+    @property
+    def wants_token_ids(self) -> bool:
+        return self._transcript is not None
+
+    async def relay(self, leg: Leg, stream: Stream, edit: Callable[[bytes], bytes]) -> Ending:
+        """`edit` corrects the usage. The first leg's stands, since it is about the real prompt."""
+        if not self.streams_relayed:
+            self._edit = edit
+            if self._transcript and not Transcript.has_ids(stream.opening):
+                self._transcript = None
+        self._leg = leg
+        try:
+            ending = await stream.copy_to(self)
+            if self._interruption:
+                raise self._interruption
+            return ending
+        finally:
+            self._leg = self._interruption = None
+
+    def finish_if_complete(self) -> bool:
+        """After a cut: if the reply has had its finish reason, write the rest ourselves."""
+        progress = self._transcript and self._transcript.rewind()
+        if not progress:
+            self._transcript = None
+        elif progress.is_finished:
+            self._sink.write(self._edit(splice.missing_end(self._original, progress)))
+        return bool(progress and progress.is_finished)
+
+    def rewind(self) -> RequestBody | None:
+        """After a cut: the request that carries on from there, if there can be one."""
+        if not (self._transcript and (progress := self._transcript.rewind())):
+            return None
+        self._splice = Splice(progress)
+        return splice.continuation(self._path, self._original, progress)
+
+    def close(self) -> None:
+        # The client's sink refers to us, and the cycle would keep the prompt until a full GC.
+        del self._sink, self._original, self._edit
+
+    def pause(self) -> None:
+        self._paused = True
+        if self._leg:
+            self._leg.pause()
+
+    def resume(self) -> None:
+        self._paused = False
+        if self._leg:
+            self._leg.resume()
+
+    async def start(self, head: Head, source: Source) -> None:
+        self.streams_relayed += 1
+        if self.streams_relayed == 1:
+            await self._sink.start(head, self)
+
+    @property
+    def forward_chunk(self) -> Write | None:
+        forward, otherwise = self._sink.forward_chunk, self._write_chunk
+        if forward is None or self._splice:
+            return None
+        if self._transcript:
+            return self._transcript.fast_path(forward, otherwise)
+        if not self.may_be_evicted:
+            return forward
+        word = eviction.WORD
+        return lambda chunk: otherwise(chunk) if word in chunk else forward(chunk)
+
+    def write(self, events: bytes) -> None:
+        leg = self._leg
+        if leg is None or self._interruption:
+            return
+        events, interruption = self._up_to_trouble(events, leg.peer)
+        try:
+            events = self._splice.adapt(events) if self._splice else events
+        except ProxyError as error:
+            events, interruption, self._transcript = b"", error.with_traceback(None), None
+        if events and self._transcript:
+            events = self._transcript.note(events)
+        if events:
+            self._sink.write(self._edit(events))
+        if interruption:
+            self._interruption, leg.forward_chunk = interruption, None
+            leg.fail(interruption)
+        elif self._paused and not leg.paused:
+            leg.pause()
+
+    def _write_chunk(self, chunk: bytes) -> None:
+        self.write(chunk.partition(b"\r\n")[2][:-2])
+
+    def _up_to_trouble(self, events: bytes, peer: str) -> tuple[bytes, ProxyError | None]:
+        """The events before any that the client must not see, and what that one meant."""
+        if self.may_be_evicted and (at := eviction.find(events)) >= 0:
+            return events[: events.rfind(b"data:", 0, at)], eviction.error(peer)
+        if self._transcript and b'"error"' in events and (at := find_error(events)) >= 0:
+            [payload, *_] = payloads(events[at:]) or [b""]
+            error = ProxyError.refused(peer, status_of(payload), payload)
+            error.cause = Cause.FAILED if error.status >= 500 else Cause.FINAL
+            return events[:at], error
+        return events, None

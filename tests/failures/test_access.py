@@ -1,0 +1,151 @@
+import logging
+
+import pytest
+import zmq
+
+from lockstep_cli.local_cluster import free_port
+from pd_proxy import cluster as pd_cluster
+from proxy_core.link import records
+from proxy_core.serving import flags
+from proxy_core.serving.process import OneLineFormatter, warn_if_unguarded
+from registry.access import ClusterKey, is_allowed
+from tests.support.mock_engine import decoded
+from tests.support.rig import MESSAGES, Client
+from tests.support.waiting import settled, until
+
+KEY = ("--cluster-key", "correct horse")
+SECRET = "s3cret-key"
+
+
+async def members(proxy):
+    return [member["address"] for member in (await proxy.status())["members"]]
+
+
+async def test_clients_need_the_key_and_no_one_else_sees_it(start, prefillers, decoders, caplog):
+    pd = await start("--api-key", SECRET)
+    for wrong in ("", SECRET, f"Bearer {SECRET}x", f"Basic {SECRET}", "Bearer é"):
+        answer = await pd.post(headers={"Authorization": wrong})
+        assert (answer.status, answer.headers["www-authenticate"]) == (401, "Bearer")
+    assert (await pd.post(path=MESSAGES)).json["error"]["type"] == "authentication_error"
+    assert [(await pd.post(path="/tokenize")).status, (await pd.get("/v1/models")).status] == [
+        401
+    ] * 2
+    assert [(await pd.get(path)).status for path in ("/health", "/live")] == [200, 200]
+    assert not any(engine.requests for engine in prefillers)
+    for right in ({"Authorization": f"bearer {SECRET}"}, {"X-Api-Key": SECRET}):
+        assert (await pd.post(headers=right)).status == 200
+    seen = [request.headers for engine in prefillers + decoders for request in engine.requests]
+    assert SECRET not in f"{seen} {caplog.text} {await pd.status()}"
+
+
+@pytest.mark.parametrize("link", ["auto", "http"])
+@pytest.mark.parametrize(("key", "status"), [(SECRET, 200), ("wrong", 401)])
+async def test_a_dp_proxys_key_guards_the_link_too(rig, prefillers, decoders, link, key, status):
+    pd = await rig.pd("--prefill", prefillers[0].address, "--engine-api-key", key, "--link", link)
+    await rig.dp("--rank", decoders[0].address, "--api-key", SECRET, pd=pd)
+    await pd.until_decoders_use("link" if link == "auto" else link)
+    assert (await pd.post()).status == status
+    assert not any("authorization" in request.headers for request in decoders[0].requests)
+
+
+async def test_only_holders_of_the_cluster_key_get_in(rig, prefillers, decoders):
+    pd, link_port = await rig.pd(*KEY), free_port()
+    strangers = [await rig.mock(decoded) for _ in range(3)]
+    await rig.peer(zmq.DEALER, pd.register).send(type="D", http_address=strangers[0].address)
+    await rig.join("decode", strangers[1].address, pd, flags=["--cluster-key", "wrong"])
+    await rig.dp("--rank", strangers[2].address, pd=pd)
+    await rig.join("prefill", prefillers[0].address, pd, flags=KEY)
+    node = await rig.dp("--rank", decoders[0].address, *KEY, "--link-port", link_port, pd=pd)
+    await pd.until_serving()
+    await pd.until_decoders_use("link")
+
+    plain = rig.peer(zmq.DEALER, f"127.0.0.1:{link_port}")
+    opening = records.Open(1, b"/v1/completions", [], 2)
+    await plain.send(records.encode([opening, records.Data(1, b"{}")]))
+    assert (await pd.post()).texts == ["decoded"]
+    assert await settled(lambda: len(decoders[0].requests)) == 1
+    assert await members(pd) == [prefillers[0].address, node.address]
+
+
+async def test_knowing_whom_to_dial_is_not_enough(rig, decoders, caplog):
+    pd, (public, secret) = await rig.pd(*KEY), zmq.curve_keypair()
+    server = zmq.curve_public(ClusterKey.derive(KEY[1]).server_secret)
+    options = {
+        zmq.CURVE_SERVERKEY: server,
+        zmq.CURVE_PUBLICKEY: public,
+        zmq.CURVE_SECRETKEY: secret,
+    }
+    await rig.peer(zmq.DEALER, pd.register, options=options).send(type="D", http_address="a:1")
+    await until(lambda: "does not have our --cluster-key" in caplog.text)
+    assert await members(pd) == []
+
+
+def test_a_passphrase_gives_the_same_keys_in_every_release():
+    key = ClusterKey.derive("correct horse\n")
+    assert zmq.curve_public(key.server_secret) == b"{zR9<1^1+uyL20rY-I3j:0}j&ufIlCcb-CTlqA$!"
+    assert zmq.curve_public(key.client_secret) == b"3!rh}J(Mr%*?F^qU6(DaK75Fsq%Ycx30fdg?!dv="
+
+
+async def test_a_node_that_got_the_key_first_joins_when_its_front_door_has_it(
+    rig, decoders, monkeypatch, caplog
+):
+    monkeypatch.setattr("registry.announcer._PATIENCE", 0.1)
+    pd = await rig.pd()
+    await rig.dp("--rank", decoders[0].address, *KEY, pd=pd)
+    await until(lambda: "agree with its --cluster-key" in caplog.text)
+    await pd.stop()
+    await pd.start(*KEY)
+    await pd.until_decoders_use("link")
+
+
+@pytest.mark.parametrize(("network", "let_in"), [("127.0.0.0/8", True), ("192.0.2.0/24", False)])
+async def test_keyless_ports_take_an_allow_list(rig, decoders, caplog, network, let_in):
+    keyless, telemetry, allow = free_port(), free_port(), ("--allow-network", network)
+    pd = await rig.pd(
+        *KEY, "--keyless-register-port", keyless, "--telemetry-port", telemetry, *allow
+    )
+    node, address = await rig.dp("--dp-size", 1, *KEY, *allow), decoders[0].address
+    await rig.peer(zmq.DEALER, f"127.0.0.1:{keyless}").send(type="P", http_address=address)
+    await rig.peer(zmq.DEALER, node.register).send(type="DP", http_address=address)
+    await rig.peer(zmq.PUSH, node.notify).send(info="notify_step", http_address=address)
+    report = await Client(rig.http, telemetry).post({"event": "e"}, "/api/v1/telemetry")
+    assert report.status == (200 if let_in else 403)
+    if let_in:
+        await pd.until_members({address: "up"})
+        await node.until_status(lambda status: status["step_sync"]["steps_heard"])
+    else:
+        await until(lambda: caplog.text.count("it is in no --allow-network") == 2)
+        assert await settled(lambda: decoders[0].probes) == 0
+
+
+def test_networks_are_matched_by_address():
+    networks = [flags.network("10.1.2.3/16"), flags.network("fd00::/8")]
+    hosts = ["10.1.9.9", "::ffff:10.1.0.1", "fd00::1%eth0", "10.2.0.1", "::1", ""]
+    assert [is_allowed(host, networks) for host in hosts] == [True] * 3 + [False] * 3
+
+
+@pytest.mark.parametrize(("host", "warnings"), [("127.0.0.1", 0), ("::1", 0), ("0.0.0.0", 1)])
+def test_an_unguarded_port_beyond_loopback_is_warned_of(caplog, host, warnings):
+    warn_if_unguarded(host, {"--port": "--api-key"})
+    assert caplog.text.count("--api-key") == warnings
+
+
+async def test_registrations_cannot_pile_up(rig, decoders, monkeypatch):
+    monkeypatch.setattr(pd_cluster, "_MOST_ENGINES", 3)
+    monkeypatch.setattr("dp_proxy.group._SPARE_ENTRIES", 2)
+    pd, node = await rig.pd(), await rig.dp("--dp-size", 1)
+    to_pd, to_node = rig.peer(zmq.DEALER, pd.register), rig.peer(zmq.DEALER, node.register)
+    for address in [f"127.0.0.1:{free_port()}" for _ in range(5)]:
+        await to_pd.send(type="D", http_address=address)
+        await to_node.send(type="DP", http_address=address)
+    await to_pd.send(type="P", http_address=address, ranks=[{"dp_size": 4096}] * 20)
+    await pd.until_status(lambda status: status["members_turned_away"] == 3)
+    await node.until_status(lambda status: address in str(status["members"]))
+    assert [len(await members(proxy)) for proxy in (pd, node)] == [3, 3]
+    await to_node.send(type="DP", http_address=decoders[0].address)
+    await node.until_serving()
+
+
+def test_text_cannot_start_a_log_line_of_its_own():
+    record = logging.makeLogRecord({"msg": "%s", "args": ("a\nERROR b\x1b[2J\u2028é",)})
+    assert OneLineFormatter().format(record) == r"a\nERROR b\x1b[2J\u2028é"

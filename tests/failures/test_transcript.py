@@ -1,0 +1,69 @@
+"""The noting of token ids, its fast path included, over any grouping of the same events."""
+
+import json
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pd_proxy.resume.transcript import Transcript
+from tests.support.replies import Answer, capture, parse_response, unchunk
+from tests.support.rig import CHAT, COMPLETIONS
+
+AWKWARD = ['"token_ids":[1]', '"finish_reason":null,"token_ids":[', "data: x", "]}]}\n\n", "é🙂"]
+TOKENS = st.lists(
+    st.tuples(st.lists(st.integers(0, 200_000), min_size=1, max_size=9), st.sampled_from(AWKWARD)),
+    min_size=1,
+    max_size=20,
+)
+
+
+def chunk(data):
+    return b"%x\r\n%b\r\n" % (len(data), data)
+
+
+def stream(tokens, with_ids):
+    for number, (ids, text) in enumerate(tokens):
+        choice = {"index": 0, "text": text, "finish_reason": None, "stop_reason": None}
+        choice["prompt_token_ids"] = [7, 8] if with_ids and number == 0 else None
+        choice["token_ids"] = ids if with_ids else None
+        yield b"data: %b\n\n" % json.dumps({"choices": [choice]}, separators=(",", ":")).encode()
+
+
+def relay(path, groups):
+    """What the client is sent, how many writes were too odd for the fast path, and the ids."""
+    transcript, sent, slow = Transcript(path, keeps_ids=False), [], []
+
+    def otherwise(framed):
+        slow.append(framed)
+        sent.append(chunk(transcript.note(unchunk(framed + chunk(b"")))))
+
+    forward = transcript.fast_path(sent.append, otherwise)
+    for group in groups:
+        forward(chunk(group))
+    return Answer(200, {}, unchunk(b"".join(sent) + chunk(b""))), len(slow), transcript.rewind()
+
+
+@settings(max_examples=300)
+@given(TOKENS, st.data())
+def test_ids_are_all_noted_and_none_is_passed_on(tokens, data):
+    groups = [b""]
+    for one in stream(tokens, with_ids=True):
+        if groups[-1] and data.draw(st.integers(0, 3)) < 3:
+            groups.append(b"")
+        groups[-1] += one
+    answer, _, progress = relay(COMPLETIONS, groups)
+    assert answer.events == Answer(200, {}, b"".join(stream(tokens, with_ids=False))).events
+    assert (progress.prompt, progress.output) == ([7, 8], [i for ids, _ in tokens for i in ids])
+
+
+@given(st.lists(st.binary(max_size=40) | st.sampled_from([text.encode() for text in AWKWARD])))
+def test_nonsense_is_never_resumed_from(pieces):
+    assert relay(CHAT, [b"data: %b\n\n" % piece for piece in pieces])[2] is None
+
+
+def test_real_tokens_take_the_fast_path():
+    for path, name, slow_ones in ((COMPLETIONS, "completions", 1), (CHAT, "chat", 2)):
+        real = parse_response(capture(f"{name}_stream_token_ids")[2]).body.split(b"\n\n")
+        unfinished = [one + b"\n\n" for one in real if b'"finish_reason":null' in one]
+        _, slow, progress = relay(path, unfinished)
+        assert (slow, len(progress.output)) == (slow_ones, 4)
