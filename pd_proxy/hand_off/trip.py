@@ -110,9 +110,10 @@ class Trip:
         journey, hand_off = self.journey, self.hand_off
         body = legs.decode_body(journey.exchange, params, journey.client.wants_token_ids)
         expires = journey.held.expires if journey.held else math.inf
-        return await self.means.upstream.open(
-            hand_off.decoder.engine, journey.exchange, body, hand_off.decode_steering, expires
-        )
+        engine, steering = hand_off.decoder.engine, hand_off.decode_steering
+        if engine.ready_link:
+            steering = steering + journey.client.orders
+        return await self.means.upstream.open(engine, journey.exchange, body, steering, expires)
 
     def expect_output(self, leg: Leg) -> None:
         """From now on the decoder has what it needs."""

@@ -5,21 +5,32 @@ from collections.abc import Callable
 from pd_proxy.recovery.failure import status_of
 from pd_proxy.resume import eviction, splice
 from pd_proxy.resume.splice import Splice
-from pd_proxy.resume.transcript import Transcript, Write
+from pd_proxy.resume.transcript import Transcript
 from proxy_core.body import TRUE, RequestBody
 from proxy_core.errors import Cause, ProxyError
 from proxy_core.exchange import Exchange
 from proxy_core.relay.events import Ending, find_error, payloads
-from proxy_core.relay.http import Head
+from proxy_core.relay.http import SPLIT_IDS, Head, Headers
 from proxy_core.relay.leg import Leg, Source
 from proxy_core.relay.sink import Stream, StreamSink
+from proxy_core.relay.token_ids import ENDINGS_WITHOUT_IDS, IdSplitter, Write
 
 
 class ClientStream:
     """To each leg it is the sink, and to the client's sink it is the source."""
 
     __slots__ = (
-        *("_edit", "_interruption", "_leg", "_original", "_path", "_paused", "_sink"),
+        *(
+            "_edit",
+            "_forward",
+            "_ordinary_end",
+            "_interruption",
+            "_leg",
+            "_original",
+            "_path",
+            "_paused",
+            "_sink",
+        ),
         *("_splice", "_transcript", "may_be_evicted", "streams_relayed"),
     )
 
@@ -31,7 +42,7 @@ class ClientStream:
         self._transcript = None
         if resumable:
             keeps_ids = exchange.body.raw("return_token_ids") == TRUE
-            self._transcript = Transcript(exchange.path, keeps_ids)
+            self._transcript = Transcript(keeps_ids)
         self._splice: Splice | None = None
         self._edit: Callable[[bytes], bytes] = bytes
         self._leg: Leg | None = None
@@ -41,6 +52,13 @@ class ClientStream:
     @property
     def wants_token_ids(self) -> bool:
         return self._transcript is not None
+
+    @property
+    def orders(self) -> Headers:
+        """A DP proxy has CPU to spare, so it takes the ids out for us where it can."""
+        transcript = self._transcript
+        splits = transcript and not transcript.keeps_ids and not self.streams_relayed
+        return [(SPLIT_IDS, b"1")] if splits else []
 
     async def relay(self, leg: Leg, stream: Stream, edit: Callable[[bytes], bytes]) -> Ending:
         """`edit` corrects the usage. The first leg's stands, since it is about the real prompt."""
@@ -75,7 +93,7 @@ class ClientStream:
 
     def close(self) -> None:
         # The client's sink refers to us, and the cycle would keep the prompt until a full GC.
-        del self._sink, self._original, self._edit
+        del self._sink, self._original, self._edit, self._transcript
 
     def pause(self) -> None:
         self._paused = True
@@ -94,15 +112,16 @@ class ClientStream:
 
     @property
     def forward_chunk(self) -> Write | None:
-        forward, otherwise = self._sink.forward_chunk, self._write_chunk
-        if forward is None or self._splice:
+        forward, transcript = self._sink.forward_chunk, self._transcript
+        if forward is None or self._splice or (transcript and transcript.keeps_ids):
             return None
-        if self._transcript:
-            return self._transcript.fast_path(forward, otherwise)
+        if transcript and self._leg:
+            self._leg.token_ids, self._leg.forward_token = transcript.ids, forward
+            return IdSplitter(self._path, transcript.ids, forward, self._write_chunk).forward_chunk
         if not self.may_be_evicted:
             return forward
-        word = eviction.WORD
-        return lambda chunk: otherwise(chunk) if word in chunk else forward(chunk)
+        self._forward, self._ordinary_end = forward, ENDINGS_WITHOUT_IDS[self._path]
+        return self._forward_unless_evicted
 
     def write(self, events: bytes) -> None:
         leg = self._leg
@@ -118,10 +137,16 @@ class ClientStream:
         if events:
             self._sink.write(self._edit(events))
         if interruption:
-            self._interruption, leg.forward_chunk = interruption, None
+            self._interruption, leg.forward_chunk, leg.forward_token = interruption, None, None
             leg.fail(interruption)
         elif self._paused and not leg.paused:
             leg.pause()
+
+    def _forward_unless_evicted(self, chunk: bytes) -> None:
+        if chunk.endswith(self._ordinary_end) or chunk.find(eviction.WORD) < 0:
+            self._forward(chunk)
+        else:
+            self._write_chunk(chunk)
 
     def _write_chunk(self, chunk: bytes) -> None:
         self.write(chunk.partition(b"\r\n")[2][:-2])
@@ -130,7 +155,7 @@ class ClientStream:
         """The events before any that the client must not see, and what that one meant."""
         if self.may_be_evicted and (at := eviction.find(events)) >= 0:
             return events[: events.rfind(b"data:", 0, at)], eviction.error(peer)
-        if self._transcript and b'"error"' in events and (at := find_error(events)) >= 0:
+        if self._transcript and (at := find_error(events)) >= 0:
             [payload, *_] = payloads(events[at:]) or [b""]
             error = ProxyError.refused(peer, status_of(payload), payload)
             error.cause = Cause.FAILED if error.status >= 500 else Cause.FINAL

@@ -154,8 +154,16 @@ class LinkClient:
             return
         legs = self._legs
         for record in batch:
-            # This branch runs once per token.
+            # One of the first two branches runs for each token.
             if (
+                type(record) is records.Token
+                and (leg := legs.get(record.id))
+                and (forward := leg.forward_token)
+            ):
+                leg.heard = True
+                leg.token_ids += record.ids
+                forward(record.framed)
+            elif (
                 type(record) is records.Chunk
                 and (leg := legs.get(record.id))
                 and (forward := leg.forward_chunk)
@@ -167,7 +175,7 @@ class LinkClient:
 
     def _handle(self, record: records.Record) -> None:
         match record:
-            case records.Data() | records.Chunk() if record.id in self._legs:
+            case records.Data() | records.Chunk() | records.Token() if record.id in self._legs:
                 self._legs[record.id].push(record.data)
             case records.Head(leg_id, status, headers) if leg_id in self._legs:
                 self._legs[leg_id].begin(Head(status, headers))

@@ -6,6 +6,7 @@ import msgspec
 
 from proxy_core.errors import ProxyError
 from proxy_core.relay.http import Headers
+from proxy_core.relay.token_ids import with_ids
 
 VERSION = 1
 # A sender stops when this many of a body's bytes are unacknowledged. That bounds every queue.
@@ -86,7 +87,19 @@ class Abort(_Record, tag=10):
     id: int
 
 
-Record = Hello | Ping | Open | Head | Data | Chunk | Ask | Credit | End | Fail | Abort
+class Token(_Record, tag=11):
+    """A `Chunk` of one event, whose token ids have been taken out, as the `Open` asked."""
+
+    id: int
+    framed: bytes
+    ids: bytes
+
+    @property
+    def data(self) -> bytes:
+        return Chunk(self.id, with_ids(self.framed, self.ids)).data
+
+
+Record = Hello | Ping | Open | Head | Data | Chunk | Ask | Credit | End | Fail | Abort | Token
 
 _ENCODER = msgspec.msgpack.Encoder()
 _DECODER = msgspec.msgpack.Decoder(tuple[int, list[Record]])

@@ -7,13 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from proxy_core.admission import Admission, BodyClaim
-from proxy_core.api import RELAYED_PATHS
+from proxy_core.api import CHAT, COMPLETIONS, RELAYED_PATHS
 from proxy_core.body import RequestBody
 from proxy_core.errors import Cause, ProxyError
 from proxy_core.exchange import Exchange, Exchanges
 from proxy_core.link import records
 from proxy_core.link.outbox import Outbox
 from proxy_core.link.sink import LinkSink
+from proxy_core.relay.http import SPLIT_IDS, header
 
 # No HTTP parser has seen these bytes, and they will be written into a request to an engine.
 _TARGET = re.compile(rb"[!-~]+")
@@ -128,6 +129,8 @@ class Session:
         body = RequestBody(upload.body)
         sink = LinkSink(self.outbox, opening.id)
         exchange = Exchange.of(opening.target, opening.headers, body)
+        if header(opening.headers, SPLIT_IDS) and exchange.path in (COMPLETIONS, CHAT):
+            sink.split_ids(exchange.path)
         task = asyncio.create_task(self._exchanges.run(exchange, sink))
         self._running[opening.id] = task, sink
         task.add_done_callback(lambda _: self._running.pop(opening.id))

@@ -6,15 +6,21 @@ from proxy_core.link.outbox import Outbox
 from proxy_core.link.window import SendWindow
 from proxy_core.relay.http import Head, Reply
 from proxy_core.relay.leg import Source
+from proxy_core.relay.token_ids import IdSplitter, Write
 
 
 class LinkSink:
     def __init__(self, outbox: Outbox, request_id: int) -> None:
         self.window = SendWindow(outbox, request_id)
         self.write = self.window.write
-        self.forward_chunk = self.window.forward_chunk
+        self.forward_chunk: Write = self.window.forward_chunk
         self._outbox = outbox
         self._id = request_id
+
+    def split_ids(self, path: str) -> None:
+        window = self.window
+        splitter = IdSplitter(path, window.split_ids, window.forward_token, window.forward_chunk)
+        self.forward_chunk = splitter.forward_chunk
 
     async def send(self, reply: Reply) -> None:
         self._send_head(reply.head)

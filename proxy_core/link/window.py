@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Callable
 
 from proxy_core.link.outbox import Outbox
-from proxy_core.link.records import WINDOW, Ask, Chunk, Data, Record
+from proxy_core.link.records import WINDOW, Ask, Chunk, Data, Record, Token
 from proxy_core.relay.http import Parts
 from proxy_core.relay.leg import Source
 
@@ -16,10 +16,20 @@ _PART = WINDOW // 2
 
 
 class SendWindow:
-    __slots__ = ("_asked", "_closed", "_id", "_opened", "_outbox", "_unasked", "source")
+    __slots__ = (
+        "_asked",
+        "_closed",
+        "_id",
+        "_opened",
+        "_outbox",
+        "_unasked",
+        "source",
+        "split_ids",
+    )
 
     def __init__(self, outbox: Outbox, request_id: int) -> None:
         self.source: Source | None = None  # paused while the window is full
+        self.split_ids = bytearray()
         self._outbox = outbox
         self._id = request_id
         self._unasked = self._asked = 0
@@ -29,6 +39,14 @@ class SendWindow:
     def forward_chunk(self, framed: bytes) -> None:
         # This runs once per token.
         self._outbox.add_tokens(Chunk(self._id, framed))
+        self._unasked += len(framed)
+        if self._unasked >= _PART:
+            self._ask()
+
+    def forward_token(self, framed: bytes) -> None:
+        """For a chunk whose ids have just been put in `split_ids`."""
+        self._outbox.add_tokens(Token(self._id, framed, bytes(self.split_ids)))
+        self.split_ids.clear()
         self._unasked += len(framed)
         if self._unasked >= _PART:
             self._ask()

@@ -34,7 +34,9 @@ class Ending(Enum):
 
 def has_output(events: bytes) -> bool:
     """False for comments, and for the events with which a response opens before any work."""
-    return len(_DATA.findall(events)) > len(_PREAMBLE.findall(events))
+    return events.startswith(b"data:") or len(_DATA.findall(events)) > len(
+        _PREAMBLE.findall(events)
+    )
 
 
 def edit_payloads(events: bytes, edit: Callable[[bytes], bytes]) -> bytes:

@@ -16,6 +16,7 @@ DP_RANK = b"x-data-parallel-rank"
 PREFER_RANK = b"x-lockstep-prefer-rank"
 REQUIRE_RANK = b"x-lockstep-require-rank"
 NO_IDLE = b"x-lockstep-no-idle"
+SPLIT_IDS = b"x-lockstep-split-ids"
 # And what a DP proxy says of its own errors.
 CAUSE = b"x-lockstep-cause"
 JSON_CONTENT = (b"content-type", b"application/json")
@@ -92,7 +93,10 @@ class Reply:
 
 
 def header(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> bytes:
-    return next((value for key, value in headers if key == name), b"")
+    for key, value in headers:
+        if key == name:
+            return value
+    return b""
 
 
 def for_engine(headers: Headers) -> Headers:

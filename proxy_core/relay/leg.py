@@ -26,6 +26,9 @@ class Leg(ABC):
         self.peer = peer
         self.push: Callable[[bytes], None] = self._hold
         self.forward_chunk: Callable[[bytes], None] | None = None
+        # For a transport that brings a token's ids apart from its chunk.
+        self.forward_token: Callable[[bytes], None] | None = None
+        self.token_ids = bytearray()
         self.heard = False  # set for each event; a flag is all that the token path can afford
         self.paused = False
         self.on_close: Callable[[Leg, BaseException | None], None] | None = None
@@ -115,7 +118,8 @@ class Leg(ABC):
             self._abort()
             self.end()
         # These are cycles through this leg, which would keep the request alive until a full GC.
-        self.push, self.forward_chunk, self._error = _discard, None, None
+        self.push = _discard
+        self.forward_chunk = self.forward_token = self._error = None
         on_close, self.on_close = self.on_close, None
         if on_close:
             on_close(self, error)

@@ -12,6 +12,7 @@ from proxy_core.exchange import Exchange
 from proxy_core.relay.http import REQUEST_ID, Head, Headers, Reply
 from proxy_core.relay.leg import Source
 from proxy_core.serving.server import ClientConnection
+from proxy_core.serving.write_batch import BatchedWriter
 
 _BACKLOG_BYTES = 64 * 1024
 # An nginx in front of us would otherwise collect tokens before it passes them on.
@@ -71,8 +72,8 @@ class DirectSink(HttpSink):
     def __init__(self, send: ASGISendCallable, exchange: Exchange, client: ClientConnection):
         super().__init__(send, exchange)
         self._client = client
-        self.write = client.write_batch.writer(client.transport, as_chunk=True)
-        self.forward_chunk = client.write_batch.writer(client.transport, as_chunk=False)
+        writer = BatchedWriter(client.write_batch, client.transport)
+        self.write, self.forward_chunk = writer.write_as_chunk, writer.write
 
     async def start(self, head: Head, source: Source) -> None:
         await super().start(head, source)

@@ -19,25 +19,16 @@ Write = Callable[[bytes], None]
 class WriteBatch:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._writes: list[Write] = []
-        self._chunks: list[bytes] = []
+        self.writes: list[Write] = []
+        self.chunks: list[bytes] = []
 
-    def writer(self, transport: asyncio.Transport, as_chunk: bool) -> Write:
-        """A function that sends its argument, framed as an HTTP chunk if need be."""
-        writes, chunks, write = self._writes, self._chunks, transport.write
-
-        def write_later(data: bytes) -> None:
-            if not writes:
-                self._loop.call_soon(self.flush)
-            writes.append(write)
-            chunks.append(b"%x\r\n%b\r\n" % (len(data), data) if as_chunk else data)
-
-        return write_later
+    def flush_soon(self) -> None:
+        self._loop.call_soon(self.flush)
 
     def flush(self) -> None:
         # Exhausting a `map` keeps the interpreter out from between the writes, too.
-        remaining = map(operator.call, self._writes, self._chunks)
-        while self._writes:
+        remaining = map(operator.call, self.writes, self.chunks)
+        while self.writes:
             try:
                 deque(remaining, maxlen=0)
             except RuntimeError:
@@ -45,5 +36,25 @@ class WriteBatch:
             except Exception:
                 log.exception("a write to a client failed; going on with the others")
             else:
-                self._writes.clear()
-                self._chunks.clear()
+                self.writes.clear()
+                self.chunks.clear()
+
+
+class BatchedWriter:
+    """One client's way into the batch. Closures would cost each token a cache miss per variable."""
+
+    __slots__ = ("_batch", "_write")
+
+    def __init__(self, batch: WriteBatch, transport: asyncio.Transport) -> None:
+        self._batch = batch
+        self._write = transport.write
+
+    def write(self, data: bytes) -> None:
+        batch = self._batch
+        if not batch.writes:
+            batch.flush_soon()
+        batch.writes.append(self._write)
+        batch.chunks.append(data)
+
+    def write_as_chunk(self, data: bytes) -> None:
+        self.write(b"%x\r\n%b\r\n" % (len(data), data))

@@ -11,6 +11,8 @@ from tests.support.rig import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from tests.support.waiting import until
 
 PROMPT = [1, 2]
+# As long as a real event's envelope, so that tokens take the fast path.
+ID = "i" * 100
 
 
 def without_ids(events):
@@ -129,21 +131,28 @@ def compact(payload):
 
 def role(prompt=PROMPT):
     choice = {"index": 0, "delta": {"role": "assistant", "content": ""}}
-    return compact({"id": "first", "choices": [choice], "prompt_token_ids": prompt})
+    return compact({"id": ID, "choices": [choice], "prompt_token_ids": prompt})
 
 
 def token(ids, finish_reason=None, **delta):
-    choice = {"index": 0, "delta": delta, "finish_reason": finish_reason, "token_ids": ids}
-    return compact({"id": "first", "choices": [choice]})
+    choice = {
+        "index": 0,
+        "delta": delta,
+        "logprobs": None,
+        "finish_reason": finish_reason,
+        "token_ids": ids,
+    }
+    return compact({"id": ID, "choices": [choice]})
 
 
-@pytest.fixture
-async def cut_after(start, decoders):
+@pytest.fixture(params=["plain", "link"])
+async def cut_after(request, start, decoders):
     """Runs a chat whose first decoder sends these events, one by one, and dies."""
     decoders[0].answer = decoders[1].answer = None
+    way = request.param
 
     async def cut_after(*events, **fields):
-        pd = await start()
+        pd = await start(way=way)
         posting = pd.posting({"messages": [], "stream": True, **fields}, CHAT)
         request = await decoders[0].next_request()
         request.start_stream()
@@ -157,7 +166,11 @@ async def cut_after(start, decoders):
 
 
 async def test_a_character_that_was_cut_in_half_is_made_again(cut_after, prefillers, decoders):
-    tokens = [token([100], content="a"), token([101, 102], content="b"), token([103], content="")]
+    tokens = [
+        token([100], content="a"),
+        token([101, 102], content="b"),
+        *[token([103], content="")] * 3,
+    ]
     posting = await cut_after(*tokens, max_tokens=99, max_completion_tokens=9, min_tokens=5)
     request = await decoders[1].next_request()
     longer = [*PROMPT, 100, 101, 102]
@@ -175,9 +188,9 @@ async def test_a_character_that_was_cut_in_half_is_made_again(cut_after, prefill
         [token([100], reasoning="hm"), *[token([101], content="a")] * 9],
         [token([100], content="a"), token([101], tool_calls=[{"index": 0}])],
         [token([100], content="a"), token([101])],
-        [token([100], content="a"), *[token([101], content="")] * 9],
+        [token([100], content="a"), token([101], reasoning="hm"), token([102], content="b")],
     ],
-    ids=["reasoning", "tool call", "held by a parser", "long silence"],
+    ids=["reasoning", "tool call", "held by a parser", "reasoning later"],
 )
 async def test_a_parsers_state_is_not_guessed_at(cut_after, decoders, events):
     answer = await (await cut_after(*events))

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pd_proxy.resume.transcript import Transcript
+from proxy_core.relay.token_ids import IdSplitter, with_ids
 from tests.support.replies import Answer, capture, parse_response, unchunk
 from tests.support.rig import CHAT, COMPLETIONS
 
@@ -23,23 +24,38 @@ def chunk(data):
 
 def stream(tokens, with_ids):
     for number, (ids, text) in enumerate(tokens):
-        choice = {"index": 0, "text": text, "finish_reason": None, "stop_reason": None}
+        choice = {
+            "index": 0,
+            "text": text,
+            "logprobs": None,
+            "finish_reason": None,
+            "stop_reason": None,
+        }
         choice["prompt_token_ids"] = [7, 8] if with_ids and number == 0 else None
         choice["token_ids"] = ids if with_ids else None
-        yield b"data: %b\n\n" % json.dumps({"choices": [choice]}, separators=(",", ":")).encode()
+        yield (
+            b"data: %b\n\n"
+            % json.dumps(
+                {"id": "x" * 40, "object": "text_completion", "choices": [choice]},
+                separators=(",", ":"),
+            ).encode()
+        )
 
 
 def relay(path, groups):
     """What the client is sent, how many writes were too odd for the fast path, and the ids."""
-    transcript, sent, slow = Transcript(path, keeps_ids=False), [], []
+    transcript, sent, slow = Transcript(keeps_ids=False), [], []
 
     def otherwise(framed):
         slow.append(framed)
         sent.append(chunk(transcript.note(unchunk(framed + chunk(b"")))))
 
-    forward = transcript.fast_path(sent.append, otherwise)
+    splitter = IdSplitter(path, transcript.ids, sent.append, otherwise)
     for group in groups:
-        forward(chunk(group))
+        slow_before, ids_before = len(slow), len(transcript.ids)
+        splitter.forward_chunk(chunk(group))
+        if len(slow) == slow_before:
+            assert with_ids(sent[-1], bytes(transcript.ids[ids_before:])) == chunk(group)
     return Answer(200, {}, unchunk(b"".join(sent) + chunk(b""))), len(slow), transcript.rewind()
 
 
@@ -62,7 +78,7 @@ def test_nonsense_is_never_resumed_from(pieces):
 
 
 def test_real_tokens_take_the_fast_path():
-    for path, name, slow_ones in ((COMPLETIONS, "completions", 1), (CHAT, "chat", 2)):
+    for path, name, slow_ones in ((COMPLETIONS, "completions", 2), (CHAT, "chat", 2)):
         real = parse_response(capture(f"{name}_stream_token_ids")[2]).body.split(b"\n\n")
         unfinished = [one + b"\n\n" for one in real if b'"finish_reason":null' in one]
         _, slow, progress = relay(path, unfinished)

@@ -22,6 +22,7 @@ def test_version_1_on_the_wire():
         (records.End(7), [8, 7]),
         (records.Fail(7, HTTPStatus(502), "why", "died"), [9, 7, 502, "why", "died"]),
         (records.Abort(7), [10, 7]),
+        (records.Token(7, b"x", b"12]"), [11, 7, b"x", b"12]"]),
     ]
     ours, plain = map(list, zip(*batch, strict=True))
     assert msgpack.unpackb(records.encode(ours)) == [1, plain]
