@@ -11,7 +11,7 @@ demo: $(INSTALLED)
 	@$(BIN)/lockstep demo $(ARGS)
 
 test: $(DEV_INSTALLED)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: $(DEV_INSTALLED)
 	$(BIN)/ruff check .

@@ -57,7 +57,11 @@ class DecodeOnRank:
     async def _relay(self, rank: Member, exchange: Exchange, sink: StreamSink) -> Reply | Ending:
         body, steering = exchange.body.whole(), http.dp_rank_header(rank.dp_rank)
         with await self._upstream.open(rank.engine, exchange, body, steering) as leg:
-            return await relay(leg, sink)
+            result = await relay(leg, sink)
+        # The front door is about to ask us whether that was a rank's death.
+        if result is Ending.ERROR or (isinstance(result, Reply) and result.head.status >= 500):
+            self._upstream.doubt(rank.engine)
+        return result
 
 
 def _named(ranks: list[Member], name: bytes) -> list[Member]:

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from proxy_core.members.engine import EngineSpec
 from proxy_core.members.policies import POLICIES
-from proxy_core.serving import flags as kinds
-from proxy_core.serving.flags import Flags, ProxySettings, one_of
+from proxy_core.serving import values as kinds
+from proxy_core.serving.flags import Flags, ProxySettings, reject_repeats
+from proxy_core.serving.values import one_of
 from registry.address import Address
 
 _DP_SIZE_WITHOUT_NAMED_RANKS = 2
@@ -58,7 +59,7 @@ def make_flags() -> Flags:
 def parse(argv: Sequence[str] | None) -> Settings:
     flags = make_flags()
     settings = Settings(**flags.parse(argv))
-    kinds.reject_repeats(flags, "--rank", settings.rank)
+    reject_repeats(flags, "--rank", settings.rank)
     named = sum(spec.dp_size for spec in settings.rank)
     dp_size = settings.dp_size or named or _DP_SIZE_WITHOUT_NAMED_RANKS
     if named > dp_size:

@@ -13,6 +13,7 @@ class Fault(msgspec.Struct, forbid_unknown_fields=True):
         "cut",
         "error_event",
         "recomputed",
+        "abort",
         "unhealthy",
         "no_kv_params",
         "end_of_text",

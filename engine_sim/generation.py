@@ -27,7 +27,7 @@ class _Cut(Exception):
     pass
 
 
-class _Evicted(Exception):
+class _GivenUp(Exception):
     pass
 
 
@@ -40,8 +40,12 @@ class Generation:
     def __init__(self, rank: Rank, job: Job, fault: Fault | None) -> None:
         self._rank = rank
         self._job = job
-        # Only these two routes have a way to say so.
-        if fault and fault.kind == "recomputed" and job.route in (Route.MESSAGES, Route.RESPONSES):
+        # These are modelled for completions and chat alone.
+        if (
+            fault
+            and fault.kind in ("recomputed", "abort")
+            and job.route in (Route.MESSAGES, Route.RESPONSES)
+        ):
             fault = None
         self._fault = fault
         self._mishap = fault.kind if fault else ""
@@ -57,8 +61,8 @@ class Generation:
                     return await self._stream(request, choices)
                 async for _ in choices:
                     pass
-        except _Evicted:
-            self._job.stop_reason = "recomputed"
+        except _GivenUp:
+            self._job.cut_short_by = self._mishap
         except _Cut:
             if request.transport:
                 request.transport.close()
@@ -86,11 +90,11 @@ class Generation:
         try:
             async for choice in choices:
                 await response.write(shape.token(job, self._outputs, choice))
-        except _Evicted:
-            job.stop_reason = "recomputed"
+        except _GivenUp:
+            job.cut_short_by = self._mishap
             await response.write_eof(shape.closing(job, self._outputs))
         except Refusal as refusal:
-            if (last_events := shape.failure(refusal)) is None:
+            if (last_events := shape.failure(job, self._outputs, refusal)) is None:
                 raise _Cut from None
             await response.write_eof(last_events)
         else:
@@ -119,7 +123,7 @@ async def _misbehave(fault: Fault) -> None:
             await asyncio.Event().wait()
         case "cut":
             raise _Cut
-        case "recomputed":
-            raise _Evicted
+        case "recomputed" | "abort":
+            raise _GivenUp
         case "error_event":
             raise Refusal("simulated failure", status=fault.status)

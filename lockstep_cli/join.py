@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from proxy_core.members.engine import Engine, EngineSpec
 from proxy_core.members.health import State
 from proxy_core.members.prober import Prober
-from proxy_core.serving import flags as kinds
 from proxy_core.serving import process
+from proxy_core.serving import values as kinds
 from proxy_core.serving.background import running
 from proxy_core.serving.flags import Flags
 from registry import sockets

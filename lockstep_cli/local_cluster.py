@@ -21,16 +21,16 @@ from proxy_core.errors import StartupError
 
 LOOPBACK = "127.0.0.1"
 # Below the range from which the system gives ports to outgoing connections.
-_PORT_RANGE = (11000, 30000)
+PORT_RANGE = (11000, 30000)
 _STOP_SECONDS = 10.0
 _PR_SET_PDEATHSIG = 1
 _handed_out: set[int] = set()
 
 
 def free_port(preferred: int = 0) -> int:
-    port = preferred or random.randrange(*_PORT_RANGE)
+    port = preferred or random.randrange(*PORT_RANGE)
     while port in _handed_out or not _can_bind(port):
-        port = random.randrange(*_PORT_RANGE)
+        port = random.randrange(*PORT_RANGE)
     _handed_out.add(port)
     return port
 

@@ -13,7 +13,7 @@ from engine_sim.engine import Engine
 from engine_sim.kv import DIALECTS
 from engine_sim.scheduler import Collective
 from proxy_core.errors import StartupError
-from proxy_core.serving import flags, process
+from proxy_core.serving import flags, process, values
 from registry.address import Address, parse_host
 
 
@@ -23,22 +23,22 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, type=flags.explained(convert), default=default, help=purpose)
 
     add("--host", parse_host, "127.0.0.1", "where the engines listen")
-    add("--prefillers", flags.amount, "1", "how many prefillers")
-    add("--prefill-port", flags.port_number, "8100", "the first prefiller's port; 0 for free ones")
-    add("--ranks", flags.amount, "2", "how many decode ranks, all in one group")
-    add("--rank-port", flags.port_number, "8200", "the first rank's port; 0 for free ones")
+    add("--prefillers", values.amount, "1", "how many prefillers")
+    add("--prefill-port", values.port_number, "8100", "the first prefiller's port; 0 for free ones")
+    add("--ranks", values.amount, "2", "how many decode ranks, all in one group")
+    add("--rank-port", values.port_number, "8200", "the first rank's port; 0 for free ones")
     add("--pd-proxy", _authority, "127.0.0.1:30002", "where prefillers heartbeat")
     add("--dp-proxy", _authority, "127.0.0.1:30006", "where ranks register")
     add("--notify", _authority, "127.0.0.1:30005", "where ranks announce their steps")
-    add("--connector", flags.one_of(*DIALECTS), "nixl", f"one of: {', '.join(DIALECTS)}")
-    add("--kv-port", flags.port_number, "0", "the first KV side channel's port; 0 for free ones")
+    add("--connector", values.one_of(*DIALECTS), "nixl", f"one of: {', '.join(DIALECTS)}")
+    add("--kv-port", values.port_number, "0", "the first KV side channel's port; 0 for free ones")
     add("--telemetry-url", str, "http://127.0.0.1:5768/api/v1/telemetry", "where lmcache reports")
-    add("--dp-size", flags.count, "1", "with --stock, ranks behind each engine's port")
-    add("--kv-lease", flags.positive_seconds, "30", "how long a prefiller holds KV")
+    add("--dp-size", values.count, "1", "with --stock, ranks behind each engine's port")
+    add("--kv-lease", values.positive_seconds, "30", "how long a prefiller holds KV")
     add("--model", str, Config.model, "the model name to serve")
-    add("--max-model-len", flags.count, str(Config.max_model_len), "the context limit")
-    add("--step-time", flags.seconds, "0.02", "seconds per step")
-    add("--load-time", flags.seconds, "0", "seconds between registering and serving")
+    add("--max-model-len", values.count, str(Config.max_model_len), "the context limit")
+    add("--step-time", values.seconds, "0.02", "seconds per step")
+    add("--load-time", values.seconds, "0", "seconds between registering and serving")
     parser.add_argument(
         "--kv-source",
         type=flags.explained(_authority),

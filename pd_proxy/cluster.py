@@ -36,8 +36,11 @@ class Cluster:
         # A model whose engines have all left is out of service, which is not the same as unknown.
         self.models_of_the_departed: deque[str] = deque(maxlen=_MODELS_REMEMBERED)
         self.on_change: list[Callable[[], None]] = []
-        self.dropped = Tally(log, "surplus")
+        self.dropped = Tally(log, "surplus", "keyless")
         self._upstream = upstream
+        self._with_key: set[Engine] = set()
+        # Still probed, since their open requests would hang if they froze.
+        self._departing: list[Engine] = []
         self._connector = CONNECTORS[settings.connector]
         self._pools = {Role.PREFILL: self.prefillers, Role.DECODE: self.decoders}
         self._leases: LeaseTable[Engine] = LeaseTable(settings.lease)
@@ -56,9 +59,14 @@ class Cluster:
     def why_not_serving(self) -> str:
         return "; ".join(filter(None, (self.prefillers.why_empty(), self.decoders.why_empty())))
 
-    def receive(self, message: Heartbeat | Goodbye) -> None:
+    def receive(self, message: Heartbeat | Goodbye, has_key: bool) -> None:
         pool = self._pools[message.role]
         engine = pool.engines.get(message.http_address)
+        if engine in self._with_key and not has_key:
+            self.dropped.add(
+                "keyless", f"{message.http_address} has the key; a message in its name did not"
+            )
+            return
         if isinstance(message, Heartbeat):
             if (engine is None or message != engine.heartbeat) and _is_full(pool, engine, message):
                 self.dropped.add(
@@ -68,6 +76,8 @@ class Cluster:
             if engine is None:
                 engine = self._add(pool, EngineSpec(message.http_address), named=False)
                 log.info("%s joined", engine.label)
+            if has_key:
+                self._with_key.add(engine)
             self._renew(engine, message)
         # A late goodbye must not remove the process that has since taken over the address.
         elif engine and engine.heartbeat and engine.heartbeat.incarnation == message.incarnation:
@@ -78,7 +88,14 @@ class Cluster:
             now = time.monotonic()
             for engine in self._leases.expire(now):
                 self._leave(engine, f"no heartbeat for {self._leases.duration:g} s")
+            self._forget_the_idle()
             await asyncio.sleep(self._leases.next_expiry(now) - now)
+
+    def _forget_the_idle(self) -> None:
+        for engine in list(self._departing):
+            if not any(member.in_flight for member in engine.members):
+                self._departing.remove(engine)
+                self._prober.forget(engine)
 
     def _add(self, pool: Pool, spec: EngineSpec, named: bool) -> Engine:
         engine = pool.add(spec, named)
@@ -112,13 +129,15 @@ class Cluster:
         assert engine.heartbeat is not None
         pool = self._pools[engine.heartbeat.role]
         self._leases.release(engine)
+        self._with_key.discard(engine)
         if engine.named:
             # The operator named it, so its probes alone decide.
             self._record(engine, None)
             self._prober.probe_now(engine)
             return
         del pool.engines[engine.address]
-        self._prober.forget(engine)
+        self._departing.append(engine)
+        self._forget_the_idle()
         remembered = self.models_of_the_departed
         remembered.extend(engine.model_names.difference(remembered))
         engine.heartbeat, engine.standby_reason = None, f"it has left: {why}"

@@ -5,7 +5,8 @@ from typing import Any
 
 from pd_proxy.connectors.offloading import SIDE_CHANNEL_PORT
 from proxy_core.members.engine import EngineSpec
-from proxy_core.serving.flags import Flags, count, port_number
+from proxy_core.serving.flags import Flags
+from proxy_core.serving.values import count, port_number
 from registry.address import Address, parse_host
 from registry.messages import MAX_DP_SIZE
 

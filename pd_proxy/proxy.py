@@ -19,9 +19,10 @@ from pd_proxy.recovery.attempts import RetryLimits
 from pd_proxy.recovery.ejection import Ejector
 from pd_proxy.recovery.release import Releaser
 from pd_proxy.recovery.retrying import Retrying
+from pd_proxy.resume.seam import Seams
 from pd_proxy.settings import Settings
-from proxy_core.errors import Cause
-from proxy_core.exchange import Exchanges
+from proxy_core.errors import Cause, ProxyError
+from proxy_core.exchange import DRAINING, Exchanges
 from proxy_core.members.engine import Engine
 from proxy_core.members.prober import Prober
 from proxy_core.members.queue import Queue, QueueLimits
@@ -74,7 +75,8 @@ class PdProxy:
         releaser = Releaser(connector, lease, cluster.decoders, upstream)
         self.means = Means(upstream, deadlines, Ejector(settings.eject_time), releaser)
         limits = RetryLimits(settings.max_attempts, settings.max_resumes, settings.retry_budget)
-        self._retrying = Retrying(limits, cluster, prober, self.means.ejector, releaser)
+        seams = Seams(cluster.prefillers, upstream)
+        self._retrying = Retrying(limits, cluster, prober, self.means.ejector, releaser, seams)
         catalog = Catalog(cluster, prober)
         self._flow = FrontDoor(
             catalog, self._decoders, self.orders, rule, self._retrying, self.means
@@ -104,7 +106,7 @@ class PdProxy:
                 "kv_released": releaser.released,
                 "kv_stranded": releaser.stranded.counts["kv"],
             },
-            "members_turned_away": self._cluster.dropped.counts["surplus"],
+            "members_turned_away": sum(self._cluster.dropped.counts.values()),
             "dropped_messages": total(self._drop_tallies, BadMessage.KINDS),
         }
 
@@ -116,6 +118,8 @@ class PdProxy:
 
         @app.get("/healthcheck")
         async def healthcheck() -> dict[str, Any]:
+            if self.exchanges.draining:
+                raise ProxyError(503, DRAINING)
             return {
                 "status": "ok",
                 "prefill_instances": len(self._cluster.prefillers.serving()),

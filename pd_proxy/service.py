@@ -1,5 +1,6 @@
 """Starting the front door, and taking it apart in the right order."""
 
+import functools
 import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -59,7 +60,10 @@ async def serve(settings: Settings) -> AsyncIterator[Drain]:
         cluster = Cluster(settings, prober, links, upstream)
         await stack.enter_async_context(running(cluster.expire_leases()))
         for listener in listeners:
-            stack.callback(listener.start(cluster.receive).close)
+            has_key = settings.cluster_key is not None and listener is listeners[0]
+            stack.callback(
+                listener.start(functools.partial(cluster.receive, has_key=has_key)).close
+            )
 
         drop_tallies = [listener.dropped for listener in listeners]
         proxy = PdProxy(settings, bound, cluster, prober, upstream, drop_tallies)

@@ -7,15 +7,13 @@ from pd_proxy import old_flags
 from pd_proxy.connectors import CONNECTORS
 from proxy_core.members.engine import EngineSpec
 from proxy_core.members.policies import POLICIES
-from proxy_core.serving.flags import (
-    Flags,
-    ProxySettings,
+from proxy_core.serving.flags import Flags, ProxySettings, reject_repeats
+from proxy_core.serving.values import (
     amount,
     count,
     one_of,
     port_number,
     positive_seconds,
-    reject_repeats,
     seconds,
     share,
 )

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 _LOGGED_ID_BYTES = 200
 _LOGGED_CALLS = 16
+_WITHOUT_CONTROLS = bytes(ord("?") if byte < 32 or byte == 127 else byte for byte in range(256))
 DRAINING = "the proxy is draining"
 
 
@@ -33,7 +34,7 @@ class Exchange:
 
     @classmethod
     def of(cls, target: bytes, headers: Headers, body: RequestBody) -> "Exchange":
-        client_id = header(headers, REQUEST_ID)
+        client_id = client_request_id(headers)
         request_id = client_id or new_id()
         path = target.partition(b"?")[0].decode()
         return cls(target, path, for_engine(headers), orders(headers), body, client_id, request_id)
@@ -51,30 +52,33 @@ Flow = Callable[[Exchange, StreamSink], Awaitable[Reply | Ending]]
 class Exchanges:
     def __init__(self, flow: Flow) -> None:
         self.in_flight = 0
-        self.unanswered = 0  # also those whose last bytes a slow client has yet to take
+        self.unanswered = 0  # also those that a slow client is still sending or reading
         self.draining = False
         self._flow = flow
 
-    async def run(self, exchange: Exchange, sink: Sink) -> None:
+    def admit(self) -> None:
+        """Call this when a request's head has come, and `dismiss` when its last byte has left."""
+        if self.draining:
+            raise ProxyError(503, DRAINING, cause=Cause.UNSENT)
         self.unanswered += 1
-        try:
-            result = await self._run_flow(exchange, sink)
-            if isinstance(result, Ending):
-                await sink.finish()
-            elif isinstance(result, Reply):
-                await sink.send(result)
-            else:
-                await sink.fail(result)
-        finally:
-            self.unanswered -= 1
+
+    def dismiss(self, *_: object) -> None:
+        self.unanswered -= 1
+
+    async def run(self, exchange: Exchange, sink: Sink) -> None:
+        result = await self._run_flow(exchange, sink)
+        if isinstance(result, Ending):
+            await sink.finish()
+        elif isinstance(result, Reply):
+            await sink.send(result)
+        else:
+            await sink.fail(result)
 
     async def _run_flow(self, exchange: Exchange, sink: Sink) -> Reply | Ending | ProxyError:
         started = time.monotonic()
         self.in_flight += 1
         result: Reply | Ending | ProxyError
         try:
-            if self.draining:
-                raise ProxyError(503, DRAINING, cause=Cause.UNSENT)
             result = await self._flow(exchange, sink)
         except asyncio.CancelledError:
             _log_outcome(exchange, started, "client left")
@@ -106,6 +110,11 @@ def _log_outcome(exchange: Exchange, started: float, outcome: str) -> None:
         (time.monotonic() - started) * 1000,
         outcome,
     )
+
+
+def client_request_id(headers: Headers) -> bytes:
+    """It goes into our reply's head, which must hold nothing but text."""
+    return header(headers, REQUEST_ID).translate(_WITHOUT_CONTROLS)
 
 
 def new_id() -> bytes:

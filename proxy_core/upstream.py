@@ -63,6 +63,9 @@ class Upstream:
         for leg in self._legs:
             leg.fail(self._failure())
 
+    def doubt(self, engine: Engine) -> None:
+        self._prober.probe_now(engine)
+
     def abandon(self, engine: Engine) -> None:
         """Give up on an engine that has gone silent. It would never close its connections."""
         message = f"{engine.label} has stopped answering: {engine.health.reason}"

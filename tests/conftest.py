@@ -6,10 +6,18 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.support")
 
+from lockstep_cli import local_cluster  # noqa: E402
 from tests.support.rig import Rig  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# A test may count on a free port staying free, so workers do not share any.
+if worker := os.environ.get("PYTEST_XDIST_WORKER"):
+    number, workers = int(worker.removeprefix("gw")), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+    first, last = local_cluster.PORT_RANGE
+    share = (last - first) // workers
+    local_cluster.PORT_RANGE = (first + number * share, first + (number + 1) * share)
 
 
 def pytest_asyncio_loop_factories(config, item):

@@ -23,6 +23,7 @@ from proxy_core.serving.process import raise_open_file_limit
 STEP_TIME = 0.02
 STREAMS, TOKENS = 200, 500
 TOKENS_PER_SECOND = STREAMS / STEP_TIME
+LONG_STREAMS, LONG_TOKENS = 25, 30_000
 MB = 10**6
 
 
@@ -131,6 +132,25 @@ async def streams(rounds: int) -> None:
     )
 
 
+async def long_replies(rounds: int) -> None:
+    rise: dict[str, float] = {}
+    async with LocalCluster() as cluster:
+        subject = (await start_all(cluster, LONG_STREAMS / TOKENS_PER_SECOND / 2))[1]
+        async with loads.open_streams(subject, LONG_STREAMS) as clients:
+            await asyncio.sleep(1)
+            before = {name: meter.memory() for name, meter in subject.meters.items()}
+            wanted = min(client.tokens for client in clients) + LONG_TOKENS
+            while min(client.tokens for client in clients) < wanted:
+                await asyncio.sleep(0.1)
+            for name, meter in subject.meters.items():
+                rise[name] = (meter.memory() - before[name]) / LONG_STREAMS / 1000
+    print_table(
+        f"Rise in memory over {LONG_TOKENS:,} tokens, in {LONG_STREAMS} streams; one sample",
+        ["Program", "KB per stream"],
+        ([name, f"{size:.0f}"] for name, size in rise.items()),
+    )
+
+
 async def bodies(rounds: int) -> None:
     took, held_up = {2 * MB: Rounds(), 20 * MB: Rounds()}, Rounds()
     peaks = defaultdict[str, list[float]](list)
@@ -168,7 +188,9 @@ async def bodies(rounds: int) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (tokens, latency, requests, streams, bodies)}
+    parts = {
+        part.__name__: part for part in (tokens, latency, requests, streams, long_replies, bodies)
+    }
     parser = argparse.ArgumentParser("make bench", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--rounds", type=int, default=3)

@@ -37,7 +37,7 @@ class Messages:
             + named_event("message_stop")
         )
 
-    def failure(self, refusal: Refusal) -> bytes:
+    def failure(self, job: Job, outputs: list[list[int]], refusal: Refusal) -> bytes:
         return named_event("error", error={"type": "api_error", "message": str(refusal)})
 
 

@@ -49,12 +49,7 @@ class Completions:
         last = position == job.max_tokens
         envelope = _envelope(job, "chat.completion.chunk")
         unfinished = nulls("logprobs", "finish_reason")
-        opening = b""
-        for each in range(job.n) if job.chat and sum(map(len, outputs)) == 1 else ():
-            role = {"index": each, "delta": {"role": "assistant", "content": ""}, **unfinished}
-            opening += event(
-                envelope | {"choices": [role], "prompt_text": None} | _prompt_ids(job, 0)
-            )
+        opening = _roles(job) if sum(map(len, outputs)) == 1 else b""
         choice: Json = {"index": index}
         if job.chat:
             choice |= {"delta": {"content": detokenize([token])}, **unfinished}
@@ -70,18 +65,18 @@ class Completions:
         return opening + event(envelope)
 
     def closing(self, job: Job, outputs: list[list[int]]) -> bytes:
-        ending = b""
-        if job.stop_reason:
+        ending = b"" if any(outputs) else _roles(job)
+        if job.cut_short_by:
             choice: Json = {"index": 0} | ({"delta": {"content": ""}} if job.chat else {"text": ""})
             choice |= _stop(job) | {"token_ids": [] if job.return_token_ids else None}
-            ending = event(_envelope(job, "chat.completion.chunk") | {"choices": [choice]})
+            ending += event(_envelope(job, "chat.completion.chunk") | {"choices": [choice]})
         if not job.include_usage:
             return ending + _DONE
         totals = {"choices": [], "usage": _usage(job), "system_fingerprint": FINGERPRINT}
         return ending + event(_envelope(job, "chat.completion.chunk") | totals) + _DONE
 
-    def failure(self, refusal: Refusal) -> bytes:
-        return event(refusal.body) + _DONE
+    def failure(self, job: Job, outputs: list[list[int]], refusal: Refusal) -> bytes:
+        return (b"" if any(outputs) else _roles(job)) + event(refusal.body) + _DONE
 
 
 def _whole_choice(job: Job, index: int, tokens: list[int]) -> Json:
@@ -98,11 +93,18 @@ def _whole_choice(job: Job, index: int, tokens: list[int]) -> Json:
     return choice | {"message": {"role": "assistant", "content": text, **unused}}
 
 
+def _roles(job: Job) -> bytes:
+    """A chat opens all of its choices with its first output, even if that is a failure."""
+    role = {"delta": {"role": "assistant", "content": ""}, **nulls("logprobs", "finish_reason")}
+    envelope = _envelope(job, "chat.completion.chunk")
+    rest = _prompt_ids(job, 0) | nulls("prompt_text")
+    choices = ({"index": index} | role for index in range(job.n if job.chat else 0))
+    return b"".join(event(envelope | {"choices": [choice]} | rest) for choice in choices)
+
+
 def _stop(job: Job) -> Json:
-    return {
-        "finish_reason": "stop" if job.stop_reason else "length",
-        "stop_reason": job.stop_reason,
-    }
+    reasons = {"": ("length", None), "abort": ("abort", None), "recomputed": ("stop", "recomputed")}
+    return dict(zip(("finish_reason", "stop_reason"), reasons[job.cut_short_by], strict=True))
 
 
 def _envelope(job: Job, chat_object: str) -> Json:

@@ -52,7 +52,7 @@ class Responses:
             ("completed", {"response": self.whole(job, outputs, None)}),
         )
 
-    def failure(self, refusal: Refusal) -> None:
+    def failure(self, job: Job, outputs: list[list[int]], refusal: Refusal) -> None:
         return None
 
 

@@ -24,7 +24,7 @@ class Shape(Protocol):
 
     def closing(self, job: Job, outputs: list[list[int]]) -> bytes: ...
 
-    def failure(self, refusal: Refusal) -> bytes | None:
+    def failure(self, job: Job, outputs: list[list[int]], refusal: Refusal) -> bytes | None:
         """The last events of a failed stream. None cuts the connection."""
 
 

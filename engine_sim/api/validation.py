@@ -51,7 +51,7 @@ class Job:
     return_token_ids: bool
     kv_params: dict[str, Any]
     cached_tokens: int = 0  # known once the job has been scheduled
-    stop_reason: str | None = None  # if it did not run to its limit
+    cut_short_by: str = ""  # the kind of fault, if it did not run to its limit
 
     @property
     def chat(self) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pd_proxy.recovery.release import HeldKv
 from pd_proxy.request.sequences import Sequences
 from pd_proxy.resume.client_stream import ClientStream
+from pd_proxy.resume.seam import Seams
 from proxy_core.exchange import Exchange
 from proxy_core.members.engine import Member
 from proxy_core.members.queue import Need
@@ -17,10 +18,10 @@ class Journey:
     client: ClientStream
     need: Need
     held: HeldKv | None = None
-    last_prefiller: Member | None = None
+    unproven_prefiller: Member | None = None  # its KV has yet to give a token
 
-    def rewind(self) -> bool:
+    async def rewind(self, seams: Seams) -> bool:
         """Make the request carry on from what the client has. False if it cannot."""
-        if continuation := self.client.rewind():
+        if continuation := await self.client.rewind(seams, self.need.model):
             self.exchange.body = continuation
         return continuation is not None

@@ -12,8 +12,8 @@ from quart import Quart, request
 
 from proxy_core.admission import Admission
 from proxy_core.errors import ProxyError
-from proxy_core.serving.intake import read_body
-from proxy_core.serving.routes import bare_app, client_host
+from proxy_core.serving.intake import client_host, read_body
+from proxy_core.serving.routes import bare_app
 from registry.access import Network, is_allowed
 
 _PATH = "/api/v1/telemetry"
@@ -82,8 +82,8 @@ class Telemetry:
 
         @app.post(_PATH)
         async def telemetry() -> dict[str, Any]:
-            if not is_allowed(client_host(), networks):
-                raise ProxyError(403, f"{client_host()} is in no --allow-network")
+            if not is_allowed(client_host(request), networks):
+                raise ProxyError(403, f"{client_host(request)} is in no --allow-network")
             try:
                 report = msgspec.json.decode(await read_body(request, admission), type=Report)
             except (ValueError, RecursionError) as error:

@@ -12,12 +12,11 @@ from pd_proxy.recovery.ejection import Ejector
 from pd_proxy.recovery.failure import Blaming, Failure
 from pd_proxy.recovery.release import Releaser
 from pd_proxy.request import legs, usage
-from pd_proxy.resume import eviction
 from proxy_core.body import TRUE
 from proxy_core.errors import Cause, ProxyError
 from proxy_core.members.pool import Reservation
 from proxy_core.relay import http
-from proxy_core.relay.events import Ending
+from proxy_core.relay.events import Ending, has_output
 from proxy_core.relay.http import Reply
 from proxy_core.relay.leg import Leg
 from proxy_core.relay.sink import Stream, first_output
@@ -65,7 +64,7 @@ class Trip:
         exchange, hand_off, means = self.journey.exchange, self.hand_off, self.means
         body = legs.prefill_body(exchange, params)
         steering = http.dp_rank_header(hand_off.prefill_rank)
-        prefiller = self.journey.last_prefiller = reservation.member
+        prefiller = reservation.member
         self.prefill_usage = {}
         with reservation, Blaming(prefiller):
             leg = await means.upstream.open(prefiller.engine, exchange, body, steering)
@@ -80,8 +79,10 @@ class Trip:
                     raise
                 if reply.head.status != 200:
                     raise Failure.of_reply(prefiller, reply)
+                if gave_up := self.journey.client.giving_up.find(reply.body, leg.peer):
+                    raise gave_up[1]
                 leg.heard = True
-        means.ejector.note_success(prefiller)
+        self.journey.unproven_prefiller = prefiller
         hand_off.prefill_reply = reply.body
         self.prefill_usage = usage.of_reply(reply.body)
 
@@ -124,6 +125,9 @@ class Trip:
 
     async def answer(self, leg: Leg, output: Reply | Stream) -> Reply | Ending:
         self._check(output)
+        if prefiller := self.journey.unproven_prefiller:
+            self.means.ejector.note_success(prefiller)
+            self.journey.unproven_prefiller = None
         self.hand_off.prefill_reply = self.hand_off.callback = b""
         if self.on_decoding:
             self.on_decoding()
@@ -145,12 +149,15 @@ class Trip:
         if isinstance(output, Stream):
             if failure := Failure.of_opening(decoder, output.opening):
                 raise failure
+            gave_up = client.giving_up.find(output.opening, decoder.engine.label)
+            if gave_up and not has_output(output.opening[: gave_up[0]]):
+                raise gave_up[1]
         elif output.head.status != 200:
             raise Failure.of_reply(decoder, output)
         elif client.streams_relayed:
             raise ProxyError(502, f"{decoder.engine.label} did not stream", cause=Cause.FAILED)
-        elif client.may_be_evicted and eviction.find(output.body) >= 0:
-            raise eviction.error(decoder.engine.label)
+        elif gave_up := client.giving_up.find(output.body, decoder.engine.label):
+            raise gave_up[1]
 
     def _correct(self, decoders: usage.Usage) -> usage.Usage:
         self._learn_from(decoders)

@@ -4,8 +4,9 @@
 2. A try that reached no engine does not count while there is an untried member, and neither do a
    request's first stale connections.
 3. A stream that got further is resumed, so many times in all, and starts its attempts afresh.
-4. Otherwise there are so many attempts. If the member is alive, the retry doubles the load on a
-   cluster that may be failing from load, so it also needs a token from the budget.
+4. Otherwise there are so many attempts.
+5. If the member is alive, another try adds to the load on a cluster that may be failing from load.
+   So it also needs a token from the budget. A stream that stalled counts as one whose member died.
 """
 
 from dataclasses import dataclass
@@ -58,7 +59,9 @@ class Attempts:
             return Verdict.GIVE_UP
         if got_further:
             self.failed, self.resumes = 0, self.resumes + 1
-            return Verdict.RETRY if self.resumes <= self.limits.resumes else Verdict.GIVE_UP
+            if self.resumes > self.limits.resumes:
+                return Verdict.GIVE_UP
+            return Verdict.RETRY_ON_BUDGET if cause is Cause.FAILED else Verdict.RETRY
         if cause is Cause.UNSENT and has_untried_member:
             return Verdict.RETRY
         if cause is Cause.STALE and self.stale < _STALE_TRIES_FORGIVEN:

@@ -1,9 +1,12 @@
 """The one stream that a client sees, which several decode legs may feed in turn."""
 
+import dataclasses
 from collections.abc import Callable
 
 from pd_proxy.recovery.failure import status_of
-from pd_proxy.resume import eviction, splice
+from pd_proxy.resume import splice
+from pd_proxy.resume.giving_up import GivingUp
+from pd_proxy.resume.seam import Seams
 from pd_proxy.resume.splice import Splice
 from pd_proxy.resume.transcript import Transcript
 from proxy_core.body import TRUE, RequestBody
@@ -31,12 +34,12 @@ class ClientStream:
             "_paused",
             "_sink",
         ),
-        *("_splice", "_transcript", "may_be_evicted", "streams_relayed"),
+        *("_splice", "_transcript", "giving_up", "streams_relayed"),
     )
 
     def __init__(self, exchange: Exchange, sink: StreamSink, resumable: bool) -> None:
         self.streams_relayed = 0
-        self.may_be_evicted = eviction.can_happen(exchange.path, exchange.body)
+        self.giving_up = GivingUp(exchange.path, exchange.body)
         self._path, self._original = exchange.path, exchange.body
         self._sink = sink
         self._transcript = None
@@ -73,6 +76,7 @@ class ClientStream:
                 raise self._interruption
             return ending
         finally:
+            self._note_last_token(leg)
             self._leg = self._interruption = None
 
     def finish_if_complete(self) -> bool:
@@ -84,10 +88,17 @@ class ClientStream:
             self._sink.write(self._edit(splice.missing_end(self._original, progress)))
         return bool(progress and progress.is_finished)
 
-    def rewind(self) -> RequestBody | None:
+    async def rewind(self, seams: Seams, model: str) -> RequestBody | None:
         """After a cut: the request that carries on from there, if there can be one."""
-        if not (self._transcript and (progress := self._transcript.rewind())):
+        transcript = self._transcript
+        if not (transcript and (progress := transcript.rewind())):
             return None
+        surplus = await seams.surplus(self._path, model, progress)
+        if surplus is None or (surplus and transcript.keeps_ids):
+            return None
+        if surplus:
+            transcript.drop(surplus)
+            progress = dataclasses.replace(progress, output=progress.output[:-surplus])
         self._splice = Splice(progress)
         return splice.continuation(self._path, self._original, progress)
 
@@ -117,11 +128,11 @@ class ClientStream:
             return None
         if transcript and self._leg:
             self._leg.token_ids, self._leg.forward_token = transcript.ids, forward
-            return IdSplitter(self._path, transcript.ids, forward, self._write_chunk).forward_chunk
-        if not self.may_be_evicted:
+            return IdSplitter(self._path, self._leg, forward, self._write_chunk).forward_chunk
+        if self._path not in ENDINGS_WITHOUT_IDS:
             return forward
         self._forward, self._ordinary_end = forward, ENDINGS_WITHOUT_IDS[self._path]
-        return self._forward_unless_evicted
+        return self._forward_if_ordinary
 
     def write(self, events: bytes) -> None:
         leg = self._leg
@@ -133,6 +144,7 @@ class ClientStream:
         except ProxyError as error:
             events, interruption, self._transcript = b"", error.with_traceback(None), None
         if events and self._transcript:
+            self._note_last_token(leg)
             events = self._transcript.note(events)
         if events:
             self._sink.write(self._edit(events))
@@ -142,8 +154,13 @@ class ClientStream:
         elif self._paused and not leg.paused:
             leg.pause()
 
-    def _forward_unless_evicted(self, chunk: bytes) -> None:
-        if chunk.endswith(self._ordinary_end) or chunk.find(eviction.WORD) < 0:
+    def _note_last_token(self, leg: Leg) -> None:
+        if leg.last_token and self._transcript:
+            self._transcript.note_last_token(leg.last_token)
+        leg.last_token = b""
+
+    def _forward_if_ordinary(self, chunk: bytes) -> None:
+        if chunk.endswith(self._ordinary_end):
             self._forward(chunk)
         else:
             self._write_chunk(chunk)
@@ -153,11 +170,13 @@ class ClientStream:
 
     def _up_to_trouble(self, events: bytes, peer: str) -> tuple[bytes, ProxyError | None]:
         """The events before any that the client must not see, and what that one meant."""
-        if self.may_be_evicted and (at := eviction.find(events)) >= 0:
-            return events[: events.rfind(b"data:", 0, at)], eviction.error(peer)
+        if found := self.giving_up.find(events, peer):
+            return events[: found[0]], found[1]
         if self._transcript and (at := find_error(events)) >= 0:
             [payload, *_] = payloads(events[at:]) or [b""]
             error = ProxyError.refused(peer, status_of(payload), payload)
-            error.cause = Cause.FAILED if error.status >= 500 else Cause.FINAL
+            # An engine says 500. A higher code is a DP proxy's, which has lost its rank.
+            if error.status >= 500:
+                error.cause = Cause.FAILED if error.status == 500 else Cause.DIED
             return events[:at], error
         return events, None

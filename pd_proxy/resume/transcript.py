@@ -27,6 +27,8 @@ class Progress:
     envelope: Json  # what every event of the stream says alike
     prompt: list[int]
     output: list[int]
+    last_text: str  # of the last event that had any
+    last_event_ids: int  # how many that one had
     is_finished: bool  # a finish reason has been sent
     has_usage: bool  # and so has the last event
 
@@ -34,7 +36,7 @@ class Progress:
 class Transcript:
     __slots__ = (
         *("_envelope", "_has_usage", "_is_faithful", "_is_finished", "_prompt", "_silent"),
-        *("ids", "keeps_ids"),
+        *("_last_event_ids", "_last_text", "ids", "keeps_ids"),
     )
 
     def __init__(self, keeps_ids: bool) -> None:
@@ -43,6 +45,7 @@ class Transcript:
         self._envelope: Json | None = None
         self.ids = bytearray()  # as JSON has them, but with a bracket after each event's
         self._silent = slice(0, 0)  # in there, the latest run of tokens that brought no text
+        self._last_text, self._last_event_ids = "", 0
         self._is_faithful = True
         self._is_finished = self._has_usage = False
 
@@ -64,6 +67,19 @@ class Transcript:
             self._is_faithful = False
         return events if self.keeps_ids else _TOKEN_IDS.sub(b'"token_ids":null', short)
 
+    def note_last_token(self, chunk: bytes) -> None:
+        """The latest of those whose ids came by an `IdSplitter`."""
+        try:
+            self._last_text = _text(_OBJECT.decode(payloads(chunk)[0])["choices"][0])
+        except (ValueError, TypeError, LookupError, AttributeError):
+            self._is_faithful = False
+        self._last_event_ids = self.ids.count(b",", self.ids.rfind(b"]", 0, -1) + 1) + 1
+
+    def drop(self, count: int) -> None:
+        """Forget so many ids of the last event, which has more than that."""
+        self.ids[:] = self.ids.rsplit(b",", count)[0] + b"]"
+        self._last_event_ids -= count
+
     def rewind(self) -> Progress | None:
         """How far the client has got, or None if the stream cannot be picked up from there."""
         if not self._is_finished:
@@ -79,27 +95,33 @@ class Transcript:
             output = _IDS.decode(b"[" + self.ids[:-1].replace(b"]", b",") + b"]")
         except ValueError:
             return None
-        return Progress(self._envelope or {}, prompt, output, self._is_finished, self._has_usage)
+        last, ended = (self._last_text, self._last_event_ids), (self._is_finished, self._has_usage)
+        return Progress(self._envelope or {}, prompt, output, *last, *ended)
 
     def _note_event(self, event: Json) -> None:
         if self._envelope is None:
             self._envelope = {key: event[key] for key in _ENVELOPE if key in event}
         self._has_usage = not event["choices"]
         for choice in event["choices"]:
-            ids = choice.get("token_ids")
-            text = choice["delta"].get("content") if "delta" in choice else choice.get("text")
+            ids, text = choice.get("token_ids"), _text(choice)
             self._is_finished |= bool(choice.get("finish_reason"))
-            self._is_faithful &= is_plain(choice) and bool(ids or not text)
+            is_withheld = bool(ids) and "delta" in choice and choice["delta"].get("content") is None
+            self._is_faithful &= is_plain(choice) and not is_withheld and bool(ids or not text)
             if ids:
                 before = len(self.ids)
                 self.ids += msgspec.json.encode(ids)[1:]
-                if not text:
+                if text:
+                    self._last_text, self._last_event_ids = text, len(ids)
+                else:
                     run_start = self._silent.start if self._silent.stop == before else before
                     self._silent = slice(run_start, len(self.ids))
 
 
 def is_plain(choice: Json) -> bool:
     """True for text alone. A reasoning or tool parser keeps state that we could not restore."""
-    delta = choice.get("delta", {"content": ""})
-    extras = any(value for key, value in delta.items() if key not in ("role", "content"))
-    return not extras and (delta.get("content") is not None or not choice.get("token_ids"))
+    delta = choice.get("delta", {})
+    return not any(value for key, value in delta.items() if key not in ("role", "content"))
+
+
+def _text(choice: Json) -> str:
+    return str((choice["delta"].get("content") if "delta" in choice else choice.get("text")) or "")

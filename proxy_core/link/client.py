@@ -162,7 +162,8 @@ class LinkClient:
             ):
                 leg.heard = True
                 leg.token_ids += record.ids
-                forward(record.framed)
+                leg.last_token = framed = record.framed
+                forward(framed)
             elif (
                 type(record) is records.Chunk
                 and (leg := legs.get(record.id))

@@ -92,7 +92,9 @@ class Session:
         try:
             self._check(opening)
             claim.grow(opening.body_size)
+            self._exchanges.admit()
         except ProxyError as error:
+            claim.release()
             self._refuse(opening.id, error)
             return
         deadline = time.monotonic() + self._admission.request_timeout
@@ -135,9 +137,11 @@ class Session:
         self._running[opening.id] = task, sink
         task.add_done_callback(lambda _: self._running.pop(opening.id))
         task.add_done_callback(upload.claim.release)
+        task.add_done_callback(self._exchanges.dismiss)
 
     def _abort(self, request_id: int) -> None:
         if upload := self._uploads.pop(request_id, None):
             upload.claim.release()
+            self._exchanges.dismiss()
         if request_id in self._running:
             self._running[request_id][0].cancel()

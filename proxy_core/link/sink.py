@@ -19,7 +19,7 @@ class LinkSink:
 
     def split_ids(self, path: str) -> None:
         window = self.window
-        splitter = IdSplitter(path, window.split_ids, window.forward_token, window.forward_chunk)
+        splitter = IdSplitter(path, window, window.forward_token, window.forward_chunk)
         self.forward_chunk = splitter.forward_chunk
 
     async def send(self, reply: Reply) -> None:

@@ -23,13 +23,14 @@ class SendWindow:
         "_opened",
         "_outbox",
         "_unasked",
+        "last_token",
         "source",
-        "split_ids",
+        "token_ids",
     )
 
     def __init__(self, outbox: Outbox, request_id: int) -> None:
         self.source: Source | None = None  # paused while the window is full
-        self.split_ids = bytearray()
+        self.token_ids, self.last_token = bytearray(), b""
         self._outbox = outbox
         self._id = request_id
         self._unasked = self._asked = 0
@@ -44,9 +45,9 @@ class SendWindow:
             self._ask()
 
     def forward_token(self, framed: bytes) -> None:
-        """For a chunk whose ids have just been put in `split_ids`."""
-        self._outbox.add_tokens(Token(self._id, framed, bytes(self.split_ids)))
-        self.split_ids.clear()
+        """For a chunk whose ids have just been put in `token_ids`."""
+        self._outbox.add_tokens(Token(self._id, framed, bytes(self.token_ids)))
+        self.token_ids.clear()
         self._unasked += len(framed)
         if self._unasked >= _PART:
             self._ask()

@@ -22,7 +22,10 @@ _ERROR = re.compile(_DATA.pattern + rb' ?\{\s*"error"\s*:')
 # Responses and messages name their events, and have no `[DONE]`.
 _NAMED_DONE = re.compile(_NAME + rb"(?:message_stop|response\.(?:completed|incomplete))[\r\n]")
 _NAMED_ERROR = re.compile(_NAME + rb"(?:error|response\.failed)[\r\n]")
-_PREAMBLE = re.compile(_NAME + rb"response\.(?:created|in_progress)[\r\n]")
+_PREAMBLES = (
+    re.compile(_NAME + rb"(?:response\.(?:created|in_progress)|message_start)[\r\n]"),
+    re.compile(rb'"delta": ?\{"role": ?"\w+"(?:, ?"content": ?"")?\}'),
+)
 
 
 class Ending(Enum):
@@ -33,10 +36,8 @@ class Ending(Enum):
 
 
 def has_output(events: bytes) -> bool:
-    """False for comments, and for the events with which a response opens before any work."""
-    return events.startswith(b"data:") or len(_DATA.findall(events)) > len(
-        _PREAMBLE.findall(events)
-    )
+    """False for comments, and for the events with which a reply opens even if it is to fail."""
+    return len(_DATA.findall(events)) > sum(len(one.findall(events)) for one in _PREAMBLES)
 
 
 def edit_payloads(events: bytes, edit: Callable[[bytes], bytes]) -> bytes:

@@ -28,7 +28,7 @@ class Leg(ABC):
         self.forward_chunk: Callable[[bytes], None] | None = None
         # For a transport that brings a token's ids apart from its chunk.
         self.forward_token: Callable[[bytes], None] | None = None
-        self.token_ids = bytearray()
+        self.token_ids, self.last_token = bytearray(), b""
         self.heard = False  # set for each event; a flag is all that the token path can afford
         self.paused = False
         self.on_close: Callable[[Leg, BaseException | None], None] | None = None

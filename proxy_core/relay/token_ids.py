@@ -5,6 +5,7 @@ marker, the ids, and a tail. Any other chunk is left for a parser, which is only
 """
 
 from collections.abc import Callable
+from typing import Protocol
 
 from proxy_core.api import CHAT, COMPLETIONS
 
@@ -28,21 +29,26 @@ _ENDINGS = {
 ENDINGS_WITHOUT_IDS = {path: marker + b"null" + _TAIL for path, marker in _MARKERS.items()}
 
 
+class Trail(Protocol):
+    token_ids: bytearray  # each event's, as they were written, with their closing bracket
+    last_token: bytes  # the chunk that was forwarded for the latest of them
+
+
 class IdSplitter:
-    """Adds an ordinary token's ids to `ids`, with their closing bracket, and forwards the rest."""
+    """Leaves an ordinary token's ids on the trail, and forwards the rest."""
 
     __slots__ = (
         "_forward",
-        "_ids",
         "_is_chat",
         "_last_letter",
         "_marker",
         "_otherwise",
         "_too_long",
+        "_trail",
     )
 
-    def __init__(self, path: str, ids: bytearray, forward: Write, otherwise: Write) -> None:
-        self._ids, self._forward, self._otherwise = ids, forward, otherwise
+    def __init__(self, path: str, trail: Trail, forward: Write, otherwise: Write) -> None:
+        self._trail, self._forward, self._otherwise = trail, forward, otherwise
         self._is_chat, self._marker = path == CHAT, _MARKERS[path]
         self._last_letter = -len(self._marker) - 1  # of the text, counted from the ids
         self._too_long = 0  # to be a single event; known once a token has shown how they look
@@ -57,8 +63,10 @@ class IdSplitter:
             and start[self._last_letter] != _QUOTE
             and (not self._is_chat or start.rfind(_CONTENT) > 0)
         ):
-            self._ids += rest[:-7]
-            self._forward(start + ending)
+            trail = self._trail
+            trail.token_ids += rest[:-7]
+            trail.last_token = chunk = start + ending
+            self._forward(chunk)
             return
         if not self._too_long and start.endswith(self._marker) and rest.endswith(b"]" + _TAIL):
             envelope = chunk.rfind(b'"choices":') - chunk.rfind(b"\ndata:")

@@ -4,18 +4,18 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator
+from typing import Any
 
-from hypercorn.typing import ASGISendCallable
-from quart import Request, Response
-from quart.asgi import ASGIHTTPConnection
+from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, HTTPScope
+from quart import Quart, Request, Response
+from quart.asgi import ASGIHTTPConnection, ASGIWebsocketConnection
 from quart.typing import ResponseTypes
 
 from proxy_core.admission import Admission, BodyClaim
 from proxy_core.api import error_body, error_headers
 from proxy_core.body import RequestBody
 from proxy_core.errors import ProxyError
-from proxy_core.exchange import Exchange, Exchanges, printable
-from proxy_core.relay import http
+from proxy_core.exchange import Exchange, Exchanges, client_request_id, printable
 from proxy_core.serving.server import ClientConnection
 from proxy_core.serving.sinks import AsgiSink, DirectSink
 
@@ -36,6 +36,10 @@ class Relayed(Response):
 class RelayingConnection(ASGIHTTPConnection):
     """Runs an exchange in the one task that Quart cancels when the client leaves."""
 
+    def __init__(self, app: Quart, scope: HTTPScope) -> None:
+        super().__init__(app, scope)
+        ClientConnection.of(scope).note_request()
+
     async def _send_response(self, send: ASGISendCallable, response: ResponseTypes) -> None:
         if not isinstance(response, Relayed):
             await super()._send_response(send, response)
@@ -45,8 +49,7 @@ class RelayingConnection(ASGIHTTPConnection):
             sink: AsgiSink | DirectSink = DirectSink(send, response.exchange, client)
         else:
             sink = AsgiSink(send, response.exchange)
-        task = asyncio.current_task()
-        assert task is not None
+        task = _this_task()
         client.on_gone.add(task.cancel)
         try:
             await response.exchanges.run(response.exchange, sink)
@@ -57,15 +60,25 @@ class RelayingConnection(ASGIHTTPConnection):
             del task
 
 
+class NoWebSockets(ASGIWebsocketConnection):
+    async def __call__(self, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
+        await send({"type": "websocket.close", "code": 1008, "reason": None})
+
+
 async def accept(request: Request, exchanges: Exchanges, admission: Admission) -> Response:
     headers = list(request.scope["headers"])
     try:
         admission.check_key(headers)
+        exchanges.admit()
+        _this_task().add_done_callback(exchanges.dismiss)
         body = RequestBody.parse(await read_body(request, admission))
     except ProxyError as error:
-        client_id = printable(http.header(headers, http.REQUEST_ID))
-        log.info("%s client_id=%s: %d %s", request.path, client_id, error.status, error)
-        return refusal(request, error)
+        who = f"from {client_host(request)} client_id={printable(client_request_id(headers))}"
+        log.info("%s %s: %d %s", request.path, who, error.status, error)
+        response = refusal(request, error)
+        if exchanges.draining:
+            response.headers["connection"] = "close"
+        return response
     target = request.path.encode()
     if request.query_string:
         target += b"?" + request.query_string
@@ -87,7 +100,7 @@ def refusal(request: Request, error: ProxyError) -> Response:
     headers = {name.decode(): value.decode() for name, value in error_headers(error)}
     response = Response(answer_then_discard(request.body), error.status, headers)
     response.content_length = len(answer)
-    if client_id := request.headers.get("x-request-id", "").encode("latin-1"):
+    if client_id := client_request_id(list(request.scope["headers"])):
         response.headers["x-request-id"] = client_id.decode(errors="replace")
     return response
 
@@ -98,9 +111,8 @@ async def read_body(request: Request, admission: Admission) -> bytearray:
     declared = request.content_length or 0
     admission.check_size(declared, more=declared)
     # Bytes count as they come, so that a client cannot take the budget by promising them.
-    claim, task = BodyClaim(admission), asyncio.current_task()
-    assert task is not None
-    task.add_done_callback(claim.release)
+    claim = BodyClaim(admission)
+    _this_task().add_done_callback(claim.release)
     # Growing one buffer spreads the copying out, where a join would stop every stream for it.
     body = bytearray()
     try:
@@ -115,3 +127,16 @@ async def read_body(request: Request, admission: Admission) -> bytearray:
         claim.release()
         raise
     return body
+
+
+def client_host(request: Request) -> str:
+    """The peer of the connection. No header has a say in it."""
+    client = request.scope.get("client")
+    return client[0].removeprefix("::ffff:") if client else ""
+
+
+def _this_task() -> asyncio.Task[Any]:
+    """It ends with the request, even if Quart cancels it before our code has run."""
+    task = asyncio.current_task()
+    assert task is not None
+    return task

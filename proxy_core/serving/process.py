@@ -70,7 +70,12 @@ async def until_signalled(service: Service) -> None:
 def start_logging(program: str, log_level: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(OneLineFormatter(f"%(asctime)s %(levelname)s {program}: %(message)s"))
-    logging.basicConfig(level=log_level.upper(), handlers=[handler])
+    # At `debug`, the HTTP/2 library would log every header, keys included.
+    logging.basicConfig(
+        level="INFO" if log_level == "debug" else log_level.upper(), handlers=[handler]
+    )
+    for package in ("registry", "proxy_core", "pd_proxy", "dp_proxy", "lockstep_cli"):
+        logging.getLogger(package).setLevel(log_level.upper())
     # Our format shows none of these, and each would be looked up for every request's line.
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     logging._srcfile = None

@@ -12,7 +12,7 @@ from proxy_core.errors import ProxyError
 from proxy_core.exchange import DRAINING, Exchanges
 from proxy_core.members.engine import Engine
 from proxy_core.members.prober import Prober
-from proxy_core.serving.intake import RelayingConnection, accept, refusal
+from proxy_core.serving.intake import NoWebSockets, RelayingConnection, accept, client_host, refusal
 from registry.address import Address
 
 
@@ -67,7 +67,7 @@ def create_app(proxy: Proxy, prober: Prober, admission: Admission) -> Quart:
     @app.get("/status")
     async def status() -> dict[str, Any]:
         # A client's key does not entitle it to the addresses of the engines.
-        if admission.needs_key and not Address(client_host(), 0).is_loopback:
+        if admission.needs_key and not Address(client_host(request), 0).is_loopback:
             raise ProxyError(403, "with --api-key, /status answers only on loopback")
         reason = why_not_serving()
         return {
@@ -85,7 +85,7 @@ def create_app(proxy: Proxy, prober: Prober, admission: Admission) -> Quart:
 def bare_app() -> Quart:
     """No routes yet. One that raises a ProxyError is answered with it."""
     app = Quart(__name__, static_folder=None)
-    app.asgi_http_class = RelayingConnection
+    app.asgi_http_class, app.asgi_websocket_class = RelayingConnection, NoWebSockets
     # We limit the body ourselves, and a stream may last as long as it likes.
     app.config.update(MAX_CONTENT_LENGTH=None, RESPONSE_TIMEOUT=None)
 
@@ -101,9 +101,3 @@ def bare_app() -> Quart:
         return response
 
     return app
-
-
-def client_host() -> str:
-    """The peer of the connection. No header has a say in it."""
-    client = request.scope.get("client")
-    return client[0].removeprefix("::ffff:") if client else ""

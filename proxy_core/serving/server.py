@@ -6,12 +6,15 @@ transport, which tokens are written to directly, and hear first when a client is
 
 import asyncio
 import logging
+import select
 import socket
 import ssl
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Self, cast
 
+import hypercorn.protocol
+from h2.events import DataReceived, Event
 from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.asyncio.tcp_server import TCPServer
 from hypercorn.asyncio.worker_context import WorkerContext
@@ -71,7 +74,23 @@ class ClientConnection(asyncio.StreamReaderProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        # Hypercorn's own limit does not cover an HTTP/2 connection that never sends a request.
+        self._first_request_due = asyncio.get_running_loop().call_later(
+            _KEEP_ALIVE, self.transport.abort
+        )
         super().connection_made(transport)
+
+    def note_request(self) -> None:
+        self._first_request_due.cancel()
+
+    def has_unsent_bytes(self) -> bool:
+        if self.transport.is_closing():
+            return bool(self.transport.get_write_buffer_size())
+        # A TLS transport does not count what it has handed to the one below, which in turn holds
+        # bytes back only while the socket is full.
+        poller = select.poll()
+        poller.register(self.transport.get_extra_info("socket").fileno(), select.POLLOUT)
+        return bool(self.transport.get_write_buffer_size()) or not poller.poll(0)
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -90,6 +109,7 @@ class ClientConnection(asyncio.StreamReaderProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._gone()
+        self._first_request_due.cancel()
         super().connection_lost(exc)
 
     def _gone(self) -> None:
@@ -107,7 +127,22 @@ class _BoundedStreamBuffer(h2.StreamBuffer):
             await self.drain()
 
 
+class _TolerantH2Protocol(h2.H2Protocol):
+    """Hypercorn's own drops the whole connection when a refused upload goes on."""
+
+    async def _handle_events(self, events: list[Event]) -> None:
+        for event in events:
+            if isinstance(event, DataReceived) and event.stream_id not in self.streams:
+                self.connection.acknowledge_received_data(
+                    event.flow_controlled_length, event.stream_id
+                )
+            else:
+                await super()._handle_events([event])
+        await self._flush()
+
+
 h2.StreamBuffer = _BoundedStreamBuffer  # type: ignore[misc]
+hypercorn.protocol.H2Protocol = _TolerantH2Protocol  # type: ignore[attr-defined]
 
 
 class HttpServer:
@@ -135,7 +170,7 @@ class HttpServer:
         return self
 
     def has_unsent_bytes(self) -> bool:
-        return any(client.transport.get_write_buffer_size() for client in self._clients.values())
+        return any(client.has_unsent_bytes() for client in self._clients.values())
 
     async def __aexit__(self, *_: object) -> None:
         self._server.close()

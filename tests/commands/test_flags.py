@@ -72,11 +72,12 @@ def test_a_bad_flag_gets_one_line(capsys, settings, line, cause):
     assert cause in message
 
 
-def test_an_empty_key_variable_does_not_open_the_door(monkeypatch, capsys):
-    monkeypatch.setenv("LOCKSTEP_PD_API_KEY", "")
+@pytest.mark.parametrize("name", ["API_KEY", "CLUSTER_KEY", "ALLOW_NETWORK", "SSL_CERTFILE"])
+def test_an_empty_variable_does_not_open_the_door(monkeypatch, capsys, name):
+    monkeypatch.setenv(f"LOCKSTEP_PD_{name}", "")
     with pytest.raises(SystemExit):
         pd.parse([])
-    assert "$LOCKSTEP_PD_API_KEY: it is empty" in capsys.readouterr().err
+    assert f"$LOCKSTEP_PD_{name}: it is empty" in capsys.readouterr().err
 
 
 def test_a_bad_variable_is_named(monkeypatch, capsys):

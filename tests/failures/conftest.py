@@ -5,6 +5,10 @@ from tests.support.mock_engine import decoded
 
 def handle_for(request):
     """Parameters that tell which prefill they came from."""
+    if request.target == "/detokenize":
+        pieces = {100: "a", 101: "b", 103: "\ufffd", 105: " <"}
+        request.reply({"prompt": "".join(pieces.get(id_, "") for id_ in request.json["tokens"])})
+        return
     request.reply({"kv_transfer_params": {"of": request.headers["x-request-id"]}})
 
 

@@ -1,12 +1,14 @@
+import asyncio
 import logging
 
+import httpx
 import pytest
 import zmq
 
-from lockstep_cli.local_cluster import free_port
+from lockstep_cli.local_cluster import LocalCluster, free_port
 from pd_proxy import cluster as pd_cluster
 from proxy_core.link import records
-from proxy_core.serving import flags
+from proxy_core.serving import values
 from proxy_core.serving.process import OneLineFormatter, warn_if_unguarded
 from registry.access import ClusterKey, is_allowed
 from tests.support.mock_engine import decoded
@@ -118,8 +120,44 @@ async def test_keyless_ports_take_an_allow_list(rig, decoders, caplog, network, 
         assert await settled(lambda: decoders[0].probes) == 0
 
 
+async def test_a_keyless_message_cannot_speak_for_a_member_with_the_key(rig, decoders):
+    keyless = free_port()
+    pd = await rig.pd(*KEY, "--keyless-register-port", keyless)
+    node = await rig.dp("--rank", decoders[0].address, *KEY, pd=pd)
+    await pd.until_decoders_use("link")
+    await rig.peer(zmq.DEALER, f"127.0.0.1:{keyless}").send(type="D", http_address=node.address)
+    status = await pd.until_status(lambda status: status["members_turned_away"])
+    assert status["members"][0]["transport"] == "link"
+
+
+async def test_no_key_is_logged_even_at_debug_over_http2():
+    async with LocalCluster() as cluster:
+        pd = cluster.pd_proxy("--api-key", SECRET, "--log-level", "debug")
+        await cluster.wait_until(pd, "/live")
+        async with httpx.AsyncClient(http1=False, http2=True, trust_env=False) as client:
+            headers = {"Authorization": f"Bearer {SECRET}"}
+            assert (
+                await client.post(pd.url + "/tokenize", json={}, headers=headers)
+            ).status_code == 503
+        assert "/tokenize" in pd.log.read_text()
+        assert SECRET not in pd.log.read_text()
+
+
+async def test_odd_requests_get_plain_answers(rig):
+    pd = await rig.pd()
+    upgrade = "connection: upgrade\r\nupgrade: websocket\r\nsec-websocket-version: 13\r\n"
+    for start, header, expected in (
+        ("GET /v1/models", upgrade + "sec-websocket-key: YQ==", b" 403 "),
+        ("POST /v1/completions", "x-request-id: a\x1bb", b"x-request-id: a?b"),
+    ):
+        reader, writer = await asyncio.open_connection("127.0.0.1", pd.port)
+        writer.write(f"{start} HTTP/1.1\r\nhost: x\r\n{header}\r\n\r\n".encode())
+        assert expected in await reader.readuntil(b"\r\n\r\n")
+        writer.close()
+
+
 def test_networks_are_matched_by_address():
-    networks = [flags.network("10.1.2.3/16"), flags.network("fd00::/8")]
+    networks = [values.network("10.1.2.3/16"), values.network("fd00::/8")]
     hosts = ["10.1.9.9", "::ffff:10.1.0.1", "fd00::1%eth0", "10.2.0.1", "::1", ""]
     assert [is_allowed(host, networks) for host in hosts] == [True] * 3 + [False] * 3
 

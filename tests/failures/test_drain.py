@@ -8,7 +8,7 @@ from engine_sim.scheduler import Collective
 from lockstep_cli.local_cluster import LocalCluster
 from tests.support.replies import question, right_answer, right_text
 from tests.support.rig import ROUTES, Client
-from tests.support.waiting import until
+from tests.support.waiting import settled, until
 
 LONG = {"prompt": "a", "max_tokens": 150, "stream": True}
 
@@ -30,6 +30,20 @@ async def test_a_drain_withdraws_and_lets_a_lone_stream_finish(rig, which):
     await draining
     await proxy.stop()
     assert (await posting).texts == [right_text("a", 150)]
+
+
+async def test_a_request_that_is_still_being_sent_is_served(start):
+    pd = await start()
+    reader, writer = await asyncio.open_connection("127.0.0.1", pd.port)
+    writer.write(b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: 2\r\n\r\n{")
+    await pd.until_status(lambda status: status["buffered_bytes"])
+    draining = asyncio.create_task(pd.drain())
+    assert not await settled(draining.done, samples=60)
+    assert (await pd.get("/healthcheck")).status == 503
+    writer.write(b"}")
+    await reader.readuntil(b"decoded")
+    await draining
+    writer.close()
 
 
 @pytest.mark.parametrize("link", ["auto", "http"])

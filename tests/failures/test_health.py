@@ -1,7 +1,9 @@
 import asyncio
 
 import pytest
+import zmq
 
+from tests.failures.conftest import handle_for
 from tests.support.mock_engine import decoded
 from tests.support.replies import DONE, event
 from tests.support.waiting import until
@@ -20,8 +22,8 @@ def fail(request):
 
 async def test_a_failing_engine_rests_longer_each_time_and_returns(start, decoders):
     decoders[0].answer = fail
-    pd = await start("--eject-time", 0.4)
-    for rest, failures in (("0.4 s", 3), ("0.8 s", 4)):
+    pd = await start("--eject-time", 1)
+    for rest, failures in (("1 s", 3), ("2 s", 4)):
         while (member := (await pd.status())["members"][2])["state"] != "ejected":
             assert (await pd.post()).status == 200
         assert f"ejected for {rest}" in member["reason"]
@@ -95,6 +97,30 @@ async def test_a_frozen_engine_loses_its_requests_and_comes_back(start, decoders
     assert [len(engine.requests) for engine in decoders] == [1, 1]
     decoders[0].health = 200
     await pd.until_status(state_is(2, "up"))
+
+
+async def test_a_prefiller_whose_kv_is_bad_is_found_out(start, prefillers, decoders):
+    prefillers[0].answer = lambda request: request.reply({"kv_transfer_params": {"bad": 1}})
+    for engine in decoders:
+        engine.answer = lambda request: (fail if b'"bad"' in request.body else decoded)(request)
+    pd = await start()
+    assert {(await pd.post()).status for _ in range(60)} == {200}
+    assert (await pd.status())["members"][0]["state"] == "ejected"
+
+
+async def test_an_engine_that_freezes_after_it_has_left_loses_its_requests(rig, decoders):
+    prefiller = await rig.mock(handle_for)
+    pd = await rig.pd("--prefill", prefiller.address, "--probe-timeout=0.15")
+    dealer, decoders[0].answer = rig.peer(zmq.DEALER, pd.register), None
+    await dealer.send(type="D", http_address=decoders[0].address)
+    await pd.until_serving()
+    posting = pd.posting()
+    await decoders[0].next_request()
+    await dealer.send(type="GOODBYE", role="D", http_address=decoders[0].address)
+    await dealer.send(type="D", http_address=decoders[1].address)
+    await pd.until_members({prefiller.address: "up", decoders[1].address: "up"})
+    decoders[0].health = None
+    assert (await posting).texts == ["decoded"]
 
 
 async def test_the_only_engine_is_waited_for(start, decoders):

@@ -1,12 +1,15 @@
 import asyncio
+import contextlib
 
+import h2.connection
+import h2.events
 import pytest
 
 from engine_sim.faults import Fault
 from tests.support.cluster import start_cluster
 from tests.support.mock_engine import decoded
 from tests.support.replies import parse_response, right_text
-from tests.support.waiting import until
+from tests.support.waiting import settled, until
 
 SMALL = ("--max-body-size", "4KiB", "--max-buffered-size", "6KiB")
 BODY = {"prompt": "x" * 4000}
@@ -104,4 +107,49 @@ async def test_a_client_has_only_so_long_to_send_its_body(start):
     writer.write(b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: 99\r\n\r\n{")
     answer = parse_response(await asyncio.wait_for(reader.read(), 10))
     assert (answer.status, answer.error) == (408, "the request body did not arrive in 0.1 s")
+    writer.close()
+
+
+async def open_http2(proxy):
+    reader, writer = await asyncio.open_connection("127.0.0.1", proxy.port)
+    client = h2.connection.H2Connection()
+    client.initiate_connection()
+    writer.write(client.data_to_send())
+    return client, reader, writer
+
+
+async def test_a_refused_upload_takes_no_other_http2_stream_with_it(start, decoders):
+    decoders[0].answer = None
+    client, reader, writer = await open_http2(await start("--request-timeout", 0.1))
+
+    async def until_ended(stream):
+        events = []
+        while not any(
+            isinstance(e, h2.events.StreamEnded) and e.stream_id == stream for e in events
+        ):
+            writer.write(client.data_to_send())
+            data = await asyncio.wait_for(reader.read(65536), 10)
+            assert data, "the connection was closed"
+            events += client.receive_data(data)
+
+    pseudo = {"method": "POST", "path": "/v1/completions", "scheme": "http", "authority": "x"}
+    for stream in (1, 3):
+        client.send_headers(stream, [(f":{name}", value) for name, value in pseudo.items()])
+        client.send_data(stream, b"{}", end_stream=stream == 1)
+    await until_ended(3)
+    request = await decoders[0].next_request()
+    client.send_data(3, b" ")
+    writer.write(client.data_to_send())
+    assert not await settled(request.closed.is_set)
+    decoded(request)
+    await until_ended(1)
+    writer.close()
+
+
+async def test_an_http2_connection_must_send_a_request(rig, monkeypatch):
+    monkeypatch.setattr("proxy_core.serving.server._KEEP_ALIVE", 0.2)
+    _, reader, writer = await open_http2(await rig.pd())
+    with contextlib.suppress(ConnectionError):
+        await asyncio.wait_for(reader.read(), 10)
+    assert reader.at_eof() or reader.exception()
     writer.close()

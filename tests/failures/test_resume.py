@@ -6,7 +6,15 @@ import pytest
 from engine_sim.faults import Fault
 from pd_proxy.connectors import CONNECTORS
 from tests.support.cluster import start_cluster
-from tests.support.replies import DONE, event, question, right_answer, words
+from tests.support.replies import (
+    DONE,
+    capture,
+    event,
+    parse_response,
+    question,
+    right_answer,
+    words,
+)
 from tests.support.rig import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from tests.support.waiting import until
 
@@ -27,14 +35,14 @@ async def test_a_resumed_stream_is_event_for_event_an_uncut_one(rig, path, way):
         body = question(path, words(40), 20, stream=True) | extra
         # The second has the prefiller's cache to report.
         _, uncut = [await cluster.pd.post(body, path) for _ in range(2)]
-        for kind in ("cut", "error_event", "recomputed"):
+        for kind in ("cut", "error_event", "recomputed", "abort"):
             for decoder in cluster.decoders:
                 decoder.routes.faults.add(Fault(kind, after_tokens=4))
             answer = await cluster.pd.post(body, path)
             assert without_ids(answer.events) == without_ids(uncut.events)
             assert len({(part["id"], part["created"]) for part in answer.events[:-1]}) == 1
             assert (b'token_ids":[' in answer.body) == bool(extra)
-    assert (await cluster.recovery())["resumes"] == 12
+    assert (await cluster.recovery())["resumes"] == 16
 
 
 @pytest.mark.parametrize("connector", CONNECTORS)
@@ -109,7 +117,7 @@ async def test_fields_at_their_defaults_stop_nothing(rig):
     assert answer.texts == [right_answer(COMPLETIONS, "a", 16)]
 
 
-@pytest.mark.parametrize("kind", ["cut", "error_event", "recomputed"])
+@pytest.mark.parametrize("kind", ["cut", "error_event", "recomputed", "abort"])
 async def test_an_unstreamed_request_starts_again(rig, kind):
     cluster = await start_cluster(rig, "nixl")
     cluster.decoders[0].routes.faults.add(Fault(kind, after_tokens=4))
@@ -175,7 +183,7 @@ async def test_a_character_that_was_cut_in_half_is_made_again(cut_after, prefill
     request = await decoders[1].next_request()
     longer = [*PROMPT, 100, 101, 102]
     assert [request.json[name] for name in ("max_completion_tokens", "min_tokens")] == [6, 2]
-    for leg in (prefillers[1].requests[0], request):
+    for leg in (prefillers[1].requests[-1], request):
         assert leg.json["kv_transfer_params"]["prompt_token_ids"] == longer
     request.start_stream()
     request.end_stream(role(longer) + token([103, 104], "stop", content="é") + DONE)
@@ -188,14 +196,70 @@ async def test_a_character_that_was_cut_in_half_is_made_again(cut_after, prefill
         [token([100], reasoning="hm"), *[token([101], content="a")] * 9],
         [token([100], content="a"), token([101], tool_calls=[{"index": 0}])],
         [token([100], content="a"), token([101])],
+        [token([100], content="a"), token([100], content="a"), token([105], content=" ")],
         [token([100], content="a"), token([101], reasoning="hm"), token([102], content="b")],
     ],
-    ids=["reasoning", "tool call", "held by a parser", "reasoning later"],
+    ids=["reasoning", "tool call", "held by a parser", "partly held", "reasoning later"],
 )
 async def test_a_parsers_state_is_not_guessed_at(cut_after, decoders, events):
     answer = await (await cut_after(*events))
     assert (answer.events[-1]["error"]["code"], decoders[1].requests) == (502, [])
     assert b'token_ids":[' not in answer.body
+
+
+async def test_an_event_that_ends_inside_a_character_gives_up_those_ids(cut_after, decoders):
+    tokens = [token([100], content="a")] * 2 + [token([100, 101, 103, 103], content="ab")]
+    posting = await cut_after(*tokens)
+    request = await decoders[1].next_request()
+    longer = [*PROMPT, 100, 100, 100, 101]
+    assert request.json["kv_transfer_params"]["prompt_token_ids"] == longer
+    request.start_stream()
+    # A parser may hold back the white space that it sees first.
+    request.end_stream(role(longer) + token([104]) + token([104], "stop", content=" é") + DONE)
+    assert (
+        "".join(e["choices"][0]["delta"].get("content", "") for e in (await posting).events[:-1])
+        == "aaab é"
+    )
+
+
+@pytest.mark.parametrize("kind", ["error_event", "recomputed", "abort"])
+async def test_a_chat_that_fails_after_its_role_has_not_begun(rig, kind):
+    cluster = await start_cluster(rig, "nixl", way="link")
+    cluster.decoders[0].routes.faults.add(Fault(kind))
+    answer = await cluster.pd.post(question(CHAT, "a", stream=True) | {"stop": ["x"]}, CHAT)
+    assert (answer.texts, await cluster.recovery()) == ([right_answer(CHAT, "a")], {"retries": 1})
+
+
+async def test_resumes_on_a_living_engine_draw_on_the_budget(rig):
+    cluster = await start_cluster(rig, "nixl", "--retry-budget", 0)
+    for kind, last in (("cut", "[DONE]"), ("error_event", "error")):
+        cluster.decoders[0].routes.faults.add(Fault(kind, after_tokens=1))
+        assert last in (await cluster.pd.post({"prompt": "a", "stream": True})).events[-1]
+
+
+@pytest.mark.parametrize(
+    ("name", "normal", "aborted"),
+    [
+        ("responses_stream", b'"status":"incomplete","text"', b'"status":"cancelled","text"'),
+        ("messages_stream", b'"stop_reason":"max_tokens"', b'"stop_reason":null'),
+        ("messages_stream", b'"stop_sequence":null},', b'"stop_sequence":"recomputed"},'),
+    ],
+)
+async def test_an_abort_on_the_other_routes_is_an_error(start, decoders, name, normal, aborted):
+    route, body, raw = capture(name)
+    stream = parse_response(raw).body.replace(normal, aborted)
+    decoders[0].answer = lambda request: (request.start_stream(), request.end_stream(stream))
+    *events, last = (await (await start()).post(body, route)).events
+    assert "the request" in last["error"]["message"]
+    assert not {"message_stop", "response.completed"} & {one["type"] for one in events}
+
+
+async def test_a_message_without_a_stop_reason_starts_again(start, decoders):
+    route, body, raw = capture("pd_messages_1_prefill")
+    whole = parse_response(raw).body
+    decoders[0].answer = lambda r: r.reply(whole.replace(b'"stop_reason":"max_tokens",', b""))
+    decoders[1].answer = lambda r: r.reply(whole)
+    assert (await (await start()).post(body, route)).json["stop_reason"] == "max_tokens"
 
 
 async def test_a_decoder_that_ignores_the_ids_is_not_relayed(cut_after, decoders):

@@ -170,9 +170,10 @@ async def test_every_connector_starts_again_on_every_route(rig, connector):
 
 
 @pytest.mark.parametrize("connector", ["nixl", "ascend-simple", "p2p-nccl", "offloading"])
-async def test_the_kv_of_a_client_that_left_is_released(rig, connector):
+async def test_the_kv_of_a_client_that_left_is_released(rig, connector, monkeypatch):
+    monkeypatch.setattr("pd_proxy.recovery.release.LINGER", 10)
     cluster = await start_cluster(rig, connector, way="link")
-    cluster.prefillers[0].routes.faults.add(Fault("delay", seconds=0.1))
+    cluster.prefillers[0].routes.faults.add(Fault("delay", seconds=0.5))
     _, writer = await cluster.pd.connect(b'{"prompt": "a", "max_tokens": 999}')
     await until(lambda: cluster.prefilled("open"))
     writer.close()

@@ -1,6 +1,7 @@
 """The noting of token ids, its fast path included, over any grouping of the same events."""
 
 import json
+from types import SimpleNamespace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -50,7 +51,7 @@ def relay(path, groups):
         slow.append(framed)
         sent.append(chunk(transcript.note(unchunk(framed + chunk(b"")))))
 
-    splitter = IdSplitter(path, transcript.ids, sent.append, otherwise)
+    splitter = IdSplitter(path, SimpleNamespace(token_ids=transcript.ids), sent.append, otherwise)
     for group in groups:
         slow_before, ids_before = len(slow), len(transcript.ids)
         splitter.forward_chunk(chunk(group))

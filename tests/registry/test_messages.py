@@ -73,10 +73,14 @@ def test_bad_messages(message, kind):
 
 VALUES = st.recursive(
     st.sampled_from([None, True, 1, b"D", "D", "STANDBY", "notify_step", "a:1"]) | st.text(),
-    lambda inner: st.lists(inner) | st.dictionaries(st.sampled_from(["address", "state"]), inner),
+    lambda inner: (
+        st.lists(inner) | st.dictionaries(st.sampled_from(["address", "state", "dp_size"]), inner)
+    ),
     max_leaves=5,
 )
-KEYS = st.sampled_from(["type", "role", "info", "http_address", "ready", "ranks", "link"])
+KEYS = st.sampled_from(
+    ["type", "role", "info", "http_address", "ready", "ranks", "link", "dp_size"]
+)
 
 
 @given(st.binary() | st.dictionaries(KEYS, VALUES).map(msgpack.packb))

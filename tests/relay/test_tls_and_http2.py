@@ -1,4 +1,5 @@
 import asyncio
+import socket
 import ssl
 
 import httpx
@@ -9,6 +10,7 @@ import zmq
 from lockstep_cli.local_cluster import free_port
 from proxy_core.errors import StartupError
 from proxy_core.relay import http_client
+from proxy_core.serving.server import listen
 from tests.support.mock_engine import Flood, prefilled
 from tests.support.replies import DONE, event
 from tests.support.waiting import settled
@@ -102,3 +104,30 @@ async def test_a_missing_certificate_stops_start_up(rig):
     with pytest.raises(StartupError, match=r"nowhere\.pem.*no such file"):
         await pd.start()
     pd.task = None
+
+
+async def test_a_drain_waits_for_bytes_that_tls_has_passed_down(rig, authority, monkeypatch):
+    def listen_with_small_buffers(host, port):
+        listening = listen(host, port)
+        listening.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        return listening
+
+    monkeypatch.setattr("dp_proxy.service.listen", listen_with_small_buffers)
+    engine = await rig.mock(lambda request: request.reply(b"x" * 50_000 + b"end"))
+    node = await rig.dp("--rank", engine.address, "--ssl-certfile", authority.pem)
+    node.url, node.tls = f"https://{node.address}", ssl.create_default_context()
+    await node.until_serving()
+    plain = socket.socket()
+    plain.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    plain.connect(("127.0.0.1", node.port))
+    with await asyncio.to_thread(
+        node.tls.wrap_socket, plain, server_hostname="127.0.0.1"
+    ) as client:
+        client.sendall(b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: 2\r\n\r\n{}")
+        await engine.next_request()
+        draining = asyncio.create_task(node.drain())
+        assert not await settled(draining.done, samples=60)
+        received = b""
+        while not received.endswith(b"end"):
+            received += await asyncio.to_thread(client.recv, 65536)
+        await draining

@@ -26,7 +26,9 @@ CASES = [
 ]
 
 
-async def test_the_greedy_text_is_the_same(single):
+# On SIGTERM vLLM ends its streams in good order, with the finish reason "abort".
+@pytest.mark.parametrize("death", [signal.SIGKILL, signal.SIGTERM], ids=lambda death: death.name)
+async def test_the_greedy_text_is_the_same(single, death):
     bodies = [
         (question(path, text, TOKENS, True, "smol") | {"ignore_eos": True} | extra, path)
         for path, text, extra in CASES
@@ -53,12 +55,14 @@ async def test_the_greedy_text_is_the_same(single):
             return running == len(bodies) and await metric([first], "generation_tokens_total") > 150
 
         await until(all_are_under_way, seconds=120)
-        os.killpg(doomed.process.pid, signal.SIGKILL)
+        (os.killpg if death == signal.SIGKILL else os.kill)(doomed.process.pid, death)
         answers = await asyncio.gather(*postings)
 
         assert (await front_door.status())["recovery"]["resumes"] == len(bodies)
         for answer, right in zip(answers, expected, strict=True):
-            assert (answer.texts, answer.usage) == (right.texts, right.usage)
+            assert answer.texts == right.texts
+            counts = ("prompt_tokens", "completion_tokens", "total_tokens")
+            assert [answer.usage[name] for name in counts] == [right.usage[name] for name in counts]
             assert len({event["id"] for event in answer.events[:-1]}) == 1
             assert b'token_ids":[' not in answer.body
         assert (

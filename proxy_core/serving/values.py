@@ -1,0 +1,97 @@
+"""Reading a flag's value. Each of these raises ValueError with the reason."""
+
+import ipaddress
+import math
+import re
+from collections.abc import Callable
+
+from registry.access import Network
+from registry.address import Address
+
+_BYTE_UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
+
+
+def port_number(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise ValueError(f"{text!r} is not a port number from 0 to 65535")
+    return int(text)
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ValueError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def amount(text: str) -> int:
+    if not text.isdecimal():
+        raise ValueError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def seconds(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise ValueError(f"{text!r} is not a number of seconds")
+    return value
+
+
+def positive_seconds(text: str) -> float:
+    if (value := seconds(text)) == 0:
+        raise ValueError("it must be above 0")
+    return value
+
+
+def byte_size(text: str) -> int:
+    if not (match := re.fullmatch(r"([1-9][0-9]*) ?(?:([kmg])i?)?b?", text.lower())):
+        raise ValueError(f"{text!r} is not a size such as 65536, 512KiB or 128MiB")
+    return int(match[1]) * _BYTE_UNITS[match[2] or ""]
+
+
+def api_key(text: str) -> str:
+    if not (text.strip().isascii() and text.strip().isprintable()):
+        raise ValueError("the key has characters that an HTTP header cannot carry")
+    return text.strip()
+
+
+def client_key(text: str) -> str:
+    # An unset shell variable must not open the door.
+    if not (key := api_key(text)):
+        raise ValueError("it is empty")
+    return key
+
+
+def network(text: str) -> Network:
+    try:
+        return ipaddress.ip_network(text.strip(), strict=False)
+    except ValueError:
+        raise ValueError(f"{text!r} is not an IP address or a network such as 10.0.0.0/8") from None
+
+
+def share(text: str) -> float:
+    try:
+        return seconds(text)
+    except ValueError:
+        raise ValueError(f"{text!r} is not a number such as 0.2") from None
+
+
+def reachable_address(text: str) -> Address:
+    if (address := Address.parse(text)).is_wildcard:
+        raise ValueError(f"{text!r} is a wildcard, not an address that can be dialled")
+    return address
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def chosen(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f"{text!r} is not one of: {', '.join(choices)}")
+        return text.lower()
+
+    return chosen
+
+
+def yes_or_no(text: str) -> bool:
+    return one_of("1", "true", "yes", "0", "false", "no")(text) in ("1", "true", "yes")
