@@ -147,10 +147,10 @@ class Trip:
     def _check(self, output: Reply | Stream) -> None:
         decoder, client = self.hand_off.decoder, self.journey.client
         if isinstance(output, Stream):
-            if failure := Failure.of_opening(decoder, output.opening):
+            if failure := Failure.of_opening(decoder, output.gist):
                 raise failure
-            gave_up = client.giving_up.find(output.opening, decoder.engine.label)
-            if gave_up and not has_output(output.opening[: gave_up[0]]):
+            gave_up = client.giving_up.find(output.gist, decoder.engine.label)
+            if gave_up and not has_output(output.gist[: gave_up[0]]):
                 raise gave_up[1]
         elif output.head.status != 200:
             raise Failure.of_reply(decoder, output)

@@ -138,6 +138,8 @@ class ClientStream:
         leg = self._leg
         if leg is None or self._interruption:
             return
+        if self._transcript and not (self._splice or self._transcript.keeps_ids):
+            events = self._transcript.take_prompt(events)
         events, interruption = self._up_to_trouble(events, leg.peer)
         try:
             events = self._splice.adapt(events) if self._splice else events

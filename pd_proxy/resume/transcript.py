@@ -10,12 +10,11 @@ from typing import Any
 
 import msgspec
 
-from proxy_core.relay.events import payloads
+from proxy_core.relay.events import payloads, split_prompt_ids
 
 Json = dict[str, Any]
 
 _ANY_IDS = re.compile(rb'token_ids": ?\[')
-_PROMPT_IDS = re.compile(rb'"prompt_token_ids": ?\[')
 _TOKEN_IDS = re.compile(rb'"token_ids": ?\[[^\]]*\]')
 _OBJECT = msgspec.json.Decoder(Json)
 _IDS = msgspec.json.Decoder(list[int])
@@ -53,12 +52,14 @@ class Transcript:
     def has_ids(opening: bytes) -> bool:
         return _ANY_IDS.search(opening) is not None
 
+    def take_prompt(self, events: bytes) -> bytes:
+        events, ids = split_prompt_ids(events)
+        self._prompt = self._prompt or ids
+        return events
+
     def note(self, events: bytes) -> bytes:
         """Returns the events as the client is to get them."""
-        short = events
-        if (found := _PROMPT_IDS.search(events)) and (end := events.find(b"]", found.end()) + 1):
-            self._prompt = self._prompt or events[found.end() - 1 : end]
-            short = b"%bnull%b" % (events[: found.end() - 1], events[end:])
+        short = self.take_prompt(events)
         try:
             for payload in payloads(short):
                 if payload != b"[DONE]":

@@ -22,6 +22,7 @@ _ERROR = re.compile(_DATA.pattern + rb' ?\{\s*"error"\s*:')
 # Responses and messages name their events, and have no `[DONE]`.
 _NAMED_DONE = re.compile(_NAME + rb"(?:message_stop|response\.(?:completed|incomplete))[\r\n]")
 _NAMED_ERROR = re.compile(_NAME + rb"(?:error|response\.failed)[\r\n]")
+_PROMPT_IDS = re.compile(rb'"prompt_token_ids": ?\[')
 _PREAMBLES = (
     re.compile(_NAME + rb"(?:response\.(?:created|in_progress)|message_start)[\r\n]"),
     re.compile(rb'"delta": ?\{"role": ?"\w+"(?:, ?"content": ?"")?\}'),
@@ -33,6 +34,17 @@ class Ending(Enum):
 
     DONE = "stream"
     ERROR = "stream that ended in an error event"
+
+
+def split_prompt_ids(events: bytes) -> tuple[bytes, bytes]:
+    """The events with null for a prompt's token ids, and those ids.
+
+    They can be megabytes of digits, which no other search should have to wade through.
+    """
+    if (found := _PROMPT_IDS.search(events)) and (end := events.find(b"]", found.end()) + 1):
+        start = found.end() - 1
+        return b"%bnull%b" % (events[:start], events[end:]), events[start:end]
+    return events, b""
 
 
 def has_output(events: bytes) -> bool:
@@ -91,11 +103,9 @@ class EventFramer:
             return Ending.ERROR if _has_error(self._previous) else Ending.DONE
         return None
 
-    def forget_unless_ended(self) -> None:
-        """A first event can hold a whole prompt's ids, and ordinary tokens never displace it."""
-        latest = self._latest
-        if not (_has_error(latest) or _DONE.search(latest) or _NAMED_DONE.search(latest)):
-            self._previous = self._latest = b""
+    def remember_only(self, gist: bytes) -> None:
+        """Of the events so far. Ordinary tokens pass us by, so they would stay for good."""
+        self._previous, self._latest = b"", gist
 
     @property
     def partial(self) -> bytes:
@@ -104,9 +114,11 @@ class EventFramer:
     def _take_whole_events(self, data: bytes) -> bytes:
         unsearched = max(0, len(self._partial) - 2)
         self._partial += data
+        if data.find(b"\n") < 0 and data.find(b"\r") < 0:
+            return b""
         end = 0
         for boundary in _BOUNDARIES:
-            if (found := self._partial.rfind(boundary, unsearched)) >= 0:
+            if (found := self._partial.rfind(boundary, max(unsearched, end - 2))) >= 0:
                 end = max(end, found + len(boundary))
         whole = bytes(self._partial[:end])
         del self._partial[:end]

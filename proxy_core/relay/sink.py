@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from proxy_core.errors import Cause, ProxyError
-from proxy_core.relay.events import Ending, EventFramer, has_output
+from proxy_core.relay.events import Ending, EventFramer, has_output, split_prompt_ids
 from proxy_core.relay.http import Head, Reply
 from proxy_core.relay.leg import Leg, Source
 
@@ -45,6 +45,7 @@ class Stream:
         self._head = head
         self._framer = framer
         self.opening = opening
+        self.gist, _ = split_prompt_ids(opening)  # the same, for searching
 
     async def copy_to(self, sink: StreamSink) -> Ending:
         """Write all but the finish."""
@@ -61,8 +62,8 @@ class Stream:
         leg.resume()
         framer.emit = emit
         emit(self.opening)
-        self.opening = b""
-        framer.forget_unless_ended()
+        framer.remember_only(self.gist)
+        self.opening = self.gist = b""
         try:
             await leg.pump(framer.feed, sink.forward_chunk)
         except ProxyError:
@@ -86,7 +87,7 @@ async def first_output(leg: Leg) -> Reply | Stream:
     # vLLM says 200 before it has loaded any KV, so only an event shows that it is decoding.
     opening: list[bytes] = []
     framer = EventFramer(opening.append)
-    while not (opening and has_output(opening[-1])):
+    while not (opening and has_output(split_prompt_ids(opening[-1])[0])):
         if not (data := await leg.read()):
             said = b"".join([*opening, framer.partial])[-_EXCERPT_BYTES:].decode(errors="replace")
             message = f"{leg.peer} ended its stream without an event: {said!r}"
