@@ -23,18 +23,19 @@ class ClientStream:
     """To each leg it is the sink, and to the client's sink it is the source."""
 
     __slots__ = (
-        *(
-            "_edit",
-            "_forward",
-            "_ordinary_end",
-            "_interruption",
-            "_leg",
-            "_original",
-            "_path",
-            "_paused",
-            "_sink",
-        ),
-        *("_splice", "_transcript", "giving_up", "streams_relayed"),
+        "_edit",
+        "_forward",
+        "_interruption",
+        "_leg",
+        "_ordinary_end",
+        "_original",
+        "_path",
+        "_paused",
+        "_sink",
+        "_splice",
+        "_transcript",
+        "giving_up",
+        "streams_relayed",
     )
 
     def __init__(self, exchange: Exchange, sink: StreamSink, resumable: bool) -> None:

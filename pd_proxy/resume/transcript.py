@@ -34,8 +34,16 @@ class Progress:
 
 class Transcript:
     __slots__ = (
-        *("_envelope", "_has_usage", "_is_faithful", "_is_finished", "_prompt", "_silent"),
-        *("_last_event_ids", "_last_text", "ids", "keeps_ids"),
+        "_envelope",
+        "_has_usage",
+        "_is_faithful",
+        "_is_finished",
+        "_last_event_ids",
+        "_last_text",
+        "_prompt",
+        "_silent",
+        "ids",
+        "keeps_ids",
     )
 
     def __init__(self, keeps_ids: bool) -> None:
