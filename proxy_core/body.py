@@ -15,7 +15,7 @@ T = TypeVar("T")
 NULL, TRUE, FALSE = (msgspec.Raw(text) for text in (b"null", b"true", b"false"))
 _WORTH_COPYING = 16 * 1024
 _TEXT = msgspec.json.Decoder(str)
-_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+RAW_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 # What is left when JavaScript cuts a string inside an emoji. msgspec calls it "truncated".
 _HALF_A_CHARACTER = re.compile(rb"\\ud[89ab][0-9a-f]{2}(?!\\ud[c-f])", re.IGNORECASE)
 
@@ -34,13 +34,13 @@ class RequestBody:
         body = cls(_as_utf8(data))
         if not body.data or body.data.isspace():
             raise ProxyError(400, "the request body is empty; send a JSON object")
-        body._fields = decode_client_json(_FIELDS, body.data)
+        body._fields = decode_client_json(RAW_FIELDS, body.data)
         return body
 
     @property
     def fields(self) -> Mapping[str, msgspec.Raw]:
         if self._fields is None:
-            self._fields = decode_client_json(_FIELDS, self.data)
+            self._fields = decode_client_json(RAW_FIELDS, self.data)
         return self._fields
 
     def raw(self, name: str) -> msgspec.Raw:

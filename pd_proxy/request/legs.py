@@ -6,14 +6,13 @@ from typing import Any
 import msgspec
 
 from proxy_core.api import MESSAGES, RESPONSES
-from proxy_core.body import FALSE, NULL, TRUE, RequestBody
+from proxy_core.body import FALSE, NULL, RAW_FIELDS, TRUE, RequestBody
 from proxy_core.exchange import Exchange
 from proxy_core.relay.http import Parts
 
 KV_PARAMS = "kv_transfer_params"
 # These make an engine dial any host that they name.
 _STEERING_FIELDS = (KV_PARAMS, "ec_transfer_params")
-_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _OBJECT = re.compile(rb"\{")
 _THINKING_BUDGET = re.compile(rb'"type"\s*:\s*"enabled"')
 
@@ -67,8 +66,8 @@ def decode_body(exchange: Exchange, params: KvParams, with_token_ids: bool) -> P
 def _joining_fields(exchange: Exchange, params: KvParams) -> dict[str, Any]:
     # A client's are gone by now. These are a resumed chat's own, which both legs need.
     if params is not None and KV_PARAMS in exchange.body.fields:
-        theirs = _FIELDS.decode(params) if isinstance(params, msgspec.Raw) else params
-        params = theirs | _FIELDS.decode(exchange.body.raw(KV_PARAMS))
+        theirs = RAW_FIELDS.decode(params) if isinstance(params, msgspec.Raw) else params
+        params = theirs | RAW_FIELDS.decode(exchange.body.raw(KV_PARAMS))
     fields: dict[str, Any] = {} if params is None else {KV_PARAMS: params}
     if exchange.path == RESPONSES:
         # That route ignores X-Request-Id.

@@ -12,12 +12,12 @@ from typing import Any
 import msgspec
 
 from proxy_core.api import MESSAGES, RESPONSES
+from proxy_core.body import RAW_FIELDS
 from proxy_core.relay.events import edit_payloads
 
 Usage = dict[str, Any]
 Edit = Callable[[Usage], Usage]
 
-_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _USAGE = msgspec.json.Decoder(Usage)
 _ANY_USAGE = re.compile(rb'"usage": ?\{')
 # With `continuous_usage_stats` every token has a `usage`, but only the last is worth a parse.
@@ -28,7 +28,7 @@ _CACHE_READ, _CACHE_WRITE = "cache_read_input_tokens", "cache_creation_input_tok
 def of_reply(reply: bytes) -> Usage:
     """Empty if the reply has none."""
     try:
-        return _USAGE.decode(_FIELDS.decode(reply)["usage"])
+        return _USAGE.decode(RAW_FIELDS.decode(reply)["usage"])
     except (ValueError, KeyError, RecursionError):
         return {}
 
@@ -64,7 +64,7 @@ def with_cached_tokens(path: str, usage: Usage, cached: int | None) -> Usage:
 def edit_reply(reply: bytes, edit: Edit) -> bytes:
     """Every other value keeps its bytes, and so does a reply that we cannot read."""
     with contextlib.suppress(ValueError, KeyError, RecursionError):
-        fields = _FIELDS.decode(reply)
+        fields = RAW_FIELDS.decode(reply)
         # The events of responses and messages wrap the object that has the usage.
         name = next((name for name in ("response", "message") if name in fields), "usage")
         if name == "usage":

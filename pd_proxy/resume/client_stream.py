@@ -16,7 +16,7 @@ from proxy_core.relay.events import Ending, find_error, payloads
 from proxy_core.relay.http import SPLIT_IDS, Head, Headers
 from proxy_core.relay.leg import Leg, Source
 from proxy_core.relay.sink import Stream, StreamSink
-from proxy_core.relay.token_ids import ENDINGS_WITHOUT_IDS, IdSplitter, Write
+from proxy_core.relay.token_ids import ENDINGS_WITHOUT_IDS, IdSplitter, Write, unframed
 
 
 class ClientStream:
@@ -169,7 +169,7 @@ class ClientStream:
             self._write_chunk(chunk)
 
     def _write_chunk(self, chunk: bytes) -> None:
-        self.write(chunk.partition(b"\r\n")[2][:-2])
+        self.write(unframed(chunk))
 
     def _up_to_trouble(self, events: bytes, peer: str) -> tuple[bytes, ProxyError | None]:
         """The events before any that the client must not see, and what that one meant."""

@@ -6,7 +6,7 @@ import msgspec
 
 from proxy_core.errors import ProxyError
 from proxy_core.relay.http import Headers
-from proxy_core.relay.token_ids import with_ids
+from proxy_core.relay.token_ids import unframed, with_ids
 
 VERSION = 1
 # A sender stops when this many of a body's bytes are unacknowledged. That bounds every queue.
@@ -53,7 +53,7 @@ class Chunk(_Record, tag=5):
 
     @property
     def data(self) -> bytes:
-        return self.framed.partition(b"\r\n")[2][:-2]
+        return unframed(self.framed)
 
 
 class Ask(_Record, tag=6):
@@ -96,7 +96,7 @@ class Token(_Record, tag=11):
 
     @property
     def data(self) -> bytes:
-        return Chunk(self.id, with_ids(self.framed, self.ids)).data
+        return unframed(with_ids(self.framed, self.ids))
 
 
 Record = Hello | Ping | Open | Head | Data | Chunk | Ask | Credit | End | Fail | Abort | Token

@@ -74,6 +74,11 @@ class IdSplitter:
         self._otherwise(chunk)
 
 
+def unframed(chunk: bytes) -> bytes:
+    """The data of one whole HTTP chunk."""
+    return chunk.partition(b"\r\n")[2][:-2]
+
+
 def with_ids(chunk: bytes, ids: bytes) -> bytes:
     """The chunk as it was before it was split."""
     return b"%b[%b%b" % (chunk.rpartition(b"null")[0], ids, _TAIL)
