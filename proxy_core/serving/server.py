@@ -141,6 +141,21 @@ class _TolerantH2Protocol(h2.H2Protocol):
         await self._flush()
 
 
+class _PromptTcpServer(TCPServer):
+    """Hypercorn's own holds on to a closed connection until its keep-alive time is over."""
+
+    _has_ended = False
+
+    async def _read_data(self) -> None:
+        await super()._read_data()
+        self._has_ended = True
+        await self.idle_task.stop()
+
+    async def _idle_timeout(self) -> None:
+        if not self._has_ended:
+            await super()._idle_timeout()
+
+
 h2.StreamBuffer = _BoundedStreamBuffer  # type: ignore[misc]
 hypercorn.protocol.H2Protocol = _TolerantH2Protocol  # type: ignore[attr-defined]
 
@@ -191,6 +206,8 @@ class HttpServer:
         loop = asyncio.get_running_loop()
         self._clients[task] = client
         try:
-            await TCPServer(self._app, loop, self._config, self._context, state, reader, writer)
+            await _PromptTcpServer(
+                self._app, loop, self._config, self._context, state, reader, writer
+            )
         finally:
             del self._clients[task]

@@ -55,3 +55,15 @@ async def test_stopping_the_proxy_tells_its_clients_why(path):
     assert rest.endswith(b"\r\n0\r\n\r\n")
     await request.closed.wait()
     writer.close()
+
+
+@pytest.mark.parametrize("asks", [True, False], ids=["after a reply", "without a request"])
+async def test_a_connection_that_its_client_has_closed_is_let_go_at_once(rig, asks):
+    pd = await rig.pd()
+    reader, writer = await asyncio.open_connection("127.0.0.1", pd.port)
+    if asks:
+        writer.write(b"GET /live HTTP/1.1\r\nhost: x\r\n\r\n")
+        await reader.readuntil(b"}\n")
+    writer.write_eof()
+    assert await asyncio.wait_for(reader.read(), 5) == b""
+    writer.close()
