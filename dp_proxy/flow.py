@@ -1,6 +1,8 @@
 """The way of one request through a node: to one rank, with its id and body as they came."""
 
+import math
 import random
+from collections.abc import Callable
 
 from dp_proxy.group import Group
 from dp_proxy.step_sync.monitor import Monitor
@@ -12,17 +14,24 @@ from proxy_core.relay import http
 from proxy_core.relay.events import Ending
 from proxy_core.relay.http import Reply
 from proxy_core.relay.sink import StreamSink, relay
+from proxy_core.token_limit import token_limit
 from proxy_core.upstream import Upstream
+
+# Reading a larger body for its limit would hold up other streams, to save one step.
+_LARGEST_BODY_READ = 2**20
 
 
 class DecodeOnRank:
-    def __init__(self, group: Group, monitor: Monitor, upstream: Upstream) -> None:
+    def __init__(
+        self, group: Group, why_not_serving: Callable[[], str], monitor: Monitor, upstream: Upstream
+    ) -> None:
         self._group = group
+        self._why_not_serving = why_not_serving
         self._monitor = monitor
         self._upstream = upstream
 
     async def __call__(self, exchange: Exchange, sink: StreamSink) -> Reply | Ending:
-        if reason := self._group.why_not_whole():
+        if reason := self._why_not_serving():
             raise ProxyError(503, reason, cause=Cause.UNSENT)
         candidates = self._candidates(exchange)
         if exchange.path in TOKENIZER_PATHS:
@@ -32,13 +41,12 @@ class DecodeOnRank:
             self._monitor.forbid_idles()
         with self._group.pool.reserve(candidates) as reservation:
             engine = reservation.member.engine
-            if _requests_on(engine) == 1:
-                self._monitor.set_busy(engine.address, True)
+            self._monitor.dispatched(engine.address, _most_steps(exchange))
             try:
                 return await self._relay(reservation.member, exchange, sink)
             finally:
                 if _requests_on(engine) == 1:
-                    self._monitor.set_busy(engine.address, False)
+                    self._monitor.emptied(engine.address)
 
     def _candidates(self, exchange: Exchange) -> list[Member]:
         ranks = self._group.pool.serving()
@@ -62,6 +70,11 @@ class DecodeOnRank:
         if result is Ending.ERROR or (isinstance(result, Reply) and result.head.status >= 500):
             self._upstream.doubt(rank.engine)
         return result
+
+
+def _most_steps(exchange: Exchange) -> float:
+    is_small = len(exchange.body.data) <= _LARGEST_BODY_READ
+    return token_limit(exchange.path, exchange.body) if is_small else math.inf
 
 
 def _named(ranks: list[Member], name: bytes) -> list[Member]:

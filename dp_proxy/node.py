@@ -5,16 +5,18 @@ import uuid
 from collections.abc import Callable
 
 from dp_proxy.group import Group
+from dp_proxy.peers.messages import Standing
+from dp_proxy.peers.roll import Roll
 from dp_proxy.rank_store import RankStore, Remembered
+from dp_proxy.readiness import Readiness
 from dp_proxy.step_sync.monitor import Monitor
 from proxy_core.errors import Cause
-from proxy_core.exchange import DRAINING
 from proxy_core.members.engine import Engine, EngineSpec
 from proxy_core.members.health import State
 from proxy_core.members.prober import Prober
 from proxy_core.upstream import Upstream
 from registry.address import Address
-from registry.messages import Goodbye, Heartbeat, LinkOffer, Role
+from registry.messages import Goodbye, Heartbeat, Step
 from registry.tally import Tally
 
 log = logging.getLogger(__name__)
@@ -22,17 +24,26 @@ log = logging.getLogger(__name__)
 
 class Node:
     def __init__(
-        self, group: Group, store: RankStore, prober: Prober, monitor: Monitor, upstream: Upstream
+        self,
+        group: Group,
+        roll: Roll,
+        store: RankStore,
+        prober: Prober,
+        monitor: Monitor,
+        upstream: Upstream,
     ) -> None:
         self.on_change: list[Callable[[], None]] = []
         self.strangers = Tally(log, "steps")
+        self.readiness = Readiness(group, roll)
         self._group = group
+        self._roll = roll
         self._store = store
         self._prober = prober
         self._monitor = monitor
         self._upstream = upstream
         self.incarnation = uuid.uuid4().hex
-        self._was_whole = self._stepping = self._draining = False
+        self._stepping, self._was_broken = False, True
+        self._reason = self.readiness.why_not_serving()
 
     def start(self, named: list[EngineSpec]) -> None:
         for spec in named:
@@ -47,8 +58,16 @@ class Node:
         self._update()
 
     def withdraw(self) -> None:
-        self._draining = True
-        self._update()
+        self.readiness.draining = True
+        self._note_readiness()
+
+    def set_stuck(self, missing: list[str] | None) -> None:
+        self.readiness.stuck_without = missing
+        self._note_readiness()
+
+    def set_peers(self, peers: list[Standing]) -> None:
+        self._roll.peers = peers
+        self._note_readiness()
 
     def set_stepping(self, stepping: bool) -> None:
         self._stepping = stepping
@@ -60,33 +79,19 @@ class Node:
         elif rank := self._group.pool.engines.get(message.http_address):
             self._hear_goodbye(rank, message.incarnation)
 
-    def stranger_stepped(self, address: Address) -> None:
+    def stranger_stepped(self, step: Step) -> None:
         """With no state file, a step is all that we will ever hear from an old rank."""
+        address = step.rank
         if self._group.why_not_whole() and self._admit(address, "joined by announcing a step"):
             self._update()
         if address in self._group.counted_ranks():
-            self._monitor.count_step(address)
+            self._monitor.count_step(step)
         else:
             self.strangers.add(
                 "steps",
                 f"{address} announces steps but is not one of our {self._group.size} ranks; "
                 "check --dp-size, and spell each --rank as the rank announces itself",
             )
-
-    def heartbeat(
-        self, own_address: Address, register_port: int, link: LinkOffer | None
-    ) -> Heartbeat:
-        reason = DRAINING if self._draining else self._group.why_not_whole()
-        return Heartbeat(
-            Role.DECODE,
-            own_address,
-            zmq_address=Address(own_address.host, register_port).authority,
-            incarnation=self.incarnation,
-            ready=not reason,
-            reason=reason,
-            ranks=tuple(rank.report() for rank in self._group.ranks),
-            link=link,
-        )
 
     def _hear(self, heartbeat: Heartbeat) -> None:
         self._admit(heartbeat.http_address, "joined")
@@ -141,14 +146,21 @@ class Node:
             self._prober.forget(rank)
         self._monitor.set_ranks(self._group.counted_ranks())
         self._save()
-        reason = self._group.why_not_whole()
-        if self._was_whole and reason:
-            log.warning("not serving: %s", reason)
+        self._note_readiness()
+
+    def _note_readiness(self) -> None:
+        broken, reason = self.readiness.why_broken(), self.readiness.why_not_serving()
+        if broken and not self._was_broken and self._stepping:
             # Ranks that share a collective cannot finish anything without the missing one.
-            if self._stepping:
-                self._upstream.fail_all(503, f"the decode group broke: {reason}", Cause.DIED)
-        elif not self._was_whole and not reason:
+            self._upstream.fail_all(503, f"the decode group broke: {broken}", Cause.DIED)
+        elif self._was_broken and not broken:
+            self._monitor.doubt_counts()
+        if reason and reason != self._reason and not self.readiness.draining:
+            # Until the group is first whole, the ranks' own lines say what is awaited.
+            if not self._reason or not self._group.why_not_whole():
+                log.warning("not serving: %s", reason)
+        elif self._reason and not reason:
             log.info("serving: all %d ranks answer", self._group.size)
-        self._was_whole = not reason
+        self._was_broken, self._reason = bool(broken), reason
         for notify in self.on_change:
             notify()

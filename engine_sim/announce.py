@@ -1,17 +1,20 @@
-"""What original Ascend engines say over ZeroMQ, and no more."""
+"""What original Ascend engines say over ZeroMQ."""
 
 import asyncio
 
 import msgpack
 import zmq
 
+from engine_sim.config import Config
+
 _REGISTRATION_COPIES = 10
 _HEARTBEAT_INTERVAL = 3.0
 
 
 class Announcements:
-    def __init__(self, http_address: str) -> None:
+    def __init__(self, http_address: str, config: Config) -> None:
         self._http_address = http_address
+        self._config = config
         self._context = zmq.Context()
         self._context.setsockopt(zmq.LINGER, 0)
         self._steps: zmq.Socket[bytes] | None = None
@@ -25,9 +28,11 @@ class Announcements:
     def connect_steps(self, notify: str) -> None:
         self._steps = self._connect(zmq.PUSH, notify)
 
-    def announce_step(self) -> None:
+    def announce_step(self, number: int) -> None:
         if self._steps:
-            self._send(self._steps, info="notify_step")
+            numbering = {"step": number} if self._config.numbers_steps else {}
+            for _ in range(self._config.notifies_per_step):
+                self._send(self._steps, info="notify_step", **numbering)
 
     async def heartbeat(self, pd_proxy: str, kind: str, kv_address: str) -> None:
         socket = self._connect(zmq.DEALER, pd_proxy, identity=kv_address)
@@ -47,5 +52,5 @@ class Announcements:
         self._sockets.append(socket)
         return socket
 
-    def _send(self, socket: zmq.Socket[bytes], **fields: str) -> None:
+    def _send(self, socket: zmq.Socket[bytes], **fields: object) -> None:
         socket.send(msgpack.packb({**fields, "http_address": self._http_address}))

@@ -23,3 +23,6 @@ class Config:
     pd_proxy: str = ""
     dp_proxy: str = ""
     notify: str = ""
+    notifies_per_step: int = 1  # one from each tensor-parallel worker
+    numbers_steps: bool = False
+    spare_step: bool = False  # it notices a request's end one step late, as V0 does

@@ -10,6 +10,7 @@ from aiohttp import web
 
 from engine_sim.announce import Announcements
 from engine_sim.config import Config
+from engine_sim.faults import Script
 from engine_sim.kv import DIALECTS
 from engine_sim.kv.channel import Channel, bootstrap_route
 from engine_sim.rank import Rank
@@ -28,6 +29,7 @@ class Engine:
     def __init__(self, config: Config, collective: Collective) -> None:
         self.config = config
         self._collective = collective
+        self._faults = Script()
         self._stack = AsyncExitStack()
         with ExitStack() as bound:
             [self._socket] = _bind_in_a_row(bound, config.host, config.port, 1)
@@ -36,7 +38,7 @@ class Engine:
         self.port: int = self._socket.getsockname()[1]
         self.address = f"{config.host}:{self.port}"
         self.kv_address = f"{config.host}:{self._kv_sockets[0].getsockname()[1]}"
-        self._announcements = Announcements(self.address)
+        self._announcements = Announcements(self.address, config)
         self._stack.callback(self._announcements.close)
         if config.dp_proxy:
             self._announcements.register_once(config.dp_proxy)
@@ -53,7 +55,7 @@ class Engine:
             side_channel = web.Application()
             side_channel.add_routes([*channel.routes(), bootstrap_route(channels)])
             await self._serve(side_channel, kv_socket)
-        self.routes = Routes(config, ranks)
+        self.routes = Routes(config, ranks, self._faults)
         app = self.routes.app()
         if ranks[0].dialect.has_fixed_peers:
             for channel in channels:
@@ -74,7 +76,9 @@ class Engine:
         channel = Channel(self.config, self._kv_sockets[number].getsockname()[1], session, stats)
         self._stack.callback(channel.close)
         collective = self._collective if number == 0 else Collective(1, self._collective.step_time)
-        scheduler = Scheduler(collective, self._announcements.announce_step)
+        scheduler = Scheduler(
+            collective, self._announcements.announce_step, self._faults, self.config.spare_step
+        )
         self._stack.callback(asyncio.create_task(scheduler.run()).cancel)
         return Rank(scheduler, DIALECTS[self.config.connector](channel), stats)
 

@@ -1,8 +1,13 @@
 """Scripted misbehaviour. docs/simulator.md lists the kinds."""
 
+import asyncio
+from collections.abc import Callable
 from typing import Literal
 
 import msgspec
+
+# These befall the engine, and not one of its requests.
+_OF_THE_ENGINE = ("unhealthy", "lost_announcement", "stuck")
 
 
 class Fault(msgspec.Struct, forbid_unknown_fields=True):
@@ -19,6 +24,8 @@ class Fault(msgspec.Struct, forbid_unknown_fields=True):
         "end_of_text",
         "no_signal",
         "repeat_signal",
+        "lost_announcement",
+        "stuck",
     ]
     times: int = 1  # -1 is until cleared
     after_tokens: int = 0
@@ -30,20 +37,33 @@ class Fault(msgspec.Struct, forbid_unknown_fields=True):
 class Script:
     def __init__(self) -> None:
         self._faults: list[Fault] = []
+        self.not_stuck = asyncio.Event()
+        self.not_stuck.set()
 
     def add(self, fault: Fault) -> None:
         self._faults.append(fault)
+        if fault.kind == "stuck":
+            self.not_stuck.clear()
 
     def clear(self) -> None:
         self._faults.clear()
+        self.not_stuck.set()
 
     @property
     def unhealthy(self) -> bool:
         return any(fault.kind == "unhealthy" for fault in self._faults)
 
+    def loses_announcement(self) -> bool:
+        return self._spend(lambda fault: fault.kind == "lost_announcement") is not None
+
     def next_for(self, target: str) -> Fault | None:
+        return self._spend(
+            lambda fault: fault.target == target and fault.kind not in _OF_THE_ENGINE
+        )
+
+    def _spend(self, applies: Callable[[Fault], bool]) -> Fault | None:
         for fault in self._faults:
-            if fault.times and fault.target == target and fault.kind != "unhealthy":
+            if fault.times and applies(fault):
                 fault.times -= 1
                 return fault
         return None

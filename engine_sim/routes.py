@@ -24,7 +24,7 @@ _MAX_BODY_BYTES = 2**30
 class Routes:
     config: Config
     ranks: list[Rank]
-    faults: Script = field(default_factory=Script)
+    faults: Script
     recent_ids: deque[str] = field(default_factory=lambda: deque(maxlen=_RECENT_IDS))
 
     def app(self) -> web.Application:

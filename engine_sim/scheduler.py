@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from engine_sim import language
+from engine_sim.faults import Script
 
 
 class Collective:
@@ -36,15 +37,24 @@ class Sequence:
     context: language.Context
     remaining: int
     on_token: Callable[[int], None]
+    has_stepped: bool = False
 
 
 class Scheduler:
-    def __init__(self, collective: Collective, announce_step: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        collective: Collective,
+        announce_step: Callable[[int], None],
+        faults: Script,
+        spare_step: bool,
+    ) -> None:
         self.running: set[Sequence] = set()
         self.steps = 0
         self.tokens = 0
         self._collective = collective
         self._announce_step = announce_step
+        self._faults = faults
+        self._spare_step = spare_step
         self._has_work = asyncio.Event()
 
     def add(self, sequence: Sequence) -> None:
@@ -60,8 +70,11 @@ class Scheduler:
             while not self.running:
                 self._has_work.clear()
                 await self._has_work.wait()
-            batch = list(self.running)
-            self._announce_step()
+            await self._faults.not_stuck.wait()
+            if not (batch := list(self.running)):
+                continue
+            if not self._faults.loses_announcement():
+                self._announce_step(self.steps)
             await self._collective.step()
             self.steps += 1
             for sequence in batch:
@@ -69,6 +82,10 @@ class Scheduler:
                     self._advance(sequence)
 
     def _advance(self, sequence: Sequence) -> None:
+        # Each token then comes out a step late, during the step that follows its own.
+        if self._spare_step and not sequence.has_stepped:
+            sequence.has_stepped = True
+            return
         token = language.next_token(sequence.context)
         sequence.context = language.absorb([token], sequence.context)
         sequence.remaining -= 1

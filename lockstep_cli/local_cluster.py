@@ -110,14 +110,25 @@ class LocalCluster:
 
     def simulated_node(self, pd_proxy: Service | None, ranks: int, *flags: object) -> Service:
         """A DP proxy with `flags`, and its group of ranks. Returns the DP proxy."""
-        notify_port = free_port()
-        node = self.dp_proxy(pd_proxy, "--dp-size", ranks, "--notify-port", notify_port, *flags)
+        return self.simulated_group(pd_proxy, 1, ranks, *flags)[0]
+
+    def simulated_group(
+        self, pd_proxy: Service | None, nodes: int, ranks_each: int, *flags: object
+    ) -> list[Service]:
+        """DP proxies with `flags`, whose ranks all share one collective."""
+        if nodes > 1:
+            flags = ("--group", f"group-{len(self.services)}", "--group-nodes", nodes, *flags)
+        notify_ports = [free_port() for _ in range(nodes)]
+        proxies = [
+            self.dp_proxy(pd_proxy, "--dp-size", ranks_each, "--notify-port", port, *flags)
+            for port in notify_ports
+        ]
         self._sim(
-            *("--prefillers", 0, "--ranks", ranks),
-            *("--dp-proxy", f"{LOOPBACK}:{node.register_port}"),
-            *("--notify", f"{LOOPBACK}:{notify_port}"),
+            *("--prefillers", 0, "--ranks", nodes * ranks_each),
+            *("--dp-proxy", ",".join(f"{LOOPBACK}:{node.register_port}" for node in proxies)),
+            *("--notify", ",".join(f"{LOOPBACK}:{port}" for port in notify_ports)),
         )
-        return node
+        return proxies
 
     async def get(self, service: Service, path: str) -> Any:
         async with self.http.get(service.url + path) as response:

@@ -28,8 +28,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--ranks", values.amount, "2", "how many decode ranks, all in one group")
     add("--rank-port", values.port_number, "8200", "the first rank's port; 0 for free ones")
     add("--pd-proxy", _authority, "127.0.0.1:30002", "where prefillers heartbeat")
-    add("--dp-proxy", _authority, "127.0.0.1:30006", "where ranks register")
-    add("--notify", _authority, "127.0.0.1:30005", "where ranks announce their steps")
+    add("--dp-proxy", _authorities, "127.0.0.1:30006", "where ranks register; a,b for two nodes")
+    add("--notify", _authorities, "127.0.0.1:30005", "where they announce steps, for each node")
+    add("--notifies-per-step", values.count, "1", "how many workers of a rank announce a step")
     add("--connector", values.one_of(*DIALECTS), "nixl", f"one of: {', '.join(DIALECTS)}")
     add("--kv-port", values.port_number, "0", "the first KV side channel's port; 0 for free ones")
     add("--telemetry-url", str, "http://127.0.0.1:5768/api/v1/telemetry", "where lmcache reports")
@@ -46,6 +47,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="another process's prefiller, for ascend-simple, lmcache, shared-storage; repeatable",
     )
+    parser.add_argument("--step-numbers", action="store_true", help="number the announcements")
+    parser.add_argument(
+        "--spare-step", action="store_true", help="a rank's requests cost one step more, as on V0"
+    )
     parser.add_argument(
         "--stock",
         action="store_true",
@@ -58,6 +63,11 @@ async def run(arguments: argparse.Namespace) -> None:
         raise StartupError("nothing to simulate: --prefillers and --ranks are both 0")
     if arguments.dp_size > 1 and not arguments.stock:
         raise StartupError("--dp-size needs --stock: original ranks each have a port")
+    nodes = len(arguments.dp_proxy)
+    if len(arguments.notify) != nodes:
+        raise StartupError("--dp-proxy and --notify must each name one address for every node")
+    if arguments.ranks % nodes:
+        raise StartupError(f"{arguments.ranks} ranks cannot be shared evenly by {nodes} nodes")
     stop = asyncio.Event()
     process.on_stop_signal(stop.set)
     process.raise_open_file_limit()
@@ -106,11 +116,19 @@ def _create_engines(arguments: argparse.Namespace, stack: AsyncExitStack) -> lis
         port=arguments.rank_port,
         kv_sources=(*(engine.address for engine in prefillers), *arguments.kv_source),
         pd_proxy="",
-        dp_proxy=arguments.dp_proxy if original else "",
-        notify=arguments.notify if original else "",
+        notifies_per_step=arguments.notifies_per_step,
+        numbers_steps=arguments.step_numbers,
+        spare_step=arguments.spare_step,
     )
+    nodes = [
+        dataclasses.replace(decode, dp_proxy=dp_proxy, notify=notify) if original else decode
+        for dp_proxy, notify in zip(arguments.dp_proxy, arguments.notify, strict=True)
+    ]
     group = Collective(arguments.ranks, arguments.step_time) if original else None
-    return prefillers + [create(decode, i, "--rank-port", group) for i in range(arguments.ranks)]
+    return prefillers + [
+        create(nodes[i * len(nodes) // arguments.ranks], i, "--rank-port", group)
+        for i in range(arguments.ranks)
+    ]
 
 
 def _spec(engine: Engine) -> str:
@@ -121,3 +139,7 @@ def _spec(engine: Engine) -> str:
 
 def _authority(text: str) -> str:
     return Address.parse(text).authority
+
+
+def _authorities(text: str) -> list[str]:
+    return [_authority(part) for part in text.split(",")]

@@ -15,8 +15,9 @@ from proxy_core.members.policies import POLICIES
 from proxy_core.members.pool import Pool
 from proxy_core.members.prober import Prober
 from proxy_core.upstream import Upstream
+from registry.address import Address
 from registry.leases import LeaseTable
-from registry.messages import Goodbye, Heartbeat, Role
+from registry.messages import Goodbye, Heartbeat, Role, encode_roster
 from registry.tally import Tally
 
 log = logging.getLogger(__name__)
@@ -59,29 +60,32 @@ class Cluster:
     def why_not_serving(self) -> str:
         return "; ".join(filter(None, (self.prefillers.why_empty(), self.decoders.why_empty())))
 
-    def receive(self, message: Heartbeat | Goodbye, has_key: bool) -> None:
+    def receive(self, message: Heartbeat | Goodbye, has_key: bool) -> bytes | None:
+        """Returns the answer, if there is one."""
         pool = self._pools[message.role]
         engine = pool.engines.get(message.http_address)
         if engine in self._with_key and not has_key:
             self.dropped.add(
                 "keyless", f"{message.http_address} has the key; a message in its name did not"
             )
-            return
+            return None
         if isinstance(message, Heartbeat):
             if (engine is None or message != engine.heartbeat) and _is_full(pool, engine, message):
                 self.dropped.add(
                     "surplus", f"no room for {message.http_address} among {pool.role}s"
                 )
-                return
+                return None
             if engine is None:
                 engine = self._add(pool, EngineSpec(message.http_address), named=False)
                 log.info("%s joined", engine.label)
             if has_key:
                 self._with_key.add(engine)
             self._renew(engine, message)
+            return encode_roster(self._peers_of(engine)) if message.group else None
         # A late goodbye must not remove the process that has since taken over the address.
-        elif engine and engine.heartbeat and engine.heartbeat.incarnation == message.incarnation:
+        if engine and engine.heartbeat and engine.heartbeat.incarnation == message.incarnation:
             self._leave(engine, "it said goodbye")
+        return None
 
     async def expire_leases(self) -> None:
         while True:
@@ -90,6 +94,15 @@ class Cluster:
                 self._leave(engine, f"no heartbeat for {self._leases.duration:g} s")
             self._forget_the_idle()
             await asyncio.sleep(self._leases.next_expiry(now) - now)
+
+    def _peers_of(self, node: Engine) -> list[Address]:
+        has_key = node in self._with_key
+        return [
+            Address(peer.address.host, peer.heartbeat.group.port)
+            for peer in self.pool_of(node).group_of(node)
+            if peer is not node and (peer in self._with_key) == has_key
+            if peer.heartbeat and peer.heartbeat.group
+        ]
 
     def _forget_the_idle(self) -> None:
         for engine in list(self._departing):

@@ -10,11 +10,11 @@ import zmq
 from registry import sockets
 from registry.access import ClusterKey
 from registry.address import Address, local_host_towards
-from registry.messages import Goodbye, Heartbeat, encode
+from registry.messages import BadMessage, Goodbye, Heartbeat, decode_roster, encode
 
 log = logging.getLogger(__name__)
 
-_GOODBYE_LINGER_MS = 300
+_GOODBYE_LINGER = 0.3
 _PATIENCE = 5.0
 
 
@@ -32,6 +32,7 @@ class Announcer:
     ) -> None:
         self.peer = peer
         self.connected = False
+        self.on_roster: Callable[[tuple[Address, ...]], None] = lambda peers: None
         self._own_address = own_address
         self._interval = interval
         self._describe = describe
@@ -50,6 +51,7 @@ class Announcer:
     async def run(self) -> None:
         """Heartbeat until cancelled, then say goodbye."""
         watch = sockets.ConnectionWatch(self._socket, self._connection_changed)
+        self._inbox = sockets.Inbox(self._socket, self._receive)
         sockets.connect(self._socket, self.peer)
         insisting = asyncio.create_task(self._insist())
         last = None
@@ -67,7 +69,7 @@ class Announcer:
                 self._send(Goodbye(last.role, last.http_address, last.incarnation))
             insisting.cancel()
             watch.close()
-            self._socket.close(linger=_GOODBYE_LINGER_MS)
+            self._inbox.close(linger=_GOODBYE_LINGER)
 
     def _connection_changed(self, connected: bool) -> None:
         self.connected = connected
@@ -104,7 +106,12 @@ class Announcer:
         # Polling also makes the socket take note of a connection made a moment ago.
         if self._socket.poll(0, zmq.POLLOUT):
             with contextlib.suppress(zmq.Again):
-                self._socket.send(encode(message), zmq.NOBLOCK)
+                self._inbox.send([encode(message)])
+
+    def _receive(self, frames: list[bytes]) -> None:
+        # A later release may answer in other ways too.
+        with contextlib.suppress(BadMessage):
+            self.on_roster(decode_roster(frames))
 
     async def _address_for_peer(self) -> Address | None:
         own = self._own_address

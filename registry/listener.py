@@ -34,16 +34,20 @@ class Listener:
         guard(self._socket)
         self.port = sockets.bind(self._socket, host, port)
 
-    def start(self, deliver: Callable[[Heartbeat | Goodbye], None]) -> sockets.Inbox:
+    def start(self, deliver: Callable[[Heartbeat | Goodbye], bytes | None]) -> sockets.Inbox:
+        """What `deliver` returns goes back to the sender."""
+
         def receive(frames: list[bytes]) -> None:
             try:
                 message = self._decode(frames[0], frames[1:])
             except BadMessage as bad:
                 self.dropped.add(bad.kind, f"dropped a registration, {bad.kind}: {bad}")
             else:
-                deliver(message)
+                if answer := deliver(message):
+                    inbox.send([frames[0], answer])
 
-        return sockets.Inbox(self._socket, receive)
+        inbox = sockets.Inbox(self._socket, receive)
+        return inbox
 
     def _decode(self, identity: bytes, frames: list[bytes]) -> Heartbeat | Goodbye:
         message = decode_registration(frames)

@@ -4,6 +4,7 @@ The original Ascend messages are the required part. Everything we add is optiona
 optional key that we cannot read is ignored, so that old and new peers can share a cluster.
 """
 
+import functools
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, TypeVar
@@ -15,12 +16,15 @@ from registry.address import Address
 VERSION = 1
 MAX_MESSAGE_BYTES = 64 * 1024
 MAX_DP_SIZE = 4096
+MAX_GROUP_NODES = 200
+MAX_GROUP_NAME = 200
 _LONGEST_REASON = 1000
 
 # An original PD proxy sends work to the author of any "D" message, whatever else it says.
 # So "I am here, but not ready" and "I am leaving" have types of their own.
 _STANDBY = "STANDBY"
 _GOODBYE = "GOODBYE"
+_ROSTER = "GROUP"
 
 T = TypeVar("T")
 
@@ -46,6 +50,12 @@ class LinkOffer:
 
 
 @dataclass(frozen=True, slots=True)
+class GroupOffer:
+    name: str
+    port: int  # where the group's other nodes can dial this one
+
+
+@dataclass(frozen=True, slots=True)
 class Heartbeat:
     role: Role
     http_address: Address
@@ -56,6 +66,7 @@ class Heartbeat:
     ranks: tuple[RankReport, ...] = ()
     link: LinkOffer | None = None
     dp_size: int = 1  # ranks behind the HTTP address
+    group: GroupOffer | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +74,12 @@ class Goodbye:
     role: Role
     http_address: Address
     incarnation: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    rank: Address
+    number: int | None = None
 
 
 class BadMessage(Exception):
@@ -93,6 +110,8 @@ def encode(message: Heartbeat | Goodbye) -> bytes:
             fields["dp_size"] = message.dp_size
         if message.link:
             fields["link"] = {"port": message.link.port, "version": message.link.version}
+        if message.group:
+            fields["group"] = {"name": message.group.name, "port": message.group.port}
     return bytes(msgpack.packb(fields))
 
 
@@ -121,24 +140,43 @@ def decode_registration(frames: list[bytes]) -> Heartbeat | Goodbye:
         ),
         link=_link_offer(fields.get("link")),
         dp_size=_dp_size(fields),
+        group=_group_offer(fields.get("group")),
     )
 
 
-def decode_step(frames: list[bytes]) -> Address:
-    """The rank that a `notify_step` comes from."""
+def encode_roster(peers: list[Address]) -> bytes:
+    """A PD proxy's answer to a node of a group: where the group's other nodes listen."""
+    addresses = [peer.authority for peer in peers[:MAX_GROUP_NODES]]
+    return bytes(msgpack.packb({"type": _ROSTER, "peers": addresses}))
+
+
+def decode_roster(frames: list[bytes]) -> tuple[Address, ...]:
+    fields = _unpack(frames)
+    if fields.get("type") != _ROSTER:
+        raise BadMessage("unknown", f"no such type: {fields.get('type')!r:.60}")
+    no_peers: list[Any] = []
+    return tuple(_address(str(peer)) for peer in _optional(fields, "peers", no_peers))
+
+
+def decode_step(frames: list[bytes]) -> Step:
     fields = _unpack(frames)
     if fields.get("info") != "notify_step":
         raise BadMessage("unknown", f"info is {fields.get('info')!r:.60}, not 'notify_step'")
-    return _http_address(fields)
+    number = fields.get("step")
+    return Step(_http_address(fields), number if type(number) is int else None)
 
 
-def _unpack(frames: list[bytes]) -> dict[str, Any]:
+def only_frame(frames: list[bytes]) -> bytes:
     if (size := sum(map(len, frames))) > MAX_MESSAGE_BYTES:
         raise BadMessage("oversized", f"{size} bytes, over the limit of {MAX_MESSAGE_BYTES}")
     if len(frames) != 1:
         raise BadMessage("malformed", f"{len(frames)} frames instead of one")
+    return frames[0]
+
+
+def _unpack(frames: list[bytes]) -> dict[str, Any]:
     try:
-        fields = msgpack.unpackb(frames[0])
+        fields = msgpack.unpackb(only_frame(frames))
     except (ValueError, TypeError) as error:
         raise BadMessage("malformed", f"not msgpack ({type(error).__name__})") from None
     if not isinstance(fields, dict):
@@ -173,11 +211,23 @@ def _link_offer(offer: object) -> LinkOffer | None:
     return None
 
 
+def _group_offer(offer: object) -> GroupOffer | None:
+    if isinstance(offer, dict) and 0 < (port := _optional(offer, "port", 0)) < 65536:
+        name = _optional(offer, "name", "")
+        return GroupOffer(name, int(port)) if 0 < len(name) <= MAX_GROUP_NAME else None
+    return None
+
+
 def _http_address(fields: dict[str, Any]) -> Address:
+    return _address(_optional(fields, "http_address", ""))
+
+
+@functools.lru_cache(maxsize=1024)  # a rank sends the same one at every step
+def _address(text: str) -> Address:
     try:
-        return Address.parse(_optional(fields, "http_address", ""))
+        return Address.parse(text)
     except ValueError as error:
-        raise BadMessage("malformed", f"bad http_address: {error}") from None
+        raise BadMessage("malformed", f"bad address: {error}") from None
 
 
 def _optional(fields: dict[str, Any], key: str, default: T) -> T:

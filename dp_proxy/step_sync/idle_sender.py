@@ -2,37 +2,60 @@
 
 import asyncio
 import logging
-import uuid
+import random
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
-from dp_proxy.step_sync.rules import Idle
+from dp_proxy.step_sync.rank import Idle
 from proxy_core.errors import ProxyError
 from proxy_core.relay import http
 from proxy_core.relay.http_client import HttpClient
+from proxy_core.relay.leg import Leg
 from registry.address import Address
 from registry.tally import Tally
 
 log = logging.getLogger(__name__)
 
-_BODY = b'{"prompt":"hi","max_tokens":1,"temperature":0}'
+_ONE_TOKEN = b'{"prompt":"hi","max_tokens":1,"temperature":0}'
+_FILLER = b'{"prompt":"hi","max_tokens":%d,"temperature":0,"ignore_eos":true}'
 # An original Ascend rank may wait 5 s for KV that an idle request does not have.
 _TIMEOUT = 10.0
 
 
 class IdleSender:
     def __init__(self, api_key: str) -> None:
-        self.sent: Counter[Address] = Counter()
+        self.sent = self.fillers_sent = 0
+        self.sent_by_rank: Counter[Address] = Counter()
         self.faults = Tally(log, "failed")
         self._headers = [http.JSON_CONTENT, *http.bearer(api_key)]
         self._client = HttpClient()
         self._tasks: set[asyncio.Task[None]] = set()
+        self._fillers: dict[Idle, asyncio.Task[None]] = {}
+
+    def set_ranks(self, ranks: Collection[Address]) -> None:
+        self.sent_by_rank = Counter({r: n for r, n in self.sent_by_rank.items() if r in ranks})
 
     def send(self, idle: Idle, on_done: Callable[[Idle, bool], None]) -> None:
-        self.sent[idle.rank] += 1
-        task = asyncio.create_task(self._send(idle, on_done))
+        call, peer = self._call(idle), f"rank {idle.rank}"
+        # With a warm connection, the bytes leave in this turn of the loop and wait for no task.
+        leg = self._client.open_warm(idle.rank, call, peer)
+        task = asyncio.create_task(self._see_through(idle, call, peer, leg, on_done))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+        self.sent += 1
+        self.sent_by_rank[idle.rank] += 1
+        if idle.tokens > 1:
+            self.fillers_sent += 1
+            self._fillers[idle] = task
+        if leg:  # a task that is cancelled before it starts runs none of its code
+            task.add_done_callback(lambda _: leg.close())
+
+    def drop(self, filler: Idle) -> None:
+        self._fillers.pop(filler).cancel()
+
+    def drop_fillers(self) -> None:
+        for filler in list(self._fillers):
+            self.drop(filler)
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -40,23 +63,34 @@ class IdleSender:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         self._client.close()
 
-    async def _send(self, idle: Idle, on_done: Callable[[Idle, bool], None]) -> None:
-        failure = await self._call(idle.rank)
-        if failure:
-            self.faults.add("failed", f"an idle request failed: {failure}")
-        on_done(idle, not failure)
+    def _call(self, idle: Idle) -> http.Call:
+        # Not `uuid4`: its system call would let another thread have the GIL.
+        request_id = b"dp_idle_%b_%032x" % (idle.rank.authority.encode(), random.getrandbits(128))
+        body = _FILLER % idle.tokens if idle.tokens > 1 else _ONE_TOKEN
+        return http.Call(
+            b"/v1/completions", [*self._headers, (http.REQUEST_ID, request_id)], [body]
+        )
 
-    async def _call(self, rank: Address) -> str:
-        """Why the request failed, or "" if it did not."""
-        request_id = f"dp_idle_{rank.authority}_{uuid.uuid4().hex}".encode()
-        headers = [*self._headers, (http.REQUEST_ID, request_id)]
-        call = http.Call(b"/v1/completions", headers, [_BODY])
+    async def _see_through(
+        self,
+        idle: Idle,
+        call: http.Call,
+        peer: str,
+        leg: Leg | None,
+        on_done: Callable[[Idle, bool], None],
+    ) -> None:
         try:
-            async with asyncio.timeout(_TIMEOUT):
-                with await self._client.open(rank, call, f"rank {rank}") as leg:
-                    status = (await leg.reply()).head.status
+            # A filler's end is counted in steps.
+            async with asyncio.timeout(_TIMEOUT if idle.tokens == 1 else None):
+                with leg or await self._client.open(idle.rank, call, peer) as opened:
+                    status = (await opened.reply()).head.status
+            failure = "" if status == 200 else f"{peer} answered {status}"
         except ProxyError as error:
-            return str(error)
+            failure = str(error)
         except TimeoutError:
-            return f"rank {rank} did not answer within {_TIMEOUT:g} s"
-        return "" if status == 200 else f"rank {rank} answered {status}"
+            failure = f"{peer} did not answer within {_TIMEOUT:g} s"
+        if failure:
+            kind = f"a filler of {idle.tokens} tokens" if idle.tokens > 1 else "an idle request"
+            self.faults.add("failed", f"{kind} failed: {failure}")
+        self._fillers.pop(idle, None)
+        on_done(idle, not failure)

@@ -1,115 +1,133 @@
-"""The monitor thread: reads step announcements, applies the rules, sends idle requests.
+"""The monitor thread: hears of steps, applies the rules, sends idle requests.
 
 It has its own event loop and connections, so that a wake-up never queues behind tokens. The
-socket, the rules and the sender belong to it; the main loop only posts messages to it.
+sockets, the rules and the sender belong to it; the main loop only posts messages to it.
 """
 
 import asyncio
-import contextlib
 import logging
 import math
-import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
-import uvloop
-
+from dp_proxy.peers.channel import Channel
+from dp_proxy.peers.messages import Standing
+from dp_proxy.step_sync.copies import Copies
 from dp_proxy.step_sync.idle_sender import IdleSender
-from dp_proxy.step_sync.rules import Idle, StepSync
+from dp_proxy.step_sync.progress import Progress
+from dp_proxy.step_sync.rank import Idle
+from dp_proxy.step_sync.rules import StepSync
+from dp_proxy.step_sync.thread import LoopThread
 from registry import sockets
 from registry.address import Address
-from registry.messages import BadMessage, decode_step
+from registry.messages import BadMessage, Step, decode_step
 from registry.tally import Tally
 
 log = logging.getLogger(__name__)
 
 _TIMER_RESOLUTION = 0.001
+_TICK = 0.25
 _LAST_STEP_WAIT = 0.15
 _LAST_STEP_WAITS = 10
 
 
+class Listener(Protocol):
+    """Is called on the main loop."""
+
+    def stranger_stepped(self, step: Step) -> None: ...
+
+    def set_stepping(self, stepping: bool) -> None:
+        """True at the first step, and false when the last has been seen through."""
+
+    def set_stuck(self, missing: list[str] | None) -> None: ...
+
+    def set_peers(self, peers: list[Standing]) -> None: ...
+
+
 class Monitor:
     def __init__(
-        self, steps: sockets.Socket, rules: StepSync, sender: IdleSender, send_idles: bool
+        self,
+        steps: sockets.Socket,
+        rules: StepSync,
+        copies: Copies,
+        sender: IdleSender,
+        channel: Channel | None,
+        send_idles: bool,
     ) -> None:
         self.steps_heard = 0
+        self.idles_forbidden = False
         self.dropped = Tally(log, *BadMessage.KINDS)
         self._socket = steps
         self._rules = rules
+        self._copies = copies
         self._sender = sender
+        self._channel = channel
         self._send_idles = send_idles
-        self.idles_forbidden = False
-        self._loop = uvloop.new_event_loop()
-        self._stopped: asyncio.Future[None] = self._loop.create_future()
+        self._thread = LoopThread("step-sync monitor")
         self._timer: asyncio.Handle | None = None
         self._timer_due = math.inf
+        self._will_act = self._has_warned_of_copies = False
+        self._stuck_without: list[str] | None = None
 
     # Called from the main loop.
 
-    async def run(
-        self, on_stranger: Callable[[Address], None], on_stepping: Callable[[bool], None]
-    ) -> None:
-        """Run the thread until cancelled. If it dies, raise: a group without it would hang.
-
-        `on_stepping` hears true at the first step, and false when the last has been seen through.
-        """
-        main_loop = asyncio.get_running_loop()
-        self._on_stranger: Callable[[Address], object]
-        self._on_stranger = lambda rank: main_loop.call_soon_threadsafe(on_stranger, rank)
-        self._on_stepping: Callable[[bool], object]
-        self._on_stepping = lambda now: main_loop.call_soon_threadsafe(on_stepping, now)
-        ended = asyncio.Event()
-
-        def work() -> None:
-            try:
-                self._loop.set_exception_handler(self._die)
-                self._loop.run_until_complete(self._watch())
-            finally:
-                main_loop.call_soon_threadsafe(ended.set)
-
-        thread = threading.Thread(target=work, name="step-sync", daemon=True)
-        thread.start()
-        try:
-            await ended.wait()
-            raise RuntimeError("the step-sync monitor died")
-        finally:
-            self._post(self._stop)
-            await ended.wait()
-            thread.join()
-            self._loop.close()
+    async def run(self, listener: Listener) -> None:
+        """Run the thread until cancelled. If it dies, raise: a group without it would hang."""
+        self._listener = listener
+        await self._thread.run(self._watch)
 
     def set_ranks(self, ranks: list[Address]) -> None:
-        self._post(self._rules.set_ranks, ranks)
+        for part in (self._rules, self._copies, self._sender):
+            self._post(part.set_ranks, ranks)
 
     def expect_steps(self) -> None:
-        self._post(self._rules.expect_steps)
+        self._post(self._rules.counts.expect_steps)
 
-    def set_busy(self, rank: Address, busy: bool) -> None:
-        self._post(self._rules.set_busy, rank, busy, time.monotonic())
+    def doubt_counts(self) -> None:
+        self._post(self._rules.counts.doubt, time.monotonic())
+
+    def dispatched(self, rank: Address, limit: float) -> None:
+        self._post(self._rules.dispatched, rank, limit, time.monotonic())
+
+    def emptied(self, rank: Address) -> None:
+        self._post(self._emptied, rank)
 
     def forbid_idles(self) -> None:
         """For as long as the process runs. Set from this thread, so that no step can be sooner."""
-        self.idles_forbidden = self.idles_forbidden or self._send_idles
-        self._send_idles = False
+        if self._send_idles:
+            self.idles_forbidden, self._send_idles = True, False
+            self._post(self._sender.drop_fillers)
 
-    def count_step(self, rank: Address) -> None:
-        self._post(self._count_step, rank)
+    def count_step(self, step: Step) -> None:
+        self._post(self._count_step, step)
 
-    def _post(self, handle: Callable[..., None], *arguments: Any) -> None:
-        with contextlib.suppress(RuntimeError):  # the thread has ended
-            self._loop.call_soon_threadsafe(self._apply, handle, *arguments)
+    def tell_peers(self, standing: Standing) -> None:
+        if self._channel:
+            self._post(self._channel.set_standing, standing)
+
+    def set_roster(self, source: Address, peers: tuple[Address, ...]) -> None:
+        if self._channel:
+            self._post(self._channel.set_roster, source, peers)
+
+    def _post(self, handle: Callable[..., object], *arguments: Any) -> None:
+        self._thread.post(self._apply, handle, *arguments)
 
     # Called in the monitor thread.
 
     async def _watch(self) -> None:
         self._inbox = sockets.Inbox(self._socket, self._receive)
+        if self._channel:
+            self._channel.start(self._hear_peer, self._peers_changed)
         try:
-            await self._stopped
+            while not (await asyncio.wait([self._thread.stopping], timeout=_TICK))[0]:
+                self._tick()
             await self._see_last_steps_through()
         finally:
             self._send_idles = False
             self._inbox.close()
+            if self._channel:
+                self._channel.close()
             await self._sender.close()
 
     async def _see_last_steps_through(self) -> None:
@@ -117,62 +135,114 @@ class Monitor:
         heard = 0
         for _ in range(_LAST_STEP_WAITS):
             if self.steps_heard == heard:
-                self._on_stepping(False)
+                if not self._rules.counts.missing():
+                    self._thread.post_home(self._listener.set_stepping, False)
                 return
             heard = self.steps_heard
             await asyncio.sleep(_LAST_STEP_WAIT)
 
-    def _stop(self) -> None:
-        if not self._stopped.done():
-            self._stopped.set_result(None)
+    def _tick(self) -> None:
+        # If it was we who were held up, what has come meanwhile must count first.
+        self._inbox.drain(everything=True)
+        if self._channel:
+            self._channel.tick(self._rules.progress(time.monotonic()))
+        self._act()
+        missing = self._rules.counts.stuck_without(time.monotonic()) if self._send_idles else None
+        if missing != self._stuck_without:
+            self._stuck_without = missing
+            self._thread.post_home(self._listener.set_stuck, missing)
+        if (likely := self._copies.likely_per_step) and not self._has_warned_of_copies:
+            self._has_warned_of_copies = True
+            log.warning(
+                "--notifies-per-step is evidently wrong: ranks announce each step about %d times. "
+                "Set it to their tensor-parallel size",
+                likely,
+            )
 
-    def _die(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        log.error("step sync: %s", context["message"], exc_info=context.get("exception"))
-        self._stop()
-
-    def _apply(self, handle: Callable[..., None], *arguments: Any) -> None:
+    def _apply(self, handle: Callable[..., object], *arguments: Any) -> None:
         handle(*arguments)
-        self._plan()
+        self._act_soon()
+
+    def _emptied(self, rank: Address) -> None:
+        self._copies.note_real_work(rank)
+        self._rules.emptied(rank, time.monotonic())
 
     def _receive(self, frames: list[bytes]) -> None:
         try:
-            rank = decode_step(frames)
+            step = decode_step(frames)
         except BadMessage as bad:
             self.dropped.add(bad.kind, f"dropped a step announcement, {bad.kind}: {bad}")
             return
-        if self._rules.knows(rank):
-            self._apply(self._count_step, rank)
-        else:
-            self._on_stranger(rank)
+        if not self._count_step(step):
+            self._thread.post_home(self._listener.stranger_stepped, step)
 
-    def _count_step(self, rank: Address) -> None:
-        if self._rules.knows(rank):
-            self.steps_heard += 1
-            if self.steps_heard == 1:
-                self._on_stepping(True)
-                if self.idles_forbidden:
-                    log.warning(
-                        "ranks announce steps, but an idle request would crash their KV connector, "
-                        "so none is sent; unless they run dummy batches, a lone request will hang"
-                    )
-            self._rules.announced(rank, time.monotonic())
+    def _count_step(self, step: Step) -> bool:
+        """Returns whether the rank is one of ours."""
+        if not self._rules.knows(step.rank):
+            return False
+        now = time.monotonic()
+        if steps := self._copies.steps(step.rank, step.number, now):
+            if not self.steps_heard:
+                self._hear_first_step()
+            self.steps_heard += steps
+            self._rules.announced(step.rank, now, steps)
+            self._act_soon()
+        return True
+
+    def _hear_first_step(self) -> None:
+        self._thread.post_home(self._listener.set_stepping, True)
+        if self.idles_forbidden:
+            log.warning(
+                "ranks announce steps, but an idle request would crash their KV connector, "
+                "so none is sent; unless they run dummy batches, a lone request will hang"
+            )
+
+    def _hear_peer(self, name: str, progress: Progress | None) -> None:
+        if progress is None:
+            self._rules.lose_peer(name)
+        else:
+            # Or our own ranks would seem to have fallen behind.
+            self._inbox.drain(everything=True)
+            self._rules.hear_peer(name, progress, time.monotonic())
+        self._act_soon()
+
+    def _peers_changed(self, peers: list[Standing]) -> None:
+        self._thread.post_home(self._listener.set_peers, peers)
 
     def _idle_done(self, idle: Idle, answered: bool) -> None:
-        if answered:
-            self._rules.idle_answered(idle, time.monotonic())
-        else:
-            self._rules.idle_failed(idle, time.monotonic())
-        self._plan()
+        if answered and idle.tokens == 1:
+            self._copies.note_idle_answer(idle.rank)
+        self._apply(self._rules.ended, idle, answered, time.monotonic())
 
-    def _plan(self) -> None:
-        due = self._rules.next_due() if self._send_idles else None
+    def _act_soon(self) -> None:
+        # Once for all the facts of this turn of the loop.
+        if not self._will_act:
+            self._will_act = True
+            self._thread.loop.call_soon(self._act)
+
+    def _act(self) -> None:
+        self._will_act, now = False, time.monotonic()
+        if self._send_idles:
+            send, drop = self._rules.take_due(now)
+            for filler in drop:
+                self._sender.drop(filler)
+            for idle in send:
+                self._sender.send(idle, self._idle_done)
+            self._set_timer()
+        if self._channel:
+            self._channel.share(self._rules.progress(now))
+
+    def _set_timer(self) -> None:
+        due = self._rules.next_due()
         if due is None or due >= self._timer_due:
             return
         if self._timer:
             self._timer.cancel()
         self._timer_due = due
         wait = due - time.monotonic()
-        self._timer = self._loop.call_later(wait if wait > _TIMER_RESOLUTION else 0, self._wake)
+        self._timer = self._thread.loop.call_later(
+            wait if wait > _TIMER_RESOLUTION else 0, self._wake
+        )
 
     def _wake(self) -> None:
         # The loop's timers cannot wait for less than a millisecond, and the usual grace is less.
@@ -181,7 +251,4 @@ class Monitor:
         # Whoever has announced in the meantime needs no waking.
         self._inbox.drain()
         self._timer, self._timer_due = None, math.inf
-        if self._send_idles:
-            for idle in self._rules.take_due(time.monotonic()):
-                self._sender.send(idle, self._idle_done)
-            self._plan()
+        self._act()

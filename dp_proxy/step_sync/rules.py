@@ -1,188 +1,192 @@
 """When a rank is sent an idle request. No I/O: facts come in, idle requests come out.
 
-A rank announces a step, then blocks until every rank of its group has reached that step.
-
-1. Steps are counted per rank. A flag would lose a step that overtakes a peer's announcement.
-2. A rank lags while it has neither announced the group's newest step nor been woken for it.
-3. A laggard is woken after a grace: a short one if it holds no request, a longer one if it
-   does, since it will probably step by itself but may be waiting for KV. One that holds a
-   request and keeps needing to be woken mostly gets the short one.
-4. One missing step costs one idle request. The next is sent only when the last has been
+1. A rank that runs a request will take the next step too, unless the request is at its limit.
+   So empty ranks are woken ahead, and find their idle request waiting when a step ends. In
+   `hold` mode they have fillers instead.
+2. Failing that, a rank lags while it has neither announced the newest step nor been woken for it.
+   It is woken after a grace: a short one if it holds no request, a longer one if it does, since
+   it will probably step by itself but may be waiting for KV. Once it has missed a step, it mostly
+   gets the short one. It is never woken ahead: a V0 engine would run only the idle requests.
+3. One missing step costs one idle request. The next is sent only when the last has been
    announced or answered: two that arrived together would run as one step.
-5. An idle request that fails before its step is announced is sent again, with a back-off.
-6. The counts can be wrong, as after a crash in mid-step. Then some ranks sit on a request while
-   others have nothing, and no one is left to wake. After a while of that, every rank is woken for
-   one more step. A rank that does not finish that step, although others did, is one step further
-   on than we knew, and its count is put right.
+4. An idle request that fails before its step is announced is sent again, with a back-off.
+5. Where an idle request costs two steps, empty ranks wake each other in turn. Waking them all for
+   the same step ends that. If it does not, they are woken only once a second.
 
 So a group with no work goes quiet, and ranks that never announce, as in stock vLLM, are never
 sent anything.
 """
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from dp_proxy.step_sync.counts import STALL, Counts
+from dp_proxy.step_sync.fillers import Fillers
+from dp_proxy.step_sync.progress import Progress
+from dp_proxy.step_sync.rank import LATENESS, Due, Idle, Rank
 from registry.address import Address
 
 BUSY_GRACE = 0.05
-STALL = 1.0
-_FIRST_RETRY = 0.005
-_SLOWEST_RETRY = 1.0
-# A busy rank gets the long grace for its first few missed steps in a row, then only now and
-# again, which is its chance to show that it steps by itself once more.
-_MISSES_FORGIVEN = 3
+# For a step that nothing but our own requests wait in.
+UNHURRIED_GRACE = STALL / 2
+# A rank that keeps missing steps is waited for now and again, to show that it steps by itself.
 _MISSES_BETWEEN_CHANCES = 16
-# Ranks that run this many of our steps without a word have been replaced by stock engines.
-_SILENT_RECOUNTS = 4
+ECHO_PAUSE = 1.0
+_ECHOES_BETWEEN_LEVELLINGS = 4
+_ECHOES_BEFORE_PAUSES = 6
+# Whoever lets ranks lag for longer than an idle request takes does not want them woken ahead.
+_LONGEST_GRACE_WITH_FORESIGHT = 0.001
 
 
-@dataclass(frozen=True, slots=True)
-class Idle:
-    rank: Address
-    step: int
-
-
-@dataclass(slots=True)
-class _Rank:
-    announced: int
-    woken_for: int = 0
-    unanswered: Idle | None = None  # its latest idle request
-    busy: bool = False
-    misses: int = 0
-    back_off: float = 0.0
-    retry_at: float = 0.0
-
-    @property
-    def reached(self) -> int:
-        return max(self.announced, self.woken_for)
-
-    @property
-    def is_being_woken(self) -> bool:
-        return self.unanswered is not None and self.announced < self.woken_for
-
-    @property
-    def should_step_by_itself(self) -> bool:
-        misses = self.misses
-        return self.busy and (misses < _MISSES_FORGIVEN or misses % _MISSES_BETWEEN_CHANCES == 0)
+@dataclass(frozen=True)
+class Tuning:
+    empty_grace: float
+    stuck_after: float
+    filler_tokens: int = 0  # none outside `hold` mode
 
 
 class StepSync:
-    def __init__(self, group_size: int, empty_grace: float) -> None:
-        self._group_size = group_size
-        self._empty_grace = empty_grace
-        self._busy_grace = max(BUSY_GRACE, empty_grace)
-        self._ranks: dict[Address, _Rank] = {}
-        self._newest_step = 0
-        self._newest_step_at = 0.0
-        self._finished_step = 0  # the newest that an idle request has come back from
-        self._recount_step = 0
-        self._recounts_left = 0
-        self._last_news_at = 0.0
+    def __init__(self, node_size: int, tuning: Tuning) -> None:
+        self.counts = Counts(node_size, tuning.stuck_after)
+        self._empty_grace = tuning.empty_grace
+        self._wakes_ahead = tuning.empty_grace <= _LONGEST_GRACE_WITH_FORESIGHT
+        self._fillers = Fillers(tuning.filler_tokens) if tuning.filler_tokens else None
+        self._real_step, self._real_at = 0, 0.0  # the newest that was not of our own making
 
     def knows(self, address: Address) -> bool:
-        return address in self._ranks
+        return address in self.counts.ranks
 
     def set_ranks(self, addresses: Collection[Address]) -> None:
-        start = self._last_common_step()
-        self._ranks = {address: self._ranks.get(address) or _Rank(start) for address in addresses}
+        self.counts.set_ranks(addresses)
 
-    def expect_steps(self) -> None:
-        """Apply rule 6 although no step has been announced yet."""
-        self._recounts_left = _SILENT_RECOUNTS
+    def dispatched(self, address: Address, limit: float, now: float) -> None:
+        """The rank has been given a request for at most `limit` tokens."""
+        if not (rank := self.counts.ranks.get(address)):
+            return
+        if not rank.busy:
+            rank.busy, rank.misses, rank.steps_left = True, 0, 0
+            self.counts.work_began(now)
+            self._note_real(self.counts.newest, now)
+        rank.steps_left = max(rank.steps_left, limit)
 
-    def set_busy(self, address: Address, busy: bool, now: float) -> None:
-        if rank := self._ranks.get(address):
-            rank.busy, rank.misses = busy, 0
-            self._last_news_at = now
+    def emptied(self, address: Address, now: float) -> None:
+        if rank := self.counts.ranks.get(address):
+            rank.busy, rank.misses = False, 0
+            self.counts.work_ended()
+            self._note_real(self.counts.newest, now)
 
-    def announced(self, address: Address, now: float) -> None:
-        rank = self._ranks[address]
-        if rank.announced >= rank.woken_for:
-            rank.misses = 0
-        rank.announced += 1
-        rank.back_off = rank.retry_at = 0.0
-        self._recounts_left, self._last_news_at = _SILENT_RECOUNTS, now
-        self._reach(rank.announced, now)
+    def announced(self, address: Address, now: float, steps: int = 1) -> None:
+        rank = self.counts.ranks[address]
+        self.counts.announced(rank, steps, now)
+        if rank.is_running or (rank.stepped_unasked and not rank.has_filler):
+            self._note_real(self.counts.newest, now)
 
-    def idle_answered(self, idle: Idle, now: float) -> None:
-        if rank := self._settle(idle):
-            rank.back_off = 0.0
-            self._finished_step, self._last_news_at = max(self._finished_step, idle.step), now
+    def ended(self, idle: Idle, answered: bool, now: float) -> None:
+        if self._fillers and idle.tokens > 1:
+            self._fillers.ended(idle, answered, now)
+        elif (rank := self.counts.ranks.get(idle.rank)) and idle in rank.unanswered:
+            rank.settle(idle, answered, now)
+            if answered:
+                self.counts.answered(idle, now)
 
-    def idle_failed(self, idle: Idle, now: float) -> None:
-        if (rank := self._settle(idle)) and rank.announced < idle.step:
-            rank.woken_for = idle.step - 1
-            rank.back_off = min(2 * rank.back_off or _FIRST_RETRY, _SLOWEST_RETRY)
-            rank.retry_at = now + rank.back_off
+    def hear_peer(self, name: str, progress: Progress, now: float) -> None:
+        self.counts.hear_peer(name, progress, now)
+        if progress.real > self._real_step:
+            self._note_real(progress.real, now)
 
-    def take_due(self, now: float) -> list[Idle]:
-        """The idle requests to send now, all at once."""
-        if now >= self._last_news_at + STALL and self._may_be_stalled():
-            self._recount(now)
-        idles = []
-        for address, due in self._due_times().items():
-            if due <= now:
-                rank = self._ranks[address]
-                rank.woken_for, rank.misses = rank.reached + 1, rank.misses + 1
-                rank.unanswered = Idle(address, rank.woken_for)
-                idles.append(rank.unanswered)
-        return idles
+    def lose_peer(self, name: str) -> None:
+        self.counts.peers.pop(name, None)
+
+    def progress(self, now: float) -> Progress:
+        counts, ranks = self.counts, self.counts.ranks.values()
+        return Progress(
+            counts.newest,
+            self._real_step,
+            counts.finished,
+            counts.recount_step,
+            self._expected_here(),
+            counts.signs_of_life,
+            busy=any(rank.busy for rank in ranks),
+            has_empty_rank=not all(rank.holds_anything for rank in ranks),
+            missing=tuple(counts.missing()) if counts.is_silent(now) else (),
+        )
+
+    def take_due(self, now: float) -> Due:
+        """The idle requests to send now, all at once, and the fillers to drop."""
+        counts, due = self.counts, Due([], [])
+        if (recount := self._recount_due()) is not None and recount <= now:
+            counts.recount(counts.newest + 1, now)
+        if counts.recount_step > self._real_step:
+            self._note_real(counts.recount_step, now)
+        if self._fillers:
+            due = self._fillers.plan(counts.ranks.values(), self._expected() > 0, now)
+        due.send.extend(rank.wake() for rank, at in self._wake_times() if at <= now)
+        counts.note_waiting(now)
+        return due
 
     def next_due(self) -> float | None:
-        if due_times := self._due_times():
-            return min(due_times.values())
-        return self._last_news_at + STALL if self._may_be_stalled() else None
+        """When to call `take_due` again, unless a fact comes sooner."""
+        times = [at for _, at in self._wake_times()]
+        if (recount := self._recount_due()) is not None:
+            times.append(recount)
+        return min(times, default=None)
 
-    def _due_times(self) -> dict[Address, float]:
-        return {
-            address: max(self._newest_step_at + self._grace(rank), rank.retry_at)
-            for address, rank in self._ranks.items()
-            if rank.reached < self._newest_step and not rank.is_being_woken
-        }
+    def _note_real(self, step: int, now: float) -> None:
+        self._real_step, self._real_at = max(self._real_step, step), now
 
-    def _grace(self, rank: _Rank) -> float:
-        if self._newest_step == self._recount_step:
+    def _recount_due(self) -> float | None:
+        due = self.counts.recount_due()
+        # A pause is a silence of our own making.
+        return due + ECHO_PAUSE if due is not None and self._is_pausing() else due
+
+    def _expected_here(self) -> int:
+        """The furthest step that our ranks' real work is about to take, or 0."""
+        if not self.counts.ranks_announce:
+            return 0
+        ranks = self.counts.ranks.values()
+        return max((rank.announced + 1 for rank in ranks if rank.will_step_again), default=0)
+
+    def _expected(self) -> int:
+        return max([self._expected_here(), *(peer.expected for peer in self.counts.peers.values())])
+
+    def _wake_times(self) -> list[tuple[Rank, float]]:
+        counts, newest = self.counts, self.counts.newest
+        expected = self._expected() if self._wakes_ahead else 0
+        echoes, pausing = newest - self._real_step, self._is_pausing()
+        levelling = echoes > 0 and echoes % _ECHOES_BETWEEN_LEVELLINGS == 0 and not pausing
+        times = []
+        for rank in counts.ranks.values():
+            if rank.is_being_woken:
+                continue
+            reached = rank.reached
+            if reached < expected and not rank.has_work:
+                at = -math.inf
+            elif reached < newest:
+                at = counts.newest_at + (ECHO_PAUSE if pausing else self._grace(rank))
+            elif reached == newest and levelling and not rank.has_work:
+                at = -math.inf
+            else:
+                continue
+            times.append((rank, max(at, rank.retry_at)))
+        return times
+
+    def _is_pausing(self) -> bool:
+        counts = self.counts
+        return (
+            counts.newest - self._real_step >= _ECHOES_BEFORE_PAUSES
+            and counts.newest_at - self._real_at >= ECHO_PAUSE
+            and not any(rank.busy for rank in counts.ranks.values())
+            and not any(peer.busy for peer in counts.peers.values())
+        )
+
+    def _grace(self, rank: Rank) -> float:
+        if self.counts.newest == self.counts.recount_step:
             return 0.0  # only an idle request of its own can show that a rank is further on
-        return self._busy_grace if rank.should_step_by_itself else self._empty_grace
-
-    def _may_be_stalled(self) -> bool:
-        ranks = self._ranks.values()
-        if not self._recounts_left or self._due_times():
-            return False
-        if any(map(self._is_a_step_further, ranks)):
-            return True
-        # If every rank holds something, this is merely a slow step.
-        holders = sum(rank.busy or rank.unanswered is not None for rank in ranks)
-        return 0 < holders < len(ranks)
-
-    def _is_a_step_further(self, rank: _Rank) -> bool:
-        return rank.unanswered is not None and rank.unanswered.step <= self._finished_step
-
-    def _recount(self, now: float) -> None:
-        ranks, self._last_news_at = self._ranks.values(), now
-        self._recounts_left -= 1
-        further = list(filter(self._is_a_step_further, ranks))
-        for rank in ranks:
-            rank.announced = self._newest_step
-        for rank in further:
-            rank.announced = rank.woken_for = self._newest_step + 1
-            rank.unanswered = None
-        self._recount_step = self._newest_step + 1
-        self._reach(self._recount_step, now)
-
-    def _reach(self, step: int, now: float) -> None:
-        if step > self._newest_step:
-            self._newest_step, self._newest_step_at = step, now
-
-    def _settle(self, idle: Idle) -> _Rank | None:
-        """The rank, if this was its latest idle request."""
-        rank = self._ranks.get(idle.rank)
-        if rank is None or rank.unanswered is not idle:
-            return None
-        rank.unanswered = None
-        return rank
-
-    def _last_common_step(self) -> int:
-        """The newest step that a whole group's worth of ranks has announced."""
-        counts = sorted((rank.announced for rank in self._ranks.values()), reverse=True)
-        return counts[self._group_size - 1] if len(counts) >= self._group_size else 0
+        hurried = self._real_step >= self.counts.newest
+        if rank.has_work and not rank.misses:
+            return max(BUSY_GRACE if hurried else UNHURRIED_GRACE, self._empty_grace)
+        has_its_chance = rank.has_work and rank.misses % _MISSES_BETWEEN_CHANCES == 0
+        if has_its_chance or not hurried:
+            return max(LATENESS, self._empty_grace)
+        return self._empty_grace

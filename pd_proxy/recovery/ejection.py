@@ -1,6 +1,7 @@
 """Resting an engine that passes its probes and fails its requests.
 
 1. Three failures in a row on one member eject its whole engine, and so does one missed deadline.
+   The other nodes of its group go with it.
 2. It is back after a time that doubles with each ejection, and then one failure is enough. A
    success forgives the member, and a restart the whole engine.
 3. At most half of a model's engines are ejected, so that a request that fails everywhere cannot
@@ -38,10 +39,15 @@ class Ejector:
         if not (strikes := _STRIKES_BY_CAUSE.get(cause)) or engine.ejected_reason:
             return
         member.strikes += strikes
-        if member.strikes >= _STRIKES and self._first_rest and _can_spare(engine, pool, model):
+        if member.strikes < _STRIKES or not self._first_rest or not engine.can_serve:
+            return
+        group = [node for node in pool.group_of(engine) if not node.ejected_reason]
+        if _can_spare(len(group), pool, model):
             factor = self._factors.get(engine.life, 1)
             self._factors[engine.life] = min(2 * factor, _LONGEST_REST_FACTOR)
-            self._eject(engine, self._first_rest * factor, why, pool)
+            self.ejections += 1
+            for node in group:
+                self._eject(node, self._first_rest * factor, why, pool)
 
     def _eject(self, engine: Engine, rest: float, why: str, pool: Pool) -> None:
         def readmit(life: Life) -> None:
@@ -49,13 +55,12 @@ class Ejector:
                 engine.ejected_reason = ""
                 pool.on_release()
 
-        self.ejections += 1
         engine.ejected_reason = f"ejected for {rest:g} s: {why}"
         log.warning("%s is %s", engine.label, engine.ejected_reason)
         asyncio.get_running_loop().call_later(rest, readmit, engine.life)
 
 
-def _can_spare(engine: Engine, pool: Pool, model: str) -> bool:
+def _can_spare(engines: int, pool: Pool, model: str) -> bool:
     peers = [other for other in pool.engines.values() if other.can_serve and other.serves(model)]
     resting = sum(bool(other.ejected_reason) for other in peers)
-    return engine.can_serve and 2 * (resting + 1) <= len(peers)
+    return 2 * (resting + engines) <= len(peers)

@@ -85,7 +85,10 @@ class Retrying:
             self._ejector.note_failure(member, failure.cause, str(failure), pool, need.model)
         engines = {member.engine for member in suspects}
         blameless = failure.cause in (Cause.STALE, Cause.FINAL)
-        journey.need = Need(need.model, need.avoid if blameless else need.avoid | engines, True)
+        groups = (self._cluster.pool_of(engine).group_of(engine) for engine in engines)
+        journey.need = Need(
+            need.model, need.avoid if blameless else need.avoid.union(*groups), True
+        )
         return engines
 
     async def _prepare_retry(

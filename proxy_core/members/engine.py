@@ -86,6 +86,11 @@ class Engine:
         return self.link if self.link and self.link.ready else None
 
     @property
+    def group(self) -> str:
+        """The name of the group that it shares with other nodes, if any."""
+        return self.heartbeat.group.name if self.heartbeat and self.heartbeat.group else ""
+
+    @property
     def reason(self) -> str:
         return self.standby_reason or self.health.reason or self.ejected_reason
 
@@ -150,6 +155,8 @@ class Member:
         }
         if self.dp_rank is not None:
             status["dp_rank"] = self.dp_rank
+        if engine.group:
+            status["group"] = engine.group
         if engine.kv_address:
             status["kv_address"] = str(engine.kv_address)
         if engine.heartbeat and engine.heartbeat.ranks:

@@ -47,6 +47,12 @@ class Pool:
         engine = self.engines[spec.address] = Engine(self.role, spec, named)
         return engine
 
+    def group_of(self, engine: Engine) -> list[Engine]:
+        """It, and the nodes with which it shares a collective and so its fate."""
+        if not (name := engine.group):
+            return [engine]
+        return [other for other in self.engines.values() if other.group == name]
+
     def serving(self, model: str = "", avoid: Set[Engine] = frozenset()) -> list[Member]:
         """Those to avoid, and then the ejected, are used only when there are no others."""
         engines = [e for e in self.engines.values() if e.can_serve and e.serves(model)]

@@ -26,15 +26,12 @@ class HttpClient:
 
     async def open(self, address: Address, call: Call, peer: str) -> Leg:
         """Send the call. `peer` names the engine in error messages."""
-        connection = self._take_idle(address) or await self._connect(address, peer)
-        try:
-            call.check_fresh()
-        except ProxyError:
-            connection.close()
-            raise
-        leg = HttpLeg(peer)
-        connection.send(call, leg)
-        return leg
+        return _send(self._take_idle(address) or await self._connect(address, peer), call, peer)
+
+    def open_warm(self, address: Address, call: Call, peer: str) -> Leg | None:
+        """Like `open`, but only if a connection is ready."""
+        connection = self._take_idle(address)
+        return _send(connection, call, peer) if connection else None
 
     def close(self) -> None:
         if self._sweep:
@@ -94,6 +91,17 @@ class HttpClient:
                 del self._idle[address]
         self._sweep = None
         self._schedule_sweep()
+
+
+def _send(connection: Connection, call: Call, peer: str) -> Leg:
+    try:
+        call.check_fresh()
+    except ProxyError:
+        connection.close()
+        raise
+    leg = HttpLeg(peer)
+    connection.send(call, leg)
+    return leg
 
 
 @functools.cache

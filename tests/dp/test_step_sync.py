@@ -5,13 +5,10 @@ import zmq
 
 from dp_proxy.step_sync.rules import StepSync
 from engine_sim.faults import Fault
+from tests.support.cluster import stat
 from tests.support.mock_engine import decoded
 from tests.support.replies import right_text
 from tests.support.waiting import settled, until
-
-
-def stat(ranks, name):
-    return [rank.routes.snapshot()[name] for rank in ranks]
 
 
 async def test_a_lone_request_costs_one_idle_per_step_and_then_all_is_quiet(rig):

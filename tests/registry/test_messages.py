@@ -8,12 +8,16 @@ from registry.leases import LeaseTable
 from registry.messages import (
     BadMessage,
     Goodbye,
+    GroupOffer,
     Heartbeat,
     RankReport,
     Role,
+    Step,
     decode_registration,
+    decode_roster,
     decode_step,
     encode,
+    encode_roster,
 )
 
 HERE = Address("10.0.0.2", 20001)
@@ -29,7 +33,17 @@ def test_the_original_messages():
     assert decode_registration(frames(type="P", zmq_address="host:a,notify:1")) == Heartbeat(
         Role.PREFILL, HERE, zmq_address="host:a,notify:1"
     )
-    assert decode_step(frames(info="notify_step")) == HERE
+    assert decode_step(frames(info="notify_step")) == Step(HERE)
+
+
+@pytest.mark.parametrize(("sent", "number"), [(0, 0), (7, 7), ("7", None), (True, None)])
+def test_a_step_number_is_optional(sent, number):
+    assert decode_step(frames(info="notify_step", step=sent)) == Step(HERE, number)
+
+
+def test_a_roster_survives_the_wire():
+    peers = [HERE, Address("::1", 9)]
+    assert decode_roster([encode_roster(peers)]) == tuple(peers)
 
 
 @pytest.mark.parametrize(
@@ -37,6 +51,7 @@ def test_the_original_messages():
     [
         (Heartbeat(Role.DECODE, HERE, "z:1", "i", ranks=(RankReport("r:1", "up"),)), "D"),
         (Heartbeat(Role.DECODE, HERE, ready=False, reason="loading"), "STANDBY"),
+        (Heartbeat(Role.DECODE, HERE, group=GroupOffer("g", 7)), "D"),
         (Goodbye(Role.DECODE, HERE, "i"), "GOODBYE"),
     ],
 )

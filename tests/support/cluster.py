@@ -6,6 +6,10 @@ from lockstep_cli.local_cluster import free_port
 from tests.support.rig import Proxy
 
 
+def stat(engines, name):
+    return [engine.routes.snapshot()[name] for engine in engines]
+
+
 @dataclass
 class Cluster:
     pd: Proxy
@@ -14,10 +18,10 @@ class Cluster:
     decoders: list
 
     def decoded(self, name):
-        return sum(engine.routes.snapshot()[name] for engine in self.decoders)
+        return sum(stat(self.decoders, name))
 
     def prefilled(self, name):
-        return sum(engine.routes.snapshot()[name] for engine in self.prefillers)
+        return sum(stat(self.prefillers, name))
 
     async def recovery(self):
         return {name: n for name, n in (await self.pd.status())["recovery"].items() if n}

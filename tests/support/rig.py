@@ -207,6 +207,17 @@ class Rig:
         await dp.until_serving()
         return dp
 
+    async def group(self, nodes, size, *flags, pd, name="g", step_time=0.002, **config):
+        """DP proxies whose ranks all share one collective."""
+        collective = Collective(nodes * size, step_time)
+        flags = ("--dp-size", size, "--group", name, "--group-nodes", nodes, *flags)
+        proxies = [await self.dp(*flags, pd=pd) for _ in range(nodes)]
+        for dp in proxies:
+            dp.ranks = [await self.rank(dp, collective, **config) for _ in range(size)]
+        for dp in proxies:
+            await dp.until_serving()
+        return proxies
+
     def peer(self, kind, connect=None, bind=None, identity=None, options=None):
         socket = self._zmq.socket(kind)
         for option, value in (options or {}).items():

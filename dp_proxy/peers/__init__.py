@@ -1,0 +1,1 @@
+"""The other DP proxies of a group that spans nodes."""

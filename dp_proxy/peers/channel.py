@@ -1,0 +1,167 @@
+"""The sockets between the nodes of a group. After binding, they belong to the monitor thread.
+
+A node listens with a SUB socket, and dials its peers with one PUB. It dials whomever a PD proxy
+has named, and whomever it hears from. So one introduction is enough, and then no PD proxy is
+needed.
+"""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+
+import zmq
+
+from dp_proxy.peers import messages
+from dp_proxy.peers.messages import Report, Standing
+from dp_proxy.step_sync.progress import Progress
+from registry import sockets
+from registry.access import ClusterKey, Doorman
+from registry.address import Address
+from registry.leases import LeaseTable
+from registry.messages import MAX_GROUP_NODES, BadMessage
+from registry.tally import Tally
+
+log = logging.getLogger(__name__)
+
+_LEASE = 2.0
+_GOODBYE_LINGER_MS = 300
+
+
+class Channel:
+    def __init__(
+        self,
+        context: sockets.Context,
+        doorman: Doorman,
+        key: ClusterKey | None,
+        group: str,
+        host: str,
+        port: int,
+    ) -> None:
+        self.dropped = Tally(log, *BadMessage.KINDS)
+        self._group = group
+        self._listening = context.socket(zmq.SUB)
+        self._listening.subscribe(b"")
+        self._listening.setsockopt(zmq.TCP_KEEPALIVE, 1)
+        (doorman.require_key if key else doorman.require_network)(self._listening)
+        self.port = sockets.bind(self._listening, host, port)
+        self._dialling = context.socket(zmq.PUB)
+        # No queue without a connection: a pile of old reports would tell lies.
+        self._dialling.setsockopt(zmq.IMMEDIATE, 1)
+        if key:
+            key.dial_with(self._dialling)
+        self._dialled: set[Address] = set()
+        self._rosters: dict[Address, tuple[Address, ...]] = {}  # by PD proxy
+        self._peers: dict[str, tuple[Standing, Address]] = {}
+        self._leases: LeaseTable[str] = LeaseTable(_LEASE)
+        self._standing: Standing | None = None
+        self._shared: Progress | None = None  # None when the peers need a report at once
+        self._known = (0, 0, 0)  # the newest step, real step and recount that they have
+
+    def start(
+        self,
+        on_progress: Callable[[str, Progress | None], None],
+        on_peers: Callable[[list[Standing]], None],
+    ) -> None:
+        """`on_progress` hears None when a peer has gone."""
+        self._on_progress, self._on_peers = on_progress, on_peers
+        self._inbox = sockets.Inbox(self._listening, self._receive)
+
+    def set_standing(self, standing: Standing) -> None:
+        self._standing, self._shared = standing, None
+
+    def set_roster(self, source: Address, peers: tuple[Address, ...]) -> None:
+        self._rosters[source] = peers
+        self._redial()
+
+    def share(self, progress: Progress) -> None:
+        """Send it only if a peer may have to act on it."""
+        last = self._shared
+        if (
+            last is None
+            or (progress.expected, progress.busy) != (last.expected, last.busy)
+            or self._with(progress) != self._known
+        ):
+            self._send(progress)
+
+    def tick(self, progress: Progress) -> None:
+        self._send(progress)
+        self._inbox.drain(everything=True)
+        for name in self._leases.expire(time.monotonic()):
+            self._lose(name, f"no word for {_LEASE:g} s")
+
+    def close(self) -> None:
+        self._send(Progress(), leaving=True)
+        self._standing = None
+        self._inbox.close()
+        self._dialling.close(linger=_GOODBYE_LINGER_MS)
+
+    def _with(self, progress: Progress) -> tuple[int, int, int]:
+        step, real, recount = self._known
+        return max(step, progress.step), max(real, progress.real), max(recount, progress.recount)
+
+    def _send(self, progress: Progress, leaving: bool = False) -> None:
+        if self._standing:
+            self._dialling.send(messages.encode(Report(self._standing, progress, leaving)))
+            self._shared, self._known = progress, self._with(progress)
+
+    def _receive(self, frames: list[bytes]) -> None:
+        try:
+            self._hear(messages.decode(frames))
+        except BadMessage as bad:
+            self.dropped.add(bad.kind, f"dropped a group's message, {bad.kind}: {bad}")
+
+    def _hear(self, report: Report) -> None:
+        node, name = report.node, report.node.http_address
+        if node.group != self._group:
+            raise BadMessage("unknown", f"{name!r:.300} is in group {node.group!r:.300}")
+        if self._standing and node.incarnation == self._standing.incarnation:
+            return  # a roster has named us by an earlier address
+        known = self._peers.get(name)
+        is_known = known is not None and known[0].incarnation == node.incarnation
+        if report.leaving:
+            if is_known:
+                self._lose(name, "it said goodbye")
+            return
+        if known and not is_known:
+            self._lose(name, "it has restarted")
+        if not known or known[0] != node:
+            self._record(node)
+        self._leases.renew(name, time.monotonic())
+        self._known = self._with(report.progress)
+        self._on_progress(name, report.progress)
+
+    def _record(self, node: Standing) -> None:
+        name = node.http_address
+        try:
+            listens_at = Address(Address.parse(name).host, node.port)
+        except ValueError as error:
+            raise BadMessage("malformed", f"bad http_address: {error}") from None
+        if name not in self._peers:
+            if len(self._peers) >= MAX_GROUP_NODES:
+                raise BadMessage("unknown", f"{name} is one node too many")
+            log.info("node %s of our group joined", name)
+            self._shared = None
+        self._peers[name] = node, listens_at
+        self._peers_changed()
+
+    def _lose(self, name: str, why: str) -> None:
+        log.info("node %s of our group left: %s", name, why)
+        del self._peers[name]
+        self._leases.release(name)
+        self._on_progress(name, None)
+        self._peers_changed()
+
+    def _peers_changed(self) -> None:
+        self._redial()
+        self._on_peers([node for node, _ in self._peers.values()])
+
+    def _redial(self) -> None:
+        wanted = {address for _, address in self._peers.values()}.union(*self._rosters.values())
+        for address in self._dialled - wanted:
+            with contextlib.suppress(zmq.ZMQError):
+                self._dialling.disconnect(f"tcp://{address.authority}")
+        for address in wanted - self._dialled:
+            with contextlib.suppress(zmq.ZMQError):  # a host that ZeroMQ cannot spell
+                sockets.connect(self._dialling, address)
+        self._dialled = wanted

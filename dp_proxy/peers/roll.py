@@ -1,0 +1,53 @@
+"""Whether the other nodes of the group let this one serve. No I/O."""
+
+from typing import Any
+
+from dp_proxy.peers.messages import Standing
+
+
+class Roll:
+    def __init__(self, name: str, nodes: int) -> None:
+        self.name = name
+        self.nodes = nodes
+        self.peers: list[Standing] = []
+
+    def why_broken(self) -> str:
+        """Why ranks that share a collective cannot step, if that is another node's doing."""
+        present = len(self.peers) + 1
+        if present < self.nodes:
+            return (
+                f"group {self.name!r} has {present} of its {self.nodes} nodes (nodes learn of each "
+                "other from a PD proxy, and must reach each other's --group-port)"
+            )
+        faulty = [peer for peer in self.peers if peer.fault]
+        # Of too many nodes, the faulty one may be the stranger.
+        if faulty and present == self.nodes:
+            return f"node {faulty[0].http_address} of group {self.name!r}: {faulty[0].fault}"
+        return ""
+
+    def why_withdrawn(self) -> str:
+        """Why no new request is taken, although open ones can finish."""
+        if len(self.peers) >= self.nodes:
+            others = ", ".join(peer.http_address for peer in self.peers)
+            return (
+                f"--group-nodes is {self.nodes}, but {len(self.peers) + 1} nodes are in group "
+                f"{self.name!r}: this one and {others}"
+            )
+        for peer in self.peers:
+            if peer.nodes != self.nodes:
+                return (
+                    f"--group-nodes is {self.nodes} here, and {peer.nodes} on {peer.http_address}"
+                )
+            if peer.draining:
+                return f"node {peer.http_address} of group {self.name!r} is draining"
+        return ""
+
+    def has_open_requests(self) -> bool:
+        return not all(peer.drained for peer in self.peers)
+
+    def status(self) -> dict[str, Any]:
+        peers = [
+            {"address": peer.http_address, "fault": peer.fault, "draining": peer.draining}
+            for peer in self.peers
+        ]
+        return {"name": self.name, "nodes": self.nodes, "peers": peers}

@@ -1,0 +1,59 @@
+"""Keeping the other nodes of the group told how this one stands."""
+
+import asyncio
+import functools
+
+from dp_proxy.peers.messages import Standing
+from dp_proxy.readiness import Readiness
+from dp_proxy.step_sync.monitor import Monitor
+from proxy_core.exchange import Exchanges
+from registry.address import Address
+from registry.messages import GroupOffer
+
+_LOOK_AT_REQUESTS = 0.1
+
+
+class Spokesman:
+    def __init__(
+        self,
+        offer: GroupOffer,
+        nodes: int,
+        incarnation: str,
+        readiness: Readiness,
+        exchanges: Exchanges,
+        monitor: Monitor,
+    ) -> None:
+        self.offer = offer
+        self._describe = functools.partial(
+            Standing, offer.name, nodes, port=offer.port, incarnation=incarnation
+        )
+        self._readiness = readiness
+        self._exchanges = exchanges
+        self._monitor = monitor
+        self._own_address: Address | None = None
+        self._told: Standing | None = None
+
+    def learn_address(self, own_address: Address) -> None:
+        """With a wildcard host, it is known only once a PD proxy has been reached."""
+        if not self._own_address and not own_address.is_wildcard:
+            self._own_address = own_address
+            self.tell()
+
+    def tell(self) -> None:
+        if not self._own_address:
+            return
+        readiness = self._readiness
+        standing = self._describe(
+            str(self._own_address),
+            fault=readiness.own_fault(),
+            draining=readiness.draining,
+            drained=bool(readiness.why_not_serving()) and not self._exchanges.in_flight,
+        )
+        if standing != self._told:
+            self._told = standing
+            self._monitor.tell_peers(standing)
+
+    async def run(self) -> None:
+        while True:
+            self.tell()
+            await asyncio.sleep(_LOOK_AT_REQUESTS)

@@ -1,0 +1,37 @@
+"""Whether this node serves, by its own ranks and the other nodes of its group. No I/O."""
+
+from dp_proxy.group import Group
+from dp_proxy.peers.roll import Roll
+from proxy_core.exchange import DRAINING
+
+_RANKS_NAMED = 8
+
+
+class Readiness:
+    """Each reason is empty where there is none."""
+
+    def __init__(self, group: Group, roll: Roll) -> None:
+        self.draining = False
+        self.stuck_without: list[str] | None = None
+        self._group = group
+        self._roll = roll
+
+    def own_fault(self) -> str:
+        return self._group.why_not_whole() or self._why_stuck()
+
+    def why_broken(self) -> str:
+        """Why ranks that share a collective cannot step."""
+        return self._group.why_not_whole() or self._roll.why_broken() or self._why_stuck()
+
+    def why_not_serving(self) -> str:
+        return DRAINING if self.draining else self.why_broken() or self._roll.why_withdrawn()
+
+    def _why_stuck(self) -> str:
+        if (missing := self.stuck_without) is None:
+            return ""
+        if not missing:
+            return "the group is stuck: every rank has begun a step, and none has finished it"
+        more = f" and {len(missing) - _RANKS_NAMED} more" if len(missing) > _RANKS_NAMED else ""
+        return (
+            f"the group is stuck in a step, waiting for {', '.join(missing[:_RANKS_NAMED])}{more}"
+        )

@@ -1,0 +1,193 @@
+"""Which step each rank has reached, and how counts that are wrong are put right. No I/O.
+
+A rank announces a step, then blocks until every rank of its group has reached that step.
+
+1. Steps are counted per rank. A flag would lose a step that overtakes a peer's announcement.
+2. The nodes of a group use the same numbers. One that joins takes over those of the others.
+3. No step can end before its last rank has begun it. So a rank that keeps announcing a step only
+   as the next one begins is really announcing that one, and its count is raised.
+4. Wrong counts can also stall the group: some ranks sit on a request while others have nothing,
+   and no one is left to wake. After a while of that comes a recount, in which every rank is woken
+   for one more step. A rank that does not finish that step, although others did, is one step
+   further on than we knew. A recount also follows a break in the group.
+5. If a recount brings no sign of life either, the group is stuck.
+6. Ranks that finish request after request without a word are stock engines, and need no waking.
+"""
+
+from collections.abc import Collection
+
+from dp_proxy.step_sync.progress import Progress
+from dp_proxy.step_sync.rank import LATENESS, Idle, Rank
+from registry.address import Address
+
+STALL = 1.0
+LONG_STALL = 5.0
+_LATE_STEPS = 8
+_LATE_SHARE_OF_STEP = 0.75
+# Longer than any announcement is on its way.
+_REST = 0.2
+_SILENT_ENDS_PER_RANK = 4
+# When no rank is missing, the step may only be slow: the first one can compile a graph.
+_PATIENCE_WITH_A_STEP = 8
+
+
+class Counts:
+    def __init__(self, node_size: int, stuck_after: float) -> None:
+        self.ranks: dict[Address, Rank] = {}
+        self.peers: dict[str, Progress] = {}
+        self.newest, self.newest_at = 0, 0.0
+        self.finished = 0  # the newest step that an idle request has come back from
+        self.recount_step = 0
+        self.signs_of_life = 0
+        self._node_size = node_size
+        self._stuck_after = stuck_after
+        self._trust = 0
+        self._in_doubt = self._was_holding = False
+        self._news_at = 0.0
+        # These two last for one silence.
+        self._missed_before_recount: list[str] | None = None
+        self._waiting_since: float | None = None
+
+    @property
+    def ranks_announce(self) -> bool:
+        return self._trust > 0
+
+    def expect_steps(self) -> None:
+        self._trust = _SILENT_ENDS_PER_RANK * self._node_size
+
+    def doubt(self, now: float) -> None:
+        self._in_doubt, self._news_at = self.ranks_announce, now
+
+    def set_ranks(self, addresses: Collection[Address]) -> None:
+        counts = sorted((rank.announced for rank in self.ranks.values()), reverse=True)
+        common = counts[self._node_size - 1] if len(counts) >= self._node_size else 0
+        start = max(common, self.newest - 1)
+        self.ranks = {
+            address: self.ranks.get(address) or Rank(address, start) for address in addresses
+        }
+
+    def work_began(self, now: float) -> None:
+        if now - self._news_at > _REST:
+            for rank in self.ranks.values():
+                if not rank.unanswered:
+                    rank.count_up_to(min(rank.woken_for, self.newest))
+        self._news_at = now
+
+    def work_ended(self) -> None:
+        self._trust -= 1
+
+    def announced(self, rank: Rank, steps: int, now: float) -> None:
+        rank.announce(steps, now)
+        self.expect_steps()
+        self._note_own_life(now)
+        self._reach(rank.announced, now)
+
+    def answered(self, idle: Idle, now: float) -> None:
+        self.finished = max(self.finished, idle.step)
+        self.work_ended()
+        self._note_own_life(now)
+
+    def hear_peer(self, name: str, progress: Progress, now: float) -> None:
+        before, self.peers[name] = self.peers.get(name), progress
+        if before is None:
+            self._meet(progress, now)
+        elif progress.signs_of_life != before.signs_of_life:
+            self._note_life(now)
+        self.finished = max(self.finished, progress.finished)
+        if progress.recount > self.newest:
+            self.recount(progress.recount, now)
+        self._reach(progress.step, now)
+
+    def note_waiting(self, now: float) -> None:
+        """Call this when all that is due has been sent."""
+        newest, is_holding = self.newest, any(r.holds_anything for r in self.ranks.values())
+        if is_holding and not self._was_holding:
+            self._news_at = now  # until now, silence was to be expected
+        self._was_holding = is_holding
+        if not any(rank.is_being_woken or rank.reached < newest for rank in self.ranks.values()):
+            self._waiting_since = None
+        elif self._waiting_since is None:
+            self._waiting_since = now
+
+    def missing(self) -> list[str]:
+        """Of our own ranks, those that the others wait for."""
+        if self._missed_before_recount is not None:
+            return self._missed_before_recount
+        return [str(r.address) for r in self.ranks.values() if r.is_missing_from(self.newest)]
+
+    def is_silent(self, now: float) -> bool:
+        return now - self._news_at > _REST or self._missed_before_recount is not None
+
+    def stuck_without(self, now: float) -> list[str] | None:
+        """If the group is stuck, the ranks that it lacks, on any node."""
+        if self._waiting_since is None or (waited := now - self._waiting_since) < self._stuck_after:
+            return None
+        missing = [
+            *self.missing(),
+            *(rank for peer in self.peers.values() for rank in peer.missing),
+        ]
+        return missing if missing or waited >= _PATIENCE_WITH_A_STEP * self._stuck_after else None
+
+    def _note_own_life(self, now: float) -> None:
+        self.signs_of_life += 1
+        self._note_life(now)
+
+    def _note_life(self, now: float) -> None:
+        self._news_at, self._missed_before_recount, self._waiting_since = now, None, None
+
+    def _meet(self, peer: Progress, now: float) -> None:
+        if peer.step > self.newest + 1:
+            self.newest, self.newest_at = peer.step, now
+            for rank in self.ranks.values():
+                rank.announced, rank.unanswered = peer.step, []
+        if peer.step or self.newest:
+            self.expect_steps()
+            self.doubt(now)
+
+    def _reach(self, step: int, now: float) -> None:
+        if step <= self.newest:
+            return
+        too_late = self.newest_at + max(_LATE_SHARE_OF_STEP * (now - self.newest_at), LATENESS)
+        # Spare steps hide from a recount who is further on, and would stall the group each time.
+        weight = _LATE_STEPS // 2 if self.newest == self.recount_step else 1
+        for rank in self.ranks.values():
+            heard_at = now if rank.announced < step - 1 else rank.announced_at
+            is_late = rank.announced < step and heard_at > too_late
+            rank.late_steps = rank.late_steps + weight if is_late else 0
+            if rank.late_steps >= _LATE_STEPS:
+                rank.count_up_to(max(rank.announced + 1, step - 1))
+                rank.late_steps = 0
+        self.newest, self.newest_at = step, now
+        self.expect_steps()
+
+    def _is_a_step_further(self, rank: Rank) -> bool:
+        return bool(rank.unanswered) and rank.unanswered[0].step <= self.finished
+
+    def recount_due(self) -> float | None:
+        ranks, peers = self.ranks.values(), self.peers.values()
+        if not self.ranks_announce:
+            return None
+        if self._in_doubt or any(map(self._is_a_step_further, ranks)):
+            return self._news_at + STALL
+        holders = sum(rank.holds_anything for rank in ranks)
+        if not holders or self._missed_before_recount is not None:
+            return None
+        # If every rank holds something, or one is still to come, this is probably a slow step.
+        has_empty_rank = holders < len(ranks) or any(peer.has_empty_rank for peer in peers)
+        lacks_a_rank = any(rank.is_missing_from(self.newest) for rank in ranks) or any(
+            peer.missing for peer in peers
+        )
+        return self._news_at + (STALL if has_empty_rank and not lacks_a_rank else LONG_STALL)
+
+    def recount(self, step: int, now: float) -> None:
+        self._missed_before_recount = self.missing()
+        for rank in self.ranks.values():
+            if self._is_a_step_further(rank):
+                rank.unanswered = [idle for idle in rank.unanswered if idle.step > step]
+                rank.count_up_to(step)
+            rank.count_up_to(step - 1)
+            if not rank.is_being_woken:
+                rank.woken_for = rank.announced
+        self.newest = self.recount_step = step
+        self.newest_at = self._news_at = now
+        self._in_doubt = False

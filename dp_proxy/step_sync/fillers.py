@@ -1,0 +1,52 @@
+"""The long requests that empty ranks run in `hold` mode. No I/O.
+
+1. While the group has real work, a rank that has none has a filler.
+2. The next is sent a few steps before the last runs out, so that there is no gap.
+3. A filler is dropped when its rank gets real work, when the group's work ends, and when it
+   has outlived its length.
+4. A rank whose filler fails gets no other for a while, and one-token requests meanwhile.
+"""
+
+from collections.abc import Iterable
+
+from dp_proxy.step_sync.rank import Due, Idle, Rank
+from registry.address import Address
+
+OVERLAP = 8
+_REST_AFTER_FAILURE = 1.0
+
+
+class Fillers:
+    def __init__(self, tokens: int) -> None:
+        self._tokens = tokens
+        self._open: dict[Address, list[Idle]] = {}
+        self._retry_at: dict[Address, float] = {}
+
+    def plan(self, ranks: Iterable[Rank], wanted: bool, now: float) -> Due:
+        before, self._open = self._open, {}
+        self._retry_at = {rank: at for rank, at in self._retry_at.items() if at > now}
+        due = Due([], [])
+        for rank in ranks:
+            kept: list[Idle] = []
+            if wanted and not rank.busy:
+                for filler in before.pop(rank.address, ()):
+                    (kept if _steps_left(filler, rank) > -OVERLAP else due.drop).append(filler)
+                runs_out = not kept or _steps_left(kept[-1], rank) <= OVERLAP
+                if runs_out and rank.address not in self._retry_at:
+                    kept.append(Idle(rank.address, rank.announced + 1, self._tokens))
+                    due.send.append(kept[-1])
+                self._open[rank.address] = kept
+            if bool(kept) != rank.has_filler:
+                rank.has_filler, rank.misses = bool(kept), rank.misses if rank.busy else 0
+        due.drop.extend(filler for fillers in before.values() for filler in fillers)
+        return due
+
+    def ended(self, filler: Idle, answered: bool, now: float) -> None:
+        if filler in (fillers := self._open.get(filler.rank, [])):
+            fillers.remove(filler)
+            if not answered:
+                self._retry_at[filler.rank] = now + _REST_AFTER_FAILURE
+
+
+def _steps_left(filler: Idle, rank: Rank) -> int:
+    return filler.step + filler.tokens - 1 - rank.announced

@@ -1,0 +1,113 @@
+"""What step sync knows of one rank. No I/O."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from registry.address import Address
+
+_FIRST_RETRY = 0.005
+_SLOWEST_RETRY = 1.0
+# A request may start a step late, and end with a spare one. Beyond that its limit was no guide.
+_OVERRUN = 2
+# An announcement may arrive this long after what followed it.
+LATENESS = 0.01
+
+
+@dataclass(frozen=True, slots=True)
+class Idle:
+    rank: Address
+    step: int  # the first that it is meant for
+    tokens: int = 1  # more for a filler
+
+
+class Due(NamedTuple):
+    send: list[Idle]
+    drop: list[Idle]  # fillers
+
+
+@dataclass(slots=True)
+class Rank:
+    address: Address
+    announced: int
+    announced_at: float = 0.0
+    woken_for: int = -1
+    unanswered: list[Idle] = field(default_factory=list)  # one-token requests, oldest first
+    spare_step: int = -1  # the last that an answered idle request may still cause
+    answered_at: float = -math.inf
+    busy: bool = False
+    has_filler: bool = False
+    steps_left: float = 0  # at most, by its requests' limits
+    misses: int = 0  # steps for which it had to be woken, since it last stepped by itself
+    late_steps: int = 0  # in a row, each announced only as the next began
+    credit: int = 0  # steps that were counted without an announcement
+    back_off: float = 0.0
+    retry_at: float = 0.0
+
+    @property
+    def reached(self) -> int:
+        return max(self.announced, self.woken_for)
+
+    @property
+    def has_work(self) -> bool:
+        return self.busy or self.has_filler
+
+    @property
+    def holds_anything(self) -> bool:
+        return self.has_work or bool(self.unanswered)
+
+    @property
+    def is_being_woken(self) -> bool:
+        return bool(self.unanswered) and self.unanswered[-1].step > self.announced
+
+    @property
+    def is_running(self) -> bool:
+        return self.busy and not self.misses
+
+    @property
+    def will_step_again(self) -> bool:
+        return self.is_running and not -_OVERRUN < self.steps_left <= 0
+
+    @property
+    def stepped_unasked(self) -> bool:
+        """Whether no idle request explains its last step."""
+        return (
+            not self.unanswered
+            and self.announced > self.spare_step
+            and self.announced_at > self.answered_at + LATENESS
+        )
+
+    def is_missing_from(self, step: int) -> bool:
+        return self.announced < step and (self.is_being_woken or self.reached < step)
+
+    def announce(self, steps: int, now: float) -> None:
+        # A numbered announcement makes up for lost ones, which may have been counted already.
+        self.announced += max(1, steps - self.credit)
+        self.announced_at, self.credit = now, 0
+        self.back_off = self.retry_at = 0.0
+        if self.stepped_unasked:
+            self.misses = 0
+        if self.is_running:
+            self.steps_left -= steps
+
+    def count_up_to(self, step: int) -> None:
+        if step > self.announced:
+            self.credit += step - self.announced
+            self.announced = step
+
+    def wake(self) -> Idle:
+        self.woken_for, self.misses = self.reached + 1, self.misses + self.has_work
+        self.unanswered.append(Idle(self.address, self.woken_for))
+        return self.unanswered[-1]
+
+    def settle(self, idle: Idle, answered: bool, now: float) -> None:
+        if idle not in self.unanswered:
+            return
+        self.unanswered.remove(idle)
+        if answered:
+            self.spare_step = max(self.announced, idle.step) + 1
+            self.answered_at, self.back_off = now, 0.0
+        elif self.announced < idle.step:
+            self.woken_for = idle.step - 1
+            self.back_off = min(2 * self.back_off or _FIRST_RETRY, _SLOWEST_RETRY)
+            self.retry_at = now + self.back_off
