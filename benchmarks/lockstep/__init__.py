@@ -1,0 +1,1 @@
+"""What step sync costs. docs/performance.md has the method."""
