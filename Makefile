@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 DEV_INSTALLED := .venv/.dev-installed
 
-.PHONY: install demo test lint chaos test-vllm bench bench-lockstep
+.PHONY: install demo test lint chaos test-gloo test-vllm bench bench-lockstep
 
 install: $(INSTALLED)
 
@@ -21,6 +21,10 @@ lint: $(DEV_INSTALLED)
 
 chaos: $(DEV_INSTALLED)
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+# This needs torch in .venv: see docs/testing.md.
+test-gloo: $(DEV_INSTALLED)
+	$(BIN)/pytest -o addopts= -v tests/gloo $(ARGS)
 
 # VLLM names the `vllm` executable: see docs/testing.md.
 test-vllm: $(DEV_INSTALLED)

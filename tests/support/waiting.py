@@ -7,13 +7,15 @@ async def until(condition, seconds=10):
     """Poll a function, plain or async, until it returns something true, and return that."""
     deadline = time.monotonic() + seconds
     while True:
-        result = condition()
-        if inspect.isawaitable(result):
-            result = await result
-        if result:
+        if result := await _value_of(condition):
             return result
         assert time.monotonic() < deadline, f"still false: {_source(condition)}"
         await asyncio.sleep(0.005)
+
+
+async def _value_of(function):
+    result = function()
+    return await result if inspect.isawaitable(result) else result
 
 
 def _source(condition):
@@ -24,8 +26,8 @@ async def settled(measure, samples=30):
     """The value of `measure` once it has stopped changing. For showing that nothing happens."""
     seen = []
 
-    def steady():
-        seen.append(measure())
+    async def steady():
+        seen.append(await _value_of(measure))
         return seen[-samples:] == [seen[-1]] * samples
 
     await until(steady, seconds=30)
