@@ -53,7 +53,9 @@ class Node:
         for address in remembered.ranks if ranks_register else ():
             self._admit(address, "remembered from the last run")
             self._group.doubt(address)
+            self._monitor.suspect_steps()
         if remembered.stepping:
+            self._stepping = True
             self._monitor.expect_steps()
         self._update()
 
@@ -98,6 +100,8 @@ class Node:
         rank = self._group.pool.engines.get(heartbeat.http_address)
         if rank and heartbeat != rank.heartbeat:
             rank.hear(heartbeat)
+            if not heartbeat.incarnation:  # it is an original rank
+                self._monitor.suspect_steps()
             # Whether it is ready is for our own probe to say: a rank's word has no lease.
             self._prober.probe_now(rank)
             self._update()

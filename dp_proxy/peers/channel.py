@@ -54,6 +54,7 @@ class Channel:
         self._rosters: dict[Address, tuple[Address, ...]] = {}  # by PD proxy
         self._peers: dict[str, tuple[Standing, Address]] = {}
         self._leases: LeaseTable[str] = LeaseTable(_LEASE)
+        self._ticked_at = 0.0
         self._standing: Standing | None = None
         self._shared: Progress | None = None  # None when the peers need a report at once
         self._known = (0, 0, 0)  # the newest step, real step and recount that they have
@@ -87,7 +88,10 @@ class Channel:
     def tick(self, progress: Progress) -> None:
         self._send(progress)
         self._inbox.drain(everything=True)
-        for name in self._leases.expire(time.monotonic()):
+        now, before = time.monotonic(), self._ticked_at
+        self._ticked_at = now
+        # If we were held up, ZeroMQ may not have read what the peers said meanwhile.
+        for name in self._leases.expire(now) if now - before < _LEASE / 2 else ():
             self._lose(name, f"no word for {_LEASE:g} s")
 
     def close(self) -> None:
@@ -128,8 +132,14 @@ class Channel:
         if not known or known[0] != node:
             self._record(node)
         self._leases.renew(name, time.monotonic())
-        self._known = self._with(report.progress)
-        self._on_progress(name, report.progress)
+        if not self._is_surplus(name):
+            self._known = self._with(report.progress)
+            self._on_progress(name, report.progress)
+
+    def _is_surplus(self, name: str) -> bool:
+        """The last to come are taken for strangers, whose steps are not the group's."""
+        seats = self._standing.nodes - 1 if self._standing else MAX_GROUP_NODES
+        return len(self._peers) > seats and name in list(self._peers)[seats:]
 
     def _record(self, node: Standing) -> None:
         name = node.http_address

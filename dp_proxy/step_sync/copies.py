@@ -12,7 +12,9 @@ _NUMBERS_BACK, _NUMBERS_ON = 2, 16
 # Workers announce a step together, and no real step is this short.
 _BURST_GAP = 0.001
 _BURSTS_JUDGED = 32
-_ANSWERS_JUDGED = 4
+_ANSWERS_JUDGED = 8
+# Their steps may have been announced before the count began.
+_ANSWERS_UNDER_WAY = 2
 _MOST = 0.75
 
 
@@ -60,9 +62,10 @@ class Copies:
         if not (heard := self._ranks.get(address)):
             return
         heard.answers_while_empty += 1
-        copies = round(heard.copies_while_empty / heard.answers_while_empty)
-        if heard.answers_while_empty >= _ANSWERS_JUDGED and 0 < copies <= _MOST * self._per_step:
-            self.likely_per_step = copies
+        copies, answers = heard.copies_while_empty, heard.answers_while_empty
+        too_few = _MOST * self._per_step * (answers - _ANSWERS_UNDER_WAY)
+        if answers >= _ANSWERS_JUDGED and copies <= too_few and self._per_step > 1:
+            self.likely_per_step = round(copies / answers) or self.likely_per_step
 
     def _judge_burst(self, size: int) -> None:
         self._bursts.append(size)

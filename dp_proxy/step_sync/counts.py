@@ -12,6 +12,7 @@ A rank announces a step, then blocks until every rank of its group has reached t
    further on than we knew. A recount also follows a break in the group.
 5. If a recount brings no sign of life either, the group is stuck.
 6. Ranks that finish request after request without a word are stock engines, and need no waking.
+   Ranks that registered as announcing ones do get a recount, in case their first word was lost.
 """
 
 from collections.abc import Collection
@@ -22,6 +23,7 @@ from registry.address import Address
 
 STALL = 1.0
 LONG_STALL = 5.0
+_LONGEST_STALL = 40.0
 _LATE_STEPS = 8
 _LATE_SHARE_OF_STEP = 0.75
 # Longer than any announcement is on its way.
@@ -42,7 +44,8 @@ class Counts:
         self._node_size = node_size
         self._stuck_after = stuck_after
         self._trust = 0
-        self._in_doubt = self._was_holding = False
+        self._in_doubt = self._was_holding = self._may_announce = False
+        self._long_stall = LONG_STALL
         self._news_at = 0.0
         # These two last for one silence.
         self._missed_before_recount: list[str] | None = None
@@ -54,6 +57,13 @@ class Counts:
 
     def expect_steps(self) -> None:
         self._trust = _SILENT_ENDS_PER_RANK * self._node_size
+
+    def suspect_steps(self) -> None:
+        self._may_announce = True
+
+    def is_settled(self) -> bool:
+        """Whether no rank can be waiting in a step, even one that we have not heard of."""
+        return self.newest > 0 and not self._in_doubt and not self.missing()
 
     def doubt(self, now: float) -> None:
         self._in_doubt, self._news_at = self.ranks_announce, now
@@ -71,10 +81,11 @@ class Counts:
             for rank in self.ranks.values():
                 if not rank.unanswered:
                     rank.count_up_to(min(rank.woken_for, self.newest))
-        self._news_at = now
+        self._news_at, self._long_stall = now, LONG_STALL
 
     def work_ended(self) -> None:
         self._trust -= 1
+        self._may_announce = False
 
     def announced(self, rank: Rank, steps: int, now: float) -> None:
         rank.announce(steps, now)
@@ -165,7 +176,7 @@ class Counts:
 
     def recount_due(self) -> float | None:
         ranks, peers = self.ranks.values(), self.peers.values()
-        if not self.ranks_announce:
+        if not (self.ranks_announce or self._may_announce):
             return None
         if self._in_doubt or any(map(self._is_a_step_further, ranks)):
             return self._news_at + STALL
@@ -177,10 +188,14 @@ class Counts:
         lacks_a_rank = any(rank.is_missing_from(self.newest) for rank in ranks) or any(
             peer.missing for peer in peers
         )
-        return self._news_at + (STALL if has_empty_rank and not lacks_a_rank else LONG_STALL)
+        is_suspicious = self.ranks_announce and has_empty_rank and not lacks_a_rank
+        return self._news_at + (STALL if is_suspicious else self._long_stall)
 
     def recount(self, step: int, now: float) -> None:
         self._missed_before_recount = self.missing()
+        # If steps are just that slow, the recount's own must not bring on another.
+        if now - self._news_at > self._long_stall / 2:
+            self._long_stall = min(2 * self._long_stall, _LONGEST_STALL)
         for rank in self.ranks.values():
             if self._is_a_step_further(rank):
                 rank.unanswered = [idle for idle in rank.unanswered if idle.step > step]

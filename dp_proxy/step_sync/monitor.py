@@ -84,6 +84,9 @@ class Monitor:
     def expect_steps(self) -> None:
         self._post(self._rules.counts.expect_steps)
 
+    def suspect_steps(self) -> None:
+        self._post(self._rules.counts.suspect_steps)
+
     def doubt_counts(self) -> None:
         self._post(self._rules.counts.doubt, time.monotonic())
 
@@ -135,7 +138,7 @@ class Monitor:
         heard = 0
         for _ in range(_LAST_STEP_WAITS):
             if self.steps_heard == heard:
-                if not self._rules.counts.missing():
+                if self._rules.counts.is_settled():
                     self._thread.post_home(self._listener.set_stepping, False)
                 return
             heard = self.steps_heard

@@ -47,3 +47,13 @@ def test_spare_steps_and_a_few_bunched_steps_are_no_evidence():
         if step % 2:
             copies.note_idle_answer("a")
     assert copies.likely_per_step == 0
+
+
+def test_answers_to_steps_from_before_the_count_are_no_evidence():
+    copies = rank_with(4)
+    copies.note_real_work("a")
+    for step in range(40):
+        for _ in range(4 * (step >= 2)):
+            copies.steps("a", None, now=step / 50)
+        copies.note_idle_answer("a")
+    assert copies.likely_per_step == 0

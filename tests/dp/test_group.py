@@ -160,6 +160,8 @@ async def test_after_a_stop_in_mid_step_the_first_request_on_the_waiting_rank_is
     await until(lambda: json.loads(state_file(rig, dp).read_text())["stepping"])
     await dp.stop()
     await posting
+    await dp.start()
+    await dp.stop()  # before it has found out anything
     await dp.start("--idle-mode", "token")
     await serves_on_every_rank(dp)
     await dp.stop()

@@ -132,6 +132,18 @@ async def test_nodes_that_disagree_with_the_flag_do_not_serve(rig, sizes, words)
         await node.until_serving(False)
 
 
+async def test_a_surplus_nodes_steps_are_not_the_groups(rig):
+    pd = await rig.pd()
+    ours = await rig.group(2, 1, pd=pd)
+    stranger = await stock_node(rig, pd)
+    for node in (*ours, stranger):
+        await until_reason(node, "3 nodes are in group")
+    push = rig.peer(zmq.PUSH, stranger.notify)
+    await push.send(info="notify_step", http_address=stranger.ranks[0].address)
+    await stranger.until_status(lambda status: status["step_sync"]["steps_heard"])
+    assert await settled(lambda: stat(ranks_of(ours), "idle_requests")) == [0, 0]
+
+
 async def test_only_nodes_with_the_cluster_key_join_each_other(rig):
     key = ("--cluster-key", "a key that is long enough")
     pd = await rig.pd(*key)

@@ -206,3 +206,17 @@ def test_a_fillers_life():
     sync.ended(first, answered=True, now=1)
     sync.dispatched(B, math.inf, now=1)
     assert sync.take_due(1) == Due([], [second])
+
+
+def test_a_first_announcement_that_is_lost_is_made_up_for():
+    sync = group(A, B)
+    sync.counts.suspect_steps()
+    sync.dispatched(A, math.inf, now=0)
+    assert (sent(sync, 0), sync.next_due()) == ([], LONG_STALL)
+    idles = sent(sync, LONG_STALL)
+    assert idles == [Idle(A, 1), Idle(B, 1)]
+    assert sync.counts.stuck_without(LONG_STALL + 8 * STUCK_AFTER) == []
+    # They answer without a word, so they are stock engines after all.
+    for idle in idles:
+        sync.ended(idle, answered=True, now=130)
+    assert sync.next_due() is None

@@ -4,7 +4,7 @@ import math
 import random
 from collections import Counter
 
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dp_proxy.step_sync.counts import STALL
@@ -186,3 +186,12 @@ def test_a_stuck_group_names_the_missing_rank_and_recovers(setup, busy, stuck, a
     world.run_until(lambda: not world.has_requests())
     assert goes_quiet(world, within=12)
     assert verdicts() == set()
+
+
+@settings(max_examples=20)
+@given(setups(step_time=st.sampled_from([2, 5.5, 12])), RANK, SEEDS)
+def test_very_slow_steps_do_not_keep_a_group_recounting(setup, rank, seed):
+    world = World(setup, seed)
+    finish(world, [(rank, 2)])
+    world.run_for(8 * setup.step_time)
+    assert world.is_at_rest()
