@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 DEV_INSTALLED := .venv/.dev-installed
 
-.PHONY: install demo test lint chaos test-gloo test-vllm bench bench-lockstep
+.PHONY: install demo test lint chaos test-gloo test-vllm bench bench-lockstep bench-routing
 
 install: $(INSTALLED)
 
@@ -35,6 +35,9 @@ bench: $(DEV_INSTALLED)
 
 bench-lockstep: $(INSTALLED)
 	$(BIN)/python -m benchmarks.lockstep $(ARGS)
+
+bench-routing: $(INSTALLED)
+	$(BIN)/python -m benchmarks.routing $(ARGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit("Lockstep needs Python 3.11 or later; try: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'

@@ -4,17 +4,22 @@ import math
 import random
 from collections.abc import Callable
 
-from dp_proxy.group import Group
+from dp_proxy.loads import Loads, read_header
 from dp_proxy.step_sync.monitor import Monitor
 from proxy_core.api import TOKENIZER_PATHS
 from proxy_core.errors import Cause, ProxyError
 from proxy_core.exchange import Exchange, printable
 from proxy_core.members.engine import Engine, Member
+from proxy_core.members.pool import Pool, Reservation
 from proxy_core.relay import http
 from proxy_core.relay.events import Ending
 from proxy_core.relay.http import Reply
 from proxy_core.relay.sink import StreamSink, relay
-from proxy_core.token_limit import token_limit
+from proxy_core.routing.books import RankBooks
+from proxy_core.routing.policies.base import Demand, open_nodes
+from proxy_core.routing.prompt import Prompt
+from proxy_core.routing.sizes import TokenRates
+from proxy_core.token_limit import token_limit, unseen_tokens
 from proxy_core.upstream import Upstream
 
 # Reading a larger body for its limit would hold up other streams, to save one step.
@@ -23,48 +28,74 @@ _LARGEST_BODY_READ = 2**20
 
 class DecodeOnRank:
     def __init__(
-        self, group: Group, why_not_serving: Callable[[], str], monitor: Monitor, upstream: Upstream
+        self,
+        pool: Pool,
+        why_not_serving: Callable[[], str],
+        monitor: Monitor,
+        upstream: Upstream,
+        loads: Loads,
     ) -> None:
-        self._group = group
+        self._pool = pool
         self._why_not_serving = why_not_serving
         self._monitor = monitor
         self._upstream = upstream
+        self._loads = loads
+        self._rates = TokenRates()
 
     async def __call__(self, exchange: Exchange, sink: StreamSink) -> Reply | Ending:
         if reason := self._why_not_serving():
             raise ProxyError(503, reason, cause=Cause.UNSENT)
-        candidates = self._candidates(exchange)
-        if exchange.path in TOKENIZER_PATHS:
+        path, body = exchange.path, exchange.body
+        if path in TOKENIZER_PATHS:
             # It takes no step, so it is not the rank's turn and does not make the rank busy.
-            return await self._relay(random.choice(candidates), exchange, sink)
+            member = random.choice(random.choice(self._engines_for(exchange)).members)
+            return await self._relay(member, exchange, sink, on_tick=None)
         if http.header(exchange.orders, http.NO_IDLE):
             self._monitor.forbid_idles()
-        with self._group.pool.reserve(candidates) as reservation:
-            engine = reservation.member.engine
-            self._monitor.dispatched(engine.address, _most_steps(exchange))
+        sender, tokens = read_header(http.header(exchange.orders, http.LOAD))
+        demand = Demand(self._rates.tokens(Prompt(path, body)) if tokens is None else tokens)
+        with self._reserve(exchange, demand) as held, self._loads.counting(held, sender):
+            engine, is_small = held.member.engine, len(body.data) <= _LARGEST_BODY_READ
+            held.unseen_tokens = unseen_tokens(path, body) if is_small else math.inf
+            self._monitor.dispatched(
+                engine.address, token_limit(path, body) if is_small else math.inf
+            )
             try:
-                return await self._relay(reservation.member, exchange, sink)
+                return await self._relay(held.member, exchange, sink, held.note_tick)
             finally:
-                if _requests_on(engine) == 1:
+                if sum(member.in_flight for member in engine.members) == 1:
                     self._monitor.emptied(engine.address)
 
-    def _candidates(self, exchange: Exchange) -> list[Member]:
-        ranks = self._group.pool.serving()
+    def _reserve(self, exchange: Exchange, demand: Demand) -> Reservation:
         if required := http.header(exchange.orders, http.REQUIRE_RANK):
-            if named := _named(ranks, required):
-                return named
+            if rank := _named(self._pool.eligible(), required):
+                return self._pool.reserve_on(rank, demand)
             message = f"the request's KV is for rank {printable(required)}, not ours"
             raise ProxyError(503, message, cause=Cause.UNSENT)
+        engines = self._engines_for(exchange)
+        preferred = http.header(exchange.orders, http.PREFER_RANK)
+        if preferred and (rank := _named(engines, preferred)):
+            return self._pool.reserve_on(rank, demand)
+        return self._pool.reserve(open_nodes([engine.books for engine in engines]), demand)
+
+    def _engines_for(self, exchange: Exchange) -> list[Engine]:
+        engines = self._pool.eligible()
         # Ranks nearly always agree, and then the body need not be read. If none of them has the
         # model, any can say so.
-        if len({rank.engine.model_names for rank in ranks}) > 1:
-            ranks = self._group.pool.serving(exchange.body.model) or ranks
-        preferred = http.header(exchange.orders, http.PREFER_RANK)
-        return (preferred and _named(ranks, preferred)) or ranks
+        if len({engine.model_names for engine in engines}) > 1:
+            return self._pool.eligible(exchange.body.model) or engines
+        return engines
 
-    async def _relay(self, rank: Member, exchange: Exchange, sink: StreamSink) -> Reply | Ending:
+    async def _relay(
+        self,
+        rank: Member,
+        exchange: Exchange,
+        sink: StreamSink,
+        on_tick: Callable[[int], None] | None,
+    ) -> Reply | Ending:
         body, steering = exchange.body.whole(), http.dp_rank_header(rank.dp_rank)
         with await self._upstream.open(rank.engine, exchange, body, steering) as leg:
+            leg.on_tick = on_tick
             result = await relay(leg, sink)
         # The front door is about to ask us whether that was a rank's death.
         if result is Ending.ERROR or (isinstance(result, Reply) and result.head.status >= 500):
@@ -72,14 +103,6 @@ class DecodeOnRank:
         return result
 
 
-def _most_steps(exchange: Exchange) -> float:
-    is_small = len(exchange.body.data) <= _LARGEST_BODY_READ
-    return token_limit(exchange.path, exchange.body) if is_small else math.inf
-
-
-def _named(ranks: list[Member], name: bytes) -> list[Member]:
-    return [rank for rank in ranks if rank.name.encode() == name]
-
-
-def _requests_on(engine: Engine) -> int:
-    return sum(member.in_flight for member in engine.members)
+def _named(engines: list[Engine], name: bytes) -> RankBooks | None:
+    ranks = (rank for engine in engines for rank in engine.books.ranks)
+    return next((rank for rank in ranks if rank.place.name.encode() == name), None)

@@ -4,6 +4,7 @@ from typing import Any
 
 from dp_proxy.flow import DecodeOnRank
 from dp_proxy.group import Group
+from dp_proxy.loads import Loads
 from dp_proxy.node import Node
 from dp_proxy.peers.channel import Channel
 from dp_proxy.peers.roll import Roll
@@ -16,9 +17,9 @@ from dp_proxy.step_sync.monitor import Monitor
 from dp_proxy.step_sync.rules import StepSync, Tuning
 from proxy_core.exchange import Exchanges
 from proxy_core.members.engine import Engine
-from proxy_core.members.policies import POLICIES
 from proxy_core.members.pool import Pool
 from proxy_core.members.prober import Prober
+from proxy_core.routing.policies import RANK_POLICIES
 from proxy_core.upstream import Upstream
 from registry import sockets
 from registry.address import Address
@@ -40,7 +41,7 @@ class DpProxy:
         self.upstream = Upstream(settings.engine_api_key, prober)
         self.roll = Roll(settings.group or "", settings.group_nodes)
         self._settings = settings
-        self._group = Group(settings.dp_size, Pool("rank", POLICIES[settings.policy]()))
+        self._group = Group(settings.dp_size, Pool("rank", RANK_POLICIES[settings.policy]()))
         self._idles = IdleSender(settings.engine_api_key)
         filler_tokens = settings.filler_tokens if settings.idle_mode == "hold" else 0
         tuning = Tuning(settings.idle_after, settings.stuck_after, filler_tokens)
@@ -55,8 +56,11 @@ class DpProxy:
         self.drop_tallies = [reader.dropped for reader in (self.monitor, channel) if reader]
         store = RankStore(settings.state_dir, bound.port)
         self.node = node = Node(self._group, self.roll, store, prober, self.monitor, self.upstream)
+        self._loads = Loads(self._group.pool, self._load_changed)
         self.exchanges = Exchanges(
-            DecodeOnRank(self._group, self.why_not_serving, self.monitor, self.upstream)
+            DecodeOnRank(
+                self._group.pool, self.why_not_serving, self.monitor, self.upstream, self._loads
+            )
         )
         self.spokesman = None
         if channel:
@@ -89,7 +93,13 @@ class DpProxy:
             ranks=tuple(rank.report() for rank in self._group.ranks),
             link=link,
             group=self.spokesman.offer if self.spokesman else None,
+            load=self._loads.report(),
         )
+
+    def _load_changed(self, is_surprise: bool) -> None:
+        if is_surprise or len(self.announcers) > 1:
+            for announcer in self.announcers:
+                announcer.announce_soon()
 
     def details(self) -> dict[str, Any]:
         idles, stuck_without = self._idles, self.node.readiness.stuck_without

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dp_proxy.step_sync.fillers import OVERLAP
 from proxy_core.members.engine import EngineSpec
-from proxy_core.members.policies import POLICIES
+from proxy_core.routing.policies import RANK_POLICIES
 from proxy_core.serving import values as kinds
 from proxy_core.serving.flags import Flags, ProxySettings, reject_repeats
 from proxy_core.serving.values import one_of
@@ -58,7 +58,13 @@ def make_flags() -> Flags:
     add("--state-dir", _directory, state_dir, "DIR", "where registered ranks are remembered")
     add("--dp-size", kinds.count, None, "N", "ranks on this node (default: those named, else 2)")
     add("--rank", EngineSpec.parse, None, "ADDRESS", "one that does not register", repeatable=True)
-    add("--policy", one_of(*POLICIES), "round-robin", "NAME", "how to pick a rank")
+    add(
+        "--policy",
+        one_of(*RANK_POLICIES),
+        "round-robin",
+        "NAME",
+        f"one of: {', '.join(RANK_POLICIES)}",
+    )
     add("--idle-after", kinds.seconds, "0.0005", "SECONDS", "how long an empty rank may lag")
     add("--idle-mode", one_of("token", "hold", "off"), "token", "MODE", "token, hold or off")
     add("--filler-tokens", _filler_tokens, "256", "N", "the length of hold mode's requests")

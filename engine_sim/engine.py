@@ -75,7 +75,11 @@ class Engine:
         stats: Counter[str] = Counter()
         channel = Channel(self.config, self._kv_sockets[number].getsockname()[1], session, stats)
         self._stack.callback(channel.close)
-        collective = self._collective if number == 0 else Collective(1, self._collective.step_time)
+        collective = (
+            self._collective
+            if number == 0
+            else Collective(1, self._collective.step_time, self._collective.time_per_token)
+        )
         scheduler = Scheduler(
             collective, self._announcements.announce_step, self._faults, self.config.spare_step
         )

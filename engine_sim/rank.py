@@ -28,7 +28,12 @@ class Rank:
             made.put_nowait((choice, token))
 
         sequences = [
-            Sequence(context, job.max_tokens, functools.partial(on_token, choice))
+            Sequence(
+                context,
+                len(job.prompts[choice // job.n]),
+                job.max_tokens,
+                functools.partial(on_token, choice),
+            )
             for choice, context in enumerate(await self._contexts(job, mishap))
         ]
         try:

@@ -11,18 +11,22 @@ from engine_sim.faults import Script
 class Collective:
     """No rank gets past a step until all have reached it. Then all finish it together."""
 
-    def __init__(self, size: int, step_time: float) -> None:
+    def __init__(self, size: int, step_time: float, time_per_token: float = 0) -> None:
         self._size = size
         self.step_time = step_time
+        self.time_per_token = time_per_token
+        self._heaviest = 0
         self._waiting: list[asyncio.Future[None]] = []
 
-    async def step(self) -> None:
+    async def step(self, context_tokens: int) -> None:
         loop = asyncio.get_running_loop()
         done = loop.create_future()
         self._waiting = [*(peer for peer in self._waiting if not peer.cancelled()), done]
+        self._heaviest = max(self._heaviest, context_tokens)
         if len(self._waiting) == self._size:
-            loop.call_later(self.step_time, _release, self._waiting)
-            self._waiting = []
+            duration = self.step_time + self.time_per_token * self._heaviest
+            loop.call_later(duration, _release, self._waiting)
+            self._waiting, self._heaviest = [], 0
         await done
 
 
@@ -35,6 +39,7 @@ def _release(ranks: list[asyncio.Future[None]]) -> None:
 @dataclass(eq=False)
 class Sequence:
     context: language.Context
+    length: int
     remaining: int
     on_token: Callable[[int], None]
     has_stepped: bool = False
@@ -75,7 +80,7 @@ class Scheduler:
                 continue
             if not self._faults.loses_announcement():
                 self._announce_step(self.steps)
-            await self._collective.step()
+            await self._collective.step(sum(sequence.length for sequence in batch))
             self.steps += 1
             for sequence in batch:
                 if sequence in self.running:
@@ -88,6 +93,7 @@ class Scheduler:
             return
         token = language.next_token(sequence.context)
         sequence.context = language.absorb([token], sequence.context)
+        sequence.length += 1
         sequence.remaining -= 1
         if not sequence.remaining:
             self.running.remove(sequence)

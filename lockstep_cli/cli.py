@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import uvloop
 
 from lockstep_cli import demo, join, sim
+from lockstep_cli.replay import command as replay
 from proxy_core.errors import StartupError
 from proxy_core.serving.flags import OneLineParser, version
 
@@ -14,7 +15,7 @@ def make_parser() -> OneLineParser:
     parser = OneLineParser("lockstep", description="Tools around pd-proxy and dp-proxy.")
     parser.add_argument("--version", action="version", version=version())
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in (("demo", demo), ("sim", sim), ("join", join)):
+    for name, module in (("demo", demo), ("sim", sim), ("join", join), ("replay", replay)):
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )
@@ -26,7 +27,8 @@ def make_parser() -> OneLineParser:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = make_parser().parse_args(argv)
     try:
-        uvloop.run(arguments.run(arguments))
+        if coroutine := arguments.run(arguments):
+            uvloop.run(coroutine)
     except StartupError as error:
         print(f"lockstep: error: {error}", file=sys.stderr)
         return 1

@@ -113,7 +113,12 @@ class LocalCluster:
         return self.simulated_group(pd_proxy, 1, ranks, *flags)[0]
 
     def simulated_group(
-        self, pd_proxy: Service | None, nodes: int, ranks_each: int, *flags: object
+        self,
+        pd_proxy: Service | None,
+        nodes: int,
+        ranks_each: int,
+        *flags: object,
+        sim_flags: Sequence[object] = (),
     ) -> list[Service]:
         """DP proxies with `flags`, whose ranks all share one collective."""
         if nodes > 1:
@@ -127,6 +132,7 @@ class LocalCluster:
             *("--prefillers", 0, "--ranks", nodes * ranks_each),
             *("--dp-proxy", ",".join(f"{LOOPBACK}:{node.register_port}" for node in proxies)),
             *("--notify", ",".join(f"{LOOPBACK}:{port}" for port in notify_ports)),
+            *sim_flags,
         )
         return proxies
 

@@ -4,24 +4,20 @@ import argparse
 import asyncio
 import dataclasses
 import itertools
-from collections.abc import Callable
 from contextlib import AsyncExitStack
-from typing import Any
 
 from engine_sim.config import Config
 from engine_sim.engine import Engine
 from engine_sim.kv import DIALECTS
 from engine_sim.scheduler import Collective
+from lockstep_cli.arguments import adder
 from proxy_core.errors import StartupError
 from proxy_core.serving import flags, process, values
 from registry.address import Address, parse_host
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    def add(flag: str, convert: Callable[[str], Any], default: str, purpose: str) -> None:
-        purpose += " (default: %(default)s)"
-        parser.add_argument(flag, type=flags.explained(convert), default=default, help=purpose)
-
+    add = adder(parser)
     add("--host", parse_host, "127.0.0.1", "where the engines listen")
     add("--prefillers", values.amount, "1", "how many prefillers")
     add("--prefill-port", values.port_number, "8100", "the first prefiller's port; 0 for free ones")
@@ -39,6 +35,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--model", str, Config.model, "the model name to serve")
     add("--max-model-len", values.count, str(Config.max_model_len), "the context limit")
     add("--step-time", values.seconds, "0.02", "seconds per step")
+    add("--time-per-token", values.seconds, "0", "and per token of context on the heaviest rank")
     add("--load-time", values.seconds, "0", "seconds between registering and serving")
     parser.add_argument(
         "--kv-source",
@@ -90,11 +87,12 @@ def _create_engines(arguments: argparse.Namespace, stack: AsyncExitStack) -> lis
         if kv_port:
             flag += f", or port {kv_port} from --kv-port"
         with process.binding(flag, config.host, port):
-            collective = group or Collective(1, arguments.step_time)
+            collective = group or Collective(1, *step_cost)
             engine = Engine(dataclasses.replace(config, port=port, kv_port=kv_port), collective)
         stack.push_async_callback(engine.stop)
         return engine
 
+    step_cost = arguments.step_time, arguments.time_per_token
     kv_ports = itertools.count(arguments.kv_port, arguments.dp_size)
     original = not arguments.stock
     prefill = Config(
@@ -124,7 +122,7 @@ def _create_engines(arguments: argparse.Namespace, stack: AsyncExitStack) -> lis
         dataclasses.replace(decode, dp_proxy=dp_proxy, notify=notify) if original else decode
         for dp_proxy, notify in zip(arguments.dp_proxy, arguments.notify, strict=True)
     ]
-    group = Collective(arguments.ranks, arguments.step_time) if original else None
+    group = Collective(arguments.ranks, *step_cost) if original else None
     return prefillers + [
         create(nodes[i * len(nodes) // arguments.ranks], i, "--rank-port", group)
         for i in range(arguments.ranks)

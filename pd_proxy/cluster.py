@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import secrets
 import time
 from collections import deque
 from collections.abc import Callable
@@ -11,9 +12,9 @@ from pd_proxy.settings import Settings
 from proxy_core.link.links import Links
 from proxy_core.members.engine import Engine, EngineSpec
 from proxy_core.members.health import State
-from proxy_core.members.policies import POLICIES
 from proxy_core.members.pool import Pool
 from proxy_core.members.prober import Prober
+from proxy_core.routing.policies import DECODE_POLICIES, PREFILL_POLICIES
 from proxy_core.upstream import Upstream
 from registry.address import Address
 from registry.leases import LeaseTable
@@ -32,8 +33,13 @@ class Cluster:
     def __init__(
         self, settings: Settings, prober: Prober, links: Links, upstream: Upstream
     ) -> None:
-        self.prefillers = Pool("prefill", POLICIES[settings.prefill_policy]())
-        self.decoders = Pool("decode", POLICIES[settings.decode_policy]())
+        self.prefillers = Pool(
+            "prefill", PREFILL_POLICIES[settings.prefill_policy](), settings.max_per_prefiller
+        )
+        self.decoders = Pool(
+            "decode", DECODE_POLICIES[settings.decode_policy](), settings.max_per_rank
+        )
+        self.our_name = secrets.token_hex(4)  # under which DP proxies report our requests
         # A model whose engines have all left is out of service, which is not the same as unknown.
         self.models_of_the_departed: deque[str] = deque(maxlen=_MODELS_REMEMBERED)
         self.on_change: list[Callable[[], None]] = []
@@ -154,6 +160,7 @@ class Cluster:
         remembered = self.models_of_the_departed
         remembered.extend(engine.model_names.difference(remembered))
         engine.heartbeat, engine.standby_reason = None, f"it has left: {why}"
+        pool.regroup(engine)
         if self._links:
             self._links.follow(engine)
         self._announce_change()
@@ -170,7 +177,12 @@ class Cluster:
         return self._connector.objection(engine)
 
     def _record(self, engine: Engine, heartbeat: Heartbeat | None) -> None:
+        was_node, group = bool(engine.node_ranks), engine.group
         engine.hear(heartbeat)
+        if engine.group != group:
+            self.pool_of(engine).regroup(engine)
+        if was_node or engine.node_ranks:
+            engine.hear_load(heartbeat.load if heartbeat else {}, self.our_name)
         if heartbeat and not heartbeat.ready:
             reason = heartbeat.reason or "it is not ready"
         elif (reason := self._objection(engine)) not in ("", engine.standby_reason):

@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
+import math
 import random
 
 import msgspec
 
 from pd_proxy.catalog import Catalog
-from pd_proxy.conditional.prompt import Prompt
-from pd_proxy.conditional.rule import LocalPrefillRule
+from pd_proxy.conditional import LocalPrefillRule
 from pd_proxy.connectors.base import HandOff
 from pd_proxy.hand_off.journey import Journey
 from pd_proxy.hand_off.orders import Orders
@@ -30,6 +30,9 @@ from proxy_core.relay import http
 from proxy_core.relay.events import Ending
 from proxy_core.relay.http import Reply
 from proxy_core.relay.sink import StreamSink
+from proxy_core.routing.policies.base import Demand
+from proxy_core.routing.prompt import Prompt
+from proxy_core.routing.sizes import TokenRates
 
 _NO_MODEL = (NULL, msgspec.Raw(b'""'))
 
@@ -54,6 +57,7 @@ class FrontDoor:
         self._rule = rule
         self._retrying = retrying
         self._means = means
+        self._rates = TokenRates()
 
     async def __call__(self, exchange: Exchange, sink: StreamSink) -> Reply | Ending:
         # The id joins a request's KV to its decode, so a client must never get to choose it.
@@ -106,13 +110,19 @@ class FrontDoor:
         )
 
     async def _try(self, journey: Journey) -> Reply | Ending:
+        prompt = Prompt(journey.exchange.path, journey.exchange.body)
+        tokens = self._rates.tokens(prompt)
         # The decoder comes first: once KV has been computed, it is on a lease.
-        with await self._decoders.reserve(journey.need) as reservation:
-            trip = Trip(journey, self._begin_hand_off(journey, reservation), self._means)
+        with await self._decoders.reserve(journey.need, Demand(tokens)) as reservation:
+            hand_off = self._begin_hand_off(journey, reservation)
+            trip = Trip(journey, hand_off, self._means, reservation, tokens)
+            # A resumed chat is longer than its messages say.
+            if not journey.client.streams_relayed:
+                trip.on_prompt_tokens = functools.partial(self._rates.learn, prompt)
             if held := journey.held:
                 trip.prefill_usage = held.usage
                 return await trip.decode(held.params)
-            if cause := self._why_bypass(trip):
+            if cause := self._why_bypass(trip, prompt):
                 self.bypasses[cause] += 1
                 return await trip.decode(None)
             return await self._orders.run(trip)
@@ -129,14 +139,15 @@ class FrontDoor:
             exchange.id = new_id()
         decoder, rank = reservation.member, None
         steering = http.dp_rank_header(decoder.dp_rank)
-        # A DP proxy picks its own rank, unless we have to know which it will be.
-        if (ranks := decoder.engine.node_ranks) and (binds or self._rule):
-            rank = ranks[reservation.number % len(ranks)]
+        # With round-robin a DP proxy picks its own rank, unless we have to know which it will be.
+        may_choose = self._decoders.pool.policy.picks_only_the_node and not (binds or self._rule)
+        if reservation.node_rank and not may_choose:
+            rank = reservation.node_rank
             steering = [(http.REQUIRE_RANK if binds else http.PREFER_RANK, rank.name.encode())]
             steering += [(http.NO_IDLE, b"1")] if binds else []
         return HandOff(exchange.id.decode(), decoder, rank, steering)
 
-    def _why_bypass(self, trip: Trip) -> str:
+    def _why_bypass(self, trip: Trip, prompt: Prompt) -> str:
         journey, connector = trip.journey, self._connector
         sequences, exchange, model = journey.sequences, journey.exchange, journey.need.model
         # One set of KV parameters would be used for every sequence, and answer the wrong prompt.
@@ -145,12 +156,10 @@ class FrontDoor:
             return "several_sequences"
         if connector.decoder_can_prefill and wants_prompt_logprobs(exchange.body):
             return "prompt_logprobs"
-        # A resumed chat is longer than its messages say.
         if not self._rule or journey.client.streams_relayed:
             return ""
-        estimate = None
-        if prompt := Prompt.of(exchange.path, exchange.body):
-            estimate = self._rule.estimate(prompt, (exchange.path, model), trip.hand_off)
-            trip.on_decoding = estimate.note_decoding
-            trip.on_prompt_tokens = estimate.note_prompt_tokens
-        return self._rule.cause(estimate, model)
+        if prompt.has_media:
+            return self._rule.cause(math.inf, model)
+        cache, hashes = trip.reservation.charge.rank.cache, prompt.hashes()
+        trip.on_decoding = functools.partial(cache.add, hashes)
+        return self._rule.cause(self._rates.tokens(prompt, cache.shared_bytes(hashes)), model)

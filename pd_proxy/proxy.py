@@ -6,7 +6,7 @@ from quart import Quart
 
 from pd_proxy.catalog import Catalog
 from pd_proxy.cluster import Cluster
-from pd_proxy.conditional.rule import LocalPrefillRule
+from pd_proxy.conditional import LocalPrefillRule
 from pd_proxy.connectors import CONNECTORS
 from pd_proxy.connectors.base import Order
 from pd_proxy.flow import FrontDoor
@@ -25,7 +25,7 @@ from proxy_core.errors import Cause, ProxyError
 from proxy_core.exchange import DRAINING, Exchanges
 from proxy_core.members.engine import Engine
 from proxy_core.members.prober import Prober
-from proxy_core.members.queue import Queue, QueueLimits
+from proxy_core.members.queue import Queue
 from proxy_core.serving.routes import create_app
 from proxy_core.upstream import Upstream
 from registry.address import Address
@@ -53,8 +53,8 @@ class PdProxy:
             order = Order.TOGETHER
 
         wait = settings.queue_size, settings.queue_timeout
-        prefillers = Queue(cluster.prefillers, QueueLimits(settings.max_per_prefiller, *wait))
-        self._decoders = Queue(cluster.decoders, QueueLimits(settings.max_per_rank, *wait))
+        prefillers = Queue(cluster.prefillers, *wait)
+        self._decoders = Queue(cluster.decoders, *wait)
         cluster.on_change += [prefillers.advance, self._decoders.advance]
         callbacks = Callbacks(settings.advertise or bound)
         self.orders = Orders(
@@ -73,7 +73,9 @@ class PdProxy:
         )
         lease = settings.kv_lease or connector.kv_lease
         releaser = Releaser(connector, lease, cluster.decoders, upstream)
-        self.means = Means(upstream, deadlines, Ejector(settings.eject_time), releaser)
+        self.means = Means(
+            upstream, deadlines, Ejector(settings.eject_time), releaser, cluster.our_name
+        )
         limits = RetryLimits(settings.max_attempts, settings.max_resumes, settings.retry_budget)
         seams = Seams(cluster.prefillers, upstream)
         self._retrying = Retrying(limits, cluster, prober, self.means.ejector, releaser, seams)

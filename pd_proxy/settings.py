@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pd_proxy import old_flags
 from pd_proxy.connectors import CONNECTORS
 from proxy_core.members.engine import EngineSpec
-from proxy_core.members.policies import POLICIES
+from proxy_core.routing.policies import DECODE_POLICIES, PREFILL_POLICIES
 from proxy_core.serving.flags import Flags, ProxySettings, reject_repeats
 from proxy_core.serving.values import (
     amount,
@@ -18,6 +18,7 @@ from proxy_core.serving.values import (
     share,
 )
 
+QUEUE_TIMEOUT = 60
 _DEFAULT_CONNECTOR = "nixl"
 _DEFAULT_TELEMETRY_PORT = 5768
 
@@ -64,8 +65,11 @@ def make_flags() -> Flags:
     add("--keyless-register-port", port_number, None, "PORT", keyless)
     add("--link", one_of("auto", "http"), "auto", "MODE", "auto, or http to never use ZeroMQ")
     add("--lease", positive_seconds, "15", "SECONDS", "how long a heartbeat keeps a member")
-    add("--prefill-policy", one_of(*POLICIES), "round-robin", "NAME", "how to pick a prefiller")
-    add("--decode-policy", one_of(*POLICIES), "round-robin", "NAME", "how to pick a decoder")
+    for flag, table in (
+        ("--prefill-policy", PREFILL_POLICIES),
+        ("--decode-policy", DECODE_POLICIES),
+    ):
+        add(flag, one_of(*table), "round-robin", "NAME", f"one of: {', '.join(table)}")
 
     flags.begin_group("the hand-off")
     names = f"one of: {', '.join(CONNECTORS)} (default: {_DEFAULT_CONNECTOR})"
@@ -82,7 +86,7 @@ def make_flags() -> Flags:
     add("--max-per-prefiller", amount, "0", "N", "prompts at once on a prefiller; 0 is no limit")
     add("--max-per-rank", amount, "0", "N", "requests at once on a decode rank; 0 is no limit")
     add("--queue-size", amount, "1024", "N", "how many requests may wait for room")
-    add("--queue-timeout", positive_seconds, "60", "SECONDS", "how long one may wait")
+    add("--queue-timeout", positive_seconds, str(QUEUE_TIMEOUT), "SECONDS", "how long one may wait")
     add("--prefill-timeout", positive_seconds, "600", "SECONDS", "for a prefiller's reply")
     signal = "for LMCache's reports (default: 10) or a layerwise callback (default: 300)"
     add("--handoff-timeout", positive_seconds, None, "SECONDS", signal)

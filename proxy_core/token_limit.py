@@ -5,7 +5,7 @@ import math
 import msgspec
 
 from proxy_core.api import CHAT, COMPLETIONS, RESPONSES
-from proxy_core.body import RequestBody
+from proxy_core.body import TRUE, RequestBody
 
 # The first that is set counts.
 _FIELDS = {CHAT: ("max_completion_tokens", "max_tokens"), RESPONSES: ("max_output_tokens",)}
@@ -26,3 +26,8 @@ def token_limit(path: str, body: RequestBody) -> float:
         if limit is not None:
             return limit if 0 < limit < _BEYOND_ANY_CONTEXT else math.inf
     return math.inf
+
+
+def unseen_tokens(path: str, body: RequestBody) -> float:
+    """The most that an engine can generate for the request without our seeing any."""
+    return 0 if body.raw("stream") == TRUE else token_limit(path, body)

@@ -13,7 +13,7 @@ from proxy_core.relay.http_client import HttpClient
 from proxy_core.relay.leg import Leg
 
 # Deadlines count ticks and not the clock, so that a stall of our own blames no engine.
-_TICK = 0.25
+TICK = 0.25
 
 
 class Upstream:
@@ -55,7 +55,7 @@ class Upstream:
         if self._last_failure is not failure_before:
             leg.fail(self._failure())
         if not self._ticker:
-            self._ticker = asyncio.get_running_loop().call_later(_TICK, self._tick)
+            self._ticker = asyncio.get_running_loop().call_later(TICK, self._tick)
         return leg
 
     def fail_all(self, status: int, message: str, cause: Cause) -> None:
@@ -94,7 +94,7 @@ class Upstream:
     def _tick(self) -> None:
         now = time.monotonic()
         for leg, engine in self._legs.items():
-            if leg.tick(_TICK):
+            if leg.tick(TICK):
                 engine.heard_at = now
         loop = asyncio.get_running_loop()
-        self._ticker = loop.call_later(_TICK, self._tick) if self._legs else None
+        self._ticker = loop.call_later(TICK, self._tick) if self._legs else None

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Callable
 
 import zmq
@@ -16,6 +17,7 @@ log = logging.getLogger(__name__)
 
 _GOODBYE_LINGER = 0.3
 _PATIENCE = 5.0
+_LEAST_GAP = 0.1
 
 
 class Announcer:
@@ -43,10 +45,22 @@ class Announcer:
         sockets.drop_silent_peers(self._socket)
         if key:
             key.dial_with(self._socket)
-        self._has_complained = False
+        self._has_complained = self._is_postponed = False
+        self._sent_at = 0.0
 
     def announce_now(self) -> None:
         self._due.set()
+
+    def announce_soon(self) -> None:
+        """For news that can come very often."""
+        if not self._is_postponed:
+            self._is_postponed = True
+            wait = self._sent_at + _LEAST_GAP - time.monotonic()
+            asyncio.get_running_loop().call_later(max(0, wait), self._end_postponement)
+
+    def _end_postponement(self) -> None:
+        self._is_postponed = False
+        self.announce_now()
 
     async def run(self) -> None:
         """Heartbeat until cancelled, then say goodbye."""
@@ -58,6 +72,7 @@ class Announcer:
         try:
             while True:
                 self._due.clear()
+                self._sent_at = time.monotonic()
                 if self.connected and (address := await self._address_for_peer()):
                     last = self._describe(address)
                     self._send(last)

@@ -5,11 +5,12 @@ optional key that we cannot read is ignored, so that old and new peers can share
 """
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgpack
+import msgspec
 
 from registry.address import Address
 
@@ -27,6 +28,7 @@ _GOODBYE = "GOODBYE"
 _ROSTER = "GROUP"
 
 T = TypeVar("T")
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**53)]
 
 
 class Role(StrEnum):
@@ -55,6 +57,11 @@ class GroupOffer:
     port: int  # where the group's other nodes can dial this one
 
 
+class RankLoad(msgspec.Struct, omit_defaults=True):
+    ceiling: _Count | None = None  # the tokens at which it is nearly full
+    by_sender: dict[str, tuple[_Count, _Count]] = {}  # requests, and their tokens
+
+
 @dataclass(frozen=True, slots=True)
 class Heartbeat:
     role: Role
@@ -67,6 +74,8 @@ class Heartbeat:
     link: LinkOffer | None = None
     dp_size: int = 1  # ranks behind the HTTP address
     group: GroupOffer | None = None
+    # A node whose load has changed is the same node.
+    load: dict[str, RankLoad] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +121,10 @@ def encode(message: Heartbeat | Goodbye) -> bytes:
             fields["link"] = {"port": message.link.port, "version": message.link.version}
         if message.group:
             fields["group"] = {"name": message.group.name, "port": message.group.port}
+        if message.load:
+            with_load = msgpack.packb({**fields, "load": msgspec.to_builtins(message.load)})
+            if len(with_load) <= MAX_MESSAGE_BYTES:
+                return bytes(with_load)
     return bytes(msgpack.packb(fields))
 
 
@@ -141,6 +154,7 @@ def decode_registration(frames: list[bytes]) -> Heartbeat | Goodbye:
         link=_link_offer(fields.get("link")),
         dp_size=_dp_size(fields),
         group=_group_offer(fields.get("group")),
+        load=_load(fields.get("load", {})),
     )
 
 
@@ -216,6 +230,13 @@ def _group_offer(offer: object) -> GroupOffer | None:
         name = _optional(offer, "name", "")
         return GroupOffer(name, int(port)) if 0 < len(name) <= MAX_GROUP_NAME else None
     return None
+
+
+def _load(report: object) -> dict[str, RankLoad]:
+    try:
+        return msgspec.convert(report, dict[str, RankLoad])
+    except msgspec.ValidationError:
+        return {}
 
 
 def _http_address(fields: dict[str, Any]) -> Address:

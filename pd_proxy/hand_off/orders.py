@@ -93,7 +93,7 @@ class Orders:
 
     async def _together(self, trip: Trip) -> Reply | Ending:
         connector, hand_off = self.connector, trip.hand_off
-        with await self.prefillers.reserve(trip.journey.need) as reservation:
+        with await self._reserve_prefiller(trip) as reservation:
             try:
                 await self._introduce(trip, reservation)
                 params = connector.prefill_params(hand_off)
@@ -134,11 +134,15 @@ class Orders:
         return result
 
     async def _prefill(self, trip: Trip, holds_kv: bool = False) -> None:
-        with await self.prefillers.reserve(trip.journey.need) as reservation:
+        with await self._reserve_prefiller(trip) as reservation:
             if self.order is not Order.DECODE_FIRST:
                 trip.check_decoder()
             await self._introduce(trip, reservation)
             await trip.prefill(reservation, self.connector.prefill_params(trip.hand_off), holds_kv)
+
+    async def _reserve_prefiller(self, trip: Trip) -> Reservation:
+        demand = trip.demand_on_prefiller(self.prefillers.pool.policy.reads_prefixes)
+        return await self.prefillers.reserve(trip.journey.need, demand)
 
     async def _introduce(self, trip: Trip, reservation: Reservation) -> None:
         """Settle all that depends on which prefiller it is."""

@@ -20,7 +20,12 @@ from proxy_core.relay.events import Ending, has_output
 from proxy_core.relay.http import Reply
 from proxy_core.relay.leg import Leg
 from proxy_core.relay.sink import Stream, first_output
+from proxy_core.routing.policies.base import Demand
+from proxy_core.routing.prompt import Prompt
+from proxy_core.token_limit import unseen_tokens
 from proxy_core.upstream import Upstream
+
+_NONSENSE = 10**9
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,7 @@ class Means:
     deadlines: Deadlines
     ejector: Ejector
     releaser: Releaser
+    our_name: str
 
 
 @dataclass(slots=True)
@@ -45,10 +51,18 @@ class Trip:
     journey: Journey
     hand_off: HandOff
     means: Means
+    reservation: Reservation  # of the decode rank
+    prompt_tokens: int  # an estimate, until an engine has counted them
     on_prompt_tokens: Callable[[int], None] | None = None
     on_decoding: Callable[[], None] | None = None
     # None while the decoder's own figures are the true ones.
     prefill_usage: usage.Usage | None = None
+
+    def demand_on_prefiller(self, with_hashes: bool) -> Demand:
+        if not with_hashes:
+            return Demand(self.prompt_tokens)
+        prompt = Prompt(self.journey.exchange.path, self.journey.exchange.body)
+        return Demand(self.prompt_tokens, prompt.hashes(), prompt.size)
 
     def check_decoder(self) -> None:
         """It may have gone while we waited."""
@@ -81,14 +95,16 @@ class Trip:
                     raise Failure.of_reply(prefiller, reply)
                 if gave_up := self.journey.client.giving_up.find(reply.body, leg.peer):
                     raise gave_up[1]
-                leg.heard = True
+                leg.heard = 1
         self.journey.unproven_prefiller = prefiller
         hand_off.prefill_reply = reply.body
         self.prefill_usage = usage.of_reply(reply.body)
+        self._learn_from(self.prefill_usage)
 
     async def decode(self, params: legs.KvParams) -> Reply | Ending:
         """The decode leg alone, with any KV that is held for it."""
         journey, held = self.journey, self.journey.held
+        self._learn_from(self.prefill_usage or {})
         try:
             with Blaming(self.hand_off.decoder), await self.open_decode(params) as leg:
                 journey.held, sent_at = None, time.monotonic()
@@ -114,7 +130,14 @@ class Trip:
         engine, steering = hand_off.decoder.engine, hand_off.decode_steering
         if engine.ready_link:
             steering = steering + journey.client.orders
-        return await self.means.upstream.open(engine, journey.exchange, body, steering, expires)
+        if engine.node_ranks:
+            load = f"{self.means.our_name} {self.prompt_tokens}"
+            steering = [*steering, (http.LOAD, load.encode())]
+        exchange = journey.exchange
+        leg = await self.means.upstream.open(engine, exchange, body, steering, expires)
+        self.reservation.unseen_tokens = unseen_tokens(exchange.path, exchange.body)
+        leg.on_tick = self.reservation.note_tick
+        return leg
 
     def expect_output(self, leg: Leg) -> None:
         """From now on the decoder has what it needs."""
@@ -131,12 +154,10 @@ class Trip:
         self.hand_off.prefill_reply = self.hand_off.callback = b""
         if self.on_decoding:
             self.on_decoding()
+            self.on_decoding = None
         if isinstance(output, Reply):
             self.means.ejector.note_success(self.hand_off.decoder)
             return Reply(output.head, usage.edit_reply(output.body, self._correct))
-        if self.on_prompt_tokens and self.prefill_usage:
-            # A stream need not have any usage of its own.
-            self._learn_from(self.prefill_usage)
         leg.set_deadline(self.means.deadlines.stall, "sent no further token")
         edit = usage.event_editor(self.journey.exchange.path, self._correct)
         ending = await self.journey.client.relay(leg, output, edit)
@@ -169,7 +190,10 @@ class Trip:
         )
 
     def _learn_from(self, counts: usage.Usage) -> None:
-        path = self.journey.exchange.path
-        if self.on_prompt_tokens and (tokens := usage.prompt_tokens(path, counts)):
+        if not 0 < (tokens := usage.prompt_tokens(self.journey.exchange.path, counts)) < _NONSENSE:
+            return
+        self.reservation.charge.grow(tokens - self.prompt_tokens)
+        self.prompt_tokens = tokens
+        if self.on_prompt_tokens:
             self.on_prompt_tokens(tokens)
             self.on_prompt_tokens = None

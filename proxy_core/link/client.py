@@ -160,7 +160,7 @@ class LinkClient:
                 and (leg := legs.get(record.id))
                 and (forward := leg.forward_token)
             ):
-                leg.heard = True
+                leg.heard += 1
                 leg.token_ids += record.ids
                 leg.last_token = framed = record.framed
                 forward(framed)
@@ -169,7 +169,7 @@ class LinkClient:
                 and (leg := legs.get(record.id))
                 and (forward := leg.forward_chunk)
             ):
-                leg.heard = True
+                leg.heard += record.framed.count(b"\n\n")
                 forward(record.framed)
             else:
                 self._handle(record)

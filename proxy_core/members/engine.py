@@ -2,13 +2,18 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from proxy_core.link.client import LinkClient
 from proxy_core.members.health import Health, State
+from proxy_core.routing.books import NodeBooks, RankBooks
+from proxy_core.routing.prefixes import RecentPrefixes
 from registry.address import Address
-from registry.messages import MAX_DP_SIZE, Heartbeat, RankReport
+from registry.messages import MAX_DP_SIZE, Heartbeat, RankLoad, RankReport
+
+_NO_LOAD = RankLoad()
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,12 +49,23 @@ class NodeRank:
     shares_port: bool
 
 
+class Place(NamedTuple):
+    """The way to one rank."""
+
+    member: "Member"
+    node_rank: NodeRank | None
+
+    @property
+    def name(self) -> str:
+        return (self.node_rank or self.member).name
+
+
 class Life:
     """One unbroken run of an engine. What is known of its caches is weakly keyed by this."""
 
 
 class Engine:
-    def __init__(self, role: str, spec: EngineSpec, named: bool) -> None:
+    def __init__(self, role: str, spec: EngineSpec, named: bool, slots: int = 0) -> None:
         self.role = role
         self.address = spec.address
         self.kv_address = self._named_kv_address = spec.kv_address
@@ -67,6 +83,9 @@ class Engine:
         self.model_names: frozenset[str] = frozenset()
         self.listed_at = -math.inf
         self.members = [Member(self, rank) for rank in _dp_ranks(spec.dp_size)]
+        self.books = NodeBooks(slots)
+        self._books_by_place: dict[Place, RankBooks] = {}
+        self._open_books()
 
     @property
     def state(self) -> State:
@@ -106,6 +125,8 @@ class Engine:
         self.life, self.ejected_reason = Life(), ""
         for member in self.members:
             member.strikes = 0
+        for rank in self._books_by_place.values():
+            rank.cache = RecentPrefixes()
 
     def hear(self, heartbeat: Heartbeat | None) -> None:
         """Take in the latest heartbeat, or the lack of one. What a flag says stands."""
@@ -122,6 +143,25 @@ class Engine:
             self.kv_address = _address_or_none(heartbeat.zmq_address)
         if heartbeat and not self.named and heartbeat.dp_size != len(self.members):
             self.members = [Member(self, rank) for rank in _dp_ranks(heartbeat.dp_size)]
+        self._open_books()
+
+    def hear_load(self, load: dict[str, RankLoad], our_name: str) -> None:
+        """Take in what a DP proxy says of its ranks."""
+        for rank in self.books.ranks:
+            said = load.get(rank.place.name, _NO_LOAD)
+            others = [pair for sender, pair in said.by_sender.items() if sender != our_name]
+            rank.set_load_of_others(sum(pair[0] for pair in others), sum(p[1] for p in others))
+            rank.set_ceiling(math.inf if said.ceiling is None else said.ceiling)
+
+    def _open_books(self) -> None:
+        places = [Place(self.members[0], rank) for rank in self.node_ranks]
+        places = places or [Place(member, None) for member in self.members]
+        # A rank that is away for a moment still has its requests when it is back.
+        kept = {place: rank for place, rank in self._books_by_place.items() if rank.own_requests}
+        known = self._books_by_place
+        current = {place: known.get(place) or RankBooks(place) for place in places}
+        self._books_by_place = kept | current
+        self.books.set_ranks(list(current.values()))
 
     def report(self) -> RankReport:
         kv_address = str(self.kv_address or "")
@@ -135,11 +175,16 @@ class Member:
     in_flight: int = 0
     requests: int = 0
     strikes: int = 0  # failures in a row that were its fault
-    last_turn: int = 0  # which of its pool's reservations was its latest
 
     @property
     def name(self) -> str:
         return _rank_name(self.engine.address, self.dp_rank)
+
+    @property
+    def ranks(self) -> Sequence[RankBooks]:
+        """The books of a DP proxy's ranks, or else its own."""
+        ranks, position = self.engine.books.ranks, self.dp_rank or 0
+        return ranks if self.engine.node_ranks and not position else ranks[position : position + 1]
 
     def status(self) -> dict[str, Any]:
         engine = self.engine
@@ -150,6 +195,7 @@ class Member:
             "reason": engine.reason,
             "in_flight": self.in_flight,
             "requests": self.requests,
+            "tokens": sum(rank.tokens for rank in self.ranks),
             "source": "flag" if engine.named else "registration",
             "transport": "link" if engine.ready_link else "http",
         }

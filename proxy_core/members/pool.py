@@ -2,31 +2,51 @@
 
 from collections.abc import Callable, Sequence, Set
 from typing import Self
+from weakref import WeakValueDictionary
 
-from proxy_core.members.engine import Engine, EngineSpec, Member
-from proxy_core.members.policies import Policy
+from proxy_core.members.engine import Engine, EngineSpec, Member, Place
+from proxy_core.routing.books import Charge, GroupBooks, NodeBooks, RankBooks
+from proxy_core.routing.policies.base import Demand, Policy
 from registry.address import Address
 
 _REASONS_SHOWN = 3
+_FIRST_PACE = 10.0
+_PACE_SMOOTHING = 0.1
 
 
 class Reservation:
-    """One request, counted against one member until released. Nothing else changes the counts."""
+    """One request, counted against one rank until released. Nothing else changes our counts."""
 
-    __slots__ = ("_on_release", "member", "number")
+    __slots__ = ("_pool", "charge", "member", "node_rank", "number", "unseen_tokens")
 
-    def __init__(self, member: Member, on_release: Callable[[], None]) -> None:
-        self.member = member
-        self._on_release: Callable[[], None] | None = on_release
-        member.in_flight += 1
-        member.requests += 1
-        self.number = member.requests
+    def __init__(self, charge: Charge, pool: "Pool") -> None:
+        place: Place = charge.rank.place
+        self.charge, self.member, self.node_rank = charge, place.member, place.node_rank
+        self.unseen_tokens = 0.0  # the most that a reply which is not streamed may still grow by
+        self._pool: Pool | None = pool
+        self.member.in_flight += 1
+        self.member.requests += 1
+        self.number = self.member.requests
+
+    def note_tick(self, tokens: int) -> None:
+        """A reply that we cannot see is taken to grow as fast as those that we can."""
+        if not (pool := self._pool):
+            return
+        if tokens:
+            pool.pace += _PACE_SMOOTHING * (tokens - pool.pace)
+            self.unseen_tokens = 0
+        elif self.unseen_tokens:
+            tokens = round(min(pool.pace, self.unseen_tokens))
+            self.unseen_tokens -= tokens
+        if tokens:
+            self.charge.grow(tokens)
 
     def release(self) -> None:
-        if on_release := self._on_release:
-            self._on_release = None
+        if pool := self._pool:
+            self._pool = None
             self.member.in_flight -= 1
-            on_release()
+            self.charge.release()
+            pool.on_release()
 
     def __enter__(self) -> Self:
         return self
@@ -36,16 +56,23 @@ class Reservation:
 
 
 class Pool:
-    def __init__(self, role: str, policy: Policy) -> None:
+    def __init__(self, role: str, policy: Policy, slots: int = 0) -> None:
         self.role = role
+        self.policy = policy
+        self.slots = slots  # for each rank; 0 is no limit
+        self.pace = _FIRST_PACE  # tokens that a stream gains in a tick
         self.engines: dict[Address, Engine] = {}
         self.on_release: Callable[[], None] = lambda: None
-        self._policy = policy
-        self._turns = 0
+        self._groups: WeakValueDictionary[str, GroupBooks] = WeakValueDictionary()
 
     def add(self, spec: EngineSpec, named: bool) -> Engine:
-        engine = self.engines[spec.address] = Engine(self.role, spec, named)
+        engine = self.engines[spec.address] = Engine(self.role, spec, named, self.slots)
         return engine
+
+    def regroup(self, engine: Engine) -> None:
+        """Call this when the engine's heartbeat has changed."""
+        name, alone = engine.group, GroupBooks()
+        engine.books.join(self._groups.setdefault(name, alone) if name else alone)
 
     def group_of(self, engine: Engine) -> list[Engine]:
         """It, and the nodes with which it shares a collective and so its fate."""
@@ -54,12 +81,14 @@ class Pool:
         return [other for other in self.engines.values() if other.group == name]
 
     def serving(self, model: str = "", avoid: Set[Engine] = frozenset()) -> list[Member]:
+        return [member for engine in self.eligible(model, avoid) for member in engine.members]
+
+    def eligible(self, model: str = "", avoid: Set[Engine] = frozenset()) -> list[Engine]:
         """Those to avoid, and then the ejected, are used only when there are no others."""
         engines = [e for e in self.engines.values() if e.can_serve and e.serves(model)]
         if avoid:
             engines = [engine for engine in engines if engine not in avoid] or engines
-        engines = [engine for engine in engines if not engine.ejected_reason] or engines
-        return [member for engine in engines for member in engine.members]
+        return [engine for engine in engines if not engine.ejected_reason] or engines
 
     def why_empty(self, model: str = "") -> str:
         """Why no member can take a request for the model, or "" if one can."""
@@ -77,9 +106,9 @@ class Pool:
             reasons.append(f"and {len(absent) - _REASONS_SHOWN} more")
         return "; ".join(reasons)
 
-    def reserve(self, candidates: Sequence[Member]) -> Reservation:
-        """Pick one of the candidates, of which there must be some."""
-        member = self._policy.pick(candidates)
-        self._turns += 1
-        member.last_turn = self._turns
-        return Reservation(member, self.on_release)
+    def reserve(self, nodes: Sequence[NodeBooks], demand: Demand) -> Reservation:
+        """Pick a rank on one of the nodes, which must be some of `open_nodes`."""
+        return self.reserve_on(self.policy.pick(nodes, demand), demand)
+
+    def reserve_on(self, rank: RankBooks, demand: Demand) -> Reservation:
+        return Reservation(self.policy.charge(rank, demand), self)

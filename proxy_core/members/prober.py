@@ -13,6 +13,7 @@ import msgspec
 
 from proxy_core.errors import describe
 from proxy_core.members.engine import Engine
+from proxy_core.members.gauge_reader import keep_reading_gauges
 from proxy_core.members.health import State
 from proxy_core.relay.http import bearer
 from proxy_core.relay.http_client import IDLE_LIMIT, tls_client_context
@@ -35,7 +36,7 @@ class _Watch:
     on_change: Callable[[Engine], None]
     hurry: asyncio.Event = field(default_factory=asyncio.Event)
     next_done: asyncio.Event = field(default_factory=asyncio.Event)
-    task: asyncio.Task[None] = field(init=False)
+    tasks: list[asyncio.Task[None]] = field(init=False)
 
 
 class Prober:
@@ -53,7 +54,10 @@ class Prober:
     def watch(self, engine: Engine, on_change: Callable[[Engine], None]) -> None:
         """`on_change` hears of each new state, and of each probe that finds the engine frozen."""
         watch = self._watches[engine] = _Watch(on_change)
-        watch.task = asyncio.create_task(self._keep_probing(engine, watch))
+        watch.tasks = [
+            asyncio.create_task(self._keep_probing(engine, watch)),
+            asyncio.create_task(keep_reading_gauges(engine, self.fetch, self._interval)),
+        ]
 
     def probe_now(self, engine: Engine) -> None:
         if watch := self._watches.get(engine):
@@ -67,7 +71,8 @@ class Prober:
         return engine not in self._watches or engine.health.state is not State.UP
 
     def forget(self, engine: Engine) -> None:
-        self._watches.pop(engine).task.cancel()
+        for task in self._watches.pop(engine).tasks:
+            task.cancel()
 
     async def refresh_models(self) -> None:
         """Bring the lists to at most one probe interval old: adapters are loaded at run time."""
@@ -92,7 +97,7 @@ class Prober:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        tasks = [watch.task for watch in self._watches.values()]
+        tasks = [task for watch in self._watches.values() for task in watch.tasks]
         tasks += [self._refresh] if self._refresh else []
         for task in tasks:
             task.cancel()

@@ -6,22 +6,17 @@ while another member is free.
 
 import asyncio
 import math
+import time
 from collections import Counter, OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from proxy_core.errors import ProxyError
-from proxy_core.members.engine import Engine, Member
+from proxy_core.members.engine import Engine
 from proxy_core.members.pool import Pool, Reservation
-
-_Waiter = asyncio.Future[Reservation | ProxyError]
-
-
-@dataclass(frozen=True)
-class QueueLimits:
-    per_rank: int  # 0 is no limit
-    size: int
-    timeout: float
+from proxy_core.routing.books import NodeBooks
+from proxy_core.routing.line import PATIENCE, Waiter, next_admitted
+from proxy_core.routing.policies.base import Demand, open_nodes
 
 
 class Need(NamedTuple):
@@ -30,10 +25,16 @@ class Need(NamedTuple):
     is_retry: bool = False  # it has waited its turn once
 
 
+@dataclass(eq=False, slots=True)
+class _Waiter(Waiter):
+    outcome: asyncio.Future[Reservation | ProxyError] = field(default_factory=asyncio.Future)
+
+
 class Queue:
-    def __init__(self, pool: Pool, limits: QueueLimits) -> None:
+    def __init__(self, pool: Pool, size: int, timeout: float) -> None:
         self.pool = pool
-        self.limits = limits
+        self._size = size
+        self._timeout = timeout
         # The next in line comes first. None of them has a member with room.
         self._waiting: OrderedDict[_Waiter, Need] = OrderedDict()
         pool.on_release = self.advance
@@ -42,65 +43,64 @@ class Queue:
         return len(self._waiting)
 
     def slots(self, model: str) -> float:
-        return sum(map(self._slots_of, self.pool.serving(model))) or math.inf
+        ranks = sum(len(engine.books.ranks) for engine in self.pool.eligible(model))
+        return ranks * self.pool.slots or math.inf
 
     def waiting_by_model(self) -> Counter[str]:
         return Counter(need.model for need in self._waiting.values())
 
-    async def reserve(self, need: Need) -> Reservation:
-        outcome = self._try(need) or await self._wait(need)
+    async def reserve(self, need: Need, demand: Demand) -> Reservation:
+        if isinstance(nodes := self._nodes_for(need), ProxyError):
+            raise nodes
+        outcome = self.pool.reserve(nodes, demand) if nodes else await self._wait(need, demand)
         if isinstance(outcome, ProxyError):
             raise outcome
         return outcome
 
     def advance(self) -> None:
         """Call this whenever a member may have gained room, come or gone."""
-        if not self._waiting:
-            return
         unmet: set[Need] = set()
         for waiter, need in list(self._waiting.items()):
-            if need in unmet:
-                continue
-            if outcome := self._try(need):
-                self._answer(waiter, outcome)
-            else:
-                unmet.add(need)
+            while need not in unmet and waiter in self._waiting:
+                if isinstance(nodes := self._nodes_for(need), ProxyError):
+                    self._answer(waiter, nodes)
+                elif nodes:
+                    alike = (other for other, its in self._waiting.items() if its == need)
+                    chosen = next_admitted(self.pool.policy, nodes, alike, time.monotonic())
+                    self._answer(chosen, self.pool.reserve(nodes, chosen.demand))
+                else:
+                    unmet.add(need)
 
     def close(self) -> None:
         for waiter in list(self._waiting):
             self._answer(waiter, ProxyError(503, "the proxy is shutting down"))
 
-    def _slots_of(self, member: Member) -> int:
-        return self.limits.per_rank * (len(member.engine.node_ranks) or 1)
-
-    def _try(self, need: Need) -> Reservation | ProxyError | None:
-        if not (candidates := self.pool.serving(need.model, need.avoid)):
+    def _nodes_for(self, need: Need) -> list[NodeBooks] | ProxyError:
+        if not (engines := self.pool.eligible(need.model, need.avoid)):
             return ProxyError(503, self.pool.why_empty(need.model))
-        if self.limits.per_rank:
-            candidates = [one for one in candidates if one.in_flight < self._slots_of(one)]
-        return self.pool.reserve(candidates) if candidates else None
+        return open_nodes([engine.books for engine in engines])
 
-    async def _wait(self, need: Need) -> Reservation | ProxyError:
-        busy, limits = f"every {self.pool.role} engine is busy", self.limits
-        if len(self._waiting) >= limits.size and not need.is_retry:
-            return ProxyError(429, f"{busy}, and the queue is full at {limits.size} requests")
-        waiter: _Waiter = asyncio.get_running_loop().create_future()
-        self._waiting[waiter] = need
+    async def _wait(self, need: Need, demand: Demand) -> Reservation | ProxyError:
+        busy = f"every {self.pool.role} engine is busy"
+        if len(self._waiting) >= self._size and not need.is_retry:
+            return ProxyError(429, f"{busy}, and the queue is full at {self._size} requests")
+        waiter = _Waiter(demand, due=time.monotonic() + PATIENCE * self._timeout)
+        self._waiting[waiter], outcome = need, waiter.outcome
         if need.is_retry:
             self._waiting.move_to_end(waiter, last=False)
         try:
-            await asyncio.wait([waiter], timeout=limits.timeout)
+            await asyncio.wait([outcome], timeout=self._timeout)
         except asyncio.CancelledError:
             # The client left in the very turn in which its request was given a member.
-            if waiter.done() and isinstance(outcome := waiter.result(), Reservation):
-                outcome.release()
+            if outcome.done() and isinstance(reservation := outcome.result(), Reservation):
+                reservation.release()
             raise
         finally:
             self._waiting.pop(waiter, None)
-        if not waiter.done():
-            return ProxyError(429, f"{busy}, and none had room in {limits.timeout:g} s")
-        return waiter.result()
+        if not outcome.done():
+            return ProxyError(429, f"{busy}, and none had room in {self._timeout:g} s")
+        return outcome.result()
 
     def _answer(self, waiter: _Waiter, outcome: Reservation | ProxyError) -> None:
         del self._waiting[waiter]
-        waiter.set_result(outcome)
+        waiter.outcome.set_result(outcome)

@@ -77,7 +77,7 @@ class Connection(asyncio.Protocol):
             and (size_line := _SIZE_LINES.get(len(data)))
             and data.startswith(size_line)
         ):
-            self._leg.heard = True  # type: ignore[union-attr]
+            self._leg.heard += data.count(b"\n\n")  # type: ignore[union-attr]
             forward(data)
             return
         self._forward_chunk, self._was_idle = None, False

@@ -47,9 +47,13 @@ def split_prompt_ids(events: bytes) -> tuple[bytes, bytes]:
     return events, b""
 
 
+def count_payloads(events: bytes) -> int:
+    return len(_DATA.findall(events))
+
+
 def has_output(events: bytes) -> bool:
     """False for comments, and for the events with which a reply opens even if it is to fail."""
-    return len(_DATA.findall(events)) > sum(len(one.findall(events)) for one in _PREAMBLES)
+    return count_payloads(events) > sum(len(one.findall(events)) for one in _PREAMBLES)
 
 
 def edit_payloads(events: bytes, edit: Callable[[bytes], bytes]) -> bytes:

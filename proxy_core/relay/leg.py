@@ -29,7 +29,8 @@ class Leg(ABC):
         # For a transport that brings a token's ids apart from its chunk.
         self.forward_token: Callable[[bytes], None] | None = None
         self.token_ids, self.last_token = bytearray(), b""
-        self.heard = False  # set for each event; a flag is all that the token path can afford
+        self.heard = 0  # events since the last tick; a count is all that the token path can afford
+        self.on_tick: Callable[[int], None] | None = None  # is told that count
         self.paused = False
         self.on_close: Callable[[Leg, BaseException | None], None] | None = None
         self._head: Head | None = None
@@ -75,7 +76,9 @@ class Leg(ABC):
 
     def tick(self, seconds: float) -> bool:
         """Let time pass. Returns whether an event has come since the last tick."""
-        heard, self.heard = self.heard, False
+        heard, self.heard = self.heard, 0
+        if self.on_tick:
+            self.on_tick(heard)
         if heard or self.paused:
             self._waited = 0.0
         elif self._waited >= self._patience:
@@ -83,7 +86,7 @@ class Leg(ABC):
             self.fail(ProxyError(504, message, cause=Cause.SILENT))
         else:
             self._waited += seconds
-        return heard
+        return heard > 0
 
     async def head(self) -> Head:
         while self._head is None:
@@ -119,7 +122,7 @@ class Leg(ABC):
             self.end()
         # These are cycles through this leg, which would keep the request alive until a full GC.
         self.push = _discard
-        self.forward_chunk = self.forward_token = self._error = None
+        self.forward_chunk = self.forward_token = self.on_tick = self._error = None
         on_close, self.on_close = self.on_close, None
         if on_close:
             on_close(self, error)

@@ -4,7 +4,13 @@ from collections.abc import Callable
 from typing import Protocol
 
 from proxy_core.errors import Cause, ProxyError
-from proxy_core.relay.events import Ending, EventFramer, has_output, split_prompt_ids
+from proxy_core.relay.events import (
+    Ending,
+    EventFramer,
+    count_payloads,
+    has_output,
+    split_prompt_ids,
+)
 from proxy_core.relay.http import Head, Reply
 from proxy_core.relay.leg import Leg, Source
 
@@ -53,8 +59,7 @@ class Stream:
 
         def emit(events: bytes) -> None:
             # A keep-alive comment comes from the HTTP server, and says nothing of the model.
-            if b"data:" in events:
-                leg.heard = True
+            leg.heard += count_payloads(events)
             write(events)
 
         leg.pause()
@@ -81,7 +86,7 @@ async def first_output(leg: Leg) -> Reply | Stream:
     head = await leg.head()
     if not head.is_event_stream:
         reply = await leg.reply()
-        leg.heard = head.status == 200
+        leg.heard = int(head.status == 200)
         return reply
 
     # vLLM says 200 before it has loaded any KV, so only an event shows that it is decoding.

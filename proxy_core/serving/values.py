@@ -78,6 +78,12 @@ def share(text: str) -> float:
         raise ValueError(f"{text!r} is not a number such as 0.2") from None
 
 
+def positive_number(text: str) -> float:
+    if (value := share(text)) == 0:
+        raise ValueError("it must be above 0")
+    return value
+
+
 def reachable_address(text: str) -> Address:
     if (address := Address.parse(text)).is_wildcard:
         raise ValueError(f"{text!r} is a wildcard, not an address that can be dialled")

@@ -1,10 +1,6 @@
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from engine_sim.faults import Fault
-from pd_proxy.conditional.prefixes import RecentPrefixes, block_hashes
-from pd_proxy.conditional.sizes import TokenRates
 from tests.support.cluster import start_cluster
 from tests.support.replies import question, right_answer, words
 from tests.support.rig import CHAT, COMPLETIONS, ROUTES
@@ -110,29 +106,3 @@ async def test_a_backlog_sends_any_prompt_to_a_decoder(rig, flags):
     for posting in postings:
         posting.cancel()
     await until(lambda: not cluster.prefilled("open"))
-
-
-@given(st.integers(0, 100_000), st.integers(0, 3000))
-def test_the_shared_prefix_is_never_overstated(shared, rest):
-    common = bytes(range(256)) * 400
-    seen = RecentPrefixes()
-    seen.add(block_hashes(b"", common[:shared] + b"\xfea" * rest))
-    found = seen.shared_bytes(block_hashes(b"", common[:shared] + b"\xffb" * rest))
-    assert shared - max(64, shared / 16) <= found <= shared
-
-
-def test_one_odd_prompt_is_soon_outweighed():
-    rates, kind = TokenRates(), ("route", "model")
-    rates.learn(kind, 2_000_000, 2_000)
-    for _ in range(5):
-        rates.learn(kind, 32_000, 8_000)
-    assert 6_500 < rates.tokens(kind, 32_000) <= 8_000
-
-
-def test_old_prefixes_make_way():
-    seen = RecentPrefixes()
-    prompts = [block_hashes(b"%d" % number, bytes(4000)) for number in range(1000)]
-    for hashes in prompts:
-        seen.add(hashes)
-    assert len(seen) < 5000
-    assert (seen.shared_bytes(prompts[0]), seen.shared_bytes(prompts[-20])) == (0, 3968)

@@ -3,9 +3,10 @@ import asyncio
 import pytest
 
 from proxy_core.members.engine import EngineSpec
-from proxy_core.members.policies import RoundRobin
 from proxy_core.members.pool import Pool
-from proxy_core.members.queue import Need, Queue, QueueLimits
+from proxy_core.members.queue import Need, Queue
+from proxy_core.routing.policies.base import Demand
+from proxy_core.routing.policies.simple import RoundRobin
 from tests.support.mock_engine import decoded, prefilled
 
 
@@ -106,11 +107,11 @@ async def test_one_models_backlog_is_not_anothers(start, prefillers):
 
 
 async def test_a_place_given_to_a_client_that_just_left_is_passed_on():
-    pool = Pool("prefill", RoundRobin())
+    pool = Pool("prefill", RoundRobin(), slots=1)
     pool.add(EngineSpec.parse("a:1"), named=True).health.answered()
-    queue = Queue(pool, QueueLimits(per_rank=1, size=2, timeout=10))
-    first = await queue.reserve(Need(""))
-    leaving, staying = (asyncio.create_task(queue.reserve(Need(""))) for _ in range(2))
+    queue = Queue(pool, size=2, timeout=10)
+    first = await queue.reserve(Need(""), Demand())
+    leaving, staying = (asyncio.create_task(queue.reserve(Need(""), Demand())) for _ in range(2))
     await asyncio.sleep(0)
     first.release()
     leaving.cancel()

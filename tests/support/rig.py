@@ -138,7 +138,11 @@ def nothing_is_held(status):
     if status["buffered_bytes"]:
         return False
     in_flight = (books["in_flight"] for books in (status, *status["members"]))
-    return not any(in_flight) and not any(status.get("waiting", {}).values())
+    return (
+        not any(in_flight)
+        and not any(member["tokens"] for member in status["members"])
+        and not any(status.get("waiting", {}).values())
+    )
 
 
 class Rig:

@@ -1,0 +1,74 @@
+"""Reading one value of a trace. Each function raises a ValueError that says what is wrong."""
+
+import contextlib
+import math
+import re
+from datetime import UTC, datetime
+
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}([,.' \u00a0\u202f]\d{3})+")
+_MOST_TOKENS = 10**8
+UNIX_SECONDS = range(10**9, 10**10)
+_YEAR_LAST = re.compile(r"(\d\d?)([./-])(\d\d?)\2(\d{4})\b")
+_NAMED_MONTH = re.compile(r"\d\d?[ -][A-Za-z]{3}[ -]\d{4}")
+
+
+def tokens(name: str, value: object) -> int:
+    if value is None or value == "":
+        raise ValueError(f"{name} is missing")
+    text = str(value).strip()
+    # No count of tokens has a fraction, so 1.234 can only be a thousand and more.
+    if isinstance(value, str) and _THOUSANDS.fullmatch(text):
+        text = re.sub(r"\D", "", text)
+    number = _number(text)
+    if not (0 <= number <= _MOST_TOKENS and number.is_integer()):
+        raise ValueError(f"{name} is {value!r:.60}, which is not a number of tokens")
+    return int(number)
+
+
+def seconds(value: object, is_mooncake: bool) -> float:
+    """Only Mooncake's format says what a plain number means: milliseconds."""
+    text = str(value).strip()
+    if _THOUSANDS.fullmatch(text.replace(".", "x")):
+        text = re.sub(r"\D", "", text)
+    if not math.isfinite(number := _number(text)):
+        with contextlib.suppress(ValueError):
+            moment = datetime.fromisoformat(_year_first(text))
+            return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    elif int(number) in UNIX_SECONDS and not is_mooncake:
+        return number
+    elif is_mooncake or int(number / 1000) in UNIX_SECONDS:
+        return number / 1000
+    found = "missing" if value in (None, "") else f"{value!r:.60}"
+    raise ValueError(
+        f"the timestamp is {found}; write it as 2023-11-16 18:15:46.68 or in "
+        f"{'milliseconds' if is_mooncake else 'Unix time'}, or give --rate, which needs none"
+    )
+
+
+def block_ids(value: object) -> list[int]:
+    ids = re.findall(r"[^\s,;\[\]]+", value) if isinstance(value, str) else value
+    if isinstance(ids, list):
+        with contextlib.suppress(ValueError):
+            return [int(str(one).removesuffix(".0")) for one in ids]
+    raise ValueError(f"hash_ids is {value!r:.60}, which is not a list of whole numbers")
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text.replace(",", "."))
+    except ValueError:
+        return math.nan
+
+
+def _year_first(text: str) -> str:
+    """As spreadsheets write dates. One such as 01/02/2024 is left as it is, and so refused."""
+    if date := _NAMED_MONTH.match(text):
+        day = datetime.strptime(date[0].replace("-", " "), "%d %b %Y")
+        return f"{day:%Y-%m-%d}{text[date.end() :]}"
+    if date := _YEAR_LAST.match(text):
+        first, second, rest = int(date[1]), int(date[3]), text[date.end() :]
+        if first > 12 or date[2] == "." or first == second:
+            return f"{date[4]}-{second:02}-{first:02}{rest}"
+        if second > 12:
+            return f"{date[4]}-{first:02}-{second:02}{rest}"
+    return text.replace("/", "-")

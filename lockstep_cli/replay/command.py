@@ -1,0 +1,118 @@
+"""Compare the routing policies on a trace of your traffic, in a model of the engines."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import math
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import Progress
+
+from lockstep_cli.arguments import adder
+from lockstep_cli.replay import arrivals, plot, prefill, trace
+from lockstep_cli.replay.decode import DecodeModel, Decoders
+from lockstep_cli.replay.report import Report
+from pd_proxy.settings import QUEUE_TIMEOUT
+from proxy_core.errors import StartupError
+from proxy_core.routing.line import PATIENCE
+from proxy_core.routing.policies import DECODE_POLICIES, PREFILL_POLICIES
+from proxy_core.routing.policies.simple import RoundRobin
+from proxy_core.serving.values import amount, count, positive_number, share
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("trace", type=Path, metavar="TRACE", help="Mooncake JSONL or Azure CSV")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw a .png, .svg or .pdf")
+    add = adder(parser.add_argument_group("arrivals"))
+    add("--rate", positive_number, None, "requests per second, at random; else the trace's times")
+    add("--repeat", count, "1", "how often to run through the trace")
+    add("--seed", amount, "0", "for --rate")
+    add = adder(parser.add_argument_group("decoders"))
+    add("--groups", count, "4", "how many groups")
+    add("--ranks", count, "8", "ranks in each")
+    add("--step-ms", positive_number, "4.89", "what a step costs with no context")
+    add("--token-us", share, "0.1005", "and for each token of context on the heaviest rank")
+    add("--kv-capacity", count, None, "tokens on one rank; without it, any number fits")
+    add("--max-per-rank", amount, "0", "as for pd-proxy; 0 is no limit")
+    add = adder(parser.add_argument_group("prefillers"))
+    add("--prefillers", count, "8", "how many")
+    add("--cache-blocks", amount, "2000", "in each one's prefix cache")
+    add("--block-tokens", count, "512", "the tokens that one of a trace's hash_ids stands for")
+    add("--prefill-speed", positive_number, "50000", "uncached tokens per second, on each")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.plot:
+        plot.check(arguments.plot)
+    rows = trace.read(arguments.trace, needs_times=arguments.rate is None)
+    if arguments.rate is None and len(rows) > 1 and rows[0].arrival == rows[-1].arrival:
+        raise StartupError(f"all requests in {arguments.trace} have the same time: give --rate")
+    _check_block_size(rows, arguments.block_tokens)
+    requests = arrivals.schedule(rows, arguments.repeat, arguments.rate, arguments.seed)
+    decoders = Decoders(
+        arguments.groups,
+        arguments.ranks,
+        arguments.step_ms / 1e3,
+        arguments.token_us / 1e6,
+        arguments.kv_capacity or math.inf,
+        arguments.max_per_rank,
+    )
+    prefillers = prefill.Prefillers(
+        arguments.prefillers,
+        arguments.cache_blocks,
+        arguments.block_tokens,
+        arguments.prefill_speed,
+    )
+    report = Report(requests, decoders, prefillers)
+    _simulate(report)
+    if arguments.json:
+        print(json.dumps(report.as_json(), indent=2))
+    else:
+        report.print_tables()
+    if arguments.plot:
+        plot.draw(report, arguments.plot)
+
+
+def _check_block_size(rows: list[trace.Request], block_tokens: int) -> None:
+    hashed = [row for row in rows if row.blocks]
+    odd = [row for row in hashed if abs(row.prompt_tokens / block_tokens - len(row.blocks)) > 1]
+    if len(odd) > len(hashed) / 2:
+        likely = sum(row.prompt_tokens for row in odd) / sum(len(row.blocks) for row in odd)
+        print(
+            f"lockstep: warning: one of these hash_ids stands for about {likely:.0f} tokens, "
+            f"and not {block_tokens}: set --block-tokens",
+            file=sys.stderr,
+        )
+
+
+def _simulate(report: Report) -> None:
+    requests, prefillers = report.requests, report.prefillers
+    for name, policy in DECODE_POLICIES.items():
+        with _progress(f"decode, {name}", len(requests)) as advance:
+            model = DecodeModel(report.decoders, policy(), PATIENCE * QUEUE_TIMEOUT)
+            report.decode[name] = model.run(requests, advance)
+    if not any(request.blocks for request in requests):
+        return
+    for name, policy in PREFILL_POLICIES.items():
+        with _progress(f"prefill, {name}", len(requests)) as advance:
+            report.prefill[name] = prefill.run(requests, prefillers, policy(), advance)
+    blocks = prefillers.count * prefillers.cache_blocks
+    pooled = dataclasses.replace(prefillers, count=1, cache_blocks=blocks)
+    report.pooled_hit_rate = prefill.run(requests, pooled, RoundRobin(), lambda: None).hit_rate
+
+
+@contextlib.contextmanager
+def _progress(title: str, total: int) -> Iterator[Callable[[], None]]:
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        print(f"simulating {title}", file=sys.stderr, flush=True)
+        yield lambda: None
+        return
+    with Progress(console=console, transient=True) as progress:
+        task = progress.add_task(title, total=total)
+        yield lambda: progress.advance(task)

@@ -1,1 +1,0 @@
-"""Conditional disaggregation: which prompts a decoder prefills for itself. No I/O."""

@@ -1,0 +1,158 @@
+"""The policies and their books, with no I/O."""
+
+import math
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from proxy_core.routing.books import Charge, NodeBooks, RankBooks
+from proxy_core.routing.line import MOST_PASSES, Waiter, next_admitted
+from proxy_core.routing.policies import DECODE_POLICIES, PREFILL_POLICIES
+from proxy_core.routing.policies.barrier import Barrier
+from proxy_core.routing.policies.base import Demand, open_nodes
+from proxy_core.routing.policies.prefix import Prefix
+from proxy_core.routing.policies.simple import LeastRequests, LeastTokens
+from proxy_core.routing.prefixes import block_hashes
+
+POLICIES = DECODE_POLICIES | PREFILL_POLICIES
+every_policy = pytest.mark.parametrize("name", POLICIES)
+
+
+def node(name, *ranks, slots=0):
+    """Each rank is a list of its requests' sizes."""
+    books = NodeBooks(slots)
+    books.set_ranks([RankBooks(f"{name}{number}") for number in range(len(ranks))])
+    for rank, sizes in zip(books.ranks, ranks, strict=True):
+        for size in sizes:
+            Charge(rank, size)
+    return books
+
+
+def send(policy, nodes, demand):
+    demand = Demand(demand) if isinstance(demand, int) else demand
+    return policy.charge(policy.pick(open_nodes(nodes), demand), demand)
+
+
+def text(*parts):
+    data = b"".join(part.encode().ljust(4096) for part in parts)
+    return Demand(len(data) // 4, block_hashes(b"", data), len(data))
+
+
+@every_policy
+@pytest.mark.parametrize("stay", [True, False], ids=["a burst", "one by one"])
+def test_equal_requests_go_round_and_nodes_get_their_share(name, stay):
+    policy, nodes, places = POLICIES[name](), [node("a", *[[]] * 6), node("b", [], [])], []
+    for _ in range(64):
+        places.append((charge := send(policy, nodes, 100)).rank.place)
+        if not stay:
+            charge.release()
+    counts = Counter(places)
+    assert len(counts) == 8
+    # `barrier` prefers the group in which a request slows fewer streams.
+    assert set(counts.values()) == {8} or (name == "barrier" and stay)
+
+
+def test_requests_and_tokens_are_different_measures():
+    nodes = [node("a", [10_000], [1000, 1000])]
+    assert LeastRequests().pick(nodes, Demand(1)).place == "a0"
+    assert LeastTokens().pick(nodes, Demand(1)).place == "a1"
+
+
+def test_barrier_gathers_long_contexts_and_keeps_a_fast_group():
+    nodes = [node("slow", [50_000], [900] * 3), node("fast", [500] * 5, [500] * 5)]
+    assert Barrier().pick(nodes, Demand(40_000)).place == "slow1"
+    assert Barrier().pick(nodes, Demand(300)).place == "fast0"
+
+
+def test_barrier_knows_that_a_group_spans_nodes():
+    heavy, its_peer, other = node("heavy", [50_000]), node("peer", []), node("other", [2000])
+    assert Barrier().pick([heavy, its_peer, other], Demand(300)).place == "peer0"
+    its_peer.join(heavy.group)
+    assert Barrier().pick([heavy, its_peer, other], Demand(300)).place == "other0"
+
+
+@every_policy
+def test_a_nearly_full_rank_is_the_last_resort(name):
+    policy, nodes = POLICIES[name](), [node("a", [], [5000]), node("b", [])]
+    for rank, ceiling in zip((*nodes[0].ranks, *nodes[1].ranks), (0, 5300, 0), strict=True):
+        rank.set_ceiling(ceiling)
+    assert [send(policy, nodes, 100).rank.place for _ in range(3)] == ["a1"] * 3
+    assert send(policy, nodes, 100).rank.place != "a1"
+
+
+def test_a_report_erases_nothing_of_our_own():
+    [rank] = node("a", [700]).ranks
+    rank.set_load_of_others(3, 50)
+    assert (rank.requests, rank.tokens) == (4, 750)
+    rank.set_load_of_others(0, 0)
+    assert (rank.requests, rank.tokens) == (1, 700)
+
+
+@every_policy
+@given(st.lists(st.tuples(st.integers(0, 9999), st.integers(0, 30), st.booleans()), max_size=40))
+def test_slots_hold_and_the_books_return_to_zero(name, events):
+    policy, nodes = POLICIES[name](), [node("a", [], [], [], slots=2), node("b", [], slots=2)]
+    ranks, charges = [rank for one in nodes for rank in one.ranks], []
+    for tokens, which, ends in events:
+        if open_nodes(nodes):
+            charges.append(send(policy, nodes, tokens))
+        charges[which % len(charges)].grow(7)
+        if ends:
+            charges[which % len(charges)].release()
+        assert max(rank.requests for rank in ranks) <= 2
+        assert nodes[0].group.heaviest == max(rank.tokens for rank in nodes[0].ranks)
+    for charge in charges:
+        charge.release()
+    assert {(rank.requests, rank.tokens) for rank in ranks} == {(0, 0)}
+
+
+def test_barrier_admits_the_longest_that_fits():
+    line = [Waiter(Demand(tokens), math.inf) for tokens in (90_000, 100, 8000, 3000)]
+    nodes = [node("a", [10_000] * 2, [11_000], slots=2)]
+    assert next_admitted(Barrier(), nodes, line, now=0) is line[2]
+    assert next_admitted(LeastTokens(), nodes, line, now=0) is line[0]
+
+
+def test_no_request_starves():
+    nodes = [node("a", [10_000] * 2, [11_000], slots=2)]
+    unwanted, due = Waiter(Demand(90_000), math.inf), Waiter(Demand(90_000), due=5)
+    wanted = Waiter(Demand(8000), math.inf)
+    turns = [next_admitted(Barrier(), nodes, [unwanted, wanted], 0) for _ in range(MOST_PASSES + 1)]
+    assert turns.index(unwanted) == MOST_PASSES
+    assert [next_admitted(Barrier(), nodes, [due, wanted], now) for now in (4, 5)] == [wanted, due]
+
+
+def test_prefix_follows_conversations_although_all_share_a_system_prompt():
+    policy, nodes, places = Prefix(), [node(name, []) for name in "abcd"], {}
+    for turns in range(1, 4):
+        for user in range(400):
+            charge = send(policy, nodes, text("system", *[f"user {user}"] * turns))
+            assert places.setdefault(user, charge.rank.place) == charge.rank.place or user < 300
+            charge.release()
+    assert min(Counter(places.values())[f"{name}0"] for name in "abcd") > 50
+
+
+def test_prefix_does_not_queue_behind_much_more_than_it_saves():
+    policy, nodes = Prefix(), [node("a", []), node("b", [])]
+    send(policy, nodes, text("x")).release()
+    Charge(nodes[0].ranks[0], 5_000)
+    assert policy.pick(nodes, text("x")).place == "a0"
+    Charge(nodes[0].ranks[0], 50_000)
+    assert policy.pick(nodes, text("x")).place == "b0"
+
+
+def test_one_hot_prefix_is_spread():
+    policy, nodes = Prefix(), [node(name, []) for name in "abcd"]
+    for _ in range(40):
+        send(policy, nodes, text(*["hot"] * 20))
+    counts = [one.ranks[0].requests for one in nodes]
+    assert max(counts) <= 2 * min(counts) + 5
+
+
+def test_the_index_is_bounded():
+    policy, nodes = Prefix(), [node("a", [])]
+    for number in range(2000):
+        send(policy, nodes, text(str(number))).release()
+    assert len(nodes[0].ranks[0].cache) < 2**16 + 200

@@ -1,0 +1,74 @@
+"""What is made of a prompt without a tokenizer: its size, and the hashes of its prefixes."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from proxy_core.api import CHAT, COMPLETIONS, MESSAGES
+from proxy_core.body import RequestBody
+from proxy_core.routing.prefixes import RecentPrefixes, block_hashes
+from proxy_core.routing.prompt import Prompt
+from proxy_core.routing.sizes import TokenRates
+
+
+def prompt_of(path=COMPLETIONS, **fields):
+    return Prompt(path, RequestBody.parse(json.dumps(fields).encode()))
+
+
+def chat(*contents, path=CHAT, **fields):
+    return prompt_of(path, messages=[{"role": "user", "content": c} for c in contents], **fields)
+
+
+@given(st.integers(0, 100_000), st.integers(0, 3000))
+def test_the_shared_prefix_is_never_overstated(shared, rest):
+    common = bytes(range(256)) * 400
+    seen = RecentPrefixes()
+    seen.add(block_hashes(b"", common[:shared] + b"\xfea" * rest))
+    found = seen.shared_bytes(block_hashes(b"", common[:shared] + b"\xffb" * rest))
+    assert shared - max(64, shared / 16) <= found <= shared
+
+
+def test_old_prefixes_make_way():
+    seen = RecentPrefixes()
+    prompts = [block_hashes(b"%d" % number, bytes(4000)) for number in range(1000)]
+    for hashes in prompts:
+        seen.add(hashes)
+    assert len(seen) < 5000
+    assert (seen.shared_bytes(prompts[0]), seen.shared_bytes(prompts[-20])) == (0, 3968)
+
+
+def test_a_conversations_next_turn_extends_it():
+    first = chat("a" * 1000).hashes()
+    assert chat("a" * 1000, "b" * 1000, temperature=0).hashes()[: len(first)] == first != []
+
+
+@pytest.mark.parametrize("other", [{"model": "other"}, {"cache_salt": "secret"}])
+def test_another_model_or_salt_shares_nothing(other):
+    assert not set(chat("a" * 1000).hashes()) & set(chat("a" * 1000, **other).hashes())
+
+
+def test_one_odd_prompt_is_soon_outweighed():
+    rates, usual = TokenRates(), prompt_of(prompt="a" * 32_000)
+    rates.learn(prompt_of(prompt="a" * 1_000_000), 1_000)
+    for _ in range(5):
+        rates.learn(usual, 8_000)
+    assert 6_500 < rates.tokens(usual) <= 8_000
+
+
+def test_token_ids_are_counted():
+    assert TokenRates().tokens(prompt_of(prompt=list(range(777)))) == 777
+
+
+@pytest.mark.parametrize(
+    ("path", "part"),
+    [
+        (CHAT, {"image_url": {"url": "data:image/png;base64," + "Ab+/" * 10**6}}),
+        (MESSAGES, {"source": {"type": "base64", "media_type": "image/png", "data": "A" * 10**6}}),
+    ],
+    ids=["openai", "anthropic"],
+)
+def test_an_image_is_not_taken_for_its_bytes(path, part):
+    text = {"text": "what does base64 mean here? " * 1000}
+    assert 8_900 < TokenRates().tokens(chat([part, text, part], path=path)) < 9_200
