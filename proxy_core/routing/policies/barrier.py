@@ -5,6 +5,7 @@ A group's step takes as long as its heaviest rank's. So in tokens of context, a 
 - the rise in that rank, for each stream that the group runs;
 - the pace that it will get itself, which is the heaviest rank after it has joined;
 - the tokens on its own rank. Contexts grow, and the heaviest rank now will not be so for long.
+  The more of them is reply and not prompt, the more this counts, until it is all that does.
 
 Long contexts then gather in one group, where they cause no rise, and short ones keep a fast one.
 """
@@ -12,22 +13,28 @@ Long contexts then gather in one group, where they cause no rise, and short ones
 import math
 from collections.abc import Sequence
 
-from proxy_core.routing.books import BY_TOKENS, NodeBooks, RankBooks
+from proxy_core.routing.books import BY_TOKENS, Charge, NodeBooks, RankBooks
 from proxy_core.routing.policies.base import Demand, Policy
 
 # The streams that it slows are on average half done.
 _SHARE_OF_STREAMS = 0.5
-# With 1 or less, long replies pile up in the group that was fastest when they were short. With 8,
-# the gain on long prompts shrinks.
+# For contexts that are all prompt. With 1 the slowest requests suffer, and with 8 the mean does.
 _WEIGHT_OF_OWN_RANK = 3
+_DECAY = 0.995
 
 
 class Barrier(Policy):
+    def __init__(self) -> None:
+        super().__init__()
+        # Sums over recent requests: of their prompts, and of the mean context that each joined.
+        self._prompts = self._contexts = 1.0
+
     def pick(self, nodes: Sequence[NodeBooks], demand: Demand) -> RankBooks:
         tokens, best, least = demand.tokens, nodes[0].lightest, math.inf
+        weight = _WEIGHT_OF_OWN_RANK * max(1, self._contexts / self._prompts)
         for node in nodes:
             rank, group = node.lightest, node.group
-            cost: float = group.heaviest + _WEIGHT_OF_OWN_RANK * rank.tokens
+            cost: float = group.heaviest + weight * rank.tokens
             if cost > least:
                 continue
             if (rise := rank.tokens + tokens - group.heaviest) > 0:
@@ -35,6 +42,13 @@ class Barrier(Policy):
             if cost < least or (cost == least and BY_TOKENS(rank) < BY_TOKENS(best)):
                 best, least = rank, cost
         return best
+
+    def charge(self, rank: RankBooks, demand: Demand) -> Charge:
+        charge, ranks = super().charge(rank, demand), rank.node.ranks
+        context = sum([one.tokens for one in ranks]) / sum([one.requests for one in ranks])
+        self._prompts = _DECAY * self._prompts + demand.tokens + 1
+        self._contexts = _DECAY * self._contexts + context + 1
+        return charge
 
     def admit(self, nodes: Sequence[NodeBooks], waiting: Sequence[Demand]) -> int:
         """The longest that fits below its group's heaviest rank, where it costs no one anything."""

@@ -4,6 +4,7 @@ A rank is charged only for what it has to compute. Besides its queue, the work t
 late counts a little: or else, while no one queues, one cache would do the work of all.
 """
 
+import math
 from collections.abc import Sequence
 
 from proxy_core.routing.books import Charge, NodeBooks, RankBooks
@@ -11,7 +12,7 @@ from proxy_core.routing.policies.base import Demand, Policy
 from proxy_core.routing.prefixes import GENERATION
 
 # A token computed again also delays all who queue later, and pushes another out of a cache.
-_WEIGHT_OF_A_MISS = 16
+_WEIGHT_OF_A_MISS = 24
 _WEIGHT_OF_PAST_WORK = 0.25
 # How far below the mean a rank's past work can be, so that a new one is not flooded.
 _MOST_CREDIT = 200_000
@@ -30,30 +31,26 @@ class Prefix(Policy):
         super().__init__()
         self._ranks = 1
         self._least_work: float = -_MOST_CREDIT  # rises as the mean does
+        # Who was last sent each block, in two generations. It saves asking every rank's index.
+        self._holders: dict[int, RankBooks] = {}
+        self._old_holders: dict[int, RankBooks] = {}
 
     def pick(self, nodes: Sequence[NodeBooks], demand: Demand) -> RankBooks:
         floor, hashes = self._least_work, demand.hashes
 
-        def backlog(rank: RankBooks) -> tuple[float, float]:
-            past = rank.past_work if rank.past_work > floor else floor
-            return rank.tokens + _WEIGHT_OF_PAST_WORK * past, rank.last_turn
-
         def cost(rank: RankBooks) -> tuple[float, float]:
-            tokens, turn = backlog(rank)
-            return tokens + _WEIGHT_OF_A_MISS * _uncached(rank, demand), turn
+            backlog = rank.tokens + _WEIGHT_OF_PAST_WORK * max(rank.past_work, floor)
+            return backlog + _WEIGHT_OF_A_MISS * _uncached(rank, demand), rank.last_turn
 
-        self._ranks = sum([len(node.ranks) for node in nodes])
-        idlest = min([node.lightest for node in nodes], key=backlog)
-        if (blocks := idlest.cache.shared_blocks(hashes)) == len(hashes):
-            return idlest
-        # Only a rank that has the next block can do better.
-        block, most_requests = hashes[blocks], 2 * idlest.requests + _MOST_SURPLUS
+        self._ranks = len(nodes) * len(nodes[0].ranks)
+        idlest = _idlest(nodes, floor)
+        lacking = hashes[idlest.cache.shared_blocks(hashes) :]
+        holders = {*map(self._holders.get, lacking), *map(self._old_holders.get, lacking)}
+        most_requests = 2 * idlest.requests + _MOST_SURPLUS
         rivals = [
             rank
-            for node in nodes
-            for rank in node.choices
-            if (block in rank.cache.young or block in rank.cache.old)
-            and rank.requests <= most_requests
+            for rank in holders
+            if rank and rank.requests <= most_requests and _is_open(rank, nodes)
         ]
         return min([idlest, *rivals], key=cost) if rivals else idlest
 
@@ -65,7 +62,25 @@ class Prefix(Policy):
         # At once, so that prompts which arrive together find each other.
         generation = min(_BLOCKS_FOR_ONE, max(GENERATION, _BLOCKS_FOR_ALL // self._ranks))
         rank.cache.add(demand.hashes, generation)
+        if len(self._holders) >= generation * self._ranks:
+            self._old_holders, self._holders = self._holders, {}
+        self._holders.update(dict.fromkeys(demand.hashes, rank))
         return super().charge(rank, Demand(round(work)))
+
+
+def _idlest(nodes: Sequence[NodeBooks], floor: float) -> RankBooks:
+    best, least = nodes[0].lightest, math.inf
+    for node in nodes:
+        rank = node.lightest
+        past = rank.past_work
+        backlog = rank.tokens + _WEIGHT_OF_PAST_WORK * (past if past > floor else floor)
+        if backlog < least or (backlog == least and rank.last_turn < best.last_turn):
+            best, least = rank, backlog
+    return best
+
+
+def _is_open(rank: RankBooks, nodes: Sequence[NodeBooks]) -> bool:
+    return rank in rank.node.choices and rank.node in nodes
 
 
 def _uncached(rank: RankBooks, demand: Demand) -> float:
