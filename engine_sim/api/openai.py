@@ -62,7 +62,7 @@ class Completions:
             choice |= {"finish_reason": "length", "stop_reason": None}
             if not job.include_usage:
                 envelope["system_fingerprint"] = FINGERPRINT
-        return opening + event(envelope)
+        return opening + event(envelope | _usage_so_far(job, index, position))
 
     def closing(self, job: Job, outputs: list[list[int]]) -> bytes:
         ending = b"" if any(outputs) else _roles(job)
@@ -98,6 +98,7 @@ def _roles(job: Job) -> bytes:
     role = {"delta": {"role": "assistant", "content": ""}, **nulls("logprobs", "finish_reason")}
     envelope = _envelope(job, "chat.completion.chunk")
     rest = _prompt_ids(job, 0) | nulls("prompt_text")
+    rest |= _usage_so_far(job, 0, 0)
     choices = ({"index": index} | role for index in range(job.n if job.chat else 0))
     return b"".join(event(envelope | {"choices": [choice]} | rest) for choice in choices)
 
@@ -113,16 +114,22 @@ def _envelope(job: Job, chat_object: str) -> Json:
 
 
 def _usage(job: Job) -> Json:
-    prompt, completion = job.prompt_tokens, job.sequences * job.max_tokens
     details = {"cached_tokens": job.cached_tokens} | (
         {"created_cache_tokens": 0} if job.chat else {}
     )
-    return {
-        "prompt_tokens": prompt,
-        "total_tokens": prompt + completion,
-        "completion_tokens": completion,
-        "prompt_tokens_details": details,
-    }
+    counts = _counts(job.prompt_tokens, job.sequences * job.max_tokens)
+    return counts | {"prompt_tokens_details": details}
+
+
+def _usage_so_far(job: Job, choice: int, made: int) -> Json:
+    if not job.continuous_usage:
+        return {}
+    return {"usage": _counts(len(job.prompts[choice // job.n]), made)}
+
+
+def _counts(prompt: int, completion: int) -> Json:
+    total = prompt + completion
+    return {"prompt_tokens": prompt, "total_tokens": total, "completion_tokens": completion}
 
 
 def _prompt_ids(job: Job, choice: int) -> Json:

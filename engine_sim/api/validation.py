@@ -48,6 +48,7 @@ class Job:
     ignores_first_end_of_text: bool
     stream: bool
     include_usage: bool
+    continuous_usage: bool
     return_token_ids: bool
     kv_params: dict[str, Any]
     cached_tokens: int = 0  # known once the job has been scheduled
@@ -94,6 +95,7 @@ def read_job(data: bytes, route: Route, request_id: str, config: Config) -> Job:
     limit = _read_limit(body, route, max(map(len, prompts)), config.max_model_len)
     if least > limit:
         raise Refusal(f"min_tokens must be less than or equal to max_tokens={limit}, got {least}.")
+    include_usage = bool(stream_options.get("include_usage"))
     return Job(
         id=_reply_id(body, route, request_id),
         created=int(time.time()),
@@ -104,7 +106,8 @@ def read_job(data: bytes, route: Route, request_id: str, config: Config) -> Job:
         max_tokens=limit,
         ignores_first_end_of_text=least > 0 or _field(body, "ignore_eos", bool, False),
         stream=stream,
-        include_usage=bool(stream_options.get("include_usage")),
+        include_usage=include_usage,
+        continuous_usage=include_usage and bool(stream_options.get("continuous_usage_stats")),
         return_token_ids=_field(body, "return_token_ids", bool, False),
         kv_params=kv_params,
     )
@@ -136,7 +139,7 @@ def read_prompts(body: dict[str, Any], route: Route) -> list[list[int]]:
         raise _schema_error(f"body.{name}", "Field required")
     if route is not Route.CHAT and body.get(system):
         turns = [{"role": "system", "content": body[system]}, *turns]
-    rendered = [f"<{turn.get('role')}> {turn.get('content')}\n" for turn in turns]
+    rendered = [f"<{turn.get('role')}> {_text_of(turn.get('content'))}\n" for turn in turns]
     return [tokenize("".join(rendered) + "<assistant>")]
 
 
@@ -148,6 +151,13 @@ def read_object(data: bytes) -> dict[str, Any]:
     if not isinstance(body, dict):
         raise _schema_error("body", "Input should be a valid dictionary")
     return body
+
+
+def _text_of(content: object) -> str:
+    """Parts that are not text are spelled out, so that they too change the answer."""
+    if isinstance(content, list):
+        return "\n".join(map(_text_of, content))
+    return str(content.get("text", content) if isinstance(content, dict) else content)
 
 
 def _read_prompt_list(body: dict[str, Any]) -> list[list[int]]:
