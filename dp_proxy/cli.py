@@ -14,4 +14,4 @@ _GIL_SWITCH_INTERVAL = 0.0002
 def main(argv: Sequence[str] | None = None) -> int:
     settings = parse(argv)
     sys.setswitchinterval(_GIL_SWITCH_INTERVAL)
-    return process.run("dp-proxy", settings.log_level, serve(settings))
+    return process.run("dp-proxy", settings.log_level, settings.log_format, serve(settings))

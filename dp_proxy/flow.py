@@ -11,10 +11,12 @@ from proxy_core.errors import Cause, ProxyError
 from proxy_core.exchange import Exchange, printable
 from proxy_core.members.engine import Engine, Member
 from proxy_core.members.pool import Pool, Reservation
+from proxy_core.observe.timeline import Streaming, Timeline
 from proxy_core.relay import http
 from proxy_core.relay.events import Ending
 from proxy_core.relay.http import Reply
-from proxy_core.relay.sink import StreamSink, relay
+from proxy_core.relay.leg import Leg
+from proxy_core.relay.sink import StreamSink, first_output, relay
 from proxy_core.routing.books import RankBooks
 from proxy_core.routing.policies.base import Demand, open_nodes
 from proxy_core.routing.prompt import Prompt
@@ -49,7 +51,7 @@ class DecodeOnRank:
         if path in TOKENIZER_PATHS:
             # It takes no step, so it is not the rank's turn and does not make the rank busy.
             member = random.choice(random.choice(self._engines_for(exchange)).members)
-            return await self._relay(member, exchange, sink, on_tick=None)
+            return await self._relay(member, exchange, sink, None)
         if http.header(exchange.orders, http.NO_IDLE):
             self._monitor.forbid_idles()
         sender, tokens = read_header(http.header(exchange.orders, http.LOAD))
@@ -61,7 +63,7 @@ class DecodeOnRank:
                 engine.address, token_limit(path, body) if is_small else math.inf
             )
             try:
-                return await self._relay(held.member, exchange, sink, held.note_tick)
+                return await self._relay(held.member, exchange, sink, held)
             finally:
                 if sum(member.in_flight for member in engine.members) == 1:
                     self._monitor.emptied(engine.address)
@@ -91,16 +93,31 @@ class DecodeOnRank:
         rank: Member,
         exchange: Exchange,
         sink: StreamSink,
-        on_tick: Callable[[int], None] | None,
+        reservation: Reservation | None,
     ) -> Reply | Ending:
         body, steering = exchange.body.whole(), http.dp_rank_header(rank.dp_rank)
         with await self._upstream.open(rank.engine, exchange, body, steering) as leg:
-            leg.on_tick = on_tick
-            result = await relay(leg, sink)
+            result = await (
+                _decode(leg, reservation, exchange.timeline, sink)
+                if reservation
+                else relay(leg, sink)
+            )
         # The front door is about to ask us whether that was a rank's death.
         if result is Ending.ERROR or (isinstance(result, Reply) and result.head.status >= 500):
             self._upstream.doubt(rank.engine)
         return result
+
+
+async def _decode(
+    leg: Leg, reservation: Reservation, timeline: Timeline, sink: StreamSink
+) -> Reply | Ending:
+    leg.on_tick = reservation.note_tick
+    output = await first_output(leg)
+    if isinstance(output, Reply):
+        timeline.note_reply(output, reservation, leg)
+        return output
+    with Streaming(timeline, reservation, leg):
+        return await output.copy_to(sink)
 
 
 def _named(engines: list[Engine], name: bytes) -> RankBooks | None:

@@ -4,7 +4,9 @@ import contextlib
 import math
 import re
 from collections.abc import Callable, Iterator
+from typing import Any
 
+from proxy_core.members.engine import Engine
 from proxy_core.members.pool import Pool, Reservation
 from registry.messages import RankLoad
 
@@ -36,16 +38,18 @@ class Loads:
             del self._senders[reservation]
             self._on_change(is_surprise)
 
-    def report(self) -> dict[str, RankLoad]:
-        """By the rank's name. Those with nothing to say are left out."""
-        loads = {
-            rank.place.name: RankLoad(round(rank.ceiling))
-            for engine in self._pool.engines.values()
-            for rank in engine.books.ranks
-            if rank.ceiling < math.inf
-        }
+    def report(self, tell_of: Callable[[Engine], dict[str, Any]]) -> dict[str, RankLoad]:
+        """By the rank's name. `tell_of` gives an engine's counts of steps and idle requests."""
+        loads = {}
+        for engine in self._pool.engines.values():
+            loads[engine.address.authority] = RankLoad(
+                reason=engine.reason[:200], **tell_of(engine)
+            )
+            for rank in engine.books.ranks:
+                if rank.ceiling < math.inf:
+                    loads.setdefault(rank.place.name, RankLoad()).ceiling = round(rank.ceiling)
         for reservation, sender in self._senders.items():
             by_sender = loads.setdefault(reservation.member.name, RankLoad()).by_sender
             requests, tokens = by_sender.get(sender, (0, 0))
             by_sender[sender] = requests + 1, tokens + reservation.charge.tokens
-        return loads
+        return {name: load for name, load in loads.items() if load != RankLoad()}

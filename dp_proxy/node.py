@@ -16,7 +16,8 @@ from proxy_core.members.health import State
 from proxy_core.members.prober import Prober
 from proxy_core.upstream import Upstream
 from registry.address import Address
-from registry.messages import Goodbye, Heartbeat, Step
+from registry.listener import Answer
+from registry.messages import Goodbye, Heartbeat, Order, Step
 from registry.tally import Tally
 
 log = logging.getLogger(__name__)
@@ -54,6 +55,7 @@ class Node:
             self._admit(address, "remembered from the last run")
             self._group.doubt(address)
             self._monitor.suspect_steps()
+        self.readiness.drained = remembered.drained
         if remembered.stepping:
             self._stepping = True
             self._monitor.expect_steps()
@@ -61,6 +63,11 @@ class Node:
 
     def withdraw(self) -> None:
         self.readiness.draining = True
+        self._note_readiness()
+
+    def obey(self, order: Order) -> None:
+        self.readiness.drained = order is Order.DRAIN
+        self._save()
         self._note_readiness()
 
     def set_stuck(self, missing: list[str] | None) -> None:
@@ -75,7 +82,7 @@ class Node:
         self._stepping = stepping
         self._save()
 
-    def receive(self, message: Heartbeat | Goodbye) -> None:
+    def receive(self, message: Heartbeat | Goodbye, answer: Answer) -> None:
         if isinstance(message, Heartbeat):
             self._hear(message)
         elif rank := self._group.pool.engines.get(message.http_address):
@@ -142,7 +149,7 @@ class Node:
             for rank in self._group.ranks
             if not rank.named and not (rank.heartbeat and rank.heartbeat.incarnation)
         )
-        self._store.save(Remembered(registered_once, self._stepping))
+        self._store.save(Remembered(registered_once, self._stepping, self.readiness.drained))
 
     def _update(self) -> None:
         for rank in self._group.reseat():

@@ -1,6 +1,10 @@
 """A node's parts, joined up, and what its routes say of them."""
 
+from collections.abc import Iterator
 from typing import Any
+
+from prometheus_client.core import Metric
+from quart import Quart, request
 
 from dp_proxy.flow import DecodeOnRank
 from dp_proxy.group import Group
@@ -15,16 +19,22 @@ from dp_proxy.step_sync.copies import Copies
 from dp_proxy.step_sync.idle_sender import IdleSender
 from dp_proxy.step_sync.monitor import Monitor
 from dp_proxy.step_sync.rules import StepSync, Tuning
+from proxy_core.admission import Admission
 from proxy_core.exchange import Exchanges
-from proxy_core.members.engine import Engine
+from proxy_core.members.engine import Engine, Member
 from proxy_core.members.pool import Pool
 from proxy_core.members.prober import Prober
+from proxy_core.observe.observer import SHORT_TIMES, Observer
+from proxy_core.observe.series import counter, gauge, imbalance
+from proxy_core.observe.tracing import Tracing
 from proxy_core.routing.policies import RANK_POLICIES
+from proxy_core.serving.operators import Operators
+from proxy_core.serving.routes import add_cache_reset, create_app
 from proxy_core.upstream import Upstream
 from registry import sockets
 from registry.address import Address
-from registry.announcer import Announcer
-from registry.messages import BadMessage, GroupOffer, Heartbeat, LinkOffer, Role
+from registry.announcers import Announcers
+from registry.messages import BadMessage, GroupOffer, Heartbeat, LinkOffer, Order, Role
 from registry.tally import total
 
 
@@ -36,8 +46,12 @@ class DpProxy:
         steps: sockets.Socket,
         channel: Channel | None,
         prober: Prober,
+        announcers: Announcers,
+        tracing: Tracing | None,
     ) -> None:
-        self.announcers: list[Announcer] = []
+        self.announcers = announcers
+        self.operators = Operators(settings.admin_key, bool(settings.api_key))
+        self._prober = prober
         self.upstream = Upstream(settings.engine_api_key, prober)
         self.roll = Roll(settings.group or "", settings.group_nodes)
         self._settings = settings
@@ -45,6 +59,10 @@ class DpProxy:
         self._idles = IdleSender(settings.engine_api_key)
         filler_tokens = settings.filler_tokens if settings.idle_mode == "hold" else 0
         tuning = Tuning(settings.idle_after, settings.stuck_after, filler_tokens)
+        observer = Observer(self._group.pool, False, tracing)
+        wake_ups = observer.histogram(
+            "wake_up_delay", "From a step to its idle requests", SHORT_TIMES
+        )
         self.monitor = Monitor(
             steps,
             StepSync(settings.dp_size, tuning),
@@ -52,6 +70,7 @@ class DpProxy:
             self._idles,
             channel,
             send_idles=settings.idle_mode != "off",
+            on_wake_up=wake_ups.observe,
         )
         self.drop_tallies = [reader.dropped for reader in (self.monitor, channel) if reader]
         store = RankStore(settings.state_dir, bound.port)
@@ -60,8 +79,10 @@ class DpProxy:
         self.exchanges = Exchanges(
             DecodeOnRank(
                 self._group.pool, self.why_not_serving, self.monitor, self.upstream, self._loads
-            )
+            ),
+            observer,
         )
+        node.on_change.append(announcers.announce_now)
         self.spokesman = None
         if channel:
             offer, nodes = GroupOffer(self.roll.name, channel.port), settings.group_nodes
@@ -93,24 +114,67 @@ class DpProxy:
             ranks=tuple(rank.report() for rank in self._group.ranks),
             link=link,
             group=self.spokesman.offer if self.spokesman else None,
-            load=self._loads.report(),
+            drained=self.node.readiness.drained,
+            load=self._loads.report(self._step_counts),
         )
 
     def _load_changed(self, is_surprise: bool) -> None:
-        if is_surprise or len(self.announcers) > 1:
+        if is_surprise or len(self.announcers) > 1 or self.why_not_serving():
             for announcer in self.announcers:
                 announcer.announce_soon()
+
+    def _step_counts(self, rank: Engine) -> dict[str, Any]:
+        steps = self.monitor.steps_by_rank
+        return {
+            "busy_steps": steps[rank.address, True],
+            "idle_steps": steps[rank.address, False],
+            "idle_requests": self._idles.sent_by_rank[rank.address],
+        }
+
+    def member_details(self, member: Member) -> dict[str, Any]:
+        is_full = any(rank.tokens >= rank.ceiling for rank in member.ranks)
+        return self._step_counts(member.engine) | {"nearly_full": is_full}
+
+    def series(self) -> Iterator[Metric]:
+        idles, ranks, steps = self._idles, self._group.ranks, self.monitor.steps_by_rank
+        yield counter("idle_requests", "Sent, fillers included", idles.sent)
+        yield counter("idle_failures", "Idle requests that failed", idles.faults.counts["failed"])
+        is_stuck = self.node.readiness.stuck_without is not None
+        yield gauge("group_stuck", "Whether a step has waited too long for a rank", is_stuck)
+        by_kind = {
+            (rank.address.authority, kind): steps[rank.address, kind == "busy"]
+            for rank in ranks
+            for kind in ("busy", "idle")
+        }
+        yield counter("rank_steps", "With real work, or without", by_kind, ["rank", "kind"])
+        books = [one for rank in ranks if rank.can_serve for one in rank.books.ranks]
+        yield imbalance({self.roll.name or "node": books})
+
+    def app(self, admission: Admission) -> Quart:
+        app = create_app(self, self._prober, admission)
+        add_cache_reset(app, self, self._prober, lambda rank: "", self.node.incarnation)
+
+        @app.post("/<any(drain, resume):order>")
+        async def obey(order: str) -> dict[str, Any]:
+            self.operators.check_admin(request)
+            self.node.obey(Order(order.upper()))
+            open_requests = self.exchanges.in_flight
+            is_empty = not open_requests and not self.roll.has_open_requests()
+            drained = self.node.readiness.drained
+            return {"drained": drained, "empty": is_empty, "open_requests": open_requests}
+
+        return app
 
     def details(self) -> dict[str, Any]:
         idles, stuck_without = self._idles, self.node.readiness.stuck_without
         by_rank = dict(idles.sent_by_rank)  # one atomic copy, since the monitor thread writes to it
+        doors = {announcer.peer: announcer.connected for announcer in self.announcers}
+        doors |= dict.fromkeys(self.announcers.unresolved(), False)
         return {
+            "proxy": "dp",
             "dp_size": self._group.size,
             "group": self.roll.status() if self.spokesman else None,
-            "pd_proxies": [
-                {"address": str(announcer.peer), "connected": announcer.connected}
-                for announcer in self.announcers
-            ],
+            "pd_proxies": [{"address": str(door), "connected": up} for door, up in doors.items()],
             "step_sync": {
                 "mode": self._settings.idle_mode,
                 "steps_heard": self.monitor.steps_heard,

@@ -20,12 +20,14 @@ class Remembered:
     ranks: tuple[Address, ...] = ()
     # True from the first step until a clean exit. Found true, a rank may be waiting in a step.
     stepping: bool = False
+    drained: bool = False  # by an operator
 
 
 class _StateFile(msgspec.Struct):
     version: int
     ranks: list[str] = []
     stepping: bool = False
+    drained: bool = False
 
 
 class RankStore:
@@ -41,7 +43,9 @@ class RankStore:
             state = msgspec.json.decode(self._path.read_text("utf-8-sig"), type=_StateFile)
             if state.version != _VERSION:
                 raise ValueError(f"it has version {state.version}, and we read {_VERSION}")
-            self._saved = Remembered(tuple(map(Address.parse, state.ranks)), state.stepping)
+            self._saved = Remembered(
+                tuple(map(Address.parse, state.ranks)), state.stepping, state.drained
+            )
         except FileNotFoundError:
             if ranks_register:
                 log.warning("no state file at %s; waiting for ranks to register", self._path)
@@ -54,7 +58,7 @@ class RankStore:
     def save(self, state: Remembered) -> None:
         if state == self._saved:
             return
-        content = _StateFile(_VERSION, list(map(str, state.ranks)), state.stepping)
+        content = _StateFile(_VERSION, list(map(str, state.ranks)), state.stepping, state.drained)
         draft = self._path.with_suffix(".tmp")
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)

@@ -11,7 +11,8 @@ class Readiness:
     """Each reason is empty where there is none."""
 
     def __init__(self, group: Group, roll: Roll) -> None:
-        self.draining = False
+        self.draining = False  # on its way out
+        self.drained = False  # by an operator, until put back
         self.stuck_without: list[str] | None = None
         self._group = group
         self._roll = roll
@@ -24,7 +25,9 @@ class Readiness:
         return self._group.why_not_whole() or self._roll.why_broken() or self._why_stuck()
 
     def why_not_serving(self) -> str:
-        return DRAINING if self.draining else self.why_broken() or self._roll.why_withdrawn()
+        if self.draining or self.drained:
+            return DRAINING if self.draining else "an operator has drained this node"
+        return self.why_broken() or self._roll.why_withdrawn()
 
     def _why_stuck(self) -> str:
         if (missing := self.stuck_without) is None:

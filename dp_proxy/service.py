@@ -14,15 +14,16 @@ from proxy_core.errors import Cause
 from proxy_core.link.records import VERSION as LINK_VERSION
 from proxy_core.link.server import LinkServer
 from proxy_core.members.prober import Prober
+from proxy_core.observe.tracing import tracing_to
 from proxy_core.serving.background import running
 from proxy_core.serving.drain import finish_requests
 from proxy_core.serving.process import Drain, binding, warn_if_unguarded
-from proxy_core.serving.routes import create_app
 from proxy_core.serving.server import HttpServer, listen, tls_context
 from registry import sockets
 from registry.access import Doorman
 from registry.address import Address
 from registry.announcer import Announcer
+from registry.announcers import Announcers
 from registry.listener import Listener
 from registry.messages import LinkOffer, Role
 
@@ -34,6 +35,7 @@ async def serve(settings: Settings) -> AsyncIterator[Drain]:
     host, api_key, cluster_key = settings.host, settings.engine_api_key, settings.cluster_key
     tls = tls_context(settings.ssl_certfile, settings.ssl_keyfile)
     async with AsyncExitStack() as stack:
+        tracing = await stack.enter_async_context(tracing_to("dp-proxy", settings.otlp_endpoint))
         context = stack.enter_context(sockets.new_context())
         doorman = Doorman(context, cluster_key, settings.allow_network)
         stack.callback(doorman.close)
@@ -69,31 +71,35 @@ async def serve(settings: Settings) -> AsyncIterator[Drain]:
 
         prober = Prober(settings.probe_interval, settings.probe_timeout, api_key)
         await stack.enter_async_context(prober)
-        proxy = DpProxy(settings, bound, steps, channel, prober)
-        node, monitor, exchanges = proxy.node, proxy.monitor, proxy.exchanges
-        proxy.drop_tallies += [reader.dropped for reader in (listener, link) if reader]
-        node.start(settings.rank)
         offer = LinkOffer(link.port, LINK_VERSION) if link else None
-        describe = functools.partial(proxy.heartbeat, register_port=listener.port, link=offer)
-        own_address = settings.advertise or bound
-        for peer in settings.pd_proxy:
+
+        def announce_to(peer: Address) -> Announcer:
+            describe = functools.partial(proxy.heartbeat, register_port=listener.port, link=offer)
+            own_address = settings.advertise or bound
             announcer = Announcer(
                 context, cluster_key, peer, own_address, settings.heartbeat, describe
             )
             announcer.on_roster = functools.partial(monitor.set_roster, peer)
-            node.on_change.append(announcer.announce_now)
-            proxy.announcers.append(announcer)
+            announcer.on_order = node.obey
+            return announcer
+
+        announcers = Announcers(settings.pd_proxy, announce_to)
+        announcers.on_gone = lambda peer: monitor.set_roster(peer, ())
+        proxy = DpProxy(settings, bound, steps, channel, prober, announcers, tracing)
+        node, monitor, exchanges = proxy.node, proxy.monitor, proxy.exchanges
+        proxy.drop_tallies += [reader.dropped for reader in (listener, link) if reader]
+        node.start(settings.rank)
 
         # These stop in reverse: say goodbye, end the requests, and stop the monitor last.
-        await stack.enter_async_context(running(monitor.run(node)))
+        await stack.enter_async_context(running(monitor.run(node), exchanges.observer.run()))
         stack.callback(listener.start(node.receive).close)
         admission = settings.admission()
-        server = HttpServer(create_app(proxy, prober, admission), http_socket, tls)
+        server = HttpServer(proxy.app(admission), http_socket, tls)
         await stack.enter_async_context(server)
         if link:
             await stack.enter_async_context(link.serving(exchanges, node.incarnation, admission))
         stack.callback(proxy.upstream.close, Cause.DIED)
-        speakers = [speaker for speaker in (*proxy.announcers, proxy.spokesman) if speaker]
+        speakers = [speaker for speaker in (announcers, proxy.spokesman) if speaker is not None]
         await stack.enter_async_context(running(*(speaker.run() for speaker in speakers)))
 
         def has_other_work() -> bool:

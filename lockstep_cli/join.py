@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from proxy_core.members.engine import Engine, EngineSpec
 from proxy_core.members.health import State
 from proxy_core.members.prober import Prober
+from proxy_core.observe.logs import start_logging
 from proxy_core.serving import process
 from proxy_core.serving import values as kinds
 from proxy_core.serving.background import running
@@ -19,6 +20,7 @@ from registry import sockets
 from registry.access import ClusterKey
 from registry.address import Address
 from registry.announcer import Announcer
+from registry.announcers import Announcers
 from registry.messages import Heartbeat, Role
 
 log = logging.getLogger(__name__)
@@ -40,6 +42,7 @@ class Settings:
     probe_interval: float
     probe_timeout: float
     log_level: str
+    log_format: str
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -67,7 +70,7 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
 
 async def run(arguments: argparse.Namespace) -> None:
     settings = read_settings(arguments)
-    process.start_logging("lockstep join", settings.log_level)
+    start_logging("lockstep join", settings.log_level, settings.log_format)
     await process.until_signalled(serve(settings))
 
 
@@ -90,34 +93,29 @@ class _Sidecar:
         local = Address(_LOOPBACK.get(address.host, address.host), address.port, address.tls)
         self._engine = Engine(settings.role, EngineSpec(local), named=True)
         self._context = context
-        self._announcers: list[Announcer] = []
+        self._announcers = Announcers(settings.proxy, self._announce_to)
         self._incarnation = ""
         self._has_been_up = asyncio.Event()
         prober.watch(self._engine, self._health_changed)
 
     async def run(self) -> None:
         await self._has_been_up.wait()
+        if self._settings.cluster_key and self._settings.role == "rank":
+            log.warning("a DP proxy takes ranks without a key; guard it with its --allow-network")
+        await self._announcers.run()
+
+    def _announce_to(self, proxy: Address) -> Announcer:
         settings = self._settings
         address = settings.advertise or settings.engine.address
-        key = settings.cluster_key
-        if key and settings.role == "rank":
-            log.warning("a DP proxy takes ranks without a key; guard it with its --allow-network")
-            key = None
-        self._announcers = [
-            Announcer(self._context, key, proxy, address, settings.heartbeat, self._heartbeat)
-            for proxy in settings.proxy
-        ]
-        async with asyncio.TaskGroup() as group:
-            for announcer in self._announcers:
-                group.create_task(announcer.run())
+        key = None if settings.role == "rank" else settings.cluster_key
+        return Announcer(self._context, key, proxy, address, settings.heartbeat, self._heartbeat)
 
     def _health_changed(self, engine: Engine) -> None:
         if engine.state is State.UP:
             # It has probably restarted, so proxies should forget what they knew of its caches.
             self._incarnation = uuid.uuid4().hex
             self._has_been_up.set()
-        for announcer in self._announcers:
-            announcer.announce_now()
+        self._announcers.announce_now()
 
     def _heartbeat(self, address: Address) -> Heartbeat:
         spec, kv_address = self._settings.engine, self._settings.engine.kv_address

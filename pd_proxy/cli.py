@@ -9,4 +9,4 @@ from proxy_core.serving import process
 
 def main(argv: Sequence[str] | None = None) -> int:
     settings = parse(argv)
-    return process.run("pd-proxy", settings.log_level, serve(settings))
+    return process.run("pd-proxy", settings.log_level, settings.log_format, serve(settings))

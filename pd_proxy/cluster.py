@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from pd_proxy.admin.holds import Holds
 from pd_proxy.connectors import CONNECTORS
 from pd_proxy.settings import Settings
 from proxy_core.link.links import Links
@@ -18,7 +19,8 @@ from proxy_core.routing.policies import DECODE_POLICIES, PREFILL_POLICIES
 from proxy_core.upstream import Upstream
 from registry.address import Address
 from registry.leases import LeaseTable
-from registry.messages import Goodbye, Heartbeat, Role, encode_roster
+from registry.listener import Answer
+from registry.messages import Goodbye, Heartbeat, Role, encode_order, encode_roster
 from registry.tally import Tally
 
 log = logging.getLogger(__name__)
@@ -45,6 +47,9 @@ class Cluster:
         self.on_change: list[Callable[[], None]] = []
         self.dropped = Tally(log, "surplus", "keyless")
         self._upstream = upstream
+        self._holds = Holds()
+        self._removed_by_flag: dict[Address, tuple[Pool, EngineSpec]] = {}
+        self._answers: dict[Engine, Answer] = {}
         self._with_key: set[Engine] = set()
         # Still probed, since their open requests would hang if they froze.
         self._departing: list[Engine] = []
@@ -66,32 +71,94 @@ class Cluster:
     def why_not_serving(self) -> str:
         return "; ".join(filter(None, (self.prefillers.why_empty(), self.decoders.why_empty())))
 
-    def receive(self, message: Heartbeat | Goodbye, has_key: bool) -> bytes | None:
-        """Returns the answer, if there is one."""
+    def receive(self, message: Heartbeat | Goodbye, answer: Answer, has_key: bool) -> None:
+        if self.is_removed(message.http_address):
+            return
         pool = self._pools[message.role]
         engine = pool.engines.get(message.http_address)
         if engine in self._with_key and not has_key:
             self.dropped.add(
                 "keyless", f"{message.http_address} has the key; a message in its name did not"
             )
-            return None
+            return
         if isinstance(message, Heartbeat):
             if (engine is None or message != engine.heartbeat) and _is_full(pool, engine, message):
                 self.dropped.add(
                     "surplus", f"no room for {message.http_address} among {pool.role}s"
                 )
-                return None
+                return
             if engine is None:
                 engine = self._add(pool, EngineSpec(message.http_address), named=False)
                 log.info("%s joined", engine.label)
             if has_key:
                 self._with_key.add(engine)
+            self._answers[engine] = answer
+            self._holds.hear(message)
             self._renew(engine, message)
-            return encode_roster(self._peers_of(engine)) if message.group else None
+            self._send_order(engine)
+            if message.group:
+                answer(encode_roster(self._peers_of(engine)))
         # A late goodbye must not remove the process that has since taken over the address.
-        if engine and engine.heartbeat and engine.heartbeat.incarnation == message.incarnation:
+        elif engine and engine.heartbeat and engine.heartbeat.incarnation == message.incarnation:
             self._leave(engine, "it said goodbye")
-        return None
+
+    def find(self, address: Address) -> list[Engine]:
+        return [pool.engines[address] for pool in self._pools.values() if address in pool.engines]
+
+    def is_removed(self, address: Address) -> bool:
+        return address in self._holds.removed
+
+    def why_not_added(self, pool: Pool | None, spec: EngineSpec) -> str:
+        if self.find(spec.address) or self.is_removed(spec.address):
+            roles = [engine.role for engine in self.find(spec.address)]
+            clashes = pool and roles and pool.role not in roles
+            return f"{spec.address} is a {roles[0]} member already" if clashes else ""
+        if pool is None:
+            return f"{spec.address} is new here, so give its type: prefill or decode"
+        return f"there is no room among {pool.role}s" if len(pool.engines) >= _MOST_ENGINES else ""
+
+    def add(self, pool: Pool | None, spec: EngineSpec) -> None:
+        """Or put it back. With no pool, one that was removed returns as it first came."""
+        self._holds.put_back(spec.address)
+        if before := self._removed_by_flag.pop(spec.address, None):
+            pool, spec = pool or before[0], before[1] if spec == EngineSpec(spec.address) else spec
+        if pool and not self.find(spec.address):
+            self._add(pool, spec, named=True)
+        for engine in self.find(spec.address):
+            self._record(engine, engine.heartbeat)
+            self._send_order(engine)
+
+    def drain(self, engine: Engine) -> None:
+        self._holds.drain(engine.address)
+        self._record(engine, engine.heartbeat)
+        self._send_order(engine)
+
+    def remove(self, engine: Engine) -> None:
+        """Its open requests run on."""
+        self._holds.remove(engine.address)
+        if engine.named:
+            self._removed_by_flag[engine.address] = self.pool_of(engine), engine.spec
+        engine.named = False
+        self._leave(engine, "an operator has removed it")
+
+    def requests_that_need(self, engine: Engine) -> int:
+        """From any front door, as far as we know. A group's requests need all its nodes."""
+        count = 0
+        for node in self.pool_of(engine).group_of(engine):
+            count += sum(member.in_flight + member.hand_offs for member in node.members)
+            count += sum(rank.requests - rank.own_requests for rank in node.books.ranks)
+        return count
+
+    def has_withdrawn(self, engine: Engine) -> bool:
+        """Whether other front doors have been told too, if it is one that can tell them."""
+        group = self.pool_of(engine).group_of(engine)
+        return not any(
+            node.heartbeat and node.heartbeat.ranks and node.heartbeat.ready for node in group
+        )
+
+    def _send_order(self, engine: Engine) -> None:
+        if engine.heartbeat and (order := self._holds.order_for(engine.heartbeat)):
+            self._answers[engine](encode_order(order))
 
     async def expire_leases(self) -> None:
         while True:
@@ -145,8 +212,8 @@ class Cluster:
             self._prober.probe_now(engine)
 
     def _leave(self, engine: Engine, why: str) -> None:
-        assert engine.heartbeat is not None
-        pool = self._pools[engine.heartbeat.role]
+        pool = self.pool_of(engine)
+        self._answers.pop(engine, None)
         self._leases.release(engine)
         self._with_key.discard(engine)
         if engine.named:
@@ -183,7 +250,11 @@ class Cluster:
             self.pool_of(engine).regroup(engine)
         if was_node or engine.node_ranks:
             engine.hear_load(heartbeat.load if heartbeat else {}, self.our_name)
-        if heartbeat and not heartbeat.ready:
+        says_drained = heartbeat is not None and heartbeat.drained
+        engine.is_drained = says_drained or self._holds.is_drained(engine.address)
+        if engine.is_drained:
+            reason = "an operator has drained it"
+        elif heartbeat and not heartbeat.ready:
             reason = heartbeat.reason or "it is not ready"
         elif (reason := self._objection(engine)) not in ("", engine.standby_reason):
             log.warning("%s gets no work: %s", engine.label, reason)

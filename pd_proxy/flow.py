@@ -61,7 +61,8 @@ class FrontDoor:
 
     async def __call__(self, exchange: Exchange, sink: StreamSink) -> Reply | Ending:
         # The id joins a request's KV to its decode, so a client must never get to choose it.
-        exchange.id = new_id()
+        if not exchange.has_own_id:
+            exchange.id = new_id()
         exchange.body = without_steering(exchange.body)
         model = await self._settle_model(exchange)
         if exchange.path in TOKENIZER_PATHS:
@@ -113,9 +114,16 @@ class FrontDoor:
         prompt = Prompt(journey.exchange.path, journey.exchange.body)
         tokens = self._rates.tokens(prompt)
         # The decoder comes first: once KV has been computed, it is on a lease.
-        with await self._decoders.reserve(journey.need, Demand(tokens)) as reservation:
-            hand_off = self._begin_hand_off(journey, reservation)
-            trip = Trip(journey, hand_off, self._means, reservation, tokens)
+        with (
+            await journey.wait_in(self._decoders, Demand(tokens)) as reservation,
+            Trip(
+                journey,
+                self._begin_hand_off(journey, reservation),
+                self._means,
+                reservation,
+                tokens,
+            ) as trip,
+        ):
             # A resumed chat is longer than its messages say.
             if not journey.client.streams_relayed:
                 trip.on_prompt_tokens = functools.partial(self._rates.learn, prompt)

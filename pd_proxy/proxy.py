@@ -1,9 +1,14 @@
 """The front door's parts, joined up, and what its routes say of them."""
 
+from collections.abc import Iterable
+from importlib import resources
 from typing import Any
 
-from quart import Quart
+from prometheus_client.core import Metric
+from quart import Quart, Response
 
+from pd_proxy import series
+from pd_proxy.admin import routes as admin
 from pd_proxy.catalog import Catalog
 from pd_proxy.cluster import Cluster
 from pd_proxy.conditional import LocalPrefillRule
@@ -23,14 +28,22 @@ from pd_proxy.resume.seam import Seams
 from pd_proxy.settings import Settings
 from proxy_core.errors import Cause, ProxyError
 from proxy_core.exchange import DRAINING, Exchanges
-from proxy_core.members.engine import Engine
+from proxy_core.members.engine import Engine, Member
 from proxy_core.members.prober import Prober
 from proxy_core.members.queue import Queue
-from proxy_core.serving.routes import create_app
+from proxy_core.observe.observer import Observer
+from proxy_core.observe.tracing import Tracing
+from proxy_core.serving.operators import Operators
+from proxy_core.serving.routes import add_cache_reset, create_app
 from proxy_core.upstream import Upstream
 from registry.address import Address
 from registry.messages import BadMessage
 from registry.tally import Tally, total
+
+_PAGE_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
+    "connect-src 'self'"
+)
 
 
 class PdProxy:
@@ -42,6 +55,7 @@ class PdProxy:
         prober: Prober,
         upstream: Upstream,
         drop_tallies: list[Tally],
+        tracing: Tracing | None,
     ) -> None:
         self._settings = settings
         self._cluster = cluster
@@ -83,7 +97,8 @@ class PdProxy:
         self._flow = FrontDoor(
             catalog, self._decoders, self.orders, rule, self._retrying, self.means
         )
-        self.exchanges = Exchanges(self._flow)
+        self.exchanges = Exchanges(self._flow, Observer(cluster.decoders, True, tracing))
+        self.operators = Operators(settings.admin_key, bool(settings.api_key))
 
     def engines(self) -> list[Engine]:
         return self._cluster.engines()
@@ -94,6 +109,7 @@ class PdProxy:
     def details(self) -> dict[str, Any]:
         orders, releaser = self.orders, self.means.releaser
         return {
+            "proxy": "pd",
             "connector": self._settings.connector,
             "local_prefills": self._flow.bypasses | orders.missed.counts,
             "waiting": {
@@ -112,11 +128,29 @@ class PdProxy:
             "dropped_messages": total(self._drop_tallies, BadMessage.KINDS),
         }
 
+    def member_details(self, member: Member) -> dict[str, Any]:
+        return {"hand_offs": member.hand_offs} if member.engine.role == "prefill" else {}
+
+    def series(self) -> Iterable[Metric]:
+        return series.of_front_door(self.details(), self._cluster.decoders)
+
+    def _key_for(self, engine: Engine) -> str:
+        node = engine.heartbeat
+        return self.operators.pass_for(node.incarnation) if node and node.ranks else ""
+
     def app(self) -> Quart:
         app = create_app(self, self._prober, self._settings.admission())
+        add_cache_reset(app, self, self._prober, self._key_for)
+        admin.add_routes(app, self._cluster, self.operators)
+        page = resources.files("pd_proxy").joinpath("page.html").read_bytes()
         if self.orders.order is Order.DECODE_FIRST:
             # With a budget of their own, since open requests cannot end without them.
             self.orders.callbacks.add_route(app, self._settings.admission())
+
+        # It holds no data: it asks /status, with the key if one is needed.
+        @app.get("/")
+        async def live_page() -> Response:
+            return Response(page, headers={"content-security-policy": _PAGE_POLICY})
 
         @app.get("/healthcheck")
         async def healthcheck() -> dict[str, Any]:

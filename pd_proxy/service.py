@@ -12,6 +12,7 @@ from pd_proxy.proxy import PdProxy
 from pd_proxy.settings import Settings
 from proxy_core.link.links import Links
 from proxy_core.members.prober import Prober
+from proxy_core.observe.tracing import tracing_to
 from proxy_core.serving.background import running
 from proxy_core.serving.drain import finish_requests
 from proxy_core.serving.process import Drain, binding, warn_if_unguarded
@@ -33,6 +34,7 @@ async def serve(settings: Settings) -> AsyncIterator[Drain]:
     host = settings.host
     tls = tls_context(settings.ssl_certfile, settings.ssl_keyfile)
     async with AsyncExitStack() as stack:
+        tracing = await stack.enter_async_context(tracing_to("pd-proxy", settings.otlp_endpoint))
         context = stack.enter_context(sockets.new_context())
         doorman = Doorman(context, settings.cluster_key, settings.allow_network)
         stack.callback(doorman.close)
@@ -66,7 +68,8 @@ async def serve(settings: Settings) -> AsyncIterator[Drain]:
             )
 
         drop_tallies = [listener.dropped for listener in listeners]
-        proxy = PdProxy(settings, bound, cluster, prober, upstream, drop_tallies)
+        proxy = PdProxy(settings, bound, cluster, prober, upstream, drop_tallies, tracing)
+        await stack.enter_async_context(running(proxy.exchanges.observer.run()))
         if telemetry_socket:
             log.info("LMCache reports at port %d", telemetry_socket.getsockname()[1])
             reports = proxy.orders.telemetry.app(settings.allow_network, settings.request_timeout)

@@ -32,19 +32,12 @@ class Admission:
     ) -> None:
         self.buffered = 0
         self.request_timeout = request_timeout
-        self.needs_key = bool(api_key)
         self._max_body = max_body
         self._max_buffered = max_buffered
-        self._key_digest = _digest(api_key.encode())
+        self._key = api_key
 
     def check_key(self, headers: Headers) -> None:
-        if not self.needs_key:
-            return
-        scheme, _, bearer = header(headers, b"authorization").partition(b" ")
-        # Anthropic's clients use a header of their own.
-        offered = (bearer.strip() * (scheme.lower() == b"bearer"), header(headers, b"x-api-key"))
-        # Digests are compared, so that not even the key's length shows in the time taken.
-        if not sum(hmac.compare_digest(_digest(key), self._key_digest) for key in offered):
+        if self._key and not has_key(headers, self._key):
             raise ProxyError(401, "the API key is missing or wrong: send Authorization: Bearer KEY")
 
     def check_size(self, size: int, more: int) -> None:
@@ -54,6 +47,15 @@ class Admission:
         if self.buffered + more > self._max_buffered:
             message = f"open requests fill the {self._max_buffered} bytes that bodies may take"
             raise ProxyError(429, message, cause=Cause.UNSENT)
+
+
+def has_key(headers: Headers, key: str) -> bool:
+    scheme, _, bearer = header(headers, b"authorization").partition(b" ")
+    # Anthropic's clients use a header of their own.
+    offered = (bearer.strip() * (scheme.lower() == b"bearer"), header(headers, b"x-api-key"))
+    # Digests are compared, so that not even the key's length shows in the time taken.
+    wanted = _digest(key.encode())
+    return sum(hmac.compare_digest(_digest(one), wanted) for one in offered) > 0
 
 
 def _digest(key: bytes) -> bytes:

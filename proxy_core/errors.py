@@ -9,6 +9,8 @@ from http import HTTPStatus
 log = logging.getLogger(__name__)
 
 _EXCERPT_BYTES = 500
+# What follows this in a message are an engine's own words, which may quote the prompt.
+QUOTE = "; it said "
 _ERROR_STATUSES = frozenset(status for status in HTTPStatus if status >= 400)
 
 
@@ -36,11 +38,11 @@ class ProxyError(Exception):
         self.cause = cause
 
     @staticmethod
-    def refused(peer: str, status: int, body: bytes) -> "ProxyError":
+    def refused(peer: str, status: int, body: bytes, is_proxy: bool = False) -> "ProxyError":
         """An engine's refusal, for when it is too late to pass it on as the reply."""
         said = body[:_EXCERPT_BYTES].decode(errors="replace")
         ours = status if status in _ERROR_STATUSES else 502
-        return ProxyError(ours, f"{peer} answered {status}: {said!r}")
+        return ProxyError(ours, f"{peer} answered {status}{': ' if is_proxy else QUOTE}{said!r}")
 
     @staticmethod
     def internal(bug: Exception) -> "ProxyError":
@@ -50,6 +52,10 @@ class ProxyError(Exception):
 
 class StartupError(Exception):
     """The process cannot run as configured. The message is the one line the operator sees."""
+
+
+def for_log(error: ProxyError) -> str:
+    return str(error).partition(QUOTE)[0]
 
 
 def read_cause(text: str) -> Cause:

@@ -1,6 +1,5 @@
 """One client request, from its arrival to its log line. Every outcome leaves by `run`."""
 
-import asyncio
 import logging
 import secrets
 import time
@@ -8,9 +7,11 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from proxy_core.body import RequestBody
-from proxy_core.errors import Cause, ProxyError
+from proxy_core.errors import Cause, ProxyError, for_log
+from proxy_core.observe.observer import CLIENT_LEFT, Observer
+from proxy_core.observe.timeline import Timeline
 from proxy_core.relay.events import Ending
-from proxy_core.relay.http import REQUEST_ID, Headers, Reply, for_engine, header, orders
+from proxy_core.relay.http import PUBLIC_ID, REQUEST_ID, Headers, Reply, for_engine, header, orders
 from proxy_core.relay.sink import Sink, StreamSink
 
 log = logging.getLogger(__name__)
@@ -28,16 +29,22 @@ class Exchange:
     headers: Headers  # those of the client's that engines may see
     orders: Headers  # those from a PD proxy that are meant for a DP proxy
     body: RequestBody
-    client_id: bytes  # the client's X-Request-Id, if it sent one
+    public_id: bytes  # in the reply and in logs: the client's X-Request-Id, or else our first
     id: bytes  # the X-Request-Id that engines get; a flow may replace it
     via: list[str] = field(default_factory=list)  # the engines that were called
+    timeline: Timeline = field(default_factory=Timeline)
+    has_own_id: bool = False  # as opposed to one that the client chose
 
     @classmethod
     def of(cls, target: bytes, headers: Headers, body: RequestBody) -> "Exchange":
-        client_id = client_request_id(headers)
-        request_id = client_id or new_id()
+        request_id = client_request_id(headers) or new_id()
+        public_id = header(headers, PUBLIC_ID).translate(_WITHOUT_CONTROLS) or request_id
         path = target.partition(b"?")[0].decode()
-        return cls(target, path, for_engine(headers), orders(headers), body, client_id, request_id)
+        exchange = cls(
+            target, path, for_engine(headers), orders(headers), body, public_id, request_id
+        )
+        exchange.has_own_id = not header(headers, REQUEST_ID)
+        return exchange
 
     def note_call(self, engine: str) -> None:
         if len(self.via) < _LOGGED_CALLS:
@@ -50,10 +57,11 @@ Flow = Callable[[Exchange, StreamSink], Awaitable[Reply | Ending]]
 
 
 class Exchanges:
-    def __init__(self, flow: Flow) -> None:
+    def __init__(self, flow: Flow, observer: Observer) -> None:
         self.in_flight = 0
         self.unanswered = 0  # also those that a slow client is still sending or reading
         self.draining = False
+        self.observer = observer
         self._flow = flow
 
     def admit(self) -> None:
@@ -75,40 +83,56 @@ class Exchanges:
             await sink.fail(result)
 
     async def _run_flow(self, exchange: Exchange, sink: Sink) -> Reply | Ending | ProxyError:
-        started = time.monotonic()
+        observer, tracing = self.observer, self.observer.tracing
+        span = tracing.begin(exchange.path, exchange.headers) if tracing else None
         self.in_flight += 1
-        result: Reply | Ending | ProxyError
+        result: Reply | Ending | ProxyError | None = None
         try:
             result = await self._flow(exchange, sink)
-        except asyncio.CancelledError:
-            _log_outcome(exchange, started, "client left")
-            raise
         except ProxyError as error:
             result = error.with_traceback(None)
         except Exception as error:
             result = ProxyError.internal(error)
         finally:
             self.in_flight -= 1
-        if isinstance(result, ProxyError):
-            _log_outcome(exchange, started, f"{result.status} {result}")
-        elif isinstance(result, Reply):
-            _log_outcome(exchange, started, str(result.head.status))
-        else:
-            _log_outcome(exchange, started, f"200 {result.value}")
+            status, outcome = _outcome(result)
+            observer.count(exchange.path, status)
+            observer.note_times(exchange.path, exchange.timeline)
+            _log_outcome(exchange, status, outcome)
+            if tracing and span:
+                tracing.end(span, printable(exchange.public_id), status, exchange.timeline)
         return result
 
 
-def _log_outcome(exchange: Exchange, started: float, outcome: str) -> None:
-    ids = f"id={printable(exchange.id)}"
-    if exchange.client_id not in (b"", exchange.id):
-        ids += f" client_id={printable(exchange.client_id)}"
+def _outcome(result: Reply | Ending | ProxyError | None) -> tuple[int, str]:
+    """The status that it amounts to, even where a stream had begun with a 200, and its words."""
+    if result is None:
+        return CLIENT_LEFT, "client left"
+    if isinstance(result, ProxyError):
+        return result.status, f"{result.status} {for_log(result)}"
+    if isinstance(result, Reply):
+        return result.head.status, str(result.head.status)
+    return 200 if result is Ending.DONE else 500, f"200 {result.value}"
+
+
+def _log_outcome(exchange: Exchange, status: int, outcome: str) -> None:
+    timeline = exchange.timeline
+    took = round(1000 * (time.monotonic() - timeline.started))
+    request_id, engine_id = printable(exchange.public_id), printable(exchange.id)
+    ids = f"id={request_id}" + (f" engine_id={engine_id}" if engine_id != request_id else "")
+    fields = {
+        "request_id": request_id,
+        "engine_id": engine_id,
+        "route": exchange.path,
+        "status": status,
+        "via": exchange.via,
+        "ms": took,
+    }
+    if timeline.is_streamed and timeline.first_output_at:
+        fields["first_token_ms"] = round(1000 * (timeline.first_output_at - timeline.started))
+    via = ", ".join(exchange.via)
     log.info(
-        "%s %s via [%s] %.0f ms: %s",
-        exchange.path,
-        ids,
-        ", ".join(exchange.via),
-        (time.monotonic() - started) * 1000,
-        outcome,
+        "%s %s via [%s] %d ms: %s", exchange.path, ids, via, took, outcome, extra={"fields": fields}
     )
 
 

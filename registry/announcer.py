@@ -11,7 +11,7 @@ import zmq
 from registry import sockets
 from registry.access import ClusterKey
 from registry.address import Address, local_host_towards
-from registry.messages import BadMessage, Goodbye, Heartbeat, decode_roster, encode
+from registry.messages import BadMessage, Goodbye, Heartbeat, Order, decode_answer, encode
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +35,7 @@ class Announcer:
         self.peer = peer
         self.connected = False
         self.on_roster: Callable[[tuple[Address, ...]], None] = lambda peers: None
+        self.on_order: Callable[[Order], None] = lambda order: None
         self._own_address = own_address
         self._interval = interval
         self._describe = describe
@@ -126,7 +127,11 @@ class Announcer:
     def _receive(self, frames: list[bytes]) -> None:
         # A later release may answer in other ways too.
         with contextlib.suppress(BadMessage):
-            self.on_roster(decode_roster(frames))
+            answer = decode_answer(frames)
+            if isinstance(answer, Order):
+                self.on_order(answer)
+            else:
+                self.on_roster(answer)
 
     async def _address_for_peer(self) -> Address | None:
         own = self._own_address

@@ -1,6 +1,7 @@
 """The ROUTER socket that members register with."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Collection
 
@@ -11,6 +12,8 @@ from registry.messages import BadMessage, Goodbye, Heartbeat, Role, decode_regis
 from registry.tally import Tally
 
 log = logging.getLogger(__name__)
+
+Answer = Callable[[bytes], None]
 
 _ORIGINAL_DP_PROXY = b"dp_proxy_"
 
@@ -34,8 +37,12 @@ class Listener:
         guard(self._socket)
         self.port = sockets.bind(self._socket, host, port)
 
-    def start(self, deliver: Callable[[Heartbeat | Goodbye], bytes | None]) -> sockets.Inbox:
-        """What `deliver` returns goes back to the sender."""
+    def start(self, deliver: Callable[[Heartbeat | Goodbye, Answer], None]) -> sockets.Inbox:
+        """`deliver` is also given a way to answer the sender, now or later."""
+
+        def answer(identity: bytes, message: bytes) -> None:
+            if not self._socket.closed:
+                inbox.send([identity, message])
 
         def receive(frames: list[bytes]) -> None:
             try:
@@ -43,8 +50,7 @@ class Listener:
             except BadMessage as bad:
                 self.dropped.add(bad.kind, f"dropped a registration, {bad.kind}: {bad}")
             else:
-                if answer := deliver(message):
-                    inbox.send([frames[0], answer])
+                deliver(message, functools.partial(answer, frames[0]))
 
         inbox = sockets.Inbox(self._socket, receive)
         return inbox

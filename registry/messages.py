@@ -37,6 +37,13 @@ class Role(StrEnum):
     RANK = "DP"
 
 
+class Order(StrEnum):
+    """From a PD proxy to a DP proxy."""
+
+    DRAIN = "DRAIN"
+    RESUME = "RESUME"
+
+
 @dataclass(frozen=True, slots=True)
 class RankReport:
     address: str
@@ -60,6 +67,11 @@ class GroupOffer:
 class RankLoad(msgspec.Struct, omit_defaults=True):
     ceiling: _Count | None = None  # the tokens at which it is nearly full
     by_sender: dict[str, tuple[_Count, _Count]] = {}  # requests, and their tokens
+    # These are for people.
+    reason: str = ""
+    busy_steps: _Count = 0
+    idle_steps: _Count = 0
+    idle_requests: _Count = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +86,7 @@ class Heartbeat:
     link: LinkOffer | None = None
     dp_size: int = 1  # ranks behind the HTTP address
     group: GroupOffer | None = None
+    drained: bool = False  # by an operator
     # A node whose load has changed is the same node.
     load: dict[str, RankLoad] = field(default_factory=dict, compare=False)
 
@@ -121,6 +134,8 @@ def encode(message: Heartbeat | Goodbye) -> bytes:
             fields["link"] = {"port": message.link.port, "version": message.link.version}
         if message.group:
             fields["group"] = {"name": message.group.name, "port": message.group.port}
+        if message.drained:
+            fields["drained"] = True
         if message.load:
             with_load = msgpack.packb({**fields, "load": msgspec.to_builtins(message.load)})
             if len(with_load) <= MAX_MESSAGE_BYTES:
@@ -154,6 +169,7 @@ def decode_registration(frames: list[bytes]) -> Heartbeat | Goodbye:
         link=_link_offer(fields.get("link")),
         dp_size=_dp_size(fields),
         group=_group_offer(fields.get("group")),
+        drained=_optional(fields, "drained", False),
         load=_load(fields.get("load", {})),
     )
 
@@ -164,8 +180,15 @@ def encode_roster(peers: list[Address]) -> bytes:
     return bytes(msgpack.packb({"type": _ROSTER, "peers": addresses}))
 
 
-def decode_roster(frames: list[bytes]) -> tuple[Address, ...]:
+def encode_order(order: Order) -> bytes:
+    return bytes(msgpack.packb({"type": order.value}))
+
+
+def decode_answer(frames: list[bytes]) -> Order | tuple[Address, ...]:
+    """An order, or a roster."""
     fields = _unpack(frames)
+    if fields.get("type") in list(Order):
+        return Order(fields["type"])
     if fields.get("type") != _ROSTER:
         raise BadMessage("unknown", f"no such type: {fields.get('type')!r:.60}")
     no_peers: list[Any] = []

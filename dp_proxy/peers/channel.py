@@ -73,6 +73,7 @@ class Channel:
 
     def set_roster(self, source: Address, peers: tuple[Address, ...]) -> None:
         self._rosters[source] = peers
+        self._rosters = {door: named for door, named in self._rosters.items() if named}
         self._redial()
 
     def share(self, progress: Progress) -> None:

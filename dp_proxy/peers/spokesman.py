@@ -46,7 +46,7 @@ class Spokesman:
         standing = self._describe(
             str(self._own_address),
             fault=readiness.own_fault(),
-            draining=readiness.draining,
+            draining=readiness.draining or readiness.drained,
             drained=bool(readiness.why_not_serving()) and not self._exchanges.in_flight,
         )
         if standing != self._told:

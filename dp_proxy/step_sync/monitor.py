@@ -8,6 +8,7 @@ import asyncio
 import logging
 import math
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -54,8 +55,13 @@ class Monitor:
         sender: IdleSender,
         channel: Channel | None,
         send_idles: bool,
+        on_wake_up: Callable[[float], None],
     ) -> None:
+        """`on_wake_up` hears the seconds from an announcement to the idle requests it caused."""
         self.steps_heard = 0
+        self.steps_by_rank: Counter[tuple[Address, bool]] = Counter()  # and whether it was busy
+        self._on_wake_up = on_wake_up
+        self._unanswered_since: float | None = None
         self.idles_forbidden = False
         self.dropped = Tally(log, *BadMessage.KINDS)
         self._socket = steps
@@ -80,6 +86,7 @@ class Monitor:
     def set_ranks(self, ranks: list[Address]) -> None:
         for part in (self._rules, self._copies, self._sender):
             self._post(part.set_ranks, ranks)
+        self._post(self._keep_counts_of, ranks)
 
     def expect_steps(self) -> None:
         self._post(self._rules.counts.expect_steps)
@@ -188,6 +195,8 @@ class Monitor:
             if not self.steps_heard:
                 self._hear_first_step()
             self.steps_heard += steps
+            self.steps_by_rank[step.rank, self._rules.counts.ranks[step.rank].busy] += steps
+            self._unanswered_since = self._unanswered_since or now
             self._rules.announced(step.rank, now, steps)
             self._act_soon()
         return True
@@ -231,9 +240,22 @@ class Monitor:
                 self._sender.drop(filler)
             for idle in send:
                 self._sender.send(idle, self._idle_done)
+            self._time_wake_up(send)
             self._set_timer()
         if self._channel:
             self._channel.share(self._rules.progress(now))
+
+    def _time_wake_up(self, sent: list[Idle]) -> None:
+        since, self._unanswered_since, counts = self._unanswered_since, None, self._rules.counts
+        steps = [idle.step for idle in sent if idle.tokens == 1]
+        if steps and min(steps) <= counts.newest:
+            since = counts.newest_at  # they have had a grace
+        if steps and since:
+            self._on_wake_up(time.monotonic() - since)
+
+    def _keep_counts_of(self, ranks: list[Address]) -> None:
+        kept = {key: steps for key, steps in self.steps_by_rank.items() if key[0] in ranks}
+        self.steps_by_rank = Counter(kept)
 
     def _set_timer(self) -> None:
         due = self._rules.next_due()

@@ -1,5 +1,6 @@
 """What one sequence's attempts have in common."""
 
+import time
 from dataclasses import dataclass
 
 from pd_proxy.recovery.release import HeldKv
@@ -8,7 +9,10 @@ from pd_proxy.resume.client_stream import ClientStream
 from pd_proxy.resume.seam import Seams
 from proxy_core.exchange import Exchange
 from proxy_core.members.engine import Member
-from proxy_core.members.queue import Need
+from proxy_core.members.pool import Reservation
+from proxy_core.members.queue import Need, Queue
+from proxy_core.observe.timeline import QUEUE
+from proxy_core.routing.policies.base import Demand
 
 
 @dataclass(slots=True)
@@ -19,6 +23,13 @@ class Journey:
     need: Need
     held: HeldKv | None = None
     unproven_prefiller: Member | None = None  # its KV has yet to give a token
+
+    async def wait_in(self, queue: Queue, demand: Demand) -> Reservation:
+        started = time.monotonic()
+        try:
+            return await queue.reserve(self.need, demand)
+        finally:
+            self.exchange.timeline.add(QUEUE, started, queue.pool.role)
 
     async def rewind(self, seams: Seams) -> bool:
         """Make the request carry on from what the client has. False if it cannot."""

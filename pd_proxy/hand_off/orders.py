@@ -142,7 +142,7 @@ class Orders:
 
     async def _reserve_prefiller(self, trip: Trip) -> Reservation:
         demand = trip.demand_on_prefiller(self.prefillers.pool.policy.reads_prefixes)
-        return await self.prefillers.reserve(trip.journey.need, demand)
+        return await trip.journey.wait_in(self.prefillers, demand)
 
     async def _introduce(self, trip: Trip, reservation: Reservation) -> None:
         """Settle all that depends on which prefiller it is."""

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 from pd_proxy.connectors.base import HandOff
 from pd_proxy.hand_off.journey import Journey
@@ -14,7 +15,9 @@ from pd_proxy.recovery.release import Releaser
 from pd_proxy.request import legs, usage
 from proxy_core.body import TRUE
 from proxy_core.errors import Cause, ProxyError
+from proxy_core.members.engine import Member
 from proxy_core.members.pool import Reservation
+from proxy_core.observe.timeline import PREFILL, Streaming
 from proxy_core.relay import http
 from proxy_core.relay.events import Ending, has_output
 from proxy_core.relay.http import Reply
@@ -58,6 +61,19 @@ class Trip:
     # None while the decoder's own figures are the true ones.
     prefill_usage: usage.Usage | None = None
 
+    _kv_holder: Member | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._end_hand_off()
+
+    def _end_hand_off(self) -> None:
+        if self._kv_holder:
+            self._kv_holder.hand_offs -= 1
+            self._kv_holder = None
+
     def demand_on_prefiller(self, with_hashes: bool) -> Demand:
         if not with_hashes:
             return Demand(self.prompt_tokens)
@@ -79,7 +95,7 @@ class Trip:
         body = legs.prefill_body(exchange, params)
         steering = http.dp_rank_header(hand_off.prefill_rank)
         prefiller = reservation.member
-        self.prefill_usage = {}
+        self.prefill_usage, started = {}, time.monotonic()
         with reservation, Blaming(prefiller):
             leg = await means.upstream.open(prefiller.engine, exchange, body, steering)
             with leg:
@@ -91,11 +107,16 @@ class Trip:
                         model = self.journey.need.model
                         means.releaser.see_prefill_through(leg, exchange, model, hand_off)
                     raise
+                finally:
+                    exchange.timeline.add(PREFILL, started, prefiller.name)
                 if reply.head.status != 200:
                     raise Failure.of_reply(prefiller, reply)
                 if gave_up := self.journey.client.giving_up.find(reply.body, leg.peer):
                     raise gave_up[1]
                 leg.heard = 1
+            prefiller.timing.add(time.monotonic() - started, 1)
+            self._kv_holder = prefiller
+            prefiller.hand_offs += 1
         self.journey.unproven_prefiller = prefiller
         hand_off.prefill_reply = reply.body
         self.prefill_usage = usage.of_reply(reply.body)
@@ -127,13 +148,13 @@ class Trip:
         journey, hand_off = self.journey, self.hand_off
         body = legs.decode_body(journey.exchange, params, journey.client.wants_token_ids)
         expires = journey.held.expires if journey.held else math.inf
+        exchange = journey.exchange
         engine, steering = hand_off.decoder.engine, hand_off.decode_steering
         if engine.ready_link:
             steering = steering + journey.client.orders
         if engine.node_ranks:
             load = f"{self.means.our_name} {self.prompt_tokens}"
-            steering = [*steering, (http.LOAD, load.encode())]
-        exchange = journey.exchange
+            steering = [*steering, (http.LOAD, load.encode()), (http.PUBLIC_ID, exchange.public_id)]
         leg = await self.means.upstream.open(engine, exchange, body, steering, expires)
         self.reservation.unseen_tokens = unseen_tokens(exchange.path, exchange.body)
         leg.on_tick = self.reservation.note_tick
@@ -147,7 +168,9 @@ class Trip:
             leg.set_deadline(self.means.deadlines.reply, "did not reply")
 
     async def answer(self, leg: Leg, output: Reply | Stream) -> Reply | Ending:
+        timeline = self.journey.exchange.timeline
         self._check(output)
+        self._end_hand_off()
         if prefiller := self.journey.unproven_prefiller:
             self.means.ejector.note_success(prefiller)
             self.journey.unproven_prefiller = None
@@ -156,11 +179,13 @@ class Trip:
             self.on_decoding()
             self.on_decoding = None
         if isinstance(output, Reply):
+            timeline.note_reply(output, self.reservation, leg)
             self.means.ejector.note_success(self.hand_off.decoder)
             return Reply(output.head, usage.edit_reply(output.body, self._correct))
         leg.set_deadline(self.means.deadlines.stall, "sent no further token")
         edit = usage.event_editor(self.journey.exchange.path, self._correct)
-        ending = await self.journey.client.relay(leg, output, edit)
+        with Streaming(timeline, self.reservation, leg):
+            ending = await self.journey.client.relay(leg, output, edit)
         if ending is Ending.DONE:
             self.means.ejector.note_success(self.hand_off.decoder)
         return ending

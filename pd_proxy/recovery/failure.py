@@ -26,8 +26,9 @@ class Failure(ProxyError):
     @classmethod
     def of_reply(cls, member: Member, reply: Reply) -> "Failure":
         status, headers = reply.head.status, reply.head.headers
-        error = ProxyError.refused(member.engine.label, status, reply.body)
-        if said := http.header(headers, http.CAUSE):
+        said = http.header(headers, http.CAUSE)
+        error = ProxyError.refused(member.engine.label, status, reply.body, is_proxy=bool(said))
+        if said:
             error.cause = read_cause(said.decode("latin-1"))
             headers = [pair for pair in headers if pair[0] != http.CAUSE]
         elif status >= 500:

@@ -11,7 +11,7 @@ from pd_proxy.recovery.ejection import Ejector
 from pd_proxy.recovery.failure import Failure
 from pd_proxy.recovery.release import Releaser
 from pd_proxy.resume.seam import Seams
-from proxy_core.errors import Cause, ProxyError
+from proxy_core.errors import Cause, ProxyError, for_log
 from proxy_core.exchange import printable
 from proxy_core.members.engine import Engine
 from proxy_core.members.prober import Prober
@@ -82,7 +82,7 @@ class Retrying:
             journey.unproven_prefiller = None
         for member in suspects:
             pool = self._cluster.pool_of(member.engine)
-            self._ejector.note_failure(member, failure.cause, str(failure), pool, need.model)
+            self._ejector.note_failure(member, failure.cause, for_log(failure), pool, need.model)
         engines = {member.engine for member in suspects}
         blameless = failure.cause in (Cause.STALE, Cause.FINAL)
         groups = (self._cluster.pool_of(engine).group_of(engine) for engine in engines)
@@ -110,7 +110,9 @@ class Retrying:
             return False
         self.counts["resumes" if got_further else "retries"] += 1
         what = "resuming" if got_further else "retrying"
-        log.info("%s id=%s: %s", what, printable(journey.exchange.id), failure)
+        request_id = printable(journey.exchange.public_id)
+        fields = {"request_id": request_id}
+        log.info("%s id=%s: %s", what, request_id, for_log(failure), extra={"fields": fields})
         return True
 
     async def _can_afford(self, suspects: set[Engine]) -> bool:

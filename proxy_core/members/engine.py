@@ -2,12 +2,14 @@
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from proxy_core.link.client import LinkClient
 from proxy_core.members.health import Health, State
+from proxy_core.members.timing import Timing
 from proxy_core.routing.books import NodeBooks, RankBooks
 from proxy_core.routing.prefixes import RecentPrefixes
 from registry.address import Address
@@ -67,6 +69,7 @@ class Life:
 class Engine:
     def __init__(self, role: str, spec: EngineSpec, named: bool, slots: int = 0) -> None:
         self.role = role
+        self.spec = spec
         self.address = spec.address
         self.kv_address = self._named_kv_address = spec.kv_address
         self.label = f"{role} {spec.address}"
@@ -74,7 +77,9 @@ class Engine:
         self.health = Health()
         self.life = Life()
         self.standby_reason = ""
+        self.is_drained = False  # then it has a `standby_reason` too
         self.ejected_reason = ""
+        self.load: dict[str, RankLoad] = {}  # as a DP proxy last reported it
         self.heard_at = -math.inf  # when a leg last had output from it
         self.heartbeat: Heartbeat | None = None
         self.node_ranks: list[NodeRank] = []  # those that serve, if this is a DP proxy
@@ -90,7 +95,7 @@ class Engine:
     @property
     def state(self) -> State:
         if self.standby_reason:
-            return State.STANDBY
+            return State.DRAINED if self.is_drained else State.STANDBY
         if self.ejected_reason and self.health.state is State.UP:
             return State.EJECTED
         return self.health.state
@@ -125,6 +130,9 @@ class Engine:
         self.life, self.ejected_reason = Life(), ""
         for member in self.members:
             member.strikes = 0
+        self.forget_caches()
+
+    def forget_caches(self) -> None:
         for rank in self._books_by_place.values():
             rank.cache = RecentPrefixes()
 
@@ -147,6 +155,7 @@ class Engine:
 
     def hear_load(self, load: dict[str, RankLoad], our_name: str) -> None:
         """Take in what a DP proxy says of its ranks."""
+        self.load = load
         for rank in self.books.ranks:
             said = load.get(rank.place.name, _NO_LOAD)
             others = [pair for sender, pair in said.by_sender.items() if sender != our_name]
@@ -175,6 +184,8 @@ class Member:
     in_flight: int = 0
     requests: int = 0
     strikes: int = 0  # failures in a row that were its fault
+    hand_offs: int = 0  # prompts whose KV a decoder may still need from it
+    timing: Timing = field(default_factory=Timing)
 
     @property
     def name(self) -> str:
@@ -186,6 +197,10 @@ class Member:
         ranks, position = self.engine.books.ranks, self.dp_rank or 0
         return ranks if self.engine.node_ranks and not position else ranks[position : position + 1]
 
+    @property
+    def tokens(self) -> int:
+        return sum(rank.tokens for rank in self.ranks)
+
     def status(self) -> dict[str, Any]:
         engine = self.engine
         status: dict[str, Any] = {
@@ -195,7 +210,8 @@ class Member:
             "reason": engine.reason,
             "in_flight": self.in_flight,
             "requests": self.requests,
-            "tokens": sum(rank.tokens for rank in self.ranks),
+            "tokens": self.tokens,
+            "recent_ms": self.timing.recent_ms,
             "source": "flag" if engine.named else "registration",
             "transport": "link" if engine.ready_link else "http",
         }
@@ -206,10 +222,31 @@ class Member:
         if engine.kv_address:
             status["kv_address"] = str(engine.kv_address)
         if engine.heartbeat and engine.heartbeat.ranks:
-            status["ranks"] = [
-                {"address": rank.address, "state": rank.state} for rank in engine.heartbeat.ranks
-            ]
+            status["ranks"] = self._rank_statuses(engine.heartbeat.ranks)
         return status
+
+    def _rank_statuses(self, reports: Sequence[RankReport]) -> list[dict[str, Any]]:
+        books: defaultdict[str, list[RankBooks]] = defaultdict(list)
+        for rank in self.engine.books.ranks:
+            books[rank.place.name.partition("/")[0]].append(rank)
+        statuses = []
+        for report in reports:
+            name = report.address.removeprefix("https://")
+            ranks, said = books[name], self.engine.load.get(name, _NO_LOAD)
+            statuses.append(
+                {
+                    "address": report.address,
+                    "state": report.state,
+                    "reason": said.reason,
+                    "in_flight": sum(rank.requests for rank in ranks),
+                    "tokens": sum(rank.tokens for rank in ranks),
+                    "nearly_full": any(rank.tokens >= rank.ceiling for rank in ranks),
+                    "busy_steps": said.busy_steps,
+                    "idle_steps": said.idle_steps,
+                    "idle_requests": said.idle_requests,
+                }
+            )
+        return statuses
 
 
 def _dp_ranks(dp_size: int) -> list[int | None]:

@@ -16,6 +16,7 @@ class State(StrEnum):
     DOWN = "down"
     STANDBY = "standby"  # is there, but not to be given work
     EJECTED = "ejected"  # passes its probes and fails its requests
+    DRAINED = "drained"  # an operator has taken it out
 
 
 @dataclass(slots=True)

@@ -17,21 +17,20 @@ _PACE_SMOOTHING = 0.1
 class Reservation:
     """One request, counted against one rank until released. Nothing else changes our counts."""
 
-    __slots__ = ("_pool", "charge", "member", "node_rank", "number", "unseen_tokens")
+    __slots__ = ("_is_open", "charge", "member", "node_rank", "number", "pool", "unseen_tokens")
 
     def __init__(self, charge: Charge, pool: "Pool") -> None:
         place: Place = charge.rank.place
         self.charge, self.member, self.node_rank = charge, place.member, place.node_rank
         self.unseen_tokens = 0.0  # the most that a reply which is not streamed may still grow by
-        self._pool: Pool | None = pool
+        self.pool, self._is_open = pool, True
         self.member.in_flight += 1
         self.member.requests += 1
         self.number = self.member.requests
 
     def note_tick(self, tokens: int) -> None:
         """A reply that we cannot see is taken to grow as fast as those that we can."""
-        if not (pool := self._pool):
-            return
+        pool = self.pool
         if tokens:
             pool.pace += _PACE_SMOOTHING * (tokens - pool.pace)
             self.unseen_tokens = 0
@@ -42,11 +41,11 @@ class Reservation:
             self.charge.grow(tokens)
 
     def release(self) -> None:
-        if pool := self._pool:
-            self._pool = None
+        if self._is_open:
+            self._is_open = False
             self.member.in_flight -= 1
             self.charge.release()
-            pool.on_release()
+            self.pool.on_release()
 
     def __enter__(self) -> Self:
         return self
@@ -61,6 +60,7 @@ class Pool:
         self.policy = policy
         self.slots = slots  # for each rank; 0 is no limit
         self.pace = _FIRST_PACE  # tokens that a stream gains in a tick
+        self.output_tokens = 0
         self.engines: dict[Address, Engine] = {}
         self.on_release: Callable[[], None] = lambda: None
         self._groups: WeakValueDictionary[str, GroupBooks] = WeakValueDictionary()

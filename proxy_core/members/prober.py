@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 # An engine that is not up is asked this many times as often, so that it joins promptly.
 _EAGERNESS = 4
 _MODELS_INTERVAL = 30.0
+_POST_SECONDS = 30.0
 _MAX_ANSWER_BYTES = 2**22
 
 
@@ -83,15 +84,18 @@ class Prober:
 
     async def fetch(self, address: Address, path: str) -> bytes:
         """Another server's answer to a GET. Raises OSError with the reason."""
-        try:
+        with _as_os_errors(self._timeout):
             status, answer = await self._get(address, path)
-        except TimeoutError:
-            raise OSError(f"no answer within {self._timeout:g} s") from None
-        except aiohttp.ClientError as error:
-            raise OSError(describe(error)) from None
         if status != 200:
             raise OSError(f"it answered {status}")
         return answer
+
+    async def post(self, address: Address, path: str, key: str) -> tuple[int, bytes]:
+        """With no body, and the engines' key unless one is given. Raises OSError."""
+        headers = {"authorization": f"Bearer {key}"} if key else None
+        options = {"headers": headers, "timeout": aiohttp.ClientTimeout(_POST_SECONDS)}
+        with _as_os_errors(_POST_SECONDS):
+            return await self._ask("POST", address, path, **options)
 
     async def __aenter__(self) -> Self:
         return self
@@ -164,17 +168,32 @@ class Prober:
             engine.set_models(msgspec.json.decode(listing, type=_ModelList).data)
 
     async def _get(self, address: Address, path: str) -> tuple[int, bytes]:
+        return await self._ask("GET", address, path)
+
+    async def _ask(
+        self, method: str, address: Address, path: str, **options: Any
+    ) -> tuple[int, bytes]:
         # A probe must trust the same certificates as a request.
         tls = tls_client_context() if address.tls else True
         answer = bytearray()
-        async with self._session.get(
-            address.url + path, allow_redirects=False, ssl=tls
+        async with self._session.request(
+            method, address.url + path, allow_redirects=False, ssl=tls, **options
         ) as response:
             async for part in response.content.iter_any():
                 answer += part
                 if len(answer) > _MAX_ANSWER_BYTES:
                     raise OSError(f"its answer to {path} is over {_MAX_ANSWER_BYTES} bytes")
         return response.status, bytes(answer)
+
+
+@contextlib.contextmanager
+def _as_os_errors(seconds: float) -> Iterator[None]:
+    try:
+        yield
+    except TimeoutError:
+        raise OSError(f"no answer within {seconds:g} s") from None
+    except aiohttp.ClientError as error:
+        raise OSError(describe(error)) from None
 
 
 def _list_age(engine: Engine) -> float:

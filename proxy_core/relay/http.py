@@ -16,6 +16,7 @@ DP_RANK = b"x-data-parallel-rank"
 PREFER_RANK = b"x-lockstep-prefer-rank"
 REQUIRE_RANK = b"x-lockstep-require-rank"
 NO_IDLE = b"x-lockstep-no-idle"
+PUBLIC_ID = b"x-lockstep-request-id"
 LOAD = b"x-lockstep-load"
 SPLIT_IDS = b"x-lockstep-split-ids"
 # And what a DP proxy says of its own errors.
@@ -106,7 +107,9 @@ def for_engine(headers: Headers) -> Headers:
 
 
 def orders(headers: Headers) -> Headers:
-    return [pair for pair in headers if pair[0] in (PREFER_RANK, REQUIRE_RANK, NO_IDLE, LOAD)]
+    return [
+        pair for pair in headers if pair[0] in (PREFER_RANK, REQUIRE_RANK, NO_IDLE, LOAD, PUBLIC_ID)
+    ]
 
 
 def dp_rank_header(dp_rank: int | None) -> Headers:

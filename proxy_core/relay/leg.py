@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Protocol, Self
@@ -24,6 +25,7 @@ class Leg(ABC):
 
     def __init__(self, peer: str) -> None:
         self.peer = peer
+        self.opened_at = time.monotonic()
         self.push: Callable[[bytes], None] = self._hold
         self.forward_chunk: Callable[[bytes], None] | None = None
         # For a transport that brings a token's ids apart from its chunk.

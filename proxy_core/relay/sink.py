@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from proxy_core.errors import Cause, ProxyError
+from proxy_core.errors import QUOTE, Cause, ProxyError
 from proxy_core.relay.events import (
     Ending,
     EventFramer,
@@ -95,7 +95,7 @@ async def first_output(leg: Leg) -> Reply | Stream:
     while not (opening and has_output(split_prompt_ids(opening[-1])[0])):
         if not (data := await leg.read()):
             said = b"".join([*opening, framer.partial])[-_EXCERPT_BYTES:].decode(errors="replace")
-            message = f"{leg.peer} ended its stream without an event: {said!r}"
+            message = f"{leg.peer} ended its stream without an event{QUOTE}{said!r}"
             raise ProxyError(502, message, cause=Cause.FAILED)
         framer.feed(data)
     return Stream(leg, head, framer, b"".join(opening))

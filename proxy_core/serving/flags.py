@@ -20,6 +20,7 @@ from proxy_core.serving.values import (
     positive_seconds,
     reachable_address,
     seconds,
+    traces_url,
     yes_or_no,
 )
 from registry.access import ClusterKey, Network
@@ -28,7 +29,7 @@ from registry.address import Address, parse_host
 T = TypeVar("T")
 
 # For these an empty variable is an error, where for any other it is the default.
-_GUARDS = ("api_key", "cluster_key", "allow_network", "ssl_certfile")
+_GUARDS = ("api_key", "admin_key", "cluster_key", "allow_network", "ssl_certfile")
 # A comma separates addresses, except before an address's own options, as in `host:80,dp=4`.
 _LIST_SEPARATOR = re.compile(r"\s+|,(?!\w+=)")
 
@@ -47,11 +48,14 @@ class ProxySettings:
     request_timeout: float
     drain_timeout: float
     api_key: str | None = dataclasses.field(repr=False)
+    admin_key: str | None = dataclasses.field(repr=False)
+    otlp_endpoint: str | None
     allow_network: list[Network]
     cluster_key: ClusterKey | None
     probe_interval: float
     probe_timeout: float
     log_level: str
+    log_format: str
 
     def admission(self) -> Admission:
         # However small the total, one body of the largest size must fit.
@@ -142,6 +146,8 @@ class Flags:
         add("--request-timeout", positive_seconds, "60", "SECONDS", "for a client to send its body")
         add("--drain-timeout", seconds, "300", "SECONDS", "for open requests, after a signal")
         add("--api-key", client_key, None, "KEY", "the key that clients must send")
+        add("--admin-key", client_key, None, "KEY", "for admin routes; without it, loopback only")
+        add("--otlp-endpoint", traces_url, None, "URL", "send OpenTelemetry spans there, by HTTP")
         networks = "who may reach the ports for engines that have no key"
         add("--allow-network", network, None, "CIDR", networks, repeatable=True)
         self.add_for_members()
@@ -153,6 +159,7 @@ class Flags:
         add("--probe-interval", positive_seconds, "2", "SECONDS", "between an engine's probes")
         add("--probe-timeout", positive_seconds, "2", "SECONDS", "for its answer to one")
         add("--log-level", one_of("debug", "info", "warning", "error"), "info", "LEVEL", "to log")
+        add("--log-format", one_of("text", "json"), "text", "FORMAT", "text or json")
 
     def parse(self, argv: Sequence[str] | None) -> dict[str, Any]:
         return self.complete(self.parser.parse_args(argv))
@@ -163,6 +170,8 @@ class Flags:
         for name in self._fallbacks:
             if values[name] is None:
                 values[name] = self._fall_back(name)
+        if values.get("admin_key") and values["admin_key"] == values["api_key"]:
+            self.parser.error("--admin-key is the same as --api-key, which every client has")
         if values["engine_api_key"] is None:
             key = os.environ.get("OPENAI_API_KEY", "")
             values["engine_api_key"] = self._convert(api_key, key, "OPENAI_API_KEY")

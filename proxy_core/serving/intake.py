@@ -73,8 +73,11 @@ async def accept(request: Request, exchanges: Exchanges, admission: Admission) -
         _this_task().add_done_callback(exchanges.dismiss)
         body = RequestBody.parse(await read_body(request, admission))
     except ProxyError as error:
-        who = f"from {client_host(request)} client_id={printable(client_request_id(headers))}"
-        log.info("%s %s: %d %s", request.path, who, error.status, error)
+        exchanges.observer.count(request.path, error.status)
+        request_id = printable(client_request_id(headers))
+        fields = {"request_id": request_id, "route": request.path, "status": error.status}
+        who = f"id={request_id} from {client_host(request)}"
+        log.info("%s %s: %d %s", request.path, who, error.status, error, extra={"fields": fields})
         response = refusal(request, error)
         if exchanges.draining:
             response.headers["connection"] = "close"

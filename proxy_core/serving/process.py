@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import logging
-import re
 import resource
 import signal
 import sys
@@ -14,6 +13,7 @@ from contextlib import AbstractAsyncContextManager
 import uvloop
 
 from proxy_core.errors import StartupError, describe
+from proxy_core.observe.logs import start_logging
 from registry.address import Address
 
 log = logging.getLogger(__name__)
@@ -22,22 +22,10 @@ log = logging.getLogger(__name__)
 Drain = Callable[[], Coroutine[None, None, None]]
 Service = AbstractAsyncContextManager[Drain | None]
 
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
-
-class OneLineFormatter(logging.Formatter):
-    """Clients and members write parts of our messages, and must not get to write whole lines."""
-
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        line = super().formatMessage(record)
-        if line.isprintable():
-            return line
-        return _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], line)
-
-
-def run(program: str, log_level: str, service: Service) -> int:
+def run(program: str, log_level: str, log_format: str, service: Service) -> int:
     """Keep the service open until a signal comes, and return the exit status."""
-    start_logging(program, log_level)
+    start_logging(program, log_level, log_format)
     raise_open_file_limit()
     _calm_garbage_collector()
     try:
@@ -65,20 +53,6 @@ async def until_signalled(service: Service) -> None:
                 for task in either:
                     task.cancel()
         log.info("stopping")
-
-
-def start_logging(program: str, log_level: str) -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(OneLineFormatter(f"%(asctime)s %(levelname)s {program}: %(message)s"))
-    # At `debug`, the HTTP/2 library would log every header, keys included.
-    logging.basicConfig(
-        level="INFO" if log_level == "debug" else log_level.upper(), handlers=[handler]
-    )
-    for package in ("registry", "proxy_core", "pd_proxy", "dp_proxy", "lockstep_cli"):
-        logging.getLogger(package).setLevel(log_level.upper())
-    # Our format shows none of these, and each would be looked up for every request's line.
-    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
-    logging._srcfile = None
 
 
 def warn_if_unguarded(host: str, unguarded: dict[str, str]) -> None:

@@ -1,8 +1,10 @@
 """The routes that both proxies serve."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
+from prometheus_client import disable_created_metrics, generate_latest
+from prometheus_client.core import Metric
 from quart import Quart, Response, request
 from werkzeug.exceptions import HTTPException
 
@@ -10,14 +12,20 @@ from proxy_core.admission import Admission
 from proxy_core.api import RELAYED_PATHS
 from proxy_core.errors import ProxyError
 from proxy_core.exchange import DRAINING, Exchanges
-from proxy_core.members.engine import Engine
+from proxy_core.members import cache_reset
+from proxy_core.members.engine import Engine, Member
 from proxy_core.members.prober import Prober
-from proxy_core.serving.intake import NoWebSockets, RelayingConnection, accept, client_host, refusal
-from registry.address import Address
+from proxy_core.observe.series import OnScrape, counter, gauge, of_members
+from proxy_core.serving.intake import NoWebSockets, RelayingConnection, accept, refusal
+from proxy_core.serving.operators import Operators
+
+_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+disable_created_metrics()  # type: ignore[no-untyped-call]
 
 
 class Proxy(Protocol):
     exchanges: Exchanges
+    operators: Operators
 
     def engines(self) -> Iterable[Engine]: ...
 
@@ -27,9 +35,14 @@ class Proxy(Protocol):
     def details(self) -> dict[str, Any]:
         """What /status says of this kind of proxy alone."""
 
+    def series(self) -> Iterable[Metric]:
+        """And what /metrics does."""
+
+    def member_details(self, member: Member) -> dict[str, Any]: ...
+
 
 def create_app(proxy: Proxy, prober: Prober, admission: Admission) -> Quart:
-    app = bare_app()
+    app, observer = bare_app(), proxy.exchanges.observer
 
     def why_not_serving() -> str:
         return DRAINING if proxy.exchanges.draining else proxy.why_not_serving()
@@ -66,20 +79,50 @@ def create_app(proxy: Proxy, prober: Prober, admission: Admission) -> Quart:
 
     @app.get("/status")
     async def status() -> dict[str, Any]:
-        # A client's key does not entitle it to the addresses of the engines.
-        if admission.needs_key and not Address(client_host(request), 0).is_loopback:
-            raise ProxyError(403, "with --api-key, /status answers only on loopback")
+        proxy.operators.check_viewer(request)
         reason = why_not_serving()
+        members = [member for engine in proxy.engines() for member in engine.members]
         return {
             "serving": not reason,
             "reason": reason,
             "in_flight": proxy.exchanges.in_flight,
             "buffered_bytes": admission.buffered,
-            "members": [member.status() for engine in proxy.engines() for member in engine.members],
+            "members": [member.status() | proxy.member_details(member) for member in members],
+            "recent": observer.recent(),
             **proxy.details(),
         }
 
+    def read_series() -> Iterator[Metric]:
+        yield gauge("serving", "Whether a request could be served now", not why_not_serving())
+        yield gauge("requests_in_flight", "Open requests", proxy.exchanges.in_flight)
+        yield counter("output_tokens", "Tokens relayed", observer.output_tokens)
+        yield from of_members(proxy.engines())
+        yield from proxy.series()
+
+    observer.registry.register(OnScrape(read_series))
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        proxy.operators.check_viewer(request)
+        return Response(generate_latest(observer.registry), content_type=_METRICS_TYPE)
+
     return app
+
+
+def add_cache_reset(
+    app: Quart,
+    proxy: Proxy,
+    prober: Prober,
+    key_for: Callable[[Engine], str],
+    incarnation: str = "",
+) -> None:
+    @app.post(cache_reset.PATH)
+    async def reset_prefix_cache() -> tuple[dict[str, Any], int]:
+        proxy.operators.check_admin(request, incarnation)
+        query = request.query_string.decode("latin-1")
+        failed = await cache_reset.reset_caches(proxy.engines(), prober, query, key_for)
+        answer = {"success": not failed, "failed": list(failed), "reasons": failed}
+        return answer, 500 if failed else 200
 
 
 def bare_app() -> Quart:

@@ -55,7 +55,7 @@ class HttpSink(ABC):
             await self.finish()
 
     async def _send_head(self, head: Head, extra: Headers) -> None:
-        request_id = (REQUEST_ID, self._exchange.client_id or self._exchange.id)
+        request_id = (REQUEST_ID, self._exchange.public_id)
         headers = [*head.headers, *extra, request_id]
         await self._send({"type": "http.response.start", "status": head.status, "headers": headers})
 

@@ -4,6 +4,7 @@ import ipaddress
 import math
 import re
 from collections.abc import Callable
+from urllib.parse import urlsplit
 
 from registry.access import Network
 from registry.address import Address
@@ -88,6 +89,13 @@ def reachable_address(text: str) -> Address:
     if (address := Address.parse(text)).is_wildcard:
         raise ValueError(f"{text!r} is a wildcard, not an address that can be dialled")
     return address
+
+
+def traces_url(text: str) -> str:
+    url = urlsplit(text.strip())
+    if url.scheme not in ("http", "https") or not url.hostname:
+        raise ValueError(f"{text!r} is not a URL such as http://collector:4318")
+    return url._replace(path=url.path.rstrip("/") or "/v1/traces").geturl()
 
 
 def one_of(*choices: str) -> Callable[[str], str]:

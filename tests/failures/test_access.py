@@ -8,8 +8,9 @@ import zmq
 from lockstep_cli.local_cluster import LocalCluster, free_port
 from pd_proxy import cluster as pd_cluster
 from proxy_core.link import records
+from proxy_core.observe.logs import OneLineFormatter
 from proxy_core.serving import values
-from proxy_core.serving.process import OneLineFormatter, warn_if_unguarded
+from proxy_core.serving.process import warn_if_unguarded
 from registry.access import ClusterKey, is_allowed
 from tests.support.mock_engine import decoded
 from tests.support.rig import MESSAGES, Client

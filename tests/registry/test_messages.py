@@ -13,8 +13,8 @@ from registry.messages import (
     RankReport,
     Role,
     Step,
+    decode_answer,
     decode_registration,
-    decode_roster,
     decode_step,
     encode,
     encode_roster,
@@ -43,7 +43,7 @@ def test_a_step_number_is_optional(sent, number):
 
 def test_a_roster_survives_the_wire():
     peers = [HERE, Address("::1", 9)]
-    assert decode_roster([encode_roster(peers)]) == tuple(peers)
+    assert decode_answer([encode_roster(peers)]) == tuple(peers)
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,8 @@ async def test_the_clients_id_is_echoed_and_logged(path, caplog):
     path.engine.answer = decoded
     answer = await path.front.post(headers={"X-Request-Id": "mine-1"})
     assert answer.headers["x-request-id"] == "mine-1"
-    assert sum("id=mine-1 " in message for message in caplog.messages) == 1
+    lines = [message for message in caplog.messages if " via [" in message]
+    assert {line.split()[1] for line in lines} == {"id=mine-1"}
 
 
 async def test_without_one_the_client_learns_the_engines_id(path):

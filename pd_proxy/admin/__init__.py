@@ -1,0 +1,1 @@
+"""Steering the front door while it runs."""

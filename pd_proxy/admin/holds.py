@@ -1,0 +1,47 @@
+"""Which members an operator has taken out, whatever their heartbeats say. No I/O.
+
+A DP proxy is told that it is drained, and then tells all its front doors. So it can be put back
+through any of them: a hold ends when the very process that has confirmed it takes it back. One that
+restarts and has forgotten is told again.
+"""
+
+from registry.address import Address
+from registry.messages import Heartbeat, Order
+
+
+class Holds:
+    def __init__(self) -> None:
+        self.removed: set[Address] = set()
+        self._drained: dict[Address, str] = {}  # with the incarnation that has confirmed it
+        self._resuming: set[Address] = set()
+
+    def drain(self, address: Address) -> None:
+        self._drained.setdefault(address, "")
+        self._resuming.discard(address)
+
+    def remove(self, address: Address) -> None:
+        self.removed.add(address)
+
+    def put_back(self, address: Address) -> None:
+        self.removed.discard(address)
+        self._drained.pop(address, None)
+        self._resuming.add(address)
+
+    def is_drained(self, address: Address) -> bool:
+        return address in self._drained
+
+    def hear(self, heartbeat: Heartbeat) -> None:
+        address = heartbeat.http_address
+        if not heartbeat.drained:
+            self._resuming.discard(address)
+            if heartbeat.incarnation and self._drained.get(address) == heartbeat.incarnation:
+                del self._drained[address]
+        elif address in self._drained:
+            self._drained[address] = heartbeat.incarnation
+
+    def order_for(self, heartbeat: Heartbeat) -> Order | None:
+        address = heartbeat.http_address
+        if heartbeat.drained:
+            return Order.RESUME if address in self._resuming else None
+        # Only a DP proxy lists ranks, or reads orders.
+        return Order.DRAIN if heartbeat.ranks and address in self._drained else None

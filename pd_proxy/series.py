@@ -1,0 +1,38 @@
+"""The metrics that only a front door has."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from prometheus_client.core import Metric
+
+from proxy_core.members.pool import Pool
+from proxy_core.observe.series import counter, gauge, imbalance
+from proxy_core.routing.books import RankBooks
+
+
+def of_front_door(details: Mapping[str, Any], decoders: Pool) -> Iterator[Metric]:
+    """`details` are those of /status."""
+    waiting = details["waiting"]
+    queued = {("prefill",): waiting["prefiller"], ("decode",): waiting["decoder"]}
+    yield gauge("queued_requests", "Requests that wait for a slot", queued, ["role"])
+    for name, meaning in (
+        ("retries", "Attempts after a request's first"),
+        ("resumes", "Streams that were continued on another decoder"),
+        ("ejections", "Times that a member was rested for failing requests"),
+    ):
+        yield counter(name, meaning, details["recovery"][name])
+    causes = {(cause,): count for cause, count in details["local_prefills"].items()}
+    yield counter("local_prefills", "Prompts that a decoder computed", causes, ["cause"])
+
+    ranks: dict[tuple[str, ...], RankBooks] = {}
+    groups: defaultdict[str, list[RankBooks]] = defaultdict(list)
+    for engine in decoders.engines.values():
+        groups[engine.group or engine.address.authority] += engine.books.ranks
+        ranks |= {(rank.place.member.name, rank.place.name): rank for rank in engine.books.ranks}
+    labels = ("member", "rank")
+    requests = {key: rank.requests for key, rank in ranks.items()}
+    yield gauge("rank_requests_in_flight", "From all front doors", requests, labels)
+    tokens = {key: rank.tokens for key, rank in ranks.items()}
+    yield gauge("rank_context_tokens", "From all front doors", tokens, labels)
+    yield imbalance(groups)

@@ -1,0 +1,50 @@
+"""Having engines empty their prefix caches."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+
+import msgspec
+
+from proxy_core.members.engine import Engine
+from proxy_core.members.health import State
+from proxy_core.members.prober import Prober
+
+PATH = "/reset_prefix_cache"
+
+
+class _Answer(msgspec.Struct):
+    success: bool = True
+    reasons: dict[str, str] = {}  # a DP proxy's
+
+
+async def reset_caches(
+    engines: Iterable[Engine], prober: Prober, query: str, key_for: Callable[[Engine], str]
+) -> dict[str, str]:
+    """Returns why it failed, by each such engine's URL. `key_for` may give "" for the usual key."""
+
+    async def reset(engine: Engine) -> str:
+        try:
+            status, body = await prober.post(engine.address, f"{PATH}?{query}", key_for(engine))
+        except OSError as error:
+            return str(error)
+        if status == 404:
+            return "it has no such route; vLLM needs VLLM_SERVER_DEV_MODE=1"
+        # Some of a node's ranks may have done it, whatever the node says.
+        engine.forget_caches()
+        answer = _read(body)
+        if status != 200:
+            details = "; ".join(f"{rank}: {why}" for rank, why in answer.reasons.items())
+            return details[:1000] or f"it answered {status}"
+        return "" if answer.success else "it declined, as it does while requests hold blocks"
+
+    # One that has never answered has nothing cached.
+    started = [engine for engine in engines if engine.health.state is not State.STARTING]
+    failures = await asyncio.gather(*map(reset, started))
+    return {one.address.url: why for one, why in zip(started, failures, strict=True) if why}
+
+
+def _read(body: bytes) -> _Answer:
+    try:
+        return msgspec.json.decode(body, type=_Answer)
+    except (ValueError, RecursionError):
+        return _Answer()

@@ -1,0 +1,53 @@
+"""Log lines, as text or JSON."""
+
+import json
+import logging
+import re
+from datetime import UTC, datetime
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+
+
+class OneLineFormatter(logging.Formatter):
+    """Clients and members write parts of our messages, and must not get to write whole lines."""
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        line = super().formatMessage(record)
+        if line.isprintable():
+            return line
+        return _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], line)
+
+
+class JsonFormatter(logging.Formatter):
+    """A record's `fields`, given in `extra`, become keys of their own."""
+
+    def __init__(self, program: str) -> None:
+        super().__init__()
+        self._program = program
+
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "program": self._program,
+            "message": record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
+def start_logging(program: str, log_level: str, log_format: str) -> None:
+    handler = logging.StreamHandler()
+    text = OneLineFormatter(f"%(asctime)s %(levelname)s {program}: %(message)s")
+    handler.setFormatter(JsonFormatter(program) if log_format == "json" else text)
+    # At `debug`, the HTTP/2 library would log every header, keys included.
+    logging.basicConfig(
+        level="INFO" if log_level == "debug" else log_level.upper(), handlers=[handler]
+    )
+    for package in ("registry", "proxy_core", "pd_proxy", "dp_proxy", "lockstep_cli"):
+        logging.getLogger(package).setLevel(log_level.upper())
+    # Our formats show none of these, and each would be looked up for every request's line.
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
+    logging._srcfile = None

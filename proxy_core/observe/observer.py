@@ -1,0 +1,97 @@
+"""Taking note of each request's end, and of the event loop's health."""
+
+import asyncio
+import time
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+
+from proxy_core.api import RELAYED_PATHS, TOKENIZER_PATHS
+from proxy_core.members.pool import Pool
+from proxy_core.observe.recent import Recent, Sample, Totals
+from proxy_core.observe.timeline import Timeline
+from proxy_core.observe.tracing import Tracing
+
+CLIENT_LEFT = 499  # as nginx has it
+SHORT_TIMES = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
+_TOKEN_TIMES = (0.005, 0.01, 0.015, 0.02, 0.025, 0.03, 0.04, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1)
+_WAITS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2.5, 5, 10, 20, 40, 80, 160)
+_OUTCOMES = ("ok", "client_error", "overloaded", "error", "client_left")
+_LAG_INTERVAL = 0.25
+
+
+class Observer:
+    def __init__(self, decoders: Pool, has_phases: bool, tracing: Tracing | None) -> None:
+        self.registry = CollectorRegistry()
+        self.tracing = tracing
+        self._decoders = decoders
+        self._recent = Recent()
+        self._ended = self._errors = 0
+        ProcessCollector(registry=self.registry)
+        requests = Counter(
+            "lockstep_requests", "Ended requests", ["route", "outcome"], registry=self.registry
+        )
+        # A series that begins at 1 would hide its first event from rate().
+        self._requests = {(p, o): requests.labels(p, o) for p in RELAYED_PATHS for o in _OUTCOMES}
+        first_token = self.histogram(
+            "time_to_first_token", "Or to the whole reply, if not streamed", _WAITS, "streamed"
+        )
+        self._first_token = {flag: first_token.labels(str(flag).lower()) for flag in (True, False)}
+        self._per_token = self.histogram("time_per_output_token", "A stream's mean", _TOKEN_TIMES)
+        self._lag = self.histogram("event_loop_lag", "How late a timer fires", SHORT_TIMES)
+        self._phases: dict[str, Histogram] = {}
+        if has_phases:
+            phases = self.histogram("first_token_phase", "Before a first token", _WAITS, "phase")
+            self._phases = {name: phases.labels(name) for name in ("queue", "prefill", "hand_off")}
+
+    def histogram(
+        self, name: str, meaning: str, buckets: tuple[float, ...], *labels: str
+    ) -> Histogram:
+        name = f"lockstep_{name}_seconds"
+        return Histogram(name, meaning, labels, registry=self.registry, buckets=buckets)
+
+    @property
+    def output_tokens(self) -> int:
+        return self._decoders.output_tokens
+
+    def count(self, path: str, status: int) -> None:
+        outcome = _outcome(status)
+        self._requests[path, outcome].inc()
+        self._ended += 1
+        self._errors += outcome in ("error", "overloaded")
+
+    def note_times(self, path: str, timeline: Timeline) -> None:
+        if timeline.first_output_at is None or path in TOKENIZER_PATHS:
+            return
+        wait = timeline.first_output_at - timeline.started
+        self._first_token[timeline.is_streamed].observe(wait)
+        phases = timeline.before_first_output() if self._phases else {}
+        for name, seconds in phases.items():
+            # Without a stream, the hand-off cannot be told from the decode.
+            if timeline.is_streamed or name != "hand_off":
+                self._phases[name].observe(seconds)
+        if timeline.is_streamed:
+            per_token = timeline.token_time / timeline.token_gaps if timeline.token_gaps else None
+            if per_token is not None:
+                self._per_token.observe(per_token)
+            self._recent.note(Sample(time.monotonic(), wait, per_token, phases))
+
+    def recent(self) -> dict[str, Any]:
+        return self._recent.summary(self._totals(0))
+
+    async def run(self) -> None:
+        while True:
+            due = time.monotonic() + _LAG_INTERVAL
+            await asyncio.sleep(_LAG_INTERVAL)
+            self._lag.observe(lag := max(0.0, time.monotonic() - due))
+            self._recent.note_totals(self._totals(lag))
+
+    def _totals(self, lag: float) -> Totals:
+        return Totals(time.monotonic(), self._ended, self._errors, self.output_tokens, lag)
+
+
+def _outcome(status: int) -> str:
+    if status < 400:
+        return "ok"
+    special = {429: "overloaded", CLIENT_LEFT: "client_left"}
+    return special.get(status, "client_error" if status < 500 else "error")
