@@ -184,6 +184,12 @@ class Cluster:
                 self._prober.forget(engine)
 
     def _add(self, pool: Pool, spec: EngineSpec, named: bool) -> Engine:
+        for engine in self._departing:
+            if engine.spec == spec and engine.role == pool.role:
+                # It is back, and its open requests are still on its books.
+                self._departing.remove(engine)
+                pool.engines[spec.address], engine.named = engine, named
+                return engine
         engine = pool.add(spec, named)
         self._prober.watch(engine, self._health_changed)
         return engine

@@ -6,8 +6,12 @@ import re
 from datetime import UTC, datetime
 
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}([,.' \u00a0\u202f]\d{3})+")
+_EITHER_WAY = re.compile(r"\d+\.000")
+_TIME_OF_DAY = re.compile(r"(?<= )(\d\d?)(:[\d:.]+) ?([AP]M)?$")
 _MOST_TOKENS = 10**8
 UNIX_SECONDS = range(10**9, 10**10)
+_UNITS = (1, 1e3, 1e6, 1e9)
+_MOST_MILLISECONDS = 10**13
 _YEAR_LAST = re.compile(r"(\d\d?)([./-])(\d\d?)\2(\d{4})\b")
 _NAMED_MONTH = re.compile(r"\d\d?[ -][A-Za-z]{3}[ -]\d{4}")
 
@@ -18,6 +22,8 @@ def tokens(name: str, value: object) -> int:
     text = str(value).strip()
     # No count of tokens has a fraction, so 1.234 can only be a thousand and more.
     if isinstance(value, str) and _THOUSANDS.fullmatch(text):
+        if _EITHER_WAY.fullmatch(text):
+            raise ValueError(f"{name} is {text}, which could be {text[:-4]} too: use plain digits")
         text = re.sub(r"\D", "", text)
     number = _number(text)
     if not (0 <= number <= _MOST_TOKENS and number.is_integer()):
@@ -32,12 +38,12 @@ def seconds(value: object, is_mooncake: bool) -> float:
         text = re.sub(r"\D", "", text)
     if not math.isfinite(number := _number(text)):
         with contextlib.suppress(ValueError):
-            moment = datetime.fromisoformat(_year_first(text))
+            moment = datetime.fromisoformat(_TIME_OF_DAY.sub(_in_24_hours, _year_first(text)))
             return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    elif int(number) in UNIX_SECONDS and not is_mooncake:
-        return number
-    elif is_mooncake or int(number / 1000) in UNIX_SECONDS:
+    elif is_mooncake and abs(number) < _MOST_MILLISECONDS:
         return number / 1000
+    elif unix_times := [time for unit in _UNITS if int(time := number / unit) in UNIX_SECONDS]:
+        return unix_times[0]
     found = "missing" if value in (None, "") else f"{value!r:.60}"
     raise ValueError(
         f"the timestamp is {found}; write it as 2023-11-16 18:15:46.68 or in "
@@ -58,6 +64,11 @@ def _number(text: str) -> float:
         return float(text.replace(",", "."))
     except ValueError:
         return math.nan
+
+
+def _in_24_hours(time: re.Match[str]) -> str:
+    hour = int(time[1]) % 12 + 12 * (time[3] == "PM") if time[3] else int(time[1])
+    return f"{hour:02}{time[2]}"
 
 
 def _year_first(text: str) -> str:

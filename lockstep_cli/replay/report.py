@@ -39,6 +39,7 @@ class Report:
         return {
             "simulated": True,
             "requests": len(self.requests),
+            "seconds": self.requests[-1].arrival,
             "decode": self._decode_figures(),
             "prefill": self._prefill_figures(),
             "pooled_hit_rate": self.pooled_hit_rate,

@@ -40,8 +40,6 @@ def read(path: Path, needs_times: bool) -> list[Request]:
     try:
         for line, fields in _json_rows(text) if _is_json(text) else _csv_rows(text):  # noqa: B007
             requests.append(_request(fields, needs_times))
-    except json.JSONDecodeError as error:
-        raise StartupError(f"{path}, line {error.lineno}: not JSON: {error.msg}") from None
     except (ValueError, RecursionError, csv.Error) as error:
         raise StartupError(f"{path}{f', line {line}' if line else ''}: {error}") from None
     if not requests:
@@ -76,9 +74,9 @@ def _json_rows(text: str) -> Iterator[tuple[int, _Fields]]:
         line, counted = line + text.count("\n", counted, start), start
         try:
             row, start = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            # A row that is cut short is found out only on the next line.
-            raise json.JSONDecodeError(error.msg, text, counted) from None
+        except (ValueError, RecursionError) as error:
+            yield line, {_COMPLAINT: f"not JSON: {getattr(error, 'msg', error)}"}
+            return
         names = row if isinstance(row, dict) else ()
         yield line, {_column(name): row[name] for name in names}
 
@@ -86,14 +84,19 @@ def _json_rows(text: str) -> Iterator[tuple[int, _Fields]]:
 def _csv_rows(text: str) -> Iterator[tuple[int, _Fields]]:
     lines = text.split("\n")
     before, delimiter, columns = _header(lines)
-    reader = csv.reader(lines[before:], delimiter=delimiter, skipinitialspace=True)
-    for row in reader:
+    # Line by line, so that a stray quote cannot swallow the rows after it.
+    for number, line in enumerate(lines[before:], start=before + 1):
+        try:
+            row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        except csv.Error as error:
+            yield number, {_COMPLAINT: str(error)}
+            continue
         if not "".join(row).strip() or list(map(_column, row)) == columns:
             continue
         fields = dict.fromkeys(columns, "") | dict(zip(columns, map(str.strip, row), strict=False))
         if "".join(row[len(columns) :]).strip():
             fields[_COMPLAINT] = f"it has {len(row)} cells, and the header has {len(columns)}"
-        yield before + reader.line_num, fields
+        yield number, fields
 
 
 def _header(lines: list[str]) -> tuple[int, str, list[str]]:

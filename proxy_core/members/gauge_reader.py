@@ -9,22 +9,24 @@ from proxy_core.routing.gauges import read_gauges
 from registry.address import Address
 
 _WITHOUT_GAUGES_INTERVAL = 30.0
+_FAILURES_IGNORED = 5
 
 
 async def keep_reading_gauges(
     engine: Engine, fetch: Callable[[Address, str], Awaitable[bytes]], interval: float
 ) -> None:
-    has_gauges = False
+    has_gauges, failures = False, 0
     while True:
         await asyncio.sleep(interval)
         # A DP proxy reads its ranks' gauges, and reports them in its heartbeats.
         if engine.health.state is not State.UP or engine.node_ranks:
             continue
         try:
-            page = await fetch(engine.address, "/metrics")
+            page, failures = await fetch(engine.address, "/metrics"), 0
         except OSError:
-            page = b""
-        if engine.node_ranks:
+            page, failures = b"", failures + 1
+        # An engine that is full is the likeliest not to answer.
+        if engine.node_ranks or (has_gauges and 0 < failures <= _FAILURES_IGNORED):
             continue
         ranks = engine.books.ranks
         for rank, gauges in zip(ranks, read_gauges(page, len(ranks)), strict=True):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 NEARLY_FULL = 0.9
 # A snapshot can catch a few requests that have only just come.
 _LONG_LINE = 4
+_MOST_TOKENS = 2**40
 _SERIES = re.compile(
     rb"\nvllm:(num_requests_waiting(?:_by_reason)?|(?:kv|gpu)_cache_usage_perc|cache_config_info)"
     rb"(?:\{(.*)\})? ([-+.\deE]+)"
@@ -58,7 +59,7 @@ def _capacity(labels: dict[bytes, bytes], ranks: int) -> float:
         for name in (b"kv_cache_size_tokens", b"num_gpu_blocks", b"block_size")
     )
     # The blocks are those of all the ranks behind the address.
-    return tokens or blocks * block_size / ranks
+    return min(_MOST_TOKENS, tokens or blocks * block_size / ranks)
 
 
 def _number(text: bytes) -> float:

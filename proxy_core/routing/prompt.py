@@ -20,8 +20,7 @@ _MEDIA = re.compile(
     rb'"(?:(?:image|audio|video|file)_(?:url|embeds|data|id)|input_audio|source)"\s*:\s*["{\[]'
 )
 _CONTENT_PARTS = re.compile(rb'"(?:content|output)"\s*:\s*\[')
-# It begins within this many bytes of the word, after any media type.
-_FILE = re.compile(rb"base64.{0,100}?[\w+/\\]{1000}")
+_FILE = re.compile(rb'(?:url"\s*+:\s*+"data:|data"\s*+:\s*+")')
 # An image is of the order of a thousand tokens, whatever its size in bytes.
 _TEXT_BYTES_FOR_A_FILE = 4000
 
@@ -39,11 +38,11 @@ class Prompt:
     def size_as_text(self) -> int:
         """With each embedded file taken for a page of text."""
         data, size, at = self.body.data, self.size, 0
-        while self.path != COMPLETIONS and (at := data.find(b"base64", at, at + HASHED_BYTES)) >= 0:
-            if file := _FILE.match(data, at):
-                end = data.find(b'"', file.end())
-                size, at = size - max(0, end - at - _TEXT_BYTES_FOR_A_FILE), max(at, end)
-            at += 1
+        if self.path == COMPLETIONS or b"base64" not in data or not self.has_media:
+            return size
+        while file := _FILE.search(data, at):
+            at = max(file.end(), data.find(b'"', file.end()))
+            size -= max(0, at - file.end() - _TEXT_BYTES_FOR_A_FILE)
         return max(0, size)
 
     @property

@@ -126,11 +126,14 @@ def test_no_request_starves():
 
 def test_prefix_follows_conversations_although_all_share_a_system_prompt():
     policy, nodes, places = Prefix(), [node(name, []) for name in "abcd"], {}
+    moves = 0
     for turns in range(1, 4):
         for user in range(400):
             charge = send(policy, nodes, text("system", *[f"user {user}"] * turns))
-            assert places.setdefault(user, charge.rank.place) == charge.rank.place or user < 300
+            moves += places.get(user, charge.rank.place) != charge.rank.place
+            places[user] = charge.rank.place
             charge.release()
+    assert moves < 80
     assert min(Counter(places.values())[f"{name}0"] for name in "abcd") > 50
 
 
@@ -156,3 +159,12 @@ def test_the_index_is_bounded():
     for number in range(2000):
         send(policy, nodes, text(str(number))).release()
     assert len(nodes[0].ranks[0].cache) < 2**16 + 200
+
+
+def test_a_new_prefiller_gets_only_its_share():
+    policy, nodes = Prefix(), [node(name, []) for name in "abc"]
+    for _ in range(90):
+        send(policy, nodes, 10_000).release()
+    nodes.append(node("new", []))
+    places = Counter(send(policy, nodes, 500).rank.place for _ in range(64))
+    assert 12 <= places["new0"] <= 20

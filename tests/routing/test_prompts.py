@@ -72,3 +72,9 @@ def test_token_ids_are_counted():
 def test_an_image_is_not_taken_for_its_bytes(path, part):
     text = {"text": "what does base64 mean here? " * 1000}
     assert 8_900 < TokenRates().tokens(chat([part, text, part], path=path)) < 9_200
+
+
+def test_base64_in_text_is_text():
+    text = "![logo](data:image/png;base64," + "A" * 8000 + ") " + ("base64" * 160 + " ") * 1000
+    for prompt in (chat(text), chat([{"image_url": {"url": "http://x"}}, {"text": text}])):
+        assert TokenRates().tokens(prompt) > len(text) / 4

@@ -233,3 +233,15 @@ async def test_prefix_follows_a_prompt_until_its_prefiller_restarts(rig, posting
             lambda s, up=is_up: ({m["state"] for m in s["members"]} == {"up"}) == up
         )
     assert await prefiller_of("a" * 9000) != home
+
+
+async def test_a_member_that_comes_back_still_has_its_open_requests(rig, postings):
+    rank, prefiller = await rig.mock(), await rig.mock(prefilled)
+    pd = await rig.pd("--prefill", prefiller.address)
+    sidecar = await rig.join("decode", rank.address, pd)
+    await pd.until_serving()
+    await place(pd, ids(10_000, stream=True), [rank], postings)
+    await sidecar.stop()
+    await pd.until_serving(False)
+    await rig.join("decode", rank.address, pd)
+    assert decode_tokens(await pd.until_serving()) == 10_000

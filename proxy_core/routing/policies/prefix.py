@@ -14,11 +14,11 @@ from proxy_core.routing.prefixes import GENERATION
 # A token computed again also delays all who queue later, and pushes another out of a cache.
 _WEIGHT_OF_A_MISS = 24
 _WEIGHT_OF_PAST_WORK = 0.25
-# How far below the mean a rank's past work can be, so that a new one is not flooded.
+# How far below the mean a rank's past work can be, so that one that was away is not flooded.
 _MOST_CREDIT = 200_000
 # For attention and for the transfer.
 _WORK_OF_A_CACHED_TOKEN = 0.05
-# A rank may have this many prompts more than twice the next in line, however well it is placed.
+# A rank may have this many prompts more than twice the least asked, however well it is placed.
 _MOST_SURPLUS = 4
 # For a generation of the index. At the most, that is about two million tokens on one rank.
 _BLOCKS_FOR_ONE, _BLOCKS_FOR_ALL = 2**15, 2**20
@@ -36,17 +36,18 @@ class Prefix(Policy):
         self._old_holders: dict[int, RankBooks] = {}
 
     def pick(self, nodes: Sequence[NodeBooks], demand: Demand) -> RankBooks:
-        floor, hashes = self._least_work, demand.hashes
+        hashes = demand.hashes
 
         def cost(rank: RankBooks) -> tuple[float, float]:
-            backlog = rank.tokens + _WEIGHT_OF_PAST_WORK * max(rank.past_work, floor)
+            backlog = rank.tokens + _WEIGHT_OF_PAST_WORK * self._past_work(rank)
             return backlog + _WEIGHT_OF_A_MISS * _uncached(rank, demand), rank.last_turn
 
-        self._ranks = len(nodes) * len(nodes[0].ranks)
-        idlest = _idlest(nodes, floor)
+        # Ranks without a free slot are not among the nodes' choices, but still have caches.
+        self._ranks = max(self._ranks, len(nodes) * len(nodes[0].ranks))
+        most_requests = 2 * min([node.lightest.requests for node in nodes]) + _MOST_SURPLUS
+        idlest = self._idlest(nodes, most_requests)
         lacking = hashes[idlest.cache.shared_blocks(hashes) :]
         holders = {*map(self._holders.get, lacking), *map(self._old_holders.get, lacking)}
-        most_requests = 2 * idlest.requests + _MOST_SURPLUS
         rivals = [
             rank
             for rank in holders
@@ -57,7 +58,7 @@ class Prefix(Policy):
     def charge(self, rank: RankBooks, demand: Demand) -> Charge:
         uncached = _uncached(rank, demand)
         work = uncached + _WORK_OF_A_CACHED_TOKEN * (demand.tokens - uncached)
-        rank.past_work = max(rank.past_work, self._least_work) + work
+        rank.past_work = self._past_work(rank) + work
         self._least_work += work / self._ranks
         # At once, so that prompts which arrive together find each other.
         generation = min(_BLOCKS_FOR_ONE, max(GENERATION, _BLOCKS_FOR_ALL // self._ranks))
@@ -67,16 +68,20 @@ class Prefix(Policy):
         self._holders.update(dict.fromkeys(demand.hashes, rank))
         return super().charge(rank, Demand(round(work)))
 
+    def _past_work(self, rank: RankBooks) -> float:
+        """A rank that is new starts at the mean."""
+        return max(rank.past_work or self._least_work + _MOST_CREDIT, self._least_work)
 
-def _idlest(nodes: Sequence[NodeBooks], floor: float) -> RankBooks:
-    best, least = nodes[0].lightest, math.inf
-    for node in nodes:
-        rank = node.lightest
-        past = rank.past_work
-        backlog = rank.tokens + _WEIGHT_OF_PAST_WORK * (past if past > floor else floor)
-        if backlog < least or (backlog == least and rank.last_turn < best.last_turn):
-            best, least = rank, backlog
-    return best
+    def _idlest(self, nodes: Sequence[NodeBooks], most_requests: int) -> RankBooks:
+        best, least, floor = nodes[0].lightest, math.inf, self._least_work
+        for node in nodes:
+            rank = node.lightest
+            past = rank.past_work or floor + _MOST_CREDIT  # as `_past_work`, without the call
+            backlog = rank.tokens + _WEIGHT_OF_PAST_WORK * (past if past > floor else floor)
+            is_better = backlog < least or (backlog == least and rank.last_turn < best.last_turn)
+            if is_better and rank.requests <= most_requests:
+                best, least = rank, backlog
+        return best
 
 
 def _is_open(rank: RankBooks, nodes: Sequence[NodeBooks]) -> bool:
