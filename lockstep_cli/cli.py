@@ -6,16 +6,26 @@ from collections.abc import Sequence
 import uvloop
 
 from lockstep_cli import demo, join, sim
+from lockstep_cli.operate import drain, status
 from lockstep_cli.replay import command as replay
 from proxy_core.errors import StartupError
 from proxy_core.serving.flags import OneLineParser, version
+
+_COMMANDS = {
+    "demo": demo,
+    "status": status,
+    "drain": drain,
+    "sim": sim,
+    "join": join,
+    "replay": replay,
+}
 
 
 def make_parser() -> OneLineParser:
     parser = OneLineParser("lockstep", description="Tools around pd-proxy and dp-proxy.")
     parser.add_argument("--version", action="version", version=version())
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in (("demo", demo), ("sim", sim), ("join", join), ("replay", replay)):
+    for name, module in _COMMANDS.items():
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )

@@ -1,0 +1,154 @@
+"""A status as a summary and a tree. No I/O.
+
+All of it is made of `Text`, in which rich looks for no markup.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from rich.console import Group
+from rich.text import Text
+from rich.tree import Tree
+
+from lockstep_cli.operate.answers import Member, Rank, Status
+from lockstep_cli.operate.findings import findings, slowness
+from lockstep_cli.operate.text import counted, duration, printable
+
+# Past these a tree no longer fits a screen, and shows only what needs a look.
+_MOST_RANKS = 32
+_MOST_MEMBERS = 12
+_INDENT = 4  # of each level of a rich tree
+_WIDEST_NAME = 48
+_BAR = 8
+_LEVELS = "▁▂▃▄▅▆▇█"
+_COLOURS = {"up": "green", "down": "red", "ejected": "red", "drained": "blue"}
+
+
+def draw(status: Status, where: str, everything: bool) -> Group:
+    return Group(*_summary(status, where), Text(), _Members(status, everything).tree())
+
+
+def _summary(status: Status, where: str) -> Iterator[Text]:
+    kind = "DP proxy" if status.proxy == "dp" else "Front door"
+    state = ("serving", "green") if status.serving else ("not serving", "bold red")
+    reason = f": {printable(status.reason)}" if status.reason else ""
+    yield Text.assemble((f"{kind} {where}", "bold"), "  ", state, reason)
+    recent = status.recent
+    yield _figure(
+        "last 10 s",
+        f"{recent.requests_per_second:,.1f} requests/s, {recent.tokens_per_second:,.0f} tokens/s; "
+        f"{status.in_flight:,} open now",
+    )
+    for label, spread in (
+        ("first token", recent.first_token_ms),
+        ("per token", recent.per_token_ms),
+    ):
+        if spread:
+            yield _figure(label, f"p50 {duration(spread.p50)}, p99 {duration(spread.p99)}")
+        if label == "first token" and recent.phases_ms:
+            phases = [
+                f"{name.replace('_', '-')} {duration(ms or 0)}"
+                for name, ms in recent.phases_ms.items()
+            ]
+            yield _figure("  on average", " + ".join(phases))
+    if found := findings(status):
+        yield Text()
+        yield from (Text(f"! {printable(line)}", "yellow") for line in found)
+
+
+def _figure(label: str, value: str) -> Text:
+    return Text.assemble((f"  {label:<14}", "dim"), printable(value))
+
+
+class _Members:
+    def __init__(self, status: Status, everything: bool) -> None:
+        self._status = status
+        self._everything = everything
+        self._slow = slowness(status)
+        members = status.members
+        behind = [rank for member in members for rank in member.ranks]
+        self._every_rank = everything or len(behind) <= _MOST_RANKS
+        decoding = [member for member in members if member.role != "prefill" and not member.ranks]
+        self._heaviest = max([1, *(rank.tokens for rank in (*behind, *decoding))])
+        depth = 2 + bool(behind) + any(member.group for member in members)
+        longest = max([10, *(len(rank.name) for rank in (*members, *behind))])
+        self._name_width = min(longest, _WIDEST_NAME) + depth * _INDENT
+
+    def tree(self) -> Tree:
+        columns = _columns("state", "open", "tokens", "latency", "idle")
+        root = Tree(Text(f"{'':{self._name_width}} {columns}  load", "dim"), guide_style="dim")
+        if self._status.proxy == "dp":
+            self._add_role(root, "rank", "ranks", "token")
+        else:
+            self._add_role(root, "prefill", "prefillers", "prompt")
+            self._add_role(root, "decode", "decoders", "token")
+        return root
+
+    def _add_role(self, root: Tree, role: str, title: str, unit: str) -> None:
+        members = self._status.with_role(role)
+        tally = f"  {sum(m.is_up for m in members)} of {len(members)} up; latency is per {unit}"
+        branch = root.add(Text.assemble((title, "bold"), (tally, "dim")))
+        shown = members
+        if not self._everything and len(members) > _MOST_MEMBERS:
+            shown = sorted(members, key=self._concern, reverse=True)[:_MOST_MEMBERS]
+        groups: dict[str, Tree] = {}
+        for member in shown:
+            if member.group and member.group not in groups:
+                nodes = counted(sum(other.group == member.group for other in members), "node")
+                name = f"group {printable(member.group)}"
+                groups[member.group] = branch.add(Text.assemble(name, (f"  {nodes}", "dim")))
+            self._add_member(groups.get(member.group, branch), member, 3 if member.group else 2)
+        if hidden := len(members) - len(shown):
+            out = sum(not m.is_up for m in members) - sum(not m.is_up for m in shown)
+            how = f"{out} not serving" if out else "all up"
+            branch.add(Text(f"{hidden} more, {how}; --all shows them", "dim"))
+
+    def _concern(self, member: Member) -> tuple[bool, float, bool, int]:
+        slow = self._slow.get((member.role, member.name), 0)
+        return not member.is_up, slow, any(map(_needs_a_look, member.ranks)), member.tokens
+
+    def _add_member(self, parent: Tree, member: Member, depth: int) -> None:
+        load = Text()
+        if member.ranks and not self._every_rank:
+            load = Text(self._profile(member.ranks), "cyan")
+        elif member.role != "prefill" and not member.ranks:
+            load = self._bar(member)
+        latency = duration(member.recent_ms) if member.recent_ms else "-"
+        is_slow = (member.role, member.name) in self._slow
+        node = parent.add(self._row(member, depth, load, latency, is_slow))
+        for rank in member.ranks:
+            if self._every_rank or _needs_a_look(rank):
+                node.add(self._row(rank, depth + 1, self._bar(rank)))
+
+    def _row(
+        self, rank: Rank, depth: int, load: Text, latency: str = "", is_slow: bool = False
+    ) -> Text:
+        name = printable(rank.name).ljust(self._name_width - depth * _INDENT)
+        state = printable(rank.state)
+        if rank.is_up and (is_slow or rank.nearly_full):
+            state += ", slow" if is_slow else ", full"
+        steps = rank.busy_steps + rank.idle_steps
+        idle = f"{rank.idle_steps / steps:.0%}" if steps else ""
+        columns = _columns(state, f"{rank.in_flight:,}", f"{rank.tokens:,}", latency, idle)
+        row = Text.assemble(f"{name} {columns}  ", load)
+        row.stylize(_COLOURS.get(state, "yellow"), len(name) + 1, len(name) + 1 + len(state))
+        row.rstrip()
+        if rank.reason:
+            row.append(f"\n{printable(rank.reason)}", "yellow")
+        return row
+
+    def _bar(self, rank: Rank) -> Text:
+        filled = round(_BAR * rank.tokens / self._heaviest)
+        return Text.assemble(("━" * filled, "cyan"), ("·" * (_BAR - filled), "dim"))
+
+    def _profile(self, ranks: Sequence[Rank]) -> str:
+        """A character for each rank's load."""
+        top = len(_LEVELS) - 1
+        return "".join(_LEVELS[round(top * r.tokens / self._heaviest)] for r in ranks)
+
+
+def _columns(state: str, requests: str, tokens: str, latency: str, idle: str) -> str:
+    return f"{state:<8}{requests:>5}{tokens:>10}{latency:>8}{idle:>5}"
+
+
+def _needs_a_look(rank: Rank) -> bool:
+    return not rank.is_up or rank.nearly_full

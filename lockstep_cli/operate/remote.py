@@ -1,0 +1,80 @@
+"""Asking a running proxy, and the flags that say which."""
+
+import argparse
+import os
+from typing import TypeVar
+
+import aiohttp
+import msgspec
+
+from lockstep_cli.operate.answers import Refusal
+from lockstep_cli.operate.text import printable
+from proxy_core.errors import StartupError, describe
+from proxy_core.serving.flags import explained
+from proxy_core.serving.values import client_key
+from registry.address import Address
+
+T = TypeVar("T")
+
+_USUAL_URL = "127.0.0.1:10001"
+URL_DEFAULT = f"default: $LOCKSTEP_URL, else {_USUAL_URL}"
+_TIMEOUT = aiohttp.ClientTimeout(total=10)
+_KEY_HINT = " (give --admin-key, or set LOCKSTEP_ADMIN_KEY)"
+
+
+class RemoteError(StartupError):
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(printable(message))
+        self.status = status  # 0 where the proxy gave none
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether asking again could help."""
+        return not 400 <= self.status < 500
+
+
+def add_key_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--admin-key",
+        type=explained(client_key),
+        default=os.environ.get("LOCKSTEP_ADMIN_KEY") or None,
+        metavar="KEY",
+        help="the proxy's --admin-key (default: $LOCKSTEP_ADMIN_KEY)",
+    )
+
+
+def default_addresses() -> list[Address]:
+    urls = os.environ.get("LOCKSTEP_URL", "").replace(",", " ").split()
+    try:
+        return [Address.parse(url) for url in urls or [_USUAL_URL]]
+    except ValueError as error:
+        raise StartupError(f"$LOCKSTEP_URL: {error}") from None
+
+
+def open_session(admin_key: str | None) -> aiohttp.ClientSession:
+    headers = {"Authorization": f"Bearer {admin_key}"} if admin_key else {}
+    return aiohttp.ClientSession(headers=headers, timeout=_TIMEOUT)
+
+
+class Remote:
+    def __init__(self, http: aiohttp.ClientSession, address: Address) -> None:
+        self.address = address
+        self._http = http
+
+    async def ask(self, path: str, shape: type[T], body: object = None) -> T:
+        """POST the body if there is one, else GET. Raises RemoteError."""
+        method, url = "GET" if body is None else "POST", self.address.url + path
+        try:
+            async with self._http.request(method, url, json=body, allow_redirects=False) as reply:
+                answer = await reply.read()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            cause = "no answer in time" if isinstance(error, TimeoutError) else describe(error)
+            raise RemoteError(f"cannot reach {self.address}: {cause}") from None
+        try:
+            if reply.status == 200:
+                return msgspec.json.decode(answer, type=shape)
+            said = msgspec.json.decode(answer, type=Refusal).error.message
+        except ValueError:
+            said = f"that is not what a Lockstep proxy says to {method} {path}"
+        hint = _KEY_HINT if reply.status == 401 else ""
+        raise RemoteError(f"{self.address} answered {reply.status}: {said}{hint}", reply.status)

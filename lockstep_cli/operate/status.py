@@ -1,0 +1,81 @@
+"""Show a proxy's members as a tree, with their state, load and latency."""
+
+import argparse
+import asyncio
+import json
+import time
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from lockstep_cli.operate import remote
+from lockstep_cli.operate.answers import Status
+from lockstep_cli.operate.drawing import draw
+from lockstep_cli.operate.remote import Remote, RemoteError
+from proxy_core.serving.flags import explained
+from registry.address import Address
+
+_WATCH_SECONDS = 1
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    where, address = parser.add_mutually_exclusive_group(), explained(Address.parse)
+    purpose = f"a PD proxy or a DP proxy ({remote.URL_DEFAULT})"
+    where.add_argument("proxy", nargs="?", type=address, metavar="URL", help=purpose)
+    where.add_argument("--url", type=address, help="the same, as a flag")
+    parser.add_argument("--watch", action="store_true", help="refresh every second until Ctrl-C")
+    parser.add_argument(
+        "--json", action="store_true", help="print /status; with --watch, one line for each reading"
+    )
+    parser.add_argument(
+        "--all", action="store_true", help="list every member and rank, even of a large cluster"
+    )
+    remote.add_key_flag(parser)
+
+
+async def run(arguments: argparse.Namespace) -> None:
+    address = arguments.proxy or arguments.url or remote.default_addresses()[0]
+    async with remote.open_session(arguments.admin_key) as http:
+        proxy = Remote(http, address)
+        if arguments.json and arguments.watch:
+            await _watch_json(proxy)
+        elif arguments.json:
+            print(json.dumps(await proxy.ask("/status", dict[str, Any]), indent=2))
+        elif arguments.watch:
+            await _watch_tree(proxy, arguments.all)
+        else:
+            Console().print(draw(await proxy.ask("/status", Status), str(address), arguments.all))
+
+
+async def _watch_json(proxy: Remote) -> None:
+    while True:
+        try:
+            reading = await proxy.ask("/status", dict[str, Any])
+        except RemoteError as error:
+            if not error.may_pass:
+                raise
+            reading = {"error": {"message": str(error)}}
+        print(json.dumps(reading), flush=True)
+        await asyncio.sleep(_WATCH_SECONDS)
+
+
+async def _watch_tree(proxy: Remote, everything: bool) -> None:
+    console = Console()
+    last: list[RenderableType] = []
+    with Live(console=console, auto_refresh=False, screen=console.is_terminal) as live:
+        while True:
+            try:
+                tree = draw(await proxy.ask("/status", Status), str(proxy.address), everything)
+                frame = Group(Text(time.strftime("%X"), "dim"), tree)
+                last = [Text("The last answer was at", "dim", end=" "), frame]
+            except RemoteError as error:
+                if not error.may_pass:
+                    raise
+                frame = Group(Text(f"{error}; still trying", "bold red"), *last)
+            if console.is_terminal:
+                live.update(frame, refresh=True)
+            else:
+                console.print(frame, Text())
+            await asyncio.sleep(_WATCH_SECONDS)
