@@ -3,12 +3,16 @@
 import argparse
 import asyncio
 import json
+import shlex
+import shutil
+import sys
 import time
 from typing import Any
 
 import aiohttp
 
 from engine_sim import language
+from lockstep_cli import traffic
 from lockstep_cli.local_cluster import LocalCluster, Service
 from proxy_core.errors import StartupError, describe
 from proxy_core.serving.flags import explained
@@ -22,8 +26,12 @@ _REQUEST_SECONDS = 30
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument(
         "--once", action="store_true", help="use free ports, check sample traffic, and exit"
+    )
+    mode.add_argument(
+        "--traffic", action="store_true", help="keep a few varied requests running until Ctrl-C"
     )
     parser.add_argument(
         "--port",
@@ -39,14 +47,16 @@ async def run(arguments: argparse.Namespace) -> None:
     port = arguments.port or (0 if arguments.once else _USUAL_PORT)
     try:
         async with LocalCluster() as cluster:
-            await _demonstrate(cluster, port, arguments.once)
+            front_door = await _demonstrate(cluster, port, arguments.once)
+            if not arguments.once:
+                await _stay_up(cluster, front_door, arguments.traffic)
     except asyncio.CancelledError:
         if arguments.once:
             raise StartupError("interrupted before the checks were done") from None
     _say("\nEvery process has stopped.")
 
 
-async def _demonstrate(cluster: LocalCluster, port: int, once: bool) -> None:
+async def _demonstrate(cluster: LocalCluster, port: int, once: bool) -> Service:
     _say(
         f"Starting a PD proxy, {_NODES} DP proxies, {_PREFILLERS} prefillers and "
         f"{_NODES} groups of {_RANKS} decode ranks.\n"
@@ -71,13 +81,34 @@ async def _demonstrate(cluster: LocalCluster, port: int, once: bool) -> None:
     _say(
         f"\n{'Without --once the cluster stays up, for' if once else 'Try it yourself'}:\n\n"
         f"  curl {front_door.url}/v1/chat/completions -d '{json.dumps(example)}'\n"
-        f"  curl {front_door.url}/status"
+        f"  {_own_command()} status {front_door.address} --watch\n\n"
+        f"The live page {'would be' if once else 'is'} at {front_door.url}/"
     )
-    if not once:
-        _say(f"\nLogs are in {cluster.directory} until Ctrl-C stops everything.")
-    while not once:
-        await asyncio.sleep(1)
-        cluster.check_running()
+    return front_door
+
+
+async def _stay_up(cluster: LocalCluster, door: Service, busy: bool) -> None:
+    _say("Sample traffic is running." if busy else "With --traffic it has more to show.")
+    _say(f"\nLogs are in {cluster.directory} until Ctrl-C stops everything.")
+    sending = asyncio.create_task(traffic.keep_sending(cluster.http, door.url)) if busy else None
+    try:
+        while True:
+            await asyncio.sleep(1)
+            cluster.check_running()
+    finally:
+        if sending:
+            sending.cancel()
+            await asyncio.wait([sending])
+
+
+def _own_command() -> str:
+    # `make demo` runs it from a virtual environment that is not on the PATH.
+    if shutil.which("lockstep"):
+        return "lockstep"
+    program = sys.argv[0]
+    return shlex.join(
+        [program] if program.endswith("lockstep") else [sys.executable, "-m", "lockstep_cli"]
+    )
 
 
 async def _show_one_request(cluster: LocalCluster, door: Service, nodes: list[Service]) -> None:
