@@ -99,6 +99,8 @@ async def _stay_up(cluster: LocalCluster, door: Service, busy: bool) -> None:
         if sending:
             sending.cancel()
             await asyncio.wait([sending])
+            # Or it would wait to free the cut requests' KV, through decoders that are stopping too.
+            door.process.kill()
 
 
 def _own_command() -> str:
