@@ -1,5 +1,6 @@
 """The `lockstep` command and its subcommands."""
 
+import os
 import sys
 from collections.abc import Sequence
 
@@ -44,4 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:
+        # As under `| head`. Python would complain again when it flushes on the way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     return 0

@@ -8,13 +8,19 @@ class Spread(Struct):
     p99: float
 
 
+class Phases(Struct):
+    queue: float
+    prefill: float
+    hand_off: float
+
+
 class Recent(Struct):
     requests_per_second: float = 0
     errors_per_second: float = 0
     tokens_per_second: float = 0
     first_token_ms: Spread | None = None
     per_token_ms: Spread | None = None
-    phases_ms: dict[str, float | None] | None = None
+    phases_ms: Phases | None = None
     loop_lag_ms: float = 0
 
 

@@ -9,7 +9,7 @@ from rich.console import Group
 from rich.text import Text
 from rich.tree import Tree
 
-from lockstep_cli.operate.answers import Member, Rank, Status
+from lockstep_cli.operate.answers import Member, Rank, Spread, Status
 from lockstep_cli.operate.findings import findings, slowness
 from lockstep_cli.operate.text import counted, duration, printable
 
@@ -38,25 +38,27 @@ def _summary(status: Status, where: str) -> Iterator[Text]:
         f"{recent.requests_per_second:,.1f} requests/s, {recent.tokens_per_second:,.0f} tokens/s; "
         f"{status.in_flight:,} open now",
     )
-    for label, spread in (
-        ("first token", recent.first_token_ms),
-        ("per token", recent.per_token_ms),
-    ):
-        if spread:
-            yield _figure(label, f"p50 {duration(spread.p50)}, p99 {duration(spread.p99)}")
-        if label == "first token" and recent.phases_ms:
-            phases = [
-                f"{name.replace('_', '-')} {duration(ms or 0)}"
-                for name, ms in recent.phases_ms.items()
-            ]
-            yield _figure("  on average", " + ".join(phases))
+    if recent.first_token_ms:
+        yield _figure("first token", _spread(recent.first_token_ms))
+    if phases := recent.phases_ms:
+        yield _figure(
+            "  on average",
+            f"queue {duration(phases.queue)} + prefill {duration(phases.prefill)} + "
+            f"hand-off {duration(phases.hand_off)}",
+        )
+    if recent.per_token_ms:
+        yield _figure("per token", _spread(recent.per_token_ms))
     if found := findings(status):
         yield Text()
         yield from (Text(f"! {printable(line)}", "yellow") for line in found)
 
 
 def _figure(label: str, value: str) -> Text:
-    return Text.assemble((f"  {label:<14}", "dim"), printable(value))
+    return Text.assemble((f"  {label:<14}", "dim"), value)
+
+
+def _spread(ms: Spread) -> str:
+    return f"p50 {duration(ms.p50)}, p99 {duration(ms.p99)}"
 
 
 class _Members:

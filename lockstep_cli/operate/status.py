@@ -2,7 +2,9 @@
 
 import argparse
 import asyncio
+import io
 import json
+import sys
 import time
 from typing import Any
 
@@ -36,6 +38,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 async def run(arguments: argparse.Namespace) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # not every terminal has the bars' characters
     address = arguments.proxy or arguments.url or remote.default_addresses()[0]
     async with remote.open_session(arguments.admin_key) as http:
         proxy = Remote(http, address)
