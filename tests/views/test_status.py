@@ -3,8 +3,6 @@ import json
 import signal
 import sys
 
-import pytest
-
 from lockstep_cli.local_cluster import LocalCluster, free_port
 from tests.support.waiting import until
 from tests.views import large_cluster
@@ -109,20 +107,23 @@ async def test_errors_take_one_line(rig, lockstep):
     assert "answered 200: that is not what" in (await lockstep("status", stranger.address)).error
 
 
-@pytest.mark.parametrize(
-    ("flags", "answered"), [((), "Front door"), (("--json",), '"serving"')], ids=["tree", "json"]
-)
-async def test_watching_survives_an_outage(rig, flags, answered):
-    pd = await rig.pd()
+async def test_watching_survives_an_outage(rig):
+    pd, engine = await rig.pd(), await rig.mock()
     async with LocalCluster() as cluster:
-        command = (sys.executable, "-m", "lockstep_cli", "status", pd.url, "--watch", *flags)
-        watch = cluster.start("watch", command)
-        await until(lambda: answered in watch.log.read_text(), seconds=30)
+        command = (sys.executable, "-m", "lockstep_cli", "status", pd.url, "--watch")
+        watches = [cluster.start("tree", command), cluster.start("json", (*command, "--json"))]
+
+        async def until_both_say(words):
+            await until(lambda: all(words in one.log.read_text() for one in watches), seconds=30)
+
+        await until_both_say("serving")
         await pd.stop()
-        await until(lambda: "cannot reach" in watch.log.read_text())
-        engine = await rig.mock()
+        await until_both_say("cannot reach")
         await pd.start("--decode", engine.address)
-        await until(lambda: engine.address in watch.log.read_text())
-        watch.process.send_signal(signal.SIGINT)
-        assert await asyncio.to_thread(watch.process.wait, 10) == 130
-        assert "Traceback" not in watch.log.read_text()
+        await until_both_say(engine.address)
+        for watch in watches:
+            watch.process.send_signal(signal.SIGINT)
+            assert await asyncio.to_thread(watch.process.wait, 10) == 130
+        tree, lines = (watch.log.read_text() for watch in watches)
+        assert "Traceback" not in tree
+        assert {"error" in json.loads(line) for line in lines.splitlines()} == {True, False}
