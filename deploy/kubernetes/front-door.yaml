@@ -1,0 +1,99 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: front-door
+spec:
+  replicas: 2
+  # A new one is ready with its first nodes. The rest find it as their DNS caches expire.
+  minReadySeconds: 40
+  selector:
+    matchLabels: {app: front-door}
+  template:
+    metadata:
+      labels: {app: front-door}
+    spec:
+      # The preStop sleep, then --drain-timeout.
+      terminationGracePeriodSeconds: 320
+      # A Service named lockstep-pd would set LOCKSTEP_PD_PORT to a URL.
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {app: front-door}
+      containers:
+        - name: pd-proxy
+          image: lockstep
+          command:
+            - pd-proxy
+            - --connector=nixl
+            - --prefill-policy=prefix
+            - --decode-policy=least-tokens
+            - --log-format=json
+          env:
+            - name: LOCKSTEP_PD_API_KEY
+              valueFrom: {secretKeyRef: {name: lockstep-keys, key: api-key}}
+            - name: LOCKSTEP_PD_ADMIN_KEY
+              valueFrom: {secretKeyRef: {name: lockstep-keys, key: admin-key}}
+            - name: LOCKSTEP_PD_CLUSTER_KEY
+              valueFrom: {secretKeyRef: {name: lockstep-keys, key: cluster-key}}
+            - name: LOCKSTEP_PD_ENGINE_API_KEY
+              valueFrom: {secretKeyRef: {name: lockstep-keys, key: engine-key}}
+          ports:
+            - {name: http, containerPort: 10001}
+            - {name: register, containerPort: 30002}
+          readinessProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 2
+          livenessProbe:
+            httpGet: {path: /live, port: http}
+            timeoutSeconds: 5
+          lifecycle:
+            # A draining proxy answers 503, so let the Service forget it first.
+            preStop: {sleep: {seconds: 10}}
+          resources:
+            # No CPU limit: throttling would pause every stream at once.
+            requests: {cpu: "1", memory: 1Gi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+---
+# For clients.
+apiVersion: v1
+kind: Service
+metadata:
+  name: front-door
+spec:
+  selector: {app: front-door}
+  ports:
+    - {name: http, port: 10001, targetPort: http}
+---
+# For nodes and Prometheus: one name with every front door's address.
+apiVersion: v1
+kind: Service
+metadata:
+  name: front-doors
+spec:
+  clusterIP: None
+  # A front door is not ready until nodes have registered, so they must find it before then.
+  publishNotReadyAddresses: true
+  selector: {app: front-door}
+  ports:
+    - {name: http, port: 10001, targetPort: http}
+    - {name: register, port: 30002, targetPort: register}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: front-door
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app: front-door}
