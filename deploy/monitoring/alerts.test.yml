@@ -1,0 +1,169 @@
+# promtool test rules alerts.test.yml
+# Each case has series that must raise the alert, and like ones that must not.
+rule_files: [alerts.yml]
+
+tests:
+  - name: one front door is enough, and a DP proxy is none
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_serving{job="lockstep-pd", instance="a"}', values: 0x10}
+      - {series: 'lockstep_serving{job="lockstep-pd", instance="b"}', values: 1x4 0x5}
+      - {series: 'lockstep_serving{job="lockstep-dp", instance="n"}', values: 1x10}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: LockstepNotServing}
+      - &not-serving
+        eval_time: 7m
+        alertname: LockstepNotServing
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: No front door can serve. Its /health says why.}
+
+  - name: no front door at all
+    interval: 1m
+    alert_rule_test: [*not-serving]
+
+  - name: a proxy that cannot be scraped
+    interval: 1m
+    input_series:
+      - {series: 'up{job="lockstep-dp", instance="n"}', values: 0x5}
+      - {series: 'up{job="lockstep-pd", instance="a"}', values: 1x5}
+      - {series: 'up{job="other", instance="o"}', values: 0x5}
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: LockstepProxyUnreachable
+        exp_alerts:
+          - exp_labels: {severity: warning, job: lockstep-dp, instance: "n"}
+            exp_annotations: {summary: "n is down, or refuses the scraper's key."}
+
+  - name: shares of the front doors' requests
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_requests_total{job="lockstep-pd", outcome="ok"}', values: 0+50x30}
+      - {series: 'lockstep_requests_total{job="lockstep-pd", outcome="client_error"}', values: 0+20x30}
+      - {series: 'lockstep_requests_total{job="lockstep-pd", outcome="error"}', values: 0+1x10 20+10x19}
+      - {series: 'lockstep_requests_total{job="lockstep-pd", outcome="overloaded"}', values: 0+1x10 30+20x19}
+      - {series: 'lockstep_requests_total{job="lockstep-dp", outcome="error"}', values: 0+50x30}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: LockstepErrors}
+      - {eval_time: 10m, alertname: LockstepOverloaded}
+      - eval_time: 25m
+        alertname: LockstepErrors
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: "10% of requests fail, despite retries."}
+      - eval_time: 25m
+        alertname: LockstepOverloaded
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: 20% of requests are turned away for lack of room.}
+
+  - name: a member that stays out in changing states, and one that was drained
+    interval: 1m
+    input_series:
+      - series: lockstep_member_state{job="lockstep-pd", role="decode", member="m", state="ejected"}
+        values: 1x10 stale
+      - series: lockstep_member_state{job="lockstep-pd", role="decode", member="m", state="down"}
+        values: _x11 1x15
+      - series: lockstep_member_state{job="lockstep-pd", role="decode", member="d", state="drained"}
+        values: 1x25
+    alert_rule_test:
+      - {eval_time: 19m, alertname: LockstepMemberOut}
+      - eval_time: 21m
+        alertname: LockstepMemberOut
+        exp_alerts:
+          - exp_labels: {severity: warning, role: decode, member: m}
+            exp_annotations: {summary: "The decode member m gets no work. `lockstep status` says why."}
+
+  - name: a broken node, and a sound one
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_member_state{job="lockstep-dp", instance="bad", member="r", state="down"}', values: 1x15}
+      - {series: 'lockstep_member_state{job="lockstep-dp", instance="good", member="r", state="up"}', values: 1x15}
+      - {series: 'lockstep_group_stuck{job="lockstep-dp", instance="bad"}', values: 1x15}
+      - {series: 'lockstep_group_stuck{job="lockstep-dp", instance="good"}', values: 0x15}
+      - {series: 'lockstep_idle_failures_total{job="lockstep-dp", instance="bad"}', values: 0+60x15}
+      - {series: 'lockstep_idle_failures_total{job="lockstep-dp", instance="good"}', values: 0+1x15}
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: LockstepRankDown
+        exp_alerts:
+          - exp_labels: {severity: warning, job: lockstep-dp, instance: bad, member: r, state: down}
+            exp_annotations: {summary: "Rank r of bad is down, so its group is withdrawn."}
+      - eval_time: 3m
+        alertname: LockstepGroupStuck
+        exp_alerts:
+          - exp_labels: {severity: critical, job: lockstep-dp, instance: bad}
+            exp_annotations: {summary: The group of bad cannot step. Its /health names the missing ranks.}
+      - eval_time: 15m
+        alertname: LockstepIdleRequestsFail
+        exp_alerts:
+          - exp_labels: {severity: warning, job: lockstep-dp, instance: bad}
+            exp_annotations: {summary: "Idle requests fail on bad, which delays its group's steps."}
+
+  - name: slow first tokens, where whole replies may take long
+    interval: 1m
+    input_series:
+      - series: lockstep_time_to_first_token_seconds_bucket{job="lockstep-pd", streamed="true", le="1"}
+        values: 0+100x15 1590+90x14
+      - series: lockstep_time_to_first_token_seconds_bucket{job="lockstep-pd", streamed="true", le="30"}
+        values: 0+100x30
+      - series: lockstep_time_to_first_token_seconds_bucket{job="lockstep-pd", streamed="true", le="+Inf"}
+        values: 0+100x30
+      - series: lockstep_time_to_first_token_seconds_bucket{job="lockstep-pd", streamed="false", le="+Inf"}
+        values: 0+100x30
+    alert_rule_test:
+      - {eval_time: 15m, alertname: LockstepSlowFirstToken}
+      - eval_time: 30m
+        alertname: LockstepSlowFirstToken
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: One stream in a hundred waits over 10 s for its first token.}
+
+  - name: a slow decoder, beside idle ones and a prefiller whose unit is a whole prompt
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_member_timed_seconds_total{job="lockstep-pd", role="decode", member="a"}', values: 0+20x20}
+      - {series: 'lockstep_member_timed_units_total{job="lockstep-pd", role="decode", member="a"}', values: 0+1000x20}
+      - {series: 'lockstep_member_timed_seconds_total{job="lockstep-pd", role="decode", member="b"}', values: 0+70x20}
+      - {series: 'lockstep_member_timed_units_total{job="lockstep-pd", role="decode", member="b"}', values: 0+1000x20}
+      - {series: 'lockstep_member_timed_seconds_total{job="lockstep-pd", role="decode", member="slow"}', values: 0+300x20}
+      - {series: 'lockstep_member_timed_units_total{job="lockstep-pd", role="decode", member="slow"}', values: 0+1000x20}
+      - {series: 'lockstep_member_timed_seconds_total{job="lockstep-pd", role="decode", member="idle1"}', values: 0x20}
+      - {series: 'lockstep_member_timed_units_total{job="lockstep-pd", role="decode", member="idle1"}', values: 0x20}
+      - {series: 'lockstep_member_timed_seconds_total{job="lockstep-pd", role="decode", member="idle2"}', values: 0x20}
+      - {series: 'lockstep_member_timed_units_total{job="lockstep-pd", role="decode", member="idle2"}', values: 0x20}
+      - {series: 'lockstep_member_timed_seconds_total{job="lockstep-pd", role="prefill", member="p"}', values: 0+50x20}
+      - {series: 'lockstep_member_timed_units_total{job="lockstep-pd", role="prefill", member="p"}', values: 0+10x20}
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: LockstepSlowMember
+        exp_alerts:
+          - exp_labels: {severity: warning, role: decode, member: slow}
+            exp_annotations: {summary: The decode member slow takes over three times the median.}
+
+  - name: local prefills by mistake, and by design
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_local_prefills_total{job="lockstep-pd", cause="no_kv_params"}', values: 0+5x15}
+      - {series: 'lockstep_local_prefills_total{job="lockstep-pd", cause="short_prompt"}', values: 0+5x15}
+    alert_rule_test:
+      - eval_time: 15m
+        alertname: LockstepHandOffFails
+        exp_alerts:
+          - exp_labels: {severity: warning, cause: no_kv_params}
+            exp_annotations: {summary: Decoders prefill again (no_kv_params). Check --connector against the engines.}
+
+  - name: a lagging event loop
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_event_loop_lag_seconds_bucket{instance="busy", le="0.01"}', values: 0+50x15}
+      - {series: 'lockstep_event_loop_lag_seconds_bucket{instance="busy", le="1"}', values: 0+100x15}
+      - {series: 'lockstep_event_loop_lag_seconds_bucket{instance="busy", le="+Inf"}', values: 0+100x15}
+      - {series: 'lockstep_event_loop_lag_seconds_bucket{instance="calm", le="0.01"}', values: 0+100x15}
+      - {series: 'lockstep_event_loop_lag_seconds_bucket{instance="calm", le="+Inf"}', values: 0+100x15}
+    alert_rule_test:
+      - eval_time: 15m
+        alertname: LockstepProxyBusy
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: busy}
+            exp_annotations: {summary: "busy is short of CPU, and delays every stream."}

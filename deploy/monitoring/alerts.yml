@@ -1,0 +1,113 @@
+# Requests are counted at the front doors only, since DP proxies count the same ones again.
+groups:
+  - name: lockstep-availability
+    rules:
+      - alert: LockstepNotServing
+        expr: absent(lockstep_serving{job="lockstep-pd"} == 1)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No front door can serve. Its /health says why.
+
+      - alert: LockstepProxyUnreachable
+        expr: up{job=~"lockstep-pd|lockstep-dp"} == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is down, or refuses the scraper's key."
+
+      - alert: LockstepErrors
+        expr: |
+          sum(rate(lockstep_requests_total{job="lockstep-pd", outcome="error"}[5m]))
+            / sum(rate(lockstep_requests_total{job="lockstep-pd"}[5m])) > 0.02
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests fail, despite retries."
+
+      - alert: LockstepOverloaded
+        expr: |
+          sum(rate(lockstep_requests_total{job="lockstep-pd", outcome="overloaded"}[5m]))
+            / sum(rate(lockstep_requests_total{job="lockstep-pd"}[5m])) > 0.02
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests are turned away for lack of room."
+
+  - name: lockstep-members
+    rules:
+      # Without `state`, so that the wait goes on as one turns into another. A drain is meant.
+      # It is long because a node stands by while its model loads.
+      - alert: LockstepMemberOut
+        expr: |
+          max by (role, member) (
+            lockstep_member_state{job="lockstep-pd", state=~"starting|down|ejected|standby"}) == 1
+        for: 20m
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.role }} member {{ $labels.member }} gets no work. `lockstep status` says why."
+
+      - alert: LockstepRankDown
+        expr: lockstep_member_state{job="lockstep-dp", state="down"} == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "Rank {{ $labels.member }} of {{ $labels.instance }} is down, so its group is withdrawn."
+
+      - alert: LockstepGroupStuck
+        expr: lockstep_group_stuck{job="lockstep-dp"} == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The group of {{ $labels.instance }} cannot step. Its /health names the missing ranks."
+
+      - alert: LockstepIdleRequestsFail
+        expr: rate(lockstep_idle_failures_total{job="lockstep-dp"}[5m]) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Idle requests fail on {{ $labels.instance }}, which delays its group's steps."
+
+  - name: lockstep-speed
+    rules:
+      - alert: LockstepSlowFirstToken
+        expr: |
+          histogram_quantile(0.99, sum by (le) (
+            rate(lockstep_time_to_first_token_seconds_bucket{job="lockstep-pd", streamed="true"}[5m]))) > 10
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: One stream in a hundred waits over 10 s for its first token.
+
+      # `> 0` leaves out idle members, whose 0/0 would count towards the median.
+      - record: member:lockstep_seconds_per_unit:rate5m
+        expr: |
+          sum by (role, member) (rate(lockstep_member_timed_seconds_total{job="lockstep-pd"}[5m]))
+            / (sum by (role, member) (rate(lockstep_member_timed_units_total{job="lockstep-pd"}[5m])) > 0)
+
+      # `barrier` gives one group the long contexts on purpose, so the factor is generous.
+      - alert: LockstepSlowMember
+        expr: |
+          member:lockstep_seconds_per_unit:rate5m
+            > on (role) group_left 3 * quantile by (role) (0.5, member:lockstep_seconds_per_unit:rate5m)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.role }} member {{ $labels.member }} takes over three times the median."
+
+      # The other causes are by design.
+      - alert: LockstepHandOffFails
+        expr: |
+          sum by (cause) (rate(lockstep_local_prefills_total{
+            job="lockstep-pd", cause=~"no_kv_params|no_callback|no_report"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Decoders prefill again ({{ $labels.cause }}). Check --connector against the engines."
+
+      - alert: LockstepProxyBusy
+        expr: histogram_quantile(0.99, rate(lockstep_event_loop_lag_seconds_bucket[5m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is short of CPU, and delays every stream."
