@@ -1,6 +1,5 @@
 # Both proxies with simulated engines: docker compose --file deploy/compose.yaml up --build
 # Services stop in the reverse of `depends_on`, so each outlives the drain of the one before it.
-name: lockstep
 
 # Each service builds for itself, from one cache, so that none tries to pull an image.
 x-build: &build
