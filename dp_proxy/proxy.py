@@ -147,8 +147,8 @@ class DpProxy:
             for kind in ("busy", "idle")
         }
         yield counter("rank_steps", "With real work, or without", by_kind, ["rank", "kind"])
-        books = [one for rank in ranks if rank.can_serve for one in rank.books.ranks]
-        yield imbalance({self.roll.name or "node": books})
+        tokens = [one.tokens for rank in ranks if rank.can_serve for one in rank.books.ranks]
+        yield imbalance({self.roll.name or "node": tokens})
 
     def app(self, admission: Admission) -> Quart:
         app = create_app(self, self._prober, admission)

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 _MODELS_REMEMBERED = 1024
 # For each pool, so that registrations cannot take all our memory and probing time.
-_MOST_ENGINES = 4096
+MOST_ENGINES = 4096
 _MOST_RANKS = 65536
 
 
@@ -47,20 +47,22 @@ class Cluster:
         self.on_change: list[Callable[[], None]] = []
         self.dropped = Tally(log, "surplus", "keyless")
         self._upstream = upstream
-        self._holds = Holds()
-        self._removed_by_flag: dict[Address, tuple[Pool, EngineSpec]] = {}
+        self.holds = Holds()
         self._answers: dict[Engine, Answer] = {}
         self._with_key: set[Engine] = set()
         # Still probed, since their open requests would hang if they froze.
         self._departing: list[Engine] = []
         self._connector = CONNECTORS[settings.connector]
+        # With round-robin a DP proxy picks its own rank, unless we have to know which it will be.
+        must_know = self._connector.binds_decode_rank or settings.max_local_prefill > 0
+        self._nodes_pick_ranks = self.decoders.policy.picks_only_the_node and not must_know
         self._pools = {Role.PREFILL: self.prefillers, Role.DECODE: self.decoders}
         self._leases: LeaseTable[Engine] = LeaseTable(settings.lease)
         self._prober = prober
         self._links = links if settings.link == "auto" else None
         for pool, specs in ((self.prefillers, settings.prefill), (self.decoders, settings.decode)):
             for spec in specs:
-                self._record(self._add(pool, spec, named=True), None)
+                self._record(self.add(pool, spec, named=True), None)
 
     def engines(self) -> list[Engine]:
         return [*self.prefillers.engines.values(), *self.decoders.engines.values()]
@@ -72,7 +74,7 @@ class Cluster:
         return "; ".join(filter(None, (self.prefillers.why_empty(), self.decoders.why_empty())))
 
     def receive(self, message: Heartbeat | Goodbye, answer: Answer, has_key: bool) -> None:
-        if self.is_removed(message.http_address):
+        if message.http_address in self.holds.removed:
             return
         pool = self._pools[message.role]
         engine = pool.engines.get(message.http_address)
@@ -88,83 +90,33 @@ class Cluster:
                 )
                 return
             if engine is None:
-                engine = self._add(pool, EngineSpec(message.http_address), named=False)
+                engine = self.add(pool, EngineSpec(message.http_address), named=False)
                 log.info("%s joined", engine.label)
             if has_key:
                 self._with_key.add(engine)
             self._answers[engine] = answer
-            self._holds.hear(message)
+            self.holds.hear(message)
             self._renew(engine, message)
             self._send_order(engine)
             if message.group:
                 answer(encode_roster(self._peers_of(engine)))
         # A late goodbye must not remove the process that has since taken over the address.
         elif engine and engine.heartbeat and engine.heartbeat.incarnation == message.incarnation:
-            self._leave(engine, "it said goodbye")
+            self.leave(engine, "it said goodbye")
 
-    def find(self, address: Address) -> list[Engine]:
-        return [pool.engines[address] for pool in self._pools.values() if address in pool.engines]
-
-    def is_removed(self, address: Address) -> bool:
-        return address in self._holds.removed
-
-    def why_not_added(self, pool: Pool | None, spec: EngineSpec) -> str:
-        if self.find(spec.address) or self.is_removed(spec.address):
-            roles = [engine.role for engine in self.find(spec.address)]
-            clashes = pool and roles and pool.role not in roles
-            return f"{spec.address} is a {roles[0]} member already" if clashes else ""
-        if pool is None:
-            return f"{spec.address} is new here, so give its type: prefill or decode"
-        return f"there is no room among {pool.role}s" if len(pool.engines) >= _MOST_ENGINES else ""
-
-    def add(self, pool: Pool | None, spec: EngineSpec) -> None:
-        """Or put it back. With no pool, one that was removed returns as it first came."""
-        self._holds.put_back(spec.address)
-        if before := self._removed_by_flag.pop(spec.address, None):
-            pool, spec = pool or before[0], before[1] if spec == EngineSpec(spec.address) else spec
-        if pool and not self.find(spec.address):
-            self._add(pool, spec, named=True)
-        for engine in self.find(spec.address):
-            self._record(engine, engine.heartbeat)
-            self._send_order(engine)
-
-    def drain(self, engine: Engine) -> None:
-        self._holds.drain(engine.address)
+    def apply_holds(self, engine: Engine) -> None:
         self._record(engine, engine.heartbeat)
         self._send_order(engine)
 
-    def remove(self, engine: Engine) -> None:
-        """Its open requests run on."""
-        self._holds.remove(engine.address)
-        if engine.named:
-            self._removed_by_flag[engine.address] = self.pool_of(engine), engine.spec
-        engine.named = False
-        self._leave(engine, "an operator has removed it")
-
-    def requests_that_need(self, engine: Engine) -> int:
-        """From any front door, as far as we know. A group's requests need all its nodes."""
-        count = 0
-        for node in self.pool_of(engine).group_of(engine):
-            count += sum(member.in_flight + member.hand_offs for member in node.members)
-            count += sum(rank.requests - rank.own_requests for rank in node.books.ranks)
-        return count
-
-    def has_withdrawn(self, engine: Engine) -> bool:
-        """Whether other front doors have been told too, if it is one that can tell them."""
-        group = self.pool_of(engine).group_of(engine)
-        return not any(
-            node.heartbeat and node.heartbeat.ranks and node.heartbeat.ready for node in group
-        )
-
     def _send_order(self, engine: Engine) -> None:
-        if engine.heartbeat and (order := self._holds.order_for(engine.heartbeat)):
+        if engine.heartbeat and (order := self.holds.order_for(engine.heartbeat)):
             self._answers[engine](encode_order(order))
 
     async def expire_leases(self) -> None:
         while True:
             now = time.monotonic()
             for engine in self._leases.expire(now):
-                self._leave(engine, f"no heartbeat for {self._leases.duration:g} s")
+                self.leave(engine, f"no heartbeat for {self._leases.duration:g} s")
             self._forget_the_idle()
             await asyncio.sleep(self._leases.next_expiry(now) - now)
 
@@ -183,7 +135,7 @@ class Cluster:
                 self._departing.remove(engine)
                 self._prober.forget(engine)
 
-    def _add(self, pool: Pool, spec: EngineSpec, named: bool) -> Engine:
+    def add(self, pool: Pool, spec: EngineSpec, named: bool) -> Engine:
         for engine in self._departing:
             if engine.spec == spec and engine.role == pool.role:
                 # It is back, and its open requests are still on its books.
@@ -191,6 +143,7 @@ class Cluster:
                 pool.engines[spec.address], engine.named = engine, named
                 return engine
         engine = pool.add(spec, named)
+        engine.picks_own_ranks = self._nodes_pick_ranks
         self._prober.watch(engine, self._health_changed)
         return engine
 
@@ -217,7 +170,7 @@ class Cluster:
         if restarted or (heartbeat.ready and not was_ready):
             self._prober.probe_now(engine)
 
-    def _leave(self, engine: Engine, why: str) -> None:
+    def leave(self, engine: Engine, why: str) -> None:
         pool = self.pool_of(engine)
         self._answers.pop(engine, None)
         self._leases.release(engine)
@@ -254,10 +207,11 @@ class Cluster:
         engine.hear(heartbeat)
         if engine.group != group:
             self.pool_of(engine).regroup(engine)
-        if was_node or engine.node_ranks:
-            engine.hear_load(heartbeat.load if heartbeat else {}, self.our_name)
+        load = heartbeat.load if heartbeat else {}
+        if (was_node or engine.node_ranks) and load is not engine.load:
+            engine.hear_load(load, self.our_name)
         says_drained = heartbeat is not None and heartbeat.drained
-        engine.is_drained = says_drained or self._holds.is_drained(engine.address)
+        engine.is_drained = says_drained or self.holds.is_drained(engine.address)
         if engine.is_drained:
             reason = "an operator has drained it"
         elif heartbeat and not heartbeat.ready:
@@ -274,4 +228,4 @@ def _is_full(pool: Pool, engine: Engine | None, heartbeat: Heartbeat) -> bool:
     others = [other for other in pool.engines.values() if other is not engine]
     ranks = sum(len(other.members) + len(other.node_ranks) for other in others)
     wanted = heartbeat.dp_size + sum(rank.dp_size for rank in heartbeat.ranks)
-    return len(others) >= _MOST_ENGINES or ranks + wanted > _MOST_RANKS
+    return len(others) >= MOST_ENGINES or ranks + wanted > _MOST_RANKS

@@ -147,9 +147,7 @@ class FrontDoor:
             exchange.id = new_id()
         decoder, rank = reservation.member, None
         steering = http.dp_rank_header(decoder.dp_rank)
-        # With round-robin a DP proxy picks its own rank, unless we have to know which it will be.
-        may_choose = self._decoders.pool.policy.picks_only_the_node and not (binds or self._rule)
-        if reservation.node_rank and not may_choose:
+        if reservation.node_rank and not decoder.engine.picks_own_ranks:
             rank = reservation.node_rank
             steering = [(http.REQUIRE_RANK if binds else http.PREFER_RANK, rank.name.encode())]
             steering += [(http.NO_IDLE, b"1")] if binds else []

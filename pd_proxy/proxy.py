@@ -9,6 +9,7 @@ from quart import Quart, Response
 
 from pd_proxy import series
 from pd_proxy.admin import routes as admin
+from pd_proxy.admin.steering import Steering
 from pd_proxy.catalog import Catalog
 from pd_proxy.cluster import Cluster
 from pd_proxy.conditional import LocalPrefillRule
@@ -141,7 +142,7 @@ class PdProxy:
     def app(self) -> Quart:
         app = create_app(self, self._prober, self._settings.admission())
         add_cache_reset(app, self, self._prober, self._key_for)
-        admin.add_routes(app, self._cluster, self.operators)
+        admin.add_routes(app, Steering(self._cluster), self.operators)
         page = resources.files("pd_proxy").joinpath("page.html").read_bytes()
         if self.orders.order is Order.DECODE_FIRST:
             # With a budget of their own, since open requests cannot end without them.

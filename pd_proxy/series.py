@@ -8,7 +8,6 @@ from prometheus_client.core import Metric
 
 from proxy_core.members.pool import Pool
 from proxy_core.observe.series import counter, gauge, imbalance
-from proxy_core.routing.books import RankBooks
 
 
 def of_front_door(details: Mapping[str, Any], decoders: Pool) -> Iterator[Metric]:
@@ -25,14 +24,14 @@ def of_front_door(details: Mapping[str, Any], decoders: Pool) -> Iterator[Metric
     causes = {(cause,): count for cause, count in details["local_prefills"].items()}
     yield counter("local_prefills", "Prompts that a decoder computed", causes, ["cause"])
 
-    ranks: dict[tuple[str, ...], RankBooks] = {}
-    groups: defaultdict[str, list[RankBooks]] = defaultdict(list)
+    requests, tokens = {}, {}
+    groups: defaultdict[str, list[int]] = defaultdict(list)
     for engine in decoders.engines.values():
-        groups[engine.group or engine.address.authority] += engine.books.ranks
-        ranks |= {(rank.place.member.name, rank.place.name): rank for rank in engine.books.ranks}
+        for rank in engine.books.ranks:
+            key = rank.place.member.name, rank.place.name
+            requests[key], tokens[key] = engine.load_of(rank)
+            groups[engine.group or engine.address.authority].append(tokens[key])
     labels = ("member", "rank")
-    requests = {key: rank.requests for key, rank in ranks.items()}
     yield gauge("rank_requests_in_flight", "From all front doors", requests, labels)
-    tokens = {key: rank.tokens for key, rank in ranks.items()}
     yield gauge("rank_context_tokens", "From all front doors", tokens, labels)
     yield imbalance(groups)

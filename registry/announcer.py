@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 _GOODBYE_LINGER = 0.3
 _PATIENCE = 5.0
 _LEAST_GAP = 0.1
+# No request depends on this connection, and a front door answers the pings of all its nodes.
+_PING_MS = 10_000
 
 
 class Announcer:
@@ -43,7 +45,7 @@ class Announcer:
         self._socket = context.socket(zmq.DEALER)
         # No queue without a connection: a late pile of old heartbeats would tell lies.
         self._socket.setsockopt(zmq.IMMEDIATE, 1)
-        sockets.drop_silent_peers(self._socket)
+        sockets.drop_silent_peers(self._socket, _PING_MS)
         if key:
             key.dial_with(self._socket)
         self._has_complained = self._is_postponed = False

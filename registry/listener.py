@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 import zmq
 
 from registry import sockets
-from registry.messages import BadMessage, Goodbye, Heartbeat, Role, decode_registration
+from registry.messages import BadMessage, Goodbye, Heartbeat, Role, decode_registration, only_frame
 from registry.tally import Tally
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class Listener:
         return inbox
 
     def _decode(self, identity: bytes, frames: list[bytes]) -> Heartbeat | Goodbye:
-        message = decode_registration(frames)
+        message = _decode_frame(only_frame(frames))
         if message.role not in self._roles:
             raise BadMessage(
                 "unknown",
@@ -67,3 +67,8 @@ class Listener:
         if identity.startswith(_ORIGINAL_DP_PROXY) and isinstance(message, Heartbeat):
             return dataclasses.replace(message, zmq_address="")
         return message
+
+
+@functools.lru_cache(maxsize=512)  # a member at rest sends the same bytes every time
+def _decode_frame(frame: bytes) -> Heartbeat | Goodbye:
+    return decode_registration([frame])

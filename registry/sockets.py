@@ -21,7 +21,7 @@ _MAX_FRAME_BYTES = 64 * 1024 * 1024
 _MAX_SOCKETS = 16384
 _MESSAGES_PER_TURN = 16
 _READABLE = int(zmq.POLLIN)
-_PING_MS = 1000
+_PING_MS = 2000
 _PING_TIMEOUT_MS = 3000
 
 
@@ -37,9 +37,9 @@ def new_context() -> Iterator[Context]:
         context.destroy()
 
 
-def drop_silent_peers(sock: Socket) -> None:
+def drop_silent_peers(sock: Socket, ping_ms: int = _PING_MS) -> None:
     """Hang up on a peer that is frozen or cut off, which TCP alone takes minutes to notice."""
-    sock.setsockopt(zmq.HEARTBEAT_IVL, _PING_MS)
+    sock.setsockopt(zmq.HEARTBEAT_IVL, ping_ms)
     sock.setsockopt(zmq.HEARTBEAT_TIMEOUT, _PING_TIMEOUT_MS)
 
 

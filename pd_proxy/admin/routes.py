@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from quart import Quart, request
 
-from pd_proxy.cluster import Cluster
+from pd_proxy.admin.steering import Steering
 from proxy_core.admission import Admission
 from proxy_core.body import RequestBody
 from proxy_core.errors import ProxyError
@@ -26,14 +26,14 @@ class _Change(msgspec.Struct):
     type: str | None = None
 
 
-def add_routes(app: Quart, cluster: Cluster, operators: Operators) -> None:
+def add_routes(app: Quart, steering: Steering, operators: Operators) -> None:
     # A budget of their own, so that they work when clients have used up theirs.
     admission = Admission(_MAX_BODY_BYTES, 16 * _MAX_BODY_BYTES, _READ_SECONDS)
 
     async def read_change() -> tuple[Pool | None, list[EngineSpec]]:
         operators.check_admin(request)
         body = RequestBody.parse(await read_body(request, admission))
-        return _parse(body, cluster)
+        return _parse(body, steering)
 
     def answer(done: str, specs: list[EngineSpec], is_news: bool = True) -> dict[str, Any]:
         message = f"{done} {', '.join(str(spec.address) for spec in specs)}"
@@ -41,8 +41,8 @@ def add_routes(app: Quart, cluster: Cluster, operators: Operators) -> None:
             log.warning("%s, as asked from %s", message, client_host(request))
         return {
             "message": message,
-            "current_prefill_instances": list(map(str, cluster.prefillers.engines)),
-            "current_decode_instances": list(map(str, cluster.decoders.engines)),
+            "current_prefill_instances": list(map(str, steering.pools["prefill"].engines)),
+            "current_decode_instances": list(map(str, steering.pools["decode"].engines)),
         }
 
     @app.post("/instances/add")
@@ -50,33 +50,33 @@ def add_routes(app: Quart, cluster: Cluster, operators: Operators) -> None:
         pool, specs = await read_change()
         # All or nothing.
         for spec in specs:
-            if why := cluster.why_not_added(pool, spec):
+            if why := steering.why_not_added(pool, spec):
                 raise ProxyError(400, why)
         for spec in specs:
-            cluster.add(pool, spec)
+            steering.add(pool, spec)
         return answer("added", specs)
 
     @app.post("/instances/drain")
     async def drain() -> dict[str, Any]:
         pool, specs = await read_change()
-        engines = _members(cluster, pool, specs)
+        engines = _members(steering, pool, specs)
         is_news = not all(engine.is_drained for engine in engines)
         for engine in engines:
-            cluster.drain(engine)
-        waiting = sum(map(cluster.requests_that_need, engines))
-        is_empty = not waiting and all(map(cluster.has_withdrawn, engines))
+            steering.drain(engine)
+        waiting = sum(map(steering.requests_that_need, engines))
+        is_empty = not waiting and all(map(steering.has_withdrawn, engines))
         return answer("drained", specs, is_news) | {"empty": is_empty, "open_requests": waiting}
 
     @app.post("/instances/remove")
     async def remove() -> dict[str, Any]:
         pool, specs = await read_change()
-        present = [spec for spec in specs if not cluster.is_removed(spec.address)]
-        for engine in _members(cluster, pool, present):
-            cluster.remove(engine)
+        present = [spec for spec in specs if not steering.is_removed(spec.address)]
+        for engine in _members(steering, pool, present):
+            steering.remove(engine)
         return answer("removed", specs)
 
 
-def _parse(body: RequestBody, cluster: Cluster) -> tuple[Pool | None, list[EngineSpec]]:
+def _parse(body: RequestBody, steering: Steering) -> tuple[Pool | None, list[EngineSpec]]:
     try:
         change = msgspec.json.decode(body.data, type=_Change)
         names = [change.instances] if isinstance(change.instances, str) else change.instances
@@ -85,25 +85,25 @@ def _parse(body: RequestBody, cluster: Cluster) -> tuple[Pool | None, list[Engin
         raise ProxyError(400, f"cannot read the instances: {error}", "instances") from None
     if not specs:
         raise ProxyError(400, "the list of instances is empty", "instances")
-    pools = {pool.role: pool for pool in (cluster.prefillers, cluster.decoders)}
+    pools = steering.pools
     if change.type is not None and change.type not in pools:
         raise ProxyError(400, f"type is {change.type!r:.60}, not prefill or decode", "type")
     return pools.get(change.type or ""), specs
 
 
-def _members(cluster: Cluster, pool: Pool | None, specs: list[EngineSpec]) -> list[Engine]:
+def _members(steering: Steering, pool: Pool | None, specs: list[EngineSpec]) -> list[Engine]:
     engines = []
     for spec in specs:
         if not (
-            found := [e for e in cluster.find(spec.address) if not pool or e.role == pool.role]
+            found := [e for e in steering.find(spec.address) if not pool or e.role == pool.role]
         ):
-            raise ProxyError(404, _not_a_member(cluster, pool, spec), "instances")
+            raise ProxyError(404, _not_a_member(steering, pool, spec), "instances")
         engines += found
     return engines
 
 
-def _not_a_member(cluster: Cluster, pool: Pool | None, spec: EngineSpec) -> str:
-    for node in cluster.decoders.engines.values():
+def _not_a_member(steering: Steering, pool: Pool | None, spec: EngineSpec) -> str:
+    for node in steering.pools["decode"].engines.values():
         if node.heartbeat and str(spec.address) in (rank.address for rank in node.heartbeat.ranks):
             return (
                 f"{spec.address} is a rank, and its group needs it: name its node, {node.address}"

@@ -2,8 +2,7 @@
 
 import itertools
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -83,6 +82,7 @@ class Engine:
         self.heard_at = -math.inf  # when a leg last had output from it
         self.heartbeat: Heartbeat | None = None
         self.node_ranks: list[NodeRank] = []  # those that serve, if this is a DP proxy
+        self.picks_own_ranks = False
         self.link: LinkClient | None = None
         self.models: list[dict[str, Any]] = []
         self.model_names: frozenset[str] = frozenset()
@@ -138,7 +138,7 @@ class Engine:
 
     def hear(self, heartbeat: Heartbeat | None) -> None:
         """Take in the latest heartbeat, or the lack of one. What a flag says stands."""
-        if heartbeat == self.heartbeat:
+        if heartbeat is self.heartbeat or heartbeat == self.heartbeat:
             return
         self.heartbeat = heartbeat
         self.begin_life()
@@ -159,8 +159,14 @@ class Engine:
         for rank in self.books.ranks:
             said = load.get(rank.place.name, _NO_LOAD)
             others = [pair for sender, pair in said.by_sender.items() if sender != our_name]
-            rank.set_load_of_others(sum(pair[0] for pair in others), sum(p[1] for p in others))
+            rank.set_load_of_others(*_total(others))
             rank.set_ceiling(math.inf if said.ceiling is None else said.ceiling)
+
+    def load_of(self, rank: RankBooks) -> tuple[int, int]:
+        """Its requests and tokens. If the node picks, our books of its ranks hold only in sum."""
+        if not (self.picks_own_ranks and self.node_ranks):
+            return rank.requests, rank.tokens
+        return _total(self.load.get(rank.place.name, _NO_LOAD).by_sender.values())
 
     def _open_books(self) -> None:
         places = [Place(self.members[0], rank) for rank in self.node_ranks]
@@ -201,52 +207,9 @@ class Member:
     def tokens(self) -> int:
         return sum(rank.tokens for rank in self.ranks)
 
-    def status(self) -> dict[str, Any]:
-        engine = self.engine
-        status: dict[str, Any] = {
-            "address": str(engine.address),
-            "role": engine.role,
-            "state": engine.state.value,
-            "reason": engine.reason,
-            "in_flight": self.in_flight,
-            "requests": self.requests,
-            "tokens": self.tokens,
-            "recent_ms": self.timing.recent_ms,
-            "source": "flag" if engine.named else "registration",
-            "transport": "link" if engine.ready_link else "http",
-        }
-        if self.dp_rank is not None:
-            status["dp_rank"] = self.dp_rank
-        if engine.group:
-            status["group"] = engine.group
-        if engine.kv_address:
-            status["kv_address"] = str(engine.kv_address)
-        if engine.heartbeat and engine.heartbeat.ranks:
-            status["ranks"] = self._rank_statuses(engine.heartbeat.ranks)
-        return status
 
-    def _rank_statuses(self, reports: Sequence[RankReport]) -> list[dict[str, Any]]:
-        books: defaultdict[str, list[RankBooks]] = defaultdict(list)
-        for rank in self.engine.books.ranks:
-            books[rank.place.name.partition("/")[0]].append(rank)
-        statuses = []
-        for report in reports:
-            name = report.address.removeprefix("https://")
-            ranks, said = books[name], self.engine.load.get(name, _NO_LOAD)
-            statuses.append(
-                {
-                    "address": report.address,
-                    "state": report.state,
-                    "reason": said.reason,
-                    "in_flight": sum(rank.requests for rank in ranks),
-                    "tokens": sum(rank.tokens for rank in ranks),
-                    "nearly_full": any(rank.tokens >= rank.ceiling for rank in ranks),
-                    "busy_steps": said.busy_steps,
-                    "idle_steps": said.idle_steps,
-                    "idle_requests": said.idle_requests,
-                }
-            )
-        return statuses
+def _total(loads: Collection[tuple[int, int]]) -> tuple[int, int]:
+    return sum([requests for requests, _ in loads]), sum([tokens for _, tokens in loads])
 
 
 def _dp_ranks(dp_size: int) -> list[int | None]:

@@ -18,8 +18,11 @@ async def keep_reading_gauges(
     has_gauges, failures = False, 0
     while True:
         await asyncio.sleep(interval)
+        if engine.health.state is not State.UP:
+            continue
         # A DP proxy reads its ranks' gauges, and reports them in its heartbeats.
-        if engine.health.state is not State.UP or engine.node_ranks:
+        if engine.node_ranks:
+            await asyncio.sleep(_WITHOUT_GAUGES_INTERVAL)
             continue
         try:
             page, failures = await fetch(engine.address, "/metrics"), 0

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 # An engine that is not up is asked this many times as often, so that it joins promptly.
 _EAGERNESS = 4
+_INTERVALS_AT_REST = 8
 _MODELS_INTERVAL = 30.0
 _POST_SECONDS = 30.0
 _MAX_ANSWER_BYTES = 2**22
@@ -109,7 +110,6 @@ class Prober:
         await self._session.close()
 
     async def _keep_probing(self, engine: Engine, watch: _Watch) -> None:
-        health = engine.health
         try:
             while True:
                 watch.hurry.clear()
@@ -118,13 +118,25 @@ class Prober:
                     await self._probe(engine, watch)
                 finally:
                     done.set()
-                pause = self._interval if health.state is State.UP else self._interval / _EAGERNESS
                 # A first silence is followed up at once, since a frozen engine still takes work.
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(0 if health.silences else pause):
-                        await watch.hurry.wait()
+                if not engine.health.silences:
+                    await self._pause(engine, watch.hurry)
         finally:
             watch.next_done.set()
+
+    async def _pause(self, engine: Engine, hurry: asyncio.Event) -> None:
+        is_up = engine.health.state is State.UP
+        pause = self._interval if is_up else self._interval / _EAGERNESS
+        for _ in range(_INTERVALS_AT_REST if is_up else 1):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(pause):
+                    await hurry.wait()
+            # Resting nodes are looked at together, which wakes the loop once for all of them.
+            pause = 1.5 * self._interval - (time.monotonic() + self._interval / 2) % self._interval
+            # A link has pings of its own, which show a node's death or freeze.
+            is_resting = engine.ready_link and not engine.members[0].in_flight
+            if hurry.is_set() or not is_resting:
+                return
 
     async def _probe(self, engine: Engine, watch: _Watch) -> None:
         health = engine.health

@@ -8,7 +8,6 @@ from prometheus_client.registry import Collector
 
 from proxy_core.members.engine import Engine
 from proxy_core.members.health import State
-from proxy_core.routing.books import RankBooks
 
 # One value, or one for each tuple of the labels' values.
 Values = float | Mapping[Any, float]
@@ -46,10 +45,10 @@ def of_members(engines: Iterable[Engine]) -> Iterator[Metric]:
         yield kind(f"member_{name}", meaning, {k: value(m) for k, m in members.items()}, labels)
 
 
-def imbalance(groups: Mapping[str, Sequence[RankBooks]]) -> Metric:
+def imbalance(groups: Mapping[str, Sequence[int]]) -> Metric:
+    """By each group's name, the tokens on its ranks."""
     ratios = {}
-    for name, ranks in groups.items():
-        tokens = [rank.tokens for rank in ranks]
+    for name, tokens in groups.items():
         ratios[name,] = max(tokens) * len(tokens) / sum(tokens) if sum(tokens) else 1
     meaning = "Context tokens on the heaviest rank, over the mean"
     return gauge("imbalance_ratio", meaning, ratios, ["group"])

@@ -15,6 +15,7 @@ from proxy_core.exchange import DRAINING, Exchanges
 from proxy_core.members import cache_reset
 from proxy_core.members.engine import Engine, Member
 from proxy_core.members.prober import Prober
+from proxy_core.members.status import status_of
 from proxy_core.observe.series import OnScrape, counter, gauge, of_members
 from proxy_core.serving.intake import NoWebSockets, RelayingConnection, accept, refusal
 from proxy_core.serving.operators import Operators
@@ -87,7 +88,7 @@ def create_app(proxy: Proxy, prober: Prober, admission: Admission) -> Quart:
             "reason": reason,
             "in_flight": proxy.exchanges.in_flight,
             "buffered_bytes": admission.buffered,
-            "members": [member.status() | proxy.member_details(member) for member in members],
+            "members": [status_of(member) | proxy.member_details(member) for member in members],
             "recent": observer.recent(),
             **proxy.details(),
         }

@@ -3,6 +3,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from engine_sim.faults import Fault
 from tests.support.cluster import start_cluster
+from tests.support.mock_engine import decoded, prefilled
 from tests.support.waiting import until
 
 STREAM = {"prompt": "a", "max_tokens": 20, "stream": True}
@@ -109,3 +110,21 @@ async def test_load_shows_by_rank_and_series_leave_with_their_member(rig):
     await dp.stop()
     await pd.until_serving(False)
     assert dp.address not in (await pd.get("/metrics")).body.decode()
+
+
+async def test_under_round_robin_a_ranks_load_is_what_its_node_says(rig):
+    ranks, prefiller = [await rig.mock() for _ in range(2)], await rig.mock(prefilled)
+    pd = await rig.pd("--prefill", prefiller.address)
+    dp = await rig.dp(*(f"--rank={rank.address}" for rank in ranks), "--heartbeat", 0.05, pd=pd)
+    await pd.until_serving()
+    # The node's turn moves on, and the front door's does not.
+    direct = dp.posting()
+    decoded(await ranks[0].next_request())
+    await direct
+    posting = pd.posting({"prompt": [1] * 500, "stream": True})
+    await ranks[1].next_request()
+    await pd.until_status(
+        lambda s: [rank["tokens"] for rank in s["members"][1]["ranks"]] == [0, 500]
+    )
+    assert (await scrape(pd))("rank_context_tokens", rank=ranks[1].address) == 500
+    posting.cancel()

@@ -12,6 +12,9 @@ from tests.views.large_cluster import FULL, OUT, SLOW, WELL
 async def test_the_tree_has_groups_nodes_and_ranks_with_their_load(pd, lockstep):
     reader, writer = await pd.connect(b'{"prompt": "a b c", "max_tokens": 9999, "stream": true}')
     await reader.readuntil(b"data: ")
+    await pd.until_status(
+        lambda status: any(r["in_flight"] for m in status["members"] for r in m.get("ranks", ()))
+    )
     result = await lockstep("status", pd.url)
     writer.close()
 

@@ -1,0 +1,108 @@
+"""What 128 nodes of 8 ranks cost one front door at rest.
+
+Real DP proxies would not fit this many on a small machine, so one process plays them all: it sends
+their heartbeats, accepts their links, and answers their probes.
+"""
+
+import argparse
+import asyncio
+import functools
+import time
+from contextlib import AsyncExitStack
+
+import psutil
+import uvloop
+from aiohttp import web
+
+from lockstep_cli.local_cluster import LOOPBACK, LocalCluster, free_port
+from proxy_core.admission import Admission
+from proxy_core.errors import ProxyError
+from proxy_core.exchange import Exchange, Exchanges
+from proxy_core.link.records import VERSION
+from proxy_core.link.server import LinkServer
+from proxy_core.members.pool import Pool
+from proxy_core.observe.observer import Observer
+from proxy_core.relay.http import Reply
+from proxy_core.relay.sink import StreamSink
+from proxy_core.routing.policies.simple import RoundRobin
+from proxy_core.serving.background import running
+from proxy_core.serving.process import raise_open_file_limit
+from registry import sockets
+from registry.access import Doorman
+from registry.address import Address
+from registry.announcer import Announcer
+from registry.messages import Heartbeat, LinkOffer, RankLoad, RankReport, Role
+
+_HEARTBEAT = 3.0
+
+
+async def measure(nodes: int, ranks: int, seconds: float) -> None:
+    async with AsyncExitStack() as stack:
+        cluster = await stack.enter_async_context(LocalCluster())
+        front_door = cluster.pd_proxy("--decode-policy", "barrier")
+        await _play_nodes(stack, Address(LOOPBACK, front_door.register_port), nodes, ranks)
+        await cluster.wait_until(
+            front_door,
+            "/status",
+            lambda status: (
+                [(m["state"], m["transport"]) for m in status["members"]]
+                == [("up", "link")] * nodes
+            ),
+        )
+        process = psutil.Process(front_door.process.pid)
+        process.cpu_percent()
+        await asyncio.sleep(seconds)
+        share, memory = process.cpu_percent(), process.memory_info().rss / 2**20
+        print(f"{nodes} nodes of {ranks} ranks: {share:.1f}% of a core, {memory:.0f} MiB")
+        for path in ("/status", "/metrics"):
+            started = time.perf_counter()
+            async with cluster.http.get(front_door.url + path) as response:
+                size = len(await response.read())
+            print(f"{path}: {size // 1000} KB in {1000 * (time.perf_counter() - started):.0f} ms")
+
+
+async def _play_nodes(stack: AsyncExitStack, front_door: Address, nodes: int, ranks: int) -> None:
+    context = stack.enter_context(sockets.new_context())
+    doorman = Doorman(context, None, [])
+    stack.callback(doorman.close)
+    app = web.Application()
+    app.router.add_get("/{path:.*}", _answer_probe)
+    runner = web.AppRunner(app, access_log=None)
+    await runner.setup()
+    stack.push_async_callback(runner.cleanup)
+    exchanges = Exchanges(_refuse, Observer(Pool("rank", RoundRobin()), False, None))
+    for node in range(nodes):
+        address, link = Address(LOOPBACK, free_port()), LinkServer(context, doorman, LOOPBACK, 0)
+        await web.TCPSite(runner, LOOPBACK, address.port).start()
+        await stack.enter_async_context(link.serving(exchanges, str(node), Admission(1, 1, 1)))
+        names = [f"node-{node}:{8200 + rank}" for rank in range(ranks)]
+        describe = functools.partial(
+            Heartbeat,
+            Role.DECODE,
+            incarnation=str(node),
+            ranks=tuple(RankReport(name, "up") for name in names),
+            link=LinkOffer(link.port, VERSION),
+            load={name: RankLoad(400_000, busy_steps=10**6, idle_steps=10**5) for name in names},
+        )
+        announcer = Announcer(context, None, front_door, address, _HEARTBEAT, describe)
+        await stack.enter_async_context(running(announcer.run()))
+        # Real nodes' heartbeats and probes do not come in one batch, which would cost less.
+        await asyncio.sleep(2 * _HEARTBEAT / nodes)
+
+
+async def _answer_probe(request: web.Request) -> web.Response:
+    return web.json_response({"data": [{"id": "model"}]})
+
+
+async def _refuse(exchange: Exchange, sink: StreamSink) -> Reply:
+    raise ProxyError(503, "these nodes have no ranks")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--nodes", type=int, default=128)
+    parser.add_argument("--ranks", type=int, default=8)
+    parser.add_argument("--seconds", type=float, default=30)
+    arguments = parser.parse_args()
+    raise_open_file_limit()
+    uvloop.run(measure(arguments.nodes, arguments.ranks, arguments.seconds))
