@@ -55,7 +55,7 @@ async def test_a_prefill_that_fails_late_ends_the_stream_in_an_error(pd, prefill
         decode.chunk(event({"choices": []}))
         await reader.readuntil(b"choices")
         prefill.reply(b"broken", 500)
-        assert b"answered 500: 'broken'" in await reader.readuntil(b"\r\n0\r\n\r\n")
+        assert b"answered 500; it said 'broken'" in await reader.readuntil(b"\r\n0\r\n\r\n")
         await decode.closed.wait()
     writer.close()
 

@@ -170,7 +170,7 @@ def test_an_unguarded_port_beyond_loopback_is_warned_of(caplog, host, warnings):
 
 
 async def test_registrations_cannot_pile_up(rig, decoders, monkeypatch):
-    monkeypatch.setattr(pd_cluster, "_MOST_ENGINES", 3)
+    monkeypatch.setattr(pd_cluster, "MOST_ENGINES", 3)
     monkeypatch.setattr("dp_proxy.group._SPARE_ENTRIES", 2)
     pd, node = await rig.pd(), await rig.dp("--dp-size", 1)
     to_pd, to_node = rig.peer(zmq.DEALER, pd.register), rig.peer(zmq.DEALER, node.register)
