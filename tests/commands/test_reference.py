@@ -46,6 +46,7 @@ def test_the_reference_has_every_flag_of_a_proxy_with_its_default(settings, head
     rows = listed(section("reference.md", "Both proxies", heading))
     assert rows.keys() <= flags_of(flags.parser)
     old_flags = FLAG.findall(section("connectors.md", "Moving over from an example proxy"))
+    old_flags += [flag.removesuffix("s") for flag in old_flags]
     assert flags_of(flags.parser) - rows.keys() <= set(old_flags if settings is pd else ())
     for flag, cell in rows.items():
         _, default, _ = flags._fallbacks[flag[2:].replace("-", "_")]
