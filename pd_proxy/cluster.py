@@ -210,10 +210,12 @@ class Cluster:
         load = heartbeat.load if heartbeat else {}
         if (was_node or engine.node_ranks) and load is not engine.load:
             engine.hear_load(load, self.our_name)
-        says_drained = heartbeat is not None and heartbeat.drained
-        engine.is_drained = says_drained or self.holds.is_drained(engine.address)
+        # A node that is ready has no drained peer, and need not be compared with any.
+        nodes = self.pool_of(engine).group_of(engine) if heartbeat and not heartbeat.ready else []
+        is_said_to_be = any(node.heartbeat and node.heartbeat.drained for node in nodes)
+        engine.is_drained = is_said_to_be or self.holds.is_drained(engine.address)
         if engine.is_drained:
-            reason = "an operator has drained it"
+            reason = f"an operator has drained {'its group' if engine.group else 'it'}"
         elif heartbeat and not heartbeat.ready:
             reason = heartbeat.reason or "it is not ready"
         elif (reason := self._objection(engine)) not in ("", engine.standby_reason):

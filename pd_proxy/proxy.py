@@ -125,6 +125,7 @@ class PdProxy:
                 "kv_released": releaser.released,
                 "kv_stranded": releaser.stranded.counts["kv"],
             },
+            "held_out": self._cluster.holds.status(),
             "members_turned_away": sum(self._cluster.dropped.counts.values()),
             "dropped_messages": total(self._drop_tallies, BadMessage.KINDS),
         }

@@ -22,10 +22,14 @@ class Holds:
     def remove(self, address: Address) -> None:
         self.removed.add(address)
 
-    def put_back(self, address: Address) -> None:
+    def put_back(self, address: Address, last: Heartbeat | None) -> None:
         self.removed.discard(address)
-        self._drained.pop(address, None)
-        self._resuming.add(address)
+        # An order that waited for no reason would undo the next drain, at any front door.
+        if self._drained.pop(address, None) is not None or last is None or last.drained:
+            self._resuming.add(address)
+
+    def status(self) -> dict[str, list[str]]:
+        return {"drained": list(map(str, self._drained)), "removed": sorted(map(str, self.removed))}
 
     def is_drained(self, address: Address) -> bool:
         return address in self._drained
@@ -41,7 +45,9 @@ class Holds:
 
     def order_for(self, heartbeat: Heartbeat) -> Order | None:
         address = heartbeat.http_address
-        if heartbeat.drained:
-            return Order.RESUME if address in self._resuming else None
         # Only a DP proxy lists ranks, or reads orders.
-        return Order.DRAIN if heartbeat.ranks and address in self._drained else None
+        if not (heartbeat.ranks or heartbeat.drained):
+            return None
+        if address in self._resuming:
+            return Order.RESUME
+        return Order.DRAIN if address in self._drained and not heartbeat.drained else None

@@ -71,7 +71,11 @@ def add_routes(app: Quart, steering: Steering, operators: Operators) -> None:
     async def remove() -> dict[str, Any]:
         pool, specs = await read_change()
         present = [spec for spec in specs if not steering.is_removed(spec.address)]
-        for engine in _members(steering, pool, present):
+        engines = _members(steering, pool, present)
+        if rest := {node for one in engines for node in steering.group_of(one)}.difference(engines):
+            others = ", ".join(sorted(str(node.address) for node in rest))
+            raise ProxyError(400, f"a group is removed as one: name {others} too", "instances")
+        for engine in engines:
             steering.remove(engine)
         return answer("removed", specs)
 

@@ -20,23 +20,35 @@ class Steering:
         return address in self._holds.removed
 
     def why_not_added(self, pool: Pool | None, spec: EngineSpec) -> str:
-        roles = [engine.role for engine in self.find(spec.address)]
-        if roles or self.is_removed(spec.address):
-            clashes = pool and roles and pool.role not in roles
-            return f"{spec.address} is a {roles[0]} member already" if clashes else ""
+        address = spec.address
+        for engine in self.find(address):
+            if pool and pool.role != engine.role:
+                return f"{address} is a {engine.role} member already"
+            if spec not in (EngineSpec(address), engine.spec):
+                return f"{address} is a member already: remove it first to change its options"
+        if self.find(address) or self.is_removed(address) or self._holds.is_drained(address):
+            return ""
         if pool is None:
-            return f"{spec.address} is new here, so give its type: prefill or decode"
+            return f"{address} is new here, so give its type: prefill or decode"
         return f"there is no room among {pool.role}s" if len(pool.engines) >= MOST_ENGINES else ""
 
     def add(self, pool: Pool | None, spec: EngineSpec) -> None:
-        """Or put it back. With no pool, one that was removed returns as it first came."""
-        self._holds.put_back(spec.address)
-        if before := self._removed_named.pop(spec.address, None):
-            pool, spec = pool or before[0], before[1] if spec == EngineSpec(spec.address) else spec
-        if pool and not self.find(spec.address):
+        """Or put it back. One that had registered returns with its next heartbeat."""
+        address, is_plain = spec.address, spec == EngineSpec(spec.address)
+        was_held = self.is_removed(address) or self._holds.is_drained(address)
+        if before := self._removed_named.pop(address, None):
+            self._cluster.add(pool or before[0], before[1] if is_plain else spec, named=True)
+        elif pool and not self.find(address) and not (was_held and is_plain):
             self._cluster.add(pool, spec, named=True)
-        for engine in self.find(spec.address):
-            self._cluster.apply_holds(engine)
+        nodes = [node for one in self.find(address) for node in self.group_of(one)]
+        if not nodes:
+            self._holds.put_back(address, None)
+        for node in nodes:
+            self._holds.put_back(node.address, node.heartbeat)
+            self._cluster.apply_holds(node)
+
+    def group_of(self, engine: Engine) -> list[Engine]:
+        return self.pools[engine.role].group_of(engine)
 
     def drain(self, engine: Engine) -> None:
         self._holds.drain(engine.address)
@@ -53,12 +65,12 @@ class Steering:
     def requests_that_need(self, engine: Engine) -> int:
         """From any front door, as far as we know. A group's requests need all its nodes."""
         count = 0
-        for node in self.pools[engine.role].group_of(engine):
+        for node in self.group_of(engine):
             count += sum(member.in_flight + member.hand_offs for member in node.members)
             count += sum(rank.requests - rank.own_requests for rank in node.books.ranks)
         return count
 
     def has_withdrawn(self, engine: Engine) -> bool:
         """Whether other front doors have been told too, if it is one that can tell them."""
-        heartbeats = (node.heartbeat for node in self.pools[engine.role].group_of(engine))
+        heartbeats = (node.heartbeat for node in self.group_of(engine))
         return not any(said and said.ranks and said.ready for said in heartbeats)

@@ -60,7 +60,6 @@ class Trip:
     on_decoding: Callable[[], None] | None = None
     # None while the decoder's own figures are the true ones.
     prefill_usage: usage.Usage | None = None
-
     _kv_holder: Member | None = None
 
     def __enter__(self) -> Self:
@@ -68,6 +67,12 @@ class Trip:
 
     def __exit__(self, *_: object) -> None:
         self._end_hand_off()
+
+    def _begin_hand_off(self, prefiller: Member | None) -> None:
+        """Until a decoder has the KV, the prefiller is not empty."""
+        if prefiller and not self._kv_holder:
+            self._kv_holder = prefiller
+            prefiller.hand_offs += 1
 
     def _end_hand_off(self) -> None:
         if self._kv_holder:
@@ -115,8 +120,7 @@ class Trip:
                     raise gave_up[1]
                 leg.heard = 1
             prefiller.timing.add(time.monotonic() - started, 1)
-            self._kv_holder = prefiller
-            prefiller.hand_offs += 1
+            self._begin_hand_off(prefiller)
         self.journey.unproven_prefiller = prefiller
         hand_off.prefill_reply = reply.body
         self.prefill_usage = usage.of_reply(reply.body)
@@ -125,7 +129,9 @@ class Trip:
     async def decode(self, params: legs.KvParams) -> Reply | Ending:
         """The decode leg alone, with any KV that is held for it."""
         journey, held = self.journey, self.journey.held
-        self._learn_from(self.prefill_usage or {})
+        if held:  # it may be from an earlier attempt
+            self._begin_hand_off(held.hand_off.prefiller)
+            self._learn_from(held.usage or {})
         try:
             with Blaming(self.hand_off.decoder), await self.open_decode(params) as leg:
                 journey.held, sent_at = None, time.monotonic()

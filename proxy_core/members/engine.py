@@ -138,9 +138,10 @@ class Engine:
 
     def hear(self, heartbeat: Heartbeat | None) -> None:
         """Take in the latest heartbeat, or the lack of one. What a flag says stands."""
-        if heartbeat is self.heartbeat or heartbeat == self.heartbeat:
+        # An equal one may have a newer load.
+        before, self.heartbeat = self.heartbeat, heartbeat
+        if heartbeat is before or heartbeat == before:
             return
-        self.heartbeat = heartbeat
         self.begin_life()
         reports = heartbeat.ranks if heartbeat else ()
         ranks = (rank for report in reports for rank in _node_ranks(report))

@@ -16,8 +16,14 @@ async def test_engines_that_heartbeat_need_no_flags(rig):
     await pd.until_serving()
     answer = await pd.post()
     assert answer.texts == [right_text("hi", 16)]
-    assert engines[1].routes.recent_ids[0].startswith(
-        "___prefill_addr_{}___decode_addr_{}_".format(*(engine.kv_address for engine in engines))
+    assert (
+        engines[1]
+        .routes.recent_ids[0]
+        .startswith(
+            "___prefill_addr_{}___decode_addr_{}_".format(
+                *(engine.kv_address for engine in engines)
+            )
+        )
     )
 
 

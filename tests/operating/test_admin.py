@@ -209,3 +209,65 @@ async def test_who_may_steer_and_who_may_look(
         for path in ("/status", "/metrics"):
             assert (await proxy.ask("GET", path, headers=headers)).status == to_view
         await proxy.stop()
+
+
+async def test_putting_back_twice_does_not_undo_the_next_drain(rig):
+    first, second = await rig.pd(), await rig.pd()
+    dp = await rig.node(1, "--pd-proxy", second.register, pd=first)
+    await until_state(first, dp.address, "up")
+    await until_empty(first, dp.address)
+    for door in (first, second):
+        await change(door, "add", dp.address)
+        for each in (first, second):
+            await until_state(each, dp.address, "up")
+    await change(first, "drain", dp.address)
+
+    async def serving():
+        return (await dp.status())["serving"]
+
+    await until_state(second, dp.address, "drained")
+    assert not await settled(serving)
+
+
+async def test_a_group_is_drained_put_back_and_removed_as_one(rig):
+    pd = await rig.pd()
+    first, second = await rig.group(2, 1, "--heartbeat", 0.05, pd=pd)
+    await until_state(pd, first.address, "up")
+    await until_empty(pd, first.address)
+    await until_state(pd, second.address, "drained")
+    await change(pd, "add", second.address)
+    await pd.until_members({first.address: "up", second.address: "up"})
+    refusal = await change(pd, "remove", first.address)
+    assert f"name {second.address} too" in refusal.json["error"]["message"]
+    assert (await change(pd, "remove", [first.address, second.address])).status == 200
+
+
+async def test_a_registered_member_comes_back_as_it_was(rig):
+    pd, engine = await rig.pd(), await rig.mock()
+    sidecar = await rig.join("prefill", f"{engine.address},dp=2", pd, flags=("--heartbeat", "0.02"))
+    await until_state(pd, engine.address, "up")
+    for verb in ("remove", "add"):
+        await change(pd, verb, engine.address, type="prefill")
+    await pd.until_status(lambda s: [m["source"] for m in s["members"]] == ["registration"] * 2)
+    assert (await change(pd, "add", f"{engine.address},dp=4")).status == 400
+
+    await change(pd, "drain", engine.address)
+    await sidecar.stop()
+    assert (await pd.until_members({}))["held_out"]["drained"] == [engine.address]
+    assert (await change(pd, "add", engine.address)).status == 200
+    assert (await pd.status())["held_out"] == {"drained": [], "removed": []}
+
+
+async def test_a_drain_waits_for_other_senders_requests_and_no_longer(rig):
+    pd, rank = await rig.pd(), await rig.mock()
+    dp = await rig.dp("--rank", rank.address, pd=pd)
+    await until_state(pd, dp.address, "up")
+    posting = dp.posting()
+    request = await rank.next_request()
+    await change(pd, "drain", dp.address)
+    await pd.until_status(lambda status: status["members"][0]["tokens"])
+    await dp.until_serving(False)
+    assert not (await change(pd, "drain", dp.address)).json["empty"]
+    decoded(request)
+    await posting
+    await until_empty(pd, dp.address)
