@@ -28,14 +28,14 @@ class Reservation:
         self.member.requests += 1
         self.number = self.member.requests
 
-    def note_tick(self, tokens: int) -> None:
+    def note_tick(self, tokens: int, ticks: int = 1) -> None:
         """A reply that we cannot see is taken to grow as fast as those that we can."""
         pool = self.pool
         if tokens:
-            pool.pace += _PACE_SMOOTHING * (tokens - pool.pace)
+            pool.pace += _PACE_SMOOTHING * (tokens / ticks - pool.pace)
             self.unseen_tokens = 0
         elif self.unseen_tokens:
-            tokens = round(min(pool.pace, self.unseen_tokens))
+            tokens = round(min(max(1, pool.pace), self.unseen_tokens))
             self.unseen_tokens -= tokens
         if tokens:
             self.charge.grow(tokens)

@@ -11,6 +11,8 @@ from proxy_core.relay.leg import Leg
 QUEUE, PREFILL, DECODE = "queue", "prefill", "decode"
 # A list of a thousand prompts has three for each.
 _MOST_PHASES = 64
+# Thousands of slow streams would spend more on their books than on their tokens.
+_WORTH_COUNTING, _MOST_TICKS = 4, 8
 _OUTPUT_TOKENS = re.compile(rb'"(?:completion|output)_tokens": ?(\d{1,9})')
 
 
@@ -63,10 +65,19 @@ class Timeline:
 class Streaming:
     """A block in which a leg's stream is relayed. It is timed by ticks, and not by tokens."""
 
-    __slots__ = ("_leg", "_reservation", "_timed_at", "_timeline", "_uncounted")
+    __slots__ = (
+        "_events",
+        "_leg",
+        "_reservation",
+        "_ticks",
+        "_timed_at",
+        "_timeline",
+        "_uncounted",
+    )
 
     def __init__(self, timeline: Timeline, reservation: Reservation, leg: Leg) -> None:
         self._timeline, self._reservation, self._leg = timeline, reservation, leg
+        self._events = self._ticks = 0
 
     def __enter__(self) -> Self:
         self._timeline.note_output(is_streamed=True)
@@ -78,12 +89,16 @@ class Streaming:
         leg = self._leg
         leg.on_tick = None
         # The event that ends a stream is no token.
-        self._count(max(0, leg.heard - (error_type is None)))
+        self._count(max(0, self._events + leg.heard - (error_type is None)))
         self._timeline.add(DECODE, leg.opened_at, self._reservation.member.name)
 
     def _tick(self, events: int) -> None:
-        self._reservation.note_tick(events)
-        self._count(events)
+        self._events += events
+        self._ticks += 1
+        if self._events >= _WORTH_COUNTING or self._ticks == _MOST_TICKS:
+            self._reservation.note_tick(self._events, self._ticks)
+            self._count(self._events)
+            self._events = self._ticks = 0
 
     def _count(self, tokens: int) -> None:
         now, reservation = time.monotonic(), self._reservation
