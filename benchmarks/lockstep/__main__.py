@@ -18,9 +18,9 @@ _WAKE_UPS = [(3, 0), (3, 1), (3, 100), (15, 1), (15, 100)]
 def main() -> None:
     parser = argparse.ArgumentParser(description="What step sync costs.")
     parser.add_argument("--only", choices=["lone_request", "wake_up"])
-    parser.add_argument("--tokens", type=int, default=300, help="in each request")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--steps", type=int, default=500, help="for each wake-up figure")
+    parser.add_argument("--tokens", type=int, default=200, help="in each request")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=300, help="for each wake-up figure")
     arguments = parser.parse_args()
     if arguments.only != "wake_up":
         print(f"Simulated ranks, 20 ms steps, {arguments.tokens} tokens; medians (and range).\n")
