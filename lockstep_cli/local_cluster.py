@@ -185,6 +185,8 @@ def _can_bind(port: int) -> bool:
 
 
 def _end_with_parent() -> None:
+    # A shell's background job ignores SIGINT, and so would its children.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     # Even if the parent is killed outright.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
