@@ -12,6 +12,9 @@ class Config:
     model: str = "simulated"
     max_model_len: int = 131072
     dp_size: int = 1  # independent ranks behind the one port
+    max_num_seqs: int | None = None  # for each rank; more wait
+    max_num_queued_reqs: int | None = None  # running or waiting, in all ranks; more get 503
+    dev_mode: bool = True  # whether it has the routes that pause it and put it to sleep
     connector: str = "nixl"
     kv_port: int = 0  # rank 0's side channel; the other ranks' follow it
     kv_lease: float = 30.0

@@ -83,8 +83,10 @@ class Engine:
         scheduler = Scheduler(
             collective, self._announcements.announce_step, self._faults, self.config.spare_step
         )
-        self._stack.callback(asyncio.create_task(scheduler.run()).cancel)
-        return Rank(scheduler, DIALECTS[self.config.connector](channel), stats)
+        rank = Rank(scheduler, DIALECTS[self.config.connector](channel), stats)
+        channel.in_background(scheduler.run(after_step=rank.publish))
+        channel.in_background(rank.keep_renewing_leases())
+        return rank
 
     async def _serve(self, app: web.Application, bound: socket.socket) -> None:
         runner = web.AppRunner(

@@ -13,6 +13,7 @@ from engine_sim.api.responses import Responses
 from engine_sim.api.shapes import Shape
 from engine_sim.api.validation import Job, Refusal, Route
 from engine_sim.faults import Fault
+from engine_sim.line import Aborted
 from engine_sim.rank import Rank
 
 _SHAPES: dict[Route, Shape] = {
@@ -27,10 +28,6 @@ class _Cut(Exception):
     pass
 
 
-class _GivenUp(Exception):
-    pass
-
-
 def json_response(payload: object, status: int = 200) -> web.Response:
     body = msgspec.json.encode(payload)
     return web.Response(body=body, status=status, content_type="application/json")
@@ -40,12 +37,8 @@ class Generation:
     def __init__(self, rank: Rank, job: Job, fault: Fault | None) -> None:
         self._rank = rank
         self._job = job
-        # These are modelled for completions and chat alone.
-        if (
-            fault
-            and fault.kind in ("recomputed", "abort")
-            and job.route in (Route.MESSAGES, Route.RESPONSES)
-        ):
+        # This is modelled for completions and chat alone.
+        if fault and fault.kind == "recomputed" and job.route in (Route.MESSAGES, Route.RESPONSES):
             fault = None
         self._fault = fault
         self._mishap = fault.kind if fault else ""
@@ -54,6 +47,7 @@ class Generation:
 
     async def answer(self, request: web.Request) -> web.StreamResponse:
         if self._fault and self._fault.kind == "refuse":
+            self._rank.release(self._job.kv_params)
             raise Refusal("simulated refusal", status=self._fault.status)
         try:
             async with contextlib.aclosing(self._advance()) as choices:
@@ -61,8 +55,6 @@ class Generation:
                     return await self._stream(request, choices)
                 async for _ in choices:
                     pass
-        except _GivenUp:
-            self._job.cut_short_by = self._mishap
         except _Cut:
             if request.transport:
                 request.transport.close()
@@ -74,7 +66,7 @@ class Generation:
             self._rank.stats["aborted"] += 1
             raise
         params = None
-        if self._mishap != "no_kv_params":
+        if self._mishap != "no_kv_params" and self._job.cut_short_by != "abort":
             params = await self._rank.dialect.save(self._job, self._mishap)
         return json_response(self._shape.whole(self._job, self._outputs, params))
 
@@ -90,9 +82,6 @@ class Generation:
         try:
             async for choice in choices:
                 await response.write(shape.token(job, self._outputs, choice))
-        except _GivenUp:
-            job.cut_short_by = self._mishap
-            await response.write_eof(shape.closing(job, self._outputs))
         except Refusal as refusal:
             if (last_events := shape.failure(job, self._outputs, refusal)) is None:
                 raise _Cut from None
@@ -104,15 +93,21 @@ class Generation:
     async def _advance(self) -> AsyncGenerator[int, None]:
         """The number of each choice that has just gained a token."""
         fault, count = self._fault, 0
-        if fault and fault.after_tokens == 0:
-            await _misbehave(fault)
-        async with contextlib.aclosing(self._rank.tokens(self._job, self._mishap)) as tokens:
-            async for choice, token in tokens:
-                self._outputs[choice].append(token)
-                yield choice
-                count += 1
-                if fault and fault.after_tokens == count:
-                    await _misbehave(fault)
+        tokens = self._rank.tokens(self._job, self._mishap, self._hold_up)
+        try:
+            async with contextlib.aclosing(tokens):
+                async for choice, token in tokens:
+                    self._outputs[choice].append(token)
+                    yield choice
+                    count += 1
+                    if fault and fault.after_tokens == count:
+                        await _misbehave(fault)
+        except Aborted:
+            self._job.cut_short_by = "recomputed" if self._mishap == "recomputed" else "abort"
+
+    async def _hold_up(self) -> None:
+        if self._fault and self._fault.after_tokens == 0:
+            await _misbehave(self._fault)
 
 
 async def _misbehave(fault: Fault) -> None:
@@ -124,6 +119,6 @@ async def _misbehave(fault: Fault) -> None:
         case "cut":
             raise _Cut
         case "recomputed" | "abort":
-            raise _GivenUp
+            raise Aborted
         case "error_event":
             raise Refusal("simulated failure", status=fault.status)

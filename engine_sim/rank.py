@@ -3,53 +3,118 @@
 import asyncio
 import functools
 from collections import Counter
-from collections.abc import AsyncGenerator
-from dataclasses import dataclass, field
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import NamedTuple
 
 from engine_sim.api.validation import Job
-from engine_sim.kv.base import Dialect, computed
-from engine_sim.kv.ledger import PrefixCache
+from engine_sim.kv.base import Dialect, Params
+from engine_sim.kv.prefix_cache import PrefixCache
 from engine_sim.language import Context
+from engine_sim.line import Aborted, Line, Ticket
 from engine_sim.scheduler import Scheduler, Sequence
 
+_RENEWALS_PER_LEASE = 6
 
-@dataclass
+
+class Gauges(NamedTuple):
+    running: int = 0
+    waiting: int = 0
+    tokens: int = 0
+
+
 class Rank:
-    scheduler: Scheduler
-    dialect: Dialect
-    stats: Counter[str]
-    cache: PrefixCache = field(default_factory=PrefixCache)
+    def __init__(self, scheduler: Scheduler, dialect: Dialect, stats: Counter[str]) -> None:
+        self.scheduler = scheduler
+        self.core = scheduler.core
+        self.dialect = dialect
+        self.stats = stats
+        self.cache = PrefixCache()
+        self.line = Line(self.core, dialect.channel.config.max_num_seqs)
+        self._gauges = Gauges()
 
-    async def tokens(self, job: Job, mishap: str) -> AsyncGenerator[tuple[int, int], None]:
-        """Each choice's number and token, as they are made."""
-        made: asyncio.Queue[tuple[int, int]] = asyncio.Queue()
+    def gauges(self) -> Gauges:
+        """As of the last step, however long ago that was."""
+        self._publish_if_stepping()
+        return self._gauges
+
+    def publish(self) -> None:
+        scheduler = self.scheduler
+        self._gauges = Gauges(len(scheduler.running), len(self.line.waiting), scheduler.tokens)
+
+    async def keep_renewing_leases(self) -> None:
+        channel = self.dialect.channel
+        while True:
+            await self.line.until_someone_waits()
+            await self.core.until_it_can_step()
+            self.dialect.renew([ticket.job.kv_params for ticket in self.line.waiting])
+            await asyncio.sleep(channel.config.kv_lease / _RENEWALS_PER_LEASE)
+
+    def release(self, params: Params) -> None:
+        """Tell the prefiller that this KV will not be read. That too takes a step."""
+
+        async def at_the_next_step() -> None:
+            await self.core.until_it_can_step()
+            await self.dialect.release(params)
+
+        if params.get("do_remote_prefill"):
+            self.dialect.channel.in_background(at_the_next_step())
+
+    async def tokens(
+        self, job: Job, mishap: str, hold_up: Callable[[], Awaitable[None]]
+    ) -> AsyncGenerator[tuple[int, int], None]:
+        """Each choice's number and token, as they are made. `hold_up` is a scripted wait."""
+        made: asyncio.Queue[tuple[int, int] | None] = asyncio.Queue()
 
         def on_token(choice: int, token: int) -> None:
             made.put_nowait((choice, token))
 
-        sequences = [
-            Sequence(
-                context,
-                len(job.prompts[choice // job.n]),
-                job.max_tokens,
-                functools.partial(on_token, choice),
-            )
-            for choice, context in enumerate(await self._contexts(job, mishap))
-        ]
+        ticket = Ticket(job, abort=lambda: made.put_nowait(None))
+        sequences: list[Sequence] = []
+        self.line.join(ticket)
+        self._publish_if_stepping()
         try:
-            for sequence in sequences:
-                self.scheduler.add(sequence)
+            for choice, context in enumerate(await self._wait(ticket, mishap, hold_up)):
+                length = len(job.prompts[choice // job.n])
+                listener = functools.partial(on_token, choice)
+                sequences.append(Sequence(context, length, job.max_tokens, listener))
+                self.scheduler.add(sequences[-1])
+            self.line.waiting.remove(ticket)
             for _ in range(len(sequences) * job.max_tokens):
-                yield await made.get()
+                if (token := await made.get()) is None:
+                    raise Aborted
+                yield token
         finally:
             for sequence in sequences:
                 self.scheduler.abort(sequence)
+            self.line.leave(ticket)
+            self._publish_if_stepping()
+            if not sequences and not (ticket.has_seats and self.dialect.outlasts_an_abort):
+                self.release(job.kv_params)
+
+    async def _wait(
+        self, ticket: Ticket, mishap: str, hold_up: Callable[[], Awaitable[None]]
+    ) -> list[Context]:
+        abort_when_running = ticket.abort
+        try:
+            # A deadline that is moved to the past interrupts whichever wait is in progress.
+            async with asyncio.timeout(None) as deadline:
+                ticket.abort = lambda: None if deadline.expired() else deadline.reschedule(0)
+                await hold_up()
+                await self.line.admit(ticket)
+                return await self._contexts(ticket.job, mishap)
+        except TimeoutError:
+            raise Aborted from None
+        finally:
+            ticket.abort = abort_when_running
 
     async def _contexts(self, job: Job, mishap: str) -> list[Context]:
-        loaded = await self.dialect.load(job, mishap) or [None] * job.sequences
-        for prompt, context in zip(job.prompts, loaded[:: job.n], strict=True):
-            cached = self.cache.admit(prompt)
-            if context is None:
+        loaded = await self.dialect.receive(job, mishap) or [None] * job.sequences
+        contexts: list[Context] = []
+        for number, prompt in enumerate(job.prompts):
+            samples = loaded[number * job.n : (number + 1) * job.n]
+            cached, made = self.cache.admit(prompt, job.cache_salt, samples)
+            contexts += made
+            if samples[0] is None:
                 self.stats["local_compute"] += len(prompt) - cached
             else:
                 self.stats["external_kv_transfer"] += len(prompt)
@@ -58,7 +123,9 @@ class Rank:
             job.cached_tokens += cached
         if (passed_on := self.dialect.cached_tokens(job)) is not None:
             job.cached_tokens = passed_on
-        if None not in loaded:
-            return [context for context in loaded if context is not None]
-        own = computed(job)
-        return [own[i] if context is None else context for i, context in enumerate(loaded)]
+        return contexts
+
+    def _publish_if_stepping(self) -> None:
+        # vLLM takes empty steps while requests only wait, and the simulator does not.
+        if self.core.can_step:
+            self.publish()

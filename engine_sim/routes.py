@@ -9,11 +9,12 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from engine_sim.api import messages, openai, tokenizer
-from engine_sim.api.validation import Refusal, Route, read_dp_rank, read_job
+from engine_sim.api.validation import Job, Refusal, Route, read_dp_rank, read_job, read_object
 from engine_sim.config import Config
 from engine_sim.faults import Fault, Script
 from engine_sim.generation import Generation, json_response
 from engine_sim.kv.base import Crash
+from engine_sim.pausing import Pausing
 from engine_sim.rank import Rank
 
 _RECENT_IDS = 100
@@ -27,6 +28,9 @@ class Routes:
     faults: Script
     recent_ids: deque[str] = field(default_factory=lambda: deque(maxlen=_RECENT_IDS))
 
+    def __post_init__(self) -> None:
+        self._pausing = Pausing(self.ranks, self.faults)
+
     def app(self) -> web.Application:
         app = web.Application(client_max_size=_MAX_BODY_BYTES, middlewares=[_vllm_errors])
         for route in Route:
@@ -36,6 +40,8 @@ class Routes:
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/health", self._health)
         app.router.add_get("/metrics", self._metrics)
+        if self.config.dev_mode:
+            app.add_routes(self._pausing.routes())
         app.router.add_get("/sim/stats", self._stats)
         app.router.add_post("/sim/faults", self._add_fault)
         app.router.add_delete("/sim/faults", self._clear_faults)
@@ -51,7 +57,8 @@ class Routes:
             **{name: stats[name] for name in names},
             "prompt_tokens_computed": stats["local_compute"],
             "prompt_tokens_pulled": stats["external_kv_transfer"],
-            "kv_held": held,
+            "kv_held": held + sum(len(rank.dialect.orphans) for rank in ranks),
+            "waiting": sum(len(rank.line.waiting) for rank in ranks),
             "running": sum(len(rank.scheduler.running) for rank in ranks),
             "steps": sum(rank.scheduler.steps for rank in ranks),
             "tokens": sum(rank.scheduler.tokens for rank in ranks),
@@ -66,7 +73,7 @@ class Routes:
         rank.stats[kind] += 1
         if kind == "requests":
             self.recent_ids.append(request_id)
-        job = read_job(await _json_bytes(request), Route(request.path), request_id, self.config)
+        job = self._accept(await _json_bytes(request), Route(request.path), request_id, rank)
         rank.stats["open"] += 1
         try:
             return await Generation(rank, job, self.faults.next_for(kind)).answer(request)
@@ -77,6 +84,25 @@ class Routes:
             raise Refusal(f"the engine died: {crash}", status=500) from None
         finally:
             rank.stats["open"] -= 1
+
+    def _accept(self, data: bytes, route: Route, request_id: str, rank: Rank) -> Job:
+        body = read_object(data)
+        try:
+            job = read_job(body, route, request_id, self.config)
+            self._check_room(job)
+        except Refusal as refusal:
+            params = body.get("kv_transfer_params")
+            if refusal.reached_the_handler and isinstance(params, dict):
+                rank.release(params)
+            raise
+        return job
+
+    def _check_room(self, job: Job) -> None:
+        if (limit := self.config.max_num_queued_reqs) is None:
+            return
+        unfinished = sum(one.job.sequences for rank in self.ranks for one in rank.line.tickets)
+        if unfinished + job.sequences > limit:
+            raise Refusal("The engine's queue is full.", status=503, kind="Service Unavailable")
 
     async def _tokenize(self, request: web.Request) -> web.Response:
         return json_response(
@@ -93,8 +119,14 @@ class Routes:
         lines = ["# These figures are simulated."]
         for number, rank in enumerate(self.ranks):
             labels = f'engine="{number}",model_name="{self.config.model}"'
-            lines.append(f"vllm:num_requests_running{{{labels}}} {len(rank.scheduler.running)}")
-            lines.append(f"vllm:generation_tokens_total{{{labels}}} {rank.scheduler.tokens}")
+            gauges = rank.gauges()
+            lines.append(f"vllm:num_requests_running{{{labels}}} {gauges.running}")
+            lines.append(f"vllm:num_requests_waiting{{{labels}}} {gauges.waiting}")
+            lines.append(f"vllm:generation_tokens_total{{{labels}}} {gauges.tokens}")
+            lines += (
+                f'vllm:engine_sleep_state{{{labels},sleep_state="{state}"}} {float(holds)}'
+                for state, holds in self._pausing.sleep_states().items()
+            )
             lines += (
                 f'vllm:prompt_tokens_by_source_total{{{labels},source="{name}"}} {rank.stats[name]}'
                 for name in ("local_compute", "external_kv_transfer")

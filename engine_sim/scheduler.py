@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from engine_sim import language
+from engine_sim.core import Core
 from engine_sim.faults import Script
 
 
@@ -54,6 +55,7 @@ class Scheduler:
         spare_step: bool,
     ) -> None:
         self.running: set[Sequence] = set()
+        self.core = Core(faults)
         self.steps = 0
         self.tokens = 0
         self._collective = collective
@@ -70,21 +72,24 @@ class Scheduler:
         # A step that has begun goes on: the rank cannot leave the collective.
         self.running.discard(sequence)
 
-    async def run(self) -> None:
+    async def run(self, after_step: Callable[[], None]) -> None:
         while True:
             while not self.running:
                 self._has_work.clear()
                 await self._has_work.wait()
-            await self._faults.not_stuck.wait()
+            await self.core.until_running_work_may_go_on()
             if not (batch := list(self.running)):
                 continue
             if not self._faults.loses_announcement():
                 self._announce_step(self.steps)
+            self.core.begin_step()
             await self._collective.step(sum(sequence.length for sequence in batch))
+            self.core.end_step()
             self.steps += 1
             for sequence in batch:
                 if sequence in self.running:
                     self._advance(sequence)
+            after_step()
 
     def _advance(self, sequence: Sequence) -> None:
         # Each token then comes out a step late, during the step that follows its own.

@@ -34,6 +34,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--kv-lease", values.positive_seconds, "30", "how long a prefiller holds KV")
     add("--model", str, Config.model, "the model name to serve")
     add("--max-model-len", values.count, str(Config.max_model_len), "the context limit")
+    add("--max-num-seqs", values.amount, "0", "sequences that a rank runs at once; 0 for no limit")
+    add("--max-num-queued-reqs", values.amount, "0", "unfinished ones before 503; 0 for no limit")
     add("--step-time", values.seconds, "0.02", "seconds per step")
     add("--time-per-token", values.seconds, "0", "and per token of context on the heaviest rank")
     add("--load-time", values.seconds, "0", "seconds between registering and serving")
@@ -43,6 +45,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         help="another process's prefiller, for ascend-simple, lmcache, shared-storage; repeatable",
+    )
+    parser.add_argument(
+        "--no-dev-mode", action="store_true", help="answer 404 to /pause, /sleep and their kin"
     )
     parser.add_argument("--step-numbers", action="store_true", help="number the announcements")
     parser.add_argument(
@@ -102,6 +107,9 @@ def _create_engines(arguments: argparse.Namespace, stack: AsyncExitStack) -> lis
         arguments.model,
         arguments.max_model_len,
         dp_size=arguments.dp_size,
+        max_num_seqs=arguments.max_num_seqs or None,
+        max_num_queued_reqs=arguments.max_num_queued_reqs or None,
+        dev_mode=not arguments.no_dev_mode,
         connector=arguments.connector,
         kv_lease=arguments.kv_lease,
         telemetry_url=arguments.telemetry_url,

@@ -14,12 +14,17 @@ _UNUSED = nulls(
 
 class Responses:
     def whole(self, job: Job, outputs: list[list[int]], kv_params: Json | None) -> Json:
-        return _response(job) | {
-            "incomplete_details": {"reason": "max_output_tokens"},
-            "output": [_item(job, "completed", [_part(outputs[0])])],
-            "status": "incomplete",
-            "usage": _usage(job),
+        reply = _response(job) | {
+            "output": [_item(job, "completed", [_part(outputs[0])])] if outputs[0] else [],
+            "usage": _usage(job, len(outputs[0])),
             "kv_transfer_params": kv_params,
+        }
+        # vLLM reports an aborted reply as one that ended by itself.
+        if job.cut_short_by:
+            return reply | {"status": "completed"}
+        return reply | {
+            "status": "incomplete",
+            "incomplete_details": {"reason": "max_output_tokens"},
         }
 
     def preamble(self, job: Job) -> bytes:
@@ -43,13 +48,16 @@ class Responses:
         return opening + _numbered(number, ("output_text.delta", delta))
 
     def closing(self, job: Job, outputs: list[list[int]]) -> bytes:
+        completed = ("completed", {"response": self.whole(job, outputs, None)})
+        if not outputs[0]:
+            return _numbered(2, completed)
         part = _part(outputs[0])
         return _numbered(
             _EVENTS_BEFORE_TOKENS + len(outputs[0]),
             ("output_text.done", _place(job) | {"text": part["text"], "logprobs": []}),
             ("content_part.done", _place(job) | {"part": part}),
             ("output_item.done", {"item": _item(job, "completed", [part]), "output_index": 0}),
-            ("completed", {"response": self.whole(job, outputs, None)}),
+            completed,
         )
 
     def failure(self, job: Job, outputs: list[list[int]], refusal: Refusal) -> None:
@@ -82,6 +90,7 @@ def _response(job: Job) -> Json:
         "truncation": "disabled",
         "presence_penalty": 0.0,
         "frequency_penalty": 0.0,
+        **job.echoed,
     }
 
 
@@ -98,7 +107,7 @@ def _place(job: Job) -> Json:
     return {"content_index": 0, "item_id": f"msg_{job.id}", "output_index": 0}
 
 
-def _usage(job: Job) -> Json:
+def _usage(job: Job, made: int) -> Json:
     return {
         "input_tokens": job.prompt_tokens,
         "input_tokens_details": {
@@ -107,12 +116,12 @@ def _usage(job: Job) -> Json:
             "input_tokens_per_turn": [],
             "cached_tokens_per_turn": [],
         },
-        "output_tokens": job.max_tokens,
+        "output_tokens": made,
         "output_tokens_details": {
             "reasoning_tokens": 0,
             "tool_output_tokens": 0,
             "output_tokens_per_turn": [],
             "tool_output_tokens_per_turn": [],
         },
-        "total_tokens": job.prompt_tokens + job.max_tokens,
+        "total_tokens": job.prompt_tokens + made,
     }

@@ -1,6 +1,7 @@
 """Reading a request as vLLM does, and refusing what it refuses, in its words."""
 
 import json
+import re
 import time
 import uuid
 from dataclasses import dataclass
@@ -14,6 +15,9 @@ T = TypeVar("T")
 
 _DEFAULT_MAX_TOKENS = 16
 _SCHEMA_ERROR = "Bad Request"
+_WHOLE_NUMBER = re.compile(r"\s*([+-]?[0-9]{1,100}(?:_[0-9]{1,100}){0,9})(?:\.0+)?\s*")
+_BOOLEANS = dict.fromkeys(("1", "true", "t", "yes", "y", "on"), True)
+_BOOLEANS |= dict.fromkeys(("0", "false", "f", "no", "n", "off"), False)
 
 
 class Route(Enum):
@@ -32,6 +36,8 @@ class Refusal(Exception):
         kinds = {400: "BadRequestError", 404: "NotFoundError"}
         self.kind = kind or kinds.get(status, "InternalServerError")
         self.is_schema_error = kind == _SCHEMA_ERROR
+        # The schema has a check of its own for stream options, whose error has the usual shape.
+        self.reached_the_handler = not self.is_schema_error and param != "stream_options"
         error = {"message": message, "type": self.kind, "param": param, "code": status}
         self.body = {"error": error}
 
@@ -51,6 +57,8 @@ class Job:
     continuous_usage: bool
     return_token_ids: bool
     kv_params: dict[str, Any]
+    cache_salt: str
+    echoed: dict[str, Any]  # what /v1/responses repeats in its reply
     cached_tokens: int = 0  # known once the job has been scheduled
     cut_short_by: str = ""  # the kind of fault, if it did not run to its limit
 
@@ -73,8 +81,7 @@ class Job:
         return f"{sample}_" * (self.n > 1) + self.id + ending
 
 
-def read_job(data: bytes, route: Route, request_id: str, config: Config) -> Job:
-    body = read_object(data)
+def read_job(body: dict[str, Any], route: Route, request_id: str, config: Config) -> Job:
     stream = _field(body, "stream", bool, False)
     stream_options = _field(body, "stream_options", dict, {})
     if stream_options and not stream:
@@ -95,7 +102,7 @@ def read_job(data: bytes, route: Route, request_id: str, config: Config) -> Job:
     limit = _read_limit(body, route, max(map(len, prompts)), config.max_model_len)
     if least > limit:
         raise Refusal(f"min_tokens must be less than or equal to max_tokens={limit}, got {least}.")
-    include_usage = bool(stream_options.get("include_usage"))
+    include_usage = _field(stream_options, "include_usage", bool, False)
     return Job(
         id=_reply_id(body, route, request_id),
         created=int(time.time()),
@@ -107,9 +114,12 @@ def read_job(data: bytes, route: Route, request_id: str, config: Config) -> Job:
         ignores_first_end_of_text=least > 0 or _field(body, "ignore_eos", bool, False),
         stream=stream,
         include_usage=include_usage,
-        continuous_usage=include_usage and bool(stream_options.get("continuous_usage_stats")),
+        continuous_usage=include_usage
+        and _field(stream_options, "continuous_usage_stats", bool, False),
         return_token_ids=_field(body, "return_token_ids", bool, False),
         kv_params=kv_params,
+        cache_salt=_field(body, "cache_salt", str, ""),
+        echoed={name: body[name] for name in ("metadata", "tools") if body.get(name) is not None},
     )
 
 
@@ -178,7 +188,7 @@ def _check_own_fields(body: dict[str, Any], route: Route) -> None:
     if route is Route.MESSAGES and not _field(body, "kv_transfer_params", dict, {}).get(
         "do_remote_decode"
     ):
-        budget = _field(body, "thinking", dict, {}).get("budget_tokens", 0)
+        budget = _field(_field(body, "thinking", dict, {}), "budget_tokens", int, 0)
         if budget >= _field(body, "max_tokens", int, 0) > 0:
             raise _schema_error("body", "thinking.budget_tokens must be less than max_tokens")
     if route is Route.RESPONSES and body.get("background"):
@@ -225,8 +235,19 @@ def _field(body: dict[str, Any], name: str, kind: type[T], default: T) -> T:
     value = body.get(name)
     if value is None:
         return default
-    if not isinstance(value, kind):
+    if not isinstance(value := _coerced(value, kind), kind):
         raise _schema_error(f"body.{name}", f"Input should be a valid {kind.__name__}")
+    return value
+
+
+def _coerced(value: object, kind: type) -> object:
+    """What pydantic makes of a number or a boolean in another spelling."""
+    if isinstance(value, bool) or (isinstance(value, float) and value.is_integer()):
+        value = int(value)
+    if kind is int and isinstance(value, str) and (number := _WHOLE_NUMBER.fullmatch(value)):
+        return int(number[1])
+    if kind is bool and isinstance(value, int | str):
+        return _BOOLEANS.get(str(value).lower(), value)
     return value
 
 

@@ -1,14 +1,12 @@
 """What an engine asks of its connector."""
 
-import contextlib
+import asyncio
 import uuid
 from typing import Any
 
 from engine_sim import language
-from engine_sim.api.validation import Job, Refusal
+from engine_sim.api.validation import Job
 from engine_sim.kv.channel import Channel
-
-SOMEONE_ELSES_KV = language.absorb(language.tokenize("another client's prompt"))
 
 Params = dict[str, Any]
 Loaded = list[language.Context | None]
@@ -21,10 +19,24 @@ class Crash(Exception):
 class Dialect:
     # Whether the proxy is told of no peer, so that decoders go to the prefillers' HTTP ports.
     has_fixed_peers = False
+    # Whether a request that is aborted during its load keeps its blocks until the load ends.
+    outlasts_an_abort = False
 
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
         self.is_producer = channel.config.role == "prefill"
+        self.orphans: set[asyncio.Task[Loaded | None]] = set()
+
+    async def receive(self, job: Job, mishap: str) -> Loaded | None:
+        if not self.outlasts_an_abort:
+            return await self.load(job, mishap)
+        loading = self.channel.in_background(self.load(job, mishap))
+        try:
+            return await asyncio.shield(loading)
+        except asyncio.CancelledError:
+            self.orphans.add(loading)
+            loading.add_done_callback(self._forget)
+            raise
 
     async def load(self, job: Job, mishap: str) -> Loaded | None:
         """Each sequence's KV from a prefiller; None where the engine is to compute it.
@@ -41,10 +53,17 @@ class Dialect:
         """What the prefiller had cached, if the connector passes that on."""
         return None
 
-    async def tell(self, url: str, message: Params) -> None:
-        """Real engines do not read the answer."""
-        with contextlib.suppress(Refusal):
-            await self.channel.call(url, message)
+    def renew(self, waiting: list[Params]) -> None:
+        """Lengthen the leases of the requests that wait, if the connector can."""
+
+    async def release(self, params: Params) -> None:
+        """Have the prefiller free KV that will not be read, if the connector can."""
+
+    def _forget(self, orphan: asyncio.Task[Loaded | None]) -> None:
+        self.orphans.remove(orphan)
+        if not orphan.cancelled():
+            # No one is left to hear of a failure.
+            orphan.exception()
 
 
 def computed(job: Job) -> list[language.Context]:

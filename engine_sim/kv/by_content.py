@@ -61,4 +61,4 @@ class LmCache(SharedStorage):
                 if shard == config.kv_shards - 1:
                     self.channel.store.add(context)
                 for _ in range(copies):
-                    await self.tell(config.telemetry_url, report | {"kv_rank": shard})
+                    await self.channel.tell(config.telemetry_url, report | {"kv_rank": shard})

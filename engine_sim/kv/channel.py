@@ -1,10 +1,11 @@
 """A rank's KV side channel: its own port, which peers pull from and push to."""
 
 import asyncio
+import contextlib
 import uuid
 from collections import Counter
 from collections.abc import Coroutine
-from typing import Any
+from typing import Any, TypeVar
 
 import aiohttp
 from aiohttp import web
@@ -14,7 +15,10 @@ from engine_sim.config import Config
 from engine_sim.kv.ledger import Ledger, Recent
 from engine_sim.language import Context
 
+T = TypeVar("T")
+
 _PULL, _PUSH, _LOOK_UP = "/sim/kv/pull", "/sim/kv/push", "/sim/kv/look-up"
+_RENEW, _FREE = "/sim/kv/renew", "/sim/kv/free"
 
 
 class Channel:
@@ -28,7 +32,7 @@ class Channel:
         self.ledger = Ledger(config.kv_lease, stats)
         self.store = Recent()  # whole prompts, which anyone may find by their content
         self._session = session
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[Any]] = set()
 
     def share_with(self, other: "Channel") -> None:
         self.ledger, self.store = other.ledger, other.store
@@ -37,6 +41,8 @@ class Channel:
         return [
             web.post(_PULL, self._serve_pull),
             web.post(_PUSH, self._serve_push),
+            web.post(_RENEW, self._serve_renew),
+            web.post(_FREE, self._serve_free),
             web.post(_LOOK_UP, self._serve_look_up),
         ]
 
@@ -48,6 +54,17 @@ class Channel:
 
     async def push(self, peer: str, key: str, context: Context) -> None:
         await self.call(f"http://{peer}{_PUSH}", {"key": key, "context": context})
+
+    async def renew(self, peer: str, keys: list[str]) -> None:
+        await self.tell(f"http://{peer}{_RENEW}", keys)
+
+    async def free(self, peer: str, key: str, wait: float = 0) -> None:
+        await self.tell(f"http://{peer}{_FREE}", {"key": key, "wait": wait})
+
+    async def tell(self, url: str, message: object) -> None:
+        """Real engines do not read the answer."""
+        with contextlib.suppress(Refusal):
+            await self.call(url, message)
 
     async def has_stored(self, peer: str, context: Context) -> bool:
         return bool(await self.call(f"http://{peer}{_LOOK_UP}", context))
@@ -62,10 +79,11 @@ class Channel:
         except (aiohttp.ClientError, TimeoutError):
             raise Refusal("Internal server error", status=500) from None
 
-    def in_background(self, work: Coroutine[Any, Any, None]) -> None:
+    def in_background(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+        return task
 
     def close(self) -> None:
         for task in self._tasks:
@@ -78,6 +96,17 @@ class Channel:
     async def _serve_push(self, request: web.Request) -> web.Response:
         pushed = await request.json()
         self.ledger.hold(pushed["key"], pushed["context"])
+        return web.json_response(None)
+
+    async def _serve_renew(self, request: web.Request) -> web.Response:
+        for key in await request.json():
+            self.ledger.renew(key)
+        return web.json_response(None)
+
+    async def _serve_free(self, request: web.Request) -> web.Response:
+        asked = await request.json()
+        await self.ledger.until_held(asked["key"], asked["wait"])
+        self.ledger.free(asked["key"])
         return web.json_response(None)
 
     async def _serve_look_up(self, request: web.Request) -> web.Response:

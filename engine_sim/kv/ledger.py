@@ -1,14 +1,14 @@
-"""The KV that one rank has: held for a peer, or cached for itself."""
+"""The KV that one rank has: held for a peer, or stored for anyone to find."""
 
 import asyncio
 import contextlib
-import time
 from collections import Counter
 
 from engine_sim import language
 
-_BLOCK_TOKENS = 16
-_CACHED_BLOCKS = 2**16
+_STORED_PROMPTS = 2**16
+_RENEWED_SHARE = 2 / 3
+_STALL = 0.25
 
 
 class Ledger:
@@ -17,34 +17,55 @@ class Ledger:
     def __init__(self, lease: float, stats: Counter[str]) -> None:
         self._lease = lease
         self._stats = stats
-        self._entries: dict[str, tuple[float, language.Context]] = {}
+        self._entries: dict[str, tuple[asyncio.TimerHandle, float, language.Context]] = {}
         self._arrival = asyncio.Event()
 
     def hold(self, key: str, context: language.Context) -> None:
-        self._expire()
-        self._entries[key] = time.monotonic() + self._lease, context
+        self._keep(key, context, self._lease)
         self._arrival.set()
         self._arrival = asyncio.Event()
 
     async def take(self, key: str, wait: float | None = 0) -> language.Context | None:
         """`wait` is how long to give the entry to arrive; None is for ever."""
-        self._expire()
+        await self.until_held(key, wait)
+        if key not in self._entries:
+            self._stats["kv_invalid_reads"] += 1
+            return None
+        return self.free(key)
+
+    async def until_held(self, key: str, wait: float | None) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(wait):
                 while key not in self._entries:
                     await self._arrival.wait()
+
+    def free(self, key: str) -> language.Context | None:
         if key not in self._entries:
-            self._stats["kv_invalid_reads"] += 1
             return None
-        return self._entries.pop(key)[1]
+        timer, _, context = self._entries.pop(key)
+        timer.cancel()
+        return context
+
+    def renew(self, key: str) -> None:
+        if key in self._entries:
+            _, expiry, context = self._entries[key]
+            self._keep(key, context, max(expiry - _now(), self._lease * _RENEWED_SHARE))
 
     def held(self) -> int:
-        self._expire()
         return len(self._entries)
 
-    def _expire(self) -> None:
-        now = time.monotonic()
-        for key in [key for key, (expiry, _) in self._entries.items() if expiry <= now]:
+    def _keep(self, key: str, context: language.Context, seconds: float) -> None:
+        self.free(key)
+        timer = asyncio.get_running_loop().call_later(seconds, self._expire, key)
+        self._entries[key] = timer, _now() + seconds, context
+
+    def _expire(self, key: str) -> None:
+        _, expiry, context = self._entries[key]
+        # A prefiller that was itself stopped hears the reads and renewals that came meanwhile
+        # before it frees anything, as vLLM does.
+        if _now() - expiry > _STALL:
+            self._keep(key, context, _STALL)
+        else:
             del self._entries[key]
             self._stats["kv_expired"] += 1
 
@@ -60,21 +81,9 @@ class Recent:
 
     def add(self, context: language.Context) -> None:
         self._contexts[context] = None
-        if len(self._contexts) > _CACHED_BLOCKS:
+        if len(self._contexts) > _STORED_PROMPTS:
             del self._contexts[next(iter(self._contexts))]
 
 
-class PrefixCache:
-    def __init__(self) -> None:
-        self._blocks = Recent()
-
-    def admit(self, prompt: list[int]) -> int:
-        """Cache the prompt's whole blocks. Returns how many of its tokens were cached already."""
-        context, cached = 0, 0
-        # The last token is always computed, for its logits.
-        for end in range(_BLOCK_TOKENS, len(prompt), _BLOCK_TOKENS):
-            context = language.absorb(prompt[end - _BLOCK_TOKENS : end], context)
-            if context in self._blocks and cached == end - _BLOCK_TOKENS:
-                cached = end
-            self._blocks.add(context)
-        return cached
+def _now() -> float:
+    return asyncio.get_running_loop().time()

@@ -1,8 +1,9 @@
 """Connectors whose prefiller holds the KV until a decoder pulls it."""
 
+import contextlib
+
 from engine_sim.api.validation import Job, Refusal
 from engine_sim.kv.base import (
-    SOMEONE_ELSES_KV,
     Dialect,
     Loaded,
     Params,
@@ -11,6 +12,7 @@ from engine_sim.kv.base import (
     require,
     suffixed,
 )
+from engine_sim.kv.prefix_cache import SOMEONE_ELSES_KV
 from engine_sim.language import Context
 
 _BLOCK_TOKENS = 128
@@ -19,14 +21,15 @@ _OFFLOADING_WAIT = 30.0
 
 class _Echo(Dialect):
     async def load(self, job: Job, mishap: str) -> Loaded | None:
-        params = job.kv_params
-        needed = ("remote_block_ids", "remote_engine_id", "remote_request_id", "remote_host")
-        if not (params.get("do_remote_prefill") and all(params.get(key) for key in needed)):
+        if not (source := _echoed_source(job.kv_params)):
             return None
-        prefiller = f"{params['remote_host']}:{params.get('remote_port')}"
-        context = await self.channel.pull(prefiller, str(params["remote_request_id"]))
+        context = await self.channel.pull(*source)
         # However many sequences there are, they all get the one prompt's KV.
         return [SOMEONE_ELSES_KV if context is None else context] * job.sequences
+
+    async def release(self, params: Params) -> None:
+        if source := _echoed_source(params):
+            await self.channel.free(*source)
 
     def _hold(self, job: Job) -> Params:
         keys = [suffixed(job.engine_id(choice)) for choice in range(job.sequences)]
@@ -56,6 +59,13 @@ class Nixl(_Echo):
             "transfer_mode": "pull",
             "remote_prefill_cached_tokens": job.cached_tokens,
         }
+
+    def renew(self, waiting: list[Params]) -> None:
+        keys: dict[str, list[str]] = {}
+        for prefiller, key in filter(None, map(_echoed_source, waiting)):
+            keys.setdefault(prefiller, []).append(key)
+        for prefiller, its_keys in keys.items():
+            self.channel.in_background(self.channel.renew(prefiller, its_keys))
 
     def cached_tokens(self, job: Job) -> int | None:
         return job.kv_params.get("remote_prefill_cached_tokens")
@@ -101,18 +111,27 @@ class AscendSimple(Dialect):
 class Mooncake(Dialect):
     """Keyed by transfer id, on the rank that the bootstrap server gives for the engine id."""
 
+    outlasts_an_abort = True
+
     async def load(self, job: Job, mishap: str) -> Loaded | None:
         params = job.kv_params
         if not params.get("do_remote_prefill"):
             return None
         require(params, "remote_engine_id", "remote_bootstrap_addr", "transfer_id")
+        worker = await self._worker(params)
+        return [await self.channel.pull(worker, params["transfer_id"], None)] * job.sequences
+
+    async def release(self, params: Params) -> None:
+        # The prefill may not have ended yet.
+        with contextlib.suppress(Refusal, KeyError):
+            worker = await self._worker(params)
+            await self.channel.free(worker, params["transfer_id"], self.channel.config.kv_lease)
+
+    async def _worker(self, params: Params) -> str:
         ranks = await self.channel.call(f"{params['remote_bootstrap_addr']}/query")
         for rank in ranks.values():
             if rank["engine_id"] == params["remote_engine_id"]:
-                worker = rank["worker_addr"]["0"]["0"].removeprefix("tcp://")
-                return [
-                    await self.channel.pull(worker, params["transfer_id"], None)
-                ] * job.sequences
+                return str(rank["worker_addr"]["0"]["0"]).removeprefix("tcp://")
         raise Refusal("Internal server error", status=500)
 
     async def save(self, job: Job, mishap: str) -> None:
@@ -132,6 +151,14 @@ class Offloading(Dialect):
     async def save(self, job: Job, mishap: str) -> None:
         if key := (job.kv_params.get("remote_decoder") or {}).get("kv_request_id"):
             self.channel.ledger.hold(key, computed(job)[0])
+
+
+def _echoed_source(params: Params) -> tuple[str, str] | None:
+    """The prefiller's side channel, and the key of the KV there."""
+    needed = ("remote_block_ids", "remote_engine_id", "remote_request_id", "remote_host")
+    if not (params.get("do_remote_prefill") and all(params.get(key) for key in needed)):
+        return None
+    return f"{params['remote_host']}:{params.get('remote_port')}", str(params["remote_request_id"])
 
 
 def offloading_peer(job: Job, role: str) -> str:

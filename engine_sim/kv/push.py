@@ -10,6 +10,8 @@ _PREFILL_ADDRESS = re.compile(r"___prefill_addr_(.*:\d+)___")
 
 
 class AscendLayerwise(Dialect):
+    outlasts_an_abort = True
+
     async def load(self, job: Job, mishap: str) -> Loaded | None:
         if not job.kv_params.get("do_remote_prefill"):
             return None
@@ -17,7 +19,7 @@ class AscendLayerwise(Dialect):
         keys = [job.engine_id(choice) for choice in range(job.sequences)]
         for key in keys * copies:
             url = job.kv_params.get("metaserver", "")
-            self.channel.in_background(self.tell(url, self._allocation(key)))
+            self.channel.in_background(self.channel.tell(url, self._allocation(key)))
         return [await self.channel.ledger.take(key, wait=None) for key in keys]
 
     async def save(self, job: Job, mishap: str) -> None:

@@ -1,0 +1,42 @@
+"""A rank's prefix cache. It files KV under the prompt's blocks, whatever the KV really holds."""
+
+from collections.abc import Sequence
+
+from engine_sim.language import Context, absorb, tokenize
+
+SOMEONE_ELSES_KV = absorb(tokenize("another client's prompt"))
+
+_BLOCK_TOKENS = 16
+_CACHED_BLOCKS = 2**16
+
+
+class PrefixCache:
+    def __init__(self) -> None:
+        self._is_wrong: dict[tuple[str, Context], bool] = {}
+
+    def clear(self) -> None:
+        self._is_wrong.clear()
+
+    def admit(
+        self, prompt: list[int], salt: str, loaded: Sequence[Context | None]
+    ) -> tuple[int, list[Context]]:
+        """Cache the prompt's whole blocks. `loaded` is each sample's KV from a peer, if any.
+
+        Returns how many tokens were cached already, and the KV that each sample goes on from.
+        """
+        context, blocks = 0, []
+        # The last token is always computed, for its logits.
+        for end in range(_BLOCK_TOKENS, len(prompt), _BLOCK_TOKENS):
+            context = absorb(prompt[end - _BLOCK_TOKENS : end], context)
+            blocks.append((salt, context))
+        right = absorb(prompt[len(blocks) * _BLOCK_TOKENS :], context)
+        hits = next((n for n, one in enumerate(blocks) if one not in self._is_wrong), len(blocks))
+        if any(self._is_wrong[block] for block in blocks[:hits]):
+            contexts = [SOMEONE_ELSES_KV] * len(loaded)
+        else:
+            contexts = [right if one is None else one for one in loaded]
+        for block in blocks[hits:]:
+            self._is_wrong[block] = contexts[0] != right
+        while len(self._is_wrong) > _CACHED_BLOCKS:
+            del self._is_wrong[next(iter(self._is_wrong))]
+        return hits * _BLOCK_TOKENS, contexts
