@@ -2,10 +2,12 @@
 
 import math
 import random
-from collections.abc import Callable
 
 from dp_proxy.loads import Loads, read_header
+from dp_proxy.readiness import Readiness
+from dp_proxy.signs import OpenLegs
 from dp_proxy.step_sync.monitor import Monitor
+from proxy_core import refusals
 from proxy_core.api import TOKENIZER_PATHS
 from proxy_core.errors import Cause, ProxyError
 from proxy_core.exchange import Exchange, printable
@@ -32,27 +34,30 @@ class DecodeOnRank:
     def __init__(
         self,
         pool: Pool,
-        why_not_serving: Callable[[], str],
+        readiness: Readiness,
         monitor: Monitor,
         upstream: Upstream,
         loads: Loads,
+        open_legs: OpenLegs,
     ) -> None:
         self._pool = pool
-        self._why_not_serving = why_not_serving
+        self._readiness = readiness
+        self._open_legs = open_legs
         self._monitor = monitor
         self._upstream = upstream
         self._loads = loads
         self._rates = TokenRates()
 
     async def __call__(self, exchange: Exchange, sink: StreamSink) -> Reply | Ending:
-        if reason := self._why_not_serving():
+        was_reserved = http.header(exchange.orders, http.RESERVED) == b"1"
+        if reason := self._readiness.why_refusing(was_reserved):
             raise ProxyError(503, reason, cause=Cause.UNSENT)
         path, body = exchange.path, exchange.body
         if path in TOKENIZER_PATHS:
             # It takes no step, so it is not the rank's turn and does not make the rank busy.
             member = random.choice(random.choice(self._engines_for(exchange)).members)
             return await self._relay(member, exchange, sink, None)
-        if http.header(exchange.orders, http.NO_IDLE):
+        if http.header(exchange.orders, http.NO_IDLE) == b"1":
             self._monitor.forbid_idles()
         sender, tokens = read_header(http.header(exchange.orders, http.LOAD))
         demand = Demand(self._rates.tokens(Prompt(path, body)) if tokens is None else tokens)
@@ -96,15 +101,26 @@ class DecodeOnRank:
         reservation: Reservation | None,
     ) -> Reply | Ending:
         body, steering = exchange.body.whole(), http.dp_rank_header(rank.dp_rank)
-        with await self._upstream.open(rank.engine, exchange, body, steering) as leg:
+        try:
+            leg = await self._upstream.open(rank, exchange, body, steering)
+        except ProxyError as error:
+            if error.cause is Cause.LOCAL:
+                error.cause = Cause.UNSENT  # another node may have sockets to spare
+            raise
+        with leg, self._open_legs.keeping(exchange.id, rank, leg):
             result = await (
                 _decode(leg, reservation, exchange.timeline, sink)
                 if reservation
                 else relay(leg, sink)
             )
-        # The front door is about to ask us whether that was a rank's death.
-        if result is Ending.ERROR or (isinstance(result, Reply) and result.head.status >= 500):
-            self._upstream.doubt(rank.engine)
+        if result is Ending.ERROR:
+            # The front door is about to ask us whether that was a rank's death.
+            self._upstream.note_refusal(rank, 500)
+        elif isinstance(result, Reply) and (status := result.head.status) != 200:
+            if refusals.cause_of(status, result.body) is not Cause.FINAL:
+                self._upstream.note_refusal(rank, status)
+            if status == 401:
+                raise refusals.key_refused(rank.engine.label)
         return result
 
 

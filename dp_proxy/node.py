@@ -136,8 +136,7 @@ class Node:
     def _health_changed(self, rank: Engine) -> None:
         if rank.health.state is State.DOWN:
             self._group.doubt(rank.address)
-        if rank.health.is_frozen:
-            self._upstream.abandon(rank)
+        self._upstream.follow_health(rank, can_be_replaced=True)
         self._update()
         if rank.standby_reason:
             log.warning("%s gets no work: %s; check --dp-size", rank.label, rank.standby_reason)

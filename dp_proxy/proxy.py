@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
 from prometheus_client.core import Metric
-from quart import Quart, request
+from quart import Quart, Response, request
 
 from dp_proxy.flow import DecodeOnRank
 from dp_proxy.group import Group
@@ -15,19 +16,24 @@ from dp_proxy.peers.roll import Roll
 from dp_proxy.peers.spokesman import Spokesman
 from dp_proxy.rank_store import RankStore
 from dp_proxy.settings import Settings
+from dp_proxy.signs import OpenLegs
 from dp_proxy.step_sync.copies import Copies
 from dp_proxy.step_sync.idle_sender import IdleSender
 from dp_proxy.step_sync.monitor import Monitor
 from dp_proxy.step_sync.rules import StepSync, Tuning
 from proxy_core.admission import Admission
+from proxy_core.errors import ProxyError
 from proxy_core.exchange import Exchanges
+from proxy_core.members import signs
 from proxy_core.members.engine import Engine, Member
 from proxy_core.members.pool import Pool
 from proxy_core.members.prober import Prober
 from proxy_core.observe.observer import SHORT_TIMES, Observer
 from proxy_core.observe.series import counter, gauge, imbalance
 from proxy_core.observe.tracing import Tracing
+from proxy_core.relay.http import HAS_SIGNS
 from proxy_core.routing.policies import RANK_POLICIES
+from proxy_core.serving.intake import read_body
 from proxy_core.serving.operators import Operators
 from proxy_core.serving.routes import add_cache_reset, create_app
 from proxy_core.upstream import Upstream
@@ -36,6 +42,9 @@ from registry.address import Address
 from registry.announcers import Announcers
 from registry.messages import BadMessage, GroupOffer, Heartbeat, LinkOffer, Order, Role
 from registry.tally import total
+
+_MAX_QUESTION_BYTES = 2**20
+_QUESTION_SECONDS = 10
 
 
 class DpProxy:
@@ -52,7 +61,7 @@ class DpProxy:
         self.announcers = announcers
         self.operators = Operators(settings.admin_key, bool(settings.api_key))
         self._prober = prober
-        self.upstream = Upstream(settings.engine_api_key, prober)
+        self.upstream = Upstream(settings.engine_api_key, prober, settings.max_reply_size)
         self.roll = Roll(settings.group or "", settings.group_nodes)
         self._settings = settings
         self._group = Group(settings.dp_size, Pool("rank", RANK_POLICIES[settings.policy]()))
@@ -76,12 +85,16 @@ class DpProxy:
         store = RankStore(settings.state_dir, bound.port)
         self.node = node = Node(self._group, self.roll, store, prober, self.monitor, self.upstream)
         self._loads = Loads(self._group.pool, self._load_changed)
-        self.exchanges = Exchanges(
-            DecodeOnRank(
-                self._group.pool, self.why_not_serving, self.monitor, self.upstream, self._loads
-            ),
-            observer,
+        self._open_legs = OpenLegs(prober, self.monitor)
+        flow = DecodeOnRank(
+            self._group.pool,
+            node.readiness,
+            self.monitor,
+            self.upstream,
+            self._loads,
+            self._open_legs,
         )
+        self.exchanges = Exchanges(flow, observer)
         node.on_change.append(announcers.announce_now)
         self.spokesman = None
         if channel:
@@ -162,6 +175,26 @@ class DpProxy:
             is_empty = not open_requests and not self.roll.has_open_requests()
             drained = self.node.readiness.drained
             return {"drained": drained, "empty": is_empty, "open_requests": open_requests}
+
+        # With a budget of its own, since open requests depend on the answer.
+        questions = Admission(_MAX_QUESTION_BYTES, 16 * _MAX_QUESTION_BYTES, _QUESTION_SECONDS)
+
+        @app.post(signs.PATH)
+        async def tell_signs() -> Response:
+            admission.check_key(list(request.scope["headers"]))
+            try:
+                body = await read_body(request, questions)
+                question = msgspec.json.decode(body, type=signs.Question)
+            except (ValueError, RecursionError) as error:
+                raise ProxyError(400, f"cannot read the question: {error}") from None
+            answer = msgspec.json.encode(await self._open_legs.answer(question))
+            return Response(answer, content_type="application/json")
+
+        @app.after_request
+        async def offer_signs(response: Response) -> Response:
+            if request.path == "/health":
+                response.headers[HAS_SIGNS.decode()] = "1"
+            return response
 
         return app
 

@@ -29,6 +29,10 @@ class Readiness:
             return DRAINING if self.draining else "an operator has drained this node"
         return self.why_broken() or self._roll.why_withdrawn()
 
+    def why_refusing(self, was_reserved: bool) -> str:
+        """A request that a front door gave this node before a drain is one of its open ones."""
+        return self.why_broken() if was_reserved else self.why_not_serving()
+
     def _why_stuck(self) -> str:
         if (missing := self.stuck_without) is None:
             return ""

@@ -1,11 +1,14 @@
 """Which model a request is for, and whether the cluster can serve it."""
 
+import math
+
 from pd_proxy.cluster import Cluster
 from proxy_core.errors import ProxyError
 from proxy_core.members.pool import Pool
 from proxy_core.members.prober import Prober
 
 _NAMES_SHOWN = 20
+_NO_COMMON_MODEL = "no model is being served by both a prefiller and a decoder"
 
 
 class Catalog:
@@ -18,18 +21,38 @@ class Catalog:
         pools = self._cluster.prefillers, self._cluster.decoders
         if not _why_unserved(model, pools):
             return
-        if reason := self._cluster.why_not_serving():
-            raise ProxyError(503, reason)
+        if reason := _why_unserved("", pools):
+            raise ProxyError(502 if any(pool.refuses_our_key() for pool in pools) else 503, reason)
         await self._prober.refresh_models()
         if not (reason := _why_unserved(model, pools)):
             return
         engines = self._cluster.engines()
         listed = sorted({name for engine in engines for name in engine.model_names})
         if not model or model in listed or model in self._cluster.models_of_the_departed:
-            raise ProxyError(503, reason)
+            is_key = any(pool.refuses_our_key(model) for pool in pools)
+            raise ProxyError(502 if is_key else 503, reason)
         others = ", ".join(listed[:_NAMES_SHOWN]) + ", ..." * (len(listed) > _NAMES_SHOWN)
         message = f"The model `{model[:200]}` does not exist. This cluster has: {others}."
         raise ProxyError(404, message, "model")
+
+    def why_not_serving(self) -> str:
+        """Empty while some model has both a prefiller and a decoder."""
+        pools = self._cluster.decoders, self._cluster.prefillers
+        if reason := _why_unserved("", pools[::-1]):
+            return reason
+        decoded, prefilled = (
+            {e.model_names for e in pool.engines.values() if e.can_serve} for pool in pools
+        )
+        # An engine that lists no models serves any.
+        is_served = any(
+            not (ours and theirs) or ours & theirs for ours in decoded for theirs in prefilled
+        )
+        return "" if is_served else _NO_COMMON_MODEL
+
+    def max_model_len(self, model: str) -> float:
+        """The longest context of any decoder that has the model, whether or not it is up."""
+        engines = self._cluster.decoders.engines.values()
+        return max((e.max_model_len for e in engines if e.serves(model)), default=math.inf)
 
     def default_model(self) -> str:
         """For a request that names none: "" if engines agree, else one that both roles serve.
@@ -43,7 +66,7 @@ class Catalog:
             for model in engine.models:
                 if not _why_unserved(model["id"], pools):
                     return str(model["id"])
-        raise ProxyError(503, "no model is being served by both a prefiller and a decoder")
+        raise ProxyError(503, _NO_COMMON_MODEL)
 
 
 def _why_unserved(model: str, pools: tuple[Pool, ...]) -> str:

@@ -70,11 +70,14 @@ class Cluster:
     def pool_of(self, engine: Engine) -> Pool:
         return self.prefillers if engine.role == self.prefillers.role else self.decoders
 
-    def why_not_serving(self) -> str:
-        return "; ".join(filter(None, (self.prefillers.why_empty(), self.decoders.why_empty())))
-
     def receive(self, message: Heartbeat | Goodbye, answer: Answer, has_key: bool) -> None:
         if message.http_address in self.holds.removed:
+            if self.holds.turn_away(message):
+                log.warning(
+                    "%s sends heartbeats, but an operator has removed that address; "
+                    "POST it to /instances/add to let it in",
+                    message.http_address,
+                )
             return
         pool = self._pools[message.role]
         engine = pool.engines.get(message.http_address)
@@ -116,7 +119,11 @@ class Cluster:
         while True:
             now = time.monotonic()
             for engine in self._leases.expire(now):
-                self.leave(engine, f"no heartbeat for {self._leases.duration:g} s")
+                # While we were held up, its heartbeats could not reach us.
+                if self._prober.own_pauses.any_since(now - self._leases.duration):
+                    self._leases.renew(engine, now)
+                else:
+                    self.leave(engine, f"no heartbeat for {self._leases.duration:g} s")
             self._forget_the_idle()
             await asyncio.sleep(self._leases.next_expiry(now) - now)
 
@@ -148,9 +155,7 @@ class Cluster:
         return engine
 
     def _health_changed(self, engine: Engine) -> None:
-        # With no one to take over, its requests are better off waiting for it.
-        if engine.health.is_frozen and not self.pool_of(engine).why_empty():
-            self._upstream.abandon(engine)
+        self._upstream.follow_health(engine, can_be_replaced=not self.pool_of(engine).why_empty())
         self._announce_change()
 
     def _announce_change(self) -> None:

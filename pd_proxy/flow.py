@@ -13,9 +13,11 @@ from pd_proxy.connectors.base import HandOff
 from pd_proxy.hand_off.journey import Journey
 from pd_proxy.hand_off.orders import Orders
 from pd_proxy.hand_off.trip import Means, Trip
+from pd_proxy.recovery.attempts import Attempts
 from pd_proxy.recovery.failure import Blaming, Failure
 from pd_proxy.recovery.retrying import Retrying
-from pd_proxy.request.legs import wants_prompt_logprobs, without_steering
+from pd_proxy.request.checks import check_for_decoder
+from pd_proxy.request.legs import has_builtin_tools, wants_prompt_logprobs, without_steering
 from pd_proxy.request.sequences import Sequences, split
 from pd_proxy.resume.allow_list import is_resumable
 from pd_proxy.resume.client_stream import ClientStream
@@ -35,6 +37,13 @@ from proxy_core.routing.prompt import Prompt
 from proxy_core.routing.sizes import TokenRates
 
 _NO_MODEL = (NULL, msgspec.Raw(b'""'))
+_BYPASS_CAUSES = (
+    "several_sequences",
+    "prompt_logprobs",
+    "builtin_tools",
+    "short_prompt",
+    "backlog",
+)
 
 
 class FrontDoor:
@@ -48,8 +57,7 @@ class FrontDoor:
         means: Means,
     ) -> None:
         # Requests that were sent straight to a decoder, by cause.
-        causes = ("several_sequences", "prompt_logprobs", "short_prompt", "backlog")
-        self.bypasses = dict.fromkeys(causes, 0)
+        self.bypasses = dict.fromkeys(_BYPASS_CAUSES, 0)
         self._catalog = catalog
         self._decoders = decoders
         self._orders = orders
@@ -66,9 +74,9 @@ class FrontDoor:
         exchange.body = without_steering(exchange.body)
         model = await self._settle_model(exchange)
         if exchange.path in TOKENIZER_PATHS:
-            client = ClientStream(exchange, sink, resumable=False)
-            journey = Journey(exchange, Sequences(), client, Need(model))
+            journey = self._journey(model, Sequences(), exchange, sink)
             return await self._retrying.run(journey, self._tokenize)
+        check_for_decoder(exchange.path, exchange.body, lambda: self._catalog.max_model_len(model))
         sequences = Sequences.of(exchange.path, exchange.body)
         if sequences.is_one or self._connector.decoder_can_prefill:
             return await self._generate(model, sequences, exchange, sink)
@@ -86,13 +94,12 @@ class FrontDoor:
 
     async def _tokenize(self, journey: Journey) -> Reply:
         # It is no prefill, so it neither waits for a prefiller's turn nor uses it up.
-        pool, exchange, need = self._orders.prefillers.pool, journey.exchange, journey.need
-        if not (candidates := pool.serving(need.model, need.avoid)):
-            raise ProxyError(503, pool.why_empty(need.model))
-        member, upstream = random.choice(candidates), self._means.upstream
+        prefillers, exchange, need = self._orders.prefillers, journey.exchange, journey.need
+        await prefillers.ride_out_outage(need)
+        member = random.choice(prefillers.pool.serving(need.model, need.avoid))
         with (
             Blaming(member),
-            await upstream.open(member.engine, exchange, exchange.body.whole(), []) as leg,
+            await self._means.upstream.open(member, exchange, exchange.body.whole(), []) as leg,
         ):
             leg.set_deadline(self._means.deadlines.prefill, "did not reply")
             if (reply := await leg.reply()).head.status != 200:
@@ -102,34 +109,31 @@ class FrontDoor:
     async def _generate(
         self, model: str, sequences: Sequences, exchange: Exchange, sink: StreamSink
     ) -> Reply | Ending:
-        may_resume = self._retrying.limits.resumes > 0 and sequences.is_one
-        client = ClientStream(
-            exchange, sink, may_resume and is_resumable(exchange.path, exchange.body)
-        )
-        return await self._retrying.run(
-            Journey(exchange, sequences, client, Need(model)), self._try
-        )
+        journey = self._journey(model, sequences, exchange, sink)
+        return await self._retrying.run(journey, self._try)
+
+    def _journey(
+        self, model: str, sequences: Sequences, exchange: Exchange, sink: StreamSink
+    ) -> Journey:
+        limits, is_one = self._retrying.limits, sequences.is_one
+        resumable = limits.resumes > 0 and is_one and is_resumable(exchange.path, exchange.body)
+        client = ClientStream(exchange, sink, resumable, is_one)
+        return Journey(exchange, sequences, client, Need(model), Attempts(limits))
 
     async def _try(self, journey: Journey) -> Reply | Ending:
         prompt = Prompt(journey.exchange.path, journey.exchange.body)
         tokens = self._rates.tokens(prompt)
         # The decoder comes first: once KV has been computed, it is on a lease.
-        with (
-            await journey.wait_in(self._decoders, Demand(tokens)) as reservation,
-            Trip(
-                journey,
-                self._begin_hand_off(journey, reservation),
-                self._means,
-                reservation,
-                tokens,
-            ) as trip,
-        ):
+        with await journey.wait_in(self._decoders, Demand(tokens)) as reservation:
+            hand_off = self._begin_hand_off(journey, reservation)
+            exchange = dataclasses.replace(journey.exchange)
+            trip = Trip(journey, exchange, hand_off, self._means, reservation, tokens)
             # A resumed chat is longer than its messages say.
             if not journey.client.streams_relayed:
                 trip.on_prompt_tokens = functools.partial(self._rates.learn, prompt)
             if held := journey.held:
                 trip.prefill_usage = held.usage
-                return await trip.decode(held.params)
+                return await trip.decode(held)
             if cause := self._why_bypass(trip, prompt):
                 self.bypasses[cause] += 1
                 return await trip.decode(None)
@@ -138,10 +142,9 @@ class FrontDoor:
     def _begin_hand_off(self, journey: Journey, reservation: Reservation) -> HandOff:
         exchange, held, binds = journey.exchange, journey.held, self._connector.binds_decode_rank
         if held and (binds or not held.is_fresh):
-            # Its release must keep the id that the next attempt is about to replace.
-            self._means.releaser.release(
-                dataclasses.replace(held, exchange=dataclasses.replace(exchange))
-            )
+            if not binds:
+                self._means.leases.note_too_late(held.lease)
+            self._means.releaser.release(held)
             journey.held = None
         if journey.need.is_retry and not journey.held:
             exchange.id = new_id()
@@ -162,6 +165,11 @@ class FrontDoor:
             return "several_sequences"
         if connector.decoder_can_prefill and wants_prompt_logprobs(exchange.body):
             return "prompt_logprobs"
+        if has_builtin_tools(exchange.path, exchange.body):
+            if connector.decoder_can_prefill:
+                return "builtin_tools"
+            why = "this cluster's KV connector cannot serve a tool that the engine runs itself"
+            raise ProxyError(400, why, "tools")
         if not self._rule or journey.client.streams_relayed:
             return ""
         if prompt.has_media:

@@ -18,6 +18,7 @@ from pd_proxy.connectors.base import Order
 from pd_proxy.flow import FrontDoor
 from pd_proxy.hand_off.bootstrap import Bootstraps
 from pd_proxy.hand_off.callbacks import Callbacks
+from pd_proxy.hand_off.lease_watch import LeaseWatch
 from pd_proxy.hand_off.orders import Orders
 from pd_proxy.hand_off.telemetry import Telemetry
 from pd_proxy.hand_off.trip import Deadlines, Means
@@ -67,14 +68,10 @@ class PdProxy:
         if settings.decoder_first and order is Order.PREFILL_FIRST:
             order = Order.TOGETHER
 
-        wait = settings.queue_size, settings.queue_timeout
+        wait = settings.queue_size, settings.queue_timeout, settings.outage_grace
         prefillers = Queue(cluster.prefillers, *wait)
         self._decoders = Queue(cluster.decoders, *wait)
         cluster.on_change += [prefillers.advance, self._decoders.advance]
-        callbacks = Callbacks(settings.advertise or bound)
-        self.orders = Orders(
-            connector, order, prefillers, Bootstraps(prober), callbacks, Telemetry()
-        )
         rule = None
         if tokens := settings.max_local_prefill:
             rule = LocalPrefillRule(tokens, settings.max_prefill_backlog, prefillers)
@@ -86,17 +83,26 @@ class PdProxy:
             settings.reply_timeout,
             settings.handoff_timeout or connector.signal_timeout,
         )
-        lease = settings.kv_lease or connector.kv_lease
-        releaser = Releaser(connector, lease, cluster.decoders, upstream)
+        leases, ejector = (
+            LeaseWatch(connector, settings.kv_lease, prober),
+            Ejector(settings.eject_time),
+        )
+        releaser = Releaser(connector, leases, cluster.decoders, upstream, prober)
         self.means = Means(
-            upstream, deadlines, Ejector(settings.eject_time), releaser, cluster.our_name
+            connector, upstream, deadlines, ejector, leases, releaser, cluster.our_name
         )
         limits = RetryLimits(settings.max_attempts, settings.max_resumes, settings.retry_budget)
-        seams = Seams(cluster.prefillers, upstream)
-        self._retrying = Retrying(limits, cluster, prober, self.means.ejector, releaser, seams)
-        catalog = Catalog(cluster, prober)
+        seams = Seams(prefillers, upstream)
+        self._retrying = Retrying(
+            limits, cluster, prober, ejector, releaser, seams, upstream, deadlines.first_token
+        )
+        callbacks = Callbacks(settings.advertise or bound)
+        self.orders = Orders(
+            connector, order, prefillers, Bootstraps(prober), callbacks, Telemetry(), self._retrying
+        )
+        self._catalog = Catalog(cluster, prober)
         self._flow = FrontDoor(
-            catalog, self._decoders, self.orders, rule, self._retrying, self.means
+            self._catalog, self._decoders, self.orders, rule, self._retrying, self.means
         )
         self.exchanges = Exchanges(self._flow, Observer(cluster.decoders, True, tracing))
         self.operators = Operators(settings.admin_key, bool(settings.api_key))
@@ -105,10 +111,10 @@ class PdProxy:
         return self._cluster.engines()
 
     def why_not_serving(self) -> str:
-        return self._cluster.why_not_serving()
+        return self._catalog.why_not_serving()
 
     def details(self) -> dict[str, Any]:
-        orders, releaser = self.orders, self.means.releaser
+        orders, leases = self.orders, self.means.leases
         return {
             "proxy": "pd",
             "connector": self._settings.connector,
@@ -122,9 +128,11 @@ class PdProxy:
             "recovery": self._retrying.counts
             | {
                 "ejections": self.means.ejector.ejections,
-                "kv_released": releaser.released,
-                "kv_stranded": releaser.stranded.counts["kv"],
+                "kv_released": leases.released,
+                "kv_stranded": leases.mishaps.counts["stranded"],
+                "kv_expired": leases.mishaps.counts["expired"],
             },
+            "kv_leases": len(leases),
             "held_out": self._cluster.holds.status(),
             "members_turned_away": sum(self._cluster.dropped.counts.values()),
             "dropped_messages": total(self._drop_tallies, BadMessage.KINDS),

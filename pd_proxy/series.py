@@ -19,6 +19,9 @@ def of_front_door(details: Mapping[str, Any], decoders: Pool) -> Iterator[Metric
         ("retries", "Attempts after a request's first"),
         ("resumes", "Streams that were continued on another decoder"),
         ("ejections", "Times that a member was rested for failing requests"),
+        ("kv_expired", "Hand-offs that were dropped because their lease may have run out"),
+        ("kv_released", "Hand-offs whose KV was freed without being used"),
+        ("kv_stranded", "Hand-offs whose KV an engine may have kept for nothing"),
     ):
         yield counter(name, meaning, details["recovery"][name])
     causes = {(cause,): count for cause, count in details["local_prefills"].items()}

@@ -58,7 +58,7 @@ async def serve(settings: Settings) -> AsyncIterator[Drain]:
         await stack.enter_async_context(prober)
         links = Links(context, settings.cluster_key)
         stack.callback(links.close)
-        upstream = Upstream(settings.engine_api_key, prober)
+        upstream = Upstream(settings.engine_api_key, prober, settings.max_reply_size)
         cluster = Cluster(settings, prober, links, upstream)
         await stack.enter_async_context(running(cluster.expire_leases()))
         for listener in listeners:
@@ -69,7 +69,9 @@ async def serve(settings: Settings) -> AsyncIterator[Drain]:
 
         drop_tallies = [listener.dropped for listener in listeners]
         proxy = PdProxy(settings, bound, cluster, prober, upstream, drop_tallies, tracing)
-        await stack.enter_async_context(running(proxy.exchanges.observer.run()))
+        await stack.enter_async_context(
+            running(proxy.exchanges.observer.run(), proxy.means.leases.run())
+        )
         if telemetry_socket:
             log.info("LMCache reports at port %d", telemetry_socket.getsockname()[1])
             reports = proxy.orders.telemetry.app(settings.allow_network, settings.request_timeout)

@@ -50,6 +50,7 @@ class Settings(ProxySettings):
     retry_budget: float
     max_resumes: int
     eject_time: float
+    outage_grace: float
     kv_lease: float | None
 
 
@@ -99,6 +100,8 @@ def make_flags() -> Flags:
     add("--retry-budget", share, "0.2", "SHARE", "retries per request, where engines are alive")
     add("--max-resumes", amount, "5", "N", "times that a cut stream is continued; 0 is off")
     add("--eject-time", seconds, "10", "SECONDS", "a failing engine's first rest; 0 is off")
+    grace = "how long accepted requests wait for a role that has no member"
+    add("--outage-grace", seconds, "10", "SECONDS", grace)
     lease = "how long a prefiller keeps KV (default: the connector's own)"
     add("--kv-lease", positive_seconds, None, "SECONDS", lease)
 

@@ -1,5 +1,6 @@
 """Our own failures. An engine's refusal is not one: it is a reply, and is passed on as such."""
 
+import errno
 import logging
 import os
 import ssl
@@ -12,6 +13,7 @@ _EXCERPT_BYTES = 500
 # What follows this in a message are an engine's own words, which may quote the prompt.
 QUOTE = "; it said "
 _ERROR_STATUSES = frozenset(status for status in HTTPStatus if status >= 400)
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
 class Cause(StrEnum):
@@ -24,6 +26,9 @@ class Cause(StrEnum):
     SILENT = "silent"  # it missed a deadline
     FAILED = "failed"  # it answered with a server error, or with nonsense
     EVICTED = "evicted"  # it gave the request up for lack of room
+    DECLINED = "declined"  # it is full, or lacks the model or our key; another may take it
+    STALLED = "stalled"  # it took the request and did not run it, as when it is paused
+    LOCAL = "local"  # we lacked the means to send it, which says nothing of the engine
 
 
 class ProxyError(Exception):
@@ -64,6 +69,11 @@ def read_cause(text: str) -> Cause:
         return Cause(text)
     except ValueError:
         return Cause.FAILED
+
+
+def is_our_shortage(error: BaseException | None) -> bool:
+    """Whether a connection failed because this process ran out of descriptors or memory."""
+    return isinstance(error, OSError) and error.errno in _SHORTAGES
 
 
 def describe(error: BaseException) -> str:

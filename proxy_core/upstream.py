@@ -1,41 +1,49 @@
 """Opening legs to members, and watching them. Flows know nothing of what carries a leg."""
 
 import asyncio
+import functools
 import math
 import time
 
+from proxy_core import refusals
+from proxy_core.api import RESPONSES
 from proxy_core.errors import Cause, ProxyError
 from proxy_core.exchange import Exchange
-from proxy_core.members.engine import Engine
+from proxy_core.members.engine import Engine, Member
+from proxy_core.members.health import PAUSED, State
 from proxy_core.members.prober import Prober
 from proxy_core.relay import http
+from proxy_core.relay.connection import HttpLeg
 from proxy_core.relay.http_client import HttpClient
 from proxy_core.relay.leg import Leg
 
 # Deadlines count ticks and not the clock, so that a stall of our own blames no engine.
 TICK = 0.25
+_TICKS_TO_PROVE_ALIVE = 12
+_TIME_TO_REACH_THE_SCHEDULER = 1.0
 
 
 class Upstream:
-    def __init__(self, api_key: str, prober: Prober) -> None:
+    def __init__(self, api_key: str, prober: Prober, max_reply_size: int) -> None:
+        self._max_reply_size = max_reply_size
         self._own_headers = [http.JSON_CONTENT, *http.bearer(api_key)]
         self._prober = prober
         self._http = HttpClient()
-        self._legs: dict[Leg, Engine] = {}
+        self._legs: dict[Leg, Member] = {}
         self._ticker: asyncio.TimerHandle | None = None
         self._closed = False
         self._last_failure = (0, "", Cause.FINAL)
 
     async def open(
         self,
-        engine: Engine,
+        member: Member,
         exchange: Exchange,
         body: http.Parts,
         steering: http.Headers,
         expires: float = math.inf,
     ) -> Leg:
         """`steering` picks a rank behind the address. After `expires` the body is not sent."""
-        failure_before = self._last_failure
+        engine, failure_before = member.engine, self._last_failure
         if self._closed:
             raise self._failure()
         request_id = (http.REQUEST_ID, exchange.id)
@@ -50,10 +58,16 @@ class Upstream:
         except ProxyError:
             self._prober.probe_now(engine)
             raise
-        self._legs[leg], leg.on_close = engine, self._forget
-        # A leg that was still being opened has missed `fail_all`.
+        self._legs[leg], leg.on_close, leg.max_size = member, self._forget, self._max_reply_size
+        member.activity.legs.add(leg)
+        # A DP proxy does this for its own ranks.
+        if exchange.path == RESPONSES and not engine.is_node:
+            leg.confirm_end = functools.partial(self._confirm_not_stopping, engine)
+        # A leg that was still being opened has missed `fail_all` or `follow_health`.
         if self._last_failure is not failure_before:
             leg.fail(self._failure())
+        elif engine.health.is_halted:
+            leg.fail(_not_run(engine))
         if not self._ticker:
             self._ticker = asyncio.get_running_loop().call_later(TICK, self._tick)
         return leg
@@ -63,15 +77,33 @@ class Upstream:
         for leg in self._legs:
             leg.fail(self._failure())
 
-    def doubt(self, engine: Engine) -> None:
-        self._prober.probe_now(engine)
+    def note_refusal(self, member: Member, status: int) -> None:
+        """Correct what we believed of a member that has refused a request for its own reasons."""
+        if status in (401, 404):
+            self._prober.doubt_listing(member.engine)
+            return
+        self._prober.probe_now(member.engine)
+        # This lasts until its gauges are next read. A DP proxy does it for its own ranks.
+        if status in refusals.FULL and not member.engine.is_node:
+            for rank in member.ranks:
+                rank.set_ceiling(0)
 
-    def abandon(self, engine: Engine) -> None:
-        """Give up on an engine that has gone silent. It would never close its connections."""
-        message = f"{engine.label} has stopped answering: {engine.health.reason}"
-        for leg, called in self._legs.items():
-            if called is engine:
-                leg.fail(ProxyError(504, message, cause=Cause.DIED))
+    def follow_health(self, engine: Engine, can_be_replaced: bool) -> None:
+        """End the legs that an engine's new state leaves hanging."""
+        health = engine.health
+        is_back = health.state is State.UP and health.was_out_of_reach
+        for member in engine.members:
+            for leg in list(member.activity.legs):
+                # A frozen engine would never close its connections. With no one to take over,
+                # its requests are better off waiting for it.
+                if health.is_frozen and can_be_replaced:
+                    message = f"{engine.label} has stopped answering: {health.reason}"
+                    leg.fail(ProxyError(504, message, cause=Cause.DIED))
+                elif health.is_halted and not _may_finish(leg, member):
+                    leg.fail(_not_run(engine))
+                # A link has pings of its own.
+                elif is_back and isinstance(leg, HttpLeg):
+                    leg.doubt(_TICKS_TO_PROVE_ALIVE)
 
     def close(self, cause: Cause) -> None:
         self._closed = True
@@ -82,8 +114,18 @@ class Upstream:
         status, message, cause = self._last_failure
         return ProxyError(status, message, cause=cause)
 
+    async def _confirm_not_stopping(self, engine: Engine) -> None:
+        """On /v1/responses vLLM calls a reply "completed" that a shutdown or a pause has cut."""
+        # A pause that we knew of has aborted all that it will, and lets the rest finish.
+        if not engine.health.is_halted and await self._prober.is_gone(engine):
+            why = engine.health.reason or "it has left"
+            message = f"{engine.label} went down as its reply ended, so it may be cut short: {why}"
+            raise ProxyError(503, message, cause=Cause.DIED)
+
     def _forget(self, leg: Leg, error: BaseException | None) -> None:
-        engine = self._legs.pop(leg)
+        member = self._legs.pop(leg)
+        member.activity.legs.remove(leg)
+        engine = member.engine
         if leg.heard:
             engine.heard_at = time.monotonic()
         if isinstance(error, ProxyError) and error.cause is not Cause.FINAL:
@@ -92,9 +134,25 @@ class Upstream:
                 self._http.drop_idle(engine.address)
 
     def _tick(self) -> None:
-        now = time.monotonic()
-        for leg, engine in self._legs.items():
-            if leg.tick(TICK):
-                engine.heard_at = now
+        # The next tick comes first, so that a bug below cannot end every deadline for good.
         loop = asyncio.get_running_loop()
         self._ticker = loop.call_later(TICK, self._tick) if self._legs else None
+        now = time.monotonic()
+        for leg, member in self._legs.items():
+            if leg.tick(TICK, now):
+                member.engine.heard_at = now
+
+
+def _may_finish(leg: Leg, member: Member) -> bool:
+    """A pause can let running requests finish. A whole reply may be one, if it is old enough."""
+    if leg.is_streaming:
+        return True
+    engine = member.engine
+    is_whole_reply = engine.role != "prefill" and leg.head_at == math.inf
+    had_begun = leg.opened_at + _TIME_TO_REACH_THE_SCHEDULER < member.activity.passed_probe_at
+    return engine.health.reason == PAUSED and is_whole_reply and had_begun
+
+
+def _not_run(engine: Engine) -> ProxyError:
+    message = f"{engine.label} does not run the request: {engine.health.reason}"
+    return ProxyError(504, message, cause=Cause.STALLED)

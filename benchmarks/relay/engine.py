@@ -105,6 +105,9 @@ def _first_id_chunk(body_size: int) -> bytes:
 
 def _emit(transport: asyncio.Transport, chunk: bytes) -> None:
     _tokens_left[transport] -= 1
+    if not _tokens_left[transport]:
+        event = chunk.partition(b"\r\n")[2][:-2].replace(b'reason":null', b'reason":"length"', 1)
+        chunk = b"%x\r\n%b\r\n" % (len(event % 0), event)
     if not transport.is_closing():
         transport.write(chunk % time.monotonic_ns())
         if not _tokens_left[transport]:

@@ -45,7 +45,7 @@ async def _decide(policy: Policy, node_size: int, demands: list[Demand]) -> str:
     pool = Pool("decode", policy)
     for port in range(1, _RANKS // node_size + 1):
         pool.add(EngineSpec(Address("node", port), node_size), named=True).health.answered()
-    queue, times = Queue(pool, size=0, timeout=1), []
+    queue, times = Queue(pool, size=0, timeout=1, outage_grace=0), []
     running: deque[Reservation] = deque()
     for number, demand in enumerate(demands):
         if number % _DECISIONS_IN_A_TICK == 0 and not policy.reads_prefixes:

@@ -106,6 +106,10 @@ class Monitor:
     def forbid_idles(self) -> None:
         """For as long as the process runs. Set from this thread, so that no step can be sooner."""
         if self._send_idles:
+            log.warning(
+                "a request says that idle requests would crash these ranks (X-Lockstep-No-Idle), "
+                "so none is sent until this proxy restarts"
+            )
             self.idles_forbidden, self._send_idles = True, False
             self._post(self._sender.drop_fillers)
 

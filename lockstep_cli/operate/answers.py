@@ -58,6 +58,7 @@ class Status(Struct):
     reason: str = ""
     in_flight: int = 0
     waiting: dict[str, int] = {}
+    held_out: dict[str, list[str]] = {}
     recent: Recent = field(default_factory=Recent)
 
     def with_role(self, role: str) -> list[Member]:

@@ -65,6 +65,8 @@ def _of_the_proxy(status: Status) -> Iterator[str]:
     for place in ("prefiller", "decoder"):
         if waiting := status.waiting.get(place):
             yield f"{counted(waiting, 'request')} queued for a {place}"
+    if addresses := status.held_out.get("turned_away"):
+        yield f"Removed by an operator, but sending heartbeats: {_some(addresses)}"
     if errors := status.recent.errors_per_second:
         yield f"{errors:.1f} requests a second are failing"
     if (lag := status.recent.loop_lag_ms) >= _LOOP_LAG_MS:

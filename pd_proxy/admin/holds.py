@@ -6,7 +6,7 @@ restarts and has forgotten is told again.
 """
 
 from registry.address import Address
-from registry.messages import Heartbeat, Order
+from registry.messages import Goodbye, Heartbeat, Order
 
 
 class Holds:
@@ -14,6 +14,7 @@ class Holds:
         self.removed: set[Address] = set()
         self._drained: dict[Address, str] = {}  # with the incarnation that has confirmed it
         self._resuming: set[Address] = set()
+        self._turned_away: dict[Address, str] = {}  # with the incarnation that has asked
 
     def drain(self, address: Address) -> None:
         self._drained.setdefault(address, "")
@@ -24,12 +25,25 @@ class Holds:
 
     def put_back(self, address: Address, last: Heartbeat | None) -> None:
         self.removed.discard(address)
+        self._turned_away.pop(address, None)
         # An order that waited for no reason would undo the next drain, at any front door.
         if self._drained.pop(address, None) is not None or last is None or last.drained:
             self._resuming.add(address)
 
+    def turn_away(self, message: Heartbeat | Goodbye) -> bool:
+        """Note a message from a removed address. Returns whether a new process asks to join."""
+        before = self._turned_away.pop(message.http_address, None)
+        if isinstance(message, Goodbye):
+            return False
+        self._turned_away[message.http_address] = message.incarnation
+        return before != message.incarnation
+
     def status(self) -> dict[str, list[str]]:
-        return {"drained": list(map(str, self._drained)), "removed": sorted(map(str, self.removed))}
+        return {
+            "drained": list(map(str, self._drained)),
+            "removed": sorted(map(str, self.removed)),
+            "turned_away": sorted(map(str, self._turned_away)),
+        }
 
     def is_drained(self, address: Address) -> bool:
         return address in self._drained

@@ -3,7 +3,7 @@
 from pd_proxy.connectors.ascend_layerwise import AscendLayerwise
 from pd_proxy.connectors.ascend_simple import AscendSimple
 from pd_proxy.connectors.base import Connector
-from pd_proxy.connectors.echo import Echo
+from pd_proxy.connectors.echo import AscendMooncake, Nixl
 from pd_proxy.connectors.lmcache import LmCache
 from pd_proxy.connectors.mooncake import Mooncake
 from pd_proxy.connectors.offloading import Offloading, OffloadingP2p
@@ -11,9 +11,9 @@ from pd_proxy.connectors.p2p_nccl import P2pNccl
 from pd_proxy.connectors.shared_storage import SharedStorage
 
 CONNECTORS: dict[str, Connector] = {
-    "nixl": Echo(kv_lease=30),
+    "nixl": Nixl(),
     "ascend-simple": AscendSimple(),
-    "ascend-mooncake": Echo(kv_lease=480),
+    "ascend-mooncake": AscendMooncake(),
     "ascend-layerwise": AscendLayerwise(),
     "mooncake": Mooncake(),
     "p2p-nccl": P2pNccl(),

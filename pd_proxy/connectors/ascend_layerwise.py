@@ -4,6 +4,8 @@ The decoder allocates blocks and tells the proxy of them. The prefiller then pus
 blocks, layer by layer.
 """
 
+import math
+
 import msgspec
 
 from pd_proxy.connectors.base import Connector, HandOff, Order
@@ -13,6 +15,7 @@ from pd_proxy.request.legs import KvParams
 class AscendLayerwise(Connector):
     order = Order.DECODE_FIRST
     decoder_can_wait = True
+    kv_lease = math.inf  # it is the decoder that holds blocks, until the prefiller has filled them
     # A busy decoder calls back only when the request has left its queue.
     signal_timeout = 300.0
 

@@ -58,10 +58,16 @@ class Connector:
     needs_decode_params = False
     # Whether the prefiller's side channel is a bootstrap server, which must be asked first.
     needs_bootstrap = False
-    # How long a prefiller keeps KV that no decoder collects; 0 if it holds none for one.
+    # Whether a decoder reads whatever is in the blocks that it is told of, even another prompt.
+    reads_blocks_blindly = False
+    # How long an engine keeps KV for a hand-off that does not finish; 0 if it holds none for one.
     kv_lease = 0.0
     # The default wait for a callback or a report, in seconds.
     signal_timeout = 0.0
+
+    def lease_terms(self, prefillers_version: str) -> tuple[float, bool]:
+        """The lease's seconds, and whether a decoder renews it while the request waits."""
+        return self.kv_lease, False
 
     def objection(self, engine: Engine) -> str:
         """Why this connector cannot work with the engine, or "" if it can."""

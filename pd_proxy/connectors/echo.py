@@ -3,6 +3,8 @@
 The prefiller returns KV parameters, and the decoder pulls with them.
 """
 
+import re
+
 import msgspec
 
 from pd_proxy.connectors.base import Connector, HandOff, Unusable
@@ -23,15 +25,18 @@ class _PrefillReply(msgspec.Struct):
     kv_transfer_params: msgspec.Raw = NULL
 
 
+# A build from source may call itself 0.1.dev, however new it is.
+_RELEASE = re.compile(r"0\.(9|\d\d)\.\d")
+_FIRST_TO_RENEW = 22
+_SHORTEST_FIXED_LEASE = 120.0
+
 _REPLY = msgspec.json.Decoder(_PrefillReply)
 _PARAMS = msgspec.json.Decoder(dict[str, msgspec.Raw] | None)
 
 
 class Echo(Connector):
     needs_decode_params = True
-
-    def __init__(self, kv_lease: float) -> None:
-        self.kv_lease = kv_lease
+    reads_blocks_blindly = True
 
     def prefill_params(self, hand_off: HandOff) -> KvParams:
         return _ASK_FOR_PARAMS
@@ -42,3 +47,16 @@ class Echo(Connector):
             return params.copy() if _PARAMS.decode(params) else None
         except (ValueError, RecursionError) as error:
             raise Unusable(f"sent a reply that we cannot use: {error}") from None
+
+
+class Nixl(Echo):
+    kv_lease = 30.0
+
+    def lease_terms(self, prefillers_version: str) -> tuple[float, bool]:
+        if (release := _RELEASE.match(prefillers_version)) and int(release[1]) < _FIRST_TO_RENEW:
+            return _SHORTEST_FIXED_LEASE, False
+        return self.kv_lease, True
+
+
+class AscendMooncake(Echo):
+    kv_lease = 480.0

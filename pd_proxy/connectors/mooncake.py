@@ -24,6 +24,7 @@ class Mooncake(Connector):
     order = Order.TOGETHER
     decoder_can_wait = True
     needs_bootstrap = True
+    kv_lease = 480.0
 
     def side_channels(self, prefiller: Engine) -> list[Address]:
         return [prefiller.kv_address or Address(prefiller.address.host, _BOOTSTRAP_PORT)]

@@ -37,6 +37,7 @@ class Bootstraps:
     async def _ask(self, address: Address) -> bytes | str:
         """The answer, or why there is none."""
         try:
-            return await self._prober.fetch(address, "/query")
+            answer = await self._prober.asker.get(address, "/query")
         except OSError as error:
             return describe(error)
+        return answer.body if answer.status == 200 else f"it answered {answer.status}"

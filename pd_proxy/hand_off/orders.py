@@ -1,31 +1,31 @@
 """The orders in which the two legs can run. The connector says which, and what each leg holds."""
 
 import asyncio
+import contextlib
 import logging
-import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 
 from pd_proxy.connectors.base import Connector, Order, Unusable
 from pd_proxy.hand_off.bootstrap import Bootstraps
 from pd_proxy.hand_off.callbacks import Callbacks
+from pd_proxy.hand_off.kv_lease import KvLease, Outcome
+from pd_proxy.hand_off.overlap import Overlap
 from pd_proxy.hand_off.telemetry import Telemetry
 from pd_proxy.hand_off.trip import Trip
 from pd_proxy.recovery.failure import Blaming, Failure
 from pd_proxy.recovery.release import HeldKv
-from proxy_core.errors import Cause, ProxyError
+from pd_proxy.recovery.retrying import Retrying
+from pd_proxy.request.legs import KvParams
+from proxy_core.errors import Cause, ProxyError, for_log
 from proxy_core.members.pool import Reservation
 from proxy_core.members.queue import Queue
 from proxy_core.relay.events import Ending
 from proxy_core.relay.http import Reply
 from proxy_core.relay.leg import Leg
-from proxy_core.relay.sink import first_output
 from registry.tally import Tally
 
 log = logging.getLogger(__name__)
-
-# KV can reach the decoder just before the prefiller's reply, with its `usage`, reaches us.
-_PREFILL_REPLY_GRACE = 0.1
 
 
 @dataclass
@@ -36,6 +36,7 @@ class Orders:
     bootstraps: Bootstraps
     callbacks: Callbacks
     telemetry: Telemetry
+    retrying: Retrying
     # Hand-offs that did not come about, so that the decoder may have computed the prompt.
     missed: Tally = field(
         default_factory=lambda: Tally(log, "no_kv_params", "no_callback", "no_report")
@@ -44,10 +45,8 @@ class Orders:
     async def run(self, trip: Trip) -> Reply | Ending:
         try:
             match self.order:
-                case Order.PREFILL_FIRST:
-                    return await self._prefill_first(trip)
-                case Order.GATED:
-                    return await self._gated(trip)
+                case Order.PREFILL_FIRST | Order.GATED:
+                    return await trip.decode(await self._prefill_first(trip))
                 case Order.TOGETHER:
                     return await self._together(trip)
                 case Order.DECODE_FIRST:
@@ -58,28 +57,42 @@ class Orders:
             error = ProxyError(502, message, cause=Cause.FAILED)
             raise Failure(error, trip.hand_off.prefiller) from None
 
-    async def _prefill_first(self, trip: Trip) -> Reply | Ending:
-        connector, journey, hand_off = self.connector, trip.journey, trip.hand_off
-        await self._prefill(trip, holds_kv=connector.kv_lease > 0)
-        params = connector.decode_params(hand_off)
+    async def _prefill_first(self, trip: Trip) -> HeldKv | None:
+        """Returns None if the prefiller has handed nothing on."""
+        connector, hand_off, means = self.connector, trip.hand_off, trip.means
+        lease, model, is_taken_over = means.leases.begin(), trip.journey.need.model, False
+
+        def see_through(leg: Leg) -> None:
+            nonlocal is_taken_over
+            if is_taken_over := connector.kv_lease > 0:
+                held = HeldKv(trip.exchange, model, hand_off, None, lease)
+                means.releaser.see_prefill_through(leg, held)
+
+        try:
+            if self.order is Order.GATED:
+                await self._prefill_until_stored(trip, lease)
+            else:
+                await self._prefill(trip, lease, see_through)
+            params = connector.decode_params(hand_off)
+        except BaseException as error:
+            if not is_taken_over:
+                _end_without_offer(trip, lease, error)
+            raise
         if params is None and connector.needs_decode_params:
             trip.prefill_usage = None
+            means.leases.end(lease, Outcome.VOID)
             self.missed.add(
                 "no_kv_params",
                 f"{hand_off.prefill_engine.label} returned no kv_transfer_params, so the "
                 "decoder prefills again; check its --kv-transfer-config and our --connector",
             )
-        elif connector.kv_lease:
-            expires, model = trip.means.releaser.expiry(), journey.need.model
-            journey.held = HeldKv(
-                journey.exchange, model, hand_off, params, expires, trip.prefill_usage
-            )
-        return await trip.decode(params)
+            return None
+        return HeldKv(trip.exchange, model, hand_off, params, lease, trip.prefill_usage)
 
-    async def _gated(self, trip: Trip) -> Reply | Ending:
+    async def _prefill_until_stored(self, trip: Trip, lease: KvLease) -> None:
         patience = trip.means.deadlines.signal
         with self.telemetry.expect(trip.hand_off.id, trip.journey.sequences.prompts) as gate:
-            await self._prefill(trip)
+            await self._prefill(trip, lease)
             try:
                 await asyncio.wait_for(gate.opened.wait(), patience)
             except TimeoutError:
@@ -89,21 +102,20 @@ class Orders:
                     f"{patience:g} s, so the decoder may prefill again; check that "
                     "its LMCACHE_REQUEST_TELEMETRY_ENDPOINT reaches our --telemetry-port",
                 )
-        return await trip.decode(self.connector.decode_params(trip.hand_off))
 
     async def _together(self, trip: Trip) -> Reply | Ending:
         connector, hand_off = self.connector, trip.hand_off
-        with await self._reserve_prefiller(trip) as reservation:
+        with contextlib.ExitStack() as prefills:
+            reservation = prefills.enter_context(await self._reserve_prefiller(trip))
             try:
                 await self._introduce(trip, reservation)
-                params = connector.prefill_params(hand_off)
-                with (
-                    Blaming(hand_off.decoder),
-                    await trip.open_decode(connector.decode_params(hand_off)) as leg,
-                ):
-                    return await _overlap(
-                        trip, leg, lambda: trip.prefill(reservation, params, False)
-                    )
+                params, trip.is_decoder_waiting = connector.prefill_params(hand_off), True
+                return await _overlap(
+                    trip,
+                    connector.decode_params(hand_off),
+                    lambda lease: trip.prefill(reservation, params, lease),
+                    prefills,
+                )
             except (Failure, Unusable) as error:
                 if isinstance(error, Unusable) or error.cause is not Cause.FINAL:
                     self.bootstraps.forget(reservation.member.engine)
@@ -114,31 +126,48 @@ class Orders:
         address = await self.callbacks.address_for(decoder)
         silence = f"{decoder.label} did not call back at {address.url}"
         patience = trip.means.deadlines.signal
-        with self.callbacks.expect(address) as (hand_off.callback_url, called):
 
-            async def prefill_when_called() -> None:
-                try:
-                    hand_off.callback = await asyncio.wait_for(called, patience)
-                except TimeoutError:
-                    advice = "if it cannot reach us there, set --advertise"
-                    message = f"{silence} in {patience:g} s; {advice}"
-                    raise ProxyError(504, message, cause=Cause.SILENT) from None
-                await self._prefill(trip)
+        async def prefill_when_called(lease: KvLease) -> None:
+            try:
+                hand_off.callback = await asyncio.wait_for(asyncio.shield(called), patience)
+            except TimeoutError:
+                advice = "if it cannot reach us there, set --advertise"
+                message = f"{silence} in {patience:g} s; {advice}"
+                raise ProxyError(504, message, cause=Cause.SILENT) from None
+            trip.is_decoder_waiting = True
+            await self._prefill_on_any(trip, lease)
 
+        with contextlib.ExitStack() as prefills:
+            hand_off.callback_url, called = prefills.enter_context(self.callbacks.expect(address))
             params = self.connector.decode_params(hand_off)
-            with Blaming(hand_off.decoder), await trip.open_decode(params) as leg:
-                result = await _overlap(trip, leg, prefill_when_called)
+            result = await _overlap(trip, params, prefill_when_called, prefills)
         if not hand_off.prefiller:
             advice = "check its --kv-transfer-config and our --connector"
             self.missed.add("no_callback", f"{silence}, and prefilled for itself; {advice}")
         return result
 
-    async def _prefill(self, trip: Trip, holds_kv: bool = False) -> None:
+    async def _prefill_on_any(self, trip: Trip, lease: KvLease) -> None:
+        """Any prefiller can fill the blocks that the decoder has named."""
+        while True:
+            try:
+                return await self._prefill(trip, lease)
+            except Failure as failure:
+                # One that has only gone silent could write into them later, when they are reused.
+                if lease.outcome or failure.status == 504:
+                    raise
+                if not await self.retrying.may_retry(trip.journey, failure):
+                    failure.cause = Cause.FINAL
+                    raise
+
+    async def _prefill(
+        self, trip: Trip, lease: KvLease, on_client_left: Callable[[Leg], None] | None = None
+    ) -> None:
         with await self._reserve_prefiller(trip) as reservation:
             if self.order is not Order.DECODE_FIRST:
                 trip.check_decoder()
             await self._introduce(trip, reservation)
-            await trip.prefill(reservation, self.connector.prefill_params(trip.hand_off), holds_kv)
+            params = self.connector.prefill_params(trip.hand_off)
+            await trip.prefill(reservation, params, lease, on_client_left)
 
     async def _reserve_prefiller(self, trip: Trip) -> Reservation:
         demand = trip.demand_on_prefiller(self.prefillers.pool.policy.reads_prefixes)
@@ -154,32 +183,34 @@ class Orders:
             with Blaming(prefiller):
                 hand_off.bootstrap = await self.bootstraps.query(prefiller.engine, address)
         hand_off.prefill_rank = connector.prefill_rank(hand_off)
-        trip.journey.exchange.id = connector.request_id(hand_off).encode()
+        if self.order is not Order.DECODE_FIRST:
+            trip.exchange.id = trip.journey.exchange.id = connector.request_id(hand_off).encode()
 
 
-async def _overlap(trip: Trip, leg: Leg, prefill: Callable[[], Awaitable[None]]) -> Reply | Ending:
-    """Relay the open decode leg while the prefill runs. Whichever fails first ends the other."""
-    has_output = False
-
-    async def prefill_or_end_decode() -> None:
+async def _overlap(
+    trip: Trip,
+    params: KvParams,
+    prefill: Callable[[KvLease], Coroutine[None, None, None]],
+    prefills: contextlib.ExitStack,
+) -> Reply | Ending:
+    """Open the decode leg, and start the prefill, which takes over what `prefills` holds."""
+    lease = trip.means.leases.begin()
+    with Blaming(trip.hand_off.decoder):
         try:
-            await prefill()
-        except ProxyError as error:
-            leg.fail(error)
-        except Exception as error:
-            leg.fail(ProxyError.internal(error))
-        else:
-            if not has_output:
-                trip.expect_output(leg)
+            offer = await trip.open_decode(params, lease)
+        except BaseException:
+            trip.means.leases.end(lease, Outcome.VOID)
+            raise
+        with offer.leg:
+            overlap, held = Overlap(trip, lease, offer, prefill(lease)), prefills.pop_all()
+            overlap.prefilling.add_done_callback(lambda _: held.close())
+            return await overlap.relay()
 
-    prefilling = asyncio.create_task(prefill_or_end_decode())
-    try:
-        output = await first_output(leg)
-        has_output = True
-        leg.set_deadline(math.inf)
-        is_refusal = isinstance(output, Reply) and output.head.status != 200
-        if trip.prefill_usage == {} and not prefilling.done() and not is_refusal:
-            await asyncio.wait([prefilling], timeout=_PREFILL_REPLY_GRACE)
-        return await trip.answer(leg, output)
-    finally:
-        prefilling.cancel()
+
+def _end_without_offer(trip: Trip, lease: KvLease, error: BaseException) -> None:
+    """A prefill that was refused, or never sent, holds nothing. Any other may have finished."""
+    holds_nothing = not (lease.is_prefilling or lease.is_held) or (
+        isinstance(error, Failure) and (error.refusal or error.cause in (Cause.UNSENT, Cause.LOCAL))
+    )
+    why = for_log(error) if isinstance(error, ProxyError) else "its prefill could not be used"
+    trip.means.leases.end(lease, Outcome.VOID if holds_nothing else Outcome.STRANDED, why)

@@ -5,17 +5,19 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
 
-from pd_proxy.connectors.base import HandOff
+from pd_proxy.connectors.base import Connector, HandOff
 from pd_proxy.hand_off.journey import Journey
+from pd_proxy.hand_off.kv_lease import KvLease, Outcome
+from pd_proxy.hand_off.lease_watch import LeaseWatch, Offer
 from pd_proxy.recovery.ejection import Ejector
 from pd_proxy.recovery.failure import Blaming, Failure
-from pd_proxy.recovery.release import Releaser
+from pd_proxy.recovery.release import HeldKv, Releaser
 from pd_proxy.request import legs, usage
-from proxy_core.body import TRUE
-from proxy_core.errors import Cause, ProxyError
-from proxy_core.members.engine import Member
+from pd_proxy.request.endings import StreamEnding
+from proxy_core.errors import Cause, ProxyError, for_log
+from proxy_core.exchange import Exchange
+from proxy_core.field_values import is_true
 from proxy_core.members.pool import Reservation
 from proxy_core.observe.timeline import PREFILL, Streaming
 from proxy_core.relay import http
@@ -42,9 +44,11 @@ class Deadlines:
 
 @dataclass(frozen=True)
 class Means:
+    connector: Connector
     upstream: Upstream
     deadlines: Deadlines
     ejector: Ejector
+    leases: LeaseWatch
     releaser: Releaser
     our_name: str
 
@@ -52,6 +56,7 @@ class Means:
 @dataclass(slots=True)
 class Trip:
     journey: Journey
+    exchange: Exchange  # this attempt's own, since its legs may outlive it
     hand_off: HandOff
     means: Means
     reservation: Reservation  # of the decode rank
@@ -60,123 +65,147 @@ class Trip:
     on_decoding: Callable[[], None] | None = None
     # None while the decoder's own figures are the true ones.
     prefill_usage: usage.Usage | None = None
-    _kv_holder: Member | None = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._end_hand_off()
-
-    def _begin_hand_off(self, prefiller: Member | None) -> None:
-        """Until a decoder has the KV, the prefiller is not empty."""
-        if prefiller and not self._kv_holder:
-            self._kv_holder = prefiller
-            prefiller.hand_offs += 1
-
-    def _end_hand_off(self) -> None:
-        if self._kv_holder:
-            self._kv_holder.hand_offs -= 1
-            self._kv_holder = None
+    is_decoder_waiting: bool = False  # for KV from a prefill that overlaps its leg
 
     def demand_on_prefiller(self, with_hashes: bool) -> Demand:
         if not with_hashes:
             return Demand(self.prompt_tokens)
-        prompt = Prompt(self.journey.exchange.path, self.journey.exchange.body)
+        prompt = Prompt(self.exchange.path, self.exchange.body)
         return Demand(self.prompt_tokens, prompt.hashes(), prompt.size)
 
     def check_decoder(self) -> None:
-        """It may have gone while we waited."""
+        """It may have gone while we waited. The last one finishes its requests even if drained."""
         decoder = self.hand_off.decoder
-        if not decoder.engine.can_serve:
-            message = f"{decoder.engine.label} is {decoder.engine.state}: {decoder.engine.reason}"
-            raise Failure(ProxyError(503, message, cause=Cause.UNSENT), decoder)
+        engine, pool = decoder.engine, self.reservation.pool
+        if engine.can_serve or (engine.is_drained and pool.why_empty(self.journey.need.model)):
+            return
+        message = f"{engine.label} is {engine.state}: {engine.reason}"
+        raise Failure(ProxyError(503, message, cause=Cause.UNSENT), decoder)
 
     async def prefill(
-        self, reservation: Reservation, params: legs.KvParams, holds_kv: bool
+        self,
+        reservation: Reservation,
+        params: legs.KvParams,
+        lease: KvLease,
+        on_client_left: Callable[[Leg], None] | None = None,
     ) -> None:
         """Run the prefill leg, and free the prefiller for its next prompt."""
-        exchange, hand_off, means = self.journey.exchange, self.hand_off, self.means
+        exchange, hand_off, means = self.exchange, self.hand_off, self.means
         body = legs.prefill_body(exchange, params)
         steering = http.dp_rank_header(hand_off.prefill_rank)
         prefiller = reservation.member
         self.prefill_usage, started = {}, time.monotonic()
         with reservation, Blaming(prefiller):
-            leg = await means.upstream.open(prefiller.engine, exchange, body, steering)
-            with leg:
+            means.leases.begin_prefill(lease, prefiller)
+            with await means.upstream.open(prefiller, exchange, body, steering) as leg:
                 leg.set_deadline(means.deadlines.prefill, "did not finish the prefill")
                 try:
                     reply = await leg.reply()
                 except asyncio.CancelledError:
-                    if holds_kv:
-                        model = self.journey.need.model
-                        means.releaser.see_prefill_through(leg, exchange, model, hand_off)
+                    if on_client_left:
+                        on_client_left(leg)
                     raise
                 finally:
                     exchange.timeline.add(PREFILL, started, prefiller.name)
                 if reply.head.status != 200:
                     raise Failure.of_reply(prefiller, reply)
-                if gave_up := self.journey.client.giving_up.find(reply.body, leg.peer):
-                    raise gave_up[1]
+                self.journey.client.endings.check_prefill(reply.body, leg.peer)
                 leg.heard = 1
             prefiller.timing.add(time.monotonic() - started, 1)
-            self._begin_hand_off(prefiller)
+            means.leases.end_prefill(lease)
         self.journey.unproven_prefiller = prefiller
         hand_off.prefill_reply = reply.body
         self.prefill_usage = usage.of_reply(reply.body)
         self._learn_from(self.prefill_usage)
 
-    async def decode(self, params: legs.KvParams) -> Reply | Ending:
-        """The decode leg alone, with any KV that is held for it."""
-        journey, held = self.journey, self.journey.held
+    async def decode(self, held: HeldKv | None) -> Reply | Ending:
+        """The decode leg alone. KV that reaches no decoder is left on the journey for the next."""
+        journey, means = self.journey, self.means
+        lease, journey.held = held.lease if held else None, held
         if held:  # it may be from an earlier attempt
-            self._begin_hand_off(held.hand_off.prefiller)
             self._learn_from(held.usage or {})
         try:
-            with Blaming(self.hand_off.decoder), await self.open_decode(params) as leg:
-                journey.held, sent_at = None, time.monotonic()
-                self.expect_output(leg)
-                try:
-                    output = await first_output(leg)
-                except asyncio.CancelledError:
-                    if held:
-                        self.means.releaser.let_decoder_read(leg, sent_at)
-                    raise
-                return await self.answer(leg, output)
-        except Failure as failure:
-            # A DP proxy has turned the request away before any rank saw it.
-            if failure.cause is Cause.UNSENT:
-                journey.held = held
+            with Blaming(self.hand_off.decoder):
+                offer = await self.open_decode(held.params if held else None, lease)
+                with offer.leg as leg:
+                    journey.held = None
+                    self.expect_output(leg)
+                    try:
+                        output = await first_output(leg)
+                    except asyncio.CancelledError:
+                        if lease and lease.is_held and means.connector.kv_lease:
+                            means.releaser.let_decoder_read(lease, offer)
+                        elif lease:
+                            means.leases.end(lease, Outcome.VOID)
+                        raise
+                    self.accept(output, lease, offer)
+                    return await self.answer(leg, output)
+        except Exception as error:
+            if lease and lease.is_offered and lease.is_held:
+                self._note_failed_offer(held, lease, error)
             raise
 
-    async def open_decode(self, params: legs.KvParams) -> Leg:
+    def _note_failed_offer(self, held: HeldKv | None, lease: KvLease, error: Exception) -> None:
+        leases = self.means.leases
+        if isinstance(error, Failure) and error.cause is Cause.UNSENT:
+            # A DP proxy has turned the request away before any rank saw it.
+            leases.take_back(lease)
+            self.journey.held = held
+        else:
+            self.journey.may_have_wrong_kv.add(self.hand_off.decoder.engine)
+            why = for_log(error) if isinstance(error, ProxyError) else "the proxy failed"
+            leases.end(lease, Outcome.STRANDED, why)
+
+    async def open_decode(self, params: legs.KvParams, lease: KvLease | None) -> Offer:
         self.check_decoder()
-        journey, hand_off = self.journey, self.hand_off
-        body = legs.decode_body(journey.exchange, params, journey.client.wants_token_ids)
-        expires = journey.held.expires if journey.held else math.inf
-        exchange = journey.exchange
-        engine, steering = hand_off.decoder.engine, hand_off.decode_steering
+        journey, exchange, means = self.journey, self.exchange, self.means
+        decoder, steering = self.hand_off.decoder, self.hand_off.decode_steering
+        engine = decoder.engine
+        is_salted = means.connector.reads_blocks_blindly and engine in journey.may_have_wrong_kv
+        body = legs.decode_body(exchange, params, journey.client.wants_token_ids, is_salted)
+        expires = lease.last_offer(time.monotonic()) if lease else math.inf
         if engine.ready_link:
             steering = steering + journey.client.orders
         if engine.node_ranks:
-            load = f"{self.means.our_name} {self.prompt_tokens}"
+            load = f"{means.our_name} {self.prompt_tokens}"
             steering = [*steering, (http.LOAD, load.encode()), (http.PUBLIC_ID, exchange.public_id)]
-        leg = await self.means.upstream.open(engine, exchange, body, steering, expires)
+            steering += [(http.RESERVED, b"1")] if engine.is_drained else []
+        leg = await means.upstream.open(decoder, exchange, body, steering, expires)
         self.reservation.unseen_tokens = unseen_tokens(exchange.path, exchange.body)
         leg.on_tick = self.reservation.note_tick
-        return leg
+        offer = Offer(decoder, leg, exchange.id.decode(), is_true(exchange.body, "stream"))
+        if lease:
+            means.leases.offer(lease, offer)
+        return offer
 
     def expect_output(self, leg: Leg) -> None:
         """From now on the decoder has what it needs."""
-        if self.journey.exchange.body.raw("stream") == TRUE:
+        if is_true(self.exchange.body, "stream"):
             leg.set_deadline(self.means.deadlines.first_token, "sent no token")
         else:
             leg.set_deadline(self.means.deadlines.reply, "did not reply")
 
+    def accept(self, output: Reply | Stream, lease: KvLease | None, offer: Offer) -> None:
+        """Raises unless this is the start of a real answer, made from this request's own KV."""
+        decoder, client = offer.decoder, self.journey.client
+        peer = decoder.engine.label
+        if isinstance(output, Stream):
+            if failure := Failure.of_opening(decoder, output.gist):
+                raise failure
+            trouble = StreamEnding(client.endings, peer).find(output.gist)
+            if trouble and not has_output(output.gist[: trouble[0]]):
+                raise trouble[1]
+        elif output.head.status != 200:
+            raise Failure.of_reply(decoder, output)
+        elif client.streams_relayed:
+            raise ProxyError(502, f"{peer} did not stream", cause=Cause.FAILED)
+        else:
+            client.endings.check_reply(output.body, peer)
+        if lease:
+            self.means.leases.consume(lease, offer)
+
     async def answer(self, leg: Leg, output: Reply | Stream) -> Reply | Ending:
-        timeline = self.journey.exchange.timeline
-        self._check(output)
-        self._end_hand_off()
+        timeline = self.exchange.timeline
         if prefiller := self.journey.unproven_prefiller:
             self.means.ejector.note_success(prefiller)
             self.journey.unproven_prefiller = None
@@ -189,39 +218,24 @@ class Trip:
             self.means.ejector.note_success(self.hand_off.decoder)
             return Reply(output.head, usage.edit_reply(output.body, self._correct))
         leg.set_deadline(self.means.deadlines.stall, "sent no further token")
-        edit = usage.event_editor(self.journey.exchange.path, self._correct)
+        edit = usage.event_editor(self.exchange.path, self._correct)
         with Streaming(timeline, self.reservation, leg):
             ending = await self.journey.client.relay(leg, output, edit)
         if ending is Ending.DONE:
             self.means.ejector.note_success(self.hand_off.decoder)
         return ending
 
-    def _check(self, output: Reply | Stream) -> None:
-        decoder, client = self.hand_off.decoder, self.journey.client
-        if isinstance(output, Stream):
-            if failure := Failure.of_opening(decoder, output.gist):
-                raise failure
-            gave_up = client.giving_up.find(output.gist, decoder.engine.label)
-            if gave_up and not has_output(output.gist[: gave_up[0]]):
-                raise gave_up[1]
-        elif output.head.status != 200:
-            raise Failure.of_reply(decoder, output)
-        elif client.streams_relayed:
-            raise ProxyError(502, f"{decoder.engine.label} did not stream", cause=Cause.FAILED)
-        elif gave_up := client.giving_up.find(output.body, decoder.engine.label):
-            raise gave_up[1]
-
     def _correct(self, decoders: usage.Usage) -> usage.Usage:
         self._learn_from(decoders)
         if self.prefill_usage is None:
             return decoders
-        path = self.journey.exchange.path
+        path = self.exchange.path
         return usage.with_cached_tokens(
             path, decoders, usage.cached_tokens(path, self.prefill_usage)
         )
 
     def _learn_from(self, counts: usage.Usage) -> None:
-        if not 0 < (tokens := usage.prompt_tokens(self.journey.exchange.path, counts)) < _NONSENSE:
+        if not 0 < (tokens := usage.prompt_tokens(self.exchange.path, counts)) < _NONSENSE:
             return
         self.reservation.charge.grow(tokens - self.prompt_tokens)
         self.prompt_tokens = tokens

@@ -1,12 +1,14 @@
 """Whether a request gets another try. No I/O.
 
 1. A failure that no other try could mend ends the request.
-2. A try that reached no engine does not count while there is an untried member, and neither do a
-   request's first stale connections.
+2. A try that reached no engine does not count while there is an untried member, or when it only
+   shows that the role has none left. Neither do a request's first stale connections and leases.
 3. A stream that got further is resumed, so many times in all, and starts its attempts afresh.
 4. Otherwise there are so many attempts.
 5. If the member is alive, another try adds to the load on a cluster that may be failing from load.
    So it also needs a token from the budget. A stream that stalled counts as one whose member died.
+6. A request that an engine has declined goes to another, without the budget. If there is no other,
+   only a 503 is worth repeating.
 """
 
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ from enum import Enum, auto
 from proxy_core.errors import Cause
 
 _STALE_TRIES_FORGIVEN = 2
+_OUTAGES_FORGIVEN = 3
 _FIRST_TOKENS = 10.0
 _MOST_TOKENS = 100.0
 
@@ -23,6 +26,14 @@ class Verdict(Enum):
     GIVE_UP = auto()
     RETRY = auto()
     RETRY_ON_BUDGET = auto()
+
+
+class Others(Enum):
+    """What is left of the role whose member has failed."""
+
+    UNTRIED = auto()
+    ALL_TRIED = auto()
+    NONE_UP = auto()
 
 
 @dataclass(frozen=True)
@@ -52,19 +63,26 @@ class Attempts:
     limits: RetryLimits
     failed: int = 0
     stale: int = 0
+    outages: int = 0
     resumes: int = 0
 
-    def judge(self, cause: Cause, got_further: bool, has_untried_member: bool) -> Verdict:
-        if cause is Cause.FINAL:
+    def judge(self, cause: Cause, status: int, got_further: bool, others: Others) -> Verdict:
+        if cause is Cause.DECLINED and others is not Others.UNTRIED:
+            is_paused = others is Others.NONE_UP and status == 503
+            cause = Cause.UNSENT if is_paused else Cause.FAILED if status == 503 else Cause.FINAL
+        if cause in (Cause.FINAL, Cause.LOCAL):
             return Verdict.GIVE_UP
         if got_further:
             self.failed, self.resumes = 0, self.resumes + 1
             if self.resumes > self.limits.resumes:
                 return Verdict.GIVE_UP
             return Verdict.RETRY_ON_BUDGET if cause is Cause.FAILED else Verdict.RETRY
-        if cause is Cause.UNSENT and has_untried_member:
+        if cause is Cause.UNSENT and others is Others.UNTRIED:
             return Verdict.RETRY
-        if cause is Cause.STALE and self.stale < _STALE_TRIES_FORGIVEN:
+        if cause is Cause.UNSENT and others is Others.NONE_UP and self.outages < _OUTAGES_FORGIVEN:
+            self.outages += 1
+            return Verdict.RETRY
+        if cause in (Cause.STALE, Cause.STALLED) and self.stale < _STALE_TRIES_FORGIVEN:
             self.stale += 1
             return Verdict.RETRY
         self.failed += 1

@@ -19,7 +19,10 @@ from proxy_core.members.pool import Pool
 log = logging.getLogger(__name__)
 
 _STRIKES = 3
-_STRIKES_BY_CAUSE = {Cause.UNSENT: 1, Cause.DIED: 1, Cause.FAILED: 1, Cause.SILENT: _STRIKES}
+_STRIKES_BY_CAUSE = {
+    **dict.fromkeys((Cause.UNSENT, Cause.DIED, Cause.FAILED, Cause.DECLINED), 1),
+    **dict.fromkeys((Cause.SILENT, Cause.STALLED), _STRIKES),
+}
 _LONGEST_REST_FACTOR = 16
 
 

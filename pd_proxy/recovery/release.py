@@ -1,18 +1,19 @@
 """Freeing KV that no decode will collect.
 
-No route does that. A prefiller lets go when a decoder has pulled the KV, so we have one do so,
-for a single token.
+No route does that. A prefiller lets go when a decoder has pulled the KV, or has aborted the request
+that was to pull it. So we have a decoder generate one token, or give it time to take in the abort.
 """
 
 import asyncio
 import contextlib
-import logging
 import random
 import time
 from collections.abc import Coroutine
 from dataclasses import dataclass
 
 from pd_proxy.connectors.base import Connector, HandOff, Unusable
+from pd_proxy.hand_off.kv_lease import KvLease, Outcome
+from pd_proxy.hand_off.lease_watch import LeaseWatch, Offer
 from pd_proxy.recovery.failure import Failure
 from pd_proxy.request import legs
 from pd_proxy.request.usage import Usage
@@ -20,13 +21,12 @@ from proxy_core.errors import Cause, ProxyError
 from proxy_core.exchange import Exchange
 from proxy_core.members.engine import Engine, Member
 from proxy_core.members.pool import Pool
+from proxy_core.members.prober import Prober
 from proxy_core.relay import http
 from proxy_core.relay.leg import Leg
-from proxy_core.relay.sink import first_output
+from proxy_core.relay.sink import Stream, first_output
+from proxy_core.tasks import spawn
 from proxy_core.upstream import Upstream
-from registry.tally import Tally
-
-log = logging.getLogger(__name__)
 
 # How long a leg stays open after its client has left, if closing it now could strand KV.
 LINGER = 0.4
@@ -34,8 +34,6 @@ _WAIT_FOR_A_DECODER = 20.0
 _PAUSE = 0.25
 _REPLY_TIMEOUT = 30.0
 _MOST_AT_ONCE = 1024
-# KV is not used in the last third of its lease: a decoder needs time to get to it.
-_USABLE_SHARE = 2 / 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,86 +44,126 @@ class HeldKv:
     model: str
     hand_off: HandOff
     params: legs.KvParams
-    expires: float
+    lease: KvLease
     usage: Usage | None = None
 
     @property
     def is_fresh(self) -> bool:
-        return time.monotonic() < self.expires
+        now = time.monotonic()
+        return now < self.lease.last_offer(now)
 
 
 class Releaser:
+    """Sees leases to their end when their requests have moved on."""
+
     def __init__(
-        self, connector: Connector, lease: float, decoders: Pool, upstream: Upstream
+        self,
+        connector: Connector,
+        leases: LeaseWatch,
+        decoders: Pool,
+        upstream: Upstream,
+        prober: Prober,
     ) -> None:
-        self.released = 0
-        self.stranded = Tally(log, "kv")
         self._connector = connector
-        self._lease = lease
+        self._leases = leases
         self._decoders = decoders
         self._upstream = upstream
+        self._prober = prober
         self._tasks: set[asyncio.Task[None]] = set()
 
     def __len__(self) -> int:
         return len(self._tasks)
 
-    def expiry(self) -> float:
-        """Of KV that was computed just now."""
-        return time.monotonic() + self._lease * _USABLE_SHARE
-
     def release(self, held: HeldKv) -> None:
-        if not self._start(self._release(held)):
-            self.stranded.add("kv", "too much KV is being released at once; some is left to expire")
+        if self._connector.kv_lease:
+            self.take_over(held.lease, self._release(held), "no decoder could release it")
+        else:
+            self._leases.end(held.lease, Outcome.VOID)
 
-    def see_prefill_through(
-        self, leg: Leg, exchange: Exchange, model: str, hand_off: HandOff
-    ) -> None:
+    def see_prefill_through(self, leg: Leg, held: HeldKv) -> None:
         """A prefill that is about to finish would hold its KV although we have hung up."""
-        if self._start(self._after_prefill(leg, exchange, model, hand_off)):
+        why = "its client left while the prefiller was not answering"
+        if self.take_over(held.lease, self._after_prefill(leg, held), why):
             leg.hand_over()
 
-    def let_decoder_read(self, leg: Leg, sent_at: float) -> None:
+    def let_decoder_read(self, lease: KvLease, offer: Offer) -> None:
         """A decoder frees the KV of a request that is aborted, but only once it has the request."""
-        remaining = sent_at + LINGER - time.monotonic()
-        if remaining > 0 and self._start(_linger(leg, remaining)):
-            leg.hand_over()
+        why = "its client left while the decoder was not stepping"
+        if self.take_over(lease, self._after_offer(lease, offer), why):
+            offer.leg.hand_over()
+
+    def take_over(self, lease: KvLease, work: Coroutine[None, None, None], why: str) -> bool:
+        """Run work that is to end the lease. If it does not, the KV is stranded for that reason."""
+        if len(self._tasks) >= _MOST_AT_ONCE:
+            work.close()
+            self._leases.end(lease, Outcome.STRANDED, "too much KV is being released at once")
+            return False
+        task = spawn(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: self._leases.end(lease, Outcome.STRANDED, why))
+        return True
 
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
 
-    def _start(self, work: Coroutine[None, None, None]) -> bool:
-        if len(self._tasks) >= _MOST_AT_ONCE:
-            work.close()
-            return False
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return True
-
-    async def _after_prefill(
-        self, leg: Leg, exchange: Exchange, model: str, hand_off: HandOff
-    ) -> None:
-        with contextlib.suppress(TimeoutError, ProxyError, Unusable):
+    async def _after_prefill(self, leg: Leg, held: HeldKv) -> None:
+        lease, hand_off = held.lease, held.hand_off
+        try:
             with leg:
                 reply = await asyncio.wait_for(leg.reply(), LINGER)
-            if reply.head.status == 200:
-                hand_off.prefill_reply = reply.body
-                params = self._connector.decode_params(hand_off)
-                if params is not None or not self._connector.needs_decode_params:
-                    await self._release(HeldKv(exchange, model, hand_off, params, self.expiry()))
+        except ProxyError:
+            return
+        except TimeoutError:
+            # Closing the leg aborts the prefill, unless its reply was already on its way.
+            is_gone = await self._prober.is_gone(hand_off.prefill_engine)
+            if not (is_gone or self._prober.own_pauses.any_since(leg.opened_at)):
+                self._leases.end(lease, Outcome.VOID)
+            return
+        if reply.head.status != 200:
+            self._leases.end(lease, Outcome.VOID)
+            return
+        self._leases.end_prefill(lease)
+        hand_off.prefill_reply = reply.body
+        with contextlib.suppress(Unusable):
+            params = self._connector.decode_params(hand_off)
+            if params is None and self._connector.needs_decode_params:
+                self._leases.end(lease, Outcome.VOID)
+            else:
+                await self._release(HeldKv(held.exchange, held.model, hand_off, params, lease))
+
+    async def _after_offer(self, lease: KvLease, offer: Offer) -> None:
+        with offer.leg:
+            has_read = await linger(offer.leg)
+            if not (has_read or offer.leg.has_ended):
+                engine = offer.decoder.engine
+                signs = (await self._leases.signs_of(engine, [offer], _PAUSE)).get(offer)
+                # A rank that was stepping a moment ago will take in the abort too.
+                recently = offer.leg.opened_at - lease.terms.look_interval
+                has_read = signs is not None and signs.stepped_at >= recently
+        if has_read and lease.holds(time.monotonic()):
+            self._leases.end(lease, Outcome.RELEASED)
 
     async def _release(self, held: HeldKv) -> None:
+        self._leases.give_up(held.lease)
         tried: set[Engine] = set()
-        give_up_at = min(held.expires, time.monotonic() + _WAIT_FOR_A_DECODER)
+        now = time.monotonic()
+        give_up_at = min(held.lease.expires(now), now + _WAIT_FOR_A_DECODER)
         while time.monotonic() < give_up_at:
             if choice := self._collector(held, tried):
                 tried.add(choice[0].engine)
-                if await self._collect(held, *choice):
-                    self.released += 1
+                try:
+                    await self._collect(held, *choice)
+                except ProxyError as error:
+                    # Parameters that a decoder may have seen are never sent again.
+                    if error.cause not in (Cause.UNSENT, Cause.LOCAL):
+                        return
+                else:
+                    if held.lease.holds(time.monotonic()):
+                        self._leases.end(held.lease, Outcome.RELEASED)
                     return
             await asyncio.sleep(_PAUSE)
-        self.stranded.add("kv", "no decoder could release a request's KV, so it is left to expire")
 
     def _collector(self, held: HeldKv, tried: set[Engine]) -> tuple[Member, http.Headers] | None:
         hand_off = held.hand_off
@@ -137,23 +175,21 @@ class Releaser:
         decoder = random.choice(decoders)
         return decoder, http.dp_rank_header(decoder.dp_rank)
 
-    async def _collect(self, held: HeldKv, decoder: Member, steering: http.Headers) -> bool:
-        """False if the parameters are still unseen, and so may be sent again."""
-        body = legs.prefill_body(held.exchange, held.params)
-        try:
-            leg = await self._upstream.open(
-                decoder.engine, held.exchange, body, steering, held.expires
-            )
-            with leg:
-                leg.set_deadline(_REPLY_TIMEOUT, "did not reply")
-                reply = await leg.reply()
-        except ProxyError as error:
-            return error.cause is not Cause.UNSENT
-        return (
-            reply.head.status == 200 or Failure.of_reply(decoder, reply).cause is not Cause.UNSENT
-        )
+    async def _collect(self, held: HeldKv, decoder: Member, steering: http.Headers) -> None:
+        # If the decoder gets to it too late, no other request must find what it has read.
+        body = legs.prefill_body(held.exchange, held.params, self._connector.reads_blocks_blindly)
+        expires = held.lease.expires(time.monotonic())
+        with await self._upstream.open(decoder, held.exchange, body, steering, expires) as leg:
+            leg.set_deadline(_REPLY_TIMEOUT, "did not reply")
+            if (reply := await leg.reply()).head.status != 200:
+                raise Failure.of_reply(decoder, reply)
 
 
-async def _linger(leg: Leg, seconds: float) -> None:
-    with contextlib.suppress(TimeoutError, ProxyError), leg:
-        await asyncio.wait_for(first_output(leg), seconds)
+async def linger(leg: Leg) -> bool:
+    """Give a leg that has only just been sent time to arrive. Returns whether it had output."""
+    try:
+        async with asyncio.timeout(leg.opened_at + LINGER - time.monotonic()):
+            output = await first_output(leg)
+    except (TimeoutError, ProxyError):
+        return False
+    return isinstance(output, Stream) or output.head.status == 200

@@ -2,26 +2,30 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable
 
 from pd_proxy.cluster import Cluster
 from pd_proxy.hand_off.journey import Journey
-from pd_proxy.recovery.attempts import Attempts, Budget, RetryLimits, Verdict
+from pd_proxy.recovery.attempts import Budget, Others, RetryLimits, Verdict
 from pd_proxy.recovery.ejection import Ejector
 from pd_proxy.recovery.failure import Failure
 from pd_proxy.recovery.release import Releaser
 from pd_proxy.resume.seam import Seams
 from proxy_core.errors import Cause, ProxyError, for_log
 from proxy_core.exchange import printable
-from proxy_core.members.engine import Engine
+from proxy_core.members.engine import Engine, Member
 from proxy_core.members.prober import Prober
 from proxy_core.members.queue import Need
 from proxy_core.relay.events import Ending
 from proxy_core.relay.http import Reply
+from proxy_core.upstream import Upstream
 
 log = logging.getLogger(__name__)
 
 _SECOND_LOOK = 0.25
+# After a pause of our own, peers that gave up on us meanwhile fail our requests for this long.
+_AFTER_OWN_PAUSE = 5.0
 
 Attempt = Callable[[Journey], Awaitable[Reply | Ending]]
 
@@ -35,7 +39,12 @@ class Retrying:
         ejector: Ejector,
         releaser: Releaser,
         seams: Seams,
+        upstream: Upstream,
+        patience: float,
     ) -> None:
+        """`patience` is how long a request waits for an engine that has paused under it."""
+        self._upstream = upstream
+        self._patience = patience
         self.limits = limits
         self.counts = dict.fromkeys(("retries", "resumes", "over_budget"), 0)
         self._budget = Budget(limits.budget)
@@ -47,7 +56,7 @@ class Retrying:
 
     async def run(self, journey: Journey, attempt: Attempt) -> Reply | Ending:
         self._budget.earn()
-        attempts, failure = Attempts(self.limits), None
+        failure = None
         try:
             while True:
                 relayed = journey.client.streams_relayed
@@ -62,47 +71,23 @@ class Retrying:
                         raise
                     return _give_up(journey, failure)
                 got_further = journey.client.streams_relayed > relayed
-                suspects = self._blame(journey, failure)
                 if got_further and journey.client.finish_if_complete():
+                    await self._blame(journey, failure)
                     return Ending.DONE
-                if not await self._prepare_retry(journey, attempts, failure, got_further, suspects):
+                if not await self.may_retry(journey, failure, got_further):
                     return _give_up(journey, failure)
         finally:
             journey.client.close()
             if journey.held:
                 self._releaser.release(journey.held)
 
-    def _blame(self, journey: Journey, failure: Failure) -> set[Engine]:
-        """Returns the engines that may be at fault."""
-        need, suspects = journey.need, {failure.member}
-        # A decoder also fails when the KV that it is given is bad, or its prefiller has died.
-        if failure.cause is Cause.FAILED and journey.unproven_prefiller:
-            suspects.add(journey.unproven_prefiller)
-        if not journey.held:
-            journey.unproven_prefiller = None
-        for member in suspects:
-            pool = self._cluster.pool_of(member.engine)
-            self._ejector.note_failure(member, failure.cause, for_log(failure), pool, need.model)
-        engines = {member.engine for member in suspects}
-        blameless = failure.cause in (Cause.STALE, Cause.FINAL)
-        groups = (self._cluster.pool_of(engine).group_of(engine) for engine in engines)
-        journey.need = Need(
-            need.model, need.avoid if blameless else need.avoid.union(*groups), True
-        )
-        return engines
-
-    async def _prepare_retry(
-        self,
-        journey: Journey,
-        attempts: Attempts,
-        failure: Failure,
-        got_further: bool,
-        suspects: set[Engine],
+    async def may_retry(
+        self, journey: Journey, failure: Failure, got_further: bool = False
     ) -> bool:
-        need = journey.need
-        others = self._cluster.pool_of(failure.member.engine).serving(need.model, need.avoid)
-        has_untried = any(other.engine not in need.avoid for other in others)
-        verdict = attempts.judge(failure.cause, got_further, has_untried)
+        """Blame the failure on someone, and prepare the next try if there is to be one."""
+        suspects = await self._blame(journey, failure)
+        others = await self._others(journey.need, failure)
+        verdict = journey.attempts.judge(failure.cause, failure.status, got_further, others)
         if verdict is Verdict.GIVE_UP or (got_further and not await journey.rewind(self._seams)):
             return False
         if verdict is Verdict.RETRY_ON_BUDGET and not await self._can_afford(suspects):
@@ -114,6 +99,48 @@ class Retrying:
         fields = {"request_id": request_id}
         log.info("%s id=%s: %s", what, request_id, for_log(failure), extra={"fields": fields})
         return True
+
+    async def _blame(self, journey: Journey, failure: Failure) -> set[Engine]:
+        """Returns the engines that may be at fault."""
+        cause, suspects = failure.cause, await self._suspects(journey, failure)
+        if cause is Cause.DECLINED and failure.refusal:
+            self._upstream.note_refusal(failure.member, failure.refusal)
+        need = journey.need
+        if not self._prober.own_pauses.any_since(time.monotonic() - _AFTER_OWN_PAUSE):
+            for member in suspects:
+                pool = self._cluster.pool_of(member.engine)
+                self._ejector.note_failure(member, cause, for_log(failure), pool, need.model)
+        engines = {member.engine for member in suspects}
+        blameless = cause in (Cause.STALE, Cause.FINAL, Cause.LOCAL)
+        groups = (self._cluster.pool_of(engine).group_of(engine) for engine in engines)
+        avoid = need.avoid if blameless else need.avoid.union(*groups)
+        patience = self._patience if cause is Cause.STALLED else need.patience
+        journey.need = Need(need.model, avoid, True, patience)
+        return engines
+
+    async def _suspects(self, journey: Journey, failure: Failure) -> set[Member]:
+        prefiller = journey.unproven_prefiller
+        if not journey.held:
+            journey.unproven_prefiller = None
+        # A decoder also answers 500 when the KV that it is given is bad, or its prefiller has died.
+        if not (prefiller and failure.cause is Cause.FAILED and failure.refusal == 500):
+            return {failure.member}
+        is_dead = await self._prober.is_gone(prefiller.engine)
+        return {prefiller} if is_dead else {prefiller, failure.member}
+
+    async def _others(self, need: Need, failure: Failure) -> Others:
+        engine = failure.member.engine
+        pool, is_declined = self._cluster.pool_of(engine), failure.cause is Cause.DECLINED
+        if any(other not in need.avoid for other in pool.eligible(need.model, need.avoid)):
+            return Others.UNTRIED
+        if is_declined or failure.cause is Cause.UNSENT:
+            # Or the request would use up its tries before the first probe has found the outage.
+            await asyncio.gather(*map(self._prober.is_gone, pool.eligible(need.model)))
+        if pool.why_empty(need.model):
+            return Others.NONE_UP
+        # One rank has declined, and another behind the same address may not.
+        has_ranks = len(engine.books.ranks) > 1 or (engine.is_node and not engine.heartbeat)
+        return Others.UNTRIED if is_declined and has_ranks else Others.ALL_TRIED
 
     async def _can_afford(self, suspects: set[Engine]) -> bool:
         if self._budget.spend():

@@ -1,20 +1,30 @@
 """The bodies of a request's two legs."""
 
 import re
+import secrets
 from typing import Any
 
 import msgspec
 
 from proxy_core.api import MESSAGES, RESPONSES
-from proxy_core.body import FALSE, NULL, RAW_FIELDS, TRUE, RequestBody
+from proxy_core.body import FALSE, NULL, RAW_FIELDS, RequestBody
 from proxy_core.exchange import Exchange
+from proxy_core.field_values import is_true
 from proxy_core.relay.http import Parts
 
 KV_PARAMS = "kv_transfer_params"
 # These make an engine dial any host that they name.
 _STEERING_FIELDS = (KV_PARAMS, "ec_transfer_params")
 _OBJECT = re.compile(rb"\{")
-_THINKING_BUDGET = re.compile(rb'"type"\s*:\s*"enabled"')
+_ENGINES_TOOLS = frozenset(["code_interpreter", "container", "mcp", "web_search_preview"])
+
+
+class _Typed(msgspec.Struct, gc=False):
+    type: str = ""
+
+
+_THINKING = msgspec.json.Decoder(_Typed)
+_TOOLS = msgspec.json.Decoder(list[_Typed])
 
 KvParams = dict[str, Any] | msgspec.Raw | None
 
@@ -33,11 +43,20 @@ def without_steering(body: RequestBody) -> RequestBody:
 
 def wants_prompt_logprobs(body: RequestBody) -> bool:
     """Only the engine that computes a prompt has those."""
-    echoed = body.raw("echo") == TRUE and body.raw("logprobs") not in (NULL, FALSE)
+    echoed = is_true(body, "echo") and body.raw("logprobs") not in (NULL, FALSE)
     return echoed or body.raw("prompt_logprobs") != NULL
 
 
-def prefill_body(exchange: Exchange, params: KvParams) -> Parts:
+def has_builtin_tools(path: str, body: RequestBody) -> bool:
+    """An engine that runs a tool itself reuses the request's KV parameters for every turn."""
+    try:
+        tools = _TOOLS.decode(body.raw("tools")) if path == RESPONSES else []
+    except (ValueError, RecursionError):
+        return False
+    return any(tool.type in _ENGINES_TOOLS for tool in tools)
+
+
+def prefill_body(exchange: Exchange, params: KvParams, is_salted: bool = False) -> Parts:
     """The same prompt, asking for exactly one token and no stream."""
     put: dict[str, Any]
     # An immediate end of text would lose the KV. Responses has no `min_tokens` to prevent that.
@@ -48,22 +67,25 @@ def prefill_body(exchange: Exchange, params: KvParams) -> Parts:
     for name in ("max_completion_tokens", "n"):
         if name in exchange.body.fields:
             put[name] = 1
-    put |= {"stream": False, **_joining_fields(exchange, params)}
+    put |= {"stream": False, **_joining_fields(exchange, params, is_salted)}
     drop = ["stream_options", "best_of"]
     # A budget above the limit is a 400. Unlike the other kinds of thinking, it shapes no prompt.
-    if exchange.path == MESSAGES and _THINKING_BUDGET.search(exchange.body.raw("thinking")):
+    if exchange.path == MESSAGES and _has_thinking_budget(exchange.body):
         drop.append("thinking")
     return exchange.body.edited(put, drop)
 
 
-def decode_body(exchange: Exchange, params: KvParams, with_token_ids: bool) -> Parts:
-    put = _joining_fields(exchange, params)
+def decode_body(
+    exchange: Exchange, params: KvParams, with_token_ids: bool, is_salted: bool
+) -> Parts:
+    """A salted body shares nothing with the decoder's prefix cache, which may hold wrong KV."""
+    put = _joining_fields(exchange, params, is_salted)
     if with_token_ids:
         put["return_token_ids"] = True
     return exchange.body.edited(put) if put else exchange.body.whole()
 
 
-def _joining_fields(exchange: Exchange, params: KvParams) -> dict[str, Any]:
+def _joining_fields(exchange: Exchange, params: KvParams, is_salted: bool) -> dict[str, Any]:
     # A client's are gone by now. These are a resumed chat's own, which both legs need.
     if params is not None and KV_PARAMS in exchange.body.fields:
         theirs = RAW_FIELDS.decode(params) if isinstance(params, msgspec.Raw) else params
@@ -72,7 +94,16 @@ def _joining_fields(exchange: Exchange, params: KvParams) -> dict[str, Any]:
     if exchange.path == RESPONSES:
         # That route ignores X-Request-Id.
         fields["request_id"] = f"resp_{exchange.id.decode()}"
+    if is_salted:
+        fields["cache_salt"] = secrets.token_hex(16)
     return fields
+
+
+def _has_thinking_budget(body: RequestBody) -> bool:
+    try:
+        return _THINKING.decode(body.raw("thinking")).type == "enabled"
+    except (ValueError, RecursionError):
+        return False
 
 
 def _steers(body: RequestBody) -> bool:

@@ -7,7 +7,8 @@ docs/failures.md gives the reason for each of the well-known ones.
 import msgspec
 
 from proxy_core.api import CHAT, COMPLETIONS
-from proxy_core.body import NULL, TRUE, RequestBody
+from proxy_core.body import NULL, RequestBody
+from proxy_core.field_values import is_true
 
 _ANY_VALUE = frozenset(
     [
@@ -47,7 +48,7 @@ _LARGEST_BODY = 2**22
 def is_resumable(path: str, body: RequestBody) -> bool:
     if (
         path not in (COMPLETIONS, CHAT)
-        or body.raw("stream") != TRUE
+        or not is_true(body, "stream")
         or len(body.data) > _LARGEST_BODY
     ):
         return False

@@ -3,16 +3,17 @@
 import dataclasses
 from collections.abc import Callable
 
-from pd_proxy.recovery.failure import status_of
+from pd_proxy.request.endings import Endings, StreamEnding
 from pd_proxy.resume import splice
-from pd_proxy.resume.giving_up import GivingUp
 from pd_proxy.resume.seam import Seams
 from pd_proxy.resume.splice import Splice
 from pd_proxy.resume.transcript import Transcript
-from proxy_core.body import TRUE, RequestBody
+from proxy_core.body import RequestBody
 from proxy_core.errors import Cause, ProxyError
 from proxy_core.exchange import Exchange
-from proxy_core.relay.events import Ending, find_error, payloads
+from proxy_core.field_values import is_true
+from proxy_core.refusals import status_of
+from proxy_core.relay.events import Ending, find_error
 from proxy_core.relay.http import SPLIT_IDS, Head, Headers
 from proxy_core.relay.leg import Leg, Source
 from proxy_core.relay.sink import Stream, StreamSink
@@ -24,6 +25,7 @@ class ClientStream:
 
     __slots__ = (
         "_edit",
+        "_ending",
         "_forward",
         "_interruption",
         "_leg",
@@ -34,18 +36,20 @@ class ClientStream:
         "_sink",
         "_splice",
         "_transcript",
-        "giving_up",
+        "endings",
         "streams_relayed",
     )
 
-    def __init__(self, exchange: Exchange, sink: StreamSink, resumable: bool) -> None:
+    def __init__(
+        self, exchange: Exchange, sink: StreamSink, resumable: bool, has_one_choice: bool
+    ) -> None:
         self.streams_relayed = 0
-        self.giving_up = GivingUp(exchange.path, exchange.body)
+        self.endings = Endings(exchange.path, exchange.body, has_one_choice)
         self._path, self._original = exchange.path, exchange.body
         self._sink = sink
         self._transcript = None
         if resumable:
-            keeps_ids = exchange.body.raw("return_token_ids") == TRUE
+            keeps_ids = is_true(exchange.body, "return_token_ids")
             self._transcript = Transcript(keeps_ids)
         self._splice: Splice | None = None
         self._edit: Callable[[bytes], bytes] = bytes
@@ -70,7 +74,7 @@ class ClientStream:
             self._edit = edit
             if self._transcript and not Transcript.has_ids(stream.opening):
                 self._transcript = None
-        self._leg = leg
+        self._leg, self._ending = leg, StreamEnding(self.endings, leg.peer)
         try:
             ending = await stream.copy_to(self)
             if self._interruption:
@@ -130,8 +134,9 @@ class ClientStream:
         if transcript and self._leg:
             self._leg.token_ids, self._leg.forward_token = transcript.ids, forward
             return IdSplitter(self._path, self._leg, forward, self._write_chunk).forward_chunk
-        if self._path not in ENDINGS_WITHOUT_IDS:
-            return forward
+        # Among several choices' events, one that is the last of its choice could pass unseen.
+        if self._path not in ENDINGS_WITHOUT_IDS or not self.endings.has_one_choice:
+            return None
         self._forward, self._ordinary_end = forward, ENDINGS_WITHOUT_IDS[self._path]
         return self._forward_if_ordinary
 
@@ -173,13 +178,13 @@ class ClientStream:
 
     def _up_to_trouble(self, events: bytes, peer: str) -> tuple[bytes, ProxyError | None]:
         """The events before any that the client must not see, and what that one meant."""
-        if found := self.giving_up.find(events, peer):
-            return events[: found[0]], found[1]
-        if self._transcript and (at := find_error(events)) >= 0:
-            [payload, *_] = payloads(events[at:]) or [b""]
-            error = ProxyError.refused(peer, status_of(payload), payload)
+        trouble = None
+        if found := self._ending.find(events):
+            events, trouble = events[: found[0]], found[1]
+        if self._transcript and (event := find_error(events)):
+            error = ProxyError.refused(peer, status_of(event.payload), event.payload)
             # An engine says 500. A higher code is a DP proxy's, which has lost its rank.
             if error.status >= 500:
                 error.cause = Cause.FAILED if error.status == 500 else Cause.DIED
-            return events[:at], error
-        return events, None
+            return events[: event.start], error
+        return events, trouble

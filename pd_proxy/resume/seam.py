@@ -4,6 +4,7 @@ An event with several ids can end inside a character. vLLM, given such a prompt,
 it back. And a tool parser can hold back the end of a token, which would then never be sent.
 """
 
+import asyncio
 import random
 
 import msgspec
@@ -14,7 +15,7 @@ from proxy_core.body import RequestBody
 from proxy_core.errors import ProxyError
 from proxy_core.exchange import Exchange
 from proxy_core.members.engine import Engine
-from proxy_core.members.pool import Pool
+from proxy_core.members.queue import Need, Queue
 from proxy_core.upstream import Upstream
 
 # Tokens before the last event's, since a tokenizer may drop the space that a text starts with.
@@ -22,6 +23,7 @@ _CONTEXT = 8
 _MOST_TOKENS_IN_A_CHARACTER = 4
 _TRIES = 3
 _TIMEOUT = 5.0
+_PAUSE = 0.1
 _BROKEN_CHARACTER = "\ufffd"
 
 
@@ -34,7 +36,7 @@ class _NoTokenizer(Exception):
 
 
 class Seams:
-    def __init__(self, prefillers: Pool, upstream: Upstream) -> None:
+    def __init__(self, prefillers: Queue, upstream: Upstream) -> None:
         self._prefillers = prefillers
         self._upstream = upstream
 
@@ -58,18 +60,22 @@ class Seams:
         body = RequestBody(msgspec.json.encode({"tokens": tokens, "model": model or None}))
         asked: set[Engine] = set()
         for _ in range(_TRIES):
-            if not (members := self._prefillers.serving(model, asked)):
+            try:
+                await self._prefillers.ride_out_outage(Need(model))
+            except ProxyError:
                 break
-            asked.add(engine := random.choice(members).engine)
+            member = random.choice(self._prefillers.pool.serving(model, asked))
+            asked.add(member.engine)
             try:
                 exchange = Exchange.of(b"/detokenize", [], body)
-                with await self._upstream.open(engine, exchange, body.whole(), []) as leg:
+                with await self._upstream.open(member, exchange, body.whole(), []) as leg:
                     leg.set_deadline(_TIMEOUT, "did not detokenize")
                     reply = await leg.reply()
                 if reply.head.status < 500:
                     return msgspec.json.decode(reply.body, type=_Detokenized).prompt
             except ProxyError:
-                continue
+                # A probe is on its way, and will tell whether this is an outage.
+                await asyncio.sleep(_PAUSE)
             except (ValueError, RecursionError):
                 raise _NoTokenizer from None
         return None

@@ -9,11 +9,11 @@ from pd_proxy.resume.transcript import Json, Progress, is_plain
 from proxy_core.api import COMPLETIONS
 from proxy_core.body import RequestBody
 from proxy_core.errors import ProxyError
+from proxy_core.field_values import whole_number
 from proxy_core.relay.events import DONE_EVENT, as_event, payloads
+from proxy_core.token_limit import stated_limit
 
-_DEFAULT_COMPLETION_TOKENS = 16
 _OBJECT = msgspec.json.Decoder(Json)
-_NUMBER = msgspec.json.Decoder(int | None, strict=False)
 
 
 class _StreamOptions(msgspec.Struct):
@@ -26,20 +26,17 @@ _OPTIONS = msgspec.json.Decoder(_StreamOptions | None, strict=False)
 def continuation(path: str, original: RequestBody, progress: Progress) -> RequestBody | None:
     made, prompt = len(progress.output), progress.prompt + progress.output
     try:
-        names = ("max_tokens", "max_completion_tokens", "min_tokens")
-        most, most_in_chat, least = (_NUMBER.decode(original.raw(name)) for name in names)
+        stated, least = stated_limit(path, original), whole_number(original, "min_tokens")
     except ValueError:
         return None
     put: dict[str, Any] = {"min_tokens": max(0, least - made)} if least else {}
-    name, limit = "max_tokens", most
     if path == COMPLETIONS:
-        put["prompt"], limit = prompt, limit or _DEFAULT_COMPLETION_TOKENS
+        put["prompt"] = prompt
     else:
         # A chat takes its ids here, in place of rendering its messages.
         put[KV_PARAMS] = {"prompt_token_ids": prompt}
-        if most_in_chat is not None:
-            name, limit = "max_completion_tokens", most_in_chat
-    if limit is not None:
+    if stated:
+        name, limit = stated
         if limit <= made:
             return None
         put[name] = limit - made

@@ -10,6 +10,7 @@ from proxy_core.members.health import State
 from proxy_core.members.prober import Prober
 
 PATH = "/reset_prefix_cache"
+_TIMEOUT = 30.0
 
 
 class _Answer(msgspec.Struct):
@@ -24,7 +25,9 @@ async def reset_caches(
 
     async def reset(engine: Engine) -> str:
         try:
-            status, body = await prober.post(engine.address, f"{PATH}?{query}", key_for(engine))
+            status, body, _ = await prober.asker.post(
+                engine.address, f"{PATH}?{query}", None, _TIMEOUT, key_for(engine)
+            )
         except OSError as error:
             return str(error)
         if status == 404:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from proxy_core.link.client import LinkClient
+from proxy_core.members.activity import Activity
 from proxy_core.members.health import Health, State
 from proxy_core.members.timing import Timing
 from proxy_core.routing.books import NodeBooks, RankBooks
@@ -83,9 +84,13 @@ class Engine:
         self.heartbeat: Heartbeat | None = None
         self.node_ranks: list[NodeRank] = []  # those that serve, if this is a DP proxy
         self.picks_own_ranks = False
+        self.has_signs = False  # it is a DP proxy that can say how its ranks are doing
+        self.is_proxy = False  # its metrics are a DP proxy's
+        self.version = ""  # vLLM's, if it has said
         self.link: LinkClient | None = None
         self.models: list[dict[str, Any]] = []
         self.model_names: frozenset[str] = frozenset()
+        self.max_model_len: float = math.inf
         self.listed_at = -math.inf
         self.members = [Member(self, rank) for rank in _dp_ranks(spec.dp_size)]
         self.books = NodeBooks(slots)
@@ -104,6 +109,11 @@ class Engine:
     def can_serve(self) -> bool:
         """If need be, an ejected engine can."""
         return not self.standby_reason and self.health.state is State.UP
+
+    @property
+    def is_node(self) -> bool:
+        """Whether it is a DP proxy, whether or not it heartbeats to us."""
+        return self.has_signs or self.is_proxy or bool(self.heartbeat and self.heartbeat.ranks)
 
     @property
     def ready_link(self) -> LinkClient | None:
@@ -125,6 +135,8 @@ class Engine:
     def set_models(self, models: list[dict[str, Any]]) -> None:
         self.models = [model for model in models if isinstance(model.get("id"), str)]
         self.model_names = frozenset(model["id"] for model in self.models)
+        lengths = [model.get("max_model_len") for model in self.models]
+        self.max_model_len = max((one for one in lengths if isinstance(one, int)), default=math.inf)
 
     def begin_life(self) -> None:
         self.life, self.ejected_reason = Life(), ""
@@ -193,6 +205,7 @@ class Member:
     strikes: int = 0  # failures in a row that were its fault
     hand_offs: int = 0  # prompts whose KV a decoder may still need from it
     timing: Timing = field(default_factory=Timing)
+    activity: Activity = field(default_factory=Activity)
 
     @property
     def name(self) -> str:

@@ -1,39 +1,77 @@
-"""Reading engines' own gauges into the books, for as long as they are watched."""
+"""Reading an engine's own metrics into its books, for as long as it is watched."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 
 from proxy_core.members.engine import Engine
 from proxy_core.members.health import State
-from proxy_core.routing.gauges import read_gauges
-from registry.address import Address
+from proxy_core.routing.gauges import is_asleep, read_gauges, read_work
+from proxy_core.tasks import spawn
 
 _WITHOUT_GAUGES_INTERVAL = 30.0
 _FAILURES_IGNORED = 5
 
 
-async def keep_reading_gauges(
-    engine: Engine, fetch: Callable[[Address, str], Awaitable[bytes]], interval: float
-) -> None:
-    has_gauges, failures = False, 0
-    while True:
-        await asyncio.sleep(interval)
-        if engine.health.state is not State.UP:
-            continue
-        # A DP proxy reads its ranks' gauges, and reports them in its heartbeats.
-        if engine.node_ranks:
-            await asyncio.sleep(_WITHOUT_GAUGES_INTERVAL)
-            continue
+class GaugeReader:
+    """Reads one engine's /metrics at intervals, and whenever someone needs them fresh."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        get: Callable[[], Awaitable[tuple[int, bytes]]],
+        on_asleep: Callable[[], None],
+    ) -> None:
+        self.is_asleep = False
+        self._engine = engine
+        self._get = get
+        self._on_asleep = on_asleep
+        self._has_gauges, self._failures = False, 0
+        self._reading: asyncio.Task[None] | None = None
+
+    async def keep_reading(self, interval: float) -> None:
+        engine = self._engine
         try:
-            page, failures = await fetch(engine.address, "/metrics"), 0
+            while True:
+                await asyncio.sleep(interval)
+                if engine.health.state is not State.UP:
+                    continue
+                # A DP proxy reads its ranks' gauges, and reports them in its heartbeats.
+                if not engine.node_ranks:
+                    await self.read()
+                if engine.node_ranks or not self._has_gauges:
+                    await asyncio.sleep(_WITHOUT_GAUGES_INTERVAL)
+        finally:
+            if self._reading:
+                self._reading.cancel()
+
+    async def read(self, within: float | None = None) -> None:
+        """Those who ask at the same time share one reading."""
+        if not self._reading or self._reading.done():
+            self._reading = spawn(self._read())
+        await asyncio.wait([self._reading], timeout=within)
+
+    async def _read(self) -> None:
+        engine, asked_at, status, page = self._engine, time.monotonic(), 0, b""
+        try:
+            status, page = await self._get()
         except OSError:
-            page, failures = b"", failures + 1
+            pass
+        else:
+            for member in engine.members:
+                member.activity.answered_at = asked_at
+        page, self._failures = (page, 0) if status == 200 else (b"", self._failures + 1)
         # An engine that is full is the likeliest not to answer.
-        if engine.node_ranks or (has_gauges and 0 < failures <= _FAILURES_IGNORED):
-            continue
+        if engine.node_ranks or (self._has_gauges and 0 < self._failures <= _FAILURES_IGNORED):
+            return
+        self._has_gauges |= b"vllm:" in page
+        engine.is_proxy |= b"\nlockstep_serving " in page
         ranks = engine.books.ranks
         for rank, gauges in zip(ranks, read_gauges(page, len(ranks)), strict=True):
             # A prefiller always has a line, which our own books know better.
             rank.set_ceiling(gauges.ceiling(rank.tokens, minds_the_line=engine.role != "prefill"))
-        if not (has_gauges := has_gauges or b"vllm:" in page):
-            await asyncio.sleep(_WITHOUT_GAUGES_INTERVAL)
+        for member, work in zip(engine.members, read_work(page, len(engine.members)), strict=True):
+            member.activity.note_work(work, asked_at)
+        self.is_asleep = is_asleep(page)
+        if self.is_asleep and engine.health.state is State.UP:
+            self._on_asleep()

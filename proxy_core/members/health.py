@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 _SILENCES_ALLOWED = 2
+PAUSED, ASLEEP = "it is paused", "it is asleep"
 
 
 class State(StrEnum):
@@ -24,17 +25,25 @@ class Health:
     state: State = State.STARTING
     reason: str = "not probed yet"
     silences: int = 0
+    # In its latest time down. Its host may have restarted then, without closing any connection.
+    was_out_of_reach: bool = False
 
     @property
     def is_frozen(self) -> bool:
         return self.state is State.DOWN and self.silences > _SILENCES_ALLOWED
 
+    @property
+    def is_halted(self) -> bool:
+        """Whether it takes requests, and would not run them."""
+        return self.reason in (PAUSED, ASLEEP)
+
     def answered(self) -> None:
+        self.was_out_of_reach &= self.state is not State.UP
         self.state, self.reason, self.silences = State.UP, "", 0
 
-    def failed(self, reason: str) -> None:
+    def failed(self, reason: str, is_unreachable: bool = False) -> None:
         self.silences = 0
-        self._go_down(reason)
+        self._go_down(reason, is_unreachable)
 
     def stayed_silent(self, reason: str, tokens_flow: bool = False) -> None:
         if tokens_flow and (self.state is State.UP or self.is_frozen):
@@ -42,9 +51,10 @@ class Health:
             return
         self.silences += 1
         if self.state is not State.UP or self.silences > _SILENCES_ALLOWED:
-            self._go_down(reason)
+            self._go_down(reason, True)
 
-    def _go_down(self, reason: str) -> None:
+    def _go_down(self, reason: str, is_out_of_reach: bool) -> None:
+        self.was_out_of_reach = is_out_of_reach or (self.was_out_of_reach and bool(self.reason))
         self.reason = reason
         if self.state is State.UP:
             self.state = State.DOWN

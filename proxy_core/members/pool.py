@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence, Set
 from typing import Self
 from weakref import WeakValueDictionary
 
+from proxy_core.errors import ProxyError
 from proxy_core.members.engine import Engine, EngineSpec, Member, Place
+from proxy_core.refusals import KEY_REFUSED
 from proxy_core.routing.books import Charge, GroupBooks, NodeBooks, RankBooks
 from proxy_core.routing.policies.base import Demand, Policy
 from registry.address import Address
@@ -98,6 +100,15 @@ class Pool:
             return f"no {self.role} engine has registered or been named"
         wanted = f" the model {model!r:.200}" if model else ""
         return f"no {self.role} engine is serving{wanted} ({self.absences(model) or 'none has it'})"
+
+    def outage(self, model: str = "") -> ProxyError:
+        """The error for a request that no member can take."""
+        return ProxyError(502 if self.refuses_our_key(model) else 503, self.why_empty(model))
+
+    def refuses_our_key(self, model: str = "") -> bool:
+        """Whether that is why no member can take a request. Waiting would not mend it."""
+        engines = [engine for engine in self.engines.values() if engine.serves(model)]
+        return bool(engines) and all(engine.health.reason == KEY_REFUSED for engine in engines)
 
     def absences(self, model: str = "") -> str:
         absent = [e for e in self.engines.values() if not e.can_serve and e.serves(model)]

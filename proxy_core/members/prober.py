@@ -1,69 +1,94 @@
-"""Asking engines, for as long as they are watched, whether they are up and what they serve."""
+"""Asking engines, for as long as they are watched, whether they can work and what they serve."""
 
 import asyncio
 import contextlib
 import logging
+import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
-import aiohttp
 import msgspec
 
-from proxy_core.errors import describe
+from proxy_core.errors import describe, is_our_shortage
+from proxy_core.members.asking import Asker, Unreachable
 from proxy_core.members.engine import Engine
-from proxy_core.members.gauge_reader import keep_reading_gauges
-from proxy_core.members.health import State
-from proxy_core.relay.http import bearer
-from proxy_core.relay.http_client import IDLE_LIMIT, tls_client_context
-from registry.address import Address
+from proxy_core.members.gauge_reader import GaugeReader
+from proxy_core.members.health import ASLEEP, PAUSED, State
+from proxy_core.pauses import OwnPauses
+from proxy_core.refusals import KEY_REFUSED
+from proxy_core.relay.http import HAS_SIGNS
+from proxy_core.tasks import spawn
+from registry.tally import Tally
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 # An engine that is not up is asked this many times as often, so that it joins promptly.
 _EAGERNESS = 4
 _INTERVALS_AT_REST = 8
 _MODELS_INTERVAL = 30.0
-_POST_SECONDS = 30.0
-_MAX_ANSWER_BYTES = 2**22
 
 
 class _ModelList(msgspec.Struct):
     data: list[dict[str, Any]]
 
 
+class _Version(msgspec.Struct):
+    version: str
+
+
+class _Paused(msgspec.Struct):
+    is_paused: bool
+
+
 @dataclass(slots=True)
 class _Watch:
     on_change: Callable[[Engine], None]
+    gauges: GaugeReader
+    has_pause_route: bool = True  # vLLM has it only in its development mode
+    refuses_key: bool = False
     hurry: asyncio.Event = field(default_factory=asyncio.Event)
     next_done: asyncio.Event = field(default_factory=asyncio.Event)
     tasks: list[asyncio.Task[None]] = field(init=False)
 
 
 class Prober:
+    """Keeps each watched engine's health, models and gauges up to date."""
+
     def __init__(self, interval: float, timeout: float, api_key: str) -> None:
+        self.asker = Asker(timeout, api_key)
+        self.own_pauses = OwnPauses()
         self._interval = interval
         self._timeout = timeout
         self._watches: dict[Engine, _Watch] = {}
         self._refresh: asyncio.Task[None] | None = None
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_LIMIT),
-            timeout=aiohttp.ClientTimeout(total=timeout),
-            headers={name.decode(): value.decode() for name, value in bearer(api_key)},
-        )
+        self._shortages = Tally(log, "probe")
 
     def watch(self, engine: Engine, on_change: Callable[[Engine], None]) -> None:
-        """`on_change` hears of each new state, and of each probe that finds the engine frozen."""
-        watch = self._watches[engine] = _Watch(on_change)
+        """`on_change` hears of each new state or model, and of each probe that finds it frozen."""
+
+        async def get_metrics() -> tuple[int, bytes]:
+            return (await self.asker.get(engine.address, "/metrics"))[:2]
+
+        gauges = GaugeReader(engine, get_metrics, on_asleep=lambda: self.probe_now(engine))
+        watch = self._watches[engine] = _Watch(on_change, gauges)
         watch.tasks = [
-            asyncio.create_task(self._keep_probing(engine, watch)),
-            asyncio.create_task(keep_reading_gauges(engine, self.fetch, self._interval)),
+            spawn(self._keep_probing(engine, watch)),
+            spawn(gauges.keep_reading(self._interval)),
         ]
 
     def probe_now(self, engine: Engine) -> None:
         if watch := self._watches.get(engine):
             watch.hurry.set()
+
+    async def look_at(self, engine: Engine, within: float) -> None:
+        """Bring its ranks' activity up to date, as far as that can be done in time."""
+        if watch := self._watches.get(engine):
+            watch.hurry.set()
+            await watch.gauges.read(within)
 
     async def is_gone(self, engine: Engine) -> bool:
         """Whether the engine has left, or is down by a probe that has not begun yet."""
@@ -73,60 +98,55 @@ class Prober:
         return engine not in self._watches or engine.health.state is not State.UP
 
     def forget(self, engine: Engine) -> None:
-        for task in self._watches.pop(engine).tasks:
+        watch = self._watches.pop(engine)
+        watch.next_done.set()
+        for task in watch.tasks:
             task.cancel()
+
+    def doubt_listing(self, engine: Engine) -> None:
+        """The engine has refused a model or our key, so its next probe asks for its list."""
+        engine.listed_at = -math.inf
+        self.probe_now(engine)
 
     async def refresh_models(self) -> None:
         """Bring the lists to at most one probe interval old: adapters are loaded at run time."""
         if not self._refresh or self._refresh.done():
-            self._refresh = asyncio.create_task(self._list_stale_models())
+            self._refresh = spawn(self._list_stale_models())
         # A DP proxy that asks its ranks must still answer its front door in time.
         await asyncio.wait([self._refresh], timeout=self._timeout / 2)
 
-    async def fetch(self, address: Address, path: str) -> bytes:
-        """Another server's answer to a GET. Raises OSError with the reason."""
-        with _as_os_errors(self._timeout):
-            status, answer = await self._get(address, path)
-        if status != 200:
-            raise OSError(f"it answered {status}")
-        return answer
-
-    async def post(self, address: Address, path: str, key: str) -> tuple[int, bytes]:
-        """With no body, and the engines' key unless one is given. Raises OSError."""
-        headers = {"authorization": f"Bearer {key}"} if key else None
-        options = {"headers": headers, "timeout": aiohttp.ClientTimeout(_POST_SECONDS)}
-        with _as_os_errors(_POST_SECONDS):
-            return await self._ask("POST", address, path, **options)
-
     async def __aenter__(self) -> Self:
+        self._noting_pauses = spawn(self.own_pauses.run())
         return self
 
     async def __aexit__(self, *_: object) -> None:
         tasks = [task for watch in self._watches.values() for task in watch.tasks]
-        tasks += [self._refresh] if self._refresh else []
+        tasks += [task for task in (self._refresh, self._noting_pauses) if task]
+        for engine in list(self._watches):
+            self.forget(engine)
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        await self._session.close()
+        await self.asker.close()
 
     async def _keep_probing(self, engine: Engine, watch: _Watch) -> None:
-        try:
-            while True:
-                watch.hurry.clear()
-                done, watch.next_done = watch.next_done, asyncio.Event()
-                try:
-                    await self._probe(engine, watch)
-                finally:
-                    done.set()
-                # A first silence is followed up at once, since a frozen engine still takes work.
-                if not engine.health.silences:
-                    await self._pause(engine, watch.hurry)
-        finally:
-            watch.next_done.set()
+        while True:
+            watch.hurry.clear()
+            done, watch.next_done = watch.next_done, asyncio.Event()
+            was_silent = False
+            try:
+                was_silent = await self._probe(engine, watch)
+            except Exception:
+                log.exception("bug while probing %s; probing goes on", engine.label)
+            finally:
+                done.set()
+            # A silence is followed up at once, since a frozen engine still takes work.
+            if not was_silent:
+                await self._pause(engine, watch.hurry)
 
     async def _pause(self, engine: Engine, hurry: asyncio.Event) -> None:
         is_up = engine.health.state is State.UP
-        pause = self._interval if is_up else self._interval / _EAGERNESS
+        pause = self._interval if is_up or engine.health.is_halted else self._interval / _EAGERNESS
         for _ in range(_INTERVALS_AT_REST if is_up else 1):
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(pause):
@@ -138,25 +158,20 @@ class Prober:
             if hurry.is_set() or not is_resting:
                 return
 
-    async def _probe(self, engine: Engine, watch: _Watch) -> None:
-        health = engine.health
+    async def _probe(self, engine: Engine, watch: _Watch) -> bool:
+        """Returns whether the engine stayed silent."""
+        health, was_silent = engine.health, False
         before, reason_before, started = health.state, health.reason, time.monotonic()
         try:
-            status, _ = await self._get(engine.address, "/health")
-            # The original DP proxy script has no such route. Its 404 is a sign of life.
-            if status >= 500:
-                raise aiohttp.ClientError(f"/health answered {status}")
-        except TimeoutError:
-            reason = f"no answer on /health within {self._timeout:g} s"
-            health.stayed_silent(reason, tokens_flow=engine.heard_at > started)
-        except aiohttp.ClientConnectorError as error:
-            health.failed(describe(error.os_error))
-        except (aiohttp.ClientError, OSError) as error:
-            health.failed(describe(error))
+            objection = await self._objection(engine, watch)
+        except OSError as error:
+            was_silent = isinstance(error, TimeoutError)
+            self._note_no_answer(engine, error, started)
         else:
-            if before is not State.UP or _list_age(engine) > _MODELS_INTERVAL:
-                await self._list_models(engine)
-            health.answered()
+            if objection:
+                health.failed(objection)
+            else:
+                health.answered()
         if health.state is not before:
             engine.begin_life()
             _log_change(engine)
@@ -164,6 +179,64 @@ class Prober:
             log.info("waiting for %s: %s", engine.label, health.reason)
         if health.state is not before or health.is_frozen:
             watch.on_change(engine)
+        return was_silent
+
+    def _note_no_answer(self, engine: Engine, error: OSError, started: float) -> None:
+        if is_our_shortage(error.__cause__):
+            self._shortages.add(
+                "probe", f"cannot probe {engine.label} for lack of sockets: {error}"
+            )
+        elif self.own_pauses.any_since(started):
+            self.probe_now(engine)
+        elif isinstance(error, TimeoutError):
+            reason = f"no answer on /health within {self._timeout:g} s"
+            engine.health.stayed_silent(reason, tokens_flow=engine.heard_at > started)
+        else:
+            engine.health.failed(describe(error), is_unreachable=isinstance(error, Unreachable))
+
+    async def _objection(self, engine: Engine, watch: _Watch) -> str:
+        """Why an engine that answers cannot work, or "". Raises OSError if it does not answer."""
+        started, is_up = time.monotonic(), engine.health.state is State.UP
+        answer = await self.asker.get(engine.address, "/health")
+        engine.has_signs = HAS_SIGNS.decode() in answer.headers
+        # The original DP proxy script has no such route. Its 404 is a sign of life.
+        if answer.status >= 500:
+            return f"/health answered {answer.status}"
+        if not is_up or _list_age(engine) > _MODELS_INTERVAL:
+            await self._list_models(engine)
+            watch.has_pause_route = True
+        if watch.refuses_key:
+            return KEY_REFUSED
+        is_paused: bool | None = False
+        # vLLM passes /health while it is asleep or paused. A DP proxy speaks for its ranks.
+        if not engine.is_node:
+            if not is_up:
+                await self._read_version(engine)
+                await watch.gauges.read()
+            if watch.gauges.is_asleep:
+                return ASLEEP
+            if is_paused := watch.has_pause_route and await self._is_paused(engine, watch):
+                return PAUSED
+        if is_paused is None:
+            return PAUSED if engine.health.reason == PAUSED else ""
+        for member in engine.members:
+            member.activity.passed_probe_at = started
+        return ""
+
+    async def _is_paused(self, engine: Engine, watch: _Watch) -> bool | None:
+        """None if it does not say in time. Its core answers this, and only between steps."""
+        try:
+            answer = await self.asker.get(engine.address, "/is_paused")
+        except OSError:
+            return None
+        said = _decode(answer.body, _Paused)
+        watch.has_pause_route = said is not None
+        return bool(said and said.is_paused)
+
+    async def _read_version(self, engine: Engine) -> None:
+        with contextlib.suppress(OSError):
+            said = _decode((await self.asker.get(engine.address, "/version")).body, _Version)
+            engine.version = said.version if said else ""
 
     async def _list_stale_models(self) -> None:
         answering = (engine for engine in self._watches if engine.health.state is State.UP)
@@ -172,40 +245,27 @@ class Prober:
 
     async def _list_models(self, engine: Engine) -> None:
         """An engine that will not say what it serves is used all the same."""
-        engine.listed_at = time.monotonic()
-        with contextlib.suppress(aiohttp.ClientError, OSError, ValueError, RecursionError):
-            status, listing = await self._get(engine.address, "/v1/models")
-            if status in (401, 403):
-                log.warning("%s wants an API key that we lack: set --engine-api-key", engine.label)
-            engine.set_models(msgspec.json.decode(listing, type=_ModelList).data)
-
-    async def _get(self, address: Address, path: str) -> tuple[int, bytes]:
-        return await self._ask("GET", address, path)
-
-    async def _ask(
-        self, method: str, address: Address, path: str, **options: Any
-    ) -> tuple[int, bytes]:
-        # A probe must trust the same certificates as a request.
-        tls = tls_client_context() if address.tls else True
-        answer = bytearray()
-        async with self._session.request(
-            method, address.url + path, allow_redirects=False, ssl=tls, **options
-        ) as response:
-            async for part in response.content.iter_any():
-                answer += part
-                if len(answer) > _MAX_ANSWER_BYTES:
-                    raise OSError(f"its answer to {path} is over {_MAX_ANSWER_BYTES} bytes")
-        return response.status, bytes(answer)
+        engine.listed_at, names = time.monotonic(), engine.model_names
+        try:
+            answer = await self.asker.get(engine.address, "/v1/models")
+        except OSError:
+            return
+        if not (watch := self._watches.get(engine)):
+            return
+        watch.refuses_key = answer.status == 401
+        if answer.status in (401, 403) and engine.health.reason != KEY_REFUSED:
+            log.warning("%s wants an API key that we lack: set --engine-api-key", engine.label)
+        if listing := _decode(answer.body, _ModelList):
+            engine.set_models(listing.data)
+        if engine.model_names != names and engine.health.state is State.UP:
+            watch.on_change(engine)
 
 
-@contextlib.contextmanager
-def _as_os_errors(seconds: float) -> Iterator[None]:
+def _decode(body: bytes, shape: type[T]) -> T | None:
     try:
-        yield
-    except TimeoutError:
-        raise OSError(f"no answer within {seconds:g} s") from None
-    except aiohttp.ClientError as error:
-        raise OSError(describe(error)) from None
+        return msgspec.json.decode(body, type=shape)
+    except (ValueError, RecursionError):
+        return None
 
 
 def _list_age(engine: Engine) -> float:

@@ -1,8 +1,10 @@
 """Where one request's time went. All times are monotonic."""
 
-import re
+import contextlib
 import time
-from typing import NamedTuple, Self
+from typing import Annotated, NamedTuple, Self
+
+import msgspec
 
 from proxy_core.members.pool import Reservation
 from proxy_core.relay.http import Reply
@@ -13,7 +15,19 @@ QUEUE, PREFILL, DECODE = "queue", "prefill", "decode"
 _MOST_PHASES = 64
 # Thousands of slow streams would spend more on their books than on their tokens.
 _WORTH_COUNTING, _MOST_TICKS = 4, 8
-_OUTPUT_TOKENS = re.compile(rb'"(?:completion|output)_tokens": ?(\d{1,9})')
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=10**9)]
+
+
+class _Usage(msgspec.Struct):
+    completion_tokens: _Count = 0
+    output_tokens: _Count = 0
+
+
+class _Reply(msgspec.Struct):
+    usage: _Usage
+
+
+_REPLY = msgspec.json.Decoder(_Reply)
 
 
 class Phase(NamedTuple):
@@ -46,8 +60,9 @@ class Timeline:
         self.add(DECODE, leg.opened_at, reservation.member.name)
         if reply.head.status == 200:
             self.note_output(is_streamed=False)
-            if usage := _OUTPUT_TOKENS.search(reply.body, max(0, reply.body.rfind(b'"usage"'))):
-                reservation.pool.output_tokens += int(usage[1])
+            with contextlib.suppress(ValueError, RecursionError):
+                usage = _REPLY.decode(reply.body).usage
+                reservation.pool.output_tokens += usage.completion_tokens or usage.output_tokens
 
     def before_first_output(self) -> dict[str, float]:
         """Seconds in each phase. The hand-off is whatever came neither in a queue nor a prefill."""

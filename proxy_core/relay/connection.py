@@ -14,6 +14,8 @@ from proxy_core.relay.leg import Leg
 _END_OF_TOKEN_CHUNK = b"}]}\n\n\r\n"
 # By the length of a whole chunk, the line with which it must start.
 _SIZE_LINES = {len(line := b"%x\r\n" % size) + size + 2: line for size in range(1, 2048)}
+# The parser keeps a header or a trailer whole, however long it gets.
+_MOST_BYTES_WITHOUT_BODY = 2**20
 
 
 class HttpLeg(Leg):
@@ -45,6 +47,7 @@ class Connection(asyncio.Protocol):
         self._ends_with_connection = False
         self._complete = False
         self._keep_alive = False
+        self._bytes_without_body = 0
         self._was_idle = False  # then the engine may have been closing it as we sent
         # The parser looks its callbacks up once. This one then runs no Python per token.
         self.on_body = self._chunks.append
@@ -53,6 +56,7 @@ class Connection(asyncio.Protocol):
     def send(self, call: Call, leg: HttpLeg) -> None:
         self._leg, leg.connection = leg, self
         self._in_reply = self._ends_with_connection = self._complete = False
+        self._bytes_without_body = 0
         head = b"POST %b HTTP/1.1\r\nhost: %b\r\ncontent-length: %d\r\n%b\r\n" % (
             call.target,
             self._authority,
@@ -92,6 +96,10 @@ class Connection(asyncio.Protocol):
             message = f"{leg.peer} did not answer in valid HTTP: {error}"
             broken = ProxyError(502, message, cause=Cause.FAILED)
         chunks = self._chunks
+        self._bytes_without_body = 0 if chunks else self._bytes_without_body + len(data)
+        if self._bytes_without_body > _MOST_BYTES_WITHOUT_BODY:
+            message = f"{leg.peer} sent headers of over {_MOST_BYTES_WITHOUT_BODY} bytes"
+            broken = ProxyError(502, message, cause=Cause.FAILED)
         if chunks:
             body = b"".join(chunks)
             chunks.clear()

@@ -19,8 +19,10 @@ NO_IDLE = b"x-lockstep-no-idle"
 PUBLIC_ID = b"x-lockstep-request-id"
 LOAD = b"x-lockstep-load"
 SPLIT_IDS = b"x-lockstep-split-ids"
-# And what a DP proxy says of its own errors.
+RESERVED = b"x-lockstep-reserved"
+# And what a DP proxy says of itself.
 CAUSE = b"x-lockstep-cause"
+HAS_SIGNS = b"x-lockstep-signs"  # on its /health
 JSON_CONTENT = (b"content-type", b"application/json")
 
 # These describe one connection, or are written anew by whoever sends the message on.
@@ -66,9 +68,8 @@ class Call:
 
     def check_fresh(self) -> None:
         if time.monotonic() > self.expires:
-            raise ProxyError(
-                504, "the KV's lease ran out before a decoder had it", cause=Cause.STALE
-            )
+            message = "the KV's lease may have run out before a decoder could be given it"
+            raise ProxyError(504, message, cause=Cause.STALE)
 
     @property
     def body_size(self) -> int:
@@ -107,9 +108,8 @@ def for_engine(headers: Headers) -> Headers:
 
 
 def orders(headers: Headers) -> Headers:
-    return [
-        pair for pair in headers if pair[0] in (PREFER_RANK, REQUIRE_RANK, NO_IDLE, LOAD, PUBLIC_ID)
-    ]
+    names = (PREFER_RANK, REQUIRE_RANK, NO_IDLE, LOAD, PUBLIC_ID, RESERVED)
+    return [pair for pair in headers if pair[0] in names]
 
 
 def dp_rank_header(dp_rank: int | None) -> Headers:

@@ -2,11 +2,12 @@
 
 import asyncio
 import functools
+import socket
 import ssl
 import time
 from collections import deque
 
-from proxy_core.errors import Cause, ProxyError, describe
+from proxy_core.errors import Cause, ProxyError, describe, is_our_shortage
 from proxy_core.relay.connection import Connection, HttpLeg
 from proxy_core.relay.http import Call
 from proxy_core.relay.leg import Leg
@@ -15,6 +16,8 @@ from registry.address import Address
 CONNECT_TIMEOUT = 5.0
 # vLLM closes a connection after 5 s of rest. A request sent at that moment would be lost.
 IDLE_LIMIT = 3.0
+# Seconds of quiet before the first keep-alive packet, seconds between them, and how many.
+_KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
 
 
 class HttpClient:
@@ -57,10 +60,14 @@ class HttpClient:
             message = f"{peer} did not accept a connection within {CONNECT_TIMEOUT:g} s"
             raise ProxyError(504, message, cause=Cause.UNSENT) from None
         except OSError as error:
+            if is_our_shortage(error):
+                message = f"this proxy cannot open a connection: {describe(error)}"
+                raise ProxyError(503, message, cause=Cause.LOCAL) from None
             message = f"cannot connect to {peer}: {describe(error)}"
             raise ProxyError(502, message, cause=Cause.UNSENT) from None
         if transport.is_closing():
             raise ProxyError(502, f"{peer} closed the connection at once", cause=Cause.UNSENT)
+        notice_silence(transport.get_extra_info("socket"))
         return connection
 
     def _take_idle(self, address: Address) -> Connection | None:
@@ -91,6 +98,14 @@ class HttpClient:
                 del self._idle[address]
         self._sweep = None
         self._schedule_sweep()
+
+
+def notice_silence(sock: socket.socket) -> None:
+    """A host that loses power resets no connection, so a reply could be awaited for an hour."""
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in _KEEP_ALIVE.items():
+        if hasattr(socket, name):  # macOS lacks the first
+            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 def _send(connection: Connection, call: Call, peer: str) -> Leg:

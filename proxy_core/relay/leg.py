@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Protocol, Self
 
 from proxy_core.errors import Cause, ProxyError
@@ -34,9 +34,17 @@ class Leg(ABC):
         self.heard = 0  # events since the last tick; a count is all that the token path can afford
         self.on_tick: Callable[[int], None] | None = None  # is told that count
         self.paused = False
+        self.max_size = math.inf  # of a whole reply, or of one event
+        self.head_at = math.inf
+        self.is_streaming = self.was_held_back = False
+        # For a reply that would look whole even if it was aborted. It raises if it may have been.
+        self.confirm_end: Callable[[], Awaitable[None]] | None = None
         self.on_close: Callable[[Leg, BaseException | None], None] | None = None
         self._head: Head | None = None
         self._held: list[bytes] = []
+        self._held_size, self._is_whole_reply = 0, False
+        self._ticked_at, self._heard_after = self.opened_at, -math.inf
+        self._ticks_to_prove_alive: int | None = None
         self._ended = self._handed_over = False
         self._error: ProxyError | None = None
         self._changed: asyncio.Future[None] | None = None
@@ -58,7 +66,7 @@ class Leg(ABC):
         self._pause_changed()
 
     def begin(self, head: Head) -> None:
-        self._head = head
+        self._head, self.head_at = head, time.monotonic()
         self._wake()
 
     def end(self, error: ProxyError | None = None) -> None:
@@ -76,18 +84,48 @@ class Leg(ABC):
         """Fail after this long without an event. Time spent paused is not the engine's fault."""
         self._patience, self._complaint, self._waited = seconds, complaint, 0.0
 
-    def tick(self, seconds: float) -> bool:
+    def doubt(self, ticks: int) -> None:
+        """The connection may be dead without our being told. Fail unless an event comes soon."""
+        self._ticks_to_prove_alive = ticks
+
+    def check_size(self, size: int) -> None:
+        """Fail if a reply or an event has grown too large. A retry would only repeat it."""
+        if size > self.max_size:
+            limit = f"--max-reply-size, {self.max_size} bytes"
+            self._held.clear()
+            self._abort()
+            self._ended, self.push = True, _discard
+            self._error = ProxyError(502, f"{self.peer} sent a reply or an event over {limit}")
+            self._wake()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._ended
+
+    @property
+    def last_event_at(self) -> float:
+        """The latest event came at this time or after it."""
+        return self._ticked_at if self.heard else self._heard_after
+
+    def tick(self, seconds: float, now: float) -> bool:
         """Let time pass. Returns whether an event has come since the last tick."""
+        self._heard_after, self._ticked_at = self.last_event_at, now
         heard, self.heard = self.heard, 0
         if self.on_tick:
             self.on_tick(heard)
         if heard or self.paused:
-            self._waited = 0.0
+            self._waited, self._ticks_to_prove_alive = 0.0, None
+            self.was_held_back |= self.paused
+        elif self._ticks_to_prove_alive == 0:
+            message = f"{self.peer} is back, but has said nothing on its old connection"
+            self.fail(ProxyError(504, message, cause=Cause.STALE))
         elif self._waited >= self._patience:
             message = f"{self.peer} {self._complaint} in {self._patience:g} s"
             self.fail(ProxyError(504, message, cause=Cause.SILENT))
         else:
             self._waited += seconds
+            if self._ticks_to_prove_alive:
+                self._ticks_to_prove_alive -= 1
         return heard > 0
 
     async def head(self) -> Head:
@@ -103,6 +141,8 @@ class Leg(ABC):
 
     async def reply(self) -> Reply:
         head = await self.head()
+        self._is_whole_reply = True
+        self.check_size(self._held_size)
         await self._finished()
         return Reply(head, self._take_held())
 
@@ -125,6 +165,7 @@ class Leg(ABC):
         # These are cycles through this leg, which would keep the request alive until a full GC.
         self.push = _discard
         self.forward_chunk = self.forward_token = self.on_tick = self._error = None
+        self.confirm_end = None
         on_close, self.on_close = self.on_close, None
         if on_close:
             on_close(self, error)
@@ -143,11 +184,15 @@ class Leg(ABC):
 
     def _hold(self, data: bytes) -> None:
         self._held.append(data)
+        self._held_size += len(data)
+        if self._is_whole_reply:
+            self.check_size(self._held_size)
         self._wake()
 
     def _take_held(self) -> bytes:
         data = b"".join(self._held)
         self._held.clear()
+        self._held_size = 0
         return data
 
     async def _finished(self) -> None:

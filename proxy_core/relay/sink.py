@@ -3,11 +3,14 @@
 from collections.abc import Callable
 from typing import Protocol
 
+import msgspec
+
 from proxy_core.errors import QUOTE, Cause, ProxyError
 from proxy_core.relay.events import (
     Ending,
     EventFramer,
     count_payloads,
+    each_event,
     has_output,
     split_prompt_ids,
 )
@@ -15,6 +18,13 @@ from proxy_core.relay.http import Head, Reply
 from proxy_core.relay.leg import Leg, Source
 
 _EXCERPT_BYTES = 300
+
+
+class _Response(msgspec.Struct):
+    """A reply of /v1/responses, or the event that carries one."""
+
+    status: str | None = None
+    response: "_Response | None" = None
 
 
 class StreamSink(Protocol):
@@ -56,29 +66,39 @@ class Stream:
     async def copy_to(self, sink: StreamSink) -> Ending:
         """Write all but the finish."""
         leg, framer, write = self._leg, self._framer, sink.write
+        unconfirmed: list[bytes] = []
 
         def emit(events: bytes) -> None:
             # A keep-alive comment comes from the HTTP server, and says nothing of the model.
             leg.heard += count_payloads(events)
-            write(events)
+            if leg.confirm_end and (unconfirmed or b"response.completed" in events):
+                at = 0 if unconfirmed else _start_of_completed(events)
+                unconfirmed.extend(filter(None, [events[at:]]))
+                leg.check_size(sum(map(len, unconfirmed)))
+                events = events[:at]
+            if events:
+                write(events)
 
         leg.pause()
         await sink.start(self._head, leg)
         leg.resume()
-        framer.emit = emit
+        leg.is_streaming, framer.emit = True, emit
         emit(self.opening)
         framer.remember_only(self.gist)
         self.opening = self.gist = b""
         try:
-            await leg.pump(framer.feed, sink.forward_chunk)
+            await leg.pump(framer.feed, None if leg.confirm_end else sink.forward_chunk)
         except ProxyError:
-            if ending := framer.finish():
-                return ending
-            raise
-        if ending := framer.finish():
-            return ending
-        message = f"{leg.peer} ended its stream before the reply was complete"
-        raise ProxyError(502, message, cause=Cause.DIED)
+            if not (ending := framer.finish()):
+                raise
+        else:
+            if not (ending := framer.finish()):
+                message = f"{leg.peer} ended its stream before the reply was complete"
+                raise ProxyError(502, message, cause=Cause.DIED)
+        if unconfirmed and leg.confirm_end:
+            await leg.confirm_end()
+            write(b"".join(unconfirmed))
+        return ending
 
 
 async def first_output(leg: Leg) -> Reply | Stream:
@@ -87,18 +107,38 @@ async def first_output(leg: Leg) -> Reply | Stream:
     if not head.is_event_stream:
         reply = await leg.reply()
         leg.heard = int(head.status == 200)
+        if leg.confirm_end and head.status == 200 and _says_completed(reply.body):
+            await leg.confirm_end()
         return reply
 
     # vLLM says 200 before it has loaded any KV, so only an event shows that it is decoding.
     opening: list[bytes] = []
-    framer = EventFramer(opening.append)
-    while not (opening and has_output(split_prompt_ids(opening[-1])[0])):
+    framer, size = EventFramer(opening.append, leg.check_size), 0
+    while True:
         if not (data := await leg.read()):
             said = b"".join([*opening, framer.partial])[-_EXCERPT_BYTES:].decode(errors="replace")
             message = f"{leg.peer} ended its stream without an event{QUOTE}{said!r}"
             raise ProxyError(502, message, cause=Cause.FAILED)
+        events_before, size = len(opening), size + len(data)
         framer.feed(data)
-    return Stream(leg, head, framer, b"".join(opening))
+        if len(opening) > events_before and has_output(split_prompt_ids(opening[-1])[0]):
+            return Stream(leg, head, framer, b"".join(opening))
+        leg.check_size(size)
+
+
+def _start_of_completed(events: bytes) -> int:
+    for event in each_event(events):
+        if event.name == b"response.completed" and _says_completed(event.payload):
+            return event.start
+    return len(events)
+
+
+def _says_completed(payload: bytes) -> bool:
+    try:
+        said = msgspec.json.decode(payload, type=_Response)
+    except (ValueError, RecursionError):
+        return False
+    return (said.response or said).status == "completed"
 
 
 async def relay(leg: Leg, sink: StreamSink) -> Reply | Ending:

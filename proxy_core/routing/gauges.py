@@ -1,4 +1,4 @@
-"""What an engine's `/metrics` says of how full its ranks are."""
+"""What an engine's `/metrics` says of how full and how busy its ranks are."""
 
 import math
 import re
@@ -13,6 +13,11 @@ _SERIES = re.compile(
     rb"\nvllm:(num_requests_waiting(?:_by_reason)?|(?:kv|gpu)_cache_usage_perc|cache_config_info)"
     rb"(?:\{(.*)\})? ([-+.\deE]+)"
 )
+_WORK = re.compile(
+    rb"\nvllm:(generation_tokens_total|num_requests_running|num_requests_waiting)"
+    rb"(?:\{(.*)\})? ([-+.\deE]+)"
+)
+_AWAKE = re.compile(rb'\nvllm:engine_sleep_state\{.*sleep_state="awake".*\} ([-+.\deE]+)')
 _LABEL = re.compile(rb'(\w+)="((?:[^"\\]|\\.)*)"')
 
 
@@ -30,6 +35,27 @@ class Gauges(NamedTuple):
         return 0 if self.kv_use >= NEARLY_FULL else math.inf
 
 
+class Work(NamedTuple):
+    """None is for a series that the engine does not have."""
+
+    tokens: float | None  # generated since it started
+    running: float | None
+    waiting: float | None  # for room or for KV
+
+
+def read_work(page: bytes, ranks: int) -> list[Work]:
+    """One for each rank behind the address. Where we see several as one, it is their sum."""
+    sums: defaultdict[tuple[int, bytes], float] = defaultdict(float)
+    for name, labelling, value in _WORK.findall(b"\n" + page):
+        sums[_rank(dict(_LABEL.findall(labelling)), ranks), name] += _number(value)
+    names = (b"generation_tokens_total", b"num_requests_running", b"num_requests_waiting")
+    return [Work(*(sums.get((rank, name)) for name in names)) for rank in range(ranks)]
+
+
+def is_asleep(page: bytes) -> bool:
+    return any(_number(value) == 0 for value in _AWAKE.findall(b"\n" + page))
+
+
 def read_gauges(page: bytes, ranks: int) -> list[Gauges]:
     """One for each rank behind the address. Where we see several as one, it is the fullest."""
     found: defaultdict[tuple[int, bytes], float] = defaultdict(float)
@@ -38,8 +64,7 @@ def read_gauges(page: bytes, ranks: int) -> list[Gauges]:
         if labels.get(b"reason", b"capacity") != b"capacity":
             continue  # such as waiting for KV to arrive, which says nothing of room
         number = _capacity(labels, ranks) if name == b"cache_config_info" else _number(value)
-        # An engine that is one rank of a larger group has that group's number for it.
-        key = int(_number(labels.get(b"engine", b"0"))) % ranks, name.replace(b"gpu_", b"kv_")
+        key = _rank(labels, ranks), name.replace(b"gpu_", b"kv_")
         found[key] = max(found[key], number)
     return [
         Gauges(
@@ -51,6 +76,11 @@ def read_gauges(page: bytes, ranks: int) -> list[Gauges]:
         )
         for rank in range(ranks)
     ]
+
+
+def _rank(labels: dict[bytes, bytes], ranks: int) -> int:
+    # An engine that is one rank of a larger group has that group's number for it.
+    return int(_number(labels.get(b"engine", b"0"))) % ranks
 
 
 def _capacity(labels: dict[bytes, bytes], ranks: int) -> float:

@@ -45,6 +45,7 @@ class ProxySettings:
     ssl_keyfile: str | None
     max_body_size: int
     max_buffered_size: int
+    max_reply_size: int
     request_timeout: float
     drain_timeout: float
     api_key: str | None = dataclasses.field(repr=False)
@@ -143,6 +144,8 @@ class Flags:
         add("--ssl-keyfile", str, None, "FILE", "its key, if that is in another file")
         add("--max-body-size", byte_size, "128MiB", "SIZE", "largest request body")
         add("--max-buffered-size", byte_size, "2GiB", "SIZE", "of all open requests' bodies")
+        reply = "largest event, or reply that is not streamed, that an engine may send"
+        add("--max-reply-size", byte_size, "256MiB", "SIZE", reply)
         add("--request-timeout", positive_seconds, "60", "SECONDS", "for a client to send its body")
         add("--drain-timeout", seconds, "300", "SECONDS", "for open requests, after a signal")
         add("--api-key", client_key, None, "KEY", "the key that clients must send")

@@ -4,7 +4,7 @@ import pytest
 
 from lockstep_cli.local_cluster import free_port
 from tests.support.mock_engine import decoded
-from tests.support.replies import event
+from tests.support.replies import END, event
 
 
 @pytest.fixture
@@ -47,16 +47,19 @@ async def test_a_decoders_refusal_closes_the_prefill(pd, prefiller, decoder):
     await asyncio.wait_for(prefill.closed.wait(), 5)
 
 
-async def test_a_prefill_that_fails_late_ends_the_stream_in_an_error(pd, prefiller, decoder):
+@pytest.mark.parametrize("status", [200, 500])
+async def test_a_prefill_that_ends_late_changes_nothing(pd, prefiller, decoder, status):
     async with asyncio.timeout(10):
         reader, writer = await pd.connect()
         prefill, decode = await prefiller.next_request(), await decoder.next_request()
         decode.start_stream()
         decode.chunk(event({"choices": []}))
         await reader.readuntil(b"choices")
-        prefill.reply(b"broken", 500)
-        assert b"answered 500; it said 'broken'" in await reader.readuntil(b"\r\n0\r\n\r\n")
-        await decode.closed.wait()
+        prefill.reply({}, status)
+        now = await pd.until_status(lambda now: now["members"][0]["in_flight"] == 0)
+        assert now["members"][0]["hand_offs"] == 0
+        decode.end_stream(END)
+        assert END in await reader.readuntil(b"\r\n0\r\n\r\n")
     writer.close()
 
 

@@ -22,7 +22,7 @@ def chunk(data):
 def relay(reads):
     """What the client is sent, how many chunks took the shortcut, and how the stream ended."""
     sent, forwarded, reusable = [], [], []
-    framer = EventFramer(lambda events: sent.append(chunk(events)))
+    framer = EventFramer(lambda events: sent.append(chunk(events)), lambda size: None)
     leg, connection = HttpLeg("engine"), Connection("engine:1", reusable.append)
     connection.connection_made(Mock(is_closing=bool, get_write_buffer_size=int))
     connection.send(Call(b"/", [], []), leg)

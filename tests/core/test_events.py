@@ -18,7 +18,7 @@ def test_each_event_is_passed_on_whole_with_its_last_byte(payloads, newline, dat
     ends = [0, *itertools.accumulate(map(len, events))]
     cuts = sorted({0, len(stream), *data.draw(st.lists(st.integers(0, len(stream))))})
     passed = []
-    framer = EventFramer(passed.append)
+    framer = EventFramer(passed.append, lambda size: None)
     for start, stop in itertools.pairwise(cuts):
         framer.feed(stream[start:stop])
         assert b"".join(passed) == stream[: max(end for end in ends if end <= stop)]
@@ -45,7 +45,7 @@ def test_each_event_is_passed_on_whole_with_its_last_byte(payloads, newline, dat
 )
 def test_an_end_is_told_from_a_cut(stream, ended):
     passed = []
-    framer = EventFramer(passed.append)
+    framer = EventFramer(passed.append, lambda size: None)
     framer.feed(stream)
     assert framer.finish() == ended
     assert b"".join(passed) == (stream if ended else stream[: stream.rindex(b"\n\n") + 2])

@@ -11,9 +11,11 @@ from proxy_core.token_limit import token_limit
     ("path", "body", "limit"),
     [
         (COMPLETIONS, b"{}", 16),
-        (COMPLETIONS, b'{"max_tokens": null}', math.inf),
+        (COMPLETIONS, b'{"max_tokens": null}', 16),
         (COMPLETIONS, b'{"max_tokens": 7}', 7),
-        (COMPLETIONS, b'{"max_tokens": "7"}', math.inf),
+        (COMPLETIONS, b'{"max_tokens": "7"}', 7),
+        (COMPLETIONS, b'{"max_tokens": 7.0}', 7),
+        (COMPLETIONS, b'{"max_tokens": "many"}', math.inf),
         (COMPLETIONS, b'{"max_tokens": -1}', math.inf),
         (COMPLETIONS, b'{"max_tokens": 1%b}' % (b"0" * 400), math.inf),
         (CHAT, b"{}", math.inf),

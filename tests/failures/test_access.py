@@ -42,13 +42,20 @@ async def test_clients_need_the_key_and_no_one_else_sees_it(start, prefillers, d
 
 
 @pytest.mark.parametrize("link", ["auto", "http"])
-@pytest.mark.parametrize(("key", "status"), [(SECRET, 200), ("wrong", 401)])
-async def test_a_dp_proxys_key_guards_the_link_too(rig, prefillers, decoders, link, key, status):
-    pd = await rig.pd("--prefill", prefillers[0].address, "--engine-api-key", key, "--link", link)
-    await rig.dp("--rank", decoders[0].address, "--api-key", SECRET, pd=pd)
+async def test_a_dp_proxys_key_guards_the_link_too(rig, prefillers, decoders, link):
+    flags = ("--prefill", prefillers[0].address, "--engine-api-key", SECRET, "--link", link)
+    pd, link_port = await rig.pd(*flags), free_port()
+    await rig.dp(
+        "--rank", decoders[0].address, "--api-key", SECRET, "--link-port", link_port, pd=pd
+    )
     await pd.until_decoders_use("link" if link == "auto" else link)
-    assert (await pd.post()).status == status
+    assert (await pd.post()).status == 200
     assert not any("authorization" in request.headers for request in decoders[0].requests)
+
+    keyless = rig.peer(zmq.DEALER, f"127.0.0.1:{link_port}")
+    await keyless.send(records.encode([records.Open(1, b"/v1/completions", [], 2)]))
+    [failure] = records.decode(await keyless.socket.recv_multipart())
+    assert failure.status == 401
 
 
 async def test_only_holders_of_the_cluster_key_get_in(rig, prefillers, decoders):

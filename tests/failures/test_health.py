@@ -5,7 +5,7 @@ import zmq
 
 from tests.failures.conftest import handle_for
 from tests.support.mock_engine import decoded
-from tests.support.replies import DONE, event
+from tests.support.replies import END, event
 from tests.support.waiting import until
 
 TOKEN = event({"choices": [{"index": 0, "text": "t"}]})
@@ -85,7 +85,7 @@ async def test_an_engine_whose_tokens_flow_is_alive(start, decoders, caplog, way
     await until(lambda: decoders[0].probes > probes + 4)
     assert "is down" not in caplog.text
     sending.cancel()
-    request.end_stream(DONE)
+    request.end_stream(END)
     assert (await posting).events[-1] == "[DONE]"
 
 

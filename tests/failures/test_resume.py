@@ -227,7 +227,8 @@ async def test_a_chat_that_fails_after_its_role_has_not_begun(rig, kind):
     cluster = await start_cluster(rig, "nixl", way="link")
     cluster.decoders[0].routes.faults.add(Fault(kind))
     answer = await cluster.pd.post(question(CHAT, "a", stream=True) | {"stop": ["x"]}, CHAT)
-    assert (answer.texts, await cluster.recovery()) == ([right_answer(CHAT, "a")], {"retries": 1})
+    assert answer.texts == [right_answer(CHAT, "a")]
+    assert await cluster.recovery() == {"retries": 1, "kv_stranded": 1}
 
 
 async def test_resumes_on_a_living_engine_draw_on_the_budget(rig):
@@ -293,6 +294,7 @@ async def test_an_eviction_that_shares_its_event_with_a_token_is_seen(cut_after,
 
 
 async def test_a_clients_own_stop_string_is_no_eviction(start, decoders):
-    stream = event({"choices": [{"index": 0, "text": "a", "stop_reason": "recomputed"}]}) + DONE
+    choice = {"index": 0, "text": "a", "finish_reason": "stop", "stop_reason": "recomputed"}
+    stream = event({"choices": [choice]}) + DONE
     decoders[0].answer = lambda request: (request.start_stream(), request.end_stream(stream))
     assert (await (await start()).post({"stream": True, "stop": "recomputed"})).body == stream

@@ -1,11 +1,12 @@
 import asyncio
+import itertools
 import time
 
 import pytest
 
 from engine_sim.faults import Fault
 from pd_proxy.connectors import CONNECTORS
-from pd_proxy.recovery.attempts import Attempts, Budget, RetryLimits, Verdict
+from pd_proxy.recovery.attempts import Attempts, Budget, Others, RetryLimits, Verdict
 from proxy_core.errors import Cause
 from tests.failures.conftest import handle_for
 from tests.support.cluster import start_cluster
@@ -62,7 +63,7 @@ async def test_a_handle_that_no_decoder_has_seen_goes_to_another(start, prefille
 
 
 async def test_a_handle_near_the_end_of_its_lease_is_not_sent(start, prefillers, decoders):
-    pd = await start("--kv-lease", 0.3, "--max-per-rank", 1)
+    pd = await start("--kv-lease", 1.5, "--max-per-rank", 1)
     prefillers[0].answer = decoders[1].answer = None
     late = pd.posting()
     prefill = await prefillers[0].next_request()
@@ -73,7 +74,7 @@ async def test_a_handle_near_the_end_of_its_lease_is_not_sent(start, prefillers,
     prefillers[0].answer = handle_for
     handle_for(prefill)
     await pd.until_status(lambda status: status["waiting"]["decoder"] == 1)
-    lease_end = time.monotonic() + 0.3
+    lease_end = time.monotonic() + 1.5
     await until(lambda: time.monotonic() > lease_end)
     decoders[1].answer = decoded
     decoded(occupying)
@@ -81,8 +82,8 @@ async def test_a_handle_near_the_end_of_its_lease_is_not_sent(start, prefillers,
     assert prefill.headers["x-request-id"] not in handles(decoders)
 
 
-@pytest.mark.parametrize("status", [400, 401, 404, 422, 429])
-async def test_a_4xx_is_neither_retried_nor_held_against_anyone(
+@pytest.mark.parametrize("status", [400, 403, 404, 422])
+async def test_a_refusal_of_the_request_is_neither_retried_nor_held_against_anyone(
     start, prefillers, decoders, status
 ):
     pd = await start()
@@ -91,7 +92,9 @@ async def test_a_4xx_is_neither_retried_nor_held_against_anyone(
             engine.answer, engine.requests = lambda request: request.reply(b"{}", status), []
         assert {(await pd.post()).status for _ in range(10)} == {status}
         assert len(requests_to(engines)) == 10
-    assert not any((await pd.status())["recovery"].values())
+    recovery = (await pd.status())["recovery"]
+    # We cannot see whether a decoder that refused has told the prefiller.
+    assert {name: count for name, count in recovery.items() if count} == {"kv_stranded": 10}
 
 
 @pytest.mark.parametrize(("code", "tries"), [(400, 1), (500, 3)])
@@ -184,7 +187,7 @@ async def test_the_kv_of_a_client_that_left_is_released(rig, connector, monkeypa
 
 async def test_kv_is_released_once_a_decoder_is_back(start, prefillers, decoders):
     prefillers[0].answer = None
-    pd = await start(only_one=True)
+    pd = await start("--outage-grace", 0, only_one=True)
     posting = pd.posting({"prompt": "a", "max_tokens": 99})
     prefill = await prefillers[0].next_request()
     decoders[0].health = 503
@@ -200,7 +203,7 @@ async def test_a_queued_request_is_not_prefilled_for_a_decoder_that_has_gone(
     start, prefillers, decoders
 ):
     prefillers[0].answer = None
-    pd = await start("--max-per-prefiller", 1, only_one=True)
+    pd = await start("--max-per-prefiller", 1, "--outage-grace", 0, only_one=True)
     postings = [pd.posting() for _ in range(3)]
     await pd.until_status(lambda status: status["waiting"]["prefiller"] == 2)
     decoders[0].health = 503
@@ -211,11 +214,10 @@ async def test_a_queued_request_is_not_prefilled_for_a_decoder_that_has_gone(
 
 
 def test_every_run_of_failures_ends():
-    for cause in Cause:
-        for got_further in (False, True):
-            attempts = Attempts(RetryLimits(attempts=3, resumes=5, budget=0.2))
-            verdicts = [attempts.judge(cause, got_further, False) for _ in range(6)]
-            assert verdicts[-1] is Verdict.GIVE_UP
+    no_one_new = (Others.ALL_TRIED, Others.NONE_UP)
+    for case in itertools.product(Cause, (429, 503), (False, True), no_one_new):
+        attempts = Attempts(RetryLimits(attempts=3, resumes=5, budget=0.2))
+        assert [attempts.judge(*case) for _ in range(6)][-1] is Verdict.GIVE_UP
 
 
 def test_the_budget_cannot_be_saved_up_without_end():

@@ -73,9 +73,12 @@ def test_ids_are_all_noted_and_none_is_passed_on(tokens, data):
     assert (progress.prompt, progress.output) == ([7, 8], [i for ids, _ in tokens for i in ids])
 
 
-@given(st.lists(st.binary(max_size=40) | st.sampled_from([text.encode() for text in AWKWARD])))
-def test_nonsense_is_never_resumed_from(pieces):
-    assert relay(CHAT, [b"data: %b\n\n" % piece for piece in pieces])[2] is None
+@given(st.binary(max_size=40) | st.sampled_from([text.encode() for text in AWKWARD]), st.booleans())
+def test_nonsense_is_never_resumed_from(nonsense, comes_last):
+    first, *rest = stream([([1], "a"), ([2], "b"), ([3], "c")], with_ids=True)
+    assert relay(COMPLETIONS, [first, *rest])[2].output == [1, 2, 3]
+    rest.insert(len(rest) if comes_last else 1, b"data: %b\n\n" % nonsense)
+    assert relay(COMPLETIONS, [first, *rest])[2] is None
 
 
 def test_real_tokens_take_the_fast_path():

@@ -6,7 +6,7 @@ import zmq
 from lockstep_cli.local_cluster import free_port
 from proxy_core.link import records
 from tests.support.mock_engine import decoded, prefilled
-from tests.support.replies import DONE, event
+from tests.support.replies import END, event
 from tests.support.waiting import settled, until
 
 
@@ -61,8 +61,8 @@ async def test_one_requests_failure_touches_no_other(rig, pd):
     await cut[0].readuntil(b'data: {"error"')
     left[1].close()
     await left[2].closed.wait()
-    whole[2].end_stream(DONE)
-    assert b"error" not in await whole[0].readuntil(DONE)
+    whole[2].end_stream(END)
+    assert b"error" not in await whole[0].readuntil(END)
 
 
 async def test_many_streams_keep_their_own_bytes_in_order(rig, pd):
@@ -76,16 +76,16 @@ async def test_many_streams_keep_their_own_bytes_in_order(rig, pd):
             request.chunk(event({"choices": [{request.json["prompt"]: step}]}))
         await asyncio.sleep(0.001)  # the engine's step
     for request in requests:
-        request.end_stream(DONE)
+        request.end_stream(END)
     for number, posting in enumerate(postings):
         tokens = [{"choices": [{str(number): step}]} for step in range(50)]
-        assert (await posting).events == [*tokens, "[DONE]"]
+        assert (await posting).body == b"".join(map(event, tokens)) + END
 
 
 async def test_an_event_larger_than_a_zeromq_frame(rig, pd):
     rank, huge = await linked_rank(rig, pd), event("x" * 65 * 2**20)
-    rank.answer = lambda request: (request.start_stream(), request.end_stream(huge + DONE))
-    assert (await pd.post()).body == huge + DONE
+    rank.answer = lambda request: (request.start_stream(), request.end_stream(huge + END))
+    assert (await pd.post()).body == huge + END
 
 
 async def test_the_dp_proxys_own_limit_holds(rig, pd):
@@ -116,8 +116,8 @@ async def test_a_stream_outlives_its_nodes_lease(rig):
     rank = await linked_rank(rig, pd, "--heartbeat", 600)
     reader, _, request = await open_stream(pd, rank)
     await pd.until_status(lambda status: len(status["members"]) == 1)
-    request.end_stream(DONE)
-    assert b"error" not in await reader.readuntil(DONE)
+    request.end_stream(END)
+    assert b"error" not in await reader.readuntil(END)
 
 
 async def test_two_front_doors_share_a_node(rig, pd):
@@ -127,8 +127,8 @@ async def test_two_front_doors_share_a_node(rig, pd):
     kept, dropped = await open_stream(pd, rank), await open_stream(other, rank)
     await other.stop()
     await dropped[2].closed.wait()
-    kept[2].end_stream(DONE)
-    assert b"error" not in await kept[0].readuntil(DONE)
+    kept[2].end_stream(END)
+    assert b"error" not in await kept[0].readuntil(END)
 
 
 @pytest.mark.parametrize("case", ["silent", "another process", "another version"])

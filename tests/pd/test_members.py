@@ -59,7 +59,7 @@ async def test_a_sick_engine_gets_no_work_until_it_recovers(rig):
 async def test_a_failed_connect_is_a_502_and_has_the_engine_probed(rig):
     prefiller, decoder = await rig.mock(prefilled), await rig.mock(decoded)
     flags = ("--prefill", prefiller.address, "--decode", decoder.address)
-    pd = await rig.pd(*flags, "--probe-interval", 600)
+    pd = await rig.pd(*flags, "--probe-interval", 600, "--outage-grace", 0, "--kv-lease", 2)
     await pd.until_serving()
     await decoder.stop()
     answer = await pd.post()

@@ -109,7 +109,7 @@ async def test_one_models_backlog_is_not_anothers(start, prefillers):
 async def test_a_place_given_to_a_client_that_just_left_is_passed_on():
     pool = Pool("prefill", RoundRobin(), slots=1)
     pool.add(EngineSpec.parse("a:1"), named=True).health.answered()
-    queue = Queue(pool, size=2, timeout=10)
+    queue = Queue(pool, size=2, timeout=10, outage_grace=0)
     first = await queue.reserve(Need(""), Demand())
     leaving, staying = (asyncio.create_task(queue.reserve(Need(""), Demand())) for _ in range(2))
     await asyncio.sleep(0)

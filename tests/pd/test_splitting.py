@@ -7,7 +7,7 @@ import pytest
 from engine_sim.faults import Fault
 from tests.support.cluster import start_cluster
 from tests.support.mock_engine import Flood, decoded
-from tests.support.replies import DONE, event, question, right_answer, right_text
+from tests.support.replies import DONE, END, event, question, right_answer, right_text
 from tests.support.rig import CHAT
 from tests.support.waiting import settled
 
@@ -90,7 +90,7 @@ async def test_a_stream_that_lacks_a_part_never_looks_complete(pd, decoder, fail
     reader, writer = await pd.connect(b'{"prompt": ["a", "b"], "stream": true}')
     first, second = await decoder.next_request(), await decoder.next_request()
     first.start_stream()
-    first.end_stream(TOKEN + DONE)
+    first.end_stream(TOKEN + END)
     await reader.readuntil(b'"text":"t"')
     if failure == "refusal":
         second.reply({}, 400)

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from tests.support.mock_engine import KV_PARAMS
-from tests.support.replies import DONE, event
+from tests.support.mock_engine import KV_PARAMS, whole_answer
+from tests.support.replies import DONE, END, event
 from tests.support.rig import CHAT, MESSAGES, RESPONSES
 
 
@@ -25,8 +25,9 @@ def last_events(path, usage):
     if path == RESPONSES:
         return b"event: response.completed\n" + event({"response": {"usage": usage}})
     if path == MESSAGES:
-        return event({"usage": usage}) + b"event: message_stop\n" + event({})
-    return event({"choices": [], "usage": usage}) + DONE
+        delta = event({"delta": {"stop_reason": "end_turn"}, "usage": usage})
+        return b"event: message_delta\n%bevent: message_stop\n%b" % (delta, event({}))
+    return END.replace(DONE, event({"choices": [], "usage": usage}) + DONE)
 
 
 @pytest.fixture
@@ -64,7 +65,7 @@ async def test_only_the_cached_count_is_the_prefillers(
             request.chunk(event({"choices": [{"text": "a"}]}))
             request.end_stream(last_events(path, decoded))
         else:
-            request.reply({"usage": decoded})
+            request.reply(whole_answer(path) | {"usage": decoded})
 
     assert (await answer_with(path, prefilled, decode)).usage == expected
 

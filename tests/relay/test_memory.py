@@ -7,7 +7,7 @@ import pytest
 
 from proxy_core.body import RequestBody
 from tests.support.mock_engine import decoded
-from tests.support.replies import DONE, event
+from tests.support.replies import END, event
 from tests.support.waiting import until
 
 
@@ -28,7 +28,7 @@ async def test_a_body_is_freed_when_its_request_ends_however_it_ends(path, rig, 
 
     for ending in [
         lambda request, client: decoded(request),
-        lambda request, client: (streaming(request), request.end_stream(DONE)),
+        lambda request, client: (streaming(request), request.end_stream(END)),
         lambda request, client: (request.writer.write(b"HTTP/1.1"), request.cut()),
         lambda request, client: (streaming(request), request.cut()),
         lambda request, client: client.cancel(),

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from tests.support.mock_engine import Flood
-from tests.support.replies import DONE, capture, event, parse_response
+from tests.support.replies import DONE, END, capture, event, parse_response
 from tests.support.waiting import settled
 
 STREAM = {"prompt": "hi", "stream": True}
@@ -27,7 +27,7 @@ async def test_a_reply_sent_a_byte_at_a_time(path):
     posting = path.front.posting(STREAM)
     request = await path.engine.next_request()
     request.start_stream()
-    stream = b": keep-alive\n\n" + TOKEN * 2 + DONE
+    stream = b": keep-alive\n\n" + TOKEN * 2 + END
     for byte in stream:
         for framed in b"1\r\n%c\r\n" % byte:
             request.writer.write(bytes([framed]))
@@ -45,9 +45,9 @@ async def test_each_event_arrives_before_the_next_is_made(path, version):
     for _ in range(5):
         request.chunk(TOKEN)
         received += await reader.readuntil(TOKEN)
-    request.end_stream(DONE)
+    request.end_stream(END)
     received += await (reader.readuntil(b"\r\n0\r\n\r\n") if version == "1.1" else reader.read())
-    assert parse_response(received).body == TOKEN * 5 + DONE
+    assert parse_response(received).body == TOKEN * 5 + END
     writer.close()
 
 
@@ -62,7 +62,7 @@ async def test_the_head_waits_for_the_first_event(path):
     assert f"{path.engine.address} closed the connection" in answer.error
 
 
-@pytest.mark.parametrize("status", [400, 401, 429, 500, 503])
+@pytest.mark.parametrize("status", [400, 403, 429, 500, 503])
 async def test_an_engines_refusal_is_the_clients_answer(path, status):
     path.engine.answer = lambda r: r.reply(b"no\n", status, "text/plain", "retry-after: 7\r\n")
     answer = await path.front.post(STREAM)
@@ -104,23 +104,23 @@ async def test_a_broken_stream_ends_with_one_error_event(path, caplog, ending, r
     assert not any(line.endswith("200 stream") for line in caplog.messages)
 
 
-@pytest.mark.parametrize("stream", [TOKEN + DONE, TOKEN + event({"error": {"code": 500}}) + DONE])
+@pytest.mark.parametrize("stream", [TOKEN + END, TOKEN + event({"error": {"code": 500}}) + DONE])
 async def test_nothing_is_added_after_the_engines_last_word(path, stream):
     path.engine.answer = lambda r: (r.start_stream(), r.chunk(stream), r.cut())
     assert (await path.front.post(STREAM)).body == stream
 
 
 async def test_a_large_reply(path):
-    body = bytes(range(256)) * 20_000
+    body = b'{"choices": [{"text": "%b"}]}' % (bytes(range(97, 123)) * 200_000)
     path.engine.answer = lambda request: request.reply(body)
     assert (await path.front.post()).body == body
 
 
 async def test_a_connection_serves_one_request_after_another(path):
-    path.engine.answer = lambda r: (r.start_stream(), r.chunk(TOKEN), r.end_stream(DONE))
+    path.engine.answer = lambda r: (r.start_stream(), r.chunk(TOKEN), r.end_stream(END))
     reader, writer = await path.front.connect()
     for _ in range(3):
-        assert parse_response(await reader.readuntil(b"\r\n0\r\n\r\n")).body == TOKEN + DONE
+        assert parse_response(await reader.readuntil(b"\r\n0\r\n\r\n")).body == TOKEN + END
         writer.write(b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: 2\r\n\r\n{}")
     writer.close()
     assert len({request.connection for request in path.engine.requests[:3]}) == 1
@@ -135,8 +135,8 @@ async def test_a_slow_client_pauses_its_engine_and_no_one_else(path, version):
     flood = Flood(request, block, total)
     # Only the kernel's socket buffers have filled.
     assert await settled(lambda: flood.written) < total / 2
-    path.engine.answer = lambda r: (r.start_stream(), r.end_stream(TOKEN + DONE))
-    assert (await path.front.post(STREAM)).body == TOKEN + DONE
+    path.engine.answer = lambda r: (r.start_stream(), r.end_stream(TOKEN + END))
+    assert (await path.front.post(STREAM)).body == TOKEN + END
 
     received, tail = 0, b""
     while DONE not in tail:
@@ -144,5 +144,5 @@ async def test_a_slow_client_pauses_its_engine_and_no_one_else(path, version):
         assert data
         received, tail = received + data.count(b"x"), (tail + data)[-40:]
     await flood.task
-    assert 0 <= received - total * 64_000 < 10  # the head has a few as well
+    assert 0 <= received - total * 64_000 < 12  # the head and the end have a few as well
     writer.close()

@@ -12,7 +12,7 @@ from proxy_core.errors import StartupError
 from proxy_core.relay import http_client
 from proxy_core.serving.server import listen
 from tests.support.mock_engine import Flood, prefilled
-from tests.support.replies import DONE, event
+from tests.support.replies import END, event
 from tests.support.waiting import settled
 
 
@@ -76,7 +76,7 @@ async def test_a_slow_client_pauses_the_engine(secure):
     block, total = event("x" * 1000) * 64, 1000
     flood = Flood(request, block, total)
     assert await settled(lambda: flood.written) < total * 0.75
-    assert await response.aread() == event(0) + block * total + DONE
+    assert await response.aread() == event(0) + block * total + END
     await flood.task
 
 

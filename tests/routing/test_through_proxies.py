@@ -6,7 +6,7 @@ import pytest
 import zmq
 
 from tests.support.mock_engine import KV_PARAMS, decoded, prefilled
-from tests.support.replies import DONE
+from tests.support.replies import END
 from tests.support.waiting import until
 
 EVENT = (
@@ -125,7 +125,7 @@ async def test_the_prefillers_count_grows_as_tokens_stream(rig, way, postings, p
         await pd.status()
     for proxy in (pd, *getattr(pd, "nodes", ())):
         await proxy.until_status(lambda status: decode_tokens(status) == 4321 + 200)
-    request.end_stream(DONE)
+    request.end_stream(END)
 
 
 async def test_a_reply_that_is_not_streamed_is_taken_to_grow_up_to_its_limit(rig, way, postings):

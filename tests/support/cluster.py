@@ -32,10 +32,10 @@ class Cluster:
 
 
 async def start_cluster(
-    rig, connector, *flags, way="plain", prefillers=1, decoders=1, dp_size=1, node_count=1
+    rig, connector, *flags, way="plain", prefillers=1, decoders=1, node_count=1, **config
 ):
     """`way` is how decoders are reached: plain, or through a DP proxy by http or link."""
-    config = {"connector": connector, "dp_size": dp_size}
+    config["connector"], dp_size = connector, config.get("dp_size", 1)
     flags = ["--connector", connector, *flags]
     if connector == "lmcache":
         port = free_port()

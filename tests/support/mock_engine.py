@@ -5,7 +5,7 @@ import contextlib
 import json
 from dataclasses import dataclass, field
 
-from tests.support.replies import DONE
+from tests.support.replies import END
 from tests.support.waiting import until
 
 KV_PARAMS = {"do_remote_prefill": True, "remote_engine_id": "e1"}
@@ -117,8 +117,17 @@ def prefilled(request):
     request.reply({"choices": [{"text": "x"}], "kv_transfer_params": KV_PARAMS})
 
 
+def whole_answer(path):
+    content = [{"type": "text", "text": "decoded"}]
+    shapes = {
+        "/v1/messages": {"content": content, "stop_reason": "end_turn"},
+        "/v1/responses": {"output": [{"content": content}], "status": "completed"},
+    }
+    return shapes.get(path, {"choices": [{"index": 0, "text": "decoded", "finish_reason": "stop"}]})
+
+
 def decoded(request):
-    request.reply({"choices": [{"index": 0, "text": "decoded"}]})
+    request.reply(whole_answer(request.target.partition("?")[0]))
 
 
 class Flood:
@@ -133,4 +142,4 @@ class Flood:
             request.chunk(block)
             await request.writer.drain()
             self.written += 1
-        request.end_stream(DONE)
+        request.end_stream(END)

@@ -6,6 +6,8 @@ from engine_sim import language
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 DONE = b"data: [DONE]\n\n"
+# The last events of a whole stream.
+END = b'data: {"choices": [{"index": 0, "text": "", "finish_reason": "stop"}]}\n\n' + DONE
 
 
 @dataclass

@@ -135,12 +135,12 @@ class Peer:
 
 
 def nothing_is_held(status):
-    if status["buffered_bytes"]:
+    if status["buffered_bytes"] or status.get("kv_leases"):
         return False
     in_flight = (books["in_flight"] for books in (status, *status["members"]))
     return (
         not any(in_flight)
-        and not any(member["tokens"] for member in status["members"])
+        and not any(member["tokens"] or member.get("hand_offs") for member in status["members"])
         and not any(status.get("waiting", {}).values())
     )
 
@@ -149,6 +149,7 @@ class Rig:
     def __init__(self, directory):
         self.state_dir = directory / "state"
         self._proxies = []
+        self._sims = []
 
     async def __aenter__(self):
         self._stack = AsyncExitStack()
@@ -194,6 +195,7 @@ class Rig:
         engine.client = Client(self.http, engine.port)
         engine.spec = f"{engine.address},dp={engine.config.dp_size},kv={engine.kv_address}"
         self._stack.push_async_callback(engine.stop)
+        self._sims.append(engine)
         if start:
             await engine.start()
         return engine
@@ -236,9 +238,17 @@ class Rig:
         return Peer(socket)
 
     async def books_at_zero(self):
-        for proxy in self._proxies:
-            if proxy.task:
-                await proxy.until_status(nothing_is_held)
+        """Whatever KV the simulated engines have kept, a front door must have counted."""
+        running = [proxy for proxy in self._proxies if proxy.task]
+        statuses = [await proxy.until_status(nothing_is_held) for proxy in running]
+        recoveries = [status["recovery"] for status in statuses if status["proxy"] == "pd"]
+        if recoveries and len(running) == len(self._proxies):
+            stranded = sum(recovery["kv_stranded"] for recovery in recoveries)
+            await until(lambda: self._kv_left_behind() <= stranded)
+
+    def _kv_left_behind(self):
+        stats = [sim.routes.snapshot() for sim in self._sims if hasattr(sim, "routes")]
+        return sum(one["kv_held"] + one["kv_expired"] for one in stats)
 
     async def _add(self, proxy, start):
         self._proxies.append(proxy)

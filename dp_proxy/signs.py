@@ -1,0 +1,47 @@
+"""Telling a front door how the ranks that have its requests are doing, for its KV leases."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterator
+
+from dp_proxy.step_sync.monitor import Monitor
+from proxy_core.members.engine import Member
+from proxy_core.members.prober import Prober
+from proxy_core.members.signs import Ages, Question
+from proxy_core.relay.leg import Leg
+
+
+class OpenLegs:
+    """Knows which rank has each open request, which a front door may not."""
+
+    def __init__(self, prober: Prober, monitor: Monitor) -> None:
+        self._prober = prober
+        self._monitor = monitor
+        self._legs: dict[bytes, tuple[Member, Leg]] = {}
+
+    @contextlib.contextmanager
+    def keeping(self, request_id: bytes, rank: Member, leg: Leg) -> Iterator[None]:
+        # Clients that choose their own ids may repeat one. The first keeps it.
+        entry = rank, leg
+        is_first = self._legs.setdefault(request_id, entry) is entry
+        try:
+            yield
+        finally:
+            if is_first:
+                del self._legs[request_id]
+
+    async def answer(self, question: Question) -> dict[str, Ages]:
+        """Requests that we do not have are left out."""
+        found = {id_: one for id_ in question.streamed if (one := self._legs.get(id_.encode()))}
+        ranks, steps = {rank for rank, _ in found.values()}, self._monitor.steps_by_rank
+        for rank in ranks:
+            if count := steps[rank.engine.address, True] + steps[rank.engine.address, False]:
+                rank.activity.note_counter("steps", count, time.monotonic())
+        engines = {rank.engine for rank in ranks}
+        await asyncio.gather(*(self._prober.look_at(one, question.within) for one in engines))
+        now = time.monotonic()
+        return {
+            id_: Ages.of(rank.activity.signs(leg, question.streamed[id_]), now)
+            for id_, (rank, leg) in found.items()
+        }

@@ -1,0 +1,68 @@
+"""What can be seen from outside of whether a rank steps, and whether requests wait in it. No I/O.
+
+Every time here is a lower bound: the thing happened then or later. vLLM updates its gauges only
+after a step, so a frozen engine core keeps showing the last ones. They count only when a counter
+on the same page has moved.
+"""
+
+import math
+from typing import NamedTuple
+
+from proxy_core.relay.leg import Leg
+from proxy_core.routing.gauges import Work
+
+NEVER = -math.inf
+
+
+class Signs(NamedTuple):
+    """What is known of the rank that has one request."""
+
+    received_at: float  # no earlier sign says anything about this request
+    stepped_at: float
+    nothing_waited_at: float
+
+
+class Activity:
+    """The latest signs of life from one rank."""
+
+    def __init__(self) -> None:
+        self.legs: set[Leg] = set()
+        self.answered_at = NEVER  # its HTTP server
+        self.passed_probe_at = NEVER
+        self.emptied_at = NEVER  # when we saw that it had finished all its work, while that lasts
+        self._stepped_at = self._nothing_waited_at = NEVER
+        self._counters: dict[str, tuple[float, float]] = {}  # each one's value, and when it had it
+
+    def note_counter(self, name: str, value: float, asked_at: float) -> bool:
+        """Take in a count that only a step raises. Returns whether it has risen."""
+        before, before_at = self._counters.get(name, (value, NEVER))
+        self._counters[name] = value, asked_at
+        if value > before:
+            self._stepped_at = max(self._stepped_at, before_at)
+        return value > before
+
+    def note_work(self, work: Work, asked_at: float) -> None:
+        """Take in a reading of the rank's metrics."""
+        shown_at, has_stepped = asked_at, False
+        if work.tokens is not None:
+            _, before_at = self._counters.get("tokens", (0, NEVER))
+            has_stepped = self.note_counter("tokens", work.tokens, asked_at)
+            shown_at = before_at if has_stepped else NEVER
+        if work.waiting == 0 and work.running != 0:
+            self._nothing_waited_at = max(self._nothing_waited_at, shown_at)
+        if (work.running, work.waiting) != (0, 0):
+            self.emptied_at = NEVER
+        elif has_stepped:
+            self.emptied_at = asked_at
+
+    def signs(self, leg: Leg, is_streamed: bool) -> Signs:
+        # What a slow client has held back may be old.
+        streams = [other for other in self.legs if other.is_streaming and not other.was_held_back]
+        stepped_at = max([self._stepped_at, *(other.last_event_at for other in streams)])
+        if not (is_streamed or streams or self._counters):
+            # Without this, an engine that has no metrics could never give a long reply.
+            stepped_at = max(stepped_at, self.passed_probe_at)
+        # vLLM sends a stream's head as it hands the request to its scheduler.
+        waits_for_head = is_streamed and "tokens" in self._counters
+        received_at = leg.head_at if waits_for_head else leg.opened_at
+        return Signs(received_at, stepped_at, self._nothing_waited_at)

@@ -1,0 +1,32 @@
+"""Noticing that this process has not run for a while, so that no peer is blamed for the silence."""
+
+import asyncio
+import math
+import time
+
+_BEAT = 0.25
+_SHORTEST_PAUSE = 1.0
+
+
+class OwnPauses:
+    """A stopped container, a swap storm and a blocked event loop all look alike from in here."""
+
+    def __init__(self) -> None:
+        self._ran_at = time.monotonic()
+        self._woke_at = -math.inf
+
+    def any_since(self, moment: float) -> bool:
+        # After a pause, other timers may fire before ours does.
+        self._note_running()
+        return self._woke_at > moment
+
+    async def run(self) -> None:
+        while True:
+            self._note_running()
+            await asyncio.sleep(_BEAT)
+
+    def _note_running(self) -> None:
+        now = time.monotonic()
+        if now - self._ran_at > _SHORTEST_PAUSE:
+            self._woke_at = now
+        self._ran_at = now

@@ -1,0 +1,65 @@
+"""Telling a refusal that is about the engine from one that is about the request. No I/O."""
+
+import msgspec
+
+from proxy_core.errors import Cause, ProxyError
+
+KEY_REFUSED = "it refuses the key that this proxy sends; check --engine-api-key"
+FULL = (429, 503)
+
+# The errors of /v1/messages have no code. vLLM names their type in either API's words.
+_STATUS_BY_TYPE = {
+    **dict.fromkeys(("invalid_request_error", "BadRequestError"), 400),
+    **dict.fromkeys(("not_found_error", "NotFoundError"), 404),
+    **dict.fromkeys(("overloaded_error", "ServiceUnavailableError"), 503),
+    "authentication_error": 401,
+    "permission_error": 403,
+    "request_too_large": 413,
+    "rate_limit_error": 429,
+}
+
+
+class _Detail(msgspec.Struct):
+    code: int | str | None = None
+    type: str | None = None
+    param: str | None = None
+
+
+class _Error(_Detail):
+    """vLLM 0.8 and the error events of /v1/responses have the details at the top level."""
+
+    error: _Detail | str | None = None
+
+
+def status_of(error_event: bytes) -> int:
+    """The status that an error event stands for."""
+    detail = _detail(error_event)
+    code = str(detail.code)
+    if len(code) == 3 and code.isdecimal() and 400 <= int(code) < 600:
+        return int(code)
+    return _STATUS_BY_TYPE.get(detail.type or "", 500)
+
+
+def cause_of(status: int, body: bytes) -> Cause:
+    if status in FULL or status == 401 or (status == 404 and _lacks_the_model(_detail(body))):
+        return Cause.DECLINED
+    return Cause.FAILED if status >= 500 else Cause.FINAL
+
+
+def key_refused(peer: str) -> ProxyError:
+    """A 401 that was passed on would tell the client that its own key is bad."""
+    return ProxyError(502, f"{peer} answered 401: {KEY_REFUSED}", cause=Cause.DECLINED)
+
+
+def _lacks_the_model(detail: _Detail) -> bool:
+    if detail.param:
+        return detail.param == "model"
+    return detail.code == "model_not_found" or _STATUS_BY_TYPE.get(detail.type or "") == 404
+
+
+def _detail(body: bytes) -> _Detail:
+    try:
+        whole = msgspec.json.decode(body, type=_Error)
+    except (ValueError, RecursionError):
+        return _Detail()
+    return whole.error if isinstance(whole.error, _Detail) else whole
