@@ -1,0 +1,100 @@
+"""A loopback TCP relay that can go silent, as a network does: no bytes pass, and no close.
+
+What is sent meanwhile waits, and arrives if that connection is mended. The relay's kernel still
+accepts connections and answers TCP's keep-alive probes.
+"""
+
+import asyncio
+import contextlib
+
+from lockstep_cli.local_cluster import LOOPBACK, free_port
+
+TO_SERVER, TO_CLIENT = ("to server",), ("to client",)
+BOTH_WAYS = TO_SERVER + TO_CLIENT
+
+
+class Connection:
+    def __init__(self, silent_ways):
+        self._passes = {way: asyncio.Event() for way in BOTH_WAYS}
+        self.mend()
+        self.silence(silent_ways)
+
+    def silence(self, ways=BOTH_WAYS):
+        for way in ways:
+            self._passes[way].clear()
+
+    def mend(self):
+        for passes in self._passes.values():
+            passes.set()
+
+    async def carry(self, client_reader, client_writer, port):
+        await self._passes[TO_SERVER[0]].wait()
+        reader, writer = await asyncio.open_connection(LOOPBACK, port)
+        try:
+            await asyncio.gather(
+                self._pump(client_reader, writer, TO_SERVER),
+                self._pump(reader, client_writer, TO_CLIENT),
+            )
+        finally:
+            writer.transport.abort()
+
+    async def _pump(self, reader, writer, way):
+        passes = self._passes[way[0]]
+        with contextlib.suppress(OSError):
+            while data := await reader.read(65536):
+                await passes.wait()
+                if writer.is_closing():
+                    return
+                writer.write(data)
+                await writer.drain()
+        await passes.wait()
+        writer.close()
+
+
+class Relay:
+    """`async with Relay(port) as relay` passes `relay.address` on to that port of 127.0.0.1.
+
+    A member offers its link and group ports at the host that it advertises. To get in front of
+    those, give it `--advertise 127.0.0.2:PORT`, and relay each port with `host="127.0.0.2"`: a
+    relay on another host keeps the port's number.
+    """
+
+    def __init__(self, to_port, host=LOOPBACK):
+        self.port = free_port() if host == LOOPBACK else to_port
+        self.address = f"{host}:{self.port}"
+        self.connections = []  # all that there have been, oldest first
+        self._host = host
+        self._to_port = to_port
+        self._silent_ways = ()
+        self._tasks = []
+
+    async def __aenter__(self):
+        self._server = await asyncio.start_server(self._accept, self._host, self.port)
+        return self
+
+    async def __aexit__(self, *_):
+        self._server.close()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def silence(self, ways=BOTH_WAYS, new_too=True):
+        for connection in self.connections:
+            connection.silence(ways)
+        self._silent_ways = ways if new_too else ()
+
+    def mend(self, old_too=True):
+        """Without `old_too`, the connections that are silent stay half-open for ever."""
+        self._silent_ways = ()
+        for connection in self.connections if old_too else ():
+            connection.mend()
+
+    def _accept(self, reader, writer):
+        self.connections.append(connection := Connection(self._silent_ways))
+        task = asyncio.create_task(self._carry(connection, reader, writer))
+        task.add_done_callback(lambda _: writer.transport.abort())
+        self._tasks.append(task)
+
+    async def _carry(self, connection, reader, writer):
+        with contextlib.suppress(OSError):  # nothing listens there
+            await connection.carry(reader, writer, self._to_port)
