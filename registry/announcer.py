@@ -11,6 +11,7 @@ import zmq
 from registry import sockets
 from registry.access import ClusterKey
 from registry.address import Address, local_host_towards
+from registry.dialler import Dialler
 from registry.messages import BadMessage, Goodbye, Heartbeat, Order, decode_answer, encode
 
 log = logging.getLogger(__name__)
@@ -18,8 +19,8 @@ log = logging.getLogger(__name__)
 _GOODBYE_LINGER = 0.3
 _PATIENCE = 5.0
 _LEAST_GAP = 0.1
-# No request depends on this connection, and a front door answers the pings of all its nodes.
-_PING_MS = 10_000
+# The least and the most seconds that the front door gets to answer a ping.
+_PING_TIMEOUTS = (1.0, 3.0)
 
 
 class Announcer:
@@ -38,17 +39,13 @@ class Announcer:
         self.connected = False
         self.on_roster: Callable[[tuple[Address, ...]], None] = lambda peers: None
         self.on_order: Callable[[Order], None] = lambda order: None
+        self._context = context
+        self._key = key
         self._own_address = own_address
         self._interval = interval
         self._describe = describe
         self._due = asyncio.Event()
-        self._socket = context.socket(zmq.DEALER)
-        # No queue without a connection: a late pile of old heartbeats would tell lies.
-        self._socket.setsockopt(zmq.IMMEDIATE, 1)
-        sockets.drop_silent_peers(self._socket, _PING_MS)
-        if key:
-            key.dial_with(self._socket)
-        self._has_complained = self._is_postponed = False
+        self._is_postponed = False
         self._sent_at = 0.0
 
     def announce_now(self) -> None:
@@ -67,10 +64,10 @@ class Announcer:
 
     async def run(self) -> None:
         """Heartbeat until cancelled, then say goodbye."""
-        watch = sockets.ConnectionWatch(self._socket, self._connection_changed)
-        self._inbox = sockets.Inbox(self._socket, self._receive)
-        sockets.connect(self._socket, self.peer)
-        insisting = asyncio.create_task(self._insist())
+        dialler = Dialler(
+            self._new_socket, self._key, self.peer, self._receive, self._connection_changed
+        )
+        self._complaint = asyncio.get_running_loop().call_later(_PATIENCE, self._complain)
         last = None
         try:
             while True:
@@ -78,19 +75,28 @@ class Announcer:
                 self._sent_at = time.monotonic()
                 if self.connected and (address := await self._address_for_peer()):
                     last = self._describe(address)
-                    self._send(last)
+                    dialler.send(encode(last))
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(self._interval):
                         await self._due.wait()
         finally:
             if last:
-                self._send(Goodbye(last.role, last.http_address, last.incarnation))
-            insisting.cancel()
-            watch.close()
-            self._inbox.close(linger=_GOODBYE_LINGER)
+                dialler.send(encode(Goodbye(last.role, last.http_address, last.incarnation)))
+            self._complaint.cancel()
+            dialler.close(linger=_GOODBYE_LINGER)
+
+    def _new_socket(self) -> sockets.Socket:
+        # Silence is noticed within three heartbeats, and the usual lease lasts for five. Pings
+        # are no more frequent than that needs, since a front door answers those of all its nodes.
+        least, most = _PING_TIMEOUTS
+        timeout = min(max(self._interval, least), most)
+        sock = self._context.socket(zmq.DEALER)
+        sockets.drop_silent_peers(sock, 2 * timeout, timeout)
+        return sock
 
     def _connection_changed(self, connected: bool) -> None:
         self.connected = connected
+        self._complaint.cancel()
         if connected:
             log.info("sending heartbeats to %s", self.peer)
             if self._own_address.is_loopback and not self.peer.is_loopback:
@@ -101,30 +107,14 @@ class Announcer:
             self.announce_now()
         else:
             log.warning("lost the connection to %s; heartbeats go on when it is back", self.peer)
+            self._complaint = asyncio.get_running_loop().call_later(_PATIENCE, self._complain)
 
-    async def _insist(self) -> None:
-        """ZeroMQ dials again by itself, but not after a handshake that was refused."""
-        while True:
-            was_connected = self.connected
-            await asyncio.sleep(_PATIENCE)
-            if self.connected or was_connected:
-                continue
-            if not self._has_complained:
-                self._has_complained = True
-                log.warning(
-                    "no proxy's register port at %s lets us in; still trying. If the proxy is "
-                    "running, check that we agree with its --cluster-key and --allow-network",
-                    self.peer,
-                )
-            with contextlib.suppress(zmq.ZMQError):
-                self._socket.disconnect(f"tcp://{self.peer.authority}")
-            sockets.connect(self._socket, self.peer)
-
-    def _send(self, message: Heartbeat | Goodbye) -> None:
-        # Polling also makes the socket take note of a connection made a moment ago.
-        if self._socket.poll(0, zmq.POLLOUT):
-            with contextlib.suppress(zmq.Again):
-                self._inbox.send([encode(message)])
+    def _complain(self) -> None:
+        log.warning(
+            "no proxy's register port at %s lets us in; still trying. If the proxy is "
+            "running, check that we agree with its --cluster-key and --allow-network",
+            self.peer,
+        )
 
     def _receive(self, frames: list[bytes]) -> None:
         # A later release may answer in other ways too.

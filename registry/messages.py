@@ -192,7 +192,8 @@ def decode_answer(frames: list[bytes]) -> Order | tuple[Address, ...]:
     if fields.get("type") != _ROSTER:
         raise BadMessage("unknown", f"no such type: {fields.get('type')!r:.60}")
     no_peers: list[Any] = []
-    return tuple(_address(str(peer)) for peer in _optional(fields, "peers", no_peers))
+    peers = _optional(fields, "peers", no_peers)[:MAX_GROUP_NODES]
+    return tuple(_address(str(peer)) for peer in peers)
 
 
 def decode_step(frames: list[bytes]) -> Step:

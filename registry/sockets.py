@@ -2,13 +2,11 @@
 
 import asyncio
 import socket
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import cast
 
 import zmq
-from zmq.utils.monitor import parse_monitor_message
 
 from registry.address import Address
 
@@ -16,13 +14,23 @@ Socket = zmq.Socket[bytes]
 Context = zmq.Context[Socket]
 
 # libzmq hangs up on a larger frame instead of reading it into memory.
-_MAX_FRAME_BYTES = 64 * 1024 * 1024
+_MAX_FRAME_BYTES = 4 * 1024 * 1024
+_MAX_LOSSLESS_FRAME_BYTES = 64 * 1024 * 1024
+_MAX_QUEUED_MESSAGES = 64  # for each connection, each way
+# More than any message of ours has, so one that is cut to this many is still refused.
+_MAX_FRAMES = 16
 # A link takes three, and the default of 1,023 would limit a front door to 340 nodes.
 _MAX_SOCKETS = 16384
 _MESSAGES_PER_TURN = 16
+# A peer that sends faster than we read must not keep us for ever.
+_MOST_MESSAGES_AT_ONCE = 4096
 _READABLE = int(zmq.POLLIN)
-_PING_MS = 2000
-_PING_TIMEOUT_MS = 3000
+_PING_INTERVAL = 2.0
+_PING_TIMEOUT = 3.0
+# Seconds until a listener drops a connection whose other end has vanished.
+_VANISHED_AFTER = 60
+# While a process is paused, all its peers dial it again and again.
+_BACKLOG = 4096
 
 
 @contextmanager
@@ -31,24 +39,44 @@ def new_context() -> Iterator[Context]:
     context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
     context.setsockopt(zmq.LINGER, 0)
     context.setsockopt(zmq.MAXMSGSIZE, _MAX_FRAME_BYTES)
+    context.setsockopt(zmq.SNDHWM, _MAX_QUEUED_MESSAGES)
+    context.setsockopt(zmq.RCVHWM, _MAX_QUEUED_MESSAGES)
     try:
         yield context
     finally:
         context.destroy()
 
 
-def drop_silent_peers(sock: Socket, ping_ms: int = _PING_MS) -> None:
+def pinging_socket(context: Context, kind: int) -> Socket:
+    sock = context.socket(kind)
+    drop_silent_peers(sock, _PING_INTERVAL, _PING_TIMEOUT)
+    return sock
+
+
+def drop_silent_peers(sock: Socket, ping_interval: float, timeout: float) -> None:
     """Hang up on a peer that is frozen or cut off, which TCP alone takes minutes to notice."""
-    sock.setsockopt(zmq.HEARTBEAT_IVL, ping_ms)
-    sock.setsockopt(zmq.HEARTBEAT_TIMEOUT, _PING_TIMEOUT_MS)
+    sock.setsockopt(zmq.HEARTBEAT_IVL, round(ping_interval * 1000))
+    sock.setsockopt(zmq.HEARTBEAT_TIMEOUT, round(timeout * 1000))
+    # A ping's timeout starts only when it is written, which a full send buffer can prevent.
+    sock.setsockopt(zmq.TCP_MAXRT, round((ping_interval + timeout) * 1000))
 
 
 def lossless_socket(context: Context, kind: int) -> Socket:
     """A socket with no high-water mark at which to drop or block. Its user must bound the flow."""
-    sock = context.socket(kind)
+    sock = pinging_socket(context, kind)
     sock.set_hwm(0)
-    drop_silent_peers(sock)
+    sock.setsockopt(zmq.MAXMSGSIZE, _MAX_LOSSLESS_FRAME_BYTES)
     return sock
+
+
+def _drop_vanished_peers(sock: Socket) -> None:
+    # A peer's kernel answers these probes, so a rank may be silent, busy or paused for ever.
+    sock.setsockopt(zmq.TCP_KEEPALIVE, 1)
+    sock.setsockopt(zmq.TCP_KEEPALIVE_IDLE, _VANISHED_AFTER // 2)
+    sock.setsockopt(zmq.TCP_KEEPALIVE_INTVL, _VANISHED_AFTER // 6)
+    sock.setsockopt(zmq.TCP_KEEPALIVE_CNT, 3)
+    # No probe is sent while data is unacknowledged.
+    sock.setsockopt(zmq.TCP_MAXRT, _VANISHED_AFTER * 1000)
 
 
 def bind(sock: Socket, host: str, port: int) -> int:
@@ -56,6 +84,9 @@ def bind(sock: Socket, host: str, port: int) -> int:
     # libzmq takes a name here for a network interface, so resolve it first.
     family, ip = resolve_for_binding(host)
     sock.setsockopt(zmq.IPV6, family == socket.AF_INET6)
+    sock.setsockopt(zmq.BACKLOG, _BACKLOG)
+    if not sock.getsockopt(zmq.HEARTBEAT_IVL):
+        _drop_vanished_peers(sock)
     try:
         sock.bind(f"tcp://{Address(ip, port).authority}")
     except zmq.ZMQError as error:
@@ -92,10 +123,10 @@ class Inbox:
 
     def drain(self, everything: bool = False) -> None:
         """Deliver what has arrived. Unless told otherwise, let other work in during a flood."""
-        delivered = 0
+        delivered, most = 0, _MOST_MESSAGES_AT_ONCE if everything else _MESSAGES_PER_TURN
         try:
             while self._has_message():
-                if delivered == _MESSAGES_PER_TURN and not everything:
+                if delivered == most:
                     self._loop.call_soon(self.drain)
                     return
                 delivered += 1
@@ -119,34 +150,13 @@ class Inbox:
 
     def _receive(self) -> list[bytes]:
         # Frames say whether more follow, which spares `recv_multipart`'s slow option look-ups.
-        frames = [self._socket.recv(zmq.NOBLOCK, copy=False)]
-        while frames[-1].more:
-            frames.append(self._socket.recv(zmq.NOBLOCK, copy=False))
-        return [frame.bytes for frame in frames]
+        frame = self._socket.recv(zmq.NOBLOCK, copy=False)
+        frames = [frame.bytes]
+        while frame.more:
+            frame = self._socket.recv(zmq.NOBLOCK, copy=False)
+            if len(frames) < _MAX_FRAMES:
+                frames.append(frame.bytes)
+        return frames
 
     def _has_message(self) -> bool:
         return not self._socket.closed and bool(cast(int, self._socket.get(zmq.EVENTS)) & _READABLE)
-
-
-class ConnectionWatch:
-    """Reports when a socket that dials one peer gains or loses its connection."""
-
-    def __init__(self, sock: Socket, changed: Callable[[bool], None]) -> None:
-        self._socket = sock
-        self._changed = changed
-        self._connected = False
-        # The default name is built from a descriptor number, which a later socket can reuse.
-        events = sock.get_monitor_socket(
-            zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED, f"inproc://{uuid.uuid4()}"
-        )
-        self._inbox = Inbox(events, self._receive)
-
-    def _receive(self, frames: list[bytes]) -> None:
-        connected = parse_monitor_message(frames)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED
-        if connected != self._connected:
-            self._connected = connected
-            self._changed(connected)
-
-    def close(self) -> None:
-        self._socket.disable_monitor()
-        self._inbox.close()

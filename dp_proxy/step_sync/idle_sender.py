@@ -41,7 +41,7 @@ class IdleSender:
         leg = self._client.open_warm(idle.rank, call, peer)
         task = asyncio.create_task(self._see_through(idle, call, peer, leg, on_done))
         self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(self._forget)
         self.sent += 1
         self.sent_by_rank[idle.rank] += 1
         if idle.tokens > 1:
@@ -62,6 +62,12 @@ class IdleSender:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         self._client.close()
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled():
+            # The rules would wait for its end for ever, so a failure must stop the thread.
+            task.result()
 
     def _call(self, idle: Idle) -> http.Call:
         # Not `uuid4`: its system call would let another thread have the GIL.

@@ -1,6 +1,7 @@
 """The PD proxy's end of the link to one DP proxy."""
 
 import asyncio
+import functools
 import itertools
 import logging
 from collections.abc import Callable
@@ -16,10 +17,10 @@ from proxy_core.relay.leg import Leg
 from registry import sockets
 from registry.access import ClusterKey
 from registry.address import Address
+from registry.dialler import Dialler
 
 log = logging.getLogger(__name__)
 
-_REDIAL_DELAY = 0.5
 _PATIENCE = 5.0
 
 
@@ -61,15 +62,13 @@ class LinkClient:
         self.closed = False
         self.address = address
         self.incarnation = incarnation
-        self._context = context
-        self._key = key
         self._peer = peer
         self._legs: dict[int, _LinkLeg] = {}
         self._ids = itertools.count()
         self._retired = False
-        self._outbox = Outbox(self._send)
-        self._redial: asyncio.TimerHandle | None = None
-        self._dial()
+        new_socket = functools.partial(sockets.lossless_socket, context, zmq.DEALER)
+        self._dialler = Dialler(new_socket, key, address, self._receive, self._connection_changed)
+        self._outbox = Outbox(self._dialler.send)
         self._warn_unless_ready_soon()
 
     async def open(self, call: Call) -> Leg:
@@ -91,34 +90,25 @@ class LinkClient:
 
     def close(self) -> None:
         self.closed = self._retired = True
-        if self._redial:
-            self._redial.cancel()
-        self._hang_up("we closed it")
-
-    def _dial(self) -> None:
-        self._socket = sockets.lossless_socket(self._context, zmq.DEALER)
-        if self._key:
-            self._key.dial_with(self._socket)
-        self._watch = sockets.ConnectionWatch(self._socket, self._connection_changed)
-        self._inbox = sockets.Inbox(self._socket, self._receive)
-        sockets.connect(self._socket, self.address)
-        self._outbox.add(records.Hello(self.incarnation))
+        self._dialler.close()
+        self._end_all("we closed it")
 
     def _connection_changed(self, connected: bool) -> None:
-        if not connected:
-            # Whatever arrived before the break still counts.
-            self._inbox.drain(everything=True)
-            self._break("the connection was lost")
+        if connected:
+            self._outbox.add(records.Hello(self.incarnation))
+        else:
+            self._note_break("the connection was lost")
 
     def _break(self, why: str) -> None:
-        if self._socket.closed:
-            return
+        if not self.closed:
+            self._dialler.redial()
+            self._note_break(why)
+
+    def _note_break(self, why: str) -> None:
         if self.ready:
             log.warning("the link to %s broke: %s", self._peer, why)
             self._warn_unless_ready_soon()
-        self._hang_up(why)
-        if not self._retired:
-            self._redial = asyncio.get_running_loop().call_later(_REDIAL_DELAY, self._dial)
+        self._end_all(why)
 
     def _warn_unless_ready_soon(self) -> None:
         def check() -> None:
@@ -133,18 +123,11 @@ class LinkClient:
 
         asyncio.get_running_loop().call_later(_PATIENCE, check)
 
-    def _hang_up(self, why: str) -> None:
+    def _end_all(self, why: str) -> None:
         self.ready = False
-        if not self._socket.closed:
-            self._watch.close()
-            self._inbox.close()
         message = f"the link to {self._peer} broke: {why}"
         for leg_id in list(self._legs):
             self._end(leg_id, ProxyError(502, message, cause=Cause.DIED))
-
-    def _send(self, message: bytes) -> None:
-        if not self._socket.closed:
-            self._inbox.send([message])
 
     def _receive(self, frames: list[bytes]) -> None:
         try:
@@ -152,6 +135,14 @@ class LinkClient:
         except ValueError as error:
             self._break(f"it sent a message that we cannot read: {error}")
             return
+        try:
+            self._deliver(batch)
+        except Exception:
+            # The rest of the batch is lost, and no reply may go on with a hole in it.
+            log.exception("failed on a message from the link of %s", self._peer)
+            self._break("we failed on one of its messages")
+
+    def _deliver(self, batch: list[records.Record]) -> None:
         legs = self._legs
         for record in batch:
             # One of the first two branches runs for each token.

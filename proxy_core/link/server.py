@@ -11,6 +11,7 @@ from proxy_core.admission import Admission
 from proxy_core.exchange import Exchanges
 from proxy_core.link import records
 from proxy_core.link.session import Session
+from proxy_core.serving.background import running
 from registry import sockets
 from registry.access import Doorman
 from registry.tally import Tally
@@ -44,11 +45,10 @@ class LinkServer:
 
         self._new_session: Callable[[bytes], Session] = new_session
         self._inbox = sockets.Inbox(self._socket, self._receive)
-        pinging = asyncio.create_task(self._ping_peers())
         try:
-            yield
+            async with running(self._ping_peers()):
+                yield
         finally:
-            pinging.cancel()
             await asyncio.gather(*(s.finish(_CLOSE_GRACE) for s in self._sessions.values()))
             self._inbox.close(linger=_CLOSE_GRACE)
 
@@ -58,13 +58,20 @@ class LinkServer:
             batch = records.decode(frames[1:])
         except ValueError as error:
             self.dropped.add("malformed", f"dropped a link message: {error}")
-            # We cannot tell whose records were lost. A hello from no one makes the peer start over.
-            self._end_session(peer)
-            self._send(peer, records.encode([records.Hello("")]))
+            self._start_over(peer)
             return
         if peer not in self._sessions:
             self._sessions[peer] = self._new_session(peer)
-        self._sessions[peer].receive(batch)
+        try:
+            self._sessions[peer].receive(batch)
+        except Exception:
+            log.exception("failed on a message from a PD proxy's link")
+            self._start_over(peer)
+
+    def _start_over(self, peer: bytes) -> None:
+        # We cannot tell whose records were lost. A hello from no one makes the peer dial again.
+        self._end_session(peer)
+        self._send(peer, records.encode([records.Hello("")]))
 
     def _send(self, peer: bytes, message: bytes) -> None:
         if self._socket.closed:

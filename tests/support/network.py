@@ -74,9 +74,13 @@ class Relay:
 
     async def __aexit__(self, *_):
         self._server.close()
+        self.cut()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def cut(self):
+        """Close every connection, so that both ends know at once."""
         for task in self._tasks:
             task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def silence(self, ways=BOTH_WAYS, new_too=True):
         for connection in self.connections:
@@ -98,3 +102,15 @@ class Relay:
     async def _carry(self, connection, reader, writer):
         with contextlib.suppress(OSError):  # nothing listens there
             await connection.carry(reader, writer, self._to_port)
+
+
+def shorten_timers(monkeypatch):
+    """Make every ZeroMQ connection of this process give up, and dial again, within a second."""
+    for name, value in {
+        "registry.sockets._PING_INTERVAL": 0.3,
+        "registry.sockets._PING_TIMEOUT": 0.7,
+        "registry.announcer._PING_TIMEOUTS": (0.3, 0.3),
+        "registry.dialler._DIAL_TIMEOUT": 0.5,
+        "registry.dialler._LONGEST_DELAY": 0.2,
+    }.items():
+        monkeypatch.setattr(name, value)

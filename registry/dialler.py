@@ -1,0 +1,117 @@
+"""Keeping a ZeroMQ connection to one peer."""
+
+import asyncio
+import contextlib
+import logging
+import time
+import uuid
+from collections.abc import Callable
+
+import zmq
+from zmq.utils.monitor import parse_monitor_message
+
+from registry import sockets
+from registry.access import ClusterKey
+from registry.address import Address
+from registry.tally import Tally
+
+log = logging.getLogger(__name__)
+
+# For the TCP connection, and again for the handshake.
+_DIAL_TIMEOUT = 3.0
+_FIRST_DELAY = 0.1
+_LONGEST_DELAY = 2.0
+
+
+class Dialler:
+    """Dials until it is closed, with a new socket after each connection that ends.
+
+    ZeroMQ would dial again by itself, but not after a refused handshake or too large a frame. It
+    would also send on the new connection what was meant for the old.
+    """
+
+    def __init__(
+        self,
+        new_socket: Callable[[], sockets.Socket],
+        key: ClusterKey | None,
+        peer: Address,
+        deliver: Callable[[list[bytes]], None] = lambda frames: None,
+        changed: Callable[[bool], None] = lambda connected: None,
+    ) -> None:
+        self.connected = False
+        self._new_socket = new_socket
+        self._key = key
+        self._peer = peer
+        self._deliver = deliver
+        self._changed = changed
+        self._loop = asyncio.get_running_loop()
+        self._failures = Tally(log, "socket")
+        self._inbox: sockets.Inbox | None = None
+        self._opened = contextlib.ExitStack()
+        self._linger = self._delay = self._dialled_at = 0.0
+        self._next_dial: asyncio.Handle = self._loop.call_soon(self._dial)
+
+    def send(self, message: bytes) -> None:
+        """Nothing waits for a connection, and a message that finds the queue full is dropped."""
+        if self.connected and self._inbox:
+            with contextlib.suppress(zmq.Again):
+                self._inbox.send([message])
+
+    def redial(self) -> None:
+        """Give up the present connection. `changed` is not told."""
+        self.close()
+        is_failing = time.monotonic() - self._dialled_at < _LONGEST_DELAY
+        self._delay = min(max(2 * self._delay if is_failing else 0, _FIRST_DELAY), _LONGEST_DELAY)
+        self._next_dial = self._loop.call_later(self._delay, self._dial)
+
+    def close(self, linger: float = 0) -> None:
+        """`linger` is how long unsent messages may take to leave."""
+        self.connected, self._inbox, self._linger = False, None, linger
+        self._next_dial.cancel()
+        self._opened.close()
+
+    def _dial(self) -> None:
+        self._dialled_at = time.monotonic()
+        try:
+            self._open()
+        except Exception as error:
+            # Most likely we have run out of descriptors, which passes.
+            self._failures.add("socket", f"cannot dial {self._peer}: {error!r}; still trying")
+            self.redial()
+
+    def _open(self) -> None:
+        opened = self._opened
+        sock = opened.enter_context(self._new_socket())
+        sock.setsockopt(zmq.CONNECT_TIMEOUT, round(_DIAL_TIMEOUT * 1000))
+        sock.setsockopt(zmq.HANDSHAKE_IVL, round(_DIAL_TIMEOUT * 1000))
+        if self._key:
+            self._key.dial_with(sock)
+        self._inbox = inbox = sockets.Inbox(sock, self._deliver)
+        opened.callback(lambda: inbox.close(self._linger))
+        events = opened.enter_context(sock.context.socket(zmq.PAIR))
+        opened.callback(sockets.Inbox(events, self._note_event).close)
+        # A name built from the descriptor's number could clash with a socket that is closing.
+        name = f"inproc://{uuid.uuid4()}"
+        sock.monitor(name, zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
+        # This must be undone first: an event that no one can receive blocks ZeroMQ's thread.
+        opened.callback(sock.disable_monitor)
+        events.connect(name)
+        sockets.connect(sock, self._peer)
+
+    def _note_event(self, frames: list[bytes]) -> None:
+        if parse_monitor_message(frames)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self.connected = True
+            self._changed(True)
+            return
+        inbox = self._inbox
+        assert inbox is not None
+        try:
+            # Whatever arrived before the break still counts.
+            inbox.drain(everything=True)
+        finally:
+            # One of those messages may have made our owner hang up already.
+            if self._inbox is inbox:
+                was_connected = self.connected
+                self.redial()
+                if was_connected:
+                    self._changed(False)
