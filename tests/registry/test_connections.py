@@ -67,6 +67,22 @@ async def test_a_silent_connection_and_a_handshake_that_hangs_are_replaced(dial,
         await until(lambda: dialler.changes == [True, False, True])
 
 
+@linux_only
+async def test_a_connect_that_hangs_is_begun_anew(dial):
+    # With a full backlog, the kernel ignores further attempts.
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as full:
+        address, attempts = full.getsockname(), set()
+        with socket.create_connection(address):
+            dial(address[1])
+
+            def has_tried_twice():
+                ours = psutil.Process().net_connections()
+                attempts.update(c.laddr for c in ours if c.status == psutil.CONN_SYN_SENT)
+                return len(attempts) > 1
+
+            await until(has_tried_twice)
+
+
 async def test_silence_is_noticed_behind_a_full_send_buffer(dial, router):
     def with_small_buffer(context, kind):
         sock = sockets.lossless_socket(context, kind)
