@@ -1,11 +1,11 @@
 """The sockets between the nodes of a group. After binding, they belong to the monitor thread.
 
-A node listens with a SUB socket, and dials its peers with one PUB. It dials whomever a PD proxy
-has named, and whomever it hears from. So one introduction is enough, and then no PD proxy is
-needed.
+A node listens with a SUB socket, and dials each peer with a PUB. It dials whomever a PD proxy has
+named, and whomever it hears from. So one introduction is enough, and then no PD proxy is needed.
 """
 
-import contextlib
+import functools
+import itertools
 import logging
 import time
 from collections.abc import Callable
@@ -18,6 +18,7 @@ from dp_proxy.step_sync.progress import Progress
 from registry import sockets
 from registry.access import ClusterKey, Doorman
 from registry.address import Address
+from registry.dialler import Dialler
 from registry.leases import LeaseTable
 from registry.messages import MAX_GROUP_NODES, BadMessage
 from registry.tally import Tally
@@ -25,7 +26,7 @@ from registry.tally import Tally
 log = logging.getLogger(__name__)
 
 _LEASE = 2.0
-_GOODBYE_LINGER_MS = 300
+_GOODBYE_LINGER = 0.3
 
 
 class Channel:
@@ -42,15 +43,13 @@ class Channel:
         self._group = group
         self._listening = context.socket(zmq.SUB)
         self._listening.subscribe(b"")
-        self._listening.setsockopt(zmq.TCP_KEEPALIVE, 1)
         (doorman.require_key if key else doorman.require_network)(self._listening)
         self.port = sockets.bind(self._listening, host, port)
-        self._dialling = context.socket(zmq.PUB)
-        # No queue without a connection: a pile of old reports would tell lies.
-        self._dialling.setsockopt(zmq.IMMEDIATE, 1)
-        if key:
-            key.dial_with(self._dialling)
-        self._dialled: set[Address] = set()
+        new_socket = functools.partial(sockets.pinging_socket, context, zmq.PUB)
+        self._dial = functools.partial(Dialler, new_socket, key)
+        self._diallers: dict[Address, Dialler] = {}
+        self._sequence = itertools.count(1)
+        self._newest: dict[str, int] = {}  # the sequence number of each peer's last report
         self._rosters: dict[Address, tuple[Address, ...]] = {}  # by PD proxy
         self._peers: dict[str, tuple[Standing, Address]] = {}
         self._leases: LeaseTable[str] = LeaseTable(_LEASE)
@@ -99,7 +98,8 @@ class Channel:
         self._send(Progress(), leaving=True)
         self._standing = None
         self._inbox.close()
-        self._dialling.close(linger=_GOODBYE_LINGER_MS)
+        for dialler in self._diallers.values():
+            dialler.close(linger=_GOODBYE_LINGER)
 
     def _with(self, progress: Progress) -> tuple[int, int, int]:
         step, real, recount = self._known
@@ -107,7 +107,10 @@ class Channel:
 
     def _send(self, progress: Progress, leaving: bool = False) -> None:
         if self._standing:
-            self._dialling.send(messages.encode(Report(self._standing, progress, leaving)))
+            report = Report(self._standing, progress, leaving, sequence=next(self._sequence))
+            message = messages.encode(report)
+            for dialler in self._diallers.values():
+                dialler.send(message)
             self._shared, self._known = progress, self._with(progress)
 
     def _receive(self, frames: list[bytes]) -> None:
@@ -124,6 +127,8 @@ class Channel:
             return  # a roster has named us by an earlier address
         known = self._peers.get(name)
         is_known = known is not None and known[0].incarnation == node.incarnation
+        if is_known and 0 < report.sequence <= self._newest[name]:
+            return  # it was held up on a connection that has been replaced
         if report.leaving:
             if is_known:
                 self._lose(name, "it said goodbye")
@@ -132,6 +137,7 @@ class Channel:
             self._lose(name, "it has restarted")
         if not known or known[0] != node:
             self._record(node)
+        self._newest[name] = report.sequence
         self._leases.renew(name, time.monotonic())
         if not self._is_surplus(name):
             self._known = self._with(report.progress)
@@ -158,7 +164,7 @@ class Channel:
 
     def _lose(self, name: str, why: str) -> None:
         log.info("node %s of our group left: %s", name, why)
-        del self._peers[name]
+        del self._peers[name], self._newest[name]
         self._leases.release(name)
         self._on_progress(name, None)
         self._peers_changed()
@@ -169,10 +175,7 @@ class Channel:
 
     def _redial(self) -> None:
         wanted = {address for _, address in self._peers.values()}.union(*self._rosters.values())
-        for address in self._dialled - wanted:
-            with contextlib.suppress(zmq.ZMQError):
-                self._dialling.disconnect(f"tcp://{address.authority}")
-        for address in wanted - self._dialled:
-            with contextlib.suppress(zmq.ZMQError):  # a host that ZeroMQ cannot spell
-                sockets.connect(self._dialling, address)
-        self._dialled = wanted
+        for address in self._diallers.keys() - wanted:
+            self._diallers.pop(address).close()
+        for address in wanted - self._diallers.keys():
+            self._diallers[address] = self._dial(address)

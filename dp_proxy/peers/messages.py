@@ -17,7 +17,7 @@ class Standing(msgspec.Struct, frozen=True):
     http_address: str
     port: Annotated[int, msgspec.Meta(gt=0, lt=65536)]
     incarnation: str
-    fault: str = ""  # why its own ranks cannot step
+    fault: str = ""  # why its own ranks cannot step, or that it does not hear every node
     draining: bool = False
     drained: bool = False  # it takes no requests, and has none open
 
@@ -27,6 +27,7 @@ class Report(msgspec.Struct):
     progress: Progress
     leaving: bool = False
     version: int = VERSION
+    sequence: int = 0  # rises with each report; 0 from a node that does not count them
 
 
 encode = msgspec.msgpack.Encoder().encode

@@ -25,6 +25,20 @@ class Roll:
             return f"node {faulty[0].http_address} of group {self.name!r}: {faulty[0].fault}"
         return ""
 
+    def why_cut_off(self) -> str:
+        """For the other nodes, which may hear everyone, and would otherwise go on serving.
+
+        It depends on whom we hear and not on their faults, so no two nodes wait for each other.
+        """
+        present = len(self.peers) + 1
+        # A node that disagrees with us on the number is a reason that they see for themselves.
+        if present >= self.nodes or any(peer.nodes != self.nodes for peer in self.peers):
+            return ""
+        return (
+            f"it hears only {present} of the {self.nodes} nodes, itself included "
+            "(all must reach its --group-port)"
+        )
+
     def why_withdrawn(self) -> str:
         """Why no new request is taken, although open ones can finish."""
         if len(self.peers) >= self.nodes:

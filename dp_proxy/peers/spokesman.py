@@ -4,6 +4,7 @@ import asyncio
 import functools
 
 from dp_proxy.peers.messages import Standing
+from dp_proxy.peers.roll import Roll
 from dp_proxy.readiness import Readiness
 from dp_proxy.step_sync.monitor import Monitor
 from proxy_core.exchange import Exchanges
@@ -17,7 +18,7 @@ class Spokesman:
     def __init__(
         self,
         offer: GroupOffer,
-        nodes: int,
+        roll: Roll,
         incarnation: str,
         readiness: Readiness,
         exchanges: Exchanges,
@@ -25,8 +26,9 @@ class Spokesman:
     ) -> None:
         self.offer = offer
         self._describe = functools.partial(
-            Standing, offer.name, nodes, port=offer.port, incarnation=incarnation
+            Standing, offer.name, roll.nodes, port=offer.port, incarnation=incarnation
         )
+        self._roll = roll
         self._readiness = readiness
         self._exchanges = exchanges
         self._monitor = monitor
@@ -45,7 +47,7 @@ class Spokesman:
         readiness = self._readiness
         standing = self._describe(
             str(self._own_address),
-            fault=readiness.own_fault(),
+            fault=readiness.own_fault() or self._roll.why_cut_off(),
             draining=readiness.draining or readiness.drained,
             drained=bool(readiness.why_not_serving()) and not self._exchanges.in_flight,
         )
