@@ -98,9 +98,9 @@ class DpProxy:
         node.on_change.append(announcers.announce_now)
         self.spokesman = None
         if channel:
-            offer, nodes = GroupOffer(self.roll.name, channel.port), settings.group_nodes
+            offer = GroupOffer(self.roll.name, channel.port)
             self.spokesman = Spokesman(
-                offer, nodes, node.incarnation, node.readiness, self.exchanges, self.monitor
+                offer, self.roll, node.incarnation, node.readiness, self.exchanges, self.monitor
             )
             self.spokesman.learn_address(settings.advertise or bound)
             node.on_change.append(self.spokesman.tell)
