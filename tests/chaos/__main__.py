@@ -4,6 +4,7 @@ import sys
 
 import uvloop
 
+from tests.chaos.fleet import PROXIES
 from tests.chaos.run import run
 
 _MEMORY_GROWTH_ALLOWED = 1.1
@@ -12,23 +13,35 @@ _DESCRIPTORS_ALLOWED = 2
 parser = argparse.ArgumentParser("make chaos")
 parser.add_argument("--seed", type=int, default=1, help="of the requests and the faults' order")
 parser.add_argument("--requests", type=int, default=5000, help="at least this many")
+parser.add_argument(
+    "--only",
+    action="append",
+    type=lambda text: tuple(text.split(": ")),
+    metavar="'KIND: TARGET'",
+    help="inflict just this fault, spelled as a run prints it; repeatable",
+)
+parser.add_argument("--keep-logs", metavar="DIR", help="copy every process's log there")
 arguments = parser.parse_args()
 
+report = functools.partial(print, flush=True)
 result = uvloop.run(
-    run(arguments.seed, arguments.requests, report=functools.partial(print, flush=True))
+    run(arguments.seed, arguments.requests, arguments.only, report, arguments.keep_logs)
 )
-load, warm, end = result.load, result.warm, result.end
-problems = load.complaints[:20]
-print(f"\n{load.sent} requests, {len(result.faults)} faults, slowest {load.slowest:.1f} s")
+load, warm, end, kv = result.load, result.warm, result.end, result.kv
+problems = result.problems[-5:]
+print(f"\n{load.sent} requests, slowest {load.slowest:.1f} s")
+print(f"{len(result.faults)} faults, of which {result.overlaps} began during another")
 print("outcomes:", {"wrong": 0, "lost": 0, **load.outcomes})
 print("recovery:", result.recovery)
+print(
+    f"KV: {kv['kv_expired']} expired on the prefillers, {kv['kv_invalid_reads']} read too late; "
+    f"{result.recovery['kv_stranded']} counted as stranded by the front door"
+)
 print("books: at zero")
-for number, name in enumerate(("front door", "linked node", "HTTP node")):
+for number, name in enumerate(PROXIES if warm else ()):
     before, after = warm.memory[number] / 2**20, end.memory[number] / 2**20
     opened, left_open = warm.descriptors[number], end.descriptors[number]
     print(f"{name}: {before:.1f} to {after:.1f} MiB, {opened} to {left_open} descriptors")
     if after > before * _MEMORY_GROWTH_ALLOWED or left_open > opened + _DESCRIPTORS_ALLOWED:
-        problems.append(f"the {name} has grown")
-if result.tracebacks:
-    problems.append(f"the proxies logged {result.tracebacks} tracebacks")
+        problems.append(f"{name} has grown")
 sys.exit("\n".join(problems) or 0)

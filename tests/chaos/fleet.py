@@ -1,117 +1,191 @@
-"""The cluster that is tormented, and the faults that can befall each part of it."""
+"""The cluster that is tormented: its processes, and the paths of the network between them."""
 
 import asyncio
-import signal
 import sys
-from dataclasses import dataclass
+import time
+from collections import Counter
+from dataclasses import dataclass, field
 
-from lockstep_cli.local_cluster import Service, free_port
+from lockstep_cli.local_cluster import LOOPBACK, Service, free_port
+from tests.chaos.network import RELAY_HOST, Relay
 from tests.support.rig import Client
 from tests.support.waiting import until
 
+PREFILL, DECODE, FRONT_DOOR = "prefill", "decode", "front door"
+KV_LEASE = 3
 PROBES = ("--probe-interval", 0.2, "--probe-timeout", 0.8)
-# Long enough for three silent probes, and for ZeroMQ to give up on a link.
-FREEZE_SECONDS = 4.5
 STEP_TIME = 0.004
+PROXIES = (FRONT_DOOR, "node A", "node B", "HTTP node")
+_MEMBERS = {PREFILL: 2, DECODE: 3}
+_STEADY_SECONDS = 0.5
+_KV_COUNTS = ("kv_expired", "kv_invalid_reads", "kv_held")
 
 
 @dataclass
 class Part:
     name: str
+    role: str
     command: tuple
     port: int
+    relays: list = field(default_factory=list)  # those that lead to it
     service: Service = None
 
 
+@dataclass
+class Path:
+    """The connections that one part makes to another. Those the other way are another path."""
+
+    role: str
+    relays: list
+
+
 class Fleet:
-    """Two prefillers; a lockstep group on the link; a node of stock ranks, reached by HTTP."""
+    """Two prefillers; a lockstep group of two nodes on the link; a node of stock ranks on HTTP."""
 
     def __init__(self, cluster):
         self._cluster = cluster
         self.parts = {}
-        named, group_rank, node = free_port(), free_port(), free_port()
-        stock = [free_port(), free_port()]
-        self.front_door = pd = cluster.pd_proxy(
-            *PROBES, "--prefill", f"127.0.0.1:{named}", "--decode", f"127.0.0.1:{node}"
-        )
-        self.client = Client(cluster.http, pd.port)
-        register = f"127.0.0.1:{pd.register_port}"
-        self._sim("named prefiller", "prefill", named, "--stock")
-        self._sim("registered prefiller", "prefill", free_port(), "--pd-proxy", register)
+        self.paths = {}
+        self._kv_of_the_dead = Counter()
+        port, self._register_port = free_port(), free_port()
+        self.client = Client(cluster.http, port)
+        front_door = self._add(FRONT_DOOR, FRONT_DOOR, port, "pd_proxy", "--port", port, *PROBES)
+        front_door.command += ("--register-port", self._register_port, "--kv-lease", KV_LEASE)
+        front_door.command += ("--prefill", self._add_prefillers())
+        front_door.command += ("--decode", self._add_http_node())
+        self._add_group()
 
-        ranks_register, notify = free_port(), free_port()
-        self._dp_proxy("linked node", free_port(), register, ranks_register, notify)
-        self._add(
-            "lockstep group",
-            group_rank,
-            *("lockstep_cli", "sim", "--prefillers", 0, "--ranks", 2, "--rank-port", group_rank),
-            *("--dp-proxy", f"127.0.0.1:{ranks_register}", "--notify", f"127.0.0.1:{notify}"),
-            *("--step-time", STEP_TIME),
-        )
-        free_port(group_rank + 1)
-        for number, port in enumerate(stock):
-            self._sim(f"stock rank {number}", "decode", port, "--stock")
-        ranks = [f"--rank=127.0.0.1:{port}" for port in stock]
-        self._dp_proxy("HTTP node", node, f"127.0.0.1:{free_port()}", 0, 0, *ranks)
+    async def __aenter__(self):
+        await asyncio.gather(*map(self.start, self.parts.values()))
+        for role in _MEMBERS:
+            await self.until_whole(role)
+        return self
+
+    async def __aexit__(self, *_):
+        for part in self.parts.values():
+            for relay in part.relays:
+                relay.close()
 
     @property
     def proxies(self):
-        nodes = [self.parts[name].service for name in ("linked node", "HTTP node")]
-        return [self.front_door, *nodes]
+        return [self.parts[name].service for name in PROXIES]
 
-    def all_faults(self):
-        faults = [(kind, name) for name in self.parts for kind in ("kill", "freeze")]
-        faults += [("drain", name) for name in self.parts if name.endswith("node")]
-        return [*faults, ("evict", "lockstep group"), ("evict", "stock rank 0")]
+    def client_of(self, part):
+        """It goes through no relay."""
+        return Client(self._cluster.http, part.port)
 
-    async def until_whole(self):
-        async def is_whole():
-            members = (await self.client.status())["members"]
-            return [member["state"] in ("up", "ejected") for member in members] == [True] * 4
+    async def start(self, part):
+        kind = "proxy" if part.name in PROXIES else "sim"
+        name = f"{part.name} {kind} {part.service.process.pid if part.service else ''}"
+        part.service = self._cluster.start(name.strip(), part.command, part.port)
+        await self._cluster.wait_until(part.service, "/live" if kind == "proxy" else "/health")
+        for relay in part.relays:
+            await relay.listen()
 
-        for service in (*(part.service for part in self.parts.values()), self.front_door):
-            await self._cluster.wait_until(service)
-        await until(is_whole, seconds=60)
+    async def stop(self, part, signal):
+        """Returns its exit status."""
+        if part.role == PREFILL:
+            self._kv_of_the_dead += await self._kv_of(part)
+            del self._kv_of_the_dead["kv_held"]
+        self._cluster.services.remove(part.service)
+        part.service.process.send_signal(signal)
+        status = await asyncio.to_thread(part.service.process.wait, 90)
+        for relay in part.relays:
+            relay.refuse()
+        return status
 
-    async def inflict(self, kind, name):
-        part = self.parts[name]
-        process = part.service.process
-        if kind == "evict":
-            fault = {"kind": "recomputed", "after_tokens": 3, "times": 2}
-            await Client(self._cluster.http, part.port).post(fault, "/sim/faults")
-        elif kind == "freeze":
-            process.send_signal(signal.SIGSTOP)
-            try:
-                await asyncio.sleep(FREEZE_SECONDS)
-            finally:
-                process.send_signal(signal.SIGCONT)
-        else:
-            process.send_signal(signal.SIGKILL if kind == "kill" else signal.SIGTERM)
-            status = await asyncio.to_thread(process.wait, 60)
-            assert kind == "kill" or status == 0, f"{name} drained, and exited with {status}"
-            self._cluster.services.remove(part.service)
-            self._start(part)
-        await self.until_whole()
+    async def until_whole(self, role):
+        """Until the front door has had every member of the role in service for a while."""
+        since = time.monotonic()
+
+        async def is_steady():
+            nonlocal since, members
+            self._cluster.check_running()
+            await asyncio.sleep(0.1)
+            members = [m for m in (await self.client.status())["members"] if m["role"] == role]
+            if [m["state"] in ("up", "ejected") for m in members] != [True] * _MEMBERS[role]:
+                since = time.monotonic()
+            return time.monotonic() - since > _STEADY_SECONDS
+
+        members = []
+        try:
+            await until(is_steady, seconds=60)
+        except AssertionError:
+            states = [(m["address"], m["state"], m.get("reason")) for m in members]
+            raise AssertionError(f"the {role} members have not come back: {states}") from None
+
+    async def kv(self):
+        """The prefillers' own counts, summed over their restarts."""
+        living = [await self._kv_of(part) for part in self.parts.values() if part.role == PREFILL]
+        return sum(living, self._kv_of_the_dead)
 
     def logs(self):
         return "".join(path.read_text() for path in self._cluster.directory.glob("*proxy*.log"))
 
-    def _sim(self, name, role, port, *flags):
-        count = ("--prefillers", 1, "--ranks", 0, "--prefill-port", port)
-        if role == "decode":
-            count = ("--prefillers", 0, "--ranks", 1, "--rank-port", port)
-        self._add(name, port, "lockstep_cli", "sim", *count, "--step-time", STEP_TIME, *flags)
+    async def _kv_of(self, part):
+        stats = (await self.client_of(part).get("/sim/stats")).json
+        return Counter({name: stats[name] for name in _KV_COUNTS})
 
-    def _dp_proxy(self, name, port, pd_proxy, register_port, notify_port, *flags):
+    def _add_prefillers(self):
+        named = self._sim("named prefiller", PREFILL, "--stock")
+        heartbeats = self._path_to_front_door("registered prefiller", PREFILL)
+        self._sim("registered prefiller", PREFILL, "--pd-proxy", heartbeats)
+        return self._path(FRONT_DOOR, named, named.port)
+
+    def _add_http_node(self):
+        first, second = (self._sim(f"stock rank {n}", DECODE, "--stock") for n in range(2))
+        ranks = (self._path("HTTP node", first, first.port), f"{LOOPBACK}:{second.port}")
+        node = self._dp_proxy("HTTP node", f"{LOOPBACK}:{free_port()}", 0, 0)
+        node.command += tuple(f"--rank={rank}" for rank in ranks)
+        return self._path(FRONT_DOOR, node, node.port)
+
+    def _add_group(self):
+        registers, notifies = [], []
+        for name, peer in (("node A", "node B"), ("node B", "node A")):
+            register, notify, link, group = (free_port() for _ in range(4))
+            node = self._dp_proxy(name, self._path_to_front_door(name, DECODE), register, notify)
+            node.command += ("--advertise", self._path(FRONT_DOOR, node, node.port, link))
+            node.command += ("--link-port", link, "--group-port", group)
+            node.command += ("--group", "group", "--group-nodes", 2)
+            self._path(peer, node, group)
+            registers.append(f"{LOOPBACK}:{register}")
+            notifies.append(f"{LOOPBACK}:{notify}")
+        nodes = ("--dp-proxy", ",".join(registers), "--notify", ",".join(notifies))
+        self._sim("lockstep group", DECODE, *nodes, engines=4)
+
+    def _path(self, source, target, *ports):
+        relays = [Relay(port) for port in ports]
+        target.relays += relays
+        self.paths[f"{source} to {target.name}"] = Path(target.role, relays)
+        return f"{RELAY_HOST}:{ports[0]}"
+
+    def _path_to_front_door(self, source, role):
+        relay = Relay(self._register_port, free_port())
+        self.parts[FRONT_DOOR].relays.append(relay)
+        self.paths[f"{source} to {FRONT_DOOR}"] = Path(role, [relay])
+        return relay.address
+
+    def _sim(self, name, role, *flags, engines=1):
+        port = _free_ports_in_a_row(engines)
+        count = ("--prefillers", engines, "--ranks", 0, "--prefill-port", port)
+        if role == DECODE:
+            count = ("--prefillers", 0, "--ranks", engines, "--rank-port", port)
+        times = ("--step-time", STEP_TIME, "--kv-lease", KV_LEASE)
+        return self._add(name, role, port, "lockstep_cli", "sim", *count, *times, *flags)
+
+    def _dp_proxy(self, name, pd_proxy, register_port, notify_port):
+        port = free_port()
         ports = ("--port", port, "--register-port", register_port, "--notify-port", notify_port)
-        state = ("--state-dir", self._cluster.directory)
-        self._add(name, port, "dp_proxy", *ports, "--pd-proxy", pd_proxy, *state, *PROBES, *flags)
+        usual = ("--pd-proxy", pd_proxy, "--state-dir", self._cluster.directory, *PROBES)
+        return self._add(name, DECODE, port, "dp_proxy", *ports, *usual)
 
-    def _add(self, name, port, *arguments):
-        self.parts[name] = Part(name, (sys.executable, "-m", *arguments), port)
-        self._start(self.parts[name])
+    def _add(self, name, role, port, *arguments):
+        self.parts[name] = Part(name, role, (sys.executable, "-m", *arguments), port)
+        return self.parts[name]
 
-    def _start(self, part):
-        kind = "proxy" if "dp_proxy" in part.command else "sim"
-        name = f"{part.name} {kind} {part.service.process.pid if part.service else ''}"
-        part.service = self._cluster.start(name.strip(), part.command, part.port)
+
+def _free_ports_in_a_row(count):
+    while True:
+        first = free_port()
+        if all(free_port(port) == port for port in range(first + 1, first + count)):
+            return first

@@ -12,16 +12,18 @@ from tests.support.rig import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 
 WHOLE, CLEAR_ERROR, LEFT, WRONG, LOST = "whole", "clear error", "client left", "wrong", "lost"
 _DEADLINE = 60
+_COMPLAINTS_SHOWN = 40
 
 
 class Load:
-    def __init__(self, client, seed):
+    def __init__(self, client, seed, report):
         self.outcomes = Counter()
         self.complaints = []
         self.slowest = 0.0
         self.sent = 0
         self._client = client
         self._seed = seed
+        self._report = report
 
     async def keep_asking(self, is_enough):
         while not is_enough():
@@ -31,12 +33,17 @@ class Load:
             self.slowest = max(self.slowest, time.monotonic() - started)
             self.outcomes[outcome] += 1
             if outcome in (WRONG, LOST):
-                self.complaints.append(f"{outcome}: {detail}")
+                waited = time.monotonic() - started
+                self.complaints.append(f"{outcome} after {waited:.1f} s: {detail}")
+                if len(self.complaints) <= _COMPLAINTS_SHOWN:
+                    self._report(f"{time.strftime('%X')} {self.complaints[-1]}")
 
     async def _ask(self, number):
         rng = random.Random(f"{self._seed} {number}")
-        path = rng.choice([COMPLETIONS, CHAT] * 3 + [RESPONSES, MESSAGES])
-        text, limit = f"{number} {words(rng.choice([3, 40, 400]))}", rng.randint(1, 40)
+        # A prompt that comes again meets whatever its first time left in a prefix cache.
+        topic = number - rng.randint(1, 200) if rng.random() < 0.1 else number
+        path, text = self._prompt(topic)
+        limit = rng.randint(1, 40)
         stream, samples = rng.random() < 0.7, 1
         body = question(path, text, limit, stream)
         if path in (COMPLETIONS, CHAT) and rng.random() < 0.05:
@@ -51,7 +58,13 @@ class Load:
             return LOST, f"{path}: {error!r}"
         resumable = path in (COMPLETIONS, CHAT) and samples == 1
         outcome = _judge(answer, [right_answer(path, text, limit)] * samples, limit, resumable)
-        return outcome, f"{path} stream={stream} {answer.status} {answer.body[-400:]!r}"
+        asked = f"request {number} with prompt {topic}, {path} {stream=}"
+        return outcome, f"{asked}: {answer.status} {answer.body[-400:]!r}"
+
+    def _prompt(self, topic):
+        rng = random.Random(f"{self._seed} prompt {topic}")
+        path = rng.choice([COMPLETIONS, CHAT] * 3 + [RESPONSES, MESSAGES])
+        return path, f"{topic} {words(rng.choice([3, 40, 400]))}"
 
 
 def _judge(answer, right, limit, resumable):

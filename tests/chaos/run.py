@@ -1,20 +1,30 @@
-"""One run: warm up, inflict the faults one after another under load, and look at what is left."""
+"""One run: warm up, inflict overlapping faults under load, and look at what is left.
+
+The prefillers, the decoders and the front door each have one fault at a time, and all three go on
+at once. So some prefiller and some decoder are always usable, and no refusal is excused.
+"""
 
 import asyncio
+import contextlib
 import itertools
 import random
+import shutil
+import time
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 import psutil
 
 from lockstep_cli.local_cluster import LocalCluster
-from tests.chaos.fleet import Fleet
+from tests.chaos import faults
+from tests.chaos.fleet import DECODE, FRONT_DOOR, KV_LEASE, PREFILL, Fleet
 from tests.chaos.load import Load
 from tests.support.rig import Client, nothing_is_held
 from tests.support.waiting import until
 
 _CLIENTS = 24
-_CALM_SECONDS = 0.5
+# The most seconds between one fault and the role's next. No work is done in a frozen front door.
+_CALM = {PREFILL: 3, DECODE: 1, FRONT_DOOR: 60}
 
 
 @dataclass
@@ -29,40 +39,113 @@ class Usage:
 class Result:
     load: Load
     faults: list
+    overlaps: int  # faults that began during another
     recovery: dict
+    kv: Counter  # as the simulated prefillers count it
     tracebacks: int
     warm: Usage
     end: Usage
 
+    @property
+    def problems(self):
+        problems = list(self.load.complaints)
+        if (uncounted := self.kv["kv_expired"] - self.recovery["kv_stranded"]) > 0:
+            problems.append(f"{uncounted} more KV leases ran out than the front door has counted")
+        if self.tracebacks:
+            problems.append(f"the proxies logged {self.tracebacks} tracebacks")
+        return problems
 
-async def run(seed, requests, only=None, report=lambda line: None):
+
+class Torment:
+    def __init__(self, fleet, load, report):
+        self.inflicted = []
+        self.overlaps = 0
+        self._fleet = fleet
+        self._load = load
+        self._report = report
+        self._active = 0
+
+    async def run(self, deck, requests, seed, is_brief):
+        """A brief run has each fault once, with no calm between them."""
+        by_role = defaultdict(list)
+        for fault in deck:
+            by_role[faults.role_of(self._fleet, fault)].append(fault)
+        is_enough = asyncio.Event()
+
+        async def keep_inflicting(role, own):
+            rng = random.Random(f"{seed} {role}")
+            for fault in own if is_brief else itertools.cycle(own):
+                with contextlib.suppress(TimeoutError):
+                    calm = 0.5 if is_brief else rng.uniform(0.2, 1) * _CALM[role]
+                    await asyncio.wait_for(is_enough.wait(), calm)
+                if is_enough.is_set():
+                    return
+                await self._inflict(fault)
+                if (
+                    not is_brief
+                    and set(deck) <= set(self.inflicted)
+                    and self._load.sent >= requests
+                ):
+                    is_enough.set()
+
+        async with asyncio.TaskGroup() as group:
+            for role, own in by_role.items():
+                group.create_task(keep_inflicting(role, own))
+
+    async def _inflict(self, fault):
+        self._report(f"{time.strftime('%X')} {self._load.sent:6} requests; {': '.join(fault)}")
+        self.overlaps += self._active > 0
+        self._active += 1
+        await faults.inflict(self._fleet, *fault)
+        self._active -= 1
+        self.inflicted.append(fault)
+
+
+async def run(seed, requests, only=None, report=lambda line: None, keep_logs=None):
     """Goes on until the requests have been sent and every fault, or `only` these, inflicted."""
     async with LocalCluster() as cluster:
-        fleet = Fleet(cluster)
-        await fleet.until_whole()
-        load, inflicted = Load(fleet.client, seed), []
-        deck = only or random.Random(seed).sample(fleet.all_faults(), len(fleet.all_faults()))
+        try:
+            async with Fleet(cluster) as fleet:
+                return await _run(cluster, fleet, seed, requests, only, report)
+        finally:
+            if keep_logs:
+                shutil.copytree(cluster.directory, keep_logs, dirs_exist_ok=True)
 
-        async def under_load(is_enough):
-            await asyncio.gather(*(load.keep_asking(is_enough) for _ in range(_CLIENTS)))
 
-        async def torment():
-            for fault in itertools.cycle(deck):
-                if len(inflicted) >= len(deck) and load.sent >= requests:
-                    return
-                await asyncio.sleep(_CALM_SECONDS)
-                await fleet.inflict(*fault)
-                inflicted.append(fault)
-                report(f"{load.sent:6} requests; {' '.join(fault)}")
+async def _run(cluster, fleet, seed, requests, only, report):
+    load = Load(fleet.client, seed, report)
+    torment = Torment(fleet, load, report)
+    every = faults.all_faults(fleet)
+    deck = only or random.Random(seed).sample(every, len(every))
 
-        await under_load(lambda: load.sent >= requests // 5)
-        warm = None if only else await _usage_at_rest(cluster, fleet)
-        tormenting = asyncio.create_task(torment())
-        await asyncio.gather(tormenting, under_load(tormenting.done))
-        await _until_books_at_zero(cluster, fleet)
-        end = None if only else await _usage_at_rest(cluster, fleet)
-        recovery = (await fleet.client.status())["recovery"]
-        return Result(load, inflicted, recovery, fleet.logs().count("Traceback"), warm, end)
+    async def under_load(is_enough):
+        await asyncio.gather(*(load.keep_asking(is_enough) for _ in range(_CLIENTS)))
+
+    await under_load(lambda: load.sent >= min(requests // 5, 1000))
+    warm = None if only else await _usage_at_rest(cluster, fleet)
+    async with asyncio.TaskGroup() as group:
+        tormenting = group.create_task(torment.run(deck, requests, seed, is_brief=bool(only)))
+        await under_load(lambda: tormenting.done() and load.sent >= requests)
+    await _until_books_at_zero(cluster, fleet)
+    end = None if only else await _usage_at_rest(cluster, fleet)
+    kv, recovery = await _kv_at_rest(fleet)
+    tracebacks = fleet.logs().count("Traceback")
+    return Result(load, torment.inflicted, torment.overlaps, recovery, kv, tracebacks, warm, end)
+
+
+async def _kv_at_rest(fleet):
+    """KV that is still held has yet to be read, released or stranded."""
+
+    async def none_is_held():
+        await asyncio.sleep(0.05)
+        return not (await fleet.kv())["kv_held"]
+
+    await until(none_is_held, seconds=10 * KV_LEASE)
+    kv = await fleet.kv()
+    # The front door may give a lease up a little after its prefiller has.
+    with contextlib.suppress(AssertionError):
+        await fleet.client.until_status(lambda s: s["recovery"]["kv_stranded"] >= kv["kv_expired"])
+    return kv, (await fleet.client.status())["recovery"]
 
 
 async def _until_books_at_zero(cluster, fleet):

@@ -1,0 +1,87 @@
+"""What can befall each part of the fleet, and each path between parts."""
+
+import asyncio
+import signal
+
+from tests.chaos.fleet import DECODE, FRONT_DOOR, KV_LEASE, PREFILL
+
+# Longer than the KV lease, three silent probes, and ZeroMQ's patience with a link.
+PAUSE_SECONDS = 1.5 * KV_LEASE
+# Longer than a member's own lease too.
+_LONG_PAUSE_SECONDS = 17
+_ONE_OF_EACH_KIND = ("named prefiller", "registered prefiller", "lockstep group", "stock rank 0")
+
+
+def all_faults(fleet):
+    faults = [("freeze", name) for name in fleet.parts] + [("freeze long", FRONT_DOOR)]
+    faults += [("kill", name) for name in fleet.parts if name != FRONT_DOOR]
+    faults += [("drain", name) for name in fleet.parts if "node" in name]
+    faults += [(kind, name) for name in _ONE_OF_EACH_KIND for kind in ("pause", "freeze core")]
+    faults += [("sleep", "named prefiller"), ("sleep", "stock rank 1")]
+    faults += [("evict", "lockstep group"), ("evict", "stock rank 0")]
+    # The two nodes of the group are alike, so the paths to and from one of them will do.
+    paths = [name for name in fleet.paths if "node B" not in name or name == "node B to node A"]
+    return faults + [(kind, name) for name in paths for kind in ("half-open", "partition")]
+
+
+def role_of(fleet, fault):
+    return (fleet.parts | fleet.paths)[fault[1]].role
+
+
+async def inflict(fleet, kind, name):
+    """Returns when the fault is over, and its role is whole again."""
+    target = (fleet.parts | fleet.paths)[name]
+    match kind:
+        case "kill" | "drain":
+            status = await fleet.stop(target, signal.SIGKILL if kind == "kill" else signal.SIGTERM)
+            assert kind == "kill" or status == 0, f"{name} drained, and exited with {status}"
+            await fleet.start(target)
+        case "freeze" | "freeze long":
+            await _freeze(target, PAUSE_SECONDS if kind == "freeze" else _LONG_PAUSE_SECONDS)
+        case "half-open" | "partition":
+            await _break_path(target, kind)
+        case _:
+            await _upset_engine(fleet.client_of(target), kind)
+    if target.role in (PREFILL, DECODE):
+        await fleet.until_whole(target.role)
+
+
+async def _freeze(part, seconds):
+    part.service.process.send_signal(signal.SIGSTOP)
+    try:
+        await asyncio.sleep(seconds)
+    finally:
+        part.service.process.send_signal(signal.SIGCONT)
+
+
+async def _break_path(path, kind):
+    if kind == "half-open":
+        for relay in path.relays:
+            relay.silence_old_connections()
+        # Its effects come only when it is noticed, and must not run into the role's next fault.
+        await asyncio.sleep(2 * PAUSE_SECONDS)
+        return
+    for relay in path.relays:
+        relay.set_cut(True)
+    await asyncio.sleep(PAUSE_SECONDS)
+    for relay in path.relays:
+        relay.set_cut(False)
+
+
+async def _upset_engine(client, kind):
+    async def call(method, path, body=None):
+        answer = await client.ask(method, path, json=body)
+        assert answer.status in (200, 204), f"{path}: {answer.status} {answer.body}"
+
+    if kind == "evict":
+        await call("POST", "/sim/faults", {"kind": "recomputed", "after_tokens": 3, "times": 2})
+        return
+    # Open requests are kept: a reply of /v1/responses that a pause aborts can look whole.
+    begin, end = {
+        "pause": (("POST", "/pause?mode=keep"), ("POST", "/resume")),
+        "sleep": (("POST", "/sleep?mode=keep"), ("POST", "/wake_up")),
+        "freeze core": (("POST", "/sim/faults", {"kind": "stuck"}), ("DELETE", "/sim/faults")),
+    }[kind]
+    await call(*begin)
+    await asyncio.sleep(PAUSE_SECONDS)
+    await call(*end)

@@ -1,0 +1,117 @@
+"""Relays on loopback that can lose packets, as a network does and a stopped process does not.
+
+A relay that merely stopped reading would still acknowledge data and TCP keep-alives. So its
+sockets get a filter that drops whatever arrives. That needs Linux, and no privileges.
+"""
+
+import asyncio
+import contextlib
+import ctypes
+import socket
+import struct
+
+from lockstep_cli.local_cluster import LOOPBACK
+
+# A relay has the same port as its target, since a DP proxy's ports are dialled at its one host.
+RELAY_HOST = "127.0.0.2"
+_SO_ATTACH_FILTER, _SO_DETACH_FILTER = 26, 27
+_RETURN_NOTHING = ctypes.create_string_buffer(struct.pack("HBBI", 0x06, 0, 0, 0))
+_DROP_ALL = struct.pack("HP", 1, ctypes.addressof(_RETURN_NOTHING))
+
+
+class Relay:
+    def __init__(self, target_port, port=None):
+        self.target_port = target_port
+        self.port = port or target_port
+        self.address = f"{RELAY_HOST}:{self.port}"
+        self._server = None
+        self._ends = set()
+        self._half_open = set()
+        self._is_cut = False
+
+    async def listen(self):
+        loop = asyncio.get_running_loop()
+        self._server = await loop.create_server(
+            lambda: _End(self), RELAY_HOST, self.port, backlog=1024
+        )
+
+    def refuse(self):
+        """Refuse new connections, as the target does while it is down."""
+        if self._server:
+            self._server.close()
+            self._server = None
+
+    def close(self):
+        self.refuse()
+        for end in list(self._ends):
+            end.transport.abort()
+
+    def silence_old_connections(self):
+        """For good, and with no reset. New connections work."""
+        self._half_open |= self._ends
+        for end in self._ends:
+            _set_deaf(end.socket, True)
+
+    def set_cut(self, is_cut):
+        """While it is cut, nothing gets through. Afterwards TCP sends again what was lost."""
+        self._is_cut = is_cut
+        for one in (*self._server.sockets, *(end.socket for end in self._ends - self._half_open)):
+            _set_deaf(one, is_cut)
+
+    def add(self, end):
+        self._ends.add(end)
+        if self._is_cut:
+            _set_deaf(end.socket, True)
+
+    def remove(self, end):
+        self._ends.discard(end)
+        self._half_open.discard(end)
+
+
+class _End(asyncio.Protocol):
+    """One of the two sockets of a relayed connection."""
+
+    def __init__(self, relay, other=None):
+        self._relay = relay
+        self._other = other
+        self._early = b""
+
+    def connection_made(self, transport):
+        self.transport = transport
+        self.socket = transport.get_extra_info("socket")
+        self._relay.add(self)
+        if not self._other:
+            self._dialling = asyncio.create_task(self._dial())
+
+    def data_received(self, data):
+        if not self._other:
+            self._early += data
+        elif not self._other.transport.is_closing():
+            self._other.transport.write(data)
+
+    def connection_lost(self, error):
+        self._relay.remove(self)
+        if self._other:
+            self._other.transport.close()
+
+    async def _dial(self):
+        try:
+            _, self._other = await asyncio.get_running_loop().create_connection(
+                lambda: _End(self._relay, self), LOOPBACK, self._relay.target_port
+            )
+        except OSError:
+            self.transport.abort()
+            return
+        self.data_received(self._early)
+        if self.transport.is_closing():
+            self._other.transport.close()
+
+
+def _set_deaf(one, is_deaf):
+    if one.fileno() < 0:
+        return
+    if is_deaf:
+        one.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, _DROP_ALL)
+    else:
+        with contextlib.suppress(FileNotFoundError):
+            one.setsockopt(socket.SOL_SOCKET, _SO_DETACH_FILTER, 0)
