@@ -21,7 +21,9 @@ def all_faults(fleet):
     faults += [("evict", "lockstep group"), ("evict", "stock rank 0")]
     # The two nodes of the group are alike, so the paths to and from one of them will do.
     paths = [name for name in fleet.paths if "node B" not in name or name == "node B to node A"]
-    return faults + [(kind, name) for name in paths for kind in ("half-open", "partition")]
+    faults += [("partition", name) for name in paths]
+    # An original engine keeps its own connection for heartbeats, and no proxy can make it redial.
+    return faults + [("half-open", name) for name in paths if not name.startswith("registered")]
 
 
 def role_of(fleet, fault):
