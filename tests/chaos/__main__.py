@@ -37,7 +37,7 @@ print(
     f"KV: {kv['kv_expired']} expired on the prefillers, {kv['kv_invalid_reads']} read too late; "
     f"{result.recovery['kv_stranded']} counted as stranded by the front door"
 )
-print("books: at zero")
+print("books:", f"not at zero on {result.still_holding}" if result.still_holding else "at zero")
 for number, name in enumerate(PROXIES if warm else ()):
     before, after = warm.memory[number] / 2**20, end.memory[number] / 2**20
     opened, left_open = warm.descriptors[number], end.descriptors[number]

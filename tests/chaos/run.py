@@ -17,9 +17,9 @@ import psutil
 
 from lockstep_cli.local_cluster import LocalCluster
 from tests.chaos import faults
-from tests.chaos.fleet import DECODE, FRONT_DOOR, KV_LEASE, PREFILL, Fleet
+from tests.chaos.fleet import DECODE, FRONT_DOOR, KV_LEASE, PREFILL, PROXIES, Fleet
 from tests.chaos.load import Load
-from tests.support.rig import Client, nothing_is_held
+from tests.support.rig import nothing_is_held
 from tests.support.waiting import until
 
 _CLIENTS = 24
@@ -43,6 +43,7 @@ class Result:
     recovery: dict
     kv: Counter  # as the simulated prefillers count it
     tracebacks: int
+    still_holding: list  # the proxies whose books have not returned to zero
     warm: Usage
     end: Usage
 
@@ -51,6 +52,7 @@ class Result:
         problems = list(self.load.complaints)
         if (uncounted := self.kv["kv_expired"] - self.recovery["kv_stranded"]) > 0:
             problems.append(f"{uncounted} more KV leases ran out than the front door has counted")
+        problems += [f"the books of {name} are not at zero" for name in self.still_holding]
         if self.tracebacks:
             problems.append(f"the proxies logged {self.tracebacks} tracebacks")
         return problems
@@ -106,13 +108,13 @@ async def run(seed, requests, only=None, report=lambda line: None, keep_logs=Non
     async with LocalCluster() as cluster:
         try:
             async with Fleet(cluster) as fleet:
-                return await _run(cluster, fleet, seed, requests, only, report)
+                return await _run(fleet, seed, requests, only, report)
         finally:
             if keep_logs:
                 shutil.copytree(cluster.directory, keep_logs, dirs_exist_ok=True)
 
 
-async def _run(cluster, fleet, seed, requests, only, report):
+async def _run(fleet, seed, requests, only, report):
     load = Load(fleet.client, seed, report)
     torment = Torment(fleet, load, report)
     every = faults.all_faults(fleet)
@@ -122,15 +124,17 @@ async def _run(cluster, fleet, seed, requests, only, report):
         await asyncio.gather(*(load.keep_asking(is_enough) for _ in range(_CLIENTS)))
 
     await under_load(lambda: load.sent >= min(requests // 5, 1000))
-    warm = None if only else await _usage_at_rest(cluster, fleet)
+    warm = None if only else await _usage_at_rest(fleet)
     async with asyncio.TaskGroup() as group:
         tormenting = group.create_task(torment.run(deck, requests, seed, is_brief=bool(only)))
         await under_load(lambda: tormenting.done() and load.sent >= requests)
-    await _until_books_at_zero(cluster, fleet)
-    end = None if only else await _usage_at_rest(cluster, fleet)
+    holding = await _still_holding(fleet)
+    end = None if only else await _usage_at_rest(fleet)
     kv, recovery = await _kv_at_rest(fleet)
     tracebacks = fleet.logs().count("Traceback")
-    return Result(load, torment.inflicted, torment.overlaps, recovery, kv, tracebacks, warm, end)
+    return Result(
+        load, torment.inflicted, torment.overlaps, recovery, kv, tracebacks, holding, warm, end
+    )
 
 
 async def _kv_at_rest(fleet):
@@ -148,13 +152,18 @@ async def _kv_at_rest(fleet):
     return kv, (await fleet.client.status())["recovery"]
 
 
-async def _until_books_at_zero(cluster, fleet):
-    for proxy in fleet.proxies:
-        await Client(cluster.http, proxy.port).until_status(nothing_is_held)
+async def _still_holding(fleet):
+    names = []
+    for name in PROXIES:
+        try:
+            await fleet.client_of(fleet.parts[name]).until_status(nothing_is_held)
+        except AssertionError:
+            names.append(name)
+    return names
 
 
-async def _usage_at_rest(cluster, fleet):
-    await _until_books_at_zero(cluster, fleet)
+async def _usage_at_rest(fleet):
+    await _still_holding(fleet)
     processes = [psutil.Process(proxy.process.pid) for proxy in fleet.proxies]
     counts = []
 
