@@ -1,51 +1,71 @@
 """A request's JSON body. Top-level fields stay raw, so no value is ever rebuilt or reformatted."""
 
+import codecs
 import json
-import re
-from collections.abc import Collection, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar, cast
 
 import msgspec
 
 from proxy_core.errors import ProxyError
+from proxy_core.fields import Fields, read_fields
 from proxy_core.relay.http import Parts
 
 T = TypeVar("T")
 
 NULL, TRUE, FALSE = (msgspec.Raw(text) for text in (b"null", b"true", b"false"))
-_WORTH_COPYING = 16 * 1024
-_TEXT = msgspec.json.Decoder(str)
 RAW_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
-# What is left when JavaScript cuts a string inside an emoji. msgspec calls it "truncated".
-_HALF_A_CHARACTER = re.compile(rb"\\ud[89ab][0-9a-f]{2}(?!\\ud[c-f])", re.IGNORECASE)
+_TEXT = msgspec.json.Decoder(str)
+# An edit copies values until it has copied this much, and after that only the shortest.
+_WORTH_COPYING = 16 * 1024
+_ALWAYS_COPIED = 64
+_SLICE = 2**16
 
 
 class RequestBody:
-    __slots__ = ("_fields", "data")
+    __slots__ = ("_data", "_fields", "_readings")
 
     def __init__(self, data: bytes | bytearray) -> None:
         """Wrap bytes that are known to be a JSON object in UTF-8."""
-        self.data = data
-        self._fields: dict[str, msgspec.Raw] | None = None
+        self._data = data  # empty in a body that `changed` made
+        self._fields: Fields | None = None
+        self._readings: dict[object, tuple[msgspec.Raw, object]] = {}
 
     @classmethod
-    def parse(cls, data: bytes | bytearray) -> "RequestBody":
-        """Check a client's bytes. Raises a 400 that says what is wrong with them."""
-        body = cls(_as_utf8(data))
-        if not body.data or body.data.isspace():
+    def parse(cls, data: bytes | bytearray, forwarded: bool = False) -> "RequestBody":
+        """Check a client's bytes, or a front door's. Raises a 400 that says what is wrong."""
+        data = _as_utf8(data)
+        if not data or data.isspace():
             raise ProxyError(400, "the request body is empty; send a JSON object")
-        body._fields = decode_client_json(RAW_FIELDS, body.data)
+        body = cls(data)
+        body._fields = read_fields(data, forwarded)
         return body
+
+    @property
+    def data(self) -> bytes | bytearray:
+        """This copies a body that `changed` made. `size` and `whole` do not."""
+        return self._data or b"".join(self.whole())
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.whole()))
 
     @property
     def fields(self) -> Mapping[str, msgspec.Raw]:
         if self._fields is None:
-            self._fields = decode_client_json(RAW_FIELDS, self.data)
+            self._fields = read_fields(self._data, forwarded=True)
         return self._fields
 
     def raw(self, name: str) -> msgspec.Raw:
         """A field's JSON text, uncopied. A missing field reads as null."""
         return self.fields.get(name, NULL)
+
+    def read(self, name: str, reader: Callable[[msgspec.Raw], T]) -> T:
+        """What `reader` makes of a field. It runs once for all the bodies that share the value."""
+        raw, known = self.raw(name), self._readings.get((name, reader))
+        if known is None or known[0] is not raw:
+            known = self._readings[name, reader] = raw, reader(raw)
+        return cast(T, known[1])
 
     @property
     def model(self) -> str:
@@ -56,43 +76,38 @@ class RequestBody:
             return ""
 
     def whole(self) -> Parts:
-        return [self.data]
+        return [self._data] if self._data else self.edited({})
 
     def edited(self, put: Mapping[str, Any], drop: Collection[str] = ()) -> Parts:
         """The body with some fields set or removed. A large value is referred to, not copied."""
         parts: Parts = []
-        text, comma = bytearray(b"{"), b""
+        text, comma, room = bytearray(b"{"), b"", _WORTH_COPYING
         for name, value in {**self.fields, **put}.items():
             if name in drop:
                 continue
             text += comma + msgspec.json.encode(name) + b":"
             comma = b","
-            if isinstance(value, msgspec.Raw) and len(value) > _WORTH_COPYING:
+            if not isinstance(value, msgspec.Raw):
+                text += msgspec.json.encode(value)
+            elif (size := len(value)) <= room or size <= _ALWAYS_COPIED:
+                text += value
+                room -= size
+            else:
                 parts += (text, memoryview(value))
                 text = bytearray()
-            else:
-                text += msgspec.json.encode(value)
         return [*parts, text + b"}"]
 
     def changed(self, put: Mapping[str, Any], drop: Collection[str] = ()) -> "RequestBody":
-        """Like `edited`, as a body of its own."""
-        return RequestBody(b"".join(self.edited(put, drop)))
+        """Like `edited`, as a body of its own. It shares every other value's bytes with this."""
+        fields = {**self.fields, **{name: _as_raw(value) for name, value in put.items()}}
+        body = RequestBody(b"")
+        body._fields = {name: value for name, value in fields.items() if name not in drop}
+        body._readings = self._readings
+        return body
 
 
-def decode_client_json(
-    decoder: msgspec.json.Decoder[T], data: bytes | bytearray | msgspec.Raw
-) -> T:
-    # Even checked JSON can fail here: how much nesting fits depends on the depth of our stack.
-    try:
-        return decoder.decode(data)
-    except msgspec.ValidationError:
-        raise ProxyError(400, "the request body must be a JSON object") from None
-    except (msgspec.DecodeError, UnicodeError) as error:
-        half = _HALF_A_CHARACTER.search(data)
-        cause = f"{half[0].decode()} is half of a surrogate pair" if half else error
-        raise ProxyError(400, f"the request body is not valid JSON: {cause}") from None
-    except RecursionError:
-        raise ProxyError(400, "the request body's JSON is nested too deeply") from None
+def _as_raw(value: Any) -> msgspec.Raw:
+    return value if isinstance(value, msgspec.Raw) else msgspec.Raw(msgspec.json.encode(value))
 
 
 def _as_utf8(data: bytes | bytearray) -> bytes | bytearray:
@@ -100,7 +115,12 @@ def _as_utf8(data: bytes | bytearray) -> bytes | bytearray:
     encoding = json.detect_encoding(data)
     if encoding == "utf-8":
         return data
+    # As one string, the text could take four bytes for each character.
+    decoder, utf8 = codecs.getincrementaldecoder(encoding)(), bytearray()
     try:
-        return data.decode(encoding).encode()
+        for start in range(0, len(data), _SLICE):
+            utf8 += decoder.decode(data[start : start + _SLICE]).encode()
+        decoder.decode(b"", final=True)
     except UnicodeError:
         raise ProxyError(400, "the request body is not valid JSON: it is not text") from None
+    return utf8

@@ -8,20 +8,28 @@ from typing import Any
 import msgspec
 
 from proxy_core.api import CHAT, COMPLETIONS
-from proxy_core.body import FALSE, NULL, RequestBody, decode_client_json
+from proxy_core.body import FALSE, NULL, RequestBody
 from proxy_core.errors import ProxyError
 
 _MOST_PARTS = 1024
 _ONE = msgspec.Raw(b"1")
-_LIST_OF_PROMPTS = re.compile(rb'\[\s*["\[]')
-_ITEMS = msgspec.json.Decoder(list[msgspec.Raw])
+_LIST_OF_PROMPTS = re.compile(rb'\[[ \t\r\n]*+["\[]')
+# Unlike a list, this stops the parser at the first item too many.
+_ITEMS = msgspec.json.Decoder(
+    msgspec.defstruct(
+        "_Items",
+        [(f"item{index}", msgspec.Raw, msgspec.Raw()) for index in range(_MOST_PARTS)],
+        array_like=True,
+        forbid_unknown_fields=True,
+    )
+)
 # The engine also takes "2" and 2.0 for a number.
 _WHOLE_NUMBER = msgspec.json.Decoder(int | None, strict=False)
 
 
 @dataclass(frozen=True, slots=True)
 class Sequences:
-    prompts: int = 1
+    prompts: int = 1  # counted up to one more than can be split
     one_sample: bool = True
     # The field, if any, that makes the engine run sequences which are not a prompt's samples.
     tangled_by: str = ""
@@ -30,7 +38,7 @@ class Sequences:
     def of(cls, path: str, body: RequestBody) -> "Sequences":
         if path not in (COMPLETIONS, CHAT):
             return cls()
-        prompts = len(_prompts(body.raw("prompt"))) if path == COMPLETIONS else 1
+        prompts = len(body.read("prompt", _prompts)) if path == COMPLETIONS else 1
         embeds = len(_prompts(body.raw("prompt_embeds")))
         tangled_by = ""
         if body.raw("use_beam_search") not in (NULL, FALSE):
@@ -63,9 +71,13 @@ def split(body: RequestBody, sequences: Sequences) -> Iterator[Part]:
     samples = 1 if samples is None else samples
     if samples < 1:
         raise ProxyError(400, f"n must be at least 1, not {samples}", "n")
+    if sequences.prompts > _MOST_PARTS:
+        raise ProxyError(
+            400, f"{why}, and the prompts are over the limit of {_MOST_PARTS}", "prompt"
+        )
     if (total := sequences.prompts * samples) > _MOST_PARTS:
         raise ProxyError(400, f"{why}, and {total} are over the limit of {_MOST_PARTS}", "n")
-    prompts = _prompts(body.raw("prompt")) if sequences.prompts > 1 else []
+    prompts = body.read("prompt", _prompts) if sequences.prompts > 1 else []
 
     def part(index: int) -> Part:
         prompt, sample = divmod(index, samples)
@@ -82,7 +94,15 @@ def _prompts(field: msgspec.Raw) -> list[msgspec.Raw]:
     if field == NULL:
         return []
     # A list that starts with a number is one prompt, in token ids.
-    return decode_client_json(_ITEMS, field) if _LIST_OF_PROMPTS.match(field) else [field]
+    if not _LIST_OF_PROMPTS.match(field):
+        return [field]
+    try:
+        return list(filter(None, msgspec.structs.astuple(_ITEMS.decode(field))))
+    except msgspec.ValidationError:
+        return [NULL] * (_MOST_PARTS + 1)
+    except RecursionError:
+        # How much nesting fits depends on the depth of our stack, so the first parse may pass.
+        raise ProxyError(400, "the request body's JSON is nested too deeply") from None
 
 
 def _whole_number(body: RequestBody, name: str) -> int | None:

@@ -123,6 +123,10 @@ class Session:
             raise ProxyError(400, "a malformed request came over the link")
 
     def _take(self, upload: _Upload, data: bytes) -> None:
+        # Only the size that it announced has been counted against the budget.
+        if len(upload.body) + len(data) > upload.opening.body_size:
+            self._refuse(upload.opening.id, ProxyError(400, "the body is longer than announced"))
+            return
         upload.body += data
         if len(upload.body) < upload.opening.body_size:
             return

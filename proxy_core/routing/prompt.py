@@ -4,9 +4,11 @@ import re
 from dataclasses import dataclass
 
 import msgspec
+import xxhash
 
 from proxy_core.api import COMPLETIONS
 from proxy_core.body import NULL, RequestBody
+from proxy_core.routing.media import find_media
 from proxy_core.routing.prefixes import HASHED_BYTES, block_hashes
 
 # In the order in which chat templates render them, so that a longer conversation extends the text.
@@ -14,15 +16,11 @@ _TEXT_FIELDS = ("system", "instructions", "tools", "documents", "prompt", "messa
 # The same text has other KV, or must not share it, when one of these differs.
 _SCOPE_FIELDS = ("model", "cache_salt", "chat_template", "chat_template_kwargs")
 _AUTO = msgspec.Raw(b'"auto"')
-_TOKEN_IDS = re.compile(rb"[\[\s]+\d")
-# In a JSON string these quotes would be escaped, so only a real key matches.
-_MEDIA = re.compile(
-    rb'"(?:(?:image|audio|video|file)_(?:url|embeds|data|id)|input_audio|source)"\s*:\s*["{\[]'
-)
-_CONTENT_PARTS = re.compile(rb'"(?:content|output)"\s*:\s*\[')
-_FILE = re.compile(rb'(?:url"\s*+:\s*+"data:|data"\s*+:\s*+")')
-# An image is of the order of a thousand tokens, whatever its size in bytes.
-_TEXT_BYTES_FOR_A_FILE = 4000
+_TOKEN_IDS = re.compile(rb"[\[\s]{1,256}+\d")
+_BASE64 = re.compile(b"base64")
+_CONVERSATIONS = ("messages", "input")
+# Beyond this many bytes, token ids are taken to be as long as those before.
+_COUNTED_BYTES = 2**21
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,13 +35,11 @@ class Prompt:
     @property
     def size_as_text(self) -> int:
         """With each embedded file taken for a page of text."""
-        data, size, at = self.body.data, self.size, 0
-        if self.path == COMPLETIONS or b"base64" not in data or not self.has_media:
-            return size
-        while file := _FILE.search(data, at):
-            at = max(file.end(), data.find(b'"', file.end()))
-            size -= max(0, at - file.end() - _TEXT_BYTES_FOR_A_FILE)
-        return max(0, size)
+        return self.size - sum(
+            self.body.read(name, _excess_bytes)
+            for name in _CONVERSATIONS
+            if name in self.body.fields
+        )
 
     @property
     def is_token_ids(self) -> bool:
@@ -54,8 +50,7 @@ class Prompt:
         """Or embeddings. Then its size says little of its tokens."""
         body = self.body
         return body.raw("prompt_embeds") != NULL or any(
-            _CONTENT_PARTS.search(turns) and _MEDIA.search(turns)
-            for turns in (body.raw("messages"), body.raw("input"))
+            body.read(name, find_media).may_be_present for name in _CONVERSATIONS
         )
 
     @property
@@ -64,13 +59,25 @@ class Prompt:
         return body.raw("truncate_prompt_tokens") != NULL or body.raw("truncation") == _AUTO
 
     def hashes(self) -> list[int]:
-        scope = b"\0".join([self.path.encode(), *map(self.body.raw, _SCOPE_FIELDS)])
+        digests = (self.body.read(name, _digest) for name in _SCOPE_FIELDS)
+        scope = b"".join([self.path.encode(), *digests])
         text = b"".join([memoryview(part)[:HASHED_BYTES] for part in self._parts()])
         return block_hashes(scope, text)
 
     def ids_after(self, offset: int) -> int:
-        return bytes(self.body.raw("prompt")).count(b",", offset) + 1
+        rest = memoryview(self.body.raw("prompt"))[offset:]
+        counted = bytes(rest[:_COUNTED_BYTES])
+        return counted.count(b",") * len(rest) // max(1, len(counted)) + 1
 
     def _parts(self) -> list[msgspec.Raw]:
         fields = self.body.fields
         return [fields[name] for name in _TEXT_FIELDS if name in fields]
+
+
+def _excess_bytes(turns: msgspec.Raw) -> int:
+    # Most conversations embed nothing, and this is the cheapest way to see that.
+    return find_media(turns).excess_bytes if _BASE64.search(turns) else 0
+
+
+def _digest(value: msgspec.Raw) -> bytes:
+    return xxhash.xxh3_64_digest(memoryview(value))

@@ -1,0 +1,116 @@
+"""Finding the top-level fields of a client's JSON, within limits. No I/O.
+
+Skipping over a value builds nothing, so a value that we only pass on may have any shape, short of
+millions of items. What we build or read has closer limits: the fields, their names, a few values.
+"""
+
+import re
+
+import msgspec
+
+from proxy_core.errors import ProxyError
+
+Fields = dict[str, msgspec.Raw]
+Json = bytes | bytearray | msgspec.Raw
+
+# vLLM's largest request type has about a hundred.
+MOST_FIELDS = 1024
+LONGEST_NAME = 256
+# Commas and opening brackets. Each is at least a token, whether it is in a string or not.
+MOST_MARKS = 2**22
+_NOT_MARKS = bytes(set(range(256)) - set(b",[{"))
+# A DP proxy must take whatever a front door has taken, with the fields that it then added.
+_ADDED_BY_A_FRONT_DOOR = 16
+_NUMBERS = (
+    *("n", "best_of", "seed"),
+    *("max_tokens", "max_completion_tokens", "max_output_tokens", "min_tokens"),
+)
+LARGEST_VALUES = {
+    **dict.fromkeys(("model", "stream_options", "thinking", *_NUMBERS), 2**12),
+    **dict.fromkeys(("stop", "stop_sequences", "vllm_xargs"), 2**20),
+}
+# What is left when JavaScript cuts a string inside an emoji. msgspec calls it "truncated".
+_HALF_A_CHARACTER = re.compile(rb"\\ud[89ab][0-9a-f]{2}(?!\\ud[c-f])", re.IGNORECASE)
+_POSITION = re.compile(r"\(byte (\d+)\)")
+_PAIR_BYTES = 12
+
+
+class _Name:
+    """msgspec calls a hook for each key of a type that it does not know, so that we can stop it."""
+
+    __slots__ = ("text",)
+    text: str
+
+
+_NAMED_VALUES = dict[_Name, msgspec.Raw]
+
+
+class MarkCount:
+    """Refuses a body of millions of tiny values as it arrives. They parse slower than any text."""
+
+    __slots__ = ("_counted_to", "_marks", "_most")
+
+    def __init__(self, forwarded: bool) -> None:
+        # A front door adds lists of KV blocks and of token ids.
+        self._most = MOST_MARKS + MOST_MARKS // 4 * forwarded
+        self._marks = self._counted_to = 0
+
+    def check(self, so_far: bytearray) -> None:
+        if len(so_far) <= self._most:
+            return
+        self._marks += len(so_far[self._counted_to :].translate(None, _NOT_MARKS))
+        self._counted_to = len(so_far)
+        if self._marks > self._most:
+            limit = f"{self._most} commas and opening brackets"
+            raise ProxyError(400, f"the request body is over the limit of {limit}")
+
+
+def read_fields(data: Json, forwarded: bool) -> Fields:
+    """Raises a 400 that says what is wrong."""
+    most = MOST_FIELDS + _ADDED_BY_A_FRONT_DOOR * forwarded
+    fields = _read_object(data, "the request body", most)
+    for name, value in fields.items():
+        if name in LARGEST_VALUES and len(value) > LARGEST_VALUES[name]:
+            raise ProxyError(400, f"{name} is over the limit of {LARGEST_VALUES[name]} bytes", name)
+    # The front door looks inside this one.
+    if (extras := fields.get("vllm_xargs")) and bytes(memoryview(extras)[:1]) == b"{":
+        _read_object(extras, "vllm_xargs", MOST_FIELDS)
+    return fields
+
+
+def _read_object(data: Json, what: str, most: int) -> Fields:
+    count = 0
+
+    def take_name(_: type, text: str) -> _Name:
+        nonlocal count
+        if (count := count + 1) > most:
+            raise ProxyError(400, f"{what} is over the limit of {most} fields")
+        if len(text) > LONGEST_NAME:
+            message = f"a field's name in {what} is over the limit of {LONGEST_NAME} characters"
+            raise ProxyError(400, message)
+        name = _Name()
+        name.text = text
+        return name
+
+    # Even checked JSON can fail here: how much nesting fits depends on the depth of our stack.
+    try:
+        values = msgspec.json.decode(data, type=_NAMED_VALUES, dec_hook=take_name)
+    except ProxyError as error:
+        # Its traceback would keep the name, which may be as large as the body.
+        raise error.with_traceback(None) from None
+    except msgspec.ValidationError:
+        raise ProxyError(400, f"{what} must be a JSON object") from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise ProxyError(400, f"{what} is not valid JSON: {_why_invalid(data, error)}") from None
+    except RecursionError:
+        raise ProxyError(400, f"{what}'s JSON is nested too deeply") from None
+    return {name.text: value for name, value in values.items()}
+
+
+def _why_invalid(data: Json, error: Exception) -> str:
+    position = _POSITION.search(str(error))
+    at = int(position[1]) if position else len(data)
+    half = _HALF_A_CHARACTER.search(data, max(0, at - 2 * _PAIR_BYTES), at + _PAIR_BYTES)
+    if half and half.start() <= at:
+        return f"{half[0].decode()} is half of a surrogate pair"
+    return str(error)
