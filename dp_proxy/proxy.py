@@ -94,7 +94,7 @@ class DpProxy:
             self._loads,
             self._open_legs,
         )
-        self.exchanges = Exchanges(flow, observer)
+        self.exchanges = Exchanges(flow, observer, behind_front_door=True)
         node.on_change.append(announcers.announce_now)
         self.spokesman = None
         if channel:

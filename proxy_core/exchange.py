@@ -20,6 +20,7 @@ _LOGGED_ID_BYTES = 200
 _LOGGED_CALLS = 16
 _WITHOUT_CONTROLS = bytes(ord("?") if byte < 32 or byte == 127 else byte for byte in range(256))
 DRAINING = "the proxy is draining"
+_OVERLOADED = "this proxy is overloaded: its event loop has been running late for seconds"
 
 
 @dataclass(slots=True)
@@ -57,7 +58,8 @@ Flow = Callable[[Exchange, StreamSink], Awaitable[Reply | Ending]]
 
 
 class Exchanges:
-    def __init__(self, flow: Flow, observer: Observer) -> None:
+    def __init__(self, flow: Flow, observer: Observer, behind_front_door: bool = False) -> None:
+        self.behind_front_door = behind_front_door
         self.in_flight = 0
         self.unanswered = 0  # also those that a slow client is still sending or reading
         self.draining = False
@@ -68,6 +70,9 @@ class Exchanges:
         """Call this when a request's head has come, and `dismiss` when its last byte has left."""
         if self.draining:
             raise ProxyError(503, DRAINING, cause=Cause.UNSENT)
+        # A DP proxy's requests have been prefilled, so refusing them would only add work.
+        if not self.behind_front_door and self.observer.overload.refuses_next():
+            raise ProxyError(429, _OVERLOADED, cause=Cause.UNSENT)
         self.unanswered += 1
 
     def dismiss(self, *_: object) -> None:

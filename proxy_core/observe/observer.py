@@ -11,6 +11,7 @@ from proxy_core.members.pool import Pool
 from proxy_core.observe.recent import Recent, Sample, Totals
 from proxy_core.observe.timeline import Timeline
 from proxy_core.observe.tracing import Tracing
+from proxy_core.overload import Overload
 
 CLIENT_LEFT = 499  # as nginx has it
 SHORT_TIMES = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
@@ -24,6 +25,7 @@ class Observer:
     def __init__(self, decoders: Pool, has_phases: bool, tracing: Tracing | None) -> None:
         self.registry = CollectorRegistry()
         self.tracing = tracing
+        self.overload = Overload()
         self._decoders = decoders
         self._recent = Recent()
         self._ended = self._errors = 0
@@ -84,6 +86,7 @@ class Observer:
             due = time.monotonic() + _LAG_INTERVAL
             await asyncio.sleep(_LAG_INTERVAL)
             self._lag.observe(lag := max(0.0, time.monotonic() - due))
+            self.overload.note_lag(lag, _LAG_INTERVAL)
             self._recent.note_totals(self._totals(lag))
 
     def _totals(self, lag: float) -> Totals:

@@ -16,12 +16,20 @@ from proxy_core.api import error_body, error_headers
 from proxy_core.body import RequestBody
 from proxy_core.errors import ProxyError
 from proxy_core.exchange import Exchange, Exchanges, client_request_id, printable
-from proxy_core.serving.server import ClientConnection
+from proxy_core.fields import MarkCount
+from proxy_core.relay.http import Headers
+from proxy_core.serving.connection import ClientConnection
+from proxy_core.serving.descriptors import OutOfDescriptors
+from proxy_core.serving.server import acceptor_of
 from proxy_core.serving.sinks import AsgiSink, DirectSink
+from proxy_core.serving.upload import Upload
 
 log = logging.getLogger(__name__)
 
 _DISCARD_SECONDS = 5.0
+_MOST_HEADERS = 256
+# A DP proxy must take whatever a front door has taken, with the headers that it then added.
+_ADDED_BY_A_FRONT_DOOR = 16
 
 
 class Relayed(Response):
@@ -40,7 +48,15 @@ class RelayingConnection(ASGIHTTPConnection):
         super().__init__(app, scope)
         ClientConnection.of(scope).note_request()
 
+    async def handle_messages(self, request: Request, receive: ASGIReceiveCallable) -> None:
+        self._upload = Upload.of(request)
+        if request.method != "POST":
+            self._upload.drop()
+        await super().handle_messages(request, receive)
+
     async def _send_response(self, send: ASGISendCallable, response: ResponseTypes) -> None:
+        # The route has returned, and a client can keep us from answering for as long as it likes.
+        self._upload.drop()
         if not isinstance(response, Relayed):
             await super()._send_response(send, response)
             return
@@ -66,12 +82,17 @@ class NoWebSockets(ASGIWebsocketConnection):
 
 
 async def accept(request: Request, exchanges: Exchanges, admission: Admission) -> Response:
-    headers = list(request.scope["headers"])
+    headers, acceptor = list(request.scope["headers"]), acceptor_of(request.scope)
     try:
         admission.check_key(headers)
+        headers = _checked(headers, exchanges.behind_front_door)
         exchanges.admit()
         _this_task().add_done_callback(exchanges.dismiss)
-        body = RequestBody.parse(await read_body(request, admission))
+        acceptor.admit(
+            ClientConnection.of(request.scope), _this_task(), request.http_version == "2"
+        )
+        body = await _read_json(request, admission, exchanges.behind_front_door)
+        await acceptor.until_room()
     except ProxyError as error:
         exchanges.observer.count(request.path, error.status)
         request_id = printable(client_request_id(headers))
@@ -79,13 +100,33 @@ async def accept(request: Request, exchanges: Exchanges, admission: Admission) -
         who = f"id={request_id} from {client_host(request)}"
         log.info("%s %s: %d %s", request.path, who, error.status, error, extra={"fields": fields})
         response = refusal(request, error)
-        if exchanges.draining:
+        if exchanges.draining or isinstance(error, OutOfDescriptors):
             response.headers["connection"] = "close"
         return response
     target = request.path.encode()
     if request.query_string:
         target += b"?" + request.query_string
     return Relayed(Exchange.of(target, headers, body), exchanges)
+
+
+def _checked(headers: Headers, behind_front_door: bool) -> Headers:
+    most = _MOST_HEADERS + _ADDED_BY_A_FRONT_DOOR * behind_front_door
+    if len(headers) > most:
+        raise ProxyError(431, f"the request is over the limit of {most} headers")
+    if behind_front_door:
+        return headers
+    # These are a front door's orders to a DP proxy. No one gives orders to a front door.
+    return [pair for pair in headers if not pair[0].startswith(b"x-lockstep-")]
+
+
+async def _read_json(request: Request, admission: Admission, forwarded: bool) -> RequestBody:
+    data = await read_body(request, admission, forwarded)
+    body = RequestBody.parse(data, forwarded)
+    # Text can be longer in UTF-8 than it was in UTF-16.
+    if (growth := body.size - len(data)) > 0:
+        admission.check_size(body.size, more=growth)
+        _claim(admission).grow(growth)
+    return body
 
 
 def refusal(request: Request, error: ProxyError) -> Response:
@@ -108,21 +149,22 @@ def refusal(request: Request, error: ProxyError) -> Response:
     return response
 
 
-async def read_body(request: Request, admission: Admission) -> bytearray:
+async def read_body(request: Request, admission: Admission, forwarded: bool = False) -> bytearray:
     if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
         raise ProxyError(415, f"engines cannot read a body with Content-Encoding {encoding!r:.40}")
     declared = request.content_length or 0
     admission.check_size(declared, more=declared)
     # Bytes count as they come, so that a client cannot take the budget by promising them.
-    claim = BodyClaim(admission)
-    _this_task().add_done_callback(claim.release)
+    claim = _claim(admission)
+    Upload.of(request).keep()
     # Growing one buffer spreads the copying out, where a join would stop every stream for it.
-    body = bytearray()
+    body, marks = bytearray(), MarkCount(forwarded)
     try:
         async with asyncio.timeout(admission.request_timeout):
             async for part in request.body:
                 claim.grow(len(part))
                 body += part
+                marks.check(body)
     except TimeoutError:
         message = f"the request body did not arrive in {admission.request_timeout:g} s"
         raise ProxyError(408, message) from None
@@ -130,6 +172,12 @@ async def read_body(request: Request, admission: Admission) -> bytearray:
         claim.release()
         raise
     return body
+
+
+def _claim(admission: Admission) -> BodyClaim:
+    claim = BodyClaim(admission)
+    _this_task().add_done_callback(claim.release)
+    return claim
 
 
 def client_host(request: Request) -> str:

@@ -19,6 +19,7 @@ from proxy_core.members.status import status_of
 from proxy_core.observe.series import OnScrape, counter, gauge, of_members
 from proxy_core.serving.intake import NoWebSockets, RelayingConnection, accept, refusal
 from proxy_core.serving.operators import Operators
+from proxy_core.serving.upload import UploadRequest
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -68,7 +69,8 @@ def create_app(proxy: Proxy, prober: Prober, admission: Admission) -> Quart:
             raise ProxyError(503, reason)
         return {"object": "list", "data": list(by_id.values())}
 
-    @app.get("/health")
+    # HAProxy probes with OPTIONS, which Quart would answer with 200 by itself.
+    @app.route("/health", methods=["GET", "OPTIONS"], provide_automatic_options=False)
     async def health() -> dict[str, Any]:
         if reason := why_not_serving():
             raise ProxyError(503, reason)
@@ -129,6 +131,7 @@ def add_cache_reset(
 def bare_app() -> Quart:
     """No routes yet. One that raises a ProxyError is answered with it."""
     app = Quart(__name__, static_folder=None)
+    app.request_class = UploadRequest
     app.asgi_http_class, app.asgi_websocket_class = RelayingConnection, NoWebSockets
     # We limit the body ourselves, and a stream may last as long as it likes.
     app.config.update(MAX_CONTENT_LENGTH=None, RESPONSE_TIMEOUT=None)

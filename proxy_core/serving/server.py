@@ -6,15 +6,17 @@ transport, which tokens are written to directly, and hear first when a client is
 
 import asyncio
 import logging
-import select
 import socket
 import ssl
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Self, cast
 
 import hypercorn.protocol
-from h2.events import DataReceived, Event
+from h2.connection import ConnectionState
+from h2.errors import ErrorCodes
+from h2.events import DataReceived, Event, PriorityUpdated
+from hypercorn import events as transport_events
 from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.asyncio.tcp_server import TCPServer
 from hypercorn.asyncio.worker_context import WorkerContext
@@ -23,7 +25,8 @@ from hypercorn.protocol import h2
 from hypercorn.typing import ASGIFramework, LifespanState
 
 from proxy_core.errors import StartupError, describe
-from proxy_core.relay.leg import Source
+from proxy_core.serving.acceptor import Acceptor
+from proxy_core.serving.connection import STATE_KEY, ClientConnection
 from proxy_core.serving.write_batch import WriteBatch
 from registry.sockets import resolve_for_binding
 
@@ -33,7 +36,12 @@ _BACKLOG = 4096
 # Longer than load balancers keep a connection, so that it is never we who close it under them.
 _KEEP_ALIVE = 75.0
 _CLOSE_GRACE = 1.0
-_STATE_KEY = "lockstep.connection"
+_ACCEPTOR_KEY = "lockstep.acceptor"
+# An HTTP/2 frame can be nine bytes, and takes tens of microseconds.
+_H2_BYTES_AT_ONCE = 4096
+_H2_EVENTS_PER_TURN = 64
+# A client may have 100 streams open. Those that it has reset stay until they are cleared up.
+_MOST_H2_STREAMS = 500
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -58,64 +66,8 @@ def tls_context(certfile: str | None, keyfile: str | None) -> ssl.SSLContext | N
         raise StartupError(f"cannot load {files}: {describe(error)}") from None
 
 
-class ClientConnection(asyncio.StreamReaderProtocol):
-    transport: asyncio.Transport
-
-    def __init__(self, serve: Callable[..., Any], write_batch: WriteBatch) -> None:
-        super().__init__(asyncio.StreamReader(), serve)
-        self.write_batch = write_batch
-        self.on_gone: set[Callable[[], object]] = set()
-        # What feeds the transport directly, past Hypercorn's own back-pressure.
-        self.source: Source | None = None
-
-    @staticmethod
-    def of(scope: Mapping[str, Any]) -> "ClientConnection":
-        return cast(ClientConnection, scope["state"][_STATE_KEY])
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
-        # Hypercorn's own limit does not cover an HTTP/2 connection that never sends a request.
-        self._first_request_due = asyncio.get_running_loop().call_later(
-            _KEEP_ALIVE, self.transport.abort
-        )
-        super().connection_made(transport)
-
-    def note_request(self) -> None:
-        self._first_request_due.cancel()
-
-    def has_unsent_bytes(self) -> bool:
-        if self.transport.is_closing():
-            return bool(self.transport.get_write_buffer_size())
-        # A TLS transport does not count what it has handed to the one below, which in turn holds
-        # bytes back only while the socket is full.
-        poller = select.poll()
-        poller.register(self.transport.get_extra_info("socket").fileno(), select.POLLOUT)
-        return bool(self.transport.get_write_buffer_size()) or not poller.poll(0)
-
-    def pause_writing(self) -> None:
-        super().pause_writing()
-        if self.source:
-            self.source.pause()
-
-    def resume_writing(self) -> None:
-        super().resume_writing()
-        if self.source:
-            self.source.resume()
-
-    def eof_received(self) -> bool | None:
-        self._gone()
-        # A TLS connection cannot stay half open.
-        return super().eof_received() and not self.transport.get_extra_info("ssl_object")
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._gone()
-        self._first_request_due.cancel()
-        super().connection_lost(exc)
-
-    def _gone(self) -> None:
-        # Hypercorn stops reading, and so misses this, if any byte follows the request.
-        while self.on_gone:
-            self.on_gone.pop()()
+def acceptor_of(scope: Mapping[str, Any]) -> Acceptor:
+    return cast(Acceptor, scope["state"][_ACCEPTOR_KEY])
 
 
 class _BoundedStreamBuffer(h2.StreamBuffer):
@@ -128,10 +80,37 @@ class _BoundedStreamBuffer(h2.StreamBuffer):
 
 
 class _TolerantH2Protocol(h2.H2Protocol):
-    """Hypercorn's own drops the whole connection when a refused upload goes on."""
+    """Hypercorn's own drops the whole connection when a refused upload goes on.
+
+    It also lets a flood of small frames hold up every other client.
+    """
+
+    _events_this_turn = 0
+
+    async def handle(self, event: transport_events.Event) -> None:
+        if not isinstance(event, transport_events.RawData):
+            await super().handle(event)
+            return
+        for start in range(0, len(event.data), _H2_BYTES_AT_ONCE):
+            if self._events_this_turn > _H2_EVENTS_PER_TURN:
+                self._events_this_turn = 0
+                await asyncio.sleep(0)
+            if self.connection.state_machine.state is ConnectionState.CLOSED:
+                return
+            piece = event.data[start : start + _H2_BYTES_AT_ONCE]
+            await super().handle(transport_events.RawData(piece))
 
     async def _handle_events(self, events: list[Event]) -> None:
+        self._events_this_turn += len(events)
         for event in events:
+            if len(self.stream_buffers) > _MOST_H2_STREAMS:
+                self.connection.close_connection(ErrorCodes.ENHANCE_YOUR_CALM)
+                await self._flush()
+                await self.send(transport_events.Closed())
+                return
+            if isinstance(event, PriorityUpdated):
+                # Priorities are deprecated, and Hypercorn would keep each until it fails.
+                continue
             if isinstance(event, DataReceived) and event.stream_id not in self.streams:
                 self.connection.acknowledge_received_data(
                     event.flow_controlled_length, event.stream_id
@@ -176,11 +155,8 @@ class HttpServer:
 
     async def __aenter__(self) -> Self:
         batch = WriteBatch()
-        self._server = await asyncio.get_running_loop().create_server(
-            lambda: ClientConnection(self._serve, batch),
-            sock=self._socket,
-            backlog=_BACKLOG,
-            ssl=self._tls,
+        self._acceptor = Acceptor(
+            self._socket, self._tls, lambda: ClientConnection(self._serve, batch, _KEEP_ALIVE)
         )
         return self
 
@@ -188,7 +164,7 @@ class HttpServer:
         return any(client.has_unsent_bytes() for client in self._clients.values())
 
     async def __aexit__(self, *_: object) -> None:
-        self._server.close()
+        self._acceptor.close()
         await self._context.terminated.set()
         if self._clients:
             await asyncio.wait(self._clients, timeout=_CLOSE_GRACE)
@@ -202,7 +178,7 @@ class HttpServer:
         task = asyncio.current_task()
         if client is None or task is None or writer.is_closing():
             return
-        state = LifespanState({_STATE_KEY: client})
+        state = LifespanState({STATE_KEY: client, _ACCEPTOR_KEY: self._acceptor})
         loop = asyncio.get_running_loop()
         self._clients[task] = client
         try:

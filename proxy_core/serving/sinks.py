@@ -11,7 +11,7 @@ from proxy_core.errors import ProxyError
 from proxy_core.exchange import Exchange
 from proxy_core.relay.http import REQUEST_ID, Head, Headers, Reply
 from proxy_core.relay.leg import Source
-from proxy_core.serving.server import ClientConnection
+from proxy_core.serving.connection import ClientConnection
 from proxy_core.serving.write_batch import BatchedWriter
 
 _BACKLOG_BYTES = 64 * 1024

@@ -1,0 +1,46 @@
+"""Sharing out the process's file descriptors, so that clients cannot take them all. No I/O."""
+
+from dataclasses import dataclass
+
+from proxy_core.errors import Cause, ProxyError
+
+# One to a prefiller, which is kept for a while afterwards, and one to a decoder.
+_PER_REQUEST = 2
+
+
+class OutOfDescriptors(ProxyError):
+    """Its answer closes the connection, which gives one descriptor back."""
+
+
+@dataclass(frozen=True, slots=True)
+class Descriptors:
+    limit: int
+    connections: int  # from clients
+    requests: int
+
+    @property
+    def room_for_connections(self) -> int:
+        # The reserve is for our listeners, links, and probes of engines.
+        reserve = 32 + self.limit // 16
+        return self.limit - reserve - self.connections - _PER_REQUEST * self.requests
+
+    @property
+    def has_room_for_request(self) -> bool:
+        return self.room_for_connections - _PER_REQUEST >= self._spare
+
+    @property
+    def shortfall(self) -> int:
+        """How many connections would have to close for work to come in freely again."""
+        return max(0, 2 * self._spare - self.room_for_connections)
+
+    @property
+    def _spare(self) -> int:
+        """Requests leave room for this many connections: probes of us, and clients to refuse."""
+        return self.limit // 8
+
+    def refusal(self) -> ProxyError:
+        message = (
+            f"this proxy is at its limit of {self.limit} file descriptors (ulimit -n), "
+            f"with {self.connections} connections and {self.requests} requests open"
+        )
+        return OutOfDescriptors(429, message, cause=Cause.UNSENT)
