@@ -115,6 +115,8 @@ def _as_utf8(data: bytes | bytearray) -> bytes | bytearray:
     encoding = json.detect_encoding(data)
     if encoding == "utf-8":
         return data
+    if encoding == "utf-8-sig":
+        return data[len(codecs.BOM_UTF8) :]
     # As one string, the text could take four bytes for each character.
     decoder, utf8 = codecs.getincrementaldecoder(encoding)(), bytearray()
     try:

@@ -14,7 +14,7 @@ Fields = dict[str, msgspec.Raw]
 Json = bytes | bytearray | msgspec.Raw
 
 # vLLM's largest request type has about a hundred.
-MOST_FIELDS = 1024
+MOST_FIELDS = 256
 LONGEST_NAME = 256
 # Commas and opening brackets. Each is at least a token, whether it is in a string or not.
 MOST_MARKS = 2**22

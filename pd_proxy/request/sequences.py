@@ -1,6 +1,5 @@
 """How many sequences an engine would run for a request, and a request for each of them."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ from proxy_core.errors import ProxyError
 
 _MOST_PARTS = 1024
 _ONE = msgspec.Raw(b"1")
-_LIST_OF_PROMPTS = re.compile(rb'\[[ \t\r\n]*+["\[]')
+_SLICE = 4096
 # Unlike a list, this stops the parser at the first item too many.
 _ITEMS = msgspec.json.Decoder(
     msgspec.defstruct(
@@ -93,8 +92,7 @@ def split(body: RequestBody, sequences: Sequences) -> Iterator[Part]:
 def _prompts(field: msgspec.Raw) -> list[msgspec.Raw]:
     if field == NULL:
         return []
-    # A list that starts with a number is one prompt, in token ids.
-    if not _LIST_OF_PROMPTS.match(field):
+    if not _is_list_of_prompts(field):
         return [field]
     try:
         return list(filter(None, msgspec.structs.astuple(_ITEMS.decode(field))))
@@ -103,6 +101,17 @@ def _prompts(field: msgspec.Raw) -> list[msgspec.Raw]:
     except RecursionError:
         # How much nesting fits depends on the depth of our stack, so the first parse may pass.
         raise ProxyError(400, "the request body's JSON is nested too deeply") from None
+
+
+def _is_list_of_prompts(field: msgspec.Raw) -> bool:
+    """A list that starts with a number is one prompt, in token ids."""
+    text = memoryview(field)
+    if text[0] == ord("["):
+        # A pattern would take several times as long over a long run of white space.
+        for start in range(1, len(text), _SLICE):
+            if items := bytes(text[start : start + _SLICE]).lstrip():
+                return items.startswith((b'"', b"["))
+    return False
 
 
 def _whole_number(body: RequestBody, name: str) -> int | None:

@@ -13,8 +13,9 @@ import msgspec
 _TEXT_BYTES_FOR_A_FILE = 4000
 # Looking at more than this would hold up other streams, for the sake of an estimate.
 _MOST_MARKS, _MOST_OBJECTS, _MOST_VISITS = 2**20, 2**17, 2**14
-_NOT_MARKS = bytes(set(range(256)) - set(b'{[,"\\'))
-_SLICE = 2**18
+_MARKS = b'{[,"\\'
+_NOT_MARKS = bytes(set(range(256)) - set(_MARKS))
+_SLICE = 2**16
 # A turn has parts, and a part that is a tool's result has parts of its own.
 _DEEPEST_PART = 2
 
@@ -63,7 +64,11 @@ def _check_marks(turns: msgspec.Raw) -> None:
     """Its punctuation bounds what reading it will cost."""
     view, marks, objects = memoryview(turns), 0, 0
     for start in range(0, len(view), _SLICE):
-        found = bytes(view[start : start + _SLICE]).translate(None, _NOT_MARKS)
+        piece = bytes(view[start : start + _SLICE])
+        # Inside a file there are none, and looking for one is much faster than counting.
+        if not any(mark in piece for mark in _MARKS):
+            continue
+        found = piece.translate(None, _NOT_MARKS)
         marks, objects = marks + len(found), objects + found.count(b"{")
         if marks > _MOST_MARKS or objects > _MOST_OBJECTS:
             raise _TooIntricate

@@ -35,11 +35,12 @@ class Prompt:
     @property
     def size_as_text(self) -> int:
         """With each embedded file taken for a page of text."""
-        return self.size - sum(
-            self.body.read(name, _excess_bytes)
-            for name in _CONVERSATIONS
-            if name in self.body.fields
-        )
+        size, body = self.size, self.body
+        for name in _CONVERSATIONS:
+            # Most conversations embed nothing, and this is the cheapest way to see that.
+            if body.read(name, _says_base64):
+                size -= body.read(name, find_media).excess_bytes
+        return size
 
     @property
     def is_token_ids(self) -> bool:
@@ -74,9 +75,8 @@ class Prompt:
         return [fields[name] for name in _TEXT_FIELDS if name in fields]
 
 
-def _excess_bytes(turns: msgspec.Raw) -> int:
-    # Most conversations embed nothing, and this is the cheapest way to see that.
-    return find_media(turns).excess_bytes if _BASE64.search(turns) else 0
+def _says_base64(turns: msgspec.Raw) -> bool:
+    return _BASE64.search(turns) is not None
 
 
 def _digest(value: msgspec.Raw) -> bytes:
