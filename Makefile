@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 DEV_INSTALLED := .venv/.dev-installed
 
-.PHONY: install demo test lint chaos test-gloo test-vllm bench bench-lockstep bench-routing bench-scale
+.PHONY: install demo test lint chaos test-gloo test-vllm bench bench-lockstep bench-routing bench-scale bench-limits
 
 install: $(INSTALLED)
 
@@ -41,6 +41,9 @@ bench-routing: $(INSTALLED)
 
 bench-scale: $(DEV_INSTALLED)
 	$(BIN)/python -m benchmarks.scale $(ARGS)
+
+bench-limits: $(DEV_INSTALLED)
+	$(BIN)/python -m benchmarks.limits $(ARGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit("Lockstep needs Python 3.11 or later; try: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
