@@ -48,7 +48,7 @@ class RequestBody:
 
     @property
     def size(self) -> int:
-        return sum(map(len, self.whole()))
+        return len(self._data) or sum(map(len, self.whole()))
 
     @property
     def fields(self) -> Mapping[str, msgspec.Raw]:

@@ -42,7 +42,30 @@ class _Name:
     text: str
 
 
-_NAMED_VALUES = dict[_Name, msgspec.Raw]
+class _LimitedDecoder:
+    """One serves every request, since building a decoder costs more than a small body does."""
+
+    def __init__(self) -> None:
+        self._decoder = msgspec.json.Decoder(dict[_Name, msgspec.Raw], dec_hook=self._take_name)
+        self._what, self._most, self._count = "", 0, 0
+
+    def decode(self, data: Json, what: str, most: int) -> Fields:
+        self._what, self._most, self._count = what, most, 0
+        return {name.text: value for name, value in self._decoder.decode(data).items()}
+
+    def _take_name(self, _: type, text: str) -> _Name:
+        self._count += 1
+        if self._count > self._most:
+            raise ProxyError(400, f"{self._what} is over the limit of {self._most} fields")
+        if len(text) > LONGEST_NAME:
+            limit = f"the limit of {LONGEST_NAME} characters"
+            raise ProxyError(400, f"a field's name in {self._what} is over {limit}")
+        name = _Name()
+        name.text = text
+        return name
+
+
+_DECODER = _LimitedDecoder()
 
 
 class MarkCount:
@@ -79,22 +102,9 @@ def read_fields(data: Json, forwarded: bool) -> Fields:
 
 
 def _read_object(data: Json, what: str, most: int) -> Fields:
-    count = 0
-
-    def take_name(_: type, text: str) -> _Name:
-        nonlocal count
-        if (count := count + 1) > most:
-            raise ProxyError(400, f"{what} is over the limit of {most} fields")
-        if len(text) > LONGEST_NAME:
-            message = f"a field's name in {what} is over the limit of {LONGEST_NAME} characters"
-            raise ProxyError(400, message)
-        name = _Name()
-        name.text = text
-        return name
-
     # Even checked JSON can fail here: how much nesting fits depends on the depth of our stack.
     try:
-        values = msgspec.json.decode(data, type=_NAMED_VALUES, dec_hook=take_name)
+        return _DECODER.decode(data, what, most)
     except ProxyError as error:
         # Its traceback would keep the name, which may be as large as the body.
         raise error.with_traceback(None) from None
@@ -104,7 +114,6 @@ def _read_object(data: Json, what: str, most: int) -> Fields:
         raise ProxyError(400, f"{what} is not valid JSON: {_why_invalid(data, error)}") from None
     except RecursionError:
         raise ProxyError(400, f"{what}'s JSON is nested too deeply") from None
-    return {name.text: value for name, value in values.items()}
 
 
 def _why_invalid(data: Json, error: Exception) -> str:

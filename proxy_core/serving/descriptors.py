@@ -12,7 +12,7 @@ class OutOfDescriptors(ProxyError):
     """Its answer closes the connection, which gives one descriptor back."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Descriptors:
     limit: int
     connections: int  # from clients
