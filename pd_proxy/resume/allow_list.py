@@ -46,11 +46,7 @@ _LARGEST_BODY = 2**22
 
 
 def is_resumable(path: str, body: RequestBody) -> bool:
-    if (
-        path not in (COMPLETIONS, CHAT)
-        or not is_true(body, "stream")
-        or len(body.data) > _LARGEST_BODY
-    ):
+    if path not in (COMPLETIONS, CHAT) or not is_true(body, "stream") or body.size > _LARGEST_BODY:
         return False
     fields = body.fields
     return all(_is_harmless(name, fields[name], body) for name in fields.keys() - _ANY_VALUE)

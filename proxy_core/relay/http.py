@@ -125,5 +125,5 @@ def bearer(api_key: str) -> Headers:
 
 
 def _without(headers: Headers, names: frozenset[bytes]) -> Headers:
-    named_per_hop = header(headers, b"connection").lower().replace(b",", b" ").split()
+    named_per_hop = set(header(headers, b"connection").lower().replace(b",", b" ").split())
     return [pair for pair in headers if pair[0] not in names and pair[0] not in named_per_hop]
