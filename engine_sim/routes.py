@@ -1,5 +1,6 @@
 """A simulated engine's HTTP routes: vLLM's, and the /sim/ ones that script and inspect it."""
 
+import math
 import uuid
 from collections import Counter, deque
 from dataclasses import dataclass, field
@@ -122,6 +123,15 @@ class Routes:
             gauges = rank.gauges()
             lines.append(f"vllm:num_requests_running{{{labels}}} {gauges.running}")
             lines.append(f"vllm:num_requests_waiting{{{labels}}} {gauges.waiting}")
+            excess = gauges.running + gauges.waiting - (self.config.max_num_seqs or math.inf)
+            for_room = max(0, min(gauges.waiting, excess))
+            lines += (
+                f'vllm:num_requests_waiting_by_reason{{{labels},reason="{reason}"}} {count}'
+                for reason, count in (
+                    ("capacity", for_room),
+                    ("deferred", gauges.waiting - for_room),
+                )
+            )
             lines.append(f"vllm:generation_tokens_total{{{labels}}} {gauges.tokens}")
             lines += (
                 f'vllm:engine_sleep_state{{{labels},sleep_state="{state}"}} {float(holds)}'

@@ -79,7 +79,10 @@ async def serve(settings: Settings) -> AsyncIterator[None]:
     with sockets.new_context() as context:
         async with (
             Prober(
-                settings.probe_interval, settings.probe_timeout, settings.engine_api_key
+                settings.probe_interval,
+                settings.probe_timeout,
+                settings.engine_api_key,
+                needs_key=False,
             ) as prober,
             running(_Sidecar(settings, context, prober).run()),
         ):

@@ -60,6 +60,7 @@ class PdProxy:
         tracing: Tracing | None,
     ) -> None:
         self._settings = settings
+        self._admission = settings.admission()
         self._cluster = cluster
         self._prober = prober
         self._drop_tallies = drop_tallies
@@ -87,7 +88,7 @@ class PdProxy:
             LeaseWatch(connector, settings.kv_lease, prober),
             Ejector(settings.eject_time),
         )
-        releaser = Releaser(connector, leases, cluster.decoders, upstream, prober)
+        releaser = Releaser(connector, leases, cluster.decoders, upstream, prober, self._admission)
         self.means = Means(
             connector, upstream, deadlines, ejector, leases, releaser, cluster.our_name
         )
@@ -149,7 +150,7 @@ class PdProxy:
         return self.operators.pass_for(node.incarnation) if node and node.ranks else ""
 
     def app(self) -> Quart:
-        app = create_app(self, self._prober, self._settings.admission())
+        app = create_app(self, self._prober, self._admission)
         add_cache_reset(app, self, self._prober, self._key_for)
         admin.add_routes(app, Steering(self._cluster), self.operators)
         page = resources.files("pd_proxy").joinpath("page.html").read_bytes()

@@ -18,6 +18,9 @@ class BodyClaim:
 
     def grow(self, size: int) -> None:
         self._admission.check_size(self._size + size, more=size)
+        self.add(size)
+
+    def add(self, size: int) -> None:
         self._size += size
         self._admission.buffered += size
 
@@ -35,6 +38,12 @@ class Admission:
         self._max_body = max_body
         self._max_buffered = max_buffered
         self._key = api_key
+
+    def keep(self, size: int) -> BodyClaim:
+        """Go on counting a body that was admitted, and that outlives its request."""
+        claim = BodyClaim(self)
+        claim.add(size)
+        return claim
 
     def check_key(self, headers: Headers) -> None:
         if self._key and not has_key(headers, self._key):

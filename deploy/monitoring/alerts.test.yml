@@ -153,6 +153,20 @@ tests:
           - exp_labels: {severity: warning, cause: no_kv_params}
             exp_annotations: {summary: Decoders prefill again (no_kv_params). Check --connector against the engines.}
 
+  - name: a lease that ran out
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_kv_expired_total{job="lockstep-pd"}', values: 0x5 1x20}
+    alert_rule_test:
+      - eval_time: 8m
+        alertname: LockstepKvExpires
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "Something stalled for about as long as a KV lease. The front door's log says what."}
+      - eval_time: 20m
+        alertname: LockstepKvExpires
+        exp_alerts: []
+
   - name: a lagging event loop
     interval: 1m
     input_series:

@@ -105,6 +105,12 @@ groups:
         annotations:
           summary: "Decoders prefill again ({{ $labels.cause }}). Check --connector against the engines."
 
+      - alert: LockstepKvExpires
+        expr: sum(increase(lockstep_kv_expired_total{job="lockstep-pd"}[10m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Something stalled for about as long as a KV lease. The front door's log says what.
+
       - alert: LockstepProxyBusy
         expr: histogram_quantile(0.99, rate(lockstep_event_loop_lag_seconds_bucket[5m])) > 0.1
         for: 10m

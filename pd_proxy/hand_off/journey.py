@@ -1,7 +1,7 @@
 """What one sequence's attempts have in common."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from pd_proxy.recovery.attempts import Attempts
 from pd_proxy.recovery.release import HeldKv
@@ -9,7 +9,7 @@ from pd_proxy.request.sequences import Sequences
 from pd_proxy.resume.client_stream import ClientStream
 from pd_proxy.resume.seam import Seams
 from proxy_core.exchange import Exchange
-from proxy_core.members.engine import Engine, Member
+from proxy_core.members.engine import Member
 from proxy_core.members.pool import Reservation
 from proxy_core.members.queue import Need, Queue
 from proxy_core.observe.timeline import QUEUE
@@ -25,8 +25,6 @@ class Journey:
     attempts: Attempts
     held: HeldKv | None = None
     unproven_prefiller: Member | None = None  # its KV has yet to give a token
-    # Decoders that were offered KV, and may have read it too late.
-    may_have_wrong_kv: set[Engine] = field(default_factory=set)
 
     async def wait_in(self, queue: Queue, demand: Demand) -> Reservation:
         started = time.monotonic()

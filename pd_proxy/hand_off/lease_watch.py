@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import msgspec
 
 from pd_proxy.connectors.base import Connector
+from pd_proxy.hand_off.cache_salts import CacheSalts
 from pd_proxy.hand_off.kv_lease import KvLease, Outcome, Terms
 from proxy_core.errors import Cause, ProxyError
 from proxy_core.members import signs
@@ -53,6 +54,7 @@ class LeaseWatch:
     def __init__(self, connector: Connector, seconds: float | None, prober: Prober) -> None:
         """`seconds` is the operator's figure for the lease, if there is one."""
         self.released = 0
+        self.salts = CacheSalts(connector.reads_blocks_blindly)
         self.mishaps = Tally(log, "stranded", "expired")
         self._connector = connector
         self._seconds = seconds

@@ -79,9 +79,9 @@ class Overlap:
         self._trip.means.leases.end(lease, outcome, "its decoder refused the request")
 
     def _leave_running(self, has_client_left: bool) -> bool:
-        why = "one of its two legs failed"
+        why, size = "one of its two legs failed", self._trip.exchange.body.size
         work = self._see_through(has_client_left)
-        if not (is_running := self._trip.means.releaser.take_over(self._lease, work, why)):
+        if not (is_running := self._trip.means.releaser.take_over(self._lease, work, why, size)):
             self.prefilling.cancel()
         return is_running
 

@@ -18,6 +18,7 @@ from pd_proxy.request.endings import StreamEnding
 from proxy_core.errors import Cause, ProxyError, for_log
 from proxy_core.exchange import Exchange
 from proxy_core.field_values import is_true
+from proxy_core.members.engine import Engine
 from proxy_core.members.pool import Reservation
 from proxy_core.observe.timeline import PREFILL, Streaming
 from proxy_core.relay import http
@@ -152,7 +153,8 @@ class Trip:
             leases.take_back(lease)
             self.journey.held = held
         else:
-            self.journey.may_have_wrong_kv.add(self.hand_off.decoder.engine)
+            if _may_still_read(self.hand_off.decoder.engine, error):
+                leases.salts.distrust(self.hand_off.decoder.engine.address)
             why = for_log(error) if isinstance(error, ProxyError) else "the proxy failed"
             leases.end(lease, Outcome.STRANDED, why)
 
@@ -161,8 +163,8 @@ class Trip:
         journey, exchange, means = self.journey, self.exchange, self.means
         decoder, steering = self.hand_off.decoder, self.hand_off.decode_steering
         engine = decoder.engine
-        is_salted = means.connector.reads_blocks_blindly and engine in journey.may_have_wrong_kv
-        body = legs.decode_body(exchange, params, journey.client.wants_token_ids, is_salted)
+        salt = means.leases.salts.salt_for(engine.address, exchange.body)
+        body = legs.decode_body(exchange, params, journey.client.wants_token_ids, salt)
         expires = lease.last_offer(time.monotonic()) if lease else math.inf
         if engine.ready_link:
             steering = steering + journey.client.orders
@@ -242,3 +244,11 @@ class Trip:
         if self.on_prompt_tokens:
             self.on_prompt_tokens(tokens)
             self.on_prompt_tokens = None
+
+
+def _may_still_read(decoder: Engine, error: Exception) -> bool:
+    """Whether the decoder may have read the KV late, or may yet do so."""
+    if not isinstance(error, ProxyError):
+        return True
+    # A frozen DP proxy loses its link, and forwards what it had been sent when it wakes.
+    return error.status == 504 or (decoder.is_node and error.cause is Cause.DIED)

@@ -17,6 +17,7 @@ from pd_proxy.hand_off.lease_watch import LeaseWatch, Offer
 from pd_proxy.recovery.failure import Failure
 from pd_proxy.request import legs
 from pd_proxy.request.usage import Usage
+from proxy_core.admission import Admission
 from proxy_core.errors import Cause, ProxyError
 from proxy_core.exchange import Exchange
 from proxy_core.members.engine import Engine, Member
@@ -63,7 +64,9 @@ class Releaser:
         decoders: Pool,
         upstream: Upstream,
         prober: Prober,
+        admission: Admission,
     ) -> None:
+        self._admission = admission
         self._connector = connector
         self._leases = leases
         self._decoders = decoders
@@ -76,23 +79,26 @@ class Releaser:
 
     def release(self, held: HeldKv) -> None:
         if self._connector.kv_lease:
-            self.take_over(held.lease, self._release(held), "no decoder could release it")
+            why = "no decoder could release it"
+            self.take_over(held.lease, self._release(held), why, held.exchange.body.size)
         else:
             self._leases.end(held.lease, Outcome.VOID)
 
     def see_prefill_through(self, leg: Leg, held: HeldKv) -> None:
         """A prefill that is about to finish would hold its KV although we have hung up."""
         why = "its client left while the prefiller was not answering"
-        if self.take_over(held.lease, self._after_prefill(leg, held), why):
+        if self.take_over(held.lease, self._after_prefill(leg, held), why, held.exchange.body.size):
             leg.hand_over()
 
     def let_decoder_read(self, lease: KvLease, offer: Offer) -> None:
         """A decoder frees the KV of a request that is aborted, but only once it has the request."""
         why = "its client left while the decoder was not stepping"
-        if self.take_over(lease, self._after_offer(lease, offer), why):
+        if self.take_over(lease, self._after_offer(lease, offer), why, body_size=0):
             offer.leg.hand_over()
 
-    def take_over(self, lease: KvLease, work: Coroutine[None, None, None], why: str) -> bool:
+    def take_over(
+        self, lease: KvLease, work: Coroutine[None, None, None], why: str, body_size: int
+    ) -> bool:
         """Run work that is to end the lease. If it does not, the KV is stranded for that reason."""
         if len(self._tasks) >= _MOST_AT_ONCE:
             work.close()
@@ -100,6 +106,7 @@ class Releaser:
             return False
         task = spawn(work)
         self._tasks.add(task)
+        task.add_done_callback(self._admission.keep(body_size).release)
         task.add_done_callback(self._tasks.discard)
         task.add_done_callback(lambda _: self._leases.end(lease, Outcome.STRANDED, why))
         return True
@@ -144,6 +151,8 @@ class Releaser:
                 has_read = signs is not None and signs.stepped_at >= recently
         if has_read and lease.holds(time.monotonic()):
             self._leases.end(lease, Outcome.RELEASED)
+        elif not lease.outcome:
+            self._leases.salts.distrust(offer.decoder.engine.address)
 
     async def _release(self, held: HeldKv) -> None:
         self._leases.give_up(held.lease)
@@ -154,7 +163,9 @@ class Releaser:
             if choice := self._collector(held, tried):
                 tried.add(choice[0].engine)
                 try:
-                    await self._collect(held, *choice)
+                    await asyncio.wait_for(self._collect(held, *choice), _REPLY_TIMEOUT)
+                except TimeoutError:
+                    return
                 except ProxyError as error:
                     # Parameters that a decoder may have seen are never sent again.
                     if error.cause not in (Cause.UNSENT, Cause.LOCAL):
@@ -177,10 +188,9 @@ class Releaser:
 
     async def _collect(self, held: HeldKv, decoder: Member, steering: http.Headers) -> None:
         # If the decoder gets to it too late, no other request must find what it has read.
-        body = legs.prefill_body(held.exchange, held.params, self._connector.reads_blocks_blindly)
+        body = legs.prefill_body(held.exchange, held.params, self._leases.salts.single_use())
         expires = held.lease.expires(time.monotonic())
         with await self._upstream.open(decoder, held.exchange, body, steering, expires) as leg:
-            leg.set_deadline(_REPLY_TIMEOUT, "did not reply")
             if (reply := await leg.reply()).head.status != 200:
                 raise Failure.of_reply(decoder, reply)
 

@@ -1,7 +1,6 @@
 """The bodies of a request's two legs."""
 
 import re
-import secrets
 from typing import Any
 
 import msgspec
@@ -56,7 +55,7 @@ def has_builtin_tools(path: str, body: RequestBody) -> bool:
     return any(tool.type in _ENGINES_TOOLS for tool in tools)
 
 
-def prefill_body(exchange: Exchange, params: KvParams, is_salted: bool = False) -> Parts:
+def prefill_body(exchange: Exchange, params: KvParams, salt: str = "") -> Parts:
     """The same prompt, asking for exactly one token and no stream."""
     put: dict[str, Any]
     # An immediate end of text would lose the KV. Responses has no `min_tokens` to prevent that.
@@ -67,7 +66,7 @@ def prefill_body(exchange: Exchange, params: KvParams, is_salted: bool = False) 
     for name in ("max_completion_tokens", "n"):
         if name in exchange.body.fields:
             put[name] = 1
-    put |= {"stream": False, **_joining_fields(exchange, params, is_salted)}
+    put |= {"stream": False, **_joining_fields(exchange, params, salt)}
     drop = ["stream_options", "best_of"]
     # A budget above the limit is a 400. Unlike the other kinds of thinking, it shapes no prompt.
     if exchange.path == MESSAGES and _has_thinking_budget(exchange.body):
@@ -75,17 +74,14 @@ def prefill_body(exchange: Exchange, params: KvParams, is_salted: bool = False) 
     return exchange.body.edited(put, drop)
 
 
-def decode_body(
-    exchange: Exchange, params: KvParams, with_token_ids: bool, is_salted: bool
-) -> Parts:
-    """A salted body shares nothing with the decoder's prefix cache, which may hold wrong KV."""
-    put = _joining_fields(exchange, params, is_salted)
+def decode_body(exchange: Exchange, params: KvParams, with_token_ids: bool, salt: str) -> Parts:
+    put = _joining_fields(exchange, params, salt)
     if with_token_ids:
         put["return_token_ids"] = True
     return exchange.body.edited(put) if put else exchange.body.whole()
 
 
-def _joining_fields(exchange: Exchange, params: KvParams, is_salted: bool) -> dict[str, Any]:
+def _joining_fields(exchange: Exchange, params: KvParams, salt: str) -> dict[str, Any]:
     # A client's are gone by now. These are a resumed chat's own, which both legs need.
     if params is not None and KV_PARAMS in exchange.body.fields:
         theirs = RAW_FIELDS.decode(params) if isinstance(params, msgspec.Raw) else params
@@ -94,8 +90,8 @@ def _joining_fields(exchange: Exchange, params: KvParams, is_salted: bool) -> di
     if exchange.path == RESPONSES:
         # That route ignores X-Request-Id.
         fields["request_id"] = f"resp_{exchange.id.decode()}"
-    if is_salted:
-        fields["cache_salt"] = secrets.token_hex(16)
+    if salt:
+        fields["cache_salt"] = salt
     return fields
 
 

@@ -9,6 +9,7 @@ import msgspec
 from proxy_core.api import CHAT, COMPLETIONS
 from proxy_core.body import FALSE, NULL, RequestBody
 from proxy_core.errors import ProxyError
+from proxy_core.field_values import whole_number
 
 _MOST_PARTS = 1024
 _ONE = msgspec.Raw(b"1")
@@ -22,8 +23,6 @@ _ITEMS = msgspec.json.Decoder(
         forbid_unknown_fields=True,
     )
 )
-# The engine also takes "2" and 2.0 for a number.
-_WHOLE_NUMBER = msgspec.json.Decoder(int | None, strict=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,7 +115,6 @@ def _is_list_of_prompts(field: msgspec.Raw) -> bool:
 
 def _whole_number(body: RequestBody, name: str) -> int | None:
     try:
-        number: int | None = _WHOLE_NUMBER.decode(body.raw(name))
+        return whole_number(body, name)
     except ValueError:
         raise ProxyError(400, f"{name} must be a whole number", name) from None
-    return number

@@ -58,7 +58,11 @@ class _Watch:
 class Prober:
     """Keeps each watched engine's health, models and gauges up to date."""
 
-    def __init__(self, interval: float, timeout: float, api_key: str) -> None:
+    def __init__(
+        self, interval: float, timeout: float, api_key: str, needs_key: bool = True
+    ) -> None:
+        """Without `needs_key`, we send no requests, so an engine may refuse our key and be up."""
+        self._needs_key = needs_key
         self.asker = Asker(timeout, api_key)
         self.own_pauses = OwnPauses()
         self._interval = interval
@@ -252,7 +256,7 @@ class Prober:
             return
         if not (watch := self._watches.get(engine)):
             return
-        watch.refuses_key = answer.status == 401
+        watch.refuses_key = self._needs_key and answer.status == 401
         if answer.status in (401, 403) and engine.health.reason != KEY_REFUSED:
             log.warning("%s wants an API key that we lack: set --engine-api-key", engine.label)
         if listing := _decode(answer.body, _ModelList):

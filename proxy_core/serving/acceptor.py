@@ -5,7 +5,6 @@ wait behind every other new client. It also takes descriptors until none is left
 """
 
 import asyncio
-import errno
 import logging
 import resource
 import socket
@@ -15,14 +14,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from proxy_core.errors import ProxyError, describe
+from proxy_core.errors import ProxyError, describe, is_our_shortage
 from proxy_core.serving.connection import ClientConnection
 from proxy_core.serving.descriptors import Descriptors
 
 log = logging.getLogger(__name__)
 
 _ACCEPTS_PER_TURN = 128
-_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 _PAUSE = 0.02
 _WAIT_FOR_LEAVERS = 2.0
 # Clients that are about to speak get this long to do so, before idle ones are closed.
@@ -107,7 +105,7 @@ class Acceptor:
                 sock, _ = self._listener.accept()
             except OSError as error:
                 # Otherwise no one is waiting, or that client has left already.
-                if error.errno in _SHORTAGES:
+                if is_our_shortage(error):
                     self._pause(f"cannot accept a connection: {describe(error)}")
                 return
             client = self._new_connection()

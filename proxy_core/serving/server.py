@@ -25,6 +25,7 @@ from hypercorn.protocol import h2
 from hypercorn.typing import ASGIFramework, LifespanState
 
 from proxy_core.errors import StartupError, describe
+from proxy_core.relay.http_client import notice_silence
 from proxy_core.serving.acceptor import Acceptor
 from proxy_core.serving.connection import STATE_KEY, ClientConnection
 from proxy_core.serving.write_batch import WriteBatch
@@ -47,9 +48,11 @@ _MOST_H2_STREAMS = 500
 def listen(host: str, port: int) -> socket.socket:
     family, ip = resolve_for_binding(host)
     both_families = ip == "::" and socket.has_dualstack_ipv6()
-    return socket.create_server(
+    listener = socket.create_server(
         (ip, port), family=family, backlog=_BACKLOG, dualstack_ipv6=both_families
     )
+    notice_silence(listener)  # the connections that it accepts inherit this
+    return listener
 
 
 def tls_context(certfile: str | None, keyfile: str | None) -> ssl.SSLContext | None:

@@ -23,6 +23,13 @@ async def test_an_engine_is_offered_only_while_it_is_healthy(rig):
         await pd.until_members({})
 
 
+async def test_it_needs_no_key_of_the_engines(rig):
+    pd, engine = await rig.pd("--engine-api-key", "secret"), await rig.mock()
+    guarded = await rig.dp("--rank", engine.address, "--api-key", "secret")
+    await rig.join("decode", guarded.address, pd)
+    await pd.until_members({guarded.address: "up"})
+
+
 async def test_heartbeats_keep_the_lease(rig):
     pd, engine = await rig.pd("--lease", 0.5), await rig.mock()
     await rig.join("decode", engine.address, pd, flags=["--heartbeat", "0.05"])

@@ -44,7 +44,7 @@ def test_a_busy_port_gets_one_line(module, flag):
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 async def test_a_signal_stops_both_proxies_cleanly(cluster, stop):
-    pd = cluster.pd_proxy()
+    pd = cluster.pd_proxy("--outage-grace", 0)
     cluster.simulated_prefillers(pd, 1)
     dp = cluster.simulated_node(pd, 2, "--drain-timeout", 0.2)
     await cluster.wait_until(pd)

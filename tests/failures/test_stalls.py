@@ -77,6 +77,26 @@ async def test_a_nixl_decoder_that_is_merely_full(rig, way, stream):
     assert await cluster.recovery() == {}
 
 
+async def test_no_later_request_finds_kv_that_was_read_too_late(rig):
+    prefiller, decoder = [await rig.sim(role, kv_lease=LEASE) for role in ("prefill", "decode")]
+    async with Relay(decoder.port) as relay:
+        engines = ("--prefill", prefiller.address, "--decode", relay.address)
+        pd = await rig.pd("--kv-lease", LEASE, "--max-attempts", 1, *engines)
+        await pd.until_serving()
+        relay.silence()
+        posting = ask(pd, stream=True)
+        await until(lambda: prefiller.routes.snapshot()["kv_expired"])
+        posting.cancel()
+        # The first request arrives now, and the decoder does not hear that we have hung up.
+        for connection in relay.connections:
+            connection.ignore_close()
+        relay.mend()
+        await until(lambda: prefiller.routes.snapshot()["kv_invalid_reads"])
+        await pd.until_serving()
+        assert (await ask(pd, stream=True)).texts == RIGHT
+        assert (await ask(decoder.client, stream=True)).texts != RIGHT
+
+
 async def test_a_full_decoder_that_does_not_renew(rig):
     cluster = await leased(rig, "ascend-mooncake", max_num_seqs=1)
     occupant = ask(cluster.pd, True, "b", 100_000)

@@ -157,10 +157,13 @@ async def test_an_upload_waits_for_credit_while_others_pass(rig, pd):
     while not any(isinstance(r, records.Data) and r.id == 1 for r in seen):
         seen += await node.receive()
     assert uploaded() < 1.5 * records.WINDOW
-    await node.send(records.Head(1, 200, []), records.Data(1, b"ok"), records.End(1))
-    assert (await small).body == b"ok"
+    reply = b'{"choices": [{"index": 0, "text": "ok"}]}'
+    await node.send(records.Head(1, 200, []), records.Data(1, reply), records.End(1))
+    assert (await small).body == reply
     large.cancel()
-    assert await node.receive() == [records.Abort(0)]
+    assert (await node.receive())[0] == records.Abort(0)
+    # The front door now uploads it again, to have its KV released.
+    await node.send(records.Fail(2, 500, "no"))
 
 
 async def test_a_message_that_cannot_be_read_fails_requests_instead_of_hanging_them(rig, pd):

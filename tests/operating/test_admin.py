@@ -255,7 +255,7 @@ async def test_a_registered_member_comes_back_as_it_was(rig):
     await sidecar.stop()
     assert (await pd.until_members({}))["held_out"]["drained"] == [engine.address]
     assert (await change(pd, "add", engine.address)).status == 200
-    assert (await pd.status())["held_out"] == {"drained": [], "removed": []}
+    assert (await pd.status())["held_out"] == {"drained": [], "removed": [], "turned_away": []}
 
 
 async def test_a_drain_waits_for_other_senders_requests_and_no_longer(rig):

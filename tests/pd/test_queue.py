@@ -70,7 +70,7 @@ async def test_a_client_that_leaves_gives_up_its_place(start, prefillers):
 
 
 async def test_the_queue_follows_prefillers_that_come_and_go(rig, start, prefillers):
-    pd = await start()
+    pd = await start("--outage-grace", 0)
     prefillers[1].health = 503
     await pd.until_status(lambda status: status["members"][1]["state"] == "down")
     postings = await fill(pd, 3)

@@ -16,12 +16,17 @@ BOTH_WAYS = TO_SERVER + TO_CLIENT
 class Connection:
     def __init__(self, silent_ways):
         self._passes = {way: asyncio.Event() for way in BOTH_WAYS}
+        self._passes_close = True
         self.mend()
         self.silence(silent_ways)
 
     def silence(self, ways=BOTH_WAYS):
         for way in ways:
             self._passes[way].clear()
+
+    def ignore_close(self):
+        """From now on neither end hears that the other has closed."""
+        self._passes_close = False
 
     def mend(self):
         for passes in self._passes.values():
@@ -48,7 +53,8 @@ class Connection:
                 writer.write(data)
                 await writer.drain()
         await passes.wait()
-        writer.close()
+        if self._passes_close:
+            writer.close()
 
 
 class Relay:
