@@ -20,6 +20,7 @@ from aiohttp import web
 
 from lockstep_cli.local_cluster import LOOPBACK, LocalCluster, Service, free_port
 from proxy_core.api import CHAT, COMPLETIONS
+from proxy_core.fields import MOST_MARKS
 
 _MIB = 2**20
 _TOKEN_GAP = 0.002
@@ -59,6 +60,11 @@ def _fields(size: int) -> bytes:
     return b'{%b,"n":32}' % b",".join(b'"%d":"%b"' % (key, value) for key in range(250))
 
 
+def _tiny_values(size: int) -> bytes:
+    values = b"1," * min(MOST_MARKS - 8, size // 2)
+    return b'{"prompt":[%b1],"suffix":"%b"}' % (values, b"a" * (size - len(values)))
+
+
 def _encoded(encoding: str, bytes_each: int) -> Callable[[int], bytes]:
     return lambda size: ('{"prompt":"😀%s"}' % ("語" * (size // bytes_each))).encode(encoding)
 
@@ -77,6 +83,7 @@ SHAPES = {
     "a list of prompts": Shape(_repeated(b'{"prompt":[', b'"a",', b'"a"]}')),
     "token ids": Shape(_repeated(b'{"prompt":[', b"12345,", b"1]}")),
     "one-digit token ids": Shape(_repeated(b'{"prompt":[', b"1,", b"1]}")),
+    "tiny values, just under": Shape(_tiny_values),
     "white space": Shape(_repeated(b'{"prompt":[', b" ", b"1]}")),
     "escapes": Shape(_repeated(b'{"prompt":"', b"\\ud83d\\ude00", b'"}')),
     "escapes, then an error": Shape(_repeated(b'{"prompt":"', b"\\ud83d\\ude00", b'\\ud83d"}')),

@@ -2,7 +2,7 @@
 
 import codecs
 import json
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 import msgspec
@@ -34,7 +34,8 @@ class RequestBody:
     @classmethod
     def parse(cls, data: bytes | bytearray, forwarded: bool = False) -> "RequestBody":
         """Check a client's bytes, or a front door's. Raises a 400 that says what is wrong."""
-        data = _as_utf8(data)
+        if not is_utf8(data):
+            data = b"".join(utf8_slices(data))
         if not data or data.isspace():
             raise ProxyError(400, "the request body is empty; send a JSON object")
         body = cls(data)
@@ -110,19 +111,16 @@ def _as_raw(value: Any) -> msgspec.Raw:
     return value if isinstance(value, msgspec.Raw) else msgspec.Raw(msgspec.json.encode(value))
 
 
-def _as_utf8(data: bytes | bytearray) -> bytes | bytearray:
+def is_utf8(data: bytes | bytearray) -> bool:
     # Windows tools save JSON with a byte-order mark, and some of them as UTF-16.
-    encoding = json.detect_encoding(data)
-    if encoding == "utf-8":
-        return data
-    if encoding == "utf-8-sig":
-        return data[len(codecs.BOM_UTF8) :]
-    # As one string, the text could take four bytes for each character.
-    decoder, utf8 = codecs.getincrementaldecoder(encoding)(), bytearray()
+    return json.detect_encoding(data) == "utf-8"
+
+
+def utf8_slices(data: bytes | bytearray) -> Iterator[bytes]:
+    """In slices, since as one string the text could take four bytes for each character."""
+    slices = (bytes(data[start : start + _SLICE]) for start in range(0, len(data), _SLICE))
     try:
-        for start in range(0, len(data), _SLICE):
-            utf8 += decoder.decode(data[start : start + _SLICE]).encode()
-        decoder.decode(b"", final=True)
+        for text in codecs.iterdecode(slices, json.detect_encoding(data)):
+            yield text.encode()
     except UnicodeError:
         raise ProxyError(400, "the request body is not valid JSON: it is not text") from None
-    return utf8

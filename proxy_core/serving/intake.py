@@ -13,7 +13,7 @@ from quart.typing import ResponseTypes
 
 from proxy_core.admission import Admission, BodyClaim
 from proxy_core.api import error_body, error_headers
-from proxy_core.body import RequestBody
+from proxy_core.body import RequestBody, is_utf8, utf8_slices
 from proxy_core.errors import ProxyError
 from proxy_core.exchange import Exchange, Exchanges, client_request_id, printable
 from proxy_core.fields import MarkCount
@@ -121,12 +121,21 @@ def _checked(headers: Headers, behind_front_door: bool) -> Headers:
 
 async def _read_json(request: Request, admission: Admission, forwarded: bool) -> RequestBody:
     data = await read_body(request, admission, forwarded)
-    body = RequestBody.parse(data, forwarded)
+    if not is_utf8(data):
+        data = await _transcoded(data, admission)
+    return RequestBody.parse(data, forwarded)
+
+
+async def _transcoded(data: bytearray, admission: Admission) -> bytearray:
+    utf8 = bytearray()
+    for part in utf8_slices(data):
+        utf8 += part
+        await asyncio.sleep(0)
     # Text can be longer in UTF-8 than it was in UTF-16.
-    if (growth := body.size - len(data)) > 0:
-        admission.check_size(body.size, more=growth)
+    if (growth := len(utf8) - len(data)) > 0:
+        admission.check_size(len(utf8), more=growth)
         _claim(admission).grow(growth)
-    return body
+    return utf8
 
 
 def refusal(request: Request, error: ProxyError) -> Response:
