@@ -17,7 +17,9 @@ CONNECT_TIMEOUT = 5.0
 # vLLM closes a connection after 5 s of rest. A request sent at that moment would be lost.
 IDLE_LIMIT = 3.0
 # Seconds of quiet before the first keep-alive packet, seconds between them, and how many.
-_KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
+_KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 2}
+# No keep-alive is sent while a request is unacknowledged, and TCP would resend that for 15 minutes.
+_UNACKNOWLEDGED_MS = 20_000
 
 
 class HttpClient:
@@ -67,7 +69,10 @@ class HttpClient:
             raise ProxyError(502, message, cause=Cause.UNSENT) from None
         if transport.is_closing():
             raise ProxyError(502, f"{peer} closed the connection at once", cause=Cause.UNSENT)
-        notice_silence(transport.get_extra_info("socket"))
+        sock = transport.get_extra_info("socket")
+        notice_silence(sock)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux only
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED_MS)
         return connection
 
     def _take_idle(self, address: Address) -> Connection | None:

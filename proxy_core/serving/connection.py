@@ -90,7 +90,8 @@ class ClientConnection(asyncio.StreamReaderProtocol):
         self._gone()
         self._first_request_due.cancel()
         self.on_lost(self)
-        super().connection_lost(exc)
+        # Hypercorn expects a reset, and would log a timeout or an unreachable host as our fault.
+        super().connection_lost(ConnectionResetError(str(exc)) if isinstance(exc, OSError) else exc)
 
     def _gone(self) -> None:
         # Hypercorn stops reading, and so misses this, if any byte follows the request.
