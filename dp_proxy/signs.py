@@ -42,6 +42,6 @@ class OpenLegs:
         await asyncio.gather(*(self._prober.look_at(one, question.within) for one in engines))
         now = time.monotonic()
         return {
-            id_: Ages.of(rank.activity.signs(leg, question.streamed[id_]), now)
+            id_: Ages.of(rank.activity.signs(leg, question.streamed[id_], now), now)
             for id_, (rank, leg) in found.items()
         }

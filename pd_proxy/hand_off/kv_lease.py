@@ -100,11 +100,14 @@ class KvLease:
         """The offer has reached no decoder."""
         self.is_offered = False
 
-    def hear_decoder(self, signs: Signs, now: float) -> bool:
-        """Returns whether the signs show that the decoder has read the KV."""
+    def hear_decoder(self, signs: Signs, now: float, steps_must_do: bool = False) -> bool:
+        """Returns whether the signs show that the decoder has read the KV.
+
+        With `steps_must_do`, no better sign can be had, so steps extend any kind of lease.
+        """
         if not (self.is_held and self.holds(now)):
             return False
-        if self.terms.is_renewed and signs.stepped_at >= signs.received_at:
+        if (self.terms.is_renewed or steps_must_do) and signs.stepped_at >= signs.received_at:
             renewed = signs.stepped_at + _RENEWED_SHARE * self.terms.seconds
             self._expires = max(self.expires(now), renewed)
         return signs.nothing_waited_at >= signs.received_at + self.terms.look_interval

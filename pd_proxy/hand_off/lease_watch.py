@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import msgspec
 
 from pd_proxy.connectors.base import Connector
-from pd_proxy.hand_off.cache_salts import CacheSalts
+from pd_proxy.hand_off.cache_salts import CacheSalts, Salt
 from pd_proxy.hand_off.kv_lease import KvLease, Outcome, Terms
 from proxy_core.errors import Cause, ProxyError
 from proxy_core.members import signs
@@ -38,6 +38,7 @@ class Offer:
     leg: Leg
     request_id: str
     is_streamed: bool
+    salt: Salt
 
 
 @dataclass(slots=True)
@@ -54,7 +55,7 @@ class LeaseWatch:
     def __init__(self, connector: Connector, seconds: float | None, prober: Prober) -> None:
         """`seconds` is the operator's figure for the lease, if there is one."""
         self.released = 0
-        self.salts = CacheSalts(connector.reads_blocks_blindly)
+        self.salts = CacheSalts()
         self.mishaps = Tally(log, "stranded", "expired")
         self._connector = connector
         self._seconds = seconds
@@ -79,6 +80,7 @@ class LeaseWatch:
         if (watched := self._leases.get(lease)) and watched.prefiller:
             lease.end_prefill(time.monotonic())
             watched.prefiller.hand_offs += 1
+            watched.prefiller.activity.new_prefills += 1
             watched.is_hand_off = True
 
     def give_up(self, lease: KvLease) -> None:
@@ -91,17 +93,28 @@ class LeaseWatch:
         if watched := self._leases.get(lease):
             lease.offer()
             watched.offer, watched.since = offer, time.monotonic()
+            if self._connector.reads_blocks_blindly:
+                offer.salt.expect(lease, watched.since)
+
+    def rule_out_late_read(self, lease: KvLease) -> None:
+        """The decoder that was offered the KV has read it, or never will."""
+        if (watched := self._leases.get(lease)) and watched.offer:
+            watched.offer.salt.forget(lease, time.monotonic())
 
     def take_back(self, lease: KvLease) -> None:
         if watched := self._leases.get(lease):
+            self.rule_out_late_read(lease)
             lease.take_back()
             watched.offer = None
 
-    def consume(self, lease: KvLease, offer: Offer) -> None:
+    def consume(self, lease: KvLease | None, offer: Offer) -> None:
         """The decoder has output. Raises ProxyError if it may be from another request's KV."""
-        if not lease.holds(time.monotonic()):
-            raise self._expiry(lease, offer)
-        self.end(lease, Outcome.CONSUMED)
+        if lease and lease.outcome is Outcome.CONSUMED:
+            return
+        if error := self._doubt(lease, offer, time.monotonic()):
+            raise error
+        if lease:
+            self.end(lease, Outcome.CONSUMED)
 
     def note_too_late(self, lease: KvLease) -> None:
         """The KV is not offered, and its request is prefilled again."""
@@ -113,7 +126,10 @@ class LeaseWatch:
         if not lease.end(outcome):
             return
         self.give_up(lease)
-        del self._leases[lease]
+        if outcome is not Outcome.STRANDED:
+            self.rule_out_late_read(lease)
+        if offer := self._leases.pop(lease).offer:
+            offer.salt.abandon(lease)
         if not self._connector.kv_lease:
             return
         if outcome is Outcome.RELEASED:
@@ -145,9 +161,9 @@ class LeaseWatch:
             if lease.terms.seconds == math.inf:
                 continue
             # Closing the leg now keeps the decoder from reading wrong KV into its prefix cache.
-            if offer and not lease.holds(now):
-                if not offer.leg.has_ended:
-                    offer.leg.fail(self._expiry(lease, offer))
+            if offer and not (lease.holds(now) and offer.salt.is_sound(now)):
+                if not offer.leg.has_ended and (error := self._doubt(lease, offer, now)):
+                    offer.leg.fail(error)
             elif now - watched.since < interval / 2:
                 continue
             elif lease.is_prefilling and watched.prefiller:
@@ -170,8 +186,10 @@ class LeaseWatch:
                 lease.hear_prefiller(activity.answered_at, activity.emptied_at, now)
             # The KV may have gone on to another decoder meanwhile.
             offer = watched.offer
-            is_same = offer is not None and offer is offers.get(lease)
-            if is_same and offer in said and lease.hear_decoder(said[offer], now):
+            if offer is None or offer is not offers.get(lease) or offer not in said:
+                continue
+            has_read = lease.hear_decoder(said[offer], now, _is_out_of_sight(offer))
+            if has_read and offer.salt.is_sound(now):
                 self.end(lease, Outcome.CONSUMED)
 
     async def signs_of(
@@ -181,7 +199,8 @@ class LeaseWatch:
         ours = [offer for offer in offers if offer.decoder.engine is engine]
         if not (ours and engine.has_signs):
             await self._prober.look_at(engine, within)
-            return {one: one.decoder.activity.signs(one.leg, one.is_streamed) for one in ours}
+            now = time.monotonic()
+            return {one: one.decoder.activity.signs(one.leg, one.is_streamed, now) for one in ours}
         question = signs.Question({one.request_id: one.is_streamed for one in ours}, within / 2)
         body, asked_at = msgspec.json.encode(question), time.monotonic()
         try:
@@ -192,6 +211,19 @@ class LeaseWatch:
         except (OSError, ValueError, RecursionError):
             return {}
         return {one: ages[one.request_id].signs(asked_at) for one in ours if one.request_id in ages}
+
+    def _doubt(self, lease: KvLease | None, offer: Offer, now: float) -> ProxyError | None:
+        """Why the leg's output cannot be trusted, if so. That is counted and logged."""
+        if lease and not lease.holds(now):
+            error = self._expiry(lease, offer)
+        elif not offer.salt.is_sound(now):
+            what = "another request's KV into its prefix cache after that lease had run out"
+            message = f"{offer.decoder.engine.label} may have read {what}"
+            error = ProxyError(504, message, cause=Cause.STALE)
+        else:
+            return None
+        self.mishaps.add("expired", str(error))
+        return error
 
     def _expiry(self, lease: KvLease, offer: Offer) -> ProxyError:
         seconds, decoder = lease.terms.seconds, offer.decoder.engine.label
@@ -207,5 +239,10 @@ class LeaseWatch:
         message = (
             f"the KV's lease of {seconds:g} s may have run out before {decoder} read it: {why}"
         )
-        self.mishaps.add("expired", message)
         return ProxyError(504, message, cause=cause)
+
+
+def _is_out_of_sight(offer: Offer) -> bool:
+    """A DP proxy that is older than `/signs` cannot show that an unstreamed reply has begun."""
+    engine = offer.decoder.engine
+    return engine.is_node and not (engine.has_signs or offer.is_streamed)

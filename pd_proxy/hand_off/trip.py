@@ -153,8 +153,8 @@ class Trip:
             leases.take_back(lease)
             self.journey.held = held
         else:
-            if _may_still_read(self.hand_off.decoder.engine, error):
-                leases.salts.distrust(self.hand_off.decoder.engine.address)
+            if not _may_still_read(self.hand_off.decoder.engine, error):
+                leases.rule_out_late_read(lease)
             why = for_log(error) if isinstance(error, ProxyError) else "the proxy failed"
             leases.end(lease, Outcome.STRANDED, why)
 
@@ -163,8 +163,9 @@ class Trip:
         journey, exchange, means = self.journey, self.exchange, self.means
         decoder, steering = self.hand_off.decoder, self.hand_off.decode_steering
         engine = decoder.engine
-        salt = means.leases.salts.salt_for(engine.address, exchange.body)
-        body = legs.decode_body(exchange, params, journey.client.wants_token_ids, salt)
+        salt = means.leases.salts.of(engine.address, time.monotonic())
+        cache_salt = salt.for_request(exchange.body)
+        body = legs.decode_body(exchange, params, journey.client.wants_token_ids, cache_salt)
         expires = lease.last_offer(time.monotonic()) if lease else math.inf
         if engine.ready_link:
             steering = steering + journey.client.orders
@@ -175,7 +176,7 @@ class Trip:
         leg = await means.upstream.open(decoder, exchange, body, steering, expires)
         self.reservation.unseen_tokens = unseen_tokens(exchange.path, exchange.body)
         leg.on_tick = self.reservation.note_tick
-        offer = Offer(decoder, leg, exchange.id.decode(), is_true(exchange.body, "stream"))
+        offer = Offer(decoder, leg, exchange.id.decode(), is_true(exchange.body, "stream"), salt)
         if lease:
             means.leases.offer(lease, offer)
         return offer
@@ -203,8 +204,7 @@ class Trip:
             raise ProxyError(502, f"{peer} did not stream", cause=Cause.FAILED)
         else:
             client.endings.check_reply(output.body, peer)
-        if lease:
-            self.means.leases.consume(lease, offer)
+        self.means.leases.consume(lease, offer)
 
     async def answer(self, leg: Leg, output: Reply | Stream) -> Reply | Ending:
         timeline = self.exchange.timeline

@@ -7,6 +7,7 @@ that was to pull it. So we have a decoder generate one token, or give it time to
 import asyncio
 import contextlib
 import random
+import secrets
 import time
 from collections.abc import Coroutine
 from dataclasses import dataclass
@@ -32,7 +33,9 @@ from proxy_core.upstream import Upstream
 # How long a leg stays open after its client has left, if closing it now could strand KV.
 LINGER = 0.4
 _WAIT_FOR_A_DECODER = 20.0
+_WAIT_FOR_A_STEP = 1.0
 _PAUSE = 0.25
+_GLANCE = 0.1
 _REPLY_TIMEOUT = 30.0
 _MOST_AT_ONCE = 1024
 
@@ -141,18 +144,20 @@ class Releaser:
                 await self._release(HeldKv(held.exchange, held.model, hand_off, params, lease))
 
     async def _after_offer(self, lease: KvLease, offer: Offer) -> None:
-        with offer.leg:
-            has_read = await linger(offer.leg)
-            if not (has_read or offer.leg.has_ended):
-                engine = offer.decoder.engine
-                signs = (await self._leases.signs_of(engine, [offer], _PAUSE)).get(offer)
-                # A rank that was stepping a moment ago will take in the abort too.
-                recently = offer.leg.opened_at - lease.terms.look_interval
-                has_read = signs is not None and signs.stepped_at >= recently
-        if has_read and lease.holds(time.monotonic()):
+        left_at, is_stepping = time.monotonic(), False
+        with offer.leg as leg:
+            status = await linger(leg)
+            while not (status or is_stepping or leg.has_ended or lease.outcome):
+                if time.monotonic() > left_at + _WAIT_FOR_A_STEP:
+                    return
+                signs = await self._leases.signs_of(offer.decoder.engine, [offer], _PAUSE)
+                # A rank that is stepping will take in the abort too.
+                is_stepping = offer in signs and signs[offer].stepped_at >= left_at
+                status = None if is_stepping else await _status_of_output(leg, _GLANCE)
+        if (status == 200 or is_stepping) and lease.holds(time.monotonic()):
             self._leases.end(lease, Outcome.RELEASED)
-        elif not lease.outcome:
-            self._leases.salts.distrust(offer.decoder.engine.address)
+        elif status and status != 504:
+            self._leases.rule_out_late_read(lease)
 
     async def _release(self, held: HeldKv) -> None:
         self._leases.give_up(held.lease)
@@ -188,18 +193,23 @@ class Releaser:
 
     async def _collect(self, held: HeldKv, decoder: Member, steering: http.Headers) -> None:
         # If the decoder gets to it too late, no other request must find what it has read.
-        body = legs.prefill_body(held.exchange, held.params, self._leases.salts.single_use())
+        salt = secrets.token_hex(16) if self._connector.reads_blocks_blindly else ""
+        body = legs.prefill_body(held.exchange, held.params, salt)
         expires = held.lease.expires(time.monotonic())
         with await self._upstream.open(decoder, held.exchange, body, steering, expires) as leg:
             if (reply := await leg.reply()).head.status != 200:
                 raise Failure.of_reply(decoder, reply)
 
 
-async def linger(leg: Leg) -> bool:
-    """Give a leg that has only just been sent time to arrive. Returns whether it had output."""
+async def linger(leg: Leg) -> int | None:
+    """Give a leg that has only just been sent time to arrive. Returns its status, if it answers."""
+    return await _status_of_output(leg, leg.opened_at + LINGER - time.monotonic())
+
+
+async def _status_of_output(leg: Leg, within: float) -> int | None:
     try:
-        async with asyncio.timeout(leg.opened_at + LINGER - time.monotonic()):
+        async with asyncio.timeout(within):
             output = await first_output(leg)
     except (TimeoutError, ProxyError):
-        return False
-    return isinstance(output, Stream) or output.head.status == 200
+        return None
+    return 200 if isinstance(output, Stream) else output.head.status

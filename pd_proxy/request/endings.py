@@ -17,6 +17,7 @@ from proxy_core.relay.events import DONE, Event, each_event
 
 _EVICTION = "recomputed"
 _EXCERPT_BYTES = 200
+_ABSENT = msgspec.Raw()
 # Each finds the few events that are worth parsing.
 _FINISH = re.compile(rb'finish_reason"\s*:\s*"')
 _LAST_EVENTS = {
@@ -29,6 +30,15 @@ class _Choice(msgspec.Struct):
     index: int = 0
     finish_reason: str | msgspec.UnsetType | None = msgspec.UNSET
     stop_reason: Any = None
+    text: msgspec.Raw = _ABSENT
+    message: msgspec.Raw = _ABSENT
+
+    @property
+    def is_whole(self) -> bool:
+        """Some servers never give a finish reason. vLLM's is null until the choice has ended."""
+        if self.finish_reason is msgspec.UNSET:
+            return bool(self.text or self.message)
+        return self.finish_reason is not None
 
 
 class _Usage(msgspec.Struct):
@@ -89,9 +99,7 @@ class Endings:
             # A background request is answered at once, with a receipt.
             is_whole |= reply.status == "queued"
         else:
-            is_whole = bool(reply.choices) and all(
-                choice.finish_reason is not None for choice in reply.choices
-            )
+            is_whole = bool(reply.choices) and all(choice.is_whole for choice in reply.choices)
         if not is_whole:
             raise _not_an_answer(data, peer)
 

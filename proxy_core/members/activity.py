@@ -27,6 +27,8 @@ class Activity:
 
     def __init__(self) -> None:
         self.legs: set[Leg] = set()
+        self.is_vllm = False  # it has told us its version
+        self.new_prefills = 0  # the replies that we have had since its metrics were last read
         self.answered_at = NEVER  # its HTTP server
         self.passed_probe_at = NEVER
         self.emptied_at = NEVER  # when we saw that it had finished all its work, while that lasts
@@ -43,26 +45,30 @@ class Activity:
 
     def note_work(self, work: Work, asked_at: float) -> None:
         """Take in a reading of the rank's metrics."""
-        shown_at, has_stepped = asked_at, False
+        shown_at, unexplained_tokens = asked_at, 0.0
         if work.tokens is not None:
-            _, before_at = self._counters.get("tokens", (0, NEVER))
-            has_stepped = self.note_counter("tokens", work.tokens, asked_at)
-            shown_at = before_at if has_stepped else NEVER
+            before, before_at = self._counters.get("tokens", (work.tokens, NEVER))
+            shown_at = before_at if self.note_counter("tokens", work.tokens, asked_at) else NEVER
+            # A prefill makes one token, and the gauges do not show the next until its first step.
+            unexplained_tokens = work.tokens - before - self.new_prefills
+        self.new_prefills = 0
         if work.waiting == 0 and work.running != 0:
             self._nothing_waited_at = max(self._nothing_waited_at, shown_at)
         if (work.running, work.waiting) != (0, 0):
             self.emptied_at = NEVER
-        elif has_stepped:
+        elif unexplained_tokens > 0:
             self.emptied_at = asked_at
 
-    def signs(self, leg: Leg, is_streamed: bool) -> Signs:
+    def signs(self, leg: Leg, is_streamed: bool, now: float) -> Signs:
         # What a slow client has held back may be old.
         streams = [other for other in self.legs if other.is_streaming and not other.was_held_back]
-        stepped_at = max([self._stepped_at, *(other.last_event_at for other in streams)])
+        stepped_at = max([self._stepped_at, *(other.last_event_at(now) for other in streams)])
         if not (is_streamed or streams or self._counters):
             # Without this, an engine that has no metrics could never give a long reply.
             stepped_at = max(stepped_at, self.passed_probe_at)
         # vLLM sends a stream's head as it hands the request to its scheduler.
-        waits_for_head = is_streamed and "tokens" in self._counters
+        waits_for_head = is_streamed and (self.is_vllm or "tokens" in self._counters)
         received_at = leg.head_at if waits_for_head else leg.opened_at
-        return Signs(received_at, stepped_at, self._nothing_waited_at)
+        # A tool parser can hold back all that follows a chat's opening, for minutes.
+        nothing_waited_at = self.answered_at if leg.has_opened else self._nothing_waited_at
+        return Signs(received_at, stepped_at, nothing_waited_at)

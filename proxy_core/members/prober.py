@@ -241,6 +241,8 @@ class Prober:
         with contextlib.suppress(OSError):
             said = _decode((await self.asker.get(engine.address, "/version")).body, _Version)
             engine.version = said.version if said else ""
+            for member in engine.members:
+                member.activity.is_vllm = bool(engine.version)
 
     async def _list_stale_models(self) -> None:
         answering = (engine for engine in self._watches if engine.health.state is State.UP)

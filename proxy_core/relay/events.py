@@ -68,6 +68,11 @@ class Event(NamedTuple):
             for choice in choices
         )
 
+    @property
+    def follows_a_token(self) -> bool:
+        """Of a preamble: vLLM opens a chat or a message only once it has decoded something."""
+        return self.name in (b"", b"message_start")
+
     def _chunk_with(self, key: bytes) -> _Chunk:
         """The payload is parsed only if it can have the key."""
         try:

@@ -36,6 +36,7 @@ class Leg(ABC):
         self.paused = False
         self.max_size = math.inf  # of a whole reply, or of one event
         self.head_at = math.inf
+        self.has_opened = False  # with an event that vLLM sends only once it has a token
         self.is_streaming = self.was_held_back = False
         # For a reply that would look whole even if it was aborted. It raises if it may have been.
         self.confirm_end: Callable[[], Awaitable[None]] | None = None
@@ -43,7 +44,7 @@ class Leg(ABC):
         self._head: Head | None = None
         self._held: list[bytes] = []
         self._held_size, self._is_whole_reply = 0, False
-        self._ticked_at, self._heard_after = self.opened_at, -math.inf
+        self._counted, self._counted_at, self._heard_after = 0, self.opened_at, -math.inf
         self._ticks_to_prove_alive: int | None = None
         self._ended = self._handed_over = False
         self._error: ProxyError | None = None
@@ -102,15 +103,17 @@ class Leg(ABC):
     def has_ended(self) -> bool:
         return self._ended
 
-    @property
-    def last_event_at(self) -> float:
-        """The latest event came at this time or after it."""
-        return self._ticked_at if self.heard else self._heard_after
+    def last_event_at(self, now: float) -> float:
+        """The latest event came at this time or after it. Asking often makes that more exact."""
+        if self.heard > self._counted:
+            self._heard_after = self._counted_at
+        self._counted, self._counted_at = self.heard, now
+        return self._heard_after
 
     def tick(self, seconds: float, now: float) -> bool:
         """Let time pass. Returns whether an event has come since the last tick."""
-        self._heard_after, self._ticked_at = self.last_event_at, now
-        heard, self.heard = self.heard, 0
+        self.last_event_at(now)
+        heard, self.heard, self._counted = self.heard, 0, 0
         if self.on_tick:
             self.on_tick(heard)
         if heard or self.paused:

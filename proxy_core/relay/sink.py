@@ -121,8 +121,11 @@ async def first_output(leg: Leg) -> Reply | Stream:
             raise ProxyError(502, message, cause=Cause.FAILED)
         events_before, size = len(opening), size + len(data)
         framer.feed(data)
-        if len(opening) > events_before and has_output(split_prompt_ids(opening[-1])[0]):
-            return Stream(leg, head, framer, b"".join(opening))
+        if len(opening) > events_before:
+            events, _ = split_prompt_ids(opening[-1])
+            if has_output(events):
+                return Stream(leg, head, framer, b"".join(opening))
+            leg.has_opened |= any(event.follows_a_token for event in each_event(events))
         leg.check_size(size)
 
 

@@ -71,11 +71,12 @@ async def test_a_prefill_that_is_no_answer_is_tried_again(start, prefillers, dec
     "answer",
     [
         lambda request: request.reply({"choices": [{"text": "half", "finish_reason": None}]}),
+        lambda request: request.reply({"choices": [{}]}),
         streaming(DONE),
         streaming(event({"id": "x", "error": {"code": 500}}) + DONE),
         streaming(event({"object": "error", "code": 500}) + DONE),
     ],
-    ids=["no finish reason", "only done", "error after id", "flat error"],
+    ids=["no finish reason", "empty choice", "only done", "error after id", "flat error"],
 )
 async def test_a_reply_that_ends_before_it_began_is_tried_again(start, decoders, answer):
     decoders[0].answer = answer

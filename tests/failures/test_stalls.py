@@ -10,15 +10,16 @@ from engine_sim.faults import Fault
 from engine_sim.scheduler import Collective
 from lockstep_cli.local_cluster import LocalCluster, free_port
 from tests.support.cluster import start_cluster
-from tests.support.mock_engine import decoded
+from tests.support.mock_engine import decoded, prefilled
 from tests.support.network import Relay
-from tests.support.replies import event, question, right_answer, words
+from tests.support.replies import END, event, question, right_answer, words
 from tests.support.rig import CHAT, Client
 from tests.support.waiting import until
 
 LEASE = 1.5
 TEXT = words(40)
 RIGHT = [right_answer(CHAT, TEXT)]
+TOKEN = event({"choices": [{"index": 0, "text": "t"}]})
 STREAMED = pytest.mark.parametrize("stream", [True, False], ids=["streamed", "whole"])
 
 
@@ -97,6 +98,60 @@ async def test_no_later_request_finds_kv_that_was_read_too_late(rig):
         assert (await ask(decoder.client, stream=True)).texts != RIGHT
 
 
+@STREAMED
+async def test_a_client_that_leaves_a_stalled_decoder_spoils_nothing(rig, stream):
+    prefiller, decoder = [await rig.sim(role, kv_lease=3) for role in ("prefill", "decode")]
+    async with Relay(decoder.port) as relay:
+        engines = ("--prefill", prefiller.address, "--decode", relay.address)
+        pd = await rig.pd("--kv-lease", 3, "--probe-interval", 2, *engines)
+        await pd.until_serving()
+        busy = ask(pd, True, "b", 100_000)
+        await pd.until_status(lambda status: status["recent"]["tokens_per_second"])
+        relay.silence()
+        posting = ask(pd, stream)
+        await until(lambda: prefiller.routes.snapshot()["kv_held"])
+        await asyncio.sleep(0.5)
+        posting.cancel()
+        await until(lambda: prefiller.routes.snapshot()["kv_expired"])
+        for connection in relay.connections:
+            connection.ignore_close()
+        relay.mend()
+        await until(lambda: prefiller.routes.snapshot()["kv_invalid_reads"])
+        busy.cancel()
+        await pd.until_serving()
+        assert (await ask(pd, stream)).texts == RIGHT
+
+
+async def test_a_client_that_leaves_a_stepping_decoder_costs_no_cache(rig):
+    cluster = await start_cluster(rig, "nixl")
+    posting = ask(cluster.pd, False, limit=100_000)
+    await until(lambda: cluster.decoded("running"))
+    posting.cancel()
+    await cluster.pd.until_status(lambda status: status["recovery"]["kv_released"])
+    assert await cluster.recovery() == {"kv_released": 1}
+
+
+async def test_a_request_with_a_good_lease_does_not_use_kv_that_another_read_late(rig):
+    prefiller, decoder = [await rig.sim(role, kv_lease=3) for role in ("prefill", "decode")]
+    async with Relay(decoder.port) as relay:
+        engines = ("--prefill", prefiller.address, "--decode", relay.address)
+        pd = await rig.pd("--kv-lease", 3, "--probe-interval", 2, *engines)
+        await pd.until_serving()
+        relay.silence()
+        first = ask(pd, stream=True)
+        await asyncio.sleep(1.5)
+        early = list(relay.connections)
+        second = ask(pd, True, TEXT + " more")
+        await until(lambda: prefiller.routes.snapshot()["kv_expired"])
+        for connection in early:
+            connection.ignore_close()
+            connection.mend()
+        await until(lambda: prefiller.routes.snapshot()["kv_invalid_reads"])
+        relay.mend()
+        assert (await first).texts == RIGHT
+        assert (await second).texts == [right_answer(CHAT, TEXT + " more")]
+
+
 async def test_a_full_decoder_that_does_not_renew(rig):
     cluster = await leased(rig, "ascend-mooncake", max_num_seqs=1)
     occupant = ask(cluster.pd, True, "b", 100_000)
@@ -138,7 +193,7 @@ async def test_without_metrics_other_streams_speak_for_the_rank(start, prefiller
     posting = pd.posting()
     waiting = await decoders[0].next_request()
     for _ in range(40):
-        stream.chunk(event({"choices": [{"index": 0, "text": "t"}]}))
+        stream.chunk(TOKEN)
         await asyncio.sleep(LEASE / 30)
     assert not waiting.closed.is_set()
     # The probes still pass, but the rank's one stream has stopped.
@@ -146,6 +201,48 @@ async def test_without_metrics_other_streams_speak_for_the_rank(start, prefiller
     assert (await posting).status == 200
     assert (waiting.closed.is_set(), len(prefillers[0].requests)) == (True, 3)
     other.cancel()
+
+
+async def test_other_streams_do_not_speak_for_a_request_that_has_not_arrived(
+    start, prefillers, decoders
+):
+    decoders[0].answer, decoders[0].pages["/version"] = None, b'{"version": "0.32.0"}'
+    pd = await start("--kv-lease", LEASE, only_one=True)
+    other = pd.posting({"prompt": "a", "stream": True})
+    stream = await decoders[0].next_request()
+    stream.start_stream()
+    stream.chunk(TOKEN)
+    posting = pd.posting({"prompt": "b", "stream": True})
+    headless = await decoders[0].next_request()
+
+    def is_given_up():
+        stream.chunk(TOKEN)
+        return headless.closed.is_set()
+
+    await until(is_given_up)
+    other.cancel()
+    posting.cancel()
+
+
+async def test_a_chat_that_has_opened_may_hold_the_rest_back(start, prefillers, decoders):
+    decoders[0].answer = None
+    posting = ask(await start("--kv-lease", LEASE, only_one=True), stream=True)
+    request = await decoders[0].next_request()
+    request.start_stream()
+    request.chunk(event({"choices": [{"index": 0, "delta": {"role": "assistant"}}]}))
+    await until_past_the_lease()
+    request.end_stream(END)
+    assert ((await posting).status, len(prefillers[0].requests)) == (200, 1)
+
+
+async def test_a_long_reply_behind_a_dp_proxy_that_gives_no_signs(start, prefillers, decoders):
+    decoders[0].answer, decoders[0].pages["/metrics"] = None, b"\nlockstep_serving 1\n"
+    pd = await start("--connector", "ascend-mooncake", "--kv-lease", LEASE, only_one=True)
+    posting = pd.posting()
+    request = await decoders[0].next_request()
+    await until_past_the_lease()
+    decoded(request)
+    assert ((await posting).status, len(prefillers[0].requests)) == (200, 1)
 
 
 async def test_with_no_other_sign_probes_carry_a_long_reply(start, prefillers, decoders):
@@ -162,6 +259,22 @@ async def test_a_prefill_that_is_merely_long(rig):
     cluster.prefillers[0].routes.faults.add(Fault("delay", seconds=1.3 * LEASE))
     assert (await ask(cluster.pd, stream=True)).texts == RIGHT
     assert await cluster.recovery() == {}
+
+
+async def test_a_long_first_step_is_not_taken_for_the_last_prefills_end(start, prefillers):
+    prefiller = prefillers[0]
+    page = b"vllm:num_requests_running 0\nvllm:num_requests_waiting 0\n"
+    page += b"vllm:generation_tokens_total %d\n"
+    prefiller.pages["/metrics"] = page % 0
+    pd = await start("--kv-lease", LEASE, "--probe-interval", 60, only_one=True)
+    await pd.post()
+    prefiller.answer, prefiller.pages["/metrics"] = None, page % 1
+    posting = pd.posting()
+    await until(lambda: len(prefiller.requests) == 2)
+    await until_past_the_lease(0.9)
+    prefiller.answer = prefilled
+    prefilled(prefiller.requests[1])
+    assert ((await posting).status, len(prefiller.requests)) == (200, 2)
 
 
 @pytest.mark.parametrize("whole_network", [True, False], ids=["all", "one connection"])
