@@ -113,6 +113,7 @@ class Connection(asyncio.Protocol):
             leg.fail(broken)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        del self._parser  # it refers back to us, so both would wait for a garbage collection
         if not (leg := self._detach()):
             return
         if self._ends_with_connection and exc is None:

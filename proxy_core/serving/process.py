@@ -88,4 +88,5 @@ def raise_open_file_limit() -> None:
 def _calm_garbage_collector() -> None:
     # A collection stops every stream. Spare it the modules, and the objects of a burst of requests.
     gc.freeze()
-    gc.set_threshold(20_000)
+    # The middle generation comes up often, or closed connections would pile up in it.
+    gc.set_threshold(20_000, 2, 50)
