@@ -116,11 +116,26 @@ async def test_limits_that_would_break_a_prefill_leg(real):
     assert answer.texts == (await real.single.post(body, CHAT)).texts
 
 
-@pytest.mark.parametrize("mistake", [{"max_tokens": 5000}, {"max_tokens": 5000, "stream": True}])
+@pytest.mark.parametrize("mistake", [{"top_p": 7}, {"top_p": 7, "stream": True}])
 async def test_refusals_are_the_engines_own(real, mistake):
     body = GREEDY | {"prompt": "Hello"} | mistake
     answer, expected = await real.front_door.post(body), await real.single.post(body)
     assert (answer.status, answer.body) == (expected.status, expected.body)
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        {"max_tokens": 5000},
+        {"max_tokens": 0},
+        {"max_tokens": 2, "min_tokens": 3},
+        {"stream_options": {"include_usage": True}},
+    ],
+)
+async def test_what_is_refused_before_the_prefill_an_engine_refuses_too(real, mistake):
+    body = GREEDY | {"prompt": "Hello"} | mistake
+    answers = [await client.post(body) for client in (real.front_door, real.single)]
+    assert [answer.status for answer in answers] == [400, 400]
     assert answer.status == 400
 
 

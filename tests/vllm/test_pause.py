@@ -169,17 +169,12 @@ async def test_a_decoder_that_stops_past_the_lease_gives_right_answers(
     single, pair, doors, halted, prompts
 ):
     bodies, right = await cases(single, doors, prompts)
-    expired_before = await pair.expired()
-
-    async def all_have_expired():
-        await asyncio.sleep(0.2)
-        return await pair.expired() >= expired_before + len(bodies)
-
     # The requests are inside the decoder before it stops, so no probe can steer them away.
     async with seats_taken(pair):
         postings = await send_until_they_wait(pair, doors, bodies)
         async with halted(pair):
-            await until(all_have_expired, PATIENCE)
+            # By then each one's blocks are free: its lease is over, or a proxy has aborted it.
+            await asyncio.sleep(1.3 * LEASE)
             others = (story(f"{halted.__name__} {n}") for n in range(PREFILLER_BLOCKS // 2))
             await asyncio.gather(*(pair.prefiller.post(ask(other, 1)) for other in others))
     assert await texts_of(postings) == right
