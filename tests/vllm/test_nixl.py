@@ -121,6 +121,7 @@ async def test_refusals_are_the_engines_own(real, mistake):
     body = GREEDY | {"prompt": "Hello"} | mistake
     answer, expected = await real.front_door.post(body), await real.single.post(body)
     assert (answer.status, answer.body) == (expected.status, expected.body)
+    assert answer.status == 400
 
 
 @pytest.mark.parametrize(
@@ -136,7 +137,6 @@ async def test_what_is_refused_before_the_prefill_an_engine_refuses_too(real, mi
     body = GREEDY | {"prompt": "Hello"} | mistake
     answers = [await client.post(body) for client in (real.front_door, real.single)]
     assert [answer.status for answer in answers] == [400, 400]
-    assert answer.status == 400
 
 
 async def test_a_client_that_leaves_stops_the_engine(real):
