@@ -101,9 +101,11 @@ async def open_streams(
     async with connected(subject, count) as clients:
         try:
             for start in range(0, count, _OPENED_AT_ONCE):
-                wave = clients[start : start + _OPENED_AT_ONCE]
+                wave, clock = clients[start : start + _OPENED_AT_ONCE], CpuClock(subject)
                 tasks += [asyncio.create_task(c.stream(request, _ENDLESS, timings)) for c in wave]
                 await asyncio.gather(*(client.started.wait() for client in wave))
+                # A front door whose core stays full for seconds turns new requests away.
+                await asyncio.sleep(max(clock.microseconds_per(10**6).values(), default=0))
             yield clients
             if ended := [task.exception() for task in tasks if task.done()]:
                 raise RuntimeError(f"{len(ended)} of {count} streams failed: {ended[0]}")
