@@ -77,6 +77,11 @@ class KvLease:
     def is_held(self) -> bool:
         return self._expires is not None and self.outcome is None
 
+    @property
+    def may_be_held(self) -> bool:
+        """A prefill whose reply we have not seen may have ended all the same."""
+        return self.is_prefilling or self.is_held
+
     def begin_prefill(self, terms: Terms, now: float) -> None:
         self.terms, self._sent_at, self._contact_at = terms, now, now
         self._silences.clear()

@@ -209,7 +209,7 @@ async def _overlap(
 
 def _end_without_offer(trip: Trip, lease: KvLease, error: BaseException) -> None:
     """A prefill that was refused, or never sent, holds nothing. Any other may have finished."""
-    holds_nothing = not (lease.is_prefilling or lease.is_held) or (
+    holds_nothing = not lease.may_be_held or (
         isinstance(error, Failure) and (error.refusal or error.cause in (Cause.UNSENT, Cause.LOCAL))
     )
     why = for_log(error) if isinstance(error, ProxyError) else "its prefill could not be used"

@@ -74,9 +74,8 @@ class Overlap:
     def _stop(self) -> None:
         """No decoder waits any more."""
         self.prefilling.cancel()
-        lease = self._lease
-        outcome = Outcome.STRANDED if lease.is_prefilling or lease.is_held else Outcome.VOID
-        self._trip.means.leases.end(lease, outcome, "its decoder refused the request")
+        outcome = Outcome.STRANDED if self._lease.may_be_held else Outcome.VOID
+        self._trip.means.leases.end(self._lease, outcome, "its decoder refused the request")
 
     def _leave_running(self, has_client_left: bool) -> bool:
         why, size = "one of its two legs failed", self._trip.exchange.body.size
