@@ -20,7 +20,7 @@ from aiohttp import web
 
 from lockstep_cli.local_cluster import LOOPBACK, LocalCluster, Service, free_port
 from proxy_core.api import CHAT, COMPLETIONS
-from proxy_core.fields import MOST_MARKS
+from proxy_core.http.fields import MOST_MARKS
 
 _MIB = 2**20
 _TOKEN_GAP = 0.002

@@ -14,24 +14,24 @@ import psutil
 import uvloop
 from aiohttp import web
 
+from dp_proxy.link.server import LinkServer
 from lockstep_cli.local_cluster import LOOPBACK, LocalCluster, free_port
-from proxy_core.admission import Admission
+from proxy_core.endpoints.pool import Pool
 from proxy_core.errors import ProxyError
-from proxy_core.exchange import Exchange, Exchanges
+from proxy_core.exchange.admission import Admission
+from proxy_core.exchange.exchange import Exchange, Exchanges
+from proxy_core.http.messages import Reply
 from proxy_core.link.records import VERSION
-from proxy_core.link.server import LinkServer
-from proxy_core.members.pool import Pool
 from proxy_core.observe.observer import Observer
-from proxy_core.relay.http import Reply
 from proxy_core.relay.sink import StreamSink
-from proxy_core.routing.policies.simple import RoundRobin
-from proxy_core.serving.background import running
-from proxy_core.serving.process import raise_open_file_limit
+from proxy_core.scheduling.simple import RoundRobin
+from proxy_core.server.background import running
+from proxy_core.server.process import raise_open_file_limit
 from registry import sockets
-from registry.access import Doorman
+from registry.access import ZapAuthenticator
 from registry.address import Address
 from registry.announcer import Announcer
-from registry.messages import Heartbeat, LinkOffer, RankLoad, RankReport, Role
+from registry.messages import Heartbeat, LinkOffer, LoadReport, RankReport, Role
 
 _HEARTBEAT = 3.0
 
@@ -63,8 +63,8 @@ async def measure(nodes: int, ranks: int, seconds: float) -> None:
 
 async def _play_nodes(stack: AsyncExitStack, front_door: Address, nodes: int, ranks: int) -> None:
     context = stack.enter_context(sockets.new_context())
-    doorman = Doorman(context, None, [])
-    stack.callback(doorman.close)
+    authenticator = ZapAuthenticator(context, None, [])
+    stack.callback(authenticator.close)
     app = web.Application()
     app.router.add_get("/{path:.*}", _answer_probe)
     runner = web.AppRunner(app, access_log=None)
@@ -72,7 +72,10 @@ async def _play_nodes(stack: AsyncExitStack, front_door: Address, nodes: int, ra
     stack.push_async_callback(runner.cleanup)
     exchanges = Exchanges(_refuse, Observer(Pool("rank", RoundRobin()), False, None))
     for node in range(nodes):
-        address, link = Address(LOOPBACK, free_port()), LinkServer(context, doorman, LOOPBACK, 0)
+        address, link = (
+            Address(LOOPBACK, free_port()),
+            LinkServer(context, authenticator, LOOPBACK, 0),
+        )
         await web.TCPSite(runner, LOOPBACK, address.port).start()
         await stack.enter_async_context(link.serving(exchanges, str(node), Admission(1, 1, 1)))
         names = [f"node-{node}:{8200 + rank}" for rank in range(ranks)]
@@ -82,7 +85,7 @@ async def _play_nodes(stack: AsyncExitStack, front_door: Address, nodes: int, ra
             incarnation=str(node),
             ranks=tuple(RankReport(name, "up") for name in names),
             link=LinkOffer(link.port, VERSION),
-            load={name: RankLoad(400_000, busy_steps=10**6, idle_steps=10**5) for name in names},
+            load={name: LoadReport(400_000, busy_steps=10**6, idle_steps=10**5) for name in names},
         )
         announcer = Announcer(context, None, front_door, address, _HEARTBEAT, describe)
         await stack.enter_async_context(running(announcer.run()))

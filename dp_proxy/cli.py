@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from dp_proxy.service import serve
 from dp_proxy.settings import parse
-from proxy_core.serving import process
+from proxy_core.server import process
 
 # By default a busy main loop keeps the GIL from the step-sync thread for 5 ms at a time.
 _GIL_SWITCH_INTERVAL = 0.0002

@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from proxy_core.members.engine import Engine
-from proxy_core.members.pool import Pool, Reservation
-from registry.messages import RankLoad
+from proxy_core.endpoints.endpoint import Endpoint
+from proxy_core.endpoints.pool import Pool, Reservation
+from registry.messages import LoadReport
 
 _LOAD_HEADER = re.compile(rb"(\w{1,32}) (\d{1,9})")
 
@@ -38,18 +38,18 @@ class Loads:
             del self._senders[reservation]
             self._on_change(is_surprise)
 
-    def report(self, tell_of: Callable[[Engine], dict[str, Any]]) -> dict[str, RankLoad]:
+    def report(self, tell_of: Callable[[Endpoint], dict[str, Any]]) -> dict[str, LoadReport]:
         """By the rank's name. `tell_of` gives an engine's counts of steps and idle requests."""
         loads = {}
-        for engine in self._pool.engines.values():
-            loads[engine.address.authority] = RankLoad(
-                reason=engine.reason[:200], **tell_of(engine)
+        for endpoint in self._pool.endpoints.values():
+            loads[endpoint.address.authority] = LoadReport(
+                reason=endpoint.reason[:200], **tell_of(endpoint)
             )
-            for rank in engine.books.ranks:
+            for rank in endpoint.books.ranks:
                 if rank.ceiling < math.inf:
-                    loads.setdefault(rank.place.name, RankLoad()).ceiling = round(rank.ceiling)
+                    loads.setdefault(rank.place.name, LoadReport()).ceiling = round(rank.ceiling)
         for reservation, sender in self._senders.items():
-            by_sender = loads.setdefault(reservation.member.name, RankLoad()).by_sender
+            by_sender = loads.setdefault(reservation.member.name, LoadReport()).by_sender
             requests, tokens = by_sender.get(sender, (0, 0))
             by_sender[sender] = requests + 1, tokens + reservation.charge.tokens
-        return {name: load for name, load in loads.items() if load != RankLoad()}
+        return {name: load for name, load in loads.items() if load != LoadReport()}

@@ -7,20 +7,20 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 import zmq
 
-from dp_proxy.peers.channel import Channel
-from dp_proxy.proxy import DpProxy
+from dp_proxy.app import DpProxy
+from dp_proxy.link.server import LinkServer
 from dp_proxy.settings import Settings
+from dp_proxy.step_sync.peer_channel import PeerChannel
+from proxy_core.endpoints.prober import Prober
 from proxy_core.errors import Cause
 from proxy_core.link.records import VERSION as LINK_VERSION
-from proxy_core.link.server import LinkServer
-from proxy_core.members.prober import Prober
 from proxy_core.observe.tracing import tracing_to
-from proxy_core.serving.background import running
-from proxy_core.serving.drain import finish_requests
-from proxy_core.serving.process import Drain, binding, warn_if_unguarded
-from proxy_core.serving.server import HttpServer, listen, tls_context
+from proxy_core.server.background import running
+from proxy_core.server.drain import finish_requests
+from proxy_core.server.http_server import HttpServer, listen, tls_context
+from proxy_core.server.process import Drain, binding, warn_if_unguarded
 from registry import sockets
-from registry.access import Doorman
+from registry.access import ZapAuthenticator
 from registry.address import Address
 from registry.announcer import Announcer
 from registry.announcers import Announcers
@@ -37,27 +37,31 @@ async def serve(settings: Settings) -> AsyncIterator[Drain]:
     async with AsyncExitStack() as stack:
         tracing = await stack.enter_async_context(tracing_to("dp-proxy", settings.otlp_endpoint))
         context = stack.enter_context(sockets.new_context())
-        doorman = Doorman(context, cluster_key, settings.allow_network)
-        stack.callback(doorman.close)
+        authenticator = ZapAuthenticator(context, cluster_key, settings.allow_network)
+        stack.callback(authenticator.close)
         with binding("--port", host, settings.port):
             http_socket = stack.enter_context(listen(host, settings.port))
         with binding("--register-port", host, settings.register_port):
             listener = Listener(
-                context, doorman.require_network, host, settings.register_port, (Role.RANK,)
+                context, authenticator.require_network, host, settings.register_port, (Role.RANK,)
             )
         with binding("--notify-port", host, settings.notify_port):
             steps = context.socket(zmq.PULL)
-            doorman.require_network(steps)
+            authenticator.require_network(steps)
             notify_port = sockets.bind(steps, host, settings.notify_port)
         with binding("--link-port", host, settings.link_port):
             # Beside HTTPS, no PD proxy would use a link that is not encrypted.
             unencrypted = tls and not cluster_key
-            link = None if unencrypted else LinkServer(context, doorman, host, settings.link_port)
+            link = (
+                None
+                if unencrypted
+                else LinkServer(context, authenticator, host, settings.link_port)
+            )
         channel = None
         if settings.group:
             with binding("--group-port", host, settings.group_port):
-                channel = Channel(
-                    context, doorman, cluster_key, settings.group, host, settings.group_port
+                channel = PeerChannel(
+                    context, authenticator, cluster_key, settings.group, host, settings.group_port
                 )
         bound = Address(host, http_socket.getsockname()[1], tls=tls is not None)
         log.info(
@@ -80,14 +84,14 @@ async def serve(settings: Settings) -> AsyncIterator[Drain]:
                 context, cluster_key, peer, own_address, settings.heartbeat, describe
             )
             announcer.on_roster = functools.partial(monitor.set_roster, peer)
-            announcer.on_order = node.obey
+            announcer.on_command = node.obey
             return announcer
 
         announcers = Announcers(settings.pd_proxy, announce_to)
         announcers.on_gone = lambda peer: monitor.set_roster(peer, ())
         proxy = DpProxy(settings, bound, steps, channel, prober, announcers, tracing)
         node, monitor, exchanges = proxy.node, proxy.monitor, proxy.exchanges
-        proxy.drop_tallies += [reader.dropped for reader in (listener, link) if reader]
+        proxy.drop_counters += [reader.dropped for reader in (listener, link) if reader]
         node.start(settings.rank)
 
         # These stop in reverse: say goodbye, end the requests, and stop the monitor last.
@@ -99,12 +103,12 @@ async def serve(settings: Settings) -> AsyncIterator[Drain]:
         if link:
             await stack.enter_async_context(link.serving(exchanges, node.incarnation, admission))
         stack.callback(proxy.upstream.close, Cause.DIED)
-        speakers = [speaker for speaker in (announcers, proxy.spokesman) if speaker is not None]
+        speakers = [speaker for speaker in (announcers, proxy.peer_reporter) if speaker is not None]
         await stack.enter_async_context(running(*(speaker.run() for speaker in speakers)))
 
         def has_other_work() -> bool:
             # The requests on the group's other nodes need our ranks to step.
-            return server.has_unsent_bytes() or proxy.roll.has_open_requests()
+            return server.has_unsent_bytes() or proxy.peer_group.has_open_requests()
 
         async def drain() -> None:
             exchanges.draining = True

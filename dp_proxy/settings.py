@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dp_proxy.step_sync.fillers import OVERLAP
-from proxy_core.members.engine import EngineSpec
-from proxy_core.routing.policies import RANK_POLICIES
-from proxy_core.serving import values as kinds
-from proxy_core.serving.flags import Flags, ProxySettings, reject_repeats
-from proxy_core.serving.values import one_of
+from proxy_core.config import values as kinds
+from proxy_core.config.flags import Flags, ProxySettings, reject_repeats
+from proxy_core.config.values import one_of
+from proxy_core.endpoints.endpoint import EndpointSpec
+from proxy_core.scheduling.simple import RANK_POLICIES
 from registry.address import Address
 from registry.messages import MAX_GROUP_NAME, MAX_GROUP_NODES
 
@@ -25,7 +25,7 @@ class Settings(ProxySettings):
     heartbeat: float
     state_dir: Path
     dp_size: int
-    rank: list[EngineSpec]
+    rank: list[EndpointSpec]
     policy: str
     idle_after: float
     idle_mode: str
@@ -57,7 +57,9 @@ def make_flags() -> Flags:
     add("--heartbeat", kinds.positive_seconds, "3", "SECONDS", "between heartbeats")
     add("--state-dir", _directory, state_dir, "DIR", "where registered ranks are remembered")
     add("--dp-size", kinds.count, None, "N", "ranks on this node (default: those named, else 2)")
-    add("--rank", EngineSpec.parse, None, "ADDRESS", "one that does not register", repeatable=True)
+    add(
+        "--rank", EndpointSpec.parse, None, "ADDRESS", "one that does not register", repeatable=True
+    )
     add(
         "--policy",
         one_of(*RANK_POLICIES),

@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterator
 
 from dp_proxy.step_sync.monitor import Monitor
-from proxy_core.members.engine import Member
-from proxy_core.members.prober import Prober
-from proxy_core.members.signs import Ages, Question
+from proxy_core.endpoints.endpoint import Member
+from proxy_core.endpoints.prober import Prober
+from proxy_core.endpoints.signs import Ages, Question
 from proxy_core.relay.leg import Leg
 
 
@@ -36,10 +36,10 @@ class OpenLegs:
         found = {id_: one for id_ in question.streamed if (one := self._legs.get(id_.encode()))}
         ranks, steps = {rank for rank, _ in found.values()}, self._monitor.steps_by_rank
         for rank in ranks:
-            if count := steps[rank.engine.address, True] + steps[rank.engine.address, False]:
+            if count := steps[rank.endpoint.address, True] + steps[rank.endpoint.address, False]:
                 rank.activity.note_counter("steps", count, time.monotonic())
-        engines = {rank.engine for rank in ranks}
-        await asyncio.gather(*(self._prober.look_at(one, question.within) for one in engines))
+        endpoints = {rank.endpoint for rank in ranks}
+        await asyncio.gather(*(self._prober.look_at(one, question.within) for one in endpoints))
         now = time.monotonic()
         return {
             id_: Ages.of(rank.activity.signs(leg, question.streamed[id_], now), now)

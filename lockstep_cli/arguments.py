@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
-from proxy_core.serving.flags import explained
+from proxy_core.config.flags import explained
 
 Add = Callable[[str, Callable[[str], Any], str | None, str], None]
 

@@ -9,8 +9,8 @@ import uvloop
 from lockstep_cli import demo, join, sim
 from lockstep_cli.operate import drain, status
 from lockstep_cli.replay import command as replay
+from proxy_core.config.flags import OneLineParser, version
 from proxy_core.errors import StartupError
-from proxy_core.serving.flags import OneLineParser, version
 
 _COMMANDS = {
     "demo": demo,

@@ -14,10 +14,10 @@ import aiohttp
 from engine_sim import language
 from lockstep_cli import traffic
 from lockstep_cli.local_cluster import LocalCluster, Service
+from proxy_core.config.flags import explained
+from proxy_core.config.values import port_number
 from proxy_core.errors import StartupError, describe
-from proxy_core.serving.flags import explained
-from proxy_core.serving.process import on_stop_signal
-from proxy_core.serving.values import port_number
+from proxy_core.server.process import on_stop_signal
 
 _NODES, _RANKS, _PREFILLERS = 2, 4, 2
 _USUAL_PORT = 10001

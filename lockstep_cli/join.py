@@ -8,14 +8,14 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
-from proxy_core.members.engine import Engine, EngineSpec
-from proxy_core.members.health import State
-from proxy_core.members.prober import Prober
+from proxy_core.config import values as kinds
+from proxy_core.config.flags import Flags
+from proxy_core.endpoints.endpoint import Endpoint, EndpointSpec
+from proxy_core.endpoints.health import State
+from proxy_core.endpoints.prober import Prober
 from proxy_core.observe.logs import start_logging
-from proxy_core.serving import process
-from proxy_core.serving import values as kinds
-from proxy_core.serving.background import running
-from proxy_core.serving.flags import Flags
+from proxy_core.server import process
+from proxy_core.server.background import running
 from registry import sockets
 from registry.access import ClusterKey
 from registry.address import Address
@@ -33,7 +33,7 @@ _LOCAL_PD_PROXY, _LOCAL_DP_PROXY = Address("127.0.0.1", 30002), Address("127.0.0
 @dataclass(frozen=True)
 class Settings:
     role: str
-    engine: EngineSpec
+    engine: EndpointSpec
     proxy: list[Address]
     advertise: Address | None
     heartbeat: float
@@ -49,7 +49,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flags = Flags(parser, "LOCKSTEP_JOIN_")
     add = flags.add
     add("--role", kinds.one_of(*_ROLES), None, "ROLE", "prefill, decode, or a DP proxy's rank")
-    add("--engine", EngineSpec.parse, None, "ADDRESS", "the engine, with any dp=N or kv=HOST:PORT")
+    add(
+        "--engine", EndpointSpec.parse, None, "ADDRESS", "the engine, with any dp=N or kv=HOST:PORT"
+    )
     proxy = f"a proxy's --register-port; else {_LOCAL_PD_PROXY}, or {_LOCAL_DP_PROXY} for a rank"
     add("--proxy", kinds.reachable_address, None, "HOST:PORT", proxy, repeatable=True)
     add("--advertise", kinds.reachable_address, None, "ADDRESS", "the engine, as proxies reach it")
@@ -94,12 +96,12 @@ class _Sidecar:
         self._settings = settings
         address = settings.engine.address
         local = Address(_LOOPBACK.get(address.host, address.host), address.port, address.tls)
-        self._engine = Engine(settings.role, EngineSpec(local), named=True)
+        self._endpoint = Endpoint(settings.role, EndpointSpec(local), named=True)
         self._context = context
         self._announcers = Announcers(settings.proxy, self._announce_to)
         self._incarnation = ""
         self._has_been_up = asyncio.Event()
-        prober.watch(self._engine, self._health_changed)
+        prober.watch(self._endpoint, self._health_changed)
 
     async def run(self) -> None:
         await self._has_been_up.wait()
@@ -113,7 +115,7 @@ class _Sidecar:
         key = None if settings.role == "rank" else settings.cluster_key
         return Announcer(self._context, key, proxy, address, settings.heartbeat, self._heartbeat)
 
-    def _health_changed(self, engine: Engine) -> None:
+    def _health_changed(self, engine: Endpoint) -> None:
         if engine.state is State.UP:
             # It has probably restarted, so proxies should forget what they knew of its caches.
             self._incarnation = uuid.uuid4().hex
@@ -129,7 +131,7 @@ class _Sidecar:
             address,
             zmq_address=kv_address.authority if kv_address else "",
             incarnation=self._incarnation,
-            ready=self._engine.state is State.UP,
-            reason=self._engine.reason,
+            ready=self._endpoint.state is State.UP,
+            reason=self._endpoint.reason,
             dp_size=spec.dp_size,
         )

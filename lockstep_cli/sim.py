@@ -11,8 +11,9 @@ from engine_sim.engine import Engine
 from engine_sim.kv import DIALECTS
 from engine_sim.scheduler import Collective
 from lockstep_cli.arguments import adder
+from proxy_core.config import flags, values
 from proxy_core.errors import StartupError
-from proxy_core.serving import flags, process, values
+from proxy_core.server import process
 from registry.address import Address, parse_host
 
 

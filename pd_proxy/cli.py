@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pd_proxy.service import serve
 from pd_proxy.settings import parse
-from proxy_core.serving import process
+from proxy_core.server import process
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -4,9 +4,9 @@ import os
 from typing import Any
 
 from pd_proxy.connectors.offloading import SIDE_CHANNEL_PORT
-from proxy_core.members.engine import EngineSpec
-from proxy_core.serving.flags import Flags
-from proxy_core.serving.values import count, port_number
+from proxy_core.config.flags import Flags
+from proxy_core.config.values import count, port_number
+from proxy_core.endpoints.endpoint import EndpointSpec
 from registry.address import Address, parse_host
 from registry.messages import MAX_DP_SIZE
 
@@ -51,16 +51,16 @@ def translate(values: dict[str, Any]) -> None:
         values["prefill"] = [_with_kv(spec, kv_host, kv_port) for spec in values["prefill"]]
 
 
-def _engines(role: str, named: list[EngineSpec], values: dict[str, Any]) -> list[EngineSpec]:
+def _engines(role: str, named: list[EndpointSpec], values: dict[str, Any]) -> list[EndpointSpec]:
     hosts = values.pop(f"{role}_hosts") + values.pop(f"{role}_host")
     ports = values.pop(f"{role}_ports") + values.pop(f"{role}_port")
     number, dp_size = values.pop(f"num_{role}s"), values.pop(f"{role}_dp_size") or 1
     specs = list(named)
     if hosts or ports or number or (dp_size > 1 and not named):
         pairs = _pairs(role, hosts or [_DEFAULT_HOST], ports or [_DEFAULT_PORTS[role]], number)
-        specs += [EngineSpec(Address(host, port)) for host, port in pairs]
+        specs += [EndpointSpec(Address(host, port)) for host, port in pairs]
     return [
-        spec if spec.dp_size > 1 else EngineSpec(spec.address, dp_size, spec.kv_address)
+        spec if spec.dp_size > 1 else EndpointSpec(spec.address, dp_size, spec.kv_address)
         for spec in specs
     ]
 
@@ -79,10 +79,10 @@ def _pairs(
     return list(zip(hosts, ports, strict=True))
 
 
-def _with_kv(spec: EngineSpec, host: str | None, port: int) -> EngineSpec:
+def _with_kv(spec: EndpointSpec, host: str | None, port: int) -> EndpointSpec:
     if spec.kv_address or (host is None and port == SIDE_CHANNEL_PORT):
         return spec
-    return EngineSpec(spec.address, spec.dp_size, Address(host or spec.address.host, port))
+    return EndpointSpec(spec.address, spec.dp_size, Address(host or spec.address.host, port))
 
 
 def _side_channel_port() -> int:

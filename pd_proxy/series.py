@@ -6,7 +6,7 @@ from typing import Any
 
 from prometheus_client.core import Metric
 
-from proxy_core.members.pool import Pool
+from proxy_core.endpoints.pool import Pool
 from proxy_core.observe.series import counter, gauge, imbalance
 
 
@@ -29,11 +29,11 @@ def of_front_door(details: Mapping[str, Any], decoders: Pool) -> Iterator[Metric
 
     requests, tokens = {}, {}
     groups: defaultdict[str, list[int]] = defaultdict(list)
-    for engine in decoders.engines.values():
-        for rank in engine.books.ranks:
+    for endpoint in decoders.endpoints.values():
+        for rank in endpoint.books.ranks:
             key = rank.place.member.name, rank.place.name
-            requests[key], tokens[key] = engine.load_of(rank)
-            groups[engine.group or engine.address.authority].append(tokens[key])
+            requests[key], tokens[key] = endpoint.load_of(rank)
+            groups[endpoint.group or endpoint.address.authority].append(tokens[key])
     labels = ("member", "rank")
     yield gauge("rank_requests_in_flight", "From all front doors", requests, labels)
     yield gauge("rank_context_tokens", "From all front doors", tokens, labels)

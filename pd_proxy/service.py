@@ -5,21 +5,21 @@ import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from pd_proxy.cluster import Cluster
+from pd_proxy.app import PdProxy
 from pd_proxy.connectors import CONNECTORS
-from pd_proxy.connectors.base import Order
-from pd_proxy.proxy import PdProxy
+from pd_proxy.connectors.base import HandoffMode
+from pd_proxy.discovery.membership import Membership
+from pd_proxy.link.links import Links
 from pd_proxy.settings import Settings
-from proxy_core.link.links import Links
-from proxy_core.members.prober import Prober
+from proxy_core.endpoints.prober import Prober
 from proxy_core.observe.tracing import tracing_to
-from proxy_core.serving.background import running
-from proxy_core.serving.drain import finish_requests
-from proxy_core.serving.process import Drain, binding, warn_if_unguarded
-from proxy_core.serving.server import HttpServer, listen, tls_context
+from proxy_core.server.background import running
+from proxy_core.server.drain import finish_requests
+from proxy_core.server.http_server import HttpServer, listen, tls_context
+from proxy_core.server.process import Drain, binding, warn_if_unguarded
 from proxy_core.upstream import Upstream
 from registry import sockets
-from registry.access import Doorman
+from registry.access import ZapAuthenticator
 from registry.address import Address
 from registry.listener import Listener
 from registry.messages import Role
@@ -36,11 +36,11 @@ async def serve(settings: Settings) -> AsyncIterator[Drain]:
     async with AsyncExitStack() as stack:
         tracing = await stack.enter_async_context(tracing_to("pd-proxy", settings.otlp_endpoint))
         context = stack.enter_context(sockets.new_context())
-        doorman = Doorman(context, settings.cluster_key, settings.allow_network)
-        stack.callback(doorman.close)
+        authenticator = ZapAuthenticator(context, settings.cluster_key, settings.allow_network)
+        stack.callback(authenticator.close)
         with binding("--port", host, settings.port):
             http_socket = stack.enter_context(listen(host, settings.port))
-        listeners = _listeners(settings, context, doorman)
+        listeners = _listeners(settings, context, authenticator)
         telemetry_socket = None
         if _takes_reports(settings):
             with binding("--telemetry-port", host, settings.telemetry_port):
@@ -59,16 +59,16 @@ async def serve(settings: Settings) -> AsyncIterator[Drain]:
         links = Links(context, settings.cluster_key)
         stack.callback(links.close)
         upstream = Upstream(settings.engine_api_key, prober, settings.max_reply_size)
-        cluster = Cluster(settings, prober, links, upstream)
-        await stack.enter_async_context(running(cluster.expire_leases()))
+        membership = Membership(settings, prober, links, upstream)
+        await stack.enter_async_context(running(membership.expire_leases()))
         for listener in listeners:
             has_key = settings.cluster_key is not None and listener is listeners[0]
             stack.callback(
-                listener.start(functools.partial(cluster.receive, has_key=has_key)).close
+                listener.start(functools.partial(membership.receive, has_key=has_key)).close
             )
 
-        drop_tallies = [listener.dropped for listener in listeners]
-        proxy = PdProxy(settings, bound, cluster, prober, upstream, drop_tallies, tracing)
+        drop_counters = [listener.dropped for listener in listeners]
+        proxy = PdProxy(settings, bound, membership, prober, upstream, drop_counters, tracing)
         await stack.enter_async_context(
             running(proxy.exchanges.observer.run(), proxy.means.leases.run())
         )
@@ -90,19 +90,21 @@ async def serve(settings: Settings) -> AsyncIterator[Drain]:
         yield drain
 
 
-def _listeners(settings: Settings, context: sockets.Context, doorman: Doorman) -> list[Listener]:
+def _listeners(
+    settings: Settings, context: sockets.Context, authenticator: ZapAuthenticator
+) -> list[Listener]:
     host = settings.host
-    guard = doorman.require_key if settings.cluster_key else doorman.require_network
+    guard = authenticator.require_key if settings.cluster_key else authenticator.require_network
     with binding("--register-port", host, settings.register_port):
         listeners = [Listener(context, guard, host, settings.register_port, _ROLES)]
     if (port := settings.keyless_register_port) is not None:
         with binding("--keyless-register-port", host, port):
-            listeners.append(Listener(context, doorman.require_network, host, port, _ROLES))
+            listeners.append(Listener(context, authenticator.require_network, host, port, _ROLES))
     return listeners
 
 
 def _takes_reports(settings: Settings) -> bool:
-    return CONNECTORS[settings.connector].order is Order.GATED
+    return CONNECTORS[settings.connector].order is HandoffMode.GATED
 
 
 def _unguarded(settings: Settings) -> dict[str, str]:

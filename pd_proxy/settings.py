@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 from pd_proxy import old_flags
 from pd_proxy.connectors import CONNECTORS
-from proxy_core.members.engine import EngineSpec
-from proxy_core.routing.policies import DECODE_POLICIES, PREFILL_POLICIES
-from proxy_core.serving.flags import Flags, ProxySettings, reject_repeats
-from proxy_core.serving.values import (
+from pd_proxy.scheduling.policies import DECODE_POLICIES, PREFILL_POLICIES
+from proxy_core.config.flags import Flags, ProxySettings, reject_repeats
+from proxy_core.config.values import (
     amount,
     count,
     one_of,
@@ -17,6 +16,7 @@ from proxy_core.serving.values import (
     seconds,
     share,
 )
+from proxy_core.endpoints.endpoint import EndpointSpec
 
 QUEUE_TIMEOUT = 60
 _DEFAULT_CONNECTOR = "nixl"
@@ -25,8 +25,8 @@ _DEFAULT_TELEMETRY_PORT = 5768
 
 @dataclass(frozen=True)
 class Settings(ProxySettings):
-    prefill: list[EngineSpec]
-    decode: list[EngineSpec]
+    prefill: list[EndpointSpec]
+    decode: list[EndpointSpec]
     keyless_register_port: int | None
     link: str
     lease: float
@@ -60,8 +60,8 @@ def make_flags() -> Flags:
     add = flags.add
 
     flags.begin_group("members")
-    add("--prefill", EngineSpec.parse, None, "ADDRESS", "a prefiller", repeatable=True)
-    add("--decode", EngineSpec.parse, None, "ADDRESS", "a decoder or DP proxy", repeatable=True)
+    add("--prefill", EndpointSpec.parse, None, "ADDRESS", "a prefiller", repeatable=True)
+    add("--decode", EndpointSpec.parse, None, "ADDRESS", "a decoder or DP proxy", repeatable=True)
     keyless = "with --cluster-key, a port for engines that cannot have it"
     add("--keyless-register-port", port_number, None, "PORT", keyless)
     add("--link", one_of("auto", "http"), "auto", "MODE", "auto, or http to never use ZeroMQ")

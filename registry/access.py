@@ -10,7 +10,7 @@ import zmq
 from zmq.utils import z85
 
 from registry import sockets
-from registry.tally import Tally
+from registry.counter import ThrottledCounter
 
 log = logging.getLogger(__name__)
 
@@ -56,13 +56,13 @@ def is_allowed(host: str, networks: Sequence[Network]) -> bool:
     return any(address in network for network in networks)
 
 
-class Doorman:
+class ZapAuthenticator:
     """Answers ZeroMQ's question, at each handshake in this context, whether to let a peer in."""
 
     def __init__(
         self, context: sockets.Context, key: ClusterKey | None, networks: Sequence[Network]
     ) -> None:
-        self.refused = Tally(log, "network", "key")
+        self.refused = ThrottledCounter(log, "network", "key")
         self._key = key
         self._networks = networks
         sock = context.socket(zmq.ROUTER)

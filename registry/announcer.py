@@ -12,7 +12,7 @@ from registry import sockets
 from registry.access import ClusterKey
 from registry.address import Address, local_host_towards
 from registry.dialler import Dialler
-from registry.messages import BadMessage, Goodbye, Heartbeat, Order, decode_answer, encode
+from registry.messages import BadMessage, Goodbye, Heartbeat, NodeCommand, decode_answer, encode
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class Announcer:
         self.peer = peer
         self.connected = False
         self.on_roster: Callable[[tuple[Address, ...]], None] = lambda peers: None
-        self.on_order: Callable[[Order], None] = lambda order: None
+        self.on_command: Callable[[NodeCommand], None] = lambda order: None
         self._context = context
         self._key = key
         self._own_address = own_address
@@ -120,8 +120,8 @@ class Announcer:
         # A later release may answer in other ways too.
         with contextlib.suppress(BadMessage):
             answer = decode_answer(frames)
-            if isinstance(answer, Order):
-                self.on_order(answer)
+            if isinstance(answer, NodeCommand):
+                self.on_command(answer)
             else:
                 self.on_roster(answer)
 

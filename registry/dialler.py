@@ -13,7 +13,7 @@ from zmq.utils.monitor import parse_monitor_message
 from registry import sockets
 from registry.access import ClusterKey
 from registry.address import Address
-from registry.tally import Tally
+from registry.counter import ThrottledCounter
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class Dialler:
         self._deliver = deliver
         self._changed = changed
         self._loop = asyncio.get_running_loop()
-        self._failures = Tally(log, "socket")
+        self._failures = ThrottledCounter(log, "socket")
         self._inbox: sockets.Inbox | None = None
         self._opened = contextlib.ExitStack()
         self._linger = self._delay = self._dialled_at = 0.0

@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection
 import zmq
 
 from registry import sockets
+from registry.counter import ThrottledCounter
 from registry.messages import BadMessage, Goodbye, Heartbeat, Role, decode_registration, only_frame
-from registry.tally import Tally
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class Listener:
         port: int,
         roles: Collection[Role],
     ) -> None:
-        self.dropped = Tally(log, *BadMessage.KINDS)
+        self.dropped = ThrottledCounter(log, *BadMessage.KINDS)
         self._roles = roles
         self._socket = context.socket(zmq.ROUTER)
         # Original members have fixed identities. One that restarts must displace its old self.

@@ -37,7 +37,7 @@ class Role(StrEnum):
     RANK = "DP"
 
 
-class Order(StrEnum):
+class NodeCommand(StrEnum):
     """From a PD proxy to a DP proxy."""
 
     DRAIN = "DRAIN"
@@ -64,7 +64,7 @@ class GroupOffer:
     port: int  # where the group's other nodes can dial this one
 
 
-class RankLoad(msgspec.Struct, omit_defaults=True):
+class LoadReport(msgspec.Struct, omit_defaults=True):
     ceiling: _Count | None = None  # the tokens at which it is nearly full
     by_sender: dict[str, tuple[_Count, _Count]] = {}  # requests, and their tokens
     # These are for people.
@@ -88,7 +88,7 @@ class Heartbeat:
     group: GroupOffer | None = None
     drained: bool = False  # by an operator
     # A node whose load has changed is the same node.
-    load: dict[str, RankLoad] = field(default_factory=dict, compare=False)
+    load: dict[str, LoadReport] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -180,15 +180,15 @@ def encode_roster(peers: list[Address]) -> bytes:
     return bytes(msgpack.packb({"type": _ROSTER, "peers": addresses}))
 
 
-def encode_order(order: Order) -> bytes:
+def encode_command(order: NodeCommand) -> bytes:
     return bytes(msgpack.packb({"type": order.value}))
 
 
-def decode_answer(frames: list[bytes]) -> Order | tuple[Address, ...]:
+def decode_answer(frames: list[bytes]) -> NodeCommand | tuple[Address, ...]:
     """An order, or a roster."""
     fields = _unpack(frames)
-    if fields.get("type") in list(Order):
-        return Order(fields["type"])
+    if fields.get("type") in list(NodeCommand):
+        return NodeCommand(fields["type"])
     if fields.get("type") != _ROSTER:
         raise BadMessage("unknown", f"no such type: {fields.get('type')!r:.60}")
     no_peers: list[Any] = []
@@ -256,9 +256,9 @@ def _group_offer(offer: object) -> GroupOffer | None:
     return None
 
 
-def _load(report: object) -> dict[str, RankLoad]:
+def _load(report: object) -> dict[str, LoadReport]:
     try:
-        return msgspec.convert(report, dict[str, RankLoad])
+        return msgspec.convert(report, dict[str, LoadReport])
     except msgspec.ValidationError:
         return {}
 

@@ -18,7 +18,7 @@ from benchmarks.relay.client import Timings
 from benchmarks.relay.report import Rounds, TimedRounds, print_table
 from benchmarks.relay.subjects import DIRECT, ROUTER, Subject, find_peer, start_all
 from lockstep_cli.local_cluster import LocalCluster
-from proxy_core.serving.process import raise_open_file_limit
+from proxy_core.server.process import raise_open_file_limit
 
 STEP_TIME = 0.02
 STREAMS, TOKENS = 200, 500

@@ -15,7 +15,7 @@ from typing import cast
 import httptools
 import uvloop
 
-from proxy_core.serving.process import raise_open_file_limit
+from proxy_core.server.process import raise_open_file_limit
 
 _EVENT = (
     b'data: {"id":"cmpl-978acac7b8b6aea3","object":"text_completion","created":1798173104,'

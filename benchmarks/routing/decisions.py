@@ -7,14 +7,14 @@ import statistics
 import time
 from collections import deque
 
+from pd_proxy.scheduling.policies import DECODE_POLICIES, PREFILL_POLICIES
+from pd_proxy.scheduling.queue import Need, Queue
 from proxy_core.api import CHAT
-from proxy_core.body import RequestBody
-from proxy_core.members.engine import EngineSpec
-from proxy_core.members.pool import Pool, Reservation
-from proxy_core.members.queue import Need, Queue
-from proxy_core.routing.policies import DECODE_POLICIES, PREFILL_POLICIES
-from proxy_core.routing.policies.base import Demand, Policy
-from proxy_core.routing.prompt import Prompt
+from proxy_core.api.prompt import Prompt
+from proxy_core.endpoints.endpoint import EndpointSpec
+from proxy_core.endpoints.pool import Pool, Reservation
+from proxy_core.http.body import RequestBody
+from proxy_core.scheduling.policy import Demand, Policy
 from registry.address import Address
 
 _RANKS = 1024
@@ -44,7 +44,7 @@ async def _decide(policy: Policy, node_size: int, demands: list[Demand]) -> str:
     """All that a request waits for: the filters, the pick and the charge."""
     pool = Pool("decode", policy)
     for port in range(1, _RANKS // node_size + 1):
-        pool.add(EngineSpec(Address("node", port), node_size), named=True).health.answered()
+        pool.add(EndpointSpec(Address("node", port), node_size), named=True).health.answered()
     queue, times = Queue(pool, size=0, timeout=1, outage_grace=0), []
     running: deque[Reservation] = deque()
     for number, demand in enumerate(demands):

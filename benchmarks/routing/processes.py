@@ -14,7 +14,7 @@ from lockstep_cli.replay import arrivals
 from lockstep_cli.replay.decode import DecodeModel, Decoders
 from lockstep_cli.replay.report import p99
 from lockstep_cli.replay.trace import Request
-from proxy_core.routing.policies import DECODE_POLICIES
+from pd_proxy.scheduling.policies import DECODE_POLICIES
 
 _CLUSTER = Decoders(groups=4, ranks=4, step_time=0.02, time_per_token=1e-5)
 _RATE = 12

@@ -8,11 +8,11 @@ from collections.abc import Callable, Collection
 
 from dp_proxy.step_sync.rank import Idle
 from proxy_core.errors import ProxyError
-from proxy_core.relay import http
+from proxy_core.http import messages as http
 from proxy_core.relay.http_client import HttpClient
 from proxy_core.relay.leg import Leg
 from registry.address import Address
-from registry.tally import Tally
+from registry.counter import ThrottledCounter
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class IdleSender:
     def __init__(self, api_key: str) -> None:
         self.sent = self.fillers_sent = 0
         self.sent_by_rank: Counter[Address] = Counter()
-        self.faults = Tally(log, "failed")
+        self.faults = ThrottledCounter(log, "failed")
         self._headers = [http.JSON_CONTENT, *http.bearer(api_key)]
         self._client = HttpClient()
         self._tasks: set[asyncio.Task[None]] = set()

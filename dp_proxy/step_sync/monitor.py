@@ -12,18 +12,18 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from dp_proxy.peers.channel import Channel
-from dp_proxy.peers.messages import Standing
-from dp_proxy.step_sync.copies import Copies
+from dp_proxy.step_sync.deduplicator import NotifyDeduplicator
 from dp_proxy.step_sync.idle_sender import IdleSender
+from dp_proxy.step_sync.peer_channel import PeerChannel
+from dp_proxy.step_sync.peer_messages import PeerState
 from dp_proxy.step_sync.progress import Progress
 from dp_proxy.step_sync.rank import Idle
 from dp_proxy.step_sync.rules import StepSync
 from dp_proxy.step_sync.thread import LoopThread
 from registry import sockets
 from registry.address import Address
+from registry.counter import ThrottledCounter
 from registry.messages import BadMessage, Step, decode_step
-from registry.tally import Tally
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Listener(Protocol):
 
     def set_stuck(self, missing: list[str] | None) -> None: ...
 
-    def set_peers(self, peers: list[Standing]) -> None: ...
+    def set_peers(self, peers: list[PeerState]) -> None: ...
 
 
 class Monitor:
@@ -51,9 +51,9 @@ class Monitor:
         self,
         steps: sockets.Socket,
         rules: StepSync,
-        copies: Copies,
+        copies: NotifyDeduplicator,
         sender: IdleSender,
-        channel: Channel | None,
+        channel: PeerChannel | None,
         send_idles: bool,
         on_wake_up: Callable[[float], None],
     ) -> None:
@@ -63,7 +63,7 @@ class Monitor:
         self._on_wake_up = on_wake_up
         self._unanswered_since: float | None = None
         self.idles_forbidden = False
-        self.dropped = Tally(log, *BadMessage.KINDS)
+        self.dropped = ThrottledCounter(log, *BadMessage.KINDS)
         self._socket = steps
         self._rules = rules
         self._copies = copies
@@ -116,9 +116,9 @@ class Monitor:
     def count_step(self, step: Step) -> None:
         self._post(self._count_step, step)
 
-    def tell_peers(self, standing: Standing) -> None:
+    def tell_peers(self, peer_state: PeerState) -> None:
         if self._channel:
-            self._post(self._channel.set_standing, standing)
+            self._post(self._channel.set_own_state, peer_state)
 
     def set_roster(self, source: Address, peers: tuple[Address, ...]) -> None:
         if self._channel:
@@ -222,7 +222,7 @@ class Monitor:
             self._rules.hear_peer(name, progress, time.monotonic())
         self._act_soon()
 
-    def _peers_changed(self, peers: list[Standing]) -> None:
+    def _peers_changed(self, peers: list[PeerState]) -> None:
         self._thread.post_home(self._listener.set_peers, peers)
 
     def _idle_done(self, idle: Idle, answered: bool) -> None:

@@ -8,9 +8,9 @@ from lockstep_cli.operate import remote
 from lockstep_cli.operate.answers import Done, Draining
 from lockstep_cli.operate.remote import Remote, RemoteError
 from lockstep_cli.operate.text import counted
+from proxy_core.config.flags import explained
+from proxy_core.config.values import positive_seconds
 from proxy_core.errors import StartupError
-from proxy_core.serving.flags import explained
-from proxy_core.serving.values import positive_seconds
 from registry.address import Address
 
 _POLL_SECONDS = 0.25

@@ -9,9 +9,9 @@ import msgspec
 
 from lockstep_cli.operate.answers import Refusal
 from lockstep_cli.operate.text import printable
+from proxy_core.config.flags import explained
+from proxy_core.config.values import client_key
 from proxy_core.errors import StartupError, describe
-from proxy_core.serving.flags import explained
-from proxy_core.serving.values import client_key
 from registry.address import Address
 
 T = TypeVar("T")

@@ -16,7 +16,7 @@ from lockstep_cli.operate import remote
 from lockstep_cli.operate.answers import Status
 from lockstep_cli.operate.drawing import draw
 from lockstep_cli.operate.remote import Remote, RemoteError
-from proxy_core.serving.flags import explained
+from proxy_core.config.flags import explained
 from registry.address import Address
 
 _WATCH_SECONDS = 1

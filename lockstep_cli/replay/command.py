@@ -16,12 +16,12 @@ from lockstep_cli.arguments import adder
 from lockstep_cli.replay import arrivals, plot, prefill, trace
 from lockstep_cli.replay.decode import DecodeModel, Decoders
 from lockstep_cli.replay.report import Report
+from pd_proxy.scheduling.line import PATIENCE
+from pd_proxy.scheduling.policies import DECODE_POLICIES, PREFILL_POLICIES
 from pd_proxy.settings import QUEUE_TIMEOUT
+from proxy_core.config.values import amount, count, positive_number, share
 from proxy_core.errors import StartupError
-from proxy_core.routing.line import PATIENCE
-from proxy_core.routing.policies import DECODE_POLICIES, PREFILL_POLICIES
-from proxy_core.routing.policies.simple import RoundRobin
-from proxy_core.serving.values import amount, count, positive_number, share
+from proxy_core.scheduling.simple import RoundRobin
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from operator import add
 
 from lockstep_cli.replay.trace import Request
-from proxy_core.routing.books import Charge, NodeBooks, RankBooks
-from proxy_core.routing.gauges import NEARLY_FULL
-from proxy_core.routing.line import Waiter, next_admitted
-from proxy_core.routing.policies.base import Demand, Policy, open_nodes
+from pd_proxy.scheduling.line import Waiter, next_admitted
+from proxy_core.scheduling.load import Charge, EndpointLoad, RankLoad
+from proxy_core.scheduling.policy import Demand, Policy, open_nodes
 from proxy_core.upstream import TICK
+from proxy_core.vllm.gauges import NEARLY_FULL
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ class _Stream(Waiter):
 
 class _Group:
     def __init__(self, number: int, cluster: Decoders) -> None:
-        self.books = NodeBooks(cluster.slots)
-        self.books.set_ranks([RankBooks((number, rank)) for rank in range(cluster.ranks)])
+        self.books = EndpointLoad(cluster.slots)
+        self.books.set_ranks([RankLoad((number, rank)) for rank in range(cluster.ranks)])
         for rank in self.books.ranks:
             rank.set_ceiling(NEARLY_FULL * cluster.kv_capacity)
         self.is_stepping = False

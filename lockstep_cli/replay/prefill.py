@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import xxhash
 
 from lockstep_cli.replay.trace import Request
-from proxy_core.routing.books import Charge, NodeBooks, RankBooks
-from proxy_core.routing.policies.base import Demand, Policy
-from proxy_core.routing.prefixes import block_hashes
+from proxy_core.scheduling.load import Charge, EndpointLoad, RankLoad
+from proxy_core.scheduling.policy import Demand, Policy
+from proxy_core.scheduling.prefixes import block_hashes
 
 _BYTES_PER_TOKEN = 4
 
@@ -54,9 +54,9 @@ def run(
     requests: Sequence[Request], cluster: Prefillers, policy: Policy, on_request: Callable[[], None]
 ) -> PrefillOutcome:
     prefillers = [_Prefiller(cluster.cache_blocks) for _ in range(cluster.count)]
-    nodes = [NodeBooks() for _ in prefillers]
+    nodes = [EndpointLoad() for _ in prefillers]
     for node, prefiller in zip(nodes, prefillers, strict=True):
-        node.set_ranks([RankBooks(prefiller)])
+        node.set_ranks([RankLoad(prefiller)])
     running: list[tuple[float, int, Charge]] = []
     times = []
     for number, request in enumerate(requests):

@@ -6,14 +6,14 @@ from typing import Any
 import msgspec
 from quart import Quart, request
 
-from pd_proxy.admin.steering import Steering
-from proxy_core.admission import Admission
-from proxy_core.body import RequestBody
+from pd_proxy.admin.admin import Admin
+from proxy_core.endpoints.endpoint import Endpoint, EndpointSpec
+from proxy_core.endpoints.pool import Pool
 from proxy_core.errors import ProxyError
-from proxy_core.members.engine import Engine, EngineSpec
-from proxy_core.members.pool import Pool
-from proxy_core.serving.intake import client_host, read_body
-from proxy_core.serving.operators import Operators
+from proxy_core.exchange.admission import Admission
+from proxy_core.http.body import RequestBody
+from proxy_core.server.intake import client_host, read_body
+from proxy_core.server.operators import Operators
 
 log = logging.getLogger(__name__)
 
@@ -26,23 +26,23 @@ class _Change(msgspec.Struct):
     type: str | None = None
 
 
-def add_routes(app: Quart, steering: Steering, operators: Operators) -> None:
+def add_routes(app: Quart, steering: Admin, operators: Operators) -> None:
     # A budget of their own, so that they work when clients have used up theirs.
     admission = Admission(_MAX_BODY_BYTES, 16 * _MAX_BODY_BYTES, _READ_SECONDS)
 
-    async def read_change() -> tuple[Pool | None, list[EngineSpec]]:
+    async def read_change() -> tuple[Pool | None, list[EndpointSpec]]:
         operators.check_admin(request)
         body = RequestBody.parse(await read_body(request, admission))
         return _parse(body, steering)
 
-    def answer(done: str, specs: list[EngineSpec], is_news: bool = True) -> dict[str, Any]:
+    def answer(done: str, specs: list[EndpointSpec], is_news: bool = True) -> dict[str, Any]:
         message = f"{done} {', '.join(str(spec.address) for spec in specs)}"
         if is_news:
             log.warning("%s, as asked from %s", message, client_host(request))
         return {
             "message": message,
-            "current_prefill_instances": list(map(str, steering.pools["prefill"].engines)),
-            "current_decode_instances": list(map(str, steering.pools["decode"].engines)),
+            "current_prefill_instances": list(map(str, steering.pools["prefill"].endpoints)),
+            "current_decode_instances": list(map(str, steering.pools["decode"].endpoints)),
         }
 
     @app.post("/instances/add")
@@ -59,32 +59,34 @@ def add_routes(app: Quart, steering: Steering, operators: Operators) -> None:
     @app.post("/instances/drain")
     async def drain() -> dict[str, Any]:
         pool, specs = await read_change()
-        engines = _members(steering, pool, specs)
-        is_news = not all(engine.is_drained for engine in engines)
-        for engine in engines:
-            steering.drain(engine)
-        waiting = sum(map(steering.requests_that_need, engines))
-        is_empty = not waiting and all(map(steering.has_withdrawn, engines))
+        endpoints = _members(steering, pool, specs)
+        is_news = not all(endpoint.is_drained for endpoint in endpoints)
+        for endpoint in endpoints:
+            steering.drain(endpoint)
+        waiting = sum(map(steering.requests_that_need, endpoints))
+        is_empty = not waiting and all(map(steering.has_withdrawn, endpoints))
         return answer("drained", specs, is_news) | {"empty": is_empty, "open_requests": waiting}
 
     @app.post("/instances/remove")
     async def remove() -> dict[str, Any]:
         pool, specs = await read_change()
         present = [spec for spec in specs if not steering.is_removed(spec.address)]
-        engines = _members(steering, pool, present)
-        if rest := {node for one in engines for node in steering.group_of(one)}.difference(engines):
+        endpoints = _members(steering, pool, present)
+        if rest := {node for one in endpoints for node in steering.group_of(one)}.difference(
+            endpoints
+        ):
             others = ", ".join(sorted(str(node.address) for node in rest))
             raise ProxyError(400, f"a group is removed as one: name {others} too", "instances")
-        for engine in engines:
-            steering.remove(engine)
+        for endpoint in endpoints:
+            steering.remove(endpoint)
         return answer("removed", specs)
 
 
-def _parse(body: RequestBody, steering: Steering) -> tuple[Pool | None, list[EngineSpec]]:
+def _parse(body: RequestBody, steering: Admin) -> tuple[Pool | None, list[EndpointSpec]]:
     try:
         change = msgspec.json.decode(body.data, type=_Change)
         names = [change.instances] if isinstance(change.instances, str) else change.instances
-        specs = list({spec.address: spec for spec in map(EngineSpec.parse, names)}.values())
+        specs = list({spec.address: spec for spec in map(EndpointSpec.parse, names)}.values())
     except ValueError as error:
         raise ProxyError(400, f"cannot read the instances: {error}", "instances") from None
     if not specs:
@@ -95,19 +97,19 @@ def _parse(body: RequestBody, steering: Steering) -> tuple[Pool | None, list[Eng
     return pools.get(change.type or ""), specs
 
 
-def _members(steering: Steering, pool: Pool | None, specs: list[EngineSpec]) -> list[Engine]:
-    engines = []
+def _members(steering: Admin, pool: Pool | None, specs: list[EndpointSpec]) -> list[Endpoint]:
+    endpoints = []
     for spec in specs:
         if not (
             found := [e for e in steering.find(spec.address) if not pool or e.role == pool.role]
         ):
             raise ProxyError(404, _not_a_member(steering, pool, spec), "instances")
-        engines += found
-    return engines
+        endpoints += found
+    return endpoints
 
 
-def _not_a_member(steering: Steering, pool: Pool | None, spec: EngineSpec) -> str:
-    for node in steering.pools["decode"].engines.values():
+def _not_a_member(steering: Admin, pool: Pool | None, spec: EndpointSpec) -> str:
+    for node in steering.pools["decode"].endpoints.values():
         if node.heartbeat and str(spec.address) in (rank.address for rank in node.heartbeat.ranks):
             return (
                 f"{spec.address} is a rank, and its group needs it: name its node, {node.address}"

@@ -8,12 +8,12 @@ import math
 
 import msgspec
 
-from pd_proxy.connectors.base import Connector, HandOff, Order
+from pd_proxy.connectors.base import Connector, HandOff, HandoffMode
 from pd_proxy.request.legs import KvParams
 
 
 class AscendLayerwise(Connector):
-    order = Order.DECODE_FIRST
+    order = HandoffMode.DECODE_FIRST
     decoder_can_wait = True
     kv_lease = math.inf  # it is the decoder that holds blocks, until the prefiller has filled them
     # A busy decoder calls back only when the request has left its queue.

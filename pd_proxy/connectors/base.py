@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from pd_proxy.request.legs import KvParams
-from proxy_core.members.engine import Engine, Member, NodeRank
-from proxy_core.relay.http import Headers
+from proxy_core.endpoints.endpoint import Endpoint, Member, NodeRank
+from proxy_core.http.messages import Headers
 from registry.address import Address
 
 
-class Order(Enum):
+class HandoffMode(Enum):
     PREFILL_FIRST = auto()
     GATED = auto()  # prefill, wait until the prefiller reports that its KV is stored, decode
     TOGETHER = auto()  # open the decode leg, then at once the prefill leg
@@ -37,15 +37,15 @@ class HandOff:
     prefill_reply: bytes = b""
 
     @property
-    def prefill_engine(self) -> Engine:
+    def prefill_engine(self) -> Endpoint:
         assert self.prefiller is not None
-        return self.prefiller.engine
+        return self.prefiller.endpoint
 
 
 class Connector:
     """As it stands: both legs, one after the other, with no parameters."""
 
-    order = Order.PREFILL_FIRST
+    order = HandoffMode.PREFILL_FIRST
     # Whether a decoder that is sent the plain body computes the prompt for itself.
     decoder_can_prefill = True
     # Whether the decode leg may be opened before the prefill has finished.
@@ -69,11 +69,11 @@ class Connector:
         """The lease's seconds, and whether a decoder renews it while the request waits."""
         return self.kv_lease, False
 
-    def objection(self, engine: Engine) -> str:
+    def objection(self, endpoint: Endpoint) -> str:
         """Why this connector cannot work with the engine, or "" if it can."""
         return ""
 
-    def side_channels(self, prefiller: Engine) -> list[Address]:
+    def side_channels(self, prefiller: Endpoint) -> list[Address]:
         """Where decoders are sent to find this prefiller, if the proxy has to tell them."""
         return []
 

@@ -9,7 +9,7 @@ import msgspec
 
 from pd_proxy.connectors.base import Connector, HandOff, Unusable
 from pd_proxy.request.legs import KvParams
-from proxy_core.body import NULL
+from proxy_core.http.body import NULL
 
 _ASK_FOR_PARAMS = {
     "do_remote_decode": True,

@@ -5,9 +5,9 @@ The decoder must be told the prefill rank's engine id, which only the bootstrap 
 
 import msgspec
 
-from pd_proxy.connectors.base import Connector, HandOff, Order, Unusable
+from pd_proxy.connectors.base import Connector, HandOff, HandoffMode, Unusable
 from pd_proxy.request.legs import KvParams
-from proxy_core.members.engine import Engine
+from proxy_core.endpoints.endpoint import Endpoint
 from registry.address import Address
 
 _BOOTSTRAP_PORT = 8998
@@ -21,12 +21,12 @@ _RANKS = msgspec.json.Decoder(dict[int, _Rank])
 
 
 class Mooncake(Connector):
-    order = Order.TOGETHER
+    order = HandoffMode.TOGETHER
     decoder_can_wait = True
     needs_bootstrap = True
     kv_lease = 480.0
 
-    def side_channels(self, prefiller: Engine) -> list[Address]:
+    def side_channels(self, prefiller: Endpoint) -> list[Address]:
         return [prefiller.kv_address or Address(prefiller.address.host, _BOOTSTRAP_PORT)]
 
     def prefill_rank(self, hand_off: HandOff) -> int:

@@ -4,7 +4,7 @@ from typing import Any
 
 from pd_proxy.connectors.base import Connector, HandOff
 from pd_proxy.request.legs import KvParams
-from proxy_core.members.engine import Engine
+from proxy_core.endpoints.endpoint import Endpoint
 from registry.address import Address
 
 SIDE_CHANNEL_PORT = 5710
@@ -13,7 +13,7 @@ SIDE_CHANNEL_PORT = 5710
 class _Tier(Connector):
     decoder_can_wait = True
 
-    def side_channels(self, prefiller: Engine) -> list[Address]:
+    def side_channels(self, prefiller: Endpoint) -> list[Address]:
         first = prefiller.kv_address or Address(prefiller.address.host, SIDE_CHANNEL_PORT)
         return [Address(first.host, first.port + rank) for rank in range(len(prefiller.members))]
 

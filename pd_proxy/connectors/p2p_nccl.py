@@ -6,7 +6,7 @@ A worker raises on an id without addresses, and a decoder waits for ever for KV 
 import math
 
 from pd_proxy.connectors.base import Connector, HandOff
-from proxy_core.members.engine import Engine
+from proxy_core.endpoints.endpoint import Endpoint
 
 # Each worker adds its own rank in the whole engine to its peer's port.
 _NO_SHARED_PORT = "p2p-nccl cannot address ranks behind one port (dp=N)"
@@ -18,19 +18,19 @@ class P2pNccl(Connector):
     kv_lease = math.inf
     binds_decode_rank = True
 
-    def objection(self, engine: Engine) -> str:
-        if len(engine.members) > 1 or any(rank.shares_port for rank in engine.node_ranks):
+    def objection(self, endpoint: Endpoint) -> str:
+        if len(endpoint.members) > 1 or any(rank.shares_port for rank in endpoint.node_ranks):
             return _NO_SHARED_PORT
-        for rank in engine.node_ranks:
+        for rank in endpoint.node_ranks:
             if not rank.kv_address:
                 return _NO_ADDRESS.format(f"rank {rank.name}'s", "that rank's address")
-        if not engine.node_ranks and not engine.kv_address:
+        if not endpoint.node_ranks and not endpoint.kv_address:
             return _NO_ADDRESS.format("its", "its address, or have it send heartbeats")
         return ""
 
     def request_id(self, hand_off: HandOff) -> str:
         prefill = hand_off.prefill_engine.kv_address
-        decode = (hand_off.decode_rank or hand_off.decoder.engine).kv_address
+        decode = (hand_off.decode_rank or hand_off.decoder.endpoint).kv_address
         assert prefill
         assert decode
         return f"___prefill_addr_{prefill.authority}___decode_addr_{decode.authority}_{hand_off.id}"

@@ -7,10 +7,10 @@ import re
 from collections.abc import Callable
 
 from proxy_core.api import CHAT, COMPLETIONS
-from proxy_core.body import FALSE, NULL, RequestBody
+from proxy_core.api.token_limit import stated_limit
 from proxy_core.errors import ProxyError
-from proxy_core.field_values import is_true, whole_number
-from proxy_core.token_limit import stated_limit
+from proxy_core.http.body import FALSE, NULL, RequestBody
+from proxy_core.http.field_values import is_true, whole_number
 
 _FILLED_OBJECT = re.compile(rb'\{\s*"')
 # No model's context is shorter, so most requests need no look at the engines.

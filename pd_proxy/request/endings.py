@@ -11,9 +11,9 @@ from typing import Any
 import msgspec
 
 from proxy_core.api import CHAT, COMPLETIONS, MESSAGES, RESPONSES
-from proxy_core.body import RequestBody
 from proxy_core.errors import QUOTE, Cause, ProxyError
-from proxy_core.relay.events import DONE, Event, each_event
+from proxy_core.http.body import RequestBody
+from proxy_core.http.events import DONE, Event, each_event
 
 _EVICTION = "recomputed"
 _EXCERPT_BYTES = 200

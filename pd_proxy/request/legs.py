@@ -6,10 +6,10 @@ from typing import Any
 import msgspec
 
 from proxy_core.api import MESSAGES, RESPONSES
-from proxy_core.body import FALSE, NULL, RAW_FIELDS, RequestBody
-from proxy_core.exchange import Exchange
-from proxy_core.field_values import is_true
-from proxy_core.relay.http import Parts
+from proxy_core.exchange.exchange import Exchange
+from proxy_core.http.body import FALSE, NULL, RAW_FIELDS, RequestBody
+from proxy_core.http.field_values import is_true
+from proxy_core.http.messages import Parts
 
 KV_PARAMS = "kv_transfer_params"
 # These make an engine dial any host that they name.

@@ -7,7 +7,7 @@ import msgspec
 from pd_proxy.request.sequences import Part
 from pd_proxy.request.usage import Usage
 from proxy_core.errors import ProxyError
-from proxy_core.relay.events import DONE_EVENT, as_event, payloads
+from proxy_core.http.events import DONE_EVENT, as_event, payloads
 
 Json = dict[str, Any]
 

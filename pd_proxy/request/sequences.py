@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 
 from proxy_core.api import CHAT, COMPLETIONS
-from proxy_core.body import FALSE, NULL, RequestBody
 from proxy_core.errors import ProxyError
-from proxy_core.field_values import whole_number
+from proxy_core.http.body import FALSE, NULL, RequestBody
+from proxy_core.http.field_values import whole_number
 
 _MOST_PARTS = 1024
 _ONE = msgspec.Raw(b"1")

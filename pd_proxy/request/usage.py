@@ -12,8 +12,8 @@ from typing import Any
 import msgspec
 
 from proxy_core.api import MESSAGES, RESPONSES
-from proxy_core.body import RAW_FIELDS
-from proxy_core.relay.events import edit_payloads
+from proxy_core.http.body import RAW_FIELDS
+from proxy_core.http.events import edit_payloads
 
 Usage = dict[str, Any]
 Edit = Callable[[Usage], Usage]

@@ -7,8 +7,8 @@ docs/failures.md gives the reason for each of the well-known ones.
 import msgspec
 
 from proxy_core.api import CHAT, COMPLETIONS
-from proxy_core.body import NULL, RequestBody
-from proxy_core.field_values import is_true
+from proxy_core.http.body import NULL, RequestBody
+from proxy_core.http.field_values import is_true
 
 _ANY_VALUE = frozenset(
     [

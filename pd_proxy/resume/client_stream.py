@@ -5,19 +5,19 @@ from collections.abc import Callable
 
 from pd_proxy.request.endings import Endings, StreamEnding
 from pd_proxy.resume import splice
-from pd_proxy.resume.seam import Seams
+from pd_proxy.resume.boundary import BoundaryCheck
 from pd_proxy.resume.splice import Splice
 from pd_proxy.resume.transcript import Transcript
-from proxy_core.body import RequestBody
 from proxy_core.errors import Cause, ProxyError
-from proxy_core.exchange import Exchange
-from proxy_core.field_values import is_true
-from proxy_core.refusals import status_of
-from proxy_core.relay.events import Ending, find_error
-from proxy_core.relay.http import SPLIT_IDS, Head, Headers
+from proxy_core.exchange.exchange import Exchange
+from proxy_core.http.body import RequestBody
+from proxy_core.http.events import Ending, find_error
+from proxy_core.http.field_values import is_true
+from proxy_core.http.messages import SPLIT_IDS, Head, Headers
 from proxy_core.relay.leg import Leg, Source
 from proxy_core.relay.sink import Stream, StreamSink
-from proxy_core.relay.token_ids import ENDINGS_WITHOUT_IDS, IdSplitter, Write, unframed
+from proxy_core.vllm.refusals import status_of
+from proxy_core.vllm.token_ids import ENDINGS_WITHOUT_IDS, IdSplitter, Write, unframed
 
 
 class ClientStream:
@@ -93,7 +93,7 @@ class ClientStream:
             self._sink.write(self._edit(splice.missing_end(self._original, progress)))
         return bool(progress and progress.is_finished)
 
-    async def rewind(self, seams: Seams, model: str) -> RequestBody | None:
+    async def rewind(self, seams: BoundaryCheck, model: str) -> RequestBody | None:
         """After a cut: the request that carries on from there, if there can be one."""
         transcript = self._transcript
         if not (transcript and (progress := transcript.rewind())):

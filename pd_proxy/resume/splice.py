@@ -7,11 +7,11 @@ import msgspec
 from pd_proxy.request.legs import KV_PARAMS
 from pd_proxy.resume.transcript import Json, Progress, is_plain
 from proxy_core.api import COMPLETIONS
-from proxy_core.body import RequestBody
+from proxy_core.api.token_limit import stated_limit
 from proxy_core.errors import ProxyError
-from proxy_core.field_values import whole_number
-from proxy_core.relay.events import DONE_EVENT, as_event, payloads
-from proxy_core.token_limit import stated_limit
+from proxy_core.http.body import RequestBody
+from proxy_core.http.events import DONE_EVENT, as_event, payloads
+from proxy_core.http.field_values import whole_number
 
 _OBJECT = msgspec.json.Decoder(Json)
 

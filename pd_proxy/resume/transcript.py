@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from proxy_core.relay.events import payloads, split_prompt_ids
+from proxy_core.http.events import payloads, split_prompt_ids
 
 Json = dict[str, Any]
 

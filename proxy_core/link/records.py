@@ -5,8 +5,8 @@ from http import HTTPStatus
 import msgspec
 
 from proxy_core.errors import ProxyError
-from proxy_core.relay.http import Headers
-from proxy_core.relay.token_ids import unframed, with_ids
+from proxy_core.http.messages import Headers
+from proxy_core.vllm.token_ids import unframed, with_ids
 
 VERSION = 1
 # A sender stops when this many of a body's bytes are unacknowledged. That bounds every queue.

@@ -7,9 +7,9 @@ door, which receives every token of the cluster, counts nothing.
 import asyncio
 from collections.abc import Callable
 
+from proxy_core.http.messages import Parts
 from proxy_core.link.outbox import Outbox
 from proxy_core.link.records import WINDOW, Ask, Chunk, Data, Record, Token
-from proxy_core.relay.http import Parts
 from proxy_core.relay.leg import Source
 
 _PART = WINDOW // 2

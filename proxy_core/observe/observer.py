@@ -7,7 +7,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
 from proxy_core.api import RELAYED_PATHS, TOKENIZER_PATHS
-from proxy_core.members.pool import Pool
+from proxy_core.endpoints.pool import Pool
 from proxy_core.observe.recent import Recent, Sample, Totals
 from proxy_core.observe.timeline import Timeline
 from proxy_core.observe.tracing import Tracing

@@ -6,8 +6,8 @@ from typing import Any
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from proxy_core.members.engine import Engine
-from proxy_core.members.health import State
+from proxy_core.endpoints.endpoint import Endpoint
+from proxy_core.endpoints.health import State
 
 # One value, or one for each tuple of the labels' values.
 Values = float | Mapping[Any, float]
@@ -29,13 +29,13 @@ def counter(name: str, meaning: str, values: Values, labels: Sequence[str] = ())
     return _filled(CounterMetricFamily(f"lockstep_{name}", meaning, labels=labels), values)
 
 
-def of_members(engines: Iterable[Engine]) -> Iterator[Metric]:
-    members = {(e.role, member.name): member for e in engines for member in e.members}
+def of_members(endpoints: Iterable[Endpoint]) -> Iterator[Metric]:
+    members = {(e.role, member.name): member for e in endpoints for member in e.members}
     labels = ("role", "member")
-    states = {(*key, member.engine.state.value): 1 for key, member in members.items()}
+    states = {(*key, member.endpoint.state.value): 1 for key, member in members.items()}
     yield gauge("member_state", "1 for the state that it is in", states, (*labels, "state"))
     for kind, name, meaning, value in (
-        (gauge, "up", "Whether it gets work", lambda m: m.engine.state is State.UP),
+        (gauge, "up", "Whether it gets work", lambda m: m.endpoint.state is State.UP),
         (gauge, "requests_in_flight", "Our open requests on it", lambda m: m.in_flight),
         (gauge, "context_tokens", "Tokens on its books", lambda m: m.tokens),
         (counter, "requests", "Requests sent to it", lambda m: m.requests),

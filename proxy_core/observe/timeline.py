@@ -6,8 +6,8 @@ from typing import Annotated, NamedTuple, Self
 
 import msgspec
 
-from proxy_core.members.pool import Reservation
-from proxy_core.relay.http import Reply
+from proxy_core.endpoints.pool import Reservation
+from proxy_core.http.messages import Reply
 from proxy_core.relay.leg import Leg
 
 QUEUE, PREFILL, DECODE = "queue", "prefill", "decode"

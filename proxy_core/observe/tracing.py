@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
 from proxy_core.errors import StartupError
+from proxy_core.http.messages import Headers
 from proxy_core.observe.timeline import Timeline
-from proxy_core.relay.http import Headers
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span

@@ -7,7 +7,7 @@ from typing import cast
 import httptools
 
 from proxy_core.errors import Cause, ProxyError, describe
-from proxy_core.relay.http import Call, Head, Headers, for_client, header
+from proxy_core.http.messages import Call, Head, Headers, for_client, header
 from proxy_core.relay.leg import Leg
 
 # A token's event ends with its list of choices. `[DONE]`, errors and usage end otherwise.

@@ -8,8 +8,8 @@ import time
 from collections import deque
 
 from proxy_core.errors import Cause, ProxyError, describe, is_our_shortage
+from proxy_core.http.messages import Call
 from proxy_core.relay.connection import Connection, HttpLeg
-from proxy_core.relay.http import Call
 from proxy_core.relay.leg import Leg
 from registry.address import Address
 

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import Protocol, Self
 
 from proxy_core.errors import Cause, ProxyError
-from proxy_core.relay.http import Head, Reply
+from proxy_core.http.messages import Head, Reply
 
 
 class Source(Protocol):

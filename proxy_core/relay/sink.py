@@ -6,7 +6,7 @@ from typing import Protocol
 import msgspec
 
 from proxy_core.errors import QUOTE, Cause, ProxyError
-from proxy_core.relay.events import (
+from proxy_core.http.events import (
     Ending,
     EventFramer,
     count_payloads,
@@ -14,7 +14,7 @@ from proxy_core.relay.events import (
     has_output,
     split_prompt_ids,
 )
-from proxy_core.relay.http import Head, Reply
+from proxy_core.http.messages import Head, Reply
 from proxy_core.relay.leg import Leg, Source
 
 _EXCERPT_BYTES = 300

@@ -4,7 +4,7 @@ import pytest
 
 from dp_proxy import settings as dp
 from pd_proxy import settings as pd
-from proxy_core.members.engine import EngineSpec
+from proxy_core.endpoints.endpoint import EndpointSpec
 from registry.address import Address
 
 
@@ -27,8 +27,8 @@ def test_the_command_line_beats_the_environment(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "key")
     settings = pd.parse(["--lease", "2", "--decode", "c:4", "--engine-api-key", ""])
     assert (settings.port, settings.lease, settings.engine_api_key) == (1, 2, "")
-    assert settings.prefill == list(map(EngineSpec.parse, ["a:1,dp=2", "b:2", "[::1]:3"]))
-    assert settings.decode == [EngineSpec.parse("c:4")]
+    assert settings.prefill == list(map(EndpointSpec.parse, ["a:1,dp=2", "b:2", "[::1]:3"]))
+    assert settings.decode == [EndpointSpec.parse("c:4")]
 
 
 def test_dp_size_defaults_to_the_ranks_named():

@@ -1,11 +1,11 @@
 import pytest
 
 from pd_proxy.settings import parse
-from proxy_core.members.engine import EngineSpec
+from proxy_core.endpoints.endpoint import EndpointSpec
 
 
 def specs(text):
-    return list(map(EngineSpec.parse, text.split()))
+    return list(map(EndpointSpec.parse, text.split()))
 
 
 @pytest.mark.parametrize(

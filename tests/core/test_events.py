@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from proxy_core.relay.events import Ending, EventFramer
+from proxy_core.http.events import Ending, EventFramer
 
 
 @given(

@@ -1,4 +1,4 @@
-from proxy_core.members.health import Health, State
+from proxy_core.endpoints.health import Health, State
 
 
 def test_an_engine_that_never_answered_is_starting_not_down():

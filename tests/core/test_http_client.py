@@ -4,8 +4,8 @@ import socket
 import pytest
 
 from proxy_core.errors import ProxyError
+from proxy_core.http.messages import Call
 from proxy_core.relay import http_client
-from proxy_core.relay.http import Call
 from proxy_core.relay.http_client import HttpClient
 from registry.address import Address
 from tests.support.mock_engine import decoded

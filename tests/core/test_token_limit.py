@@ -3,8 +3,8 @@ import math
 import pytest
 
 from proxy_core.api import CHAT, COMPLETIONS, RESPONSES
-from proxy_core.body import RequestBody
-from proxy_core.token_limit import token_limit
+from proxy_core.api.token_limit import token_limit
+from proxy_core.http.body import RequestBody
 
 
 @pytest.mark.parametrize(

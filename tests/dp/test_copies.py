@@ -1,10 +1,10 @@
 import pytest
 
-from dp_proxy.step_sync.copies import Copies
+from dp_proxy.step_sync.deduplicator import NotifyDeduplicator
 
 
 def rank_with(per_step):
-    copies = Copies(per_step)
+    copies = NotifyDeduplicator(per_step)
     copies.set_ranks(["a"])
     return copies
 

@@ -5,7 +5,7 @@ import itertools
 import math
 from dataclasses import dataclass, field
 
-from dp_proxy.step_sync.copies import Copies
+from dp_proxy.step_sync.deduplicator import NotifyDeduplicator
 from dp_proxy.step_sync.rules import StepSync, Tuning
 
 TICK = 0.25
@@ -46,7 +46,7 @@ class Node:
         self.world, self.name, setup = world, str(number), world.setup
         self.ranks = range(number * setup.ranks_each, (number + 1) * setup.ranks_each)
         self.sync = StepSync(setup.ranks_each, Tuning(0.0005, STUCK_AFTER, setup.filler_tokens))
-        self.copies = Copies(setup.copies)
+        self.copies = NotifyDeduplicator(setup.copies)
         self.sync.set_ranks(self.ranks)
         self.copies.set_ranks(self.ranks)
         self.open = {}  # a request of ours or a client's: its rank and job

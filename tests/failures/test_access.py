@@ -6,11 +6,11 @@ import pytest
 import zmq
 
 from lockstep_cli.local_cluster import LocalCluster, free_port
-from pd_proxy import cluster as pd_cluster
+from pd_proxy.discovery import membership as pd_cluster
+from proxy_core.config import values
 from proxy_core.link import records
 from proxy_core.observe.logs import OneLineFormatter
-from proxy_core.serving import values
-from proxy_core.serving.process import warn_if_unguarded
+from proxy_core.server.process import warn_if_unguarded
 from registry.access import ClusterKey, is_allowed
 from tests.support.mock_engine import decoded
 from tests.support.rig import MESSAGES, Client
@@ -177,8 +177,8 @@ def test_an_unguarded_port_beyond_loopback_is_warned_of(caplog, host, warnings):
 
 
 async def test_registrations_cannot_pile_up(rig, decoders, monkeypatch):
-    monkeypatch.setattr(pd_cluster, "MOST_ENGINES", 3)
-    monkeypatch.setattr("dp_proxy.group._SPARE_ENTRIES", 2)
+    monkeypatch.setattr(pd_cluster, "MOST_ENDPOINTS", 3)
+    monkeypatch.setattr("dp_proxy.node.local_ranks._SPARE_ENTRIES", 2)
     pd, node = await rig.pd(), await rig.dp("--dp-size", 1)
     to_pd, to_node = rig.peer(zmq.DEALER, pd.register), rig.peer(zmq.DEALER, node.register)
     for address in [f"127.0.0.1:{free_port()}" for _ in range(5)]:

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pd_proxy.connectors import CONNECTORS
-from pd_proxy.hand_off.kv_lease import KvLease, Outcome, Terms
-from proxy_core.members.activity import NEVER, Signs
+from pd_proxy.kv.lease import KvLease, Outcome, Terms
+from proxy_core.endpoints.activity import NEVER, Signs
 
 
 def prefilling(is_renewed=True, heard_until=0):

@@ -147,7 +147,7 @@ async def test_a_refused_upload_takes_no_other_http2_stream_with_it(start, decod
 
 
 async def test_an_http2_connection_must_send_a_request(rig, monkeypatch):
-    monkeypatch.setattr("proxy_core.serving.server._KEEP_ALIVE", 0.2)
+    monkeypatch.setattr("proxy_core.server.http_server._KEEP_ALIVE", 0.2)
     _, reader, writer = await open_http2(await rig.pd())
     with contextlib.suppress(ConnectionError):
         await asyncio.wait_for(reader.read(), 10)

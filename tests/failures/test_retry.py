@@ -6,7 +6,7 @@ import pytest
 
 from engine_sim.faults import Fault
 from pd_proxy.connectors import CONNECTORS
-from pd_proxy.recovery.attempts import Attempts, Budget, Others, RetryLimits, Verdict
+from pd_proxy.retry_policy import Attempts, Budget, Others, RetryLimits, Verdict
 from proxy_core.errors import Cause
 from tests.failures.conftest import handle_for
 from tests.support.cluster import start_cluster
@@ -174,7 +174,7 @@ async def test_every_connector_starts_again_on_every_route(rig, connector):
 
 @pytest.mark.parametrize("connector", ["nixl", "ascend-simple", "p2p-nccl", "offloading"])
 async def test_the_kv_of_a_client_that_left_is_released(rig, connector, monkeypatch):
-    monkeypatch.setattr("pd_proxy.recovery.release.LINGER", 10)
+    monkeypatch.setattr("pd_proxy.kv.release.LINGER", 10)
     cluster = await start_cluster(rig, connector, way="link")
     cluster.prefillers[0].routes.faults.add(Fault("delay", seconds=0.5))
     _, writer = await cluster.pd.connect(b'{"prompt": "a", "max_tokens": 999}')

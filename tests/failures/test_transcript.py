@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pd_proxy.resume.transcript import Transcript
-from proxy_core.relay.token_ids import IdSplitter, with_ids
+from proxy_core.vllm.token_ids import IdSplitter, with_ids
 from tests.support.replies import Answer, capture, parse_response, unchunk
 from tests.support.rig import CHAT, COMPLETIONS
 

@@ -9,9 +9,9 @@ import zmq
 from benchmarks.limits import SHAPES
 from lockstep_cli.local_cluster import free_port
 from pd_proxy.request.sequences import Sequences, split
-from proxy_core.body import RequestBody
 from proxy_core.errors import ProxyError
-from proxy_core.fields import MOST_FIELDS, MOST_MARKS
+from proxy_core.http.body import RequestBody
+from proxy_core.http.fields import MOST_FIELDS, MOST_MARKS
 from proxy_core.link import records
 from tests.support.mock_engine import decoded, prefilled
 from tests.support.rig import CHAT, COMPLETIONS

@@ -5,9 +5,9 @@ import logging
 
 import pytest
 
+from dp_proxy.link.session import Session
 from lockstep_cli.local_cluster import free_port
-from proxy_core.link.client import LinkClient
-from proxy_core.link.session import Session
+from pd_proxy.link.client import LinkClient
 from tests.link.test_link import linked_rank, open_stream
 from tests.support.mock_engine import decoded, prefilled
 from tests.support.network import TO_CLIENT, TO_SERVER, Relay, shorten_timers

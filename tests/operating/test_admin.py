@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from proxy_core.serving import operators
+from proxy_core.server import operators
 from tests.support.mock_engine import decoded, prefilled
 from tests.support.replies import right_text
 from tests.support.waiting import settled, until

@@ -2,11 +2,11 @@ import asyncio
 
 import pytest
 
-from proxy_core.members.engine import EngineSpec
-from proxy_core.members.pool import Pool
-from proxy_core.members.queue import Need, Queue
-from proxy_core.routing.policies.base import Demand
-from proxy_core.routing.policies.simple import RoundRobin
+from pd_proxy.scheduling.queue import Need, Queue
+from proxy_core.endpoints.endpoint import EndpointSpec
+from proxy_core.endpoints.pool import Pool
+from proxy_core.scheduling.policy import Demand
+from proxy_core.scheduling.simple import RoundRobin
 from tests.support.mock_engine import decoded, prefilled
 
 
@@ -108,7 +108,7 @@ async def test_one_models_backlog_is_not_anothers(start, prefillers):
 
 async def test_a_place_given_to_a_client_that_just_left_is_passed_on():
     pool = Pool("prefill", RoundRobin(), slots=1)
-    pool.add(EngineSpec.parse("a:1"), named=True).health.answered()
+    pool.add(EndpointSpec.parse("a:1"), named=True).health.answered()
     queue = Queue(pool, size=2, timeout=10, outage_grace=0)
     first = await queue.reserve(Need(""), Demand())
     leaving, staying = (asyncio.create_task(queue.reserve(Need(""), Demand())) for _ in range(2))

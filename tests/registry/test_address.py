@@ -1,6 +1,6 @@
 import pytest
 
-from proxy_core.members.engine import EngineSpec
+from proxy_core.endpoints.endpoint import EndpointSpec
 from registry.address import Address
 
 
@@ -48,7 +48,7 @@ def test_mistakes_are_named(text, cause):
 
 
 def test_engine_options():
-    assert EngineSpec.parse("http://a:1/v1,dp=4,kv=b:5710") == EngineSpec(
+    assert EndpointSpec.parse("http://a:1/v1,dp=4,kv=b:5710") == EndpointSpec(
         Address("a", 1), 4, Address("b", 5710)
     )
 
@@ -58,4 +58,4 @@ def test_engine_options():
 )
 def test_bad_engine_options(text, cause):
     with pytest.raises(ValueError, match=cause):
-        EngineSpec.parse(text)
+        EndpointSpec.parse(text)

@@ -11,7 +11,7 @@ import zmq
 
 from lockstep_cli.local_cluster import LocalCluster, free_port
 from registry import sockets
-from registry.access import ClusterKey, Doorman
+from registry.access import ClusterKey, ZapAuthenticator
 from registry.address import Address
 from registry.dialler import Dialler
 from tests.support.mock_engine import decoded, prefilled
@@ -106,12 +106,12 @@ async def test_a_refused_handshake_is_tried_again(context, dial, kind, peer_kind
         dialler = dial(port, key, kind)
         await until(lambda: dialler.attempts > 2)
     await until(lambda: free_to_bind(port))
-    doorman = Doorman(context, key, [])
+    authenticator = ZapAuthenticator(context, key, [])
     with context.socket(peer_kind) as keyed:
-        doorman.require_key(keyed)
+        authenticator.require_key(keyed)
         sockets.bind(keyed, "127.0.0.1", port)
         await until(lambda: dialler.changes == [True])
-    doorman.close()
+    authenticator.close()
 
 
 def free_to_bind(port):

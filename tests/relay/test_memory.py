@@ -5,7 +5,7 @@ import gc
 
 import pytest
 
-from proxy_core.body import RequestBody
+from proxy_core.http.body import RequestBody
 from tests.support.mock_engine import decoded
 from tests.support.replies import END, event
 from tests.support.waiting import until

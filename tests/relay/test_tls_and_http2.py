@@ -10,7 +10,7 @@ import zmq
 from lockstep_cli.local_cluster import free_port
 from proxy_core.errors import StartupError
 from proxy_core.relay import http_client
-from proxy_core.serving.server import listen
+from proxy_core.server.http_server import listen
 from tests.support.mock_engine import Flood, prefilled
 from tests.support.replies import END, event
 from tests.support.waiting import settled

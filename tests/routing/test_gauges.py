@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from proxy_core.routing.gauges import Gauges, read_gauges
+from proxy_core.vllm.gauges import Gauges, read_gauges
 
 REAL = (Path(__file__).parents[1] / "fixtures" / "dp_metrics.txt").read_bytes()
 

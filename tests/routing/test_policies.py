@@ -7,14 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from proxy_core.routing.books import Charge, NodeBooks, RankBooks
-from proxy_core.routing.line import MOST_PASSES, Waiter, next_admitted
-from proxy_core.routing.policies import DECODE_POLICIES, PREFILL_POLICIES
-from proxy_core.routing.policies.barrier import Barrier
-from proxy_core.routing.policies.base import Demand, open_nodes
-from proxy_core.routing.policies.prefix import Prefix
-from proxy_core.routing.policies.simple import LeastRequests, LeastTokens
-from proxy_core.routing.prefixes import block_hashes
+from pd_proxy.scheduling.barrier import Barrier
+from pd_proxy.scheduling.line import MOST_PASSES, Waiter, next_admitted
+from pd_proxy.scheduling.policies import DECODE_POLICIES, PREFILL_POLICIES
+from pd_proxy.scheduling.prefix import Prefix
+from proxy_core.scheduling.load import Charge, EndpointLoad, RankLoad
+from proxy_core.scheduling.policy import Demand, open_nodes
+from proxy_core.scheduling.prefixes import block_hashes
+from proxy_core.scheduling.simple import LeastRequests, LeastTokens
 
 POLICIES = DECODE_POLICIES | PREFILL_POLICIES
 every_policy = pytest.mark.parametrize("name", POLICIES)
@@ -22,8 +22,8 @@ every_policy = pytest.mark.parametrize("name", POLICIES)
 
 def node(name, *ranks, slots=0):
     """Each rank is a list of its requests' sizes."""
-    books = NodeBooks(slots)
-    books.set_ranks([RankBooks(f"{name}{number}") for number in range(len(ranks))])
+    books = EndpointLoad(slots)
+    books.set_ranks([RankLoad(f"{name}{number}") for number in range(len(ranks))])
     for rank, sizes in zip(books.ranks, ranks, strict=True):
         for size in sizes:
             Charge(rank, size)

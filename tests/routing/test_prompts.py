@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from proxy_core.api import CHAT, COMPLETIONS, MESSAGES
-from proxy_core.body import RequestBody
-from proxy_core.routing.prefixes import RecentPrefixes, block_hashes
-from proxy_core.routing.prompt import Prompt
-from proxy_core.routing.sizes import TokenRates
+from proxy_core.api.prompt import Prompt
+from proxy_core.http.body import RequestBody
+from proxy_core.scheduling.prefixes import RecentPrefixes, block_hashes
+from proxy_core.scheduling.token_rates import TokenRates
 
 
 def prompt_of(path=COMPLETIONS, **fields):

@@ -1,0 +1,233 @@
+"""A node's parts, joined up, and what its routes say of them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from prometheus_client.core import Metric
+from quart import Quart, Response, request
+
+from dp_proxy.handler import DecodeOnRank
+from dp_proxy.loads import Loads
+from dp_proxy.node.local_ranks import LocalRanks
+from dp_proxy.node.node import Node
+from dp_proxy.node.peer_group import PeerGroup
+from dp_proxy.node.peer_reporter import PeerReporter
+from dp_proxy.node.rank_store import RankStore
+from dp_proxy.settings import Settings
+from dp_proxy.signs import OpenLegs
+from dp_proxy.step_sync.deduplicator import NotifyDeduplicator
+from dp_proxy.step_sync.idle_sender import IdleSender
+from dp_proxy.step_sync.monitor import Monitor
+from dp_proxy.step_sync.peer_channel import PeerChannel
+from dp_proxy.step_sync.rules import StepSync, Tuning
+from proxy_core.endpoints import signs
+from proxy_core.endpoints.endpoint import Endpoint, Member
+from proxy_core.endpoints.pool import Pool
+from proxy_core.endpoints.prober import Prober
+from proxy_core.errors import ProxyError
+from proxy_core.exchange.admission import Admission
+from proxy_core.exchange.exchange import Exchanges
+from proxy_core.http.messages import HAS_SIGNS
+from proxy_core.observe.observer import SHORT_TIMES, Observer
+from proxy_core.observe.series import counter, gauge, imbalance
+from proxy_core.observe.tracing import Tracing
+from proxy_core.scheduling.simple import RANK_POLICIES
+from proxy_core.server.intake import read_body
+from proxy_core.server.operators import Operators
+from proxy_core.server.routes import add_cache_reset, create_app
+from proxy_core.upstream import Upstream
+from registry import sockets
+from registry.address import Address
+from registry.announcers import Announcers
+from registry.counter import total
+from registry.messages import BadMessage, GroupOffer, Heartbeat, LinkOffer, NodeCommand, Role
+
+_MAX_QUESTION_BYTES = 2**20
+_QUESTION_SECONDS = 10
+
+
+class DpProxy:
+    def __init__(
+        self,
+        settings: Settings,
+        bound: Address,
+        steps: sockets.Socket,
+        channel: PeerChannel | None,
+        prober: Prober,
+        announcers: Announcers,
+        tracing: Tracing | None,
+    ) -> None:
+        self.announcers = announcers
+        self.operators = Operators(settings.admin_key, bool(settings.api_key))
+        self._prober = prober
+        self.upstream = Upstream(settings.engine_api_key, prober, settings.max_reply_size)
+        self.peer_group = PeerGroup(settings.group or "", settings.group_nodes)
+        self._settings = settings
+        self._local_ranks = LocalRanks(
+            settings.dp_size, Pool("rank", RANK_POLICIES[settings.policy]())
+        )
+        self._idles = IdleSender(settings.engine_api_key)
+        filler_tokens = settings.filler_tokens if settings.idle_mode == "hold" else 0
+        tuning = Tuning(settings.idle_after, settings.stuck_after, filler_tokens)
+        observer = Observer(self._local_ranks.pool, False, tracing)
+        wake_ups = observer.histogram(
+            "wake_up_delay", "From a step to its idle requests", SHORT_TIMES
+        )
+        self.monitor = Monitor(
+            steps,
+            StepSync(settings.dp_size, tuning),
+            NotifyDeduplicator(settings.notifies_per_step),
+            self._idles,
+            channel,
+            send_idles=settings.idle_mode != "off",
+            on_wake_up=wake_ups.observe,
+        )
+        self.drop_counters = [reader.dropped for reader in (self.monitor, channel) if reader]
+        store = RankStore(settings.state_dir, bound.port)
+        self.node = node = Node(
+            self._local_ranks, self.peer_group, store, prober, self.monitor, self.upstream
+        )
+        self._loads = Loads(self._local_ranks.pool, self._load_changed)
+        self._open_legs = OpenLegs(prober, self.monitor)
+        flow = DecodeOnRank(
+            self._local_ranks.pool,
+            node.readiness,
+            self.monitor,
+            self.upstream,
+            self._loads,
+            self._open_legs,
+        )
+        self.exchanges = Exchanges(flow, observer, behind_front_door=True)
+        node.on_change.append(announcers.announce_now)
+        self.peer_reporter = None
+        if channel:
+            offer = GroupOffer(self.peer_group.name, channel.port)
+            self.peer_reporter = PeerReporter(
+                offer,
+                self.peer_group,
+                node.incarnation,
+                node.readiness,
+                self.exchanges,
+                self.monitor,
+            )
+            self.peer_reporter.learn_address(settings.advertise or bound)
+            node.on_change.append(self.peer_reporter.tell)
+
+    def endpoints(self) -> list[Endpoint]:
+        return self._local_ranks.ranks
+
+    def why_not_serving(self) -> str:
+        return self.node.readiness.why_not_serving()
+
+    def heartbeat(
+        self, own_address: Address, register_port: int, link: LinkOffer | None
+    ) -> Heartbeat:
+        if self.peer_reporter:
+            self.peer_reporter.learn_address(own_address)
+        reason = self.why_not_serving()
+        return Heartbeat(
+            Role.DECODE,
+            own_address,
+            zmq_address=Address(own_address.host, register_port).authority,
+            incarnation=self.node.incarnation,
+            ready=not reason,
+            reason=reason,
+            ranks=tuple(rank.report() for rank in self._local_ranks.ranks),
+            link=link,
+            group=self.peer_reporter.offer if self.peer_reporter else None,
+            drained=self.node.readiness.drained,
+            load=self._loads.report(self._step_counts),
+        )
+
+    def _load_changed(self, is_surprise: bool) -> None:
+        if is_surprise or len(self.announcers) > 1 or self.why_not_serving():
+            for announcer in self.announcers:
+                announcer.announce_soon()
+
+    def _step_counts(self, rank: Endpoint) -> dict[str, Any]:
+        steps = self.monitor.steps_by_rank
+        return {
+            "busy_steps": steps[rank.address, True],
+            "idle_steps": steps[rank.address, False],
+            "idle_requests": self._idles.sent_by_rank[rank.address],
+        }
+
+    def member_details(self, member: Member) -> dict[str, Any]:
+        is_full = any(rank.tokens >= rank.ceiling for rank in member.ranks)
+        return self._step_counts(member.endpoint) | {"nearly_full": is_full}
+
+    def series(self) -> Iterator[Metric]:
+        idles, ranks, steps = self._idles, self._local_ranks.ranks, self.monitor.steps_by_rank
+        yield counter("idle_requests", "Sent, fillers included", idles.sent)
+        yield counter("idle_failures", "Idle requests that failed", idles.faults.counts["failed"])
+        is_stuck = self.node.readiness.stuck_without is not None
+        yield gauge("group_stuck", "Whether a step has waited too long for a rank", is_stuck)
+        by_kind = {
+            (rank.address.authority, kind): steps[rank.address, kind == "busy"]
+            for rank in ranks
+            for kind in ("busy", "idle")
+        }
+        yield counter("rank_steps", "With real work, or without", by_kind, ["rank", "kind"])
+        tokens = [one.tokens for rank in ranks if rank.can_serve for one in rank.books.ranks]
+        yield imbalance({self.peer_group.name or "node": tokens})
+
+    def app(self, admission: Admission) -> Quart:
+        app = create_app(self, self._prober, admission)
+        add_cache_reset(app, self, self._prober, lambda rank: "", self.node.incarnation)
+
+        @app.post("/<any(drain, resume):order>")
+        async def obey(order: str) -> dict[str, Any]:
+            self.operators.check_admin(request)
+            self.node.obey(NodeCommand(order.upper()))
+            open_requests = self.exchanges.in_flight
+            is_empty = not open_requests and not self.peer_group.has_open_requests()
+            drained = self.node.readiness.drained
+            return {"drained": drained, "empty": is_empty, "open_requests": open_requests}
+
+        # With a budget of its own, since open requests depend on the answer.
+        questions = Admission(_MAX_QUESTION_BYTES, 16 * _MAX_QUESTION_BYTES, _QUESTION_SECONDS)
+
+        @app.post(signs.PATH)
+        async def tell_signs() -> Response:
+            admission.check_key(list(request.scope["headers"]))
+            try:
+                body = await read_body(request, questions)
+                question = msgspec.json.decode(body, type=signs.Question)
+            except (ValueError, RecursionError) as error:
+                raise ProxyError(400, f"cannot read the question: {error}") from None
+            answer = msgspec.json.encode(await self._open_legs.answer(question))
+            return Response(answer, content_type="application/json")
+
+        @app.after_request
+        async def offer_signs(response: Response) -> Response:
+            if request.path == "/health":
+                response.headers[HAS_SIGNS.decode()] = "1"
+            return response
+
+        return app
+
+    def details(self) -> dict[str, Any]:
+        idles, stuck_without = self._idles, self.node.readiness.stuck_without
+        by_rank = dict(idles.sent_by_rank)  # one atomic copy, since the monitor thread writes to it
+        doors = {announcer.peer: announcer.connected for announcer in self.announcers}
+        doors |= dict.fromkeys(self.announcers.unresolved(), False)
+        return {
+            "proxy": "dp",
+            "dp_size": self._local_ranks.size,
+            "group": self.peer_group.status() if self.peer_reporter else None,
+            "pd_proxies": [{"address": str(door), "connected": up} for door, up in doors.items()],
+            "step_sync": {
+                "mode": self._settings.idle_mode,
+                "steps_heard": self.monitor.steps_heard,
+                "steps_from_strangers": self.node.strangers.counts["steps"],
+                "idle_requests": idles.sent,
+                "idle_requests_by_rank": {str(rank): sent for rank, sent in by_rank.items()},
+                "fillers": idles.fillers_sent,
+                "idle_requests_forbidden": self.monitor.idles_forbidden,
+                "idle_failures": idles.faults.counts["failed"],
+                "stuck": stuck_without is not None,
+                "missing_ranks": stuck_without or [],
+            },
+            "dropped_messages": total(self.drop_counters, BadMessage.KINDS),
+        }

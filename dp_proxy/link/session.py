@@ -1,0 +1,151 @@
+"""The requests that one PD proxy has open on the link."""
+
+import asyncio
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from dp_proxy.link.sink import LinkSink
+from proxy_core.api import CHAT, COMPLETIONS, RELAYED_PATHS
+from proxy_core.errors import Cause, ProxyError
+from proxy_core.exchange.admission import Admission, BodyClaim
+from proxy_core.exchange.exchange import Exchange, Exchanges
+from proxy_core.http.body import RequestBody
+from proxy_core.http.messages import SPLIT_IDS, header
+from proxy_core.link import records
+from proxy_core.link.outbox import Outbox
+
+# No HTTP parser has seen these bytes, and they will be written into a request to an engine.
+_TARGET = re.compile(rb"[!-~]+")
+_HEADER_NAME = re.compile(rb"[a-z0-9!#$%&'*+.^_`|~-]+")
+_HEADER_VALUE = re.compile(rb"[^\0\r\n]*")
+_MOST_UPLOADS = 4096
+
+
+@dataclass(slots=True)
+class _Upload:
+    opening: records.Open
+    claim: BodyClaim
+    deadline: float
+    body: bytearray = field(default_factory=bytearray)
+
+
+class Session:
+    def __init__(
+        self,
+        send: Callable[[bytes], None],
+        exchanges: Exchanges,
+        incarnation: str,
+        admission: Admission,
+    ) -> None:
+        self.outbox = Outbox(send)
+        self._exchanges = exchanges
+        self._incarnation = incarnation
+        self._admission = admission
+        self._uploads: dict[int, _Upload] = {}
+        self._running: dict[int, tuple[asyncio.Task[None], LinkSink]] = {}
+
+    @property
+    def has_requests(self) -> bool:
+        return bool(self._uploads or self._running)
+
+    def receive(self, batch: list[records.Record]) -> None:
+        # A record for a request that has ended was on its way by then, and means nothing.
+        for record in batch:
+            match record:
+                case records.Hello():
+                    self.outbox.add(records.Hello(self._incarnation))
+                case records.Open():
+                    self._open(record)
+                case records.Data(request_id, data) if request_id in self._uploads:
+                    self._take(self._uploads[request_id], data)
+                case records.Ask(request_id, size) if request_id in self._uploads:
+                    self.outbox.add(records.Credit(request_id, size))
+                case records.Credit(request_id, size) if request_id in self._running:
+                    self._running[request_id][1].window.credit(size)
+                case records.Abort(request_id):
+                    self._abort(request_id)
+
+    def abort_all(self) -> int:
+        request_ids = [*self._uploads, *self._running]
+        for request_id in request_ids:
+            self._abort(request_id)
+        return len(request_ids)
+
+    def drop_slow_uploads(self) -> None:
+        now = time.monotonic()
+        for request_id in [key for key, upload in self._uploads.items() if upload.deadline < now]:
+            self._refuse(
+                request_id, ProxyError(408, "the body came too slowly", cause=Cause.UNSENT)
+            )
+
+    async def finish(self, seconds: float) -> None:
+        """Let requests that are ending say so, and abort the rest."""
+        if self._running:
+            await asyncio.wait([task for task, _ in self._running.values()], timeout=seconds)
+        self.abort_all()
+        self.outbox.flush()
+
+    def _open(self, opening: records.Open) -> None:
+        claim = BodyClaim(self._admission)
+        try:
+            self._check(opening)
+            claim.grow(opening.body_size)
+            self._exchanges.admit()
+        except ProxyError as error:
+            claim.release()
+            self._refuse(opening.id, error)
+            return
+        deadline = time.monotonic() + self._admission.request_timeout
+        self._uploads[opening.id] = _Upload(opening, claim, deadline)
+
+    def _refuse(self, request_id: int, error: ProxyError) -> None:
+        self._abort(request_id)
+        self.outbox.add(records.Fail.of(request_id, error))
+
+    def _check(self, opening: records.Open) -> None:
+        self._admission.check_key(opening.headers)
+        if len(self._uploads) >= _MOST_UPLOADS:
+            raise ProxyError(429, "too many bodies are on their way", cause=Cause.UNSENT)
+        if opening.target.partition(b"?")[0].decode("latin-1") not in RELAYED_PATHS:
+            raise ProxyError(404, f"the link does not serve {opening.target[:100]!r}")
+        well_formed = (
+            opening.body_size > 0
+            and opening.id not in self._running
+            and opening.id not in self._uploads
+            and _TARGET.fullmatch(opening.target)
+            and all(
+                _HEADER_NAME.fullmatch(n) and _HEADER_VALUE.fullmatch(v) for n, v in opening.headers
+            )
+        )
+        if not well_formed:
+            raise ProxyError(400, "a malformed request came over the link")
+
+    def _take(self, upload: _Upload, data: bytes) -> None:
+        # Only the size that it announced has been counted against the budget.
+        if len(upload.body) + len(data) > upload.opening.body_size:
+            self._refuse(upload.opening.id, ProxyError(400, "the body is longer than announced"))
+            return
+        upload.body += data
+        if len(upload.body) < upload.opening.body_size:
+            return
+        opening = self._uploads.pop(upload.opening.id).opening
+        # The PD proxy has checked the body, and we seldom need to look inside.
+        body = RequestBody(upload.body)
+        sink = LinkSink(self.outbox, opening.id)
+        exchange = Exchange.of(opening.target, opening.headers, body)
+        if header(opening.headers, SPLIT_IDS) and exchange.path in (COMPLETIONS, CHAT):
+            sink.split_ids(exchange.path)
+        task = asyncio.create_task(self._exchanges.run(exchange, sink))
+        self._running[opening.id] = task, sink
+        task.add_done_callback(lambda _: self._running.pop(opening.id))
+        task.add_done_callback(upload.claim.release)
+        task.add_done_callback(self._exchanges.dismiss)
+
+    def _abort(self, request_id: int) -> None:
+        if upload := self._uploads.pop(request_id, None):
+            upload.claim.release()
+            self._exchanges.dismiss()
+        if request_id in self._running:
+            self._running[request_id][0].cancel()

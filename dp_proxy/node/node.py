@@ -1,0 +1,178 @@
+"""Keeping the prober, the state file, the monitor and the PD proxies up to date with the group."""
+
+import logging
+import uuid
+from collections.abc import Callable
+
+from dp_proxy.node.local_ranks import LocalRanks
+from dp_proxy.node.peer_group import PeerGroup
+from dp_proxy.node.rank_store import RankStore, Remembered
+from dp_proxy.node.readiness import Readiness
+from dp_proxy.step_sync.monitor import Monitor
+from dp_proxy.step_sync.peer_messages import PeerState
+from proxy_core.endpoints.endpoint import Endpoint, EndpointSpec
+from proxy_core.endpoints.health import State
+from proxy_core.endpoints.prober import Prober
+from proxy_core.errors import Cause
+from proxy_core.upstream import Upstream
+from registry.address import Address
+from registry.counter import ThrottledCounter
+from registry.listener import Answer
+from registry.messages import Goodbye, Heartbeat, NodeCommand, Step
+
+log = logging.getLogger(__name__)
+
+
+class Node:
+    def __init__(
+        self,
+        group: LocalRanks,
+        peer_group: PeerGroup,
+        store: RankStore,
+        prober: Prober,
+        monitor: Monitor,
+        upstream: Upstream,
+    ) -> None:
+        self.on_change: list[Callable[[], None]] = []
+        self.strangers = ThrottledCounter(log, "steps")
+        self.readiness = Readiness(group, peer_group)
+        self._local_ranks = group
+        self._peer_group = peer_group
+        self._store = store
+        self._prober = prober
+        self._monitor = monitor
+        self._upstream = upstream
+        self.incarnation = uuid.uuid4().hex
+        self._stepping, self._was_broken = False, True
+        self._reason = self.readiness.why_not_serving()
+
+    def start(self, named: list[EndpointSpec]) -> None:
+        for spec in named:
+            self._prober.watch(self._local_ranks.pool.add(spec, named=True), self._health_changed)
+        ranks_register = sum(spec.dp_size for spec in named) < self._local_ranks.size
+        remembered = self._store.load(ranks_register)
+        for address in remembered.ranks if ranks_register else ():
+            self._admit(address, "remembered from the last run")
+            self._local_ranks.doubt(address)
+            self._monitor.suspect_steps()
+        self.readiness.drained = remembered.drained
+        if remembered.stepping:
+            self._stepping = True
+            self._monitor.expect_steps()
+        self._update()
+
+    def withdraw(self) -> None:
+        self.readiness.draining = True
+        self._note_readiness()
+
+    def obey(self, order: NodeCommand) -> None:
+        self.readiness.drained = order is NodeCommand.DRAIN
+        self._save()
+        self._note_readiness()
+
+    def set_stuck(self, missing: list[str] | None) -> None:
+        self.readiness.stuck_without = missing
+        self._note_readiness()
+
+    def set_peers(self, peers: list[PeerState]) -> None:
+        self._peer_group.peers = peers
+        self._note_readiness()
+
+    def set_stepping(self, stepping: bool) -> None:
+        self._stepping = stepping
+        self._save()
+
+    def receive(self, message: Heartbeat | Goodbye, answer: Answer) -> None:
+        if isinstance(message, Heartbeat):
+            self._hear(message)
+        elif rank := self._local_ranks.pool.endpoints.get(message.http_address):
+            self._hear_goodbye(rank, message.incarnation)
+
+    def stranger_stepped(self, step: Step) -> None:
+        """With no state file, a step is all that we will ever hear from an old rank."""
+        address = step.rank
+        if self._local_ranks.why_not_whole() and self._admit(
+            address, "joined by announcing a step"
+        ):
+            self._update()
+        if address in self._local_ranks.counted_ranks():
+            self._monitor.count_step(step)
+        else:
+            self.strangers.add(
+                "steps",
+                f"{address} announces steps but is not one of our {self._local_ranks.size} ranks; "
+                "check --dp-size, and spell each --rank as the rank announces itself",
+            )
+
+    def _hear(self, heartbeat: Heartbeat) -> None:
+        self._admit(heartbeat.http_address, "joined")
+        rank = self._local_ranks.pool.endpoints.get(heartbeat.http_address)
+        if rank and heartbeat != rank.heartbeat:
+            rank.hear(heartbeat)
+            if not heartbeat.incarnation:  # it is an original rank
+                self._monitor.suspect_steps()
+            # Whether it is ready is for our own probe to say: a rank's word has no lease.
+            self._prober.probe_now(rank)
+            self._update()
+
+    def _hear_goodbye(self, rank: Endpoint, incarnation: str) -> None:
+        if rank.named or not rank.heartbeat or rank.heartbeat.incarnation != incarnation:
+            self._prober.probe_now(rank)
+            return
+        self._forget(rank, "it said goodbye")
+        self._update()
+
+    def _forget(self, rank: Endpoint, why: str) -> None:
+        log.info("%s left: %s", rank.label, why)
+        self._local_ranks.remove(rank)
+        self._prober.forget(rank)
+
+    def _admit(self, address: Address, how: str) -> bool:
+        if rank := self._local_ranks.register(address):
+            log.info("%s %s", rank.label, how)
+            self._prober.watch(rank, self._health_changed)
+            if surplus := self._local_ranks.one_too_many():
+                self._forget(surplus, "too many ranks have registered")
+        return rank is not None
+
+    def _health_changed(self, rank: Endpoint) -> None:
+        if rank.health.state is State.DOWN:
+            self._local_ranks.doubt(rank.address)
+        self._upstream.follow_health(rank, can_be_replaced=True)
+        self._update()
+        if rank.standby_reason:
+            log.warning("%s gets no work: %s; check --dp-size", rank.label, rank.standby_reason)
+
+    def _save(self) -> None:
+        # A rank with an incarnation heartbeats, and so tells the next process about itself.
+        registered_once = tuple(
+            rank.address
+            for rank in self._local_ranks.ranks
+            if not rank.named and not (rank.heartbeat and rank.heartbeat.incarnation)
+        )
+        self._store.save(Remembered(registered_once, self._stepping, self.readiness.drained))
+
+    def _update(self) -> None:
+        for rank in self._local_ranks.reseat():
+            log.info("%s left: a newer rank has its place", rank.label)
+            self._prober.forget(rank)
+        self._monitor.set_ranks(self._local_ranks.counted_ranks())
+        self._save()
+        self._note_readiness()
+
+    def _note_readiness(self) -> None:
+        broken, reason = self.readiness.why_broken(), self.readiness.why_not_serving()
+        if broken and not self._was_broken and self._stepping:
+            # Ranks that share a collective cannot finish anything without the missing one.
+            self._upstream.fail_all(503, f"the decode group broke: {broken}", Cause.DIED)
+        elif self._was_broken and not broken:
+            self._monitor.doubt_counts()
+        if reason and reason != self._reason and not self.readiness.draining:
+            # Until the group is first whole, the ranks' own lines say what is awaited.
+            if not self._reason or not self._local_ranks.why_not_whole():
+                log.warning("not serving: %s", reason)
+        elif self._reason and not reason:
+            log.info("serving: all %d ranks answer", self._local_ranks.size)
+        self._was_broken, self._reason = bool(broken), reason
+        for notify in self.on_change:
+            notify()

@@ -1,0 +1,46 @@
+"""Whether this node serves, by its own ranks and the other nodes of its group. No I/O."""
+
+from dp_proxy.node.local_ranks import LocalRanks
+from dp_proxy.node.peer_group import PeerGroup
+from proxy_core.exchange.exchange import DRAINING
+
+_RANKS_NAMED = 8
+
+
+class Readiness:
+    """Each reason is empty where there is none."""
+
+    def __init__(self, group: LocalRanks, peer_group: PeerGroup) -> None:
+        self.draining = False  # on its way out
+        self.drained = False  # by an operator, until put back
+        self.stuck_without: list[str] | None = None
+        self._local_ranks = group
+        self._peer_group = peer_group
+
+    def own_fault(self) -> str:
+        return self._local_ranks.why_not_whole() or self._why_stuck()
+
+    def why_broken(self) -> str:
+        """Why ranks that share a collective cannot step."""
+        return (
+            self._local_ranks.why_not_whole() or self._peer_group.why_broken() or self._why_stuck()
+        )
+
+    def why_not_serving(self) -> str:
+        if self.draining or self.drained:
+            return DRAINING if self.draining else "an operator has drained this node"
+        return self.why_broken() or self._peer_group.why_withdrawn()
+
+    def why_refusing(self, was_reserved: bool) -> str:
+        """A request that a front door gave this node before a drain is one of its open ones."""
+        return self.why_broken() if was_reserved else self.why_not_serving()
+
+    def _why_stuck(self) -> str:
+        if (missing := self.stuck_without) is None:
+            return ""
+        if not missing:
+            return "the group is stuck: every rank has begun a step, and none has finished it"
+        more = f" and {len(missing) - _RANKS_NAMED} more" if len(missing) > _RANKS_NAMED else ""
+        return (
+            f"the group is stuck in a step, waiting for {', '.join(missing[:_RANKS_NAMED])}{more}"
+        )

@@ -1,1 +1,0 @@
-"""The other DP proxies of a group that spans nodes."""

@@ -1,0 +1,181 @@
+"""The sockets between the nodes of a group. After binding, they belong to the monitor thread.
+
+A node listens with a SUB socket, and dials each peer with a PUB. It dials whomever a PD proxy has
+named, and whomever it hears from. So one introduction is enough, and then no PD proxy is needed.
+"""
+
+import functools
+import itertools
+import logging
+import time
+from collections.abc import Callable
+
+import zmq
+
+from dp_proxy.step_sync import peer_messages as messages
+from dp_proxy.step_sync.peer_messages import PeerState, Report
+from dp_proxy.step_sync.progress import Progress
+from registry import sockets
+from registry.access import ClusterKey, ZapAuthenticator
+from registry.address import Address
+from registry.counter import ThrottledCounter
+from registry.dialler import Dialler
+from registry.leases import LeaseTable
+from registry.messages import MAX_GROUP_NODES, BadMessage
+
+log = logging.getLogger(__name__)
+
+_LEASE = 2.0
+_GOODBYE_LINGER = 0.3
+
+
+class PeerChannel:
+    def __init__(
+        self,
+        context: sockets.Context,
+        authenticator: ZapAuthenticator,
+        key: ClusterKey | None,
+        group: str,
+        host: str,
+        port: int,
+    ) -> None:
+        self.dropped = ThrottledCounter(log, *BadMessage.KINDS)
+        self._group = group
+        self._listening = context.socket(zmq.SUB)
+        self._listening.subscribe(b"")
+        (authenticator.require_key if key else authenticator.require_network)(self._listening)
+        self.port = sockets.bind(self._listening, host, port)
+        new_socket = functools.partial(sockets.pinging_socket, context, zmq.PUB)
+        self._dial = functools.partial(Dialler, new_socket, key)
+        self._diallers: dict[Address, Dialler] = {}
+        self._sequence = itertools.count(1)
+        self._newest: dict[str, int] = {}  # the sequence number of each peer's last report
+        self._rosters: dict[Address, tuple[Address, ...]] = {}  # by PD proxy
+        self._peers: dict[str, tuple[PeerState, Address]] = {}
+        self._leases: LeaseTable[str] = LeaseTable(_LEASE)
+        self._ticked_at = 0.0
+        self._own_state: PeerState | None = None
+        self._shared: Progress | None = None  # None when the peers need a report at once
+        self._known = (0, 0, 0)  # the newest step, real step and recount that they have
+
+    def start(
+        self,
+        on_progress: Callable[[str, Progress | None], None],
+        on_peers: Callable[[list[PeerState]], None],
+    ) -> None:
+        """`on_progress` hears None when a peer has gone."""
+        self._on_progress, self._on_peers = on_progress, on_peers
+        self._inbox = sockets.Inbox(self._listening, self._receive)
+
+    def set_own_state(self, peer_state: PeerState) -> None:
+        self._own_state, self._shared = peer_state, None
+
+    def set_roster(self, source: Address, peers: tuple[Address, ...]) -> None:
+        self._rosters[source] = peers
+        self._rosters = {door: named for door, named in self._rosters.items() if named}
+        self._redial()
+
+    def share(self, progress: Progress) -> None:
+        """Send it only if a peer may have to act on it."""
+        last = self._shared
+        if (
+            last is None
+            or (progress.expected, progress.busy) != (last.expected, last.busy)
+            or self._with(progress) != self._known
+        ):
+            self._send(progress)
+
+    def tick(self, progress: Progress) -> None:
+        self._send(progress)
+        self._inbox.drain(everything=True)
+        now, before = time.monotonic(), self._ticked_at
+        self._ticked_at = now
+        # If we were held up, ZeroMQ may not have read what the peers said meanwhile.
+        for name in self._leases.expire(now) if now - before < _LEASE / 2 else ():
+            self._lose(name, f"no word for {_LEASE:g} s")
+
+    def close(self) -> None:
+        self._send(Progress(), leaving=True)
+        self._own_state = None
+        self._inbox.close()
+        for dialler in self._diallers.values():
+            dialler.close(linger=_GOODBYE_LINGER)
+
+    def _with(self, progress: Progress) -> tuple[int, int, int]:
+        step, real, recount = self._known
+        return max(step, progress.step), max(real, progress.real), max(recount, progress.recount)
+
+    def _send(self, progress: Progress, leaving: bool = False) -> None:
+        if self._own_state:
+            report = Report(self._own_state, progress, leaving, sequence=next(self._sequence))
+            message = messages.encode(report)
+            for dialler in self._diallers.values():
+                dialler.send(message)
+            self._shared, self._known = progress, self._with(progress)
+
+    def _receive(self, frames: list[bytes]) -> None:
+        try:
+            self._hear(messages.decode(frames))
+        except BadMessage as bad:
+            self.dropped.add(bad.kind, f"dropped a group's message, {bad.kind}: {bad}")
+
+    def _hear(self, report: Report) -> None:
+        node, name = report.node, report.node.http_address
+        if node.group != self._group:
+            raise BadMessage("unknown", f"{name!r:.300} is in group {node.group!r:.300}")
+        if self._own_state and node.incarnation == self._own_state.incarnation:
+            return  # a roster has named us by an earlier address
+        known = self._peers.get(name)
+        is_known = known is not None and known[0].incarnation == node.incarnation
+        if is_known and 0 < report.sequence <= self._newest[name]:
+            return  # it was held up on a connection that has been replaced
+        if report.leaving:
+            if is_known:
+                self._lose(name, "it said goodbye")
+            return
+        if known and not is_known:
+            self._lose(name, "it has restarted")
+        if not known or known[0] != node:
+            self._record(node)
+        self._newest[name] = report.sequence
+        self._leases.renew(name, time.monotonic())
+        if not self._is_surplus(name):
+            self._known = self._with(report.progress)
+            self._on_progress(name, report.progress)
+
+    def _is_surplus(self, name: str) -> bool:
+        """The last to come are taken for strangers, whose steps are not the group's."""
+        seats = self._own_state.nodes - 1 if self._own_state else MAX_GROUP_NODES
+        return len(self._peers) > seats and name in list(self._peers)[seats:]
+
+    def _record(self, node: PeerState) -> None:
+        name = node.http_address
+        try:
+            listens_at = Address(Address.parse(name).host, node.port)
+        except ValueError as error:
+            raise BadMessage("malformed", f"bad http_address: {error}") from None
+        if name not in self._peers:
+            if len(self._peers) >= MAX_GROUP_NODES:
+                raise BadMessage("unknown", f"{name} is one node too many")
+            log.info("node %s of our group joined", name)
+            self._shared = None
+        self._peers[name] = node, listens_at
+        self._peers_changed()
+
+    def _lose(self, name: str, why: str) -> None:
+        log.info("node %s of our group left: %s", name, why)
+        del self._peers[name], self._newest[name]
+        self._leases.release(name)
+        self._on_progress(name, None)
+        self._peers_changed()
+
+    def _peers_changed(self) -> None:
+        self._redial()
+        self._on_peers([node for node, _ in self._peers.values()])
+
+    def _redial(self) -> None:
+        wanted = {address for _, address in self._peers.values()}.union(*self._rosters.values())
+        for address in self._diallers.keys() - wanted:
+            self._diallers.pop(address).close()
+        for address in wanted - self._diallers.keys():
+            self._diallers[address] = self._dial(address)

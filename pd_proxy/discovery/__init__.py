@@ -1,0 +1,1 @@
+"""Which endpoints the front door knows, what they serve, and which are taken out."""

@@ -1,1 +1,0 @@
-"""Running the legs of one sequence, and the side channels that some connectors need."""

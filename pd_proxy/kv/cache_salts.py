@@ -1,0 +1,69 @@
+"""Keeping requests away from a decoder's prefix cache once it may hold wrong KV. No I/O.
+
+A decoder that reads KV after its lease caches another prompt's blocks under this prompt. Every
+later request with the same start would get them, a retry first of all. No route of a production
+engine empties that cache. But blocks are shared only between requests with the same `cache_salt`,
+so a new salt for that decoder leaves all the old ones behind.
+"""
+
+import hashlib
+import math
+import secrets
+
+from pd_proxy.kv.lease import KvLease
+from proxy_core.http.body import RequestBody
+from registry.address import Address
+
+_MOST_DECODERS = 8192
+
+
+class Salt:
+    """One decoder's salt. What is cached under it is sound until some KV may be read too late."""
+
+    __slots__ = ("_secret", "_sound_until", "_unread", "is_retired")
+
+    def __init__(self, secret: bytes = b"") -> None:
+        self.is_retired = False  # it is to be given to no more requests
+        self._secret = secret
+        self._unread: set[KvLease] = set()
+        self._sound_until = math.inf  # at least, since a lease is only ever extended
+
+    def for_request(self, body: RequestBody) -> str:
+        """Empty for a decoder that has never been in doubt. Clients' own salts stay apart."""
+        if not self._secret:
+            return ""
+        return hashlib.blake2s(body.raw("cache_salt"), key=self._secret).hexdigest()
+
+    def expect(self, lease: KvLease, now: float) -> None:
+        self._unread.add(lease)
+        self._sound_until = min(self._sound_until, lease.expires(now))
+
+    def forget(self, lease: KvLease, now: float) -> None:
+        """The decoder has read that KV, or never will. That is no help once the lease is over."""
+        if lease.holds(now):
+            self._unread.discard(lease)
+
+    def abandon(self, lease: KvLease) -> None:
+        """We no longer watch that KV. Unless it was forgotten, it will spoil this salt in time."""
+        self.is_retired |= lease in self._unread
+
+    def is_sound(self, now: float) -> bool:
+        if now >= self._sound_until:
+            self._sound_until = min((one.expires(now) for one in self._unread), default=math.inf)
+        return now < self._sound_until
+
+
+class CacheSalts:
+    """By address, since a decoder that has stalled may leave and join again with its cache."""
+
+    def __init__(self) -> None:
+        self._salts: dict[Address, Salt] = {}  # the least recently used first
+
+    def of(self, decoder: Address, now: float) -> Salt:
+        salt = self._salts.pop(decoder, None) or Salt()
+        if salt.is_retired or not salt.is_sound(now):
+            salt = Salt(secrets.token_bytes(16))
+        self._salts[decoder] = salt
+        if len(self._salts) > _MOST_DECODERS:
+            del self._salts[next(iter(self._salts))]
+        return salt

@@ -1,0 +1,139 @@
+"""Whether the KV of one hand-off can still be trusted, and what became of it. No I/O.
+
+A prefiller keeps KV for a limited time, and then reuses the blocks. A decoder that reads them after
+that answers from another prompt, and neither engine reports an error. So:
+
+1. The lease runs from the earliest time at which the prefill may have ended. That is the last time
+   that we know the prefiller to have been answering us while it still worked. After a silence, a
+   reply may be held up for as long again, because TCP backs off.
+2. KV is offered to one decoder only, and not in the last third of its lease.
+3. Where decoders renew leases, each step of a rank that has the request extends the lease.
+4. A rank that has the request, and shows nothing waiting, has read the KV.
+5. A sign counts only if we learn of it while the lease holds. Once it may have run out, it has.
+6. A lease ends once: consumed by a decoder, released before its time, or stranded, which means that
+   an engine may keep the blocks until it gives up on them.
+"""
+
+import math
+from collections import deque
+from enum import Enum, auto
+from typing import NamedTuple
+
+from proxy_core.endpoints.activity import Signs
+
+_OFFERED_SHARE = 2 / 3
+# NIXL renews every sixth of the lease, to two thirds of it.
+_RENEWED_SHARE = 2 / 3 - 1 / 6
+# Clocks drift, and KV takes a moment to be read.
+_TRUSTED_SHARE = 0.97
+_LOOKS_PER_LEASE = 12
+_SHORTEST_LOOK, _LONGEST_LOOK = 0.02, 2.5
+
+
+class Terms(NamedTuple):
+    seconds: float = math.inf
+    is_renewed: bool = False
+
+    @property
+    def look_interval(self) -> float:
+        """How often signs are needed. It is also a request's time to get to its scheduler."""
+        return min(max(self.seconds / _LOOKS_PER_LEASE, _SHORTEST_LOOK), _LONGEST_LOOK)
+
+
+class Outcome(Enum):
+    CONSUMED = auto()
+    RELEASED = auto()
+    STRANDED = auto()
+    VOID = auto()  # no engine ever held anything
+
+
+class KvLease:
+    """The life of one hand-off's KV. The legs may overlap, so an offer can precede the prefill."""
+
+    __slots__ = (
+        "_contact_at",
+        "_expires",
+        "_sent_at",
+        "_silences",
+        "is_offered",
+        "outcome",
+        "terms",
+    )
+
+    def __init__(self) -> None:
+        self.terms = Terms()
+        self.is_offered = False
+        self.outcome: Outcome | None = None
+        self._sent_at = self._contact_at = math.inf
+        # Since when a reply may have been ready, and until when it may still be on its way.
+        self._silences: deque[tuple[float, float]] = deque()
+        self._expires: float | None = None  # known once the prefill has ended
+
+    @property
+    def is_prefilling(self) -> bool:
+        return self._expires is None and self._sent_at < math.inf
+
+    @property
+    def is_held(self) -> bool:
+        return self._expires is not None and self.outcome is None
+
+    @property
+    def may_be_held(self) -> bool:
+        """A prefill whose reply we have not seen may have ended all the same."""
+        return self.is_prefilling or self.is_held
+
+    def begin_prefill(self, terms: Terms, now: float) -> None:
+        self.terms, self._sent_at, self._contact_at = terms, now, now
+        self._silences.clear()
+
+    def hear_prefiller(self, answered_at: float, emptied_at: float, now: float) -> None:
+        """`emptied_at` is when it was seen to have finished all its work, which includes ours."""
+        if self.is_prefilling and answered_at > self._contact_at and emptied_at < self._sent_at:
+            self._silences.append((self._contact_at, 2 * now - self._contact_at))
+            self._contact_at = answered_at
+            while self._silences[0][1] < now:
+                self._silences.popleft()
+
+    def end_prefill(self, now: float) -> None:
+        self._expires = self.expires(now)
+        self._silences.clear()
+
+    def offer(self) -> None:
+        self.is_offered = True
+
+    def take_back(self) -> None:
+        """The offer has reached no decoder."""
+        self.is_offered = False
+
+    def hear_decoder(self, signs: Signs, now: float, steps_must_do: bool = False) -> bool:
+        """Returns whether the signs show that the decoder has read the KV.
+
+        With `steps_must_do`, no better sign can be had, so steps extend any kind of lease.
+        """
+        if not (self.is_held and self.holds(now)):
+            return False
+        if (self.terms.is_renewed or steps_must_do) and signs.stepped_at >= signs.received_at:
+            renewed = signs.stepped_at + _RENEWED_SHARE * self.terms.seconds
+            self._expires = max(self.expires(now), renewed)
+        return signs.nothing_waited_at >= signs.received_at + self.terms.look_interval
+
+    def end(self, outcome: Outcome) -> bool:
+        """Returns False if it has ended before."""
+        is_news, self.outcome = self.outcome is None, self.outcome or outcome
+        return is_news
+
+    def holds(self, now: float) -> bool:
+        """Whether output that we get now was made from this request's KV."""
+        return self.outcome is Outcome.CONSUMED or now < self.expires(now)
+
+    def last_offer(self, now: float) -> float:
+        """The time after which a decoder would have too little of the lease left."""
+        if self.terms.seconds == math.inf:
+            return math.inf
+        return self.expires(now) - (_TRUSTED_SHARE - _OFFERED_SHARE) * self.terms.seconds
+
+    def expires(self, now: float) -> float:
+        if self._expires is not None:
+            return self._expires
+        ready_since = [since for since, until in self._silences if until > now]
+        return min([self._contact_at, *ready_since]) + _TRUSTED_SHARE * self.terms.seconds

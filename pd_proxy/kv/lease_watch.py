@@ -1,0 +1,248 @@
+"""Gathering the signs that open KV leases need, and stopping a decode leg whose lease has run out.
+
+Most hand-offs end within a moment, and cost nothing here. Engines are asked only about the others.
+"""
+
+import asyncio
+import logging
+import math
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+
+import msgspec
+
+from pd_proxy.connectors.base import Connector
+from pd_proxy.kv.cache_salts import CacheSalts, Salt
+from pd_proxy.kv.lease import KvLease, Outcome, Terms
+from proxy_core.endpoints import signs
+from proxy_core.endpoints.activity import Signs
+from proxy_core.endpoints.endpoint import Endpoint, Member
+from proxy_core.endpoints.prober import Prober
+from proxy_core.errors import Cause, ProxyError
+from proxy_core.relay.leg import Leg
+from proxy_core.tasks import spawn
+from registry.counter import ThrottledCounter
+
+log = logging.getLogger(__name__)
+
+_AGES = msgspec.json.Decoder(dict[str, signs.Ages])
+_NODES_ANSWER_SECONDS = 2.0
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    """A decode leg that carries KV."""
+
+    decoder: Member
+    leg: Leg
+    request_id: str
+    is_streamed: bool
+    salt: Salt
+
+
+@dataclass(slots=True)
+class _Watched:
+    since: float
+    prefiller: Member | None = None
+    offer: Offer | None = None
+    is_hand_off: bool = False  # counted on its prefiller, which is not empty meanwhile
+
+
+class LeaseWatch:
+    """Every lease begins and ends here, so that each outcome is counted."""
+
+    def __init__(self, connector: Connector, seconds: float | None, prober: Prober) -> None:
+        """`seconds` is the operator's figure for the lease, if there is one."""
+        self.released = 0
+        self.salts = CacheSalts()
+        self.mishaps = ThrottledCounter(log, "stranded", "expired")
+        self._connector = connector
+        self._seconds = seconds
+        self._prober = prober
+        self._leases: dict[KvLease, _Watched] = {}
+        self._looks: dict[Endpoint, asyncio.Task[None]] = {}
+
+    def __len__(self) -> int:
+        return len(self._leases)
+
+    def begin(self) -> KvLease:
+        lease = KvLease()
+        self._leases[lease] = _Watched(time.monotonic())
+        return lease
+
+    def begin_prefill(self, lease: KvLease, prefiller: Member) -> None:
+        if watched := self._leases.get(lease):
+            watched.prefiller, watched.since = prefiller, time.monotonic()
+            lease.begin_prefill(self._terms(prefiller.endpoint.version), watched.since)
+
+    def end_prefill(self, lease: KvLease) -> None:
+        if (watched := self._leases.get(lease)) and watched.prefiller:
+            lease.end_prefill(time.monotonic())
+            watched.prefiller.hand_offs += 1
+            watched.prefiller.activity.new_prefills += 1
+            watched.is_hand_off = True
+
+    def give_up(self, lease: KvLease) -> None:
+        """No request needs the KV any more, so its prefiller need not stay for it."""
+        if (watched := self._leases.get(lease)) and watched.prefiller and watched.is_hand_off:
+            watched.prefiller.hand_offs -= 1
+            watched.is_hand_off = False
+
+    def offer(self, lease: KvLease, offer: Offer) -> None:
+        if watched := self._leases.get(lease):
+            lease.offer()
+            watched.offer, watched.since = offer, time.monotonic()
+            if self._connector.reads_blocks_blindly:
+                offer.salt.expect(lease, watched.since)
+
+    def rule_out_late_read(self, lease: KvLease) -> None:
+        """The decoder that was offered the KV has read it, or never will."""
+        if (watched := self._leases.get(lease)) and watched.offer:
+            watched.offer.salt.forget(lease, time.monotonic())
+
+    def take_back(self, lease: KvLease) -> None:
+        if watched := self._leases.get(lease):
+            self.rule_out_late_read(lease)
+            lease.take_back()
+            watched.offer = None
+
+    def consume(self, lease: KvLease | None, offer: Offer) -> None:
+        """The decoder has output. Raises ProxyError if it may be from another request's KV."""
+        if lease and lease.outcome is Outcome.CONSUMED:
+            return
+        if error := self._doubt(lease, offer, time.monotonic()):
+            raise error
+        if lease:
+            self.end(lease, Outcome.CONSUMED)
+
+    def note_too_late(self, lease: KvLease) -> None:
+        """The KV is not offered, and its request is prefilled again."""
+        message = f"too little of a {lease.terms.seconds:g} s lease may be left to use its KV"
+        self.mishaps.add("expired", message)
+
+    def end(self, lease: KvLease, outcome: Outcome, why: str = "") -> None:
+        """`why` is for the log, if the KV is stranded."""
+        if not lease.end(outcome):
+            return
+        self.give_up(lease)
+        if outcome is not Outcome.STRANDED:
+            self.rule_out_late_read(lease)
+        if offer := self._leases.pop(lease).offer:
+            offer.salt.abandon(lease)
+        if not self._connector.kv_lease:
+            return
+        if outcome is Outcome.RELEASED:
+            self.released += 1
+        elif outcome is Outcome.STRANDED:
+            self.mishaps.add("stranded", f"an engine may keep a request's KV for nothing: {why}")
+
+    async def run(self) -> None:
+        terms = self._terms("")
+        try:
+            while True:
+                await asyncio.sleep(terms.look_interval)
+                self._look_around(terms.look_interval)
+        finally:
+            for look in self._looks.values():
+                look.cancel()
+
+    def _terms(self, version: str) -> Terms:
+        seconds, is_renewed = self._connector.lease_terms(version)
+        if not 0 < seconds < math.inf:
+            return Terms()
+        return Terms(self._seconds or seconds, is_renewed)
+
+    def _look_around(self, interval: float) -> None:
+        now = time.monotonic()
+        due: defaultdict[Endpoint, list[KvLease]] = defaultdict(list)
+        for lease, watched in self._leases.items():
+            offer = watched.offer
+            if lease.terms.seconds == math.inf:
+                continue
+            # Closing the leg now keeps the decoder from reading wrong KV into its prefix cache.
+            if offer and not (lease.holds(now) and offer.salt.is_sound(now)):
+                if not offer.leg.has_ended and (error := self._doubt(lease, offer, now)):
+                    offer.leg.fail(error)
+            elif now - watched.since < interval / 2:
+                continue
+            elif lease.is_prefilling and watched.prefiller:
+                due[watched.prefiller.endpoint].append(lease)
+            elif offer:
+                due[offer.decoder.endpoint].append(lease)
+        self._looks = {endpoint: look for endpoint, look in self._looks.items() if not look.done()}
+        for endpoint in due.keys() - self._looks:
+            self._looks[endpoint] = spawn(self._look(endpoint, due[endpoint], interval))
+
+    async def _look(self, endpoint: Endpoint, leases: list[KvLease], within: float) -> None:
+        offers = {one: o for one in leases if (w := self._leases.get(one)) and (o := w.offer)}
+        said = await self.signs_of(endpoint, list(offers.values()), within)
+        now = time.monotonic()
+        for lease in leases:
+            if not (watched := self._leases.get(lease)):
+                continue
+            if (prefiller := watched.prefiller) and prefiller.endpoint is endpoint:
+                activity = prefiller.activity
+                lease.hear_prefiller(activity.answered_at, activity.emptied_at, now)
+            # The KV may have gone on to another decoder meanwhile.
+            offer = watched.offer
+            if offer is None or offer is not offers.get(lease) or offer not in said:
+                continue
+            has_read = lease.hear_decoder(said[offer], now, _is_out_of_sight(offer))
+            if has_read and offer.salt.is_sound(now):
+                self.end(lease, Outcome.CONSUMED)
+
+    async def signs_of(
+        self, endpoint: Endpoint, offers: list[Offer], within: float
+    ) -> dict[Offer, Signs]:
+        """Look at the engine afresh. Offers of which nothing is known are left out."""
+        ours = [offer for offer in offers if offer.decoder.endpoint is endpoint]
+        if not (ours and endpoint.has_signs):
+            await self._prober.look_at(endpoint, within)
+            now = time.monotonic()
+            return {one: one.decoder.activity.signs(one.leg, one.is_streamed, now) for one in ours}
+        question = signs.Question({one.request_id: one.is_streamed for one in ours}, within / 2)
+        body, asked_at = msgspec.json.encode(question), time.monotonic()
+        try:
+            answer = await self._prober.asker.post(
+                endpoint.address, signs.PATH, body, within + _NODES_ANSWER_SECONDS
+            )
+            ages = _AGES.decode(answer.body)
+        except (OSError, ValueError, RecursionError):
+            return {}
+        return {one: ages[one.request_id].signs(asked_at) for one in ours if one.request_id in ages}
+
+    def _doubt(self, lease: KvLease | None, offer: Offer, now: float) -> ProxyError | None:
+        """Why the leg's output cannot be trusted, if so. That is counted and logged."""
+        if lease and not lease.holds(now):
+            error = self._expiry(lease, offer)
+        elif not offer.salt.is_sound(now):
+            what = "another request's KV into its prefix cache after that lease had run out"
+            message = f"{offer.decoder.endpoint.label} may have read {what}"
+            error = ProxyError(504, message, cause=Cause.STALE)
+        else:
+            return None
+        self.mishaps.add("expired", str(error))
+        return error
+
+    def _expiry(self, lease: KvLease, offer: Offer) -> ProxyError:
+        seconds, decoder = lease.terms.seconds, offer.decoder.endpoint.label
+        cause = Cause.STALE
+        if self._prober.own_pauses.any_since(time.monotonic() - seconds):
+            why = "this proxy was held up, and cannot tell when it was read"
+        elif lease.is_prefilling:
+            why = "the prefiller has been silent"
+        elif lease.terms.is_renewed:
+            why, cause = "the rank was not seen to step, which renews it", Cause.STALLED
+        else:
+            why, cause = "the rank was not seen to have nothing waiting", Cause.STALLED
+        message = (
+            f"the KV's lease of {seconds:g} s may have run out before {decoder} read it: {why}"
+        )
+        return ProxyError(504, message, cause=cause)
+
+
+def _is_out_of_sight(offer: Offer) -> bool:
+    """A DP proxy that is older than `/signs` cannot show that an unstreamed reply has begun."""
+    endpoint = offer.decoder.endpoint
+    return endpoint.is_node and not (endpoint.has_signs or offer.is_streamed)

@@ -1,0 +1,215 @@
+"""Freeing KV that no decode will collect.
+
+No route does that. A prefiller lets go when a decoder has pulled the KV, or has aborted the request
+that was to pull it. So we have a decoder generate one token, or give it time to take in the abort.
+"""
+
+import asyncio
+import contextlib
+import random
+import secrets
+import time
+from collections.abc import Coroutine
+from dataclasses import dataclass
+
+from pd_proxy.connectors.base import Connector, HandOff, Unusable
+from pd_proxy.failure import Failure
+from pd_proxy.kv.lease import KvLease, Outcome
+from pd_proxy.kv.lease_watch import LeaseWatch, Offer
+from pd_proxy.request import legs
+from pd_proxy.request.usage import Usage
+from proxy_core.endpoints.endpoint import Endpoint, Member
+from proxy_core.endpoints.pool import Pool
+from proxy_core.endpoints.prober import Prober
+from proxy_core.errors import Cause, ProxyError
+from proxy_core.exchange.admission import Admission
+from proxy_core.exchange.exchange import Exchange
+from proxy_core.http import messages as http
+from proxy_core.relay.leg import Leg
+from proxy_core.relay.sink import Stream, first_output
+from proxy_core.tasks import spawn
+from proxy_core.upstream import Upstream
+
+# How long a leg stays open after its client has left, if closing it now could strand KV.
+LINGER = 0.4
+_WAIT_FOR_A_DECODER = 20.0
+_WAIT_FOR_A_STEP = 1.0
+_PAUSE = 0.25
+_GLANCE = 0.1
+_REPLY_TIMEOUT = 30.0
+_MOST_AT_ONCE = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class HeldKv:
+    """KV on a prefiller, whose parameters no decoder has seen."""
+
+    exchange: Exchange
+    model: str
+    hand_off: HandOff
+    params: legs.KvParams
+    lease: KvLease
+    usage: Usage | None = None
+
+    @property
+    def is_fresh(self) -> bool:
+        now = time.monotonic()
+        return now < self.lease.last_offer(now)
+
+
+class Releaser:
+    """Sees leases to their end when their requests have moved on."""
+
+    def __init__(
+        self,
+        connector: Connector,
+        leases: LeaseWatch,
+        decoders: Pool,
+        upstream: Upstream,
+        prober: Prober,
+        admission: Admission,
+    ) -> None:
+        self._admission = admission
+        self._connector = connector
+        self._leases = leases
+        self._decoders = decoders
+        self._upstream = upstream
+        self._prober = prober
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    def release(self, held: HeldKv) -> None:
+        if self._connector.kv_lease:
+            why = "no decoder could release it"
+            self.take_over(held.lease, self._release(held), why, held.exchange.body.size)
+        else:
+            self._leases.end(held.lease, Outcome.VOID)
+
+    def see_prefill_through(self, leg: Leg, held: HeldKv) -> None:
+        """A prefill that is about to finish would hold its KV although we have hung up."""
+        why = "its client left while the prefiller was not answering"
+        if self.take_over(held.lease, self._after_prefill(leg, held), why, held.exchange.body.size):
+            leg.hand_over()
+
+    def let_decoder_read(self, lease: KvLease, offer: Offer) -> None:
+        """A decoder frees the KV of a request that is aborted, but only once it has the request."""
+        why = "its client left while the decoder was not stepping"
+        if self.take_over(lease, self._after_offer(lease, offer), why, body_size=0):
+            offer.leg.hand_over()
+
+    def take_over(
+        self, lease: KvLease, work: Coroutine[None, None, None], why: str, body_size: int
+    ) -> bool:
+        """Run work that is to end the lease. If it does not, the KV is stranded for that reason."""
+        if len(self._tasks) >= _MOST_AT_ONCE:
+            work.close()
+            self._leases.end(lease, Outcome.STRANDED, "too much KV is being released at once")
+            return False
+        task = spawn(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._admission.keep(body_size).release)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: self._leases.end(lease, Outcome.STRANDED, why))
+        return True
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    async def _after_prefill(self, leg: Leg, held: HeldKv) -> None:
+        lease, hand_off = held.lease, held.hand_off
+        try:
+            with leg:
+                reply = await asyncio.wait_for(leg.reply(), LINGER)
+        except ProxyError:
+            return
+        except TimeoutError:
+            # Closing the leg aborts the prefill, unless its reply was already on its way.
+            is_gone = await self._prober.is_gone(hand_off.prefill_engine)
+            if not (is_gone or self._prober.own_pauses.any_since(leg.opened_at)):
+                self._leases.end(lease, Outcome.VOID)
+            return
+        if reply.head.status != 200:
+            self._leases.end(lease, Outcome.VOID)
+            return
+        self._leases.end_prefill(lease)
+        hand_off.prefill_reply = reply.body
+        with contextlib.suppress(Unusable):
+            params = self._connector.decode_params(hand_off)
+            if params is None and self._connector.needs_decode_params:
+                self._leases.end(lease, Outcome.VOID)
+            else:
+                await self._release(HeldKv(held.exchange, held.model, hand_off, params, lease))
+
+    async def _after_offer(self, lease: KvLease, offer: Offer) -> None:
+        left_at, is_stepping = time.monotonic(), False
+        with offer.leg as leg:
+            status = await linger(leg)
+            while not (status or is_stepping or leg.has_ended or lease.outcome):
+                if time.monotonic() > left_at + _WAIT_FOR_A_STEP:
+                    return
+                signs = await self._leases.signs_of(offer.decoder.endpoint, [offer], _PAUSE)
+                # A rank that is stepping will take in the abort too.
+                is_stepping = offer in signs and signs[offer].stepped_at >= left_at
+                status = None if is_stepping else await _status_of_output(leg, _GLANCE)
+        if (status == 200 or is_stepping) and lease.holds(time.monotonic()):
+            self._leases.end(lease, Outcome.RELEASED)
+        elif status and status != 504:
+            self._leases.rule_out_late_read(lease)
+
+    async def _release(self, held: HeldKv) -> None:
+        self._leases.give_up(held.lease)
+        tried: set[Endpoint] = set()
+        now = time.monotonic()
+        give_up_at = min(held.lease.expires(now), now + _WAIT_FOR_A_DECODER)
+        while time.monotonic() < give_up_at:
+            if choice := self._collector(held, tried):
+                tried.add(choice[0].endpoint)
+                try:
+                    await asyncio.wait_for(self._collect(held, *choice), _REPLY_TIMEOUT)
+                except TimeoutError:
+                    return
+                except ProxyError as error:
+                    # Parameters that a decoder may have seen are never sent again.
+                    if error.cause not in (Cause.UNSENT, Cause.LOCAL):
+                        return
+                else:
+                    if held.lease.holds(time.monotonic()):
+                        self._leases.end(held.lease, Outcome.RELEASED)
+                    return
+            await asyncio.sleep(_PAUSE)
+
+    def _collector(self, held: HeldKv, tried: set[Endpoint]) -> tuple[Member, http.Headers] | None:
+        hand_off = held.hand_off
+        if self._connector.binds_decode_rank:
+            usable = hand_off.decoder.endpoint.can_serve
+            return (hand_off.decoder, hand_off.decode_steering) if usable else None
+        if not (decoders := self._decoders.serving(held.model, tried)):
+            return None
+        decoder = random.choice(decoders)
+        return decoder, http.dp_rank_header(decoder.dp_rank)
+
+    async def _collect(self, held: HeldKv, decoder: Member, steering: http.Headers) -> None:
+        # If the decoder gets to it too late, no other request must find what it has read.
+        salt = secrets.token_hex(16) if self._connector.reads_blocks_blindly else ""
+        body = legs.prefill_body(held.exchange, held.params, salt)
+        expires = held.lease.expires(time.monotonic())
+        with await self._upstream.open(decoder, held.exchange, body, steering, expires) as leg:
+            if (reply := await leg.reply()).head.status != 200:
+                raise Failure.of_reply(decoder, reply)
+
+
+async def linger(leg: Leg) -> int | None:
+    """Give a leg that has only just been sent time to arrive. Returns its status, if it answers."""
+    return await _status_of_output(leg, leg.opened_at + LINGER - time.monotonic())
+
+
+async def _status_of_output(leg: Leg, within: float) -> int | None:
+    try:
+        async with asyncio.timeout(within):
+            output = await first_output(leg)
+    except (TimeoutError, ProxyError):
+        return None
+    return 200 if isinstance(output, Stream) else output.head.status

@@ -1,0 +1,1 @@
+"""The queues, and the policies that only the front door has."""

@@ -1,0 +1,13 @@
+"""The policies, by the names that flags give them."""
+
+from pd_proxy.scheduling.barrier import Barrier
+from pd_proxy.scheduling.prefix import Prefix
+from proxy_core.scheduling.policy import Policy
+from proxy_core.scheduling.simple import RANK_POLICIES, LeastTokens, RoundRobin
+
+DECODE_POLICIES: dict[str, type[Policy]] = {**RANK_POLICIES, "barrier": Barrier}
+PREFILL_POLICIES: dict[str, type[Policy]] = {
+    "round-robin": RoundRobin,
+    "least-tokens": LeastTokens,
+    "prefix": Prefix,
+}

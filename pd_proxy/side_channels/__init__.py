@@ -1,0 +1,1 @@
+"""What some connectors exchange with the proxy besides the two legs."""

@@ -1,0 +1,94 @@
+"""LMCache's reports that KV has been stored, and the requests that wait for them."""
+
+import asyncio
+import contextlib
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any
+
+import msgspec
+from quart import Quart, request
+
+from proxy_core.errors import ProxyError
+from proxy_core.exchange.admission import Admission
+from proxy_core.server.intake import client_host, read_body
+from proxy_core.server.routes import bare_app
+from registry.access import Network, is_allowed
+
+_PATH = "/api/v1/telemetry"
+_MAX_REPORT_BYTES = 2**20
+# Engines put prefixes and suffixes around our ids.
+_OUR_ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{32}(?![0-9a-f])")
+
+
+class Report(msgspec.Struct):
+    event: str
+    request_ids_set: list[str] = []
+    world_size: Annotated[int, msgspec.Meta(ge=1)] = 1
+    kv_rank: int = 0
+
+
+class Gate:
+    """Opens when every shard of every prompt of one request has been stored."""
+
+    def __init__(self, prompts: int) -> None:
+        self.opened = asyncio.Event()
+        self._prompts = prompts
+        self._shards: defaultdict[str, set[int]] = defaultdict(set)
+        self._stored: set[str] = set()
+
+    def add(self, engine_id: str, report: Report) -> None:
+        if 0 <= report.kv_rank < report.world_size:
+            self._shards[engine_id].add(report.kv_rank)
+        if len(self._shards[engine_id]) >= report.world_size:
+            self._stored.add(engine_id)
+        if len(self._stored) >= self._prompts:
+            self.opened.set()
+
+
+class Telemetry:
+    def __init__(self) -> None:
+        self._gates: dict[str, Gate] = {}
+
+    def __len__(self) -> int:
+        return len(self._gates)
+
+    @contextlib.contextmanager
+    def expect(self, request_id: str, prompts: int) -> Iterator[Gate]:
+        """Enter this before the prefill is sent: a report can come before the reply."""
+        gate = self._gates[request_id] = Gate(prompts)
+        try:
+            yield gate
+        finally:
+            del self._gates[request_id]
+
+    def receive(self, report: Report) -> int:
+        """Returns how many of the report's ids someone was waiting for."""
+        known = 0
+        for engine_id in report.request_ids_set if report.event == "request_store_finished" else ():
+            if (ours := _OUR_ID.search(engine_id)) and (gate := self._gates.get(ours[0])):
+                gate.add(engine_id, report)
+                known += 1
+        return known
+
+    def close(self) -> None:
+        for gate in self._gates.values():
+            gate.opened.set()
+
+    def app(self, networks: Sequence[Network], request_timeout: float) -> Quart:
+        app = bare_app()
+        admission = Admission(_MAX_REPORT_BYTES, 64 * _MAX_REPORT_BYTES, request_timeout)
+
+        @app.post(_PATH)
+        async def telemetry() -> dict[str, Any]:
+            if not is_allowed(client_host(request), networks):
+                raise ProxyError(403, f"{client_host(request)} is in no --allow-network")
+            try:
+                report = msgspec.json.decode(await read_body(request, admission), type=Report)
+            except (ValueError, RecursionError) as error:
+                raise ProxyError(400, f"this is not a report: {error}") from None
+            total = len(report.request_ids_set)
+            return {"status": "ok", "notified": self.receive(report), "total": total}
+
+        return app

@@ -1,0 +1,74 @@
+"""What can be seen from outside of whether a rank steps, and whether requests wait in it. No I/O.
+
+Every time here is a lower bound: the thing happened then or later. vLLM updates its gauges only
+after a step, so a frozen engine core keeps showing the last ones. They count only when a counter
+on the same page has moved.
+"""
+
+import math
+from typing import NamedTuple
+
+from proxy_core.relay.leg import Leg
+from proxy_core.vllm.gauges import Work
+
+NEVER = -math.inf
+
+
+class Signs(NamedTuple):
+    """What is known of the rank that has one request."""
+
+    received_at: float  # no earlier sign says anything about this request
+    stepped_at: float
+    nothing_waited_at: float
+
+
+class Activity:
+    """The latest signs of life from one rank."""
+
+    def __init__(self) -> None:
+        self.legs: set[Leg] = set()
+        self.is_vllm = False  # it has told us its version
+        self.new_prefills = 0  # the replies that we have had since its metrics were last read
+        self.answered_at = NEVER  # its HTTP server
+        self.passed_probe_at = NEVER
+        self.emptied_at = NEVER  # when we saw that it had finished all its work, while that lasts
+        self._stepped_at = self._nothing_waited_at = NEVER
+        self._counters: dict[str, tuple[float, float]] = {}  # each one's value, and when it had it
+
+    def note_counter(self, name: str, value: float, asked_at: float) -> bool:
+        """Take in a count that only a step raises. Returns whether it has risen."""
+        before, before_at = self._counters.get(name, (value, NEVER))
+        self._counters[name] = value, asked_at
+        if value > before:
+            self._stepped_at = max(self._stepped_at, before_at)
+        return value > before
+
+    def note_work(self, work: Work, asked_at: float) -> None:
+        """Take in a reading of the rank's metrics."""
+        shown_at, unexplained_tokens = asked_at, 0.0
+        if work.tokens is not None:
+            before, before_at = self._counters.get("tokens", (work.tokens, NEVER))
+            shown_at = before_at if self.note_counter("tokens", work.tokens, asked_at) else NEVER
+            # A prefill makes one token, and the gauges do not show the next until its first step.
+            unexplained_tokens = work.tokens - before - self.new_prefills
+        self.new_prefills = 0
+        if work.waiting == 0 and work.running != 0:
+            self._nothing_waited_at = max(self._nothing_waited_at, shown_at)
+        if (work.running, work.waiting) != (0, 0):
+            self.emptied_at = NEVER
+        elif unexplained_tokens > 0:
+            self.emptied_at = asked_at
+
+    def signs(self, leg: Leg, is_streamed: bool, now: float) -> Signs:
+        # What a slow client has held back may be old.
+        streams = [other for other in self.legs if other.is_streaming and not other.was_held_back]
+        stepped_at = max([self._stepped_at, *(other.last_event_at(now) for other in streams)])
+        if not (is_streamed or streams or self._counters):
+            # Without this, an engine that has no metrics could never give a long reply.
+            stepped_at = max(stepped_at, self.passed_probe_at)
+        # vLLM sends a stream's head as it hands the request to its scheduler.
+        waits_for_head = is_streamed and (self.is_vllm or "tokens" in self._counters)
+        received_at = leg.head_at if waits_for_head else leg.opened_at
+        # A tool parser can hold back all that follows a chat's opening, for minutes.
+        nothing_waited_at = self.answered_at if leg.has_opened else self._nothing_waited_at
+        return Signs(received_at, stepped_at, nothing_waited_at)

@@ -1,0 +1,79 @@
+"""Reading an engine's own metrics into its books, for as long as it is watched."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+
+from proxy_core.endpoints.endpoint import Endpoint
+from proxy_core.endpoints.health import State
+from proxy_core.tasks import spawn
+from proxy_core.vllm.gauges import is_asleep, read_gauges, read_work
+
+_WITHOUT_GAUGES_INTERVAL = 30.0
+_FAILURES_IGNORED = 5
+
+
+class GaugeReader:
+    """Reads one engine's /metrics at intervals, and whenever someone needs them fresh."""
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        get: Callable[[], Awaitable[tuple[int, bytes]]],
+        on_asleep: Callable[[], None],
+    ) -> None:
+        self.is_asleep = False
+        self._endpoint = endpoint
+        self._get = get
+        self._on_asleep = on_asleep
+        self._has_gauges, self._failures = False, 0
+        self._reading: asyncio.Task[None] | None = None
+
+    async def keep_reading(self, interval: float) -> None:
+        endpoint = self._endpoint
+        try:
+            while True:
+                await asyncio.sleep(interval)
+                if endpoint.health.state is not State.UP:
+                    continue
+                # A DP proxy reads its ranks' gauges, and reports them in its heartbeats.
+                if not endpoint.node_ranks:
+                    await self.read()
+                if endpoint.node_ranks or not self._has_gauges:
+                    await asyncio.sleep(_WITHOUT_GAUGES_INTERVAL)
+        finally:
+            if self._reading:
+                self._reading.cancel()
+
+    async def read(self, within: float | None = None) -> None:
+        """Those who ask at the same time share one reading."""
+        if not self._reading or self._reading.done():
+            self._reading = spawn(self._read())
+        await asyncio.wait([self._reading], timeout=within)
+
+    async def _read(self) -> None:
+        endpoint, asked_at, status, page = self._endpoint, time.monotonic(), 0, b""
+        try:
+            status, page = await self._get()
+        except OSError:
+            pass
+        else:
+            for member in endpoint.members:
+                member.activity.answered_at = asked_at
+        page, self._failures = (page, 0) if status == 200 else (b"", self._failures + 1)
+        # An engine that is full is the likeliest not to answer.
+        if endpoint.node_ranks or (self._has_gauges and 0 < self._failures <= _FAILURES_IGNORED):
+            return
+        self._has_gauges |= b"vllm:" in page
+        endpoint.is_proxy |= b"\nlockstep_serving " in page
+        ranks = endpoint.books.ranks
+        for rank, gauges in zip(ranks, read_gauges(page, len(ranks)), strict=True):
+            # A prefiller always has a line, which our own books know better.
+            rank.set_ceiling(gauges.ceiling(rank.tokens, minds_the_line=endpoint.role != "prefill"))
+        for member, work in zip(
+            endpoint.members, read_work(page, len(endpoint.members)), strict=True
+        ):
+            member.activity.note_work(work, asked_at)
+        self.is_asleep = is_asleep(page)
+        if self.is_asleep and endpoint.health.state is State.UP:
+            self._on_asleep()

@@ -1,0 +1,1 @@
+"""A client's request, from its admission to its log line."""

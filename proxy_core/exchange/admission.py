@@ -1,0 +1,71 @@
+"""Who may send a request, and how much of our memory requests may take. No I/O."""
+
+import hashlib
+import hmac
+
+from proxy_core.errors import Cause, ProxyError
+from proxy_core.http.messages import Headers, header
+
+
+class BodyClaim:
+    """One body's share of the budget."""
+
+    __slots__ = ("_admission", "_size")
+
+    def __init__(self, admission: "Admission") -> None:
+        self._admission = admission
+        self._size = 0
+
+    def grow(self, size: int) -> None:
+        self._admission.check_size(self._size + size, more=size)
+        self.add(size)
+
+    def add(self, size: int) -> None:
+        self._size += size
+        self._admission.buffered += size
+
+    def release(self, *_: object) -> None:
+        self._admission.buffered -= self._size
+        self._size = 0
+
+
+class Admission:
+    def __init__(
+        self, max_body: int, max_buffered: int, request_timeout: float, api_key: str = ""
+    ) -> None:
+        self.buffered = 0
+        self.request_timeout = request_timeout
+        self._max_body = max_body
+        self._max_buffered = max_buffered
+        self._key = api_key
+
+    def keep(self, size: int) -> BodyClaim:
+        """Go on counting a body that was admitted, and that outlives its request."""
+        claim = BodyClaim(self)
+        claim.add(size)
+        return claim
+
+    def check_key(self, headers: Headers) -> None:
+        if self._key and not has_key(headers, self._key):
+            raise ProxyError(401, "the API key is missing or wrong: send Authorization: Bearer KEY")
+
+    def check_size(self, size: int, more: int) -> None:
+        """Of a body that will have `size` bytes, of which `more` have not been counted yet."""
+        if size > self._max_body:
+            raise ProxyError(413, f"the request body is over the limit of {self._max_body} bytes")
+        if self.buffered + more > self._max_buffered:
+            message = f"open requests fill the {self._max_buffered} bytes that bodies may take"
+            raise ProxyError(429, message, cause=Cause.UNSENT)
+
+
+def has_key(headers: Headers, key: str) -> bool:
+    scheme, _, bearer = header(headers, b"authorization").partition(b" ")
+    # Anthropic's clients use a header of their own.
+    offered = (bearer.strip() * (scheme.lower() == b"bearer"), header(headers, b"x-api-key"))
+    # Digests are compared, so that not even the key's length shows in the time taken.
+    wanted = _digest(key.encode())
+    return sum(hmac.compare_digest(_digest(one), wanted) for one in offered) > 0
+
+
+def _digest(key: bytes) -> bytes:
+    return hashlib.sha256(key).digest()

@@ -1,0 +1,126 @@
+"""A request's JSON body. Top-level fields stay raw, so no value is ever rebuilt or reformatted."""
+
+import codecs
+import json
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, TypeVar, cast
+
+import msgspec
+
+from proxy_core.errors import ProxyError
+from proxy_core.http.fields import Fields, read_fields
+from proxy_core.http.messages import Parts
+
+T = TypeVar("T")
+
+NULL, TRUE, FALSE = (msgspec.Raw(text) for text in (b"null", b"true", b"false"))
+RAW_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_TEXT = msgspec.json.Decoder(str)
+# An edit copies values until it has copied this much, and after that only the shortest.
+_WORTH_COPYING = 16 * 1024
+_ALWAYS_COPIED = 64
+_SLICE = 2**16
+
+
+class RequestBody:
+    __slots__ = ("_data", "_fields", "_readings")
+
+    def __init__(self, data: bytes | bytearray) -> None:
+        """Wrap bytes that are known to be a JSON object in UTF-8."""
+        self._data = data  # empty in a body that `changed` made
+        self._fields: Fields | None = None
+        self._readings: dict[object, tuple[msgspec.Raw, object]] = {}
+
+    @classmethod
+    def parse(cls, data: bytes | bytearray, forwarded: bool = False) -> "RequestBody":
+        """Check a client's bytes, or a front door's. Raises a 400 that says what is wrong."""
+        if not is_utf8(data):
+            data = b"".join(utf8_slices(data))
+        if not data or data.isspace():
+            raise ProxyError(400, "the request body is empty; send a JSON object")
+        body = cls(data)
+        body._fields = read_fields(data, forwarded)
+        return body
+
+    @property
+    def data(self) -> bytes | bytearray:
+        """This copies a body that `changed` made. `size` and `whole` do not."""
+        return self._data or b"".join(self.whole())
+
+    @property
+    def size(self) -> int:
+        return len(self._data) or sum(map(len, self.whole()))
+
+    @property
+    def fields(self) -> Mapping[str, msgspec.Raw]:
+        if self._fields is None:
+            self._fields = read_fields(self._data, forwarded=True)
+        return self._fields
+
+    def raw(self, name: str) -> msgspec.Raw:
+        """A field's JSON text, uncopied. A missing field reads as null."""
+        return self.fields.get(name, NULL)
+
+    def read(self, name: str, reader: Callable[[msgspec.Raw], T]) -> T:
+        """What `reader` makes of a field. It runs once for all the bodies that share the value."""
+        raw, known = self.raw(name), self._readings.get((name, reader))
+        if known is None or known[0] is not raw:
+            known = self._readings[name, reader] = raw, reader(raw)
+        return cast(T, known[1])
+
+    @property
+    def model(self) -> str:
+        """The model that the request names, or "" if it names none that an engine would accept."""
+        try:
+            return _TEXT.decode(self.raw("model"))
+        except ValueError:
+            return ""
+
+    def whole(self) -> Parts:
+        return [self._data] if self._data else self.edited({})
+
+    def edited(self, put: Mapping[str, Any], drop: Collection[str] = ()) -> Parts:
+        """The body with some fields set or removed. A large value is referred to, not copied."""
+        parts: Parts = []
+        text, comma, room = bytearray(b"{"), b"", _WORTH_COPYING
+        for name, value in {**self.fields, **put}.items():
+            if name in drop:
+                continue
+            text += comma + msgspec.json.encode(name) + b":"
+            comma = b","
+            if not isinstance(value, msgspec.Raw):
+                text += msgspec.json.encode(value)
+            elif (size := len(value)) <= room or size <= _ALWAYS_COPIED:
+                text += value
+                room -= size
+            else:
+                parts += (text, memoryview(value))
+                text = bytearray()
+        return [*parts, text + b"}"]
+
+    def changed(self, put: Mapping[str, Any], drop: Collection[str] = ()) -> "RequestBody":
+        """Like `edited`, as a body of its own. It shares every other value's bytes with this."""
+        fields = {**self.fields, **{name: _as_raw(value) for name, value in put.items()}}
+        body = RequestBody(b"")
+        body._fields = {name: value for name, value in fields.items() if name not in drop}
+        body._readings = self._readings
+        return body
+
+
+def _as_raw(value: Any) -> msgspec.Raw:
+    return value if isinstance(value, msgspec.Raw) else msgspec.Raw(msgspec.json.encode(value))
+
+
+def is_utf8(data: bytes | bytearray) -> bool:
+    # Windows tools save JSON with a byte-order mark, and some of them as UTF-16.
+    return json.detect_encoding(data) == "utf-8"
+
+
+def utf8_slices(data: bytes | bytearray) -> Iterator[bytes]:
+    """In slices, since as one string the text could take four bytes for each character."""
+    slices = (bytes(data[start : start + _SLICE]) for start in range(0, len(data), _SLICE))
+    try:
+        for text in codecs.iterdecode(slices, json.detect_encoding(data)):
+            yield text.encode()
+    except UnicodeError:
+        raise ProxyError(400, "the request body is not valid JSON: it is not text") from None

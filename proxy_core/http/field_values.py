@@ -1,0 +1,22 @@
+"""Reading a request's small fields as vLLM does, which takes "6" and 6.0 for 6, and 1 for true."""
+
+import msgspec
+
+from proxy_core.http.body import RequestBody
+
+_LONGEST_VALUE = 64
+_NUMBER = msgspec.json.Decoder(int | bool | None, strict=False)
+_TRUE = frozenset([b"true", b"1", b"1.0", b'"true"', b'"1"', b'"yes"', b'"on"', b'"y"', b'"t"'])
+
+
+def is_true(body: RequestBody, name: str) -> bool:
+    raw = body.raw(name)
+    return len(raw) <= _LONGEST_VALUE and bytes(raw).lower() in _TRUE
+
+
+def whole_number(body: RequestBody, name: str) -> int | None:
+    """None if the field is missing or null. Raises ValueError if it is not a whole number."""
+    if len(raw := body.raw(name)) > _LONGEST_VALUE:
+        raise ValueError(f"{name} is too long to be a number")
+    number: int | None = _NUMBER.decode(raw)
+    return number if number is None else int(number)

@@ -1,0 +1,149 @@
+"""Accepting clients' connections, as far as our descriptors allow.
+
+The event loop's own server takes one connection in each turn. When turns are slow, a probe would
+wait behind every other new client. It also takes descriptors until none is left for an engine.
+"""
+
+import asyncio
+import logging
+import resource
+import socket
+import ssl
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from proxy_core.errors import ProxyError, describe, is_our_shortage
+from proxy_core.server.connection import ClientConnection
+from proxy_core.server.descriptors import Descriptors
+
+log = logging.getLogger(__name__)
+
+_ACCEPTS_PER_TURN = 128
+_PAUSE = 0.02
+_WAIT_FOR_LEAVERS = 2.0
+# Clients that are about to speak get this long to do so, before idle ones are closed.
+_NOTICE = 0.25
+_IDLE = 0.5
+_BETWEEN_WARNINGS = 60.0
+
+
+class Acceptor:
+    def __init__(
+        self,
+        listener: socket.socket,
+        tls: ssl.SSLContext | None,
+        new_connection: Callable[[], ClientConnection],
+    ) -> None:
+        self._listener = listener
+        self._tls = tls
+        self._new_connection = new_connection
+        self._loop = asyncio.get_running_loop()
+        # Each has the task that opens it, which for TLS lasts as long as the handshake.
+        self._connections: dict[ClientConnection, asyncio.Task[None]] = {}
+        self._leaving: set[ClientConnection] = set()  # refused, and about to be closed
+        self._requests = 0
+        self._resuming: asyncio.TimerHandle | None = None
+        self._sweeping: asyncio.TimerHandle | None = None
+        self._next_warning = 0.0
+        listener.setblocking(False)
+        self._listen()
+
+    def close(self) -> None:
+        for timer in filter(None, (self._resuming, self._sweeping)):
+            timer.cancel()
+        self._loop.remove_reader(self._listener.fileno())
+        self._listener.close()
+        for opening in self._connections.values():
+            opening.cancel()
+
+    def admit(self, client: ClientConnection, task: asyncio.Task[Any], is_http2: bool) -> None:
+        """Set descriptors aside until the request's task ends, or raise a 429."""
+        # If those already refused were counted, a burst of clients would all be refused.
+        if not self._descriptors(leaving=len(self._leaving)).has_room_for_request:
+            if not is_http2 and client in self._connections:
+                self._leaving.add(client)
+            raise self._refusal()
+        self._requests += 1
+        client.requests += 1
+        task.add_done_callback(lambda _: self._release(client))
+
+    async def until_room(self) -> None:
+        """An admitted request calls this before it connects to any engine."""
+        deadline = time.monotonic() + _WAIT_FOR_LEAVERS
+        while self._leaving and self._descriptors().room_for_connections < 0:
+            if time.monotonic() > deadline:
+                raise self._refusal()
+            await asyncio.sleep(_PAUSE)
+
+    def _release(self, client: ClientConnection) -> None:
+        self._requests -= 1
+        client.requests -= 1
+        client.active_at = time.monotonic()
+
+    def _refusal(self) -> ProxyError:
+        refusal = self._descriptors().refusal()
+        self._note_shortage(str(refusal))
+        return refusal
+
+    def _descriptors(self, leaving: int = 0) -> Descriptors:
+        # An operator can change the limit while we run.
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        limit = sys.maxsize if limit == resource.RLIM_INFINITY else limit
+        return Descriptors(limit, len(self._connections) - leaving, self._requests)
+
+    def _listen(self) -> None:
+        self._loop.add_reader(self._listener.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        descriptors = self._descriptors()
+        if descriptors.room_for_connections <= 0:
+            self._pause(str(descriptors.refusal()))
+        for _ in range(min(descriptors.room_for_connections, _ACCEPTS_PER_TURN)):
+            try:
+                sock, _ = self._listener.accept()
+            except OSError as error:
+                # Otherwise no one is waiting, or that client has left already.
+                if is_our_shortage(error):
+                    self._pause(f"cannot accept a connection: {describe(error)}")
+                return
+            client = self._new_connection()
+            client.on_lost = self._forget
+            self._connections[client] = self._loop.create_task(self._open(client, sock))
+
+    async def _open(self, client: ClientConnection, sock: socket.socket) -> None:
+        try:
+            await self._loop.connect_accepted_socket(lambda: client, sock, ssl=self._tls)
+        except (OSError, asyncio.CancelledError):
+            self._forget(client)
+            sock.close()
+
+    def _forget(self, client: ClientConnection) -> None:
+        self._connections.pop(client, None)
+        self._leaving.discard(client)
+
+    def _pause(self, reason: str) -> None:
+        """New clients wait in the system's backlog meanwhile."""
+        self._loop.remove_reader(self._listener.fileno())
+        self._resuming = self._loop.call_later(_PAUSE, self._listen)
+        self._note_shortage(reason)
+
+    def _note_shortage(self, reason: str) -> None:
+        if not self._sweeping:
+            self._sweeping = self._loop.call_later(_NOTICE, self._close_idle)
+        if (now := time.monotonic()) >= self._next_warning:
+            self._next_warning = now + _BETWEEN_WARNINGS
+            log.warning("turning clients away: %s", reason)
+
+    def _close_idle(self) -> None:
+        self._sweeping = None
+        descriptors, since = self._descriptors(), time.monotonic() - _IDLE
+        idle = [one for one in self._connections if not one.requests and one.active_at < since]
+        idle.sort(key=lambda client: client.active_at)
+        for client in idle[: descriptors.shortfall]:
+            self._turn_away(client, descriptors.refusal())
+
+    def _turn_away(self, client: ClientConnection, why: ProxyError) -> None:
+        if not self._connections[client].cancel():
+            client.turn_away(why)

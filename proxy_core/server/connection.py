@@ -1,0 +1,99 @@
+"""One client's connection, below Hypercorn."""
+
+import asyncio
+import select
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, cast
+
+from proxy_core.api import error_body, error_headers
+from proxy_core.errors import ProxyError
+from proxy_core.relay.leg import Source
+from proxy_core.server.write_batch import WriteBatch
+
+STATE_KEY = "lockstep.connection"
+_LAST_WORDS_SECONDS = 0.1
+
+
+class ClientConnection(asyncio.StreamReaderProtocol):
+    transport: asyncio.Transport
+
+    def __init__(self, serve: Callable[..., Any], write_batch: WriteBatch, patience: float) -> None:
+        super().__init__(asyncio.StreamReader(), serve)
+        self.write_batch = write_batch
+        self.on_gone: set[Callable[[], object]] = set()
+        # What feeds the transport directly, past Hypercorn's own back-pressure.
+        self.source: Source | None = None
+        self.on_lost: Callable[[ClientConnection], None] = lambda _: None
+        self.requests = 0  # those that were admitted, and have not ended
+        self.active_at = time.monotonic()
+        self._patience = patience
+        self._has_asked = False
+
+    @staticmethod
+    def of(scope: Mapping[str, Any]) -> "ClientConnection":
+        return cast(ClientConnection, scope["state"][STATE_KEY])
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        # Hypercorn's own limit does not cover an HTTP/2 connection that never sends a request.
+        self._first_request_due = asyncio.get_running_loop().call_later(
+            self._patience, self.transport.abort
+        )
+        super().connection_made(transport)
+
+    def note_request(self) -> None:
+        self._first_request_due.cancel()
+        self._has_asked, self.active_at = True, time.monotonic()
+
+    def turn_away(self, why: ProxyError) -> None:
+        """Close a connection that has no request open, unless its last reply is still leaving."""
+        if self.transport.is_closing() or self.has_unsent_bytes():
+            return
+        if not self._has_asked:
+            # A client may try again when a kept connection closes, but not when a new one does.
+            body = error_body("", why)
+            head = b"".join(b"%b: %b\r\n" % pair for pair in error_headers(why))
+            self.transport.write(
+                b"HTTP/1.1 %d \r\n%bconnection: close\r\ncontent-length: %d\r\n\r\n%b"
+                % (why.status, head, len(body), body)
+            )
+        self.transport.close()
+        # TLS would wait for the client to say goodbye.
+        asyncio.get_running_loop().call_later(_LAST_WORDS_SECONDS, self.transport.abort)
+
+    def has_unsent_bytes(self) -> bool:
+        if self.transport.is_closing():
+            return bool(self.transport.get_write_buffer_size())
+        # A TLS transport does not count what it has handed to the one below, which in turn holds
+        # bytes back only while the socket is full.
+        poller = select.poll()
+        poller.register(self.transport.get_extra_info("socket").fileno(), select.POLLOUT)
+        return bool(self.transport.get_write_buffer_size()) or not poller.poll(0)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        if self.source:
+            self.source.pause()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self.source:
+            self.source.resume()
+
+    def eof_received(self) -> bool | None:
+        self._gone()
+        # A TLS connection cannot stay half open.
+        return super().eof_received() and not self.transport.get_extra_info("ssl_object")
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._gone()
+        self._first_request_due.cancel()
+        self.on_lost(self)
+        # Hypercorn expects a reset, and would log a timeout or an unreachable host as our fault.
+        super().connection_lost(ConnectionResetError(str(exc)) if isinstance(exc, OSError) else exc)
+
+    def _gone(self) -> None:
+        # Hypercorn stops reading, and so misses this, if any byte follows the request.
+        while self.on_gone:
+            self.on_gone.pop()()

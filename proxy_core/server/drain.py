@@ -1,0 +1,29 @@
+"""Letting a proxy's open requests finish."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from proxy_core.exchange.exchange import Exchanges
+
+log = logging.getLogger(__name__)
+
+_POLL = 0.1
+
+
+async def finish_requests(
+    exchanges: Exchanges, timeout: float, has_other_work: Callable[[], bool]
+) -> None:
+    log.info(
+        "draining %d requests, for up to %g s; another signal stops us at once",
+        exchanges.in_flight,
+        timeout,
+    )
+    try:
+        async with asyncio.timeout(timeout):
+            # The first wait gives peers a moment to hear that we have withdrawn.
+            await asyncio.sleep(_POLL)
+            while exchanges.unanswered or has_other_work():
+                await asyncio.sleep(_POLL)
+    except TimeoutError:
+        log.warning("%d requests are still open after --drain-timeout", exchanges.unanswered)

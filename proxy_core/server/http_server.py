@@ -1,0 +1,192 @@
+"""Hypercorn on a listening socket of ours. The only file that reaches into Hypercorn.
+
+We accept connections ourselves and hand each to Hypercorn's `TCPServer`. So we hold the
+transport, which tokens are written to directly, and hear first when a client is slow or gone.
+"""
+
+import asyncio
+import logging
+import socket
+import ssl
+import sys
+from collections.abc import Mapping
+from typing import Any, Self, cast
+
+import hypercorn.protocol
+from h2.connection import ConnectionState
+from h2.errors import ErrorCodes
+from h2.events import DataReceived, Event, PriorityUpdated
+from hypercorn import events as transport_events
+from hypercorn.app_wrappers import ASGIWrapper
+from hypercorn.asyncio.tcp_server import TCPServer
+from hypercorn.asyncio.worker_context import WorkerContext
+from hypercorn.config import Config
+from hypercorn.protocol import h2
+from hypercorn.typing import ASGIFramework, LifespanState
+
+from proxy_core.errors import StartupError, describe
+from proxy_core.relay.http_client import notice_silence
+from proxy_core.server.acceptor import Acceptor
+from proxy_core.server.connection import STATE_KEY, ClientConnection
+from proxy_core.server.write_batch import WriteBatch
+from registry.sockets import resolve_for_binding
+
+log = logging.getLogger(__name__)
+
+_BACKLOG = 4096
+# Longer than load balancers keep a connection, so that it is never we who close it under them.
+_KEEP_ALIVE = 75.0
+_CLOSE_GRACE = 1.0
+_ACCEPTOR_KEY = "lockstep.acceptor"
+# An HTTP/2 frame can be nine bytes, and takes tens of microseconds.
+_H2_BYTES_AT_ONCE = 4096
+_H2_EVENTS_PER_TURN = 64
+# A client may have 100 streams open. Those that it has reset stay until they are cleared up.
+_MOST_H2_STREAMS = 500
+
+
+def listen(host: str, port: int) -> socket.socket:
+    family, ip = resolve_for_binding(host)
+    both_families = ip == "::" and socket.has_dualstack_ipv6()
+    listener = socket.create_server(
+        (ip, port), family=family, backlog=_BACKLOG, dualstack_ipv6=both_families
+    )
+    notice_silence(listener)  # the connections that it accepts inherit this
+    return listener
+
+
+def tls_context(certfile: str | None, keyfile: str | None) -> ssl.SSLContext | None:
+    if not certfile:
+        if keyfile:
+            raise StartupError("--ssl-keyfile needs --ssl-certfile")
+        return None
+    config = Config()
+    config.certfile, config.keyfile, config.keyfile_password = certfile, keyfile or certfile, ""
+    try:
+        return config.create_ssl_context()
+    except OSError as error:
+        files = f"the certificate {certfile} with the key {config.keyfile}"
+        raise StartupError(f"cannot load {files}: {describe(error)}") from None
+
+
+def acceptor_of(scope: Mapping[str, Any]) -> Acceptor:
+    return cast(Acceptor, scope["state"][_ACCEPTOR_KEY])
+
+
+class _BoundedStreamBuffer(h2.StreamBuffer):
+    """Hypercorn's own keeps growing while an HTTP/2 client's window is shut."""
+
+    async def push(self, data: bytes) -> None:
+        await super().push(data)
+        if len(self.buffer) >= h2.BUFFER_HIGH_WATER:
+            await self.drain()
+
+
+class _TolerantH2Protocol(h2.H2Protocol):
+    """Hypercorn's own drops the whole connection when a refused upload goes on.
+
+    It also lets a flood of small frames hold up every other client.
+    """
+
+    _events_this_turn = 0
+
+    async def handle(self, event: transport_events.Event) -> None:
+        if not isinstance(event, transport_events.RawData):
+            await super().handle(event)
+            return
+        for start in range(0, len(event.data), _H2_BYTES_AT_ONCE):
+            if self._events_this_turn > _H2_EVENTS_PER_TURN:
+                self._events_this_turn = 0
+                await asyncio.sleep(0)
+            if self.connection.state_machine.state is ConnectionState.CLOSED:
+                return
+            piece = event.data[start : start + _H2_BYTES_AT_ONCE]
+            await super().handle(transport_events.RawData(piece))
+
+    async def _handle_events(self, events: list[Event]) -> None:
+        self._events_this_turn += len(events)
+        for event in events:
+            if len(self.stream_buffers) > _MOST_H2_STREAMS:
+                self.connection.close_connection(ErrorCodes.ENHANCE_YOUR_CALM)
+                await self._flush()
+                await self.send(transport_events.Closed())
+                return
+            if isinstance(event, PriorityUpdated):
+                # Priorities are deprecated, and Hypercorn would keep each until it fails.
+                continue
+            if isinstance(event, DataReceived) and event.stream_id not in self.streams:
+                self.connection.acknowledge_received_data(
+                    event.flow_controlled_length, event.stream_id
+                )
+            else:
+                await super()._handle_events([event])
+        await self._flush()
+
+
+class _PromptTcpServer(TCPServer):
+    """Hypercorn's own holds on to a closed connection until its keep-alive time is over."""
+
+    _has_ended = False
+
+    async def _read_data(self) -> None:
+        await super()._read_data()
+        self._has_ended = True
+        await self.idle_task.stop()
+
+    async def _idle_timeout(self) -> None:
+        if not self._has_ended:
+            await super()._idle_timeout()
+
+
+h2.StreamBuffer = _BoundedStreamBuffer  # type: ignore[misc]
+hypercorn.protocol.H2Protocol = _TolerantH2Protocol  # type: ignore[attr-defined]
+
+
+class HttpServer:
+    def __init__(self, app: ASGIFramework, sock: socket.socket, tls: ssl.SSLContext | None) -> None:
+        self._tls = tls
+        self._app = ASGIWrapper(app)
+        self._socket = sock
+        self._config = Config()
+        self._config.keep_alive_timeout = _KEEP_ALIVE
+        # At its limit of 1,000, Hypercorn cuts an HTTP/2 connection with streams still open.
+        self._config.keep_alive_max_requests = sys.maxsize
+        self._config.include_server_header = False
+        self._config.errorlog = log
+        self._context = WorkerContext(max_requests=None)
+        self._clients: dict[asyncio.Task[Any], ClientConnection] = {}
+
+    async def __aenter__(self) -> Self:
+        batch = WriteBatch()
+        self._acceptor = Acceptor(
+            self._socket, self._tls, lambda: ClientConnection(self._serve, batch, _KEEP_ALIVE)
+        )
+        return self
+
+    def has_unsent_bytes(self) -> bool:
+        return any(client.has_unsent_bytes() for client in self._clients.values())
+
+    async def __aexit__(self, *_: object) -> None:
+        self._acceptor.close()
+        await self._context.terminated.set()
+        if self._clients:
+            await asyncio.wait(self._clients, timeout=_CLOSE_GRACE)
+        for client in self._clients.values():
+            client.transport.abort()
+        if self._clients:
+            await asyncio.wait(self._clients, timeout=_CLOSE_GRACE)
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        client = cast(ClientConnection | None, writer.transport.get_protocol())
+        task = asyncio.current_task()
+        if client is None or task is None or writer.is_closing():
+            return
+        state = LifespanState({STATE_KEY: client, _ACCEPTOR_KEY: self._acceptor})
+        loop = asyncio.get_running_loop()
+        self._clients[task] = client
+        try:
+            await _PromptTcpServer(
+                self._app, loop, self._config, self._context, state, reader, writer
+            )
+        finally:
+            del self._clients[task]

@@ -1,0 +1,202 @@
+"""Turning a Quart request into an exchange, and running that exchange on its connection."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+from typing import Any
+
+from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, HTTPScope
+from quart import Quart, Request, Response
+from quart.asgi import ASGIHTTPConnection, ASGIWebsocketConnection
+from quart.typing import ResponseTypes
+
+from proxy_core.api import error_body, error_headers
+from proxy_core.errors import ProxyError
+from proxy_core.exchange.admission import Admission, BodyClaim
+from proxy_core.exchange.exchange import Exchange, Exchanges, client_request_id, printable
+from proxy_core.http.body import RequestBody, is_utf8, utf8_slices
+from proxy_core.http.fields import MarkCount
+from proxy_core.http.messages import Headers
+from proxy_core.server.connection import ClientConnection
+from proxy_core.server.descriptors import OutOfDescriptors
+from proxy_core.server.http_server import acceptor_of
+from proxy_core.server.sinks import AsgiSink, DirectSink
+from proxy_core.server.upload import Upload
+
+log = logging.getLogger(__name__)
+
+_DISCARD_SECONDS = 5.0
+_MOST_HEADERS = 256
+# A DP proxy must take whatever a front door has taken, with the headers that it then added.
+_ADDED_BY_A_FRONT_DOOR = 16
+
+
+class Relayed(Response):
+    """A route's way to say: run this exchange. Nothing is held until it does run."""
+
+    def __init__(self, exchange: Exchange, exchanges: Exchanges) -> None:
+        super().__init__()
+        self.exchange = exchange
+        self.exchanges = exchanges
+
+
+class RelayingConnection(ASGIHTTPConnection):
+    """Runs an exchange in the one task that Quart cancels when the client leaves."""
+
+    def __init__(self, app: Quart, scope: HTTPScope) -> None:
+        super().__init__(app, scope)
+        ClientConnection.of(scope).note_request()
+
+    async def handle_messages(self, request: Request, receive: ASGIReceiveCallable) -> None:
+        self._upload = Upload.of(request)
+        if request.method != "POST":
+            self._upload.drop()
+        await super().handle_messages(request, receive)
+
+    async def _send_response(self, send: ASGISendCallable, response: ResponseTypes) -> None:
+        # The route has returned, and a client can keep us from answering for as long as it likes.
+        self._upload.drop()
+        if not isinstance(response, Relayed):
+            await super()._send_response(send, response)
+            return
+        client = ClientConnection.of(self.scope)
+        if self.scope["http_version"] == "1.1":
+            sink: AsgiSink | DirectSink = DirectSink(send, response.exchange, client)
+        else:
+            sink = AsgiSink(send, response.exchange)
+        task = _this_task()
+        client.on_gone.add(task.cancel)
+        try:
+            await response.exchanges.run(response.exchange, sink)
+        finally:
+            client.on_gone.discard(task.cancel)
+            sink.close()
+            # A cancelled task keeps this frame, and a cycle would keep the prompt until a full GC.
+            del task
+
+
+class NoWebSockets(ASGIWebsocketConnection):
+    async def __call__(self, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
+        await send({"type": "websocket.close", "code": 1008, "reason": None})
+
+
+async def accept(request: Request, exchanges: Exchanges, admission: Admission) -> Response:
+    headers, acceptor = list(request.scope["headers"]), acceptor_of(request.scope)
+    try:
+        admission.check_key(headers)
+        headers = _checked(headers, exchanges.behind_front_door)
+        exchanges.admit()
+        _this_task().add_done_callback(exchanges.dismiss)
+        acceptor.admit(
+            ClientConnection.of(request.scope), _this_task(), request.http_version == "2"
+        )
+        body = await _read_json(request, admission, exchanges.behind_front_door)
+        await acceptor.until_room()
+    except ProxyError as error:
+        exchanges.observer.count(request.path, error.status)
+        request_id = printable(client_request_id(headers))
+        fields = {"request_id": request_id, "route": request.path, "status": error.status}
+        who = f"id={request_id} from {client_host(request)}"
+        log.info("%s %s: %d %s", request.path, who, error.status, error, extra={"fields": fields})
+        response = refusal(request, error)
+        if exchanges.draining or isinstance(error, OutOfDescriptors):
+            response.headers["connection"] = "close"
+        return response
+    target = request.path.encode()
+    if request.query_string:
+        target += b"?" + request.query_string
+    return Relayed(Exchange.of(target, headers, body), exchanges)
+
+
+def _checked(headers: Headers, behind_front_door: bool) -> Headers:
+    most = _MOST_HEADERS + _ADDED_BY_A_FRONT_DOOR * behind_front_door
+    if len(headers) > most:
+        raise ProxyError(431, f"the request is over the limit of {most} headers")
+    if behind_front_door:
+        return headers
+    # These are a front door's orders to a DP proxy. No one gives orders to a front door.
+    return [pair for pair in headers if not pair[0].startswith(b"x-lockstep-")]
+
+
+async def _read_json(request: Request, admission: Admission, forwarded: bool) -> RequestBody:
+    data = await read_body(request, admission, forwarded)
+    if not is_utf8(data):
+        data = await _transcoded(data, admission)
+    return RequestBody.parse(data, forwarded)
+
+
+async def _transcoded(data: bytearray, admission: Admission) -> bytearray:
+    utf8 = bytearray()
+    for part in utf8_slices(data):
+        utf8 += part
+        await asyncio.sleep(0)
+    # Text can be longer in UTF-8 than it was in UTF-16.
+    if (growth := len(utf8) - len(data)) > 0:
+        admission.check_size(len(utf8), more=growth)
+        _claim(admission).grow(growth)
+    return utf8
+
+
+def refusal(request: Request, error: ProxyError) -> Response:
+    """Answer at once, but hear the upload out: a reset would wipe the answer on its way."""
+    answer = error_body(request.path, error)
+    patience = 0 if error.status == 408 else _DISCARD_SECONDS
+
+    async def answer_then_discard(upload: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        yield answer
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                async for _ in upload:
+                    pass
+
+    headers = {name.decode(): value.decode() for name, value in error_headers(error)}
+    response = Response(answer_then_discard(request.body), error.status, headers)
+    response.content_length = len(answer)
+    if client_id := client_request_id(list(request.scope["headers"])):
+        response.headers["x-request-id"] = client_id.decode(errors="replace")
+    return response
+
+
+async def read_body(request: Request, admission: Admission, forwarded: bool = False) -> bytearray:
+    if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
+        raise ProxyError(415, f"engines cannot read a body with Content-Encoding {encoding!r:.40}")
+    declared = request.content_length or 0
+    admission.check_size(declared, more=declared)
+    # Bytes count as they come, so that a client cannot take the budget by promising them.
+    claim = _claim(admission)
+    Upload.of(request).keep()
+    # Growing one buffer spreads the copying out, where a join would stop every stream for it.
+    body, marks = bytearray(), MarkCount(forwarded)
+    try:
+        async with asyncio.timeout(admission.request_timeout):
+            async for part in request.body:
+                claim.grow(len(part))
+                body += part
+                marks.check(body)
+    except TimeoutError:
+        message = f"the request body did not arrive in {admission.request_timeout:g} s"
+        raise ProxyError(408, message) from None
+    except ProxyError:
+        claim.release()
+        raise
+    return body
+
+
+def _claim(admission: Admission) -> BodyClaim:
+    claim = BodyClaim(admission)
+    _this_task().add_done_callback(claim.release)
+    return claim
+
+
+def client_host(request: Request) -> str:
+    """The peer of the connection. No header has a say in it."""
+    client = request.scope.get("client")
+    return client[0].removeprefix("::ffff:") if client else ""
+
+
+def _this_task() -> asyncio.Task[Any]:
+    """It ends with the request, even if Quart cancels it before our code has run."""
+    task = asyncio.current_task()
+    assert task is not None
+    return task

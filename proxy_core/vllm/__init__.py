@@ -1,0 +1,1 @@
+"""What we know of vLLM as an engine: its probes, metrics, refusals and quirks. No I/O."""

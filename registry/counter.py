@@ -1,0 +1,26 @@
+"""Counting faults that may come in floods, without flooding the log."""
+
+import logging
+import math
+import time
+from collections.abc import Iterable, Sequence
+
+_LOG_INTERVAL = 10.0
+
+
+class ThrottledCounter:
+    def __init__(self, log: logging.Logger, *kinds: str) -> None:
+        self.counts = dict.fromkeys(kinds, 0)
+        self._log = log
+        self._logged_at = dict.fromkeys(kinds, -math.inf)
+
+    def add(self, kind: str, message: str) -> None:
+        self.counts[kind] += 1
+        now = time.monotonic()
+        if now - self._logged_at[kind] >= _LOG_INTERVAL:
+            self._logged_at[kind] = now
+            self._log.warning("%s (%d so far)", message, self.counts[kind])
+
+
+def total(tallies: Sequence[ThrottledCounter], kinds: Iterable[str]) -> dict[str, int]:
+    return {kind: sum(tally.counts.get(kind, 0) for tally in tallies) for kind in kinds}
