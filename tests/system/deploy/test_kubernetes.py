@@ -1,0 +1,86 @@
+import yaml
+
+from pd_proxy.connectors import CONNECTORS
+from tests.system.deploy import launches
+from tests.system.deploy.files import DEPLOY, manifests, needs, run
+
+PODS = {name: each["spec"]["template"] for name, each in manifests("Deployment").items()}
+
+
+def containers(pod):
+    spec = pod["spec"]
+    return {each["name"]: each for each in (*spec.get("initContainers", ()), *spec["containers"])}
+
+
+def ports(container):
+    return {port["name"]: port["containerPort"] for port in container["ports"]}
+
+
+def settings():
+    return (launches.kubernetes()[name].parse() for name in ("pd-proxy", "dp-proxy", "join"))
+
+
+@needs("kubectl")
+def test_kustomize_builds_every_manifest_with_tagged_images():
+    built = list(yaml.safe_load_all(run("kubectl", "kustomize", DEPLOY / "kubernetes").stdout))
+    names = {(each["kind"], each["metadata"]["name"]) for each in built}
+    for kind in ("Deployment", "Service", "PodDisruptionBudget"):
+        assert {(kind, name) for name in manifests(kind)} <= names
+    for pod in (each["spec"]["template"] for each in built if each["kind"] == "Deployment"):
+        for container in containers(pod).values():
+            assert ":" in container["image"]
+            for source in container.get("envFrom", ()):
+                assert ("ConfigMap", source["configMapRef"]["name"]) in names
+
+
+def test_nodes_find_front_doors_that_are_not_ready():
+    pd, dp, join = settings()
+    [address] = {*dp.pd_proxy, *join.proxy}
+    service = manifests("Service")[address.host]["spec"]
+    assert (service["clusterIP"], service["publishNotReadyAddresses"]) == ("None", True)
+    assert service["selector"] == PODS["front-door"]["metadata"]["labels"]
+    # A headless Service maps no ports.
+    assert address.port == pd.register_port
+
+
+def test_the_ports_are_those_that_the_processes_bind():
+    pd, dp, join = settings()
+    prefill, decode = containers(PODS["prefill"]), containers(PODS["decode"])
+    front_door = containers(PODS["front-door"])["pd-proxy"]
+    assert ports(front_door) == {"http": pd.port, "register": pd.register_port}
+    assert ports(decode["dp-proxy"]) == {
+        "http": dp.port,
+        "link": dp.link_port,
+        "group": dp.group_port,
+    }
+    assert ports(prefill["engine"]) == {"http": join.engine.address.port}
+    assert f"--port={join.engine.address.port}" in prefill["engine"]["command"]
+    [rank] = dp.rank
+    expected = {f"--port={rank.address.port}", f"--data-parallel-size={rank.dp_size}"}
+    assert expected <= set(decode["engine"]["command"])
+
+
+def test_both_ends_of_each_key_read_the_same_secret():
+    pd, dp, join = (launches.kubernetes()[name].env for name in ("pd-proxy", "dp-proxy", "join"))
+    cluster_key = pd["LOCKSTEP_PD_CLUSTER_KEY"]
+    assert dp["LOCKSTEP_DP_CLUSTER_KEY"] == join["LOCKSTEP_JOIN_CLUSTER_KEY"] == cluster_key
+    assert dp["LOCKSTEP_DP_ADMIN_KEY"] == pd["LOCKSTEP_PD_ADMIN_KEY"]
+    assert dp["LOCKSTEP_DP_API_KEY"] == pd["LOCKSTEP_PD_ENGINE_API_KEY"]
+
+
+def test_no_container_is_root_or_has_a_key_written_out():
+    assert manifests("Secret") == {}
+    for pod in PODS.values():
+        assert pod["spec"]["securityContext"]["runAsNonRoot"]
+        for container in containers(pod).values():
+            assert container["image"] == "lockstep" or container["securityContext"]["runAsUser"]
+            assert not [e for e in container["env"] if e["name"].endswith("_KEY") and "value" in e]
+
+
+def test_engines_outlive_the_requests_that_need_them():
+    [sidecar] = PODS["decode"]["spec"]["initContainers"]
+    assert (sidecar["name"], sidecar["restartPolicy"]) == ("engine", "Always")
+    pd, _, _ = settings()
+    wait = launches.pre_stop_seconds(containers(PODS["prefill"])["engine"])
+    grace = PODS["prefill"]["spec"]["terminationGracePeriodSeconds"]
+    assert CONNECTORS[pd.connector].kv_lease < wait < grace

@@ -1,0 +1,87 @@
+import json
+import re
+import shlex
+
+import pytest
+
+import dp_proxy.settings
+import pd_proxy.settings
+from lockstep_cli import cli
+from tests.system.deploy import launches
+from tests.system.deploy.files import DEPLOY, MANUAL, read_yaml
+from tests.system.deploy.launches import DOCKERFILE, IMAGE_ENV, Launch
+
+LAUNCHES = {
+    f"{runner.__name__}-{name}": launch
+    for runner in (launches.compose, launches.systemd, launches.kubernetes)
+    for name, launch in runner().items()
+}
+PROXIES = [name for name, launch in LAUNCHES.items() if launch.argv[0] != "lockstep"]
+
+
+@pytest.mark.parametrize("name", LAUNCHES)
+def test_it_parses(name):
+    LAUNCHES[name].parse()
+
+
+@pytest.mark.parametrize("name", PROXIES)
+def test_a_proxy_can_be_reached_and_is_given_time_to_drain(name):
+    launch = LAUNCHES[name]
+    settings = launch.parse()
+    assert settings.host == "0.0.0.0"
+    assert launch.grace > settings.drain_timeout
+    if launch.argv[0] == "dp-proxy":
+        assert 0 not in (settings.link_port, settings.group_port)
+
+
+def test_every_variable_is_a_flag(capsys):
+    # The parsers pass over a variable that they do not know.
+    with pytest.raises(SystemExit):
+        cli.make_parser().parse_args(["join", "--help"])
+    helps = {
+        "JOIN": capsys.readouterr().out,
+        "PD": pd_proxy.settings.make_flags().parser.format_help(),
+        "DP": dp_proxy.settings.make_flags().parser.format_help(),
+    }
+    known = {
+        f"LOCKSTEP_{program}_{flag.upper().replace('-', '_')}"
+        for program, text in helps.items()
+        for flag in re.findall(r"^  --([\w-]+)", text, re.MULTILINE)
+    }
+    files = [MANUAL, *(path for path in DEPLOY.rglob("*") if path.is_file())]
+    used = {name for path in files for name in re.findall(r"LOCKSTEP_\w+", path.read_text())}
+    assert used
+    assert used - known == set()
+
+
+def test_the_manual_s_command_lines_parse():
+    text = MANUAL.read_text().replace("\\\n", " ")
+    lines = re.findall(r"^((?:pd-proxy|dp-proxy|lockstep) .*?)(?: &)?$", text, re.MULTILINE)
+    assert lines
+    for line in lines:
+        Launch(shlex.split(line), {}).parse()
+
+
+@pytest.mark.parametrize("name", launches.systemd())
+def test_a_unit_refuses_to_start_until_its_keys_are_filled_in(name, capsys):
+    with pytest.raises(SystemExit):
+        launches.systemd(fill_in_keys=False)[name].parse()
+    assert "_KEY: it is empty" in capsys.readouterr().err
+
+
+def test_the_image_runs_a_front_door_as_a_numbered_user():
+    last_stage = DOCKERFILE.rpartition("\nFROM ")[2]
+    instructions = dict(re.findall(r"^([A-Z]+) (.*)$", last_stage, re.MULTILINE))
+    assert int(instructions["USER"]) > 0
+    assert Launch(json.loads(instructions["CMD"]), IMAGE_ENV).parse().host == "0.0.0.0"
+
+
+def test_the_compose_services_name_each_other_s_ports():
+    services = read_yaml(DEPLOY / "compose.yaml")["services"]
+    pd, dp, sim = (launches.compose()[name].parse() for name in ("pd-proxy", "dp-proxy", "engines"))
+    assert sim.host == services["engines"]["hostname"] == "engines"
+    assert sim.pd_proxy == dp.pd_proxy[0].authority == f"pd-proxy:{pd.register_port}"
+    assert sim.dp_proxy == [f"dp-proxy:{dp.register_port}"]
+    assert sim.notify == [f"dp-proxy:{dp.notify_port}"]
+    assert sim.ranks == dp.dp_size
+    assert services["pd-proxy"]["ports"] == [f"127.0.0.1:{pd.port}:{pd.port}"]

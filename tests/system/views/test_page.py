@@ -1,0 +1,123 @@
+"""The live page in headless Chromium, served by a real front door."""
+
+import re
+import shutil
+
+import pytest
+from playwright.async_api import async_playwright, expect
+
+from tests.support.cluster import start_cluster
+from tests.system.views import large_cluster
+from tests.system.views.conftest import HOSTILE
+
+CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
+LONG_STREAM = b'{"prompt": "a b c", "max_tokens": 9999, "stream": true}'
+
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="there is no chromium on the PATH")
+expect.set_options(timeout=15_000)
+
+
+@pytest.fixture
+async def visit():
+    """Opens a proxy's page, which must raise no error and ask for nothing but the status."""
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(
+            executable_path=CHROMIUM, args=["--disable-gpu", "--disable-quic"]
+        )
+        page = await browser.new_page()
+        allowed, asked, errors = set(), set(), []
+        page.on("request", lambda request: asked.add(request.url))
+        page.on("pageerror", lambda error: errors.append(error))
+
+        async def visit(proxy):
+            allowed.update((f"{proxy.url}/", f"{proxy.url}/status"))
+            await page.goto(proxy.url)
+            return page
+
+        yield visit
+        await browser.close()
+    assert errors == []
+    assert asked == allowed
+
+
+async def width_of(locator):
+    return (await locator.bounding_box())["width"]
+
+
+async def test_the_tree_and_real_work_against_idle_requests(pd, visit):
+    page = await visit(pd)
+    await expect(page.locator(".door")).to_contain_text(f"Front door{pd.address}serving")
+    await expect(page.locator(".member").first).to_contain_text(f"{pd.prefiller.address}up")
+    group = page.locator(".branch .branch", has_text="Group blue")
+    for node in pd.nodes:
+        names = group.locator(".member", has_text=node.address).locator(".rank .name")
+        assert set(await names.all_inner_texts()) == {rank.address for rank in node.ranks}
+
+    reader, writer = await pd.connect(LONG_STREAM)
+    await reader.readuntil(b"data: ")
+    working, empty = (page.locator(".rank", has_text=f"real{n} open") for n in (1, 0))
+    await expect(working.locator(".share")).to_have_text(re.compile(r"^(9\d|100)% real"))
+    await expect(empty.locator(".share")).to_have_text(["0% real"] * 3)
+    await expect(empty.first.locator(".idle")).to_have_css("flex-basis", "100%")
+    assert await width_of(working.locator(".work")) > await width_of(working.locator(".idle"))
+    tokens = page.locator(".tile", has_text="Output tokens")
+    await expect(tokens.locator(".figure")).to_have_text(re.compile("^[1-9]"))
+    assert await width_of(tokens.locator("path.main")) > 0
+    writer.close()
+
+
+async def test_stock_ranks_show_load_and_an_outage_is_told(rig, visit):
+    pd = (await start_cluster(rig, "nixl", way="link", decoders=2)).pd
+    reader, writer = await pd.connect(LONG_STREAM)
+    await reader.readuntil(b"data: ")
+    page = await visit(pd)
+    for words, width in (("1 open", "100%"), ("0 open", "0%")):
+        await expect(page.locator(".rank", has_text=words).locator(".load")).to_have_css(
+            "flex-basis", width
+        )
+    writer.close()
+
+    await pd.stop()
+    await expect(page.get_by_role("alert")).to_contain_text("Lost the proxy")
+    await expect(page.locator("main.stale .rank")).to_have_count(2)
+    await pd.start()
+    await expect(page.get_by_role("alert")).to_be_hidden()
+
+
+async def test_a_members_text_is_shown_as_text(pd_with_a_hostile_member, visit):
+    page = await visit(pd_with_a_hostile_member)
+    assert await page.locator(".member > .reason").text_content() == HOSTILE
+    await expect(page.locator("h3")).to_have_text("Group [red]<b>g")
+    await expect(page.locator(".rank .name")).to_have_text("[/]<i>r")
+    await expect(page.locator("main").locator("img, b, u")).to_have_count(0)
+
+
+async def test_it_asks_for_the_key_and_explains_a_403(rig, visit):
+    pd = await rig.pd("--api-key", "client", "--admin-key", "secret")
+    page = await visit(pd)
+    for prompt, key in (("Enter this proxy's --admin-key", "client"), ("was refused", "secret")):
+        await expect(page.get_by_text(prompt)).to_be_visible()
+        await expect(page.locator(".door")).to_have_count(0)
+        await page.get_by_label(prompt).fill(key)
+        await page.keyboard.press("Enter")
+    await expect(page.locator(".door")).to_contain_text("not serving")
+    await expect(page.locator("form")).to_be_hidden()
+
+    # A test's browser is always on loopback, so the proxy would never say this to it.
+    await page.route("**/status", lambda route: route.fulfill(status=403))
+    await expect(page.get_by_role("alert")).to_contain_text("only on loopback")
+    await page.unroute_all(behavior="ignoreErrors")
+    await pd.stop()  # the rig has no key with which to read its books
+
+
+async def test_a_large_cluster_has_its_trouble_first_even_in_a_narrow_window(rig, visit):
+    page = await visit(await rig.pd())
+    await page.set_viewport_size({"width": 360, "height": 800})
+    await page.route("**/status", lambda route: route.fulfill(json=large_cluster.status()))
+    await page.reload()
+    await expect(page.locator(".findings li")).to_have_text(large_cluster.FINDINGS)
+    names = await page.locator(".member > .line > .name").all_inner_texts()
+    assert (len(names), names[:2]) == (128, [large_cluster.OUT, large_cluster.SLOW])
+    await expect(page.get_by_text("down: connection refused")).to_be_visible()
+    assert await page.evaluate("document.documentElement.scrollWidth") <= 360
+    await page.unroute_all(behavior="ignoreErrors")
