@@ -1,4 +1,4 @@
-"""What original Ascend engines say over ZeroMQ."""
+"""The ZeroMQ messages that original Ascend engines send. docs/wire.md describes them."""
 
 import asyncio
 
@@ -12,6 +12,8 @@ _HEARTBEAT_INTERVAL = 3.0
 
 
 class Announcements:
+    """Sends one engine's registration, heartbeats and step announcements to the proxies."""
+
     def __init__(self, http_address: str, config: Config) -> None:
         self._http_address = http_address
         self._config = config

@@ -1,4 +1,4 @@
-"""How one simulated engine is set up."""
+"""The settings of one simulated engine."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -11,21 +11,22 @@ class Config:
     port: int = 0
     model: str = "simulated"
     max_model_len: int = 131072
-    dp_size: int = 1  # independent ranks behind the one port
-    max_num_seqs: int | None = None  # for each rank; more wait
-    max_num_queued_reqs: int | None = None  # running or waiting, in all ranks; more get 503
-    dev_mode: bool = True  # whether it has the routes that pause it and put it to sleep
+    dp_size: int = 1  # the number of independent ranks behind the HTTP port
+    max_num_seqs: int | None = None  # per rank; further sequences wait
+    # The limit on running and waiting sequences over all ranks. Further requests get a 503.
+    max_num_queued_reqs: int | None = None
+    dev_mode: bool = True  # whether the engine serves the pause and sleep routes
     connector: str = "nixl"
-    kv_port: int = 0  # rank 0's side channel; the other ranks' follow it
+    kv_port: int = 0  # the port of rank 0's KV side channel; the other ranks use the next ports
     kv_lease: float = 30.0
-    # For connectors that are told of no peer: the prefillers whose KV a decoder can reach.
+    # The prefillers where a decoder looks for KV, for connectors whose requests name no prefiller.
     kv_sources: tuple[str, ...] = ()
-    telemetry_url: str = ""  # where an lmcache prefiller reports
-    kv_shards: int = 2  # how many of its workers do so
-    # Where to heartbeat, to register, and to announce steps. A stock engine does none of these.
+    telemetry_url: str = ""  # where an LMCache prefiller reports that it has stored KV
+    kv_shards: int = 2  # the number of LMCache workers, each of which sends its own report
+    # The addresses for heartbeats, registration and step announcements. Empty for a stock engine.
     pd_proxy: str = ""
     dp_proxy: str = ""
     notify: str = ""
-    notifies_per_step: int = 1  # one from each tensor-parallel worker
+    notifies_per_step: int = 1  # a real rank announces once from each tensor-parallel worker
     numbers_steps: bool = False
-    spare_step: bool = False  # it notices a request's end one step late, as V0 does
+    spare_step: bool = False  # notice the end of a request one step late, as vLLM's V0 engine does

@@ -1,4 +1,4 @@
-"""Whether a rank's engine core is able to step. Its HTTP server answers either way."""
+"""The state of a rank's engine core. The HTTP server answers even when the core cannot step."""
 
 import asyncio
 import math
@@ -6,12 +6,14 @@ import time
 
 from engine_sim.faults import Script
 
-# vLLM does nothing else during a step. Only a step this long is modelled so, which keeps the
-# timing of ordinary requests simple.
+# vLLM's engine core does nothing else during a step. The simulator blocks other work only once a
+# step has lasted this many seconds, which keeps the timing of ordinary requests simple.
 _LONG_STEP = 0.25
 
 
 class Core:
+    """Tracks whether a rank can step, or is paused, stuck or in the middle of a long step."""
+
     def __init__(self, faults: Script) -> None:
         self._not_stuck = faults.not_stuck
         self._takes_work = asyncio.Event()

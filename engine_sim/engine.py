@@ -1,4 +1,4 @@
-"""One simulated engine, a prefiller or a decoder, from start to stop."""
+"""Starting and stopping one simulated engine."""
 
 import asyncio
 import socket
@@ -22,7 +22,11 @@ _TRIES_FOR_PORTS_IN_A_ROW = 100
 
 
 class Engine:
-    """Like an original rank, it registers when it is made and serves only from `start` on."""
+    """A simulated prefiller or decoder, with its ranks, HTTP server and KV side channels.
+
+    Like an original Ascend rank, it registers as soon as it is created, but serves only after
+    `start` has been called.
+    """
 
     routes: Routes
 
@@ -68,7 +72,7 @@ class Engine:
             self._stack.callback(asyncio.create_task(heartbeat).cancel)
 
     async def stop(self) -> None:
-        """Stop as a crash would: open requests are cut, and no one is told."""
+        """Stop as if the engine had crashed: cut open requests, and tell no proxy."""
         await self._stack.aclose()
 
     def _start_rank(self, number: int, session: aiohttp.ClientSession) -> Rank:
@@ -102,7 +106,7 @@ class Engine:
 
 
 def _bind_in_a_row(stack: ExitStack, host: str, first: int, count: int) -> list[socket.socket]:
-    """Port 0 stands for any free run of ports."""
+    """Bind `count` consecutive ports, starting at `first`, or at any free port if that is 0."""
     tries_left = 1 if first else _TRIES_FOR_PORTS_IN_A_ROW
     while True:
         with ExitStack() as attempt:

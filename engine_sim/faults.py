@@ -1,4 +1,4 @@
-"""Scripted misbehaviour. docs/simulator.md lists the kinds."""
+"""Faults that a test can inject into an engine. docs/simulator.md lists the kinds."""
 
 import asyncio
 from collections.abc import Callable
@@ -6,11 +6,13 @@ from typing import Literal
 
 import msgspec
 
-# These befall the engine, and not one of its requests.
+# These faults affect the whole engine, so they are never assigned to a request.
 _OF_THE_ENGINE = ("unhealthy", "lost_announcement", "stuck")
 
 
 class Fault(msgspec.Struct, forbid_unknown_fields=True):
+    """One injected fault, as it is posted to /sim/faults."""
+
     kind: Literal[
         "refuse",
         "delay",
@@ -27,7 +29,7 @@ class Fault(msgspec.Struct, forbid_unknown_fields=True):
         "lost_announcement",
         "stuck",
     ]
-    times: int = 1  # -1 is until cleared
+    times: int = 1  # -1 repeats the fault until the faults are cleared
     after_tokens: int = 0
     status: int = 500
     seconds: float = 0.0
@@ -35,6 +37,8 @@ class Fault(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Script:
+    """Holds an engine's injected faults, and hands each out to the requests or steps it hits."""
+
     def __init__(self) -> None:
         self._faults: list[Fault] = []
         self.not_stuck = asyncio.Event()

@@ -1,4 +1,4 @@
-"""Answering one request that generates, faults included."""
+"""Answering a request that generates tokens."""
 
 import asyncio
 import contextlib
@@ -25,7 +25,7 @@ _SHAPES: dict[Route, Shape] = {
 
 
 class _Cut(Exception):
-    pass
+    """The connection must be closed without finishing the reply."""
 
 
 def json_response(payload: object, status: int = 200) -> web.Response:
@@ -34,10 +34,12 @@ def json_response(payload: object, status: int = 200) -> web.Response:
 
 
 class Generation:
+    """Runs one request on a rank, applies any injected fault, and writes the reply."""
+
     def __init__(self, rank: Rank, job: Job, fault: Fault | None) -> None:
         self._rank = rank
         self._job = job
-        # This is modelled for completions and chat alone.
+        # The simulator models the `recomputed` ending only for completions and chat.
         if fault and fault.kind == "recomputed" and job.route in (Route.MESSAGES, Route.RESPONSES):
             fault = None
         self._fault = fault
@@ -74,7 +76,7 @@ class Generation:
         self, request: web.Request, choices: AsyncGenerator[int, None]
     ) -> web.StreamResponse:
         job, shape = self._job, self._shape
-        # As in vLLM, the 200 goes out before any KV has been loaded.
+        # Like vLLM, send the status 200 before any KV has been loaded.
         response = web.StreamResponse(headers={"content-type": "text/event-stream; charset=utf-8"})
         await response.prepare(request)
         if preamble := shape.preamble(job):
@@ -91,7 +93,7 @@ class Generation:
         return response
 
     async def _advance(self) -> AsyncGenerator[int, None]:
-        """The number of each choice that has just gained a token."""
+        """Record each new token, and yield the index of the choice that it belongs to."""
         fault, count = self._fault, 0
         tokens = self._rank.tokens(self._job, self._mishap, self._hold_up)
         try:

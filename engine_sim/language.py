@@ -1,7 +1,7 @@
 """A stand-in for a tokenizer and a model.
 
 The next token depends on every token before it and on nothing else, as under greedy sampling.
-So another prompt, or another prompt's KV, gives another answer.
+A test can therefore tell from the text alone whether a decoder used the wrong prompt's KV.
 """
 
 import re
@@ -19,7 +19,7 @@ _PIECE = re.compile(r"\s*\S+|\s+")
 _VOCABULARY = 2**20
 _MASK = 2**64 - 1
 
-# What a sequence of tokens has been boiled down to. It plays the part of the KV cache.
+# A hash of a sequence of tokens. It stands in for that sequence's KV cache.
 Context = int
 
 
@@ -28,11 +28,12 @@ def tokenize(text: str) -> list[int]:
 
 
 def detokenize(tokens: Iterable[int]) -> str:
-    """Only the words that the simulator says can be got back from their ids."""
+    """Only words that the simulator generates can be recovered. Other ids become ` <id>`."""
     return "".join(_WORDS[token] if 0 <= token < len(_WORDS) else f" <{token}>" for token in tokens)
 
 
 def absorb(tokens: Iterable[int], context: Context = 0) -> Context:
+    """Return the context that results from appending `tokens` to `context`."""
     for token in tokens:
         context = ((context ^ (context >> 29)) * 6364136223846793005 + token + 1) & _MASK
     return context
@@ -43,7 +44,7 @@ def next_token(context: Context) -> int:
 
 
 def continuation(prompt: list[int], length: int) -> list[int]:
-    """The right answer to a prompt, for checking what came through a proxy."""
+    """Return the correct reply to a prompt, so that a test can check what a proxy delivered."""
     context, tokens = absorb(prompt), []
     for _ in range(length):
         tokens.append(next_token(context))

@@ -1,4 +1,4 @@
-"""The requests that a rank has, from their arrival to their end, and their wait for room."""
+"""A rank's open requests, and the queue in which they wait for room to run."""
 
 import asyncio
 from collections.abc import Callable
@@ -9,20 +9,24 @@ from engine_sim.core import Core
 
 
 class Aborted(Exception):
-    """The engine has ended the request, and tells its client so."""
+    """The engine has aborted the request, and must report that to the client."""
 
 
 @dataclass(eq=False)
 class Ticket:
+    """One open request on a rank. `has_seats` is set once it counts against `max_num_seqs`."""
+
     job: Job
     abort: Callable[[], None]
     has_seats: bool = False
 
 
 class Line:
+    """Tracks a rank's open requests, and lets at most `max_num_seqs` sequences run at once."""
+
     def __init__(self, core: Core, max_num_seqs: int | None) -> None:
         self.tickets: set[Ticket] = set()
-        self.waiting: set[Ticket] = set()  # for room, or for KV
+        self.waiting: set[Ticket] = set()  # requests that wait for room or for their KV
         self._core = core
         self._limit = max_num_seqs
         self._seated = 0
@@ -36,7 +40,7 @@ class Line:
         self._arrival.set()
 
     async def admit(self, ticket: Ticket) -> None:
-        """First come, first served. A request too large for the limit runs alone."""
+        """Wait for room, in order of arrival. A request that exceeds the limit runs alone."""
         seats = ticket.job.sequences
         async with self._front:
             while self._limit and self._seated and self._seated + seats > self._limit:

@@ -9,7 +9,10 @@ from engine_sim.rank import Rank
 
 
 class Pausing:
-    """Each route asks the engine core, and so hangs while that is stuck."""
+    """Serves the pause and sleep routes for all the ranks of an engine.
+
+    In vLLM each of these routes calls the engine core, so they all hang while the core is stuck.
+    """
 
     def __init__(self, ranks: list[Rank], faults: Script) -> None:
         self._ranks = ranks
@@ -27,7 +30,7 @@ class Pausing:
         ]
 
     def sleep_states(self) -> dict[str, bool]:
-        """A pause does not show here."""
+        """Return the values of the sleep metric. As in vLLM, a pause does not change them."""
         level = self._sleep_level
         return {"awake": level is None, "weights_offloaded": level == 1, "discard_all": level == 2}
 
@@ -55,7 +58,7 @@ class Pausing:
         return json_response({"status": "awake", "tags": None})
 
     async def _serve_state(self, request: web.Request) -> web.Response:
-        """A sleeping engine is paused, and vLLM also calls a paused one sleeping."""
+        """Serve both /is_paused and /is_sleeping, because vLLM gives the same answer to both."""
         await self._faults.not_stuck.wait()
         return json_response({request.path.removeprefix("/"): self._ranks[0].core.is_paused})
 

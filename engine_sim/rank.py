@@ -1,4 +1,4 @@
-"""One data-parallel rank of a simulated engine: its steps, its cache and its connector."""
+"""One data-parallel rank of a simulated engine."""
 
 import asyncio
 import functools
@@ -17,12 +17,16 @@ _RENEWALS_PER_LEASE = 6
 
 
 class Gauges(NamedTuple):
+    """The values that a rank shows in /metrics."""
+
     running: int = 0
     waiting: int = 0
     tokens: int = 0
 
 
 class Rank:
+    """Takes each request through one rank's queue, KV connector, prefix cache and step loop."""
+
     def __init__(self, scheduler: Scheduler, dialect: Dialect, stats: Counter[str]) -> None:
         self.scheduler = scheduler
         self.core = scheduler.core
@@ -33,7 +37,7 @@ class Rank:
         self._gauges = Gauges()
 
     def gauges(self) -> Gauges:
-        """As of the last step, however long ago that was."""
+        """Return the metrics. As in vLLM, they go stale while the rank cannot step."""
         self._publish_if_stepping()
         return self._gauges
 
@@ -50,7 +54,7 @@ class Rank:
             await asyncio.sleep(channel.config.kv_lease / _RENEWALS_PER_LEASE)
 
     def release(self, params: Params) -> None:
-        """Tell the prefiller that this KV will not be read. That too takes a step."""
+        """Tell the prefiller to free KV that will not be read, as soon as this rank can step."""
 
         async def at_the_next_step() -> None:
             await self.core.until_it_can_step()
@@ -62,7 +66,11 @@ class Rank:
     async def tokens(
         self, job: Job, mishap: str, hold_up: Callable[[], Awaitable[None]]
     ) -> AsyncGenerator[tuple[int, int], None]:
-        """Each choice's number and token, as they are made. `hold_up` is a scripted wait."""
+        """Run a request, and yield (choice index, token) for each token as it is generated.
+
+        `mishap` is the kind of the injected fault, if any. `hold_up` is awaited before the request
+        is admitted, so that a fault can strike before the first token.
+        """
         made: asyncio.Queue[tuple[int, int] | None] = asyncio.Queue()
 
         def on_token(choice: int, token: int) -> None:
@@ -96,7 +104,7 @@ class Rank:
     ) -> list[Context]:
         abort_when_running = ticket.abort
         try:
-            # A deadline that is moved to the past interrupts whichever wait is in progress.
+            # An abort moves the deadline into the past, which interrupts any of the waits below.
             async with asyncio.timeout(None) as deadline:
                 ticket.abort = lambda: None if deadline.expired() else deadline.reschedule(0)
                 await hold_up()
@@ -118,7 +126,7 @@ class Rank:
                 self.stats["local_compute"] += len(prompt) - cached
             else:
                 self.stats["external_kv_transfer"] += len(prompt)
-                # vLLM counts what it was handed as cached.
+                # vLLM reports the tokens whose KV came from a prefiller as cached.
                 cached = len(prompt) - 1
             job.cached_tokens += cached
         if (passed_on := self.dialect.cached_tokens(job)) is not None:
@@ -126,6 +134,7 @@ class Rank:
         return contexts
 
     def _publish_if_stepping(self) -> None:
-        # vLLM takes empty steps while requests only wait, and the simulator does not.
+        # vLLM takes empty steps while requests are waiting, and those steps refresh its metrics.
+        # The simulator takes no empty steps, so it refreshes the metrics here instead.
         if self.core.can_step:
             self.publish()

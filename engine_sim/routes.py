@@ -1,4 +1,4 @@
-"""A simulated engine's HTTP routes: vLLM's, and the /sim/ ones that script and inspect it."""
+"""A simulated engine's HTTP routes."""
 
 import math
 import uuid
@@ -24,6 +24,8 @@ _MAX_BODY_BYTES = 2**30
 
 @dataclass
 class Routes:
+    """Serves vLLM's routes, and the /sim/ routes that inject faults and report statistics."""
+
     config: Config
     ranks: list[Rank]
     faults: Script
@@ -49,7 +51,7 @@ class Routes:
         return app
 
     def snapshot(self) -> dict[str, int]:
-        """The sums over all ranks."""
+        """Return the engine's statistics, summed over all its ranks."""
         ranks = self.ranks
         held = sum(ledger.held() for ledger in {rank.dialect.channel.ledger for rank in ranks})
         stats = sum((rank.stats for rank in ranks), Counter[str]())
@@ -67,7 +69,7 @@ class Routes:
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         request_id = request.headers.get("x-request-id") or uuid.uuid4().hex[:16]
-        # For the books and the fault script only: an idle request runs like any other.
+        # An idle request runs like any other. Only the statistics and faults tell them apart.
         kind = "idle_requests" if request_id.startswith("dp_idle_") else "requests"
         chosen = read_dp_rank(request.headers.get("x-data-parallel-rank", ""), len(self.ranks))
         rank = self.ranks[chosen] if chosen is not None else min(self.ranks, key=_open_requests)
@@ -175,7 +177,7 @@ async def _vllm_errors(request: web.Request, handler: Handler) -> web.StreamResp
     try:
         return await handler(request)
     except Refusal as refusal:
-        # A schema error is raised before the route, and so has the one shape.
+        # vLLM checks the schema before a route runs, so a schema error always has OpenAI's shape.
         anthropic = request.path.startswith(Route.MESSAGES.value) and not refusal.is_schema_error
         body = messages.error_body(refusal) if anthropic else refusal.body
         return json_response(body, refusal.status)

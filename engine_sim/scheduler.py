@@ -1,4 +1,4 @@
-"""A rank's step loop, and the collective in which the ranks of a group must meet."""
+"""A rank's step loop, and the collective in which the ranks of a DP group meet at each step."""
 
 import asyncio
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from engine_sim.faults import Script
 
 
 class Collective:
-    """No rank gets past a step until all have reached it. Then all finish it together."""
+    """A barrier that holds each rank in a step until all have arrived, then frees them together."""
 
     def __init__(self, size: int, step_time: float, time_per_token: float = 0) -> None:
         self._size = size
@@ -39,6 +39,8 @@ def _release(ranks: list[asyncio.Future[None]]) -> None:
 
 @dataclass(eq=False)
 class Sequence:
+    """One choice of a request, while it is being generated."""
+
     context: language.Context
     length: int
     remaining: int
@@ -47,6 +49,8 @@ class Sequence:
 
 
 class Scheduler:
+    """A rank's step loop, which announces each step and gives every running sequence a token."""
+
     def __init__(
         self,
         collective: Collective,
@@ -69,7 +73,7 @@ class Scheduler:
         self._has_work.set()
 
     def abort(self, sequence: Sequence) -> None:
-        # A step that has begun goes on: the rank cannot leave the collective.
+        # A step that has begun still finishes, because the rank cannot leave the collective.
         self.running.discard(sequence)
 
     async def run(self, after_step: Callable[[], None]) -> None:
@@ -92,7 +96,7 @@ class Scheduler:
             after_step()
 
     def _advance(self, sequence: Sequence) -> None:
-        # Each token then comes out a step late, during the step that follows its own.
+        # Model the spare step by making no token in the first step, so every token is a step late.
         if self._spare_step and not sequence.has_stepped:
             sequence.has_stepped = True
             return

@@ -6,11 +6,13 @@ from engine_sim.language import detokenize
 
 
 class Messages:
+    """Builds the replies and stream events of Anthropic's Messages API, as vLLM sends them."""
+
     def whole(self, job: Job, outputs: list[list[int]], kv_params: Json | None) -> Json:
         reply = _message(job)
         if outputs[0]:
             reply["content"] = [{"type": "text", "text": detokenize(outputs[0])}]
-        # An abort shows only in that the reason is left out.
+        # The only sign that vLLM aborted a reply is that `stop_reason` is missing.
         if not job.cut_short_by:
             reply["stop_reason"] = "max_tokens"
         reply["usage"] = _usage(job, len(outputs[0]))

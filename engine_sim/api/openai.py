@@ -24,6 +24,8 @@ def model_list(model: str, max_model_len: int) -> Json:
 
 
 class Completions:
+    """Builds the replies and stream events of completions and chat, as vLLM sends them."""
+
     def whole(self, job: Job, outputs: list[list[int]], kv_params: Json | None) -> Json:
         reply: Json = _envelope(job, "chat.completion") | {
             "choices": [_whole_choice(job, index, tokens) for index, tokens in enumerate(outputs)],
@@ -94,7 +96,7 @@ def _whole_choice(job: Job, index: int, tokens: list[int]) -> Json:
 
 
 def _roles(job: Job) -> bytes:
-    """A chat opens all of its choices with its first output, even if that is a failure."""
+    """Return the role events that open a chat's choices. vLLM sends them even before an error."""
     role = {"delta": {"role": "assistant", "content": ""}, **nulls("logprobs", "finish_reason")}
     envelope = _envelope(job, "chat.completion.chunk")
     rest = _prompt_ids(job, 0) | nulls("prompt_text")

@@ -13,13 +13,15 @@ _UNUSED = nulls(
 
 
 class Responses:
+    """Builds the replies and stream events of OpenAI's Responses API, as vLLM sends them."""
+
     def whole(self, job: Job, outputs: list[list[int]], kv_params: Json | None) -> Json:
         reply = _response(job) | {
             "output": [_item(job, "completed", [_part(outputs[0])])] if outputs[0] else [],
             "usage": _usage(job, len(outputs[0])),
             "kv_transfer_params": kv_params,
         }
-        # vLLM reports an aborted reply as one that ended by itself.
+        # vLLM reports an aborted reply as if it had ended normally.
         if job.cut_short_by:
             return reply | {"status": "completed"}
         return reply | {

@@ -1,4 +1,4 @@
-"""What each route's replies have in common."""
+"""The interface and helpers that the reply builders of all routes share."""
 
 from typing import Any, Protocol
 
@@ -12,20 +12,20 @@ Json = dict[str, Any]
 
 
 class Shape(Protocol):
-    """`outputs` holds each choice's tokens so far."""
+    """Builds one API's replies. In each method, `outputs` holds every choice's tokens so far."""
 
     def whole(self, job: Job, outputs: list[list[int]], kv_params: Json | None) -> Json: ...
 
     def preamble(self, job: Job) -> bytes:
-        """The events that go out before any KV has been loaded."""
+        """Return the events that are sent before any KV has been loaded."""
 
     def token(self, job: Job, outputs: list[list[int]], index: int) -> bytes:
-        """The events for the newest token of the choice with that index."""
+        """Return the events for the newest token of the choice at `index`."""
 
     def closing(self, job: Job, outputs: list[list[int]]) -> bytes: ...
 
     def failure(self, job: Job, outputs: list[list[int]], refusal: Refusal) -> bytes | None:
-        """The last events of a failed stream. None cuts the connection."""
+        """Return the last events of a failed stream, or None to cut the connection instead."""
 
 
 def event(payload: Json) -> bytes:

@@ -1,4 +1,4 @@
-"""Reading a request as vLLM does, and refusing what it refuses, in its words."""
+"""Parsing a request as vLLM does, and rejecting invalid requests with vLLM's error messages."""
 
 import json
 import re
@@ -28,6 +28,8 @@ class Route(Enum):
 
 
 class Refusal(Exception):
+    """An error that the engine reports to its client, with vLLM's status and error body."""
+
     def __init__(
         self, message: str, param: str | None = None, status: int = 400, kind: str = ""
     ) -> None:
@@ -36,7 +38,8 @@ class Refusal(Exception):
         kinds = {400: "BadRequestError", 404: "NotFoundError"}
         self.kind = kind or kinds.get(status, "InternalServerError")
         self.is_schema_error = kind == _SCHEMA_ERROR
-        # The schema has a check of its own for stream options, whose error has the usual shape.
+        # vLLM checks `stream_options` with the schema, before the route's handler runs, although
+        # the error looks like one from the handler.
         self.reached_the_handler = not self.is_schema_error and param != "stream_options"
         error = {"message": message, "type": self.kind, "param": param, "code": status}
         self.body = {"error": error}
@@ -44,6 +47,8 @@ class Refusal(Exception):
 
 @dataclass
 class Job:
+    """A validated request that generates tokens."""
+
     id: str
     created: int
     route: Route
@@ -58,9 +63,9 @@ class Job:
     return_token_ids: bool
     kv_params: dict[str, Any]
     cache_salt: str
-    echoed: dict[str, Any]  # what /v1/responses repeats in its reply
+    echoed: dict[str, Any]  # the request's fields that /v1/responses repeats in its reply
     cached_tokens: int = 0  # known once the job has been scheduled
-    cut_short_by: str = ""  # the kind of fault, if it did not run to its limit
+    cut_short_by: str = ""  # "abort" or "recomputed", if the reply ended before its token limit
 
     @property
     def chat(self) -> bool:
@@ -75,7 +80,7 @@ class Job:
         return sum(map(len, self.prompts))
 
     def engine_id(self, choice: int) -> str:
-        """What the engine calls one sequence of this request, before any random suffix."""
+        """Return the engine's internal id for one sequence, without the random suffix."""
         prompt, sample = divmod(choice, self.n)
         ending = {Route.COMPLETIONS: f"-{prompt}", Route.RESPONSES: "_0"}.get(self.route, "")
         return f"{sample}_" * (self.n > 1) + self.id + ending
@@ -164,7 +169,7 @@ def read_object(data: bytes) -> dict[str, Any]:
 
 
 def _text_of(content: object) -> str:
-    """Parts that are not text are spelled out, so that they too change the answer."""
+    """Flatten message content to text. Other parts are included, so they affect the reply too."""
     if isinstance(content, list):
         return "\n".join(map(_text_of, content))
     return str(content.get("text", content) if isinstance(content, dict) else content)
@@ -202,7 +207,7 @@ def _reply_id(body: dict[str, Any], route: Route, request_id: str) -> str:
 
 
 def _read_limit(body: dict[str, Any], route: Route, prompt_length: int, max_model_len: int) -> int:
-    # A real chat reply with no limit stops by itself. A simulated one has no end of text.
+    # The simulator has no end-of-text token, so even a chat needs a default limit to stop.
     name = "max_output_tokens" if route is Route.RESPONSES else "max_tokens"
     limit = _field(body, name, int, _DEFAULT_MAX_TOKENS)
     if route is Route.CHAT:
@@ -241,7 +246,7 @@ def _field(body: dict[str, Any], name: str, kind: type[T], default: T) -> T:
 
 
 def _coerced(value: object, kind: type) -> object:
-    """What pydantic makes of a number or a boolean in another spelling."""
+    """Convert other spellings of a number or a boolean, such as "6" or "true", as pydantic does."""
     if isinstance(value, bool) or (isinstance(value, float) and value.is_integer()):
         value = int(value)
     if kind is int and isinstance(value, str) and (number := _WHOLE_NUMBER.fullmatch(value)):

@@ -1,7 +1,7 @@
-"""The KV hand-offs, from the engines' side.
+"""Simulated KV connectors: the engines' side of a hand-off.
 
-Like the real connectors, these seldom complain when a proxy misuses them: the decoder answers
-from the wrong KV, computes the prompt after all, or waits for ever.
+Like the real connectors, they rarely report an error when a proxy misuses them. Instead, the
+decoder answers from the wrong KV, computes the prompt itself, or waits for ever.
 """
 
 from engine_sim.kv.base import Dialect

@@ -1,4 +1,4 @@
-"""What an engine asks of its connector."""
+"""The interface between a simulated rank and its KV connector."""
 
 import asyncio
 import uuid
@@ -13,13 +13,16 @@ Loaded = list[language.Context | None]
 
 
 class Crash(Exception):
-    """A worker raised, which ends the whole engine."""
+    """A real worker would raise an exception here, which kills the whole engine."""
 
 
 class Dialect:
-    # Whether the proxy is told of no peer, so that decoders go to the prefillers' HTTP ports.
+    """The base class of the simulated connectors, which by itself transfers no KV."""
+
+    # True if requests name no prefiller. A decoder then looks for KV on the HTTP ports of the
+    # prefillers in `Config.kv_sources`.
     has_fixed_peers = False
-    # Whether a request that is aborted during its load keeps its blocks until the load ends.
+    # True if a request that is aborted while it loads KV keeps its blocks until the load ends.
     outlasts_an_abort = False
 
     def __init__(self, channel: Channel) -> None:
@@ -39,34 +42,35 @@ class Dialect:
             raise
 
     async def load(self, job: Job, mishap: str) -> Loaded | None:
-        """Each sequence's KV from a prefiller; None where the engine is to compute it.
+        """Fetch each sequence's KV from a prefiller. None means that the engine must compute it.
 
-        `mishap` is the kind of the fault that is scripted for this request, if any.
+        `mishap` is the kind of the fault that was injected into this request, if any.
         """
         return None
 
     async def save(self, job: Job, mishap: str) -> Params | None:
-        """Hand on the prompts' KV if that is wanted. Returns the reply's `kv_transfer_params`."""
+        """Offer the KV to a decoder, if required, and return the reply's `kv_transfer_params`."""
         return None
 
     def cached_tokens(self, job: Job) -> int | None:
-        """What the prefiller had cached, if the connector passes that on."""
+        """Return the prefiller's count of cached tokens, if the connector passes it on."""
         return None
 
     def renew(self, waiting: list[Params]) -> None:
-        """Lengthen the leases of the requests that wait, if the connector can."""
+        """Extend the KV leases of the waiting requests, if the connector supports that."""
 
     async def release(self, params: Params) -> None:
-        """Have the prefiller free KV that will not be read, if the connector can."""
+        """Tell the prefiller to free KV that will not be read, if the connector supports that."""
 
     def _forget(self, orphan: asyncio.Task[Loaded | None]) -> None:
         self.orphans.remove(orphan)
         if not orphan.cancelled():
-            # No one is left to hear of a failure.
+            # The request is gone, so retrieve any exception to stop asyncio from logging it.
             orphan.exception()
 
 
 def computed(job: Job) -> list[language.Context]:
+    """Return the correct KV for each sequence of the request."""
     return [context for context in map(language.absorb, job.prompts) for _ in range(job.n)]
 
 
@@ -75,7 +79,7 @@ def suffixed(engine_id: str) -> str:
 
 
 def ends_at_once(job: Job, mishap: str) -> bool:
-    """Some connectors hand on KV only if the prefill ran to its limit."""
+    """Whether the prefill stops at an end-of-text token, so that Mooncake drops its KV."""
     return mishap == "end_of_text" and not job.ignores_first_end_of_text
 
 

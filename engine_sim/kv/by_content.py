@@ -1,4 +1,4 @@
-"""Connectors that find KV by the prompt's content. A miss costs time, and nothing else."""
+"""Connectors that look KV up by the prompt's content. On a miss, the decoder computes the KV."""
 
 import asyncio
 from collections.abc import Sequence
@@ -12,6 +12,8 @@ _SHARD_STORE_TIME = 0.01
 
 
 class _ByContent(Dialect):
+    """A connector that stores the KV of every prompt, where other ranks can look it up."""
+
     async def save(self, job: Job, mishap: str) -> None:
         for context in computed(job):
             self.channel.store.add(context)
@@ -27,12 +29,16 @@ class _ByContent(Dialect):
 
 
 class OffloadingP2p(_ByContent):
+    """The `offloading-p2p` connector, which looks KV up on the engine that the request names."""
+
     async def load(self, job: Job, mishap: str) -> Loaded | None:
         peer = offloading_peer(job, "remote_kv_source")
         return await self._find_all(job, [peer]) if peer else None
 
 
 class SharedStorage(_ByContent):
+    """The `shared-storage` connector, which looks KV up on every configured prefiller."""
+
     has_fixed_peers = True
 
     async def load(self, job: Job, mishap: str) -> Loaded | None:
@@ -40,7 +46,10 @@ class SharedStorage(_ByContent):
 
 
 class LmCache(SharedStorage):
-    """The store goes on after the reply, one shard of one sequence at a time."""
+    """The `lmcache` connector, whose prefiller stores KV after it has replied.
+
+    It stores one shard of one sequence at a time, and reports each shard to the telemetry URL.
+    """
 
     async def save(self, job: Job, mishap: str) -> None:
         if self.is_producer:

@@ -1,4 +1,4 @@
-"""A rank's KV side channel: its own port, which peers pull from and push to."""
+"""The KV side channel, over which simulated ranks transfer KV to each other."""
 
 import asyncio
 import contextlib
@@ -22,6 +22,8 @@ _RENEW, _FREE = "/sim/kv/renew", "/sim/kv/free"
 
 
 class Channel:
+    """One rank's side channel: it serves the rank's KV, and calls other ranks' side channels."""
+
     def __init__(
         self, config: Config, port: int, session: aiohttp.ClientSession, stats: Counter[str]
     ) -> None:
@@ -30,7 +32,7 @@ class Channel:
         self.address = f"{config.host}:{port}"
         self.engine_id = str(uuid.uuid4())
         self.ledger = Ledger(config.kv_lease, stats)
-        self.store = Recent()  # whole prompts, which anyone may find by their content
+        self.store = Recent()  # the KV of whole prompts, which other ranks look up by content
         self._session = session
         self._tasks: set[asyncio.Task[Any]] = set()
 
@@ -62,7 +64,7 @@ class Channel:
         await self.tell(f"http://{peer}{_FREE}", {"key": key, "wait": wait})
 
     async def tell(self, url: str, message: object) -> None:
-        """Real engines do not read the answer."""
+        """Send a message and ignore any failure, because real engines do not read the answer."""
         with contextlib.suppress(Refusal):
             await self.call(url, message)
 
@@ -70,7 +72,7 @@ class Channel:
         return bool(await self.call(f"http://{peer}{_LOOK_UP}", context))
 
     async def call(self, url: str, message: object = None) -> Any:
-        """GET, or POST a message. A peer that is not there fails the request, as in vLLM."""
+        """POST `message`, or GET if it is None. As in vLLM, a failed call fails the request."""
         method = "GET" if message is None else "POST"
         try:
             async with self._session.request(method, url, json=message) as response:
@@ -114,7 +116,7 @@ class Channel:
 
 
 def bootstrap_route(channels: list[Channel]) -> web.RouteDef:
-    """Mooncake's table of an engine's ranks."""
+    """Return the route of Mooncake's bootstrap server, which lists an engine's ranks."""
 
     async def query(request: web.Request) -> web.Response:
         return web.json_response(

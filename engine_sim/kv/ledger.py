@@ -1,4 +1,4 @@
-"""The KV that one rank has: held for a peer, or stored for anyone to find."""
+"""The KV that a rank keeps, either under a lease for one reader or for look-up by content."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ _STALL = 0.25
 
 
 class Ledger:
-    """An entry can be read once, within its lease."""
+    """Holds KV entries, each of which can be read only once and only until its lease expires."""
 
     def __init__(self, lease: float, stats: Counter[str]) -> None:
         self._lease = lease
@@ -26,7 +26,7 @@ class Ledger:
         self._arrival = asyncio.Event()
 
     async def take(self, key: str, wait: float | None = 0) -> language.Context | None:
-        """`wait` is how long to give the entry to arrive; None is for ever."""
+        """Remove and return an entry. Wait up to `wait` seconds for it, or for ever if None."""
         await self.until_held(key, wait)
         if key not in self._entries:
             self._stats["kv_invalid_reads"] += 1
@@ -61,8 +61,8 @@ class Ledger:
 
     def _expire(self, key: str) -> None:
         _, expiry, context = self._entries[key]
-        # A prefiller that was itself stopped hears the reads and renewals that came meanwhile
-        # before it frees anything, as vLLM does.
+        # A timer this late means that the process was suspended. Like vLLM, handle the reads and
+        # renewals that arrived in the meantime before freeing anything.
         if _now() - expiry > _STALL:
             self._keep(key, context, _STALL)
         else:
@@ -71,7 +71,7 @@ class Ledger:
 
 
 class Recent:
-    """The newest so many contexts."""
+    """A set of contexts that drops the oldest when it is full."""
 
     def __init__(self) -> None:
         self._contexts: dict[language.Context, None] = {}

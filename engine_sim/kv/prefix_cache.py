@@ -1,4 +1,4 @@
-"""A rank's prefix cache. It files KV under the prompt's blocks, whatever the KV really holds."""
+"""A rank's prefix cache."""
 
 from collections.abc import Sequence
 
@@ -11,6 +11,12 @@ _CACHED_BLOCKS = 2**16
 
 
 class PrefixCache:
+    """Remembers which prompt blocks are cached, and whether the KV cached for each is wrong.
+
+    Like vLLM, it stores KV under the prompt's blocks without checking it. Wrong KV therefore also
+    corrupts later requests that share those blocks.
+    """
+
     def __init__(self) -> None:
         self._is_wrong: dict[tuple[str, Context], bool] = {}
 
@@ -20,12 +26,13 @@ class PrefixCache:
     def admit(
         self, prompt: list[int], salt: str, loaded: Sequence[Context | None]
     ) -> tuple[int, list[Context]]:
-        """Cache the prompt's whole blocks. `loaded` is each sample's KV from a peer, if any.
+        """Cache the prompt's full blocks. `loaded` has each sample's KV from a prefiller, or None.
 
-        Returns how many tokens were cached already, and the KV that each sample goes on from.
+        Return the number of tokens that were already cached, and the KV that each sample starts
+        generating from.
         """
         context, blocks = 0, []
-        # The last token is always computed, for its logits.
+        # The last token is never served from the cache, because its logits are needed.
         for end in range(_BLOCK_TOKENS, len(prompt), _BLOCK_TOKENS):
             context = absorb(prompt[end - _BLOCK_TOKENS : end], context)
             blocks.append((salt, context))

@@ -20,11 +20,13 @@ _OFFLOADING_WAIT = 30.0
 
 
 class _Echo(Dialect):
+    """A connector whose prefiller returns parameters that the proxy must pass to the decoder."""
+
     async def load(self, job: Job, mishap: str) -> Loaded | None:
         if not (source := _echoed_source(job.kv_params)):
             return None
         context = await self.channel.pull(*source)
-        # However many sequences there are, they all get the one prompt's KV.
+        # The parameters name only one prompt's KV, so every sequence gets that same KV.
         return [SOMEONE_ELSES_KV if context is None else context] * job.sequences
 
     async def release(self, params: Params) -> None:
@@ -47,6 +49,8 @@ class _Echo(Dialect):
 
 
 class Nixl(_Echo):
+    """The `nixl` connector, the only one whose decoder renews the leases of waiting requests."""
+
     async def save(self, job: Job, mishap: str) -> Params | None:
         if not job.kv_params.get("do_remote_decode"):
             return None
@@ -72,6 +76,8 @@ class Nixl(_Echo):
 
 
 class AscendMooncake(_Echo):
+    """The `ascend-mooncake` connector, which keeps KV only if the prefill ran to its limit."""
+
     async def save(self, job: Job, mishap: str) -> Params | None:
         if not job.kv_params.get("do_remote_decode") or ends_at_once(job, mishap):
             return None
@@ -88,7 +94,10 @@ class AscendMooncake(_Echo):
 
 
 class AscendSimple(Dialect):
-    """Keyed by engine id. The decoder never computes a prompt itself."""
+    """The `ascend-simple` connector, which finds KV by the engine's id for the request.
+
+    The decoder never computes a prompt itself, so missing KV produces the wrong text.
+    """
 
     has_fixed_peers = True
 
@@ -109,7 +118,11 @@ class AscendSimple(Dialect):
 
 
 class Mooncake(Dialect):
-    """Keyed by transfer id, on the rank that the bootstrap server gives for the engine id."""
+    """The `mooncake` connector, which finds KV by the request's `transfer_id`.
+
+    The decoder asks the prefiller's bootstrap server which rank has the `remote_engine_id`, and
+    pulls from that rank.
+    """
 
     outlasts_an_abort = True
 
@@ -122,7 +135,7 @@ class Mooncake(Dialect):
         return [await self.channel.pull(worker, params["transfer_id"], None)] * job.sequences
 
     async def release(self, params: Params) -> None:
-        # The prefill may not have ended yet.
+        # The prefill may still be running, so the prefiller waits up to one lease for the KV.
         with contextlib.suppress(Refusal, KeyError):
             worker = await self._worker(params)
             await self.channel.free(worker, params["transfer_id"], self.channel.config.kv_lease)
@@ -142,6 +155,8 @@ class Mooncake(Dialect):
 
 
 class Offloading(Dialect):
+    """The `offloading` connector, which finds KV by the `kv_request_id` given to both engines."""
+
     async def load(self, job: Job, mishap: str) -> Loaded | None:
         if not (peer := offloading_peer(job, "remote_prefiller")):
             return None
@@ -154,7 +169,7 @@ class Offloading(Dialect):
 
 
 def _echoed_source(params: Params) -> tuple[str, str] | None:
-    """The prefiller's side channel, and the key of the KV there."""
+    """Return the address of the prefiller's side channel, and the key of the KV there."""
     needed = ("remote_block_ids", "remote_engine_id", "remote_request_id", "remote_host")
     if not (params.get("do_remote_prefill") and all(params.get(key) for key in needed)):
         return None
@@ -162,7 +177,7 @@ def _echoed_source(params: Params) -> tuple[str, str] | None:
 
 
 def offloading_peer(job: Job, role: str) -> str:
-    """Empty if the parameters are incomplete, which the real connector takes for none."""
+    """Return the address, or "" for incomplete parameters, which the real connector ignores."""
     source = job.kv_params.get(role) or {}
     if not all(source.get(key) for key in ("kv_request_id", "remote_host", "remote_port")):
         return ""

@@ -1,4 +1,4 @@
-"""Connectors whose prefiller sends the KV to a decoder, which waits for it for ever."""
+"""Connectors whose prefiller pushes the KV to a decoder. The decoder waits with no timeout."""
 
 import re
 
@@ -10,6 +10,8 @@ _PREFILL_ADDRESS = re.compile(r"___prefill_addr_(.*:\d+)___")
 
 
 class AscendLayerwise(Dialect):
+    """The `ascend-layerwise` connector, whose decoder calls the proxy to say where KV must go."""
+
     outlasts_an_abort = True
 
     async def load(self, job: Job, mishap: str) -> Loaded | None:
@@ -50,6 +52,8 @@ class AscendLayerwise(Dialect):
 
 
 class P2pNccl(Dialect):
+    """The `p2p-nccl` connector, which reads both engines' addresses from the request id."""
+
     async def load(self, job: Job, mishap: str) -> Loaded | None:
         if self.is_producer:
             return None
