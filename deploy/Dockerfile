@@ -1,19 +1,20 @@
-# From the root of a clone: docker build --file deploy/Dockerfile --tag lockstep .
+# Build from the repository root: docker build --file deploy/Dockerfile --tag lockstep .
 FROM python:3.11-slim AS build
 COPY . /src
 RUN python -m venv /opt/lockstep && /opt/lockstep/bin/pip install --no-cache-dir '/src[otel]'
 
 FROM python:3.11-slim
-# The home holds a DP proxy's state file.
+# The user needs a home directory, because a DP proxy keeps its state file there.
 RUN useradd --uid 10001 --create-home lockstep
 COPY --from=build /opt/lockstep /opt/lockstep
 ENV PATH=/opt/lockstep/bin:$PATH
-# Nothing outside a container reaches its loopback. Give it keys: see docs/security.md.
+# Listen on all interfaces, because nothing outside a container can reach its loopback address.
+# Protect the proxies with keys: see docs/security.md.
 ENV LOCKSTEP_PD_HOST=0.0.0.0
 ENV LOCKSTEP_DP_HOST=0.0.0.0
-# A free port, which is the default, could not be published.
+# These two ports are random by default. They are fixed here so that they can be published.
 ENV LOCKSTEP_DP_LINK_PORT=30007
 ENV LOCKSTEP_DP_GROUP_PORT=30008
-# By number, or Kubernetes cannot tell that it is not root.
+# Kubernetes needs a numeric user id to verify `runAsNonRoot`.
 USER 10001
 CMD ["pd-proxy"]

@@ -1,7 +1,10 @@
-# Both proxies with simulated engines: docker compose --file deploy/compose.yaml up --build
-# Services stop in the reverse of `depends_on`, so each outlives the drain of the one before it.
+# Runs both proxies with simulated engines:
+#   docker compose --file deploy/compose.yaml up --build
+# `depends_on` makes the services stop in the order PD proxy, DP proxy, engines. Each proxy can
+# therefore drain while the services behind it are still running.
 
-# Each service builds for itself, from one cache, so that none tries to pull an image.
+# Every service has its own `build`, so Compose never tries to pull the image from a registry.
+# The builds share one cache.
 x-build: &build
   context: ..
   dockerfile: deploy/Dockerfile
@@ -10,7 +13,7 @@ services:
   pd-proxy:
     build: *build
     command: pd-proxy --prefill-policy prefix --decode-policy least-tokens --drain-timeout 30
-    # There is no key, so only this machine gets in.
+    # The proxy has no API key, so its port is published only on loopback.
     ports: ["127.0.0.1:10001:10001"]
     healthcheck:
       test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:10001/health')"]
@@ -26,7 +29,7 @@ services:
 
   engines:
     build: *build
-    # They announce their --host, so it is the name by which the proxies reach them.
+    # The engines register under their --host, so the proxies must be able to resolve that name.
     hostname: engines
     command: >-
       lockstep sim --host engines --prefillers 2 --ranks 4

@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
-# A mixture-of-experts model on vllm-ascend, on nodes of 8 NPUs. Each call becomes one process.
-# It has not run on Ascend hardware. docs/deploy.md lists the variables.
+# Serves a mixture-of-experts model with vllm-ascend, on nodes of 8 NPUs. Each call of this script
+# starts one process, in the foreground. docs/deploy.md lists the environment variables to set.
+# This script has not been run on Ascend hardware.
 #
-#   The front door:     launch.sh pd-proxy
+#   The PD proxy:       launch.sh pd-proxy
 #   Each prefill node:  launch.sh prefiller; launch.sh join
 #   Each decode node:   launch.sh rank 0; ... launch.sh rank 7; launch.sh dp-proxy
 #
-# Further arguments go to the process, such as a model's --quantization and --max-model-len.
+# Further arguments, such as a model's --quantization or --max-model-len, are passed to the process.
 set -euo pipefail
 
 npus=8
@@ -21,7 +22,8 @@ serve() {
   shift
   export HCCL_IF_IP=${NODE_IP:?}
   export HCCL_SOCKET_IFNAME=${NIC:?} GLOO_SOCKET_IFNAME=$NIC TP_SOCKET_IFNAME=$NIC
-  # Mooncake takes random ports from 20000 on, a thousand for each NPU, so kv_port is above them.
+  # Mooncake picks random ports from 20000 upwards, in a range of 1000 for each NPU. kv_port must be
+  # above that range.
   exec vllm serve "${MODEL:?}" --enable-expert-parallel --kv-transfer-config "{
     \"kv_connector\": \"MooncakeConnectorV1\", \"kv_role\": \"$kv_role\", \"kv_port\": \"28000\",
     \"kv_connector_extra_config\": {
@@ -35,13 +37,14 @@ case $process in
   pd-proxy)
     export LOCKSTEP_PD_API_KEY=${API_KEY:?} LOCKSTEP_PD_ADMIN_KEY=${ADMIN_KEY:?}
     export LOCKSTEP_PD_CLUSTER_KEY=${CLUSTER_KEY:?} LOCKSTEP_PD_ENGINE_API_KEY=${ENGINE_KEY:?}
-    # With a limit, requests wait here, where `barrier` can choose among them, and not on a rank.
+    # --max-per-rank makes excess requests wait in the PD proxy instead of on a rank, so the
+    # `barrier` policy can choose which of them to send next.
     exec pd-proxy --host 0.0.0.0 --connector ascend-mooncake \
       --prefill-policy prefix --decode-policy barrier --max-per-rank "$requests_per_rank" "$@"
     ;;
   prefiller)
     export VLLM_API_KEY=${ENGINE_KEY:?}
-    # `prefix` gains nothing without the cache.
+    # The PD proxy's `prefix` policy helps only if the prefiller has prefix caching on.
     serve kv_producer --host 0.0.0.0 --port "$prefill_port" --tensor-parallel-size "$npus" \
       --enable-prefix-caching --enable-prompt-tokens-details "$@"
     ;;
@@ -66,7 +69,7 @@ case $process in
     for ((npu = 0; npu < npus; npu++)); do
       ranks+=(--rank "127.0.0.1:$((first_rank_port + npu))")
     done
-    # The address of a group's first node is a name that no other group has.
+    # The address of the group's first node serves as the group's name, because it is unique.
     exec dp-proxy --host 0.0.0.0 --pd-proxy "${FRONT_DOOR:?}:30002" "${ranks[@]}" \
       --group "${GROUP_HEAD:?}" --group-nodes "$group_nodes" \
       --link-port 30007 --group-port 30008 --allow-network 127.0.0.1 "$@"

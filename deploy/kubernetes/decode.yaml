@@ -4,7 +4,7 @@ metadata:
   name: decode
 spec:
   replicas: 2
-  # A surge would wait for spare accelerators.
+  # Replace pods without a surge, because an extra pod would have to wait for spare accelerators.
   strategy:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   progressDeadlineSeconds: 2400
@@ -14,17 +14,19 @@ spec:
     metadata:
       labels: {app: decode}
     spec:
-      # --drain-timeout, then the engine's exit.
+      # Long enough for the DP proxy's --drain-timeout, and then for the engine to exit.
       terminationGracePeriodSeconds: 330
-      # A Service named lockstep-dp would set LOCKSTEP_DP_PORT to a URL.
+      # With service links, a Service named lockstep-dp would set LOCKSTEP_DP_PORT to a URL, which
+      # the proxy would read as its --port.
       enableServiceLinks: false
       automountServiceAccountToken: false
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}
       initContainers:
-        # As a sidecar, the engine is stopped only after the proxy has drained and exited.
-        # It listens on loopback, so the proxy's /health stands in for its probes.
+        # The engine is a sidecar container, so it is stopped only after the proxy has drained and
+        # exited. It listens on loopback, where Kubernetes cannot probe it, so the proxy's /health
+        # reports the engine's health instead.
         - name: engine
           restartPolicy: Always
           image: vllm/vllm-openai
@@ -46,7 +48,7 @@ spec:
           volumeMounts:
             - {name: shm, mountPath: /dev/shm}
           securityContext:
-            # The image's `vllm` user.
+            # This is the id of the `vllm` user in the image.
             runAsUser: 2000
             runAsGroup: 0
             allowPrivilegeEscalation: false
@@ -60,7 +62,7 @@ spec:
             - --rank=127.0.0.1:8200,dp=2
             - --link-port=30007
             - --group-port=30008
-            # No one outside the pod may register as a rank.
+            # Only processes inside this pod may register as ranks.
             - --allow-network=127.0.0.1
             - --state-dir=/state
             - --log-format=json
@@ -75,7 +77,8 @@ spec:
             - {name: http, containerPort: 10004}
             - {name: link, containerPort: 30007}
             - {name: group, containerPort: 30008}
-          # Front doors go by heartbeats. This paces a rolling update.
+          # PD proxies route by heartbeats, not by this probe. The probe makes a rolling update wait
+          # until each new pod can serve.
           readinessProbe:
             httpGet: {path: /health, port: http}
             timeoutSeconds: 5
@@ -83,7 +86,7 @@ spec:
             httpGet: {path: /live, port: http}
             timeoutSeconds: 5
           resources:
-            # No CPU limit: throttling would pause every stream at once.
+            # There is no CPU limit, because throttling would pause every stream at once.
             requests: {cpu: "1", memory: 512Mi}
           volumeMounts:
             - {name: state, mountPath: /state}
@@ -95,14 +98,14 @@ spec:
         - {name: shm, emptyDir: {medium: Memory}}
         - {name: state, emptyDir: {}}
 ---
-# For Prometheus: one name with every DP proxy's address.
+# A headless Service, whose DNS name gives Prometheus the address of every DP proxy.
 apiVersion: v1
 kind: Service
 metadata:
   name: decode-nodes
 spec:
   clusterIP: None
-  # The node that is not ready is the one to look at.
+  # Scrape pods that are not ready too, because their metrics show what is wrong.
   publishNotReadyAddresses: true
   selector: {app: decode}
   ports:

@@ -4,7 +4,8 @@ metadata:
   name: front-door
 spec:
   replicas: 2
-  # A new one is ready with its first nodes. The rest find it as their DNS caches expire.
+  # A new PD proxy is ready as soon as its first nodes have registered. This wait gives the other
+  # nodes time to find it as their DNS caches expire.
   minReadySeconds: 40
   selector:
     matchLabels: {app: front-door}
@@ -12,9 +13,10 @@ spec:
     metadata:
       labels: {app: front-door}
     spec:
-      # The preStop sleep, then --drain-timeout.
+      # Long enough for the preStop sleep, and then for the proxy's --drain-timeout.
       terminationGracePeriodSeconds: 320
-      # A Service named lockstep-pd would set LOCKSTEP_PD_PORT to a URL.
+      # With service links, a Service named lockstep-pd would set LOCKSTEP_PD_PORT to a URL, which
+      # the proxy would read as its --port.
       enableServiceLinks: false
       automountServiceAccountToken: false
       securityContext:
@@ -55,17 +57,17 @@ spec:
             httpGet: {path: /live, port: http}
             timeoutSeconds: 5
           lifecycle:
-            # A draining proxy answers 503, so let the Service forget it first.
+            # A draining proxy answers 503, so wait until the Service has stopped routing to it.
             preStop: {sleep: {seconds: 10}}
           resources:
-            # No CPU limit: throttling would pause every stream at once.
+            # There is no CPU limit, because throttling would pause every stream at once.
             requests: {cpu: "1", memory: 1Gi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
 ---
-# For clients.
+# The Service that clients send their requests to.
 apiVersion: v1
 kind: Service
 metadata:
@@ -75,14 +77,14 @@ spec:
   ports:
     - {name: http, port: 10001, targetPort: http}
 ---
-# For nodes and Prometheus: one name with every front door's address.
+# A headless Service, whose DNS name gives the nodes and Prometheus the address of every PD proxy.
 apiVersion: v1
 kind: Service
 metadata:
   name: front-doors
 spec:
   clusterIP: None
-  # A front door is not ready until nodes have registered, so they must find it before then.
+  # A PD proxy becomes ready only after nodes have registered, so nodes must find it before that.
   publishNotReadyAddresses: true
   selector: {app: front-door}
   ports:

@@ -1,4 +1,5 @@
-# Needs Kubernetes 1.30, the namespace, and the Secret `lockstep-keys`: see docs/deploy.md.
+# These manifests need Kubernetes 1.30 or later. Create the namespace and the Secret `lockstep-keys`
+# first, as docs/deploy.md describes.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: lockstep
@@ -7,7 +8,7 @@ resources:
   - prefill.yaml
   - decode.yaml
 images:
-  # Add `newName`, for the place where you pushed the image of deploy/Dockerfile.
+  # Build deploy/Dockerfile and push the image, then add `newName` with the name that you pushed.
   - name: lockstep
     newTag: 0.1.0
   - name: vllm/vllm-openai

@@ -4,7 +4,7 @@ metadata:
   name: prefill
 spec:
   replicas: 2
-  # A surge would wait for a spare accelerator.
+  # Replace pods without a surge, because an extra pod would have to wait for a spare accelerator.
   strategy:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   progressDeadlineSeconds: 2400
@@ -14,7 +14,7 @@ spec:
     metadata:
       labels: {app: prefill}
     spec:
-      # The engine's preStop sleep, then its own exit.
+      # Long enough for the engine's preStop sleep, and then for the engine to exit.
       terminationGracePeriodSeconds: 150
       enableServiceLinks: false
       automountServiceAccountToken: false
@@ -61,7 +61,7 @@ spec:
             - {name: http, containerPort: 8100}
           startupProbe:
             httpGet: {path: /health, port: http}
-            # Half an hour to load the model.
+            # This allows half an hour for the model to load.
             failureThreshold: 180
           readinessProbe:
             httpGet: {path: /health, port: http}
@@ -71,14 +71,15 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           lifecycle:
-            # `join` says goodbye at once. Open prefills must end, and decoders collect their KV.
+            # The `join` container deregisters the engine at once. Keep the engine running so that
+            # open prefills can finish and decoders can pull their KV.
             preStop: {sleep: {seconds: 120}}
           resources:
             limits: {nvidia.com/gpu: 1}
           volumeMounts:
             - {name: shm, mountPath: /dev/shm}
           securityContext:
-            # The image's `vllm` user.
+            # This is the id of the `vllm` user in the image.
             runAsUser: 2000
             runAsGroup: 0
             allowPrivilegeEscalation: false

@@ -1,5 +1,5 @@
-# promtool test rules alerts.test.yml
-# Each case has series that must raise the alert, and like ones that must not.
+# Run these tests with: promtool test rules alerts.test.yml
+# Each case has series that must raise the alert, and similar series that must not.
 rule_files: [alerts.yml]
 
 tests:

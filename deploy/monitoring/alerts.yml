@@ -1,4 +1,5 @@
-# Requests are counted at the front doors only, since DP proxies count the same ones again.
+# These rules count requests only at the PD proxies (the front doors), because the DP proxies count
+# the same requests again.
 groups:
   - name: lockstep-availability
     rules:
@@ -36,8 +37,9 @@ groups:
 
   - name: lockstep-members
     rules:
-      # Without `state`, so that the wait goes on as one turns into another. A drain is meant.
-      # It is long because a node stands by while its model loads.
+      # `max by` drops the `state` label, so the timer keeps running when an endpoint moves from one
+      # of these states to another. Drained endpoints are left out, because a drain is deliberate.
+      # The wait is long because a node is on standby while its model loads.
       - alert: LockstepMemberOut
         expr: |
           max by (role, member) (
@@ -79,13 +81,15 @@ groups:
         annotations:
           summary: One stream in a hundred waits over 10 s for its first token.
 
-      # `> 0` leaves out idle members, whose 0/0 would count towards the median.
+      # Each endpoint's time per token (decoders) or per prompt (prefillers). `> 0` leaves out idle
+      # endpoints, whose 0/0 would otherwise count towards the median.
       - record: member:lockstep_seconds_per_unit:rate5m
         expr: |
           sum by (role, member) (rate(lockstep_member_timed_seconds_total{job="lockstep-pd"}[5m]))
             / (sum by (role, member) (rate(lockstep_member_timed_units_total{job="lockstep-pd"}[5m])) > 0)
 
-      # `barrier` gives one group the long contexts on purpose, so the factor is generous.
+      # The factor is generous because the `barrier` policy deliberately sends long contexts to one
+      # group, which makes that group slower.
       - alert: LockstepSlowMember
         expr: |
           member:lockstep_seconds_per_unit:rate5m
@@ -95,7 +99,8 @@ groups:
         annotations:
           summary: "The {{ $labels.role }} member {{ $labels.member }} takes over three times the median."
 
-      # The other causes are by design.
+      # Only these causes mean that a hand-off failed. With the other causes, such as a short
+      # prompt, the PD proxy has the decoder prefill on purpose.
       - alert: LockstepHandOffFails
         expr: |
           sum by (cause) (rate(lockstep_local_prefills_total{

@@ -1,5 +1,6 @@
-# Each proxy is scraped by itself, never through a load balancer. The rules and the dashboard tell
-# the two kinds apart by these job names. Outside Kubernetes, use `static_configs`.
+# Scrape each proxy directly, never through a load balancer. Keep the two job names: the alert rules
+# and the dashboard use them to tell PD proxies from DP proxies. Outside Kubernetes, replace
+# `dns_sd_configs` with `static_configs`.
 global:
   scrape_interval: 10s
   evaluation_interval: 10s
@@ -8,7 +9,7 @@ rule_files: [alerts.yml]
 
 scrape_configs:
   - job_name: lockstep-pd
-    # A proxy with --api-key shows its metrics only for its --admin-key.
+    # A proxy that has an --api-key serves /metrics only to a client that sends its --admin-key.
     authorization: {credentials_file: /etc/prometheus/lockstep-admin-key}
     dns_sd_configs:
       - {names: [front-doors.lockstep.svc.cluster.local], type: A, port: 10001}
