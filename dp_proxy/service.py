@@ -103,8 +103,8 @@ async def serve(settings: Settings) -> AsyncIterator[Drain]:
         if link:
             await stack.enter_async_context(link.serving(exchanges, node.incarnation, admission))
         stack.callback(proxy.upstream.close, Cause.DIED)
-        speakers = [speaker for speaker in (announcers, proxy.peer_reporter) if speaker is not None]
-        await stack.enter_async_context(running(*(speaker.run() for speaker in speakers)))
+        senders = [sender for sender in (announcers, proxy.peer_reporter) if sender is not None]
+        await stack.enter_async_context(running(*(sender.run() for sender in senders)))
 
         def has_other_work() -> bool:
             # The requests on the group's other nodes need our ranks to step.

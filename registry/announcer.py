@@ -38,7 +38,7 @@ class Announcer:
         self.peer = peer
         self.connected = False
         self.on_roster: Callable[[tuple[Address, ...]], None] = lambda peers: None
-        self.on_command: Callable[[NodeCommand], None] = lambda order: None
+        self.on_command: Callable[[NodeCommand], None] = lambda command: None
         self._context = context
         self._key = key
         self._own_address = own_address

@@ -22,5 +22,5 @@ class ThrottledCounter:
             self._log.warning("%s (%d so far)", message, self.counts[kind])
 
 
-def total(tallies: Sequence[ThrottledCounter], kinds: Iterable[str]) -> dict[str, int]:
-    return {kind: sum(tally.counts.get(kind, 0) for tally in tallies) for kind in kinds}
+def total(counters: Sequence[ThrottledCounter], kinds: Iterable[str]) -> dict[str, int]:
+    return {kind: sum(counter.counts.get(kind, 0) for counter in counters) for kind in kinds}

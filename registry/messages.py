@@ -180,12 +180,12 @@ def encode_roster(peers: list[Address]) -> bytes:
     return bytes(msgpack.packb({"type": _ROSTER, "peers": addresses}))
 
 
-def encode_command(order: NodeCommand) -> bytes:
-    return bytes(msgpack.packb({"type": order.value}))
+def encode_command(command: NodeCommand) -> bytes:
+    return bytes(msgpack.packb({"type": command.value}))
 
 
 def decode_answer(frames: list[bytes]) -> NodeCommand | tuple[Address, ...]:
-    """An order, or a roster."""
+    """A command, or a roster."""
     fields = _unpack(frames)
     if fields.get("type") in list(NodeCommand):
         return NodeCommand(fields["type"])

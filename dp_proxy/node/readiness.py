@@ -10,11 +10,11 @@ _RANKS_NAMED = 8
 class Readiness:
     """Each reason is empty where there is none."""
 
-    def __init__(self, group: LocalRanks, peer_group: PeerGroup) -> None:
+    def __init__(self, local_ranks: LocalRanks, peer_group: PeerGroup) -> None:
         self.draining = False  # on its way out
         self.drained = False  # by an operator, until put back
         self.stuck_without: list[str] | None = None
-        self._local_ranks = group
+        self._local_ranks = local_ranks
         self._peer_group = peer_group
 
     def own_fault(self) -> str:

@@ -18,7 +18,7 @@ A rank announces a step, then blocks until every rank of its group has reached t
 from collections.abc import Collection
 
 from dp_proxy.step_sync.progress import Progress
-from dp_proxy.step_sync.rank import LATENESS, Idle, Rank
+from dp_proxy.step_sync.rank_steps import LATENESS, Idle, RankSteps
 from registry.address import Address
 
 STALL = 1.0
@@ -35,7 +35,7 @@ _PATIENCE_WITH_A_STEP = 8
 
 class Counts:
     def __init__(self, node_size: int, stuck_after: float) -> None:
-        self.ranks: dict[Address, Rank] = {}
+        self.ranks: dict[Address, RankSteps] = {}
         self.peers: dict[str, Progress] = {}
         self.newest, self.newest_at = 0, 0.0
         self.finished = 0  # the newest step that an idle request has come back from
@@ -73,7 +73,7 @@ class Counts:
         common = counts[self._node_size - 1] if len(counts) >= self._node_size else 0
         start = max(common, self.newest - 1)
         self.ranks = {
-            address: self.ranks.get(address) or Rank(address, start) for address in addresses
+            address: self.ranks.get(address) or RankSteps(address, start) for address in addresses
         }
 
     def work_began(self, now: float) -> None:
@@ -87,7 +87,7 @@ class Counts:
         self._trust -= 1
         self._may_announce = False
 
-    def announced(self, rank: Rank, steps: int, now: float) -> None:
+    def announced(self, rank: RankSteps, steps: int, now: float) -> None:
         rank.announce(steps, now)
         self.expect_steps()
         self._note_own_life(now)
@@ -171,7 +171,7 @@ class Counts:
         self.newest, self.newest_at = step, now
         self.expect_steps()
 
-    def _is_a_step_further(self, rank: Rank) -> bool:
+    def _is_a_step_further(self, rank: RankSteps) -> bool:
         return bool(rank.unanswered) and rank.unanswered[0].step <= self.finished
 
     def recount_due(self) -> float | None:

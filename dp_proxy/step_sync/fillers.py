@@ -9,7 +9,7 @@
 
 from collections.abc import Iterable
 
-from dp_proxy.step_sync.rank import Due, Idle, Rank
+from dp_proxy.step_sync.rank_steps import Due, Idle, RankSteps
 from registry.address import Address
 
 OVERLAP = 8
@@ -22,7 +22,7 @@ class Fillers:
         self._open: dict[Address, list[Idle]] = {}
         self._retry_at: dict[Address, float] = {}
 
-    def plan(self, ranks: Iterable[Rank], wanted: bool, now: float) -> Due:
+    def plan(self, ranks: Iterable[RankSteps], wanted: bool, now: float) -> Due:
         before, self._open = self._open, {}
         self._retry_at = {rank: at for rank, at in self._retry_at.items() if at > now}
         due = Due([], [])
@@ -48,5 +48,5 @@ class Fillers:
                 self._retry_at[filler.rank] = now + _REST_AFTER_FAILURE
 
 
-def _steps_left(filler: Idle, rank: Rank) -> int:
+def _steps_left(filler: Idle, rank: RankSteps) -> int:
     return filler.step + filler.tokens - 1 - rank.announced

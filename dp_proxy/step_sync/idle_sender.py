@@ -6,7 +6,7 @@ import random
 from collections import Counter
 from collections.abc import Callable, Collection
 
-from dp_proxy.step_sync.rank import Idle
+from dp_proxy.step_sync.rank_steps import Idle
 from proxy_core.errors import ProxyError
 from proxy_core.http import messages as http
 from proxy_core.relay.http_client import HttpClient

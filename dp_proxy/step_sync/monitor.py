@@ -17,7 +17,7 @@ from dp_proxy.step_sync.idle_sender import IdleSender
 from dp_proxy.step_sync.peer_channel import PeerChannel
 from dp_proxy.step_sync.peer_messages import PeerState
 from dp_proxy.step_sync.progress import Progress
-from dp_proxy.step_sync.rank import Idle
+from dp_proxy.step_sync.rank_steps import Idle
 from dp_proxy.step_sync.rules import StepSync
 from dp_proxy.step_sync.thread import LoopThread
 from registry import sockets
@@ -33,7 +33,7 @@ _LAST_STEP_WAIT = 0.15
 _LAST_STEP_WAITS = 10
 
 
-class Listener(Protocol):
+class MonitorListener(Protocol):
     """Is called on the main loop."""
 
     def stranger_stepped(self, step: Step) -> None: ...
@@ -51,7 +51,7 @@ class Monitor:
         self,
         steps: sockets.Socket,
         rules: StepSync,
-        copies: NotifyDeduplicator,
+        deduplicator: NotifyDeduplicator,
         sender: IdleSender,
         channel: PeerChannel | None,
         send_idles: bool,
@@ -66,25 +66,25 @@ class Monitor:
         self.dropped = ThrottledCounter(log, *BadMessage.KINDS)
         self._socket = steps
         self._rules = rules
-        self._copies = copies
+        self._deduplicator = deduplicator
         self._sender = sender
         self._channel = channel
         self._send_idles = send_idles
         self._thread = LoopThread("step-sync monitor")
         self._timer: asyncio.Handle | None = None
         self._timer_due = math.inf
-        self._will_act = self._has_warned_of_copies = False
+        self._will_act = self._has_warned_of_flag = False
         self._stuck_without: list[str] | None = None
 
     # Called from the main loop.
 
-    async def run(self, listener: Listener) -> None:
+    async def run(self, listener: MonitorListener) -> None:
         """Run the thread until cancelled. If it dies, raise: a group without it would hang."""
         self._listener = listener
         await self._thread.run(self._watch)
 
     def set_ranks(self, ranks: list[Address]) -> None:
-        for part in (self._rules, self._copies, self._sender):
+        for part in (self._rules, self._deduplicator, self._sender):
             self._post(part.set_ranks, ranks)
         self._post(self._keep_counts_of, ranks)
 
@@ -165,8 +165,8 @@ class Monitor:
         if missing != self._stuck_without:
             self._stuck_without = missing
             self._thread.post_home(self._listener.set_stuck, missing)
-        if (likely := self._copies.likely_per_step) and not self._has_warned_of_copies:
-            self._has_warned_of_copies = True
+        if (likely := self._deduplicator.likely_per_step) and not self._has_warned_of_flag:
+            self._has_warned_of_flag = True
             log.warning(
                 "--notifies-per-step is evidently wrong: ranks announce each step about %d times. "
                 "Set it to their tensor-parallel size",
@@ -178,7 +178,7 @@ class Monitor:
         self._act_soon()
 
     def _emptied(self, rank: Address) -> None:
-        self._copies.note_real_work(rank)
+        self._deduplicator.note_real_work(rank)
         self._rules.emptied(rank, time.monotonic())
 
     def _receive(self, frames: list[bytes]) -> None:
@@ -195,7 +195,7 @@ class Monitor:
         if not self._rules.knows(step.rank):
             return False
         now = time.monotonic()
-        if steps := self._copies.steps(step.rank, step.number, now):
+        if steps := self._deduplicator.steps(step.rank, step.number, now):
             if not self.steps_heard:
                 self._hear_first_step()
             self.steps_heard += steps
@@ -227,7 +227,7 @@ class Monitor:
 
     def _idle_done(self, idle: Idle, answered: bool) -> None:
         if answered and idle.tokens == 1:
-            self._copies.note_idle_answer(idle.rank)
+            self._deduplicator.note_idle_answer(idle.rank)
         self._apply(self._rules.ended, idle, answered, time.monotonic())
 
     def _act_soon(self) -> None:

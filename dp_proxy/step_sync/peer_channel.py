@@ -72,7 +72,7 @@ class PeerChannel:
 
     def set_roster(self, source: Address, peers: tuple[Address, ...]) -> None:
         self._rosters[source] = peers
-        self._rosters = {door: named for door, named in self._rosters.items() if named}
+        self._rosters = {pd_proxy: named for pd_proxy, named in self._rosters.items() if named}
         self._redial()
 
     def share(self, progress: Progress) -> None:
@@ -145,8 +145,8 @@ class PeerChannel:
 
     def _is_surplus(self, name: str) -> bool:
         """The last to come are taken for strangers, whose steps are not the group's."""
-        seats = self._own_state.nodes - 1 if self._own_state else MAX_GROUP_NODES
-        return len(self._peers) > seats and name in list(self._peers)[seats:]
+        most_peers = self._own_state.nodes - 1 if self._own_state else MAX_GROUP_NODES
+        return len(self._peers) > most_peers and name in list(self._peers)[most_peers:]
 
     def _record(self, node: PeerState) -> None:
         name = node.http_address

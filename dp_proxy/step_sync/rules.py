@@ -24,7 +24,7 @@ from dataclasses import dataclass
 from dp_proxy.step_sync.counts import STALL, Counts
 from dp_proxy.step_sync.fillers import Fillers
 from dp_proxy.step_sync.progress import Progress
-from dp_proxy.step_sync.rank import LATENESS, Due, Idle, Rank
+from dp_proxy.step_sync.rank_steps import LATENESS, Due, Idle, RankSteps
 from registry.address import Address
 
 BUSY_GRACE = 0.05
@@ -150,7 +150,7 @@ class StepSync:
     def _expected(self) -> int:
         return max([self._expected_here(), *(peer.expected for peer in self.counts.peers.values())])
 
-    def _wake_times(self) -> list[tuple[Rank, float]]:
+    def _wake_times(self) -> list[tuple[RankSteps, float]]:
         counts, newest = self.counts, self.counts.newest
         expected = self._expected() if self._wakes_ahead else 0
         echoes, pausing = newest - self._real_step, self._is_pausing()
@@ -180,7 +180,7 @@ class StepSync:
             and not any(peer.busy for peer in counts.peers.values())
         )
 
-    def _grace(self, rank: Rank) -> float:
+    def _grace(self, rank: RankSteps) -> float:
         if self.counts.newest == self.counts.recount_step:
             return 0.0  # only an idle request of its own can show that a rank is further on
         hurried = self._real_step >= self.counts.newest

@@ -4,7 +4,7 @@ import math
 
 from dp_proxy.step_sync.counts import LONG_STALL, STALL
 from dp_proxy.step_sync.fillers import OVERLAP
-from dp_proxy.step_sync.rank import LATENESS, Due, Idle
+from dp_proxy.step_sync.rank_steps import LATENESS, Due, Idle
 from dp_proxy.step_sync.rules import BUSY_GRACE, StepSync, Tuning
 
 A, B, C = "abc"

@@ -46,9 +46,9 @@ class Node:
         self.world, self.name, setup = world, str(number), world.setup
         self.ranks = range(number * setup.ranks_each, (number + 1) * setup.ranks_each)
         self.sync = StepSync(setup.ranks_each, Tuning(0.0005, STUCK_AFTER, setup.filler_tokens))
-        self.copies = NotifyDeduplicator(setup.copies)
+        self.deduplicator = NotifyDeduplicator(setup.copies)
         self.sync.set_ranks(self.ranks)
-        self.copies.set_ranks(self.ranks)
+        self.deduplicator.set_ranks(self.ranks)
         self.open = {}  # a request of ours or a client's: its rank and job
         self.timer, self.shared, self.is_alive = math.inf, None, True
         self.tick()
@@ -94,7 +94,7 @@ class Node:
             self.tell(self.sync.hear_peer, peer.name, progress)
 
     def hear_step(self, rank, number):
-        if steps := self.copies.steps(rank, number, self.world.now):
+        if steps := self.deduplicator.steps(rank, number, self.world.now):
             self.tell(lambda now: self.sync.announced(rank, now, steps))
 
     def send(self, idle):
@@ -139,7 +139,7 @@ class World:
         self.failures, self.losses = list(failures), list(losses)
         self.now, self.steps, self.failed, self.stepped_at = 100.0, 0, 0, 0.0
         self.idles, self.took = [], []
-        self._events, self._order, self._last_arrival = [], itertools.count(), {}
+        self._events, self._sequence, self._last_arrival = [], itertools.count(), {}
         self.engines = [Engine(name) for name in range(setup.nodes * setup.ranks_each)]
         self.nodes = []
         self.nodes = [Node(self, number) for number in range(setup.nodes)]
@@ -189,7 +189,7 @@ class World:
             self.run_for(self.setup.step_time)
 
     def at(self, time, event):
-        heapq.heappush(self._events, (max(time, self.now), next(self._order), event))
+        heapq.heappush(self._events, (max(time, self.now), next(self._sequence), event))
 
     def post(self, connection, deliver, *arguments):
         """Only messages on one connection keep their order."""

@@ -27,7 +27,7 @@ class Due(NamedTuple):
 
 
 @dataclass(slots=True)
-class Rank:
+class RankSteps:
     address: Address
     announced: int
     announced_at: float = 0.0
