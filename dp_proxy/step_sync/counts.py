@@ -18,13 +18,12 @@ A rank announces a step, then blocks until every rank of its group has reached t
 from collections.abc import Collection
 
 from dp_proxy.step_sync.progress import Progress
-from dp_proxy.step_sync.rank_steps import LATENESS, Idle, RankSteps
+from dp_proxy.step_sync.rank_steps import LATE_STEPS, LATENESS, Idle, RankSteps
 from registry.address import Address
 
 STALL = 1.0
 LONG_STALL = 5.0
 _LONGEST_STALL = 40.0
-_LATE_STEPS = 8
 _LATE_SHARE_OF_STEP = 0.75
 # Longer than any announcement is on its way.
 _REST = 0.2
@@ -109,6 +108,9 @@ class Counts:
             self.recount(progress.recount, now)
         self._reach(progress.step, now)
 
+    def lose_peer(self, name: str) -> None:
+        self.peers.pop(name, None)
+
     def note_waiting(self, now: float) -> None:
         """Call this when all that is due has been sent."""
         newest, is_holding = self.newest, any(r.holds_anything for r in self.ranks.values())
@@ -150,7 +152,7 @@ class Counts:
         if peer.step > self.newest + 1:
             self.newest, self.newest_at = peer.step, now
             for rank in self.ranks.values():
-                rank.announced, rank.unanswered = peer.step, []
+                rank.adopt_count(peer.step)
         if peer.step or self.newest:
             self.expect_steps()
             self.doubt(now)
@@ -160,14 +162,11 @@ class Counts:
             return
         too_late = self.newest_at + max(_LATE_SHARE_OF_STEP * (now - self.newest_at), LATENESS)
         # Spare steps hide from a recount who is further on, and would stall the group each time.
-        weight = _LATE_STEPS // 2 if self.newest == self.recount_step else 1
+        weight = LATE_STEPS // 2 if self.newest == self.recount_step else 1
         for rank in self.ranks.values():
             heard_at = now if rank.announced < step - 1 else rank.announced_at
             is_late = rank.announced < step and heard_at > too_late
-            rank.late_steps = rank.late_steps + weight if is_late else 0
-            if rank.late_steps >= _LATE_STEPS:
-                rank.count_up_to(max(rank.announced + 1, step - 1))
-                rank.late_steps = 0
+            rank.note_lateness(step, is_late, weight)
         self.newest, self.newest_at = step, now
         self.expect_steps()
 
@@ -197,12 +196,7 @@ class Counts:
         if now - self._news_at > self._long_stall / 2:
             self._long_stall = min(2 * self._long_stall, _LONGEST_STALL)
         for rank in self.ranks.values():
-            if self._is_a_step_further(rank):
-                rank.unanswered = [idle for idle in rank.unanswered if idle.step > step]
-                rank.count_up_to(step)
-            rank.count_up_to(step - 1)
-            if not rank.is_being_woken:
-                rank.woken_for = rank.announced
+            rank.recount(step, self._is_a_step_further(rank))
         self.newest = self.recount_step = step
         self.newest_at = self._news_at = now
         self._in_doubt = False

@@ -36,8 +36,7 @@ class Fillers:
                     kept.append(Idle(rank.address, rank.announced + 1, self._tokens))
                     due.send.append(kept[-1])
                 self._open[rank.address] = kept
-            if bool(kept) != rank.has_filler:
-                rank.has_filler, rank.misses = bool(kept), rank.misses if rank.busy else 0
+            rank.note_filler(bool(kept))
         due.drop.extend(filler for fillers in before.values() for filler in fillers)
         return due
 

@@ -12,6 +12,8 @@ _SLOWEST_RETRY = 1.0
 _OVERRUN = 2
 # An announcement may arrive this long after what followed it.
 LATENESS = 0.01
+# After this many late announcements in a row, a rank's count is taken to be too low.
+LATE_STEPS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +82,20 @@ class RankSteps:
     def is_missing_from(self, step: int) -> bool:
         return self.announced < step and (self.is_being_woken or self.reached < step)
 
+    def take_request(self, limit: float) -> None:
+        """The rank has been given a real request for at most `limit` tokens."""
+        if not self.busy:
+            self.busy, self.misses, self.steps_left = True, 0, 0
+        self.steps_left = max(self.steps_left, limit)
+
+    def end_requests(self) -> None:
+        """The rank's last real request has ended."""
+        self.busy, self.misses = False, 0
+
+    def note_filler(self, has_filler: bool) -> None:
+        if has_filler != self.has_filler:
+            self.has_filler, self.misses = has_filler, self.misses if self.busy else 0
+
     def announce(self, steps: int, now: float) -> None:
         # A numbered announcement makes up for lost ones, which may have been counted already.
         self.announced += max(1, steps - self.credit)
@@ -94,6 +110,26 @@ class RankSteps:
         if step > self.announced:
             self.credit += step - self.announced
             self.announced = step
+
+    def adopt_count(self, step: int) -> None:
+        """Take over the step number that the group's other nodes have reached."""
+        self.announced, self.unanswered = step, []
+
+    def note_lateness(self, step: int, is_late: bool, weight: int) -> None:
+        """The group has begun `step`. Raise the count of a rank that has been late too often."""
+        self.late_steps = self.late_steps + weight if is_late else 0
+        if self.late_steps >= LATE_STEPS:
+            self.count_up_to(max(self.announced + 1, step - 1))
+            self.late_steps = 0
+
+    def recount(self, step: int, is_a_step_further: bool) -> None:
+        """Make the rank lag behind `step`, unless it is known to be waiting in that step."""
+        if is_a_step_further:
+            self.unanswered = [idle for idle in self.unanswered if idle.step > step]
+            self.count_up_to(step)
+        self.count_up_to(step - 1)
+        if not self.is_being_woken:
+            self.woken_for = self.announced
 
     def wake(self) -> Idle:
         self.woken_for, self.misses = self.reached + 1, self.misses + self.has_work

@@ -64,15 +64,15 @@ class StepSync:
         """The rank has been given a request for at most `limit` tokens."""
         if not (rank := self.counts.ranks.get(address)):
             return
-        if not rank.busy:
-            rank.busy, rank.misses, rank.steps_left = True, 0, 0
+        was_busy = rank.busy
+        rank.take_request(limit)
+        if not was_busy:
             self.counts.work_began(now)
             self._note_real(self.counts.newest, now)
-        rank.steps_left = max(rank.steps_left, limit)
 
     def emptied(self, address: Address, now: float) -> None:
         if rank := self.counts.ranks.get(address):
-            rank.busy, rank.misses = False, 0
+            rank.end_requests()
             self.counts.work_ended()
             self._note_real(self.counts.newest, now)
 
@@ -96,7 +96,7 @@ class StepSync:
             self._note_real(progress.real, now)
 
     def lose_peer(self, name: str) -> None:
-        self.counts.peers.pop(name, None)
+        self.counts.lose_peer(name)
 
     def progress(self, now: float) -> Progress:
         counts, ranks = self.counts, self.counts.ranks.values()
