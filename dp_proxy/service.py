@@ -80,15 +80,21 @@ async def serve(settings: Settings) -> AsyncIterator[Drain]:
         def announce_to(peer: Address) -> Announcer:
             describe = functools.partial(proxy.heartbeat, register_port=listener.port, link=offer)
             own_address = settings.advertise or bound
-            announcer = Announcer(
-                context, cluster_key, peer, own_address, settings.heartbeat, describe
+            return Announcer(
+                context,
+                cluster_key,
+                peer,
+                own_address,
+                settings.heartbeat,
+                describe,
+                on_roster=functools.partial(monitor.set_roster, peer),
+                on_command=node.obey,
             )
-            announcer.on_roster = functools.partial(monitor.set_roster, peer)
-            announcer.on_command = node.obey
-            return announcer
 
-        announcers = Announcers(settings.pd_proxy, announce_to)
-        announcers.on_gone = lambda peer: monitor.set_roster(peer, ())
+        def forget_roster(peer: Address) -> None:
+            monitor.set_roster(peer, ())
+
+        announcers = Announcers(settings.pd_proxy, announce_to, on_gone=forget_roster)
         proxy = DpProxy(settings, bound, steps, channel, prober, announcers, tracing)
         node, monitor, exchanges = proxy.node, proxy.monitor, proxy.exchanges
         proxy.drop_counters += [reader.dropped for reader in (listener, link) if reader]

@@ -34,11 +34,13 @@ class Announcer:
         own_address: Address,
         interval: float,
         describe: Callable[[Address], Heartbeat],
+        on_roster: Callable[[tuple[Address, ...]], None] = lambda peers: None,
+        on_command: Callable[[NodeCommand], None] = lambda command: None,
     ) -> None:
         self.peer = peer
         self.connected = False
-        self.on_roster: Callable[[tuple[Address, ...]], None] = lambda peers: None
-        self.on_command: Callable[[NodeCommand], None] = lambda command: None
+        self._on_roster = on_roster
+        self._on_command = on_command
         self._context = context
         self._key = key
         self._own_address = own_address
@@ -121,9 +123,9 @@ class Announcer:
         with contextlib.suppress(BadMessage):
             answer = decode_answer(frames)
             if isinstance(answer, NodeCommand):
-                self.on_command(answer)
+                self._on_command(answer)
             else:
-                self.on_roster(answer)
+                self._on_roster(answer)
 
     async def _address_for_peer(self) -> Address | None:
         own = self._own_address

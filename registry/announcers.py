@@ -14,12 +14,17 @@ LOOK_UP_INTERVAL = 5.0
 
 
 class Announcers:
-    def __init__(self, names: Sequence[Address], create: Callable[[Address], Announcer]) -> None:
+    def __init__(
+        self,
+        names: Sequence[Address],
+        create: Callable[[Address], Announcer],
+        on_gone: Callable[[Address], None] = lambda peer: None,
+    ) -> None:
         self._names = names
         self._create = create
+        self._on_gone = on_gone
         self._found: dict[Address, set[Address]] = {}  # by name
         self._running: dict[Address, tuple[Announcer, asyncio.Task[None]]] = {}
-        self.on_gone: Callable[[Address], None] = lambda peer: None
 
     def __iter__(self) -> Iterator[Announcer]:
         return (announcer for announcer, _ in self._running.values())
@@ -58,7 +63,7 @@ class Announcers:
         for peer in self._running.keys() - wanted:
             log.info("%s is no longer an address of a proxy's name", peer)
             self._running.pop(peer)[1].cancel()
-            self.on_gone(peer)
+            self._on_gone(peer)
         for peer in wanted:
             if peer not in self._running:
                 announcer = self._create(peer)

@@ -11,6 +11,9 @@ class PeerGroup:
         self.nodes = nodes
         self.peers: list[PeerState] = []
 
+    def set_peers(self, peers: list[PeerState]) -> None:
+        self.peers = peers
+
     def why_broken(self) -> str:
         """Why ranks that share a collective cannot step, if that is another node's doing."""
         present = len(self.peers) + 1

@@ -17,6 +17,18 @@ class Readiness:
         self._local_ranks = local_ranks
         self._peer_group = peer_group
 
+    def start_draining(self) -> None:
+        """The process has been told to exit."""
+        self.draining = True
+
+    def set_drained(self, drained: bool) -> None:
+        """An operator has taken the node out of service, or has put it back."""
+        self.drained = drained
+
+    def set_stuck(self, missing: list[str] | None) -> None:
+        """The group is stuck without the `missing` ranks. None means that it is not stuck."""
+        self.stuck_without = missing
+
     def own_fault(self) -> str:
         return self._local_ranks.why_not_whole() or self._why_stuck()
 
