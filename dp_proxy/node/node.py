@@ -55,27 +55,27 @@ class Node:
             self._admit(address, "remembered from the last run")
             self._local_ranks.doubt(address)
             self._monitor.suspect_steps()
-        self.readiness.drained = remembered.drained
+        self.readiness.set_drained(remembered.drained)
         if remembered.stepping:
             self._stepping = True
             self._monitor.expect_steps()
         self._update()
 
     def withdraw(self) -> None:
-        self.readiness.draining = True
+        self.readiness.start_draining()
         self._note_readiness()
 
     def obey(self, order: NodeCommand) -> None:
-        self.readiness.drained = order is NodeCommand.DRAIN
+        self.readiness.set_drained(order is NodeCommand.DRAIN)
         self._save()
         self._note_readiness()
 
     def set_stuck(self, missing: list[str] | None) -> None:
-        self.readiness.stuck_without = missing
+        self.readiness.set_stuck(missing)
         self._note_readiness()
 
     def set_peers(self, peers: list[PeerState]) -> None:
-        self._peer_group.peers = peers
+        self._peer_group.set_peers(peers)
         self._note_readiness()
 
     def set_stepping(self, stepping: bool) -> None:
