@@ -13,6 +13,7 @@ import msgpack
 import msgspec
 
 from registry.address import Address
+from registry.lenient import read_struct
 
 VERSION = 1
 MAX_MESSAGE_BYTES = 64 * 1024
@@ -27,8 +28,10 @@ _STANDBY = "STANDBY"
 _GOODBYE = "GOODBYE"
 _ROSTER = "GROUP"
 
-T = TypeVar("T")
+S = TypeVar("S", bound=msgspec.Struct)
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**53)]
+_DpSize = Annotated[int, msgspec.Meta(ge=1, le=MAX_DP_SIZE)]
+_Port = Annotated[int, msgspec.Meta(gt=0, lt=65536)]
 
 
 class Role(StrEnum):
@@ -44,24 +47,27 @@ class NodeCommand(StrEnum):
     RESUME = "RESUME"
 
 
-@dataclass(frozen=True, slots=True)
-class RankReport:
+class RankReport(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One of a DP proxy's ranks, as its heartbeat lists them."""
+
     address: str
     state: str
     kv_address: str = ""
-    dp_size: int = 1
+    dp_size: _DpSize = 1
 
 
-@dataclass(frozen=True, slots=True)
-class LinkOffer:
-    port: int
+class LinkOffer(msgspec.Struct, frozen=True):
+    """Where a DP proxy accepts links, and which version of the link it speaks."""
+
+    port: _Port
     version: int
 
 
-@dataclass(frozen=True, slots=True)
-class GroupOffer:
-    name: str
-    port: int  # where the group's other nodes can dial this one
+class GroupOffer(msgspec.Struct, frozen=True):
+    """The group that a DP proxy belongs to, and the port at which its peers can dial it."""
+
+    name: Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_GROUP_NAME)]
+    port: _Port
 
 
 class LoadReport(msgspec.Struct, omit_defaults=True):
@@ -104,6 +110,23 @@ class Step:
     number: int | None = None
 
 
+class _RegistrationKeys(msgspec.Struct):
+    """The keys of a heartbeat or a goodbye on the wire, apart from `type` and `role`."""
+
+    http_address: str = ""
+    zmq_address: str = ""
+    incarnation: str = ""
+    ready: bool = True
+    reason: str = ""
+    dp_size: _DpSize = 1
+    drained: bool = False
+    load: dict[str, LoadReport] = {}
+    # These are read in a second pass, so that a bad key inside one does not discard all of it.
+    ranks: list[Any] = []
+    link: Any = None
+    group: Any = None
+
+
 class BadMessage(Exception):
     KINDS = ("malformed", "oversized", "unknown")
 
@@ -126,14 +149,14 @@ def encode(message: Heartbeat | Goodbye) -> bytes:
             "zmq_address": message.zmq_address,
             "ready": message.ready,
             "reason": message.reason,
-            "ranks": [_encode_rank(rank) for rank in message.ranks],
+            "ranks": msgspec.to_builtins(message.ranks),
         }
         if message.dp_size > 1:
             fields["dp_size"] = message.dp_size
         if message.link:
-            fields["link"] = {"port": message.link.port, "version": message.link.version}
+            fields["link"] = msgspec.to_builtins(message.link)
         if message.group:
-            fields["group"] = {"name": message.group.name, "port": message.group.port}
+            fields["group"] = msgspec.to_builtins(message.group)
         if message.drained:
             fields["drained"] = True
         if message.load:
@@ -150,27 +173,24 @@ def decode_registration(frames: list[bytes]) -> Heartbeat | Goodbye:
         role = Role(fields.get("role", "") if kind in (_STANDBY, _GOODBYE) else kind or "")
     except ValueError:
         raise BadMessage("unknown", f"no such type or role: {kind!r:.60}") from None
-    address, incarnation = _http_address(fields), _optional(fields, "incarnation", "")
+    keys = read_struct(fields, _RegistrationKeys)
+    address = _address(keys.http_address)
     if kind == _GOODBYE:
-        return Goodbye(role, address, incarnation)
-    no_ranks: list[Any] = []
+        return Goodbye(role, address, keys.incarnation)
+    ranks = (_nested(rank, RankReport, address="", state="") for rank in keys.ranks)
     return Heartbeat(
         role,
         address,
-        zmq_address=_optional(fields, "zmq_address", ""),
-        incarnation=incarnation,
-        ready=kind != _STANDBY and _optional(fields, "ready", True),
-        reason=_optional(fields, "reason", "")[:_LONGEST_REASON],
-        ranks=tuple(
-            _decode_rank(rank)
-            for rank in _optional(fields, "ranks", no_ranks)
-            if isinstance(rank, dict)
-        ),
-        link=_link_offer(fields.get("link")),
-        dp_size=_dp_size(fields),
-        group=_group_offer(fields.get("group")),
-        drained=_optional(fields, "drained", False),
-        load=_load(fields.get("load", {})),
+        zmq_address=keys.zmq_address,
+        incarnation=keys.incarnation,
+        ready=kind != _STANDBY and keys.ready,
+        reason=keys.reason[:_LONGEST_REASON],
+        ranks=tuple(rank for rank in ranks if rank),
+        link=_nested(keys.link, LinkOffer, version=0),
+        dp_size=keys.dp_size,
+        group=_nested(keys.group, GroupOffer),
+        drained=keys.drained,
+        load=keys.load,
     )
 
 
@@ -191,17 +211,19 @@ def decode_answer(frames: list[bytes]) -> NodeCommand | tuple[Address, ...]:
         return NodeCommand(fields["type"])
     if fields.get("type") != _ROSTER:
         raise BadMessage("unknown", f"no such type: {fields.get('type')!r:.60}")
-    no_peers: list[Any] = []
-    peers = _optional(fields, "peers", no_peers)[:MAX_GROUP_NODES]
-    return tuple(_address(str(peer)) for peer in peers)
+    if not isinstance(peers := fields.get("peers"), list):
+        return ()
+    return tuple(_address(str(peer)) for peer in peers[:MAX_GROUP_NODES])
 
 
 def decode_step(frames: list[bytes]) -> Step:
     fields = _unpack(frames)
     if fields.get("info") != "notify_step":
         raise BadMessage("unknown", f"info is {fields.get('info')!r:.60}, not 'notify_step'")
-    number = fields.get("step")
-    return Step(_http_address(fields), number if type(number) is int else None)
+    # These two keys are read by hand, which is faster, because a whole group may be waiting.
+    address, number = fields.get("http_address"), fields.get("step")
+    rank = _address(address if isinstance(address, str) else "")
+    return Step(rank, number if type(number) is int else None)
 
 
 def only_frame(frames: list[bytes]) -> bytes:
@@ -224,47 +246,12 @@ def _unpack(frames: list[bytes]) -> dict[str, Any]:
     return fields
 
 
-def _encode_rank(rank: RankReport) -> dict[str, Any]:
-    fields: dict[str, Any] = {"address": rank.address, "state": rank.state}
-    if rank.kv_address:
-        fields["kv_address"] = rank.kv_address
-    if rank.dp_size > 1:
-        fields["dp_size"] = rank.dp_size
-    return fields
-
-
-def _decode_rank(fields: dict[str, Any]) -> RankReport:
-    address, state, kv = (_optional(fields, key, "") for key in ("address", "state", "kv_address"))
-    return RankReport(address, state, kv, _dp_size(fields))
-
-
-def _dp_size(fields: dict[str, Any]) -> int:
-    size = _optional(fields, "dp_size", 1)
-    return int(size) if 1 <= size <= MAX_DP_SIZE else 1
-
-
-def _link_offer(offer: object) -> LinkOffer | None:
-    if isinstance(offer, dict) and 0 < (port := _optional(offer, "port", 0)) < 65536:
-        return LinkOffer(int(port), _optional(offer, "version", 0))
-    return None
-
-
-def _group_offer(offer: object) -> GroupOffer | None:
-    if isinstance(offer, dict) and 0 < (port := _optional(offer, "port", 0)) < 65536:
-        name = _optional(offer, "name", "")
-        return GroupOffer(name, int(port)) if 0 < len(name) <= MAX_GROUP_NAME else None
-    return None
-
-
-def _load(report: object) -> dict[str, LoadReport]:
+def _nested(value: object, struct: type[S], **defaults: object) -> S | None:
+    """Read an optional map inside a message. Returns None if it lacks a key that it needs."""
     try:
-        return msgspec.convert(report, dict[str, LoadReport])
+        return read_struct(value, struct, **defaults) if isinstance(value, dict) else None
     except msgspec.ValidationError:
-        return {}
-
-
-def _http_address(fields: dict[str, Any]) -> Address:
-    return _address(_optional(fields, "http_address", ""))
+        return None
 
 
 @functools.lru_cache(maxsize=1024)  # a rank sends the same one at every step
@@ -273,8 +260,3 @@ def _address(text: str) -> Address:
         return Address.parse(text)
     except ValueError as error:
         raise BadMessage("malformed", f"bad address: {error}") from None
-
-
-def _optional(fields: dict[str, Any], key: str, default: T) -> T:
-    value = fields.get(key)
-    return value if isinstance(value, type(default)) else default

@@ -10,6 +10,7 @@ from registry.messages import (
     Goodbye,
     GroupOffer,
     Heartbeat,
+    LinkOffer,
     RankReport,
     Role,
     Step,
@@ -65,6 +66,24 @@ def test_optional_keys_that_we_cannot_read_are_ignored():
     assert decode_registration(message) == Heartbeat(Role.DECODE, HERE)
 
 
+def test_a_bad_key_costs_only_itself():
+    message = frames(
+        type="D",
+        dp_size=0,
+        reason="kept",
+        ranks=[{"address": "r:1", "state": 5, "dp_size": 2}, "not a rank"],
+        link={"port": 7, "version": "one"},
+        group={"name": "", "port": 7},
+        load={"r:1": {"ceiling": -1}},
+    )
+    heartbeat = decode_registration(message)
+    ranks = (RankReport("r:1", "", dp_size=2),)
+    assert heartbeat == Heartbeat(
+        Role.DECODE, HERE, reason="kept", ranks=ranks, link=LinkOffer(7, 0)
+    )
+    assert heartbeat.load == {}
+
+
 @pytest.mark.parametrize(
     ("message", "kind"),
     [
@@ -100,7 +119,7 @@ KEYS = st.sampled_from(
 
 @given(st.binary() | st.dictionaries(KEYS, VALUES).map(msgpack.packb))
 def test_any_bytes_are_a_message_or_a_bad_message(data):
-    for decode, kinds in ((decode_registration, (Heartbeat, Goodbye)), (decode_step, Address)):
+    for decode, kinds in ((decode_registration, (Heartbeat, Goodbye)), (decode_step, Step)):
         try:
             assert isinstance(decode([data]), kinds)
         except BadMessage:
