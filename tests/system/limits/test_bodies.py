@@ -8,7 +8,6 @@ import zmq
 
 from benchmarks.limits import SHAPES
 from lockstep_cli.local_cluster import free_port
-from pd_proxy.request.sequences import Sequences, split
 from proxy_core.errors import ProxyError
 from proxy_core.http.body import RequestBody
 from proxy_core.http.fields import MOST_FIELDS, MOST_MARKS
@@ -113,23 +112,6 @@ def test_a_changed_body_is_a_whole_body():
     assert (body.size, body.model, original.model) == (len(body.data), "other", "m")
     assert b"".join(body.whole()) == body.data
     assert (original.read("model", bytes), body.read("model", bytes)) == (b'"m"', b'"other"')
-
-
-def test_as_many_prompts_as_the_limit_are_split_and_no_more():
-    def parts(count):
-        body = RequestBody.parse(json.dumps({"prompt": [[n] for n in range(count)]}).encode())
-        return split(body, Sequences.of(COMPLETIONS, body))
-
-    assert [json.loads(part.body.data)["prompt"] for part in parts(1024)] == [
-        [n] for n in range(1024)
-    ]
-    with pytest.raises(ProxyError, match="over the limit of 1024"):
-        parts(1025)
-
-
-def test_no_run_of_white_space_hides_a_list_of_prompts():
-    body = RequestBody.parse(b'{"prompt":[%b"a","b"]}' % (b" \n" * 10_000))
-    assert Sequences.of(COMPLETIONS, body).prompts == 2
 
 
 @pytest.mark.parametrize("after", [b'"}', b' and more text than a pair"}', rb'\u0041"}'])

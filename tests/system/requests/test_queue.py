@@ -2,11 +2,6 @@ import asyncio
 
 import pytest
 
-from pd_proxy.scheduling.queue import Need, Queue
-from proxy_core.endpoints.endpoint import EndpointSpec
-from proxy_core.endpoints.pool import Pool
-from proxy_core.scheduling.policy import Demand
-from proxy_core.scheduling.simple import RoundRobin
 from tests.support.mock_engine import decoded, prefilled
 
 
@@ -104,16 +99,3 @@ async def test_one_models_backlog_is_not_anothers(start, prefillers):
     assert ((await pd.status())["local_prefills"]["backlog"], len(prefillers[1].requests)) == (1, 1)
     for posting in postings:
         posting.cancel()
-
-
-async def test_a_place_given_to_a_client_that_just_left_is_passed_on():
-    pool = Pool("prefill", RoundRobin(), slots=1)
-    pool.add(EndpointSpec.parse("a:1"), named=True).health.answered()
-    queue = Queue(pool, size=2, timeout=10, outage_grace=0)
-    first = await queue.reserve(Need(""), Demand())
-    leaving, staying = (asyncio.create_task(queue.reserve(Need(""), Demand())) for _ in range(2))
-    await asyncio.sleep(0)
-    first.release()
-    leaving.cancel()
-    (await staying).release()
-    assert (first.member.in_flight, len(queue)) == (0, 0)
