@@ -35,7 +35,7 @@ _REPLY = {
 @dataclass(frozen=True)
 class Shape:
     make: Callable[[int], bytes]
-    path: str = COMPLETIONS
+    path: str = COMPLETIONS.path
     connector: str = "nixl"
 
 
@@ -89,9 +89,11 @@ SHAPES = {
     "escapes, then an error": Shape(_repeated(b'{"prompt":"', b"\\ud83d\\ude00", b'\\ud83d"}')),
     "UTF-16": Shape(_encoded("utf-16", 2)),
     "a byte-order mark": Shape(_encoded("utf-8-sig", 3)),
-    "an image": Shape(_repeated(_IMAGE, b"AAAA", b'"}}]}]}'), CHAT),
-    "tiny images": Shape(_repeated(_IMAGE + b'"}}', b',{"source":{"data":""}}', b"]}]}"), CHAT),
-    "empty messages": Shape(_repeated(_IMAGE + b'"}}]}', b",{}", b"]}"), CHAT),
+    "an image": Shape(_repeated(_IMAGE, b"AAAA", b'"}}]}]}'), CHAT.path),
+    "tiny images": Shape(
+        _repeated(_IMAGE + b'"}}', b',{"source":{"data":""}}', b"]}]}"), CHAT.path
+    ),
+    "empty messages": Shape(_repeated(_IMAGE + b'"}}]}', b",{}", b"]}"), CHAT.path),
     "n=32, split": Shape(_repeated(b'{"n":32,"prompt":"', b"a", b'"}'), connector="ascend-simple"),
     "n=32, 250 fields": Shape(_fields, connector="ascend-simple"),
     "a steering field": Shape(_repeated(b'{"kv_transfer_params":{},"prompt":"', b"a", b'"}')),
@@ -146,7 +148,7 @@ async def _send_beside_stream(
             return response.status
 
     other = b'{"prompt":"hi","stream":true}'
-    async with cluster.http.post(service.url + COMPLETIONS, data=other) as stream:
+    async with cluster.http.post(service.url + COMPLETIONS.path, data=other) as stream:
         sending, stall = asyncio.create_task(send()), 0.0
         while not sending.done():
             waited_from = _cpu(service)

@@ -16,17 +16,16 @@ from aiohttp import web
 
 from dp_proxy.link.server import LinkServer
 from lockstep_cli.local_cluster import LOOPBACK, LocalCluster, free_port
-from proxy_core.endpoints.pool import Pool
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.admission import Admission
-from proxy_core.exchange.exchange import Exchange, Exchanges
+from proxy_core.exchange.exchange import Exchange
+from proxy_core.exchange.exchanges import Exchanges
 from proxy_core.http.messages import Reply
 from proxy_core.link.records import VERSION
 from proxy_core.observe.observer import Observer
 from proxy_core.relay.sink import StreamSink
-from proxy_core.scheduling.simple import RoundRobin
-from proxy_core.server.background import running
 from proxy_core.server.process import raise_open_file_limit
+from proxy_core.tasks import running
 from registry import sockets
 from registry.access import ZapAuthenticator
 from registry.address import Address
@@ -70,14 +69,14 @@ async def _play_nodes(stack: AsyncExitStack, front_door: Address, nodes: int, ra
     runner = web.AppRunner(app, access_log=None)
     await runner.setup()
     stack.push_async_callback(runner.cleanup)
-    exchanges = Exchanges(_refuse, Observer(Pool("rank", RoundRobin()), False, None))
+    exchanges = Exchanges(_refuse, Admission(1, 1, 1), Observer(lambda: 0, False, None))
     for node in range(nodes):
         address, link = (
             Address(LOOPBACK, free_port()),
             LinkServer(context, authenticator, LOOPBACK, 0),
         )
         await web.TCPSite(runner, LOOPBACK, address.port).start()
-        await stack.enter_async_context(link.serving(exchanges, str(node), Admission(1, 1, 1)))
+        await stack.enter_async_context(link.serving(exchanges, str(node)))
         names = [f"node-{node}:{8200 + rank}" for rank in range(ranks)]
         describe = functools.partial(
             Heartbeat,

@@ -22,12 +22,13 @@ from dp_proxy.step_sync.monitor import Monitor
 from dp_proxy.step_sync.peer_channel import PeerChannel
 from dp_proxy.step_sync.rules import StepSync, Tuning
 from proxy_core.endpoints import signs
-from proxy_core.endpoints.endpoint import Endpoint, Member
+from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.endpoints.pool import Pool
 from proxy_core.endpoints.prober import Prober
+from proxy_core.endpoints.stats import MemberStats
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.admission import Admission
-from proxy_core.exchange.exchange import Exchanges
+from proxy_core.exchange.exchanges import Exchanges
 from proxy_core.http.messages import HAS_SIGNS
 from proxy_core.observe.observer import SHORT_TIMES, Observer
 from proxy_core.observe.series import counter, gauge, imbalance
@@ -36,11 +37,12 @@ from proxy_core.scheduling.simple import RANK_POLICIES
 from proxy_core.server.intake import read_body
 from proxy_core.server.operators import Operators
 from proxy_core.server.routes import add_cache_reset, create_app
+from proxy_core.token_meter import TokenMeter
 from proxy_core.upstream import Upstream
 from registry import sockets
 from registry.address import Address
 from registry.announcers import Announcers
-from registry.counter import total
+from registry.counter import ThrottledCounter, total
 from registry.messages import BadMessage, GroupOffer, Heartbeat, LinkOffer, NodeCommand, Role
 
 _MAX_QUESTION_BYTES = 2**20
@@ -48,6 +50,8 @@ _QUESTION_SECONDS = 10
 
 
 class DpProxy:
+    """The parts of a DP proxy, joined up, as an HTTP service."""
+
     def __init__(
         self,
         settings: Settings,
@@ -56,10 +60,12 @@ class DpProxy:
         channel: PeerChannel | None,
         prober: Prober,
         announcers: Announcers,
+        drop_counters: list[ThrottledCounter],
         tracing: Tracing | None,
     ) -> None:
         self.announcers = announcers
         self.operators = Operators(settings.admin_key, bool(settings.api_key))
+        self.health_headers = {HAS_SIGNS.decode(): "1"}
         self._prober = prober
         self.upstream = Upstream(settings.engine_api_key, prober, settings.max_reply_size)
         self.peer_group = PeerGroup(settings.group or "", settings.group_nodes)
@@ -70,7 +76,8 @@ class DpProxy:
         self._idles = IdleSender(settings.engine_api_key)
         filler_tokens = settings.filler_tokens if settings.idle_mode == "hold" else 0
         tuning = Tuning(settings.idle_after, settings.stuck_after, filler_tokens)
-        observer = Observer(self._local_ranks.pool, False, tracing)
+        meter = TokenMeter()
+        observer = Observer(lambda: meter.output_tokens, False, tracing)
         wake_ups = observer.histogram(
             "wake_up_delay", "From a step to its idle requests", SHORT_TIMES
         )
@@ -83,22 +90,24 @@ class DpProxy:
             send_idles=settings.idle_mode != "off",
             on_wake_up=wake_ups.observe,
         )
-        self.drop_counters = [reader.dropped for reader in (self.monitor, channel) if reader]
+        readers = (reader for reader in (self.monitor, channel) if reader)
+        self._drop_counters = drop_counters + [reader.dropped for reader in readers]
         store = RankStore(settings.state_dir, bound.port)
         self.node = node = Node(
             self._local_ranks, self.peer_group, store, prober, self.monitor, self.upstream
         )
         self._loads = Loads(self._local_ranks.pool, self._load_changed)
         self._open_legs = OpenLegs(prober, self.monitor)
-        flow = DecodeOnRank(
+        handler = DecodeOnRank(
             self._local_ranks.pool,
             node.readiness,
             self.monitor,
             self.upstream,
+            meter,
             self._loads,
             self._open_legs,
         )
-        self.exchanges = Exchanges(flow, observer, behind_front_door=True)
+        self.exchanges = Exchanges(handler, settings.admission(), observer, behind_front_door=True)
         node.on_change.append(announcers.announce_now)
         self.peer_reporter = None
         if channel:
@@ -153,9 +162,9 @@ class DpProxy:
             "idle_requests": self._idles.sent_by_rank[rank.address],
         }
 
-    def member_details(self, member: Member) -> dict[str, Any]:
-        is_full = any(rank.tokens >= rank.ceiling for rank in member.ranks)
-        return self._step_counts(member.endpoint) | {"nearly_full": is_full}
+    def member_details(self, endpoint: Endpoint, member: MemberStats) -> dict[str, Any]:
+        is_full = any(rank.tokens >= rank.ceiling for rank in endpoint.ranks_of(member))
+        return self._step_counts(endpoint) | {"nearly_full": is_full}
 
     def series(self) -> Iterator[Metric]:
         idles, ranks, steps = self._idles, self._local_ranks.ranks, self.monitor.steps_by_rank
@@ -169,28 +178,28 @@ class DpProxy:
             for kind in ("busy", "idle")
         }
         yield counter("rank_steps", "With real work, or without", by_kind, ["rank", "kind"])
-        tokens = [one.tokens for rank in ranks if rank.can_serve for one in rank.books.ranks]
+        tokens = [one.tokens for rank in ranks if rank.lifecycle.can_serve for one in rank.ranks]
         yield imbalance({self.peer_group.name or "node": tokens})
 
-    def app(self, admission: Admission) -> Quart:
-        app = create_app(self, self._prober, admission)
+    def app(self) -> Quart:
+        app = create_app(self, self._prober)
         add_cache_reset(app, self, self._prober, lambda rank: "", self.node.incarnation)
 
-        @app.post("/<any(drain, resume):order>")
-        async def obey(order: str) -> dict[str, Any]:
+        @app.post("/<any(drain, resume):command>")
+        async def obey(command: str) -> dict[str, Any]:
             self.operators.check_admin(request)
-            self.node.obey(NodeCommand(order.upper()))
+            self.node.obey(NodeCommand(command.upper()))
             open_requests = self.exchanges.in_flight
             is_empty = not open_requests and not self.peer_group.has_open_requests()
             drained = self.node.readiness.drained
             return {"drained": drained, "empty": is_empty, "open_requests": open_requests}
 
-        # With a budget of its own, since open requests depend on the answer.
+        # Questions get a budget of their own, since open requests depend on the answers.
         questions = Admission(_MAX_QUESTION_BYTES, 16 * _MAX_QUESTION_BYTES, _QUESTION_SECONDS)
 
         @app.post(signs.PATH)
         async def tell_signs() -> Response:
-            admission.check_key(list(request.scope["headers"]))
+            self.exchanges.admission.check_key(list(request.scope["headers"]))
             try:
                 body = await read_body(request, questions)
                 question = msgspec.json.decode(body, type=signs.Question)
@@ -198,12 +207,6 @@ class DpProxy:
                 raise ProxyError(400, f"cannot read the question: {error}") from None
             answer = msgspec.json.encode(await self._open_legs.answer(question))
             return Response(answer, content_type="application/json")
-
-        @app.after_request
-        async def offer_signs(response: Response) -> Response:
-            if request.path == "/health":
-                response.headers[HAS_SIGNS.decode()] = "1"
-            return response
 
         return app
 
@@ -229,5 +232,5 @@ class DpProxy:
                 "stuck": stuck_without is not None,
                 "missing_ranks": stuck_without or [],
             },
-            "dropped_messages": total(self.drop_counters, BadMessage.KINDS),
+            "dropped_messages": total(self._drop_counters, BadMessage.KINDS),
         }

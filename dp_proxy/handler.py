@@ -1,118 +1,143 @@
-"""The way of one request through a node: to one rank, with its id and body as they came."""
+"""One request's way through a DP proxy: to one rank, with its id and body as they came."""
 
+import contextlib
 import math
 import random
+from collections.abc import Iterator
 
 from dp_proxy.loads import Loads, read_header
 from dp_proxy.node.readiness import Readiness
 from dp_proxy.signs import OpenLegs
 from dp_proxy.step_sync.monitor import Monitor
-from proxy_core.api import TOKENIZER_PATHS
+from proxy_core.api.events import Ending
 from proxy_core.api.prompt import Prompt
-from proxy_core.api.token_limit import token_limit, unseen_tokens
-from proxy_core.endpoints.endpoint import Endpoint, Member
-from proxy_core.endpoints.pool import Pool, Reservation
+from proxy_core.endpoints.endpoint import Endpoint, Rank
+from proxy_core.endpoints.pool import Pool
 from proxy_core.errors import Cause, ProxyError
 from proxy_core.exchange.exchange import Exchange, printable
 from proxy_core.http import messages as http
-from proxy_core.http.events import Ending
 from proxy_core.http.messages import Reply
-from proxy_core.observe.timeline import Streaming, Timeline
+from proxy_core.http.patch import Patch
 from proxy_core.relay.leg import Leg
-from proxy_core.relay.sink import StreamSink, first_output, relay
-from proxy_core.scheduling.load import RankLoad
-from proxy_core.scheduling.policy import Demand, open_nodes
+from proxy_core.relay.sink import StreamSink
+from proxy_core.relay.stream import first_output
+from proxy_core.scheduling.load import Reservation
+from proxy_core.scheduling.policy import Demand, with_room
 from proxy_core.scheduling.token_rates import TokenRates
+from proxy_core.token_meter import MeteredLeg, TokenMeter
 from proxy_core.upstream import Upstream
 from proxy_core.vllm import refusals
+from proxy_core.vllm.requests import dp_rank_header
 
-# Reading a larger body for its limit would hold up other streams, to save one step.
+# Reading a larger body for its token limit would hold up other streams, to save one step.
 _LARGEST_BODY_READ = 2**20
 
 
 class DecodeOnRank:
+    """Reserves a rank for each request, tells step sync about it, and relays the reply."""
+
     def __init__(
         self,
         pool: Pool,
         readiness: Readiness,
         monitor: Monitor,
         upstream: Upstream,
+        meter: TokenMeter,
         loads: Loads,
         open_legs: OpenLegs,
     ) -> None:
         self._pool = pool
         self._readiness = readiness
-        self._open_legs = open_legs
         self._monitor = monitor
         self._upstream = upstream
+        self._meter = meter
         self._loads = loads
+        self._open_legs = open_legs
         self._rates = TokenRates()
 
     async def __call__(self, exchange: Exchange, sink: StreamSink) -> Reply | Ending:
-        was_reserved = http.header(exchange.orders, http.RESERVED) == b"1"
+        route, body, control = exchange.route, exchange.body, exchange.control_headers
+        was_reserved = http.header(control, http.RESERVED) == b"1"
         if reason := self._readiness.why_refusing(was_reserved):
             raise ProxyError(503, reason, cause=Cause.UNSENT)
-        path, body = exchange.path, exchange.body
-        if path in TOKENIZER_PATHS:
-            # It takes no step, so it is not the rank's turn and does not make the rank busy.
-            member = random.choice(random.choice(self._engines_for(exchange)).members)
-            return await self._relay(member, exchange, sink, None)
-        if http.header(exchange.orders, http.NO_IDLE) == b"1":
+        if not route.generates:
+            return await self._tokenize(exchange, sink)
+        if http.header(control, http.NO_IDLE) == b"1":
             self._monitor.forbid_idles()
-        sender, tokens = read_header(http.header(exchange.orders, http.LOAD))
-        demand = Demand(self._rates.tokens(Prompt(path, body)) if tokens is None else tokens)
-        with self._reserve(exchange, demand) as held, self._loads.counting(held, sender):
-            endpoint, is_small = held.member.endpoint, len(body.data) <= _LARGEST_BODY_READ
-            held.unseen_tokens = unseen_tokens(path, body) if is_small else math.inf
-            self._monitor.dispatched(
-                endpoint.address, token_limit(path, body) if is_small else math.inf
-            )
-            try:
-                return await self._relay(held.member, exchange, sink, held)
-            finally:
-                if sum(member.in_flight for member in endpoint.members) == 1:
-                    self._monitor.emptied(endpoint.address)
 
-    def _reserve(self, exchange: Exchange, demand: Demand) -> Reservation:
-        if required := http.header(exchange.orders, http.REQUIRE_RANK):
+        sender, tokens = read_header(http.header(control, http.LOAD))
+        demand = Demand(self._rates.tokens(Prompt(route, body)) if tokens is None else tokens)
+        limit = unseen = math.inf
+        if body.size <= _LARGEST_BODY_READ:
+            limit, unseen = route.token_limit(body), route.unseen_tokens(body)
+        with (
+            self._reserve(exchange, demand) as reservation,
+            self._loads.counting(reservation, sender),
+            self._dispatched(rank := reservation.rank, limit),
+            await self._open(rank, exchange) as leg,
+            self._open_legs.keeping(exchange.request_id, rank, leg),
+        ):
+            metered = MeteredLeg(self._meter, leg, reservation, exchange.timeline, unseen)
+            output = await first_output(leg)
+            if isinstance(output, Reply):
+                metered.note_reply(output)
+                result: Reply | Ending = output
+            else:
+                with metered:
+                    result = await output.copy_to(sink)
+        return self._checked(result, rank)
+
+    async def _tokenize(self, exchange: Exchange, sink: StreamSink) -> Reply | Ending:
+        # This takes no step, so it is not the rank's turn and does not make the rank busy.
+        rank = random.choice(random.choice(self._endpoints_for(exchange)).ranks)
+        with await self._open(rank, exchange) as leg:
+            output = await first_output(leg)
+            result = output if isinstance(output, Reply) else await output.copy_to(sink)
+        return self._checked(result, rank)
+
+    def _reserve(self, exchange: Exchange, demand: Demand) -> Reservation[Rank]:
+        if required := http.header(exchange.control_headers, http.REQUIRE_RANK):
             if rank := _named(self._pool.eligible(), required):
                 return self._pool.reserve_on(rank, demand)
             message = f"the request's KV is for rank {printable(required)}, not ours"
             raise ProxyError(503, message, cause=Cause.UNSENT)
-        endpoints = self._engines_for(exchange)
-        preferred = http.header(exchange.orders, http.PREFER_RANK)
+        endpoints = self._endpoints_for(exchange)
+        preferred = http.header(exchange.control_headers, http.PREFER_RANK)
         if preferred and (rank := _named(endpoints, preferred)):
             return self._pool.reserve_on(rank, demand)
-        return self._pool.reserve(open_nodes([endpoint.books for endpoint in endpoints]), demand)
+        return self._pool.reserve(with_room([endpoint.load for endpoint in endpoints]), demand)
 
-    def _engines_for(self, exchange: Exchange) -> list[Endpoint]:
+    def _endpoints_for(self, exchange: Exchange) -> list[Endpoint]:
         endpoints = self._pool.eligible()
-        # Ranks nearly always agree, and then the body need not be read. If none of them has the
-        # model, any can say so.
+        # Ranks nearly always have the same models, and then the body need not be read. If none of
+        # them has the model, any can say so.
         if len({endpoint.model_names for endpoint in endpoints}) > 1:
             return self._pool.eligible(exchange.body.model) or endpoints
         return endpoints
 
-    async def _relay(
-        self,
-        rank: Member,
-        exchange: Exchange,
-        sink: StreamSink,
-        reservation: Reservation | None,
-    ) -> Reply | Ending:
-        body, steering = exchange.body.whole(), http.dp_rank_header(rank.dp_rank)
+    @contextlib.contextmanager
+    def _dispatched(self, rank: Rank, token_limit: float) -> Iterator[None]:
+        endpoint = rank.endpoint
+        self._monitor.dispatched(endpoint.address, token_limit)
         try:
-            leg = await self._upstream.open(rank, exchange, body, steering)
+            yield
+        finally:
+            # The request that is ending is still counted.
+            if endpoint.in_flight == 1:
+                self._monitor.emptied(endpoint.address)
+
+    async def _open(self, rank: Rank, exchange: Exchange) -> Leg:
+        to_rank = Patch(headers=dp_rank_header(rank.dp_rank))
+        try:
+            return await self._upstream.open(rank, exchange, to_rank)
         except ProxyError as error:
             if error.cause is Cause.LOCAL:
-                error.cause = Cause.UNSENT  # another node may have sockets to spare
+                # Another node may have sockets to spare, so the front door should retry.
+                raise error.with_cause(Cause.UNSENT) from None
             raise
-        with leg, self._open_legs.keeping(exchange.id, rank, leg):
-            result = await (
-                _decode(leg, reservation, exchange.timeline, sink)
-                if reservation
-                else relay(leg, sink)
-            )
+
+    def _checked(self, result: Reply | Ending, rank: Rank) -> Reply | Ending:
+        """Learn from a refusal, before the front door hears of it."""
         if result is Ending.ERROR:
             # The front door is about to ask us whether that was a rank's death.
             self._upstream.note_refusal(rank, 500)
@@ -124,18 +149,6 @@ class DecodeOnRank:
         return result
 
 
-async def _decode(
-    leg: Leg, reservation: Reservation, timeline: Timeline, sink: StreamSink
-) -> Reply | Ending:
-    leg.on_tick = reservation.note_tick
-    output = await first_output(leg)
-    if isinstance(output, Reply):
-        timeline.note_reply(output, reservation, leg)
-        return output
-    with Streaming(timeline, reservation, leg):
-        return await output.copy_to(sink)
-
-
-def _named(endpoints: list[Endpoint], name: bytes) -> RankLoad | None:
-    ranks = (rank for endpoint in endpoints for rank in endpoint.books.ranks)
-    return next((rank for rank in ranks if rank.place.name.encode() == name), None)
+def _named(endpoints: list[Endpoint], name: bytes) -> Rank | None:
+    ranks = (rank for endpoint in endpoints for rank in endpoint.ranks)
+    return next((rank for rank in ranks if rank.name.encode() == name), None)

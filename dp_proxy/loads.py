@@ -3,33 +3,37 @@
 import contextlib
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from proxy_core.endpoints.endpoint import Endpoint
-from proxy_core.endpoints.pool import Pool, Reservation
+from proxy_core.endpoints.endpoint import Endpoint, Rank
+from proxy_core.endpoints.pool import Pool
+from proxy_core.scheduling.load import Reservation
 from registry.messages import LoadReport
 
 _LOAD_HEADER = re.compile(rb"(\w{1,32}) (\d{1,9})")
 
 
 def read_header(value: bytes) -> tuple[str, int | None]:
-    """A front door's name, and its count of the prompt's tokens. Other clients give neither."""
+    """Return a front door's name and its count of the prompt's tokens, if a front door sent it."""
     match = _LOAD_HEADER.fullmatch(value)
     return (match[1].decode(), int(match[2])) if match else ("", None)
 
 
 class Loads:
+    """Remembers which front door sent each open request, and reports the load for heartbeats."""
+
     def __init__(self, pool: Pool, on_change: Callable[[bool], None]) -> None:
-        """`on_change` is told whether even a lone front door could not know of it."""
+        """`on_change` gets True for a change that even a lone front door could not work out."""
         self._on_change = on_change
         self._pool = pool
-        self._senders: dict[Reservation, str] = {}
+        self._senders: dict[Reservation[Rank], str] = {}
 
     @contextlib.contextmanager
-    def counting(self, reservation: Reservation, sender: str) -> Iterator[None]:
+    def counting(self, reservation: Reservation[Rank], sender: str) -> Iterator[None]:
         self._senders[reservation] = sender
-        rank = reservation.charge.rank
+        rank = reservation.rank
         is_surprise = not sender or rank.tokens >= rank.ceiling
         self._on_change(is_surprise)
         try:
@@ -39,17 +43,17 @@ class Loads:
             self._on_change(is_surprise)
 
     def report(self, tell_of: Callable[[Endpoint], dict[str, Any]]) -> dict[str, LoadReport]:
-        """By the rank's name. `tell_of` gives an engine's counts of steps and idle requests."""
-        loads = {}
+        """Return the load by each rank's name. `tell_of` gives an endpoint's step counts."""
+        fields: defaultdict[str, dict[str, Any]] = defaultdict(dict)
         for endpoint in self._pool.endpoints.values():
-            loads[endpoint.address.authority] = LoadReport(
-                reason=endpoint.reason[:200], **tell_of(endpoint)
-            )
-            for rank in endpoint.books.ranks:
+            reason = endpoint.lifecycle.reason[:200]
+            fields[endpoint.address.authority] |= {"reason": reason, **tell_of(endpoint)}
+            for rank in endpoint.ranks:
                 if rank.ceiling < math.inf:
-                    loads.setdefault(rank.place.name, LoadReport()).ceiling = round(rank.ceiling)
+                    fields[rank.name]["ceiling"] = round(rank.ceiling)
         for reservation, sender in self._senders.items():
-            by_sender = loads.setdefault(reservation.member.name, LoadReport()).by_sender
+            by_sender = fields[reservation.rank.name].setdefault("by_sender", {})
             requests, tokens = by_sender.get(sender, (0, 0))
-            by_sender[sender] = requests + 1, tokens + reservation.charge.tokens
+            by_sender[sender] = requests + 1, tokens + reservation.tokens
+        loads = {name: LoadReport(**values) for name, values in fields.items()}
         return {name: load for name, load in loads.items() if load != LoadReport()}

@@ -15,10 +15,10 @@ from proxy_core.endpoints.prober import Prober
 from proxy_core.errors import Cause
 from proxy_core.link.records import VERSION as LINK_VERSION
 from proxy_core.observe.tracing import tracing_to
-from proxy_core.server.background import running
 from proxy_core.server.drain import finish_requests
 from proxy_core.server.http_server import HttpServer, listen, tls_context
 from proxy_core.server.process import Drain, binding, warn_if_unguarded
+from proxy_core.tasks import running
 from registry import sockets
 from registry.access import ZapAuthenticator
 from registry.address import Address
@@ -95,19 +95,18 @@ async def serve(settings: Settings) -> AsyncIterator[Drain]:
             monitor.set_roster(peer, ())
 
         announcers = Announcers(settings.pd_proxy, announce_to, on_gone=forget_roster)
-        proxy = DpProxy(settings, bound, steps, channel, prober, announcers, tracing)
+        drop_counters = [reader.dropped for reader in (listener, link) if reader]
+        proxy = DpProxy(settings, bound, steps, channel, prober, announcers, drop_counters, tracing)
         node, monitor, exchanges = proxy.node, proxy.monitor, proxy.exchanges
-        proxy.drop_counters += [reader.dropped for reader in (listener, link) if reader]
         node.start(settings.rank)
 
         # These stop in reverse: say goodbye, end the requests, and stop the monitor last.
         await stack.enter_async_context(running(monitor.run(node), exchanges.observer.run()))
         stack.callback(listener.start(node.receive).close)
-        admission = settings.admission()
-        server = HttpServer(proxy.app(admission), http_socket, tls)
+        server = HttpServer(proxy.app(), http_socket, tls)
         await stack.enter_async_context(server)
         if link:
-            await stack.enter_async_context(link.serving(exchanges, node.incarnation, admission))
+            await stack.enter_async_context(link.serving(exchanges, node.incarnation))
         stack.callback(proxy.upstream.close, Cause.DIED)
         senders = [sender for sender in (announcers, proxy.peer_reporter) if sender is not None]
         await stack.enter_async_context(running(*(sender.run() for sender in senders)))
@@ -117,7 +116,7 @@ async def serve(settings: Settings) -> AsyncIterator[Drain]:
             return server.has_unsent_bytes() or proxy.peer_group.has_open_requests()
 
         async def drain() -> None:
-            exchanges.draining = True
+            exchanges.start_draining()
             node.withdraw()
             await finish_requests(exchanges, settings.drain_timeout, has_other_work)
 

@@ -9,7 +9,7 @@ from dp_proxy.step_sync.fillers import OVERLAP
 from proxy_core.config import values as kinds
 from proxy_core.config.flags import Flags, ProxySettings, reject_repeats
 from proxy_core.config.values import one_of
-from proxy_core.endpoints.endpoint import EndpointSpec
+from proxy_core.endpoints.spec import EndpointSpec
 from proxy_core.scheduling.simple import RANK_POLICIES
 from registry.address import Address
 from registry.messages import MAX_GROUP_NAME, MAX_GROUP_NODES

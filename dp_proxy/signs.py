@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 
 from dp_proxy.step_sync.monitor import Monitor
-from proxy_core.endpoints.endpoint import Member
+from proxy_core.endpoints.endpoint import Rank
 from proxy_core.endpoints.prober import Prober
 from proxy_core.endpoints.signs import Ages, Question
 from proxy_core.relay.leg import Leg
@@ -18,10 +18,10 @@ class OpenLegs:
     def __init__(self, prober: Prober, monitor: Monitor) -> None:
         self._prober = prober
         self._monitor = monitor
-        self._legs: dict[bytes, tuple[Member, Leg]] = {}
+        self._legs: dict[bytes, tuple[Rank, Leg]] = {}
 
     @contextlib.contextmanager
-    def keeping(self, request_id: bytes, rank: Member, leg: Leg) -> Iterator[None]:
+    def keeping(self, request_id: bytes, rank: Rank, leg: Leg) -> Iterator[None]:
         # Clients that choose their own ids may repeat one. The first keeps it.
         entry = rank, leg
         is_first = self._legs.setdefault(request_id, entry) is entry
@@ -37,11 +37,12 @@ class OpenLegs:
         ranks, steps = {rank for rank, _ in found.values()}, self._monitor.steps_by_rank
         for rank in ranks:
             if count := steps[rank.endpoint.address, True] + steps[rank.endpoint.address, False]:
-                rank.activity.note_counter("steps", count, time.monotonic())
+                rank.stats.activity.note_counter("steps", count, time.monotonic())
         endpoints = {rank.endpoint for rank in ranks}
         await asyncio.gather(*(self._prober.look_at(one, question.within) for one in endpoints))
         now = time.monotonic()
-        return {
-            id_: Ages.of(rank.activity.signs(leg, question.streamed[id_], now), now)
-            for id_, (rank, leg) in found.items()
-        }
+        ages = {}
+        for id_, (rank, leg) in found.items():
+            is_streamed, is_vllm = question.streamed[id_], bool(rank.endpoint.version)
+            ages[id_] = Ages.of(rank.stats.activity.signs(leg, is_streamed, is_vllm, now), now)
+        return ages

@@ -10,12 +10,13 @@ from dataclasses import dataclass, field
 
 from proxy_core.config import values as kinds
 from proxy_core.config.flags import Flags
-from proxy_core.endpoints.endpoint import Endpoint, EndpointSpec
-from proxy_core.endpoints.health import State
+from proxy_core.endpoints.endpoint import Endpoint
+from proxy_core.endpoints.lifecycle import State
 from proxy_core.endpoints.prober import Prober
+from proxy_core.endpoints.spec import EndpointSpec
 from proxy_core.observe.logs import start_logging
 from proxy_core.server import process
-from proxy_core.server.background import running
+from proxy_core.tasks import running
 from registry import sockets
 from registry.access import ClusterKey
 from registry.address import Address
@@ -115,8 +116,8 @@ class _Sidecar:
         key = None if settings.role == "rank" else settings.cluster_key
         return Announcer(self._context, key, proxy, address, settings.heartbeat, self._heartbeat)
 
-    def _health_changed(self, engine: Endpoint) -> None:
-        if engine.state is State.UP:
+    def _health_changed(self, endpoint: Endpoint) -> None:
+        if endpoint.lifecycle.state is State.UP:
             # It has probably restarted, so proxies should forget what they knew of its caches.
             self._incarnation = uuid.uuid4().hex
             self._has_been_up.set()
@@ -131,7 +132,7 @@ class _Sidecar:
             address,
             zmq_address=kv_address.authority if kv_address else "",
             incarnation=self._incarnation,
-            ready=self._endpoint.state is State.UP,
-            reason=self._endpoint.reason,
+            ready=self._endpoint.lifecycle.state is State.UP,
+            reason=self._endpoint.lifecycle.reason,
             dp_size=spec.dp_size,
         )

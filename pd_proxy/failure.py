@@ -1,56 +1,63 @@
-"""One member's failing of one attempt. No I/O."""
+"""An error that is known to be one rank's. No I/O."""
 
-from proxy_core.endpoints.endpoint import Member
+from proxy_core.api.events import find_error, has_output
+from proxy_core.endpoints.endpoint import Rank
 from proxy_core.errors import ProxyError, read_cause
 from proxy_core.http import messages as http
-from proxy_core.http.events import find_error, has_output
 from proxy_core.http.messages import Head, Reply
 from proxy_core.vllm import refusals
 
 
 class Failure(ProxyError):
-    def __init__(self, error: ProxyError, member: Member, reply: Reply | None = None) -> None:
-        # The status of the member's own refusal, if it gave one.
+    """One rank has failed one attempt. Unlike other errors, this may lead to a retry."""
+
+    def __init__(self, error: ProxyError, rank: Rank, reply: Reply | None = None) -> None:
+        # The status of the rank's own refusal, if it gave one.
         self.refusal = reply.head.status if reply else None
         if error.status == 401:
-            error, reply, self.refusal = refusals.key_refused(member.endpoint.label), None, 401
+            error, reply, self.refusal = refusals.key_refused(rank.endpoint.label), None, 401
         super().__init__(error.status, str(error), error.param, error.cause)
-        self.member = member
+        self.rank = rank
         self.reply = reply  # the engine's own words, for a client who has been sent nothing yet
 
     @classmethod
-    def of_reply(cls, member: Member, reply: Reply) -> "Failure":
+    def of_reply(cls, rank: Rank, reply: Reply) -> "Failure":
         status, headers = reply.head.status, reply.head.headers
         said = http.header(headers, http.CAUSE)
-        error = ProxyError.refused(member.endpoint.label, status, reply.body, is_proxy=bool(said))
+        error = ProxyError.refused(rank.endpoint.label, status, reply.body, is_proxy=bool(said))
         if said:
-            error.cause = read_cause(said.decode("latin-1"))
+            cause = read_cause(said.decode("latin-1"))
             headers = [pair for pair in headers if pair[0] != http.CAUSE]
         else:
-            error.cause = refusals.cause_of(status, reply.body)
-        return cls(error, member, Reply(Head(status, headers), reply.body))
+            cause = refusals.cause_of(status, reply.body)
+        return cls(error.with_cause(cause), rank, Reply(Head(status, headers), reply.body))
 
     @classmethod
-    def of_opening(cls, member: Member, events: bytes) -> "Failure | None":
+    def of_opening(cls, rank: Rank, events: bytes) -> "Failure | None":
         """An error in place of a stream's first output is a refusal that came after the 200."""
         error = find_error(events)
         if error is None or has_output(events[: error.start]):
             return None
         head = Head(refusals.status_of(error.payload), [http.JSON_CONTENT])
-        return cls.of_reply(member, Reply(head, error.payload))
+        return cls.of_reply(rank, Reply(head, error.payload))
+
+    def detached(self) -> "Failure":
+        """Drop the traceback, whose frames would keep the prompt in memory until a full GC."""
+        self.__context__ = self.__traceback__ = None
+        return self
 
 
 class attributed_to:
-    """Inside this block, an error is this member's, unless it is already known to be another's."""
+    """Inside this block, an error is this rank's, unless it is already known to be another's."""
 
-    __slots__ = ("_member",)
+    __slots__ = ("_rank",)
 
-    def __init__(self, member: Member) -> None:
-        self._member = member
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
 
     def __enter__(self) -> None:
         return None
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if isinstance(error, ProxyError) and not isinstance(error, Failure):
-            raise Failure(error, self._member) from None
+            raise Failure(error, self._rank) from None

@@ -6,7 +6,7 @@ from typing import Any
 from pd_proxy.connectors.offloading import SIDE_CHANNEL_PORT
 from proxy_core.config.flags import Flags
 from proxy_core.config.values import count, port_number
-from proxy_core.endpoints.endpoint import EndpointSpec
+from proxy_core.endpoints.spec import EndpointSpec
 from registry.address import Address, parse_host
 from registry.messages import MAX_DP_SIZE
 

@@ -1,12 +1,13 @@
 """Whether a request gets another try. No I/O.
 
 1. A failure that no other try could mend ends the request.
-2. A try that reached no engine does not count while there is an untried member, or when it only
-   shows that the role has none left. Neither do a request's first stale connections and leases.
-3. A stream that got further is resumed, so many times in all, and starts its attempts afresh.
-4. Otherwise there are so many attempts.
-5. If the member is alive, another try adds to the load on a cluster that may be failing from load.
-   So it also needs a token from the budget. A stream that stalled counts as one whose member died.
+2. Some failures are not counted as attempts. One is a try that reached no engine, if there is an
+   untried endpoint or the role has none up. So are the first few stale connections and leases.
+3. A stream that sent its client something is resumed, up to --max-resumes times. Its count of
+   attempts then starts again.
+4. Otherwise a request gets --max-attempts tries.
+5. If the engine that failed is alive, the cluster may be failing from load, which a retry adds to.
+   Such a retry also needs a token from the budget. A stream that stalled does not.
 6. A request that an engine has declined goes to another, without the budget. If there is no other,
    only a 503 is worth repeating.
 """
@@ -23,13 +24,15 @@ _MOST_TOKENS = 100.0
 
 
 class Verdict(Enum):
+    """Whether there may be another try."""
+
     GIVE_UP = auto()
     RETRY = auto()
     RETRY_ON_BUDGET = auto()
 
 
 class Others(Enum):
-    """What is left of the role whose member has failed."""
+    """What is left of the role in which an endpoint has failed."""
 
     UNTRIED = auto()
     ALL_TRIED = auto()
@@ -38,12 +41,16 @@ class Others(Enum):
 
 @dataclass(frozen=True)
 class RetryLimits:
+    """The operator's limits on retries."""
+
     attempts: int
     resumes: int
     budget: float  # retries earned by each request
 
 
 class Budget:
+    """A token bucket that keeps retries to a share of all requests."""
+
     def __init__(self, earned_per_request: float) -> None:
         self._earned = earned_per_request
         self._tokens = _FIRST_TOKENS if earned_per_request else 0.0
@@ -60,6 +67,8 @@ class Budget:
 
 @dataclass(slots=True)
 class Attempts:
+    """Counts one request's failures, and judges each by the rules above."""
+
     limits: RetryLimits
     failed: int = 0
     stale: int = 0

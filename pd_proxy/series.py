@@ -30,8 +30,8 @@ def of_front_door(details: Mapping[str, Any], decoders: Pool) -> Iterator[Metric
     requests, tokens = {}, {}
     groups: defaultdict[str, list[int]] = defaultdict(list)
     for endpoint in decoders.endpoints.values():
-        for rank in endpoint.books.ranks:
-            key = rank.place.member.name, rank.place.name
+        for rank in endpoint.ranks:
+            key = rank.stats.name, rank.name
             requests[key], tokens[key] = endpoint.load_of(rank)
             groups[endpoint.group or endpoint.address.authority].append(tokens[key])
     labels = ("member", "rank")

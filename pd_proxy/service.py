@@ -8,15 +8,16 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pd_proxy.app import PdProxy
 from pd_proxy.connectors import CONNECTORS
 from pd_proxy.connectors.base import HandoffMode
-from pd_proxy.discovery.membership import Membership
+from pd_proxy.deployment import Deployment
 from pd_proxy.link.links import Links
 from pd_proxy.settings import Settings
 from proxy_core.endpoints.prober import Prober
+from proxy_core.errors import Cause
 from proxy_core.observe.tracing import tracing_to
-from proxy_core.server.background import running
 from proxy_core.server.drain import finish_requests
 from proxy_core.server.http_server import HttpServer, listen, tls_context
 from proxy_core.server.process import Drain, binding, warn_if_unguarded
+from proxy_core.tasks import running
 from proxy_core.upstream import Upstream
 from registry import sockets
 from registry.access import ZapAuthenticator
@@ -56,10 +57,12 @@ async def serve(settings: Settings) -> AsyncIterator[Drain]:
 
         prober = Prober(settings.probe_interval, settings.probe_timeout, settings.engine_api_key)
         await stack.enter_async_context(prober)
-        links = Links(context, settings.cluster_key)
+        links = Links(context, settings.cluster_key, is_enabled=settings.link == "auto")
         stack.callback(links.close)
-        upstream = Upstream(settings.engine_api_key, prober, settings.max_reply_size)
-        membership = Membership(settings, prober, links, upstream)
+        upstream = Upstream(settings.engine_api_key, prober, settings.max_reply_size, links.ready)
+        admission, own_address = settings.admission(), settings.advertise or bound
+        deployment = Deployment(settings, own_address, prober, links, upstream, admission)
+        membership = deployment.membership
         await stack.enter_async_context(running(membership.expire_leases()))
         for listener in listeners:
             has_key = settings.cluster_key is not None and listener is listeners[0]
@@ -68,23 +71,22 @@ async def serve(settings: Settings) -> AsyncIterator[Drain]:
             )
 
         drop_counters = [listener.dropped for listener in listeners]
-        proxy = PdProxy(settings, bound, membership, prober, upstream, drop_counters, tracing)
-        await stack.enter_async_context(
-            running(proxy.exchanges.observer.run(), proxy.means.leases.run())
-        )
+        proxy = PdProxy(settings, deployment, admission, drop_counters, tracing)
+        await stack.enter_async_context(running(proxy.watch_event_loop(), deployment.leases.run()))
         if telemetry_socket:
             log.info("LMCache reports at port %d", telemetry_socket.getsockname()[1])
-            reports = proxy.orders.telemetry.app(settings.allow_network, settings.request_timeout)
+            reports = deployment.telemetry.app(settings.allow_network, settings.request_timeout)
             await stack.enter_async_context(HttpServer(reports, telemetry_socket, tls=None))
         server = await stack.enter_async_context(HttpServer(proxy.app(), http_socket, tls))
         # Requests fail while the server still runs, so that their clients are told why.
-        stack.callback(proxy.end_requests)
+        stack.callback(upstream.close, Cause.FINAL)
+        stack.callback(deployment.close)
 
         def has_other_work() -> bool:
-            return server.has_unsent_bytes() or len(proxy.means.releaser) > 0
+            return server.has_unsent_bytes() or len(deployment.releaser) > 0
 
         async def drain() -> None:
-            proxy.exchanges.draining = True
+            proxy.exchanges.start_draining()
             await finish_requests(proxy.exchanges, settings.drain_timeout, has_other_work)
 
         yield drain
@@ -104,7 +106,7 @@ def _listeners(
 
 
 def _takes_reports(settings: Settings) -> bool:
-    return CONNECTORS[settings.connector].order is HandoffMode.GATED
+    return CONNECTORS[settings.connector].mode is HandoffMode.GATED
 
 
 def _unguarded(settings: Settings) -> dict[str, str]:

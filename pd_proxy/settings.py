@@ -16,7 +16,7 @@ from proxy_core.config.values import (
     seconds,
     share,
 )
-from proxy_core.endpoints.endpoint import EndpointSpec
+from proxy_core.endpoints.spec import EndpointSpec
 
 QUEUE_TIMEOUT = 60
 _DEFAULT_CONNECTOR = "nixl"

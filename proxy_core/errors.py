@@ -1,4 +1,4 @@
-"""Our own failures. An engine's refusal is not one: it is a reply, and is passed on as such."""
+"""The errors that a proxy raises. An engine's refusal is a reply, and is passed on as one."""
 
 import errno
 import logging
@@ -6,12 +6,14 @@ import os
 import ssl
 from enum import StrEnum
 from http import HTTPStatus
+from typing import Self
 
 log = logging.getLogger(__name__)
 
 _EXCERPT_BYTES = 500
-# What follows this in a message are an engine's own words, which may quote the prompt.
+# In a message, an engine's own words follow this. They may quote the prompt, so logs omit them.
 QUOTE = "; it said "
+SHUTTING_DOWN = "the proxy is shutting down"
 _ERROR_STATUSES = frozenset(status for status in HTTPStatus if status >= 400)
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
@@ -19,7 +21,7 @@ _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 class Cause(StrEnum):
     """What a failure says about the engine, and so whether the request may be tried again."""
 
-    FINAL = "final"  # nothing: another try would fare no better
+    FINAL = "final"  # another try would fare no better
     UNSENT = "unsent"  # no engine has seen the request
     STALE = "stale"  # a kept connection or a KV lease ran out, which is no one's fault
     DIED = "died"  # the engine, or the way to it, went away
@@ -42,9 +44,14 @@ class ProxyError(Exception):
         self.param = param  # the request's field that is at fault
         self.cause = cause
 
+    def with_cause(self, cause: Cause) -> Self:
+        """Correct the cause, for a caller that knows more than whoever raised the error."""
+        self.cause = cause
+        return self
+
     @staticmethod
     def refused(peer: str, status: int, body: bytes, is_proxy: bool = False) -> "ProxyError":
-        """An engine's refusal, for when it is too late to pass it on as the reply."""
+        """Turn an engine's refusal into an error, where it cannot be passed on as the reply."""
         said = body[:_EXCERPT_BYTES].decode(errors="replace")
         ours = status if status in _ERROR_STATUSES else 502
         return ProxyError(ours, f"{peer} answered {status}{': ' if is_proxy else QUOTE}{said!r}")
@@ -64,7 +71,7 @@ def for_log(error: ProxyError) -> str:
 
 
 def read_cause(text: str) -> Cause:
-    """As a DP proxy gave it. One that gave none, or a newer one, has failed in some way."""
+    """Read the cause that a DP proxy sent. A missing or unknown one counts as FAILED."""
     try:
         return Cause(text)
     except ValueError:
@@ -77,7 +84,7 @@ def is_our_shortage(error: BaseException | None) -> bool:
 
 
 def describe(error: BaseException) -> str:
-    """A cause for people. Many network errors have no text of their own."""
+    """Say what went wrong in words. Many network errors have no text of their own."""
     is_system_error = isinstance(error, OSError) and not isinstance(error, ssl.SSLError)
     if is_system_error and (number := getattr(error, "errno", None) or 0) > 0:
         return os.strerror(number).lower()

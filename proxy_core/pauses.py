@@ -9,7 +9,7 @@ _SHORTEST_PAUSE = 1.0
 
 
 class OwnPauses:
-    """A stopped container, a swap storm and a blocked event loop all look alike from in here."""
+    """Notices gaps in our own running: a stopped container, swapping, or a blocked event loop."""
 
     def __init__(self) -> None:
         self._ran_at = time.monotonic()

@@ -1,20 +1,23 @@
-"""Opening legs to members, and watching them. Flows know nothing of what carries a leg."""
+"""Opening legs to ranks, over HTTP or a link, and ending those that would otherwise hang."""
 
 import asyncio
 import functools
 import math
 import time
+from collections.abc import Callable
+from typing import Protocol
 
-from proxy_core.api import RESPONSES
-from proxy_core.endpoints.endpoint import Endpoint, Member
-from proxy_core.endpoints.health import PAUSED, State
+from proxy_core.endpoints.activity import Activity
+from proxy_core.endpoints.endpoint import Endpoint, Rank
+from proxy_core.endpoints.lifecycle import Fault
 from proxy_core.endpoints.prober import Prober
-from proxy_core.errors import Cause, ProxyError
+from proxy_core.errors import SHUTTING_DOWN, Cause, ProxyError
 from proxy_core.exchange.exchange import Exchange
 from proxy_core.http import messages as http
+from proxy_core.http.patch import NO_CHANGE, Patch
 from proxy_core.relay.connection import HttpLeg
 from proxy_core.relay.http_client import HttpClient
-from proxy_core.relay.leg import Leg
+from proxy_core.relay.leg import EndCheck, Leg
 from proxy_core.vllm import refusals
 
 # Deadlines count ticks and not the clock, so that a stall of our own blames no engine.
@@ -23,50 +26,65 @@ _TICKS_TO_PROVE_ALIVE = 12
 _TIME_TO_REACH_THE_SCHEDULER = 1.0
 
 
+class Link(Protocol):
+    """A transport that carries legs in place of HTTP."""
+
+    async def open(self, call: http.Call) -> Leg: ...
+
+
 class Upstream:
-    def __init__(self, api_key: str, prober: Prober, max_reply_size: int) -> None:
+    """Opens every leg of a proxy, and keeps their deadlines."""
+
+    def __init__(
+        self,
+        api_key: str,
+        prober: Prober,
+        max_reply_size: int,
+        link_to: Callable[[Endpoint], Link | None] = lambda _: None,
+    ) -> None:
+        """`link_to` returns an endpoint's link, if it has one that is ready."""
+        self.link_to = link_to
         self._max_reply_size = max_reply_size
         self._own_headers = [http.JSON_CONTENT, *http.bearer(api_key)]
         self._prober = prober
         self._http = HttpClient()
-        self._legs: dict[Leg, Member] = {}
+        self._legs: dict[Leg, Rank] = {}
         self._ticker: asyncio.TimerHandle | None = None
         self._closed = False
         self._last_failure = (0, "", Cause.FINAL)
 
     async def open(
-        self,
-        member: Member,
-        exchange: Exchange,
-        body: http.Parts,
-        steering: http.Headers,
-        expires: float = math.inf,
+        self, rank: Rank, exchange: Exchange, patch: Patch = NO_CHANGE, expires: float = math.inf
     ) -> Leg:
-        """`steering` picks a rank behind the address. After `expires` the body is not sent."""
-        endpoint, failure_before = member.endpoint, self._last_failure
+        """Send the request, as the patch changes it. After `expires` it is not sent any more."""
+        endpoint, failure_before = rank.endpoint, self._last_failure
         if self._closed:
             raise self._failure()
-        request_id = (http.REQUEST_ID, exchange.id)
-        headers = [*exchange.headers, *self._own_headers, request_id, *steering]
-        call = http.Call(exchange.target, headers, body, expires)
-        exchange.note_call(endpoint.label)
+        request_id = patch.request_id.encode() or exchange.request_id
+        headers = [*exchange.headers, *self._own_headers, (http.REQUEST_ID, request_id)]
+        headers += patch.headers
+        call = http.Call(exchange.target, headers, patch.apply(exchange.body), expires)
+        exchange.calls.add(endpoint.label, request_id)
         try:
-            if link := endpoint.ready_link:
+            if link := self.link_to(endpoint):
                 leg = await link.open(call)
             else:
                 leg = await self._http.open(endpoint.address, call, endpoint.label)
         except ProxyError:
             self._prober.probe_now(endpoint)
             raise
-        self._legs[leg], leg.on_close, leg.max_size = member, self._forget, self._max_reply_size
-        member.activity.legs.add(leg)
-        # A DP proxy does this for its own ranks.
-        if exchange.path == RESPONSES and not endpoint.is_node:
-            leg.confirm_end = functools.partial(self._confirm_not_stopping, endpoint)
-        # A leg that was still being opened has missed `fail_all` or `follow_health`.
+        end_check = None
+        # A DP proxy makes this check on its own ranks.
+        if exchange.route.hides_aborts and not endpoint.is_node:
+            confirm = functools.partial(self._confirm_not_stopping, endpoint)
+            end_check = EndCheck(exchange.route, confirm)
+        leg.supervise(self._max_reply_size, end_check, self._forget)
+        self._legs[leg] = rank
+        rank.stats.activity.legs.add(leg)
+        # While the leg was being opened, it could not be reached by `fail_all` or `follow_health`.
         if self._last_failure is not failure_before:
             leg.fail(self._failure())
-        elif endpoint.health.is_halted:
+        elif endpoint.lifecycle.is_halted:
             leg.fail(_not_run(endpoint))
         if not self._ticker:
             self._ticker = asyncio.get_running_loop().call_later(TICK, self._tick)
@@ -77,37 +95,36 @@ class Upstream:
         for leg in self._legs:
             leg.fail(self._failure())
 
-    def note_refusal(self, member: Member, status: int) -> None:
-        """Correct what we believed of a member that has refused a request for its own reasons."""
+    def note_refusal(self, rank: Rank, status: int) -> None:
+        """Correct what we believed about a rank that has refused a request for its own reasons."""
         if status in (401, 404):
-            self._prober.doubt_listing(member.endpoint)
+            self._prober.doubt_listing(rank.endpoint)
             return
-        self._prober.probe_now(member.endpoint)
-        # This lasts until its gauges are next read. A DP proxy does it for its own ranks.
-        if status in refusals.FULL and not member.endpoint.is_node:
-            for rank in member.ranks:
-                rank.set_ceiling(0)
+        self._prober.probe_now(rank.endpoint)
+        # It counts as full until its gauges are next read. A DP proxy does this for its own ranks.
+        if status in refusals.FULL and not rank.endpoint.is_node:
+            rank.set_ceiling(0)
 
     def follow_health(self, endpoint: Endpoint, can_be_replaced: bool) -> None:
-        """End the legs that an engine's new state leaves hanging."""
-        health = endpoint.health
-        is_back = health.state is State.UP and health.was_out_of_reach
+        """End the legs that an endpoint's new state leaves hanging."""
+        lifecycle = endpoint.lifecycle
+        is_back = lifecycle.is_up and lifecycle.was_out_of_reach
         for member in endpoint.members:
             for leg in list(member.activity.legs):
                 # A frozen engine would never close its connections. With no one to take over,
                 # its requests are better off waiting for it.
-                if health.is_frozen and can_be_replaced:
-                    message = f"{endpoint.label} has stopped answering: {health.reason}"
+                if lifecycle.is_frozen and can_be_replaced:
+                    message = f"{endpoint.label} has stopped answering: {lifecycle.health_reason}"
                     leg.fail(ProxyError(504, message, cause=Cause.DIED))
-                elif health.is_halted and not _may_finish(leg, member):
+                elif lifecycle.is_halted and not _may_finish(leg, endpoint, member.activity):
                     leg.fail(_not_run(endpoint))
-                # A link has pings of its own.
+                # A link needs no such check, because it has pings of its own.
                 elif is_back and isinstance(leg, HttpLeg):
                     leg.doubt(_TICKS_TO_PROVE_ALIVE)
 
     def close(self, cause: Cause) -> None:
         self._closed = True
-        self.fail_all(503, "the proxy is shutting down", cause)
+        self.fail_all(503, SHUTTING_DOWN, cause)
         self._http.close()
 
     def _failure(self) -> ProxyError:
@@ -115,46 +132,45 @@ class Upstream:
         return ProxyError(status, message, cause=cause)
 
     async def _confirm_not_stopping(self, endpoint: Endpoint) -> None:
-        """On /v1/responses vLLM calls a reply "completed" that a shutdown or a pause has cut."""
-        # A pause that we knew of has aborted all that it will, and lets the rest finish.
-        if not endpoint.health.is_halted and await self._prober.is_gone(endpoint):
-            why = endpoint.health.reason or "it has left"
+        """Raise if the engine is going down, because its reply may then have been cut."""
+        # A pause that we already knew of has done its aborting, and lets the other requests finish.
+        if not endpoint.lifecycle.is_halted and await self._prober.is_gone(endpoint):
+            why = endpoint.lifecycle.health_reason or "it has left"
             message = (
                 f"{endpoint.label} went down as its reply ended, so it may be cut short: {why}"
             )
             raise ProxyError(503, message, cause=Cause.DIED)
 
     def _forget(self, leg: Leg, error: BaseException | None) -> None:
-        member = self._legs.pop(leg)
-        member.activity.legs.remove(leg)
-        endpoint = member.endpoint
+        rank = self._legs.pop(leg)
+        rank.stats.activity.legs.remove(leg)
+        endpoint = rank.endpoint
         if leg.heard:
-            endpoint.heard_at = time.monotonic()
+            endpoint.note_output(time.monotonic())
         if isinstance(error, ProxyError) and error.cause is not Cause.FINAL:
             self._prober.probe_now(endpoint)
             if error.cause is Cause.STALE:
                 self._http.drop_idle(endpoint.address)
 
     def _tick(self) -> None:
-        # The next tick comes first, so that a bug below cannot end every deadline for good.
+        # The next tick is set first, so that a bug below cannot end every deadline for good.
         loop = asyncio.get_running_loop()
         self._ticker = loop.call_later(TICK, self._tick) if self._legs else None
         now = time.monotonic()
-        for leg, member in self._legs.items():
+        for leg, rank in self._legs.items():
             if leg.tick(TICK, now):
-                member.endpoint.heard_at = now
+                rank.endpoint.note_output(now)
 
 
-def _may_finish(leg: Leg, member: Member) -> bool:
-    """A pause can let running requests finish. A whole reply may be one, if it is old enough."""
+def _may_finish(leg: Leg, endpoint: Endpoint, activity: Activity) -> bool:
+    """Say whether the request was running before the engine paused. A pause can let it finish."""
     if leg.is_streaming:
         return True
-    endpoint = member.endpoint
-    is_whole_reply = endpoint.role != "prefill" and leg.head_at == math.inf
-    had_begun = leg.opened_at + _TIME_TO_REACH_THE_SCHEDULER < member.activity.passed_probe_at
-    return endpoint.health.reason == PAUSED and is_whole_reply and had_begun
+    is_unstreamed_decode = endpoint.role != "prefill" and leg.head_at == math.inf
+    had_begun = leg.opened_at + _TIME_TO_REACH_THE_SCHEDULER < activity.passed_probe_at
+    return endpoint.lifecycle.fault is Fault.PAUSED and is_unstreamed_decode and had_begun
 
 
 def _not_run(endpoint: Endpoint) -> ProxyError:
-    message = f"{endpoint.label} does not run the request: {endpoint.health.reason}"
+    message = f"{endpoint.label} does not run the request: {endpoint.lifecycle.health_reason}"
     return ProxyError(504, message, cause=Cause.STALLED)

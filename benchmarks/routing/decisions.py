@@ -8,12 +8,15 @@ import time
 from collections import deque
 
 from pd_proxy.scheduling.policies import DECODE_POLICIES, PREFILL_POLICIES
+from pd_proxy.scheduling.prefixes import prompt_hashes
 from pd_proxy.scheduling.queue import Need, Queue
 from proxy_core.api import CHAT
 from proxy_core.api.prompt import Prompt
-from proxy_core.endpoints.endpoint import EndpointSpec
-from proxy_core.endpoints.pool import Pool, Reservation
+from proxy_core.endpoints.endpoint import Rank
+from proxy_core.endpoints.pool import Pool
+from proxy_core.endpoints.spec import EndpointSpec
 from proxy_core.http.body import RequestBody
+from proxy_core.scheduling.load import Reservation
 from proxy_core.scheduling.policy import Demand, Policy
 from registry.address import Address
 
@@ -35,7 +38,7 @@ def report() -> None:
     prompt, times = _prompt("words " * (130_000 // 6)), []
     for _ in range(_DECISIONS):
         started = time.perf_counter()
-        prompt.hashes()
+        prompt_hashes(prompt)
         times.append(time.perf_counter() - started)
     print(f"\nHashing a 130 KB prompt: {_summary(times)}")
 
@@ -44,13 +47,15 @@ async def _decide(policy: Policy, node_size: int, demands: list[Demand]) -> str:
     """All that a request waits for: the filters, the pick and the charge."""
     pool = Pool("decode", policy)
     for port in range(1, _RANKS // node_size + 1):
-        pool.add(EndpointSpec(Address("node", port), node_size), named=True).health.answered()
+        pool.add(
+            EndpointSpec(Address("node", port), node_size), named=True
+        ).lifecycle.probe_passed()
     queue, times = Queue(pool, size=0, timeout=1, outage_grace=0), []
-    running: deque[Reservation] = deque()
+    running: deque[Reservation[Rank]] = deque()
     for number, demand in enumerate(demands):
         if number % _DECISIONS_IN_A_TICK == 0 and not policy.reads_prefixes:
             for reservation in running:
-                reservation.note_tick(10)
+                reservation.grow(10)
         started = time.perf_counter()
         running.append(await queue.reserve(Need("model"), demand))
         times.append(time.perf_counter() - started)
@@ -65,7 +70,7 @@ def _demands() -> list[Demand]:
     for _ in range(_OPEN_REQUESTS + _DECISIONS):
         turns = f"{draw.randrange(2000):8}" * min(20_000, round(draw.lognormvariate(7, 1)))
         prompt = _prompt("system " * 300 + turns)
-        demands.append(Demand(prompt.size // 4, prompt.hashes(), prompt.size))
+        demands.append(Demand(prompt.size // 4, prompt_hashes(prompt), prompt.size))
     return demands
 
 

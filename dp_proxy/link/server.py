@@ -8,10 +8,9 @@ from collections.abc import AsyncIterator, Callable
 import zmq
 
 from dp_proxy.link.session import Session
-from proxy_core.exchange.admission import Admission
-from proxy_core.exchange.exchange import Exchanges
+from proxy_core.exchange.exchanges import Exchanges
 from proxy_core.link import records
-from proxy_core.server.background import running
+from proxy_core.tasks import running
 from registry import sockets
 from registry.access import ZapAuthenticator
 from registry.counter import ThrottledCounter
@@ -24,7 +23,7 @@ _CLOSE_GRACE = 1.0
 
 
 class LinkServer:
-    """Binds at once, so that a busy port stops start-up; serves inside `serving`."""
+    """Keeps a session for each front door. It binds at once, so a busy port stops start-up."""
 
     def __init__(
         self, context: sockets.Context, authenticator: ZapAuthenticator, host: str, port: int
@@ -37,13 +36,9 @@ class LinkServer:
         self._sessions: dict[bytes, Session] = {}
 
     @contextlib.asynccontextmanager
-    async def serving(
-        self, exchanges: Exchanges, incarnation: str, admission: Admission
-    ) -> AsyncIterator[None]:
+    async def serving(self, exchanges: Exchanges, incarnation: str) -> AsyncIterator[None]:
         def new_session(peer: bytes) -> Session:
-            return Session(
-                lambda message: self._send(peer, message), exchanges, incarnation, admission
-            )
+            return Session(lambda message: self._send(peer, message), exchanges, incarnation)
 
         self._new_session: Callable[[bytes], Session] = new_session
         self._inbox = sockets.Inbox(self._socket, self._receive)

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from dp_proxy.link.sink import LinkSink
-from proxy_core.api import CHAT, COMPLETIONS, RELAYED_PATHS
+from proxy_core.api import ROUTES
+from proxy_core.api.route import Route
 from proxy_core.errors import Cause, ProxyError
-from proxy_core.exchange.admission import Admission, BodyClaim
-from proxy_core.exchange.exchange import Exchange, Exchanges
+from proxy_core.exchange.exchange import Exchange
+from proxy_core.exchange.exchanges import Exchanges, Ticket
 from proxy_core.http.body import RequestBody
 from proxy_core.http.messages import SPLIT_IDS, header
 from proxy_core.link import records
@@ -26,23 +27,21 @@ _MOST_UPLOADS = 4096
 @dataclass(slots=True)
 class _Upload:
     opening: records.Open
-    claim: BodyClaim
+    route: Route
+    ticket: Ticket
     deadline: float
     body: bytearray = field(default_factory=bytearray)
 
 
 class Session:
+    """Collects the bodies that one front door sends, and runs each as an exchange."""
+
     def __init__(
-        self,
-        send: Callable[[bytes], None],
-        exchanges: Exchanges,
-        incarnation: str,
-        admission: Admission,
+        self, send: Callable[[bytes], None], exchanges: Exchanges, incarnation: str
     ) -> None:
         self.outbox = Outbox(send)
         self._exchanges = exchanges
         self._incarnation = incarnation
-        self._admission = admission
         self._uploads: dict[int, _Upload] = {}
         self._running: dict[int, tuple[asyncio.Task[None], LinkSink]] = {}
 
@@ -88,27 +87,28 @@ class Session:
         self.outbox.flush()
 
     def _open(self, opening: records.Open) -> None:
-        claim = BodyClaim(self._admission)
+        ticket = None
         try:
-            self._check(opening)
-            claim.grow(opening.body_size)
-            self._exchanges.admit()
+            ticket = self._exchanges.admit(opening.headers)
+            route = self._check(opening)
+            ticket.claim.grow(opening.body_size)
         except ProxyError as error:
-            claim.release()
+            if ticket:
+                ticket.close()
             self._refuse(opening.id, error)
             return
-        deadline = time.monotonic() + self._admission.request_timeout
-        self._uploads[opening.id] = _Upload(opening, claim, deadline)
+        deadline = time.monotonic() + self._exchanges.admission.request_timeout
+        self._uploads[opening.id] = _Upload(opening, route, ticket, deadline)
 
     def _refuse(self, request_id: int, error: ProxyError) -> None:
         self._abort(request_id)
         self.outbox.add(records.Fail.of(request_id, error))
 
-    def _check(self, opening: records.Open) -> None:
-        self._admission.check_key(opening.headers)
+    def _check(self, opening: records.Open) -> Route:
+        """Return the request's route, or raise."""
         if len(self._uploads) >= _MOST_UPLOADS:
             raise ProxyError(429, "too many bodies are on their way", cause=Cause.UNSENT)
-        if opening.target.partition(b"?")[0].decode("latin-1") not in RELAYED_PATHS:
+        if not (route := ROUTES.get(opening.target.partition(b"?")[0].decode("latin-1"))):
             raise ProxyError(404, f"the link does not serve {opening.target[:100]!r}")
         well_formed = (
             opening.body_size > 0
@@ -121,6 +121,7 @@ class Session:
         )
         if not well_formed:
             raise ProxyError(400, "a malformed request came over the link")
+        return route
 
     def _take(self, upload: _Upload, data: bytes) -> None:
         # Only the size that it announced has been counted against the budget.
@@ -133,19 +134,17 @@ class Session:
         opening = self._uploads.pop(upload.opening.id).opening
         # The PD proxy has checked the body, and we seldom need to look inside.
         body = RequestBody(upload.body)
-        sink = LinkSink(self.outbox, opening.id)
-        exchange = Exchange.of(opening.target, opening.headers, body)
-        if header(opening.headers, SPLIT_IDS) and exchange.path in (COMPLETIONS, CHAT):
-            sink.split_ids(exchange.path)
+        route, headers = upload.route, opening.headers
+        split_ids = route.token_shape if header(headers, SPLIT_IDS) else None
+        sink = LinkSink(self.outbox, opening.id, split_ids)
+        exchange = Exchange.of(route, opening.target, headers, body, behind_front_door=True)
         task = asyncio.create_task(self._exchanges.run(exchange, sink))
         self._running[opening.id] = task, sink
         task.add_done_callback(lambda _: self._running.pop(opening.id))
-        task.add_done_callback(upload.claim.release)
-        task.add_done_callback(self._exchanges.dismiss)
+        task.add_done_callback(upload.ticket.close)
 
     def _abort(self, request_id: int) -> None:
         if upload := self._uploads.pop(request_id, None):
-            upload.claim.release()
-            self._exchanges.dismiss()
+            upload.ticket.close()
         if request_id in self._running:
             self._running[request_id][0].cancel()

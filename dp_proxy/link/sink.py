@@ -5,22 +5,27 @@ from proxy_core.http.messages import Head, Reply
 from proxy_core.link import records
 from proxy_core.link.outbox import Outbox
 from proxy_core.link.window import SendWindow
-from proxy_core.relay.leg import Source
-from proxy_core.vllm.token_ids import IdSplitter, Write
+from proxy_core.relay.leg import Shortcut, Source
+from proxy_core.vllm.token_ids import IdSplitter, TokenShape
 
 
 class LinkSink:
-    def __init__(self, outbox: Outbox, request_id: int) -> None:
+    """Sends one request's reply to the front door as link records."""
+
+    def __init__(self, outbox: Outbox, request_id: int, split_ids: TokenShape | None) -> None:
+        """With `split_ids`, the ids of tokens of that shape are sent apart from their chunks."""
         self.window = SendWindow(outbox, request_id)
         self.write = self.window.write
-        self.forward_chunk: Write = self.window.forward_chunk
         self._outbox = outbox
         self._id = request_id
+        self._split_ids = split_ids
 
-    def split_ids(self, path: str) -> None:
+    def shortcut(self) -> Shortcut:
         window = self.window
-        splitter = IdSplitter(path, window, window.forward_token, window.forward_chunk)
-        self.forward_chunk = splitter.forward_chunk
+        if not self._split_ids:
+            return Shortcut(window.forward_chunk)
+        splitter = IdSplitter(self._split_ids, window.forward_token, window.forward_chunk)
+        return Shortcut(splitter.forward_chunk)
 
     async def send(self, reply: Reply) -> None:
         self._send_head(reply.head)
@@ -28,7 +33,7 @@ class LinkSink:
         await self.finish()
 
     async def start(self, head: Head, source: Source) -> None:
-        self.window.source = source
+        self.window.hold_back(source)
         self._send_head(head)
 
     async def finish(self) -> None:

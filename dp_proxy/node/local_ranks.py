@@ -8,15 +8,17 @@ A rank's port can pass to another server. So an address that was down, or is onl
 in doubt until it registers again, and gives way to ranks that are not.
 """
 
-from proxy_core.endpoints.endpoint import Endpoint, EndpointSpec
-from proxy_core.endpoints.health import State
+from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.endpoints.pool import Pool
+from proxy_core.endpoints.spec import EndpointSpec
 from registry.address import Address
 
 _SPARE_ENTRIES = 256
 
 
 class LocalRanks:
+    """The endpoints of this node's ranks, and which of them have a seat."""
+
     def __init__(self, size: int, pool: Pool) -> None:
         self.size = size
         self.pool = pool
@@ -32,20 +34,20 @@ class LocalRanks:
         known = self.pool.endpoints.get(address)
         if known is None:
             return self.pool.add(EndpointSpec(address), named=False)
-        if known.health.state is not State.UP and not known.named:
+        if not known.lifecycle.is_up and not known.named:
             # It has restarted on its old port, which makes it the newest rank.
-            self.pool.endpoints[address] = self.pool.endpoints.pop(address)
+            self.pool.put_last(known)
         return None
 
     def one_too_many(self) -> Endpoint | None:
-        """The rank to forget, if registrations have piled up: the oldest that has no seat."""
+        """Return the rank to forget, if registrations have piled up: the oldest without a seat."""
         if len(self.pool.endpoints) <= self.size + _SPARE_ENTRIES:
             return None
-        unseated = (rank for rank in self.ranks if rank.state is not State.UP and not rank.named)
+        unseated = (rank for rank in self.ranks if not _is_seated(rank) and not rank.named)
         return next(unseated, None)
 
     def remove(self, rank: Endpoint) -> None:
-        del self.pool.endpoints[rank.address]
+        self.pool.remove(rank)
         self._in_doubt.discard(rank.address)
 
     def doubt(self, address: Address) -> None:
@@ -56,23 +58,24 @@ class LocalRanks:
         """Hand out the seats after a change. Returns the ranks that are forgotten now."""
         free = self.size
         for rank in sorted(self.ranks, key=lambda rank: rank.address in self._in_doubt):
-            answers = rank.health.state is State.UP
-            spare = answers and free < len(rank.members)
-            rank.standby_reason = self._why_spare(rank, free) if spare else ""
-            if answers and not spare:
-                free -= len(rank.members)
+            answers = rank.lifecycle.is_up
+            if answers and free < len(rank.members):
+                rank.lifecycle.stood_by(self._why_spare(rank, free))
+            else:
+                rank.lifecycle.activated()
+                free -= len(rank.members) if answers else 0
         if free:
             return []
         ranks = self.ranks
-        newest_seated = max(i for i, rank in enumerate(ranks) if rank.state is State.UP)
-        replaced = [r for r in ranks[:newest_seated] if r.state is not State.UP and not r.named]
+        newest_seated = max(i for i, rank in enumerate(ranks) if _is_seated(rank))
+        replaced = [r for r in ranks[:newest_seated] if not _is_seated(r) and not r.named]
         for rank in replaced:
             self.remove(rank)
         return replaced
 
     def why_not_whole(self) -> str:
-        """Empty while every seat is taken."""
-        answering = len(self.pool.serving())
+        """Return "" while every seat is taken."""
+        answering = len(self.pool.eligible_ranks())
         if answering == self.size:
             return ""
         absences = self.pool.absences() or "the others have not registered"
@@ -86,4 +89,8 @@ class LocalRanks:
     def counted_ranks(self) -> list[Address]:
         """The ranks whose steps count. Until the group is whole, any of them may be part of it."""
         whole = not self.why_not_whole()
-        return [rank.address for rank in self.ranks if rank.state is State.UP or not whole]
+        return [rank.address for rank in self.ranks if _is_seated(rank) or not whole]
+
+
+def _is_seated(rank: Endpoint) -> bool:
+    return rank.lifecycle.can_serve

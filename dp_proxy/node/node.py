@@ -10,9 +10,10 @@ from dp_proxy.node.rank_store import RankStore, Remembered
 from dp_proxy.node.readiness import Readiness
 from dp_proxy.step_sync.monitor import Monitor
 from dp_proxy.step_sync.peer_messages import PeerState
-from proxy_core.endpoints.endpoint import Endpoint, EndpointSpec
-from proxy_core.endpoints.health import State
+from proxy_core.endpoints.endpoint import Endpoint
+from proxy_core.endpoints.lifecycle import State
 from proxy_core.endpoints.prober import Prober
+from proxy_core.endpoints.spec import EndpointSpec
 from proxy_core.errors import Cause
 from proxy_core.upstream import Upstream
 from registry.address import Address
@@ -24,9 +25,11 @@ log = logging.getLogger(__name__)
 
 
 class Node:
+    """Applies each change in the node's ranks, peers or duty to all the parts that depend on it."""
+
     def __init__(
         self,
-        group: LocalRanks,
+        local_ranks: LocalRanks,
         peer_group: PeerGroup,
         store: RankStore,
         prober: Prober,
@@ -35,8 +38,8 @@ class Node:
     ) -> None:
         self.on_change: list[Callable[[], None]] = []
         self.strangers = ThrottledCounter(log, "steps")
-        self.readiness = Readiness(group, peer_group)
-        self._local_ranks = group
+        self.readiness = Readiness(local_ranks, peer_group)
+        self._local_ranks = local_ranks
         self._peer_group = peer_group
         self._store = store
         self._prober = prober
@@ -65,8 +68,8 @@ class Node:
         self.readiness.start_draining()
         self._note_readiness()
 
-    def obey(self, order: NodeCommand) -> None:
-        self.readiness.set_drained(order is NodeCommand.DRAIN)
+    def obey(self, command: NodeCommand) -> None:
+        self.readiness.set_drained(command is NodeCommand.DRAIN)
         self._save()
         self._note_readiness()
 
@@ -108,7 +111,7 @@ class Node:
         self._admit(heartbeat.http_address, "joined")
         rank = self._local_ranks.pool.endpoints.get(heartbeat.http_address)
         if rank and heartbeat != rank.heartbeat:
-            rank.hear(heartbeat)
+            rank.note_heartbeat(heartbeat)
             if not heartbeat.incarnation:  # it is an original rank
                 self._monitor.suspect_steps()
             # Whether it is ready is for our own probe to say: a rank's word has no lease.
@@ -136,12 +139,12 @@ class Node:
         return rank is not None
 
     def _health_changed(self, rank: Endpoint) -> None:
-        if rank.health.state is State.DOWN:
+        if rank.lifecycle.health is State.DOWN:
             self._local_ranks.doubt(rank.address)
         self._upstream.follow_health(rank, can_be_replaced=True)
         self._update()
-        if rank.standby_reason:
-            log.warning("%s gets no work: %s; check --dp-size", rank.label, rank.standby_reason)
+        if reason := rank.lifecycle.duty_reason:
+            log.warning("%s gets no work: %s; check --dp-size", rank.label, reason)
 
     def _save(self) -> None:
         # A rank with an incarnation heartbeats, and so tells the next process about itself.

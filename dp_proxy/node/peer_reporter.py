@@ -7,7 +7,7 @@ from dp_proxy.node.peer_group import PeerGroup
 from dp_proxy.node.readiness import Readiness
 from dp_proxy.step_sync.monitor import Monitor
 from dp_proxy.step_sync.peer_messages import PeerState
-from proxy_core.exchange.exchange import Exchanges
+from proxy_core.exchange.exchanges import Exchanges
 from registry.address import Address
 from registry.messages import GroupOffer
 

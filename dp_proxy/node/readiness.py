@@ -2,7 +2,7 @@
 
 from dp_proxy.node.local_ranks import LocalRanks
 from dp_proxy.node.peer_group import PeerGroup
-from proxy_core.exchange.exchange import DRAINING
+from proxy_core.exchange.exchanges import DRAINING
 
 _RANKS_NAMED = 8
 

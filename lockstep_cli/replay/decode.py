@@ -9,8 +9,8 @@ from operator import add
 
 from lockstep_cli.replay.trace import Request
 from pd_proxy.scheduling.line import Waiter, next_admitted
-from proxy_core.scheduling.load import Charge, EndpointLoad, RankLoad
-from proxy_core.scheduling.policy import Demand, Policy, open_nodes
+from proxy_core.scheduling.load import EndpointLoad, RankLoad, Reservation
+from proxy_core.scheduling.policy import Demand, Policy, with_room
 from proxy_core.upstream import TICK
 from proxy_core.vllm.gauges import NEARLY_FULL
 
@@ -33,20 +33,30 @@ class DecodeOutcome:
     waits: list[float]  # for a slot or for KV, in rising order
 
 
+class _Rank(RankLoad):
+    """A decode rank, which knows its place in the model."""
+
+    def __init__(self, group: int, position: int) -> None:
+        super().__init__()
+        self.group, self.position = group, position
+
+
 @dataclass(eq=False, slots=True)
 class _Stream(Waiter):
     request: Request = field(kw_only=True)
-    charge: Charge = field(init=False)
+    reservation: Reservation[_Rank] = field(init=False)
     rank: int = 0
     first_step: int = 0
     began: float = 0.0
 
 
 class _Group:
+    """Ranks that step together, and the streams on them."""
+
     def __init__(self, number: int, cluster: Decoders) -> None:
-        self.books = EndpointLoad(cluster.slots)
-        self.books.set_ranks([RankLoad((number, rank)) for rank in range(cluster.ranks)])
-        for rank in self.books.ranks:
+        self.load = EndpointLoad[_Rank](cluster.slots)
+        self.load.set_ranks([_Rank(number, rank) for rank in range(cluster.ranks)])
+        for rank in self.load.ranks:
             rank.set_ceiling(NEARLY_FULL * cluster.kv_capacity)
         self.is_stepping = False
         self.steps = 0
@@ -76,18 +86,20 @@ class _Group:
             self.streams[stream.rank] -= 1
         return ended
 
-    def update_books(self) -> None:
+    def update_load(self) -> None:
         for streams in self.running.values():
             for stream in streams:
                 context = stream.request.prompt_tokens + self.steps - stream.first_step
-                stream.charge.grow(context - stream.charge.tokens)
+                stream.reservation.grow(context - stream.reservation.tokens)
 
 
 class DecodeModel:
+    """Plays requests through a policy and the groups, in simulated time."""
+
     def __init__(self, cluster: Decoders, policy: Policy, patience: float) -> None:
         self._cluster, self._policy, self._patience = cluster, policy, patience
         self._groups = [_Group(number, cluster) for number in range(cluster.groups)]
-        self._nodes = [group.books for group in self._groups]
+        self._endpoints = [group.load for group in self._groups]
         self._line: deque[_Stream] = deque()
         self._step_ends: list[tuple[float, int]] = []
         self._next_tick = self._in_steps = self._idle = self._decoding = 0.0
@@ -112,18 +124,18 @@ class DecodeModel:
         )
 
     def _admit(self, now: float) -> None:
-        while self._line and (nodes := open_nodes(self._nodes)):
+        while self._line and (endpoints := with_room(self._endpoints)):
             if now >= self._next_tick:
-                # As in a proxy, the books lag behind the tokens by up to a tick.
+                # As in a proxy, the load lags behind the tokens by up to a tick.
                 self._next_tick = (now // TICK + 1) * TICK
                 for group in self._groups:
-                    group.update_books()
+                    group.update_load()
                 continue
-            stream = next_admitted(self._policy, nodes, self._line, now)
+            stream = next_admitted(self._policy, endpoints, self._line, now)
             self._line.remove(stream)
-            rank = self._policy.pick(nodes, stream.demand)
-            stream.charge = self._policy.charge(rank, stream.demand)
-            number, stream.rank = rank.place
+            rank = self._policy.pick(endpoints, stream.demand)
+            stream.reservation = self._policy.reserve(rank, stream.demand)
+            number, stream.rank = rank.group, rank.position
             group = self._groups[number]
             group.arrived.setdefault(stream.rank, deque()).append(stream)
             if not group.is_stepping:
@@ -151,7 +163,7 @@ class DecodeModel:
             heapq.heappush(self._step_ends, (now + duration, number))
 
     def _finish(self, stream: _Stream, now: float) -> None:
-        stream.charge.release()
+        stream.reservation.release()
         self._decoding += now - stream.began
         self._tokens += _steps_of(stream)
         self._tpots.append((now - stream.began) / _steps_of(stream))

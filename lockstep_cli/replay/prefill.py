@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import xxhash
 
 from lockstep_cli.replay.trace import Request
-from proxy_core.scheduling.load import Charge, EndpointLoad, RankLoad
+from pd_proxy.scheduling.prefixes import block_hashes
+from proxy_core.scheduling.load import EndpointLoad, RankLoad, Reservation
 from proxy_core.scheduling.policy import Demand, Policy
-from proxy_core.scheduling.prefixes import block_hashes
 
 _BYTES_PER_TOKEN = 4
 
@@ -31,8 +31,11 @@ class PrefillOutcome:
     times: list[float]  # from arrival to the end of the prefill, in rising order
 
 
-class _Prefiller:
+class _Prefiller(RankLoad):
+    """A prefill rank with a cache that drops its least recently used blocks."""
+
     def __init__(self, cache_blocks: int) -> None:
+        super().__init__()
         self.free_at, self.work = 0.0, 0
         self._capacity = cache_blocks
         self._cache: OrderedDict[int, None] = OrderedDict()
@@ -54,23 +57,22 @@ def run(
     requests: Sequence[Request], cluster: Prefillers, policy: Policy, on_request: Callable[[], None]
 ) -> PrefillOutcome:
     prefillers = [_Prefiller(cluster.cache_blocks) for _ in range(cluster.count)]
-    nodes = [EndpointLoad() for _ in prefillers]
-    for node, prefiller in zip(nodes, prefillers, strict=True):
-        node.set_ranks([RankLoad(prefiller)])
-    running: list[tuple[float, int, Charge]] = []
+    endpoints = [EndpointLoad[_Prefiller]() for _ in prefillers]
+    for endpoint, prefiller in zip(endpoints, prefillers, strict=True):
+        endpoint.set_ranks([prefiller])
+    running: list[tuple[float, int, Reservation[_Prefiller]]] = []
     times = []
     for number, request in enumerate(requests):
         while running and running[0][0] <= request.arrival:
             heapq.heappop(running)[2].release()
         demand = _demand(request, cluster.block_tokens, policy.reads_prefixes)
-        rank = policy.pick(nodes, demand)
-        prefiller = rank.place
+        prefiller = policy.pick(endpoints, demand)
         work = max(0, request.prompt_tokens - prefiller.take(request.blocks) * cluster.block_tokens)
         prefiller.work += work
         prefiller.free_at = (
             max(prefiller.free_at, request.arrival) + work / cluster.tokens_per_second
         )
-        heapq.heappush(running, (prefiller.free_at, number, policy.charge(rank, demand)))
+        heapq.heappush(running, (prefiller.free_at, number, policy.reserve(prefiller, demand)))
         times.append(prefiller.free_at - request.arrival)
         on_request()
     works = [prefiller.work for prefiller in prefillers]

@@ -1,1 +1,1 @@
-"""Steering the front door while it runs."""
+"""Changing the front door's members while it runs."""

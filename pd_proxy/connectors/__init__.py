@@ -1,4 +1,4 @@
-"""KV hand-off dialects, one file each."""
+"""The KV connectors, one file each, by the names that --connector takes."""
 
 from pd_proxy.connectors.ascend_layerwise import AscendLayerwise
 from pd_proxy.connectors.ascend_simple import AscendSimple

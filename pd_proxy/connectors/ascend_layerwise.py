@@ -8,23 +8,26 @@ import math
 
 import msgspec
 
-from pd_proxy.connectors.base import Connector, HandOff, HandoffMode
-from pd_proxy.request.legs import KvParams
+from pd_proxy.connectors.base import HandoffFacts, HandoffMode
+from pd_proxy.connectors.vllm import VllmConnector
+from proxy_core.vllm.requests import KvParams
 
 
-class AscendLayerwise(Connector):
-    order = HandoffMode.DECODE_FIRST
+class AscendLayerwise(VllmConnector):
+    """Gives the prefiller the parameters that the decoder has posted to us."""
+
+    mode = HandoffMode.DECODE_FIRST
     decoder_can_wait = True
     kv_lease = math.inf  # it is the decoder that holds blocks, until the prefiller has filled them
     # A busy decoder calls back only when the request has left its queue.
     signal_timeout = 300.0
 
-    def prefill_params(self, hand_off: HandOff) -> KvParams:
-        return msgspec.Raw(hand_off.callback)
+    def prefill_params(self, facts: HandoffFacts) -> KvParams:
+        return msgspec.Raw(facts.callback)
 
-    def decode_params(self, hand_off: HandOff) -> KvParams:
+    def decode_params(self, facts: HandoffFacts) -> KvParams:
         return {
             "do_remote_decode": False,
             "do_remote_prefill": True,
-            "metaserver": hand_off.callback_url,
+            "metaserver": facts.callback_url,
         }

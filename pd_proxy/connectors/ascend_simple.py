@@ -2,15 +2,18 @@
 
 import math
 
-from pd_proxy.connectors.base import Connector, HandOff
+from pd_proxy.connectors.base import HandoffFacts
+from pd_proxy.connectors.vllm import VllmConnector
 
 
-class AscendSimple(Connector):
+class AscendSimple(VllmConnector):
+    """Joins the two legs by their request id alone."""
+
     decoder_can_prefill = False
     kv_lease = math.inf
 
-    def request_id(self, hand_off: HandOff) -> str:
+    def request_id(self, facts: HandoffFacts) -> str:
         # The engines only need the same id twice. This shape is the one their operators know.
-        prefill = hand_off.prefill_engine.address.authority
-        decode = hand_off.decoder.endpoint.address.authority
-        return f"___prefill_addr_{prefill}___decode_addr_{decode}_{hand_off.id}"
+        prefill = facts.prefiller.endpoint.address.authority
+        decode = facts.decoder.endpoint.address.authority
+        return f"___prefill_addr_{prefill}___decode_addr_{decode}_{facts.id}"

@@ -3,13 +3,11 @@
 The prefiller returns KV parameters, and the decoder pulls with them.
 """
 
-import re
-
-import msgspec
-
-from pd_proxy.connectors.base import Connector, HandOff, Unusable
-from pd_proxy.request.legs import KvParams
-from proxy_core.http.body import NULL
+from pd_proxy.connectors.base import HandoffFacts
+from pd_proxy.connectors.vllm import VllmConnector
+from proxy_core.http.patch import Patch
+from proxy_core.vllm.probes import is_older_than
+from proxy_core.vllm.requests import KvParams, kv_params_of_reply
 
 _ASK_FOR_PARAMS = {
     "do_remote_decode": True,
@@ -19,44 +17,39 @@ _ASK_FOR_PARAMS = {
     "remote_host": None,
     "remote_port": None,
 }
-
-
-class _PrefillReply(msgspec.Struct):
-    kv_transfer_params: msgspec.Raw = NULL
-
-
-# A build from source may call itself 0.1.dev, however new it is.
-_RELEASE = re.compile(r"0\.(9|\d\d)\.\d")
+# Before vLLM 0.22, NIXL's lease was longer and was not renewed.
 _FIRST_TO_RENEW = 22
 _SHORTEST_FIXED_LEASE = 120.0
 
-_REPLY = msgspec.json.Decoder(_PrefillReply)
-_PARAMS = msgspec.json.Decoder(dict[str, msgspec.Raw] | None)
 
+class Echo(VllmConnector):
+    """Gives the decoder the parameters that the prefiller has returned."""
 
-class Echo(Connector):
-    needs_decode_params = True
     reads_blocks_blindly = True
 
-    def prefill_params(self, hand_off: HandOff) -> KvParams:
+    def prefill_params(self, facts: HandoffFacts) -> KvParams:
         return _ASK_FOR_PARAMS
 
-    def decode_params(self, hand_off: HandOff) -> KvParams:
+    def decode_patch(self, facts: HandoffFacts) -> Patch | None:
         try:
-            params = _REPLY.decode(hand_off.prefill_reply).kv_transfer_params
-            return params.copy() if _PARAMS.decode(params) else None
+            params = kv_params_of_reply(facts.prefill_reply)
         except (ValueError, RecursionError) as error:
-            raise Unusable(f"sent a reply that we cannot use: {error}") from None
+            raise facts.unusable(f"sent a reply that we cannot use: {error}") from None
+        return None if params is None else self.patch_with(params, facts)
 
 
 class Nixl(Echo):
+    """vLLM's NixlConnector."""
+
     kv_lease = 30.0
 
     def lease_terms(self, prefillers_version: str) -> tuple[float, bool]:
-        if (release := _RELEASE.match(prefillers_version)) and int(release[1]) < _FIRST_TO_RENEW:
+        if is_older_than(prefillers_version, _FIRST_TO_RENEW):
             return _SHORTEST_FIXED_LEASE, False
         return self.kv_lease, True
 
 
 class AscendMooncake(Echo):
+    """vllm-ascend's MooncakeConnectorV1."""
+
     kv_lease = 480.0

@@ -2,25 +2,28 @@
 
 from typing import Any
 
-from pd_proxy.connectors.base import Connector, HandOff
-from pd_proxy.request.legs import KvParams
+from pd_proxy.connectors.base import HandoffFacts
+from pd_proxy.connectors.vllm import VllmConnector
 from proxy_core.endpoints.endpoint import Endpoint
+from proxy_core.vllm.requests import KvParams
 from registry.address import Address
 
 SIDE_CHANNEL_PORT = 5710
 
 
-class _Tier(Connector):
+class _Tier(VllmConnector):
+    """Tells the decoder the side channel of the prefill rank."""
+
     decoder_can_wait = True
 
     def side_channels(self, prefiller: Endpoint) -> list[Address]:
         first = prefiller.kv_address or Address(prefiller.address.host, SIDE_CHANNEL_PORT)
         return [Address(first.host, first.port + rank) for rank in range(len(prefiller.members))]
 
-    def _source(self, hand_off: HandOff) -> dict[str, Any]:
-        first, *_ = self.side_channels(hand_off.prefill_engine)
-        port = first.port + (hand_off.prefill_rank or 0)
-        return {"kv_request_id": hand_off.id, "remote_host": first.host, "remote_port": port}
+    def _source(self, facts: HandoffFacts) -> dict[str, Any]:
+        first, *_ = self.side_channels(facts.prefiller.endpoint)
+        port = first.port + (facts.prefiller.dp_rank or 0)
+        return {"kv_request_id": facts.id, "remote_host": first.host, "remote_port": port}
 
 
 class Offloading(_Tier):
@@ -28,15 +31,15 @@ class Offloading(_Tier):
 
     kv_lease = 60.0
 
-    def prefill_params(self, hand_off: HandOff) -> KvParams:
-        return {"remote_decoder": {"kv_request_id": hand_off.id}}
+    def prefill_params(self, facts: HandoffFacts) -> KvParams:
+        return {"remote_decoder": {"kv_request_id": facts.id}}
 
-    def decode_params(self, hand_off: HandOff) -> KvParams:
-        return {"remote_prefiller": self._source(hand_off)}
+    def decode_params(self, facts: HandoffFacts) -> KvParams:
+        return {"remote_prefiller": self._source(facts)}
 
 
 class OffloadingP2p(_Tier):
     """The decoder asks what the prefiller has cached, and computes the rest."""
 
-    def decode_params(self, hand_off: HandOff) -> KvParams:
-        return {"remote_kv_source": self._source(hand_off)}
+    def decode_params(self, facts: HandoffFacts) -> KvParams:
+        return {"remote_kv_source": self._source(facts)}

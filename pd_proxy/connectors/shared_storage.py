@@ -1,7 +1,9 @@
 """Any connector whose store both engines see, and that has written the KV before it replies."""
 
-from pd_proxy.connectors.base import Connector
+from pd_proxy.connectors.vllm import VllmConnector
 
 
-class SharedStorage(Connector):
+class SharedStorage(VllmConnector):
+    """Sends no parameters: the decoder finds the KV by the prompt."""
+
     finds_kv_by_content = True

@@ -12,6 +12,8 @@ _NO_COMMON_MODEL = "no model is being served by both a prefiller and a decoder"
 
 
 class Catalog:
+    """Answers questions about models from what the endpoints of both roles have listed."""
+
     def __init__(self, membership: Membership, prober: Prober) -> None:
         self._membership = membership
         self._prober = prober
@@ -36,12 +38,12 @@ class Catalog:
         raise ProxyError(404, message, "model")
 
     def why_not_serving(self) -> str:
-        """Empty while some model has both a prefiller and a decoder."""
+        """Return "" while some model has both a prefiller and a decoder."""
         pools = self._membership.decoders, self._membership.prefillers
         if reason := _why_unserved("", pools[::-1]):
             return reason
         decoded, prefilled = (
-            {e.model_names for e in pool.endpoints.values() if e.can_serve} for pool in pools
+            {endpoint.model_names for endpoint in pool.serving()} for pool in pools
         )
         # An engine that lists no models serves any.
         is_served = any(
@@ -50,25 +52,17 @@ class Catalog:
         return "" if is_served else _NO_COMMON_MODEL
 
     def max_model_len(self, model: str) -> float:
-        """The longest context of any decoder that has the model, whether or not it is up."""
+        """Return the longest context of any decoder that has the model, whether or not it is up."""
         endpoints = self._membership.decoders.endpoints.values()
         return max((e.max_model_len for e in endpoints if e.serves(model)), default=math.inf)
 
     def default_model(self) -> str:
-        """For a request that names none: "" if engines agree, else one that both roles serve.
+        """Choose the model for a request that names none. It is "" if all engines agree.
 
         Left to their own defaults, a prefiller could hand one model's KV to another's decoder.
         """
-        if (
-            len(
-                {
-                    endpoint.model_names
-                    for endpoint in self._membership.endpoints()
-                    if endpoint.models
-                }
-            )
-            <= 1
-        ):
+        listings = {one.model_names for one in self._membership.endpoints() if one.models}
+        if len(listings) <= 1:
             return ""
         pools = self._membership.decoders, self._membership.prefillers
         for endpoint in (endpoint for pool in pools for endpoint in pool.endpoints.values()):

@@ -1,8 +1,8 @@
-"""Which members an operator has taken out, whatever their heartbeats say. No I/O.
+"""Which addresses an operator has drained or removed, whatever their heartbeats say. No I/O.
 
-A DP proxy is told that it is drained, and then tells all its front doors. So it can be put back
-through any of them: a hold ends when the very process that has confirmed it takes it back. One that
-restarts and has forgotten is told again.
+A front door tells a DP proxy that it is drained, and the DP proxy then tells all its front doors.
+It can be put back through any of them: the drain ends when the very process that confirmed it says
+that it is no longer drained. A DP proxy that restarts and has forgotten is told again.
 """
 
 from registry.address import Address
@@ -10,6 +10,8 @@ from registry.messages import Goodbye, Heartbeat, NodeCommand
 
 
 class Cordons:
+    """Remembers operators' drains and removals, and says what to tell each DP proxy."""
+
     def __init__(self) -> None:
         self.removed: set[Address] = set()
         self._drained: dict[Address, str] = {}  # with the incarnation that has confirmed it
@@ -26,7 +28,7 @@ class Cordons:
     def put_back(self, address: Address, last: Heartbeat | None) -> None:
         self.removed.discard(address)
         self._turned_away.pop(address, None)
-        # An order that waited for no reason would undo the next drain, at any front door.
+        # A needless RESUME would stay pending, and undo the next drain made at any front door.
         if self._drained.pop(address, None) is not None or last is None or last.drained:
             self._resuming.add(address)
 
@@ -57,9 +59,9 @@ class Cordons:
         elif address in self._drained:
             self._drained[address] = heartbeat.incarnation
 
-    def order_for(self, heartbeat: Heartbeat) -> NodeCommand | None:
+    def command_for(self, heartbeat: Heartbeat) -> NodeCommand | None:
         address = heartbeat.http_address
-        # Only a DP proxy lists ranks, or reads orders.
+        # Only a DP proxy lists ranks, or reads commands.
         if not (heartbeat.ranks or heartbeat.drained):
             return None
         if address in self._resuming:

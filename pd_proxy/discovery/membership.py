@@ -5,17 +5,15 @@ import logging
 import secrets
 import time
 from collections import deque
-from collections.abc import Callable
 
-from pd_proxy.connectors import CONNECTORS
+from pd_proxy.connectors.base import Connector
 from pd_proxy.discovery.cordons import Cordons
 from pd_proxy.link.links import Links
-from pd_proxy.scheduling.policies import DECODE_POLICIES, PREFILL_POLICIES
-from pd_proxy.settings import Settings
-from proxy_core.endpoints.endpoint import Endpoint, EndpointSpec
-from proxy_core.endpoints.health import State
+from proxy_core.endpoints.endpoint import Endpoint
+from proxy_core.endpoints.lifecycle import State
 from proxy_core.endpoints.pool import Pool
 from proxy_core.endpoints.prober import Prober
+from proxy_core.endpoints.spec import EndpointSpec
 from proxy_core.upstream import Upstream
 from registry.address import Address
 from registry.counter import ThrottledCounter
@@ -32,37 +30,34 @@ _MOST_RANKS = 65536
 
 
 class Membership:
+    """Puts endpoints into the two pools and takes them out, and decides which are on duty."""
+
     def __init__(
-        self, settings: Settings, prober: Prober, links: Links, upstream: Upstream
+        self,
+        prefillers: Pool,
+        decoders: Pool,
+        connector: Connector,
+        heartbeat_lease: float,
+        prober: Prober,
+        links: Links,
+        upstream: Upstream,
     ) -> None:
-        self.prefillers = Pool(
-            "prefill", PREFILL_POLICIES[settings.prefill_policy](), settings.max_per_prefiller
-        )
-        self.decoders = Pool(
-            "decode", DECODE_POLICIES[settings.decode_policy](), settings.max_per_rank
-        )
+        self.prefillers, self.decoders = prefillers, decoders
         self.our_name = secrets.token_hex(4)  # under which DP proxies report our requests
         # A model whose engines have all left is out of service, which is not the same as unknown.
         self.models_of_the_departed: deque[str] = deque(maxlen=_MODELS_REMEMBERED)
-        self.on_change: list[Callable[[], None]] = []
         self.dropped = ThrottledCounter(log, "surplus", "keyless")
+        self.cordons = Cordons()
+        self._pools = {Role.PREFILL: prefillers, Role.DECODE: decoders}
+        self._connector = connector
+        self._leases: LeaseTable[Endpoint] = LeaseTable(heartbeat_lease)
+        self._prober = prober
+        self._links = links
         self._upstream = upstream
-        self.holds = Cordons()
         self._answers: dict[Endpoint, Answer] = {}
         self._with_key: set[Endpoint] = set()
-        # Still probed, since their open requests would hang if they froze.
+        # These have left but are still probed, since their open requests would hang if they froze.
         self._departing: list[Endpoint] = []
-        self._connector = CONNECTORS[settings.connector]
-        # With round-robin a DP proxy picks its own rank, unless we have to know which it will be.
-        must_know = self._connector.binds_decode_rank or settings.max_local_prefill > 0
-        self._nodes_pick_ranks = self.decoders.policy.picks_only_the_node and not must_know
-        self._pools = {Role.PREFILL: self.prefillers, Role.DECODE: self.decoders}
-        self._leases: LeaseTable[Endpoint] = LeaseTable(settings.lease)
-        self._prober = prober
-        self._links = links if settings.link == "auto" else None
-        for pool, specs in ((self.prefillers, settings.prefill), (self.decoders, settings.decode)):
-            for spec in specs:
-                self._record(self.add(pool, spec, named=True), None)
 
     def endpoints(self) -> list[Endpoint]:
         return [*self.prefillers.endpoints.values(), *self.decoders.endpoints.values()]
@@ -71,8 +66,9 @@ class Membership:
         return self.prefillers if endpoint.role == self.prefillers.role else self.decoders
 
     def receive(self, message: Heartbeat | Goodbye, answer: Answer, has_key: bool) -> None:
-        if message.http_address in self.holds.removed:
-            if self.holds.turn_away(message):
+        """Take in a registration. `has_key` is whether its sender proved the cluster key."""
+        if message.http_address in self.cordons.removed:
+            if self.cordons.turn_away(message):
                 log.warning(
                     "%s sends heartbeats, but an operator has removed that address; "
                     "POST it to /instances/add to let it in",
@@ -87,39 +83,45 @@ class Membership:
             )
             return
         if isinstance(message, Heartbeat):
-            if (endpoint is None or message != endpoint.heartbeat) and _is_full(
-                pool, endpoint, message
-            ):
-                self.dropped.add(
-                    "surplus", f"no room for {message.http_address} among {pool.role}s"
-                )
-                return
-            if endpoint is None:
-                endpoint = self.add(pool, EndpointSpec(message.http_address), named=False)
-                log.info("%s joined", endpoint.label)
-            if has_key:
-                self._with_key.add(endpoint)
-            self._answers[endpoint] = answer
-            self.holds.hear(message)
-            self._renew(endpoint, message)
-            self._send_order(endpoint)
-            if message.group:
-                answer(encode_roster(self._peers_of(endpoint)))
+            self._hear(pool, endpoint, message, answer, has_key)
+            return
         # A late goodbye must not remove the process that has since taken over the address.
-        elif (
-            endpoint
-            and endpoint.heartbeat
-            and endpoint.heartbeat.incarnation == message.incarnation
-        ):
+        last = endpoint.heartbeat if endpoint else None
+        if endpoint and last and last.incarnation == message.incarnation:
             self.leave(endpoint, "it said goodbye")
 
-    def apply_holds(self, endpoint: Endpoint) -> None:
-        self._record(endpoint, endpoint.heartbeat)
-        self._send_order(endpoint)
+    def _hear(
+        self,
+        pool: Pool,
+        endpoint: Endpoint | None,
+        heartbeat: Heartbeat,
+        answer: Answer,
+        has_key: bool,
+    ) -> None:
+        is_news = endpoint is None or heartbeat != endpoint.heartbeat
+        if is_news and _is_full(pool, endpoint, heartbeat):
+            self.dropped.add("surplus", f"no room for {heartbeat.http_address} among {pool.role}s")
+            return
+        if endpoint is None:
+            endpoint = self.add(pool, EndpointSpec(heartbeat.http_address), named=False)
+            log.info("%s joined", endpoint.label)
+        if has_key:
+            self._with_key.add(endpoint)
+        self._answers[endpoint] = answer
+        self.cordons.hear(heartbeat)
+        self._renew(endpoint, heartbeat)
+        self._send_command(endpoint)
+        if heartbeat.group:
+            answer(encode_roster(self._peers_of(endpoint)))
 
-    def _send_order(self, endpoint: Endpoint) -> None:
-        if endpoint.heartbeat and (order := self.holds.order_for(endpoint.heartbeat)):
-            self._answers[endpoint](encode_command(order))
+    def refresh(self, endpoint: Endpoint) -> None:
+        """Work out its duty again, after an operator has named it or changed its cordon."""
+        self._record(endpoint, endpoint.heartbeat)
+        self._send_command(endpoint)
+
+    def _send_command(self, endpoint: Endpoint) -> None:
+        if endpoint.heartbeat and (command := self.cordons.command_for(endpoint.heartbeat)):
+            self._answers[endpoint](encode_command(command))
 
     async def expire_leases(self) -> None:
         while True:
@@ -144,31 +146,31 @@ class Membership:
 
     def _forget_the_idle(self) -> None:
         for endpoint in list(self._departing):
-            if not any(member.in_flight for member in endpoint.members):
+            if not endpoint.in_flight:
                 self._departing.remove(endpoint)
                 self._prober.forget(endpoint)
 
     def add(self, pool: Pool, spec: EndpointSpec, named: bool) -> Endpoint:
+        """The caller goes on to `refresh` it, or to record its heartbeat."""
         for endpoint in self._departing:
             if endpoint.spec == spec and endpoint.role == pool.role:
-                # It is back, and its open requests are still on its books.
+                # It is back, and its open requests still count towards its load.
                 self._departing.remove(endpoint)
-                pool.endpoints[spec.address], endpoint.named = endpoint, named
+                endpoint.set_named(named)
+                pool.put_last(endpoint)
                 return endpoint
         endpoint = pool.add(spec, named)
-        endpoint.picks_own_ranks = self._nodes_pick_ranks
-        self._prober.watch(endpoint, self._health_changed)
+        self._prober.watch(endpoint, self._health_changed, self._is_resting)
         return endpoint
 
-    def _health_changed(self, endpoint: Endpoint) -> None:
-        self._upstream.follow_health(
-            endpoint, can_be_replaced=not self.pool_of(endpoint).why_empty()
-        )
-        self._announce_change()
+    def _is_resting(self, endpoint: Endpoint) -> bool:
+        # A link has pings of its own, which show a node's death or freeze.
+        return bool(self._links.ready(endpoint)) and not endpoint.in_flight
 
-    def _announce_change(self) -> None:
-        for notify in self.on_change:
-            notify()
+    def _health_changed(self, endpoint: Endpoint) -> None:
+        pool = self.pool_of(endpoint)
+        self._upstream.follow_health(endpoint, can_be_replaced=not pool.why_empty())
+        pool.changed()
 
     def _renew(self, endpoint: Endpoint, heartbeat: Heartbeat) -> None:
         before = endpoint.heartbeat
@@ -179,7 +181,7 @@ class Membership:
         if restarted:
             log.info("%s restarted", endpoint.label)
         if was_ready and not heartbeat.ready:
-            log.info("%s is not ready: %r", endpoint.label, endpoint.standby_reason)
+            log.info("%s is not ready: %r", endpoint.label, endpoint.lifecycle.duty_reason)
         if restarted or (heartbeat.ready and not was_ready):
             self._prober.probe_now(endpoint)
 
@@ -193,56 +195,58 @@ class Membership:
             self._record(endpoint, None)
             self._prober.probe_now(endpoint)
             return
-        del pool.endpoints[endpoint.address]
+        pool.remove(endpoint)
         self._departing.append(endpoint)
         self._forget_the_idle()
         remembered = self.models_of_the_departed
         remembered.extend(endpoint.model_names.difference(remembered))
-        endpoint.heartbeat, endpoint.standby_reason = None, f"it has left: {why}"
+        endpoint.leave(why)
         pool.regroup(endpoint)
-        if self._links:
-            self._links.follow(endpoint)
-        self._announce_change()
+        self._links.follow(endpoint)
+        pool.changed()
         log.info("%s left: %s", endpoint.label, why)
 
     def _objection(self, endpoint: Endpoint) -> str:
         channels = self._connector.side_channels
         ours = set(channels(endpoint)) if self.pool_of(endpoint) is self.prefillers else set()
         for other in self.prefillers.endpoints.values() if ours else ():
-            in_use = other is not endpoint and other.state in (State.STARTING, State.UP)
+            in_use = other is not endpoint and other.lifecycle.state in (State.STARTING, State.UP)
             if in_use and (shared := ours.intersection(channels(other))):
                 where = min(map(str, shared))
                 return f"{other.address} has the KV address {where} too: give each its own ,kv="
         return self._connector.objection(endpoint)
 
     def _record(self, endpoint: Endpoint, heartbeat: Heartbeat | None) -> None:
-        was_node, group = bool(endpoint.node_ranks), endpoint.group
-        endpoint.hear(heartbeat)
+        pool, had_ranks, group = self.pool_of(endpoint), endpoint.lists_ranks, endpoint.group
+        endpoint.note_heartbeat(heartbeat)
         if endpoint.group != group:
-            self.pool_of(endpoint).regroup(endpoint)
+            pool.regroup(endpoint)
         load = heartbeat.load if heartbeat else {}
-        if (was_node or endpoint.node_ranks) and load is not endpoint.load:
-            endpoint.hear_load(load, self.our_name)
-        # A node that is ready has no drained peer, and need not be compared with any.
-        nodes = (
-            self.pool_of(endpoint).group_of(endpoint) if heartbeat and not heartbeat.ready else []
-        )
-        is_said_to_be = any(node.heartbeat and node.heartbeat.drained for node in nodes)
-        endpoint.is_drained = is_said_to_be or self.holds.is_drained(endpoint.address)
-        if endpoint.is_drained:
-            reason = f"an operator has drained {'its group' if endpoint.group else 'it'}"
+        if (had_ranks or endpoint.lists_ranks) and load is not endpoint.load_reports:
+            endpoint.note_load(load, self.our_name)
+        self._settle_duty(endpoint, pool)
+        self._links.follow(endpoint)
+        pool.changed()
+
+    def _settle_duty(self, endpoint: Endpoint, pool: Pool) -> None:
+        lifecycle, heartbeat = endpoint.lifecycle, endpoint.heartbeat
+        # A node that says it is ready has no drained peer, so its group need not be searched.
+        nodes = pool.group_of(endpoint) if heartbeat and not heartbeat.ready else []
+        is_said_to_be_drained = any(node.heartbeat and node.heartbeat.drained for node in nodes)
+        if is_said_to_be_drained or self.cordons.is_drained(endpoint.address):
+            lifecycle.drained(f"an operator has drained {'its group' if endpoint.group else 'it'}")
         elif heartbeat and not heartbeat.ready:
-            reason = heartbeat.reason or "it is not ready"
-        elif (reason := self._objection(endpoint)) not in ("", endpoint.standby_reason):
-            log.warning("%s gets no work: %s", endpoint.label, reason)
-        endpoint.standby_reason = reason
-        if self._links:
-            self._links.follow(endpoint)
-        self._announce_change()
+            lifecycle.stood_by(heartbeat.reason or "it is not ready")
+        elif objection := self._objection(endpoint):
+            if objection != lifecycle.duty_reason:
+                log.warning("%s gets no work: %s", endpoint.label, objection)
+            lifecycle.stood_by(objection)
+        else:
+            lifecycle.activated()
 
 
 def _is_full(pool: Pool, endpoint: Endpoint | None, heartbeat: Heartbeat) -> bool:
     others = [other for other in pool.endpoints.values() if other is not endpoint]
-    ranks = sum(len(other.members) + len(other.node_ranks) for other in others)
+    ranks = sum(len(other.members) + len(other.ranks) * other.lists_ranks for other in others)
     wanted = heartbeat.dp_size + sum(rank.dp_size for rank in heartbeat.ranks)
     return len(others) >= MOST_ENDPOINTS or ranks + wanted > _MOST_RANKS

@@ -1,19 +1,23 @@
-"""Resting an engine that passes its probes and fails its requests.
+"""Ejecting, for a while, an endpoint that passes its probes and fails its requests.
 
-1. Three failures in a row on one member eject its whole engine, and so does one missed deadline.
+1. Three failures in a row on one member eject its whole endpoint, and so does one missed deadline.
    The other nodes of its group go with it.
-2. It is back after a time that doubles with each ejection, and then one failure is enough. A
-   success forgives the member, and a restart the whole engine.
-3. At most half of a model's engines are ejected, so that a request that fails everywhere cannot
+2. It is readmitted after a time that doubles with each ejection. One more failure then ejects it
+   again, unless a success or a restart has cleared its record.
+3. At most half of a model's endpoints are ejected, so that a request that fails everywhere cannot
    push all the work onto a few.
 """
 
 import asyncio
 import logging
+from collections import Counter
+from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
-from proxy_core.endpoints.endpoint import Endpoint, Epoch, Member
+from proxy_core.endpoints.endpoint import Endpoint, Rank
+from proxy_core.endpoints.lifecycle import Epoch
 from proxy_core.endpoints.pool import Pool
+from proxy_core.endpoints.stats import MemberStats
 from proxy_core.errors import Cause
 
 log = logging.getLogger(__name__)
@@ -26,44 +30,57 @@ _STRIKES_BY_CAUSE = {
 _LONGEST_REST_FACTOR = 16
 
 
+@dataclass
+class _Record:
+    strikes: Counter[MemberStats] = field(default_factory=Counter)
+    rest_factor: int = 1
+
+
 class OutlierDetector:
+    """Counts each member's failures in a row, and ejects by the rules above."""
+
     def __init__(self, first_rest: float) -> None:
         self.ejections = 0
         self._first_rest = first_rest
-        self._factors: WeakKeyDictionary[Epoch, int] = WeakKeyDictionary()
+        self._records: WeakKeyDictionary[Epoch, _Record] = WeakKeyDictionary()
 
-    def note_success(self, member: Member) -> None:
-        if member.strikes:
-            member.strikes = 0
-            self._factors.pop(member.endpoint.epoch, None)
+    def note_success(self, rank: Rank) -> None:
+        record = self._records.get(rank.endpoint.lifecycle.epoch)
+        if record and record.strikes.pop(rank.stats, 0):
+            record.rest_factor = 1
 
-    def note_failure(self, member: Member, cause: Cause, why: str, pool: Pool, model: str) -> None:
-        endpoint = member.endpoint
-        if not (strikes := _STRIKES_BY_CAUSE.get(cause)) or endpoint.ejected_reason:
+    def note_failure(self, rank: Rank, cause: Cause, why: str, pool: Pool, model: str) -> None:
+        lifecycle = rank.endpoint.lifecycle
+        if not (strikes := _STRIKES_BY_CAUSE.get(cause)) or lifecycle.is_ejected:
             return
-        member.strikes += strikes
-        if member.strikes < _STRIKES or not self._first_rest or not endpoint.can_serve:
+        record = self._records.setdefault(lifecycle.epoch, _Record())
+        record.strikes[rank.stats] += strikes
+        if record.strikes[rank.stats] < _STRIKES or not self._first_rest or not lifecycle.can_serve:
             return
-        group = [node for node in pool.group_of(endpoint) if not node.ejected_reason]
+        group = [node for node in pool.group_of(rank.endpoint) if not node.lifecycle.is_ejected]
         if _can_spare(len(group), pool, model):
-            factor = self._factors.get(endpoint.epoch, 1)
-            self._factors[endpoint.epoch] = min(2 * factor, _LONGEST_REST_FACTOR)
+            rest = self._first_rest * record.rest_factor
+            record.rest_factor = min(2 * record.rest_factor, _LONGEST_REST_FACTOR)
             self.ejections += 1
             for node in group:
-                self._eject(node, self._first_rest * factor, why, pool)
+                _eject(node, rest, why, pool)
 
-    def _eject(self, endpoint: Endpoint, rest: float, why: str, pool: Pool) -> None:
-        def readmit(epoch: Epoch) -> None:
-            if endpoint.epoch is epoch:
-                endpoint.ejected_reason = ""
-                pool.on_release()
 
-        endpoint.ejected_reason = f"ejected for {rest:g} s: {why}"
-        log.warning("%s is %s", endpoint.label, endpoint.ejected_reason)
-        asyncio.get_running_loop().call_later(rest, readmit, endpoint.epoch)
+def _eject(endpoint: Endpoint, rest: float, why: str, pool: Pool) -> None:
+    lifecycle, reason = endpoint.lifecycle, f"ejected for {rest:g} s: {why}"
+
+    def readmit(epoch: Epoch) -> None:
+        # In a later epoch, it may have been ejected anew.
+        if lifecycle.epoch is epoch:
+            lifecycle.readmitted()
+            pool.changed()
+
+    lifecycle.ejected(reason)
+    log.warning("%s is %s", endpoint.label, reason)
+    asyncio.get_running_loop().call_later(rest, readmit, lifecycle.epoch)
 
 
 def _can_spare(endpoints: int, pool: Pool, model: str) -> bool:
-    peers = [other for other in pool.endpoints.values() if other.can_serve and other.serves(model)]
-    resting = sum(bool(other.ejected_reason) for other in peers)
+    peers = pool.serving(model)
+    resting = sum(peer.lifecycle.is_ejected for peer in peers)
     return 2 * (resting + endpoints) <= len(peers)

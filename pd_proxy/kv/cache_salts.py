@@ -12,6 +12,7 @@ import secrets
 
 from pd_proxy.kv.lease import KvLease
 from proxy_core.http.body import RequestBody
+from proxy_core.vllm.requests import CACHE_SALT
 from registry.address import Address
 
 _MOST_DECODERS = 8192
@@ -26,20 +27,20 @@ class Salt:
         self.is_retired = False  # it is to be given to no more requests
         self._secret = secret
         self._unread: set[KvLease] = set()
-        self._sound_until = math.inf  # at least, since a lease is only ever extended
+        self._sound_until = math.inf  # a lower bound, since a lease is only ever extended
 
     def for_request(self, body: RequestBody) -> str:
-        """Empty for a decoder that has never been in doubt. Clients' own salts stay apart."""
+        """Return "" for a decoder that was never in doubt. Clients' own salts stay distinct."""
         if not self._secret:
             return ""
-        return hashlib.blake2s(body.raw("cache_salt"), key=self._secret).hexdigest()
+        return hashlib.blake2s(body.raw(CACHE_SALT), key=self._secret).hexdigest()
 
     def expect(self, lease: KvLease, now: float) -> None:
         self._unread.add(lease)
         self._sound_until = min(self._sound_until, lease.expires(now))
 
     def forget(self, lease: KvLease, now: float) -> None:
-        """The decoder has read that KV, or never will. That is no help once the lease is over."""
+        """The decoder has read that KV, or never will. After the lease, this comes too late."""
         if lease.holds(now):
             self._unread.discard(lease)
 
@@ -54,7 +55,7 @@ class Salt:
 
 
 class CacheSalts:
-    """By address, since a decoder that has stalled may leave and join again with its cache."""
+    """Each decoder's current salt, by address, since a decoder can rejoin with its cache."""
 
     def __init__(self) -> None:
         self._salts: dict[Address, Salt] = {}  # the least recently used first

@@ -3,15 +3,18 @@
 A prefiller keeps KV for a limited time, and then reuses the blocks. A decoder that reads them after
 that answers from another prompt, and neither engine reports an error. So:
 
-1. The lease runs from the earliest time at which the prefill may have ended. That is the last time
-   that we know the prefiller to have been answering us while it still worked. After a silence, a
-   reply may be held up for as long again, because TCP backs off.
-2. KV is offered to one decoder only, and not in the last third of its lease.
-3. Where decoders renew leases, each step of a rank that has the request extends the lease.
-4. A rank that has the request, and shows nothing waiting, has read the KV.
-5. A sign counts only if we learn of it while the lease holds. Once it may have run out, it has.
-6. A lease ends once: consumed by a decoder, released before its time, or stranded, which means that
-   an engine may keep the blocks until it gives up on them.
+1. A lease goes through these steps: prefilling, held, offered to a decoder, ended. An offer that
+   reached no decoder can be taken back.
+2. It ends once. It is consumed if a decoder has read the KV, and released if we had the KV freed
+   early. It is stranded if an engine may keep the blocks until its own timeout.
+3. Its time runs from the earliest moment at which the prefill may have ended. That is the last time
+   that the prefiller answered us while it was still working. After a silence, its reply may be held
+   up for as long again, because TCP backs off.
+4. KV is offered to one decoder only, and not in the last third of its lease.
+5. Where decoders renew leases, each step of the rank that has the request extends the lease.
+6. If that rank shows that nothing is waiting, it has read the KV.
+7. A sign counts only if we learn of it while the lease holds. A lease that may have run out is
+   treated as if it had.
 """
 
 import math
@@ -31,16 +34,20 @@ _SHORTEST_LOOK, _LONGEST_LOOK = 0.02, 2.5
 
 
 class Terms(NamedTuple):
+    """How long a prefiller keeps KV, and whether a decoder can extend that."""
+
     seconds: float = math.inf
     is_renewed: bool = False
 
     @property
     def look_interval(self) -> float:
-        """How often signs are needed. It is also a request's time to get to its scheduler."""
+        """How often signs are needed. A request is also given this long to reach a scheduler."""
         return min(max(self.seconds / _LOOKS_PER_LEASE, _SHORTEST_LOOK), _LONGEST_LOOK)
 
 
 class Outcome(Enum):
+    """How a lease has ended."""
+
     CONSUMED = auto()
     RELEASED = auto()
     STRANDED = auto()
@@ -65,7 +72,7 @@ class KvLease:
         self.is_offered = False
         self.outcome: Outcome | None = None
         self._sent_at = self._contact_at = math.inf
-        # Since when a reply may have been ready, and until when it may still be on its way.
+        # For each silence: since when a reply may have been ready, and until when it may be late.
         self._silences: deque[tuple[float, float]] = deque()
         self._expires: float | None = None  # known once the prefill has ended
 
@@ -87,7 +94,7 @@ class KvLease:
         self._silences.clear()
 
     def hear_prefiller(self, answered_at: float, emptied_at: float, now: float) -> None:
-        """`emptied_at` is when it was seen to have finished all its work, which includes ours."""
+        """`emptied_at` is when the prefiller was seen to have no work left, so ours had ended."""
         if self.is_prefilling and answered_at > self._contact_at and emptied_at < self._sent_at:
             self._silences.append((self._contact_at, 2 * now - self._contact_at))
             self._contact_at = answered_at
@@ -108,7 +115,7 @@ class KvLease:
     def hear_decoder(self, signs: Signs, now: float, steps_must_do: bool = False) -> bool:
         """Returns whether the signs show that the decoder has read the KV.
 
-        With `steps_must_do`, no better sign can be had, so steps extend any kind of lease.
+        `steps_must_do` is for a decoder that can show nothing else. Its steps extend any lease.
         """
         if not (self.is_held and self.holds(now)):
             return False
@@ -123,11 +130,11 @@ class KvLease:
         return is_news
 
     def holds(self, now: float) -> bool:
-        """Whether output that we get now was made from this request's KV."""
+        """Say whether output that we get now was made from this request's KV."""
         return self.outcome is Outcome.CONSUMED or now < self.expires(now)
 
     def last_offer(self, now: float) -> float:
-        """The time after which a decoder would have too little of the lease left."""
+        """Return the time after which a decoder would have too little of the lease left."""
         if self.terms.seconds == math.inf:
             return math.inf
         return self.expires(now) - (_TRUSTED_SHARE - _OFFERED_SHARE) * self.terms.seconds

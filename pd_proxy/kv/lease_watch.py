@@ -17,7 +17,7 @@ from pd_proxy.kv.cache_salts import CacheSalts, Salt
 from pd_proxy.kv.lease import KvLease, Outcome, Terms
 from proxy_core.endpoints import signs
 from proxy_core.endpoints.activity import Signs
-from proxy_core.endpoints.endpoint import Endpoint, Member
+from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.endpoints.prober import Prober
 from proxy_core.errors import Cause, ProxyError
 from proxy_core.relay.leg import Leg
@@ -32,25 +32,29 @@ _NODES_ANSWER_SECONDS = 2.0
 
 @dataclass(frozen=True, slots=True)
 class Offer:
-    """A decode leg that carries KV."""
+    """An open decode leg, with what is needed to ask its rank about it."""
 
-    decoder: Member
+    decoder: Rank
     leg: Leg
     request_id: str
     is_streamed: bool
     salt: Salt
 
+    def signs(self, now: float) -> Signs:
+        is_vllm = bool(self.decoder.endpoint.version)
+        return self.decoder.stats.activity.signs(self.leg, self.is_streamed, is_vllm, now)
+
 
 @dataclass(slots=True)
 class _Watched:
     since: float
-    prefiller: Member | None = None
+    prefiller: Rank | None = None
     offer: Offer | None = None
-    is_hand_off: bool = False  # counted on its prefiller, which is not empty meanwhile
+    is_handoff: bool = False  # it is counted on its prefiller, whose drain waits for it
 
 
 class LeaseWatch:
-    """Every lease begins and ends here, so that each outcome is counted."""
+    """Watches the open leases. Each begins and ends here, so that each outcome is counted."""
 
     def __init__(self, connector: Connector, seconds: float | None, prober: Prober) -> None:
         """`seconds` is the operator's figure for the lease, if there is one."""
@@ -71,7 +75,7 @@ class LeaseWatch:
         self._leases[lease] = _Watched(time.monotonic())
         return lease
 
-    def begin_prefill(self, lease: KvLease, prefiller: Member) -> None:
+    def begin_prefill(self, lease: KvLease, prefiller: Rank) -> None:
         if watched := self._leases.get(lease):
             watched.prefiller, watched.since = prefiller, time.monotonic()
             lease.begin_prefill(self._terms(prefiller.endpoint.version), watched.since)
@@ -79,15 +83,15 @@ class LeaseWatch:
     def end_prefill(self, lease: KvLease) -> None:
         if (watched := self._leases.get(lease)) and watched.prefiller:
             lease.end_prefill(time.monotonic())
-            watched.prefiller.hand_offs += 1
-            watched.prefiller.activity.new_prefills += 1
-            watched.is_hand_off = True
+            watched.prefiller.stats.count_handoffs(1)
+            watched.prefiller.stats.activity.note_prefill()
+            watched.is_handoff = True
 
     def give_up(self, lease: KvLease) -> None:
         """No request needs the KV any more, so its prefiller need not stay for it."""
-        if (watched := self._leases.get(lease)) and watched.prefiller and watched.is_hand_off:
-            watched.prefiller.hand_offs -= 1
-            watched.is_hand_off = False
+        if (watched := self._leases.get(lease)) and watched.prefiller and watched.is_handoff:
+            watched.prefiller.stats.count_handoffs(-1)
+            watched.is_handoff = False
 
     def offer(self, lease: KvLease, offer: Offer) -> None:
         if watched := self._leases.get(lease):
@@ -117,12 +121,12 @@ class LeaseWatch:
             self.end(lease, Outcome.CONSUMED)
 
     def note_too_late(self, lease: KvLease) -> None:
-        """The KV is not offered, and its request is prefilled again."""
+        """Count KV that is too old to be offered. Its request is prefilled again."""
         message = f"too little of a {lease.terms.seconds:g} s lease may be left to use its KV"
         self.mishaps.add("expired", message)
 
     def end(self, lease: KvLease, outcome: Outcome, why: str = "") -> None:
-        """`why` is for the log, if the KV is stranded."""
+        """End the lease, unless it has ended. `why` is logged if the KV is stranded."""
         if not lease.end(outcome):
             return
         self.give_up(lease)
@@ -182,7 +186,7 @@ class LeaseWatch:
             if not (watched := self._leases.get(lease)):
                 continue
             if (prefiller := watched.prefiller) and prefiller.endpoint is endpoint:
-                activity = prefiller.activity
+                activity = prefiller.stats.activity
                 lease.hear_prefiller(activity.answered_at, activity.emptied_at, now)
             # The KV may have gone on to another decoder meanwhile.
             offer = watched.offer
@@ -195,12 +199,12 @@ class LeaseWatch:
     async def signs_of(
         self, endpoint: Endpoint, offers: list[Offer], within: float
     ) -> dict[Offer, Signs]:
-        """Look at the engine afresh. Offers of which nothing is known are left out."""
+        """Ask the endpoint for fresh signs. Offers of which nothing is known are left out."""
         ours = [offer for offer in offers if offer.decoder.endpoint is endpoint]
         if not (ours and endpoint.has_signs):
             await self._prober.look_at(endpoint, within)
             now = time.monotonic()
-            return {one: one.decoder.activity.signs(one.leg, one.is_streamed, now) for one in ours}
+            return {one: one.signs(now) for one in ours}
         question = signs.Question({one.request_id: one.is_streamed for one in ours}, within / 2)
         body, asked_at = msgspec.json.encode(question), time.monotonic()
         try:
@@ -213,7 +217,7 @@ class LeaseWatch:
         return {one: ages[one.request_id].signs(asked_at) for one in ours if one.request_id in ages}
 
     def _doubt(self, lease: KvLease | None, offer: Offer, now: float) -> ProxyError | None:
-        """Why the leg's output cannot be trusted, if so. That is counted and logged."""
+        """If the leg's output cannot be trusted, count that and return the reason."""
         if lease and not lease.holds(now):
             error = self._expiry(lease, offer)
         elif not offer.salt.is_sound(now):

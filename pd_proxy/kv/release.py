@@ -1,7 +1,8 @@
 """Freeing KV that no decode will collect.
 
-No route does that. A prefiller lets go when a decoder has pulled the KV, or has aborted the request
-that was to pull it. So we have a decoder generate one token, or give it time to take in the abort.
+No route of an engine does that. A prefiller lets go when a decoder has pulled the KV, or has
+aborted the request that was to pull it. So we have a decoder generate one token, or give it time to
+take in the abort.
 """
 
 import asyncio
@@ -12,23 +13,24 @@ import time
 from collections.abc import Coroutine
 from dataclasses import dataclass
 
-from pd_proxy.connectors.base import Connector, HandOff, Unusable
+from pd_proxy.connectors.base import Connector, HandoffFacts
 from pd_proxy.failure import Failure
 from pd_proxy.kv.lease import KvLease, Outcome
 from pd_proxy.kv.lease_watch import LeaseWatch, Offer
-from pd_proxy.request import legs
-from pd_proxy.request.usage import Usage
-from proxy_core.endpoints.endpoint import Endpoint, Member
+from pd_proxy.rank_headers import headers_to_reach
+from proxy_core.api.route import Usage
+from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.endpoints.pool import Pool
 from proxy_core.endpoints.prober import Prober
 from proxy_core.errors import Cause, ProxyError
 from proxy_core.exchange.admission import Admission
 from proxy_core.exchange.exchange import Exchange
-from proxy_core.http import messages as http
+from proxy_core.http.patch import Patch
 from proxy_core.relay.leg import Leg
-from proxy_core.relay.sink import Stream, first_output
+from proxy_core.relay.stream import Stream, first_output
 from proxy_core.tasks import spawn
 from proxy_core.upstream import Upstream
+from proxy_core.vllm.requests import CACHE_SALT, dp_rank_header
 
 # How long a leg stays open after its client has left, if closing it now could strand KV.
 LINGER = 0.4
@@ -46,10 +48,11 @@ class HeldKv:
 
     exchange: Exchange
     model: str
-    hand_off: HandOff
-    params: legs.KvParams
+    prefiller: Rank
+    decoder: Rank  # the one that was reserved when it was computed
+    patch: Patch  # for the decode leg
     lease: KvLease
-    usage: Usage | None = None
+    usage: Usage  # as the prefiller counted it
 
     @property
     def is_fresh(self) -> bool:
@@ -87,10 +90,13 @@ class Releaser:
         else:
             self._leases.end(held.lease, Outcome.VOID)
 
-    def see_prefill_through(self, leg: Leg, held: HeldKv) -> None:
+    def see_prefill_through(
+        self, leg: Leg, facts: HandoffFacts, model: str, lease: KvLease
+    ) -> None:
         """A prefill that is about to finish would hold its KV although we have hung up."""
         why = "its client left while the prefiller was not answering"
-        if self.take_over(held.lease, self._after_prefill(leg, held), why, held.exchange.body.size):
+        work = self._after_prefill(leg, facts, model, lease)
+        if self.take_over(lease, work, why, facts.exchange.body.size):
             leg.hand_over()
 
     def let_decoder_read(self, lease: KvLease, offer: Offer) -> None:
@@ -118,8 +124,9 @@ class Releaser:
         for task in self._tasks:
             task.cancel()
 
-    async def _after_prefill(self, leg: Leg, held: HeldKv) -> None:
-        lease, hand_off = held.lease, held.hand_off
+    async def _after_prefill(
+        self, leg: Leg, facts: HandoffFacts, model: str, lease: KvLease
+    ) -> None:
         try:
             with leg:
                 reply = await asyncio.wait_for(leg.reply(), LINGER)
@@ -127,7 +134,7 @@ class Releaser:
             return
         except TimeoutError:
             # Closing the leg aborts the prefill, unless its reply was already on its way.
-            is_gone = await self._prober.is_gone(hand_off.prefill_engine)
+            is_gone = await self._prober.is_gone(facts.prefiller.endpoint)
             if not (is_gone or self._prober.own_pauses.any_since(leg.opened_at)):
                 self._leases.end(lease, Outcome.VOID)
             return
@@ -135,13 +142,13 @@ class Releaser:
             self._leases.end(lease, Outcome.VOID)
             return
         self._leases.end_prefill(lease)
-        hand_off.prefill_reply = reply.body
-        with contextlib.suppress(Unusable):
-            params = self._connector.decode_params(hand_off)
-            if params is None and self._connector.needs_decode_params:
+        with contextlib.suppress(Failure):
+            patch = self._connector.decode_patch(facts.with_reply(reply.body))
+            if patch is None:
                 self._leases.end(lease, Outcome.VOID)
             else:
-                await self._release(HeldKv(held.exchange, held.model, hand_off, params, lease))
+                ranks = facts.prefiller, facts.decoder
+                await self._release(HeldKv(facts.exchange, model, *ranks, patch, lease, {}))
 
     async def _after_offer(self, lease: KvLease, offer: Offer) -> None:
         left_at, is_stepping = time.monotonic(), False
@@ -165,10 +172,10 @@ class Releaser:
         now = time.monotonic()
         give_up_at = min(held.lease.expires(now), now + _WAIT_FOR_A_DECODER)
         while time.monotonic() < give_up_at:
-            if choice := self._collector(held, tried):
-                tried.add(choice[0].endpoint)
+            if decoder := self._collector(held, tried):
+                tried.add(decoder.endpoint)
                 try:
-                    await asyncio.wait_for(self._collect(held, *choice), _REPLY_TIMEOUT)
+                    await asyncio.wait_for(self._collect(held, decoder), _REPLY_TIMEOUT)
                 except TimeoutError:
                     return
                 except ProxyError as error:
@@ -181,24 +188,55 @@ class Releaser:
                     return
             await asyncio.sleep(_PAUSE)
 
-    def _collector(self, held: HeldKv, tried: set[Endpoint]) -> tuple[Member, http.Headers] | None:
-        hand_off = held.hand_off
+    def _collector(self, held: HeldKv, tried: set[Endpoint]) -> Rank | None:
         if self._connector.binds_decode_rank:
-            usable = hand_off.decoder.endpoint.can_serve
-            return (hand_off.decoder, hand_off.decode_steering) if usable else None
-        if not (decoders := self._decoders.serving(held.model, tried)):
-            return None
-        decoder = random.choice(decoders)
-        return decoder, http.dp_rank_header(decoder.dp_rank)
+            return held.decoder if held.decoder.endpoint.lifecycle.can_serve else None
+        ranks = self._decoders.eligible_ranks(held.model, tried)
+        return random.choice(ranks) if ranks else None
 
-    async def _collect(self, held: HeldKv, decoder: Member, steering: http.Headers) -> None:
+    async def _collect(self, held: HeldKv, decoder: Rank) -> None:
+        """Have the decoder pull the KV, and generate one token from it."""
+        exchange, connector = held.exchange.aside(), self._connector
         # If the decoder gets to it too late, no other request must find what it has read.
-        salt = secrets.token_hex(16) if self._connector.reads_blocks_blindly else ""
-        body = legs.prefill_body(held.exchange, held.params, salt)
+        salt = {CACHE_SALT: secrets.token_hex(16)} if connector.reads_blocks_blindly else {}
+        if connector.binds_decode_rank:
+            headers = headers_to_reach(decoder, is_bound=True)
+        else:
+            headers = dp_rank_header(decoder.dp_rank)
+        one_token = exchange.route.one_token_patch(exchange.body)
+        patch = one_token | held.patch | Patch(salt, headers=headers)
         expires = held.lease.expires(time.monotonic())
-        with await self._upstream.open(decoder, held.exchange, body, steering, expires) as leg:
+        with await self._upstream.open(decoder, exchange, patch, expires) as leg:
             if (reply := await leg.reply()).head.status != 200:
                 raise Failure.of_reply(decoder, reply)
+
+
+class SpareKv:
+    """Where one request keeps KV that no decoder has seen, from one attempt to the next.
+
+    Whatever is in here when the request ends is released, so KV cannot be forgotten.
+    """
+
+    __slots__ = ("_held", "_releaser")
+
+    def __init__(self, releaser: Releaser) -> None:
+        self._releaser = releaser
+        self._held: HeldKv | None = None
+
+    @property
+    def held(self) -> HeldKv | None:
+        return self._held
+
+    def keep(self, held: HeldKv) -> None:
+        self._held = held
+
+    def give_to_decoder(self) -> None:
+        self._held = None
+
+    def release(self) -> None:
+        if held := self._held:
+            self._held = None
+            self._releaser.release(held)
 
 
 async def linger(leg: Leg) -> int | None:

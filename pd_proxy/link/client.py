@@ -25,6 +25,8 @@ _PATIENCE = 5.0
 
 
 class _LinkLeg(Leg):
+    """A leg that a link carries."""
+
     def __init__(self, peer: str, leg_id: int, outbox: Outbox, abort: Callable[[int], None]):
         super().__init__(peer)
         self.upload = SendWindow(outbox, leg_id)
@@ -37,7 +39,7 @@ class _LinkLeg(Leg):
         self.give_credit(0)
 
     def give_credit(self, size: int) -> None:
-        """Unless the client is behind: then it is owed, and the DP proxy's window fills."""
+        """While the client is behind, credit is held back, so the DP proxy's window fills."""
         self._owed += size
         if self._owed and not self.paused:
             self._outbox.add(records.Credit(self._id, self._owed))
@@ -48,7 +50,10 @@ class _LinkLeg(Leg):
 
 
 class LinkClient:
-    """A connection's requests die with it: ZeroMQ would reconnect, but not say what it lost."""
+    """Carries legs to one DP proxy.
+
+    When the connection breaks, its legs fail. ZeroMQ would reconnect, but not say what it lost.
+    """
 
     def __init__(
         self,
@@ -149,12 +154,10 @@ class LinkClient:
             if (
                 type(record) is records.Token
                 and (leg := legs.get(record.id))
-                and (forward := leg.forward_token)
+                and (forward_token := leg.forward_token)
             ):
                 leg.heard += 1
-                leg.token_ids += record.ids
-                leg.last_token = framed = record.framed
-                forward(framed)
+                forward_token(record.framed, record.ids)
             elif (
                 type(record) is records.Chunk
                 and (leg := legs.get(record.id))

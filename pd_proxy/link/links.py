@@ -1,4 +1,4 @@
-"""A link to each member whose heartbeat offers one."""
+"""A link to each endpoint whose heartbeat offers one."""
 
 from pd_proxy.link.client import LinkClient
 from proxy_core.endpoints.endpoint import Endpoint
@@ -9,27 +9,39 @@ from registry.address import Address
 
 
 class Links:
-    def __init__(self, context: sockets.Context, key: ClusterKey | None) -> None:
-        self._key = key
+    """Opens and closes links as heartbeats come and go."""
+
+    def __init__(self, context: sockets.Context, key: ClusterKey | None, is_enabled: bool) -> None:
         self._context = context
-        self._clients: list[LinkClient] = []  # with the retired ones that still carry requests
+        self._key = key
+        self._is_enabled = is_enabled
+        self._current: dict[Endpoint, LinkClient] = {}
+        self._retired: list[LinkClient] = []  # these still carry requests
+
+    def ready(self, endpoint: Endpoint) -> LinkClient | None:
+        link = self._current.get(endpoint)
+        return link if link and link.ready else None
 
     def follow(self, endpoint: Endpoint) -> None:
-        """Make the engine's link match its latest heartbeat, or its lack of one."""
-        heartbeat, wanted = endpoint.heartbeat, None
-        # Without a key the link is not encrypted, and must not take over from HTTPS.
-        offer = heartbeat.link if heartbeat and (self._key or not endpoint.address.tls) else None
-        if heartbeat and offer and offer.version == VERSION:
-            wanted = Address(endpoint.address.host, offer.port), heartbeat.incarnation
-        if endpoint.link:
-            if (endpoint.link.address, endpoint.link.incarnation) == wanted:
+        """Make the endpoint's link match its latest heartbeat, or its lack of one."""
+        wanted = self._wanted(endpoint)
+        if link := self._current.get(endpoint):
+            if (link.address, link.incarnation) == wanted:
                 return
-            endpoint.link.retire()
-            endpoint.link = None
+            self._current.pop(endpoint).retire()
+            self._retired = [one for one in (*self._retired, link) if not one.closed]
         if wanted:
-            endpoint.link = link = LinkClient(self._context, self._key, *wanted, endpoint.label)
-            self._clients = [*(client for client in self._clients if not client.closed), link]
+            self._current[endpoint] = LinkClient(self._context, self._key, *wanted, endpoint.label)
 
     def close(self) -> None:
-        for client in self._clients:
-            client.close()
+        for link in (*self._current.values(), *self._retired):
+            link.close()
+
+    def _wanted(self, endpoint: Endpoint) -> tuple[Address, str] | None:
+        """Return the address and the incarnation that the endpoint's link should have."""
+        heartbeat = endpoint.heartbeat
+        # Without a key the link is not encrypted, and must not take over from HTTPS.
+        is_allowed = self._is_enabled and (self._key or not endpoint.address.tls)
+        if is_allowed and heartbeat and heartbeat.link and heartbeat.link.version == VERSION:
+            return Address(endpoint.address.host, heartbeat.link.port), heartbeat.incarnation
+        return None

@@ -1,1 +1,5 @@
-"""What the front door reads in a request and its reply, and what it changes. No I/O."""
+"""One request's way through the front door.
+
+`handle` checks the request, and starts a `Generation` for it. That runs one `Attempt` after
+another until there is an answer. Start reading at `Attempt.run`, in attempt.py.
+"""

@@ -1,133 +1,52 @@
 """Whether a reply with status 200 is a whole answer. No I/O.
 
-vLLM aborts its open requests when it is told to stop, and vllm-ascend evicts one when it runs out
-of KV blocks. Both look like a normal end unless one reads the reason. Only a reply's own fields
-decide here: a tool call's input or an echoed `metadata` can hold any JSON at all.
+An engine that gives up a request can still end its reply in the usual way. The request's `Route`
+reads the reply, and this file decides what the client may see of it.
 """
 
-import re
-from typing import Any
+from collections.abc import Sequence
 
-import msgspec
-
-from proxy_core.api import CHAT, COMPLETIONS, MESSAGES, RESPONSES
+from proxy_core.api.events import has_output, is_error
+from proxy_core.api.route import Progress, Route
 from proxy_core.errors import QUOTE, Cause, ProxyError
 from proxy_core.http.body import RequestBody
-from proxy_core.http.events import DONE, Event, each_event
+from proxy_core.http.events import Event, each_event
 
-_EVICTION = "recomputed"
 _EXCERPT_BYTES = 200
-_ABSENT = msgspec.Raw()
-# Each finds the few events that are worth parsing.
-_FINISH = re.compile(rb'finish_reason"\s*:\s*"')
-_LAST_EVENTS = {
-    MESSAGES: re.compile(rb"message_(?:delta|stop)"),
-    RESPONSES: re.compile(rb"response\.(?:completed|incomplete)"),
-}
-
-
-class _Choice(msgspec.Struct):
-    index: int = 0
-    finish_reason: str | msgspec.UnsetType | None = msgspec.UNSET
-    stop_reason: Any = None
-    text: msgspec.Raw = _ABSENT
-    message: msgspec.Raw = _ABSENT
-
-    @property
-    def is_whole(self) -> bool:
-        """Some servers never give a finish reason. vLLM's is null until the choice has ended."""
-        if self.finish_reason is msgspec.UNSET:
-            return bool(self.text or self.message)
-        return self.finish_reason is not None
-
-
-class _Usage(msgspec.Struct):
-    output_tokens: int | None = None
-
-
-class _Reply(msgspec.Struct):
-    """The top-level fields that tell how a reply ended, on any route."""
-
-    error: Any = None
-    choices: list[_Choice] = []
-    # Messages.
-    content: list[msgspec.Raw] | None = None
-    stop_reason: str | None = None
-    stop_sequence: str | None = None
-    # Responses.
-    status: str | None = None
-    output: list[msgspec.Raw] | None = None
-    usage: _Usage | None = None
-
-
-class _NamedEvent(msgspec.Struct):
-    delta: _Reply = msgspec.field(default_factory=_Reply)
-    response: _Reply = msgspec.field(default_factory=_Reply)
-
-
-_REPLY = msgspec.json.Decoder(_Reply)
-_NAMED_EVENT = msgspec.json.Decoder(_NamedEvent)
-_STOPS = msgspec.json.Decoder(str | list[msgspec.Raw] | None)
-_TEXT = msgspec.json.Decoder(str)
 
 
 class Endings:
-    """Judges the replies to one request."""
+    """Judges the replies to one request. Each check raises ProxyError."""
 
-    __slots__ = ("_body", "has_one_choice", "path")
+    __slots__ = ("has_one_choice", "request", "route")
 
-    def __init__(self, path: str, body: RequestBody, has_one_choice: bool) -> None:
-        self.path = path
-        self.has_one_choice = has_one_choice
-        self._body = body
+    def __init__(self, route: Route, request: RequestBody, has_one_choice: bool) -> None:
+        self.route, self.request, self.has_one_choice = route, request, has_one_choice
 
-    def check_prefill(self, data: bytes, peer: str) -> None:
-        """Raises ProxyError. A prefill's one token is thrown away, so it may be missing."""
-        reply = _read(data, peer)
-        if error := self._given_up(reply, peer):
-            raise error
+    def check_prefill(self, reply: bytes, peer: str) -> None:
+        """A prefill's one token is thrown away, so it may be missing."""
+        self._read(reply, peer)
 
-    def check_reply(self, data: bytes, peer: str) -> None:
-        """Raises ProxyError unless this is a whole answer."""
-        reply = _read(data, peer)
-        if error := self._given_up(reply, peer):
-            raise error
-        if self.path == MESSAGES:
-            is_whole = reply.content is not None
-        elif self.path == RESPONSES:
-            is_whole = reply.output is not None and reply.status not in ("failed", "in_progress")
-            # A background request is answered at once, with a receipt.
-            is_whole |= reply.status == "queued"
-        else:
-            is_whole = bool(reply.choices) and all(choice.is_whole for choice in reply.choices)
-        if not is_whole:
-            raise _not_an_answer(data, peer)
+    def check_reply(self, reply: bytes, peer: str) -> None:
+        sequences = self._read(reply, peer)
+        if not (sequences and all(sequence.is_finished for sequence in sequences)):
+            raise _not_an_answer(reply, peer)
 
-    def _given_up(self, reply: _Reply, peer: str) -> ProxyError | None:
-        if self.path == RESPONSES:
-            return _of_response(reply, peer)
-        if self.path == MESSAGES:
-            return self.of_message(reply, peer) if reply.content is not None else None
-        return next(filter(None, (self.of_choice(one, peer) for one in reply.choices)), None)
+    def check_opening(self, events: bytes, peer: str) -> None:
+        """Raise if a stream is given up before any output, while it can still be retried."""
+        trouble = StreamEnding(self, peer).find(events)
+        if trouble and not has_output(events[: trouble[0]]):
+            raise trouble[1]
 
-    def of_choice(self, choice: _Choice, peer: str) -> ProxyError | None:
-        if choice.finish_reason == "abort":
-            return _aborted(peer)
-        if choice.finish_reason == "error":
-            return ProxyError(502, f"{peer} ended the reply in an error", cause=Cause.FAILED)
-        return self._eviction(choice.stop_reason, "stop", peer)
-
-    def of_message(self, message: _Reply, peer: str) -> ProxyError | None:
-        if message.stop_reason is None:
-            return _aborted(peer)
-        return self._eviction(message.stop_sequence, "stop_sequences", peer)
-
-    def _eviction(self, matched: object, stops_field: str, peer: str) -> ProxyError | None:
-        # A client's own stop string may be that very word.
-        if matched != _EVICTION or _has_stop(self._body.raw(stops_field), _EVICTION):
-            return None
-        message = f"{peer} ran out of KV blocks and gave the request up"
-        return ProxyError(503, message, cause=Cause.EVICTED)
+    def _read(self, reply: bytes, peer: str) -> Sequence[Progress]:
+        try:
+            sequences = self.route.read_reply(reply, self.request)
+        except (ValueError, RecursionError):
+            raise _not_an_answer(reply, peer) from None
+        for sequence in sequences:
+            if sequence.abort:
+                raise sequence.abort.error(peer)
+        return sequences
 
 
 class StreamEnding:
@@ -142,95 +61,39 @@ class StreamEnding:
         self._unfinished: set[int] = set()
 
     def find(self, events: bytes) -> tuple[int, ProxyError] | None:
-        """Where the first event that the client must not see starts, and what it means."""
+        """Find the first event that the client must not see. Return its offset and its meaning."""
         endings = self._endings
-        if endings.path in (COMPLETIONS, CHAT):
-            judge = self._of_chunk
-            is_worth_reading = (
-                not endings.has_one_choice
-                or _FINISH.search(events)
-                or DONE in events
-                or b'"error"' in events
-            )
-        else:
-            judge = self._of_named_event
-            is_worth_reading = _LAST_EVENTS[endings.path].search(events) or b"error" in events
-        for event in each_event(events) if is_worth_reading else ():
-            if event.is_error:
-                self._has_reason = True
-                self._unfinished.clear()
-            elif error := judge(event):
+        if endings.has_one_choice and not endings.route.may_end_in(events):
+            return None
+        for event in each_event(events):
+            if error := self._follow(event):
                 return event.start, error
         return None
 
-    def _of_chunk(self, event: Event) -> ProxyError | None:
-        if event.payload == DONE:
-            return self._unless_finished()
-        try:
-            choices = _REPLY.decode(event.payload).choices
-        except (ValueError, RecursionError):
+    def _follow(self, event: Event) -> ProxyError | None:
+        endings, peer = self._endings, self._peer
+        if is_error(event):
+            self._has_reason = True
+            self._unfinished.clear()
             return None
-        for choice in choices:
-            if error := self._endings.of_choice(choice, self._peer):
-                return error
-            if choice.finish_reason:
+        if endings.route.is_bare_end(event):
+            if self._has_reason and not self._unfinished:
+                return None
+            message = f"{peer} ended its stream without a finish reason"
+            return ProxyError(502, message, cause=Cause.FAILED)
+        try:
+            sequences = endings.route.read_event(event, endings.request)
+        except (ValueError, RecursionError):
+            return _not_an_answer(event.payload, peer)
+        for is_finished, abort, number in sequences:
+            if abort:
+                return abort.error(peer)
+            if is_finished:
                 self._has_reason = True
-                self._unfinished.discard(choice.index)
-            elif not self._endings.has_one_choice:
-                self._unfinished.add(choice.index)
+                self._unfinished.discard(number)
+            elif not endings.has_one_choice:
+                self._unfinished.add(number)
         return None
-
-    def _of_named_event(self, event: Event) -> ProxyError | None:
-        if event.name == b"message_stop":
-            return self._unless_finished()
-        if not _LAST_EVENTS[self._endings.path].fullmatch(event.name):
-            return None
-        try:
-            fields = _NAMED_EVENT.decode(event.payload)
-        except (ValueError, RecursionError):
-            return _not_an_answer(event.payload, self._peer)
-        self._has_reason = True
-        if self._endings.path == MESSAGES:
-            return self._endings.of_message(fields.delta, self._peer)
-        return _of_response(fields.response, self._peer)
-
-    def _unless_finished(self) -> ProxyError | None:
-        if self._has_reason and not self._unfinished:
-            return None
-        message = f"{self._peer} ended its stream without a finish reason"
-        return ProxyError(502, message, cause=Cause.FAILED)
-
-
-def _of_response(response: _Reply, peer: str) -> ProxyError | None:
-    # Only gpt-oss says "cancelled". For other models an aborted reply is "completed", and even a
-    # model that has nothing to say spends one token on saying so.
-    tokens = response.usage.output_tokens if response.usage else None
-    is_empty = tokens == 0 or (tokens is None and response.output == [])
-    if response.status == "cancelled" or (response.status == "completed" and is_empty):
-        return _aborted(peer)
-    return None
-
-
-def _read(data: bytes, peer: str) -> _Reply:
-    try:
-        reply = _REPLY.decode(data)
-    except (ValueError, RecursionError):
-        raise _not_an_answer(data, peer) from None
-    if reply.error:
-        raise _not_an_answer(data, peer)
-    return reply
-
-
-def _has_stop(field: msgspec.Raw, word: str) -> bool:
-    try:
-        stops = _STOPS.decode(field)
-        return stops == word or (isinstance(stops, list) and word in map(_TEXT.decode, stops))
-    except (ValueError, RecursionError):
-        return False
-
-
-def _aborted(peer: str) -> ProxyError:
-    return ProxyError(503, f"{peer} aborted the request", cause=Cause.DIED)
 
 
 def _not_an_answer(data: bytes, peer: str) -> ProxyError:

@@ -1,40 +1,77 @@
-"""What one sequence's attempts have in common."""
+"""The loop that retries and resumes a request until its client has a whole reply, or an error."""
 
-import time
-from dataclasses import dataclass
-
-from pd_proxy.kv.release import HeldKv
-from pd_proxy.request.sequences import Sequences
-from pd_proxy.resume.boundary import BoundaryCheck
-from pd_proxy.resume.client_stream import ClientStream
-from pd_proxy.retry_policy import Attempts
-from pd_proxy.scheduling.queue import Need, Queue
-from proxy_core.endpoints.endpoint import Member
-from proxy_core.endpoints.pool import Reservation
+from pd_proxy.deployment import Deployment
+from pd_proxy.failure import Failure
+from pd_proxy.kv.release import SpareKv
+from pd_proxy.request.attempt import Attempt
+from pd_proxy.request.client_stream import ClientStream
+from pd_proxy.request.retries import Retries
+from pd_proxy.resume.allow_list import is_resumable
+from proxy_core.api.events import Ending
+from proxy_core.api.route import Sequences
+from proxy_core.errors import ProxyError
 from proxy_core.exchange.exchange import Exchange
-from proxy_core.observe.timeline import QUEUE
-from proxy_core.scheduling.policy import Demand
+from proxy_core.http.messages import Reply
+from proxy_core.relay.sink import StreamSink
 
 
-@dataclass(slots=True)
-class Journey:
-    exchange: Exchange
-    sequences: Sequences
-    client: ClientStream
-    need: Need
-    attempts: Attempts
-    held: HeldKv | None = None
-    unproven_prefiller: Member | None = None  # its KV has yet to give a token
+class Generation:
+    """Owns what outlasts one attempt: the client's stream, the retry counts and any spare KV."""
 
-    async def wait_in(self, queue: Queue, demand: Demand) -> Reservation:
-        started = time.monotonic()
+    def __init__(
+        self,
+        deployment: Deployment,
+        exchange: Exchange,
+        model: str,
+        sequences: Sequences,
+        sink: StreamSink,
+    ) -> None:
+        self._deployment = deployment
+        self._exchange = exchange  # after a cut, the request that carries on from there
+        self._sequences = sequences
+        may_resume = deployment.retry_limits.resumes > 0 and sequences.is_one
+        resumable = may_resume and is_resumable(exchange.route, exchange.body)
+        self._client = ClientStream(exchange, sink, resumable, sequences.is_one)
+        self._retries = Retries(deployment, exchange, model)
+        self._spare = SpareKv(deployment.releaser)
+
+    async def run(self) -> Reply | Ending:
+        client, retries = self._client, self._retries
         try:
-            return await queue.reserve(self.need, demand)
+            while True:
+                legs_before = client.legs_relayed
+                try:
+                    return await self._attempt().run()
+                except Failure as error:
+                    failure = error.detached()
+                except ProxyError as error:
+                    return retries.give_up(error, has_streamed=client.legs_relayed > 0)
+                if client.legs_relayed == legs_before:
+                    goes_on = await retries.may_retry(failure)
+                elif client.finish_if_complete():
+                    await retries.blame(failure)
+                    return Ending.DONE
+                else:
+                    goes_on = await retries.may_resume(failure, self._rewind)
+                if not goes_on:
+                    return retries.give_up(failure, has_streamed=client.legs_relayed > 0)
         finally:
-            self.exchange.timeline.add(QUEUE, started, queue.pool.role)
+            client.close()
+            self._spare.release()
 
-    async def rewind(self, seams: BoundaryCheck) -> bool:
-        """Make the request carry on from what the client has. False if it cannot."""
-        if continuation := await self.client.rewind(seams, self.need.model):
-            self.exchange.body = continuation
+    def _attempt(self) -> Attempt:
+        return Attempt(
+            self._deployment,
+            self._exchange,
+            self._sequences,
+            self._client,
+            self._retries,
+            self._spare,
+        )
+
+    async def _rewind(self) -> bool:
+        """Make the next attempt carry on from what the client has. Return False if it cannot."""
+        check, model = self._deployment.boundary_check, self._retries.need.model
+        if continuation := await self._client.rewind(check, model):
+            self._exchange = self._exchange.with_body(continuation)
         return continuation is not None

@@ -5,18 +5,18 @@ from typing import Any
 import msgspec
 
 from pd_proxy.request.sequences import Part
-from pd_proxy.request.usage import Usage
+from proxy_core.api.choices import DONE, DONE_EVENT
+from proxy_core.api.route import Usage
 from proxy_core.errors import ProxyError
-from proxy_core.http.events import DONE_EVENT, as_event, payloads
+from proxy_core.http.events import as_event, payloads
 
 Json = dict[str, Any]
 
 _OBJECT = msgspec.json.Decoder(Json)
-_DONE = b"[DONE]"
 
 
 class Merger:
-    """The parts share the id of whichever answers first, and their usage adds up."""
+    """Joins the parts' choices under the id of whichever answers first, and adds up their usage."""
 
     def __init__(self) -> None:
         self._envelope: Json = {}
@@ -34,10 +34,10 @@ class Merger:
         return msgspec.json.encode(self._envelope | {"choices": choices, "usage": self._usage})
 
     def events(self, part: Part, events: bytes) -> bytes:
-        """What the client gets for these events of one part. An error event goes on as it is."""
+        """Return what the client gets for one part's events. An error event goes on as it is."""
         merged = b""
         for payload in payloads(events):
-            if payload == _DONE:
+            if payload == DONE:
                 continue
             event = self._take(part, payload)
             if event.get("choices") == [] and event.get("usage"):

@@ -1,102 +1,206 @@
-"""Relaying a decode leg while its prefill still runs.
+"""The hand-offs in which the decode leg is open while the prefill runs.
 
 A decoder that waits for KV keeps its blocks until the prefiller has sent it, even if the request is
 aborted meanwhile. So the prefill runs to its end unless we know that no decoder is waiting.
 """
 
 import asyncio
+import contextlib
 import math
-from collections.abc import Coroutine
 
+import msgspec
+
+from pd_proxy.connectors.base import HandoffFacts
+from pd_proxy.deployment import Deployment
+from pd_proxy.failure import Failure
 from pd_proxy.kv import release
 from pd_proxy.kv.lease import KvLease, Outcome
-from pd_proxy.kv.lease_watch import Offer
-from pd_proxy.request.attempt import Trip
+from pd_proxy.request.decode import Decode
+from pd_proxy.request.handoff import Handoff
+from pd_proxy.request.prefill import Prefill
+from proxy_core.endpoints.endpoint import Rank
 from proxy_core.errors import Cause, ProxyError
-from proxy_core.http.events import Ending
 from proxy_core.http.messages import Reply
-from proxy_core.relay.sink import first_output
+from proxy_core.http.patch import Patch
+from proxy_core.relay.stream import Stream, first_output
+from proxy_core.scheduling.load import Reservation
 
 # KV can reach the decoder just before the prefiller's reply, with its `usage`, reaches us.
 _PREFILL_REPLY_GRACE = 0.1
 
 
-class Overlap:
-    """One attempt's open decode leg, and the task that prefills for it."""
+class OverlappingHandoff(Handoff):
+    """Runs the prefill in a task of its own, which starts once the decode leg is open."""
 
     def __init__(
-        self, trip: Trip, lease: KvLease, offer: Offer, prefill: Coroutine[None, None, None]
+        self, deployment: Deployment, facts: HandoffFacts, prefill: Prefill, decode: Decode
     ) -> None:
-        self._trip = trip
-        self._lease = lease
-        self._offer = offer
-        self.prefilling = asyncio.create_task(prefill)
-        self.prefilling.add_done_callback(self._prefill_ended)
-        self._has_output = self._has_prefill_failed = False
+        self._deployment = deployment
+        self._facts, self._prefill, self._decode = facts, prefill, decode
+        self._resources = contextlib.ExitStack()  # of the prefill, which may outlive the attempt
+        self._task: asyncio.Task[None] | None = None
+        self._is_decoder_waiting = self._has_output = self._has_prefill_failed = False
 
-    async def relay(self) -> Reply | Ending:
-        trip, leg, prefilling = self._trip, self._offer.leg, self.prefilling
+    async def _prepare(self) -> HandoffFacts:
+        """Do what must come before the decode leg, and return the facts for its patch."""
+        raise NotImplementedError
+
+    async def _run_prefill(self, lease: KvLease) -> None:
+        raise NotImplementedError
+
+    async def prefill(self) -> Patch:
+        patch = self._deployment.connector.decode_patch(await self._prepare())
+        assert patch is not None  # only a prefiller's reply can show that there is no KV
+        self.lease = self._deployment.leases.begin()
+        return patch
+
+    async def first_output(self) -> Reply | Stream:
+        lease, leg = self.lease, self._decode.offer.leg
+        assert lease is not None
+        self._task = task = asyncio.create_task(self._run_prefill(lease))
+        task.add_done_callback(self._prefill_ended)
         try:
             output = await first_output(leg)
         except asyncio.CancelledError:
-            if self._leave_running(has_client_left=True):
+            if self._leave_running(lease, task, has_client_left=True):
                 leg.hand_over()
             raise
         except ProxyError as error:
             if error.cause is Cause.UNSENT:
-                self._stop()
+                self._stop(lease, task)
             else:
-                self._leave_running(has_client_left=False)
+                self._leave_running(lease, task, has_client_left=False)
             raise
         self._has_output = True
         leg.set_deadline(math.inf)
-        try:
-            trip.accept(output, self._lease, self._offer)
-            if trip.prefill_usage == {} and not prefilling.done():
-                await asyncio.wait([prefilling], timeout=_PREFILL_REPLY_GRACE)
-            return await trip.answer(leg, output)
-        finally:
-            self._stop()
+        return output
 
-    def _prefill_ended(self, prefilling: asyncio.Task[None]) -> None:
-        error = None if prefilling.cancelled() else prefilling.exception()
+    async def settle(self) -> None:
+        if self._task and not self._task.done() and self._prefill.usage.prefillers == {}:
+            await asyncio.wait([self._task], timeout=_PREFILL_REPLY_GRACE)
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if self._task is None:
+            self._resources.close()
+            if self.lease:
+                self._deployment.leases.end(self.lease, Outcome.VOID)
+        elif self._has_output and self.lease:
+            self._stop(self.lease, self._task)
+
+    def _prefill_ended(self, task: asyncio.Task[None]) -> None:
+        error = None if task.cancelled() else task.exception()
         if isinstance(error, Exception) and not isinstance(error, ProxyError):
             error = ProxyError.internal(error)
         # A decoder that has output has had its KV, whatever became of the prefiller after that.
-        if self._has_output or prefilling.cancelled():
-            return
-        if isinstance(error, ProxyError):
-            self._has_prefill_failed = True
-            self._offer.leg.fail(error)
-        else:
-            self._trip.expect_output(self._offer.leg)
+        if not (self._has_output or task.cancelled()):
+            if isinstance(error, ProxyError):
+                self._has_prefill_failed = True
+                self._decode.offer.leg.fail(error)
+            else:
+                self._decode.expect_output()
+        self._resources.close()
 
-    def _stop(self) -> None:
+    def _stop(self, lease: KvLease, task: asyncio.Task[None]) -> None:
         """No decoder waits any more."""
-        self.prefilling.cancel()
-        outcome = Outcome.STRANDED if self._lease.may_be_held else Outcome.VOID
-        self._trip.means.leases.end(self._lease, outcome, "its decoder refused the request")
+        task.cancel()
+        outcome = Outcome.STRANDED if lease.may_be_held else Outcome.VOID
+        self._deployment.leases.end(lease, outcome, "its decoder refused the request")
 
-    def _leave_running(self, has_client_left: bool) -> bool:
-        why, size = "one of its two legs failed", self._trip.exchange.body.size
-        work = self._see_through(has_client_left)
-        if not (is_running := self._trip.means.releaser.take_over(self._lease, work, why, size)):
-            self.prefilling.cancel()
+    def _leave_running(
+        self, lease: KvLease, task: asyncio.Task[None], has_client_left: bool
+    ) -> bool:
+        """Give the prefill to the releaser. Return False if it had no room for it."""
+        why, size = "one of its two legs failed", self._facts.exchange.body.size
+        work = self._see_through(lease, task, has_client_left)
+        if not (is_running := self._deployment.releaser.take_over(lease, work, why, size)):
+            task.cancel()
         return is_running
 
-    async def _see_through(self, has_client_left: bool) -> None:
-        trip, leg, prefilling = self._trip, self._offer.leg, self.prefilling
+    async def _see_through(
+        self, lease: KvLease, task: asyncio.Task[None], has_client_left: bool
+    ) -> None:
         try:
             if has_client_left:
-                with leg:
+                with self._decode.offer.leg as leg:
                     await release.linger(leg)
-            if not trip.is_decoder_waiting:
+            if not self._is_decoder_waiting:
                 # It may have taken its blocks just before the leg closed.
-                await asyncio.wait([prefilling], timeout=release.LINGER)
-            if trip.is_decoder_waiting:
-                await asyncio.wait([prefilling])
+                await asyncio.wait([task], timeout=release.LINGER)
+            if self._is_decoder_waiting:
+                await asyncio.wait([task])
         finally:
-            prefilling.cancel()
+            task.cancel()
         if has_client_left and not self._has_prefill_failed:
-            outcome = Outcome.RELEASED if trip.is_decoder_waiting else Outcome.VOID
-            trip.means.leases.end(self._lease, outcome)
+            outcome = Outcome.RELEASED if self._is_decoder_waiting else Outcome.VOID
+            self._deployment.leases.end(lease, outcome)
+
+
+class ConcurrentHandoff(OverlappingHandoff):
+    """Chooses the prefiller first, and then sends both legs at once."""
+
+    _reservation: Reservation[Rank] | None = None
+
+    async def _prepare(self) -> HandoffFacts:
+        self._reservation = self._resources.enter_context(await self._prefill.reserve())
+        facts = await self._prefill.introduce(self._reservation.rank, self._facts)
+        self._prefill_patch = self._deployment.connector.prefill_patch(facts)
+        self._is_decoder_waiting = True
+        return facts
+
+    async def _run_prefill(self, lease: KvLease) -> None:
+        assert self._reservation is not None
+        await self._prefill.run(self._reservation, self._prefill_patch, lease)
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if self._reservation and isinstance(error, Failure) and error.cause is not Cause.FINAL:
+            self._deployment.bootstraps.forget(self._reservation.rank.endpoint)
+        super().__exit__(kind, error, trace)
+
+
+class DecodeFirstHandoff(OverlappingHandoff):
+    """Waits for the decoder to call back with its blocks, and then has a prefiller fill them."""
+
+    _has_prefiller = False
+
+    async def _prepare(self) -> HandoffFacts:
+        callbacks, decoder = self._deployment.callbacks, self._decode.rank.endpoint
+        address = await callbacks.address_for(decoder)
+        self._silence = f"{decoder.label} did not call back at {address.url}"
+        url, self._called = self._resources.enter_context(callbacks.expect(address))
+        self._facts = msgspec.structs.replace(self._facts, callback_url=url)
+        return self._facts
+
+    async def _run_prefill(self, lease: KvLease) -> None:
+        patience = self._deployment.deadlines.signal
+        try:
+            callback = await asyncio.wait_for(asyncio.shield(self._called), patience)
+        except TimeoutError:
+            advice = "if it cannot reach us there, set --advertise"
+            message = f"{self._silence} in {patience:g} s; {advice}"
+            raise ProxyError(504, message, cause=Cause.SILENT) from None
+        self._is_decoder_waiting = True
+        facts = msgspec.structs.replace(self._facts, callback=callback)
+        # Any prefiller can fill the blocks, so one that fails is replaced under the same decode.
+        while True:
+            try:
+                return await self._prefill_once(facts, lease)
+            except Failure as failure:
+                # One that has only gone silent could write into them later, when they are reused.
+                if lease.outcome or failure.status == 504:
+                    raise
+                if not await self._prefill.retries.may_retry(failure):
+                    raise failure.with_cause(Cause.FINAL) from None
+
+    async def _prefill_once(self, facts: HandoffFacts, lease: KvLease) -> None:
+        with await self._prefill.reserve() as reservation:
+            self._has_prefiller = True
+            facts = await self._prefill.introduce(reservation.rank, facts)
+            patch = self._deployment.connector.prefill_patch(facts)
+            await self._prefill.run(reservation, patch, lease)
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        super().__exit__(kind, error, trace)
+        if not (error or self._has_prefiller):
+            advice = "check its --kv-transfer-config and our --connector"
+            message = f"{self._silence}, and prefilled for itself; {advice}"
+            self._deployment.missed_handoffs.add("no_callback", message)

@@ -1,25 +1,24 @@
-"""Trying a request until it has been answered, or may not be tried again."""
+"""Finding out who is to blame for a failure, and whether the request gets another try.
+
+The rules are in retry_policy.py. This file gathers the facts that they need.
+"""
 
 import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
 
-from pd_proxy.discovery.membership import Membership
-from pd_proxy.discovery.outliers import OutlierDetector
+from pd_proxy.deployment import Deployment
 from pd_proxy.failure import Failure
-from pd_proxy.kv.release import Releaser
-from pd_proxy.request.generation import Journey
-from pd_proxy.resume.boundary import BoundaryCheck
-from pd_proxy.retry_policy import Budget, Others, RetryLimits, Verdict
-from pd_proxy.scheduling.queue import Need
-from proxy_core.endpoints.endpoint import Endpoint, Member
-from proxy_core.endpoints.prober import Prober
+from pd_proxy.retry_policy import Attempts, Others, Verdict
+from pd_proxy.scheduling.queue import Need, Queue
+from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.errors import Cause, ProxyError, for_log
-from proxy_core.exchange.exchange import printable
-from proxy_core.http.events import Ending
+from proxy_core.exchange.exchange import Exchange, printable
 from proxy_core.http.messages import Reply
-from proxy_core.upstream import Upstream
+from proxy_core.observe.timeline import QUEUE
+from proxy_core.scheduling.load import Reservation
+from proxy_core.scheduling.policy import Demand
 
 log = logging.getLogger(__name__)
 
@@ -27,133 +26,129 @@ _SECOND_LOOK = 0.25
 # After a pause of our own, peers that gave up on us meanwhile fail our requests for this long.
 _AFTER_OWN_PAUSE = 5.0
 
-Attempt = Callable[[Journey], Awaitable[Reply | Ending]]
 
+class Retries:
+    """One request's failures so far, and the endpoints that it should now avoid."""
 
-class Retrying:
-    def __init__(
-        self,
-        limits: RetryLimits,
-        membership: Membership,
-        prober: Prober,
-        ejector: OutlierDetector,
-        releaser: Releaser,
-        seams: BoundaryCheck,
-        upstream: Upstream,
-        patience: float,
-    ) -> None:
-        """`patience` is how long a request waits for an engine that has paused under it."""
-        self._upstream = upstream
-        self._patience = patience
-        self.limits = limits
-        self.counts = dict.fromkeys(("retries", "resumes", "over_budget"), 0)
-        self._budget = Budget(limits.budget)
-        self._membership = membership
-        self._prober = prober
-        self._ejector = ejector
-        self._releaser = releaser
-        self._seams = seams
+    def __init__(self, deployment: Deployment, exchange: Exchange, model: str) -> None:
+        self.need = Need(model)
+        self._deployment = deployment
+        self._public_id, self._timeline = exchange.public_id, exchange.timeline
+        self._attempts = Attempts(deployment.retry_limits)
+        self._last_failure: Failure | None = None
+        self._unproven_prefiller: Rank | None = None  # its KV has yet to give a token
+        deployment.retry_budget.earn()
 
-    async def run(self, journey: Journey, attempt: Attempt) -> Reply | Ending:
-        self._budget.earn()
-        failure = None
+    async def reserve(self, queue: Queue, demand: Demand) -> Reservation[Rank]:
+        """Wait for a rank, on an endpoint that has not failed this request if there is one."""
+        started = time.monotonic()
         try:
-            while True:
-                relayed = journey.client.streams_relayed
-                try:
-                    return await attempt(journey)
-                except Failure as new:
-                    # Its traceback would tie the prompt into a cycle.
-                    failure, new.__context__, new.__traceback__ = new, None, None
-                except ProxyError as error:
-                    # That there is no one left to try says less than why the last one failed.
-                    if failure is None or error.status != 503:
-                        raise
-                    return _give_up(journey, failure)
-                got_further = journey.client.streams_relayed > relayed
-                if got_further and journey.client.finish_if_complete():
-                    await self._blame(journey, failure)
-                    return Ending.DONE
-                if not await self.may_retry(journey, failure, got_further):
-                    return _give_up(journey, failure)
+            return await queue.reserve(self.need, demand)
         finally:
-            journey.client.close()
-            if journey.held:
-                self._releaser.release(journey.held)
+            self._timeline.add(QUEUE, started, queue.pool.role)
 
-    async def may_retry(
-        self, journey: Journey, failure: Failure, got_further: bool = False
-    ) -> bool:
-        """Blame the failure on someone, and prepare the next try if there is to be one."""
-        suspects = await self._blame(journey, failure)
-        others = await self._others(journey.need, failure)
-        verdict = journey.attempts.judge(failure.cause, failure.status, got_further, others)
-        if verdict is Verdict.GIVE_UP or (got_further and not await journey.rewind(self._seams)):
-            return False
-        if verdict is Verdict.RETRY_ON_BUDGET and not await self._can_afford(suspects):
-            self.counts["over_budget"] += 1
-            return False
-        self.counts["resumes" if got_further else "retries"] += 1
-        what = "resuming" if got_further else "retrying"
-        request_id = printable(journey.exchange.public_id)
-        fields = {"request_id": request_id}
-        log.info("%s id=%s: %s", what, request_id, for_log(failure), extra={"fields": fields})
-        return True
+    def note_prefilled(self, prefiller: Rank) -> None:
+        self._unproven_prefiller = prefiller
 
-    async def _blame(self, journey: Journey, failure: Failure) -> set[Endpoint]:
-        """Returns the engines that may be at fault."""
-        cause, suspects = failure.cause, await self._suspects(journey, failure)
+    def note_output(self) -> None:
+        if prefiller := self._unproven_prefiller:
+            self._unproven_prefiller = None
+            self._deployment.outliers.note_success(prefiller)
+
+    async def may_retry(self, failure: Failure) -> bool:
+        """Judge the failure of an attempt that sent the client nothing."""
+        suspects = await self.blame(failure)
+        verdict = await self._judge(failure, got_further=False)
+        return await self._allow(verdict, suspects, failure, "retries", "retrying")
+
+    async def may_resume(self, failure: Failure, rewind: Callable[[], Awaitable[bool]]) -> bool:
+        """Judge a cut stream. `rewind` prepares its continuation, or returns False."""
+        suspects = await self.blame(failure)
+        verdict = await self._judge(failure, got_further=True)
+        if verdict is Verdict.GIVE_UP or not await rewind():
+            return False
+        return await self._allow(verdict, suspects, failure, "resumes", "resuming")
+
+    def give_up(self, error: ProxyError, has_streamed: bool = False) -> Reply:
+        """Return the engine's own refusal if the client can still be given it, or else raise."""
+        failure = error if isinstance(error, Failure) else None
+        # That no one is left to try says less than why the last one failed.
+        if not failure and error.status == 503:
+            failure = self._last_failure
+        if not failure:
+            raise error
+        if failure.reply and not has_streamed:
+            return failure.reply
+        raise ProxyError(failure.status, str(failure), failure.param) from None
+
+    async def blame(self, failure: Failure) -> set[Endpoint]:
+        """Count the failure against the endpoints that may be at fault, and return them."""
+        deployment, cause, need = self._deployment, failure.cause, self.need
+        pool_of = deployment.membership.pool_of
+        self._last_failure = failure
+        suspects = await self._suspects(failure)
         if cause is Cause.DECLINED and failure.refusal:
-            self._upstream.note_refusal(failure.member, failure.refusal)
-        need = journey.need
-        if not self._prober.own_pauses.any_since(time.monotonic() - _AFTER_OWN_PAUSE):
-            for member in suspects:
-                pool = self._membership.pool_of(member.endpoint)
-                self._ejector.note_failure(member, cause, for_log(failure), pool, need.model)
-        endpoints = {member.endpoint for member in suspects}
-        blameless = cause in (Cause.STALE, Cause.FINAL, Cause.LOCAL)
-        groups = (self._membership.pool_of(endpoint).group_of(endpoint) for endpoint in endpoints)
-        avoid = need.avoid if blameless else need.avoid.union(*groups)
-        patience = self._patience if cause is Cause.STALLED else need.patience
-        journey.need = Need(need.model, avoid, True, patience)
+            deployment.upstream.note_refusal(failure.rank, failure.refusal)
+        if not deployment.prober.own_pauses.any_since(time.monotonic() - _AFTER_OWN_PAUSE):
+            for rank in suspects:
+                pool = pool_of(rank.endpoint)
+                deployment.outliers.note_failure(rank, cause, for_log(failure), pool, need.model)
+        endpoints = {rank.endpoint for rank in suspects}
+        is_blameless = cause in (Cause.STALE, Cause.FINAL, Cause.LOCAL)
+        groups = (pool_of(endpoint).group_of(endpoint) for endpoint in endpoints)
+        avoid = need.avoid if is_blameless else need.avoid.union(*groups)
+        # An engine that has paused under the request gets as long as a first token would.
+        patience = deployment.deadlines.first_token if cause is Cause.STALLED else need.patience
+        self.need = Need(need.model, avoid, True, patience)
         return endpoints
 
-    async def _suspects(self, journey: Journey, failure: Failure) -> set[Member]:
-        prefiller = journey.unproven_prefiller
-        if not journey.held:
-            journey.unproven_prefiller = None
+    async def _suspects(self, failure: Failure) -> set[Rank]:
+        prefiller, self._unproven_prefiller = self._unproven_prefiller, None
         # A decoder also answers 500 when the KV that it is given is bad, or its prefiller has died.
         if not (prefiller and failure.cause is Cause.FAILED and failure.refusal == 500):
-            return {failure.member}
-        is_dead = await self._prober.is_gone(prefiller.endpoint)
-        return {prefiller} if is_dead else {prefiller, failure.member}
+            return {failure.rank}
+        is_dead = await self._deployment.prober.is_gone(prefiller.endpoint)
+        return {prefiller} if is_dead else {prefiller, failure.rank}
 
-    async def _others(self, need: Need, failure: Failure) -> Others:
-        endpoint = failure.member.endpoint
-        pool, is_declined = self._membership.pool_of(endpoint), failure.cause is Cause.DECLINED
+    async def _judge(self, failure: Failure, got_further: bool) -> Verdict:
+        others = await self._others(failure)
+        return self._attempts.judge(failure.cause, failure.status, got_further, others)
+
+    async def _others(self, failure: Failure) -> Others:
+        endpoint, need = failure.rank.endpoint, self.need
+        pool = self._deployment.membership.pool_of(endpoint)
+        is_declined = failure.cause is Cause.DECLINED
         if any(other not in need.avoid for other in pool.eligible(need.model, need.avoid)):
             return Others.UNTRIED
         if is_declined or failure.cause is Cause.UNSENT:
-            # Or the request would use up its tries before the first probe has found the outage.
-            await asyncio.gather(*map(self._prober.is_gone, pool.eligible(need.model)))
+            # Without this wait, the request would use up its tries before a probe finds the outage.
+            await asyncio.gather(*map(self._deployment.prober.is_gone, pool.eligible(need.model)))
         if pool.why_empty(need.model):
             return Others.NONE_UP
         # One rank has declined, and another behind the same address may not.
-        has_ranks = len(endpoint.books.ranks) > 1 or (endpoint.is_node and not endpoint.heartbeat)
+        has_ranks = len(endpoint.ranks) > 1 or (endpoint.is_node and not endpoint.heartbeat)
         return Others.UNTRIED if is_declined and has_ranks else Others.ALL_TRIED
 
+    async def _allow(
+        self, verdict: Verdict, suspects: set[Endpoint], failure: Failure, kind: str, verb: str
+    ) -> bool:
+        if verdict is Verdict.GIVE_UP:
+            return False
+        if verdict is Verdict.RETRY_ON_BUDGET and not await self._can_afford(suspects):
+            self._deployment.count_retry("over_budget")
+            return False
+        self._deployment.count_retry(kind)
+        fields = {"request_id": (request_id := printable(self._public_id))}
+        log.info("%s id=%s: %s", verb, request_id, for_log(failure), extra={"fields": fields})
+        return True
+
     async def _can_afford(self, suspects: set[Endpoint]) -> bool:
-        if self._budget.spend():
+        if self._deployment.retry_budget.spend():
             return True
-        # A dying engine answers 500 too, and a DP proxy needs a moment to find that out.
+        # A retry after a death is free. A dying engine answers 500 too, and a DP proxy needs a
+        # moment to find that out.
         for pause in (0, _SECOND_LOOK):
             await asyncio.sleep(pause)
-            if any(await asyncio.gather(*map(self._prober.is_gone, suspects))):
+            if any(await asyncio.gather(*map(self._deployment.prober.is_gone, suspects))):
                 return True
         return False
-
-
-def _give_up(journey: Journey, failure: Failure) -> Reply:
-    if failure.reply and not journey.client.streams_relayed:
-        return failure.reply
-    raise ProxyError(failure.status, str(failure), failure.param) from None

@@ -1,25 +1,25 @@
 """Running a request as one request for each of its sequences, and answering as one."""
 
 import asyncio
-import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from pd_proxy.request.merge import Merger
 from pd_proxy.request.sequences import Part
+from proxy_core.api.events import Ending
 from proxy_core.errors import ProxyError
-from proxy_core.exchange.exchange import Exchange, Flow, new_id
-from proxy_core.http.events import Ending
+from proxy_core.exchange.exchange import Exchange
+from proxy_core.exchange.exchanges import Handler
 from proxy_core.http.messages import Head, Reply
-from proxy_core.relay.leg import Source
+from proxy_core.relay.leg import Shortcut, Source
 from proxy_core.relay.sink import StreamSink
 
 _PARTS_AT_ONCE = 32
 
 
 class SplitRequest:
-    """The first part that fails ends the others, and its failure is the client's answer."""
+    """Runs the parts of a request. The first that fails ends the others, and is the answer."""
 
-    def __init__(self, exchange: Exchange, sink: StreamSink, run_one: Flow) -> None:
+    def __init__(self, exchange: Exchange, sink: StreamSink, run_one: Handler) -> None:
         self.merger = Merger()
         self.sink = sink
         self._exchange = exchange
@@ -97,14 +97,13 @@ class SplitRequest:
             self.settle(error)
 
     async def _run_part(self, part: Part) -> None:
-        exchange = dataclasses.replace(self._exchange, body=part.body, id=new_id(), via=[])
+        exchange = self._exchange.aside().with_body(part.body)
         sink = _PartSink(self, part)
         try:
             result = await self._run_one(exchange, sink)
         finally:
             self._sources.discard(sink.source)
-            for label in set(exchange.via).difference(self._exchange.via):
-                self._exchange.note_call(label)
+            self._exchange.calls.merge(exchange.calls.via)
         if isinstance(result, Reply) and result.head.status == 200:
             self._head = result.head
             self.merger.add_reply(part, result.body)
@@ -113,7 +112,7 @@ class SplitRequest:
 
 
 class _PartSink:
-    forward_chunk: Callable[[bytes], None] | None = None
+    """Passes one part's events to the whole request, which merges them."""
 
     def __init__(self, whole: SplitRequest, part: Part) -> None:
         self.source: Source | None = None
@@ -123,6 +122,9 @@ class _PartSink:
     async def start(self, head: Head, source: Source) -> None:
         self.source = source
         await self._whole.start_stream(head, source)
+
+    def shortcut(self) -> Shortcut | None:
+        return None
 
     def write(self, events: bytes) -> None:
         self._whole.write(self._part, self.source, events)

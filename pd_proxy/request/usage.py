@@ -1,99 +1,96 @@
-"""Reading and correcting the `usage` in engines' replies, which each route spells differently.
+"""Learning a prompt's true size from engines' `usage`, and correcting what the client is told.
 
 A decoder counts the KV that it was handed as cached, and so reports nearly every prompt token.
 What a client wants to know, and is billed by, is what the prefiller did not have to compute.
 """
 
 import contextlib
-import re
-from collections.abc import Callable
-from typing import Any
 
 import msgspec
 
-from proxy_core.api import MESSAGES, RESPONSES
+from proxy_core.api.prompt import Prompt
+from proxy_core.api.route import Usage
+from proxy_core.endpoints.endpoint import Rank
 from proxy_core.http.body import RAW_FIELDS
 from proxy_core.http.events import edit_payloads
-
-Usage = dict[str, Any]
-Edit = Callable[[Usage], Usage]
+from proxy_core.scheduling.load import Reservation
+from proxy_core.scheduling.token_rates import TokenRates
 
 _USAGE = msgspec.json.Decoder(Usage)
-_ANY_USAGE = re.compile(rb'"usage": ?\{')
-# With `continuous_usage_stats` every token has a `usage`, but only the last is worth a parse.
-_FINAL_USAGE = re.compile(rb'"c(?:ached_tokens"|hoices": ?\[\])')
-_CACHE_READ, _CACHE_WRITE = "cache_read_input_tokens", "cache_creation_input_tokens"
+_NONSENSE = 10**9
 
 
-def of_reply(reply: bytes) -> Usage:
-    """Empty if the reply has none."""
+def usage_of_reply(reply: bytes) -> Usage:
+    """It is empty if the reply has none."""
     try:
         return _USAGE.decode(RAW_FIELDS.decode(reply)["usage"])
     except (ValueError, KeyError, RecursionError):
         return {}
 
 
-def prompt_tokens(path: str, usage: Usage) -> int:
-    if path == MESSAGES:
-        return sum(_count(usage, name) or 0 for name in ("input_tokens", _CACHE_READ, _CACHE_WRITE))
-    return _count(usage, "input_tokens" if path == RESPONSES else "prompt_tokens") or 0
+class PromptUsage:
+    """What the engines have said about one attempt's prompt. No I/O."""
 
+    __slots__ = ("_prompt", "_rates", "_reservation", "prefillers", "tokens")
 
-def cached_tokens(path: str, usage: Usage) -> int | None:
-    if path == MESSAGES:
-        return _count(usage, _CACHE_READ)
-    return _count(_details(path, usage), "cached_tokens")
+    def __init__(
+        self,
+        prompt: Prompt,
+        estimate: int,
+        reservation: Reservation[Rank],
+        rates: TokenRates | None,
+    ) -> None:
+        """The first true count corrects the decode rank's reservation, and teaches `rates`."""
+        self.tokens = estimate  # until an engine has counted them
+        # The prefiller's usage. It is None while the decoder's own figures are the true ones.
+        self.prefillers: Usage | None = None
+        self._prompt, self._reservation, self._rates = prompt, reservation, rates
 
+    def expect_prefillers(self) -> None:
+        self.prefillers = {}
 
-def with_cached_tokens(path: str, usage: Usage, cached: int | None) -> Usage:
-    """`cached` is None if the prefiller did not say. Then a decoder's claim becomes 0."""
-    claimed = cached_tokens(path, usage)
-    if claimed == cached:
-        return usage
-    cached = cached or 0
-    if path != MESSAGES:
-        return usage | {_details_key(path): _details(path, usage) | {"cached_tokens": cached}}
-    # Here `input_tokens` leaves out what was read and written, so the three must keep their sum.
-    total = prompt_tokens(path, usage)
-    cached = min(cached, total)
-    written = min(_count(usage, _CACHE_WRITE) or 0, total - cached)
-    corrected = usage | {"input_tokens": total - cached - written, _CACHE_READ: cached}
-    return corrected | {_CACHE_WRITE: written} if _count(usage, _CACHE_WRITE) else corrected
+    def note_prefillers(self, usage: Usage) -> None:
+        self.prefillers = usage
+        self._learn_from(usage)
 
+    def forget_prefillers(self) -> None:
+        self.prefillers = None
 
-def edit_reply(reply: bytes, edit: Edit) -> bytes:
-    """Every other value keeps its bytes, and so does a reply that we cannot read."""
-    with contextlib.suppress(ValueError, KeyError, RecursionError):
-        fields = RAW_FIELDS.decode(reply)
-        # The events of responses and messages wrap the object that has the usage.
-        name = next((name for name in ("response", "message") if name in fields), "usage")
-        if name == "usage":
-            usage = _USAGE.decode(fields[name])
-            if (edited := edit(usage)) != usage:
-                return msgspec.json.encode(fields | {name: edited})
-        elif (inner := edit_reply(bytes(fields[name]), edit)) != bytes(fields[name]):
-            return msgspec.json.encode(fields | {name: msgspec.Raw(inner)})
-    return reply
+    def correct_events(self, events: bytes) -> bytes:
+        has_usage = self._prompt.route.usage_pattern.search
+        if not has_usage(events):
+            return events
+        return edit_payloads(events, lambda one: self.correct_reply(one) if has_usage(one) else one)
 
+    def correct_reply(self, reply: bytes) -> bytes:
+        """Every other value keeps its bytes, and so does a reply that we cannot read."""
+        with contextlib.suppress(ValueError, KeyError, RecursionError):
+            fields = RAW_FIELDS.decode(reply)
+            if (wrapper := self._prompt.route.usage_wrapper) in fields:
+                if (inner := self.correct_reply(bytes(fields[wrapper]))) != bytes(fields[wrapper]):
+                    return msgspec.json.encode(fields | {wrapper: msgspec.Raw(inner)})
+            else:
+                usage = _USAGE.decode(fields["usage"])
+                if (corrected := self._corrected(usage)) != usage:
+                    return msgspec.json.encode(fields | {"usage": corrected})
+        return reply
 
-def event_editor(path: str, edit: Edit) -> Callable[[bytes], bytes]:
-    has_usage = (_ANY_USAGE if path in (RESPONSES, MESSAGES) else _FINAL_USAGE).search
+    def _corrected(self, decoders: Usage) -> Usage:
+        self._learn_from(decoders)
+        if self.prefillers is None:
+            return decoders
+        route = self._prompt.route
+        cached = route.cached_tokens(self.prefillers)
+        if route.cached_tokens(decoders) == cached:
+            return decoders
+        # If the prefiller did not say, the decoder's claim becomes 0.
+        return route.with_cached_tokens(decoders, cached or 0)
 
-    def edit_payload(payload: bytes) -> bytes:
-        return edit_reply(payload, edit) if has_usage(payload) else payload
-
-    return lambda events: edit_payloads(events, edit_payload) if has_usage(events) else events
-
-
-def _details_key(path: str) -> str:
-    return "input_tokens_details" if path == RESPONSES else "prompt_tokens_details"
-
-
-def _details(path: str, usage: Usage) -> Usage:
-    details = usage.get(_details_key(path))
-    return details if isinstance(details, dict) else {}
-
-
-def _count(counts: Usage, name: str) -> int | None:
-    value = counts.get(name)
-    return value if isinstance(value, int) else None
+    def _learn_from(self, usage: Usage) -> None:
+        if not 0 < (tokens := self._prompt.route.prompt_tokens(usage)) < _NONSENSE:
+            return
+        self._reservation.grow(tokens - self.tokens)
+        self.tokens = tokens
+        if self._rates:
+            self._rates.learn(self._prompt, tokens)
+            self._rates = None

@@ -1,4 +1,4 @@
-"""Which requests continue faithfully from their token ids. No I/O.
+"""Which requests give the same reply when they are continued from their token ids. No I/O.
 
 A field that is not listed here may depend on where the output began, so its request is not resumed.
 docs/failures.md gives the reason for each of the well-known ones.
@@ -6,7 +6,7 @@ docs/failures.md gives the reason for each of the well-known ones.
 
 import msgspec
 
-from proxy_core.api import CHAT, COMPLETIONS
+from proxy_core.api.route import Route
 from proxy_core.http.body import NULL, RequestBody
 from proxy_core.http.field_values import is_true
 
@@ -18,7 +18,7 @@ _ANY_VALUE = frozenset(
         # These see one token at a time, or the prompt and the output alike.
         *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "logit_bias"),
         *("allowed_token_ids", "stop_token_ids", "ignore_eos", "skip_special_tokens"),
-        # These are adjusted.
+        # These are adjusted for the continuation.
         *(
             "max_tokens",
             "max_completion_tokens",
@@ -45,8 +45,8 @@ _LONGEST_UNUSED_VALUE = 64
 _LARGEST_BODY = 2**22
 
 
-def is_resumable(path: str, body: RequestBody) -> bool:
-    if path not in (COMPLETIONS, CHAT) or not is_true(body, "stream") or body.size > _LARGEST_BODY:
+def is_resumable(route: Route, body: RequestBody) -> bool:
+    if not route.token_shape or not is_true(body, "stream") or body.size > _LARGEST_BODY:
         return False
     fields = body.fields
     return all(_is_harmless(name, fields[name], body) for name in fields.keys() - _ANY_VALUE)

@@ -9,16 +9,17 @@ import random
 
 import msgspec
 
-from pd_proxy.resume.transcript import Progress
+from pd_proxy.resume.transcript import Checkpoint
 from pd_proxy.scheduling.queue import Need, Queue
-from proxy_core.api import CHAT
+from proxy_core.api import DETOKENIZE
+from proxy_core.api.route import Route
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.exchange import Exchange
 from proxy_core.http.body import RequestBody
 from proxy_core.upstream import Upstream
 
-# Tokens before the last event's, since a tokenizer may drop the space that a text starts with.
+# This many earlier tokens are added, since a tokenizer may drop the space that a text starts with.
 _CONTEXT = 8
 _MOST_TOKENS_IN_A_CHARACTER = 4
 _TRIES = 3
@@ -36,21 +37,23 @@ class _NoTokenizer(Exception):
 
 
 class BoundaryCheck:
+    """Has a prefiller detokenize the last ids, and compares that with the last text sent."""
+
     def __init__(self, prefillers: Queue, upstream: Upstream) -> None:
         self._prefillers = prefillers
         self._upstream = upstream
 
-    async def surplus(self, path: str, model: str, progress: Progress) -> int | None:
-        """How many ids at the end the client has no text of, or None if no number fits."""
-        last_ids, last_text = progress.last_event_ids, progress.last_text
-        if not last_ids or (last_ids == 1 and path != CHAT):
+    async def surplus(self, route: Route, model: str, checkpoint: Checkpoint) -> int | None:
+        """Count the ids at the end whose text the client lacks. None means that we cannot tell."""
+        last_ids, last_text = checkpoint.last_event_ids, checkpoint.last_text
+        if not last_ids or (last_ids == 1 and not route.has_parsers):
             return 0
-        tail = (progress.prompt[-_CONTEXT:] + progress.output)[-(last_ids + _CONTEXT) :]
+        tail = (checkpoint.prompt[-_CONTEXT:] + checkpoint.output)[-(last_ids + _CONTEXT) :]
         for surplus in range(min(last_ids, _MOST_TOKENS_IN_A_CHARACTER)):
             try:
                 text = await self._detokenize(model, tail[: len(tail) - surplus])
             except _NoTokenizer:
-                # Then it is not vLLM, whose ways these are.
+                # Then the engine is not vLLM, and only vLLM is known to need this check.
                 return 0
             if text is None or not text.endswith(_BROKEN_CHARACTER):
                 return surplus if text and text.endswith(last_text) else None
@@ -64,11 +67,11 @@ class BoundaryCheck:
                 await self._prefillers.ride_out_outage(Need(model))
             except ProxyError:
                 break
-            member = random.choice(self._prefillers.pool.serving(model, asked))
-            asked.add(member.endpoint)
+            rank = random.choice(self._prefillers.pool.eligible_ranks(model, asked))
+            asked.add(rank.endpoint)
             try:
-                exchange = Exchange.of(b"/detokenize", [], body)
-                with await self._upstream.open(member, exchange, body.whole(), []) as leg:
+                exchange = Exchange.of(DETOKENIZE, DETOKENIZE.path.encode(), [], body)
+                with await self._upstream.open(rank, exchange) as leg:
                     leg.set_deadline(_TIMEOUT, "did not detokenize")
                     reply = await leg.reply()
                 if reply.head.status < 500:

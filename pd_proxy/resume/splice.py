@@ -1,16 +1,15 @@
-"""The request that carries on from a cut, and making its events pass for the first's. No I/O."""
+"""The request that carries on from a cut, and the joining of its stream to the first. No I/O."""
 
 from typing import Any
 
 import msgspec
 
-from pd_proxy.request.legs import KV_PARAMS
-from pd_proxy.resume.transcript import Json, Progress, is_plain
-from proxy_core.api import COMPLETIONS
-from proxy_core.api.token_limit import stated_limit
+from pd_proxy.resume.transcript import Checkpoint, Json, is_plain
+from proxy_core.api.choices import DONE, DONE_EVENT
+from proxy_core.api.route import Route
 from proxy_core.errors import ProxyError
 from proxy_core.http.body import RequestBody
-from proxy_core.http.events import DONE_EVENT, as_event, payloads
+from proxy_core.http.events import as_event, payloads
 from proxy_core.http.field_values import whole_number
 
 _OBJECT = msgspec.json.Decoder(Json)
@@ -23,18 +22,14 @@ class _StreamOptions(msgspec.Struct):
 _OPTIONS = msgspec.json.Decoder(_StreamOptions | None, strict=False)
 
 
-def continuation(path: str, original: RequestBody, progress: Progress) -> RequestBody | None:
-    made, prompt = len(progress.output), progress.prompt + progress.output
+def continuation(route: Route, original: RequestBody, checkpoint: Checkpoint) -> RequestBody | None:
+    made, prompt = len(checkpoint.output), checkpoint.prompt + checkpoint.output
     try:
-        stated, least = stated_limit(path, original), whole_number(original, "min_tokens")
+        stated, least = route.stated_limit(original), whole_number(original, "min_tokens")
     except ValueError:
         return None
     put: dict[str, Any] = {"min_tokens": max(0, least - made)} if least else {}
-    if path == COMPLETIONS:
-        put["prompt"] = prompt
-    else:
-        # A chat takes its ids here, in place of rendering its messages.
-        put[KV_PARAMS] = {"prompt_token_ids": prompt}
+    put |= route.prompt_fields(prompt)
     if stated:
         name, limit = stated
         if limit <= made:
@@ -43,23 +38,25 @@ def continuation(path: str, original: RequestBody, progress: Progress) -> Reques
     return original.changed(put)
 
 
-def missing_end(original: RequestBody, progress: Progress) -> bytes:
-    """The last events of a stream that was cut after its finish reason."""
+def missing_end(original: RequestBody, checkpoint: Checkpoint) -> bytes:
+    """Return the last events of a stream that was cut after its finish reason."""
     try:
         options = _OPTIONS.decode(original.raw("stream_options"))
     except ValueError:
         options = None
-    if progress.has_usage or not (options and options.include_usage):
+    if checkpoint.has_usage or not (options and options.include_usage):
         return DONE_EVENT
-    usage = _counts(len(progress.prompt), len(progress.output))
-    return as_event(progress.envelope | {"choices": [], "usage": usage}) + DONE_EVENT
+    usage = _counts(len(checkpoint.prompt), len(checkpoint.output))
+    return as_event(checkpoint.envelope | {"choices": [], "usage": usage}) + DONE_EVENT
 
 
 class Splice:
-    def __init__(self, progress: Progress) -> None:
-        self._envelope = {k: v for k, v in progress.envelope.items() if k in ("id", "created")}
-        self._expected_prompt: list[int] | None = progress.prompt + progress.output
-        self._prompt_tokens, self._made = len(progress.prompt), len(progress.output)
+    """Rewrites a continuation's events so that they look like the rest of the first stream."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._envelope = {k: v for k, v in checkpoint.envelope.items() if k in ("id", "created")}
+        self._expected_prompt: list[int] | None = checkpoint.prompt + checkpoint.output
+        self._prompt_tokens, self._made = len(checkpoint.prompt), len(checkpoint.output)
 
     def adapt(self, events: bytes) -> bytes:
         """Raises ProxyError if the new decoder is not carrying on from where the last one was."""
@@ -69,7 +66,7 @@ class Splice:
             raise _unfaithful("sent an event that we cannot read") from None
 
     def _adapt(self, payload: bytes) -> bytes:
-        if payload == b"[DONE]":
+        if payload == DONE:
             return DONE_EVENT
         event = _OBJECT.decode(payload) | self._envelope
         choices = event["choices"]

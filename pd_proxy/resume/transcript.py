@@ -1,7 +1,7 @@
 """The token ids that a client has been sent, noted on their way out. No I/O.
 
-We ask the decoder for ids, and take them out again unless the client asked for them too. An
-`IdSplitter` adds those of ordinary tokens. Any other event is parsed here.
+We ask the decoder for ids, and take them out again unless the client asked for them too. The
+ids of ordinary tokens come already split from their chunks. Any other event is parsed here.
 """
 
 import re
@@ -10,7 +10,9 @@ from typing import Any
 
 import msgspec
 
-from proxy_core.http.events import payloads, split_prompt_ids
+from proxy_core.api.choices import DONE
+from proxy_core.http.events import payloads
+from proxy_core.vllm.token_ids import Write, WriteToken, split_prompt_ids
 
 Json = dict[str, Any]
 
@@ -22,27 +24,33 @@ _ENVELOPE = ("id", "object", "created", "model")
 
 
 @dataclass(frozen=True, slots=True)
-class Progress:
+class Checkpoint:
+    """How far a stream had got when it was cut."""
+
     envelope: Json  # what every event of the stream says alike
     prompt: list[int]
     output: list[int]
     last_text: str  # of the last event that had any
     last_event_ids: int  # how many that one had
     is_finished: bool  # a finish reason has been sent
-    has_usage: bool  # and so has the last event
+    has_usage: bool  # the event with the usage has been sent
 
 
 class Transcript:
+    """The token ids of one stream: those of its prompt, and those that the client has had."""
+
     __slots__ = (
         "_envelope",
+        "_forward",
         "_has_usage",
+        "_ids",
         "_is_faithful",
         "_is_finished",
         "_last_event_ids",
         "_last_text",
+        "_last_token",
         "_prompt",
         "_silent",
-        "ids",
         "keeps_ids",
     )
 
@@ -50,10 +58,11 @@ class Transcript:
         self.keeps_ids = keeps_ids
         self._prompt = b""
         self._envelope: Json | None = None
-        self.ids = bytearray()  # as JSON has them, but with a bracket after each event's
-        self._silent = slice(0, 0)  # in there, the latest run of tokens that brought no text
+        self._ids = bytearray()  # as JSON text, with "]" after each event's: b"1]2,3]"
+        self._silent = slice(0, 0)  # the latest run in `_ids` that brought no text
         self._last_text, self._last_event_ids = "", 0
-        self._is_faithful = True
+        self._last_token = b""  # the latest chunk on the fast path, until it has been read
+        self._is_faithful = True  # whether the ids still account for all that the client has
         self._is_finished = self._has_usage = False
 
     @staticmethod
@@ -66,46 +75,61 @@ class Transcript:
         return events
 
     def note(self, events: bytes) -> bytes:
-        """Returns the events as the client is to get them."""
+        """Note the events' ids, and return the events as the client is to get them."""
+        self._read_last_token()
         short = self.take_prompt(events)
         try:
             for payload in payloads(short):
-                if payload != b"[DONE]":
+                if payload != DONE:
                     self._note_event(_OBJECT.decode(payload))
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
             self._is_faithful = False
         return events if self.keeps_ids else _TOKEN_IDS.sub(b'"token_ids":null', short)
 
-    def note_last_token(self, chunk: bytes) -> None:
-        """The latest of those whose ids came by an `IdSplitter`."""
+    def fast_path_to(self, forward: Write) -> WriteToken:
+        """Return a function that notes an ordinary token's ids, and forwards its chunk."""
+        self._forward = forward
+        return self._forward_token
+
+    def _forward_token(self, chunk: bytes, ids: bytes) -> None:
+        # This runs once per token.
+        self._ids += ids
+        self._last_token = chunk
+        self._forward(chunk)
+
+    def _read_last_token(self) -> None:
+        if not (chunk := self._last_token):
+            return
+        self._last_token = b""
         try:
             self._last_text = _text(_OBJECT.decode(payloads(chunk)[0])["choices"][0])
         except (ValueError, TypeError, LookupError, AttributeError):
             self._is_faithful = False
-        self._last_event_ids = self.ids.count(b",", self.ids.rfind(b"]", 0, -1) + 1) + 1
+        self._last_event_ids = self._ids.count(b",", self._ids.rfind(b"]", 0, -1) + 1) + 1
 
     def drop(self, count: int) -> None:
-        """Forget so many ids of the last event, which has more than that."""
-        self.ids[:] = self.ids.rsplit(b",", count)[0] + b"]"
+        """Forget this many ids at the end. The last event must have more than that."""
+        self._ids[:] = self._ids.rsplit(b",", count)[0] + b"]"
         self._last_event_ids -= count
 
-    def rewind(self) -> Progress | None:
-        """How far the client has got, or None if the stream cannot be picked up from there."""
+    def rewind(self) -> Checkpoint | None:
+        """Return how far the client has got, or None if the stream cannot go on from there."""
+        self._read_last_token()
         if not self._is_finished:
             # Tokens with no text yet are part of a character. They are made again.
-            is_mid_character = self._silent.start < self._silent.stop == len(self.ids)
+            is_mid_character = self._silent.start < self._silent.stop == len(self._ids)
             if not self._is_faithful or (is_mid_character and self.keeps_ids):
                 return None
             if is_mid_character:
-                del self.ids[self._silent]
+                del self._ids[self._silent]
                 self._silent = slice(0, 0)
         try:
             prompt = _IDS.decode(self._prompt)
-            output = _IDS.decode(b"[" + self.ids[:-1].replace(b"]", b",") + b"]")
+            output = _IDS.decode(b"[" + self._ids[:-1].replace(b"]", b",") + b"]")
         except ValueError:
             return None
         last, ended = (self._last_text, self._last_event_ids), (self._is_finished, self._has_usage)
-        return Progress(self._envelope or {}, prompt, output, *last, *ended)
+        return Checkpoint(self._envelope or {}, prompt, output, *last, *ended)
 
     def _note_event(self, event: Json) -> None:
         if self._envelope is None:
@@ -117,13 +141,13 @@ class Transcript:
             is_withheld = bool(ids) and "delta" in choice and choice["delta"].get("content") is None
             self._is_faithful &= is_plain(choice) and not is_withheld and bool(ids or not text)
             if ids:
-                before = len(self.ids)
-                self.ids += msgspec.json.encode(ids)[1:]
+                before = len(self._ids)
+                self._ids += msgspec.json.encode(ids)[1:]
                 if text:
                     self._last_text, self._last_event_ids = text, len(ids)
                 else:
                     run_start = self._silent.start if self._silent.stop == before else before
-                    self._silent = slice(run_start, len(self.ids))
+                    self._silent = slice(run_start, len(self._ids))
 
 
 def is_plain(choice: Json) -> bool:

@@ -1,62 +1,67 @@
-"""Sends a request where it adds least to everyone's time.
+"""The `barrier` policy sends a request where it adds least to everyone's time.
 
-A group's step takes as long as its heaviest rank's. So in tokens of context, a request costs:
+A group's step takes as long as its heaviest rank's. So a request has three costs, each in tokens of
+context:
 
-- the rise in that rank, for each stream that the group runs;
-- the pace that it will get itself, which is the heaviest rank after it has joined;
-- the tokens on its own rank. Contexts grow, and the heaviest rank now will not be so for long.
-  The more of them is reply and not prompt, the more this counts, until it is all that does.
+- It may make the heaviest rank heavier, which slows every stream of the group.
+- It runs at the pace of the heaviest rank, as that is after the request has joined.
+- It adds to its own rank. Contexts grow, so another rank may soon be the heaviest. This counts for
+  more when replies are long compared with prompts.
 
-Long contexts then gather in one group, where they cause no rise, and short ones keep a fast one.
+Long contexts then gather in one group, where they slow no one, and short ones keep a fast group.
 """
 
-import math
 from collections.abc import Sequence
+from typing import Any
 
-from proxy_core.scheduling.load import BY_TOKENS, Charge, EndpointLoad, RankLoad
-from proxy_core.scheduling.policy import Demand, Policy
+from proxy_core.scheduling.load import EndpointLoad, RankLoad
+from proxy_core.scheduling.policy import Demand, Policy, Scorer
 
-# The streams that it slows are on average half done.
+# The streams that a request slows are on average half done.
 _SHARE_OF_STREAMS = 0.5
 # For contexts that are all prompt. With 1 the slowest requests suffer, and with 8 the mean does.
 _WEIGHT_OF_OWN_RANK = 3
 _DECAY = 0.995
 
 
-class Barrier(Policy):
+class BarrierCost(Scorer):
+    """The sum of the three costs above."""
+
     def __init__(self) -> None:
-        super().__init__()
         # Sums over recent requests: of their prompts, and of the mean context that each joined.
         self._prompts = self._contexts = 1.0
 
-    def pick(self, nodes: Sequence[EndpointLoad], demand: Demand) -> RankLoad:
-        tokens, best, least = demand.tokens, nodes[0].lightest, math.inf
+    def costs(self, ranks: Sequence[RankLoad], demand: Demand) -> Sequence[float]:
         weight = _WEIGHT_OF_OWN_RANK * max(1, self._contexts / self._prompts)
-        for node in nodes:
-            rank, group = node.lightest, node.group
-            cost: float = group.heaviest + weight * rank.tokens
-            if cost > least:
-                continue
+        tokens, costs = demand.tokens, []
+        for rank in ranks:
+            group = rank.endpoint_load.group
+            cost = group.heaviest + weight * rank.tokens
             if (rise := rank.tokens + tokens - group.heaviest) > 0:
                 cost += rise * (1 + _SHARE_OF_STREAMS * group.streams)
-            if cost < least or (cost == least and BY_TOKENS(rank) < BY_TOKENS(best)):
-                best, least = rank, cost
-        return best
+            costs.append(cost)
+        return costs
 
-    def charge(self, rank: RankLoad, demand: Demand) -> Charge:
-        charge, ranks = super().charge(rank, demand), rank.node.ranks
+    def note_choice(self, rank: RankLoad, demand: Demand) -> None:
+        ranks = rank.endpoint_load.ranks
         context = sum([one.tokens for one in ranks]) / sum([one.requests for one in ranks])
         self._prompts = _DECAY * self._prompts + demand.tokens + 1
         self._contexts = _DECAY * self._contexts + context + 1
-        return charge
 
-    def admit(self, nodes: Sequence[EndpointLoad], waiting: Sequence[Demand]) -> int:
-        """The longest that fits below its group's heaviest rank, where it costs no one anything."""
+
+class Barrier(Policy):
+    """Picks by `BarrierCost`, and admits the waiting request that fits best."""
+
+    def __init__(self) -> None:
+        super().__init__((1, BarrierCost()))
+
+    def admit(self, endpoints: Sequence[EndpointLoad[Any]], waiting: Sequence[Demand]) -> int:
+        """Prefer the longest request that fits below its group's heaviest rank."""
 
         def regret(position: int) -> float:
             tokens = waiting[position].tokens
-            rank = self.pick(nodes, waiting[position])
-            group = rank.node.group
+            rank: RankLoad = self.pick(endpoints, waiting[position])
+            group = rank.endpoint_load.group
             rise = max(0, rank.tokens + tokens - group.heaviest)
             return rise * (1 + _SHARE_OF_STREAMS * group.streams) - tokens
 

@@ -1,8 +1,8 @@
-"""One line of requests for a pool whose members each take only so many at once.
+"""The queue in front of a pool, for when its ranks each take only so many requests at once.
 
-A request is bound to a member only when that member has room, so none waits behind a long one
-while another member is free. Requests also wait here, for a shorter time, while the pool has no
-member at all.
+A request is bound to a rank only when that rank has room, so none waits behind a long request while
+another rank is free. Requests also wait here, for a shorter time, while the pool has no endpoint
+at all, which we call an outage.
 """
 
 import asyncio
@@ -13,93 +13,98 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pd_proxy.scheduling.line import PATIENCE, Waiter, next_admitted
-from proxy_core.endpoints.endpoint import Endpoint
-from proxy_core.endpoints.pool import Pool, Reservation
-from proxy_core.errors import ProxyError
-from proxy_core.scheduling.load import EndpointLoad
-from proxy_core.scheduling.policy import Demand, open_nodes
+from proxy_core.endpoints.endpoint import Endpoint, Rank
+from proxy_core.endpoints.pool import Pool
+from proxy_core.errors import SHUTTING_DOWN, ProxyError
+from proxy_core.scheduling.load import EndpointLoad, Reservation
+from proxy_core.scheduling.policy import Demand, with_room
 
 _OUTAGE_POLL = 0.05
-_SHUTTING_DOWN = "the proxy is shutting down"
 
 
 class Need(NamedTuple):
+    """Which endpoints will do for a request, and how it may wait for one."""
+
     model: str
     avoid: frozenset[Endpoint] = frozenset()  # unless there is no other
-    is_retry: bool = False  # it has waited its turn once
-    patience: float = 0  # with an outage, if that is more than the queue's own
+    is_retry: bool = False  # then it has waited its turn once, and goes first
+    patience: float = 0  # how long it waits in an outage, if longer than --outage-grace
 
 
 @dataclass(eq=False, slots=True)
 class _Waiter(Waiter):
-    outcome: asyncio.Future[Reservation | ProxyError] = field(default_factory=asyncio.Future)
-    outage_timer: asyncio.TimerHandle | None = None  # set while no member could take it
+    outcome: asyncio.Future[Reservation[Rank] | ProxyError] = field(default_factory=asyncio.Future)
+    outage_timer: asyncio.TimerHandle | None = None  # set while no endpoint could take it
 
 
 class Queue:
+    """Gives each request a reservation in its pool, at once or when a rank has room."""
+
     def __init__(self, pool: Pool, size: int, timeout: float, outage_grace: float) -> None:
         self.pool = pool
         self._size = size
         self._timeout = timeout
         self._outage_grace = outage_grace
         self._is_closed = False
-        # The next in line comes first. None of them has a member with room.
+        # The next in line comes first. None of them has a rank with room.
         self._waiting: OrderedDict[_Waiter, Need] = OrderedDict()
-        pool.on_release = self.advance
+        pool.subscribe(self._advance)
 
     def __len__(self) -> int:
         return len(self._waiting)
 
     def slots(self, model: str) -> float:
-        ranks = sum(len(endpoint.books.ranks) for endpoint in self.pool.eligible(model))
+        """Return how many requests for the model can run at once."""
+        ranks = len(self.pool.eligible_ranks(model))
         return ranks * self.pool.slots or math.inf
 
     def waiting_by_model(self) -> Counter[str]:
         return Counter(need.model for need in self._waiting.values())
 
-    async def reserve(self, need: Need, demand: Demand) -> Reservation:
-        nodes = self._nodes_for(need)
-        outcome = self.pool.reserve(nodes, demand) if nodes else await self._wait(need, demand)
+    async def reserve(self, need: Need, demand: Demand) -> Reservation[Rank]:
+        if endpoints := self._with_room(need):
+            return self.pool.reserve(endpoints, demand)
+        outcome = await self._wait(need, demand, is_outage=endpoints is None)
         if isinstance(outcome, ProxyError):
             raise outcome
         return outcome
 
     async def ride_out_outage(self, need: Need) -> None:
-        """For work that takes no slot: wait until some member serves the model, or raise."""
+        """For work that takes no slot: wait until some endpoint serves the model, or raise."""
         deadline = time.monotonic() + self._outage_grace
         while self.pool.why_empty(need.model):
             if self._is_closed or time.monotonic() >= deadline:
                 raise self.pool.outage(need.model)
             await asyncio.sleep(_OUTAGE_POLL)
 
-    def advance(self) -> None:
-        """Call this whenever a member may have gained room, come or gone."""
-        unmet: dict[Need, bool] = {}  # with whether that is for an outage
+    def _advance(self) -> None:
+        unmet: dict[Need, bool] = {}  # True where the reason is an outage
         for waiter, need in list(self._waiting.items()):
             while need not in unmet and waiter in self._waiting:
-                if nodes := self._nodes_for(need):
+                if endpoints := self._with_room(need):
                     alike = (other for other, its in self._waiting.items() if its == need)
-                    chosen = next_admitted(self.pool.policy, nodes, alike, time.monotonic())
-                    self._answer(chosen, self.pool.reserve(nodes, chosen.demand))
+                    chosen = next_admitted(self.pool.policy, endpoints, alike, time.monotonic())
+                    self._answer(chosen, self.pool.reserve(endpoints, chosen.demand))
                 else:
-                    unmet[need] = nodes is None
+                    unmet[need] = endpoints is None
             if waiter in self._waiting:
                 self._time_outage(waiter, need, unmet[need])
 
     def close(self) -> None:
         self._is_closed = True
         for waiter in list(self._waiting):
-            self._answer(waiter, ProxyError(503, _SHUTTING_DOWN))
+            self._answer(waiter, ProxyError(503, SHUTTING_DOWN))
 
-    def _nodes_for(self, need: Need) -> list[EndpointLoad] | None:
-        """Those with room, or None if no member serves the model."""
+    def _with_room(self, need: Need) -> list[EndpointLoad[Rank]] | None:
+        """Return the endpoints with room, or None in an outage."""
         endpoints = self.pool.eligible(need.model, need.avoid)
-        return open_nodes([endpoint.books for endpoint in endpoints]) if endpoints else None
+        return with_room([endpoint.load for endpoint in endpoints]) if endpoints else None
 
-    async def _wait(self, need: Need, demand: Demand) -> Reservation | ProxyError:
+    async def _wait(
+        self, need: Need, demand: Demand, is_outage: bool
+    ) -> Reservation[Rank] | ProxyError:
         if self._is_closed:
-            return ProxyError(503, _SHUTTING_DOWN)
-        is_outage = self._nodes_for(need) is None
+            return ProxyError(503, SHUTTING_DOWN)
         busy = f"every {self.pool.role} engine is busy"
         if len(self._waiting) >= self._size and not (need.is_retry or is_outage):
             return ProxyError(429, f"{busy}, and the queue is full at {self._size} requests")
@@ -113,7 +118,7 @@ class Queue:
             while waiter.outage_timer and not outcome.done():
                 await asyncio.wait([outcome], timeout=self._timeout)
         except asyncio.CancelledError:
-            # The client left in the very turn in which its request was given a member.
+            # The client left in the very turn in which its request was given a rank.
             if outcome.done() and isinstance(reservation := outcome.result(), Reservation):
                 reservation.release()
             raise
@@ -140,6 +145,6 @@ class Queue:
             waiter.outage_timer.cancel()
             waiter.outage_timer = None
 
-    def _answer(self, waiter: _Waiter, outcome: Reservation | ProxyError) -> None:
+    def _answer(self, waiter: _Waiter, outcome: Reservation[Rank] | ProxyError) -> None:
         self._remove(waiter)
         waiter.outcome.set_result(outcome)

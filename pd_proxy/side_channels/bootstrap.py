@@ -1,21 +1,24 @@
-"""Asking prefillers' bootstrap servers who their ranks are, once in each life of a prefiller."""
+"""Asking prefillers' bootstrap servers who their ranks are, once in each epoch of a prefiller."""
 
 import asyncio
 from weakref import WeakKeyDictionary
 
-from proxy_core.endpoints.endpoint import Endpoint, Epoch
+from proxy_core.endpoints.endpoint import Endpoint
+from proxy_core.endpoints.lifecycle import Epoch
 from proxy_core.endpoints.prober import Prober
 from proxy_core.errors import Cause, ProxyError, describe
 from registry.address import Address
 
 
 class Bootstraps:
+    """Asks each prefiller's bootstrap server once, and remembers its answer."""
+
     def __init__(self, prober: Prober) -> None:
         self._prober = prober
         self._queries: WeakKeyDictionary[Epoch, asyncio.Task[bytes | str]] = WeakKeyDictionary()
 
     async def query(self, prefiller: Endpoint, address: Address) -> bytes:
-        epoch = prefiller.epoch
+        epoch = prefiller.lifecycle.epoch
         if epoch not in self._queries:
             self._queries[epoch] = asyncio.create_task(self._ask(address))
         # Other requests wait for the same answer, so one client's leaving must not cancel it.
@@ -32,10 +35,10 @@ class Bootstraps:
 
     def forget(self, prefiller: Endpoint) -> None:
         """A hand-off failed. The prefiller may have restarted between two probes."""
-        self._queries.pop(prefiller.epoch, None)
+        self._queries.pop(prefiller.lifecycle.epoch, None)
 
     async def _ask(self, address: Address) -> bytes | str:
-        """The answer, or why there is none."""
+        """Return the answer as bytes, or why there is none as a string."""
         try:
             answer = await self._prober.asker.get(address, "/query")
         except OSError as error:

@@ -12,7 +12,8 @@ from weakref import WeakKeyDictionary
 
 from quart import Quart, request
 
-from proxy_core.endpoints.endpoint import Endpoint, Epoch
+from proxy_core.endpoints.endpoint import Endpoint
+from proxy_core.endpoints.lifecycle import Epoch
 from proxy_core.errors import ProxyError, describe
 from proxy_core.exchange.admission import Admission
 from proxy_core.http.body import RequestBody
@@ -23,6 +24,8 @@ _PATH = "/v1/metaserver/"
 
 
 class Callbacks:
+    """Hands out callback URLs, and passes what is posted to one to the request that waits."""
+
     def __init__(self, own_address: Address) -> None:
         self._own_address = own_address
         self._addresses: WeakKeyDictionary[Epoch, Address] = WeakKeyDictionary()
@@ -32,7 +35,7 @@ class Callbacks:
         return len(self._expected)
 
     async def address_for(self, decoder: Endpoint) -> Address:
-        own, epoch = self._own_address, decoder.epoch
+        own, epoch = self._own_address, decoder.lifecycle.epoch
         if not own.is_wildcard:
             return own
         if epoch not in self._addresses:
@@ -46,7 +49,7 @@ class Callbacks:
 
     @contextlib.contextmanager
     def expect(self, address: Address) -> Iterator[tuple[str, asyncio.Future[bytes]]]:
-        """A new URL, and what will first be posted to it."""
+        """Yield a new URL, and a future for the first body that is posted to it."""
         secret = secrets.token_hex(16)
         called = self._expected[secret] = asyncio.get_running_loop().create_future()
         try:
@@ -62,5 +65,5 @@ class Callbacks:
             body = RequestBody.parse(await read_body(request, admission))
             if not called.done():
                 called.set_result(bytes(body.data))
-            # At once, since a decoder has only 32 threads to call from.
+            # We answer before the prefill, since a decoder has only 32 threads to call from.
             return {"status": "ok"}

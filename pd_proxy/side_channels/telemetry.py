@@ -23,6 +23,8 @@ _OUR_ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{32}(?![0-9a-f])")
 
 
 class Report(msgspec.Struct):
+    """What one LMCache worker posts."""
+
     event: str
     request_ids_set: list[str] = []
     world_size: Annotated[int, msgspec.Meta(ge=1)] = 1
@@ -48,6 +50,8 @@ class Gate:
 
 
 class Telemetry:
+    """Takes LMCache's reports, and opens the gates of the requests that they name."""
+
     def __init__(self) -> None:
         self._gates: dict[str, Gate] = {}
 

@@ -1,62 +1,25 @@
-"""The engines' routes that the proxies carry, and the shape of an error on each."""
+"""The API routes that the proxies carry. Each is described in one file of this package."""
 
-from http import HTTPStatus
-from typing import Any
+from proxy_core.api.chat import Chat
+from proxy_core.api.completions import Completions
+from proxy_core.api.messages import CountTokens, Messages
+from proxy_core.api.responses import Responses
+from proxy_core.api.route import Route
 
-import msgspec
+COMPLETIONS = Completions("/v1/completions")
+CHAT = Chat("/v1/chat/completions")
+RESPONSES = Responses("/v1/responses")
+MESSAGES = Messages("/v1/messages")
+TOKENIZE = Route("/tokenize")
+DETOKENIZE = Route("/detokenize")
+COUNT_TOKENS = CountTokens("/v1/messages/count_tokens")
 
-from proxy_core.errors import Cause, ProxyError
-from proxy_core.http.messages import CAUSE, JSON_CONTENT, Headers
-
-COMPLETIONS = "/v1/completions"
-CHAT = "/v1/chat/completions"
-RESPONSES = "/v1/responses"
-MESSAGES = "/v1/messages"
-GENERATION_PATHS = (COMPLETIONS, CHAT, RESPONSES, MESSAGES)
-# These run no model: any engine with the right tokenizer will do.
-TOKENIZER_PATHS = ("/tokenize", "/detokenize", MESSAGES + "/count_tokens")
-RELAYED_PATHS = GENERATION_PATHS + TOKENIZER_PATHS
-
-_HEADERS_BY_STATUS = {401: [(b"www-authenticate", b"Bearer")], 429: [(b"retry-after", b"1")]}
-_ANTHROPIC_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-    503: "overloaded_error",
+ROUTES = {
+    route.path: route
+    for route in (COMPLETIONS, CHAT, RESPONSES, MESSAGES, TOKENIZE, DETOKENIZE, COUNT_TOKENS)
 }
 
 
-def error_headers(error: ProxyError) -> Headers:
-    headers = [JSON_CONTENT, *_HEADERS_BY_STATUS.get(error.status, ())]
-    if error.cause is not Cause.FINAL:
-        headers.append((CAUSE, error.cause.encode()))
-    return headers
-
-
-def error_body(path: str, error: ProxyError) -> bytes:
-    return msgspec.json.encode(_in_shape(path, error))
-
-
-def error_event(path: str, error: ProxyError) -> bytes:
-    """The last event of a stream that failed."""
-    if path in (COMPLETIONS, CHAT):
-        return b"data: %b\n\n" % error_body(path, error)
-    payload = _in_shape(path, error)
-    if path == RESPONSES:
-        # The API documents the flat fields. It is the nested `error` that makes its SDKs raise.
-        flat = {"type": "error", "code": str(error.status), "message": str(error), "param": None}
-        payload = flat | payload
-    return b"event: error\ndata: %b\n\n" % msgspec.json.encode(payload)
-
-
-def _in_shape(path: str, error: ProxyError) -> dict[str, Any]:
-    status, message = error.status, str(error)
-    if path.startswith(MESSAGES):
-        kind = _ANTHROPIC_TYPES.get(
-            status, "invalid_request_error" if status < 500 else "api_error"
-        )
-        return {"type": "error", "error": {"type": kind, "message": message}}
-    kind = HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error"
-    return {"error": {"message": message, "type": kind, "param": error.param, "code": status}}
+def nearest_route(path: str) -> Route:
+    """Return the route in whose shape a request for any path is refused."""
+    return next((route for route in ROUTES.values() if path.startswith(route.path)), COMPLETIONS)

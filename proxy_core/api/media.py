@@ -39,8 +39,10 @@ _LABEL_BYTES = 256
 
 @dataclass(frozen=True, slots=True)
 class Media:
+    """What was found in a conversation."""
+
     may_be_present: bool = False  # also when the conversation was too intricate to tell
-    excess_bytes: int = 0  # by which its files are longer than text of as many tokens
+    excess_bytes: int = 0  # how much longer its files are than text of as many tokens
 
 
 class _TooIntricate(Exception):
@@ -61,7 +63,7 @@ def find_media(turns: msgspec.Raw) -> Media:
 
 
 def _check_marks(turns: msgspec.Raw) -> None:
-    """Its punctuation bounds what reading it will cost."""
+    """Give up on a conversation with so much punctuation that it would be slow to parse."""
     view, marks, objects = memoryview(turns), 0, 0
     for start in range(0, len(view), _SLICE):
         piece = bytes(view[start : start + _SLICE])

@@ -6,17 +6,15 @@ from dataclasses import dataclass
 import msgspec
 import xxhash
 
-from proxy_core.api import COMPLETIONS
 from proxy_core.api.media import find_media
+from proxy_core.api.route import Route
 from proxy_core.http.body import NULL, RequestBody
-from proxy_core.scheduling.prefixes import HASHED_BYTES, block_hashes
 
 # In the order in which chat templates render them, so that a longer conversation extends the text.
 _TEXT_FIELDS = ("system", "instructions", "tools", "documents", "prompt", "messages", "input")
 # The same text has other KV, or must not share it, when one of these differs.
 _SCOPE_FIELDS = ("model", "cache_salt", "chat_template", "chat_template_kwargs")
 _AUTO = msgspec.Raw(b'"auto"')
-_TOKEN_IDS = re.compile(rb"[\[\s]{1,256}+\d")
 _BASE64 = re.compile(b"base64")
 _CONVERSATIONS = ("messages", "input")
 # Beyond this many bytes, token ids are taken to be as long as those before.
@@ -25,7 +23,9 @@ _COUNTED_BYTES = 2**21
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    path: str
+    """The fields of a request that make up its prompt."""
+
+    route: Route
     body: RequestBody
 
     @property
@@ -34,7 +34,7 @@ class Prompt:
 
     @property
     def size_as_text(self) -> int:
-        """With each embedded file taken for a page of text."""
+        """The size, with each embedded file counted as a page of text."""
         size, body = self.size, self.body
         for name in _CONVERSATIONS:
             # Most conversations embed nothing, and this is the cheapest way to see that.
@@ -44,11 +44,11 @@ class Prompt:
 
     @property
     def is_token_ids(self) -> bool:
-        return self.path == COMPLETIONS and _TOKEN_IDS.match(self.body.raw("prompt")) is not None
+        return self.route.prompt_is_token_ids(self.body)
 
     @property
     def has_media(self) -> bool:
-        """Or embeddings. Then its size says little of its tokens."""
+        """Whether it has media or embeddings. Then its size says little about its tokens."""
         body = self.body
         return body.raw("prompt_embeds") != NULL or any(
             body.read(name, find_media).may_be_present for name in _CONVERSATIONS
@@ -59,13 +59,17 @@ class Prompt:
         body = self.body
         return body.raw("truncate_prompt_tokens") != NULL or body.raw("truncation") == _AUTO
 
-    def hashes(self) -> list[int]:
+    @property
+    def scope(self) -> bytes:
+        """What, besides the text, decides whether two prompts can share KV."""
         digests = (self.body.read(name, _digest) for name in _SCOPE_FIELDS)
-        scope = b"".join([self.path.encode(), *digests])
-        text = b"".join([memoryview(part)[:HASHED_BYTES] for part in self._parts()])
-        return block_hashes(scope, text)
+        return b"".join([self.route.path.encode(), *digests])
+
+    def text(self, most_of_each_field: int) -> bytes:
+        return b"".join([memoryview(part)[:most_of_each_field] for part in self._parts()])
 
     def ids_after(self, offset: int) -> int:
+        """Count the token ids of a prompt that is a list of them, from this byte on."""
         rest = memoryview(self.body.raw("prompt"))[offset:]
         counted = bytes(rest[:_COUNTED_BYTES])
         return counted.count(b",") * len(rest) // max(1, len(counted)) + 1

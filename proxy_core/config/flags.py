@@ -21,7 +21,7 @@ from proxy_core.config.values import (
     traces_url,
     yes_or_no,
 )
-from proxy_core.endpoints.endpoint import EndpointSpec
+from proxy_core.endpoints.spec import EndpointSpec
 from proxy_core.exchange.admission import Admission
 from registry.access import ClusterKey, Network
 from registry.address import Address, parse_host

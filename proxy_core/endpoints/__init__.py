@@ -1,1 +1,1 @@
-"""The engines behind a proxy: their health, their load, and who gets the next request."""
+"""The endpoints behind a proxy: their state, their ranks, and the probes that watch them."""

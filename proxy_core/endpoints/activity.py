@@ -1,4 +1,4 @@
-"""What can be seen from outside of whether a rank steps, and whether requests wait in it. No I/O.
+"""Signs that a rank is stepping, and that no request waits in it. KV leases need both. No I/O.
 
 Every time here is a lower bound: the thing happened then or later. vLLM updates its gauges only
 after a step, so a frozen engine core keeps showing the last ones. They count only when a counter
@@ -27,13 +27,21 @@ class Activity:
 
     def __init__(self) -> None:
         self.legs: set[Leg] = set()
-        self.is_vllm = False  # it has told us its version
-        self.new_prefills = 0  # the replies that we have had since its metrics were last read
-        self.answered_at = NEVER  # its HTTP server
+        self.answered_at = NEVER  # when its HTTP server last answered
         self.passed_probe_at = NEVER
         self.emptied_at = NEVER  # when we saw that it had finished all its work, while that lasts
+        self._new_prefills = 0  # the replies that we have had since its metrics were last read
         self._stepped_at = self._nothing_waited_at = NEVER
         self._counters: dict[str, tuple[float, float]] = {}  # each one's value, and when it had it
+
+    def note_answer(self, asked_at: float) -> None:
+        self.answered_at = asked_at
+
+    def note_passed_probe(self, asked_at: float) -> None:
+        self.passed_probe_at = asked_at
+
+    def note_prefill(self) -> None:
+        self._new_prefills += 1
 
     def note_counter(self, name: str, value: float, asked_at: float) -> bool:
         """Take in a count that only a step raises. Returns whether it has risen."""
@@ -50,8 +58,8 @@ class Activity:
             before, before_at = self._counters.get("tokens", (work.tokens, NEVER))
             shown_at = before_at if self.note_counter("tokens", work.tokens, asked_at) else NEVER
             # A prefill makes one token, and the gauges do not show the next until its first step.
-            unexplained_tokens = work.tokens - before - self.new_prefills
-        self.new_prefills = 0
+            unexplained_tokens = work.tokens - before - self._new_prefills
+        self._new_prefills = 0
         if work.waiting == 0 and work.running != 0:
             self._nothing_waited_at = max(self._nothing_waited_at, shown_at)
         if (work.running, work.waiting) != (0, 0):
@@ -59,15 +67,16 @@ class Activity:
         elif unexplained_tokens > 0:
             self.emptied_at = asked_at
 
-    def signs(self, leg: Leg, is_streamed: bool, now: float) -> Signs:
-        # What a slow client has held back may be old.
+    def signs(self, leg: Leg, is_streamed: bool, is_vllm: bool, now: float) -> Signs:
+        """Return the signs that concern one leg. `is_vllm` is whether the engine has said so."""
+        # Events that a slow client has held back may be old.
         streams = [other for other in self.legs if other.is_streaming and not other.was_held_back]
         stepped_at = max([self._stepped_at, *(other.last_event_at(now) for other in streams)])
         if not (is_streamed or streams or self._counters):
-            # Without this, an engine that has no metrics could never give a long reply.
+            # A passed probe has to do here, or an engine without metrics could give no long reply.
             stepped_at = max(stepped_at, self.passed_probe_at)
         # vLLM sends a stream's head as it hands the request to its scheduler.
-        waits_for_head = is_streamed and (self.is_vllm or "tokens" in self._counters)
+        waits_for_head = is_streamed and (is_vllm or "tokens" in self._counters)
         received_at = leg.head_at if waits_for_head else leg.opened_at
         # A tool parser can hold back all that follows a chat's opening, for minutes.
         nothing_waited_at = self.answered_at if leg.has_opened else self._nothing_waited_at

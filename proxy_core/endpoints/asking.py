@@ -14,6 +14,8 @@ _MAX_ANSWER_BYTES = 2**22
 
 
 class Answer(NamedTuple):
+    """A whole reply to a small request."""
+
     status: int
     body: bytes
     headers: Mapping[str, str]
@@ -40,7 +42,7 @@ class Asker:
     async def post(
         self, address: Address, path: str, body: bytes | None, timeout: float, key: str = ""
     ) -> Answer:
-        """With the engines' key, unless another is given."""
+        """It sends the engines' key, unless `key` gives another."""
         return await self._ask("POST", address, path, body, key, timeout)
 
     async def close(self) -> None:

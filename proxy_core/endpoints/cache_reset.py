@@ -6,27 +6,27 @@ from collections.abc import Callable, Iterable
 import msgspec
 
 from proxy_core.endpoints.endpoint import Endpoint
-from proxy_core.endpoints.health import State
+from proxy_core.endpoints.lifecycle import State
 from proxy_core.endpoints.prober import Prober
+from proxy_core.vllm.probes import RESET_PREFIX_CACHE
 
-PATH = "/reset_prefix_cache"
 _TIMEOUT = 30.0
 
 
 class _Answer(msgspec.Struct):
     success: bool = True
-    reasons: dict[str, str] = {}  # a DP proxy's
+    reasons: dict[str, str] = {}  # a DP proxy gives one for each rank that failed
 
 
 async def reset_caches(
     endpoints: Iterable[Endpoint], prober: Prober, query: str, key_for: Callable[[Endpoint], str]
 ) -> dict[str, str]:
-    """Returns why it failed, by each such engine's URL. `key_for` may give "" for the usual key."""
+    """Return the reason for each URL that failed. `key_for` may give "" for the engines' key."""
 
     async def reset(endpoint: Endpoint) -> str:
         try:
             status, body, _ = await prober.asker.post(
-                endpoint.address, f"{PATH}?{query}", None, _TIMEOUT, key_for(endpoint)
+                endpoint.address, f"{RESET_PREFIX_CACHE}?{query}", None, _TIMEOUT, key_for(endpoint)
             )
         except OSError as error:
             return str(error)
@@ -41,7 +41,7 @@ async def reset_caches(
         return "" if answer.success else "it declined, as it does while requests hold blocks"
 
     # One that has never answered has nothing cached.
-    started = [endpoint for endpoint in endpoints if endpoint.health.state is not State.STARTING]
+    started = [one for one in endpoints if one.lifecycle.health is not State.STARTING]
     failures = await asyncio.gather(*map(reset, started))
     return {one.address.url: why for one, why in zip(started, failures, strict=True) if why}
 

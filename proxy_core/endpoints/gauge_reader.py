@@ -1,13 +1,12 @@
-"""Reading an engine's own metrics into its books, for as long as it is watched."""
+"""Learning from an engine's own metrics how full and how busy its ranks are."""
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
 
 from proxy_core.endpoints.endpoint import Endpoint
-from proxy_core.endpoints.health import State
 from proxy_core.tasks import spawn
-from proxy_core.vllm.gauges import is_asleep, read_gauges, read_work
+from proxy_core.vllm.gauges import has_gauges, is_asleep, read_gauges, read_work
 
 _WITHOUT_GAUGES_INTERVAL = 30.0
 _FAILURES_IGNORED = 5
@@ -34,12 +33,12 @@ class GaugeReader:
         try:
             while True:
                 await asyncio.sleep(interval)
-                if endpoint.health.state is not State.UP:
+                if not endpoint.lifecycle.is_up:
                     continue
                 # A DP proxy reads its ranks' gauges, and reports them in its heartbeats.
-                if not endpoint.node_ranks:
+                if not endpoint.lists_ranks:
                     await self.read()
-                if endpoint.node_ranks or not self._has_gauges:
+                if endpoint.lists_ranks or not self._has_gauges:
                     await asyncio.sleep(_WITHOUT_GAUGES_INTERVAL)
         finally:
             if self._reading:
@@ -59,21 +58,22 @@ class GaugeReader:
             pass
         else:
             for member in endpoint.members:
-                member.activity.answered_at = asked_at
+                member.activity.note_answer(asked_at)
         page, self._failures = (page, 0) if status == 200 else (b"", self._failures + 1)
-        # An engine that is full is the likeliest not to answer.
-        if endpoint.node_ranks or (self._has_gauges and 0 < self._failures <= _FAILURES_IGNORED):
+        # A full engine is the likeliest not to answer, so a few failures keep its last gauges.
+        if endpoint.lists_ranks or (self._has_gauges and 0 < self._failures <= _FAILURES_IGNORED):
             return
-        self._has_gauges |= b"vllm:" in page
-        endpoint.is_proxy |= b"\nlockstep_serving " in page
-        ranks = endpoint.books.ranks
+        self._has_gauges |= has_gauges(page)
+        if b"\nlockstep_serving " in page:
+            endpoint.note_proxy_metrics()
+        ranks = endpoint.ranks
         for rank, gauges in zip(ranks, read_gauges(page, len(ranks)), strict=True):
-            # A prefiller always has a line, which our own books know better.
-            rank.set_ceiling(gauges.ceiling(rank.tokens, minds_the_line=endpoint.role != "prefill"))
+            # Prompts nearly always wait in a prefiller, and we count those ourselves.
+            rank.set_ceiling(gauges.ceiling(rank.tokens, counts_waiting=endpoint.role != "prefill"))
         for member, work in zip(
             endpoint.members, read_work(page, len(endpoint.members)), strict=True
         ):
             member.activity.note_work(work, asked_at)
         self.is_asleep = is_asleep(page)
-        if self.is_asleep and endpoint.health.state is State.UP:
+        if self.is_asleep and endpoint.lifecycle.is_up:
             self._on_asleep()

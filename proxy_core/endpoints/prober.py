@@ -1,4 +1,4 @@
-"""Asking engines, for as long as they are watched, whether they can work and what they serve."""
+"""Probing endpoints, to learn whether they can work and which models they serve."""
 
 import asyncio
 import contextlib
@@ -7,61 +7,57 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Self, TypeVar
-
-import msgspec
+from typing import Self
 
 from proxy_core.endpoints.asking import Asker, Unreachable
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.endpoints.gauge_reader import GaugeReader
-from proxy_core.endpoints.health import ASLEEP, PAUSED, State
+from proxy_core.endpoints.lifecycle import Fault, Finding, State
 from proxy_core.errors import describe, is_our_shortage
 from proxy_core.http.messages import HAS_SIGNS
 from proxy_core.pauses import OwnPauses
 from proxy_core.tasks import spawn
-from proxy_core.vllm.refusals import KEY_REFUSED
+from proxy_core.vllm import probes, refusals
 from registry.counter import ThrottledCounter
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 # An engine that is not up is asked this many times as often, so that it joins promptly.
 _EAGERNESS = 4
+# A resting endpoint is probed only once in this many intervals.
 _INTERVALS_AT_REST = 8
 _MODELS_INTERVAL = 30.0
 
 
-class _ModelList(msgspec.Struct):
-    data: list[dict[str, Any]]
-
-
-class _Version(msgspec.Struct):
-    version: str
-
-
-class _Paused(msgspec.Struct):
-    is_paused: bool
+_PAUSED = Finding(Fault.PAUSED, "it is paused")
+_ASLEEP = Finding(Fault.ASLEEP, "it is asleep")
+_KEY_REFUSED = Finding(Fault.KEY_REFUSED, refusals.KEY_REFUSED)
 
 
 @dataclass(slots=True)
 class _Watch:
     on_change: Callable[[Endpoint], None]
+    is_resting: Callable[[Endpoint], bool]
     gauges: GaugeReader
+    listed_at: float = -math.inf
     has_pause_route: bool = True  # vLLM has it only in its development mode
     refuses_key: bool = False
     hurry: asyncio.Event = field(default_factory=asyncio.Event)
     next_done: asyncio.Event = field(default_factory=asyncio.Event)
     tasks: list[asyncio.Task[None]] = field(init=False)
 
+    @property
+    def list_age(self) -> float:
+        return time.monotonic() - self.listed_at
+
 
 class Prober:
-    """Keeps each watched engine's health, models and gauges up to date."""
+    """Keeps each watched endpoint's health, models and gauges up to date."""
 
     def __init__(
         self, interval: float, timeout: float, api_key: str, needs_key: bool = True
     ) -> None:
-        """Without `needs_key`, we send no requests, so an engine may refuse our key and be up."""
+        """A caller that sends no requests unsets `needs_key`: a refused key is then no fault."""
         self._needs_key = needs_key
         self.asker = Asker(timeout, api_key)
         self.own_pauses = OwnPauses()
@@ -71,14 +67,23 @@ class Prober:
         self._refresh: asyncio.Task[None] | None = None
         self._shortages = ThrottledCounter(log, "probe")
 
-    def watch(self, endpoint: Endpoint, on_change: Callable[[Endpoint], None]) -> None:
-        """`on_change` hears of each new state or model, and of each probe that finds it frozen."""
+    def watch(
+        self,
+        endpoint: Endpoint,
+        on_change: Callable[[Endpoint], None],
+        is_resting: Callable[[Endpoint], bool] = lambda _: False,
+    ) -> None:
+        """Start probing the endpoint, less often while `is_resting`.
+
+        `on_change` is called when its health or its models change, and after each probe that finds
+        it frozen.
+        """
 
         async def get_metrics() -> tuple[int, bytes]:
-            return (await self.asker.get(endpoint.address, "/metrics"))[:2]
+            return (await self.asker.get(endpoint.address, probes.METRICS))[:2]
 
         gauges = GaugeReader(endpoint, get_metrics, on_asleep=lambda: self.probe_now(endpoint))
-        watch = self._watches[endpoint] = _Watch(on_change, gauges)
+        watch = self._watches[endpoint] = _Watch(on_change, is_resting, gauges)
         watch.tasks = [
             spawn(self._keep_probing(endpoint, watch)),
             spawn(gauges.keep_reading(self._interval)),
@@ -95,11 +100,11 @@ class Prober:
             await watch.gauges.read(within)
 
     async def is_gone(self, endpoint: Endpoint) -> bool:
-        """Whether the engine has left, or is down by a probe that has not begun yet."""
-        if (watch := self._watches.get(endpoint)) and endpoint.health.state is State.UP:
+        """Say whether the endpoint has left, or fails a probe that begins after this call."""
+        if (watch := self._watches.get(endpoint)) and endpoint.lifecycle.is_up:
             watch.hurry.set()
             await watch.next_done.wait()
-        return endpoint not in self._watches or endpoint.health.state is not State.UP
+        return endpoint not in self._watches or not endpoint.lifecycle.is_up
 
     def forget(self, endpoint: Endpoint) -> None:
         watch = self._watches.pop(endpoint)
@@ -109,11 +114,12 @@ class Prober:
 
     def doubt_listing(self, endpoint: Endpoint) -> None:
         """The engine has refused a model or our key, so its next probe asks for its list."""
-        endpoint.listed_at = -math.inf
-        self.probe_now(endpoint)
+        if watch := self._watches.get(endpoint):
+            watch.listed_at = -math.inf
+            watch.hurry.set()
 
     async def refresh_models(self) -> None:
-        """Bring the lists to at most one probe interval old: adapters are loaded at run time."""
+        """Read again any model list that is older than a probe interval, to find new adapters."""
         if not self._refresh or self._refresh.done():
             self._refresh = spawn(self._list_stale_models())
         # A DP proxy that asks its ranks must still answer its front door in time.
@@ -146,12 +152,12 @@ class Prober:
                 done.set()
             # A silence is followed up at once, since a frozen engine still takes work.
             if not was_silent:
-                await self._pause(endpoint, watch.hurry)
+                await self._pause(endpoint, watch)
 
-    async def _pause(self, endpoint: Endpoint, hurry: asyncio.Event) -> None:
-        is_up = endpoint.health.state is State.UP
+    async def _pause(self, endpoint: Endpoint, watch: _Watch) -> None:
+        is_up, hurry = endpoint.lifecycle.is_up, watch.hurry
         pause = (
-            self._interval if is_up or endpoint.health.is_halted else self._interval / _EAGERNESS
+            self._interval if is_up or endpoint.lifecycle.is_halted else self._interval / _EAGERNESS
         )
         for _ in range(_INTERVALS_AT_REST if is_up else 1):
             with contextlib.suppress(TimeoutError):
@@ -159,31 +165,28 @@ class Prober:
                     await hurry.wait()
             # Resting nodes are looked at together, which wakes the loop once for all of them.
             pause = 1.5 * self._interval - (time.monotonic() + self._interval / 2) % self._interval
-            # A link has pings of its own, which show a node's death or freeze.
-            is_resting = endpoint.ready_link and not endpoint.members[0].in_flight
-            if hurry.is_set() or not is_resting:
+            if hurry.is_set() or not watch.is_resting(endpoint):
                 return
 
     async def _probe(self, endpoint: Endpoint, watch: _Watch) -> bool:
-        """Returns whether the engine stayed silent."""
-        health, was_silent = endpoint.health, False
-        before, reason_before, started = health.state, health.reason, time.monotonic()
+        """Return whether the endpoint stayed silent."""
+        lifecycle, was_silent = endpoint.lifecycle, False
+        before, reason_before, started = lifecycle.health, lifecycle.health_reason, time.monotonic()
         try:
-            objection = await self._objection(endpoint, watch)
+            finding = await self._examine(endpoint, watch)
         except OSError as error:
             was_silent = isinstance(error, TimeoutError)
             self._note_no_answer(endpoint, error, started)
         else:
-            if objection:
-                health.failed(objection)
+            if finding:
+                lifecycle.probe_failed(finding)
             else:
-                health.answered()
-        if health.state is not before:
-            endpoint.begin_life()
+                lifecycle.probe_passed()
+        if lifecycle.health is not before:
             _log_change(endpoint)
-        elif before is State.STARTING and health.reason != reason_before:
-            log.info("waiting for %s: %s", endpoint.label, health.reason)
-        if health.state is not before or health.is_frozen:
+        elif before is State.STARTING and lifecycle.health_reason != reason_before:
+            log.info("waiting for %s: %s", endpoint.label, lifecycle.health_reason)
+        if lifecycle.health is not before or lifecycle.is_frozen:
             watch.on_change(endpoint)
         return was_silent
 
@@ -196,92 +199,83 @@ class Prober:
             self.probe_now(endpoint)
         elif isinstance(error, TimeoutError):
             reason = f"no answer on /health within {self._timeout:g} s"
-            endpoint.health.stayed_silent(reason, tokens_flow=endpoint.heard_at > started)
+            endpoint.lifecycle.probe_unanswered(reason, tokens_came=endpoint.heard_at > started)
         else:
-            endpoint.health.failed(describe(error), is_unreachable=isinstance(error, Unreachable))
+            fault = Fault.UNREACHABLE if isinstance(error, Unreachable) else Fault.ERROR
+            endpoint.lifecycle.probe_failed(Finding(fault, describe(error)))
 
-    async def _objection(self, endpoint: Endpoint, watch: _Watch) -> str:
-        """Why an engine that answers cannot work, or "". Raises OSError if it does not answer."""
-        started, is_up = time.monotonic(), endpoint.health.state is State.UP
-        answer = await self.asker.get(endpoint.address, "/health")
-        endpoint.has_signs = HAS_SIGNS.decode() in answer.headers
-        # The original DP proxy script has no such route. Its 404 is a sign of life.
+    async def _examine(self, endpoint: Endpoint, watch: _Watch) -> Finding | None:
+        """Return why the endpoint cannot work, if so. Raises OSError if it does not answer."""
+        started, is_up = time.monotonic(), endpoint.lifecycle.is_up
+        answer = await self.asker.get(endpoint.address, probes.HEALTH)
+        endpoint.note_signs_offered(HAS_SIGNS.decode() in answer.headers)
+        # The original DP proxy script has no such route, so a 404 counts as a sign of life.
         if answer.status >= 500:
-            return f"/health answered {answer.status}"
-        if not is_up or _list_age(endpoint) > _MODELS_INTERVAL:
-            await self._list_models(endpoint)
+            return Finding(Fault.ERROR, f"/health answered {answer.status}")
+        if not is_up or watch.list_age > _MODELS_INTERVAL:
+            await self._list_models(endpoint, watch)
             watch.has_pause_route = True
         if watch.refuses_key:
-            return KEY_REFUSED
+            return _KEY_REFUSED
         is_paused: bool | None = False
-        # vLLM passes /health while it is asleep or paused. A DP proxy speaks for its ranks.
+        # vLLM passes /health while it is asleep or paused. A DP proxy checks its own ranks.
         if not endpoint.is_node:
             if not is_up:
                 await self._read_version(endpoint)
                 await watch.gauges.read()
             if watch.gauges.is_asleep:
-                return ASLEEP
+                return _ASLEEP
             if is_paused := watch.has_pause_route and await self._is_paused(endpoint, watch):
-                return PAUSED
+                return _PAUSED
         if is_paused is None:
-            return PAUSED if endpoint.health.reason == PAUSED else ""
+            return _PAUSED if endpoint.lifecycle.fault is Fault.PAUSED else None
         for member in endpoint.members:
-            member.activity.passed_probe_at = started
-        return ""
+            member.activity.note_passed_probe(started)
+        return None
 
     async def _is_paused(self, endpoint: Endpoint, watch: _Watch) -> bool | None:
-        """None if it does not say in time. Its core answers this, and only between steps."""
+        """Return None if it does not say in time. The engine core answers only between steps."""
         try:
-            answer = await self.asker.get(endpoint.address, "/is_paused")
+            answer = await self.asker.get(endpoint.address, probes.IS_PAUSED)
         except OSError:
             return None
-        said = _decode(answer.body, _Paused)
-        watch.has_pause_route = said is not None
-        return bool(said and said.is_paused)
+        is_paused = probes.read_is_paused(answer.body)
+        watch.has_pause_route = is_paused is not None
+        return bool(is_paused)
 
     async def _read_version(self, endpoint: Endpoint) -> None:
         with contextlib.suppress(OSError):
-            said = _decode((await self.asker.get(endpoint.address, "/version")).body, _Version)
-            endpoint.version = said.version if said else ""
-            for member in endpoint.members:
-                member.activity.is_vllm = bool(endpoint.version)
+            answer = await self.asker.get(endpoint.address, probes.VERSION)
+            endpoint.note_version(probes.read_version(answer.body))
 
     async def _list_stale_models(self) -> None:
-        answering = (endpoint for endpoint in self._watches if endpoint.health.state is State.UP)
-        stale = [endpoint for endpoint in answering if _list_age(endpoint) > self._interval]
-        await asyncio.gather(*map(self._list_models, stale))
+        stale = [
+            self._list_models(endpoint, watch)
+            for endpoint, watch in self._watches.items()
+            if endpoint.lifecycle.is_up and watch.list_age > self._interval
+        ]
+        await asyncio.gather(*stale)
 
-    async def _list_models(self, endpoint: Endpoint) -> None:
+    async def _list_models(self, endpoint: Endpoint, watch: _Watch) -> None:
         """An engine that will not say what it serves is used all the same."""
-        endpoint.listed_at, names = time.monotonic(), endpoint.model_names
+        watch.listed_at, names = time.monotonic(), endpoint.model_names
         try:
-            answer = await self.asker.get(endpoint.address, "/v1/models")
+            answer = await self.asker.get(endpoint.address, probes.MODELS)
         except OSError:
             return
-        if not (watch := self._watches.get(endpoint)):
+        if endpoint not in self._watches:
             return
         watch.refuses_key = self._needs_key and answer.status == 401
-        if answer.status in (401, 403) and endpoint.health.reason != KEY_REFUSED:
+        if answer.status in (401, 403) and endpoint.lifecycle.fault is not Fault.KEY_REFUSED:
             log.warning("%s wants an API key that we lack: set --engine-api-key", endpoint.label)
-        if listing := _decode(answer.body, _ModelList):
-            endpoint.set_models(listing.data)
-        if endpoint.model_names != names and endpoint.health.state is State.UP:
+        if (models := probes.read_models(answer.body)) is not None:
+            endpoint.note_models(models)
+        if endpoint.model_names != names and endpoint.lifecycle.is_up:
             watch.on_change(endpoint)
 
 
-def _decode(body: bytes, shape: type[T]) -> T | None:
-    try:
-        return msgspec.json.decode(body, type=shape)
-    except (ValueError, RecursionError):
-        return None
-
-
-def _list_age(endpoint: Endpoint) -> float:
-    return time.monotonic() - endpoint.listed_at
-
-
 def _log_change(endpoint: Endpoint) -> None:
-    if endpoint.health.state is State.UP:
+    if endpoint.lifecycle.is_up:
         log.info("%s is up", endpoint.label)
     else:
-        log.warning("%s is down: %s", endpoint.label, endpoint.health.reason)
+        log.warning("%s is down: %s", endpoint.label, endpoint.lifecycle.health_reason)

@@ -14,12 +14,14 @@ PATH = "/signs"
 
 
 class Question(msgspec.Struct):
+    """The body of POST /signs."""
+
     streamed: dict[str, bool]  # by each request's X-Request-Id
     within: Annotated[float, msgspec.Meta(ge=0)]  # how long to wait for the ranks' metrics
 
 
 class Ages(msgspec.Struct):
-    """In seconds. Null is for what has not happened."""
+    """How many seconds ago each sign was seen. Null means that it has not been."""
 
     received: float | None = None
     stepped: float | None = None

@@ -30,6 +30,8 @@ class BodyClaim:
 
 
 class Admission:
+    """Checks the API key, and keeps request bodies within a budget of memory."""
+
     def __init__(
         self, max_body: int, max_buffered: int, request_timeout: float, api_key: str = ""
     ) -> None:
@@ -50,7 +52,7 @@ class Admission:
             raise ProxyError(401, "the API key is missing or wrong: send Authorization: Bearer KEY")
 
     def check_size(self, size: int, more: int) -> None:
-        """Of a body that will have `size` bytes, of which `more` have not been counted yet."""
+        """Check a body that will have `size` bytes, of which `more` have not been counted yet."""
         if size > self._max_body:
             raise ProxyError(413, f"the request body is over the limit of {self._max_body} bytes")
         if self.buffered + more > self._max_buffered:

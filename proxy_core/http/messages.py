@@ -11,8 +11,7 @@ Headers = list[tuple[bytes, bytes]]  # names are in lower case
 Parts = list[bytes | bytearray | memoryview]  # a body in pieces, to save joining large ones
 
 REQUEST_ID = b"x-request-id"
-DP_RANK = b"x-data-parallel-rank"
-# A PD proxy's orders to a DP proxy: see docs/wire.md.
+# Control headers, which a PD proxy sends to a DP proxy. docs/wire.md explains each.
 PREFER_RANK = b"x-lockstep-prefer-rank"
 REQUIRE_RANK = b"x-lockstep-require-rank"
 NO_IDLE = b"x-lockstep-no-idle"
@@ -20,7 +19,7 @@ PUBLIC_ID = b"x-lockstep-request-id"
 LOAD = b"x-lockstep-load"
 SPLIT_IDS = b"x-lockstep-split-ids"
 RESERVED = b"x-lockstep-reserved"
-# And what a DP proxy says of itself.
+# A DP proxy sends these in its replies.
 CAUSE = b"x-lockstep-cause"
 HAS_SIGNS = b"x-lockstep-signs"  # on its /health
 JSON_CONTENT = (b"content-type", b"application/json")
@@ -59,12 +58,12 @@ _STEERING_PREFIXES = (b"x-prefiller-", b"x-data-parallel-", b"x-lockstep-")
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """A POST to an engine."""
+    """A POST to an engine, ready to be sent."""
 
     target: bytes
     headers: Headers
     body: Parts
-    expires: float = math.inf  # when the KV that the body names may be another request's
+    expires: float = math.inf  # after this, the KV that the body names may have been reused
 
     def check_fresh(self) -> None:
         if time.monotonic() > self.expires:
@@ -78,6 +77,8 @@ class Call:
 
 @dataclass(frozen=True, slots=True)
 class Head:
+    """The status and headers of a reply."""
+
     status: int
     headers: Headers
 
@@ -107,13 +108,9 @@ def for_engine(headers: Headers) -> Headers:
     return [pair for pair in kept if not pair[0].startswith(_STEERING_PREFIXES)]
 
 
-def orders(headers: Headers) -> Headers:
+def control_headers(headers: Headers) -> Headers:
     names = (PREFER_RANK, REQUIRE_RANK, NO_IDLE, LOAD, PUBLIC_ID, RESERVED)
     return [pair for pair in headers if pair[0] in names]
-
-
-def dp_rank_header(dp_rank: int | None) -> Headers:
-    return [] if dp_rank is None else [(DP_RANK, b"%d" % dp_rank)]
 
 
 def for_client(headers: Headers) -> Headers:

@@ -22,20 +22,21 @@ class SendWindow:
         "_id",
         "_opened",
         "_outbox",
+        "_source",
         "_unasked",
-        "last_token",
-        "source",
-        "token_ids",
     )
 
     def __init__(self, outbox: Outbox, request_id: int) -> None:
-        self.source: Source | None = None  # paused while the window is full
-        self.token_ids, self.last_token = bytearray(), b""
+        self._source: Source | None = None
         self._outbox = outbox
         self._id = request_id
         self._unasked = self._asked = 0
         self._closed = False
         self._opened: asyncio.Future[None] | None = None
+
+    def hold_back(self, source: Source) -> None:
+        """From now on, pause this source while the window is full."""
+        self._source = source
 
     def forward_chunk(self, framed: bytes) -> None:
         # This runs once per token.
@@ -44,10 +45,8 @@ class SendWindow:
         if self._unasked >= _PART:
             self._ask()
 
-    def forward_token(self, framed: bytes) -> None:
-        """For a chunk whose ids have just been put in `token_ids`."""
-        self._outbox.add_tokens(Token(self._id, framed, bytes(self.token_ids)))
-        self.token_ids.clear()
+    def forward_token(self, framed: bytes, ids: bytes) -> None:
+        self._outbox.add_tokens(Token(self._id, framed, ids))
         self._unasked += len(framed)
         if self._unasked >= _PART:
             self._ask()
@@ -70,8 +69,8 @@ class SendWindow:
 
     def credit(self, size: int) -> None:
         self._asked -= size
-        if self._asked < WINDOW and self.source:
-            self.source.resume()
+        if self._asked < WINDOW and self._source:
+            self._source.resume()
         if self._opened and not self._opened.done():
             self._opened.set_result(None)
 
@@ -90,5 +89,5 @@ class SendWindow:
         self._outbox.add(Ask(self._id, self._unasked))
         self._outbox.flush()
         self._asked, self._unasked = self._asked + self._unasked, 0
-        if self._asked >= WINDOW and self.source:
-            self.source.pause()
+        if self._asked >= WINDOW and self._source:
+            self._source.pause()

@@ -2,16 +2,16 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
-from proxy_core.api import RELAYED_PATHS, TOKENIZER_PATHS
-from proxy_core.endpoints.pool import Pool
+from proxy_core.api import ROUTES
+from proxy_core.api.route import Route
 from proxy_core.observe.recent import Recent, Sample, Totals
 from proxy_core.observe.timeline import Timeline
 from proxy_core.observe.tracing import Tracing
-from proxy_core.overload import Overload
 
 CLIENT_LEFT = 499  # as nginx has it
 SHORT_TIMES = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
@@ -22,11 +22,14 @@ _LAG_INTERVAL = 0.25
 
 
 class Observer:
-    def __init__(self, decoders: Pool, has_phases: bool, tracing: Tracing | None) -> None:
+    """Holds the metrics that are counted as things happen, and the recent figures of /status."""
+
+    def __init__(
+        self, output_tokens: Callable[[], int], has_phases: bool, tracing: Tracing | None
+    ) -> None:
         self.registry = CollectorRegistry()
         self.tracing = tracing
-        self.overload = Overload()
-        self._decoders = decoders
+        self.output_tokens = output_tokens
         self._recent = Recent()
         self._ended = self._errors = 0
         ProcessCollector(registry=self.registry)
@@ -34,7 +37,11 @@ class Observer:
             "lockstep_requests", "Ended requests", ["route", "outcome"], registry=self.registry
         )
         # A series that begins at 1 would hide its first event from rate().
-        self._requests = {(p, o): requests.labels(p, o) for p in RELAYED_PATHS for o in _OUTCOMES}
+        self._requests = {
+            (route, outcome): requests.labels(path, outcome)
+            for path, route in ROUTES.items()
+            for outcome in _OUTCOMES
+        }
         first_token = self.histogram(
             "time_to_first_token", "Or to the whole reply, if not streamed", _WAITS, "streamed"
         )
@@ -52,18 +59,14 @@ class Observer:
         name = f"lockstep_{name}_seconds"
         return Histogram(name, meaning, labels, registry=self.registry, buckets=buckets)
 
-    @property
-    def output_tokens(self) -> int:
-        return self._decoders.output_tokens
-
-    def count(self, path: str, status: int) -> None:
+    def count(self, route: Route, status: int) -> None:
         outcome = _outcome(status)
-        self._requests[path, outcome].inc()
+        self._requests[route, outcome].inc()
         self._ended += 1
         self._errors += outcome in ("error", "overloaded")
 
-    def note_times(self, path: str, timeline: Timeline) -> None:
-        if timeline.first_output_at is None or path in TOKENIZER_PATHS:
+    def note_times(self, route: Route, timeline: Timeline) -> None:
+        if timeline.first_output_at is None or not route.generates:
             return
         wait = timeline.first_output_at - timeline.started
         self._first_token[timeline.is_streamed].observe(wait)
@@ -81,16 +84,18 @@ class Observer:
     def recent(self) -> dict[str, Any]:
         return self._recent.summary(self._totals(0))
 
-    async def run(self) -> None:
+    async def run(self, on_lag: Callable[[float, float], None] | None = None) -> None:
+        """Keep measuring how late a timer fires. `on_lag` gets that, and the timer's interval."""
         while True:
             due = time.monotonic() + _LAG_INTERVAL
             await asyncio.sleep(_LAG_INTERVAL)
             self._lag.observe(lag := max(0.0, time.monotonic() - due))
-            self.overload.note_lag(lag, _LAG_INTERVAL)
+            if on_lag:
+                on_lag(lag, _LAG_INTERVAL)
             self._recent.note_totals(self._totals(lag))
 
     def _totals(self, lag: float) -> Totals:
-        return Totals(time.monotonic(), self._ended, self._errors, self.output_tokens, lag)
+        return Totals(time.monotonic(), self._ended, self._errors, self.output_tokens(), lag)
 
 
 def _outcome(status: int) -> str:

@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from proxy_core.endpoints.endpoint import Endpoint
-from proxy_core.endpoints.health import State
+from proxy_core.endpoints.lifecycle import State
 
 # One value, or one for each tuple of the labels' values.
 Values = float | Mapping[Any, float]
@@ -30,19 +30,29 @@ def counter(name: str, meaning: str, values: Values, labels: Sequence[str] = ())
 
 
 def of_members(endpoints: Iterable[Endpoint]) -> Iterator[Metric]:
-    members = {(e.role, member.name): member for e in endpoints for member in e.members}
+    members = {(e.role, member.name): (e, member) for e in endpoints for member in e.members}
     labels = ("role", "member")
-    states = {(*key, member.endpoint.state.value): 1 for key, member in members.items()}
+    states = {(*key, e.lifecycle.state.value): 1 for key, (e, _) in members.items()}
     yield gauge("member_state", "1 for the state that it is in", states, (*labels, "state"))
     for kind, name, meaning, value in (
-        (gauge, "up", "Whether it gets work", lambda m: m.endpoint.state is State.UP),
-        (gauge, "requests_in_flight", "Our open requests on it", lambda m: m.in_flight),
-        (gauge, "context_tokens", "Tokens on its books", lambda m: m.tokens),
-        (counter, "requests", "Requests sent to it", lambda m: m.requests),
-        (counter, "timed_seconds", "Time spent on the timed units", lambda m: m.timing.seconds),
-        (counter, "timed_units", "Prompts prefilled, or tokens streamed", lambda m: m.timing.units),
+        (gauge, "up", "Whether it gets work", lambda e, m: e.lifecycle.state is State.UP),
+        (gauge, "requests_in_flight", "Our open requests on it", lambda e, m: m.in_flight),
+        (
+            gauge,
+            "context_tokens",
+            "Tokens on its books",
+            lambda e, m: sum(r.tokens for r in e.ranks_of(m)),
+        ),
+        (counter, "requests", "Requests sent to it", lambda e, m: m.requests),
+        (counter, "timed_seconds", "Time spent on the timed units", lambda e, m: m.timing.seconds),
+        (
+            counter,
+            "timed_units",
+            "Prompts prefilled, or tokens streamed",
+            lambda e, m: m.timing.units,
+        ),
     ):
-        yield kind(f"member_{name}", meaning, {k: value(m) for k, m in members.items()}, labels)
+        yield kind(f"member_{name}", meaning, {k: value(*m) for k, m in members.items()}, labels)
 
 
 def imbalance(groups: Mapping[str, Sequence[int]]) -> Metric:

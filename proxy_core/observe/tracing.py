@@ -18,6 +18,8 @@ _EXPORT_SECONDS = 2
 
 
 class Tracing:
+    """Exports a span for each request, with a child for each of its phases."""
+
     def __init__(self, program: str, endpoint: str) -> None:
         try:
             from opentelemetry import trace
@@ -36,16 +38,15 @@ class Tracing:
         self.provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer = self.provider.get_tracer("lockstep")
 
-    def begin(self, path: str, headers: Headers) -> "Span":
-        """Make the request's span a child of the client's, and the parent of the engines'."""
+    def begin(self, path: str, headers: Headers) -> tuple["Span", Headers]:
+        """Start a child of the client's span. Return it, and headers that name it as the parent."""
         given = {n.decode(): v.decode("latin-1") for n, v in headers if n in _CONTEXT_HEADERS}
         parent = self._propagator.extract(given)
         span = self._tracer.start_span(f"POST {path}", parent, self._api.SpanKind.SERVER)
         ours: dict[str, str] = {}
         self._propagator.inject(ours, self._api.set_span_in_context(span))
-        headers[:] = [pair for pair in headers if pair[0] not in _CONTEXT_HEADERS]
-        headers += [(name.encode(), value.encode()) for name, value in ours.items()]
-        return span
+        kept = [pair for pair in headers if pair[0] not in _CONTEXT_HEADERS]
+        return span, kept + [(name.encode(), value.encode()) for name, value in ours.items()]
 
     def end(self, span: "Span", request_id: str, status: int, timeline: Timeline) -> None:
         parent, offset = self._api.set_span_in_context(span), time.time() - time.monotonic()

@@ -5,20 +5,38 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
+from proxy_core.api.route import Route
 from proxy_core.errors import Cause, ProxyError
 from proxy_core.http.messages import Head, Reply
+from proxy_core.vllm.token_ids import Write, WriteToken
 
 
 class Source(Protocol):
+    """Something that a sink can hold back while its reader is behind."""
+
     def pause(self) -> None: ...
 
     def resume(self) -> None: ...
 
 
+class Shortcut(NamedTuple):
+    """The fast path, on which a transport passes ordinary tokens on without parsing them."""
+
+    forward_chunk: Write  # takes whole events that are still framed as one HTTP chunk
+    forward_token: WriteToken | None = None  # takes a chunk whose ids a DP proxy has split off
+
+
+class EndCheck(NamedTuple):
+    """For a route that hides aborts: `confirm` raises if the reply may have been cut."""
+
+    route: Route
+    confirm: Callable[[], Awaitable[None]]
+
+
 class Leg(ABC):
-    """The transport calls `begin`, `push` and `end`. The flow awaits the rest.
+    """One call to an engine. Its transport calls `begin`, `push` and `end`.
 
     Use it in a `with` block: leaving the block aborts the call if it is still running.
     """
@@ -27,20 +45,17 @@ class Leg(ABC):
         self.peer = peer
         self.opened_at = time.monotonic()
         self.push: Callable[[bytes], None] = self._hold
-        self.forward_chunk: Callable[[bytes], None] | None = None
-        # For a transport that brings a token's ids apart from its chunk.
-        self.forward_token: Callable[[bytes], None] | None = None
-        self.token_ids, self.last_token = bytearray(), b""
+        self.forward_chunk: Write | None = None
+        self.forward_token: WriteToken | None = None
         self.heard = 0  # events since the last tick; a count is all that the token path can afford
-        self.on_tick: Callable[[int], None] | None = None  # is told that count
         self.paused = False
-        self.max_size = math.inf  # of a whole reply, or of one event
         self.head_at = math.inf
         self.has_opened = False  # with an event that vLLM sends only once it has a token
         self.is_streaming = self.was_held_back = False
-        # For a reply that would look whole even if it was aborted. It raises if it may have been.
-        self.confirm_end: Callable[[], Awaitable[None]] | None = None
-        self.on_close: Callable[[Leg, BaseException | None], None] | None = None
+        self.end_check: EndCheck | None = None
+        self._max_size = math.inf  # of a whole reply, or of one event
+        self._on_tick: Callable[[int], None] | None = None
+        self._on_close: Callable[[Leg, BaseException | None], None] | None = None
         self._head: Head | None = None
         self._held: list[bytes] = []
         self._held_size, self._is_whole_reply = 0, False
@@ -57,6 +72,28 @@ class Leg(ABC):
     @abstractmethod
     def _abort(self) -> None:
         """Make the engine stop, and send this leg nothing more."""
+
+    def supervise(
+        self,
+        max_size: int,
+        end_check: EndCheck | None,
+        on_close: Callable[["Leg", BaseException | None], None],
+    ) -> None:
+        """`Upstream` calls this on each leg that it opens."""
+        self._max_size, self.end_check, self._on_close = max_size, end_check, on_close
+
+    def report_ticks_to(self, listener: Callable[[int], None] | None) -> None:
+        """On each tick, tell the listener how many events have come since the last one."""
+        self._on_tick = listener
+
+    def note_events(self, count: int) -> None:
+        self.heard += count
+
+    def note_opening(self) -> None:
+        self.has_opened = True
+
+    def note_streaming(self) -> None:
+        self.is_streaming = True
 
     def pause(self) -> None:
         self.paused = True
@@ -77,6 +114,7 @@ class Leg(ABC):
 
     def fail(self, error: ProxyError) -> None:
         """End the leg from our side."""
+        self.forward_chunk = self.forward_token = None
         if not self._ended:
             self._abort()
             self.end(error)
@@ -91,8 +129,8 @@ class Leg(ABC):
 
     def check_size(self, size: int) -> None:
         """Fail if a reply or an event has grown too large. A retry would only repeat it."""
-        if size > self.max_size:
-            limit = f"--max-reply-size, {self.max_size} bytes"
+        if size > self._max_size:
+            limit = f"--max-reply-size, {self._max_size} bytes"
             self._held.clear()
             self._abort()
             self._ended, self.push = True, _discard
@@ -104,7 +142,7 @@ class Leg(ABC):
         return self._ended
 
     def last_event_at(self, now: float) -> float:
-        """The latest event came at this time or after it. Asking often makes that more exact."""
+        """Return a lower bound for the time of the latest event. Asking often tightens it."""
         if self.heard > self._counted:
             self._heard_after = self._counted_at
         self._counted, self._counted_at = self.heard, now
@@ -114,8 +152,8 @@ class Leg(ABC):
         """Let time pass. Returns whether an event has come since the last tick."""
         self.last_event_at(now)
         heard, self.heard, self._counted = self.heard, 0, 0
-        if self.on_tick:
-            self.on_tick(heard)
+        if self._on_tick:
+            self._on_tick(heard)
         if heard or self.paused:
             self._waited, self._ticks_to_prove_alive = 0.0, None
             self.was_held_back |= self.paused
@@ -137,7 +175,7 @@ class Leg(ABC):
         return self._head
 
     async def read(self) -> bytes:
-        """What has arrived since the last call; empty at the end of the reply."""
+        """Return what has arrived since the last call. It is empty at the end of the reply."""
         while not self._held and (self._error or not self._ended):
             await self._change()
         return self._take_held()
@@ -149,14 +187,10 @@ class Leg(ABC):
         await self._finished()
         return Reply(head, self._take_held())
 
-    async def pump(
-        self, push: Callable[[bytes], None], forward_chunk: Callable[[bytes], None] | None
-    ) -> None:
-        """Have the transport call `push` itself, with no task switch, until the reply ends.
-
-        An HTTP chunk that holds whole, ordinary token events may go to `forward_chunk` instead.
-        """
-        self.push, self.forward_chunk = push, forward_chunk
+    async def pump(self, push: Write, shortcut: Shortcut | None) -> None:
+        """Have the transport call `push` itself, with no task switch, until the reply ends."""
+        self.push = push
+        self.forward_chunk, self.forward_token = shortcut or (None, None)
         if self._held:
             push(self._take_held())
         await self._finished()
@@ -167,14 +201,14 @@ class Leg(ABC):
             self.end()
         # These are cycles through this leg, which would keep the request alive until a full GC.
         self.push = _discard
-        self.forward_chunk = self.forward_token = self.on_tick = self._error = None
-        self.confirm_end = None
-        on_close, self.on_close = self.on_close, None
+        self.forward_chunk = self.forward_token = self._on_tick = self._error = None
+        self.end_check = None
+        on_close, self._on_close = self._on_close, None
         if on_close:
             on_close(self, error)
 
     def hand_over(self) -> None:
-        """Survive the end of the current `with` block. Someone else will open another."""
+        """Stay open after the current `with` block, because another task will close the leg."""
         self._handed_over = True
 
     def __enter__(self) -> Self:

@@ -1,1 +1,1 @@
-"""Which rank gets a request: the books, what is known of a prompt, and the policies. No I/O."""
+"""Choosing a rank for a request: the load on each rank, and the policies. No I/O."""

@@ -1,72 +1,90 @@
-"""What each rank is working on, and the sums over nodes and groups that policies choose by.
+"""The load on each rank, and the sums over endpoints and groups that policies choose by.
 
-Sums are kept until a rank changes, so a decision looks at each node and not at each rank.
+Two things change a rank's load: our own reservations, and a DP proxy's report of what other front
+doors have sent. Sums are cached until a rank changes, so a decision looks at each endpoint and not
+at each rank.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from operator import attrgetter
-from typing import Any
-
-from proxy_core.scheduling.prefixes import RecentPrefixes
+from typing import Any, Generic, Self, TypeVar
 
 BY_TURN = attrgetter("last_turn")
-BY_REQUESTS = attrgetter("requests", "last_turn")
-BY_TOKENS = attrgetter("tokens", "last_turn")
+_BY_REQUESTS = attrgetter("requests", "last_turn")
+_BY_TOKENS = attrgetter("tokens", "last_turn")
+
+
+class CacheEpoch:
+    """A stretch of time in which a rank's prefix cache was not emptied. It is used as a key."""
 
 
 class RankLoad:
+    """The requests and context tokens on one rank."""
+
     __slots__ = (
         "_of_others",
-        "cache",
+        "cache_epoch",
         "ceiling",
+        "endpoint_load",
         "last_turn",
-        "node",
         "own_requests",
         "past_work",
-        "place",
         "requests",
         "tokens",
     )
-    node: "EndpointLoad"
+    endpoint_load: "EndpointLoad[Any]"
 
-    def __init__(self, place: Any = None) -> None:
-        self.place = place  # how its owner reaches it
+    def __init__(self) -> None:
         self.own_requests = 0
         # These two include what other front doors have sent.
         self.requests = self.tokens = 0
         self.ceiling = math.inf  # the tokens at which it is nearly full
-        self.last_turn = 0.0
-        self.past_work = 0.0  # tokens, for the `prefix` policy
-        self.cache = RecentPrefixes()
+        self.last_turn = 0.0  # larger for a rank that was picked more recently
+        self.past_work = 0.0  # a running total in tokens, for policies that even it out
+        self.cache_epoch = CacheEpoch()
         self._of_others = (0, 0)
 
     def add(self, requests: int, tokens: int) -> None:
+        """Only a `Reservation` calls this."""
         self.own_requests += requests
         self.requests += requests
         self.tokens += tokens
-        self.node.changed()
+        self.endpoint_load.changed()
 
     def set_load_of_others(self, requests: int, tokens: int) -> None:
-        """A report says nothing of our own requests, so it cannot erase one that it missed."""
+        """Our own requests are counted apart, so a report that missed one cannot erase it."""
         (old_requests, old_tokens), self._of_others = self._of_others, (requests, tokens)
         self.requests += requests - old_requests
         self.tokens += tokens - old_tokens
-        self.node.changed()
+        self.endpoint_load.changed()
 
     def set_ceiling(self, tokens: float) -> None:
         self.ceiling = tokens
-        self.node.changed()
+        self.endpoint_load.changed()
+
+    def take_turn(self, number: int) -> None:
+        self.last_turn = number
+
+    def set_past_work(self, tokens: float) -> None:
+        self.past_work = tokens
+
+    def forget_cache(self) -> None:
+        self.cache_epoch = CacheEpoch()
 
 
-class Charge:
-    """One request on one rank's books, until released."""
+R = TypeVar("R", bound=RankLoad)
 
-    __slots__ = ("_is_open", "rank", "tokens")
 
-    def __init__(self, rank: RankLoad, tokens: int) -> None:
-        self.rank, self.tokens, self._is_open = rank, tokens, True
+class Reservation(Generic[R]):
+    """One request, counted against one rank until it is released. Releasing twice is harmless."""
+
+    __slots__ = ("_is_open", "_on_release", "rank", "tokens")
+
+    def __init__(self, rank: R, tokens: int, on_release: Callable[[], None] | None = None) -> None:
+        self.rank, self.tokens = rank, tokens
+        self._is_open, self._on_release = True, on_release
         rank.add(1, tokens)
 
     def grow(self, tokens: int) -> None:
@@ -78,33 +96,41 @@ class Charge:
         if self._is_open:
             self._is_open = False
             self.rank.add(-1, -self.tokens)
+            if self._on_release:
+                self._on_release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
 
 
-class EndpointLoad:
-    """The ranks behind one address. Its `__dict__` holds only what is worked out from them."""
+class EndpointLoad(Generic[R]):
+    """The load on the ranks behind one address. Its `__dict__` holds only the cached sums."""
 
     __slots__ = ("__dict__", "group", "ranks", "slots")
 
     def __init__(self, slots: int = 0) -> None:
-        self.slots = slots or math.inf  # our own requests at once, on each rank
-        self.ranks: Sequence[RankLoad] = ()
+        self.slots = slots or math.inf  # how many of our requests each rank may have at once
+        self.ranks: Sequence[R] = ()
         self.group = GroupLoad()
-        self.group.nodes.append(self)
+        self.group.endpoints.append(self)
 
-    def set_ranks(self, ranks: Sequence[RankLoad]) -> None:
+    def set_ranks(self, ranks: Sequence[R]) -> None:
         self.ranks = ranks
         for position, rank in enumerate(ranks):
-            rank.node = self
+            rank.endpoint_load = self
             if rank.last_turn <= 0:
-                # First turns alternate between nodes, and every later round keeps that order.
+                # First turns alternate between endpoints, and every later round keeps that order.
                 rank.last_turn = position / len(ranks) - 1
         self.changed()
 
     def join(self, group: "GroupLoad") -> None:
         self.changed()
-        self.group.nodes.remove(self)
+        self.group.endpoints.remove(self)
         self.group = group
-        group.nodes.append(self)
+        group.endpoints.append(self)
         self.changed()
 
     def changed(self) -> None:
@@ -112,7 +138,7 @@ class EndpointLoad:
         self.group.__dict__.clear()
 
     @cached_property
-    def choices(self) -> list[RankLoad]:
+    def choices(self) -> list[R]:
         """The ranks with a free slot. Those that are nearly full count only if all are."""
         free = [rank for rank in self.ranks if rank.own_requests < self.slots]
         return [rank for rank in free if rank.tokens < rank.ceiling] or free
@@ -122,30 +148,31 @@ class EndpointLoad:
         return bool(self.choices) and self.choices[0].tokens < self.choices[0].ceiling
 
     @cached_property
-    def next_in_turn(self) -> RankLoad:
+    def next_in_turn(self) -> R:
         return min(self.choices, key=BY_TURN)
 
     @cached_property
-    def least_asked(self) -> RankLoad:
-        return min(self.choices, key=BY_REQUESTS)
+    def fewest_requests(self) -> R:
+        return min(self.choices, key=_BY_REQUESTS)
 
     @cached_property
-    def lightest(self) -> RankLoad:
-        return min(self.choices, key=BY_TOKENS)
+    def fewest_tokens(self) -> R:
+        return min(self.choices, key=_BY_TOKENS)
 
 
 class GroupLoad:
-    """Nodes whose ranks step together."""
+    """The load on the endpoints whose ranks step together."""
 
-    __slots__ = ("__dict__", "__weakref__", "nodes")
+    __slots__ = ("__dict__", "__weakref__", "endpoints")
 
     def __init__(self) -> None:
-        self.nodes: list[EndpointLoad] = []
+        self.endpoints: list[EndpointLoad[Any]] = []
 
     @cached_property
     def heaviest(self) -> int:
-        return max([rank.tokens for node in self.nodes for rank in node.ranks])
+        """The tokens on its heaviest rank."""
+        return int(max([rank.tokens for one in self.endpoints for rank in one.ranks]))
 
     @cached_property
     def streams(self) -> int:
-        return sum([rank.requests for node in self.nodes for rank in node.ranks])
+        return sum([rank.requests for one in self.endpoints for rank in one.ranks])

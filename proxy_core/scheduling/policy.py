@@ -1,43 +1,89 @@
-"""What a policy is told of a request, and what it is asked."""
+"""How a rank is chosen: filter, score, pick.
 
-from collections.abc import Sequence
-from typing import NamedTuple
+1. Filter. The pool keeps the endpoints that are up and serve the model, and `with_room` keeps
+   those with a free slot. A policy's `candidates` then names the few ranks that are worth scoring.
+2. Score. Each `Scorer` gives every candidate a cost, and the policy adds them up by weight.
+3. Pick. The cheapest candidate wins. Among equals, the one that has waited longest does.
+"""
 
-from proxy_core.scheduling.load import Charge, EndpointLoad, RankLoad
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from proxy_core.scheduling.load import BY_TURN, EndpointLoad, R, RankLoad, Reservation
 
 
 class Demand(NamedTuple):
-    """How long the reply will be is not in here: no one knows."""
+    """What a policy is told about a request. No one knows yet how long the reply will be."""
 
-    tokens: int = 0
-    # Only for a policy that `reads_prefixes`:
+    tokens: int = 0  # in its prompt
+    # These two are filled in only for a policy that `reads_prefixes`.
     hashes: Sequence[int] = ()
     size: int = 0  # of the text that was hashed
 
 
-class Policy:
-    reads_prefixes = False
-    # Whether a DP proxy is left to choose among its ranks.
-    picks_only_the_node = False
+class Scorer:
+    """One term of a policy's cost."""
 
-    def __init__(self) -> None:
-        self._turns = 0
-
-    def pick(self, nodes: Sequence[EndpointLoad], demand: Demand) -> RankLoad:
-        """There are nodes, and each has `choices`. Of equals, the longest unused rank wins."""
+    def costs(self, ranks: Sequence[RankLoad], demand: Demand) -> Sequence[float]:
+        """Return what it would cost to send the request to each rank. Less is better."""
         raise NotImplementedError
 
-    def admit(self, nodes: Sequence[EndpointLoad], waiting: Sequence[Demand]) -> int:
-        """Which of the waiting requests, oldest first, should have a free slot."""
+    def note_choice(self, rank: RankLoad, demand: Demand) -> None:
+        """The request has just been reserved on this rank."""
+
+
+class Policy:
+    """Chooses ranks by the weighted sum of its scorers' costs."""
+
+    reads_prefixes = False
+    # Whether a DP proxy is left to choose among its own ranks.
+    picks_only_the_node = False
+
+    def __init__(self, *scorers: tuple[float, Scorer]) -> None:
+        """Each scorer comes with its weight."""
+        self._scorers = scorers
+        self._turns = 0
+
+    def candidates(self, endpoints: Sequence[EndpointLoad[R]], demand: Demand) -> Sequence[R]:
+        """Name the ranks to score. One for each endpoint keeps a large cluster quick."""
+        return [endpoint.fewest_tokens for endpoint in endpoints]
+
+    def costs(self, ranks: Sequence[RankLoad], demand: Demand) -> Sequence[float]:
+        totals = [0.0] * len(ranks)
+        for weight, scorer in self._scorers:
+            costs = zip(totals, scorer.costs(ranks, demand), strict=True)
+            totals = [total + weight * cost for total, cost in costs]
+        return totals
+
+    def pick(self, endpoints: Sequence[EndpointLoad[R]], demand: Demand) -> R:
+        """`endpoints` comes from `with_room`, and is not empty. Picking changes no load."""
+        ranks = self.candidates(endpoints, demand)
+        if len(ranks) > 1 and self._scorers:
+            costs = self.costs(ranks, demand)
+            least = min(costs)
+            ranks = [rank for rank, cost in zip(ranks, costs, strict=True) if cost == least]
+        return min(ranks, key=BY_TURN)
+
+    def admit(self, endpoints: Sequence[EndpointLoad[Any]], waiting: Sequence[Demand]) -> int:
+        """Return the position of the waiting request that gets a free slot. 0 is the oldest."""
         return 0
 
-    def charge(self, rank: RankLoad, demand: Demand) -> Charge:
-        # Not a cursor: that skips ranks when requests differ in who could take them.
+    def charge(self, rank: RankLoad, demand: Demand) -> float:
+        """Return how many tokens the request adds to this rank. It is called once, on reserving."""
+        return demand.tokens
+
+    def reserve(
+        self, rank: R, demand: Demand, on_release: Callable[[], None] | None = None
+    ) -> Reservation[R]:
+        # A cursor would skip ranks when requests differ in which ranks could take them.
         self._turns += 1
-        rank.last_turn = self._turns
-        return Charge(rank, demand.tokens)
+        rank.take_turn(self._turns)
+        reservation = Reservation(rank, round(self.charge(rank, demand)), on_release)
+        for _, scorer in self._scorers:
+            scorer.note_choice(rank, demand)
+        return reservation
 
 
-def open_nodes(nodes: Sequence[EndpointLoad]) -> list[EndpointLoad]:
-    """Those that a policy may pick from: the nearly full only if there are no others."""
-    return [node for node in nodes if node.has_room] or [node for node in nodes if node.choices]
+def with_room(endpoints: Sequence[EndpointLoad[R]]) -> list[EndpointLoad[R]]:
+    """Keep those with a free slot. The nearly full are kept only if there are no others."""
+    return [one for one in endpoints if one.has_room] or [one for one in endpoints if one.choices]

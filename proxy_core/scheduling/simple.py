@@ -1,29 +1,52 @@
-"""The policies that go by one figure of each rank."""
+"""The policies that both proxies have. Each goes by one figure of a rank."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from proxy_core.scheduling.load import BY_REQUESTS, BY_TOKENS, BY_TURN, EndpointLoad, RankLoad
-from proxy_core.scheduling.policy import Demand, Policy
+from proxy_core.scheduling.load import EndpointLoad, R, RankLoad
+from proxy_core.scheduling.policy import Demand, Policy, Scorer
+
+
+class OpenRequests(Scorer):
+    """A rank costs as much as it has open requests."""
+
+    def costs(self, ranks: Sequence[RankLoad], demand: Demand) -> Sequence[float]:
+        return [rank.requests for rank in ranks]
+
+
+class ContextTokens(Scorer):
+    """A rank costs as much as its open requests have tokens."""
+
+    def costs(self, ranks: Sequence[RankLoad], demand: Demand) -> Sequence[float]:
+        return [rank.tokens for rank in ranks]
 
 
 class RoundRobin(Policy):
+    """It has no scorer, so the rank that has waited longest always wins."""
+
     picks_only_the_node = True
 
-    def pick(self, nodes: Sequence[EndpointLoad], demand: Demand) -> RankLoad:
-        return min([node.next_in_turn for node in nodes], key=BY_TURN)
+    def candidates(self, endpoints: Sequence[EndpointLoad[R]], demand: Demand) -> Sequence[R]:
+        return [endpoint.next_in_turn for endpoint in endpoints]
 
 
 class LeastRequests(Policy):
-    def pick(self, nodes: Sequence[EndpointLoad], demand: Demand) -> RankLoad:
-        return min([node.least_asked for node in nodes], key=BY_REQUESTS)
+    """Picks the rank with the fewest open requests."""
+
+    def __init__(self) -> None:
+        super().__init__((1, OpenRequests()))
+
+    def candidates(self, endpoints: Sequence[EndpointLoad[R]], demand: Demand) -> Sequence[R]:
+        return [endpoint.fewest_requests for endpoint in endpoints]
 
 
 class LeastTokens(Policy):
-    def pick(self, nodes: Sequence[EndpointLoad], demand: Demand) -> RankLoad:
-        return min([node.lightest for node in nodes], key=BY_TOKENS)
+    """Picks the rank with the fewest context tokens."""
+
+    def __init__(self) -> None:
+        super().__init__((1, ContextTokens()))
 
 
-RANK_POLICIES: dict[str, type[Policy]] = {
+RANK_POLICIES: dict[str, Callable[[], Policy]] = {
     "round-robin": RoundRobin,
     "least-requests": LeastRequests,
     "least-tokens": LeastTokens,

@@ -1,19 +1,21 @@
-"""Estimating tokens from bytes, by what engines have said of earlier prompts."""
+"""Estimating a prompt's tokens from its bytes."""
 
 from proxy_core.api.prompt import Prompt
 
-# About right for English in JSON. It weighs as much as one short prompt.
+# Bytes and tokens. This is about right for English in JSON, and weighs as much as a short prompt.
 _FIRST_GUESS = (400.0, 100.0)
 # Each prompt makes the earlier ones count this much less.
 _DECAY = 0.95
 # A longer prompt counts as one of this size, so that an odd one is soon outweighed.
 _MOST_BYTES = 8192
 _MOST_KINDS = 1024
-# Searching a larger one for media would hold up other streams.
+# We do not learn from a larger prompt, because searching it for media would hold up other streams.
 _LARGEST_LESSON = 2**20
 
 
 class TokenRates:
+    """Learns the tokens per byte of each route and model from the counts that engines report."""
+
     def __init__(self) -> None:
         self._totals: dict[tuple[str, str], tuple[float, float]] = {}
 
@@ -35,11 +37,11 @@ class TokenRates:
             seen_bytes * _DECAY + size * share,
             seen_tokens * _DECAY + tokens * share,
         )
-        # Clients choose the names, where engines list no models.
+        # Where engines list no models, clients can make up any number of names.
         if len(self._totals) > _MOST_KINDS:
             del self._totals[next(iter(self._totals))]
 
 
 def _kind(prompt: Prompt) -> tuple[str, str]:
     """Each route and model has its own template and tokenizer."""
-    return prompt.path, prompt.body.model
+    return prompt.route.path, prompt.body.model

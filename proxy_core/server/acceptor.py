@@ -34,7 +34,7 @@ class Acceptor:
         self,
         listener: socket.socket,
         tls: ssl.SSLContext | None,
-        new_connection: Callable[[], ClientConnection],
+        new_connection: Callable[[Callable[[ClientConnection], None]], ClientConnection],
     ) -> None:
         self._listener = listener
         self._tls = tls
@@ -66,7 +66,7 @@ class Acceptor:
                 self._leaving.add(client)
             raise self._refusal()
         self._requests += 1
-        client.requests += 1
+        client.note_admitted()
         task.add_done_callback(lambda _: self._release(client))
 
     async def until_room(self) -> None:
@@ -79,8 +79,7 @@ class Acceptor:
 
     def _release(self, client: ClientConnection) -> None:
         self._requests -= 1
-        client.requests -= 1
-        client.active_at = time.monotonic()
+        client.note_ended()
 
     def _refusal(self) -> ProxyError:
         refusal = self._descriptors().refusal()
@@ -108,8 +107,7 @@ class Acceptor:
                 if is_our_shortage(error):
                     self._pause(f"cannot accept a connection: {describe(error)}")
                 return
-            client = self._new_connection()
-            client.on_lost = self._forget
+            client = self._new_connection(self._forget)
             self._connections[client] = self._loop.create_task(self._open(client, sock))
 
     async def _open(self, client: ClientConnection, sock: socket.socket) -> None:

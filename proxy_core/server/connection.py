@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
-from proxy_core.api import error_body, error_headers
+from proxy_core.api import COMPLETIONS
+from proxy_core.api.route import error_headers
 from proxy_core.errors import ProxyError
 from proxy_core.relay.leg import Source
 from proxy_core.server.write_batch import WriteBatch
@@ -18,13 +19,19 @@ _LAST_WORDS_SECONDS = 0.1
 class ClientConnection(asyncio.StreamReaderProtocol):
     transport: asyncio.Transport
 
-    def __init__(self, serve: Callable[..., Any], write_batch: WriteBatch, patience: float) -> None:
+    def __init__(
+        self,
+        serve: Callable[..., Any],
+        write_batch: WriteBatch,
+        patience: float,
+        on_lost: Callable[["ClientConnection"], None],
+    ) -> None:
         super().__init__(asyncio.StreamReader(), serve)
         self.write_batch = write_batch
         self.on_gone: set[Callable[[], object]] = set()
         # What feeds the transport directly, past Hypercorn's own back-pressure.
-        self.source: Source | None = None
-        self.on_lost: Callable[[ClientConnection], None] = lambda _: None
+        self._source: Source | None = None
+        self._on_lost = on_lost
         self.requests = 0  # those that were admitted, and have not ended
         self.active_at = time.monotonic()
         self._patience = patience
@@ -46,13 +53,29 @@ class ClientConnection(asyncio.StreamReaderProtocol):
         self._first_request_due.cancel()
         self._has_asked, self.active_at = True, time.monotonic()
 
+    def note_admitted(self) -> None:
+        self.requests += 1
+
+    def note_ended(self) -> None:
+        self.requests -= 1
+        self.active_at = time.monotonic()
+
+    def hold_back(self, source: Source) -> None:
+        """From now on, pause this source while the client is behind."""
+        self._source = source
+
+    def let_go(self, source: Source | None) -> None:
+        # The connection may have moved on to its next request already.
+        if self._source is source:
+            self._source = None
+
     def turn_away(self, why: ProxyError) -> None:
         """Close a connection that has no request open, unless its last reply is still leaving."""
         if self.transport.is_closing() or self.has_unsent_bytes():
             return
         if not self._has_asked:
             # A client may try again when a kept connection closes, but not when a new one does.
-            body = error_body("", why)
+            body = COMPLETIONS.error_body(why)
             head = b"".join(b"%b: %b\r\n" % pair for pair in error_headers(why))
             self.transport.write(
                 b"HTTP/1.1 %d \r\n%bconnection: close\r\ncontent-length: %d\r\n\r\n%b"
@@ -73,13 +96,13 @@ class ClientConnection(asyncio.StreamReaderProtocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        if self.source:
-            self.source.pause()
+        if self._source:
+            self._source.pause()
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        if self.source:
-            self.source.resume()
+        if self._source:
+            self._source.resume()
 
     def eof_received(self) -> bool | None:
         self._gone()
@@ -89,7 +112,7 @@ class ClientConnection(asyncio.StreamReaderProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._gone()
         self._first_request_due.cancel()
-        self.on_lost(self)
+        self._on_lost(self)
         # Hypercorn expects a reset, and would log a timeout or an unreachable host as our fault.
         super().connection_lost(ConnectionResetError(str(exc)) if isinstance(exc, OSError) else exc)
 

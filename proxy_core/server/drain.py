@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from proxy_core.exchange.exchange import Exchanges
+from proxy_core.exchange.exchanges import Exchanges
 
 log = logging.getLogger(__name__)
 

@@ -5,6 +5,7 @@ transport, which tokens are written to directly, and hear first when a client is
 """
 
 import asyncio
+import functools
 import logging
 import socket
 import ssl
@@ -157,10 +158,8 @@ class HttpServer:
         self._clients: dict[asyncio.Task[Any], ClientConnection] = {}
 
     async def __aenter__(self) -> Self:
-        batch = WriteBatch()
-        self._acceptor = Acceptor(
-            self._socket, self._tls, lambda: ClientConnection(self._serve, batch, _KEEP_ALIVE)
-        )
+        new_connection = functools.partial(ClientConnection, self._serve, WriteBatch(), _KEEP_ALIVE)
+        self._acceptor = Acceptor(self._socket, self._tls, new_connection)
         return self
 
     def has_unsent_bytes(self) -> bool:

@@ -11,10 +11,12 @@ from quart import Quart, Request, Response
 from quart.asgi import ASGIHTTPConnection, ASGIWebsocketConnection
 from quart.typing import ResponseTypes
 
-from proxy_core.api import error_body, error_headers
+from proxy_core.api import nearest_route
+from proxy_core.api.route import Route, error_headers
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.admission import Admission, BodyClaim
-from proxy_core.exchange.exchange import Exchange, Exchanges, client_request_id, printable
+from proxy_core.exchange.exchange import Exchange, client_request_id, printable
+from proxy_core.exchange.exchanges import Exchanges
 from proxy_core.http.body import RequestBody, is_utf8, utf8_slices
 from proxy_core.http.fields import MarkCount
 from proxy_core.http.messages import Headers
@@ -33,7 +35,7 @@ _ADDED_BY_A_FRONT_DOOR = 16
 
 
 class Relayed(Response):
-    """A route's way to say: run this exchange. Nothing is held until it does run."""
+    """A response that tells `RelayingConnection` to run an exchange in its place."""
 
     def __init__(self, exchange: Exchange, exchanges: Exchanges) -> None:
         super().__init__()
@@ -77,36 +79,39 @@ class RelayingConnection(ASGIHTTPConnection):
 
 
 class NoWebSockets(ASGIWebsocketConnection):
+    """Refuses every WebSocket."""
+
     async def __call__(self, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
         await send({"type": "websocket.close", "code": 1008, "reason": None})
 
 
-async def accept(request: Request, exchanges: Exchanges, admission: Admission) -> Response:
+async def accept(request: Request, route: Route, exchanges: Exchanges) -> Response:
+    """Admit the request and read its body. The response either refuses it or will run it."""
     headers, acceptor = list(request.scope["headers"]), acceptor_of(request.scope)
+    forwarded = exchanges.behind_front_door
     try:
-        admission.check_key(headers)
-        headers = _checked(headers, exchanges.behind_front_door)
-        exchanges.admit()
-        _this_task().add_done_callback(exchanges.dismiss)
+        ticket = exchanges.admit(headers)
+        _this_task().add_done_callback(ticket.close)
+        headers = _checked(headers, forwarded)
         acceptor.admit(
             ClientConnection.of(request.scope), _this_task(), request.http_version == "2"
         )
-        body = await _read_json(request, admission, exchanges.behind_front_door)
+        body = await _read_json(request, exchanges.admission, ticket.claim, forwarded)
         await acceptor.until_room()
     except ProxyError as error:
-        exchanges.observer.count(request.path, error.status)
+        exchanges.observer.count(route, error.status)
         request_id = printable(client_request_id(headers))
-        fields = {"request_id": request_id, "route": request.path, "status": error.status}
+        fields = {"request_id": request_id, "route": route.path, "status": error.status}
         who = f"id={request_id} from {client_host(request)}"
-        log.info("%s %s: %d %s", request.path, who, error.status, error, extra={"fields": fields})
+        log.info("%s %s: %d %s", route.path, who, error.status, error, extra={"fields": fields})
         response = refusal(request, error)
         if exchanges.draining or isinstance(error, OutOfDescriptors):
             response.headers["connection"] = "close"
         return response
-    target = request.path.encode()
+    target = route.path.encode()
     if request.query_string:
         target += b"?" + request.query_string
-    return Relayed(Exchange.of(target, headers, body), exchanges)
+    return Relayed(Exchange.of(route, target, headers, body, forwarded), exchanges)
 
 
 def _checked(headers: Headers, behind_front_door: bool) -> Headers:
@@ -115,32 +120,33 @@ def _checked(headers: Headers, behind_front_door: bool) -> Headers:
         raise ProxyError(431, f"the request is over the limit of {most} headers")
     if behind_front_door:
         return headers
-    # These are a front door's orders to a DP proxy. No one gives orders to a front door.
+    # Only a DP proxy takes control headers.
     return [pair for pair in headers if not pair[0].startswith(b"x-lockstep-")]
 
 
-async def _read_json(request: Request, admission: Admission, forwarded: bool) -> RequestBody:
-    data = await read_body(request, admission, forwarded)
+async def _read_json(
+    request: Request, admission: Admission, claim: BodyClaim, forwarded: bool
+) -> RequestBody:
+    data = await _read(request, admission, claim, forwarded)
     if not is_utf8(data):
-        data = await _transcoded(data, admission)
+        data = await _transcoded(data, claim)
     return RequestBody.parse(data, forwarded)
 
 
-async def _transcoded(data: bytearray, admission: Admission) -> bytearray:
+async def _transcoded(data: bytearray, claim: BodyClaim) -> bytearray:
     utf8 = bytearray()
     for part in utf8_slices(data):
         utf8 += part
         await asyncio.sleep(0)
     # Text can be longer in UTF-8 than it was in UTF-16.
     if (growth := len(utf8) - len(data)) > 0:
-        admission.check_size(len(utf8), more=growth)
-        _claim(admission).grow(growth)
+        claim.grow(growth)
     return utf8
 
 
 def refusal(request: Request, error: ProxyError) -> Response:
-    """Answer at once, but hear the upload out: a reset would wipe the answer on its way."""
-    answer = error_body(request.path, error)
+    """Answer at once, but read the rest of the upload: closing early could lose the answer."""
+    answer = nearest_route(request.path).error_body(error)
     patience = 0 if error.status == 408 else _DISCARD_SECONDS
 
     async def answer_then_discard(upload: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
@@ -158,19 +164,27 @@ def refusal(request: Request, error: ProxyError) -> Response:
     return response
 
 
-async def read_body(request: Request, admission: Admission, forwarded: bool = False) -> bytearray:
+async def read_body(request: Request, admission: Admission) -> bytearray:
+    """Read the body of a request that is not relayed, within the admission's limits."""
+    claim = BodyClaim(admission)
+    _this_task().add_done_callback(claim.release)
+    return await _read(request, admission, claim, forwarded=False)
+
+
+async def _read(
+    request: Request, admission: Admission, claim: BodyClaim, forwarded: bool
+) -> bytearray:
     if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
         raise ProxyError(415, f"engines cannot read a body with Content-Encoding {encoding!r:.40}")
     declared = request.content_length or 0
     admission.check_size(declared, more=declared)
-    # Bytes count as they come, so that a client cannot take the budget by promising them.
-    claim = _claim(admission)
     Upload.of(request).keep()
     # Growing one buffer spreads the copying out, where a join would stop every stream for it.
     body, marks = bytearray(), MarkCount(forwarded)
     try:
         async with asyncio.timeout(admission.request_timeout):
             async for part in request.body:
+                # Bytes count as they come, so a client cannot take the budget by promising them.
                 claim.grow(len(part))
                 body += part
                 marks.check(body)
@@ -183,20 +197,14 @@ async def read_body(request: Request, admission: Admission, forwarded: bool = Fa
     return body
 
 
-def _claim(admission: Admission) -> BodyClaim:
-    claim = BodyClaim(admission)
-    _this_task().add_done_callback(claim.release)
-    return claim
-
-
 def client_host(request: Request) -> str:
-    """The peer of the connection. No header has a say in it."""
+    """Return the connection's peer. Headers are ignored, because a client can forge them."""
     client = request.scope.get("client")
     return client[0].removeprefix("::ffff:") if client else ""
 
 
 def _this_task() -> asyncio.Task[Any]:
-    """It ends with the request, even if Quart cancels it before our code has run."""
+    """This task ends with the request, even if Quart cancels it before our code has run."""
     task = asyncio.current_task()
     assert task is not None
     return task

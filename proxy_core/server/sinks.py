@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 from hypercorn.typing import ASGISendCallable
 
-from proxy_core.api import error_body, error_event, error_headers
+from proxy_core.api.route import error_headers
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.exchange import Exchange
 from proxy_core.http.messages import REQUEST_ID, Head, Headers, Reply
-from proxy_core.relay.leg import Source
+from proxy_core.relay.leg import Shortcut, Source
 from proxy_core.server.connection import ClientConnection
 from proxy_core.server.write_batch import BatchedWriter
 
@@ -20,10 +20,9 @@ _UNBUFFERED = (b"x-accel-buffering", b"no")
 
 
 class HttpSink(ABC):
-    """Hypercorn writes every head and every end. Subclasses differ in how events get out."""
+    """Answers one HTTP request. Hypercorn writes the head and end, and a subclass the events."""
 
     write: Callable[[bytes], None]
-    forward_chunk: Callable[[bytes], None] | None = None
 
     def __init__(self, send: ASGISendCallable, exchange: Exchange) -> None:
         self._send = send
@@ -32,6 +31,9 @@ class HttpSink(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def shortcut(self) -> Shortcut | None:
+        return None
 
     async def send(self, reply: Reply) -> None:
         await self._send_head(reply.head, [(b"content-length", b"%d" % len(reply.body))])
@@ -45,13 +47,13 @@ class HttpSink(ABC):
         await self._send_body(b"", more=False)
 
     async def fail(self, error: ProxyError) -> None:
-        path = self._exchange.path
+        route = self._exchange.route
         if self._source is None:
             await self.send(
-                Reply(Head(error.status, error_headers(error)), error_body(path, error))
+                Reply(Head(error.status, error_headers(error)), route.error_body(error))
             )
         else:
-            self.write(error_event(path, error))
+            self.write(route.error_event(error))
             await self.finish()
 
     async def _send_head(self, head: Head, extra: Headers) -> None:
@@ -72,21 +74,22 @@ class DirectSink(HttpSink):
     def __init__(self, send: ASGISendCallable, exchange: Exchange, client: ClientConnection):
         super().__init__(send, exchange)
         self._client = client
-        writer = BatchedWriter(client.write_batch, client.transport)
-        self.write, self.forward_chunk = writer.write_as_chunk, writer.write
+        self._writer = BatchedWriter(client.write_batch, client.transport)
+        self.write = self._writer.write_as_chunk
+
+    def shortcut(self) -> Shortcut:
+        return Shortcut(self._writer.write)
 
     async def start(self, head: Head, source: Source) -> None:
         await super().start(head, source)
-        self._client.source = source
+        self._client.hold_back(source)
 
     async def finish(self) -> None:
         self._client.write_batch.flush()
         await super().finish()
 
     def close(self) -> None:
-        # The connection may have moved on to its next request already.
-        if self._client.source is self._source:
-            self._client.source = None
+        self._client.let_go(self._source)
 
 
 class AsgiSink(HttpSink):

@@ -1,1 +1,1 @@
-"""What we know of vLLM as an engine: its probes, metrics, refusals and quirks. No I/O."""
+"""What we know of vLLM: its probes, metrics, request fields, refusals and aborts. No I/O."""

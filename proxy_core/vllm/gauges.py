@@ -6,8 +6,8 @@ from collections import defaultdict
 from typing import NamedTuple
 
 NEARLY_FULL = 0.9
-# A snapshot can catch a few requests that have only just come.
-_LONG_LINE = 4
+# Fewer waiting requests than this may just have arrived, and do not show that a rank is full.
+_MANY_WAITING = 4
 _MOST_TOKENS = 2**40
 _SERIES = re.compile(
     rb"\nvllm:(num_requests_waiting(?:_by_reason)?|(?:kv|gpu)_cache_usage_perc|cache_config_info)"
@@ -22,13 +22,15 @@ _LABEL = re.compile(rb'(\w+)="((?:[^"\\]|\\.)*)"')
 
 
 class Gauges(NamedTuple):
+    """How full one rank is."""
+
     waiting: float = 0
     kv_use: float = 0
     kv_capacity: float = 0  # in tokens; 0 if the engine does not say
 
-    def ceiling(self, tokens: int, minds_the_line: bool) -> float:
-        """For a rank whose books have these tokens now: at how many it is nearly full."""
-        if minds_the_line and self.waiting >= _LONG_LINE:
+    def ceiling(self, tokens: int, counts_waiting: bool) -> float:
+        """Return the token count at which the rank is nearly full, if we count `tokens` now."""
+        if counts_waiting and self.waiting >= _MANY_WAITING:
             return 0
         if self.kv_capacity:
             return max(0, tokens + (NEARLY_FULL - self.kv_use) * self.kv_capacity)
@@ -36,7 +38,7 @@ class Gauges(NamedTuple):
 
 
 class Work(NamedTuple):
-    """None is for a series that the engine does not have."""
+    """How busy one rank is. A value is None if the engine has no such series."""
 
     tokens: float | None  # generated since it started
     running: float | None
@@ -44,7 +46,7 @@ class Work(NamedTuple):
 
 
 def read_work(page: bytes, ranks: int) -> list[Work]:
-    """One for each rank behind the address. Where we see several as one, it is their sum."""
+    """Return one entry for each rank. If we treat several ranks as one, it has their sum."""
     sums: defaultdict[tuple[int, bytes], float] = defaultdict(float)
     for name, labelling, value in _WORK.findall(b"\n" + page):
         sums[_rank(dict(_LABEL.findall(labelling)), ranks), name] += _number(value)
@@ -52,12 +54,16 @@ def read_work(page: bytes, ranks: int) -> list[Work]:
     return [Work(*(sums.get((rank, name)) for name in names)) for rank in range(ranks)]
 
 
+def has_gauges(page: bytes) -> bool:
+    return b"vllm:" in page
+
+
 def is_asleep(page: bytes) -> bool:
     return any(_number(value) == 0 for value in _AWAKE.findall(b"\n" + page))
 
 
 def read_gauges(page: bytes, ranks: int) -> list[Gauges]:
-    """One for each rank behind the address. Where we see several as one, it is the fullest."""
+    """Return one entry for each rank. If we treat several ranks as one, it is the fullest."""
     found: defaultdict[tuple[int, bytes], float] = defaultdict(float)
     for name, labelling, value in _SERIES.findall(b"\n" + page):
         labels = dict(_LABEL.findall(labelling))
@@ -79,7 +85,7 @@ def read_gauges(page: bytes, ranks: int) -> list[Gauges]:
 
 
 def _rank(labels: dict[bytes, bytes], ranks: int) -> int:
-    # An engine that is one rank of a larger group has that group's number for it.
+    # An engine that is one rank of a larger group is labelled with its number in that group.
     return int(_number(labels.get(b"engine", b"0"))) % ranks
 
 

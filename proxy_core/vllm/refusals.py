@@ -47,7 +47,7 @@ def cause_of(status: int, body: bytes) -> Cause:
 
 
 def key_refused(peer: str) -> ProxyError:
-    """A 401 that was passed on would tell the client that its own key is bad."""
+    """Replace an engine's 401, which would tell the client that its own key is bad."""
     return ProxyError(502, f"{peer} answered 401: {KEY_REFUSED}", cause=Cause.DECLINED)
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from dp_proxy import settings as dp
 from pd_proxy import settings as pd
-from proxy_core.endpoints.endpoint import EndpointSpec
+from proxy_core.endpoints.spec import EndpointSpec
 from registry.address import Address
 
 

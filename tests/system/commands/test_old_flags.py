@@ -1,7 +1,7 @@
 import pytest
 
 from pd_proxy.settings import parse
-from proxy_core.endpoints.endpoint import EndpointSpec
+from proxy_core.endpoints.spec import EndpointSpec
 
 
 def specs(text):

@@ -1,4 +1,4 @@
-"""The policies and their books, with no I/O."""
+"""The policies and the load that they choose by, with no I/O."""
 
 import math
 from collections import Counter
@@ -7,32 +7,38 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pd_proxy.scheduling.barrier import Barrier
+from pd_proxy.scheduling.barrier import Barrier, BarrierCost
 from pd_proxy.scheduling.line import MOST_PASSES, Waiter, next_admitted
 from pd_proxy.scheduling.policies import DECODE_POLICIES, PREFILL_POLICIES
-from pd_proxy.scheduling.prefix import Prefix
-from proxy_core.scheduling.load import Charge, EndpointLoad, RankLoad
-from proxy_core.scheduling.policy import Demand, open_nodes
-from proxy_core.scheduling.prefixes import block_hashes
+from pd_proxy.scheduling.prefix import CacheMisses, Prefix
+from pd_proxy.scheduling.prefixes import block_hashes
+from proxy_core.scheduling.load import EndpointLoad, RankLoad, Reservation
+from proxy_core.scheduling.policy import Demand, Policy, with_room
 from proxy_core.scheduling.simple import LeastRequests, LeastTokens
 
 POLICIES = DECODE_POLICIES | PREFILL_POLICIES
 every_policy = pytest.mark.parametrize("name", POLICIES)
 
 
+class NamedRank(RankLoad):
+    def __init__(self, name):
+        super().__init__()
+        self.name = name
+
+
 def node(name, *ranks, slots=0):
     """Each rank is a list of its requests' sizes."""
-    books = EndpointLoad(slots)
-    books.set_ranks([RankLoad(f"{name}{number}") for number in range(len(ranks))])
-    for rank, sizes in zip(books.ranks, ranks, strict=True):
+    load = EndpointLoad(slots)
+    load.set_ranks([NamedRank(f"{name}{number}") for number in range(len(ranks))])
+    for rank, sizes in zip(load.ranks, ranks, strict=True):
         for size in sizes:
-            Charge(rank, size)
-    return books
+            Reservation(rank, size)
+    return load
 
 
 def send(policy, nodes, demand):
     demand = Demand(demand) if isinstance(demand, int) else demand
-    return policy.charge(policy.pick(open_nodes(nodes), demand), demand)
+    return policy.reserve(policy.pick(with_room(nodes), demand), demand)
 
 
 def text(*parts):
@@ -45,9 +51,9 @@ def text(*parts):
 def test_equal_requests_go_round_and_nodes_get_their_share(name, stay):
     policy, nodes, places = POLICIES[name](), [node("a", *[[]] * 6), node("b", [], [])], []
     for _ in range(64):
-        places.append((charge := send(policy, nodes, 100)).rank.place)
+        places.append((reservation := send(policy, nodes, 100)).rank.name)
         if not stay:
-            charge.release()
+            reservation.release()
     counts = Counter(places)
     assert len(counts) == 8
     # `barrier` prefers the group in which a request slows fewer streams.
@@ -56,21 +62,30 @@ def test_equal_requests_go_round_and_nodes_get_their_share(name, stay):
 
 def test_requests_and_tokens_are_different_measures():
     nodes = [node("a", [10_000], [1000, 1000])]
-    assert LeastRequests().pick(nodes, Demand(1)).place == "a0"
-    assert LeastTokens().pick(nodes, Demand(1)).place == "a1"
+    assert LeastRequests().pick(nodes, Demand(1)).name == "a0"
+    assert LeastTokens().pick(nodes, Demand(1)).name == "a1"
+
+
+def test_a_cache_term_can_join_the_barrier():
+    nodes = [node("a", []), node("b", [])]
+    combined = Policy((1, BarrierCost()), (10, CacheMisses()))
+    assert send(combined, nodes, text("x")).rank.name == "a0"
+    assert Barrier().pick(nodes, text("x")).name == "b0"
+    assert combined.pick(nodes, text("x")).name == "a0"
+    assert combined.pick(nodes, text("y")).name == "b0"
 
 
 def test_barrier_gathers_long_contexts_and_keeps_a_fast_group():
     nodes = [node("slow", [50_000], [900] * 3), node("fast", [500] * 5, [500] * 5)]
-    assert Barrier().pick(nodes, Demand(40_000)).place == "slow1"
-    assert Barrier().pick(nodes, Demand(300)).place == "fast0"
+    assert Barrier().pick(nodes, Demand(40_000)).name == "slow1"
+    assert Barrier().pick(nodes, Demand(300)).name == "fast0"
 
 
 def test_barrier_knows_that_a_group_spans_nodes():
     heavy, its_peer, other = node("heavy", [50_000]), node("peer", []), node("other", [2000])
-    assert Barrier().pick([heavy, its_peer, other], Demand(300)).place == "peer0"
+    assert Barrier().pick([heavy, its_peer, other], Demand(300)).name == "peer0"
     its_peer.join(heavy.group)
-    assert Barrier().pick([heavy, its_peer, other], Demand(300)).place == "other0"
+    assert Barrier().pick([heavy, its_peer, other], Demand(300)).name == "other0"
 
 
 @every_policy
@@ -78,8 +93,8 @@ def test_a_nearly_full_rank_is_the_last_resort(name):
     policy, nodes = POLICIES[name](), [node("a", [], [5000]), node("b", [])]
     for rank, ceiling in zip((*nodes[0].ranks, *nodes[1].ranks), (0, 5300, 0), strict=True):
         rank.set_ceiling(ceiling)
-    assert [send(policy, nodes, 100).rank.place for _ in range(3)] == ["a1"] * 3
-    assert send(policy, nodes, 100).rank.place != "a1"
+    assert [send(policy, nodes, 100).rank.name for _ in range(3)] == ["a1"] * 3
+    assert send(policy, nodes, 100).rank.name != "a1"
 
 
 def test_a_report_erases_nothing_of_our_own():
@@ -92,19 +107,19 @@ def test_a_report_erases_nothing_of_our_own():
 
 @every_policy
 @given(st.lists(st.tuples(st.integers(0, 9999), st.integers(0, 30), st.booleans()), max_size=40))
-def test_slots_hold_and_the_books_return_to_zero(name, events):
+def test_slots_hold_and_the_load_returns_to_zero(name, events):
     policy, nodes = POLICIES[name](), [node("a", [], [], [], slots=2), node("b", [], slots=2)]
-    ranks, charges = [rank for one in nodes for rank in one.ranks], []
+    ranks, reservations = [rank for one in nodes for rank in one.ranks], []
     for tokens, which, ends in events:
-        if open_nodes(nodes):
-            charges.append(send(policy, nodes, tokens))
-        charges[which % len(charges)].grow(7)
+        if with_room(nodes):
+            reservations.append(send(policy, nodes, tokens))
+        reservations[which % len(reservations)].grow(7)
         if ends:
-            charges[which % len(charges)].release()
+            reservations[which % len(reservations)].release()
         assert max(rank.requests for rank in ranks) <= 2
         assert nodes[0].group.heaviest == max(rank.tokens for rank in nodes[0].ranks)
-    for charge in charges:
-        charge.release()
+    for reservation in reservations:
+        reservation.release()
     assert {(rank.requests, rank.tokens) for rank in ranks} == {(0, 0)}
 
 
@@ -129,10 +144,10 @@ def test_prefix_follows_conversations_although_all_share_a_system_prompt():
     moves = 0
     for turns in range(1, 4):
         for user in range(400):
-            charge = send(policy, nodes, text("system", *[f"user {user}"] * turns))
-            moves += places.get(user, charge.rank.place) != charge.rank.place
-            places[user] = charge.rank.place
-            charge.release()
+            reservation = send(policy, nodes, text("system", *[f"user {user}"] * turns))
+            moves += places.get(user, reservation.rank.name) != reservation.rank.name
+            places[user] = reservation.rank.name
+            reservation.release()
     assert moves < 80
     assert min(Counter(places.values())[f"{name}0"] for name in "abcd") > 50
 
@@ -140,10 +155,10 @@ def test_prefix_follows_conversations_although_all_share_a_system_prompt():
 def test_prefix_does_not_queue_behind_much_more_than_it_saves():
     policy, nodes = Prefix(), [node("a", []), node("b", [])]
     send(policy, nodes, text("x")).release()
-    Charge(nodes[0].ranks[0], 5_000)
-    assert policy.pick(nodes, text("x")).place == "a0"
-    Charge(nodes[0].ranks[0], 50_000)
-    assert policy.pick(nodes, text("x")).place == "b0"
+    Reservation(nodes[0].ranks[0], 5_000)
+    assert policy.pick(nodes, text("x")).name == "a0"
+    Reservation(nodes[0].ranks[0], 50_000)
+    assert policy.pick(nodes, text("x")).name == "b0"
 
 
 def test_one_hot_prefix_is_spread():
@@ -158,7 +173,7 @@ def test_the_index_is_bounded():
     policy, nodes = Prefix(), [node("a", [])]
     for number in range(2000):
         send(policy, nodes, text(str(number))).release()
-    assert len(nodes[0].ranks[0].cache) < 2**16 + 200
+    assert len(policy.misses.caches.of(nodes[0].ranks[0])) < 2**16 + 200
 
 
 def test_a_new_prefiller_gets_only_its_share():
@@ -166,5 +181,5 @@ def test_a_new_prefiller_gets_only_its_share():
     for _ in range(90):
         send(policy, nodes, 10_000).release()
     nodes.append(node("new", []))
-    places = Counter(send(policy, nodes, 500).rank.place for _ in range(64))
+    places = Counter(send(policy, nodes, 500).rank.name for _ in range(64))
     assert 12 <= places["new0"] <= 20

@@ -1,15 +1,14 @@
 """The noting of token ids, its fast path included, over any grouping of the same events."""
 
 import json
-from types import SimpleNamespace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pd_proxy.resume.transcript import Transcript
+from proxy_core.api import CHAT, COMPLETIONS
 from proxy_core.vllm.token_ids import IdSplitter, with_ids
 from tests.support.replies import Answer, capture, parse_response, unchunk
-from tests.support.rig import CHAT, COMPLETIONS
 
 AWKWARD = ['"token_ids":[1]', '"finish_reason":null,"token_ids":[', "data: x", "]}]}\n\n", "é🙂"]
 TOKENS = st.lists(
@@ -43,7 +42,7 @@ def stream(tokens, with_ids):
         )
 
 
-def relay(path, groups):
+def relay(route, groups):
     """What the client is sent, how many writes were too odd for the fast path, and the ids."""
     transcript, sent, slow = Transcript(keeps_ids=False), [], []
 
@@ -51,12 +50,13 @@ def relay(path, groups):
         slow.append(framed)
         sent.append(chunk(transcript.note(unchunk(framed + chunk(b"")))))
 
-    splitter = IdSplitter(path, SimpleNamespace(token_ids=transcript.ids), sent.append, otherwise)
+    def on_token(framed, ids):
+        assert with_ids(framed, ids) == chunk(group)
+        transcript.fast_path_to(sent.append)(framed, ids)
+
+    splitter = IdSplitter(route.token_shape, on_token, otherwise)
     for group in groups:
-        slow_before, ids_before = len(slow), len(transcript.ids)
         splitter.forward_chunk(chunk(group))
-        if len(slow) == slow_before:
-            assert with_ids(sent[-1], bytes(transcript.ids[ids_before:])) == chunk(group)
     return Answer(200, {}, unchunk(b"".join(sent) + chunk(b""))), len(slow), transcript.rewind()
 
 
@@ -82,8 +82,8 @@ def test_nonsense_is_never_resumed_from(nonsense, comes_last):
 
 
 def test_real_tokens_take_the_fast_path():
-    for path, name, slow_ones in ((COMPLETIONS, "completions", 2), (CHAT, "chat", 2)):
+    for route, name, slow_ones in ((COMPLETIONS, "completions", 2), (CHAT, "chat", 2)):
         real = parse_response(capture(f"{name}_stream_token_ids")[2]).body.split(b"\n\n")
         unfinished = [one + b"\n\n" for one in real if b'"finish_reason":null' in one]
-        _, slow, progress = relay(path, unfinished)
+        _, slow, progress = relay(route, unfinished)
         assert (slow, len(progress.output)) == (slow_ones, 4)

@@ -6,9 +6,10 @@ from unittest.mock import Mock
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from proxy_core.http.events import Ending, EventFramer
+from proxy_core.api.events import Ending
 from proxy_core.http.messages import Call
 from proxy_core.relay.connection import Connection, HttpLeg
+from proxy_core.relay.framer import EventFramer
 from tests.support.replies import DONE, event, unchunk
 
 HEAD = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from proxy_core.http.events import Ending, EventFramer
+from proxy_core.api.events import Ending
+from proxy_core.relay.framer import EventFramer
 
 
 @given(

@@ -50,4 +50,4 @@ def test_nonsense_reads_as_nothing(page):
     ],
 )
 def test_the_ceiling(gauges, ceiling):
-    assert gauges.ceiling(3000, minds_the_line=True) == pytest.approx(ceiling)
+    assert gauges.ceiling(3000, counts_waiting=True) == pytest.approx(ceiling)

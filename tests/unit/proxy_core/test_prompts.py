@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pd_proxy.scheduling.prefixes import RecentPrefixes, block_hashes, prompt_hashes
 from proxy_core.api import CHAT, COMPLETIONS, MESSAGES
 from proxy_core.api.prompt import Prompt
 from proxy_core.http.body import RequestBody
-from proxy_core.scheduling.prefixes import RecentPrefixes, block_hashes
 from proxy_core.scheduling.token_rates import TokenRates
 
 
@@ -40,13 +40,13 @@ def test_old_prefixes_make_way():
 
 
 def test_a_conversations_next_turn_extends_it():
-    first = chat("a" * 1000).hashes()
-    assert chat("a" * 1000, "b" * 1000, temperature=0).hashes()[: len(first)] == first != []
+    first = prompt_hashes(chat("a" * 1000))
+    assert prompt_hashes(chat("a" * 1000, "b" * 1000, temperature=0))[: len(first)] == first != []
 
 
 @pytest.mark.parametrize("other", [{"model": "other"}, {"cache_salt": "secret"}])
 def test_another_model_or_salt_shares_nothing(other):
-    assert not set(chat("a" * 1000).hashes()) & set(chat("a" * 1000, **other).hashes())
+    assert not set(prompt_hashes(chat("a" * 1000))) & set(prompt_hashes(chat("a" * 1000, **other)))
 
 
 def test_one_odd_prompt_is_soon_outweighed():

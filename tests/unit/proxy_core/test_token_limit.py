@@ -3,12 +3,11 @@ import math
 import pytest
 
 from proxy_core.api import CHAT, COMPLETIONS, RESPONSES
-from proxy_core.api.token_limit import token_limit
 from proxy_core.http.body import RequestBody
 
 
 @pytest.mark.parametrize(
-    ("path", "body", "limit"),
+    ("route", "body", "limit"),
     [
         (COMPLETIONS, b"{}", 16),
         (COMPLETIONS, b'{"max_tokens": null}', 16),
@@ -24,5 +23,5 @@ from proxy_core.http.body import RequestBody
         (RESPONSES, b'{"max_tokens": 7, "max_output_tokens": 3}', 3),
     ],
 )
-def test_the_limit_is_read_as_vllm_reads_it(path, body, limit):
-    assert token_limit(path, RequestBody(body)) == limit
+def test_the_limit_is_read_as_vllm_reads_it(route, body, limit):
+    assert route.token_limit(RequestBody(body)) == limit

@@ -1,6 +1,6 @@
 import pytest
 
-from proxy_core.endpoints.endpoint import EndpointSpec
+from proxy_core.endpoints.spec import EndpointSpec
 from registry.address import Address
 
 

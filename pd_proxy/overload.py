@@ -1,9 +1,14 @@
-"""When a front door whose core is full turns new requests away. No I/O.
+"""Turning new requests away when the front door's CPU is full. No I/O.
+
+A DP proxy never does this: its requests have been prefilled, so refusing them would only add work.
 
 The sign is how late a timer fires. A burst, or a pause of the whole process, makes it late once or
 a few times. Only lateness that goes on for seconds is overload.
 """
 
+from proxy_core.errors import Cause, ProxyError
+
+_OVERLOADED = "this proxy is overloaded: its event loop has been running late for seconds"
 # A loop that is this late adds as much to each token, and many times as much to a first token.
 LATE = 0.05
 SUSTAINED = 3.0
@@ -15,6 +20,8 @@ _STEP = 0.15
 
 
 class Overload:
+    """Refuses a share of new requests, which grows for as long as the event loop runs late."""
+
     def __init__(self) -> None:
         self.refused_share = 0.0
         self._late_for = 0.0
@@ -30,6 +37,10 @@ class Overload:
             # Even a full loop is punctual now and then, so once does not wipe the record.
             self._late_for = max(0.0, self._late_for - interval)
             self.refused_share = max(0.0, self.refused_share - 2 * _STEP)
+
+    def shed_load(self) -> None:
+        if self.refuses_next():
+            raise ProxyError(429, _OVERLOADED, cause=Cause.UNSENT)
 
     def refuses_next(self) -> bool:
         self._refusals_due += self.refused_share

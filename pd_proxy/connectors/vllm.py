@@ -1,0 +1,43 @@
+"""What all of vLLM's connectors have in common."""
+
+from pd_proxy.connectors.base import Connector, HandoffFacts
+from proxy_core.exchange.exchange import Exchange
+from proxy_core.http.patch import Patch
+from proxy_core.vllm.requests import KvParams, dp_rank_header, kv_fields, without_transfer_params
+
+
+class VllmConnector(Connector):
+    """The prefill asks for one token, and both legs share a request id.
+
+    A subclass says what each leg's `kv_transfer_params` hold. By default they have none.
+    """
+
+    def prefill_params(self, facts: HandoffFacts) -> KvParams:
+        return None
+
+    def decode_params(self, facts: HandoffFacts) -> KvParams:
+        return None
+
+    def request_id(self, facts: HandoffFacts) -> str:
+        return facts.id
+
+    def prefill_rank(self, facts: HandoffFacts) -> int | None:
+        """Return the rank behind the prefiller's port. With None, the engine picks."""
+        return facts.prefiller.dp_rank
+
+    def sanitize(self, exchange: Exchange) -> Exchange:
+        return exchange.with_body(without_transfer_params(exchange.body))
+
+    def prefill_patch(self, facts: HandoffFacts) -> Patch:
+        one_token = facts.exchange.route.one_token_patch(facts.exchange.body)
+        to_rank = Patch(headers=dp_rank_header(self.prefill_rank(facts)))
+        return one_token | to_rank | self.patch_with(self.prefill_params(facts), facts)
+
+    def decode_patch(self, facts: HandoffFacts) -> Patch | None:
+        return self.patch_with(self.decode_params(facts), facts)
+
+    def patch_with(self, params: KvParams, facts: HandoffFacts) -> Patch:
+        """Return the patch that gives a leg these parameters and the hand-off's request id."""
+        exchange = facts.exchange
+        with_id = exchange.route.id_patch(self.request_id(facts))
+        return Patch(kv_fields(params, exchange.body)) | with_id

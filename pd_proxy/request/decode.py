@@ -1,0 +1,143 @@
+"""An attempt's decode leg."""
+
+import math
+import time
+from collections.abc import Callable
+
+from pd_proxy.deployment import Deployment
+from pd_proxy.failure import Failure
+from pd_proxy.kv.lease import KvLease
+from pd_proxy.kv.lease_watch import Offer
+from pd_proxy.rank_headers import headers_to_reach
+from pd_proxy.request.client_stream import ClientStream
+from pd_proxy.request.retries import Retries
+from pd_proxy.request.usage import PromptUsage
+from proxy_core.api.events import Ending
+from proxy_core.endpoints.endpoint import Rank
+from proxy_core.errors import Cause, ProxyError
+from proxy_core.exchange.exchange import Exchange
+from proxy_core.http import messages as http
+from proxy_core.http.field_values import is_true
+from proxy_core.http.messages import Reply
+from proxy_core.http.patch import Patch
+from proxy_core.relay.leg import Leg
+from proxy_core.relay.stream import Stream
+from proxy_core.scheduling.load import Reservation
+from proxy_core.token_meter import MeteredLeg
+from proxy_core.vllm.requests import CACHE_SALT, RETURN_TOKEN_IDS
+
+
+class Decode:
+    """The steps of a decode on the reserved rank: open, accept, relay."""
+
+    offer: Offer  # from `open` on
+
+    def __init__(
+        self,
+        deployment: Deployment,
+        exchange: Exchange,
+        reservation: Reservation[Rank],
+        usage: PromptUsage,
+        client: ClientStream,
+        retries: Retries,
+    ) -> None:
+        self.rank = reservation.rank
+        self._deployment = deployment
+        self._exchange = exchange
+        self._reservation = reservation
+        self._usage = usage
+        self._client = client
+        self._retries = retries
+        self._on_output: Callable[[], None] | None = None
+
+    def call_on_output(self, callback: Callable[[], None] | None) -> None:
+        self._on_output = callback
+
+    def check_rank(self) -> None:
+        """Raise if the rank has gone since it was reserved."""
+        endpoint, lifecycle = self.rank.endpoint, self.rank.endpoint.lifecycle
+        if lifecycle.can_serve:
+            return
+        # The last decoder finishes the requests that it was promised, even if it is drained.
+        pool, model = self._deployment.decoders.pool, self._retries.need.model
+        if not (lifecycle.is_drained and pool.why_empty(model)):
+            message = f"{endpoint.label} is {lifecycle.state}: {lifecycle.reason}"
+            raise Failure(ProxyError(503, message, cause=Cause.UNSENT), self.rank)
+
+    async def open(self, patch: Patch, lease: KvLease | None) -> Leg:
+        """Send the leg, with the connector's patch, and so offer it the lease's KV."""
+        self.check_rank()
+        deployment, exchange, rank = self._deployment, self._exchange, self.rank
+        salt = deployment.leases.salts.of(rank.endpoint.address, time.monotonic())
+        fields: dict[str, object] = {}
+        if cache_salt := salt.for_request(exchange.body):
+            fields[CACHE_SALT] = cache_salt
+        if self._client.wants_token_ids:
+            fields[RETURN_TOKEN_IDS] = True
+        patch |= Patch(fields, headers=self._headers())
+        expires = lease.last_offer(time.monotonic()) if lease else math.inf
+        leg = await deployment.upstream.open(rank, exchange, patch, expires)
+
+        unseen = exchange.route.unseen_tokens(exchange.body)
+        self._metered = MeteredLeg(
+            deployment.meter, leg, self._reservation, exchange.timeline, unseen
+        )
+        request_id = patch.request_id or exchange.request_id.decode()
+        self.offer = Offer(rank, leg, request_id, is_true(exchange.body, "stream"), salt)
+        if lease:
+            deployment.leases.offer(lease, self.offer)
+        return leg
+
+    def expect_output(self) -> None:
+        """Start the deadline for the first output. Call this once the decoder has what it needs."""
+        deadlines = self._deployment.deadlines
+        if self.offer.is_streamed:
+            self.offer.leg.set_deadline(deadlines.first_token, "sent no token")
+        else:
+            self.offer.leg.set_deadline(deadlines.reply, "did not reply")
+
+    def accept(self, output: Reply | Stream, lease: KvLease | None) -> None:
+        """Raise unless this is the start of a real answer, made from this request's own KV."""
+        endings, peer = self._client.endings, self.rank.endpoint.label
+        if isinstance(output, Stream):
+            if failure := Failure.of_opening(self.rank, output.gist):
+                raise failure
+            endings.check_opening(output.gist, peer)
+        elif output.head.status != 200:
+            raise Failure.of_reply(self.rank, output)
+        elif self._client.legs_relayed:
+            raise ProxyError(502, f"{peer} did not stream", cause=Cause.FAILED)
+        else:
+            endings.check_reply(output.body, peer)
+        self._deployment.leases.consume(lease, self.offer)
+
+    async def relay(self, output: Reply | Stream) -> Reply | Ending:
+        deployment, leg = self._deployment, self.offer.leg
+        self._retries.note_output()
+        if self._on_output:
+            self._on_output()
+            self._on_output = None
+        if isinstance(output, Reply):
+            self._metered.note_reply(output)
+            deployment.outliers.note_success(self.rank)
+            return Reply(output.head, self._usage.correct_reply(output.body))
+        leg.set_deadline(deployment.deadlines.stall, "sent no further token")
+        with self._metered:
+            ending = await self._client.relay(leg, output, self._usage.correct_events)
+        if ending is Ending.DONE:
+            deployment.outliers.note_success(self.rank)
+        return ending
+
+    def _headers(self) -> http.Headers:
+        """docs/wire.md explains the ones that are for a DP proxy."""
+        deployment, endpoint = self._deployment, self.rank.endpoint
+        headers = headers_to_reach(self.rank, deployment.connector.binds_decode_rank)
+        # A DP proxy has CPU to spare, so it splits the token ids off for us where it can.
+        if self._client.wants_split_ids and deployment.upstream.link_to(endpoint):
+            headers.append((http.SPLIT_IDS, b"1"))
+        if endpoint.lists_ranks:
+            load = f"{deployment.membership.our_name} {self._usage.tokens}"
+            headers += [(http.LOAD, load.encode()), (http.PUBLIC_ID, self._exchange.public_id)]
+            if endpoint.lifecycle.is_drained:
+                headers.append((http.RESERVED, b"1"))
+        return headers

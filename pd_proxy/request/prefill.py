@@ -1,0 +1,97 @@
+"""An attempt's prefill leg."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from pd_proxy.connectors.base import HandoffFacts
+from pd_proxy.deployment import Deployment
+from pd_proxy.failure import Failure, attributed_to
+from pd_proxy.kv.lease import KvLease
+from pd_proxy.request.endings import Endings
+from pd_proxy.request.retries import Retries
+from pd_proxy.request.usage import PromptUsage, usage_of_reply
+from pd_proxy.scheduling.prefixes import prompt_hashes
+from proxy_core.api.prompt import Prompt
+from proxy_core.api.route import Usage
+from proxy_core.endpoints.endpoint import Rank
+from proxy_core.exchange.exchange import Exchange
+from proxy_core.http.patch import Patch
+from proxy_core.observe.timeline import PREFILL
+from proxy_core.relay.leg import Leg
+from proxy_core.scheduling.load import Reservation
+from proxy_core.scheduling.policy import Demand
+
+
+class Prefill:
+    """The steps of a prefill: reserve, introduce, run. A `Handoff` decides when each is taken."""
+
+    def __init__(
+        self,
+        deployment: Deployment,
+        exchange: Exchange,
+        usage: PromptUsage,
+        endings: Endings,
+        retries: Retries,
+    ) -> None:
+        self.usage = usage
+        self.retries = retries
+        self._deployment = deployment
+        self._exchange = exchange
+        self._endings = endings
+
+    async def reserve(self) -> Reservation[Rank]:
+        queue, demand = self._deployment.prefillers, Demand(self.usage.tokens)
+        if queue.pool.policy.reads_prefixes:
+            prompt = Prompt(self._exchange.route, self._exchange.body)
+            demand = Demand(demand.tokens, prompt_hashes(prompt), prompt.size)
+        return await self.retries.reserve(queue, demand)
+
+    async def introduce(self, prefiller: Rank, facts: HandoffFacts) -> HandoffFacts:
+        """Return the facts, with all that depends on which prefiller it is."""
+        connector, number, bootstrap = self._deployment.connector, prefiller.stats.requests, b""
+        if connector.needs_bootstrap:
+            [address] = connector.side_channels(prefiller.endpoint)
+            with attributed_to(prefiller):
+                bootstrap = await self._deployment.bootstraps.query(prefiller.endpoint, address)
+        return msgspec.structs.replace(
+            facts, chosen_prefiller=prefiller, prefill_number=number, bootstrap=bootstrap
+        )
+
+    async def run(
+        self,
+        reservation: Reservation[Rank],
+        patch: Patch,
+        lease: KvLease,
+        on_client_left: Callable[[Leg], None] | None = None,
+    ) -> bytes:
+        """Run the leg, free the prefiller for its next prompt, and return its reply."""
+        deployment, prefiller, started = self._deployment, reservation.rank, time.monotonic()
+        self.usage.expect_prefillers()
+        with reservation, attributed_to(prefiller):
+            deployment.leases.begin_prefill(lease, prefiller)
+            with await deployment.upstream.open(prefiller, self._exchange, patch) as leg:
+                leg.set_deadline(deployment.deadlines.prefill, "did not finish the prefill")
+                try:
+                    reply = await leg.reply()
+                except asyncio.CancelledError:
+                    if on_client_left:
+                        on_client_left(leg)
+                    raise
+                finally:
+                    self._exchange.timeline.add(PREFILL, started, prefiller.stats.name)
+                if reply.head.status != 200:
+                    raise Failure.of_reply(prefiller, reply)
+                self._endings.check_prefill(reply.body, leg.peer)
+                leg.note_events(1)
+            prefiller.stats.timing.add(time.monotonic() - started, 1)
+            deployment.leases.end_prefill(lease)
+        self.adopt(prefiller, usage_of_reply(reply.body))
+        return reply.body
+
+    def adopt(self, prefiller: Rank, usage: Usage) -> None:
+        """Take this prefiller's work as the attempt's own. It may be from an earlier attempt."""
+        self.retries.note_prefilled(prefiller)
+        self.usage.note_prefillers(usage)

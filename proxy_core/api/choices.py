@@ -1,0 +1,120 @@
+"""What completions and chat have in common: replies with `choices`, and a `[DONE]` at the end."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+
+from proxy_core.api.prompt_list import prompts_in
+from proxy_core.api.route import Progress, Route, Sequences
+from proxy_core.errors import ProxyError
+from proxy_core.http.body import FALSE, NULL, RequestBody
+from proxy_core.http.events import Event
+from proxy_core.http.field_values import is_true, whole_number
+from proxy_core.vllm import aborts
+
+DONE = b"[DONE]"
+DONE_EVENT = b"data: [DONE]\n\n"
+
+_ONE = msgspec.Raw(b"1")
+_ABSENT = msgspec.Raw()
+_FILLED_OBJECT = re.compile(rb'\{\s*"')
+_FINISH = re.compile(rb'finish_reason"\s*:\s*"')
+# No model's context is shorter, so most requests need no look at the engines.
+_SHORTEST_CONTEXT = 32
+
+
+class _Choice(msgspec.Struct):
+    index: int = 0
+    finish_reason: str | msgspec.UnsetType | None = msgspec.UNSET
+    stop_reason: Any = None
+    text: msgspec.Raw = _ABSENT
+    message: msgspec.Raw = _ABSENT
+
+
+class _Reply(msgspec.Struct):
+    error: Any = None
+    choices: list[_Choice] = []
+
+
+_REPLY = msgspec.json.Decoder(_Reply)
+
+
+class ChoicesRoute(Route):
+    """The base of completions and chat."""
+
+    generates = True
+    # With `continuous_usage_stats` every token has a `usage`, but only the last is worth a parse.
+    usage_pattern = re.compile(rb'"c(?:ached_tokens"|hoices": ?\[\])')
+
+    def error_event(self, error: ProxyError) -> bytes:
+        return b"data: %b\n\n" % self.error_body(error)
+
+    def check(self, body: RequestBody, max_model_len: Callable[[], float]) -> None:
+        # A prefill leg replaces these fields, so a prefiller never sees what is wrong with them.
+        if body.raw("stream") in (NULL, FALSE) and _FILLED_OBJECT.match(body.raw("stream_options")):
+            message = "Stream options can only be defined when `stream=True`."
+            raise ProxyError(400, message, "stream_options")
+        try:
+            stated, least = self.stated_limit(body), whole_number(body, "min_tokens")
+        except ValueError:
+            return  # vLLM reads a few more spellings than we do
+        if stated is None:
+            return
+        name, limit = stated
+        # With `echo`, 0 asks for the prompt alone.
+        if limit < 1 - is_true(body, "echo"):
+            raise ProxyError(400, f"{name} must be at least 1, got {limit}.", name)
+        if least and least > limit:
+            message = f"min_tokens must be less than or equal to {name}={limit}, got {least}."
+            raise ProxyError(400, message, "min_tokens")
+        if limit > _SHORTEST_CONTEXT and limit > (most := max_model_len()):
+            raise ProxyError(
+                400, f"{name}={limit} cannot be greater than max_model_len={most}.", name
+            )
+
+    def count_prompts(self, body: RequestBody) -> int:
+        return 1
+
+    def sequences(self, body: RequestBody) -> Sequences:
+        prompts, embeds = self.count_prompts(body), len(prompts_in(body.raw("prompt_embeds")))
+        tangled_by = ""
+        if body.raw("use_beam_search") not in (NULL, FALSE):
+            tangled_by = "use_beam_search"
+        elif body.raw("best_of") not in (NULL, _ONE, body.raw("n")):
+            tangled_by = "best_of"
+        elif embeds and prompts + embeds > 1:
+            tangled_by = "prompt_embeds"
+        return Sequences(max(1, prompts), body.raw("n") in (NULL, _ONE), tangled_by)
+
+    def read_reply(self, reply: bytes, request: RequestBody) -> Sequence[Progress]:
+        whole = _REPLY.decode(reply)
+        if whole.error:
+            raise ValueError("the reply is an error")
+        return [_progress(choice, _is_whole(choice), request) for choice in whole.choices]
+
+    def may_end_in(self, events: bytes) -> bool:
+        return bool(_FINISH.search(events)) or DONE in events or b'"error"' in events
+
+    def read_event(self, event: Event, request: RequestBody) -> Sequence[Progress]:
+        try:
+            choices = _REPLY.decode(event.payload).choices
+        except (ValueError, RecursionError):
+            return ()
+        return [_progress(choice, bool(choice.finish_reason), request) for choice in choices]
+
+    def is_bare_end(self, event: Event) -> bool:
+        return event.payload == DONE
+
+
+def _progress(choice: _Choice, is_finished: bool, request: RequestBody) -> Progress:
+    abort = aborts.of_choice(choice.finish_reason, choice.stop_reason, request.raw("stop"))
+    return Progress(is_finished, abort, choice.index)
+
+
+def _is_whole(choice: _Choice) -> bool:
+    # Some servers never give a finish reason. vLLM's is null until the choice has ended.
+    if choice.finish_reason is msgspec.UNSET:
+        return bool(choice.text or choice.message)
+    return choice.finish_reason is not None

@@ -1,0 +1,205 @@
+"""What the proxies need to know about an API route. No I/O.
+
+The rest of the code asks a request's `Route`, and never looks at its path. Only a reply's own
+fields are read here, because a tool call's input or an echoed `metadata` can hold any JSON at all.
+"""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Any, NamedTuple
+
+import msgspec
+
+from proxy_core.errors import Cause, ProxyError
+from proxy_core.http.body import RequestBody
+from proxy_core.http.events import Event
+from proxy_core.http.field_values import is_true, whole_number
+from proxy_core.http.messages import CAUSE, JSON_CONTENT, Headers
+from proxy_core.http.patch import Patch
+from proxy_core.vllm.aborts import Abort
+from proxy_core.vllm.token_ids import TokenShape
+
+Usage = dict[str, Any]
+
+_BEYOND_ANY_CONTEXT = 2**32
+_HEADERS_BY_STATUS = {401: [(b"www-authenticate", b"Bearer")], 429: [(b"retry-after", b"1")]}
+
+
+@dataclass(frozen=True, slots=True)
+class Sequences:
+    """The sequences that an engine would run for one request."""
+
+    prompts: int = 1  # counting stops at one more than can be split
+    one_sample: bool = True
+    # The field, if any, that makes the sequences depend on each other, as in a beam search.
+    tangled_by: str = ""
+
+    @property
+    def is_one(self) -> bool:
+        return self.prompts == 1 and self.one_sample and not self.tangled_by
+
+
+ONE_SEQUENCE = Sequences()
+
+
+class Progress(NamedTuple):
+    """What a reply, or one of its events, says about one sequence."""
+
+    is_finished: bool
+    abort: Abort | None = None
+    number: int = 0  # the index of its choice
+
+
+class Route:
+    """What one route's JSON means. This base class is a route that runs no model."""
+
+    # Whether it runs a model. If it does not, any engine with the right tokenizer can answer.
+    generates = False
+    # The fields that limit a sequence's tokens. The first that is set counts.
+    limit_fields: Sequence[str] = ("max_tokens",)
+    default_limit: int | None = None
+    # How its ordinary tokens look, if it can stream token ids. Only then can it be resumed.
+    token_shape: TokenShape | None = None
+    # Whether a parser may hold back the end of a token's text.
+    has_parsers = False
+    # Whether a reply that a shutdown or a pause has cut can look like a whole one.
+    hides_aborts = False
+
+    # The names of its events, if it names them.
+    error_events: Sequence[bytes] = ()
+    opening_events: Sequence[bytes] = ()  # sent even if the request is going to fail
+    events_after_a_token: Sequence[bytes] = ()  # opening events that wait for the first token
+    last_events: Sequence[bytes] = ()
+
+    # This finds the few events whose `usage` is worth parsing.
+    usage_pattern = re.compile(rb'"usage": ?\{')
+    usage_wrapper: str | None = None  # the key under which an event may nest the `usage`
+    prompt_tokens_key = "prompt_tokens"
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    # Our own errors.
+
+    def error_fields(self, error: ProxyError) -> dict[str, Any]:
+        status, message = error.status, str(error)
+        kind = HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error"
+        return {"error": {"message": message, "type": kind, "param": error.param, "code": status}}
+
+    def error_body(self, error: ProxyError) -> bytes:
+        return msgspec.json.encode(self.error_fields(error))
+
+    def error_event(self, error: ProxyError) -> bytes:
+        """Return the last event of a stream that failed."""
+        return b"event: error\ndata: %b\n\n" % self.error_body(error)
+
+    # The request.
+
+    def check(self, body: RequestBody, max_model_len: Callable[[], float]) -> None:
+        """Raise a 400 for what only a decoder would refuse, before a prefill is spent on it."""
+
+    def sequences(self, body: RequestBody) -> Sequences:
+        return ONE_SEQUENCE
+
+    def prompt_is_token_ids(self, body: RequestBody) -> bool:
+        return False
+
+    def has_builtin_tools(self, body: RequestBody) -> bool:
+        """Say whether the request has a tool that the engine runs itself."""
+        return False
+
+    def stated_limit(self, body: RequestBody) -> tuple[str, int] | None:
+        """Return the field that limits each sequence, and its value. May raise ValueError."""
+        for name in self.limit_fields:
+            if (limit := whole_number(body, name)) is not None:
+                return name, limit
+        return (self.limit_fields[0], self.default_limit) if self.default_limit else None
+
+    def token_limit(self, body: RequestBody) -> float:
+        """Return the most tokens of one sequence. It is infinite without a valid limit."""
+        try:
+            stated = self.stated_limit(body)
+        except ValueError:
+            return math.inf
+        return stated[1] if stated and 0 < stated[1] < _BEYOND_ANY_CONTEXT else math.inf
+
+    def unseen_tokens(self, body: RequestBody) -> float:
+        """Return the most tokens that an engine can generate before we see any."""
+        return 0 if is_true(body, "stream") else self.token_limit(body)
+
+    # Changes to the request.
+
+    def one_token_patch(self, body: RequestBody) -> Patch:
+        """Ask for the same prompt, with exactly one token and no stream."""
+        fields = self.one_token_fields()
+        fields |= {name: 1 for name in ("max_completion_tokens", "n") if name in body.fields}
+        return Patch(fields | {"stream": False}, drop=("stream_options", "best_of"))
+
+    def one_token_fields(self) -> dict[str, Any]:
+        # If the text ended at once, the engine would not keep the KV.
+        return {"max_tokens": 1, "min_tokens": 1}
+
+    def id_patch(self, request_id: str) -> Patch:
+        """Give the request this id in the engine."""
+        return Patch(request_id=request_id)
+
+    def prompt_fields(self, token_ids: list[int]) -> dict[str, Any]:
+        """Replace the prompt by these ids. A route with a `token_shape` must have this."""
+        raise NotImplementedError
+
+    # How a reply ends.
+
+    def read_reply(self, reply: bytes, request: RequestBody) -> Sequence[Progress]:
+        """Read a reply that is not a stream. Raises ValueError if it is an error or nonsense."""
+        raise NotImplementedError
+
+    def may_end_in(self, events: bytes) -> bool:
+        """Say, without parsing, whether the events may hold an error or the end of a sequence."""
+        raise NotImplementedError
+
+    def read_event(self, event: Event, request: RequestBody) -> Sequence[Progress]:
+        """Read an event that is no error. Raises ValueError if it matters and is nonsense."""
+        raise NotImplementedError
+
+    def is_bare_end(self, event: Event) -> bool:
+        """Say whether the event ends a stream without telling why, as `[DONE]` does."""
+        return False
+
+    def claims_to_be_whole(self, reply: bytes) -> bool:
+        """For a route that `hides_aborts`: say whether this reply needs confirming."""
+        return False
+
+    def start_of_claim(self, events: bytes) -> int:
+        """For a route that `hides_aborts`: find the event that needs confirming, or the end."""
+        return len(events)
+
+    # Usage.
+
+    def prompt_tokens(self, usage: Usage) -> int:
+        return count_in(usage, self.prompt_tokens_key) or 0
+
+    def cached_tokens(self, usage: Usage) -> int | None:
+        return count_in(self._details(usage), "cached_tokens")
+
+    def with_cached_tokens(self, usage: Usage, cached: int) -> Usage:
+        details = self._details(usage) | {"cached_tokens": cached}
+        return usage | {f"{self.prompt_tokens_key}_details": details}
+
+    def _details(self, usage: Usage) -> Usage:
+        details = usage.get(f"{self.prompt_tokens_key}_details")
+        return details if isinstance(details, dict) else {}
+
+
+def count_in(counts: Usage, name: str) -> int | None:
+    value = counts.get(name)
+    return value if isinstance(value, int) else None
+
+
+def error_headers(error: ProxyError) -> Headers:
+    headers = [JSON_CONTENT, *_HEADERS_BY_STATUS.get(error.status, ())]
+    if error.cause is not Cause.FINAL:
+        headers.append((CAUSE, error.cause.encode()))
+    return headers

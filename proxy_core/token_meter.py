@@ -1,0 +1,129 @@
+"""Counting the tokens that decode legs produce. The counts feed ranks' load and the metrics.
+
+Tokens are counted on a leg's ticks, because the token path can afford no more than one addition.
+"""
+
+import contextlib
+import time
+from typing import Annotated, Self
+
+import msgspec
+
+from proxy_core.endpoints.endpoint import Rank
+from proxy_core.http.messages import Reply
+from proxy_core.observe.timeline import DECODE, Timeline
+from proxy_core.relay.leg import Leg
+from proxy_core.scheduling.load import Reservation
+
+_FIRST_PACE = 10.0
+_PACE_SMOOTHING = 0.1
+# A slow stream is counted every few ticks, or thousands of them would cost more than their tokens.
+_WORTH_COUNTING, _MOST_TICKS = 4, 8
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=10**9)]
+
+
+class _Usage(msgspec.Struct):
+    completion_tokens: _Count = 0
+    output_tokens: _Count = 0
+
+
+class _Reply(msgspec.Struct):
+    usage: _Usage
+
+
+_REPLY = msgspec.json.Decoder(_Reply)
+
+
+class TokenMeter:
+    """The totals over all the decode legs of one pool."""
+
+    def __init__(self) -> None:
+        self.output_tokens = 0
+        self.pace = _FIRST_PACE  # the tokens that a stream gains in a tick
+
+
+class MeteredLeg:
+    """Grows one decode leg's reservation as its reply grows. Relay a stream inside `with`."""
+
+    __slots__ = (
+        "_events",
+        "_is_first_token",
+        "_leg",
+        "_meter",
+        "_reservation",
+        "_ticks",
+        "_timed_at",
+        "_timeline",
+        "_unseen_tokens",
+    )
+
+    def __init__(
+        self,
+        meter: TokenMeter,
+        leg: Leg,
+        reservation: Reservation[Rank],
+        timeline: Timeline,
+        unseen_tokens: float,
+    ) -> None:
+        """`unseen_tokens` is the most that the reply can grow without our seeing it."""
+        self._meter, self._leg, self._reservation = meter, leg, reservation
+        self._timeline, self._unseen_tokens = timeline, unseen_tokens
+        self._events = self._ticks = 0
+        leg.report_ticks_to(self._grow)
+
+    def note_reply(self, reply: Reply) -> None:
+        """Count a reply that is not a stream."""
+        self._end_phase()
+        if reply.head.status == 200:
+            self._timeline.note_output(is_streamed=False)
+            with contextlib.suppress(ValueError, RecursionError):
+                usage = _REPLY.decode(reply.body).usage
+                self._meter.output_tokens += usage.completion_tokens or usage.output_tokens
+
+    def __enter__(self) -> Self:
+        self._timeline.note_output(is_streamed=True)
+        self._timed_at, self._is_first_token = time.monotonic(), True
+        self._leg.report_ticks_to(self._tick)
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        self._leg.report_ticks_to(None)
+        # The event that ends a stream is not a token.
+        self._count(max(0, self._events + self._leg.heard - (error_type is None)))
+        self._end_phase()
+
+    def _end_phase(self) -> None:
+        self._timeline.add(DECODE, self._leg.opened_at, self._reservation.rank.stats.name)
+
+    def _tick(self, events: int) -> None:
+        self._events += events
+        self._ticks += 1
+        if self._events >= _WORTH_COUNTING or self._ticks == _MOST_TICKS:
+            self._grow(self._events, self._ticks)
+            self._count(self._events)
+            self._events = self._ticks = 0
+
+    def _grow(self, tokens: int, ticks: int = 1) -> None:
+        meter = self._meter
+        if tokens:
+            meter.pace += _PACE_SMOOTHING * (tokens / ticks - meter.pace)
+            self._unseen_tokens = 0
+        elif self._unseen_tokens:
+            # A reply that we cannot see is taken to grow as fast as the streams that we can.
+            tokens = round(min(max(1, meter.pace), self._unseen_tokens))
+            self._unseen_tokens -= tokens
+        if tokens:
+            self._reservation.grow(tokens)
+
+    def _count(self, tokens: int) -> None:
+        now = time.monotonic()
+        seconds, self._timed_at = now - self._timed_at, now
+        self._meter.output_tokens += tokens
+        # We time the gaps between tokens, and none comes before the first.
+        gaps = tokens
+        if tokens and self._is_first_token:
+            gaps, self._is_first_token = tokens - 1, False
+        # While a slow client holds the leg back, the time says nothing about the engine.
+        if not self._leg.paused:
+            self._reservation.rank.stats.timing.add(seconds, gaps)
+            self._timeline.note_tokens(seconds, gaps)

@@ -1,0 +1,77 @@
+"""The fields and headers that vLLM adds to the APIs' requests."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from proxy_core.http.body import FALSE, NULL, RAW_FIELDS, RequestBody
+from proxy_core.http.field_values import is_true
+from proxy_core.http.messages import Headers
+
+KvParams = dict[str, Any] | msgspec.Raw | None
+
+CACHE_SALT = "cache_salt"
+RETURN_TOKEN_IDS = "return_token_ids"
+_KV_PARAMS = "kv_transfer_params"
+# These make an engine dial any host that they name.
+_TRANSFER_FIELDS = (_KV_PARAMS, "ec_transfer_params")
+_OBJECT = re.compile(rb"\{")
+
+
+class _ReplyWithParams(msgspec.Struct):
+    kv_transfer_params: msgspec.Raw = NULL
+
+
+_REPLY = msgspec.json.Decoder(_ReplyWithParams)
+_PARAMS = msgspec.json.Decoder(dict[str, msgspec.Raw] | None)
+
+
+def dp_rank_header(dp_rank: int | None) -> Headers:
+    """Pick one of the ranks behind an engine's port. With None, the engine picks."""
+    return [] if dp_rank is None else [(b"x-data-parallel-rank", b"%d" % dp_rank)]
+
+
+def kv_fields(params: KvParams, body: RequestBody) -> dict[str, Any]:
+    """Return the field that gives an engine these KV parameters."""
+    if params is None:
+        return {}
+    # A client's parameters are gone by now. Any in the body are a resumed chat's token ids.
+    if _KV_PARAMS in body.fields:
+        ours = RAW_FIELDS.decode(params) if isinstance(params, msgspec.Raw) else params
+        params = ours | RAW_FIELDS.decode(body.raw(_KV_PARAMS))
+    return {_KV_PARAMS: params}
+
+
+def kv_params_of_reply(reply: bytes) -> KvParams:
+    """Return the parameters in a prefiller's reply. Raises ValueError or RecursionError."""
+    params = _REPLY.decode(reply).kv_transfer_params
+    return params.copy() if _PARAMS.decode(params) else None
+
+
+def chat_prompt_fields(token_ids: list[int]) -> dict[str, Any]:
+    """Return the field that makes a chat use these ids, in place of rendering its messages."""
+    return {_KV_PARAMS: {"prompt_token_ids": token_ids}}
+
+
+def without_transfer_params(body: RequestBody) -> RequestBody:
+    """Remove the fields with which a client could make an engine dial another host."""
+    put = {}
+    # vLLM merges `vllm_xargs` into the same table that its connectors read.
+    if _OBJECT.match(body.raw("vllm_xargs")):
+        extras = RequestBody.parse(bytes(body.raw("vllm_xargs")))
+        if _has_transfer_params(extras):
+            put["vllm_xargs"] = msgspec.Raw(extras.changed({}, drop=_TRANSFER_FIELDS).data)
+    if not put and not _has_transfer_params(body):
+        return body
+    return body.changed(put, drop=_TRANSFER_FIELDS)
+
+
+def wants_prompt_logprobs(body: RequestBody) -> bool:
+    """Only the engine that computes a prompt can return its logprobs."""
+    echoed = is_true(body, "echo") and body.raw("logprobs") not in (NULL, FALSE)
+    return echoed or body.raw("prompt_logprobs") != NULL
+
+
+def _has_transfer_params(body: RequestBody) -> bool:
+    return any(name in body.fields for name in _TRANSFER_FIELDS)
