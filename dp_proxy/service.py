@@ -1,4 +1,4 @@
-"""Putting a DP proxy together, and taking it apart in the right order."""
+"""Starting the parts of a DP proxy, and stopping them in the right order."""
 
 import functools
 import logging
@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 
 @asynccontextmanager
 async def serve(settings: Settings) -> AsyncIterator[Drain]:
+    """Run a DP proxy for the length of the block, and yield the function that drains it."""
     host, api_key, cluster_key = settings.host, settings.engine_api_key, settings.cluster_key
     tls = tls_context(settings.ssl_certfile, settings.ssl_keyfile)
     async with AsyncExitStack() as stack:
@@ -50,7 +51,7 @@ async def serve(settings: Settings) -> AsyncIterator[Drain]:
             authenticator.require_network(steps)
             notify_port = sockets.bind(steps, host, settings.notify_port)
         with binding("--link-port", host, settings.link_port):
-            # Beside HTTPS, no PD proxy would use a link that is not encrypted.
+            # A PD proxy that reaches us over HTTPS never uses an unencrypted link, so offer none.
             unencrypted = tls and not cluster_key
             link = (
                 None
@@ -124,6 +125,7 @@ async def serve(settings: Settings) -> AsyncIterator[Drain]:
 
 
 def _unguarded(settings: Settings, has_link: bool) -> dict[str, str]:
+    """Map the flag of each port that anyone may use to the flag that would protect it."""
     ports = {} if settings.api_key else {"--port": "--api-key"}
     if not settings.allow_network:
         ports["--register-port and --notify-port"] = "--allow-network"

@@ -1,1 +1,1 @@
-"""Who is there: addresses, wire messages, leases, and the ZeroMQ sockets that carry them."""
+"""How processes find each other: addresses, wire messages, leases, and ZeroMQ sockets."""

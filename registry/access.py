@@ -22,14 +22,14 @@ _KEY_BYTES = 32
 
 @dataclass(frozen=True)
 class ClusterKey:
-    """Two CURVE key pairs, one for whoever listens and one for whoever dials, in Z85."""
+    """The secret halves of two CURVE key pairs, in Z85: one for listeners, one for diallers."""
 
     server_secret: bytes = field(repr=False)
     client_secret: bytes = field(repr=False)
 
     @classmethod
     def derive(cls, passphrase: str) -> "ClusterKey":
-        """docs/security.md fixes these parameters: every release must get the same keys."""
+        """Every release must derive the same keys, so docs/security.md fixes these parameters."""
         if not passphrase.strip():
             raise ValueError("it is empty")
         if not zmq.has("curve"):
@@ -45,7 +45,7 @@ class ClusterKey:
 
 
 def is_allowed(host: str, networks: Sequence[Network]) -> bool:
-    """No networks at all allows everyone."""
+    """An empty list of networks allows every host."""
     if not networks:
         return True
     try:
@@ -57,7 +57,7 @@ def is_allowed(host: str, networks: Sequence[Network]) -> bool:
 
 
 class ZapAuthenticator:
-    """Answers ZeroMQ's question, at each handshake in this context, whether to let a peer in."""
+    """Tells ZeroMQ whether to let a peer in, at each handshake on a guarded socket of a context."""
 
     def __init__(
         self, context: sockets.Context, key: ClusterKey | None, networks: Sequence[Network]
@@ -70,13 +70,14 @@ class ZapAuthenticator:
         self._inbox = sockets.Inbox(sock, self._answer)
 
     def require_key(self, sock: sockets.Socket) -> None:
-        """If there is a cluster key. Like `require_network`, call it before binding."""
+        """Admit only holders of the cluster key, if there is one. Call this before binding."""
         if self._key:
             sock.setsockopt(zmq.CURVE_SERVER, 1)
             sock.setsockopt(zmq.CURVE_SECRETKEY, self._key.server_secret)
             _ask_us(sock)
 
     def require_network(self, sock: sockets.Socket) -> None:
+        """Admit only hosts in the allowed networks, if any are listed. Call this before binding."""
         if self._networks:
             _ask_us(sock)
 

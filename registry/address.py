@@ -21,6 +21,8 @@ _LONGEST = 300
 
 @dataclass(frozen=True, slots=True)
 class Address:
+    """A host and a port, normalised so that two spellings of one address compare equal."""
+
     host: str
     port: int
     tls: bool = False
@@ -59,7 +61,7 @@ class Address:
 
 
 def local_host_towards(peer: Address) -> str:
-    """Which of our addresses reaches the peer. It may block on a name, and raise OSError."""
+    """Find the local address that reaches the peer. This may block on DNS, or raise OSError."""
     # Connecting a UDP socket consults the routing table and sends nothing.
     family = socket.AF_INET6 if ":" in peer.host else socket.AF_INET
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
@@ -68,7 +70,7 @@ def local_host_towards(peer: Address) -> str:
 
 
 def parse_host(text: str) -> str:
-    """The one spelling of an IP address or host name. Raises ValueError for anything else."""
+    """Normalise an IP address or a host name. Raises ValueError for anything else."""
     host = text.lower().removeprefix("[").removesuffix("]")
     if all(_HOST_LABEL.fullmatch(label) for label in host.removesuffix(".").split(".")):
         return host

@@ -1,4 +1,4 @@
-"""The DEALER socket that tells one proxy, again and again, that we are here."""
+"""The DEALER socket that sends heartbeats to one proxy."""
 
 import asyncio
 import contextlib
@@ -19,12 +19,16 @@ log = logging.getLogger(__name__)
 _GOODBYE_LINGER = 0.3
 _PATIENCE = 5.0
 _LEAST_GAP = 0.1
-# The least and the most seconds that the front door gets to answer a ping.
+# The shortest and the longest time, in seconds, that the proxy gets to answer a ping.
 _PING_TIMEOUTS = (1.0, 3.0)
 
 
 class Announcer:
-    """Sends `describe(own address)` each `interval`, on each new connection, and on demand."""
+    """Keeps this process registered with one proxy, and passes on the proxy's answers.
+
+    It sends the heartbeat that `describe` returns every `interval` seconds, on each new
+    connection, and on demand. A roster lists the other nodes of the sender's group.
+    """
 
     def __init__(
         self,
@@ -54,7 +58,7 @@ class Announcer:
         self._due.set()
 
     def announce_soon(self) -> None:
-        """For news that can come very often."""
+        """Like `announce_now`, but rate-limited, for changes that can be very frequent."""
         if not self._is_postponed:
             self._is_postponed = True
             wait = self._sent_at + _LEAST_GAP - time.monotonic()
@@ -65,7 +69,7 @@ class Announcer:
         self.announce_now()
 
     async def run(self) -> None:
-        """Heartbeat until cancelled, then say goodbye."""
+        """Send heartbeats until cancelled, then say goodbye."""
         dialler = Dialler(
             self._new_socket, self._key, self.peer, self._receive, self._connection_changed
         )
@@ -88,8 +92,8 @@ class Announcer:
             dialler.close(linger=_GOODBYE_LINGER)
 
     def _new_socket(self) -> sockets.Socket:
-        # Silence is noticed within three heartbeats, and the usual lease lasts for five. Pings
-        # are no more frequent than that needs, since a front door answers those of all its nodes.
+        # Pings reveal a dead connection within three heartbeats, before the usual lease of five
+        # runs out. More frequent pings would burden the PD proxy, which answers all its nodes.
         least, most = _PING_TIMEOUTS
         timeout = min(max(self._interval, least), most)
         sock = self._context.socket(zmq.DEALER)
@@ -119,7 +123,7 @@ class Announcer:
         )
 
     def _receive(self, frames: list[bytes]) -> None:
-        # A later release may answer in other ways too.
+        # An unknown answer is ignored, because a later release may add new kinds.
         with contextlib.suppress(BadMessage):
             answer = decode_answer(frames)
             if isinstance(answer, NodeCommand):

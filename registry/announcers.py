@@ -1,4 +1,4 @@
-"""Heartbeating to every address of some proxies' names, as those change."""
+"""Sending heartbeats to every address that the proxies' host names resolve to."""
 
 import asyncio
 import logging
@@ -14,6 +14,8 @@ LOOK_UP_INTERVAL = 5.0
 
 
 class Announcers:
+    """Runs one `Announcer` for each address of the given names, and follows changes in DNS."""
+
     def __init__(
         self,
         names: Sequence[Address],
@@ -40,7 +42,7 @@ class Announcers:
             announcer.announce_now()
 
     async def run(self) -> None:
-        """Until cancelled. Each then says goodbye."""
+        """Run until cancelled. Each announcer then says goodbye to its proxy."""
         async with asyncio.TaskGroup() as self._tasks:
             for name in self._names:
                 self._tasks.create_task(self._follow(name))
@@ -51,7 +53,7 @@ class Announcers:
             try:
                 self._found[name], is_failing = await look_up(name), False
             except OSError as error:
-                # A name server's outage must not take us away from front doors that are well.
+                # We keep the old addresses, so that a DNS outage does not cost us healthy proxies.
                 if not is_failing:
                     log.warning("cannot look up %s: %s; still trying", name.host, error.strerror)
                 is_failing = True
@@ -71,7 +73,7 @@ class Announcers:
 
 
 async def look_up(name: Address) -> set[Address]:
-    """IPv4 wins where a name has both kinds, or we would register twice with each proxy."""
+    """Resolve a name. If it has IPv4 addresses, ignore IPv6, so as not to register twice."""
     found = await asyncio.to_thread(socket.getaddrinfo, name.host, None, type=socket.SOCK_STREAM)
     family = min(entry[0] for entry in found)
     return {Address(str(entry[4][0]), name.port) for entry in found if entry[0] == family}

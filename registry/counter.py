@@ -9,6 +9,8 @@ _LOG_INTERVAL = 10.0
 
 
 class ThrottledCounter:
+    """Counts every fault by its kind, and logs each kind at most once in 10 s."""
+
     def __init__(self, log: logging.Logger, *kinds: str) -> None:
         self.counts = dict.fromkeys(kinds, 0)
         self._log = log

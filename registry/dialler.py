@@ -17,17 +17,17 @@ from registry.counter import ThrottledCounter
 
 log = logging.getLogger(__name__)
 
-# For the TCP connection, and again for the handshake.
+# The TCP connection gets this many seconds, and the handshake gets as many again.
 _DIAL_TIMEOUT = 3.0
 _FIRST_DELAY = 0.1
 _LONGEST_DELAY = 2.0
 
 
 class Dialler:
-    """Dials until it is closed, with a new socket after each connection that ends.
+    """Keeps a connection to one peer, by dialling with a new socket whenever a connection ends.
 
-    ZeroMQ would dial again by itself, but not after a refused handshake or too large a frame. It
-    would also send on the new connection what was meant for the old.
+    ZeroMQ can reconnect by itself, but it gives up after a refused handshake or an oversized
+    frame. It would also send the old connection's queued messages on the new connection.
     """
 
     def __init__(
@@ -52,20 +52,20 @@ class Dialler:
         self._next_dial: asyncio.Handle = self._loop.call_soon(self._dial)
 
     def send(self, message: bytes) -> None:
-        """Nothing waits for a connection, and a message that finds the queue full is dropped."""
+        """Send the message, or drop it if there is no connection or the queue is full."""
         if self.connected and self._inbox:
             with contextlib.suppress(zmq.Again):
                 self._inbox.send([message])
 
     def redial(self) -> None:
-        """Give up the present connection. `changed` is not told."""
+        """Close the present connection and dial again, without calling `changed`."""
         self.close()
         is_failing = time.monotonic() - self._dialled_at < _LONGEST_DELAY
         self._delay = min(max(2 * self._delay if is_failing else 0, _FIRST_DELAY), _LONGEST_DELAY)
         self._next_dial = self._loop.call_later(self._delay, self._dial)
 
     def close(self, linger: float = 0) -> None:
-        """`linger` is how long unsent messages may take to leave."""
+        """Stop dialling. Unsent messages get `linger` seconds to leave."""
         self.connected, self._inbox, self._linger = False, None, linger
         self._next_dial.cancel()
         self._opened.close()
@@ -75,7 +75,7 @@ class Dialler:
         try:
             self._open()
         except Exception as error:
-            # Most likely we have run out of descriptors, which passes.
+            # The likely cause is a shortage of file descriptors, which is temporary.
             self._failures.add("socket", f"cannot dial {self._peer}: {error!r}; still trying")
             self.redial()
 
@@ -93,7 +93,7 @@ class Dialler:
         # A name built from the descriptor's number could clash with a socket that is closing.
         name = f"inproc://{uuid.uuid4()}"
         sock.monitor(name, zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
-        # This must be undone first: an event that no one can receive blocks ZeroMQ's thread.
+        # Stop monitoring before `events` closes: an undeliverable event blocks ZeroMQ's thread.
         opened.callback(sock.disable_monitor)
         events.connect(name)
         sockets.connect(sock, self._peer)
@@ -106,7 +106,7 @@ class Dialler:
         inbox = self._inbox
         assert inbox is not None
         try:
-            # Whatever arrived before the break still counts.
+            # Messages that arrived before the connection broke must still be delivered.
             inbox.drain(everything=True)
         finally:
             # One of those messages may have made our owner hang up already.

@@ -1,4 +1,4 @@
-"""Who has been heard from lately. No I/O: the caller brings the time."""
+"""Leases that expire unless they are renewed. No I/O: the caller passes in the time."""
 
 from collections.abc import Hashable
 from typing import Generic, TypeVar
@@ -7,9 +7,11 @@ K = TypeVar("K", bound=Hashable)
 
 
 class LeaseTable(Generic[K]):
+    """Tracks which keys have been renewed within the last `duration` seconds."""
+
     def __init__(self, duration: float) -> None:
         self.duration = duration
-        # Leases are equally long and a renewal moves to the end, so this is in expiry order.
+        # All leases are equally long and a renewal moves its key last, so the soonest is first.
         self._expiries: dict[K, float] = {}
 
     def renew(self, key: K, now: float) -> None:
@@ -27,5 +29,5 @@ class LeaseTable(Generic[K]):
         return expired
 
     def next_expiry(self, now: float) -> float:
-        """No lease, held or yet to be granted, runs out before this time."""
+        """The earliest time at which a lease can run out, even one that is granted after `now`."""
         return next(iter(self._expiries.values()), now + self.duration)

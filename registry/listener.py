@@ -1,4 +1,4 @@
-"""The ROUTER socket that members register with."""
+"""The ROUTER socket that engines and DP proxies register with."""
 
 import dataclasses
 import functools
@@ -19,7 +19,10 @@ _ORIGINAL_DP_PROXY = b"dp_proxy_"
 
 
 class Listener:
-    """Binds at once, so that a busy port stops start-up; delivers from `start` on."""
+    """Receives heartbeats and goodbyes on a register port, and counts the bad ones.
+
+    It binds when it is created, so that a busy port stops start-up. It delivers after `start`.
+    """
 
     def __init__(
         self,
@@ -32,13 +35,14 @@ class Listener:
         self.dropped = ThrottledCounter(log, *BadMessage.KINDS)
         self._roles = roles
         self._socket = context.socket(zmq.ROUTER)
-        # Original members have fixed identities. One that restarts must displace its old self.
+        # The original Ascend scripts use fixed socket identities. When one of them restarts, its
+        # new connection must displace the old connection that has the same identity.
         self._socket.setsockopt(zmq.ROUTER_HANDOVER, 1)
         guard(self._socket)
         self.port = sockets.bind(self._socket, host, port)
 
     def start(self, deliver: Callable[[Heartbeat | Goodbye, Answer], None]) -> sockets.Inbox:
-        """`deliver` is also given a way to answer the sender, now or later."""
+        """Call `deliver` with each message, and a function that answers its sender at any time."""
 
         def answer(identity: bytes, message: bytes) -> None:
             if not self._socket.closed:
@@ -63,12 +67,12 @@ class Listener:
                 f"{message.http_address} sent type {message.role.value} to the wrong proxy "
                 "(DP goes to a DP proxy, P and D to a PD proxy)",
             )
-        # That script gives its register port where an engine gives its KV address.
+        # The original DP proxy puts its register port in the key that holds an engine's KV address.
         if identity.startswith(_ORIGINAL_DP_PROXY) and isinstance(message, Heartbeat):
             return dataclasses.replace(message, zmq_address="")
         return message
 
 
-@functools.lru_cache(maxsize=512)  # a member at rest sends the same bytes every time
+@functools.lru_cache(maxsize=512)  # an idle sender repeats the same bytes in every heartbeat
 def _decode_frame(frame: bytes) -> Heartbeat | Goodbye:
     return decode_registration([frame])

@@ -35,13 +35,15 @@ _Port = Annotated[int, msgspec.Meta(gt=0, lt=65536)]
 
 
 class Role(StrEnum):
+    """What the sender of a heartbeat is. A DP proxy registers as a decoder."""
+
     PREFILL = "P"
     DECODE = "D"
     RANK = "DP"
 
 
 class NodeCommand(StrEnum):
-    """From a PD proxy to a DP proxy."""
+    """A PD proxy's command that takes a DP proxy out of service, or puts it back."""
 
     DRAIN = "DRAIN"
     RESUME = "RESUME"
@@ -71,9 +73,11 @@ class GroupOffer(msgspec.Struct, frozen=True):
 
 
 class LoadReport(msgspec.Struct, omit_defaults=True):
-    ceiling: _Count | None = None  # the tokens at which it is nearly full
-    by_sender: dict[str, tuple[_Count, _Count]] = {}  # requests, and their tokens
-    # These are for people.
+    """The load on one of a DP proxy's ranks."""
+
+    ceiling: _Count | None = None  # the number of tokens at which the rank is nearly full
+    by_sender: dict[str, tuple[_Count, _Count]] = {}  # each sender's open requests and tokens
+    # The remaining fields are only for display.
     reason: str = ""
     busy_steps: _Count = 0
     idle_steps: _Count = 0
@@ -82,6 +86,8 @@ class LoadReport(msgspec.Struct, omit_defaults=True):
 
 @dataclass(frozen=True, slots=True)
 class Heartbeat:
+    """A registration: who the sender is, and whether it can serve."""
+
     role: Role
     http_address: Address
     zmq_address: str = ""
@@ -90,15 +96,17 @@ class Heartbeat:
     reason: str = ""
     ranks: tuple[RankReport, ...] = ()
     link: LinkOffer | None = None
-    dp_size: int = 1  # ranks behind the HTTP address
+    dp_size: int = 1  # the number of ranks behind the HTTP address
     group: GroupOffer | None = None
-    drained: bool = False  # by an operator
-    # A node whose load has changed is the same node.
+    drained: bool = False  # an operator has taken the sender out of service
+    # Comparisons ignore the load, so that a change of load does not look like a changed node.
     load: dict[str, LoadReport] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
 class Goodbye:
+    """The last message of a sender that is exiting."""
+
     role: Role
     http_address: Address
     incarnation: str = ""
@@ -106,6 +114,8 @@ class Goodbye:
 
 @dataclass(frozen=True, slots=True)
 class Step:
+    """A rank's announcement that it is about to take a step."""
+
     rank: Address
     number: int | None = None
 
@@ -128,6 +138,8 @@ class _RegistrationKeys(msgspec.Struct):
 
 
 class BadMessage(Exception):
+    """A message that must be dropped. It is counted under its `kind`, which is one of `KINDS`."""
+
     KINDS = ("malformed", "oversized", "unknown")
 
     def __init__(self, kind: str, detail: str) -> None:
@@ -195,7 +207,7 @@ def decode_registration(frames: list[bytes]) -> Heartbeat | Goodbye:
 
 
 def encode_roster(peers: list[Address]) -> bytes:
-    """A PD proxy's answer to a node of a group: where the group's other nodes listen."""
+    """Encode a roster, in which a PD proxy tells a node where its group's other nodes listen."""
     addresses = [peer.authority for peer in peers[:MAX_GROUP_NODES]]
     return bytes(msgpack.packb({"type": _ROSTER, "peers": addresses}))
 
@@ -205,7 +217,7 @@ def encode_command(command: NodeCommand) -> bytes:
 
 
 def decode_answer(frames: list[bytes]) -> NodeCommand | tuple[Address, ...]:
-    """A command, or a roster."""
+    """Decode a PD proxy's answer to a heartbeat, which is a command or a roster."""
     fields = _unpack(frames)
     if fields.get("type") in list(NodeCommand):
         return NodeCommand(fields["type"])
@@ -254,7 +266,7 @@ def _nested(value: object, struct: type[S], **defaults: object) -> S | None:
         return None
 
 
-@functools.lru_cache(maxsize=1024)  # a rank sends the same one at every step
+@functools.lru_cache(maxsize=1024)  # a rank sends the same address at every step
 def _address(text: str) -> Address:
     try:
         return Address.parse(text)

@@ -17,19 +17,19 @@ Context = zmq.Context[Socket]
 _MAX_FRAME_BYTES = 4 * 1024 * 1024
 _MAX_LOSSLESS_FRAME_BYTES = 64 * 1024 * 1024
 _MAX_QUEUED_MESSAGES = 64  # for each connection, each way
-# More than any message of ours has, so one that is cut to this many is still refused.
+# We keep only this many frames of a message. No valid message has so many, so it is still refused.
 _MAX_FRAMES = 16
-# A link takes three, and the default of 1,023 would limit a front door to 340 nodes.
+# Each link takes three sockets, so ZeroMQ's default of 1,023 would limit a PD proxy to 340 nodes.
 _MAX_SOCKETS = 16384
 _MESSAGES_PER_TURN = 16
-# A peer that sends faster than we read must not keep us for ever.
+# A peer that sends faster than we read must not occupy the event loop for ever.
 _MOST_MESSAGES_AT_ONCE = 4096
 _READABLE = int(zmq.POLLIN)
 _PING_INTERVAL = 2.0
 _PING_TIMEOUT = 3.0
 # Seconds until a listener drops a connection whose other end has vanished.
 _VANISHED_AFTER = 60
-# While a process is paused, all its peers dial it again and again.
+# The backlog is large because all the peers of a paused process dial it again and again.
 _BACKLOG = 4096
 
 
@@ -70,18 +70,18 @@ def lossless_socket(context: Context, kind: int) -> Socket:
 
 
 def _drop_vanished_peers(sock: Socket) -> None:
-    # A peer's kernel answers these probes, so a rank may be silent, busy or paused for ever.
+    # The peer's kernel answers TCP keep-alives, so a silent, busy or paused rank stays connected.
     sock.setsockopt(zmq.TCP_KEEPALIVE, 1)
     sock.setsockopt(zmq.TCP_KEEPALIVE_IDLE, _VANISHED_AFTER // 2)
     sock.setsockopt(zmq.TCP_KEEPALIVE_INTVL, _VANISHED_AFTER // 6)
     sock.setsockopt(zmq.TCP_KEEPALIVE_CNT, 3)
-    # No probe is sent while data is unacknowledged.
+    # TCP sends no keep-alive while data is unacknowledged, so that case needs its own limit.
     sock.setsockopt(zmq.TCP_MAXRT, _VANISHED_AFTER * 1000)
 
 
 def bind(sock: Socket, host: str, port: int) -> int:
-    """Listen, and return the port, which 0 leaves to the system. Raises OSError."""
-    # libzmq takes a name here for a network interface, so resolve it first.
+    """Listen, and return the port. Port 0 lets the system choose one. Raises OSError."""
+    # libzmq would read a host name as the name of a network interface, so resolve it first.
     family, ip = resolve_for_binding(host)
     sock.setsockopt(zmq.IPV6, family == socket.AF_INET6)
     sock.setsockopt(zmq.BACKLOG, _BACKLOG)
@@ -96,7 +96,7 @@ def bind(sock: Socket, host: str, port: int) -> int:
 
 
 def resolve_for_binding(host: str) -> tuple[socket.AddressFamily, str]:
-    """IPv4 wins where a name has both kinds, as `localhost` does."""
+    """Resolve a host name. Prefer IPv4 if the name has both kinds, as `localhost` does."""
     family, *_, address = min(socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM))
     return family, str(address[0])
 
@@ -109,8 +109,8 @@ def connect(sock: Socket, peer: Address) -> None:
 class Inbox:
     """Calls `deliver` with the frames of each message that a socket receives.
 
-    The socket's descriptor is edge-triggered. It stays silent about what we leave unread, and
-    about what arrives while we send, so sending must go through here too.
+    The socket's descriptor is edge-triggered. It does not signal again for messages that we leave
+    unread, or for those that arrive while we send. All sending must therefore go through `send`.
     """
 
     def __init__(self, sock: Socket, deliver: Callable[[list[bytes]], None]) -> None:
@@ -122,7 +122,7 @@ class Inbox:
         self._loop.call_soon(self.drain)
 
     def drain(self, everything: bool = False) -> None:
-        """Deliver what has arrived. Unless told otherwise, let other work in during a flood."""
+        """Deliver waiting messages. Without `everything`, yield to the loop after a few of them."""
         delivered, most = 0, _MOST_MESSAGES_AT_ONCE if everything else _MESSAGES_PER_TURN
         try:
             while self._has_message():
@@ -143,7 +143,7 @@ class Inbox:
                 self._loop.call_soon(self.drain)
 
     def close(self, linger: float = 0) -> None:
-        """`linger` is how long unsent messages may take to leave."""
+        """Close the socket. Unsent messages get `linger` seconds to leave."""
         if not self._socket.closed:
             self._loop.remove_reader(self._descriptor)
             self._socket.close(round(linger * 1000))

@@ -6,6 +6,8 @@ from dp_proxy.step_sync.peer_messages import PeerState
 
 
 class PeerGroup:
+    """The last known state of this node's peers, and what it means for this node."""
+
     def __init__(self, name: str, nodes: int) -> None:
         self.name = name
         self.nodes = nodes
@@ -15,7 +17,7 @@ class PeerGroup:
         self.peers = peers
 
     def why_broken(self) -> str:
-        """Why ranks that share a collective cannot step, if that is another node's doing."""
+        """Why the group's ranks cannot step, if another node is the cause."""
         present = len(self.peers) + 1
         if present < self.nodes:
             return (
@@ -23,18 +25,19 @@ class PeerGroup:
                 "other from a PD proxy, and must reach each other's --group-port)"
             )
         faulty = [peer for peer in self.peers if peer.fault]
-        # Of too many nodes, the faulty one may be the stranger.
+        # If too many nodes are present, the faulty one may not belong to the group at all.
         if faulty and present == self.nodes:
             return f"node {faulty[0].http_address} of group {self.name!r}: {faulty[0].fault}"
         return ""
 
     def why_cut_off(self) -> str:
-        """For the other nodes, which may hear everyone, and would otherwise go on serving.
+        """The fault to report to our peers when we do not hear all of them.
 
-        It depends on whom we hear and not on their faults, so no two nodes wait for each other.
+        The peers may still hear every node, and would go on serving without this report. It
+        ignores the peers' own faults, so that two nodes never wait for each other to recover.
         """
         present = len(self.peers) + 1
-        # A node that disagrees with us on the number is a reason that they see for themselves.
+        # A disagreement on --group-nodes needs no report, because the peers see it themselves.
         if present >= self.nodes or any(peer.nodes != self.nodes for peer in self.peers):
             return ""
         return (

@@ -1,4 +1,4 @@
-"""Keeping the other nodes of the group told how this one stands."""
+"""Keeping the other nodes of the group informed of this node's state."""
 
 import asyncio
 import functools
@@ -15,6 +15,8 @@ _LOOK_AT_REQUESTS = 0.1
 
 
 class PeerReporter:
+    """Builds this node's `PeerState`, and hands each change to the monitor thread to send."""
+
     def __init__(
         self,
         offer: GroupOffer,
@@ -36,7 +38,7 @@ class PeerReporter:
         self._told: PeerState | None = None
 
     def learn_address(self, own_address: Address) -> None:
-        """With a wildcard host, it is known only once a PD proxy has been reached."""
+        """Note our address. With a wildcard --host, we learn it only on reaching a PD proxy."""
         if not self._own_address and not own_address.is_wildcard:
             self._own_address = own_address
             self.tell()
@@ -56,6 +58,7 @@ class PeerReporter:
             self._monitor.tell_peers(peer_state)
 
     async def run(self) -> None:
+        """Poll for changes, because the end of the last open request raises no event."""
         while True:
             self.tell()
             await asyncio.sleep(_LOOK_AT_REQUESTS)

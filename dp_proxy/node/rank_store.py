@@ -1,4 +1,4 @@
-"""What a restarted DP proxy needs to know, on disk. Ranks will not register again."""
+"""The state file. A restarted DP proxy needs it because original Ascend ranks register once."""
 
 import logging
 import os
@@ -17,10 +17,13 @@ _VERSION = 1
 
 @dataclass(frozen=True)
 class Remembered:
+    """What a DP proxy passes on to the next process on its port."""
+
     ranks: tuple[Address, ...] = ()
-    # True from the first step until a clean exit. Found true, a rank may be waiting in a step.
+    # This is true from the first step until a clean exit. If a new process finds it true, a rank
+    # may still be waiting in a step that it announced to the old process.
     stepping: bool = False
-    drained: bool = False  # by an operator
+    drained: bool = False  # an operator has taken the node out of service
 
 
 class _StateFile(msgspec.Struct):
@@ -31,7 +34,7 @@ class _StateFile(msgspec.Struct):
 
 
 class RankStore:
-    """Never raises: a proxy that cannot remember can still serve."""
+    """Loads and saves the state file. It only logs failures, since a proxy can serve without it."""
 
     def __init__(self, directory: Path, http_port: int) -> None:
         self._path = directory / f"dp-proxy-{http_port}.json"

@@ -1,4 +1,4 @@
-"""Whether this node serves, by its own ranks and the other nodes of its group. No I/O."""
+"""Whether this node can serve, given its own ranks and the other nodes of its group. No I/O."""
 
 from dp_proxy.node.local_ranks import LocalRanks
 from dp_proxy.node.peer_group import PeerGroup
@@ -8,11 +8,11 @@ _RANKS_NAMED = 8
 
 
 class Readiness:
-    """Each reason is empty where there is none."""
+    """Says why this node cannot serve. A method returns an empty string if there is no reason."""
 
     def __init__(self, local_ranks: LocalRanks, peer_group: PeerGroup) -> None:
-        self.draining = False  # on its way out
-        self.drained = False  # by an operator, until put back
+        self.draining = False  # the process is exiting
+        self.drained = False  # an operator has taken the node out of service
         self.stuck_without: list[str] | None = None
         self._local_ranks = local_ranks
         self._peer_group = peer_group
@@ -30,6 +30,7 @@ class Readiness:
         self.stuck_without = missing
 
     def own_fault(self) -> str:
+        """Why this node's own ranks cannot step, leaving aside what its peers report."""
         return self._local_ranks.why_not_whole() or self._why_stuck()
 
     def why_broken(self) -> str:
@@ -44,7 +45,11 @@ class Readiness:
         return self.why_broken() or self._peer_group.why_withdrawn()
 
     def why_refusing(self, was_reserved: bool) -> str:
-        """A request that a front door gave this node before a drain is one of its open ones."""
+        """Why a new request is refused.
+
+        A request that a PD proxy assigned to this node before a drain counts as already open.
+        Only a broken group refuses it.
+        """
         return self.why_broken() if was_reserved else self.why_not_serving()
 
     def _why_stuck(self) -> str:

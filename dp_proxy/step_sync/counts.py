@@ -1,18 +1,20 @@
-"""Which step each rank has reached, and how counts that are wrong are put right. No I/O.
+"""Which step each rank has reached, and how wrong counts are corrected. No I/O.
 
 A rank announces a step, then blocks until every rank of its group has reached that step.
 
-1. Steps are counted per rank. A flag would lose a step that overtakes a peer's announcement.
-2. The nodes of a group use the same numbers. One that joins takes over those of the others.
-3. No step can end before its last rank has begun it. So a rank that keeps announcing a step only
-   as the next one begins is really announcing that one, and its count is raised.
-4. Wrong counts can also stall the group: some ranks sit on a request while others have nothing,
-   and no one is left to wake. After a while of that comes a recount, in which every rank is woken
-   for one more step. A rank that does not finish that step, although others did, is one step
-   further on than we knew. A recount also follows a break in the group.
-5. If a recount brings no sign of life either, the group is stuck.
-6. Ranks that finish request after request without a word are stock engines, and need no waking.
-   Ranks that registered as announcing ones do get a recount, in case their first word was lost.
+1. We count each rank's steps. A flag for "has announced" would lose a step when a rank's next
+   announcement arrives before another rank's announcement of the previous step.
+2. All nodes of a group use the same step numbers. A node that joins adopts its peers' numbers.
+3. No step can end before its last rank has begun it. So if a rank keeps announcing a step just as
+   the next step begins, it is really announcing the next step, and we raise its count.
+4. Wrong counts can also stall the group: some ranks wait with a request and others have none, yet
+   no rank appears to lag. After a while we run a recount, which wakes every rank for one more
+   step. A rank that does not finish that step when others do is one step further on than its
+   count. We also run a recount when a broken group becomes whole again.
+5. If a recount brings no announcement and no answer either, the group is stuck.
+6. Ranks that finish many requests without announcing a step are stock engines, and need no waking.
+   Ranks that registered as the announcing kind do get a recount, in case their first
+   announcement was lost.
 """
 
 from collections.abc import Collection
@@ -21,32 +23,36 @@ from dp_proxy.step_sync.progress import Progress
 from dp_proxy.step_sync.rank_steps import LATE_STEPS, LATENESS, Idle, RankSteps
 from registry.address import Address
 
+# A recount follows this many seconds of silence. The longer wait applies if a step may be slow.
 STALL = 1.0
 LONG_STALL = 5.0
 _LONGEST_STALL = 40.0
 _LATE_SHARE_OF_STEP = 0.75
-# Longer than any announcement is on its way.
+# After this many seconds of silence, no announcement can still be on its way.
 _REST = 0.2
+# After this many requests per rank end with no announcement, we take the ranks for stock engines.
 _SILENT_ENDS_PER_RANK = 4
-# When no rank is missing, the step may only be slow: the first one can compile a graph.
+# If no rank is missing, we wait this many times --stuck-after: a first step can compile a graph.
 _PATIENCE_WITH_A_STEP = 8
 
 
 class Counts:
+    """The step counts of a node's ranks and its peers, and the corrections listed above."""
+
     def __init__(self, node_size: int, stuck_after: float) -> None:
         self.ranks: dict[Address, RankSteps] = {}
         self.peers: dict[str, Progress] = {}
         self.newest, self.newest_at = 0, 0.0
-        self.finished = 0  # the newest step that an idle request has come back from
+        self.finished = 0  # the newest step for which an idle request has been answered
         self.recount_step = 0
         self.signs_of_life = 0
         self._node_size = node_size
         self._stuck_after = stuck_after
-        self._trust = 0
+        self._trust = 0  # how many more requests may end unannounced before rule 6 applies
         self._in_doubt = self._was_holding = self._may_announce = False
         self._long_stall = LONG_STALL
         self._news_at = 0.0
-        # These two last for one silence.
+        # The next sign of life, from any rank of the group, resets these two.
         self._missed_before_recount: list[str] | None = None
         self._waiting_since: float | None = None
 
@@ -55,16 +61,19 @@ class Counts:
         return self._trust > 0
 
     def expect_steps(self) -> None:
+        """The ranks are known to announce their steps."""
         self._trust = _SILENT_ENDS_PER_RANK * self._node_size
 
     def suspect_steps(self) -> None:
+        """The ranks may be the announcing kind, even if we have heard no step from them."""
         self._may_announce = True
 
     def is_settled(self) -> bool:
-        """Whether no rank can be waiting in a step, even one that we have not heard of."""
+        """Whether no rank can be waiting in a step, including a step that we have not heard of."""
         return self.newest > 0 and not self._in_doubt and not self.missing()
 
     def doubt(self, now: float) -> None:
+        """The counts may be wrong, so schedule a recount if the ranks announce steps."""
         self._in_doubt, self._news_at = self.ranks_announce, now
 
     def set_ranks(self, addresses: Collection[Address]) -> None:
@@ -112,10 +121,10 @@ class Counts:
         self.peers.pop(name, None)
 
     def note_waiting(self, now: float) -> None:
-        """Call this when all that is due has been sent."""
+        """Track how long the group has waited. Call this after sending all due idle requests."""
         newest, is_holding = self.newest, any(r.holds_anything for r in self.ranks.values())
         if is_holding and not self._was_holding:
-            self._news_at = now  # until now, silence was to be expected
+            self._news_at = now  # no rank had a request before, so that silence was no stall
         self._was_holding = is_holding
         if not any(rank.is_being_woken or rank.reached < newest for rank in self.ranks.values()):
             self._waiting_since = None
@@ -123,7 +132,7 @@ class Counts:
             self._waiting_since = now
 
     def missing(self) -> list[str]:
-        """Of our own ranks, those that the others wait for."""
+        """The addresses of this node's ranks that the rest of the group is waiting for."""
         if self._missed_before_recount is not None:
             return self._missed_before_recount
         return [str(r.address) for r in self.ranks.values() if r.is_missing_from(self.newest)]
@@ -132,7 +141,7 @@ class Counts:
         return now - self._news_at > _REST or self._missed_before_recount is not None
 
     def stuck_without(self, now: float) -> list[str] | None:
-        """If the group is stuck, the ranks that it lacks, on any node."""
+        """The ranks, on any node, that a stuck group is waiting for. None if it is not stuck."""
         if self._waiting_since is None or (waited := now - self._waiting_since) < self._stuck_after:
             return None
         missing = [
@@ -161,7 +170,8 @@ class Counts:
         if step <= self.newest:
             return
         too_late = self.newest_at + max(_LATE_SHARE_OF_STEP * (now - self.newest_at), LATENESS)
-        # Spare steps hide from a recount who is further on, and would stall the group each time.
+        # Spare steps keep a recount from showing which rank is further on, so the group would
+        # stall again and again. Lateness in a recount's step therefore counts for more.
         weight = LATE_STEPS // 2 if self.newest == self.recount_step else 1
         for rank in self.ranks.values():
             heard_at = now if rank.announced < step - 1 else rank.announced_at
@@ -182,7 +192,7 @@ class Counts:
         holders = sum(rank.holds_anything for rank in ranks)
         if not holders or self._missed_before_recount is not None:
             return None
-        # If every rank holds something, or one is still to come, this is probably a slow step.
+        # If every rank has a request, or a rank has yet to join the step, it is probably just slow.
         has_empty_rank = holders < len(ranks) or any(peer.has_empty_rank for peer in peers)
         lacks_a_rank = any(rank.is_missing_from(self.newest) for rank in ranks) or any(
             peer.missing for peer in peers
@@ -192,7 +202,7 @@ class Counts:
 
     def recount(self, step: int, now: float) -> None:
         self._missed_before_recount = self.missing()
-        # If steps are just that slow, the recount's own must not bring on another.
+        # Steps may really be this slow. Wait longer, so that the recount's step causes no recount.
         if now - self._news_at > self._long_stall / 2:
             self._long_stall = min(2 * self._long_stall, _LONGEST_STALL)
         for rank in self.ranks.values():

@@ -1,4 +1,4 @@
-"""From announcements to steps: each tensor-parallel worker sends a copy. No I/O."""
+"""Turning announcements into steps, when each tensor-parallel worker sends a copy. No I/O."""
 
 import math
 from collections import Counter, deque
@@ -7,29 +7,33 @@ from dataclasses import dataclass
 
 from registry.address import Address
 
-# A number that is further back than this, or further on, is from a rank that has restarted.
+# A step number that falls back or jumps ahead by more than this means that the rank has restarted.
 _NUMBERS_BACK, _NUMBERS_ON = 2, 16
-# Workers announce a step together, and no real step is this short.
+# Announcements this close together are copies of one step, because no real step is this short.
 _BURST_GAP = 0.001
 _BURSTS_JUDGED = 32
 _ANSWERS_JUDGED = 8
-# Their steps may have been announced before the count began.
+# This many answered idle requests may have had their steps announced before we began to count.
 _ANSWERS_UNDER_WAY = 2
 _MOST = 0.75
 
 
 @dataclass(slots=True)
 class _Heard:
+    """The announcements that one rank has sent."""
+
     copies: int = 0
     number: int | None = None
     at: float = -math.inf
     burst: int = 0
-    # Since the rank last had real work:
+    # These two are counted from the time when the rank last had real work.
     copies_while_empty: int = 0
     answers_while_empty: int = 0
 
 
 class NotifyDeduplicator:
+    """Counts the copies of an announcement as one step, and notices a wrong --notifies-per-step."""
+
     def __init__(self, per_step: int) -> None:
         self.likely_per_step = 0  # set once `per_step` is evidently wrong
         self._per_step = per_step
@@ -40,7 +44,7 @@ class NotifyDeduplicator:
         self._ranks = {address: self._ranks.get(address) or _Heard() for address in addresses}
 
     def steps(self, address: Address, number: int | None, now: float) -> int:
-        """How many steps this announcement adds. Of a step's copies, it is the first that does."""
+        """How many steps this announcement adds. Only the first copy of a step adds any."""
         heard = self._ranks[address]
         if number is not None:
             return _steps_by_number(heard, number)
@@ -49,7 +53,7 @@ class NotifyDeduplicator:
             heard.burst = 0
         heard.at, heard.burst = now, heard.burst + 1
         heard.copies_while_empty += 1
-        # Out of phase, as after a restart, one copy of each step still counts.
+        # Even if we start counting in the middle of a step, one copy of each step is counted.
         is_first, heard.copies = heard.copies == 0, (heard.copies + 1) % self._per_step
         return int(is_first)
 
@@ -58,7 +62,11 @@ class NotifyDeduplicator:
             heard.copies_while_empty = heard.answers_while_empty = 0
 
     def note_idle_answer(self, address: Address) -> None:
-        """Each took a step, so too few copies show. Too many could be spare steps."""
+        """Check the number of copies against the number of answered idle requests.
+
+        Each of those requests took a step, so too few copies prove that `per_step` is too high.
+        Too many copies prove nothing, because they could come from spare steps.
+        """
         if not (heard := self._ranks.get(address)):
             return
         heard.answers_while_empty += 1

@@ -1,10 +1,10 @@
-"""The long requests that empty ranks run in `hold` mode. No I/O.
+"""The long idle requests that empty ranks run in `hold` mode. No I/O.
 
-1. While the group has real work, a rank that has none has a filler.
-2. The next is sent a few steps before the last runs out, so that there is no gap.
-3. A filler is dropped when its rank gets real work, when the group's work ends, and when it
-   has outlived its length.
-4. A rank whose filler fails gets no other for a while, and one-token requests meanwhile.
+1. While the group has real work, each rank without real work runs a filler.
+2. We send the next filler a few steps before the current one ends, so that there is no gap.
+3. We abort a filler when its rank gets real work, or when the group's work ends. We also abort
+   one that is still open several steps after it should have ended.
+4. If a filler fails, its rank gets one-token idle requests for a while, and then a new filler.
 """
 
 from collections.abc import Iterable
@@ -17,6 +17,8 @@ _REST_AFTER_FAILURE = 1.0
 
 
 class Fillers:
+    """Tracks each rank's open fillers, and decides which to send and which to abort."""
+
     def __init__(self, tokens: int) -> None:
         self._tokens = tokens
         self._open: dict[Address, list[Idle]] = {}

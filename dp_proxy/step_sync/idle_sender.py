@@ -23,6 +23,8 @@ _TIMEOUT = 10.0
 
 
 class IdleSender:
+    """Sends idle requests and fillers to the ranks, and reports how each one ends."""
+
     def __init__(self, api_key: str) -> None:
         self.sent = self.fillers_sent = 0
         self.sent_by_rank: Counter[Address] = Counter()
@@ -37,7 +39,7 @@ class IdleSender:
 
     def send(self, idle: Idle, on_done: Callable[[Idle, bool], None]) -> None:
         call, peer = self._call(idle), f"rank {idle.rank}"
-        # With a warm connection, the bytes leave in this turn of the loop and wait for no task.
+        # On a kept-alive connection, the request leaves at once, without waiting for its task.
         leg = self._client.open_warm(idle.rank, call, peer)
         task = asyncio.create_task(self._see_through(idle, call, peer, leg, on_done))
         self._tasks.add(task)
@@ -47,7 +49,7 @@ class IdleSender:
         if idle.tokens > 1:
             self.fillers_sent += 1
             self._fillers[idle] = task
-        if leg:  # a task that is cancelled before it starts runs none of its code
+        if leg:  # a task that is cancelled before it starts would never close the leg
             task.add_done_callback(lambda _: leg.close())
 
     def drop(self, filler: Idle) -> None:
@@ -66,11 +68,11 @@ class IdleSender:
     def _forget(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
         if not task.cancelled():
-            # The rules would wait for its end for ever, so a failure must stop the thread.
+            # If the task crashed, the rules would wait for it for ever. Raising stops the thread.
             task.result()
 
     def _call(self, idle: Idle) -> http.Call:
-        # Not `uuid4`: its system call would let another thread have the GIL.
+        # We avoid `uuid4`, because its system call would hand the GIL to another thread.
         request_id = b"dp_idle_%b_%032x" % (idle.rank.authority.encode(), random.getrandbits(128))
         body = _FILLER % idle.tokens if idle.tokens > 1 else _ONE_TOKEN
         return http.Call(
@@ -86,7 +88,7 @@ class IdleSender:
         on_done: Callable[[Idle, bool], None],
     ) -> None:
         try:
-            # A filler's end is counted in steps.
+            # A filler has no timeout, because `Fillers` limits its life by counting steps.
             async with asyncio.timeout(_TIMEOUT if idle.tokens == 1 else None):
                 with leg or await self._client.open(idle.rank, call, peer) as opened:
                     status = (await opened.reply()).head.status

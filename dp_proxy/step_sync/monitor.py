@@ -1,7 +1,14 @@
-"""The monitor thread: hears of steps, applies the rules, sends idle requests.
+"""The monitor thread: it receives step announcements, applies the rules, and sends idle requests.
 
-It has its own event loop and connections, so that a wake-up never queues behind tokens. The
-sockets, the rules and the sender belong to it; the main loop only posts messages to it.
+The thread has its own event loop and connections, so that a wake-up never queues behind tokens.
+It owns the step socket, the peer channel, the rules, the deduplicator and the idle sender.
+
+The two loops post calls to each other: see `Monitor`'s public methods and `MonitorListener`. Three
+things are shared directly instead:
+
+- The main loop reads the thread's counters, without a lock.
+- `forbid_idles` sets two flags from the main loop, without a lock.
+- The thread calls `on_wake_up` itself, so that function must be thread-safe.
 """
 
 import asyncio
@@ -34,19 +41,24 @@ _LAST_STEP_WAITS = 10
 
 
 class MonitorListener(Protocol):
-    """Is called on the main loop."""
+    """The events that the monitor thread reports. Each method is called on the main loop."""
 
-    def stranger_stepped(self, step: Step) -> None: ...
+    def stranger_stepped(self, step: Step) -> None:
+        """A rank that the monitor does not know has announced a step."""
 
     def set_stepping(self, stepping: bool) -> None:
-        """True at the first step, and false when the last has been seen through."""
+        """Called with True at the first step, and with False at exit if no rank is in a step."""
 
-    def set_stuck(self, missing: list[str] | None) -> None: ...
+    def set_stuck(self, missing: list[str] | None) -> None:
+        """The group is stuck without the `missing` ranks. None means that it has recovered."""
 
-    def set_peers(self, peers: list[PeerState]) -> None: ...
+    def set_peers(self, peers: list[PeerState]) -> None:
+        """A peer has joined, left, or changed its state."""
 
 
 class Monitor:
+    """Runs step sync in its own thread, and is the main loop's interface to that thread."""
+
     def __init__(
         self,
         steps: sockets.Socket,
@@ -57,9 +69,10 @@ class Monitor:
         send_idles: bool,
         on_wake_up: Callable[[float], None],
     ) -> None:
-        """`on_wake_up` hears the seconds from an announcement to the idle requests it caused."""
+        """The thread calls `on_wake_up` with the seconds from a step to its idle requests."""
         self.steps_heard = 0
-        self.steps_by_rank: Counter[tuple[Address, bool]] = Counter()  # and whether it was busy
+        # The key is a rank, and whether that rank was busy during the step.
+        self.steps_by_rank: Counter[tuple[Address, bool]] = Counter()
         self._on_wake_up = on_wake_up
         self._unanswered_since: float | None = None
         self.idles_forbidden = False
@@ -104,7 +117,10 @@ class Monitor:
         self._post(self._emptied, rank)
 
     def forbid_idles(self) -> None:
-        """For as long as the process runs. Set from this thread, so that no step can be sooner."""
+        """Send no more idle requests for as long as the process runs.
+
+        The flags are set directly, because a step announcement could overtake a posted call.
+        """
         if self._send_idles:
             log.warning(
                 "a request says that idle requests would crash these ranks (X-Lockstep-No-Idle), "
@@ -156,7 +172,7 @@ class Monitor:
             await asyncio.sleep(_LAST_STEP_WAIT)
 
     def _tick(self) -> None:
-        # If it was we who were held up, what has come meanwhile must count first.
+        # If this thread was paused, unread announcements would make the group look stalled.
         self._inbox.drain(everything=True)
         if self._channel:
             self._channel.tick(self._rules.progress(time.monotonic()))
@@ -217,7 +233,7 @@ class Monitor:
         if progress is None:
             self._rules.lose_peer(name)
         else:
-            # Or our own ranks would seem to have fallen behind.
+            # Read our ranks' announcements first, or those ranks would seem to lag the peer's.
             self._inbox.drain(everything=True)
             self._rules.hear_peer(name, progress, time.monotonic())
         self._act_soon()
@@ -231,7 +247,7 @@ class Monitor:
         self._apply(self._rules.ended, idle, answered, time.monotonic())
 
     def _act_soon(self) -> None:
-        # Once for all the facts of this turn of the loop.
+        # The rules run once for all the events that arrive in one turn of the loop.
         if not self._will_act:
             self._will_act = True
             self._thread.loop.call_soon(self._act)
@@ -253,7 +269,7 @@ class Monitor:
         since, self._unanswered_since, counts = self._unanswered_since, None, self._rules.counts
         steps = [idle.step for idle in sent if idle.tokens == 1]
         if steps and min(steps) <= counts.newest:
-            since = counts.newest_at  # they have had a grace
+            since = counts.newest_at  # these ranks lagged, so the delay includes their grace
         if steps and since:
             self._on_wake_up(time.monotonic() - since)
 
@@ -277,7 +293,7 @@ class Monitor:
         # The loop's timers cannot wait for less than a millisecond, and the usual grace is less.
         if 0 < (wait := self._timer_due - time.monotonic()) <= _TIMER_RESOLUTION:
             time.sleep(wait)
-        # Whoever has announced in the meantime needs no waking.
+        # A rank that has announced its step in the meantime needs no waking.
         self._inbox.drain()
         self._timer, self._timer_due = None, math.inf
         self._act()

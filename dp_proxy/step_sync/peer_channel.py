@@ -1,7 +1,8 @@
 """The sockets between the nodes of a group. After binding, they belong to the monitor thread.
 
-A node listens with a SUB socket, and dials each peer with a PUB. It dials whomever a PD proxy has
-named, and whomever it hears from. So one introduction is enough, and then no PD proxy is needed.
+A node listens with a SUB socket, and dials each peer with a PUB socket. It dials every peer that a
+PD proxy has named in a roster, and every peer that it hears from. So it is enough that one of two
+nodes learns of the other, and after that they need no PD proxy.
 """
 
 import functools
@@ -30,6 +31,8 @@ _GOODBYE_LINGER = 0.3
 
 
 class PeerChannel:
+    """Exchanges reports with the group's other nodes, and tracks which of them are alive."""
+
     def __init__(
         self,
         context: sockets.Context,
@@ -56,14 +59,14 @@ class PeerChannel:
         self._ticked_at = 0.0
         self._own_state: PeerState | None = None
         self._shared: Progress | None = None  # None when the peers need a report at once
-        self._known = (0, 0, 0)  # the newest step, real step and recount that they have
+        self._known = (0, 0, 0)  # the newest step, real step and recount that the peers know of
 
     def start(
         self,
         on_progress: Callable[[str, Progress | None], None],
         on_peers: Callable[[list[PeerState]], None],
     ) -> None:
-        """`on_progress` hears None when a peer has gone."""
+        """Start receiving. `on_progress` is called with None when a peer has gone."""
         self._on_progress, self._on_peers = on_progress, on_peers
         self._inbox = sockets.Inbox(self._listening, self._receive)
 
@@ -76,7 +79,7 @@ class PeerChannel:
         self._redial()
 
     def share(self, progress: Progress) -> None:
-        """Send it only if a peer may have to act on it."""
+        """Send a report now, but only if it holds news that a peer may have to act on."""
         last = self._shared
         if (
             last is None
@@ -90,7 +93,7 @@ class PeerChannel:
         self._inbox.drain(everything=True)
         now, before = time.monotonic(), self._ticked_at
         self._ticked_at = now
-        # If we were held up, ZeroMQ may not have read what the peers said meanwhile.
+        # Expire no lease just after this process was paused: ZeroMQ may have reports still to read.
         for name in self._leases.expire(now) if now - before < _LEASE / 2 else ():
             self._lose(name, f"no word for {_LEASE:g} s")
 
@@ -124,11 +127,11 @@ class PeerChannel:
         if node.group != self._group:
             raise BadMessage("unknown", f"{name!r:.300} is in group {node.group!r:.300}")
         if self._own_state and node.incarnation == self._own_state.incarnation:
-            return  # a roster has named us by an earlier address
+            return  # this is our own report, because a roster listed an earlier address of ours
         known = self._peers.get(name)
         is_known = known is not None and known[0].incarnation == node.incarnation
         if is_known and 0 < report.sequence <= self._newest[name]:
-            return  # it was held up on a connection that has been replaced
+            return  # this old report was delayed on a connection that has since been replaced
         if report.leaving:
             if is_known:
                 self._lose(name, "it said goodbye")
@@ -144,7 +147,7 @@ class PeerChannel:
             self._on_progress(name, report.progress)
 
     def _is_surplus(self, name: str) -> bool:
-        """The last to come are taken for strangers, whose steps are not the group's."""
+        """Whether the peer joined after the group was full. We ignore such a peer's steps."""
         most_peers = self._own_state.nodes - 1 if self._own_state else MAX_GROUP_NODES
         return len(self._peers) > most_peers and name in list(self._peers)[most_peers:]
 

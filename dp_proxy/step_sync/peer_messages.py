@@ -1,6 +1,6 @@
-"""What the nodes of a group tell each other. docs/wire.md describes it.
+"""The reports that the nodes of a group send each other. docs/wire.md describes them.
 
-Each message is the sender's whole state, so none that is lost needs sending again.
+Each report holds the sender's whole state, so a lost report never has to be sent again.
 """
 
 from typing import Annotated
@@ -12,22 +12,26 @@ from registry.messages import VERSION, BadMessage, only_frame
 
 
 class PeerState(msgspec.Struct, frozen=True):
+    """Who a node is, and whether it can serve. The field names are wire keys."""
+
     group: str
     nodes: int
     http_address: str
     port: Annotated[int, msgspec.Meta(gt=0, lt=65536)]
     incarnation: str
     fault: str = ""  # why its own ranks cannot step, or that it does not hear every node
-    draining: bool = False
-    drained: bool = False  # it takes no requests, and has none open
+    draining: bool = False  # the node is exiting, or an operator has taken it out of service
+    drained: bool = False  # the node takes no new requests, and has none open
 
 
 class Report(msgspec.Struct):
+    """One message from a node to its peers. The field names are wire keys."""
+
     node: PeerState
     progress: Progress
     leaving: bool = False
     version: int = VERSION
-    sequence: int = 0  # rises with each report; 0 from a node that does not count them
+    sequence: int = 0  # rises with each report; an older release sends none, which reads as 0
 
 
 encode = msgspec.msgpack.Encoder().encode

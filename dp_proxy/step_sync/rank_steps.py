@@ -8,9 +8,10 @@ from registry.address import Address
 
 _FIRST_RETRY = 0.005
 _SLOWEST_RETRY = 1.0
-# A request may start a step late, and end with a spare one. Beyond that its limit was no guide.
+# A request may start one step late and end with a spare step. If a rank overruns the request's
+# limit by this much, the limit no longer predicts when the rank will stop.
 _OVERRUN = 2
-# An announcement may arrive this long after what followed it.
+# An announcement may arrive up to this many seconds after an event that it preceded.
 LATENESS = 0.01
 # After this many late announcements in a row, a rank's count is taken to be too low.
 LATE_STEPS = 8
@@ -18,30 +19,36 @@ LATE_STEPS = 8
 
 @dataclass(frozen=True, slots=True)
 class Idle:
+    """An idle request for one rank."""
+
     rank: Address
-    step: int  # the first that it is meant for
-    tokens: int = 1  # more for a filler
+    step: int  # the first step that the request is meant to cause
+    tokens: int = 1  # a filler asks for more than one
 
 
 class Due(NamedTuple):
+    """The idle requests to send now, and the fillers to abort."""
+
     send: list[Idle]
-    drop: list[Idle]  # fillers
+    drop: list[Idle]
 
 
 @dataclass(slots=True)
 class RankSteps:
+    """One rank's step count, and the real and idle requests that make it step."""
+
     address: Address
-    announced: int
+    announced: int  # the step that the rank has reached, by our count
     announced_at: float = 0.0
-    woken_for: int = -1
+    woken_for: int = -1  # the newest step for which the rank was sent an idle request
     unanswered: list[Idle] = field(default_factory=list)  # one-token requests, oldest first
-    spare_step: int = -1  # the last that an answered idle request may still cause
+    spare_step: int = -1  # the last step that an answered idle request may still cause
     answered_at: float = -math.inf
     busy: bool = False
     has_filler: bool = False
-    steps_left: float = 0  # at most, by its requests' limits
-    misses: int = 0  # steps for which it had to be woken, since it last stepped by itself
-    late_steps: int = 0  # in a row, each announced only as the next began
+    steps_left: float = 0  # the most steps that its real requests' token limits still allow
+    misses: int = 0  # how often it was woken despite having work, since it last stepped by itself
+    late_steps: int = 0  # consecutive steps that it announced only as the next step began
     credit: int = 0  # steps that were counted without an announcement
     back_off: float = 0.0
     retry_at: float = 0.0
@@ -72,7 +79,7 @@ class RankSteps:
 
     @property
     def stepped_unasked(self) -> bool:
-        """Whether no idle request explains its last step."""
+        """Whether the rank's last step cannot have been caused by an idle request."""
         return (
             not self.unanswered
             and self.announced > self.spare_step

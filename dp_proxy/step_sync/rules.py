@@ -1,19 +1,21 @@
-"""When a rank is sent an idle request. No I/O: facts come in, idle requests come out.
+"""When a rank is sent an idle request. No I/O: events come in, and idle requests come out.
 
-1. A rank that runs a request will take the next step too, unless the request is at its limit.
-   So empty ranks are woken ahead, and find their idle request waiting when a step ends. In
-   `hold` mode they have fillers instead.
-2. Failing that, a rank lags while it has neither announced the newest step nor been woken for it.
-   It is woken after a grace: a short one if it holds no request, a longer one if it does, since
-   it will probably step by itself but may be waiting for KV. Once it has missed a step, it mostly
-   gets the short one. It is never woken ahead: a V0 engine would run only the idle requests.
-3. One missing step costs one idle request. The next is sent only when the last has been
-   announced or answered: two that arrived together would run as one step.
-4. An idle request that fails before its step is announced is sent again, with a back-off.
-5. Where an idle request costs two steps, empty ranks wake each other in turn. Waking them all for
-   the same step ends that. If it does not, they are woken only once a second.
+1. A rank that runs a request will take the next step too, unless the request is at its token
+   limit. So we wake the empty ranks ahead of time, and they find their idle request waiting when
+   the current step ends. In `hold` mode they run fillers instead.
+2. For steps that we did not predict, a rank lags while it has neither announced the newest step
+   nor been woken for it. We wake a lagging rank after a grace period. An empty rank gets a short
+   grace. A rank with a request gets a longer one, because it will probably step by itself,
+   although it may be waiting for KV. Once it has missed a step, it mostly gets the short grace.
+   We never wake it ahead of time, because a vLLM V0 engine would then run only the idle requests.
+3. Each missing step costs one idle request. We send the next only when the previous one has been
+   announced or answered, because two requests that arrived together would run as one step.
+4. If an idle request fails before its step is announced, we send it again after a back-off.
+5. On engines where an idle request costs two steps, empty ranks keep waking each other in turn.
+   Waking them all for the same step, which we call levelling, ends these echoes. If it does not,
+   we wake them only once a second.
 
-So a group with no work goes quiet, and ranks that never announce, as in stock vLLM, are never
+So a group with no work goes quiet. Ranks that never announce a step, as in stock vLLM, are never
 sent anything.
 """
 
@@ -28,31 +30,35 @@ from dp_proxy.step_sync.rank_steps import LATENESS, Due, Idle, RankSteps
 from registry.address import Address
 
 BUSY_GRACE = 0.05
-# For a step that nothing but our own requests wait in.
+# This grace replaces BUSY_GRACE in a step in which only idle requests are waiting.
 UNHURRIED_GRACE = STALL / 2
-# A rank that keeps missing steps is waited for now and again, to show that it steps by itself.
+# We occasionally wait for a rank that keeps missing steps, to see whether it now steps by itself.
 _MISSES_BETWEEN_CHANCES = 16
 ECHO_PAUSE = 1.0
 _ECHOES_BETWEEN_LEVELLINGS = 4
 _ECHOES_BEFORE_PAUSES = 6
-# Whoever lets ranks lag for longer than an idle request takes does not want them woken ahead.
+# An operator who sets --idle-after longer than an idle request takes wants no waking ahead.
 _LONGEST_GRACE_WITH_FORESIGHT = 0.001
 
 
 @dataclass(frozen=True)
 class Tuning:
-    empty_grace: float
+    """The settings that the rules depend on."""
+
+    empty_grace: float  # --idle-after
     stuck_after: float
-    filler_tokens: int = 0  # none outside `hold` mode
+    filler_tokens: int = 0  # 0 outside `hold` mode
 
 
 class StepSync:
+    """Decides which of a node's ranks to wake, and when, by the rules above."""
+
     def __init__(self, node_size: int, tuning: Tuning) -> None:
         self.counts = Counts(node_size, tuning.stuck_after)
         self._empty_grace = tuning.empty_grace
         self._wakes_ahead = tuning.empty_grace <= _LONGEST_GRACE_WITH_FORESIGHT
         self._fillers = Fillers(tuning.filler_tokens) if tuning.filler_tokens else None
-        self._real_step, self._real_at = 0, 0.0  # the newest that was not of our own making
+        self._real_step, self._real_at = 0, 0.0  # the newest step that was not an echo
 
     def knows(self, address: Address) -> bool:
         return address in self.counts.ranks
@@ -126,7 +132,7 @@ class StepSync:
         return due
 
     def next_due(self) -> float | None:
-        """When to call `take_due` again, unless a fact comes sooner."""
+        """When to call `take_due` again, unless an event comes sooner."""
         times = [at for _, at in self._wake_times()]
         if (recount := self._recount_due()) is not None:
             times.append(recount)
@@ -137,7 +143,7 @@ class StepSync:
 
     def _recount_due(self) -> float | None:
         due = self.counts.recount_due()
-        # A pause is a silence of our own making.
+        # While we pause between echoes, the silence is our own doing and not a stall.
         return due + ECHO_PAUSE if due is not None and self._is_pausing() else due
 
     def _expected_here(self) -> int:
@@ -182,7 +188,7 @@ class StepSync:
 
     def _grace(self, rank: RankSteps) -> float:
         if self.counts.newest == self.counts.recount_step:
-            return 0.0  # only an idle request of its own can show that a rank is further on
+            return 0.0  # a recount can test a rank only by sending it an idle request
         hurried = self._real_step >= self.counts.newest
         if rank.has_work and not rank.misses:
             return max(BUSY_GRACE if hurried else UNHURRIED_GRACE, self._empty_grace)

@@ -1,4 +1,4 @@
-"""A thread with an event loop of its own, which the process cannot do without."""
+"""A thread that has its own event loop, and whose death must stop the process."""
 
 import asyncio
 import contextlib
@@ -13,13 +13,18 @@ log = logging.getLogger(__name__)
 
 
 class LoopThread:
+    """Runs one job on a second event loop, and posts calls between that loop and its caller's."""
+
     def __init__(self, name: str) -> None:
         self.loop = uvloop.new_event_loop()
         self.stopping: asyncio.Future[None] = self.loop.create_future()
         self._name = name
 
     async def run(self, job: Callable[[], Awaitable[None]]) -> None:
-        """Run the job, which ends on `stopping`, until cancelled. If it ends sooner, raise."""
+        """Run the job in the thread until cancelled. Raise if the job ends before that.
+
+        The job must return once `stopping` is done.
+        """
         self._home = asyncio.get_running_loop()
         ended = asyncio.Event()
 
@@ -46,7 +51,7 @@ class LoopThread:
             self.loop.call_soon_threadsafe(handle, *arguments)
 
     def post_home(self, handle: Callable[..., object], *arguments: Any) -> None:
-        """To the loop that called `run`."""
+        """Post a call from the thread to the loop that called `run`."""
         self._home.call_soon_threadsafe(handle, *arguments)
 
     def _stop(self) -> None:

@@ -216,7 +216,7 @@ def test_a_first_announcement_that_is_lost_is_made_up_for():
     idles = sent(sync, LONG_STALL)
     assert idles == [Idle(A, 1), Idle(B, 1)]
     assert sync.counts.stuck_without(LONG_STALL + 8 * STUCK_AFTER) == []
-    # They answer without a word, so they are stock engines after all.
+    # They answer without announcing a step, so they are stock engines after all.
     for idle in idles:
         sync.ended(idle, answered=True, now=130)
     assert sync.next_due() is None

@@ -15,7 +15,7 @@ UNTIDY = {
     "numbers_steps": st.booleans(),
     "spare_step": st.sampled_from(["", "before", "after"]),
 }
-# Messages then take up to several steps, and so come in any order.
+# With these timings a message can take several steps, so messages arrive in any order.
 ANY_ORDER = {
     "step_time": st.sampled_from([0.001, 0.02]),
     "longest_delay": st.sampled_from([0.001, 0.008]),
@@ -44,7 +44,7 @@ def setups(**choices):
 
 
 def warmed_up(setup, seed):
-    """Its ranks have been heard to announce."""
+    """Return a quiet world whose proxies already know that their ranks announce steps."""
     world = World(setup, seed)
     finish(world, [(0, 2)])
     world.run_for(3)

@@ -15,6 +15,8 @@ MOST_EVENTS = 200_000
 
 @dataclass(frozen=True)
 class Setup:
+    """The shape and timing of a modelled group, and how untidy its ranks are."""
+
     nodes: int = 1
     ranks_each: int = 2
     filler_tokens: int = 0
@@ -22,11 +24,13 @@ class Setup:
     longest_delay: float = 0.001
     copies: int = 1
     numbers_steps: bool = False
-    spare_step: str = ""  # whether a reply comes "before" or "after" it
+    spare_step: str = ""  # whether a reply comes "before" or "after" the spare step, if any
 
 
 @dataclass(eq=False)
 class Job:
+    """A real or idle request inside an engine."""
+
     tokens: int
     on_end: object
     is_real: bool = False
@@ -35,13 +39,17 @@ class Job:
 
 @dataclass(eq=False)
 class Engine:
+    """One modelled rank."""
+
     name: int
     jobs: list = field(default_factory=list)
-    batch: list = None  # while it is in a step
+    batch: list = None  # the jobs of the current step, or None between steps
     is_stuck: bool = False
 
 
 class Node:
+    """One DP proxy: the real rules, driven as the monitor thread drives them."""
+
     def __init__(self, world, number):
         self.world, self.name, setup = world, str(number), world.setup
         self.ranks = range(number * setup.ranks_each, (number + 1) * setup.ranks_each)
@@ -49,7 +57,7 @@ class Node:
         self.deduplicator = NotifyDeduplicator(setup.copies)
         self.sync.set_ranks(self.ranks)
         self.deduplicator.set_ranks(self.ranks)
-        self.open = {}  # a request of ours or a client's: its rank and job
+        self.open = {}  # the rank and job of each open request, real or idle
         self.timer, self.shared, self.is_alive = math.inf, None, True
         self.tick()
 
@@ -134,6 +142,8 @@ class Node:
 
 
 class World:
+    """A discrete-event simulation of a whole group, with its own clock."""
+
     def __init__(self, setup, random, failures=(), losses=()):
         self.setup, self.random = setup, random
         self.failures, self.losses = list(failures), list(losses)
