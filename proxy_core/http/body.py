@@ -16,13 +16,15 @@ T = TypeVar("T")
 NULL, TRUE, FALSE = (msgspec.Raw(text) for text in (b"null", b"true", b"false"))
 RAW_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _TEXT = msgspec.json.Decoder(str)
-# An edit copies values until it has copied this much, and after that only the shortest.
+# An edit copies values up to this many bytes in all. Beyond that it copies only very short values.
 _WORTH_COPYING = 16 * 1024
 _ALWAYS_COPIED = 64
 _SLICE = 2**16
 
 
 class RequestBody:
+    """A JSON object whose fields can be read or replaced without decoding the other fields."""
+
     __slots__ = ("_data", "_fields", "_readings")
 
     def __init__(self, data: bytes | bytearray) -> None:
@@ -33,7 +35,7 @@ class RequestBody:
 
     @classmethod
     def parse(cls, data: bytes | bytearray, forwarded: bool = False) -> "RequestBody":
-        """Check a client's bytes, or a front door's. Raises a 400 that says what is wrong."""
+        """Check a body from a client, or one `forwarded` by a PD proxy. Raises a 400 if bad."""
         if not is_utf8(data):
             data = b"".join(utf8_slices(data))
         if not data or data.isspace():
@@ -44,7 +46,7 @@ class RequestBody:
 
     @property
     def data(self) -> bytes | bytearray:
-        """This copies a body that `changed` made. `size` and `whole` do not."""
+        """The body's bytes. This copies a body that `changed` made; `size` and `whole` do not."""
         return self._data or b"".join(self.whole())
 
     @property
@@ -62,7 +64,7 @@ class RequestBody:
         return self.fields.get(name, NULL)
 
     def read(self, name: str, reader: Callable[[msgspec.Raw], T]) -> T:
-        """What `reader` makes of a field. It runs once for all the bodies that share the value."""
+        """Apply `reader` to a field. The result is cached for all bodies that share the value."""
         raw, known = self.raw(name), self._readings.get((name, reader))
         if known is None or known[0] is not raw:
             known = self._readings[name, reader] = raw, reader(raw)
@@ -99,7 +101,7 @@ class RequestBody:
         return [*parts, text + b"}"]
 
     def changed(self, put: Mapping[str, Any], drop: Collection[str] = ()) -> "RequestBody":
-        """Like `edited`, as a body of its own. It shares every other value's bytes with this."""
+        """Like `edited`, but return a new body, which shares the unchanged values' bytes."""
         fields = {**self.fields, **{name: _as_raw(value) for name, value in put.items()}}
         body = RequestBody(b"")
         body._fields = {name: value for name, value in fields.items() if name not in drop}
@@ -117,7 +119,7 @@ def is_utf8(data: bytes | bytearray) -> bool:
 
 
 def utf8_slices(data: bytes | bytearray) -> Iterator[bytes]:
-    """In slices, since as one string the text could take four bytes for each character."""
+    """Convert to UTF-8 in slices, because one whole string could take four bytes per character."""
     slices = (bytes(data[start : start + _SLICE]) for start in range(0, len(data), _SLICE))
     try:
         for text in codecs.iterdecode(slices, json.detect_encoding(data)):

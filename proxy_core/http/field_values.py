@@ -1,4 +1,4 @@
-"""Reading a request's small fields as vLLM does, which takes "6" and 6.0 for 6, and 1 for true."""
+"""Reading a request's small fields as vLLM does: "6" and 6.0 both mean 6, and 1 means true."""
 
 import msgspec
 

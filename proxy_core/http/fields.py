@@ -1,7 +1,8 @@
 """Finding the top-level fields of a client's JSON, within limits. No I/O.
 
-Skipping over a value builds nothing, so a value that we only pass on may have any shape, short of
-millions of items. What we build or read has closer limits: the fields, their names, a few values.
+The parser skips a value without building objects for it. So a value that we only forward may have
+any shape, unless it has millions of items. Tighter limits apply to what we do build or read: the
+number of fields, the length of their names, and the size of a few values.
 """
 
 import re
@@ -13,13 +14,14 @@ from proxy_core.errors import ProxyError
 Fields = dict[str, msgspec.Raw]
 Json = bytes | bytearray | msgspec.Raw
 
-# vLLM's largest request type has about a hundred.
+# vLLM's largest request type has about a hundred fields.
 MOST_FIELDS = 256
 LONGEST_NAME = 256
-# Commas and opening brackets. Each is at least a token, whether it is in a string or not.
+# A mark is a comma or an opening bracket. We count those inside strings too, because each mark
+# stands for at least one token either way.
 MOST_MARKS = 2**22
 _NOT_MARKS = bytes(set(range(256)) - set(b",[{"))
-# A DP proxy must take whatever a front door has taken, with the fields that it then added.
+# A DP proxy must accept any body that a PD proxy accepted, plus the fields that the PD proxy added.
 _ADDED_BY_A_FRONT_DOOR = 16
 _NUMBERS = (
     *("n", "best_of", "seed"),
@@ -29,21 +31,25 @@ LARGEST_VALUES = {
     **dict.fromkeys(("model", "stream_options", "thinking", *_NUMBERS), 2**12),
     **dict.fromkeys(("stop", "stop_sequences", "vllm_xargs"), 2**20),
 }
-# What is left when JavaScript cuts a string inside an emoji. msgspec calls it "truncated".
+# JavaScript leaves half of a surrogate pair when it cuts a string inside an emoji. We look for
+# that ourselves, because msgspec only says that the input is "truncated".
 _HALF_A_CHARACTER = re.compile(rb"\\ud[89ab][0-9a-f]{2}(?!\\ud[c-f])", re.IGNORECASE)
 _POSITION = re.compile(r"\(byte (\d+)\)")
 _PAIR_BYTES = 12
 
 
 class _Name:
-    """msgspec calls a hook for each key of a type that it does not know, so that we can stop it."""
+    """A field's name. msgspec calls our hook for each key of this type, and the hook can raise."""
 
     __slots__ = ("text",)
     text: str
 
 
 class _LimitedDecoder:
-    """One serves every request, since building a decoder costs more than a small body does."""
+    """Splits a JSON object into raw fields, and stops at too many fields or too long a name.
+
+    All requests share one, because building a decoder costs more than decoding a small body.
+    """
 
     def __init__(self) -> None:
         self._decoder = msgspec.json.Decoder(dict[_Name, msgspec.Raw], dec_hook=self._take_name)
@@ -69,12 +75,12 @@ _DECODER = _LimitedDecoder()
 
 
 class MarkCount:
-    """Refuses a body of millions of tiny values as it arrives. They parse slower than any text."""
+    """Refuses a body of millions of tiny values while it arrives, since it is slow to parse."""
 
     __slots__ = ("_counted_to", "_marks", "_most")
 
     def __init__(self, forwarded: bool) -> None:
-        # A front door adds lists of KV blocks and of token ids.
+        # A forwarded body gets more room, because a PD proxy adds lists of KV blocks and token ids.
         self._most = MOST_MARKS + MOST_MARKS // 4 * forwarded
         self._marks = self._counted_to = 0
 
@@ -89,24 +95,24 @@ class MarkCount:
 
 
 def read_fields(data: Json, forwarded: bool) -> Fields:
-    """Raises a 400 that says what is wrong."""
+    """Split a body into raw fields, or raise a 400. A `forwarded` body comes from a PD proxy."""
     most = MOST_FIELDS + _ADDED_BY_A_FRONT_DOOR * forwarded
     fields = _read_object(data, "the request body", most)
     for name, value in fields.items():
         if name in LARGEST_VALUES and len(value) > LARGEST_VALUES[name]:
             raise ProxyError(400, f"{name} is over the limit of {LARGEST_VALUES[name]} bytes", name)
-    # The front door looks inside this one.
+    # The PD proxy reads the fields of vllm_xargs, so they need the same limits.
     if (extras := fields.get("vllm_xargs")) and bytes(memoryview(extras)[:1]) == b"{":
         _read_object(extras, "vllm_xargs", MOST_FIELDS)
     return fields
 
 
 def _read_object(data: Json, what: str, most: int) -> Fields:
-    # Even checked JSON can fail here: how much nesting fits depends on the depth of our stack.
+    # JSON that parsed earlier can fail here, because the nesting limit depends on our stack depth.
     try:
         return _DECODER.decode(data, what, most)
     except ProxyError as error:
-        # Its traceback would keep the name, which may be as large as the body.
+        # The traceback would keep the field's name in memory, and it may be as large as the body.
         raise error.with_traceback(None) from None
     except msgspec.ValidationError:
         raise ProxyError(400, f"{what} must be a JSON object") from None

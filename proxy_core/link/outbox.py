@@ -7,11 +7,13 @@ from proxy_core.link.records import Record, encode
 
 # All ranks of a node finish a step together, so a short wait collects the step's tokens.
 _BATCH_DELAY = 0.001
-# A loop that is busy reading tokens runs no timer, so a large batch leaves by its size.
+# Timers do not fire while the loop is busy reading tokens, so a batch this large is sent at once.
 _BATCH_RECORDS = 128
 
 
 class Outbox:
+    """Collects the records for one peer, and sends each batch as one message."""
+
     def __init__(self, send: Callable[[bytes], None]) -> None:
         self._send = send
         self._loop = asyncio.get_running_loop()
@@ -20,14 +22,14 @@ class Outbox:
         self._flushing_soon = False
 
     def add(self, record: Record) -> None:
-        """Send within this turn of the loop."""
+        """Send the record within this turn of the loop, along with any waiting tokens."""
         self._batch.append(record)
         if not self._flushing_soon:
             self._cancel_flush()
             self._flush_call, self._flushing_soon = self._loop.call_soon(self.flush), True
 
     def add_tokens(self, record: Record) -> None:
-        """Send with whatever else comes within the batch delay."""
+        """Send the record with any others that arrive within the batch delay."""
         batch = self._batch
         batch.append(record)
         if len(batch) >= _BATCH_RECORDS:

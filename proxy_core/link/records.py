@@ -14,20 +14,22 @@ WINDOW = 256 * 1024
 
 
 class _Record(msgspec.Struct, array_like=True, gc=False):
-    pass
+    """A record is an array on the wire: its tag, then its fields in order."""
 
 
 class Hello(_Record, tag=0):
-    """Asks for, and answers with, the DP proxy's incarnation."""
+    """The PD proxy sends this first, and the DP proxy answers with its own incarnation."""
 
     incarnation: str
 
 
 class Ping(_Record, tag=1):
-    pass
+    """Tests whether the PD proxy is still connected. It needs no answer."""
 
 
 class Open(_Record, tag=2):
+    """Opens a POST request. The body follows in `Data` records."""
+
     id: int
     target: bytes
     headers: Headers
@@ -35,18 +37,22 @@ class Open(_Record, tag=2):
 
 
 class Head(_Record, tag=3):
+    """Starts a reply."""
+
     id: int
     status: int
     headers: Headers
 
 
 class Data(_Record, tag=4):
+    """A part of the body of a request or a reply."""
+
     id: int
     data: bytes
 
 
 class Chunk(_Record, tag=5):
-    """`Data` that is whole, ordinary token events, still framed as the engine's HTTP chunk."""
+    """Complete, ordinary token events, still framed as the engine's HTTP chunk."""
 
     id: int
     framed: bytes
@@ -57,22 +63,28 @@ class Chunk(_Record, tag=5):
 
 
 class Ask(_Record, tag=6):
-    """Asks for a `Credit` of this size, once the data before it has been taken."""
+    """Asks the receiver for a `Credit` of this size, once it has taken the data sent so far."""
 
     id: int
     size: int
 
 
 class Credit(_Record, tag=7):
+    """Answers an `Ask`, and so lets the sender send this many more bytes."""
+
     id: int
     size: int
 
 
 class End(_Record, tag=8):
+    """Marks a reply as complete."""
+
     id: int
 
 
 class Fail(_Record, tag=9):
+    """Ends one request with an error of the DP proxy's own."""
+
     id: int
     status: HTTPStatus
     message: str
@@ -84,11 +96,13 @@ class Fail(_Record, tag=9):
 
 
 class Abort(_Record, tag=10):
+    """Tells the DP proxy to cancel a request."""
+
     id: int
 
 
 class Token(_Record, tag=11):
-    """A `Chunk` of one event, whose token ids have been taken out, as the `Open` asked."""
+    """A `Chunk` of one event, with its token ids moved to `ids` because the `Open` asked for it."""
 
     id: int
     framed: bytes
@@ -110,7 +124,7 @@ def encode(records: list[Record]) -> bytes:
 
 
 def decode(frames: list[bytes]) -> list[Record]:
-    """Raises ValueError with the reason."""
+    """Decode one message. Raises ValueError, with the reason, if it is not valid."""
     if len(frames) != 1:
         raise ValueError(f"{len(frames)} frames instead of one")
     try:

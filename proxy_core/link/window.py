@@ -1,7 +1,7 @@
 """Sending one body over the link, no faster than the peer takes it.
 
-The sender does the counting, and asks for credit after each part's worth of bytes. So the front
-door, which receives every token of the cluster, counts nothing.
+The sender counts the bytes, and asks for credit after each half window. This spares the PD proxy,
+which receives every token of the cluster, from counting them.
 """
 
 import asyncio
@@ -16,6 +16,8 @@ _PART = WINDOW // 2
 
 
 class SendWindow:
+    """Sends one body, and pauses while too many of its bytes are waiting for credit."""
+
     __slots__ = (
         "_asked",
         "_closed",
@@ -52,7 +54,7 @@ class SendWindow:
             self._ask()
 
     def write(self, events: bytes) -> None:
-        # One event can be larger than a ZeroMQ frame may be, if it has a prompt's logprobs.
+        # An event that carries a prompt's logprobs can exceed the limit on a ZeroMQ frame.
         for start in range(0, len(events), _PART):
             self._send_part(events[start : start + _PART], self._outbox.add_tokens)
 

@@ -12,13 +12,15 @@ from proxy_core.relay.leg import Leg
 
 # A token's event ends with its list of choices. `[DONE]`, errors and usage end otherwise.
 _END_OF_TOKEN_CHUNK = b"}]}\n\n\r\n"
-# By the length of a whole chunk, the line with which it must start.
+# This maps the total length of one HTTP chunk to the size line that the chunk must start with.
 _SIZE_LINES = {len(line := b"%x\r\n" % size) + size + 2: line for size in range(1, 2048)}
-# The parser keeps a header or a trailer whole, however long it gets.
+# The parser buffers a header or a trailer of any length, so we have to set the limit.
 _MOST_BYTES_WITHOUT_BODY = 2**20
 
 
 class HttpLeg(Leg):
+    """A leg that has an HTTP connection to itself, and pauses or aborts by acting on it."""
+
     connection: "Connection | None" = None
 
     def _pause_changed(self) -> None:
@@ -34,6 +36,8 @@ class HttpLeg(Leg):
 
 
 class Connection(asyncio.Protocol):
+    """Sends one request at a time to an engine, and pushes the reply into that request's leg."""
+
     transport: asyncio.Transport
 
     def __init__(self, authority: str, on_reusable: Callable[["Connection"], None]) -> None:
@@ -48,8 +52,8 @@ class Connection(asyncio.Protocol):
         self._complete = False
         self._keep_alive = False
         self._bytes_without_body = 0
-        self._was_idle = False  # then the engine may have been closing it as we sent
-        # The parser looks its callbacks up once. This one then runs no Python per token.
+        self._was_idle = False  # an engine may close an idle connection just as we reuse it
+        # The parser looks up its callbacks once. A built-in method runs no Python for each token.
         self.on_body = self._chunks.append
         self._parser = httptools.HttpResponseParser(self)
 
@@ -73,8 +77,8 @@ class Connection(asyncio.Protocol):
         self.transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
-        # Nearly every read is one token in one chunk. Parsing it would leave the parser where it
-        # is now, and framing it for the client would give these same bytes.
+        # Nearly every read is one token in one chunk, which we forward unparsed. Parsing it would
+        # not change the parser's state, and framing it for the client would give the same bytes.
         if (
             (forward := self._forward_chunk)
             and data.endswith(_END_OF_TOKEN_CHUNK)
@@ -103,7 +107,7 @@ class Connection(asyncio.Protocol):
         if chunks:
             body = b"".join(chunks)
             chunks.clear()
-            # Then the last two bytes were framing, so an event and its chunk have both ended.
+            # If the read ends both an event and its chunk, the next read may take the fast path.
             if body.endswith(b"\n\n") and data.endswith(b"\n\n\r\n"):
                 self._forward_chunk = leg.forward_chunk
             leg.push(body)
@@ -113,7 +117,7 @@ class Connection(asyncio.Protocol):
             leg.fail(broken)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        del self._parser  # it refers back to us, so both would wait for a garbage collection
+        del self._parser  # break the reference cycle, which only a garbage collection would free
         if not (leg := self._detach()):
             return
         if self._ends_with_connection and exc is None:
@@ -148,7 +152,7 @@ class Connection(asyncio.Protocol):
 
     def _finish(self, leg: HttpLeg, reusable: bool) -> None:
         self._detach()
-        # An engine may refuse a request before it has read all of it.
+        # An engine may refuse a request before reading all of it. Unsent bytes rule out reuse.
         if reusable and not (self.transport.is_closing() or self.transport.get_write_buffer_size()):
             self.transport.resume_reading()
             self._was_idle = True

@@ -14,18 +14,20 @@ from proxy_core.relay.leg import Leg
 from registry.address import Address
 
 CONNECT_TIMEOUT = 5.0
-# vLLM closes a connection after 5 s of rest. A request sent at that moment would be lost.
+# vLLM closes a connection after 5 idle seconds, and would lose a request sent at that moment.
 IDLE_LIMIT = 3.0
 # Seconds of quiet before the first keep-alive packet, seconds between them, and how many.
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 2}
-# No keep-alive is sent while a request is unacknowledged, and TCP would resend that for 15 minutes.
+# TCP sends no keep-alive while data is unacknowledged, and would retransmit for 15 minutes.
 _UNACKNOWLEDGED_MS = 20_000
 
 
 class HttpClient:
+    """Opens legs to engines, and keeps idle connections for reuse."""
+
     def __init__(self, idle_limit: float = IDLE_LIMIT) -> None:
         self._idle_limit = idle_limit
-        # Per address, oldest first, each with the time at which it must go.
+        # Each address has its idle connections, oldest first, with the time when each expires.
         self._idle: dict[Address, deque[tuple[float, Connection]]] = {}
         self._sweep: asyncio.TimerHandle | None = None
 
@@ -34,7 +36,7 @@ class HttpClient:
         return _send(self._take_idle(address) or await self._connect(address, peer), call, peer)
 
     def open_warm(self, address: Address, call: Call, peer: str) -> Leg | None:
-        """Like `open`, but only if a connection is ready."""
+        """Like `open`, but return None unless an idle connection is ready."""
         connection = self._take_idle(address)
         return _send(connection, call, peer) if connection else None
 
@@ -106,10 +108,13 @@ class HttpClient:
 
 
 def notice_silence(sock: socket.socket) -> None:
-    """A host that loses power resets no connection, so a reply could be awaited for an hour."""
+    """Turn on TCP keep-alives.
+
+    A host that loses power resets no connection, so we could otherwise await a reply for an hour.
+    """
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in _KEEP_ALIVE.items():
-        if hasattr(socket, name):  # macOS lacks the first
+        if hasattr(socket, name):  # macOS lacks TCP_KEEPIDLE
             sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 

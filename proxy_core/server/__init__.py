@@ -1,1 +1,1 @@
-"""Being a service: the HTTP server, the routes, the command line and the process."""
+"""What both proxies need to run as a service: the HTTP server, shared routes, and the process."""

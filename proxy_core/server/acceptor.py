@@ -1,7 +1,8 @@
-"""Accepting clients' connections, as far as our descriptors allow.
+"""Accepting clients' connections, as far as the file descriptor limit allows.
 
-The event loop's own server takes one connection in each turn. When turns are slow, a probe would
-wait behind every other new client. It also takes descriptors until none is left for an engine.
+The event loop's own server accepts only one connection in each turn of the loop. When turns are
+slow, a health probe would wait behind every other new client. That server also keeps accepting
+until no descriptor is left for connecting to an engine.
 """
 
 import asyncio
@@ -23,13 +24,15 @@ log = logging.getLogger(__name__)
 _ACCEPTS_PER_TURN = 128
 _PAUSE = 0.02
 _WAIT_FOR_LEAVERS = 2.0
-# Clients that are about to speak get this long to do so, before idle ones are closed.
+# In a shortage, clients get this many seconds to send a request before we close idle connections.
 _NOTICE = 0.25
 _IDLE = 0.5
 _BETWEEN_WARNINGS = 60.0
 
 
 class Acceptor:
+    """Accepts connections and admits requests, and turns clients away when descriptors run low."""
+
     def __init__(
         self,
         listener: socket.socket,
@@ -40,7 +43,7 @@ class Acceptor:
         self._tls = tls
         self._new_connection = new_connection
         self._loop = asyncio.get_running_loop()
-        # Each has the task that opens it, which for TLS lasts as long as the handshake.
+        # Each connection maps to the task that opens it. With TLS, that task runs the handshake.
         self._connections: dict[ClientConnection, asyncio.Task[None]] = {}
         self._leaving: set[ClientConnection] = set()  # refused, and about to be closed
         self._requests = 0
@@ -59,8 +62,8 @@ class Acceptor:
             opening.cancel()
 
     def admit(self, client: ClientConnection, task: asyncio.Task[Any], is_http2: bool) -> None:
-        """Set descriptors aside until the request's task ends, or raise a 429."""
-        # If those already refused were counted, a burst of clients would all be refused.
+        """Reserve descriptors for a request until its task ends, or raise a 429."""
+        # Refused connections are about to close. Counting them would refuse all of a burst.
         if not self._descriptors(leaving=len(self._leaving)).has_room_for_request:
             if not is_http2 and client in self._connections:
                 self._leaving.add(client)
@@ -70,7 +73,7 @@ class Acceptor:
         task.add_done_callback(lambda _: self._release(client))
 
     async def until_room(self) -> None:
-        """An admitted request calls this before it connects to any engine."""
+        """Wait for refused connections to free their descriptors, before calling any engine."""
         deadline = time.monotonic() + _WAIT_FOR_LEAVERS
         while self._leaving and self._descriptors().room_for_connections < 0:
             if time.monotonic() > deadline:
@@ -103,7 +106,7 @@ class Acceptor:
             try:
                 sock, _ = self._listener.accept()
             except OSError as error:
-                # Otherwise no one is waiting, or that client has left already.
+                # Any other error means that no client is waiting, or that the client has left.
                 if is_our_shortage(error):
                     self._pause(f"cannot accept a connection: {describe(error)}")
                 return
@@ -122,7 +125,7 @@ class Acceptor:
         self._leaving.discard(client)
 
     def _pause(self, reason: str) -> None:
-        """New clients wait in the system's backlog meanwhile."""
+        """Stop accepting for a moment. New clients wait in the kernel's backlog."""
         self._loop.remove_reader(self._listener.fileno())
         self._resuming = self._loop.call_later(_PAUSE, self._listen)
         self._note_shortage(reason)

@@ -17,6 +17,8 @@ _LAST_WORDS_SECONDS = 0.1
 
 
 class ClientConnection(asyncio.StreamReaderProtocol):
+    """A client's asyncio protocol, which notices when the client reads slowly or disconnects."""
+
     transport: asyncio.Transport
 
     def __init__(
@@ -29,7 +31,7 @@ class ClientConnection(asyncio.StreamReaderProtocol):
         super().__init__(asyncio.StreamReader(), serve)
         self.write_batch = write_batch
         self.on_gone: set[Callable[[], object]] = set()
-        # What feeds the transport directly, past Hypercorn's own back-pressure.
+        # This source writes straight to the transport, so we pause it: Hypercorn cannot.
         self._source: Source | None = None
         self._on_lost = on_lost
         self.requests = 0  # those that were admitted, and have not ended
@@ -43,7 +45,7 @@ class ClientConnection(asyncio.StreamReaderProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        # Hypercorn's own limit does not cover an HTTP/2 connection that never sends a request.
+        # Hypercorn's idle timeout does not cover an HTTP/2 connection that never sends a request.
         self._first_request_due = asyncio.get_running_loop().call_later(
             self._patience, self.transport.abort
         )
@@ -70,11 +72,11 @@ class ClientConnection(asyncio.StreamReaderProtocol):
             self._source = None
 
     def turn_away(self, why: ProxyError) -> None:
-        """Close a connection that has no request open, unless its last reply is still leaving."""
+        """Close a connection that has no open request, unless a reply is still being sent."""
         if self.transport.is_closing() or self.has_unsent_bytes():
             return
         if not self._has_asked:
-            # A client may try again when a kept connection closes, but not when a new one does.
+            # Clients may retry when a reused connection closes, but a new one needs an error reply.
             body = COMPLETIONS.error_body(why)
             head = b"".join(b"%b: %b\r\n" % pair for pair in error_headers(why))
             self.transport.write(
@@ -82,14 +84,14 @@ class ClientConnection(asyncio.StreamReaderProtocol):
                 % (why.status, head, len(body), body)
             )
         self.transport.close()
-        # TLS would wait for the client to say goodbye.
+        # Closing a TLS transport waits for the client's close_notify, so limit that wait.
         asyncio.get_running_loop().call_later(_LAST_WORDS_SECONDS, self.transport.abort)
 
     def has_unsent_bytes(self) -> bool:
         if self.transport.is_closing():
             return bool(self.transport.get_write_buffer_size())
-        # A TLS transport does not count what it has handed to the one below, which in turn holds
-        # bytes back only while the socket is full.
+        # A TLS transport does not count the bytes that it has passed to the TCP transport. That
+        # transport buffers bytes only while the socket is full, so we also poll the socket.
         poller = select.poll()
         poller.register(self.transport.get_extra_info("socket").fileno(), select.POLLOUT)
         return bool(self.transport.get_write_buffer_size()) or not poller.poll(0)
@@ -113,10 +115,10 @@ class ClientConnection(asyncio.StreamReaderProtocol):
         self._gone()
         self._first_request_due.cancel()
         self._on_lost(self)
-        # Hypercorn expects a reset, and would log a timeout or an unreachable host as our fault.
+        # Hypercorn handles only a reset, and would log a timeout or an unreachable host as a bug.
         super().connection_lost(ConnectionResetError(str(exc)) if isinstance(exc, OSError) else exc)
 
     def _gone(self) -> None:
-        # Hypercorn stops reading, and so misses this, if any byte follows the request.
+        # Hypercorn stops reading if any byte follows the request, and then misses the disconnect.
         while self.on_gone:
             self.on_gone.pop()()

@@ -4,16 +4,18 @@ from dataclasses import dataclass
 
 from proxy_core.errors import Cause, ProxyError
 
-# One to a prefiller, which is kept for a while afterwards, and one to a decoder.
+# A request connects to a prefiller and to a decoder. The first connection stays open in the pool.
 _PER_REQUEST = 2
 
 
 class OutOfDescriptors(ProxyError):
-    """Its answer closes the connection, which gives one descriptor back."""
+    """A refusal whose reply also closes the connection, which frees one descriptor."""
 
 
 @dataclass(slots=True)
 class Descriptors:
+    """A snapshot of descriptor use, which says how much more work the process can take."""
+
     limit: int
     connections: int  # from clients
     requests: int
@@ -30,12 +32,12 @@ class Descriptors:
 
     @property
     def shortfall(self) -> int:
-        """How many connections would have to close for work to come in freely again."""
+        """How many connections must close before new requests are admitted freely again."""
         return max(0, 2 * self._spare - self.room_for_connections)
 
     @property
     def _spare(self) -> int:
-        """Requests leave room for this many connections: probes of us, and clients to refuse."""
+        """Descriptors that requests may not use, so that we can answer probes and send 429s."""
         return self.limit // 8
 
     def refusal(self) -> ProxyError:

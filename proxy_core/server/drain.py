@@ -14,6 +14,7 @@ _POLL = 0.1
 async def finish_requests(
     exchanges: Exchanges, timeout: float, has_other_work: Callable[[], bool]
 ) -> None:
+    """Wait until no request is open and `has_other_work` is false, or until the timeout."""
     log.info(
         "draining %d requests, for up to %g s; another signal stops us at once",
         exchanges.in_flight,
@@ -21,7 +22,7 @@ async def finish_requests(
     )
     try:
         async with asyncio.timeout(timeout):
-            # The first wait gives peers a moment to hear that we have withdrawn.
+            # The first wait gives other proxies a moment to hear that we are draining.
             await asyncio.sleep(_POLL)
             while exchanges.unanswered or has_other_work():
                 await asyncio.sleep(_POLL)

@@ -1,7 +1,7 @@
-"""Hypercorn on a listening socket of ours. The only file that reaches into Hypercorn.
+"""Running Hypercorn on our own listening socket. No other file uses Hypercorn's internals.
 
-We accept connections ourselves and hand each to Hypercorn's `TCPServer`. So we hold the
-transport, which tokens are written to directly, and hear first when a client is slow or gone.
+We accept connections ourselves and hand each to Hypercorn's `TCPServer`. This gives us the
+transport, so we can write tokens to it directly, and we learn first when a client is slow or gone.
 """
 
 import asyncio
@@ -35,14 +35,14 @@ from registry.sockets import resolve_for_binding
 log = logging.getLogger(__name__)
 
 _BACKLOG = 4096
-# Longer than load balancers keep a connection, so that it is never we who close it under them.
+# This outlasts load balancers' idle timeouts, so we never close a connection as they reuse it.
 _KEEP_ALIVE = 75.0
 _CLOSE_GRACE = 1.0
 _ACCEPTOR_KEY = "lockstep.acceptor"
-# An HTTP/2 frame can be nine bytes, and takes tens of microseconds.
+# We parse HTTP/2 in small pieces, because even a nine-byte frame takes tens of microseconds.
 _H2_BYTES_AT_ONCE = 4096
 _H2_EVENTS_PER_TURN = 64
-# A client may have 100 streams open. Those that it has reset stay until they are cleared up.
+# A client may have 100 streams open, but streams that it has reset also count until cleaned up.
 _MOST_H2_STREAMS = 500
 
 
@@ -75,7 +75,7 @@ def acceptor_of(scope: Mapping[str, Any]) -> Acceptor:
 
 
 class _BoundedStreamBuffer(h2.StreamBuffer):
-    """Hypercorn's own keeps growing while an HTTP/2 client's window is shut."""
+    """A send buffer with a limit. Hypercorn's keeps growing while an HTTP/2 window is closed."""
 
     async def push(self, data: bytes) -> None:
         await super().push(data)
@@ -84,9 +84,10 @@ class _BoundedStreamBuffer(h2.StreamBuffer):
 
 
 class _TolerantH2Protocol(h2.H2Protocol):
-    """Hypercorn's own drops the whole connection when a refused upload goes on.
+    """Hypercorn's HTTP/2 protocol, with two faults corrected.
 
-    It also lets a flood of small frames hold up every other client.
+    Hypercorn drops the whole connection if a client keeps uploading a request that we refused.
+    It also lets a flood of small frames delay every other client.
     """
 
     _events_this_turn = 0
@@ -113,7 +114,7 @@ class _TolerantH2Protocol(h2.H2Protocol):
                 await self.send(transport_events.Closed())
                 return
             if isinstance(event, PriorityUpdated):
-                # Priorities are deprecated, and Hypercorn would keep each until it fails.
+                # Priorities are deprecated. Hypercorn would store them all, and eventually fail.
                 continue
             if isinstance(event, DataReceived) and event.stream_id not in self.streams:
                 self.connection.acknowledge_received_data(
@@ -125,7 +126,7 @@ class _TolerantH2Protocol(h2.H2Protocol):
 
 
 class _PromptTcpServer(TCPServer):
-    """Hypercorn's own holds on to a closed connection until its keep-alive time is over."""
+    """Frees a closed connection at once. Hypercorn would keep it until its keep-alive timeout."""
 
     _has_ended = False
 
@@ -144,13 +145,15 @@ hypercorn.protocol.H2Protocol = _TolerantH2Protocol  # type: ignore[attr-defined
 
 
 class HttpServer:
+    """Serves an ASGI app on a listening socket, for the length of an `async with` block."""
+
     def __init__(self, app: ASGIFramework, sock: socket.socket, tls: ssl.SSLContext | None) -> None:
         self._tls = tls
         self._app = ASGIWrapper(app)
         self._socket = sock
         self._config = Config()
         self._config.keep_alive_timeout = _KEEP_ALIVE
-        # At its limit of 1,000, Hypercorn cuts an HTTP/2 connection with streams still open.
+        # By default Hypercorn cuts an HTTP/2 connection after 1,000 requests, even in mid-stream.
         self._config.keep_alive_max_requests = sys.maxsize
         self._config.include_server_header = False
         self._config.errorlog = log

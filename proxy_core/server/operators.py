@@ -1,4 +1,4 @@
-"""Who may look at a proxy, and who may steer it."""
+"""Who may read a proxy's status, and who may call its admin routes."""
 
 import hashlib
 import hmac
@@ -12,12 +12,14 @@ from registry.address import Address
 
 
 class Operators:
+    """Checks that a request comes from an operator, by the admin key or else by loopback."""
+
     def __init__(self, admin_key: str | None, has_api_key: bool) -> None:
         self._key = admin_key
         self._has_api_key = has_api_key
 
     def check_admin(self, request: Request, incarnation: str = "") -> None:
-        """With an `incarnation`, a front door's pass for that process will do too."""
+        """Refuse all but operators. With an `incarnation`, also accept `pass_for` that process."""
         if not self._key:
             # Any web page can make a browser on this machine post to loopback.
             if request.method == "POST" and "origin" in request.headers:
@@ -33,12 +35,15 @@ class Operators:
             )
 
     def check_viewer(self, request: Request) -> None:
-        # A client's key does not entitle it to the addresses of the engines.
+        # The status shows the engines' addresses, so a client's API key is not enough to see it.
         if self._has_api_key:
             self.check_admin(request)
 
     def pass_for(self, incarnation: str) -> str:
-        """Whoever registers can pose as a DP proxy, so none is ever sent the key itself."""
+        """Derive a token that stands for the admin key at one DP proxy process.
+
+        A PD proxy never sends the key itself, because anyone who registers can pose as a DP proxy.
+        """
         if not self._key:
             return ""
         return hmac.new(self._key.encode(), incarnation.encode(), hashlib.sha256).hexdigest()

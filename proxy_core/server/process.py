@@ -18,7 +18,7 @@ from registry.address import Address
 
 log = logging.getLogger(__name__)
 
-# What a service gives to be awaited before it is stopped, if it has anything to finish.
+# A service that has work to finish yields a Drain, which is awaited before the service stops.
 Drain = Callable[[], Coroutine[None, None, None]]
 Service = AbstractAsyncContextManager[Drain | None]
 
@@ -42,6 +42,7 @@ def run(program: str, log_level: str, log_format: str, service: Service) -> int:
 
 
 async def until_signalled(service: Service) -> None:
+    """Run the service until a signal comes, then drain it. A second signal ends the drain."""
     signals: asyncio.Queue[None] = asyncio.Queue()
     on_stop_signal(lambda: signals.put_nowait(None))
     async with service as drain:
@@ -56,7 +57,7 @@ async def until_signalled(service: Service) -> None:
 
 
 def warn_if_unguarded(host: str, unguarded: dict[str, str]) -> None:
-    """`unguarded` has the ports that anyone may use, by flag, each with what would guard it."""
+    """Warn of open ports. `unguarded` maps each port's flag to the flag that would protect it."""
     if not Address(host, 0).is_loopback:
         for flag, guard in unguarded.items():
             log.warning("anyone who can reach our %s on %s can use it; see %s", flag, host, guard)
@@ -64,6 +65,7 @@ def warn_if_unguarded(host: str, unguarded: dict[str, str]) -> None:
 
 @contextlib.contextmanager
 def binding(flag: str, host: str, port: int) -> Iterator[None]:
+    """Turn a failure to bind into a start-up error that names the port's flag."""
     try:
         yield
     except OSError as error:
@@ -86,7 +88,8 @@ def raise_open_file_limit() -> None:
 
 
 def _calm_garbage_collector() -> None:
-    # A collection stops every stream. Spare it the modules, and the objects of a burst of requests.
+    # A collection pauses every stream. Freezing keeps the imported modules out of it, and a high
+    # first threshold keeps a burst of requests from triggering it.
     gc.freeze()
-    # The middle generation comes up often, or closed connections would pile up in it.
+    # Collect the middle generation often, because closed connections pile up in it.
     gc.set_threshold(20_000, 2, 50)

@@ -1,4 +1,4 @@
-"""A request's body on its way in. Quart's own keeps every byte, whether or not a route reads it."""
+"""Receiving a request's body. Quart would buffer every byte, even if no route reads the body."""
 
 from typing import cast
 
@@ -7,11 +7,13 @@ from quart.wrappers.request import Body
 
 from proxy_core.errors import ProxyError
 
-# More than can arrive before a route that wants the body has begun to read it.
+# A route that wants the body always starts to read it before this many bytes have arrived.
 _MOST_UNASKED = 2**20
 
 
 class Upload(Body):
+    """A request body that is discarded if it grows large before a route asks for it."""
+
     _is_wanted = _is_dropped = False
     _unasked = 0
 
@@ -20,13 +22,13 @@ class Upload(Body):
         return cast(Upload, request.body)
 
     def keep(self) -> None:
-        """The caller is about to read all of it, and to count what it reads."""
+        """Keep the whole body. The caller must read all of it, and enforce its own size limit."""
         if self._is_dropped:
             raise ProxyError(500, "the proxy dropped the request body before it was read")
         self._is_wanted = True
 
     def drop(self) -> None:
-        """Iterating still ends when the upload does."""
+        """Discard the body and all further bytes. Iteration still ends when the upload does."""
         self._is_dropped = True
         self.clear()
 
@@ -40,4 +42,6 @@ class Upload(Body):
 
 
 class UploadRequest(Request):
+    """A Quart request whose body is an `Upload`."""
+
     body_class = Upload

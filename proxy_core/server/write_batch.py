@@ -1,8 +1,8 @@
-"""Writing all of a loop turn's chunks at the end of that turn.
+"""Writing all the chunks from one turn of the event loop together, at the end of that turn.
 
 A socket write runs enough of the kernel to push the interpreter out of the processor's caches.
-Doing the Python for every stream first, and then every write, takes about a quarter off the cost
-of a token. Nothing waits for a timer.
+So we first run the Python code for every stream, and then make all the writes. This cuts the cost
+of a token by about a quarter. No chunk waits for a timer.
 """
 
 import asyncio
@@ -17,6 +17,8 @@ Write = Callable[[bytes], None]
 
 
 class WriteBatch:
+    """The pending writes to all the clients of one server."""
+
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self.writes: list[Write] = []
@@ -26,13 +28,13 @@ class WriteBatch:
         self._loop.call_soon(self.flush)
 
     def flush(self) -> None:
-        # Exhausting a `map` keeps the interpreter out from between the writes, too.
+        # `deque` consumes the `map` in C, so no Python bytecode runs between the writes.
         remaining = map(operator.call, self.writes, self.chunks)
         while self.writes:
             try:
                 deque(remaining, maxlen=0)
             except RuntimeError:
-                pass  # that client has gone, and its request is about to hear of it
+                pass  # that client has disconnected, and its request is about to be told
             except Exception:
                 log.exception("a write to a client failed; going on with the others")
             else:
@@ -41,7 +43,10 @@ class WriteBatch:
 
 
 class BatchedWriter:
-    """One client's way into the batch. Closures would cost each token a cache miss per variable."""
+    """Adds one client's writes to the batch.
+
+    This is a class because a closure would cost each token one cache miss per captured variable.
+    """
 
     __slots__ = ("_batch", "_write")
 
