@@ -1,8 +1,8 @@
-"""What a body of an odd shape costs a real proxy, beside a body of text of the same size.
+"""What an unusually shaped body costs a real proxy, compared with plain text of the same size.
 
-Each shape gets a new process with a cap on its memory, and a stream that runs meanwhile. The stall
-is the most CPU that the proxy spent between two of its tokens, which a busy machine does not
-change as it does the time on the clock. This needs Linux.
+Each shape is sent to a new proxy process with a memory cap, while another request streams. The
+"stall" is the most CPU time that the proxy spent between two tokens of that stream. We use CPU
+time because a busy machine distorts wall-clock time. This needs Linux.
 """
 
 import argparse
@@ -34,6 +34,8 @@ _REPLY = {
 
 @dataclass(frozen=True)
 class Shape:
+    """A way to build a body of a given size, and the route and connector to send it through."""
+
     make: Callable[[int], bytes]
     path: str = COMPLETIONS.path
     connector: str = "nixl"
@@ -41,6 +43,8 @@ class Shape:
 
 @dataclass(frozen=True)
 class Cost:
+    """What one shape cost the proxy. Times are in seconds, and memory is the rise in bytes."""
+
     status: int
     stall: float
     cpu: float
@@ -133,7 +137,7 @@ async def _measure(proxy: str, engines: list[str], shape: Shape, size: int, runs
         results = [
             await _send_beside_stream(cluster, service, shape.path, body) for _ in range(runs)
         ]
-        # The least, since whatever else runs on this machine can only add to a stall.
+        # Take the smallest stall, because other work on this machine can only add to it.
         stall = min(stall for _, stall in results)
         cpu, memory = (_cpu(service) - started) / runs, _peak(process) - before.rss
         return Cost(max(status for status, _ in results), stall, cpu, memory)

@@ -1,6 +1,6 @@
-"""What 128 nodes of 8 ranks cost one front door at rest.
+"""What 128 nodes of 8 ranks cost one PD proxy that has no requests.
 
-Real DP proxies would not fit this many on a small machine, so one process plays them all: it sends
+So many real DP proxies would not fit on a small machine, so one process plays them all: it sends
 their heartbeats, accepts their links, and answers their probes.
 """
 
@@ -88,7 +88,7 @@ async def _play_nodes(stack: AsyncExitStack, front_door: Address, nodes: int, ra
         )
         announcer = Announcer(context, None, front_door, address, _HEARTBEAT, describe)
         await stack.enter_async_context(running(announcer.run()))
-        # Real nodes' heartbeats and probes do not come in one batch, which would cost less.
+        # Spread the nodes out in time, as real ones are. A single batch would understate the cost.
         await asyncio.sleep(2 * _HEARTBEAT / nodes)
 
 

@@ -1,4 +1,4 @@
-"""The least that any proxy could do: block on a PULL socket, and write to one rank."""
+"""The baseline for a wake-up: block on a PULL socket, then write a request to one rank."""
 
 import socket
 import sys

@@ -18,6 +18,8 @@ HEAD = (
 
 
 class Case(NamedTuple):
+    """An --idle-mode and a shape of group to measure."""
+
     mode: str
     nodes: int
     ranks_each: int
@@ -34,7 +36,8 @@ async def measure(case: Case, tokens: int, rounds: int) -> str:
         for node in nodes:
             await cluster.wait_until(node)
         for number in range(rounds):
-            # Round-robin gives each rank one. The quickest did not wait for the others to start.
+            # Round-robin gives each rank one request. We keep the quickest, because its time
+            # includes no wait for the others to start.
             requests = (_timed_request(cluster, node, tokens) for node in nodes * case.ranks_each)
             busy.append(min(await asyncio.gather(*requests)))
             before = await _idle_requests_at_rest(cluster, nodes)

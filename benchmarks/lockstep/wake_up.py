@@ -1,8 +1,8 @@
 """The time from a step's announcement to its idle requests, measured from outside the DP proxy.
 
-This process plays the empty ranks, and announces for all ranks. The busy one is the minimal
-engine. So the figures include two crossings of loopback and this process's own wake-up, which
-a bare relay, measured in turns with the proxy, shows by themselves.
+This process plays the empty ranks, and announces steps for all ranks. The busy rank is the relay
+benchmark's minimal engine. The figures therefore include two trips over loopback and this
+process's own wake-up. To show that overhead alone, a bare relay is measured in turn with the proxy.
 """
 
 import asyncio
@@ -32,11 +32,15 @@ _OK = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: 2\r
 
 
 class Case(NamedTuple):
+    """The number of ranks to wake, and of streams that the proxy relays meanwhile."""
+
     empty_ranks: int
-    streams: int  # with none, the step is of a request that the proxy has not seen
+    streams: int  # with 0, the proxy has seen no request and cannot predict the step
 
 
 class _EmptyRank(asyncio.Protocol):
+    """One connection to an empty rank, which answers probes and reports each idle request."""
+
     def __init__(self, on_idle: Callable[[asyncio.Transport], None]) -> None:
         self._on_idle = on_idle
         self._parser = httptools.HttpRequestParser(self)
@@ -55,6 +59,8 @@ class _EmptyRank(asyncio.Protocol):
 
 
 class _Ranks:
+    """Plays a node's ranks, and times the idle requests that they receive."""
+
     def __init__(self, empty: int) -> None:
         self.busy, *self.empty = (free_port() for _ in range(empty + 1))
         self._arrivals: asyncio.Queue[tuple[float, asyncio.Transport]] = asyncio.Queue()
@@ -67,7 +73,7 @@ class _Ranks:
             stack.callback(server.close)
 
     async def step(self, push: zmq.Socket[bytes]) -> list[float]:
-        """Milliseconds to each idle request."""
+        """Announce a step, and return the milliseconds until each idle request arrived."""
         started = time.perf_counter()
         _announce(push, self.busy)
         idles = [await asyncio.wait_for(self._arrivals.get(), 10) for _ in self.empty]
@@ -76,7 +82,7 @@ class _Ranks:
         for _, transport in idles:
             transport.write(_OK)
         await _pause()
-        while not self._arrivals.empty():  # once, as the proxy gets a step ahead
+        while not self._arrivals.empty():  # this happens once, when the proxy gets a step ahead
             self._arrivals.get_nowait()[1].write(_OK)
         return [1000 * (arrived - started) for arrived, _ in idles]
 
@@ -141,7 +147,7 @@ def _announce(push: zmq.Socket[bytes], port: int) -> None:
 
 
 async def _pause() -> None:
-    """Until any moment of the engine's next burst of tokens."""
+    """Sleep for a random time, so that steps fall anywhere among the engine's bursts of tokens."""
     await asyncio.sleep(random.uniform(0.5, 1.5) * _STEP_TIME)
 
 

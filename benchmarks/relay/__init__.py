@@ -1,1 +1,1 @@
-"""The cost of carrying tokens, for us and for each peer that is installed."""
+"""The cost of relaying tokens, for Lockstep, and for vllm-router and nginx if installed."""

@@ -1,7 +1,7 @@
-"""The same loads through Lockstep and through each peer that is installed. Linux only.
+"""Send the same loads through Lockstep, and through vllm-router and nginx if installed.
 
-Subjects take turns within each round, in an order that rotates. Tables give the median over the
-rounds, and the range.
+The programs take turns within each round, in an order that rotates. Tables give the median over
+the rounds, and the range. This needs Linux.
 """
 
 import argparse
@@ -41,7 +41,8 @@ async def tokens(rounds: int) -> None:
             await loads.whole_streams(subject, STREAMS, 10)
         reference = next((s for s in subjects if s.name == ROUTER), subjects[-1])
         subjects.remove(reference)
-        # Whoever starts first is first in each of the engine's steps, and that matters.
+        # The subject that starts first gets its tokens first in each of the engine's steps. That
+        # affects its cost, so we measure both orders.
         for order in (1, -1):
             for subject in in_turns(subjects, rounds):
                 pair = (subject, reference)[::order]
@@ -110,7 +111,7 @@ async def requests(rounds: int) -> None:
 async def streams(rounds: int) -> None:
     few, many, memory = Rounds(), Rounds(), dict[str, float]()
     async with LocalCluster() as small, LocalCluster() as large:
-        # The steps slow down as the streams grow, so that the rate of tokens stays the same.
+        # More streams get slower steps, so that the total rate of tokens stays the same.
         at_500 = (await start_all(small, 500 / TOKENS_PER_SECOND))[1:]
         at_5000 = (await start_all(large, 5000 / TOKENS_PER_SECOND))[1:]
         for pair in zip(in_turns(at_500, rounds), in_turns(at_5000, rounds), strict=True):
@@ -119,7 +120,7 @@ async def streams(rounds: int) -> None:
                 async with loads.open_streams(subject, count) as clients:
                     cpu.add(await loads.steady_cpu(subject, clients, seconds=4))
                     for name, meter in subject.meters.items() if cpu is many else ():
-                        # Only a fresh process shows it: later rounds reuse the memory.
+                        # Only the first round shows the rise, because later ones reuse the memory.
                         memory.setdefault(name, (meter.memory() - before[name]) / count / 1000)
                 await loads.until_at_rest(subject)
     print_table(
@@ -198,7 +199,7 @@ def main() -> None:
     for peer in ("vllm-router", "nginx"):
         print(f"{peer}: {find_peer(peer) or 'not installed, so left out'}")
     raise_open_file_limit()
-    gc.disable()  # a pause of ours would be blamed on the subject
+    gc.disable()  # a collection in this process would be measured as the subject's delay
     for name in arguments.only:
         uvloop.run(parts[name](arguments.rounds))
         gc.collect()

@@ -25,7 +25,7 @@ def request_bytes(prompt_bytes: int, tokens: int) -> bytes:
 
 @dataclass
 class Timings:
-    """In milliseconds."""
+    """Samples of token latency, in milliseconds."""
 
     first_token: list[float] = field(default_factory=list)
     between_tokens: list[float] = field(default_factory=list)
@@ -36,13 +36,13 @@ class Timings:
             self.first_token.append(gap_ns / 1e6)
             return
         self.engine_to_client.append(age_ns / 1e6)
-        # The second token comes with the engine's next step, however soon that is.
+        # Skip the gap before the second token, which lasts only until the engine's next step.
         if position > 1:
             self.between_tokens.append(gap_ns / 1e6)
 
 
 class Client(asyncio.Protocol):
-    """One keep-alive connection."""
+    """One keep-alive connection, which streams one request at a time and counts its tokens."""
 
     def __init__(self) -> None:
         self.tokens = 0
@@ -57,7 +57,7 @@ class Client(asyncio.Protocol):
         return (await asyncio.get_running_loop().create_connection(Client, "127.0.0.1", port))[1]
 
     async def stream(self, request: bytes, tokens: int, timings: Timings | None = None) -> None:
-        """Raises unless every token arrives."""
+        """Send the request and read the reply. Raises unless every token arrives."""
         self.tokens, self._timings = 0, timings
         self._done = asyncio.get_running_loop().create_future()
         self._previous = time.monotonic_ns()

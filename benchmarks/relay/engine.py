@@ -1,8 +1,9 @@
 """An engine that costs next to nothing, so that the proxy is what gets measured.
 
 Every open stream gets one token per step, each in its own write, in vLLM's format. A token's
-text is the time at which it was written. The first comes at once, and so does a prefill.
-Like vLLM, it adds token ids, and the prompt's to the first event, for a proxy that asks for them.
+text is the time at which it was written. A first token and a prefill's reply are sent at once.
+If a proxy asks for token ids, the engine adds them as vLLM does, with the prompt's ids in the
+first event.
 """
 
 import asyncio
@@ -64,6 +65,8 @@ def _whole(payload: object) -> bytes:
 
 
 class _Connection(asyncio.Protocol):
+    """One connection to the engine, which answers probes and prefills, and starts streams."""
+
     _prefilled, _models = _whole(_PREFILLED), _whole(_MODELS)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:

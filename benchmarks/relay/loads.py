@@ -1,4 +1,4 @@
-"""The loads that are put through one subject, and what is read off it."""
+"""The loads that the benchmark sends through one subject, and the figures that they return."""
 
 import asyncio
 import contextlib
@@ -19,6 +19,8 @@ PerProgram = dict[str, float]
 
 
 class CpuClock:
+    """Measures the CPU time that each of a subject's programs uses from now on."""
+
     def __init__(self, subject: Subject) -> None:
         self._meters = subject.meters
         self._start = {name: meter.cpu_seconds() for name, meter in self._meters.items()}
@@ -44,7 +46,7 @@ async def connected(subject: Subject, count: int) -> AsyncIterator[list[Client]]
 
 
 async def whole_streams(subject: Subject, streams: int, tokens: int) -> PerProgram:
-    """CPU per token, with all that connections and requests cost included."""
+    """CPU per token, including the cost of opening and closing connections and requests."""
     request, clock = request_bytes(PROMPT_BYTES, tokens), CpuClock(subject)
     async with connected(subject, streams) as clients:
         await asyncio.gather(*(client.stream(request, tokens) for client in clients))
@@ -104,7 +106,7 @@ async def open_streams(
                 wave, clock = clients[start : start + _OPENED_AT_ONCE], CpuClock(subject)
                 tasks += [asyncio.create_task(c.stream(request, _ENDLESS, timings)) for c in wave]
                 await asyncio.gather(*(client.started.wait() for client in wave))
-                # A front door whose core stays full for seconds turns new requests away.
+                # Rest, because a PD proxy refuses requests once its core has been full for seconds.
                 await asyncio.sleep(max(clock.microseconds_per(10**6).values(), default=0))
             yield clients
             if ended := [task.exception() for task in tasks if task.done()]:
@@ -122,7 +124,7 @@ async def steady_cpu(subject: Subject, clients: list[Client], seconds: float) ->
 
 
 async def until_at_rest(subject: Subject) -> None:
-    """Wait while a subject clears up, so that the next one has the machine to itself."""
+    """Wait until a subject is idle again, so that the next one has the machine to itself."""
     deadline = time.monotonic() + 30
     while time.monotonic() < deadline:
         clock = CpuClock(subject)

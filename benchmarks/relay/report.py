@@ -22,7 +22,7 @@ class Rounds:
         return spread(self.values[name], digits)
 
     def ratio(self, name: str, other: "Rounds") -> str:
-        """Taken round by round, so that both sides saw the same machine."""
+        """Divide round by round, so that both figures come from the same machine conditions."""
         pairs = zip(self.values[name], other.values[name], strict=True)
         return spread([ours / theirs for ours, theirs in pairs], 2)
 
@@ -38,7 +38,7 @@ class TimedRounds:
         return timings
 
     def added(self, name: str, baseline: str, pick: Callable[[Timings], list[float]]) -> str:
-        """p50 and p99 over all rounds, less the baseline's."""
+        """The p50 and p99 over all rounds, minus the baseline's p50 and p99."""
         ours, base = ([ms for t in self.rounds[n] for ms in pick(t)] for n in (name, baseline))
         return " / ".join(f"{percentile(ours, p) - percentile(base, p):.1f}" for p in (50, 99))
 

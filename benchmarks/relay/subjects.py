@@ -1,6 +1,6 @@
-"""Starting each thing to be measured in front of the same engine.
+"""Starting each subject of the benchmark in front of the same engine.
 
-Lockstep and vllm-router run at their defaults, but for round-robin. nginx is set up to stream.
+Lockstep and vllm-router use round-robin, and otherwise their defaults. nginx is set up to stream.
 """
 
 import os
@@ -62,6 +62,8 @@ class Meter:
 
 @dataclass
 class Subject:
+    """One path to the engine that is measured: its port, and a meter for each program on it."""
+
     name: str
     port: int
     meters: dict[str, Meter]

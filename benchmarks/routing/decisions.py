@@ -24,7 +24,8 @@ _RANKS = 1024
 _SHAPES = (16, 8, 1)  # ranks behind each address
 _OPEN_REQUESTS = 4096
 _DECISIONS = 3000
-# Every stream's tokens are added to the books four times a second: here, at 500 requests a second.
+# Streams' tokens are added to their ranks' loads four times a second. At 500 requests a second,
+# that is once in this many decisions.
 _DECISIONS_IN_A_TICK = 125
 
 
@@ -44,7 +45,7 @@ def report() -> None:
 
 
 async def _decide(policy: Policy, node_size: int, demands: list[Demand]) -> str:
-    """All that a request waits for: the filters, the pick and the charge."""
+    """Time everything that a request waits for: filtering, picking and reserving a rank."""
     pool = Pool("decode", policy)
     for port in range(1, _RANKS // node_size + 1):
         pool.add(
@@ -65,7 +66,7 @@ async def _decide(policy: Policy, node_size: int, demands: list[Demand]) -> str:
 
 
 def _demands() -> list[Demand]:
-    """Conversations of about 16 KB, with one system prompt, each of which comes a few times."""
+    """Build conversations of about 16 KB that share a system prompt. Each recurs a few times."""
     draw, demands = random.Random(0), []
     for _ in range(_OPEN_REQUESTS + _DECISIONS):
         turns = f"{draw.randrange(2000):8}" * min(20_000, round(draw.lognormvariate(7, 1)))

@@ -1,4 +1,4 @@
-"""The decode policies through real proxies, beside what `lockstep replay` predicts for them.
+"""The decode policies in real proxies, compared with what `lockstep replay` predicts for them.
 
 The ranks are simulated: they meet at a barrier, and a step takes longer with more context.
 """
@@ -61,7 +61,7 @@ async def _run(policy: str, requests: list[Request]) -> list[float]:
 
 
 async def _stream(cluster: LocalCluster, front_door: Service, request: Request) -> float:
-    """The time from its first token to its last."""
+    """Send the request at its arrival time. Return the seconds from its first token to its last."""
     await asyncio.sleep(request.arrival)
     tokens = request.output_tokens
     body = {"prompt": " word" * request.prompt_tokens, "max_tokens": tokens, "stream": True}
