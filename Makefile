@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 DEV_INSTALLED := .venv/.dev-installed
 
-.PHONY: install demo test lint chaos test-gloo test-vllm bench bench-lockstep bench-routing bench-scale bench-limits
+.PHONY: install demo test lint reference chaos test-gloo test-vllm bench bench-lockstep bench-routing bench-scale bench-limits
 
 install: $(INSTALLED)
 
@@ -18,6 +18,10 @@ lint: $(DEV_INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Rewrites the tables of flags in docs/reference.md.
+reference: $(INSTALLED)
+	$(BIN)/python -m tests.support.reference
 
 chaos: $(DEV_INSTALLED)
 	$(BIN)/python -m tests.chaos $(ARGS)

@@ -1,4 +1,6 @@
-"""Heartbeat on behalf of an engine that sends none, for as long as it is healthy."""
+"""Send heartbeats for an engine that sends none, for as long as the engine is healthy."""
+
+# ruff: noqa: RUF009 (these calls return dataclass fields, not shared default values)
 
 import argparse
 import asyncio
@@ -6,10 +8,13 @@ import logging
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from proxy_core.config import values as kinds
+from proxy_core.config import values
 from proxy_core.config.flags import Flags
+from proxy_core.config.help import ENGINE_ADDRESS_HELP, introduce
+from proxy_core.config.options import REQUIRED, Derived, Group, flag_of, options_of
+from proxy_core.config.shared import HEALTH, LOGS, SECURITY, CommonSettings, resolve_keys
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.endpoints.lifecycle import State
 from proxy_core.endpoints.prober import Prober
@@ -18,7 +23,6 @@ from proxy_core.observe.logs import start_logging
 from proxy_core.server import process
 from proxy_core.tasks import running
 from registry import sockets
-from registry.access import ClusterKey
 from registry.address import Address
 from registry.announcer import Announcer
 from registry.announcers import Announcers
@@ -30,45 +34,77 @@ _ROLES = {"prefill": Role.PREFILL, "decode": Role.DECODE, "rank": Role.RANK}
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _LOCAL_PD_PROXY, _LOCAL_DP_PROXY = Address("127.0.0.1", 30002), Address("127.0.0.1", 30006)
 
+_INTRODUCTION = f"""\
+Register an engine that sends no heartbeats itself, such as stock vLLM. This
+command probes the engine, and offers it to the proxies while it is healthy.
 
-@dataclass(frozen=True)
-class Settings:
-    role: str
-    engine: EndpointSpec
-    proxy: list[Address]
-    advertise: Address | None
-    heartbeat: float
-    engine_api_key: str = field(repr=False)
-    cluster_key: ClusterKey | None
-    probe_interval: float
-    probe_timeout: float
-    log_level: str
-    log_format: str
+Example:
+  lockstep join --role prefill --engine 10.0.0.2:8100 --proxy 10.0.0.1:30002
+
+{ENGINE_ADDRESS_HELP}"""
+
+_JOINING = Group("Register an engine")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Registration:
+    """The options that say which engine to register, and with which proxies."""
+
+    role: str = _JOINING.option(
+        values.one_of(*_ROLES),
+        REQUIRED,
+        "ROLE",
+        "what the engine is: `prefill` or `decode` to register with a PD proxy, or `rank` to "
+        "register with a DP proxy",
+    )
+    engine: EndpointSpec = _JOINING.option(
+        EndpointSpec.parse,
+        REQUIRED,
+        "ADDRESS",
+        "HTTP address of the engine, with `,dp=N` and `,kv=HOST:PORT` if it needs them",
+    )
+    proxy: list[Address] = _JOINING.repeatable(
+        values.reachable_address,
+        Derived(f"{_LOCAL_PD_PROXY}, or {_LOCAL_DP_PROXY} for a rank"),
+        "HOST:PORT",
+        "a proxy to send heartbeats to, given by its host and its `--register-port`",
+    )
+    advertise: Address | None = _JOINING.option(
+        values.reachable_address,
+        Derived("the address in `--engine`"),
+        "ADDRESS",
+        "HTTP address at which the proxies reach the engine",
+    )
+    heartbeat: float = _JOINING.option(
+        values.positive_seconds, "3", "SECONDS", "time between two heartbeats to a proxy"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(CommonSettings, _Registration):
+    """Everything that an operator can set on `lockstep join`."""
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    flags = Flags(parser, "LOCKSTEP_JOIN_")
-    add = flags.add
-    add("--role", kinds.one_of(*_ROLES), None, "ROLE", "prefill, decode, or a DP proxy's rank")
-    add(
-        "--engine", EndpointSpec.parse, None, "ADDRESS", "the engine, with any dp=N or kv=HOST:PORT"
-    )
-    proxy = f"a proxy's --register-port; else {_LOCAL_PD_PROXY}, or {_LOCAL_DP_PROXY} for a rank"
-    add("--proxy", kinds.reachable_address, None, "HOST:PORT", proxy, repeatable=True)
-    add("--advertise", kinds.reachable_address, None, "ADDRESS", "the engine, as proxies reach it")
-    add("--heartbeat", kinds.positive_seconds, "3", "SECONDS", "between heartbeats")
-    flags.add_for_members()
-    parser.set_defaults(flags=flags)
+    introduce(parser, "--role ROLE --engine ADDRESS [FLAGS]", _INTRODUCTION)
+    groups = (_JOINING, SECURITY, LOGS, HEALTH)
+    parser.set_defaults(flags=Flags(parser, "LOCKSTEP_JOIN_", options_of(Settings), groups))
 
 
 def read_settings(arguments: argparse.Namespace) -> Settings:
     flags: Flags = arguments.flags
-    values = flags.complete(arguments)
-    if missing := [f"--{name}" for name in ("role", "engine") if values[name] is None]:
+    given = flags.read(arguments)
+    try:
+        resolve_keys(given)
+    except ValueError as error:
+        flags.parser.error(str(error))
+    # argparse cannot require these flags, because a variable can stand in for each.
+    required = [name for name, option in options_of(Settings).items() if option.default is REQUIRED]
+    if missing := [flag_of(name) for name in required if given[name] is None]:
         flags.parser.error(f"the following arguments are required: {', '.join(missing)}")
-    local_proxy = _LOCAL_DP_PROXY if values["role"] == "rank" else _LOCAL_PD_PROXY
-    values["proxy"] = values["proxy"] or [local_proxy]
-    return Settings(**values)
+    local_proxy = _LOCAL_DP_PROXY if given["role"] == "rank" else _LOCAL_PD_PROXY
+    given["proxy"] = given["proxy"] or [local_proxy]
+    return Settings(**given)
 
 
 async def run(arguments: argparse.Namespace) -> None:
@@ -93,6 +129,8 @@ async def serve(settings: Settings) -> AsyncIterator[None]:
 
 
 class _Sidecar:
+    """Watches one engine's health, and reports it to the proxies in heartbeats."""
+
     def __init__(self, settings: Settings, context: sockets.Context, prober: Prober) -> None:
         self._settings = settings
         address = settings.engine.address
@@ -118,7 +156,8 @@ class _Sidecar:
 
     def _health_changed(self, endpoint: Endpoint) -> None:
         if endpoint.lifecycle.state is State.UP:
-            # It has probably restarted, so proxies should forget what they knew of its caches.
+            # The engine has probably restarted. A new incarnation tells the proxies to forget
+            # what they knew of its caches.
             self._incarnation = uuid.uuid4().hex
             self._has_been_up.set()
         self._announcers.announce_now()

@@ -1,11 +1,15 @@
-"""The flags of the example proxies that come with vLLM, vllm-ascend and LMCache."""
+"""The flags of the example proxies that come with vLLM, vllm-ascend and LMCache.
+
+They have no settings fields, because each is translated into the PD proxy's own options.
+"""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 from pd_proxy.connectors.offloading import SIDE_CHANNEL_PORT
-from proxy_core.config.flags import Flags
-from proxy_core.config.values import count, port_number
+from proxy_core.config.options import Group, Kind, Option
+from proxy_core.config.values import count, port_number, yes_or_no
 from proxy_core.endpoints.spec import EndpointSpec
 from registry.address import Address, parse_host
 from registry.messages import MAX_DP_SIZE
@@ -14,26 +18,70 @@ _DEFAULT_HOST = "127.0.0.1"
 _DEFAULT_PORTS = {"prefiller": 8100, "decoder": 8200}
 _PORT_VARIABLE = "VLLM_P2P_SIDE_CHANNEL_PORT"
 
+GROUP = Group("Keep using the flags of a vLLM, vllm-ascend or LMCache example proxy")
 
-def add(flags: Flags) -> None:
-    flags.begin_group("flags of the example proxies that this replaces")
-    for role in _DEFAULT_PORTS:
-        for ending in ("s", ""):
-            flags.add_list(f"--{role}-host{ending}", parse_host, "HOST", f"the {role}s' hosts")
-            flags.add_list(f"--{role}-port{ending}", _port, "PORT", f"the {role}s' ports")
-        flags.add(f"--num-{role}s", count, None, "N", "with one host and port: N ports in a row")
-        flags.add(f"--{role}-dp-size", _dp_size, None, "N", f"ranks behind each {role}'s port")
-    flags.add("--p2p-connector-host", parse_host, None, "HOST", "the prefillers' KV host")
-    flags.add("--p2p-connector-port", _port, None, "PORT", "their KV port, before the rank")
-    flags.add_switch("--p2p", "the same as --connector offloading-p2p")
-    flags.add("--decoder-p2p-connector-host", str, None, "HOST", "has no effect")
-    flags.add("--decoder-p2p-connector-port", str, None, "PORT", "has no effect")
+
+def _port(text: str) -> int:
+    if not (port := port_number(text)):
+        raise ValueError("port 0 cannot be dialled")
+    return port
+
+
+def _dp_size(text: str) -> int:
+    if (size := count(text)) > MAX_DP_SIZE:
+        raise ValueError(f"{size} is over the limit of {MAX_DP_SIZE} ranks")
+    return size
+
+
+def _single(convert: Callable[[str], Any], metavar: str, help: str) -> Option:
+    return Option(GROUP, Kind.SINGLE, convert, None, metavar, help)
+
+
+def _list(convert: Callable[[str], Any], metavar: str, help: str) -> Option:
+    return Option(GROUP, Kind.LIST, convert, None, metavar, help)
+
+
+def _options_for(role: str) -> dict[str, Option]:
+    separated = "separated by spaces or commas"
+    return {
+        f"{role}_hosts": _list(parse_host, "HOST", f"hosts of the {role}s, {separated}"),
+        f"{role}_ports": _list(_port, "PORT", f"ports of the {role}s, {separated}"),
+        f"{role}_host": _list(parse_host, "HOST", f"the same as --{role}-hosts"),
+        f"{role}_port": _list(_port, "PORT", f"the same as --{role}-ports"),
+        f"num_{role}s": _single(
+            count, "N", f"number of {role}s on consecutive ports, given one host and one port"
+        ),
+        f"{role}_dp_size": _single(
+            _dp_size, "N", f"number of ranks behind each {role}'s port, like dp=N in an ADDRESS"
+        ),
+    }
+
+
+OPTIONS = {
+    **_options_for("prefiller"),
+    **_options_for("decoder"),
+    "p2p_connector_host": _single(
+        parse_host, "HOST", "host of the prefillers' KV side channel, for the offloading connectors"
+    ),
+    "p2p_connector_port": _single(
+        _port, "PORT", "port of that side channel on rank 0; each later rank uses the next port"
+    ),
+    "p2p": Option(
+        GROUP, Kind.SWITCH, yes_or_no, "no", "", "the same as --connector offloading-p2p"
+    ),
+    "decoder_p2p_connector_host": _single(str, "HOST", "accepted and ignored"),
+    "decoder_p2p_connector_port": _single(str, "PORT", "accepted and ignored"),
+}
 
 
 def translate(values: dict[str, Any]) -> None:
-    """Replace the old flags' values by our own. Raises ValueError with the reason."""
+    """Remove these flags from `values`, and set the options that they stand for.
+
+    Raises ValueError with the reason.
+    """
     kv_host, kv_port = values.pop("p2p_connector_host"), values.pop("p2p_connector_port")
     del values["decoder_p2p_connector_host"], values["decoder_p2p_connector_port"]
+    # A flag that was given works only with these connectors, and implies the first of them.
     needs = {
         "--p2p": ["offloading-p2p"] * values.pop("p2p"),
         "--p2p-connector-host": ["offloading", "offloading-p2p"] * (kv_host is not None),
@@ -52,6 +100,7 @@ def translate(values: dict[str, Any]) -> None:
 
 
 def _engines(role: str, named: list[EndpointSpec], values: dict[str, Any]) -> list[EndpointSpec]:
+    """The engines of one role: those in `named`, followed by those that the old flags name."""
     hosts = values.pop(f"{role}_hosts") + values.pop(f"{role}_host")
     ports = values.pop(f"{role}_ports") + values.pop(f"{role}_port")
     number, dp_size = values.pop(f"num_{role}s"), values.pop(f"{role}_dp_size") or 1
@@ -80,6 +129,7 @@ def _pairs(
 
 
 def _with_kv(spec: EndpointSpec, host: str | None, port: int) -> EndpointSpec:
+    # The connector assumes the engine's own host and the usual port, so those need no `kv=`.
     if spec.kv_address or (host is None and port == SIDE_CHANNEL_PORT):
         return spec
     return EndpointSpec(spec.address, spec.dp_size, Address(host or spec.address.host, port))
@@ -90,15 +140,3 @@ def _side_channel_port() -> int:
         return _port(os.environ.get(_PORT_VARIABLE) or str(SIDE_CHANNEL_PORT))
     except ValueError as error:
         raise ValueError(f"${_PORT_VARIABLE}: {error}") from None
-
-
-def _port(text: str) -> int:
-    if not (port := port_number(text)):
-        raise ValueError("port 0 cannot be dialled")
-    return port
-
-
-def _dp_size(text: str) -> int:
-    if (size := count(text)) > MAX_DP_SIZE:
-        raise ValueError(f"{size} is over the limit of {MAX_DP_SIZE} ranks")
-    return size

@@ -1,129 +1,283 @@
-"""The flags of `pd-proxy`."""
+"""The options of `pd-proxy`."""
+
+# ruff: noqa: RUF009 (these calls return dataclass fields, not shared default values)
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from pd_proxy import old_flags
 from pd_proxy.connectors import CONNECTORS
 from pd_proxy.scheduling.policies import DECODE_POLICIES, PREFILL_POLICIES
-from proxy_core.config.flags import Flags, ProxySettings, reject_repeats
+from proxy_core.config import shared
+from proxy_core.config.flags import Flags, program_parser
+from proxy_core.config.help import ENGINE_ADDRESS_HELP, choices
+from proxy_core.config.options import Derived, Group, options_of
+from proxy_core.config.shared import HEALTH, LIMITS, LISTENING, LOGS, SECURITY, ProxySettings
 from proxy_core.config.values import (
     amount,
     count,
     one_of,
     port_number,
     positive_seconds,
+    reachable_address,
     seconds,
     share,
 )
 from proxy_core.endpoints.spec import EndpointSpec
+from registry.address import Address
 
 QUEUE_TIMEOUT = 60
 _DEFAULT_CONNECTOR = "nixl"
 _DEFAULT_TELEMETRY_PORT = 5768
 
+_INTRODUCTION = f"""\
+The PD proxy is the front door of a cluster. It sends each request to a
+prefiller, and then to a decoder, which takes over the prefiller's KV.
 
-@dataclass(frozen=True)
+Example:
+  pd-proxy --prefill 10.0.0.2:8100 --decode 10.0.0.3:8200
+
+Engines and DP proxies that send heartbeats register themselves, so you do not
+have to name them.
+
+{ENGINE_ADDRESS_HELP}"""
+
+_ENGINES = Group("Add prefillers and decoders")
+_HAND_OFF = Group("Hand KV from prefiller to decoder")
+_ROUTING = Group("Choose an engine for each request")
+_OVERLOAD = Group("Queue requests under load")
+DEADLINES = Group("Set deadlines for engines")
+_FAILURES = Group("Recover from failures")
+_HELP_ORDER = (
+    *(_ENGINES, LISTENING, _HAND_OFF, _ROUTING, SECURITY, LOGS),
+    *(_OVERLOAD, DEADLINES, _FAILURES, HEALTH, LIMITS, old_flags.GROUP),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Settings(ProxySettings):
-    prefill: list[EndpointSpec]
-    decode: list[EndpointSpec]
-    keyless_register_port: int | None
-    link: str
-    lease: float
-    prefill_policy: str
-    decode_policy: str
-    connector: str
-    decoder_first: bool
-    telemetry_port: int
-    max_local_prefill: int
-    max_prefill_backlog: int
-    max_per_prefiller: int
-    max_per_rank: int
-    queue_size: int
-    queue_timeout: float
-    prefill_timeout: float
-    handoff_timeout: float | None
-    first_token_timeout: float
-    stall_timeout: float
-    reply_timeout: float
-    max_attempts: int
-    retry_budget: float
-    max_resumes: int
-    eject_time: float
-    outage_grace: float
-    kv_lease: float | None
+    """Everything that an operator can set on a PD proxy."""
+
+    port: int = LISTENING.option(port_number, "10001", "PORT", "HTTP port that clients call")
+    register_port: int = LISTENING.option(
+        port_number,
+        "30002",
+        "PORT",
+        "ZeroMQ port on which prefillers, decoders and DP proxies register by sending heartbeats",
+    )
+    advertise: Address | None = LISTENING.option(
+        reachable_address,
+        Derived("`--host` and `--port`"),
+        "ADDRESS",
+        "HTTP address at which `ascend-layerwise` decoders call this proxy back",
+    )
+
+    prefill: list[EndpointSpec] = _ENGINES.repeatable(
+        EndpointSpec.parse,
+        None,
+        "ADDRESS",
+        "address of a prefiller that does not register by itself",
+    )
+    decode: list[EndpointSpec] = _ENGINES.repeatable(
+        EndpointSpec.parse,
+        None,
+        "ADDRESS",
+        "address of a decoder or a DP proxy that does not register by itself",
+    )
+    keyless_register_port: int | None = LISTENING.option(
+        port_number,
+        None,
+        "PORT",
+        "second port for heartbeats, for engines that cannot use the cluster key. This flag needs "
+        "`--cluster-key`",
+    )
+    link: str = _ENGINES.option(
+        one_of("auto", "http"),
+        "auto",
+        "MODE",
+        "how requests reach a DP proxy: `auto` uses the [ZeroMQ link](link.md) if the DP proxy "
+        "offers one, and `http` always uses HTTP",
+    )
+    lease: float = _ENGINES.option(
+        positive_seconds,
+        "15",
+        "SECONDS",
+        "how long a registered engine or DP proxy stays in the cluster after its last heartbeat",
+    )
+
+    prefill_policy: str = _ROUTING.option(
+        one_of(*PREFILL_POLICIES),
+        "round-robin",
+        "NAME",
+        f"[policy](routing.md#which-policy) that picks the prefiller: {choices(PREFILL_POLICIES)}",
+    )
+    decode_policy: str = _ROUTING.option(
+        one_of(*DECODE_POLICIES),
+        "round-robin",
+        "NAME",
+        f"[policy](routing.md#which-policy) that picks the decoder: {choices(DECODE_POLICIES)}",
+    )
+
+    connector: str = _HAND_OFF.option(
+        one_of(*CONNECTORS),
+        Derived(_DEFAULT_CONNECTOR),  # other flags can imply another connector
+        "NAME",
+        f"[KV connector](connectors.md) that the engines use: {choices(CONNECTORS)}",
+    )
+    decoder_first: bool = _HAND_OFF.switch(
+        "send a request to the decoder just before the prefiller, instead of after the prefill. "
+        "This is for the offloading connectors"
+    )
+    telemetry_port: int = _HAND_OFF.option(
+        port_number,
+        Derived(str(_DEFAULT_TELEMETRY_PORT)),  # only a port that was given implies lmcache
+        "PORT",
+        "HTTP port on which LMCache reports that it has stored KV. Setting the port implies "
+        "`--connector lmcache`",
+    )
+
+    max_local_prefill: int = _ROUTING.option(
+        amount,
+        "0",
+        "TOKENS",
+        "a prompt with at most this many uncached tokens "
+        "[skips the prefiller](routing.md#conditional-disaggregation), and the decoder computes "
+        "it; 0 turns this off",
+    )
+    max_prefill_backlog: int = _ROUTING.option(
+        amount,
+        "8",
+        "N",
+        "with `--max-local-prefill`, prompts of any length skip the prefiller while more than N "
+        "prompts are waiting per prefiller",
+    )
+
+    max_per_prefiller: int = _OVERLOAD.option(
+        amount,
+        "0",
+        "N",
+        "maximum number of prompts on one prefiller at once; 0 means no limit. Further prompts "
+        "[wait in a queue](routing.md#the-prefill-queue)",
+    )
+    max_per_rank: int = _OVERLOAD.option(
+        amount,
+        "0",
+        "N",
+        "maximum number of requests on one decode rank at once; 0 means no limit. Further "
+        "requests [wait in a queue](failures.md#overload)",
+    )
+    queue_size: int = _OVERLOAD.option(
+        amount,
+        "1024",
+        "N",
+        "maximum number of requests in each queue. One queue holds requests that wait for a "
+        "prefiller, and the other holds requests that wait for a decoder",
+    )
+    queue_timeout: float = _OVERLOAD.option(
+        positive_seconds,
+        str(QUEUE_TIMEOUT),
+        "SECONDS",
+        "longest time that a request may wait in a queue",
+    )
+
+    prefill_timeout: float = DEADLINES.option(
+        positive_seconds, "600", "SECONDS", "longest wait for a prefiller's reply"
+    )
+    handoff_timeout: float | None = DEADLINES.option(
+        positive_seconds,
+        Derived("10 with `lmcache`, 300 with `ascend-layerwise`"),
+        "SECONDS",
+        "longest wait for LMCache to report that it has stored the KV, or for an "
+        "`ascend-layerwise` decoder to call back",
+    )
+    first_token_timeout: float = DEADLINES.option(
+        positive_seconds,
+        "300",
+        "SECONDS",
+        "longest wait for the first token of a stream, from the end of the prefill",
+    )
+    stall_timeout: float = DEADLINES.option(
+        positive_seconds, "120", "SECONDS", "longest wait between two tokens of a stream"
+    )
+    reply_timeout: float = DEADLINES.option(
+        positive_seconds,
+        "3600",
+        "SECONDS",
+        "longest wait for a reply that is not streamed, from the end of the prefill",
+    )
+
+    max_attempts: int = _FAILURES.option(
+        count,
+        "3",
+        "N",
+        "maximum number of attempts for one request. With 1, a request that an engine has run is "
+        "never retried",
+    )
+    retry_budget: float = _FAILURES.option(
+        share,
+        "0.2",
+        "SHARE",
+        "average number of [retries](failures.md#retries) allowed per request, after errors from "
+        "engines that are still alive",
+    )
+    max_resumes: int = _FAILURES.option(
+        amount,
+        "5",
+        "N",
+        "maximum number of times that a broken stream is [resumed](failures.md#resume) on another "
+        "decoder; 0 turns resume off",
+    )
+    eject_time: float = _FAILURES.option(
+        seconds,
+        "10",
+        "SECONDS",
+        "how long an engine that keeps failing requests is "
+        "[taken out of service](failures.md#outlier-ejection) the first time; 0 turns this off",
+    )
+    outage_grace: float = _FAILURES.option(
+        seconds,
+        "10",
+        "SECONDS",
+        "how long requests that were already accepted [wait](failures.md#short-outages) for an "
+        "engine to return when all prefillers or all decoders are down",
+    )
+    kv_lease: float | None = _HAND_OFF.option(
+        positive_seconds,
+        Derived("[the connector's own lease](failures.md#kv-leases)"),
+        "SECONDS",
+        "how long the proxy assumes that a prefiller keeps a request's KV. This must not be "
+        "longer than the engines' own setting",
+    )
 
 
 def make_flags() -> Flags:
-    flags = Flags.of_program("pd-proxy", "LOCKSTEP_PD_", "The front door: prefill, then decode.")
-    flags.add_shared(port=10001, register_port=30002)
-    add = flags.add
-
-    flags.begin_group("members")
-    add("--prefill", EndpointSpec.parse, None, "ADDRESS", "a prefiller", repeatable=True)
-    add("--decode", EndpointSpec.parse, None, "ADDRESS", "a decoder or DP proxy", repeatable=True)
-    keyless = "with --cluster-key, a port for engines that cannot have it"
-    add("--keyless-register-port", port_number, None, "PORT", keyless)
-    add("--link", one_of("auto", "http"), "auto", "MODE", "auto, or http to never use ZeroMQ")
-    add("--lease", positive_seconds, "15", "SECONDS", "how long a heartbeat keeps a member")
-    for flag, table in (
-        ("--prefill-policy", PREFILL_POLICIES),
-        ("--decode-policy", DECODE_POLICIES),
-    ):
-        add(flag, one_of(*table), "round-robin", "NAME", f"one of: {', '.join(table)}")
-
-    flags.begin_group("the hand-off")
-    names = f"one of: {', '.join(CONNECTORS)} (default: {_DEFAULT_CONNECTOR})"
-    add("--connector", one_of(*CONNECTORS), None, "NAME", names)
-    flags.add_switch("--decoder-first", "open the decode leg before the prefill leg")
-    reports = f"for LMCache's reports; implies lmcache (default: {_DEFAULT_TELEMETRY_PORT})"
-    add("--telemetry-port", port_number, None, "PORT", reports)
-    local = "prompts with no more uncached tokens skip the prefiller; 0 is off"
-    add("--max-local-prefill", amount, "0", "TOKENS", local)
-    backlog = "with that on, so does any prompt while more than N wait per prefiller"
-    add("--max-prefill-backlog", amount, "8", "N", backlog)
-
-    flags.begin_group("limits")
-    add("--max-per-prefiller", amount, "0", "N", "prompts at once on a prefiller; 0 is no limit")
-    add("--max-per-rank", amount, "0", "N", "requests at once on a decode rank; 0 is no limit")
-    add("--queue-size", amount, "1024", "N", "how many requests may wait for room")
-    add("--queue-timeout", positive_seconds, str(QUEUE_TIMEOUT), "SECONDS", "how long one may wait")
-    add("--prefill-timeout", positive_seconds, "600", "SECONDS", "for a prefiller's reply")
-    signal = "for LMCache's reports (default: 10) or a layerwise callback (default: 300)"
-    add("--handoff-timeout", positive_seconds, None, "SECONDS", signal)
-    add("--first-token-timeout", positive_seconds, "300", "SECONDS", "for a decoder's first token")
-    add("--stall-timeout", positive_seconds, "120", "SECONDS", "for each further one")
-    add("--reply-timeout", positive_seconds, "3600", "SECONDS", "for its reply, if not streamed")
-
-    flags.begin_group("failures")
-    add("--max-attempts", count, "3", "N", "tries for one request; 1 retries nothing that ran")
-    add("--retry-budget", share, "0.2", "SHARE", "retries per request, where engines are alive")
-    add("--max-resumes", amount, "5", "N", "times that a cut stream is continued; 0 is off")
-    add("--eject-time", seconds, "10", "SECONDS", "a failing engine's first rest; 0 is off")
-    grace = "how long accepted requests wait for a role that has no member"
-    add("--outage-grace", seconds, "10", "SECONDS", grace)
-    lease = "how long a prefiller keeps KV (default: the connector's own)"
-    add("--kv-lease", positive_seconds, None, "SECONDS", lease)
-
-    old_flags.add(flags)
-    return flags
+    usage = "[--prefill ADDRESS]... [--decode ADDRESS]... [FLAGS]"
+    parser = program_parser("pd-proxy", usage, _INTRODUCTION)
+    return Flags(parser, "LOCKSTEP_PD_", options_of(Settings) | old_flags.OPTIONS, _HELP_ORDER)
 
 
 def parse(argv: Sequence[str] | None) -> Settings:
     flags = make_flags()
-    values = flags.parse(argv)
+    given = flags.read(flags.parser.parse_args(argv))
     try:
-        old_flags.translate(values)
+        return _resolve(given)
     except ValueError as error:
         flags.parser.error(str(error))
-    values["connector"] = values["connector"] or _DEFAULT_CONNECTOR
-    if values["telemetry_port"] is None:
-        values["telemetry_port"] = _DEFAULT_TELEMETRY_PORT
-    settings = Settings(**values)
-    reject_repeats(flags, "--prefill", settings.prefill)
-    reject_repeats(flags, "--decode", settings.decode)
+
+
+def _resolve(given: dict[str, Any]) -> Settings:
+    """Fill in the derived defaults. Raises ValueError if the options contradict each other."""
+    shared.resolve_keys(given)
+    old_flags.translate(given)
+    given["connector"] = given["connector"] or _DEFAULT_CONNECTOR
+    if given["telemetry_port"] is None:
+        given["telemetry_port"] = _DEFAULT_TELEMETRY_PORT
+    settings = Settings(**given)
+    shared.reject_repeats("--prefill", settings.prefill)
+    shared.reject_repeats("--decode", settings.decode)
     if conflict := _conflict(settings):
-        flags.parser.error(conflict)
+        raise ValueError(conflict)
     return settings
 
 

@@ -1,4 +1,4 @@
-"""Take a member out of service, and wait until no request needs it."""
+"""Take an engine or a DP proxy out of service, and wait for its requests to finish."""
 
 import argparse
 import asyncio
@@ -9,6 +9,7 @@ from lockstep_cli.operate.answers import Done, Draining
 from lockstep_cli.operate.remote import Remote, RemoteError
 from lockstep_cli.operate.text import counted
 from proxy_core.config.flags import explained
+from proxy_core.config.help import ADDRESS_HELP, introduce
 from proxy_core.config.values import positive_seconds
 from proxy_core.errors import StartupError
 from registry.address import Address
@@ -16,27 +17,44 @@ from registry.address import Address
 _POLL_SECONDS = 0.25
 _EMPTY = "empty"
 
+_INTRODUCTION = f"""\
+Stop sending new requests to an engine or a DP proxy, and wait for its open
+requests to finish. The exit status is 0 once they have, and 1 after a timeout.
+
+Example:
+  lockstep drain 10.0.0.3:10004 --url 10.0.0.1:10001
+
+{ADDRESS_HELP}"""
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    introduce(parser, "ADDRESS [--url ADDRESS]... [--undo] [FLAGS]", _INTRODUCTION)
     address = explained(Address.parse)
     parser.add_argument(
-        "member", type=address, metavar="ADDRESS", help="a prefiller, a decoder or a DP proxy"
+        "member",
+        type=address,
+        metavar="ADDRESS",
+        help="HTTP address of the prefiller, decoder or DP proxy to drain",
     )
     parser.add_argument(
         "--url",
         type=address,
         action="append",
-        metavar="FRONT_DOOR",
-        help=f"each front door that uses it (repeatable; {remote.URL_DEFAULT})",
+        metavar="ADDRESS",
+        help="HTTP address of a PD proxy that sends requests to the engine or DP proxy "
+        f"(repeatable; {remote.URL_DEFAULT})",
     )
     parser.add_argument(
         "--timeout",
         type=explained(positive_seconds),
         default="600",
         metavar="SECONDS",
-        help="how long to wait for it to empty (default: %(default)s)",
+        help="longest wait for the open requests to finish. After a timeout the drain stays in "
+        "effect (default: %(default)s)",
     )
-    parser.add_argument("--undo", action="store_true", help="put it back into service")
+    parser.add_argument(
+        "--undo", action="store_true", help="put the engine or DP proxy back into service"
+    )
     remote.add_key_flag(parser)
 
 

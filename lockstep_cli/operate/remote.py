@@ -17,7 +17,7 @@ from registry.address import Address
 T = TypeVar("T")
 
 _USUAL_URL = "127.0.0.1:10001"
-URL_DEFAULT = f"default: $LOCKSTEP_URL, else {_USUAL_URL}"
+URL_DEFAULT = f"default: $LOCKSTEP_URL, or else {_USUAL_URL}"
 _TIMEOUT = aiohttp.ClientTimeout(total=10)
 _KEY_HINT = " (give --admin-key, or set LOCKSTEP_ADMIN_KEY)"
 
@@ -39,7 +39,7 @@ def add_key_flag(parser: argparse.ArgumentParser) -> None:
         type=explained(client_key),
         default=os.environ.get("LOCKSTEP_ADMIN_KEY") or None,
         metavar="KEY",
-        help="the proxy's --admin-key (default: $LOCKSTEP_ADMIN_KEY)",
+        help="admin key of the proxy, if the proxy has one (default: $LOCKSTEP_ADMIN_KEY)",
     )
 
 

@@ -1,4 +1,4 @@
-"""Show a proxy's members as a tree, with their state, load and latency."""
+"""Show a proxy's engines as a tree, with their state, load and latency."""
 
 import argparse
 import asyncio
@@ -17,22 +17,40 @@ from lockstep_cli.operate.answers import Status
 from lockstep_cli.operate.drawing import draw
 from lockstep_cli.operate.remote import Remote, RemoteError
 from proxy_core.config.flags import explained
+from proxy_core.config.help import ADDRESS_HELP, introduce
 from registry.address import Address
 
 _WATCH_SECONDS = 1
 
+_INTRODUCTION = f"""\
+Show the engines and DP proxies behind a running proxy as a tree, with their
+state, load and latency.
+
+Example:
+  lockstep status 10.0.0.1:10001 --watch
+
+{ADDRESS_HELP}"""
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    introduce(parser, "[ADDRESS] [--watch] [FLAGS]", _INTRODUCTION)
     where, address = parser.add_mutually_exclusive_group(), explained(Address.parse)
-    purpose = f"a PD proxy or a DP proxy ({remote.URL_DEFAULT})"
-    where.add_argument("proxy", nargs="?", type=address, metavar="URL", help=purpose)
-    where.add_argument("--url", type=address, help="the same, as a flag")
+    purpose = f"HTTP address of the PD proxy or DP proxy to ask ({remote.URL_DEFAULT})"
+    where.add_argument("proxy", nargs="?", type=address, metavar="ADDRESS", help=purpose)
+    where.add_argument(
+        "--url", type=address, metavar="ADDRESS", help="another way to give the proxy's ADDRESS"
+    )
     parser.add_argument("--watch", action="store_true", help="refresh every second until Ctrl-C")
     parser.add_argument(
-        "--json", action="store_true", help="print /status; with --watch, one line for each reading"
+        "--json",
+        action="store_true",
+        help="print the JSON of /status instead of a tree. With --watch, print one line per second",
     )
     parser.add_argument(
-        "--all", action="store_true", help="list every member and rank, even of a large cluster"
+        "--all",
+        action="store_true",
+        help="show every engine and rank. Without this flag, a large cluster is folded to the "
+        "parts that need attention",
     )
     remote.add_key_flag(parser)
 

@@ -1,1 +1,1 @@
-"""Options, and how their values are read from flags and environment variables."""
+"""How options are declared, and how their values are read from flags and environment variables."""

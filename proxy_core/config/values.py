@@ -1,4 +1,4 @@
-"""Reading a flag's value. Each of these raises ValueError with the reason."""
+"""Converters from an option's text to its value. Each raises ValueError with the reason."""
 
 import ipaddress
 import math
@@ -59,7 +59,7 @@ def api_key(text: str) -> str:
 
 
 def client_key(text: str) -> str:
-    # An unset shell variable must not open the door.
+    # An empty key would turn the check off, and usually comes from an unset shell variable.
     if not (key := api_key(text)):
         raise ValueError("it is empty")
     return key

@@ -1,14 +1,14 @@
 """The manual against the parsers."""
 
-import argparse
 import re
 from pathlib import Path
 
 import pytest
 
 from dp_proxy import settings as dp
-from lockstep_cli import cli
 from pd_proxy import settings as pd
+from tests.support import reference
+from tests.support.reference import subcommand
 
 ROOT = Path(__file__).parents[3]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -22,13 +22,6 @@ def section(page, *headings):
     return "".join(sections[heading] for heading in headings) if headings else text
 
 
-def subcommand(name):
-    [commands] = [
-        a for a in cli.make_parser()._actions if isinstance(a, argparse._SubParsersAction)
-    ]
-    return commands.choices[name]
-
-
 def flags_of(parser):
     flags = {flag for action in parser._actions for flag in action.option_strings}
     return flags - {"-h", "--help", "--version"}
@@ -40,6 +33,11 @@ def listed(text):
     return {flag: second for first, second in rows for flag in FLAG.findall(first)}
 
 
+def test_the_tables_of_flags_are_up_to_date():
+    text = reference.PAGE.read_text()
+    assert text == reference.regenerate(text), "docs/reference.md is stale: run `make reference`"
+
+
 @pytest.mark.parametrize(("settings", "heading"), [(pd, "pd-proxy"), (dp, "dp-proxy")])
 def test_the_reference_has_every_flag_of_a_proxy_with_its_default(settings, heading):
     flags = settings.make_flags()
@@ -49,9 +47,9 @@ def test_the_reference_has_every_flag_of_a_proxy_with_its_default(settings, head
     old_flags += [flag.removesuffix("s") for flag in old_flags]
     assert flags_of(flags.parser) - rows.keys() <= set(old_flags if settings is pd else ())
     for flag, cell in rows.items():
-        _, default, _ = flags._fallbacks[flag[2:].replace("-", "_")]
-        if default not in (None, "no", "0") and flag != "--state-dir":
-            assert default in re.split(r"[\s,;]+", cell), flag
+        default = flags.options[flag[2:].replace("-", "_")].default
+        if isinstance(default, str) and default != "no":
+            assert default == cell.strip(), flag
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,73 @@
+"""How commands and their options are shown to people: in `--help`, and in the reference."""
+
+import argparse
+import re
+import textwrap
+from collections.abc import Iterable, Mapping
+
+from proxy_core.config.options import REQUIRED, Derived, Kind, Option, flag_of
+
+ADDRESS_HELP = "An ADDRESS is HOST:PORT, [::1]:PORT, or a URL. Use https://HOST:PORT for TLS."
+ENGINE_ADDRESS_HELP = f"""\
+{ADDRESS_HELP}
+An engine's ADDRESS can end in two options, as in 10.0.0.2:8100,dp=4:
+  ,dp=N          N data-parallel ranks are behind this one port
+  ,kv=HOST:PORT  the engine's KV side channel, for connectors that need it"""
+
+_LINK = re.compile(r"\[([^]]+)\]\([^)]+\)")
+
+
+class _Formatter(argparse.RawDescriptionHelpFormatter):
+    """Keeps the lines of an introduction, and never breaks a line in the middle of a flag."""
+
+    def _split_lines(self, text: str, width: int) -> list[str]:
+        return textwrap.wrap(text, width, break_on_hyphens=False, break_long_words=False)
+
+
+def introduce(parser: argparse.ArgumentParser, usage: str, introduction: str) -> None:
+    """Open `--help` with a short usage line, because argparse's own line lists every flag."""
+    parser.usage = f"%(prog)s {usage}"
+    parser.description = introduction
+    parser.formatter_class = _Formatter
+
+
+def choices(names: Iterable[str]) -> str:
+    """The names as a phrase for an option's help: `a`, `b` or `c`."""
+    *others, last = (f"`{name}`" for name in names)
+    return f"{', '.join(others)} or {last}"
+
+
+def help_line(option: Option) -> str:
+    """The option's text in `--help`, as plain text."""
+    notes = ["repeatable"] if option.kind is Kind.REPEATABLE else []
+    if option.default is REQUIRED:
+        notes.append("required")
+    elif option.kind is not Kind.SWITCH and option.default:
+        notes.append(f"default: {_default_text(option)}")
+    line = f"{option.help} ({'; '.join(notes)})" if notes else option.help
+    return _LINK.sub(r"\1", line).replace("`", "")
+
+
+def markdown_table(options: Mapping[str, Option]) -> str:
+    """The options' table in docs/reference.md."""
+    rows = ["| Flag | Default | Meaning |", "|---|---|---|"]
+    for name, option in options.items():
+        flag = f"{flag_of(name)} {option.metavar}".strip()
+        meaning = sentence(option.help)
+        if option.kind is Kind.REPEATABLE:
+            meaning += " You can repeat this flag."
+        rows.append(f"| `{flag}` | {_default_text(option)} | {meaning} |")
+    return "\n".join(rows)
+
+
+def sentence(help: str) -> str:
+    """A help text with a capital letter and a full stop. The text may start with a link."""
+    return re.sub(r"\w", lambda letter: letter[0].upper(), help, count=1) + "."
+
+
+def _default_text(option: Option) -> str:
+    if option.kind is Kind.SWITCH:
+        return "off"
+    if isinstance(option.default, Derived):
+        return option.default.description
+    return option.default or "none"
