@@ -1,4 +1,4 @@
-"""Run a whole simulated cluster on loopback, and show a request's way through it."""
+"""Run a whole simulated cluster on loopback, and show how a request passes through it."""
 
 import argparse
 import asyncio
@@ -15,6 +15,7 @@ from engine_sim import language
 from lockstep_cli import traffic
 from lockstep_cli.local_cluster import LocalCluster, Service
 from proxy_core.config.flags import explained
+from proxy_core.config.help import introduce
 from proxy_core.config.values import port_number
 from proxy_core.errors import StartupError, describe
 from proxy_core.server.process import on_stop_signal
@@ -24,11 +25,19 @@ _USUAL_PORT = 10001
 _TOKENS = 12
 _REQUEST_SECONDS = 30
 
+_INTRODUCTION = """\
+Run a whole cluster on loopback until Ctrl-C, and show how a request passes
+through it. The engines are simulated, so no GPU is needed.
+
+Example:
+  lockstep demo --traffic"""
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    introduce(parser, "[--once | --traffic] [--port PORT]", _INTRODUCTION)
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument(
-        "--once", action="store_true", help="use free ports, check sample traffic, and exit"
+        "--once", action="store_true", help="send sample requests, check the answers, and exit"
     )
     mode.add_argument(
         "--traffic", action="store_true", help="keep a few varied requests running until Ctrl-C"
@@ -36,7 +45,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--port",
         type=explained(port_number),
-        help=f"the front door's port, if it is free (default: {_USUAL_PORT}; with --once, any)",
+        help="HTTP port of the PD proxy. If the port is busy, a free port is taken instead "
+        f"(default: {_USUAL_PORT}, or a free port with --once)",
     )
 
 
@@ -99,12 +109,13 @@ async def _stay_up(cluster: LocalCluster, door: Service, busy: bool) -> None:
         if sending:
             sending.cancel()
             await asyncio.wait([sending])
-            # Or it would wait to free the cut requests' KV, through decoders that are stopping too.
+            # On SIGTERM the PD proxy would wait for a decoder to free the KV of the cancelled
+            # requests, but the decoders are about to stop too.
             door.process.kill()
 
 
 def _own_command() -> str:
-    # `make demo` runs it from a virtual environment that is not on the PATH.
+    """How the user can run `lockstep`, which is not on the PATH under `make demo`."""
     if shutil.which("lockstep"):
         return "lockstep"
     program = sys.argv[0]
@@ -135,7 +146,7 @@ async def _show_one_request(cluster: LocalCluster, door: Service, nodes: list[Se
 
 
 async def _complete(cluster: LocalCluster, door: Service, prompt: str, stream: bool) -> str:
-    """The reply's text, checked against the simulator's known answer."""
+    """Send a completion, check its text against the simulator's known answer, and return it."""
     body = {"prompt": prompt, "max_tokens": _TOKENS, "stream": stream}
     try:
         async with (

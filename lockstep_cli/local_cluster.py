@@ -20,7 +20,7 @@ import aiohttp
 from proxy_core.errors import StartupError
 
 LOOPBACK = "127.0.0.1"
-# Below the range from which the system gives ports to outgoing connections.
+# These are below the ephemeral ports, so an outgoing connection cannot take a port that we picked.
 PORT_RANGE = (11000, 30000)
 _STOP_SECONDS = 10.0
 _PR_SET_PDEATHSIG = 1
@@ -28,6 +28,7 @@ _handed_out: set[int] = set()
 
 
 def free_port(preferred: int = 0) -> int:
+    """`preferred` if that port is free, or else a random one. No port is returned twice."""
     port = preferred or random.randrange(*PORT_RANGE)
     while port in _handed_out or not _can_bind(port):
         port = random.randrange(*PORT_RANGE)
@@ -37,6 +38,8 @@ def free_port(preferred: int = 0) -> int:
 
 @dataclass(frozen=True)
 class Service:
+    """One process of a local cluster, with its log file and its ports."""
+
     name: str
     process: subprocess.Popen[bytes]
     log: Path
@@ -53,6 +56,8 @@ class Service:
 
 
 class LocalCluster:
+    """A context manager that starts proxies and simulated engines, and stops them all on exit."""
+
     async def __aenter__(self) -> Self:
         self._directory = tempfile.TemporaryDirectory(prefix="lockstep-")
         self.directory = Path(self._directory.name)
@@ -109,7 +114,7 @@ class LocalCluster:
         self._sim("--prefillers", count, "--ranks", 0, "--pd-proxy", front_door)
 
     def simulated_node(self, pd_proxy: Service | None, ranks: int, *flags: object) -> Service:
-        """A DP proxy with `flags`, and its group of ranks. Returns the DP proxy."""
+        """Start a DP proxy with `flags`, and its simulated ranks. Returns the DP proxy."""
         return self.simulated_group(pd_proxy, 1, ranks, *flags)[0]
 
     def simulated_group(
@@ -120,7 +125,7 @@ class LocalCluster:
         *flags: object,
         sim_flags: Sequence[object] = (),
     ) -> list[Service]:
-        """DP proxies with `flags`, whose ranks all share one collective."""
+        """Start one DP group that spans `nodes` DP proxies, each with `flags`. Returns those."""
         if nodes > 1:
             flags = ("--group", f"group-{len(self.services)}", "--group-nodes", nodes, *flags)
         notify_ports = [free_port() for _ in range(nodes)]
@@ -147,7 +152,7 @@ class LocalCluster:
         accept: Callable[[Any], bool] | None = None,
         seconds: float = 60,
     ) -> None:
-        """Wait for a 200 whose JSON is accepted."""
+        """Poll `path` until it answers 200, with JSON for which `accept` returns true."""
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             self.check_running()
@@ -185,9 +190,9 @@ def _can_bind(port: int) -> bool:
 
 
 def _end_with_parent() -> None:
-    # A shell's background job ignores SIGINT, and so would its children.
+    # A shell's background job ignores SIGINT. Without this, the child would inherit that.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    # Even if the parent is killed outright.
+    # Linux then sends the child SIGTERM when its parent dies, even if the parent got SIGKILL.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 

@@ -11,53 +11,150 @@ from engine_sim.engine import Engine
 from engine_sim.kv import DIALECTS
 from engine_sim.scheduler import Collective
 from lockstep_cli.arguments import adder
-from proxy_core.config import flags, values
+from proxy_core.config.flags import explained
+from proxy_core.config.help import introduce
+from proxy_core.config.values import amount, count, one_of, port_number, positive_seconds, seconds
 from proxy_core.errors import StartupError
 from proxy_core.server import process
 from registry.address import Address, parse_host
 
+_INTRODUCTION = """\
+Run simulated prefillers and one DP group of simulated decode ranks. They speak
+vLLM's HTTP API, but no model runs, and their text means nothing.
+
+Example, in which the default ports of the three commands match:
+  pd-proxy & dp-proxy & lockstep sim --prefillers 2"""
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add = adder(parser)
-    add("--host", parse_host, "127.0.0.1", "where the engines listen")
-    add("--prefillers", values.amount, "1", "how many prefillers")
-    add("--prefill-port", values.port_number, "8100", "the first prefiller's port; 0 for free ones")
-    add("--ranks", values.amount, "2", "how many decode ranks, all in one group")
-    add("--rank-port", values.port_number, "8200", "the first rank's port; 0 for free ones")
-    add("--pd-proxy", _authority, "127.0.0.1:30002", "where prefillers heartbeat")
-    add("--dp-proxy", _authorities, "127.0.0.1:30006", "where ranks register; a,b for two nodes")
-    add("--notify", _authorities, "127.0.0.1:30005", "where they announce steps, for each node")
-    add("--notifies-per-step", values.count, "1", "how many workers of a rank announce a step")
-    add("--connector", values.one_of(*DIALECTS), "nixl", f"one of: {', '.join(DIALECTS)}")
-    add("--kv-port", values.port_number, "0", "the first KV side channel's port; 0 for free ones")
-    add("--telemetry-url", str, "http://127.0.0.1:5768/api/v1/telemetry", "where lmcache reports")
-    add("--dp-size", values.count, "1", "with --stock, ranks behind each engine's port")
-    add("--kv-lease", values.positive_seconds, "30", "how long a prefiller holds KV")
-    add("--model", str, Config.model, "the model name to serve")
-    add("--max-model-len", values.count, str(Config.max_model_len), "the context limit")
-    add("--max-num-seqs", values.amount, "0", "sequences that a rank runs at once; 0 for no limit")
-    add("--max-num-queued-reqs", values.amount, "0", "unfinished ones before 503; 0 for no limit")
-    add("--step-time", values.seconds, "0.02", "seconds per step")
-    add("--time-per-token", values.seconds, "0", "and per token of context on the heaviest rank")
-    add("--load-time", values.seconds, "0", "seconds between registering and serving")
-    parser.add_argument(
-        "--kv-source",
-        type=flags.explained(_authority),
-        action="append",
-        default=[],
-        help="another process's prefiller, for ascend-simple, lmcache, shared-storage; repeatable",
-    )
-    parser.add_argument(
-        "--no-dev-mode", action="store_true", help="answer 404 to /pause, /sleep and their kin"
-    )
-    parser.add_argument("--step-numbers", action="store_true", help="number the announcements")
-    parser.add_argument(
-        "--spare-step", action="store_true", help="a rank's requests cost one step more, as on V0"
-    )
-    parser.add_argument(
+    introduce(parser, "[--prefillers N] [--ranks N] [--stock] [FLAGS]", _INTRODUCTION)
+    _add_engine_flags(parser.add_argument_group("Choose the engines"))
+    _add_address_flags(parser.add_argument_group("Choose where to listen and register"))
+    _add_hand_off_flags(parser.add_argument_group("Hand KV from prefiller to decoder"))
+    _add_capacity_flags(parser.add_argument_group("Set the engines' speed and capacity"))
+    _add_quirk_flags(parser.add_argument_group("Imitate the quirks of real engines"))
+
+
+def _add_engine_flags(group: argparse._ArgumentGroup) -> None:
+    add = adder(group)
+    add("--prefillers", amount, "1", "N", "number of prefillers")
+    add("--ranks", amount, "2", "N", "number of decode ranks, which form one DP group")
+    group.add_argument(
         "--stock",
         action="store_true",
-        help="behave like today's vLLM: register nowhere, announce nothing, wait for no one",
+        help="behave like current vLLM: do not register, announce steps or wait for other ranks. "
+        "Without this flag, the engines behave like the original Ascend engines",
+    )
+    add("--dp-size", count, "1", "N", "with --stock, number of ranks behind each engine's port")
+    add("--model", str, Config.model, "NAME", "name of the model that the engines serve")
+
+
+def _add_address_flags(group: argparse._ArgumentGroup) -> None:
+    add = adder(group)
+    add("--host", parse_host, "127.0.0.1", "HOST", "local address on which the engines listen")
+    ports = "HTTP port of the first {}. The others take the next ports; 0 takes free ports"
+    add("--prefill-port", port_number, "8100", "PORT", ports.format("prefiller"))
+    add("--rank-port", port_number, "8200", "PORT", ports.format("decode rank"))
+    add(
+        "--pd-proxy",
+        _authority,
+        "127.0.0.1:30002",
+        "HOST:PORT",
+        "the PD proxy's --register-port, to which the prefillers send heartbeats",
+    )
+    add(
+        "--dp-proxy",
+        _authorities,
+        "127.0.0.1:30006",
+        "HOST:PORT",
+        "the DP proxy's --register-port, at which the ranks register. To spread the ranks over "
+        "several nodes, give a comma-separated list",
+    )
+    add(
+        "--notify",
+        _authorities,
+        "127.0.0.1:30005",
+        "HOST:PORT",
+        "the DP proxy's --notify-port, at which the ranks announce their steps. Give one address "
+        "for each address in --dp-proxy",
+    )
+
+
+def _add_hand_off_flags(group: argparse._ArgumentGroup) -> None:
+    add = adder(group)
+    connectors = f"KV connector to simulate: {', '.join(DIALECTS)}"
+    add("--connector", one_of(*DIALECTS), "nixl", "NAME", connectors)
+    add("--kv-lease", positive_seconds, "30", "SECONDS", "how long a prefiller keeps unread KV")
+    add(
+        "--kv-port",
+        port_number,
+        "0",
+        "PORT",
+        "port of the first rank's KV side channel. The others take the next ports; 0 takes free "
+        "ports",
+    )
+    add(
+        "--telemetry-url",
+        str,
+        "http://127.0.0.1:5768/api/v1/telemetry",
+        "URL",
+        "where an lmcache prefiller reports that it has stored KV",
+    )
+    group.add_argument(
+        "--kv-source",
+        type=explained(_authority),
+        action="append",
+        default=[],
+        metavar="HOST:PORT",
+        help="a prefiller in another process, where the decoders also look for KV with the "
+        "ascend-simple, lmcache and shared-storage connectors (repeatable)",
+    )
+
+
+def _add_capacity_flags(group: argparse._ArgumentGroup) -> None:
+    add = adder(group)
+    add("--step-time", seconds, "0.02", "SECONDS", "base time of one step")
+    add(
+        "--time-per-token",
+        seconds,
+        "0",
+        "SECONDS",
+        "time added to a step for each token of context on the DP group's most loaded rank",
+    )
+    add("--load-time", seconds, "0", "SECONDS", "how long the engines take to load their model")
+    longest = "longest context that a request may have"
+    add("--max-model-len", count, str(Config.max_model_len), "TOKENS", longest)
+    add(
+        "--max-num-seqs",
+        amount,
+        "0",
+        "N",
+        "maximum number of sequences that a rank runs at once; 0 means no limit",
+    )
+    add(
+        "--max-num-queued-reqs",
+        amount,
+        "0",
+        "N",
+        "an engine answers 503 while it has this many unfinished sequences; 0 means no limit",
+    )
+
+
+def _add_quirk_flags(group: argparse._ArgumentGroup) -> None:
+    repeats = "how many times a rank announces each step, as its tensor-parallel workers would"
+    adder(group)("--notifies-per-step", count, "1", "N", repeats)
+    group.add_argument(
+        "--step-numbers", action="store_true", help="put the step's number in each announcement"
+    )
+    group.add_argument(
+        "--spare-step",
+        action="store_true",
+        help="take one extra step after a rank's requests end, as vLLM's V0 engine does",
+    )
+    group.add_argument(
+        "--no-dev-mode",
+        action="store_true",
+        help="answer 404 on the pause and sleep routes, as vLLM does outside its dev mode",
     )
 
 
@@ -88,6 +185,7 @@ async def run(arguments: argparse.Namespace) -> None:
 
 def _create_engines(arguments: argparse.Namespace, stack: AsyncExitStack) -> list[Engine]:
     def create(config: Config, index: int, flag: str, group: Collective | None) -> Engine:
+        # Port 0 stays 0 for every engine, so that each takes a free port.
         port = config.port and config.port + index
         kv_port = next(kv_ports) if arguments.kv_port else 0
         if kv_port:
@@ -139,7 +237,7 @@ def _create_engines(arguments: argparse.Namespace, stack: AsyncExitStack) -> lis
 
 
 def _spec(engine: Engine) -> str:
-    """As the proxies' flags take it."""
+    """The engine's ADDRESS with its options, ready to paste into a proxy's flag."""
     ranks = f",dp={size}" if (size := engine.config.dp_size) > 1 else ""
     return f"{engine.address}{ranks},kv={engine.kv_address}"
 

@@ -16,7 +16,7 @@ _TIMEOUT = aiohttp.ClientTimeout(total=60)
 
 
 async def keep_sending(http: aiohttp.ClientSession, url: str) -> None:
-    """Until it is cancelled."""
+    """Send random requests to the proxy at `url` until this task is cancelled."""
     rng, room = random.Random(), asyncio.Semaphore(_MOST_OPEN)
     async with asyncio.TaskGroup() as group:
         while True:
@@ -38,7 +38,7 @@ def _make_request(rng: random.Random) -> tuple[str, dict[str, Any]]:
 
 
 async def _send(http: aiohttp.ClientSession, url: str, body: dict[str, Any]) -> None:
-    # The user may drain members to see what happens. Failures show on the page.
+    # Failures are expected, because the user may drain members. The live page shows them.
     with contextlib.suppress(aiohttp.ClientError, TimeoutError):
         async with http.post(url, json=body, timeout=_TIMEOUT) as response:
             await response.read()

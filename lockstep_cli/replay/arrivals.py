@@ -8,10 +8,14 @@ from lockstep_cli.replay.trace import Request
 
 
 def schedule(trace: Sequence[Request], repeat: int, rate: float | None, seed: int) -> list[Request]:
-    """From time 0: as the trace has them, or at random with a mean `rate`."""
+    """Give the requests arrival times, counted from 0.
+
+    The times are the trace's own, or with `rate` they are random at that many requests per second.
+    """
     draw, start, now = random.Random(seed), trace[0].arrival, 0.0
+    # One pass lasts as long as the trace, plus a typical gap before the next pass.
     period = (trace[-1].arrival - start) * (1 + 1 / len(trace))
-    # A repeat is more traffic of the same kind, and must not find the last one's prompts cached.
+    # Each pass gets block ids of its own, so that it does not hit the cache of an earlier pass.
     ids = [block for request in trace for block in request.blocks]
     span = max(ids, default=0) - min(ids, default=0) + 1
     requests = []

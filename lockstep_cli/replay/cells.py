@@ -6,11 +6,11 @@ import re
 from datetime import UTC, datetime
 
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}([,.' \u00a0\u202f]\d{3})+")
-_EITHER_WAY = re.compile(r"\d+\.000")
+_EITHER_WAY = re.compile(r"\d+\.000")  # 5.000 could mean five or five thousand
 _TIME_OF_DAY = re.compile(r"(?<= )(\d\d?)(:[\d:.]+) ?([AP]M)?$")
 _MOST_TOKENS = 10**8
 UNIX_SECONDS = range(10**9, 10**10)
-_UNITS = (1, 1e3, 1e6, 1e9)
+_UNITS = (1, 1e3, 1e6, 1e9)  # a Unix time may be in s, ms, us or ns
 _MOST_MILLISECONDS = 10**13
 _YEAR_LAST = re.compile(r"(\d\d?)([./-])(\d\d?)\2(\d{4})\b")
 _NAMED_MONTH = re.compile(r"\d\d?[ -][A-Za-z]{3}[ -]\d{4}")
@@ -20,7 +20,7 @@ def tokens(name: str, value: object) -> int:
     if value is None or value == "":
         raise ValueError(f"{name} is missing")
     text = str(value).strip()
-    # No count of tokens has a fraction, so 1.234 can only be a thousand and more.
+    # A count of tokens has no fraction, so the point in 1.234 must separate thousands.
     if isinstance(value, str) and _THOUSANDS.fullmatch(text):
         if _EITHER_WAY.fullmatch(text):
             raise ValueError(f"{name} is {text}, which could be {text[:-4]} too: use plain digits")
@@ -32,8 +32,12 @@ def tokens(name: str, value: object) -> int:
 
 
 def seconds(value: object, is_mooncake: bool) -> float:
-    """Only Mooncake's format says what a plain number means: milliseconds."""
+    """Read a timestamp, which is a date or a number, as seconds.
+
+    Mooncake's format defines a number as milliseconds. Any other number must be a Unix time.
+    """
     text = str(value).strip()
+    # A time can have a fraction, so here a point never separates thousands.
     if _THOUSANDS.fullmatch(text.replace(".", "x")):
         text = re.sub(r"\D", "", text)
     if not math.isfinite(number := _number(text)):
@@ -72,7 +76,10 @@ def _in_24_hours(time: re.Match[str]) -> str:
 
 
 def _year_first(text: str) -> str:
-    """As spreadsheets write dates. One such as 01/02/2024 is left as it is, and so refused."""
+    """Rewrite a spreadsheet's date in ISO order.
+
+    An ambiguous date such as 01/02/2024 keeps its order, so that the caller refuses it.
+    """
     if date := _NAMED_MONTH.match(text):
         day = datetime.strptime(date[0].replace("-", " "), "%d %b %Y")
         return f"{day:%Y-%m-%d}{text[date.end() :]}"

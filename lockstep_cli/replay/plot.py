@@ -11,7 +11,7 @@ _POINTS = 500
 
 
 def check(path: Path) -> None:
-    """Before the replay has taken its time."""
+    """Fail now if the plot cannot be drawn, rather than at the end of a long replay."""
     if not importlib.util.find_spec("matplotlib"):
         raise StartupError("--plot needs matplotlib: pip install matplotlib")
     if path.suffix.lower() not in _FORMATS:

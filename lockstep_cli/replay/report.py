@@ -14,7 +14,7 @@ from lockstep_cli.replay.prefill import Prefillers, PrefillOutcome
 from lockstep_cli.replay.trace import Request
 
 _Figures = dict[str, dict[str, float]]
-# For each key of the JSON, its heading and format.
+# The column heading and number format that the tables use for each key of the JSON.
 _COLUMNS = {
     "mean_tpot_ms": ("Mean ms per token", ".1f"),
     "p99_tpot_ms": ("p99", ".1f"),
@@ -28,6 +28,8 @@ _COLUMNS = {
 
 @dataclass
 class Report:
+    """The inputs of a replay and each policy's outcome, which it shows as tables or JSON."""
+
     requests: Sequence[Request]
     decoders: Decoders
     prefillers: Prefillers
@@ -88,6 +90,7 @@ class Report:
 
 
 def p99(rising: Sequence[float]) -> float:
+    """The 99th percentile of values that are already sorted."""
     return rising[math.ceil(0.99 * len(rising)) - 1]
 
 

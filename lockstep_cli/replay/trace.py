@@ -1,4 +1,4 @@
-"""Reading a trace: Mooncake's JSON lines or Azure's CSV, as tools and people save them."""
+"""Reading a trace in Mooncake's JSON lines or Azure's CSV format, or a variation of either."""
 
 import csv
 import functools
@@ -16,8 +16,9 @@ from lockstep_cli.replay import cells
 from proxy_core.errors import StartupError, describe
 
 _MOONCAKE, _AZURE = ("input_length", "output_length"), ("ContextTokens", "GeneratedTokens")
-_COMPLAINT = "?"  # which no column can be
-# A header may be written as a comment.
+# The key under which a row carries its parse error. `_column` never returns this name.
+_COMPLAINT = "?"
+# Matches a comment line, unless the line names the columns: some files comment out their header.
 _REMARK = re.compile(r"^[ \t]*(?:#|//|```)(?!.*(?:Tokens|_length)\W+\w+(?:Tokens|_length)).*", re.M)
 _SPACE = re.compile(r"[\s,]*")
 
@@ -26,14 +27,20 @@ _Fields = Mapping[str, Any]
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """One row of a trace."""
+
     arrival: float  # in seconds
     prompt_tokens: int
     output_tokens: int
-    blocks: Sequence[int] = ()  # one id for each block of the prompt, the same for the same prefix
+    # One id for each block of the prompt. Prompts with the same prefix start with the same ids.
+    blocks: Sequence[int] = ()
 
 
 def read(path: Path, needs_times: bool) -> list[Request]:
-    """Raises a StartupError that names the line. Unless times are needed, all arrive at 0."""
+    """The trace's requests in order of arrival. Without `needs_times`, all of them arrive at 0.
+
+    A row that cannot be read raises a StartupError that names its line.
+    """
     text, requests, line = _REMARK.sub("", _text_of(path)), [], 0
     if not text.strip():
         raise StartupError(f"{path} is empty")
@@ -44,7 +51,8 @@ def read(path: Path, needs_times: bool) -> list[Request]:
         raise StartupError(f"{path}{f', line {line}' if line else ''}: {error}") from None
     if not requests:
         raise StartupError(f"{path} has no requests")
-    # Mooncake's times count from 0. These can only be Unix time, which was read as milliseconds.
+    # Mooncake's timestamps are milliseconds from 0. If they all look like Unix times instead, they
+    # were really seconds, so undo the division by 1000.
     if all(int(1000 * request.arrival) in cells.UNIX_SECONDS for request in requests):
         requests = [replace(request, arrival=1000 * request.arrival) for request in requests]
     return sorted(requests, key=lambda request: request.arrival)
@@ -56,7 +64,7 @@ def _text_of(path: Path) -> str:
         data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
     except (OSError, EOFError, zlib.error) as error:
         raise StartupError(f"cannot read {path}: {describe(error)}") from None
-    # All that matters in a trace is ASCII.
+    # Bytes that do not decode can be replaced, because every field that is read is ASCII.
     return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
 
 
@@ -65,7 +73,7 @@ def _is_json(text: str) -> bool:
 
 
 def _json_rows(text: str) -> Iterator[tuple[int, _Fields]]:
-    """One object after another, on any number of lines each, or an array of them."""
+    """Each JSON object with its line number. An object may span lines, or be in an array."""
     decoder, line, counted = json.JSONDecoder(), 1, 0
     start, end = len(text) - len(text.lstrip()), len(text.rstrip())
     if text[start] == "[" and text[end - 1] == "]":
@@ -84,7 +92,7 @@ def _json_rows(text: str) -> Iterator[tuple[int, _Fields]]:
 def _csv_rows(text: str) -> Iterator[tuple[int, _Fields]]:
     lines = text.split("\n")
     before, delimiter, columns = _header(lines)
-    # Line by line, so that a stray quote cannot swallow the rows after it.
+    # Each line is parsed alone, so that a stray quote cannot swallow the rows after it.
     for number, line in enumerate(lines[before:], start=before + 1):
         try:
             row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
@@ -100,7 +108,7 @@ def _csv_rows(text: str) -> Iterator[tuple[int, _Fields]]:
 
 
 def _header(lines: list[str]) -> tuple[int, str, list[str]]:
-    """The number of its line, which may be below a title; its delimiter; its columns."""
+    """Find the header, which may be below a title. Returns its line, delimiter and columns."""
     for number, line in enumerate(lines[:100], start=1):
         for delimiter in ",;\t|":
             row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
@@ -115,6 +123,7 @@ def _header(lines: list[str]) -> tuple[int, str, list[str]]:
 
 @functools.lru_cache(maxsize=64)
 def _column(name: str) -> str:
+    """A column's name without case or punctuation, so that different spellings match."""
     return re.sub(r"[\W_]", "", name).lower()
 
 
