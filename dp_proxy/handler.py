@@ -133,7 +133,7 @@ class DecodeOnRank:
         except ProxyError as error:
             if error.cause is Cause.LOCAL:
                 # Another node may have sockets to spare, so the front door should retry.
-                raise error.with_cause(Cause.UNSENT) from None
+                raise error.correct_cause(Cause.UNSENT) from None
             raise
 
     def _checked(self, result: Reply | Ending, rank: Rank) -> Reply | Ending:

@@ -30,7 +30,7 @@ class Failure(ProxyError):
             headers = [pair for pair in headers if pair[0] != http.CAUSE]
         else:
             cause = refusals.cause_of(status, reply.body)
-        return cls(error.with_cause(cause), rank, Reply(Head(status, headers), reply.body))
+        return cls(error.correct_cause(cause), rank, Reply(Head(status, headers), reply.body))
 
     @classmethod
     def of_opening(cls, rank: Rank, events: bytes) -> "Failure | None":
@@ -41,8 +41,8 @@ class Failure(ProxyError):
         head = Head(refusals.status_of(error.payload), [http.JSON_CONTENT])
         return cls.of_reply(rank, Reply(head, error.payload))
 
-    def detached(self) -> "Failure":
-        """Drop the traceback, whose frames would keep the prompt in memory until a full GC."""
+    def drop_traceback(self) -> "Failure":
+        """Its frames would form a cycle, and keep the prompt in memory until a full GC."""
         self.__context__ = self.__traceback__ = None
         return self
 

@@ -44,8 +44,8 @@ class ProxyError(Exception):
         self.param = param  # the request's field that is at fault
         self.cause = cause
 
-    def with_cause(self, cause: Cause) -> Self:
-        """Correct the cause, for a caller that knows more than whoever raised the error."""
+    def correct_cause(self, cause: Cause) -> Self:
+        """Change the cause, for a caller that knows more than whoever raised the error."""
         self.cause = cause
         return self
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection
 
 from dp_proxy.step_sync.rank_steps import Idle
+from proxy_core.api import COMPLETIONS
 from proxy_core.errors import ProxyError
 from proxy_core.http import messages as http
 from proxy_core.relay.http_client import HttpClient
@@ -16,6 +17,7 @@ from registry.counter import ThrottledCounter
 
 log = logging.getLogger(__name__)
 
+_TARGET = COMPLETIONS.path.encode()
 _ONE_TOKEN = b'{"prompt":"hi","max_tokens":1,"temperature":0}'
 _FILLER = b'{"prompt":"hi","max_tokens":%d,"temperature":0,"ignore_eos":true}'
 # An original Ascend rank may wait 5 s for KV that an idle request does not have.
@@ -75,9 +77,7 @@ class IdleSender:
         # We avoid `uuid4`, because its system call would hand the GIL to another thread.
         request_id = b"dp_idle_%b_%032x" % (idle.rank.authority.encode(), random.getrandbits(128))
         body = _FILLER % idle.tokens if idle.tokens > 1 else _ONE_TOKEN
-        return http.Call(
-            b"/v1/completions", [*self._headers, (http.REQUEST_ID, request_id)], [body]
-        )
+        return http.Call(_TARGET, [*self._headers, (http.REQUEST_ID, request_id)], [body])
 
     async def _see_through(
         self,

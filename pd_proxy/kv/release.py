@@ -203,6 +203,7 @@ class Releaser:
             headers = headers_to_reach(decoder, is_bound=True)
         else:
             headers = dp_rank_header(decoder.dp_rank)
+        # The held patch brings the request id that the prefill had.
         one_token = exchange.route.one_token_patch(exchange.body)
         patch = one_token | held.patch | Patch(salt, headers=headers)
         expires = held.lease.expires(time.monotonic())

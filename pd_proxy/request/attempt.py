@@ -22,7 +22,7 @@ from proxy_core.vllm.requests import wants_prompt_logprobs
 
 
 class Attempt:
-    """Holds a decode rank, an id in the engines, and the legs, and lets go of all when it ends."""
+    """One try at a request. However `run` ends, it has let go of its ranks and its legs."""
 
     def __init__(
         self,

@@ -183,6 +183,6 @@ class ClientStream:
             error = ProxyError.refused(peer, status_of(event.payload), event.payload)
             # An engine says 500. A higher code is a DP proxy's, which has lost its rank.
             if error.status >= 500:
-                error = error.with_cause(Cause.FAILED if error.status == 500 else Cause.DIED)
+                error = error.correct_cause(Cause.FAILED if error.status == 500 else Cause.DIED)
             return events[: event.start], error
         return events, trouble

@@ -30,7 +30,9 @@ from proxy_core.vllm.requests import CACHE_SALT, RETURN_TOKEN_IDS
 class Decode:
     """The steps of a decode on the reserved rank: open, accept, relay."""
 
-    offer: Offer  # from `open` on
+    # `open` sets these.
+    offer: Offer
+    _metered: MeteredLeg
 
     def __init__(
         self,

@@ -43,7 +43,7 @@ class Generation:
                 try:
                     return await self._attempt().run()
                 except Failure as error:
-                    failure = error.detached()
+                    failure = error.drop_traceback()
                 except ProxyError as error:
                     return retries.give_up(error, has_streamed=client.legs_relayed > 0)
                 if client.legs_relayed == legs_before:

@@ -56,7 +56,7 @@ async def _tokenize(deployment: Deployment, exchange: Exchange, model: str) -> R
         try:
             return await _ask_any_prefiller(deployment, exchange, retries.need)
         except Failure as error:
-            failure = error.detached()
+            failure = error.drop_traceback()
         except ProxyError as error:
             return retries.give_up(error)
         if not await retries.may_retry(failure):

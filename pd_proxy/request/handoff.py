@@ -95,7 +95,7 @@ class SequentialHandoff(Handoff):
         patch = self._deployment.connector.decode_patch(facts)
         if patch is None:
             return self._do_without(lease, facts.prefiller.endpoint)
-        model, usage = self._prefill.retries.need.model, self._prefill.usage.prefillers or {}
+        model, usage = self._prefill.model, self._prefill.reported_usage
         ranks = facts.prefiller, facts.decoder
         self._held = HeldKv(facts.exchange, model, *ranks, patch, lease, usage)
         self._spare.keep(self._held)
@@ -130,12 +130,11 @@ class SequentialHandoff(Handoff):
         def on_client_left(leg: Leg) -> None:
             if deployment.connector.kv_lease and deployment.mode is not HandoffMode.GATED:
                 self._is_with_releaser = True
-                model = prefill.retries.need.model
-                deployment.releaser.see_prefill_through(leg, facts, model, lease)
+                deployment.releaser.see_prefill_through(leg, facts, prefill.model, lease)
 
         with await prefill.reserve() as reservation:
             self._decode.check_rank()
-            facts = await prefill.introduce(reservation.rank, self._facts)
+            facts = await prefill.introduce(reservation, self._facts)
             patch = deployment.connector.prefill_patch(facts)
             return facts.with_reply(await prefill.run(reservation, patch, lease, on_client_left))
 
@@ -158,7 +157,7 @@ class SequentialHandoff(Handoff):
         """The prefiller has handed nothing over, so the decoder gets the plain request."""
         self.lease = None
         self._leases.end(lease, Outcome.VOID)
-        self._prefill.usage.forget_prefillers()
+        self._prefill.disown()
         self._deployment.missed_handoffs.add(
             "no_kv_params",
             f"{prefiller.label} returned no kv_transfer_params, so the "

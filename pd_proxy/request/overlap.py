@@ -7,6 +7,7 @@ aborted meanwhile. So the prefill runs to its end unless we know that no decoder
 import asyncio
 import contextlib
 import math
+from enum import Enum, auto
 
 import msgspec
 
@@ -29,6 +30,14 @@ from proxy_core.scheduling.load import Reservation
 _PREFILL_REPLY_GRACE = 0.1
 
 
+class _Decoder(Enum):
+    """How far the decode leg has got."""
+
+    UNOPENED = auto()
+    OPEN = auto()
+    HAS_OUTPUT = auto()
+
+
 class OverlappingHandoff(Handoff):
     """Runs the prefill in a task of its own, which starts once the decode leg is open."""
 
@@ -38,8 +47,10 @@ class OverlappingHandoff(Handoff):
         self._deployment = deployment
         self._facts, self._prefill, self._decode = facts, prefill, decode
         self._resources = contextlib.ExitStack()  # of the prefill, which may outlive the attempt
-        self._task: asyncio.Task[None] | None = None
-        self._is_decoder_waiting = self._has_output = self._has_prefill_failed = False
+        self._task: asyncio.Task[None] | None = None  # set only while the prefill runs
+        self._decoder = _Decoder.UNOPENED
+        self._is_decoder_waiting = False  # for KV, in blocks that it has set aside
+        self._has_prefill_failed = False
 
     async def _prepare(self) -> HandoffFacts:
         """Do what must come before the decode leg, and return the facts for its patch."""
@@ -57,6 +68,7 @@ class OverlappingHandoff(Handoff):
     async def first_output(self) -> Reply | Stream:
         lease, leg = self.lease, self._decode.offer.leg
         assert lease is not None
+        self._decoder = _Decoder.OPEN
         self._task = task = asyncio.create_task(self._run_prefill(lease))
         task.add_done_callback(self._prefill_ended)
         try:
@@ -67,32 +79,34 @@ class OverlappingHandoff(Handoff):
             raise
         except ProxyError as error:
             if error.cause is Cause.UNSENT:
-                self._stop(lease, task)
+                self._stop(lease)
             else:
                 self._leave_running(lease, task, has_client_left=False)
             raise
-        self._has_output = True
+        self._decoder = _Decoder.HAS_OUTPUT
         leg.set_deadline(math.inf)
         return output
 
     async def settle(self) -> None:
-        if self._task and not self._task.done() and self._prefill.usage.prefillers == {}:
+        if self._task and self._prefill.has_begun:
             await asyncio.wait([self._task], timeout=_PREFILL_REPLY_GRACE)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if self._task is None:
+        if self._decoder is _Decoder.UNOPENED:
             self._resources.close()
             if self.lease:
                 self._deployment.leases.end(self.lease, Outcome.VOID)
-        elif self._has_output and self.lease:
-            self._stop(self.lease, self._task)
+        elif self._decoder is _Decoder.HAS_OUTPUT and self.lease:
+            self._stop(self.lease)
 
     def _prefill_ended(self, task: asyncio.Task[None]) -> None:
+        # The task's traceback refers to us, and the cycle would keep the prompt until a full GC.
+        self._task = None
         error = None if task.cancelled() else task.exception()
         if isinstance(error, Exception) and not isinstance(error, ProxyError):
             error = ProxyError.internal(error)
         # A decoder that has output has had its KV, whatever became of the prefiller after that.
-        if not (self._has_output or task.cancelled()):
+        if self._decoder is _Decoder.OPEN and not task.cancelled():
             if isinstance(error, ProxyError):
                 self._has_prefill_failed = True
                 self._decode.offer.leg.fail(error)
@@ -100,9 +114,10 @@ class OverlappingHandoff(Handoff):
                 self._decode.expect_output()
         self._resources.close()
 
-    def _stop(self, lease: KvLease, task: asyncio.Task[None]) -> None:
+    def _stop(self, lease: KvLease) -> None:
         """No decoder waits any more."""
-        task.cancel()
+        if self._task:
+            self._task.cancel()
         outcome = Outcome.STRANDED if lease.may_be_held else Outcome.VOID
         self._deployment.leases.end(lease, outcome, "its decoder refused the request")
 
@@ -138,11 +153,13 @@ class OverlappingHandoff(Handoff):
 class ConcurrentHandoff(OverlappingHandoff):
     """Chooses the prefiller first, and then sends both legs at once."""
 
+    # `_prepare` sets these.
     _reservation: Reservation[Rank] | None = None
+    _prefill_patch: Patch
 
     async def _prepare(self) -> HandoffFacts:
         self._reservation = self._resources.enter_context(await self._prefill.reserve())
-        facts = await self._prefill.introduce(self._reservation.rank, self._facts)
+        facts = await self._prefill.introduce(self._reservation, self._facts)
         self._prefill_patch = self._deployment.connector.prefill_patch(facts)
         self._is_decoder_waiting = True
         return facts
@@ -161,6 +178,9 @@ class DecodeFirstHandoff(OverlappingHandoff):
     """Waits for the decoder to call back with its blocks, and then has a prefiller fill them."""
 
     _has_prefiller = False
+    # `_prepare` sets these.
+    _called: asyncio.Future[bytes]
+    _silence: str  # the words for a decoder that has not called back
 
     async def _prepare(self) -> HandoffFacts:
         callbacks, decoder = self._deployment.callbacks, self._decode.rank.endpoint
@@ -188,13 +208,13 @@ class DecodeFirstHandoff(OverlappingHandoff):
                 # One that has only gone silent could write into them later, when they are reused.
                 if lease.outcome or failure.status == 504:
                     raise
-                if not await self._prefill.retries.may_retry(failure):
-                    raise failure.with_cause(Cause.FINAL) from None
+                if not await self._prefill.may_retry(failure):
+                    raise failure.correct_cause(Cause.FINAL) from None
 
     async def _prefill_once(self, facts: HandoffFacts, lease: KvLease) -> None:
         with await self._prefill.reserve() as reservation:
             self._has_prefiller = True
-            facts = await self._prefill.introduce(reservation.rank, facts)
+            facts = await self._prefill.introduce(reservation, facts)
             patch = self._deployment.connector.prefill_patch(facts)
             await self._prefill.run(reservation, patch, lease)
 

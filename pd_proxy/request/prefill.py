@@ -36,28 +36,34 @@ class Prefill:
         endings: Endings,
         retries: Retries,
     ) -> None:
-        self.usage = usage
-        self.retries = retries
+        self.model = retries.need.model
+        self.reported_usage: Usage = {}
+        self.has_begun = False
+        self._usage = usage
+        self._retries = retries
         self._deployment = deployment
         self._exchange = exchange
         self._endings = endings
 
     async def reserve(self) -> Reservation[Rank]:
-        queue, demand = self._deployment.prefillers, Demand(self.usage.tokens)
+        queue, demand = self._deployment.prefillers, Demand(self._usage.tokens)
         if queue.pool.policy.reads_prefixes:
             prompt = Prompt(self._exchange.route, self._exchange.body)
             demand = Demand(demand.tokens, prompt_hashes(prompt), prompt.size)
-        return await self.retries.reserve(queue, demand)
+        return await self._retries.reserve(queue, demand)
 
-    async def introduce(self, prefiller: Rank, facts: HandoffFacts) -> HandoffFacts:
+    async def introduce(self, reservation: Reservation[Rank], facts: HandoffFacts) -> HandoffFacts:
         """Return the facts, with all that depends on which prefiller it is."""
-        connector, number, bootstrap = self._deployment.connector, prefiller.stats.requests, b""
+        connector, prefiller, bootstrap = self._deployment.connector, reservation.rank, b""
         if connector.needs_bootstrap:
             [address] = connector.side_channels(prefiller.endpoint)
             with attributed_to(prefiller):
                 bootstrap = await self._deployment.bootstraps.query(prefiller.endpoint, address)
         return msgspec.structs.replace(
-            facts, chosen_prefiller=prefiller, prefill_number=number, bootstrap=bootstrap
+            facts,
+            chosen_prefiller=prefiller,
+            prefill_number=reservation.number,
+            bootstrap=bootstrap,
         )
 
     async def run(
@@ -69,7 +75,8 @@ class Prefill:
     ) -> bytes:
         """Run the leg, free the prefiller for its next prompt, and return its reply."""
         deployment, prefiller, started = self._deployment, reservation.rank, time.monotonic()
-        self.usage.expect_prefillers()
+        self._usage.note_prefill({})
+        self.has_begun = True
         with reservation, attributed_to(prefiller):
             deployment.leases.begin_prefill(lease, prefiller)
             with await deployment.upstream.open(prefiller, self._exchange, patch) as leg:
@@ -93,5 +100,13 @@ class Prefill:
 
     def adopt(self, prefiller: Rank, usage: Usage) -> None:
         """Take this prefiller's work as the attempt's own. It may be from an earlier attempt."""
-        self.retries.note_prefilled(prefiller)
-        self.usage.note_prefillers(usage)
+        self._retries.note_prefilled(prefiller)
+        self._usage.note_prefill(usage)
+        self.reported_usage = usage
+
+    def disown(self) -> None:
+        """The decoder gets no KV from this prefill, so its own figures are the true ones."""
+        self._usage.note_prefill(None)
+
+    async def may_retry(self, failure: Failure) -> bool:
+        return await self._retries.may_retry(failure)

@@ -7,6 +7,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from typing import NamedTuple
 
 from pd_proxy.deployment import Deployment
 from pd_proxy.failure import Failure
@@ -27,6 +28,17 @@ _SECOND_LOOK = 0.25
 _AFTER_OWN_PAUSE = 5.0
 
 
+class _LastFailure(NamedTuple):
+    status: int
+    message: str
+    param: str | None
+    reply: Reply | None
+
+    @classmethod
+    def of(cls, failure: Failure) -> "_LastFailure":
+        return cls(failure.status, str(failure), failure.param, failure.reply)
+
+
 class Retries:
     """One request's failures so far, and the endpoints that it should now avoid."""
 
@@ -35,8 +47,10 @@ class Retries:
         self._deployment = deployment
         self._public_id, self._timeline = exchange.public_id, exchange.timeline
         self._attempts = Attempts(deployment.retry_limits)
-        self._last_failure: Failure | None = None
+        # A copy, because a traceback in here would keep the prompt in memory until a full GC.
+        self._last_failure: _LastFailure | None = None
         self._unproven_prefiller: Rank | None = None  # its KV has yet to give a token
+        # Every request adds to the budget from which retries are paid.
         deployment.retry_budget.earn()
 
     async def reserve(self, queue: Queue, demand: Demand) -> Reservation[Rank]:
@@ -71,7 +85,7 @@ class Retries:
 
     def give_up(self, error: ProxyError, has_streamed: bool = False) -> Reply:
         """Return the engine's own refusal if the client can still be given it, or else raise."""
-        failure = error if isinstance(error, Failure) else None
+        failure = _LastFailure.of(error) if isinstance(error, Failure) else None
         # That no one is left to try says less than why the last one failed.
         if not failure and error.status == 503:
             failure = self._last_failure
@@ -79,13 +93,13 @@ class Retries:
             raise error
         if failure.reply and not has_streamed:
             return failure.reply
-        raise ProxyError(failure.status, str(failure), failure.param) from None
+        raise ProxyError(failure.status, failure.message, failure.param) from None
 
     async def blame(self, failure: Failure) -> set[Endpoint]:
         """Count the failure against the endpoints that may be at fault, and return them."""
         deployment, cause, need = self._deployment, failure.cause, self.need
         pool_of = deployment.membership.pool_of
-        self._last_failure = failure
+        self._last_failure = _LastFailure.of(failure)
         suspects = await self._suspects(failure)
         if cause is Cause.DECLINED and failure.refusal:
             deployment.upstream.note_refusal(failure.rank, failure.refusal)

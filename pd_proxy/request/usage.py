@@ -31,7 +31,7 @@ def usage_of_reply(reply: bytes) -> Usage:
 class PromptUsage:
     """What the engines have said about one attempt's prompt. No I/O."""
 
-    __slots__ = ("_prompt", "_rates", "_reservation", "prefillers", "tokens")
+    __slots__ = ("_of_prefill", "_prompt", "_rates", "_reservation", "tokens")
 
     def __init__(
         self,
@@ -42,19 +42,14 @@ class PromptUsage:
     ) -> None:
         """The first true count corrects the decode rank's reservation, and teaches `rates`."""
         self.tokens = estimate  # until an engine has counted them
-        # The prefiller's usage. It is None while the decoder's own figures are the true ones.
-        self.prefillers: Usage | None = None
+        self._of_prefill: Usage | None = None
         self._prompt, self._reservation, self._rates = prompt, reservation, rates
 
-    def expect_prefillers(self) -> None:
-        self.prefillers = {}
-
-    def note_prefillers(self, usage: Usage) -> None:
-        self.prefillers = usage
-        self._learn_from(usage)
-
-    def forget_prefillers(self) -> None:
-        self.prefillers = None
+    def note_prefill(self, usage: Usage | None) -> None:
+        """Take in what a prefiller has said so far. None means that the decoder gets no KV."""
+        self._of_prefill = usage
+        if usage:
+            self._learn_from(usage)
 
     def correct_events(self, events: bytes) -> bytes:
         has_usage = self._prompt.route.usage_pattern.search
@@ -77,10 +72,10 @@ class PromptUsage:
 
     def _corrected(self, decoders: Usage) -> Usage:
         self._learn_from(decoders)
-        if self.prefillers is None:
+        if self._of_prefill is None:
             return decoders
         route = self._prompt.route
-        cached = route.cached_tokens(self.prefillers)
+        cached = route.cached_tokens(self._of_prefill)
         if route.cached_tokens(decoders) == cached:
             return decoders
         # If the prefiller did not say, the decoder's claim becomes 0.

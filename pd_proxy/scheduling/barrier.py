@@ -14,7 +14,7 @@ Long contexts then gather in one group, where they slow no one, and short ones k
 from collections.abc import Sequence
 from typing import Any
 
-from proxy_core.scheduling.load import EndpointLoad, RankLoad
+from proxy_core.scheduling.load import BY_TOKENS, EndpointLoad, RankLoad
 from proxy_core.scheduling.policy import Demand, Policy, Scorer
 
 # The streams that a request slows are on average half done.
@@ -36,8 +36,9 @@ class BarrierCost(Scorer):
         tokens, costs = demand.tokens, []
         for rank in ranks:
             group = rank.endpoint_load.group
-            cost = group.heaviest + weight * rank.tokens
-            if (rise := rank.tokens + tokens - group.heaviest) > 0:
+            heaviest, own = group.heaviest, rank.tokens
+            cost = heaviest + weight * own
+            if (rise := own + tokens - heaviest) > 0:
                 cost += rise * (1 + _SHARE_OF_STREAMS * group.streams)
             costs.append(cost)
         return costs
@@ -51,6 +52,8 @@ class BarrierCost(Scorer):
 
 class Barrier(Policy):
     """Picks by `BarrierCost`, and admits the waiting request that fits best."""
+
+    tie_break = BY_TOKENS
 
     def __init__(self) -> None:
         super().__init__((1, BarrierCost()))

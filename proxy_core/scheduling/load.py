@@ -13,7 +13,7 @@ from typing import Any, Generic, Self, TypeVar
 
 BY_TURN = attrgetter("last_turn")
 _BY_REQUESTS = attrgetter("requests", "last_turn")
-_BY_TOKENS = attrgetter("tokens", "last_turn")
+BY_TOKENS = attrgetter("tokens", "last_turn")
 
 
 class CacheEpoch:
@@ -33,11 +33,13 @@ class RankLoad:
         "past_work",
         "requests",
         "tokens",
+        "total_requests",
     )
     endpoint_load: "EndpointLoad[Any]"
 
     def __init__(self) -> None:
         self.own_requests = 0
+        self.total_requests = 0  # that we have ever sent it
         # These two include what other front doors have sent.
         self.requests = self.tokens = 0
         self.ceiling = math.inf  # the tokens at which it is nearly full
@@ -49,6 +51,7 @@ class RankLoad:
     def add(self, requests: int, tokens: int) -> None:
         """Only a `Reservation` calls this."""
         self.own_requests += requests
+        self.total_requests += requests > 0
         self.requests += requests
         self.tokens += tokens
         self.endpoint_load.changed()
@@ -80,12 +83,13 @@ R = TypeVar("R", bound=RankLoad)
 class Reservation(Generic[R]):
     """One request, counted against one rank until it is released. Releasing twice is harmless."""
 
-    __slots__ = ("_is_open", "_on_release", "rank", "tokens")
+    __slots__ = ("_is_open", "_on_release", "number", "rank", "tokens")
 
     def __init__(self, rank: R, tokens: int, on_release: Callable[[], None] | None = None) -> None:
         self.rank, self.tokens = rank, tokens
         self._is_open, self._on_release = True, on_release
         rank.add(1, tokens)
+        self.number = rank.total_requests
 
     def grow(self, tokens: int) -> None:
         if self._is_open:
@@ -157,7 +161,7 @@ class EndpointLoad(Generic[R]):
 
     @cached_property
     def fewest_tokens(self) -> R:
-        return min(self.choices, key=_BY_TOKENS)
+        return min(self.choices, key=BY_TOKENS)
 
 
 class GroupLoad:

@@ -38,6 +38,8 @@ class Policy:
     reads_prefixes = False
     # Whether a DP proxy is left to choose among its own ranks.
     picks_only_the_node = False
+    # Decides among ranks of equal cost.
+    tie_break = BY_TURN
 
     def __init__(self, *scorers: tuple[float, Scorer]) -> None:
         """Each scorer comes with its weight."""
@@ -49,8 +51,11 @@ class Policy:
         return [endpoint.fewest_tokens for endpoint in endpoints]
 
     def costs(self, ranks: Sequence[RankLoad], demand: Demand) -> Sequence[float]:
-        totals = [0.0] * len(ranks)
-        for weight, scorer in self._scorers:
+        (weight, scorer), *others = self._scorers
+        totals = scorer.costs(ranks, demand)
+        if weight != 1:
+            totals = [weight * cost for cost in totals]
+        for weight, scorer in others:
             costs = zip(totals, scorer.costs(ranks, demand), strict=True)
             totals = [total + weight * cost for total, cost in costs]
         return totals
@@ -62,7 +67,7 @@ class Policy:
             costs = self.costs(ranks, demand)
             least = min(costs)
             ranks = [rank for rank, cost in zip(ranks, costs, strict=True) if cost == least]
-        return min(ranks, key=BY_TURN)
+        return min(ranks, key=self.tie_break)
 
     def admit(self, endpoints: Sequence[EndpointLoad[Any]], waiting: Sequence[Demand]) -> int:
         """Return the position of the waiting request that gets a free slot. 0 is the oldest."""

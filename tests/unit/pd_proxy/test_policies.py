@@ -81,6 +81,12 @@ def test_barrier_gathers_long_contexts_and_keeps_a_fast_group():
     assert Barrier().pick(nodes, Demand(300)).name == "fast0"
 
 
+def test_of_equal_costs_barrier_takes_the_lighter_rank():
+    nodes = [node("a", [300], [10]), node("b", [240], [30])]
+    nodes[0].ranks[1].take_turn(1)
+    assert Barrier().pick(nodes, Demand(1)).name == "a1"
+
+
 def test_barrier_knows_that_a_group_spans_nodes():
     heavy, its_peer, other = node("heavy", [50_000]), node("peer", []), node("other", [2000])
     assert Barrier().pick([heavy, its_peer, other], Demand(300)).name == "peer0"
