@@ -40,13 +40,9 @@ async def measure(nodes: int, ranks: int, seconds: float) -> None:
         cluster = await stack.enter_async_context(LocalCluster())
         front_door = cluster.pd_proxy("--decode-policy", "barrier")
         await _play_nodes(stack, Address(LOOPBACK, front_door.register_port), nodes, ranks)
-        await cluster.wait_until(
-            front_door,
-            "/status",
-            lambda status: (
-                [(m["state"], m["transport"]) for m in status["members"]]
-                == [("up", "link")] * nodes
-            ),
+        all_linked = [("up", "link")] * nodes
+        await cluster.wait_for_members(
+            front_door, lambda members: [(m.state, m.transport) for m in members] == all_linked
         )
         process = psutil.Process(front_door.process.pid)
         process.cpu_percent()

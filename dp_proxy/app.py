@@ -1,4 +1,4 @@
-"""A node's parts, joined up, and what its routes say of them."""
+"""Puts a DP proxy's parts together, and adds its HTTP routes."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,6 +7,7 @@ import msgspec
 from prometheus_client.core import Metric
 from quart import Quart, Response, request
 
+from dp_proxy import series
 from dp_proxy.handler import DecodeOnRank
 from dp_proxy.loads import Loads
 from dp_proxy.node.local_ranks import LocalRanks
@@ -16,6 +17,7 @@ from dp_proxy.node.peer_reporter import PeerReporter
 from dp_proxy.node.rank_store import RankStore
 from dp_proxy.settings import Settings
 from dp_proxy.signs import OpenLegs
+from dp_proxy.status import StatusBuilder
 from dp_proxy.step_sync.deduplicator import NotifyDeduplicator
 from dp_proxy.step_sync.idle_sender import IdleSender
 from dp_proxy.step_sync.monitor import Monitor
@@ -25,32 +27,31 @@ from proxy_core.endpoints import signs
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.endpoints.pool import Pool
 from proxy_core.endpoints.prober import Prober
-from proxy_core.endpoints.stats import MemberStats
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.admission import Admission
 from proxy_core.exchange.exchanges import Exchanges
 from proxy_core.http.messages import HAS_SIGNS
 from proxy_core.observe.observer import SHORT_TIMES, Observer
-from proxy_core.observe.series import counter, gauge, imbalance
 from proxy_core.observe.tracing import Tracing
 from proxy_core.scheduling.simple import RANK_POLICIES
 from proxy_core.server.intake import read_body
 from proxy_core.server.operators import Operators
 from proxy_core.server.routes import add_cache_reset, create_app
+from proxy_core.status import DpStatus
 from proxy_core.token_meter import TokenMeter
 from proxy_core.upstream import Upstream
 from registry import sockets
 from registry.address import Address
 from registry.announcers import Announcers
-from registry.counter import ThrottledCounter, total
-from registry.messages import BadMessage, GroupOffer, Heartbeat, LinkOffer, NodeCommand, Role
+from registry.counter import ThrottledCounter
+from registry.messages import GroupOffer, Heartbeat, LinkOffer, NodeCommand, Role
 
 _MAX_QUESTION_BYTES = 2**20
 _QUESTION_SECONDS = 10
 
 
 class DpProxy:
-    """The parts of a DP proxy, joined up, as an HTTP service."""
+    """Creates the parts of a DP proxy, serves them over HTTP, and describes them in heartbeats."""
 
     def __init__(
         self,
@@ -69,29 +70,25 @@ class DpProxy:
         self._prober = prober
         self.upstream = Upstream(settings.engine_api_key, prober, settings.max_reply_size)
         self.peer_group = PeerGroup(settings.group or "", settings.group_nodes)
-        self._settings = settings
         self._local_ranks = LocalRanks(
             settings.dp_size, Pool("rank", RANK_POLICIES[settings.policy]())
         )
-        self._idles = IdleSender(settings.engine_api_key)
+        idles = IdleSender(settings.engine_api_key)
         filler_tokens = settings.filler_tokens if settings.idle_mode == "hold" else 0
         tuning = Tuning(settings.idle_after, settings.stuck_after, filler_tokens)
         meter = TokenMeter()
         observer = Observer(lambda: meter.output_tokens, False, tracing)
-        wake_ups = observer.histogram(
-            "wake_up_delay", "From a step to its idle requests", SHORT_TIMES
-        )
+        meaning = "Time from reading a step announcement to sending the idle requests for that step"
+        wake_ups = observer.histogram("wake_up_delay", meaning, SHORT_TIMES)
         self.monitor = Monitor(
             steps,
             StepSync(settings.dp_size, tuning),
             NotifyDeduplicator(settings.notifies_per_step),
-            self._idles,
+            idles,
             channel,
             send_idles=settings.idle_mode != "off",
             on_wake_up=wake_ups.observe,
         )
-        readers = (reader for reader in (self.monitor, channel) if reader)
-        self._drop_counters = drop_counters + [reader.dropped for reader in readers]
         store = RankStore(settings.state_dir, bound.port)
         self.node = node = Node(
             self._local_ranks, self.peer_group, store, prober, self.monitor, self.upstream
@@ -122,6 +119,17 @@ class DpProxy:
             )
             self.peer_reporter.learn_address(settings.advertise or bound)
             node.on_change.append(self.peer_reporter.tell)
+        self._status = StatusBuilder(
+            settings.idle_mode,
+            node,
+            self._local_ranks,
+            self.peer_group if channel else None,
+            self.monitor,
+            idles,
+            announcers,
+            self.exchanges,
+            drop_counters + [reader.dropped for reader in (self.monitor, channel) if reader],
+        )
 
     def endpoints(self) -> list[Endpoint]:
         return self._local_ranks.ranks
@@ -146,7 +154,7 @@ class DpProxy:
             link=link,
             group=self.peer_reporter.offer if self.peer_reporter else None,
             drained=self.node.readiness.drained,
-            load=self._loads.report(self._step_counts),
+            load=self._loads.report(lambda rank: self._status.step_counts(rank)._asdict()),
         )
 
     def _load_changed(self, is_surprise: bool) -> None:
@@ -154,32 +162,12 @@ class DpProxy:
             for announcer in self.announcers:
                 announcer.announce_soon()
 
-    def _step_counts(self, rank: Endpoint) -> dict[str, Any]:
-        steps = self.monitor.steps_by_rank
-        return {
-            "busy_steps": steps[rank.address, True],
-            "idle_steps": steps[rank.address, False],
-            "idle_requests": self._idles.sent_by_rank[rank.address],
-        }
+    def status(self, why_not_serving: str) -> DpStatus:
+        return self._status.build(why_not_serving)
 
-    def member_details(self, endpoint: Endpoint, member: MemberStats) -> dict[str, Any]:
-        is_full = any(rank.tokens >= rank.ceiling for rank in endpoint.ranks_of(member))
-        return self._step_counts(endpoint) | {"nearly_full": is_full}
-
-    def series(self) -> Iterator[Metric]:
-        idles, ranks, steps = self._idles, self._local_ranks.ranks, self.monitor.steps_by_rank
-        yield counter("idle_requests", "Sent, fillers included", idles.sent)
-        yield counter("idle_failures", "Idle requests that failed", idles.faults.counts["failed"])
-        is_stuck = self.node.readiness.stuck_without is not None
-        yield gauge("group_stuck", "Whether a step has waited too long for a rank", is_stuck)
-        by_kind = {
-            (rank.address.authority, kind): steps[rank.address, kind == "busy"]
-            for rank in ranks
-            for kind in ("busy", "idle")
-        }
-        yield counter("rank_steps", "With real work, or without", by_kind, ["rank", "kind"])
-        tokens = [one.tokens for rank in ranks if rank.lifecycle.can_serve for one in rank.ranks]
-        yield imbalance({self.peer_group.name or "node": tokens})
+    def series(self, status: DpStatus) -> Iterator[Metric]:
+        yield from series.of_status(status)
+        yield from series.of_ranks(self.peer_group.name, self._local_ranks.ranks)
 
     def app(self) -> Quart:
         app = create_app(self, self._prober)
@@ -194,7 +182,7 @@ class DpProxy:
             drained = self.node.readiness.drained
             return {"drained": drained, "empty": is_empty, "open_requests": open_requests}
 
-        # Questions get a budget of their own, since open requests depend on the answers.
+        # /signs gets its own memory budget, since open requests depend on its answers.
         questions = Admission(_MAX_QUESTION_BYTES, 16 * _MAX_QUESTION_BYTES, _QUESTION_SECONDS)
 
         @app.post(signs.PATH)
@@ -209,28 +197,3 @@ class DpProxy:
             return Response(answer, content_type="application/json")
 
         return app
-
-    def details(self) -> dict[str, Any]:
-        idles, stuck_without = self._idles, self.node.readiness.stuck_without
-        by_rank = dict(idles.sent_by_rank)  # one atomic copy, since the monitor thread writes to it
-        doors = {announcer.peer: announcer.connected for announcer in self.announcers}
-        doors |= dict.fromkeys(self.announcers.unresolved(), False)
-        return {
-            "proxy": "dp",
-            "dp_size": self._local_ranks.size,
-            "group": self.peer_group.status() if self.peer_reporter else None,
-            "pd_proxies": [{"address": str(door), "connected": up} for door, up in doors.items()],
-            "step_sync": {
-                "mode": self._settings.idle_mode,
-                "steps_heard": self.monitor.steps_heard,
-                "steps_from_strangers": self.node.strangers.counts["steps"],
-                "idle_requests": idles.sent,
-                "idle_requests_by_rank": {str(rank): sent for rank, sent in by_rank.items()},
-                "fillers": idles.fillers_sent,
-                "idle_requests_forbidden": self.monitor.idles_forbidden,
-                "idle_failures": idles.faults.counts["failed"],
-                "stuck": stuck_without is not None,
-                "missing_ranks": stuck_without or [],
-            },
-            "dropped_messages": total(self._drop_counters, BadMessage.KINDS),
-        }

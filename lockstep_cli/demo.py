@@ -7,7 +7,6 @@ import shlex
 import shutil
 import sys
 import time
-from typing import Any
 
 import aiohttp
 
@@ -19,6 +18,7 @@ from proxy_core.config.help import introduce
 from proxy_core.config.values import port_number
 from proxy_core.errors import StartupError, describe
 from proxy_core.server.process import on_stop_signal
+from proxy_core.status import DpStatus, PdStatus
 
 _NODES, _RANKS, _PREFILLERS = 2, 4, 2
 _USUAL_PORT = 10001
@@ -129,19 +129,19 @@ async def _show_one_request(cluster: LocalCluster, door: Service, nodes: list[Se
     started = time.monotonic()
     text = await _complete(cluster, door, prompt, stream=True)
     took = time.monotonic() - started
-    used = _used_members(await cluster.get(door, "/status"))
+    used = _used_members(await cluster.status(door, PdStatus))
     node = next(node for node in nodes if node.address == used["decode"])
-    node_status = await cluster.get(node, "/status")
+    node_status = await cluster.status(node, DpStatus)
     _say(
         f"\n  prompt   {prompt}\n  reply   {text}\n           ({_TOKENS} tokens, {took:.2f} s)\n\n"
         f"  PD proxy {door.address}\n"
         f"    1. prefill on {used['prefill']}\n"
         f"    2. decode through DP proxy {node.address}"
     )
-    idles = node_status["step_sync"]["idle_requests_by_rank"]
-    for rank in node_status["members"]:
-        work = "the request" if rank["requests"] else f"{idles[rank['address']]} idle requests"
-        _say(f"         rank {rank['address']} ran {work}")
+    idles = node_status.step_sync.idle_requests_by_rank
+    for rank in node_status.members:
+        work = "the request" if rank.requests else f"{idles[rank.address]} idle requests"
+        _say(f"         rank {rank.address} ran {work}")
     _say("\n  Each step needs all ranks, so the DP proxy gave the empty ones something to run.")
 
 
@@ -163,8 +163,8 @@ async def _complete(cluster: LocalCluster, door: Service, prompt: str, stream: b
     return text
 
 
-def _used_members(status: dict[str, Any]) -> dict[str, str]:
-    return {member["role"]: member["address"] for member in status["members"] if member["requests"]}
+def _used_members(status: PdStatus) -> dict[str, str]:
+    return {member.role: member.address for member in status.members if member.requests}
 
 
 def _say(text: str) -> None:

@@ -13,11 +13,15 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import aiohttp
+import msgspec
 
 from proxy_core.errors import StartupError
+from proxy_core.status import MemberStatus, Status
+
+S = TypeVar("S", bound=Status)
 
 LOOPBACK = "127.0.0.1"
 # These are below the ephemeral ports, so an outgoing connection cannot take a port that we picked.
@@ -144,6 +148,17 @@ class LocalCluster:
     async def get(self, service: Service, path: str) -> Any:
         async with self.http.get(service.url + path) as response:
             return await response.json()
+
+    async def status(self, proxy: Service, kind: type[S]) -> S:
+        return msgspec.convert(await self.get(proxy, "/status"), kind)
+
+    async def wait_for_members(
+        self, proxy: Service, accept: Callable[[list[MemberStatus]], bool]
+    ) -> None:
+        """Poll /status until `accept` returns true for its members."""
+        await self.wait_until(
+            proxy, "/status", lambda status: accept(msgspec.convert(status, Status).members)
+        )
 
     async def wait_until(
         self,

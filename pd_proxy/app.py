@@ -1,7 +1,7 @@
-"""The front door's HTTP routes, and what they say about its deployment."""
+"""The PD proxy's HTTP routes."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterator
 from importlib import resources
 from typing import Any
 
@@ -16,8 +16,8 @@ from pd_proxy.deployment import Deployment
 from pd_proxy.overload import Overload
 from pd_proxy.request.handler import handle
 from pd_proxy.settings import Settings
+from pd_proxy.status import StatusBuilder
 from proxy_core.endpoints.endpoint import Endpoint
-from proxy_core.endpoints.stats import MemberStats
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.admission import Admission
 from proxy_core.exchange.exchanges import DRAINING, Exchanges
@@ -25,8 +25,8 @@ from proxy_core.observe.observer import Observer
 from proxy_core.observe.tracing import Tracing
 from proxy_core.server.operators import Operators
 from proxy_core.server.routes import add_cache_reset, create_app
-from registry.counter import ThrottledCounter, total
-from registry.messages import BadMessage
+from proxy_core.status import PdStatus
+from registry.counter import ThrottledCounter
 
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
@@ -35,7 +35,7 @@ _PAGE_POLICY = (
 
 
 class PdProxy:
-    """The front door as an HTTP service."""
+    """Serves a deployment over HTTP, with the admin routes and the live page."""
 
     def __init__(
         self,
@@ -47,13 +47,13 @@ class PdProxy:
     ) -> None:
         self._settings = settings
         self._deployment = deployment
-        self._drop_counters = drop_counters
         self._overload = Overload()
         observer = Observer(lambda: deployment.meter.output_tokens, True, tracing)
         handler = functools.partial(handle, deployment)
         self.exchanges = Exchanges(handler, admission, observer, shed_load=self._overload.shed_load)
         self.operators = Operators(settings.admin_key, bool(settings.api_key))
         self.health_headers: dict[str, str] = {}
+        self._status = StatusBuilder(settings.connector, deployment, self.exchanges, drop_counters)
 
     async def watch_event_loop(self) -> None:
         await self.exchanges.observer.run(on_lag=self._overload.note_lag)
@@ -64,37 +64,12 @@ class PdProxy:
     def why_not_serving(self) -> str:
         return self._deployment.catalog.why_not_serving()
 
-    def details(self) -> dict[str, Any]:
-        deployment, leases = self._deployment, self._deployment.leases
-        return {
-            "proxy": "pd",
-            "connector": self._settings.connector,
-            "local_prefills": deployment.local_prefills | deployment.missed_handoffs.counts,
-            "waiting": {
-                "decoder": len(deployment.decoders),
-                "prefiller": len(deployment.prefillers),
-                "callback": len(deployment.callbacks),
-                "report": len(deployment.telemetry),
-            },
-            "recovery": deployment.retry_counts
-            | {
-                "ejections": deployment.outliers.ejections,
-                "kv_released": leases.released,
-                "kv_stranded": leases.mishaps.counts["stranded"],
-                "kv_expired": leases.mishaps.counts["expired"],
-            },
-            "kv_leases": len(leases),
-            "held_out": deployment.membership.cordons.status(),
-            "members_turned_away": sum(deployment.membership.dropped.counts.values()),
-            "dropped_messages": total(self._drop_counters, BadMessage.KINDS),
-        }
+    def status(self, why_not_serving: str) -> PdStatus:
+        return self._status.build(why_not_serving)
 
-    def member_details(self, endpoint: Endpoint, member: MemberStats) -> dict[str, Any]:
-        details = {"transport": "link" if self._deployment.upstream.link_to(endpoint) else "http"}
-        return details | {"hand_offs": member.handoffs} if endpoint.role == "prefill" else details
-
-    def series(self) -> Iterable[Metric]:
-        return series.of_front_door(self.details(), self._deployment.decoders.pool)
+    def series(self, status: PdStatus) -> Iterator[Metric]:
+        yield from series.of_status(status)
+        yield from series.of_ranks(self._deployment.decoders.pool)
 
     def _key_for(self, endpoint: Endpoint) -> str:
         node = endpoint.heartbeat
@@ -107,10 +82,10 @@ class PdProxy:
         admin.add_routes(app, Admin(deployment.membership), self.operators)
         page = resources.files("pd_proxy").joinpath("page.html").read_bytes()
         if deployment.mode is HandoffMode.DECODE_FIRST:
-            # Callbacks get a budget of their own, since open requests cannot end without them.
+            # Callbacks get their own memory budget, since open requests cannot end without them.
             deployment.callbacks.add_route(app, self._settings.admission())
 
-        # The page holds no data, so it needs no key. It asks /status, with the key if need be.
+        # The page holds no data, so it needs no key. Its script sends the key to /status.
         @app.get("/")
         async def live_page() -> Response:
             return Response(page, headers={"content-security-policy": _PAGE_POLICY})

@@ -1,32 +1,37 @@
-"""The metrics that only a front door has."""
+"""The metrics that only a PD proxy has."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from prometheus_client.core import Metric
 
 from proxy_core.endpoints.pool import Pool
 from proxy_core.observe.series import counter, gauge, imbalance
+from proxy_core.status import PdStatus
 
 
-def of_front_door(details: Mapping[str, Any], decoders: Pool) -> Iterator[Metric]:
-    """`details` are those of /status."""
-    waiting = details["waiting"]
-    queued = {("prefill",): waiting["prefiller"], ("decode",): waiting["decoder"]}
-    yield gauge("queued_requests", "Requests that wait for a slot", queued, ["role"])
-    for name, meaning in (
-        ("retries", "Attempts after a request's first"),
-        ("resumes", "Streams that were continued on another decoder"),
-        ("ejections", "Times that a member was rested for failing requests"),
-        ("kv_expired", "Hand-offs that were dropped because their lease may have run out"),
-        ("kv_released", "Hand-offs whose KV was freed without being used"),
-        ("kv_stranded", "Hand-offs whose KV an engine may have kept for nothing"),
-    ):
-        yield counter(name, meaning, details["recovery"][name])
-    causes = {(cause,): count for cause, count in details["local_prefills"].items()}
-    yield counter("local_prefills", "Prompts that a decoder computed", causes, ["cause"])
+def of_status(status: PdStatus) -> Iterator[Metric]:
+    queued = {("prefill",): status.waiting.prefiller, ("decode",): status.waiting.decoder}
+    meaning = "Requests that are waiting for room on a prefiller or a decoder"
+    yield gauge("queued_requests", meaning, queued, ["role"])
+    recovery = status.recovery
+    yield counter("retries", "Times that a failed request was tried again", recovery.retries)
+    meaning = "Broken streams that were continued on another decoder"
+    yield counter("resumes", meaning, recovery.resumes)
+    meaning = "Times that a member was taken out of service for a while because it failed requests"
+    yield counter("ejections", meaning, recovery.ejections)
+    meaning = "Attempts that were abandoned because the KV lease may have expired"
+    yield counter("kv_expired", meaning, recovery.kv_expired)
+    yield counter("kv_released", "Hand-offs whose unused KV was freed early", recovery.kv_released)
+    meaning = "Hand-offs whose unused KV an engine may still hold"
+    yield counter("kv_stranded", meaning, recovery.kv_stranded)
+    causes = {(cause,): count for cause, count in status.local_prefills.items()}
+    meaning = "Requests whose prompt the decoder computed itself, by cause"
+    yield counter("local_prefills", meaning, causes, ["cause"])
 
+
+def of_ranks(decoders: Pool) -> Iterator[Metric]:
+    """Report each rank's load. /status cannot supply it, as it adds up ranks that share a port."""
     requests, tokens = {}, {}
     groups: defaultdict[str, list[int]] = defaultdict(list)
     for endpoint in decoders.endpoints.values():
@@ -35,6 +40,8 @@ def of_front_door(details: Mapping[str, Any], decoders: Pool) -> Iterator[Metric
             requests[key], tokens[key] = endpoint.load_of(rank)
             groups[endpoint.group or endpoint.address.authority].append(tokens[key])
     labels = ("member", "rank")
-    yield gauge("rank_requests_in_flight", "From all front doors", requests, labels)
-    yield gauge("rank_context_tokens", "From all front doors", tokens, labels)
+    meaning = "Open requests on the decode rank, including those of other PD proxies"
+    yield gauge("rank_requests_in_flight", meaning, requests, labels)
+    meaning = "Context tokens on the decode rank, including those of other PD proxies"
+    yield gauge("rank_context_tokens", meaning, tokens, labels)
     yield imbalance(groups)

@@ -10,6 +10,7 @@ import time
 from typing import NamedTuple
 
 from lockstep_cli.local_cluster import LocalCluster, Service
+from proxy_core.status import DpStatus
 
 HEAD = (
     "| Mode | Ranks | Busy group, ms per step | Alone | Ratio | Idle requests per step |\n"
@@ -66,8 +67,8 @@ async def _timed_request(cluster: LocalCluster, node: Service, tokens: int) -> f
 async def _idle_requests_at_rest(cluster: LocalCluster, nodes: list[Service]) -> int:
     last = -1
     while True:
-        statuses = [await cluster.get(node, "/status") for node in nodes]
-        if (sent := sum(status["step_sync"]["idle_requests"] for status in statuses)) == last:
-            return int(sent)
+        statuses = [await cluster.status(node, DpStatus) for node in nodes]
+        if (sent := sum(status.step_sync.idle_requests for status in statuses)) == last:
+            return sent
         last = sent
         await asyncio.sleep(0.3)

@@ -92,9 +92,7 @@ async def start_all(cluster: LocalCluster, step_time: float) -> list[Subject]:
         alone[NGINX] = _start_nginx(cluster, nginx, ranks)
     for service in (front_door, *alone.values()):
         await cluster.wait_until(service)
-    await cluster.wait_until(
-        front_door, "/status", lambda status: status["members"][-1]["transport"] == "link"
-    )
+    await cluster.wait_for_members(front_door, lambda members: members[-1].transport == "link")
     both = {OVER_LINK: Meter(front_door), BEHIND_LINK: Meter(node)}
     return [
         Subject(DIRECT, ports[1], {}),

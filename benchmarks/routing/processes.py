@@ -50,12 +50,9 @@ async def _run(policy: str, requests: list[Request]) -> list[float]:
             cluster.simulated_group(
                 front_door, 1, _CLUSTER.ranks, "--idle-mode", "hold", sim_flags=cost
             )
-        await cluster.wait_until(
-            front_door,
-            "/status",
-            lambda status: (
-                [m["state"] for m in status["members"]] == ["up"] * (_CLUSTER.groups + 1)
-            ),
+        all_up = ["up"] * (_CLUSTER.groups + 1)
+        await cluster.wait_for_members(
+            front_door, lambda members: [m.state for m in members] == all_up
         )
         return await asyncio.gather(*(_stream(cluster, front_door, one) for one in requests))
 

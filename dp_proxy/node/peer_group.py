@@ -1,8 +1,7 @@
 """Whether the other nodes of the group let this one serve. No I/O."""
 
-from typing import Any
-
 from dp_proxy.step_sync.peer_messages import PeerState
+from proxy_core.status import GroupStatus, PeerStatus
 
 
 class PeerGroup:
@@ -65,9 +64,6 @@ class PeerGroup:
     def has_open_requests(self) -> bool:
         return not all(peer.drained for peer in self.peers)
 
-    def status(self) -> dict[str, Any]:
-        peers = [
-            {"address": peer.http_address, "fault": peer.fault, "draining": peer.draining}
-            for peer in self.peers
-        ]
-        return {"name": self.name, "nodes": self.nodes, "peers": peers}
+    def status(self) -> GroupStatus:
+        peers = [PeerStatus(peer.http_address, peer.fault, peer.draining) for peer in self.peers]
+        return GroupStatus(self.name, self.nodes, peers)

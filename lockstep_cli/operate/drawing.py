@@ -1,6 +1,6 @@
-"""A status as a summary and a tree. No I/O.
+"""Draws a status as a summary and a tree. No I/O.
 
-All of it is made of `Text`, in which rich looks for no markup.
+Every string is wrapped in `Text`, so that rich never reads a member's name or reason as markup.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,14 +9,14 @@ from rich.console import Group
 from rich.text import Text
 from rich.tree import Tree
 
-from lockstep_cli.operate.answers import Member, Rank, Spread, Status
 from lockstep_cli.operate.findings import findings, slowness
 from lockstep_cli.operate.text import counted, duration, printable
+from proxy_core.status import MemberStatus, Percentiles, RankStatus, Status
 
-# Past these a tree no longer fits a screen, and shows only what needs a look.
+# A larger tree would not fit on a screen, so it is folded to the parts that need attention.
 _MOST_RANKS = 32
 _MOST_MEMBERS = 12
-_INDENT = 4  # of each level of a rich tree
+_INDENT = 4  # the columns by which rich indents each level of a tree
 _WIDEST_NAME = 48
 _BAR = 8
 _LEVELS = "▁▂▃▄▅▆▇█"
@@ -57,17 +57,19 @@ def _figure(label: str, value: str) -> Text:
     return Text.assemble((f"  {label:<14}", "dim"), value)
 
 
-def _spread(ms: Spread) -> str:
+def _spread(ms: Percentiles) -> str:
     return f"p50 {duration(ms.p50)}, p99 {duration(ms.p99)}"
 
 
 class _Members:
+    """Draws the tree of roles, groups, members and ranks, with its columns aligned."""
+
     def __init__(self, status: Status, everything: bool) -> None:
         self._status = status
         self._everything = everything
         self._slow = slowness(status)
         members = status.members
-        behind = [rank for member in members for rank in member.ranks]
+        behind = [rank for member in members for rank in member.ranks or ()]
         self._every_rank = everything or len(behind) <= _MOST_RANKS
         decoding = [member for member in members if member.role != "prefill" and not member.ranks]
         self._heaviest = max([1, *(rank.tokens for rank in (*behind, *decoding))])
@@ -98,17 +100,19 @@ class _Members:
                 nodes = counted(sum(other.group == member.group for other in members), "node")
                 name = f"group {printable(member.group)}"
                 groups[member.group] = branch.add(Text.assemble(name, (f"  {nodes}", "dim")))
-            self._add_member(groups.get(member.group, branch), member, 3 if member.group else 2)
+            parent, depth = (groups[member.group], 3) if member.group else (branch, 2)
+            self._add_member(parent, member, depth)
         if hidden := len(members) - len(shown):
             out = sum(not m.is_up for m in members) - sum(not m.is_up for m in shown)
             how = f"{out} not serving" if out else "all up"
             branch.add(Text(f"{hidden} more, {how}; --all shows them", "dim"))
 
-    def _concern(self, member: Member) -> tuple[bool, float, bool, int]:
+    def _concern(self, member: MemberStatus) -> tuple[bool, float, bool, int]:
         slow = self._slow.get((member.role, member.name), 0)
-        return not member.is_up, slow, any(map(_needs_a_look, member.ranks)), member.tokens
+        has_trouble = any(map(_needs_a_look, member.ranks or ()))
+        return not member.is_up, slow, has_trouble, member.tokens
 
-    def _add_member(self, parent: Tree, member: Member, depth: int) -> None:
+    def _add_member(self, parent: Tree, member: MemberStatus, depth: int) -> None:
         load = Text()
         if member.ranks and not self._every_rank:
             load = Text(self._profile(member.ranks), "cyan")
@@ -117,19 +121,20 @@ class _Members:
         latency = duration(member.recent_ms) if member.recent_ms else "-"
         is_slow = (member.role, member.name) in self._slow
         node = parent.add(self._row(member, depth, load, latency, is_slow))
-        for rank in member.ranks:
+        for rank in member.ranks or ():
             if self._every_rank or _needs_a_look(rank):
                 node.add(self._row(rank, depth + 1, self._bar(rank)))
 
     def _row(
-        self, rank: Rank, depth: int, load: Text, latency: str = "", is_slow: bool = False
+        self, rank: RankStatus, depth: int, load: Text, latency: str = "", is_slow: bool = False
     ) -> Text:
         name = printable(rank.name).ljust(self._name_width - depth * _INDENT)
         state = printable(rank.state)
         if rank.is_up and (is_slow or rank.nearly_full):
             state += ", slow" if is_slow else ", full"
-        steps = rank.busy_steps + rank.idle_steps
-        idle = f"{rank.idle_steps / steps:.0%}" if steps else ""
+        busy_steps, idle_steps = rank.busy_steps or 0, rank.idle_steps or 0
+        steps = busy_steps + idle_steps
+        idle = f"{idle_steps / steps:.0%}" if steps else ""
         columns = _columns(state, f"{rank.in_flight:,}", f"{rank.tokens:,}", latency, idle)
         row = Text.assemble(f"{name} {columns}  ", load)
         row.stylize(_COLOURS.get(state, "yellow"), len(name) + 1, len(name) + 1 + len(state))
@@ -138,12 +143,12 @@ class _Members:
             row.append(f"\n{printable(rank.reason)}", "yellow")
         return row
 
-    def _bar(self, rank: Rank) -> Text:
+    def _bar(self, rank: RankStatus) -> Text:
         filled = round(_BAR * rank.tokens / self._heaviest)
         return Text.assemble(("━" * filled, "cyan"), ("·" * (_BAR - filled), "dim"))
 
-    def _profile(self, ranks: Sequence[Rank]) -> str:
-        """A character for each rank's load."""
+    def _profile(self, ranks: Sequence[RankStatus]) -> str:
+        """Draw each rank's load as one character, which is taller for more tokens."""
         top = len(_LEVELS) - 1
         return "".join(_LEVELS[round(top * r.tokens / self._heaviest)] for r in ranks)
 
@@ -152,5 +157,5 @@ def _columns(state: str, requests: str, tokens: str, latency: str, idle: str) ->
     return f"{state:<8}{requests:>5}{tokens:>10}{latency:>8}{idle:>5}"
 
 
-def _needs_a_look(rank: Rank) -> bool:
-    return not rank.is_up or rank.nearly_full
+def _needs_a_look(rank: RankStatus) -> bool:
+    return not rank.is_up or bool(rank.nearly_full)

@@ -1,12 +1,12 @@
-"""What in a status would explain slowness, and which members it points to. No I/O."""
+"""Finds the problems in a status that would explain slow or failing requests. No I/O."""
 
 import statistics
 from collections.abc import Iterator, Sequence
 
-from lockstep_cli.operate.answers import Member, Rank, Status
 from lockstep_cli.operate.text import counted, duration
+from proxy_core.status import MemberStatus, PdStatus, RankStatus, Status
 
-# pd_proxy/page.html judges by the same figures.
+# pd_proxy/page.html uses the same thresholds.
 _SLOW_RATIO = 1.5
 _SLOW_BY_MS = 5
 _HEAVY_RATIO = 2
@@ -18,11 +18,11 @@ _NAMED = 3
 
 
 def slowness(status: Status) -> dict[tuple[str, str], float]:
-    """By role and name, how many times its peers' usual time each slow member takes."""
+    """Map each slow member's role and name to its latency divided by the median of its role."""
     ratios = {}
     for role in NOUNS:
         timed = [(m.name, m.recent_ms) for m in status.with_role(role) if m.is_up and m.recent_ms]
-        # The low median, so that of two members the slow one is not its own yardstick.
+        # With only two members, the low median compares the slow one with the fast one.
         usual = statistics.median_low([ms for _, ms in timed] or [0])
         for name, ms in timed:
             if ms >= max(usual * _SLOW_RATIO, usual + _SLOW_BY_MS):
@@ -31,7 +31,7 @@ def slowness(status: Status) -> dict[tuple[str, str], float]:
 
 
 def findings(status: Status) -> list[str]:
-    """One line for each kind of trouble, however many members have it."""
+    """Return one line for each kind of problem, however many members have it."""
     return [*_of_members(status), *_of_ranks(status), *_of_the_proxy(status)]
 
 
@@ -45,9 +45,9 @@ def _of_members(status: Status) -> Iterator[str]:
 
 
 def _of_ranks(status: Status) -> Iterator[str]:
-    groups: list[list[tuple[str, Rank]]] = [
+    groups: list[list[tuple[str, RankStatus]]] = [
         [named for member in group for named in _named_ranks(member)]
-        for group in (*status.groups(), status.with_role("rank"))
+        for group in (*_decode_groups(status), status.with_role("rank"))
     ]
     if full := [name for ranks in groups for name, rank in ranks if rank.nearly_full]:
         yield f"{counted(len(full), 'rank')} nearly out of KV cache: {_some(full)}"
@@ -62,19 +62,30 @@ def _of_ranks(status: Status) -> Iterator[str]:
 
 
 def _of_the_proxy(status: Status) -> Iterator[str]:
-    for place in ("prefiller", "decoder"):
-        if waiting := status.waiting.get(place):
-            yield f"{counted(waiting, 'request')} queued for a {place}"
-    if addresses := status.held_out.get("turned_away"):
-        yield f"Removed by an operator, but sending heartbeats: {_some(addresses)}"
+    if isinstance(status, PdStatus):
+        if waiting := status.waiting.prefiller:
+            yield f"{counted(waiting, 'request')} queued for a prefiller"
+        if waiting := status.waiting.decoder:
+            yield f"{counted(waiting, 'request')} queued for a decoder"
+        if addresses := status.held_out.turned_away:
+            yield f"Removed by an operator, but sending heartbeats: {_some(addresses)}"
     if errors := status.recent.errors_per_second:
         yield f"{errors:.1f} requests a second are failing"
     if (lag := status.recent.loop_lag_ms) >= _LOOP_LAG_MS:
         yield f"This proxy is short of CPU: its event loop ran {duration(lag)} late"
 
 
-def _named_ranks(member: Member) -> list[tuple[str, Rank]]:
-    behind = [(f"{rank.name} on {member.name}", rank) for rank in member.ranks]
+def _decode_groups(status: Status) -> list[list[MemberStatus]]:
+    """Group the decoders whose ranks may step together: by --group, or else by address."""
+    groups: dict[tuple[str, str], list[MemberStatus]] = {}
+    for member in status.with_role("decode"):
+        key = ("group", member.group) if member.group else ("address", member.address)
+        groups.setdefault(key, []).append(member)
+    return [*groups.values()]
+
+
+def _named_ranks(member: MemberStatus) -> list[tuple[str, RankStatus]]:
+    behind = [(f"{rank.name} on {member.name}", rank) for rank in member.ranks or ()]
     return behind or [(member.name, member)]
 
 

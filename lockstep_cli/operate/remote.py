@@ -1,7 +1,8 @@
-"""Asking a running proxy, and the flags that say which."""
+"""An HTTP client for a running proxy, and the flags that give the proxy's address and key."""
 
 import argparse
 import os
+from collections.abc import Callable
 from typing import TypeVar
 
 import aiohttp
@@ -12,6 +13,7 @@ from lockstep_cli.operate.text import printable
 from proxy_core.config.flags import explained
 from proxy_core.config.values import client_key
 from proxy_core.errors import StartupError, describe
+from proxy_core.status import DpStatus, PdStatus, decode_status
 from registry.address import Address
 
 T = TypeVar("T")
@@ -23,9 +25,11 @@ _KEY_HINT = " (give --admin-key, or set LOCKSTEP_ADMIN_KEY)"
 
 
 class RemoteError(StartupError):
+    """A proxy could not be reached, refused a request, or sent an answer that we cannot read."""
+
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(printable(message))
-        self.status = status  # 0 where the proxy gave none
+        self.status = status  # the HTTP status, or 0 if there was no answer
 
     @property
     def may_pass(self) -> bool:
@@ -57,12 +61,21 @@ def open_session(admin_key: str | None) -> aiohttp.ClientSession:
 
 
 class Remote:
+    """Sends requests to one running proxy, and decodes its answers."""
+
     def __init__(self, http: aiohttp.ClientSession, address: Address) -> None:
         self.address = address
         self._http = http
 
+    async def status(self) -> PdStatus | DpStatus:
+        """Get the proxy's /status. Raises RemoteError."""
+        return await self._request("/status", decode_status, None)
+
     async def ask(self, path: str, shape: type[T], body: object = None) -> T:
-        """POST the body if there is one, else GET. Raises RemoteError."""
+        """POST the body, or GET if there is none, and decode the answer. Raises RemoteError."""
+        return await self._request(path, msgspec.json.Decoder(shape).decode, body)
+
+    async def _request(self, path: str, decode: Callable[[bytes], T], body: object) -> T:
         method, url = "GET" if body is None else "POST", self.address.url + path
         try:
             async with self._http.request(method, url, json=body, allow_redirects=False) as reply:
@@ -72,7 +85,7 @@ class Remote:
             raise RemoteError(f"cannot reach {self.address}: {cause}") from None
         try:
             if reply.status == 200:
-                return msgspec.json.decode(answer, type=shape)
+                return decode(answer)
             said = msgspec.json.decode(answer, type=Refusal).error.message
         except ValueError:
             said = f"that is not what a Lockstep proxy says to {method} {path}"

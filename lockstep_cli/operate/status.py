@@ -13,7 +13,6 @@ from rich.live import Live
 from rich.text import Text
 
 from lockstep_cli.operate import remote
-from lockstep_cli.operate.answers import Status
 from lockstep_cli.operate.drawing import draw
 from lockstep_cli.operate.remote import Remote, RemoteError
 from proxy_core.config.flags import explained
@@ -68,7 +67,7 @@ async def run(arguments: argparse.Namespace) -> None:
         elif arguments.watch:
             await _watch_tree(proxy, arguments.all)
         else:
-            Console().print(draw(await proxy.ask("/status", Status), str(address), arguments.all))
+            Console().print(draw(await proxy.status(), str(address), arguments.all))
 
 
 async def _watch_json(proxy: Remote) -> None:
@@ -89,7 +88,7 @@ async def _watch_tree(proxy: Remote, everything: bool) -> None:
     with Live(console=console, auto_refresh=False, screen=console.is_terminal) as live:
         while True:
             try:
-                tree = draw(await proxy.ask("/status", Status), str(proxy.address), everything)
+                tree = draw(await proxy.status(), str(proxy.address), everything)
                 frame = Group(Text(time.strftime("%X"), "dim"), tree)
                 last = [Text("The last answer was at", "dim", end=" "), frame]
             except RemoteError as error:

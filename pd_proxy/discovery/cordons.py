@@ -5,6 +5,7 @@ It can be put back through any of them: the drain ends when the very process tha
 that it is no longer drained. A DP proxy that restarts and has forgotten is told again.
 """
 
+from proxy_core.status import HeldOut
 from registry.address import Address
 from registry.messages import Goodbye, Heartbeat, NodeCommand
 
@@ -40,12 +41,12 @@ class Cordons:
         self._turned_away[message.http_address] = message.incarnation
         return before != message.incarnation
 
-    def status(self) -> dict[str, list[str]]:
-        return {
-            "drained": list(map(str, self._drained)),
-            "removed": sorted(map(str, self.removed)),
-            "turned_away": sorted(map(str, self._turned_away)),
-        }
+    def status(self) -> HeldOut:
+        return HeldOut(
+            drained=list(map(str, self._drained)),
+            removed=sorted(map(str, self.removed)),
+            turned_away=sorted(map(str, self._turned_away)),
+        )
 
     def is_drained(self, address: Address) -> bool:
         return address in self._drained

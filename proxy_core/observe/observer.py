@@ -1,19 +1,19 @@
-"""Taking note of each request's end, and of the event loop's health."""
+"""Records each request's outcome and latency, and the lag of the event loop."""
 
 import asyncio
 import time
 from collections.abc import Callable
-from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
 from proxy_core.api import ROUTES
 from proxy_core.api.route import Route
-from proxy_core.observe.recent import Recent, Sample, Totals
+from proxy_core.observe.recent import RecentWindow, Sample, Totals
 from proxy_core.observe.timeline import Timeline
 from proxy_core.observe.tracing import Tracing
+from proxy_core.status import Recent
 
-CLIENT_LEFT = 499  # as nginx has it
+CLIENT_LEFT = 499  # nginx's status for a client that disconnected
 SHORT_TIMES = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
 _TOKEN_TIMES = (0.005, 0.01, 0.015, 0.02, 0.025, 0.03, 0.04, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1)
 _WAITS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2.5, 5, 10, 20, 40, 80, 160)
@@ -30,27 +30,30 @@ class Observer:
         self.registry = CollectorRegistry()
         self.tracing = tracing
         self.output_tokens = output_tokens
-        self._recent = Recent()
+        self._recent = RecentWindow()
         self._ended = self._errors = 0
         ProcessCollector(registry=self.registry)
+        meaning = "Finished requests, by route and outcome"
         requests = Counter(
-            "lockstep_requests", "Ended requests", ["route", "outcome"], registry=self.registry
+            "lockstep_requests", meaning, ["route", "outcome"], registry=self.registry
         )
-        # A series that begins at 1 would hide its first event from rate().
+        # Every series starts at 0, because rate() misses the event that creates a series at 1.
         self._requests = {
             (route, outcome): requests.labels(path, outcome)
             for path, route in ROUTES.items()
             for outcome in _OUTCOMES
         }
-        first_token = self.histogram(
-            "time_to_first_token", "Or to the whole reply, if not streamed", _WAITS, "streamed"
-        )
+        meaning = "Time to the first token, or to the whole reply if it is not streamed"
+        first_token = self.histogram("time_to_first_token", meaning, _WAITS, "streamed")
         self._first_token = {flag: first_token.labels(str(flag).lower()) for flag in (True, False)}
-        self._per_token = self.histogram("time_per_output_token", "A stream's mean", _TOKEN_TIMES)
-        self._lag = self.histogram("event_loop_lag", "How late a timer fires", SHORT_TIMES)
+        meaning = "Mean time between two tokens, observed once for each stream"
+        self._per_token = self.histogram("time_per_output_token", meaning, _TOKEN_TIMES)
+        meaning = "How late the proxy's timers fire, which rises when it is short of CPU"
+        self._lag = self.histogram("event_loop_lag", meaning, SHORT_TIMES)
         self._phases: dict[str, Histogram] = {}
         if has_phases:
-            phases = self.histogram("first_token_phase", "Before a first token", _WAITS, "phase")
+            meaning = "Time to the first token, split into queue, prefill and hand-off"
+            phases = self.histogram("first_token_phase", meaning, _WAITS, "phase")
             self._phases = {name: phases.labels(name) for name in ("queue", "prefill", "hand_off")}
 
     def histogram(
@@ -72,7 +75,7 @@ class Observer:
         self._first_token[timeline.is_streamed].observe(wait)
         phases = timeline.before_first_output() if self._phases else {}
         for name, seconds in phases.items():
-            # Without a stream, the hand-off cannot be told from the decode.
+            # A reply that is not streamed does not show when the hand-off ended and decoding began.
             if timeline.is_streamed or name != "hand_off":
                 self._phases[name].observe(seconds)
         if timeline.is_streamed:
@@ -81,11 +84,11 @@ class Observer:
                 self._per_token.observe(per_token)
             self._recent.note(Sample(time.monotonic(), wait, per_token, phases))
 
-    def recent(self) -> dict[str, Any]:
+    def recent(self) -> Recent:
         return self._recent.summary(self._totals(0))
 
     async def run(self, on_lag: Callable[[float, float], None] | None = None) -> None:
-        """Keep measuring how late a timer fires. `on_lag` gets that, and the timer's interval."""
+        """Keep measuring how late a timer fires. `on_lag` gets the lag and the timer's interval."""
         while True:
             due = time.monotonic() + _LAG_INTERVAL
             await asyncio.sleep(_LAG_INTERVAL)

@@ -1,4 +1,4 @@
-"""Metrics that are read off the proxy's state at each scrape, and so leave with their members."""
+"""Metrics that are computed at each scrape, so a member's series disappear when it leaves."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -7,13 +7,17 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from proxy_core.endpoints.endpoint import Endpoint
-from proxy_core.endpoints.lifecycle import State
+from proxy_core.status import MemberStatus, Status
 
-# One value, or one for each tuple of the labels' values.
+# A single value, or a mapping from each tuple of label values to the value of that series.
 Values = float | Mapping[Any, float]
+
+_MEMBER_LABELS = ("role", "member")
 
 
 class OnScrape(Collector):
+    """A Prometheus collector that calls a function for its metrics at each scrape."""
+
     def __init__(self, read: Callable[[], Iterable[Metric]]) -> None:
         self._read = read
 
@@ -29,39 +33,58 @@ def counter(name: str, meaning: str, values: Values, labels: Sequence[str] = ())
     return _filled(CounterMetricFamily(f"lockstep_{name}", meaning, labels=labels), values)
 
 
-def of_members(endpoints: Iterable[Endpoint]) -> Iterator[Metric]:
-    members = {(e.role, member.name): (e, member) for e in endpoints for member in e.members}
-    labels = ("role", "member")
-    states = {(*key, e.lifecycle.state.value): 1 for key, (e, _) in members.items()}
-    yield gauge("member_state", "1 for the state that it is in", states, (*labels, "state"))
-    for kind, name, meaning, value in (
-        (gauge, "up", "Whether it gets work", lambda e, m: e.lifecycle.state is State.UP),
-        (gauge, "requests_in_flight", "Our open requests on it", lambda e, m: m.in_flight),
-        (
-            gauge,
-            "context_tokens",
-            "Tokens on its books",
-            lambda e, m: sum(r.tokens for r in e.ranks_of(m)),
-        ),
-        (counter, "requests", "Requests sent to it", lambda e, m: m.requests),
-        (counter, "timed_seconds", "Time spent on the timed units", lambda e, m: m.timing.seconds),
-        (
-            counter,
-            "timed_units",
-            "Prompts prefilled, or tokens streamed",
-            lambda e, m: m.timing.units,
-        ),
-    ):
-        yield kind(f"member_{name}", meaning, {k: value(*m) for k, m in members.items()}, labels)
+def label_of(name: str) -> str:
+    """Return the label for a name or an address in /status. Labels leave out the scheme."""
+    return name.removeprefix("https://")
+
+
+def of_any_proxy(
+    status: Status, output_tokens: int, endpoints: Iterable[Endpoint]
+) -> Iterator[Metric]:
+    """Return the metrics that both proxies have. The last two arguments give what /status lacks."""
+    yield gauge("serving", "1 if the proxy can serve requests, otherwise 0", status.serving)
+    yield gauge("requests_in_flight", "Requests that are open at this proxy", status.in_flight)
+    yield counter("output_tokens", "Output tokens that the proxy has relayed", output_tokens)
+    yield from _of_members(status.members)
+    yield from _of_timings(endpoints)
 
 
 def imbalance(groups: Mapping[str, Sequence[int]]) -> Metric:
-    """By each group's name, the tokens on its ranks."""
+    """`groups` maps the name of each DP group to the context tokens on each of its ranks."""
     ratios = {}
     for name, tokens in groups.items():
         ratios[name,] = max(tokens) * len(tokens) / sum(tokens) if sum(tokens) else 1
-    meaning = "Context tokens on the heaviest rank, over the mean"
+    meaning = "Context tokens on the DP group's busiest rank, divided by the mean of its ranks"
     return gauge("imbalance_ratio", meaning, ratios, ["group"])
+
+
+def _of_members(members: list[MemberStatus]) -> Iterator[Metric]:
+    by_labels = {(member.role, label_of(member.name)): member for member in members}
+
+    def each(read: Callable[[MemberStatus], float]) -> Values:
+        return {labels: read(member) for labels, member in by_labels.items()}
+
+    states = {(*labels, member.state): 1 for labels, member in by_labels.items()}
+    meaning = "1 for the state that the member is in"
+    yield gauge("member_state", meaning, states, (*_MEMBER_LABELS, "state"))
+    meaning = "1 if the member can be given requests, otherwise 0"
+    yield gauge("member_up", meaning, each(lambda m: m.is_up), _MEMBER_LABELS)
+    meaning = "Requests from this proxy that are open on the member"
+    yield gauge("member_requests_in_flight", meaning, each(lambda m: m.in_flight), _MEMBER_LABELS)
+    meaning = "The member's load, as the context tokens of its open requests"
+    yield gauge("member_context_tokens", meaning, each(lambda m: m.tokens), _MEMBER_LABELS)
+    meaning = "Requests that this proxy has sent to the member"
+    yield counter("member_requests", meaning, each(lambda m: m.requests), _MEMBER_LABELS)
+
+
+def _of_timings(endpoints: Iterable[Endpoint]) -> Iterator[Metric]:
+    timings = {(e.role, member.name): member.timing for e in endpoints for member in e.members}
+    seconds = {labels: timing.seconds for labels, timing in timings.items()}
+    meaning = "Time that the member took for the work counted in lockstep_member_timed_units_total"
+    yield counter("member_timed_seconds", meaning, seconds, _MEMBER_LABELS)
+    units = {labels: timing.units for labels, timing in timings.items()}
+    meaning = "Work that was timed: prompts for a prefiller, and streamed tokens for a decoder"
+    yield counter("member_timed_units", meaning, units, _MEMBER_LABELS)
 
 
 def _filled(family: GaugeMetricFamily | CounterMetricFamily, values: Values) -> Metric:

@@ -2,8 +2,9 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
+import msgspec
 from prometheus_client import disable_created_metrics, generate_latest
 from prometheus_client.core import Metric
 from quart import Quart, Response, jsonify, request
@@ -14,42 +15,41 @@ from proxy_core.api.route import Route
 from proxy_core.endpoints.cache_reset import reset_caches
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.endpoints.prober import Prober
-from proxy_core.endpoints.stats import MemberStats
-from proxy_core.endpoints.status import status_of
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.exchanges import DRAINING, Exchanges
-from proxy_core.observe.series import OnScrape, counter, gauge, of_members
+from proxy_core.observe.series import OnScrape, of_any_proxy
 from proxy_core.server.intake import NoWebSockets, RelayingConnection, accept, refusal
 from proxy_core.server.operators import Operators
 from proxy_core.server.upload import UploadRequest
+from proxy_core.status import Status
 from proxy_core.vllm.probes import RESET_PREFIX_CACHE
+
+S = TypeVar("S", bound=Status)
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
 
-class Proxy(Protocol):
+class Proxy(Protocol[S]):
     """What the shared routes need from a PD proxy or a DP proxy."""
 
     exchanges: Exchanges
     operators: Operators
-    health_headers: dict[str, str]  # for the answers of /health
+    health_headers: dict[str, str]  # added to every answer of /health
 
     def endpoints(self) -> Iterable[Endpoint]: ...
 
     def why_not_serving(self) -> str:
-        """Empty while a request could be served."""
+        """Return why no request can be served, or "" if one can."""
 
-    def details(self) -> dict[str, Any]:
-        """What /status says of this kind of proxy alone."""
+    def status(self, why_not_serving: str) -> S:
+        """Build the answer to /status. The reason is passed in, because it may be a shutdown."""
 
-    def series(self) -> Iterable[Metric]:
-        """And what /metrics does."""
-
-    def member_details(self, endpoint: Endpoint, member: MemberStats) -> dict[str, Any]: ...
+    def series(self, status: S) -> Iterable[Metric]:
+        """Return the metrics that only this kind of proxy has."""
 
 
-def create_app(proxy: Proxy, prober: Prober) -> Quart:
+def create_app(proxy: Proxy[S], prober: Prober) -> Quart:
     app, observer, admission = bare_app(), proxy.exchanges.observer, proxy.exchanges.admission
 
     def why_not_serving() -> str:
@@ -90,26 +90,13 @@ def create_app(proxy: Proxy, prober: Prober) -> Quart:
     @app.get("/status")
     async def status() -> dict[str, Any]:
         proxy.operators.check_viewer(request)
-        reason = why_not_serving()
-        members = [
-            (endpoint, member) for endpoint in proxy.endpoints() for member in endpoint.members
-        ]
-        return {
-            "serving": not reason,
-            "reason": reason,
-            "in_flight": proxy.exchanges.in_flight,
-            "buffered_bytes": admission.buffered,
-            "members": [status_of(*member) | proxy.member_details(*member) for member in members],
-            "recent": observer.recent(),
-            **proxy.details(),
-        }
+        answer: dict[str, Any] = msgspec.to_builtins(proxy.status(why_not_serving()))
+        return answer
 
     def read_series() -> Iterator[Metric]:
-        yield gauge("serving", "Whether a request could be served now", not why_not_serving())
-        yield gauge("requests_in_flight", "Open requests", proxy.exchanges.in_flight)
-        yield counter("output_tokens", "Tokens relayed", observer.output_tokens())
-        yield from of_members(proxy.endpoints())
-        yield from proxy.series()
+        status = proxy.status(why_not_serving())
+        yield from of_any_proxy(status, observer.output_tokens(), proxy.endpoints())
+        yield from proxy.series(status)
 
     observer.registry.register(OnScrape(read_series))
 
@@ -123,7 +110,7 @@ def create_app(proxy: Proxy, prober: Prober) -> Quart:
 
 def add_cache_reset(
     app: Quart,
-    proxy: Proxy,
+    proxy: Proxy[S],
     prober: Prober,
     key_for: Callable[[Endpoint], str],
     incarnation: str = "",
@@ -138,7 +125,7 @@ def add_cache_reset(
 
 
 def bare_app() -> Quart:
-    """Return an app with no routes, which answers a ProxyError in the engines' shape."""
+    """Return an app with no routes, which reports errors in the same JSON as vLLM."""
     app = Quart(__name__, static_folder=None)
     app.request_class = UploadRequest
     app.asgi_http_class, app.asgi_websocket_class = RelayingConnection, NoWebSockets

@@ -1,0 +1,198 @@
+"""The schema of `GET /status`. The proxies build it, and the metrics and the CLI read it. No I/O.
+
+Field names are the JSON keys, which stay the same from release to release. A field that is UNSET
+is absent from the JSON, and one that is None is null.
+
+A reader may be older or newer than the proxy that it asks. So unknown keys are ignored, a key that
+a proxy may lack has a default, and states and roles are plain strings instead of enums.
+"""
+
+import msgspec
+from msgspec import UNSET, Struct, UnsetType, field
+
+# What both proxies report.
+
+
+class Percentiles(Struct):
+    p50: float
+    p99: float
+
+
+class Phases(Struct):
+    """The mean time to first token, split by where it was spent."""
+
+    queue: float
+    prefill: float
+    hand_off: float  # all the rest, such as the KV transfer and the decoder's own queue
+
+
+class Recent(Struct):
+    """Figures for the last 10 s. The latencies cover only streams, and are None if none ended."""
+
+    requests_per_second: float = 0
+    errors_per_second: float = 0
+    tokens_per_second: float = 0
+    first_token_ms: Percentiles | None = None
+    per_token_ms: Percentiles | None = None
+    phases_ms: Phases | None = None  # always None on a DP proxy
+    loop_lag_ms: float = 0  # the longest that a timer of the event loop was late
+
+
+class RankStatus(Struct, kw_only=True):
+    """The state and load of one rank of a DP proxy."""
+
+    address: str
+    state: str
+    reason: str = ""  # why it is in that state
+    in_flight: int = 0  # open requests
+    tokens: int = 0  # the context tokens of those requests
+    # Every rank of a DP proxy has the next four keys. The members of a PD proxy have none of them.
+    nearly_full: bool | UnsetType = UNSET  # its KV cache has little room left
+    busy_steps: int | UnsetType = UNSET  # steps in which it had a client's request
+    idle_steps: int | UnsetType = UNSET  # steps in which it had none
+    idle_requests: int | UnsetType = UNSET  # requests sent to it only to make it step
+
+    @property
+    def name(self) -> str:
+        return self.address
+
+    @property
+    def is_up(self) -> bool:
+        return self.state == "up"
+
+
+class MemberStatus(RankStatus, kw_only=True):
+    """An endpoint that the proxy sends requests to, or one rank of an engine with `dp=N`."""
+
+    role: str = ""  # "prefill" or "decode" on a PD proxy, and "rank" on a DP proxy
+    requests: int = 0  # all that this proxy has sent to it
+    recent_ms: float | None = None  # a prefiller's time per prompt, or else the time per token
+    source: str = ""  # "flag" if an operator named it, or else "registration"
+    transport: str = "http"  # or "link"
+    dp_rank: int | UnsetType = UNSET  # its number among the ranks that share the address
+    kv_address: str | UnsetType = UNSET  # the side channel of its KV connector
+    hand_offs: int | UnsetType = UNSET  # a prefiller's prompts whose KV a decoder may still need
+    group: str | UnsetType = UNSET  # the --group of a DP proxy
+    ranks: list[RankStatus] | UnsetType = UNSET  # as a DP proxy lists them in its heartbeat
+
+    @property
+    def name(self) -> str:
+        return self.address if self.dp_rank is UNSET else f"{self.address}/{self.dp_rank}"
+
+
+class Status(Struct, kw_only=True):
+    """The keys that both proxies report."""
+
+    proxy: str = "pd"  # or "dp"
+    serving: bool
+    reason: str = ""  # why it is not serving
+    in_flight: int = 0  # open requests
+    buffered_bytes: int = 0  # the total size of their bodies
+    members: list[MemberStatus]
+    recent: Recent = field(default_factory=Recent)
+    dropped_messages: dict[str, int] = {}  # unusable ZeroMQ messages, by what was wrong with them
+
+    def with_role(self, role: str) -> list[MemberStatus]:
+        return [member for member in self.members if member.role == role]
+
+
+# What only a PD proxy reports.
+
+
+class Waiting(Struct):
+    """The numbers of requests that are waiting now, by what they wait for."""
+
+    prefiller: int = 0
+    decoder: int = 0
+    callback: int = 0  # a decoder's call to the request's callback URL
+    report: int = 0  # LMCache's report that the KV is stored
+
+
+class Recovery(Struct):
+    """How often the proxy has dealt with each kind of failure since it started."""
+
+    retries: int = 0
+    resumes: int = 0  # broken streams that were continued on another decoder
+    over_budget: int = 0  # retries that --retry-budget did not allow
+    ejections: int = 0
+    kv_released: int = 0  # hand-offs whose unused KV was freed early
+    kv_stranded: int = 0  # hand-offs whose unused KV an engine may still hold
+    kv_expired: int = 0  # attempts that were abandoned because the KV lease may have expired
+
+
+class HeldOut(Struct):
+    """The addresses that an operator has taken out of service, whether or not they are present."""
+
+    drained: list[str] = []
+    removed: list[str] = []
+    turned_away: list[str] = []  # removed addresses that still send heartbeats
+
+
+class PdStatus(Status, kw_only=True):
+    """The status of a PD proxy."""
+
+    connector: str = ""
+    local_prefills: dict[str, int] = {}  # prompts that a decoder computed itself, by cause
+    waiting: Waiting = field(default_factory=Waiting)
+    recovery: Recovery = field(default_factory=Recovery)
+    kv_leases: int = 0  # hand-offs whose KV has not yet been read or given up
+    held_out: HeldOut = field(default_factory=HeldOut)
+    members_turned_away: int = 0  # heartbeats refused for lack of room, or of the right key
+
+
+# What only a DP proxy reports.
+
+
+class PeerStatus(Struct):
+    """Another node of the same DP group."""
+
+    address: str
+    fault: str = ""  # why its ranks cannot step, or that it does not hear every node
+    draining: bool = False
+
+
+class GroupStatus(Struct):
+    """A DP group that spans several nodes."""
+
+    name: str
+    nodes: int  # how many it needs, this one included
+    peers: list[PeerStatus] = []
+
+
+class PdProxyConnection(Struct):
+    """A PD proxy that this DP proxy sends heartbeats to."""
+
+    address: str
+    connected: bool = False
+
+
+class StepSyncStatus(Struct):
+    """What the DP proxy has done to keep its ranks stepping together."""
+
+    mode: str = ""  # the --idle-mode
+    steps_heard: int = 0
+    steps_from_strangers: int = 0  # announced by an address that is not one of its ranks
+    idle_requests: int = 0
+    idle_requests_by_rank: dict[str, int] = {}
+    fillers: int = 0  # the long idle requests of `hold` mode, which `idle_requests` includes
+    idle_requests_forbidden: bool = False  # by a PD proxy
+    idle_failures: int = 0
+    stuck: bool = False  # a step has waited too long for a rank
+    missing_ranks: list[str] = []  # the ranks that it is waiting for
+
+
+class DpStatus(Status, kw_only=True):
+    """The status of a DP proxy."""
+
+    proxy: str = "dp"
+    dp_size: int = 0  # the number of ranks that the node needs
+    group: GroupStatus | None = None
+    pd_proxies: list[PdProxyConnection] = []
+    step_sync: StepSyncStatus = field(default_factory=StepSyncStatus)
+
+
+def decode_status(data: bytes) -> PdStatus | DpStatus:
+    """Read the /status of either proxy. Raises ValueError if the data is not one."""
+    if msgspec.json.decode(data, type=Status).proxy == "dp":
+        return msgspec.json.decode(data, type=DpStatus)
+    return msgspec.json.decode(data, type=PdStatus)
