@@ -16,7 +16,7 @@ tests:
         alertname: LockstepNotServing
         exp_alerts:
           - exp_labels: {severity: critical}
-            exp_annotations: {summary: No front door can serve. Its /health says why.}
+            exp_annotations: {summary: "No PD proxy can serve requests. Each proxy's /health gives the reason."}
 
   - name: no front door at all
     interval: 1m
@@ -33,7 +33,7 @@ tests:
         alertname: LockstepProxyUnreachable
         exp_alerts:
           - exp_labels: {severity: warning, job: lockstep-dp, instance: "n"}
-            exp_annotations: {summary: "n is down, or refuses the scraper's key."}
+            exp_annotations: {summary: "n cannot be scraped. The proxy is down, or it refuses Prometheus's key."}
 
   - name: shares of the front doors' requests
     interval: 1m
@@ -50,12 +50,12 @@ tests:
         alertname: LockstepErrors
         exp_alerts:
           - exp_labels: {severity: critical}
-            exp_annotations: {summary: "10% of requests fail, despite retries."}
+            exp_annotations: {summary: "10% of requests are failing, even after retries."}
       - eval_time: 25m
         alertname: LockstepOverloaded
         exp_alerts:
           - exp_labels: {severity: warning}
-            exp_annotations: {summary: 20% of requests are turned away for lack of room.}
+            exp_annotations: {summary: "20% of requests get a 429 because the proxy or the engines are overloaded."}
 
   - name: a member that stays out in changing states, and one that was drained
     interval: 1m
@@ -72,7 +72,7 @@ tests:
         alertname: LockstepMemberOut
         exp_alerts:
           - exp_labels: {severity: warning, role: decode, member: m}
-            exp_annotations: {summary: "The decode member m gets no work. `lockstep status` says why."}
+            exp_annotations: {summary: "The decode member m is getting no requests. `lockstep status` gives the reason."}
 
   - name: a broken node, and a sound one
     interval: 1m
@@ -88,17 +88,17 @@ tests:
         alertname: LockstepRankDown
         exp_alerts:
           - exp_labels: {severity: warning, job: lockstep-dp, instance: bad, member: r, state: down}
-            exp_annotations: {summary: "Rank r of bad is down, so its group is withdrawn."}
+            exp_annotations: {summary: "Rank r of bad is down, so its DP group gets no requests."}
       - eval_time: 3m
         alertname: LockstepGroupStuck
         exp_alerts:
           - exp_labels: {severity: critical, job: lockstep-dp, instance: bad}
-            exp_annotations: {summary: The group of bad cannot step. Its /health names the missing ranks.}
+            exp_annotations: {summary: "The DP group of bad cannot take a step. That proxy's /health names the missing ranks."}
       - eval_time: 15m
         alertname: LockstepIdleRequestsFail
         exp_alerts:
           - exp_labels: {severity: warning, job: lockstep-dp, instance: bad}
-            exp_annotations: {summary: "Idle requests fail on bad, which delays its group's steps."}
+            exp_annotations: {summary: "The requests that make empty ranks step are failing on bad, which delays its DP group."}
 
   - name: slow first tokens, where whole replies may take long
     interval: 1m
@@ -117,7 +117,7 @@ tests:
         alertname: LockstepSlowFirstToken
         exp_alerts:
           - exp_labels: {severity: warning}
-            exp_annotations: {summary: One stream in a hundred waits over 10 s for its first token.}
+            exp_annotations: {summary: "The p99 time to first token of streamed requests is over 10 s."}
 
   - name: a slow decoder, beside idle ones and a prefiller whose unit is a whole prompt
     interval: 1m
@@ -139,7 +139,7 @@ tests:
         alertname: LockstepSlowMember
         exp_alerts:
           - exp_labels: {severity: warning, role: decode, member: slow}
-            exp_annotations: {summary: The decode member slow takes over three times the median.}
+            exp_annotations: {summary: "The decode member slow takes over three times as long per prompt or token as the median of its role."}
 
   - name: local prefills by mistake, and by design
     interval: 1m
@@ -151,7 +151,7 @@ tests:
         alertname: LockstepHandOffFails
         exp_alerts:
           - exp_labels: {severity: warning, cause: no_kv_params}
-            exp_annotations: {summary: Decoders prefill again (no_kv_params). Check --connector against the engines.}
+            exp_annotations: {summary: "KV hand-offs are failing (no_kv_params). Decoders may be computing prompts again. Check that --connector matches the engines' --kv-transfer-config."}
 
   - name: a lease that ran out
     interval: 1m
@@ -162,7 +162,7 @@ tests:
         alertname: LockstepKvExpires
         exp_alerts:
           - exp_labels: {severity: warning}
-            exp_annotations: {summary: "Something stalled for about as long as a KV lease. The front door's log says what."}
+            exp_annotations: {summary: "An engine, the network or a PD proxy stalled for about as long as a KV lease. The PD proxy's log says which."}
       - eval_time: 20m
         alertname: LockstepKvExpires
         exp_alerts: []
@@ -180,4 +180,4 @@ tests:
         alertname: LockstepProxyBusy
         exp_alerts:
           - exp_labels: {severity: warning, instance: busy}
-            exp_annotations: {summary: "busy is short of CPU, and delays every stream."}
+            exp_annotations: {summary: "busy is short of CPU, which delays every stream that it relays."}

@@ -8,14 +8,14 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: No front door can serve. Its /health says why.
+          summary: No PD proxy can serve requests. Each proxy's /health gives the reason.
 
       - alert: LockstepProxyUnreachable
         expr: up{job=~"lockstep-pd|lockstep-dp"} == 0
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} is down, or refuses the scraper's key."
+          summary: "{{ $labels.instance }} cannot be scraped. The proxy is down, or it refuses Prometheus's key."
 
       - alert: LockstepErrors
         expr: |
@@ -24,7 +24,7 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of requests fail, despite retries."
+          summary: "{{ $value | humanizePercentage }} of requests are failing, even after retries."
 
       - alert: LockstepOverloaded
         expr: |
@@ -33,7 +33,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of requests are turned away for lack of room."
+          summary: "{{ $value | humanizePercentage }} of requests get a 429 because the proxy or the engines are overloaded."
 
   - name: lockstep-members
     rules:
@@ -47,28 +47,28 @@ groups:
         for: 20m
         labels: {severity: warning}
         annotations:
-          summary: "The {{ $labels.role }} member {{ $labels.member }} gets no work. `lockstep status` says why."
+          summary: "The {{ $labels.role }} member {{ $labels.member }} is getting no requests. `lockstep status` gives the reason."
 
       - alert: LockstepRankDown
         expr: lockstep_member_state{job="lockstep-dp", state="down"} == 1
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: "Rank {{ $labels.member }} of {{ $labels.instance }} is down, so its group is withdrawn."
+          summary: "Rank {{ $labels.member }} of {{ $labels.instance }} is down, so its DP group gets no requests."
 
       - alert: LockstepGroupStuck
         expr: lockstep_group_stuck{job="lockstep-dp"} == 1
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "The group of {{ $labels.instance }} cannot step. Its /health names the missing ranks."
+          summary: "The DP group of {{ $labels.instance }} cannot take a step. That proxy's /health names the missing ranks."
 
       - alert: LockstepIdleRequestsFail
         expr: rate(lockstep_idle_failures_total{job="lockstep-dp"}[5m]) > 0.1
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "Idle requests fail on {{ $labels.instance }}, which delays its group's steps."
+          summary: "The requests that make empty ranks step are failing on {{ $labels.instance }}, which delays its DP group."
 
   - name: lockstep-speed
     rules:
@@ -79,7 +79,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: One stream in a hundred waits over 10 s for its first token.
+          summary: The p99 time to first token of streamed requests is over 10 s.
 
       # Each endpoint's time per token (decoders) or per prompt (prefillers). `> 0` leaves out idle
       # endpoints, whose 0/0 would otherwise count towards the median.
@@ -97,7 +97,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "The {{ $labels.role }} member {{ $labels.member }} takes over three times the median."
+          summary: "The {{ $labels.role }} member {{ $labels.member }} takes over three times as long per prompt or token as the median of its role."
 
       # Only these causes mean that a hand-off failed. With the other causes, such as a short
       # prompt, the PD proxy has the decoder prefill on purpose.
@@ -108,17 +108,17 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "Decoders prefill again ({{ $labels.cause }}). Check --connector against the engines."
+          summary: "KV hand-offs are failing ({{ $labels.cause }}). Decoders may be computing prompts again. Check that --connector matches the engines' --kv-transfer-config."
 
       - alert: LockstepKvExpires
         expr: sum(increase(lockstep_kv_expired_total{job="lockstep-pd"}[10m])) > 0
         labels: {severity: warning}
         annotations:
-          summary: Something stalled for about as long as a KV lease. The front door's log says what.
+          summary: An engine, the network or a PD proxy stalled for about as long as a KV lease. The PD proxy's log says which.
 
       - alert: LockstepProxyBusy
         expr: histogram_quantile(0.99, rate(lockstep_event_loop_lag_seconds_bucket[5m])) > 0.1
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} is short of CPU, and delays every stream."
+          summary: "{{ $labels.instance }} is short of CPU, which delays every stream that it relays."
