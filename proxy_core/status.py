@@ -171,14 +171,14 @@ class StepSyncStatus(Struct):
 
     mode: str = ""  # the --idle-mode
     steps_heard: int = 0
-    steps_from_strangers: int = 0  # announced by an address that is not one of its ranks
+    steps_from_strangers: int = 0  # steps announced by an address that is not one of its ranks
     idle_requests: int = 0
     idle_requests_by_rank: dict[str, int] = {}
     fillers: int = 0  # the long idle requests of `hold` mode, which `idle_requests` includes
-    idle_requests_forbidden: bool = False  # by a PD proxy
+    idle_requests_forbidden: bool = False  # a PD proxy has forbidden idle requests
     idle_failures: int = 0
     stuck: bool = False  # a step has waited too long for a rank
-    missing_ranks: list[str] = []  # the ranks that it is waiting for
+    missing_ranks: list[str] = []  # the ranks that the step is waiting for
 
 
 class DpStatus(Status, kw_only=True):

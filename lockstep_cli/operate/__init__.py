@@ -1,1 +1,1 @@
-"""The commands that watch and steer running proxies."""
+"""The commands for running proxies: `lockstep status` and `lockstep drain`."""

@@ -80,10 +80,13 @@ async def _put_back(member: Address, doors: list[Remote]) -> None:
 
 
 class _Drain:
+    """Drains one member at each PD proxy, and prints the progress until all report it empty."""
+
     def __init__(self, member: Address, doors: list[Remote]) -> None:
         self._member = member
         self._doors = doors
-        self._progress: dict[Address, str] = {}  # at the front doors that have taken the order
+        # The latest progress at each PD proxy that has accepted the drain.
+        self._progress: dict[Address, str] = {}
 
     async def run(self, timeout: float) -> None:
         try:
@@ -100,15 +103,15 @@ class _Drain:
         print(f"{self._member} is empty, and gets no work until it is put back with --undo.")
 
     async def _is_empty_everywhere(self) -> bool:
-        # Each round gives the order again, since a front door that has restarted has forgotten it.
+        # Each round asks for the drain again, because a PD proxy forgets it when it restarts.
         for door in self._doors:
-            progress = await self._order(door)
+            progress = await self._ask_to_drain(door)
             if progress != self._progress.get(door.address):
                 print(f"{self._member} at {door.address}: {progress}", flush=True)
             self._progress[door.address] = progress
         return set(self._progress.values()) == {_EMPTY}
 
-    async def _order(self, door: Remote) -> str:
+    async def _ask_to_drain(self, door: Remote) -> str:
         try:
             answer = await door.ask("/instances/drain", Draining, {"instances": str(self._member)})
         except RemoteError as error:

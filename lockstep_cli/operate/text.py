@@ -1,8 +1,8 @@
-"""Words and numbers for a terminal."""
+"""Formats text and numbers for a terminal."""
 
 
 def printable(text: str) -> str:
-    """Members write their own names and reasons, and must not get to steer the terminal."""
+    """Escape control characters, so that a member's name or reason cannot control the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 

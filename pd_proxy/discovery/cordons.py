@@ -1,8 +1,9 @@
 """Which addresses an operator has drained or removed, whatever their heartbeats say. No I/O.
 
-A front door tells a DP proxy that it is drained, and the DP proxy then tells all its front doors.
-It can be put back through any of them: the drain ends when the very process that confirmed it says
-that it is no longer drained. A DP proxy that restarts and has forgotten is told again.
+A PD proxy tells a DP proxy that it is drained, and the DP proxy then tells all its PD proxies. An
+operator can put it back through any of them. So a drain ends when the same process that confirmed
+it reports that it is no longer drained. A DP proxy that restarts forgets the drain, and is told
+again.
 """
 
 from proxy_core.status import HeldOut
@@ -15,9 +16,11 @@ class Cordons:
 
     def __init__(self) -> None:
         self.removed: set[Address] = set()
-        self._drained: dict[Address, str] = {}  # with the incarnation that has confirmed it
+        # Each drained address, with the incarnation of the process that has confirmed the drain.
+        self._drained: dict[Address, str] = {}
         self._resuming: set[Address] = set()
-        self._turned_away: dict[Address, str] = {}  # with the incarnation that has asked
+        # Each removed address that still sends heartbeats, with the sender's incarnation.
+        self._turned_away: dict[Address, str] = {}
 
     def drain(self, address: Address) -> None:
         self._drained.setdefault(address, "")
@@ -29,7 +32,7 @@ class Cordons:
     def put_back(self, address: Address, last: Heartbeat | None) -> None:
         self.removed.discard(address)
         self._turned_away.pop(address, None)
-        # A needless RESUME would stay pending, and undo the next drain made at any front door.
+        # A needless RESUME would stay pending, and undo the next drain made at any PD proxy.
         if self._drained.pop(address, None) is not None or last is None or last.drained:
             self._resuming.add(address)
 

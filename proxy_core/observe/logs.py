@@ -1,4 +1,4 @@
-"""Log lines, as text or JSON."""
+"""Formats log lines as text or as JSON."""
 
 import json
 import logging
@@ -9,7 +9,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 class OneLineFormatter(logging.Formatter):
-    """Clients and members write parts of our messages, and must not get to write whole lines."""
+    """Escapes control characters, so that text from a client or an engine cannot forge a line."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         line = super().formatMessage(record)
@@ -19,7 +19,7 @@ class OneLineFormatter(logging.Formatter):
 
 
 class JsonFormatter(logging.Formatter):
-    """A record's `fields`, given in `extra`, become keys of their own."""
+    """Writes each record as one JSON object, with a key for each entry of `extra["fields"]`."""
 
     def __init__(self, program: str) -> None:
         super().__init__()
@@ -48,6 +48,6 @@ def start_logging(program: str, log_level: str, log_format: str) -> None:
     )
     for package in ("registry", "proxy_core", "pd_proxy", "dp_proxy", "lockstep_cli"):
         logging.getLogger(package).setLevel(log_level.upper())
-    # Our formats show none of these, and each would be looked up for every request's line.
+    # Our formats show no thread, process or source line, so skip looking them up for each record.
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     logging._srcfile = None

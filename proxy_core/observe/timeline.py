@@ -1,14 +1,16 @@
-"""Where one request's time went. All times are monotonic."""
+"""Records where one request's time went. All times come from the monotonic clock."""
 
 import time
 from typing import NamedTuple
 
 QUEUE, PREFILL, DECODE = "queue", "prefill", "decode"
-# Without a limit, a list of a thousand prompts would have three phases for each.
+# A request may list a thousand prompts, and each prompt adds three phases.
 _MOST_PHASES = 64
 
 
 class Phase(NamedTuple):
+    """One stretch of time that a request spent in a queue, a prefill or a decode."""
+
     name: str
     start: float
     end: float
@@ -37,7 +39,7 @@ class Timeline:
             self.first_output_at, self.is_streamed = time.monotonic(), is_streamed
 
     def note_tokens(self, seconds: float, gaps: int) -> None:
-        """This much time held this many gaps between tokens."""
+        """Add `gaps` intervals between two tokens, which took `seconds` in total."""
         self.token_time += seconds
         self.token_gaps += gaps
 
@@ -45,7 +47,7 @@ class Timeline:
         """Return the seconds in each phase. Time outside a queue or a prefill is the hand-off."""
         assert self.first_output_at is not None
         seconds, counted_to = {QUEUE: 0.0, PREFILL: 0.0}, self.started
-        # The phases of a request's several sequences overlap.
+        # The phases of different sequences may overlap, so count each moment only once.
         for name, start, end, _ in sorted(self.phases, key=lambda phase: phase.start):
             if name != DECODE and (end := min(end, self.first_output_at)) > counted_to:
                 seconds[name] += end - max(start, counted_to)

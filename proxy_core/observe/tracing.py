@@ -1,4 +1,4 @@
-"""OpenTelemetry spans. Its packages are an optional extra, and are imported only when asked for."""
+"""Exports traces. The OpenTelemetry packages are optional, and are imported only when needed."""
 
 import asyncio
 import contextlib
@@ -39,7 +39,7 @@ class Tracing:
         self._tracer = self.provider.get_tracer("lockstep")
 
     def begin(self, path: str, headers: Headers) -> tuple["Span", Headers]:
-        """Start a child of the client's span. Return it, and headers that name it as the parent."""
+        """Start a child of the client's span. Return it, and the headers to send to the engines."""
         given = {n.decode(): v.decode("latin-1") for n, v in headers if n in _CONTEXT_HEADERS}
         parent = self._propagator.extract(given)
         span = self._tracer.start_span(f"POST {path}", parent, self._api.SpanKind.SERVER)
