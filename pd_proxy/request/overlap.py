@@ -124,7 +124,11 @@ class OverlappingHandoff(Handoff):
     def _leave_running(
         self, lease: KvLease, task: asyncio.Task[None], has_client_left: bool
     ) -> bool:
-        """Give the prefill to the releaser. Return False if it had no room for it."""
+        """Give the prefill to the releaser. Return False if it is stopped instead."""
+        # Where engines keep no KV for a hand-off, no decoder is left waiting for it.
+        if not self._deployment.connector.kv_lease:
+            self._stop(lease)
+            return False
         why, size = "one of its two legs failed", self._facts.exchange.body.size
         work = self._see_through(lease, task, has_client_left)
         if not (is_running := self._deployment.releaser.take_over(lease, work, why, size)):
