@@ -63,7 +63,7 @@ async def serve(settings: Settings) -> AsyncIterator[Drain]:
         admission, own_address = settings.admission(), settings.advertise or bound
         deployment = Deployment(settings, own_address, prober, links, upstream, admission)
         membership = deployment.membership
-        await stack.enter_async_context(running(membership.expire_leases()))
+        await stack.enter_async_context(running(membership.expire_registrations()))
         for listener in listeners:
             has_key = settings.cluster_key is not None and listener is listeners[0]
             stack.callback(

@@ -126,7 +126,7 @@ class Settings(ProxySettings):
         f"[KV connector](connectors.md) that the engines use: {choices(CONNECTORS)}",
     )
     decoder_first: bool = _HAND_OFF.switch(
-        "send a request to the decoder just before the prefiller, instead of after the prefill. "
+        "send the decode request before the prefill request, without waiting for the prefill. "
         "This is for the offloading connectors"
     )
     telemetry_port: int = _HAND_OFF.option(

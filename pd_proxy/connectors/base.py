@@ -65,7 +65,7 @@ class Connector:
     # Whether the prefiller's side channel is a bootstrap server, which must be asked first.
     needs_bootstrap = False
     # Whether a decoder reads whatever is in the blocks that it is told of, even another prompt.
-    reads_blocks_blindly = False
+    can_read_expired_kv = False
     # How many seconds an engine keeps KV for a hand-off that does not finish. 0 if it keeps none.
     kv_lease = 0.0
     # The default wait for a callback or a report, in seconds.

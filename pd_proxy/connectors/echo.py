@@ -22,10 +22,10 @@ _FIRST_TO_RENEW = 22
 _SHORTEST_FIXED_LEASE = 120.0
 
 
-class Echo(VllmConnector):
+class ParamsFromPrefiller(VllmConnector):
     """Gives the decoder the parameters that the prefiller has returned."""
 
-    reads_blocks_blindly = True
+    can_read_expired_kv = True
 
     def prefill_params(self, facts: HandoffFacts) -> KvParams:
         return _ASK_FOR_PARAMS
@@ -38,7 +38,7 @@ class Echo(VllmConnector):
         return None if params is None else self.patch_with(params, facts)
 
 
-class Nixl(Echo):
+class Nixl(ParamsFromPrefiller):
     """vLLM's NixlConnector."""
 
     kv_lease = 30.0
@@ -49,7 +49,7 @@ class Nixl(Echo):
         return self.kv_lease, True
 
 
-class AscendMooncake(Echo):
+class AscendMooncake(ParamsFromPrefiller):
     """vllm-ascend's MooncakeConnectorV1."""
 
     kv_lease = 480.0

@@ -37,7 +37,7 @@ class Membership:
         prefillers: Pool,
         decoders: Pool,
         connector: Connector,
-        heartbeat_lease: float,
+        registration_timeout: float,
         prober: Prober,
         links: Links,
         upstream: Upstream,
@@ -50,7 +50,7 @@ class Membership:
         self.cordons = Cordons()
         self._pools = {Role.PREFILL: prefillers, Role.DECODE: decoders}
         self._connector = connector
-        self._leases: LeaseTable[Endpoint] = LeaseTable(heartbeat_lease)
+        self._registrations: LeaseTable[Endpoint] = LeaseTable(registration_timeout)
         self._prober = prober
         self._links = links
         self._upstream = upstream
@@ -123,17 +123,17 @@ class Membership:
         if endpoint.heartbeat and (command := self.cordons.command_for(endpoint.heartbeat)):
             self._answers[endpoint](encode_command(command))
 
-    async def expire_leases(self) -> None:
+    async def expire_registrations(self) -> None:
         while True:
             now = time.monotonic()
-            for endpoint in self._leases.expire(now):
+            for endpoint in self._registrations.expire(now):
                 # While we were held up, its heartbeats could not reach us.
-                if self._prober.own_pauses.any_since(now - self._leases.duration):
-                    self._leases.renew(endpoint, now)
+                if self._prober.own_pauses.any_since(now - self._registrations.duration):
+                    self._registrations.renew(endpoint, now)
                 else:
-                    self.leave(endpoint, f"no heartbeat for {self._leases.duration:g} s")
+                    self.leave(endpoint, f"no heartbeat for {self._registrations.duration:g} s")
             self._forget_the_idle()
-            await asyncio.sleep(self._leases.next_expiry(now) - now)
+            await asyncio.sleep(self._registrations.next_expiry(now) - now)
 
     def _peers_of(self, node: Endpoint) -> list[Address]:
         has_key = node in self._with_key
@@ -160,10 +160,10 @@ class Membership:
                 pool.put_last(endpoint)
                 return endpoint
         endpoint = pool.add(spec, named)
-        self._prober.watch(endpoint, self._health_changed, self._is_resting)
+        self._prober.watch(endpoint, self._health_changed, self._is_idle)
         return endpoint
 
-    def _is_resting(self, endpoint: Endpoint) -> bool:
+    def _is_idle(self, endpoint: Endpoint) -> bool:
         # A link has pings of its own, which show a node's death or freeze.
         return bool(self._links.ready(endpoint)) and not endpoint.in_flight
 
@@ -174,7 +174,7 @@ class Membership:
 
     def _renew(self, endpoint: Endpoint, heartbeat: Heartbeat) -> None:
         before = endpoint.heartbeat
-        self._leases.renew(endpoint, time.monotonic())
+        self._registrations.renew(endpoint, time.monotonic())
         self._record(endpoint, heartbeat)
         restarted = before is not None and before.incarnation != heartbeat.incarnation
         was_ready = before is None or before.ready
@@ -188,7 +188,7 @@ class Membership:
     def leave(self, endpoint: Endpoint, why: str) -> None:
         pool = self.pool_of(endpoint)
         self._answers.pop(endpoint, None)
-        self._leases.release(endpoint)
+        self._registrations.release(endpoint)
         self._with_key.discard(endpoint)
         if endpoint.named:
             # The operator named it, so its probes alone decide.

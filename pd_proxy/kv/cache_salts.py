@@ -1,9 +1,9 @@
 """Keeping requests away from a decoder's prefix cache once it may hold wrong KV. No I/O.
 
-A decoder that reads KV after its lease caches another prompt's blocks under this prompt. Every
-later request with the same start would get them, a retry first of all. No route of a production
-engine empties that cache. But blocks are shared only between requests with the same `cache_salt`,
-so a new salt for that decoder leaves all the old ones behind.
+A decoder that reads KV after its lease caches another prompt's blocks under this prompt. Later
+requests with the same prefix would reuse the wrong blocks, and so would this request's own retry.
+No route of a production engine empties that cache. But only requests with the same `cache_salt`
+share blocks, so giving that decoder a new salt leaves all its old blocks behind.
 """
 
 import hashlib
@@ -39,13 +39,13 @@ class Salt:
         self._unread.add(lease)
         self._sound_until = min(self._sound_until, lease.expires(now))
 
-    def forget(self, lease: KvLease, now: float) -> None:
-        """The decoder has read that KV, or never will. After the lease, this comes too late."""
+    def mark_safe(self, lease: KvLease, now: float) -> None:
+        """The decoder has read that KV, or never will. This is ignored after the lease."""
         if lease.holds(now):
             self._unread.discard(lease)
 
-    def abandon(self, lease: KvLease) -> None:
-        """We no longer watch that KV. Unless it was forgotten, it will spoil this salt in time."""
+    def retire_if_unread(self, lease: KvLease) -> None:
+        """The lease has ended. If the decoder may still read its KV, retire this salt."""
         self.is_retired |= lease in self._unread
 
     def is_sound(self, now: float) -> bool:

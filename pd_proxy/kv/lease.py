@@ -8,8 +8,9 @@ that answers from another prompt, and neither engine reports an error. So:
 2. It ends once. It is consumed if a decoder has read the KV, and released if we had the KV freed
    early. It is stranded if an engine may keep the blocks until its own timeout.
 3. Its time runs from the earliest moment at which the prefill may have ended. That is the last time
-   that the prefiller answered us while it was still working. After a silence, its reply may be held
-   up for as long again, because TCP backs off.
+   that the prefiller answered us while it was still working. After T seconds of silence, TCP's
+   backoff can delay a reply that was already sent by another T. Until then, we count from the start
+   of the silence.
 4. KV is offered to one decoder only, and not in the last third of its lease.
 5. Where decoders renew leases, each step of the rank that has the request extends the lease.
 6. If that rank shows that nothing is waiting, it has read the KV.
@@ -94,7 +95,11 @@ class KvLease:
         self._silences.clear()
 
     def hear_prefiller(self, answered_at: float, emptied_at: float, now: float) -> None:
-        """`emptied_at` is when the prefiller was seen to have no work left, so ours had ended."""
+        """Record that the prefiller has answered a probe, which moves the lease's start later.
+
+        `emptied_at` is when it was last seen to have finished all its work. If that was after we
+        sent our prefill, the lease has already started, and the answer is ignored.
+        """
         if self.is_prefilling and answered_at > self._contact_at and emptied_at < self._sent_at:
             self._silences.append((self._contact_at, 2 * now - self._contact_at))
             self._contact_at = answered_at
@@ -112,14 +117,15 @@ class KvLease:
         """The offer has reached no decoder."""
         self.is_offered = False
 
-    def hear_decoder(self, signs: Signs, now: float, steps_must_do: bool = False) -> bool:
+    def hear_decoder(self, signs: Signs, now: float, steps_extend_lease: bool = False) -> bool:
         """Returns whether the signs show that the decoder has read the KV.
 
-        `steps_must_do` is for a decoder that can show nothing else. Its steps extend any lease.
+        Set `steps_extend_lease` when steps are our only evidence. They then extend even a lease
+        that is not renewable.
         """
         if not (self.is_held and self.holds(now)):
             return False
-        if (self.terms.is_renewed or steps_must_do) and signs.stepped_at >= signs.received_at:
+        if (self.terms.is_renewed or steps_extend_lease) and signs.stepped_at >= signs.received_at:
             renewed = signs.stepped_at + _RENEWED_SHARE * self.terms.seconds
             self._expires = max(self.expires(now), renewed)
         return signs.nothing_waited_at >= signs.received_at + self.terms.look_interval

@@ -97,13 +97,13 @@ class LeaseWatch:
         if watched := self._leases.get(lease):
             lease.offer()
             watched.offer, watched.since = offer, time.monotonic()
-            if self._connector.reads_blocks_blindly:
+            if self._connector.can_read_expired_kv:
                 offer.salt.expect(lease, watched.since)
 
     def rule_out_late_read(self, lease: KvLease) -> None:
         """The decoder that was offered the KV has read it, or never will."""
         if (watched := self._leases.get(lease)) and watched.offer:
-            watched.offer.salt.forget(lease, time.monotonic())
+            watched.offer.salt.mark_safe(lease, time.monotonic())
 
     def take_back(self, lease: KvLease) -> None:
         if watched := self._leases.get(lease):
@@ -133,7 +133,7 @@ class LeaseWatch:
         if outcome is not Outcome.STRANDED:
             self.rule_out_late_read(lease)
         if offer := self._leases.pop(lease).offer:
-            offer.salt.abandon(lease)
+            offer.salt.retire_if_unread(lease)
         if not self._connector.kv_lease:
             return
         if outcome is Outcome.RELEASED:

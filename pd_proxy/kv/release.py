@@ -93,14 +93,14 @@ class Releaser:
     def see_prefill_through(
         self, leg: Leg, facts: HandoffFacts, model: str, lease: KvLease
     ) -> None:
-        """A prefill that is about to finish would hold its KV although we have hung up."""
+        """The client has left. Wait briefly for the prefill, and release its KV if it finishes."""
         why = "its client left while the prefiller was not answering"
         work = self._after_prefill(leg, facts, model, lease)
         if self.take_over(lease, work, why, facts.exchange.body.size):
             leg.hand_over()
 
     def let_decoder_read(self, lease: KvLease, offer: Offer) -> None:
-        """A decoder frees the KV of a request that is aborted, but only once it has the request."""
+        """The client has left. Keep the leg open until the decoder has it, and can free the KV."""
         why = "its client left while the decoder was not stepping"
         if self.take_over(lease, self._after_offer(lease, offer), why, body_size=0):
             offer.leg.hand_over()
@@ -108,7 +108,10 @@ class Releaser:
     def take_over(
         self, lease: KvLease, work: Coroutine[None, None, None], why: str, body_size: int
     ) -> bool:
-        """Run work that is to end the lease. If it does not, the KV is stranded for that reason."""
+        """Run `work` in the background. Return False if too many tasks are running already.
+
+        If the lease is still open afterwards, it is marked as stranded, and `why` is logged.
+        """
         if len(self._tasks) >= _MOST_AT_ONCE:
             work.close()
             self._leases.end(lease, Outcome.STRANDED, "too much KV is being released at once")
@@ -198,7 +201,7 @@ class Releaser:
         """Have the decoder pull the KV, and generate one token from it."""
         exchange, connector = held.exchange.aside(), self._connector
         # If the decoder gets to it too late, no other request must find what it has read.
-        salt = {CACHE_SALT: secrets.token_hex(16)} if connector.reads_blocks_blindly else {}
+        salt = {CACHE_SALT: secrets.token_hex(16)} if connector.can_read_expired_kv else {}
         if connector.binds_decode_rank:
             headers = headers_to_reach(decoder, is_bound=True)
         else:

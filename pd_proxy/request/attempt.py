@@ -48,7 +48,7 @@ class Attempt:
         # 1. Reserve a decode rank. It comes first, because KV is on a lease once it is computed.
         tokens = deployment.token_rates.tokens(prompt)
         with await self._retries.reserve(deployment.decoders, Demand(tokens)) as reservation:
-            # A resumed chat is longer than its messages, so its count would teach the wrong rate.
+            # A resumed prompt includes earlier output, so it must not update the tokens per byte.
             rates = None if client.legs_relayed else deployment.token_rates
             usage = PromptUsage(prompt, tokens, reservation, rates)
             decode = Decode(deployment, self._exchange, reservation, usage, client, self._retries)
@@ -74,7 +74,7 @@ class Attempt:
         if not spare.held and (cause := self._why_prefill_locally(decode)):
             deployment.count_local_prefill(cause)
             return LocalPrefill(facts, decode)
-        prefill = Prefill(deployment, exchange, usage, self._client.endings, self._retries)
+        prefill = Prefill(deployment, exchange, usage, self._client.validator, self._retries)
         match deployment.mode:
             case HandoffMode.PREFILL_FIRST | HandoffMode.GATED:
                 prompts = self._sequences.prompts
@@ -102,7 +102,7 @@ class Attempt:
             self._exchange.body,
         )
         # One set of KV parameters would be used for every sequence, and answer the wrong prompt.
-        is_shareable = connector.finds_kv_by_content and not sequences.tangled_by
+        is_shareable = connector.finds_kv_by_content and not sequences.unsplittable_field
         if not sequences.is_one and not is_shareable:
             return "several_sequences"
         if connector.decoder_can_prefill and wants_prompt_logprobs(body):

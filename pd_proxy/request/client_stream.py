@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
-from pd_proxy.request.endings import Endings, StreamEnding
+from pd_proxy.request.validation import ReplyValidator, StreamValidator
 from pd_proxy.resume import splice
 from pd_proxy.resume.boundary import BoundaryCheck
 from pd_proxy.resume.splice import Splice
@@ -38,15 +38,15 @@ class ClientStream:
         "_sink",
         "_splice",
         "_transcript",
-        "endings",
         "legs_relayed",
+        "validator",
     )
 
     def __init__(
         self, exchange: Exchange, sink: StreamSink, resumable: bool, has_one_choice: bool
     ) -> None:
         self.legs_relayed = 0
-        self.endings = Endings(exchange.route, exchange.body, has_one_choice)
+        self.validator = ReplyValidator(exchange.route, exchange.body, has_one_choice)
         self._route, self._original = exchange.route, exchange.body
         self._sink = sink
         self._transcript = None
@@ -70,12 +70,12 @@ class ClientStream:
         return bool(transcript and not transcript.keeps_ids and not self.legs_relayed)
 
     async def relay(self, leg: Leg, stream: Stream, edit: Callable[[bytes], bytes]) -> Ending:
-        """`edit` corrects the usage. The first leg's is kept, since it is about the real prompt."""
+        """Relay one leg. `edit` corrects the usage, and only the first leg's `edit` is used."""
         if not self.legs_relayed:
             self._edit = edit
             if self._transcript and not Transcript.has_ids(stream.opening):
                 self._transcript = None
-        self._leg, self._ending = leg, StreamEnding(self.endings, leg.peer)
+        self._leg, self._ending = leg, StreamValidator(self.validator, leg.peer)
         try:
             ending = await stream.copy_to(self)
             if self._interruption:
@@ -139,7 +139,7 @@ class ClientStream:
             splitter = IdSplitter(shape, forward_token, self._write_chunk)
             return Shortcut(splitter.forward_chunk, forward_token)
         # Among several choices' events, one that is the last of its choice could pass unseen.
-        if not self.endings.has_one_choice:
+        if not self.validator.has_one_choice:
             return None
         self._forward, self._ordinary_end = to_client.forward_chunk, shape.end_without_ids
         return Shortcut(self._forward_if_ordinary)

@@ -67,7 +67,7 @@ class Decode:
             raise Failure(ProxyError(503, message, cause=Cause.UNSENT), self.rank)
 
     async def open(self, patch: Patch, lease: KvLease | None) -> Leg:
-        """Send the leg, with the connector's patch, and so offer it the lease's KV."""
+        """Send the decode leg, and mark the lease as offered to this decoder."""
         self.check_rank()
         deployment, exchange, rank = self._deployment, self._exchange, self.rank
         salt = deployment.leases.salts.of(rank.endpoint.address, time.monotonic())
@@ -100,17 +100,17 @@ class Decode:
 
     def accept(self, output: Reply | Stream, lease: KvLease | None) -> None:
         """Raise unless this is the start of a real answer, made from this request's own KV."""
-        endings, peer = self._client.endings, self.rank.endpoint.label
+        validator, peer = self._client.validator, self.rank.endpoint.label
         if isinstance(output, Stream):
             if failure := Failure.of_opening(self.rank, output.gist):
                 raise failure
-            endings.check_opening(output.gist, peer)
+            validator.check_opening(output.gist, peer)
         elif output.head.status != 200:
             raise Failure.of_reply(self.rank, output)
         elif self._client.legs_relayed:
             raise ProxyError(502, f"{peer} did not stream", cause=Cause.FAILED)
         else:
-            endings.check_reply(output.body, peer)
+            validator.check_reply(output.body, peer)
         self._deployment.leases.consume(lease, self.offer)
 
     async def relay(self, output: Reply | Stream) -> Reply | Ending:

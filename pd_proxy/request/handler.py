@@ -37,7 +37,7 @@ async def handle(deployment: Deployment, exchange: Exchange, sink: StreamSink) -
     sequences = route.sequences(exchange.body)
     if sequences.is_one or deployment.connector.decoder_can_prefill:
         return await _generate(deployment, model, sequences, exchange, sink)
-    # A hand-off serves one sequence, and these decoders cannot do without a hand-off.
+    # A hand-off serves one sequence, and these decoders cannot prefill, so we split the request.
     generate_one = functools.partial(_generate, deployment, model, ONE_SEQUENCE)
     slots = min(deployment.prefillers.slots(model), deployment.decoders.slots(model))
     parts = split(exchange.body, sequences)

@@ -166,7 +166,8 @@ class SequentialHandoff(Handoff):
         return self._facts.exchange.route.id_patch(self._facts.id)
 
     def _end_failed_prefill(self, lease: KvLease, error: BaseException) -> None:
-        """A prefill that was refused, or never sent, holds nothing. Any other may have finished."""
+        # A prefill that was refused or never sent holds no KV. Any other may have completed on the
+        # engine, so its KV counts as stranded.
         was_not_run = isinstance(error, Failure) and (
             error.refusal or error.cause in (Cause.UNSENT, Cause.LOCAL)
         )

@@ -209,7 +209,8 @@ class DecodeFirstHandoff(OverlappingHandoff):
             try:
                 return await self._prefill_once(facts, lease)
             except Failure as failure:
-                # One that has only gone silent could write into them later, when they are reused.
+                # A prefiller that timed out is not replaced. It could still write into the blocks
+                # after another request has taken them.
                 if lease.outcome or failure.status == 504:
                     raise
                 if not await self._prefill.may_retry(failure):

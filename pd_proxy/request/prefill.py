@@ -10,9 +10,9 @@ from pd_proxy.connectors.base import HandoffFacts
 from pd_proxy.deployment import Deployment
 from pd_proxy.failure import Failure, attributed_to
 from pd_proxy.kv.lease import KvLease
-from pd_proxy.request.endings import Endings
 from pd_proxy.request.retries import Retries
 from pd_proxy.request.usage import PromptUsage, usage_of_reply
+from pd_proxy.request.validation import ReplyValidator
 from pd_proxy.scheduling.prefixes import prompt_hashes
 from proxy_core.api.prompt import Prompt
 from proxy_core.api.route import Usage
@@ -33,7 +33,7 @@ class Prefill:
         deployment: Deployment,
         exchange: Exchange,
         usage: PromptUsage,
-        endings: Endings,
+        validator: ReplyValidator,
         retries: Retries,
     ) -> None:
         self.model = retries.need.model
@@ -43,7 +43,7 @@ class Prefill:
         self._retries = retries
         self._deployment = deployment
         self._exchange = exchange
-        self._endings = endings
+        self._validator = validator
 
     async def reserve(self) -> Reservation[Rank]:
         queue, demand = self._deployment.prefillers, Demand(self._usage.tokens)
@@ -91,7 +91,7 @@ class Prefill:
                     self._exchange.timeline.add(PREFILL, started, prefiller.stats.name)
                 if reply.head.status != 200:
                     raise Failure.of_reply(prefiller, reply)
-                self._endings.check_prefill(reply.body, leg.peer)
+                self._validator.check_prefill(reply.body, leg.peer)
                 leg.note_events(1)
             prefiller.stats.timing.add(time.monotonic() - started, 1)
             deployment.leases.end_prefill(lease)

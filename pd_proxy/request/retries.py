@@ -24,7 +24,7 @@ from proxy_core.scheduling.policy import Demand
 log = logging.getLogger(__name__)
 
 _SECOND_LOOK = 0.25
-# After a pause of our own, peers that gave up on us meanwhile fail our requests for this long.
+# For this long after this process has stalled, failures are not counted against endpoints.
 _AFTER_OWN_PAUSE = 5.0
 
 
@@ -49,7 +49,7 @@ class Retries:
         self._attempts = Attempts(deployment.retry_limits)
         # A copy, because a traceback in here would keep the prompt in memory until a full GC.
         self._last_failure: _LastFailure | None = None
-        self._unproven_prefiller: Rank | None = None  # its KV has yet to give a token
+        self._unproven_prefiller: Rank | None = None  # no output has come from its KV yet
         # Every request adds to the budget from which retries are paid.
         deployment.retry_budget.earn()
 
@@ -86,7 +86,7 @@ class Retries:
     def give_up(self, error: ProxyError, has_streamed: bool = False) -> Reply:
         """Return the engine's own refusal if the client can still be given it, or else raise."""
         failure = _LastFailure.of(error) if isinstance(error, Failure) else None
-        # That no one is left to try says less than why the last one failed.
+        # The last engine's failure tells the client more than "no engine is serving" would.
         if not failure and error.status == 503:
             failure = self._last_failure
         if not failure:

@@ -26,7 +26,7 @@ class Part:
 def split(body: RequestBody, sequences: Sequences) -> Iterator[Part]:
     """Yield a part for each sample of each prompt. Raises a 400 at once if that cannot be done."""
     why = "this cluster's KV connector takes one sequence at a time"
-    if field := sequences.tangled_by:
+    if field := sequences.unsplittable_field:
         raise ProxyError(400, f"{why}, and a request with this {field} cannot be split", field)
     samples, seed = _whole_number(body, "n"), _whole_number(body, "seed")
     samples = 1 if samples is None else samples

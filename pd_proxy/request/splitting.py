@@ -31,7 +31,7 @@ class SplitRequest:
         self._outcome: asyncio.Future[Reply | Ending | None] = asyncio.Future()
 
     async def run(self, parts: Iterator[Part], slots: float) -> Reply | Ending:
-        """No more parts run at once than there are slots, or they alone could fill a queue."""
+        """Run at most `slots` parts at once, so that one request cannot fill a queue."""
         at_once = int(max(1, min(slots, _PARTS_AT_ONCE)))
         workers = [asyncio.create_task(self._work(parts)) for _ in range(at_once)]
         finished = asyncio.gather(*workers, return_exceptions=True)

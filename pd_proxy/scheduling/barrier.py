@@ -14,7 +14,7 @@ Long contexts then gather in one group, where they slow no one, and short ones k
 from collections.abc import Sequence
 from typing import Any
 
-from proxy_core.scheduling.load import BY_TOKENS, EndpointLoad, RankLoad
+from proxy_core.scheduling.load import BY_TOKENS, EndpointLoad, R, RankLoad
 from proxy_core.scheduling.policy import Demand, Policy, Scorer
 
 # The streams that a request slows are on average half done.
@@ -57,6 +57,9 @@ class Barrier(Policy):
 
     def __init__(self) -> None:
         super().__init__((1, BarrierCost()))
+
+    def candidates(self, endpoints: Sequence[EndpointLoad[R]], demand: Demand) -> Sequence[R]:
+        return [endpoint.fewest_tokens for endpoint in endpoints]
 
     def admit(self, endpoints: Sequence[EndpointLoad[Any]], waiting: Sequence[Demand]) -> int:
         """Prefer the longest request that fits below its group's heaviest rank."""

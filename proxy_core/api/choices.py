@@ -79,14 +79,14 @@ class ChoicesRoute(Route):
 
     def sequences(self, body: RequestBody) -> Sequences:
         prompts, embeds = self.count_prompts(body), len(prompts_in(body.raw("prompt_embeds")))
-        tangled_by = ""
+        unsplittable_field = ""
         if body.raw("use_beam_search") not in (NULL, FALSE):
-            tangled_by = "use_beam_search"
+            unsplittable_field = "use_beam_search"
         elif body.raw("best_of") not in (NULL, _ONE, body.raw("n")):
-            tangled_by = "best_of"
+            unsplittable_field = "best_of"
         elif embeds and prompts + embeds > 1:
-            tangled_by = "prompt_embeds"
-        return Sequences(max(1, prompts), body.raw("n") in (NULL, _ONE), tangled_by)
+            unsplittable_field = "prompt_embeds"
+        return Sequences(max(1, prompts), body.raw("n") in (NULL, _ONE), unsplittable_field)
 
     def read_reply(self, reply: bytes, request: RequestBody) -> Sequence[Progress]:
         whole = _REPLY.decode(reply)

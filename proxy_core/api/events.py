@@ -61,7 +61,7 @@ def has_output(events: bytes) -> bool:
 
 
 def follows_a_token(opening: bytes) -> bool:
-    """Of events without output: vLLM opens a chat or a message only once it has a token."""
+    """Say whether these opening events prove that vLLM has generated a token."""
     return any(not one.name or one.name in _NAMES_AFTER_A_TOKEN for one in each_event(opening))
 
 

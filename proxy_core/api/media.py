@@ -51,7 +51,7 @@ class _TooIntricate(Exception):
 
 def find_media(turns: msgspec.Raw) -> Media:
     """`turns` is a request's `messages` or `input`."""
-    # A large conversation is read sooner than it is searched.
+    # For a large conversation, parsing is faster than this quick check would be.
     if not _is_list(turns) or (len(turns) <= _LARGEST_SEARCH and not _CANDIDATE.search(turns)):
         return Media()
     try:

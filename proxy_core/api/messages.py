@@ -67,8 +67,8 @@ class Messages(Route):
 
     def one_token_patch(self, body: RequestBody) -> Patch:
         patch = super().one_token_patch(body)
-        # A thinking budget above the token limit is a 400. Dropping it does not change the
-        # prompt, as dropping the other kinds of thinking would.
+        # A thinking budget above the token limit is a 400. We drop `thinking` only then, because
+        # dropping its other types would change the prompt.
         return patch | Patch(drop=("thinking",)) if _has_thinking_budget(body) else patch
 
     def read_reply(self, reply: bytes, request: RequestBody) -> Sequence[Progress]:

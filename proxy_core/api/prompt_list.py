@@ -19,7 +19,7 @@ _ITEMS = msgspec.json.Decoder(
 
 
 def prompts_in(field: msgspec.Raw) -> list[msgspec.Raw]:
-    """Return each prompt's JSON. A list over the limit reads as one null more than the limit."""
+    """Return each prompt's JSON. For a list over the limit, return MOST_PROMPTS + 1 nulls."""
     if field == NULL:
         return []
     if not _is_list_of_prompts(field):

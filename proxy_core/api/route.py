@@ -35,11 +35,11 @@ class Sequences:
     prompts: int = 1  # counting stops at one more than can be split
     one_sample: bool = True
     # The field, if any, that makes the sequences depend on each other, as in a beam search.
-    tangled_by: str = ""
+    unsplittable_field: str = ""
 
     @property
     def is_one(self) -> bool:
-        return self.prompts == 1 and self.one_sample and not self.tangled_by
+        return self.prompts == 1 and self.one_sample and not self.unsplittable_field
 
 
 ONE_SEQUENCE = Sequences()

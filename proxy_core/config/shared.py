@@ -137,8 +137,8 @@ class _ServerSettings:
         values.network,
         None,
         "CIDR",
-        "[network or IP address](security.md#networks) that may connect to the registration and "
-        "reporting ports that the cluster key does not guard. By default, any host may connect",
+        "[network or IP address](security.md#networks) that may connect to the ports on which "
+        "engines register and report, where no cluster key is asked for. By default, any host may",
         guards_access=True,
     )
 

@@ -1,8 +1,8 @@
 """Signs that a rank is stepping, and that no request waits in it. KV leases need both. No I/O.
 
 Every time here is a lower bound: the thing happened then or later. vLLM updates its gauges only
-after a step, so a frozen engine core keeps showing the last ones. They count only when a counter
-on the same page has moved.
+after a step, so a frozen engine core keeps showing the last ones. We trust the gauges only if a
+counter in the same /metrics response has risen.
 """
 
 import math
@@ -57,7 +57,8 @@ class Activity:
         if work.tokens is not None:
             before, before_at = self._counters.get("tokens", (work.tokens, NEVER))
             shown_at = before_at if self.note_counter("tokens", work.tokens, asked_at) else NEVER
-            # A prefill makes one token, and the gauges do not show the next until its first step.
+            # Each prefill reply that we have had explains one token. More tokens on an idle engine
+            # mean that a prefill has finished whose reply has not reached us.
             unexplained_tokens = work.tokens - before - self._new_prefills
         self._new_prefills = 0
         if work.waiting == 0 and work.running != 0:
@@ -73,7 +74,8 @@ class Activity:
         streams = [other for other in self.legs if other.is_streaming and not other.was_held_back]
         stepped_at = max([self._stepped_at, *(other.last_event_at(now) for other in streams)])
         if not (is_streamed or streams or self._counters):
-            # A passed probe has to do here, or an engine without metrics could give no long reply.
+            # With no other evidence, a passed probe counts as a step. Otherwise every long reply
+            # that is not streamed would lose its lease.
             stepped_at = max(stepped_at, self.passed_probe_at)
         # vLLM sends a stream's head as it hands the request to its scheduler.
         waits_for_head = is_streamed and (is_vllm or "tokens" in self._counters)

@@ -11,7 +11,7 @@ Duty is whether it is meant to get work.
 3. It stands by while it says that it is not ready, while we cannot use it, or once it has left.
 4. It is drained while an operator has taken it out.
 
-Ejection is a rest for an endpoint that passes its probes and fails its requests.
+Ejection takes out, for a while, an endpoint that passes its probes and fails its requests.
 5. An ejected endpoint gets work only if no other can take it.
 
 6. An endpoint can serve if it is UP and on duty. /status shows duty first, then ejection, then
@@ -55,7 +55,7 @@ class Finding(NamedTuple):
 
 
 class Epoch:
-    """One unbroken run of an engine. What holds only for that run is weakly keyed by this."""
+    """A time in which an engine has surely not restarted. What a restart voids is keyed by this."""
 
 
 class Lifecycle:
@@ -65,7 +65,7 @@ class Lifecycle:
         self.health = State.STARTING
         self.fault: Fault | None = None
         self.health_reason = "not probed yet"
-        # During its latest time down. Its host may then have restarted, and closed no connection.
+        # Whether it was unreachable when last down. If so, old connections to it may be dead.
         self.was_out_of_reach = False
         self.is_on_duty = True
         self.is_drained = False

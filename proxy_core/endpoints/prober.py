@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 
 # An engine that is not up is asked this many times as often, so that it joins promptly.
 _EAGERNESS = 4
-# A resting endpoint is probed only once in this many intervals.
-_INTERVALS_AT_REST = 8
+# An idle endpoint is probed only once in this many intervals.
+_INTERVALS_WHEN_IDLE = 8
 _MODELS_INTERVAL = 30.0
 
 
@@ -37,7 +37,7 @@ _KEY_REFUSED = Finding(Fault.KEY_REFUSED, refusals.KEY_REFUSED)
 @dataclass(slots=True)
 class _Watch:
     on_change: Callable[[Endpoint], None]
-    is_resting: Callable[[Endpoint], bool]
+    is_idle: Callable[[Endpoint], bool]
     gauges: GaugeReader
     listed_at: float = -math.inf
     has_pause_route: bool = True  # vLLM has it only in its development mode
@@ -71,9 +71,9 @@ class Prober:
         self,
         endpoint: Endpoint,
         on_change: Callable[[Endpoint], None],
-        is_resting: Callable[[Endpoint], bool] = lambda _: False,
+        is_idle: Callable[[Endpoint], bool] = lambda _: False,
     ) -> None:
-        """Start probing the endpoint, less often while `is_resting`.
+        """Start probing the endpoint, less often while `is_idle`.
 
         `on_change` is called when its health or its models change, and after each probe that finds
         it frozen.
@@ -83,7 +83,7 @@ class Prober:
             return (await self.asker.get(endpoint.address, probes.METRICS))[:2]
 
         gauges = GaugeReader(endpoint, get_metrics, on_asleep=lambda: self.probe_now(endpoint))
-        watch = self._watches[endpoint] = _Watch(on_change, is_resting, gauges)
+        watch = self._watches[endpoint] = _Watch(on_change, is_idle, gauges)
         watch.tasks = [
             spawn(self._keep_probing(endpoint, watch)),
             spawn(gauges.keep_reading(self._interval)),
@@ -159,13 +159,13 @@ class Prober:
         pause = (
             self._interval if is_up or endpoint.lifecycle.is_halted else self._interval / _EAGERNESS
         )
-        for _ in range(_INTERVALS_AT_REST if is_up else 1):
+        for _ in range(_INTERVALS_WHEN_IDLE if is_up else 1):
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(pause):
                     await hurry.wait()
-            # Resting nodes are looked at together, which wakes the loop once for all of them.
+            # Idle nodes are looked at together, which wakes the loop once for all of them.
             pause = 1.5 * self._interval - (time.monotonic() + self._interval / 2) % self._interval
-            if hurry.is_set() or not watch.is_resting(endpoint):
+            if hurry.is_set() or not watch.is_idle(endpoint):
                 return
 
     async def _probe(self, endpoint: Endpoint, watch: _Watch) -> bool:

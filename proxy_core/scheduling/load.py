@@ -126,7 +126,7 @@ class EndpointLoad(Generic[R]):
         for position, rank in enumerate(ranks):
             rank.endpoint_load = self
             if rank.last_turn <= 0:
-                # First turns alternate between endpoints, and every later round keeps that order.
+                # The first turns are staggered, so that round-robin interleaves the endpoints.
                 rank.last_turn = position / len(ranks) - 1
         self.changed()
 

@@ -1,9 +1,10 @@
 """How a rank is chosen: filter, score, pick.
 
 1. Filter. The pool keeps the endpoints that are up and serve the model, and `with_room` keeps
-   those with a free slot. A policy's `candidates` then names the few ranks that are worth scoring.
+   those with a free slot. A policy's `candidates` may narrow the ranks down further.
 2. Score. Each `Scorer` gives every candidate a cost, and the policy adds them up by weight.
-3. Pick. The cheapest candidate wins. Among equals, the one that has waited longest does.
+3. Pick. The cheapest candidate wins. Among equals it is the least recently picked rank, unless the
+   policy sets another `tie_break`.
 """
 
 from collections.abc import Callable, Sequence
@@ -47,8 +48,8 @@ class Policy:
         self._turns = 0
 
     def candidates(self, endpoints: Sequence[EndpointLoad[R]], demand: Demand) -> Sequence[R]:
-        """Name the ranks to score. One for each endpoint keeps a large cluster quick."""
-        return [endpoint.fewest_tokens for endpoint in endpoints]
+        """Return the ranks to score. Naming only each endpoint's best is faster, if you can."""
+        return [rank for endpoint in endpoints for rank in endpoint.choices]
 
     def costs(self, ranks: Sequence[RankLoad], demand: Demand) -> Sequence[float]:
         (weight, scorer), *others = self._scorers
@@ -80,7 +81,8 @@ class Policy:
     def reserve(
         self, rank: R, demand: Demand, on_release: Callable[[], None] | None = None
     ) -> Reservation[R]:
-        # A cursor would skip ranks when requests differ in which ranks could take them.
+        # We record when each rank was picked. A round-robin index would skip ranks, because the
+        # eligible ranks differ from request to request.
         self._turns += 1
         rank.take_turn(self._turns)
         reservation = Reservation(rank, round(self.charge(rank, demand)), on_release)

@@ -21,7 +21,7 @@ class ContextTokens(Scorer):
 
 
 class RoundRobin(Policy):
-    """It has no scorer, so the rank that has waited longest always wins."""
+    """It has no scorer, so the least recently picked rank always wins."""
 
     picks_only_the_node = True
 
@@ -44,6 +44,9 @@ class LeastTokens(Policy):
 
     def __init__(self) -> None:
         super().__init__((1, ContextTokens()))
+
+    def candidates(self, endpoints: Sequence[EndpointLoad[R]], demand: Demand) -> Sequence[R]:
+        return [endpoint.fewest_tokens for endpoint in endpoints]
 
 
 RANK_POLICIES: dict[str, Callable[[], Policy]] = {

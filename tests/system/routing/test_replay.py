@@ -132,8 +132,9 @@ def test_the_policies_rank_as_the_docs_say(replay):
             {"input_length": 512 * blocks, "output_length": draw.randint(9, 600), "hash_ids": ids}
         )
     result = replay(rows, "--rate", 32, "--cache-blocks", 1000)
-    means = [figures["mean_tpot_ms"] for figures in result["decode"].values()]
-    assert list(result["decode"]) == ["round-robin", "least-requests", "least-tokens", "barrier"]
+    names = ["round-robin", "least-requests", "least-tokens", "barrier"]
+    means = [result["decode"][name]["mean_tpot_ms"] for name in names]
+    assert list(result["decode"])[:4] == names
     assert means == sorted(means, reverse=True)
     assert means[3] < 0.85 * means[2]
     prefix = result["prefill"]["prefix"]

@@ -15,7 +15,7 @@ from proxy_core.http.events import Event, each_event
 _EXCERPT_BYTES = 200
 
 
-class Endings:
+class ReplyValidator:
     """Judges the replies to one request. Each check raises ProxyError."""
 
     __slots__ = ("has_one_choice", "request", "route")
@@ -34,7 +34,7 @@ class Endings:
 
     def check_opening(self, events: bytes, peer: str) -> None:
         """Raise if a stream is given up before any output, while it can still be retried."""
-        trouble = StreamEnding(self, peer).find(events)
+        trouble = StreamValidator(self, peer).find(events)
         if trouble and not has_output(events[: trouble[0]]):
             raise trouble[1]
 
@@ -49,21 +49,21 @@ class Endings:
         return sequences
 
 
-class StreamEnding:
+class StreamValidator:
     """Follows one decode leg's events, so that a stream which ends too soon never looks whole."""
 
-    __slots__ = ("_endings", "_has_reason", "_peer", "_unfinished")
+    __slots__ = ("_peer", "_saw_finish", "_unfinished", "_validator")
 
-    def __init__(self, endings: Endings, peer: str) -> None:
-        self._endings = endings
+    def __init__(self, validator: ReplyValidator, peer: str) -> None:
+        self._validator = validator
         self._peer = peer
-        self._has_reason = False  # to end: a finish reason, a stop reason or an error
+        self._saw_finish = False  # a finish reason, a stop reason or an error has come
         self._unfinished: set[int] = set()
 
     def find(self, events: bytes) -> tuple[int, ProxyError] | None:
         """Find the first event that the client must not see. Return its offset and its meaning."""
-        endings = self._endings
-        if endings.has_one_choice and not endings.route.may_end_in(events):
+        validator = self._validator
+        if validator.has_one_choice and not validator.route.may_end_in(events):
             return None
         for event in each_event(events):
             if error := self._follow(event):
@@ -71,27 +71,27 @@ class StreamEnding:
         return None
 
     def _follow(self, event: Event) -> ProxyError | None:
-        endings, peer = self._endings, self._peer
+        validator, peer = self._validator, self._peer
         if is_error(event):
-            self._has_reason = True
+            self._saw_finish = True
             self._unfinished.clear()
             return None
-        if endings.route.is_bare_end(event):
-            if self._has_reason and not self._unfinished:
+        if validator.route.is_bare_end(event):
+            if self._saw_finish and not self._unfinished:
                 return None
             message = f"{peer} ended its stream without a finish reason"
             return ProxyError(502, message, cause=Cause.FAILED)
         try:
-            sequences = endings.route.read_event(event, endings.request)
+            sequences = validator.route.read_event(event, validator.request)
         except (ValueError, RecursionError):
             return _not_an_answer(event.payload, peer)
         for is_finished, abort, number in sequences:
             if abort:
                 return abort.error(peer)
             if is_finished:
-                self._has_reason = True
+                self._saw_finish = True
                 self._unfinished.discard(number)
-            elif not endings.has_one_choice:
+            elif not validator.has_one_choice:
                 self._unfinished.add(number)
         return None
 
