@@ -15,6 +15,7 @@ BOTH_WAYS = TO_SERVER + TO_CLIENT
 
 class Connection:
     def __init__(self, silent_ways):
+        self.from_client = bytearray()  # everything that has been passed on to the server
         self._passes = {way: asyncio.Event() for way in BOTH_WAYS}
         self._passes_close = True
         self.mend()
@@ -50,6 +51,8 @@ class Connection:
                 await passes.wait()
                 if writer.is_closing():
                     return
+                if way == TO_SERVER:
+                    self.from_client += data
                 writer.write(data)
                 await writer.drain()
         await passes.wait()

@@ -89,7 +89,7 @@ class Running:
 
     task = None
 
-    async def run(self, service):
+    async def run(self, service, seconds=10):
         started, self._stop = asyncio.Event(), asyncio.Event()
 
         async def live():
@@ -98,7 +98,7 @@ class Running:
                 await self._stop.wait()
 
         self.task = asyncio.create_task(live())
-        await until(lambda: started.is_set() or (self.task.done() and self.task.result()))
+        await until(lambda: started.is_set() or (self.task.done() and self.task.result()), seconds)
 
     async def stop(self):
         if task := self.task:
@@ -112,13 +112,13 @@ class Proxy(Client, Running):
         super().__init__(http, free_port())
         self.register_port = free_port()
         self.register = f"127.0.0.1:{self.register_port}"
-        self._package = package
+        self.package = package
         ports = ("--port", self.port, "--register-port", self.register_port)
-        self._flags = [str(flag) for flag in (*ports, "--probe-interval", 0.05, *flags)]
+        self.flags = [str(flag) for flag in (*ports, "--probe-interval", 0.05, *flags)]
 
     async def start(self, *more_flags):
-        self._flags += map(str, more_flags)
-        await self.run(self._package.service.serve(self._package.settings.parse(self._flags)))
+        self.flags += map(str, more_flags)
+        await self.run(self.package.service.serve(self.package.settings.parse(self.flags)))
 
 
 class Peer:
@@ -167,13 +167,13 @@ class Rig:
     async def pd(self, *flags, start=True):
         return await self._add(Proxy(self.http, pd_proxy, flags), start)
 
-    async def dp(self, *flags, pd=None):
+    async def dp(self, *flags, pd=None, start=True):
         notify_port = free_port()
         usual = ("--notify-port", notify_port, "--state-dir", self.state_dir)
         front_door = ("--pd-proxy", pd.register if pd else f"127.0.0.1:{free_port()}")
         proxy = Proxy(self.http, dp_proxy, (*usual, *front_door, *flags))
         proxy.notify = f"127.0.0.1:{notify_port}"
-        return await self._add(proxy, start=True)
+        return await self._add(proxy, start)
 
     async def join(self, role, engine, *proxies, flags=()):
         line = ["join", "--role", role, "--engine", engine, "--probe-interval", "0.05", *flags]
