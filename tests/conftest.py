@@ -1,3 +1,6 @@
+"""Settings and fixtures that every test shares. docs/testing.md describes the suite."""
+
+import gc
 import os
 
 import pytest
@@ -9,15 +12,30 @@ pytest.register_assert_rewrite("tests.support")
 from lockstep_cli import local_cluster  # noqa: E402
 from tests.support.rig import Rig  # noqa: E402
 
+# Every run tries the same Hypothesis examples, however slow the machine is.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-# A test may count on a free port staying free, so workers do not share any.
+# A test may count on a free port staying free, so each xdist worker gets a range of its own.
 if worker := os.environ.get("PYTEST_XDIST_WORKER"):
     number, workers = int(worker.removeprefix("gw")), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
     first, last = local_cluster.PORT_RANGE
     share = (last - first) // workers
     local_cluster.PORT_RANGE = (first + number * share, first + (number + 1) * share)
+
+# Collect garbage as seldom as the proxies' own processes do.
+gc.set_threshold(20_000, 2, 50)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Collect the last test's garbage, and hide whatever is left from later collections.
+
+    A collection that walks every imported module stops all threads for up to half a second. The
+    proxies that run in this process would take such a pause for a stalled engine.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_asyncio_loop_factories(config, item):
@@ -26,6 +44,7 @@ def pytest_asyncio_loop_factories(config, item):
 
 @pytest.fixture(autouse=True)
 def plain_environment(monkeypatch):
+    """Keep the developer's own Lockstep settings and API key out of the tests."""
     for name in list(os.environ):
         if name.startswith("LOCKSTEP_") or name == "OPENAI_API_KEY":
             monkeypatch.delenv(name)
@@ -33,10 +52,11 @@ def plain_environment(monkeypatch):
 
 @pytest.fixture
 async def rig(tmp_path, caplog):
-    """Proxies and engines in this process. A test must leave books at zero, and no error logged."""
+    """Run proxies and engines in this process. Fail if a test logs an error or leaves work held."""
     caplog.set_level("INFO")
     async with Rig(tmp_path) as rig:
         yield rig
         await rig.books_at_zero()
     records = [*caplog.get_records("call"), *caplog.get_records("teardown")]
-    assert [record.getMessage() for record in records if record.levelname == "ERROR"] == []
+    errors = [record for record in records if record.levelname == "ERROR"]
+    assert [error.getMessage() for error in errors] == []

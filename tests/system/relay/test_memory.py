@@ -18,7 +18,6 @@ def bodies_alive():
     gc.disable()
     yield lambda: sum(isinstance(thing, RequestBody) for thing in gc.get_objects())
     gc.enable()
-    gc.unfreeze()
 
 
 async def test_a_body_is_freed_when_its_request_ends_however_it_ends(path, rig, bodies_alive):
