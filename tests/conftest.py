@@ -1,7 +1,9 @@
 """Settings and fixtures that every test shares. docs/testing.md describes the suite."""
 
+import asyncio
 import gc
 import os
+import traceback
 
 import pytest
 import uvloop
@@ -59,4 +61,17 @@ async def rig(tmp_path, caplog):
         await rig.books_at_zero()
     records = [*caplog.get_records("call"), *caplog.get_records("teardown")]
     errors = [record for record in records if record.levelname == "ERROR"]
-    assert [error.getMessage() for error in errors] == []
+    assert [error.getMessage() for error in errors if not _is_aiohttp_race(error)] == []
+
+
+def _is_aiohttp_race(record):
+    """Recognise a harmless error that aiohttp can log while a simulated engine is being stopped.
+
+    If a handler returns in the very turn of the loop in which aiohttp stops waiting for it, aiohttp
+    sets the result of a future that it has just cancelled. The proxies do not serve with aiohttp.
+    """
+    if record.name != "aiohttp.server" or not record.exc_info:
+        return False
+    _, error, trace = record.exc_info
+    innermost = traceback.extract_tb(trace)[-1]
+    return isinstance(error, asyncio.InvalidStateError) and innermost.name == "_handle_request"
