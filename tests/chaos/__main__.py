@@ -1,3 +1,5 @@
+"""The command behind `make chaos`. It prints a report, and fails if it found a problem."""
+
 import argparse
 import functools
 import sys
@@ -11,16 +13,18 @@ _MEMORY_GROWTH_ALLOWED = 1.1
 _DESCRIPTORS_ALLOWED = 2
 
 parser = argparse.ArgumentParser("make chaos")
-parser.add_argument("--seed", type=int, default=1, help="of the requests and the faults' order")
-parser.add_argument("--requests", type=int, default=5000, help="at least this many")
+parser.add_argument(
+    "--seed", type=int, default=1, help="determines the requests and the order of the faults"
+)
+parser.add_argument("--requests", type=int, default=5000, help="send at least this many requests")
 parser.add_argument(
     "--only",
     action="append",
     type=lambda text: tuple(text.split(": ")),
     metavar="'KIND: TARGET'",
-    help="inflict just this fault, spelled as a run prints it; repeatable",
+    help="inject only this fault, spelled as a run prints it; may be given more than once",
 )
-parser.add_argument("--keep-logs", metavar="DIR", help="copy every process's log there")
+parser.add_argument("--keep-logs", metavar="DIR", help="copy every process's log into DIR")
 arguments = parser.parse_args()
 
 report = functools.partial(print, flush=True)

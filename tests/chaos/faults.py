@@ -1,18 +1,19 @@
-"""What can befall each part of the fleet, and each path between parts."""
+"""The faults that a chaos run injects into processes and into the network paths between them."""
 
 import asyncio
 import signal
 
 from tests.chaos.fleet import DECODE, FRONT_DOOR, KV_LEASE, PREFILL
 
-# Longer than the KV lease, three silent probes, and ZeroMQ's patience with a link.
+# A pause outlasts the KV lease, three unanswered probes, and ZeroMQ's timeout for a silent link.
 PAUSE_SECONDS = 1.5 * KV_LEASE
-# Longer than a member's own lease too.
+# A long pause also outlasts the lease of a member's registration.
 _LONG_PAUSE_SECONDS = 17
 _ONE_OF_EACH_KIND = ("named prefiller", "registered prefiller", "lockstep group", "stock rank 0")
 
 
 def all_faults(fleet):
+    """List every fault as a pair of its kind and the name of its target."""
     faults = [("freeze", name) for name in fleet.parts] + [("freeze long", FRONT_DOOR)]
     faults += [("kill", name) for name in fleet.parts if name != FRONT_DOOR]
     faults += [("drain", name) for name in fleet.parts if "node" in name]
@@ -31,7 +32,7 @@ def role_of(fleet, fault):
 
 
 async def inflict(fleet, kind, name):
-    """Returns when the fault is over, and its role is whole again."""
+    """Inject a fault. Return once it is over and every member of its target's role is back."""
     target = (fleet.parts | fleet.paths)[name]
     match kind:
         case "kill" | "drain":
@@ -60,7 +61,7 @@ async def _break_path(path, kind):
     if kind == "half-open":
         for relay in path.relays:
             relay.silence_old_connections()
-        # Its effects come only when it is noticed, and must not run into the role's next fault.
+        # The proxies notice this only later, and the effects must end before the role's next fault.
         await asyncio.sleep(2 * PAUSE_SECONDS)
         return
     for relay in path.relays:
@@ -78,7 +79,7 @@ async def _upset_engine(client, kind):
     if kind == "evict":
         await call("POST", "/sim/faults", {"kind": "recomputed", "after_tokens": 3, "times": 2})
         return
-    # Open requests are kept: a reply of /v1/responses that a pause aborts can look whole.
+    # The engine keeps its requests, because an aborted /v1/responses reply can look complete.
     begin, end = {
         "pause": (("POST", "/pause?mode=keep"), ("POST", "/resume")),
         "sleep": (("POST", "/sleep?mode=keep"), ("POST", "/wake_up")),

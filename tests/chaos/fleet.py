@@ -1,4 +1,4 @@
-"""The cluster that is tormented: its processes, and the paths of the network between them."""
+"""The cluster of a chaos run, with its processes and the network paths between them."""
 
 import asyncio
 import sys
@@ -23,24 +23,30 @@ _KV_COUNTS = ("kv_expired", "kv_invalid_reads", "kv_held")
 
 @dataclass
 class Part:
+    """One process of the fleet, and the command that starts it."""
+
     name: str
     role: str
     command: tuple
     port: int
-    relays: list = field(default_factory=list)  # those that lead to it
+    relays: list = field(default_factory=list)  # the relays that lead to this process
     service: Service = None
 
 
 @dataclass
 class Path:
-    """The connections that one part makes to another. Those the other way are another path."""
+    """The connections that one process opens to another. The reverse direction is another path."""
 
     role: str
     relays: list
 
 
 class Fleet:
-    """Two prefillers; a lockstep group of two nodes on the link; a node of stock ranks on HTTP."""
+    """Runs a front door and its members as real processes, with relays between them.
+
+    The members are two prefillers, a lockstep group of two nodes that is reached over the link, and
+    a node of stock ranks that is reached by HTTP.
+    """
 
     def __init__(self, cluster):
         self._cluster = cluster
@@ -71,7 +77,7 @@ class Fleet:
         return [self.parts[name].service for name in PROXIES]
 
     def client_of(self, part):
-        """It goes through no relay."""
+        """Return a client that reaches the process directly, and not through a relay."""
         return Client(self._cluster.http, part.port)
 
     async def start(self, part):
@@ -83,7 +89,7 @@ class Fleet:
             await relay.listen()
 
     async def stop(self, part, signal):
-        """Returns its exit status."""
+        """Send the signal to the process, wait for it to end, and return its exit status."""
         if part.role == PREFILL:
             self._kv_of_the_dead += await self._kv_of(part)
             del self._kv_of_the_dead["kv_held"]
@@ -95,7 +101,7 @@ class Fleet:
         return status
 
     async def until_whole(self, role):
-        """Until the front door has had every member of the role in service for a while."""
+        """Wait until the front door has had every member of the role in service for a while."""
         since = time.monotonic()
 
         async def is_steady():
@@ -115,7 +121,7 @@ class Fleet:
             raise AssertionError(f"the {role} members have not come back: {states}") from None
 
     async def kv(self):
-        """The prefillers' own counts, summed over their restarts."""
+        """Return the prefillers' own counts of KV, summed over their restarts."""
         living = [await self._kv_of(part) for part in self.parts.values() if part.role == PREFILL]
         return sum(living, self._kv_of_the_dead)
 

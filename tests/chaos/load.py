@@ -16,6 +16,8 @@ _COMPLAINTS_SHOWN = 40
 
 
 class Load:
+    """Sends random requests to the front door, and counts how they turn out."""
+
     def __init__(self, client, seed, report):
         self.outcomes = Counter()
         self.complaints = []
@@ -40,7 +42,7 @@ class Load:
 
     async def _ask(self, number):
         rng = random.Random(f"{self._seed} {number}")
-        # A prompt that comes again meets whatever its first time left in a prefix cache.
+        # A repeated prompt exposes any bad KV that its first request left in a prefix cache.
         topic = number - rng.randint(1, 200) if rng.random() < 0.1 else number
         path, text = self._prompt(topic)
         limit = rng.randint(1, 40)
@@ -68,6 +70,7 @@ class Load:
 
 
 def _judge(answer, right, limit, resumable):
+    """Classify a reply. An error is excused only inside a stream that cannot be resumed."""
     if answer.status != 200:
         return LOST
     if answer.streamed and any("error" in event for event in answer.events):

@@ -1,4 +1,4 @@
-"""Relays on loopback that can lose packets, as a network does and a stopped process does not.
+"""Relays on loopback that can lose packets, as a broken network does.
 
 A relay that merely stopped reading would still acknowledge data and TCP keep-alives. So its
 sockets get a filter that drops whatever arrives. That needs Linux, and no privileges.
@@ -20,6 +20,8 @@ _DROP_ALL = struct.pack("HP", 1, ctypes.addressof(_RETURN_NOTHING))
 
 
 class Relay:
+    """Passes TCP connections on to a loopback port, and can drop their packets."""
+
     def __init__(self, target_port, port=None):
         self.target_port = target_port
         self.port = port or target_port
@@ -47,13 +49,13 @@ class Relay:
             end.transport.abort()
 
     def silence_old_connections(self):
-        """For good, and with no reset. New connections work."""
+        """Silence the open connections for good, with no reset. New connections still work."""
         self._half_open |= self._ends
         for end in self._ends:
             _set_deaf(end.socket, True)
 
     def set_cut(self, is_cut):
-        """While it is cut, nothing gets through. Afterwards TCP sends again what was lost."""
+        """Drop every packet while the path is cut. Afterwards, TCP resends what was lost."""
         self._is_cut = is_cut
         for one in (*self._server.sockets, *(end.socket for end in self._ends - self._half_open)):
             _set_deaf(one, is_cut)

@@ -1,7 +1,8 @@
-"""One run: warm up, inflict overlapping faults under load, and look at what is left.
+"""A chaos run warms up, injects overlapping faults under load, and then checks what is left.
 
-The prefillers, the decoders and the front door each have one fault at a time, and all three go on
-at once. So some prefiller and some decoder are always usable, and no refusal is excused.
+The prefillers, the decoders and the front door each have one fault at a time, though the faults of
+the three overlap. A prefiller and a decoder are therefore always usable, so a request that the
+front door refuses counts as lost.
 """
 
 import asyncio
@@ -23,13 +24,14 @@ from tests.support.rig import nothing_is_held
 from tests.support.waiting import until
 
 _CLIENTS = 24
-# The most seconds between one fault and the role's next. No work is done in a frozen front door.
+# The longest gap between two faults of a role, in seconds. The front door's gap is long because
+# no request makes progress while it is frozen.
 _CALM = {PREFILL: 3, DECODE: 1, FRONT_DOOR: 60}
 
 
 @dataclass
 class Usage:
-    """Of each proxy at rest."""
+    """The memory and file descriptors that each proxy uses while it has no work."""
 
     memory: list
     descriptors: list
@@ -37,13 +39,15 @@ class Usage:
 
 @dataclass
 class Result:
+    """What a run has found. The run has passed if `problems` is empty."""
+
     load: Load
     faults: list
     overlaps: int  # faults that began during another
     recovery: dict
-    kv: Counter  # as the simulated prefillers count it
+    kv: Counter  # the simulated prefillers' own counts
     tracebacks: int
-    still_holding: list  # the proxies whose books have not returned to zero
+    still_holding: list  # the proxies that still count work as open
     warm: Usage
     end: Usage
 
@@ -59,6 +63,8 @@ class Result:
 
 
 class Torment:
+    """Injects faults, one at a time for each role and into all roles at once."""
+
     def __init__(self, fleet, load, report):
         self.inflicted = []
         self.overlaps = 0
@@ -68,7 +74,7 @@ class Torment:
         self._active = 0
 
     async def run(self, deck, requests, seed, is_brief):
-        """A brief run has each fault once, with no calm between them."""
+        """Inject the faults in `deck`. A brief run injects each one once, with only short gaps."""
         by_role = defaultdict(list)
         for fault in deck:
             by_role[faults.role_of(self._fleet, fault)].append(fault)
@@ -104,7 +110,7 @@ class Torment:
 
 
 async def run(seed, requests, only=None, report=lambda line: None, keep_logs=None):
-    """Goes on until the requests have been sent and every fault, or `only` these, inflicted."""
+    """Run until the requests are sent and every fault, or each one in `only`, has been injected."""
     async with LocalCluster() as cluster:
         try:
             async with Fleet(cluster) as fleet:
@@ -138,7 +144,7 @@ async def _run(fleet, seed, requests, only, report):
 
 
 async def _kv_at_rest(fleet):
-    """KV that is still held has yet to be read, released or stranded."""
+    """Wait until all KV has been read, released or stranded, and return the final counts."""
 
     async def none_is_held():
         await asyncio.sleep(0.05)
@@ -168,7 +174,8 @@ async def _usage_at_rest(fleet):
     counts = []
 
     async def has_settled():
-        # Connections to engines are kept for up to 4 s, and our own to the proxies for longer.
+        # Idle connections to engines close within 4 s. Those of this run's own clients stay open
+        # for longer, so they are not counted.
         counts.append(
             [_descriptors(p, s.port) for p, s in zip(processes, fleet.proxies, strict=True)]
         )

@@ -7,11 +7,14 @@ from tests.support.rig import Proxy
 
 
 def stat(engines, name):
+    """Return one statistic of each of these simulated engines."""
     return [engine.routes.snapshot()[name] for engine in engines]
 
 
 @dataclass
 class Cluster:
+    """The parts that `start_cluster` has started."""
+
     pd: Proxy
     nodes: list
     prefillers: list
@@ -24,6 +27,7 @@ class Cluster:
         return sum(stat(self.prefillers, name))
 
     async def recovery(self):
+        """Return those of the front door's recovery counters that are not zero."""
         return {name: n for name, n in (await self.pd.status())["recovery"].items() if n}
 
     async def local_prefills(self):
@@ -34,7 +38,11 @@ class Cluster:
 async def start_cluster(
     rig, connector, *flags, way="plain", prefillers=1, decoders=1, node_count=1, **config
 ):
-    """`way` is how decoders are reached: plain, or through a DP proxy by http or link."""
+    """Start a front door and its engines, and wait until all of them are up.
+
+    `way` says how the front door reaches the decoders. With "plain" it talks to them directly, and
+    with "http" or "link" it goes through DP proxies over that transport.
+    """
     config["connector"], dp_size = connector, config.get("dp_size", 1)
     flags = ["--connector", connector, *flags]
     if connector == "lmcache":

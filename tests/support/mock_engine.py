@@ -13,6 +13,8 @@ KV_PARAMS = {"do_remote_prefill": True, "remote_engine_id": "e1"}
 
 @dataclass
 class Request:
+    """A request that the mock engine has received, with the means to answer it."""
+
     target: str
     headers: dict
     body: bytes
@@ -48,13 +50,13 @@ class Request:
 
 
 class MockEngine:
-    """POSTs wait in `requests` for the test to answer, unless `answer` is set."""
+    """Keeps each POST in `requests`. The test answers it, unless `answer` is set to a function."""
 
     def __init__(self, answer=None):
         self.answer = answer
-        self.health = 200  # None leaves probes unanswered
+        self.health = 200  # the status of /health, or None to leave probes unanswered
         self.models = None
-        self.pages = {}  # what other GETs are answered, by path
+        self.pages = {}  # the bodies of the replies to other GETs, by path
         self.requests = []
         self.gets = []
         self.probes = 0
@@ -74,6 +76,7 @@ class MockEngine:
         await until(lambda: not self._writers)
 
     async def next_request(self):
+        """Wait for the oldest POST that this method has not returned yet."""
         await until(lambda: len(self.requests) > self._taken)
         self._taken += 1
         return self.requests[self._taken - 1]
@@ -114,6 +117,7 @@ class MockEngine:
 
 
 def prefilled(request):
+    """Answer as a prefiller does."""
     request.reply({"choices": [{"text": "x"}], "kv_transfer_params": KV_PARAMS})
 
 
@@ -127,11 +131,12 @@ def whole_answer(path):
 
 
 def decoded(request):
+    """Answer as a decoder does, with the text "decoded" and without streaming."""
     request.reply(whole_answer(request.target.partition("?")[0]))
 
 
 class Flood:
-    """Streams a block many times, as fast as it is taken."""
+    """Streams a block of bytes many times, as fast as the proxy reads it."""
 
     def __init__(self, request, block, times):
         self.written = 0

@@ -1,7 +1,8 @@
-"""A loopback TCP relay that can go silent, as a network does: no bytes pass, and no close.
+"""A loopback TCP relay that can go silent, so that it passes on neither bytes nor a close.
 
-What is sent meanwhile waits, and arrives if that connection is mended. The relay's kernel still
-accepts connections and answers TCP's keep-alive probes.
+Bytes that are sent during the silence wait, and arrive if the connection is mended. The kernel
+still accepts connections and answers TCP keep-alive probes. To lose those packets too, use the
+relay in tests/chaos/network.py.
 """
 
 import asyncio
@@ -14,6 +15,8 @@ BOTH_WAYS = TO_SERVER + TO_CLIENT
 
 
 class Connection:
+    """One relayed connection, each direction of which can be silenced."""
+
     def __init__(self, silent_ways):
         self.from_client = bytearray()  # everything that has been passed on to the server
         self._passes = {way: asyncio.Event() for way in BOTH_WAYS}
@@ -63,15 +66,15 @@ class Connection:
 class Relay:
     """`async with Relay(port) as relay` passes `relay.address` on to that port of 127.0.0.1.
 
-    A member offers its link and group ports at the host that it advertises. To get in front of
-    those, give it `--advertise 127.0.0.2:PORT`, and relay each port with `host="127.0.0.2"`: a
-    relay on another host keeps the port's number.
+    A DP proxy's link and group ports are dialled at the host that it advertises. To relay those,
+    give it `--advertise 127.0.0.2:PORT`, and relay each port with `host="127.0.0.2"`. A relay on
+    another host listens on the same port number as its target.
     """
 
     def __init__(self, to_port, host=LOOPBACK):
         self.port = free_port() if host == LOOPBACK else to_port
         self.address = f"{host}:{self.port}"
-        self.connections = []  # all that there have been, oldest first
+        self.connections = []  # open and closed ones, oldest first
         self._host = host
         self._to_port = to_port
         self._silent_ways = ()
@@ -97,7 +100,7 @@ class Relay:
         self._silent_ways = ways if new_too else ()
 
     def mend(self, old_too=True):
-        """Without `old_too`, the connections that are silent stay half-open for ever."""
+        """End the silence. Without `old_too`, connections that are silent now stay so for ever."""
         self._silent_ways = ()
         for connection in self.connections if old_too else ():
             connection.mend()
@@ -109,7 +112,7 @@ class Relay:
         self._tasks.append(task)
 
     async def _carry(self, connection, reader, writer):
-        with contextlib.suppress(OSError):  # nothing listens there
+        with contextlib.suppress(OSError):  # nothing listens on the target's port
             await connection.carry(reader, writer, self._to_port)
 
 

@@ -1,3 +1,5 @@
+"""Build requests for each API route, read the replies, and work out the right text."""
+
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +14,8 @@ END = b'data: {"choices": [{"index": 0, "text": "", "finish_reason": "stop"}]}\n
 
 @dataclass
 class Answer:
+    """A complete HTTP reply, which can be read in the format of any API route."""
+
     status: int
     headers: dict
     body: bytes
@@ -39,7 +43,7 @@ class Answer:
 
     @property
     def usage(self):
-        """The last one, whatever the route, streamed or not."""
+        """The last `usage` object in the reply, on any route, whether streamed or not."""
         parts = [
             part for part in (self.events if self.streamed else [self.json]) if part != "[DONE]"
         ]
@@ -53,7 +57,7 @@ class Answer:
 
     @property
     def texts(self):
-        """Each choice's text, whatever the route, streamed or not."""
+        """The text of each choice, on any route, whether streamed or not."""
         assert self.status == 200, self.body
         streamed = self.streamed
         if not streamed and "choices" not in self.json:
@@ -76,11 +80,12 @@ class Answer:
 
 
 def right_text(prompt, tokens):
+    """Return the text with which a simulated engine continues this prompt."""
     return language.detokenize(language.continuation(language.tokenize(prompt), tokens))
 
 
 def question(path, text, limit=6, stream=False, model="simulated"):
-    """The same request in each route's words."""
+    """Build the body of a greedy request for at most `limit` tokens, in the format of `path`."""
     body = {"model": model, "stream": stream, "temperature": 0}
     if path.endswith("/responses"):
         return body | {"input": text, "max_output_tokens": limit}
@@ -92,11 +97,12 @@ def question(path, text, limit=6, stream=False, model="simulated"):
 
 
 def right_answer(path, text, limit=6):
+    """Return a simulated engine's answer to `question(path, text, limit)`."""
     return right_text(text if path == "/v1/completions" else f"<user> {text}\n<assistant>", limit)
 
 
 def words(count, seed="w"):
-    """A text of that many simulated tokens."""
+    """Return a text that the simulator counts as `count` tokens."""
     return " ".join(f"{seed}{number}" for number in range(count))
 
 
@@ -121,7 +127,7 @@ def parse_response(data):
 
 
 def capture(name):
-    """A real exchange with vLLM: the path, the request's body, and the reply's bytes."""
+    """Load a recorded exchange with vLLM, as its path, request body and raw reply."""
     request = (FIXTURES / f"{name}.request.http").read_bytes()
     response = (FIXTURES / f"{name}.response.http").read_bytes()
     return request.split()[1].decode(), request.partition(b"\r\n\r\n")[2], response

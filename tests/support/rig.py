@@ -27,6 +27,8 @@ ROUTES = [COMPLETIONS, CHAT, RESPONSES, MESSAGES]
 
 
 class Client:
+    """An HTTP client for the proxy or engine on one loopback port."""
+
     tls = True
 
     def __init__(self, http, port):
@@ -47,10 +49,11 @@ class Client:
         return await self.ask("POST", path, headers=headers, **content)
 
     def posting(self, *arguments, **options):
+        """Start `post` in the background, and return its task."""
         return asyncio.create_task(self.post(*arguments, **options))
 
     async def connect(self, body=b'{"prompt":"hi","stream":true}', version="1.1", after=b""):
-        """Send a request over a bare socket."""
+        """Send a request over a plain TCP connection, and return its reader and writer."""
         reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
         head = f"POST {COMPLETIONS} HTTP/{version}\r\nhost: x\r\ncontent-length: {len(body)}\r\n"
         writer.write(f"{head}\r\n".encode() + body + after)
@@ -60,6 +63,8 @@ class Client:
         return (await self.get("/status")).json
 
     async def until_status(self, accept):
+        """Poll /status until `accept` is true of it, and return that status."""
+
         async def accepted():
             status = await self.status()
             return accept(status) and status
@@ -90,6 +95,7 @@ class Running:
     task = None
 
     async def run(self, service, seconds=10):
+        """Enter the async context manager `service` in a task, and wait until it has started."""
         started, self._stop = asyncio.Event(), asyncio.Event()
 
         async def live():
@@ -108,6 +114,8 @@ class Running:
 
 
 class Proxy(Client, Running):
+    """A front door or a DP proxy that runs in this process, together with a client for it."""
+
     def __init__(self, http, package, flags):
         super().__init__(http, free_port())
         self.register_port = free_port()
@@ -122,7 +130,7 @@ class Proxy(Client, Running):
 
 
 class Peer:
-    """A bare ZeroMQ socket."""
+    """A ZeroMQ socket with which a test plays an engine or a proxy, in msgpack messages."""
 
     def __init__(self, socket):
         self.socket = socket
@@ -135,6 +143,7 @@ class Peer:
 
 
 def nothing_is_held(status):
+    """Tell from a proxy's /status whether all its counts of open work are at zero."""
     if status["buffered_bytes"] or status.get("kv_leases"):
         return False
     in_flight = (books["in_flight"] for books in (status, *status["members"]))
@@ -146,6 +155,8 @@ def nothing_is_held(status):
 
 
 class Rig:
+    """Starts the parts that a test asks for, and stops them in reverse order at its end."""
+
     def __init__(self, directory):
         self.state_dir = directory / "state"
         self._proxies = []
@@ -165,9 +176,11 @@ class Rig:
         await self._stack.aclose()
 
     async def pd(self, *flags, start=True):
+        """Make a front door with these command-line flags."""
         return await self._add(Proxy(self.http, pd_proxy, flags), start)
 
     async def dp(self, *flags, pd=None, start=True):
+        """Make a DP proxy with these flags. It registers with the front door `pd`, if given."""
         notify_port = free_port()
         usual = ("--notify-port", notify_port, "--state-dir", self.state_dir)
         front_door = ("--pd-proxy", pd.register if pd else f"127.0.0.1:{free_port()}")
@@ -176,6 +189,7 @@ class Rig:
         return await self._add(proxy, start)
 
     async def join(self, role, engine, *proxies, flags=()):
+        """Run `lockstep join`, which registers a stock engine with these proxies."""
         line = ["join", "--role", role, "--engine", engine, "--probe-interval", "0.05", *flags]
         line += [f"--proxy={proxy.register}" for proxy in proxies]
         sidecar = Running()
@@ -184,12 +198,14 @@ class Rig:
         return sidecar
 
     async def mock(self, answer=None, port=None, **options):
+        """Start a mock engine. It calls `answer`, if given, with each POST request."""
         engine = MockEngine(answer)
         await engine.start(port or free_port(), **options)
         self._stack.push_async_callback(engine.stop)
         return engine
 
     async def sim(self, role, collective=None, start=True, **config):
+        """Make a simulated engine. Its `spec` is the value for --prefill, --decode or --rank."""
         config.setdefault("port", free_port())
         engine = Engine(Config(role, **config), collective or Collective(1, 0.001))
         engine.client = Client(self.http, engine.port)
@@ -201,12 +217,13 @@ class Rig:
         return engine
 
     async def rank(self, dp, collective, **config):
-        """An original Ascend rank: it registers, announces its steps, and waits for its peers."""
+        """Simulate an original Ascend rank, which registers, announces steps and awaits peers."""
         return await self.sim(
             "decode", collective, dp_proxy=dp.register, notify=dp.notify, **config
         )
 
     async def node(self, size, *flags, pd=None, step_time=0.002, **config):
+        """Start a DP proxy with `size` ranks that step together, and wait until it serves."""
         dp = await self.dp("--dp-size", size, *flags, pd=pd)
         dp.collective = Collective(size, step_time)
         dp.ranks = [await self.rank(dp, dp.collective, **config) for _ in range(size)]
@@ -214,7 +231,7 @@ class Rig:
         return dp
 
     async def group(self, nodes, size, *flags, pd, name="g", step_time=0.002, **config):
-        """DP proxies whose ranks all share one collective."""
+        """Start `nodes` DP proxies of `size` ranks each. All the ranks share one collective."""
         collective = Collective(nodes * size, step_time)
         flags = ("--dp-size", size, "--group", name, "--group-nodes", nodes, *flags)
         proxies = [await self.dp(*flags, pd=pd) for _ in range(nodes)]
@@ -225,6 +242,7 @@ class Rig:
         return proxies
 
     def peer(self, kind, connect=None, bind=None, identity=None, options=None):
+        """Open a ZeroMQ socket of this kind, and connect or bind it."""
         socket = self._zmq.socket(kind)
         for option, value in (options or {}).items():
             socket.setsockopt(option, value)
@@ -238,7 +256,11 @@ class Rig:
         return Peer(socket)
 
     async def books_at_zero(self):
-        """Whatever KV the simulated engines have kept, a front door must have counted."""
+        """Wait until no proxy counts any work as open.
+
+        If the simulated engines still hold KV, or let some expire, the front doors must have
+        counted it as stranded. That is not checked if a proxy is stopped, as its counts are gone.
+        """
         running = [proxy for proxy in self._proxies if proxy.task]
         statuses = [await proxy.until_status(nothing_is_held) for proxy in running]
         recoveries = [status["recovery"] for status in statuses if status["proxy"] == "pd"]

@@ -1,3 +1,5 @@
+"""Wait for a condition, so that a test need not guess how long to sleep."""
+
 import asyncio
 import inspect
 import time
@@ -23,7 +25,7 @@ def _source(condition):
 
 
 async def settled(measure, samples=30):
-    """The value of `measure` once it has stopped changing. For showing that nothing happens."""
+    """Return the value of `measure` once it stops changing. Use it to show that nothing happens."""
     seen = []
 
     async def steady():
