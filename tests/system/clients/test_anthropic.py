@@ -1,4 +1,5 @@
-import anthropic
+import importlib
+
 import pytest
 
 from engine_sim.faults import Fault
@@ -10,13 +11,19 @@ REQUEST = {"model": MODEL, "messages": TURNS, "max_tokens": 6}
 ANSWER = right_answer(MESSAGES, TEXT)
 
 
-def connect(pd, key=KEY):
+@pytest.fixture(scope="session")
+def anthropic():
+    """The SDK is slow to import, so only a worker that runs these tests imports it."""
+    return importlib.import_module("anthropic")
+
+
+def connect(anthropic, pd, key=KEY):
     return anthropic.AsyncAnthropic(**options(anthropic, pd.url, key))
 
 
 @pytest.fixture
-async def client(cluster):
-    async with connect(cluster.pd) as client:
+async def client(anthropic, cluster):
+    async with connect(anthropic, cluster.pd) as client:
         yield client
 
 
@@ -51,7 +58,7 @@ async def test_count_tokens(client):
     assert count.input_tokens == TURNS_TOKENS
 
 
-async def test_a_cut_stream_raises(client, cluster):
+async def test_a_cut_stream_raises(anthropic, client, cluster):
     cluster.decoders[0].routes.faults.add(Fault("cut", after_tokens=3))
     async with client.messages.stream(**REQUEST) as stream:
         with pytest.raises(anthropic.APIStatusError) as raised:
@@ -59,21 +66,21 @@ async def test_a_cut_stream_raises(client, cluster):
     assert raised.value.body["error"]["type"] == "api_error"
 
 
-async def test_a_wrong_key(cluster):
-    async with connect(cluster.pd, "another key") as client:
+async def test_a_wrong_key(anthropic, cluster):
+    async with connect(anthropic, cluster.pd, "another key") as client:
         with pytest.raises(anthropic.AuthenticationError) as raised:
             await client.messages.create(**REQUEST)
     assert raised.value.body["error"]["type"] == "authentication_error"
 
 
-async def test_an_unknown_model(client):
+async def test_an_unknown_model(anthropic, client):
     with pytest.raises(anthropic.NotFoundError, match="another-model") as raised:
         await client.messages.create(**REQUEST | {"model": "another-model"})
     assert raised.value.body["error"]["type"] == "not_found_error"
 
 
-async def test_no_decoder(no_decoder):
-    async with connect(no_decoder) as client:
+async def test_no_decoder(anthropic, no_decoder):
+    async with connect(anthropic, no_decoder) as client:
         with pytest.raises(anthropic.InternalServerError, match="no decode") as raised:
             await client.messages.create(**REQUEST)
     assert raised.value.status_code == 503

@@ -1,4 +1,5 @@
-import openai
+import importlib
+
 import pytest
 
 from engine_sim.faults import Fault
@@ -9,13 +10,19 @@ from tests.system.clients.sdks import KEY, MODEL, PROMPT_TOKENS, TEXT, TURNS, TU
 STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 
 
-def connect(pd, key=KEY):
+@pytest.fixture(scope="session")
+def openai():
+    """The SDK is slow to import, so only a worker that runs these tests imports it."""
+    return importlib.import_module("openai")
+
+
+def connect(openai, pd, key=KEY):
     return openai.AsyncOpenAI(**options(openai, f"{pd.url}/v1", key))
 
 
 @pytest.fixture
-async def client(cluster):
-    async with connect(cluster.pd) as client:
+async def client(openai, cluster):
+    async with connect(openai, cluster.pd) as client:
         yield client
 
 
@@ -75,7 +82,7 @@ async def test_a_resumed_chat_reads_as_one_stream(client, cluster):
 
 
 @pytest.mark.parametrize("path", [CHAT, RESPONSES])
-async def test_a_stream_that_cannot_be_resumed_raises(client, cluster, path):
+async def test_a_stream_that_cannot_be_resumed_raises(openai, client, cluster, path):
     cluster.decoders[0].routes.faults.add(Fault("cut", after_tokens=3))
     if path == CHAT:
         opening = client.chat.completions.create(model=MODEL, messages=TURNS, stop="x", stream=True)
@@ -87,8 +94,8 @@ async def test_a_stream_that_cannot_be_resumed_raises(client, cluster, path):
     assert raised.value.body["code"] == 502
 
 
-async def test_a_wrong_key(cluster):
-    async with connect(cluster.pd, "another key") as client:
+async def test_a_wrong_key(openai, cluster):
+    async with connect(openai, cluster.pd, "another key") as client:
         with pytest.raises(openai.AuthenticationError, match="API key"):
             await client.chat.completions.create(model=MODEL, messages=TURNS)
         with pytest.raises(openai.AuthenticationError):
@@ -96,14 +103,14 @@ async def test_a_wrong_key(cluster):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-async def test_an_unknown_model(client, stream):
+async def test_an_unknown_model(openai, client, stream):
     with pytest.raises(openai.NotFoundError, match="another-model") as raised:
         await client.chat.completions.create(model="another-model", messages=TURNS, stream=stream)
     assert raised.value.param == "model"
 
 
-async def test_no_decoder(no_decoder):
-    async with connect(no_decoder) as client:
+async def test_no_decoder(openai, no_decoder):
+    async with connect(openai, no_decoder) as client:
         with pytest.raises(openai.InternalServerError, match="no decode") as raised:
             await client.chat.completions.create(model=MODEL, messages=TURNS)
     assert (raised.value.status_code, raised.value.type) == (503, "ServiceUnavailableError")
