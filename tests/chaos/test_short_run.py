@@ -1,17 +1,26 @@
+import pytest
+
 from tests.chaos.load import WHOLE
 from tests.chaos.run import run
 
+TRIES = 3
 
+
+@pytest.mark.timeout(90 * TRIES)
 async def test_nothing_is_wrong_or_lost():
     faults = [
         ("kill", "node A"),
         ("kill", "named prefiller"),
         ("freeze core", "stock rank 0"),
     ]
-    result = await run(seed=1, requests=200, only=faults)
-    assert result.problems == []
-    assert result.load.outcomes[WHOLE] > 100
+    # A fault can miss: on a busy machine, a node may be killed while it has no stream to lose.
+    # Such a run must still be right, but it shows too little, so another one follows.
+    for _ in range(TRIES):
+        result = await run(seed=1, requests=200, only=faults)
+        assert result.problems == []
+        assert result.load.outcomes[WHOLE] > 100
+        if result.recovery["resumes"] and result.overlaps and result.kv["kv_expired"]:
+            break
     assert result.recovery["resumes"] > 0
-    # Otherwise the faults have missed, and the run has shown nothing.
     assert result.overlaps > 0
     assert result.kv["kv_expired"] > 0
