@@ -10,8 +10,9 @@ install: $(INSTALLED)
 demo: $(INSTALLED)
 	@$(BIN)/lockstep demo $(ARGS)
 
+# The tests start many Python processes, which should not each compile the sources again.
 test: $(DEV_INSTALLED)
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: $(DEV_INSTALLED)
 	$(BIN)/ruff check .

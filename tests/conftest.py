@@ -29,6 +29,13 @@ if worker := os.environ.get("PYTEST_XDIST_WORKER"):
 gc.set_threshold(20_000, 2, 50)
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Start three workers for each core, since the tests spend most of their time waiting."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    return 3 * (len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup():
     """Collect the last test's garbage, and hide whatever is left from later collections.
