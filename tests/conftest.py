@@ -59,6 +59,13 @@ def plain_environment(monkeypatch):
             monkeypatch.delenv(name)
 
 
+@pytest.fixture(autouse=True)
+def reusable_ports():
+    """Let a worker reuse the ports of its earlier tests, or it could use up its whole range."""
+    if worker:
+        local_cluster._handed_out.clear()
+
+
 @pytest.fixture
 async def rig(tmp_path, caplog):
     """Run proxies and engines in this process. Fail if a test logs an error or leaves work held."""
