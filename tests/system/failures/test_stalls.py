@@ -214,6 +214,8 @@ async def test_other_streams_do_not_speak_for_a_request_that_has_not_arrived(
     stream.chunk(TOKEN)
     posting = pd.posting({"prompt": "b", "stream": True})
     headless = await decoders[0].next_request()
+    # The client may leave during the retry. Its KV is then released by a request to this decoder.
+    decoders[0].answer = decoded
 
     def is_given_up():
         stream.chunk(TOKEN)
