@@ -31,9 +31,10 @@ gc.set_threshold(20_000, 2, 50)
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
-    """Start three workers for each core, since the tests spend most of their time waiting."""
+    """Start enough workers to keep the cores busy, as the tests wait for over half the time."""
     has_affinity = hasattr(os, "sched_getaffinity")
-    return 3 * (len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1)
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    return 2 * cores + 1
 
 
 @pytest.hookimpl(tryfirst=True)
