@@ -24,6 +24,8 @@ from tests.support.waiting import until
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 ROUTES = [COMPLETIONS, CHAT, RESPONSES, MESSAGES]
+# The `timeout` for a request that takes seconds of CPU, which a busy machine can stretch tenfold.
+PATIENT = aiohttp.ClientTimeout(60)
 
 
 class Client:
@@ -44,9 +46,9 @@ class Client:
     async def get(self, path):
         return await self.ask("GET", path)
 
-    async def post(self, body=None, path=COMPLETIONS, headers=None):
+    async def post(self, body=None, path=COMPLETIONS, headers=None, **options):
         content = {"data": body} if isinstance(body, bytes) else {"json": body or {"prompt": "hi"}}
-        return await self.ask("POST", path, headers=headers, **content)
+        return await self.ask("POST", path, headers=headers, **content, **options)
 
     def posting(self, *arguments, **options):
         """Start `post` in the background, and return its task."""

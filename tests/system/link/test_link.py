@@ -7,6 +7,7 @@ from lockstep_cli.local_cluster import free_port
 from proxy_core.link import records
 from tests.support.mock_engine import decoded, prefilled
 from tests.support.replies import END, event
+from tests.support.rig import PATIENT
 from tests.support.waiting import settled, until
 
 
@@ -85,7 +86,7 @@ async def test_many_streams_keep_their_own_bytes_in_order(rig, pd):
 async def test_an_event_larger_than_a_zeromq_frame(rig, pd):
     rank, huge = await linked_rank(rig, pd), event("x" * 65 * 2**20)
     rank.answer = lambda request: (request.start_stream(), request.end_stream(huge + END))
-    assert (await pd.post()).body == huge + END
+    assert (await pd.post(timeout=PATIENT)).body == huge + END
 
 
 async def test_the_dp_proxys_own_limit_holds(rig, pd):

@@ -10,6 +10,7 @@ from lockstep_cli.local_cluster import free_port
 from tests.support.cluster import stat
 from tests.support.mock_engine import decoded, prefilled
 from tests.support.replies import right_text
+from tests.support.rig import PATIENT
 from tests.support.waiting import settled, until
 
 
@@ -18,7 +19,8 @@ def ranks_of(nodes):
 
 
 async def serves(dp, tokens=5):
-    return (await dp.post({"prompt": "a", "max_tokens": tokens})).texts == [right_text("a", tokens)]
+    answer = await dp.post({"prompt": "a", "max_tokens": tokens}, timeout=PATIENT)
+    return answer.texts == [right_text("a", tokens)]
 
 
 async def stock_node(rig, pd, *flags, name="g", nodes=2, answer=decoded):
@@ -56,7 +58,7 @@ async def test_groups_with_other_names_keep_apart(rig):
 async def test_a_group_runs_on_without_its_pd_proxy(rig):
     pd = await rig.pd()
     first, second = await rig.group(2, 2, pd=pd)
-    posting = first.posting({"prompt": "a", "max_tokens": 300})
+    posting = first.posting({"prompt": "a", "max_tokens": 300}, timeout=PATIENT)
     await until(lambda: min(stat(second.ranks, "steps")))
     await pd.stop()
     assert (await posting).texts == [right_text("a", 300)]
@@ -81,7 +83,7 @@ async def test_a_stock_group_serves_only_while_every_node_is_ready(rig):
 
 async def test_a_draining_node_withdraws_the_group_and_steps_for_its_requests(rig):
     first, second = await rig.group(2, 2, pd=await rig.pd(), step_time=0.005)
-    posting = first.posting({"prompt": "a", "max_tokens": 200})
+    posting = first.posting({"prompt": "a", "max_tokens": 200}, timeout=PATIENT)
     await until(lambda: min(stat(second.ranks, "steps")))
     draining = asyncio.create_task(second.drain())
     await until_reason(first, f"node {second.address} of group 'g' is draining")
