@@ -16,6 +16,14 @@ class Config:
     # The limit on running and waiting sequences over all ranks. Further requests get a 503.
     max_num_queued_reqs: int | None = None
     dev_mode: bool = True  # whether the engine serves the pause and sleep routes
+    # The vLLM version whose replies to imitate. If empty, they are those of 0.32, but the engine
+    # has no /version route.
+    version: str = ""
+    # The parser of reasoning and tool calls. If empty, the model does neither. It also decides the
+    # chat template, so a prefiller and its decoders must all have one, or all have none.
+    parser: str = ""
+    scale_out: bool = False  # whether the engine serves the derender route
+    tokens_per_step: int = 1  # above 1, a step makes from one token to this many
     connector: str = "nixl"
     kv_port: int = 0  # the port of rank 0's KV side channel; the other ranks use the next ports
     kv_lease: float = 30.0

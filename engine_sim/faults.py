@@ -31,9 +31,16 @@ class Fault(msgspec.Struct, forbid_unknown_fields=True):
     ]
     times: int = 1  # -1 repeats the fault until the faults are cleared
     after_tokens: int = 0
+    after_events: int | None = None  # counts a stream's events, in place of `after_tokens`
     status: int = 500
     seconds: float = 0.0
-    target: Literal["requests", "idle_requests"] = "requests"
+    target: Literal["requests", "idle_requests", "derender"] = "requests"
+
+    def __post_init__(self) -> None:
+        if self.after_events is not None and self.kind not in ("cut", "hang", "delay"):
+            raise ValueError("after_events applies only to cut, hang and delay")
+        if self.target == "derender" and self.kind not in ("refuse", "cut", "hang", "delay"):
+            raise ValueError("the derender route can only refuse, cut, hang or delay")
 
 
 class Script:

@@ -7,24 +7,27 @@ from collections.abc import AsyncGenerator
 import msgspec
 from aiohttp import web
 
+from engine_sim.api.fields import Refusal, Route
 from engine_sim.api.messages import Messages
 from engine_sim.api.openai import Completions
 from engine_sim.api.responses import Responses
 from engine_sim.api.shapes import Shape
-from engine_sim.api.validation import Job, Refusal, Route
+from engine_sim.api.validation import Job
 from engine_sim.faults import Fault
 from engine_sim.line import Aborted
+from engine_sim.output import Output, Step
 from engine_sim.rank import Rank
+from engine_sim.vocabulary import END_OF_TEXT
 
-_SHAPES: dict[Route, Shape] = {
-    Route.COMPLETIONS: Completions(),
-    Route.CHAT: Completions(),
-    Route.MESSAGES: Messages(),
-    Route.RESPONSES: Responses(),
+_SHAPES: dict[Route, type[Shape]] = {
+    Route.COMPLETIONS: Completions,
+    Route.CHAT: Completions,
+    Route.MESSAGES: Messages,
+    Route.RESPONSES: Responses,
 }
 
 
-class _Cut(Exception):
+class Cut(Exception):
     """The connection must be closed without finishing the reply."""
 
 
@@ -44,20 +47,22 @@ class Generation:
             fault = None
         self._fault = fault
         self._mishap = fault.kind if fault else ""
-        self._shape = _SHAPES[job.route]
-        self._outputs: list[list[int]] = [[] for _ in range(job.sequences)]
+        self._outputs = [Output(job, job.prompt_of(choice)) for choice in range(job.sequences)]
+        self._shape = _SHAPES[job.route](job, self._outputs)
+        self._fault_at_token = fault.after_tokens if fault and fault.after_events is None else -1
+        self._events_sent = 0
 
     async def answer(self, request: web.Request) -> web.StreamResponse:
         if self._fault and self._fault.kind == "refuse":
             self._rank.release(self._job.kv_params)
             raise Refusal("simulated refusal", status=self._fault.status)
         try:
-            async with contextlib.aclosing(self._advance()) as choices:
+            async with contextlib.aclosing(self._advance()) as steps:
                 if self._job.stream:
-                    return await self._stream(request, choices)
-                async for _ in choices:
+                    return await self._stream(request, steps)
+                async for _ in steps:
                     pass
-        except _Cut:
+        except Cut:
             if request.transport:
                 request.transport.close()
             return web.Response()
@@ -69,57 +74,79 @@ class Generation:
             raise
         params = None
         if self._mishap != "no_kv_params" and self._job.cut_short_by != "abort":
-            params = await self._rank.dialect.save(self._job, self._mishap)
-        return json_response(self._shape.whole(self._job, self._outputs, params))
+            ended_at_once = self._outputs[0].tokens == [END_OF_TEXT]
+            mishap = self._mishap or ("end_of_text" if ended_at_once else "")
+            params = await self._rank.dialect.save(self._job, mishap)
+        return json_response(self._shape.whole(params))
 
     async def _stream(
-        self, request: web.Request, choices: AsyncGenerator[int, None]
+        self, request: web.Request, steps: AsyncGenerator[tuple[int, Step], None]
     ) -> web.StreamResponse:
-        job, shape = self._job, self._shape
         # Like vLLM, send the status 200 before any KV has been loaded.
         response = web.StreamResponse(headers={"content-type": "text/event-stream; charset=utf-8"})
         await response.prepare(request)
-        if preamble := shape.preamble(job):
-            await response.write(preamble)
+        await self._write(response, self._shape.preamble())
         try:
-            async for choice in choices:
-                await response.write(shape.token(job, self._outputs, choice))
+            async for choice, step in steps:
+                await self._write(response, self._shape.step(choice, step))
         except Refusal as refusal:
-            if (last_events := shape.failure(job, self._outputs, refusal)) is None:
-                raise _Cut from None
-            await response.write_eof(last_events)
+            if (last_events := self._shape.failure(refusal)) is None:
+                raise Cut from None
         else:
-            await response.write_eof(shape.closing(job, self._outputs))
+            last_events = self._shape.closing()
+        await response.write_eof(await self._write_up_to_fault(response, last_events))
         return response
 
-    async def _advance(self) -> AsyncGenerator[int, None]:
-        """Record each new token, and yield the index of the choice that it belongs to."""
-        fault, count = self._fault, 0
+    async def _write(self, response: web.StreamResponse, events: bytes) -> None:
+        if rest := await self._write_up_to_fault(response, events):
+            await response.write(rest)
+
+    async def _write_up_to_fault(self, response: web.StreamResponse, events: bytes) -> bytes:
+        """Apply a fault that is due among these events. Return the events still to be written."""
+        if not self._fault or self._fault.after_events is None:
+            return events
+        due = self._fault.after_events - self._events_sent
+        self._events_sent += events.count(b"\n\n")
+        if self._events_sent < self._fault.after_events:
+            return events
+        fault, self._fault = self._fault, None
+        rest = events.split(b"\n\n", due)[-1]
+        await response.write(events[: len(events) - len(rest)])
+        await misbehave(fault)
+        return rest
+
+    async def _advance(self) -> AsyncGenerator[tuple[int, Step], None]:
+        """Record each step's tokens, and yield the index of their choice with what they show."""
+        count, unfinished = 0, len(self._outputs)
         tokens = self._rank.tokens(self._job, self._mishap, self._hold_up)
         try:
             async with contextlib.aclosing(tokens):
-                async for choice, token in tokens:
-                    self._outputs[choice].append(token)
-                    yield choice
-                    count += 1
-                    if fault and fault.after_tokens == count:
-                        await _misbehave(fault)
+                async for choice, sampled in tokens:
+                    # The rank knows nothing of stop strings, so it may have run past one.
+                    if (output := self._outputs[choice]).finish_reason:
+                        continue
+                    yield choice, output.add(sampled)
+                    before, count = count, count + len(sampled.tokens)
+                    if self._fault and before < self._fault_at_token <= count:
+                        await misbehave(self._fault)
+                    if not (unfinished := unfinished - bool(output.finish_reason)):
+                        return
         except Aborted:
             self._job.cut_short_by = "recomputed" if self._mishap == "recomputed" else "abort"
 
     async def _hold_up(self) -> None:
-        if self._fault and self._fault.after_tokens == 0:
-            await _misbehave(self._fault)
+        if self._fault and self._fault_at_token == 0:
+            await misbehave(self._fault)
 
 
-async def _misbehave(fault: Fault) -> None:
+async def misbehave(fault: Fault) -> None:
     match fault.kind:
         case "delay":
             await asyncio.sleep(fault.seconds)
         case "hang":
             await asyncio.Event().wait()
         case "cut":
-            raise _Cut
+            raise Cut
         case "recomputed" | "abort":
             raise Aborted
         case "error_event":

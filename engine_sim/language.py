@@ -8,6 +8,8 @@ import re
 import zlib
 from collections.abc import Iterable
 
+from engine_sim import vocabulary
+
 _WORDS = (
     " simulated", " tokens", " flow", " from", " the", " ranks", " in", " lockstep", " and",
     " each", " step", " waits", " for", " all", " while", " a", " cache", " moves", " to",
@@ -15,6 +17,9 @@ _WORDS = (
     " 同步", " 🙂", ' "idle"', " one", " group",
 )  # fmt: skip
 _WORD_IDS = {word: number for number, word in enumerate(_WORDS)}
+_BYTES = {number: word.encode() for word, number in _WORD_IDS.items()} | vocabulary.BYTES
+_KNOWN_IDS = _WORD_IDS | vocabulary.MARK_IDS
+_MARK = re.compile(f"({'|'.join(map(re.escape, vocabulary.MARK_IDS))})")
 _PIECE = re.compile(r"\s*\S+|\s+")
 _VOCABULARY = 2**20
 _MASK = 2**64 - 1
@@ -24,12 +29,12 @@ Context = int
 
 
 def tokenize(text: str) -> list[int]:
-    return [_token_id(piece) for piece in _PIECE.findall(text)]
+    return [_token_id(piece) for part in _MARK.split(text) for piece in _PIECE.findall(part)]
 
 
 def detokenize(tokens: Iterable[int]) -> str:
     """Only words that the simulator generates can be recovered. Other ids become ` <id>`."""
-    return "".join(_WORDS[token] if 0 <= token < len(_WORDS) else f" <{token}>" for token in tokens)
+    return b"".join(_BYTES.get(one) or b" <%d>" % one for one in tokens).decode(errors="replace")
 
 
 def absorb(tokens: Iterable[int], context: Context = 0) -> Context:
@@ -53,6 +58,6 @@ def continuation(prompt: list[int], length: int) -> list[int]:
 
 
 def _token_id(piece: str) -> int:
-    if piece in _WORD_IDS:
-        return _WORD_IDS[piece]
+    if piece in _KNOWN_IDS:
+        return _KNOWN_IDS[piece]
     return len(_WORDS) + zlib.crc32(piece.encode(errors="replace")) % _VOCABULARY

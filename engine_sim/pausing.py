@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from engine_sim.api.validation import Refusal
+from engine_sim.api.fields import Refusal
 from engine_sim.faults import Script
 from engine_sim.generation import json_response
 from engine_sim.rank import Rank

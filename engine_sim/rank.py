@@ -11,6 +11,7 @@ from engine_sim.kv.base import Dialect, Params
 from engine_sim.kv.prefix_cache import PrefixCache
 from engine_sim.language import Context
 from engine_sim.line import Aborted, Line, Ticket
+from engine_sim.sampler import Sampled, Sampler
 from engine_sim.scheduler import Scheduler, Sequence
 
 _RENEWALS_PER_LEASE = 6
@@ -65,16 +66,16 @@ class Rank:
 
     async def tokens(
         self, job: Job, mishap: str, hold_up: Callable[[], Awaitable[None]]
-    ) -> AsyncGenerator[tuple[int, int], None]:
-        """Run a request, and yield (choice index, token) for each token as it is generated.
+    ) -> AsyncGenerator[tuple[int, Sampled], None]:
+        """Run a request, and yield a choice's index and its new tokens after each step.
 
         `mishap` is the kind of the injected fault, if any. `hold_up` is awaited before the request
         is admitted, so that a fault can strike before the first token.
         """
-        made: asyncio.Queue[tuple[int, int] | None] = asyncio.Queue()
+        made: asyncio.Queue[tuple[int, Sampled] | None] = asyncio.Queue()
 
-        def on_token(choice: int, token: int) -> None:
-            made.put_nowait((choice, token))
+        def on_step(choice: int, sampled: Sampled) -> None:
+            made.put_nowait((choice, sampled))
 
         ticket = Ticket(job, abort=lambda: made.put_nowait(None))
         sequences: list[Sequence] = []
@@ -82,15 +83,17 @@ class Rank:
         self._publish_if_stepping()
         try:
             for choice, context in enumerate(await self._wait(ticket, mishap, hold_up)):
-                length = len(job.prompts[choice // job.n])
-                listener = functools.partial(on_token, choice)
-                sequences.append(Sequence(context, length, job.max_tokens, listener))
+                prompt = job.prompt_of(choice)
+                listener = functools.partial(on_step, choice)
+                sequences.append(Sequence(Sampler(job, prompt, context), len(prompt), listener))
                 self.scheduler.add(sequences[-1])
             self.line.waiting.remove(ticket)
-            for _ in range(len(sequences) * job.max_tokens):
-                if (token := await made.get()) is None:
+            unfinished = len(sequences)
+            while unfinished:
+                if (step := await made.get()) is None:
                     raise Aborted
-                yield token
+                unfinished -= bool(step[1].finish_reason)
+                yield step
         finally:
             for sequence in sequences:
                 self.scheduler.abort(sequence)

@@ -9,11 +9,13 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from engine_sim.api import messages, openai, tokenizer
-from engine_sim.api.validation import Job, Refusal, Route, read_dp_rank, read_job, read_object
+from engine_sim.api import derender, messages, openai, tokenizer
+from engine_sim.api.fields import Refusal, Route
+from engine_sim.api.validation import Job, read_dp_rank, read_job, read_object
+from engine_sim.api.versions import VERSIONS
 from engine_sim.config import Config
 from engine_sim.faults import Fault, Script
-from engine_sim.generation import Generation, json_response
+from engine_sim.generation import Cut, Generation, json_response, misbehave
 from engine_sim.kv.base import Crash
 from engine_sim.pausing import Pausing
 from engine_sim.rank import Rank
@@ -36,10 +38,14 @@ class Routes:
 
     def app(self) -> web.Application:
         app = web.Application(client_max_size=_MAX_BODY_BYTES, middlewares=[_vllm_errors])
-        for route in Route:
-            app.router.add_post(route.value, self._generate)
-        for path in tokenizer.ANSWERS:
-            app.router.add_post(path, self._tokenize)
+        posts: dict[str, Handler] = {route.value: self._generate for route in Route}
+        posts |= dict.fromkeys(tokenizer.ANSWERS, self._tokenize)
+        posts[derender.PATH] = self._derender
+        for path, handler in posts.items():
+            if not path.startswith(VERSIONS[self.config.version].missing_routes):
+                app.router.add_post(path, handler)
+        if self.config.version:
+            app.router.add_get("/version", self._version)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/health", self._health)
         app.router.add_get("/metrics", self._metrics)
@@ -58,6 +64,8 @@ class Routes:
         names = ("requests", "idle_requests", "open", "aborted", "kv_expired", "kv_invalid_reads")
         return {
             **{name: stats[name] for name in names},
+            "derender_calls": stats["derender_calls"],
+            "derender_ids_replayed": stats["derender_ids_replayed"],
             "prompt_tokens_computed": stats["local_compute"],
             "prompt_tokens_pulled": stats["external_kv_transfer"],
             "kv_held": held + sum(len(rank.dialect.orphans) for rank in ranks),
@@ -111,6 +119,25 @@ class Routes:
         return json_response(
             tokenizer.answer(request.path, await _json_bytes(request), self.config)
         )
+
+    async def _derender(self, request: web.Request) -> web.Response:
+        stats = self.ranks[0].stats
+        stats["derender_calls"] += 1
+        call = derender.read_call(await _json_bytes(request), self.config)
+        if fault := self.faults.next_for("derender"):
+            if fault.kind == "refuse":
+                raise Refusal("simulated refusal", status=fault.status)
+            try:
+                await misbehave(fault)
+            except Cut:
+                if request.transport:
+                    request.transport.close()
+                return web.Response()
+        stats["derender_ids_replayed"] += len(call.state.output_token_ids)
+        return json_response(derender.answer(call, self.config))
+
+    async def _version(self, request: web.Request) -> web.Response:
+        return json_response({"version": f"{self.config.version}.0"})
 
     async def _models(self, request: web.Request) -> web.Response:
         return json_response(openai.model_list(self.config.model, self.config.max_model_len))

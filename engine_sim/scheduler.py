@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from engine_sim import language
 from engine_sim.core import Core
 from engine_sim.faults import Script
+from engine_sim.sampler import Sampled, Sampler
 
 
 class Collective:
@@ -41,10 +41,9 @@ def _release(ranks: list[asyncio.Future[None]]) -> None:
 class Sequence:
     """One choice of a request, while it is being generated."""
 
-    context: language.Context
+    sampler: Sampler
     length: int
-    remaining: int
-    on_token: Callable[[int], None]
+    on_step: Callable[[Sampled], None]
     has_stepped: bool = False
 
 
@@ -100,11 +99,9 @@ class Scheduler:
         if self._spare_step and not sequence.has_stepped:
             sequence.has_stepped = True
             return
-        token = language.next_token(sequence.context)
-        sequence.context = language.absorb([token], sequence.context)
-        sequence.length += 1
-        sequence.remaining -= 1
-        if not sequence.remaining:
+        sampled = sequence.sampler.step()
+        sequence.length += len(sampled.tokens)
+        if sampled.finish_reason:
             self.running.remove(sequence)
-        self.tokens += 1
-        sequence.on_token(token)
+        self.tokens += len(sampled.tokens)
+        sequence.on_step(sampled)

@@ -6,9 +6,11 @@ import dataclasses
 import itertools
 from contextlib import AsyncExitStack
 
+from engine_sim.api.versions import VERSIONS
 from engine_sim.config import Config
 from engine_sim.engine import Engine
 from engine_sim.kv import DIALECTS
+from engine_sim.parsers import PARSERS
 from engine_sim.scheduler import Collective
 from lockstep_cli.arguments import adder
 from proxy_core.config.flags import explained
@@ -31,6 +33,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     _add_engine_flags(parser.add_argument_group("Choose the engines"))
     _add_address_flags(parser.add_argument_group("Choose where to listen and register"))
     _add_hand_off_flags(parser.add_argument_group("Hand KV from prefiller to decoder"))
+    _add_reply_flags(parser.add_argument_group("Choose what the replies look like"))
     _add_capacity_flags(parser.add_argument_group("Set the engines' speed and capacity"))
     _add_quirk_flags(parser.add_argument_group("Imitate the quirks of real engines"))
 
@@ -109,6 +112,33 @@ def _add_hand_off_flags(group: argparse._ArgumentGroup) -> None:
         help="a prefiller in another process, where the decoders also look for KV with the "
         "ascend-simple, lmcache and shared-storage connectors (repeatable)",
     )
+
+
+def _add_reply_flags(group: argparse._ArgumentGroup) -> None:
+    add = adder(group)
+    versions = [version for version in VERSIONS if version]
+    group.add_argument(
+        "--vllm-version",
+        type=explained(one_of(*versions)),
+        metavar="VERSION",
+        help=f"imitate this vLLM's events and routes: {', '.join(versions)}. Without this flag, "
+        "the engines reply as 0.32 does, but have no /version route",
+    )
+    group.add_argument(
+        "--parser",
+        type=explained(one_of(*PARSERS)),
+        dest="reply_parser",
+        metavar="NAME",
+        help="let the model reason and call tools, and parse its output in this way: "
+        f"{', '.join(PARSERS)}",
+    )
+    group.add_argument(
+        "--enable-scale-out",
+        action="store_true",
+        help="serve /v1/chat/completions/derender, as vLLM does with the same flag",
+    )
+    most = "most tokens in one step and one event, as under speculative decoding"
+    add("--tokens-per-step", count, "1", "N", most)
 
 
 def _add_capacity_flags(group: argparse._ArgumentGroup) -> None:
@@ -209,6 +239,10 @@ def _create_engines(arguments: argparse.Namespace, stack: AsyncExitStack) -> lis
         max_num_seqs=arguments.max_num_seqs or None,
         max_num_queued_reqs=arguments.max_num_queued_reqs or None,
         dev_mode=not arguments.no_dev_mode,
+        version=arguments.vllm_version or "",
+        parser=arguments.reply_parser or "",
+        scale_out=arguments.enable_scale_out,
+        tokens_per_step=arguments.tokens_per_step,
         connector=arguments.connector,
         kv_lease=arguments.kv_lease,
         telemetry_url=arguments.telemetry_url,

@@ -1,1 +1,1 @@
-"""The HTTP API of vLLM 0.32: which requests it accepts, and the shapes of its replies."""
+"""The HTTP API of vLLM: which requests it accepts, and the shapes of its replies."""

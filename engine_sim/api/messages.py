@@ -1,45 +1,79 @@
 """The replies of /v1/messages."""
 
-from engine_sim.api.shapes import Json, named_event, nulls
-from engine_sim.api.validation import Job, Refusal
-from engine_sim.language import detokenize
+import json
+import uuid
+from collections.abc import Iterable
+
+from engine_sim.api.blocks import Block, Blocks, Change, blocks_of
+from engine_sim.api.fields import Refusal
+from engine_sim.api.shapes import Json, Shape, named_event, nulls
+from engine_sim.api.validation import Job
+from engine_sim.output import Output, Step
+
+_DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
 
 
-class Messages:
+class Messages(Shape):
     """Builds the replies and stream events of Anthropic's Messages API, as vLLM sends them."""
 
-    def whole(self, job: Job, outputs: list[list[int]], kv_params: Json | None) -> Json:
-        reply = _message(job)
-        if outputs[0]:
-            reply["content"] = [{"type": "text", "text": detokenize(outputs[0])}]
+    def __init__(self, job: Job, outputs: list[Output]) -> None:
+        super().__init__(job, outputs)
+        [self._output] = outputs
+        self._blocks = Blocks()
+        self._has_started = False
+
+    def whole(self, kv_params: Json | None) -> Json:
+        blocks = blocks_of(self._output.whole())
+        reply = _message(self._job) | {"content": list(map(_whole_block, blocks))}
         # The only sign that vLLM aborted a reply is that `stop_reason` is missing.
-        if not job.cut_short_by:
-            reply["stop_reason"] = "max_tokens"
-        reply["usage"] = _usage(job, len(outputs[0]))
+        reply |= {name: value for name, value in self._stop(blocks).items() if value}
+        reply["usage"] = self._usage()
         return reply | ({"kv_transfer_params": kv_params} if kv_params else {})
 
-    def preamble(self, job: Job) -> bytes:
-        return b""
+    def step(self, index: int, step: Step) -> bytes:
+        return self._start() + _events(self._blocks.add(step.delta))
 
-    def token(self, job: Job, outputs: list[list[int]], index: int) -> bytes:
-        opening = b""
-        if len(outputs[0]) == 1:
-            block = {"type": "text", "text": ""}
-            opening = _start(job)
-            opening += named_event("content_block_start", content_block=block, index=0)
-        delta = {"type": "text_delta", "text": detokenize(outputs[0][-1:])}
-        return opening + named_event("content_block_delta", delta=delta, index=0)
-
-    def closing(self, job: Job, outputs: list[list[int]]) -> bytes:
-        delta = {"stop_reason": None if job.cut_short_by else "max_tokens", "stop_sequence": None}
+    def closing(self) -> bytes:
         return (
-            (named_event("content_block_stop", index=0) if outputs[0] else _start(job))
-            + named_event("message_delta", delta=delta, usage=_usage(job, len(outputs[0])))
+            self._start()
+            + _events(self._blocks.close())
+            + named_event("message_delta", delta=self._stop(self._blocks.all), usage=self._usage())
             + named_event("message_stop")
         )
 
-    def failure(self, job: Job, outputs: list[list[int]], refusal: Refusal) -> bytes:
+    def failure(self, refusal: Refusal) -> bytes:
         return named_event("error", error={"type": "api_error", "message": str(refusal)})
+
+    def _start(self) -> bytes:
+        if self._has_started:
+            return b""
+        self._has_started = True
+        message = _message(self._job) | nulls("stop_reason", "stop_sequence")
+        message["usage"] = {"input_tokens": self._job.prompt_tokens, "output_tokens": 0}
+        return named_event("message_start", message=message)
+
+    def _stop(self, blocks: list[Block]) -> Json:
+        if self._job.cut_short_by:
+            return nulls("stop_reason", "stop_sequence")
+        if self._output.finish_reason == "length":
+            reason = "max_tokens"
+        elif self._output.stop_reason:
+            reason = "stop_sequence"
+        else:
+            reason = "tool_use" if any(block.call_id for block in blocks) else "end_turn"
+        return {"stop_reason": reason, "stop_sequence": self._output.stop_reason}
+
+    def _usage(self) -> Json:
+        return {
+            "input_tokens": self._job.prompt_tokens - self._job.cached_tokens,
+            "output_tokens": len(self._output.tokens),
+            "cache_creation_input_tokens": 0,
+            "cache_read_input_tokens": self._job.cached_tokens,
+        }
 
 
 def error_body(refusal: Refusal) -> Json:
@@ -50,16 +84,37 @@ def _message(job: Job) -> Json:
     return {"id": job.id, "type": "message", "role": "assistant", "content": [], "model": job.model}
 
 
-def _start(job: Job) -> bytes:
-    message = _message(job) | nulls("stop_reason", "stop_sequence")
-    message["usage"] = {"input_tokens": job.prompt_tokens, "output_tokens": 0}
-    return named_event("message_start", message=message)
+def _events(changes: Iterable[Change]) -> bytes:
+    events = []
+    for change, block, text in changes:
+        if change == "open":
+            events.append(_block_event("start", block, content_block=_block(block, "")))
+        elif change == "grow":
+            kind, name = _DELTAS[block.kind]
+            events.append(_block_event("delta", block, delta={"type": kind, name: text}))
+        else:
+            if block.kind == "reasoning":
+                signature = {"type": "signature_delta", "signature": uuid.uuid4().hex}
+                events.append(_block_event("delta", block, delta=signature))
+            events.append(_block_event("stop", block))
+    return b"".join(events)
 
 
-def _usage(job: Job, made: int) -> Json:
-    return {
-        "input_tokens": job.prompt_tokens - job.cached_tokens,
-        "output_tokens": made,
-        "cache_creation_input_tokens": 0,
-        "cache_read_input_tokens": job.cached_tokens,
-    }
+def _block_event(name: str, block: Block, **fields: object) -> bytes:
+    return named_event(f"content_block_{name}", **fields, index=block.index)
+
+
+def _block(block: Block, text: str) -> Json:
+    if block.kind == "call":
+        try:
+            arguments = json.loads(text)
+        except ValueError:
+            arguments = {}
+        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
+    name = _DELTAS[block.kind][1]
+    return {"type": name, name: text}
+
+
+def _whole_block(block: Block) -> Json:
+    signature = {"signature": uuid.uuid4().hex} if block.kind == "reasoning" else {}
+    return _block(block, block.text) | signature

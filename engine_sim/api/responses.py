@@ -1,10 +1,22 @@
 """The replies of /v1/responses."""
 
-from engine_sim.api.shapes import Json, named_event, nulls
-from engine_sim.api.validation import Job, Refusal
-from engine_sim.language import detokenize
+import itertools
+from collections.abc import Iterable, Iterator
 
-_EVENTS_BEFORE_TOKENS = 4
+from engine_sim.api.blocks import Block, Blocks, Change, blocks_of
+from engine_sim.api.fields import Refusal
+from engine_sim.api.shapes import Json, Shape, named_event, nulls
+from engine_sim.api.validation import Job
+from engine_sim.output import Output, Step
+
+Event = tuple[str, Json]
+
+_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+_TEXT_EVENTS = {
+    "reasoning": "reasoning_text",
+    "text": "output_text",
+    "call": "function_call_arguments",
+}
 _UNUSED = nulls(
     *("incomplete_details", "instructions", "metadata", "max_tool_calls", "previous_response_id"),
     *("prompt", "reasoning", "text", "top_logprobs", "usage", "user", "kv_transfer_params"),
@@ -12,65 +24,74 @@ _UNUSED = nulls(
 )
 
 
-class Responses:
+class Responses(Shape):
     """Builds the replies and stream events of OpenAI's Responses API, as vLLM sends them."""
 
-    def whole(self, job: Job, outputs: list[list[int]], kv_params: Json | None) -> Json:
+    def __init__(self, job: Job, outputs: list[Output]) -> None:
+        super().__init__(job, outputs)
+        [self._output] = outputs
+        self._blocks = Blocks()
+        self._numbers = itertools.count()
+
+    def whole(self, kv_params: Json | None) -> Json:
+        return self._ended(blocks_of(self._output.whole()), kv_params)
+
+    def preamble(self) -> bytes:
+        response = {"response": _response(self._job)}
+        return self._numbered([("created", response), ("in_progress", response)])
+
+    def step(self, index: int, step: Step) -> bytes:
+        return self._numbered(_events(self._job, self._blocks.add(step.delta)))
+
+    def closing(self) -> bytes:
+        completed = ("completed", {"response": self._ended(self._blocks.all, None)})
+        return self._numbered([*_events(self._job, self._blocks.close()), completed])
+
+    def failure(self, refusal: Refusal) -> None:
+        return None
+
+    def _ended(self, blocks: list[Block], kv_params: Json | None) -> Json:
+        job = self._job
         reply = _response(job) | {
-            "output": [_item(job, "completed", [_part(outputs[0])])] if outputs[0] else [],
-            "usage": _usage(job, len(outputs[0])),
+            "output": [_item(job, block, is_done=True) for block in blocks],
+            "usage": _usage(job, self._output),
             "kv_transfer_params": kv_params,
         }
         # vLLM reports an aborted reply as if it had ended normally.
-        if job.cut_short_by:
+        if job.cut_short_by or self._output.finish_reason != "length":
             return reply | {"status": "completed"}
         return reply | {
             "status": "incomplete",
             "incomplete_details": {"reason": "max_output_tokens"},
         }
 
-    def preamble(self, job: Job) -> bytes:
-        return _numbered(
-            0,
-            ("created", {"response": _response(job)}),
-            ("in_progress", {"response": _response(job)}),
+    def _numbered(self, events: Iterable[Event]) -> bytes:
+        return b"".join(
+            named_event(f"response.{name}", **fields, sequence_number=next(self._numbers))
+            for name, fields in events
         )
 
-    def token(self, job: Job, outputs: list[list[int]], index: int) -> bytes:
-        tokens, opening = outputs[0], b""
-        if len(tokens) == 1:
-            item = _item(job, "in_progress", [])
-            opening = _numbered(
-                2,
-                ("output_item.added", {"item": item, "output_index": 0}),
-                ("content_part.added", _place(job) | {"part": _part([]) | {"logprobs": []}}),
-            )
-        delta = _place(job) | {"delta": detokenize(tokens[-1:]), "logprobs": []}
-        number = _EVENTS_BEFORE_TOKENS + len(tokens) - 1
-        return opening + _numbered(number, ("output_text.delta", delta))
 
-    def closing(self, job: Job, outputs: list[list[int]]) -> bytes:
-        completed = ("completed", {"response": self.whole(job, outputs, None)})
-        if not outputs[0]:
-            return _numbered(2, completed)
-        part = _part(outputs[0])
-        return _numbered(
-            _EVENTS_BEFORE_TOKENS + len(outputs[0]),
-            ("output_text.done", _place(job) | {"text": part["text"], "logprobs": []}),
-            ("content_part.done", _place(job) | {"part": part}),
-            ("output_item.done", {"item": _item(job, "completed", [part]), "output_index": 0}),
-            completed,
-        )
-
-    def failure(self, job: Job, outputs: list[list[int]], refusal: Refusal) -> None:
-        return None
-
-
-def _numbered(first: int, *events: tuple[str, Json]) -> bytes:
-    return b"".join(
-        named_event(f"response.{name}", **fields, sequence_number=number)
-        for number, (name, fields) in enumerate(events, first)
-    )
+def _events(job: Job, changes: Iterable[Change]) -> Iterator[Event]:
+    for change, block, text in changes:
+        name, at = _TEXT_EVENTS[block.kind], {"output_index": block.index}
+        has_parts = block.kind != "call"
+        place: Json = {"content_index": 0} if has_parts else {}
+        place |= {"item_id": _item_id(job, block), **at}
+        logprobs: Json = {"logprobs": []} if block.kind == "text" else {}
+        if change == "open":
+            yield "output_item.added", {"item": _item(job, block, is_done=False), **at}
+            if has_parts:
+                yield "content_part.added", place | {"part": _part(block) | logprobs}
+        elif change == "grow":
+            yield f"{name}.delta", place | {"delta": text} | logprobs
+        else:
+            if has_parts:
+                yield f"{name}.done", place | {"text": block.text} | logprobs
+                yield "content_part.done", place | {"part": _part(block)}
+            else:
+                yield f"{name}.done", place | {"arguments": block.text, "name": block.name}
+            yield "output_item.done", {"item": _item(job, block, is_done=True), **at}
 
 
 def _response(job: Job) -> Json:
@@ -82,7 +103,7 @@ def _response(job: Job) -> Json:
         "output": [],
         "parallel_tool_calls": True,
         "temperature": 0.0,
-        "tool_choice": "none",
+        "tool_choice": "auto" if job.features.tools else "none",
         "tools": [],
         "top_p": 1.0,
         "background": False,
@@ -96,20 +117,32 @@ def _response(job: Job) -> Json:
     }
 
 
-def _item(job: Job, status: str, content: list[Json]) -> Json:
-    fixed = {"role": "assistant", "type": "message", "phase": None}
-    return {"id": f"msg_{job.id}", "content": content, "status": status, **fixed}
+def _item_id(job: Job, block: Block) -> str:
+    return f"{_ID_PREFIXES[block.kind]}_{job.id}" + (f"_{block.index}" if block.index else "")
 
 
-def _part(tokens: list[int]) -> Json:
-    return {"annotations": [], "text": detokenize(tokens), "type": "output_text", "logprobs": None}
+def _item(job: Job, block: Block, is_done: bool) -> Json:
+    parts = [_part(block)] if is_done else []
+    item: Json = {"id": _item_id(job, block)}
+    status = {"status": "completed" if is_done else "in_progress"}
+    if block.kind == "text":
+        fixed = {"role": "assistant", "type": "message", "phase": None}
+        return item | {"content": parts} | status | fixed
+    if block.kind == "reasoning":
+        item |= {"summary": [], "type": "reasoning", "content": parts or None}
+        return item | nulls("encrypted_content") | status
+    call = {"arguments": block.text, "call_id": block.call_id, "name": block.name}
+    return call | {"type": "function_call"} | item | nulls("async", "caller", "namespace") | status
 
 
-def _place(job: Job) -> Json:
-    return {"content_index": 0, "item_id": f"msg_{job.id}", "output_index": 0}
+def _part(block: Block) -> Json:
+    if block.kind == "reasoning":
+        return {"text": block.text, "type": "reasoning_text"}
+    return {"annotations": [], "text": block.text, "type": "output_text", "logprobs": None}
 
 
-def _usage(job: Job, made: int) -> Json:
+def _usage(job: Job, output: Output) -> Json:
+    made = len(output.tokens)
     return {
         "input_tokens": job.prompt_tokens,
         "input_tokens_details": {
@@ -120,7 +153,7 @@ def _usage(job: Job, made: int) -> Json:
         },
         "output_tokens": made,
         "output_tokens_details": {
-            "reasoning_tokens": 0,
+            "reasoning_tokens": output.reasoning_tokens,
             "tool_output_tokens": 0,
             "output_tokens_per_turn": [],
             "tool_output_tokens_per_turn": [],

@@ -1,30 +1,42 @@
 """The interface and helpers that the reply builders of all routes share."""
 
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from typing import Any
 
 import msgspec
 
-from engine_sim.api.validation import Job, Refusal
+from engine_sim.api.fields import Refusal
+from engine_sim.api.validation import Job
+from engine_sim.output import Output, Step
 
 FINGERPRINT = "lockstep-simulated"
 
 Json = dict[str, Any]
 
 
-class Shape(Protocol):
-    """Builds one API's replies. In each method, `outputs` holds every choice's tokens so far."""
+class Shape(ABC):
+    """Builds the reply to one request, in the form of that request's API."""
 
-    def whole(self, job: Job, outputs: list[list[int]], kv_params: Json | None) -> Json: ...
+    def __init__(self, job: Job, outputs: list[Output]) -> None:
+        self._job = job
+        self._outputs = outputs
 
-    def preamble(self, job: Job) -> bytes:
+    @abstractmethod
+    def whole(self, kv_params: Json | None) -> Json: ...
+
+    def preamble(self) -> bytes:
         """Return the events that are sent before any KV has been loaded."""
+        return b""
 
-    def token(self, job: Job, outputs: list[list[int]], index: int) -> bytes:
-        """Return the events for the newest token of the choice at `index`."""
+    @abstractmethod
+    def step(self, index: int, step: Step) -> bytes:
+        """Return the events, if any, for the newest tokens of the choice at `index`."""
 
-    def closing(self, job: Job, outputs: list[list[int]]) -> bytes: ...
+    @abstractmethod
+    def closing(self) -> bytes: ...
 
-    def failure(self, job: Job, outputs: list[list[int]], refusal: Refusal) -> bytes | None:
+    @abstractmethod
+    def failure(self, refusal: Refusal) -> bytes | None:
         """Return the last events of a failed stream, or None to cut the connection instead."""
 
 
@@ -32,7 +44,7 @@ def event(payload: Json) -> bytes:
     return b"data: %b\n\n" % msgspec.json.encode(payload)
 
 
-def named_event(name: str, **fields: object) -> bytes:
+def named_event(name: str, /, **fields: object) -> bytes:
     return b"event: %b\n%b" % (name.encode(), event({"type": name, **fields}))
 
 

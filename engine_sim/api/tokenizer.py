@@ -3,29 +3,34 @@
 from collections.abc import Callable
 
 from engine_sim.api import validation
+from engine_sim.api.features import read_features
+from engine_sim.api.fields import Route
 from engine_sim.api.shapes import Json
-from engine_sim.api.validation import Route
 from engine_sim.config import Config
 from engine_sim.language import detokenize
 
 
+def _prompt(body: Json, route: Route, config: Config) -> list[int]:
+    return validation.read_prompts(body, route, read_features(body, route, config.parser))[0]
+
+
 def _tokenize(body: Json, config: Config) -> Json:
-    tokens = validation.read_prompts(body, Route.CHAT if "messages" in body else Route.COMPLETIONS)
+    tokens = _prompt(body, Route.CHAT if "messages" in body else Route.COMPLETIONS, config)
     return {
-        "count": len(tokens[0]),
+        "count": len(tokens),
         "max_model_len": config.max_model_len,
-        "tokens": tokens[0],
+        "tokens": tokens,
         "token_strs": None,
     }
 
 
 def _detokenize(body: Json, config: Config) -> Json:
-    [tokens, *_] = validation.read_prompts({"prompt": body.get("tokens")}, Route.COMPLETIONS)
+    [tokens, *_] = validation.read_prompt_list({"prompt": body.get("tokens")})
     return {"prompt": detokenize(tokens)}
 
 
 def _count_tokens(body: Json, config: Config) -> Json:
-    return {"input_tokens": len(validation.read_prompts(body, Route.MESSAGES)[0])}
+    return {"input_tokens": len(_prompt(body, Route.MESSAGES, config))}
 
 
 ANSWERS: dict[str, Callable[[Json, Config], Json]] = {

@@ -1,48 +1,19 @@
 """Parsing a request as vLLM does, and rejecting invalid requests with vLLM's error messages."""
 
 import json
-import re
 import time
 import uuid
 from dataclasses import dataclass
-from enum import Enum
-from typing import Any, TypeVar
+from typing import Any
 
+from engine_sim import template
+from engine_sim.api.features import Features, read_features
+from engine_sim.api.fields import Refusal, Route, field, schema_error
+from engine_sim.api.versions import VERSIONS, Version
 from engine_sim.config import Config
 from engine_sim.language import tokenize
 
-T = TypeVar("T")
-
 _DEFAULT_MAX_TOKENS = 16
-_SCHEMA_ERROR = "Bad Request"
-_WHOLE_NUMBER = re.compile(r"\s*([+-]?[0-9]{1,100}(?:_[0-9]{1,100}){0,9})(?:\.0+)?\s*")
-_BOOLEANS = dict.fromkeys(("1", "true", "t", "yes", "y", "on"), True)
-_BOOLEANS |= dict.fromkeys(("0", "false", "f", "no", "n", "off"), False)
-
-
-class Route(Enum):
-    COMPLETIONS = "/v1/completions"
-    CHAT = "/v1/chat/completions"
-    MESSAGES = "/v1/messages"
-    RESPONSES = "/v1/responses"
-
-
-class Refusal(Exception):
-    """An error that the engine reports to its client, with vLLM's status and error body."""
-
-    def __init__(
-        self, message: str, param: str | None = None, status: int = 400, kind: str = ""
-    ) -> None:
-        super().__init__(message)
-        self.status = status
-        kinds = {400: "BadRequestError", 404: "NotFoundError"}
-        self.kind = kind or kinds.get(status, "InternalServerError")
-        self.is_schema_error = kind == _SCHEMA_ERROR
-        # vLLM checks `stream_options` with the schema, before the route's handler runs, although
-        # the error looks like one from the handler.
-        self.reached_the_handler = not self.is_schema_error and param != "stream_options"
-        error = {"message": message, "type": self.kind, "param": param, "code": status}
-        self.body = {"error": error}
 
 
 @dataclass
@@ -56,7 +27,11 @@ class Job:
     prompts: list[list[int]]
     n: int
     max_tokens: int
-    ignores_first_end_of_text: bool
+    min_tokens: int
+    ignore_eos: bool
+    features: Features
+    version: Version
+    tokens_per_step: int
     stream: bool
     include_usage: bool
     continuous_usage: bool
@@ -79,6 +54,13 @@ class Job:
     def prompt_tokens(self) -> int:
         return sum(map(len, self.prompts))
 
+    @property
+    def ignores_first_end_of_text(self) -> bool:
+        return self.min_tokens > 0 or self.ignore_eos
+
+    def prompt_of(self, choice: int) -> list[int]:
+        return self.prompts[choice // self.n]
+
     def engine_id(self, choice: int) -> str:
         """Return the engine's internal id for one sequence, without the random suffix."""
         prompt, sample = divmod(choice, self.n)
@@ -87,8 +69,8 @@ class Job:
 
 
 def read_job(body: dict[str, Any], route: Route, request_id: str, config: Config) -> Job:
-    stream = _field(body, "stream", bool, False)
-    stream_options = _field(body, "stream_options", dict, {})
+    stream = field(body, "stream", bool, False)
+    stream_options = field(body, "stream_options", dict, {})
     if stream_options and not stream:
         raise Refusal(
             "Stream options can only be defined when `stream=True`. (parameter=stream_options)",
@@ -96,18 +78,23 @@ def read_job(body: dict[str, Any], route: Route, request_id: str, config: Config
         )
     _check_own_fields(body, route)
     check_model(body, config.model)
-    prompts = read_prompts(body, route)
-    kv_params = _field(body, "kv_transfer_params", dict, {})
-    if route is Route.CHAT and kv_params.get("prompt_token_ids"):
-        prompts = _read_prompt_list({"prompt": kv_params["prompt_token_ids"]})
+    version, features = VERSIONS[config.version], read_features(body, route, config.parser)
+    prompts = read_prompts(body, route, features)
+    kv_params = field(body, "kv_transfer_params", dict, {})
+    if route is Route.CHAT and version.takes_chat_ids and kv_params.get("prompt_token_ids"):
+        prompts = read_prompt_list({"prompt": kv_params["prompt_token_ids"]})
     has_samples = route in (Route.COMPLETIONS, Route.CHAT)
-    if (n := _field(body, "n", int, 1) if has_samples else 1) < 1:
+    if (n := field(body, "n", int, 1) if has_samples else 1) < 1:
         raise Refusal(f"n must be at least 1, got {n}.")
-    least = 0 if route is Route.RESPONSES else _field(body, "min_tokens", int, 0)
-    limit = _read_limit(body, route, max(map(len, prompts)), config.max_model_len)
+    least = 0 if route is Route.RESPONSES else field(body, "min_tokens", int, 0)
+    longest = max(map(len, prompts))
+    # Plain text has no end-of-text token, so even a chat needs a small default limit to stop.
+    is_open_ended = features.ends_by_itself and route is not Route.COMPLETIONS
+    default = max(1, config.max_model_len - longest) if is_open_ended else _DEFAULT_MAX_TOKENS
+    limit = _read_limit(body, route, default, longest, config.max_model_len)
     if least > limit:
         raise Refusal(f"min_tokens must be less than or equal to max_tokens={limit}, got {least}.")
-    include_usage = _field(stream_options, "include_usage", bool, False)
+    include_usage = field(stream_options, "include_usage", bool, False)
     return Job(
         id=_reply_id(body, route, request_id),
         created=int(time.time()),
@@ -116,14 +103,18 @@ def read_job(body: dict[str, Any], route: Route, request_id: str, config: Config
         prompts=prompts,
         n=n,
         max_tokens=limit,
-        ignores_first_end_of_text=least > 0 or _field(body, "ignore_eos", bool, False),
+        min_tokens=least,
+        ignore_eos=field(body, "ignore_eos", bool, False),
+        features=features,
+        version=version,
+        tokens_per_step=config.tokens_per_step,
         stream=stream,
         include_usage=include_usage,
         continuous_usage=include_usage
-        and _field(stream_options, "continuous_usage_stats", bool, False),
-        return_token_ids=_field(body, "return_token_ids", bool, False),
+        and field(stream_options, "continuous_usage_stats", bool, False),
+        return_token_ids=field(body, "return_token_ids", bool, False),
         kv_params=kv_params,
-        cache_salt=_field(body, "cache_salt", str, ""),
+        cache_salt=field(body, "cache_salt", str, ""),
         echoed={name: body[name] for name in ("metadata", "tools") if body.get(name) is not None},
     )
 
@@ -139,32 +130,32 @@ def read_dp_rank(header: str, dp_size: int) -> int | None:
 
 
 def check_model(body: dict[str, Any], model: str) -> None:
-    if (asked := _field(body, "model", str, "") or model) != model:
+    if (asked := field(body, "model", str, "") or model) != model:
         raise Refusal(f"The model `{asked}` does not exist. Valid aliases: {model}.", "model", 404)
 
 
-def read_prompts(body: dict[str, Any], route: Route) -> list[list[int]]:
+def read_prompts(body: dict[str, Any], route: Route, features: Features) -> list[list[int]]:
     if route is Route.COMPLETIONS:
-        return _read_prompt_list(body)
+        return read_prompt_list(body)
     name, system = ("input", "instructions") if route is Route.RESPONSES else ("messages", "system")
     turns = body.get(name)
     if route is Route.RESPONSES and isinstance(turns, str):
         turns = [{"role": "user", "content": turns}]
     if not (isinstance(turns, list) and turns and all(isinstance(turn, dict) for turn in turns)):
-        raise _schema_error(f"body.{name}", "Field required")
+        raise schema_error(f"body.{name}", "Field required")
     if route is not Route.CHAT and body.get(system):
         turns = [{"role": "system", "content": body[system]}, *turns]
     rendered = [f"<{turn.get('role')}> {_text_of(turn.get('content'))}\n" for turn in turns]
-    return [tokenize("".join(rendered) + "<assistant>")]
+    return [template.render("".join(rendered), features.thinking, features.tools)]
 
 
 def read_object(data: bytes) -> dict[str, Any]:
     try:
         body = json.loads(data)
     except (ValueError, RecursionError) as error:
-        raise _schema_error(f"body.{getattr(error, 'pos', 0)}", "JSON decode error") from None
+        raise schema_error(f"body.{getattr(error, 'pos', 0)}", "JSON decode error") from None
     if not isinstance(body, dict):
-        raise _schema_error("body", "Input should be a valid dictionary")
+        raise schema_error("body", "Input should be a valid dictionary")
     return body
 
 
@@ -175,43 +166,44 @@ def _text_of(content: object) -> str:
     return str(content.get("text", content) if isinstance(content, dict) else content)
 
 
-def _read_prompt_list(body: dict[str, Any]) -> list[list[int]]:
+def read_prompt_list(body: dict[str, Any]) -> list[list[int]]:
     prompt = body.get("prompt")
     if isinstance(prompt, str) or _is_token_list(prompt):
         prompt = [prompt]
     if not isinstance(prompt, list) or not all(prompt):
         raise Refusal("Either prompt or prompt_embeds must be provided and non-empty.", "prompt")
     if not all(isinstance(one, str) or _is_token_list(one) for one in prompt):
-        raise _schema_error("body.prompt", "Input should be text or token ids")
+        raise schema_error("body.prompt", "Input should be text or token ids")
     return [tokenize(one) if isinstance(one, str) else one for one in prompt]
 
 
 def _check_own_fields(body: dict[str, Any], route: Route) -> None:
     for name in ("model", "max_tokens") if route is Route.MESSAGES else ():
         if body.get(name) is None:
-            raise _schema_error(f"body.{name}", "Field required")
-    if route is Route.MESSAGES and not _field(body, "kv_transfer_params", dict, {}).get(
+            raise schema_error(f"body.{name}", "Field required")
+    if route is Route.MESSAGES and not field(body, "kv_transfer_params", dict, {}).get(
         "do_remote_decode"
     ):
-        budget = _field(_field(body, "thinking", dict, {}), "budget_tokens", int, 0)
-        if budget >= _field(body, "max_tokens", int, 0) > 0:
-            raise _schema_error("body", "thinking.budget_tokens must be less than max_tokens")
+        budget = field(field(body, "thinking", dict, {}), "budget_tokens", int, 0)
+        if budget >= field(body, "max_tokens", int, 0) > 0:
+            raise schema_error("body", "thinking.budget_tokens must be less than max_tokens")
     if route is Route.RESPONSES and body.get("background"):
         raise Refusal("This engine does not support the background mode.", "background")
 
 
 def _reply_id(body: dict[str, Any], route: Route, request_id: str) -> str:
     if route is Route.RESPONSES:
-        return _field(body, "request_id", str, f"resp_{uuid.uuid4().hex[:16]}")
+        return field(body, "request_id", str, f"resp_{uuid.uuid4().hex[:16]}")
     return f"{'cmpl' if route is Route.COMPLETIONS else 'chatcmpl'}-{request_id}"
 
 
-def _read_limit(body: dict[str, Any], route: Route, prompt_length: int, max_model_len: int) -> int:
-    # The simulator has no end-of-text token, so even a chat needs a default limit to stop.
+def _read_limit(
+    body: dict[str, Any], route: Route, default: int, prompt_length: int, max_model_len: int
+) -> int:
     name = "max_output_tokens" if route is Route.RESPONSES else "max_tokens"
-    limit = _field(body, name, int, _DEFAULT_MAX_TOKENS)
+    limit = field(body, name, int, default)
     if route is Route.CHAT:
-        limit = _field(body, "max_completion_tokens", int, limit)
+        limit = field(body, "max_completion_tokens", int, limit)
     if limit > max_model_len:
         raise Refusal(
             f"max_tokens={limit} cannot be greater than max_model_len={max_model_len}. "
@@ -236,30 +228,5 @@ def _read_limit(body: dict[str, Any], route: Route, prompt_length: int, max_mode
     return limit
 
 
-def _field(body: dict[str, Any], name: str, kind: type[T], default: T) -> T:
-    value = body.get(name)
-    if value is None:
-        return default
-    if not isinstance(value := _coerced(value, kind), kind):
-        raise _schema_error(f"body.{name}", f"Input should be a valid {kind.__name__}")
-    return value
-
-
-def _coerced(value: object, kind: type) -> object:
-    """Convert other spellings of a number or a boolean, such as "6" or "true", as pydantic does."""
-    if isinstance(value, bool) or (isinstance(value, float) and value.is_integer()):
-        value = int(value)
-    if kind is int and isinstance(value, str) and (number := _WHOLE_NUMBER.fullmatch(value)):
-        return int(number[1])
-    if kind is bool and isinstance(value, int | str):
-        return _BOOLEANS.get(str(value).lower(), value)
-    return value
-
-
 def _is_token_list(value: object) -> bool:
     return isinstance(value, list) and all(isinstance(token, int) for token in value)
-
-
-def _schema_error(where: str, problem: str) -> Refusal:
-    details = {"loc": where, "msg": problem}
-    return Refusal(f"1 validation error:\n  {details}", where, kind=_SCHEMA_ERROR)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import aiohttp
 from aiohttp import web
 
-from engine_sim.api.validation import Refusal
+from engine_sim.api.fields import Refusal
 from engine_sim.config import Config
 from engine_sim.kv.ledger import Ledger, Recent
 from engine_sim.language import Context

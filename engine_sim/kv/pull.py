@@ -2,7 +2,8 @@
 
 import contextlib
 
-from engine_sim.api.validation import Job, Refusal
+from engine_sim.api.fields import Refusal
+from engine_sim.api.validation import Job
 from engine_sim.kv.base import (
     Dialect,
     Loaded,

@@ -1,0 +1,53 @@
+"""How the versions of vLLM differ on the wire. The defaults are those of 0.32."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Version:
+    reasoning_field: str = "reasoning"
+    takes_chat_ids: bool = True  # whether a chat obeys `kv_transfer_params.prompt_token_ids`
+    missing_routes: tuple[str, ...] = ()
+    unknown_fields: tuple[str, ...] = ()  # fields of later versions, which its replies lack
+    writes_unset_fields: bool = False  # whether the events of a completion hold `"usage":null`
+    streams_kv_params: bool = False  # whether each token's event ends in `kv_transfer_params`
+    has_weight_versions: bool = False  # whether choices end in `weight_versions`
+    endings_of_calls: tuple[str, ...] = ("stop",)  # the finish reasons that become `tool_calls`
+    reports_named_calls: bool = False  # whether they do so under a named `tool_choice`
+    # Whether events match vLLM's even in the order of a chat's last fields, and in the nulls of a
+    # running usage.
+    is_exact: bool = True
+    derenders_stop_token: bool = True
+    derender_endings_of_calls: tuple[str, ...] = ("stop", "length", "abort")
+    derender_pending_field: str = "prev_tokens"
+
+
+_V18 = Version(
+    takes_chat_ids=False,
+    missing_routes=("/v1/chat/completions/derender",),
+    unknown_fields=(
+        *("prompt_text", "completion_tokens_details", "created_cache_tokens", "multimodal_tokens"),
+        *("ec_transfer_params", "metrics", "routed_experts", "system_fingerprint"),
+    ),
+    writes_unset_fields=True,
+    endings_of_calls=("stop", "length"),
+)
+
+VERSIONS = {
+    "": Version(is_exact=False),
+    "0.11": replace(
+        _V18,
+        reasoning_field="reasoning_content",
+        missing_routes=(*_V18.missing_routes, "/v1/messages"),
+        reports_named_calls=True,
+    ),
+    "0.18": _V18,
+    "0.32": Version(),
+    "0.35": Version(
+        streams_kv_params=True,
+        has_weight_versions=True,
+        derenders_stop_token=False,
+        derender_endings_of_calls=("stop",),
+        derender_pending_field="prev_token_ids",
+    ),
+}
