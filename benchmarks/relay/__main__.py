@@ -6,22 +6,23 @@ the rounds, and the range. This needs Linux.
 
 import argparse
 import asyncio
+import functools
 import gc
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Coroutine, Iterator
 
 import uvloop
 
 from benchmarks.relay import loads
 from benchmarks.relay.client import Timings
 from benchmarks.relay.report import Rounds, TimedRounds, print_table
-from benchmarks.relay.subjects import DIRECT, ROUTER, Subject, find_peer, start_all
+from benchmarks.relay.shapes import SHAPES
+from benchmarks.relay.subjects import DIRECT, Subject, find_peer, start_all, take_reference
+from benchmarks.relay.tokens import STEP_TIME, STREAMS, tokens
 from lockstep_cli.local_cluster import LocalCluster
 from proxy_core.server.process import raise_open_file_limit
 
-STEP_TIME = 0.02
-STREAMS, TOKENS = 200, 500
 TOKENS_PER_SECOND = STREAMS / STEP_TIME
 LONG_STREAMS, LONG_TOKENS = 25, 30_000
 MB = 10**6
@@ -31,32 +32,6 @@ def in_turns(subjects: list[Subject], rounds: int) -> Iterator[Subject]:
     for start in range(rounds):
         for offset in range(len(subjects)):
             yield subjects[(start + offset) % len(subjects)]
-
-
-async def tokens(rounds: int) -> None:
-    cpu, over_reference = Rounds(), Rounds()
-    async with LocalCluster() as cluster:
-        subjects = (await start_all(cluster, STEP_TIME))[1:]
-        for subject in subjects:
-            await loads.whole_streams(subject, STREAMS, 10)
-        reference = next((s for s in subjects if s.name == ROUTER), subjects[-1])
-        subjects.remove(reference)
-        # The subject that starts first gets its tokens first in each of the engine's steps. That
-        # affects its cost, so we measure both orders.
-        for order in (1, -1):
-            for subject in in_turns(subjects, rounds):
-                pair = (subject, reference)[::order]
-                both = await asyncio.gather(
-                    *(loads.whole_streams(s, STREAMS, TOKENS) for s in pair)
-                )
-                figures = both[0] | both[1]
-                cpu.add(figures)
-                over_reference.add({n: us / figures[reference.name] for n, us in figures.items()})
-    print_table(
-        f"CPU per token: {STREAMS} streams of {TOKENS} tokens, 4 KB prompts, 20 ms steps",
-        ["Program", "µs", f"Over {reference.name}, loaded at the same time"],
-        ([name, cpu.cell(name), over_reference.cell(name, 2)] for name in sorted(cpu.values)),
-    )
 
 
 async def latency(rounds: int) -> None:
@@ -92,18 +67,31 @@ async def latency(rounds: int) -> None:
 
 
 async def requests(rounds: int) -> None:
-    cpu = {4_000: Rounds(), 130_000: Rounds()}
+    sizes = {size: (Rounds(), Rounds()) for size in (4_000, 130_000)}
     async with LocalCluster() as cluster:
         subjects = (await start_all(cluster, STEP_TIME))[1:]
+        for subject in subjects:
+            await loads.short_requests(subject, loads.PROMPT_BYTES, clients=8, each=10)
+        reference = take_reference(subjects)
         for subject in in_turns(subjects, rounds):
-            for size, figures in cpu.items():
-                figures.add(await loads.short_requests(subject, size, clients=8, each=150))
+            for size, (cpu, ratios) in sizes.items():
+                figures = await loads.short_requests_beside(subject, reference, size, 8, each=150)
+                cpu.add(figures)
+                ratios.add({n: us / figures[reference.name] for n, us in figures.items()})
+                await loads.until_at_rest(subject)
+    (small, small_ratios), (large, large_ratios) = sizes.values()
     print_table(
-        "CPU per one-token request (µs), eight at a time",
-        ["Program", "4 KB", "130 KB"],
+        f"CPU per one-token request, 8 at a time; {reference.name} is loaded at the same time",
+        ["Program", "4 KB, µs", "Ratio", "130 KB, µs", "Ratio"],
         (
-            [name, *(figures.cell(name, 0) for figures in cpu.values())]
-            for name in cpu[4_000].values
+            [
+                n,
+                small.cell(n, 0),
+                small_ratios.cell(n, 2),
+                large.cell(n, 0),
+                large_ratios.cell(n, 2),
+            ]
+            for n in sorted(small.values)
         ),
     )
 
@@ -189,19 +177,23 @@ async def bodies(rounds: int) -> None:
 
 
 def main() -> None:
-    parts = {
+    parts: dict[str, Callable[..., Coroutine[None, None, None]]] = {
         part.__name__: part for part in (tokens, latency, requests, streams, long_replies, bodies)
     }
     parser = argparse.ArgumentParser("make bench", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, help="the default is 1 for tokens, and otherwise 3")
+    parser.add_argument(
+        "--shapes", nargs="+", choices=SHAPES, default=list(SHAPES), help="the streams for tokens"
+    )
     arguments = parser.parse_args()
+    parts["tokens"] = functools.partial(tokens, shapes=[SHAPES[name] for name in arguments.shapes])
     for peer in ("vllm-router", "nginx"):
         print(f"{peer}: {find_peer(peer) or 'not installed, so left out'}")
     raise_open_file_limit()
     gc.disable()  # a collection in this process would be measured as the subject's delay
     for name in arguments.only:
-        uvloop.run(parts[name](arguments.rounds))
+        uvloop.run(parts[name](arguments.rounds or (1 if name == "tokens" else 3)))
         gc.collect()
 
 

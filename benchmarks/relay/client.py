@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import json
 import re
 import time
 from dataclasses import dataclass, field
@@ -10,17 +9,14 @@ from typing import cast
 
 import httptools
 
+from benchmarks.relay.shapes import TIMED, Shape
+
 _STAMP = re.compile(rb'"text":"(\d{19})"')
-_WORDS = "The quick brown fox jumps over the lazy dog, and then says why. "
 
 
 @functools.cache
-def request_bytes(prompt_bytes: int, tokens: int) -> bytes:
-    prompt = (_WORDS * (prompt_bytes // len(_WORDS) + 1))[:prompt_bytes]
-    fields = {"model": "bench", "prompt": prompt, "max_tokens": tokens, "stream": True}
-    body = json.dumps(fields).encode()
-    head = b"POST /v1/completions HTTP/1.1\r\nhost: bench\r\ncontent-type: application/json\r\n"
-    return head + b"content-length: %d\r\n\r\n" % len(body) + body
+def request_bytes(prompt_bytes: int, tokens: int, shape: Shape = TIMED) -> bytes:
+    return shape.request(prompt_bytes, tokens)
 
 
 @dataclass
@@ -42,7 +38,10 @@ class Timings:
 
 
 class Client(asyncio.Protocol):
-    """One keep-alive connection, which streams one request at a time and counts its tokens."""
+    """One keep-alive connection, which streams one request at a time and counts its tokens.
+
+    It counts the events that show something, so those with an empty delta make no difference.
+    """
 
     def __init__(self) -> None:
         self.tokens = 0
@@ -50,21 +49,24 @@ class Client(asyncio.Protocol):
         self._parser = httptools.HttpResponseParser(self)
         self._done: asyncio.Future[None] | None = None
         self._timings: Timings | None = None
-        self._last = b""
+        self._mark = TIMED.mark
+        self._last = self._unfinished = b""
 
     @staticmethod
     async def connect(port: int) -> "Client":
         return (await asyncio.get_running_loop().create_connection(Client, "127.0.0.1", port))[1]
 
-    async def stream(self, request: bytes, tokens: int, timings: Timings | None = None) -> None:
+    async def stream(
+        self, request: bytes, tokens: int, timings: Timings | None = None, shape: Shape = TIMED
+    ) -> None:
         """Send the request and read the reply. Raises unless every token arrives."""
-        self.tokens, self._timings = 0, timings
+        self.tokens, self._timings, self._mark = 0, timings, shape.mark
         self._done = asyncio.get_running_loop().create_future()
         self._previous = time.monotonic_ns()
         self._transport.write(request)
         await self._done
-        if self.tokens != tokens:
-            raise RuntimeError(f"{self.tokens} of {tokens} tokens, ending in {self._last!r}")
+        if self.tokens != (expected := shape.marks(tokens)):
+            raise RuntimeError(f"{self.tokens} of {expected} tokens, ending in {self._last!r}")
 
     def close(self) -> None:
         self._transport.abort()
@@ -80,7 +82,9 @@ class Client(asyncio.Protocol):
 
     def on_body(self, data: bytes) -> None:
         before, self._last = self.tokens, data
-        self.tokens += data.count(b"}]}")
+        # A read can end inside an event, and so inside its mark.
+        data, _, self._unfinished = (self._unfinished + data).rpartition(b"\n")
+        self.tokens += data.count(self._mark)
         if not before:
             self.started.set()
         if self._timings:

@@ -1,12 +1,12 @@
 """An engine that costs next to nothing, so that the proxy is what gets measured.
 
-Every open stream gets one token per step, each in its own write, in vLLM's format. A token's
-text is the time at which it was written. A first token and a prefill's reply are sent at once.
-If a proxy asks for token ids, the engine adds them as vLLM does, with the prompt's ids in the
-first event.
+Every open stream gets one token per step, and each event has its own write. The start of the prompt
+names the shape of the events. A first token and a prefill's reply are sent at once. If a proxy asks
+for token ids, the engine adds them as vLLM does, with the prompt's ids in the first event.
 """
 
 import asyncio
+import functools
 import json
 import re
 import sys
@@ -16,46 +16,54 @@ from typing import cast
 import httptools
 import uvloop
 
+from benchmarks.relay import shapes
+from benchmarks.relay.events import Asked, Steps
 from proxy_core.server.process import raise_open_file_limit
 
-_EVENT = (
-    b'data: {"id":"cmpl-978acac7b8b6aea3","object":"text_completion","created":1798173104,'
-    b'"model":"bench","choices":[{"index":0,"text":"%019d","logprobs":null,'
-    b'"finish_reason":null,"stop_reason":null,"prompt_token_ids":null,"token_ids":null}]}\n\n'
-)
-_CHUNK = b"%x\r\n%b\r\n" % (len(_EVENT % 0), _EVENT)
-_ID_EVENT = _EVENT.replace(b'"token_ids":null', b'"token_ids":[28214]')
-_ID_CHUNK = b"%x\r\n%b\r\n" % (len(_ID_EVENT % 0), _ID_EVENT)
+_SHAPES = {shape.name.encode(): shape for shape in (shapes.TIMED, *shapes.SHAPES.values())}
 _BYTES_PER_TOKEN = 4
-_END = b"e\r\ndata: [DONE]\n\n\r\n0\r\n\r\n"
+_END = b"0\r\n\r\n"
 _STREAM_HEAD = (
     b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream; charset=utf-8\r\n"
     b"transfer-encoding: chunked\r\n\r\n"
 )
-_PREFILLED = {
-    "id": "cmpl-978acac7b8b6aea3",
-    "choices": [{"index": 0, "text": "x", "finish_reason": "length"}],
-    "usage": {"prompt_tokens": 1000, "total_tokens": 1001, "completion_tokens": 1},
-    "kv_transfer_params": {
-        "do_remote_prefill": True,
-        "do_remote_decode": False,
-        "remote_block_ids": [list(range(64))],
-        "remote_engine_id": "57c5e45b-52db-438d-a6b7-4c54e9a7d7bd",
-        "remote_request_id": "cmpl-978acac7b8b6aea3-0-b7af1ea4",
-        "remote_host": "127.0.0.1",
-        "remote_port": 5600,
-        "tp_size": 1,
+_KV_PARAMS = {
+    "do_remote_prefill": True,
+    "do_remote_decode": False,
+    "remote_block_ids": [list(range(64))],
+    "remote_engine_id": "57c5e45b-52db-438d-a6b7-4c54e9a7d7bd",
+    "remote_request_id": "cmpl-978acac7b8b6aea3-0-b7af1ea4",
+    "remote_host": "127.0.0.1",
+    "remote_port": 5600,
+    "tp_size": 1,
+}
+_USAGE = {"prompt_tokens": 1000, "total_tokens": 1001, "completion_tokens": 1}
+_IN_AND_OUT = {"input_tokens": 1000, "output_tokens": 1}
+_MESSAGE = {"role": "assistant", "content": "x"}
+_PREFILLED: dict[str, dict[str, object]] = {
+    shapes.COMPLETIONS: {
+        "choices": [{"index": 0, "text": "x", "finish_reason": "length"}],
+        "usage": _USAGE,
     },
+    shapes.CHAT: {
+        "choices": [{"index": 0, "message": _MESSAGE, "finish_reason": "length"}],
+        "usage": _USAGE,
+    },
+    shapes.MESSAGES: {"type": "message", "stop_reason": "max_tokens", "usage": _IN_AND_OUT},
+    shapes.RESPONSES: {"object": "response", "status": "incomplete", "usage": _IN_AND_OUT},
 }
 _MODELS = {"object": "list", "data": [{"id": "bench", "object": "model"}]}
-_MAX_TOKENS = re.compile(rb'"max_tokens": ?(\d+)')
+_MAX_TOKENS = re.compile(rb'"max_(?:output_)?tokens": ?(\d+)')
+_SHAPE = re.compile(rb'"<([\w-]+)> ')
 _STREAMED = re.compile(rb'"stream": ?true')
 _WANTS_IDS = re.compile(rb'"return_token_ids": ?true')
+_WANTS_USAGE = re.compile(rb'"include_usage": ?true')
+_WANTS_CONTINUOUS_USAGE = re.compile(rb'"continuous_usage_stats": ?true')
 # The fields that matter lie before or after the prompt, so its middle is never searched.
 _EDGE = 2048
 
 _tokens_left: dict[asyncio.Transport, int] = {}
-_chunks: dict[asyncio.Transport, bytes] = {}
+_steps: dict[asyncio.Transport, Steps] = {}
 
 
 def _whole(payload: object) -> bytes:
@@ -64,10 +72,16 @@ def _whole(payload: object) -> bytes:
     return head % len(body) + body
 
 
+@functools.cache
+def _prefilled(path: str) -> bytes:
+    fields = {"id": "cmpl-978acac7b8b6aea3", **_PREFILLED[path]}
+    return _whole(fields | {"kv_transfer_params": _KV_PARAMS})
+
+
 class _Connection(asyncio.Protocol):
     """One connection to the engine, which answers probes and prefills, and starts streams."""
 
-    _prefilled, _models = _whole(_PREFILLED), _whole(_MODELS)
+    _models = _whole(_MODELS)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -80,7 +94,7 @@ class _Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         _tokens_left.pop(self._transport, None)
-        _chunks.pop(self._transport, None)
+        _steps.pop(self._transport, None)
 
     def on_body(self, data: bytes) -> None:
         self._size += len(data)
@@ -90,32 +104,35 @@ class _Connection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         edges, self._start, self._end = self._start + self._end, b"", b""
         size, self._size = self._size, 0
+        if not edges:
+            self._transport.write(self._models)
+            return
+        shape = _SHAPES[named[1]] if (named := _SHAPE.search(edges)) else shapes.TIMED
         if _STREAMED.search(edges) and (limit := _MAX_TOKENS.search(edges)):
+            asked = Asked(
+                prompt_tokens=size // _BYTES_PER_TOKEN,
+                tokens=int(limit[1]),
+                ids=bool(_WANTS_IDS.search(edges)),
+                usage=bool(_WANTS_USAGE.search(edges)),
+                continuous_usage=bool(_WANTS_CONTINUOUS_USAGE.search(edges)),
+            )
             self._transport.write(_STREAM_HEAD)
-            _tokens_left[self._transport] = int(limit[1])
-            wants_ids = _WANTS_IDS.search(edges)
-            _chunks[self._transport] = _ID_CHUNK if wants_ids else _CHUNK
-            _emit(self._transport, _first_id_chunk(size) if wants_ids else _CHUNK)
+            _tokens_left[self._transport] = asked.tokens
+            _steps[self._transport] = shape.write(asked)
+            _emit(self._transport)
         else:
-            self._transport.write(self._prefilled if edges else self._models)
+            self._transport.write(_prefilled(shape.path))
 
 
-def _first_id_chunk(body_size: int) -> bytes:
-    ids = b'"prompt_token_ids":[%b1]' % (b"28214," * (body_size // _BYTES_PER_TOKEN))
-    event = _ID_EVENT.replace(b'"prompt_token_ids":null', ids)
-    return b"%x\r\n%b\r\n" % (len(event) + len(_ID_EVENT % 0) - len(_ID_EVENT), event)
-
-
-def _emit(transport: asyncio.Transport, chunk: bytes) -> None:
+def _emit(transport: asyncio.Transport) -> None:
+    if transport.is_closing():
+        return
+    for event in next(_steps[transport]):
+        transport.write(b"%x\r\n%b\r\n" % (len(event), event))
     _tokens_left[transport] -= 1
     if not _tokens_left[transport]:
-        event = chunk.partition(b"\r\n")[2][:-2].replace(b'reason":null', b'reason":"length"', 1)
-        chunk = b"%x\r\n%b\r\n" % (len(event % 0), event)
-    if not transport.is_closing():
-        transport.write(chunk % time.monotonic_ns())
-        if not _tokens_left[transport]:
-            del _tokens_left[transport]
-            transport.write(_END)
+        del _tokens_left[transport]
+        transport.write(_END)
 
 
 async def _serve(step_time: float, ports: list[int]) -> None:
@@ -127,7 +144,7 @@ async def _serve(step_time: float, ports: list[int]) -> None:
         due = max(due + step_time, time.monotonic())
         await asyncio.sleep(due - time.monotonic())
         for transport in list(_tokens_left):
-            _emit(transport, _chunks[transport])
+            _emit(transport)
 
 
 if __name__ == "__main__":

@@ -74,6 +74,13 @@ def find_peer(program: str) -> str | None:
     return shutil.which(program, path=os.pathsep.join(places))
 
 
+def take_reference(subjects: list[Subject]) -> Subject:
+    """Remove and return the subject that the others are compared with."""
+    reference = next((s for s in subjects if s.name == ROUTER), subjects[-1])
+    subjects.remove(reference)
+    return reference
+
+
 async def start_all(cluster: LocalCluster, step_time: float) -> list[Subject]:
     ports = [free_port() for _ in range(1 + RANKS)]
     command = (sys.executable, "-m", "benchmarks.relay.engine", step_time, *ports)
