@@ -84,7 +84,7 @@ class DecodeOnRank:
                 result: Reply | Ending = output
             else:
                 with metered:
-                    result = await output.copy_to(sink)
+                    result = await output.copy_to(sink, sink.lane(route.sift, _no_notes))
         return self._checked(result, rank)
 
     async def _tokenize(self, exchange: Exchange, sink: StreamSink) -> Reply | Ending:
@@ -92,7 +92,7 @@ class DecodeOnRank:
         rank = random.choice(random.choice(self._endpoints_for(exchange)).ranks)
         with await self._open(rank, exchange) as leg:
             output = await first_output(leg)
-            result = output if isinstance(output, Reply) else await output.copy_to(sink)
+            result = output if isinstance(output, Reply) else await output.copy_to(sink, None)
         return self._checked(result, rank)
 
     def _reserve(self, exchange: Exchange, demand: Demand) -> Reservation[Rank]:
@@ -147,6 +147,10 @@ class DecodeOnRank:
             if status == 401:
                 raise refusals.key_refused(rank.endpoint.label)
         return result
+
+
+def _no_notes(notes: list[bytes]) -> None:
+    """Only a front door resumes streams."""
 
 
 def _named(endpoints: list[Endpoint], name: bytes) -> Rank | None:

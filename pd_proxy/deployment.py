@@ -11,7 +11,6 @@ from pd_proxy.discovery.outliers import OutlierDetector
 from pd_proxy.kv.lease_watch import LeaseWatch
 from pd_proxy.kv.release import Releaser
 from pd_proxy.link.links import Links
-from pd_proxy.resume.boundary import BoundaryCheck
 from pd_proxy.retry_policy import Budget, RetryLimits
 from pd_proxy.scheduling.local_prefill import LocalPrefillRule
 from pd_proxy.scheduling.policies import DECODE_POLICIES, PREFILL_POLICIES
@@ -115,7 +114,7 @@ class Deployment:
         )
         self.retry_budget = Budget(settings.retry_budget)
         self.outliers = OutlierDetector(settings.eject_time)
-        self.boundary_check = BoundaryCheck(self.prefillers, upstream)
+        self.holds_tool_calls = settings.hold_tool_calls
 
         # Counts for /status.
         self.retry_counts = dict.fromkeys(("retries", "resumes", "over_budget"), 0)

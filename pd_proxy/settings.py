@@ -228,6 +228,10 @@ class Settings(ProxySettings):
         "maximum number of times that a broken stream is [resumed](failures.md#resume) on another "
         "decoder; 0 turns resume off",
     )
+    hold_tool_calls: bool = _FAILURES.switch(
+        "send a chat's tool calls to the client only when they are whole, so that a stream which "
+        "breaks inside a call can be [resumed](failures.md#inside-a-tool-call) on any engine"
+    )
     eject_time: float = _FAILURES.option(
         seconds,
         "10",

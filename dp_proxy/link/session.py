@@ -13,7 +13,6 @@ from proxy_core.errors import Cause, ProxyError
 from proxy_core.exchange.exchange import Exchange
 from proxy_core.exchange.exchanges import Exchanges, Ticket
 from proxy_core.http.body import RequestBody
-from proxy_core.http.messages import SPLIT_IDS, header
 from proxy_core.link import records
 from proxy_core.link.outbox import Outbox
 
@@ -135,8 +134,7 @@ class Session:
         # The PD proxy has checked the body, and we seldom need to look inside.
         body = RequestBody(upload.body)
         route, headers = upload.route, opening.headers
-        split_ids = route.token_shape if header(headers, SPLIT_IDS) else None
-        sink = LinkSink(self.outbox, opening.id, split_ids)
+        sink = LinkSink(self.outbox, opening, route)
         exchange = Exchange.of(route, opening.target, headers, body, behind_front_door=True)
         task = asyncio.create_task(self._exchanges.run(exchange, sink))
         self._running[opening.id] = task, sink

@@ -1,31 +1,32 @@
 """A sink that answers a PD proxy over the link."""
 
+from collections.abc import Callable
+
+from dp_proxy.link.lanes import lane_for
+from proxy_core.api.route import Route
 from proxy_core.errors import ProxyError
 from proxy_core.http.messages import Head, Reply
 from proxy_core.link import records
 from proxy_core.link.outbox import Outbox
 from proxy_core.link.window import SendWindow
-from proxy_core.relay.leg import Shortcut, Source
-from proxy_core.vllm.token_ids import IdSplitter, TokenShape
+from proxy_core.relay.lane import Lane
+from proxy_core.relay.leg import Source
+from proxy_core.vllm.sifting import Sift
 
 
 class LinkSink:
     """Sends one request's reply to the front door as link records."""
 
-    def __init__(self, outbox: Outbox, request_id: int, split_ids: TokenShape | None) -> None:
-        """With `split_ids`, the ids of tokens of that shape are sent apart from their chunks."""
-        self.window = SendWindow(outbox, request_id)
+    def __init__(self, outbox: Outbox, opening: records.Open, route: Route) -> None:
+        self.window = SendWindow(outbox, opening.id)
         self.write = self.window.write
         self._outbox = outbox
-        self._id = request_id
-        self._split_ids = split_ids
+        self._id = opening.id
+        self._lane = lane_for(route, opening.headers, outbox, self.window, opening.id)
 
-    def shortcut(self) -> Shortcut:
-        window = self.window
-        if not self._split_ids:
-            return Shortcut(window.forward_chunk)
-        splitter = IdSplitter(self._split_ids, window.forward_token, window.forward_chunk)
-        return Shortcut(splitter.forward_chunk)
+    def lane(self, sift: Sift, on_notes: Callable[[list[bytes]], None]) -> Lane:
+        """The front door has chosen how tokens are sifted, and it gets their notes."""
+        return self._lane
 
     async def send(self, reply: Reply) -> None:
         self._send_head(reply.head)

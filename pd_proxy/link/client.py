@@ -5,15 +5,19 @@ import functools
 import itertools
 import logging
 from collections.abc import Callable
+from typing import cast
 
 import zmq
 
 from proxy_core.errors import Cause, ProxyError, read_cause
+from proxy_core.http.events import unframed
 from proxy_core.http.messages import Call, Head
 from proxy_core.link import records
 from proxy_core.link.outbox import Outbox
 from proxy_core.link.window import SendWindow
+from proxy_core.relay.lane import ClientLane
 from proxy_core.relay.leg import Leg
+from proxy_core.vllm.token_ids import with_ids
 from registry import sockets
 from registry.access import ClusterKey
 from registry.address import Address
@@ -27,16 +31,30 @@ _PATIENCE = 5.0
 class _LinkLeg(Leg):
     """A leg that a link carries."""
 
-    def __init__(self, peer: str, leg_id: int, outbox: Outbox, abort: Callable[[int], None]):
+    def __init__(
+        self,
+        peer: str,
+        leg_id: int,
+        outbox: Outbox,
+        lanes: dict[int, ClientLane],
+        abort: Callable[[int], None],
+    ) -> None:
         super().__init__(peer)
         self.upload = SendWindow(outbox, leg_id)
         self._outbox = outbox
+        self._lanes = lanes
         self._owed = 0
         self._id = leg_id
         self._abort_by_id = abort
 
     def _pause_changed(self) -> None:
         self.give_credit(0)
+
+    def _lane_changed(self) -> None:
+        if isinstance(self.lane, ClientLane) and not self.has_ended:
+            self._lanes[self._id] = self.lane
+        else:
+            self._lanes.pop(self._id, None)
 
     def give_credit(self, size: int) -> None:
         """While the client is behind, credit is held back, so the DP proxy's window fills."""
@@ -69,6 +87,7 @@ class LinkClient:
         self.incarnation = incarnation
         self._peer = peer
         self._legs: dict[int, _LinkLeg] = {}
+        self._lanes: dict[int, ClientLane] = {}  # of the legs that are on the fast path
         self._ids = itertools.count()
         self._retired = False
         new_socket = functools.partial(sockets.lossless_socket, context, zmq.DEALER)
@@ -79,7 +98,9 @@ class LinkClient:
     async def open(self, call: Call) -> Leg:
         call.check_fresh()
         leg_id = next(self._ids)
-        leg = self._legs[leg_id] = _LinkLeg(self._peer, leg_id, self._outbox, self._abort)
+        leg = self._legs[leg_id] = _LinkLeg(
+            self._peer, leg_id, self._outbox, self._lanes, self._abort
+        )
         self._outbox.add(records.Open(leg_id, call.target, call.headers, call.body_size))
         try:
             await leg.upload.send(call.body)
@@ -148,30 +169,32 @@ class LinkClient:
             self._break("we failed on one of its messages")
 
     def _deliver(self, batch: list[records.Record]) -> None:
-        legs = self._legs
         for record in batch:
-            # One of the first two branches runs for each token.
-            if (
-                type(record) is records.Token
-                and (leg := legs.get(record.id))
-                and (forward_token := leg.forward_token)
-            ):
-                leg.heard += 1
-                forward_token(record.framed, record.ids)
-            elif (
-                type(record) is records.Chunk
-                and (leg := legs.get(record.id))
-                and (forward := leg.forward_chunk)
-            ):
-                leg.heard += record.framed.count(b"\n\n")
-                forward(record.framed)
+            if type(record) is records.Tokens:
+                self._deliver_tokens(record)
             else:
                 self._handle(record)
 
+    def _deliver_tokens(self, tokens: records.Tokens) -> None:
+        lanes = list(map(self._lanes.get, tokens.ids))
+        if lanes and all(lanes):
+            ClientLane.take_sifted(cast(list[ClientLane], lanes), tokens.chunks, tokens.notes)
+            return
+        # Some stream has ended, or has no lane just now. Its lane can change with each event.
+        for leg_id, chunk, note in zip(tokens.ids, tokens.chunks, tokens.notes, strict=True):
+            if lane := self._lanes.get(leg_id):
+                ClientLane.take_sifted((lane,), (chunk,), (note,))
+            elif leg := self._legs.get(leg_id):
+                leg.push(with_ids(unframed(chunk), note))
+
     def _handle(self, record: records.Record) -> None:
         match record:
-            case records.Data() | records.Chunk() | records.Token() if record.id in self._legs:
-                self._legs[record.id].push(record.data)
+            case records.Data(leg_id, data) if leg_id in self._legs:
+                self._legs[leg_id].push(data)
+            case records.Chunk(leg_id, chunk) if leg_id in self._legs:
+                leg, events = self._legs[leg_id], unframed(chunk)
+                if not (leg.lane and leg.lane.take(events)):
+                    leg.push(events)
             case records.Head(leg_id, status, headers) if leg_id in self._legs:
                 self._legs[leg_id].begin(Head(status, headers))
             case records.Ask(leg_id, size) if leg_id in self._legs:
@@ -199,6 +222,7 @@ class LinkClient:
 
     def _forget(self, leg_id: int) -> _LinkLeg:
         leg = self._legs.pop(leg_id)
+        self._lanes.pop(leg_id, None)
         leg.upload.close()
         self._close_if_finished()
         return leg

@@ -134,9 +134,9 @@ class Decode:
         """docs/wire.md explains the ones that are for a DP proxy."""
         deployment, endpoint = self._deployment, self.rank.endpoint
         headers = headers_to_reach(self.rank, deployment.connector.binds_decode_rank)
-        # A DP proxy has CPU to spare, so it splits the token ids off for us where it can.
-        if self._client.wants_split_ids and deployment.upstream.link_to(endpoint):
-            headers.append((http.SPLIT_IDS, b"1"))
+        # A DP proxy has CPU to spare, so it looks at the tokens for us.
+        if (wish := self._client.tokens_wish) and deployment.upstream.link_to(endpoint):
+            headers.append((http.TOKENS, wish))
         if endpoint.lists_ranks:
             load = f"{deployment.membership.our_name} {self._usage.tokens}"
             headers += [(http.LOAD, load.encode()), (http.PUBLIC_ID, self._exchange.public_id)]

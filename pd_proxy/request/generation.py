@@ -7,6 +7,8 @@ from pd_proxy.request.attempt import Attempt
 from pd_proxy.request.client_stream import ClientStream
 from pd_proxy.request.retries import Retries
 from pd_proxy.resume.allow_list import is_resumable
+from pd_proxy.resume.plan import CannotResume
+from pd_proxy.resume.tokenizer import Tokenizer
 from proxy_core.api.events import Ending
 from proxy_core.api.route import Sequences
 from proxy_core.errors import ProxyError
@@ -31,7 +33,9 @@ class Generation:
         self._sequences = sequences
         may_resume = deployment.retry_limits.resumes > 0 and sequences.is_one
         resumable = may_resume and is_resumable(exchange.route, exchange.body)
-        self._client = ClientStream(exchange, sink, resumable, sequences.is_one)
+        self._client = ClientStream(
+            exchange, sink, resumable, sequences.is_one, deployment.holds_tool_calls
+        )
         self._retries = Retries(deployment, exchange, model)
         self._spare = SpareKv(deployment.releaser)
 
@@ -48,7 +52,7 @@ class Generation:
                     return retries.give_up(error, has_streamed=client.legs_relayed > 0)
                 if client.legs_relayed == legs_before:
                     goes_on = await retries.may_retry(failure)
-                elif client.finish_if_complete():
+                elif await client.finish_if_complete(self._tokenizer()):
                     await retries.blame(failure)
                     return Ending.DONE
                 else:
@@ -69,9 +73,18 @@ class Generation:
             self._spare,
         )
 
-    async def _rewind(self) -> bool:
+    def _tokenizer(self) -> Tokenizer:
+        deployment, model = self._deployment, self._retries.need.model
+        return Tokenizer(deployment.prefillers, deployment.decoders, deployment.upstream, model)
+
+    async def _rewind(self, cut: Failure) -> bool:
         """Make the next attempt carry on from what the client has. Return False if it cannot."""
-        check, model = self._deployment.boundary_check, self._retries.need.model
-        if continuation := await self._client.rewind(check, model):
+        try:
+            continuation = await self._client.rewind()
+        except CannotResume as why:
+            raise ProxyError(
+                cut.status, f"the stream cannot be resumed, since {why}: {cut}"
+            ) from None
+        if continuation:
             self._exchange = self._exchange.with_body(continuation)
         return continuation is not None

@@ -75,11 +75,13 @@ class Retries:
         verdict = await self._judge(failure, got_further=False)
         return await self._allow(verdict, suspects, failure, "retries", "retrying")
 
-    async def may_resume(self, failure: Failure, rewind: Callable[[], Awaitable[bool]]) -> bool:
+    async def may_resume(
+        self, failure: Failure, rewind: Callable[[Failure], Awaitable[bool]]
+    ) -> bool:
         """Judge a cut stream. `rewind` prepares its continuation, or returns False."""
         suspects = await self.blame(failure)
         verdict = await self._judge(failure, got_further=True)
-        if verdict is Verdict.GIVE_UP or not await rewind():
+        if verdict is Verdict.GIVE_UP or not await rewind(failure):
             return False
         return await self._allow(verdict, suspects, failure, "resumes", "resuming")
 

@@ -1,7 +1,7 @@
 """Running a request as one request for each of its sequences, and answering as one."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from pd_proxy.request.merge import Merger
 from pd_proxy.request.sequences import Part
@@ -10,8 +10,10 @@ from proxy_core.errors import ProxyError
 from proxy_core.exchange.exchange import Exchange
 from proxy_core.exchange.exchanges import Handler
 from proxy_core.http.messages import Head, Reply
-from proxy_core.relay.leg import Shortcut, Source
+from proxy_core.relay.lane import Lane
+from proxy_core.relay.leg import Source
 from proxy_core.relay.sink import StreamSink
+from proxy_core.vllm.sifting import Sift
 
 _PARTS_AT_ONCE = 32
 
@@ -123,7 +125,7 @@ class _PartSink:
         self.source = source
         await self._whole.start_stream(head, source)
 
-    def shortcut(self) -> Shortcut | None:
+    def lane(self, sift: Sift, on_notes: Callable[[list[bytes]], None]) -> Lane | None:
         return None
 
     def write(self, events: bytes) -> None:

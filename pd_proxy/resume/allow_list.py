@@ -4,10 +4,12 @@ A field that is not listed here may depend on where the output began, so its req
 docs/failures.md gives the reason for each of the well-known ones.
 """
 
+from enum import Enum, auto
+
 import msgspec
 
 from proxy_core.api.route import Route
-from proxy_core.http.body import NULL, RequestBody
+from proxy_core.http.body import FALSE, NULL, RequestBody
 from proxy_core.http.field_values import is_true
 
 _ANY_VALUE = frozenset(
@@ -19,53 +21,116 @@ _ANY_VALUE = frozenset(
         *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "logit_bias"),
         *("allowed_token_ids", "stop_token_ids", "ignore_eos", "skip_special_tokens"),
         # These are adjusted for the continuation.
-        *(
-            "max_tokens",
-            "max_completion_tokens",
-            "min_tokens",
-            "stream_options",
-            "return_token_ids",
-        ),
-        # These do not touch the text.
+        *("max_tokens", "max_completion_tokens", "min_tokens", "stream_options"),
+        "return_token_ids",
+        # These are labels, or do not touch the text. `length_penalty` is only for a beam search.
         *("model", "stream", "user", "request_id", "priority", "cache_salt", "metadata", "store"),
-        *("service_tier", "parallel_tool_calls", "prompt_cache_key", "safety_identifier"),
+        *("service_tier", "prompt_cache_key", "prompt_cache_retention", "safety_identifier"),
+        *("session_id", "stream_interval", "length_penalty", "parallel_tool_calls"),
     ]
 )
+# With these, it depends on where the stream is cut. `grammar_of` says how.
+_WITH_PARSERS = frozenset(["tools", "tool_choice", "response_format", "structured_outputs"])
 # What clients send for a feature that they do not use.
-_UNUSED: dict[str, tuple[object, ...]] = {
+_DEFAULTS: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("n", "best_of"), (1,)),
     **dict.fromkeys(("presence_penalty", "frequency_penalty", "top_logprobs"), (0,)),
     **dict.fromkeys(("echo", "use_beam_search", "include_stop_str_in_output"), (False,)),
-    **dict.fromkeys(("stop", "tools", "bad_words"), ([],)),
+    **dict.fromkeys(("return_tokens_as_token_ids", "return_prompt_text"), (False,)),
+    **dict.fromkeys(("return_token_offsets", "return_weight_versions"), (False,)),
+    **dict.fromkeys(("include_reasoning", "spaces_between_special_tokens"), (True,)),
+    **dict.fromkeys(("tools", "bad_words"), ([],)),
+    "vllm_xargs": ({},),
+    "modalities": (["text"],),
     "response_format": ({"type": "text"},),
     "tool_choice": ("none", "auto"),
 }
-_LONGEST_UNUSED_VALUE = 64
+_LONGEST_DEFAULT = 64
 # About a million tokens. The decoder sends a prompt's ids in one event, which we must hold.
 _LARGEST_BODY = 2**22
+# A resume may ask the tokenizer once for each character of the longest stop string.
+_LONGEST_STOP, _MOST_STOPS = 64, 64
+_STOPS = msgspec.json.Decoder(str | list[str] | None)
+
+
+class _Function(msgspec.Struct, gc=False):
+    strict: bool | None = None
+
+
+class _Tool(msgspec.Struct, gc=False):
+    function: _Function | None = None
+
+
+_TOOLS = msgspec.json.Decoder(list[_Tool] | None)
+
+
+class Grammar(Enum):
+    """What a grammar constrains. On a new engine it starts again at its root."""
+
+    NOTHING = auto()
+    CALLS = auto()  # the text before the first tool call is free
+    ALL_BUT_REASONING = auto()
 
 
 def is_resumable(route: Route, body: RequestBody) -> bool:
-    if not route.token_shape or not is_true(body, "stream") or body.size > _LARGEST_BODY:
+    if not (route.streams_token_ids and is_true(body, "stream")) or body.size > _LARGEST_BODY:
         return False
-    fields = body.fields
-    return all(_is_harmless(name, fields[name], body) for name in fields.keys() - _ANY_VALUE)
+    names = body.fields.keys() - _ANY_VALUE
+    if route.has_parsers:
+        names -= _WITH_PARSERS
+    return all(_is_harmless(name, body) for name in names)
 
 
-def _is_harmless(name: str, raw: msgspec.Raw, body: RequestBody) -> bool:
-    if raw == NULL:
+def stop_strings(body: RequestBody) -> list[str]:
+    """Raises ValueError if the request's are not strings."""
+    stops = _STOPS.decode(body.raw("stop"))
+    return [stops] if isinstance(stops, str) else stops or []
+
+
+def grammar_of(body: RequestBody) -> Grammar:
+    if not all(_is_default(name, body) for name in _WITH_PARSERS - {"tools"}):
+        return Grammar.ALL_BUT_REASONING
+    try:
+        tools = _TOOLS.decode(body.raw("tools")) or ()
+    except (ValueError, RecursionError):
+        return Grammar.CALLS
+    is_strict = any(tool.function and tool.function.strict for tool in tools)
+    is_limited_to_one = tools and body.raw("parallel_tool_calls") == FALSE
+    return Grammar.CALLS if is_strict or is_limited_to_one else Grammar.NOTHING
+
+
+def _is_harmless(name: str, body: RequestBody) -> bool:
+    if body.raw(name) == NULL:
         return True
+    if name == "stop":
+        return _has_short_stops(body)
     if name == "seed":
         # A new engine would start the random sequence again. Greedy sampling does not use it.
         return _small_value(body.raw("temperature")) == 0
     if name == "logprobs":
         # On completions, 0 asks for them.
-        return _small_value(raw) is False
-    return _small_value(raw) in _UNUSED.get(name, ())
+        return _small_value(body.raw(name)) is False
+    return _is_default(name, body)
+
+
+def _has_short_stops(body: RequestBody) -> bool:
+    # JSON can take twelve bytes for a character.
+    if len(body.raw("stop")) > 12 * _LONGEST_STOP * _MOST_STOPS:
+        return False
+    try:
+        stops = stop_strings(body)
+    except ValueError:
+        return False
+    return len(stops) <= _MOST_STOPS and all(0 < len(stop) <= _LONGEST_STOP for stop in stops)
+
+
+def _is_default(name: str, body: RequestBody) -> bool:
+    raw = body.raw(name)
+    return raw == NULL or _small_value(raw) in _DEFAULTS.get(name, ())
 
 
 def _small_value(raw: msgspec.Raw) -> object:
     try:
-        return msgspec.json.decode(raw) if len(raw) <= _LONGEST_UNUSED_VALUE else None
+        return msgspec.json.decode(raw) if len(raw) <= _LONGEST_DEFAULT else None
     except ValueError:
         return None

@@ -1,7 +1,7 @@
-"""The token ids that a client has been sent, noted on their way out. No I/O.
+"""What a client has been sent, as token ids and the text that each event showed. No I/O.
 
-We ask the decoder for ids, and take them out again unless the client asked for them too. The
-ids of ordinary tokens come already split from their chunks. Any other event is parsed here.
+We ask the decoder for ids, and take them out again unless the client asked for them too. The notes
+of ordinary tokens come ready-made from the fast path. Any other event is parsed here.
 """
 
 import re
@@ -12,15 +12,19 @@ import msgspec
 
 from proxy_core.api.choices import DONE
 from proxy_core.http.events import payloads
-from proxy_core.vllm.token_ids import Write, WriteToken, split_prompt_ids
+from proxy_core.vllm.token_ids import NO_IDS, Kind, Note, pack_note, split_prompt_ids, unpack_notes
 
 Json = dict[str, Any]
+# What reading an event raises if it has not the shape that we expect.
+ODD_EVENT = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 
 _ANY_IDS = re.compile(rb'token_ids": ?\[')
 _TOKEN_IDS = re.compile(rb'"token_ids": ?\[[^\]]*\]')
 _OBJECT = msgspec.json.Decoder(Json)
 _IDS = msgspec.json.Decoder(list[int])
 _ENVELOPE = ("id", "object", "created", "model")
+REASONING_KEYS = ("reasoning", "reasoning_content")
+_KNOWN_KEYS = frozenset(["role", "content", "tool_calls", *REASONING_KEYS])
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,9 +33,8 @@ class Checkpoint:
 
     envelope: Json  # what every event of the stream says alike
     prompt: list[int]
-    output: list[int]
-    last_text: str  # of the last event that had any
-    last_event_ids: int  # how many that one had
+    notes: list[Note]
+    call_ids: list[str]
     is_finished: bool  # a finish reason has been sent
     has_usage: bool  # the event with the usage has been sent
 
@@ -40,17 +43,14 @@ class Transcript:
     """The token ids of one stream: those of its prompt, and those that the client has had."""
 
     __slots__ = (
+        "_call_ids",
+        "_count",
         "_envelope",
-        "_forward",
         "_has_usage",
-        "_ids",
         "_is_faithful",
         "_is_finished",
-        "_last_event_ids",
-        "_last_text",
-        "_last_token",
+        "_notes",
         "_prompt",
-        "_silent",
         "keeps_ids",
     )
 
@@ -58,11 +58,9 @@ class Transcript:
         self.keeps_ids = keeps_ids
         self._prompt = b""
         self._envelope: Json | None = None
-        self._ids = bytearray()  # as JSON text, with "]" after each event's: b"1]2,3]"
-        self._silent = slice(0, 0)  # the latest run in `_ids` that brought no text
-        self._last_text, self._last_event_ids = "", 0
-        self._last_token = b""  # the latest chunk on the fast path, until it has been read
-        self._is_faithful = True  # whether the ids still account for all that the client has
+        self._notes, self._count = bytearray(), 0  # packed, since a reply can have 100,000
+        self._call_ids: list[str] = []
+        self._is_faithful = True  # whether the notes account for all that the client has
         self._is_finished = self._has_usage = False
 
     @staticmethod
@@ -74,87 +72,77 @@ class Transcript:
         self._prompt = self._prompt or ids
         return events
 
+    def add_notes(self, packed: list[bytes]) -> None:
+        self._notes += b"".join(packed)
+        self._count += len(packed)
+
     def note(self, events: bytes) -> bytes:
-        """Note the events' ids, and return the events as the client is to get them."""
-        self._read_last_token()
-        short = self.take_prompt(events)
+        """Note the events, and return them as the client is to get them."""
+        short, for_client = self.take_prompt(events), []
+        for event in short.split(b"\n\n"):
+            is_only_ids = False
+            try:
+                for payload in payloads(event):
+                    is_only_ids = payload != DONE and self._note_event(_OBJECT.decode(payload))
+            except ODD_EVENT:
+                self._is_faithful = False
+            if not is_only_ids:
+                for_client.append(event)
+        return events if self.keeps_ids else _TOKEN_IDS.sub(NO_IDS, b"\n\n".join(for_client))
+
+    def checkpoint(self) -> Checkpoint | None:
+        """Return None if the stream cannot go on, because we do not know all that it has shown."""
         try:
-            for payload in payloads(short):
-                if payload != DONE:
-                    self._note_event(_OBJECT.decode(payload))
-        except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
-            self._is_faithful = False
-        return events if self.keeps_ids else _TOKEN_IDS.sub(b'"token_ids":null', short)
-
-    def fast_path_to(self, forward: Write) -> WriteToken:
-        """Return a function that notes an ordinary token's ids, and forwards its chunk."""
-        self._forward = forward
-        return self._forward_token
-
-    def _forward_token(self, chunk: bytes, ids: bytes) -> None:
-        # This runs once per token.
-        self._ids += ids
-        self._last_token = chunk
-        self._forward(chunk)
-
-    def _read_last_token(self) -> None:
-        if not (chunk := self._last_token):
-            return
-        self._last_token = b""
-        try:
-            self._last_text = _text(_OBJECT.decode(payloads(chunk)[0])["choices"][0])
-        except (ValueError, TypeError, LookupError, AttributeError):
-            self._is_faithful = False
-        self._last_event_ids = self._ids.count(b",", self._ids.rfind(b"]", 0, -1) + 1) + 1
-
-    def drop(self, count: int) -> None:
-        """Forget this many ids at the end. The last event must have more than that."""
-        self._ids[:] = self._ids.rsplit(b",", count)[0] + b"]"
-        self._last_event_ids -= count
-
-    def rewind(self) -> Checkpoint | None:
-        """Return how far the client has got, or None if the stream cannot go on from there."""
-        self._read_last_token()
-        if not self._is_finished:
-            # Tokens with no text yet are part of a character. They are made again.
-            is_mid_character = self._silent.start < self._silent.stop == len(self._ids)
-            if not self._is_faithful or (is_mid_character and self.keeps_ids):
-                return None
-            if is_mid_character:
-                del self._ids[self._silent]
-                self._silent = slice(0, 0)
-        try:
-            prompt = _IDS.decode(self._prompt)
-            output = _IDS.decode(b"[" + self._ids[:-1].replace(b"]", b",") + b"]")
+            prompt, notes = _IDS.decode(self._prompt), unpack_notes(self._notes, self._count)
         except ValueError:
             return None
-        last, ended = (self._last_text, self._last_event_ids), (self._is_finished, self._has_usage)
-        return Checkpoint(self._envelope or {}, prompt, output, *last, *ended)
+        is_faithful = self._is_faithful and all(note.ids is not None for note in notes)
+        if not (is_faithful or self._is_finished):
+            return None
+        ended = self._is_finished, self._has_usage
+        return Checkpoint(self._envelope or {}, prompt, notes, [*self._call_ids], *ended)
 
-    def _note_event(self, event: Json) -> None:
+    def rewind_to(self, notes: list[Note]) -> None:
+        """Forget the ids that will be generated again."""
+        self._notes, self._count = bytearray(b"".join(map(pack_note, notes))), len(notes)
+
+    def _note_event(self, event: Json) -> bool:
+        """Return True if the engine sent the event only because we asked for ids."""
         if self._envelope is None:
             self._envelope = {key: event[key] for key in _ENVELOPE if key in event}
         self._has_usage = not event["choices"]
-        for choice in event["choices"]:
-            ids, text = choice.get("token_ids"), _text(choice)
-            self._is_finished |= bool(choice.get("finish_reason"))
-            is_withheld = bool(ids) and "delta" in choice and choice["delta"].get("content") is None
-            self._is_faithful &= is_plain(choice) and not is_withheld and bool(ids or not text)
-            if ids:
-                before = len(self._ids)
-                self._ids += msgspec.json.encode(ids)[1:]
-                if text:
-                    self._last_text, self._last_event_ids = text, len(ids)
-                else:
-                    run_start = self._silent.start if self._silent.stop == before else before
-                    self._silent = slice(run_start, len(self._ids))
+        if self._has_usage:
+            return False
+        [choice] = event["choices"]
+        self._is_finished |= bool(choice.get("finish_reason"))
+        self.add_notes([pack_note(note) for note in notes_of(choice)])
+        for call in calls_in(choice):
+            if call["index"] == len(self._call_ids):
+                self._call_ids.append(call.get("id") or "")
+        is_empty = choice.get("delta") == {} and not choice.get("finish_reason")
+        return is_empty and bool(choice.get("token_ids"))
 
 
-def is_plain(choice: Json) -> bool:
-    """True for text alone. A reasoning or tool parser keeps state that we could not restore."""
-    delta = choice.get("delta", {})
-    return not any(value for key, value in delta.items() if key not in ("role", "content"))
+def calls_in(choice: Json) -> list[Json]:
+    return choice.get("delta", {}).get("tool_calls") or []
 
 
-def _text(choice: Json) -> str:
-    return str((choice["delta"].get("content") if "delta" in choice else choice.get("text")) or "")
+def notes_of(choice: Json) -> list[Note]:
+    """Return a note for each thing that a choice shows. The last one has the ids.
+
+    Raises one of ODD_EVENT if the choice shows something that we could not continue.
+    """
+    delta, ids = choice.get("delta", {}), choice.get("token_ids")
+    if any(value for key, value in delta.items() if key not in _KNOWN_KEYS):
+        raise ValueError("an unknown kind of output")
+    reasoning = delta.get("reasoning") or delta.get("reasoning_content")
+    texts = (Kind.REASONING, reasoning), (Kind.CONTENT, delta.get("content") or choice.get("text"))
+    shown = [(kind, str(text)) for kind, text in texts if text]
+    for call in calls_in(choice):
+        function = call.get("function") or {}
+        kind = Kind.CALL_NAME if function.get("name") else Kind.ARGUMENTS
+        shown.append((kind, str(function.get("arguments") or "")))
+    if not shown:
+        return [Note(Kind.NOTHING, "", ids)] if ids else []
+    *first, last = shown
+    return [*(Note(*one, []) for one in first), Note(*last, ids)]

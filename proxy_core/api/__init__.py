@@ -1,6 +1,6 @@
 """The API routes that the proxies carry. Each is described in one file of this package."""
 
-from proxy_core.api.chat import Chat
+from proxy_core.api.chat import Chat, Derender
 from proxy_core.api.completions import Completions
 from proxy_core.api.messages import CountTokens, Messages
 from proxy_core.api.responses import Responses
@@ -13,10 +13,14 @@ MESSAGES = Messages("/v1/messages")
 TOKENIZE = Route("/tokenize")
 DETOKENIZE = Route("/detokenize")
 COUNT_TOKENS = CountTokens("/v1/messages/count_tokens")
+DERENDER = Derender("/v1/chat/completions/derender")
 
 ROUTES = {
     route.path: route
-    for route in (COMPLETIONS, CHAT, RESPONSES, MESSAGES, TOKENIZE, DETOKENIZE, COUNT_TOKENS)
+    for route in (
+        *(COMPLETIONS, CHAT, RESPONSES, MESSAGES),
+        *(TOKENIZE, DETOKENIZE, COUNT_TOKENS, DERENDER),
+    )
 }
 
 

@@ -13,6 +13,7 @@ from proxy_core.http.body import FALSE, NULL, RequestBody
 from proxy_core.http.events import Event
 from proxy_core.http.field_values import is_true, whole_number
 from proxy_core.vllm import aborts
+from proxy_core.vllm.sifting import sift_choice
 
 DONE = b"[DONE]"
 DONE_EVENT = b"data: [DONE]\n\n"
@@ -45,6 +46,8 @@ class ChoicesRoute(Route):
     """The base of completions and chat."""
 
     generates = True
+    streams_token_ids = True
+    sift = staticmethod(sift_choice)
     # With `continuous_usage_stats` every token has a `usage`, but only the last is worth a parse.
     usage_pattern = re.compile(rb'"c(?:ached_tokens"|hoices": ?\[\])')
 

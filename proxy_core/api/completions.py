@@ -6,7 +6,6 @@ from typing import Any
 from proxy_core.api.choices import ChoicesRoute
 from proxy_core.api.prompt_list import prompts_in
 from proxy_core.http.body import RequestBody
-from proxy_core.vllm.token_ids import COMPLETION_TOKEN
 
 _TOKEN_IDS = re.compile(rb"[\[\s]{1,256}+\d")
 
@@ -15,7 +14,6 @@ class Completions(ChoicesRoute):
     """Its `prompt` is a text, a list of token ids, or a list of either."""
 
     default_limit = 16
-    token_shape = COMPLETION_TOKEN
 
     def count_prompts(self, body: RequestBody) -> int:
         return len(body.read("prompt", prompts_in))

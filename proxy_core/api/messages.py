@@ -60,6 +60,7 @@ class Messages(Route):
     opening_events = (b"message_start", b"ping")
     events_after_a_token = (b"message_start",)
     last_events = (b"message_stop",)
+    token_event = re.compile(rb"event: ?content_block_delta\n")
     usage_wrapper = "message"
 
     def error_fields(self, error: ProxyError) -> dict[str, Any]:

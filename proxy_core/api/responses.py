@@ -59,6 +59,7 @@ class Responses(Route):
     error_events = (b"error", b"response.failed")
     opening_events = (b"response.created", b"response.in_progress")
     last_events = (_COMPLETED, b"response.incomplete")
+    token_event = re.compile(rb"event: ?response\.\w+\.delta\n")
     usage_wrapper = "response"
     prompt_tokens_key = "input_tokens"
 

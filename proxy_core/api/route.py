@@ -15,12 +15,11 @@ import msgspec
 
 from proxy_core.errors import Cause, ProxyError
 from proxy_core.http.body import RequestBody
-from proxy_core.http.events import Event
+from proxy_core.http.events import Event, framed
 from proxy_core.http.field_values import is_true, whole_number
 from proxy_core.http.messages import CAUSE, JSON_CONTENT, Headers
 from proxy_core.http.patch import Patch
 from proxy_core.vllm.aborts import Abort
-from proxy_core.vllm.token_ids import TokenShape
 
 Usage = dict[str, Any]
 
@@ -61,9 +60,11 @@ class Route:
     # The fields that limit a sequence's tokens. The first that is set counts.
     limit_fields: Sequence[str] = ("max_tokens",)
     default_limit: int | None = None
-    # How its ordinary tokens look, if it can stream token ids. Only then can it be resumed.
-    token_shape: TokenShape | None = None
-    # Whether a parser may hold back the end of a token's text.
+    # Whether clients may call it. Otherwise only a front door does, perhaps through a DP proxy.
+    is_public = True
+    # Whether its streams can carry token ids. Only then can they be resumed.
+    streams_token_ids = False
+    # Whether its output may pass through a reasoning parser or a tool parser.
     has_parsers = False
     # Whether a reply that a shutdown or a pause has cut can look like a whole one.
     hides_aborts = False
@@ -73,6 +74,7 @@ class Route:
     opening_events: Sequence[bytes] = ()  # sent even if the request is going to fail
     events_after_a_token: Sequence[bytes] = ()  # opening events that wait for the first token
     last_events: Sequence[bytes] = ()
+    token_event: re.Pattern[bytes] | None = None  # matches the start of an ordinary token's event
 
     # This finds the few events whose `usage` is worth parsing.
     usage_pattern = re.compile(rb'"usage": ?\{')
@@ -147,8 +149,15 @@ class Route:
         return Patch(request_id=request_id)
 
     def prompt_fields(self, token_ids: list[int]) -> dict[str, Any]:
-        """Replace the prompt by these ids. A route with a `token_shape` must have this."""
+        """Replace the prompt by these ids. A route that `streams_token_ids` must have this."""
         raise NotImplementedError
+
+    # Streams.
+
+    def sift(self, event: bytes) -> tuple[bytes, bytes] | None:
+        """This is the `Sift` for a stream whose events reach the client unchanged."""
+        is_token = self.token_event and self.token_event.match(event)
+        return (framed(event), b"") if is_token and event.count(b"\n\n") == 1 else None
 
     # How a reply ends.
 

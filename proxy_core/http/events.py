@@ -45,3 +45,13 @@ def as_event(payload: object) -> bytes:
 
 def payloads(events: bytes) -> list[bytes]:
     return [payload for _, payload in _PAYLOAD.findall(events)]
+
+
+def framed(data: bytes) -> bytes:
+    """Return the data as one HTTP chunk."""
+    return b"%x\r\n%b\r\n" % (len(data), data)
+
+
+def unframed(chunk: bytes) -> bytes:
+    """Return the data of one whole HTTP chunk."""
+    return chunk.partition(b"\r\n")[2][:-2]

@@ -18,6 +18,7 @@ NO_IDLE = b"x-lockstep-no-idle"
 PUBLIC_ID = b"x-lockstep-request-id"
 LOAD = b"x-lockstep-load"
 SPLIT_IDS = b"x-lockstep-split-ids"
+TOKENS = b"x-lockstep-tokens"
 RESERVED = b"x-lockstep-reserved"
 # A DP proxy sends these in its replies.
 CAUSE = b"x-lockstep-cause"

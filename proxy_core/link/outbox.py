@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from proxy_core.link.records import Record, encode
+from proxy_core.link.records import Record, Tokens, encode
 
 # All ranks of a node finish a step together, so a short wait collects the step's tokens.
 _BATCH_DELAY = 0.001
@@ -18,12 +18,14 @@ class Outbox:
         self._send = send
         self._loop = asyncio.get_running_loop()
         self._batch: list[Record] = []
+        self._columns: Tokens | None = None  # the last record of the batch, while it can grow
         self._flush_call: asyncio.Handle | None = None
         self._flushing_soon = False
 
     def add(self, record: Record) -> None:
         """Send the record within this turn of the loop, along with any waiting tokens."""
         self._batch.append(record)
+        self._columns = None
         if not self._flushing_soon:
             self._cancel_flush()
             self._flush_call, self._flushing_soon = self._loop.call_soon(self.flush), True
@@ -32,15 +34,30 @@ class Outbox:
         """Send the record with any others that arrive within the batch delay."""
         batch = self._batch
         batch.append(record)
+        self._columns = None
         if len(batch) >= _BATCH_RECORDS:
             self.flush()
         elif self._flush_call is None:
             self._flush_call = self._loop.call_later(_BATCH_DELAY, self.flush)
 
+    def add_token(self, request_id: int, chunk: bytes, note: bytes) -> None:
+        """Like `add_tokens`, for one row of a `Tokens` record."""
+        # This runs once per token.
+        if columns := self._columns:
+            columns.ids.append(request_id)
+            columns.chunks.append(chunk)
+            columns.notes.append(note)
+            if len(columns.ids) >= _BATCH_RECORDS:
+                self.flush()
+        else:
+            columns = Tokens([request_id], [chunk], [note])
+            self.add_tokens(columns)
+            self._columns = columns if self._batch else None
+
     def flush(self) -> None:
         self._cancel_flush()
         if batch := self._batch:
-            self._batch = []
+            self._batch, self._columns = [], None
             self._send(encode(batch))
 
     def _cancel_flush(self) -> None:

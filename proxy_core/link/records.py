@@ -6,7 +6,6 @@ import msgspec
 
 from proxy_core.errors import ProxyError
 from proxy_core.http.messages import Headers
-from proxy_core.vllm.token_ids import unframed, with_ids
 
 VERSION = 1
 # A sender stops when this many of a body's bytes are unacknowledged. That bounds every queue.
@@ -57,10 +56,6 @@ class Chunk(_Record, tag=5):
     id: int
     framed: bytes
 
-    @property
-    def data(self) -> bytes:
-        return unframed(self.framed)
-
 
 class Ask(_Record, tag=6):
     """Asks the receiver for a `Credit` of this size, once it has taken the data sent so far."""
@@ -108,12 +103,22 @@ class Token(_Record, tag=11):
     framed: bytes
     ids: bytes
 
-    @property
-    def data(self) -> bytes:
-        return unframed(with_ids(self.framed, self.ids))
+
+class Tokens(_Record, tag=12):
+    """Ordinary tokens of any number of requests, as three columns of equal length."""
+
+    ids: list[int]
+    chunks: list[bytes]  # what each client gets, framed as an HTTP chunk
+    notes: list[bytes]  # what the front door needs for a resume
+
+    def __post_init__(self) -> None:
+        if not len(self.ids) == len(self.chunks) == len(self.notes):
+            raise ValueError("the columns of a Tokens record differ in length")
 
 
-Record = Hello | Ping | Open | Head | Data | Chunk | Ask | Credit | End | Fail | Abort | Token
+Record = (
+    Hello | Ping | Open | Head | Data | Chunk | Ask | Credit | End | Fail | Abort | Token | Tokens
+)
 
 _ENCODER = msgspec.msgpack.Encoder()
 _DECODER = msgspec.msgpack.Decoder(tuple[int, list[Record]])

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from proxy_core.http.messages import Parts
 from proxy_core.link.outbox import Outbox
-from proxy_core.link.records import WINDOW, Ask, Chunk, Data, Record, Token
+from proxy_core.link.records import WINDOW, Ask, Data, Record
 from proxy_core.relay.leg import Source
 
 _PART = WINDOW // 2
@@ -40,16 +40,9 @@ class SendWindow:
         """From now on, pause this source while the window is full."""
         self._source = source
 
-    def forward_chunk(self, framed: bytes) -> None:
-        # This runs once per token.
-        self._outbox.add_tokens(Chunk(self._id, framed))
-        self._unasked += len(framed)
-        if self._unasked >= _PART:
-            self._ask()
-
-    def forward_token(self, framed: bytes, ids: bytes) -> None:
-        self._outbox.add_tokens(Token(self._id, framed, ids))
-        self._unasked += len(framed)
+    def note_sent(self, size: int) -> None:
+        """Count bytes that have been put into the outbox for this body."""
+        self._unasked += size
         if self._unasked >= _PART:
             self._ask()
 
@@ -83,9 +76,7 @@ class SendWindow:
 
     def _send_part(self, part: bytes, add: Callable[[Record], None]) -> None:
         add(Data(self._id, part))
-        self._unasked += len(part)
-        if self._unasked >= _PART:
-            self._ask()
+        self.note_sent(len(part))
 
     def _ask(self) -> None:
         self._outbox.add(Ask(self._id, self._unasked))

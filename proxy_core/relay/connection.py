@@ -10,8 +10,7 @@ from proxy_core.errors import Cause, ProxyError, describe
 from proxy_core.http.messages import Call, Head, Headers, for_client, header
 from proxy_core.relay.leg import Leg
 
-# A token's event ends with its list of choices. `[DONE]`, errors and usage end otherwise.
-_END_OF_TOKEN_CHUNK = b"}]}\n\n\r\n"
+_END_OF_EVENT_AND_CHUNK = b"\n\n\r\n"
 # This maps the total length of one HTTP chunk to the size line that the chunk must start with.
 _SIZE_LINES = {len(line := b"%x\r\n" % size) + size + 2: line for size in range(1, 2048)}
 # The parser buffers a header or a trailer of any length, so we have to set the limit.
@@ -44,7 +43,7 @@ class Connection(asyncio.Protocol):
         self._authority = authority.encode()
         self._on_reusable = on_reusable
         self._leg: HttpLeg | None = None
-        self._forward_chunk: Callable[[bytes], None] | None = None  # set only between events
+        self._between_events: HttpLeg | None = None  # the leg, while an event has just ended
         self._headers: Headers = []
         self._chunks: list[bytes] = []
         self._in_reply = False
@@ -77,18 +76,18 @@ class Connection(asyncio.Protocol):
         self.transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
-        # Nearly every read is one token in one chunk, which we forward unparsed. Parsing it would
-        # not change the parser's state, and framing it for the client would give the same bytes.
+        # Nearly every read is one token in one chunk. Skipping the HTTP parser for a whole chunk
+        # does not change that parser's state.
         if (
-            (forward := self._forward_chunk)
-            and data.endswith(_END_OF_TOKEN_CHUNK)
+            (leg := self._between_events)
+            and (lane := leg.lane)
+            and data.endswith(_END_OF_EVENT_AND_CHUNK)
             and (size_line := _SIZE_LINES.get(len(data)))
             and data.startswith(size_line)
+            and lane.take(data[len(size_line) : -2])
         ):
-            self._leg.heard += data.count(b"\n\n")  # type: ignore[union-attr]
-            forward(data)
             return
-        self._forward_chunk, self._was_idle = None, False
+        self._between_events, self._was_idle = None, False
         leg = self._leg
         if leg is None:
             self.close()
@@ -108,8 +107,8 @@ class Connection(asyncio.Protocol):
             body = b"".join(chunks)
             chunks.clear()
             # If the read ends both an event and its chunk, the next read may take the fast path.
-            if body.endswith(b"\n\n") and data.endswith(b"\n\n\r\n"):
-                self._forward_chunk = leg.forward_chunk
+            if body.endswith(b"\n\n") and data.endswith(_END_OF_EVENT_AND_CHUNK):
+                self._between_events = leg
             leg.push(body)
         if self._complete:
             self._finish(leg, reusable=self._keep_alive and not broken)
@@ -162,7 +161,7 @@ class Connection(asyncio.Protocol):
         leg.end()
 
     def _detach(self) -> HttpLeg | None:
-        leg, self._leg, self._forward_chunk = self._leg, None, None
+        leg, self._leg, self._between_events = self._leg, None, None
         if leg:
             leg.connection = None
         return leg

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol, Self
 from proxy_core.api.route import Route
 from proxy_core.errors import Cause, ProxyError
 from proxy_core.http.messages import Head, Reply
-from proxy_core.vllm.token_ids import Write, WriteToken
+from proxy_core.relay.lane import Lane
 
 
 class Source(Protocol):
@@ -19,13 +19,6 @@ class Source(Protocol):
     def pause(self) -> None: ...
 
     def resume(self) -> None: ...
-
-
-class Shortcut(NamedTuple):
-    """The fast path, on which a transport passes ordinary tokens on without parsing them."""
-
-    forward_chunk: Write  # takes whole events that are still framed as one HTTP chunk
-    forward_token: WriteToken | None = None  # takes a chunk whose ids a DP proxy has split off
 
 
 class EndCheck(NamedTuple):
@@ -45,9 +38,8 @@ class Leg(ABC):
         self.peer = peer
         self.opened_at = time.monotonic()
         self.push: Callable[[bytes], None] = self._hold
-        self.forward_chunk: Write | None = None
-        self.forward_token: WriteToken | None = None
-        self.heard = 0  # events since the last tick; a count is all that the token path can afford
+        self.lane: Lane | None = None
+        self._heard = 0
         self.paused = False
         self.head_at = math.inf
         self.has_opened = False  # with an event that vLLM sends only once it has a token
@@ -86,8 +78,27 @@ class Leg(ABC):
         """On each tick, tell the listener how many events have come since the last one."""
         self._on_tick = listener
 
+    @property
+    def heard(self) -> int:
+        """The events since the last tick."""
+        self.collect()
+        return self._heard
+
     def note_events(self, count: int) -> None:
-        self.heard += count
+        self._heard += count
+
+    def collect(self) -> None:
+        """Settle what has taken the fast path, before an event that must come after it."""
+        if self.lane:
+            self._heard += self.lane.collect()
+
+    def set_lane(self, lane: Lane | None) -> None:
+        self.collect()
+        self.lane = lane
+        self._lane_changed()
+
+    def _lane_changed(self) -> None:  # noqa: B027 (not every transport needs to know)
+        pass
 
     def note_opening(self) -> None:
         self.has_opened = True
@@ -114,7 +125,7 @@ class Leg(ABC):
 
     def fail(self, error: ProxyError) -> None:
         """End the leg from our side."""
-        self.forward_chunk = self.forward_token = None
+        self.set_lane(None)
         if not self._ended:
             self._abort()
             self.end(error)
@@ -143,15 +154,15 @@ class Leg(ABC):
 
     def last_event_at(self, now: float) -> float:
         """Return a lower bound for the time of the latest event. Asking often tightens it."""
-        if self.heard > self._counted:
+        if (heard := self.heard) > self._counted:
             self._heard_after = self._counted_at
-        self._counted, self._counted_at = self.heard, now
+        self._counted, self._counted_at = heard, now
         return self._heard_after
 
     def tick(self, seconds: float, now: float) -> bool:
         """Let time pass. Returns whether an event has come since the last tick."""
         self.last_event_at(now)
-        heard, self.heard, self._counted = self.heard, 0, 0
+        heard, self._heard, self._counted = self._heard, 0, 0
         if self._on_tick:
             self._on_tick(heard)
         if heard or self.paused:
@@ -187,10 +198,9 @@ class Leg(ABC):
         await self._finished()
         return Reply(head, self._take_held())
 
-    async def pump(self, push: Write, shortcut: Shortcut | None) -> None:
+    async def pump(self, push: Callable[[bytes], None]) -> None:
         """Have the transport call `push` itself, with no task switch, until the reply ends."""
         self.push = push
-        self.forward_chunk, self.forward_token = shortcut or (None, None)
         if self._held:
             push(self._take_held())
         await self._finished()
@@ -201,7 +211,8 @@ class Leg(ABC):
             self.end()
         # These are cycles through this leg, which would keep the request alive until a full GC.
         self.push = _discard
-        self.forward_chunk = self.forward_token = self._on_tick = self._error = None
+        self.set_lane(None)
+        self._on_tick = self._error = None
         self.end_check = None
         on_close, self._on_close = self._on_close, None
         if on_close:

@@ -5,11 +5,13 @@ from typing import Protocol
 
 from proxy_core.errors import ProxyError
 from proxy_core.http.messages import Head, Reply
-from proxy_core.relay.leg import Shortcut, Source
+from proxy_core.relay.lane import Lane
+from proxy_core.relay.leg import Source
+from proxy_core.vllm.sifting import Sift
 
 
-class StreamSink(Protocol):
-    """The part of a sink that a request's handler may use."""
+class Writer(Protocol):
+    """Something to which a stream can be copied."""
 
     async def start(self, head: Head, source: Source) -> None:
         """Open a stream. From now on the sink pauses `source` while its reader is behind."""
@@ -18,8 +20,12 @@ class StreamSink(Protocol):
     def write(self) -> Callable[[bytes], None]:
         """Takes whole events."""
 
-    def shortcut(self) -> Shortcut | None:
-        """Return the fast path for ordinary tokens, if this sink has one."""
+
+class StreamSink(Writer, Protocol):
+    """The part of a sink that a request's handler may use."""
+
+    def lane(self, sift: Sift, on_notes: Callable[[list[bytes]], None]) -> Lane | None:
+        """Return a fast path for the tokens that `sift` lets through, if this sink has one."""
 
 
 class Sink(StreamSink, Protocol):

@@ -1,38 +1,51 @@
 """Waiting for a leg's first output, and copying the rest of its stream into a sink."""
 
+from collections.abc import Callable
+
 from proxy_core.api.events import Ending, follows_a_token, has_output
 from proxy_core.errors import QUOTE, Cause, ProxyError
 from proxy_core.http.events import count_payloads
 from proxy_core.http.messages import Head, Reply
 from proxy_core.relay.framer import EventFramer
+from proxy_core.relay.lane import Lane
 from proxy_core.relay.leg import Leg
-from proxy_core.relay.sink import StreamSink
+from proxy_core.relay.sink import Writer
 from proxy_core.vllm.token_ids import split_prompt_ids
 
 _EXCERPT_BYTES = 300
+# A longer event, such as one with logprobs, might not fit into a message of the link.
+_LONGEST_TOKEN = 4096
 
 
 class Stream:
     """An event stream that has shown its first output, none of which has been passed on yet."""
 
-    def __init__(self, leg: Leg, head: Head, framer: EventFramer, opening: bytes) -> None:
+    def __init__(self, leg: Leg, head: Head, framer: EventFramer, events: list[bytes]) -> None:
+        """`events` has the opening, and is where the framer puts what follows."""
+        self.head = head
+        self.opening = b"".join(events)  # the events so far
+        self.gist, _ = split_prompt_ids(self.opening)  # the same without the prompt's ids
+        self.ending: Ending | None = None  # known once `read` has returned nothing
         self._leg = leg
-        self._head = head
         self._framer = framer
-        self.opening = opening  # the events so far
-        self.gist, _ = split_prompt_ids(opening)  # the same without the prompt's ids, for searching
+        self._unread = events
+        events.clear()
 
-    async def copy_to(self, sink: StreamSink) -> Ending:
-        """Write every event to the sink. The caller finishes the sink."""
+    async def copy_to(self, sink: Writer, lane: Lane | None) -> Ending:
+        """Write every event to the sink, or to its lane. The caller finishes the sink."""
         leg, framer, write, check = self._leg, self._framer, sink.write, self._leg.end_check
         unconfirmed: list[bytes] = []
 
         def emit(events: bytes) -> None:
+            if leg.lane and not (events := _past_tokens(leg.lane, events)):
+                return
+            leg.collect()
             # A keep-alive comment comes from the HTTP server, and says nothing of the model.
             leg.note_events(count_payloads(events))
             if check:
                 at = 0 if unconfirmed else check.route.start_of_claim(events)
                 if at < len(events):
+                    leg.set_lane(None)
                     unconfirmed.append(events[at:])
                     leg.check_size(sum(map(len, unconfirmed)))
                     events = events[:at]
@@ -40,25 +53,68 @@ class Stream:
                 write(events)
 
         leg.pause()
-        await sink.start(self._head, leg)
+        await sink.start(self.head, leg)
         leg.resume()
-        leg.note_streaming()
-        framer.redirect(emit, self.gist)
-        emit(self.opening)
-        self.opening = self.gist = b""
+        leg.set_lane(lane)
+        emit(self._take_opening(emit))
         try:
-            await leg.pump(framer.feed, None if check else sink.shortcut())
-        except ProxyError:
-            if not (ending := framer.finish()):
-                raise
+            await leg.pump(framer.feed)
+        except ProxyError as error:
+            ending = self._finish(error)
         else:
-            if not (ending := framer.finish()):
-                message = f"{leg.peer} ended its stream before the reply was complete"
-                raise ProxyError(502, message, cause=Cause.DIED)
+            ending = self._finish(None)
+        finally:
+            leg.set_lane(None)
         if unconfirmed and check:
             await check.confirm()
             write(b"".join(unconfirmed))
         return ending
+
+    async def read(self) -> bytes:
+        """Return the next events, or nothing at the end. This is slower than `copy_to`."""
+        if self.opening:
+            self._unread.append(self._take_opening(self._unread.append))
+        while not (self._unread or self.ending):
+            try:
+                data = await self._leg.read()
+            except ProxyError as error:
+                self.ending = self._finish(error)
+            else:
+                if data:
+                    self._framer.feed(data)
+                else:
+                    self.ending = self._finish(None)
+        events = b"".join(self._unread)
+        self._unread.clear()
+        self._leg.note_events(count_payloads(events))
+        return events
+
+    def _take_opening(self, emit: Callable[[bytes], None]) -> bytes:
+        opening = self.opening
+        self._leg.note_streaming()
+        self._framer.redirect(emit, self.gist)
+        self.opening = self.gist = b""
+        return opening
+
+    def _finish(self, error: ProxyError | None) -> Ending:
+        """The leg has ended, perhaps in an error. That does not matter after its last event."""
+        if ending := self._framer.finish():
+            return ending
+        message = f"{self._leg.peer} ended its stream before the reply was complete"
+        try:
+            raise error or ProxyError(502, message, cause=Cause.DIED)
+        finally:
+            del error  # its traceback has this frame, and the cycle would keep the prompt alive
+
+
+def _past_tokens(lane: Lane, events: bytes) -> bytes:
+    """Give the lane the ordinary tokens at the start of the events, and return the rest."""
+    start = 0
+    while (end := events.find(b"\n\n", start) + 2) > 1 and end - start <= _LONGEST_TOKEN:
+        if not lane.take(events[start:end]):
+            break
+        start = end
+    return events[start:]
 
 
 async def first_output(leg: Leg) -> Reply | Stream:
@@ -85,7 +141,7 @@ async def first_output(leg: Leg) -> Reply | Stream:
         if len(opening) > events_before:
             events, _ = split_prompt_ids(opening[-1])
             if has_output(events):
-                return Stream(leg, head, framer, b"".join(opening))
+                return Stream(leg, head, framer, opening)
             if follows_a_token(events):
                 leg.note_opening()
         leg.check_size(size)

@@ -10,7 +10,7 @@ from proxy_core.api import COMPLETIONS
 from proxy_core.api.route import error_headers
 from proxy_core.errors import ProxyError
 from proxy_core.relay.leg import Source
-from proxy_core.server.write_batch import WriteBatch
+from proxy_core.relay.write_batch import WriteBatch
 
 STATE_KEY = "lockstep.connection"
 _LAST_WORDS_SECONDS = 0.1

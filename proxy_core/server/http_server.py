@@ -27,9 +27,9 @@ from hypercorn.typing import ASGIFramework, LifespanState
 
 from proxy_core.errors import StartupError, describe
 from proxy_core.relay.http_client import notice_silence
+from proxy_core.relay.write_batch import WriteBatch
 from proxy_core.server.acceptor import Acceptor
 from proxy_core.server.connection import STATE_KEY, ClientConnection
-from proxy_core.server.write_batch import WriteBatch
 from registry.sockets import resolve_for_binding
 
 log = logging.getLogger(__name__)

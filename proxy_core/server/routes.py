@@ -59,7 +59,8 @@ def create_app(proxy: Proxy[S], prober: Prober) -> Quart:
         return await accept(request, route, proxy.exchanges)
 
     for path, route in ROUTES.items():
-        app.add_url_rule(path, path, functools.partial(relay, route), methods=["POST"])
+        if route.is_public or proxy.exchanges.behind_front_door:
+            app.add_url_rule(path, path, functools.partial(relay, route), methods=["POST"])
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:

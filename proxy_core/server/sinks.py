@@ -10,9 +10,11 @@ from proxy_core.api.route import error_headers
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.exchange import Exchange
 from proxy_core.http.messages import REQUEST_ID, Head, Headers, Reply
-from proxy_core.relay.leg import Shortcut, Source
+from proxy_core.relay.lane import ClientLane, Lane
+from proxy_core.relay.leg import Source
+from proxy_core.relay.write_batch import BatchedWriter
 from proxy_core.server.connection import ClientConnection
-from proxy_core.server.write_batch import BatchedWriter
+from proxy_core.vllm.sifting import Sift
 
 _BACKLOG_BYTES = 64 * 1024
 # An nginx in front of us would otherwise collect tokens before it passes them on.
@@ -32,7 +34,7 @@ class HttpSink(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def shortcut(self) -> Shortcut | None:
+    def lane(self, sift: Sift, on_notes: Callable[[list[bytes]], None]) -> Lane | None:
         return None
 
     async def send(self, reply: Reply) -> None:
@@ -74,11 +76,10 @@ class DirectSink(HttpSink):
     def __init__(self, send: ASGISendCallable, exchange: Exchange, client: ClientConnection):
         super().__init__(send, exchange)
         self._client = client
-        self._writer = BatchedWriter(client.write_batch, client.transport)
-        self.write = self._writer.write_as_chunk
+        self.write = BatchedWriter(client.write_batch, client.transport).write_as_chunk
 
-    def shortcut(self) -> Shortcut:
-        return Shortcut(self._writer.write)
+    def lane(self, sift: Sift, on_notes: Callable[[list[bytes]], None]) -> Lane:
+        return ClientLane(self._client.write_batch, self._client.transport.write, sift, on_notes)
 
     async def start(self, head: Head, source: Source) -> None:
         await super().start(head, source)

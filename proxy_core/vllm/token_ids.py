@@ -1,87 +1,57 @@
-"""Taking the token ids out of vLLM's stream without parsing it.
-
-A token is ordinary if it has text and is not the last. vLLM always ends the event of such a token
-in the same way: a marker, the ids, and a tail. Any other chunk goes to a parser, which is slower
-but gives the same result.
-"""
+"""The token ids in vLLM's streams, and the notes that we keep of them for a resume."""
 
 import re
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Sequence
+from enum import IntEnum
+
+import msgspec
 
 from proxy_core.http.events import NAME_FIELD
 
-Write = Callable[[bytes], None]
-# Takes a chunk without its ids, and those ids as vLLM wrote them, with their closing bracket.
-WriteToken = Callable[[bytes, bytes], None]
-
-_UNFINISHED = b',"logprobs":null,"finish_reason":null,'
-_TAIL = b"}]}\n\n\r\n"
-_QUOTE = ord('"')
-# By the length of the ids and the tail, a replacement with null that is just as long. The size at
-# the start of the chunk then still holds.
-_ENDINGS = {
-    len(b"]" + _TAIL) + digits: b"null".ljust(digits + 2) + _TAIL for digits in range(2, 48)
-}
+NO_IDS = b'"token_ids":null'
 _PROMPT_IDS = re.compile(rb'"prompt_token_ids": ?\[')
 
 
-class TokenShape(NamedTuple):
-    """How vLLM writes the event of an ordinary token on one route."""
+class Kind(IntEnum):
+    """What some token ids showed the client. A reply goes through these in order, as a rule."""
 
-    marker: bytes  # what stands between the token's text and its ids
-    text_key: bytes = b""  # what must stand before the text, where a delta can be something else
-
-    @property
-    def end_without_ids(self) -> bytes:
-        """How the chunk ends when no ids were asked for."""
-        return self.marker + b"null" + _TAIL
+    NOTHING = 0
+    REASONING = 1
+    CONTENT = 2
+    CALL_NAME = 3  # the start of a tool call
+    ARGUMENTS = 4
 
 
-COMPLETION_TOKEN = TokenShape(
-    b'"%b"stop_reason":null,"prompt_token_ids":null,"token_ids":' % _UNFINISHED
-)
-CHAT_TOKEN = TokenShape(b'"}%b"token_ids":' % _UNFINISHED, b'"delta":{"content":"')
+class Note(msgspec.Struct, array_like=True, gc=False):
+    """One event of a stream. In msgpack it takes about a dozen bytes."""
+
+    kind: Kind
+    text: str  # for a tool call, a piece of its arguments
+    ids: list[int] | None  # None if the engine gave none
 
 
-class IdSplitter:
-    """Splits the chunk of an ordinary token from its ids. Other chunks go to `otherwise`."""
-
-    __slots__ = ("_last_letter", "_marker", "_on_token", "_otherwise", "_text_key", "_too_long")
-
-    def __init__(self, shape: TokenShape, on_token: WriteToken, otherwise: Write) -> None:
-        self._marker, self._text_key = shape
-        self._on_token, self._otherwise = on_token, otherwise
-        self._last_letter = -len(self._marker) - 1  # of the text, counted back from the ids
-        # A chunk of this length may hold two events. The first token shows how long one is.
-        self._too_long = 0
-
-    def forward_chunk(self, chunk: bytes) -> None:
-        # This runs once per token, so it searches as little as it can.
-        start, _, rest = chunk.rpartition(b"[")
-        if (
-            (ending := _ENDINGS.get(len(rest)))
-            and len(chunk) < self._too_long
-            and start.endswith(self._marker)
-            and start[self._last_letter] != _QUOTE
-            and (not self._text_key or start.rfind(self._text_key) > 0)
-        ):
-            self._on_token(start + ending, rest[:-7])
-            return
-        if not self._too_long and start.endswith(self._marker) and rest.endswith(b"]" + _TAIL):
-            envelope = chunk.rfind(b'"choices":') - chunk.rfind(b"\ndata:")
-            self._too_long = 2 * (envelope + len(self._marker))
-        self._otherwise(chunk)
+pack_note = msgspec.msgpack.Encoder().encode
+_ARRAY_32 = b"\xdd"  # in msgpack, the start of an array
+_NOTE = msgspec.msgpack.Decoder(Note)
+_NOTES = msgspec.msgpack.Decoder(list[Note])
 
 
-def unframed(chunk: bytes) -> bytes:
-    """Return the data of one whole HTTP chunk."""
-    return chunk.partition(b"\r\n")[2][:-2]
+def unpack_notes(packed: bytes | bytearray, count: int) -> list[Note]:
+    """Read notes that stand one after another. Raises ValueError if they are not `count` notes."""
+    return _NOTES.decode(b"".join([_ARRAY_32, count.to_bytes(4), packed]))
 
 
-def with_ids(chunk: bytes, ids: bytes) -> bytes:
-    """Return the chunk as it was before it was split."""
-    return b"%b[%b%b" % (chunk.rpartition(b"null")[0], ids, _TAIL)
+def ids_of(notes: Sequence[Note]) -> list[int]:
+    return [one for note in notes for one in note.ids or ()]
+
+
+def with_ids(event: bytes, packed_note: bytes) -> bytes:
+    """Undo the taking out of an event's ids. `event` is empty if it had nothing else."""
+    if not packed_note or (ids := _NOTE.decode(packed_note).ids) is None:
+        return event
+    event = event or b'data: {"choices":[{"index":0,"delta":{},%b}]}\n\n' % NO_IDS
+    before, _, after = event.rpartition(NO_IDS)
+    return b'%b"token_ids":%b%b' % (before, msgspec.json.encode(ids), after)
 
 
 def split_prompt_ids(events: bytes) -> tuple[bytes, bytes]:

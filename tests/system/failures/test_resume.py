@@ -80,7 +80,8 @@ async def test_a_dp_proxy_that_stops_loses_no_stream(rig, way):
         {"n": 2},
         {"response_format": {"type": "json_object"}},
         {"structured_outputs": {"regex": "a"}},
-        {"stop": ["end"]},
+        {"stop": ["end" * 30]},
+        {"stop": ["end"], "include_stop_str_in_output": True},
         {"presence_penalty": 0.5},
         {"frequency_penalty": 0.5},
         {"seed": 1, "temperature": 0.7},
@@ -113,6 +114,7 @@ async def test_fields_at_their_defaults_stop_nothing(rig):
     cluster = await start_cluster(rig, "nixl")
     cluster.decoders[0].routes.faults.add(Fault("cut", after_tokens=2))
     idle = {"n": 1, "stop": [], "presence_penalty": 0.0, "seed": 3, "logprobs": False, "x": None}
+    idle |= {"include_reasoning": True, "length_penalty": 1.0, "session_id": "s"}
     answer = await cluster.pd.post({"prompt": "a", "stream": True, "temperature": 0} | idle)
     assert answer.texts == [right_answer(COMPLETIONS, "a", 16)]
 
@@ -193,18 +195,50 @@ async def test_a_character_that_was_cut_in_half_is_made_again(cut_after, prefill
 @pytest.mark.parametrize(
     "events",
     [
-        [token([100], reasoning="hm"), *[token([101], content="a")] * 9],
         [token([100], content="a"), token([101], tool_calls=[{"index": 0}])],
-        [token([100], content="a"), token([101])],
         [token([100], content="a"), token([100], content="a"), token([105], content=" ")],
-        [token([100], content="a"), token([101], reasoning="hm"), token([102], content="b")],
+        [token([100], content="a"), token([101], audio="next year's")],
+        [token([100], content="a"), token(None, content="b")],
+        [token([100], content="a"), token([100], content="b")],
     ],
-    ids=["reasoning", "tool call", "held by a parser", "partly held", "reasoning later"],
+    ids=["tool call", "part of a mark", "unknown output", "no ids", "other ids"],
 )
 async def test_a_parsers_state_is_not_guessed_at(cut_after, decoders, events):
     answer = await (await cut_after(*events))
-    assert (answer.events[-1]["error"]["code"], decoders[1].requests) == (502, [])
+    assert answer.events[-1]["error"]["code"] == 502
+    assert not [request for request in decoders[1].requests if request.target == CHAT]
     assert b'token_ids":[' not in answer.body
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({"reasoning": "a"}, {"content": "b"}),
+        ({"content": "a"}, {"reasoning": "b"}),
+        ({"content": "a"}, {"tool_calls": [{"index": 0, "function": {"name": "b"}}]}),
+    ],
+    ids=["out of reasoning", "back into reasoning", "into a call"],
+)
+async def test_a_leg_that_starts_in_another_state_is_not_relayed(
+    cut_after, decoders, before, after
+):
+    posting = await cut_after(token([100], **before))
+    request = await decoders[1].next_request()
+    request.start_stream()
+    request.chunk(role([*PROMPT, 100]) + token([101], **after))
+    answer = await posting
+    assert "could not be resumed" in answer.events[-1]["error"]["message"]
+    assert b'"b"' not in answer.body
+
+
+async def test_a_model_whose_parser_ignores_the_prompt_is_not_resumed(
+    cut_after, prefillers, decoders
+):
+    for prefiller in prefillers:
+        prefiller.answer = lambda request: request.reply({"prompt": "<|start|>assistant"})
+    answer = await (await cut_after(token([100], reasoning="assistant")))
+    assert "cannot pick up" in answer.events[-1]["error"]["message"]
+    assert decoders[1].requests == []
 
 
 async def test_an_event_that_ends_inside_a_character_gives_up_those_ids(cut_after, decoders):

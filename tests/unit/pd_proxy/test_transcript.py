@@ -1,89 +1,116 @@
-"""The noting of token ids, its fast path included, over any grouping of the same events."""
+"""The notes of a stream are the same by the fast path and by the parser, in any shape."""
 
 import json
+from pathlib import Path
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pd_proxy.resume.transcript import Transcript
-from proxy_core.api import CHAT, COMPLETIONS
-from proxy_core.vllm.token_ids import IdSplitter, with_ids
-from tests.support.replies import Answer, capture, parse_response, unchunk
+from proxy_core.http.events import unframed
+from proxy_core.vllm.sifting import sift_choice, sift_choice_for_ids
+from proxy_core.vllm.token_ids import ids_of, with_ids
+from tests.support.replies import capture, parse_response
 
-AWKWARD = ['"token_ids":[1]', '"finish_reason":null,"token_ids":[', "data: x", "]}]}\n\n", "é🙂"]
-TOKENS = st.lists(
-    st.tuples(st.lists(st.integers(0, 200_000), min_size=1, max_size=9), st.sampled_from(AWKWARD)),
-    min_size=1,
-    max_size=20,
+PARSED = Path(__file__).parents[2] / "fixtures" / "parsed"
+AWKWARD = ['"token_ids":[1]', '"finish_reason":"stop"', '"delta":{}', "data: x", "]}]}\n\n", "é🙂"]
+TEXTS = st.sampled_from(AWKWARD)
+DELTAS = st.one_of(
+    st.just({}),
+    *(st.fixed_dictionaries({key: TEXTS}) for key in ("content", "reasoning", "reasoning_content")),
+    TEXTS.map(lambda text: {"tool_calls": [{"index": 0, "function": {"arguments": text}}]}),
 )
+UNKNOWN = st.dictionaries(st.sampled_from(["metrics", "weights", "x"]), st.none() | TEXTS)
+IDS = st.lists(st.integers(0, 200_000), min_size=1, max_size=4)
+OPENING = {
+    "choices": [{"delta": {"role": "assistant", "tool_calls": [{"index": 0, "id": "a"}]}}],
+    "prompt_token_ids": [7, 8],
+}
 
 
-def chunk(data):
-    return b"%x\r\n%b\r\n" % (len(data), data)
+def compact(payload):
+    return b"data: %b\n\n" % json.dumps(payload, separators=(",", ":")).encode()
 
 
-def stream(tokens, with_ids):
-    for number, (ids, text) in enumerate(tokens):
-        choice = {
-            "index": 0,
-            "text": text,
-            "logprobs": None,
-            "finish_reason": None,
-            "stop_reason": None,
-        }
-        choice["prompt_token_ids"] = [7, 8] if with_ids and number == 0 else None
-        choice["token_ids"] = ids if with_ids else None
-        yield (
-            b"data: %b\n\n"
-            % json.dumps(
-                {"id": "x" * 40, "object": "text_completion", "choices": [choice]},
-                separators=(",", ":"),
-            ).encode()
-        )
+@st.composite
+def tokens(draw):
+    def shuffled(fields):
+        return dict(draw(st.permutations([*(fields | draw(UNKNOWN)).items()])))
+
+    shown = draw(DELTAS.map(lambda one: {"delta": one}) | st.fixed_dictionaries({"text": TEXTS}))
+    choice = shuffled(shown | {"index": 0, "finish_reason": None, "token_ids": draw(IDS)})
+    return compact(shuffled({"id": "x", "choices": [choice], "usage": None}))
 
 
-def relay(route, groups):
-    """What the client is sent, how many writes were too odd for the fast path, and the ids."""
-    transcript, sent, slow = Transcript(keeps_ids=False), [], []
-
-    def otherwise(framed):
-        slow.append(framed)
-        sent.append(chunk(transcript.note(unchunk(framed + chunk(b"")))))
-
-    def on_token(framed, ids):
-        assert with_ids(framed, ids) == chunk(group)
-        transcript.fast_path_to(sent.append)(framed, ids)
-
-    splitter = IdSplitter(route.token_shape, on_token, otherwise)
-    for group in groups:
-        splitter.forward_chunk(chunk(group))
-    return Answer(200, {}, unchunk(b"".join(sent) + chunk(b""))), len(slow), transcript.rewind()
+def relay(events, is_fast):
+    """What the client is sent, the notes, and how many events went to the parser."""
+    transcript, sent, parsed = Transcript(keeps_ids=False), b"", 0
+    for event in events:
+        if token := is_fast and sift_choice_for_ids(event):
+            sent += unframed(token[0])
+            transcript.add_notes([token[1]])
+            assert not token[0] or with_ids(unframed(token[0]), token[1]) == event
+        else:
+            sent, parsed = sent + transcript.note(event), parsed + 1
+    return sent, transcript.checkpoint(), parsed
 
 
-@settings(max_examples=300)
-@given(TOKENS, st.data())
-def test_ids_are_all_noted_and_none_is_passed_on(tokens, data):
-    groups = [b""]
-    for one in stream(tokens, with_ids=True):
-        if groups[-1] and data.draw(st.integers(0, 3)) < 3:
-            groups.append(b"")
-        groups[-1] += one
-    answer, _, progress = relay(COMPLETIONS, groups)
-    assert answer.events == Answer(200, {}, b"".join(stream(tokens, with_ids=False))).events
-    assert (progress.prompt, progress.output) == ([7, 8], [i for ids, _ in tokens for i in ids])
+@settings(max_examples=200)
+@given(st.lists(tokens(), max_size=6))
+def test_any_order_of_fields_takes_the_fast_path_and_gives_the_same(events):
+    opening = compact(OPENING).replace(b'"}]}}', b'"}]},"token_ids":[]}')
+    sent, checkpoint, parsed = relay([opening, *events], is_fast=True)
+    assert (sent, checkpoint) == relay([opening, *events], is_fast=False)[:2]
+    assert parsed == 1
+    choices = [json.loads(event[5:])["choices"][0] for event in events]
+    assert ids_of(checkpoint.notes) == [one for choice in choices for one in choice["token_ids"]]
+    got = [json.loads(event[5:])["choices"][0] for event in sent.split(b"\n\n")[1:-1]]
+    assert got == [one | {"token_ids": None} for one in choices if one.get("delta") != {}]
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        {"choices": [{"text": "a", "finish_reason": "abort"}]},
+        {"choices": [{"text": "a"}], "error": {"message": "no"}},
+        {"choices": [{"text": "a"}, {"text": "b"}]},
+        {"choices": [{"text": "a"}], "usage": {"prompt_tokens_details": {"cached_tokens": 1}}},
+        {"choices": [{"delta": {"tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}}]},
+        {"choices": []},
+    ],
+)
+def test_what_needs_a_decision_is_never_ordinary(event):
+    assert (sift_choice(compact(event)), sift_choice_for_ids(compact(event))) == (None, None)
 
 
 @given(st.binary(max_size=40) | st.sampled_from([text.encode() for text in AWKWARD]), st.booleans())
 def test_nonsense_is_never_resumed_from(nonsense, comes_last):
-    first, *rest = stream([([1], "a"), ([2], "b"), ([3], "c")], with_ids=True)
-    assert relay(COMPLETIONS, [first, *rest])[2].output == [1, 2, 3]
+    first = compact({"choices": [{"text": "a", "prompt_token_ids": [7], "token_ids": [1]}]})
+    rest = [compact({"choices": [{"text": "b", "token_ids": [one]}]}) for one in (2, 3)]
+    assert ids_of(relay([first, *rest], is_fast=True)[1].notes) == [1, 2, 3]
     rest.insert(len(rest) if comes_last else 1, b"data: %b\n\n" % nonsense)
-    assert relay(COMPLETIONS, [first, *rest])[2] is None
+    assert relay([first, *rest], is_fast=True)[1] is None
 
 
-def test_real_tokens_take_the_fast_path():
-    for route, name, slow_ones in ((COMPLETIONS, "completions", 2), (CHAT, "chat", 2)):
-        real = parse_response(capture(f"{name}_stream_token_ids")[2]).body.split(b"\n\n")
-        unfinished = [one + b"\n\n" for one in real if b'"finish_reason":null' in one]
-        _, slow, progress = relay(route, unfinished)
-        assert (slow, len(progress.output)) == (slow_ones, 4)
+@pytest.mark.parametrize("name", ["completions", "chat"])
+def test_real_tokens_take_the_fast_path(name):
+    real = parse_response(capture(f"{name}_stream_token_ids")[2]).body.split(b"\n\n")
+    unfinished = [one + b"\n\n" for one in real if b'"finish_reason":null' in one]
+    _, checkpoint, parsed = relay(unfinished, is_fast=True)
+    assert (parsed, len(ids_of(checkpoint.notes))) == (1, 4)
+
+
+@pytest.mark.parametrize(("name", "most_parsed"), [("reasoning", 4), ("tool", 5)])
+def test_a_real_agents_stream_is_what_it_would_be_without_ids(name, most_parsed):
+    def choices(stream):
+        events = [json.loads(one[5:]) for one in stream.split(b"\n\n") if b"{" in one]
+        deltas = [choice["delta"] for event in events for choice in event["choices"]]
+        for call in (call for delta in deltas for call in delta.get("tool_calls", ())):
+            call.pop("id", None)
+        return deltas
+
+    asked, unasked = ((PARSED / f"chat_{name}{ids}.sse").read_bytes() for ids in ("_ids", ""))
+    sent, _, parsed = relay([one + b"\n\n" for one in asked.split(b"\n\n")[:-1]], is_fast=True)
+    assert choices(sent) == choices(unasked)
+    assert parsed <= most_parsed

@@ -10,6 +10,7 @@ from proxy_core.api.events import Ending
 from proxy_core.http.messages import Call
 from proxy_core.relay.connection import Connection, HttpLeg
 from proxy_core.relay.framer import EventFramer
+from proxy_core.vllm.sifting import sift_choice
 from tests.support.replies import DONE, event, unchunk
 
 HEAD = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"
@@ -27,7 +28,15 @@ def relay(reads):
     leg, connection = HttpLeg("engine"), Connection("engine:1", reusable.append)
     connection.connection_made(Mock(is_closing=bool, get_write_buffer_size=int))
     connection.send(Call(b"/", [], []), leg)
-    leg.push, leg.forward_chunk = framer.feed, lambda data: (sent.append(data), forwarded.append(1))
+
+    def take(one):
+        if token := sift_choice(one):
+            sent.append(token[0])
+            forwarded.append(1)
+        return bool(token)
+
+    leg.push = framer.feed
+    leg.set_lane(Mock(take=take, collect=int))
     for data in reads:
         connection.data_received(data)
     assert reusable == [connection]

@@ -2,7 +2,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from proxy_core.server.write_batch import BatchedWriter, WriteBatch
+from proxy_core.relay.write_batch import BatchedWriter, WriteBatch
 from tests.support.waiting import until
 
 

@@ -9,7 +9,7 @@ import asyncio
 import logging
 import operator
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +26,12 @@ class WriteBatch:
 
     def flush_soon(self) -> None:
         self._loop.call_soon(self.flush)
+
+    def add_all(self, writes: Iterable[Write], chunks: Iterable[bytes]) -> None:
+        if not self.writes:
+            self.flush_soon()
+        self.writes += writes
+        self.chunks += chunks
 
     def flush(self) -> None:
         # `deque` consumes the `map` in C, so no Python bytecode runs between the writes.

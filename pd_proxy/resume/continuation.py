@@ -1,0 +1,58 @@
+"""The request that carries on from a cut, and the end of a stream that needs none. No I/O."""
+
+from typing import Any
+
+import msgspec
+
+from pd_proxy.resume.plan import CannotResume
+from pd_proxy.resume.transcript import Checkpoint, Json
+from proxy_core.api.choices import DONE_EVENT
+from proxy_core.api.route import Route
+from proxy_core.http.body import RequestBody
+from proxy_core.http.events import as_event
+from proxy_core.http.field_values import whole_number
+
+
+class _StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+
+
+_OPTIONS = msgspec.json.Decoder(_StreamOptions | None, strict=False)
+
+
+def continuation(
+    route: Route, original: RequestBody, prompt: list[int], output: list[int]
+) -> RequestBody:
+    try:
+        stated, least = route.stated_limit(original), whole_number(original, "min_tokens")
+    except ValueError:
+        raise CannotResume("we cannot read its token limits") from None
+    put: dict[str, Any] = {"min_tokens": max(0, least - len(output))} if least else {}
+    put |= route.prompt_fields(prompt + output)
+    if stated:
+        name, limit = stated
+        if limit <= len(output):
+            raise CannotResume("it has reached its token limit without a finish reason")
+        put[name] = limit - len(output)
+    return original.changed(put)
+
+
+def last_events(
+    original: RequestBody, checkpoint: Checkpoint, made: int, reasoning_tokens: int | None
+) -> bytes:
+    """Return what follows the finish reason in a reply of `made` tokens."""
+    try:
+        options = _OPTIONS.decode(original.raw("stream_options"))
+    except ValueError:
+        options = None
+    if checkpoint.has_usage or not (options and options.include_usage):
+        return DONE_EVENT
+    usage = counts(len(checkpoint.prompt), made)
+    if reasoning_tokens is not None:
+        usage["completion_tokens_details"] = {"reasoning_tokens": reasoning_tokens}
+    return as_event(checkpoint.envelope | {"choices": [], "usage": usage}) + DONE_EVENT
+
+
+def counts(prompt: int, completion: int) -> Json:
+    total = prompt + completion
+    return {"prompt_tokens": prompt, "total_tokens": total, "completion_tokens": completion}

@@ -1,0 +1,208 @@
+"""Working out from which token id a cut stream can go on.
+
+The ids that we have noted run ahead of what the client has seen. A parser swallows marks and holds
+back what may become one, and an engine holds back what may become a stop string. So:
+
+1. Ids at the end that showed the client nothing are dropped, and are generated again.
+2. If the ids that are kept have more text than the client has, we owe it that text.
+3. A new parser takes its state from the ids. That works in reasoning, in content, and after the
+   closing mark of a tool call. Inside a call it does not, so the rest must be derendered.
+4. A grammar starts again at its root, so text that it has constrained cannot be continued.
+5. Whatever is in doubt raises `CannotResume`.
+"""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import msgspec
+
+from pd_proxy.resume.allow_list import Grammar, grammar_of, stop_strings
+from pd_proxy.resume.tokenizer import NoText, NoTokenizer
+from pd_proxy.resume.transcript import Checkpoint
+from proxy_core.api.route import Route
+from proxy_core.http.body import RequestBody
+from proxy_core.vllm import marks
+from proxy_core.vllm.token_ids import Kind, Note, ids_of
+
+# This many earlier ids go with those that we ask about, since a tokenizer may drop the space that a
+# text starts with.
+CONTEXT = 8
+BROKEN_CHARACTER = "\ufffd"
+_MOST_IDS_IN_A_CHARACTER = 4
+_CALL_KINDS = (Kind.CALL_NAME, Kind.ARGUMENTS)
+
+
+class Detokenizer(Protocol):
+    """Says what ids say, or raises NoText."""
+
+    async def text(self, ids: Sequence[int]) -> str: ...
+
+
+class CannotResume(Exception):
+    """The message says why, for the client."""
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """Where a reply goes on."""
+
+    notes: list[Note]  # all that the client has been shown, with the ids that are kept
+    state: Kind  # what it was shown last
+    owed: str = ""  # text of the kept ids that it has not had
+    # Whether that is white space which the parser would drop if a mark came next.
+    is_owed_unless_mark: bool = False
+    is_inside_call: bool = False
+
+
+async def plan_resume(
+    checkpoint: Checkpoint, route: Route, request: RequestBody, tokenizer: Detokenizer
+) -> Plan:
+    notes = up_to_last_shown(checkpoint.notes)
+    if not notes:
+        return Plan([], Kind.NOTHING)
+    state, stops = notes[-1].kind, stop_strings(request)
+    _check_grammar(grammar_of(request), state, bool(checkpoint.call_ids))
+    # The engine holds back this many characters at all times.
+    lag = max(map(len, stops)) - 1 if stops and notes[-1].ids else 0
+    try:
+        if state in _CALL_KINDS:
+            if stops:
+                raise CannotResume("it was cut in a tool call, and has stop strings")
+            if not any(note.kind is Kind.CALL_NAME for note in notes):
+                raise CannotResume("it was cut in a tool call that has no name yet")
+            return await _after_call(checkpoint, notes, tokenizer)
+        if not (route.has_parsers or stops or len(notes[-1].ids or ()) > 1):
+            return Plan(notes, state)
+        if state is Kind.REASONING or checkpoint.call_ids or _has_marks(notes):
+            await _check_parser(checkpoint, tokenizer)
+        return await _in_text(checkpoint, notes, lag, route.has_parsers, tokenizer)
+    except NoTokenizer:
+        # Only vLLM is known to hold text back unasked.
+        if lag or state in _CALL_KINDS:
+            raise CannotResume("the engines have no /detokenize") from None
+        return Plan(notes, state)
+    except NoText:
+        raise CannotResume("no prefiller answered on /detokenize") from None
+
+
+def up_to_last_shown(notes: list[Note]) -> list[Note]:
+    end = len(notes)
+    while end and notes[end - 1].kind is Kind.NOTHING:
+        end -= 1
+    return notes[:end]
+
+
+async def first_true(low: int, high: int, holds: Callable[[int], Awaitable[bool]]) -> int:
+    """Return the first number from `low` to `high` that `holds`, which `high` does."""
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if await holds(middle) else (middle + 1, high)
+    return low
+
+
+def _check_grammar(grammar: Grammar, state: Kind, has_calls: bool) -> None:
+    is_constrained = {
+        Grammar.NOTHING: False,
+        Grammar.CALLS: has_calls,
+        Grammar.ALL_BUT_REASONING: state is not Kind.REASONING or has_calls,
+    }[grammar]
+    if is_constrained:
+        raise CannotResume("it was cut in text that a grammar constrains")
+
+
+def _has_marks(notes: list[Note]) -> bool:
+    return notes[0].kind is not Kind.CONTENT
+
+
+async def _check_parser(checkpoint: Checkpoint, tokenizer: Detokenizer) -> None:
+    if (await tokenizer.text(checkpoint.prompt[-CONTEXT:])).endswith(marks.HARMONY_TURN):
+        raise CannotResume("this model's parser cannot pick up a reply")
+
+
+async def _after_call(checkpoint: Checkpoint, shown: list[Note], tokenizer: Detokenizer) -> Plan:
+    """Go on after the call's closing mark if it has come. Otherwise we are inside the call."""
+    inside = Plan(shown, shown[-1].kind, is_inside_call=True)
+    # The last piece of the arguments can come with the closing mark's own id.
+    last, silent = shown[-1].ids or [], ids_of(checkpoint.notes[len(shown) :])
+    if not is_whole_json(arguments_of_last_call(shown)):
+        return inside
+
+    async def is_closed(count: int) -> bool:
+        text = await tokenizer.text(last + silent[:count])
+        return marks.END_OF_CALLS.search(text) is not None
+
+    try:
+        if not await is_closed(len(silent)):
+            return inside
+        count = await first_true(0, len(silent), is_closed)
+        after = marks.END_OF_CALLS.split(await tokenizer.text(last + silent[:count]))[-1]
+    except NoText:
+        return inside
+    if after.strip():
+        return inside
+    return Plan([*shown, Note(Kind.NOTHING, "", silent[:count])], shown[-1].kind)
+
+
+def arguments_of_last_call(notes: list[Note]) -> str:
+    start = max(at for at, note in enumerate(notes) if note.kind is Kind.CALL_NAME)
+    return "".join(note.text for note in notes[start:])
+
+
+def is_whole_json(text: str) -> bool:
+    try:
+        msgspec.json.decode(text, type=msgspec.Raw)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+async def _in_text(
+    checkpoint: Checkpoint, notes: list[Note], lag: int, has_parsers: bool, tokenizer: Detokenizer
+) -> Plan:
+    last, output = notes[-1], ids_of(notes)
+    droppable = len(last.ids or ()) + _MOST_IDS_IN_A_CHARACTER * lag
+    tail = (checkpoint.prompt[-CONTEXT:] + output)[-(droppable + CONTEXT) :]
+    text = await tokenizer.text(tail)
+    # vLLM shows nothing of a token that ends inside a character.
+    released = text.rstrip(BROKEN_CHARACTER)
+    released = released[: len(released) - lag]
+    shown_to = _end_of_shown(released, last.text, has_parsers)
+
+    # Keep as many ids as we can. A stop string that spans the cut then starts in text that we owe.
+    for dropped in range(min(droppable, len(output)) + 1):
+        text = await tokenizer.text(tail[: len(tail) - dropped]) if dropped else text
+        if len(text) < shown_to:
+            break
+        owed = text[shown_to:]
+        if not (text.endswith(BROKEN_CHARACTER) or (has_parsers and marks.may_hold_mark(owed))):
+            is_held = has_parsers and (shown_to < len(released) or _never_ends_in_space(notes))
+            return Plan(_without_last_ids(notes, dropped), last.kind, owed, is_held)
+    raise CannotResume("the client has only a part of a token's text")
+
+
+def _end_of_shown(released: str, last_text: str, has_parsers: bool) -> int:
+    """Find where the client's text ends. A parser may hold back white space and marks after it."""
+    end = len(released)
+    while (start := released.rfind(last_text, 0, end)) >= 0:
+        held = released[start + len(last_text) :]
+        if not held or (has_parsers and (held.isspace() or marks.may_start_mark(held))):
+            return start + len(last_text)
+        end = start + len(last_text) - 1
+    raise CannotResume("its text does not match its token ids")
+
+
+def _never_ends_in_space(notes: list[Note]) -> bool:
+    # A note without ids may be of text that we sent ourselves.
+    by_parser = (note for note in notes if note.kind is notes[-1].kind and note.ids)
+    return not any(note.text[-1:].isspace() for note in by_parser)
+
+
+def _without_last_ids(notes: list[Note], count: int) -> list[Note]:
+    notes, at = notes[:], len(notes)
+    while count:
+        at -= 1
+        kind, text, ids = notes[at].kind, notes[at].text, notes[at].ids or []
+        notes[at] = Note(kind, text, ids[: max(0, len(ids) - count)])
+        count = max(0, count - len(ids))
+    return notes
