@@ -36,6 +36,9 @@ problems = result.problems[-5:]
 print(f"\n{load.sent} requests, slowest {load.slowest:.1f} s")
 print(f"{len(result.faults)} faults, of which {result.overlaps} began during another")
 print("outcomes:", {"wrong": 0, "lost": 0, **load.outcomes})
+print("streams by kind, each with those that ended in a clear error:")
+for kind, count in sorted(load.streams.items()):
+    print(f"  {kind}: {count}, {load.errors[kind]}")
 print("recovery:", result.recovery)
 print(
     f"KV: {kv['kv_expired']} expired on the prefillers, {kv['kv_invalid_reads']} read too late; "

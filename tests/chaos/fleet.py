@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from lockstep_cli.local_cluster import LOOPBACK, Service, free_port
+from tests.chaos.load import PARSER
 from tests.chaos.network import RELAY_HOST, Relay
 from tests.support.rig import Client
 from tests.support.waiting import until
@@ -177,6 +178,9 @@ class Fleet:
         if role == DECODE:
             count = ("--prefillers", 0, "--ranks", engines, "--rank-port", port)
         times = ("--step-time", STEP_TIME, "--kv-lease", KV_LEASE)
+        # The stock ranks are newer than the rest, and only prefillers can derender.
+        flags += ("--parser", PARSER, "--vllm-version", "0.35" if "stock" in name else "0.32")
+        flags += ("--enable-scale-out",) if role == PREFILL else ()
         return self._add(name, role, port, "lockstep_cli", "sim", *count, *times, *flags)
 
     def _dp_proxy(self, name, pd_proxy, register_port, notify_port):

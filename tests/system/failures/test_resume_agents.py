@@ -8,56 +8,15 @@ import pytest
 from engine_sim.config import Config
 from engine_sim.faults import Fault
 from engine_sim.oracle import right_reply
+from tests.support.chats import Seen
 from tests.support.cluster import start_cluster
 from tests.support.rig import CHAT, COMPLETIONS
-from tests.system.simulator.agents import SCHEMA, THINKS, TOOLS, chat, expected, find_chat
+from tests.system.simulator.agents import SCHEMA, THINKS, TOOLS, chat, find_chat
 
-# Set this to try every cut, and not a sample of them.
+# With EVERY_CUT=1 in the environment, every cut is tried, and not a sample of them.
 EVERY_CUT = bool(os.environ.get("EVERY_CUT"))
 USAGE = {"stream_options": {"include_usage": True}, "return_token_ids": None}
 JSON = {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}}
-
-
-class Seen:
-    """What a client puts together from a stream."""
-
-    def __init__(self, answer):
-        *events, last = answer.events
-        self.error = None if last == "[DONE]" else last["error"]["message"]
-        self.usage = next((event["usage"] for event in events if not event["choices"]), None)
-        choices = [choice for event in events for choice in event["choices"]]
-        deltas = [choice.get("delta") or {"content": choice.get("text")} for choice in choices]
-        self.reasoning, self.content = (
-            "".join(delta.get(name) or "" for delta in deltas) for name in ("reasoning", "content")
-        )
-        self.calls, call_ids = [], set()
-        for piece in (piece for delta in deltas for piece in delta.get("tool_calls", ())):
-            if piece.get("id"):
-                assert (piece["index"], piece["id"] in call_ids) == (len(self.calls), False)
-                call_ids.add(piece["id"])
-                self.calls.append((piece["function"]["name"], ""))
-            name, arguments = self.calls[piece["index"]]
-            more = piece["function"].get("arguments") or ""
-            self.calls[piece["index"]] = name, arguments + more
-        self.ends = [
-            (c["finish_reason"], c.get("stop_reason")) for c in choices if c["finish_reason"]
-        ]
-        assert len({(event["id"], event["created"]) for event in events}) == 1
-        assert b'token_ids":[' not in answer.body
-
-    def check(self, right):
-        """It is the whole reply, or else the start of it and an error."""
-        if self.error:
-            assert right.reasoning.startswith(self.reasoning)
-            assert right.content.startswith(self.content)
-            for (name, arguments), whole in zip(self.calls, right.calls, strict=False):
-                assert (name, whole[1].startswith(arguments)) == (whole[0], True)
-            return
-        assert (self.reasoning, self.content, self.calls) == expected(right)[:3]
-        assert self.ends == [(right.finish_reason, right.stop_reason)]
-        assert self.usage.items() >= right.usage.items()
-        if details := self.usage.get("completion_tokens_details"):
-            assert details["reasoning_tokens"] == right.reasoning_tokens
 
 
 async def start(rig, *flags, way="plain", **config):
