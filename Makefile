@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 DEV_INSTALLED := .venv/.dev-installed
 
-.PHONY: install demo test lint reference chaos test-gloo test-vllm bench bench-lockstep bench-routing bench-scale bench-limits
+.PHONY: install demo test lint reference chaos fuzz test-gloo test-vllm bench bench-lockstep bench-routing bench-scale bench-limits
 
 install: $(INSTALLED)
 
@@ -26,6 +26,11 @@ reference: $(INSTALLED)
 
 chaos: $(DEV_INSTALLED)
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+fuzz: $(DEV_INSTALLED)
+	$(BIN)/pip install --quiet atheris
+	for target in events token_ids link_records registrations; do \
+	  $(BIN)/python -m tests.fuzz $$target $(or $(SECONDS_EACH),60) || exit; done
 
 # This needs torch in .venv: see docs/testing.md.
 test-gloo: $(DEV_INSTALLED)

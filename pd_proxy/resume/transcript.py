@@ -16,7 +16,7 @@ from proxy_core.vllm.token_ids import NO_IDS, Kind, Note, pack_note, split_promp
 
 Json = dict[str, Any]
 # What reading an event raises if it has not the shape that we expect.
-ODD_EVENT = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
+ODD_EVENT = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 
 _ANY_IDS = re.compile(rb'token_ids": ?\[')
 _TOKEN_IDS = re.compile(rb'"token_ids": ?\[[^\]]*\]')

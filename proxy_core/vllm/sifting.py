@@ -7,6 +7,7 @@ An event that is not ordinary goes to a parser, which is slower but gives the sa
 """
 
 from collections.abc import Callable
+from typing import Annotated
 
 import msgspec
 
@@ -16,6 +17,7 @@ from proxy_core.vllm.token_ids import NO_IDS, Kind, pack_note
 # a packed note of it. Either can be empty.
 Sift = Callable[[bytes], tuple[bytes, bytes] | None]
 
+_IDS_KEY = b'"token_ids":['
 # Plain numbers pack faster than the members of an enum.
 _NOTHING, _REASONING, _CONTENT, _, _ARGUMENTS = map(int, Kind)
 
@@ -40,7 +42,7 @@ class _Delta(msgspec.Struct, gc=False):
 class _Choice(msgspec.Struct, gc=False):
     finish_reason: None = None
     prompt_token_ids: None = None
-    token_ids: list[int] | None = None
+    token_ids: list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]] | None = None
     text: str | None = None
     delta: _Delta | None = None
 
@@ -91,8 +93,9 @@ def sift_choice_for_ids(event: bytes) -> tuple[bytes, bytes] | None:
     if not text:
         return None
     if ids is not None:
-        before, key, after = event.rpartition(b'"token_ids":[')
-        if not key:
+        before, key, after = event.partition(_IDS_KEY)
+        # A field that we do not know could have the same key inside.
+        if not key or _IDS_KEY in after:
             return None
         event = before + NO_IDS + after.partition(b"]")[2]
     return b"%x\r\n%b\r\n" % (len(event), event), pack_note((kind, text, ids))
