@@ -61,13 +61,13 @@ def vllm_command():
     return Path(vllm)
 
 
-def start_engine(cluster, name, kv_config=None, flags=(), env=None):
+def start_engine(cluster, name, kv_config=None, flags=(), env=None, model=MODEL):
     port = free_port()
     flags = [*shlex.split(f"{ENGINE_FLAGS} {os.environ.get('VLLM_TEST_FLAGS', '')}"), *flags]
     if kv_config:
         flags += ["--kv-transfer-config", json.dumps(kv_config)]
     env = {**ENVIRONMENT, "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()), **(env or {})}
-    command = [vllm_command(), "serve", MODEL, "--port", port, *flags]
+    command = [vllm_command(), "serve", model, "--port", port, *flags]
     return cluster.start(name, command, port, env=env)
 
 

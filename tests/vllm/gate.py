@@ -1,0 +1,65 @@
+"""A relay in front of a real decoder, which stops a stream at the event that the test chooses."""
+
+import asyncio
+import contextlib
+import json
+
+import aiohttp
+from aiohttp import web
+
+from lockstep_cli.local_cluster import LOOPBACK, free_port
+
+
+def stopped_after(events):
+    """The field that makes the gate stop a request's first leg. Engines ignore it."""
+    return {"user": f"stop after {events}"}
+
+
+class Gate:
+    """Passes everything on. A stream that it has stopped is cut once `may_cut` is set."""
+
+    def __init__(self, session, engine):
+        self.may_cut = asyncio.Event()
+        self.stopped = 0
+        self.address = f"{LOOPBACK}:{(port := free_port())}"
+        self._session, self._engine, self._port = session, engine, port
+
+    async def __aenter__(self):
+        app = web.Application()
+        app.router.add_route("*", "/{path:.*}", self._relay)
+        self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, LOOPBACK, self._port).start()
+        return self
+
+    async def __aexit__(self, *_):
+        await self._runner.cleanup()
+
+    async def _relay(self, request):
+        body, response = await request.read(), web.StreamResponse()
+        headers = {k: v for k, v in request.headers.items() if k.lower().startswith(("x-", "con"))}
+        url, left = self._engine.url + request.path_qs, _events_to_pass(body)
+        with contextlib.suppress(aiohttp.ClientError, ConnectionError):
+            async with self._session.request(
+                request.method, url, data=body, headers=headers
+            ) as reply:
+                response.set_status(reply.status)
+                response.content_type = reply.content_type
+                await response.prepare(request)
+                while left and (part := await reply.content.readuntil(b"\n\n")):
+                    await response.write(part)
+                    left -= 1
+                if left:
+                    return response
+                self.stopped += 1
+                await self.may_cut.wait()
+        if request.transport:
+            request.transport.close()
+        return response
+
+
+def _events_to_pass(body):
+    fields = json.loads(body or "{}")
+    is_resumed = "prompt_token_ids" in (fields.get("kv_transfer_params") or {})
+    user = fields.get("user") or ""
+    return int(user.split()[-1]) if user.startswith("stop after") and not is_resumed else -1

@@ -1,0 +1,123 @@
+"""Streams that vLLM's own reasoning and tool parsers write, cut and resumed."""
+
+import asyncio
+import os
+import signal
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+import pytest_asyncio
+
+from lockstep_cli.local_cluster import LocalCluster
+from tests.support.chats import Seen
+from tests.support.rig import CHAT, Client
+from tests.support.waiting import until
+from tests.vllm.engines import MODEL, START_SECONDS, nixl, start_engine, vllm_command
+from tests.vllm.gate import Gate, stopped_after
+
+pytestmark = pytest.mark.asyncio(loop_scope="session")
+
+PARSERS = os.environ.get("VLLM_TEST_PARSERS", "deepseek_r1 hermes").split()
+FLAGS = ["--reasoning-parser", PARSERS[0], "--tool-call-parser", PARSERS[1]]
+FLAGS += ["--enable-auto-tool-choice", "--enable-scale-out"]
+CITY = {"type": "object", "properties": {"city": {"type": "string"}, "unit": {"type": "string"}}}
+TOOL = {"type": "function", "function": {"name": "get_weather", "parameters": CITY}}
+STRIDE = 1 if os.environ.get("EVERY_CUT") else 3
+
+
+def chat(text, **fields):
+    body = {"model": "smol", "messages": [{"role": "user", "content": text}], "temperature": 0}
+    return body | {"stream": True, "stream_options": {"include_usage": True}, **fields}
+
+
+ABOUT = chat("Tell me about Lima.", max_tokens=80)
+WEATHER = chat("What is the weather in Lima?", max_tokens=80, tools=[TOOL])
+STOPS = ABOUT | {"stop": [" many mus"]}
+JSON = ABOUT | {"response_format": {"type": "json_object"}, "max_tokens": 40}
+
+
+@pytest.fixture(scope="session")
+def model(request):
+    folder = request.config.cache.mkdir("taught-model")
+    if not (folder / "model.safetensors").exists():
+        python = vllm_command().with_name("python")
+        teach = request.config.rootpath / "tests" / "vllm" / "teach.py"
+        subprocess.run([python, teach, MODEL, folder], check=True)
+    return folder
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="session")
+async def engines(model):
+    async with LocalCluster() as cluster:
+        prefiller, decoder = (
+            start_engine(cluster, role, nixl(role), FLAGS, model=model)
+            for role in ("kv_producer", "kv_consumer")
+        )
+        for engine in (prefiller, decoder):
+            await cluster.wait_until(engine, seconds=START_SECONDS)
+        yield SimpleNamespace(prefiller=prefiller, decoder=decoder)
+
+
+def whole(seen):
+    counts = {name: count for name, count in seen.usage.items() if name != "prompt_tokens_details"}
+    return seen.reasoning, seen.content, seen.calls, seen.ends, counts
+
+
+@pytest.mark.parametrize(
+    ("body", "flags"),
+    [(ABOUT, []), (WEATHER, []), (WEATHER, ["--hold-tool-calls"]), (STOPS, []), (JSON, [])],
+    ids=["reasoning", "derendered call", "held call", "stop string", "structured output"],
+)
+async def test_a_cut_anywhere_gives_the_same_reply(engines, body, flags):
+    async with LocalCluster() as cluster, Gate(cluster.http, engines.decoder) as gate:
+        gate.may_cut.set()
+        members = ("--prefill", engines.prefiller.address, "--decode", gate.address)
+        pd = cluster.pd_proxy(*members, "--eject-time", 0, "--max-per-rank", 6, *flags)
+        await cluster.wait_until(pd)
+        front_door = Client(cluster.http, pd.port)
+        right = Seen(await Client(cluster.http, engines.decoder.port).post(body, CHAT))
+        assert right.reasoning
+        assert right.calls or right.content
+
+        cuts, outcomes = range(2, right.usage["completion_tokens"] + 2, STRIDE), {}
+
+        async def cut_at(cuts):
+            for cut in cuts:
+                seen = Seen(await front_door.post(body | stopped_after(cut), CHAT))
+                is_excused = body is JSON and seen.error and seen.content
+                outcomes[cut] = whole(right) if is_excused else seen.error or whole(seen)
+
+        await asyncio.gather(*(cut_at(cuts[start::6]) for start in range(6)))
+        assert {cut: got for cut, got in outcomes.items() if got != whole(right)} == {}
+        assert gate.stopped == len(cuts)
+
+
+async def test_a_decoder_is_killed_in_reasoning_before_a_call_and_inside_one(engines, model):
+    async with LocalCluster() as cluster:
+        doomed = start_engine(cluster, "doomed", nixl("kv_consumer"), FLAGS, model=model)
+        await cluster.wait_until(doomed, seconds=START_SECONDS)
+        direct = Client(cluster.http, engines.decoder.port)
+        events = (await direct.post(WEATHER | {"return_token_ids": True}, CHAT)).events[:-2]
+        named_at = next(
+            at for at, e in enumerate(events) if "tool_calls" in e["choices"][0]["delta"]
+        )
+        cuts = [(ABOUT, 8), (WEATHER, 8), (WEATHER, named_at - 3), (WEATHER, named_at + 5)]
+
+        async with Gate(cluster.http, doomed) as gate:
+            pd = cluster.pd_proxy("--prefill", engines.prefiller.address)
+            cluster.dp_proxy(pd, "--rank", gate.address)
+            await cluster.wait_until(pd)
+            front_door = Client(cluster.http, pd.port)
+            postings = [front_door.posting(body | stopped_after(at), CHAT) for body, at in cuts]
+            await until(lambda: gate.stopped == len(cuts), seconds=120)
+            spare = {"type": "decode", "instances": engines.decoder.address}
+            await front_door.post(spare, "/instances/add")
+            cluster.services.remove(doomed)
+            os.killpg(doomed.process.pid, signal.SIGKILL)
+            await asyncio.to_thread(doomed.process.wait)
+            gate.may_cut.set()
+
+            for (body, _), answer in zip(cuts, await asyncio.gather(*postings), strict=True):
+                assert whole(Seen(answer)) == whole(Seen(await direct.post(body, CHAT)))
+            assert (await front_door.status())["recovery"]["resumes"] == len(cuts)
