@@ -46,26 +46,3 @@ class WriteBatch:
             else:
                 self.writes.clear()
                 self.chunks.clear()
-
-
-class BatchedWriter:
-    """Adds one client's writes to the batch.
-
-    This is a class because a closure would cost each token one cache miss per captured variable.
-    """
-
-    __slots__ = ("_batch", "_write")
-
-    def __init__(self, batch: WriteBatch, transport: asyncio.Transport) -> None:
-        self._batch = batch
-        self._write = transport.write
-
-    def write(self, data: bytes) -> None:
-        batch = self._batch
-        if not batch.writes:
-            batch.flush_soon()
-        batch.writes.append(self._write)
-        batch.chunks.append(data)
-
-    def write_as_chunk(self, data: bytes) -> None:
-        self.write(b"%x\r\n%b\r\n" % (len(data), data))

@@ -13,7 +13,6 @@ import ssl
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
 
 from proxy_core.errors import ProxyError, describe, is_our_shortage
 from proxy_core.server.connection import ClientConnection
@@ -61,8 +60,8 @@ class Acceptor:
         for opening in self._connections.values():
             opening.cancel()
 
-    def admit(self, client: ClientConnection, task: asyncio.Task[Any], is_http2: bool) -> None:
-        """Reserve descriptors for a request until its task ends, or raise a 429."""
+    def admit(self, client: ClientConnection, is_http2: bool) -> None:
+        """Reserve descriptors for a request until `release`, or raise a 429."""
         # Refused connections are about to close. Counting them would refuse all of a burst.
         if not self._descriptors(leaving=len(self._leaving)).has_room_for_request:
             if not is_http2 and client in self._connections:
@@ -70,7 +69,6 @@ class Acceptor:
             raise self._refusal()
         self._requests += 1
         client.note_admitted()
-        task.add_done_callback(lambda _: self._release(client))
 
     async def until_room(self) -> None:
         """Wait for refused connections to free their descriptors, before calling any engine."""
@@ -80,7 +78,7 @@ class Acceptor:
                 raise self._refusal()
             await asyncio.sleep(_PAUSE)
 
-    def _release(self, client: ClientConnection) -> None:
+    def release(self, client: ClientConnection) -> None:
         self._requests -= 1
         client.note_ended()
 

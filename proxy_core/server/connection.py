@@ -14,6 +14,7 @@ from proxy_core.relay.write_batch import WriteBatch
 
 STATE_KEY = "lockstep.connection"
 _LAST_WORDS_SECONDS = 0.1
+_MOST_JOINED = 2**16
 
 
 class ClientConnection(asyncio.StreamReaderProtocol):
@@ -71,6 +72,35 @@ class ClientConnection(asyncio.StreamReaderProtocol):
         if self._source is source:
             self._source = None
 
+    def write_soon(self, data: bytes) -> None:
+        """Write at the end of this turn, in one piece with what we were given just before."""
+        # A large amount goes to the transport at once, so that it can pause the writer.
+        if len(data) > _MOST_JOINED:
+            self.flush()
+            self.transport.write(data)
+        elif data and self._join(data) > _MOST_JOINED:
+            self.flush()
+
+    def write_chunk_soon(self, data: bytes) -> None:
+        self._join(b"%x\r\n%b\r\n" % (len(data), data))
+
+    def _join(self, data: bytes) -> int:
+        """Add to our write if it is the last in the batch, or start one. Return its size."""
+        batch = self.write_batch
+        joined: object = batch.chunks[-1] if batch.chunks else None
+        if not (isinstance(joined, bytearray) and batch.writes[-1] == self.transport.write):
+            joined = bytearray()
+            batch.add_all([self.transport.write], [cast(bytes, joined)])
+        joined += data
+        return len(joined)
+
+    def flush(self) -> None:
+        self.write_batch.flush()
+
+    def close(self) -> None:
+        self.flush()
+        self.transport.close()
+
     def turn_away(self, why: ProxyError) -> None:
         """Close a connection that has no open request, unless a reply is still being sent."""
         if self.transport.is_closing() or self.has_unsent_bytes():
@@ -83,11 +113,12 @@ class ClientConnection(asyncio.StreamReaderProtocol):
                 b"HTTP/1.1 %d \r\n%bconnection: close\r\ncontent-length: %d\r\n\r\n%b"
                 % (why.status, head, len(body), body)
             )
-        self.transport.close()
+        self.close()
         # Closing a TLS transport waits for the client's close_notify, so limit that wait.
         asyncio.get_running_loop().call_later(_LAST_WORDS_SECONDS, self.transport.abort)
 
     def has_unsent_bytes(self) -> bool:
+        self.flush()
         if self.transport.is_closing():
             return bool(self.transport.get_write_buffer_size())
         # A TLS transport does not count the bytes that it has passed to the TCP transport. That

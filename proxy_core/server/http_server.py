@@ -19,6 +19,8 @@ from h2.errors import ErrorCodes
 from h2.events import DataReceived, Event, PriorityUpdated
 from hypercorn import events as transport_events
 from hypercorn.app_wrappers import ASGIWrapper
+from hypercorn.asyncio import tcp_server
+from hypercorn.asyncio.task_group import TaskGroup, _handle
 from hypercorn.asyncio.tcp_server import TCPServer
 from hypercorn.asyncio.worker_context import WorkerContext
 from hypercorn.config import Config
@@ -30,6 +32,7 @@ from proxy_core.relay.http_client import notice_silence
 from proxy_core.relay.write_batch import WriteBatch
 from proxy_core.server.acceptor import Acceptor
 from proxy_core.server.connection import STATE_KEY, ClientConnection
+from proxy_core.server.inbox import Inbox
 from registry.sockets import resolve_for_binding
 
 log = logging.getLogger(__name__)
@@ -125,23 +128,85 @@ class _TolerantH2Protocol(h2.H2Protocol):
         await self._flush()
 
 
-class _PromptTcpServer(TCPServer):
-    """Frees a closed connection at once. Hypercorn would keep it until its keep-alive timeout."""
+class _InboxTaskGroup(TaskGroup):
+    """Gives each request an `Inbox`. Hypercorn's queue would need a task of its own to read it."""
 
-    _has_ended = False
+    async def spawn_app(self, app: Any, config: Config, scope: Any, send: Any) -> Any:
+        inbox: Any = Inbox()
+        # The last two arguments are for WSGI apps.
+        self.spawn(_handle, app, config, scope, inbox, send, None, None)
+        return inbox.put
+
+
+class _IdleTimer:
+    """Closes a connection that stays idle. Hypercorn would start two tasks after each request."""
+
+    def __init__(self, client: ClientConnection, seconds: float) -> None:
+        self._client = client
+        self._seconds: float | None = seconds
+        self._timer: asyncio.TimerHandle | None = None
+
+    async def restart(self, *_: object) -> None:
+        self._start()
+
+    async def stop(self) -> None:
+        self._cancel()
+
+    def hurry(self) -> None:
+        """From now on, close the connection as soon as it is idle."""
+        if self._seconds is not None:
+            self._seconds = 0
+        if self._timer:
+            self._start()
+
+    def retire(self) -> None:
+        """The connection has ended, and a timer would only keep it in memory."""
+        self._seconds = None
+        self._cancel()
+
+    def _start(self) -> None:
+        self._cancel()
+        if self._seconds is not None:
+            self._timer = asyncio.get_running_loop().call_later(self._seconds, self._client.close)
+
+    def _cancel(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+
+class _LeanTcpServer(TCPServer):
+    """Hypercorn's connection, with a cheaper idle timeout, and with its small writes joined."""
+
+    def __init__(self, client: ClientConnection, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.client = client
+        self.idle_timer = _IdleTimer(client, self.config.keep_alive_timeout)
+        self.idle_task = cast(Any, self.idle_timer)
+
+    async def protocol_send(self, event: transport_events.Event) -> None:
+        if not isinstance(event, transport_events.RawData):
+            await super().protocol_send(event)
+            return
+        try:
+            self.client.write_soon(event.data)
+            await self.writer.drain()
+        except (ConnectionError, RuntimeError):
+            await self.protocol.handle(transport_events.Closed())
 
     async def _read_data(self) -> None:
         await super()._read_data()
-        self._has_ended = True
-        await self.idle_task.stop()
+        self.idle_timer.retire()
 
-    async def _idle_timeout(self) -> None:
-        if not self._has_ended:
-            await super()._idle_timeout()
+    async def _close(self) -> None:
+        self.idle_timer.retire()
+        self.client.flush()
+        await super()._close()
 
 
 h2.StreamBuffer = _BoundedStreamBuffer  # type: ignore[misc]
 hypercorn.protocol.H2Protocol = _TolerantH2Protocol  # type: ignore[attr-defined]
+tcp_server.TaskGroup = _InboxTaskGroup  # type: ignore[attr-defined]
 
 
 class HttpServer:
@@ -158,7 +223,7 @@ class HttpServer:
         self._config.include_server_header = False
         self._config.errorlog = log
         self._context = WorkerContext(max_requests=None)
-        self._clients: dict[asyncio.Task[Any], ClientConnection] = {}
+        self._clients: dict[asyncio.Task[Any], _LeanTcpServer] = {}
 
     async def __aenter__(self) -> Self:
         new_connection = functools.partial(ClientConnection, self._serve, WriteBatch(), _KEEP_ALIVE)
@@ -166,15 +231,17 @@ class HttpServer:
         return self
 
     def has_unsent_bytes(self) -> bool:
-        return any(client.has_unsent_bytes() for client in self._clients.values())
+        return any(server.client.has_unsent_bytes() for server in self._clients.values())
 
     async def __aexit__(self, *_: object) -> None:
         self._acceptor.close()
         await self._context.terminated.set()
+        for server in self._clients.values():
+            server.idle_timer.hurry()
         if self._clients:
             await asyncio.wait(self._clients, timeout=_CLOSE_GRACE)
-        for client in self._clients.values():
-            client.transport.abort()
+        for server in self._clients.values():
+            server.client.transport.abort()
         if self._clients:
             await asyncio.wait(self._clients, timeout=_CLOSE_GRACE)
 
@@ -185,10 +252,12 @@ class HttpServer:
             return
         state = LifespanState({STATE_KEY: client, _ACCEPTOR_KEY: self._acceptor})
         loop = asyncio.get_running_loop()
-        self._clients[task] = client
+        server = self._clients[task] = _LeanTcpServer(
+            client, self._app, loop, self._config, self._context, state, reader, writer
+        )
+        if self._context.terminated.is_set():
+            server.idle_timer.hurry()
         try:
-            await _PromptTcpServer(
-                self._app, loop, self._config, self._context, state, reader, writer
-            )
+            await server.run()
         finally:
             del self._clients[task]

@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncIterator, Callable
+from typing import cast
 
-from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, HTTPScope
-from quart import Quart, Request, Response
+from hypercorn.typing import ASGIReceiveCallable, ASGIReceiveEvent, ASGISendCallable
+from quart import Request, Response
 from quart.asgi import ASGIHTTPConnection, ASGIWebsocketConnection
 from quart.typing import ResponseTypes
 
@@ -23,12 +24,14 @@ from proxy_core.http.messages import Headers
 from proxy_core.server.connection import ClientConnection
 from proxy_core.server.descriptors import OutOfDescriptors
 from proxy_core.server.http_server import acceptor_of
+from proxy_core.server.inbox import Inbox
 from proxy_core.server.sinks import AsgiSink, DirectSink
 from proxy_core.server.upload import Upload
 
 log = logging.getLogger(__name__)
 
 _DISCARD_SECONDS = 5.0
+_AT_END_KEY = "lockstep.at_end"
 _MOST_HEADERS = 256
 # A DP proxy must take whatever a front door has taken, with the headers that it then added.
 _ADDED_BY_A_FRONT_DOOR = 16
@@ -38,23 +41,47 @@ class Relayed(Response):
     """A response that tells `RelayingConnection` to run an exchange in its place."""
 
     def __init__(self, exchange: Exchange, exchanges: Exchanges) -> None:
-        super().__init__()
+        # Nothing reads the status, the headers or the body, so we save making them.
+        self.timeout = None
         self.exchange = exchange
         self.exchanges = exchanges
 
 
 class RelayingConnection(ASGIHTTPConnection):
-    """Runs an exchange in the one task that Quart cancels when the client leaves."""
+    """Runs a request in Hypercorn's task for it, which is cancelled when the client leaves.
 
-    def __init__(self, app: Quart, scope: HTTPScope) -> None:
-        super().__init__(app, scope)
-        ClientConnection.of(scope).note_request()
+    Quart would start one more task for the route, and another for the request's messages.
+    """
 
-    async def handle_messages(self, request: Request, receive: ASGIReceiveCallable) -> None:
-        self._upload = Upload.of(request)
+    async def __call__(self, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
+        inbox, request = cast(Inbox, receive), self._create_request_from_scope(send)
+        ClientConnection.of(self.scope).note_request()
+        self._task, self._upload = asyncio.current_task(), Upload.of(request)
         if request.method != "POST":
             self._upload.drop()
-        await super().handle_messages(request, receive)
+        at_end: list[Callable[[], None]] = []
+        self.scope["state"][_AT_END_KEY] = at_end
+        inbox.listen(self._take)
+        try:
+            await self.handle_request(request, send)
+        except asyncio.CancelledError:
+            pass  # the task is about to end, and the traceback would keep the prompt in memory
+        finally:
+            inbox.close()
+            while at_end:
+                at_end.pop()()
+
+    def _take(self, message: ASGIReceiveEvent) -> None:
+        if message["type"] == "http.request":
+            self._upload.append(message["body"])
+            if not message["more_body"]:
+                self._upload.set_complete()
+        else:
+            self._cancel()
+
+    def _cancel(self) -> None:
+        assert self._task
+        self._task.cancel()
 
     async def _send_response(self, send: ASGISendCallable, response: ResponseTypes) -> None:
         # The route has returned, and a client can keep us from answering for as long as it likes.
@@ -67,21 +94,19 @@ class RelayingConnection(ASGIHTTPConnection):
             sink: AsgiSink | DirectSink = DirectSink(send, response.exchange, client)
         else:
             sink = AsgiSink(send, response.exchange)
-        task = _this_task()
-        client.on_gone.add(task.cancel)
+        client.on_gone.add(self._cancel)
         try:
             await response.exchanges.run(response.exchange, sink)
         finally:
-            client.on_gone.discard(task.cancel)
+            client.on_gone.discard(self._cancel)
             sink.close()
-            # A cancelled task keeps this frame, and a cycle would keep the prompt until a full GC.
-            del task
 
 
 class NoWebSockets(ASGIWebsocketConnection):
     """Refuses every WebSocket."""
 
     async def __call__(self, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
+        cast(Inbox, receive).close()
         await send({"type": "websocket.close", "code": 1008, "reason": None})
 
 
@@ -91,11 +116,11 @@ async def accept(request: Request, route: Route, exchanges: Exchanges) -> Respon
     forwarded = exchanges.behind_front_door
     try:
         ticket = exchanges.admit(headers)
-        _this_task().add_done_callback(ticket.close)
+        _at_end(request, ticket.close)
         headers = _checked(headers, forwarded)
-        acceptor.admit(
-            ClientConnection.of(request.scope), _this_task(), request.http_version == "2"
-        )
+        client = ClientConnection.of(request.scope)
+        acceptor.admit(client, request.http_version == "2")
+        _at_end(request, functools.partial(acceptor.release, client))
         body = await _read_json(request, exchanges.admission, ticket.claim, forwarded)
         await acceptor.until_room()
     except ProxyError as error:
@@ -167,23 +192,26 @@ def refusal(request: Request, error: ProxyError) -> Response:
 async def read_body(request: Request, admission: Admission) -> bytearray:
     """Read the body of a request that is not relayed, within the admission's limits."""
     claim = BodyClaim(admission)
-    _this_task().add_done_callback(claim.release)
+    _at_end(request, claim.release)
     return await _read(request, admission, claim, forwarded=False)
 
 
 async def _read(
     request: Request, admission: Admission, claim: BodyClaim, forwarded: bool
 ) -> bytearray:
-    if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
-        raise ProxyError(415, f"engines cannot read a body with Content-Encoding {encoding!r:.40}")
+    for name, value in request.scope["headers"]:
+        if name == b"content-encoding" and (encoding := value.decode("latin-1")) != "identity":
+            message = f"engines cannot read a body with Content-Encoding {encoding!r:.40}"
+            raise ProxyError(415, message)
     declared = request.content_length or 0
     admission.check_size(declared, more=declared)
-    Upload.of(request).keep()
+    upload = Upload.of(request)
+    upload.keep()
     # Growing one buffer spreads the copying out, where a join would stop every stream for it.
     body, marks = bytearray(), MarkCount(forwarded)
     try:
-        async with asyncio.timeout(admission.request_timeout):
-            async for part in request.body:
+        async with asyncio.timeout(None if upload.is_complete else admission.request_timeout):
+            async for part in upload:
                 # Bytes count as they come, so a client cannot take the budget by promising them.
                 claim.grow(len(part))
                 body += part
@@ -203,8 +231,6 @@ def client_host(request: Request) -> str:
     return client[0].removeprefix("::ffff:") if client else ""
 
 
-def _this_task() -> asyncio.Task[Any]:
-    """This task ends with the request, even if Quart cancels it before our code has run."""
-    task = asyncio.current_task()
-    assert task is not None
-    return task
+def _at_end(request: Request, callback: Callable[[], None]) -> None:
+    """Call this when the request has ended, however it ends."""
+    request.scope["state"][_AT_END_KEY].append(callback)

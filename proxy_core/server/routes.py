@@ -8,6 +8,7 @@ import msgspec
 from prometheus_client import disable_created_metrics, generate_latest
 from prometheus_client.core import Metric
 from quart import Quart, Response, jsonify, request
+from quart.globals import request_ctx
 from werkzeug.exceptions import HTTPException
 
 from proxy_core.api import ROUTES
@@ -19,6 +20,7 @@ from proxy_core.errors import ProxyError
 from proxy_core.exchange.exchanges import DRAINING, Exchanges
 from proxy_core.observe.series import OnScrape, of_any_proxy
 from proxy_core.server.intake import NoWebSockets, RelayingConnection, accept, refusal
+from proxy_core.server.lean_quart import LeanQuart
 from proxy_core.server.operators import Operators
 from proxy_core.server.upload import UploadRequest
 from proxy_core.status import Status
@@ -56,7 +58,8 @@ def create_app(proxy: Proxy[S], prober: Prober) -> Quart:
         return DRAINING if proxy.exchanges.draining else proxy.why_not_serving()
 
     async def relay(route: Route) -> Response:
-        return await accept(request, route, proxy.exchanges)
+        # Each use of `request` itself would look the request up again.
+        return await accept(request_ctx.request, route, proxy.exchanges)
 
     for path, route in ROUTES.items():
         if route.is_public or proxy.exchanges.behind_front_door:
@@ -127,7 +130,7 @@ def add_cache_reset(
 
 def bare_app() -> Quart:
     """Return an app with no routes, which reports errors in the same JSON as vLLM."""
-    app = Quart(__name__, static_folder=None)
+    app = LeanQuart(__name__)
     app.request_class = UploadRequest
     app.asgi_http_class, app.asgi_websocket_class = RelayingConnection, NoWebSockets
     # We limit the body ourselves, and a stream may last as long as it likes.

@@ -12,7 +12,6 @@ from proxy_core.exchange.exchange import Exchange
 from proxy_core.http.messages import REQUEST_ID, Head, Headers, Reply
 from proxy_core.relay.lane import ClientLane, Lane
 from proxy_core.relay.leg import Source
-from proxy_core.relay.write_batch import BatchedWriter
 from proxy_core.server.connection import ClientConnection
 from proxy_core.vllm.sifting import Sift
 
@@ -76,7 +75,7 @@ class DirectSink(HttpSink):
     def __init__(self, send: ASGISendCallable, exchange: Exchange, client: ClientConnection):
         super().__init__(send, exchange)
         self._client = client
-        self.write = BatchedWriter(client.write_batch, client.transport).write_as_chunk
+        self.write = client.write_chunk_soon
 
     def lane(self, sift: Sift, on_notes: Callable[[list[bytes]], None]) -> Lane:
         return ClientLane(self._client.write_batch, self._client.transport.write, sift, on_notes)
@@ -84,10 +83,6 @@ class DirectSink(HttpSink):
     async def start(self, head: Head, source: Source) -> None:
         await super().start(head, source)
         self._client.hold_back(source)
-
-    async def finish(self) -> None:
-        self._client.write_batch.flush()
-        await super().finish()
 
     def close(self) -> None:
         self._client.let_go(self._source)

@@ -21,6 +21,10 @@ class Upload(Body):
     def of(request: Request) -> "Upload":
         return cast(Upload, request.body)
 
+    @property
+    def is_complete(self) -> bool:
+        return self._complete.is_set()
+
     def keep(self) -> None:
         """Keep the whole body. The caller must read all of it, and enforce its own size limit."""
         if self._is_dropped:
