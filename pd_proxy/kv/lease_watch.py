@@ -30,8 +30,7 @@ _AGES = msgspec.json.Decoder(dict[str, signs.Ages])
 _NODES_ANSWER_SECONDS = 2.0
 
 
-@dataclass(frozen=True, slots=True)
-class Offer:
+class Offer(msgspec.Struct, frozen=True):
     """An open decode leg, with what is needed to ask its rank about it."""
 
     decoder: Rank

@@ -11,7 +11,8 @@ import random
 import secrets
 import time
 from collections.abc import Coroutine
-from dataclasses import dataclass
+
+import msgspec
 
 from pd_proxy.connectors.base import Connector, HandoffFacts
 from pd_proxy.failure import Failure
@@ -42,8 +43,7 @@ _REPLY_TIMEOUT = 30.0
 _MOST_AT_ONCE = 1024
 
 
-@dataclass(frozen=True, slots=True)
-class HeldKv:
+class HeldKv(msgspec.Struct, frozen=True):
     """KV on a prefiller, whose parameters no decoder has seen."""
 
     exchange: Exchange

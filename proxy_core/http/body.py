@@ -61,7 +61,7 @@ class RequestBody:
 
     def raw(self, name: str) -> msgspec.Raw:
         """A field's JSON text, uncopied. A missing field reads as null."""
-        return self.fields.get(name, NULL)
+        return (self._fields or self.fields).get(name, NULL)
 
     def read(self, name: str, reader: Callable[[msgspec.Raw], T]) -> T:
         """Apply `reader` to a field. The result is cached for all bodies that share the value."""
@@ -83,11 +83,14 @@ class RequestBody:
 
     def edited(self, put: Mapping[str, Any], drop: Collection[str] = ()) -> Parts:
         """The body with some fields set or removed. A large value is referred to, not copied."""
+        fields = {**self.fields, **put}
+        for name in drop:
+            fields.pop(name, None)
+        if 0 < len(self._data) <= _WORTH_COPYING:
+            return [msgspec.json.encode(fields)]
         parts: Parts = []
         text, comma, room = bytearray(b"{"), b"", _WORTH_COPYING
-        for name, value in {**self.fields, **put}.items():
-            if name in drop:
-                continue
+        for name, value in fields.items():
             text += comma + msgspec.json.encode(name) + b":"
             comma = b","
             if not isinstance(value, msgspec.Raw):

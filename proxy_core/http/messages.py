@@ -3,7 +3,8 @@
 import math
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+
+import msgspec
 
 from proxy_core.errors import Cause, ProxyError
 
@@ -57,8 +58,7 @@ _NOT_FOR_ENGINES = _PER_HOP | {
 _STEERING_PREFIXES = (b"x-prefiller-", b"x-data-parallel-", b"x-lockstep-")
 
 
-@dataclass(frozen=True, slots=True)
-class Call:
+class Call(msgspec.Struct, frozen=True):
     """A POST to an engine, ready to be sent."""
 
     target: bytes
@@ -76,8 +76,7 @@ class Call:
         return sum(map(len, self.body))
 
 
-@dataclass(frozen=True, slots=True)
-class Head:
+class Head(msgspec.Struct, frozen=True):
     """The status and headers of a reply."""
 
     status: int
@@ -89,8 +88,7 @@ class Head:
         return self.status == 200 and content_type.startswith(b"text/event-stream")
 
 
-@dataclass(frozen=True, slots=True)
-class Reply:
+class Reply(msgspec.Struct, frozen=True):
     """A reply that is not a stream."""
 
     head: Head
