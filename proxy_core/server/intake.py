@@ -103,11 +103,17 @@ class RelayingConnection(ASGIHTTPConnection):
 
 
 class NoWebSockets(ASGIWebsocketConnection):
-    """Refuses every WebSocket."""
+    """Refuses every WebSocket with 426, on which Codex turns to HTTP without retrying."""
 
     async def __call__(self, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
         cast(Inbox, receive).close()
-        await send({"type": "websocket.close", "code": 1008, "reason": None})
+        error = ProxyError(426, "this server has no WebSockets; send the request over plain HTTP")
+        body = nearest_route(self.scope["path"]).error_body(error)
+        headers = [*error_headers(error), (b"content-length", b"%d" % len(body))]
+        if self.scope["http_version"] == "1.1":
+            headers.append((b"connection", b"close"))
+        await send({"type": "websocket.http.response.start", "status": 426, "headers": headers})
+        await send({"type": "websocket.http.response.body", "body": body, "more_body": False})
 
 
 async def accept(request: Request, route: Route, exchanges: Exchanges) -> Response:

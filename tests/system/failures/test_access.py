@@ -155,7 +155,7 @@ async def test_odd_requests_get_plain_answers(rig):
     pd = await rig.pd()
     upgrade = "connection: upgrade\r\nupgrade: websocket\r\nsec-websocket-version: 13\r\n"
     for start, header, expected in (
-        ("GET /v1/models", upgrade + "sec-websocket-key: YQ==", b" 403 "),
+        ("GET /v1/models", upgrade + "sec-websocket-key: YQ==", b" 426 "),
         ("POST /v1/completions", "x-request-id: a\x1bb", b"x-request-id: a?b"),
     ):
         reader, writer = await asyncio.open_connection("127.0.0.1", pd.port)

@@ -1,5 +1,7 @@
 """Responses and messages, whose streams name their events and have no [DONE]."""
 
+import asyncio
+
 import pytest
 
 from tests.support.replies import capture, parse_response
@@ -43,3 +45,16 @@ async def test_our_refusals_have_the_routes_shape(path):
     assert (answer.status, answer.json["type"]) == (400, "error")
     assert answer.json["error"]["type"] == "invalid_request_error"
     assert "not valid JSON" in (await path.front.post(b"{", RESPONSES)).error
+
+
+@pytest.mark.parametrize("route", [RESPONSES, MESSAGES, "/elsewhere"])
+async def test_a_websocket_is_told_to_use_http(path, route):
+    reader, writer = await asyncio.open_connection("127.0.0.1", path.front.port)
+    upgrade = "connection: upgrade\r\nupgrade: websocket\r\nsec-websocket-version: 13\r\n"
+    key = "sec-websocket-key: YQ==\r\n"
+    writer.write(f"GET {route} HTTP/1.1\r\nhost: x\r\n{upgrade}{key}\r\n".encode())
+    answer = parse_response(await asyncio.wait_for(reader.read(), 10))
+    writer.close()
+    assert answer.status == 426
+    assert "plain HTTP" in answer.json["error"]["message"]
+    assert ("type" in answer.json) == (route == MESSAGES)
