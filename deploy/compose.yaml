@@ -12,7 +12,9 @@ x-build: &build
 services:
   pd-proxy:
     build: *build
-    command: pd-proxy --prefill-policy prefix --decode-policy least-tokens --drain-timeout 30
+    command: >-
+      pd-proxy --prefill-policy prefix --decode-policy least-tokens --drain-timeout 30
+      --sse-keep-alive-interval 15
     # The proxy has no API key, so its port is published only on loopback.
     ports: ["127.0.0.1:10001:10001"]
     healthcheck:

@@ -8,6 +8,7 @@ from pd_proxy.connectors.base import HandoffMode
 from pd_proxy.discovery.catalog import Catalog
 from pd_proxy.discovery.membership import Membership
 from pd_proxy.discovery.outliers import OutlierDetector
+from pd_proxy.held_output import HeldOutputWatch
 from pd_proxy.kv.lease_watch import LeaseWatch
 from pd_proxy.kv.release import Releaser
 from pd_proxy.link.links import Links
@@ -109,6 +110,9 @@ class Deployment:
             settings.reply_timeout,
             settings.handoff_timeout or connector.signal_timeout,
         )
+        shortest = min(settings.first_token_timeout, settings.stall_timeout)
+        self.held_output = HeldOutputWatch(self.leases, shortest, settings.reply_timeout)
+        self.keep_alive_interval = settings.sse_keep_alive_interval
         self.retry_limits = RetryLimits(
             settings.max_attempts, settings.max_resumes, settings.retry_budget
         )

@@ -72,7 +72,8 @@ async def serve(settings: Settings) -> AsyncIterator[Drain]:
 
         drop_counters = [listener.dropped for listener in listeners]
         proxy = PdProxy(settings, deployment, admission, drop_counters, tracing)
-        await stack.enter_async_context(running(proxy.watch_event_loop(), deployment.leases.run()))
+        watches = proxy.watch_event_loop(), deployment.leases.run(), deployment.held_output.run()
+        await stack.enter_async_context(running(*watches))
         if telemetry_socket:
             log.info("LMCache reports at port %d", telemetry_socket.getsockname()[1])
             reports = deployment.telemetry.app(settings.allow_network, settings.request_timeout)

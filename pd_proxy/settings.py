@@ -72,6 +72,13 @@ class Settings(ProxySettings):
         "ADDRESS",
         "HTTP address at which `ascend-layerwise` decoders call this proxy back",
     )
+    sse_keep_alive_interval: float = LISTENING.option(
+        seconds,
+        "0",
+        "SECONDS",
+        "a stream that has been silent for this long gets its 200 head and a "
+        "[keep-alive comment](failures.md#keep-alive-comments); 0 turns this off",
+    )
 
     prefill: list[EndpointSpec] = _ENGINES.repeatable(
         EndpointSpec.parse,
@@ -204,7 +211,8 @@ class Settings(ProxySettings):
         positive_seconds,
         "3600",
         "SECONDS",
-        "longest wait for a reply that is not streamed, from the end of the prefill",
+        "longest wait for a reply that is not streamed, from the end of the prefill. It also "
+        "limits the silence of a stream whose output a parser holds back",
     )
 
     max_attempts: int = _FAILURES.option(

@@ -36,6 +36,7 @@ spec:
             - --connector=nixl
             - --prefill-policy=prefix
             - --decode-policy=least-tokens
+            - --sse-keep-alive-interval=15
             - --log-format=json
           env:
             - name: LOCKSTEP_PD_API_KEY

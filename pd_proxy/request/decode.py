@@ -88,6 +88,8 @@ class Decode:
         self.offer = Offer(rank, leg, request_id, is_true(exchange.body, "stream"), salt)
         if lease:
             deployment.leases.offer(lease, self.offer)
+        if self.offer.is_streamed and exchange.route.may_hold_output(exchange.body):
+            deployment.held_output.watch(self.offer)
         return leg
 
     def expect_output(self) -> None:

@@ -8,6 +8,7 @@ import msgspec
 from pd_proxy.deployment import Deployment
 from pd_proxy.failure import Failure, attributed_to
 from pd_proxy.request.generation import Generation
+from pd_proxy.request.keep_alive import KeepAlive
 from pd_proxy.request.retries import Retries
 from pd_proxy.request.sequences import split
 from pd_proxy.request.splitting import SplitRequest
@@ -17,6 +18,7 @@ from proxy_core.api.route import ONE_SEQUENCE, Sequences
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.exchange import Exchange
 from proxy_core.http.body import NULL
+from proxy_core.http.field_values import is_true
 from proxy_core.http.messages import Reply
 from proxy_core.relay.sink import StreamSink
 
@@ -25,6 +27,13 @@ _NO_MODEL = (NULL, msgspec.Raw(b'""'))
 
 async def handle(deployment: Deployment, exchange: Exchange, sink: StreamSink) -> Reply | Ending:
     """Serve one request. A stream is written to the sink, and any other reply is returned."""
+    interval = deployment.keep_alive_interval
+    if interval and exchange.route.generates and is_true(exchange.body, "stream"):
+        return await KeepAlive(exchange, sink, interval).run(functools.partial(_serve, deployment))
+    return await _serve(deployment, exchange, sink)
+
+
+async def _serve(deployment: Deployment, exchange: Exchange, sink: StreamSink) -> Reply | Ending:
     catalog, route = deployment.catalog, exchange.route
     exchange = deployment.connector.sanitize(exchange)
     await catalog.require(model := exchange.body.model)

@@ -51,9 +51,6 @@ class ChoicesRoute(Route):
     # With `continuous_usage_stats` every token has a `usage`, but only the last is worth a parse.
     usage_pattern = re.compile(rb'"c(?:ached_tokens"|hoices": ?\[\])')
 
-    def error_event(self, error: ProxyError) -> bytes:
-        return b"data: %b\n\n" % self.error_body(error)
-
     def check(self, body: RequestBody, max_model_len: Callable[[], float]) -> None:
         # A prefill leg replaces these fields, so a prefiller never sees what is wrong with them.
         if body.raw("stream") in (NULL, FALSE) and _FILLED_OBJECT.match(body.raw("stream_options")):

@@ -6,10 +6,10 @@ from typing import Any
 
 import msgspec
 
-from proxy_core.api.route import Progress, Route, Usage, count_in
+from proxy_core.api.route import Progress, Route, StreamSoFar, Usage, count_in
 from proxy_core.errors import ProxyError
 from proxy_core.http.body import RequestBody
-from proxy_core.http.events import Event
+from proxy_core.http.events import Event, as_named_event
 from proxy_core.http.patch import Patch
 from proxy_core.vllm import aborts
 
@@ -57,7 +57,7 @@ class Messages(Route):
 
     generates = True
     error_events = (b"error",)
-    opening_events = (b"message_start", b"ping")
+    opening_events = (b"message_start", b"ping", b"content_block_start", b"content_block_stop")
     events_after_a_token = (b"message_start",)
     last_events = (b"message_stop",)
     token_event = re.compile(rb"event: ?content_block_delta\n")
@@ -65,6 +65,12 @@ class Messages(Route):
 
     def error_fields(self, error: ProxyError) -> dict[str, Any]:
         return _error_fields(error)
+
+    def failure_events(self, error: ProxyError, request: RequestBody, sent: StreamSoFar) -> bytes:
+        # On `overloaded_error`, Claude Code asks for a stream again unless it has shown text. On
+        # `api_error` it asks for a whole reply, whose connection nothing can keep alive.
+        status = 503 if error.status >= 500 else error.status
+        return as_named_event(_error_fields(ProxyError(status, str(error))))
 
     def one_token_patch(self, body: RequestBody) -> Patch:
         patch = super().one_token_patch(body)

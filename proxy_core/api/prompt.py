@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import msgspec
 import xxhash
 
+from proxy_core.api.billing_header import end_of_billing_header
 from proxy_core.api.media import find_media
 from proxy_core.api.route import Route
 from proxy_core.http.body import NULL, RequestBody
@@ -19,6 +20,8 @@ _BASE64 = re.compile(b"base64")
 _CONVERSATIONS = ("messages", "input")
 # Beyond this many bytes, token ids are taken to be as long as those before.
 _COUNTED_BYTES = 2**21
+
+_Part = msgspec.Raw | bytes | memoryview
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,9 +77,13 @@ class Prompt:
         counted = bytes(rest[:_COUNTED_BYTES])
         return counted.count(b",") * len(rest) // max(1, len(counted)) + 1
 
-    def _parts(self) -> list[msgspec.Raw]:
+    def _parts(self) -> list[_Part]:
         fields = self.body.fields
-        return [fields[name] for name in _TEXT_FIELDS if name in fields]
+        parts: list[_Part] = [fields[name] for name in _TEXT_FIELDS if name in fields]
+        # `system` is the first of the parts.
+        if "system" in fields and (end := self.body.read("system", end_of_billing_header)):
+            parts[:1] = b"[", memoryview(fields["system"])[end:]
+        return parts
 
 
 def _says_base64(turns: msgspec.Raw) -> bool:

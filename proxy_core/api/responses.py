@@ -1,21 +1,32 @@
 """OpenAI's /v1/responses."""
 
 import re
+import secrets
+import time
 from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
-from proxy_core.api.route import Progress, Route
+from proxy_core.api.route import Progress, Route, StreamSoFar
 from proxy_core.errors import ProxyError
-from proxy_core.http.body import RequestBody
-from proxy_core.http.events import Event, each_event
+from proxy_core.http.body import NULL, RequestBody
+from proxy_core.http.events import Event, as_named_event, each_event
 from proxy_core.http.patch import Patch
 from proxy_core.vllm import aborts
 
 _COMPLETED = b"response.completed"
 _ENDING = re.compile(rb"response\.(?:completed|incomplete)")
 _BUILTIN_TOOLS = frozenset(["code_interpreter", "container", "mcp", "web_search_preview"])
+# These open an item or a part. vLLM sends them once it has a token, but they show nothing of it.
+_ADDED = (
+    b"response.output_item.added",
+    b"response.content_part.added",
+    b"response.reasoning_part.added",
+    b"response.reasoning_summary_part.added",
+)
+# A response must repeat these fields of its request, or else their defaults.
+_ECHOED = {"model": "", "parallel_tool_calls": True, "tool_choice": "auto", "tools": ()}
 
 
 class _Usage(msgspec.Struct):
@@ -40,11 +51,22 @@ class _Status(msgspec.Struct):
     response: "_Status | None" = None
 
 
+class _Identity(msgspec.Struct):
+    id: str
+    created_at: int | float = 0
+    model: str = ""
+
+
+class _FirstEvent(msgspec.Struct):
+    response: _Identity
+
+
 class _Tool(msgspec.Struct, gc=False):
     type: str = ""
 
 
 _RESPONSE = msgspec.json.Decoder(_Response)
+_FIRST_EVENT = msgspec.json.Decoder(_FirstEvent)
 _LAST_EVENT = msgspec.json.Decoder(_LastEvent)
 _TOOLS = msgspec.json.Decoder(list[_Tool])
 
@@ -57,16 +79,29 @@ class Responses(Route):
     # vLLM calls a reply "completed" even if a shutdown or a pause has cut it.
     hides_aborts = True
     error_events = (b"error", b"response.failed")
-    opening_events = (b"response.created", b"response.in_progress")
+    opening_events = (b"response.created", b"response.queued", b"response.in_progress", *_ADDED)
+    events_after_a_token = _ADDED
     last_events = (_COMPLETED, b"response.incomplete")
     token_event = re.compile(rb"event: ?response\.\w+\.delta\n")
+    numbers_events = True
     usage_wrapper = "response"
     prompt_tokens_key = "input_tokens"
 
-    def error_event(self, error: ProxyError) -> bytes:
+    def failure_events(self, error: ProxyError, request: RequestBody, sent: StreamSoFar) -> bytes:
         # The API documents the flat fields. It is the nested `error` that makes its SDKs raise.
-        flat = {"type": "error", "code": str(error.status), "message": str(error), "param": None}
-        return b"event: error\ndata: %b\n\n" % msgspec.json.encode(flat | self.error_fields(error))
+        flat = {"code": str(error.status), "message": str(error), "param": error.param}
+        first = {"type": "error", "sequence_number": sent.events} | flat | self.error_fields(error)
+        # Codex takes the reason from this second event.
+        response = _failed_response(error, request) | sent.identity
+        last = {"type": "response.failed", "sequence_number": sent.events + 1, "response": response}
+        return as_named_event(first) + as_named_event(last)
+
+    def identity_in(self, opening: bytes) -> dict[str, object]:
+        try:
+            first = _FIRST_EVENT.decode(next(each_event(opening)).payload)
+        except (StopIteration, ValueError, RecursionError):
+            return {}
+        return msgspec.structs.asdict(first.response)
 
     def has_builtin_tools(self, body: RequestBody) -> bool:
         try:
@@ -110,6 +145,28 @@ class Responses(Route):
             if event.name == _COMPLETED and self.claims_to_be_whole(event.payload):
                 return event.start
         return len(events)
+
+
+def _failed_response(error: ProxyError, request: RequestBody) -> dict[str, object]:
+    """It has a new id, for a stream that failed before an engine gave it one."""
+    # Codex retries on the first two codes, and gives up on the third.
+    if error.status >= 500:
+        code = "server_error"
+    else:
+        code = "rate_limit_exceeded" if error.status == 429 else "invalid_prompt"
+    given = {name: raw for name in _ECHOED if (raw := request.raw(name)) != NULL}
+    # A client's JSON may span lines, and an event's data may not.
+    echoed = {name: msgspec.Raw(bytes(raw).translate(None, b"\r\n")) for name, raw in given.items()}
+    return {
+        "id": f"resp_{secrets.token_hex(16)}",
+        "object": "response",
+        "created_at": int(time.time()),
+        "status": "failed",
+        "error": {"code": code, "message": str(error)},
+        "output": [],
+        **_ECHOED,
+        **echoed,
+    }
 
 
 def _abort_of(response: _Response) -> aborts.Abort | None:

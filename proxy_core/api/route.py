@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from proxy_core.errors import Cause, ProxyError
-from proxy_core.http.body import RequestBody
+from proxy_core.http.body import NULL, RequestBody
 from proxy_core.http.events import Event, framed
 from proxy_core.http.field_values import is_true, whole_number
 from proxy_core.http.messages import CAUSE, JSON_CONTENT, Headers
@@ -24,6 +24,8 @@ from proxy_core.vllm.aborts import Abort
 Usage = dict[str, Any]
 
 _BEYOND_ANY_CONTEXT = 2**32
+_FILLED_LIST = re.compile(rb"\[\s{0,256}+[^\]]")
+_NONE = msgspec.Raw(b'"none"')
 _HEADERS_BY_STATUS = {401: [(b"www-authenticate", b"Bearer")], 429: [(b"retry-after", b"1")]}
 
 
@@ -52,6 +54,13 @@ class Progress(NamedTuple):
     number: int = 0  # the index of its choice
 
 
+class StreamSoFar(NamedTuple):
+    """What a client has been sent, on a route that numbers its events."""
+
+    events: int
+    identity: dict[str, object]  # what `identity_in` found in the first of them
+
+
 class Route:
     """What one route's JSON means. This base class is a route that runs no model."""
 
@@ -75,6 +84,8 @@ class Route:
     events_after_a_token: Sequence[bytes] = ()  # opening events that wait for the first token
     last_events: Sequence[bytes] = ()
     token_event: re.Pattern[bytes] | None = None  # matches the start of an ordinary token's event
+    # Whether each event has a number, which the events that we add must carry on from.
+    numbers_events = False
 
     # This finds the few events whose `usage` is worth parsing.
     usage_pattern = re.compile(rb'"usage": ?\{')
@@ -94,9 +105,13 @@ class Route:
     def error_body(self, error: ProxyError) -> bytes:
         return msgspec.json.encode(self.error_fields(error))
 
-    def error_event(self, error: ProxyError) -> bytes:
-        """Return the last event of a stream that failed."""
-        return b"event: error\ndata: %b\n\n" % self.error_body(error)
+    def failure_events(self, error: ProxyError, request: RequestBody, sent: StreamSoFar) -> bytes:
+        """Return the last events of a stream that failed."""
+        return b"data: %b\n\n" % self.error_body(error)
+
+    def identity_in(self, opening: bytes) -> dict[str, object]:
+        """For a route that `numbers_events`: return the fields that say which reply this is."""
+        return {}
 
     # The request.
 
@@ -112,6 +127,15 @@ class Route:
     def has_builtin_tools(self, body: RequestBody) -> bool:
         """Say whether the request has a tool that the engine runs itself."""
         return False
+
+    def may_hold_output(self, body: RequestBody) -> bool:
+        """Say whether a parser may keep the stream silent while the engine generates tokens."""
+        # vLLM 0.18 also hides the reasoning of a request that has asked for none.
+        return (
+            _FILLED_LIST.match(body.raw("tools")) is not None
+            or (body.raw("include_reasoning") != NULL and not is_true(body, "include_reasoning"))
+            or body.raw("reasoning_effort") == _NONE
+        )
 
     def stated_limit(self, body: RequestBody) -> tuple[str, int] | None:
         """Return the field that limits each sequence, and its value. May raise ValueError."""

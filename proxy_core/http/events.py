@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -41,6 +41,11 @@ def edit_payloads(events: bytes, edit: Callable[[bytes], bytes]) -> bytes:
 
 def as_event(payload: object) -> bytes:
     return b"data: %b\n\n" % msgspec.json.encode(payload)
+
+
+def as_named_event(payload: dict[str, Any]) -> bytes:
+    """The event is named after the payload's `type`."""
+    return b"event: %b\n%b" % (payload["type"].encode(), as_event(payload))
 
 
 def payloads(events: bytes) -> list[bytes]:

@@ -28,6 +28,14 @@ class EndCheck(NamedTuple):
     confirm: Callable[[], Awaitable[None]]
 
 
+class Silence(NamedTuple):
+    """How a leg stands against its deadline, in seconds."""
+
+    length: float
+    excused: float
+    allowed: float
+
+
 class Leg(ABC):
     """One call to an engine. Its transport calls `begin`, `push` and `end`.
 
@@ -57,6 +65,7 @@ class Leg(ABC):
         self._error: ProxyError | None = None
         self._changed: asyncio.Future[None] | None = None
         self._patience, self._complaint, self._waited = math.inf, "", 0.0
+        self._excused = 0.0  # the part of `_waited` that does not count towards the deadline
 
     @abstractmethod
     def _pause_changed(self) -> None: ...
@@ -133,6 +142,15 @@ class Leg(ABC):
     def set_deadline(self, seconds: float, complaint: str = "") -> None:
         """Fail after this long without an event. Time spent paused is not the engine's fault."""
         self._patience, self._complaint, self._waited = seconds, complaint, 0.0
+        self._excused = 0.0
+
+    def excuse(self, age: float) -> None:
+        """Count the deadline from this many seconds ago, when the engine was seen to work."""
+        self._excused = max(self._excused, self._waited - age)
+
+    @property
+    def silence(self) -> Silence:
+        return Silence(self._waited, self._excused, self._patience)
 
     def doubt(self, ticks: int) -> None:
         """The connection may be dead without our being told. Fail unless an event comes soon."""
@@ -166,12 +184,12 @@ class Leg(ABC):
         if self._on_tick:
             self._on_tick(heard)
         if heard or self.paused:
-            self._waited, self._ticks_to_prove_alive = 0.0, None
+            self._waited, self._excused, self._ticks_to_prove_alive = 0.0, 0.0, None
             self.was_held_back |= self.paused
         elif self._ticks_to_prove_alive == 0:
             message = f"{self.peer} is back, but has said nothing on its old connection"
             self.fail(ProxyError(504, message, cause=Cause.STALE))
-        elif self._waited >= self._patience:
+        elif self._waited - self._excused >= self._patience:
             message = f"{self.peer} {self._complaint} in {self._patience:g} s"
             self.fail(ProxyError(504, message, cause=Cause.SILENT))
         else:

@@ -141,6 +141,10 @@ async def first_output(leg: Leg) -> Reply | Stream:
         if len(opening) > events_before:
             events, _ = split_prompt_ids(opening[-1])
             if has_output(events):
+                check = leg.end_check
+                # If the end is the first output, a reply that was cut can still be started again.
+                if check and not has_output(events[: check.route.start_of_claim(events)]):
+                    await check.confirm()
                 return Stream(leg, head, framer, opening)
             if follows_a_token(events):
                 leg.note_opening()

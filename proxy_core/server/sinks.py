@@ -9,6 +9,8 @@ from hypercorn.typing import ASGISendCallable
 from proxy_core.api.route import error_headers
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.exchange import Exchange
+from proxy_core.exchange.last_events import last_events
+from proxy_core.exchange.sent_events import SentEvents
 from proxy_core.http.messages import REQUEST_ID, Head, Headers, Reply
 from proxy_core.relay.lane import ClientLane, Lane
 from proxy_core.relay.leg import Source
@@ -28,6 +30,7 @@ class HttpSink(ABC):
     def __init__(self, send: ASGISendCallable, exchange: Exchange) -> None:
         self._send = send
         self._exchange = exchange
+        self._sent = SentEvents(exchange.route)
         self._source: Source | None = None
 
     @abstractmethod
@@ -54,7 +57,7 @@ class HttpSink(ABC):
                 Reply(Head(error.status, error_headers(error)), route.error_body(error))
             )
         else:
-            self.write(route.error_event(error))
+            self.write(last_events(self._exchange, error, self._sent.so_far()))
             await self.finish()
 
     async def _send_head(self, head: Head, extra: Headers) -> None:
@@ -75,10 +78,11 @@ class DirectSink(HttpSink):
     def __init__(self, send: ASGISendCallable, exchange: Exchange, client: ClientConnection):
         super().__init__(send, exchange)
         self._client = client
-        self.write = client.write_chunk_soon
+        self.write = self._sent.counting(client.write_chunk_soon)
 
     def lane(self, sift: Sift, on_notes: Callable[[list[bytes]], None]) -> Lane:
-        return ClientLane(self._client.write_batch, self._client.transport.write, sift, on_notes)
+        client, on_notes = self._client, self._sent.counting_notes(on_notes)
+        return ClientLane(client.write_batch, client.transport.write, sift, on_notes)
 
     async def start(self, head: Head, source: Source) -> None:
         await super().start(head, source)
@@ -93,7 +97,7 @@ class AsgiSink(HttpSink):
 
     def __init__(self, send: ASGISendCallable, exchange: Exchange) -> None:
         super().__init__(send, exchange)
-        self.write = self._queue
+        self.write = self._sent.counting(self._queue)
         self._backlog = bytearray()
         self._writer: asyncio.Task[None] | None = None
 

@@ -2,10 +2,11 @@
 
 import msgspec
 
-from proxy_core.errors import Cause, ProxyError
+from proxy_core.errors import QUOTE, Cause, ProxyError
 
 KEY_REFUSED = "it refuses the key that this proxy sends; check --engine-api-key"
 FULL = (429, 503)
+_LONGEST_MESSAGE = 2000
 
 # The errors of /v1/messages have no code. vLLM names their type in either API's words.
 _STATUS_BY_TYPE = {
@@ -23,6 +24,7 @@ class _Detail(msgspec.Struct):
     code: int | str | None = None
     type: str | None = None
     param: str | None = None
+    message: object = None
 
 
 class _Error(_Detail):
@@ -44,6 +46,15 @@ def cause_of(status: int, body: bytes) -> Cause:
     if status in FULL or status == 401 or (status == 404 and _lacks_the_model(_detail(body))):
         return Cause.DECLINED
     return Cause.FAILED if status >= 500 else Cause.FINAL
+
+
+def as_error(status: int, body: bytes) -> ProxyError:
+    """Turn a refusal into an error with its status, message and `param`, for an error event."""
+    detail, plain = _detail(body), ProxyError.refused("an engine", status, body)
+    if not isinstance(detail.message, str):
+        return plain
+    message = f"an engine answered {status}{QUOTE}{detail.message[:_LONGEST_MESSAGE]}"
+    return ProxyError(plain.status, message, detail.param)
 
 
 def key_refused(peer: str) -> ProxyError:

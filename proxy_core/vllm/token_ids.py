@@ -31,6 +31,7 @@ class Note(msgspec.Struct, array_like=True, gc=False):
 
 
 pack_note = msgspec.msgpack.Encoder().encode
+_START_OF_NOTHING = pack_note((Kind.NOTHING, "", None))[:2]
 _ARRAY_32 = b"\xdd"  # in msgpack, the start of an array
 _NOTE = msgspec.msgpack.Decoder(Note)
 _NOTES = msgspec.msgpack.Decoder(list[Note])
@@ -39,6 +40,10 @@ _NOTES = msgspec.msgpack.Decoder(list[Note])
 def unpack_notes(packed: bytes | bytearray, count: int) -> list[Note]:
     """Read notes that stand one after another. Raises ValueError if they are not `count` notes."""
     return _NOTES.decode(b"".join([_ARRAY_32, count.to_bytes(4), packed]))
+
+
+def showed_something(packed_note: bytes) -> bool:
+    return not packed_note.startswith(_START_OF_NOTHING)
 
 
 def ids_of(notes: Sequence[Note]) -> list[int]:

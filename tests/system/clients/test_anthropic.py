@@ -63,7 +63,7 @@ async def test_a_cut_stream_raises(anthropic, client, cluster):
     async with client.messages.stream(**REQUEST) as stream:
         with pytest.raises(anthropic.APIStatusError) as raised:
             await stream.get_final_message()
-    assert raised.value.body["error"]["type"] == "api_error"
+    assert raised.value.body["error"]["type"] == "overloaded_error"
 
 
 async def test_a_wrong_key(anthropic, cluster):

@@ -91,5 +91,6 @@ async def test_the_first_signal_drains_and_the_second_stops(rig):
         await until(lambda: "draining 1 requests" in nodes[1].log.read_text())
         assert not postings[1].done()
         nodes[1].process.send_signal(signal.SIGTERM)
-        assert (await postings[1]).events[-1]["error"]["message"] == "the proxy is shutting down"
+        message = (await postings[1]).events[-1]["error"]["message"]
+        assert message.startswith("the proxy is shutting down (request id ")
         assert [await asyncio.to_thread(node.process.wait, 10) for node in nodes] == [0, 0]

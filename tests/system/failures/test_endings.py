@@ -134,7 +134,7 @@ async def test_a_response_that_ends_as_its_engine_goes_down_is_not_trusted(
     decoders[0].answer, decoders[1].answer = go_down, decoded
     answer = await pd.post(body, route)
     if answer.streamed:
-        assert "went down as its reply ended" in answer.events[-1]["error"]["message"]
+        assert "went down as its reply ended" in answer.events[-2]["error"]["message"]
         assert b"response.completed" not in answer.body
     else:
         assert answer.texts == ["decoded"]

@@ -105,9 +105,8 @@ async def test_what_is_not_known_to_continue_ends_in_an_error(rig, fields, kind)
 async def test_the_other_routes_end_in_an_error(rig, path):
     cluster = await start_cluster(rig, "nixl")
     cluster.decoders[0].routes.faults.add(Fault("cut", after_tokens=2))
-    assert (await cluster.pd.post(question(path, "a", stream=True), path)).events[-1][
-        "type"
-    ] == "error"
+    last = (await cluster.pd.post(question(path, "a", stream=True), path)).events[-1]
+    assert last["type"] == ("error" if path == MESSAGES else "response.failed")
 
 
 async def test_fields_at_their_defaults_stop_nothing(rig):
@@ -285,7 +284,7 @@ async def test_an_abort_on_the_other_routes_is_an_error(start, decoders, name, n
     stream = parse_response(raw).body.replace(normal, aborted)
     decoders[0].answer = lambda request: (request.start_stream(), request.end_stream(stream))
     *events, last = (await (await start()).post(body, route)).events
-    assert "the request" in last["error"]["message"]
+    assert "the request" in last.get("response", last)["error"]["message"]
     assert not {"message_stop", "response.completed"} & {one["type"] for one in events}
 
 

@@ -1,9 +1,12 @@
 """Responses and messages, whose streams name their events and have no [DONE]."""
 
 import asyncio
+import json
 
 import pytest
+from openai.types.responses import ResponseFailedEvent
 
+from proxy_core.http.events import payloads
 from tests.support.replies import capture, parse_response
 from tests.support.rig import MESSAGES, RESPONSES
 
@@ -26,10 +29,34 @@ async def test_a_cut_stream_ends_in_the_routes_own_error(path, name):
     answer = await posting
     assert answer.body.startswith(all_but_the_last + b"event: error\ndata: ")
     assert answer.body.count(b"event: error") == 1
-    failure = answer.events[-1]
+    failure = answer.events[-1 if route == MESSAGES else -2]
     assert failure["type"] == "error"
     assert "before the reply was complete" in failure["error"]["message"]
-    assert failure["error"]["type"] == ("api_error" if route == MESSAGES else "BadGatewayError")
+    assert failure["error"]["type"] == (
+        "overloaded_error" if route == MESSAGES else "BadGatewayError"
+    )
+
+
+async def test_a_cut_response_fails_under_its_own_id_and_numbers_every_event(path):
+    route, body, raw = capture("responses_stream")
+    events = parse_response(raw).body.split(b"\n\n")[:7]
+    # Line breaks in the request must not get into the event that echoes it.
+    tools = [{"type": "function", "name": "f"}]
+    body = json.dumps(json.loads(body) | {"tools": tools}, indent=1).encode()
+    posting = path.front.posting(body, route)
+    request = await path.engine.next_request()
+    request.start_stream()
+    for one in events:
+        request.chunk(one + b"\n\n: keep-alive\n\n")
+    request.end_stream()
+    answer = await posting
+    sent = [json.loads(payload) for payload in payloads(answer.body)]
+    assert [one["sequence_number"] for one in sent] == list(range(9))
+    assert [one["type"] for one in sent[-2:]] == ["error", "response.failed"]
+    failed = ResponseFailedEvent.model_construct(**sent[-1]).response
+    assert (failed.id, failed.status) == (sent[0]["response"]["id"], "failed")
+    assert (failed.error.code, failed.error.message) == ("server_error", sent[-2]["message"])
+    assert sent[-1]["response"]["tools"] == tools
 
 
 async def test_a_response_that_dies_before_any_output_is_a_502(path):

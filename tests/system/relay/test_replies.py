@@ -97,10 +97,13 @@ async def test_a_broken_stream_ends_with_one_error_event(path, caplog, ending, r
         getattr(request, ending)()
 
     path.engine.answer = answer
-    token, last = (await path.front.post(STREAM)).events
+    answer = await path.front.post(STREAM)
+    token, last = answer.events
     assert token == {"choices": [{"text": "同步 🙂"}]}
     assert last["error"]["code"] == 502
-    assert path.engine.address in last["error"]["message"]
+    assert "127.0.0.1" not in last["error"]["message"]
+    assert last["error"]["message"].endswith(f"(request id {answer.headers['x-request-id']})")
+    assert any(f"{path.engine.address} " in line and ": 502 " in line for line in caplog.messages)
     assert not any(line.endswith("200 stream") for line in caplog.messages)
 
 

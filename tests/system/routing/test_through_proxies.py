@@ -7,6 +7,7 @@ import zmq
 
 from tests.support.mock_engine import KV_PARAMS, decoded, prefilled
 from tests.support.replies import END
+from tests.support.rig import MESSAGES
 from tests.support.waiting import until
 
 EVENT = (
@@ -233,6 +234,14 @@ async def test_prefix_follows_a_prompt_until_its_prefiller_restarts(rig, posting
             lambda s, up=is_up: ({m["state"] for m in s["members"]} == {"up"}) == up
         )
     assert await prefiller_of("a" * 9000) != home
+
+
+async def test_prefix_follows_claude_code_whatever_its_billing_header(rig):
+    pd, prefillers = await prefill_cluster(rig, "prefix", prefilled, False)
+    for turn in range(4):
+        texts = (f"x-anthropic-billing-header: cch={turn};", "a" * 9000)
+        await pd.post({"system": [{"type": "text", "text": text} for text in texts]}, MESSAGES)
+    assert max(len(prefiller.requests) for prefiller in prefillers) == 4
 
 
 async def test_a_member_that_comes_back_still_has_its_open_requests(rig, postings):

@@ -78,3 +78,34 @@ def test_base64_in_text_is_text():
     text = "![logo](data:image/png;base64," + "A" * 8000 + ") " + ("base64" * 160 + " ") * 1000
     for prompt in (chat(text), chat([{"image_url": {"url": "http://x"}}, {"text": text}])):
         assert TokenRates().tokens(prompt) > len(text) / 4
+
+
+RULES = {"type": "text", "text": "rules " * 2000}
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        {"type": "text", "text": "x-anthropic-billing-header: cc_version=2.1.358.79a;"},
+        {"text": 'x-anthropic-billing-header: }"{', "cache_control": {"a": 1}, "type": "text"},
+    ],
+)
+@pytest.mark.parametrize("rest", [[], [RULES]])
+def test_claude_codes_billing_header_is_no_part_of_the_prompt(header, rest):
+    with_it, without = (chat("hi " * 99, path=MESSAGES, system=s) for s in ([header, *rest], rest))
+    assert (prompt_hashes(with_it), with_it.size) == (prompt_hashes(without), without.size)
+
+
+@pytest.mark.parametrize(
+    "system",
+    [
+        "x-anthropic-billing-header: vLLM keeps it in a plain string",
+        [{"type": "text", "text": "about x-anthropic-billing-header"}, RULES],
+        [{"type": "text", "text": 1}, RULES],
+        [RULES],
+        [{}],
+        None,
+    ],
+)
+def test_any_other_system_prompt_counts_in_full(system):
+    assert prompt_of(MESSAGES, system=system).text(2**20) == json.dumps(system).encode()
