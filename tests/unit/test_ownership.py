@@ -36,9 +36,6 @@ def declared(tree):
 
 FIELDS = {name: declared(tree) for name, tree in MODULES.items()}
 ALLOWED = {
-    # Each transport counts events on its own subclass of Leg, since a call would cost every token.
-    ("proxy_core/relay/connection.py", "heard"),
-    ("pd_proxy/link/client.py", "heard"),
     # These are argparse's fields, whose names some of ours share.
     ("proxy_core/config/help.py", "description"),
     ("proxy_core/config/help.py", "usage"),

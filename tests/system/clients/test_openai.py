@@ -85,7 +85,8 @@ async def test_a_resumed_chat_reads_as_one_stream(client, cluster):
 async def test_a_stream_that_cannot_be_resumed_raises(openai, client, cluster, path):
     cluster.decoders[0].routes.faults.add(Fault("cut", after_tokens=3))
     if path == CHAT:
-        opening = client.chat.completions.create(model=MODEL, messages=TURNS, stop="x", stream=True)
+        create = client.chat.completions.create
+        opening = create(model=MODEL, messages=TURNS, presence_penalty=1, stream=True)
     else:
         opening = client.responses.create(model=MODEL, input=TEXT, stream=True)
     stream = await opening

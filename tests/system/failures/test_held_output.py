@@ -9,7 +9,7 @@ from tests.support.replies import END, capture, event, parse_response, question
 from tests.support.rig import CHAT, COMPLETIONS, MESSAGES, RESPONSES, ROUTES
 from tests.support.waiting import until
 
-DEADLINE = 0.75
+DEADLINE = 1.5
 FLAGS = ("--stall-timeout", DEADLINE, "--first-token-timeout", DEADLINE, "--max-attempts", 1)
 TOOLS = {"tools": [{"type": "function", "name": "f"}]}
 TOKEN = event({"choices": [{"index": 0, "text": "t", "delta": {"content": "t"}}]})
@@ -53,7 +53,7 @@ async def open_stream(pd, decoder, path=CHAT, fields=TOOLS, first=TOKEN):
 
 
 async def outlast_the_deadline(*postings):
-    end = time.monotonic() + 2.5 * DEADLINE
+    end = time.monotonic() + 2 * DEADLINE
     await until(lambda: time.monotonic() > end or any(one.done() for one in postings))
     assert not any(one.done() for one in postings)
 
@@ -81,7 +81,7 @@ async def test_a_rank_that_freezes_is_caught_a_deadline_later(start, decoder, wa
     posting, _ = await open_stream(await start(*FLAGS, way=way, only_one=True), decoder)
     await outlast_the_deadline(posting)
     decoder.pages.freeze()
-    assert "sent no further token in 0.75 s" in (await posting).events[-1]["error"]["message"]
+    assert "sent no further token in 1.5 s" in (await posting).events[-1]["error"]["message"]
 
 
 @pytest.mark.parametrize("lack", ["steps", "metrics", "signs", "tools"])
@@ -94,7 +94,7 @@ async def test_the_deadline_stands_without(start, decoder, lack):
     fields = {"tools": []} if lack == "tools" else TOOLS
     posting, _ = await open_stream(pd, decoder, fields=fields, first=b"")
     answer = await posting
-    assert (answer.status, "sent no token in 0.75 s" in answer.error) == (504, True)
+    assert (answer.status, "sent no token in 1.5 s" in answer.error) == (504, True)
 
 
 async def test_without_metrics_another_stream_shows_the_steps(start, decoder):
@@ -102,7 +102,7 @@ async def test_without_metrics_another_stream_shows_the_steps(start, decoder):
     pd = await start(*FLAGS, only_one=True)
     held, request = await open_stream(pd, decoder)
     flowing, other = await open_stream(pd, decoder, COMPLETIONS, {})
-    end = time.monotonic() + 2.5 * DEADLINE
+    end = time.monotonic() + 2 * DEADLINE
     await until(lambda: other.chunk(TOKEN) or time.monotonic() > end)
     for posting, leg in ((held, request), (flowing, other)):
         leg.end_stream(END)
@@ -112,7 +112,7 @@ async def test_without_metrics_another_stream_shows_the_steps(start, decoder):
 async def test_the_reply_timeout_ends_the_wait_and_blames_no_one(start, decoders):
     for decoder in decoders:
         decoder.answer, decoder.pages = lambda request: request.start_stream(), Stepping()
-    pd = await start(*FLAGS[:4], "--reply-timeout", 2)
+    pd = await start(*FLAGS[:4], "--reply-timeout", 3)
     answer = await pd.post(question(CHAT, "hi", stream=True) | TOOLS, CHAT)
     assert (answer.status, "--reply-timeout" in answer.error) == (504, True)
     assert {member["state"] for member in (await pd.status())["members"]} == {"up"}

@@ -34,7 +34,7 @@ async def test_the_other_end_notices(rig, victim, how):
                 if victim == "pd":
                     await request.closed.wait()
                 else:
-                    await reader.readuntil(f"the link to decode {dp.address} broke".encode())
+                    await reader.readuntil(b"the link to a decoder broke")
         finally:
             process.send_signal(signal.SIGCONT)
 

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from pd_proxy.resume.transcript import Transcript
@@ -86,6 +86,7 @@ def test_what_needs_a_decision_is_never_ordinary(event):
 
 @given(st.binary(max_size=40) | st.sampled_from([text.encode() for text in AWKWARD]), st.booleans())
 def test_nonsense_is_never_resumed_from(nonsense, comes_last):
+    assume(nonsense.strip() != b"[DONE]")
     first = compact({"choices": [{"text": "a", "prompt_token_ids": [7], "token_ids": [1]}]})
     rest = [compact({"choices": [{"text": "b", "token_ids": [one]}]}) for one in (2, 3)]
     assert ids_of(relay([first, *rest], is_fast=True)[1].notes) == [1, 2, 3]

@@ -23,6 +23,7 @@ def test_version_1_on_the_wire():
         (records.Fail(7, HTTPStatus(502), "why", "died"), [9, 7, 502, "why", "died"]),
         (records.Abort(7), [10, 7]),
         (records.Token(7, b"x", b"12]"), [11, 7, b"x", b"12]"]),
+        (records.Tokens([7, 8], [b"x", b""], [b"", b"n"]), [12, [7, 8], [b"x", b""], [b"", b"n"]]),
     ]
     ours, plain = map(list, zip(*batch, strict=True))
     assert msgpack.unpackb(records.encode(ours)) == [1, plain]
@@ -32,7 +33,7 @@ def test_version_1_on_the_wire():
     assert records.decode([msgpack.packb([1, [[8, 7, "a later field"]]])]) == [records.End(7)]
 
 
-FIELDS = st.lists(st.integers(-1, 11) | st.binary(max_size=2) | st.just([]) | st.none(), max_size=5)
+FIELDS = st.lists(st.integers(-1, 12) | st.binary(max_size=2) | st.just([]) | st.none(), max_size=5)
 
 
 @given(st.binary() | st.lists(FIELDS, max_size=3).map(lambda batch: msgpack.packb([1, batch])))
