@@ -191,7 +191,8 @@ class ClientStream:
         trouble = None
         if found := self._stream_validator.find(events):
             events, trouble = events[: found[0]], found[1]
-        if self._transcript and (event := find_error(events)):
+        # A named `error` becomes our own last events, which are those that make clients retry.
+        if (event := find_error(events)) and (self._transcript or event.name == b"error"):
             error = ProxyError.refused(peer, status_of(event.payload), event.payload)
             # An engine says 500. A higher code is a DP proxy's, which has lost its rank.
             if error.status >= 500:

@@ -87,6 +87,10 @@ def stop_strings(body: RequestBody) -> list[str]:
     return [stops] if isinstance(stops, str) else stops or []
 
 
+def has_tools(body: RequestBody) -> bool:
+    return not _is_default("tools", body)
+
+
 def grammar_of(body: RequestBody) -> Grammar:
     if not all(_is_default(name, body) for name in _WITH_PARSERS - {"tools"}):
         return Grammar.ALL_BUT_REASONING

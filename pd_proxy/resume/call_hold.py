@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from proxy_core.api.events import find_error
 from proxy_core.http.events import each_event
 
 
@@ -48,9 +49,10 @@ class CallHold:
             try:
                 [choice] = _EVENT.decode(event.payload).choices
             except (ValueError, RecursionError):
-                # This is an error, and the call will never be whole. Or no call is being held.
-                self._held.clear()
-                free += events[event.start : end]
+                # After an error, the call will never be whole.
+                if find_error(events[event.start : end]):
+                    self._held.clear()
+                (self._held or free).extend(events[event.start : end])
                 continue
             self._held += events[event.start : end]
             has_text = (choice.delta.content or "").strip()

@@ -69,7 +69,9 @@ def _hides_only_marks(text: str, first: Note | None) -> bool:
     if first is None:
         return not without_marks
     # The start of a call is swallowed up to its name, so only its mark can be checked.
-    shown = marks.WHOLE_MARK.sub("", first.text).strip() if first.kind in _NAMES else ""
+    if first.kind not in _NAMES:
+        return marks.WHOLE_MARK.match(text) is not None
+    shown = marks.WHOLE_MARK.sub("", first.text).strip()
     return marks.may_start_mark(text) and without_marks.startswith(shown)
 
 

@@ -11,13 +11,14 @@ back what may become one, and an engine holds back what may become a stop string
 5. Whatever is in doubt raises `CannotResume`.
 """
 
+import itertools
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import msgspec
 
-from pd_proxy.resume.allow_list import Grammar, grammar_of, stop_strings
+from pd_proxy.resume.allow_list import Grammar, grammar_of, has_tools, stop_strings
 from pd_proxy.resume.tokenizer import NoText, NoTokenizer
 from pd_proxy.resume.transcript import Checkpoint
 from proxy_core.api.route import Route
@@ -79,7 +80,8 @@ async def plan_resume(
         return await _in_text(checkpoint, notes, lag, route.has_parsers, tokenizer)
     except NoTokenizer:
         # Only vLLM is known to hold text back unasked.
-        if lag or state in _CALL_KINDS:
+        is_plain = not has_tools(request) and all(note.kind is Kind.CONTENT for note in notes)
+        if lag or (route.has_parsers and not is_plain):
             raise CannotResume("the engines have no /detokenize") from None
         return Plan(notes, state)
     except NoText:
@@ -167,7 +169,14 @@ async def _in_text(
     # vLLM shows nothing of a token that ends inside a character.
     released = text.rstrip(BROKEN_CHARACTER)
     released = released[: len(released) - lag]
-    shown_to = _end_of_shown(released, last.text, has_parsers)
+    ends = _ends_of_shown(released, notes, has_parsers)
+    if len(ends) > 1:
+        # The last event has shown something, so the client's text goes beyond the earlier ids'.
+        earlier = await tokenizer.text(tail[: len(tail) - len(last.ids or ())])
+        ends = [end for end in ends if end > len(earlier) - lag] if last.ids else ends[:1]
+    if len(ends) != 1:
+        raise CannotResume("its text does not match its token ids")
+    [shown_to] = ends
 
     # Keep as many ids as we can. A stop string that spans the cut then starts in text that we owe.
     for dropped in range(min(droppable, len(output)) + 1):
@@ -181,15 +190,22 @@ async def _in_text(
     raise CannotResume("the client has only a part of a token's text")
 
 
-def _end_of_shown(released: str, last_text: str, has_parsers: bool) -> int:
-    """Find where the client's text ends. A parser may hold back white space and marks after it."""
-    end = len(released)
-    while (start := released.rfind(last_text, 0, end)) >= 0:
-        held = released[start + len(last_text) :]
+def _ends_of_shown(released: str, notes: list[Note], has_parsers: bool) -> list[int]:
+    """Find where the client's text may end. A parser may hold back white space and marks after it.
+
+    The last event's text can come again in what is held back, as in `<<`.
+    """
+    last, ends, limit = notes[-1], [], len(released)
+    while (start := released.rfind(last.text, 0, limit)) >= 0:
+        held = released[(end := start + len(last.text)) :]
         if not held or (has_parsers and (held.isspace() or marks.may_start_mark(held))):
-            return start + len(last_text)
-        end = start + len(last_text) - 1
-    raise CannotResume("its text does not match its token ids")
+            ends.append(end)
+        limit = end - 1
+    if len(ends) < 2:
+        return ends
+    latest = [*itertools.takewhile(lambda note: note.kind is last.kind, notes[:-CONTEXT:-1])]
+    shown = "".join(note.text for note in reversed(latest))
+    return [end for end in ends if released[:end].endswith(shown)]
 
 
 def _never_ends_in_space(notes: list[Note]) -> bool:

@@ -8,14 +8,13 @@ from pd_proxy.resume.tokenizer import NoText
 from proxy_core.vllm import marks
 from proxy_core.vllm.token_ids import Kind, Note
 
-# With stop strings, the closing mark's id comes this far at most before the last reasoning text.
-_MOST_LAG = 256
-
 
 class ReasoningCount:
     """Counts the ids between the opening and the closing mark, as vLLM does."""
 
-    def __init__(self, notes: Iterable[Note], tokenizer: Detokenizer) -> None:
+    def __init__(self, notes: Iterable[Note], stops: list[str], tokenizer: Detokenizer) -> None:
+        # With stop strings, the closing mark's id can come this far before the last reasoning text.
+        self._lag = max(map(len, stops), default=0)
         self._tokenizer = tokenizer
         self._ids: list[int] = []
         self._shown_to = 0  # the ids up to the last that showed reasoning
@@ -52,7 +51,8 @@ class ReasoningCount:
         ids, last = self._ids, self._ended_by or len(self._ids)
         if last == self._shown_to and self._ended_by is None:
             return last
-        first = max(0, self._shown_to - _MOST_LAG)
+        # What the client has seen is no mark, however much it looks like one.
+        first = max(0, self._shown_to - 1 - self._lag)
 
         async def has_mark(end: int) -> bool:
             return bool(marks.END_OF_REASONING.search(await self._tokenizer.text(ids[first:end])))

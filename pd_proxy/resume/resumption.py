@@ -1,5 +1,6 @@
 """One stream's way from a cut to the leg that continues it."""
 
+from pd_proxy.resume.allow_list import stop_strings
 from pd_proxy.resume.continuation import continuation, last_events
 from pd_proxy.resume.derender import Derenderer
 from pd_proxy.resume.plan import CannotResume, Plan, plan_resume, up_to_last_shown
@@ -28,7 +29,8 @@ class Resumption:
         checkpoint = self._transcript.checkpoint()
         if not (checkpoint and checkpoint.is_finished):
             return b""
-        reasoning_tokens = await ReasoningCount(checkpoint.notes, self._tokenizer).count()
+        stops = stop_strings(self._request)
+        reasoning_tokens = await ReasoningCount(checkpoint.notes, stops, self._tokenizer).count()
         made = len(ids_of(checkpoint.notes))
         return last_events(self._request, checkpoint, made, reasoning_tokens)
 

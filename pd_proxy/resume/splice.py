@@ -46,7 +46,7 @@ class Splice:
         self._kept = ids_of(plan.notes)
         self._expected_prompt: list[int] | None = checkpoint.prompt + self._kept
         self._envelope = {k: v for k, v in checkpoint.envelope.items() if k in ("id", "created")}
-        self._reasoning = ReasoningCount(plan.notes, tokenizer)
+        self._reasoning = ReasoningCount(plan.notes, stop_strings(request), tokenizer)
         self._derenderer = None
         if plan.is_inside_call:
             self._derenderer = Derenderer(request, checkpoint, plan.notes, tokenizer)

@@ -57,7 +57,7 @@ class Tokenizer:
             rank = random.choice(self._prefillers.pool.eligible_ranks(self._model, asked))
             asked.add(rank.endpoint)
             reply = await self._ask(rank, DETOKENIZE, {"tokens": ids}, _TIMEOUT)
-            if reply and reply.head.status < 500:
+            if reply and reply.head.status in (200, 404, 405):
                 try:
                     return msgspec.json.decode(reply.body, type=_Detokenized).prompt
                 except (ValueError, RecursionError):

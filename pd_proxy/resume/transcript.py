@@ -18,6 +18,7 @@ Json = dict[str, Any]
 # What reading an event raises if it has not the shape that we expect.
 ODD_EVENT = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 
+_AFTER_EVENT = re.compile(rb"(?<=\n\n)|(?<=\n\r\n)|(?<=\r\r)")
 _ANY_IDS = re.compile(rb'token_ids": ?\[')
 _TOKEN_IDS = re.compile(rb'"token_ids": ?\[[^\]]*\]')
 _OBJECT = msgspec.json.Decoder(Json)
@@ -79,7 +80,7 @@ class Transcript:
     def note(self, events: bytes) -> bytes:
         """Note the events, and return them as the client is to get them."""
         short, for_client = self.take_prompt(events), []
-        for event in short.split(b"\n\n"):
+        for event in _AFTER_EVENT.split(short):
             is_only_ids = False
             try:
                 for payload in payloads(event):
@@ -88,7 +89,7 @@ class Transcript:
                 self._is_faithful = False
             if not is_only_ids:
                 for_client.append(event)
-        return events if self.keeps_ids else _TOKEN_IDS.sub(NO_IDS, b"\n\n".join(for_client))
+        return events if self.keeps_ids else _TOKEN_IDS.sub(NO_IDS, b"".join(for_client))
 
     def checkpoint(self) -> Checkpoint | None:
         """Return None if the stream cannot go on, because we do not know all that it has shown."""

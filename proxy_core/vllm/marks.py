@@ -9,6 +9,7 @@ import re
 # As in <think>, [TOOL_CALLS] and ◁think▷.
 _OPENERS = ("<", "[", "◁")
 WHOLE_MARK = re.compile(r"\s*(?:<[^<>\s]+>|\[/?[A-Z_]+\]|◁[^▷]+▷)\s*")
+_MARK_OR_ITS_START = re.compile(r"<[^<>\s]*(?:>|\Z)|\[/?[A-Z_]*(?:\]|\Z)|◁")
 END_OF_REASONING = re.compile(
     r"</[^<>\s]*(?:think|reason|thought)[^<>\s]*>|\[/THINK\]|◁/think▷|<channel\|>"
 )
@@ -23,4 +24,5 @@ def may_start_mark(text: str) -> bool:
 
 
 def may_hold_mark(text: str) -> bool:
-    return any(opener in text for opener in _OPENERS)
+    """Say whether the text has a mark, or ends in what could grow into one."""
+    return _MARK_OR_ITS_START.search(text) is not None

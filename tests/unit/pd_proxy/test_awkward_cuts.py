@@ -1,0 +1,96 @@
+"""Cuts at which a parser's habits could mislead a resume. A token's id stands for its text."""
+
+import json
+
+import pytest
+
+from pd_proxy.resume.call_hold import CallHold
+from pd_proxy.resume.opening import owed_text
+from pd_proxy.resume.plan import CannotResume, Plan, plan_resume
+from pd_proxy.resume.reasoning import ReasoningCount
+from pd_proxy.resume.tokenizer import NoTokenizer
+from pd_proxy.resume.transcript import Checkpoint, Transcript
+from proxy_core.api import CHAT
+from proxy_core.http.body import RequestBody
+from proxy_core.vllm.token_ids import Kind, Note, ids_of
+from tests.support.replies import event
+
+TOOLS = {"tools": [{"type": "function", "function": {"name": "f"}}]}
+
+
+class Joiner:
+    async def text(self, ids):
+        return "".join(ids)
+
+
+class NoRoute:
+    async def text(self, ids):
+        raise NoTokenizer
+
+
+def content(*events):
+    return [Note(Kind.CONTENT, shown, list(ids)) for shown, *ids in events]
+
+
+async def plan(notes, fields=TOOLS, tokenizer=Joiner()):  # noqa: B008
+    checkpoint = Checkpoint({}, ["assistant", "\n"], notes, [], False, False)
+    return await plan_resume(checkpoint, CHAT, RequestBody(json.dumps(fields).encode()), tokenizer)
+
+
+async def test_a_character_that_is_held_back_is_not_taken_for_the_one_that_was_shown():
+    with pytest.raises(CannotResume, match="part of a token"):
+        await plan(content(("x = 1", "x = 1"), ("<", "<<")))
+
+
+async def test_an_opening_mark_in_the_last_event_is_never_kept():
+    last = ("\n", "\n", "<tool_call>", "\n")
+    made = await plan(content(("Sure.", "Sure."), last))
+    assert (ids_of(made.notes), made.owed) == (["Sure.", "\n"], "")
+    # With no earlier text, we cannot tell which of the two line breaks was shown.
+    with pytest.raises(CannotResume):
+        await plan(content(last))
+
+
+async def test_without_a_tokenizer_only_plain_text_is_resumed():
+    notes = content((".", ".", "<tool_call>"))
+    with pytest.raises(CannotResume, match="/detokenize"):
+        await plan(notes, tokenizer=NoRoute())
+    assert (await plan(notes, {}, NoRoute())).notes == notes
+
+
+async def test_a_bracket_that_can_be_no_mark_is_owed_like_any_text():
+    notes = content(("a", "a", "bc"), ("bc", " ["), (" ", "i"))
+    assert (await plan(notes, {"stop": ["END"]})).owed == "[i"
+
+
+def test_prose_does_not_become_a_call_because_a_new_parser_starts_at_it():
+    cut_in_text = Plan(content(("Write:\n", "Write:\n")), Kind.CONTENT)
+    with pytest.raises(CannotResume, match="did not pick up"):
+        owed_text(cut_in_text, Note(Kind.CALL_NAME, "", []), "[delete()]", is_at_once=False)
+
+
+async def test_reasoning_that_quotes_a_mark_is_counted_to_its_real_end():
+    words = ["Close", " with", " </thinking>", " then", " go"]
+    notes = [Note(Kind.NOTHING, "", ["<think>"]), *(Note(Kind.REASONING, w, [w]) for w in words)]
+    notes += [Note(Kind.NOTHING, "", ["</think>"]), *content(("Hi", "Hi"))]
+    assert await ReasoningCount(notes, [], Joiner()).count() == len(words)
+
+
+def test_a_strange_event_inside_a_held_call_loses_none_of_it():
+    def arguments(text, reason=None):
+        delta = {"tool_calls": [{"index": 0, "function": {"arguments": text}}]}
+        return event({"choices": [{"delta": delta, "finish_reason": reason}]})
+
+    events = [arguments('{"a"'), event({"choices": []}), arguments(":1}", "tool_calls")]
+    hold = CallHold()
+    assert [hold.pass_on(one) for one in events] == [b"", b"", b"".join(events)]
+
+
+@pytest.mark.parametrize("ending", [b"\n\n", b"\r\n\r\n", b"\r\r"])
+def test_an_event_of_ids_alone_is_dropped_without_its_neighbour(ending):
+    shown, silent = (
+        event({"choices": [{"delta": delta, "token_ids": [1]}]}).strip() + ending
+        for delta in ({"content": "Hello"}, {})
+    )
+    noted = Transcript(keeps_ids=False).note(shown + silent)
+    assert (noted.count(b"data:"), b"Hello" in noted, noted.endswith(ending)) == (1, True, True)
