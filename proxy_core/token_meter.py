@@ -18,7 +18,7 @@ from proxy_core.scheduling.load import Reservation
 _FIRST_PACE = 10.0
 _PACE_SMOOTHING = 0.1
 # A slow stream is counted every few ticks, or thousands of them would cost more than their tokens.
-_WORTH_COUNTING, _MOST_TICKS = 4, 8
+_WORTH_COUNTING, _MOST_TICKS = 16, 8
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=10**9)]
 
 

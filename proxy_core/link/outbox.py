@@ -8,7 +8,7 @@ from proxy_core.link.records import Record, Tokens, encode
 # All ranks of a node finish a step together, so a short wait collects the step's tokens.
 _BATCH_DELAY = 0.001
 # Timers do not fire while the loop is busy reading tokens, so a batch this large is sent at once.
-_BATCH_RECORDS = 128
+_BATCH_RECORDS = 256
 
 
 class Outbox:
