@@ -17,7 +17,7 @@ from proxy_core.vllm.token_ids import NO_IDS, Kind, pack_note
 # a packed note of it. Either can be empty.
 Sift = Callable[[bytes], tuple[bytes, bytes] | None]
 
-_IDS_KEY = b'"token_ids":['
+_IDS_KEY = b'"token_ids"'
 # Plain numbers pack faster than the members of an enum.
 _NOTHING, _REASONING, _CONTENT, _, _ARGUMENTS = map(int, Kind)
 
@@ -87,15 +87,15 @@ def sift_choice_for_ids(event: bytes) -> tuple[bytes, bytes] | None:
             if text:
                 return None
             kind, text = _REASONING, reasoning
-        elif not text and ids and b'"delta":{}' in event:
+        elif not text and ids and b'"delta":{}' in event and event.count(b'"delta"') == 1:
             # The engine sends this event only because we asked for ids.
             return b"", pack_note((_NOTHING, "", ids))
     if not text:
         return None
     if ids is not None:
-        before, key, after = event.partition(_IDS_KEY)
+        before, _, after = event.partition(_IDS_KEY)
         # A field that we do not know could have the same key inside.
-        if not key or _IDS_KEY in after:
+        if after[:2] != b":[" or _IDS_KEY in after:
             return None
         event = before + NO_IDS + after.partition(b"]")[2]
     return b"%x\r\n%b\r\n" % (len(event), event), pack_note((kind, text, ids))
