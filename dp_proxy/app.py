@@ -15,6 +15,7 @@ from dp_proxy.node.node import Node
 from dp_proxy.node.peer_group import PeerGroup
 from dp_proxy.node.peer_reporter import PeerReporter
 from dp_proxy.node.rank_store import RankStore
+from dp_proxy.rank_control import RankControl
 from dp_proxy.settings import Settings
 from dp_proxy.signs import OpenLegs
 from dp_proxy.status import StatusBuilder
@@ -23,8 +24,8 @@ from dp_proxy.step_sync.idle_sender import IdleSender
 from dp_proxy.step_sync.monitor import Monitor
 from dp_proxy.step_sync.peer_channel import PeerChannel
 from dp_proxy.step_sync.rules import StepSync, Tuning
-from proxy_core.endpoints import signs
-from proxy_core.endpoints.endpoint import Endpoint
+from proxy_core.endpoints import control, signs
+from proxy_core.endpoints.endpoint import Endpoint, cards_of
 from proxy_core.endpoints.pool import Pool
 from proxy_core.endpoints.prober import Prober
 from proxy_core.errors import ProxyError
@@ -36,7 +37,7 @@ from proxy_core.observe.tracing import Tracing
 from proxy_core.scheduling.simple import RANK_POLICIES
 from proxy_core.server.intake import read_body
 from proxy_core.server.operators import Operators
-from proxy_core.server.routes import add_cache_reset, create_app
+from proxy_core.server.routes import control_answer, create_app
 from proxy_core.status import DpStatus
 from proxy_core.token_meter import TokenMeter
 from proxy_core.upstream import Upstream
@@ -44,7 +45,15 @@ from registry import sockets
 from registry.address import Address
 from registry.announcers import Announcers
 from registry.counter import ThrottledCounter
-from registry.messages import GroupOffer, Heartbeat, LinkOffer, NodeCommand, Role
+from registry.messages import (
+    Build,
+    GroupOffer,
+    Heartbeat,
+    LinkOffer,
+    NodeCommand,
+    RankCommand,
+    Role,
+)
 
 _MAX_QUESTION_BYTES = 2**20
 _QUESTION_SECONDS = 10
@@ -68,10 +77,11 @@ class DpProxy:
         self.operators = Operators(settings.admin_key, bool(settings.api_key))
         self.health_headers = {HAS_SIGNS.decode(): "1"}
         self._prober = prober
+        self._deployment = settings.deployment or ""
         self.upstream = Upstream(settings.engine_api_key, prober, settings.max_reply_size)
         self.peer_group = PeerGroup(settings.group or "", settings.group_nodes)
         self._local_ranks = LocalRanks(
-            settings.dp_size, Pool("rank", RANK_POLICIES[settings.policy]())
+            settings.dp_size, Pool("rank", RANK_POLICIES[settings.policy]()), settings.independent
         )
         idles = IdleSender(settings.engine_api_key)
         filler_tokens = settings.filler_tokens if settings.idle_mode == "hold" else 0
@@ -105,6 +115,9 @@ class DpProxy:
             self._open_legs,
         )
         self.exchanges = Exchanges(handler, settings.admission(), observer, behind_front_door=True)
+        self._control = RankControl(
+            node, self._local_ranks, self.peer_group, self.exchanges, prober, self.upstream
+        )
         node.on_change.append(announcers.announce_now)
         self.peer_reporter = None
         if channel:
@@ -120,7 +133,7 @@ class DpProxy:
             self.peer_reporter.learn_address(settings.advertise or bound)
             node.on_change.append(self.peer_reporter.tell)
         self._status = StatusBuilder(
-            settings.idle_mode,
+            "off" if settings.independent else settings.idle_mode,
             node,
             self._local_ranks,
             self.peer_group if channel else None,
@@ -133,6 +146,13 @@ class DpProxy:
 
     def endpoints(self) -> list[Endpoint]:
         return self._local_ranks.ranks
+
+    async def models(self) -> list[dict[str, Any]]:
+        await self._prober.refresh_models()
+        return cards_of(self._local_ranks.pool.serving())
+
+    async def tell_engines(self, what: control.Control) -> dict[str, str]:
+        return await self._control.tell(what, _query())
 
     def why_not_serving(self) -> str:
         return self.node.readiness.why_not_serving()
@@ -154,11 +174,20 @@ class DpProxy:
             link=link,
             group=self.peer_reporter.offer if self.peer_reporter else None,
             drained=self.node.readiness.drained,
+            deployment=self._deployment,
+            builds=self._builds(),
+            independent=self._local_ranks.are_independent,
             load=self._loads.report(lambda rank: self._status.step_counts(rank)._asdict()),
         )
 
+    def _builds(self) -> tuple[Build, ...]:
+        # A node that is paused or broken has not become another build.
+        ranks = self._local_ranks.pool.serving() or self._local_ranks.ranks
+        return tuple(sorted({build for rank in ranks for build in rank.builds}, key=repr))
+
     def _load_changed(self, is_surprise: bool) -> None:
-        if is_surprise or len(self.announcers) > 1 or self.why_not_serving():
+        is_awaited = self._local_ranks.drained or self.why_not_serving()
+        if is_surprise or len(self.announcers) > 1 or is_awaited:
             for announcer in self.announcers:
                 announcer.announce_soon()
 
@@ -167,15 +196,37 @@ class DpProxy:
 
     def series(self, status: DpStatus) -> Iterator[Metric]:
         yield from series.of_status(status)
-        yield from series.of_ranks(self.peer_group.name, self._local_ranks.ranks)
+        if not self._local_ranks.are_independent:
+            yield from series.of_ranks(self.peer_group.name, self._local_ranks.ranks)
+
+    def _obey_for_rank(self, command: NodeCommand, address: str) -> dict[str, Any]:
+        if not self._local_ranks.are_independent:
+            raise ProxyError(400, "without --independent, the group needs every rank", "rank")
+        ranks = {str(rank.address): rank for rank in self._local_ranks.ranks}
+        if not (rank := ranks.get(address)):
+            raise ProxyError(404, f"{address!r:.100} is not one of {', '.join(ranks)}", "rank")
+        self.node.obey(RankCommand(command, rank.address))
+        drained, open_requests = rank.lifecycle.is_drained, rank.in_flight
+        return {"drained": drained, "empty": not open_requests, "open_requests": open_requests}
 
     def app(self) -> Quart:
-        app = create_app(self, self._prober)
-        add_cache_reset(app, self, self._prober, lambda rank: "", self.node.incarnation)
+        app = create_app(self, self.node.incarnation)
+
+        @app.post(control.PAUSE.path_at_node)
+        async def pause_ranks() -> tuple[dict[str, Any], int]:
+            self.operators.check_admin(request, self.node.incarnation)
+            return control_answer(await self._control.pause(_query()))
+
+        @app.post(control.RESUME.path_at_node)
+        async def resume_ranks() -> tuple[dict[str, Any], int]:
+            self.operators.check_admin(request, self.node.incarnation)
+            return control_answer(await self._control.resume(_query()))
 
         @app.post("/<any(drain, resume):command>")
         async def obey(command: str) -> dict[str, Any]:
             self.operators.check_admin(request)
+            if "rank" in request.args:
+                return self._obey_for_rank(NodeCommand(command.upper()), request.args["rank"])
             self.node.obey(NodeCommand(command.upper()))
             open_requests = self.exchanges.in_flight
             is_empty = not open_requests and not self.peer_group.has_open_requests()
@@ -197,3 +248,7 @@ class DpProxy:
             return Response(answer, content_type="application/json")
 
         return app
+
+
+def _query() -> str:
+    return request.query_string.decode("latin-1")

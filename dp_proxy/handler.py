@@ -27,6 +27,7 @@ from proxy_core.scheduling.token_rates import TokenRates
 from proxy_core.token_meter import MeteredLeg, TokenMeter
 from proxy_core.upstream import Upstream
 from proxy_core.vllm import refusals
+from proxy_core.vllm.builds import context_needed, digest
 from proxy_core.vllm.requests import dp_rank_header
 
 # Reading a larger body for its token limit would hold up other streams, to save one step.
@@ -60,7 +61,7 @@ class DecodeOnRank:
         was_reserved = http.header(control, http.RESERVED) == b"1"
         if reason := self._readiness.why_refusing(was_reserved):
             raise ProxyError(503, reason, cause=Cause.UNSENT)
-        if not route.generates:
+        if not route.runs_model:
             return await self._tokenize(exchange, sink)
         if http.header(control, http.NO_IDLE) == b"1":
             self._monitor.forbid_idles()
@@ -71,11 +72,11 @@ class DecodeOnRank:
         if body.size <= _LARGEST_BODY_READ:
             limit, unseen = route.token_limit(body), route.unseen_tokens(body)
         with (
-            self._reserve(exchange, demand) as reservation,
+            self._reserve(exchange, demand, limit) as reservation,
             self._loads.counting(reservation, sender),
             self._dispatched(rank := reservation.rank, limit),
             await self._open(rank, exchange) as leg,
-            self._open_legs.keeping(exchange.request_id, rank, leg),
+            self._open_legs.keeping(exchange, rank, leg),
         ):
             metered = MeteredLeg(self._meter, leg, reservation, exchange.timeline, unseen)
             output = await first_output(leg)
@@ -95,13 +96,14 @@ class DecodeOnRank:
             result = output if isinstance(output, Reply) else await output.copy_to(sink, None)
         return self._checked(result, rank)
 
-    def _reserve(self, exchange: Exchange, demand: Demand) -> Reservation[Rank]:
+    def _reserve(self, exchange: Exchange, demand: Demand, limit: float) -> Reservation[Rank]:
         if required := http.header(exchange.control_headers, http.REQUIRE_RANK):
             if rank := _named(self._pool.eligible(), required):
                 return self._pool.reserve_on(rank, demand)
             message = f"the request's KV is for rank {printable(required)}, not ours"
             raise ProxyError(503, message, cause=Cause.UNSENT)
-        endpoints = self._endpoints_for(exchange)
+        endpoints = _of_build(self._endpoints_for(exchange), exchange)
+        endpoints = _with_room_for(context_needed(demand.tokens, limit), endpoints)
         preferred = http.header(exchange.control_headers, http.PREFER_RANK)
         if preferred and (rank := _named(endpoints, preferred)):
             return self._pool.reserve_on(rank, demand)
@@ -147,6 +149,20 @@ class DecodeOnRank:
             if status == 401:
                 raise refusals.key_refused(rank.endpoint.label)
         return result
+
+
+def _of_build(endpoints: list[Endpoint], exchange: Exchange) -> list[Endpoint]:
+    """Keep the ranks that can read the request's KV, if the front door has said which those are."""
+    if not (wanted := http.header(exchange.control_headers, http.BUILD)):
+        return endpoints
+    if found := [one for one in endpoints if wanted in map(digest, one.builds)]:
+        return found
+    raise ProxyError(503, "no rank that can read the request's KV is up", cause=Cause.UNSENT)
+
+
+def _with_room_for(length: float, endpoints: list[Endpoint]) -> list[Endpoint]:
+    length = min(length, max([one.max_model_len for one in endpoints]))
+    return [one for one in endpoints if one.max_model_len >= length]
 
 
 def _no_notes(notes: list[bytes]) -> None:

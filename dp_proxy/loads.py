@@ -51,6 +51,8 @@ class Loads:
             for rank in endpoint.ranks:
                 if rank.ceiling < math.inf:
                     fields[rank.name]["ceiling"] = round(rank.ceiling)
+                if counts := endpoint.prompt_tokens.get(rank.name):
+                    fields[rank.name]["prompt_tokens"] = tuple(counts)
         for reservation, sender in self._senders.items():
             by_sender = fields[reservation.rank.name].setdefault("by_sender", {})
             requests, tokens = by_sender.get(sender, (0, 0))

@@ -29,4 +29,4 @@ def of_status(status: DpStatus) -> Iterator[Metric]:
 def of_ranks(group_name: str, endpoints: Iterable[Endpoint]) -> Iterator[Metric]:
     serving = [endpoint for endpoint in endpoints if endpoint.lifecycle.can_serve]
     tokens = [rank.tokens for endpoint in serving for rank in endpoint.ranks]
-    yield imbalance({group_name or "node": tokens})
+    yield imbalance({("", group_name or "node"): tokens})

@@ -16,6 +16,8 @@ from proxy_core.config.options import Derived, Group, options_of
 from proxy_core.config.shared import HEALTH, LIMITS, LISTENING, LOGS, SECURITY, ProxySettings
 from proxy_core.config.values import (
     count,
+    deployment_name,
+    local_path,
     one_of,
     port_number,
     positive_seconds,
@@ -64,10 +66,6 @@ def _group_nodes(text: str) -> int:
     return nodes
 
 
-def _directory(text: str) -> Path:
-    return Path(os.path.expanduser(text))
-
-
 @dataclass(frozen=True, kw_only=True)
 class Settings(ProxySettings):
     """Everything that an operator can set on a DP proxy."""
@@ -101,22 +99,33 @@ class Settings(ProxySettings):
         "ADDRESS",
         "HTTP address at which PD proxies can reach this proxy, as announced in its heartbeats",
     )
+    deployment: str | None = _PD_PROXIES.option(
+        deployment_name,
+        None,
+        "NAME",
+        "[deployment](fleet.md#deployments) to join at the PD proxies, if not `default`",
+    )
     heartbeat: float = _PD_PROXIES.option(
         positive_seconds, "3", "SECONDS", "time between two heartbeats to a PD proxy"
     )
 
     state_dir: Path = _RANKS.option(
-        _directory,
+        local_path,
         Derived("`$XDG_STATE_HOME/lockstep`, or else `~/.local/state/lockstep`"),
         "DIR",
         "directory in which registered ranks are [remembered](lockstep.md#the-state-file) across "
         "a restart",
     )
+    independent: bool = _RANKS.switch(
+        "the ranks [share no collective](lockstep.md#independent-ranks), so the node serves while "
+        "any of them is up, and each fails and drains alone"
+    )
     dp_size: int = _RANKS.option(
         count,
         Derived(f"the number of ranks that `--rank` names, or else {_DP_SIZE_WITHOUT_NAMED_RANKS}"),
         "N",
-        "number of ranks on this node. The node serves only while all of them are up",
+        "number of ranks on this node. Without `--independent`, the node serves only while all of "
+        "them are up",
     )
     rank: list[EndpointSpec] = _RANKS.repeatable(
         EndpointSpec.parse, None, "ADDRESS", "address of a rank that does not register by itself"
@@ -207,8 +216,10 @@ def _resolve(given: dict[str, Any]) -> Settings:
         raise ValueError(f"--rank names {named} ranks, but --dp-size is {settings.dp_size}")
     if settings.group_nodes > 1 and not settings.group:
         raise ValueError("--group-nodes needs --group, a name that only those nodes share")
+    if settings.independent and settings.group:
+        raise ValueError("--independent ranks share no collective, so they cannot have a --group")
     return settings
 
 
 def _default_state_dir() -> Path:
-    return _directory(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "lockstep"
+    return local_path(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "lockstep"

@@ -6,9 +6,11 @@ import time
 from collections.abc import Iterator
 
 from dp_proxy.step_sync.monitor import Monitor
+from proxy_core.api.route import Route
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.endpoints.prober import Prober
 from proxy_core.endpoints.signs import Ages, Question
+from proxy_core.exchange.exchange import Exchange
 from proxy_core.relay.leg import Leg
 
 
@@ -18,12 +20,12 @@ class OpenLegs:
     def __init__(self, prober: Prober, monitor: Monitor) -> None:
         self._prober = prober
         self._monitor = monitor
-        self._legs: dict[bytes, tuple[Rank, Leg]] = {}
+        self._legs: dict[bytes, tuple[Rank, Leg, Route]] = {}
 
     @contextlib.contextmanager
-    def keeping(self, request_id: bytes, rank: Rank, leg: Leg) -> Iterator[None]:
+    def keeping(self, exchange: Exchange, rank: Rank, leg: Leg) -> Iterator[None]:
         # Clients that choose their own ids may repeat one. The first keeps it.
-        entry = rank, leg
+        request_id, entry = exchange.request_id, (rank, leg, exchange.route)
         is_first = self._legs.setdefault(request_id, entry) is entry
         try:
             yield
@@ -34,7 +36,7 @@ class OpenLegs:
     async def answer(self, question: Question) -> dict[str, Ages]:
         """Requests that we do not have are left out."""
         found = {id_: one for id_ in question.streamed if (one := self._legs.get(id_.encode()))}
-        ranks, steps = {rank for rank, _ in found.values()}, self._monitor.steps_by_rank
+        ranks, steps = {rank for rank, _, _ in found.values()}, self._monitor.steps_by_rank
         for rank in ranks:
             if count := steps[rank.endpoint.address, True] + steps[rank.endpoint.address, False]:
                 rank.stats.activity.note_counter("steps", count, time.monotonic())
@@ -42,7 +44,8 @@ class OpenLegs:
         await asyncio.gather(*(self._prober.look_at(one, question.within) for one in endpoints))
         now = time.monotonic()
         ages = {}
-        for id_, (rank, leg) in found.items():
+        for id_, (rank, leg, route) in found.items():
             is_streamed, is_vllm = question.streamed[id_], bool(rank.endpoint.version)
-            ages[id_] = Ages.of(rank.stats.activity.signs(leg, is_streamed, is_vllm, now), now)
+            signs = rank.activity_for(route).signs(leg, is_streamed, is_vllm, now)
+            ages[id_] = Ages.of(signs, now)
         return ages

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import uvloop
 
 from lockstep_cli import demo, join, sim
-from lockstep_cli.operate import drain, status
+from lockstep_cli.operate import check, drain, status
 from lockstep_cli.replay import command as replay
 from proxy_core.config.flags import OneLineParser, version
 from proxy_core.config.help import introduce
@@ -25,6 +25,7 @@ Examples:
 _COMMANDS = {
     "demo": demo,
     "status": status,
+    "check": check,
     "drain": drain,
     "sim": sim,
     "join": join,

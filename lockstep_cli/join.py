@@ -61,7 +61,14 @@ class _Registration:
         EndpointSpec.parse,
         REQUIRED,
         "ADDRESS",
-        "HTTP address of the engine, with `,dp=N` and `,kv=HOST:PORT` if it needs them",
+        "HTTP address of the engine, with `,dp=N`, `,kv=HOST:PORT` and `,revision=LABEL` if it "
+        "needs them",
+    )
+    deployment: str | None = _JOINING.option(
+        values.deployment_name,
+        None,
+        "NAME",
+        "[deployment](fleet.md#deployments) to join at the PD proxies, if not `default`",
     )
     proxy: list[Address] = _JOINING.repeatable(
         values.reachable_address,
@@ -102,6 +109,8 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
     required = [name for name, option in options_of(Settings).items() if option.default is REQUIRED]
     if missing := [flag_of(name) for name in required if given[name] is None]:
         flags.parser.error(f"the following arguments are required: {', '.join(missing)}")
+    if given["deployment"] and given["role"] == "rank":
+        flags.parser.error("a rank is in the deployment of its DP proxy: give that --deployment")
     local_proxy = _LOCAL_DP_PROXY if given["role"] == "rank" else _LOCAL_PD_PROXY
     given["proxy"] = given["proxy"] or [local_proxy]
     return Settings(**given)
@@ -174,4 +183,6 @@ class _Sidecar:
             ready=self._endpoint.lifecycle.state is State.UP,
             reason=self._endpoint.lifecycle.reason,
             dp_size=spec.dp_size,
+            deployment=self._settings.deployment or "",
+            revision=spec.revision,
         )

@@ -1,6 +1,9 @@
 """The PD proxy's HTTP routes."""
 
+import asyncio
 import functools
+import logging
+from collections import Counter
 from collections.abc import Iterator
 from importlib import resources
 from typing import Any
@@ -9,24 +12,31 @@ from prometheus_client.core import Metric
 from quart import Quart, Response
 
 from pd_proxy import series
+from pd_proxy.admin import instances
 from pd_proxy.admin import routes as admin
-from pd_proxy.admin.admin import Admin
-from pd_proxy.connectors.base import HandoffMode
-from pd_proxy.deployment import Deployment
+from pd_proxy.admin.pausing import Pauses
+from pd_proxy.admin.reloading import Reloader
+from pd_proxy.configuration import Configuration
+from pd_proxy.cors import Cors
+from pd_proxy.deployment_state import Shared
+from pd_proxy.fleet import Fleet
 from pd_proxy.overload import Overload
 from pd_proxy.request.handler import handle
 from pd_proxy.settings import Settings
 from pd_proxy.status import StatusBuilder
+from proxy_core.endpoints import control
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.errors import ProxyError
-from proxy_core.exchange.admission import Admission
 from proxy_core.exchange.exchanges import DRAINING, Exchanges
+from proxy_core.observe.logs import set_log_level
 from proxy_core.observe.observer import Observer
 from proxy_core.observe.tracing import Tracing
 from proxy_core.server.operators import Operators
-from proxy_core.server.routes import add_cache_reset, create_app
+from proxy_core.server.routes import create_app
 from proxy_core.status import PdStatus
 from registry.counter import ThrottledCounter
+
+log = logging.getLogger(__name__)
 
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
@@ -35,55 +45,98 @@ _PAGE_POLICY = (
 
 
 class PdProxy:
-    """Serves a deployment over HTTP, with the admin routes and the live page."""
+    """Serves a fleet over HTTP, with the admin routes and the live page."""
 
     def __init__(
         self,
-        settings: Settings,
-        deployment: Deployment,
-        admission: Admission,
+        configuration: Configuration,
+        shared: Shared,
+        fleet: Fleet,
         drop_counters: list[ThrottledCounter],
         tracing: Tracing | None,
     ) -> None:
-        self._settings = settings
-        self._deployment = deployment
+        settings = configuration.process
+        self._shared, self._fleet = shared, fleet
         self._overload = Overload()
-        observer = Observer(lambda: deployment.meter.output_tokens, True, tracing)
-        handler = functools.partial(handle, deployment)
-        self.exchanges = Exchanges(handler, admission, observer, shed_load=self._overload.shed_load)
+        observer = Observer(fleet.output_tokens, True, tracing)
+        handler, shed_load = functools.partial(handle, fleet), self._overload.shed_load
+        self.exchanges = Exchanges(handler, shared.admission, observer, shed_load=shed_load)
         self.operators = Operators(settings.admin_key, bool(settings.api_key))
         self.health_headers: dict[str, str] = {}
-        self._status = StatusBuilder(settings.connector, deployment, self.exchanges, drop_counters)
+        self.reloader = Reloader(configuration, fleet, self._take_settings)
+        self._pauses = Pauses(self._key_for)
+        self._status = StatusBuilder(fleet, shared, self.exchanges, drop_counters)
+        self.app = self._create_app()
+        self._cors = Cors(self.app.asgi_app, settings.allowed_origins)
+        self.app.asgi_app = self._cors  # type: ignore[method-assign]
 
     async def watch_event_loop(self) -> None:
         await self.exchanges.observer.run(on_lag=self._overload.note_lag)
 
+    def close(self) -> None:
+        self.reloader.close()
+        self._pauses.close()
+
     def endpoints(self) -> list[Endpoint]:
-        return self._deployment.membership.endpoints()
+        return [e for one in self._fleet.deployments for e in one.membership.endpoints()]
+
+    async def models(self) -> list[dict[str, Any]]:
+        await asyncio.gather(*(one.prober.refresh_models() for one in self._fleet.in_use))
+        by_id: dict[str, dict[str, Any]] = {}
+        for one in self._fleet.deployments:
+            for card in one.catalog.cards(is_paused=one.state.gate.is_closed):
+                by_id.setdefault(card["id"], card)
+        return list(by_id.values())
+
+    async def tell_engines(self, what: control.Control) -> dict[str, str]:
+        deployments, query = admin.addressed(self._fleet)
+        return await admin.all_failures(
+            control.tell_all(
+                one.membership.endpoints(), one.prober.asker, what, query, self._key_for
+            )
+            for one in deployments
+        )
 
     def why_not_serving(self) -> str:
-        return self._deployment.catalog.why_not_serving()
+        reasons = {}
+        for one in self._fleet.in_use:
+            # While requests are held for a pause, a load balancer must go on sending them to us.
+            if one.state.gate.is_closed or not (reason := one.catalog.why_not_serving()):
+                return ""
+            reasons[one.name] = reason
+        if len(reasons) == 1:
+            return reason
+        return "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
 
     def status(self, why_not_serving: str) -> PdStatus:
-        return self._status.build(why_not_serving)
+        config = self.reloader.status if self._shared.settings.config else None
+        return self._status.build(why_not_serving, config)
 
     def series(self, status: PdStatus) -> Iterator[Metric]:
         yield from series.of_status(status)
-        yield from series.of_ranks(self._deployment.decoders.pool)
+        yield from series.of_ranks(one for one in self.endpoints() if one.role == "decode")
+
+    def _take_settings(self, settings: Settings) -> None:
+        before = self.reloader.current.process
+        if before.api_key and not settings.api_key:
+            log.warning("the config file no longer has an api-key, so anyone may send requests")
+        self._shared.admission.configure(*settings.admission_limits())
+        self.operators.configure(settings.admin_key, bool(settings.api_key))
+        self._cors.configure(settings.allowed_origins)
+        if settings.log_level != before.log_level:
+            set_log_level(settings.log_level)
 
     def _key_for(self, endpoint: Endpoint) -> str:
         node = endpoint.heartbeat
         return self.operators.pass_for(node.incarnation) if node and node.ranks else ""
 
-    def app(self) -> Quart:
-        deployment = self._deployment
-        app = create_app(self, deployment.prober)
-        add_cache_reset(app, self, deployment.prober, self._key_for)
-        admin.add_routes(app, Admin(deployment.membership), self.operators)
+    def _create_app(self) -> Quart:
+        app, fleet = create_app(self), self._fleet
+        instances.add_routes(app, fleet, self.operators)
+        admin.add_routes(app, fleet, self.operators, self.reloader, self._pauses)
         page = resources.files("pd_proxy").joinpath("page.html").read_bytes()
-        if deployment.mode is HandoffMode.DECODE_FIRST:
-            # Callbacks get their own memory budget, since open requests cannot end without them.
-            deployment.callbacks.add_route(app, self._settings.admission())
+        # Callbacks get their own memory budget, since open requests cannot end without them.
+        self._shared.callbacks.add_route(app, self._shared.settings.admission())
 
         # The page holds no data, so it needs no key. Its script sends the key to /status.
         @app.get("/")
@@ -94,10 +147,12 @@ class PdProxy:
         async def healthcheck() -> dict[str, Any]:
             if self.exchanges.draining:
                 raise ProxyError(503, DRAINING)
-            prefill, decode = (
-                sum(len(endpoint.members) for endpoint in queue.pool.eligible())
-                for queue in (deployment.prefillers, deployment.decoders)
-            )
+            counts = Counter[str]()
+            for one in fleet.deployments:
+                for pool in (one.prefillers.pool, one.decoders.pool):
+                    serving = (e for e in pool.eligible() if e not in pool.dropped)
+                    counts[pool.role] += sum(len(endpoint.members) for endpoint in serving)
+            prefill, decode = counts["prefill"], counts["decode"]
             return {"status": "ok", "prefill_instances": prefill, "decode_instances": decode}
 
         return app

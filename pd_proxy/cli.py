@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
+from pd_proxy.configuration import parse
 from pd_proxy.service import serve
-from pd_proxy.settings import parse
 from proxy_core.server import process
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    settings = parse(argv)
-    return process.run("pd-proxy", settings.log_level, settings.log_format, serve(settings))
+    configuration = parse(argv)
+    settings = configuration.process
+    return process.run("pd-proxy", settings.log_level, settings.log_format, serve(configuration))

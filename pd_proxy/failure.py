@@ -2,7 +2,7 @@
 
 from proxy_core.api.events import find_error, has_output
 from proxy_core.endpoints.endpoint import Rank
-from proxy_core.errors import ProxyError, read_cause
+from proxy_core.errors import ProxyError, StartOver, read_cause
 from proxy_core.http import messages as http
 from proxy_core.http.messages import Head, Reply
 from proxy_core.vllm import refusals
@@ -59,5 +59,5 @@ class attributed_to:
         return None
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if isinstance(error, ProxyError) and not isinstance(error, Failure):
+        if isinstance(error, ProxyError) and not isinstance(error, Failure | StartOver):
             raise Failure(error, self._rank) from None

@@ -5,6 +5,7 @@ the leg's own deadline runs from the latest step. A stream that flows costs no q
 """
 
 import asyncio
+import math
 import time
 from collections import defaultdict
 
@@ -21,12 +22,15 @@ _LOOKS_PER_DEADLINE = 8
 class HeldOutputWatch:
     """Puts off the deadlines of silent legs, for as long as their ranks are seen to step."""
 
-    def __init__(self, leases: LeaseWatch, shortest_deadline: float, longest_hold: float) -> None:
+    def __init__(self, leases: LeaseWatch) -> None:
         self._leases = leases
-        self._interval = min(_LONGEST_INTERVAL, shortest_deadline / _LOOKS_PER_DEADLINE)
-        self._longest_hold = longest_hold
+        self.configure(math.inf, math.inf)
         self._offers: list[Offer] = []
         self._looks: dict[Endpoint, asyncio.Task[None]] = {}
+
+    def configure(self, shortest_deadline: float, longest_hold: float) -> None:
+        self._interval = min(_LONGEST_INTERVAL, shortest_deadline / _LOOKS_PER_DEADLINE)
+        self._longest_hold = longest_hold
 
     def watch(self, offer: Offer) -> None:
         """Watch a streamed decode leg until it ends."""

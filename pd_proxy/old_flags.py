@@ -3,6 +3,7 @@
 They have no settings fields, because each is translated into the PD proxy's own options.
 """
 
+import dataclasses
 import os
 from collections.abc import Callable
 from typing import Any
@@ -57,9 +58,9 @@ def _options_for(role: str) -> dict[str, Option]:
     }
 
 
+MEMBERS = _options_for("prefiller") | _options_for("decoder")
 OPTIONS = {
-    **_options_for("prefiller"),
-    **_options_for("decoder"),
+    **MEMBERS,
     "p2p_connector_host": _single(
         parse_host, "HOST", "host of the prefillers' KV side channel, for the offloading connectors"
     ),
@@ -108,10 +109,7 @@ def _engines(role: str, named: list[EndpointSpec], values: dict[str, Any]) -> li
     if hosts or ports or number or (dp_size > 1 and not named):
         pairs = _pairs(role, hosts or [_DEFAULT_HOST], ports or [_DEFAULT_PORTS[role]], number)
         specs += [EndpointSpec(Address(host, port)) for host, port in pairs]
-    return [
-        spec if spec.dp_size > 1 else EndpointSpec(spec.address, dp_size, spec.kv_address)
-        for spec in specs
-    ]
+    return [one if one.dp_size > 1 else dataclasses.replace(one, dp_size=dp_size) for one in specs]
 
 
 def _pairs(
@@ -132,7 +130,7 @@ def _with_kv(spec: EndpointSpec, host: str | None, port: int) -> EndpointSpec:
     # The connector assumes the engine's own host and the usual port, so those need no `kv=`.
     if spec.kv_address or (host is None and port == SIDE_CHANNEL_PORT):
         return spec
-    return EndpointSpec(spec.address, spec.dp_size, Address(host or spec.address.host, port))
+    return dataclasses.replace(spec, kv_address=Address(host or spec.address.host, port))
 
 
 def _side_channel_port() -> int:

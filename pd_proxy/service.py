@@ -6,19 +6,19 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from pd_proxy.app import PdProxy
-from pd_proxy.connectors import CONNECTORS
-from pd_proxy.connectors.base import HandoffMode
-from pd_proxy.deployment import Deployment
-from pd_proxy.link.links import Links
+from pd_proxy.configuration import Configuration
+from pd_proxy.deployment_state import Shared
+from pd_proxy.fleet import Fleet
+from pd_proxy.kv.cache_salts import CacheSalts
+from pd_proxy.roster_store import RosterStore
 from pd_proxy.settings import Settings
-from proxy_core.endpoints.prober import Prober
-from proxy_core.errors import Cause
+from pd_proxy.side_channels.callbacks import Callbacks
+from pd_proxy.side_channels.telemetry import Telemetry
 from proxy_core.observe.tracing import tracing_to
 from proxy_core.server.drain import finish_requests
 from proxy_core.server.http_server import HttpServer, listen, tls_context
-from proxy_core.server.process import Drain, binding, warn_if_unguarded
+from proxy_core.server.process import Drain, binding, on_hangup, warn_if_unguarded
 from proxy_core.tasks import running
-from proxy_core.upstream import Upstream
 from registry import sockets
 from registry.access import ZapAuthenticator
 from registry.address import Address
@@ -31,7 +31,8 @@ _ROLES = (Role.PREFILL, Role.DECODE)
 
 
 @asynccontextmanager
-async def serve(settings: Settings) -> AsyncIterator[Drain]:
+async def serve(configuration: Configuration) -> AsyncIterator[Drain]:
+    settings = configuration.process
     host = settings.host
     tls = tls_context(settings.ssl_certfile, settings.ssl_keyfile)
     async with AsyncExitStack() as stack:
@@ -43,54 +44,58 @@ async def serve(settings: Settings) -> AsyncIterator[Drain]:
             http_socket = stack.enter_context(listen(host, settings.port))
         listeners = _listeners(settings, context, authenticator)
         telemetry_socket = None
-        if _takes_reports(settings):
+        if configuration.takes_reports:
             with binding("--telemetry-port", host, settings.telemetry_port):
                 telemetry_socket = stack.enter_context(listen(host, settings.telemetry_port))
         bound = Address(host, http_socket.getsockname()[1], tls=tls is not None)
         log.info(
-            "serving on %s with connector %s; members register at port %s",
+            "serving on %s with %s; members register at port %s",
             bound.url,
-            settings.connector,
+            _summary(configuration),
             ", and without the key at ".join(str(listener.port) for listener in listeners),
         )
-        warn_if_unguarded(host, _unguarded(settings))
+        warn_if_unguarded(host, _unguarded(configuration))
 
-        prober = Prober(settings.probe_interval, settings.probe_timeout, settings.engine_api_key)
-        await stack.enter_async_context(prober)
-        links = Links(context, settings.cluster_key, is_enabled=settings.link == "auto")
-        stack.callback(links.close)
-        upstream = Upstream(settings.engine_api_key, prober, settings.max_reply_size, links.ready)
-        admission, own_address = settings.admission(), settings.advertise or bound
-        deployment = Deployment(settings, own_address, prober, links, upstream, admission)
-        membership = deployment.membership
-        await stack.enter_async_context(running(membership.expire_registrations()))
+        callbacks, telemetry = Callbacks(settings.advertise or bound), Telemetry()
+        shared = Shared(settings, context, settings.admission(), callbacks, telemetry, CacheSalts())
+        store = RosterStore(settings.state_dir, bound.port) if settings.state_dir else None
+        fleet = Fleet(shared, store)
+        await stack.enter_async_context(fleet.running(configuration.deployments))
         for listener in listeners:
             has_key = settings.cluster_key is not None and listener is listeners[0]
-            stack.callback(
-                listener.start(functools.partial(membership.receive, has_key=has_key)).close
-            )
+            stack.callback(listener.start(functools.partial(fleet.receive, has_key=has_key)).close)
 
         drop_counters = [listener.dropped for listener in listeners]
-        proxy = PdProxy(settings, deployment, admission, drop_counters, tracing)
-        watches = proxy.watch_event_loop(), deployment.leases.run(), deployment.held_output.run()
-        await stack.enter_async_context(running(*watches))
+        proxy = PdProxy(configuration, shared, fleet, drop_counters, tracing)
+        await stack.enter_async_context(running(proxy.watch_event_loop()))
         if telemetry_socket:
             log.info("LMCache reports at port %d", telemetry_socket.getsockname()[1])
-            reports = deployment.telemetry.app(settings.allow_network, settings.request_timeout)
+            reports = telemetry.app(settings.allow_network, settings.request_timeout)
             await stack.enter_async_context(HttpServer(reports, telemetry_socket, tls=None))
-        server = await stack.enter_async_context(HttpServer(proxy.app(), http_socket, tls))
+        server = await stack.enter_async_context(HttpServer(proxy.app, http_socket, tls))
         # Requests fail while the server still runs, so that their clients are told why.
-        stack.callback(upstream.close, Cause.FINAL)
-        stack.callback(deployment.close)
+        stack.callback(fleet.end_requests)
+        stack.callback(proxy.close)
+        stack.enter_context(on_hangup(proxy.reloader.start))
 
         def has_other_work() -> bool:
-            return server.has_unsent_bytes() or len(deployment.releaser) > 0
+            is_releasing = any(len(state.releaser) for state in fleet.states.values())
+            return server.has_unsent_bytes() or is_releasing
 
         async def drain() -> None:
             proxy.exchanges.start_draining()
-            await finish_requests(proxy.exchanges, settings.drain_timeout, has_other_work)
+            timeout = proxy.reloader.current.process.drain_timeout
+            await finish_requests(proxy.exchanges, timeout, has_other_work)
 
         yield drain
+
+
+def _summary(configuration: Configuration) -> str:
+    if len(deployments := configuration.deployments) == 1:
+        return f"connector {next(iter(deployments.values())).connector}"
+    return "deployments " + ", ".join(
+        f"{name} ({it.connector})" for name, it in deployments.items()
+    )
 
 
 def _listeners(
@@ -106,17 +111,14 @@ def _listeners(
     return listeners
 
 
-def _takes_reports(settings: Settings) -> bool:
-    return CONNECTORS[settings.connector].mode is HandoffMode.GATED
-
-
-def _unguarded(settings: Settings) -> dict[str, str]:
+def _unguarded(configuration: Configuration) -> dict[str, str]:
+    settings = configuration.process
     ports = {} if settings.api_key else {"--port": "--api-key"}
     if not settings.allow_network:
         if not settings.cluster_key:
             ports["--register-port"] = "--cluster-key"
         if settings.keyless_register_port is not None:
             ports["--keyless-register-port"] = "--allow-network"
-        if _takes_reports(settings):
+        if configuration.takes_reports:
             ports["--telemetry-port"] = "--allow-network"
     return ports

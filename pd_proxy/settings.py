@@ -2,13 +2,13 @@
 
 # ruff: noqa: RUF009 (these calls return dataclass fields, not shared default values)
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from pd_proxy import old_flags
 from pd_proxy.connectors import CONNECTORS
-from pd_proxy.scheduling.policies import DECODE_POLICIES, PREFILL_POLICIES
+from pd_proxy.scheduling.policies import DECODE_POLICIES, POLICIES, PREFILL_POLICIES
 from proxy_core.config import shared
 from proxy_core.config.flags import Flags, program_parser
 from proxy_core.config.help import ENGINE_ADDRESS_HELP, choices
@@ -17,7 +17,10 @@ from proxy_core.config.shared import HEALTH, LIMITS, LISTENING, LOGS, SECURITY, 
 from proxy_core.config.values import (
     amount,
     count,
+    local_path,
+    model_alias,
     one_of,
+    origin,
     port_number,
     positive_seconds,
     reachable_address,
@@ -43,14 +46,16 @@ have to name them.
 
 {ENGINE_ADDRESS_HELP}"""
 
+_FILES = Group("Keep settings and state in files")
 _ENGINES = Group("Add prefillers and decoders")
+_MODELS = Group("Choose the model names that clients may use")
 _HAND_OFF = Group("Hand KV from prefiller to decoder")
 _ROUTING = Group("Choose an engine for each request")
 _OVERLOAD = Group("Queue requests under load")
 DEADLINES = Group("Set deadlines for engines")
 _FAILURES = Group("Recover from failures")
 _HELP_ORDER = (
-    *(_ENGINES, LISTENING, _HAND_OFF, _ROUTING, SECURITY, LOGS),
+    *(_FILES, _ENGINES, LISTENING, _HAND_OFF, _ROUTING, _MODELS, SECURITY, LOGS),
     *(_OVERLOAD, DEADLINES, _FAILURES, HEALTH, LIMITS, old_flags.GROUP),
 )
 
@@ -58,6 +63,34 @@ _HELP_ORDER = (
 @dataclass(frozen=True, kw_only=True)
 class Settings(ProxySettings):
     """Everything that an operator can set on a PD proxy."""
+
+    config: Path | None = _FILES.option(
+        local_path,
+        None,
+        "FILE",
+        "[YAML file](fleet.md#the-config-file) that holds any of these flags, and can describe "
+        "several deployments. SIGHUP or `POST /reload` applies its changes",
+    )
+    state_dir: Path | None = _FILES.option(
+        local_path,
+        None,
+        "DIR",
+        "directory in which drains, and added and removed members, are "
+        "[remembered](fleet.md#remember-drains-across-a-restart) across a restart",
+    )
+    alias: list[tuple[str, str]] = _MODELS.repeatable(
+        model_alias, None, "NAME=MODEL", "[another name](fleet.md#model-names) for a model"
+    )
+    any_model: bool = _MODELS.switch(
+        "leave unknown model names to the engines, for adapters that load on demand"
+    )
+    allowed_origins: list[str] = SECURITY.repeatable(
+        origin,
+        None,
+        "ORIGIN",
+        "[origin](security.md#web-pages) whose web pages may call the API routes, such as "
+        "`https://chat.example.com`, or `*` for any",
+    )
 
     port: int = LISTENING.option(port_number, "10001", "PORT", "HTTP port that clients call")
     register_port: int = LISTENING.option(
@@ -120,10 +153,11 @@ class Settings(ProxySettings):
         f"[policy](routing.md#which-policy) that picks the prefiller: {choices(PREFILL_POLICIES)}",
     )
     decode_policy: str = _ROUTING.option(
-        one_of(*DECODE_POLICIES),
-        "round-robin",
+        one_of(*POLICIES),
+        Derived("round-robin"),  # --prefill-policy can imply another
         "NAME",
-        f"[policy](routing.md#which-policy) that picks the decoder: {choices(DECODE_POLICIES)}",
+        f"[policy](routing.md#which-policy) that picks the decoder: {choices(DECODE_POLICIES)}. "
+        "With `--connector none`, it can also be `prefix`",
     )
 
     connector: str = _HAND_OFF.option(
@@ -135,6 +169,10 @@ class Settings(ProxySettings):
     decoder_first: bool = _HAND_OFF.switch(
         "send the decode request before the prefill request, without waiting for the prefill. "
         "This is for the offloading connectors"
+    )
+    prefill_fallback: bool = _HAND_OFF.switch(
+        "while no prefiller is up, [the decoders prefill](fleet.md#keep-serving-without-prefillers)"
+        ", if the connector allows it"
     )
     telemetry_port: int = _HAND_OFF.option(
         port_number,
@@ -263,28 +301,36 @@ class Settings(ProxySettings):
     )
 
 
+OPTIONS = options_of(Settings) | old_flags.OPTIONS
+_DEPLOYMENT_GROUPS = (_ENGINES, _MODELS, _HAND_OFF, _ROUTING, _OVERLOAD, DEADLINES, _FAILURES)
+# The options that each deployment may set for itself.
+PER_DEPLOYMENT = {
+    name for name, it in OPTIONS.items() if it.group in (*_DEPLOYMENT_GROUPS, old_flags.GROUP)
+} - {"link", "lease", "telemetry_port"} | {"engine_api_key", "sse_keep_alive_interval"}
+# Those of the others that a reload applies.
+RELOADABLE = {
+    *("api_key", "admin_key", "allowed_origins", "log_level", "drain_timeout"),
+    *("max_body_size", "max_buffered_size", "request_timeout"),
+}
+
+
 def make_flags() -> Flags:
-    usage = "[--prefill ADDRESS]... [--decode ADDRESS]... [FLAGS]"
+    usage = "[--prefill ADDRESS]... [--decode ADDRESS]... [--config FILE] [FLAGS]"
     parser = program_parser("pd-proxy", usage, _INTRODUCTION)
-    return Flags(parser, "LOCKSTEP_PD_", options_of(Settings) | old_flags.OPTIONS, _HELP_ORDER)
+    return Flags(parser, "LOCKSTEP_PD_", OPTIONS, _HELP_ORDER)
 
 
-def parse(argv: Sequence[str] | None) -> Settings:
-    flags = make_flags()
-    given = flags.read(flags.parser.parse_args(argv))
-    try:
-        return _resolve(given)
-    except ValueError as error:
-        flags.parser.error(str(error))
-
-
-def _resolve(given: dict[str, Any]) -> Settings:
+def resolve(given: dict[str, Any]) -> Settings:
     """Fill in the derived defaults. Raises ValueError if the options contradict each other."""
+    given = dict(given)
     shared.resolve_keys(given)
     old_flags.translate(given)
     given["connector"] = given["connector"] or _DEFAULT_CONNECTOR
     if given["telemetry_port"] is None:
         given["telemetry_port"] = _DEFAULT_TELEMETRY_PORT
+    # Where decoders do the prefill, it is their caches that matter.
+    by_prefix = given["connector"] == "none" and given["prefill_policy"] == "prefix"
+    given["decode_policy"] = given["decode_policy"] or ("prefix" if by_prefix else "round-robin")
     settings = Settings(**given)
     shared.reject_repeats("--prefill", settings.prefill)
     shared.reject_repeats("--decode", settings.decode)
@@ -299,6 +345,10 @@ def _conflict(settings: Settings) -> str:
         return (
             "--keyless-register-port needs --cluster-key: without one, --register-port is keyless"
         )
+    if not connector.has_prefill_stage:
+        return "--prefill has no use with --connector none; use --decode" * bool(settings.prefill)
+    if settings.decode_policy not in DECODE_POLICIES:
+        return f"--decode-policy {settings.decode_policy} is only for --connector none"
     if settings.decoder_first and not connector.decoder_can_wait:
         return f"--decoder-first cannot work with {name}: its decoder needs a finished prefill"
     if settings.max_local_prefill and not connector.decoder_can_prefill:

@@ -62,6 +62,13 @@ class ProxyError(Exception):
         return ProxyError(500, f"the proxy failed with {type(bug).__name__}; see its log")
 
 
+class StartOver(ProxyError):
+    """The attempt is given up before anything has failed. A new one will go another way."""
+
+    def __init__(self) -> None:
+        super().__init__(503, "the request was sent back too often, as engines came and went")
+
+
 class StartupError(Exception):
     """The process cannot run as configured. The message is the one line the operator sees."""
 

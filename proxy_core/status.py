@@ -51,6 +51,9 @@ class RankStatus(Struct, kw_only=True):
     busy_steps: int | UnsetType = UNSET  # steps in which it had a client's request
     idle_steps: int | UnsetType = UNSET  # steps in which it had none
     idle_requests: int | UnsetType = UNSET  # requests sent to it only to make it step
+    # The prompt tokens whose KV it has pulled, and those that it has computed, if it says.
+    pulled_tokens: int | UnsetType = UNSET
+    computed_tokens: int | UnsetType = UNSET
 
     @property
     def name(self) -> str:
@@ -72,7 +75,11 @@ class MemberStatus(RankStatus, kw_only=True):
     dp_rank: int | UnsetType = UNSET  # its number among the ranks that share the address
     kv_address: str | UnsetType = UNSET  # the side channel of its KV connector
     hand_offs: int | UnsetType = UNSET  # a prefiller's prompts whose KV a decoder may still need
+    deployment: str | UnsetType = UNSET  # on a PD proxy
+    revision: str | UnsetType = UNSET  # its label, or those of a DP proxy's ranks
+    version: str | UnsetType = UNSET  # of vLLM
     group: str | UnsetType = UNSET  # the --group of a DP proxy
+    independent: bool | UnsetType = UNSET  # it is a DP proxy whose ranks share no collective
     ranks: list[RankStatus] | UnsetType = UNSET  # as a DP proxy lists them in its heartbeat
 
     @property
@@ -106,6 +113,7 @@ class Waiting(Struct):
     decoder: int = 0
     callback: int = 0  # a decoder's call to the request's callback URL
     report: int = 0  # LMCache's report that the KV is stored
+    pause: int | UnsetType = UNSET  # the end of a pause, while there is one
 
 
 class Recovery(Struct):
@@ -128,10 +136,71 @@ class HeldOut(Struct):
     turned_away: list[str] = []  # removed addresses that still send heartbeats
 
 
-class PdStatus(Status, kw_only=True):
-    """The status of a PD proxy."""
+class Finding(Struct):
+    """Something that is wrong with a deployment, or that may be."""
 
+    level: str  # "fault" or "warning"
+    kind: str  # a word for scripts and metrics; docs/fleet.md lists them
+    member: str  # its address, or "" if no one member is at fault
+    problem: str
+    cure: str
+
+
+class OldestRequest(Struct):
+    id: str
+    seconds: float
+    phase: str  # "paused", "queue", "prefill", "hand_off" or "decode"
+
+
+class DeploymentStatus(Struct, kw_only=True):
+    """One deployment. Its members are in the proxy's own list, under its name."""
+
+    name: str
     connector: str = ""
+    serving: bool = False
+    reason: str = ""  # why it is not serving
+    paused: bool = False
+    models: list[str] = []
+    in_flight: int = 0
+    oldest_request: OldestRequest | None = None
+    findings: list[Finding] = []
+    local_prefills: dict[str, int] = {}
+    waiting: Waiting = field(default_factory=Waiting)
+    recovery: Recovery = field(default_factory=Recovery)
+
+
+class ConfigStatus(Struct):
+    """How the latest reload of the config file went."""
+
+    reloads: int = 0  # that were applied
+    error: str = ""  # why the latest was refused, if it was
+    needs_restart: list[str] = []  # the keys whose new values are not in effect
+
+
+class DeploymentCheck(Struct):
+    """What `POST /check` has found out about one deployment."""
+
+    name: str
+    requests: int  # how many it sent
+    kv_moved: int  # how many of those were seen to move their KV
+    findings: list[Finding]
+
+
+class CheckReport(Struct):
+    """The answer to `POST /check`."""
+
+    ok: bool
+    deployments: list[DeploymentCheck]
+
+
+class PdStatus(Status, kw_only=True):
+    """The status of a PD proxy. Its counts are the sums over its deployments."""
+
+    deployments: list[DeploymentStatus] = []  # without `default`, if only others have members
+    config: ConfigStatus | None = None  # None without --config
+    oldest_request: OldestRequest | None = None
+    paused: bool = False  # whether any deployment is
+    connector: str = ""  # of the first deployment
     local_prefills: dict[str, int] = {}  # prompts that a decoder computed itself, by cause
     waiting: Waiting = field(default_factory=Waiting)
     recovery: Recovery = field(default_factory=Recovery)
@@ -185,6 +254,7 @@ class DpStatus(Status, kw_only=True):
     """The status of a DP proxy."""
 
     proxy: str = "dp"
+    independent: bool = False  # its ranks share no collective
     dp_size: int = 0  # the number of ranks that the node needs
     group: GroupStatus | None = None
     pd_proxies: list[PdProxyConnection] = []

@@ -18,7 +18,7 @@ from proxy_core.http.patch import NO_CHANGE, Patch
 from proxy_core.relay.connection import HttpLeg
 from proxy_core.relay.http_client import HttpClient
 from proxy_core.relay.leg import EndCheck, Leg
-from proxy_core.vllm import refusals
+from proxy_core.vllm import pausing, refusals
 
 # Deadlines count ticks and not the clock, so that a stall of our own blames no engine.
 TICK = 0.25
@@ -45,13 +45,21 @@ class Upstream:
         """`link_to` returns an endpoint's link, if it has one that is ready."""
         self.link_to = link_to
         self._max_reply_size = max_reply_size
-        self._own_headers = [http.JSON_CONTENT, *http.bearer(api_key)]
+        self.set_api_key(api_key)
+        self.pause_mode = ""  # that of an operator's pause, while there is one
         self._prober = prober
         self._http = HttpClient()
         self._legs: dict[Leg, Rank] = {}
         self._ticker: asyncio.TimerHandle | None = None
         self._closed = False
         self._last_failure = (0, "", Cause.FINAL)
+
+    def set_api_key(self, api_key: str) -> None:
+        self._own_headers = [http.JSON_CONTENT, *http.bearer(api_key)]
+
+    def set_pause_mode(self, mode: str) -> None:
+        """While an operator has paused the engines, no deadline runs and silence ends no leg."""
+        self.pause_mode = mode
 
     async def open(
         self, rank: Rank, exchange: Exchange, patch: Patch = NO_CHANGE, expires: float = math.inf
@@ -107,6 +115,8 @@ class Upstream:
 
     def follow_health(self, endpoint: Endpoint, can_be_replaced: bool) -> None:
         """End the legs that an endpoint's new state leaves hanging."""
+        if self.pause_mode:
+            return
         lifecycle = endpoint.lifecycle
         is_back = lifecycle.is_up and lifecycle.was_out_of_reach
         for member in endpoint.members:
@@ -133,8 +143,13 @@ class Upstream:
 
     async def _confirm_not_stopping(self, endpoint: Endpoint) -> None:
         """Raise if the engine is going down, because its reply may then have been cut."""
+        if self.pause_mode == pausing.ABORT:
+            message = f"a pause may have cut the reply of {endpoint.label} short"
+            raise ProxyError(503, message, cause=Cause.DIED)
         # A pause that we already knew of has done its aborting, and lets the other requests finish.
         if not endpoint.lifecycle.is_halted and await self._prober.is_gone(endpoint):
+            if self.pause_mode and endpoint.lifecycle.is_halted:
+                return
             why = endpoint.lifecycle.health_reason or "it has left"
             message = (
                 f"{endpoint.label} went down as its reply ended, so it may be cut short: {why}"
@@ -156,9 +171,9 @@ class Upstream:
         # The next tick is set first, so that a bug below cannot end every deadline for good.
         loop = asyncio.get_running_loop()
         self._ticker = loop.call_later(TICK, self._tick) if self._legs else None
-        now = time.monotonic()
+        now, seconds = time.monotonic(), 0 if self.pause_mode else TICK
         for leg, rank in self._legs.items():
-            if leg.tick(TICK, now):
+            if leg.tick(seconds, now):
                 rank.endpoint.note_output(now)
 
 

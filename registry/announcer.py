@@ -12,7 +12,15 @@ from registry import sockets
 from registry.access import ClusterKey
 from registry.address import Address, local_host_towards
 from registry.dialler import Dialler
-from registry.messages import BadMessage, Goodbye, Heartbeat, NodeCommand, decode_answer, encode
+from registry.messages import (
+    BadMessage,
+    Goodbye,
+    Heartbeat,
+    NodeCommand,
+    RankCommand,
+    decode_answer,
+    encode,
+)
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +47,7 @@ class Announcer:
         interval: float,
         describe: Callable[[Address], Heartbeat],
         on_roster: Callable[[tuple[Address, ...]], None] = lambda peers: None,
-        on_command: Callable[[NodeCommand], None] = lambda command: None,
+        on_command: Callable[[NodeCommand | RankCommand], None] = lambda command: None,
     ) -> None:
         self.peer = peer
         self.connected = False
@@ -126,7 +134,7 @@ class Announcer:
         # An unknown answer is ignored, because a later release may add new kinds.
         with contextlib.suppress(BadMessage):
             answer = decode_answer(frames)
-            if isinstance(answer, NodeCommand):
+            if isinstance(answer, NodeCommand | RankCommand):
                 self._on_command(answer)
             else:
                 self._on_roster(answer)

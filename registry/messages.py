@@ -21,12 +21,14 @@ MAX_DP_SIZE = 4096
 MAX_GROUP_NODES = 200
 MAX_GROUP_NAME = 200
 _LONGEST_REASON = 1000
+_MOST_BUILDS = 16
 
 # An original PD proxy sends work to the author of any "D" message, whatever else it says.
 # So "I am here, but not ready" and "I am leaving" have types of their own.
 _STANDBY = "STANDBY"
 _GOODBYE = "GOODBYE"
 _ROSTER = "GROUP"
+_SENT_IF_SET = ("link", "group", "drained", "deployment", "revision", "builds", "independent")
 
 S = TypeVar("S", bound=msgspec.Struct)
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**53)]
@@ -47,6 +49,22 @@ class NodeCommand(StrEnum):
 
     DRAIN = "DRAIN"
     RESUME = "RESUME"
+
+
+@dataclass(frozen=True, slots=True)
+class RankCommand:
+    """A command for one rank of a DP proxy whose ranks are independent."""
+
+    command: NodeCommand
+    rank: Address
+
+
+class Build(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What decides whether one engine can read another's KV. An empty string is unknown."""
+
+    revision: str = ""  # an operator's label
+    version: str = ""  # of vLLM
+    root: str = ""  # the path or the name from which the model was loaded
 
 
 class RankReport(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -77,6 +95,8 @@ class LoadReport(msgspec.Struct, omit_defaults=True):
 
     ceiling: _Count | None = None  # the number of tokens at which the rank is nearly full
     by_sender: dict[str, tuple[_Count, _Count]] = {}  # each sender's open requests and tokens
+    # The prompt tokens whose KV the rank has pulled, and those that it has computed, if it says.
+    prompt_tokens: tuple[_Count, _Count] | None = None
     # The remaining fields are only for display.
     reason: str = ""
     busy_steps: _Count = 0
@@ -99,6 +119,10 @@ class Heartbeat:
     dp_size: int = 1  # the number of ranks behind the HTTP address
     group: GroupOffer | None = None
     drained: bool = False  # an operator has taken the sender out of service
+    deployment: str = ""
+    revision: str = ""  # of an engine
+    builds: tuple[Build, ...] = ()  # of a DP proxy's ranks that serve
+    independent: bool = False  # a DP proxy's ranks share no collective
     # Comparisons ignore the load, so that a change of load does not look like a changed node.
     load: dict[str, LoadReport] = field(default_factory=dict, compare=False)
 
@@ -130,6 +154,10 @@ class _RegistrationKeys(msgspec.Struct):
     reason: str = ""
     dp_size: _DpSize = 1
     drained: bool = False
+    deployment: str = ""
+    revision: str = ""
+    builds: tuple[Build, ...] = ()
+    independent: bool = False
     load: dict[str, LoadReport] = {}
     # These are read in a second pass, so that a bad key inside one does not discard all of it.
     ranks: list[Any] = []
@@ -165,12 +193,9 @@ def encode(message: Heartbeat | Goodbye) -> bytes:
         }
         if message.dp_size > 1:
             fields["dp_size"] = message.dp_size
-        if message.link:
-            fields["link"] = msgspec.to_builtins(message.link)
-        if message.group:
-            fields["group"] = msgspec.to_builtins(message.group)
-        if message.drained:
-            fields["drained"] = True
+        for name in _SENT_IF_SET:
+            if value := getattr(message, name):
+                fields[name] = msgspec.to_builtins(value)
         if message.load:
             with_load = msgpack.packb({**fields, "load": msgspec.to_builtins(message.load)})
             if len(with_load) <= MAX_MESSAGE_BYTES:
@@ -202,6 +227,10 @@ def decode_registration(frames: list[bytes]) -> Heartbeat | Goodbye:
         dp_size=keys.dp_size,
         group=_nested(keys.group, GroupOffer),
         drained=keys.drained,
+        deployment=keys.deployment,
+        revision=keys.revision,
+        builds=keys.builds[:_MOST_BUILDS],
+        independent=keys.independent,
         load=keys.load,
     )
 
@@ -212,15 +241,18 @@ def encode_roster(peers: list[Address]) -> bytes:
     return bytes(msgpack.packb({"type": _ROSTER, "peers": addresses}))
 
 
-def encode_command(command: NodeCommand) -> bytes:
+def encode_command(command: NodeCommand | RankCommand) -> bytes:
+    if isinstance(command, RankCommand):
+        return bytes(msgpack.packb({"type": command.command.value, "rank": str(command.rank)}))
     return bytes(msgpack.packb({"type": command.value}))
 
 
-def decode_answer(frames: list[bytes]) -> NodeCommand | tuple[Address, ...]:
+def decode_answer(frames: list[bytes]) -> NodeCommand | RankCommand | tuple[Address, ...]:
     """Decode a PD proxy's answer to a heartbeat, which is a command or a roster."""
     fields = _unpack(frames)
     if fields.get("type") in list(NodeCommand):
-        return NodeCommand(fields["type"])
+        command = NodeCommand(fields["type"])
+        return RankCommand(command, _address(str(fields["rank"]))) if "rank" in fields else command
     if fields.get("type") != _ROSTER:
         raise BadMessage("unknown", f"no such type: {fields.get('type')!r:.60}")
     if not isinstance(peers := fields.get("peers"), list):

@@ -7,9 +7,10 @@ import statistics
 import time
 from collections import deque
 
+from pd_proxy.scheduling.matching import Matching, Need
 from pd_proxy.scheduling.policies import DECODE_POLICIES, PREFILL_POLICIES
 from pd_proxy.scheduling.prefixes import prompt_hashes
-from pd_proxy.scheduling.queue import Need, Queue
+from pd_proxy.scheduling.queue import Queue
 from proxy_core.api import CHAT
 from proxy_core.api.prompt import Prompt
 from proxy_core.endpoints.endpoint import Rank
@@ -51,7 +52,7 @@ async def _decide(policy: Policy, node_size: int, demands: list[Demand]) -> str:
         pool.add(
             EndpointSpec(Address("node", port), node_size), named=True
         ).lifecycle.probe_passed()
-    queue, times = Queue(pool, size=0, timeout=1, outage_grace=0), []
+    queue, times = Queue(pool, Matching(pool, pool)), []
     running: deque[Reservation[Rank]] = deque()
     for number, demand in enumerate(demands):
         if number % _DECISIONS_IN_A_TICK == 0 and not policy.reads_prefixes:

@@ -6,6 +6,8 @@ whole without it and a newer rank sits in its place.
 
 A rank's port can pass to another server. So an address that was down, or is only remembered, is
 in doubt until it registers again, and gives way to ranks that are not.
+
+Independent ranks need no other rank. One of them is enough to serve, and each can be drained.
 """
 
 from proxy_core.endpoints.endpoint import Endpoint
@@ -19,8 +21,10 @@ _SPARE_ENTRIES = 256
 class LocalRanks:
     """The endpoints of this node's ranks, and which of them have a seat."""
 
-    def __init__(self, size: int, pool: Pool) -> None:
+    def __init__(self, size: int, pool: Pool, are_independent: bool) -> None:
         self.size = size
+        self.are_independent = are_independent
+        self.drained: frozenset[Address] = frozenset()
         self.pool = pool
         self._in_doubt: set[Address] = set()
 
@@ -54,12 +58,17 @@ class LocalRanks:
         if not self.pool.endpoints[address].named:
             self._in_doubt.add(address)
 
+    def set_drained(self, drained: frozenset[Address]) -> None:
+        self.drained = drained if self.are_independent else frozenset()
+
     def reseat(self) -> list[Endpoint]:
         """Hand out the seats after a change. Returns the ranks that are forgotten now."""
         free = self.size
         for rank in sorted(self.ranks, key=lambda rank: rank.address in self._in_doubt):
             answers = rank.lifecycle.is_up
-            if answers and free < len(rank.members):
+            if rank.address in self.drained:
+                rank.lifecycle.drained("an operator has drained it")
+            elif answers and free < len(rank.members):
                 rank.lifecycle.stood_by(self._why_spare(rank, free))
             else:
                 rank.lifecycle.activated()
@@ -81,6 +90,10 @@ class LocalRanks:
         absences = self.pool.absences() or "the others have not registered"
         return f"{answering} of {self.size} ranks answer ({absences})"
 
+    def why_unable(self) -> str:
+        """Return "" while enough ranks answer to serve a request."""
+        return "" if self.are_independent and self.pool.serving() else self.why_not_whole()
+
     def _why_spare(self, rank: Endpoint, free: int) -> str:
         if not free:
             return f"the group already has its {self.size} ranks"
@@ -88,6 +101,8 @@ class LocalRanks:
 
     def counted_ranks(self) -> list[Address]:
         """The ranks whose steps count. Until the group is whole, any of them may be part of it."""
+        if self.are_independent:
+            return []
         whole = not self.why_not_whole()
         return [rank.address for rank in self.ranks if _is_seated(rank) or not whole]
 

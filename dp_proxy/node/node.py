@@ -19,7 +19,7 @@ from proxy_core.upstream import Upstream
 from registry.address import Address
 from registry.counter import ThrottledCounter
 from registry.listener import Answer
-from registry.messages import Goodbye, Heartbeat, NodeCommand, Step
+from registry.messages import Goodbye, Heartbeat, NodeCommand, RankCommand, Step
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,8 @@ class Node:
             self._local_ranks.doubt(address)
             self._monitor.suspect_steps()
         self.readiness.set_drained(remembered.drained)
-        if remembered.stepping:
+        self._local_ranks.set_drained(remembered.drained_ranks)
+        if remembered.stepping and not self._local_ranks.are_independent:
             self._stepping = True
             self._monitor.expect_steps()
         self._update()
@@ -68,9 +69,19 @@ class Node:
         self.readiness.start_draining()
         self._note_readiness()
 
-    def obey(self, command: NodeCommand) -> None:
+    def obey(self, command: NodeCommand | RankCommand) -> None:
+        if isinstance(command, RankCommand):
+            others = self._local_ranks.drained - {command.rank}
+            is_drain = command.command is NodeCommand.DRAIN
+            self._local_ranks.set_drained(others | {command.rank} if is_drain else others)
+            self._update()
+            return
         self.readiness.set_drained(command is NodeCommand.DRAIN)
         self._save()
+        self._note_readiness()
+
+    def set_paused(self, paused: bool) -> None:
+        self.readiness.set_paused(paused)
         self._note_readiness()
 
     def set_stuck(self, missing: list[str] | None) -> None:
@@ -100,6 +111,9 @@ class Node:
             self._update()
         if address in self._local_ranks.counted_ranks():
             self._monitor.count_step(step)
+        elif self._local_ranks.are_independent:
+            why = "ranks that do so share a collective, so leave out --independent"
+            self.strangers.add("steps", f"{address} announces steps; {why}")
         else:
             self.strangers.add(
                 "steps",
@@ -143,7 +157,7 @@ class Node:
             self._local_ranks.doubt(rank.address)
         self._upstream.follow_health(rank, can_be_replaced=True)
         self._update()
-        if reason := rank.lifecycle.duty_reason:
+        if (reason := rank.lifecycle.duty_reason) and not rank.lifecycle.is_drained:
             log.warning("%s gets no work: %s; check --dp-size", rank.label, reason)
 
     def _save(self) -> None:
@@ -153,7 +167,8 @@ class Node:
             for rank in self._local_ranks.ranks
             if not rank.named and not (rank.heartbeat and rank.heartbeat.incarnation)
         )
-        self._store.save(Remembered(registered_once, self._stepping, self.readiness.drained))
+        drains = self.readiness.drained, self._local_ranks.drained
+        self._store.save(Remembered(registered_once, self._stepping, *drains))
 
     def _update(self) -> None:
         for rank in self._local_ranks.reseat():
@@ -165,7 +180,7 @@ class Node:
 
     def _note_readiness(self) -> None:
         broken, reason = self.readiness.why_broken(), self.readiness.why_not_serving()
-        if broken and not self._was_broken and self._stepping:
+        if broken and not self._was_broken and self._stepping and not self.readiness.paused:
             # Ranks that share a collective cannot finish anything without the missing one.
             self._upstream.fail_all(503, f"the decode group broke: {broken}", Cause.DIED)
         elif self._was_broken and not broken:
@@ -175,7 +190,10 @@ class Node:
             if not self._reason or not self._local_ranks.why_not_whole():
                 log.warning("not serving: %s", reason)
         elif self._reason and not reason:
-            log.info("serving: all %d ranks answer", self._local_ranks.size)
+            log.info(
+                "serving: %s",
+                self._local_ranks.why_not_whole() or f"all {self._local_ranks.size} ranks answer",
+            )
         self._was_broken, self._reason = bool(broken), reason
         for notify in self.on_change:
             notify()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from proxy_core.errors import describe
+from proxy_core.state_file import StateFile
 from registry.address import Address
 
 log = logging.getLogger(__name__)
@@ -24,6 +24,7 @@ class Remembered:
     # may still be waiting in a step that it announced to the old process.
     stepping: bool = False
     drained: bool = False  # an operator has taken the node out of service
+    drained_ranks: frozenset[Address] = frozenset()  # or some of its independent ranks
 
 
 class _StateFile(msgspec.Struct):
@@ -31,56 +32,35 @@ class _StateFile(msgspec.Struct):
     ranks: list[str] = []
     stepping: bool = False
     drained: bool = False
+    drained_ranks: list[str] | msgspec.UnsetType = msgspec.UNSET
 
 
 class RankStore:
-    """Loads and saves the state file. It only logs failures, since a proxy can serve without it."""
+    """Loads and saves what a DP proxy remembers."""
 
     def __init__(self, directory: Path, http_port: int) -> None:
-        self._path = directory / f"dp-proxy-{http_port}.json"
+        self._file = StateFile(directory / f"dp-proxy-{http_port}.json", _VERSION)
         self._saved = Remembered()
 
     def load(self, ranks_register: bool) -> Remembered:
-        try:
-            # The file may have been through an editor that adds a byte-order mark.
-            state = msgspec.json.decode(self._path.read_text("utf-8-sig"), type=_StateFile)
-            if state.version != _VERSION:
-                raise ValueError(f"it has version {state.version}, and we read {_VERSION}")
-            self._saved = Remembered(
-                tuple(map(Address.parse, state.ranks)), state.stepping, state.drained
-            )
-        except FileNotFoundError:
-            if ranks_register:
-                log.warning("no state file at %s; waiting for ranks to register", self._path)
-        except OSError as error:
-            log.warning("cannot read the state file %s: %s", self._path, describe(error))
-        except (ValueError, RecursionError) as error:
-            log.warning("ignoring the state file %s: %s%s", self._path, error, self._set_aside())
+        if ranks_register and not os.path.exists(self._file.path):
+            log.warning("no state file at %s; waiting for ranks to register", self._file.path)
+        self._saved = self._file.load(_decode) or self._saved
         return self._saved
 
     def save(self, state: Remembered) -> None:
         if state == self._saved:
             return
-        content = _StateFile(_VERSION, list(map(str, state.ranks)), state.stepping, state.drained)
-        draft = self._path.with_suffix(".tmp")
-        try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with draft.open("wb") as file:
-                file.write(msgspec.json.encode(content) + b"\n")
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self._path)
-        except OSError as error:
-            log.warning(
-                "cannot write the state file %s: %s; after a restart, ranks must register again",
-                self._path,
-                describe(error),
-            )
-        else:
+        ranks, drained_ranks = list(map(str, state.ranks)), sorted(map(str, state.drained_ranks))
+        content = _StateFile(
+            _VERSION, ranks, state.stepping, state.drained, drained_ranks or msgspec.UNSET
+        )
+        if self._file.save(content, "after a restart, ranks must register again"):
             self._saved = state
 
-    def _set_aside(self) -> str:
-        try:
-            return f"; kept as {self._path.replace(self._path.with_suffix('.unreadable')).name}"
-        except OSError:
-            return ""
+
+def _decode(text: str) -> Remembered:
+    state = msgspec.json.decode(text, type=_StateFile)
+    drained_ranks = frozenset(map(Address.parse, state.drained_ranks or ()))
+    ranks = tuple(map(Address.parse, state.ranks))
+    return Remembered(ranks, state.stepping, state.drained, drained_ranks)

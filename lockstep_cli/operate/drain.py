@@ -34,7 +34,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "member",
         type=address,
         metavar="ADDRESS",
-        help="HTTP address of the prefiller, decoder or DP proxy to drain",
+        help="HTTP address of the prefiller, decoder, DP proxy or independent rank to drain",
+    )
+    parser.add_argument(
+        "--node",
+        type=address,
+        metavar="ADDRESS",
+        help="HTTP address of the rank's DP proxy, if several have a rank with that address",
     )
     parser.add_argument(
         "--url",
@@ -61,17 +67,20 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 async def run(arguments: argparse.Namespace) -> None:
     async with remote.open_session(arguments.admin_key) as http:
         doors = [Remote(http, address) for address in arguments.url or remote.default_addresses()]
+        body = {"instances": str(arguments.member)}
+        if arguments.node:
+            body["node"] = str(arguments.node)
         if arguments.undo:
-            await _put_back(arguments.member, doors)
+            await _put_back(arguments.member, body, doors)
         else:
-            await _Drain(arguments.member, doors).run(arguments.timeout)
+            await _Drain(arguments.member, body, doors).run(arguments.timeout)
 
 
-async def _put_back(member: Address, doors: list[Remote]) -> None:
+async def _put_back(member: Address, body: dict[str, str], doors: list[Remote]) -> None:
     failures = []
     for door in doors:
         try:
-            await door.ask("/instances/add", Done, {"instances": str(member)})
+            await door.ask("/instances/add", Done, body)
             print(f"{member} is put back at {door.address}.", flush=True)
         except RemoteError as error:
             failures.append(str(error))
@@ -82,8 +91,8 @@ async def _put_back(member: Address, doors: list[Remote]) -> None:
 class _Drain:
     """Drains one member at each PD proxy, and prints the progress until all report it empty."""
 
-    def __init__(self, member: Address, doors: list[Remote]) -> None:
-        self._member = member
+    def __init__(self, member: Address, body: dict[str, str], doors: list[Remote]) -> None:
+        self._member, self._body = member, body
         self._doors = doors
         # The latest progress at each PD proxy that has accepted the drain.
         self._progress: dict[Address, str] = {}
@@ -113,7 +122,7 @@ class _Drain:
 
     async def _ask_to_drain(self, door: Remote) -> str:
         try:
-            answer = await door.ask("/instances/drain", Draining, {"instances": str(self._member)})
+            answer = await door.ask("/instances/drain", Draining, self._body)
         except RemoteError as error:
             if error.may_pass and door.address in self._progress:
                 return f"{error}; still trying"

@@ -20,7 +20,6 @@ T = TypeVar("T")
 
 _USUAL_URL = "127.0.0.1:10001"
 URL_DEFAULT = f"default: $LOCKSTEP_URL, or else {_USUAL_URL}"
-_TIMEOUT = aiohttp.ClientTimeout(total=10)
 _KEY_HINT = " (give --admin-key, or set LOCKSTEP_ADMIN_KEY)"
 
 
@@ -55,9 +54,9 @@ def default_addresses() -> list[Address]:
         raise StartupError(f"$LOCKSTEP_URL: {error}") from None
 
 
-def open_session(admin_key: str | None) -> aiohttp.ClientSession:
+def open_session(admin_key: str | None, timeout: float = 10) -> aiohttp.ClientSession:
     headers = {"Authorization": f"Bearer {admin_key}"} if admin_key else {}
-    return aiohttp.ClientSession(headers=headers, timeout=_TIMEOUT)
+    return aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(timeout))
 
 
 class Remote:

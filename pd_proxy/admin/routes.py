@@ -1,116 +1,89 @@
-"""Adding, draining and removing members. The bodies are those of vllm-ascend's example proxy."""
+"""The admin routes that act on whole deployments."""
 
-import logging
+import asyncio
+from collections.abc import Awaitable, Iterable
 from typing import Any
+from urllib.parse import urlencode
 
 import msgspec
 from quart import Quart, request
 
-from pd_proxy.admin.admin import Admin
-from proxy_core.endpoints.endpoint import Endpoint
-from proxy_core.endpoints.pool import Pool
-from proxy_core.endpoints.spec import EndpointSpec
+from pd_proxy.admin.pausing import Failed, Pauses
+from pd_proxy.admin.reloading import Reloader
+from pd_proxy.check.check import check
+from pd_proxy.deployment import Deployment
+from pd_proxy.findings import FAULT
+from pd_proxy.fleet import Fleet
+from proxy_core.config.values import yes_or_no
 from proxy_core.errors import ProxyError
-from proxy_core.exchange.admission import Admission
-from proxy_core.http.body import RequestBody
-from proxy_core.server.intake import client_host, read_body
 from proxy_core.server.operators import Operators
+from proxy_core.server.routes import control_answer
+from proxy_core.status import CheckReport
+from proxy_core.vllm import probes
 
-log = logging.getLogger(__name__)
-
-_MAX_BODY_BYTES = 2**20
-_READ_SECONDS = 10
-
-
-class _Change(msgspec.Struct):
-    instances: str | list[str]
-    type: str | None = None
+# These fields of a query are for us. The engines get the rest.
+_DEPLOYMENT, _HOLD_ONLY = "deployment", "hold_only"
 
 
-def add_routes(app: Quart, admin: Admin, operators: Operators) -> None:
-    # A budget of their own, so that they work when clients have used up theirs.
-    admission = Admission(_MAX_BODY_BYTES, 16 * _MAX_BODY_BYTES, _READ_SECONDS)
+def addressed(fleet: Fleet) -> tuple[list[Deployment], str]:
+    """Return the deployments that the current request is for, and the query for their engines."""
+    name, fields = request.args.get(_DEPLOYMENT), request.args.items(multi=True)
+    query = urlencode([field for field in fields if field[0] not in (_DEPLOYMENT, _HOLD_ONLY)])
+    return fleet.in_use if name is None else fleet.named(name), query
 
-    async def read_change() -> tuple[Pool | None, list[EndpointSpec]]:
+
+async def all_failures(calls: Iterable[Awaitable[Failed]]) -> Failed:
+    return {url: why for failed in await asyncio.gather(*calls) for url, why in failed.items()}
+
+
+def add_routes(
+    app: Quart, fleet: Fleet, operators: Operators, reloader: Reloader, pauses: Pauses
+) -> None:
+    @app.post("/reload")
+    async def reload() -> dict[str, Any]:
         operators.check_admin(request)
-        body = RequestBody.parse(await read_body(request, admission))
-        return _parse(body, admin)
+        outcome = await asyncio.shield(reloader.start())
+        if outcome.error:
+            raise ProxyError(400, f"nothing has changed: {outcome.error}")
+        names = [deployment.name for deployment in fleet.in_use]
+        return {"success": True, "deployments": names, "needs_restart": outcome.needs_restart}
 
-    def answer(done: str, specs: list[EndpointSpec], is_news: bool = True) -> dict[str, Any]:
-        message = f"{done} {', '.join(str(spec.address) for spec in specs)}"
-        if is_news:
-            log.warning("%s, as asked from %s", message, client_host(request))
-        return {
-            "message": message,
-            "current_prefill_instances": list(map(str, admin.pools["prefill"].endpoints)),
-            "current_decode_instances": list(map(str, admin.pools["decode"].endpoints)),
-        }
+    @app.post(probes.PAUSE)
+    async def pause() -> tuple[dict[str, Any], int]:
+        operators.check_admin(request)
+        deployments, query = addressed(fleet)
+        try:
+            hold_only = yes_or_no(request.args.get(_HOLD_ONLY, "no"))
+        except ValueError as error:
+            raise ProxyError(400, f"{_HOLD_ONLY}: {error}", _HOLD_ONLY) from None
+        failed = await all_failures(pauses.pause(one, query, hold_only) for one in deployments)
+        return control_answer(failed, status="held until /resume" if failed else "paused")
 
-    @app.post("/instances/add")
-    async def add() -> dict[str, Any]:
-        pool, specs = await read_change()
-        # All or nothing.
-        for spec in specs:
-            if why := admin.why_not_added(pool, spec):
-                raise ProxyError(400, why)
-        for spec in specs:
-            admin.add(pool, spec)
-        return answer("added", specs)
+    @app.post(probes.RESUME)
+    async def resume() -> tuple[dict[str, Any], int]:
+        operators.check_admin(request)
+        deployments, query = addressed(fleet)
+        if _DEPLOYMENT not in request.args:
+            # One that has lost its members, or its place in the file, may still hold requests.
+            deployments = [
+                one for one in fleet.all() if one in deployments or one.state.gate.is_closed
+            ]
+        failed = await all_failures(pauses.resume(one, query) for one in deployments)
+        return control_answer(failed, status="resumed")
 
-    @app.post("/instances/drain")
-    async def drain() -> dict[str, Any]:
-        pool, specs = await read_change()
-        endpoints = _members(admin, pool, specs)
-        is_news = not all(endpoint.lifecycle.is_drained for endpoint in endpoints)
-        for endpoint in endpoints:
-            admin.drain(endpoint)
-        waiting = sum(map(admin.requests_that_need, endpoints))
-        is_empty = not waiting and all(map(admin.has_withdrawn, endpoints))
-        return answer("drained", specs, is_news) | {"empty": is_empty, "open_requests": waiting}
+    @app.get(probes.IS_PAUSED)
+    async def is_paused() -> dict[str, bool]:
+        operators.check_admin(request)
+        deployments, _ = addressed(fleet)
+        return {"is_paused": any(one.state.gate.is_closed for one in deployments)}
 
-    @app.post("/instances/remove")
-    async def remove() -> dict[str, Any]:
-        pool, specs = await read_change()
-        present = [spec for spec in specs if not admin.is_removed(spec.address)]
-        endpoints = _members(admin, pool, present)
-        if rest := {node for one in endpoints for node in admin.group_of(one)}.difference(
-            endpoints
-        ):
-            others = ", ".join(sorted(str(node.address) for node in rest))
-            raise ProxyError(400, f"a group is removed as one: name {others} too", "instances")
-        for endpoint in endpoints:
-            admin.remove(endpoint)
-        return answer("removed", specs)
+    checking = asyncio.Lock()
 
-
-def _parse(body: RequestBody, admin: Admin) -> tuple[Pool | None, list[EndpointSpec]]:
-    try:
-        change = msgspec.json.decode(body.data, type=_Change)
-        names = [change.instances] if isinstance(change.instances, str) else change.instances
-        specs = list({spec.address: spec for spec in map(EndpointSpec.parse, names)}.values())
-    except ValueError as error:
-        raise ProxyError(400, f"cannot read the instances: {error}", "instances") from None
-    if not specs:
-        raise ProxyError(400, "the list of instances is empty", "instances")
-    pools = admin.pools
-    if change.type is not None and change.type not in pools:
-        raise ProxyError(400, f"type is {change.type!r:.60}, not prefill or decode", "type")
-    return pools.get(change.type or ""), specs
-
-
-def _members(admin: Admin, pool: Pool | None, specs: list[EndpointSpec]) -> list[Endpoint]:
-    endpoints = []
-    for spec in specs:
-        if not (found := [e for e in admin.find(spec.address) if not pool or e.role == pool.role]):
-            raise ProxyError(404, _not_a_member(admin, pool, spec), "instances")
-        endpoints += found
-    return endpoints
-
-
-def _not_a_member(admin: Admin, pool: Pool | None, spec: EndpointSpec) -> str:
-    for node in admin.pools["decode"].endpoints.values():
-        if node.heartbeat and str(spec.address) in (rank.address for rank in node.heartbeat.ranks):
-            return (
-                f"{spec.address} is a rank, and its group needs it: name its node, {node.address}"
-            )
-    return f"{spec.address} is not a {f'{pool.role} ' if pool else ''}member of this front door"
+    @app.post("/check")
+    async def run_check() -> Any:
+        operators.check_admin(request)
+        deployments, _ = addressed(fleet)
+        async with checking:
+            checks = await asyncio.gather(*map(check, deployments))
+        is_ok = not any(finding.level == FAULT for one in checks for finding in one.findings)
+        return msgspec.to_builtins(CheckReport(is_ok, checks))

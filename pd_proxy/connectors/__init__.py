@@ -6,6 +6,7 @@ from pd_proxy.connectors.base import Connector
 from pd_proxy.connectors.echo import AscendMooncake, Nixl
 from pd_proxy.connectors.lmcache import LmCache
 from pd_proxy.connectors.mooncake import Mooncake
+from pd_proxy.connectors.none import NoHandoff
 from pd_proxy.connectors.offloading import Offloading, OffloadingP2p
 from pd_proxy.connectors.p2p_nccl import P2pNccl
 from pd_proxy.connectors.shared_storage import SharedStorage
@@ -21,4 +22,5 @@ CONNECTORS: dict[str, Connector] = {
     "offloading-p2p": OffloadingP2p(),
     "lmcache": LmCache(),
     "shared-storage": SharedStorage(),
+    "none": NoHandoff(),
 }

@@ -53,6 +53,7 @@ class Connector:
     """One way of handing KV from a prefiller to a decoder, as the proxy sees it."""
 
     mode = HandoffMode.PREFILL_FIRST
+    has_prefill_stage = True
     # Whether a decoder that is sent the plain request computes the prompt for itself.
     decoder_can_prefill = True
     # Whether the decode leg may be opened before the prefill has finished.
@@ -68,6 +69,8 @@ class Connector:
     can_read_expired_kv = False
     # How many seconds an engine keeps KV for a hand-off that does not finish. 0 if it keeps none.
     kv_lease = 0.0
+    # KV moves in whole units of this many tokens, and the decoder computes the rest.
+    kv_unit = 1
     # The default wait for a callback or a report, in seconds.
     signal_timeout = 0.0
 
@@ -86,6 +89,10 @@ class Connector:
     def lease_terms(self, prefillers_version: str) -> tuple[float, bool]:
         """Return the lease's seconds, and whether a decoder renews it while the request waits."""
         return self.kv_lease, False
+
+    def needs_rank_header(self, facts: HandoffFacts) -> bool:
+        """Say whether the hand-off fails unless the prefiller uses the rank that we name."""
+        return False
 
     def objection(self, endpoint: Endpoint) -> str:
         """Say why this connector cannot work with the endpoint, or "" if it can."""

@@ -9,4 +9,5 @@ class LmCache(VllmConnector):
 
     mode = HandoffMode.GATED
     finds_kv_by_content = True
+    kv_unit = 256
     signal_timeout = 10.0

@@ -32,6 +32,9 @@ class Mooncake(VllmConnector):
     def side_channels(self, prefiller: Endpoint) -> list[Address]:
         return [prefiller.kv_address or Address(prefiller.address.host, _BOOTSTRAP_PORT)]
 
+    def needs_rank_header(self, facts: HandoffFacts) -> bool:
+        return len(_ranks(facts)) > 1
+
     def prefill_rank(self, facts: HandoffFacts) -> int:
         ranks = sorted(_ranks(facts))
         named = facts.prefiller.dp_rank

@@ -15,6 +15,10 @@ class _Tier(VllmConnector):
     """Tells the decoder the side channel of the prefill rank."""
 
     decoder_can_wait = True
+    kv_unit = 16
+
+    def needs_rank_header(self, facts: HandoffFacts) -> bool:
+        return facts.prefiller.dp_rank is not None
 
     def side_channels(self, prefiller: Endpoint) -> list[Address]:
         first = prefiller.kv_address or Address(prefiller.address.host, SIDE_CHANNEL_PORT)

@@ -7,3 +7,4 @@ class SharedStorage(VllmConnector):
     """Sends no parameters: the decoder finds the KV by the prompt."""
 
     finds_kv_by_content = True
+    kv_unit = 128  # the largest block size that vLLM uses by default

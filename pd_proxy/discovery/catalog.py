@@ -1,62 +1,103 @@
-"""Which model a request is for, and whether the cluster can serve it."""
+"""Which models a deployment has, and whether it can serve them now. No I/O."""
 
 import math
+from collections.abc import Iterator
+from typing import Any
 
 from pd_proxy.discovery.membership import Membership
+from proxy_core.api.route import Route
+from proxy_core.endpoints.endpoint import cards_of
 from proxy_core.endpoints.pool import Pool
-from proxy_core.endpoints.prober import Prober
 from proxy_core.errors import ProxyError
 
-_NAMES_SHOWN = 20
 _NO_COMMON_MODEL = "no model is being served by both a prefiller and a decoder"
+_NO_COMMON_REVISION = "no prefiller that is up has the same revision as a decoder"
 
 
 class Catalog:
     """Answers questions about models from what the endpoints of both roles have listed."""
 
-    def __init__(self, membership: Membership, prober: Prober) -> None:
+    def __init__(
+        self,
+        membership: Membership,
+        needs_prefillers: bool,
+        aliases: dict[str, str],
+        takes_any_model: bool,
+    ) -> None:
+        self.takes_any_model = takes_any_model
         self._membership = membership
-        self._prober = prober
+        self._aliases = aliases
+        self._both = membership.prefillers, membership.decoders
+        self._needed = self._both if needs_prefillers else self._both[1:]
 
-    async def require(self, model: str) -> None:
-        """Raise 404 for a model that no one has, and 503 for one that cannot be served now."""
-        pools = self._membership.prefillers, self._membership.decoders
-        if not _why_unserved(model, pools):
-            return
-        if reason := _why_unserved("", pools):
-            raise ProxyError(502 if any(pool.refuses_our_key() for pool in pools) else 503, reason)
-        await self._prober.refresh_models()
-        if not (reason := _why_unserved(model, pools)):
-            return
-        endpoints = self._membership.endpoints()
-        listed = sorted({name for endpoint in endpoints for name in endpoint.model_names})
-        if not model or model in listed or model in self._membership.models_of_the_departed:
-            is_key = any(pool.refuses_our_key(model) for pool in pools)
-            raise ProxyError(502 if is_key else 503, reason)
-        others = ", ".join(listed[:_NAMES_SHOWN]) + ", ..." * (len(listed) > _NAMES_SHOWN)
-        message = f"The model `{model[:200]}` does not exist. This cluster has: {others}."
-        raise ProxyError(404, message, "model")
+    def model_for(self, name: str) -> str:
+        """Return the engines' own name for what a client has asked for."""
+        return self._aliases.get(name, name)
+
+    def routed_as(self, model: str) -> str:
+        """Return the model that an engine must list in order to get the request."""
+        if not self.takes_any_model:
+            return model
+        # An adapter that one engine has loaded can be loaded by any engine with its parent.
+        card = next((card for card in self._cards() if card["id"] == model), None)
+        return str(card.get("parent") or model) if card else ""
+
+    def why_unserved(self, model: str, route: Route | None = None) -> str:
+        """Return "" if a request for the model can be served now."""
+        if route and route.runs_model and not route.generates:
+            reasons = [pool.why_empty(model) for pool in self._both]
+            return reasons[1] if all(reasons) else ""
+        return "; ".join(filter(None, [pool.why_empty(model) for pool in self._needed]))
+
+    def refusal(self, model: str, route: Route) -> ProxyError:
+        """Return the error for a model that is not served now."""
+        if self.why_unserved("", route):
+            model = ""
+        is_key = any(pool.refuses_our_key(model) for pool in self._needed)
+        return ProxyError(502 if is_key else 503, self.why_unserved(model, route))
+
+    def lists(self, model: str) -> bool:
+        """Say whether some member has named the model, whether or not it is up."""
+        return any(model in e.model_names for pool in self._both for e in pool.endpoints.values())
+
+    def knows(self, model: str) -> bool:
+        return self.lists(model) or model in self._membership.models_of_the_departed
+
+    def names(self) -> set[str]:
+        listed = {card["id"] for card in self._cards()}
+        return listed | {name for name, model in self._aliases.items() if model in listed}
+
+    def cards(self, is_paused: bool) -> list[dict[str, Any]]:
+        """Return the entries of /v1/models. A model's has the longest context of its engines."""
+        endpoints = [e for e in self._membership.endpoints() if is_paused or e.lifecycle.can_serve]
+        by_id = {card["id"]: card for card in cards_of(endpoints)}
+        for name, model in self._aliases.items():
+            if model in by_id:
+                by_id[name] = by_id[model] | {"id": name}
+        return list(by_id.values())
 
     def why_not_serving(self) -> str:
-        """Return "" while some model has both a prefiller and a decoder."""
-        pools = self._membership.decoders, self._membership.prefillers
-        if reason := _why_unserved("", pools[::-1]):
+        """Return "" while some model has all the engines that it needs."""
+        if (reason := self.why_unserved("")) or len(self._needed) == 1:
             return reason
-        decoded, prefilled = (
-            {endpoint.model_names for endpoint in pool.serving()} for pool in pools
-        )
+        prefilled, decoded = (_offers(pool) for pool in self._both)
         # An engine that lists no models serves any.
-        is_served = any(
-            not (ours and theirs) or ours & theirs for ours in decoded for theirs in prefilled
-        )
-        return "" if is_served else _NO_COMMON_MODEL
+        revisions_agree = [
+            ours == theirs
+            for our_models, ours in decoded
+            for their_models, theirs in prefilled
+            if not (our_models and their_models) or our_models & their_models
+        ]
+        if any(revisions_agree):
+            return ""
+        return _NO_COMMON_REVISION if revisions_agree else _NO_COMMON_MODEL
 
     def max_model_len(self, model: str) -> float:
         """Return the longest context of any decoder that has the model, whether or not it is up."""
         endpoints = self._membership.decoders.endpoints.values()
         return max((e.max_model_len for e in endpoints if e.serves(model)), default=math.inf)
 
-    def default_model(self) -> str:
+    def default_model(self, route: Route) -> str:
         """Choose the model for a request that names none. It is "" if all engines agree.
 
         Left to their own defaults, a prefiller could hand one model's KV to another's decoder.
@@ -64,13 +105,15 @@ class Catalog:
         listings = {one.model_names for one in self._membership.endpoints() if one.models}
         if len(listings) <= 1:
             return ""
-        pools = self._membership.decoders, self._membership.prefillers
-        for endpoint in (endpoint for pool in pools for endpoint in pool.endpoints.values()):
-            for model in endpoint.models:
-                if not _why_unserved(model["id"], pools):
-                    return str(model["id"])
+        for card in self._cards():
+            if not self.why_unserved(card["id"], route):
+                return str(card["id"])
         raise ProxyError(503, _NO_COMMON_MODEL)
 
+    def _cards(self) -> Iterator[dict[str, Any]]:
+        pools = reversed(self._both)
+        return (card for pool in pools for one in pool.endpoints.values() for card in one.models)
 
-def _why_unserved(model: str, pools: tuple[Pool, ...]) -> str:
-    return "; ".join(filter(None, (pool.why_empty(model) for pool in pools)))
+
+def _offers(pool: Pool) -> set[tuple[frozenset[str], str]]:
+    return {(one.model_names, build.revision) for one in pool.serving() for build in one.builds}

@@ -6,9 +6,10 @@ it reports that it is no longer drained. A DP proxy that restarts forgets the dr
 again.
 """
 
+from proxy_core.endpoints.lifecycle import State
 from proxy_core.status import HeldOut
 from registry.address import Address
-from registry.messages import Goodbye, Heartbeat, NodeCommand
+from registry.messages import Goodbye, Heartbeat, NodeCommand, RankCommand
 
 
 class Cordons:
@@ -21,6 +22,17 @@ class Cordons:
         self._resuming: set[Address] = set()
         # Each removed address that still sends heartbeats, with the sender's incarnation.
         self._turned_away: dict[Address, str] = {}
+        # What to tell a DP proxy about its independent ranks, until its heartbeat shows it done.
+        self._for_ranks: dict[Address, dict[Address, NodeCommand]] = {}
+
+    def restore(self, drained: dict[Address, str], removed: set[Address]) -> None:
+        self._drained, self.removed = drained, removed
+
+    def drains(self) -> dict[Address, str]:
+        return dict(self._drained)
+
+    def tell_rank(self, node: Address, rank: Address, command: NodeCommand) -> None:
+        self._for_ranks.setdefault(node, {})[rank] = command
 
     def drain(self, address: Address) -> None:
         self._drained.setdefault(address, "")
@@ -29,9 +41,12 @@ class Cordons:
     def remove(self, address: Address) -> None:
         self.removed.add(address)
 
-    def put_back(self, address: Address, last: Heartbeat | None) -> None:
+    def readmit(self, address: Address) -> None:
         self.removed.discard(address)
         self._turned_away.pop(address, None)
+
+    def put_back(self, address: Address, last: Heartbeat | None) -> None:
+        self.readmit(address)
         # A needless RESUME would stay pending, and undo the next drain made at any PD proxy.
         if self._drained.pop(address, None) is not None or last is None or last.drained:
             self._resuming.add(address)
@@ -56,6 +71,13 @@ class Cordons:
 
     def hear(self, heartbeat: Heartbeat) -> None:
         address = heartbeat.http_address
+        if pending := self._for_ranks.pop(address, None):
+            is_drained = {one.address: one.state == State.DRAINED for one in heartbeat.ranks}
+            self._for_ranks[address] = {
+                rank: command
+                for rank, command in pending.items()
+                if is_drained.get(str(rank)) is (command is NodeCommand.RESUME)
+            }
         if not heartbeat.drained:
             self._resuming.discard(address)
             if heartbeat.incarnation and self._drained.get(address) == heartbeat.incarnation:
@@ -63,7 +85,14 @@ class Cordons:
         elif address in self._drained:
             self._drained[address] = heartbeat.incarnation
 
-    def command_for(self, heartbeat: Heartbeat) -> NodeCommand | None:
+    def commands_for(self, heartbeat: Heartbeat) -> list[NodeCommand | RankCommand]:
+        commands: list[NodeCommand | RankCommand] = []
+        if command := self._command_for_node(heartbeat):
+            commands.append(command)
+        pending = self._for_ranks.get(heartbeat.http_address, {})
+        return commands + [RankCommand(command, rank) for rank, command in pending.items()]
+
+    def _command_for_node(self, heartbeat: Heartbeat) -> NodeCommand | None:
         address = heartbeat.http_address
         # Only a DP proxy lists ranks, or reads commands.
         if not (heartbeat.ranks or heartbeat.drained):

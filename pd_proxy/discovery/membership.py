@@ -9,6 +9,7 @@ from collections import deque
 from pd_proxy.connectors.base import Connector
 from pd_proxy.discovery.cordons import Cordons
 from pd_proxy.link.links import Links
+from pd_proxy.scheduling.matching import Matching
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.endpoints.lifecycle import State
 from proxy_core.endpoints.pool import Pool
@@ -24,6 +25,8 @@ from registry.messages import Goodbye, Heartbeat, Role, encode_command, encode_r
 log = logging.getLogger(__name__)
 
 _MODELS_REMEMBERED = 1024
+# A lost member may come back under another address, so we report it only for this long.
+_LOST_FOR = 600.0
 # For each pool, so that registrations cannot take all our memory and probing time.
 MOST_ENDPOINTS = 4096
 _MOST_RANKS = 65536
@@ -36,7 +39,7 @@ class Membership:
         self,
         prefillers: Pool,
         decoders: Pool,
-        connector: Connector,
+        matching: Matching,
         registration_timeout: float,
         prober: Prober,
         links: Links,
@@ -49,7 +52,10 @@ class Membership:
         self.dropped = ThrottledCounter(log, "surplus", "keyless")
         self.cordons = Cordons()
         self._pools = {Role.PREFILL: prefillers, Role.DECODE: decoders}
-        self._connector = connector
+        # When each member was lost that stopped its heartbeats without a goodbye, and why.
+        self.lost: dict[Address, tuple[float, str]] = {}
+        self._connector = Connector()
+        self._matching = matching
         self._registrations: LeaseTable[Endpoint] = LeaseTable(registration_timeout)
         self._prober = prober
         self._links = links
@@ -58,6 +64,13 @@ class Membership:
         self._with_key: set[Endpoint] = set()
         # These have left but are still probed, since their open requests would hang if they froze.
         self._departing: list[Endpoint] = []
+        self._awaited: set[Endpoint] = set()  # those of them that a reload is about to add
+
+    def set_connector(self, connector: Connector) -> None:
+        if connector is not self._connector:
+            self._connector = connector
+            for endpoint in self.endpoints():
+                self.refresh(endpoint)
 
     def endpoints(self) -> list[Endpoint]:
         return [*self.prefillers.endpoints.values(), *self.decoders.endpoints.values()]
@@ -120,7 +133,7 @@ class Membership:
         self._send_command(endpoint)
 
     def _send_command(self, endpoint: Endpoint) -> None:
-        if endpoint.heartbeat and (command := self.cordons.command_for(endpoint.heartbeat)):
+        for command in self.cordons.commands_for(endpoint.heartbeat) if endpoint.heartbeat else ():
             self._answers[endpoint](encode_command(command))
 
     async def expire_registrations(self) -> None:
@@ -131,9 +144,16 @@ class Membership:
                 if self._prober.own_pauses.any_since(now - self._registrations.duration):
                     self._registrations.renew(endpoint, now)
                 else:
-                    self.leave(endpoint, f"no heartbeat for {self._registrations.duration:g} s")
+                    self._lose(endpoint, now)
             self._forget_the_idle()
+            self.lost = {at: it for at, it in self.lost.items() if it[0] > now - _LOST_FOR}
             await asyncio.sleep(self._registrations.next_expiry(now) - now)
+
+    def _lose(self, endpoint: Endpoint, now: float) -> None:
+        why = f"no heartbeat for {self._registrations.duration:g} s"
+        if not (endpoint.named or endpoint.lifecycle.is_drained):
+            self.lost[endpoint.address] = now, f"{endpoint.label} was lost: {why}"
+        self.leave(endpoint, why)
 
     def _peers_of(self, node: Endpoint) -> list[Address]:
         has_key = node in self._with_key
@@ -146,22 +166,54 @@ class Membership:
 
     def _forget_the_idle(self) -> None:
         for endpoint in list(self._departing):
-            if not endpoint.in_flight:
+            is_needed = endpoint in self._awaited or endpoint in self.pool_of(endpoint).dropped
+            if not (endpoint.in_flight or is_needed):
                 self._departing.remove(endpoint)
                 self._prober.forget(endpoint)
 
     def add(self, pool: Pool, spec: EndpointSpec, named: bool) -> Endpoint:
         """The caller goes on to `refresh` it, or to record its heartbeat."""
+        endpoint = self._outside(pool, spec)
+        self._departing.remove(endpoint)
+        if endpoint in pool.dropped:
+            pool.dropped.remove(endpoint)
+        endpoint.set_named(named)
+        pool.put_last(endpoint)
+        self.lost.pop(spec.address, None)
+        self._matching.forget()
+        return endpoint
+
+    async def look_ahead_at(self, pool: Pool, spec: EndpointSpec) -> None:
+        """Probe an address that is about to be added, so that it can serve from that moment."""
+        self._awaited.add(endpoint := self._outside(pool, spec))
+        await self._prober.probe(endpoint)
+
+    def stop_looking_ahead(self) -> None:
+        self._awaited.clear()
+
+    def _outside(self, pool: Pool, spec: EndpointSpec) -> Endpoint:
+        """Return an endpoint that is probed, but is not in the pool."""
         for endpoint in self._departing:
+            # If it is back, its open requests still count towards its load.
             if endpoint.spec == spec and endpoint.role == pool.role:
-                # It is back, and its open requests still count towards its load.
-                self._departing.remove(endpoint)
-                endpoint.set_named(named)
-                pool.put_last(endpoint)
                 return endpoint
-        endpoint = pool.add(spec, named)
+        self._departing.append(endpoint := pool.new_endpoint(spec, named=True))
         self._prober.watch(endpoint, self._health_changed, self._is_idle)
         return endpoint
+
+    def drop(self, endpoint: Endpoint) -> None:
+        """The config file no longer names it. Until `let_go`, open requests can fall back on it."""
+        endpoint.set_named(False)
+        if endpoint.lifecycle.is_on_duty:
+            self.pool_of(endpoint).dropped.append(endpoint)
+            endpoint.lifecycle.drained("the config file no longer names it")
+        self.leave(endpoint, "the config file no longer names it")
+
+    def let_go(self, endpoint: Endpoint) -> None:
+        if endpoint in (dropped := self.pool_of(endpoint).dropped):
+            dropped.remove(endpoint)
+        self._matching.forget()
+        self._forget_the_idle()
 
     def _is_idle(self, endpoint: Endpoint) -> bool:
         # A link has pings of its own, which show a node's death or freeze.
@@ -169,6 +221,7 @@ class Membership:
 
     def _health_changed(self, endpoint: Endpoint) -> None:
         pool = self.pool_of(endpoint)
+        self._matching.forget()
         self._upstream.follow_health(endpoint, can_be_replaced=not pool.why_empty())
         pool.changed()
 
@@ -180,6 +233,7 @@ class Membership:
         was_ready = before is None or before.ready
         if restarted:
             log.info("%s restarted", endpoint.label)
+            self._prober.doubt_listing(endpoint)
         if was_ready and not heartbeat.ready:
             log.info("%s is not ready: %r", endpoint.label, endpoint.lifecycle.duty_reason)
         if restarted or (heartbeat.ready and not was_ready):
@@ -196,6 +250,7 @@ class Membership:
             self._prober.probe_now(endpoint)
             return
         pool.remove(endpoint)
+        self._matching.forget()
         self._departing.append(endpoint)
         self._forget_the_idle()
         remembered = self.models_of_the_departed
@@ -218,7 +273,11 @@ class Membership:
 
     def _record(self, endpoint: Endpoint, heartbeat: Heartbeat | None) -> None:
         pool, had_ranks, group = self.pool_of(endpoint), endpoint.lists_ranks, endpoint.group
+        builds = endpoint.builds
         endpoint.note_heartbeat(heartbeat)
+        if endpoint.builds != builds:
+            self._matching.forget()
+            self._prober.doubt_listing(endpoint)
         if endpoint.group != group:
             pool.regroup(endpoint)
         load = heartbeat.load if heartbeat else {}

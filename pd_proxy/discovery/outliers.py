@@ -6,6 +6,7 @@
    again, unless a success or a restart has cleared its record.
 3. At most half of a model's endpoints are ejected, so that a request that fails everywhere cannot
    push all the work onto a few.
+4. Behind a DP proxy with independent ranks, all this applies to each rank and not to the node.
 """
 
 import asyncio
@@ -17,7 +18,6 @@ from weakref import WeakKeyDictionary
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.endpoints.lifecycle import Epoch
 from proxy_core.endpoints.pool import Pool
-from proxy_core.endpoints.stats import MemberStats
 from proxy_core.errors import Cause
 
 log = logging.getLogger(__name__)
@@ -32,21 +32,24 @@ _LONGEST_REST_FACTOR = 16
 
 @dataclass
 class _Record:
-    strikes: Counter[MemberStats] = field(default_factory=Counter)
+    strikes: Counter[str] = field(default_factory=Counter)
     rest_factor: int = 1
 
 
 class OutlierDetector:
     """Counts each member's failures in a row, and ejects by the rules above."""
 
-    def __init__(self, first_rest: float) -> None:
+    def __init__(self) -> None:
         self.ejections = 0
-        self._first_rest = first_rest
+        self._first_rest = 0.0
         self._records: WeakKeyDictionary[Epoch, _Record] = WeakKeyDictionary()
+
+    def configure(self, first_rest: float) -> None:
+        self._first_rest = first_rest
 
     def note_success(self, rank: Rank) -> None:
         record = self._records.get(rank.endpoint.lifecycle.epoch)
-        if record and record.strikes.pop(rank.stats, 0):
+        if record and record.strikes.pop(_culprit(rank), 0):
             record.rest_factor = 1
 
     def note_failure(self, rank: Rank, cause: Cause, why: str, pool: Pool, model: str) -> None:
@@ -54,16 +57,44 @@ class OutlierDetector:
         if not (strikes := _STRIKES_BY_CAUSE.get(cause)) or lifecycle.is_ejected:
             return
         record = self._records.setdefault(lifecycle.epoch, _Record())
-        record.strikes[rank.stats] += strikes
-        if record.strikes[rank.stats] < _STRIKES or not self._first_rest or not lifecycle.can_serve:
+        record.strikes[_culprit(rank)] += strikes
+        is_out = record.strikes[_culprit(rank)] >= _STRIKES
+        if not (is_out and self._first_rest and lifecycle.can_serve):
+            return
+        if rank.endpoint.is_independent and len(rank.endpoint.ranks) > 1:
+            if _can_spare_rank(rank):
+                _eject_rank(rank, self._next_rest(record), why, pool)
             return
         group = [node for node in pool.group_of(rank.endpoint) if not node.lifecycle.is_ejected]
         if _can_spare(len(group), pool, model):
-            rest = self._first_rest * record.rest_factor
-            record.rest_factor = min(2 * record.rest_factor, _LONGEST_REST_FACTOR)
-            self.ejections += 1
+            rest = self._next_rest(record)
             for node in group:
                 _eject(node, rest, why, pool)
+
+    def _next_rest(self, record: _Record) -> float:
+        rest = self._first_rest * record.rest_factor
+        record.rest_factor = min(2 * record.rest_factor, _LONGEST_REST_FACTOR)
+        self.ejections += 1
+        return rest
+
+
+def _culprit(rank: Rank) -> str:
+    return rank.name if rank.endpoint.is_independent else rank.stats.name
+
+
+def _can_spare_rank(rank: Rank) -> bool:
+    node = rank.endpoint
+    return rank in node.ranks and len(node.resting_ranks) + 1 < len(node.ranks)
+
+
+def _eject_rank(rank: Rank, rest: float, why: str, pool: Pool) -> None:
+    def readmit() -> None:
+        rank.endpoint.set_resting(rank.name, False)
+        pool.changed()
+
+    rank.endpoint.set_resting(rank.name, True)
+    log.warning("rank %s of %s is ejected for %g s: %s", rank.name, rank.endpoint.label, rest, why)
+    asyncio.get_running_loop().call_later(rest, readmit)
 
 
 def _eject(endpoint: Endpoint, rest: float, why: str, pool: Pool) -> None:

@@ -9,6 +9,7 @@ import math
 import time
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import msgspec
 
@@ -16,7 +17,7 @@ from pd_proxy.connectors.base import Connector
 from pd_proxy.kv.cache_salts import CacheSalts, Salt
 from pd_proxy.kv.lease import KvLease, Outcome, Terms
 from proxy_core.endpoints import signs
-from proxy_core.endpoints.activity import Signs
+from proxy_core.endpoints.activity import Activity, Signs
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.endpoints.prober import Prober
 from proxy_core.errors import Cause, ProxyError
@@ -38,14 +39,29 @@ class Offer(msgspec.Struct, frozen=True):
     request_id: str
     is_streamed: bool
     salt: Salt
+    activity: Activity
 
     def signs(self, now: float) -> Signs:
         is_vllm = bool(self.decoder.endpoint.version)
-        return self.decoder.stats.activity.signs(self.leg, self.is_streamed, is_vllm, now)
+        return self.activity.signs(self.leg, self.is_streamed, is_vllm, now)
+
+
+class LeaseRules(NamedTuple):
+    """What decides the terms of a lease. A reload changes them only for later hand-offs."""
+
+    connector: Connector
+    seconds: float | None  # the operator's figure, if there is one
+
+    def terms(self, prefillers_version: str) -> Terms:
+        seconds, is_renewed = self.connector.lease_terms(prefillers_version)
+        if not 0 < seconds < math.inf:
+            return Terms()
+        return Terms(self.seconds or seconds, is_renewed)
 
 
 @dataclass(slots=True)
 class _Watched:
+    rules: LeaseRules
     since: float
     prefiller: Rank | None = None
     offer: Offer | None = None
@@ -55,13 +71,11 @@ class _Watched:
 class LeaseWatch:
     """Watches the open leases. Each begins and ends here, so that each outcome is counted."""
 
-    def __init__(self, connector: Connector, seconds: float | None, prober: Prober) -> None:
-        """`seconds` is the operator's figure for the lease, if there is one."""
+    def __init__(self, salts: CacheSalts, prober: Prober) -> None:
         self.released = 0
-        self.salts = CacheSalts()
+        self.salts = salts
         self.mishaps = ThrottledCounter(log, "stranded", "expired")
-        self._connector = connector
-        self._seconds = seconds
+        self._interval = Terms().look_interval
         self._prober = prober
         self._leases: dict[KvLease, _Watched] = {}
         self._looks: dict[Endpoint, asyncio.Task[None]] = {}
@@ -69,15 +83,18 @@ class LeaseWatch:
     def __len__(self) -> int:
         return len(self._leases)
 
-    def begin(self) -> KvLease:
+    def configure(self, rules: LeaseRules) -> None:
+        self._interval = rules.terms("").look_interval
+
+    def begin(self, rules: LeaseRules) -> KvLease:
         lease = KvLease()
-        self._leases[lease] = _Watched(time.monotonic())
+        self._leases[lease] = _Watched(rules, time.monotonic())
         return lease
 
     def begin_prefill(self, lease: KvLease, prefiller: Rank) -> None:
         if watched := self._leases.get(lease):
             watched.prefiller, watched.since = prefiller, time.monotonic()
-            lease.begin_prefill(self._terms(prefiller.endpoint.version), watched.since)
+            lease.begin_prefill(watched.rules.terms(prefiller.endpoint.version), watched.since)
 
     def end_prefill(self, lease: KvLease) -> None:
         if (watched := self._leases.get(lease)) and watched.prefiller:
@@ -96,7 +113,7 @@ class LeaseWatch:
         if watched := self._leases.get(lease):
             lease.offer()
             watched.offer, watched.since = offer, time.monotonic()
-            if self._connector.can_read_expired_kv:
+            if watched.rules.connector.can_read_expired_kv:
                 offer.salt.expect(lease, watched.since)
 
     def rule_out_late_read(self, lease: KvLease) -> None:
@@ -131,9 +148,10 @@ class LeaseWatch:
         self.give_up(lease)
         if outcome is not Outcome.STRANDED:
             self.rule_out_late_read(lease)
-        if offer := self._leases.pop(lease).offer:
-            offer.salt.retire_if_unread(lease)
-        if not self._connector.kv_lease:
+        watched = self._leases.pop(lease)
+        if watched.offer:
+            watched.offer.salt.retire_if_unread(lease)
+        if not watched.rules.connector.kv_lease:
             return
         if outcome is Outcome.RELEASED:
             self.released += 1
@@ -141,20 +159,13 @@ class LeaseWatch:
             self.mishaps.add("stranded", f"an engine may keep a request's KV for nothing: {why}")
 
     async def run(self) -> None:
-        terms = self._terms("")
         try:
             while True:
-                await asyncio.sleep(terms.look_interval)
-                self._look_around(terms.look_interval)
+                await asyncio.sleep(self._interval)
+                self._look_around(self._interval)
         finally:
             for look in self._looks.values():
                 look.cancel()
-
-    def _terms(self, version: str) -> Terms:
-        seconds, is_renewed = self._connector.lease_terms(version)
-        if not 0 < seconds < math.inf:
-            return Terms()
-        return Terms(self._seconds or seconds, is_renewed)
 
     def _look_around(self, interval: float) -> None:
         now = time.monotonic()

@@ -18,7 +18,8 @@ from pd_proxy.connectors.base import Connector, HandoffFacts
 from pd_proxy.failure import Failure
 from pd_proxy.kv.lease import KvLease, Outcome
 from pd_proxy.kv.lease_watch import LeaseWatch, Offer
-from pd_proxy.rank_headers import headers_to_reach
+from pd_proxy.rank_headers import build_header, headers_to_reach
+from pd_proxy.scheduling.matching import can_exchange_kv
 from proxy_core.api.route import Usage
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.endpoints.pool import Pool
@@ -46,6 +47,7 @@ _MOST_AT_ONCE = 1024
 class HeldKv(msgspec.Struct, frozen=True):
     """KV on a prefiller, whose parameters no decoder has seen."""
 
+    connector: Connector
     exchange: Exchange
     model: str
     prefiller: Rank
@@ -65,7 +67,6 @@ class Releaser:
 
     def __init__(
         self,
-        connector: Connector,
         leases: LeaseWatch,
         decoders: Pool,
         upstream: Upstream,
@@ -73,7 +74,6 @@ class Releaser:
         admission: Admission,
     ) -> None:
         self._admission = admission
-        self._connector = connector
         self._leases = leases
         self._decoders = decoders
         self._upstream = upstream
@@ -84,18 +84,18 @@ class Releaser:
         return len(self._tasks)
 
     def release(self, held: HeldKv) -> None:
-        if self._connector.kv_lease:
+        if held.connector.kv_lease:
             why = "no decoder could release it"
             self.take_over(held.lease, self._release(held), why, held.exchange.body.size)
         else:
             self._leases.end(held.lease, Outcome.VOID)
 
     def see_prefill_through(
-        self, leg: Leg, facts: HandoffFacts, model: str, lease: KvLease
+        self, connector: Connector, leg: Leg, facts: HandoffFacts, model: str, lease: KvLease
     ) -> None:
         """The client has left. Wait briefly for the prefill, and release its KV if it finishes."""
         why = "its client left while the prefiller was not answering"
-        work = self._after_prefill(leg, facts, model, lease)
+        work = self._after_prefill(connector, leg, facts, model, lease)
         if self.take_over(lease, work, why, facts.exchange.body.size):
             leg.hand_over()
 
@@ -128,7 +128,7 @@ class Releaser:
             task.cancel()
 
     async def _after_prefill(
-        self, leg: Leg, facts: HandoffFacts, model: str, lease: KvLease
+        self, connector: Connector, leg: Leg, facts: HandoffFacts, model: str, lease: KvLease
     ) -> None:
         try:
             with leg:
@@ -146,12 +146,13 @@ class Releaser:
             return
         self._leases.end_prefill(lease)
         with contextlib.suppress(Failure):
-            patch = self._connector.decode_patch(facts.with_reply(reply.body))
+            patch = connector.decode_patch(facts.with_reply(reply.body))
             if patch is None:
                 self._leases.end(lease, Outcome.VOID)
             else:
                 ranks = facts.prefiller, facts.decoder
-                await self._release(HeldKv(facts.exchange, model, *ranks, patch, lease, {}))
+                held = HeldKv(connector, facts.exchange, model, *ranks, patch, lease, {})
+                await self._release(held)
 
     async def _after_offer(self, lease: KvLease, offer: Offer) -> None:
         left_at, is_stepping = time.monotonic(), False
@@ -192,20 +193,23 @@ class Releaser:
             await asyncio.sleep(_PAUSE)
 
     def _collector(self, held: HeldKv, tried: set[Endpoint]) -> Rank | None:
-        if self._connector.binds_decode_rank:
+        if held.connector.binds_decode_rank:
             return held.decoder if held.decoder.endpoint.lifecycle.can_serve else None
-        ranks = self._decoders.eligible_ranks(held.model, tried)
-        return random.choice(ranks) if ranks else None
+        endpoints, prefiller = self._decoders.eligible(held.model, tried), held.prefiller.endpoint
+        suitable = [one for one in endpoints if can_exchange_kv(prefiller, one)] or [
+            one for one in endpoints if one is held.decoder.endpoint
+        ]
+        return random.choice(random.choice(suitable).ranks) if suitable else None
 
     async def _collect(self, held: HeldKv, decoder: Rank) -> None:
         """Have the decoder pull the KV, and generate one token from it."""
-        exchange, connector = held.exchange.aside(), self._connector
+        exchange, connector = held.exchange.aside(), held.connector
         # If the decoder gets to it too late, no other request must find what it has read.
         salt = {CACHE_SALT: secrets.token_hex(16)} if connector.can_read_expired_kv else {}
         if connector.binds_decode_rank:
             headers = headers_to_reach(decoder, is_bound=True)
         else:
-            headers = dp_rank_header(decoder.dp_rank)
+            headers = dp_rank_header(decoder.dp_rank) + build_header(held.prefiller, decoder)
         # The held patch brings the request id that the prefill had.
         one_token = exchange.route.one_token_patch(exchange.body)
         patch = one_token | held.patch | Patch(salt, headers=headers)

@@ -1,5 +1,7 @@
 """One try at a request, from top to bottom: reserve, prefill, decode, relay."""
 
+import math
+
 from pd_proxy.connectors.base import HandoffFacts, HandoffMode
 from pd_proxy.deployment import Deployment
 from pd_proxy.failure import attributed_to
@@ -11,13 +13,16 @@ from pd_proxy.request.overlap import ConcurrentHandoff, DecodeFirstHandoff
 from pd_proxy.request.prefill import Prefill
 from pd_proxy.request.retries import Retries
 from pd_proxy.request.usage import PromptUsage
+from pd_proxy.scheduling.matching import Need, can_exchange_kv
+from pd_proxy.scheduling.prefixes import demand_of
 from proxy_core.api.events import Ending
 from proxy_core.api.prompt import Prompt
 from proxy_core.api.route import Sequences
-from proxy_core.errors import ProxyError
+from proxy_core.endpoints.endpoint import Endpoint
+from proxy_core.errors import ProxyError, StartOver
 from proxy_core.exchange.exchange import Exchange, new_id
 from proxy_core.http.messages import Reply
-from proxy_core.scheduling.policy import Demand
+from proxy_core.vllm.builds import context_needed
 from proxy_core.vllm.requests import wants_prompt_logprobs
 
 
@@ -43,21 +48,28 @@ class Attempt:
 
     async def run(self) -> Reply | Ending:
         """Raises Failure if a rank is to blame, and ProxyError for any other error."""
-        deployment, client, prompt = self._deployment, self._client, self._prompt
+        deployment, client, retries = self._deployment, self._client, self._retries
+        # A resumed prompt includes earlier output, so it must not update the tokens per byte.
+        rates = None if client.legs_relayed else deployment.state.token_rates
+        tokens = deployment.state.token_rates.tokens(self._prompt)
+        need = self._need(tokens)
+        demand = demand_of(self._prompt, tokens, deployment.decoders.pool.policy)
 
         # 1. Reserve a decode rank. It comes first, because KV is on a lease once it is computed.
-        tokens = deployment.token_rates.tokens(prompt)
-        with await self._retries.reserve(deployment.decoders, Demand(tokens)) as reservation:
-            # A resumed prompt includes earlier output, so it must not update the tokens per byte.
-            rates = None if client.legs_relayed else deployment.token_rates
-            usage = PromptUsage(prompt, tokens, reservation, rates)
-            decode = Decode(deployment, self._exchange, reservation, usage, client, self._retries)
+        with (
+            deployment.state.gate.let_through() as passage,
+            await retries.reserve(deployment.decoders, need, demand) as reservation,
+        ):
+            usage = PromptUsage(self._prompt, tokens, reservation, rates)
+            decode = Decode(deployment, self._exchange, reservation, usage, client, retries)
             with self._choose_handoff(decode, usage) as handoff:
                 # 2. Prefill. Some connectors only prepare it here, and run it beside the decode.
                 patch = await handoff.prefill()
+                self._check_room(decode.rank.endpoint, usage)
 
                 # 3. Decode, and check that the first output is a real answer from the right KV.
                 with attributed_to(reservation.rank), await decode.open(patch, handoff.lease):
+                    passage.end()
                     output = await handoff.first_output()
                     decode.accept(output, handoff.lease)
                     await handoff.settle()
@@ -65,16 +77,36 @@ class Attempt:
                     # 4. Relay the reply to the client.
                     return await decode.relay(output)
 
+    def _need(self, tokens: int) -> Need:
+        if not self._deployment.state.matching.is_uniform:
+            limit = self._exchange.route.token_limit(self._exchange.body)
+            self._retries.require_room(context_needed(tokens, 1), context_needed(tokens, limit))
+        return self._retries.need
+
+    def _check_room(self, decoder: Endpoint, usage: PromptUsage) -> None:
+        """Take the KV to a longer decoder if the prefiller's count shows that this one is short."""
+        if self._deployment.state.matching.is_uniform or not self._spare.held:
+            return
+        limit = self._exchange.route.token_limit(self._exchange.body)
+        length = usage.tokens + (limit if limit < math.inf else 1)
+        if length > decoder.max_model_len and self._retries.is_outgrown(decoder):
+            before = self._retries.need.lengths
+            self._retries.require_room(0, length)
+            if self._retries.need.lengths != before:
+                raise StartOver
+
     def _choose_handoff(self, decode: Decode, usage: PromptUsage) -> Handoff:
         deployment, exchange, spare = self._deployment, self._exchange, self._spare
-        self._release_unusable_kv()
+        self._release_unusable_kv(decode.rank.endpoint)
         # Engines may still hold something under the id of an attempt that failed.
         request_id = new_id() if self._retries.need.is_retry else exchange.request_id
         facts = HandoffFacts(request_id.decode(), exchange, decode.rank)
-        if not spare.held and (cause := self._why_prefill_locally(decode)):
-            deployment.count_local_prefill(cause)
+        if not deployment.connector.has_prefill_stage:
             return LocalPrefill(facts, decode)
-        prefill = Prefill(deployment, exchange, usage, self._client.validator, self._retries)
+        if not spare.held and (cause := self._why_prefill_locally(decode)):
+            deployment.state.count_local_prefill(cause)
+            return LocalPrefill(facts, decode)
+        prefill = Prefill(deployment, facts, usage, self._client.validator, self._retries)
         match deployment.mode:
             case HandoffMode.PREFILL_FIRST | HandoffMode.GATED:
                 prompts = self._sequences.prompts
@@ -84,11 +116,13 @@ class Attempt:
             case HandoffMode.DECODE_FIRST:
                 return DecodeFirstHandoff(deployment, facts, prefill, decode)
 
-    def _release_unusable_kv(self) -> None:
-        """KV from an earlier attempt is reused only if it is fresh, and any rank can read it."""
+    def _release_unusable_kv(self, decoder: Endpoint) -> None:
+        """KV from an earlier attempt is reused only if it is fresh, and this rank can read it."""
         if not (held := self._spare.held):
             return
-        if self._deployment.connector.binds_decode_rank:
+        if held.connector.binds_decode_rank or not can_exchange_kv(
+            held.prefiller.endpoint, decoder
+        ):
             self._spare.release()
         elif not held.is_fresh:
             self._deployment.leases.note_too_late(held.lease)
@@ -113,7 +147,13 @@ class Attempt:
                 return "builtin_tools"
             why = "this cluster's KV connector cannot serve a tool that the engine runs itself"
             raise ProxyError(400, why, "tools")
-        rule = self._deployment.local_prefill_rule
+        deployment, retries = self._deployment, self._retries
+        if retries.local_prefill_cause or retries.pinned:
+            return retries.local_prefill_cause
+        matching, decoder = deployment.state.matching, decode.rank.endpoint
+        if not (deployment.needs_prefillers or matching.has_prefiller(retries.need, decoder)):
+            return "no_prefiller"
+        rule = deployment.local_prefill_rule
         if not rule or self._client.legs_relayed:
             return ""
         cause, note_cached = rule.judge(self._prompt, decode.rank, self._retries.need.model)

@@ -20,6 +20,7 @@ from proxy_core.http import messages as http
 from proxy_core.http.field_values import is_true
 from proxy_core.http.messages import Reply
 from proxy_core.http.patch import Patch
+from proxy_core.observe.timeline import DECODE, HAND_OFF
 from proxy_core.relay.leg import Leg
 from proxy_core.relay.stream import Stream
 from proxy_core.scheduling.load import Reservation
@@ -82,14 +83,19 @@ class Decode:
 
         unseen = exchange.route.unseen_tokens(exchange.body)
         self._metered = MeteredLeg(
-            deployment.meter, leg, self._reservation, exchange.timeline, unseen
+            deployment.state.meter, leg, self._reservation, exchange.timeline, unseen
         )
         request_id = patch.request_id or exchange.request_id.decode()
-        self.offer = Offer(rank, leg, request_id, is_true(exchange.body, "stream"), salt)
+        is_streamed, activity = is_true(exchange.body, "stream"), rank.activity_for(exchange.route)
+        self.offer = Offer(rank, leg, request_id, is_streamed, salt, activity)
+        exchange.timeline.enter(HAND_OFF if lease and is_streamed else DECODE)
+        if deployment.connector.has_prefill_stage:
+            tokens, unit = self._usage.tokens, deployment.connector.kv_unit
+            deployment.state.kv_flow.note_sent(rank, min(tokens, unit) if lease else tokens)
         if lease:
             deployment.leases.offer(lease, self.offer)
         if self.offer.is_streamed and exchange.route.may_hold_output(exchange.body):
-            deployment.held_output.watch(self.offer)
+            deployment.state.held_output.watch(self.offer)
         return leg
 
     def expect_output(self) -> None:
@@ -114,28 +120,33 @@ class Decode:
         else:
             validator.check_reply(output.body, peer)
         self._deployment.leases.consume(lease, self.offer)
+        if lease and self._usage.tokens > self._deployment.connector.kv_unit:
+            self._deployment.state.kv_flow.note_handoff(self.rank)
 
     async def relay(self, output: Reply | Stream) -> Reply | Ending:
         deployment, leg = self._deployment, self.offer.leg
         self._retries.note_output()
+        self._exchange.timeline.enter(DECODE)
         if self._on_output:
             self._on_output()
             self._on_output = None
         if isinstance(output, Reply):
             self._metered.note_reply(output)
-            deployment.outliers.note_success(self.rank)
+            deployment.state.outliers.note_success(self.rank)
             return Reply(output.head, self._usage.correct_reply(output.body))
         leg.set_deadline(deployment.deadlines.stall, "sent no further token")
         with self._metered:
             ending = await self._client.relay(leg, output, self._usage.correct_events)
         if ending is Ending.DONE:
-            deployment.outliers.note_success(self.rank)
+            deployment.state.outliers.note_success(self.rank)
         return ending
 
     def _headers(self) -> http.Headers:
         """docs/wire.md explains the ones that are for a DP proxy."""
         deployment, endpoint = self._deployment, self.rank.endpoint
-        headers = headers_to_reach(self.rank, deployment.connector.binds_decode_rank)
+        headers = headers_to_reach(
+            self.rank, deployment.connector.binds_decode_rank, insists=bool(self._retries.pinned)
+        )
         # A DP proxy has CPU to spare, so it looks at the tokens for us.
         if (wish := self._client.tokens_wish) and deployment.upstream.link_to(endpoint):
             headers.append((http.TOKENS, wish))

@@ -1,20 +1,26 @@
 """The loop that retries and resumes a request until its client has a whole reply, or an error."""
 
+import functools
+import math
+
 from pd_proxy.deployment import Deployment
 from pd_proxy.failure import Failure
 from pd_proxy.kv.release import SpareKv
 from pd_proxy.request.attempt import Attempt
 from pd_proxy.request.client_stream import ClientStream
+from pd_proxy.request.one_leg import queue_for_one_leg
 from pd_proxy.request.retries import Retries
 from pd_proxy.resume.allow_list import is_resumable
 from pd_proxy.resume.plan import CannotResume
 from pd_proxy.resume.tokenizer import Tokenizer
 from proxy_core.api.events import Ending
 from proxy_core.api.route import Sequences
-from proxy_core.errors import ProxyError
+from proxy_core.errors import ProxyError, StartOver
 from proxy_core.exchange.exchange import Exchange
 from proxy_core.http.messages import Reply
 from proxy_core.relay.sink import StreamSink
+
+_PAUSED = "the stream is not resumed, since a pause may have changed the weights"
 
 
 class Generation:
@@ -34,10 +40,12 @@ class Generation:
         may_resume = deployment.retry_limits.resumes > 0 and sequences.is_one
         resumable = may_resume and is_resumable(exchange.route, exchange.body)
         self._client = ClientStream(
-            exchange, sink, resumable, sequences.is_one, deployment.holds_tool_calls
+            exchange, sink, resumable, sequences.is_one, deployment.settings.hold_tool_calls
         )
         self._retries = Retries(deployment, exchange, model)
         self._spare = SpareKv(deployment.releaser)
+        self._gate = deployment.state.gate
+        self._pauses_before = self._gate.closings  # those before the attempt that began the stream
 
     async def run(self) -> Reply | Ending:
         client, retries = self._client, self._retries
@@ -45,13 +53,19 @@ class Generation:
             while True:
                 legs_before = client.legs_relayed
                 try:
+                    await self._sit_out_pause()
                     return await self._attempt().run()
                 except Failure as error:
                     failure = error.drop_traceback()
+                except StartOver:
+                    retries.start_over()
+                    continue
                 except ProxyError as error:
                     return retries.give_up(error, has_streamed=client.legs_relayed > 0)
                 if client.legs_relayed == legs_before:
                     goes_on = await retries.may_retry(failure)
+                elif self._gate.closings != self._pauses_before:
+                    raise ProxyError(503, f"{_PAUSED}: {failure}")
                 elif await client.finish_if_complete(self._tokenizer()):
                     await retries.blame(failure)
                     return Ending.DONE
@@ -62,6 +76,16 @@ class Generation:
         finally:
             client.close()
             self._spare.release()
+
+    async def _sit_out_pause(self) -> None:
+        if self._client.legs_relayed:
+            if self._gate.closings != self._pauses_before:
+                raise ProxyError(503, f"{_PAUSED}: it was cut")
+            return
+        if self._gate.is_closed:
+            self._spare.release()
+            await self._gate.wait(self._exchange.timeline, room=math.inf)
+        self._pauses_before = self._gate.closings
 
     def _attempt(self) -> Attempt:
         return Attempt(
@@ -75,7 +99,9 @@ class Generation:
 
     def _tokenizer(self) -> Tokenizer:
         deployment, model = self._deployment, self._retries.need.model
-        return Tokenizer(deployment.prefillers, deployment.decoders, deployment.upstream, model)
+        queues = deployment.prefillers, deployment.decoders
+        first = functools.partial(queue_for_one_leg, deployment, model)
+        return Tokenizer(first, queues, deployment.upstream, model)
 
     async def _rewind(self, cut: Failure) -> bool:
         """Make the next attempt carry on from what the client has. Return False if it cannot."""

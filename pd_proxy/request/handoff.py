@@ -11,6 +11,7 @@ from pd_proxy.deployment import Deployment
 from pd_proxy.failure import Failure
 from pd_proxy.kv.lease import KvLease, Outcome
 from pd_proxy.kv.release import HeldKv, SpareKv
+from pd_proxy.rank_headers import build_header
 from pd_proxy.request.decode import Decode
 from pd_proxy.request.prefill import Prefill
 from proxy_core.endpoints.endpoint import Endpoint
@@ -85,21 +86,28 @@ class SequentialHandoff(Handoff):
         if held := self._spare.held:
             self._prefill.adopt(held.prefiller, held.usage)
             self._held, self.lease = held, held.lease
-            return held.patch
+            return self._to_suitable_rank(held)
 
-        self.lease = lease = self._leases.begin()
+        self.lease = lease = self._leases.begin(self._deployment.lease_rules)
         if self._deployment.mode is HandoffMode.GATED:
             facts = await self._compute_until_stored(lease)
         else:
             facts = await self._compute(lease)
-        patch = self._deployment.connector.decode_patch(facts)
+        connector = self._deployment.connector
+        patch = connector.decode_patch(facts)
         if patch is None:
             return self._do_without(lease, facts.prefiller.endpoint)
         model, usage = self._prefill.model, self._prefill.reported_usage
         ranks = facts.prefiller, facts.decoder
-        self._held = HeldKv(facts.exchange, model, *ranks, patch, lease, usage)
+        self._held = HeldKv(connector, facts.exchange, model, *ranks, patch, lease, usage)
         self._spare.keep(self._held)
-        return patch
+        if self._deployment.mode is not HandoffMode.GATED:
+            self._deployment.state.kv_flow.note_working(facts.prefiller.endpoint)
+        return self._to_suitable_rank(self._held)
+
+    def _to_suitable_rank(self, held: HeldKv) -> Patch:
+        headers = build_header(held.prefiller, self._decode.rank)
+        return held.patch | Patch(headers=headers) if headers else held.patch
 
     async def first_output(self) -> Reply | Stream:
         lease, offer = self.lease, self._decode.offer
@@ -130,7 +138,8 @@ class SequentialHandoff(Handoff):
         def on_client_left(leg: Leg) -> None:
             if deployment.connector.kv_lease and deployment.mode is not HandoffMode.GATED:
                 self._is_with_releaser = True
-                deployment.releaser.see_prefill_through(leg, facts, prefill.model, lease)
+                releaser, connector = deployment.releaser, deployment.connector
+                releaser.see_prefill_through(connector, leg, facts, prefill.model, lease)
 
         with await prefill.reserve() as reservation:
             self._decode.check_rank()
@@ -140,17 +149,20 @@ class SequentialHandoff(Handoff):
 
     async def _compute_until_stored(self, lease: KvLease) -> HandoffFacts:
         deployment, patience = self._deployment, self._deployment.deadlines.signal
-        with deployment.telemetry.expect(self._facts.id, self._prompts) as gate:
+        with deployment.state.shared.telemetry.expect(self._facts.id, self._prompts) as gate:
             facts = await self._compute(lease)
             try:
                 await asyncio.wait_for(gate.opened.wait(), patience)
             except TimeoutError:
-                deployment.missed_handoffs.add(
+                deployment.state.note_missed_handoff(
+                    facts.prefiller.endpoint,
                     "no_report",
                     f"{facts.prefiller.endpoint.label} did not report its KV stored in "
                     f"{patience:g} s, so the decoder may prefill again; check that "
                     "its LMCACHE_REQUEST_TELEMETRY_ENDPOINT reaches our --telemetry-port",
                 )
+            else:
+                deployment.state.kv_flow.note_working(facts.prefiller.endpoint)
         return facts
 
     def _do_without(self, lease: KvLease, prefiller: Endpoint) -> Patch:
@@ -158,7 +170,8 @@ class SequentialHandoff(Handoff):
         self.lease = None
         self._leases.end(lease, Outcome.VOID)
         self._prefill.disown()
-        self._deployment.missed_handoffs.add(
+        self._deployment.state.note_missed_handoff(
+            prefiller,
             "no_kv_params",
             f"{prefiller.label} returned no kv_transfer_params, so the "
             "decoder prefills again; check its --kv-transfer-config and our --connector",

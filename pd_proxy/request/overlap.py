@@ -16,6 +16,7 @@ from pd_proxy.deployment import Deployment
 from pd_proxy.failure import Failure
 from pd_proxy.kv import release
 from pd_proxy.kv.lease import KvLease, Outcome
+from pd_proxy.rank_headers import build_header
 from pd_proxy.request.decode import Decode
 from pd_proxy.request.handoff import Handoff
 from pd_proxy.request.prefill import Prefill
@@ -60,9 +61,12 @@ class OverlappingHandoff(Handoff):
         raise NotImplementedError
 
     async def prefill(self) -> Patch:
-        patch = self._deployment.connector.decode_patch(await self._prepare())
+        facts = await self._prepare()
+        patch = self._deployment.connector.decode_patch(facts)
         assert patch is not None  # only a prefiller's reply can show that there is no KV
-        self.lease = self._deployment.leases.begin()
+        self.lease = self._deployment.leases.begin(self._deployment.lease_rules)
+        if facts.chosen_prefiller:
+            patch |= Patch(headers=build_header(facts.prefiller, facts.decoder))
         return patch
 
     async def first_output(self) -> Reply | Stream:
@@ -174,7 +178,7 @@ class ConcurrentHandoff(OverlappingHandoff):
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if self._reservation and isinstance(error, Failure) and error.cause is not Cause.FINAL:
-            self._deployment.bootstraps.forget(self._reservation.rank.endpoint)
+            self._deployment.state.bootstraps.forget(self._reservation.rank.endpoint)
         super().__exit__(kind, error, trace)
 
 
@@ -187,7 +191,7 @@ class DecodeFirstHandoff(OverlappingHandoff):
     _silence: str  # the words for a decoder that has not called back
 
     async def _prepare(self) -> HandoffFacts:
-        callbacks, decoder = self._deployment.callbacks, self._decode.rank.endpoint
+        callbacks, decoder = self._deployment.state.shared.callbacks, self._decode.rank.endpoint
         address = await callbacks.address_for(decoder)
         self._silence = f"{decoder.label} did not call back at {address.url}"
         url, self._called = self._resources.enter_context(callbacks.expect(address))
@@ -225,7 +229,10 @@ class DecodeFirstHandoff(OverlappingHandoff):
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         super().__exit__(kind, error, trace)
-        if not (error or self._has_prefiller):
+        state, decoder = self._deployment.state, self._decode.rank.endpoint
+        if self._has_prefiller:
+            state.kv_flow.note_working(decoder)
+        elif not error:
             advice = "check its --kv-transfer-config and our --connector"
             message = f"{self._silence}, and prefilled for itself; {advice}"
-            self._deployment.missed_handoffs.add("no_callback", message)
+            state.note_missed_handoff(decoder, "no_callback", message)

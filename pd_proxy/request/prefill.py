@@ -6,23 +6,22 @@ from collections.abc import Callable
 
 import msgspec
 
-from pd_proxy.connectors.base import HandoffFacts
+from pd_proxy.connectors.base import HandoffFacts, HandoffMode
 from pd_proxy.deployment import Deployment
 from pd_proxy.failure import Failure, attributed_to
 from pd_proxy.kv.lease import KvLease
 from pd_proxy.request.retries import Retries
 from pd_proxy.request.usage import PromptUsage, usage_of_reply
 from pd_proxy.request.validation import ReplyValidator
-from pd_proxy.scheduling.prefixes import prompt_hashes
+from pd_proxy.scheduling.prefixes import demand_of
 from proxy_core.api.prompt import Prompt
 from proxy_core.api.route import Usage
 from proxy_core.endpoints.endpoint import Rank
-from proxy_core.exchange.exchange import Exchange
+from proxy_core.errors import StartOver
 from proxy_core.http.patch import Patch
 from proxy_core.observe.timeline import PREFILL
 from proxy_core.relay.leg import Leg
 from proxy_core.scheduling.load import Reservation
-from proxy_core.scheduling.policy import Demand
 
 
 class Prefill:
@@ -31,7 +30,7 @@ class Prefill:
     def __init__(
         self,
         deployment: Deployment,
-        exchange: Exchange,
+        facts: HandoffFacts,
         usage: PromptUsage,
         validator: ReplyValidator,
         retries: Retries,
@@ -42,15 +41,20 @@ class Prefill:
         self._usage = usage
         self._retries = retries
         self._deployment = deployment
-        self._exchange = exchange
+        self._exchange, self._decoder = facts.exchange, facts.decoder
         self._validator = validator
 
     async def reserve(self) -> Reservation[Rank]:
-        queue, demand = self._deployment.prefillers, Demand(self._usage.tokens)
-        if queue.pool.policy.reads_prefixes:
-            prompt = Prompt(self._exchange.route, self._exchange.body)
-            demand = Demand(demand.tokens, prompt_hashes(prompt), prompt.size)
-        return await self._retries.reserve(queue, demand)
+        """Raises StartOver if the request is better off with another decoder, or no prefiller."""
+        deployment, exchange, need = self._deployment, self._exchange, self._retries.need
+        queue, prompt = deployment.prefillers, Prompt(exchange.route, exchange.body)
+        can_start_over = deployment.mode is not HandoffMode.DECODE_FIRST
+        if not (can_start_over and need.needs_prefiller and deployment.state.matching.is_uniform):
+            need = need._replace(decoder=self._decoder.endpoint, can_start_over=can_start_over)
+        if can_start_over and deployment.state.gate.is_closed:
+            raise StartOver
+        demand = demand_of(prompt, self._usage.tokens, queue.pool.policy)
+        return await self._retries.reserve(queue, need, demand)
 
     async def introduce(self, reservation: Reservation[Rank], facts: HandoffFacts) -> HandoffFacts:
         """Return the facts, with all that depends on which prefiller it is."""
@@ -58,13 +62,19 @@ class Prefill:
         if connector.needs_bootstrap:
             [address] = connector.side_channels(prefiller.endpoint)
             with attributed_to(prefiller):
-                bootstrap = await self._deployment.bootstraps.query(prefiller.endpoint, address)
-        return msgspec.structs.replace(
+                bootstraps = self._deployment.state.bootstraps
+                bootstrap = await bootstraps.query(prefiller.endpoint, address)
+        facts = msgspec.structs.replace(
             facts,
             chosen_prefiller=prefiller,
             prefill_number=reservation.number,
             bootstrap=bootstrap,
         )
+        may_miss_rank = prefiller.endpoint.ignores_rank_on(self._exchange.route)
+        if may_miss_rank and connector.needs_rank_header(facts):
+            self._retries.do_without_prefiller("rank_header")
+            raise StartOver
+        return facts
 
     async def run(
         self,
@@ -77,6 +87,7 @@ class Prefill:
         deployment, prefiller, started = self._deployment, reservation.rank, time.monotonic()
         self._usage.note_prefill({})
         self.has_begun = True
+        self._exchange.timeline.enter(PREFILL)
         with reservation, attributed_to(prefiller):
             deployment.leases.begin_prefill(lease, prefiller)
             with await deployment.upstream.open(prefiller, self._exchange, patch) as leg:

@@ -6,24 +6,26 @@ The rules are in retry_policy.py. This file gathers the facts that they need.
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
 from pd_proxy.deployment import Deployment
 from pd_proxy.failure import Failure
 from pd_proxy.retry_policy import Attempts, Others, Verdict
-from pd_proxy.scheduling.queue import Need, Queue
+from pd_proxy.scheduling.matching import Need, can_exchange_kv
+from pd_proxy.scheduling.queue import Queue
 from proxy_core.endpoints.endpoint import Endpoint, Rank
-from proxy_core.errors import Cause, ProxyError, for_log
+from proxy_core.errors import Cause, ProxyError, StartOver, for_log
 from proxy_core.exchange.exchange import Exchange, printable
 from proxy_core.http.messages import Reply
 from proxy_core.observe.timeline import QUEUE
-from proxy_core.scheduling.load import Reservation
+from proxy_core.scheduling.load import BY_TOKENS, Reservation
 from proxy_core.scheduling.policy import Demand
 
 log = logging.getLogger(__name__)
 
 _SECOND_LOOK = 0.25
+_MOST_STARTS = 100
 # For this long after this process has stalled, failures are not counted against endpoints.
 _AFTER_OWN_PAUSE = 5.0
 
@@ -42,8 +44,18 @@ class _LastFailure(NamedTuple):
 class Retries:
     """One request's failures so far, and the endpoints that it should now avoid."""
 
-    def __init__(self, deployment: Deployment, exchange: Exchange, model: str) -> None:
-        self.need = Need(model)
+    def __init__(
+        self, deployment: Deployment, exchange: Exchange, model: str, pinned: Sequence[Rank] = ()
+    ) -> None:
+        """A check of the cluster names the ranks that its request must use, as `pinned`."""
+        self.need = Need(
+            model, needs_prefiller=exchange.route.generates and deployment.needs_prefillers
+        )
+        self.pinned = pinned
+        self.local_prefill_cause = ""  # why the next attempts must do without a prefiller
+        self._starts = 0
+        self._failed_rank: Rank | None = None
+        self._is_name_unlisted = model != exchange.body.model
         self._deployment = deployment
         self._public_id, self._timeline = exchange.public_id, exchange.timeline
         self._attempts = Attempts(deployment.retry_limits)
@@ -53,13 +65,49 @@ class Retries:
         # Every request adds to the budget from which retries are paid.
         deployment.retry_budget.earn()
 
-    async def reserve(self, queue: Queue, demand: Demand) -> Reservation[Rank]:
+    async def reserve(self, queue: Queue, need: Need, demand: Demand) -> Reservation[Rank]:
         """Wait for a rank, on an endpoint that has not failed this request if there is one."""
+        for rank in self.pinned:
+            if rank.endpoint.role == queue.pool.role:
+                return queue.pool.reserve_on(rank, demand)
         started = time.monotonic()
+        self._timeline.enter(QUEUE)
         try:
-            return await queue.reserve(self.need, demand)
+            reservation = await queue.reserve(need, demand)
         finally:
             self._timeline.add(QUEUE, started, queue.pool.role)
+        # `avoid` names whole endpoints, but a DP proxy's independent ranks fail one by one.
+        if (rank := reservation.rank) is not self._failed_rank:
+            return reservation
+        if not (others := [other for other in rank.endpoint.load.choices if other is not rank]):
+            return reservation
+        with reservation:
+            return queue.pool.reserve_on(min(others, key=BY_TOKENS), demand)
+
+    def require_room(self, of_prefiller: float, of_decoder: float) -> None:
+        """Go to engines with at least these context lengths from now on, if there are any."""
+        shortest_for, before = self._deployment.state.matching.shortest_for, self.need.lengths
+        lengths = (
+            max(before[0], shortest_for(of_prefiller)),
+            max(before[1], shortest_for(of_decoder)),
+        )
+        self.need = self.need._replace(lengths=lengths)
+
+    def is_outgrown(self, endpoint: Endpoint) -> bool:
+        """Say whether another endpoint of its role serves the model with a longer context."""
+        others = self._deployment.membership.pool_of(endpoint).serving(self.need.model)
+        return any(other.max_model_len > endpoint.max_model_len for other in others)
+
+    def do_without_prefiller(self, cause: str) -> None:
+        self.local_prefill_cause = cause
+        self.need = self.need._replace(needs_prefiller=False)
+
+    def start_over(self) -> None:
+        """An attempt was sent back before anything had failed. Raises if that goes on and on."""
+        self._starts += not self._deployment.state.gate.is_closed
+        if self._starts > _MOST_STARTS:
+            raise ProxyError(503, str(StartOver()))
+        self.need = self.need._replace(is_retry=True)
 
     def note_prefilled(self, prefiller: Rank) -> None:
         self._unproven_prefiller = prefiller
@@ -67,10 +115,14 @@ class Retries:
     def note_output(self) -> None:
         if prefiller := self._unproven_prefiller:
             self._unproven_prefiller = None
-            self._deployment.outliers.note_success(prefiller)
+            self._deployment.state.outliers.note_success(prefiller)
 
     async def may_retry(self, failure: Failure) -> bool:
         """Judge the failure of an attempt that sent the client nothing."""
+        if self._can_be_mended(failure):
+            self._last_failure, self._unproven_prefiller = _LastFailure.of(failure), None
+            self.need = self.need._replace(is_retry=True)
+            return await self._allow(Verdict.RETRY, set(), failure, "retries", "retrying")
         suspects = await self.blame(failure)
         verdict = await self._judge(failure, got_further=False)
         return await self._allow(verdict, suspects, failure, "retries", "retrying")
@@ -80,10 +132,30 @@ class Retries:
     ) -> bool:
         """Judge a cut stream. `rewind` prepares its continuation, or returns False."""
         suspects = await self.blame(failure)
+        self.need = self.need._replace(began_on=self.need.began_on or failure.rank.endpoint.builds)
         verdict = await self._judge(failure, got_further=True)
         if verdict is Verdict.GIVE_UP or not await rewind(failure):
             return False
         return await self._allow(verdict, suspects, failure, "resumes", "resuming")
+
+    def _can_be_mended(self, failure: Failure) -> bool:
+        """Change the next attempt, if the failure is no one's fault and that would avoid it."""
+        deployment, endpoint = self._deployment, failure.rank.endpoint
+        if deployment.state.gate.is_closed and failure.cause is not Cause.FINAL:
+            return True
+        # Only the engine knows the prompt's true length, and it says 400 if that is too long.
+        if failure.refusal == 400 and self.is_outgrown(endpoint):
+            before, longer = self.need.lengths, endpoint.max_model_len + 1
+            self.require_room(longer if endpoint.role == "prefill" else 0, longer)
+            return self.need.lengths != before
+        prefiller = self._unproven_prefiller
+        if not (prefiller and failure.refusal == 500):
+            return False
+        if can_exchange_kv(prefiller.endpoint, endpoint):
+            return False
+        if deployment.connector.decoder_can_prefill:
+            self.do_without_prefiller("unreadable_kv")
+        return deployment.connector.decoder_can_prefill
 
     def give_up(self, error: ProxyError, has_streamed: bool = False) -> Reply:
         """Return the engine's own refusal if the client can still be given it, or else raise."""
@@ -103,19 +175,24 @@ class Retries:
         pool_of = deployment.membership.pool_of
         self._last_failure = _LastFailure.of(failure)
         suspects = await self._suspects(failure)
-        if cause is Cause.DECLINED and failure.refusal:
+        # With --any-model, clients can ask for names that no engine has.
+        is_clients_fault = self._is_name_unlisted and failure.refusal == 404
+        if cause is Cause.DECLINED and failure.refusal and not is_clients_fault:
             deployment.upstream.note_refusal(failure.rank, failure.refusal)
-        if not deployment.prober.own_pauses.any_since(time.monotonic() - _AFTER_OWN_PAUSE):
+        were_we_late = deployment.prober.own_pauses.any_since(time.monotonic() - _AFTER_OWN_PAUSE)
+        if not (is_clients_fault or were_we_late):
             for rank in suspects:
                 pool = pool_of(rank.endpoint)
-                deployment.outliers.note_failure(rank, cause, for_log(failure), pool, need.model)
+                outliers = deployment.state.outliers
+                outliers.note_failure(rank, cause, for_log(failure), pool, need.model)
         endpoints = {rank.endpoint for rank in suspects}
         is_blameless = cause in (Cause.STALE, Cause.FINAL, Cause.LOCAL)
         groups = (pool_of(endpoint).group_of(endpoint) for endpoint in endpoints)
         avoid = need.avoid if is_blameless else need.avoid.union(*groups)
         # An engine that has paused under the request gets as long as a first token would.
         patience = deployment.deadlines.first_token if cause is Cause.STALLED else need.patience
-        self.need = Need(need.model, avoid, True, patience)
+        self.need = need._replace(avoid=avoid, is_retry=True, patience=patience)
+        self._failed_rank = failure.rank if failure.rank.endpoint.is_independent else None
         return endpoints
 
     async def _suspects(self, failure: Failure) -> set[Rank]:
@@ -124,6 +201,9 @@ class Retries:
         if not (prefiller and failure.cause is Cause.FAILED and failure.refusal == 500):
             return {failure.rank}
         is_dead = await self._deployment.prober.is_gone(prefiller.endpoint)
+        # One of the two may have restarted as another version since it was last asked.
+        for rank in (prefiller, failure.rank):
+            self._deployment.prober.doubt_listing(rank.endpoint)
         return {prefiller} if is_dead else {prefiller, failure.rank}
 
     async def _judge(self, failure: Failure, got_further: bool) -> Verdict:
@@ -151,9 +231,9 @@ class Retries:
         if verdict is Verdict.GIVE_UP:
             return False
         if verdict is Verdict.RETRY_ON_BUDGET and not await self._can_afford(suspects):
-            self._deployment.count_retry("over_budget")
+            self._deployment.state.count_retry("over_budget")
             return False
-        self._deployment.count_retry(kind)
+        self._deployment.state.count_retry(kind)
         fields = {"request_id": (request_id := printable(self._public_id))}
         log.info("%s id=%s: %s", verb, request_id, for_log(failure), extra={"fields": fields})
         return True
@@ -166,5 +246,7 @@ class Retries:
         for pause in (0, _SECOND_LOOK):
             await asyncio.sleep(pause)
             if any(await asyncio.gather(*map(self._deployment.prober.is_gone, suspects))):
+                return True
+            if (rank := self._failed_rank) and rank not in rank.endpoint.ranks:
                 return True
         return False

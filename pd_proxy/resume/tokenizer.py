@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from pd_proxy.scheduling.queue import Need, Queue
+from pd_proxy.scheduling.matching import Need
+from pd_proxy.scheduling.queue import Queue
 from proxy_core.api import DERENDER, DETOKENIZE
 from proxy_core.api.route import Route
 from proxy_core.endpoints.endpoint import Endpoint, Rank
@@ -40,8 +41,11 @@ class NoTokenizer(NoText):
 class Tokenizer:
     """Calls one model's /detokenize and derender routes, for one request."""
 
-    def __init__(self, prefillers: Queue, decoders: Queue, upstream: Upstream, model: str) -> None:
-        self._prefillers, self._decoders = prefillers, decoders
+    def __init__(
+        self, best: Callable[[], Queue], queues: Sequence[Queue], upstream: Upstream, model: str
+    ) -> None:
+        """`best` returns the one of the queues whose engines are to be asked for text."""
+        self._best, self._queues = best, queues
         self._upstream = upstream
         self._model = model
         self._derenderer: Rank | None = None  # the last rank that derendered for us
@@ -50,11 +54,12 @@ class Tokenizer:
         """Raises NoText."""
         asked: set[Endpoint] = set()
         for _ in range(_TRIES):
+            queue = self._best()
             try:
-                await self._prefillers.ride_out_outage(Need(self._model))
+                await queue.ride_out_outage(Need(self._model))
             except ProxyError:
                 break
-            rank = random.choice(self._prefillers.pool.eligible_ranks(self._model, asked))
+            rank = random.choice(queue.pool.eligible_ranks(self._model, asked))
             asked.add(rank.endpoint)
             reply = await self._ask(rank, DETOKENIZE, {"tokens": ids}, _TIMEOUT)
             if reply and reply.head.status in (200, 404, 405):
@@ -72,7 +77,7 @@ class Tokenizer:
         `length` is the number of ids that the engine has to parse.
         """
         ranks = [self._derenderer] if self._derenderer else []
-        for queue in (self._prefillers, self._decoders):
+        for queue in self._queues:
             endpoints = queue.pool.eligible(self._model)
             chosen = random.sample(endpoints, min(_TRIES, len(endpoints)))
             ranks += [random.choice(endpoint.ranks) for endpoint in chosen]

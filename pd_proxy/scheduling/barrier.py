@@ -24,6 +24,14 @@ _WEIGHT_OF_OWN_RANK = 3
 _DECAY = 0.995
 
 
+def _group_of(rank: RankLoad) -> tuple[int, int]:
+    """Return the tokens on the heaviest of the ranks that it steps with, and all their streams."""
+    load = rank.endpoint_load
+    if load.is_independent:
+        return rank.tokens, rank.requests
+    return load.group.heaviest, load.group.streams
+
+
 class BarrierCost(Scorer):
     """The sum of the three costs above."""
 
@@ -35,11 +43,10 @@ class BarrierCost(Scorer):
         weight = _WEIGHT_OF_OWN_RANK * max(1, self._contexts / self._prompts)
         tokens, costs = demand.tokens, []
         for rank in ranks:
-            group = rank.endpoint_load.group
-            heaviest, own = group.heaviest, rank.tokens
+            (heaviest, streams), own = _group_of(rank), rank.tokens
             cost = heaviest + weight * own
             if (rise := own + tokens - heaviest) > 0:
-                cost += rise * (1 + _SHARE_OF_STREAMS * group.streams)
+                cost += rise * (1 + _SHARE_OF_STREAMS * streams)
             costs.append(cost)
         return costs
 
@@ -67,8 +74,8 @@ class Barrier(Policy):
         def regret(position: int) -> float:
             tokens = waiting[position].tokens
             rank: RankLoad = self.pick(endpoints, waiting[position])
-            group = rank.endpoint_load.group
-            rise = max(0, rank.tokens + tokens - group.heaviest)
-            return rise * (1 + _SHARE_OF_STREAMS * group.streams) - tokens
+            heaviest, streams = _group_of(rank)
+            rise = max(0, rank.tokens + tokens - heaviest)
+            return rise * (1 + _SHARE_OF_STREAMS * streams) - tokens
 
         return min(range(len(waiting)), key=regret)

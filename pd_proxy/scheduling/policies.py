@@ -13,3 +13,4 @@ PREFILL_POLICIES: dict[str, Callable[[], Policy]] = {
     "least-tokens": LeastTokens,
     "prefix": Prefix,
 }
+POLICIES = DECODE_POLICIES | PREFILL_POLICIES

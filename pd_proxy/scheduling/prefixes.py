@@ -8,6 +8,7 @@ import xxhash
 
 from proxy_core.api.prompt import Prompt
 from proxy_core.scheduling.load import CacheEpoch, RankLoad
+from proxy_core.scheduling.policy import Demand, Policy
 
 # Blocks grow with the offset, so that a long prompt takes few hashes and a short one is still seen
 # finely. Text past the last block is never taken to be cached.
@@ -27,6 +28,12 @@ def block_hashes(scope: bytes, text: bytes) -> list[int]:
 
 def prompt_hashes(prompt: Prompt) -> list[int]:
     return block_hashes(prompt.scope, prompt.text(_BLOCK_ENDS[-1]))
+
+
+def demand_of(prompt: Prompt, tokens: int, policy: Policy) -> Demand:
+    if not policy.reads_prefixes:
+        return Demand(tokens)
+    return Demand(tokens, prompt_hashes(prompt), prompt.size)
 
 
 class RecentPrefixes:

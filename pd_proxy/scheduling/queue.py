@@ -10,25 +10,16 @@ import math
 import time
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from pd_proxy.scheduling.line import PATIENCE, Waiter, next_admitted
-from proxy_core.endpoints.endpoint import Endpoint, Rank
+from pd_proxy.scheduling.matching import Matching, Need
+from proxy_core.endpoints.endpoint import Rank
 from proxy_core.endpoints.pool import Pool
-from proxy_core.errors import SHUTTING_DOWN, ProxyError
+from proxy_core.errors import SHUTTING_DOWN, ProxyError, StartOver
 from proxy_core.scheduling.load import EndpointLoad, Reservation
 from proxy_core.scheduling.policy import Demand, with_room
 
 _OUTAGE_POLL = 0.05
-
-
-class Need(NamedTuple):
-    """Which endpoints will do for a request, and how it may wait for one."""
-
-    model: str
-    avoid: frozenset[Endpoint] = frozenset()  # unless there is no other
-    is_retry: bool = False  # then it has waited its turn once, and goes first
-    patience: float = 0  # how long it waits in an outage, if longer than --outage-grace
 
 
 @dataclass(eq=False, slots=True)
@@ -40,15 +31,17 @@ class _Waiter(Waiter):
 class Queue:
     """Gives each request a reservation in its pool, at once or when a rank has room."""
 
-    def __init__(self, pool: Pool, size: int, timeout: float, outage_grace: float) -> None:
+    def __init__(self, pool: Pool, matching: Matching) -> None:
         self.pool = pool
-        self._size = size
-        self._timeout = timeout
-        self._outage_grace = outage_grace
+        self._matching = matching
+        self.configure(size=0, timeout=0, outage_grace=0)
         self._is_closed = False
         # The next in line comes first. None of them has a rank with room.
         self._waiting: OrderedDict[_Waiter, Need] = OrderedDict()
         pool.subscribe(self._advance)
+
+    def configure(self, size: int, timeout: float, outage_grace: float) -> None:
+        self._size, self._timeout, self._outage_grace = size, timeout, outage_grace
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -72,7 +65,7 @@ class Queue:
     async def ride_out_outage(self, need: Need) -> None:
         """For work that takes no slot: wait until some endpoint serves the model, or raise."""
         deadline = time.monotonic() + self._outage_grace
-        while self.pool.why_empty(need.model):
+        while not self.pool.eligible(need.model):
             if self._is_closed or time.monotonic() >= deadline:
                 raise self.pool.outage(need.model)
             await asyncio.sleep(_OUTAGE_POLL)
@@ -81,7 +74,12 @@ class Queue:
         unmet: dict[Need, bool] = {}  # True where the reason is an outage
         for waiter, need in list(self._waiting.items()):
             while need not in unmet and waiter in self._waiting:
-                if endpoints := self._with_room(need):
+                try:
+                    endpoints = self._with_room(need)
+                except StartOver:
+                    self._answer(waiter, StartOver())
+                    break
+                if endpoints:
                     alike = (other for other, its in self._waiting.items() if its == need)
                     chosen = next_admitted(self.pool.policy, endpoints, alike, time.monotonic())
                     self._answer(chosen, self.pool.reserve(endpoints, chosen.demand))
@@ -90,6 +88,12 @@ class Queue:
             if waiter in self._waiting:
                 self._time_outage(waiter, need, unmet[need])
 
+    def send_back(self) -> None:
+        """Have the waiting requests start over, as far as they can."""
+        for waiter, need in list(self._waiting.items()):
+            if need.can_start_over:
+                self._answer(waiter, StartOver())
+
     def close(self) -> None:
         self._is_closed = True
         for waiter in list(self._waiting):
@@ -97,7 +101,7 @@ class Queue:
 
     def _with_room(self, need: Need) -> list[EndpointLoad[Rank]] | None:
         """Return the endpoints with room, or None in an outage."""
-        endpoints = self.pool.eligible(need.model, need.avoid)
+        endpoints = self._matching.suitable(self.pool, need)
         return with_room([endpoint.load for endpoint in endpoints]) if endpoints else None
 
     async def _wait(
@@ -113,10 +117,11 @@ class Queue:
         if need.is_retry:
             self._waiting.move_to_end(waiter, last=False)
         self._time_outage(waiter, need, is_outage)
+        timeout = self._timeout
         try:
-            await asyncio.wait([outcome], timeout=self._timeout)
+            await asyncio.wait([outcome], timeout=timeout)
             while waiter.outage_timer and not outcome.done():
-                await asyncio.wait([outcome], timeout=self._timeout)
+                await asyncio.wait([outcome], timeout=timeout)
         except asyncio.CancelledError:
             # The client left in the very turn in which its request was given a rank.
             if outcome.done() and isinstance(reservation := outcome.result(), Reservation):
@@ -125,14 +130,17 @@ class Queue:
         finally:
             self._remove(waiter)
         if not outcome.done():
-            return ProxyError(429, f"{busy}, and none had room in {self._timeout:g} s")
+            return ProxyError(429, f"{busy}, and none had room in {timeout:g} s")
         return outcome.result()
 
     def _time_outage(self, waiter: _Waiter, need: Need, is_outage: bool) -> None:
         def give_up() -> None:
-            self._answer(waiter, self.pool.outage(need.model))
+            self._answer(waiter, self._matching.outage(self.pool, need))
 
-        if is_outage and not waiter.outage_timer:
+        if is_outage and need.decoder and not need.needs_prefiller and need.can_start_over:
+            # Its next attempt has the decoder do the prefill.
+            self._answer(waiter, StartOver())
+        elif is_outage and not waiter.outage_timer:
             grace = max(self._outage_grace, need.patience)
             waiter.outage_timer = asyncio.get_running_loop().call_later(grace, give_up)
         elif waiter.outage_timer and not is_outage:

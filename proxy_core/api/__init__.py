@@ -3,6 +3,7 @@
 from proxy_core.api.chat import Chat, Derender
 from proxy_core.api.completions import Completions
 from proxy_core.api.messages import CountTokens, Messages
+from proxy_core.api.pooling import Pooling
 from proxy_core.api.responses import Responses
 from proxy_core.api.route import Route
 
@@ -14,12 +15,20 @@ TOKENIZE = Route("/tokenize")
 DETOKENIZE = Route("/detokenize")
 COUNT_TOKENS = CountTokens("/v1/messages/count_tokens")
 DERENDER = Derender("/v1/chat/completions/derender")
+EMBEDDINGS = Pooling("/v1/embeddings")
+SCORE = Pooling("/v1/score")
+POOLING = Pooling("/pooling")
+_OTHER_POOLING = (
+    *("/v2/embed", "/classify", "/score", "/generative_scoring"),
+    *("/rerank", "/v1/rerank", "/v2/rerank"),
+)
 
 ROUTES = {
     route.path: route
     for route in (
         *(COMPLETIONS, CHAT, RESPONSES, MESSAGES),
         *(TOKENIZE, DETOKENIZE, COUNT_TOKENS, DERENDER),
+        *(EMBEDDINGS, SCORE, POOLING, *map(Pooling, _OTHER_POOLING)),
     )
 }
 

@@ -45,7 +45,7 @@ _REPLY = msgspec.json.Decoder(_Reply)
 class ChoicesRoute(Route):
     """The base of completions and chat."""
 
-    generates = True
+    runs_model = generates = True
     streams_token_ids = True
     sift = staticmethod(sift_choice)
     # With `continuous_usage_stats` every token has a `usage`, but only the last is worth a parse.

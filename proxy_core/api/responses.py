@@ -74,7 +74,8 @@ _TOOLS = msgspec.json.Decoder(list[_Tool])
 class Responses(Route):
     """Its events have names, and the last one carries the whole reply."""
 
-    generates = True
+    runs_model = generates = True
+    obeys_rank_header_since = 33
     limit_fields = ("max_output_tokens",)
     # vLLM calls a reply "completed" even if a shutdown or a pause has cut it.
     hides_aborts = True

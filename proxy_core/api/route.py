@@ -65,7 +65,11 @@ class Route:
     """What one route's JSON means. This base class is a route that runs no model."""
 
     # Whether it runs a model. If it does not, any engine with the right tokenizer can answer.
+    runs_model = False
+    # Whether it generates tokens, and so has a prefill and a decode.
     generates = False
+    # Before this minor version, vLLM ignores the header that names a rank behind its port.
+    obeys_rank_header_since = 0
     # The fields that limit a sequence's tokens. The first that is set counts.
     limit_fields: Sequence[str] = ("max_tokens",)
     default_limit: int | None = None

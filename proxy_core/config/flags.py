@@ -9,11 +9,12 @@ from typing import Any, NoReturn, TypeVar
 
 from proxy_core.config.help import help_line, introduce
 from proxy_core.config.options import Group, Kind, Option, flag_of
+from proxy_core.endpoints.spec import OPTION
 
 T = TypeVar("T")
 
 # A comma separates addresses, except before an address's own options, as in `host:80,dp=4`.
-_LIST_SEPARATOR = re.compile(r"\s+|,(?!\w+=)")
+_LIST_SEPARATOR = re.compile(rf"\s+|,(?!{OPTION})")
 
 
 class OneLineParser(argparse.ArgumentParser):
@@ -54,24 +55,36 @@ class Flags:
 
         An option whose default is absent or `Derived` may be None, or an empty list.
         """
-        values = {name: getattr(given, name) for name in self.options}
-        return {
-            name: self._fall_back(name) if value is None else value
-            for name, value in values.items()
-        }
+        return defaults_of(self.options) | self.explicit(given)
 
-    def _fall_back(self, name: str) -> Any:
+    def explicit(self, given: argparse.Namespace) -> dict[str, Any]:
+        """The values of only those options that a flag or a variable sets."""
+        flags = {name: getattr(given, name) for name in self.options}
+        values = {name: self._variable(name) if it is None else it for name, it in flags.items()}
+        return {name: value for name, value in values.items() if value is not None}
+
+    def _variable(self, name: str) -> Any:
         option, variable = self.options[name], self._env_prefix + name.upper()
-        default = option.default if isinstance(option.default, str) else None
-        text = os.environ.get(variable, "").strip() or default
-        if option.guards_access and text is None and variable in os.environ:
+        text = os.environ.get(variable, "").strip()
+        if option.guards_access and not text and variable in os.environ:
             self.parser.error(f"${variable}: it is empty")
         try:
-            if option.kind in (Kind.REPEATABLE, Kind.LIST):
-                return [option.convert(item) for item in _LIST_SEPARATOR.split(text or "") if item]
-            return None if text is None else option.convert(text)
+            return _from_text(option, text) if text else None
         except ValueError as error:
             self.parser.error(f"${variable}: {error}")
+
+
+def defaults_of(options: Mapping[str, Option]) -> dict[str, Any]:
+    return {
+        name: _from_text(option, option.default if isinstance(option.default, str) else "")
+        for name, option in options.items()
+    }
+
+
+def _from_text(option: Option, text: str) -> Any:
+    if option.kind in (Kind.REPEATABLE, Kind.LIST):
+        return [option.convert(item) for item in _LIST_SEPARATOR.split(text) if item]
+    return option.convert(text) if text else None
 
 
 def program_parser(program: str, usage: str, introduction: str) -> OneLineParser:

@@ -151,9 +151,12 @@ class ProxySettings(CommonSettings, _ServerSettings):
     """
 
     def admission(self) -> Admission:
+        return Admission(*self.admission_limits())
+
+    def admission_limits(self) -> tuple[int, int, float, str]:
         # However small the total, one body of the largest size must fit.
         total = max(self.max_buffered_size, self.max_body_size)
-        return Admission(self.max_body_size, total, self.request_timeout, self.api_key or "")
+        return self.max_body_size, total, self.request_timeout, self.api_key or ""
 
 
 def resolve_keys(given: dict[str, Any]) -> None:

@@ -2,8 +2,10 @@
 
 import ipaddress
 import math
+import os
 import re
 from collections.abc import Callable
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from registry.access import Network
@@ -108,4 +110,30 @@ def one_of(*choices: str) -> Callable[[str], str]:
 
 
 def yes_or_no(text: str) -> bool:
-    return one_of("1", "true", "yes", "0", "false", "no")(text) in ("1", "true", "yes")
+    yes, no = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+    return one_of(*yes, *no)(text) in yes
+
+
+def local_path(text: str) -> Path:
+    return Path(os.path.expanduser(text))
+
+
+def model_alias(text: str) -> tuple[str, str]:
+    name, _, model = (part.strip() for part in text.partition("="))
+    if not (name and model):
+        raise ValueError(f"{text!r} is not NAME=MODEL")
+    return name, model
+
+
+def origin(text: str) -> str:
+    """Spell it as a browser does."""
+    text = text.strip().lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z\d+.-]*://[a-z\d.:_\[\]-]+", text):
+        raise ValueError(f"{text!r} is not * or an origin such as https://chat.example.com")
+    return text.removesuffix(":443" if text.startswith("https:") else ":80")
+
+
+def deployment_name(text: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]{0,62}", text):
+        raise ValueError(f"{text!r} is not a name of up to 63 letters, digits, dots and dashes")
+    return text

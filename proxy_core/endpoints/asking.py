@@ -6,7 +6,6 @@ from typing import NamedTuple
 import aiohttp
 
 from proxy_core.errors import describe
-from proxy_core.http.messages import bearer
 from proxy_core.relay.http_client import IDLE_LIMIT, tls_client_context
 from registry.address import Address
 
@@ -32,8 +31,11 @@ class Asker:
         self._timeout = timeout
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_LIMIT),
-            headers={name.decode(): value.decode() for name, value in bearer(api_key)},
         )
+        self._api_key = api_key
+
+    def set_api_key(self, api_key: str) -> None:
+        self._api_key = api_key
 
     async def get(self, address: Address, path: str) -> Answer:
         """Raises OSError with the reason, as `post` does."""
@@ -51,7 +53,7 @@ class Asker:
     async def _ask(
         self, method: str, address: Address, path: str, body: bytes | None, key: str, timeout: float
     ) -> Answer:
-        answer = bytearray()
+        answer, key = bytearray(), key or self._api_key
         try:
             async with self._session.request(
                 method,

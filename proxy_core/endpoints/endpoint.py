@@ -2,17 +2,23 @@
 
 import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from proxy_core.api.route import Route
+from proxy_core.endpoints.activity import Activity
 from proxy_core.endpoints.lifecycle import Lifecycle, State
 from proxy_core.endpoints.spec import EndpointSpec
 from proxy_core.endpoints.stats import MemberStats
 from proxy_core.scheduling.load import EndpointLoad, RankLoad
+from proxy_core.vllm.gauges import PromptTokens
+from proxy_core.vllm.probes import is_older_than
 from registry.address import Address
-from registry.messages import MAX_DP_SIZE, Heartbeat, LoadReport, RankReport
+from registry.messages import MAX_DP_SIZE, Build, Heartbeat, LoadReport, RankReport
 
 _NO_LOAD = LoadReport()
+# The end of a path tells models apart, and a heartbeat has little room.
+_LONGEST_ROOT = 200
 
 
 class _Listing(NamedTuple):
@@ -52,6 +58,11 @@ class Rank(RankLoad):
     def kv_address(self) -> Address | None:
         return (self._listing or self.endpoint).kv_address
 
+    def activity_for(self, route: Route) -> Activity:
+        """Return the signs that concern a request which was sent to this rank."""
+        may_be_elsewhere = self.dp_rank is not None and self.endpoint.ignores_rank_on(route)
+        return self.endpoint.activity if may_be_elsewhere else self.stats.activity
+
     def add(self, requests: int, tokens: int) -> None:
         super().add(requests, tokens)
         if requests:
@@ -66,18 +77,18 @@ class Endpoint:
         role: str,
         spec: EndpointSpec,
         named: bool,
-        slots: int = 0,
-        picks_own_ranks: bool = False,
+        deployment: str = "",
     ) -> None:
-        """With `picks_own_ranks`, a DP proxy is not told which rank a policy has picked."""
         self.role = role
+        self.deployment = deployment  # its name, at a front door
         self.spec = spec
         self.address = spec.address
         self.kv_address = spec.kv_address
         self.label = f"{role} {spec.address}"
         self.named = named  # by an operator, as opposed to having registered
-        self.picks_own_ranks = picks_own_ranks
+        self._may_pick_ranks = False
         self.lifecycle = Lifecycle(on_new_epoch=self.forget_caches)
+        self.activity = Activity()  # of all the ranks behind its port together, if it has several
         self.heard_at = -math.inf  # when a leg last had output from it
 
         # From its heartbeats.
@@ -93,10 +104,16 @@ class Endpoint:
         self.max_model_len: float = math.inf
         self._has_proxy_metrics = False
 
+        # From either of those.
+        self.builds = frozenset([Build(spec.revision)])  # only a DP proxy can have several
+        self.prompt_tokens: dict[str, PromptTokens] = {}  # by the name of each rank that says
+
         self.members = self._new_members(spec.dp_size)
-        self.load: EndpointLoad[Rank] = EndpointLoad(slots)
+        self.load: EndpointLoad[Rank] = EndpointLoad()
         self._known_ranks: dict[tuple[MemberStats, _Listing | None], Rank] = {}
-        self._set_ranks([])
+        self._listings: list[_Listing] = []
+        self.resting_ranks: frozenset[str] = frozenset()
+        self._set_ranks()
 
     @property
     def ranks(self) -> Sequence[Rank]:
@@ -117,9 +134,34 @@ class Endpoint:
         """The name of the group that it shares with other nodes, if any."""
         return self.heartbeat.group.name if self.heartbeat and self.heartbeat.group else ""
 
+    @property
+    def is_independent(self) -> bool:
+        """Whether it is a DP proxy whose ranks share no collective."""
+        return self.load.is_independent
+
+    @property
+    def picks_own_ranks(self) -> bool:
+        """Whether a DP proxy is not told which rank a policy has picked."""
+        # We must know which independent rank has failed a request, so as to avoid only that one.
+        return self._may_pick_ranks and not self.load.is_independent
+
+    def configure(self, slots: int, picks_own_ranks: bool) -> None:
+        self._may_pick_ranks = picks_own_ranks
+        self.load.set_slots(slots)
+
+    def set_resting(self, rank_name: str, is_resting: bool) -> None:
+        """Take one of a DP proxy's ranks out of the policy's choice, or put it back."""
+        others = self.resting_ranks - {rank_name}
+        self.resting_ranks = others | {rank_name} if is_resting else others
+        self._set_ranks()
+
     def serves(self, model: str) -> bool:
         """An endpoint that lists no models serves any, and every endpoint serves ""."""
         return not model or not self.model_names or model in self.model_names
+
+    def ignores_rank_on(self, route: Route) -> bool:
+        """Say whether the engine picks a rank behind its port itself, whichever one we name."""
+        return is_older_than(self.version, route.obeys_rank_header_since)
 
     def ranks_of(self, member: MemberStats) -> Sequence[Rank]:
         position = member.dp_rank or 0
@@ -153,12 +195,17 @@ class Endpoint:
 
     def note_version(self, version: str) -> None:
         self.version = version
+        self._set_builds()
+
+    def note_prompt_tokens(self, by_rank: dict[str, PromptTokens]) -> None:
+        self.prompt_tokens = by_rank
 
     def note_models(self, models: list[dict[str, Any]]) -> None:
         self.models = [model for model in models if isinstance(model.get("id"), str)]
         self.model_names = frozenset(model["id"] for model in self.models)
         lengths = [model.get("max_model_len") for model in self.models]
         self.max_model_len = max((one for one in lengths if isinstance(one, int)), default=math.inf)
+        self._set_builds()
 
     def note_heartbeat(self, heartbeat: Heartbeat | None) -> None:
         """Take in the latest heartbeat, or the lack of one. It never overrides a flag."""
@@ -175,11 +222,16 @@ class Endpoint:
         if heartbeat and not self.named and heartbeat.dp_size != len(self.members):
             self.members = self._new_members(heartbeat.dp_size)
         listings = (listing for report in reports for listing in _listings(report))
-        self._set_ranks(list(itertools.islice(listings, MAX_DP_SIZE)))
+        self._listings = list(itertools.islice(listings, MAX_DP_SIZE))
+        self.load.set_independent(bool(heartbeat and heartbeat.independent))
+        self._set_ranks()
+        self._set_builds()
 
     def note_load(self, reports: dict[str, LoadReport], our_name: str) -> None:
         """Take in what a DP proxy says about the load on its ranks."""
         self.load_reports = reports
+        counts = {name: said.prompt_tokens for name, said in reports.items()}
+        self.prompt_tokens = {name: PromptTokens(*pair) for name, pair in counts.items() if pair}
         for rank in self.ranks:
             said = reports.get(rank.name, _NO_LOAD)
             others = [pair for sender, pair in said.by_sender.items() if sender != our_name]
@@ -198,7 +250,20 @@ class Endpoint:
     def _new_members(self, dp_size: int) -> list[MemberStats]:
         return [MemberStats(_rank_name(self.address, one), one) for one in _dp_ranks(dp_size)]
 
-    def _set_ranks(self, listings: list[_Listing]) -> None:
+    def _set_builds(self) -> None:
+        heartbeat = self.heartbeat
+        if not (builds := heartbeat.builds if heartbeat else ()):
+            # An adapter has a parent, and its own root says nothing of the KV's layout.
+            roots = [str(one.get("root") or "") for one in self.models if not one.get("parent")]
+            label = heartbeat.revision if heartbeat else ""
+            builds = tuple(Build(label, self.version, r[-_LONGEST_ROOT:]) for r in roots or [""])
+        self.builds = frozenset(
+            Build(self.spec.revision or one.revision, one.version, one.root) for one in builds
+        )
+
+    def _set_ranks(self) -> None:
+        working = [one for one in self._listings if one.name not in self.resting_ranks]
+        listings = working or self._listings
         self.lists_ranks = bool(listings)
         keys: list[tuple[MemberStats, _Listing | None]]
         keys = [(self.members[0], listing) for listing in listings]
@@ -209,6 +274,12 @@ class Endpoint:
         busy = {key: rank for key, rank in known.items() if rank.own_requests}
         self._known_ranks = busy | current
         self.load.set_ranks(list(current.values()))
+
+
+def cards_of(endpoints: Iterable[Endpoint]) -> list[dict[str, Any]]:
+    """Merge their entries of /v1/models. Of several for one model, that of the longest is kept."""
+    by_length = sorted(endpoints, key=lambda endpoint: endpoint.max_model_len)
+    return list({card["id"]: card for endpoint in by_length for card in endpoint.models}.values())
 
 
 def _total(loads: Collection[tuple[int, int]]) -> tuple[int, int]:

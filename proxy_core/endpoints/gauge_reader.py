@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.tasks import spawn
-from proxy_core.vllm.gauges import has_gauges, is_asleep, read_gauges, read_work
+from proxy_core.vllm.gauges import has_gauges, is_asleep, read_gauges, read_prompt_tokens, read_work
 
 _WITHOUT_GAUGES_INTERVAL = 30.0
 _FAILURES_IGNORED = 5
@@ -74,6 +74,11 @@ class GaugeReader:
             endpoint.members, read_work(page, len(endpoint.members)), strict=True
         ):
             member.activity.note_work(work, asked_at)
+        if len(endpoint.members) > 1 and page:
+            endpoint.activity.note_answer(asked_at)
+            endpoint.activity.note_work(read_work(page, 1)[0], asked_at)
+        by_rank = read_prompt_tokens(page, len(ranks))
+        endpoint.note_prompt_tokens({ranks[at].name: counts for at, counts in by_rank.items()})
         self.is_asleep = is_asleep(page)
         if self.is_asleep and endpoint.lifecycle.is_up:
             self._on_asleep()

@@ -17,14 +17,15 @@ _REASONS_SHOWN = 3
 class Pool:
     """Knows which endpoints can take a request, and reserves a rank on one of them."""
 
-    def __init__(
-        self, role: str, policy: Policy, slots: int = 0, nodes_pick_ranks: bool = False
-    ) -> None:
+    def __init__(self, role: str, policy: Policy, slots: int = 0, deployment: str = "") -> None:
         self.role = role
         self.policy = policy
         self.slots = slots  # for each rank; 0 is no limit
         self.endpoints: dict[Address, Endpoint] = {}
-        self._nodes_pick_ranks = nodes_pick_ranks
+        # A reload has taken these out. They serve only requests that would otherwise be lost.
+        self.dropped: list[Endpoint] = []
+        self._deployment = deployment
+        self._nodes_pick_ranks = False
         self._groups: WeakValueDictionary[str, GroupLoad] = WeakValueDictionary()
         self._subscribers: list[Callable[[], None]] = []
 
@@ -36,15 +37,25 @@ class Pool:
         for on_change in self._subscribers:
             on_change()
 
+    def configure(self, policy: Policy, slots: int, nodes_pick_ranks: bool) -> None:
+        policy.take_over_from(self.policy)
+        self.policy, self.slots, self._nodes_pick_ranks = policy, slots, nodes_pick_ranks
+        for endpoint in self.endpoints.values():
+            endpoint.configure(slots, nodes_pick_ranks)
+
+    def new_endpoint(self, spec: EndpointSpec, named: bool) -> Endpoint:
+        """It is not in the pool until `put_last`."""
+        return Endpoint(self.role, spec, named, self._deployment)
+
     def add(self, spec: EndpointSpec, named: bool) -> Endpoint:
-        endpoint = Endpoint(self.role, spec, named, self.slots, self._nodes_pick_ranks)
-        self.endpoints[spec.address] = endpoint
+        self.put_last(endpoint := self.new_endpoint(spec, named))
         return endpoint
 
     def put_last(self, endpoint: Endpoint) -> None:
         """Make it the newest endpoint, whether or not it is in the pool now."""
         self.endpoints.pop(endpoint.address, None)
         self.endpoints[endpoint.address] = endpoint
+        endpoint.configure(self.slots, self._nodes_pick_ranks)
 
     def remove(self, endpoint: Endpoint) -> None:
         del self.endpoints[endpoint.address]
@@ -64,9 +75,15 @@ class Pool:
         """Return the endpoints that can serve the model, the ejected ones too."""
         return [e for e in self.endpoints.values() if e.lifecycle.can_serve and e.serves(model)]
 
+    def serving_or_dropped(self, model: str) -> list[Endpoint]:
+        """Like `serving`, for a request that has already been accepted."""
+        return self.serving(model) or [
+            one for one in self.dropped if one.lifecycle.is_up and one.serves(model)
+        ]
+
     def eligible(self, model: str = "", avoid: Set[Endpoint] = frozenset()) -> list[Endpoint]:
         """Like `serving`, but those to avoid, and then the ejected, only if there are no others."""
-        endpoints = self.serving(model)
+        endpoints = self.serving_or_dropped(model) if self.dropped else self.serving(model)
         if avoid:
             endpoints = [endpoint for endpoint in endpoints if endpoint not in avoid] or endpoints
         return [one for one in endpoints if not one.lifecycle.is_ejected] or endpoints

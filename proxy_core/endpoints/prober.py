@@ -106,6 +106,13 @@ class Prober:
             await watch.next_done.wait()
         return endpoint not in self._watches or not endpoint.lifecycle.is_up
 
+    async def probe(self, endpoint: Endpoint) -> None:
+        """Wait for a probe that begins after this call, but not for long."""
+        if watch := self._watches.get(endpoint):
+            watch.hurry.set()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(watch.next_done.wait(), 2 * self._timeout)
+
     def forget(self, endpoint: Endpoint) -> None:
         watch = self._watches.pop(endpoint)
         watch.next_done.set()
@@ -113,7 +120,7 @@ class Prober:
             task.cancel()
 
     def doubt_listing(self, endpoint: Endpoint) -> None:
-        """The engine has refused a model or our key, so its next probe asks for its list."""
+        """The engine may have changed its models, its version or its key, so ask again."""
         if watch := self._watches.get(endpoint):
             watch.listed_at = -math.inf
             watch.hurry.set()
@@ -221,7 +228,6 @@ class Prober:
         # vLLM passes /health while it is asleep or paused. A DP proxy checks its own ranks.
         if not endpoint.is_node:
             if not is_up:
-                await self._read_version(endpoint)
                 await watch.gauges.read()
             if watch.gauges.is_asleep:
                 return _ASLEEP
@@ -231,6 +237,7 @@ class Prober:
             return _PAUSED if endpoint.lifecycle.fault is Fault.PAUSED else None
         for member in endpoint.members:
             member.activity.note_passed_probe(started)
+        endpoint.activity.note_passed_probe(started)
         return None
 
     async def _is_paused(self, endpoint: Endpoint, watch: _Watch) -> bool | None:
@@ -258,7 +265,7 @@ class Prober:
 
     async def _list_models(self, endpoint: Endpoint, watch: _Watch) -> None:
         """An engine that will not say what it serves is used all the same."""
-        watch.listed_at, names = time.monotonic(), endpoint.model_names
+        watch.listed_at, before = time.monotonic(), _identity(endpoint)
         try:
             answer = await self.asker.get(endpoint.address, probes.MODELS)
         except OSError:
@@ -268,10 +275,15 @@ class Prober:
         watch.refuses_key = self._needs_key and answer.status == 401
         if answer.status in (401, 403) and endpoint.lifecycle.fault is not Fault.KEY_REFUSED:
             log.warning("%s wants an API key that we lack: set --engine-api-key", endpoint.label)
+        await self._read_version(endpoint)
         if (models := probes.read_models(answer.body)) is not None:
             endpoint.note_models(models)
-        if endpoint.model_names != names and endpoint.lifecycle.is_up:
+        if _identity(endpoint) != before and endpoint.lifecycle.is_up and endpoint in self._watches:
             watch.on_change(endpoint)
+
+
+def _identity(endpoint: Endpoint) -> object:
+    return endpoint.model_names, endpoint.builds, endpoint.max_model_len
 
 
 def _log_change(endpoint: Endpoint) -> None:

@@ -36,6 +36,11 @@ class Admission:
         self, max_body: int, max_buffered: int, request_timeout: float, api_key: str = ""
     ) -> None:
         self.buffered = 0
+        self.configure(max_body, max_buffered, request_timeout, api_key)
+
+    def configure(
+        self, max_body: int, max_buffered: int, request_timeout: float, api_key: str
+    ) -> None:
         self.request_timeout = request_timeout
         self._max_body = max_body
         self._max_buffered = max_buffered

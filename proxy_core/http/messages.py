@@ -21,6 +21,7 @@ LOAD = b"x-lockstep-load"
 SPLIT_IDS = b"x-lockstep-split-ids"
 TOKENS = b"x-lockstep-tokens"
 RESERVED = b"x-lockstep-reserved"
+BUILD = b"x-lockstep-build"
 # A DP proxy sends these in its replies.
 CAUSE = b"x-lockstep-cause"
 HAS_SIGNS = b"x-lockstep-signs"  # on its /health
@@ -42,7 +43,9 @@ _PER_HOP = frozenset(
         REQUEST_ID,
     ]
 )
-_NOT_FOR_CLIENTS = _PER_HOP | {b"date", b"server"}
+# An engine lets any web page read its replies, and that is for our own operator to decide.
+_CORS = {b"access-control-allow-origin", b"access-control-allow-credentials"}
+_NOT_FOR_CLIENTS = _PER_HOP | _CORS | {b"date", b"server"}
 _NOT_FOR_ENGINES = _PER_HOP | {
     b"host",
     b"expect",
@@ -108,7 +111,7 @@ def for_engine(headers: Headers) -> Headers:
 
 
 def control_headers(headers: Headers) -> Headers:
-    names = (PREFER_RANK, REQUIRE_RANK, NO_IDLE, LOAD, PUBLIC_ID, RESERVED)
+    names = (PREFER_RANK, REQUIRE_RANK, NO_IDLE, LOAD, PUBLIC_ID, RESERVED, BUILD)
     return [pair for pair in headers if pair[0] in names]
 
 

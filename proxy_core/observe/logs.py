@@ -42,12 +42,15 @@ def start_logging(program: str, log_level: str, log_format: str) -> None:
     handler = logging.StreamHandler()
     text = OneLineFormatter(f"%(asctime)s %(levelname)s {program}: %(message)s")
     handler.setFormatter(JsonFormatter(program) if log_format == "json" else text)
-    # At `debug`, the HTTP/2 library would log every header, keys included.
-    logging.basicConfig(
-        level="INFO" if log_level == "debug" else log_level.upper(), handlers=[handler]
-    )
-    for package in ("registry", "proxy_core", "pd_proxy", "dp_proxy", "lockstep_cli"):
-        logging.getLogger(package).setLevel(log_level.upper())
+    logging.basicConfig(handlers=[handler])
+    set_log_level(log_level)
     # Our formats show no thread, process or source line, so skip looking them up for each record.
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     logging._srcfile = None
+
+
+def set_log_level(log_level: str) -> None:
+    # At `debug`, the HTTP/2 library would log every header, keys included.
+    logging.getLogger().setLevel("INFO" if log_level == "debug" else log_level.upper())
+    for package in ("registry", "proxy_core", "pd_proxy", "dp_proxy", "lockstep_cli"):
+        logging.getLogger(package).setLevel(log_level.upper())

@@ -12,7 +12,8 @@ from proxy_core.status import MemberStatus, Status
 # A single value, or a mapping from each tuple of label values to the value of that series.
 Values = float | Mapping[Any, float]
 
-_MEMBER_LABELS = ("role", "member")
+DEFAULT_DEPLOYMENT = "default"
+_MEMBER_LABELS = ("deployment", "role", "member")
 
 
 class OnScrape(Collector):
@@ -38,6 +39,11 @@ def label_of(name: str) -> str:
     return name.removeprefix("https://")
 
 
+def deployment_label(name: str) -> str:
+    """The deployment `default` has no label, so a proxy without a config file has none at all."""
+    return "" if name == DEFAULT_DEPLOYMENT else name
+
+
 def of_any_proxy(
     status: Status, output_tokens: int, endpoints: Iterable[Endpoint]
 ) -> Iterator[Metric]:
@@ -49,17 +55,20 @@ def of_any_proxy(
     yield from _of_timings(endpoints)
 
 
-def imbalance(groups: Mapping[str, Sequence[int]]) -> Metric:
-    """`groups` maps the name of each DP group to the context tokens on each of its ranks."""
+def imbalance(groups: Mapping[tuple[str, str], Sequence[int]]) -> Metric:
+    """`groups` has the context tokens on each rank, by the deployment's label and the DP group."""
     ratios = {}
-    for name, tokens in groups.items():
-        ratios[name,] = max(tokens) * len(tokens) / sum(tokens) if sum(tokens) else 1
+    for labels, tokens in groups.items():
+        ratios[labels] = max(tokens) * len(tokens) / sum(tokens) if sum(tokens) else 1
     meaning = "Context tokens on the DP group's busiest rank, divided by the mean of its ranks"
-    return gauge("imbalance_ratio", meaning, ratios, ["group"])
+    return gauge("imbalance_ratio", meaning, ratios, ["deployment", "group"])
 
 
 def _of_members(members: list[MemberStatus]) -> Iterator[Metric]:
-    by_labels = {(member.role, label_of(member.name)): member for member in members}
+    by_labels = {
+        (deployment_label(member.deployment or ""), member.role, label_of(member.name)): member
+        for member in members
+    }
 
     def each(read: Callable[[MemberStatus], float]) -> Values:
         return {labels: read(member) for labels, member in by_labels.items()}
@@ -78,7 +87,11 @@ def _of_members(members: list[MemberStatus]) -> Iterator[Metric]:
 
 
 def _of_timings(endpoints: Iterable[Endpoint]) -> Iterator[Metric]:
-    timings = {(e.role, member.name): member.timing for e in endpoints for member in e.members}
+    timings = {
+        (deployment_label(endpoint.deployment), endpoint.role, member.name): member.timing
+        for endpoint in endpoints
+        for member in endpoint.members
+    }
     seconds = {labels: timing.seconds for labels, timing in timings.items()}
     meaning = "Time that the member took for the work counted in lockstep_member_timed_units_total"
     yield counter("member_timed_seconds", meaning, seconds, _MEMBER_LABELS)
@@ -90,4 +103,7 @@ def _of_timings(endpoints: Iterable[Endpoint]) -> Iterator[Metric]:
 def _filled(family: GaugeMetricFamily | CounterMetricFamily, values: Values) -> Metric:
     for labels, value in values.items() if isinstance(values, Mapping) else [((), values)]:
         family.add_metric(labels, float(value))
+        # To Prometheus, an empty label is no label.
+        if family.samples[-1].labels.get("deployment") == "":
+            del family.samples[-1].labels["deployment"]
     return family

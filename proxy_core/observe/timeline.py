@@ -4,6 +4,8 @@ import time
 from typing import NamedTuple
 
 QUEUE, PREFILL, DECODE = "queue", "prefill", "decode"
+PAUSED, HAND_OFF = "paused", "hand_off"
+PHASES = (PAUSED, QUEUE, PREFILL, HAND_OFF, DECODE)
 # A request may list a thousand prompts, and each prompt adds three phases.
 _MOST_PHASES = 64
 
@@ -20,17 +22,31 @@ class Phase(NamedTuple):
 class Timeline:
     """The phases of one request, for its log line, the metrics and its trace."""
 
-    __slots__ = ("first_output_at", "is_streamed", "phases", "started", "token_gaps", "token_time")
+    __slots__ = (
+        "first_output_at",
+        "is_streamed",
+        "phase",
+        "phases",
+        "started",
+        "token_gaps",
+        "token_time",
+    )
 
     def __init__(self) -> None:
         self.started = time.monotonic()
-        self.phases: list[Phase] = []
+        self.phase = QUEUE  # what it is doing now
+        self.phases: list[Phase] = []  # those that have ended
         self.first_output_at: float | None = None
         self.is_streamed = False
         self.token_time, self.token_gaps = 0.0, 0
 
+    def enter(self, phase: str) -> None:
+        self.phase = phase
+
     def add(self, name: str, start: float, member: str = "") -> None:
         """Note a phase that has just ended."""
+        if name == self.phase == PREFILL:
+            self.phase = HAND_OFF
         if len(self.phases) < _MOST_PHASES:
             self.phases.append(Phase(name, start, time.monotonic(), member))
 
@@ -53,4 +69,4 @@ class Timeline:
                 seconds[name] += end - max(start, counted_to)
                 counted_to = end
         rest = self.first_output_at - self.started - sum(seconds.values())
-        return seconds | {"hand_off": max(0.0, rest)}
+        return seconds | {HAND_OFF: max(0.0, rest)}

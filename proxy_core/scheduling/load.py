@@ -113,13 +113,21 @@ class Reservation(Generic[R]):
 class EndpointLoad(Generic[R]):
     """The load on the ranks behind one address. Its `__dict__` holds only the cached sums."""
 
-    __slots__ = ("__dict__", "group", "ranks", "slots")
+    __slots__ = ("__dict__", "group", "is_independent", "ranks", "slots")
 
     def __init__(self, slots: int = 0) -> None:
         self.slots = slots or math.inf  # how many of our requests each rank may have at once
+        self.is_independent = False  # then each rank steps at its own pace, and `group` is moot
         self.ranks: Sequence[R] = ()
         self.group = GroupLoad()
         self.group.endpoints.append(self)
+
+    def set_slots(self, slots: int) -> None:
+        self.slots = slots or math.inf
+        self.changed()
+
+    def set_independent(self, is_independent: bool) -> None:
+        self.is_independent = is_independent
 
     def set_ranks(self, ranks: Sequence[R]) -> None:
         self.ranks = ranks

@@ -47,6 +47,10 @@ class Policy:
         self._scorers = scorers
         self._turns = 0
 
+    def take_over_from(self, other: "Policy") -> None:
+        """The ranks remember their last turns, so the count of turns must go on."""
+        self._turns = other._turns
+
     def candidates(self, endpoints: Sequence[EndpointLoad[R]], demand: Demand) -> Sequence[R]:
         """Return the ranks to score. Naming only each endpoint's best is faster, if you can."""
         return [rank for endpoint in endpoints for rank in endpoint.choices]

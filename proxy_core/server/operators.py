@@ -15,6 +15,9 @@ class Operators:
     """Checks that a request comes from an operator, by the admin key or else by loopback."""
 
     def __init__(self, admin_key: str | None, has_api_key: bool) -> None:
+        self.configure(admin_key, has_api_key)
+
+    def configure(self, admin_key: str | None, has_api_key: bool) -> None:
         self._key = admin_key
         self._has_api_key = has_api_key
 

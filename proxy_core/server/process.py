@@ -26,6 +26,8 @@ Service = AbstractAsyncContextManager[Drain | None]
 def run(program: str, log_level: str, log_format: str, service: Service) -> int:
     """Keep the service open until a signal comes, and return the exit status."""
     start_logging(program, log_level, log_format)
+    # By default a SIGHUP would end the process, and its streams with it.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     raise_open_file_limit()
     _calm_garbage_collector()
     try:
@@ -76,6 +78,17 @@ def binding(flag: str, host: str, port: int) -> Iterator[None]:
 def on_stop_signal(callback: Callable[[], object]) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, callback)
+
+
+@contextlib.contextmanager
+def on_hangup(callback: Callable[[], object]) -> Iterator[None]:
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGHUP, callback)
+    try:
+        yield
+    finally:
+        loop.remove_signal_handler(signal.SIGHUP)
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
 
 def raise_open_file_limit() -> None:

@@ -1,7 +1,7 @@
 """The routes that both proxies serve."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Protocol, TypeVar
 
 import msgspec
@@ -10,12 +10,12 @@ from prometheus_client.core import Metric
 from quart import Quart, Response, jsonify, request
 from quart.globals import request_ctx
 from werkzeug.exceptions import HTTPException
+from werkzeug.routing import PathConverter
 
 from proxy_core.api import ROUTES
 from proxy_core.api.route import Route
-from proxy_core.endpoints.cache_reset import reset_caches
+from proxy_core.endpoints import control
 from proxy_core.endpoints.endpoint import Endpoint
-from proxy_core.endpoints.prober import Prober
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.exchanges import DRAINING, Exchanges
 from proxy_core.observe.series import OnScrape, of_any_proxy
@@ -24,7 +24,7 @@ from proxy_core.server.lean_quart import LeanQuart
 from proxy_core.server.operators import Operators
 from proxy_core.server.upload import UploadRequest
 from proxy_core.status import Status
-from proxy_core.vllm.probes import RESET_PREFIX_CACHE
+from proxy_core.vllm import probes
 
 S = TypeVar("S", bound=Status)
 
@@ -41,6 +41,12 @@ class Proxy(Protocol[S]):
 
     def endpoints(self) -> Iterable[Endpoint]: ...
 
+    async def models(self) -> list[dict[str, Any]]:
+        """Return the entries of /v1/models."""
+
+    async def tell_engines(self, what: control.Control) -> dict[str, str]:
+        """Pass the current request on to the engines. Return each failed URL and its reason."""
+
     def why_not_serving(self) -> str:
         """Return why no request can be served, or "" if one can."""
 
@@ -51,7 +57,15 @@ class Proxy(Protocol[S]):
         """Return the metrics that only this kind of proxy has."""
 
 
-def create_app(proxy: Proxy[S], prober: Prober) -> Quart:
+class _ModelName(PathConverter):
+    """A model's name can be a path, even an absolute one."""
+
+    regex = ".+"
+    part_isolating = False
+
+
+def create_app(proxy: Proxy[S], incarnation: str = "") -> Quart:
+    """With an `incarnation`, the control routes also take a front door's pass for that process."""
     app, observer, admission = bare_app(), proxy.exchanges.observer, proxy.exchanges.admission
 
     def why_not_serving() -> str:
@@ -65,19 +79,39 @@ def create_app(proxy: Proxy[S], prober: Prober) -> Quart:
         if route.is_public or proxy.exchanges.behind_front_door:
             app.add_url_rule(path, path, functools.partial(relay, route), methods=["POST"])
 
-    @app.get("/v1/models")
-    async def models() -> dict[str, Any]:
+    async def list_models() -> dict[str, dict[str, Any]]:
         admission.check_key(list(request.scope["headers"]))
-        await prober.refresh_models()
-        by_id = {
-            str(model.get("id")): model
-            for endpoint in proxy.endpoints()
-            if endpoint.lifecycle.can_serve
-            for model in endpoint.models
-        }
+        by_id = {str(model["id"]): model for model in await proxy.models()}
         if not by_id and (reason := why_not_serving()):
             raise ProxyError(503, reason)
-        return {"object": "list", "data": list(by_id.values())}
+        return by_id
+
+    @app.get(probes.MODELS)
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": list((await list_models()).values())}
+
+    app.url_map.converters["model"] = _ModelName
+
+    @app.get(f"{probes.MODELS}/<model:name>")
+    async def model(name: str) -> dict[str, Any]:
+        by_id = await list_models()
+        if not (card := by_id.get(name) or by_id.get(name.rstrip("/"))):
+            raise ProxyError(404, f"The model `{name[:200]}` does not exist.", "model")
+        return card
+
+    @app.get(probes.VERSION)
+    async def version() -> dict[str, Any]:
+        # A client that asks what vLLM can do must be safe with whichever engine it gets.
+        builds = (build for endpoint in proxy.endpoints() for build in endpoint.builds)
+        return {"version": probes.oldest(build.version for build in builds if build.version)}
+
+    async def tell_engines(what: control.Control) -> tuple[dict[str, Any], int]:
+        proxy.operators.check_admin(request, incarnation)
+        return control_answer(await proxy.tell_engines(what))
+
+    for what in (control.RESET_CACHE, control.START_PROFILE, control.STOP_PROFILE):
+        view = functools.partial(tell_engines, what)
+        app.add_url_rule(what.path, what.path, view, methods=["POST"])
 
     # HAProxy probes with OPTIONS, which Quart would answer with 200 by itself.
     @app.route("/health", methods=["GET", "OPTIONS"], provide_automatic_options=False)
@@ -112,25 +146,16 @@ def create_app(proxy: Proxy[S], prober: Prober) -> Quart:
     return app
 
 
-def add_cache_reset(
-    app: Quart,
-    proxy: Proxy[S],
-    prober: Prober,
-    key_for: Callable[[Endpoint], str],
-    incarnation: str = "",
-) -> None:
-    @app.post(RESET_PREFIX_CACHE)
-    async def reset_prefix_cache() -> tuple[dict[str, Any], int]:
-        proxy.operators.check_admin(request, incarnation)
-        query = request.query_string.decode("latin-1")
-        failed = await reset_caches(proxy.endpoints(), prober, query, key_for)
-        answer = {"success": not failed, "failed": list(failed), "reasons": failed}
-        return answer, 500 if failed else 200
+def control_answer(failed: dict[str, str], **more: object) -> tuple[dict[str, Any], int]:
+    answer = {"success": not failed, "failed": list(failed), "reasons": failed}
+    return answer | more, 500 if failed else 200
 
 
 def bare_app() -> Quart:
     """Return an app with no routes, which reports errors in the same JSON as vLLM."""
     app = LeanQuart(__name__)
+    # vLLM takes a path with a slash at its end too, by a redirect.
+    app.url_map.strict_slashes = app.url_map.merge_slashes = False
     app.request_class = UploadRequest
     app.asgi_http_class, app.asgi_websocket_class = RelayingConnection, NoWebSockets
     # We limit the body ourselves, and a stream may last as long as it likes.

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 NEARLY_FULL = 0.9
@@ -17,6 +17,7 @@ _WORK = re.compile(
     rb"\nvllm:(generation_tokens_total|num_requests_running|num_requests_waiting)"
     rb"(?:\{(.*)\})? ([-+.\deE]+)"
 )
+_PROMPT_TOKENS = re.compile(rb"\nvllm:prompt_tokens_by_source_total\{(.*)\} ([-+.\deE]+)")
 _AWAKE = re.compile(rb'\nvllm:engine_sleep_state\{.*sleep_state="awake".*\} ([-+.\deE]+)')
 _LABEL = re.compile(rb'(\w+)="((?:[^"\\]|\\.)*)"')
 
@@ -43,6 +44,28 @@ class Work(NamedTuple):
     tokens: float | None  # generated since it started
     running: float | None
     waiting: float | None  # for room or for KV
+
+
+class PromptTokens(NamedTuple):
+    """Where a rank has had its prompts' KV from, besides its own prefix cache."""
+
+    pulled: int
+    computed: int
+
+    def since(self, earlier: "PromptTokens") -> "PromptTokens":
+        return PromptTokens(self.pulled - earlier.pulled, self.computed - earlier.computed)
+
+
+def read_prompt_tokens(page: bytes, ranks: int) -> dict[int, PromptTokens]:
+    """Return an entry for each rank that has the series. Older versions of vLLM lack it."""
+    sums: defaultdict[int, Counter[bytes]] = defaultdict(Counter)
+    for labelling, value in _PROMPT_TOKENS.findall(b"\n" + page):
+        labels = dict(_LABEL.findall(labelling))
+        sums[_rank(labels, ranks)][labels.get(b"source", b"")] += int(_number(value))
+    return {
+        rank: PromptTokens(by_source[b"external_kv_transfer"], by_source[b"local_compute"])
+        for rank, by_source in sums.items()
+    }
 
 
 def read_work(page: bytes, ranks: int) -> list[Work]:

@@ -1,6 +1,7 @@
 """The routes on which vLLM tells how it is doing, and what their answers mean."""
 
 import re
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import msgspec
@@ -11,10 +12,13 @@ HEALTH = "/health"  # passes even while the engine is asleep or paused
 METRICS = "/metrics"
 MODELS = "/v1/models"
 VERSION = "/version"
-# These two exist only with VLLM_SERVER_DEV_MODE=1.
-IS_PAUSED = "/is_paused"
+# These exist only with a profiler configured.
+START_PROFILE, STOP_PROFILE = "/start_profile", "/stop_profile"
+# These exist only with VLLM_SERVER_DEV_MODE=1.
+PAUSE, RESUME, IS_PAUSED = "/pause", "/resume", "/is_paused"
 RESET_PREFIX_CACHE = "/reset_prefix_cache"
 
+UNKNOWN_VERSION = "unknown"
 # A build from source may call itself 0.1.dev, however new it is.
 _RELEASE = re.compile(r"0\.(9|\d\d)\.\d")
 
@@ -38,7 +42,15 @@ def read_models(body: bytes) -> list[dict[str, Any]] | None:
 
 def read_version(body: bytes) -> str:
     answer = _decode(body, _Version)
-    return answer.version if answer else ""
+    return answer.version[:100] if answer and answer.version != UNKNOWN_VERSION else ""
+
+
+def oldest(versions: Iterable[str]) -> str:
+    return min(versions, key=_numbers_in, default=UNKNOWN_VERSION)
+
+
+def _numbers_in(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]
 
 
 def read_is_paused(body: bytes) -> bool | None:

@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 
 from lockstep_cli.local_cluster import free_port
+from pd_proxy.connectors import CONNECTORS
 from tests.support.rig import Proxy
+
+KV_CONNECTORS = [name for name, connector in CONNECTORS.items() if connector.has_prefill_stage]
 
 
 def stat(engines, name):

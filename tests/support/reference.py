@@ -43,6 +43,7 @@ def _tables():
         "dp-proxy": markdown_table(_without(of_dp, both)),
         "lockstep join": markdown_table(_in_help_order(subcommand("join").get_default("flags"))),
         "lockstep status": _argparse_table(subcommand("status")),
+        "lockstep check": _argparse_table(subcommand("check")),
         "lockstep drain": _argparse_table(subcommand("drain")),
     }
 

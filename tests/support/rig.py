@@ -10,8 +10,8 @@ import zmq.asyncio
 
 import dp_proxy.service
 import dp_proxy.settings
+import pd_proxy.configuration
 import pd_proxy.service
-import pd_proxy.settings
 from engine_sim.config import Config
 from engine_sim.engine import Engine
 from engine_sim.scheduler import Collective
@@ -128,7 +128,10 @@ class Proxy(Client, Running):
 
     async def start(self, *more_flags):
         self.flags += map(str, more_flags)
-        await self.run(self.package.service.serve(self.package.settings.parse(self.flags)))
+        parse = (
+            pd_proxy.configuration.parse if self.package is pd_proxy else dp_proxy.settings.parse
+        )
+        await self.run(self.package.service.serve(parse(self.flags)))
 
 
 class Peer:

@@ -3,14 +3,14 @@ from pathlib import Path
 import pytest
 
 from dp_proxy import settings as dp
-from pd_proxy import settings as pd
+from pd_proxy import configuration as pd
 from proxy_core.endpoints.spec import EndpointSpec
 from registry.address import Address
 
 
 def test_the_defaults_that_scripts_rely_on(monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", "/state")
-    front, node = pd.parse([]), dp.parse([])
+    front, node = pd.parse([]).process, dp.parse([])
     assert (front.host, front.port, front.register_port) == ("127.0.0.1", 10001, 30002)
     assert (front.lease, front.connector, front.max_body_size) == (15, "nixl", 128 * 2**20)
     assert (node.port, node.register_port, node.notify_port) == (10004, 30006, 30005)
@@ -25,7 +25,7 @@ def test_the_command_line_beats_the_environment(monkeypatch):
     monkeypatch.setenv("LOCKSTEP_PD_PREFILL", "a:1,dp=2,b:2 [::1]:3")
     monkeypatch.setenv("LOCKSTEP_PD_DECODE", "a:1")
     monkeypatch.setenv("OPENAI_API_KEY", "key")
-    settings = pd.parse(["--lease", "2", "--decode", "c:4", "--engine-api-key", ""])
+    settings = pd.parse(["--lease", "2", "--decode", "c:4", "--engine-api-key", ""]).process
     assert (settings.port, settings.lease, settings.engine_api_key) == (1, 2, "")
     assert settings.prefill == list(map(EndpointSpec.parse, ["a:1,dp=2", "b:2", "[::1]:3"]))
     assert settings.decode == [EndpointSpec.parse("c:4")]

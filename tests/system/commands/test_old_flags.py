@@ -1,7 +1,11 @@
 import pytest
 
-from pd_proxy.settings import parse
+from pd_proxy import configuration
 from proxy_core.endpoints.spec import EndpointSpec
+
+
+def parse(argv):
+    return configuration.parse(argv).process
 
 
 def specs(text):

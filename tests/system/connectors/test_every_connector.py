@@ -6,14 +6,13 @@ import itertools
 import pytest
 
 from engine_sim.faults import Fault
-from pd_proxy.connectors import CONNECTORS
-from tests.support.cluster import start_cluster
+from tests.support.cluster import KV_CONNECTORS, start_cluster
 from tests.support.replies import question, right_answer, right_text, words
 from tests.support.rig import COMPLETIONS, MESSAGES, RESPONSES, ROUTES
 from tests.support.waiting import until
 
 ONE_TRY = ("--max-attempts", 1)
-SETUPS = [*CONNECTORS, "offloading --decoder-first"]
+SETUPS = [*KV_CONNECTORS, "offloading --decoder-first"]
 
 
 async def ask_everything(cluster):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from unittest import mock
 
 import dp_proxy.settings
-import pd_proxy.settings
+import pd_proxy.configuration
 from lockstep_cli import cli, join
 from tests.system.deploy.files import DEPLOY, manifests, read_yaml
 
@@ -25,9 +25,10 @@ class Launch:
     def parse(self):
         program, *flags = self.argv
         with mock.patch.dict(os.environ, self.env):
-            if program != "lockstep":
-                package = {"pd-proxy": pd_proxy, "dp-proxy": dp_proxy}[program]
-                return package.settings.parse(flags)
+            if program == "pd-proxy":
+                return pd_proxy.configuration.parse(flags).process
+            if program == "dp-proxy":
+                return dp_proxy.settings.parse(flags)
             arguments = cli.make_parser().parse_args(flags)
             return join.read_settings(arguments) if flags[0] == "join" else arguments
 

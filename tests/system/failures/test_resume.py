@@ -4,8 +4,7 @@ import json
 import pytest
 
 from engine_sim.faults import Fault
-from pd_proxy.connectors import CONNECTORS
-from tests.support.cluster import start_cluster
+from tests.support.cluster import KV_CONNECTORS, start_cluster
 from tests.support.replies import (
     DONE,
     capture,
@@ -45,7 +44,7 @@ async def test_a_resumed_stream_is_event_for_event_an_uncut_one(rig, path, way):
     assert (await cluster.recovery())["resumes"] == 16
 
 
-@pytest.mark.parametrize("connector", CONNECTORS)
+@pytest.mark.parametrize("connector", KV_CONNECTORS)
 async def test_every_connector_moves_the_longer_prompts_kv(rig, connector):
     cluster = await start_cluster(rig, connector)
     for path in (COMPLETIONS, CHAT):

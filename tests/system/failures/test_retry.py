@@ -5,10 +5,9 @@ import time
 import pytest
 
 from engine_sim.faults import Fault
-from pd_proxy.connectors import CONNECTORS
 from pd_proxy.retry_policy import Attempts, Budget, Others, RetryLimits, Verdict
 from proxy_core.errors import Cause
-from tests.support.cluster import start_cluster
+from tests.support.cluster import KV_CONNECTORS, start_cluster
 from tests.support.mock_engine import decoded
 from tests.support.replies import DONE, event, question, right_answer
 from tests.support.rig import ROUTES
@@ -161,7 +160,7 @@ async def test_dead_members_use_up_no_attempts(rig, decoders):
     assert (await pd.post()).status == 200
 
 
-@pytest.mark.parametrize("connector", CONNECTORS)
+@pytest.mark.parametrize("connector", KV_CONNECTORS)
 async def test_every_connector_starts_again_on_every_route(rig, connector):
     cluster = await start_cluster(rig, connector, "--eject-time", 0, prefillers=2, decoders=2)
     cluster.prefillers[0].routes.faults.add(Fault("refuse", times=-1))

@@ -1,6 +1,7 @@
 import asyncio
 
-from pd_proxy.scheduling.queue import Need, Queue
+from pd_proxy.scheduling.matching import Matching, Need
+from pd_proxy.scheduling.queue import Queue
 from proxy_core.endpoints.pool import Pool
 from proxy_core.endpoints.spec import EndpointSpec
 from proxy_core.scheduling.policy import Demand
@@ -10,7 +11,8 @@ from proxy_core.scheduling.simple import RoundRobin
 async def test_a_place_given_to_a_client_that_just_left_is_passed_on():
     pool = Pool("prefill", RoundRobin(), slots=1)
     pool.add(EndpointSpec.parse("a:1"), named=True).lifecycle.probe_passed()
-    queue = Queue(pool, size=2, timeout=10, outage_grace=0)
+    queue = Queue(pool, Matching(pool, pool))
+    queue.configure(size=2, timeout=10, outage_grace=0)
     first = await queue.reserve(Need(""), Demand())
     leaving, staying = (asyncio.create_task(queue.reserve(Need(""), Demand())) for _ in range(2))
     await asyncio.sleep(0)

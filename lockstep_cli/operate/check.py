@@ -1,0 +1,75 @@
+"""Send a few small requests through every engine, and report what is set up wrongly."""
+
+import argparse
+import sys
+from urllib.parse import urlencode
+
+import msgspec
+
+from lockstep_cli.operate import remote
+from lockstep_cli.operate.remote import Remote, RemoteError
+from lockstep_cli.operate.text import counted, printable
+from proxy_core.config.flags import explained
+from proxy_core.config.help import ADDRESS_HELP, introduce
+from proxy_core.errors import StartupError
+from proxy_core.status import CheckReport, DeploymentCheck
+from registry.address import Address
+
+_TIMEOUT = 600
+
+_INTRODUCTION = f"""\
+Have a PD proxy send a small request through every prefiller and decoder. The
+report says whether KV really moved, and whether the engines' models, context
+lengths, versions and keys agree. The exit status is 1 if there is a fault.
+
+Example:
+  lockstep check 10.0.0.1:10001
+
+{ADDRESS_HELP}"""
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    introduce(parser, "[ADDRESS] [--deployment NAME] [--json] [FLAGS]", _INTRODUCTION)
+    parser.add_argument(
+        "url",
+        nargs="?",
+        type=explained(Address.parse),
+        metavar="ADDRESS",
+        help=f"HTTP address of the PD proxy ({remote.URL_DEFAULT})",
+    )
+    parser.add_argument("--deployment", metavar="NAME", help="check only this deployment")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    remote.add_key_flag(parser)
+
+
+async def run(arguments: argparse.Namespace) -> None:
+    address = arguments.url or remote.default_addresses()[0]
+    query = f"?{urlencode({'deployment': arguments.deployment})}" if arguments.deployment else ""
+    async with remote.open_session(arguments.admin_key, _TIMEOUT) as http:
+        try:
+            report = await Remote(http, address).ask(f"/check{query}", CheckReport, {})
+        except RemoteError as error:
+            if error.status == 404 and not arguments.deployment:
+                raise StartupError(
+                    f"{address} is a DP proxy, or a PD proxy too old to check"
+                ) from None
+            raise
+    if arguments.json:
+        print(msgspec.json.format(msgspec.json.encode(report)).decode())
+    else:
+        print("\n".join(printable(line) for one in report.deployments for line in _lines(one)))
+    sys.stdout.flush()
+    faults = [it for one in report.deployments for it in one.findings if it.level == "fault"]
+    if not report.ok:
+        raise StartupError(f"the check found {counted(len(faults), 'fault')}")
+
+
+def _lines(check: DeploymentCheck) -> list[str]:
+    is_sound = all(finding.level != "fault" for finding in check.findings)
+    moved = f", and KV was seen to move for {check.kv_moved}" if check.kv_moved else ""
+    verdict = "is sound" if is_sound else "is at fault"
+    lines = [f"{check.name} {verdict}. It got {counted(check.requests, 'request')}{moved}."]
+    for finding in sorted(check.findings, key=lambda finding: finding.level):
+        member = f"{finding.member}: " if finding.member else ""
+        lines += [f"  {finding.level}: {member}{finding.problem}", f"    cure: {finding.cure}"]
+    return lines

@@ -1,0 +1,1 @@
+"""`POST /check`: small requests that use every member, and what they show."""

@@ -1,0 +1,191 @@
+"""Choosing the trials for one deployment, and finding out who is to blame for those that fail."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator
+
+from pd_proxy import findings
+from pd_proxy.check.trial import Result, Trial, does_pooling, try_pair
+from pd_proxy.deployment import Deployment
+from pd_proxy.failure import Failure
+from pd_proxy.findings import FAULT, WARNING
+from pd_proxy.scheduling.matching import can_exchange_kv
+from proxy_core.endpoints.endpoint import Endpoint, Rank
+from proxy_core.errors import StartOver
+from proxy_core.status import DeploymentCheck, Finding
+
+_AT_ONCE = 32
+_GOOD = (Result.SERVED, Result.MOVED, Result.UNKNOWN)
+
+
+async def check(deployment: Deployment) -> DeploymentCheck:
+    if deployment.state.gate.is_closed:
+        paused = Finding(WARNING, "unknown", "", "it is paused", "check again after POST /resume")
+        return DeploymentCheck(deployment.name, 0, 0, [paused])
+    endpoints = deployment.membership.endpoints()
+    for endpoint in endpoints:
+        deployment.prober.doubt_listing(endpoint)
+    await asyncio.gather(*map(deployment.prober.probe, endpoints))
+    return await _Check(deployment).run()
+
+
+class _Check:
+    """One run over one deployment."""
+
+    def __init__(self, deployment: Deployment) -> None:
+        self._deployment = deployment
+        self._trials: list[Trial] = []
+        self._pooling: set[Rank] = set()
+        self._uses: Counter[Rank] = Counter()
+        # A decoder's counters must show one request at a time.
+        self._turns: dict[Rank, asyncio.Lock] = {}
+        self._room = asyncio.Semaphore(_AT_ONCE)
+
+    async def run(self) -> DeploymentCheck:
+        deployment = self._deployment
+        serving = [one for one in deployment.membership.endpoints() if one.lifecycle.can_serve]
+        # An engine may have several names for its one model, and one trial covers them all.
+        models = dict.fromkeys(next(iter(findings.base_models(one)), "") for one in serving)
+        for model in [model for model in models if model] or list(models):
+            await self._try_model(model)
+        found = [*findings.of_members(deployment), *self._of_agreement(), *self._of_trials()]
+        is_explained = any(one.level == FAULT for one in found) or self._pooling
+        if (reason := deployment.catalog.why_not_serving()) and not is_explained:
+            cure = "start its engines, and name or register them"
+            found.append(Finding(FAULT, "down", "", f"it cannot serve: {reason}", cure))
+        found = list({(one.kind, one.member, one.problem): one for one in found}.values())
+        moved = sum(trial.result is Result.MOVED for trial in self._trials)
+        return DeploymentCheck(
+            deployment.name, len(self._trials) + len(self._pooling), moved, found
+        )
+
+    async def _try_model(self, model: str) -> None:
+        deployment = self._deployment
+        prefillers, decoders = (
+            [rank for one in queue.pool.serving(model) for rank in one.ranks]
+            for queue in (deployment.prefillers, deployment.decoders)
+        )
+        if not deployment.connector.has_prefill_stage:
+            await asyncio.gather(*(self._try_alone(model, rank) for rank in decoders))
+            return
+        if not (prefillers and decoders):
+            await asyncio.gather(*(self._try_pooling(model, r) for r in prefillers + decoders))
+            return
+        first = len(self._trials)
+        await self._cover(model, prefillers + decoders, prefillers, decoders)
+        # A pair that failed says little about either engine. So try each with one that works.
+        good = self._proven(self._trials[first:])
+        suspects = [rank for rank in prefillers + decoders if rank not in good]
+        if good:
+            partners = ([rank for rank in role if rank in good] for role in (prefillers, decoders))
+            await self._cover(model, suspects, *partners)
+        else:
+            await asyncio.gather(*(self._try_pooling(model, rank) for rank in suspects))
+
+    async def _cover(
+        self, model: str, ranks: list[Rank], prefillers: list[Rank], decoders: list[Rank]
+    ) -> None:
+        """Use each of the ranks in at least one trial, with a partner from the other two lists."""
+        pairs, covered = [], set[Rank]()
+        for rank in ranks:
+            is_prefiller = rank.endpoint.role == "prefill"
+            if rank in covered:
+                continue
+            choices = (
+                [(rank, one) for one in decoders]
+                if is_prefiller
+                else [(one, rank) for one in prefillers]
+            )
+            if pair := min(filter(_may_pair, choices), key=self._cost, default=None):
+                pairs.append(pair)
+                covered.update(pair)
+                self._uses.update(pair)
+        await asyncio.gather(*(self._try(model, *pair) for pair in pairs))
+
+    def _cost(self, pair: tuple[Rank, Rank]) -> tuple[bool, int]:
+        is_alike = can_exchange_kv(pair[0].endpoint, pair[1].endpoint)
+        return not is_alike, self._uses[pair[0]] + self._uses[pair[1]]
+
+    async def _try(self, model: str, prefiller: Rank | None, decoder: Rank) -> Trial:
+        async with self._turns.setdefault(decoder, asyncio.Lock()), self._room:
+            self._trials.append(
+                trial := await try_pair(self._deployment, model, prefiller, decoder)
+            )
+        return trial
+
+    async def _try_alone(self, model: str, rank: Rank) -> None:
+        if (await self._try(model, None, rank)).result is Result.FAILED:
+            await self._try_pooling(model, rank)
+
+    async def _try_pooling(self, model: str, rank: Rank) -> None:
+        # An engine that runs a pooling model refuses completions.
+        errors = [t.error for t in self._trials if rank in (t.prefiller, t.decoder)]
+        if all(isinstance(error, Failure) and error.refusal in (400, 404, 501) for error in errors):
+            async with self._room:
+                if await does_pooling(self._deployment, model, rank):
+                    self._pooling.add(rank)
+
+    def _proven(self, trials: list[Trial]) -> set[Rank]:
+        good = (trial for trial in trials if trial.result in _GOOD and not self._missed(trial))
+        return {rank for trial in good for rank in (trial.prefiller, trial.decoder) if rank}
+
+    def _missed(self, trial: Trial) -> list[Endpoint]:
+        """Return those of its endpoints that are known to have left their part undone."""
+        ranks, missed = (trial.prefiller, trial.decoder), self._deployment.state.kv_flow.missed
+        return [rank.endpoint for rank in ranks if rank and rank.endpoint in missed]
+
+    def _of_agreement(self) -> Iterator[Finding]:
+        pooling = {str(rank.endpoint.address) for rank in self._pooling}
+        for finding in findings.of_agreement(self._deployment):
+            if finding.kind != "model":
+                yield finding
+            elif finding.member not in pooling:
+                yield Finding(FAULT, "model", finding.member, finding.problem, finding.cure)
+
+    def _of_trials(self) -> Iterator[Finding]:
+        deployment, proven = self._deployment, self._proven(self._trials) | self._pooling
+        for trial in self._trials:
+            decoder = trial.decoder
+            suspects = [r for r in (decoder, trial.prefiller) if r and r not in proven]
+            if missed := self._missed(trial):
+                yield from (
+                    findings.no_hand_off(e, deployment.state.kv_flow.missed[e]) for e in missed
+                )
+            elif trial.result is Result.UNKNOWN:
+                yield _cannot_tell(decoder.endpoint)
+            elif trial.result is Result.NOT_MOVED and trial.prefiller:
+                source = trial.prefiller.name
+                problem = f"{decoder.name} computed what it should have pulled from {source}"
+                yield findings.kv_not_pulled(
+                    deployment, (suspects or [decoder])[0].endpoint, problem
+                )
+            elif trial.error and decoder not in self._pooling:
+                yield _failure(trial, suspects)
+
+
+def _may_pair(pair: tuple[Rank, Rank]) -> bool:
+    ours, theirs = ({build.revision for build in rank.endpoint.builds} for rank in pair)
+    return bool(ours & theirs)
+
+
+def _cannot_tell(decoder: Endpoint) -> Finding:
+    problem = "it answered, but we cannot tell whether it pulled the KV"
+    cure = "that takes a vLLM whose /metrics has vllm:prompt_tokens_by_source_total"
+    if decoder.is_node:
+        cure += ", behind a current DP proxy that sends us heartbeats"
+    return Finding(WARNING, "unknown", str(decoder.address), problem, cure)
+
+
+def _failure(trial: Trial, suspects: list[Rank]) -> Finding:
+    error = trial.error
+    if isinstance(error, StartOver):
+        return Finding(WARNING, "unknown", "", "a pause has begun", "check again after it")
+    culprit = error.rank if isinstance(error, Failure) else trial.decoder
+    if suspects and culprit not in suspects:
+        culprit = suspects[0]
+    cure = "look at its log"
+    if trial.prefiller:
+        cure += ", and check that --connector matches both engines' --kv-transfer-config"
+    return Finding(
+        FAULT, "request", str(culprit.endpoint.address), f"a request failed: {error}", cure
+    )

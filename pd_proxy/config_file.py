@@ -1,0 +1,133 @@
+"""Reading the YAML file that `--config` names. Its keys are flags without their dashes."""
+
+import difflib
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import ConstructorError, SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from proxy_core.config.options import Kind, Option
+from proxy_core.config.values import deployment_name
+from proxy_core.endpoints.spec import OPTION
+from proxy_core.errors import describe
+
+_DEPLOYMENTS = "deployments"
+
+Values = dict[str, Any]  # by the names of the options
+
+
+class ConfigFile(NamedTuple):
+    """The values that a file sets."""
+
+    top: Values
+    deployments: dict[str, Values]
+
+
+class _AsWritten(SafeConstructor):
+    """Keeps every scalar as text, as a flag's is. Otherwise the key `0123` would become 123."""
+
+    def check_mapping_key(
+        self, node: Any, key_node: Any, mapping: Any, key: Any, value: Any
+    ) -> bool:
+        # The library's own message would quote both values, which may be secrets.
+        if key in mapping:
+            raise ConstructorError(None, None, f"{key} is there twice", key_node.start_mark)
+        return True
+
+
+for _tag in ("bool", "int", "float", "timestamp", "value"):
+    _AsWritten.add_constructor(f"tag:yaml.org,2002:{_tag}", SafeConstructor.construct_yaml_str)
+
+
+def key_of(name: str) -> str:
+    return name.replace("_", "-")
+
+
+def read(path: Path, options: Mapping[str, Option], per_deployment: Collection[str]) -> ConfigFile:
+    """Raises ValueError with the place of the mistake, and the likely cure."""
+    top = _mapping(_load(path), "the file")
+    deployments = {}
+    own_options = {name: options[name] for name in options if name in per_deployment}
+    for name, keys in _mapping(top.pop(_DEPLOYMENTS, None), _DEPLOYMENTS).items():
+        where = f"{_DEPLOYMENTS}.{name}"
+        try:
+            deployment_name(name)
+        except ValueError as error:
+            raise ValueError(f"{_DEPLOYMENTS}: {error}") from None
+        if isinstance(keys, str | list) and name in map(key_of, options):
+            raise ValueError(f"{where}: this is a setting, so indent it under a deployment's name")
+        keys = _mapping(keys, where)
+        for key in keys.keys() & {key_of(one) for one in options.keys() - own_options}:
+            raise ValueError(f"{where}.{key}: this is for the whole proxy; move it to the top")
+        deployments[name] = _values(keys, own_options, f"{where}.")
+    return ConfigFile(_values(top, options, "", also_known=[_DEPLOYMENTS]), deployments)
+
+
+def _load(path: Path) -> object:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _AsWritten
+    try:
+        return yaml.load(path.read_bytes())
+    except OSError as error:
+        raise ValueError(f"cannot read it: {describe(error)}") from None
+    except MarkedYAMLError as error:
+        # The whole message quotes the line, which may hold a secret.
+        line = (error.problem_mark or error.context_mark).line + 1
+        raise ValueError(f"line {line}: {error.problem}") from None
+    except (YAMLError, TypeError, RecursionError) as error:
+        raise ValueError(f"it is not YAML in UTF-8: {str(error).splitlines()[0]}") from None
+
+
+def _mapping(found: object, where: str) -> dict[str, object]:
+    if found is None:
+        return {}
+    if not isinstance(found, dict):
+        raise ValueError(f"{where} must consist of `name: value` lines, with a space after `:`")
+    return {str(key): value for key, value in found.items()}
+
+
+def _values(
+    keys: dict[str, object],
+    options: Mapping[str, Option],
+    prefix: str,
+    also_known: Collection[str] = (),
+) -> Values:
+    names, values = {key_of(name): name for name in options}, {}
+    for key, found in keys.items():
+        try:
+            if key not in names:
+                raise ValueError(_unknown(key, [*names, *also_known]))
+            values[names[key]] = _value(found, options[names[key]])
+        except ValueError as error:
+            raise ValueError(f"{prefix}{key[:100]}: {error}") from None
+    return values
+
+
+def _unknown(key: str, known: list[str]) -> str:
+    likely = difflib.get_close_matches(key_of(key).lower().lstrip("-"), known, n=1, cutoff=0.5)
+    hint = f"did you mean {likely[0]}?" if likely else "`pd-proxy --help` lists them"
+    return f"there is no such key; {hint}"
+
+
+def _value(found: object, option: Option) -> object:
+    is_list = option.kind in (Kind.REPEATABLE, Kind.LIST)
+    if found in (None, []) and (option.guards_access or not is_list):
+        raise ValueError("it has no value")
+    if not is_list:
+        if not isinstance(found, str):
+            raise ValueError("it takes a single value")
+        return option.convert(found)
+    items: list[str] = []
+    for item in found if isinstance(found, list) else [] if found is None else [found]:
+        if not isinstance(item, str):
+            raise ValueError(f"it takes a list, such as [{option.metavar}, {option.metavar}]")
+        # Between brackets, YAML takes the comma in `host:80,dp=4` for the end of an item.
+        if items and option.metavar == "ADDRESS" and re.match(OPTION, item):
+            items[-1] += f",{item}"
+        else:
+            items.append(item)
+    return [option.convert(item) for item in items]

@@ -1,0 +1,14 @@
+"""Engines that are not disaggregated: each serves whole requests."""
+
+from pd_proxy.connectors.vllm import VllmConnector
+from proxy_core.endpoints.endpoint import Endpoint
+
+
+class NoHandoff(VllmConnector):
+    """It is never asked for a patch."""
+
+    has_prefill_stage = False
+
+    def objection(self, endpoint: Endpoint) -> str:
+        is_prefiller = endpoint.role == "prefill"
+        return "--connector none has no prefill stage; register it as a decoder" * is_prefiller

@@ -1,0 +1,139 @@
+"""The part of a deployment that lasts through a reload: its members, queues, leases and counts."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+from pd_proxy.discovery.membership import Membership
+from pd_proxy.discovery.outliers import OutlierDetector
+from pd_proxy.discovery.roster import Roster
+from pd_proxy.held_output import HeldOutputWatch
+from pd_proxy.kv.cache_salts import CacheSalts
+from pd_proxy.kv.flow import KvFlow
+from pd_proxy.kv.lease_watch import LeaseWatch
+from pd_proxy.kv.release import Releaser
+from pd_proxy.link.links import Links
+from pd_proxy.open_requests import OpenRequests
+from pd_proxy.pause import Gate
+from pd_proxy.scheduling.matching import Matching
+from pd_proxy.scheduling.queue import Queue
+from pd_proxy.settings import Settings
+from pd_proxy.side_channels.bootstrap import Bootstraps
+from pd_proxy.side_channels.callbacks import Callbacks
+from pd_proxy.side_channels.telemetry import Telemetry
+from proxy_core.endpoints.endpoint import Endpoint
+from proxy_core.endpoints.pool import Pool
+from proxy_core.endpoints.prober import Prober
+from proxy_core.errors import Cause
+from proxy_core.exchange.admission import Admission
+from proxy_core.scheduling.simple import RoundRobin
+from proxy_core.scheduling.token_rates import TokenRates
+from proxy_core.tasks import running
+from proxy_core.token_meter import TokenMeter
+from proxy_core.upstream import Upstream
+from registry import sockets
+from registry.counter import ThrottledCounter
+
+log = logging.getLogger(__name__)
+
+_LOCAL_PREFILL_CAUSES = (
+    *("several_sequences", "prompt_logprobs", "builtin_tools", "short_prompt", "backlog"),
+    *("no_prefiller", "unreadable_kv", "rank_header"),
+)
+# A DP proxy reads its ranks' counters every 2 s and sends heartbeats every 3 s, by default.
+NODES_COUNTERS_LAG = 8.0
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What the process lends to all its deployments."""
+
+    settings: Settings  # as they were at start-up
+    context: sockets.Context
+    admission: Admission
+    callbacks: Callbacks
+    telemetry: Telemetry
+    salts: CacheSalts  # a decoder keeps its cache when it moves to another deployment
+
+
+class DeploymentState:
+    """Owns one deployment's changing parts. Each has its own connections, probes and queues."""
+
+    def __init__(self, name: str, shared: Shared, engine_api_key: str) -> None:
+        self.name, self.shared = name, shared
+        settings = shared.settings
+        self.prober = prober = Prober(
+            settings.probe_interval, settings.probe_timeout, engine_api_key
+        )
+        self._links = Links(shared.context, settings.cluster_key, settings.link == "auto")
+        self.upstream = upstream = Upstream(
+            engine_api_key, prober, settings.max_reply_size, self._links.ready
+        )
+        self.bootstraps = Bootstraps(prober)
+
+        # The pools. Each is reached through its queue.
+        pools = [Pool(role, RoundRobin(), deployment=name) for role in ("prefill", "decode")]
+        self.matching = Matching(*pools)
+        self.prefillers, self.decoders = (Queue(pool, self.matching) for pool in pools)
+        self.membership = Membership(
+            pools[0], pools[1], self.matching, settings.lease, prober, self._links, upstream
+        )
+        self.roster = Roster(self.membership)
+        self.outliers = OutlierDetector()
+
+        # Requests.
+        self.open_requests = OpenRequests()
+        self.gate = Gate()
+        self.token_rates = TokenRates()
+        self.meter = TokenMeter()
+
+        # KV.
+        self.leases = LeaseWatch(shared.salts, prober)
+        self.releaser = Releaser(self.leases, pools[1], upstream, prober, shared.admission)
+        self.held_output = HeldOutputWatch(self.leases)
+        self.kv_flow = KvFlow()
+
+        # Counts for /status.
+        self.retry_counts = dict.fromkeys(("retries", "resumes", "over_budget"), 0)
+        self.local_prefills = dict.fromkeys(_LOCAL_PREFILL_CAUSES, 0)
+        # These did not come about, so the decoder may have computed the prompt.
+        self.missed_handoffs = ThrottledCounter(log, "no_kv_params", "no_callback", "no_report")
+
+    def count_retry(self, kind: str) -> None:
+        self.retry_counts[kind] += 1
+
+    def count_local_prefill(self, cause: str) -> None:
+        self.local_prefills[cause] += 1
+
+    def note_missed_handoff(self, endpoint: Endpoint, kind: str, message: str) -> None:
+        self.missed_handoffs.add(kind, message)
+        self.kv_flow.note_missed(endpoint, message)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            await stack.enter_async_context(self.prober)
+            stack.callback(self._links.close)
+            watches = self.leases.run(), self.held_output.run(), self._watch_kv_flow()
+            await stack.enter_async_context(
+                running(self.membership.expire_registrations(), *watches)
+            )
+            stack.callback(self.end_requests)
+            yield
+
+    def end_requests(self) -> None:
+        """End every wait and every leg, because the deployment is stopping."""
+        self.gate.shut_down()
+        self.decoders.close()
+        self.prefillers.close()
+        self.releaser.close()
+        self.upstream.close(Cause.FINAL)
+
+    async def _watch_kv_flow(self) -> None:
+        interval = self.shared.settings.probe_interval
+        while True:
+            await asyncio.sleep(interval)
+            self.kv_flow.look(time.monotonic(), 2 * interval, NODES_COUNTERS_LAG)

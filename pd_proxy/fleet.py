@@ -1,0 +1,167 @@
+"""All the deployments of one front door, and changing them while it runs."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager
+
+from pd_proxy.deployment import Deployment
+from pd_proxy.deployment_state import DeploymentState, Shared
+from pd_proxy.discovery.roster import Named
+from pd_proxy.roster_store import RosterStore
+from pd_proxy.settings import Settings
+from proxy_core.endpoints.endpoint import Endpoint
+from proxy_core.errors import ProxyError
+from proxy_core.observe.series import DEFAULT_DEPLOYMENT
+from registry.counter import ThrottledCounter
+from registry.listener import Answer
+from registry.messages import Goodbye, Heartbeat
+
+log = logging.getLogger(__name__)
+
+_POLL = 0.25
+_LOOK_INTERVAL = 1.0
+
+
+class Fleet:
+    """Starts, reconfigures and retires deployments, and passes each heartbeat to the right one."""
+
+    def __init__(self, shared: Shared, store: RosterStore | None) -> None:
+        # In the order in which a request is offered to them. A reload replaces the whole list.
+        self.deployments: list[Deployment] = []
+        # This also has those that a reload has removed, until their last request has ended.
+        self.states: dict[str, DeploymentState] = {}
+        self.strays = ThrottledCounter(log, "deployment")
+        self._shared = shared
+        self._store = store
+        self._latest: dict[str, Deployment] = {}
+        self._wanted: set[str] = set()
+        self._tokens_of_the_retired = 0
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def in_use(self) -> list[Deployment]:
+        """The deployments, without an empty `default` that only stands by for heartbeats."""
+        return [
+            one
+            for one in self.deployments
+            if one.name != DEFAULT_DEPLOYMENT or one.membership.endpoints()
+        ] or self.deployments
+
+    def all(self) -> list[Deployment]:
+        """Return the deployments, and those that a reload has removed but that have requests."""
+        return list(self._latest.values())
+
+    def named(self, name: str | None) -> list[Deployment]:
+        """Return the deployment of that name, or all if there is no name. Raises a 404."""
+        if found := [one for one in self.deployments if name in (None, one.name)]:
+            return found
+        names = ", ".join(one.name for one in self.deployments)
+        raise ProxyError(404, f"there is no deployment {name!r:.80}, only {names}", "deployment")
+
+    def output_tokens(self) -> int:
+        of_states = sum(state.meter.output_tokens for state in self.states.values())
+        return self._tokens_of_the_retired + of_states
+
+    @asynccontextmanager
+    async def running(self, settings: dict[str, Settings]) -> AsyncIterator[None]:
+        async with asyncio.TaskGroup() as self._group:
+            self._prepare(settings)
+            self._switch_to(settings)
+            if self._store:
+                self._start(self._keep_saving())
+            # Each task must have begun, or else cancelling it would close nothing.
+            await asyncio.sleep(0)
+            yield
+            self.save()
+            for task in self._tasks:
+                task.cancel()
+
+    async def reconfigure(self, settings: dict[str, Settings]) -> None:
+        """Probe the new members first, and then change everything in one step."""
+        self._prepare(settings)
+        rosters = ((self.states[name].roster, _members(one)) for name, one in settings.items())
+        await asyncio.gather(*(roster.look_ahead_at(members) for roster, members in rosters))
+        self._switch_to(settings)
+
+    def receive(self, message: Heartbeat | Goodbye, answer: Answer, has_key: bool) -> None:
+        """Take in a registration. `has_key` is whether its sender proved the cluster key."""
+        address, states = message.http_address, list(self.states.values())
+        if isinstance(message, Heartbeat):
+            name = message.deployment or DEFAULT_DEPLOYMENT
+            # An operator's word beats the sender's own.
+            homes = [s for s in states if any(one.named for one in s.roster.find(address))]
+            if len(homes) > 1:
+                homes = [state for state in homes if state.name in self._wanted] or homes
+            states = homes or [state for state in states if state.name == name]
+            if not states:
+                why = f"{address} asks to join the deployment {name!r:.80}, which we do not have"
+                self.strays.add("deployment", why)
+        for state in states:
+            state.membership.receive(message, answer, has_key)
+
+    def save(self) -> None:
+        if self._store:
+            self._store.save(deployment.state for deployment in self.deployments)
+
+    def end_requests(self) -> None:
+        self._shared.telemetry.close()
+        for state in self.states.values():
+            state.end_requests()
+
+    def _prepare(self, settings: dict[str, Settings]) -> None:
+        self._wanted |= settings.keys()
+        for name, one in settings.items():
+            if name not in self.states:
+                state = self.states[name] = DeploymentState(name, self._shared, one.engine_api_key)
+                self._start(self._run(state))
+
+    def _switch_to(self, settings: dict[str, Settings]) -> None:
+        self.deployments = [self._apply(self.states[name], one) for name, one in settings.items()]
+        self._wanted = set(settings)
+
+    def _apply(self, state: DeploymentState, settings: Settings) -> Deployment:
+        before = self._latest.get(state.name)
+        if before and before.settings == settings:
+            return before
+        deployment = self._latest[state.name] = Deployment(state, settings)
+        deployment.take_effect(before)
+        remembered = self._store.of(state.name) if self._store and not before else None
+        if remembered:
+            state.membership.cordons.restore(remembered.drained, remembered.removed)
+        if dropped := state.roster.configure(_members(settings)):
+            self._start(_let_go_later(state, dropped))
+        for member in remembered.added if remembered else ():
+            state.roster.restore(member)
+        return deployment
+
+    def _start(self, work: Coroutine[None, None, None]) -> None:
+        self._tasks.add(task := self._group.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _run(self, state: DeploymentState) -> None:
+        async with state.running():
+            while state.name in self._wanted or state.open_requests or len(state.releaser):
+                await asyncio.sleep(_LOOK_INTERVAL)
+            log.info("deployment %s has ended its last request, and is gone", state.name)
+            del self.states[state.name], self._latest[state.name]
+            self._tokens_of_the_retired += state.meter.output_tokens
+
+    async def _keep_saving(self) -> None:
+        # Heartbeats confirm and end drains, so not every change comes from a route.
+        while True:
+            await asyncio.sleep(_LOOK_INTERVAL)
+            self.save()
+
+
+def _members(settings: Settings) -> list[Named]:
+    prefillers = [Named("prefill", spec) for spec in settings.prefill]
+    return prefillers + [Named("decode", spec) for spec in settings.decode]
+
+
+async def _let_go_later(state: DeploymentState, dropped: list[Endpoint]) -> None:
+    earlier = set(state.open_requests.timelines())
+    while earlier := earlier.intersection(state.open_requests.timelines()):
+        await asyncio.sleep(_POLL)
+    for endpoint in dropped:
+        state.membership.let_go(endpoint)

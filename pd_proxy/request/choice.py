@@ -1,0 +1,74 @@
+"""Which deployment gets a request, and under which model's name.
+
+The first of these that there is, in the order of the config file:
+
+1. A deployment that lists the model, and can serve it now.
+2. One that has the model and is paused. The request waits for it.
+3. One that has the model and cannot serve it now. The request gets its reason, in a 503.
+4. One whose engines list no models, or one with --any-model.
+"""
+
+import asyncio
+
+from pd_proxy.deployment import Deployment
+from pd_proxy.fleet import Fleet
+from proxy_core.api.route import Route
+from proxy_core.errors import ProxyError
+
+_NAMES_SHOWN = 20
+
+
+async def choose(fleet: Fleet, name: str, route: Route) -> Deployment:
+    """`name` is "" if the request names no model. Raises ProxyError if no deployment will do."""
+    if found := _known_to(fleet.deployments, name, route):
+        return found
+    serving = [one for one in fleet.in_use if not one.catalog.why_unserved("", route)]
+    if not any(one.catalog.takes_any_model for one in serving):
+        # The name may be that of an adapter which was loaded a moment ago.
+        await asyncio.gather(*(one.prober.refresh_models() for one in serving))
+        if found := _known_to(fleet.deployments, name, route):
+            return found
+    return _for_unlisted(fleet.in_use, name, route)
+
+
+def _known_to(deployments: list[Deployment], name: str, route: Route) -> Deployment | None:
+    for deployment in deployments:
+        catalog = deployment.catalog
+        model = catalog.model_for(name)
+        # With a single deployment, it does not matter whether its engines have named the model.
+        if model and len(deployments) > 1 and not catalog.lists(model):
+            continue
+        is_served = not catalog.why_unserved(catalog.routed_as(model), route)
+        if is_served and not deployment.state.gate.is_closed:
+            return deployment
+    for deployment in deployments:
+        model = deployment.catalog.model_for(name)
+        if deployment.state.gate.is_closed and (not model or deployment.catalog.knows(model)):
+            return deployment
+    return None
+
+
+def _for_unlisted(deployments: list[Deployment], name: str, route: Route) -> Deployment:
+    models = {one: one.catalog.model_for(name) for one in deployments}
+    for one, model in models.items():
+        if one.catalog.knows(model):
+            raise one.catalog.refusal(model, route)
+    for one, model in sorted(models.items(), key=lambda it: not it[0].catalog.takes_any_model):
+        is_served = not one.catalog.why_unserved(one.catalog.routed_as(model), route)
+        is_open_to_any = one.catalog.takes_any_model or not one.catalog.names()
+        if is_served or (one.state.gate.is_closed and is_open_to_any):
+            return one
+    down = [
+        one
+        for one in deployments
+        if one.catalog.why_unserved("", route) and not one.state.gate.is_closed
+    ]
+    for one in down:
+        # We cannot tell what a deployment would serve if its engines have never answered.
+        is_silent = one.membership.endpoints() and not one.catalog.names()
+        if len(down) == len(deployments) or is_silent or one.catalog.takes_any_model:
+            raise one.catalog.refusal("", route)
+    listed = sorted(set().union(*(one.catalog.names() for one in deployments)))
+    others = ", ".join(listed[:_NAMES_SHOWN]) + ", ..." * (len(listed) > _NAMES_SHOWN)
+    message = f"The model `{name[:200]}` does not exist. This cluster has: {others}."
+    raise ProxyError(404, message, "model")

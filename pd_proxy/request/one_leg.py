@@ -1,0 +1,79 @@
+"""A request that generates nothing, so that one engine answers it, such as an embedding."""
+
+import math
+import random
+
+from pd_proxy.deployment import Deployment
+from pd_proxy.failure import Failure, attributed_to
+from pd_proxy.rank_headers import headers_to_reach
+from pd_proxy.request.retries import Retries
+from pd_proxy.scheduling.queue import Queue
+from proxy_core.api.prompt import Prompt
+from proxy_core.endpoints.endpoint import Rank
+from proxy_core.errors import ProxyError, StartOver
+from proxy_core.exchange.exchange import Exchange
+from proxy_core.http.messages import Reply
+from proxy_core.http.patch import NO_CHANGE, Patch
+from proxy_core.observe.timeline import PREFILL
+from proxy_core.scheduling.policy import Demand
+
+
+def queue_for_one_leg(deployment: Deployment, model: str) -> Queue:
+    """Prefillers come first, because such work would hold up a decoder's streams."""
+    prefillers, decoders = deployment.prefillers, deployment.decoders
+    if prefillers.pool.eligible(model):
+        return prefillers
+    is_missed = deployment.needs_prefillers and not decoders.pool.eligible(model)
+    return prefillers if is_missed else decoders
+
+
+class OneLeg:
+    """Sends the request to one engine after another, until one answers."""
+
+    def __init__(self, deployment: Deployment, exchange: Exchange, model: str) -> None:
+        self._deployment, self._exchange = deployment, exchange
+        self._retries = Retries(deployment, exchange, model)
+
+    async def run(self) -> Reply:
+        retries, gate = self._retries, self._deployment.state.gate
+        while True:
+            try:
+                if gate.is_closed:
+                    await gate.wait(self._exchange.timeline, room=math.inf)
+                return await self._try()
+            except Failure as error:
+                failure = error.drop_traceback()
+            except StartOver:
+                retries.start_over()
+                continue
+            except ProxyError as error:
+                return retries.give_up(error)
+            if not await retries.may_retry(failure):
+                return retries.give_up(failure)
+
+    async def _try(self) -> Reply:
+        deployment, exchange, retries = self._deployment, self._exchange, self._retries
+        queue = queue_for_one_leg(deployment, retries.need.model)
+        if not exchange.route.runs_model:
+            # This takes no step, so it neither waits for a slot nor uses up a rank's turn.
+            await queue.ride_out_outage(need := retries.need)
+            rank = random.choice(queue.pool.eligible_ranks(need.model, need.avoid))
+            return await self._ask(rank, NO_CHANGE)
+        tokens = deployment.state.token_rates.tokens(Prompt(exchange.route, exchange.body))
+        with await retries.reserve(queue, retries.need, Demand(tokens)) as reservation:
+            exchange.timeline.enter(PREFILL)
+            rank = reservation.rank
+            reply = await self._ask(rank, Patch(headers=headers_to_reach(rank, is_bound=False)))
+        deployment.state.outliers.note_success(rank)
+        return reply
+
+    async def _ask(self, rank: Rank, patch: Patch) -> Reply:
+        deployment = self._deployment
+        with (
+            attributed_to(rank),
+            await deployment.upstream.open(rank, self._exchange, patch) as leg,
+        ):
+            leg.set_deadline(deployment.deadlines.prefill, "did not reply")
+            if (reply := await leg.reply()).head.status != 200:
+                raise Failure.of_reply(rank, reply)
+        return reply

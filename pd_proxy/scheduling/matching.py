@@ -1,0 +1,182 @@
+"""Which prefillers and decoders suit a request, and each other. No I/O.
+
+Engines in one deployment can differ, as they do during a rolling upgrade. Both legs of a request
+must have the same revision. Among such pairs, these rules apply in order:
+
+1. Both engines have room for the request. If no pair has, the longest contexts are tried.
+2. Neither has failed this request, or is ejected.
+3. A stream that is resumed stays with the model that began it.
+4. The two have the same model root, and then the same version of vLLM.
+"""
+
+import bisect
+from collections import defaultdict
+from typing import NamedTuple
+
+from proxy_core.endpoints.endpoint import Endpoint, Rank
+from proxy_core.endpoints.pool import Pool
+from proxy_core.errors import ProxyError, StartOver
+from proxy_core.vllm.builds import are_alike, likeness
+from registry.messages import Build
+
+
+class Need(NamedTuple):
+    """Which endpoints will do for a request, and how it may wait for one.
+
+    Waiting requests with equal needs are looked at once, so each field takes few values.
+    """
+
+    model: str
+    avoid: frozenset[Endpoint] = frozenset()  # unless there is no other
+    is_retry: bool = False  # then it has waited its turn once, and goes first
+    patience: float = 0  # how long it waits in an outage, if longer than --outage-grace
+    lengths: tuple[float, float] = (0, 0)  # of the context that a prefiller and a decoder need
+    began_on: frozenset[Build] = frozenset()  # the decoder of a stream that is being resumed
+    needs_prefiller: bool = False
+    decoder: Endpoint | None = None  # the one that a prefiller must suit
+    can_start_over: bool = True  # no engine has the request yet
+
+
+class _Kind(NamedTuple):
+    """All that tells one endpoint from another here."""
+
+    build: Build
+    max_model_len: float
+    is_trusted: bool
+
+
+class _Fit(NamedTuple):
+    """How well a pair follows each rule. More is better."""
+
+    room: float
+    trusted: int
+    carries_on: bool
+    likeness: tuple[bool, bool]
+
+
+class Matching:
+    """Narrows the endpoints that serve a model down to the best for one request."""
+
+    def __init__(self, prefillers: Pool, decoders: Pool) -> None:
+        self._prefillers, self._decoders = prefillers, decoders
+        self._is_uniform: bool | None = None
+        self._lengths: list[float] = []
+
+    def forget(self) -> None:
+        """Call this when an endpoint has come or gone, or may have another build or length."""
+        self._is_uniform = None
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether any engine is as good as any other, which spares a request all the rest."""
+        if self._is_uniform is None:
+            pools = self._prefillers, self._decoders
+            endpoints = [e for pool in pools for e in (*pool.endpoints.values(), *pool.dropped)]
+            self._lengths = sorted({endpoint.max_model_len for endpoint in endpoints})
+            builds = {build for endpoint in endpoints for build in endpoint.builds}
+            self._is_uniform = len(builds) <= 1 and len(self._lengths) <= 1
+        return self._is_uniform
+
+    def shortest_for(self, length: float) -> float:
+        """Round a request's length up to some engine's, or down to the longest."""
+        lengths = [0] if self.is_uniform else self._lengths
+        return lengths[min(bisect.bisect_left(lengths, length), len(lengths) - 1)]
+
+    def suitable(self, pool: Pool, need: Need) -> list[Endpoint]:
+        """Raises StartOver if the request had better give up its decoder for another."""
+        if self.is_uniform:
+            return pool.eligible(need.model, need.avoid)
+        kinds = _by_kind(pool.serving_or_dropped(need.model), need)
+        if pool is self._prefillers:
+            fits = self._fits_of_prefillers(kinds, need)
+        else:
+            fits = self._fits_of_decoders(kinds, need)
+        best = max(fits.values(), default=None)
+        chosen = (endpoint for kind, fit in fits.items() if fit == best for endpoint in kinds[kind])
+        return list(dict.fromkeys(chosen))
+
+    def outage(self, pool: Pool, need: Need) -> ProxyError:
+        """Return the error for a request that no endpoint suits."""
+        if pool.why_empty(need.model):
+            return pool.outage(need.model)
+        return ProxyError(503, "no prefiller that is up has the same revision as a decoder")
+
+    def has_prefiller(self, need: Need, decoder: Endpoint) -> bool:
+        revisions = {build.revision for build in decoder.builds}
+        prefillers = self._prefillers.serving_or_dropped(need.model)
+        return any(build.revision in revisions for one in prefillers for build in one.builds)
+
+    def _fits_of_decoders(
+        self, kinds: dict[_Kind, list[Endpoint]], need: Need
+    ) -> dict[_Kind, _Fit]:
+        prefillers = _by_kind(self._prefillers.serving_or_dropped(need.model), need)
+        fits = {}
+        for kind in kinds:
+            pairs = [_fit(one, kind, need) for one in prefillers if _may_pair(one, kind)]
+            # Without any prefiller, the request waits for one in the prefill queue.
+            if pairs or not (need.needs_prefiller and prefillers):
+                fits[kind] = max(pairs, default=None) or _fit(None, kind, need)
+        return fits
+
+    def _fits_of_prefillers(
+        self, kinds: dict[_Kind, list[Endpoint]], need: Need
+    ) -> dict[_Kind, _Fit]:
+        if not need.decoder:
+            return {kind: _fit(None, kind, need) for kind in kinds}
+        ours, fits = _by_kind([need.decoder], need), {}
+        for kind in kinds:
+            if pairs := [_fit(kind, one, need) for one in ours if _may_pair(kind, one)]:
+                fits[kind] = max(pairs)
+        # The decoder's partner may have gone since the decoder was chosen.
+        best = max(fits.values(), default=None)
+        if kinds and need.can_start_over and not (best and all(best.likeness)):
+            others = _by_kind(self._decoders.serving_or_dropped(need.model), need)
+            if any(not best or fit > best for fit in self._fits_of_decoders(others, need).values()):
+                raise StartOver
+        return fits
+
+
+def can_exchange_kv(prefiller: Endpoint, decoder: Endpoint) -> bool:
+    """Say whether nothing that we know speaks against it."""
+    return any(are_alike(one, other) for one in prefiller.builds for other in decoder.builds)
+
+
+def build_to_ask_for(prefiller: Endpoint, decoder: Rank) -> Build | None:
+    """Choose among the builds of a DP proxy's independent ranks, as its heartbeat names them."""
+    node = decoder.endpoint
+    if not (node.is_independent and node.heartbeat and node.heartbeat.builds):
+        return None
+
+    def fit(build: Build) -> tuple[bool, tuple[bool, bool]]:
+        revision = node.spec.revision or build.revision
+        return max((revision == one.revision, likeness(one, build)) for one in prefiller.builds)
+
+    return max(node.heartbeat.builds, key=fit)
+
+
+def _by_kind(endpoints: list[Endpoint], need: Need) -> dict[_Kind, list[Endpoint]]:
+    kinds = defaultdict(list)
+    for endpoint in endpoints:
+        is_trusted = endpoint not in need.avoid and not endpoint.lifecycle.is_ejected
+        for build in endpoint.builds:
+            kinds[_Kind(build, endpoint.max_model_len, is_trusted)].append(endpoint)
+    return kinds
+
+
+def _may_pair(prefiller: _Kind, decoder: _Kind) -> bool:
+    return prefiller.build.revision == decoder.build.revision
+
+
+def _fit(prefiller: _Kind | None, decoder: _Kind, need: Need) -> _Fit:
+    """Without a prefiller, the decoder serves alone."""
+    room = min(decoder.max_model_len, need.lengths[1])
+    if prefiller and prefiller.max_model_len < need.lengths[0]:
+        room = min(room, prefiller.max_model_len)
+    ours = decoder.build
+    carries_on = any(
+        one.revision == ours.revision and likeness(one, ours)[0] for one in need.began_on
+    )
+    if not prefiller:
+        return _Fit(room, decoder.is_trusted, carries_on, (True, True))
+    trusted = prefiller.is_trusted + decoder.is_trusted
+    return _Fit(room, trusted, carries_on, likeness(prefiller.build, ours))

@@ -1,0 +1,37 @@
+"""Which engines can read each other's KV, and how long a context a request needs. No I/O."""
+
+import functools
+import math
+
+import msgspec
+import xxhash
+
+from registry.messages import Build
+
+# We have no tokenizer, so a prompt may have more tokens than we think.
+_MARGIN = 1.25
+_REPLY_WITHOUT_A_LIMIT = 1024
+
+
+def likeness(one: Build, other: Build) -> tuple[bool, bool]:
+    """Say whether their models' roots agree, and their versions. What is unknown agrees."""
+    return _agree(one.root, other.root), _agree(one.version, other.version)
+
+
+def are_alike(one: Build, other: Build) -> bool:
+    return one.revision == other.revision and all(likeness(one, other))
+
+
+@functools.lru_cache(maxsize=256)
+def digest(build: Build) -> bytes:
+    """Name a build in a header."""
+    return xxhash.xxh3_64_hexdigest(msgspec.json.encode(build)).encode()
+
+
+def context_needed(estimated_tokens: int, token_limit: float) -> float:
+    reply = _REPLY_WITHOUT_A_LIMIT if token_limit == math.inf else token_limit
+    return _MARGIN * estimated_tokens + reply
+
+
+def _agree(one: str, other: str) -> bool:
+    return one == other or not (one and other)
