@@ -38,3 +38,10 @@ class Config:
     notifies_per_step: int = 1  # a real rank announces once from each tensor-parallel worker
     numbers_steps: bool = False
     spare_step: bool = False  # notice the end of a request one step late, as vLLM's V0 engine does
+    root: str = ""  # where the weights were loaded from; if empty, that is the model's name
+    pooling: bool = False  # whether the model embeds and scores, and does not generate
+    adapters: tuple[str, ...] = ()  # LoRA adapters, each loaded by the first request that names it
+
+    @property
+    def weights(self) -> str:
+        return self.root or self.model

@@ -9,7 +9,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from engine_sim.api import derender, messages, openai, tokenizer
+from engine_sim.api import derender, messages, openai, pooling, tokenizer
 from engine_sim.api.fields import Refusal, Route
 from engine_sim.api.validation import Job, read_dp_rank, read_job, read_object
 from engine_sim.api.versions import VERSIONS
@@ -17,11 +17,13 @@ from engine_sim.config import Config
 from engine_sim.faults import Fault, Script
 from engine_sim.generation import Cut, Generation, json_response, misbehave
 from engine_sim.kv.base import Crash
+from engine_sim.line import Aborted
 from engine_sim.pausing import Pausing
 from engine_sim.rank import Rank
 
 _RECENT_IDS = 100
 _MAX_BODY_BYTES = 2**30
+_PROFILE_COUNTS = {"/start_profile": "profiles_started", "/stop_profile": "profiles_stopped"}
 
 
 @dataclass
@@ -35,12 +37,17 @@ class Routes:
 
     def __post_init__(self) -> None:
         self._pausing = Pausing(self.ranks, self.faults)
+        self._adapters: list[str] = []  # those that have been loaded
 
     def app(self) -> web.Application:
         app = web.Application(client_max_size=_MAX_BODY_BYTES, middlewares=[_vllm_errors])
         posts: dict[str, Handler] = {route.value: self._generate for route in Route}
         posts |= dict.fromkeys(tokenizer.ANSWERS, self._tokenize)
         posts[derender.PATH] = self._derender
+        if self.config.pooling:
+            posts = dict.fromkeys(pooling.PATHS, self._pool)
+            posts |= dict.fromkeys(("/tokenize", "/detokenize"), self._tokenize)
+        posts |= dict.fromkeys(_PROFILE_COUNTS, self._profile)
         for path, handler in posts.items():
             if not path.startswith(VERSIONS[self.config.version].missing_routes):
                 app.router.add_post(path, handler)
@@ -63,7 +70,7 @@ class Routes:
         stats = sum((rank.stats for rank in ranks), Counter[str]())
         names = ("requests", "idle_requests", "open", "aborted", "kv_expired", "kv_invalid_reads")
         return {
-            **{name: stats[name] for name in names},
+            **{name: stats[name] for name in (*names, *_PROFILE_COUNTS.values())},
             "derender_calls": stats["derender_calls"],
             "derender_ids_replayed": stats["derender_ids_replayed"],
             "prompt_tokens_computed": stats["local_compute"],
@@ -75,16 +82,24 @@ class Routes:
             "tokens": sum(rank.scheduler.tokens for rank in ranks),
         }
 
-    async def _generate(self, request: web.Request) -> web.StreamResponse:
+    def _arrive(self, request: web.Request, obeys_rank: bool) -> tuple[str, str, Rank]:
+        """Count a request, and return its id, its kind and the rank that will run it."""
         request_id = request.headers.get("x-request-id") or uuid.uuid4().hex[:16]
         # An idle request runs like any other. Only the statistics and faults tell them apart.
         kind = "idle_requests" if request_id.startswith("dp_idle_") else "requests"
-        chosen = read_dp_rank(request.headers.get("x-data-parallel-rank", ""), len(self.ranks))
+        header = request.headers.get("x-data-parallel-rank", "") if obeys_rank else ""
+        chosen = read_dp_rank(header, len(self.ranks))
         rank = self.ranks[chosen] if chosen is not None else min(self.ranks, key=_open_requests)
         rank.stats[kind] += 1
         if kind == "requests":
             self.recent_ids.append(request_id)
-        job = self._accept(await _json_bytes(request), Route(request.path), request_id, rank)
+        return request_id, kind, rank
+
+    async def _generate(self, request: web.Request) -> web.StreamResponse:
+        route = Route(request.path)
+        obeys = route is not Route.RESPONSES or VERSIONS[self.config.version].responses_obey_rank
+        request_id, kind, rank = self._arrive(request, obeys)
+        job = self._accept(await _json_bytes(request), route, request_id, rank)
         rank.stats["open"] += 1
         try:
             return await Generation(rank, job, self.faults.next_for(kind)).answer(request)
@@ -100,6 +115,7 @@ class Routes:
         body = read_object(data)
         try:
             job = read_job(body, route, request_id, self.config)
+            self._load_adapter(job.model)
             self._check_room(job)
         except Refusal as refusal:
             params = body.get("kv_transfer_params")
@@ -108,12 +124,35 @@ class Routes:
             raise
         return job
 
+    def _load_adapter(self, name: str) -> None:
+        if name in self.config.adapters and name not in self._adapters:
+            self._adapters.append(name)
+
     def _check_room(self, job: Job) -> None:
         if (limit := self.config.max_num_queued_reqs) is None:
             return
         unfinished = sum(one.job.sequences for rank in self.ranks for one in rank.line.tickets)
         if unfinished + job.sequences > limit:
             raise Refusal("The engine's queue is full.", status=503, kind="Service Unavailable")
+
+    async def _pool(self, request: web.Request) -> web.Response:
+        request_id, kind, rank = self._arrive(request, obeys_rank=False)
+        body = read_object(await _json_bytes(request))
+        reply = pooling.answer(request.path, body, request_id, self.config)
+        self._load_adapter(reply["model"])
+        rank.stats["open"] += 1
+        try:
+            if not await _survives(request, self.faults.next_for(kind)):
+                return web.Response()
+            await rank.core.until_it_can_step()
+        finally:
+            rank.stats["open"] -= 1
+        rank.stats["local_compute"] += reply["usage"]["prompt_tokens"]
+        return json_response(reply)
+
+    async def _profile(self, request: web.Request) -> web.Response:
+        self.ranks[0].stats[_PROFILE_COUNTS[request.path]] += 1
+        return web.Response()
 
     async def _tokenize(self, request: web.Request) -> web.Response:
         return json_response(
@@ -124,15 +163,8 @@ class Routes:
         stats = self.ranks[0].stats
         stats["derender_calls"] += 1
         call = derender.read_call(await _json_bytes(request), self.config)
-        if fault := self.faults.next_for("derender"):
-            if fault.kind == "refuse":
-                raise Refusal("simulated refusal", status=fault.status)
-            try:
-                await misbehave(fault)
-            except Cut:
-                if request.transport:
-                    request.transport.close()
-                return web.Response()
+        if not await _survives(request, self.faults.next_for("derender")):
+            return web.Response()
         stats["derender_ids_replayed"] += len(call.state.output_token_ids)
         return json_response(derender.answer(call, self.config))
 
@@ -140,7 +172,7 @@ class Routes:
         return json_response({"version": f"{self.config.version}.0"})
 
     async def _models(self, request: web.Request) -> web.Response:
-        return json_response(openai.model_list(self.config.model, self.config.max_model_len))
+        return json_response(openai.model_list(self.config, self._adapters))
 
     async def _health(self, request: web.Request) -> web.Response:
         return web.Response(status=503 if self.faults.unhealthy else 200)
@@ -191,6 +223,23 @@ class Routes:
 
 def _open_requests(rank: Rank) -> int:
     return rank.stats["open"]
+
+
+async def _survives(request: web.Request, fault: Fault | None) -> bool:
+    """Apply a fault to a request that makes no tokens. False means that its connection was cut."""
+    if fault is None:
+        return True
+    if fault.kind == "refuse":
+        raise Refusal("simulated refusal", status=fault.status)
+    try:
+        await misbehave(fault)
+    except Aborted:
+        raise Refusal("Internal server error", status=500) from None
+    except Cut:
+        if request.transport:
+            request.transport.close()
+        return False
+    return True
 
 
 async def _json_bytes(request: web.Request) -> bytes:

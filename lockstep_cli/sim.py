@@ -50,6 +50,25 @@ def _add_engine_flags(group: argparse._ArgumentGroup) -> None:
     )
     add("--dp-size", count, "1", "N", "with --stock, number of ranks behind each engine's port")
     add("--model", str, Config.model, "NAME", "name of the model that the engines serve")
+    group.add_argument(
+        "--root",
+        default="",
+        metavar="PATH",
+        help="the model's root in /v1/models, which is otherwise its name. With nixl, a decoder "
+        "fails a request whose prefiller has another root",
+    )
+    group.add_argument(
+        "--pooling",
+        action="store_true",
+        help="simulate a pooling model, which serves embeddings and scores and does not generate",
+    )
+    group.add_argument(
+        "--adapters",
+        type=lambda text: tuple(filter(None, text.split(","))),
+        default=(),
+        metavar="NAMES",
+        help="comma-separated LoRA adapters, each loaded by the first request that names it",
+    )
 
 
 def _add_address_flags(group: argparse._ArgumentGroup) -> None:
@@ -235,6 +254,9 @@ def _create_engines(arguments: argparse.Namespace, stack: AsyncExitStack) -> lis
         arguments.prefill_port,
         arguments.model,
         arguments.max_model_len,
+        root=arguments.root,
+        pooling=arguments.pooling,
+        adapters=arguments.adapters,
         dp_size=arguments.dp_size,
         max_num_seqs=arguments.max_num_seqs or None,
         max_num_queued_reqs=arguments.max_num_queued_reqs or None,

@@ -88,7 +88,7 @@ def read_call(data: bytes, config: Config) -> Call:
         raise schema_error("body.generate_response", "Field required")
     if call.chat_request is not None:
         read_prompts(call.chat_request, Route.CHAT, _features(call, config))
-    check_model(body, config.model)
+    check_model(body, config)
     for name in ("chat_request", "prompt_token_ids") if config.parser else ():
         if body.get(name) is None:
             raise Refusal(f"{name} is required when a tool or reasoning parser is configured.")

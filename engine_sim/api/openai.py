@@ -5,6 +5,7 @@ import time
 from engine_sim.api.fields import Refusal
 from engine_sim.api.shapes import FINGERPRINT, Json, Shape, event, nulls
 from engine_sim.api.validation import Job
+from engine_sim.config import Config
 from engine_sim.output import Output, Step
 from engine_sim.parsers.delta import CallPiece, Delta
 
@@ -15,18 +16,20 @@ _CUT_SHORT: dict[str, Json] = {
 }
 
 
-def model_list(model: str, max_model_len: int) -> Json:
+def model_list(config: Config, adapters: list[str]) -> Json:
     card = {
-        "id": model,
+        "id": config.model,
         "object": "model",
         "created": int(time.time()),
         "owned_by": FINGERPRINT,
-        "root": model,
+        "root": config.weights,
         "parent": None,
-        "max_model_len": max_model_len,
+        "max_model_len": config.max_model_len,
         "permission": [],
     }
-    return {"object": "list", "data": [card]}
+    adapted = card | {"parent": config.model, "max_model_len": None}
+    loaded = [adapted | {"id": name, "root": f"/adapters/{name}"} for name in adapters]
+    return {"object": "list", "data": [card, *loaded]}
 
 
 class Completions(Shape):

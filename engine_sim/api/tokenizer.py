@@ -42,5 +42,5 @@ ANSWERS: dict[str, Callable[[Json, Config], Json]] = {
 
 def answer(path: str, data: bytes, config: Config) -> Json:
     body = validation.read_object(data)
-    validation.check_model(body, config.model)
+    validation.check_model(body, config)
     return ANSWERS[path](body, config)

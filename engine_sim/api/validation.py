@@ -77,7 +77,7 @@ def read_job(body: dict[str, Any], route: Route, request_id: str, config: Config
             "stream_options",
         )
     _check_own_fields(body, route)
-    check_model(body, config.model)
+    model = check_model(body, config)
     version, features = VERSIONS[config.version], read_features(body, route, config.parser)
     prompts = read_prompts(body, route, features)
     kv_params = field(body, "kv_transfer_params", dict, {})
@@ -99,7 +99,7 @@ def read_job(body: dict[str, Any], route: Route, request_id: str, config: Config
         id=_reply_id(body, route, request_id),
         created=int(time.time()),
         route=route,
-        model=config.model,
+        model=model,
         prompts=prompts,
         n=n,
         max_tokens=limit,
@@ -129,9 +129,12 @@ def read_dp_rank(header: str, dp_size: int) -> int | None:
     return rank
 
 
-def check_model(body: dict[str, Any], model: str) -> None:
-    if (asked := field(body, "model", str, "") or model) != model:
+def check_model(body: dict[str, Any], config: Config) -> str:
+    """Return the name of the model or the adapter that the request asks for."""
+    model = config.model
+    if (asked := field(body, "model", str, "") or model) not in (model, *config.adapters):
         raise Refusal(f"The model `{asked}` does not exist. Valid aliases: {model}.", "model", 404)
+    return asked
 
 
 def read_prompts(body: dict[str, Any], route: Route, features: Features) -> list[list[int]]:

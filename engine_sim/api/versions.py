@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 class Version:
     reasoning_field: str = "reasoning"
     takes_chat_ids: bool = True  # whether a chat obeys `kv_transfer_params.prompt_token_ids`
+    responses_obey_rank: bool = False  # whether /v1/responses reads `X-data-parallel-rank`
     missing_routes: tuple[str, ...] = ()
     unknown_fields: tuple[str, ...] = ()  # fields of later versions, which its replies lack
     writes_unset_fields: bool = False  # whether the events of a completion hold `"usage":null`
@@ -34,7 +35,7 @@ _V18 = Version(
 )
 
 VERSIONS = {
-    "": Version(is_exact=False),
+    "": Version(is_exact=False, responses_obey_rank=True),
     "0.11": replace(
         _V18,
         reasoning_field="reasoning_content",
@@ -44,6 +45,7 @@ VERSIONS = {
     "0.18": _V18,
     "0.32": Version(),
     "0.35": Version(
+        responses_obey_rank=True,
         streams_kv_params=True,
         has_weight_versions=True,
         derenders_stop_token=False,

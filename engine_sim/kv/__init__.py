@@ -20,4 +20,5 @@ DIALECTS: dict[str, type[Dialect]] = {
     "offloading-p2p": OffloadingP2p,
     "lmcache": LmCache,
     "shared-storage": SharedStorage,
+    "none": Dialect,
 }

@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 _PULL, _PUSH, _LOOK_UP = "/sim/kv/pull", "/sim/kv/push", "/sim/kv/look-up"
 _RENEW, _FREE = "/sim/kv/renew", "/sim/kv/free"
+_HANDSHAKE = "/sim/kv/handshake"
 
 
 class Channel:
@@ -34,6 +35,7 @@ class Channel:
         self.ledger = Ledger(config.kv_lease, stats)
         self.store = Recent()  # the KV of whole prompts, which other ranks look up by content
         self._session = session
+        self._compatible: set[str] = set()  # the ids of the engines whose handshake has passed
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def share_with(self, other: "Channel") -> None:
@@ -41,12 +43,20 @@ class Channel:
 
     def routes(self) -> list[web.RouteDef]:
         return [
+            web.get(_HANDSHAKE, self._serve_handshake),
             web.post(_PULL, self._serve_pull),
             web.post(_PUSH, self._serve_push),
             web.post(_RENEW, self._serve_renew),
             web.post(_FREE, self._serve_free),
             web.post(_LOOK_UP, self._serve_look_up),
         ]
+
+    async def shake_hands(self, peer: str, engine_id: str) -> None:
+        """Fail the request unless the peer has our weights, as NIXL's compatibility hash does."""
+        if engine_id not in self._compatible:
+            if await self.call(f"http://{peer}{_HANDSHAKE}") != self.config.weights:
+                raise Refusal("Internal server error", status=500)
+            self._compatible.add(engine_id)
 
     async def pull(self, peer: str, key: str, wait: float | None = 0) -> Context | None:
         context: Context | None = await self.call(
@@ -90,6 +100,9 @@ class Channel:
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
+
+    async def _serve_handshake(self, request: web.Request) -> web.Response:
+        return web.json_response(self.config.weights)
 
     async def _serve_pull(self, request: web.Request) -> web.Response:
         asked = await request.json()

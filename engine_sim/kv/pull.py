@@ -52,6 +52,16 @@ class _Echo(Dialect):
 class Nixl(_Echo):
     """The `nixl` connector, the only one whose decoder renews the leases of waiting requests."""
 
+    async def load(self, job: Job, mishap: str) -> Loaded | None:
+        await self._shake_hands(job.kv_params)
+        return await super().load(job, mishap)
+
+    async def release(self, params: Params) -> None:
+        # Without a handshake there is no way to tell the prefiller, so its lease runs out.
+        with contextlib.suppress(Refusal):
+            await self._shake_hands(params)
+            await super().release(params)
+
     async def save(self, job: Job, mishap: str) -> Params | None:
         if not job.kv_params.get("do_remote_decode"):
             return None
@@ -74,6 +84,10 @@ class Nixl(_Echo):
 
     def cached_tokens(self, job: Job) -> int | None:
         return job.kv_params.get("remote_prefill_cached_tokens")
+
+    async def _shake_hands(self, params: Params) -> None:
+        if source := _echoed_source(params):
+            await self.channel.shake_hands(source[0], str(params["remote_engine_id"]))
 
 
 class AscendMooncake(_Echo):
