@@ -12,6 +12,7 @@ from pd_proxy.retry_policy import Budget, RetryLimits
 from pd_proxy.scheduling.local_prefill import LocalPrefillRule
 from pd_proxy.scheduling.policies import POLICIES
 from pd_proxy.settings import Settings
+from proxy_core.endpoints.endpoint import Endpoint
 
 log = logging.getLogger(__name__)
 
@@ -67,8 +68,8 @@ class Deployment:
         )
         self.retry_budget = Budget(settings.retry_budget)
 
-    def take_effect(self, before: "Deployment | None") -> None:
-        """Give the state these settings in place of the earlier ones."""
+    def take_effect(self, before: "Deployment | None") -> list[Endpoint]:
+        """Give the state these settings. Return the members that the connector cannot use."""
         state, settings = self.state, self.settings
         if settings.prefill_fallback and self.needs_prefillers:
             why = f"the decoders of {settings.connector} cannot prefill"
@@ -85,7 +86,7 @@ class Deployment:
         state.held_output.configure(shortest, settings.reply_timeout)
         state.outliers.configure(settings.eject_time)
         self._configure_pools()
-        state.membership.set_connector(self.connector)
+        return state.membership.set_connector(self.connector)
 
     def _configure_pools(self) -> None:
         settings = self.settings

@@ -86,19 +86,29 @@ class Fleet:
 
     def receive(self, message: Heartbeat | Goodbye, answer: Answer, has_key: bool) -> None:
         """Take in a registration. `has_key` is whether its sender proved the cluster key."""
-        address, states = message.http_address, list(self.states.values())
-        if isinstance(message, Heartbeat):
-            name = message.deployment or DEFAULT_DEPLOYMENT
-            # An operator's word beats the sender's own.
-            homes = [s for s in states if any(one.named for one in s.roster.find(address))]
-            if len(homes) > 1:
-                homes = [state for state in homes if state.name in self._wanted] or homes
-            states = homes or [state for state in states if state.name == name]
-            if not states:
-                why = f"{address} asks to join the deployment {name!r:.80}, which we do not have"
-                self.strays.add("deployment", why)
+        states = list(self.states.values())
+        homes = self._homes_of(message) if isinstance(message, Heartbeat) else states
         for state in states:
-            state.membership.receive(message, answer, has_key)
+            if state in homes:
+                state.membership.receive(message, answer, has_key)
+                continue
+            # The address has passed to another deployment, and must not serve this one's requests.
+            for endpoint in state.roster.find(message.http_address):
+                if last := endpoint.heartbeat:
+                    goodbye = Goodbye(last.role, last.http_address, last.incarnation)
+                    state.membership.receive(goodbye, answer, has_key)
+
+    def _homes_of(self, heartbeat: Heartbeat) -> list[DeploymentState]:
+        address, name = heartbeat.http_address, heartbeat.deployment or DEFAULT_DEPLOYMENT
+        # An operator's word beats the sender's own.
+        naming = [s for s in self.states.values() if any(e.named for e in s.roster.find(address))]
+        if any(state.name in self._wanted for state in naming):
+            return naming
+        if name in self.states:
+            return [*naming, self.states[name]]
+        why = f"{address} asks to join the deployment {name!r:.80}, which we do not have"
+        self.strays.add("deployment", why)
+        return naming
 
     def save(self) -> None:
         if self._store:
@@ -125,11 +135,11 @@ class Fleet:
         if before and before.settings == settings:
             return before
         deployment = self._latest[state.name] = Deployment(state, settings)
-        deployment.take_effect(before)
+        unusable = deployment.take_effect(before)
         remembered = self._store.of(state.name) if self._store and not before else None
         if remembered:
             state.membership.cordons.restore(remembered.drained, remembered.removed)
-        if dropped := state.roster.configure(_members(settings)):
+        if dropped := unusable + state.roster.configure(_members(settings)):
             self._start(_let_go_later(state, dropped))
         for member in remembered.added if remembered else ():
             state.roster.restore(member)

@@ -9,7 +9,7 @@ from pd_proxy.check.trial import Result, Trial, does_pooling, try_pair
 from pd_proxy.deployment import Deployment
 from pd_proxy.failure import Failure
 from pd_proxy.findings import FAULT, WARNING
-from pd_proxy.scheduling.matching import can_exchange_kv
+from pd_proxy.scheduling.matching import can_exchange_kv, share_a_revision
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.errors import StartOver
 from proxy_core.status import DeploymentCheck, Finding
@@ -164,8 +164,7 @@ class _Check:
 
 
 def _may_pair(pair: tuple[Rank, Rank]) -> bool:
-    ours, theirs = ({build.revision for build in rank.endpoint.builds} for rank in pair)
-    return bool(ours & theirs)
+    return share_a_revision(pair[0].endpoint, pair[1].endpoint)
 
 
 def _cannot_tell(decoder: Endpoint) -> Finding:

@@ -66,11 +66,18 @@ class Membership:
         self._departing: list[Endpoint] = []
         self._awaited: set[Endpoint] = set()  # those of them that a reload is about to add
 
-    def set_connector(self, connector: Connector) -> None:
-        if connector is not self._connector:
-            self._connector = connector
-            for endpoint in self.endpoints():
-                self.refresh(endpoint)
+    def set_connector(self, connector: Connector) -> list[Endpoint]:
+        """Return the members that it cannot use. Until `let_go`, open requests still can."""
+        if connector is self._connector:
+            return []
+        self._connector = connector
+        on_duty = [endpoint for endpoint in self.endpoints() if endpoint.lifecycle.is_on_duty]
+        dropped = [endpoint for endpoint in on_duty if connector.objection(endpoint)]
+        for endpoint in dropped:
+            self.pool_of(endpoint).dropped.append(endpoint)
+        for endpoint in self.endpoints():
+            self.refresh(endpoint)
+        return dropped
 
     def endpoints(self) -> list[Endpoint]:
         return [*self.prefillers.endpoints.values(), *self.decoders.endpoints.values()]

@@ -19,7 +19,7 @@ from pd_proxy.failure import Failure
 from pd_proxy.kv.lease import KvLease, Outcome
 from pd_proxy.kv.lease_watch import LeaseWatch, Offer
 from pd_proxy.rank_headers import build_header, headers_to_reach
-from pd_proxy.scheduling.matching import can_exchange_kv
+from pd_proxy.scheduling.matching import can_exchange_kv, share_a_revision
 from proxy_core.api.route import Usage
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.endpoints.pool import Pool
@@ -197,7 +197,7 @@ class Releaser:
             return held.decoder if held.decoder.endpoint.lifecycle.can_serve else None
         endpoints, prefiller = self._decoders.eligible(held.model, tried), held.prefiller.endpoint
         suitable = [one for one in endpoints if can_exchange_kv(prefiller, one)] or [
-            one for one in endpoints if one is held.decoder.endpoint
+            one for one in endpoints if share_a_revision(prefiller, one)
         ]
         return random.choice(random.choice(suitable).ranks) if suitable else None
 

@@ -61,8 +61,10 @@ class Decode:
         endpoint, lifecycle = self.rank.endpoint, self.rank.endpoint.lifecycle
         if lifecycle.can_serve:
             return
-        # The last decoder finishes the requests that it was promised, even if it is drained.
         pool, model = self._deployment.decoders.pool, self._retries.need.model
+        if lifecycle.is_up and endpoint in pool.dropped:
+            return
+        # The last decoder finishes the requests that it was promised, even if it is drained.
         if not (lifecycle.is_drained and pool.why_empty(model)):
             message = f"{endpoint.label} is {lifecycle.state}: {lifecycle.reason}"
             raise Failure(ProxyError(503, message, cause=Cause.UNSENT), self.rank)

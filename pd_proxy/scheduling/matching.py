@@ -102,9 +102,8 @@ class Matching:
         return ProxyError(503, "no prefiller that is up has the same revision as a decoder")
 
     def has_prefiller(self, need: Need, decoder: Endpoint) -> bool:
-        revisions = {build.revision for build in decoder.builds}
         prefillers = self._prefillers.serving_or_dropped(need.model)
-        return any(build.revision in revisions for one in prefillers for build in one.builds)
+        return any(share_a_revision(one, decoder) for one in prefillers)
 
     def _fits_of_decoders(
         self, kinds: dict[_Kind, list[Endpoint]], need: Need
@@ -134,6 +133,12 @@ class Matching:
             if any(not best or fit > best for fit in self._fits_of_decoders(others, need).values()):
                 raise StartOver
         return fits
+
+
+def share_a_revision(prefiller: Endpoint, decoder: Endpoint) -> bool:
+    return any(
+        one.revision == other.revision for one in prefiller.builds for other in decoder.builds
+    )
 
 
 def can_exchange_kv(prefiller: Endpoint, decoder: Endpoint) -> bool:

@@ -137,7 +137,7 @@ class Queue:
         def give_up() -> None:
             self._answer(waiter, self._matching.outage(self.pool, need))
 
-        if is_outage and need.decoder and not need.needs_prefiller and need.can_start_over:
+        if is_outage and need.decoder and not need.needs_prefiller:
             # Its next attempt has the decoder do the prefill.
             self._answer(waiter, StartOver())
         elif is_outage and not waiter.outage_timer:

@@ -1,0 +1,122 @@
+import pytest
+
+from pd_proxy.configuration import parse
+from proxy_core.endpoints.spec import EndpointSpec
+
+FILE = """\
+# Café
+port: 7
+max-per-rank: 4
+api-key: 0123
+prefill: p:1
+deployments:
+  groß: &big
+    decode: [a:1,dp=2,revision=v1, "b:2"]
+    max-per-rank: 9
+    hold-tool-calls: yes
+    alias:
+      - sonnet=modèle
+  twin:
+    <<: *big
+    connector: none
+  joiners:
+"""
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, *flags):
+        path = tmp_path / "lockstep.yaml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return parse(["--config", str(path), *flags])
+
+    return read
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_a_file_is_read_however_it_was_saved(read, encoding, line_end):
+    configuration = read(FILE.replace("\n", line_end).encode(encoding))
+    assert (configuration.process.port, configuration.process.api_key) == (7, "0123")
+    assert list(configuration.deployments) == ["default", "groß", "twin", "joiners"]
+    default, big, twin, joiners = configuration.deployments.values()
+    assert big.decode == twin.decode == [*map(EndpointSpec.parse, ["a:1,dp=2,revision=v1", "b:2"])]
+    assert (big.alias, big.hold_tool_calls) == ([("sonnet", "modèle")], True)
+    assert (big.connector, twin.connector) == ("nixl", "none")
+    assert (len(default.prefill), big.prefill, joiners.prefill) == (1, [], [])
+
+
+def test_a_flag_beats_a_variable_which_beats_the_file_but_not_a_deployment(read, monkeypatch):
+    monkeypatch.setenv("LOCKSTEP_PD_PORT", "8")
+    monkeypatch.setenv("LOCKSTEP_PD_MAX_PER_RANK", "5")
+    configuration = read(FILE, "--max-per-rank", "6", "--decoder-port", "3")
+    assert configuration.process.port == 8
+    limits = {name: one.max_per_rank for name, one in configuration.deployments.items()}
+    assert limits == {"default": 6, "groß": 9, "twin": 9, "joiners": 6}
+    assert [len(one.decode) for one in configuration.deployments.values()] == [1, 2, 2, 0]
+
+
+def test_the_telemetry_port_implies_no_connector_among_several(read):
+    text = "telemetry-port: 9\ndeployments: {a: {connector: lmcache}, b: {}}"
+    configuration = read(text)
+    assert [one.connector for one in configuration.deployments.values()] == [
+        "nixl",
+        "lmcache",
+        "nixl",
+    ]
+    assert (configuration.process.telemetry_port, configuration.takes_reports) == (9, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        (
+            "decode_policy: barrier",
+            "decode_policy: there is no such key; did you mean decode-policy?",
+        ),
+        ("--port: 1", "did you mean port?"),
+        ("deployment: {a: {}}", "did you mean deployments?"),
+        (
+            "deployments: {a: {conector: nixl}}",
+            "deployments.a.conector: there is no such key; did you mean connector?",
+        ),
+        ("deployments: {a: {port: 1}}", "deployments.a.port: this is for the whole proxy"),
+        ("deployments: {connector: nixl}", "indent it under a deployment's name"),
+        ("deployments: [a, b]", "deployments must consist of"),
+        ("deployments: {a b: {}}", "'a b' is not a name"),
+        (
+            "deployments: {a: {connector: none, prefill: [p:1]}}",
+            "deployments.a: --prefill has no use",
+        ),
+        ("deployments: {a: {decode-policy: prefix}}", "only for --connector none"),
+        ("decode: [d:1]\ndeployments: {default: {}}", "already make a deployment"),
+        ("connector: nixel", "connector: 'nixel'"),
+        ("max-per-rank: -1", "max-per-rank: "),
+        ("port: [1, 2]", "port: it takes a single value"),
+        ("alias: {a: b}", "alias: it takes a list"),
+        ("api-key:", "api-key: it has no value"),
+        ("allow-network: []", "allow-network: it has no value"),
+        ("config: other.yaml", "config: there is no such key"),
+        ("port:1", "with a space after"),
+        ("api-key: s3cret\napi-key: s3cret", "line 2: api-key is there twice"),
+        ("api-key: s3cret: x", "line 1: "),
+        ("a:\n\tb: 1", "line 2: "),
+        ("port: 1\n---\nport: 2", "another document"),
+        ("port: !!python/object:os.system x", "line 1: "),
+        ("? [a, b]\n: c", "there is no such key"),
+        ("# caf\xe9".encode("latin-1"), "not YAML in UTF-8"),
+    ],
+)
+def test_a_mistake_gets_one_line_that_names_it(read, capsys, text, said):
+    with pytest.raises(SystemExit, match="2"):
+        read(text)
+    [line] = capsys.readouterr().err.splitlines()
+    assert "lockstep.yaml: " in line
+    assert said in line
+    assert "s3cret" not in line
+
+
+def test_a_missing_file_is_named(capsys):
+    with pytest.raises(SystemExit):
+        parse(["--config", "/no/such.yaml"])
+    assert "/no/such.yaml: cannot read it: no such file" in capsys.readouterr().err
