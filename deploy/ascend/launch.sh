@@ -20,7 +20,9 @@ first_rank_port=8200
 serve() {
   local kv_role=$1
   shift
-  export HCCL_IF_IP=${NODE_IP:?}
+  # Mooncake tells its peers to connect to VLLM_HOST_IP. Without it, vLLM takes the address of the
+  # default route, which may be on another network.
+  export VLLM_HOST_IP=${NODE_IP:?} HCCL_IF_IP=$NODE_IP
   export HCCL_SOCKET_IFNAME=${NIC:?} GLOO_SOCKET_IFNAME=$NIC TP_SOCKET_IFNAME=$NIC
   # Mooncake picks random ports from 20000 upwards, in a range of 1000 for each NPU. kv_port must be
   # above that range.

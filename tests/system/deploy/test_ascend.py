@@ -54,6 +54,13 @@ def test_the_proxies_fit_their_engines(launch):
     ]
     assert [int(value(rank, "--data-parallel-rank")) for rank in ranks] == list(range(8, 16))
     assert dp.group_nodes * dp.dp_size == int(value(ranks[0], "--data-parallel-size")) == 16
+    assert not dp.independent
+
+
+@pytest.mark.parametrize("words", [["prefiller"], ["rank", "0"]], ids=" ".join)
+def test_an_engine_gives_its_peers_the_node_s_own_address(launch, words):
+    env = launch(*words).env
+    assert env["VLLM_HOST_IP"] == env["HCCL_IF_IP"] == SECOND_NODE_OF_TWO["NODE_IP"]
 
 
 def test_both_roles_describe_the_same_layout(launch):
