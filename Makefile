@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 DEV_INSTALLED := .venv/.dev-installed
 
-.PHONY: install demo test lint reference chaos fuzz test-gloo test-vllm bench bench-lockstep bench-routing bench-scale bench-limits
+.PHONY: install demo test lint reference chaos fuzz test-gloo test-kubernetes test-vllm bench bench-lockstep bench-routing bench-scale bench-limits
 
 install: $(INSTALLED)
 
@@ -35,6 +35,10 @@ fuzz: $(DEV_INSTALLED)
 # This needs torch in .venv: see docs/testing.md.
 test-gloo: $(DEV_INSTALLED)
 	$(BIN)/pytest -o addopts= -v tests/gloo $(ARGS)
+
+# KUBE_BIN names the directory with etcd, kube-apiserver and kubectl: see docs/deploy.md.
+test-kubernetes: $(DEV_INSTALLED)
+	KUBE_BIN="$(KUBE_BIN)" $(BIN)/pytest -o addopts= -v --timeout=300 tests/kubernetes $(ARGS)
 
 # VLLM names the `vllm` executable: see docs/testing.md.
 test-vllm: $(DEV_INSTALLED)

@@ -12,9 +12,9 @@ x-build: &build
 services:
   pd-proxy:
     build: *build
-    command: >-
-      pd-proxy --prefill-policy prefix --decode-policy least-tokens --drain-timeout 30
-      --sse-keep-alive-interval 15
+    command: pd-proxy --config /etc/lockstep/pd-proxy.yaml
+    # Mount the directory. A mounted file would stay the old one after an editor has replaced it.
+    volumes: ["./compose:/etc/lockstep:ro"]
     # The proxy has no API key, so its port is published only on loopback.
     ports: ["127.0.0.1:10001:10001"]
     healthcheck:
@@ -25,6 +25,7 @@ services:
 
   dp-proxy:
     build: *build
+    # These simulated ranks share a collective, so there is no --independent.
     command: dp-proxy --pd-proxy pd-proxy:30002 --dp-size 4 --drain-timeout 30
     stop_grace_period: 40s
     depends_on: [engines]

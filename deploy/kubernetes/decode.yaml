@@ -60,6 +60,9 @@ spec:
             - dp-proxy
             - --pd-proxy=front-doors:30002
             - --rank=127.0.0.1:8200,dp=2
+            # The DP ranks of a dense model share no collective. Remove this flag for a
+            # mixture-of-experts model, whose ranks do.
+            - --independent
             - --link-port=30007
             - --group-port=30008
             # Only processes inside this pod may register as ranks.

@@ -33,11 +33,8 @@ spec:
           image: lockstep
           command:
             - pd-proxy
-            - --connector=nixl
-            - --prefill-policy=prefix
-            - --decode-policy=least-tokens
-            - --sse-keep-alive-interval=15
-            - --log-format=json
+            - --config=/etc/lockstep/pd-proxy.yaml
+            - --state-dir=/state
           env:
             - name: LOCKSTEP_PD_API_KEY
               valueFrom: {secretKeyRef: {name: lockstep-keys, key: api-key}}
@@ -63,10 +60,33 @@ spec:
           resources:
             # There is no CPU limit, because throttling would pause every stream at once.
             requests: {cpu: "1", memory: 1Gi}
+          volumeMounts:
+            # The kubelet never updates a file that is mounted with `subPath`.
+            - {name: config, mountPath: /etc/lockstep, readOnly: true}
+            - {name: state, mountPath: /state}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
+        - name: reloader
+          image: lockstep
+          command: [python, /scripts/reloader.py, /etc/lockstep/pd-proxy.yaml, "10001"]
+          env:
+            - name: LOCKSTEP_PD_ADMIN_KEY
+              valueFrom: {secretKeyRef: {name: lockstep-keys, key: admin-key}}
+          resources:
+            requests: {cpu: 10m, memory: 32Mi}
+          volumeMounts:
+            - {name: config, mountPath: /etc/lockstep, readOnly: true}
+            - {name: scripts, mountPath: /scripts, readOnly: true}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+      volumes:
+        - {name: config, configMap: {name: front-door}}
+        - {name: scripts, configMap: {name: reloader}}
+        - {name: state, emptyDir: {}}
 ---
 # The Service that clients send their requests to.
 apiVersion: v1

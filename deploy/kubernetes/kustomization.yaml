@@ -5,6 +5,7 @@ kind: Kustomization
 namespace: lockstep
 resources:
   - front-door.yaml
+  - front-door-config.yaml
   - prefill.yaml
   - decode.yaml
 images:
@@ -16,4 +17,8 @@ images:
 configMapGenerator:
   - name: engines
     literals:
+      # For a mixture-of-experts model, also remove --independent from decode.yaml.
       - MODEL=Qwen/Qwen3-0.6B
+  - name: reloader
+    files:
+      - reloader.py

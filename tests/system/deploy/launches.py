@@ -3,7 +3,9 @@
 import os
 import re
 import shlex
-from dataclasses import dataclass
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
 from unittest import mock
 
 import dp_proxy.settings
@@ -12,6 +14,7 @@ from lockstep_cli import cli, join
 from tests.system.deploy.files import DEPLOY, manifests, read_yaml
 
 DOCKERFILE = (DEPLOY / "Dockerfile").read_text()
+PD_UNIT = DEPLOY / "systemd" / "pd-proxy.service"
 IMAGE_ENV = dict(re.findall(r"^ENV (LOCKSTEP_\w+)=(\S+)$", DOCKERFILE, re.MULTILINE))
 
 
@@ -21,10 +24,22 @@ class Launch:
     env: dict
     # Seconds from SIGTERM to SIGKILL.
     grace: float = 0
+    # The text of each file that the runner provides, by the path at which the process sees it.
+    files: dict = field(default_factory=dict)
+
+    def argv_under(self, root):
+        """Write the files under `root`, and return the command line that finds them there."""
+        argv = self.argv
+        for path, text in self.files.items():
+            copy = Path(f"{root}{path}")
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_text(text)
+            argv = [word.replace(path, str(copy)) for word in argv]
+        return argv
 
     def parse(self):
-        program, *flags = self.argv
-        with mock.patch.dict(os.environ, self.env):
+        with tempfile.TemporaryDirectory() as root, mock.patch.dict(os.environ, self.env):
+            program, *flags = self.argv_under(root)
             if program == "pd-proxy":
                 return pd_proxy.configuration.parse(flags).process
             if program == "dp-proxy":
@@ -39,8 +54,19 @@ def compose():
             shlex.split(service["command"]),
             IMAGE_ENV | service.get("environment", {}),
             float(service.get("stop_grace_period", "10s").removesuffix("s")),
+            _bound_files(service),
         )
         for name, service in read_yaml(DEPLOY / "compose.yaml")["services"].items()
+    }
+
+
+def _bound_files(service):
+    """Only directories count, since a bound file does not follow a rename."""
+    mounts = (volume.split(":")[:2] for volume in service.get("volumes", ()))
+    return {
+        f"{target}/{file.name}": file.read_text()
+        for source, target in mounts
+        for file in (DEPLOY / source).iterdir()
     }
 
 
@@ -55,7 +81,9 @@ def systemd(fill_in_keys=True):
         for name, value in _assignments(example):
             env[name] = value or (name if fill_in_keys else "")
         argv = shlex.split(options["ExecStart"].removeprefix("/opt/lockstep/bin/"))
-        launches[unit.stem] = Launch(argv, env, float(options.get("TimeoutStopSec", 90)))
+        configs = unit.parent.glob(f"{unit.stem}.yaml")
+        files = {f"/etc/lockstep/{config.name}": config.read_text() for config in configs}
+        launches[unit.stem] = Launch(argv, env, float(options.get("TimeoutStopSec", 90)), files)
     return launches
 
 
@@ -71,8 +99,34 @@ def kubernetes():
                     for entry in container["env"]
                 }
                 grace = pod["terminationGracePeriodSeconds"] - pre_stop_seconds(container)
-                launches[container["name"]] = Launch(container["command"], IMAGE_ENV | env, grace)
+                launches[container["name"]] = Launch(
+                    container["command"], IMAGE_ENV | env, grace, _mounted_files(pod, container)
+                )
     return launches
+
+
+def _mounted_files(pod, container):
+    config_maps = {name: each["data"] for name, each in manifests("ConfigMap").items()}
+    for each in read_yaml(DEPLOY / "kubernetes" / "kustomization.yaml")["configMapGenerator"]:
+        paths = (DEPLOY / "kubernetes" / name for name in each.get("files", ()))
+        config_maps[each["name"]] = {path.name: path.read_text() for path in paths}
+    volumes = {
+        volume["name"]: config_maps[volume["configMap"]["name"]]
+        for volume in pod["volumes"]
+        if "configMap" in volume
+    }
+    return {
+        f"{mount['mountPath']}/{name}": text
+        for mount in container.get("volumeMounts", ())
+        for name, text in volumes.get(mount["name"], {}).items()
+    }
+
+
+def reload_command():
+    """The PD proxy's ExecReload, split as systemd splits it."""
+    [line] = (it for name, it in _assignments(PD_UNIT) if name == "ExecReload")
+    assert not set(line) & set("$%\\"), "systemd would expand these"
+    return shlex.split(line)
 
 
 def pre_stop_seconds(container):
@@ -80,4 +134,4 @@ def pre_stop_seconds(container):
 
 
 def _assignments(path):
-    return re.findall(r"^(\w+)=(.*)$", path.read_text(), re.MULTILINE)
+    return re.findall(r"^(\w+)=(.*)$", path.read_text().replace("\\\n", " "), re.MULTILINE)

@@ -24,13 +24,30 @@ def settings():
 def test_kustomize_builds_every_manifest_with_tagged_images():
     built = list(yaml.safe_load_all(run("kubectl", "kustomize", DEPLOY / "kubernetes").stdout))
     names = {(each["kind"], each["metadata"]["name"]) for each in built}
-    for kind in ("Deployment", "Service", "PodDisruptionBudget"):
+    for kind in ("Deployment", "Service", "PodDisruptionBudget", "ConfigMap"):
         assert {(kind, name) for name in manifests(kind)} <= names
     for pod in (each["spec"]["template"] for each in built if each["kind"] == "Deployment"):
         for container in containers(pod).values():
             assert ":" in container["image"]
             for source in container.get("envFrom", ()):
                 assert ("ConfigMap", source["configMapRef"]["name"]) in names
+        for volume in pod["spec"]["volumes"]:
+            assert "configMap" not in volume or ("ConfigMap", volume["configMap"]["name"]) in names
+
+
+def test_the_kubelet_can_update_the_config_file_in_place():
+    assert not manifests("ConfigMap")["front-door"].get("immutable")
+    for container in containers(PODS["front-door"]).values():
+        for mount in container["volumeMounts"]:
+            assert not mount.keys() & {"subPath", "subPathExpr"}
+
+
+def test_an_engine_gives_its_peers_the_pod_s_own_address():
+    # vLLM's default is `localhost`.
+    for role in ("prefill", "decode"):
+        env = {entry["name"]: entry for entry in containers(PODS[role])["engine"]["env"]}
+        source = env["VLLM_NIXL_SIDE_CHANNEL_HOST"]["valueFrom"]
+        assert source == {"fieldRef": {"fieldPath": "status.podIP"}}
 
 
 def test_nodes_find_front_doors_that_are_not_ready():

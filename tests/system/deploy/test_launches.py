@@ -3,6 +3,7 @@ import re
 import shlex
 
 import pytest
+import yaml
 
 import dp_proxy.settings
 import pd_proxy.settings
@@ -15,6 +16,7 @@ LAUNCHES = {
     f"{runner.__name__}-{name}": launch
     for runner in (launches.compose, launches.systemd, launches.kubernetes)
     for name, launch in runner().items()
+    if name != "reloader"  # which test_reloading.py runs
 }
 PROXIES = [name for name, launch in LAUNCHES.items() if launch.argv[0] != "lockstep"]
 
@@ -32,6 +34,37 @@ def test_a_proxy_can_be_reached_and_is_given_time_to_drain(name):
     assert launch.grace > settings.drain_timeout
     if launch.argv[0] == "dp-proxy":
         assert 0 not in (settings.link_port, settings.group_port)
+
+
+@pytest.mark.parametrize("name", [name for name in PROXIES if name.endswith("pd-proxy")])
+def test_no_flag_or_variable_keeps_a_reload_from_changing_a_setting(name):
+    launch = LAUNCHES[name]
+    assert launch.parse().sse_keep_alive_interval == 15
+    flags = {word.partition("=")[0][2:] for word in launch.argv if word.startswith("--")}
+    fixed = {flag.replace("-", "_") for flag in flags}
+    fixed |= {variable.removeprefix("LOCKSTEP_PD_").lower() for variable in launch.env}
+    reloaded = pd_proxy.settings.PER_DEPLOYMENT | pd_proxy.settings.RELOADABLE
+    assert fixed & reloaded <= {"api_key", "admin_key", "engine_api_key"}
+    [config] = launch.files.values()
+    assert not [key for key in yaml.safe_load(config) if key.endswith("-key")]
+
+
+def test_only_ranks_without_a_collective_are_independent():
+    nodes = {name: LAUNCHES[name].parse() for name in PROXIES if name.endswith("dp-proxy")}
+    assert {name for name, node in nodes.items() if node.independent} == {
+        "systemd-dp-proxy",
+        "kubernetes-dp-proxy",
+    }
+    assert not LAUNCHES["compose-engines"].parse().stock
+
+
+def test_each_unit_has_its_own_state_directory():
+    directories = []
+    for name in ("pd-proxy", "dp-proxy"):
+        unit = (DEPLOY / "systemd" / f"{name}.service").read_text()
+        directories += re.findall(r"^StateDirectory=(.*)$", unit, re.MULTILINE)
+        assert str(LAUNCHES[f"systemd-{name}"].parse().state_dir) == f"%S/{directories[-1]}"
+    assert len(set(directories)) == 2
 
 
 def test_every_variable_is_a_flag(capsys):

@@ -1,0 +1,15 @@
+# The PD proxies' settings: see docs/fleet.md. The keys belong in the Secret.
+# This ConfigMap is not generated, because a generated one gets a new name with every change, and
+# that would replace the pods.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: front-door
+data:
+  pd-proxy.yaml: |
+    connector: nixl
+    prefill-policy: prefix
+    decode-policy: least-tokens
+    # Keep this below the read timeout of whatever stands in front of the proxy.
+    sse-keep-alive-interval: 15
+    log-format: json

@@ -1,0 +1,8 @@
+# The PD proxy's settings: see docs/fleet.md. After a change, run `systemctl reload pd-proxy`.
+# Install this file in /etc/lockstep with mode 644, because the proxy reads it without being root.
+# The keys therefore belong in pd-proxy.env.
+connector: nixl
+prefill-policy: prefix
+decode-policy: least-tokens
+# Keep this below the read timeout of whatever stands in front of the proxy.
+sse-keep-alive-interval: 15
