@@ -149,7 +149,8 @@ class Retries:
             self.require_room(longer if endpoint.role == "prefill" else 0, longer)
             return self.need.lengths != before
         prefiller = self._unproven_prefiller
-        if not (prefiller and failure.refusal == 500):
+        # On /v1/responses, vLLM fails a stream by closing its connection.
+        if not (prefiller and (failure.refusal == 500 or failure.cause is Cause.DIED)):
             return False
         if can_exchange_kv(prefiller.endpoint, endpoint):
             return False
