@@ -3,20 +3,38 @@
 import asyncio
 import signal
 
-from tests.chaos.fleet import DECODE, FRONT_DOOR, KV_LEASE, PREFILL
+from tests.chaos import changes
+from tests.chaos.fleet import DECODE, FRONT_DOOR, KV_LEASE, PREFILL, SECOND
 
 # A pause outlasts the KV lease, three unanswered probes, and ZeroMQ's timeout for a silent link.
 PAUSE_SECONDS = 1.5 * KV_LEASE
 # A long pause also outlasts the lease of a member's registration.
 _LONG_PAUSE_SECONDS = 17
 _ONE_OF_EACH_KIND = ("named prefiller", "registered prefiller", "lockstep group", "stock rank 0")
+CONFIG, BOTH_ROLES = "config", "both roles"
+# The roles of the targets that are neither a process nor a path.
+_ROLES = {
+    "settings": CONFIG,
+    "broken file": CONFIG,
+    "second deployment": SECOND,
+    BOTH_ROLES: BOTH_ROLES,
+}
+OF_THE_SECOND = [
+    ("unlist", "second deployment"),
+    ("kill", "independent rank 0"),
+    ("freeze", "independent rank 1"),
+]
 
 
 def all_faults(fleet):
     """List every fault as a pair of its kind and the name of its target."""
-    faults = [("freeze", name) for name in fleet.parts] + [("freeze long", FRONT_DOOR)]
-    faults += [("kill", name) for name in fleet.parts if name != FRONT_DOOR]
-    faults += [("drain", name) for name in fleet.parts if "node" in name]
+    parts = [name for name, part in fleet.parts.items() if part.role != SECOND]
+    faults = [("freeze", name) for name in parts] + [("freeze long", FRONT_DOOR)]
+    faults += [("kill", name) for name in parts if name != FRONT_DOOR]
+    faults += [("drain", name) for name in parts if "node" in name]
+    faults += [("reload", "settings"), ("reload", "broken file"), *OF_THE_SECOND]
+    faults += [("unlist", "named prefiller"), ("unlist", "HTTP node")]
+    faults += [(kind, BOTH_ROLES) for kind in ("upgrade", "upgrade roughly", "pause")]
     faults += [(kind, name) for name in _ONE_OF_EACH_KIND for kind in ("pause", "freeze core")]
     faults += [("sleep", "named prefiller"), ("sleep", "stock rank 1")]
     faults += [("evict", "lockstep group"), ("evict", "stock rank 0")]
@@ -28,11 +46,42 @@ def all_faults(fleet):
 
 
 def role_of(fleet, fault):
-    return (fleet.parts | fleet.paths)[fault[1]].role
+    return _ROLES.get(fault[1]) or (fleet.parts | fleet.paths)[fault[1]].role
 
 
-async def inflict(fleet, kind, name):
+def roles_occupied_by(fleet, fault):
+    """List the roles that can have no other fault meanwhile, always in the same order."""
+    if (role := role_of(fleet, fault)) != BOTH_ROLES:
+        return (role,)
+    # A pause rules out resume, so not even a frozen front door may break a stream during one.
+    return (FRONT_DOOR, PREFILL, DECODE) if fault[0] == "pause" else (PREFILL, DECODE)
+
+
+async def inflict(fleet, load, rng, fault):
     """Inject a fault. Return once it is over and every member of its target's role is back."""
+    match fault:
+        case "reload", "settings":
+            await changes.change_settings(fleet, rng)
+        case "reload", "broken file":
+            await changes.break_file(fleet, rng)
+        case "unlist", "second deployment":
+            await changes.unlist_second_deployment(fleet, load, rng)
+        case "unlist", name:
+            await changes.unlist(fleet, fleet.parts[name], rng)
+        case "upgrade", "both roles":
+            await changes.upgrade(fleet, rng)
+        case "upgrade roughly", "both roles":
+            await changes.upgrade_roughly(fleet, rng)
+        case "pause", "both roles":
+            await changes.pause(fleet)
+        case kind, name:
+            await _harm(fleet, kind, name)
+    for role in roles_occupied_by(fleet, fault):
+        if role in (PREFILL, DECODE, SECOND):
+            await fleet.until_whole(role)
+
+
+async def _harm(fleet, kind, name):
     target = (fleet.parts | fleet.paths)[name]
     match kind:
         case "kill" | "drain":
@@ -45,8 +94,6 @@ async def inflict(fleet, kind, name):
             await _break_path(target, kind)
         case _:
             await _upset_engine(fleet.client_of(target), kind)
-    if target.role in (PREFILL, DECODE):
-        await fleet.until_whole(target.role)
 
 
 async def _freeze(part, seconds):

@@ -7,17 +7,20 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from lockstep_cli.local_cluster import LOOPBACK, Service, free_port
-from tests.chaos.load import PARSER
+from tests.chaos.config_file import ConfigFile
+from tests.chaos.load import PARSER, SECOND_MODEL
 from tests.chaos.network import RELAY_HOST, Relay
 from tests.support.rig import Client
 from tests.support.waiting import until
 
 PREFILL, DECODE, FRONT_DOOR = "prefill", "decode", "front door"
+SECOND = "second"  # the name of the second deployment, and the role of all its processes
 KV_LEASE = 3
-PROBES = ("--probe-interval", 0.2, "--probe-timeout", 0.8)
+PROBES = {"probe-interval": 0.2, "probe-timeout": 0.8}
 STEP_TIME = 0.004
-PROXIES = (FRONT_DOOR, "node A", "node B", "HTTP node")
-_MEMBERS = {PREFILL: 2, DECODE: 3}
+PROXIES = (FRONT_DOOR, "node A", "node B", "HTTP node", "independent node")
+# A request stays with one version if it can, so each version needs engines of both roles.
+_OLDER_ENGINES = ("registered prefiller", "lockstep group")
 _STEADY_SECONDS = 0.5
 _KV_COUNTS = ("kv_expired", "kv_invalid_reads", "kv_held")
 
@@ -32,6 +35,7 @@ class Part:
     port: int
     relays: list = field(default_factory=list)  # the relays that lead to this process
     service: Service = None
+    address: str = ""  # by which the front door knows it, if it is a member
 
 
 @dataclass
@@ -46,26 +50,37 @@ class Fleet:
     """Runs a front door and its members as real processes, with relays between them.
 
     The members are two prefillers, a lockstep group of two nodes that is reached over the link, and
-    a node of stock ranks that is reached by HTTP.
+    a node of stock ranks that is reached by HTTP. A second deployment can have a node of
+    independent ranks, which are not disaggregated.
     """
 
-    def __init__(self, cluster):
+    def __init__(self, cluster, has_second):
         self._cluster = cluster
         self.parts = {}
         self.paths = {}
+        self.release = 1  # an engine gets the weights that are current when it starts
         self._kv_of_the_dead = Counter()
         port, self._register_port = free_port(), free_port()
         self.client = Client(cluster.http, port)
-        front_door = self._add(FRONT_DOOR, FRONT_DOOR, port, "pd_proxy", "--port", port, *PROBES)
-        front_door.command += ("--register-port", self._register_port, "--kv-lease", KV_LEASE)
-        front_door.command += ("--prefill", self._add_prefillers())
-        front_door.command += ("--decode", self._add_http_node())
+        path = cluster.directory / "lockstep.yaml"
+        self.front_door = self._add(FRONT_DOOR, FRONT_DOOR, port, "pd_proxy", "--config", path)
+        keys = {"port": port, "register-port": self._register_port, "kv-lease": KV_LEASE, **PROBES}
+        keys |= {PREFILL: [self._add_prefillers()], DECODE: [self._add_http_node()]}
         self._add_group()
+        if has_second:
+            # The limit makes requests queue, also when the deployment is removed.
+            second = {
+                "connector": "none",
+                DECODE: [self._add_independent_node()],
+                "max-per-rank": 1,
+            }
+            keys["deployments"] = {SECOND: second}
+        self.config = ConfigFile(path, keys)
+        self.config.write()
 
     async def __aenter__(self):
         await asyncio.gather(*map(self.start, self.parts.values()))
-        for role in _MEMBERS:
-            await self.until_whole(role)
+        await asyncio.gather(*map(self.until_whole, (PREFILL, DECODE, SECOND)))
         return self
 
     async def __aexit__(self, *_):
@@ -75,7 +90,13 @@ class Fleet:
 
     @property
     def proxies(self):
-        return [self.parts[name].service for name in PROXIES]
+        return [self.parts[name] for name in PROXIES if name in self.parts]
+
+    def add_spare(self, role):
+        """Describe a further stock engine, which the caller starts and names in the file."""
+        part = self._sim(f"spare for {role} {self.release}", role, "--stock")
+        part.address = f"{LOOPBACK}:{part.port}"
+        return part
 
     def client_of(self, part):
         """Return a client that reaches the process directly, and not through a relay."""
@@ -84,7 +105,9 @@ class Fleet:
     async def start(self, part):
         kind = "proxy" if part.name in PROXIES else "sim"
         name = f"{part.name} {kind} {part.service.process.pid if part.service else ''}"
-        part.service = self._cluster.start(name.strip(), part.command, part.port)
+        weights = ("--root", f"/models/v{self.release}") if kind == "sim" else ()
+        weights = () if part.role == SECOND else weights
+        part.service = self._cluster.start(name.strip(), part.command + weights, part.port)
         await self._cluster.wait_until(part.service, "/live" if kind == "proxy" else "/health")
         for relay in part.relays:
             await relay.listen()
@@ -101,16 +124,39 @@ class Fleet:
             relay.refuse()
         return status
 
+    async def members(self):
+        return (await self.client.status())["members"]
+
+    async def until_all_are_used(self):
+        """Wait until every member has had a new request. A fault in an idle one proves nothing."""
+
+        async def counts():
+            return {member["address"]: member["requests"] for member in await self.members()}
+
+        async def none_is_idle():
+            nonlocal idle
+            now = await counts()
+            idle = [address for address in idle if now.get(address, 0) == before.get(address, 0)]
+            return not idle
+
+        before = await counts()
+        idle = [p.address for p in self.parts.values() if p.address and p.role != SECOND]
+        try:
+            await until(none_is_idle, seconds=60, longest_pause=0.1)
+        except AssertionError:
+            raise AssertionError(f"these members get no requests: {idle}") from None
+
     async def until_whole(self, role):
         """Wait until the front door has had every member of the role in service for a while."""
         since = time.monotonic()
+        wanted = {part.address for part in self.parts.values() if part.role == role} - {""}
 
         async def is_steady():
             nonlocal since, members
             self._cluster.check_running()
             await asyncio.sleep(0.1)
-            members = [m for m in (await self.client.status())["members"] if m["role"] == role]
-            if [m["state"] in ("up", "ejected") for m in members] != [True] * _MEMBERS[role]:
+            members = [member for member in await self.members() if _role_of(member) == role]
+            if sorted(m["address"] for m in members if _is_in_service(m)) != sorted(wanted):
                 since = time.monotonic()
             return time.monotonic() - since > _STEADY_SECONDS
 
@@ -136,7 +182,8 @@ class Fleet:
     def _add_prefillers(self):
         named = self._sim("named prefiller", PREFILL, "--stock")
         heartbeats = self._path_to_front_door("registered prefiller", PREFILL)
-        self._sim("registered prefiller", PREFILL, "--pd-proxy", heartbeats)
+        registered = self._sim("registered prefiller", PREFILL, "--pd-proxy", heartbeats)
+        registered.address = f"{LOOPBACK}:{registered.port}"
         return self._path(FRONT_DOOR, named, named.port)
 
     def _add_http_node(self):
@@ -160,11 +207,23 @@ class Fleet:
         nodes = ("--dp-proxy", ",".join(registers), "--notify", ",".join(notifies))
         self._sim("lockstep group", DECODE, *nodes, engines=4)
 
+    def _add_independent_node(self):
+        flags = ("--stock", "--connector", "none", "--model", SECOND_MODEL, "--enable-scale-out")
+        ranks = [self._sim(f"independent rank {n}", SECOND, *flags) for n in range(2)]
+        node = self._dp_proxy("independent node", f"{LOOPBACK}:{self._register_port}", 0, 0)
+        node.role, node.address = SECOND, f"{LOOPBACK}:{node.port}"
+        node.command += ("--independent", "--deployment", SECOND, "--advertise", node.address)
+        node.command += tuple(f"--rank={LOOPBACK}:{rank.port}" for rank in ranks)
+        return node.address
+
     def _path(self, source, target, *ports):
         relays = [Relay(port) for port in ports]
         target.relays += relays
         self.paths[f"{source} to {target.name}"] = Path(target.role, relays)
-        return f"{RELAY_HOST}:{ports[0]}"
+        address = f"{RELAY_HOST}:{ports[0]}"
+        if source == FRONT_DOOR:
+            target.address = address
+        return address
 
     def _path_to_front_door(self, source, role):
         relay = Relay(self._register_port, free_port())
@@ -175,23 +234,38 @@ class Fleet:
     def _sim(self, name, role, *flags, engines=1):
         port = _free_ports_in_a_row(engines)
         count = ("--prefillers", engines, "--ranks", 0, "--prefill-port", port)
-        if role == DECODE:
+        if role != PREFILL:
             count = ("--prefillers", 0, "--ranks", engines, "--rank-port", port)
         times = ("--step-time", STEP_TIME, "--kv-lease", KV_LEASE)
-        # The stock ranks are newer than the rest, and only prefillers can derender.
-        flags += ("--parser", PARSER, "--vllm-version", "0.35" if "stock" in name else "0.32")
+        flags += (
+            "--parser",
+            PARSER,
+            "--vllm-version",
+            "0.32" if name in _OLDER_ENGINES else "0.35",
+        )
+        # In the first deployment, only prefillers can derender.
         flags += ("--enable-scale-out",) if role == PREFILL else ()
         return self._add(name, role, port, "lockstep_cli", "sim", *count, *times, *flags)
 
     def _dp_proxy(self, name, pd_proxy, register_port, notify_port):
         port = free_port()
         ports = ("--port", port, "--register-port", register_port, "--notify-port", notify_port)
-        usual = ("--pd-proxy", pd_proxy, "--state-dir", self._cluster.directory, *PROBES)
+        usual = ("--pd-proxy", pd_proxy, "--state-dir", self._cluster.directory)
+        usual += tuple(f"--{key}={value}" for key, value in PROBES.items())
         return self._add(name, DECODE, port, "dp_proxy", *ports, *usual)
 
     def _add(self, name, role, port, *arguments):
         self.parts[name] = Part(name, role, (sys.executable, "-m", *arguments), port)
         return self.parts[name]
+
+
+def _role_of(member):
+    return SECOND if member["deployment"] == SECOND else member["role"]
+
+
+def _is_in_service(member):
+    ranks = member.get("ranks", ()) if member.get("independent") else ()
+    return all(one["state"] in ("up", "ejected") for one in (member, *ranks))
 
 
 def _free_ports_in_a_row(count):

@@ -18,6 +18,7 @@ WHOLE, CLEAR_ERROR, LEFT, WRONG, LOST = "whole", "clear error", "client left", "
 _DEADLINE = 60
 _COMPLAINTS_SHOWN = 40
 PARSER = "trimming"
+SECOND_MODEL = "small"
 _ENGINE = Config("decode", parser=PARSER, version="0.32")
 _JSON = {"type": "json_schema", "json_schema": {"name": "forecast", "schema": SCHEMA}}
 # Each kind of request has a weight, the routes that it is sent on, and its fields.
@@ -46,6 +47,8 @@ class Load:
         self.complaints = []
         self.slowest = 0.0
         self.sent = 0
+        self.asks_second = False  # whether some requests are for the second deployment
+        self.open_to_second = 0
         self._client = client
         self._seed = seed
         self._report = report
@@ -73,6 +76,9 @@ class Load:
         is_short = not (fields.keys() - {"n", "stop"}) or rng.random() < 0.1
         body = question(path, text, rng.randint(1, 40) if is_short else 200, stream) | fields
         leaves = rng.random() < 0.1
+        if is_second := rng.random() < 0.1 and self.asks_second and not leaves:
+            body["model"] = SECOND_MODEL
+        self.open_to_second += is_second
         try:
             async with asyncio.timeout(rng.uniform(0, 0.15) if leaves else _DEADLINE):
                 answer = await self._client.post(body, path)
@@ -80,13 +86,15 @@ class Load:
             return (LEFT, "") if leaves else (LOST, f"{path} got no answer in {_DEADLINE} s")
         except aiohttp.ClientError as error:
             return LOST, f"{path}: {error!r}"
+        finally:
+            self.open_to_second -= is_second
         try:
             outcome = _judge(answer, path, body) if answer.status == 200 else LOST
         except (AssertionError, LookupError):
             outcome = WRONG
         self.streams[kind] += stream
         self.errors[kind] += outcome == CLEAR_ERROR
-        asked = f"request {number} with prompt {topic}, {kind}, {path} {stream=}"
+        asked = f"request {number} with prompt {topic}, {kind}, {path} {stream=} {is_second=}"
         return outcome, f"{asked}: {answer.status} {answer.body[-400:]!r}"
 
     def _prompt(self, topic):
@@ -97,7 +105,8 @@ class Load:
 
 def _judge(answer, path, body):
     """Raises for a wrong reply. An error is excused only inside a stream that cannot be resumed."""
-    right, samples = right_reply(path, body, _ENGINE), body.get("n", 1)
+    right = right_reply(path, body | {"model": _ENGINE.model}, _ENGINE)
+    samples = body.get("n", 1)
     if answer.streamed and path in (COMPLETIONS, CHAT) and samples == 1:
         seen = Seen(answer)
         seen.check(right)

@@ -2,7 +2,7 @@
 
 The prefillers, the decoders and the front door each have one fault at a time, though the faults of
 the three overlap. A prefiller and a decoder are therefore always usable, so a request that the
-front door refuses counts as lost.
+front door refuses counts as lost. Reloads, and the faults of a second deployment, overlap with all.
 """
 
 import asyncio
@@ -18,7 +18,7 @@ import psutil
 
 from lockstep_cli.local_cluster import LocalCluster
 from tests.chaos import faults
-from tests.chaos.fleet import DECODE, FRONT_DOOR, KV_LEASE, PREFILL, PROXIES, Fleet
+from tests.chaos.fleet import DECODE, FRONT_DOOR, KV_LEASE, PREFILL, SECOND, Fleet
 from tests.chaos.load import Load
 from tests.support.rig import nothing_is_held
 from tests.support.waiting import until
@@ -26,7 +26,7 @@ from tests.support.waiting import until
 _CLIENTS = 24
 # The longest gap between two faults of a role, in seconds. The front door's gap is long because
 # no request makes progress while it is frozen.
-_CALM = {PREFILL: 3, DECODE: 1, FRONT_DOOR: 60}
+_CALM = {PREFILL: 3, DECODE: 1, FRONT_DOOR: 60, SECOND: 15, faults.CONFIG: 8, faults.BOTH_ROLES: 90}
 
 
 @dataclass
@@ -45,6 +45,7 @@ class Result:
     faults: list
     overlaps: int  # faults that began during another
     recovery: dict
+    local_prefills: dict
     kv: Counter  # the simulated prefillers' own counts
     tracebacks: int
     still_holding: list  # the proxies that still count work as open
@@ -72,6 +73,7 @@ class Torment:
         self._load = load
         self._report = report
         self._active = 0
+        self._turns = defaultdict(asyncio.Lock)  # by role
 
     async def run(self, deck, requests, seed, is_brief):
         """Inject the faults in `deck`. A brief run injects each one once, with only short gaps."""
@@ -79,6 +81,7 @@ class Torment:
         for fault in deck:
             by_role[faults.role_of(self._fleet, fault)].append(fault)
         is_enough = asyncio.Event()
+        await self._fleet.until_all_are_used()
 
         async def keep_inflicting(role, own):
             rng = random.Random(f"{seed} {role}")
@@ -88,7 +91,10 @@ class Torment:
                     await asyncio.wait_for(is_enough.wait(), calm)
                 if is_enough.is_set():
                     return
-                await self._inflict(fault)
+                async with contextlib.AsyncExitStack() as turns:
+                    for occupied in faults.roles_occupied_by(self._fleet, fault):
+                        await turns.enter_async_context(self._turns[occupied])
+                    await self._inflict(fault, rng)
                 if (
                     not is_brief
                     and set(deck) <= set(self.inflicted)
@@ -100,20 +106,22 @@ class Torment:
             for role, own in by_role.items():
                 group.create_task(keep_inflicting(role, own))
 
-    async def _inflict(self, fault):
+    async def _inflict(self, fault, rng):
         self._report(f"{time.strftime('%X')} {self._load.sent:6} requests; {': '.join(fault)}")
         self.overlaps += self._active > 0
         self._active += 1
-        await faults.inflict(self._fleet, *fault)
+        await faults.inflict(self._fleet, self._load, rng, fault)
         self._active -= 1
         self.inflicted.append(fault)
 
 
 async def run(seed, requests, only=None, report=lambda line: None, keep_logs=None):
     """Run until the requests are sent and every fault, or each one in `only`, has been injected."""
+    # The second deployment's processes would slow the start of a run that does not touch them.
+    has_second = not only or any(fault in faults.OF_THE_SECOND for fault in only)
     async with LocalCluster() as cluster:
         try:
-            async with Fleet(cluster) as fleet:
+            async with Fleet(cluster, has_second) as fleet:
                 return await _run(fleet, seed, requests, only, report)
         finally:
             if keep_logs:
@@ -122,6 +130,7 @@ async def run(seed, requests, only=None, report=lambda line: None, keep_logs=Non
 
 async def _run(fleet, seed, requests, only, report):
     load = Load(fleet.client, seed, report)
+    load.asks_second = "deployments" in fleet.config.keys
     torment = Torment(fleet, load, report)
     every = faults.all_faults(fleet)
     deck = only or random.Random(seed).sample(every, len(every))
@@ -138,8 +147,9 @@ async def _run(fleet, seed, requests, only, report):
     end = None if only else await _usage_at_rest(fleet)
     kv, recovery = await _kv_at_rest(fleet)
     tracebacks = fleet.logs().count("Traceback")
+    counts = recovery, (await fleet.client.status())["local_prefills"], kv
     return Result(
-        load, torment.inflicted, torment.overlaps, recovery, kv, tracebacks, holding, warm, end
+        load, torment.inflicted, torment.overlaps, *counts, tracebacks, holding, warm, end
     )
 
 
@@ -160,17 +170,17 @@ async def _kv_at_rest(fleet):
 
 async def _still_holding(fleet):
     names = []
-    for name in PROXIES:
+    for proxy in fleet.proxies:
         try:
-            await fleet.client_of(fleet.parts[name]).until_status(nothing_is_held)
+            await fleet.client_of(proxy).until_status(nothing_is_held)
         except AssertionError:
-            names.append(name)
+            names.append(proxy.name)
     return names
 
 
 async def _usage_at_rest(fleet):
     await _still_holding(fleet)
-    processes = [psutil.Process(proxy.process.pid) for proxy in fleet.proxies]
+    processes = [psutil.Process(proxy.service.process.pid) for proxy in fleet.proxies]
     counts = []
 
     async def has_settled():

@@ -12,6 +12,8 @@ async def test_nothing_is_wrong_or_lost():
         ("kill", "node A"),
         ("kill", "named prefiller"),
         ("freeze core", "stock rank 0"),
+        ("reload", "settings"),
+        ("reload", "broken file"),
     ]
     # A fault can miss: on a busy machine, a node may be killed while it has no stream to lose.
     # Such a run must still be right, but it shows too little, so another one follows.

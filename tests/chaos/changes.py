@@ -1,0 +1,155 @@
+"""What an operator does to a running fleet: reloads, a rolling upgrade and a pause."""
+
+import asyncio
+import signal
+
+from pd_proxy.scheduling.policies import DECODE_POLICIES, PREFILL_POLICIES
+from tests.chaos.config_file import as_yaml
+from tests.chaos.fleet import DECODE, PREFILL, SECOND
+from tests.support.waiting import until
+
+# None of these may cost a request, whichever other faults are under way.
+_SETTINGS = {
+    "prefill-policy": list(PREFILL_POLICIES),
+    "decode-policy": list(DECODE_POLICIES),
+    "max-per-prefiller": [0, 0, 2, 8],
+    "max-per-rank": [0, 0, 3, 16],
+    "max-local-prefill": [0, 0, 0, 16],
+    "queue-size": [100, 1024],
+    "max-attempts": [3, 5],
+    "max-resumes": [5, 8],
+    "stall-timeout": [90, 120],
+    "hold-tool-calls": [False, False, True],
+}
+_MISTAKES = (
+    "decode-polcy: barrier\n",
+    "max-per-rank: many\n",
+    "kv-lease: 4\n",  # for the second time
+    'alias: ["half=writ',
+    "deployments:\n\tsecond: {}\n",
+    "deployments: {third: {port: 1}}\n",
+)
+# The engines that are replaced together, by the member that is drained for it.
+_ENGINES = {
+    "named prefiller": ["named prefiller"],
+    "registered prefiller": ["registered prefiller"],
+    "HTTP node": ["stock rank 0", "stock rank 1"],
+    "node A": ["lockstep group"],
+}
+_AWAY_SECONDS = 3
+
+
+async def change_settings(fleet, rng):
+    fleet.config.keys |= {key: rng.choice(values) for key, values in _SETTINGS.items()}
+    await fleet.config.reload(fleet, rng)
+
+
+async def break_file(fleet, rng):
+    # The members are left out too, so that it shows if any part of the file is applied.
+    keys = {k: v for k, v in fleet.config.keys.items() if k not in (PREFILL, DECODE, "deployments")}
+    texts = ["", *(as_yaml(keys) + mistake for mistake in _MISTAKES)]
+    await fleet.config.reload_broken(fleet, rng, rng.choice(texts))
+
+
+async def unlist(fleet, part, rng):
+    """Take a member out of the file. It may be back before its last request has ended."""
+    fleet.config.keys[part.role].remove(part.address)
+    await fleet.config.reload(fleet, rng)
+    await asyncio.sleep(rng.choice([0, _AWAY_SECONDS]))
+    fleet.config.keys[part.role].append(part.address)
+    await fleet.config.reload(fleet, rng)
+
+
+async def unlist_second_deployment(fleet, load, rng):
+    """Remove the deployment while it has open requests, and then add it again."""
+
+    async def deployments():
+        return {one["name"]: one for one in (await fleet.client.status())["deployments"]}
+
+    async def all_have_arrived():
+        sent = load.open_to_second
+        return (await deployments())[SECOND]["in_flight"] >= sent
+
+    # A request that arrived after the reload would rightly get a 404.
+    await until(lambda: load.open_to_second, seconds=60)
+    load.asks_second = False
+    await until(all_have_arrived, seconds=60)
+    removed = fleet.config.keys.pop("deployments")
+    await fleet.config.reload(fleet, rng)
+    assert SECOND not in await deployments()
+    await asyncio.sleep(rng.choice([0, _AWAY_SECONDS]))
+    fleet.config.keys["deployments"] = removed
+    await fleet.config.reload(fleet, rng)
+    # A reload probes new members before it takes effect, so they must serve at once.
+    load.asks_second = True
+
+
+async def pause(fleet):
+    """Pause as for a weight update. Meanwhile no engine may run a request or hold KV."""
+    await _call(fleet, "/pause?deployment=default")
+    await asyncio.sleep(_AWAY_SECONDS)
+    for name in (name for names in _ENGINES.values() for name in names):
+        engine = fleet.client_of(fleet.parts[name])
+        assert (await engine.get("/is_paused")).json["is_paused"], f"{name} is not paused"
+        stats = (await engine.get("/sim/stats")).json
+        assert stats["running"] == stats["kv_held"] == 0, f"{name} is paused with work: {stats}"
+    await _call(fleet, "/resume?deployment=default")
+
+
+async def upgrade(fleet, rng):
+    """Roll both roles to other weights, in the order that docs/fleet.md gives."""
+    fleet.release += 1
+    spares = [fleet.add_spare(role) for role in (PREFILL, DECODE)]
+    await asyncio.gather(*map(fleet.start, spares))
+    for spare in spares:
+        fleet.config.keys[spare.role].append(spare.address)
+    await fleet.config.reload(fleet, rng)
+    await fleet.until_all_are_used()
+
+    members = [fleet.parts[name] for name in rng.sample(list(_ENGINES), len(_ENGINES))]
+    last = next(member for member in members if member.role == PREFILL)
+    for member in sorted(members, key=lambda member: member is last):
+        await _drain(fleet, member)
+        await asyncio.gather(*(_replace(fleet, name) for name in _ENGINES[member.name]))
+        await _call(fleet, "/instances/add", {"instances": member.address})
+        await fleet.until_whole(member.role)
+
+    for spare in reversed(spares):
+        await _drain(fleet, spare)
+        fleet.config.keys[spare.role].remove(spare.address)
+        await fleet.config.reload(fleet, rng)
+        await fleet.stop(spare, signal.SIGTERM)
+        del fleet.parts[spare.name]
+    # A member whose new root has gone unnoticed has no partner now, and would get no work.
+    await fleet.until_all_are_used()
+
+
+async def upgrade_roughly(fleet, rng):
+    """Restart every engine with other weights, in any order, with no drain and no spare.
+
+    At times no pair agrees, so that decoders are sent KV which they cannot read.
+    """
+    fleet.release += 1
+    for member in rng.sample(list(_ENGINES), len(_ENGINES)):
+        await asyncio.gather(*(_replace(fleet, name) for name in _ENGINES[member]))
+        await fleet.until_whole(fleet.parts[member].role)
+    await fleet.until_all_are_used()
+
+
+async def _replace(fleet, name):
+    await fleet.stop(fleet.parts[name], signal.SIGTERM)
+    await fleet.start(fleet.parts[name])
+
+
+async def _drain(fleet, member):
+    async def is_empty():
+        return (await _call(fleet, "/instances/drain", {"instances": member.address}))["empty"]
+
+    await until(is_empty, seconds=60, longest_pause=0.2)
+
+
+async def _call(fleet, path, body=None):
+    async with asyncio.timeout(60):
+        answer = await fleet.client.ask("POST", path, json=body)
+    assert answer.status == 200, f"{path}: {answer.status} {answer.body}"
+    return answer.json
