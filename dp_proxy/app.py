@@ -116,7 +116,7 @@ class DpProxy:
         )
         self.exchanges = Exchanges(handler, settings.admission(), observer, behind_front_door=True)
         self._control = RankControl(
-            node, self._local_ranks, self.peer_group, self.exchanges, prober, self.upstream
+            node, self._local_ranks, self.peer_group, self.exchanges, prober, self.upstream, idles
         )
         node.on_change.append(announcers.announce_now)
         self.peer_reporter = None

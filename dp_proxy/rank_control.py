@@ -1,10 +1,12 @@
 """Pausing and resuming all of a node's ranks, and calling their other control routes."""
 
 import asyncio
+import time
 
 from dp_proxy.node.local_ranks import LocalRanks
 from dp_proxy.node.node import Node
 from dp_proxy.node.peer_group import PeerGroup
+from dp_proxy.step_sync.idle_sender import IdleSender
 from proxy_core.endpoints import control
 from proxy_core.endpoints.prober import Prober
 from proxy_core.exchange.exchanges import Exchanges
@@ -12,6 +14,8 @@ from proxy_core.upstream import Upstream
 from proxy_core.vllm import pausing
 
 _POLL = 0.02
+# Idle requests go on for a step or two after the last real one, on every node of the group.
+_QUIET, _LONGEST_WAIT_FOR_IDLES = 0.3, 15.0
 
 
 class RankControl:
@@ -25,6 +29,7 @@ class RankControl:
         exchanges: Exchanges,
         prober: Prober,
         upstream: Upstream,
+        idles: IdleSender,
     ) -> None:
         self._node = node
         self._local_ranks = local_ranks
@@ -32,6 +37,7 @@ class RankControl:
         self._exchanges = exchanges
         self._prober = prober
         self._upstream = upstream
+        self._idles = idles
 
     async def tell(self, what: control.Control, query: str) -> dict[str, str]:
         ranks, asker = self._local_ranks.ranks, self._prober.asker
@@ -42,10 +48,10 @@ class RankControl:
         self._node.set_paused(True)
         self._upstream.set_pause_mode(mode)
         # An empty rank would pause at once, and the busy ranks cannot step without it.
-        while mode == pausing.WAIT and self._has_open_requests():
-            await asyncio.sleep(_POLL)
-            if not self._node.readiness.paused:
-                return {"all ranks": "a resume has come first"}
+        if mode == pausing.WAIT:
+            await self._until_quiet()
+        if not self._node.readiness.paused:
+            return {"all ranks": "a resume has come first"}
         return await self.tell(control.PAUSE, query)
 
     async def resume(self, query: str) -> dict[str, str]:
@@ -57,5 +63,16 @@ class RankControl:
             self._node.set_paused(False)
         return failed
 
-    def _has_open_requests(self) -> bool:
-        return self._exchanges.in_flight > 0 or self._peer_group.has_open_requests()
+    async def _until_quiet(self) -> None:
+        had_requests_at = had_idles_at = time.monotonic()
+        while self._node.readiness.paused:
+            now = time.monotonic()
+            if self._exchanges.in_flight or self._peer_group.has_open_requests():
+                had_requests_at = had_idles_at = now
+            elif not self._idles.sent or now > had_requests_at + _LONGEST_WAIT_FOR_IDLES:
+                return
+            elif self._idles.has_open_requests:
+                had_idles_at = now
+            elif now > had_idles_at + _QUIET:
+                return
+            await asyncio.sleep(_POLL)

@@ -12,7 +12,17 @@ from pd_proxy import config_file, old_flags
 from pd_proxy.config_file import ConfigFile, Values
 from pd_proxy.connectors import CONNECTORS
 from pd_proxy.connectors.base import HandoffMode
-from pd_proxy.settings import OPTIONS, PER_DEPLOYMENT, RELOADABLE, Settings, make_flags, resolve
+from pd_proxy.scheduling.policies import DECODE_POLICIES
+from pd_proxy.settings import (
+    DEFAULT_CONNECTOR,
+    DEFAULT_TELEMETRY_PORT,
+    OPTIONS,
+    PER_DEPLOYMENT,
+    RELOADABLE,
+    Settings,
+    make_flags,
+)
+from proxy_core.config import shared
 from proxy_core.config.flags import defaults_of
 from proxy_core.config.options import options_of
 from proxy_core.observe.series import DEFAULT_DEPLOYMENT
@@ -78,7 +88,7 @@ def _resolve_all(given: Values, file: ConfigFile) -> Configuration:
     port = top["telemetry_port"]
     if file.deployments:
         top["telemetry_port"] = None
-    process = resolve(top)
+    process = _resolve(top)
     if port is not None:
         process = dataclasses.replace(process, telemetry_port=port)
 
@@ -89,7 +99,47 @@ def _resolve_all(given: Values, file: ConfigFile) -> Configuration:
     inherited = top | {name: defaults[name] for name in _MEMBERS}
     for name, own in file.deployments.items():
         try:
-            deployments[name] = resolve(inherited | own)
+            deployments[name] = _resolve(inherited | own)
         except ValueError as error:
             raise ValueError(f"deployments.{name}: {error}") from None
     return Configuration(process, deployments, not (file.top or file.deployments), given)
+
+
+def _resolve(given: Values) -> Settings:
+    """Fill in the derived defaults. Raises ValueError if the options contradict each other."""
+    given = dict(given)
+    shared.resolve_keys(given)
+    old_flags.translate(given)
+    given["connector"] = given["connector"] or DEFAULT_CONNECTOR
+    if given["telemetry_port"] is None:
+        given["telemetry_port"] = DEFAULT_TELEMETRY_PORT
+    # Where decoders do the prefill, it is their caches that matter.
+    by_prefix = given["connector"] == "none" and given["prefill_policy"] == "prefix"
+    given["decode_policy"] = given["decode_policy"] or ("prefix" if by_prefix else "round-robin")
+    settings = Settings(**given)
+    shared.reject_repeats("--prefill", settings.prefill)
+    shared.reject_repeats("--decode", settings.decode)
+    if conflict := _conflict(settings):
+        raise ValueError(conflict)
+    return settings
+
+
+def _conflict(settings: Settings) -> str:
+    name, connector = settings.connector, CONNECTORS[settings.connector]
+    if settings.keyless_register_port is not None and not settings.cluster_key:
+        return (
+            "--keyless-register-port needs --cluster-key: without one, --register-port is keyless"
+        )
+    if not connector.has_prefill_stage:
+        return "--prefill has no use with --connector none; use --decode" * bool(settings.prefill)
+    if settings.decode_policy not in DECODE_POLICIES:
+        return f"--decode-policy {settings.decode_policy} is only for --connector none"
+    if settings.decoder_first and not connector.decoder_can_wait:
+        return f"--decoder-first cannot work with {name}: its decoder needs a finished prefill"
+    if settings.max_local_prefill and not connector.decoder_can_prefill:
+        return f"--max-local-prefill is unsafe with {name}: its decoders cannot prefill"
+    if connector.binds_decode_rank:
+        for spec in (*settings.prefill, *settings.decode):
+            if spec.dp_size > 1:
+                return f"{name} cannot address the ranks behind the one port of {spec.address}"
+    return ""

@@ -4,12 +4,10 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from pd_proxy import old_flags
 from pd_proxy.connectors import CONNECTORS
 from pd_proxy.scheduling.policies import DECODE_POLICIES, POLICIES, PREFILL_POLICIES
-from proxy_core.config import shared
 from proxy_core.config.flags import Flags, program_parser
 from proxy_core.config.help import ENGINE_ADDRESS_HELP, choices
 from proxy_core.config.options import Derived, Group, options_of
@@ -31,8 +29,8 @@ from proxy_core.endpoints.spec import EndpointSpec
 from registry.address import Address
 
 QUEUE_TIMEOUT = 60
-_DEFAULT_CONNECTOR = "nixl"
-_DEFAULT_TELEMETRY_PORT = 5768
+DEFAULT_CONNECTOR = "nixl"
+DEFAULT_TELEMETRY_PORT = 5768
 
 _INTRODUCTION = f"""\
 The PD proxy is the front door of a cluster. It sends each request to a
@@ -162,7 +160,7 @@ class Settings(ProxySettings):
 
     connector: str = _HAND_OFF.option(
         one_of(*CONNECTORS),
-        Derived(_DEFAULT_CONNECTOR),  # other flags can imply another connector
+        Derived(DEFAULT_CONNECTOR),  # other flags can imply another connector
         "NAME",
         f"[KV connector](connectors.md) that the engines use: {choices(CONNECTORS)}",
     )
@@ -176,7 +174,7 @@ class Settings(ProxySettings):
     )
     telemetry_port: int = _HAND_OFF.option(
         port_number,
-        Derived(str(_DEFAULT_TELEMETRY_PORT)),  # only a port that was given implies lmcache
+        Derived(str(DEFAULT_TELEMETRY_PORT)),  # only a port that was given implies lmcache
         "PORT",
         "HTTP port on which LMCache reports that it has stored KV. Setting the port implies "
         "`--connector lmcache`",
@@ -318,43 +316,3 @@ def make_flags() -> Flags:
     usage = "[--prefill ADDRESS]... [--decode ADDRESS]... [--config FILE] [FLAGS]"
     parser = program_parser("pd-proxy", usage, _INTRODUCTION)
     return Flags(parser, "LOCKSTEP_PD_", OPTIONS, _HELP_ORDER)
-
-
-def resolve(given: dict[str, Any]) -> Settings:
-    """Fill in the derived defaults. Raises ValueError if the options contradict each other."""
-    given = dict(given)
-    shared.resolve_keys(given)
-    old_flags.translate(given)
-    given["connector"] = given["connector"] or _DEFAULT_CONNECTOR
-    if given["telemetry_port"] is None:
-        given["telemetry_port"] = _DEFAULT_TELEMETRY_PORT
-    # Where decoders do the prefill, it is their caches that matter.
-    by_prefix = given["connector"] == "none" and given["prefill_policy"] == "prefix"
-    given["decode_policy"] = given["decode_policy"] or ("prefix" if by_prefix else "round-robin")
-    settings = Settings(**given)
-    shared.reject_repeats("--prefill", settings.prefill)
-    shared.reject_repeats("--decode", settings.decode)
-    if conflict := _conflict(settings):
-        raise ValueError(conflict)
-    return settings
-
-
-def _conflict(settings: Settings) -> str:
-    name, connector = settings.connector, CONNECTORS[settings.connector]
-    if settings.keyless_register_port is not None and not settings.cluster_key:
-        return (
-            "--keyless-register-port needs --cluster-key: without one, --register-port is keyless"
-        )
-    if not connector.has_prefill_stage:
-        return "--prefill has no use with --connector none; use --decode" * bool(settings.prefill)
-    if settings.decode_policy not in DECODE_POLICIES:
-        return f"--decode-policy {settings.decode_policy} is only for --connector none"
-    if settings.decoder_first and not connector.decoder_can_wait:
-        return f"--decoder-first cannot work with {name}: its decoder needs a finished prefill"
-    if settings.max_local_prefill and not connector.decoder_can_prefill:
-        return f"--max-local-prefill is unsafe with {name}: its decoders cannot prefill"
-    if connector.binds_decode_rank:
-        for spec in (*settings.prefill, *settings.decode):
-            if spec.dp_size > 1:
-                return f"{name} cannot address the ranks behind the one port of {spec.address}"
-    return ""

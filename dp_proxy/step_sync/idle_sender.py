@@ -36,6 +36,10 @@ class IdleSender:
         self._tasks: set[asyncio.Task[None]] = set()
         self._fillers: dict[Idle, asyncio.Task[None]] = {}
 
+    @property
+    def has_open_requests(self) -> bool:
+        return bool(self._tasks)
+
     def set_ranks(self, ranks: Collection[Address]) -> None:
         self.sent_by_rank = Counter({r: n for r, n in self.sent_by_rank.items() if r in ranks})
 

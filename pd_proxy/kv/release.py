@@ -99,8 +99,11 @@ class Releaser:
         if self.take_over(lease, work, why, facts.exchange.body.size):
             leg.hand_over()
 
-    def let_decoder_read(self, lease: KvLease, offer: Offer) -> None:
+    def let_decoder_read(self, lease: KvLease, prefiller: Rank, offer: Offer) -> None:
         """The client has left. Keep the leg open until the decoder has it, and can free the KV."""
+        if not can_exchange_kv(prefiller.endpoint, offer.decoder.endpoint):
+            self._leases.end(lease, Outcome.STRANDED, "its decoder may be unable to read it")
+            return
         why = "its client left while the decoder was not stepping"
         if self.take_over(lease, self._after_offer(lease, offer), why, body_size=0):
             offer.leg.hand_over()

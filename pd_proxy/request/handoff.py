@@ -116,8 +116,10 @@ class SequentialHandoff(Handoff):
         try:
             return await first_output(offer.leg)
         except asyncio.CancelledError:
-            if lease and lease.is_held and self._deployment.connector.kv_lease:
-                self._deployment.releaser.let_decoder_read(lease, offer)
+            if self._held and self._held.lease.is_held and self._deployment.connector.kv_lease:
+                self._deployment.releaser.let_decoder_read(
+                    self._held.lease, self._held.prefiller, offer
+                )
             elif lease:
                 self._leases.end(lease, Outcome.VOID)
             raise

@@ -59,6 +59,8 @@ async def test_a_decoder_without_a_partner_rests_until_it_is_the_only_one(rig):
     await ask_many(pd)
     status = await pd.status()
     assert (status["local_prefills"]["unreadable_kv"], status["recovery"]["ejections"]) == (12, 0)
+    answer = await pd.post(question(RESPONSES, "a", stream=True), RESPONSES)
+    assert answer.texts == [right_answer(RESPONSES, "a")]
 
 
 async def test_a_request_whose_prefiller_goes_takes_another_decoder(rig):

@@ -104,14 +104,16 @@ async def test_a_stream_from_before_a_pause_is_not_resumed_after_it(rig):
     assert "changed the weights" in (await stream).events[-1]["error"]["message"]
 
 
-async def test_ranks_that_step_together_finish_their_requests(rig):
+@pytest.mark.parametrize("idle_mode", ["token", "hold"])
+async def test_ranks_that_step_together_finish_their_requests(rig, idle_mode):
     pd = await rig.pd("--prefill", (await rig.sim("prefill")).address)
-    node = await rig.node(2, pd=pd)
+    node = await rig.node(2, "--idle-mode", idle_mode, pd=pd)
     await pd.until_serving()
     stream = pd.posting(question(COMPLETIONS, "a", 100, stream=True))
     await until(lambda: sum(stat(node.ranks, "requests")))
     assert (await pd.post(b"", "/pause")).status == 200
     assert (await stream).texts == [right_text("a", 100)]
+    assert (await node.status())["step_sync"]["idle_failures"] == 0
     # This is the end of a drain, and not of a pause.
     await node.post(b"", "/resume")
     assert paused(node.ranks) == [True, True]
