@@ -67,6 +67,7 @@ class StatusBuilder:
             recent=self._exchanges.observer.recent(),
             dropped_messages=total(self._drop_counters, BadMessage.KINDS),
             independent=self._local_ranks.are_independent,
+            paused=self._node.readiness.paused,
             dp_size=self._local_ranks.size,
             group=self._peer_group.status() if self._peer_group else None,
             pd_proxies=self._pd_proxies(),

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from msgspec import UNSET
 from msgspec.structs import astuple, replace
+from quart import request
 
 from pd_proxy.deployment import Deployment
 from pd_proxy.deployment_state import DeploymentState, Shared
@@ -65,6 +66,7 @@ class StatusBuilder:
             dropped_messages=total(self._drop_counters, BadMessage.KINDS),
             deployments=deployments,
             config=config,
+            history=self._exchanges.observer.history() if "history" in request.args else UNSET,
             oldest_request=max(oldest, key=lambda one: one.seconds, default=None),
             paused=any(one.paused for one in deployments),
             connector=deployments[0].connector,

@@ -38,6 +38,16 @@ class Recent(Struct):
     loop_lag_ms: float = 0  # the longest that a timer of the event loop was late
 
 
+class PastFigures(Struct):
+    """What the figures of `Recent` that the live page charts were, a short while ago."""
+
+    seconds_ago: float
+    requests_per_second: float
+    tokens_per_second: float
+    first_token_ms: Percentiles | None
+    per_token_ms: Percentiles | None
+
+
 class RankStatus(Struct, kw_only=True):
     """The state and load of one rank of a DP proxy."""
 
@@ -198,6 +208,7 @@ class PdStatus(Status, kw_only=True):
 
     deployments: list[DeploymentStatus] = []  # without `default`, if only others have members
     config: ConfigStatus | None = None  # None without --config
+    history: list[PastFigures] | UnsetType = UNSET  # only in /status?history, the oldest first
     oldest_request: OldestRequest | None = None
     paused: bool = False  # whether any deployment is
     connector: str = ""  # of the first deployment
@@ -255,6 +266,7 @@ class DpStatus(Status, kw_only=True):
 
     proxy: str = "dp"
     independent: bool = False  # its ranks share no collective
+    paused: bool = False  # an operator has paused its ranks
     dp_size: int = 0  # the number of ranks that the node needs
     group: GroupStatus | None = None
     pd_proxies: list[PdProxyConnection] = []

@@ -5,13 +5,21 @@ Every string is wrapped in `Text`, so that rich never reads a member's name or r
 
 from collections.abc import Iterator, Sequence
 
-from rich.console import Group
+from rich.console import Group, RenderableType
 from rich.text import Text
 from rich.tree import Tree
 
-from lockstep_cli.operate.findings import findings, slowness
-from lockstep_cli.operate.text import counted, duration, printable
-from proxy_core.status import MemberStatus, Percentiles, RankStatus, Status
+from lockstep_cli.operate.findings import Notice, findings, slowness
+from lockstep_cli.operate.sections import Section, sections_of
+from lockstep_cli.operate.text import counted, duration, printable, some
+from proxy_core.status import (
+    DpStatus,
+    MemberStatus,
+    OldestRequest,
+    PdStatus,
+    Percentiles,
+    RankStatus,
+)
 
 # A larger tree would not fit on a screen, so it is folded to the parts that need attention.
 _MOST_RANKS = 32
@@ -20,14 +28,34 @@ _INDENT = 4  # the columns by which rich indents each level of a tree
 _WIDEST_NAME = 48
 _BAR = 8
 _LEVELS = "▁▂▃▄▅▆▇█"
-_COLOURS = {"up": "green", "down": "red", "ejected": "red", "drained": "blue"}
+_COLOURS = {
+    "up": "green",
+    "up, fault": "red",
+    "down": "red",
+    "ejected": "red",
+    "drained": "blue",
+    "paused": "blue",
+}
+_PHASES = {
+    "paused": "held by the pause",
+    "queue": "in the queue",
+    "prefill": "in prefill",
+    "hand_off": "in the hand-off",
+    "decode": "in decode",
+}
 
 
-def draw(status: Status, where: str, everything: bool) -> Group:
-    return Group(*_summary(status, where), Text(), _Members(status, everything).tree())
+def draw(status: PdStatus | DpStatus, where: str, everything: bool) -> Group:
+    sections = sections_of(status)
+    parts: list[RenderableType] = [*_summary(status, where)]
+    if notices := findings(status, sections, everything):
+        parts += [Text(), *(line for notice in notices for line in _lines(notice))]
+    for section in sections:
+        parts += [Text(), *_heading(section), _Members(status, section, everything).tree()]
+    return Group(*parts)
 
 
-def _summary(status: Status, where: str) -> Iterator[Text]:
+def _summary(status: PdStatus | DpStatus, where: str) -> Iterator[Text]:
     kind = "DP proxy" if status.proxy == "dp" else "Front door"
     state = ("serving", "green") if status.serving else ("not serving", "bold red")
     reason = f": {printable(status.reason)}" if status.reason else ""
@@ -48,9 +76,37 @@ def _summary(status: Status, where: str) -> Iterator[Text]:
         )
     if recent.per_token_ms:
         yield _figure("per token", _spread(recent.per_token_ms))
-    if found := findings(status):
-        yield Text()
-        yield from (Text(f"! {printable(line)}", "yellow") for line in found)
+    if isinstance(status, PdStatus) and status.oldest_request:
+        yield _oldest(status.oldest_request)
+
+
+def _lines(notice: Notice) -> Iterator[Text]:
+    colour = "red" if notice.is_fault else "yellow"
+    yield from (Text(f"! {printable(line)}", colour) for line in notice.lines)
+    if notice.cure:
+        yield Text.assemble(("  cure: ", "dim"), printable(notice.cure))
+
+
+def _heading(section: Section) -> Iterator[Text]:
+    if not section.is_named:
+        return
+    one = section.deployment
+    state = [("serving", "green")]
+    if one.paused:
+        state = [("paused", "blue")]
+    elif not one.serving:
+        state = [("not serving", "bold red"), (f": {printable(one.reason)}", "")]
+    yield Text.assemble((f"Deployment {printable(one.name)}", "bold"), "  ", *state)
+    connector = "no connector" if one.connector == "none" else f"{one.connector} connector"
+    facts = f"{some(one.models) or 'none yet'}; {connector}; {one.in_flight:,} open now"
+    yield _figure("models", printable(facts))
+    if one.oldest_request:
+        yield _oldest(one.oldest_request)
+
+
+def _oldest(request: OldestRequest) -> Text:
+    age, phase = duration(1000 * request.seconds), _PHASES.get(request.phase, request.phase)
+    return _figure("oldest open", printable(f"{age}, {phase} (id {request.id})"))
 
 
 def _figure(label: str, value: str) -> Text:
@@ -64,15 +120,17 @@ def _spread(ms: Percentiles) -> str:
 class _Members:
     """Draws the tree of roles, groups, members and ranks, with its columns aligned."""
 
-    def __init__(self, status: Status, everything: bool) -> None:
+    def __init__(self, status: PdStatus | DpStatus, section: Section, everything: bool) -> None:
         self._status = status
+        self._section = section
         self._everything = everything
-        self._slow = slowness(status)
+        self._slow = slowness(section)
+        decoding = [member for member in section.members if member.role != "prefill"]
+        self._heaviest = max([1, *(r.tokens for m in decoding for r in m.ranks or [m])])
+        # All the deployments share the screen, and their columns line up.
         members = status.members
         behind = [rank for member in members for rank in member.ranks or ()]
         self._every_rank = everything or len(behind) <= _MOST_RANKS
-        decoding = [member for member in members if member.role != "prefill" and not member.ranks]
-        self._heaviest = max([1, *(rank.tokens for rank in (*behind, *decoding))])
         depth = 2 + bool(behind) + any(member.group for member in members)
         longest = max([10, *(len(rank.name) for rank in (*members, *behind))])
         self._name_width = min(longest, _WIDEST_NAME) + depth * _INDENT
@@ -83,13 +141,17 @@ class _Members:
         if self._status.proxy == "dp":
             self._add_role(root, "rank", "ranks", "token")
         else:
-            self._add_role(root, "prefill", "prefillers", "prompt")
+            if self._section.deployment.connector != "none" or self._section.with_role("prefill"):
+                self._add_role(root, "prefill", "prefillers", "prompt")
             self._add_role(root, "decode", "decoders", "token")
         return root
 
     def _add_role(self, root: Tree, role: str, title: str, unit: str) -> None:
-        members = self._status.with_role(role)
-        tally = f"  {sum(m.is_up for m in members)} of {len(members)} up; latency is per {unit}"
+        members = self._section.with_role(role)
+        tally = f"  {sum(m.is_up for m in members)} of {len(members)} up"
+        if paused := sum(map(self._section.is_paused, members)):
+            tally += f", {paused} paused"
+        tally += f"; latency is per {unit}"
         branch = root.add(Text.assemble((title, "bold"), (tally, "dim")))
         shown = members
         if not self._everything and len(members) > _MOST_MEMBERS:
@@ -107,10 +169,14 @@ class _Members:
             how = f"{out} not serving" if out else "all up"
             branch.add(Text(f"{hidden} more, {how}; --all shows them", "dim"))
 
-    def _concern(self, member: MemberStatus) -> tuple[bool, float, bool, int]:
+    def _concern(self, member: MemberStatus) -> tuple[bool, bool, float, bool, int]:
+        is_out = not (member.is_up or self._section.is_paused(member))
         slow = self._slow.get((member.role, member.name), 0)
-        has_trouble = any(map(_needs_a_look, member.ranks or ()))
-        return not member.is_up, slow, has_trouble, member.tokens
+        has_trouble = any(map(self._needs_a_look, member.ranks or ()))
+        return is_out, member.address in self._section.at_fault, slow, has_trouble, member.tokens
+
+    def _needs_a_look(self, rank: RankStatus) -> bool:
+        return not (rank.is_up or self._section.is_paused(rank)) or bool(rank.nearly_full)
 
     def _add_member(self, parent: Tree, member: MemberStatus, depth: int) -> None:
         load = Text()
@@ -119,19 +185,25 @@ class _Members:
         elif member.role != "prefill" and not member.ranks:
             load = self._bar(member)
         latency = duration(member.recent_ms) if member.recent_ms else "-"
-        is_slow = (member.role, member.name) in self._slow
-        node = parent.add(self._row(member, depth, load, latency, is_slow))
+        notes = self._section.builds[member.address], "independent" if member.independent else ""
+        if note := ", ".join(filter(None, notes)):
+            load = Text.assemble(load, "  " if load else "", (printable(note), "dim"))
+        mark = "slow" if (member.role, member.name) in self._slow else ""
+        if member.address in self._section.at_fault:
+            mark = "fault"
+        node = parent.add(self._row(member, depth, load, latency, mark))
         for rank in member.ranks or ():
-            if self._every_rank or _needs_a_look(rank):
+            if self._every_rank or self._needs_a_look(rank):
                 node.add(self._row(rank, depth + 1, self._bar(rank)))
 
     def _row(
-        self, rank: RankStatus, depth: int, load: Text, latency: str = "", is_slow: bool = False
+        self, rank: RankStatus, depth: int, load: Text, latency: str = "", mark: str = ""
     ) -> Text:
         name = printable(rank.name).ljust(self._name_width - depth * _INDENT)
-        state = printable(rank.state)
-        if rank.is_up and (is_slow or rank.nearly_full):
-            state += ", slow" if is_slow else ", full"
+        is_paused = self._section.is_paused(rank)
+        state = "paused" if is_paused else printable(rank.state)
+        if rank.is_up and (mark or rank.nearly_full):
+            state += f", {mark or 'full'}"
         busy_steps, idle_steps = rank.busy_steps or 0, rank.idle_steps or 0
         steps = busy_steps + idle_steps
         idle = f"{idle_steps / steps:.0%}" if steps else ""
@@ -139,7 +211,7 @@ class _Members:
         row = Text.assemble(f"{name} {columns}  ", load)
         row.stylize(_COLOURS.get(state, "yellow"), len(name) + 1, len(name) + 1 + len(state))
         row.rstrip()
-        if rank.reason:
+        if rank.reason and not is_paused:
             row.append(f"\n{printable(rank.reason)}", "yellow")
         return row
 
@@ -154,8 +226,4 @@ class _Members:
 
 
 def _columns(state: str, requests: str, tokens: str, latency: str, idle: str) -> str:
-    return f"{state:<8}{requests:>5}{tokens:>10}{latency:>8}{idle:>5}"
-
-
-def _needs_a_look(rank: RankStatus) -> bool:
-    return not rank.is_up or bool(rank.nearly_full)
+    return f"{state:<9}{requests:>5}{tokens:>10}{latency:>8}{idle:>5}"

@@ -1,12 +1,15 @@
 """Finds the problems in a status that would explain slow or failing requests. No I/O."""
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from lockstep_cli.operate.text import counted, duration
-from proxy_core.status import MemberStatus, PdStatus, RankStatus, Status
+from lockstep_cli.operate.sections import Section
+from lockstep_cli.operate.text import NAMED, counted, duration, some
+from proxy_core.status import DpStatus, MemberStatus, PdStatus, RankStatus
 
-# pd_proxy/page.html uses the same thresholds.
+# pd_proxy/page.html uses the same thresholds, and the same words.
 _SLOW_RATIO = 1.5
 _SLOW_BY_MS = 5
 _HEAVY_RATIO = 2
@@ -14,14 +17,21 @@ _HEAVY_BY_TOKENS = 10_000
 _LOOP_LAG_MS = 100
 
 NOUNS = {"prefill": "prefiller", "decode": "decoder", "rank": "rank"}
-_NAMED = 3
 
 
-def slowness(status: Status) -> dict[tuple[str, str], float]:
+class Notice(NamedTuple):
+    """Problems of one kind, and the cure that they share."""
+
+    lines: list[str]
+    cure: str = ""
+    is_fault: bool = False
+
+
+def slowness(section: Section) -> dict[tuple[str, str], float]:
     """Map each slow member's role and name to its latency divided by the median of its role."""
     ratios = {}
     for role in NOUNS:
-        timed = [(m.name, m.recent_ms) for m in status.with_role(role) if m.is_up and m.recent_ms]
+        timed = [(m.name, m.recent_ms) for m in section.with_role(role) if m.is_up and m.recent_ms]
         # With only two members, the low median compares the slow one with the fast one.
         usual = statistics.median_low([ms for _, ms in timed] or [0])
         for name, ms in timed:
@@ -30,65 +40,119 @@ def slowness(status: Status) -> dict[tuple[str, str], float]:
     return ratios
 
 
-def findings(status: Status) -> list[str]:
-    """Return one line for each kind of problem, however many members have it."""
-    return [*_of_members(status), *_of_ranks(status), *_of_the_proxy(status)]
+def findings(
+    status: PdStatus | DpStatus, sections: list[Section], everything: bool
+) -> list[Notice]:
+    """Return one notice for each kind of problem in a deployment, however many members have it."""
+    notices = [*_of_the_config(status)]
+    for section in sections:
+        prefix = f"{section.deployment.name}: " if section.is_named else ""
+        found = [*_of_the_pause(section)] if isinstance(status, PdStatus) else []
+        found += [*_of_members(section), *_reported(section, everything)]
+        found += (Notice([line]) for line in (*_of_ranks(section), *_of_queues(section)))
+        notices += (one._replace(lines=[prefix + line for line in one.lines]) for one in found)
+    return [*notices, *(Notice([line]) for line in _of_the_proxy(status))]
 
 
-def _of_members(status: Status) -> Iterator[str]:
-    slow = sorted(slowness(status).items(), key=lambda item: -item[1])
+def _of_the_config(status: PdStatus | DpStatus) -> Iterator[Notice]:
+    if not (isinstance(status, PdStatus) and status.config):
+        return
+    if error := status.config.error:
+        line = f"The latest reload was refused, and changed nothing: {error}"
+        yield Notice([line], "mend the config file, and reload again", is_fault=True)
+    if keys := status.config.needs_restart:
+        line = f"Changed in the config file, but not in effect: {', '.join(keys)}"
+        yield Notice([line], "restart this proxy")
+
+
+def _of_the_pause(section: Section) -> Iterator[Notice]:
+    deployment = section.deployment
+    if deployment.paused:
+        held = counted(deployment.waiting.pause or 0, "request")
+        query = f"?deployment={deployment.name}" if section.is_named else ""
+        cure = f"POST /resume{query} when the engines are ready"
+        yield Notice([f"Paused, and holding {held}"], cure)
+    elif section.is_named and not deployment.serving:
+        yield Notice(["Not serving"], is_fault=True)
+
+
+def _of_members(section: Section) -> Iterator[Notice]:
+    slow = sorted(slowness(section).items(), key=lambda item: -item[1])
+    cures = {one.member: one.cure for one in section.deployment.findings if one.kind == "down"}
+    # That finding says more than the state does.
+    refusing = {one.member for one in section.deployment.findings if one.kind == "key"}
     for role, noun in NOUNS.items():
-        if out := [f"{m.name} ({m.state})" for m in status.with_role(role) if not m.is_up]:
-            yield f"{counted(len(out), noun)} not serving: {_some(out)}"
+        out = [
+            member
+            for member in section.with_role(role)
+            if not (member.is_up or section.is_paused(member) or member.address in refusing)
+        ]
+        if names := [f"{member.name} ({member.state})" for member in out]:
+            cure = next((cures[member.address] for member in out if member.address in cures), "")
+            line = f"{counted(len(out), noun)} not serving: {some(names)}"
+            yield Notice([line], cure, is_fault=bool(cure))
         if names := [f"{name} ({ratio:.1f}x)" for (of, name), ratio in slow if of == role]:
-            yield f"{counted(len(names), noun)} slower than the rest: {_some(names)}"
+            yield Notice([f"{counted(len(names), noun)} slower than the rest: {some(names)}"])
 
 
-def _of_ranks(status: Status) -> Iterator[str]:
-    groups: list[list[tuple[str, RankStatus]]] = [
-        [named for member in group for named in _named_ranks(member)]
-        for group in (*_decode_groups(status), status.with_role("rank"))
-    ]
-    if full := [name for ranks in groups for name, rank in ranks if rank.nearly_full]:
-        yield f"{counted(len(full), 'rank')} nearly out of KV cache: {_some(full)}"
+def _reported(section: Section, everything: bool) -> Iterator[Notice]:
+    """Word the proxy's own findings, except those that `_of_members` has covered."""
+    out = {member.address for member in section.members if not member.is_up}
+    alike: defaultdict[tuple[str, str], dict[str, list[str]]] = defaultdict(dict)
+    for one in section.deployment.findings:
+        if one.kind != "down" or one.member not in out:
+            members = alike[one.level, one.cure].setdefault(one.problem, [])
+            if one.member not in one.problem:
+                members.append(one.member)
+    for (level, cure), problems in alike.items():
+        lines = [f"{some(who)}: {problem}" if who else problem for problem, who in problems.items()]
+        if not everything and len(lines) > NAMED + 1:
+            lines[NAMED:] = [f"and {len(lines) - NAMED} more like these"]
+        yield Notice(lines, cure, level == "fault")
+
+
+def _of_ranks(section: Section) -> Iterator[str]:
+    decoding = [member for member in section.members if member.role != "prefill"]
+    if full := [name for m in decoding for name, rank in _named_ranks(m) if rank.nearly_full]:
+        yield f"{counted(len(full), 'rank')} nearly out of KV cache: {some(full)}"
     heavy = []
-    for ranks in filter(None, groups):
+    for group in _groups(section):
+        ranks = [named for member in group for named in _named_ranks(member)]
         mean = statistics.fmean(rank.tokens for _, rank in ranks)
         name, rank = max(ranks, key=lambda named: named[1].tokens)
         if rank.tokens >= max(mean * _HEAVY_RATIO, mean + _HEAVY_BY_TOKENS):
             heavy.append(f"{name} ({rank.tokens / mean:.1f}x)")
     if heavy:
-        yield f"{counted(len(heavy), 'rank')} far above the group's mean load: {_some(heavy)}"
+        yield f"{counted(len(heavy), 'rank')} far above the group's mean load: {some(heavy)}"
 
 
-def _of_the_proxy(status: Status) -> Iterator[str]:
-    if isinstance(status, PdStatus):
-        if waiting := status.waiting.prefiller:
-            yield f"{counted(waiting, 'request')} queued for a prefiller"
-        if waiting := status.waiting.decoder:
-            yield f"{counted(waiting, 'request')} queued for a decoder"
-        if addresses := status.held_out.turned_away:
-            yield f"Removed by an operator, but sending heartbeats: {_some(addresses)}"
+def _of_queues(section: Section) -> Iterator[str]:
+    waiting = section.deployment.waiting
+    for count, noun in ((waiting.prefiller, "prefiller"), (waiting.decoder, "decoder")):
+        if count:
+            yield f"{counted(count, 'request')} queued for a {noun}"
+
+
+def _of_the_proxy(status: PdStatus | DpStatus) -> Iterator[str]:
+    if isinstance(status, PdStatus) and (addresses := status.held_out.turned_away):
+        yield f"Removed by an operator, but sending heartbeats: {some(addresses)}"
     if errors := status.recent.errors_per_second:
         yield f"{errors:.1f} requests a second are failing"
     if (lag := status.recent.loop_lag_ms) >= _LOOP_LAG_MS:
         yield f"This proxy is short of CPU: its event loop ran {duration(lag)} late"
 
 
-def _decode_groups(status: Status) -> list[list[MemberStatus]]:
-    """Group the decoders whose ranks may step together: by --group, or else by address."""
-    groups: dict[tuple[str, str], list[MemberStatus]] = {}
-    for member in status.with_role("decode"):
-        key = ("group", member.group) if member.group else ("address", member.address)
-        groups.setdefault(key, []).append(member)
-    return [*groups.values()]
+def _groups(section: Section) -> list[list[MemberStatus]]:
+    """Group the members whose ranks may step together: by --group, or else by address."""
+    groups: defaultdict[tuple[str, str], list[MemberStatus]] = defaultdict(list)
+    for member in section.with_role("decode"):
+        if not member.independent:
+            key = ("group", member.group) if member.group else ("address", member.address)
+            groups[key].append(member)
+    own_ranks = [] if section.has_independent_ranks else section.with_role("rank")
+    return [group for group in (*groups.values(), own_ranks) if group]
 
 
 def _named_ranks(member: MemberStatus) -> list[tuple[str, RankStatus]]:
     behind = [(f"{rank.name} on {member.name}", rank) for rank in member.ranks or ()]
     return behind or [(member.name, member)]
-
-
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
-    return ", ".join(names[:_NAMED]) + more

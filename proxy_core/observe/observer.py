@@ -9,11 +9,11 @@ from prometheus_client import CollectorRegistry, Counter, ProcessCollector
 from proxy_core.api import ROUTES
 from proxy_core.api.route import Route
 from proxy_core.observe.histogram import Histogram, as_metric
-from proxy_core.observe.recent import RecentWindow, Sample, Totals
+from proxy_core.observe.recent import History, RecentWindow, Sample, Totals
 from proxy_core.observe.series import OnScrape
 from proxy_core.observe.timeline import Timeline
 from proxy_core.observe.tracing import Tracing
-from proxy_core.status import Recent
+from proxy_core.status import PastFigures, Recent
 
 CLIENT_LEFT = 499  # nginx's status for a client that disconnected
 SHORT_TIMES = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
@@ -33,6 +33,8 @@ class Observer:
         self.tracing = tracing
         self.output_tokens = output_tokens
         self._recent = RecentWindow()
+        # Only a PD proxy, which is the one with phases, has a page.
+        self._history = History(self._recent) if has_phases else None
         self._ended = self._errors = 0
         ProcessCollector(registry=self.registry)
         meaning = "Finished requests, by route and outcome"
@@ -95,6 +97,9 @@ class Observer:
     def recent(self) -> Recent:
         return self._recent.summary(self._totals(0))
 
+    def history(self) -> list[PastFigures]:
+        return self._history.figures(time.monotonic()) if self._history else []
+
     async def run(self, on_lag: Callable[[float, float], None] | None = None) -> None:
         """Keep measuring how late a timer fires. `on_lag` gets the lag and the timer's interval."""
         while True:
@@ -103,7 +108,9 @@ class Observer:
             self._lag.observe(lag := max(0.0, time.monotonic() - due))
             if on_lag:
                 on_lag(lag, _LAG_INTERVAL)
-            self._recent.note_totals(self._totals(lag))
+            self._recent.note_totals(totals := self._totals(lag))
+            if self._history:
+                self._history.note(totals)
 
     def _totals(self, lag: float) -> Totals:
         return Totals(time.monotonic(), self._ended, self._errors, self.output_tokens(), lag)

@@ -1,14 +1,16 @@
-"""Rates and latencies over the last 10 s, so that /status needs no Prometheus. No I/O."""
+"""Recent rates and latencies, so that /status and the live page need no Prometheus. No I/O."""
 
 import math
 import statistics
 from collections import deque
 from typing import NamedTuple
 
-from proxy_core.status import Percentiles, Phases, Recent
+from proxy_core.status import PastFigures, Percentiles, Phases, Recent
 
 WINDOW = 10.0
 _MOST_SAMPLES = 2048
+# Two minutes, which is what the page's charts show.
+_HISTORY_INTERVAL, _HISTORY_LENGTH = 2.0, 60
 
 
 class Totals(NamedTuple):
@@ -59,6 +61,30 @@ class RecentWindow:
             phases_ms=_means(phases) if phases else None,
             loop_lag_ms=_ms(max((totals.loop_lag for totals in self._totals), default=0)),
         )
+
+
+class History:
+    """Keeps a window's summary every two seconds, for a page that has only just been opened."""
+
+    def __init__(self, window: RecentWindow) -> None:
+        self._window = window
+        self._kept: deque[tuple[float, Recent]] = deque(maxlen=_HISTORY_LENGTH)
+
+    def note(self, now: Totals) -> None:
+        if not self._kept or now.at - self._kept[-1][0] >= _HISTORY_INTERVAL:
+            self._kept.append((now.at, self._window.summary(now)))
+
+    def figures(self, now: float) -> list[PastFigures]:
+        return [
+            PastFigures(
+                seconds_ago=round(now - at, 1),
+                requests_per_second=then.requests_per_second,
+                tokens_per_second=then.tokens_per_second,
+                first_token_ms=then.first_token_ms,
+                per_token_ms=then.per_token_ms,
+            )
+            for at, then in self._kept
+        ]
 
 
 def _percentiles(values: list[float | None]) -> Percentiles | None:

@@ -2,9 +2,11 @@ import asyncio
 from dataclasses import dataclass
 
 import pytest
+import yaml
 import zmq
 
 from lockstep_cli import cli
+from tests.support.waiting import until
 
 HOSTILE = "[bold]a[/oops] :smile: <img src=x onerror=alert(1)> \x1b[2J\x9b\u202e\nz"
 
@@ -62,6 +64,48 @@ async def pd(rig):
     pd.nodes = await rig.group(2, 2, "--heartbeat", 0.1, pd=pd, name="blue")
     await pd.until_members({member.address: "up" for member in (pd.prefiller, *pd.nodes)})
     return pd
+
+
+@pytest.fixture
+async def fleet(rig, tmp_path):
+    """Two deployments. One has a decoder that does not pull, and has lost a prefiller. The other is
+    paused, and holds a request. The latest reload was refused.
+    """
+    prefiller = await rig.sim("prefill", model="big", version="0.32")
+    decoder = await rig.sim("decode", model="big", version="0.32", connector="none")
+    plain = [
+        await rig.sim("decode", model="small", version=version, connector="none")
+        for version in ("0.32", "0.35")
+    ]
+    deployments = {
+        "big": {"prefill": [prefiller.address], "decode": [decoder.address]},
+        "small": {"connector": "none", "decode": [engine.address for engine in plain]},
+    }
+    config = tmp_path / "lockstep.yaml"
+    config.write_text(yaml.safe_dump({"deployments": deployments}))
+    pd = await rig.pd("--config", config, "--lease", 0.2)
+    pd.decoder, pd.plain, pd.lost = decoder, plain, await rig.mock()
+    await pd.until_members({engine.address: "up" for engine in (prefiller, decoder, *plain)})
+    await rig.peer(zmq.DEALER, pd.register).send(
+        type="STANDBY", role="P", http_address=pd.lost.address, deployment="big"
+    )
+    config.write_text("prot: 1")
+    assert (await pd.post(path="/reload")).status == 400
+    assert (await pd.post(path="/pause?deployment=small")).status == 200
+    held = pd.posting({"model": "small", "prompt": "a"}, headers={"X-Request-Id": "held-1"})
+
+    async def all_is_noticed():
+        await pd.post({"model": "big", "prompt": "a b c d", "max_tokens": 1})
+        status = await pd.status()
+        kinds = {finding["kind"] for finding in status["deployments"][0]["findings"]}
+        states = {m["state"] for m in status["members"] if m["deployment"] == "small"}
+        return (kinds, states) == ({"lost", "kv_not_pulled"}, {"down"})
+
+    await until(all_is_noticed)
+    yield pd
+    await pd.post(path="/resume")
+    assert (await held).status == 200
+    await pd.stop()  # the rig would wait for the KV that nobody has pulled
 
 
 @pytest.fixture

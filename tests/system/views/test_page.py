@@ -7,7 +7,8 @@ import pytest
 from playwright.async_api import async_playwright, expect
 
 from tests.support.cluster import start_cluster
-from tests.system.views import large_cluster
+from tests.support.waiting import until
+from tests.system.views import large_cluster, mixed_fleet
 from tests.system.views.conftest import HOSTILE
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
@@ -26,7 +27,7 @@ async def visit():
         )
         page = await browser.new_page()
         allowed, asked, errors = set(), set(), []
-        page.on("request", lambda request: asked.add(request.url))
+        page.on("request", lambda request: asked.add(request.url.partition("?")[0]))
         page.on("pageerror", lambda error: errors.append(error))
 
         async def visit(proxy):
@@ -84,6 +85,51 @@ async def test_stock_ranks_show_load_and_an_outage_is_told(rig, visit):
     await expect(page.get_by_role("alert")).to_be_hidden()
 
 
+async def test_the_charts_are_there_at_first_paint_and_later_polls_are_short(rig, visit):
+    pd = (await start_cluster(rig, "nixl")).pd
+
+    async def has_a_past():
+        await pd.post({"prompt": "a", "max_tokens": 20, "stream": True})
+        history = (await pd.get("/status?history")).json["history"]
+        return sum(bool(past["per_token_ms"]) for past in history) >= 2
+
+    await until(has_a_past)
+    assert "history" not in await pd.status()
+    page = await visit(pd)
+    # The page gets one answer, and waits in vain for the next.
+    await page.route("**/status", lambda route: None)
+    await page.reload()
+    await expect(page.locator("path.main")).to_have_count(4)
+    tile = await width_of(page.locator(".tile svg").first)
+    for line in await page.locator("path.main").all():
+        assert await width_of(line) > tile / 15
+    await page.wait_for_event("request", lambda request: request.url.endswith("/status"))
+    await page.unroute_all(behavior="ignoreErrors")
+
+
+async def test_deployments_with_their_findings_and_a_pause(fleet, visit):
+    page = await visit(fleet)
+    await page.set_viewport_size({"width": 360, "height": 800})
+    for problem, cure in (
+        ("reload was refused", "mend the config file"),
+        (f"big{fleet.decoder.address}: it computes the prompts", "--kv-transfer-config"),
+        (f"bigprefill {fleet.lost.address} was lost", "look at its process"),
+        ("smallPaused, and holding 1 request", "POST /resume?deployment=small"),
+    ):
+        await expect(page.locator("li", has_text=problem).locator(".cure")).to_contain_text(cure)
+    big, small = await page.locator(".deployment").all()
+    await expect(big.locator(".state")).to_have_text(["serving", "up", "up, at fault"])
+    await expect(small.locator(".state")).to_have_text(["paused"] * 3)
+    await expect(small.locator(".oldest")).to_contain_text("held by the pause")
+    await expect(page.locator(".build")).to_have_text(["vLLM 0.32.0", "vLLM 0.35.0"])
+    await expect(page.get_by_text("not serving")).to_have_count(0)
+    assert await page.evaluate("document.documentElement.scrollWidth") <= 360
+
+    await page.route("**/status*", lambda route: route.fulfill(json=mixed_fleet.status()))
+    await expect(page.locator("li")).to_have_text(["".join(it) for it in mixed_fleet.NOTICES])
+    await page.unroute_all(behavior="ignoreErrors")
+
+
 async def test_a_members_text_is_shown_as_text(pd_with_a_hostile_member, visit):
     page = await visit(pd_with_a_hostile_member)
     assert await page.locator(".member > .reason").text_content() == HOSTILE
@@ -104,7 +150,7 @@ async def test_it_asks_for_the_key_and_explains_a_403(rig, visit):
     await expect(page.locator("form")).to_be_hidden()
 
     # A test's browser is always on loopback, so the proxy would never say this to it.
-    await page.route("**/status", lambda route: route.fulfill(status=403))
+    await page.route("**/status*", lambda route: route.fulfill(status=403))
     await expect(page.get_by_role("alert")).to_contain_text("only on loopback")
     await page.unroute_all(behavior="ignoreErrors")
     await pd.stop()  # the rig has no key with which to read its books
@@ -113,7 +159,11 @@ async def test_it_asks_for_the_key_and_explains_a_403(rig, visit):
 async def test_a_large_cluster_has_its_trouble_first_even_in_a_narrow_window(rig, visit):
     page = await visit(await rig.pd())
     await page.set_viewport_size({"width": 360, "height": 800})
-    await page.route("**/status", lambda route: route.fulfill(json=large_cluster.status()))
+    status = large_cluster.status()
+    status["deployments"] = [{"name": "default", "findings": [], "waiting": status["waiting"]}]
+    for member in status["members"]:
+        member["deployment"] = "default"
+    await page.route("**/status*", lambda route: route.fulfill(json=status))
     await page.reload()
     await expect(page.locator(".findings li")).to_have_text(large_cluster.FINDINGS)
     names = await page.locator(".member > .line > .name").all_inner_texts()

@@ -1,11 +1,13 @@
 import asyncio
 import json
+import re
 import signal
 import sys
 
 from lockstep_cli.local_cluster import LocalCluster, free_port
 from tests.support.waiting import until
-from tests.system.views import large_cluster
+from tests.system.releases.conftest import release  # noqa: F401
+from tests.system.views import large_cluster, mixed_fleet
 from tests.system.views.large_cluster import FULL, OUT, SLOW, WELL
 
 
@@ -20,6 +22,8 @@ async def test_the_tree_has_groups_nodes_and_ranks_with_their_load(pd, lockstep)
 
     assert result.status == 0
     assert f"Front door {pd.address}  serving" in result.out
+    assert "Deployment" not in result.out
+    assert re.search(r"oldest open +[\d.]+ m?s, in decode \(id \w+\)", result.out)
     names = ["prefillers", pd.prefiller.address, "decoders", "group blue"]
     assert sorted(names, key=result.out.index) == names
     indents = {
@@ -62,6 +66,77 @@ async def test_both_proxies_say_why_a_member_is_not_serving(pd, lockstep):
     assert f"! 1 rank not serving: {dead.address} (down)" in own.out
 
 
+async def test_each_deployment_has_its_own_tree_and_each_finding_its_cure(fleet, lockstep):
+    result = await lockstep("status", fleet.url)
+    summary, big, small = result.out.split("\nDeployment ")
+    for problem, cure in (
+        ("The latest reload was refused, .* did you mean port", "mend the config file"),
+        (f"big: {fleet.decoder.address}: it computes the prompts", "start it with a --kv-transfer"),
+        (f"big: prefill {fleet.lost.address} was lost", "look at its process"),
+        ("small: Paused, and holding 1 request", r"POST /resume\?deployment=small"),
+    ):
+        assert re.search(f"^! {problem}[^!]*\n  cure: {cure}", summary, re.M | re.S), problem
+    assert "not serving" not in result.out
+
+    assert big.startswith("big  serving")
+    assert result.row(fleet.decoder.address)[1:3] == ["up,", "fault"]
+    assert "vLLM" not in big
+    assert small.startswith("small  paused")
+    assert "held by the pause (id held-1)" in small
+    assert "prefillers" not in small
+    rows = [result.row(engine.address) for engine in fleet.plain]
+    assert [(row[1], row[-1]) for row in rows] == [("paused", "0.32.0"), ("paused", "0.35.0")]
+
+
+async def test_a_pause_hides_no_member_that_has_died(rig, lockstep):
+    prefillers = [await rig.sim("prefill") for _ in range(2)]
+    pd = await rig.pd(*(f"--prefill={engine.address}" for engine in prefillers))
+    node = await rig.dp("--rank", (await rig.sim("decode")).address, pd=pd)
+    await pd.until_members({member.address: "up" for member in (*prefillers, node)})
+    assert (await pd.post(path="/pause")).status == 200
+    await prefillers[0].stop()
+    await pd.until_status(
+        lambda status: (
+            ["paused" in m["reason"] for m in status["members"] if m["state"] != "up"]
+            == [False, True, True]
+        )
+    )
+    result = await lockstep("status", pd.url)
+    assert [line for line in result.out.splitlines() if line.startswith("! ")][:2] == [
+        "! Paused, and holding 0 requests",
+        f"! 1 prefiller not serving: {prefillers[0].address} (down)",
+    ]
+    assert result.row(node.address)[1] == "paused"
+    assert "rank not serving" not in (await lockstep("status", node.address)).out
+
+
+async def test_members_are_compared_within_a_deployment_and_nothing_is_said_twice(rig, lockstep):
+    proxy = await rig.mock()
+    proxy.pages["/status"] = mixed_fleet.status()
+    result = await lockstep("status", proxy.address)
+    expected = []
+    for where, problem, cure in mixed_fleet.NOTICES:
+        expected += [f"! {where}: {problem}" if where else f"! {problem}"]
+        expected += [f"  cure: {cure}"] if cure else []
+    assert result.out.split("\n\n")[1].splitlines() == expected
+    assert result.row(mixed_fleet.SLOW)[-2:] == ["revision", "v2"]
+    assert result.row("big-0:8200")[-2:] == ["no", "revision"]
+    assert result.row(mixed_fleet.BROKEN_NODE)[-1] == "independent"
+    assert "vLLM" not in result.out
+
+
+async def test_the_proxies_of_an_earlier_release_can_be_read(rig, lockstep, release):  # noqa: F811
+    engine = await rig.mock()
+    pd = await rig.pd("--decode", engine.address, start=False)
+    dp = await rig.dp("--rank", engine.address, start=False)
+    for proxy in (pd, dp):
+        await release.start(proxy)
+        await proxy.until_members({engine.address: "up"})
+        result = await lockstep("status", proxy.url)
+        assert result.row(engine.address)[1] == "up"
+        assert "Deployment" not in result.out
+
+
 async def test_a_members_text_is_shown_as_text(pd_with_a_hostile_member, lockstep):
     out = (await lockstep("status", pd_with_a_hostile_member.url)).out
     assert r"[bold]a[/oops] :smile: <img src=x onerror=alert(1)> \x1b[2J\x9b\u202e\nz" in out
@@ -75,7 +150,7 @@ async def test_a_large_cluster_fits_a_screen_and_its_trouble_comes_first(
 ):
     monkeypatch.setenv("COLUMNS", "80")
     proxy = await rig.mock()
-    proxy.pages["/status"] = large_cluster.status()
+    proxy.pages["/status"] = large_cluster.status()  # as a release without deployments has it
     result = await lockstep("status", proxy.address)
     lines = result.out.splitlines()
     assert [line[2:] for line in lines if line.startswith("! ")] == large_cluster.FINDINGS

@@ -8,8 +8,11 @@ import msgspec
 import pytest
 from msgspec import inspect
 
+from proxy_core.observe.recent import History, RecentWindow, Totals
 from proxy_core.status import (
+    DeploymentStatus,
     DpStatus,
+    Finding,
     MemberStatus,
     PdStatus,
     Phases,
@@ -54,6 +57,8 @@ def quoted(text):
     ("variable", "allowed"),
     [
         ("status", keys(PdStatus)),
+        ("deployment", keys(DeploymentStatus)),
+        ("finding", keys(Finding)),
         ("recent", keys(Recent)),
         ("phases", keys(Phases)),
         ("member", keys(MemberStatus)),
@@ -107,6 +112,16 @@ def test_a_key_that_does_not_apply_is_absent_but_a_missing_figure_is_null():
     [member] = answer["members"]
     assert not member.keys() & {"dp_rank", "kv_address", "hand_offs", "group", "ranks"}
     assert member["recent_ms"] is answer["group"] is answer["recent"]["phases_ms"] is None
+
+
+def test_the_history_covers_two_minutes_however_long_the_proxy_has_run():
+    history = History(window := RecentWindow())
+    for tick in range(4001):
+        window.note_totals(totals := Totals(tick / 4, tick, 0, 0, 0))
+        history.note(totals)
+    figures = history.figures(now=1000)
+    assert [past.seconds_ago for past in figures] == list(range(118, -1, -2))
+    assert {past.requests_per_second for past in figures} == {4}
 
 
 @pytest.mark.parametrize(("proxy", "kind"), [("pd", PdStatus), ("dp", DpStatus), ("new", PdStatus)])
