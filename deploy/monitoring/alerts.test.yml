@@ -88,7 +88,7 @@ tests:
         alertname: LockstepRankDown
         exp_alerts:
           - exp_labels: {severity: warning, job: lockstep-dp, instance: bad, member: r, state: down}
-            exp_annotations: {summary: "Rank r of bad is down, so its DP group gets no requests."}
+            exp_annotations: {summary: "Rank r of bad is down. Unless the ranks are independent, its whole DP group gets no requests."}
       - eval_time: 3m
         alertname: LockstepGroupStuck
         exp_alerts:
@@ -119,7 +119,7 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations: {summary: "The p99 time to first token of streamed requests is over 10 s."}
 
-  - name: a slow decoder, beside idle ones and a prefiller whose unit is a whole prompt
+  - name: a slow decoder, beside idle ones, a larger model's, and a prefiller whose unit is a whole prompt
     interval: 1m
     input_series:
       - {series: 'lockstep_member_timed_seconds_total{job="lockstep-pd", role="decode", member="a"}', values: 0+20x20}
@@ -134,12 +134,14 @@ tests:
       - {series: 'lockstep_member_timed_units_total{job="lockstep-pd", role="decode", member="idle2"}', values: 0x20}
       - {series: 'lockstep_member_timed_seconds_total{job="lockstep-pd", role="prefill", member="p"}', values: 0+50x20}
       - {series: 'lockstep_member_timed_units_total{job="lockstep-pd", role="prefill", member="p"}', values: 0+10x20}
+      - {series: 'lockstep_member_timed_seconds_total{job="lockstep-pd", deployment="big", role="decode", member="c"}', values: 0+900x20}
+      - {series: 'lockstep_member_timed_units_total{job="lockstep-pd", deployment="big", role="decode", member="c"}', values: 0+1000x20}
     alert_rule_test:
       - eval_time: 20m
         alertname: LockstepSlowMember
         exp_alerts:
           - exp_labels: {severity: warning, role: decode, member: slow}
-            exp_annotations: {summary: "The decode member slow takes over three times as long per prompt or token as the median of its role."}
+            exp_annotations: {summary: "The decode member slow takes over three times as long per prompt or token as the median of its role in its deployment."}
 
   - name: local prefills by mistake, and by design
     interval: 1m
@@ -181,3 +183,111 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: busy}
             exp_annotations: {summary: "busy is short of CPU, which delays every stream that it relays."}
+
+  - name: a deployment that is out, beside one that is paused and one that a front door can serve
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_serving{job="lockstep-pd", instance="a"}', values: 1x5 0x5}
+      - {series: 'lockstep_deployment_serving{job="lockstep-pd", instance="a"}', values: 0x10}
+      - {series: 'lockstep_paused{job="lockstep-pd", instance="a"}', values: 0x10}
+      - {series: 'lockstep_deployment_serving{job="lockstep-pd", instance="a", deployment="held"}', values: 0x10}
+      - {series: 'lockstep_paused{job="lockstep-pd", instance="a", deployment="held"}', values: 1x10}
+      - {series: 'lockstep_deployment_serving{job="lockstep-pd", instance="a", deployment="half"}', values: 1x5 0x5}
+      - {series: 'lockstep_deployment_serving{job="lockstep-pd", instance="b", deployment="half"}', values: 0x10}
+    alert_rule_test:
+      - eval_time: 4m
+        alertname: LockstepDeploymentNotServing
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: "No PD proxy can serve the deployment default. `lockstep status` gives the reason."}
+      - {eval_time: 9m, alertname: LockstepDeploymentNotServing}
+
+  - name: a pause raises its own alert, and hides only its own deployment's members
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_paused{job="lockstep-pd", instance="a", deployment="held"}', values: 1x25 0x5}
+      - {series: 'lockstep_paused{job="lockstep-pd", instance="a", deployment="live"}', values: 0x30}
+      - {series: 'lockstep_member_state{job="lockstep-pd", deployment="held", role="decode", member="h", state="standby"}', values: 1x30}
+      - {series: 'lockstep_member_state{job="lockstep-pd", deployment="live", role="decode", member="l", state="standby"}', values: 1x30}
+      - {series: 'lockstep_member_up{job="lockstep-pd", instance="a", deployment="held", role="decode", member="h"}', values: 0x30}
+      - {series: 'lockstep_member_up{job="lockstep-pd", instance="a", deployment="live", role="decode", member="l"}', values: 0x30}
+      - {series: 'lockstep_member_state{job="lockstep-dp", instance="h", member="r", state="down"}', values: 1x30}
+      - {series: 'lockstep_member_state{job="lockstep-dp", instance="l", member="r", state="down"}', values: 1x30}
+      - {series: 'lockstep_group_stuck{job="lockstep-dp", instance="h"}', values: 1x25 0x5}
+      - {series: 'lockstep_group_stuck{job="lockstep-dp", instance="l"}', values: 0x30}
+      # Prometheus knows this node by another name than the PD proxy does.
+      - {series: 'lockstep_member_state{job="lockstep-dp", instance="alias", member="r", state="down"}', values: 1x25 stale}
+      - {series: 'lockstep_group_stuck{job="lockstep-dp", instance="alias"}', values: 0x30}
+    alert_rule_test:
+      - {eval_time: 14m, alertname: LockstepPauseLasts}
+      - eval_time: 24m
+        alertname: LockstepPauseLasts
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, deployment: held}
+            exp_annotations: {summary: "a has held the requests of the deployment held for 15 min. POST /resume ends the pause."}
+      - eval_time: 24m
+        alertname: LockstepMemberOut
+        exp_alerts:
+          - exp_labels: {severity: warning, deployment: live, role: decode, member: l}
+            exp_annotations: {summary: "The decode member l is getting no requests. `lockstep status` gives the reason."}
+      - {eval_time: 24m, alertname: LockstepGroupStuck}
+      - eval_time: 24m
+        alertname: LockstepRankDown
+        exp_alerts:
+          - &live-rank
+            exp_labels: {severity: warning, job: lockstep-dp, instance: l, member: r, state: down}
+            exp_annotations: {summary: "Rank r of l is down. Unless the ranks are independent, its whole DP group gets no requests."}
+      - eval_time: 30m
+        alertname: LockstepRankDown
+        exp_alerts:
+          - *live-rank
+          - exp_labels: {severity: warning, job: lockstep-dp, instance: h, member: r, state: down}
+            exp_annotations: {summary: "Rank r of h is down. Unless the ranks are independent, its whole DP group gets no requests."}
+
+  - name: a reload that stays refused, and one that is mended
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_reload_failed{job="lockstep-pd", instance="a"}', values: 1x10}
+      - {series: 'lockstep_reload_failed{job="lockstep-pd", instance="b"}', values: 1x3 0x6}
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: LockstepReloadRefused
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: "a has refused its config file, and may not start again with it. `lockstep status` gives the reason."}
+
+  - name: findings that last, one that passes, and one of another kind
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_findings{job="lockstep-pd", deployment="big", kind="kv_not_pulled"}', values: 1x10}
+      - {series: 'lockstep_findings{job="lockstep-pd", deployment="big", kind="lost"}', values: 0x4 1 0x4}
+      - {series: 'lockstep_findings{job="lockstep-pd", kind="kv_not_pulled"}', values: 0x10}
+      - {series: 'lockstep_findings{job="lockstep-pd", kind="lost"}', values: 2x10}
+      - {series: 'lockstep_findings{job="lockstep-pd", deployment="small", kind="version"}', values: 1x10}
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: LockstepKvNotPulled
+        exp_alerts:
+          - exp_labels: {severity: warning, deployment: big}
+            exp_annotations: {summary: "A decoder of the deployment big computes the prompts whose KV it should pull. `lockstep check` names it, and gives the cure."}
+      - eval_time: 5m
+        alertname: LockstepMemberLost
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "A member of the deployment default stopped its heartbeats without a goodbye. `lockstep status` names it."}
+
+  - name: a stuck hand-off, beside a long reply and requests that a pause holds or has frozen
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_oldest_request_seconds{job="lockstep-pd", instance="a", phase="hand_off"}', values: 0+60x15}
+      - {series: 'lockstep_oldest_request_seconds{job="lockstep-pd", instance="a", deployment="long", phase="decode"}', values: 0+60x15}
+      - {series: 'lockstep_oldest_request_seconds{job="lockstep-pd", instance="a", deployment="held", phase="paused"}', values: 4000+60x15}
+      - {series: 'lockstep_oldest_request_seconds{job="lockstep-pd", instance="a", deployment="frozen", phase="decode"}', values: 4000+60x15}
+      - {series: 'lockstep_paused{job="lockstep-pd", instance="a", deployment="frozen"}', values: 1x15}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: LockstepOldRequest}
+      - eval_time: 12m
+        alertname: LockstepOldRequest
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, phase: hand_off}
+            exp_annotations: {summary: "A request at a is 12m 0s old, and is still in the phase hand_off. `lockstep status` gives its id."}

@@ -1,5 +1,6 @@
 # These rules count requests only at the PD proxies (the front doors), because the DP proxies count
-# the same requests again.
+# the same requests again. The deployment `default` has no `deployment` label, and PromQL matches a
+# missing label like any other value.
 groups:
   - name: lockstep-availability
     rules:
@@ -9,6 +10,32 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No PD proxy can serve requests. Each proxy's /health gives the reason.
+
+      # If nothing at all can be served, the alert above says so.
+      - alert: LockstepDeploymentNotServing
+        expr: |
+          max by (deployment) (lockstep_deployment_serving{job="lockstep-pd"}) == 0
+            unless on (deployment) lockstep_paused{job="lockstep-pd"} == 1
+            and on () lockstep_serving{job="lockstep-pd"} == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: 'No PD proxy can serve the deployment {{ or $labels.deployment "default" }}. `lockstep status` gives the reason.'
+
+      # Each PD proxy is paused and resumed by itself, so one can be forgotten.
+      - alert: LockstepPauseLasts
+        expr: max by (instance, deployment) (lockstep_paused{job="lockstep-pd"}) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ $labels.instance }} has held the requests of the deployment {{ or $labels.deployment "default" }} for 15 min. POST /resume ends the pause.'
+
+      - alert: LockstepReloadRefused
+        expr: max by (instance) (lockstep_reload_failed{job="lockstep-pd"}) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has refused its config file, and may not start again with it. `lockstep status` gives the reason."
 
       - alert: LockstepProxyUnreachable
         expr: up{job=~"lockstep-pd|lockstep-dp"} == 0
@@ -42,22 +69,46 @@ groups:
       # The wait is long because a node is on standby while its model loads.
       - alert: LockstepMemberOut
         expr: |
-          max by (role, member) (
+          max by (deployment, role, member) (
             lockstep_member_state{job="lockstep-pd", state=~"starting|down|ejected|standby"}) == 1
+            unless on (deployment) lockstep_paused{job="lockstep-pd"} == 1
         for: 20m
         labels: {severity: warning}
         annotations:
           summary: "The {{ $labels.role }} member {{ $labels.member }} is getting no requests. `lockstep status` gives the reason."
 
-      - alert: LockstepRankDown
-        expr: lockstep_member_state{job="lockstep-dp", state="down"} == 1
+      # A PD proxy reports a loss for ten minutes, or until the member is back.
+      - alert: LockstepMemberLost
+        expr: max by (deployment) (lockstep_findings{job="lockstep-pd", kind="lost"}) > 0
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: "Rank {{ $labels.member }} of {{ $labels.instance }} is down, so its DP group gets no requests."
+          summary: 'A member of the deployment {{ or $labels.deployment "default" }} stopped its heartbeats without a goodbye. `lockstep status` names it.'
+
+      # The DP proxies whose ranks ought to run. A DP proxy's series have no deployment, so during a
+      # pause these are only the ones whose `instance` is a member of a deployment that is not paused.
+      - record: instance:lockstep_not_paused:group
+        expr: |
+          group by (instance) (
+            lockstep_group_stuck{job="lockstep-dp"} unless on () lockstep_paused{job="lockstep-pd"} == 1
+            or label_replace(
+              lockstep_member_up{job="lockstep-pd", role="decode"}
+                unless on (deployment) lockstep_paused{job="lockstep-pd"} == 1,
+              "instance", "$1", "member", "(.*)"))
+
+      - alert: LockstepRankDown
+        expr: |
+          lockstep_member_state{job="lockstep-dp", state="down"} == 1
+            and on (instance) instance:lockstep_not_paused:group
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "Rank {{ $labels.member }} of {{ $labels.instance }} is down. Unless the ranks are independent, its whole DP group gets no requests."
 
       - alert: LockstepGroupStuck
-        expr: lockstep_group_stuck{job="lockstep-dp"} == 1
+        expr: |
+          lockstep_group_stuck{job="lockstep-dp"} == 1
+            and on (instance) instance:lockstep_not_paused:group
         for: 1m
         labels: {severity: critical}
         annotations:
@@ -81,34 +132,55 @@ groups:
         annotations:
           summary: The p99 time to first token of streamed requests is over 10 s.
 
+      # A long reply is in `decode` for all of its time, so that phase is allowed longer. The wait
+      # lets the requests that a pause has aged move on after it.
+      - alert: LockstepOldRequest
+        expr: |
+          max by (instance, deployment, phase) (
+            lockstep_oldest_request_seconds{job="lockstep-pd", phase=~"queue|prefill|hand_off"} > 300
+              or lockstep_oldest_request_seconds{job="lockstep-pd", phase="decode"} > 3600)
+            unless on (deployment) lockstep_paused{job="lockstep-pd"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: 'A request at {{ $labels.instance }} is {{ $value | humanizeDuration }} old, and is still in the phase {{ $labels.phase }}. `lockstep status` gives its id.'
+
       # Each endpoint's time per token (decoders) or per prompt (prefillers). `> 0` leaves out idle
       # endpoints, whose 0/0 would otherwise count towards the median.
       - record: member:lockstep_seconds_per_unit:rate5m
         expr: |
-          sum by (role, member) (rate(lockstep_member_timed_seconds_total{job="lockstep-pd"}[5m]))
-            / (sum by (role, member) (rate(lockstep_member_timed_units_total{job="lockstep-pd"}[5m])) > 0)
+          sum by (deployment, role, member) (rate(lockstep_member_timed_seconds_total{job="lockstep-pd"}[5m]))
+            / (sum by (deployment, role, member) (rate(lockstep_member_timed_units_total{job="lockstep-pd"}[5m])) > 0)
 
       # The factor is generous because the `barrier` policy deliberately sends long contexts to one
       # group, which makes that group slower.
       - alert: LockstepSlowMember
         expr: |
           member:lockstep_seconds_per_unit:rate5m
-            > on (role) group_left 3 * quantile by (role) (0.5, member:lockstep_seconds_per_unit:rate5m)
+            > on (deployment, role) group_left
+              3 * quantile by (deployment, role) (0.5, member:lockstep_seconds_per_unit:rate5m)
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "The {{ $labels.role }} member {{ $labels.member }} takes over three times as long per prompt or token as the median of its role."
+          summary: "The {{ $labels.role }} member {{ $labels.member }} takes over three times as long per prompt or token as the median of its role in its deployment."
 
       # Only these causes mean that a hand-off failed. With the other causes, such as a short
       # prompt, the PD proxy has the decoder prefill on purpose.
       - alert: LockstepHandOffFails
         expr: |
-          sum by (cause) (rate(lockstep_local_prefills_total{
+          sum by (deployment, cause) (rate(lockstep_local_prefills_total{
             job="lockstep-pd", cause=~"no_kv_params|no_callback|no_report"}[5m])) > 0
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: "KV hand-offs are failing ({{ $labels.cause }}). Decoders may be computing prompts again. Check that --connector matches the engines' --kv-transfer-config."
+
+      - alert: LockstepKvNotPulled
+        expr: max by (deployment) (lockstep_findings{job="lockstep-pd", kind="kv_not_pulled"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: 'A decoder of the deployment {{ or $labels.deployment "default" }} computes the prompts whose KV it should pull. `lockstep check` names it, and gives the cure.'
 
       - alert: LockstepKvExpires
         expr: sum(increase(lockstep_kv_expired_total{job="lockstep-pd"}[10m])) > 0

@@ -150,8 +150,8 @@ async def test_a_real_prometheus_has_data_for_every_panel(watched):
         await processes.wait_until(prometheus, "/api/v1/query?query=up")
 
         async def has_data(query):
-            # No group is stuck, so that panel's filter is taken off.
-            query = query.replace("$__rate_interval", "1m").removesuffix(" == 1")
+            # Some panels are empty when all is well, so their filters are taken off.
+            query = re.sub(r" (== 1|> 0)$", "", query.replace("$__rate_interval", "1m"))
             answer = await processes.get(prometheus, f"/api/v1/query?{urlencode({'query': query})}")
             assert answer["status"] == "success", (query, answer)
             return any(series["value"][1] != "NaN" for series in answer["data"]["result"])
