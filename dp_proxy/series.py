@@ -16,6 +16,7 @@ def of_status(status: DpStatus) -> Iterator[Metric]:
     yield counter("idle_failures", "Idle requests that failed", step_sync.idle_failures)
     meaning = "1 while a step of the DP group has waited too long for a rank, otherwise 0"
     yield gauge("group_stuck", meaning, step_sync.stuck)
+    yield gauge("paused", "1 while an operator has paused the ranks, otherwise 0", status.paused)
     # Steps are counted by address, so the ranks that share a port also share a series.
     steps = {
         (label_of(rank.address), kind): count or 0

@@ -9,7 +9,7 @@ from importlib import resources
 from typing import Any
 
 from prometheus_client.core import Metric
-from quart import Quart, Response
+from quart import Quart, Response, request
 
 from pd_proxy import series
 from pd_proxy.admin import instances
@@ -110,7 +110,7 @@ class PdProxy:
 
     def status(self, why_not_serving: str) -> PdStatus:
         config = self.reloader.status if self._shared.settings.config else None
-        return self._status.build(why_not_serving, config)
+        return self._status.build(why_not_serving, config, with_history="history" in request.args)
 
     def series(self, status: PdStatus) -> Iterator[Metric]:
         yield from series.of_status(status)

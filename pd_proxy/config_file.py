@@ -77,7 +77,9 @@ def _load(path: Path) -> object:
     except MarkedYAMLError as error:
         # The whole message quotes the line, which may hold a secret.
         line = (error.problem_mark or error.context_mark).line + 1
-        raise ValueError(f"line {line}: {error.problem}") from None
+        quotes_value = re.search(r"\b(alias|tag)\b", str(error.problem))
+        problem = "put a value that starts with * or ! in quotes" if quotes_value else error.problem
+        raise ValueError(f"line {line}: {problem}") from None
     except (YAMLError, TypeError, RecursionError) as error:
         raise ValueError(f"it is not YAML in UTF-8: {str(error).splitlines()[0]}") from None
 
@@ -103,7 +105,10 @@ def _values(
                 raise ValueError(_unknown(key, [*names, *also_known]))
             values[names[key]] = _value(found, options[names[key]])
         except ValueError as error:
-            raise ValueError(f"{prefix}{key[:100]}: {error}") from None
+            # Without a space after its colon, a key runs on into its value, which may be a secret.
+            name, colon, _ = key.partition(":")
+            why = "put a space after the colon" if colon else error
+            raise ValueError(f"{prefix}{name[:100]}: {why}") from None
     return values
 
 

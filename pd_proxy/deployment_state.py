@@ -102,6 +102,11 @@ class DeploymentState:
         # These did not come about, so the decoder may have computed the prompt.
         self.missed_handoffs = ThrottledCounter(log, "no_kv_params", "no_callback", "no_report")
 
+    @property
+    def has_work(self) -> bool:
+        """Whether it has requests, KV to release, or engines that it has yet to resume."""
+        return bool(len(self.open_requests) or len(self.releaser) or self.gate.is_closed)
+
     def count_retry(self, kind: str) -> None:
         self.retry_counts[kind] += 1
 

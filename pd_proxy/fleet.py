@@ -13,6 +13,7 @@ from pd_proxy.settings import Settings
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.errors import ProxyError
 from proxy_core.observe.series import DEFAULT_DEPLOYMENT
+from registry.address import Address
 from registry.counter import ThrottledCounter
 from registry.listener import Answer
 from registry.messages import Goodbye, Heartbeat
@@ -31,6 +32,7 @@ class Fleet:
         self.deployments: list[Deployment] = []
         # This also has those that a reload has removed, until their last request has ended.
         self.states: dict[str, DeploymentState] = {}
+        self.is_paused = False  # as a whole, so that a deployment which is added starts paused too
         self.strays = ThrottledCounter(log, "deployment")
         self._shared = shared
         self._store = store
@@ -45,12 +47,22 @@ class Fleet:
         return [
             one
             for one in self.deployments
-            if one.name != DEFAULT_DEPLOYMENT or one.membership.endpoints()
+            if one.name != DEFAULT_DEPLOYMENT or one.membership.endpoints() or one.membership.lost
         ] or self.deployments
 
-    def all(self) -> list[Deployment]:
-        """Return the deployments, and those that a reload has removed but that have requests."""
-        return list(self._latest.values())
+    def paused_with(self, name: str | None) -> list[Deployment]:
+        """Return that deployment and those that share an engine with it, or with no name all.
+
+        This includes deployments that a reload has removed, but that still have requests.
+        """
+        every = list(self._latest.values())
+        if name is None:
+            return every
+        named = self._latest.get(name) or self.named(name)[0]
+        return [one for one in every if one is named or _addresses(one) & _addresses(named)]
+
+    def set_paused(self, is_paused: bool) -> None:
+        self.is_paused = is_paused
 
     def named(self, name: str | None) -> list[Deployment]:
         """Return the deployment of that name, or all if there is no name. Raises a 404."""
@@ -125,9 +137,20 @@ class Fleet:
             if name not in self.states:
                 state = self.states[name] = DeploymentState(name, self._shared, one.engine_api_key)
                 self._start(self._run(state))
+                if self.is_paused:
+                    state.gate.close()
 
     def _switch_to(self, settings: dict[str, Settings]) -> None:
+        before = {(one.name, at) for one in self.deployments for at in _addresses(one)}
+        drained = {at for name, at in before if self.states[name].membership.cordons.is_drained(at)}
         self.deployments = [self._apply(self.states[name], one) for name, one in settings.items()]
+        # A member that has moved to another deployment stays drained.
+        for one in self.deployments:
+            for address in drained:
+                for endpoint in (
+                    () if (one.name, address) in before else one.state.roster.find(address)
+                ):
+                    one.state.roster.drain(endpoint)
         self._wanted = set(settings)
 
     def _apply(self, state: DeploymentState, settings: Settings) -> Deployment:
@@ -151,7 +174,7 @@ class Fleet:
 
     async def _run(self, state: DeploymentState) -> None:
         async with state.running():
-            while state.name in self._wanted or state.open_requests or len(state.releaser):
+            while state.name in self._wanted or state.has_work:
                 await asyncio.sleep(_LOOK_INTERVAL)
             log.info("deployment %s has ended its last request, and is gone", state.name)
             del self.states[state.name], self._latest[state.name]
@@ -164,6 +187,10 @@ class Fleet:
             self.save()
 
 
+def _addresses(deployment: Deployment) -> set[Address]:
+    return {endpoint.address for endpoint in deployment.membership.endpoints()}
+
+
 def _members(settings: Settings) -> list[Named]:
     prefillers = [Named("prefill", spec) for spec in settings.prefill]
     return prefillers + [Named("decode", spec) for spec in settings.decode]
@@ -173,5 +200,4 @@ async def _let_go_later(state: DeploymentState, dropped: list[Endpoint]) -> None
     earlier = set(state.open_requests.timelines())
     while earlier := earlier.intersection(state.open_requests.timelines()):
         await asyncio.sleep(_POLL)
-    for endpoint in dropped:
-        state.membership.let_go(endpoint)
+    state.membership.let_go(dropped)

@@ -5,10 +5,15 @@ hand-offs that have begun are finished, and only then are the engines told.
 """
 
 import asyncio
+import time
 from typing import Self
 
 from proxy_core.errors import SHUTTING_DOWN, ProxyError, StartOver
-from proxy_core.observe.timeline import PAUSED, Timeline
+from proxy_core.observe.timeline import PAUSED, QUEUE, Timeline
+
+
+class Held(Exception):
+    """The request has shown its client nothing, and must begin anew after the pause."""
 
 
 class Gate:
@@ -39,6 +44,7 @@ class Gate:
         """Return once the gate is open. Raises a 429 if `room` requests are held already."""
         if self.held >= room:
             raise ProxyError(429, f"the engines are paused, and {self.held} requests are waiting")
+        started = time.monotonic()
         timeline.enter(PAUSED)
         self.held += 1
         try:
@@ -48,6 +54,7 @@ class Gate:
                 await self._opened.wait()
         finally:
             self.held -= 1
+            timeline.add(QUEUE, started)
 
     def let_through(self) -> "Passage":
         if self.is_closed:

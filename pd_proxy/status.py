@@ -5,7 +5,6 @@ from collections.abc import Iterable
 
 from msgspec import UNSET
 from msgspec.structs import astuple, replace
-from quart import request
 
 from pd_proxy.deployment import Deployment
 from pd_proxy.deployment_state import DeploymentState, Shared
@@ -43,7 +42,9 @@ class StatusBuilder:
         self._exchanges = exchanges
         self._drop_counters = drop_counters
 
-    def build(self, why_not_serving: str, config: ConfigStatus | None) -> PdStatus:
+    def build(
+        self, why_not_serving: str, config: ConfigStatus | None, with_history: bool
+    ) -> PdStatus:
         deployments = [_deployment(one) for one in self._fleet.in_use]
         states = list(self._fleet.states.values())
         oldest = filter(None, (state.open_requests.oldest() for state in states))
@@ -66,9 +67,9 @@ class StatusBuilder:
             dropped_messages=total(self._drop_counters, BadMessage.KINDS),
             deployments=deployments,
             config=config,
-            history=self._exchanges.observer.history() if "history" in request.args else UNSET,
+            history=self._exchanges.observer.history() if with_history else UNSET,
             oldest_request=max(oldest, key=lambda one: one.seconds, default=None),
-            paused=any(one.paused for one in deployments),
+            paused=any(state.gate.is_closed for state in states),
             connector=deployments[0].connector,
             local_prefills=dict(local_prefills),
             waiting=replace(

@@ -209,15 +209,12 @@ tests:
       - {series: 'lockstep_paused{job="lockstep-pd", instance="a", deployment="live"}', values: 0x30}
       - {series: 'lockstep_member_state{job="lockstep-pd", deployment="held", role="decode", member="h", state="standby"}', values: 1x30}
       - {series: 'lockstep_member_state{job="lockstep-pd", deployment="live", role="decode", member="l", state="standby"}', values: 1x30}
-      - {series: 'lockstep_member_up{job="lockstep-pd", instance="a", deployment="held", role="decode", member="h"}', values: 0x30}
-      - {series: 'lockstep_member_up{job="lockstep-pd", instance="a", deployment="live", role="decode", member="l"}', values: 0x30}
+      - {series: 'lockstep_paused{job="lockstep-dp", instance="h"}', values: 1x25 0x5}
+      - {series: 'lockstep_paused{job="lockstep-dp", instance="l"}', values: 0x30}
       - {series: 'lockstep_member_state{job="lockstep-dp", instance="h", member="r", state="down"}', values: 1x30}
       - {series: 'lockstep_member_state{job="lockstep-dp", instance="l", member="r", state="down"}', values: 1x30}
       - {series: 'lockstep_group_stuck{job="lockstep-dp", instance="h"}', values: 1x25 0x5}
       - {series: 'lockstep_group_stuck{job="lockstep-dp", instance="l"}', values: 0x30}
-      # Prometheus knows this node by another name than the PD proxy does.
-      - {series: 'lockstep_member_state{job="lockstep-dp", instance="alias", member="r", state="down"}', values: 1x25 stale}
-      - {series: 'lockstep_group_stuck{job="lockstep-dp", instance="alias"}', values: 0x30}
     alert_rule_test:
       - {eval_time: 14m, alertname: LockstepPauseLasts}
       - eval_time: 24m

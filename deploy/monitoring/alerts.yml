@@ -85,21 +85,10 @@ groups:
         annotations:
           summary: 'A member of the deployment {{ or $labels.deployment "default" }} stopped its heartbeats without a goodbye. `lockstep status` names it.'
 
-      # The DP proxies whose ranks ought to run. A DP proxy's series have no deployment, so during a
-      # pause these are only the ones whose `instance` is a member of a deployment that is not paused.
-      - record: instance:lockstep_not_paused:group
-        expr: |
-          group by (instance) (
-            lockstep_group_stuck{job="lockstep-dp"} unless on () lockstep_paused{job="lockstep-pd"} == 1
-            or label_replace(
-              lockstep_member_up{job="lockstep-pd", role="decode"}
-                unless on (deployment) lockstep_paused{job="lockstep-pd"} == 1,
-              "instance", "$1", "member", "(.*)"))
-
       - alert: LockstepRankDown
         expr: |
           lockstep_member_state{job="lockstep-dp", state="down"} == 1
-            and on (instance) instance:lockstep_not_paused:group
+            unless on (instance) lockstep_paused{job="lockstep-dp"} == 1
         for: 2m
         labels: {severity: warning}
         annotations:
@@ -108,7 +97,7 @@ groups:
       - alert: LockstepGroupStuck
         expr: |
           lockstep_group_stuck{job="lockstep-dp"} == 1
-            and on (instance) instance:lockstep_not_paused:group
+            unless on (instance) lockstep_paused{job="lockstep-dp"} == 1
         for: 1m
         labels: {severity: critical}
         annotations:

@@ -67,7 +67,7 @@ async def run(arguments: argparse.Namespace) -> None:
 def _lines(check: DeploymentCheck) -> list[str]:
     is_sound = all(finding.level != "fault" for finding in check.findings)
     moved = f", and KV was seen to move for {check.kv_moved}" if check.kv_moved else ""
-    verdict = "is sound" if is_sound else "is at fault"
+    verdict = "is at fault" if not is_sound else "is sound" if check.requests else "was not checked"
     lines = [f"{check.name} {verdict}. It got {counted(check.requests, 'request')}{moved}."]
     for finding in sorted(check.findings, key=lambda finding: finding.level):
         member = f"{finding.member}: " if finding.member else ""

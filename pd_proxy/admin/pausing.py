@@ -1,14 +1,16 @@
-"""Pausing a deployment's engines for a weight update, and resuming them."""
+"""Pausing deployments' engines for a weight update, and resuming them."""
 
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from weakref import WeakKeyDictionary
 
 from pd_proxy.deployment import Deployment
 from pd_proxy.deployment_state import DeploymentState
 from proxy_core.endpoints import control
 from proxy_core.endpoints.control import KeyFor
+from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.tasks import spawn
 from proxy_core.vllm import pausing
 
@@ -26,57 +28,79 @@ class Pauses:
 
     def __init__(self, key_for: KeyFor) -> None:
         self._key_for = key_for
-        self._latest: dict[str, asyncio.Task[Failed]] = {}
+        self._running: dict[DeploymentState, asyncio.Task[Failed]] = {}
+        # Those that were told to pause, with their keys. A reload may have dropped them since.
+        self._told: WeakKeyDictionary[DeploymentState, dict[Endpoint, str]] = WeakKeyDictionary()
 
-    async def pause(self, deployment: Deployment, query: str, hold_only: bool) -> Failed:
+    async def pause(self, deployments: list[Deployment], query: str, hold_only: bool) -> Failed:
         """Requests stay held even if an engine fails, since the others may have paused."""
-        state, query = deployment.state, pausing.with_mode(query)
+        states, query = [one.state for one in deployments], pausing.with_mode(query)
         mode = pausing.mode_of(query)
-        if before := self._latest.get(state.name):
-            before.cancel()
-        log.warning("pausing deployment %s with mode=%s", state.name, mode)
-        state.gate.close()
-        state.decoders.send_back()
-        state.prefillers.send_back()
-        return await self._run(state, spawn(self._pause(state, query, mode, hold_only)))
+        for state in states:
+            log.warning("pausing deployment %s with mode=%s", state.name, mode)
+            state.gate.close()
+            state.decoders.send_back()
+            state.prefillers.send_back()
 
-    async def resume(self, deployment: Deployment, query: str) -> Failed:
-        if before := self._latest.get(deployment.name):
-            before.cancel()
-        return await self._run(deployment.state, spawn(self._resume(deployment, query)))
+        async def pause_one(state: DeploymentState) -> Failed:
+            # Deployments can share an engine, so each waits for the hand-offs of all.
+            await _until(lambda: not any(one.gate.passages or len(one.leases) for one in states))
+            state.upstream.set_pause_mode(mode)
+            return {} if hold_only else await self._tell(state, control.PAUSE, query)
+
+        return await self._run({state: pause_one(state) for state in states})
+
+    async def resume(self, deployments: list[Deployment], query: str) -> Failed:
+        return await self._run({one.state: self._resume(one, query) for one in deployments})
 
     def close(self) -> None:
-        for task in self._latest.values():
+        for task in self._running.values():
             task.cancel()
 
-    async def _run(self, state: DeploymentState, task: asyncio.Task[Failed]) -> Failed:
-        self._latest[state.name] = task
-        await asyncio.wait([task])
-        overtaken = {f"deployment {state.name}": "a later /pause or /resume has taken over"}
-        return overtaken if task.cancelled() else task.result()
+    async def _run(self, work: dict[DeploymentState, Coroutine[None, None, Failed]]) -> Failed:
+        tasks = {state: self._start(state, one) for state, one in work.items()}
+        await asyncio.wait(tasks.values())
+        failed: Failed = {}
+        for state, task in tasks.items():
+            overtaken = {f"deployment {state.name}": "a later /pause or /resume has taken over"}
+            failed |= overtaken if task.cancelled() else task.result()
+        return failed
 
-    async def _pause(
-        self, state: DeploymentState, query: str, mode: str, hold_only: bool
-    ) -> Failed:
-        await _until(lambda: not (state.gate.passages or len(state.leases)))
-        state.upstream.set_pause_mode(mode)
-        return {} if hold_only else await self._tell(state, control.PAUSE, query)
+    def _start(
+        self, state: DeploymentState, work: Coroutine[None, None, Failed]
+    ) -> asyncio.Task[Failed]:
+        def forget(task: asyncio.Task[Failed]) -> None:
+            if self._running.get(state) is task:
+                del self._running[state]
+
+        if before := self._running.get(state):
+            before.cancel()
+        task = self._running[state] = spawn(work)
+        task.add_done_callback(forget)
+        return task
 
     async def _resume(self, deployment: Deployment, query: str) -> Failed:
         state = deployment.state
         failed = await self._tell(state, control.RESUME, query)
-        await asyncio.gather(*map(state.prober.probe, state.membership.endpoints()))
+        self._told.pop(state, None)
+        members = state.membership.endpoints()
+        await asyncio.gather(*(state.prober.probe(e) for e in members if e.lifecycle.answers))
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(0 if failed else _TIME_TO_RETURN):
+            async with asyncio.timeout(_TIME_TO_RETURN if members and not failed else 0):
                 await _until(lambda: not deployment.catalog.why_not_serving())
         state.upstream.set_pause_mode("")
-        state.gate.open()
-        log.warning("deployment %s is resumed", state.name)
+        if state.gate.is_closed:
+            # Members that a reload has dropped may still have the old weights.
+            state.membership.let_go([*state.prefillers.pool.dropped, *state.decoders.pool.dropped])
+            state.gate.open()
+            log.warning("deployment %s is resumed", state.name)
         return failed
 
     async def _tell(self, state: DeploymentState, what: control.Control, query: str) -> Failed:
-        endpoints, asker = state.membership.endpoints(), state.prober.asker
-        return await control.tell_all(endpoints, asker, what, query, self._key_for)
+        keys = self._told.setdefault(state, {})
+        for endpoint in state.membership.endpoints_with_work():
+            keys[endpoint] = self._key_for(endpoint) or keys.get(endpoint, "")
+        return await control.tell_all(list(keys), state.prober.asker, what, query, keys.__getitem__)
 
 
 async def _until(is_done: Callable[[], bool]) -> None:

@@ -19,7 +19,7 @@ from proxy_core.errors import ProxyError
 from proxy_core.server.operators import Operators
 from proxy_core.server.routes import control_answer
 from proxy_core.status import CheckReport
-from proxy_core.vllm import probes
+from proxy_core.vllm import pausing, probes
 
 # These fields of a query are for us. The engines get the rest.
 _DEPLOYMENT, _HOLD_ONLY = "deployment", "hold_only"
@@ -27,9 +27,13 @@ _DEPLOYMENT, _HOLD_ONLY = "deployment", "hold_only"
 
 def addressed(fleet: Fleet) -> tuple[list[Deployment], str]:
     """Return the deployments that the current request is for, and the query for their engines."""
-    name, fields = request.args.get(_DEPLOYMENT), request.args.items(multi=True)
-    query = urlencode([field for field in fields if field[0] not in (_DEPLOYMENT, _HOLD_ONLY)])
-    return fleet.in_use if name is None else fleet.named(name), query
+    name = request.args.get(_DEPLOYMENT)
+    return fleet.in_use if name is None else fleet.named(name), _query()
+
+
+def _query() -> str:
+    fields = request.args.items(multi=True)
+    return urlencode([field for field in fields if field[0] not in (_DEPLOYMENT, _HOLD_ONLY)])
 
 
 async def all_failures(calls: Iterable[Awaitable[Failed]]) -> Failed:
@@ -51,30 +55,29 @@ def add_routes(
     @app.post(probes.PAUSE)
     async def pause() -> tuple[dict[str, Any], int]:
         operators.check_admin(request)
-        deployments, query = addressed(fleet)
+        deployments = fleet.paused_with(name := request.args.get(_DEPLOYMENT))
+        pausing.mode_of(_query())
         try:
             hold_only = yes_or_no(request.args.get(_HOLD_ONLY, "no"))
         except ValueError as error:
             raise ProxyError(400, f"{_HOLD_ONLY}: {error}", _HOLD_ONLY) from None
-        failed = await all_failures(pauses.pause(one, query, hold_only) for one in deployments)
+        if name is None:
+            fleet.set_paused(True)
+        failed = await pauses.pause(deployments, _query(), hold_only)
         return control_answer(failed, status="held until /resume" if failed else "paused")
 
     @app.post(probes.RESUME)
     async def resume() -> tuple[dict[str, Any], int]:
         operators.check_admin(request)
-        deployments, query = addressed(fleet)
-        if _DEPLOYMENT not in request.args:
-            # One that has lost its members, or its place in the file, may still hold requests.
-            deployments = [
-                one for one in fleet.all() if one in deployments or one.state.gate.is_closed
-            ]
-        failed = await all_failures(pauses.resume(one, query) for one in deployments)
+        deployments = fleet.paused_with(request.args.get(_DEPLOYMENT))
+        fleet.set_paused(False)
+        failed = await pauses.resume(deployments, _query())
         return control_answer(failed, status="resumed")
 
     @app.get(probes.IS_PAUSED)
     async def is_paused() -> dict[str, bool]:
         operators.check_admin(request)
-        deployments, _ = addressed(fleet)
+        deployments = fleet.paused_with(request.args.get(_DEPLOYMENT))
         return {"is_paused": any(one.state.gate.is_closed for one in deployments)}
 
     checking = asyncio.Lock()

@@ -154,11 +154,10 @@ class _Check:
             elif trial.result is Result.UNKNOWN:
                 yield _cannot_tell(decoder.endpoint)
             elif trial.result is Result.NOT_MOVED and trial.prefiller:
-                source = trial.prefiller.name
-                problem = f"{decoder.name} computed what it should have pulled from {source}"
-                yield findings.kv_not_pulled(
-                    deployment, (suspects or [decoder])[0].endpoint, problem
-                )
+                culprit, source = (suspects or [decoder])[0].endpoint, trial.prefiller.name
+                who = "it" if decoder.name == culprit.address.authority else decoder.name
+                problem = f"{who} computed what it should have pulled from {source}"
+                yield findings.kv_not_pulled(deployment, culprit, problem)
             elif trial.error and decoder not in self._pooling:
                 yield _failure(trial, suspects)
 

@@ -96,6 +96,10 @@ class Connector:
 
     def objection(self, endpoint: Endpoint) -> str:
         """Say why this connector cannot work with the endpoint, or "" if it can."""
+        # In these two ways of handing KV over, we cannot steer a DP proxy to a matching rank.
+        is_blind = self.binds_decode_rank or self.mode is HandoffMode.DECODE_FIRST
+        if is_blind and len({build.revision for build in endpoint.builds}) > 1:
+            return "with this connector, all the ranks of a DP proxy must have the same revision"
         return ""
 
     def side_channels(self, prefiller: Endpoint) -> list[Address]:

@@ -30,7 +30,7 @@ class P2pNccl(VllmConnector):
             if rank.is_behind_proxy:
                 return _NO_ADDRESS.format(f"rank {rank.name}'s", "that rank's address")
             return _NO_ADDRESS.format("its", "its address, or have it send heartbeats")
-        return ""
+        return super().objection(endpoint)
 
     def request_id(self, facts: HandoffFacts) -> str:
         prefill, decode = facts.prefiller.endpoint.kv_address, facts.decoder.kv_address

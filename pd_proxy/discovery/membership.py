@@ -82,6 +82,11 @@ class Membership:
     def endpoints(self) -> list[Endpoint]:
         return [*self.prefillers.endpoints.values(), *self.decoders.endpoints.values()]
 
+    def endpoints_with_work(self) -> list[Endpoint]:
+        """Return the members, and those that have left but still have or may get requests."""
+        dropped = (*self.prefillers.dropped, *self.decoders.dropped)
+        return self.endpoints() + [e for e in self._departing if e.in_flight or e in dropped]
+
     def pool_of(self, endpoint: Endpoint) -> Pool:
         return self.prefillers if endpoint.role == self.prefillers.role else self.decoders
 
@@ -216,9 +221,10 @@ class Membership:
             endpoint.lifecycle.drained("the config file no longer names it")
         self.leave(endpoint, "the config file no longer names it")
 
-    def let_go(self, endpoint: Endpoint) -> None:
-        if endpoint in (dropped := self.pool_of(endpoint).dropped):
-            dropped.remove(endpoint)
+    def let_go(self, endpoints: list[Endpoint]) -> None:
+        for endpoint in endpoints:
+            if endpoint in (dropped := self.pool_of(endpoint).dropped):
+                dropped.remove(endpoint)
         self._matching.forget()
         self._forget_the_idle()
 

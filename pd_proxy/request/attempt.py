@@ -153,6 +153,9 @@ class Attempt:
         matching, decoder = deployment.state.matching, decode.rank.endpoint
         if not (deployment.needs_prefillers or matching.has_prefiller(retries.need, decoder)):
             return "no_prefiller"
+        # It was chosen for its length, or to carry a stream on. Not every connector refuses bad KV.
+        if connector.decoder_can_prefill and matching.is_odd_one_out(retries.need, decoder):
+            return "unreadable_kv"
         rule = deployment.local_prefill_rule
         if not rule or self._client.legs_relayed:
             return ""

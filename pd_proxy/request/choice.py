@@ -38,8 +38,11 @@ def _known_to(deployments: list[Deployment], name: str, route: Route) -> Deploym
         # With a single deployment, it does not matter whether its engines have named the model.
         if model and len(deployments) > 1 and not catalog.lists(model):
             continue
-        is_served = not catalog.why_unserved(catalog.routed_as(model), route)
-        if is_served and not deployment.state.gate.is_closed:
+        if deployment.state.gate.is_closed:
+            # A pause must not give a request that names no model to another model.
+            if not model and catalog.names():
+                return deployment
+        elif not catalog.why_unserved(catalog.routed_as(model), route):
             return deployment
     for deployment in deployments:
         model = deployment.catalog.model_for(name)
@@ -55,7 +58,8 @@ def _for_unlisted(deployments: list[Deployment], name: str, route: Route) -> Dep
             raise one.catalog.refusal(model, route)
     for one, model in sorted(models.items(), key=lambda it: not it[0].catalog.takes_any_model):
         is_served = not one.catalog.why_unserved(one.catalog.routed_as(model), route)
-        is_open_to_any = one.catalog.takes_any_model or not one.catalog.names()
+        has_no_list = one.membership.endpoints() and not one.catalog.names()
+        is_open_to_any = one.catalog.takes_any_model or has_no_list
         if is_served or (one.state.gate.is_closed and is_open_to_any):
             return one
     down = [
@@ -68,6 +72,8 @@ def _for_unlisted(deployments: list[Deployment], name: str, route: Route) -> Dep
         is_silent = one.membership.endpoints() and not one.catalog.names()
         if len(down) == len(deployments) or is_silent or one.catalog.takes_any_model:
             raise one.catalog.refusal("", route)
+    for model in set(models.values()) - {name}:
+        raise ProxyError(404, f"`{name}` is an alias of `{model}`, which no engine has.", "model")
     listed = sorted(set().union(*(one.catalog.names() for one in deployments)))
     others = ", ".join(listed[:_NAMES_SHOWN]) + ", ..." * (len(listed) > _NAMES_SHOWN)
     message = f"The model `{name[:200]}` does not exist. This cluster has: {others}."

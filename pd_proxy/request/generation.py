@@ -1,11 +1,11 @@
 """The loop that retries and resumes a request until its client has a whole reply, or an error."""
 
 import functools
-import math
 
 from pd_proxy.deployment import Deployment
 from pd_proxy.failure import Failure
 from pd_proxy.kv.release import SpareKv
+from pd_proxy.pause import Held
 from pd_proxy.request.attempt import Attempt
 from pd_proxy.request.client_stream import ClientStream
 from pd_proxy.request.one_leg import queue_for_one_leg
@@ -53,7 +53,7 @@ class Generation:
             while True:
                 legs_before = client.legs_relayed
                 try:
-                    await self._sit_out_pause()
+                    self._check_for_pause()
                     return await self._attempt().run()
                 except Failure as error:
                     failure = error.drop_traceback()
@@ -77,14 +77,13 @@ class Generation:
             client.close()
             self._spare.release()
 
-    async def _sit_out_pause(self) -> None:
+    def _check_for_pause(self) -> None:
         if self._client.legs_relayed:
             if self._gate.closings != self._pauses_before:
                 raise ProxyError(503, f"{_PAUSED}: it was cut")
             return
         if self._gate.is_closed:
-            self._spare.release()
-            await self._gate.wait(self._exchange.timeline, room=math.inf)
+            raise Held
         self._pauses_before = self._gate.closings
 
     def _attempt(self) -> Attempt:

@@ -1,11 +1,14 @@
 """Where every request enters: it is checked, and then run whole or in parts."""
 
+import contextlib
 import functools
+import math
 
 import msgspec
 
 from pd_proxy.deployment import Deployment
 from pd_proxy.fleet import Fleet
+from pd_proxy.pause import Held
 from pd_proxy.request.choice import choose
 from pd_proxy.request.generation import Generation
 from pd_proxy.request.keep_alive import KeepAlive
@@ -13,7 +16,7 @@ from pd_proxy.request.one_leg import OneLeg
 from pd_proxy.request.sequences import split
 from pd_proxy.request.splitting import SplitRequest
 from proxy_core.api.events import Ending
-from proxy_core.api.route import ONE_SEQUENCE, Sequences
+from proxy_core.api.route import ONE_SEQUENCE
 from proxy_core.exchange.exchange import Exchange
 from proxy_core.http.body import NULL
 from proxy_core.http.field_values import is_true
@@ -26,18 +29,32 @@ _NO_MODEL = (NULL, msgspec.Raw(b'""'))
 async def handle(fleet: Fleet, exchange: Exchange, sink: StreamSink) -> Reply | Ending:
     """Serve one request. A stream is written to the sink, and any other reply is returned."""
     deployment = await choose(fleet, exchange.body.model, exchange.route)
-    with deployment.state.open_requests.counting(exchange):
-        interval = deployment.settings.sse_keep_alive_interval
-        if interval and exchange.route.generates and is_true(exchange.body, "stream"):
-            serve = functools.partial(_serve, deployment)
-            return await KeepAlive(exchange, sink, interval).run(serve)
-        return await _serve(deployment, exchange, sink)
+    interval = deployment.settings.sse_keep_alive_interval
+    if interval and exchange.route.generates and is_true(exchange.body, "stream"):
+        serve = functools.partial(_outlast_pauses, fleet, deployment)
+        return await KeepAlive(exchange, sink, interval).run(serve)
+    return await _outlast_pauses(fleet, deployment, exchange, sink)
+
+
+async def _outlast_pauses(
+    fleet: Fleet, deployment: Deployment, exchange: Exchange, sink: StreamSink
+) -> Reply | Ending:
+    room: float = deployment.settings.queue_size
+    while True:
+        state = deployment.state
+        with state.open_requests.counting(exchange):
+            if not state.gate.is_closed:
+                try:
+                    return await _serve(deployment, exchange, sink)
+                except Held:
+                    room = math.inf
+            await state.gate.wait(exchange.timeline, room)
+        # The file may have been reloaded meanwhile, and only today's members have the new weights.
+        deployment = await choose(fleet, exchange.body.model, exchange.route)
 
 
 async def _serve(deployment: Deployment, exchange: Exchange, sink: StreamSink) -> Reply | Ending:
     catalog, route = deployment.catalog, exchange.route
-    if deployment.state.gate.is_closed:
-        await deployment.state.gate.wait(exchange.timeline, room=deployment.settings.queue_size)
     exchange = deployment.connector.sanitize(exchange)
     model = catalog.model_for(name := exchange.body.model)
     if exchange.body.raw("model") in _NO_MODEL:
@@ -51,15 +68,19 @@ async def _serve(deployment: Deployment, exchange: Exchange, sink: StreamSink) -
     route.check(exchange.body, lambda: catalog.max_model_len(model))
     sequences = route.sequences(exchange.body)
     if sequences.is_one or deployment.connector.decoder_can_prefill:
-        return await _generate(deployment, model, sequences, exchange, sink)
+        return await Generation(deployment, exchange, model, sequences, sink).run()
     # A hand-off serves one sequence, and these decoders cannot prefill, so we split the request.
-    generate_one = functools.partial(_generate, deployment, model, ONE_SEQUENCE)
+    generate_one = functools.partial(_generate_part, deployment, model)
     slots = min(deployment.prefillers.slots(model), deployment.decoders.slots(model))
     parts = split(exchange.body, sequences)
     return await SplitRequest(exchange, sink, generate_one).run(parts, slots)
 
 
-async def _generate(
-    deployment: Deployment, model: str, sequences: Sequences, exchange: Exchange, sink: StreamSink
+async def _generate_part(
+    deployment: Deployment, model: str, exchange: Exchange, sink: StreamSink
 ) -> Reply | Ending:
-    return await Generation(deployment, exchange, model, sequences, sink).run()
+    # Other parts may have sent output, so the whole request cannot begin anew.
+    while True:
+        with contextlib.suppress(Held):
+            return await Generation(deployment, exchange, model, ONE_SEQUENCE, sink).run()
+        await deployment.state.gate.wait(exchange.timeline, room=math.inf)

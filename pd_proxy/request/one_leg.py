@@ -1,10 +1,10 @@
 """A request that generates nothing, so that one engine answers it, such as an embedding."""
 
-import math
 import random
 
 from pd_proxy.deployment import Deployment
 from pd_proxy.failure import Failure, attributed_to
+from pd_proxy.pause import Held
 from pd_proxy.rank_headers import headers_to_reach
 from pd_proxy.request.retries import Retries
 from pd_proxy.scheduling.queue import Queue
@@ -39,7 +39,7 @@ class OneLeg:
         while True:
             try:
                 if gate.is_closed:
-                    await gate.wait(self._exchange.timeline, room=math.inf)
+                    raise Held
                 return await self._try()
             except Failure as error:
                 failure = error.drop_traceback()

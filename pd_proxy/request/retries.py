@@ -55,6 +55,7 @@ class Retries:
         self.local_prefill_cause = ""  # why the next attempts must do without a prefiller
         self._starts = 0
         self._failed_rank: Rank | None = None
+        # With --any-model, an adapter is routed as its parent, or as any model.
         self._is_name_unlisted = model != exchange.body.model
         self._deployment = deployment
         self._public_id, self._timeline = exchange.public_id, exchange.timeline

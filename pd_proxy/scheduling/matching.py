@@ -86,11 +86,11 @@ class Matching:
         """Raises StartOver if the request had better give up its decoder for another."""
         if self.is_uniform:
             return pool.eligible(need.model, need.avoid)
-        kinds = _by_kind(pool.serving_or_dropped(need.model), need)
-        if pool is self._prefillers:
-            fits = self._fits_of_prefillers(kinds, need)
-        else:
-            fits = self._fits_of_decoders(kinds, need)
+        fits_of = self._fits_of_prefillers if pool is self._prefillers else self._fits_of_decoders
+        kinds = _by_kind(pool.serving(need.model), need)
+        if not (fits := fits_of(kinds, need)):
+            kinds = _by_kind(pool.still_up(need.model), need)
+            fits = fits_of(kinds, need)
         best = max(fits.values(), default=None)
         chosen = (endpoint for kind, fit in fits.items() if fit == best for endpoint in kinds[kind])
         return list(dict.fromkeys(chosen))
@@ -104,6 +104,16 @@ class Matching:
     def has_prefiller(self, need: Need, decoder: Endpoint) -> bool:
         prefillers = self._prefillers.serving_or_dropped(need.model)
         return any(share_a_revision(one, decoder) for one in prefillers)
+
+    def is_odd_one_out(self, need: Need, decoder: Endpoint) -> bool:
+        """Say whether some decoder has a prefiller of its own build, and this one has none."""
+        if self.is_uniform:
+            return False
+        prefillers = {one.builds: one for one in self._prefillers.serving(need.model)}.values()
+        if any(can_exchange_kv(one, decoder) for one in prefillers):
+            return False
+        decoders = {one.builds: one for one in self._decoders.serving(need.model)}.values()
+        return any(can_exchange_kv(one, other) for one in prefillers for other in decoders)
 
     def _fits_of_decoders(
         self, kinds: dict[_Kind, list[Endpoint]], need: Need
@@ -147,9 +157,10 @@ def can_exchange_kv(prefiller: Endpoint, decoder: Endpoint) -> bool:
 
 
 def build_to_ask_for(prefiller: Endpoint, decoder: Rank) -> Build | None:
-    """Choose among the builds of a DP proxy's independent ranks, as its heartbeat names them."""
+    """Choose among the builds of a DP proxy's ranks, as its heartbeat names them."""
     node = decoder.endpoint
-    if not (node.is_independent and node.heartbeat and node.heartbeat.builds):
+    # An independent rank of another build can come up at any moment.
+    if not (node.heartbeat and len(node.heartbeat.builds) > (not node.is_independent)):
         return None
 
     def fit(build: Build) -> tuple[bool, tuple[bool, bool]]:

@@ -11,6 +11,7 @@ from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.endpoints.lifecycle import State
 from proxy_core.vllm import probes
 
+_PATIENCE_WITH_THE_SILENT = 2.0
 _NEEDS_DEV_MODE = "vLLM needs VLLM_SERVER_DEV_MODE=1"
 _NEEDS_PROFILER = "vLLM needs --profiler-config"
 
@@ -54,8 +55,9 @@ async def tell_all(
     async def tell(endpoint: Endpoint) -> str:
         path = control.path_at_node if endpoint.is_node else control.path
         target, key = f"{path}?{query}" if query else path, key_for(endpoint)
+        timeout = control.timeout if endpoint.lifecycle.answers else _PATIENCE_WITH_THE_SILENT
         try:
-            status, body, _ = await asker.post(endpoint.address, target, None, control.timeout, key)
+            status, body, _ = await asker.post(endpoint.address, target, None, timeout, key)
         except Unreachable as error:
             is_dead = not endpoint.lifecycle.is_up and isinstance(error.__cause__, ConnectionError)
             return "" if is_dead and not control.needs_the_dead else str(error)

@@ -95,6 +95,7 @@ class Endpoint:
         self.heartbeat: Heartbeat | None = None
         self.lists_ranks = False  # it is a DP proxy, and has named ranks that serve
         self.load_reports: dict[str, LoadReport] = {}
+        self._labels = [""]  # these outlast the heartbeats, as a named member does
 
         # From its probes.
         self.has_signs = False  # it is a DP proxy that answers /signs
@@ -252,11 +253,16 @@ class Endpoint:
 
     def _set_builds(self) -> None:
         heartbeat = self.heartbeat
+        if heartbeat:
+            self._labels = [one.revision for one in heartbeat.builds] or [heartbeat.revision]
         if not (builds := heartbeat.builds if heartbeat else ()):
             # An adapter has a parent, and its own root says nothing of the KV's layout.
             roots = [str(one.get("root") or "") for one in self.models if not one.get("parent")]
-            label = heartbeat.revision if heartbeat else ""
-            builds = tuple(Build(label, self.version, r[-_LONGEST_ROOT:]) for r in roots or [""])
+            builds = tuple(
+                Build(label, self.version, root[-_LONGEST_ROOT:])
+                for label in self._labels
+                for root in roots or [""]
+            )
         self.builds = frozenset(
             Build(self.spec.revision or one.revision, one.version, one.root) for one in builds
         )

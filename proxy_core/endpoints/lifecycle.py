@@ -98,6 +98,11 @@ class Lifecycle:
         return self.health is State.DOWN and self._silences > _SILENCES_ALLOWED
 
     @property
+    def answers(self) -> bool:
+        """Whether its HTTP server answered the latest probe, be it with an error."""
+        return self.is_up or self.fault not in (None, Fault.SILENT, Fault.UNREACHABLE)
+
+    @property
     def is_halted(self) -> bool:
         """Whether it would take a request and not run it."""
         return self.fault in (Fault.PAUSED, Fault.ASLEEP)

@@ -77,9 +77,11 @@ class Pool:
 
     def serving_or_dropped(self, model: str) -> list[Endpoint]:
         """Like `serving`, for a request that has already been accepted."""
-        return self.serving(model) or [
-            one for one in self.dropped if one.lifecycle.is_up and one.serves(model)
-        ]
+        return self.serving(model) or self.still_up(model)
+
+    def still_up(self, model: str) -> list[Endpoint]:
+        """Return those of the dropped that could serve the model."""
+        return [one for one in self.dropped if one.lifecycle.is_up and one.serves(model)]
 
     def eligible(self, model: str = "", avoid: Set[Endpoint] = frozenset()) -> list[Endpoint]:
         """Like `serving`, but those to avoid, and then the ejected, only if there are no others."""

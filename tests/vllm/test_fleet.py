@@ -174,7 +174,7 @@ async def test_the_check_passes_and_then_names_each_wrong_setup(fleet, engines, 
         status, report = await check(pd)
         [finding] = report["split"]["findings"]
         assert (status, finding["kind"]) == (1, "kv_not_pulled")
-        assert culprit.address in finding["problem"]
+        assert culprit.address in finding["member"] + finding["problem"]
 
         # In service, it shows without a check.
         for number in itertools.count():

@@ -7,10 +7,7 @@ from tests.support.cluster import stat
 from tests.support.replies import question, right_text
 from tests.support.rig import COMPLETIONS
 from tests.support.waiting import until
-from tests.system.fleet.parts import findings
-
-ASK = question(COMPLETIONS, "a", 8)
-RIGHT = [right_text("a", 8)]
+from tests.system.fleet.parts import ASK, RIGHT, findings
 
 
 async def until_ranks(pd, *states):

@@ -129,3 +129,39 @@ async def test_no_hand_off_relies_on_a_rank_header_that_is_ignored(rig, connecto
         answer = await cluster.pd.post(question(RESPONSES, f"a {number}"), RESPONSES)
         assert answer.texts == [right_answer(RESPONSES, f"a {number}")]
     assert await cluster.local_prefills() == local
+
+
+@pytest.mark.parametrize("connector", ["nixl", "p2p-nccl", "ascend-layerwise"])
+async def test_labels_are_strict_among_the_ranks_of_a_node(rig, connector):
+    prefiller, *ranks = [
+        await rig.sim(r, connector=connector) for r in ("prefill", "decode", "decode")
+    ]
+    pd = await front_door(rig, [f"{prefiller.spec},revision=0"], [], "--connector", connector)
+    await rig.dp(*(f"--rank={one.spec},revision={n}" for n, one in enumerate(ranks)), pd=pd)
+    if connector == "nixl":
+        await pd.until_serving()
+        await ask_many(pd)
+        assert stat(ranks, "requests") == [12, 0]
+    else:
+        await pd.until_status(lambda status: "the same revision" in status["reason"])
+
+
+async def test_a_named_member_keeps_its_label_when_its_heartbeats_stop(rig):
+    prefiller, bare, labelled = [await rig.sim(role) for role in ("prefill", "decode", "decode")]
+    pd = await front_door(rig, [prefiller], [bare, labelled])
+    sidecar = await rig.join("decode", f"{labelled.address},revision=2", pd)
+    await pd.until_status(lambda status: "revision" in status["members"][-1])
+    await sidecar.stop()
+    await ask_many(pd)
+    assert stat([bare, labelled], "requests") == [12, 0]
+
+
+async def test_a_decoder_that_is_needed_for_its_length_gets_no_foreign_kv(rig):
+    prefiller = await rig.sim("prefill", root="v1")
+    short, long = (
+        await rig.sim("decode", root="v1", max_model_len=512),
+        await rig.sim("decode", root="v2"),
+    )
+    pd = await front_door(rig, [prefiller], [short, long])
+    assert (await pd.post(question(COMPLETIONS, words(900)))).texts == [right_text(words(900), 6)]
+    assert stat([prefiller, short, long], "requests") == [0, 0, 1]

@@ -7,19 +7,9 @@ from tests.support.cluster import start_cluster, stat
 from tests.support.replies import question, right_answer, right_text
 from tests.support.rig import COMPLETIONS, ROUTES
 from tests.support.waiting import settled, until
-from tests.system.fleet.parts import all_up, plain, until_requests
+from tests.system.fleet.parts import ASK, RIGHT, all_up, paused, plain, until_held, until_requests
 
-ASK = question(COMPLETIONS, "a", 8)
-RIGHT = [right_text("a", 8)]
 WAYS = ["plain", "link"]
-
-
-def paused(engines):
-    return [engine.routes.ranks[0].core.is_paused for engine in engines]
-
-
-async def until_held(pd, count):
-    return await pd.until_status(lambda status: status["waiting"].get("pause") == count)
 
 
 async def until_streaming(pd, decoders, count=1):

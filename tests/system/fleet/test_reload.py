@@ -7,13 +7,9 @@ import pytest
 from engine_sim.faults import Fault
 from lockstep_cli.local_cluster import LocalCluster
 from tests.support.cluster import stat
-from tests.support.replies import question, right_text
-from tests.support.rig import COMPLETIONS, Client
+from tests.support.rig import Client
 from tests.support.waiting import until
-from tests.system.fleet.parts import all_up, plain, split, until_requests
-
-ASK = question(COMPLETIONS, "a", 8)
-RIGHT = [right_text("a", 8)]
+from tests.system.fleet.parts import ASK, RIGHT, all_up, plain, split, until_requests
 
 
 async def test_members_that_stay_keep_their_state(rig, fleet):
@@ -173,3 +169,30 @@ async def test_a_state_file_that_cannot_be_read_is_kept_aside(rig, tmp_path, con
     (tmp_path / f"pd-proxy-{pd.port}.json").write_text(content)
     await pd.start()
     assert (tmp_path / f"pd-proxy-{pd.port}.unreadable").read_text() == content
+
+
+async def test_a_member_that_moves_to_another_deployment_stays_drained(rig, fleet):
+    drained, other = await rig.sim("decode"), await rig.sim("decode")
+    pd = await fleet(plain(drained, other))
+    await pd.post({"instances": drained.address}, "/instances/drain")
+    await pd.reload({"deployments": {"a": plain(drained, other)}})
+    await pd.until_members({drained.address: "drained", other.address: "up"})
+
+
+async def test_decoders_that_wait_for_kv_get_it_from_their_own_revision(rig, fleet):
+    connector = {"connector": "ascend-layerwise"}
+    engines = [await rig.sim(role, **connector) for role in ("prefill", "decode") * 2]
+
+    def config(prefiller, decoder, label):
+        members = {"prefill": prefiller.spec, "decode": decoder.spec}
+        labelled = {role: f"{spec},revision={label}" for role, spec in members.items()}
+        return connector | labelled | {"max-per-prefiller": 1, "outage-grace": 0}
+
+    pd = await fleet(config(*engines[:2], "v1"))
+    engines[0].routes.faults.add(Fault("stuck"))
+    asked = [pd.posting(ASK) for _ in range(3)]
+    await pd.until_status(lambda status: status["waiting"]["prefiller"] == 2)
+    await pd.reload(config(*engines[2:], "v2"))
+    engines[0].routes.faults.clear()
+    assert [answer.texts for answer in await asyncio.gather(*asked)] == [RIGHT] * 3
+    assert stat(engines, "requests") == [3, 3, 0, 0]
