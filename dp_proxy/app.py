@@ -147,7 +147,7 @@ class DpProxy:
     def endpoints(self) -> list[Endpoint]:
         return self._local_ranks.ranks
 
-    async def models(self) -> list[dict[str, Any]]:
+    async def models(self, tenant: str) -> list[dict[str, Any]]:
         await self._prober.refresh_models()
         return cards_of(self._local_ranks.pool.serving())
 

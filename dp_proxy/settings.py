@@ -16,7 +16,7 @@ from proxy_core.config.options import Derived, Group, options_of
 from proxy_core.config.shared import HEALTH, LIMITS, LISTENING, LOGS, SECURITY, ProxySettings
 from proxy_core.config.values import (
     count,
-    deployment_name,
+    entry_name,
     local_path,
     one_of,
     port_number,
@@ -100,7 +100,7 @@ class Settings(ProxySettings):
         "HTTP address at which PD proxies can reach this proxy, as announced in its heartbeats",
     )
     deployment: str | None = _PD_PROXIES.option(
-        deployment_name,
+        entry_name,
         None,
         "NAME",
         "[deployment](fleet.md#deployments) to join at the PD proxies, if not `default`",

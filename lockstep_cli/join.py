@@ -65,7 +65,7 @@ class _Registration:
         "needs them",
     )
     deployment: str | None = _JOINING.option(
-        values.deployment_name,
+        values.entry_name,
         None,
         "NAME",
         "[deployment](fleet.md#deployments) to join at the PD proxies, if not `default`",

@@ -24,6 +24,8 @@ from pd_proxy.overload import Overload
 from pd_proxy.request.handler import handle
 from pd_proxy.settings import Settings
 from pd_proxy.status import StatusBuilder
+from pd_proxy.tenancy.tenants import Tenants
+from pd_proxy.tenancy.usage_log import UsageLog
 from proxy_core.endpoints import control
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.errors import ProxyError
@@ -54,18 +56,24 @@ class PdProxy:
         fleet: Fleet,
         drop_counters: list[ThrottledCounter],
         tracing: Tracing | None,
+        usage_log: UsageLog | None,
     ) -> None:
         settings = configuration.process
         self._shared, self._fleet = shared, fleet
         self._overload = Overload()
         observer = Observer(fleet.output_tokens, True, tracing)
-        handler, shed_load = functools.partial(handle, fleet), self._overload.shed_load
+        self._tenants = Tenants(has_usage_log=usage_log is not None)
+        self._tenants.configure(settings.tenants)
+        handler = functools.partial(handle, fleet, self._tenants, usage_log)
+        shed_load = self._overload.shed_load
         self.exchanges = Exchanges(handler, shared.admission, observer, shed_load=shed_load)
-        self.operators = Operators(settings.admin_key, bool(settings.api_key))
+        self.operators = Operators(settings.admin_key, bool(settings.tenants_by_key()))
         self.health_headers: dict[str, str] = {}
         self.reloader = Reloader(configuration, fleet, self._take_settings)
         self._pauses = Pauses(self._key_for)
-        self._status = StatusBuilder(fleet, shared, self.exchanges, drop_counters)
+        self._status = StatusBuilder(
+            fleet, shared, self.exchanges, drop_counters, self._tenants, usage_log
+        )
         self.app = self._create_app()
         self._cors = Cors(self.app.asgi_app, settings.allowed_origins)
         self.app.asgi_app = self._cors  # type: ignore[method-assign]
@@ -80,12 +88,14 @@ class PdProxy:
     def endpoints(self) -> list[Endpoint]:
         return [e for one in self._fleet.deployments for e in one.membership.endpoints()]
 
-    async def models(self) -> list[dict[str, Any]]:
+    async def models(self, tenant: str) -> list[dict[str, Any]]:
         await asyncio.gather(*(one.prober.refresh_models() for one in self._fleet.in_use))
         by_id: dict[str, dict[str, Any]] = {}
+        may_use = self._tenants.named(tenant).may_use
         for one in self._fleet.deployments:
             for card in one.catalog.cards(is_paused=one.state.gate.is_closed):
-                by_id.setdefault(card["id"], card)
+                if may_use(card["id"], one.catalog.model_for(card["id"])):
+                    by_id.setdefault(card["id"], card)
         return list(by_id.values())
 
     async def tell_engines(self, what: control.Control) -> dict[str, str]:
@@ -114,14 +124,16 @@ class PdProxy:
 
     def series(self, status: PdStatus) -> Iterator[Metric]:
         yield from series.of_status(status)
+        yield from series.of_tenants(status)
         yield from series.of_ranks(one for one in self.endpoints() if one.role == "decode")
 
     def _take_settings(self, settings: Settings) -> None:
         before = self.reloader.current.process
-        if before.api_key and not settings.api_key:
-            log.warning("the config file no longer has an api-key, so anyone may send requests")
+        if before.tenants_by_key() and not settings.tenants_by_key():
+            log.warning("the config file no longer has any API key, so anyone may send requests")
         self._shared.admission.configure(*settings.admission_limits())
-        self.operators.configure(settings.admin_key, bool(settings.api_key))
+        self.operators.configure(settings.admin_key, bool(settings.tenants_by_key()))
+        self._tenants.configure(settings.tenants)
         self._cors.configure(settings.allowed_origins)
         if settings.log_level != before.log_level:
             set_log_level(settings.log_level)

@@ -10,12 +10,13 @@ from ruamel.yaml import YAML
 from ruamel.yaml.constructor import ConstructorError, SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from proxy_core.config.options import Kind, Option
-from proxy_core.config.values import deployment_name
+from pd_proxy.tenancy.settings import TenantSettings
+from proxy_core.config.options import Kind, Option, options_of
+from proxy_core.config.values import entry_name
 from proxy_core.endpoints.spec import OPTION
 from proxy_core.errors import describe
 
-_DEPLOYMENTS = "deployments"
+_DEPLOYMENTS, _TENANTS = "deployments", "tenants"
 
 Values = dict[str, Any]  # by the names of the options
 
@@ -25,6 +26,7 @@ class ConfigFile(NamedTuple):
 
     top: Values
     deployments: dict[str, Values]
+    tenants: dict[str, Values]
 
 
 class _AsWritten(SafeConstructor):
@@ -50,21 +52,34 @@ def key_of(name: str) -> str:
 def read(path: Path, options: Mapping[str, Option], per_deployment: Collection[str]) -> ConfigFile:
     """Raises ValueError with the place of the mistake, and the likely cure."""
     top = _mapping(_load(path), "the file")
-    deployments = {}
+    if _TENANTS in top and not top[_TENANTS]:
+        raise ValueError(f"{_TENANTS}: it has no value")
     own_options = {name: options[name] for name in options if name in per_deployment}
-    for name, keys in _mapping(top.pop(_DEPLOYMENTS, None), _DEPLOYMENTS).items():
-        where = f"{_DEPLOYMENTS}.{name}"
+    deployments = _section(top, _DEPLOYMENTS, own_options, options)
+    tenants = _section(top, _TENANTS, options_of(TenantSettings), {})
+    return ConfigFile(_values(top, options, "", [_DEPLOYMENTS, _TENANTS]), deployments, tenants)
+
+
+def _section(
+    top: dict[str, object], section: str, options: Mapping[str, Option], of_top: Collection[str]
+) -> dict[str, Values]:
+    """Take a mapping of named entries out of `top`."""
+    entries, misplaced = {}, {key_of(name) for name in of_top if name not in options}
+    for name, keys in _mapping(top.pop(section, None), section).items():
+        where = f"{section}.{name}"
         try:
-            deployment_name(name)
+            entry_name(name)
         except ValueError as error:
-            raise ValueError(f"{_DEPLOYMENTS}: {error}") from None
-        if isinstance(keys, str | list) and name in map(key_of, options):
-            raise ValueError(f"{where}: this is a setting, so indent it under a deployment's name")
+            raise ValueError(f"{section}: {error}") from None
+        if isinstance(keys, str | list) and name in map(key_of, [*options, *of_top]):
+            raise ValueError(
+                f"{where}: this is a setting, so indent it under a {section[:-1]}'s name"
+            )
         keys = _mapping(keys, where)
-        for key in keys.keys() & {key_of(one) for one in options.keys() - own_options}:
+        for key in keys.keys() & misplaced:
             raise ValueError(f"{where}.{key}: this is for the whole proxy; move it to the top")
-        deployments[name] = _values(keys, own_options, f"{where}.")
-    return ConfigFile(_values(top, options, "", also_known=[_DEPLOYMENTS]), deployments)
+        entries[name] = _values(keys, options, f"{where}.")
+    return entries
 
 
 def _load(path: Path) -> object:

@@ -7,6 +7,7 @@ the members, and its own keys beat them.
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from pd_proxy import config_file, old_flags
 from pd_proxy.config_file import ConfigFile, Values
@@ -22,6 +23,7 @@ from pd_proxy.settings import (
     Settings,
     make_flags,
 )
+from pd_proxy.tenancy.keys import resolve_tenants
 from proxy_core.config import shared
 from proxy_core.config.flags import defaults_of
 from proxy_core.config.options import options_of
@@ -73,7 +75,7 @@ def parse(argv: Sequence[str] | None) -> Configuration:
 
 def _combine(given: Values) -> Configuration:
     if not (path := given.get("config")):
-        return _resolve_all(given, ConfigFile({}, {}))
+        return _resolve_all(given, ConfigFile({}, {}, {}))
     in_file = {name: option for name, option in OPTIONS.items() if name != "config"}
     try:
         return _resolve_all(given, config_file.read(path, in_file, PER_DEPLOYMENT))
@@ -84,6 +86,8 @@ def _combine(given: Values) -> Configuration:
 def _resolve_all(given: Values, file: ConfigFile) -> Configuration:
     defaults = defaults_of(OPTIONS)
     top = defaults | file.top | given
+    directory = top["config"].parent if top["config"] else Path()
+    top["tenants"] = resolve_tenants(file.tenants, directory, top["api_key"], top["admin_key"])
     # The port implies a connector only where one connector serves everything.
     port = top["telemetry_port"]
     if file.deployments:
@@ -102,7 +106,7 @@ def _resolve_all(given: Values, file: ConfigFile) -> Configuration:
             deployments[name] = _resolve(inherited | own)
         except ValueError as error:
             raise ValueError(f"deployments.{name}: {error}") from None
-    return Configuration(process, deployments, not (file.top or file.deployments), given)
+    return Configuration(process, deployments, not any(file), given)
 
 
 def _resolve(given: Values) -> Settings:

@@ -9,7 +9,7 @@ from proxy_core.vllm import probes
 
 # The status and the admin routes are left out, since they may be guarded only by being on loopback.
 _PATHS = frozenset([*ROUTES, probes.MODELS, probes.VERSION, probes.HEALTH])
-_EXPOSED = (b"access-control-expose-headers", b"x-request-id, retry-after")
+_EXPOSED = (b"access-control-expose-headers", b"*")
 _VARY = (b"vary", b"origin")
 
 

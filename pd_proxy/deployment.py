@@ -11,6 +11,8 @@ from pd_proxy.kv.lease_watch import LeaseRules
 from pd_proxy.retry_policy import Budget, RetryLimits
 from pd_proxy.scheduling.local_prefill import LocalPrefillRule
 from pd_proxy.scheduling.policies import POLICIES
+from pd_proxy.scheduling.queue import QueueRules
+from pd_proxy.scheduling.shares import Priority
 from pd_proxy.settings import Settings
 from proxy_core.endpoints.endpoint import Endpoint
 
@@ -92,14 +94,29 @@ class Deployment:
         settings = self.settings
         # With round-robin a DP proxy picks its own rank, unless we have to know which it will be.
         must_know = self.connector.binds_decode_rank or self.local_prefill_rule is not None
+        must_know |= bool(settings.tenants) or settings.preempt
+        waiting = settings.queue_size, settings.queue_timeout, settings.outage_grace
+        rules = QueueRules(*waiting, bool(settings.tenants), _held_from(settings))
+        preemptor = self.state.preemptor
+        preemptor.configure(suspends_streams=settings.preempt)
+        self.prefillers.configure(rules)
+        self.decoders.configure(rules, preemptor if settings.tenants or settings.preempt else None)
         for queue, name, slots in (
             (self.prefillers, settings.prefill_policy, settings.max_per_prefiller),
             (self.decoders, settings.decode_policy, settings.max_per_rank),
         ):
-            queue.configure(settings.queue_size, settings.queue_timeout, settings.outage_grace)
             # A policy that stays keeps what it has learnt.
             policy = queue.pool.policy
             if type(policy) is not POLICIES[name]:
                 policy = POLICIES[name]()
             queue.pool.configure(policy, slots, policy.picks_only_the_node and not must_know)
             queue.pool.changed()
+
+
+def _held_from(settings: Settings) -> int:
+    """Return the highest priority that we hold back while the engines are full."""
+    priorities = [tenant.priority for tenant in settings.tenants.values()]
+    top = min(priorities, default=Priority.LOW)
+    # Tenants can share by weight only if their requests wait with us.
+    is_shared = top is not Priority.HIGH and priorities.count(top) > 1
+    return top if is_shared else top + 1

@@ -19,6 +19,7 @@ from pd_proxy.link.links import Links
 from pd_proxy.open_requests import OpenRequests
 from pd_proxy.pause import Gate
 from pd_proxy.scheduling.matching import Matching
+from pd_proxy.scheduling.preemption import Preemptor
 from pd_proxy.scheduling.queue import Queue
 from pd_proxy.settings import Settings
 from pd_proxy.side_channels.bootstrap import Bootstraps
@@ -78,6 +79,7 @@ class DeploymentState:
         pools = [Pool(role, RoundRobin(), deployment=name) for role in ("prefill", "decode")]
         self.matching = Matching(*pools)
         self.prefillers, self.decoders = (Queue(pool, self.matching) for pool in pools)
+        self.preemptor = Preemptor(self.prefillers, self.decoders)
         self.membership = Membership(
             pools[0], pools[1], self.matching, settings.lease, prober, self._links, upstream
         )

@@ -25,15 +25,22 @@ class Gate:
         self.held = 0
         self.passages: set[Passage] = set()
         self._opened = asyncio.Event()
-        self._is_shut_down = False
+        self._is_shut_down = self._is_sealed = False
 
     def close(self) -> None:
-        self.closings += not self.is_closed
+        """Hold new requests. A stream that has begun can still be resumed, until `seal`."""
         self.is_closed = True
         self._opened.clear()
 
+    def seal(self) -> None:
+        self.closings += not self._is_sealed
+        self._is_sealed = True
+
+    def lets_through(self, is_resume: bool) -> bool:
+        return not self.is_closed or (is_resume and not self._is_sealed)
+
     def open(self) -> None:
-        self.is_closed = False
+        self.is_closed = self._is_sealed = False
         self._opened.set()
 
     def shut_down(self) -> None:
@@ -56,8 +63,8 @@ class Gate:
             self.held -= 1
             timeline.add(QUEUE, started)
 
-    def let_through(self) -> "Passage":
-        if self.is_closed:
+    def let_through(self, is_resume: bool) -> "Passage":
+        if not self.lets_through(is_resume):
             raise StartOver
         return Passage(self.passages)
 

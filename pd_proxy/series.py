@@ -9,12 +9,13 @@ from pd_proxy.findings import KINDS
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.observe.series import counter, deployment_label, gauge, imbalance
 from proxy_core.observe.timeline import PHASES
-from proxy_core.status import DeploymentStatus, PdStatus
+from proxy_core.status import DeploymentStatus, PdStatus, UsageLogStatus
 
 _RECOVERY = {
     "retries": "Times that a failed request was tried again",
     "resumes": "Broken streams that were continued on another decoder",
     "ejections": "Times that a member was taken out of service for a while for failing requests",
+    "suspensions": "Streams that were cut on purpose, to make room or to move them",
     "kv_expired": "Attempts that were abandoned because the KV lease may have expired",
     "kv_released": "Hand-offs whose unused KV was freed early",
     "kv_stranded": "Hand-offs whose unused KV an engine may still hold",
@@ -49,6 +50,37 @@ def of_status(status: PdStatus) -> Iterator[Metric]:
     yield counter("local_prefills", meaning, causes, ["deployment", "cause"])
     meaning = "1 if the latest reload of the config file was refused, otherwise 0"
     yield gauge("reload_failed", meaning, bool(status.config and status.config.error))
+
+
+def of_tenants(status: PdStatus) -> Iterator[Metric]:
+    tenants = {one.name: one for one in status.tenants}
+    usage = {(name, of.model): of for name, one in tenants.items() for of in one.usage}
+    labels = ["tenant", "model"]
+    requests = {key: one.requests for key, one in usage.items()}
+    yield counter("tenant_requests", "Ended requests that the limits had let in", requests, labels)
+    tokens = {
+        (*key, kind): getattr(one, f"{kind}_tokens")
+        for key, one in usage.items()
+        for kind in ("prompt", "cached", "completion")
+    }
+    meaning = "Tokens of ended requests. The cached ones are also among those of the prompt"
+    yield counter("tenant_tokens", meaning, tokens, [*labels, "kind"])
+    estimated = {key: one.estimated_tokens for key, one in usage.items()}
+    meaning = "Those of the prompt and completion tokens that no engine has counted"
+    yield counter("tenant_estimated_tokens", meaning, estimated, labels)
+    limited = {(name, it): n for name, one in tenants.items() for it, n in one.limited.items()}
+    meaning = "Requests that one of the tenant's limits has refused"
+    yield counter("tenant_limited", meaning, limited, ["tenant", "limit"])
+    in_flight = {(name,): one.in_flight for name, one in tenants.items()}
+    yield gauge("tenant_requests_in_flight", "The tenant's open requests", in_flight, ["tenant"])
+    queued = {(name,): one.queued for name, one in tenants.items()}
+    meaning = "Those of them that wait for a prefiller or a decoder"
+    yield gauge("tenant_queued_requests", meaning, queued, ["tenant"])
+    written = status.usage_log or UsageLogStatus()
+    meaning = "Lines that wait in memory for the usage log"
+    yield gauge("usage_log_unwritten_lines", meaning, written.unwritten)
+    meaning = "Lines that were dropped because too many were waiting"
+    yield counter("usage_log_dropped_lines", meaning, written.dropped)
 
 
 def _ages(deployment: DeploymentStatus) -> dict[str, float]:

@@ -14,6 +14,7 @@ from pd_proxy.roster_store import RosterStore
 from pd_proxy.settings import Settings
 from pd_proxy.side_channels.callbacks import Callbacks
 from pd_proxy.side_channels.telemetry import Telemetry
+from pd_proxy.tenancy.usage_log import UsageLog
 from proxy_core.observe.tracing import tracing_to
 from proxy_core.server.drain import finish_requests
 from proxy_core.server.http_server import HttpServer, listen, tls_context
@@ -37,6 +38,9 @@ async def serve(configuration: Configuration) -> AsyncIterator[Drain]:
     tls = tls_context(settings.ssl_certfile, settings.ssl_keyfile)
     async with AsyncExitStack() as stack:
         tracing = await stack.enter_async_context(tracing_to("pd-proxy", settings.otlp_endpoint))
+        usage_log = (
+            stack.enter_context(UsageLog(settings.usage_log)) if settings.usage_log else None
+        )
         context = stack.enter_context(sockets.new_context())
         authenticator = ZapAuthenticator(context, settings.cluster_key, settings.allow_network)
         stack.callback(authenticator.close)
@@ -66,7 +70,7 @@ async def serve(configuration: Configuration) -> AsyncIterator[Drain]:
             stack.callback(listener.start(functools.partial(fleet.receive, has_key=has_key)).close)
 
         drop_counters = [listener.dropped for listener in listeners]
-        proxy = PdProxy(configuration, shared, fleet, drop_counters, tracing)
+        proxy = PdProxy(configuration, shared, fleet, drop_counters, tracing, usage_log)
         await stack.enter_async_context(running(proxy.watch_event_loop()))
         if telemetry_socket:
             log.info("LMCache reports at port %d", telemetry_socket.getsockname()[1])
@@ -113,7 +117,7 @@ def _listeners(
 
 def _unguarded(configuration: Configuration) -> dict[str, str]:
     settings = configuration.process
-    ports = {} if settings.api_key else {"--port": "--api-key"}
+    ports = {} if settings.tenants_by_key() else {"--port": "--api-key"}
     if not settings.allow_network:
         if not settings.cluster_key:
             ports["--register-port"] = "--cluster-key"

@@ -2,12 +2,13 @@
 
 # ruff: noqa: RUF009 (these calls return dataclass fields, not shared default values)
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pd_proxy import old_flags
 from pd_proxy.connectors import CONNECTORS
 from pd_proxy.scheduling.policies import DECODE_POLICIES, POLICIES, PREFILL_POLICIES
+from pd_proxy.tenancy.settings import TenantSettings
 from proxy_core.config.flags import Flags, program_parser
 from proxy_core.config.help import ENGINE_ADDRESS_HELP, choices
 from proxy_core.config.options import Derived, Group, options_of
@@ -76,6 +77,15 @@ class Settings(ProxySettings):
         "directory in which drains, and added and removed members, are "
         "[remembered](fleet.md#remember-drains-across-a-restart) across a restart",
     )
+    usage_log: Path | None = _FILES.option(
+        local_path,
+        None,
+        "FILE",
+        "file to which each request's [tenant and tokens](tenants.md#usage) are appended, as a "
+        "line of JSON",
+    )
+    # Only the config file can set these.
+    tenants: dict[str, TenantSettings] = field(default_factory=dict, repr=False)
     alias: list[tuple[str, str]] = _MODELS.repeatable(
         model_alias, None, "NAME=MODEL", "[another name](fleet.md#model-names) for a model"
     )
@@ -210,6 +220,10 @@ class Settings(ProxySettings):
         "maximum number of requests on one decode rank at once; 0 means no limit. Further "
         "requests [wait in a queue](failures.md#overload)",
     )
+    preempt: bool = _OVERLOAD.switch(
+        "for a request that would wait, [suspend a stream](tenants.md#pre-emption) of a lower "
+        "priority, or one whose client has stopped reading"
+    )
     queue_size: int = _OVERLOAD.option(
         amount,
         "1024",
@@ -297,6 +311,10 @@ class Settings(ProxySettings):
         "how long the proxy assumes that a prefiller keeps a request's KV. This must not be "
         "longer than the engines' own setting",
     )
+
+    def tenants_by_key(self) -> dict[str, str]:
+        of_tenants = {key: name for name, one in self.tenants.items() for key in one.keys}
+        return super().tenants_by_key() | of_tenants
 
 
 OPTIONS = options_of(Settings) | old_flags.OPTIONS

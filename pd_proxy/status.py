@@ -10,6 +10,8 @@ from pd_proxy.deployment import Deployment
 from pd_proxy.deployment_state import DeploymentState, Shared
 from pd_proxy.findings import findings_of
 from pd_proxy.fleet import Fleet
+from pd_proxy.tenancy.tenants import Tenants
+from pd_proxy.tenancy.usage_log import UsageLog
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.endpoints.stats import MemberStats
 from proxy_core.endpoints.status import member_status
@@ -21,6 +23,8 @@ from proxy_core.status import (
     MemberStatus,
     PdStatus,
     Recovery,
+    TenantStatus,
+    UsageLogStatus,
     Waiting,
 )
 from registry.counter import ThrottledCounter, total
@@ -36,8 +40,12 @@ class StatusBuilder:
         shared: Shared,
         exchanges: Exchanges,
         drop_counters: list[ThrottledCounter],
+        tenants: Tenants,
+        usage_log: UsageLog | None,
     ) -> None:
         self._fleet = fleet
+        self._tenants = tenants
+        self._usage_log = usage_log
         self._shared = shared
         self._exchanges = exchanges
         self._drop_counters = drop_counters
@@ -66,6 +74,8 @@ class StatusBuilder:
             recent=self._exchanges.observer.recent(),
             dropped_messages=total(self._drop_counters, BadMessage.KINDS),
             deployments=deployments,
+            tenants=_tenants(self._tenants, states),
+            usage_log=_usage_log(self._usage_log),
             config=config,
             history=self._exchanges.observer.history() if with_history else UNSET,
             oldest_request=max(oldest, key=lambda one: one.seconds, default=None),
@@ -105,6 +115,32 @@ def _deployment(deployment: Deployment) -> DeploymentStatus:
     )
 
 
+def _tenants(tenants: Tenants, states: list[DeploymentState]) -> list[TenantStatus]:
+    queues = [queue for state in states for queue in (state.prefillers, state.decoders)]
+    waiting = [one for queue in queues for one in queue.waiting()] if tenants.are_metered else []
+    queued = Counter(one.claim.tenant for one in waiting)
+    suspended = Counter(one.claim.tenant for one in waiting if one.need.is_suspended)
+    return [
+        TenantStatus(
+            name=tenant.name,
+            priority=tenant.settings.priority.name.lower(),
+            weight=tenant.settings.weight,
+            in_flight=tenant.limits.open_requests,
+            queued=queued[tenant.name],
+            suspended=suspended[tenant.name],
+            limited=tenant.limits.refusals,
+            usage=list(tenant.usage.values()),
+        )
+        for tenant in tenants
+    ]
+
+
+def _usage_log(usage_log: UsageLog | None) -> UsageLogStatus | None:
+    if usage_log is None:
+        return None
+    return UsageLogStatus(len(usage_log), usage_log.faults.counts["dropped"])
+
+
 def _member(state: DeploymentState, endpoint: Endpoint, member: MemberStats) -> MemberStatus:
     return replace(
         member_status(endpoint, member),
@@ -133,6 +169,7 @@ def _recovery(state: DeploymentState) -> Recovery:
         resumes=state.retry_counts["resumes"],
         over_budget=state.retry_counts["over_budget"],
         ejections=state.outliers.ejections,
+        suspensions=state.preemptor.suspensions,
         kv_released=leases.released,
         kv_stranded=leases.mishaps.counts["stranded"],
         kv_expired=leases.mishaps.counts["expired"],

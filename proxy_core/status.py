@@ -133,6 +133,7 @@ class Recovery(Struct):
     resumes: int = 0  # broken streams that were continued on another decoder
     over_budget: int = 0  # retries that --retry-budget did not allow
     ejections: int = 0
+    suspensions: int = 0  # streams that we have cut on purpose, to make room or to move them
     kv_released: int = 0  # hand-offs whose unused KV was freed early
     kv_stranded: int = 0  # hand-offs whose unused KV an engine may still hold
     kv_expired: int = 0  # attempts that were abandoned because the KV lease may have expired
@@ -196,6 +197,44 @@ class DeploymentCheck(Struct):
     findings: list[Finding]
 
 
+class ModelUsage(Struct):
+    """What one tenant has used of one model, since the proxy started."""
+
+    model: str
+    requests: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # these are among the prompt's
+    completion_tokens: int = 0
+    estimated_tokens: int = 0  # those of the prompt and the completion that no engine has counted
+
+    def add(self, prompt: int, cached: int, completion: int, estimated: int) -> None:
+        self.requests += 1
+        self.prompt_tokens += prompt
+        self.cached_tokens += cached
+        self.completion_tokens += completion
+        self.estimated_tokens += estimated
+
+
+class TenantStatus(Struct, kw_only=True):
+    """One tenant."""
+
+    name: str
+    priority: str = "normal"
+    weight: float = 1
+    in_flight: int = 0
+    queued: int = 0  # those of its open requests that wait for a prefiller or a decoder
+    suspended: int = 0  # those of the queued that are streams which have given way
+    limited: dict[str, int] = {}  # the requests that each of its limits has refused
+    usage: list[ModelUsage] = []
+
+
+class UsageLogStatus(Struct):
+    """How the --usage-log is doing."""
+
+    unwritten: int = 0  # lines that wait in memory
+    dropped: int = 0
+
+
 class CheckReport(Struct):
     """The answer to `POST /check`."""
 
@@ -207,6 +246,8 @@ class PdStatus(Status, kw_only=True):
     """The status of a PD proxy. Its counts are the sums over its deployments."""
 
     deployments: list[DeploymentStatus] = []  # without `default`, if only others have members
+    tenants: list[TenantStatus] = []  # empty without `tenants` or --usage-log
+    usage_log: UsageLogStatus | None = None
     config: ConfigStatus | None = None  # None without --config
     history: list[PastFigures] | UnsetType = UNSET  # only in /status?history, the oldest first
     oldest_request: OldestRequest | None = None

@@ -55,6 +55,7 @@ class MeteredLeg:
         "_timed_at",
         "_timeline",
         "_unseen_tokens",
+        "tokens",
     )
 
     def __init__(
@@ -69,6 +70,7 @@ class MeteredLeg:
         self._meter, self._leg, self._reservation = meter, leg, reservation
         self._timeline, self._unseen_tokens = timeline, unseen_tokens
         self._events = self._ticks = 0
+        self.tokens = 0  # that the reply has so far, roughly
         leg.report_ticks_to(self._grow)
 
     def note_reply(self, reply: Reply) -> None:
@@ -112,6 +114,7 @@ class MeteredLeg:
             # A reply that we cannot see is taken to grow as fast as the streams that we can.
             tokens = round(min(max(1, meter.pace), self._unseen_tokens))
             self._unseen_tokens -= tokens
+            self.tokens += tokens
         if tokens:
             self._reservation.grow(tokens)
 
@@ -119,6 +122,7 @@ class MeteredLeg:
         now = time.monotonic()
         seconds, self._timed_at = now - self._timed_at, now
         self._meter.output_tokens += tokens
+        self.tokens += tokens
         # We time the gaps between tokens, and none comes before the first.
         gaps = tokens
         if tokens and self._is_first_token:

@@ -11,6 +11,7 @@ from pd_proxy.scheduling.matching import Matching, Need
 from pd_proxy.scheduling.policies import DECODE_POLICIES, PREFILL_POLICIES
 from pd_proxy.scheduling.prefixes import prompt_hashes
 from pd_proxy.scheduling.queue import Queue
+from pd_proxy.scheduling.shares import Claim
 from proxy_core.api import CHAT
 from proxy_core.api.prompt import Prompt
 from proxy_core.endpoints.endpoint import Rank
@@ -59,7 +60,7 @@ async def _decide(policy: Policy, node_size: int, demands: list[Demand]) -> str:
             for reservation in running:
                 reservation.grow(10)
         started = time.perf_counter()
-        running.append(await queue.reserve(Need("model"), demand))
+        running.append(await queue.reserve(Need("model"), demand, Claim()))
         times.append(time.perf_counter() - started)
         if len(running) > _OPEN_REQUESTS:
             running.popleft().release()

@@ -28,7 +28,7 @@ Example:
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    introduce(parser, "ADDRESS [--url ADDRESS]... [--undo] [FLAGS]", _INTRODUCTION)
+    introduce(parser, "ADDRESS [--url ADDRESS]... [--move | --undo] [FLAGS]", _INTRODUCTION)
     address = explained(Address.parse)
     parser.add_argument(
         "member",
@@ -59,6 +59,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "effect (default: %(default)s)",
     )
     parser.add_argument(
+        "--move",
+        action="store_true",
+        help="move the streams that can be resumed to other decoders at once, instead of waiting "
+        "for them to end",
+    )
+    parser.add_argument(
         "--undo", action="store_true", help="put the engine or DP proxy back into service"
     )
     remote.add_key_flag(parser)
@@ -67,7 +73,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 async def run(arguments: argparse.Namespace) -> None:
     async with remote.open_session(arguments.admin_key) as http:
         doors = [Remote(http, address) for address in arguments.url or remote.default_addresses()]
-        body = {"instances": str(arguments.member)}
+        body: dict[str, object] = {"instances": str(arguments.member)}
+        if arguments.move:
+            body["move"] = True
         if arguments.node:
             body["node"] = str(arguments.node)
         if arguments.undo:
@@ -76,7 +84,7 @@ async def run(arguments: argparse.Namespace) -> None:
             await _Drain(arguments.member, body, doors).run(arguments.timeout)
 
 
-async def _put_back(member: Address, body: dict[str, str], doors: list[Remote]) -> None:
+async def _put_back(member: Address, body: dict[str, object], doors: list[Remote]) -> None:
     failures = []
     for door in doors:
         try:
@@ -91,7 +99,7 @@ async def _put_back(member: Address, body: dict[str, str], doors: list[Remote]) 
 class _Drain:
     """Drains one member at each PD proxy, and prints the progress until all report it empty."""
 
-    def __init__(self, member: Address, body: dict[str, str], doors: list[Remote]) -> None:
+    def __init__(self, member: Address, body: dict[str, object], doors: list[Remote]) -> None:
         self._member, self._body = member, body
         self._doors = doors
         # The latest progress at each PD proxy that has accepted the drain.

@@ -8,7 +8,7 @@ from quart import Quart, request
 
 from pd_proxy.discovery.roster import Roster, drain_progress
 from pd_proxy.fleet import Fleet
-from proxy_core.endpoints.endpoint import Endpoint
+from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.endpoints.spec import EndpointSpec
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.admission import Admission
@@ -31,6 +31,7 @@ class _Body(msgspec.Struct):
     type: str | None = None
     deployment: str | None = None
     node: str | None = None  # the DP proxy whose ranks are meant
+    move: bool = False  # a drain does not wait for the streams that can continue elsewhere
 
 
 class _Member(NamedTuple):
@@ -54,6 +55,7 @@ class _Change:
         if said.type is not None and said.type not in _ROLES:
             raise ProxyError(400, f"type is {said.type!r:.60}, not prefill or decode", "type")
         self.specs, self.role = list(specs.values()), said.type
+        self.moves = said.move
         self.rosters = [one.state.roster for one in fleet.named(said.deployment)]
         self._fleet, self._deployment = fleet, said.deployment
 
@@ -82,6 +84,14 @@ class _Change:
                 raise ProxyError(404, f"{address} is a rank{why}", "instances")
         role = f"{self.role} " if self.role else ""
         raise ProxyError(404, f"{address} is not a {role}member of this front door", "instances")
+
+    def has_drained(self, rank: Rank) -> bool:
+        """Say whether the rank is one of those named, or steps with one, and is out of service."""
+        node, named = rank.endpoint, {spec.address for spec in self.specs}
+        if node.lifecycle.is_drained:
+            return any(one.address in named for it in self.rosters for one in it.group_of(node))
+        names = {address.authority for address in named}
+        return rank not in node.ranks and rank.name.split("/")[0] in names
 
     def node_of(self, address: Address) -> _Member | None:
         """If the address is that of an independent rank, return its DP proxy."""
@@ -129,6 +139,9 @@ def add_routes(app: Quart, fleet: Fleet, operators: Operators) -> None:
     @app.post("/instances/drain")
     async def drain() -> dict[str, Any]:
         is_news, is_withdrawn, waiting = _drain(change := await read_change())
+        if change.moves:
+            for deployment in fleet.deployments:
+                deployment.state.preemptor.move(change.has_drained)
         progress = {"empty": is_withdrawn and not waiting, "open_requests": waiting}
         return answer("drained", change, is_news) | progress
 

@@ -38,13 +38,12 @@ class Pauses:
         mode = pausing.mode_of(query)
         for state in states:
             log.warning("pausing deployment %s with mode=%s", state.name, mode)
-            state.gate.close()
-            state.decoders.send_back()
-            state.prefillers.send_back()
+            _hold(state, mode)
 
         async def pause_one(state: DeploymentState) -> Failed:
             # Deployments can share an engine, so each waits for the hand-offs of all.
             await _until(lambda: not any(one.gate.passages or len(one.leases) for one in states))
+            state.gate.seal()
             state.upstream.set_pause_mode(mode)
             return {} if hold_only else await self._tell(state, control.PAUSE, query)
 
@@ -101,6 +100,15 @@ class Pauses:
         for endpoint in state.membership.endpoints_with_work():
             keys[endpoint] = self._key_for(endpoint) or keys.get(endpoint, "")
         return await control.tell_all(list(keys), state.prober.asker, what, query, keys.__getitem__)
+
+
+def _hold(state: DeploymentState, mode: str) -> None:
+    state.gate.close()
+    # `wait` lets open requests finish, and a suspended stream is one of those.
+    if mode != pausing.WAIT:
+        state.gate.seal()
+    for queue in (state.decoders, state.prefillers):
+        queue.send_back(lambda one: not state.gate.lets_through(bool(one.need.began_on)))
 
 
 async def _until(is_done: Callable[[], bool]) -> None:

@@ -16,6 +16,7 @@ from pd_proxy.rank_headers import headers_to_reach
 from pd_proxy.request.attempt import Attempt
 from pd_proxy.request.client_stream import ClientStream
 from pd_proxy.request.retries import Retries
+from pd_proxy.scheduling.shares import Claim
 from proxy_core.api import COMPLETIONS, EMBEDDINGS, POOLING, SCORE
 from proxy_core.api.route import ONE_SEQUENCE, Route
 from proxy_core.endpoints.endpoint import Rank
@@ -116,7 +117,10 @@ async def _generate(
 ) -> None:
     """Make a single attempt, which counts against no member if it fails."""
     client = ClientStream(exchange, _NoStream(), False, True, False)
-    retries, spare = Retries(deployment, exchange, model, ranks), SpareKv(deployment.releaser)
+    retries, spare = (
+        Retries(deployment, exchange, model, Claim(), ranks),
+        SpareKv(deployment.releaser),
+    )
     try:
         with deployment.state.open_requests.counting(exchange):
             async with asyncio.timeout(_TIMEOUT):

@@ -110,6 +110,10 @@ class Catalog:
                 return str(card["id"])
         raise ProxyError(503, _NO_COMMON_MODEL)
 
+    def usual_model(self) -> str:
+        """Return the model that a request is for if it names none, as far as we can tell."""
+        return next((str(card["id"]) for card in self._cards()), "")
+
     def _cards(self) -> Iterator[dict[str, Any]]:
         pools = reversed(self._both)
         return (card for pool in pools for one in pool.endpoints.values() for card in one.models)

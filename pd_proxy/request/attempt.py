@@ -12,9 +12,11 @@ from pd_proxy.request.handoff import Handoff, LocalPrefill, SequentialHandoff
 from pd_proxy.request.overlap import ConcurrentHandoff, DecodeFirstHandoff
 from pd_proxy.request.prefill import Prefill
 from pd_proxy.request.retries import Retries
+from pd_proxy.request.suspension import Suspension
 from pd_proxy.request.usage import PromptUsage
 from pd_proxy.scheduling.matching import Need, can_exchange_kv
 from pd_proxy.scheduling.prefixes import demand_of
+from pd_proxy.tenancy.tally import Counts
 from proxy_core.api.events import Ending
 from proxy_core.api.prompt import Prompt
 from proxy_core.api.route import Sequences
@@ -37,6 +39,7 @@ class Attempt:
         client: ClientStream,
         retries: Retries,
         spare: SpareKv,
+        suspension: Suspension | None = None,
     ) -> None:
         self._deployment = deployment
         self._exchange = exchange
@@ -44,6 +47,8 @@ class Attempt:
         self._client = client
         self._retries = retries
         self._spare = spare
+        self._suspension = suspension
+        self._decode: Decode | None = None
         self._prompt = Prompt(exchange.route, exchange.body)
 
     async def run(self) -> Reply | Ending:
@@ -57,11 +62,12 @@ class Attempt:
 
         # 1. Reserve a decode rank. It comes first, because KV is on a lease once it is computed.
         with (
-            deployment.state.gate.let_through() as passage,
+            deployment.state.gate.let_through(is_resume=client.legs_relayed > 0) as passage,
             await retries.reserve(deployment.decoders, need, demand) as reservation,
         ):
             usage = PromptUsage(self._prompt, tokens, reservation, rates)
             decode = Decode(deployment, self._exchange, reservation, usage, client, retries)
+            self._decode = decode
             with self._choose_handoff(decode, usage) as handoff:
                 # 2. Prefill. Some connectors only prepare it here, and run it beside the decode.
                 patch = await handoff.prefill()
@@ -75,7 +81,14 @@ class Attempt:
                     await handoff.settle()
 
                     # 4. Relay the reply to the client.
-                    return await decode.relay(output)
+                    if not self._suspension:
+                        return await decode.relay(output)
+                    with self._suspension.running_on(reservation):
+                        return await decode.relay(output)
+
+    def counts(self) -> Counts | None:
+        """Return its tokens as far as we have seen them, or None if no engine has done any work."""
+        return self._decode.counts() if self._decode else None
 
     def _need(self, tokens: int) -> Need:
         if not self._deployment.state.matching.is_uniform:

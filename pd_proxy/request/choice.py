@@ -74,7 +74,11 @@ def _for_unlisted(deployments: list[Deployment], name: str, route: Route) -> Dep
             raise one.catalog.refusal("", route)
     for model in set(models.values()) - {name}:
         raise ProxyError(404, f"`{name}` is an alias of `{model}`, which no engine has.", "model")
-    listed = sorted(set().union(*(one.catalog.names() for one in deployments)))
+    raise no_such_model(name, set().union(*(one.catalog.names() for one in deployments)))
+
+
+def no_such_model(name: str, names: set[str]) -> ProxyError:
+    listed = sorted(names)
     others = ", ".join(listed[:_NAMES_SHOWN]) + ", ..." * (len(listed) > _NAMES_SHOWN)
     message = f"The model `{name[:200]}` does not exist. This cluster has: {others}."
-    raise ProxyError(404, message, "model")
+    return ProxyError(404, message, "model")

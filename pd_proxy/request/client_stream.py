@@ -1,7 +1,10 @@
 """The one stream that a client sees, which several decode legs may feed in turn."""
 
+import math
+import time
 from collections.abc import Callable
 
+from pd_proxy.request.keep_alive import COMMENT
 from pd_proxy.request.validation import ReplyValidator, StreamValidator
 from pd_proxy.resume.call_hold import CallHold
 from pd_proxy.resume.plan import CannotResume
@@ -9,7 +12,7 @@ from pd_proxy.resume.resumption import Resumption
 from pd_proxy.resume.tokenizer import Tokenizer
 from pd_proxy.resume.transcript import Transcript
 from proxy_core.api.events import Ending, find_error
-from proxy_core.errors import Cause, ProxyError
+from proxy_core.errors import Cause, ProxyError, StartOver
 from proxy_core.exchange.exchange import Exchange
 from proxy_core.http.body import RequestBody
 from proxy_core.http.field_values import is_true
@@ -21,6 +24,7 @@ from proxy_core.relay.stream import Stream
 from proxy_core.vllm.refusals import status_of
 from proxy_core.vllm.requests import RETURN_TOKEN_IDS
 from proxy_core.vllm.sifting import sift_choice_for_ids
+from proxy_core.vllm.token_ids import ids_of
 
 
 class ClientStream:
@@ -34,12 +38,14 @@ class ClientStream:
         "_interruption",
         "_lane",
         "_leg",
-        "_paused",
         "_resumption",
         "_sink",
         "_stream_validator",
         "_transcript",
+        "_withheld",
+        "is_cut_by_us",
         "legs_relayed",
+        "paused_at",
         "validator",
     )
 
@@ -66,7 +72,10 @@ class ClientStream:
         self._edit: Callable[[bytes], bytes] = bytes
         self._leg: Leg | None = None
         self._interruption: ProxyError | None = None
-        self._paused = False
+        self.paused_at = math.inf  # since when the client has been behind in reading
+        # While a suspension is being prepared: the leg's lane, and the events that have come since.
+        self._withheld: tuple[Lane | None, list[bytes]] | None = None
+        self.is_cut_by_us = False
 
     @property
     def wants_token_ids(self) -> bool:
@@ -89,22 +98,71 @@ class ClientStream:
         self._hold = CallHold() if self._holds_calls and self._transcript else None
         # Only the first leg has a lane, since the events of a later one must be rewritten.
         lane, self._lane = self._lane, None
+        self.is_cut_by_us = False
         try:
             if self._resumption:
-                return await self._relay_resumed(leg, stream, self._resumption)
-            ending = await stream.copy_to(self, lane)
+                ending = await self._relay_resumed(leg, stream, self._resumption)
+            else:
+                ending = await stream.copy_to(self, lane)
             if self._interruption:
                 raise self._interruption
-            return ending
+        except ProxyError:
+            if not self.is_cut_by_us:
+                raise
         finally:
-            self._leg = self._interruption = self._hold = None
+            self.stop_withholding()
+            self._leg = self._interruption = self._hold = self._withheld = None
+        if self.is_cut_by_us:
+            raise StartOver
+        return ending
 
-    async def finish_if_complete(self, tokenizer: Tokenizer) -> bool:
-        """After a cut: if the reply has had its finish reason, write the rest ourselves."""
+    def withhold(self) -> bool:
+        """Pass nothing more to the client for now. Return False if the leg cannot be cut."""
+        if not (self._transcript and self._leg) or self._leg.has_ended:
+            return False
+        lane = self._leg.lane
+        self._leg.set_lane(None)
+        self._withheld = lane, []
+        return True
+
+    def stop_withholding(self) -> None:
+        if self._withheld and self._leg and not self.is_cut_by_us:
+            (lane, events), self._withheld = self._withheld, None
+            if not self._leg.has_ended:
+                self._leg.set_lane(lane)
+            self._send(b"".join(events), self._leg)
+
+    @property
+    def is_worth_cutting(self) -> bool:
+        """Whether we are withholding events, and the reply has not ended among them."""
+        if not (self._withheld and self._leg) or self._leg.has_ended:
+            return False
+        return not self._exchange.route.may_end_in(b"".join(self._withheld[1]))
+
+    def cut(self) -> None:
+        """Drop the withheld events and the leg. `relay` then raises StartOver."""
+        assert self._leg is not None
+        self.is_cut_by_us = True
+        self._leg.fail(StartOver())
+
+    def keep_alive(self) -> None:
+        self._sink.write(COMMENT)
+
+    def resumption(self, tokenizer: Tokenizer) -> Resumption | None:
         if self._transcript and not self._resumption:
             route, request = self._exchange.route, self._exchange.body
             self._resumption = Resumption(route, request, self._transcript, tokenizer)
-        if end := self._resumption and await self._resumption.missing_end():
+        return self._resumption
+
+    def token_counts(self) -> tuple[int, int] | None:
+        """Return the tokens of the prompt and of the output so far, if we have their ids."""
+        checkpoint = self._transcript.checkpoint() if self._transcript else None
+        return (len(checkpoint.prompt), len(ids_of(checkpoint.notes))) if checkpoint else None
+
+    async def finish_if_complete(self, tokenizer: Tokenizer) -> bool:
+        """After a cut: if the reply has had its finish reason, write the rest ourselves."""
+        resumption = self.resumption(tokenizer)
+        if end := resumption and await resumption.missing_end():
             self._sink.write(self._edit(end))
         return bool(end)
 
@@ -121,12 +179,12 @@ class ClientStream:
         del self._lane
 
     def pause(self) -> None:
-        self._paused = True
+        self.paused_at = min(self.paused_at, time.monotonic())
         if self._leg:
             self._leg.pause()
 
     def resume(self) -> None:
-        self._paused = False
+        self.paused_at = math.inf
         if self._leg:
             self._leg.resume()
 
@@ -174,6 +232,9 @@ class ClientStream:
         return stream.ending
 
     def _send(self, events: bytes, leg: Leg) -> None:
+        if self._withheld:
+            self._withheld[1].append(events)
+            return
         if hold := self._hold:
             events = hold.pass_on(events)
             if hold.size:
@@ -183,7 +244,7 @@ class ClientStream:
             events = self._transcript.note(events)
         if events:
             self._sink.write(self._edit(events))
-        if self._paused and not leg.paused:
+        if self.paused_at < math.inf and not leg.paused:
             leg.pause()
 
     def _up_to_trouble(self, events: bytes, peer: str) -> tuple[bytes, ProxyError | None]:

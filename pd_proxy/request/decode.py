@@ -12,6 +12,7 @@ from pd_proxy.rank_headers import headers_to_reach
 from pd_proxy.request.client_stream import ClientStream
 from pd_proxy.request.retries import Retries
 from pd_proxy.request.usage import PromptUsage
+from pd_proxy.tenancy.tally import Count, Counts
 from proxy_core.api.events import Ending
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.errors import Cause, ProxyError
@@ -52,9 +53,21 @@ class Decode:
         self._client = client
         self._retries = retries
         self._on_output: Callable[[], None] | None = None
+        self._is_open = False
 
     def call_on_output(self, callback: Callable[[], None] | None) -> None:
         self._on_output = callback
+
+    def counts(self) -> Counts | None:
+        usage = self._usage
+        if not (self._is_open or usage.is_counted):
+            return None
+        cached = usage.cached_tokens
+        return Counts(
+            Count(usage.tokens, usage.is_counted),
+            Count(cached or 0, cached is not None),
+            Count(self._metered.tokens, False) if self._is_open else Count(0, True),
+        )
 
     def check_rank(self) -> None:
         """Raise if the rank has gone since it was reserved."""
@@ -87,6 +100,7 @@ class Decode:
         self._metered = MeteredLeg(
             deployment.state.meter, leg, self._reservation, exchange.timeline, unseen
         )
+        self._is_open = True
         request_id = patch.request_id or exchange.request_id.decode()
         is_streamed, activity = is_true(exchange.body, "stream"), rank.activity_for(exchange.route)
         self.offer = Offer(rank, leg, request_id, is_streamed, salt, activity)

@@ -7,12 +7,15 @@ from pd_proxy.failure import Failure
 from pd_proxy.kv.release import SpareKv
 from pd_proxy.pause import Held
 from pd_proxy.request.attempt import Attempt
+from pd_proxy.request.bill import Caller
 from pd_proxy.request.client_stream import ClientStream
 from pd_proxy.request.one_leg import queue_for_one_leg
 from pd_proxy.request.retries import Retries
+from pd_proxy.request.suspension import Suspension
 from pd_proxy.resume.allow_list import is_resumable
 from pd_proxy.resume.plan import CannotResume
 from pd_proxy.resume.tokenizer import Tokenizer
+from pd_proxy.tenancy.tally import Count, Counts
 from proxy_core.api.events import Ending
 from proxy_core.api.route import Sequences
 from proxy_core.errors import ProxyError, StartOver
@@ -29,6 +32,7 @@ class Generation:
     def __init__(
         self,
         deployment: Deployment,
+        caller: Caller,
         exchange: Exchange,
         model: str,
         sequences: Sequences,
@@ -37,28 +41,39 @@ class Generation:
         self._deployment = deployment
         self._exchange = exchange  # after a cut, the request that carries on from there
         self._sequences = sequences
-        may_resume = deployment.retry_limits.resumes > 0 and sequences.is_one
-        resumable = may_resume and is_resumable(exchange.route, exchange.body)
+        may_resume = deployment.retry_limits.resumes > 0 or deployment.settings.preempt
+        resumable = may_resume and sequences.is_one and is_resumable(exchange.route, exchange.body)
         self._client = ClientStream(
             exchange, sink, resumable, sequences.is_one, deployment.settings.hold_tool_calls
         )
-        self._retries = Retries(deployment, exchange, model)
+        self._retries = Retries(deployment, exchange, model, caller.claim)
         self._spare = SpareKv(deployment.releaser)
         self._gate = deployment.state.gate
         self._pauses_before = self._gate.closings  # those before the attempt that began the stream
+        self._suspension = None
+        if resumable:
+            self._suspension = Suspension(
+                deployment, exchange, self._client, self._tokenizer(), model, caller.claim.priority
+            )
+        self._tally = caller.tally
+        self._seen: Counts | None = None
+        self._legs_seen = 0
 
     async def run(self) -> Reply | Ending:
         client, retries = self._client, self._retries
+        is_whole = False
         try:
             while True:
                 legs_before = client.legs_relayed
                 try:
                     self._check_for_pause()
-                    return await self._attempt().run()
+                    result = await self._attempt()
+                    is_whole = result is not Ending.ERROR
+                    return result
                 except Failure as error:
                     failure = error.drop_traceback()
                 except StartOver:
-                    retries.start_over()
+                    await self._start_over()
                     continue
                 except ProxyError as error:
                     return retries.give_up(error, has_streamed=client.legs_relayed > 0)
@@ -74,6 +89,9 @@ class Generation:
                 if not goes_on:
                     return retries.give_up(failure, has_streamed=client.legs_relayed > 0)
         finally:
+            self._report(is_whole)
+            if self._suspension:
+                self._suspension.close()
             client.close()
             self._spare.release()
 
@@ -83,18 +101,44 @@ class Generation:
                 raise ProxyError(503, f"{_PAUSED}: it was cut")
             return
         if self._gate.is_closed:
+            self._seen = None
             raise Held
         self._pauses_before = self._gate.closings
 
-    def _attempt(self) -> Attempt:
-        return Attempt(
-            self._deployment,
-            self._exchange,
-            self._sequences,
-            self._client,
-            self._retries,
-            self._spare,
-        )
+    async def _attempt(self) -> Reply | Ending:
+        parts = self._client, self._retries, self._spare, self._suspension
+        attempt = Attempt(self._deployment, self._exchange, self._sequences, *parts)
+        try:
+            return await attempt.run()
+        finally:
+            if self._tally and (counts := attempt.counts()):
+                self._add(counts)
+
+    async def _start_over(self) -> None:
+        suspension = self._suspension
+        if suspension and (continuation := await suspension.continuation()):
+            self._exchange = self._exchange.with_body(continuation)
+            self._retries.note_suspended(suspension.rank.endpoint)
+        else:
+            self._retries.start_over()
+
+    def _add(self, counts: Counts) -> None:
+        """A retry takes the place of the attempt before it. A resume only adds to the output."""
+        seen, legs = self._seen, self._client.legs_relayed
+        if not (seen and self._legs_seen):
+            self._seen = counts
+        elif legs > self._legs_seen:
+            made = seen.completion_tokens.tokens + counts.completion_tokens.tokens
+            self._seen = seen._replace(completion_tokens=Count(made, False))
+        self._legs_seen = legs
+
+    def _report(self, is_whole: bool) -> None:
+        if not (self._tally and (seen := self._seen)):
+            return
+        # A whole reply brings its own usage, which spares us reading all the ids.
+        if not is_whole and self._legs_seen and (ids := self._client.token_counts()):
+            seen = Counts(Count(ids[0], True), seen.cached_tokens, Count(ids[1], True))
+        self._tally.note_seen(seen, self._legs_seen > 0, was_resumed=self._legs_seen > 1)
 
     def _tokenizer(self) -> Tokenizer:
         deployment, model = self._deployment, self._retries.need.model

@@ -9,12 +9,16 @@ import msgspec
 from pd_proxy.deployment import Deployment
 from pd_proxy.fleet import Fleet
 from pd_proxy.pause import Held
+from pd_proxy.request.bill import Bill, Caller
 from pd_proxy.request.choice import choose
 from pd_proxy.request.generation import Generation
 from pd_proxy.request.keep_alive import KeepAlive
 from pd_proxy.request.one_leg import OneLeg
 from pd_proxy.request.sequences import split
 from pd_proxy.request.splitting import SplitRequest
+from pd_proxy.scheduling.shares import Claim
+from pd_proxy.tenancy.tenants import Tenants
+from pd_proxy.tenancy.usage_log import UsageLog
 from proxy_core.api.events import Ending
 from proxy_core.api.route import ONE_SEQUENCE
 from proxy_core.exchange.exchange import Exchange
@@ -26,18 +30,30 @@ from proxy_core.relay.sink import StreamSink
 _NO_MODEL = (NULL, msgspec.Raw(b'""'))
 
 
-async def handle(fleet: Fleet, exchange: Exchange, sink: StreamSink) -> Reply | Ending:
+async def handle(
+    fleet: Fleet, tenants: Tenants, usage_log: UsageLog | None, exchange: Exchange, sink: StreamSink
+) -> Reply | Ending:
     """Serve one request. A stream is written to the sink, and any other reply is returned."""
-    deployment = await choose(fleet, exchange.body.model, exchange.route)
+    if not tenants.are_metered:
+        deployment = await choose(fleet, exchange.body.model, exchange.route)
+        return await _keep_alive(fleet, deployment, Caller(Claim()), exchange, sink)
+    with Bill(tenants, usage_log, exchange) as bill:
+        deployment = await bill.choose(fleet)
+        return bill.note_result(await _keep_alive(fleet, deployment, *bill.admit(deployment, sink)))
+
+
+async def _keep_alive(
+    fleet: Fleet, deployment: Deployment, caller: Caller, exchange: Exchange, sink: StreamSink
+) -> Reply | Ending:
     interval = deployment.settings.sse_keep_alive_interval
     if interval and exchange.route.generates and is_true(exchange.body, "stream"):
-        serve = functools.partial(_outlast_pauses, fleet, deployment)
+        serve = functools.partial(_outlast_pauses, fleet, deployment, caller)
         return await KeepAlive(exchange, sink, interval).run(serve)
-    return await _outlast_pauses(fleet, deployment, exchange, sink)
+    return await _outlast_pauses(fleet, deployment, caller, exchange, sink)
 
 
 async def _outlast_pauses(
-    fleet: Fleet, deployment: Deployment, exchange: Exchange, sink: StreamSink
+    fleet: Fleet, deployment: Deployment, caller: Caller, exchange: Exchange, sink: StreamSink
 ) -> Reply | Ending:
     room: float = deployment.settings.queue_size
     while True:
@@ -45,7 +61,7 @@ async def _outlast_pauses(
         with state.open_requests.counting(exchange):
             if not state.gate.is_closed:
                 try:
-                    return await _serve(deployment, exchange, sink)
+                    return await _serve(deployment, caller, exchange, sink)
                 except Held:
                     room = math.inf
             await state.gate.wait(exchange.timeline, room)
@@ -53,7 +69,9 @@ async def _outlast_pauses(
         deployment = await choose(fleet, exchange.body.model, exchange.route)
 
 
-async def _serve(deployment: Deployment, exchange: Exchange, sink: StreamSink) -> Reply | Ending:
+async def _serve(
+    deployment: Deployment, caller: Caller, exchange: Exchange, sink: StreamSink
+) -> Reply | Ending:
     catalog, route = deployment.catalog, exchange.route
     exchange = deployment.connector.sanitize(exchange)
     model = catalog.model_for(name := exchange.body.model)
@@ -63,24 +81,24 @@ async def _serve(deployment: Deployment, exchange: Exchange, sink: StreamSink) -
         exchange = exchange.with_body(exchange.body.changed({"model": model}))
     model = catalog.routed_as(model)
     if not route.generates:
-        return await OneLeg(deployment, exchange, model).run()
+        return await OneLeg(deployment, caller, exchange, model).run()
 
     route.check(exchange.body, lambda: catalog.max_model_len(model))
     sequences = route.sequences(exchange.body)
     if sequences.is_one or deployment.connector.decoder_can_prefill:
-        return await Generation(deployment, exchange, model, sequences, sink).run()
+        return await Generation(deployment, caller, exchange, model, sequences, sink).run()
     # A hand-off serves one sequence, and these decoders cannot prefill, so we split the request.
-    generate_one = functools.partial(_generate_part, deployment, model)
+    generate_one = functools.partial(_generate_part, deployment, caller, model)
     slots = min(deployment.prefillers.slots(model), deployment.decoders.slots(model))
     parts = split(exchange.body, sequences)
     return await SplitRequest(exchange, sink, generate_one).run(parts, slots)
 
 
 async def _generate_part(
-    deployment: Deployment, model: str, exchange: Exchange, sink: StreamSink
+    deployment: Deployment, caller: Caller, model: str, exchange: Exchange, sink: StreamSink
 ) -> Reply | Ending:
     # Other parts may have sent output, so the whole request cannot begin anew.
     while True:
         with contextlib.suppress(Held):
-            return await Generation(deployment, exchange, model, ONE_SEQUENCE, sink).run()
+            return await Generation(deployment, caller, exchange, model, ONE_SEQUENCE, sink).run()
         await deployment.state.gate.wait(exchange.timeline, room=math.inf)

@@ -6,8 +6,10 @@ from pd_proxy.deployment import Deployment
 from pd_proxy.failure import Failure, attributed_to
 from pd_proxy.pause import Held
 from pd_proxy.rank_headers import headers_to_reach
+from pd_proxy.request.bill import Caller
 from pd_proxy.request.retries import Retries
 from pd_proxy.scheduling.queue import Queue
+from pd_proxy.tenancy.tally import Count, Counts
 from proxy_core.api.prompt import Prompt
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.errors import ProxyError, StartOver
@@ -30,9 +32,12 @@ def queue_for_one_leg(deployment: Deployment, model: str) -> Queue:
 class OneLeg:
     """Sends the request to one engine after another, until one answers."""
 
-    def __init__(self, deployment: Deployment, exchange: Exchange, model: str) -> None:
+    def __init__(
+        self, deployment: Deployment, caller: Caller, exchange: Exchange, model: str
+    ) -> None:
         self._deployment, self._exchange = deployment, exchange
-        self._retries = Retries(deployment, exchange, model)
+        self._tally = caller.tally
+        self._retries = Retries(deployment, exchange, model, caller.claim)
 
     async def run(self) -> Reply:
         retries, gate = self._retries, self._deployment.state.gate
@@ -65,6 +70,9 @@ class OneLeg:
             rank = reservation.rank
             reply = await self._ask(rank, Patch(headers=headers_to_reach(rank, is_bound=False)))
         deployment.state.outliers.note_success(rank)
+        if self._tally:
+            seen = Counts(Count(tokens, False), Count(0, False), Count(0, True))
+            self._tally.note_seen(seen, has_output=True)
         return reply
 
     async def _ask(self, rank: Rank, patch: Patch) -> Reply:

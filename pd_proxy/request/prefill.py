@@ -51,10 +51,10 @@ class Prefill:
         can_start_over = deployment.mode is not HandoffMode.DECODE_FIRST
         if not (can_start_over and need.needs_prefiller and deployment.state.matching.is_uniform):
             need = need._replace(decoder=self._decoder.endpoint, can_start_over=can_start_over)
-        if can_start_over and deployment.state.gate.is_closed:
+        if can_start_over and not deployment.state.gate.lets_through(is_resume=bool(need.began_on)):
             raise StartOver
         demand = demand_of(prompt, self._usage.tokens, queue.pool.policy)
-        return await self._retries.reserve(queue, need, demand)
+        return await self._retries.reserve(queue, need, demand, holds=self._decoder)
 
     async def introduce(self, reservation: Reservation[Rank], facts: HandoffFacts) -> HandoffFacts:
         """Return the facts, with all that depends on which prefiller it is."""

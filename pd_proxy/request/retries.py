@@ -14,6 +14,7 @@ from pd_proxy.failure import Failure
 from pd_proxy.retry_policy import Attempts, Others, Verdict
 from pd_proxy.scheduling.matching import Need, can_exchange_kv
 from pd_proxy.scheduling.queue import Queue
+from pd_proxy.scheduling.shares import Claim
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.errors import Cause, ProxyError, StartOver, for_log
 from proxy_core.exchange.exchange import Exchange, printable
@@ -45,13 +46,19 @@ class Retries:
     """One request's failures so far, and the endpoints that it should now avoid."""
 
     def __init__(
-        self, deployment: Deployment, exchange: Exchange, model: str, pinned: Sequence[Rank] = ()
+        self,
+        deployment: Deployment,
+        exchange: Exchange,
+        model: str,
+        claim: Claim,
+        pinned: Sequence[Rank] = (),
     ) -> None:
         """A check of the cluster names the ranks that its request must use, as `pinned`."""
         self.need = Need(
             model, needs_prefiller=exchange.route.generates and deployment.needs_prefillers
         )
         self.pinned = pinned
+        self._claim = claim
         self.local_prefill_cause = ""  # why the next attempts must do without a prefiller
         self._starts = 0
         self._failed_rank: Rank | None = None
@@ -66,7 +73,9 @@ class Retries:
         # Every request adds to the budget from which retries are paid.
         deployment.retry_budget.earn()
 
-    async def reserve(self, queue: Queue, need: Need, demand: Demand) -> Reservation[Rank]:
+    async def reserve(
+        self, queue: Queue, need: Need, demand: Demand, holds: Rank | None = None
+    ) -> Reservation[Rank]:
         """Wait for a rank, on an endpoint that has not failed this request if there is one."""
         for rank in self.pinned:
             if rank.endpoint.role == queue.pool.role:
@@ -74,7 +83,7 @@ class Retries:
         started = time.monotonic()
         self._timeline.enter(QUEUE)
         try:
-            reservation = await queue.reserve(need, demand)
+            reservation = await queue.reserve(need, demand, self._claim, holds)
         finally:
             self._timeline.add(QUEUE, started, queue.pool.role)
         # `avoid` names whole endpoints, but a DP proxy's independent ranks fail one by one.
@@ -109,6 +118,12 @@ class Retries:
         if self._starts > _MOST_STARTS:
             raise ProxyError(503, str(StartOver()))
         self.need = self.need._replace(is_retry=True)
+
+    def note_suspended(self, decoder: Endpoint) -> None:
+        """That is no failure, so it uses up nothing."""
+        began_on, self._starts = self.need.began_on or decoder.builds, 0
+        self.need = self.need._replace(is_retry=True, is_suspended=True, began_on=began_on)
+        self._claim.wait_anew(time.monotonic())
 
     def note_prefilled(self, prefiller: Rank) -> None:
         self._unproven_prefiller = prefiller

@@ -31,7 +31,7 @@ def usage_of_reply(reply: bytes) -> Usage:
 class PromptUsage:
     """What the engines have said about one attempt's prompt. No I/O."""
 
-    __slots__ = ("_of_prefill", "_prompt", "_rates", "_reservation", "tokens")
+    __slots__ = ("_of_prefill", "_prompt", "_rates", "_reservation", "is_counted", "tokens")
 
     def __init__(
         self,
@@ -42,8 +42,14 @@ class PromptUsage:
     ) -> None:
         """The first true count corrects the decode rank's reservation, and teaches `rates`."""
         self.tokens = estimate  # until an engine has counted them
+        self.is_counted = False
         self._of_prefill: Usage | None = None
         self._prompt, self._reservation, self._rates = prompt, reservation, rates
+
+    @property
+    def cached_tokens(self) -> int | None:
+        """Those that the prefiller had cached, if it has said."""
+        return self._prompt.route.cached_tokens(self._of_prefill or {})
 
     def note_prefill(self, usage: Usage | None) -> None:
         """Take in what a prefiller has said so far. None means that the decoder gets no KV."""
@@ -85,7 +91,7 @@ class PromptUsage:
         if not 0 < (tokens := self._prompt.route.prompt_tokens(usage)) < _NONSENSE:
             return
         self._reservation.grow(tokens - self.tokens)
-        self.tokens = tokens
+        self.tokens, self.is_counted = tokens, True
         if self._rates:
             self._rates.learn(self._prompt, tokens)
             self._rates = None

@@ -1,5 +1,7 @@
 """One stream's way from a cut to the leg that continues it."""
 
+from typing import NamedTuple
+
 from pd_proxy.resume.allow_list import stop_strings
 from pd_proxy.resume.continuation import continuation, last_events
 from pd_proxy.resume.derender import Derenderer
@@ -11,6 +13,14 @@ from pd_proxy.resume.transcript import Checkpoint, Transcript
 from proxy_core.api.route import Route
 from proxy_core.http.body import RequestBody
 from proxy_core.vllm.token_ids import ids_of
+
+
+class Rewind(NamedTuple):
+    """A way to carry on from a cut."""
+
+    checkpoint: Checkpoint
+    plan: Plan
+    body: RequestBody
 
 
 class Resumption:
@@ -34,8 +44,11 @@ class Resumption:
         made = len(ids_of(checkpoint.notes))
         return last_events(self._request, checkpoint, made, reasoning_tokens)
 
-    async def rewind(self) -> RequestBody:
-        """Return the request that carries on from what the client has. Raises CannotResume."""
+    async def prepare(self) -> Rewind:
+        """Work out how to carry on from what the client has, and change nothing yet.
+
+        Raises CannotResume.
+        """
         if not (checkpoint := self._transcript.checkpoint()):
             raise CannotResume("we do not have the token ids of all its output")
         plan = self._last_plan_if_current(checkpoint) or await plan_resume(
@@ -45,11 +58,19 @@ class Resumption:
         if self._transcript.keeps_ids and len(output) < len(ids_of(checkpoint.notes)):
             raise CannotResume("the client has token ids whose text it has not had")
         body = continuation(self._route, self._request, checkpoint.prompt, output)
+        return Rewind(checkpoint, plan, body)
+
+    async def rewind(self) -> RequestBody:
+        """Return the request that carries on from what the client has. Raises CannotResume."""
+        checkpoint, plan, _ = rewind = await self.prepare()
         if plan.is_inside_call:
             await Derenderer(self._request, checkpoint, plan.notes, self._tokenizer).check()
-        self._transcript.rewind_to(plan.notes)
-        self._planned = checkpoint, plan
-        return body
+        return self.carry_out(rewind)
+
+    def carry_out(self, rewind: Rewind) -> RequestBody:
+        self._transcript.rewind_to(rewind.plan.notes)
+        self._planned = rewind.checkpoint, rewind.plan
+        return rewind.body
 
     def splice(self) -> Splice:
         """Return a splice for a leg that was sent the request from `rewind`."""

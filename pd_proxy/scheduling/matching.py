@@ -32,6 +32,7 @@ class Need(NamedTuple):
     patience: float = 0  # how long it waits in an outage, if longer than --outage-grace
     lengths: tuple[float, float] = (0, 0)  # of the context that a prefiller and a decoder need
     began_on: frozenset[Build] = frozenset()  # the decoder of a stream that is being resumed
+    is_suspended: bool = False  # we have cut that stream ourselves
     needs_prefiller: bool = False
     decoder: Endpoint | None = None  # the one that a prefiller must suit
     can_start_over: bool = True  # no engine has the request yet

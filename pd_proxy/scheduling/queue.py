@@ -2,28 +2,56 @@
 
 A request is bound to a rank only when that rank has room, so none waits behind a long request while
 another rank is free. Requests also wait here, for a shorter time, while the pool has no endpoint
-at all, which we call an outage.
+at all, which we call an outage. lines.py decides the order.
 """
 
 import asyncio
 import math
 import time
-from collections import Counter, OrderedDict
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
-from pd_proxy.scheduling.line import PATIENCE, Waiter, next_admitted
+from pd_proxy.scheduling.line import PATIENCE, next_admitted
+from pd_proxy.scheduling.lines import Entry, Line, Lines
 from pd_proxy.scheduling.matching import Matching, Need
-from proxy_core.endpoints.endpoint import Rank
+from pd_proxy.scheduling.shares import Claim
+from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.endpoints.pool import Pool
 from proxy_core.errors import SHUTTING_DOWN, ProxyError, StartOver
-from proxy_core.scheduling.load import EndpointLoad, Reservation
+from proxy_core.scheduling.load import BY_TOKENS, EndpointLoad, Reservation
 from proxy_core.scheduling.policy import Demand, with_room
 
 _OUTAGE_POLL = 0.05
+# Room can also come from a new reading of the gauges, and a request can become overdue.
+_TICK = 0.05
 
 
-@dataclass(eq=False, slots=True)
-class _Waiter(Waiter):
+class QueueRules(NamedTuple):
+    """The operator's settings for one queue."""
+
+    size: int = 0
+    timeout: float = 0
+    outage_grace: float = 0
+    has_tenants: bool = False
+    held_from: float = math.inf  # this priority and lower ones wait while the gauges say full
+
+
+class RoomMaker(Protocol):
+    """Something that can take a slot away from one request, for another."""
+
+    def look(self) -> None:
+        """Requests are waiting."""
+
+    def can_make_room(self, endpoints: list[Endpoint], priority: int) -> bool: ...
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Waiting(Entry):
+    """A request in this queue."""
+
+    holds: Rank | None  # the decode rank on which it keeps a slot meanwhile
     outcome: asyncio.Future[Reservation[Rank] | ProxyError] = field(default_factory=asyncio.Future)
     outage_timer: asyncio.TimerHandle | None = None  # set while no endpoint could take it
 
@@ -33,126 +61,226 @@ class Queue:
 
     def __init__(self, pool: Pool, matching: Matching) -> None:
         self.pool = pool
+        self.lines: Lines[Waiting] = Lines()
         self._matching = matching
-        self.configure(size=0, timeout=0, outage_grace=0)
+        self._rules = QueueRules()
+        self._room_maker: RoomMaker | None = None
         self._is_closed = False
-        # The next in line comes first. None of them has a rank with room.
-        self._waiting: OrderedDict[_Waiter, Need] = OrderedDict()
+        self._in_outage: set[Line[Waiting]] = set()
+        self._ticker: asyncio.TimerHandle | None = None
         pool.subscribe(self._advance)
 
-    def configure(self, size: int, timeout: float, outage_grace: float) -> None:
-        self._size, self._timeout, self._outage_grace = size, timeout, outage_grace
+    def configure(self, rules: QueueRules, room_maker: RoomMaker | None = None) -> None:
+        self._rules, self._room_maker = rules, room_maker
 
     def __len__(self) -> int:
-        return len(self._waiting)
+        return len(self.lines)
 
     def slots(self, model: str) -> float:
         """Return how many requests for the model can run at once."""
         ranks = len(self.pool.eligible_ranks(model))
         return ranks * self.pool.slots or math.inf
 
-    def waiting_by_model(self) -> Counter[str]:
-        return Counter(need.model for need in self._waiting.values())
+    def waiting(self) -> Iterator[Waiting]:
+        return (entry for line in self.lines for entry in line.entries)
 
-    async def reserve(self, need: Need, demand: Demand) -> Reservation[Rank]:
-        if endpoints := self._with_room(need):
-            return self.pool.reserve(endpoints, demand)
-        outcome = await self._wait(need, demand, is_outage=endpoints is None)
+    def waiting_by_model(self) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        for line in self.lines:
+            counts[line.need.model] += len(line.entries)
+        return counts
+
+    async def reserve(
+        self, need: Need, demand: Demand, claim: Claim, holds: Rank | None = None
+    ) -> Reservation[Rank]:
+        if self._rules.has_tenants:
+            self._advance()
+        if endpoints := self._with_room(need, claim.priority):
+            return self._admit(self._pick(endpoints, demand), demand, claim, False)
+        due = claim.since + PATIENCE * self._rules.timeout
+        entry = Waiting(demand, due, need=need, claim=claim, holds=holds)
+        outcome = await self._wait(entry, is_outage=endpoints is None)
         if isinstance(outcome, ProxyError):
             raise outcome
         return outcome
 
     async def ride_out_outage(self, need: Need) -> None:
         """For work that takes no slot: wait until some endpoint serves the model, or raise."""
-        deadline = time.monotonic() + self._outage_grace
+        deadline = time.monotonic() + self._rules.outage_grace
         while not self.pool.eligible(need.model):
             if self._is_closed or time.monotonic() >= deadline:
                 raise self.pool.outage(need.model)
             await asyncio.sleep(_OUTAGE_POLL)
 
-    def _advance(self) -> None:
-        unmet: dict[Need, bool] = {}  # True where the reason is an outage
-        for waiter, need in list(self._waiting.items()):
-            while need not in unmet and waiter in self._waiting:
-                try:
-                    endpoints = self._with_room(need)
-                except StartOver:
-                    self._answer(waiter, StartOver())
-                    break
-                if endpoints:
-                    alike = (other for other, its in self._waiting.items() if its == need)
-                    chosen = next_admitted(self.pool.policy, endpoints, alike, time.monotonic())
-                    self._answer(chosen, self.pool.reserve(endpoints, chosen.demand))
-                else:
-                    unmet[need] = endpoints is None
-            if waiter in self._waiting:
-                self._time_outage(waiter, need, unmet[need])
+    def suitable(self, need: Need) -> list[Endpoint]:
+        return self._matching.suitable(self.pool, need)
 
-    def send_back(self) -> None:
-        """Have the waiting requests start over, as far as they can."""
-        for waiter, need in list(self._waiting.items()):
-            if need.can_start_over:
-                self._answer(waiter, StartOver())
+    def admit_on(self, rank: Rank, above: float) -> bool:
+        """Give a slot that is about to be free to a request of a higher priority, if any."""
+        for line in self.lines.in_order():
+            if line.priority < above and rank.endpoint in self.suitable(line.need):
+                entry = next(line.next_up())
+                self._answer(entry, self._admit(rank, entry.demand, entry.claim, True))
+                return True
+        return False
+
+    def send_back(self, which: Callable[[Waiting], bool]) -> None:
+        """Have these requests start over, as far as they can."""
+        for entry in [one for one in self.waiting() if one.need.can_start_over and which(one)]:
+            self.send_one_back(entry)
+
+    def send_one_back(self, entry: Waiting) -> None:
+        self._answer(entry, StartOver())
 
     def close(self) -> None:
         self._is_closed = True
-        for waiter in list(self._waiting):
-            self._answer(waiter, ProxyError(503, SHUTTING_DOWN))
+        for entry in list(self.waiting()):
+            self._answer(entry, ProxyError(503, SHUTTING_DOWN))
 
-    def _with_room(self, need: Need) -> list[EndpointLoad[Rank]] | None:
+    def _advance(self) -> None:
+        stuck: set[tuple[Line[Waiting], bool]] = set()
+        while len(self.lines) and self._admit_next(stuck):
+            pass
+
+    def _admit_next(self, stuck: set[tuple[Line[Waiting], bool]]) -> bool:
+        """`stuck` has the lines that were found to have no room, in turn or out of it."""
+        now, rules = time.monotonic(), self._rules
+        overdue = self.lines.overdue(now, PATIENCE * rules.timeout) if rules.has_tenants else ()
+        turns = [(line, True) for line in overdue] + [(it, False) for it in self.lines.in_order()]
+        for line, is_overdue in (turn for turn in turns if turn not in stuck):
+            try:
+                endpoints = self._with_room(line.need, line.priority, is_overdue)
+            except StartOver:
+                for entry in list(line.entries):
+                    self.send_one_back(entry)
+                return True
+            self._note_outage(line, endpoints is None)
+            if not line.entries:
+                return True
+            if endpoints:
+                entry = next(line.next_up())
+                if not rules.has_tenants:
+                    entry = next_admitted(self.pool.policy, endpoints, line.next_up(), now)
+                rank = self._pick(endpoints, entry.demand)
+                self._answer(entry, self._admit(rank, entry.demand, entry.claim, True))
+                if is_overdue:
+                    self.lines.note_overdue_admission(now)
+                return True
+            stuck.add((line, is_overdue))
+        return False
+
+    def _with_room(
+        self, need: Need, priority: int, is_overdue: bool = False
+    ) -> list[EndpointLoad[Rank]] | None:
         """Return the endpoints with room, or None in an outage."""
-        endpoints = self._matching.suitable(self.pool, need)
-        return with_room([endpoint.load for endpoint in endpoints]) if endpoints else None
+        if not (endpoints := self.suitable(need)):
+            return None
+        loads = [endpoint.load for endpoint in endpoints]
+        if self._rules.has_tenants:
+            spare = [load for load in loads if load.spare]
+            if spare or (priority >= self._rules.held_from and not is_overdue):
+                return spare
+            # It would wait inside an engine, so it had better wait a moment for a slot here.
+            maker = self._room_maker
+            is_full = maker and all(load.is_full for load in loads) and not is_overdue
+            if maker and is_full and maker.can_make_room(endpoints, priority):
+                return []
+        return with_room(loads)
 
-    async def _wait(
-        self, need: Need, demand: Demand, is_outage: bool
-    ) -> Reservation[Rank] | ProxyError:
+    def _pick(self, endpoints: list[EndpointLoad[Rank]], demand: Demand) -> Rank:
+        rank: Rank = self.pool.policy.pick(endpoints, demand)
+        if self._rules.has_tenants and (spare := rank.endpoint_load.spare) and rank not in spare:
+            rank = min(spare, key=BY_TOKENS)
+        return rank
+
+    def _admit(
+        self, rank: Rank, demand: Demand, claim: Claim, has_waited: bool
+    ) -> Reservation[Rank]:
+        if self._rules.has_tenants:
+            self.lines.note_admission(claim, demand.tokens, has_waited)
+        return self.pool.reserve_on(rank, demand)
+
+    async def _wait(self, entry: Waiting, is_outage: bool) -> Reservation[Rank] | ProxyError:
         if self._is_closed:
             return ProxyError(503, SHUTTING_DOWN)
-        busy = f"every {self.pool.role} engine is busy"
-        if len(self._waiting) >= self._size and not (need.is_retry or is_outage):
-            return ProxyError(429, f"{busy}, and the queue is full at {self._size} requests")
-        waiter = _Waiter(demand, due=time.monotonic() + PATIENCE * self._timeout)
-        self._waiting[waiter], outcome = need, waiter.outcome
-        if need.is_retry:
-            self._waiting.move_to_end(waiter, last=False)
-        self._time_outage(waiter, need, is_outage)
-        timeout = self._timeout
+        busy, rules = f"every {self.pool.role} engine is busy", self._rules
+        if len(self.lines) >= rules.size and not (entry.need.is_retry or is_outage):
+            full = ProxyError(429, f"{busy}, and the queue is full at {rules.size} requests")
+            if not (other := self.lines.to_turn_away_for(entry.claim)):
+                return full
+            self._answer(other, full)
+        outcome, line = entry.outcome, self.lines.add(entry)
+        self._note_outage(line, is_outage)
+        if is_outage and not outcome.done():
+            self._time_outage(entry)
+        self._look_after_waiting()
         try:
-            await asyncio.wait([outcome], timeout=timeout)
-            while waiter.outage_timer and not outcome.done():
-                await asyncio.wait([outcome], timeout=timeout)
+            # A stream that we have suspended ourselves must not be lost to a timeout.
+            await asyncio.wait(
+                [outcome], timeout=None if entry.need.is_suspended else rules.timeout
+            )
+            while entry.outage_timer and not outcome.done():
+                await asyncio.wait([outcome], timeout=rules.timeout)
         except asyncio.CancelledError:
             # The client left in the very turn in which its request was given a rank.
             if outcome.done() and isinstance(reservation := outcome.result(), Reservation):
                 reservation.release()
             raise
         finally:
-            self._remove(waiter)
+            self._remove(entry)
         if not outcome.done():
-            return ProxyError(429, f"{busy}, and none had room in {timeout:g} s")
+            return ProxyError(429, f"{busy}, and none had room in {rules.timeout:g} s")
         return outcome.result()
 
-    def _time_outage(self, waiter: _Waiter, need: Need, is_outage: bool) -> None:
+    def _look_after_waiting(self) -> None:
+        if self._room_maker:
+            self._room_maker.look()
+        if len(self.lines) and not self._ticker and (self._rules.has_tenants or self._room_maker):
+            self._ticker = asyncio.get_running_loop().call_later(_TICK, self._tick)
+
+    def _tick(self) -> None:
+        self._ticker = None
+        self._advance()
+        self._look_after_waiting()
+
+    def _note_outage(self, line: Line[Waiting], is_outage: bool) -> None:
+        if is_outage == (line in self._in_outage):
+            return
+        if is_outage:
+            self._in_outage.add(line)
+        else:
+            self._in_outage.remove(line)
+        for entry in list(line.entries):
+            if is_outage:
+                self._time_outage(entry)
+            else:
+                _stop_timing(entry)
+
+    def _time_outage(self, entry: Waiting) -> None:
         def give_up() -> None:
-            self._answer(waiter, self._matching.outage(self.pool, need))
+            self._answer(entry, self._matching.outage(self.pool, need))
 
-        if is_outage and need.decoder and not need.needs_prefiller:
+        need = entry.need
+        if need.decoder and not need.needs_prefiller:
             # Its next attempt has the decoder do the prefill.
-            self._answer(waiter, StartOver())
-        elif is_outage and not waiter.outage_timer:
-            grace = max(self._outage_grace, need.patience)
-            waiter.outage_timer = asyncio.get_running_loop().call_later(grace, give_up)
-        elif waiter.outage_timer and not is_outage:
-            waiter.outage_timer.cancel()
-            waiter.outage_timer = None
+            self.send_one_back(entry)
+        elif not entry.outage_timer:
+            grace = max(self._rules.outage_grace, need.patience)
+            entry.outage_timer = asyncio.get_running_loop().call_later(grace, give_up)
 
-    def _remove(self, waiter: _Waiter) -> None:
-        self._waiting.pop(waiter, None)
-        if waiter.outage_timer:
-            waiter.outage_timer.cancel()
-            waiter.outage_timer = None
+    def _remove(self, entry: Waiting) -> None:
+        line = self.lines.line_of(entry)
+        self.lines.remove(entry)
+        if line and not line.entries:
+            self._in_outage.discard(line)
+        _stop_timing(entry)
 
-    def _answer(self, waiter: _Waiter, outcome: Reservation[Rank] | ProxyError) -> None:
-        self._remove(waiter)
-        waiter.outcome.set_result(outcome)
+    def _answer(self, entry: Waiting, outcome: Reservation[Rank] | ProxyError) -> None:
+        self._remove(entry)
+        entry.outcome.set_result(outcome)
+
+
+def _stop_timing(entry: Waiting) -> None:
+    if entry.outage_timer:
+        entry.outage_timer.cancel()
+        entry.outage_timer = None

@@ -21,6 +21,8 @@ DONE_EVENT = b"data: [DONE]\n\n"
 _ONE = msgspec.Raw(b"1")
 _ABSENT = msgspec.Raw()
 _FILLED_OBJECT = re.compile(rb'\{\s*"')
+_OBJECT = re.compile(rb"\{")
+_WITH_USAGE = msgspec.Raw(b'{"include_usage":true}')
 _FINISH = re.compile(rb'finish_reason"\s*:\s*"')
 # No model's context is shorter, so most requests need no look at the engines.
 _SHORTEST_CONTEXT = 32
@@ -73,6 +75,18 @@ class ChoicesRoute(Route):
             raise ProxyError(
                 400, f"{name}={limit} cannot be greater than max_model_len={most}.", name
             )
+
+    def asking_for_usage(self, body: RequestBody) -> RequestBody:
+        if not is_true(body, "stream"):
+            return body
+        options = body.raw("stream_options")
+        if _FILLED_OBJECT.match(options):
+            if is_true(RequestBody(bytes(options)), "include_usage"):
+                return body
+        elif options != NULL and not _OBJECT.match(options):
+            return body  # for the engine to refuse
+        # The other option, `continuous_usage_stats`, has no effect without this one.
+        return body.changed({"stream_options": _WITH_USAGE})
 
     def count_prompts(self, body: RequestBody) -> int:
         return 1

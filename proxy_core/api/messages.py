@@ -62,6 +62,7 @@ class Messages(Route):
     last_events = (b"message_stop",)
     token_event = re.compile(rb"event: ?content_block_delta\n")
     usage_wrapper = "message"
+    completion_tokens_key = "output_tokens"
 
     def error_fields(self, error: ProxyError) -> dict[str, Any]:
         return _error_fields(error)

@@ -1,7 +1,17 @@
 """Embeddings, scores and the like, which run a model over a prompt and generate nothing."""
 
-from proxy_core.api.route import Route
+import msgspec
+
+from proxy_core.api.route import Route, Usage, count_in
 from proxy_core.http.body import RequestBody
+
+
+class _Meta(msgspec.Struct):
+    billed_units: Usage = {}
+
+
+class _CohereReply(msgspec.Struct):
+    meta: _Meta
 
 
 class Pooling(Route):
@@ -11,3 +21,15 @@ class Pooling(Route):
 
     def token_limit(self, body: RequestBody) -> float:
         return 1
+
+    def usage_in(self, payload: bytes) -> tuple[Usage, bool]:
+        if usage := super().usage_in(payload)[0]:
+            return usage, False
+        try:
+            return msgspec.json.decode(payload, type=_CohereReply).meta.billed_units, False
+        except (ValueError, RecursionError):
+            return {}, False
+
+    def prompt_tokens(self, usage: Usage) -> int:
+        names = ("prompt_tokens", "total_tokens", "input_tokens")
+        return next(filter(None, (count_in(usage, name) for name in names)), 0)

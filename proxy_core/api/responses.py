@@ -87,6 +87,7 @@ class Responses(Route):
     numbers_events = True
     usage_wrapper = "response"
     prompt_tokens_key = "input_tokens"
+    completion_tokens_key = "output_tokens"
 
     def failure_events(self, error: ProxyError, request: RequestBody, sent: StreamSoFar) -> bytes:
         # The API documents the flat fields. It is the nested `error` that makes its SDKs raise.

@@ -61,6 +61,16 @@ class StreamSoFar(NamedTuple):
     identity: dict[str, object]  # what `identity_in` found in the first of them
 
 
+class _WithUsage(msgspec.Struct):
+    usage: Usage | None = None
+    choices: list[msgspec.Raw] | None = None
+    message: msgspec.Raw = msgspec.Raw()
+    response: msgspec.Raw = msgspec.Raw()
+
+
+_WITH_USAGE = msgspec.json.Decoder(_WithUsage)
+
+
 class Route:
     """What one route's JSON means. This base class is a route that runs no model."""
 
@@ -95,6 +105,7 @@ class Route:
     usage_pattern = re.compile(rb'"usage": ?\{')
     usage_wrapper: str | None = None  # the key under which an event may nest the `usage`
     prompt_tokens_key = "prompt_tokens"
+    completion_tokens_key = "completion_tokens"
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -214,6 +225,20 @@ class Route:
         return len(events)
 
     # Usage.
+
+    def asking_for_usage(self, body: RequestBody) -> RequestBody:
+        """Return a body whose stream ends with its usage. It is the same one if that does."""
+        return body
+
+    def usage_in(self, payload: bytes) -> tuple[Usage, bool]:
+        """Return the usage in a reply or an event, and whether that is all which it has to say."""
+        try:
+            said = _WITH_USAGE.decode(payload)
+            if inner := self.usage_wrapper and getattr(said, self.usage_wrapper):
+                said = _WITH_USAGE.decode(inner)
+        except (ValueError, RecursionError):
+            return {}, False
+        return said.usage or {}, bool(said.usage) and said.choices == []
 
     def prompt_tokens(self, usage: Usage) -> int:
         return count_in(usage, self.prompt_tokens_key) or 0

@@ -83,7 +83,8 @@ def defaults_of(options: Mapping[str, Option]) -> dict[str, Any]:
 
 def _from_text(option: Option, text: str) -> Any:
     if option.kind in (Kind.REPEATABLE, Kind.LIST):
-        return [option.convert(item) for item in _LIST_SEPARATOR.split(text) if item]
+        items = [text] if option.secret else _LIST_SEPARATOR.split(text)
+        return [option.convert(item) for item in items if item]
     return option.convert(text) if text else None
 
 

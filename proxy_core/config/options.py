@@ -48,6 +48,8 @@ class Option:
     # An empty variable normally means the default. If the option guards access, it is an error,
     # because an unset shell variable must not leave a port open.
     guards_access: bool = False
+    # A secret is left out of the settings' `repr`. Its variable is one value, commas and all.
+    secret: bool = False
 
 
 @dataclass(frozen=True)
@@ -93,9 +95,10 @@ class Group:
         secret: bool = False,
         guards_access: bool = False,
     ) -> Any:
-        """An option with one value. A secret is left out of the settings' `repr`."""
-        option = Option(self, Kind.SINGLE, convert, default, metavar, help, guards_access)
-        return _field(option, secret)
+        """An option with one value."""
+        return _field(
+            Option(self, Kind.SINGLE, convert, default, metavar, help, guards_access, secret)
+        )
 
     def repeatable(
         self,
@@ -104,10 +107,13 @@ class Group:
         metavar: str,
         help: str,
         *,
+        secret: bool = False,
         guards_access: bool = False,
     ) -> list[T]:
         """An option that adds one value each time it is given."""
-        option = Option(self, Kind.REPEATABLE, convert, default, metavar, help, guards_access)
+        option = Option(
+            self, Kind.REPEATABLE, convert, default, metavar, help, guards_access, secret
+        )
         field: list[T] = _field(option)
         return field
 
@@ -131,5 +137,5 @@ def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _field(option: Option, secret: bool = False) -> Any:
-    return dataclasses.field(repr=not secret, metadata={Option: option})
+def _field(option: Option) -> Any:
+    return dataclasses.field(repr=not option.secret, metadata={Option: option})

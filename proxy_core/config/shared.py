@@ -10,7 +10,7 @@ from typing import Any
 from proxy_core.config import values
 from proxy_core.config.options import Derived, Group
 from proxy_core.endpoints.spec import EndpointSpec
-from proxy_core.exchange.admission import Admission
+from proxy_core.exchange.admission import DEFAULT_TENANT, Admission
 from registry.access import ClusterKey, Network
 from registry.address import Address, parse_host
 
@@ -110,11 +110,12 @@ class _ServerSettings:
         "SECONDS",
         "longest wait for open requests to finish [after SIGTERM or SIGINT](failures.md#drain)",
     )
-    api_key: str | None = SECURITY.option(
+    api_key: list[str] = SECURITY.repeatable(
         values.client_key,
         None,
         "KEY",
-        "[key that clients must send](security.md#the-api-key) with their requests",
+        "[key that clients must send](security.md#the-api-key) with their requests. If there are "
+        "several, any of them will do",
         secret=True,
         guards_access=True,
     )
@@ -153,15 +154,18 @@ class ProxySettings(CommonSettings, _ServerSettings):
     def admission(self) -> Admission:
         return Admission(*self.admission_limits())
 
-    def admission_limits(self) -> tuple[int, int, float, str]:
+    def tenants_by_key(self) -> dict[str, str]:
+        return dict.fromkeys(self.api_key, DEFAULT_TENANT)
+
+    def admission_limits(self) -> tuple[int, int, float, dict[str, str]]:
         # However small the total, one body of the largest size must fit.
         total = max(self.max_buffered_size, self.max_body_size)
-        return self.max_body_size, total, self.request_timeout, self.api_key or ""
+        return self.max_body_size, total, self.request_timeout, self.tenants_by_key()
 
 
 def resolve_keys(given: dict[str, Any]) -> None:
     """Check the keys, and fill in the default engine key. Raises ValueError with the reason."""
-    if given.get("admin_key") and given["admin_key"] == given["api_key"]:
+    if given.get("admin_key") and given["admin_key"] in given["api_key"]:
         raise ValueError("--admin-key is the same as --api-key, which every client has")
     if given["engine_api_key"] is None:
         try:

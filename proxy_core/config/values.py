@@ -133,7 +133,7 @@ def origin(text: str) -> str:
     return text.removesuffix(":443" if text.startswith("https:") else ":80")
 
 
-def deployment_name(text: str) -> str:
+def entry_name(text: str) -> str:
     if not re.fullmatch(r"\w[\w.-]{0,62}", text):
         raise ValueError(f"{text!r} is not a name of up to 63 letters, digits, dots and dashes")
     return text

@@ -238,6 +238,8 @@ class Endpoint:
             others = [pair for sender, pair in said.by_sender.items() if sender != our_name]
             rank.set_load_of_others(*_total(others))
             rank.set_ceiling(math.inf if said.ceiling is None else said.ceiling)
+            if said.waiting:
+                rank.note_waiting(*said.waiting)
 
     def leave(self, why: str) -> None:
         """It has left its pool. Its ranks stay, because open requests are counted on them."""

@@ -70,6 +70,8 @@ class GaugeReader:
         for rank, gauges in zip(ranks, read_gauges(page, len(ranks)), strict=True):
             # Prompts nearly always wait in a prefiller, and we count those ourselves.
             rank.set_ceiling(gauges.ceiling(rank.tokens, counts_waiting=endpoint.role != "prefill"))
+            if self._has_gauges:
+                rank.note_waiting(rank.seats.reading[0] + 1, int(gauges.waiting))
         for member, work in zip(
             endpoint.members, read_work(page, len(endpoint.members)), strict=True
         ):

@@ -2,9 +2,15 @@
 
 import hashlib
 import hmac
+import secrets
+from collections.abc import Mapping
 
 from proxy_core.errors import Cause, ProxyError
 from proxy_core.http.messages import Headers, header
+
+DEFAULT_TENANT = "default"
+# With this, the time that a look-up by digest takes says nothing about any key.
+_PEPPER = secrets.token_bytes(32)
 
 
 class BodyClaim:
@@ -33,18 +39,26 @@ class Admission:
     """Checks the API key, and keeps request bodies within a budget of memory."""
 
     def __init__(
-        self, max_body: int, max_buffered: int, request_timeout: float, api_key: str = ""
+        self,
+        max_body: int,
+        max_buffered: int,
+        request_timeout: float,
+        tenants_by_key: Mapping[str, str] = {},
     ) -> None:
         self.buffered = 0
-        self.configure(max_body, max_buffered, request_timeout, api_key)
+        self.configure(max_body, max_buffered, request_timeout, tenants_by_key)
 
     def configure(
-        self, max_body: int, max_buffered: int, request_timeout: float, api_key: str
+        self,
+        max_body: int,
+        max_buffered: int,
+        request_timeout: float,
+        tenants_by_key: Mapping[str, str],
     ) -> None:
         self.request_timeout = request_timeout
         self._max_body = max_body
         self._max_buffered = max_buffered
-        self._key = api_key
+        self._tenants = {_digest(key.encode()): name for key, name in tenants_by_key.items()}
 
     def keep(self, size: int) -> BodyClaim:
         """Go on counting a body that was admitted, and that outlives its request."""
@@ -52,9 +66,14 @@ class Admission:
         claim.add(size)
         return claim
 
-    def check_key(self, headers: Headers) -> None:
-        if self._key and not has_key(headers, self._key):
-            raise ProxyError(401, "the API key is missing or wrong: send Authorization: Bearer KEY")
+    def check_key(self, headers: Headers) -> str:
+        """Return the tenant that the request's key names."""
+        if not self._tenants:
+            return DEFAULT_TENANT
+        for key in _offered(headers):
+            if tenant := self._tenants.get(_digest(key)):
+                return tenant
+        raise ProxyError(401, "the API key is missing or wrong: send Authorization: Bearer KEY")
 
     def check_size(self, size: int, more: int) -> None:
         """Check a body that will have `size` bytes, of which `more` have not been counted yet."""
@@ -66,13 +85,16 @@ class Admission:
 
 
 def has_key(headers: Headers, key: str) -> bool:
-    scheme, _, bearer = header(headers, b"authorization").partition(b" ")
-    # Anthropic's clients use a header of their own.
-    offered = (bearer.strip() * (scheme.lower() == b"bearer"), header(headers, b"x-api-key"))
     # Digests are compared, so that not even the key's length shows in the time taken.
     wanted = _digest(key.encode())
-    return sum(hmac.compare_digest(_digest(one), wanted) for one in offered) > 0
+    return sum(hmac.compare_digest(_digest(one), wanted) for one in _offered(headers)) > 0
+
+
+def _offered(headers: Headers) -> tuple[bytes, bytes]:
+    scheme, _, bearer = header(headers, b"authorization").partition(b" ")
+    # Anthropic's clients use a header of their own.
+    return bearer.strip() * (scheme.lower() == b"bearer"), header(headers, b"x-api-key")
 
 
 def _digest(key: bytes) -> bytes:
-    return hashlib.sha256(key).digest()
+    return hashlib.blake2s(key, key=_PEPPER).digest()

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import msgspec
 
 from proxy_core.api.route import Route
+from proxy_core.exchange.admission import DEFAULT_TENANT
 from proxy_core.http import messages as http
 from proxy_core.http.body import RequestBody
 from proxy_core.observe.timeline import Timeline
@@ -45,6 +46,9 @@ class Exchange(msgspec.Struct, frozen=True):
     body: RequestBody
     public_id: bytes  # in the reply and in logs: the client's X-Request-Id, or else `request_id`
     request_id: bytes  # the X-Request-Id that engines get, unless a leg's patch gives another
+    tenant: str = DEFAULT_TENANT  # whom its key names
+    # These go into its reply's head, in place of any others of the same names.
+    reply_headers: http.Headers = []
     timeline: Timeline = msgspec.field(default_factory=Timeline)
     calls: CallLog = msgspec.field(default_factory=CallLog)
 
@@ -56,6 +60,7 @@ class Exchange(msgspec.Struct, frozen=True):
         headers: http.Headers,
         body: RequestBody,
         behind_front_door: bool = False,
+        tenant: str = DEFAULT_TENANT,
     ) -> "Exchange":
         given = client_request_id(headers)
         # The id joins a request's KV to its decode, so a front door never lets a client choose it.
@@ -69,6 +74,7 @@ class Exchange(msgspec.Struct, frozen=True):
             body,
             public_id or given or request_id,
             request_id,
+            tenant,
         )
 
     def with_body(self, body: RequestBody) -> "Exchange":

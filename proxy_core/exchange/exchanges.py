@@ -24,9 +24,10 @@ Handler = Callable[[Exchange, StreamSink], Awaitable[Reply | Ending]]
 class Ticket:
     """An admitted request. Close it once, when its last byte has left."""
 
-    __slots__ = ("_exchanges", "claim")
+    __slots__ = ("_exchanges", "claim", "tenant")
 
-    def __init__(self, exchanges: "Exchanges") -> None:
+    def __init__(self, exchanges: "Exchanges", tenant: str) -> None:
+        self.tenant = tenant
         self.claim = BodyClaim(exchanges.admission)
         self._exchanges = exchanges
         exchanges.unanswered += 1
@@ -62,12 +63,12 @@ class Exchanges:
 
     def admit(self, headers: Headers) -> Ticket:
         """Call this when a request's headers have come. Raises ProxyError if it is refused."""
-        self.admission.check_key(headers)
+        tenant = self.admission.check_key(headers)
         if self.draining:
             raise ProxyError(503, DRAINING, cause=Cause.UNSENT)
         if self._shed_load:
             self._shed_load()
-        return Ticket(self)
+        return Ticket(self, tenant)
 
     async def run(self, exchange: Exchange, sink: Sink) -> None:
         result = await self._handle(exchange, sink)
@@ -93,7 +94,7 @@ class Exchanges:
             result = ProxyError.internal(error)
         finally:
             self.in_flight -= 1
-            status, outcome = _outcome(result)
+            status, outcome = outcome_of(result)
             observer.count(exchange.route, status)
             observer.note_times(exchange.route, exchange.timeline)
             _log_outcome(exchange, status, outcome)
@@ -102,7 +103,7 @@ class Exchanges:
         return result
 
 
-def _outcome(result: Reply | Ending | ProxyError | None) -> tuple[int, str]:
+def outcome_of(result: Reply | Ending | ProxyError | None) -> tuple[int, str]:
     """Return the status to count, even if a stream had begun with 200, and words for the log."""
     if result is None:
         return CLIENT_LEFT, "client left"

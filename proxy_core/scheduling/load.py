@@ -11,6 +11,8 @@ from functools import cached_property
 from operator import attrgetter
 from typing import Any, Generic, Self, TypeVar
 
+from proxy_core.scheduling.seats import Seats
+
 BY_TURN = attrgetter("last_turn")
 _BY_REQUESTS = attrgetter("requests", "last_turn")
 BY_TOKENS = attrgetter("tokens", "last_turn")
@@ -32,6 +34,7 @@ class RankLoad:
         "own_requests",
         "past_work",
         "requests",
+        "seats",
         "tokens",
         "total_requests",
     )
@@ -43,6 +46,7 @@ class RankLoad:
         # These two include what other front doors have sent.
         self.requests = self.tokens = 0
         self.ceiling = math.inf  # the tokens at which it is nearly full
+        self.seats = Seats()
         self.last_turn = 0.0  # larger for a rank that was picked more recently
         self.past_work = 0.0  # a running total in tokens, for policies that even it out
         self.cache_epoch = CacheEpoch()
@@ -65,6 +69,11 @@ class RankLoad:
 
     def set_ceiling(self, tokens: float) -> None:
         self.ceiling = tokens
+        self.endpoint_load.changed()
+
+    def note_waiting(self, reading: int, waiting: int) -> None:
+        """A reading of its gauges says that so many requests wait for room in it."""
+        self.seats.note_reading(reading, waiting, self.requests)
         self.endpoint_load.changed()
 
     def take_turn(self, number: int) -> None:
@@ -158,6 +167,18 @@ class EndpointLoad(Generic[R]):
     @cached_property
     def has_room(self) -> bool:
         return bool(self.choices) and self.choices[0].tokens < self.choices[0].ceiling
+
+    @cached_property
+    def spare(self) -> list[R]:
+        """The ranks with a free slot that would also run one more request at once."""
+        return [r for r in self.choices if r.tokens < r.ceiling and r.requests < r.seats.limit]
+
+    @cached_property
+    def is_full(self) -> bool:
+        """Whether the gauges have shown that one more request would wait in any of its ranks."""
+        return not self.spare and all(
+            rank.tokens >= rank.ceiling or rank.seats.has_been_full for rank in self.choices
+        )
 
     @cached_property
     def next_in_turn(self) -> R:

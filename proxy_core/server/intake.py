@@ -142,7 +142,7 @@ async def accept(request: Request, route: Route, exchanges: Exchanges) -> Respon
     target = route.path.encode()
     if request.query_string:
         target += b"?" + request.query_string
-    return Relayed(Exchange.of(route, target, headers, body, forwarded), exchanges)
+    return Relayed(Exchange.of(route, target, headers, body, forwarded, ticket.tenant), exchanges)
 
 
 def _checked(headers: Headers, behind_front_door: bool) -> Headers:

@@ -41,8 +41,8 @@ class Proxy(Protocol[S]):
 
     def endpoints(self) -> Iterable[Endpoint]: ...
 
-    async def models(self) -> list[dict[str, Any]]:
-        """Return the entries of /v1/models."""
+    async def models(self, tenant: str) -> list[dict[str, Any]]:
+        """Return the entries of /v1/models that the tenant may see."""
 
     async def tell_engines(self, what: control.Control) -> dict[str, str]:
         """Pass the current request on to the engines. Return each failed URL and its reason."""
@@ -80,8 +80,8 @@ def create_app(proxy: Proxy[S], incarnation: str = "") -> Quart:
             app.add_url_rule(path, path, functools.partial(relay, route), methods=["POST"])
 
     async def list_models() -> dict[str, dict[str, Any]]:
-        admission.check_key(list(request.scope["headers"]))
-        by_id = {str(model["id"]): model for model in await proxy.models()}
+        tenant = admission.check_key(list(request.scope["headers"]))
+        by_id = {str(model["id"]): model for model in await proxy.models(tenant)}
         if not by_id and (reason := why_not_serving()):
             raise ProxyError(503, reason)
         return by_id

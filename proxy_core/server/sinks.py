@@ -63,6 +63,9 @@ class HttpSink(ABC):
     async def _send_head(self, head: Head, extra: Headers) -> None:
         request_id = (REQUEST_ID, self._exchange.public_id)
         headers = [*head.headers, *extra, request_id]
+        if ours := self._exchange.reply_headers:
+            names = {name for name, _ in ours}
+            headers = [pair for pair in headers if pair[0] not in names] + ours
         await self._send({"type": "http.response.start", "status": head.status, "headers": headers})
 
     async def _send_body(self, data: bytes, more: bool) -> None:

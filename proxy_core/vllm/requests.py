@@ -1,18 +1,22 @@
 """The fields and headers that vLLM adds to the APIs' requests."""
 
+import contextlib
 import re
 from typing import Any
 
 import msgspec
 
 from proxy_core.http.body import FALSE, NULL, RAW_FIELDS, RequestBody
-from proxy_core.http.field_values import is_true
-from proxy_core.http.messages import Headers
+from proxy_core.http.field_values import is_true, whole_number
+from proxy_core.http.messages import Headers, header
 
 KvParams = dict[str, Any] | msgspec.Raw | None
 
 CACHE_SALT = "cache_salt"
 RETURN_TOKEN_IDS = "return_token_ids"
+_PRIORITY, _PRIORITY_HEADER, _LOWEST_PRIORITY = "priority", b"x-vllm-priority", 2**31 - 1
+# Before this minor version, a chat cannot be given its prompt as token ids.
+CHAT_TAKES_IDS_SINCE = 27
 _KV_PARAMS = "kv_transfer_params"
 # These make an engine dial any host that they name.
 _TRANSFER_FIELDS = (_KV_PARAMS, "ec_transfer_params")
@@ -30,6 +34,25 @@ _PARAMS = msgspec.json.Decoder(dict[str, msgspec.Raw] | None)
 def dp_rank_header(dp_rank: int | None) -> Headers:
     """Pick one of the ranks behind an engine's port. With None, the engine picks."""
     return [] if dp_rank is None else [(b"x-data-parallel-rank", b"%d" % dp_rank)]
+
+
+def priority_asked_for(headers: Headers, body: RequestBody) -> int:
+    """A lower number goes first. As in vLLM, the header wins, unless it is no number."""
+    with contextlib.suppress(ValueError):
+        return int(header(headers, _PRIORITY_HEADER))
+    with contextlib.suppress(ValueError):
+        return whole_number(body, _PRIORITY) or 0
+    return 0
+
+
+def with_priority(
+    headers: Headers, body: RequestBody, priority: int
+) -> tuple[Headers, RequestBody]:
+    """We add no field to the body, because old engines refuse one that they do not schedule by."""
+    priority = min(priority, _LOWEST_PRIORITY)
+    headers = [pair for pair in headers if pair[0] != _PRIORITY_HEADER]
+    headers.append((_PRIORITY_HEADER, b"%d" % priority))
+    return headers, body.changed({_PRIORITY: priority}) if _PRIORITY in body.fields else body
 
 
 def kv_fields(params: KvParams, body: RequestBody) -> dict[str, Any]:

@@ -37,7 +37,7 @@ def read(tmp_path):
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
 def test_a_file_is_read_however_it_was_saved(read, encoding, line_end):
     configuration = read(FILE.replace("\n", line_end).encode(encoding))
-    assert (configuration.process.port, configuration.process.api_key) == (7, "0123")
+    assert (configuration.process.port, configuration.process.api_key) == (7, ["0123"])
     assert list(configuration.deployments) == ["default", "groß", "twin", "joiners"]
     default, big, twin, joiners = configuration.deployments.values()
     assert big.decode == twin.decode == [*map(EndpointSpec.parse, ["a:1,dp=2,revision=v1", "b:2"])]
@@ -97,6 +97,15 @@ def test_the_telemetry_port_implies_no_connector_among_several(read):
         ("api-key:", "api-key: it has no value"),
         ("allow-network: []", "allow-network: it has no value"),
         ("config: other.yaml", "config: there is no such key"),
+        ("tenants:", "tenants: it has no value"),
+        ("tenants: {a: {key: s3cret}}", "tenants.a.key: there is no such key; did you mean keys?"),
+        ("tenants: {a: {priority: low}}", "tenants.a: it has no key"),
+        ("tenants: {a: {keys: s3cret}, b: {keys: s3cret}}", "also that of tenants.a"),
+        ("admin-key: s3cret\ntenants: {a: {keys: s3cret}}", "also that of --admin-key"),
+        ("tenants: {a: {key-files: none}}", "tenants.a.key-files: cannot read"),
+        ("tenants: {a: {keys: k, models: []}}", "tenants.a.models: it has no value"),
+        ("tenants: {a: {keys: k, weight: 0}}", "tenants.a.weight: "),
+        ("tenants: {a: {keys: k, priority: top}}", "tenants.a.priority: "),
         ("port:1", "with a space after"),
         ("api-key: s3cret\napi-key: s3cret", "line 2: api-key is there twice"),
         ("api-key: s3cret: x", "line 1: "),

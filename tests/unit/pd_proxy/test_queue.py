@@ -1,7 +1,8 @@
 import asyncio
 
 from pd_proxy.scheduling.matching import Matching, Need
-from pd_proxy.scheduling.queue import Queue
+from pd_proxy.scheduling.queue import Queue, QueueRules
+from pd_proxy.scheduling.shares import Claim
 from proxy_core.endpoints.pool import Pool
 from proxy_core.endpoints.spec import EndpointSpec
 from proxy_core.scheduling.policy import Demand
@@ -12,9 +13,11 @@ async def test_a_place_given_to_a_client_that_just_left_is_passed_on():
     pool = Pool("prefill", RoundRobin(), slots=1)
     pool.add(EndpointSpec.parse("a:1"), named=True).lifecycle.probe_passed()
     queue = Queue(pool, Matching(pool, pool))
-    queue.configure(size=2, timeout=10, outage_grace=0)
-    first = await queue.reserve(Need(""), Demand())
-    leaving, staying = (asyncio.create_task(queue.reserve(Need(""), Demand())) for _ in range(2))
+    queue.configure(QueueRules(size=2, timeout=10))
+    first = await queue.reserve(Need(""), Demand(), Claim())
+    leaving, staying = (
+        asyncio.create_task(queue.reserve(Need(""), Demand(), Claim())) for _ in range(2)
+    )
     await asyncio.sleep(0)
     first.release()
     leaving.cancel()

@@ -1,0 +1,144 @@
+"""Cutting a healthy stream on purpose, so that it continues later or on another rank.
+
+A stream that fails has nothing to lose, but this one has. So its continuation is worked out first,
+while its leg stays open, and any doubt leaves the stream running.
+"""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator
+
+from pd_proxy.deployment import Deployment
+from pd_proxy.request.client_stream import ClientStream
+from pd_proxy.resume.allow_list import stop_strings
+from pd_proxy.resume.plan import CannotResume
+from pd_proxy.resume.resumption import Resumption, Rewind
+from pd_proxy.resume.tokenizer import Tokenizer
+from proxy_core.api.prompt import Prompt
+from proxy_core.endpoints.endpoint import Rank
+from proxy_core.exchange.exchange import Exchange
+from proxy_core.http.body import RequestBody
+from proxy_core.scheduling.load import Reservation
+from proxy_core.vllm.probes import is_older_than
+from proxy_core.vllm.requests import CHAT_TAKES_IDS_SINCE
+from proxy_core.vllm.token_ids import Kind
+
+# After its first suspension a stream runs for this long, and twice as long after each further one.
+_FIRST_RUN = 0.5
+_REST_AFTER_DECLINING = 0.5
+_TIME_TO_PREPARE = 2.0
+_STALLED_AFTER = 1.0
+_KEEP_ALIVE = 5.0
+_POLL = 0.05
+
+
+class Suspension:
+    """One stream's side of pre-emption and of `drain --move`."""
+
+    rank: Rank  # `running_on` sets these two
+    _reservation: Reservation[Rank]
+
+    def __init__(
+        self,
+        deployment: Deployment,
+        exchange: Exchange,
+        client: ClientStream,
+        tokenizer: Tokenizer,
+        model: str,
+        priority: int,
+    ) -> None:
+        self.priority, self.model = priority, model
+        self._state = deployment.state
+        self._sends_comments = not deployment.settings.sse_keep_alive_interval
+        self._exchange, self._client, self._tokenizer = exchange, client, tokenizer
+        self._count = 0
+        self._runs_until = self._rests_until = -math.inf
+        self._continuation: RequestBody | None = None
+        self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def tokens(self) -> int:
+        return self._reservation.tokens
+
+    def is_stalled(self, now: float) -> bool:
+        return self._client.paused_at + _STALLED_AFTER <= now and now >= self._rests_until
+
+    def has_had_its_run(self, now: float) -> bool:
+        return now >= self._runs_until and now >= self._rests_until
+
+    @contextlib.contextmanager
+    def running_on(self, reservation: Reservation[Rank]) -> Iterator[None]:
+        self.close()
+        self._reservation, self.rank = reservation, reservation.rank
+        if self._count:
+            self._runs_until = time.monotonic() + _FIRST_RUN * 2 ** (self._count - 1)
+        self._state.preemptor.add(self)
+        try:
+            yield
+        finally:
+            self._state.preemptor.remove(self)
+
+    async def suspend(self, is_still_wanted: Callable[[], bool]) -> None:
+        client = self._client
+        self._rests_until = time.monotonic() + _REST_AFTER_DECLINING
+        if not self._can_be_continued():
+            self._rests_until = math.inf
+            return
+        if not client.withhold():
+            return
+        resumption = client.resumption(self._tokenizer)
+        # If this task is cancelled, the leg has ended, and has seen to the withheld events.
+        rewind = await self._prepare(resumption) if resumption else None
+        is_due = rewind and client.is_worth_cutting and not self._state.gate.is_closed
+        if not (resumption and rewind and is_due and is_still_wanted()):
+            client.stop_withholding()
+            return
+        self._continuation = resumption.carry_out(rewind)
+        self._count += 1
+        self._state.preemptor.note_suspension()
+        client.cut()
+
+    async def continuation(self) -> RequestBody | None:
+        """After a suspension, return the request that carries on, once the client reads again."""
+        body, self._continuation = self._continuation, None
+        if body:
+            while self._client.paused_at < math.inf:
+                await asyncio.sleep(_POLL)
+            self._keep_alive()
+        return body
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def _keep_alive(self) -> None:
+        self._client.keep_alive()
+        if self._sends_comments:
+            self._timer = asyncio.get_running_loop().call_later(_KEEP_ALIVE, self._keep_alive)
+
+    def _can_be_continued(self) -> bool:
+        """Rule out the chats whose next decoder would ignore the token ids that we send it."""
+        route, body = self._exchange.route, self._exchange.body
+        if not route.has_parsers:
+            return True
+        decoders = self._state.decoders.pool.serving(self.model)
+        versions = {
+            build.version for one in (self.rank.endpoint, *decoders) for build in one.builds
+        }
+        is_too_old = any(is_older_than(version, CHAT_TAKES_IDS_SINCE) for version in versions)
+        return not (is_too_old or Prompt(route, body).has_media)
+
+    async def _prepare(self, resumption: Resumption) -> Rewind | None:
+        try:
+            async with asyncio.timeout(_TIME_TO_PREPARE):
+                rewind = await resumption.prepare()
+        except (CannotResume, TimeoutError):
+            return None
+        # Stop strings make some parsers garble the text near a mark.
+        has_marks = any(note.kind is not Kind.CONTENT for note in rewind.checkpoint.notes)
+        may_be_garbled = has_marks and stop_strings(self._exchange.body)
+        is_unsafe = rewind.plan.is_inside_call or rewind.checkpoint.is_finished or may_be_garbled
+        return None if is_unsafe else rewind

@@ -1,0 +1,110 @@
+import asyncio
+
+import pytest
+
+from engine_sim.faults import Fault
+from tests.support.cluster import stat
+from tests.support.mock_engine import decoded, prefilled
+from tests.support.waiting import settled, until
+from tests.system.fleet.parts import plain, split
+from tests.system.tenants.parts import CHAT_AND_BATCH, HIGH, LOW, send, tenants, until_queued
+
+
+def prompts(engine):
+    return [request.json["prompt"] for request in engine.requests]
+
+
+async def line_up(pd, requests):
+    """Send each (tenant, prompt) once the one before it is in."""
+    sent = []
+    for tenant, prompt in requests:
+        before = (await pd.status())["in_flight"]
+        sent.append(send(pd, tenant, prompt))
+        await pd.until_status(lambda status, before=before: status["in_flight"] > before)
+    return sent
+
+
+@pytest.mark.parametrize("limit", ["max-per-rank", "max-per-prefiller"])
+async def test_a_higher_priority_goes_first_at_either_queue(rig, fleet, limit):
+    prefiller, decoder = await rig.mock(), await rig.mock(decoded)
+    pd = await fleet(split(prefiller, decoder, **{limit: 1}) | tenants(h=HIGH, n={}, l=LOW))
+    names = ["h0", "l1", "n1", "l2", "h1", "n2", "h2"]
+    sent = await line_up(pd, [(name[0], name) for name in names])
+    prefiller.answer = prefilled
+    prefilled(prefiller.requests[0])
+    await asyncio.gather(*sent)
+    assert prompts(prefiller) == ["h0", "h1", "h2", "n1", "n2", "l1", "l2"]
+
+
+async def test_a_full_queue_turns_the_lowest_priority_away(rig, fleet):
+    engine = await rig.mock()
+    pd = await fleet(plain(engine, **{"max-per-rank": 1, "queue-size": 2}) | CHAT_AND_BATCH)
+    running, older, newer = await line_up(pd, [("batch", name) for name in "abc"])
+    chat = send(pd, "chat", "d")
+    assert [(await one).status for one in (newer, send(pd, "batch"))] == [429, 429]
+    engine.answer = decoded
+    decoded(engine.requests[0])
+    await asyncio.gather(running, older, chat)
+    assert prompts(engine) == ["a", "d", "b"]
+
+
+async def test_waiting_for_a_prefiller_keeps_no_decode_slot_from_a_higher_priority(rig, fleet):
+    prefiller, decoder = await rig.mock(), await rig.mock(decoded)
+    limits = {"max-per-rank": 2, "max-per-prefiller": 1}
+    pd = await fleet(split(prefiller, decoder, **limits) | CHAT_AND_BATCH)
+    sent = await line_up(pd, [("batch", "a"), ("batch", "b"), ("chat", "c")])
+    await until_queued(pd, decoder=1, prefiller=1)
+    prefiller.answer = prefilled
+    prefilled(prefiller.requests[0])
+    assert {answer.status for answer in await asyncio.gather(*sent)} == {200}
+    assert prompts(prefiller) == ["a", "c", "b"]
+
+
+async def test_a_low_request_gets_its_turn_under_endless_high_ones(rig, fleet):
+    pd = await fleet(
+        plain(await rig.sim("decode"), **{"max-per-rank": 1, "queue-timeout": 3}) | CHAT_AND_BATCH
+    )
+
+    async def keep_chatting():
+        while True:
+            await send(pd, "chat", limit=20)
+
+    chats = [asyncio.create_task(keep_chatting()) for _ in range(4)]
+    await until_queued(pd, decoder=3)
+    assert (await send(pd, "batch")).status == 200
+    for chat in chats:
+        chat.cancel()
+
+
+async def test_tenants_share_by_weight_in_tokens_of_work(rig, fleet):
+    engine = await rig.sim("decode")
+    pd = await fleet(plain(engine, **{"max-per-rank": 1}) | tenants(a={"weight": 4}, b={}))
+    work = {"a": 0, "b": 0}
+
+    async def keep_sending(tenant, limit):
+        while sum(work.values()) < 2500:
+            answer = await send(pd, tenant, limit=limit)
+            work[tenant] += (1 + 2 * limit) * (sum(work.values()) < 2500)
+            assert answer.status == 200
+
+    await asyncio.gather(*(keep_sending(*one) for one in [("a", 20), ("b", 5)] * 3))
+    assert 3 < work["a"] / work["b"] < 5.5
+
+
+@pytest.mark.parametrize("way", ["plain", "link"])
+async def test_lower_priorities_wait_with_us_while_the_gauges_say_full(rig, fleet, way):
+    engine = await rig.sim("decode", max_num_seqs=2)
+    pd = await fleet(plain(*[engine] * (way == "plain")) | CHAT_AND_BATCH)
+    if way == "link":
+        await rig.dp("--rank", engine.address, "--heartbeat", 0.05, pd=pd)
+    await pd.until_status(lambda s: s["serving"] and "pulled_tokens" in s["members"][0])
+    engine.routes.faults.add(Fault("hang", times=2, after_tokens=1))
+    batch = [send(pd, "batch", stream=True) for _ in range(40)]
+    await pd.until_status(lambda status: status["in_flight"] == 40)
+    admitted = await settled(lambda: stat([engine], "requests")[0])
+    assert admitted <= 20
+    chat = send(pd, "chat")
+    await until(lambda: stat([engine], "requests") == [admitted + 1])
+    for one in batch[:2]:
+        one.cancel()
+    assert {answer.status for answer in await asyncio.gather(chat, *batch[2:])} == {200}

@@ -1,0 +1,174 @@
+"""The queue's order, as a state machine that is checked against a plain list."""
+
+import itertools
+import random
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from pd_proxy.scheduling.lines import ADMISSIONS_BETWEEN_OVERDUE, Entry, Lines
+from pd_proxy.scheduling.matching import Need
+from pd_proxy.scheduling.shares import Claim, Priority
+from proxy_core.scheduling.policy import Demand
+from proxy_core.scheduling.seats import Seats
+
+PATIENCE, SIZE = 10, 8
+WEIGHTS = {"a": 1, "b": 1, "c": 4}
+
+
+def entry(tenant, priority=Priority.NORMAL, tokens=10, now=0, model="m", is_retry=False, weight=0):
+    claim = Claim(tenant, priority, weight or WEIGHTS[tenant], now)
+    return Entry(Demand(tokens), now + PATIENCE, need=Need(model, is_retry=is_retry), claim=claim)
+
+
+def admit(lines, now=0):
+    """Do as the queue does when every line has room."""
+    overdue = lines.overdue(now, PATIENCE)
+    chosen = next((overdue or lines.in_order())[0].next_up())
+    lines.remove(chosen)
+    lines.note_admission(chosen.claim, chosen.demand.tokens, has_waited=True)
+    if overdue:
+        lines.note_overdue_admission(now)
+    return chosen, bool(overdue)
+
+
+class Queue(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.lines, self.waiting, self.running, self.now = Lines(), [], [], 0
+        self.in_turn_since_overdue, self.overdue_at = ADMISSIONS_BETWEEN_OVERDUE, -PATIENCE
+
+    @rule(
+        tenant=st.sampled_from(list(WEIGHTS)),
+        priority=st.sampled_from(Priority),
+        tokens=st.integers(0, 5000),
+        model=st.sampled_from("mn"),
+        is_retry=st.booleans(),
+    )
+    def arrive(self, tenant, priority, tokens, model, is_retry):
+        new = entry(tenant, priority, tokens, self.now, model, is_retry)
+        if len(self.waiting) >= SIZE and not is_retry:
+            lowest = max(
+                (e.claim.priority for e in self.waiting if not e.need.is_retry), default=-1
+            )
+            if not (other := self.lines.to_turn_away_for(new.claim)):
+                assert lowest <= priority
+                return
+            assert (other.claim.priority, other.need.is_retry) == (lowest, False)
+            assert lowest > priority or other.claim.tenant != tenant
+            self._take_out(other)
+        self.lines.add(new)
+        self.waiting.append(new)
+
+    @precondition(lambda self: self.waiting)
+    @rule(data=st.data())
+    def leave(self, data):
+        self._take_out(self.waiting[data.draw(st.integers(0, len(self.waiting) - 1))])
+
+    @precondition(lambda self: self.running)
+    @rule(prompt=st.integers(0, 5000), output=st.integers(0, 5000))
+    def finish(self, prompt, output):
+        self.running.pop(0).claim.settle(prompt, output)
+
+    @rule(seconds=st.integers(1, 8))
+    def wait(self, seconds):
+        self.now += seconds
+
+    @precondition(lambda self: self.waiting)
+    @rule()
+    def admit_one(self):
+        served = {one: share.served for line in self.lines for one, share in line.entries.items()}
+        is_any_overdue = any(one.due <= self.now for one in self.waiting)
+        may_jump = self.in_turn_since_overdue >= ADMISSIONS_BETWEEN_OVERDUE
+        may_jump |= self.now >= self.overdue_at + PATIENCE
+        chosen, was_overdue = admit(self.lines, self.now)
+
+        assert was_overdue == (is_any_overdue and may_jump)
+        line = [
+            e
+            for e in self.waiting
+            if (e.need, e.claim.priority) == (chosen.need, chosen.claim.priority)
+        ]
+        assert chosen is next(one for one in line if one.claim.tenant == chosen.claim.tenant)
+        assert served[chosen] == min(served[one] for one in line)
+        if was_overdue:
+            assert line[0].due <= self.now
+            self.in_turn_since_overdue, self.overdue_at = 0, self.now
+        else:
+            standing = {e: (e.claim.priority, not e.need.is_retry, served[e]) for e in self.waiting}
+            assert standing[chosen] == min(standing.values())
+            self.in_turn_since_overdue += 1
+        self.waiting.remove(chosen)
+        self.running.append(chosen)
+
+    @invariant()
+    def holds_just_those_that_wait(self):
+        held = [one for line in self.lines for one in line.entries]
+        assert len(self.lines) == len(held) == len(self.waiting)
+        assert set(held) == set(self.waiting)
+
+    def _take_out(self, one):
+        self.lines.remove(one)
+        self.waiting.remove(one)
+
+
+TestQueue = Queue.TestCase
+TestQueue.settings = settings(max_examples=60, stateful_step_count=50)
+
+
+def serve(lines, sizes, admissions, rng):
+    """Keep two requests of each tenant waiting, and return the work done for each."""
+    work = dict.fromkeys(sizes, 0)
+    for tenant in [*sizes] * 2:
+        lines.add(entry(tenant, tokens=sizes[tenant][0]))
+    for _ in range(admissions):
+        claim = admit(lines)[0].claim
+        prompt, cached, output = sizes[claim.tenant]
+        made = rng.randint(1, 2 * output)
+        claim.settle(prompt - cached, made)
+        work[claim.tenant] += prompt - cached + 2 * made
+        lines.add(entry(claim.tenant, tokens=prompt))
+    while len(lines):
+        admit(lines)[0].claim.settle(0, 0)
+    return work
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_work_follows_the_weights_whatever_the_requests_are_like(seed):
+    sizes = {"a": (100_000, 99_000, 50), "b": (20, 0, 900), "c": (3000, 0, 10)}
+    work = serve(Lines(), sizes, 1500, random.Random(seed))
+    assert [work[name] / work["a"] for name in "bc"] == pytest.approx([1, 4], rel=0.05)
+
+
+def test_a_tenant_that_was_idle_has_no_hoard_and_a_busy_one_no_debt():
+    lines, rng = Lines(), random.Random(0)
+    serve(lines, {"a": (100, 0, 100)}, 2000, rng)
+    work = serve(lines, dict.fromkeys("ab", (100, 0, 100)), 200, rng)
+    assert work["b"] / work["a"] == pytest.approx(1, rel=0.1)
+
+
+def test_each_overdue_priority_gets_turns_and_the_highest_keeps_most():
+    lines = Lines()
+    for priority, _ in itertools.product(Priority, range(100)):
+        lines.add(entry("a", priority))
+    order = [admit(lines, now=PATIENCE)[0].claim.priority for _ in range(80)]
+    assert [order.count(priority) for priority in Priority] == pytest.approx([60, 10, 10], abs=1)
+
+
+def test_one_tenant_cannot_keep_another_out_of_a_full_queue():
+    lines = Lines()
+    for _ in range(3):
+        lines.add(newest := entry("a"))
+    assert lines.to_turn_away_for(entry("a").claim) is None
+    assert lines.to_turn_away_for(entry("b").claim) is newest
+
+
+@pytest.mark.parametrize("capacity", [1, 10, 256])
+def test_the_limit_of_a_rank_settles_near_what_it_can_run(capacity):
+    seats, requests, history = Seats(), 0, []
+    for reading in range(1, 60):
+        seats.note_reading(reading, max(0, requests - capacity), requests)
+        history.append(requests := seats.limit)
+    assert capacity <= min(history[10:]) <= max(history[10:]) <= capacity + 3
