@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 DEV_INSTALLED := .venv/.dev-installed
 
-.PHONY: install demo test lint reference chaos fuzz test-gloo test-kubernetes test-vllm bench bench-lockstep bench-routing bench-scale bench-limits
+.PHONY: install demo test lint reference chaos fuzz test-gloo test-kubernetes test-vllm bench bench-lockstep bench-routing bench-tenants bench-scale bench-limits
 
 install: $(INSTALLED)
 
@@ -52,6 +52,9 @@ bench-lockstep: $(INSTALLED)
 
 bench-routing: $(INSTALLED)
 	$(BIN)/python -m benchmarks.routing $(ARGS)
+
+bench-tenants: $(DEV_INSTALLED)
+	$(BIN)/python -m benchmarks.tenants $(ARGS)
 
 bench-scale: $(DEV_INSTALLED)
 	$(BIN)/python -m benchmarks.scale $(ARGS)

@@ -10,6 +10,7 @@ from benchmarks.relay.events import ARGUMENTS, CONTENT, NAME, REASONING, SILENT,
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
+KEY = "bench"
 
 _WORDS = "The quick brown fox jumps over the lazy dog, and then says why. "
 _PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -42,6 +43,7 @@ class Shape:
             fields = {"messages": [{"role": "user", "content": prompt}], "max_tokens": tokens}
         body = json.dumps({"model": "bench", **fields, "stream": True, **self.fields}).encode()
         head = f"POST {self.path} HTTP/1.1\r\nhost: bench\r\ncontent-type: application/json\r\n"
+        head += f"authorization: Bearer {KEY}\r\n"
         return head.encode() + b"content-length: %d\r\n\r\n" % len(body) + body
 
 

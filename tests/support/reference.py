@@ -11,9 +11,12 @@ from dp_proxy import settings as dp
 from lockstep_cli import cli
 from pd_proxy import old_flags
 from pd_proxy import settings as pd
+from pd_proxy.tenancy.settings import TenantSettings
 from proxy_core.config.help import markdown_table, sentence
+from proxy_core.config.options import options_of
 
 PAGE = Path(__file__).parents[2] / "docs" / "reference.md"
+PAGES = (PAGE, PAGE.with_name("tenants.md"))
 _BLOCK = re.compile(r"(<!-- generated: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 _CODE = re.compile(r"--[a-z-]+|\$\w+|/status")
 
@@ -42,10 +45,17 @@ def _tables():
         "deadlines": markdown_table(deadlines),
         "dp-proxy": markdown_table(_without(of_dp, both)),
         "lockstep join": markdown_table(_in_help_order(subcommand("join").get_default("flags"))),
+        "tenants": _of_keys(markdown_table(options_of(TenantSettings))),
         "lockstep status": _argparse_table(subcommand("status")),
         "lockstep check": _argparse_table(subcommand("check")),
         "lockstep drain": _argparse_table(subcommand("drain")),
     }
+
+
+def _of_keys(table):
+    """Turn a table of flags into one of the config file's keys."""
+    table = re.sub(r"`--([a-z-]+)[^`]*`(?= \|)", r"`\1`", table).replace("| Flag |", "| Key |")
+    return table.replace(" You can repeat this flag.", "")
 
 
 def _in_help_order(flags):
@@ -68,4 +78,5 @@ def _argparse_table(parser):
 
 
 if __name__ == "__main__":
-    PAGE.write_text(regenerate(PAGE.read_text()))
+    for page in PAGES:
+        page.write_text(regenerate(page.read_text()))

@@ -34,7 +34,7 @@ def listed(text):
 
 
 def test_the_tables_of_flags_are_up_to_date():
-    text = reference.PAGE.read_text()
+    text = "".join(page.read_text() for page in reference.PAGES)
     assert text == reference.regenerate(text), "docs/reference.md is stale: run `make reference`"
 
 

@@ -1,11 +1,14 @@
 import asyncio
 import json
+import random
 
 import pytest
 
 from engine_sim.faults import Fault
+from engine_sim.oracle import right_reply
 from lockstep_cli import cli
 from lockstep_cli.operate import drain
+from tests.support.chats import Seen
 from tests.support.cluster import start_cluster, stat
 from tests.support.mock_engine import decoded
 from tests.support.replies import (
@@ -18,8 +21,10 @@ from tests.support.replies import (
 )
 from tests.support.rig import CHAT, COMPLETIONS, MESSAGES
 from tests.support.waiting import settled, until
+from tests.system.failures.test_resume_agents import EVERY_CUT, USAGE, two_calls
 from tests.system.fleet.parts import all_up, plain, split
-from tests.system.tenants.parts import CHAT_AND_BATCH, log_lines, send, until_tokens
+from tests.system.simulator.agents import THINKS, TOOLS, chat
+from tests.system.tenants.parts import CHAT_AND_BATCH, key, log_lines, send, until_tokens
 
 COMMENT = b": keep-alive\n\n"
 PREEMPT = {"preempt": True, "max-per-rank": 1} | CHAT_AND_BATCH
@@ -170,11 +175,11 @@ async def test_a_pause_lets_a_suspended_stream_finish(rig, fleet):
     decoder.routes.faults.add(Fault("hang", after_tokens=5))
     batch = send(pd, "batch", "a", 20, True)
     await until_tokens([decoder], 5)
-    chat = send(pd, "chat", "b", 300, True)
+    urgent = send(pd, "chat", "b", 300, True)
     await pd.until_status(lambda status: status["tenants"][1]["suspended"])
     assert (await pd.post(b"", "/pause")).status == 200
     assert without_comments(await batch).texts == [right_text("a", 20)]
-    assert (await chat).texts == [right_text("b", 300)]
+    assert (await urgent).texts == [right_text("b", 300)]
     await pd.post(b"", "/resume")
 
 
@@ -211,3 +216,29 @@ async def test_the_last_decoders_streams_are_not_moved(rig):
         {"instances": cluster.decoders[0].address, "move": True}, "/instances/drain"
     )
     assert (await stream).texts == [right_text("a", 300)]
+
+
+@pytest.mark.parametrize("parser", ["streaming", "trimming", "buffering"])
+@pytest.mark.parametrize("fields", [TOOLS, {"stop": ["zz z"]}], ids=["tools", "stops"])
+async def test_an_agents_stream_is_whole_wherever_it_is_asked_to_give_way(
+    rig, fleet, parser, fields
+):
+    engine = await rig.sim("decode", parser=parser, version="0.32")
+    pd = await fleet(plain(engine) | PREEMPT | {"max-per-rank": 1})
+    body = two_calls(parser, **THINKS) if fields is TOOLS else chat(**THINKS, **fields)
+    body |= USAGE
+    right = right_reply(CHAT, body, engine.config)
+    cuts = range(2, len(right.token_ids))
+    for cut in cuts if EVERY_CUT else [4, *random.Random(0).sample(cuts, 4)]:
+        # In its reasoning it must give way, or else it would hang.
+        kind = "hang" if cut == 4 and fields is TOOLS else "delay"
+        engine.routes.faults.add(Fault(kind, after_events=cut, seconds=0.15))
+        before = stat([engine], "requests")[0]
+        batch = pd.posting(body, CHAT, key("batch"))
+        await until(lambda before=before: stat([engine], "requests")[0] > before)
+        await settled(lambda: stat([engine], "tokens"), samples=5)
+        assert (await send(pd, "chat", limit=1)).status == 200
+        seen = Seen(without_comments(await batch))
+        assert seen.error is None
+        seen.check(right)
+    assert (await suspensions(pd) > 0) == (fields is TOOLS)

@@ -1,0 +1,1 @@
+"""What priorities, weights and pre-emption gain, and what they cost."""
