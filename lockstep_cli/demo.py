@@ -24,6 +24,7 @@ _NODES, _RANKS, _PREFILLERS = 2, 4, 2
 _USUAL_PORT = 10001
 _TOKENS = 12
 _REQUEST_SECONDS = 30
+_BEARER = f"Bearer {traffic.CHAT_KEY}"  # a proxy without tenants asks for no key, and takes any
 
 _INTRODUCTION = """\
 Run a whole cluster on loopback until Ctrl-C, and show how a request passes
@@ -31,6 +32,10 @@ through it. The engines are simulated, so no GPU is needed.
 
 Example:
   lockstep demo --traffic"""
+
+_TRAFFIC = """\
+Two tenants are sending requests. `batch` fills every slot, and its streams are
+suspended whenever `chat`, which has the higher priority, needs one."""
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +45,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--once", action="store_true", help="send sample requests, check the answers, and exit"
     )
     mode.add_argument(
-        "--traffic", action="store_true", help="keep a few varied requests running until Ctrl-C"
+        "--traffic",
+        action="store_true",
+        help="keep the requests of two tenants running until Ctrl-C: chats, and batch work that "
+        "gives way to them",
     )
     parser.add_argument(
         "--port",
@@ -57,7 +65,7 @@ async def run(arguments: argparse.Namespace) -> None:
     port = arguments.port or (0 if arguments.once else _USUAL_PORT)
     try:
         async with LocalCluster() as cluster:
-            front_door = await _demonstrate(cluster, port, arguments.once)
+            front_door = await _demonstrate(cluster, port, arguments.once, arguments.traffic)
             if not arguments.once:
                 await _stay_up(cluster, front_door, arguments.traffic)
     except asyncio.CancelledError:
@@ -66,13 +74,13 @@ async def run(arguments: argparse.Namespace) -> None:
     _say("\nEvery process has stopped.")
 
 
-async def _demonstrate(cluster: LocalCluster, port: int, once: bool) -> Service:
+async def _demonstrate(cluster: LocalCluster, port: int, once: bool, has_tenants: bool) -> Service:
     _say(
         f"Starting a PD proxy, {_NODES} DP proxies, {_PREFILLERS} prefillers and "
         f"{_NODES} groups of {_RANKS} decode ranks.\n"
         "The proxies are real. The engines are SIMULATED, and their text means nothing."
     )
-    front_door = cluster.pd_proxy(port=port)
+    front_door = cluster.pd_proxy(*(_tenant_flags(cluster) if has_tenants else ()), port=port)
     cluster.simulated_prefillers(front_door, _PREFILLERS)
     nodes = [cluster.simulated_node(front_door, _RANKS) for _ in range(_NODES)]
     await cluster.wait_until(
@@ -88,17 +96,24 @@ async def _demonstrate(cluster: LocalCluster, port: int, once: bool) -> Service:
         )
         _say(f"\n{len(prompts)} more requests at once, half of them streamed: every answer right.")
     example = {"messages": [{"role": "user", "content": "Hello"}], "stream": True}
+    key = f"-H 'Authorization: {_BEARER}' " if has_tenants else ""
     _say(
         f"\n{'Without --once the cluster stays up, for' if once else 'Try it yourself'}:\n\n"
-        f"  curl {front_door.url}/v1/chat/completions -d '{json.dumps(example)}'\n"
+        f"  curl {front_door.url}/v1/chat/completions {key}-d '{json.dumps(example)}'\n"
         f"  {_own_command()} status {front_door.address} --watch\n\n"
         f"The live page {'would be' if once else 'is'} at {front_door.url}/"
     )
     return front_door
 
 
+def _tenant_flags(cluster: LocalCluster) -> tuple[object, ...]:
+    config = cluster.directory / "pd-proxy.yaml"
+    config.write_text(json.dumps(traffic.CONFIG, indent=2))
+    return "--config", config
+
+
 async def _stay_up(cluster: LocalCluster, door: Service, busy: bool) -> None:
-    _say("Sample traffic is running." if busy else "With --traffic it has more to show.")
+    _say(_TRAFFIC if busy else "With --traffic it has more to show.")
     _say(f"\nLogs are in {cluster.directory} until Ctrl-C stops everything.")
     sending = asyncio.create_task(traffic.keep_sending(cluster.http, door.url)) if busy else None
     try:
@@ -148,10 +163,11 @@ async def _show_one_request(cluster: LocalCluster, door: Service, nodes: list[Se
 async def _complete(cluster: LocalCluster, door: Service, prompt: str, stream: bool) -> str:
     """Send a completion, check its text against the simulator's known answer, and return it."""
     body = {"prompt": prompt, "max_tokens": _TOKENS, "stream": stream}
+    headers = {"Authorization": _BEARER}
     try:
         async with (
             asyncio.timeout(_REQUEST_SECONDS),
-            cluster.http.post(f"{door.url}/v1/completions", json=body) as response,
+            cluster.http.post(f"{door.url}/v1/completions", json=body, headers=headers) as response,
         ):
             reply = await response.text()
     except (aiohttp.ClientError, TimeoutError) as error:

@@ -11,6 +11,7 @@ from rich.tree import Tree
 
 from lockstep_cli.operate.findings import Notice, findings, slowness
 from lockstep_cli.operate.sections import Section, sections_of
+from lockstep_cli.operate.tenants import draw_tenants
 from lockstep_cli.operate.text import counted, duration, printable, some
 from proxy_core.status import (
     DpStatus,
@@ -19,6 +20,7 @@ from proxy_core.status import (
     PdStatus,
     Percentiles,
     RankStatus,
+    Recovery,
 )
 
 # A larger tree would not fit on a screen, so it is folded to the parts that need attention.
@@ -50,6 +52,8 @@ def draw(status: PdStatus | DpStatus, where: str, everything: bool) -> Group:
     parts: list[RenderableType] = [*_summary(status, where)]
     if notices := findings(status, sections, everything):
         parts += [Text(), *(line for notice in notices for line in _lines(notice))]
+    if isinstance(status, PdStatus) and status.tenants:
+        parts += [Text(), *draw_tenants(status.tenants, everything)]
     for section in sections:
         parts += [Text(), *_heading(section), _Members(status, section, everything).tree()]
     return Group(*parts)
@@ -78,6 +82,14 @@ def _summary(status: PdStatus | DpStatus, where: str) -> Iterator[Text]:
         yield _figure("per token", _spread(recent.per_token_ms))
     if isinstance(status, PdStatus) and status.oldest_request:
         yield _oldest(status.oldest_request)
+    if isinstance(status, PdStatus) and (status.tenants or status.recovery.suspensions):
+        yield _recovery(status.recovery)
+
+
+def _recovery(counts: Recovery) -> Text:
+    retries = f"{counts.retries:,} {'retry' if counts.retries == 1 else 'retries'}"
+    streams = f"{counted(counts.resumes, 'resume')}, {counted(counts.suspensions, 'suspension')}"
+    return _figure("since start", f"{retries}, {streams}")
 
 
 def _lines(notice: Notice) -> Iterator[Text]:

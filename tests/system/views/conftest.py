@@ -5,8 +5,10 @@ import pytest
 import yaml
 import zmq
 
+from engine_sim.faults import Fault
 from lockstep_cli import cli
 from tests.support.waiting import until
+from tests.system.tenants.parts import HIGH, LOW, send, tenants, until_tokens
 
 HOSTILE = "[bold]a[/oops] :smile: <img src=x onerror=alert(1)> \x1b[2J\x9b\u202e\nz"
 
@@ -106,6 +108,29 @@ async def fleet(rig, tmp_path):
     await pd.post(path="/resume")
     assert (await held).status == 200
     await pd.stop()  # the rig would wait for the KV that nobody has pulled
+
+
+@pytest.fixture
+async def pd_with_tenants(rig, tmp_path):
+    """A chat has finished, and another has suspended a batch stream. `batch` has met its limit."""
+    engine = await rig.sim("decode", connector="none")
+    config = {"connector": "none", "decode": [engine.address], "preempt": True, "max-per-rank": 1}
+    config |= tenants(batch=LOW | {"weight": 2.5, "max-concurrent": 1}, chat=HIGH)
+    (path := tmp_path / "lockstep.yaml").write_text(yaml.safe_dump(config))
+    pd = await rig.pd("--config", path)
+    await pd.until_serving()
+    assert (await send(pd, "chat", "a b c", 5)).status == 200
+    for _ in range(2):
+        engine.routes.faults.add(Fault("hang", after_tokens=2))
+    held = [send(pd, "batch", "d", 60, stream=True)]
+    await until_tokens([engine], 7)
+    held.append(send(pd, "chat", "e", 60, stream=True))
+    await pd.until_status(lambda status: any(one["suspended"] for one in status["tenants"]))
+    assert (await send(pd, "batch")).status == 429
+    yield pd
+    for request in held:
+        request.cancel()
+    await asyncio.wait(held)
 
 
 @pytest.fixture

@@ -1,4 +1,5 @@
 import asyncio
+import json
 import re
 import signal
 import sys
@@ -9,7 +10,7 @@ from tests.support.rig import CHAT, COMPLETIONS, Client
 from tests.support.waiting import settled, until
 
 
-async def test_the_demo_names_its_page_and_keeps_traffic_running():
+async def test_the_demo_names_its_page_and_a_key_and_its_chats_suspend_its_batch():
     async with LocalCluster() as cluster:
         command = (sys.executable, "-m", "lockstep_cli", "demo", "--traffic", "--port", free_port())
         demo = cluster.start("demo", command, env={"TMPDIR": str(cluster.directory)})
@@ -18,23 +19,30 @@ async def test_the_demo_names_its_page_and_keeps_traffic_running():
         door = Client(cluster.http, int(port))
         assert f" status {door.address} --watch" in demo.log.read_text()
         assert b"<title>Lockstep" in (await door.get("/")).body
-        # The demo's own sample makes two of these: a prefill and a decode.
-        await door.until_status(lambda status: sum(m["requests"] for m in status["members"]) >= 6)
+        status = await door.until_status(lambda status: status["recovery"]["suspensions"])
+        priorities = {tenant["name"]: tenant["priority"] for tenant in status["tenants"]}
+        assert priorities == {"chat": "high", "batch": "low"}
+        [(key, body)] = re.findall(
+            r"curl .* -H 'Authorization: (.*)' -d '(.*)'", demo.log.read_text()
+        )
+        body = json.loads(body) | {"max_tokens": 2}
+        assert (await door.post(body, CHAT, {"authorization": key})).status == 200
         demo.process.send_signal(signal.SIGINT)
         assert await asyncio.to_thread(demo.process.wait, 30) == 0
         assert demo.log.read_text().endswith("\nEvery process has stopped.\n")
 
 
 async def test_traffic_is_bounded_and_varied_and_outlasts_failures(rig, monkeypatch):
-    monkeypatch.setattr(traffic, "_REQUESTS_PER_SECOND", 1000)
+    monkeypatch.setattr(traffic, "_CHATS_PER_SECOND", 1000)
+    monkeypatch.setattr(traffic, "_SECONDS_BETWEEN_JOBS", 0.01)
     door = await rig.mock()
     sending = asyncio.create_task(traffic.keep_sending(rig.http, f"http://{door.address}"))
-    await until(lambda: len(door.requests) >= 12)
-    assert await settled(lambda: len(door.requests)) == 12
+    await until(lambda: len(door.requests) >= 14)
+    assert await settled(lambda: len(door.requests)) == 14
     door.answer = lambda request: request.reply(b"", 503)
     for request in door.requests:
         request.cut()
-    await until(lambda: len(door.requests) > 100)
+    await until(lambda: sum(request.target == CHAT for request in door.requests) > 100)
     sending.cancel()
     await asyncio.wait([sending])
     assert {request.target for request in door.requests} == {CHAT, COMPLETIONS}

@@ -8,7 +8,7 @@ from playwright.async_api import async_playwright, expect
 
 from tests.support.cluster import start_cluster
 from tests.support.waiting import until
-from tests.system.views import large_cluster, mixed_fleet
+from tests.system.views import large_cluster, many_tenants, mixed_fleet
 from tests.system.views.conftest import HOSTILE
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
@@ -170,4 +170,36 @@ async def test_a_large_cluster_has_its_trouble_first_even_in_a_narrow_window(rig
     assert (len(names), names[:2]) == (128, [large_cluster.OUT, large_cluster.SLOW])
     await expect(page.get_by_text("down: connection refused")).to_be_visible()
     assert await page.evaluate("document.documentElement.scrollWidth") <= 360
+    await page.unroute_all(behavior="ignoreErrors")
+
+
+async def test_tenants_and_a_suspension(pd_with_tenants, visit):
+    page = await visit(pd_with_tenants)
+    chat, batch = (page.locator(".tenant").nth(at).locator("td:not(.filler)") for at in (0, 1))
+    none = "\N{EN DASH}"
+    await expect(chat).to_have_text(f"chat high 1 1 0 0 {none} simulated 3 0 5 {none}".split())
+    await expect(batch).to_have_text(["batch", "low", "2.5", "1", "1", "1", "concurrent 1"])
+    await expect(page.locator(".recovery")).to_have_text("0 retries · 0 resumes · 1 suspension")
+    await expect(page.locator("#fold")).to_have_count(0)
+
+
+async def test_many_tenants_are_folded_and_a_stuck_usage_log_is_told(rig, visit):
+    pd = await rig.pd()
+    page = await visit(pd)
+    await expect(page.locator(".door")).to_be_visible()
+    await expect(page.locator(".tenants, .recovery")).to_have_count(0)
+    status = await pd.status() | many_tenants.status()
+    await page.route("**/status*", lambda route: route.fulfill(json=status))
+    await expect(page.locator(".tenant .name")).to_have_text(many_tenants.BUSIEST)
+    await expect(page.locator(".rest")).to_have_text(many_tenants.REST)
+    await expect(page.locator("li span")).to_have_text(many_tenants.NOTICES)
+    folded = page.locator("tr", has_text="3 more models").locator("td:not(.filler)")
+    await expect(folded).to_have_text(["3 more models", *many_tenants.MORE_MODELS[1:]])
+    await expect(page.locator("main b")).to_have_count(0)
+    for width in (1050, 360):
+        await page.set_viewport_size({"width": width, "height": 800})
+        assert await page.evaluate("document.documentElement.scrollWidth") <= width
+    for button, count in (("Show all", 1000), ("Show the busiest", 8)):
+        await page.locator("#fold", has_text=button).click()
+        await expect(page.locator(".tenant")).to_have_count(count)
     await page.unroute_all(behavior="ignoreErrors")

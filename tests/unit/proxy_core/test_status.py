@@ -14,11 +14,14 @@ from proxy_core.status import (
     DpStatus,
     Finding,
     MemberStatus,
+    ModelUsage,
     PdStatus,
     Phases,
     RankStatus,
     Recent,
+    Recovery,
     Status,
+    TenantStatus,
     decode_status,
 )
 
@@ -61,6 +64,9 @@ def quoted(text):
         ("finding", keys(Finding)),
         ("recent", keys(Recent)),
         ("phases", keys(Phases)),
+        ("recovery", keys(Recovery)),
+        ("tenant", keys(TenantStatus)),
+        ("usage", keys(ModelUsage) | {"length"}),  # a tenant's `usage` is a list
         ("member", keys(MemberStatus)),
         ("one", keys(MemberStatus)),
         ("rank", keys(RankStatus) | {"name"}),  # the page adds the name itself

@@ -1,0 +1,79 @@
+"""Draws a PD proxy's tenants as two tables: their requests, and their tokens. No I/O."""
+
+import heapq
+from collections.abc import Iterator, Sequence
+
+from rich.text import Text
+
+from lockstep_cli.operate.text import counted, printable
+from proxy_core.status import ModelUsage, TenantStatus
+
+# pd_proxy/page.html folds and orders them in the same way.
+_MOST_TENANTS = 8
+_MOST_MODELS = 3
+_PRIORITIES = {"high": 0, "normal": 1, "low": 2}
+_WIDEST_NAME = 32
+
+_REQUESTS = ("tenant", "priority", "weight", "open", "queued", "suspended", "refused, by limit")
+_TOKENS = ("tenant", "model", "requests", "prompt", "cached", "completion", "estimated")
+
+
+def draw_tenants(tenants: Sequence[TenantStatus], everything: bool) -> Iterator[Text]:
+    shown = list(tenants) if everything else heapq.nlargest(_MOST_TENANTS, tenants, key=_business)
+    # Not by how busy they are, or the rows would change places under --watch.
+    shown.sort(key=lambda tenant: (_PRIORITIES.get(tenant.priority, 1), tenant.name))
+    note = f"  {len(tenants):,}; refusals and tokens are totals since the proxy started"
+    yield Text.assemble(("Tenants", "bold"), (note, "dim"))
+    yield from _table(_REQUESTS, [_requests(tenant) for tenant in shown], figures=range(2, 6))
+    names = {tenant.name for tenant in shown}
+    if rest := [tenant for tenant in tenants if tenant.name not in names]:
+        busy, queued = sum(one.in_flight for one in rest), sum(one.queued for one in rest)
+        refused = sum(sum(one.limited.values()) for one in rest)
+        how = f"{busy:,} open, {queued:,} queued and {refused:,} refused"
+        yield Text(f"  {len(rest):,} more, with {how}; --all shows them", "dim")
+    if rows := [row for tenant in shown for row in _tokens(tenant, everything)]:
+        yield Text()
+        yield from _table(_TOKENS, rows, figures=range(2, 7))
+
+
+def _size(usage: ModelUsage) -> int:
+    return usage.prompt_tokens + usage.completion_tokens
+
+
+def _business(tenant: TenantStatus) -> tuple[int, int, int]:
+    return tenant.in_flight, sum(map(_size, tenant.usage)), sum(tenant.limited.values())
+
+
+def _requests(tenant: TenantStatus) -> list[str]:
+    counts = (f"{count:,}" for count in (tenant.in_flight, tenant.queued, tenant.suspended))
+    refused = ", ".join(f"{limit} {count:,}" for limit, count in tenant.limited.items() if count)
+    return [tenant.name, tenant.priority, f"{tenant.weight:g}", *counts, refused or "-"]
+
+
+def _tokens(tenant: TenantStatus, everything: bool) -> Iterator[list[str]]:
+    models = sorted(tenant.usage, key=_size, reverse=True)
+    rows = [(usage.model, [usage]) for usage in models]
+    if not everything and len(models) > _MOST_MODELS:
+        rest = models[_MOST_MODELS - 1 :]
+        rows[_MOST_MODELS - 1 :] = [(counted(len(rest), "more model"), rest)]
+    for model, usages in rows:
+        *counts, estimated = map(sum, zip(*map(_counts, usages), strict=True))
+        mark = f"~{estimated:,}" if estimated else "-"
+        yield [tenant.name, model, *(f"{count:,}" for count in counts), mark]
+
+
+def _counts(usage: ModelUsage) -> tuple[int, ...]:
+    tokens = usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens
+    return usage.requests, *tokens, usage.estimated_tokens
+
+
+def _table(heads: Sequence[str], rows: list[list[str]], figures: range) -> Iterator[Text]:
+    """Pad by hand, because rich's own table takes seconds for a thousand tenants."""
+    lines = [heads, *([printable(cell) for cell in row] for row in rows)]
+    widths = [min(max(map(len, column)), _WIDEST_NAME) for column in zip(*lines, strict=True)]
+    for line in lines:
+        cells = (
+            cell.rjust(widths[at]) if at in figures else cell.ljust(widths[at])
+            for at, cell in enumerate(line)
+        )
+        yield Text("  ".join(["", *cells]).rstrip(), "dim" if line is heads else "")
