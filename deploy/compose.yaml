@@ -14,7 +14,10 @@ services:
     build: *build
     command: pd-proxy --config /etc/lockstep/pd-proxy.yaml
     # Mount the directory. A mounted file would stay the old one after an editor has replaced it.
-    volumes: ["./compose:/etc/lockstep:ro"]
+    volumes:
+      - ./compose:/etc/lockstep:ro
+      # The tenants' key files, which user 10001 must be able to read.
+      # - /etc/lockstep/keys:/keys:ro
     # The proxy has no API key, so its port is published only on loopback.
     ports: ["127.0.0.1:10001:10001"]
     healthcheck:

@@ -6,3 +6,7 @@ decode-policy: least-tokens
 sse-keep-alive-interval: 15
 # Keep this below `stop_grace_period` in compose.yaml.
 drain-timeout: 30
+# Tenants: see docs/tenants.md. Mount their key files as compose.yaml shows.
+# tenants:
+#   chat: {key-files: [/keys/chat], priority: high}
+#   batch: {key-files: [/keys/batch], priority: low}

@@ -13,3 +13,7 @@ data:
     # Keep this below the read timeout of whatever stands in front of the proxy.
     sse-keep-alive-interval: 15
     log-format: json
+    # Tenants: see docs/tenants.md. Each entry of the Secret `tenant-keys` is a file beside this one.
+    # tenants:
+    #   chat: {key-files: [chat], priority: high}
+    #   batch: {key-files: [batch], priority: low}

@@ -84,7 +84,12 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
       volumes:
-        - {name: config, configMap: {name: front-door}}
+        # The kubelet replaces a volume's files together, so the reloader notices new keys too.
+        - name: config
+          projected:
+            sources:
+              - configMap: {name: front-door}
+              - secret: {name: tenant-keys, optional: true}
         - {name: scripts, configMap: {name: reloader}}
         - {name: state, emptyDir: {}}
 ---

@@ -1,4 +1,4 @@
-"""Reloads the pod's PD proxy whenever the kubelet replaces its config file.
+"""Reloads the pod's PD proxy whenever the kubelet replaces its config file or a key file.
 
 Usage: reloader.py FILE PORT
 

@@ -288,3 +288,46 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: a, phase: hand_off}
             exp_annotations: {summary: "A request at a is 12m 0s old, and is still in the phase hand_off. `lockstep status` gives its id."}
+
+  - name: a usage log that piles up, one that is stuck without traffic, a busy one and a short outage
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_usage_log_unwritten_lines{job="lockstep-pd", instance="full"}', values: 0+600x10}
+      - {series: 'lockstep_requests_total{job="lockstep-pd", instance="full", outcome="ok"}', values: 0+600x10}
+      - {series: 'lockstep_usage_log_unwritten_lines{job="lockstep-pd", instance="quiet"}', values: 3x10}
+      - {series: 'lockstep_requests_total{job="lockstep-pd", instance="quiet", outcome="ok"}', values: 3x10}
+      - {series: 'lockstep_usage_log_unwritten_lines{job="lockstep-pd", instance="busy"}', values: 500x10}
+      - {series: 'lockstep_requests_total{job="lockstep-pd", instance="busy", outcome="ok"}', values: 0+120000x10}
+      - {series: 'lockstep_usage_log_unwritten_lines{job="lockstep-pd", instance="mended"}', values: 0+600x4 0x5}
+      - {series: 'lockstep_requests_total{job="lockstep-pd", instance="mended", outcome="ok"}', values: 0+600x10}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: LockstepUsageLogStuck}
+      - eval_time: 8m
+        alertname: LockstepUsageLogStuck
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: full}
+            exp_annotations: {summary: "full is not writing its usage log, and a restart would lose the lines that wait in memory. Its log gives the error."}
+          - exp_labels: {severity: warning, instance: quiet}
+            exp_annotations: {summary: "quiet is not writing its usage log, and a restart would lose the lines that wait in memory. Its log gives the error."}
+
+  - name: a usage log that drops lines for a while
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_usage_log_dropped_lines_total{job="lockstep-pd", instance="a"}', values: 0x3 40x20}
+    alert_rule_test:
+      - {eval_time: 3m, alertname: LockstepUsageLogDrops}
+      - eval_time: 5m
+        alertname: LockstepUsageLogDrops
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a}
+            exp_annotations: {summary: "a is dropping lines of its usage log, because too many wait to be written."}
+      - {eval_time: 20m, alertname: LockstepUsageLogDrops}
+
+  - name: a tenant at its own limit is no overload
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_requests_total{job="lockstep-pd", outcome="ok"}', values: 0+600x15}
+      - {series: 'lockstep_requests_total{job="lockstep-pd", outcome="overloaded"}', values: 0+600x15}
+      - {series: 'lockstep_tenant_limited_total{job="lockstep-pd", tenant="batch", limit="tokens"}', values: 0+600x15}
+    alert_rule_test:
+      - {eval_time: 12m, alertname: LockstepOverloaded}

@@ -53,14 +53,35 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests are failing, even after retries."
 
+      # A tenant that meets its own limit also gets a 429, but that is no overload.
       - alert: LockstepOverloaded
         expr: |
-          sum(rate(lockstep_requests_total{job="lockstep-pd", outcome="overloaded"}[5m]))
+          (sum(rate(lockstep_requests_total{job="lockstep-pd", outcome="overloaded"}[5m]))
+            - (sum(rate(lockstep_tenant_limited_total{job="lockstep-pd"}[5m])) or vector(0)))
             / sum(rate(lockstep_requests_total{job="lockstep-pd"}[5m])) > 0.02
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests get a 429 because the proxy or the engines are overloaded."
+
+  - name: lockstep-usage
+    rules:
+      # A log that is well also has the lines of the last moment in memory, so this allows for 10 s
+      # of requests.
+      - alert: LockstepUsageLogStuck
+        expr: |
+          max by (instance) (lockstep_usage_log_unwritten_lines{job="lockstep-pd"})
+            > 10 * sum by (instance) (rate(lockstep_requests_total{job="lockstep-pd"}[5m]))
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is not writing its usage log, and a restart would lose the lines that wait in memory. Its log gives the error."
+
+      - alert: LockstepUsageLogDrops
+        expr: sum by (instance) (increase(lockstep_usage_log_dropped_lines_total{job="lockstep-pd"}[10m])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} is dropping lines of its usage log, because too many wait to be written."
 
   - name: lockstep-members
     rules:

@@ -6,3 +6,7 @@ prefill-policy: prefix
 decode-policy: least-tokens
 # Keep this below the read timeout of whatever stands in front of the proxy.
 sse-keep-alive-interval: 15
+# Tenants: see docs/tenants.md. To let the proxy read their key files, see pd-proxy.service.
+# tenants:
+#   chat: {key-files: [keys/chat], priority: high}
+#   batch: {key-files: [keys/batch], priority: low}

@@ -105,15 +105,20 @@ def kubernetes():
     return launches
 
 
+def sources_of(volume):
+    return volume["projected"]["sources"] if "projected" in volume else [volume]
+
+
 def _mounted_files(pod, container):
     config_maps = {name: each["data"] for name, each in manifests("ConfigMap").items()}
     for each in read_yaml(DEPLOY / "kubernetes" / "kustomization.yaml")["configMapGenerator"]:
         paths = (DEPLOY / "kubernetes" / name for name in each.get("files", ()))
         config_maps[each["name"]] = {path.name: path.read_text() for path in paths}
     volumes = {
-        volume["name"]: config_maps[volume["configMap"]["name"]]
+        volume["name"]: config_maps[source["configMap"]["name"]]
         for volume in pod["volumes"]
-        if "configMap" in volume
+        for source in sources_of(volume)
+        if "configMap" in source
     }
     return {
         f"{mount['mountPath']}/{name}": text

@@ -46,7 +46,7 @@ def test_the_proxies_fit_their_engines(launch):
 
     assert (pd.prefill_policy, pd.decode_policy) == ("prefix", "barrier")
     assert "--enable-prefix-caching" in prefiller.argv
-    assert pd.engine_api_key == dp.api_key == prefiller.env["VLLM_API_KEY"]
+    assert [pd.engine_api_key] == dp.api_key == [prefiller.env["VLLM_API_KEY"]]
     assert {address.port for address in (*dp.pd_proxy, *join.proxy)} == {pd.register_port}
     assert join.engine.address.port == int(value(prefiller, "--port"))
     assert [spec.address.authority for spec in dp.rank] == [

@@ -31,8 +31,8 @@ def test_kustomize_builds_every_manifest_with_tagged_images():
             assert ":" in container["image"]
             for source in container.get("envFrom", ()):
                 assert ("ConfigMap", source["configMapRef"]["name"]) in names
-        for volume in pod["spec"]["volumes"]:
-            assert "configMap" not in volume or ("ConfigMap", volume["configMap"]["name"]) in names
+        for source in (it for one in pod["spec"]["volumes"] for it in launches.sources_of(one)):
+            assert "configMap" not in source or ("ConfigMap", source["configMap"]["name"]) in names
 
 
 def test_the_kubelet_can_update_the_config_file_in_place():
@@ -40,6 +40,11 @@ def test_the_kubelet_can_update_the_config_file_in_place():
     for container in containers(PODS["front-door"]).values():
         for mount in container["volumeMounts"]:
             assert not mount.keys() & {"subPath", "subPathExpr"}
+
+
+def test_the_tenants_keys_are_optional_and_in_the_volume_that_the_reloader_watches():
+    [volume] = [one for one in PODS["front-door"]["spec"]["volumes"] if one["name"] == "config"]
+    assert {"secret": {"name": "tenant-keys", "optional": True}} in launches.sources_of(volume)
 
 
 def test_an_engine_gives_its_peers_the_pod_s_own_address():

@@ -28,9 +28,10 @@ SELECTOR = re.compile(r"(?<![\w:])((?:lockstep|process)_\w+)(?:\{([^}]*)\})?")
 class Watched:
     """Proxies with keys, and one decode node that works and one that does not."""
 
-    async def start(self, rig):
+    async def start(self, rig, usage_log):
         keys = ("--api-key", API_KEY, "--admin-key", ADMIN_KEY)
-        self.pd = await rig.pd(*keys, "--engine-api-key", API_KEY)
+        # The usage log makes the proxy count for the tenant `default`.
+        self.pd = await rig.pd(*keys, "--engine-api-key", API_KEY, "--usage-log", usage_log)
         prefiller = await rig.sim("prefill", pd_proxy=self.pd.register)
         node = await rig.dp(*keys, pd=self.pd)
         collective = Collective(2, 0.002)
@@ -63,7 +64,7 @@ async def watched(tmp_path):
     # Not the `rig` fixture, which reads /status without a key.
     async with Rig(tmp_path) as rig:
         watched = Watched()
-        await watched.start(rig)
+        await watched.start(rig, tmp_path / "usage.jsonl")
         yield watched
 
 

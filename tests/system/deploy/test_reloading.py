@@ -1,6 +1,8 @@
 """Each runner's way of reloading, tried on a front door that starts as that runner starts it."""
 
 import os
+import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,7 +16,7 @@ from lockstep_cli.local_cluster import free_port
 from tests.support.rig import Client
 from tests.support.waiting import until
 from tests.system.deploy import launches
-from tests.system.deploy.files import needs
+from tests.system.deploy.files import ROOT, needs
 
 CONFIG = "/etc/lockstep/pd-proxy.yaml"
 MISTAKE, CURE = "conector: nixl\n", "did you mean connector?"
@@ -32,6 +34,7 @@ class Machine:
 
     def start(self, argv, env):
         program = Path(sys.executable).with_name(argv[0])
+        env = env | {"PYTHONPATH": str(ROOT)}  # the script may be that of another clone
         with self.log.open("a") as log:
             process = subprocess.Popen([program, *argv[1:]], env=env, stdout=log, stderr=log)
         self._stack.enter_context(process)
@@ -73,21 +76,23 @@ class Machine:
         draft.write_text(text)
         draft.replace(self.config)
 
-    def project(self, version, text):
-        """Update the file in the steps that the kubelet takes for a ConfigMap's volume."""
+    def project(self, version, text, **secret):
+        """Update the files in the steps that the kubelet takes for a projected volume."""
         volume = self.config.parent
         data, new_data, directory = volume / "..data", volume / "..data_tmp", volume / version
         old = data.resolve() if data.exists() else None
         directory.mkdir()
-        (directory / self.config.name).write_text(text)
+        files = {self.config.name: text, **secret}
+        for name, content in files.items():
+            (directory / name).write_text(content)
         new_data.symlink_to(version)
         new_data.replace(data)
+        for name in files:
+            if not (volume / name).is_symlink():
+                (volume / name).unlink(missing_ok=True)
+                (volume / name).symlink_to(f"..data/{name}")
         if old:
-            (old / self.config.name).unlink()
-            old.rmdir()
-        else:
-            self.config.unlink()
-            self.config.symlink_to(f"..data/{self.config.name}")
+            shutil.rmtree(old)
 
 
 @pytest.fixture
@@ -126,6 +131,17 @@ async def test_a_pod_follows_its_config_map(machine):
     await machine.until_logged("..4/pd-proxy.yaml: 200")
     await machine.until_deployed("mended")
     assert await machine.reloads() == {"reloads": 3, "error": "", "needs_restart": []}
+
+    # The file's own example of tenants, and then a change to the Secret alone.
+    with_tenants = re.sub(r"(?m)^# (tenants:|  )", r"\1", proxy.files[CONFIG])
+    machine.project("..5", proxy.files[CONFIG], chat="old", batch="other")
+    for version, key in (("..6", "old"), ("..7", "new")):
+        machine.project(version, with_tenants, chat=key, batch="other")
+        await machine.until_logged(f"{version}/pd-proxy.yaml: 200")
+    for key, is_refused in (("old", True), ("new", False)):
+        headers = {"Authorization": f"Bearer {key}"}
+        answer = await machine.front_door.ask("GET", "/v1/models", headers=headers)
+        assert (answer.status == 401) == is_refused
 
     reloader.terminate()
     assert reloader.wait(10) == 0
