@@ -51,8 +51,8 @@ class Loads:
             for rank in endpoint.ranks:
                 if rank.ceiling < math.inf:
                     fields[rank.name]["ceiling"] = round(rank.ceiling)
-                if rank.seats.reading[0]:
-                    fields[rank.name]["waiting"] = rank.seats.reading
+                if rank.seats.reading.number:
+                    fields[rank.name]["gauges"] = rank.seats.reading
                 if counts := endpoint.prompt_tokens.get(rank.name):
                     fields[rank.name]["prompt_tokens"] = tuple(counts)
         for reservation, sender in self._senders.items():

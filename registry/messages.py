@@ -97,8 +97,8 @@ class LoadReport(msgspec.Struct, omit_defaults=True):
     by_sender: dict[str, tuple[_Count, _Count]] = {}  # each sender's open requests and tokens
     # The prompt tokens whose KV the rank has pulled, and those that it has computed, if it says.
     prompt_tokens: tuple[_Count, _Count] | None = None
-    # The number of the latest reading of its gauges, and the requests that waited in it then.
-    waiting: tuple[_Count, _Count] | None = None
+    # The number of the latest reading of its gauges, and the requests that waited and ran then.
+    gauges: tuple[_Count, _Count, _Count] | None = None
     # The remaining fields are only for display.
     reason: str = ""
     busy_steps: _Count = 0

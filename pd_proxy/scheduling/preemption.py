@@ -122,7 +122,7 @@ class Preemptor:
             s for s in self._stalled if s.rank.endpoint in endpoints and s not in self._asked
         ]
         choices = stalled or self._below(endpoints, priority, now)
-        return min(choices, key=lambda one: (-one.priority, one.tokens), default=None)
+        return min(choices, key=_loss, default=None)
 
     def _below(
         self, endpoints: Collection[Endpoint], priority: int, now: float
@@ -144,3 +144,9 @@ class Preemptor:
 
         self._asked[stream] = spawn(stream.suspend(is_still_wanted))
         self._asked[stream].add_done_callback(forget)
+
+
+def _loss(stream: Suspendable) -> tuple[int, bool, int]:
+    # Where requests may be waiting inside the engine, one of those would take the freed seat.
+    is_overfull = stream.rank.requests > stream.rank.seats.when_full
+    return -stream.priority, is_overfull, stream.tokens

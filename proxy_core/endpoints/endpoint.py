@@ -11,6 +11,7 @@ from proxy_core.endpoints.lifecycle import Lifecycle, State
 from proxy_core.endpoints.spec import EndpointSpec
 from proxy_core.endpoints.stats import MemberStats
 from proxy_core.scheduling.load import EndpointLoad, RankLoad
+from proxy_core.scheduling.seats import Reading
 from proxy_core.vllm.gauges import PromptTokens
 from proxy_core.vllm.probes import is_older_than
 from registry.address import Address
@@ -238,8 +239,8 @@ class Endpoint:
             others = [pair for sender, pair in said.by_sender.items() if sender != our_name]
             rank.set_load_of_others(*_total(others))
             rank.set_ceiling(math.inf if said.ceiling is None else said.ceiling)
-            if said.waiting:
-                rank.note_waiting(*said.waiting)
+            if said.gauges:
+                rank.note_reading(Reading(*said.gauges))
 
     def leave(self, why: str) -> None:
         """It has left its pool. Its ranks stay, because open requests are counted on them."""

@@ -5,6 +5,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from proxy_core.endpoints.endpoint import Endpoint
+from proxy_core.scheduling.seats import Reading
 from proxy_core.tasks import spawn
 from proxy_core.vllm.gauges import has_gauges, is_asleep, read_gauges, read_prompt_tokens, read_work
 
@@ -71,7 +72,8 @@ class GaugeReader:
             # Prompts nearly always wait in a prefiller, and we count those ourselves.
             rank.set_ceiling(gauges.ceiling(rank.tokens, counts_waiting=endpoint.role != "prefill"))
             if self._has_gauges:
-                rank.note_waiting(rank.seats.reading[0] + 1, int(gauges.waiting))
+                number = rank.seats.reading.number + 1
+                rank.note_reading(Reading(number, int(gauges.waiting), int(gauges.running)))
         for member, work in zip(
             endpoint.members, read_work(page, len(endpoint.members)), strict=True
         ):

@@ -7,15 +7,28 @@ at each rank.
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from operator import attrgetter
 from typing import Any, Generic, Self, TypeVar
 
-from proxy_core.scheduling.seats import Seats
+from proxy_core.scheduling.seats import Reading, Seats
 
 BY_TURN = attrgetter("last_turn")
 _BY_REQUESTS = attrgetter("requests", "last_turn")
 BY_TOKENS = attrgetter("tokens", "last_turn")
+
+
+T = TypeVar("T")
+
+
+class _cached(Generic[T]):
+    """Like `cached_property`, which before Python 3.12 takes a lock that doubles its cost."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute, self._name = compute, compute.__name__
+
+    def __get__(self, load: object, _: object = None) -> T:
+        value = load.__dict__[self._name] = self._compute(load)
+        return value
 
 
 class CacheEpoch:
@@ -71,9 +84,8 @@ class RankLoad:
         self.ceiling = tokens
         self.endpoint_load.changed()
 
-    def note_waiting(self, reading: int, waiting: int) -> None:
-        """A reading of its gauges says that so many requests wait for room in it."""
-        self.seats.note_reading(reading, waiting, self.requests)
+    def note_reading(self, reading: Reading) -> None:
+        self.seats.note_reading(reading, self.requests)
         self.endpoint_load.changed()
 
     def take_turn(self, number: int) -> None:
@@ -158,37 +170,37 @@ class EndpointLoad(Generic[R]):
         self.__dict__.clear()
         self.group.__dict__.clear()
 
-    @cached_property
+    @_cached
     def choices(self) -> list[R]:
         """The ranks with a free slot. Those that are nearly full count only if all are."""
         free = [rank for rank in self.ranks if rank.own_requests < self.slots]
         return [rank for rank in free if rank.tokens < rank.ceiling] or free
 
-    @cached_property
+    @_cached
     def has_room(self) -> bool:
         return bool(self.choices) and self.choices[0].tokens < self.choices[0].ceiling
 
-    @cached_property
+    @_cached
     def spare(self) -> list[R]:
         """The ranks with a free slot that would also run one more request at once."""
         return [r for r in self.choices if r.tokens < r.ceiling and r.requests < r.seats.limit]
 
-    @cached_property
+    @_cached
     def is_full(self) -> bool:
         """Whether the gauges have shown that one more request would wait in any of its ranks."""
         return not self.spare and all(
             rank.tokens >= rank.ceiling or rank.seats.has_been_full for rank in self.choices
         )
 
-    @cached_property
+    @_cached
     def next_in_turn(self) -> R:
         return min(self.choices, key=BY_TURN)
 
-    @cached_property
+    @_cached
     def fewest_requests(self) -> R:
         return min(self.choices, key=_BY_REQUESTS)
 
-    @cached_property
+    @_cached
     def fewest_tokens(self) -> R:
         return min(self.choices, key=BY_TOKENS)
 
@@ -201,11 +213,11 @@ class GroupLoad:
     def __init__(self) -> None:
         self.endpoints: list[EndpointLoad[Any]] = []
 
-    @cached_property
+    @_cached
     def heaviest(self) -> int:
         """The tokens on its heaviest rank."""
         return int(max([rank.tokens for one in self.endpoints for rank in one.ranks]))
 
-    @cached_property
+    @_cached
     def streams(self) -> int:
         return sum([rank.requests for one in self.endpoints for rank in one.ranks])

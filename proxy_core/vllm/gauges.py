@@ -10,7 +10,8 @@ NEARLY_FULL = 0.9
 _MANY_WAITING = 4
 _MOST_TOKENS = 2**40
 _SERIES = re.compile(
-    rb"\nvllm:(num_requests_waiting(?:_by_reason)?|(?:kv|gpu)_cache_usage_perc|cache_config_info)"
+    rb"\nvllm:(num_requests_(?:running|waiting(?:_by_reason)?)"
+    rb"|(?:kv|gpu)_cache_usage_perc|cache_config_info)"
     rb"(?:\{(.*)\})? ([-+.\deE]+)"
 )
 _WORK = re.compile(
@@ -28,6 +29,7 @@ class Gauges(NamedTuple):
     waiting: float = 0
     kv_use: float = 0
     kv_capacity: float = 0  # in tokens; 0 if the engine does not say
+    running: float = 0
 
     def ceiling(self, tokens: int, counts_waiting: bool) -> float:
         """Return the token count at which the rank is nearly full, if we count `tokens` now."""
@@ -102,6 +104,7 @@ def read_gauges(page: bytes, ranks: int) -> list[Gauges]:
             ),
             found[rank, b"kv_cache_usage_perc"],
             found[rank, b"cache_config_info"],
+            found[rank, b"num_requests_running"],
         )
         for rank in range(ranks)
     ]

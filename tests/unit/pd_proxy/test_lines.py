@@ -12,7 +12,7 @@ from pd_proxy.scheduling.lines import ADMISSIONS_BETWEEN_OVERDUE, Entry, Lines
 from pd_proxy.scheduling.matching import Need
 from pd_proxy.scheduling.shares import Claim, Priority
 from proxy_core.scheduling.policy import Demand
-from proxy_core.scheduling.seats import Seats
+from proxy_core.scheduling.seats import Reading, Seats
 
 PATIENCE, SIZE = 10, 8
 WEIGHTS = {"a": 1, "b": 1, "c": 4}
@@ -165,10 +165,25 @@ def test_one_tenant_cannot_keep_another_out_of_a_full_queue():
     assert lines.to_turn_away_for(entry("b").claim) is newest
 
 
-@pytest.mark.parametrize("capacity", [1, 10, 256])
-def test_the_limit_of_a_rank_settles_near_what_it_can_run(capacity):
+def limits(capacities):
+    """The limit after each reading of a rank that always has as many requests as it may."""
+    random.seed(len(capacities))
     seats, requests, history = Seats(), 0, []
-    for reading in range(1, 60):
-        seats.note_reading(reading, max(0, requests - capacity), requests)
+    for number, capacity in enumerate(capacities, 1):
+        running = min(requests, capacity)
+        seats.note_reading(Reading(number, requests - running, running), requests)
         history.append(requests := seats.limit)
-    assert capacity <= min(history[10:]) <= max(history[10:]) <= capacity + 3
+    return history
+
+
+@pytest.mark.parametrize("capacity", [1, 10, 256])
+def test_the_limit_of_a_rank_settles_at_what_it_can_run(capacity):
+    settled = limits([capacity] * 200)[20:]
+    assert capacity <= min(settled) <= max(settled) <= capacity + 1
+    assert settled.count(capacity) > 0.85 * len(settled)
+
+
+def test_the_limit_follows_a_rank_that_can_run_more_and_then_fewer():
+    history = limits([10] * 100 + [200] * 80 + [50] * 10)
+    assert 200 <= history[179] <= 201
+    assert 50 <= history[-1] <= 51
