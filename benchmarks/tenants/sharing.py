@@ -88,7 +88,7 @@ async def _running(config: dict[str, object], *workers: tuple[str, _Shape]) -> A
 
 
 async def _chat_beside(
-    config: dict[str, object], batch_streams: int
+    config: dict[str, object], batch_streams: int, delay: float = 0
 ) -> tuple[list[float], float, str]:
     tenants = {
         "chat": {"keys": "chat", "priority": "high"},
@@ -97,6 +97,7 @@ async def _chat_beside(
     async with _running(
         {"tenants": tenants} | config, *[("batch", _BATCH)] * batch_streams
     ) as load:
+        await asyncio.sleep(delay)
         arrivals, sent, before = random.Random(1), [], load.tokens
         end = time.monotonic() + _SECONDS
         while time.monotonic() < end:
@@ -109,11 +110,12 @@ async def _chat_beside(
 
 
 async def chats() -> None:
-    cases: dict[str, tuple[dict[str, object], int]] = {
-        "An empty cluster": ({}, 0),
-        "`--max-per-rank`": ({**_EXACT}, 2 * _SLOTS),
-        "`--max-per-rank --preempt`": (_EXACT | {"preempt": True}, 2 * _SLOTS),
-        "`--preempt`, by the gauges alone": ({"preempt": True}, 2 * _SLOTS),
+    cases: dict[str, tuple[dict[str, object], int, float]] = {
+        "An empty cluster": ({}, 0, 0),
+        "`--max-per-rank`": ({**_EXACT}, 2 * _SLOTS, 0),
+        "`--max-per-rank --preempt`": (_EXACT | {"preempt": True}, 2 * _SLOTS, 0),
+        "`--preempt`, while the limit is being learnt": ({"preempt": True}, 2 * _SLOTS, 0),
+        "`--preempt`, from 40 s later": ({"preempt": True}, 2 * _SLOTS, _SECONDS),
     }
     results = {name: await _chat_beside(*case) for name, case in cases.items()}
     empty, without = list(results.values())[:2]

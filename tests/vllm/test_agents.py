@@ -1,6 +1,7 @@
 """Streams that vLLM's own reasoning and tool parsers write, cut and resumed."""
 
 import asyncio
+import json
 import os
 import signal
 import subprocess
@@ -98,6 +99,27 @@ async def test_a_cut_anywhere_gives_the_same_reply(engines, body, flags):
         await asyncio.gather(*(cut_at(cuts[start::6]) for start in range(6)))
         assert {cut: got for cut, got in outcomes.items() if got != expected} == {}
         assert gate.stopped == len(cuts)
+
+
+async def test_a_suspended_stream_equals_an_undisturbed_one(engines):
+    tenants = {"chat": {"keys": "a", "priority": "high"}, "batch": {"keys": "b", "priority": "low"}}
+    async with LocalCluster() as cluster, Gate(cluster.http, engines.decoder) as gate:
+        (config := cluster.directory / "lockstep.yaml").write_text(json.dumps({"tenants": tenants}))
+        members = ("--prefill", engines.prefiller.address, "--decode", gate.address)
+        pd = cluster.pd_proxy(*members, "--config", config, "--preempt", "--max-per-rank", 1)
+        await cluster.wait_until(pd)
+        front_door = Client(cluster.http, pd.port)
+        direct = Client(cluster.http, engines.decoder.port)
+        # The gate holds each stream at an event in its reasoning or its content, and never cuts it.
+        stops = [(ABOUT, 4), (ABOUT, 12), (ABOUT, 32), (WEATHER, 8)]
+        for count, (body, at) in enumerate(stops, 1):
+            batch = front_door.posting(body | stopped_after(at), CHAT, headers={"x-api-key": "b"})
+            await until(lambda count=count: gate.stopped == count, seconds=120)
+            urgent = await front_door.post(ABOUT, CHAT, headers={"x-api-key": "a"})
+            assert whole(Seen(urgent)) == whole(Seen(await direct.post(ABOUT, CHAT)))
+            assert whole(Seen(await batch)) == whole(Seen(await direct.post(body, CHAT)))
+        recovery = (await front_door.status())["recovery"]
+        assert (recovery["suspensions"], recovery["resumes"]) == (len(stops), 0)
 
 
 async def test_a_decoder_is_killed_in_reasoning_before_a_call_and_inside_one(engines, model):
