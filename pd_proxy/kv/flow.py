@@ -43,10 +43,11 @@ class KvFlow:
 
     def note_sent(self, rank: Rank, to_compute: int) -> None:
         node = rank.endpoint
-        if node not in self._sent:
-            self._sent[node], self._since[node] = defaultdict(_Sent), {}
+        if (sent := self._sent.get(node)) is None:
+            sent = self._sent[node] = defaultdict(_Sent)
+            self._since[node] = {}
             self._look_at(node, 0, math.inf)
-        self._sent[node][_key(rank)].to_compute += to_compute
+        sent[_key(rank)].to_compute += to_compute
 
     def note_handoff(self, decoder: Rank) -> None:
         """A decoder has answered a request whose KV it should have pulled."""

@@ -1,7 +1,5 @@
 """The loop that retries and resumes a request until its client has a whole reply, or an error."""
 
-import functools
-
 from pd_proxy.deployment import Deployment
 from pd_proxy.failure import Failure
 from pd_proxy.kv.release import SpareKv
@@ -9,12 +7,11 @@ from pd_proxy.pause import Held
 from pd_proxy.request.attempt import Attempt
 from pd_proxy.request.bill import Caller
 from pd_proxy.request.client_stream import ClientStream
-from pd_proxy.request.one_leg import queue_for_one_leg
+from pd_proxy.request.one_leg import tokenizer_of
 from pd_proxy.request.retries import Retries
 from pd_proxy.request.suspension import Suspension
 from pd_proxy.resume.allow_list import is_resumable
 from pd_proxy.resume.plan import CannotResume
-from pd_proxy.resume.tokenizer import Tokenizer
 from pd_proxy.tenancy.tally import Count, Counts
 from proxy_core.api.events import Ending
 from proxy_core.api.route import Sequences
@@ -53,7 +50,7 @@ class Generation:
         self._suspension = None
         if resumable:
             self._suspension = Suspension(
-                deployment, exchange, self._client, self._tokenizer(), model, caller.claim.priority
+                deployment, exchange, self._client, model, caller.claim.priority
             )
         self._tally = caller.tally
         self._seen: Counts | None = None
@@ -81,7 +78,9 @@ class Generation:
                     goes_on = await retries.may_retry(failure)
                 elif self._gate.closings != self._pauses_before:
                     raise ProxyError(503, f"{_PAUSED}: {failure}")
-                elif await client.finish_if_complete(self._tokenizer()):
+                elif await client.finish_if_complete(
+                    tokenizer_of(self._deployment, retries.need.model)
+                ):
                     await retries.blame(failure)
                     return Ending.DONE
                 else:
@@ -139,12 +138,6 @@ class Generation:
         if not is_whole and self._legs_seen and (ids := self._client.token_counts()):
             seen = Counts(Count(ids[0], True), seen.cached_tokens, Count(ids[1], True))
         self._tally.note_seen(seen, self._legs_seen > 0, was_resumed=self._legs_seen > 1)
-
-    def _tokenizer(self) -> Tokenizer:
-        deployment, model = self._deployment, self._retries.need.model
-        queues = deployment.prefillers, deployment.decoders
-        first = functools.partial(queue_for_one_leg, deployment, model)
-        return Tokenizer(first, queues, deployment.upstream, model)
 
     async def _rewind(self, cut: Failure) -> bool:
         """Make the next attempt carry on from what the client has. Return False if it cannot."""

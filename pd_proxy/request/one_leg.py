@@ -1,5 +1,6 @@
 """A request that generates nothing, so that one engine answers it, such as an embedding."""
 
+import functools
 import random
 
 from pd_proxy.deployment import Deployment
@@ -8,6 +9,7 @@ from pd_proxy.pause import Held
 from pd_proxy.rank_headers import headers_to_reach
 from pd_proxy.request.bill import Caller
 from pd_proxy.request.retries import Retries
+from pd_proxy.resume.tokenizer import Tokenizer
 from pd_proxy.scheduling.queue import Queue
 from pd_proxy.tenancy.tally import Count, Counts
 from proxy_core.api.prompt import Prompt
@@ -27,6 +29,11 @@ def queue_for_one_leg(deployment: Deployment, model: str) -> Queue:
         return prefillers
     is_missed = deployment.needs_prefillers and not decoders.pool.eligible(model)
     return prefillers if is_missed else decoders
+
+
+def tokenizer_of(deployment: Deployment, model: str) -> Tokenizer:
+    best = functools.partial(queue_for_one_leg, deployment, model)
+    return Tokenizer(best, (deployment.prefillers, deployment.decoders), deployment.upstream, model)
 
 
 class OneLeg:

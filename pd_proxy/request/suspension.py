@@ -5,17 +5,17 @@ while its leg stays open, and any doubt leaves the stream running.
 """
 
 import asyncio
-import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from typing import Self
 
 from pd_proxy.deployment import Deployment
 from pd_proxy.request.client_stream import ClientStream
+from pd_proxy.request.one_leg import tokenizer_of
 from pd_proxy.resume.allow_list import stop_strings
 from pd_proxy.resume.plan import CannotResume
 from pd_proxy.resume.resumption import Resumption, Rewind
-from pd_proxy.resume.tokenizer import Tokenizer
 from proxy_core.api.prompt import Prompt
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.exchange.exchange import Exchange
@@ -45,14 +45,13 @@ class Suspension:
         deployment: Deployment,
         exchange: Exchange,
         client: ClientStream,
-        tokenizer: Tokenizer,
         model: str,
         priority: int,
     ) -> None:
         self.priority, self.model = priority, model
         self._state = deployment.state
         self._sends_comments = not deployment.settings.sse_keep_alive_interval
-        self._exchange, self._client, self._tokenizer = exchange, client, tokenizer
+        self._deployment, self._exchange, self._client = deployment, exchange, client
         self._count = 0
         self._runs_until = self._rests_until = -math.inf
         self._continuation: RequestBody | None = None
@@ -68,17 +67,19 @@ class Suspension:
     def has_had_its_run(self, now: float) -> bool:
         return now >= self._runs_until and now >= self._rests_until
 
-    @contextlib.contextmanager
-    def running_on(self, reservation: Reservation[Rank]) -> Iterator[None]:
-        self.close()
+    def running_on(self, reservation: Reservation[Rank]) -> Self:
+        """Relay the leg inside a `with` block of this."""
         self._reservation, self.rank = reservation, reservation.rank
+        return self
+
+    def __enter__(self) -> None:
         if self._count:
+            self.close()
             self._runs_until = time.monotonic() + _FIRST_RUN * 2 ** (self._count - 1)
         self._state.preemptor.add(self)
-        try:
-            yield
-        finally:
-            self._state.preemptor.remove(self)
+
+    def __exit__(self, *_: object) -> None:
+        self._state.preemptor.remove(self)
 
     async def suspend(self, is_still_wanted: Callable[[], bool]) -> None:
         client = self._client
@@ -88,7 +89,7 @@ class Suspension:
             return
         if not client.withhold():
             return
-        resumption = client.resumption(self._tokenizer)
+        resumption = client.resumption(tokenizer_of(self._deployment, self.model))
         # If this task is cancelled, the leg has ended, and has seen to the withheld events.
         rewind = await self._prepare(resumption) if resumption else None
         is_due = rewind and client.is_worth_cutting and not self._state.gate.is_closed

@@ -11,14 +11,13 @@ from typing import Any
 import msgspec
 
 from proxy_core.api.choices import DONE
-from proxy_core.http.events import payloads
+from proxy_core.http.events import payloads, split_events
 from proxy_core.vllm.token_ids import NO_IDS, Kind, Note, pack_note, split_prompt_ids, unpack_notes
 
 Json = dict[str, Any]
 # What reading an event raises if it has not the shape that we expect.
 ODD_EVENT = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 
-_AFTER_EVENT = re.compile(rb"(?<=\n\n)|(?<=\n\r\n)|(?<=\r\r)")
 _ANY_IDS = re.compile(rb'token_ids": ?\[')
 _TOKEN_IDS = re.compile(rb'"token_ids": ?\[[^\]]*\]')
 _OBJECT = msgspec.json.Decoder(Json)
@@ -80,7 +79,7 @@ class Transcript:
     def note(self, events: bytes) -> bytes:
         """Note the events, and return them as the client is to get them."""
         short, for_client = self.take_prompt(events), []
-        for event in _AFTER_EVENT.split(short):
+        for event in split_events(short):
             is_only_ids = False
             try:
                 for payload in payloads(event):

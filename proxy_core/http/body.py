@@ -25,11 +25,12 @@ _SLICE = 2**16
 class RequestBody:
     """A JSON object whose fields can be read or replaced without decoding the other fields."""
 
-    __slots__ = ("_data", "_fields", "_readings")
+    __slots__ = ("_data", "_fields", "_is_small", "_readings")
 
     def __init__(self, data: bytes | bytearray) -> None:
         """Wrap bytes that are known to be a JSON object in UTF-8."""
         self._data = data  # empty in a body that `changed` made
+        self._is_small = len(data) <= _WORTH_COPYING
         self._fields: Fields | None = None
         self._readings: dict[object, tuple[msgspec.Raw, object]] = {}
 
@@ -86,7 +87,7 @@ class RequestBody:
         fields = {**self.fields, **put}
         for name in drop:
             fields.pop(name, None)
-        if 0 < len(self._data) <= _WORTH_COPYING:
+        if self._is_small:
             return [msgspec.json.encode(fields)]
         parts: Parts = []
         text, comma, room = bytearray(b"{"), b"", _WORTH_COPYING
@@ -105,9 +106,13 @@ class RequestBody:
 
     def changed(self, put: Mapping[str, Any], drop: Collection[str] = ()) -> "RequestBody":
         """Like `edited`, but return a new body, which shares the unchanged values' bytes."""
-        fields = {**self.fields, **{name: _as_raw(value) for name, value in put.items()}}
         body = RequestBody(b"")
-        body._fields = {name: value for name, value in fields.items() if name not in drop}
+        fields = body._fields = {**self.fields}
+        for name, value in put.items():
+            fields[name] = _as_raw(value)
+        for name in drop:
+            fields.pop(name, None)
+        body._is_small = sum(map(len, fields.values())) <= _WORTH_COPYING
         body._readings = self._readings
         return body
 

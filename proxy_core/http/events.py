@@ -30,6 +30,17 @@ def each_event(events: bytes) -> Iterator[Event]:
             start, name = end, b""
 
 
+def split_events(events: bytes) -> list[bytes]:
+    """Return each event's own bytes, with the blank line that ends it."""
+    pieces, start, end = [], 0, 0
+    for line in events.splitlines(keepends=True):
+        end += len(line)
+        if line.isspace() or end == len(events):
+            pieces.append(events[start:end])
+            start = end
+    return pieces
+
+
 def count_payloads(events: bytes) -> int:
     return len(DATA_FIELD.findall(events))
 

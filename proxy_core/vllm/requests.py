@@ -38,10 +38,12 @@ def dp_rank_header(dp_rank: int | None) -> Headers:
 
 def priority_asked_for(headers: Headers, body: RequestBody) -> int:
     """A lower number goes first. As in vLLM, the header wins, unless it is no number."""
-    with contextlib.suppress(ValueError):
-        return int(header(headers, _PRIORITY_HEADER))
-    with contextlib.suppress(ValueError):
-        return whole_number(body, _PRIORITY) or 0
+    if text := header(headers, _PRIORITY_HEADER):
+        with contextlib.suppress(ValueError):
+            return int(text)
+    if _PRIORITY in body.fields:
+        with contextlib.suppress(ValueError):
+            return whole_number(body, _PRIORITY) or 0
     return 0
 
 
