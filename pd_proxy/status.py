@@ -138,7 +138,7 @@ def _tenants(tenants: Tenants, states: list[DeploymentState]) -> list[TenantStat
 def _usage_log(usage_log: UsageLog | None) -> UsageLogStatus | None:
     if usage_log is None:
         return None
-    return UsageLogStatus(len(usage_log), usage_log.faults.counts["dropped"])
+    return UsageLogStatus(len(usage_log), usage_log.faults.counts["dropped"], usage_log.error)
 
 
 def _member(state: DeploymentState, endpoint: Endpoint, member: MemberStats) -> MemberStatus:

@@ -69,6 +69,13 @@ class StartOver(ProxyError):
         super().__init__(503, "the request was sent back too often, as engines came and went")
 
 
+class OverLimit(ProxyError):
+    """A tenant is at one of its own limits, which says nothing of the cluster's health."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(429, message)
+
+
 class StartupError(Exception):
     """The process cannot run as configured. The message is the one line the operator sees."""
 

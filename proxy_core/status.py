@@ -206,13 +206,17 @@ class ModelUsage(Struct):
     cached_tokens: int = 0  # these are among the prompt's
     completion_tokens: int = 0
     estimated_tokens: int = 0  # those of the prompt and the completion that no engine has counted
+    is_cached_estimated: bool = False  # whether that applies to some request's cached tokens
 
-    def add(self, prompt: int, cached: int, completion: int, estimated: int) -> None:
+    def add(
+        self, prompt: int, cached: int, completion: int, estimated: int, is_cached_estimated: bool
+    ) -> None:
         self.requests += 1
         self.prompt_tokens += prompt
         self.cached_tokens += cached
         self.completion_tokens += completion
         self.estimated_tokens += estimated
+        self.is_cached_estimated |= is_cached_estimated
 
 
 class TenantStatus(Struct, kw_only=True):
@@ -233,6 +237,7 @@ class UsageLogStatus(Struct):
 
     unwritten: int = 0  # lines that wait in memory
     dropped: int = 0
+    error: str = ""  # why the latest write failed
 
 
 class CheckReport(Struct):

@@ -322,12 +322,3 @@ tests:
           - exp_labels: {severity: critical, instance: a}
             exp_annotations: {summary: "a is dropping lines of its usage log, because too many wait to be written."}
       - {eval_time: 20m, alertname: LockstepUsageLogDrops}
-
-  - name: a tenant at its own limit is no overload
-    interval: 1m
-    input_series:
-      - {series: 'lockstep_requests_total{job="lockstep-pd", outcome="ok"}', values: 0+600x15}
-      - {series: 'lockstep_requests_total{job="lockstep-pd", outcome="overloaded"}', values: 0+600x15}
-      - {series: 'lockstep_tenant_limited_total{job="lockstep-pd", tenant="batch", limit="tokens"}', values: 0+600x15}
-    alert_rule_test:
-      - {eval_time: 12m, alertname: LockstepOverloaded}

@@ -53,11 +53,9 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests are failing, even after retries."
 
-      # A tenant that meets its own limit also gets a 429, but that is no overload.
       - alert: LockstepOverloaded
         expr: |
-          (sum(rate(lockstep_requests_total{job="lockstep-pd", outcome="overloaded"}[5m]))
-            - (sum(rate(lockstep_tenant_limited_total{job="lockstep-pd"}[5m])) or vector(0)))
+          sum(rate(lockstep_requests_total{job="lockstep-pd", outcome="overloaded"}[5m]))
             / sum(rate(lockstep_requests_total{job="lockstep-pd"}[5m])) > 0.02
         for: 5m
         labels: {severity: warning}

@@ -15,8 +15,6 @@ _SLOW_BY_MS = 5
 _HEAVY_RATIO = 2
 _HEAVY_BY_TOKENS = 10_000
 _LOOP_LAG_MS = 100
-_LOG_BEHIND_SECONDS = 10
-_LOG_BEHIND_LINES = 10
 
 NOUNS = {"prefill": "prefiller", "decode": "decoder", "rank": "rank"}
 
@@ -70,12 +68,9 @@ def _of_the_config(status: PdStatus | DpStatus) -> Iterator[Notice]:
 def _of_the_usage_log(status: PdStatus | DpStatus) -> Iterator[Notice]:
     if not (isinstance(status, PdStatus) and (log := status.usage_log)):
         return
-    # A log that is well also has the lines of the last moment in memory.
-    usual = _LOG_BEHIND_LINES + _LOG_BEHIND_SECONDS * status.recent.requests_per_second
-    if log.unwritten > usual:
-        line = f"The usage log is not being written: {log.unwritten:,} lines wait in memory"
-        cure = "make room on its disk, or mend its path; this proxy's log gives the error"
-        yield Notice([line], cure, is_fault=True)
+    if log.error:
+        line = f"The usage log is {counted(log.unwritten, 'line')} behind: {log.error}"
+        yield Notice([line], "make room on its disk, or mend its path", is_fault=True)
     if log.dropped:
         yield Notice([f"The usage log has lost {counted(log.dropped, 'line')} since the start"])
 

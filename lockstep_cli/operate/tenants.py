@@ -57,9 +57,11 @@ def _tokens(tenant: TenantStatus, everything: bool) -> Iterator[list[str]]:
         rest = models[_MOST_MODELS - 1 :]
         rows[_MOST_MODELS - 1 :] = [(counted(len(rest), "more model"), rest)]
     for model, usages in rows:
-        *counts, estimated = map(sum, zip(*map(_counts, usages), strict=True))
-        mark = f"~{estimated:,}" if estimated else "-"
-        yield [tenant.name, model, *(f"{count:,}" for count in counts), mark]
+        sums = (f"{sum(column):,}" for column in zip(*map(_counts, usages), strict=True))
+        requests, prompt, cached, completion, estimated = sums
+        cached = "~" * any(usage.is_cached_estimated for usage in usages) + cached
+        estimated = "-" if estimated == "0" else f"~{estimated}"
+        yield [tenant.name, model, requests, prompt, cached, completion, estimated]
 
 
 def _counts(usage: ModelUsage) -> tuple[int, ...]:

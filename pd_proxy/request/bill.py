@@ -17,7 +17,7 @@ from pd_proxy.tenancy.usage_log import UsageLog
 from pd_proxy.tenancy.usage_tap import UsageTap
 from proxy_core.api.events import Ending
 from proxy_core.api.prompt import Prompt
-from proxy_core.errors import ProxyError
+from proxy_core.errors import OverLimit, ProxyError
 from proxy_core.exchange.exchange import Exchange
 from proxy_core.exchange.exchanges import outcome_of
 from proxy_core.http.body import NULL, RequestBody
@@ -81,7 +81,7 @@ class Bill:
         exchange.reply_headers.extend(tenant.limits.headers(now))
         if refusal:
             exchange.reply_headers.append((b"retry-after", b"%d" % math.ceil(refusal.wait)))
-            raise ProxyError(429, f"{tenant.name} is at its limit of {refusal.why}")
+            raise OverLimit(f"{tenant.name} is at its limit of {refusal.why}")
 
         priority: int = tenant.settings.priority
         headers, body = exchange.headers, exchange.body

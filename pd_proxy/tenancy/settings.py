@@ -29,7 +29,9 @@ class TenantSettings:
         "FILE",
         "files with one key on each line. A relative path starts at the config file's directory",
     )
-    priority: Priority = _TENANT.option(_priority, "normal", "LEVEL", "`high`, `normal` or `low`")
+    priority: Priority = _TENANT.option(
+        _priority, "normal", "LEVEL", "one of `high`, `normal` and `low`"
+    )
     weight: float = _TENANT.option(
         values.positive_number, "1", "NUMBER", "its share among the tenants of the same priority"
     )

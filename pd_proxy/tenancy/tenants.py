@@ -45,6 +45,7 @@ class Tenant:
             cached.tokens,
             completion.tokens,
             prompt.tokens * (not prompt.is_exact) + completion.tokens * (not completion.is_exact),
+            not cached.is_exact,
         )
 
 

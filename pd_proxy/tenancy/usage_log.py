@@ -30,6 +30,7 @@ class UsageLog:
 
     def __init__(self, path: Path) -> None:
         self.faults = ThrottledCounter(log, "write", "dropped")
+        self.error = ""  # why the latest write failed
         self._path = path
         self._lines: deque[bytes] = deque()
         self._is_over = threading.Event()
@@ -66,8 +67,10 @@ class UsageLog:
             try:
                 while self._lines:
                     self._write_some()
+                    self.error = ""
             except OSError as error:
-                why = f"cannot write to {self._path}: {describe(error)}; its lines are kept"
+                self.error = describe(error)
+                why = f"cannot write to {self._path}: {self.error}; its lines are kept"
                 self.faults.add("write", why)
 
     def _open(self) -> int:

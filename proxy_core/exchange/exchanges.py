@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from proxy_core.api.events import Ending
-from proxy_core.errors import Cause, ProxyError, for_log
+from proxy_core.errors import Cause, OverLimit, ProxyError, for_log
 from proxy_core.exchange.admission import Admission, BodyClaim
 from proxy_core.exchange.exchange import Exchange, printable
 from proxy_core.http.messages import Headers, Reply
@@ -95,7 +95,7 @@ class Exchanges:
         finally:
             self.in_flight -= 1
             status, outcome = outcome_of(result)
-            observer.count(exchange.route, status)
+            observer.count(exchange.route, status, isinstance(result, OverLimit))
             observer.note_times(exchange.route, exchange.timeline)
             _log_outcome(exchange, status, outcome)
             if tracing and span:

@@ -72,8 +72,8 @@ class Observer:
         self.registry.register(OnScrape(lambda: [as_metric(name, meaning, label, series)]))
         return series
 
-    def count(self, route: Route, status: int) -> None:
-        outcome = _outcome(status)
+    def count(self, route: Route, status: int, is_over_limit: bool = False) -> None:
+        outcome = "client_error" if is_over_limit else _outcome(status)
         self._requests[route, outcome].inc()
         self._ended += 1
         self._errors += outcome in ("error", "overloaded")

@@ -65,8 +65,9 @@ class Timeline:
         seconds, counted_to = {QUEUE: 0.0, PREFILL: 0.0}, self.started
         # The phases of different sequences may overlap, so count each moment only once.
         for name, start, end, _ in sorted(self.phases, key=lambda phase: phase.start):
-            if name != DECODE and (end := min(end, self.first_output_at)) > counted_to:
-                seconds[name] += end - max(start, counted_to)
+            start, end = max(start, counted_to), min(end, self.first_output_at)
+            if name != DECODE and end > start:
+                seconds[name] += end - start
                 counted_to = end
         rest = self.first_output_at - self.started - sum(seconds.values())
         return seconds | {HAND_OFF: max(0.0, rest)}

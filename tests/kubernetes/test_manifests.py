@@ -64,7 +64,7 @@ def test_a_change_of_settings_replaces_no_pod(kubectl, edited):
         for it in kubectl.get("Deployment")["front-door"]["spec"]["template"]["spec"]["volumes"]
         if it["name"] == "config"
     )
-    mounted = kubectl.get("ConfigMap")[volume["configMap"]["name"]]
+    mounted = kubectl.get("ConfigMap")[volume["projected"]["sources"][0]["configMap"]["name"]]
     assert "decode-policy: barrier" in mounted["data"]["pd-proxy.yaml"]
     assert generations(kubectl) == before
 

@@ -1,4 +1,5 @@
 import asyncio
+import re
 
 import pytest
 
@@ -127,6 +128,7 @@ async def test_the_limit_on_open_requests(rig, fleet):
     await until_requests(engine)
     refused, other = await send(pd, "a"), await send(pd, "b")
     assert (refused.status, refused.headers["retry-after"], other.status) == (429, "1", 200)
+    assert re.search(rb'outcome="client_error"\S* 1.0', (await pd.get("/metrics")).body)
     hung.cancel()
     await pd.until_status(lambda status: not status["in_flight"])
     assert (await send(pd, "a")).status == 200

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import random
+import re
 
 import pytest
 
@@ -63,6 +64,8 @@ async def test_a_stream_gives_way_and_then_goes_on_with_the_same_reply(
     assert without_comments(answer).texts == [right_answer(path, "a", 60)]
     recovery = (await pd.status())["recovery"]
     assert {name: n for name, n in recovery.items() if n} == {"suspensions": 2}
+    # The time that it spent suspended came after its first token.
+    assert not re.search(rb"_seconds_sum\S* -", (await pd.get("/metrics")).body)
     line = (await log_lines(tmp_path / "log", 3))[-1]
     assert (line["tenant"], line["completion_tokens"], line["estimated"]) == ("batch", 60, [])
 

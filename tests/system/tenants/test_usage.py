@@ -145,6 +145,7 @@ async def test_the_log_loses_no_line_to_a_rotation_or_an_outage(rig, fleet, log,
         answer.status for answer in await asyncio.gather(*(send(pd, "") for _ in range(3)))
     } == {200}
     await pd.until_status(lambda status: status["usage_log"]["unwritten"] == 3)
+    await pd.until_status(lambda status: "space" in status["usage_log"]["error"])
     log.unlink()
     await until(log.exists)
     await send(pd, "")

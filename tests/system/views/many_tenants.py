@@ -3,9 +3,9 @@
 MARKUP = "[bold]<b>x"
 BUSIEST = ["team-999", MARKUP, *(f"team-{number}" for number in range(993, 999))]
 REST = "992 more, with 0 open, 0 queued and 992 refused"
-MORE_MODELS = ["3", "6,000", "3,000", "600", "~21"]
+MORE_MODELS = ["3", "6,000", "~3,000", "600", "~21"]
 NOTICES = [
-    "The usage log is not being written: 500,000 lines wait in memory",
+    "The usage log is 500,000 lines behind: disk full",
     "The usage log has lost 12 lines since the start",
 ]
 
@@ -17,7 +17,8 @@ def status():
         "usage": [_usage(f"m{n}", n) for n in (1, 2, 3, 9998, 9999)],
     }
     tenants.append(_tenant(MARKUP, []) | {"in_flight": 3})
-    return {"tenants": tenants, "usage_log": {"unwritten": 500_000, "dropped": 12}}
+    usage_log = {"unwritten": 500_000, "dropped": 12, "error": "disk full"}
+    return {"tenants": tenants, "usage_log": usage_log}
 
 
 def _tenant(name, usage):
@@ -33,4 +34,5 @@ def _usage(model, size):
         "cached_tokens": 500 * size,
         "completion_tokens": 100 * size,
         "estimated_tokens": 7,
+        "is_cached_estimated": size == 2,
     }

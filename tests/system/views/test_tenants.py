@@ -37,6 +37,6 @@ async def test_a_thousand_are_folded_and_a_stuck_log_is_told(rig, lockstep, monk
 
 async def test_a_busy_log_is_not_taken_for_a_stuck_one(rig, lockstep):
     proxy = await rig.mock()
-    busy = {"usage_log": {"unwritten": 500}, "recent": {"requests_per_second": 2000}}
+    busy = {"usage_log": {"unwritten": 500}}
     proxy.pages["/status"] = {"serving": True, "members": []} | busy
     assert "usage log" not in (await lockstep("status", proxy.address)).out
