@@ -8,6 +8,7 @@ from engine_sim import language
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 DONE = b"data: [DONE]\n\n"
+COMMENT = b": keep-alive\n\n"
 # The last events of a whole stream.
 END = b'data: {"choices": [{"index": 0, "text": "", "finish_reason": "stop"}]}\n\n' + DONE
 
@@ -131,3 +132,7 @@ def capture(name):
     request = (FIXTURES / f"{name}.request.http").read_bytes()
     response = (FIXTURES / f"{name}.response.http").read_bytes()
     return request.split()[1].decode(), request.partition(b"\r\n\r\n")[2], response
+
+
+def without_comments(answer):
+    return Answer(answer.status, answer.headers, answer.body.replace(COMMENT, b""))

@@ -12,6 +12,7 @@ import pytest_asyncio
 
 from lockstep_cli.local_cluster import LocalCluster
 from tests.support.chats import Seen
+from tests.support.replies import without_comments
 from tests.support.rig import CHAT, Client
 from tests.support.waiting import until
 from tests.vllm.engines import MODEL, START_SECONDS, nixl, start_engine, vllm_command
@@ -117,7 +118,8 @@ async def test_a_suspended_stream_equals_an_undisturbed_one(engines):
             await until(lambda count=count: gate.stopped == count, seconds=120)
             urgent = await front_door.post(ABOUT, CHAT, headers={"x-api-key": "a"})
             assert whole(Seen(urgent)) == whole(Seen(await direct.post(ABOUT, CHAT)))
-            assert whole(Seen(await batch)) == whole(Seen(await direct.post(body, CHAT)))
+            resumed = Seen(without_comments(await batch))
+            assert whole(resumed) == whole(Seen(await direct.post(body, CHAT)))
         recovery = (await front_door.status())["recovery"]
         assert (recovery["suspensions"], recovery["resumes"]) == (len(stops), 0)
 

@@ -13,11 +13,12 @@ from tests.support.chats import Seen
 from tests.support.cluster import start_cluster, stat
 from tests.support.mock_engine import decoded
 from tests.support.replies import (
-    Answer,
+    COMMENT,
     event,
     parse_response,
     right_answer,
     right_text,
+    without_comments,
     words,
 )
 from tests.support.rig import CHAT, COMPLETIONS, MESSAGES
@@ -27,12 +28,7 @@ from tests.system.fleet.parts import all_up, plain, split
 from tests.system.simulator.agents import THINKS, TOOLS, chat
 from tests.system.tenants.parts import CHAT_AND_BATCH, key, log_lines, send, until_tokens
 
-COMMENT = b": keep-alive\n\n"
 PREEMPT = {"preempt": True, "max-per-rank": 1} | CHAT_AND_BATCH
-
-
-def without_comments(answer):
-    return Answer(answer.status, answer.headers, answer.body.replace(COMMENT, b""))
 
 
 async def suspensions(pd):
