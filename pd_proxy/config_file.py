@@ -114,10 +114,17 @@ def _values(
     also_known: Collection[str] = (),
 ) -> Values:
     names, values = {key_of(name): name for name in options}, {}
+    known = [*names, *also_known]
     for key, found in keys.items():
+        # In `{keys: one, two}`, YAML takes the second secret for a key without a value.
+        if found is None and ":" not in key and not difflib.get_close_matches(key, known, 1, 0.8):
+            raise ValueError(
+                f"{prefix[:-1] or 'the file'} has a word that is no key, and has no value; "
+                "put several values between brackets"
+            )
         try:
             if key not in names:
-                raise ValueError(_unknown(key, [*names, *also_known]))
+                raise ValueError(_unknown(key, known))
             values[names[key]] = _value(found, options[names[key]])
         except ValueError as error:
             # Without a space after its colon, a key runs on into its value, which may be a secret.

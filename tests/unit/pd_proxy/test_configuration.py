@@ -99,6 +99,7 @@ def test_the_telemetry_port_implies_no_connector_among_several(read):
         ("config: other.yaml", "config: there is no such key"),
         ("tenants:", "tenants: it has no value"),
         ("tenants: {a: {key: s3cret}}", "tenants.a.key: there is no such key; did you mean keys?"),
+        ("tenants: {a: {keys: k, s3cret}}", "tenants.a has a word that is no key"),
         ("tenants: {a: {priority: low}}", "tenants.a: it has no key"),
         ("tenants: {a: {keys: s3cret}, b: {keys: s3cret}}", "also that of tenants.a"),
         ("admin-key: s3cret\ntenants: {a: {keys: s3cret}}", "also that of --admin-key"),
