@@ -25,7 +25,8 @@ async def report() -> None:
 
 
 async def _ratios(has_everything: bool) -> list[str]:
-    tokens, requests = [], []
+    tokens: list[float] = []
+    requests: list[float] = []
     # Two processes of one program can differ by a few percent, so each round starts new ones.
     for number in range(_ROUNDS):
         async with LocalCluster() as cluster:
