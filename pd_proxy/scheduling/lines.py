@@ -6,7 +6,8 @@ Requests that need the same endpoints and have the same priority stand in one li
 2. Within a priority, a request that has had its turn before goes first: a retry or a resume.
 3. Then goes the tenant that has had the least work for its weight, with its oldest request.
 4. A line is overdue once its oldest request has waited too long. One admission in four is for an
-   overdue line, so nothing starves, and a backlog of old work cannot take over.
+   overdue line, so nothing starves, and a backlog of old work cannot take over. It goes to that
+   oldest request if its tenant has had no turn for as long, and otherwise follows rule 3.
 5. If the queue is full, the lowest priority makes room. Within it, the tenant with the most
    requests for its weight does.
 """
@@ -74,6 +75,10 @@ class Line(Generic[E]):
         """Return the requests of the tenant whose turn it is, the oldest first."""
         return iter(self.by_share[self.least_served()])
 
+    def next_overdue(self, neglected_since: float) -> E:
+        oldest, share = next(iter(self.entries.items()))
+        return oldest if share.admitted_at <= neglected_since else next(self.next_up())
+
     def standing(self) -> tuple[int, bool, float, int]:
         share = self.least_served()
         return self.priority, not self.need.is_retry, share.served, next(self.next_up()).number
@@ -103,6 +108,12 @@ class Lines(Generic[E]):
     def __len__(self) -> int:
         return self._size
 
+    def is_full_at(self, size: int) -> bool:
+        """Suspended streams take no places, or else pre-emption would fill the queue."""
+        if self._size < size:
+            return False
+        return sum(len(line.entries) for line in self if not line.need.is_suspended) >= size
+
     def __iter__(self) -> Iterator[Line[E]]:
         return iter(self._lines.values())
 
@@ -114,7 +125,7 @@ class Lines(Generic[E]):
         key, share = (entry.need, entry.claim.priority), self._share_of(entry.claim)
         line = self._lines.get(key)
         if not share.listeners:
-            share.catch_up(line.least_served().served if line else self._clocks[key[1]])
+            share.catch_up(line.least_served().settled if line else self._clocks[key[1]])
         line = line or self._lines.setdefault(key, Line(*key))
         entry.number = next(self._arrivals)
         line.add(entry, share)
@@ -140,11 +151,14 @@ class Lines(Generic[E]):
         lines = [line for line in self._lines.values() if next(iter(line.entries)).due <= now]
         return sorted(lines, key=lambda it: (self._last_admission[it.priority], it.standing()))
 
-    def note_admission(self, claim: Claim, prompt_tokens: int, has_waited: bool) -> None:
+    def note_admission(
+        self, claim: Claim, prompt_tokens: int, has_waited: bool, now: float
+    ) -> None:
         share, priority = self._share_of(claim), claim.priority
         if not (has_waited or share.listeners):
             share.catch_up(self._clocks[priority])
-        self._clocks[priority] = max(self._clocks[priority], share.served)
+        self._clocks[priority] = max(self._clocks[priority], share.settled)
+        share.note_turn(now)
         self._admissions += 1
         self._last_admission[priority] = self._admissions
         claim.charge(share, prompt_tokens)

@@ -158,8 +158,11 @@ class Queue:
             if not line.entries:
                 return True
             if endpoints:
-                entry = next(line.next_up())
-                if not rules.has_tenants:
+                if is_overdue:
+                    entry = line.next_overdue(now - PATIENCE * rules.timeout)
+                elif rules.has_tenants:
+                    entry = next(line.next_up())
+                else:
                     entry = next_admitted(self.pool.policy, endpoints, line.next_up(), now)
                 rank = self._pick(endpoints, entry.demand)
                 self._answer(entry, self._admit(rank, entry.demand, entry.claim, True))
@@ -197,14 +200,14 @@ class Queue:
         self, rank: Rank, demand: Demand, claim: Claim, has_waited: bool
     ) -> Reservation[Rank]:
         if self._rules.has_tenants:
-            self.lines.note_admission(claim, demand.tokens, has_waited)
+            self.lines.note_admission(claim, demand.tokens, has_waited, time.monotonic())
         return self.pool.reserve_on(rank, demand)
 
     async def _wait(self, entry: Waiting, is_outage: bool) -> Reservation[Rank] | ProxyError:
         if self._is_closed:
             return ProxyError(503, SHUTTING_DOWN)
         busy, rules = f"every {self.pool.role} engine is busy", self._rules
-        if len(self.lines) >= rules.size and not (entry.need.is_retry or is_outage):
+        if self.lines.is_full_at(rules.size) and not (entry.need.is_retry or is_outage):
             full = ProxyError(429, f"{busy}, and the queue is full at {rules.size} requests")
             if not (other := self.lines.to_turn_away_for(entry.claim)):
                 return full

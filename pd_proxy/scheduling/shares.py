@@ -4,6 +4,7 @@ Work is counted in tokens: those of the prompt that were not cached, and twice t
 A request is charged an estimate when it is admitted, and the difference when it has ended.
 """
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -27,22 +28,35 @@ class Priority(IntEnum):
 class Share:
     """One tenant's account at one queue and one priority. The lowest `served` goes next."""
 
-    __slots__ = ("listeners", "served", "typical_output")
+    __slots__ = ("admitted_at", "estimated", "listeners", "served", "typical_output")
 
     def __init__(self) -> None:
         self.served = 0.0  # work divided by weight
+        self.estimated = 0.0  # the part of that for requests that have not ended
+        self.admitted_at = -math.inf
         self.typical_output = _FIRST_GUESS_OF_OUTPUT
         self.listeners: set[Callable[[Share], None]] = set()
 
-    def add(self, amount: float) -> None:
-        self.served += amount
+    @property
+    def settled(self) -> float:
+        return self.served - self.estimated
+
+    def add(self, settled: float, estimated: float = 0) -> None:
+        self.served += settled + estimated
+        self.estimated += estimated
         for on_change in self.listeners:
             on_change(self)
 
-    def catch_up(self, served: float) -> None:
-        """A tenant that had nothing waiting has saved nothing up."""
-        if served > self.served:
-            self.add(served - self.served)
+    def note_turn(self, now: float) -> None:
+        self.admitted_at = now
+
+    def catch_up(self, settled: float) -> None:
+        """A tenant that had nothing waiting has saved nothing up.
+
+        The others' estimates are left out, since they get most of those back for cached prompts.
+        """
+        if settled > self.settled:
+            self.add(settled - self.settled)
 
 
 @dataclass(eq=False, slots=True)
@@ -60,12 +74,12 @@ class Claim:
         """A retry or a resume is not charged again."""
         if share not in self._charged:
             work = self._charged[share] = prompt_tokens + _COST_OF_OUTPUT * share.typical_output
-            share.add(work / self.weight)
+            share.add(0, work / self.weight)
 
     def settle(self, uncached_tokens: int, output_tokens: int) -> None:
         work = uncached_tokens + _COST_OF_OUTPUT * output_tokens
         for share, estimate in self._charged.items():
-            share.add((work - estimate) / self.weight)
+            share.add(work / self.weight, -estimate / self.weight)
             if output_tokens:
                 share.typical_output += _SMOOTHING * (output_tokens - share.typical_output)
         self._charged.clear()

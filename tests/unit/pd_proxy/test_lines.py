@@ -26,9 +26,11 @@ def entry(tenant, priority=Priority.NORMAL, tokens=10, now=0, model="m", is_retr
 def admit(lines, now=0):
     """Do as the queue does when every line has room."""
     overdue = lines.overdue(now, PATIENCE)
-    chosen = next((overdue or lines.in_order())[0].next_up())
+    chosen = (
+        overdue[0].next_overdue(now - PATIENCE) if overdue else next(lines.in_order()[0].next_up())
+    )
     lines.remove(chosen)
-    lines.note_admission(chosen.claim, chosen.demand.tokens, has_waited=True)
+    lines.note_admission(chosen.claim, chosen.demand.tokens, True, now)
     if overdue:
         lines.note_overdue_admission(now)
     return chosen, bool(overdue)
@@ -39,6 +41,7 @@ class Queue(RuleBasedStateMachine):
         super().__init__()
         self.lines, self.waiting, self.running, self.now = Lines(), [], [], 0
         self.in_turn_since_overdue, self.overdue_at = ADMISSIONS_BETWEEN_OVERDUE, -PATIENCE
+        self.last_turns = {}
 
     @rule(
         tenant=st.sampled_from(list(WEIGHTS)),
@@ -92,7 +95,12 @@ class Queue(RuleBasedStateMachine):
             if (e.need, e.claim.priority) == (chosen.need, chosen.claim.priority)
         ]
         assert chosen is next(one for one in line if one.claim.tenant == chosen.claim.tenant)
-        assert served[chosen] == min(served[one] for one in line)
+        last_turn = self.last_turns.get((line[0].claim.tenant, chosen.claim.priority), -PATIENCE)
+        if was_overdue and last_turn + PATIENCE <= self.now:
+            assert chosen is line[0]
+        else:
+            assert served[chosen] == min(served[one] for one in line)
+        self.last_turns[chosen.claim.tenant, chosen.claim.priority] = self.now
         if was_overdue:
             assert line[0].due <= self.now
             self.in_turn_since_overdue, self.overdue_at = 0, self.now
@@ -147,6 +155,29 @@ def test_a_tenant_that_was_idle_has_no_hoard_and_a_busy_one_no_debt():
     serve(lines, {"a": (100, 0, 100)}, 2000, rng)
     work = serve(lines, dict.fromkeys("ab", (100, 0, 100)), 200, rng)
     assert work["b"] / work["a"] == pytest.approx(1, rel=0.1)
+
+
+def test_what_a_tenant_gets_back_for_cached_prompts_is_no_hoard():
+    lines = Lines()
+    for _ in range(9):
+        lines.add(entry("a", tokens=100_000))
+    running = [admit(lines)[0] for _ in range(8)]
+    lines.add(entry("b"))
+    for one in running:
+        one.claim.settle(100, 100)
+    work = serve(lines, dict.fromkeys("ab", (100, 0, 100)), 200, random.Random(0))
+    assert work["b"] / work["a"] == pytest.approx(1, rel=0.15)
+
+
+def test_a_tenant_in_debt_still_gets_a_turn_once_it_is_overdue():
+    lines = Lines()
+    lines.add(entry("b"))
+    lines.add(starving := entry("b"))
+    for _ in range(9):
+        lines.add(entry("a", now=1))
+    admit(lines)[0].claim.settle(10**6, 0)
+    assert starving not in [admit(lines, now=PATIENCE - 1)[0] for _ in range(4)]
+    assert admit(lines, now=PATIENCE) == (starving, True)
 
 
 def test_each_overdue_priority_gets_turns_and_the_highest_keeps_most():
