@@ -91,7 +91,8 @@ class Attempt:
         return self._decode.counts() if self._decode else None
 
     def _need(self, tokens: int) -> Need:
-        if not self._deployment.state.matching.is_uniform:
+        # A suspended stream has said exactly how much room it needs.
+        if not (self._deployment.state.matching.is_uniform or self._retries.need.is_suspended):
             limit = self._exchange.route.token_limit(self._exchange.body)
             self._retries.require_room(context_needed(tokens, 1), context_needed(tokens, limit))
         return self._retries.need

@@ -34,6 +34,7 @@ class Caller(NamedTuple):
 
     claim: Claim
     tally: Tally | None = None  # None if no one counts
+    pays_for_prompt: bool = True  # a prompt counts once, however many samples it has
 
 
 class Bill:

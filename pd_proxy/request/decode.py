@@ -60,7 +60,7 @@ class Decode:
 
     def counts(self) -> Counts | None:
         usage = self._usage
-        if not (self._is_open or usage.is_counted):
+        if not (self._is_open or usage.has_prefill or usage.is_counted):
             return None
         cached = usage.cached_tokens
         return Counts(
@@ -74,11 +74,11 @@ class Decode:
         endpoint, lifecycle = self.rank.endpoint, self.rank.endpoint.lifecycle
         if lifecycle.can_serve:
             return
-        pool, model = self._deployment.decoders.pool, self._retries.need.model
+        pool, need = self._deployment.decoders.pool, self._retries.need
         if lifecycle.is_up and endpoint in pool.dropped:
             return
         # The last decoder finishes the requests that it was promised, even if it is drained.
-        if not (lifecycle.is_drained and pool.why_empty(model)):
+        if not (lifecycle.is_drained and (need.is_suspended or pool.why_empty(need.model))):
             message = f"{endpoint.label} is {lifecycle.state}: {lifecycle.reason}"
             raise Failure(ProxyError(503, message, cause=Cause.UNSENT), self.rank)
 

@@ -12,7 +12,7 @@ from pd_proxy.request.retries import Retries
 from pd_proxy.request.suspension import Suspension
 from pd_proxy.resume.allow_list import is_resumable
 from pd_proxy.resume.plan import CannotResume
-from pd_proxy.tenancy.tally import Count, Counts
+from pd_proxy.tenancy.tally import NOTHING, Count, Counts
 from proxy_core.api.events import Ending
 from proxy_core.api.route import Sequences
 from proxy_core.errors import ProxyError, StartOver
@@ -50,9 +50,9 @@ class Generation:
         self._suspension = None
         if resumable:
             self._suspension = Suspension(
-                deployment, exchange, self._client, model, caller.claim.priority
+                deployment, exchange, self._client, self._retries, caller.claim.priority
             )
-        self._tally = caller.tally
+        self._tally, self._pays_for_prompt = caller.tally, caller.pays_for_prompt
         self._seen: Counts | None = None
         self._legs_seen = 0
 
@@ -117,7 +117,6 @@ class Generation:
         suspension = self._suspension
         if suspension and (continuation := await suspension.continuation()):
             self._exchange = self._exchange.with_body(continuation)
-            self._retries.note_suspended(suspension.rank.endpoint)
         else:
             self._retries.start_over()
 
@@ -137,6 +136,8 @@ class Generation:
         # A whole reply brings its own usage, which spares us reading all the ids.
         if not is_whole and self._legs_seen and (ids := self._client.token_counts()):
             seen = Counts(Count(ids[0], True), seen.cached_tokens, Count(ids[1], True))
+        if not self._pays_for_prompt:
+            seen = NOTHING._replace(completion_tokens=seen.completion_tokens)
         self._tally.note_seen(seen, self._legs_seen > 0, was_resumed=self._legs_seen > 1)
 
     async def _rewind(self, cut: Failure) -> bool:

@@ -14,7 +14,7 @@ from pd_proxy.request.choice import choose
 from pd_proxy.request.generation import Generation
 from pd_proxy.request.keep_alive import KeepAlive
 from pd_proxy.request.one_leg import OneLeg
-from pd_proxy.request.sequences import split
+from pd_proxy.request.sequences import Part, split
 from pd_proxy.request.splitting import SplitRequest
 from pd_proxy.scheduling.shares import Claim
 from pd_proxy.tenancy.tenants import Tenants
@@ -95,8 +95,14 @@ async def _serve(
 
 
 async def _generate_part(
-    deployment: Deployment, caller: Caller, model: str, exchange: Exchange, sink: StreamSink
+    deployment: Deployment,
+    caller: Caller,
+    model: str,
+    part: Part,
+    exchange: Exchange,
+    sink: StreamSink,
 ) -> Reply | Ending:
+    caller = caller._replace(pays_for_prompt=part.is_first_sample)
     # Other parts may have sent output, so the whole request cannot begin anew.
     while True:
         with contextlib.suppress(Held):

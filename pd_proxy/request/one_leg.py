@@ -1,5 +1,6 @@
 """A request that generates nothing, so that one engine answers it, such as an embedding."""
 
+import asyncio
 import functools
 import random
 
@@ -75,12 +76,19 @@ class OneLeg:
         with await retries.reserve(queue, retries.need, Demand(tokens)) as reservation:
             exchange.timeline.enter(PREFILL)
             rank = reservation.rank
-            reply = await self._ask(rank, Patch(headers=headers_to_reach(rank, is_bound=False)))
+            try:
+                reply = await self._ask(rank, Patch(headers=headers_to_reach(rank, is_bound=False)))
+            except asyncio.CancelledError:
+                self._note_work(tokens)
+                raise
         deployment.state.outliers.note_success(rank)
+        self._note_work(tokens)
+        return reply
+
+    def _note_work(self, tokens: int) -> None:
         if self._tally:
             seen = Counts(Count(tokens, False), Count(0, False), Count(0, True))
             self._tally.note_seen(seen, has_output=True)
-        return reply
 
     async def _ask(self, rank: Rank, patch: Patch) -> Reply:
         deployment = self._deployment

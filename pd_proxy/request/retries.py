@@ -119,10 +119,10 @@ class Retries:
             raise ProxyError(503, str(StartOver()))
         self.need = self.need._replace(is_retry=True)
 
-    def note_suspended(self, decoder: Endpoint) -> None:
+    def note_suspended(self, need: Need) -> None:
         """That is no failure, so it uses up nothing."""
-        began_on, self._starts = self.need.began_on or decoder.builds, 0
-        self.need = self.need._replace(is_retry=True, is_suspended=True, began_on=began_on)
+        self.need, self._starts = need._replace(lengths=(0, 0)), 0
+        self.require_room(*need.lengths)
         self._claim.wait_anew(time.monotonic())
 
     def note_prefilled(self, prefiller: Rank) -> None:

@@ -1,14 +1,14 @@
 """Running a request as one request for each of its sequences, and answering as one."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 
+from pd_proxy.request.keep_alive import COMMENT
 from pd_proxy.request.merge import Merger
 from pd_proxy.request.sequences import Part
 from proxy_core.api.events import Ending
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.exchange import Exchange
-from proxy_core.exchange.exchanges import Handler
 from proxy_core.http.messages import Head, Reply
 from proxy_core.relay.lane import Lane
 from proxy_core.relay.leg import Source
@@ -17,11 +17,13 @@ from proxy_core.vllm.sifting import Sift
 
 _PARTS_AT_ONCE = 32
 
+PartHandler = Callable[[Part, Exchange, StreamSink], Awaitable[Reply | Ending]]
+
 
 class SplitRequest:
     """Runs the parts of a request. The first that fails ends the others, and is the answer."""
 
-    def __init__(self, exchange: Exchange, sink: StreamSink, run_one: Handler) -> None:
+    def __init__(self, exchange: Exchange, sink: StreamSink, run_one: PartHandler) -> None:
         self.merger = Merger()
         self.sink = sink
         self._exchange = exchange
@@ -73,7 +75,7 @@ class SplitRequest:
         if self._outcome.done():
             return
         try:
-            if merged := self.merger.events(part, events):
+            if merged := (events if events == COMMENT else self.merger.events(part, events)):
                 self.sink.write(merged)
         except ProxyError as error:
             self.settle(error)
@@ -102,7 +104,7 @@ class SplitRequest:
         exchange = self._exchange.aside().with_body(part.body)
         sink = _PartSink(self, part)
         try:
-            result = await self._run_one(exchange, sink)
+            result = await self._run_one(part, exchange, sink)
         finally:
             self._sources.discard(sink.source)
             self._exchange.calls.merge(exchange.calls.via)

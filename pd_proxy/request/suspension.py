@@ -13,9 +13,11 @@ from typing import Self
 from pd_proxy.deployment import Deployment
 from pd_proxy.request.client_stream import ClientStream
 from pd_proxy.request.one_leg import tokenizer_of
+from pd_proxy.request.retries import Retries
 from pd_proxy.resume.allow_list import stop_strings
 from pd_proxy.resume.plan import CannotResume
 from pd_proxy.resume.resumption import Resumption, Rewind
+from pd_proxy.scheduling.matching import Need
 from proxy_core.api.prompt import Prompt
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.exchange.exchange import Exchange
@@ -23,7 +25,7 @@ from proxy_core.http.body import RequestBody
 from proxy_core.scheduling.load import Reservation
 from proxy_core.vllm.probes import is_older_than
 from proxy_core.vllm.requests import CHAT_TAKES_IDS_SINCE
-from proxy_core.vllm.token_ids import Kind
+from proxy_core.vllm.token_ids import Kind, ids_of
 
 # After its first suspension a stream runs for this long, and twice as long after each further one.
 _FIRST_RUN = 0.5
@@ -45,11 +47,12 @@ class Suspension:
         deployment: Deployment,
         exchange: Exchange,
         client: ClientStream,
-        model: str,
+        retries: Retries,
         priority: int,
     ) -> None:
-        self.priority, self.model = priority, model
-        self._state = deployment.state
+        self.priority, self.model = priority, retries.need.model
+        self._state, self._retries = deployment.state, retries
+        self._pauses_before = self._state.gate.closings
         self._sends_comments = not deployment.settings.sse_keep_alive_interval
         self._deployment, self._exchange, self._client = deployment, exchange, client
         self._count = 0
@@ -62,7 +65,7 @@ class Suspension:
         return self._reservation.tokens
 
     def is_stalled(self, now: float) -> bool:
-        return self._client.paused_at + _STALLED_AFTER <= now and now >= self._rests_until
+        return self._client.paused_at + _STALLED_AFTER <= now and self.has_had_its_run(now)
 
     def has_had_its_run(self, now: float) -> bool:
         return now >= self._runs_until and now >= self._rests_until
@@ -84,7 +87,7 @@ class Suspension:
     async def suspend(self, is_still_wanted: Callable[[], bool]) -> None:
         client = self._client
         self._rests_until = time.monotonic() + _REST_AFTER_DECLINING
-        if not self._can_be_continued():
+        if self._state.gate.closings != self._pauses_before or not self._can_be_continued():
             self._rests_until = math.inf
             return
         if not client.withhold():
@@ -92,11 +95,13 @@ class Suspension:
         resumption = client.resumption(tokenizer_of(self._deployment, self.model))
         # If this task is cancelled, the leg has ended, and has seen to the withheld events.
         rewind = await self._prepare(resumption) if resumption else None
-        is_due = rewind and client.is_worth_cutting and not self._state.gate.is_closed
-        if not (resumption and rewind and is_due and is_still_wanted()):
+        need = self._need_after(rewind) if rewind else None
+        is_due = client.is_worth_cutting and not self._has_met_a_pause()
+        if not (resumption and rewind and need and is_due and is_still_wanted()):
             client.stop_withholding()
             return
         self._continuation = resumption.carry_out(rewind)
+        self._retries.note_suspended(need)
         self._count += 1
         self._state.preemptor.note_suspension()
         client.cut()
@@ -119,6 +124,24 @@ class Suspension:
         self._client.keep_alive()
         if self._sends_comments:
             self._timer = asyncio.get_running_loop().call_later(_KEEP_ALIVE, self._keep_alive)
+
+    def _has_met_a_pause(self) -> bool:
+        """A stream can run on through a pause, but cannot be continued after one."""
+        gate = self._state.gate
+        return gate.is_closed or gate.closings != self._pauses_before
+
+    def _need_after(self, rewind: Rewind) -> Need | None:
+        """Return what its continuation needs of the engines, or None if none of them has that."""
+        decoder, need, checkpoint = self.rank.endpoint, self._retries.need, rewind.checkpoint
+        whole = len(checkpoint.prompt) + self._exchange.route.token_limit(self._exchange.body)
+        so_far = len(checkpoint.prompt) + len(ids_of(checkpoint.notes))
+        need = need._replace(
+            is_retry=True,
+            is_suspended=True,
+            began_on=need.began_on or decoder.builds,
+            lengths=(so_far + 1, min(whole, decoder.max_model_len)),
+        )
+        return need if self._state.matching.can_carry_on(need) else None
 
     def _can_be_continued(self) -> bool:
         """Rule out the chats whose next decoder would ignore the token ids that we send it."""

@@ -47,6 +47,10 @@ class PromptUsage:
         self._prompt, self._reservation, self._rates = prompt, reservation, rates
 
     @property
+    def has_prefill(self) -> bool:
+        return self._of_prefill is not None
+
+    @property
     def cached_tokens(self) -> int | None:
         """Those that the prefiller had cached, if it has said."""
         return self._prompt.route.cached_tokens(self._of_prefill or {})

@@ -7,6 +7,9 @@ must have the same revision. Among such pairs, these rules apply in order:
 2. Neither has failed this request, or is ejected.
 3. A stream that is resumed stays with the model that began it.
 4. The two have the same model root, and then the same version of vLLM.
+
+A stream that we have suspended was healthy. So rule 3 comes first for it, and it may even use a
+drained engine if there is no other.
 """
 
 import bisect
@@ -86,15 +89,24 @@ class Matching:
     def suitable(self, pool: Pool, need: Need) -> list[Endpoint]:
         """Raises StartOver if the request had better give up its decoder for another."""
         if self.is_uniform:
-            return pool.eligible(need.model, need.avoid)
+            return pool.eligible(need.model, need.avoid) or self._for_suspended(pool, need)
         fits_of = self._fits_of_prefillers if pool is self._prefillers else self._fits_of_decoders
-        kinds = _by_kind(pool.serving(need.model), need)
+        kinds = _by_kind(self._for_suspended(pool, need) or pool.serving(need.model), need)
         if not (fits := fits_of(kinds, need)):
             kinds = _by_kind(pool.still_up(need.model), need)
             fits = fits_of(kinds, need)
         best = max(fits.values(), default=None)
         chosen = (endpoint for kind, fit in fits.items() if fit == best for endpoint in kinds[kind])
         return list(dict.fromkeys(chosen))
+
+    def can_carry_on(self, need: Need) -> bool:
+        """Say whether engines that are on duty could continue a stream just as it began."""
+        prefillers = [one for one in self._prefillers.serving(need.model) if _has_model(one, need)]
+        has_room = any(one.max_model_len >= need.lengths[0] for one in prefillers)
+        if not has_room and (prefillers or need.needs_prefiller):
+            return False
+        decoders = self._decoders.serving(need.model)
+        return any(_has_model(e, need) and e.max_model_len >= need.lengths[1] for e in decoders)
 
     def outage(self, pool: Pool, need: Need) -> ProxyError:
         """Return the error for a request that no endpoint suits."""
@@ -116,10 +128,23 @@ class Matching:
         decoders = {one.builds: one for one in self._decoders.serving(need.model)}.values()
         return any(can_exchange_kv(one, other) for one in prefillers for other in decoders)
 
+    def _for_suspended(self, pool: Pool, need: Need) -> list[Endpoint]:
+        if not need.is_suspended:
+            return []
+        length = need.lengths[pool is self._decoders]
+        for members in (pool.serving, pool.still_up, pool.drained):
+            with_room = (one for one in members(need.model) if one.max_model_len >= length)
+            if able := [one for one in with_room if _has_model(one, need)]:
+                return able
+        return []
+
+    def _serving(self, pool: Pool, need: Need) -> list[Endpoint]:
+        return self._for_suspended(pool, need) or pool.serving_or_dropped(need.model)
+
     def _fits_of_decoders(
         self, kinds: dict[_Kind, list[Endpoint]], need: Need
     ) -> dict[_Kind, _Fit]:
-        prefillers = _by_kind(self._prefillers.serving_or_dropped(need.model), need)
+        prefillers = _by_kind(self._serving(self._prefillers, need), need)
         fits = {}
         for kind in kinds:
             pairs = [_fit(one, kind, need) for one in prefillers if _may_pair(one, kind)]
@@ -140,7 +165,7 @@ class Matching:
         # The decoder's partner may have gone since the decoder was chosen.
         best = max(fits.values(), default=None)
         if kinds and need.can_start_over and not (best and all(best.likeness)):
-            others = _by_kind(self._decoders.serving_or_dropped(need.model), need)
+            others = _by_kind(self._serving(self._decoders, need), need)
             if any(not best or fit > best for fit in self._fits_of_decoders(others, need).values()):
                 raise StartOver
         return fits
@@ -180,6 +205,15 @@ def _by_kind(endpoints: list[Endpoint], need: Need) -> dict[_Kind, list[Endpoint
     return kinds
 
 
+def _is_same_model(one: Build, other: Build) -> bool:
+    return one.revision == other.revision and likeness(one, other)[0]
+
+
+def _has_model(endpoint: Endpoint, need: Need) -> bool:
+    """Say whether all of its ranks are sure to have the weights with which the stream began."""
+    return all(_is_same_model(one, other) for one in endpoint.builds for other in need.began_on)
+
+
 def _may_pair(prefiller: _Kind, decoder: _Kind) -> bool:
     return prefiller.build.revision == decoder.build.revision
 
@@ -190,9 +224,7 @@ def _fit(prefiller: _Kind | None, decoder: _Kind, need: Need) -> _Fit:
     if prefiller and prefiller.max_model_len < need.lengths[0]:
         room = min(room, prefiller.max_model_len)
     ours = decoder.build
-    carries_on = any(
-        one.revision == ours.revision and likeness(one, ours)[0] for one in need.began_on
-    )
+    carries_on = any(_is_same_model(one, ours) for one in need.began_on)
     if not prefiller:
         return _Fit(room, decoder.is_trusted, carries_on, (True, True))
     trusted = prefiller.is_trusted + decoder.is_trusted

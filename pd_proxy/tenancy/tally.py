@@ -61,7 +61,7 @@ class Tally:
         return Counts(prompt, cached, completion)
 
     def _sum(self) -> Counts:
-        """The parts of a split request each have the prompt, which should count only once."""
+        """Add up the parts of a split request. Some may not have begun, so nothing is sure."""
         if not self._seen:
             return NOTHING
         prompt, cached, completion = (

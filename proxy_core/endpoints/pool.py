@@ -83,6 +83,11 @@ class Pool:
         """Return those of the dropped that could serve the model."""
         return [one for one in self.dropped if one.lifecycle.is_up and one.serves(model)]
 
+    def drained(self, model: str) -> list[Endpoint]:
+        """Return those of the drained that could serve the model."""
+        up = (one for one in self.endpoints.values() if one.lifecycle.is_up)
+        return [one for one in up if one.lifecycle.is_drained and one.serves(model)]
+
     def eligible(self, model: str = "", avoid: Set[Endpoint] = frozenset()) -> list[Endpoint]:
         """Like `serving`, but those to avoid, and then the ejected, only if there are no others."""
         endpoints = self.serving_or_dropped(model) if self.dropped else self.serving(model)

@@ -15,6 +15,7 @@ def tenants(**by_name):
 
 
 CHAT_AND_BATCH = tenants(chat=HIGH, batch=LOW)
+PREEMPT = {"preempt": True, "max-per-rank": 1} | CHAT_AND_BATCH
 
 
 def key(name):
@@ -35,6 +36,10 @@ async def until_queued(pd, decoder=0, prefiller=0):
         )
 
     return await pd.until_status(has_them)
+
+
+async def suspensions(pd):
+    return (await pd.status())["recovery"]["suspensions"]
 
 
 async def until_tokens(engines, count):

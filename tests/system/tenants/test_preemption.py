@@ -26,13 +26,7 @@ from tests.support.waiting import settled, until
 from tests.system.failures.test_resume_agents import EVERY_CUT, USAGE, two_calls
 from tests.system.fleet.parts import all_up, plain, split
 from tests.system.simulator.agents import THINKS, TOOLS, chat
-from tests.system.tenants.parts import CHAT_AND_BATCH, key, log_lines, send, until_tokens
-
-PREEMPT = {"preempt": True, "max-per-rank": 1} | CHAT_AND_BATCH
-
-
-async def suspensions(pd):
-    return (await pd.status())["recovery"]["suspensions"]
+from tests.system.tenants.parts import PREEMPT, key, log_lines, send, suspensions, until_tokens
 
 
 @pytest.mark.parametrize("way", ["plain", "link"])

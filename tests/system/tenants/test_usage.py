@@ -15,8 +15,8 @@ from tests.support.mock_engine import decoded
 from tests.support.replies import question, words
 from tests.support.rig import CHAT, COMPLETIONS, MESSAGES, ROUTES
 from tests.support.waiting import until
-from tests.system.fleet.parts import plain
-from tests.system.tenants.parts import key, log_lines, send, tenants
+from tests.system.fleet.parts import plain, split
+from tests.system.tenants.parts import key, log_lines, send, tenants, until_tokens
 
 KINDS = ("prompt_tokens", "cached_tokens", "completion_tokens")
 
@@ -177,3 +177,25 @@ with UsageLog(pathlib.Path({str(log)!r})) as log:
         capture_output=True,
     )
     assert [json.loads(line)["n"] for line in log.read_text().splitlines()] == list(range(5))
+
+
+async def test_a_split_request_that_is_cut_counts_its_prompt_once(rig, log):
+    cluster = await start_cluster(rig, "ascend-simple", "--usage-log", log)
+    cluster.decoders[0].routes.faults.add(Fault("hang", after_tokens=3, times=-1))
+    stream = send(cluster.pd, "", words(100), 50, True, n=8)
+    await until_tokens(cluster.decoders, 24)
+    stream.cancel()
+    [line] = await log_lines(log, 1)
+    assert line["prompt_tokens"] == 100
+
+
+@pytest.mark.parametrize(("path", "field"), [(COMPLETIONS, "prompt"), ("/v1/embeddings", "input")])
+async def test_a_client_that_leaves_during_its_prefill_is_counted(rig, fleet, log, path, field):
+    prefiller, decoder = await rig.mock(), await rig.mock()
+    pd = await fleet(split(prefiller, decoder), "--usage-log", log)
+    request = pd.posting({field: words(500)}, path)
+    await prefiller.next_request()
+    request.cancel()
+    [line] = await log_lines(log, 1)
+    assert (line["status"], line["estimated"][0]) == (499, "prompt_tokens")
+    assert 250 < line["prompt_tokens"] < 2000
