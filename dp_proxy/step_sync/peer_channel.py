@@ -45,6 +45,9 @@ class PeerChannel:
         self.dropped = ThrottledCounter(log, *BadMessage.KINDS)
         self._group = group
         self._listening = context.socket(zmq.SUB)
+        # libzmq 4.3.5 aborts the process if a peer that pings hangs up on a full queue, which is
+        # what a node finds when it wakes from a freeze (zeromq/libzmq#4364).
+        self._listening.setsockopt(zmq.RCVHWM, 0)
         self._listening.subscribe(b"")
         (authenticator.require_key if key else authenticator.require_network)(self._listening)
         self.port = sockets.bind(self._listening, host, port)

@@ -9,6 +9,7 @@ import psutil
 import pytest
 import zmq
 
+from dp_proxy.step_sync.peer_channel import PeerChannel
 from lockstep_cli.local_cluster import LocalCluster, free_port
 from registry import sockets
 from registry.access import ClusterKey, ZapAuthenticator
@@ -228,3 +229,21 @@ async def test_a_dial_that_fails_half_way_leaves_no_socket(
     dialler = dial(router.port)
     await until(lambda: dialler.connected)
     assert await settled(lambda: sum(not sock.closed for sock in made if sock)) == 2
+
+
+async def test_a_node_reads_on_past_a_backlog_of_reports(context):
+    """If ZeroMQ stopped short of the ping, it would abort the process once the peer had hung up."""
+    authenticator = ZapAuthenticator(context, None, [])
+    channel = PeerChannel(context, authenticator, None, "g", "127.0.0.1", 0)
+    reader, writer = await asyncio.open_connection("127.0.0.1", channel.port)
+    async with asyncio.timeout(10):
+        writer.write(b"\xff" + bytes(8) + b"\x7f\x03\x01" + b"NULL".ljust(52, b"\0"))
+        await reader.readuntil(b"SUB")
+        writer.write(b"\x04\x19\x05READY\x0bSocket-Type\0\0\0\x03PUB")
+        writer.write(b"\x00\x01x" * 200 + b"\x04\x07\x04PING\0\0")
+        await reader.readuntil(b"PONG")
+    writer.transport.abort()
+    channel.start(print, print)
+    await until(lambda: sum(channel.dropped.counts.values()) == 200)
+    channel.close()
+    authenticator.close()
