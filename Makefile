@@ -50,7 +50,7 @@ bench: $(DEV_INSTALLED)
 bench-lockstep: $(INSTALLED)
 	$(BIN)/python -m benchmarks.lockstep $(ARGS)
 
-bench-routing: $(INSTALLED)
+bench-routing: $(DEV_INSTALLED)
 	$(BIN)/python -m benchmarks.routing $(ARGS)
 
 bench-tenants: $(DEV_INSTALLED)

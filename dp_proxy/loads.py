@@ -53,6 +53,9 @@ class Loads:
                     fields[rank.name]["ceiling"] = round(rank.ceiling)
                 if rank.seats.reading.number:
                     fields[rank.name]["gauges"] = rank.seats.reading
+                fields[rank.name]["cache_tokens"] = rank.cache_tokens
+                if rank.kv_use is not None:
+                    fields[rank.name]["kv_permille"] = round(1000 * rank.kv_use)
                 if counts := endpoint.prompt_tokens.get(rank.name):
                     fields[rank.name]["prompt_tokens"] = tuple(counts)
         for reservation, sender in self._senders.items():

@@ -41,6 +41,11 @@ class Config:
     root: str = ""  # where the weights were loaded from; if empty, that is the model's name
     pooling: bool = False  # whether the model embeds and scores, and does not generate
     adapters: tuple[str, ...] = ()  # LoRA adapters, each loaded by the first request that names it
+    # Seconds for each prompt token that is not cached. Computing it holds up the next step.
+    compute_time: float = 0
+    transfer_time: float = 0
+    tokenize_time: float = 0  # for each token of a prompt that is not given as ids
+    cache_tokens: int = 0  # of each rank's prefix cache; 0 is about a million, and no metric says
 
     @property
     def weights(self) -> str:

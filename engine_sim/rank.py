@@ -23,6 +23,7 @@ class Gauges(NamedTuple):
     running: int = 0
     waiting: int = 0
     tokens: int = 0
+    context: int = 0  # the tokens of the running sequences
 
 
 class Rank:
@@ -33,8 +34,9 @@ class Rank:
         self.core = scheduler.core
         self.dialect = dialect
         self.stats = stats
-        self.cache = PrefixCache()
-        self.line = Line(self.core, dialect.channel.config.max_num_seqs)
+        self._config = dialect.channel.config
+        self.cache = PrefixCache(self._config.cache_tokens)
+        self.line = Line(self.core, self._config.max_num_seqs)
         self._gauges = Gauges()
 
     def gauges(self) -> Gauges:
@@ -44,7 +46,9 @@ class Rank:
 
     def publish(self) -> None:
         scheduler = self.scheduler
-        self._gauges = Gauges(len(scheduler.running), len(self.line.waiting), scheduler.tokens)
+        running, waiting = scheduler.running, self.line.waiting
+        context = sum(one.length for one in running) if self._config.cache_tokens else 0
+        self._gauges = Gauges(len(running), len(waiting), scheduler.tokens, context)
 
     async def keep_renewing_leases(self) -> None:
         channel = self.dialect.channel
@@ -85,7 +89,9 @@ class Rank:
             for choice, context in enumerate(await self._wait(ticket, mishap, hold_up)):
                 prompt = job.prompt_of(choice)
                 listener = functools.partial(on_step, choice)
-                sequences.append(Sequence(Sampler(job, prompt, context), len(prompt), listener))
+                seconds = 0 if choice else self._config.compute_time * job.computed_tokens
+                sampler = Sampler(job, prompt, context)
+                sequences.append(Sequence(sampler, len(prompt), listener, seconds))
                 self.scheduler.add(sequences[-1])
             self.line.waiting.remove(ticket)
             unfinished = len(sequences)
@@ -121,19 +127,25 @@ class Rank:
     async def _contexts(self, job: Job, mishap: str) -> list[Context]:
         loaded = await self.dialect.receive(job, mishap) or [None] * job.sequences
         contexts: list[Context] = []
+        moved = 0
         for number, prompt in enumerate(job.prompts):
             samples = loaded[number * job.n : (number + 1) * job.n]
             cached, made = self.cache.admit(prompt, job.cache_salt, samples)
             contexts += made
             if samples[0] is None:
                 self.stats["local_compute"] += len(prompt) - cached
+                job.computed_tokens += len(prompt) - cached
             else:
+                moved += len(prompt) - cached
                 self.stats["external_kv_transfer"] += len(prompt)
                 # vLLM reports the tokens whose KV came from a prefiller as cached.
                 cached = len(prompt) - 1
             job.cached_tokens += cached
         if (passed_on := self.dialect.cached_tokens(job)) is not None:
             job.cached_tokens = passed_on
+        self.stats["kv_moved"] += moved
+        if seconds := self._config.transfer_time * moved:
+            await asyncio.sleep(seconds)
         return contexts
 
     def _publish_if_stepping(self) -> None:

@@ -1,5 +1,6 @@
 """A simulated engine's HTTP routes."""
 
+import asyncio
 import math
 import uuid
 from collections import Counter, deque
@@ -75,6 +76,8 @@ class Routes:
             "derender_ids_replayed": stats["derender_ids_replayed"],
             "prompt_tokens_computed": stats["local_compute"],
             "prompt_tokens_pulled": stats["external_kv_transfer"],
+            "prompt_tokens_moved": stats["kv_moved"],
+            "prompt_tokens_tokenized": stats["tokenized"],
             "kv_held": held + sum(len(rank.dialect.orphans) for rank in ranks),
             "waiting": sum(len(rank.line.waiting) for rank in ranks),
             "running": sum(len(rank.scheduler.running) for rank in ranks),
@@ -102,6 +105,7 @@ class Routes:
         job = self._accept(await _json_bytes(request), route, request_id, rank)
         rank.stats["open"] += 1
         try:
+            await self._tokenize_prompts(job, rank)
             return await Generation(rank, job, self.faults.next_for(kind)).answer(request)
         except Crash as crash:
             self.faults.add(Fault("unhealthy"))
@@ -110,6 +114,12 @@ class Routes:
             raise Refusal(f"the engine died: {crash}", status=500) from None
         finally:
             rank.stats["open"] -= 1
+
+    async def _tokenize_prompts(self, job: Job, rank: Rank) -> None:
+        tokens = 0 if job.has_ids else sum(map(len, job.prompts))
+        rank.stats["tokenized"] += tokens
+        if seconds := self.config.tokenize_time * tokens:
+            await asyncio.sleep(seconds)
 
     def _accept(self, data: bytes, route: Route, request_id: str, rank: Rank) -> Job:
         body = read_object(data)
@@ -193,6 +203,11 @@ class Routes:
                     ("deferred", gauges.waiting - for_room),
                 )
             )
+            if size := self.config.cache_tokens:
+                use = min(1, gauges.context / size)
+                lines.append(f"vllm:kv_cache_usage_perc{{{labels}}} {use}")
+                about = f'engine="{number}",kv_cache_size_tokens="{size}"'
+                lines.append(f"vllm:cache_config_info{{{about}}} 1.0")
             lines.append(f"vllm:generation_tokens_total{{{labels}}} {gauges.tokens}")
             lines += (
                 f'vllm:engine_sleep_state{{{labels},sleep_state="{state}"}} {float(holds)}'

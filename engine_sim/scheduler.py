@@ -16,18 +16,19 @@ class Collective:
         self._size = size
         self.step_time = step_time
         self.time_per_token = time_per_token
-        self._heaviest = 0
+        self._heaviest, self._longest_prefill = 0, 0.0
         self._waiting: list[asyncio.Future[None]] = []
 
-    async def step(self, context_tokens: int) -> None:
+    async def step(self, context_tokens: int, prefill_time: float) -> None:
         loop = asyncio.get_running_loop()
         done = loop.create_future()
         self._waiting = [*(peer for peer in self._waiting if not peer.cancelled()), done]
         self._heaviest = max(self._heaviest, context_tokens)
+        self._longest_prefill = max(self._longest_prefill, prefill_time)
         if len(self._waiting) == self._size:
             duration = self.step_time + self.time_per_token * self._heaviest
-            loop.call_later(duration, _release, self._waiting)
-            self._waiting, self._heaviest = [], 0
+            loop.call_later(duration + self._longest_prefill, _release, self._waiting)
+            self._waiting, self._heaviest, self._longest_prefill = [], 0, 0
         await done
 
 
@@ -44,6 +45,7 @@ class Sequence:
     sampler: Sampler
     length: int
     on_step: Callable[[Sampled], None]
+    prefill_time: float = 0  # which its first step takes besides
     has_stepped: bool = False
 
 
@@ -86,7 +88,8 @@ class Scheduler:
             if not self._faults.loses_announcement():
                 self._announce_step(self.steps)
             self.core.begin_step()
-            await self._collective.step(sum(sequence.length for sequence in batch))
+            prefill_time = sum(one.prefill_time for one in batch if not one.has_stepped)
+            await self._collective.step(sum(sequence.length for sequence in batch), prefill_time)
             self.core.end_step()
             self.steps += 1
             for sequence in batch:
@@ -96,8 +99,8 @@ class Scheduler:
 
     def _advance(self, sequence: Sequence) -> None:
         # Model the spare step by making no token in the first step, so every token is a step late.
-        if self._spare_step and not sequence.has_stepped:
-            sequence.has_stepped = True
+        is_first, sequence.has_stepped = not sequence.has_stepped, True
+        if self._spare_step and is_first:
             return
         sampled = sequence.sampler.step()
         sequence.length += len(sampled.tokens)

@@ -113,9 +113,9 @@ class LocalCluster:
         usual = ("--pd-proxy", front_door, "--state-dir", self.directory, "--notify-port", 0)
         return self._proxy("dp_proxy", free_port(), (*usual, *flags))
 
-    def simulated_prefillers(self, pd_proxy: Service, count: int) -> None:
+    def simulated_prefillers(self, pd_proxy: Service, count: int, *flags: object) -> None:
         front_door = f"{LOOPBACK}:{pd_proxy.register_port}"
-        self._sim("--prefillers", count, "--ranks", 0, "--pd-proxy", front_door)
+        self._sim("--prefillers", count, "--ranks", 0, "--pd-proxy", front_door, *flags)
 
     def simulated_node(self, pd_proxy: Service | None, ranks: int, *flags: object) -> Service:
         """Start a DP proxy with `flags`, and its simulated ranks. Returns the DP proxy."""

@@ -170,6 +170,13 @@ def _add_capacity_flags(group: argparse._ArgumentGroup) -> None:
         "SECONDS",
         "time added to a step for each token of context on the DP group's most loaded rank",
     )
+    cost = "time added to a step for each prompt token that a rank computes, and has not cached"
+    add("--compute-time", seconds, "0", "SECONDS", cost)
+    cost = "time that a decoder takes to receive each token of KV that it has not cached"
+    add("--transfer-time", seconds, "0", "SECONDS", cost)
+    add("--tokenize-time", seconds, "0", "SECONDS", "time to tokenize each token of a prompt")
+    size = "size of each rank's prefix cache, which /metrics then reports; 0 means about a million"
+    add("--cache-tokens", amount, "0", "TOKENS", size)
     add("--load-time", seconds, "0", "SECONDS", "how long the engines take to load their model")
     longest = "longest context that a request may have"
     add("--max-model-len", count, str(Config.max_model_len), "TOKENS", longest)
@@ -265,6 +272,10 @@ def _create_engines(arguments: argparse.Namespace, stack: AsyncExitStack) -> lis
         parser=arguments.reply_parser or "",
         scale_out=arguments.enable_scale_out,
         tokens_per_step=arguments.tokens_per_step,
+        compute_time=arguments.compute_time,
+        transfer_time=arguments.transfer_time,
+        tokenize_time=arguments.tokenize_time,
+        cache_tokens=arguments.cache_tokens,
         connector=arguments.connector,
         kv_lease=arguments.kv_lease,
         telemetry_url=arguments.telemetry_url,

@@ -22,10 +22,10 @@ from pd_proxy.deployment_state import Shared
 from pd_proxy.fleet import Fleet
 from pd_proxy.overload import Overload
 from pd_proxy.request.handler import handle
+from pd_proxy.request.records import Records
 from pd_proxy.settings import Settings
 from pd_proxy.status import StatusBuilder
 from pd_proxy.tenancy.tenants import Tenants
-from pd_proxy.tenancy.usage_log import UsageLog
 from proxy_core.endpoints import control
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.errors import ProxyError
@@ -56,15 +56,15 @@ class PdProxy:
         fleet: Fleet,
         drop_counters: list[ThrottledCounter],
         tracing: Tracing | None,
-        usage_log: UsageLog | None,
+        records: Records,
     ) -> None:
         settings = configuration.process
         self._shared, self._fleet = shared, fleet
         self._overload = Overload()
         observer = Observer(fleet.output_tokens, True, tracing)
-        self._tenants = Tenants(has_usage_log=usage_log is not None)
+        self._tenants = Tenants(keeps_records=records.are_kept)
         self._tenants.configure(settings.tenants)
-        handler = functools.partial(handle, fleet, self._tenants, usage_log)
+        handler = functools.partial(handle, fleet, self._tenants, records)
         shed_load = self._overload.shed_load
         self.exchanges = Exchanges(handler, shared.admission, observer, shed_load=shed_load)
         self.operators = Operators(settings.admin_key, bool(settings.tenants_by_key()))
@@ -72,7 +72,7 @@ class PdProxy:
         self.reloader = Reloader(configuration, fleet, self._take_settings)
         self._pauses = Pauses(self._key_for)
         self._status = StatusBuilder(
-            fleet, shared, self.exchanges, drop_counters, self._tenants, usage_log
+            fleet, shared, self.exchanges, drop_counters, self._tenants, records.usage_log
         )
         self.app = self._create_app()
         self._cors = Cors(self.app.asgi_app, settings.allowed_origins)
@@ -125,6 +125,7 @@ class PdProxy:
     def series(self, status: PdStatus) -> Iterator[Metric]:
         yield from series.of_status(status)
         yield from series.of_tenants(status)
+        yield from series.of_demand(self._fleet.in_use)
         yield from series.of_ranks(one for one in self.endpoints() if one.role == "decode")
 
     def _take_settings(self, settings: Settings) -> None:

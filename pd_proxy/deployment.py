@@ -10,7 +10,7 @@ from pd_proxy.discovery.catalog import Catalog
 from pd_proxy.kv.lease_watch import LeaseRules
 from pd_proxy.retry_policy import Budget, RetryLimits
 from pd_proxy.scheduling.local_prefill import LocalPrefillRule
-from pd_proxy.scheduling.policies import POLICIES
+from pd_proxy.scheduling.policies import POLICIES, new_policy
 from pd_proxy.scheduling.queue import QueueRules
 from pd_proxy.scheduling.shares import Priority
 from pd_proxy.settings import Settings
@@ -55,7 +55,7 @@ class Deployment:
         self.local_prefill_rule = None
         if (tokens := settings.max_local_prefill) and connector.has_prefill_stage:
             self.local_prefill_rule = LocalPrefillRule(
-                tokens, settings.max_prefill_backlog, self.prefillers, state.token_rates
+                tokens, settings.max_prefill_backlog, self.prefillers
             )
 
         self.deadlines = Deadlines(
@@ -69,6 +69,12 @@ class Deployment:
             settings.max_attempts, settings.max_resumes, settings.retry_budget
         )
         self.retry_budget = Budget(settings.retry_budget)
+
+    @property
+    def reads_prefixes(self) -> bool:
+        """Whether anything needs a prompt's hashes."""
+        policies = self.prefillers.pool.policy, self.decoders.pool.policy
+        return bool(self.local_prefill_rule) or any(one.reads_prefixes for one in policies)
 
     def take_effect(self, before: "Deployment | None") -> list[Endpoint]:
         """Give the state these settings. Return the members that the connector cannot use."""
@@ -108,7 +114,7 @@ class Deployment:
             # A policy that stays keeps what it has learnt.
             policy = queue.pool.policy
             if type(policy) is not POLICIES[name]:
-                policy = POLICIES[name]()
+                policy = new_policy(name, self.state.timings)
             queue.pool.configure(policy, slots, policy.picks_only_the_node and not must_know)
             queue.pool.changed()
 

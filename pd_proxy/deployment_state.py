@@ -21,6 +21,7 @@ from pd_proxy.pause import Gate
 from pd_proxy.scheduling.matching import Matching
 from pd_proxy.scheduling.preemption import Preemptor
 from pd_proxy.scheduling.queue import Queue
+from pd_proxy.scheduling.timings import Timings
 from pd_proxy.settings import Settings
 from pd_proxy.side_channels.bootstrap import Bootstraps
 from pd_proxy.side_channels.callbacks import Callbacks
@@ -42,7 +43,7 @@ log = logging.getLogger(__name__)
 
 _LOCAL_PREFILL_CAUSES = (
     *("several_sequences", "prompt_logprobs", "builtin_tools", "short_prompt", "backlog"),
-    *("no_prefiller", "unreadable_kv", "rank_header"),
+    *("cheaper", "no_prefiller", "unreadable_kv", "rank_header"),
 )
 # A DP proxy reads its ranks' counters every 2 s and sends heartbeats every 3 s, by default.
 NODES_COUNTERS_LAG = 8.0
@@ -90,6 +91,7 @@ class DeploymentState:
         self.open_requests = OpenRequests()
         self.gate = Gate()
         self.token_rates = TokenRates()
+        self.timings = Timings()
         self.meter = TokenMeter()
 
         # KV.

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from prometheus_client.core import Metric
 
+from pd_proxy.deployment import Deployment
 from pd_proxy.findings import KINDS
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.observe.series import counter, deployment_label, gauge, imbalance
@@ -91,6 +92,31 @@ def _ages(deployment: DeploymentStatus) -> dict[str, float]:
 def _findings(deployment: DeploymentStatus) -> dict[str, float]:
     counts = Counter(finding.kind for finding in deployment.findings)
     return {kind: counts[kind] for kind in KINDS}
+
+
+def of_demand(deployments: Iterable[Deployment]) -> Iterator[Metric]:
+    """Report what an autoscaler needs, over the ranks that serve."""
+    seconds, counts, waiting, kv_use = {}, {}, {}, {}
+    for deployment in deployments:
+        name, timings = deployment_label(deployment.name), deployment.state.timings
+        for queue in (deployment.prefillers, deployment.decoders):
+            key = name, queue.pool.role
+            ranks = [rank for endpoint in queue.pool.serving() for rank in endpoint.ranks]
+            counts[key] = len(ranks)
+            waiting[key] = sum(rank.seats.reading.waiting for rank in ranks)
+            if shares := [rank.kv_use for rank in ranks if rank.kv_use is not None]:
+                kv_use[key] = sum(shares) / len(shares)
+            if queue is deployment.prefillers:
+                work = sum(rank.tokens for rank in ranks) + len(queue) * timings.typical_work
+                seconds[key] = timings.queued_seconds(work)
+    labels = ("deployment", "role")
+    yield gauge("serving_ranks", "Ranks that can take requests", counts, labels)
+    meaning = "Seconds that one prefiller would take for this PD proxy's open and queued prompts"
+    yield gauge("queued_prefill_seconds", meaning, seconds, labels)
+    meaning = "Requests that wait for room inside the engines, from all PD proxies"
+    yield gauge("engine_waiting_requests", meaning, waiting, labels)
+    meaning = "Share of the KV cache that open requests take, as the mean of the ranks that say"
+    yield gauge("kv_usage_ratio", meaning, kv_use, labels)
 
 
 def of_ranks(decoders: Iterable[Endpoint]) -> Iterator[Metric]:

@@ -10,11 +10,13 @@ from pd_proxy.configuration import Configuration
 from pd_proxy.deployment_state import Shared
 from pd_proxy.fleet import Fleet
 from pd_proxy.kv.cache_salts import CacheSalts
+from pd_proxy.line_file import LineFile
+from pd_proxy.request.records import Records
 from pd_proxy.roster_store import RosterStore
 from pd_proxy.settings import Settings
 from pd_proxy.side_channels.callbacks import Callbacks
 from pd_proxy.side_channels.telemetry import Telemetry
-from pd_proxy.tenancy.usage_log import UsageLog
+from pd_proxy.trace_file import TraceFile
 from proxy_core.observe.tracing import tracing_to
 from proxy_core.server.drain import finish_requests
 from proxy_core.server.http_server import HttpServer, listen, tls_context
@@ -38,9 +40,7 @@ async def serve(configuration: Configuration) -> AsyncIterator[Drain]:
     tls = tls_context(settings.ssl_certfile, settings.ssl_keyfile)
     async with AsyncExitStack() as stack:
         tracing = await stack.enter_async_context(tracing_to("pd-proxy", settings.otlp_endpoint))
-        usage_log = (
-            stack.enter_context(UsageLog(settings.usage_log)) if settings.usage_log else None
-        )
+        records = _records(settings, stack)
         context = stack.enter_context(sockets.new_context())
         authenticator = ZapAuthenticator(context, settings.cluster_key, settings.allow_network)
         stack.callback(authenticator.close)
@@ -70,7 +70,7 @@ async def serve(configuration: Configuration) -> AsyncIterator[Drain]:
             stack.callback(listener.start(functools.partial(fleet.receive, has_key=has_key)).close)
 
         drop_counters = [listener.dropped for listener in listeners]
-        proxy = PdProxy(configuration, shared, fleet, drop_counters, tracing, usage_log)
+        proxy = PdProxy(configuration, shared, fleet, drop_counters, tracing, records)
         await stack.enter_async_context(running(proxy.watch_event_loop()))
         if telemetry_socket:
             log.info("LMCache reports at port %d", telemetry_socket.getsockname()[1])
@@ -92,6 +92,15 @@ async def serve(configuration: Configuration) -> AsyncIterator[Drain]:
             await finish_requests(proxy.exchanges, timeout, has_other_work)
 
         yield drain
+
+
+def _records(settings: Settings, stack: AsyncExitStack) -> Records:
+    usage_log = trace_file = None
+    if settings.usage_log:
+        usage_log = stack.enter_context(LineFile(settings.usage_log, "--usage-log"))
+    if settings.trace_file:
+        trace_file = TraceFile(stack.enter_context(LineFile(settings.trace_file, "--trace-file")))
+    return Records(usage_log, trace_file)
 
 
 def _summary(configuration: Configuration) -> str:

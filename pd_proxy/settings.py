@@ -84,6 +84,13 @@ class Settings(ProxySettings):
         "file to which each request's [tenant and tokens](tenants.md#usage) are appended, as a "
         "line of JSON",
     )
+    trace_file: Path | None = _FILES.option(
+        local_path,
+        None,
+        "FILE",
+        "file to which each request's times, lengths and salted hashes are appended, for "
+        "[`lockstep replay`](replay.md#record-your-own-traffic). It gets no text",
+    )
     # Only the config file can set these.
     tenants: dict[str, TenantSettings] = field(default_factory=dict, repr=False)
     alias: list[tuple[str, str]] = _MODELS.repeatable(
@@ -181,6 +188,13 @@ class Settings(ProxySettings):
     prefill_fallback: bool = _HAND_OFF.switch(
         "while no prefiller is up, [the decoders prefill](fleet.md#keep-serving-without-prefillers)"
         ", if the connector allows it"
+    )
+    tokenize_once_from: int = _HAND_OFF.option(
+        amount,
+        "8000",
+        "TOKENS",
+        "for a prompt of at least about this many tokens, the decoder is "
+        "[given the prefiller's token ids](routing.md#tokenize-once); 0 turns this off",
     )
     telemetry_port: int = _HAND_OFF.option(
         port_number,

@@ -10,8 +10,8 @@ from pd_proxy.deployment import Deployment
 from pd_proxy.deployment_state import DeploymentState, Shared
 from pd_proxy.findings import findings_of
 from pd_proxy.fleet import Fleet
+from pd_proxy.line_file import LineFile
 from pd_proxy.tenancy.tenants import Tenants
-from pd_proxy.tenancy.usage_log import UsageLog
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.endpoints.stats import MemberStats
 from proxy_core.endpoints.status import member_status
@@ -41,7 +41,7 @@ class StatusBuilder:
         exchanges: Exchanges,
         drop_counters: list[ThrottledCounter],
         tenants: Tenants,
-        usage_log: UsageLog | None,
+        usage_log: LineFile | None,
     ) -> None:
         self._fleet = fleet
         self._tenants = tenants
@@ -135,7 +135,7 @@ def _tenants(tenants: Tenants, states: list[DeploymentState]) -> list[TenantStat
     ]
 
 
-def _usage_log(usage_log: UsageLog | None) -> UsageLogStatus | None:
+def _usage_log(usage_log: LineFile | None) -> UsageLogStatus | None:
     if usage_log is None:
         return None
     return UsageLogStatus(len(usage_log), usage_log.faults.counts["dropped"], usage_log.error)

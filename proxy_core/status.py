@@ -251,7 +251,7 @@ class PdStatus(Status, kw_only=True):
     """The status of a PD proxy. Its counts are the sums over its deployments."""
 
     deployments: list[DeploymentStatus] = []  # without `default`, if only others have members
-    tenants: list[TenantStatus] = []  # empty without `tenants` or --usage-log
+    tenants: list[TenantStatus] = []  # empty without `tenants`, --usage-log or --trace-file
     usage_log: UsageLogStatus | None = None
     config: ConfigStatus | None = None  # None without --config
     history: list[PastFigures] | UnsetType = UNSET  # only in /status?history, the oldest first

@@ -73,14 +73,17 @@ class MeteredLeg:
         self.tokens = 0  # that the reply has so far, roughly
         leg.report_ticks_to(self._grow)
 
-    def note_reply(self, reply: Reply) -> None:
-        """Count a reply that is not a stream."""
+    def note_reply(self, reply: Reply) -> int:
+        """Count a reply that is not a stream. Return its tokens, or 0 if it does not say."""
         self._end_phase()
+        tokens = 0
         if reply.head.status == 200:
             self._timeline.note_output(is_streamed=False)
             with contextlib.suppress(ValueError, RecursionError):
                 usage = _REPLY.decode(reply.body).usage
-                self._meter.output_tokens += usage.completion_tokens or usage.output_tokens
+                tokens = usage.completion_tokens or usage.output_tokens
+        self._meter.output_tokens += tokens
+        return tokens
 
     def __enter__(self) -> Self:
         self._timeline.note_output(is_streamed=True)

@@ -37,21 +37,8 @@ _KV_PARAMS = {
     "remote_port": 5600,
     "tp_size": 1,
 }
-_USAGE = {"prompt_tokens": 1000, "total_tokens": 1001, "completion_tokens": 1}
-_IN_AND_OUT = {"input_tokens": 1000, "output_tokens": 1}
 _MESSAGE = {"role": "assistant", "content": "x"}
-_PREFILLED: dict[str, dict[str, object]] = {
-    shapes.COMPLETIONS: {
-        "choices": [{"index": 0, "text": "x", "finish_reason": "length"}],
-        "usage": _USAGE,
-    },
-    shapes.CHAT: {
-        "choices": [{"index": 0, "message": _MESSAGE, "finish_reason": "length"}],
-        "usage": _USAGE,
-    },
-    shapes.MESSAGES: {"type": "message", "stop_reason": "max_tokens", "usage": _IN_AND_OUT},
-    shapes.RESPONSES: {"object": "response", "status": "incomplete", "usage": _IN_AND_OUT},
-}
+_INCOMPLETE = {"object": "response", "status": "incomplete"}
 _MODELS = {"object": "list", "data": [{"id": "bench", "object": "model"}]}
 _MAX_TOKENS = re.compile(rb'"max_(?:output_)?tokens": ?(\d+)')
 _SHAPE = re.compile(rb'"<([\w-]+)> ')
@@ -59,6 +46,7 @@ _STREAMED = re.compile(rb'"stream": ?true')
 _WANTS_IDS = re.compile(rb'"return_token_ids": ?true')
 _WANTS_USAGE = re.compile(rb'"include_usage": ?true')
 _WANTS_CONTINUOUS_USAGE = re.compile(rb'"continuous_usage_stats": ?true')
+_GIVEN_IDS = re.compile(rb"(?:,\d+){200}\]")
 # The fields that matter lie before or after the prompt, so its middle is never searched.
 _EDGE = 2048
 
@@ -67,21 +55,35 @@ _steps: dict[asyncio.Transport, Steps] = {}
 
 
 def _whole(payload: object) -> bytes:
-    body = json.dumps(payload).encode()
+    body = json.dumps(payload, separators=(",", ":")).encode()
     head = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
     return head % len(body) + body
 
 
-@functools.cache
-def _prefilled(path: str) -> bytes:
-    fields = {"id": "cmpl-978acac7b8b6aea3", **_PREFILLED[path]}
-    return _whole(fields | {"kv_transfer_params": _KV_PARAMS})
+@functools.lru_cache(maxsize=64)
+def _prefilled(path: str, tokens: int, with_ids: bool) -> tuple[bytes, int]:
+    """Return a prefiller's reply, and its count of the prompt's tokens."""
+    ids = json.loads(Asked(tokens, 1, with_ids, False, False).prompt_ids())
+    tokens = len(ids) if ids else tokens
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens + 1, "completion_tokens": 1}
+    choice, fields = {"index": 0, "finish_reason": "length"}, dict[str, object]()
+    if path == shapes.COMPLETIONS:
+        fields["choices"] = [choice | {"text": "x", "prompt_token_ids": ids}]
+    elif path == shapes.CHAT:
+        fields |= {"choices": [choice | {"message": _MESSAGE}], "prompt_token_ids": ids}
+    else:
+        usage = {"input_tokens": tokens, "output_tokens": 1}
+        is_message = path == shapes.MESSAGES
+        fields |= {"type": "message", "stop_reason": "max_tokens"} if is_message else _INCOMPLETE
+    fields |= {"usage": usage, "kv_transfer_params": _KV_PARAMS}
+    return _whole({"id": "cmpl-978acac7b8b6aea3", **fields}), tokens
 
 
 class _Connection(asyncio.Protocol):
     """One connection to the engine, which answers probes and prefills, and starts streams."""
 
     _models = _whole(_MODELS)
+    _last_prefilled = 0  # tokens. All the prompts of one load are alike.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -108,11 +110,13 @@ class _Connection(asyncio.Protocol):
             self._transport.write(self._models)
             return
         shape = _SHAPES[named[1]] if (named := _SHAPE.search(edges)) else shapes.TIMED
+        tokens, wants_ids = size // _BYTES_PER_TOKEN, bool(_WANTS_IDS.search(edges))
         if _STREAMED.search(edges) and (limit := _MAX_TOKENS.search(edges)):
+            has_ids = size > 8 * _EDGE and _GIVEN_IDS.search(edges)
             asked = Asked(
-                prompt_tokens=size // _BYTES_PER_TOKEN,
+                prompt_tokens=self._last_prefilled if has_ids else tokens,
                 tokens=int(limit[1]),
-                ids=bool(_WANTS_IDS.search(edges)),
+                ids=wants_ids,
                 usage=bool(_WANTS_USAGE.search(edges)),
                 continuous_usage=bool(_WANTS_CONTINUOUS_USAGE.search(edges)),
             )
@@ -121,7 +125,8 @@ class _Connection(asyncio.Protocol):
             _steps[self._transport] = shape.write(asked)
             _emit(self._transport)
         else:
-            self._transport.write(_prefilled(shape.path))
+            reply, _Connection._last_prefilled = _prefilled(shape.path, tokens, wants_ids)
+            self._transport.write(reply)
 
 
 def _emit(transport: asyncio.Transport) -> None:

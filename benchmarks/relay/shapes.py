@@ -36,12 +36,12 @@ class Shape:
         prompt = (f"<{self.name}> " + _WORDS * (prompt_bytes // len(_WORDS) + 1))[:prompt_bytes]
         fields: dict[str, object]
         if self.path == COMPLETIONS:
-            fields = {"prompt": prompt, "max_tokens": tokens}
+            fields = {"max_tokens": tokens, "prompt": prompt}
         elif self.path == RESPONSES:
-            fields = {"input": prompt, "max_output_tokens": tokens}
+            fields = {"max_output_tokens": tokens, "input": prompt}
         else:
-            fields = {"messages": [{"role": "user", "content": prompt}], "max_tokens": tokens}
-        body = json.dumps({"model": "bench", **fields, "stream": True, **self.fields}).encode()
+            fields = {"max_tokens": tokens, "messages": [{"role": "user", "content": prompt}]}
+        body = json.dumps({"model": "bench", "stream": True, **self.fields, **fields}).encode()
         head = f"POST {self.path} HTTP/1.1\r\nhost: bench\r\ncontent-type: application/json\r\n"
         head += f"authorization: Bearer {KEY}\r\n"
         return head.encode() + b"content-length: %d\r\n\r\n" % len(body) + body

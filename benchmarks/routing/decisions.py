@@ -1,4 +1,4 @@
-"""The time of one routing decision among 1,024 ranks, and of hashing a prompt."""
+"""The time of one routing decision among 1,024 ranks, for an agent's prompt of 400 KB."""
 
 import asyncio
 import json
@@ -6,81 +6,109 @@ import random
 import statistics
 import time
 from collections import deque
+from pathlib import Path
 
+import pd_proxy
+from pd_proxy.scheduling.auto import Auto, prefiller_seconds
 from pd_proxy.scheduling.matching import Matching, Need
-from pd_proxy.scheduling.policies import DECODE_POLICIES, PREFILL_POLICIES
-from pd_proxy.scheduling.prefixes import prompt_hashes
+from pd_proxy.scheduling.policies import POLICIES, new_policy
+from pd_proxy.scheduling.prefixes import hashed_demand
 from pd_proxy.scheduling.queue import Queue
 from pd_proxy.scheduling.shares import Claim
-from proxy_core.api import CHAT
+from pd_proxy.scheduling.timings import Timings
+from proxy_core.api import MESSAGES
 from proxy_core.api.prompt import Prompt
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.endpoints.pool import Pool
 from proxy_core.endpoints.spec import EndpointSpec
 from proxy_core.http.body import RequestBody
 from proxy_core.scheduling.load import Reservation
-from proxy_core.scheduling.policy import Demand, Policy
+from proxy_core.scheduling.policy import Demand
+from proxy_core.scheduling.token_rates import TokenRates
 from registry.address import Address
 
-_RANKS = 1024
-_SHAPES = (16, 8, 1)  # ranks behind each address
-_OPEN_REQUESTS = 4096
-_DECISIONS = 3000
+_RANKS, _PREFILLERS = 1024, 32
+_SHAPES = (8, 1)  # ranks behind each address
+_CONVERSATIONS, _OPEN_REQUESTS, _DECISIONS = 3000, 2048, 3000
+_SYSTEM_BYTES, _TURN_BYTES, _TURNS = 20_000, 3400, range(80, 101)
 # Streams' tokens are added to their ranks' loads four times a second. At 500 requests a second,
 # that is once in this many decisions.
 _DECISIONS_IN_A_TICK = 125
+_MARK = ',"cache_control":{"type":"ephemeral"}'
 
 
 def report() -> None:
     shapes = " | ".join(f"{_RANKS // size:,} nodes of {size}" for size in _SHAPES)
     print(f"Microseconds, median / mean.\n\n| Policy | {shapes} |\n|---|{'---|' * len(_SHAPES)}")
-    demands = _demands()
-    for name, policy in (DECODE_POLICIES | PREFILL_POLICIES).items():
-        cells = [asyncio.run(_decide(policy(), size, demands)) for size in _SHAPES]
-        print(f"| `{name}` | {' | '.join(cells)} |")
-    prompt, times = _prompt("words " * (130_000 // 6)), []
-    for _ in range(_DECISIONS):
-        started = time.perf_counter()
-        prompt_hashes(prompt)
-        times.append(time.perf_counter() - started)
-    print(f"\nHashing a 130 KB prompt: {_summary(times)}")
+    for name, has_marks in [*((name, False) for name in POLICIES), ("auto", True)]:
+        cells = [asyncio.run(_decide(name, size, _Prompts(has_marks))) for size in _SHAPES]
+        print(f"| `{name}`{', with cache marks' * has_marks} | {' | '.join(cells)} |", flush=True)
 
 
-async def _decide(policy: Policy, node_size: int, demands: list[Demand]) -> str:
-    """Time everything that a request waits for: filtering, picking and reserving a rank."""
-    pool = Pool("decode", policy)
-    for port in range(1, _RANKS // node_size + 1):
-        pool.add(
-            EndpointSpec(Address("node", port), node_size), named=True
-        ).lifecycle.probe_passed()
-    queue, times = Queue(pool, Matching(pool, pool)), []
+class _Prompts:
+    """Conversations with tool calls, which share a system prompt. Their text is our own source."""
+
+    def __init__(self, has_marks: bool) -> None:
+        files = sorted(Path(pd_proxy.__file__).parent.rglob("*.py"))
+        source = "".join(file.read_text() for file in files) * 2
+        self._has_marks, self._draw = has_marks, random.Random(0)
+        self._system = json.dumps(source[-_SYSTEM_BYTES:])
+        self._turns = [_turn(source[at * _TURN_BYTES :][:_TURN_BYTES]) for at in range(_TURNS.stop)]
+
+    def next(self) -> Prompt:
+        draw, mark = self._draw, _MARK * self._has_marks
+        stamp = f'{{"type":"text","text":"x-anthropic-billing-header: cch={draw.random()};"}},'
+        system = f'[{stamp * self._has_marks}{{"type":"text","text":{self._system}{mark}}}]'
+        first = f'{{"role":"user","content":"Task {draw.randrange(_CONVERSATIONS)}"}}'
+        turns = ",".join([first, *self._turns[: draw.choice(_TURNS)]]).removesuffix("}]}")
+        body = f'{{"model":"model","system":{system},"messages":[{turns}{mark}}}]}}]}}'
+        return Prompt(MESSAGES, RequestBody.parse(body.encode()))
+
+
+def _turn(text: str) -> str:
+    call = {"type": "tool_use", "id": "toolu_01", "name": "Read", "input": {"path": "app.py"}}
+    result = {"type": "tool_result", "tool_use_id": "toolu_01", "content": text[200:]}
+    messages = [
+        {"role": "assistant", "content": [{"type": "text", "text": text[:200]}, call]},
+        {"role": "user", "content": [result]},
+    ]
+    return json.dumps(messages, separators=(",", ":"))[1:-1]
+
+
+async def _decide(name: str, node_size: int, prompts: _Prompts) -> str:
+    """Time all that lies between a parsed body and its reserved rank, as an attempt does it."""
+    timings, rates, need = Timings(), TokenRates(), Need("model")
+    pool = _pool("decode", name, timings, _RANKS // node_size, node_size)
+    prefillers = _pool("prefill", "prefix", timings, _PREFILLERS, 1)
+    queue, policy, times = Queue(pool, Matching(pool, pool)), pool.policy, []
     running: deque[Reservation[Rank]] = deque()
-    for number, demand in enumerate(demands):
-        if number % _DECISIONS_IN_A_TICK == 0 and not policy.reads_prefixes:
-            for reservation in running:
-                reservation.grow(10)
-        started = time.perf_counter()
-        running.append(await queue.reserve(Need("model"), demand, Claim()))
+    for number in range(_OPEN_REQUESTS + _DECISIONS):
+        for reservation in () if number % _DECISIONS_IN_A_TICK else running:
+            reservation.grow(10)
+        prompt, started = prompts.next(), time.perf_counter()
+        tokens = rates.tokens(prompt)
+        demand = hashed_demand(prompt, tokens) if policy.reads_prefixes else Demand(tokens)
+        if isinstance(policy, Auto):
+            loads = [endpoint.load for endpoint in prefillers.eligible(need.model)]
+            seconds = prefiller_seconds(timings, prefillers.policy, loads, demand)
+            demand = demand._replace(prefiller_seconds=seconds, may_prefill_locally=True)
+        running.append(reservation := await queue.reserve(need, demand, Claim()))
+        is_local = isinstance(policy, Auto) and policy.prefills_locally(reservation.rank, demand)
         times.append(time.perf_counter() - started)
+        if isinstance(policy, Auto):
+            if not is_local:
+                prefillers.reserve(loads, demand).release()
+            policy.follow(reservation.rank, demand, is_local).note_output(None)
         if len(running) > _OPEN_REQUESTS:
             running.popleft().release()
-    return _summary(times[_OPEN_REQUESTS:])
-
-
-def _demands() -> list[Demand]:
-    """Build conversations of about 16 KB that share a system prompt. Each recurs a few times."""
-    draw, demands = random.Random(0), []
-    for _ in range(_OPEN_REQUESTS + _DECISIONS):
-        turns = f"{draw.randrange(2000):8}" * min(20_000, round(draw.lognormvariate(7, 1)))
-        prompt = _prompt("system " * 300 + turns)
-        demands.append(Demand(prompt.size // 4, prompt_hashes(prompt), prompt.size))
-    return demands
-
-
-def _prompt(text: str) -> Prompt:
-    body = json.dumps({"messages": [{"role": "user", "content": text}]})
-    return Prompt(CHAT, RequestBody.parse(body.encode()))
-
-
-def _summary(times: list[float]) -> str:
+    times = times[_OPEN_REQUESTS:]
     return f"{1e6 * statistics.median(times):.0f} / {1e6 * statistics.mean(times):.0f}"
+
+
+def _pool(role: str, policy: str, timings: Timings, nodes: int, node_size: int) -> Pool:
+    pool = Pool(role, new_policy(policy, timings))
+    for port in range(1, nodes + 1):
+        endpoint = pool.add(EndpointSpec(Address(role, port), node_size), named=True)
+        endpoint.note_models([{"id": "model"}])
+        endpoint.lifecycle.probe_passed()
+    return pool

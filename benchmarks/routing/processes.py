@@ -11,12 +11,15 @@ import uvloop
 
 from lockstep_cli.local_cluster import LocalCluster, Service
 from lockstep_cli.replay import arrivals
-from lockstep_cli.replay.decode import DecodeModel, Decoders
-from lockstep_cli.replay.report import p99
+from lockstep_cli.replay.cluster import Cluster, ClusterModel, Traffic, percentile
+from lockstep_cli.replay.decode import Decoders
+from lockstep_cli.replay.prefill import Prefillers
+from lockstep_cli.replay.prompts import turns_of
 from lockstep_cli.replay.trace import Request
-from pd_proxy.scheduling.policies import DECODE_POLICIES
 
-_CLUSTER = Decoders(groups=4, ranks=4, step_time=0.02, time_per_token=1e-5)
+_POLICIES = ("round-robin", "least-requests", "least-tokens", "barrier")
+_CLUSTER = Decoders(4, 4, step_time=0.02, time_per_token=1e-5, cache_tokens=0, tokens_per_second=1)
+_MODEL = Cluster(Prefillers(1, 0, 1), _CLUSTER, 0, 0)
 _RATE = 12
 _LONGEST_PROMPT = 7000
 
@@ -30,14 +33,15 @@ def report(count: int) -> None:
     requests = arrivals.schedule(trace, repeat=1, rate=_RATE, seed=0)
     print("\nMilliseconds per output token, mean / p99.\n")
     print("| Policy | Real processes | Replay |\n|---|---|---|")
-    for name, policy in DECODE_POLICIES.items():
+    traffic = Traffic(turns_of([requests], block_tokens=1))
+    for name in _POLICIES:
         spans = uvloop.run(_run(name, requests))
         gaps = [request.output_tokens - 1 for request in requests]
-        tail = p99(sorted(span / gap for span, gap in zip(spans, gaps, strict=True)))
-        model = DecodeModel(_CLUSTER, policy(), patience=0).run(requests, lambda: None)
+        tail = percentile([span / gap for span, gap in zip(spans, gaps, strict=True)], 99)
+        model = ClusterModel(_MODEL, name, decode_only=True).run(traffic, lambda: None)
         print(
             f"| `{name}` | {1e3 * sum(spans) / sum(gaps):.1f} / {1e3 * tail:.1f} "
-            f"| {1e3 * model.mean_tpot:.1f} / {1e3 * p99(model.tpots):.1f} |"
+            f"| {1e3 * model.mean_tpot:.1f} / {1e3 * percentile(model.tpots, 99):.1f} |"
         )
 
 

@@ -1,6 +1,7 @@
 """Parsing a request as vLLM does, and rejecting invalid requests with vLLM's error messages."""
 
 import json
+import sys
 import time
 import uuid
 from dataclasses import dataclass
@@ -39,7 +40,10 @@ class Job:
     kv_params: dict[str, Any]
     cache_salt: str
     echoed: dict[str, Any]  # the request's fields that /v1/responses repeats in its reply
-    cached_tokens: int = 0  # known once the job has been scheduled
+    has_ids: bool  # whether the prompts came as token ids
+    # These two are known once the job has been scheduled.
+    cached_tokens: int = 0
+    computed_tokens: int = 0
     cut_short_by: str = ""  # "abort" or "recomputed", if the reply ended before its token limit
 
     @property
@@ -81,8 +85,9 @@ def read_job(body: dict[str, Any], route: Route, request_id: str, config: Config
     version, features = VERSIONS[config.version], read_features(body, route, config.parser)
     prompts = read_prompts(body, route, features)
     kv_params = field(body, "kv_transfer_params", dict, {})
-    if route is Route.CHAT and version.takes_chat_ids and kv_params.get("prompt_token_ids"):
-        prompts = read_prompt_list({"prompt": kv_params["prompt_token_ids"]})
+    chat_ids = route is Route.CHAT and version.takes_chat_ids and kv_params.get("prompt_token_ids")
+    if chat_ids:
+        prompts = read_prompt_list({"prompt": chat_ids})
     has_samples = route in (Route.COMPLETIONS, Route.CHAT)
     if (n := field(body, "n", int, 1) if has_samples else 1) < 1:
         raise Refusal(f"n must be at least 1, got {n}.")
@@ -91,7 +96,10 @@ def read_job(body: dict[str, Any], route: Route, request_id: str, config: Config
     # Plain text has no end-of-text token, so even a chat needs a small default limit to stop.
     is_open_ended = features.ends_by_itself and route is not Route.COMPLETIONS
     default = max(1, config.max_model_len - longest) if is_open_ended else _DEFAULT_MAX_TOKENS
-    limit = _read_limit(body, route, default, longest, config.max_model_len)
+    # vLLM checks the limit as it tokenizes. So for a chat with ids, it only shortens the reply.
+    longest_context = sys.maxsize if chat_ids else config.max_model_len
+    limit = _read_limit(body, route, default, longest, longest_context)
+    limit = min(limit, max(1, config.max_model_len - longest))
     if least > limit:
         raise Refusal(f"min_tokens must be less than or equal to max_tokens={limit}, got {least}.")
     include_usage = field(stream_options, "include_usage", bool, False)
@@ -116,6 +124,7 @@ def read_job(body: dict[str, Any], route: Route, request_id: str, config: Config
         kv_params=kv_params,
         cache_salt=field(body, "cache_salt", str, ""),
         echoed={name: body[name] for name in ("metadata", "tools") if body.get(name) is not None},
+        has_ids=bool(chat_ids) or body.get("prompt") in (prompts, prompts[0]),
     )
 
 
@@ -147,7 +156,7 @@ def read_prompts(body: dict[str, Any], route: Route, features: Features) -> list
     if not (isinstance(turns, list) and turns and all(isinstance(turn, dict) for turn in turns)):
         raise schema_error(f"body.{name}", "Field required")
     if route is not Route.CHAT and body.get(system):
-        turns = [{"role": "system", "content": body[system]}, *turns]
+        turns = [{"role": "system", "content": _without_billing_header(body[system])}, *turns]
     rendered = [f"<{turn.get('role')}> {_text_of(turn.get('content'))}\n" for turn in turns]
     return [template.render("".join(rendered), features.thinking, features.tools)]
 
@@ -160,6 +169,12 @@ def read_object(data: bytes) -> dict[str, Any]:
     if not isinstance(body, dict):
         raise schema_error("body", "Input should be a valid dictionary")
     return body
+
+
+def _without_billing_header(system: object) -> object:
+    if not isinstance(system, list):
+        return system
+    return [one for one in system if not _text_of(one).startswith("x-anthropic-billing-header")]
 
 
 def _text_of(content: object) -> str:

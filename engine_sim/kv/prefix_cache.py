@@ -1,5 +1,6 @@
 """A rank's prefix cache."""
 
+from collections import OrderedDict
 from collections.abc import Sequence
 
 from engine_sim.language import Context, absorb, tokenize
@@ -7,7 +8,7 @@ from engine_sim.language import Context, absorb, tokenize
 SOMEONE_ELSES_KV = absorb(tokenize("another client's prompt"))
 
 _BLOCK_TOKENS = 16
-_CACHED_BLOCKS = 2**16
+_USUAL_TOKENS = 2**20
 
 
 class PrefixCache:
@@ -17,8 +18,10 @@ class PrefixCache:
     corrupts later requests that share those blocks.
     """
 
-    def __init__(self) -> None:
-        self._is_wrong: dict[tuple[str, Context], bool] = {}
+    def __init__(self, tokens: int) -> None:
+        self._most_blocks = (tokens or _USUAL_TOKENS) // _BLOCK_TOKENS
+        # The least recently used come first.
+        self._is_wrong: OrderedDict[tuple[str, Context], bool] = OrderedDict()
 
     def clear(self) -> None:
         self._is_wrong.clear()
@@ -44,6 +47,9 @@ class PrefixCache:
             contexts = [right if one is None else one for one in loaded]
         for block in blocks[hits:]:
             self._is_wrong[block] = contexts[0] != right
-        while len(self._is_wrong) > _CACHED_BLOCKS:
-            del self._is_wrong[next(iter(self._is_wrong))]
+        # As in vLLM, a prompt's last block is the first to go.
+        for block in reversed(blocks):
+            self._is_wrong.move_to_end(block)
+        while len(self._is_wrong) > self._most_blocks:
+            self._is_wrong.popitem(last=False)
         return hits * _BLOCK_TOKENS, contexts

@@ -1,8 +1,8 @@
-"""When a trace's requests arrive."""
+"""When a trace's requests are sent: at fixed times, or by agents that wait for each reply."""
 
-import dataclasses
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from lockstep_cli.replay.trace import Request
 
@@ -15,15 +15,41 @@ def schedule(trace: Sequence[Request], repeat: int, rate: float | None, seed: in
     draw, start, now = random.Random(seed), trace[0].arrival, 0.0
     # One pass lasts as long as the trace, plus a typical gap before the next pass.
     period = (trace[-1].arrival - start) * (1 + 1 / len(trace))
-    # Each pass gets block ids of its own, so that it does not hit the cache of an earlier pass.
-    ids = [block for request in trace for block in request.blocks]
-    span = max(ids, default=0) - min(ids, default=0) + 1
     requests = []
-    for number in range(repeat):
-        for request in trace:
+    for number, one_pass in enumerate(repeated([trace], repeat)):
+        for request in one_pass:
             now = (
                 now + draw.expovariate(rate) if rate else request.arrival - start + number * period
             )
-            blocks = [block + number * span for block in request.blocks]
-            requests.append(dataclasses.replace(request, arrival=now, blocks=blocks))
+            requests.append(replace(request, arrival=now))
     return requests
+
+
+def repeated(lists: Sequence[Sequence[Request]], repeat: int) -> Iterator[list[Request]]:
+    """Each pass gets block ids of its own, so that it does not hit the cache of an earlier pass."""
+    span = max((run.stop for one in lists for it in one for run in it.blocks), default=0)
+    for number in range(repeat):
+        for requests in lists:
+            yield [_shifted(request, number * span) for request in requests]
+
+
+def conversations_in(requests: Sequence[Request]) -> list[list[Request]]:
+    """A request continues a conversation if it starts with that conversation's latest prompt."""
+    conversations: list[list[Request]] = []
+    by_last_block: dict[int, list[Request]] = {}
+    for request in requests:
+        blocks = [block for run in request.blocks for block in run]
+        if (known := next(filter(by_last_block.__contains__, reversed(blocks)), None)) is None:
+            conversations.append(conversation := [request])
+        else:
+            conversation = by_last_block.pop(known)
+            pause = request.arrival - conversation[-1].arrival - conversation[-1].duration
+            conversation.append(replace(request, think_time=max(0, pause)))
+        # The very last block may be a partial one, which the next turn does not repeat.
+        if len(blocks) > 1:
+            by_last_block[blocks[-2]] = conversation
+    return conversations
+
+
+def _shifted(request: Request, by: int) -> Request:
+    return replace(request, blocks=[range(one.start + by, one.stop + by) for one in request.blocks])

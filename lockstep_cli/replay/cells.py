@@ -10,7 +10,7 @@ _EITHER_WAY = re.compile(r"\d+\.000")  # 5.000 could mean five or five thousand
 _TIME_OF_DAY = re.compile(r"(?<= )(\d\d?)(:[\d:.]+) ?([AP]M)?$")
 _MOST_TOKENS = 10**8
 UNIX_SECONDS = range(10**9, 10**10)
-_UNITS = (1, 1e3, 1e6, 1e9)  # a Unix time may be in s, ms, us or ns
+UNITS = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _MOST_MILLISECONDS = 10**13
 _YEAR_LAST = re.compile(r"(\d\d?)([./-])(\d\d?)\2(\d{4})\b")
 _NAMED_MONTH = re.compile(r"\d\d?[ -][A-Za-z]{3}[ -]\d{4}")
@@ -31,10 +31,10 @@ def tokens(name: str, value: object) -> int:
     return int(number)
 
 
-def seconds(value: object, is_mooncake: bool) -> float:
+def seconds(value: object, is_mooncake: bool, unit: str | None) -> float:
     """Read a timestamp, which is a date or a number, as seconds.
 
-    Mooncake's format defines a number as milliseconds. Any other number must be a Unix time.
+    Without a `unit`, a number is milliseconds in Mooncake's format, and otherwise a Unix time.
     """
     text = str(value).strip()
     # A time can have a fraction, so here a point never separates thousands.
@@ -44,18 +44,31 @@ def seconds(value: object, is_mooncake: bool) -> float:
         with contextlib.suppress(ValueError):
             moment = datetime.fromisoformat(_TIME_OF_DAY.sub(_in_24_hours, _year_first(text)))
             return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    elif unit and abs(number / UNITS[unit]) < _MOST_MILLISECONDS:
+        return number / UNITS[unit]
     elif is_mooncake and abs(number) < _MOST_MILLISECONDS:
         return number / 1000
-    elif unix_times := [time for unit in _UNITS if int(time := number / unit) in UNIX_SECONDS]:
+    elif unix_times := [t for one in UNITS.values() if int(t := number / one) in UNIX_SECONDS]:
         return unix_times[0]
     found = "missing" if value in (None, "") else f"{value!r:.60}"
     raise ValueError(
         f"the timestamp is {found}; write it as 2023-11-16 18:15:46.68 or in "
-        f"{'milliseconds' if is_mooncake else 'Unix time'}, or give --rate, which needs none"
+        f"{'milliseconds' if is_mooncake else 'Unix time'}, or give --time-unit or --rate"
     )
 
 
+def amount(name: str, value: object) -> float | None:
+    """Read a number that a trace may leave out."""
+    if value is None or value == "":
+        return None
+    if not abs(number := _number(str(value))) < _MOST_MILLISECONDS:
+        raise ValueError(f"{name} is {value!r:.60}, which is not a number")
+    return number
+
+
 def block_ids(value: object) -> list[int]:
+    if isinstance(value, list) and set(map(type, value)) <= {int}:
+        return value
     ids = re.findall(r"[^\s,;\[\]]+", value) if isinstance(value, str) else value
     if isinstance(ids, list):
         with contextlib.suppress(ValueError):

@@ -7,166 +7,170 @@ import json
 import math
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from rich.console import Console
 from rich.progress import Progress
 
-from lockstep_cli.arguments import Add, adder
-from lockstep_cli.replay import arrivals, plot, prefill, trace
-from lockstep_cli.replay.decode import DecodeModel, Decoders
+from lockstep_cli.replay import arrivals, plot, prefill, sizing, trace
+from lockstep_cli.replay.cluster import STICKY, Cluster, ClusterModel, Outcome, Traffic
+from lockstep_cli.replay.decode import Decoders
+from lockstep_cli.replay.flags import CACHE_BLOCKS, CACHE_TOKENS
+from lockstep_cli.replay.flags import add_flags as add_flags
+from lockstep_cli.replay.prompts import turns_of
 from lockstep_cli.replay.report import Report
-from pd_proxy.scheduling.line import PATIENCE
+from lockstep_cli.replay.trace import Request
 from pd_proxy.scheduling.policies import DECODE_POLICIES, PREFILL_POLICIES
-from pd_proxy.settings import QUEUE_TIMEOUT
-from proxy_core.config.help import introduce
-from proxy_core.config.values import amount, count, positive_number, share
 from proxy_core.errors import StartupError
 from proxy_core.scheduling.simple import RoundRobin
 
-_INTRODUCTION = """\
-Compare the routing policies on a trace of your traffic. The requests run in a
-model of the engines, so no engine is needed and every figure is simulated.
-
-Example:
-  lockstep replay trace.jsonl --groups 4 --ranks 8 --rate 32"""
-
-
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    introduce(parser, "TRACE [FLAGS]", _INTRODUCTION)
-    parser.add_argument(
-        "trace",
-        type=Path,
-        metavar="TRACE",
-        help="file with one request per row, in Mooncake's JSON lines or Azure's CSV format",
-    )
-    _add_decoder_flags(adder(parser.add_argument_group("Describe the decoders")))
-    _add_prefiller_flags(adder(parser.add_argument_group("Describe the prefillers")))
-    _add_traffic_flags(adder(parser.add_argument_group("Change the traffic")))
-    output = parser.add_argument_group("Choose the output")
-    output.add_argument("--json", action="store_true", help="print JSON instead of tables")
-    output.add_argument(
-        "--plot",
-        type=Path,
-        metavar="FILE",
-        help="also draw the results in a .png, .svg or .pdf file. This needs matplotlib",
-    )
-
-
-def _add_decoder_flags(add: Add) -> None:
-    add("--groups", count, "4", "N", "number of DP groups that decode")
-    add("--ranks", count, "8", "N", "number of ranks in each DP group")
-    add(
-        "--step-ms", positive_number, "4.89", "MS", "milliseconds that a step takes with no context"
-    )
-    add(
-        "--token-us",
-        share,
-        "0.1005",
-        "US",
-        "microseconds added to a step for each token of context on the group's most loaded rank",
-    )
-    add("--kv-capacity", count, None, "TOKENS", "tokens that fit on one rank (default: no limit)")
-    add(
-        "--max-per-rank",
-        amount,
-        "0",
-        "N",
-        "maximum number of requests on one rank at once; 0 means no limit",
-    )
-
-
-def _add_prefiller_flags(add: Add) -> None:
-    add("--prefillers", count, "8", "N", "number of prefillers")
-    add("--cache-blocks", amount, "2000", "N", "number of blocks in each prefiller's prefix cache")
-    add(
-        "--block-tokens",
-        count,
-        "512",
-        "TOKENS",
-        "number of tokens in a block, which is what one of the trace's hash_ids stands for",
-    )
-    add(
-        "--prefill-speed",
-        positive_number,
-        "50000",
-        "TOKENS",
-        "uncached tokens that one prefiller computes per second",
-    )
-
-
-def _add_traffic_flags(add: Add) -> None:
-    add(
-        "--rate",
-        positive_number,
-        None,
-        "RATE",
-        "ignore the trace's timestamps, and send this many requests per second at random times",
-    )
-    add("--seed", amount, "0", "N", "random seed for --rate")
-    add("--repeat", count, "1", "N", "how many times to run through the trace")
+_THROUGH_BOTH_ROLES = ("round-robin", "least-tokens", "barrier", STICKY, "auto")
+# A trace whose requests per second are outside this range was probably read in the wrong unit.
+_SLOWEST_LIKELY, _FASTEST_LIKELY = 0.01, 100
 
 
 def run(arguments: argparse.Namespace) -> None:
+    targets = _targets(arguments)
+    if arguments.agents and arguments.rate:
+        raise StartupError("--rate has no use with --agents, who each wait for their reply")
+    if arguments.plot and targets:
+        raise StartupError("--plot draws a comparison of policies, and not a search for a size")
     if arguments.plot:
         plot.check(arguments.plot)
-    rows = trace.read(arguments.trace, needs_times=arguments.rate is None)
-    if arguments.rate is None and len(rows) > 1 and rows[0].arrival == rows[-1].arrival:
-        raise StartupError(f"all requests in {arguments.trace} have the same time: give --rate")
-    _check_block_size(rows, arguments.block_tokens)
-    requests = arrivals.schedule(rows, arguments.repeat, arguments.rate, arguments.seed)
-    decoders = Decoders(
-        arguments.groups,
-        arguments.ranks,
-        arguments.step_ms / 1e3,
-        arguments.token_us / 1e6,
-        arguments.kv_capacity or math.inf,
-        arguments.max_per_rank,
-    )
-    prefillers = prefill.Prefillers(
-        arguments.prefillers,
-        arguments.cache_blocks,
-        arguments.block_tokens,
-        arguments.prefill_speed,
-    )
-    report = Report(requests, decoders, prefillers)
-    _simulate(report)
+    lists = _requests(arguments)
+    requests = [request for one in lists for request in one]
+    _check_block_size(requests, arguments.block_tokens)
+    turns = turns_of(lists, arguments.block_tokens)
+    traffic = Traffic(turns, arguments.agents or 0, arguments.max_think_time)
+    report = Report(traffic, _cluster(arguments, requests[0].block_tokens))
+    if targets:
+        _search(report, targets, arguments.decode_policy)
+    elif arguments.agents or arguments.both_roles:
+        for name in _THROUGH_BOTH_ROLES:
+            report.sessions[name] = _play(name, ClusterModel(report.cluster, name), traffic)
+    else:
+        _compare_each_role(report)
     if arguments.json:
         print(json.dumps(report.as_json(), indent=2))
     else:
         report.print_tables()
     if arguments.plot:
         plot.draw(report, arguments.plot)
+    if report.search and not report.search.fewest:
+        raise StartupError("no size that was tried meets the targets, and more engines do not help")
 
 
-def _check_block_size(rows: list[trace.Request], block_tokens: int) -> None:
-    """Warn if most prompts have too many or too few hash_ids for blocks of this size."""
-    hashed = [row for row in rows if row.blocks]
-    odd = [row for row in hashed if abs(row.prompt_tokens / block_tokens - len(row.blocks)) > 1]
-    if len(odd) > len(hashed) / 2:
-        likely = sum(row.prompt_tokens for row in odd) / sum(len(row.blocks) for row in odd)
-        print(
-            f"lockstep: warning: one of these hash_ids stands for about {likely:.0f} tokens, "
-            f"and not {block_tokens}: set --block-tokens",
-            file=sys.stderr,
+def _targets(arguments: argparse.Namespace) -> sizing.Targets | None:
+    first_token, tpot_ms = arguments.target_first_token, arguments.target_tpot_ms
+    if first_token or tpot_ms:
+        tpot = tpot_ms / 1e3 if tpot_ms else math.inf
+        return sizing.Targets(first_token or math.inf, tpot, arguments.percentile)
+    if arguments.percentile:
+        raise StartupError("--percentile needs --target-first-token or --target-tpot-ms")
+    return None
+
+
+def _requests(arguments: argparse.Namespace) -> list[list[Request]]:
+    """Return the agents' conversations, or else one list of requests with their arrival times."""
+    path, needs_times = arguments.trace, arguments.rate is None
+    read = trace.read(path, needs_times, arguments.time_unit)
+    rows = read.requests
+    if needs_times and len(rows) > 1:
+        if rows[0].arrival == rows[-1].arrival and not arguments.agents:
+            raise StartupError(f"all requests in {path} have the same time: give --rate")
+        if not arguments.time_unit:
+            _check_rate(len(rows), rows[-1].arrival - rows[0].arrival)
+    if arguments.agents:
+        conversations = read.conversations or arrivals.conversations_in(rows)
+        if (count := len(conversations) * arguments.repeat) < arguments.agents:
+            _warn(f"there are conversations for only {count} of the agents: raise --repeat")
+        return list(arrivals.repeated(conversations, arguments.repeat))
+    if not rows:
+        raise StartupError(f"{path} holds conversations: say with --agents how many run at once")
+    return [arrivals.schedule(rows, arguments.repeat, arguments.rate, arguments.seed)]
+
+
+def _cluster(arguments: argparse.Namespace, stated_block_tokens: float | None) -> Cluster:
+    if arguments.cache_tokens is not None:
+        cache = arguments.cache_tokens
+    elif arguments.cache_blocks is not None:
+        cache = round(arguments.cache_blocks * (stated_block_tokens or arguments.block_tokens))
+    else:
+        cache = CACHE_TOKENS if stated_block_tokens else CACHE_BLOCKS * arguments.block_tokens
+    kv_capacity = arguments.kv_capacity or math.inf
+    decoders = Decoders(
+        arguments.groups,
+        arguments.ranks,
+        arguments.step_ms / 1e3,
+        arguments.token_us / 1e6,
+        min(cache, arguments.kv_capacity or cache),
+        arguments.local_prefill_speed,
+        kv_capacity,
+        arguments.max_per_rank,
+    )
+    prefillers = prefill.Prefillers(arguments.prefillers, cache, arguments.prefill_speed)
+    return Cluster(prefillers, decoders, arguments.transfer_us / 1e6, arguments.tokenize_us / 1e6)
+
+
+def _check_rate(requests: int, seconds: float) -> None:
+    if seconds and not _SLOWEST_LIKELY <= (requests - 1) / seconds <= _FASTEST_LIKELY:
+        _warn(
+            f"these {requests:,} requests arrive within {seconds:,.3f} s, an unlikely rate: "
+            "if the timestamps were misread, give their unit with --time-unit, such as s"
         )
 
 
-def _simulate(report: Report) -> None:
-    requests, prefillers = report.requests, report.prefillers
-    for name, policy in DECODE_POLICIES.items():
-        with _progress(f"decode, {name}", len(requests)) as advance:
-            model = DecodeModel(report.decoders, policy(), PATIENCE * QUEUE_TIMEOUT)
-            report.decode[name] = model.run(requests, advance)
-    if not any(request.blocks for request in requests):
+def _check_block_size(rows: list[Request], block_tokens: int) -> None:
+    """Warn if most prompts have too many or too few hash_ids for blocks of this size."""
+    unstated = (row for row in rows if row.blocks and not row.block_tokens)
+    sizes = [(row.prompt_tokens, sum(map(len, row.blocks))) for row in unstated]
+    odd = [(tokens, ids) for tokens, ids in sizes if abs(tokens / block_tokens - ids) > 1]
+    if len(odd) > len(sizes) / 2:
+        likely = sum(tokens for tokens, _ in odd) / sum(ids for _, ids in odd)
+        _warn(
+            f"one of these hash_ids stands for about {likely:.0f} tokens, "
+            f"and not {block_tokens}: set --block-tokens"
+        )
+
+
+def _warn(message: str) -> None:
+    print(f"lockstep: warning: {message}", file=sys.stderr)
+
+
+def _compare_each_role(report: Report) -> None:
+    [turns], prefillers = report.traffic.conversations, report.cluster.prefillers
+    for name in DECODE_POLICIES:
+        model = ClusterModel(report.cluster, name, decode_only=True)
+        report.decode[name] = _play(f"decode, {name}", model, report.traffic)
+    if not any(turn.segments for turn in turns):
         return
     for name, policy in PREFILL_POLICIES.items():
-        with _progress(f"prefill, {name}", len(requests)) as advance:
-            report.prefill[name] = prefill.run(requests, prefillers, policy(), advance)
+        with _progress(f"prefill, {name}", len(turns)) as advance:
+            report.prefill[name] = prefill.run(turns, prefillers, policy(), advance)
     # For comparison: the hit rate if all the prefillers' caches were one.
-    blocks = prefillers.count * prefillers.cache_blocks
-    pooled = dataclasses.replace(prefillers, count=1, cache_blocks=blocks)
-    report.pooled_hit_rate = prefill.run(requests, pooled, RoundRobin(), lambda: None).hit_rate
+    tokens = prefillers.count * prefillers.cache_tokens
+    pooled = dataclasses.replace(prefillers, count=1, cache_tokens=tokens)
+    report.pooled_hit_rate = prefill.run(turns, pooled, RoundRobin(), lambda: None).hit_rate
+
+
+def _search(report: Report, targets: sizing.Targets, policy: str) -> None:
+    cluster = report.cluster
+
+    def play(size: sizing.Size) -> Outcome:
+        resized = dataclasses.replace(
+            cluster,
+            prefillers=dataclasses.replace(cluster.prefillers, count=size.prefillers),
+            decoders=dataclasses.replace(cluster.decoders, groups=size.groups),
+        )
+        title = f"{policy}, prefillers: {size.prefillers}, groups: {size.groups}"
+        return _play(title, ClusterModel(resized, policy), report.traffic)
+
+    report.search = sizing.Search(targets, policy, cluster.decoders.ranks, play)
+    report.search.run(sizing.Size(cluster.prefillers.count, cluster.decoders.groups))
+
+
+def _play(title: str, model: ClusterModel, traffic: Traffic) -> Outcome:
+    with _progress(title, traffic.requests) as advance:
+        return model.run(traffic, advance)
 
 
 @contextlib.contextmanager

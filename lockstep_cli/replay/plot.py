@@ -1,10 +1,16 @@
 """Drawing a replay's results. matplotlib is optional."""
 
 import importlib.util
+import statistics
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from lockstep_cli.replay.report import Report, p99
+from lockstep_cli.replay.cluster import percentile
+from lockstep_cli.replay.report import Report
 from proxy_core.errors import StartupError, describe
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _FORMATS = (".png", ".svg", ".pdf")
 _POINTS = 500
@@ -23,17 +29,18 @@ def check(path: Path) -> None:
 def draw(report: Report, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    panels = 2 if report.prefill else 1
+    panels = 2 if report.prefill or report.sessions else 1
     figure = Figure(figsize=(5.5 * panels, 4), layout="constrained")
-    figure.suptitle(f"Simulated: {len(report.requests):,} requests")
+    figure.suptitle(f"Simulated: {report.traffic.requests:,} requests")
     axes = figure.add_subplot(1, panels, 1)
-    for name, outcome in report.decode.items():
-        times = outcome.tpots[:: len(outcome.tpots) // _POINTS + 1]
-        shares = [100 * (number + 1) / len(times) for number in range(len(times))]
-        label = f"{name}: mean {1e3 * outcome.mean_tpot:.1f}, p99 {1e3 * p99(outcome.tpots):.1f}"
-        axes.plot([1e3 * time for time in times], shares, label=label)
-    axes.set(title="Decode", xlabel="ms per output token", ylabel="% of requests at least as fast")
-    axes.legend(loc="lower right")
+    for name, outcome in (report.decode or report.sessions).items():
+        _curve(axes, name, [1e3 * one for one in outcome.tpots], 1e3 * outcome.mean_tpot)
+    axes.set(title="Decode", xlabel="ms per output token")
+    if report.sessions:
+        axes = figure.add_subplot(1, panels, 2)
+        for name, outcome in report.sessions.items():
+            _curve(axes, name, outcome.first_tokens, statistics.fmean(outcome.first_tokens))
+        axes.set(title="First token", xlabel="seconds", xscale="log")
     if report.pooled_hit_rate is not None:
         axes = figure.add_subplot(1, panels, 2)
         rates = [100 * outcome.hit_rate for outcome in report.prefill.values()]
@@ -48,3 +55,11 @@ def draw(report: Report, path: Path) -> None:
         figure.savefig(path, dpi=120)
     except OSError as error:
         raise StartupError(f"cannot write {path}: {describe(error)}") from None
+
+
+def _curve(axes: "Axes", name: str, values: list[float], mean: float) -> None:
+    points = sorted(values)[:: len(values) // _POINTS + 1]
+    shares = [100 * (number + 1) / len(points) for number in range(len(points))]
+    axes.plot(points, shares, label=f"{name}: mean {mean:.3g}, p99 {percentile(values, 99):.3g}")
+    axes.set(ylabel="% of requests at least as fast")
+    axes.legend(loc="lower right")

@@ -1,26 +1,19 @@
 """A model of prefillers, each with a prefix cache, that compute one prompt after another."""
 
 import heapq
-import itertools
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import xxhash
-
-from lockstep_cli.replay.trace import Request
-from pd_proxy.scheduling.prefixes import block_hashes
+from lockstep_cli.replay.cache import Cache
+from lockstep_cli.replay.prompts import Turn
 from proxy_core.scheduling.load import EndpointLoad, RankLoad, Reservation
-from proxy_core.scheduling.policy import Demand, Policy
-
-_BYTES_PER_TOKEN = 4
+from proxy_core.scheduling.policy import Policy
 
 
 @dataclass(frozen=True)
 class Prefillers:
     count: int
-    cache_blocks: int
-    block_tokens: int
+    cache_tokens: int
     tokens_per_second: float
 
 
@@ -28,67 +21,51 @@ class Prefillers:
 class PrefillOutcome:
     hit_rate: float  # of prompt tokens
     most_work: float  # of one prefiller, over the mean
-    times: list[float]  # from arrival to the end of the prefill, in rising order
+    times: list[float]  # from arrival to the end of the prefill
 
 
-class _Prefiller(RankLoad):
-    """A prefill rank with a cache that drops its least recently used blocks."""
+class Prefiller(RankLoad):
+    """One prefill rank."""
 
-    def __init__(self, cache_blocks: int) -> None:
+    def __init__(self, cluster: Prefillers) -> None:
         super().__init__()
-        self.free_at, self.work = 0.0, 0
-        self._capacity = cache_blocks
-        self._cache: OrderedDict[int, None] = OrderedDict()
+        self.note_kv(cluster.cache_tokens, None)
+        self.computed = 0
+        self._cache, self._speed = Cache(cluster.cache_tokens), cluster.tokens_per_second
+        self._free_at = 0.0
+        EndpointLoad[Prefiller]().set_ranks([self])
 
-    def take(self, blocks: Sequence[int]) -> int:
-        """Returns how many were cached."""
-        cache = self._cache
-        hits = sum(1 for _ in itertools.takewhile(cache.__contains__, blocks))
-        # As in vLLM, a prompt's last block is the first to go.
-        for block in reversed(blocks):
-            cache[block] = None
-            cache.move_to_end(block)
-        while len(cache) > self._capacity:
-            cache.popitem(last=False)
-        return hits
+    def compute(self, turn: Turn, now: float, queues: bool = True) -> float:
+        """Return when it will have computed the prompt."""
+        self.computed += (lacking := self._cache.take(turn))
+        self._free_at = (max(self._free_at, now) if queues else now) + lacking / self._speed
+        return self._free_at
+
+
+def new_prefillers(cluster: Prefillers) -> list[EndpointLoad[Prefiller]]:
+    return [Prefiller(cluster).endpoint_load for _ in range(cluster.count)]
 
 
 def run(
-    requests: Sequence[Request], cluster: Prefillers, policy: Policy, on_request: Callable[[], None]
+    turns: Sequence[Turn], cluster: Prefillers, policy: Policy, on_request: Callable[[], None]
 ) -> PrefillOutcome:
-    prefillers = [_Prefiller(cluster.cache_blocks) for _ in range(cluster.count)]
-    endpoints = [EndpointLoad[_Prefiller]() for _ in prefillers]
-    for endpoint, prefiller in zip(endpoints, prefillers, strict=True):
-        endpoint.set_ranks([prefiller])
-    running: list[tuple[float, int, Reservation[_Prefiller]]] = []
+    """Play the prompts through the prefillers alone."""
+    endpoints = new_prefillers(cluster)
+    running: list[tuple[float, int, Reservation[Prefiller]]] = []
     times = []
-    for number, request in enumerate(requests):
-        while running and running[0][0] <= request.arrival:
+    for number, turn in enumerate(turns):
+        now = turn.request.arrival
+        while running and running[0][0] <= now:
             heapq.heappop(running)[2].release()
-        demand = _demand(request, cluster.block_tokens, policy.reads_prefixes)
-        prefiller = policy.pick(endpoints, demand)
-        work = max(0, request.prompt_tokens - prefiller.take(request.blocks) * cluster.block_tokens)
-        prefiller.work += work
-        prefiller.free_at = (
-            max(prefiller.free_at, request.arrival) + work / cluster.tokens_per_second
-        )
-        heapq.heappush(running, (prefiller.free_at, number, policy.reserve(prefiller, demand)))
-        times.append(prefiller.free_at - request.arrival)
+        prefiller = policy.pick(endpoints, turn.demand)
+        end = prefiller.compute(turn, now)
+        heapq.heappush(running, (end, number, policy.reserve(prefiller, turn.demand)))
+        times.append(end - now)
         on_request()
-    works = [prefiller.work for prefiller in prefillers]
-    asked = sum(request.prompt_tokens for request in requests)
+    works = [endpoint.ranks[0].computed for endpoint in endpoints]
+    asked = sum(turn.request.prompt_tokens for turn in turns)
     return PrefillOutcome(
         1 - sum(works) / asked if asked else 0.0,
         max(works) * cluster.count / sum(works) if sum(works) else 1.0,
-        sorted(times),
+        times,
     )
-
-
-def _demand(request: Request, block_tokens: int, with_hashes: bool) -> Demand:
-    """A policy knows prompts by their text, so each block id is spelled out as one."""
-    if not with_hashes:
-        return Demand(request.prompt_tokens)
-    size = request.prompt_tokens * _BYTES_PER_TOKEN
-    words = (xxhash.xxh32_digest(str(block).encode()) for block in request.blocks)
-    text = b"".join(word * block_tokens for word in words)[:size]
-    return Demand(request.prompt_tokens, block_hashes(b"", text), size)

@@ -1,137 +1,133 @@
-"""Reading a trace in Mooncake's JSON lines or Azure's CSV format, or a variation of either."""
+"""Reading a trace, which has either a row for each request or a row for each conversation."""
 
-import csv
-import functools
-import gzip
-import io
-import json
-import re
-import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from operator import attrgetter, sub
 from pathlib import Path
-from typing import Any
 
-from lockstep_cli.replay import cells
-from proxy_core.errors import StartupError, describe
+from lockstep_cli.replay import cells, rows
+from lockstep_cli.replay.rows import AZURE, MOONCAKE, Fields, column
+from pd_proxy.trace_file import VERSION
+from proxy_core.errors import StartupError
 
-_MOONCAKE, _AZURE = ("input_length", "output_length"), ("ContextTokens", "GeneratedTokens")
-# The key under which a row carries its parse error. `_column` never returns this name.
-_COMPLAINT = "?"
-# Matches a comment line, unless the line names the columns: some files comment out their header.
-_REMARK = re.compile(r"^[ \t]*(?:#|//|```)(?!.*(?:Tokens|_length)\W+\w+(?:Tokens|_length)).*", re.M)
-_SPACE = re.compile(r"[\s,]*")
-
-_Fields = Mapping[str, Any]
+_SUFFIXES = {".json", ".jsonl", ".csv"}
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """One row of a trace."""
+    """One request of a trace. Times are in seconds."""
 
-    arrival: float  # in seconds
+    arrival: float
     prompt_tokens: int
     output_tokens: int
-    # One id for each block of the prompt. Prompts with the same prefix start with the same ids.
-    blocks: Sequence[int] = ()
+    # An id for each block of the prompt, in runs. Prompts with the same start have the same ids.
+    blocks: Sequence[range] = ()
+    block_tokens: float | None = None  # if the trace says how many one id stands for
+    duration: float = 0
+    think_time: float = 0  # since the end of its conversation's request before it
 
 
-def read(path: Path, needs_times: bool) -> list[Request]:
-    """The trace's requests in order of arrival. Without `needs_times`, all of them arrive at 0.
+@dataclass
+class Trace:
+    """One of the two lists is empty."""
 
-    A row that cannot be read raises a StartupError that names its line.
-    """
-    text, requests, line = _REMARK.sub("", _text_of(path)), [], 0
-    if not text.strip():
-        raise StartupError(f"{path} is empty")
-    try:
-        for line, fields in _json_rows(text) if _is_json(text) else _csv_rows(text):  # noqa: B007
-            requests.append(_request(fields, needs_times))
-    except (ValueError, RecursionError, csv.Error) as error:
-        raise StartupError(f"{path}{f', line {line}' if line else ''}: {error}") from None
-    if not requests:
+    requests: list[Request] = field(default_factory=list)  # in order of arrival
+    conversations: list[list[Request]] = field(default_factory=list)
+
+
+def read(path: Path, needs_times: bool, time_unit: str | None = None) -> Trace:
+    """Read a file, or a folder of them. Without `needs_times`, all requests arrive at 0."""
+    reader = _Reader(needs_times, time_unit)
+    for file in _files_in(path) if path.is_dir() else [path]:
+        rows.read(file, reader.take)
+    requests, conversations = reader.trace.requests, reader.trace.conversations
+    if requests and conversations:
+        raise StartupError(f"{path} has both conversations and single requests")
+    if not (requests or conversations):
         raise StartupError(f"{path} has no requests")
     # Mooncake's timestamps are milliseconds from 0. If they all look like Unix times instead, they
     # were really seconds, so undo the division by 1000.
-    if all(int(1000 * request.arrival) in cells.UNIX_SECONDS for request in requests):
+    if not time_unit and all(int(1000 * one.arrival) in cells.UNIX_SECONDS for one in requests):
         requests = [replace(request, arrival=1000 * request.arrival) for request in requests]
-    return sorted(requests, key=lambda request: request.arrival)
+    return Trace(sorted(requests, key=attrgetter("arrival")), conversations)
 
 
-def _text_of(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
-    except (OSError, EOFError, zlib.error) as error:
-        raise StartupError(f"cannot read {path}: {describe(error)}") from None
-    # Bytes that do not decode can be replaced, because every field that is read is ASCII.
-    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
+def _files_in(folder: Path) -> list[Path]:
+    visible = (file for file in sorted(folder.iterdir()) if not file.name.startswith("."))
+    files = [file for file in visible if _SUFFIXES & {one.lower() for one in file.suffixes}]
+    if not files:
+        raise StartupError(f"{folder} has no .json, .jsonl or .csv file")
+    return files
 
 
-def _is_json(text: str) -> bool:
-    return text.lstrip().startswith(("{", "["))
+class _Reader:
+    """Collects rows. It numbers blocks as they first appear, so that a prompt is a few runs."""
+
+    def __init__(self, needs_times: bool, time_unit: str | None) -> None:
+        self.trace = Trace()
+        self._needs_times, self._time_unit = needs_times, time_unit
+        self._next_number = itertools.count().__next__
+        self._numbers: dict[int, int] = defaultdict(self._next_number)
+
+    def take(self, fields: Fields) -> None:
+        if isinstance(version := fields.get("version"), int) and version > VERSION:
+            raise ValueError(f"it has version {version}, which needs a later release of Lockstep")
+        if "requests" not in fields:
+            self.trace.requests.append(self._request(fields))
+        elif conversation := self._conversation(fields):
+            self.trace.conversations.append(conversation)
+
+    def _request(self, fields: Fields) -> Request:
+        is_mooncake = not any(column(name) in fields for name in AZURE)
+        names = MOONCAKE if is_mooncake else AZURE
+        prompt, output = (cells.tokens(name, fields.get(column(name))) for name in names)
+        arrival = 0.0
+        if self._needs_times:
+            arrival = cells.seconds(fields.get("timestamp"), is_mooncake, self._time_unit)
+        blocks = _runs(fields.get("hashids"), self._numbers)
+        duration = cells.amount("duration_ms", fields.get("durationms")) or 0
+        return Request(arrival, prompt, output, blocks, _block_size(fields), duration / 1000)
+
+    def _conversation(self, fields: Fields) -> list[Request]:
+        is_global = fields.get("hashidscope") == "global"
+        numbers = self._numbers if is_global else defaultdict(self._next_number)
+        block_tokens, requests, ended = _block_size(fields), [], None
+        for position, turn in enumerate(_turns(fields["requests"]), start=1):
+            try:
+                prompt, output = (cells.tokens(name, turn.get(name)) for name in ("in", "out"))
+                at, duration, think_time = (
+                    cells.amount(name, turn.get(name)) for name in ("t", "api_time", "think_time")
+                )
+                blocks = _runs(turn.get("hash_ids"), numbers)
+            except ValueError as error:
+                raise ValueError(f"request {position}: {error}") from None
+            if think_time is None:
+                think_time = 0 if at is None or ended is None else at - ended
+            ended = None if at is None else at + (duration or 0)
+            requests.append(Request(0, prompt, output, blocks, block_tokens, 0, max(0, think_time)))
+        return requests
 
 
-def _json_rows(text: str) -> Iterator[tuple[int, _Fields]]:
-    """Each JSON object with its line number. An object may span lines, or be in an array."""
-    decoder, line, counted = json.JSONDecoder(), 1, 0
-    start, end = len(text) - len(text.lstrip()), len(text.rstrip())
-    if text[start] == "[" and text[end - 1] == "]":
-        start, end = start + 1, end - 1
-    while (start := _SPACE.match(text, start).end()) < end:  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, start), start
-        try:
-            row, start = decoder.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
-            yield line, {_COMPLAINT: f"not JSON: {getattr(error, 'msg', error)}"}
-            return
-        names = row if isinstance(row, dict) else ()
-        yield line, {_column(name): row[name] for name in names}
+def _turns(requests: object) -> Iterator[Fields]:
+    """A sub-agent's requests take the place of its entry, since its parent waits for it."""
+    if not isinstance(requests, list) or not all(isinstance(one, dict) for one in requests):
+        raise ValueError(f"requests is {requests!r:.60}, which is not a list of objects")
+    for request in requests:
+        is_sub_agent = "requests" in request or request.get("type") == "subagent"
+        yield from _turns(request.get("requests") or []) if is_sub_agent else [request]
 
 
-def _csv_rows(text: str) -> Iterator[tuple[int, _Fields]]:
-    lines = text.split("\n")
-    before, delimiter, columns = _header(lines)
-    # Each line is parsed alone, so that a stray quote cannot swallow the rows after it.
-    for number, line in enumerate(lines[before:], start=before + 1):
-        try:
-            row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-        except csv.Error as error:
-            yield number, {_COMPLAINT: str(error)}
-            continue
-        if not "".join(row).strip() or list(map(_column, row)) == columns:
-            continue
-        fields = dict.fromkeys(columns, "") | dict(zip(columns, map(str.strip, row), strict=False))
-        if "".join(row[len(columns) :]).strip():
-            fields[_COMPLAINT] = f"it has {len(row)} cells, and the header has {len(columns)}"
-        yield number, fields
+def _block_size(fields: Fields) -> float | None:
+    size = cells.amount("block_size", fields.get("blocksize"))
+    if size is not None and size <= 0:
+        raise ValueError(f"block_size is {size:g}, which is not a number of tokens")
+    return size
 
 
-def _header(lines: list[str]) -> tuple[int, str, list[str]]:
-    """Find the header, which may be below a title. Returns its line, delimiter and columns."""
-    for number, line in enumerate(lines[:100], start=1):
-        for delimiter in ",;\t|":
-            row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            columns = [_column(name) for name in row]
-            if any(set(map(_column, names)) <= set(columns) for names in (_MOONCAKE, _AZURE)):
-                return number, delimiter, columns
-    raise ValueError(
-        "it is neither JSON lines with input_length and output_length, "
-        "nor CSV with a header that has ContextTokens and GeneratedTokens"
-    )
-
-
-@functools.lru_cache(maxsize=64)
-def _column(name: str) -> str:
-    """A column's name without case or punctuation, so that different spellings match."""
-    return re.sub(r"[\W_]", "", name).lower()
-
-
-def _request(fields: _Fields, needs_times: bool) -> Request:
-    if complaint := fields.get(_COMPLAINT):
-        raise ValueError(complaint)
-    is_mooncake = not any(_column(name) in fields for name in _AZURE)
-    names = _MOONCAKE if is_mooncake else _AZURE
-    prompt, output = (cells.tokens(name, fields.get(_column(name))) for name in names)
-    arrival = cells.seconds(fields.get("timestamp"), is_mooncake) if needs_times else 0.0
-    return Request(arrival, prompt, output, cells.block_ids(fields.get("hashids") or []))
+def _runs(hash_ids: object, numbers: dict[int, int]) -> list[range]:
+    ids = list(map(numbers.__getitem__, cells.block_ids(hash_ids or [])))
+    jumps = itertools.compress(itertools.count(1), map((1).__ne__, map(sub, ids[1:], ids)))
+    edges = itertools.pairwise([0, *jumps, len(ids)]) if ids else ()
+    return [range(ids[start], ids[stop - 1] + 1) for start, stop in edges]

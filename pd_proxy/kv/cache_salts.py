@@ -11,6 +11,7 @@ import math
 import secrets
 
 from pd_proxy.kv.lease import KvLease
+from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.http.body import RequestBody
 from proxy_core.vllm.requests import CACHE_SALT
 from registry.address import Address
@@ -60,11 +61,12 @@ class CacheSalts:
     def __init__(self) -> None:
         self._salts: dict[Address, Salt] = {}  # the least recently used first
 
-    def of(self, decoder: Address, now: float) -> Salt:
-        salt = self._salts.pop(decoder, None) or Salt()
+    def of(self, decoder: Endpoint, now: float) -> Salt:
+        salt = self._salts.pop(decoder.address, None) or Salt()
         if salt.is_retired or not salt.is_sound(now):
             salt = Salt(secrets.token_bytes(16))
-        self._salts[decoder] = salt
+            decoder.forget_caches()
+        self._salts[decoder.address] = salt
         if len(self._salts) > _MOST_DECODERS:
             del self._salts[next(iter(self._salts))]
         return salt

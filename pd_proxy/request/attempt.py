@@ -10,12 +10,12 @@ from pd_proxy.request.client_stream import ClientStream
 from pd_proxy.request.decode import Decode
 from pd_proxy.request.handoff import Handoff, LocalPrefill, SequentialHandoff
 from pd_proxy.request.overlap import ConcurrentHandoff, DecodeFirstHandoff
+from pd_proxy.request.placement import Placement
 from pd_proxy.request.prefill import Prefill
 from pd_proxy.request.retries import Retries
 from pd_proxy.request.suspension import Suspension
 from pd_proxy.request.usage import PromptUsage
 from pd_proxy.scheduling.matching import Need, can_exchange_kv
-from pd_proxy.scheduling.prefixes import demand_of
 from pd_proxy.tenancy.tally import Counts
 from proxy_core.api.events import Ending
 from proxy_core.api.prompt import Prompt
@@ -58,23 +58,24 @@ class Attempt:
         rates = None if client.legs_relayed else deployment.state.token_rates
         tokens = deployment.state.token_rates.tokens(self._prompt)
         need = self._need(tokens)
-        demand = demand_of(self._prompt, tokens, deployment.decoders.pool.policy)
+        placement = Placement(deployment, self._prompt, tokens, need, client.legs_relayed > 0)
 
         # 1. Reserve a decode rank. It comes first, because KV is on a lease once it is computed.
         with (
             deployment.state.gate.let_through(is_resume=client.legs_relayed > 0) as passage,
-            await retries.reserve(deployment.decoders, need, demand) as reservation,
+            await retries.reserve(deployment.decoders, need, placement.demand) as reservation,
         ):
             usage = PromptUsage(self._prompt, tokens, reservation, rates)
-            decode = Decode(deployment, self._exchange, reservation, usage, client, retries)
-            self._decode = decode
-            with self._choose_handoff(decode, usage) as handoff:
+            parts = usage, placement, client, retries
+            decode = self._decode = Decode(deployment, self._exchange, reservation, *parts)
+            with self._choose_handoff(decode, usage, placement) as handoff:
                 # 2. Prefill. Some connectors only prepare it here, and run it beside the decode.
                 patch = await handoff.prefill()
                 self._check_room(decode.rank.endpoint, usage)
 
                 # 3. Decode, and check that the first output is a real answer from the right KV.
                 with attributed_to(reservation.rank), await decode.open(patch, handoff.lease):
+                    del patch  # it may hold the prompt's token ids
                     passage.end()
                     output = await handoff.first_output()
                     decode.accept(output, handoff.lease)
@@ -109,7 +110,7 @@ class Attempt:
             if self._retries.need.lengths != before:
                 raise StartOver
 
-    def _choose_handoff(self, decode: Decode, usage: PromptUsage) -> Handoff:
+    def _choose_handoff(self, decode: Decode, usage: PromptUsage, placement: Placement) -> Handoff:
         deployment, exchange, spare = self._deployment, self._exchange, self._spare
         self._release_unusable_kv(decode.rank.endpoint)
         # Engines may still hold something under the id of an attempt that failed.
@@ -117,10 +118,12 @@ class Attempt:
         facts = HandoffFacts(request_id.decode(), exchange, decode.rank)
         if not deployment.connector.has_prefill_stage:
             return LocalPrefill(facts, decode)
-        if not spare.held and (cause := self._why_prefill_locally(decode)):
+        if not spare.held and (cause := self._why_prefill_locally(decode, placement)):
             deployment.state.count_local_prefill(cause)
             return LocalPrefill(facts, decode)
-        prefill = Prefill(deployment, facts, usage, self._client.validator, self._retries)
+        prefill = Prefill(
+            deployment, facts, usage, placement, self._client.validator, self._retries
+        )
         match deployment.mode:
             case HandoffMode.PREFILL_FIRST | HandoffMode.GATED:
                 prompts = self._sequences.prompts
@@ -142,7 +145,7 @@ class Attempt:
             self._deployment.leases.note_too_late(held.lease)
             self._spare.release()
 
-    def _why_prefill_locally(self, decode: Decode) -> str:
+    def _why_prefill_locally(self, decode: Decode, placement: Placement) -> str:
         """Return why the decoder is to compute the prompt itself, or "" if a prefiller is."""
         connector, sequences, body = (
             self._deployment.connector,
@@ -170,9 +173,6 @@ class Attempt:
         # It was chosen for its length, or to carry a stream on. Not every connector refuses bad KV.
         if connector.decoder_can_prefill and matching.is_odd_one_out(retries.need, decoder):
             return "unreadable_kv"
-        rule = deployment.local_prefill_rule
-        if not rule or self._client.legs_relayed:
+        if self._client.legs_relayed:
             return ""
-        cause, note_cached = rule.judge(self._prompt, decode.rank, self._retries.need.model)
-        decode.call_on_output(note_cached)
-        return cause
+        return placement.why_prefill_locally(decode.rank, retries.need)

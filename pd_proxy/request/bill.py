@@ -10,11 +10,12 @@ from typing import NamedTuple, Self
 from pd_proxy.deployment import Deployment
 from pd_proxy.fleet import Fleet
 from pd_proxy.request.choice import choose, no_such_model
+from pd_proxy.request.records import Records
 from pd_proxy.scheduling.shares import Claim, Priority
 from pd_proxy.tenancy.tally import NOTHING, Counts, Tally
 from pd_proxy.tenancy.tenants import OTHER_MODELS, Tenants
-from pd_proxy.tenancy.usage_log import UsageLog
 from pd_proxy.tenancy.usage_tap import UsageTap
+from pd_proxy.trace_file import TraceFile
 from proxy_core.api.events import Ending
 from proxy_core.api.prompt import Prompt
 from proxy_core.errors import OverLimit, ProxyError
@@ -26,6 +27,7 @@ from proxy_core.observe.observer import CLIENT_LEFT
 from proxy_core.relay.sink import StreamSink
 from proxy_core.vllm.requests import CACHE_SALT, priority_asked_for, with_priority
 
+_USAGE_LOG_VERSION = 1
 _LONGEST_TEXT = 200
 
 
@@ -40,8 +42,8 @@ class Caller(NamedTuple):
 class Bill:
     """Use it in a `with` block. However that ends, the request is counted once."""
 
-    def __init__(self, tenants: Tenants, usage_log: UsageLog | None, exchange: Exchange) -> None:
-        self._tenants, self._usage_log = tenants, usage_log
+    def __init__(self, tenants: Tenants, records: Records, exchange: Exchange) -> None:
+        self._tenants, self._records = tenants, records
         self._tenant = tenants.named(exchange.tenant)
         self._exchange = exchange
         self._tally = Tally(exchange.route)
@@ -93,6 +95,7 @@ class Bill:
             headers, body = with_priority(headers, body, priority)
         if self._tenants.has_private_caches and route.runs_model:
             body = self._salted(body)
+            self._exchange = exchange.with_body(body)
         with_usage = route.asking_for_usage(body)
         tap = UsageTap(sink, route, self._tally, hides_usage=with_usage is not body)
         exchange = exchange.with_headers(headers).with_body(with_usage)
@@ -120,8 +123,18 @@ class Bill:
             self._claim.settle(max(0, prompt - cached), completion)
             self._tenant.limits.end(prompt + completion - self._estimate, time.monotonic())
             self._tenant.add_usage(self._label, counts)
-        if self._usage_log is not None:
-            self._usage_log.add(self._line(status, counts))
+        usage_log, trace_file = self._records
+        if usage_log is not None:
+            usage_log.add(self._line(status, counts))
+        if trace_file and self._exchange.route.generates and counts.prompt_tokens.tokens:
+            self._trace(trace_file, counts)
+
+    def _trace(self, trace_file: TraceFile, counts: Counts) -> None:
+        exchange = self._exchange
+        seconds = time.monotonic() - exchange.timeline.started
+        tokens = counts.prompt_tokens.tokens, counts.completion_tokens.tokens
+        labels = {"deployment": self._deployment, "model": self._label}
+        trace_file.add(Prompt(exchange.route, exchange.body), seconds, tokens, labels)
 
     def _note_model(self, deployment: Deployment) -> None:
         catalog, self._deployment = deployment.catalog, deployment.name
@@ -141,6 +154,7 @@ class Bill:
     def _line(self, status: int, counts: Counts) -> dict[str, object]:
         exchange, by_name = self._exchange, counts._asdict()
         return {
+            "version": _USAGE_LOG_VERSION,
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
             "request_id": exchange.public_id[:_LONGEST_TEXT].decode(errors="replace"),
             "tenant": self._tenant.name,

@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Callable
 
 from pd_proxy.deployment import Deployment
 from pd_proxy.failure import Failure
@@ -10,6 +9,7 @@ from pd_proxy.kv.lease import KvLease
 from pd_proxy.kv.lease_watch import Offer
 from pd_proxy.rank_headers import headers_to_reach
 from pd_proxy.request.client_stream import ClientStream
+from pd_proxy.request.placement import Placement
 from pd_proxy.request.retries import Retries
 from pd_proxy.request.usage import PromptUsage
 from pd_proxy.tenancy.tally import Count, Counts
@@ -42,6 +42,7 @@ class Decode:
         exchange: Exchange,
         reservation: Reservation[Rank],
         usage: PromptUsage,
+        placement: Placement,
         client: ClientStream,
         retries: Retries,
     ) -> None:
@@ -50,13 +51,10 @@ class Decode:
         self._exchange = exchange
         self._reservation = reservation
         self._usage = usage
+        self._placement = placement
         self._client = client
         self._retries = retries
-        self._on_output: Callable[[], None] | None = None
         self._is_open = False
-
-    def call_on_output(self, callback: Callable[[], None] | None) -> None:
-        self._on_output = callback
 
     def counts(self) -> Counts | None:
         usage = self._usage
@@ -86,7 +84,7 @@ class Decode:
         """Send the decode leg, and mark the lease as offered to this decoder."""
         self.check_rank()
         deployment, exchange, rank = self._deployment, self._exchange, self.rank
-        salt = deployment.leases.salts.of(rank.endpoint.address, time.monotonic())
+        salt = deployment.leases.salts.of(rank.endpoint, time.monotonic())
         fields: dict[str, object] = {}
         if cache_salt := salt.for_request(exchange.body):
             fields[CACHE_SALT] = cache_salt
@@ -94,6 +92,8 @@ class Decode:
             fields[RETURN_TOKEN_IDS] = True
         patch |= Patch(fields, headers=self._headers())
         expires = lease.last_offer(time.monotonic()) if lease else math.inf
+        if not self._client.legs_relayed:
+            self._placement.note_decode_sent(rank, self._usage.tokens, is_local=not lease)
         leg = await deployment.upstream.open(rank, exchange, patch, expires)
 
         unseen = exchange.route.unseen_tokens(exchange.body)
@@ -143,17 +143,16 @@ class Decode:
         deployment, leg = self._deployment, self.offer.leg
         self._retries.note_output()
         self._exchange.timeline.enter(DECODE)
-        if self._on_output:
-            self._on_output()
-            self._on_output = None
+        self._placement.note_output(self.rank, is_first_token=not isinstance(output, Reply))
         if isinstance(output, Reply):
-            self._metered.note_reply(output)
+            self._placement.note_whole_reply(self._metered.note_reply(output))
             deployment.state.outliers.note_success(self.rank)
             return Reply(output.head, self._usage.correct_reply(output.body))
         leg.set_deadline(deployment.deadlines.stall, "sent no further token")
         with self._metered:
             ending = await self._client.relay(leg, output, self._usage.correct_events)
         if ending is Ending.DONE:
+            self._placement.note_whole_reply(self._metered.tokens)
             deployment.state.outliers.note_success(self.rank)
         return ending
 

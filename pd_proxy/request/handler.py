@@ -14,11 +14,11 @@ from pd_proxy.request.choice import choose
 from pd_proxy.request.generation import Generation
 from pd_proxy.request.keep_alive import KeepAlive
 from pd_proxy.request.one_leg import OneLeg
+from pd_proxy.request.records import Records
 from pd_proxy.request.sequences import Part, split
 from pd_proxy.request.splitting import SplitRequest
 from pd_proxy.scheduling.shares import Claim
 from pd_proxy.tenancy.tenants import Tenants
-from pd_proxy.tenancy.usage_log import UsageLog
 from proxy_core.api.events import Ending
 from proxy_core.api.route import ONE_SEQUENCE
 from proxy_core.exchange.exchange import Exchange
@@ -31,13 +31,13 @@ _NO_MODEL = (NULL, msgspec.Raw(b'""'))
 
 
 async def handle(
-    fleet: Fleet, tenants: Tenants, usage_log: UsageLog | None, exchange: Exchange, sink: StreamSink
+    fleet: Fleet, tenants: Tenants, records: Records, exchange: Exchange, sink: StreamSink
 ) -> Reply | Ending:
     """Serve one request. A stream is written to the sink, and any other reply is returned."""
     if not tenants.are_metered:
         deployment = await choose(fleet, exchange.body.model, exchange.route)
         return await _keep_alive(fleet, deployment, Caller(Claim()), exchange, sink)
-    with Bill(tenants, usage_log, exchange) as bill:
+    with Bill(tenants, records, exchange) as bill:
         deployment = await bill.choose(fleet)
         return bill.note_result(await _keep_alive(fleet, deployment, *bill.admit(deployment, sink)))
 

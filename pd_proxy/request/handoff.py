@@ -103,7 +103,7 @@ class SequentialHandoff(Handoff):
         self._spare.keep(self._held)
         if self._deployment.mode is not HandoffMode.GATED:
             self._deployment.state.kv_flow.note_working(facts.prefiller.endpoint)
-        return self._to_suitable_rank(self._held)
+        return self._prefill.with_ids(self._to_suitable_rank(self._held))
 
     def _to_suitable_rank(self, held: HeldKv) -> Patch:
         headers = build_header(held.prefiller, self._decode.rank)
@@ -146,7 +146,9 @@ class SequentialHandoff(Handoff):
         with await prefill.reserve() as reservation:
             self._decode.check_rank()
             facts = await prefill.introduce(reservation, self._facts)
-            patch = deployment.connector.prefill_patch(facts)
+            patch = prefill.asking_for_ids(
+                deployment.connector.prefill_patch(facts), facts.prefiller
+            )
             return facts.with_reply(await prefill.run(reservation, patch, lease, on_client_left))
 
     async def _compute_until_stored(self, lease: KvLease) -> HandoffFacts:

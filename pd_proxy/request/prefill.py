@@ -10,10 +10,11 @@ from pd_proxy.connectors.base import HandoffFacts, HandoffMode
 from pd_proxy.deployment import Deployment
 from pd_proxy.failure import Failure, attributed_to
 from pd_proxy.kv.lease import KvLease
+from pd_proxy.request import prompt_ids
+from pd_proxy.request.placement import Placement
 from pd_proxy.request.retries import Retries
 from pd_proxy.request.usage import PromptUsage, usage_of_reply
 from pd_proxy.request.validation import ReplyValidator
-from pd_proxy.scheduling.prefixes import demand_of
 from proxy_core.api.prompt import Prompt
 from proxy_core.api.route import Usage
 from proxy_core.endpoints.endpoint import Rank
@@ -22,6 +23,7 @@ from proxy_core.http.patch import Patch
 from proxy_core.observe.timeline import PREFILL
 from proxy_core.relay.leg import Leg
 from proxy_core.scheduling.load import Reservation
+from proxy_core.vllm.token_ids import split_prompt_ids
 
 
 class Prefill:
@@ -32,6 +34,7 @@ class Prefill:
         deployment: Deployment,
         facts: HandoffFacts,
         usage: PromptUsage,
+        placement: Placement,
         validator: ReplyValidator,
         retries: Retries,
     ) -> None:
@@ -39,22 +42,24 @@ class Prefill:
         self.reported_usage: Usage = {}
         self.has_begun = False
         self._usage = usage
+        self._placement = placement
         self._retries = retries
         self._deployment = deployment
         self._exchange, self._decoder = facts.exchange, facts.decoder
         self._validator = validator
+        self._prompt = Prompt(facts.exchange.route, facts.exchange.body)
+        self._ids: bytes | None = None  # the prompt's, if we have asked for them
 
     async def reserve(self) -> Reservation[Rank]:
         """Raises StartOver if the request is better off with another decoder, or no prefiller."""
-        deployment, exchange, need = self._deployment, self._exchange, self._retries.need
-        queue, prompt = deployment.prefillers, Prompt(exchange.route, exchange.body)
+        deployment, need = self._deployment, self._retries.need
         can_start_over = deployment.mode is not HandoffMode.DECODE_FIRST
         if not (can_start_over and need.needs_prefiller and deployment.state.matching.is_uniform):
             need = need._replace(decoder=self._decoder.endpoint, can_start_over=can_start_over)
         if can_start_over and not deployment.state.gate.lets_through(is_resume=bool(need.began_on)):
             raise StartOver
-        demand = demand_of(prompt, self._usage.tokens, queue.pool.policy)
-        return await self._retries.reserve(queue, need, demand, holds=self._decoder)
+        demand = self._placement.demand._replace(tokens=self._usage.tokens)
+        return await self._retries.reserve(deployment.prefillers, need, demand, holds=self._decoder)
 
     async def introduce(self, reservation: Reservation[Rank], facts: HandoffFacts) -> HandoffFacts:
         """Return the facts, with all that depends on which prefiller it is."""
@@ -76,6 +81,24 @@ class Prefill:
             raise StartOver
         return facts
 
+    def asking_for_ids(self, patch: Patch, prefiller: Rank) -> Patch:
+        """Have the reply bring the prompt's token ids, if they would spare the decoder work."""
+        facts = self._prompt, self._usage.tokens, prefiller.endpoint, self._decoder.endpoint
+        may_ask = self._retries.may_send_ids and self._validator.has_one_choice
+        if not (may_ask and prompt_ids.is_worth_asking(self._deployment.settings, *facts)):
+            return patch
+        self._ids = b""
+        return patch | prompt_ids.ASK_FOR_IDS
+
+    def with_ids(self, patch: Patch) -> Patch:
+        """Put those ids in the decode leg's patch."""
+        if not (ids := self._ids):
+            return patch
+        self._ids, facts = None, (self._prompt, self._usage.tokens, self._decoder.endpoint)
+        if richer := prompt_ids.with_ids(patch, ids, self._deployment.settings, *facts):
+            self._retries.note_ids_sent()
+        return richer or patch
+
     async def run(
         self,
         reservation: Reservation[Rank],
@@ -85,6 +108,7 @@ class Prefill:
     ) -> bytes:
         """Run the leg, free the prefiller for its next prompt, and return its reply."""
         deployment, prefiller, started = self._deployment, reservation.rank, time.monotonic()
+        ahead = prefiller.tokens - reservation.tokens
         self._usage.note_prefill({})
         self.has_begun = True
         self._exchange.timeline.enter(PREFILL)
@@ -102,12 +126,16 @@ class Prefill:
                     self._exchange.timeline.add(PREFILL, started, prefiller.stats.name)
                 if reply.head.status != 200:
                     raise Failure.of_reply(prefiller, reply)
-                self._validator.check_prefill(reply.body, leg.peer)
+                body = reply.body
+                if self._ids is not None:
+                    body, self._ids = split_prompt_ids(body)
+                self._validator.check_prefill(body, leg.peer)
                 leg.note_events(1)
-            prefiller.stats.timing.add(time.monotonic() - started, 1)
+            prefiller.stats.timing.add(seconds := time.monotonic() - started, 1)
+            self._placement.note_prefill(seconds, ahead, reservation.tokens)
             deployment.leases.end_prefill(lease)
-        self.adopt(prefiller, usage_of_reply(reply.body))
-        return reply.body
+        self.adopt(prefiller, usage_of_reply(body))
+        return body
 
     def adopt(self, prefiller: Rank, usage: Usage) -> None:
         """Take this prefiller's work as the attempt's own. It may be from an earlier attempt."""

@@ -60,6 +60,7 @@ class Retries:
         self.pinned = pinned
         self._claim = claim
         self.local_prefill_cause = ""  # why the next attempts must do without a prefiller
+        self.may_send_ids, self._has_sent_ids = True, False  # the prompt's, to its decoder
         self._starts = 0
         self._failed_rank: Rank | None = None
         # With --any-model, an adapter is routed as its parent, or as any model.
@@ -128,6 +129,9 @@ class Retries:
     def note_prefilled(self, prefiller: Rank) -> None:
         self._unproven_prefiller = prefiller
 
+    def note_ids_sent(self) -> None:
+        self._has_sent_ids = True
+
     def note_output(self) -> None:
         if prefiller := self._unproven_prefiller:
             self._unproven_prefiller = None
@@ -158,6 +162,10 @@ class Retries:
         """Change the next attempt, if the failure is no one's fault and that would avoid it."""
         deployment, endpoint = self._deployment, failure.rank.endpoint
         if deployment.state.gate.is_closed and failure.cause is not Cause.FINAL:
+            return True
+        # The ids may have taken the body over a limit that it would otherwise have kept.
+        if failure.status == 413 and self._has_sent_ids:
+            self.may_send_ids = self._has_sent_ids = False
             return True
         # Only the engine knows the prompt's true length, and it says 400 if that is too long.
         if failure.refusal == 400 and self.is_outgrown(endpoint):

@@ -31,6 +31,7 @@ _ANY_VALUE = frozenset(
 )
 # With these, it depends on where the stream is cut. `grammar_of` says how.
 _WITH_PARSERS = frozenset(["tools", "tool_choice", "response_format", "structured_outputs"])
+CONTINUABLE_FIELDS = _ANY_VALUE | _WITH_PARSERS
 # What clients send for a feature that they do not use.
 _DEFAULTS: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("n", "best_of"), (1,)),
@@ -88,11 +89,11 @@ def stop_strings(body: RequestBody) -> list[str]:
 
 
 def has_tools(body: RequestBody) -> bool:
-    return not _is_default("tools", body)
+    return not is_default("tools", body)
 
 
 def grammar_of(body: RequestBody) -> Grammar:
-    if not all(_is_default(name, body) for name in _WITH_PARSERS - {"tools"}):
+    if not all(is_default(name, body) for name in _WITH_PARSERS - {"tools"}):
         return Grammar.ALL_BUT_REASONING
     try:
         tools = _TOOLS.decode(body.raw("tools")) or ()
@@ -114,7 +115,7 @@ def _is_harmless(name: str, body: RequestBody) -> bool:
     if name == "logprobs":
         # On completions, 0 asks for them.
         return _small_value(body.raw(name)) is False
-    return _is_default(name, body)
+    return is_default(name, body)
 
 
 def _has_short_stops(body: RequestBody) -> bool:
@@ -128,7 +129,7 @@ def _has_short_stops(body: RequestBody) -> bool:
     return len(stops) <= _MOST_STOPS and all(0 < len(stop) <= _LONGEST_STOP for stop in stops)
 
 
-def _is_default(name: str, body: RequestBody) -> bool:
+def is_default(name: str, body: RequestBody) -> bool:
     raw = body.raw(name)
     return raw == NULL or _small_value(raw) in _DEFAULTS.get(name, ())
 

@@ -14,7 +14,7 @@ Long contexts then gather in one group, where they slow no one, and short ones k
 from collections.abc import Sequence
 from typing import Any
 
-from proxy_core.scheduling.load import BY_TOKENS, EndpointLoad, R, RankLoad
+from proxy_core.scheduling.load import BY_TOKENS, EndpointLoad, Glance, R, RankLoad, glance_at
 from proxy_core.scheduling.policy import Demand, Policy, Scorer
 
 # The streams that a request slows are on average half done.
@@ -24,31 +24,32 @@ _WEIGHT_OF_OWN_RANK = 3
 _DECAY = 0.995
 
 
-def _group_of(rank: RankLoad) -> tuple[int, int]:
+def group_of(rank: RankLoad) -> tuple[float, float]:
     """Return the tokens on the heaviest of the ranks that it steps with, and all their streams."""
-    load = rank.endpoint_load
-    if load.is_independent:
-        return rank.tokens, rank.requests
-    return load.group.heaviest, load.group.streams
+    return glance_at(rank)[2:4]
 
 
 class BarrierCost(Scorer):
     """The sum of the three costs above."""
+
+    share_of_streams: float = _SHARE_OF_STREAMS
+    weight_of_own_rank: float = _WEIGHT_OF_OWN_RANK
 
     def __init__(self) -> None:
         # Sums over recent requests: of their prompts, and of the mean context that each joined.
         self._prompts = self._contexts = 1.0
 
     def costs(self, ranks: Sequence[RankLoad], demand: Demand) -> Sequence[float]:
-        weight = _WEIGHT_OF_OWN_RANK * max(1, self._contexts / self._prompts)
-        tokens, costs = demand.tokens, []
-        for rank in ranks:
-            (heaviest, streams), own = _group_of(rank), rank.tokens
-            cost = heaviest + weight * own
-            if (rise := own + tokens - heaviest) > 0:
-                cost += rise * (1 + _SHARE_OF_STREAMS * streams)
-            costs.append(cost)
-        return costs
+        return self.of_glances(list(map(glance_at, ranks)), demand.tokens)
+
+    def of_glances(self, glances: Sequence[Glance[Any]], tokens: float) -> list[float]:
+        weight = self.weight_of_own_rank * max(1.0, self._contexts / self._prompts)
+        share, tokens = self.share_of_streams, float(tokens)
+        return [
+            heaviest + weight * own + (rise * (1.0 + share * streams) if rise > 0.0 else 0.0)
+            for _, own, heaviest, streams, _ in glances
+            for rise in [own + tokens - heaviest]
+        ]
 
     def note_choice(self, rank: RankLoad, demand: Demand) -> None:
         ranks = rank.endpoint_load.ranks
@@ -63,10 +64,17 @@ class Barrier(Policy):
     tie_break = BY_TOKENS
 
     def __init__(self) -> None:
-        super().__init__((1, BarrierCost()))
+        self.cost = BarrierCost()
+        super().__init__((1, self.cost))
 
     def candidates(self, endpoints: Sequence[EndpointLoad[R]], demand: Demand) -> Sequence[R]:
-        return [endpoint.fewest_tokens for endpoint in endpoints]
+        """Only each endpoint's lightest rank can win, and we can score those without a visit."""
+        glances = [glance for one in endpoints if (glance := one.glance or one.look())]
+        least = min(costs := self.cost.of_glances(glances, demand.tokens))
+        if costs.count(least) == 1:
+            return [glances[costs.index(least)][0]]
+        equals = [glance[0] for glance, cost in zip(glances, costs, strict=True) if cost == least]
+        return [min(equals, key=self.tie_break)]
 
     def admit(self, endpoints: Sequence[EndpointLoad[Any]], waiting: Sequence[Demand]) -> int:
         """Prefer the longest request that fits below its group's heaviest rank."""
@@ -74,7 +82,7 @@ class Barrier(Policy):
         def regret(position: int) -> float:
             tokens = waiting[position].tokens
             rank: RankLoad = self.pick(endpoints, waiting[position])
-            heaviest, streams = _group_of(rank)
+            heaviest, streams = group_of(rank)
             rise = max(0, rank.tokens + tokens - heaviest)
             return rise * (1 + _SHARE_OF_STREAMS * streams) - tokens
 

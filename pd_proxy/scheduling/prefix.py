@@ -6,11 +6,11 @@ every prompt and the other caches would stay empty.
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
-from pd_proxy.scheduling.prefixes import GENERATION, PrefixCaches
-from proxy_core.scheduling.load import EndpointLoad, R, RankLoad
+from pd_proxy.scheduling.prefix_cache import PrefixIndex
+from pd_proxy.scheduling.timings import WORK_OF_A_CACHED_TOKEN
+from proxy_core.scheduling.load import EndpointLoad, R, RankLoad, Reservation
 from proxy_core.scheduling.policy import Demand, Policy, Scorer
 from proxy_core.scheduling.simple import ContextTokens
 
@@ -19,46 +19,23 @@ _WEIGHT_OF_A_MISS = 24
 _WEIGHT_OF_PAST_WORK = 0.25
 # How far below the mean a rank's past work can be, so that one that was away is not flooded.
 _MOST_CREDIT = 200_000
-# A cached token still costs some attention and some transfer.
-_WORK_OF_A_CACHED_TOKEN = 0.05
-# A rank is skipped while it has more prompts than twice the least busy rank's, plus this many.
-_MOST_SURPLUS = 4
-# The blocks in a generation of the index. At the most, that is about two million tokens on a rank.
-_BLOCKS_FOR_ONE, _BLOCKS_FOR_ALL = 2**15, 2**20
+# A rank is skipped while it has more prompts than twice the least busy rank's, plus this many, so
+# that a popular prefix spreads. A long prompt allows more, because a second copy of it costs more.
+_MOST_SURPLUS, _TOKENS_FOR_ONE_MORE = 4, 4096
 
 
 class CacheMisses(Scorer):
     """A rank costs as many tokens of the prompt as it probably lacks."""
 
     def __init__(self) -> None:
-        self.caches = PrefixCaches()
-        self._rank_count = 1
-        # Which rank was last sent each block, in two generations. It saves asking every rank.
-        self._holders: dict[int, RankLoad] = {}
-        self._old_holders: dict[int, RankLoad] = {}
-
-    def expect_ranks(self, count: int) -> None:
-        self._rank_count = count
+        self.index = PrefixIndex()
 
     def costs(self, ranks: Sequence[RankLoad], demand: Demand) -> Sequence[float]:
-        return [self.uncached(rank, demand) for rank in ranks]
-
-    def uncached(self, rank: RankLoad, demand: Demand) -> float:
-        cached = self.caches.of(rank).shared_bytes(demand.hashes)
-        return demand.tokens * (1 - cached / demand.size) if cached else demand.tokens
-
-    def ranks_with_more(self, than: RankLoad, demand: Demand) -> set[Any]:
-        """Return the ranks that were last sent a block of the prompt which this one lacks."""
-        lacking = demand.hashes[self.caches.of(than).shared_blocks(demand.hashes) :]
-        return {*map(self._holders.get, lacking), *map(self._old_holders.get, lacking)} - {None}
+        return [self.index.uncached_tokens(rank, demand) for rank in ranks]
 
     def note_choice(self, rank: RankLoad, demand: Demand) -> None:
         # This does not wait for the prefill, so that prompts which arrive together find each other.
-        generation = min(_BLOCKS_FOR_ONE, max(GENERATION, _BLOCKS_FOR_ALL // self._rank_count))
-        self.caches.of(rank).add(demand.hashes, generation)
-        if len(self._holders) >= generation * self._rank_count:
-            self._old_holders, self._holders = self._holders, {}
-        self._holders.update(dict.fromkeys(demand.hashes, rank))
+        self.index.add(rank, demand)
 
 
 class PastWork(Scorer):
@@ -93,24 +70,23 @@ class Prefix(Policy):
     def candidates(self, endpoints: Sequence[EndpointLoad[R]], demand: Demand) -> Sequence[R]:
         # Ranks without a free slot are not among the endpoints, but they still have caches.
         self._rank_count = max(self._rank_count, len(endpoints) * len(endpoints[0].ranks))
-        self.misses.expect_ranks(self._rank_count)
         lightest = [endpoint.fewest_tokens for endpoint in endpoints]
         most_requests = 2 * min([rank.requests for rank in lightest]) + _MOST_SURPLUS
         idlest = self._idlest(lightest, most_requests, demand)
-        rivals = [
-            rank
-            for rank in self.misses.ranks_with_more(idlest, demand)
-            if rank.requests <= most_requests
-            and rank in rank.endpoint_load.choices
-            and rank.endpoint_load in endpoints
-        ]
-        return [idlest, *rivals]
+        most_requests += demand.tokens // _TOKENS_FOR_ONE_MORE
+        holders = self.misses.index.holders(endpoints, demand)
+        return [idlest, *(rank for rank in holders if rank.requests <= most_requests)]
 
     def charge(self, rank: RankLoad, demand: Demand) -> float:
-        uncached = self.misses.uncached(rank, demand)
-        work = uncached + _WORK_OF_A_CACHED_TOKEN * (demand.tokens - uncached)
-        self._past_work.add(rank, work, self._rank_count)
-        return work
+        uncached = self.misses.index.uncached_tokens(rank, demand)
+        return uncached + WORK_OF_A_CACHED_TOKEN * (demand.tokens - uncached)
+
+    def reserve(
+        self, rank: R, demand: Demand, on_release: Callable[[], None] | None = None
+    ) -> Reservation[R]:
+        reservation = super().reserve(rank, demand, on_release)
+        self._past_work.add(rank, reservation.tokens, self._rank_count)
+        return reservation
 
     def _idlest(self, ranks: Sequence[R], most_requests: int, demand: Demand) -> R:
         best, least = ranks[0], math.inf

@@ -65,6 +65,7 @@ class Queue:
         self._matching = matching
         self._rules = QueueRules()
         self._room_maker: RoomMaker | None = None
+        self._last_suitable: tuple[list[Endpoint], list[EndpointLoad[Rank]]] = [], []
         self._is_closed = False
         self._in_outage: set[Line[Waiting]] = set()
         self._ticker: asyncio.TimerHandle | None = None
@@ -178,7 +179,10 @@ class Queue:
         """Return the endpoints with room, or None in an outage."""
         if not (endpoints := self.suitable(need)):
             return None
-        loads = [endpoint.load for endpoint in endpoints]
+        # The pool gives the same list until an endpoint changes, and it may be a long one.
+        if endpoints is not self._last_suitable[0]:
+            self._last_suitable = endpoints, [endpoint.load for endpoint in endpoints]
+        loads = self._last_suitable[1]
         if self._rules.has_tenants:
             spare = [load for load in loads if load.spare]
             if spare or (priority >= self._rules.held_from and not is_overdue):

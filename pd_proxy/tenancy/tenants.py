@@ -52,15 +52,15 @@ class Tenant:
 class Tenants:
     """Finds a tenant by the name that its key has given."""
 
-    def __init__(self, has_usage_log: bool) -> None:
-        self._has_usage_log = has_usage_log
+    def __init__(self, keeps_records: bool) -> None:
+        self._keeps_records = keeps_records
         self._tenants: dict[str, Tenant] = {}
         self.configure({})
 
     def configure(self, settings: Mapping[str, TenantSettings]) -> None:
         self.are_configured = bool(settings)
         # Without tenants or a log, requests reach the engines as they came, and nothing is counted.
-        self.are_metered = self.are_configured or self._has_usage_log
+        self.are_metered = self.are_configured or self._keeps_records
         self.has_private_caches = any(one.private_cache for one in settings.values())
         before, self._tenants = self._tenants, {}
         for name, one in (settings or {DEFAULT_TENANT: _UNLIMITED}).items():

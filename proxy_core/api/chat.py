@@ -4,7 +4,7 @@ from typing import Any
 
 from proxy_core.api.choices import ChoicesRoute
 from proxy_core.api.route import Route
-from proxy_core.vllm.requests import chat_prompt_fields
+from proxy_core.vllm.requests import TokenIds, chat_prompt_fields
 
 
 class Chat(ChoicesRoute):
@@ -13,7 +13,7 @@ class Chat(ChoicesRoute):
     limit_fields = ("max_completion_tokens", "max_tokens")
     has_parsers = True
 
-    def prompt_fields(self, token_ids: list[int]) -> dict[str, Any]:
+    def prompt_fields(self, token_ids: TokenIds) -> dict[str, Any]:
         return chat_prompt_fields(token_ids)
 
 

@@ -56,6 +56,7 @@ class Messages(Route):
     """Its events have names, and a `message_delta` says why the reply ended."""
 
     runs_model = generates = True
+    billing_header_fields = ("system", "messages")
     error_events = (b"error",)
     opening_events = (b"message_start", b"ping", b"content_block_start", b"content_block_stop")
     events_after_a_token = (b"message_start",)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import msgspec
 import xxhash
 
-from proxy_core.api.billing_header import end_of_billing_header
+from proxy_core.api.client_marks import without_billing_header, without_cache_marks
 from proxy_core.api.media import find_media
 from proxy_core.api.route import Route
 from proxy_core.http.body import NULL, RequestBody
@@ -14,14 +14,13 @@ from proxy_core.http.body import NULL, RequestBody
 # In the order in which chat templates render them, so that a longer conversation extends the text.
 _TEXT_FIELDS = ("system", "instructions", "tools", "documents", "prompt", "messages", "input")
 # The same text has other KV, or must not share it, when one of these differs.
-_SCOPE_FIELDS = ("model", "cache_salt", "chat_template", "chat_template_kwargs")
+_SCOPE_FIELDS = ("model", "cache_salt", "chat_template", "chat_template_kwargs", "reasoning_effort")
 _AUTO = msgspec.Raw(b'"auto"')
-_BASE64 = re.compile(b"base64")
+# A file that matters has thousands of bytes of base64, so a look at every 1,900th byte finds it.
+_FILE = re.compile(rb"(?:.{1900})*?[\w+/\\-]{100}", re.DOTALL)
 _CONVERSATIONS = ("messages", "input")
 # Beyond this many bytes, token ids are taken to be as long as those before.
 _COUNTED_BYTES = 2**21
-
-_Part = msgspec.Raw | bytes | memoryview
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +32,8 @@ class Prompt:
 
     @property
     def size(self) -> int:
-        return sum(map(len, self._parts()))
+        fields = self.body.fields
+        return sum([len(fields[name]) for name in _TEXT_FIELDS if name in fields])
 
     @property
     def size_as_text(self) -> int:
@@ -41,7 +41,7 @@ class Prompt:
         size, body = self.size, self.body
         for name in _CONVERSATIONS:
             # Most conversations embed nothing, and this is the cheapest way to see that.
-            if body.read(name, _says_base64):
+            if body.read(name, _may_embed_a_file):
                 size -= body.read(name, find_media).excess_bytes
         return size
 
@@ -68,26 +68,28 @@ class Prompt:
         digests = (self.body.read(name, _digest) for name in _SCOPE_FIELDS)
         return b"".join([self.route.path.encode(), *digests])
 
-    def text(self, most_of_each_field: int) -> bytes:
-        return b"".join([memoryview(part)[:most_of_each_field] for part in self._parts()])
+    @property
+    def id_count(self) -> int:
+        """How many token ids it has, if it is a list of them."""
+        ids = memoryview(self.body.raw("prompt"))
+        counted = bytes(ids[:_COUNTED_BYTES])
+        return counted.count(b",") * len(ids) // max(1, len(counted)) + 1
 
-    def ids_after(self, offset: int) -> int:
-        """Count the token ids of a prompt that is a list of them, from this byte on."""
-        rest = memoryview(self.body.raw("prompt"))[offset:]
-        counted = bytes(rest[:_COUNTED_BYTES])
-        return counted.count(b",") * len(rest) // max(1, len(counted)) + 1
-
-    def _parts(self) -> list[_Part]:
-        fields = self.body.fields
-        parts: list[_Part] = [fields[name] for name in _TEXT_FIELDS if name in fields]
-        # `system` is the first of the parts.
-        if "system" in fields and (end := self.body.read("system", end_of_billing_header)):
-            parts[:1] = b"[", memoryview(fields["system"])[end:]
-        return parts
+    def text(self, most: int) -> tuple[bytes, int]:
+        """Return at most so many bytes without the client's own marks, and the size of them all."""
+        fields, room, rest = self.body.fields, most, 0
+        pieces: list[bytes | memoryview] = []
+        for name in filter(fields.__contains__, _TEXT_FIELDS):
+            field = memoryview(fields[name])[:room]
+            room, rest = room - len(field), rest + len(fields[name]) - len(field)
+            has_header = name in self.route.billing_header_fields
+            pieces += without_billing_header(field) if has_header else [field]
+        text = without_cache_marks(b"".join(pieces))
+        return text, len(text) + rest
 
 
-def _says_base64(turns: msgspec.Raw) -> bool:
-    return _BASE64.search(turns) is not None
+def _may_embed_a_file(turns: msgspec.Raw) -> bool:
+    return _FILE.match(turns) is not None
 
 
 def _digest(value: msgspec.Raw) -> bytes:

@@ -20,6 +20,7 @@ from proxy_core.http.field_values import is_true, whole_number
 from proxy_core.http.messages import CAUSE, JSON_CONTENT, Headers
 from proxy_core.http.patch import Patch
 from proxy_core.vllm.aborts import Abort
+from proxy_core.vllm.requests import TokenIds
 
 Usage = dict[str, Any]
 
@@ -89,6 +90,8 @@ class Route:
     streams_token_ids = False
     # Whether its output may pass through a reasoning parser or a tool parser.
     has_parsers = False
+    # The fields from which vLLM drops Claude Code's billing header.
+    billing_header_fields: Sequence[str] = ()
     # Whether a reply that a shutdown or a pause has cut can look like a whole one.
     hides_aborts = False
 
@@ -187,7 +190,7 @@ class Route:
         """Give the request this id in the engine."""
         return Patch(request_id=request_id)
 
-    def prompt_fields(self, token_ids: list[int]) -> dict[str, Any]:
+    def prompt_fields(self, token_ids: TokenIds) -> dict[str, Any]:
         """Replace the prompt by these ids. A route that `streams_token_ids` must have this."""
         raise NotImplementedError
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from proxy_core.api.route import Route
@@ -79,7 +79,10 @@ class Endpoint:
         spec: EndpointSpec,
         named: bool,
         deployment: str = "",
+        on_change: Callable[[], None] = lambda: None,
     ) -> None:
+        """`on_change` is called whenever it may have become eligible for a model, or ceased to."""
+        self._on_change = on_change
         self.role = role
         self.deployment = deployment  # its name, at a front door
         self.spec = spec
@@ -88,7 +91,7 @@ class Endpoint:
         self.label = f"{role} {spec.address}"
         self.named = named  # by an operator, as opposed to having registered
         self._may_pick_ranks = False
-        self.lifecycle = Lifecycle(on_new_epoch=self.forget_caches)
+        self.lifecycle = Lifecycle(self.forget_caches, on_change)
         self.activity = Activity()  # of all the ranks behind its port together, if it has several
         self.heard_at = -math.inf  # when a leg last had output from it
 
@@ -205,6 +208,7 @@ class Endpoint:
     def note_models(self, models: list[dict[str, Any]]) -> None:
         self.models = [model for model in models if isinstance(model.get("id"), str)]
         self.model_names = frozenset(model["id"] for model in self.models)
+        self._on_change()
         lengths = [model.get("max_model_len") for model in self.models]
         self.max_model_len = max((one for one in lengths if isinstance(one, int)), default=math.inf)
         self._set_builds()
@@ -239,6 +243,8 @@ class Endpoint:
             others = [pair for sender, pair in said.by_sender.items() if sender != our_name]
             rank.set_load_of_others(*_total(others))
             rank.set_ceiling(math.inf if said.ceiling is None else said.ceiling)
+            kv_use = None if said.kv_permille is None else said.kv_permille / 1000
+            rank.note_kv(said.cache_tokens, kv_use)
             if said.gauges:
                 rank.note_reading(Reading(*said.gauges))
 

@@ -71,6 +71,9 @@ class GaugeReader:
         for rank, gauges in zip(ranks, read_gauges(page, len(ranks)), strict=True):
             # Prompts nearly always wait in a prefiller, and we count those ourselves.
             rank.set_ceiling(gauges.ceiling(rank.tokens, counts_waiting=endpoint.role != "prefill"))
+            # A cache keeps its size while the page cannot be read.
+            cache_tokens = gauges.cache_tokens if page else rank.cache_tokens
+            rank.note_kv(cache_tokens, min(1, gauges.kv_use) if gauges.has_kv_use else None)
             if self._has_gauges:
                 number = rank.seats.reading.number + 1
                 rank.note_reading(Reading(number, int(gauges.waiting), int(gauges.running)))

@@ -61,7 +61,8 @@ class Epoch:
 class Lifecycle:
     """The state machine of one endpoint."""
 
-    def __init__(self, on_new_epoch: Callable[[], None]) -> None:
+    def __init__(self, on_new_epoch: Callable[[], None], on_change: Callable[[], None]) -> None:
+        """`on_change` is called whenever `can_serve` or `is_ejected` may have changed."""
         self.health = State.STARTING
         self.fault: Fault | None = None
         self.health_reason = "not probed yet"
@@ -75,7 +76,7 @@ class Lifecycle:
         self.epoch = Epoch()
         self._silences = 0
         self._ejection_reason = ""
-        self._on_new_epoch = on_new_epoch
+        self._on_new_epoch, self._on_change = on_new_epoch, on_change
 
     @property
     def state(self) -> State:
@@ -142,9 +143,11 @@ class Lifecycle:
 
     def ejected(self, reason: str) -> None:
         self.is_ejected, self._ejection_reason = True, reason
+        self._on_change()
 
     def readmitted(self) -> None:
         self.is_ejected, self._ejection_reason = False, ""
+        self._on_change()
 
     def _go_down(self, finding: Finding) -> None:
         is_out_of_reach = finding.fault in (Fault.UNREACHABLE, Fault.SILENT)
@@ -162,6 +165,7 @@ class Lifecycle:
     def _set_duty(self, is_on_duty: bool, is_drained: bool, reason: str) -> None:
         self.is_on_duty, self.is_drained, self.duty_reason = is_on_duty, is_drained, reason
         self.can_serve = is_on_duty and self.is_up
+        self._on_change()
 
     def _begin_epoch(self) -> None:
         self.epoch = Epoch()

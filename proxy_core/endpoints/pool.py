@@ -12,6 +12,8 @@ from proxy_core.scheduling.policy import Demand, Policy
 from registry.address import Address
 
 _REASONS_SHOWN = 3
+# Where engines list no models, clients can make up any number of names.
+_MOST_MODELS_REMEMBERED = 64
 
 
 class Pool:
@@ -27,6 +29,7 @@ class Pool:
         self._deployment = deployment
         self._nodes_pick_ranks = False
         self._groups: WeakValueDictionary[str, GroupLoad] = WeakValueDictionary()
+        self._eligible: dict[str, list[Endpoint]] = {}  # by model, until an endpoint changes
         self._subscribers: list[Callable[[], None]] = []
 
     def subscribe(self, on_change: Callable[[], None]) -> None:
@@ -45,7 +48,7 @@ class Pool:
 
     def new_endpoint(self, spec: EndpointSpec, named: bool) -> Endpoint:
         """It is not in the pool until `put_last`."""
-        return Endpoint(self.role, spec, named, self._deployment)
+        return Endpoint(self.role, spec, named, self._deployment, self._eligible.clear)
 
     def add(self, spec: EndpointSpec, named: bool) -> Endpoint:
         self.put_last(endpoint := self.new_endpoint(spec, named))
@@ -55,10 +58,12 @@ class Pool:
         """Make it the newest endpoint, whether or not it is in the pool now."""
         self.endpoints.pop(endpoint.address, None)
         self.endpoints[endpoint.address] = endpoint
+        self._eligible.clear()
         endpoint.configure(self.slots, self._nodes_pick_ranks)
 
     def remove(self, endpoint: Endpoint) -> None:
         del self.endpoints[endpoint.address]
+        self._eligible.clear()
 
     def regroup(self, endpoint: Endpoint) -> None:
         """Call this when the endpoint's group has changed."""
@@ -90,7 +95,16 @@ class Pool:
 
     def eligible(self, model: str = "", avoid: Set[Endpoint] = frozenset()) -> list[Endpoint]:
         """Like `serving`, but those to avoid, and then the ejected, only if there are no others."""
-        endpoints = self.serving_or_dropped(model) if self.dropped else self.serving(model)
+        if avoid or self.dropped:
+            return self._find_eligible(model, avoid)
+        if (endpoints := self._eligible.get(model)) is None:
+            if len(self._eligible) >= _MOST_MODELS_REMEMBERED:
+                self._eligible.clear()
+            endpoints = self._eligible[model] = self._find_eligible(model, avoid)
+        return endpoints
+
+    def _find_eligible(self, model: str, avoid: Set[Endpoint]) -> list[Endpoint]:
+        endpoints = self.serving_or_dropped(model)
         if avoid:
             endpoints = [endpoint for endpoint in endpoints if endpoint not in avoid] or endpoints
         return [one for one in endpoints if not one.lifecycle.is_ejected] or endpoints

@@ -41,8 +41,10 @@ class RankLoad:
     __slots__ = (
         "_of_others",
         "cache_epoch",
+        "cache_tokens",
         "ceiling",
         "endpoint_load",
+        "kv_use",
         "last_turn",
         "own_requests",
         "past_work",
@@ -63,6 +65,9 @@ class RankLoad:
         self.last_turn = 0.0  # larger for a rank that was picked more recently
         self.past_work = 0.0  # a running total in tokens, for policies that even it out
         self.cache_epoch = CacheEpoch()
+        # These two are None unless its engine's metrics say.
+        self.cache_tokens: int | None = None  # that its prefix cache holds
+        self.kv_use: float | None = None  # the share of its KV that open requests take
         self._of_others = (0, 0)
 
     def add(self, requests: int, tokens: int) -> None:
@@ -87,6 +92,9 @@ class RankLoad:
     def note_reading(self, reading: Reading) -> None:
         self.seats.note_reading(reading, self.requests)
         self.endpoint_load.changed()
+
+    def note_kv(self, cache_tokens: int | None, kv_use: float | None) -> None:
+        self.cache_tokens, self.kv_use = cache_tokens, kv_use
 
     def take_turn(self, number: int) -> None:
         self.last_turn = number
@@ -131,15 +139,28 @@ class Reservation(Generic[R]):
         self.release()
 
 
+# A rank, its tokens, the tokens on the heaviest rank that it steps with, the streams on all of
+# those, and whether it is far from full. A decision may read a thousand of these, and Python is
+# quickest with a plain tuple and with sums that are all floats.
+Glance = tuple[R, float, float, float, bool]
+
+
+def glance_at(rank: R) -> Glance[R]:
+    load, own = rank.endpoint_load, rank.tokens
+    heaviest, streams = (own, rank.requests) if load.is_independent else load.group.totals
+    return rank, float(own), float(heaviest), float(streams), own < rank.ceiling
+
+
 class EndpointLoad(Generic[R]):
     """The load on the ranks behind one address. Its `__dict__` holds only the cached sums."""
 
-    __slots__ = ("__dict__", "group", "is_independent", "ranks", "slots")
+    __slots__ = ("__dict__", "glance", "group", "is_independent", "ranks", "slots")
 
     def __init__(self, slots: int = 0) -> None:
         self.slots = slots or math.inf  # how many of our requests each rank may have at once
         self.is_independent = False  # then each rank steps at its own pace, and `group` is moot
         self.ranks: Sequence[R] = ()
+        self.glance: Glance[R] | None = None  # what `look` returns, until something changes
         self.group = GroupLoad()
         self.group.endpoints.append(self)
 
@@ -149,6 +170,7 @@ class EndpointLoad(Generic[R]):
 
     def set_independent(self, is_independent: bool) -> None:
         self.is_independent = is_independent
+        self.changed()
 
     def set_ranks(self, ranks: Sequence[R]) -> None:
         self.ranks = ranks
@@ -169,16 +191,20 @@ class EndpointLoad(Generic[R]):
     def changed(self) -> None:
         self.__dict__.clear()
         self.group.__dict__.clear()
+        for peer in self.group.endpoints:
+            peer.glance = None
+
+    def look(self) -> Glance[R] | None:
+        """Describe the lightest of its choices, if it has any."""
+        if self.choices:
+            self.glance = glance_at(self.fewest_tokens)
+        return self.glance
 
     @_cached
     def choices(self) -> list[R]:
         """The ranks with a free slot. Those that are nearly full count only if all are."""
         free = [rank for rank in self.ranks if rank.own_requests < self.slots]
         return [rank for rank in free if rank.tokens < rank.ceiling] or free
-
-    @_cached
-    def has_room(self) -> bool:
-        return bool(self.choices) and self.choices[0].tokens < self.choices[0].ceiling
 
     @_cached
     def spare(self) -> list[R]:
@@ -214,10 +240,7 @@ class GroupLoad:
         self.endpoints: list[EndpointLoad[Any]] = []
 
     @_cached
-    def heaviest(self) -> int:
-        """The tokens on its heaviest rank."""
-        return int(max([rank.tokens for one in self.endpoints for rank in one.ranks]))
-
-    @_cached
-    def streams(self) -> int:
-        return sum([rank.requests for one in self.endpoints for rank in one.ranks])
+    def totals(self) -> tuple[int, int]:
+        """The tokens on its heaviest rank, and the streams on all of them."""
+        ranks = [rank for one in self.endpoints for rank in one.ranks]
+        return max([rank.tokens for rank in ranks]), sum([rank.requests for rank in ranks])

@@ -19,7 +19,10 @@ class Demand(NamedTuple):
     tokens: int = 0  # in its prompt
     # These two are filled in only for a policy that `reads_prefixes`.
     hashes: Sequence[int] = ()
-    size: int = 0  # of the text that was hashed
+    size: int = 0  # of the prompt's text
+    # These two are filled in only for `auto`.
+    prefiller_seconds: float = 0  # that the best prefiller would take, with its queue
+    may_prefill_locally: bool = False
 
 
 class Scorer:
@@ -79,7 +82,7 @@ class Policy:
         return 0
 
     def charge(self, rank: RankLoad, demand: Demand) -> float:
-        """Return how many tokens the request adds to this rank. It is called once, on reserving."""
+        """Return how many tokens the request would add to this rank."""
         return demand.tokens
 
     def reserve(
@@ -97,4 +100,5 @@ class Policy:
 
 def with_room(endpoints: Sequence[EndpointLoad[R]]) -> list[EndpointLoad[R]]:
     """Keep those with a free slot. The nearly full are kept only if there are no others."""
-    return [one for one in endpoints if one.has_room] or [one for one in endpoints if one.choices]
+    roomy = [one for one in endpoints if (glance := one.glance or one.look()) and glance[-1]]
+    return roomy or [one for one in endpoints if one.choices]

@@ -19,11 +19,11 @@ class TokenRates:
     def __init__(self) -> None:
         self._totals: dict[tuple[str, str], tuple[float, float]] = {}
 
-    def tokens(self, prompt: Prompt, cached_bytes: int = 0) -> int:
+    def tokens(self, prompt: Prompt) -> int:
         if prompt.is_token_ids:
-            return prompt.ids_after(cached_bytes)
+            return prompt.id_count
         seen_bytes, seen_tokens = self._totals.get(_kind(prompt), _FIRST_GUESS)
-        return round(max(0, prompt.size_as_text - cached_bytes) * seen_tokens / seen_bytes)
+        return round(prompt.size_as_text * seen_tokens / seen_bytes)
 
     def learn(self, prompt: Prompt, tokens: int) -> None:
         kind, size = _kind(prompt), prompt.size

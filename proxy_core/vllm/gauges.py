@@ -30,6 +30,13 @@ class Gauges(NamedTuple):
     kv_use: float = 0
     kv_capacity: float = 0  # in tokens; 0 if the engine does not say
     running: float = 0
+    has_kv_use: bool = False
+    caches_prefixes: bool = True
+
+    @property
+    def cache_tokens(self) -> int | None:
+        """How many tokens its prefix cache holds, or None if it does not say."""
+        return (round(self.kv_capacity) or None) if self.caches_prefixes else 0
 
     def ceiling(self, tokens: int, counts_waiting: bool) -> float:
         """Return the token count at which the rank is nearly full, if we count `tokens` now."""
@@ -90,6 +97,7 @@ def is_asleep(page: bytes) -> bool:
 def read_gauges(page: bytes, ranks: int) -> list[Gauges]:
     """Return one entry for each rank. If we treat several ranks as one, it is the fullest."""
     found: defaultdict[tuple[int, bytes], float] = defaultdict(float)
+    caches_prefixes = True
     for name, labelling, value in _SERIES.findall(b"\n" + page):
         labels = dict(_LABEL.findall(labelling))
         if labels.get(b"reason", b"capacity") != b"capacity":
@@ -97,6 +105,8 @@ def read_gauges(page: bytes, ranks: int) -> list[Gauges]:
         number = _capacity(labels, ranks) if name == b"cache_config_info" else _number(value)
         key = _rank(labels, ranks), name.replace(b"gpu_", b"kv_")
         found[key] = max(found[key], number)
+        caches_prefixes &= labels.get(b"enable_prefix_caching") != b"False"
+    with_kv_use = {rank for rank, name in found if name == b"kv_cache_usage_perc"}
     return [
         Gauges(
             found.get(
@@ -105,6 +115,8 @@ def read_gauges(page: bytes, ranks: int) -> list[Gauges]:
             found[rank, b"kv_cache_usage_perc"],
             found[rank, b"cache_config_info"],
             found[rank, b"num_requests_running"],
+            rank in with_kv_use,
+            caches_prefixes,
         )
         for rank in range(ranks)
     ]

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -11,6 +12,7 @@ from proxy_core.http.field_values import is_true, whole_number
 from proxy_core.http.messages import Headers, header
 
 KvParams = dict[str, Any] | msgspec.Raw | None
+TokenIds = list[int] | msgspec.Raw
 
 CACHE_SALT = "cache_salt"
 RETURN_TOKEN_IDS = "return_token_ids"
@@ -63,9 +65,16 @@ def kv_fields(params: KvParams, body: RequestBody) -> dict[str, Any]:
         return {}
     # A client's parameters are gone by now. Any in the body are a resumed chat's token ids.
     if _KV_PARAMS in body.fields:
-        ours = RAW_FIELDS.decode(params) if isinstance(params, msgspec.Raw) else params
-        params = ours | RAW_FIELDS.decode(body.raw(_KV_PARAMS))
+        params = _as_dict(params) | _as_dict(body.raw(_KV_PARAMS))
     return {_KV_PARAMS: params}
+
+
+def merged_fields(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the fields of both. If both have KV parameters, neither's are lost."""
+    fields = {**first, **second}
+    if _KV_PARAMS in first and _KV_PARAMS in second:
+        fields[_KV_PARAMS] = _as_dict(first[_KV_PARAMS]) | _as_dict(second[_KV_PARAMS])
+    return fields
 
 
 def kv_params_of_reply(reply: bytes) -> KvParams:
@@ -74,7 +83,7 @@ def kv_params_of_reply(reply: bytes) -> KvParams:
     return params.copy() if _PARAMS.decode(params) else None
 
 
-def chat_prompt_fields(token_ids: list[int]) -> dict[str, Any]:
+def chat_prompt_fields(token_ids: TokenIds) -> dict[str, Any]:
     """Return the field that makes a chat use these ids, in place of rendering its messages."""
     return {_KV_PARAMS: {"prompt_token_ids": token_ids}}
 
@@ -96,6 +105,10 @@ def wants_prompt_logprobs(body: RequestBody) -> bool:
     """Only the engine that computes a prompt can return its logprobs."""
     echoed = is_true(body, "echo") and body.raw("logprobs") not in (NULL, FALSE)
     return echoed or body.raw("prompt_logprobs") != NULL
+
+
+def _as_dict(params: dict[str, Any] | msgspec.Raw) -> dict[str, Any]:
+    return RAW_FIELDS.decode(params) if isinstance(params, msgspec.Raw) else params
 
 
 def _has_transfer_params(body: RequestBody) -> bool:

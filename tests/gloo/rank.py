@@ -15,7 +15,7 @@ from engine_sim.scheduler import Collective
 class AllReduce(Collective):
     steps = 0
 
-    async def step(self, context_tokens):
+    async def step(self, context_tokens, prefill_time):
         self.steps += 1
         total = torch.tensor([self.steps])
         await asyncio.to_thread(distributed.all_reduce, total)

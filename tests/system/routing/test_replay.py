@@ -63,7 +63,7 @@ def replay(saved, capsys):
     ids=itertools.count(),
 )
 def test_a_trace_as_people_save_it(saved, content):
-    first, second = read(saved(content), needs_times=True)
+    first, second = read(saved(content), needs_times=True).requests
     assert second.arrival - first.arrival == pytest.approx(1.5)
     assert [(one.prompt_tokens, one.output_tokens) for one in (first, second)] == [
         (1374, 44),
@@ -72,7 +72,8 @@ def test_a_trace_as_people_save_it(saved, content):
 
 
 def test_with_a_rate_no_times_are_needed(saved):
-    assert read(saved("GeneratedTokens,ContextTokens\n5,9\n"), False) == [Request(0, 9, 5, [])]
+    trace = read(saved("GeneratedTokens,ContextTokens\n5,9\n"), False)
+    assert trace.requests == [Request(0, 9, 5, [])]
 
 
 @pytest.mark.parametrize(

@@ -160,8 +160,8 @@ def test_a_write_that_fills_the_disk_leaves_no_torn_line(log):
 
     script = f"""
 import pathlib, resource, time
-from pd_proxy.tenancy.usage_log import UsageLog
-with UsageLog(pathlib.Path({str(log)!r})) as log:
+from pd_proxy.line_file import LineFile
+with LineFile(pathlib.Path({str(log)!r}), "--usage-log") as log:
     for number in range(5):
         log.add({{"n": number}})
     while not log.faults.counts["write"]:

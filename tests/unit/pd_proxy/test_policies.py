@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 
 from pd_proxy.scheduling.barrier import Barrier, BarrierCost
 from pd_proxy.scheduling.line import MOST_PASSES, Waiter, next_admitted
-from pd_proxy.scheduling.policies import DECODE_POLICIES, PREFILL_POLICIES
+from pd_proxy.scheduling.policies import POLICIES, new_policy
 from pd_proxy.scheduling.prefix import CacheMisses, Prefix
 from pd_proxy.scheduling.prefixes import block_hashes
+from pd_proxy.scheduling.timings import Timings
 from proxy_core.scheduling.load import EndpointLoad, RankLoad, Reservation
 from proxy_core.scheduling.policy import Demand, Policy, with_room
 from proxy_core.scheduling.simple import LeastRequests, LeastTokens
 
-POLICIES = DECODE_POLICIES | PREFILL_POLICIES
 every_policy = pytest.mark.parametrize("name", POLICIES)
 
 
@@ -49,7 +49,11 @@ def text(*parts):
 @every_policy
 @pytest.mark.parametrize("stay", [True, False], ids=["a burst", "one by one"])
 def test_equal_requests_go_round_and_nodes_get_their_share(name, stay):
-    policy, nodes, places = POLICIES[name](), [node("a", *[[]] * 6), node("b", [], [])], []
+    policy, nodes, places = (
+        new_policy(name, Timings()),
+        [node("a", *[[]] * 6), node("b", [], [])],
+        [],
+    )
     for _ in range(64):
         places.append((reservation := send(policy, nodes, 100)).rank.name)
         if not stay:
@@ -57,7 +61,7 @@ def test_equal_requests_go_round_and_nodes_get_their_share(name, stay):
     counts = Counter(places)
     assert len(counts) == 8
     # `barrier` prefers the group in which a request slows fewer streams.
-    assert set(counts.values()) == {8} or (name == "barrier" and stay)
+    assert set(counts.values()) == {8} or (name in ("barrier", "auto") and stay)
 
 
 def test_requests_and_tokens_are_different_measures():
@@ -96,7 +100,7 @@ def test_barrier_knows_that_a_group_spans_nodes():
 
 @every_policy
 def test_a_nearly_full_rank_is_the_last_resort(name):
-    policy, nodes = POLICIES[name](), [node("a", [], [5000]), node("b", [])]
+    policy, nodes = new_policy(name, Timings()), [node("a", [], [5000]), node("b", [])]
     for rank, ceiling in zip((*nodes[0].ranks, *nodes[1].ranks), (0, 5300, 0), strict=True):
         rank.set_ceiling(ceiling)
     assert [send(policy, nodes, 100).rank.name for _ in range(3)] == ["a1"] * 3
@@ -114,7 +118,10 @@ def test_a_report_erases_nothing_of_our_own():
 @every_policy
 @given(st.lists(st.tuples(st.integers(0, 9999), st.integers(0, 30), st.booleans()), max_size=40))
 def test_slots_hold_and_the_load_returns_to_zero(name, events):
-    policy, nodes = POLICIES[name](), [node("a", [], [], [], slots=2), node("b", [], slots=2)]
+    policy, nodes = (
+        new_policy(name, Timings()),
+        [node("a", [], [], [], slots=2), node("b", [], slots=2)],
+    )
     ranks, reservations = [rank for one in nodes for rank in one.ranks], []
     for tokens, which, ends in events:
         if with_room(nodes):
@@ -123,7 +130,7 @@ def test_slots_hold_and_the_load_returns_to_zero(name, events):
         if ends:
             reservations[which % len(reservations)].release()
         assert max(rank.requests for rank in ranks) <= 2
-        assert nodes[0].group.heaviest == max(rank.tokens for rank in nodes[0].ranks)
+        assert nodes[0].group.totals[0] == max(rank.tokens for rank in nodes[0].ranks)
     for reservation in reservations:
         reservation.release()
     assert {(rank.requests, rank.tokens) for rank in ranks} == {(0, 0)}
@@ -175,11 +182,10 @@ def test_one_hot_prefix_is_spread():
     assert max(counts) <= 2 * min(counts) + 5
 
 
-def test_the_index_is_bounded():
-    policy, nodes = Prefix(), [node("a", [])]
-    for number in range(2000):
-        send(policy, nodes, text(str(number))).release()
-    assert len(policy.misses.caches.of(nodes[0].ranks[0])) < 2**16 + 200
+def test_a_burst_of_questions_about_a_long_document_is_computed_once():
+    policy, nodes = Prefix(), [node(name, []) for name in "abcd"]
+    places = {send(policy, nodes, text(*["long"] * 60, str(n))).rank.name for n in range(16)}
+    assert len(places) == 1
 
 
 def test_a_new_prefiller_gets_only_its_share():

@@ -20,7 +20,13 @@ def test_a_real_engines_page():
     # Those that wait for their KV to arrive say nothing of room.
     page = with_value(page, waiting % (0, b"deferred"), b"30.0")
     page = with_value(page, b'vllm:num_requests_waiting{engine="0",model_name="smol"}', b"30.0")
-    assert read_gauges(page, 2) == [Gauges(0, 0, 11648), Gauges(7, 0.95, 11648)]
+    assert read_gauges(page, 2) == [Gauges(0, 0, 11648, 0, True), Gauges(7, 0.95, 11648, 0, True)]
+    assert read_gauges(page, 2)[0].cache_tokens == 11648
+    without = page.replace(b'enable_prefix_caching="True"', b'enable_prefix_caching="False"')
+    assert (read_gauges(without, 2)[0].cache_tokens, read_gauges(b"", 1)[0].cache_tokens) == (
+        0,
+        None,
+    )
     assert read_gauges(page, 1) == [Gauges(7, 0.95, 11648)]
 
 
@@ -29,7 +35,7 @@ def test_an_older_engines_page():
         b'vllm:gpu_cache_usage_perc{model_name="a} \\"b"} 0.5\nvllm:num_requests_waiting 9\r\n'
         b'vllm:cache_config_info{block_size="16",num_gpu_blocks="100"} 1.0\n'
     )
-    assert read_gauges(page, 1) == [Gauges(9, 0.5, 1600)]
+    assert read_gauges(page, 1) == [Gauges(9, 0.5, 1600, 0, True)]
 
 
 @pytest.mark.parametrize(

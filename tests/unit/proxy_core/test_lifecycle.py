@@ -7,13 +7,13 @@ REFUSED = Finding(Fault.UNREACHABLE, "refused")
 
 
 def up():
-    lifecycle = Lifecycle(lambda: None)
+    lifecycle = Lifecycle(lambda: None, lambda: None)
     lifecycle.probe_passed()
     return lifecycle
 
 
 def test_an_engine_that_never_answered_is_starting_not_down():
-    lifecycle = Lifecycle(lambda: None)
+    lifecycle = Lifecycle(lambda: None, lambda: None)
     lifecycle.probe_failed(REFUSED)
     assert (lifecycle.state, lifecycle.reason) == (State.STARTING, "refused")
 
@@ -61,7 +61,7 @@ EVENTS = [
 
 @given(st.lists(st.sampled_from(EVENTS), max_size=30))
 def test_the_state_its_reason_and_can_serve_always_agree(events):
-    lifecycle = Lifecycle(lambda: None)
+    lifecycle = Lifecycle(lambda: None, lambda: None)
     for name, *arguments in events:
         getattr(lifecycle, name)(*arguments)
         assert lifecycle.can_serve == (lifecycle.state in (State.UP, State.EJECTED))

@@ -3,10 +3,8 @@
 import json
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from pd_proxy.scheduling.prefixes import RecentPrefixes, block_hashes, prompt_hashes
+from pd_proxy.scheduling.prefixes import hashed_demand
 from proxy_core.api import CHAT, COMPLETIONS, MESSAGES
 from proxy_core.api.prompt import Prompt
 from proxy_core.http.body import RequestBody
@@ -21,22 +19,8 @@ def chat(*contents, path=CHAT, **fields):
     return prompt_of(path, messages=[{"role": "user", "content": c} for c in contents], **fields)
 
 
-@given(st.integers(0, 100_000), st.integers(0, 3000))
-def test_the_shared_prefix_is_never_overstated(shared, rest):
-    common = bytes(range(256)) * 400
-    seen = RecentPrefixes()
-    seen.add(block_hashes(b"", common[:shared] + b"\xfea" * rest))
-    found = seen.shared_bytes(block_hashes(b"", common[:shared] + b"\xffb" * rest))
-    assert shared - max(64, shared / 16) <= found <= shared
-
-
-def test_old_prefixes_make_way():
-    seen = RecentPrefixes()
-    prompts = [block_hashes(b"%d" % number, bytes(4000)) for number in range(1000)]
-    for hashes in prompts:
-        seen.add(hashes)
-    assert len(seen) < 5000
-    assert (seen.shared_bytes(prompts[0]), seen.shared_bytes(prompts[-20])) == (0, 3968)
+def prompt_hashes(prompt):
+    return hashed_demand(prompt, 1).hashes
 
 
 def test_a_conversations_next_turn_extends_it():
@@ -83,29 +67,67 @@ def test_base64_in_text_is_text():
 RULES = {"type": "text", "text": "rules " * 2000}
 
 
-@pytest.mark.parametrize(
-    "header",
-    [
-        {"type": "text", "text": "x-anthropic-billing-header: cc_version=2.1.358.79a;"},
-        {"text": 'x-anthropic-billing-header: }"{', "cache_control": {"a": 1}, "type": "text"},
-    ],
-)
-@pytest.mark.parametrize("rest", [[], [RULES]])
-def test_claude_codes_billing_header_is_no_part_of_the_prompt(header, rest):
-    with_it, without = (chat("hi " * 99, path=MESSAGES, system=s) for s in ([header, *rest], rest))
-    assert (prompt_hashes(with_it), with_it.size) == (prompt_hashes(without), without.size)
+def stamped(number):
+    return {"type": "text", "text": f'x-anthropic-billing-header: cch={"7" * number}; }}"{{'}
 
 
 @pytest.mark.parametrize(
-    "system",
+    "fields",
     [
-        "x-anthropic-billing-header: vLLM keeps it in a plain string",
-        [{"type": "text", "text": "about x-anthropic-billing-header"}, RULES],
-        [{"type": "text", "text": 1}, RULES],
-        [RULES],
-        [{}],
-        None,
+        lambda stamp: {"system": [stamp, RULES]},
+        lambda stamp: {"system": [RULES, stamp | {"cache_control": {"a": 1}}, RULES]},
+        lambda stamp: {"messages": [{"role": "system", "content": stamp["text"]}, RULES]},
     ],
 )
-def test_any_other_system_prompt_counts_in_full(system):
-    assert prompt_of(MESSAGES, system=system).text(2**20) == json.dumps(system).encode()
+def test_claude_codes_billing_header_is_no_part_of_the_prompt(fields):
+    first, second = (hashed_demand(prompt_of(MESSAGES, **fields(stamped(n))), 1) for n in (1, 9))
+    assert first == second
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        (MESSAGES, {"system": "x-anthropic-billing-header: vLLM keeps it in a plain string"}),
+        (MESSAGES, {"system": [{"text": "about x-anthropic-billing-header"}, RULES]}),
+        (CHAT, {"messages": [{"role": "system", "content": [stamped(1)]}]}),
+        (CHAT, {"messages": [{"content": 'He wrote {"a": 1, "cache_control": {"b": 2}}.'}]}),
+        (CHAT, {"messages": [{"cache_control": "not a mark"}]}),
+    ],
+)
+def test_what_the_model_sees_counts_in_full(path, fields):
+    [value] = fields.values()
+    assert prompt_of(path, **fields).text(2**20)[0] == json.dumps(value).encode()
+
+
+MARK = {"cache_control": {"type": "ephemeral", "ttl": "1h"}}
+
+
+@pytest.mark.parametrize("style", [{}, {"separators": (",", ":")}, {"indent": 2}])
+@pytest.mark.parametrize("mark", [lambda block: block | MARK, lambda block: MARK | block])
+def test_a_cache_mark_may_move(style, mark):
+    def text_of(turns):
+        blocks = [{"type": "text", "text": str(turn) * 5000} for turn in range(turns)]
+        blocks[-2:] = map(mark, blocks[-2:])
+        body = json.dumps({"messages": [{"content": [block]} for block in blocks]}, **style)
+        return Prompt(MESSAGES, RequestBody.parse(body.encode())).text(2**20)[0]
+
+    assert text_of(4).startswith(text_of(3).rstrip(b"] \n"))
+
+
+def test_a_string_is_the_same_while_it_is_wrapped_for_its_mark():
+    def marked(text):
+        return [{"type": "text", "text": text, **MARK}]
+
+    first = prompt_hashes(chat(marked("a" * 50_000), path=MESSAGES))
+    second = prompt_hashes(chat("a" * 50_000, "yes", marked("b"), path=MESSAGES))
+    assert second[: len(first)] == first
+
+
+def test_conversations_are_told_apart_beyond_two_mebibytes():
+    first, second = (prompt_hashes(chat("a" * 3 * 2**20, end * 20_000)) for end in "xy")
+    assert (first[-9], len(first)) == (second[-9], len(second))
+    assert first[-1] != second[-1]
+
+
+def test_the_size_counts_what_is_too_far_to_be_hashed():
+    assert prompt_of(prompt="a" * 1000).text(100) == (b'"' + b"a" * 99, 1002)

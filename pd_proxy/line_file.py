@@ -1,4 +1,4 @@
-"""Appending a JSON line for each request to --usage-log, without ever holding a request up."""
+"""Appending JSON lines to a file, without ever holding a request up."""
 
 import contextlib
 import logging
@@ -15,26 +15,27 @@ from registry.counter import ThrottledCounter
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
 _INTERVAL = 0.25
-_MOST_LINES_KEPT = 500_000
+_MOST_BYTES_KEPT = 2**27
 _LINES_PER_WRITE = 4096
 _LAST_WRITE_SECONDS = 5.0
 
 
-class UsageLog:
+class LineFile:
     """A thread writes the lines. Those that it cannot write wait in memory until it can.
 
     It opens the file anew for each write, so a rotation needs no signal.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, flag: str) -> None:
         self.faults = ThrottledCounter(log, "write", "dropped")
         self.error = ""  # why the latest write failed
-        self._path = path
+        self._path, self._flag = path, flag
+        # Each of these is changed by one thread only.
+        self._added_bytes = self._written_bytes = 0
         self._lines: deque[bytes] = deque()
         self._is_over = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="usage-log", daemon=True)
+        self._thread = threading.Thread(target=self._run, name=flag, daemon=True)
 
     def __len__(self) -> int:
         """The lines that have not been written yet."""
@@ -44,7 +45,7 @@ class UsageLog:
         try:
             os.close(self._open())
         except OSError as error:
-            raise StartupError(f"--usage-log {self._path}: {describe(error)}") from None
+            raise StartupError(f"{self._flag} {self._path}: {describe(error)}") from None
         self._thread.start()
         return self
 
@@ -55,8 +56,9 @@ class UsageLog:
             log.warning("%d lines were never written to %s", len(self._lines), self._path)
 
     def add(self, fields: dict[str, object]) -> None:
-        if len(self._lines) < _MOST_LINES_KEPT:
-            self._lines.append(msgspec.json.encode({"version": VERSION} | fields) + b"\n")
+        if self._added_bytes - self._written_bytes < _MOST_BYTES_KEPT:
+            self._lines.append(line := msgspec.json.encode(fields) + b"\n")
+            self._added_bytes += len(line)
         else:
             self.faults.add("dropped", f"too many lines wait for {self._path}, so one is dropped")
 
@@ -84,7 +86,7 @@ class UsageLog:
         try:
             written = os.write(file, data)
             for _ in range(data.count(b"\n", 0, written)):
-                self._lines.popleft()
+                self._written_bytes += len(self._lines.popleft())
             if torn := written - (data.rfind(b"\n", 0, written) + 1):
                 self._mend(file, torn)
                 raise OSError("only a part could be written")
@@ -97,3 +99,4 @@ class UsageLog:
             os.ftruncate(file, os.fstat(file).st_size - torn)
             return
         self._lines[0] = self._lines[0][torn:]
+        self._written_bytes += torn

@@ -1,0 +1,229 @@
+"""A model of a front door with its prefillers and decoders, which runs the real policies."""
+
+import functools
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from lockstep_cli.replay import sticky
+from lockstep_cli.replay.clock import Clock
+from lockstep_cli.replay.decode import DecodeRank, Decoders, Group, Stream
+from lockstep_cli.replay.prefill import Prefiller, Prefillers, new_prefillers
+from lockstep_cli.replay.prompts import Turn
+from pd_proxy.scheduling.auto import Auto, Lessons, prefiller_seconds
+from pd_proxy.scheduling.line import PATIENCE, Waiter, next_admitted
+from pd_proxy.scheduling.policies import new_policy
+from pd_proxy.scheduling.timings import Timings
+from pd_proxy.settings import QUEUE_TIMEOUT
+from proxy_core.scheduling.load import Reservation
+from proxy_core.scheduling.policy import with_room
+from proxy_core.upstream import TICK
+
+STICKY = "sticky"
+
+
+@dataclass(frozen=True)
+class Cluster:
+    prefillers: Prefillers
+    decoders: Decoders
+    transfer_time: float  # for each token that a decoder lacks
+    tokenize_time: float  # for each token of a prompt
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """Without `agents`, each request is sent at its own time of arrival."""
+
+    conversations: Sequence[Sequence[Turn]]
+    agents: int = 0
+    longest_think_time: float = math.inf
+
+    @property
+    def requests(self) -> int:
+        return sum(map(len, self.conversations))
+
+
+@dataclass
+class Outcome:
+    """Each list has the seconds of each request."""
+
+    waits: list[float] = field(default_factory=list)  # for a slot, a step or KV room
+    first_tokens: list[float] = field(default_factory=list)
+    tpots: list[float] = field(default_factory=list)
+    turns: list[float] = field(default_factory=list)
+    decode_time: float = 0
+    output_tokens: int = 0
+    prompt_tokens: int = 0
+    computed_tokens: int = 0  # of prompts, on any engine
+    moved_tokens: int = 0
+    local_prefills: int = 0
+    idle_share: float = 0  # of the ranks' time in steps
+    seconds: float = 0
+
+    @property
+    def mean_tpot(self) -> float:
+        return self.decode_time / self.output_tokens
+
+    @property
+    def hit_rate(self) -> float:
+        return 1 - self.computed_tokens / self.prompt_tokens if self.prompt_tokens else 0.0
+
+
+def percentile(values: Sequence[float], percent: float) -> float:
+    return sorted(values)[math.ceil(percent / 100 * len(values)) - 1]
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class _Request(Waiter):
+    turn: Turn
+    arrival: float
+    later_turns: Iterator[Turn] | None  # of its agent's conversation
+    last_rank: DecodeRank | None  # that conversation's
+    reservation: Reservation[DecodeRank] = field(init=False)
+    admitted: float = 0
+    sent: float = 0  # when its decoder got it
+    lessons: Lessons | None = None
+
+
+class ClusterModel:
+    """Plays traffic through one decode policy, in simulated time.
+
+    With `decode_only`, nothing that comes before a request's decode delays it. `auto` still learns
+    how long those things would have taken on an idle prefiller.
+    """
+
+    def __init__(self, cluster: Cluster, policy: str, decode_only: bool = False) -> None:
+        self._cluster, self._decode_only = cluster, decode_only
+        self._clock, self._timings, self._outcome = Clock(), Timings(), Outcome()
+        self._is_sticky = policy == STICKY
+        self._policy = new_policy("least-tokens" if self._is_sticky else policy, self._timings)
+        self._auto = self._policy if isinstance(self._policy, Auto) else None
+        of_prefillers = policy if policy == "round-robin" else "prefix"
+        self._prefill_policy = new_policy(of_prefillers, self._timings)
+        self._prefillers = new_prefillers(cluster.prefillers)
+        self._groups = [
+            Group(cluster.decoders, self._clock) for _ in range(cluster.decoders.groups)
+        ]
+        self._decoders = [group.load for group in self._groups]
+        self._line: deque[_Request] = deque()
+        self._next_tick = 0.0
+
+    def run(self, traffic: Traffic, on_request: Callable[[], None]) -> Outcome:
+        self._traffic, self._on_request = traffic, on_request
+        self._conversations = iter(traffic.conversations)
+        for _ in range(min(traffic.agents, len(traffic.conversations))):
+            self._go_on(iter(()), None)
+        for conversation in () if traffic.agents else traffic.conversations:
+            for turn in conversation:
+                self._clock.call_after(turn.request.arrival, self._arrive, turn, None, None)
+        self._clock.run()
+        outcome, groups = self._outcome, self._groups
+        outcome.idle_share = sum(g.idle_time for g in groups) / sum(g.time_in_steps for g in groups)
+        outcome.computed_tokens += sum(one.ranks[0].computed for one in self._prefillers)
+        outcome.seconds = self._clock.now
+        return outcome
+
+    def _go_on(self, turns: Iterator[Turn], last_rank: DecodeRank | None) -> None:
+        """An agent thinks, and sends its next turn or the first of the next conversation."""
+        if not (turn := next(turns, None)):
+            turns, last_rank = iter(next(self._conversations, ())), None
+        if turn := turn or next(turns, None):
+            think_time = min(turn.request.think_time, self._traffic.longest_think_time)
+            self._clock.call_after(think_time, self._arrive, turn, turns, last_rank)
+
+    def _arrive(self, turn: Turn, later: Iterator[Turn] | None, last: DecodeRank | None) -> None:
+        now, due = self._clock.now, self._clock.now + PATIENCE * QUEUE_TIMEOUT
+        self._line.append(
+            _Request(turn.demand, due, turn=turn, arrival=now, later_turns=later, last_rank=last)
+        )
+        self._admit()
+        self._on_request()
+
+    def _admit(self) -> None:
+        now = self._clock.now
+        while self._line and (endpoints := with_room(self._decoders)):
+            if now >= self._next_tick:
+                # As in a proxy, the load lags behind the tokens by up to a tick.
+                self._next_tick = (now // TICK + 1) * TICK
+                for group in self._groups:
+                    group.update_load()
+                continue
+            request = next_admitted(self._policy, endpoints, self._line, now)
+            self._line.remove(request)
+            if self._auto:
+                seconds = prefiller_seconds(
+                    self._timings, self._prefill_policy, self._prefillers, request.demand
+                )
+                request.demand = request.demand._replace(
+                    prefiller_seconds=seconds, may_prefill_locally=True
+                )
+            rank = request.last_rank
+            if not (self._is_sticky and rank and sticky.stays_on(rank, endpoints)):
+                rank = self._policy.pick(endpoints, request.demand)
+            request.reservation, request.admitted = self._policy.reserve(rank, request.demand), now
+            self._prefill(request, rank)
+
+    def _prefill(self, request: _Request, rank: DecodeRank) -> None:
+        turn, now = request.turn, self._clock.now
+        is_local = self._is_sticky and sticky.prefills_locally(rank, turn)
+        if auto := self._auto:
+            is_local = auto.prefills_locally(rank, request.demand)
+            request.lessons = auto.follow(rank, request.demand, is_local)
+        elif self._decode_only:
+            self._decode(request, 0)
+            return
+        tokenizing = self._cluster.tokenize_time * turn.request.prompt_tokens
+        if is_local:
+            self._outcome.local_prefills += 1
+            self._send(request, tokenizing, rank.cache.take(turn))
+            return
+        prefiller = self._prefill_policy.pick(self._prefillers, turn.demand)
+        ahead, reservation = prefiller.tokens, self._prefill_policy.reserve(prefiller, turn.demand)
+        seconds = prefiller.compute(turn, now + tokenizing, not self._decode_only) - now
+        self._after(seconds, self._transfer, request, reservation, ahead, seconds)
+
+    def _transfer(
+        self, request: _Request, prefill: Reservation[Prefiller], ahead: int, seconds: float
+    ) -> None:
+        prefill.release()
+        self._timings.note_prefill(seconds, ahead, prefill.tokens)
+        self._outcome.moved_tokens += (moved := request.reservation.rank.cache.take(request.turn))
+        self._send(request, self._cluster.transfer_time * moved, 0)
+
+    def _send(self, request: _Request, delay: float, to_compute: int) -> None:
+        """The decoder gets the request, and can begin it after the delay."""
+        request.sent = self._clock.now - delay * self._decode_only
+        self._outcome.computed_tokens += to_compute
+        self._after(delay, self._decode, request, to_compute)
+
+    def _after(self, seconds: float, function: Callable[..., None], *arguments: object) -> None:
+        if self._decode_only:
+            function(*arguments)
+        else:
+            self._clock.call_after(seconds, function, *arguments)
+
+    def _decode(self, request: _Request, to_compute: int) -> None:
+        hooks = (functools.partial(hook, request) for hook in (self._first_token, self._end))
+        stream = Stream(request.turn, request.reservation, to_compute, *hooks)
+        request.reservation.rank.group.add(stream)
+
+    def _first_token(self, request: _Request) -> None:
+        self._outcome.first_tokens.append(self._clock.now - request.arrival)
+        if request.lessons:
+            request.lessons.note_output(self._clock.now - request.sent)
+
+    def _end(self, request: _Request, stream: Stream) -> None:
+        outcome, seconds = self._outcome, self._clock.now - stream.began
+        if request.lessons:
+            request.lessons.note_end(stream.steps, seconds)
+        request.reservation.release()
+        outcome.waits.append(request.admitted - request.arrival + stream.waited)
+        outcome.tpots.append(seconds / stream.steps)
+        outcome.turns.append(self._clock.now - request.arrival)
+        outcome.decode_time += seconds
+        outcome.output_tokens += stream.steps
+        outcome.prompt_tokens += request.turn.request.prompt_tokens
+        if request.later_turns is not None:
+            self._go_on(request.later_turns, request.reservation.rank)
+        self._admit()

@@ -1,0 +1,19 @@
+"""The baseline `sticky`, which other routers offer, and which the proxies do not."""
+
+from collections.abc import Sequence
+
+from lockstep_cli.replay.decode import DecodeRank
+from lockstep_cli.replay.prompts import Turn
+from proxy_core.scheduling.load import EndpointLoad
+
+_MOST_LOCAL_TOKENS = 2048
+
+
+def stays_on(rank: DecodeRank, endpoints: Sequence[EndpointLoad[DecodeRank]]) -> bool:
+    """A conversation leaves its rank only if that is full."""
+    return rank.endpoint_load in endpoints and rank in rank.endpoint_load.choices
+
+
+def prefills_locally(rank: DecodeRank, turn: Turn) -> bool:
+    """Unlike a real policy, it is told exactly what the rank has cached."""
+    return rank.cache.lacks(turn) <= _MOST_LOCAL_TOKENS

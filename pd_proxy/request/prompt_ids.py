@@ -1,0 +1,63 @@
+"""Giving a decoder the prefiller's token ids, so that a long prompt is tokenized once. No I/O.
+
+The client must get the same reply either way, so any doubt leaves the decoder to tokenize.
+"""
+
+import math
+
+import msgspec
+
+from pd_proxy.resume.allow_list import CONTINUABLE_FIELDS, is_default
+from pd_proxy.settings import Settings
+from proxy_core.api.prompt import Prompt
+from proxy_core.endpoints.endpoint import Endpoint
+from proxy_core.http.patch import Patch
+from proxy_core.vllm.builds import are_alike
+from proxy_core.vllm.probes import is_older_than
+from proxy_core.vllm.requests import CHAT_TAKES_IDS_SINCE, RETURN_TOKEN_IDS, merged_fields
+
+ASK_FOR_IDS = Patch({RETURN_TOKEN_IDS: True})
+
+# A field that is not here may need the prompt's text, as `echo` does.
+_HARMLESS_FIELDS = CONTINUABLE_FIELDS | {
+    *("seed", "stop", "presence_penalty", "frequency_penalty", "bad_words", "logprobs"),
+    *("top_logprobs", "include_stop_str_in_output", "return_tokens_as_token_ids"),
+    *("include_reasoning", "spaces_between_special_tokens", "thinking_token_budget"),
+}
+# Ids can take several times the bytes of their text.
+_LARGEST_BODY, _MOST_GROWTH = 2**23, 8
+_IN_A_LIST_OF_IDS = b"0123456789, "
+
+
+def is_worth_asking(
+    settings: Settings, prompt: Prompt, tokens: int, prefiller: Endpoint, decoder: Endpoint
+) -> bool:
+    """`tokens` is our estimate."""
+    route, body = prompt.route, prompt.body
+    if not (0 < settings.tokenize_once_from <= tokens and route.streams_token_ids):
+        return False
+    if prompt.is_token_ids or body.size > min(
+        _LARGEST_BODY, settings.max_reply_size / _MOST_GROWTH
+    ):
+        return False
+    if not all(are_alike(one, other) for one in prefiller.builds for other in decoder.builds):
+        return False
+    versions = (build.version for build in decoder.builds)
+    if route.has_parsers and any(is_older_than(one, CHAT_TAKES_IDS_SINCE) for one in versions):
+        return False
+    others = body.fields.keys() - _HARMLESS_FIELDS
+    return all(is_default(name, body) for name in others) and not prompt.has_media
+
+
+def with_ids(
+    patch: Patch, ids: bytes, settings: Settings, prompt: Prompt, tokens: int, decoder: Endpoint
+) -> Patch | None:
+    """Add the ids to a decode leg's patch, if it can take them. `tokens` is exact."""
+    is_whole = ids.translate(None, _IN_A_LIST_OF_IDS) == b"[]" and ids.count(b",") + 1 == tokens
+    # Given ids, vLLM shortens a chat's reply to fit its context, where it would have said 400.
+    limit = prompt.route.token_limit(prompt.body)
+    fits = tokens + (limit if limit < math.inf else 1) <= decoder.max_model_len
+    if not (is_whole and fits) or prompt.body.size + len(ids) > settings.max_body_size:
+        return None
+    fields = prompt.route.prompt_fields(msgspec.Raw(ids))
+    return patch | Patch(merged_fields(patch.fields, fields))

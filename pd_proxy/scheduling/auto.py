@@ -1,0 +1,160 @@
+"""The `auto` policy picks a decode rank, and whether that rank prefills for itself.
+
+A rank's cost is in seconds of a stream's time, and has two parts:
+
+- `barrier`'s cost, for as many steps as a typical reply takes.
+- The cheaper of two ways to get the prompt's KV there. A hand-off takes the best prefiller's time,
+  and the transfer of what the rank lacks. A local prefill computes what the rank lacks, and every
+  stream of its group waits for that.
+
+So a conversation stays on its rank while that slows no one much, and moves when it does.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pd_proxy.scheduling.barrier import Barrier, BarrierCost, group_of
+from pd_proxy.scheduling.prefix_cache import PrefixIndex
+from pd_proxy.scheduling.timings import Timings
+from proxy_core.scheduling.load import BY_TOKENS, EndpointLoad, R, RankLoad, Reservation
+from proxy_core.scheduling.policy import Demand, Policy, Scorer, with_room
+
+# What a second counts for, against one by which a stream's steps are slowed. The wait for a first
+# token counts most, since KV that is computed or moved again also delays later prompts and pushes
+# other conversations out of the caches. With less, too much KV moves. With more, groups are uneven.
+_WEIGHT_OF_WAITING, _WEIGHT_OF_A_STALL = 24, 6
+# Replies and other front doors' prompts also take room in a cache, so we count on only a share of
+# it. That share shrinks whenever a local prefill takes as long as if the prompt had been evicted.
+_MOST_USABLE, _LEAST_USABLE = 0.9, 0.02
+_AFTER_A_MISS, _AFTER_A_PROMPT = 0.8, 1.001
+# A shorter reply says too little about the time of a step.
+_FEWEST_STEPS = 8
+
+
+def prefiller_seconds(
+    timings: Timings,
+    policy: Policy,
+    prefillers: Sequence[EndpointLoad[Any]],
+    demand: Demand,
+    waiting: int = 0,
+) -> float:
+    """Return how long the prefiller would take that `policy` picks, after `waiting` prompts."""
+    if free := with_room(prefillers):
+        rank = policy.pick(free, demand)
+        return timings.prefill.seconds(1, rank.tokens, policy.charge(rank, demand))
+    # The prompt goes to whichever has room first, so no cache can be counted on.
+    ranks = [rank for prefiller in prefillers for rank in prefiller.ranks]
+    ahead = sum([rank.tokens for rank in ranks]) + waiting * timings.typical_work
+    return timings.prefill.seconds(1, ahead / len(ranks), demand.tokens)
+
+
+class BarrierSeconds(BarrierCost):
+    """`barrier`'s tokens, as the time that they add to the steps of a typical reply."""
+
+    # `barrier` shuns a busy rank by more than it costs, which is free if all ranks are alike. Here
+    # that would give up a cache, so each term counts as it is.
+    share_of_streams = weight_of_own_rank = 1.0
+
+    def __init__(self, timings: Timings) -> None:
+        super().__init__()
+        self._timings = timings
+
+    def costs(self, ranks: Sequence[RankLoad], demand: Demand) -> Sequence[float]:
+        per_token = self._timings.step.seconds(0, self._timings.reply_tokens)
+        return [per_token * tokens for tokens in super().costs(ranks, demand)]
+
+
+class KvCost(Scorer):
+    """A rank costs the seconds that it takes to get the prompt's KV there, in the cheaper way."""
+
+    def __init__(self, timings: Timings) -> None:
+        self.index = PrefixIndex()
+        self._timings = timings
+
+    def costs(self, ranks: Sequence[RankLoad], demand: Demand) -> Sequence[float]:
+        return [min(self.of_both_ways(rank, demand, group_of(rank)[1])) for rank in ranks]
+
+    def of_both_ways(self, rank: RankLoad, demand: Demand, streams: float) -> tuple[float, float]:
+        """Return the cost of a hand-off, and that of a local prefill beside so many streams."""
+        timings, lacking = self._timings, self.index.uncached_tokens(rank, demand)
+        hand_off = demand.prefiller_seconds + timings.transfer.seconds(1, lacking, demand.tokens)
+        local = math.inf
+        if demand.may_prefill_locally:
+            local = _WEIGHT_OF_WAITING * timings.local_prefill.seconds(1, lacking, demand.tokens)
+            local += _WEIGHT_OF_A_STALL * streams * timings.local_prefill.seconds(0, lacking)
+        return _WEIGHT_OF_WAITING * hand_off, local
+
+
+class Auto(Policy):
+    """Scores `barrier`'s own choice against the ranks that have the prompt's start."""
+
+    reads_prefixes = True
+    tie_break = BY_TOKENS
+
+    def __init__(self, timings: Timings) -> None:
+        self.timings = timings
+        self._barrier, self._kv = Barrier(), KvCost(timings)
+        self._usable_share = _MOST_USABLE
+        super().__init__((1, BarrierSeconds(timings)), (1, self._kv))
+
+    def candidates(self, endpoints: Sequence[EndpointLoad[R]], demand: Demand) -> Sequence[R]:
+        return [self._barrier.pick(endpoints, demand), *self._kv.index.holders(endpoints, demand)]
+
+    def admit(self, endpoints: Sequence[EndpointLoad[Any]], waiting: Sequence[Demand]) -> int:
+        return self._barrier.admit(endpoints, waiting)
+
+    def reserve(
+        self, rank: R, demand: Demand, on_release: Callable[[], None] | None = None
+    ) -> Reservation[R]:
+        reservation = super().reserve(rank, demand, on_release)
+        self._barrier.cost.note_choice(rank, demand)
+        return reservation
+
+    def prefills_locally(self, rank: RankLoad, demand: Demand) -> bool:
+        """Ask this once the request has been reserved on the rank."""
+        hand_off, local = self._kv.of_both_ways(rank, demand, group_of(rank)[1] - 1)
+        return local < hand_off
+
+    def follow(self, rank: RankLoad, demand: Demand, is_local: bool) -> "Lessons":
+        return Lessons(self, rank, demand, is_local, self._kv.index.uncached_tokens(rank, demand))
+
+    def note_cached(self, rank: RankLoad, demand: Demand, was_evicted: bool) -> None:
+        share = self._usable_share * (_AFTER_A_MISS if was_evicted else _AFTER_A_PROMPT)
+        self._usable_share = max(_LEAST_USABLE, min(_MOST_USABLE, share))
+        self._kv.index.add(rank, demand, self._usable_share)
+
+
+class Lessons:
+    """What one request teaches the policy, as it goes on."""
+
+    __slots__ = ("_demand", "_heaviest", "_is_local", "_lacking", "_policy", "_rank")
+
+    def __init__(
+        self, policy: Auto, rank: RankLoad, demand: Demand, is_local: bool, lacking: float
+    ) -> None:
+        self._policy, self._rank, self._demand = policy, rank, demand
+        self._is_local, self._lacking = is_local, lacking
+        self._heaviest = group_of(rank)[0]
+
+    def note_output(self, seconds: float | None) -> None:
+        """`seconds` is the decoder's time to the first token, which only a stream shows."""
+        timings, tokens, was_evicted = self._policy.timings, self._demand.tokens, False
+        if seconds is not None and self._is_local:
+            local = timings.local_prefill
+            expected = local.seconds(1, self._lacking, tokens)
+            half_a_miss = local.seconds(0, tokens - self._lacking) / 2
+            was_evicted = half_a_miss > expected and seconds > expected + half_a_miss
+            local.learn(seconds, 1, self._lacking, tokens)
+        elif seconds is not None:
+            timings.note_transfer(seconds, self._lacking, tokens)
+        self._policy.note_cached(self._rank, self._demand, was_evicted)
+        self._demand = Demand()
+
+    def note_end(self, tokens: int, seconds: float) -> None:
+        """The reply is whole. Call this while the request is still reserved on its rank."""
+        timings = self._policy.timings
+        timings.note_reply(tokens)
+        if tokens >= _FEWEST_STEPS:
+            heaviest = (self._heaviest + group_of(self._rank)[0]) / 2
+            timings.step.learn(seconds / tokens, 1, heaviest)

@@ -1,0 +1,137 @@
+"""Our estimate of what each rank has in its prefix cache, in bounded memory. No I/O."""
+
+import bisect
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from pd_proxy.scheduling.prefixes import BLOCK_ENDS
+from proxy_core.scheduling.load import CacheEpoch, EndpointLoad, R, RankLoad
+from proxy_core.scheduling.policy import Demand
+
+_OFFSETS = (0, *BLOCK_ENDS)
+# For a rank whose metrics do not say.
+_USUAL_CACHE_TOKENS = 2**20
+# These bound the memory: for one rank, for all ranks together, and the least that a rank gets.
+_BRANCHES = (2**14, 2**18, 256)
+_HELD_BLOCKS = (2**15, 2**20, 1024)
+_MOST_HOLDERS = 6
+
+
+class _Branch:
+    """The end of one prompt: those of its blocks that no later prompt has used."""
+
+    __slots__ = ("hashes", "start", "tokens_per_byte")
+
+    def __init__(self, demand: Demand) -> None:
+        self.start = 0  # the position in the prompt of the first of `hashes`
+        self.hashes = array("Q", demand.hashes)
+        self.tokens_per_byte = demand.tokens / demand.size
+
+    @property
+    def tokens(self) -> float:
+        size = _OFFSETS[self.start + len(self.hashes)] - _OFFSETS[self.start]
+        return size * self.tokens_per_byte
+
+    def shared_blocks(self, hashes: Sequence[int]) -> int:
+        """Count how many of its own blocks the prompt has."""
+        own, start = self.hashes, self.start
+        most = min(len(own), len(hashes) - start)
+        if own[most - 1] == hashes[start + most - 1]:
+            return most
+        return bisect.bisect(range(most), False, key=lambda at: own[at] != hashes[start + at])
+
+
+class PrefixCache:
+    """One rank's cache. As in vLLM, the end of the least recently used prompt goes first."""
+
+    def __init__(self) -> None:
+        self.tokens = 0.0
+        self._by_first_hash: dict[int, _Branch] = {}
+        self._last_used: OrderedDict[_Branch, None] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._last_used)
+
+    def cached_tokens(self, demand: Demand) -> float:
+        blocks = sum([shared for _, shared in self._path(demand.hashes)])
+        return demand.tokens * _OFFSETS[blocks] / demand.size if blocks else 0
+
+    def add(self, demand: Demand, capacity: float, most_branches: int) -> None:
+        if not demand.hashes:
+            return
+        for branch, shared in list(self._path(demand.hashes)):
+            self._trim(branch, shared, len(branch.hashes))
+        branch = _Branch(demand)
+        self._by_first_hash[branch.hashes[0]], self._last_used[branch] = branch, None
+        self.tokens += branch.tokens
+        while self._last_used and (self.tokens > capacity or len(self) > most_branches):
+            oldest, blocks = next(iter(self._last_used)), 0
+            if len(self) <= most_branches and (kept := oldest.tokens - self.tokens + capacity) > 0:
+                end = _OFFSETS[oldest.start] + kept / oldest.tokens_per_byte
+                blocks = min(bisect.bisect(BLOCK_ENDS, end) - oldest.start, len(oldest.hashes) - 1)
+            self._trim(oldest, 0, blocks)
+
+    def _path(self, hashes: Sequence[int]) -> Iterator[tuple[_Branch, int]]:
+        """Yield the branches that hold the prompt's start, and how many blocks each holds."""
+        at = 0
+        while at < len(hashes) and (branch := self._by_first_hash.get(hashes[at])) is not None:
+            yield branch, (shared := branch.shared_blocks(hashes))
+            at += shared
+
+    def _trim(self, branch: _Branch, start: int, stop: int) -> None:
+        """Keep only these of the branch's blocks. It keeps its age."""
+        self.tokens -= branch.tokens
+        del self._by_first_hash[branch.hashes[0]]
+        branch.start, branch.hashes = branch.start + start, branch.hashes[start:stop]
+        if branch.hashes:
+            self._by_first_hash[branch.hashes[0]] = branch
+            self.tokens += branch.tokens
+        else:
+            del self._last_used[branch]
+
+
+class PrefixIndex:
+    """The caches of one pool's ranks. A rank's is dropped when its real one is emptied."""
+
+    def __init__(self) -> None:
+        self._caches: WeakKeyDictionary[CacheEpoch, PrefixCache] = WeakKeyDictionary()
+        # The ranks that were last sent each block, in two generations. It saves asking every rank.
+        self._holders: dict[int, tuple[Any, ...]] = {}
+        self._old_holders: dict[int, tuple[Any, ...]] = {}
+
+    def uncached_tokens(self, rank: RankLoad, demand: Demand) -> float:
+        cache = self._caches.get(rank.cache_epoch)
+        return demand.tokens - (cache.cached_tokens(demand) if cache else 0)
+
+    def holders(self, endpoints: Sequence[EndpointLoad[R]], demand: Demand) -> list[R]:
+        """Return those of the endpoints' choices that are likeliest to have the prompt's start."""
+        ranks, _ = self._latest_holders(demand.hashes)
+        return [r for r in ranks if r in r.endpoint_load.choices and r.endpoint_load in endpoints]
+
+    def add(self, rank: RankLoad, demand: Demand, usable_share: float = 1) -> None:
+        """`usable_share` is how much of the rank's cache our prompts can count on."""
+        if (cache := self._caches.get(rank.cache_epoch)) is None:
+            cache = self._caches[rank.cache_epoch] = PrefixCache()
+        size = _USUAL_CACHE_TOKENS if rank.cache_tokens is None else rank.cache_tokens
+        cache.add(demand, usable_share * size, self._for_each_rank(*_BRANCHES))
+
+        # Those that had most of the prompt stay on its list, so that a conversation can go back.
+        holders, blocks = self._latest_holders(demand.hashes)
+        is_known = _OFFSETS[blocks] > demand.size / 2
+        others = [other for other in holders if is_known and other is not rank]
+        if len(self._holders) >= self._for_each_rank(*_HELD_BLOCKS) * len(self._caches):
+            self._old_holders, self._holders = self._holders, {}
+        self._holders.update(dict.fromkeys(demand.hashes, (rank, *others)[:_MOST_HOLDERS]))
+
+    def _latest_holders(self, hashes: Sequence[int]) -> tuple[tuple[Any, ...], int]:
+        """Return the holders of the longest start that has any, and that start's blocks."""
+        # A generation that has a block has all those before it.
+        young, old = self._holders, self._old_holders
+        known = bisect.bisect(hashes, False, key=lambda one: one not in young and one not in old)
+        return (young.get(hashes[known - 1]) or old[hashes[known - 1]]) if known else (), known
+
+    def _for_each_rank(self, for_one: int, for_all: int, least: int) -> int:
+        return min(for_one, max(least, for_all // len(self._caches)))

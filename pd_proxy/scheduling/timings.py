@@ -1,0 +1,90 @@
+"""How long a deployment's engines take, as learnt from its requests. No I/O."""
+
+import math
+from collections.abc import Sequence
+from operator import mul
+
+# Each lesson moves an estimate this far towards it. The first ones move it further.
+_LEAST_PACE = 0.04
+_QUICK_LESSONS = 12
+# A lesson counts as at most this much off, as a logarithm, since a request may have been held up.
+_LARGEST_ERROR, _LARGEST_FIRST_ERROR = 0.7, 2.5
+# No coefficient may fall so low that it could not come back.
+_LOWEST = 1e-3
+# A cached token still has to be tokenized and attended to.
+WORK_OF_A_CACHED_TOKEN = 0.05
+_LOCAL_SLOWDOWN = 3
+_LEANING = 0.002
+_REPLY_PACE = 0.005
+
+
+class Estimate:
+    """A time that is a sum of amounts, each times a coefficient which it learns.
+
+    A lesson scales each coefficient by its share of the error. So they stay positive, and an engine
+    that is a hundred times off the first guess is learnt as quickly as any other.
+    """
+
+    def __init__(self, *guesses: float) -> None:
+        self.coefficients = list(guesses)
+        self.lessons = 0
+        self._floors = [_LOWEST * guess for guess in guesses]
+
+    def seconds(self, *amounts: float) -> float:
+        total: float = sum(map(mul, self.coefficients, amounts))
+        return total
+
+    def learn(self, seconds: float, *amounts: float) -> None:
+        expected = self.seconds(*amounts)
+        largest = _LARGEST_FIRST_ERROR if self.lessons < _QUICK_LESSONS else _LARGEST_ERROR
+        error = max(-largest, min(largest, math.log(max(seconds, 1e-6) / expected)))
+        step = error * max(_LEAST_PACE, _QUICK_LESSONS / (_QUICK_LESSONS + self.lessons)) / expected
+        self.lessons += 1
+        self.coefficients = [
+            max(floor, one * math.exp(step * one * amount))
+            for one, amount, floor in zip(self.coefficients, amounts, self._floors, strict=True)
+        ]
+
+    def lean_towards(self, guesses: Sequence[float], share: float) -> None:
+        pairs = zip(self.coefficients, guesses, strict=True)
+        self.coefficients = [one + share * (guess - one) for one, guess in pairs]
+
+
+class Timings:
+    """The estimates of one deployment. A comment lists each one's amounts, after a constant 1."""
+
+    def __init__(self) -> None:
+        # The tokens that are ahead on the prefiller, and the prompt's own, as its policy counts.
+        self.prefill = Estimate(0.02, 3e-5, 3e-5)
+        # These two last until the first token: the tokens that the decoder lacks, and all tokens.
+        self.transfer = Estimate(0.03, 3e-6, 2e-7)
+        self.local_prefill = Estimate(0.03, 9e-5, 1.5e-6)
+        # The tokens on the group's heaviest rank.
+        self.step = Estimate(0.01, 1e-7)
+        self.reply_tokens = 300.0
+        self.typical_work = 1000.0  # of one prompt on its prefiller
+        self._replies = 0
+
+    def queued_seconds(self, work: float) -> float:
+        return self.prefill.coefficients[2] * work
+
+    def note_prefill(self, seconds: float, ahead: float, work: float) -> None:
+        self.prefill.learn(seconds, 1, ahead, work)
+        self.typical_work += _LEAST_PACE * (work - self.typical_work)
+
+    def note_transfer(self, seconds: float, lacking: float, prompt_tokens: int) -> None:
+        self.transfer.learn(seconds, 1, lacking, prompt_tokens)
+        # A local prefill teaches us only if it is chosen. So we guess from the prefillers' speed
+        # at first, and drift back to that guess later, or one bad spell would rule it out for good.
+        per_token = self.prefill.coefficients[2]
+        guesses = (
+            self.transfer.coefficients[0],
+            _LOCAL_SLOWDOWN * per_token,
+            WORK_OF_A_CACHED_TOKEN * per_token,
+        )
+        self.local_prefill.lean_towards(guesses, _LEANING if self.local_prefill.lessons else 1)
+
+    def note_reply(self, tokens: int) -> None:
+        self._replies += 1
+        pace = max(_REPLY_PACE, 1 / (1 + self._replies))
+        self.reply_tokens += pace * (tokens - self.reply_tokens)

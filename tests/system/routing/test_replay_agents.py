@@ -1,0 +1,188 @@
+"""`lockstep replay` with conversations, its search for a size, and traffic that was recorded."""
+
+import json
+import random
+import stat
+
+import pytest
+
+from lockstep_cli.cli import main
+from lockstep_cli.replay.trace import read
+from tests.support.cluster import start_cluster
+from tests.support.replies import question, words
+from tests.support.rig import CHAT
+from tests.support.waiting import until
+
+FIXED_STEPS = ("--step-ms", 10, "--token-us", 0)
+
+
+def turn(tokens, out=10, **fields):
+    return {"in": tokens, "out": out, "hash_ids": list(range(1, tokens // 64 + 1)), **fields}
+
+
+def conversation(*turns, **fields):
+    return {"block_size": 64, "hash_id_scope": "local", "requests": turns, **fields}
+
+
+def agents(count, turns=12):
+    draw, rows = random.Random(0), []
+    for _ in range(count):
+        tokens, requests = draw.lognormvariate(11.2, 0.6), []
+        for _ in range(turns):
+            tokens += draw.lognormvariate(6.6, 1)
+            requests.append(turn(int(tokens), draw.randint(50, 300), think_time=draw.uniform(0, 9)))
+        rows.append(conversation(*requests))
+    return rows
+
+
+@pytest.fixture
+def replay(tmp_path, capsys):
+    def run(rows, *flags, status=0):
+        path = rows
+        if isinstance(rows, list):
+            (path := tmp_path / "trace").write_text("".join(json.dumps(r) + "\n" for r in rows))
+        assert main(["replay", str(path), "--json", *map(str, flags)]) == status
+        printed = capsys.readouterr()
+        run.complaints = printed.err
+        return json.loads(printed.out or "null")
+
+    return run
+
+
+def test_the_model_on_one_conversation(replay):
+    rows = [conversation(turn(64_000), turn(64_640, think_time=5))]
+    sessions = replay(rows, "--agents", 1, *FIXED_STEPS)["sessions"]
+    assert list(sessions) == ["round-robin", "least-tokens", "barrier", "sticky", "auto"]
+    first = 64_000 * (1.25e-6 + 1 / 50_000 + 2.8e-6) + 0.01
+    second = 64_640 * 1.25e-6 + 640 / 10_000 + 0.01
+    assert sessions["sticky"] == pytest.approx(
+        {
+            "mean_first_token_s": (first + second) / 2,
+            "p99_first_token_s": first,
+            "mean_tpot_ms": 10,
+            "mean_turn_s": (first + second) / 2 + 0.09,
+            "hit_rate": 64_000 / 128_640,
+            "kv_moved_share": 64_000 / 128_640,
+            "local_prefill_share": 0.5,
+        }
+    )
+    assert (sessions["round-robin"]["hit_rate"], sessions["barrier"]["kv_moved_share"]) == (0, 1)
+
+
+def test_a_local_prefill_stalls_its_whole_group(replay):
+    rows = [conversation(turn(64, out=100)), conversation(turn(2000, out=1, think_time=0.5))]
+    sticky = replay(rows, "--agents", 2, "--groups", 1, *FIXED_STEPS)["sessions"]["sticky"]
+    assert sticky["mean_tpot_ms"] == pytest.approx((101 * 10 + 200) / 101)
+
+
+def test_auto_has_the_best_of_both(replay):
+    sessions = replay(agents(48), "--agents", 32, "--groups", 2, "--prefillers", 3)["sessions"]
+    auto, barrier, sticky = (sessions[name] for name in ("auto", "barrier", "sticky"))
+    assert auto["mean_first_token_s"] < 0.7 * barrier["mean_first_token_s"]
+    assert auto["mean_turn_s"] < min(1.05 * barrier["mean_turn_s"], 0.85 * sticky["mean_turn_s"])
+
+
+@pytest.mark.parametrize(("scope", "hit_rate"), [("local", 0), ("global", 0.5)])
+def test_a_folder_with_a_file_for_each_conversation(replay, tmp_path, scope, hit_rate):
+    for name in ("a.json", "b.JSON"):
+        row = conversation(turn(6400), hash_id_scope=scope)
+        (tmp_path / name).write_text(json.dumps(row, indent=1))
+    (tmp_path / "README.md").write_text("About these traces")
+    (tmp_path / "._a.json").write_bytes(b"\0\5")
+    result = replay(tmp_path, "--agents", 1)
+    assert (result["conversations"], result["sessions"]["barrier"]["hit_rate"]) == (2, hit_rate)
+
+
+def test_sub_agents_and_missing_think_times(tmp_path):
+    inner = {"type": "subagent", "t": 4, "requests": [turn(128, t=5, api_time=1)]}
+    row = conversation(turn(64, t=0, api_time=2), inner, turn(192, t=9, think_time=0.5))
+    (path := tmp_path / "a.json").write_text(json.dumps(row))
+    [turns] = read(path, needs_times=True).conversations
+    assert [(one.prompt_tokens, one.think_time) for one in turns] == [(64, 0), (128, 3), (192, 0.5)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "flags", "complaint"),
+    [
+        ([conversation(turn(64))], (), "say with --agents how many"),
+        ([conversation(turn(64), {"in": 5})], ("--agents", 1), "line 1: request 2: out is missing"),
+        ([conversation(turn(64, think_time="long"))], ("--agents", 1), "think_time is 'long'"),
+        ([{"requests": 7}], ("--agents", 1), "requests is 7"),
+        ([conversation()], ("--agents", 1), "has no requests"),
+        ([conversation(turn(64))], ("--agents", 1, "--rate", 1), "--rate has no use"),
+        ([{"version": 2, "input_length": 1}], (), "needs a later release"),
+    ],
+)
+def test_a_mistake_is_named(replay, rows, flags, complaint):
+    replay(rows, *flags, status=1)
+    assert complaint in replay.complaints
+
+
+def test_timestamps_in_seconds(replay):
+    rows = [{"timestamp": 1.525 * n, "input_length": 9, "output_length": 9} for n in range(41)]
+    assert replay(rows)["seconds"] == pytest.approx(0.061)
+    assert "--time-unit" in replay.complaints
+    assert replay(rows, "--time-unit", "s")["seconds"] == pytest.approx(61)
+    assert "warning" not in replay.complaints
+
+
+def test_the_search_finds_the_smallest_size_that_meets_the_targets(replay):
+    draw = random.Random(0)
+    rows = [{"input_length": draw.randint(1, 20_000), "output_length": 50} for _ in range(300)]
+    flags = ("--rate", 20, "--ranks", 2, "--decode-policy", "barrier")
+    targets = ("--target-first-token", 0.4, "--target-tpot-ms", 7)
+    fewest = replay(rows, *flags, *targets, "--prefillers", 1, "--groups", 1)["sizing"]["fewest"]
+
+    def meets(prefillers, groups):
+        size = ("--prefillers", prefillers, "--groups", groups, "--both-roles")
+        figures = replay(rows, *flags, *size)["sessions"]["barrier"]
+        return figures["mean_first_token_s"] <= 0.4 and figures["mean_tpot_ms"] <= 7
+
+    prefillers, groups = fewest["prefillers"], fewest["groups"]
+    assert meets(prefillers, groups)
+    assert not meets(prefillers - 1, groups)
+    assert not meets(prefillers, groups - 1)
+
+
+def test_targets_that_no_size_meets(replay):
+    result = replay(
+        agents(4, 2), "--agents", 4, "--target-tpot-ms", 1, "--percentile", 95, status=1
+    )
+    assert result["sizing"]["fewest"] is None
+    assert "no size" in replay.complaints
+
+
+def test_tables_and_a_plot(tmp_path, capsys):
+    (path := tmp_path / "a.json").write_text(json.dumps(agents(2, 2)))
+    command = ["replay", str(path), "--agents", "2"]
+    assert main([*command, "--plot", str(tmp_path / "plot.png")]) == 0
+    assert main([*command, "--target-first-token", "9"]) == 0
+    printed = capsys.readouterr().out
+    assert all(words in printed for words in ("sticky", "--prefillers 1 --groups 1"))
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+async def record(rig, path):
+    cluster = await start_cluster(rig, "nixl", "--trace-file", path)
+    for length in (3000, 3100, 3200):
+        for name in ("secret", "private"):
+            await cluster.pd.post(question(CHAT, words(length, name), 7, length > 3000), CHAT)
+    await cluster.pd.post({"prompt": "refused", "max_tokens": -1})
+    await until(lambda: path.read_text().count("\n") >= 6)
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+async def test_recorded_traffic_has_no_text_and_can_be_replayed(rig, tmp_path, replay):
+    rows = await record(rig, path := tmp_path / "recorded.jsonl")
+    assert "secret" not in path.read_text()
+    assert not path.stat().st_mode & stat.S_IROTH
+    lengths = [(row["version"], row["input_length"], row["output_length"]) for row in rows]
+    assert lengths == [(1, length + 2, 7) for length in (3000, 3000, 3100, 3100, 3200, 3200)]
+    # Another process has another salt.
+    again = await record(rig, tmp_path / "again.jsonl")
+    assert not set(rows[0]["hash_ids"]) & set(again[0]["hash_ids"])
+
+    result = replay(path, "--agents", 2)
+    assert result["conversations"] == 2
+    assert result["sessions"]["sticky"]["hit_rate"] == pytest.approx(6100 / 9300, abs=0.04)
+    assert replay(path)["pooled_hit_rate"] == pytest.approx(6100 / 9300, abs=0.04)

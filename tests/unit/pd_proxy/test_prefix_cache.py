@@ -1,0 +1,60 @@
+"""The estimate of a rank's prefix cache."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pd_proxy.scheduling.prefix_cache import PrefixCache, PrefixIndex
+from pd_proxy.scheduling.prefixes import block_hashes
+from proxy_core.scheduling.policy import Demand
+from tests.unit.pd_proxy.test_policies import node, text
+
+
+def demand_of(data):
+    """A byte is a token."""
+    return Demand(len(data), block_hashes(b"", data), len(data))
+
+
+@given(st.integers(0, 100_000), st.integers(0, 3000))
+def test_the_shared_prefix_is_never_overstated(shared, rest):
+    common, cache = bytes(range(256)) * 400, PrefixCache()
+    cache.add(demand_of(common[:shared] + b"\xfea" * rest), 10**6, 10)
+    found = cache.cached_tokens(demand_of(common[:shared] + b"\xffb" * rest))
+    assert shared - max(64, shared / 8) <= found <= shared
+
+
+@given(st.lists(st.text("ab", min_size=1, max_size=8), max_size=30), st.integers(0, 20))
+def test_it_agrees_with_a_plain_list_of_blocks(prompts, capacity):
+    cache, blocks = PrefixCache(), []  # the most recently used first
+    for prompt in prompts:
+        demand = demand_of(b"".join(letter.encode() * 64 for letter in prompt))
+        own = [prompt[:end] for end in range(1, len(prompt) + 1)]
+        assert cache.cached_tokens(demand) == 64 * len(set(own) & set(blocks))
+        cache.add(demand, 64 * capacity, 100)
+        blocks = [*own, *(block for block in blocks if block not in own)][:capacity]
+        assert cache.tokens == 64 * len(blocks)
+
+
+def test_many_short_prompts_take_bounded_memory():
+    cache = PrefixCache()
+    for number in range(500):
+        cache.add(demand_of(b"%64d" % number), 10**9, 100)
+    assert len(cache) == 100
+
+
+def test_a_rank_holds_as_much_as_its_metrics_say():
+    index, ranks = PrefixIndex(), node("a", [], [], []).ranks
+    for rank, tokens in zip(ranks, (None, 1024, 0), strict=True):
+        rank.note_kv(tokens, None)
+        index.add(rank, text("first"))
+        index.add(rank, text("second"))
+    lacking = [[index.uncached_tokens(r, text(one)) for one in ("first", "second")] for r in ranks]
+    assert lacking == [[0, 0], [1024, 0], [1024, 1024]]
+
+
+def test_the_ranks_of_a_conversations_earlier_turns_are_found():
+    index, load = PrefixIndex(), node("a", [], [], [], [])
+    index.add(load.ranks[3], text("system", *["other"] * 4))
+    for turn, rank in enumerate(load.ranks[:3]):
+        index.add(rank, text("system", *["ours"] * (4 + turn)))
+    holders = index.holders([load], text("system", *["ours"] * 9))
+    assert [rank.name for rank in holders] == ["a2", "a1", "a0"]
