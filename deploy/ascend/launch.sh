@@ -40,9 +40,9 @@ case $process in
     export LOCKSTEP_PD_API_KEY=${API_KEY:?} LOCKSTEP_PD_ADMIN_KEY=${ADMIN_KEY:?}
     export LOCKSTEP_PD_CLUSTER_KEY=${CLUSTER_KEY:?} LOCKSTEP_PD_ENGINE_API_KEY=${ENGINE_KEY:?}
     # --max-per-rank makes excess requests wait in the PD proxy instead of on a rank, so the
-    # `barrier` policy can choose which of them to send next.
+    # `auto` policy can choose which of them to send next.
     exec pd-proxy --host 0.0.0.0 --connector ascend-mooncake --sse-keep-alive-interval 15 \
-      --prefill-policy prefix --decode-policy barrier --max-per-rank "$requests_per_rank" "$@"
+      --prefill-policy prefix --decode-policy auto --max-per-rank "$requests_per_rank" "$@"
     ;;
   prefiller)
     export VLLM_API_KEY=${ENGINE_KEY:?}

@@ -1,7 +1,7 @@
 # The PD proxy's settings: see docs/fleet.md. After a change, run
 #   docker compose --file deploy/compose.yaml kill --signal SIGHUP pd-proxy
 prefill-policy: prefix
-decode-policy: least-tokens
+decode-policy: auto
 # Keep this below the read timeout of whatever stands in front of the proxy.
 sse-keep-alive-interval: 15
 # Keep this below `stop_grace_period` in compose.yaml.

@@ -9,7 +9,7 @@ data:
   pd-proxy.yaml: |
     connector: nixl
     prefill-policy: prefix
-    decode-policy: least-tokens
+    decode-policy: auto
     # Keep this below the read timeout of whatever stands in front of the proxy.
     sse-keep-alive-interval: 15
     log-format: json

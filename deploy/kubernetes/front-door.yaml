@@ -100,6 +100,8 @@ metadata:
   name: front-door
 spec:
   selector: {app: front-door}
+  # Only the PD proxy that has seen a conversation knows which engines have it cached.
+  sessionAffinity: ClientIP
   ports:
     - {name: http, port: 10001, targetPort: http}
 ---

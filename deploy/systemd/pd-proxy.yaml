@@ -3,7 +3,7 @@
 # The keys therefore belong in pd-proxy.env.
 connector: nixl
 prefill-policy: prefix
-decode-policy: least-tokens
+decode-policy: auto
 # Keep this below the read timeout of whatever stands in front of the proxy.
 sse-keep-alive-interval: 15
 # Tenants: see docs/tenants.md. To let the proxy read their key files, see pd-proxy.service.

@@ -15,6 +15,7 @@ _SETTINGS = {
     "max-per-prefiller": [0, 0, 2, 8],
     "max-per-rank": [0, 0, 3, 16],
     "max-local-prefill": [0, 0, 0, 16],
+    "tokenize-once-from": [8000, 30],
     "queue-size": [100, 1024],
     "max-attempts": [3, 5],
     "max-resumes": [5, 8],

@@ -58,7 +58,7 @@ def test_the_server_keeps_the_fields_that_order_a_shutdown(kubectl):
 
 def test_a_change_of_settings_replaces_no_pod(kubectl, edited):
     before = generations(kubectl)
-    kubectl(*APPLY, edited("front-door-config.yaml", "least-tokens", "barrier"))
+    kubectl(*APPLY, edited("front-door-config.yaml", "policy: auto", "policy: barrier"))
     [volume] = (
         it
         for it in kubectl.get("Deployment")["front-door"]["spec"]["template"]["spec"]["volumes"]

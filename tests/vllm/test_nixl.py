@@ -33,17 +33,20 @@ async def real(single):
         decoders = [start_engine(cluster, "decoder", nixl("kv_consumer")) for _ in range(2)]
         # The proxies start first, as they would beside engines that take minutes to load.
         pd, conditional = cluster.pd_proxy(), cluster.pd_proxy("--max-local-prefill", 150)
-        node = cluster.dp_proxy(pd, "--pd-proxy", f"127.0.0.1:{conditional.register_port}")
-        for front_door in (pd, conditional):
+        auto = cluster.pd_proxy("--decode-policy", "auto")
+        others = (f"--pd-proxy=127.0.0.1:{one.register_port}" for one in (conditional, auto))
+        node = cluster.dp_proxy(pd, *others)
+        for front_door in (pd, conditional, auto):
             join(cluster, "prefill", prefiller.address, front_door)
         for decoder in decoders:
             join(cluster, "rank", decoder.address, node)
-        for front_door in (pd, conditional):
+        for front_door in (pd, conditional, auto):
             await cluster.wait_until(front_door, seconds=START_SECONDS)
         clients = [Client(cluster.http, s.port) for s in (pd, prefiller, *decoders)]
         await clients[0].until_decoders_use("link")
         real = RealCluster(clients[0], single, clients[1], clients[2:])
         real.conditional = Client(cluster.http, conditional.port)
+        real.auto = Client(cluster.http, auto.port)
         real.decoder_process = decoders[0].process
         yield real
 
@@ -57,6 +60,24 @@ async def test_output_equals_a_single_engines_and_kv_moves(real, path, stream):
     assert answer.texts == expected.texts
     assert prompt_length(answer) == prompt_length(expected)
     assert await real.prompt_tokens() == [pulled + prompt_length(expected), computed]
+
+
+async def test_auto_keeps_a_conversation_on_its_rank(real):
+    async def served():
+        return [await metric([one], "request_success_total") for one in real.decoders]
+
+    before, messages = await served(), []
+    for text in (story("tanner"), "Go on.", "Why?", "And then?"):
+        messages.append({"role": "user", "content": text})
+        body = GREEDY | {"messages": messages, "stream": True}
+        [reply] = (await real.auto.post(body, CHAT)).texts
+        assert [reply] == (await real.single.post(body, CHAT)).texts
+        messages.append({"role": "assistant", "content": reply})
+    assert sorted(now - then for now, then in zip(await served(), before, strict=True)) == [0, 4]
+    assert (
+        b'lockstep_kv_usage_ratio{deployment="",role="decode"}'
+        in (await real.auto.get("/metrics")).body
+    )
 
 
 async def test_short_and_cached_prompts_skip_the_prefiller(real):

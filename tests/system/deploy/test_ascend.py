@@ -44,7 +44,7 @@ def test_the_proxies_fit_their_engines(launch):
     pd, dp, join = (launch(name).parse() for name in ("pd-proxy", "dp-proxy", "join"))
     prefiller, ranks = launch("prefiller"), [launch("rank", str(npu)) for npu in range(8)]
 
-    assert (pd.prefill_policy, pd.decode_policy) == ("prefix", "barrier")
+    assert (pd.prefill_policy, pd.decode_policy) == ("prefix", "auto")
     assert "--enable-prefix-caching" in prefiller.argv
     assert [pd.engine_api_key] == dp.api_key == [prefiller.env["VLLM_API_KEY"]]
     assert {address.port for address in (*dp.pd_proxy, *join.proxy)} == {pd.register_port}

@@ -11,7 +11,7 @@ from engine_sim.scheduler import Collective
 from lockstep_cli.local_cluster import LOOPBACK, LocalCluster, free_port
 from tests.support.rig import Rig
 from tests.support.waiting import until
-from tests.system.deploy.files import MONITORING, ROOT, manifests, needs, read_yaml, run
+from tests.system.deploy.files import DEPLOY, MONITORING, ROOT, manifests, needs, read_yaml, run
 
 API_KEY, ADMIN_KEY = "api-key", "admin-key"
 RULES = [
@@ -21,6 +21,11 @@ DASHBOARD = [
     target["expr"]
     for panel in json.loads((MONITORING / "dashboard.json").read_text())["panels"]
     for target in panel.get("targets", ())
+]
+AUTOSCALING = [
+    trigger["metadata"]["query"]
+    for scaled in yaml.safe_load_all((DEPLOY / "keda" / "scaled-objects.yaml").read_text())
+    for trigger in scaled["spec"]["triggers"]
 ]
 SELECTOR = re.compile(r"(?<![\w:])((?:lockstep|process)_\w+)(?:\{([^}]*)\})?")
 
@@ -36,11 +41,17 @@ class Watched:
         node = await rig.dp(*keys, pd=self.pd)
         collective = Collective(2, 0.002)
         for _ in range(2):
-            await rig.rank(node, collective, kv_sources=(prefiller.address,))
+            await rig.rank(node, collective, kv_sources=(prefiller.address,), cache_tokens=999)
         broken = await rig.dp(*keys, "--rank", f"{LOOPBACK}:{free_port()}", pd=self.pd)
         self.jobs = {"lockstep-pd": [self.pd], "lockstep-dp": [node, broken]}
         await until(self.is_serving)
+        await until(self.knows_kv_use)
         await self.send_traffic()
+
+    async def knows_kv_use(self):
+        return any(
+            one.name == "lockstep_kv_usage_ratio" for one in await self.samples("lockstep-pd")
+        )
 
     async def is_serving(self):
         return (await self.pd.get("/health")).status == 200
@@ -108,6 +119,12 @@ def test_prometheus_looks_for_the_headless_services():
         assert lookup["port"] == service["ports"][0]["port"]
 
 
+def test_keda_scales_the_engines_deployments():
+    scaled = yaml.safe_load_all((DEPLOY / "keda" / "scaled-objects.yaml").read_text())
+    names = {one["spec"]["scaleTargetRef"]["name"] for one in scaled}
+    assert names == manifests("Deployment").keys() - {"front-door"}
+
+
 def test_every_alert_has_a_case_in_which_it_fires():
     cases = read_yaml(MONITORING / "alerts.test.yml")["tests"]
     checks = [check for case in cases for check in case["alert_rule_test"]]
@@ -158,7 +175,7 @@ async def test_a_real_prometheus_has_data_for_every_panel(watched):
             return any(series["value"][1] != "NaN" for series in answer["data"]["result"])
 
         recorded = [rule["record"] for rule in RULES if "record" in rule]
-        empty = {"sum(up) == 3", *DASHBOARD, *recorded}
+        empty = {"sum(up) == 3", *DASHBOARD, *recorded, *AUTOSCALING}
 
         async def all_have_data():
             # Rates need requests between two scrapes.

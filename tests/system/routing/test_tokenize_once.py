@@ -89,7 +89,7 @@ async def test_ids_that_are_not_the_prompts_are_not_passed_on(rig, ids):
 
 @pytest.mark.parametrize("link", ["auto", "http"])
 async def test_a_body_that_the_ids_take_over_a_limit_is_sent_without_them(rig, link):
-    prefiller, decoder = [await rig.sim(role, kv_lease=0.5) for role in ("prefill", "decode")]
+    prefiller, decoder = [await rig.sim(role) for role in ("prefill", "decode")]
     pd = await rig.pd("--prefill", prefiller.spec, "--link", link, *FROM_100)
     await rig.dp("--rank", decoder.spec, "--max-body-size", "200KiB", pd=pd)
     await pd.until_serving()

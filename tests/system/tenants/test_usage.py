@@ -163,7 +163,7 @@ import pathlib, resource, time
 from pd_proxy.line_file import LineFile
 with LineFile(pathlib.Path({str(log)!r}), "--usage-log") as log:
     for number in range(5):
-        log.add({{"n": number}})
+        log.add({{"version": 1, "n": number}})
     while not log.faults.counts["write"]:
         time.sleep(0.01)
     resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)

@@ -21,13 +21,13 @@ def test_a_real_engines_page():
     page = with_value(page, waiting % (0, b"deferred"), b"30.0")
     page = with_value(page, b'vllm:num_requests_waiting{engine="0",model_name="smol"}', b"30.0")
     assert read_gauges(page, 2) == [Gauges(0, 0, 11648, 0, True), Gauges(7, 0.95, 11648, 0, True)]
-    assert read_gauges(page, 2)[0].cache_tokens == 11648
-    without = page.replace(b'enable_prefix_caching="True"', b'enable_prefix_caching="False"')
-    assert (read_gauges(without, 2)[0].cache_tokens, read_gauges(b"", 1)[0].cache_tokens) == (
-        0,
-        None,
-    )
-    assert read_gauges(page, 1) == [Gauges(7, 0.95, 11648)]
+    assert read_gauges(page, 1) == [Gauges(7, 0.95, 11648, 0, True)]
+
+
+def test_the_size_of_the_prefix_cache():
+    without = REAL.replace(b'enable_prefix_caching="True"', b'enable_prefix_caching="False"')
+    sizes = [read_gauges(page, 2)[0].cache_tokens for page in (REAL, without, b"")]
+    assert sizes == [11648, 0, None]
 
 
 def test_an_older_engines_page():
