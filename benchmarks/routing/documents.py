@@ -47,7 +47,7 @@ def report() -> None:
         ours = prefill.run(turns, _PREFILLERS, Prefix(), lambda: None).hit_rate
         documents, (least, most), skew, rate, burst = library
         cells = documents, f"{least} to {most}", skew, rate, burst, f"{pooled:.1%}"
-        print("", *cells, f"{ours / pooled:.1%}", "", sep=" | ", flush=True)
+        print("|", " | ".join(map(str, cells)), f"| {ours / pooled:.1%} |", flush=True)
 
 
 def _questions(library: _Library) -> list[Request]:

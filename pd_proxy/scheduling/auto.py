@@ -28,6 +28,9 @@ _WEIGHT_OF_WAITING, _WEIGHT_OF_A_STALL = 24, 6
 # it. That share shrinks whenever a local prefill takes as long as if the prompt had been evicted.
 _MOST_USABLE, _LEAST_USABLE = 0.9, 0.02
 _AFTER_A_MISS, _AFTER_A_PROMPT = 0.8, 1.001
+# Among more endpoints, each decision compares another share of them. The best of so many is nearly
+# as good as the best of all, and the ranks that have the prompt are compared in any case.
+_MOST_COMPARED = 192
 # A shorter reply says too little about the time of a step.
 _FEWEST_STEPS = 8
 
@@ -99,7 +102,9 @@ class Auto(Policy):
         super().__init__((1, BarrierSeconds(timings)), (1, self._kv))
 
     def candidates(self, endpoints: Sequence[EndpointLoad[R]], demand: Demand) -> Sequence[R]:
-        return [self._barrier.pick(endpoints, demand), *self._kv.index.holders(endpoints, demand)]
+        stride = math.ceil(len(endpoints) / _MOST_COMPARED)
+        best = self._barrier.pick(endpoints[self._turns % stride :: stride], demand)
+        return [best, *self._kv.index.holders(endpoints, demand)]
 
     def admit(self, endpoints: Sequence[EndpointLoad[Any]], waiting: Sequence[Demand]) -> int:
         return self._barrier.admit(endpoints, waiting)

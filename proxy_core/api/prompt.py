@@ -78,7 +78,7 @@ class Prompt:
     def text(self, most: int) -> tuple[bytes, int]:
         """Return at most so many bytes without the client's own marks, and the size of them all."""
         fields, room, rest = self.body.fields, most, 0
-        pieces: list[bytes | memoryview] = []
+        pieces: list[memoryview] = []
         for name in filter(fields.__contains__, _TEXT_FIELDS):
             field = memoryview(fields[name])[:room]
             room, rest = room - len(field), rest + len(fields[name]) - len(field)

@@ -92,3 +92,10 @@ def test_the_prefillers_time_counts_its_cache_and_its_queue():
     queued = seconds()
     send(policy, nodes, 1)
     assert warm < cold / 10 < queued < cold < seconds() < seconds(waiting=9)
+
+
+def test_among_very_many_engines_all_are_used_and_a_conversation_is_found():
+    policy, nodes = Auto(Timings()), [node(f"{number}-", []) for number in range(500)]
+    home, _ = place(policy, nodes, turn())
+    assert {place(policy, nodes, turn("new"))[0] for _ in range(5)} == {home}
+    assert len({send(policy, nodes, 100).rank.name for _ in range(500)}) >= 495
