@@ -5,7 +5,7 @@ import secrets
 import time
 
 from pd_proxy.line_file import LineFile
-from pd_proxy.scheduling.prefixes import block_hashes
+from pd_proxy.scheduling.hashing import block_hashes
 from proxy_core.api.prompt import Prompt
 
 VERSION = 1
@@ -17,7 +17,7 @@ _ID_BYTES = 6
 
 
 class TraceFile:
-    """Writes Mooncake's fields. The salt is never stored, so no one can test a guess at a text."""
+    """Writes Mooncake's fields. The salt is never stored, so the file alone betrays no text."""
 
     def __init__(self, lines: LineFile) -> None:
         self._lines = lines
@@ -37,7 +37,7 @@ class TraceFile:
                 **labels,
                 "input_length": tokens[0],
                 "output_length": tokens[1],
-                "block_size": max(0.01, round(_BLOCK_BYTES * tokens[0] / max(1, size), 2)),
+                "block_size": max(1e-6, round(_BLOCK_BYTES * tokens[0] / max(1, size), 6)),
                 "hash_ids": list(map(self._id_of, block_hashes(prompt.scope, text, blocks))),
             }
         )

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pd_proxy
 from pd_proxy.scheduling.auto import Auto, prefiller_seconds
+from pd_proxy.scheduling.hashing import hashed_demand
 from pd_proxy.scheduling.matching import Matching, Need
 from pd_proxy.scheduling.policies import POLICIES, new_policy
-from pd_proxy.scheduling.prefixes import hashed_demand
 from pd_proxy.scheduling.queue import Queue
 from pd_proxy.scheduling.shares import Claim
 from pd_proxy.scheduling.timings import Timings
@@ -98,7 +98,7 @@ async def _decide(name: str, node_size: int, prompts: _Prompts) -> str:
         if isinstance(policy, Auto):
             if not is_local:
                 prefillers.reserve(loads, demand).release()
-            policy.follow(reservation.rank, demand, is_local).note_output(None)
+            policy.observe(reservation.rank, demand, is_local).note_output(None)
         if len(running) > _OPEN_REQUESTS:
             running.popleft().release()
     times = times[_OPEN_REQUESTS:]

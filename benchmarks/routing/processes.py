@@ -11,8 +11,9 @@ import uvloop
 
 from lockstep_cli.local_cluster import LocalCluster, Service
 from lockstep_cli.replay import arrivals
-from lockstep_cli.replay.cluster import Cluster, ClusterModel, Traffic, percentile
+from lockstep_cli.replay.cluster import Cluster, ClusterModel, Traffic
 from lockstep_cli.replay.decode import Decoders
+from lockstep_cli.replay.outcome import percentile
 from lockstep_cli.replay.prefill import Prefillers
 from lockstep_cli.replay.prompts import turns_of
 from lockstep_cli.replay.trace import Request

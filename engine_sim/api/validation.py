@@ -96,7 +96,7 @@ def read_job(body: dict[str, Any], route: Route, request_id: str, config: Config
     # Plain text has no end-of-text token, so even a chat needs a small default limit to stop.
     is_open_ended = features.ends_by_itself and route is not Route.COMPLETIONS
     default = max(1, config.max_model_len - longest) if is_open_ended else _DEFAULT_MAX_TOKENS
-    # vLLM checks the limit as it tokenizes. So for a chat with ids, it only shortens the reply.
+    # The limit is checked while the prompt is tokenized, so ids only shorten the reply.
     longest_context = sys.maxsize if chat_ids else config.max_model_len
     limit = _read_limit(body, route, default, longest, longest_context)
     limit = min(limit, max(1, config.max_model_len - longest))

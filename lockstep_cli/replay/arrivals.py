@@ -1,10 +1,15 @@
 """When a trace's requests are sent: at fixed times, or by agents that wait for each reply."""
 
 import random
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from lockstep_cli.replay.trace import Request
+
+_MOST_COMPARED = 64
+# Of a recorded time in seconds, and of a count of blocks.
+_ROUNDING = 0.002
 
 
 def schedule(trace: Sequence[Request], repeat: int, rate: float | None, seed: int) -> list[Request]:
@@ -33,22 +38,36 @@ def repeated(lists: Sequence[Sequence[Request]], repeat: int) -> Iterator[list[R
             yield [_shifted(request, number * span) for request in requests]
 
 
-def conversations_in(requests: Sequence[Request]) -> list[list[Request]]:
-    """A request continues a conversation if it starts with that conversation's latest prompt."""
+def conversations_in(requests: Sequence[Request], block_tokens: int) -> list[list[Request]]:
+    """A request continues a conversation if it extends that conversation's latest prompt."""
     conversations: list[list[Request]] = []
-    by_last_block: dict[int, list[Request]] = {}
+    by_last_block: dict[int, list[list[Request]]] = defaultdict(list)
     for request in requests:
         blocks = [block for run in request.blocks for block in run]
-        if (known := next(filter(by_last_block.__contains__, reversed(blocks)), None)) is None:
-            conversations.append(conversation := [request])
-        else:
-            conversation = by_last_block.pop(known)
+        # Short conversations that share a system prompt can have the same last block.
+        followed = (
+            (others, one)
+            for others in filter(None, map(by_last_block.get, reversed(blocks)))
+            for one in others[:_MOST_COMPARED]
+            if _may_follow(request, one[-1])
+        )
+        if found := next(followed, None):
+            others, conversation = found
+            others[:] = [one for one in others if one is not conversation]
             pause = request.arrival - conversation[-1].arrival - conversation[-1].duration
             conversation.append(replace(request, think_time=max(0, pause)))
-        # The very last block may be a partial one, which the next turn does not repeat.
-        if len(blocks) > 1:
-            by_last_block[blocks[-2]] = conversation
+        else:
+            conversations.append(conversation := [request])
+        # The next turn does not repeat a block that the prompt fills only in part.
+        filled = request.prompt_tokens / (request.block_tokens or block_tokens) + _ROUNDING
+        if whole := blocks[: int(filled)]:
+            by_last_block[whole[-1]].append(conversation)
     return conversations
+
+
+def _may_follow(request: Request, last: Request) -> bool:
+    has_ended = request.arrival + _ROUNDING >= last.arrival + last.duration
+    return has_ended and request.prompt_tokens > last.prompt_tokens
 
 
 def _shifted(request: Request, by: int) -> Request:

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from lockstep_cli.replay import sticky
 from lockstep_cli.replay.clock import Clock
 from lockstep_cli.replay.decode import DecodeRank, Decoders, Group, Stream
+from lockstep_cli.replay.outcome import Outcome
 from lockstep_cli.replay.prefill import Prefiller, Prefillers, new_prefillers
 from lockstep_cli.replay.prompts import Turn
-from pd_proxy.scheduling.auto import Auto, Lessons, prefiller_seconds
+from pd_proxy.scheduling.auto import Auto, Observation, prefiller_seconds
 from pd_proxy.scheduling.line import PATIENCE, Waiter, next_admitted
 from pd_proxy.scheduling.policies import new_policy
 from pd_proxy.scheduling.timings import Timings
@@ -44,36 +45,6 @@ class Traffic:
         return sum(map(len, self.conversations))
 
 
-@dataclass
-class Outcome:
-    """Each list has the seconds of each request."""
-
-    waits: list[float] = field(default_factory=list)  # for a slot, a step or KV room
-    first_tokens: list[float] = field(default_factory=list)
-    tpots: list[float] = field(default_factory=list)
-    turns: list[float] = field(default_factory=list)
-    decode_time: float = 0
-    output_tokens: int = 0
-    prompt_tokens: int = 0
-    computed_tokens: int = 0  # of prompts, on any engine
-    moved_tokens: int = 0
-    local_prefills: int = 0
-    idle_share: float = 0  # of the ranks' time in steps
-    seconds: float = 0
-
-    @property
-    def mean_tpot(self) -> float:
-        return self.decode_time / self.output_tokens
-
-    @property
-    def hit_rate(self) -> float:
-        return 1 - self.computed_tokens / self.prompt_tokens if self.prompt_tokens else 0.0
-
-
-def percentile(values: Sequence[float], percent: float) -> float:
-    return sorted(values)[math.ceil(percent / 100 * len(values)) - 1]
-
-
 @dataclass(eq=False, slots=True, kw_only=True)
 class _Request(Waiter):
     turn: Turn
@@ -83,7 +54,7 @@ class _Request(Waiter):
     reservation: Reservation[DecodeRank] = field(init=False)
     admitted: float = 0
     sent: float = 0  # when its decoder got it
-    lessons: Lessons | None = None
+    observation: Observation | None = None
 
 
 class ClusterModel:
@@ -121,7 +92,6 @@ class ClusterModel:
         outcome, groups = self._outcome, self._groups
         outcome.idle_share = sum(g.idle_time for g in groups) / sum(g.time_in_steps for g in groups)
         outcome.computed_tokens += sum(one.ranks[0].computed for one in self._prefillers)
-        outcome.seconds = self._clock.now
         return outcome
 
     def _go_on(self, turns: Iterator[Turn], last_rank: DecodeRank | None) -> None:
@@ -169,7 +139,7 @@ class ClusterModel:
         is_local = self._is_sticky and sticky.prefills_locally(rank, turn)
         if auto := self._auto:
             is_local = auto.prefills_locally(rank, request.demand)
-            request.lessons = auto.follow(rank, request.demand, is_local)
+            request.observation = auto.observe(rank, request.demand, is_local)
         elif self._decode_only:
             self._decode(request, 0)
             return
@@ -193,7 +163,8 @@ class ClusterModel:
 
     def _send(self, request: _Request, delay: float, to_compute: int) -> None:
         """The decoder gets the request, and can begin it after the delay."""
-        request.sent = self._clock.now - delay * self._decode_only
+        # If the delay is skipped, `auto` must still learn of it.
+        request.sent = self._clock.now - (delay if self._decode_only else 0)
         self._outcome.computed_tokens += to_compute
         self._after(delay, self._decode, request, to_compute)
 
@@ -210,13 +181,13 @@ class ClusterModel:
 
     def _first_token(self, request: _Request) -> None:
         self._outcome.first_tokens.append(self._clock.now - request.arrival)
-        if request.lessons:
-            request.lessons.note_output(self._clock.now - request.sent)
+        if request.observation:
+            request.observation.note_output(self._clock.now - request.sent)
 
     def _end(self, request: _Request, stream: Stream) -> None:
         outcome, seconds = self._outcome, self._clock.now - stream.began
-        if request.lessons:
-            request.lessons.note_end(stream.steps, seconds)
+        if request.observation:
+            request.observation.note_end(stream.steps, seconds)
         request.reservation.release()
         outcome.waits.append(request.admitted - request.arrival + stream.waited)
         outcome.tpots.append(seconds / stream.steps)

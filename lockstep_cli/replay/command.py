@@ -12,10 +12,11 @@ from rich.console import Console
 from rich.progress import Progress
 
 from lockstep_cli.replay import arrivals, plot, prefill, sizing, trace
-from lockstep_cli.replay.cluster import STICKY, Cluster, ClusterModel, Outcome, Traffic
+from lockstep_cli.replay.cluster import STICKY, Cluster, ClusterModel, Traffic
 from lockstep_cli.replay.decode import Decoders
-from lockstep_cli.replay.flags import CACHE_BLOCKS, CACHE_TOKENS
+from lockstep_cli.replay.flags import CACHE_BLOCKS, CACHE_TOKENS, THINK_TIME
 from lockstep_cli.replay.flags import add_flags as add_flags
+from lockstep_cli.replay.outcome import Outcome
 from lockstep_cli.replay.prompts import turns_of
 from lockstep_cli.replay.report import Report
 from lockstep_cli.replay.trace import Request
@@ -30,22 +31,25 @@ _SLOWEST_LIKELY, _FASTEST_LIKELY = 0.01, 100
 
 def run(arguments: argparse.Namespace) -> None:
     targets = _targets(arguments)
-    if arguments.agents and arguments.rate:
-        raise StartupError("--rate has no use with --agents, who each wait for their reply")
-    if arguments.plot and targets:
-        raise StartupError("--plot draws a comparison of policies, and not a search for a size")
+    _refuse_useless_flags(arguments, is_search=targets is not None)
     if arguments.plot:
         plot.check(arguments.plot)
     lists = _requests(arguments)
     requests = [request for one in lists for request in one]
     _check_block_size(requests, arguments.block_tokens)
+    if (targets or arguments.agents or arguments.both_roles) and not any(
+        r.blocks for r in requests
+    ):
+        _warn("the trace has no hash_ids, so no prompt is ever found in a cache")
     turns = turns_of(lists, arguments.block_tokens)
-    traffic = Traffic(turns, arguments.agents or 0, arguments.max_think_time)
+    think_time = THINK_TIME if arguments.max_think_time is None else arguments.max_think_time
+    traffic = Traffic(turns, arguments.agents or 0, think_time)
     report = Report(traffic, _cluster(arguments, requests[0].block_tokens))
     if targets:
-        _search(report, targets, arguments.decode_policy)
+        _search(report, targets, arguments.decode_policy or "auto")
     elif arguments.agents or arguments.both_roles:
-        for name in _THROUGH_BOTH_ROLES:
+        # Only agents have conversations to stick to a rank.
+        for name in (one for one in _THROUGH_BOTH_ROLES if arguments.agents or one != STICKY):
             report.sessions[name] = _play(name, ClusterModel(report.cluster, name), traffic)
     else:
         _compare_each_role(report)
@@ -56,7 +60,25 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.plot:
         plot.draw(report, arguments.plot)
     if report.search and not report.search.fewest:
-        raise StartupError("no size that was tried meets the targets, and more engines do not help")
+        first_token, tpot = map(min, zip(*report.search.tried.values(), strict=True))
+        raise StartupError(
+            "no size meets the targets, and more engines no longer help: the best were "
+            f"{first_token:.3g} s to the first token and {1e3 * tpot:.3g} ms per token"
+        )
+
+
+def _refuse_useless_flags(arguments: argparse.Namespace, is_search: bool) -> None:
+    a_target = "--target-first-token or --target-tpot-ms"
+    for flag, is_useless, why in (
+        ("--rate", arguments.agents, "with --agents, who each wait for their reply"),
+        ("--max-think-time", not arguments.agents, "without --agents"),
+        ("--plot", is_search, "in a search for a size"),
+        ("--percentile", not is_search, f"without {a_target}"),
+        ("--decode-policy", not is_search, f"without {a_target}: all the policies are compared"),
+        ("--cache-blocks", arguments.cache_tokens is not None, "with --cache-tokens"),
+    ):
+        if is_useless and getattr(arguments, flag[2:].replace("-", "_")) is not None:
+            raise StartupError(f"{flag} has no use {why}")
 
 
 def _targets(arguments: argparse.Namespace) -> sizing.Targets | None:
@@ -64,8 +86,6 @@ def _targets(arguments: argparse.Namespace) -> sizing.Targets | None:
     if first_token or tpot_ms:
         tpot = tpot_ms / 1e3 if tpot_ms else math.inf
         return sizing.Targets(first_token or math.inf, tpot, arguments.percentile)
-    if arguments.percentile:
-        raise StartupError("--percentile needs --target-first-token or --target-tpot-ms")
     return None
 
 
@@ -77,10 +97,11 @@ def _requests(arguments: argparse.Namespace) -> list[list[Request]]:
     if needs_times and len(rows) > 1:
         if rows[0].arrival == rows[-1].arrival and not arguments.agents:
             raise StartupError(f"all requests in {path} have the same time: give --rate")
-        if not arguments.time_unit:
-            _check_rate(len(rows), rows[-1].arrival - rows[0].arrival)
+        _check_rate(len(rows), rows[-1].arrival - rows[0].arrival)
     if arguments.agents:
-        conversations = read.conversations or arrivals.conversations_in(rows)
+        conversations = read.conversations or arrivals.conversations_in(
+            rows, arguments.block_tokens
+        )
         if (count := len(conversations) * arguments.repeat) < arguments.agents:
             _warn(f"there are conversations for only {count} of the agents: raise --repeat")
         return list(arrivals.repeated(conversations, arguments.repeat))
@@ -121,14 +142,18 @@ def _check_rate(requests: int, seconds: float) -> None:
 
 def _check_block_size(rows: list[Request], block_tokens: int) -> None:
     """Warn if most prompts have too many or too few hash_ids for blocks of this size."""
-    unstated = (row for row in rows if row.blocks and not row.block_tokens)
-    sizes = [(row.prompt_tokens, sum(map(len, row.blocks))) for row in unstated]
-    odd = [(tokens, ids) for tokens, ids in sizes if abs(tokens / block_tokens - ids) > 1]
-    if len(odd) > len(sizes) / 2:
+    hashed = [(row, sum(map(len, row.blocks))) for row in rows if row.blocks]
+    odd = [
+        (row.prompt_tokens, ids)
+        for row, ids in hashed
+        if abs(row.prompt_tokens / (row.block_tokens or block_tokens) - ids) > 1
+    ]
+    if len(odd) > len(hashed) / 2:
         likely = sum(tokens for tokens, _ in odd) / sum(ids for _, ids in odd)
+        stated = hashed[0][0].block_tokens
         _warn(
-            f"one of these hash_ids stands for about {likely:.0f} tokens, "
-            f"and not {block_tokens}: set --block-tokens"
+            f"one of these hash_ids stands for about {likely:.0f} tokens, and not "
+            f"{stated or block_tokens:g}: {'check block_size' if stated else 'set --block-tokens'}"
         )
 
 

@@ -10,6 +10,7 @@ from proxy_core.config.help import introduce
 from proxy_core.config.values import amount, count, one_of, positive_number, seconds, share
 
 CACHE_BLOCKS, CACHE_TOKENS = 2000, 1_024_000
+THINK_TIME = 60
 
 _INTRODUCTION = """\
 Compare the routing policies on a trace of your traffic. The requests run in a
@@ -103,19 +104,26 @@ def _add_sizing_flags(add: Add) -> None:
     add("--target-tpot-ms", positive_number, None, "MS", "milliseconds per output token to meet")
     which = "percentile of the requests that must meet the targets, such as 95 (default: the mean)"
     add("--percentile", _percentile, None, "P", which)
-    add("--decode-policy", one_of(*DECODE_POLICIES), "auto", "NAME", "policy to search with")
+    add(
+        "--decode-policy",
+        one_of(*DECODE_POLICIES),
+        None,
+        "NAME",
+        "policy to search with (default: auto)",
+    )
 
 
 def _percentile(text: str) -> float:
-    if (number := positive_number(text)) > 100:
-        raise ValueError(f"{text} is more than 100")
+    if not 1 <= (number := positive_number(text)) <= 100:
+        raise ValueError(f"{text} is not a percentile from 1 to 100, such as 95")
     return number
 
 
 def _add_traffic_flags(add: Add) -> None:
     agents = "run this many conversations at once. Each agent waits for its reply, and then thinks"
     add("--agents", count, None, "N", agents)
-    add("--max-think-time", seconds, "60", "SECONDS", "longest time that an agent thinks")
+    longest = f"longest time that an agent thinks (default: {THINK_TIME})"
+    add("--max-think-time", seconds, None, "SECONDS", longest)
     unit = f"unit of timestamps that are numbers: {', '.join(UNITS)} (default: that of the format)"
     add("--time-unit", one_of(*UNITS), None, "UNIT", unit)
     add(

@@ -5,7 +5,7 @@ import statistics
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lockstep_cli.replay.cluster import percentile
+from lockstep_cli.replay.outcome import percentile
 from lockstep_cli.replay.report import Report
 from proxy_core.errors import StartupError, describe
 

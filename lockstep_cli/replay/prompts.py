@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lockstep_cli.replay.trace import Request
-from pd_proxy.scheduling.prefixes import BLOCK_ENDS, whole_blocks
+from pd_proxy.scheduling.hashing import BLOCK_ENDS, whole_blocks
 from proxy_core.scheduling.policy import Demand
 
 _BYTES_PER_TOKEN = 4

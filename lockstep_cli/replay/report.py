@@ -8,7 +8,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from lockstep_cli.replay.cluster import Cluster, Outcome, Traffic, percentile
+from lockstep_cli.operate.text import counted
+from lockstep_cli.replay.cluster import Cluster, Traffic
+from lockstep_cli.replay.outcome import Outcome, percentile
 from lockstep_cli.replay.prefill import PrefillOutcome
 from lockstep_cli.replay.sizing import Search
 
@@ -64,7 +66,8 @@ class Report:
         decoders, prefillers, traffic = self.cluster.decoders, self.cluster.prefillers, self.traffic
         console = Console(highlight=False, markup=False)
         if traffic.agents:
-            sent = f"{len(traffic.conversations):,} conversations, {traffic.agents:,} at once"
+            count = len(traffic.conversations)
+            sent = f"{counted(count, 'conversation')}, {min(count, traffic.agents):,} at once"
         else:
             sent = f"{traffic.conversations[0][-1].request.arrival:,.1f} s"
         console.print(

@@ -9,7 +9,7 @@ import statistics
 from collections.abc import Callable
 from typing import NamedTuple
 
-from lockstep_cli.replay.cluster import Outcome, percentile
+from lockstep_cli.replay.outcome import Outcome, percentile
 
 _MOST_DOUBLINGS = 7
 # If twice the engines are not this much closer to the targets, more of them will not get there.

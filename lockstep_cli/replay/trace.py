@@ -1,6 +1,7 @@
 """Reading a trace, which has either a row for each request or a row for each conversation."""
 
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,7 +13,8 @@ from lockstep_cli.replay.rows import AZURE, MOONCAKE, Fields, column
 from pd_proxy.trace_file import VERSION
 from proxy_core.errors import StartupError
 
-_SUFFIXES = {".json", ".jsonl", ".csv"}
+# A file may have been rotated or gzipped, but a backup copy is left out.
+_NAME = re.compile(r"[^.].*\.(json|jsonl|csv)([-.][-\d]+)?(\.gz)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,8 +57,7 @@ def read(path: Path, needs_times: bool, time_unit: str | None = None) -> Trace:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    visible = (file for file in sorted(folder.iterdir()) if not file.name.startswith("."))
-    files = [file for file in visible if _SUFFIXES & {one.lower() for one in file.suffixes}]
+    files = [file for file in sorted(folder.iterdir()) if _NAME.fullmatch(file.name)]
     if not files:
         raise StartupError(f"{folder} has no .json, .jsonl or .csv file")
     return files
@@ -74,6 +75,10 @@ class _Reader:
     def take(self, fields: Fields) -> None:
         if isinstance(version := fields.get("version"), int) and version > VERSION:
             raise ValueError(f"it has version {version}, which needs a later release of Lockstep")
+        if version and self._time_unit not in (None, "ms"):
+            raise ValueError("a recorded trace is in milliseconds: leave --time-unit out")
+        if not any(column(name) in fields for name in ("requests", *MOONCAKE, *AZURE)):
+            raise ValueError('it has neither "input_length", "ContextTokens" nor "requests"')
         if "requests" not in fields:
             self.trace.requests.append(self._request(fields))
         elif conversation := self._conversation(fields):
@@ -96,11 +101,14 @@ class _Reader:
         block_tokens, requests, ended = _block_size(fields), [], None
         for position, turn in enumerate(_turns(fields["requests"]), start=1):
             try:
-                prompt, output = (cells.tokens(name, turn.get(name)) for name in ("in", "out"))
-                at, duration, think_time = (
-                    cells.amount(name, turn.get(name)) for name in ("t", "api_time", "think_time")
+                prompt, output = (
+                    cells.tokens(f'"{name}"', turn.get(name)) for name in ("in", "out")
                 )
-                blocks = _runs(turn.get("hash_ids"), numbers)
+                at, duration, think_time = (
+                    cells.amount(name, turn.get(column(name)))
+                    for name in ("t", "api_time", "think_time")
+                )
+                blocks = _runs(turn.get("hashids"), numbers)
             except ValueError as error:
                 raise ValueError(f"request {position}: {error}") from None
             if think_time is None:
@@ -114,7 +122,7 @@ def _turns(requests: object) -> Iterator[Fields]:
     """A sub-agent's requests take the place of its entry, since its parent waits for it."""
     if not isinstance(requests, list) or not all(isinstance(one, dict) for one in requests):
         raise ValueError(f"requests is {requests!r:.60}, which is not a list of objects")
-    for request in requests:
+    for request in ({column(name): one[name] for name in one} for one in requests):
         is_sub_agent = "requests" in request or request.get("type") == "subagent"
         yield from _turns(request.get("requests") or []) if is_sub_agent else [request]
 

@@ -4,7 +4,6 @@ import asyncio
 import hashlib
 import math
 import time
-from datetime import UTC, datetime
 from typing import NamedTuple, Self
 
 from pd_proxy.deployment import Deployment
@@ -12,10 +11,9 @@ from pd_proxy.fleet import Fleet
 from pd_proxy.request.choice import choose, no_such_model
 from pd_proxy.request.records import Records
 from pd_proxy.scheduling.shares import Claim, Priority
-from pd_proxy.tenancy.tally import NOTHING, Counts, Tally
+from pd_proxy.tenancy.tally import NOTHING, Tally
 from pd_proxy.tenancy.tenants import OTHER_MODELS, Tenants
 from pd_proxy.tenancy.usage_tap import UsageTap
-from pd_proxy.trace_file import TraceFile
 from proxy_core.api.events import Ending
 from proxy_core.api.prompt import Prompt
 from proxy_core.errors import OverLimit, ProxyError
@@ -26,9 +24,6 @@ from proxy_core.http.messages import Reply
 from proxy_core.observe.observer import CLIENT_LEFT
 from proxy_core.relay.sink import StreamSink
 from proxy_core.vllm.requests import CACHE_SALT, priority_asked_for, with_priority
-
-_USAGE_LOG_VERSION = 1
-_LONGEST_TEXT = 200
 
 
 class Caller(NamedTuple):
@@ -123,18 +118,9 @@ class Bill:
             self._claim.settle(max(0, prompt - cached), completion)
             self._tenant.limits.end(prompt + completion - self._estimate, time.monotonic())
             self._tenant.add_usage(self._label, counts)
-        usage_log, trace_file = self._records
-        if usage_log is not None:
-            usage_log.add(self._line(status, counts))
-        if trace_file and self._exchange.route.generates and counts.prompt_tokens.tokens:
-            self._trace(trace_file, counts)
-
-    def _trace(self, trace_file: TraceFile, counts: Counts) -> None:
-        exchange = self._exchange
-        seconds = time.monotonic() - exchange.timeline.started
-        tokens = counts.prompt_tokens.tokens, counts.completion_tokens.tokens
-        labels = {"deployment": self._deployment, "model": self._label}
-        trace_file.add(Prompt(exchange.route, exchange.body), seconds, tokens, labels)
+        if self._records.are_kept:
+            names = self._tenant.name, self._model, self._deployment
+            self._records.add(self._exchange, *names, status, counts)
 
     def _note_model(self, deployment: Deployment) -> None:
         catalog, self._deployment = deployment.catalog, deployment.name
@@ -150,18 +136,3 @@ class Bill:
             return body
         digest = hashlib.sha256(b"%b\0%b" % (owner.encode(), body.raw(CACHE_SALT)))
         return body.changed({CACHE_SALT: digest.hexdigest()})
-
-    def _line(self, status: int, counts: Counts) -> dict[str, object]:
-        exchange, by_name = self._exchange, counts._asdict()
-        return {
-            "version": _USAGE_LOG_VERSION,
-            "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
-            "request_id": exchange.public_id[:_LONGEST_TEXT].decode(errors="replace"),
-            "tenant": self._tenant.name,
-            "model": self._model[:_LONGEST_TEXT],
-            "deployment": self._deployment,
-            "route": exchange.route.path,
-            "status": status,
-            **{name: count.tokens for name, count in by_name.items()},
-            "estimated": [name for name, count in by_name.items() if not count.is_exact],
-        }

@@ -143,7 +143,7 @@ class Decode:
         deployment, leg = self._deployment, self.offer.leg
         self._retries.note_output()
         self._exchange.timeline.enter(DECODE)
-        self._placement.note_output(self.rank, is_first_token=not isinstance(output, Reply))
+        self._placement.note_output(self.rank, self._first_token_at(output))
         if isinstance(output, Reply):
             self._placement.note_whole_reply(self._metered.note_reply(output))
             deployment.state.outliers.note_success(self.rank)
@@ -155,6 +155,14 @@ class Decode:
             self._placement.note_whole_reply(self._metered.tokens)
             deployment.state.outliers.note_success(self.rank)
         return ending
+
+    def _first_token_at(self, output: Reply | Stream) -> float | None:
+        """A parser may hold the output back, but not the event that opens a stream."""
+        if isinstance(output, Reply):
+            return None
+        # A DP proxy sends that event only with the output, which may follow long reasoning.
+        is_hidden = self._exchange.route.hides_reasoning(self._exchange.body)
+        return self.offer.leg.first_token_at or (None if is_hidden else time.monotonic())
 
     def _headers(self) -> http.Headers:
         """docs/wire.md explains the ones that are for a DP proxy."""

@@ -4,9 +4,9 @@ import math
 import time
 
 from pd_proxy.deployment import Deployment
-from pd_proxy.scheduling.auto import Auto, Lessons, prefiller_seconds
+from pd_proxy.scheduling.auto import Auto, Observation, prefiller_seconds
+from pd_proxy.scheduling.hashing import hashed_demand
 from pd_proxy.scheduling.matching import Need
-from pd_proxy.scheduling.prefixes import hashed_demand
 from proxy_core.api.prompt import Prompt
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.scheduling.policy import Demand
@@ -18,7 +18,7 @@ _STALE_AFTER = 0.1
 class Placement:
     """Hashes the prompt once, and says whether its decoder had better prefill for itself."""
 
-    __slots__ = ("_auto", "_deployment", "_lessons", "_prompt", "_since", "demand")
+    __slots__ = ("_auto", "_deployment", "_observation", "_prompt", "_since", "demand")
 
     def __init__(
         self, deployment: Deployment, prompt: Prompt, tokens: int, need: Need, is_resume: bool
@@ -26,7 +26,7 @@ class Placement:
         self._deployment, self._prompt = deployment, prompt
         policy = deployment.decoders.pool.policy
         self._auto = policy if isinstance(policy, Auto) else None
-        self._lessons: Lessons | None = None
+        self._observation: Observation | None = None
         self.demand = hashed_demand(prompt, tokens) if deployment.reads_prefixes else Demand(tokens)
         if self._auto:
             # A resumed chat's prompt has output in it that its text does not show.
@@ -47,7 +47,7 @@ class Placement:
         if self._auto and now - self._since > _STALE_AFTER:
             self._look_at_prefillers(need)
         is_cheaper = self._auto and self._auto.prefills_locally(decoder, self.demand)
-        # Bytes say too little about the work for an image.
+        # Bytes say too little about the work for an image. It is slow to find, so we look last.
         return "cheaper" if is_cheaper and not self._prompt.has_media else ""
 
     def note_prefill(self, seconds: float, ahead: int, work: int) -> None:
@@ -57,22 +57,21 @@ class Placement:
     def note_decode_sent(self, decoder: Rank, tokens: int, is_local: bool) -> None:
         self.demand, self._since = self.demand._replace(tokens=tokens), time.monotonic()
         if self._auto:
-            self._lessons = self._auto.follow(decoder, self.demand, is_local)
+            self._observation = self._auto.observe(decoder, self.demand, is_local)
 
-    def note_output(self, decoder: Rank, is_first_token: bool) -> None:
-        """The decoder has the prompt in its cache now."""
+    def note_output(self, decoder: Rank, first_token_at: float | None) -> None:
+        """The decoder has the prompt in its cache now. We may not know when it made a token."""
         if rule := self._deployment.local_prefill_rule:
             rule.note_cached(decoder, self.demand)
-        now = time.monotonic()
-        if self._lessons:
-            self._lessons.note_output(now - self._since if is_first_token else None)
+        if self._observation:
+            seconds = None if first_token_at is None else max(0, first_token_at - self._since)
+            self._observation.note_output(seconds)
         self.demand = Demand()  # its hashes would otherwise be kept for the whole reply
-        if is_first_token:
-            self._since = now
+        self._since = first_token_at or self._since
 
     def note_whole_reply(self, tokens: int) -> None:
-        if self._lessons and tokens:
-            self._lessons.note_end(tokens, time.monotonic() - self._since)
+        if self._observation and tokens:
+            self._observation.note_end(tokens, time.monotonic() - self._since)
 
     def _look_at_prefillers(self, need: Need) -> None:
         deployment, queue, demand = self._deployment, self._deployment.prefillers, self.demand

@@ -3,8 +3,6 @@
 The client must get the same reply either way, so any doubt leaves the decoder to tokenize.
 """
 
-import math
-
 import msgspec
 
 from pd_proxy.resume.allow_list import CONTINUABLE_FIELDS, is_default
@@ -54,9 +52,12 @@ def with_ids(
 ) -> Patch | None:
     """Add the ids to a decode leg's patch, if it can take them. `tokens` is exact."""
     is_whole = ids.translate(None, _IN_A_LIST_OF_IDS) == b"[]" and ids.count(b",") + 1 == tokens
-    # Given ids, vLLM shortens a chat's reply to fit its context, where it would have said 400.
-    limit = prompt.route.token_limit(prompt.body)
-    fits = tokens + (limit if limit < math.inf else 1) <= decoder.max_model_len
+    try:
+        _, limit = prompt.route.stated_limit(prompt.body) or ("", 1)
+    except ValueError:
+        return None
+    # An engine that refuses a reply which cannot fit does so as it tokenizes.
+    fits = tokens + limit <= decoder.max_model_len
     if not (is_whole and fits) or prompt.body.size + len(ids) > settings.max_body_size:
         return None
     fields = prompt.route.prompt_fields(msgspec.Raw(ids))

@@ -1,9 +1,17 @@
-"""The files that get a line for each request."""
+"""The files that get a line for each request: the usage log and the trace file."""
 
+import time
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 from pd_proxy.line_file import LineFile
+from pd_proxy.tenancy.tally import Counts
 from pd_proxy.trace_file import TraceFile
+from proxy_core.api.prompt import Prompt
+from proxy_core.exchange.exchange import Exchange
+
+_USAGE_LOG_VERSION = 1
+_LONGEST_TEXT = 200
 
 
 class Records(NamedTuple):
@@ -15,3 +23,37 @@ class Records(NamedTuple):
     @property
     def are_kept(self) -> bool:
         return self != (None, None)
+
+    def add(
+        self,
+        exchange: Exchange,
+        tenant: str,
+        model: str,
+        deployment: str,
+        status: int,
+        counts: Counts,
+    ) -> None:
+        """The request has just ended."""
+        labels = {"model": model[:_LONGEST_TEXT], "deployment": deployment}
+        if self.usage_log is not None:
+            self.usage_log.add(_usage_line(exchange, {"tenant": tenant} | labels, status, counts))
+        tokens = counts.prompt_tokens.tokens, counts.completion_tokens.tokens
+        if self.trace_file and exchange.route.generates and tokens[0]:
+            seconds = time.monotonic() - exchange.timeline.started
+            self.trace_file.add(Prompt(exchange.route, exchange.body), seconds, tokens, labels)
+
+
+def _usage_line(
+    exchange: Exchange, labels: dict[str, str], status: int, counts: Counts
+) -> dict[str, object]:
+    by_name = counts._asdict()
+    return {
+        "version": _USAGE_LOG_VERSION,
+        "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
+        "request_id": exchange.public_id[:_LONGEST_TEXT].decode(errors="replace"),
+        **labels,
+        "route": exchange.route.path,
+        "status": status,
+        **{name: count.tokens for name, count in by_name.items()},
+        "estimated": [name for name, count in by_name.items() if not count.is_exact],
+    }

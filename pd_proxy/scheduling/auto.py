@@ -14,21 +14,21 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pd_proxy.scheduling.barrier import Barrier, BarrierCost, group_of
+from pd_proxy.scheduling.barrier import Barrier, BarrierCost
 from pd_proxy.scheduling.prefix_cache import PrefixIndex
 from pd_proxy.scheduling.timings import Timings
-from proxy_core.scheduling.load import BY_TOKENS, EndpointLoad, R, RankLoad, Reservation
+from proxy_core.scheduling.load import BY_TOKENS, EndpointLoad, R, RankLoad, Reservation, summary_of
 from proxy_core.scheduling.policy import Demand, Policy, Scorer, with_room
 
-# What a second counts for, against one by which a stream's steps are slowed. The wait for a first
-# token counts most, since KV that is computed or moved again also delays later prompts and pushes
-# other conversations out of the caches. With less, too much KV moves. With more, groups are uneven.
+# A second of waiting for the first token costs this many times a second of slower steps, since KV
+# that is computed or moved again also delays later prompts, and evicts other conversations. A stall
+# counts for more than slower steps too, or local prefills would be chosen too often.
 _WEIGHT_OF_WAITING, _WEIGHT_OF_A_STALL = 24, 6
 # Replies and other front doors' prompts also take room in a cache, so we count on only a share of
 # it. That share shrinks whenever a local prefill takes as long as if the prompt had been evicted.
 _MOST_USABLE, _LEAST_USABLE = 0.9, 0.02
-_AFTER_A_MISS, _AFTER_A_PROMPT = 0.8, 1.001
-# Among more endpoints, each decision compares another share of them. The best of so many is nearly
+_AFTER_A_MISS, _AFTER_A_PROMPT = 0.85, 1.002
+# Among more endpoints, each decision compares a different subset. The best of so many is nearly
 # as good as the best of all, and the ranks that have the prompt are compared in any case.
 _MOST_COMPARED = 192
 # A shorter reply says too little about the time of a step.
@@ -42,7 +42,7 @@ def prefiller_seconds(
     demand: Demand,
     waiting: int = 0,
 ) -> float:
-    """Return how long the prefiller would take that `policy` picks, after `waiting` prompts."""
+    """Return the seconds that `policy`'s choice of prefiller would take. `waiting` go first."""
     if free := with_room(prefillers):
         rank = policy.pick(free, demand)
         return timings.prefill.seconds(1, rank.tokens, policy.charge(rank, demand))
@@ -76,7 +76,7 @@ class KvCost(Scorer):
         self._timings = timings
 
     def costs(self, ranks: Sequence[RankLoad], demand: Demand) -> Sequence[float]:
-        return [min(self.of_both_ways(rank, demand, group_of(rank)[1])) for rank in ranks]
+        return [min(self.of_both_ways(rank, demand, summary_of(rank).streams)) for rank in ranks]
 
     def of_both_ways(self, rank: RankLoad, demand: Demand, streams: float) -> tuple[float, float]:
         """Return the cost of a hand-off, and that of a local prefill beside so many streams."""
@@ -118,11 +118,13 @@ class Auto(Policy):
 
     def prefills_locally(self, rank: RankLoad, demand: Demand) -> bool:
         """Ask this once the request has been reserved on the rank."""
-        hand_off, local = self._kv.of_both_ways(rank, demand, group_of(rank)[1] - 1)
+        hand_off, local = self._kv.of_both_ways(rank, demand, summary_of(rank).streams - 1)
         return local < hand_off
 
-    def follow(self, rank: RankLoad, demand: Demand, is_local: bool) -> "Lessons":
-        return Lessons(self, rank, demand, is_local, self._kv.index.uncached_tokens(rank, demand))
+    def observe(self, rank: RankLoad, demand: Demand, is_local: bool) -> "Observation":
+        return Observation(
+            self, rank, demand, is_local, self._kv.index.uncached_tokens(rank, demand)
+        )
 
     def note_cached(self, rank: RankLoad, demand: Demand, was_evicted: bool) -> None:
         share = self._usable_share * (_AFTER_A_MISS if was_evicted else _AFTER_A_PROMPT)
@@ -130,7 +132,7 @@ class Auto(Policy):
         self._kv.index.add(rank, demand, self._usable_share)
 
 
-class Lessons:
+class Observation:
     """What one request teaches the policy, as it goes on."""
 
     __slots__ = ("_demand", "_heaviest", "_is_local", "_lacking", "_policy", "_rank")
@@ -140,11 +142,14 @@ class Lessons:
     ) -> None:
         self._policy, self._rank, self._demand = policy, rank, demand
         self._is_local, self._lacking = is_local, lacking
-        self._heaviest = group_of(rank)[0]
+        self._heaviest = summary_of(rank).heaviest
 
     def note_output(self, seconds: float | None) -> None:
-        """`seconds` is the decoder's time to the first token, which only a stream shows."""
+        """`seconds` is the decoder's time to the first token, if the reply has shown that."""
         timings, tokens, was_evicted = self._policy.timings, self._demand.tokens, False
+        # In a full engine, that time is mostly a wait for room.
+        if self._rank.seats.reading.waiting:
+            seconds = None
         if seconds is not None and self._is_local:
             local = timings.local_prefill
             expected = local.seconds(1, self._lacking, tokens)
@@ -152,7 +157,7 @@ class Lessons:
             was_evicted = half_a_miss > expected and seconds > expected + half_a_miss
             local.learn(seconds, 1, self._lacking, tokens)
         elif seconds is not None:
-            timings.note_transfer(seconds, self._lacking, tokens)
+            timings.transfer.learn(seconds, 1, self._lacking, tokens)
         self._policy.note_cached(self._rank, self._demand, was_evicted)
         self._demand = Demand()
 
@@ -161,5 +166,5 @@ class Lessons:
         timings = self._policy.timings
         timings.note_reply(tokens)
         if tokens >= _FEWEST_STEPS:
-            heaviest = (self._heaviest + group_of(self._rank)[0]) / 2
+            heaviest = (self._heaviest + summary_of(self._rank).heaviest) / 2
             timings.step.learn(seconds / tokens, 1, heaviest)

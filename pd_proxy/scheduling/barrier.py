@@ -14,7 +14,7 @@ Long contexts then gather in one group, where they slow no one, and short ones k
 from collections.abc import Sequence
 from typing import Any
 
-from proxy_core.scheduling.load import BY_TOKENS, EndpointLoad, Glance, R, RankLoad, glance_at
+from proxy_core.scheduling.load import BY_TOKENS, EndpointLoad, R, RankLoad, RankSummary, summary_of
 from proxy_core.scheduling.policy import Demand, Policy, Scorer
 
 # The streams that a request slows are on average half done.
@@ -22,11 +22,6 @@ _SHARE_OF_STREAMS = 0.5
 # For contexts that are all prompt. With 1 the slowest requests suffer, and with 8 the mean does.
 _WEIGHT_OF_OWN_RANK = 3
 _DECAY = 0.995
-
-
-def group_of(rank: RankLoad) -> tuple[float, float]:
-    """Return the tokens on the heaviest of the ranks that it steps with, and all their streams."""
-    return glance_at(rank)[2:4]
 
 
 class BarrierCost(Scorer):
@@ -40,15 +35,17 @@ class BarrierCost(Scorer):
         self._prompts = self._contexts = 1.0
 
     def costs(self, ranks: Sequence[RankLoad], demand: Demand) -> Sequence[float]:
-        return self.of_glances(list(map(glance_at, ranks)), demand.tokens)
+        return self.of_summaries(list(map(summary_of, ranks)), demand.tokens)
 
-    def of_glances(self, glances: Sequence[Glance[Any]], tokens: float) -> list[float]:
+    def of_summaries(self, summaries: Sequence[RankSummary[Any]], tokens: float) -> list[float]:
         weight = self.weight_of_own_rank * max(1.0, self._contexts / self._prompts)
         share, tokens = self.share_of_streams, float(tokens)
         return [
-            heaviest + weight * own + (rise * (1.0 + share * streams) if rise > 0.0 else 0.0)
-            for _, own, heaviest, streams, _ in glances
-            for rise in [own + tokens - heaviest]
+            one.heaviest
+            + weight * one.tokens
+            + (rise * (1.0 + share * one.streams) if rise > 0.0 else 0.0)
+            for one in summaries
+            for rise in [one.tokens + tokens - one.heaviest]
         ]
 
     def note_choice(self, rank: RankLoad, demand: Demand) -> None:
@@ -68,12 +65,10 @@ class Barrier(Policy):
         super().__init__((1, self.cost))
 
     def candidates(self, endpoints: Sequence[EndpointLoad[R]], demand: Demand) -> Sequence[R]:
-        """Only each endpoint's lightest rank can win, and we can score those without a visit."""
-        glances = [glance for one in endpoints if (glance := one.glance or one.look())]
-        least = min(costs := self.cost.of_glances(glances, demand.tokens))
-        if costs.count(least) == 1:
-            return [glances[costs.index(least)][0]]
-        equals = [glance[0] for glance, cost in zip(glances, costs, strict=True) if cost == least]
+        """Only an endpoint's lightest rank can win, and its summary is enough to score it."""
+        lightest = [it for one in endpoints if (it := one.lightest or one.find_lightest())]
+        least = min(costs := self.cost.of_summaries(lightest, demand.tokens))
+        equals = [one.rank for one, cost in zip(lightest, costs, strict=True) if cost == least]
         return [min(equals, key=self.tie_break)]
 
     def admit(self, endpoints: Sequence[EndpointLoad[Any]], waiting: Sequence[Demand]) -> int:
@@ -81,9 +76,8 @@ class Barrier(Policy):
 
         def regret(position: int) -> float:
             tokens = waiting[position].tokens
-            rank: RankLoad = self.pick(endpoints, waiting[position])
-            heaviest, streams = group_of(rank)
-            rise = max(0, rank.tokens + tokens - heaviest)
-            return rise * (1 + _SHARE_OF_STREAMS * streams) - tokens
+            best = summary_of(self.pick(endpoints, waiting[position]))
+            rise = max(0, best.tokens + tokens - best.heaviest)
+            return rise * (1 + _SHARE_OF_STREAMS * best.streams) - tokens
 
         return min(range(len(waiting)), key=regret)

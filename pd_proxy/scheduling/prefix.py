@@ -17,6 +17,8 @@ from proxy_core.scheduling.simple import ContextTokens
 # A token computed again also delays all who queue later, and pushes another out of a cache.
 _WEIGHT_OF_A_MISS = 24
 _WEIGHT_OF_PAST_WORK = 0.25
+# No metric says what a rank keeps in CPU memory or on disk, so what it once had counts a little.
+_SHARE_IN_A_LOWER_TIER = 0.05
 # How far below the mean a rank's past work can be, so that one that was away is not flooded.
 _MOST_CREDIT = 200_000
 # A rank is skipped while it has more prompts than twice the least busy rank's, plus this many, so
@@ -31,7 +33,12 @@ class CacheMisses(Scorer):
         self.index = PrefixIndex()
 
     def costs(self, ranks: Sequence[RankLoad], demand: Demand) -> Sequence[float]:
-        return [self.index.uncached_tokens(rank, demand) for rank in ranks]
+        costs = [self.index.uncached_tokens(rank, demand) for rank in ranks]
+        last, tokens = self.index.last_sent(demand)
+        if last in ranks:
+            at = ranks.index(last)
+            costs[at] = min(costs[at], demand.tokens - _SHARE_IN_A_LOWER_TIER * tokens)
+        return costs
 
     def note_choice(self, rank: RankLoad, demand: Demand) -> None:
         # This does not wait for the prefill, so that prompts which arrive together find each other.

@@ -13,8 +13,11 @@ _LARGEST_ERROR, _LARGEST_FIRST_ERROR = 0.7, 2.5
 _LOWEST = 1e-3
 # A cached token still has to be tokenized and attended to.
 WORK_OF_A_CACHED_TOKEN = 0.05
+# Until we know, a decoder is taken to compute a prompt this many times slower than a prefiller.
 _LOCAL_SLOWDOWN = 3
+# How far each prefill moves the estimate of a local prefill back towards that guess.
 _LEANING = 0.002
+# How far each reply moves the typical length.
 _REPLY_PACE = 0.005
 
 
@@ -51,15 +54,15 @@ class Estimate:
 
 
 class Timings:
-    """The estimates of one deployment. A comment lists each one's amounts, after a constant 1."""
+    """The estimates of one deployment."""
 
     def __init__(self) -> None:
-        # The tokens that are ahead on the prefiller, and the prompt's own, as its policy counts.
+        # a + b * the work that is ahead on the prefiller + c * the prompt's own work, in tokens
         self.prefill = Estimate(0.02, 3e-5, 3e-5)
-        # These two last until the first token: the tokens that the decoder lacks, and all tokens.
+        # Until the first token: a + b * the tokens that the decoder lacks + c * all the tokens
         self.transfer = Estimate(0.03, 3e-6, 2e-7)
         self.local_prefill = Estimate(0.03, 9e-5, 1.5e-6)
-        # The tokens on the group's heaviest rank.
+        # a + b * the tokens on the group's heaviest rank
         self.step = Estimate(0.01, 1e-7)
         self.reply_tokens = 300.0
         self.typical_work = 1000.0  # of one prompt on its prefiller
@@ -71,9 +74,6 @@ class Timings:
     def note_prefill(self, seconds: float, ahead: float, work: float) -> None:
         self.prefill.learn(seconds, 1, ahead, work)
         self.typical_work += _LEAST_PACE * (work - self.typical_work)
-
-    def note_transfer(self, seconds: float, lacking: float, prompt_tokens: int) -> None:
-        self.transfer.learn(seconds, 1, lacking, prompt_tokens)
         # A local prefill teaches us only if it is chosen. So we guess from the prefillers' speed
         # at first, and drift back to that guess later, or one bad spell would rule it out for good.
         per_token = self.prefill.coefficients[2]

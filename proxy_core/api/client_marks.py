@@ -19,8 +19,10 @@ _KEY_OF_A_TEXT = re.compile(rb'"(?:text|content)":\s*\Z')
 _CACHE_KEY = b'"cache_control":'
 _CACHE_VALUE = re.compile(rb"\s{0,8}(?:\{[^{}]{0,256}\}|null)")
 _COMMA_BEFORE, _COMMA_AFTER = re.compile(rb",\s*\Z"), re.compile(rb"\s{0,64},\s{0,64}")
-# To mark a message that is a string, a client wraps it in a block, but only while it is marked.
-_COMPACT_BLOCK, _SPACED_BLOCK = b'[{"type":"text","text":', b'[{"type": "text", "text": '
+# To mark a message that is a string, a client wraps it in a block, but only while it is marked. So
+# we take these out wherever they stand.
+_STARTS_OF_A_WRAPPER = (b'[{"type":"text","text":', b'[{"type": "text", "text": ')
+_END_OF_A_WRAPPER = b'"}]'
 
 _LOOK_BACK = 64
 # Taking out more of them would hold up other streams.
@@ -39,21 +41,27 @@ def without_billing_header(field: memoryview) -> list[memoryview]:
 
 def without_cache_marks(text: bytes) -> bytes:
     """Leave out each `cache_control`, which an agent moves to its latest message at every turn."""
-    view, pieces, kept_from, block = memoryview(text), [], 0, b""
+    view, pieces, kept_from = memoryview(text), [], 0
     for start in _places(view, _CACHE_KEY):
         if start < kept_from or not (value := _CACHE_VALUE.match(text, start + len(_CACHE_KEY))):
             continue
-        block, end = _SPACED_BLOCK if value[0].startswith(b" ") else _COMPACT_BLOCK, value.end()
+        end = value.end()
         if comma := _COMMA_BEFORE.search(text, max(kept_from, start - _LOOK_BACK), start):
             start = comma.start()
         elif comma := _COMMA_AFTER.match(text, end):
             end = comma.end()
         pieces.append(view[kept_from:start])
         kept_from = end
-    if not pieces:
-        return text
-    unmarked = stringzilla.Str(b"".join([*pieces, view[kept_from:]]))
-    return b"".join(unmarked.split(block, maxsplit=_MOST_BLOCKS))
+    if pieces:
+        text = b"".join([*pieces, view[kept_from:]])
+    for wrapper in _STARTS_OF_A_WRAPPER:
+        text = _replaced(text, wrapper, b"")
+    return _replaced(text, _END_OF_A_WRAPPER, b'"')
+
+
+def _replaced(text: bytes, old: bytes, new: bytes) -> bytes:
+    pieces = stringzilla.Str(text).split(old, maxsplit=_MOST_BLOCKS)
+    return new.join(pieces) if len(pieces) > 1 else text
 
 
 def _places(text: memoryview, needle: bytes) -> Iterator[int]:

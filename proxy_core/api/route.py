@@ -148,11 +148,12 @@ class Route:
 
     def may_hold_output(self, body: RequestBody) -> bool:
         """Say whether a parser may keep the stream silent while the engine generates tokens."""
+        return _FILLED_LIST.match(body.raw("tools")) is not None or self.hides_reasoning(body)
+
+    def hides_reasoning(self, body: RequestBody) -> bool:
         # vLLM 0.18 also hides the reasoning of a request that has asked for none.
-        return (
-            _FILLED_LIST.match(body.raw("tools")) is not None
-            or (body.raw("include_reasoning") != NULL and not is_true(body, "include_reasoning"))
-            or body.raw("reasoning_effort") == _NONE
+        return body.raw("reasoning_effort") == _NONE or (
+            body.raw("include_reasoning") != NULL and not is_true(body, "include_reasoning")
         )
 
     def stated_limit(self, body: RequestBody) -> tuple[str, int] | None:

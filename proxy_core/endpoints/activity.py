@@ -81,5 +81,5 @@ class Activity:
         waits_for_head = is_streamed and (is_vllm or "tokens" in self._counters)
         received_at = leg.head_at if waits_for_head else leg.opened_at
         # A tool parser can hold back all that follows a chat's opening, for minutes.
-        nothing_waited_at = self.answered_at if leg.has_opened else self._nothing_waited_at
+        nothing_waited_at = self.answered_at if leg.first_token_at else self._nothing_waited_at
         return Signs(received_at, stepped_at, nothing_waited_at)

@@ -13,7 +13,7 @@ from proxy_core.http.messages import Parts
 
 T = TypeVar("T")
 
-NULL, TRUE, FALSE = (msgspec.Raw(text) for text in (b"null", b"true", b"false"))
+NULL, FALSE = msgspec.Raw(b"null"), msgspec.Raw(b"false")
 RAW_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _TEXT = msgspec.json.Decoder(str)
 # An edit copies values up to this many bytes in all. Beyond that it copies only very short values.

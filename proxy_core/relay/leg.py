@@ -50,7 +50,8 @@ class Leg(ABC):
         self._heard = 0
         self.paused = False
         self.head_at = math.inf
-        self.has_opened = False  # with an event that vLLM sends only once it has a token
+        # When it opened with an event that vLLM sends only once it has a token, and no output.
+        self.first_token_at: float | None = None
         self.is_streaming = self.was_held_back = False
         self.end_check: EndCheck | None = None
         self._max_size = math.inf  # of a whole reply, or of one event
@@ -110,7 +111,7 @@ class Leg(ABC):
         pass
 
     def note_opening(self) -> None:
-        self.has_opened = True
+        self.first_token_at = self.first_token_at or time.monotonic()
 
     def note_streaming(self) -> None:
         self.is_streaming = True

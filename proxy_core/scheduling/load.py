@@ -8,7 +8,7 @@ at each rank.
 import math
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from proxy_core.scheduling.seats import Reading, Seats
 
@@ -139,28 +139,33 @@ class Reservation(Generic[R]):
         self.release()
 
 
-# A rank, its tokens, the tokens on the heaviest rank that it steps with, the streams on all of
-# those, and whether it is far from full. A decision may read a thousand of these, and Python is
-# quickest with a plain tuple and with sums that are all floats.
-Glance = tuple[R, float, float, float, bool]
+class RankSummary(NamedTuple, Generic[R]):
+    """A rank and those that it steps with. The figures are floats, which add up fastest."""
+
+    rank: R
+    tokens: float
+    heaviest: float  # the most tokens on one of those ranks
+    streams: float  # on all of them
+    has_room: bool  # it is not nearly full
 
 
-def glance_at(rank: R) -> Glance[R]:
+def summary_of(rank: R) -> RankSummary[R]:
     load, own = rank.endpoint_load, rank.tokens
     heaviest, streams = (own, rank.requests) if load.is_independent else load.group.totals
-    return rank, float(own), float(heaviest), float(streams), own < rank.ceiling
+    return RankSummary(rank, float(own), float(heaviest), float(streams), own < rank.ceiling)
 
 
 class EndpointLoad(Generic[R]):
     """The load on the ranks behind one address. Its `__dict__` holds only the cached sums."""
 
-    __slots__ = ("__dict__", "glance", "group", "is_independent", "ranks", "slots")
+    __slots__ = ("__dict__", "group", "is_independent", "lightest", "ranks", "slots")
 
     def __init__(self, slots: int = 0) -> None:
         self.slots = slots or math.inf  # how many of our requests each rank may have at once
         self.is_independent = False  # then each rank steps at its own pace, and `group` is moot
         self.ranks: Sequence[R] = ()
-        self.glance: Glance[R] | None = None  # what `look` returns, until something changes
+        # What `find_lightest` returns, until something changes. A decision may read a thousand.
+        self.lightest: RankSummary[R] | None = None
         self.group = GroupLoad()
         self.group.endpoints.append(self)
 
@@ -192,13 +197,13 @@ class EndpointLoad(Generic[R]):
         self.__dict__.clear()
         self.group.__dict__.clear()
         for peer in self.group.endpoints:
-            peer.glance = None
+            peer.lightest = None
 
-    def look(self) -> Glance[R] | None:
+    def find_lightest(self) -> RankSummary[R] | None:
         """Describe the lightest of its choices, if it has any."""
         if self.choices:
-            self.glance = glance_at(self.fewest_tokens)
-        return self.glance
+            self.lightest = summary_of(self.fewest_tokens)
+        return self.lightest
 
     @_cached
     def choices(self) -> list[R]:

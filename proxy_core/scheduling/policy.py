@@ -100,5 +100,7 @@ class Policy:
 
 def with_room(endpoints: Sequence[EndpointLoad[R]]) -> list[EndpointLoad[R]]:
     """Keep those with a free slot. The nearly full are kept only if there are no others."""
-    roomy = [one for one in endpoints if (glance := one.glance or one.look()) and glance[-1]]
+    roomy = [
+        one for one in endpoints if (it := one.lightest or one.find_lightest()) and it.has_room
+    ]
     return roomy or [one for one in endpoints if one.choices]

@@ -27,7 +27,7 @@ async def real(single):
 
 
 def long_story(hero):
-    """About 1,500 tokens, some of which are parts of a character."""
+    """About 1,000 tokens, some of which are parts of a character."""
     return " Naïve 天气 🙂 ".join(story(f"{hero} {number}") for number in range(3))
 
 
@@ -57,7 +57,8 @@ async def test_a_short_chat_is_left_to_the_decoder(real):
     assert b"the decoder has rendered the chat" in answer.body
 
 
-async def test_a_reply_that_cannot_fit_is_not_shortened(real):
-    body = question(CHAT, long_story("weaver"), 1500, model="smol")
-    assert (await real.single.post(body, CHAT)).status == 400
-    assert (await real.front_door.post(body, CHAT)).status == 400
+async def test_a_limit_beyond_the_context_is_still_refused(real):
+    body = question(CHAT, long_story("weaver"), 3000, model="smol")
+    for engine in (real.single, real.front_door):
+        answer = await engine.post(body, CHAT)
+        assert (answer.status, answer.json["error"]["param"]) == (400, "max_tokens")

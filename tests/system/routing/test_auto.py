@@ -90,3 +90,11 @@ async def test_it_does_not_count_on_more_cache_than_an_engine_has(rig, way):
     for name in "ababab":
         await ask(cluster.pd, words(5000, name), stream=False)
     assert cluster.decoded("prompt_tokens_computed") == 0
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_new_prompts_stay_with_prefillers_that_are_slower_than_we_guessed(rig, stream):
+    cluster = await start_cluster(rig, "nixl", *AUTO, compute_time=2e-4)
+    for name in "abcd":
+        await ask(cluster.pd, words(1500, name), stream=stream)
+    assert cluster.prefilled("requests") == 4

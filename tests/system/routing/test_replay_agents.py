@@ -88,6 +88,7 @@ def test_a_folder_with_a_file_for_each_conversation(replay, tmp_path, scope, hit
         row = conversation(turn(6400), hash_id_scope=scope)
         (tmp_path / name).write_text(json.dumps(row, indent=1))
     (tmp_path / "README.md").write_text("About these traces")
+    (tmp_path / "a.json.bak").write_text(json.dumps(row))
     (tmp_path / "._a.json").write_bytes(b"\0\5")
     result = replay(tmp_path, "--agents", 1)
     assert (result["conversations"], result["sessions"]["barrier"]["hit_rate"]) == (2, hit_rate)
@@ -105,17 +106,30 @@ def test_sub_agents_and_missing_think_times(tmp_path):
     ("rows", "flags", "complaint"),
     [
         ([conversation(turn(64))], (), "say with --agents how many"),
-        ([conversation(turn(64), {"in": 5})], ("--agents", 1), "line 1: request 2: out is missing"),
+        ([conversation(turn(64), {"in": 5})], ("--agents", 1), 'request 2: "out" is missing'),
         ([conversation(turn(64, think_time="long"))], ("--agents", 1), "think_time is 'long'"),
         ([{"requests": 7}], ("--agents", 1), "requests is 7"),
         ([conversation()], ("--agents", 1), "has no requests"),
         ([conversation(turn(64))], ("--agents", 1, "--rate", 1), "--rate has no use"),
+        ([conversation(turn(64))], ("--decode-policy", "barrier"), "--decode-policy has no use"),
+        ([{"about": "these traces"}], (), 'neither "input_length"'),
+        ([{"version": 1, "input_length": 1}], ("--time-unit", "s"), "is in milliseconds"),
         ([{"version": 2, "input_length": 1}], (), "needs a later release"),
     ],
 )
 def test_a_mistake_is_named(replay, rows, flags, complaint):
     replay(rows, *flags, status=1)
     assert complaint in replay.complaints
+
+
+def test_users_who_share_a_system_prompt_have_a_conversation_each(replay):
+    rows = [
+        {"timestamp": 9000 * turn + 100 * user, "duration_ms": 2000, "block_size": 256}
+        | {"input_length": 3000 + 40 * turn + user, "output_length": 9, "hash_ids": list(range(11))}
+        for turn in range(2)
+        for user in range(6)
+    ]
+    assert replay(rows, "--agents", 6)["conversations"] == 6
 
 
 def test_timestamps_in_seconds(replay):
@@ -129,8 +143,8 @@ def test_timestamps_in_seconds(replay):
 def test_the_search_finds_the_smallest_size_that_meets_the_targets(replay):
     draw = random.Random(0)
     rows = [{"input_length": draw.randint(1, 20_000), "output_length": 50} for _ in range(300)]
-    flags = ("--rate", 20, "--ranks", 2, "--decode-policy", "barrier")
-    targets = ("--target-first-token", 0.4, "--target-tpot-ms", 7)
+    flags = ("--rate", 20, "--ranks", 2)
+    targets = ("--target-first-token", 0.4, "--target-tpot-ms", 7, "--decode-policy", "barrier")
     fewest = replay(rows, *flags, *targets, "--prefillers", 1, "--groups", 1)["sizing"]["fewest"]
 
     def meets(prefillers, groups):

@@ -61,11 +61,12 @@ async def test_not_where_the_decoder_may_need_the_text(rig):
         assert not await is_tokenized_once(cluster, **fields), fields
 
 
-async def test_a_reply_that_cannot_fit_is_still_refused(rig):
+@pytest.mark.parametrize("limit", [200, " 200"])
+async def test_a_reply_that_cannot_fit_is_still_refused(rig, limit):
     prefiller, decoder = [await rig.sim(role, max_model_len=500) for role in ("prefill", "decode")]
     pd = await rig.pd("--prefill", prefiller.spec, "--decode", decoder.spec, *FROM_100)
     await pd.until_serving()
-    answer = await pd.post(body := question(CHAT, TEXT, limit=200), CHAT)
+    answer = await pd.post(body := question(CHAT, TEXT, limit), CHAT)
     assert (answer.status, answer.body) == (400, (await decoder.client.post(body, CHAT)).body)
 
 

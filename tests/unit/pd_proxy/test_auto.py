@@ -20,7 +20,7 @@ def turn(*more, prefiller=0.3, may=True):
 def place(policy, nodes, demand, seconds=None):
     with send(policy, nodes, demand) as reservation:
         is_local = policy.prefills_locally(reservation.rank, demand)
-        policy.follow(reservation.rank, demand, is_local).note_output(seconds)
+        policy.observe(reservation.rank, demand, is_local).note_output(seconds)
     return reservation.rank.name, is_local
 
 

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pd_proxy.scheduling.barrier import Barrier, BarrierCost
+from pd_proxy.scheduling.hashing import block_hashes
 from pd_proxy.scheduling.line import MOST_PASSES, Waiter, next_admitted
 from pd_proxy.scheduling.policies import POLICIES, new_policy
 from pd_proxy.scheduling.prefix import CacheMisses, Prefix
-from pd_proxy.scheduling.prefixes import block_hashes
 from pd_proxy.scheduling.timings import Timings
 from proxy_core.scheduling.load import EndpointLoad, RankLoad, Reservation
 from proxy_core.scheduling.policy import Demand, Policy, with_room
@@ -195,3 +195,12 @@ def test_a_new_prefiller_gets_only_its_share():
     nodes.append(node("new", []))
     places = Counter(send(policy, nodes, 500).rank.name for _ in range(64))
     assert 12 <= places["new0"] <= 20
+
+
+def test_an_evicted_prompt_goes_back_to_its_rank_unless_that_is_busy():
+    policy, nodes = Prefix(), [node(name, []) for name in "ab"]
+    nodes[0].ranks[0].note_kv(0, None)
+    send(policy, nodes, text("x")).release()
+    assert policy.pick(nodes, text("x")).name == "a0"
+    Reservation(nodes[0].ranks[0], 2000)
+    assert policy.pick(nodes, text("x")).name == "b0"

@@ -3,8 +3,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pd_proxy.scheduling.hashing import block_hashes
 from pd_proxy.scheduling.prefix_cache import PrefixCache, PrefixIndex
-from pd_proxy.scheduling.prefixes import block_hashes
 from proxy_core.scheduling.policy import Demand
 from tests.unit.pd_proxy.test_policies import node, text
 
@@ -15,11 +15,18 @@ def demand_of(data):
 
 
 @given(st.integers(0, 100_000), st.integers(0, 3000))
-def test_the_shared_prefix_is_never_overstated(shared, rest):
+def test_the_shared_prefix_is_off_by_less_than_a_block(shared, rest):
     common, cache = bytes(range(256)) * 400, PrefixCache()
-    cache.add(demand_of(common[:shared] + b"\xfea" * rest), 10**6, 10)
+    cache.add(demand_of(common[:shared] + b"\xfea" * rest), 10**6, 100)
     found = cache.cached_tokens(demand_of(common[:shared] + b"\xffb" * rest))
-    assert shared - max(64, shared / 8) <= found <= shared
+    assert abs(found - shared) < max(64, min(shared / 8, 2048))
+
+
+@given(st.integers(64, 100_000), st.integers(0, 5000))
+def test_what_a_turn_adds_is_known_exactly(before, added):
+    cache = PrefixCache()
+    cache.add(demand_of(bytes(before)), 10**6, 100)
+    assert round(cache.cached_tokens(demand_of(bytes(before + added)))) == before
 
 
 @given(st.lists(st.text("ab", min_size=1, max_size=8), max_size=30), st.integers(0, 20))
@@ -38,7 +45,9 @@ def test_many_short_prompts_take_bounded_memory():
     cache = PrefixCache()
     for number in range(500):
         cache.add(demand_of(b"%64d" % number), 10**9, 100)
-    assert len(cache) == 100
+    assert cache.entries == 100
+    cache.add(demand_of(bytes(2**20))._replace(tokens=1), 10**9, 100)
+    assert cache.tokens < 95 * 64
 
 
 def test_a_rank_holds_as_much_as_its_metrics_say():

@@ -9,7 +9,7 @@ from proxy_core.api.prompt import Prompt
 from proxy_core.scheduling.policy import Demand
 
 # Blocks grow with the offset, so that a long prompt takes few hashes and a short one is still seen
-# finely. Text past the last whole block is never taken to be cached.
+# finely.
 BLOCK_ENDS = (
     *range(64, 2**10, 64),
     *range(2**10, 2**12, 128),
