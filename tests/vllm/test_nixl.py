@@ -74,10 +74,7 @@ async def test_auto_keeps_a_conversation_on_its_rank(real):
         assert [reply] == (await real.single.post(body, CHAT)).texts
         messages.append({"role": "assistant", "content": reply})
     assert sorted(now - then for now, then in zip(await served(), before, strict=True)) == [0, 4]
-    assert (
-        b'lockstep_kv_usage_ratio{deployment="",role="decode"}'
-        in (await real.auto.get("/metrics")).body
-    )
+    assert b'lockstep_kv_usage_ratio{role="decode"}' in (await real.auto.get("/metrics")).body
 
 
 async def test_short_and_cached_prompts_skip_the_prefiller(real):
