@@ -2,7 +2,7 @@
 
 1. A failure that no other try could mend ends the request.
 2. Some failures are not counted as attempts. One is a try that reached no engine, if there is an
-   untried endpoint or the role has none up. So are the first few stale connections and leases.
+   untried endpoint or its own has gone. So are the first few stale connections and leases.
 3. A stream that sent its client something is resumed, up to --max-resumes times. Its count of
    attempts then starts again.
 4. Otherwise a request gets --max-attempts tries.
@@ -36,6 +36,7 @@ class Others(Enum):
 
     UNTRIED = auto()
     ALL_TRIED = auto()
+    ALL_TRIED_AND_IT_HAS_GONE = auto()  # so the next try cannot fail in the same way
     NONE_UP = auto()
 
 
@@ -88,7 +89,8 @@ class Attempts:
             return Verdict.RETRY_ON_BUDGET if cause is Cause.FAILED else Verdict.RETRY
         if cause is Cause.UNSENT and others is Others.UNTRIED:
             return Verdict.RETRY
-        if cause is Cause.UNSENT and others is Others.NONE_UP and self.outages < _OUTAGES_FORGIVEN:
+        has_gone = others in (Others.NONE_UP, Others.ALL_TRIED_AND_IT_HAS_GONE)
+        if cause is Cause.UNSENT and has_gone and self.outages < _OUTAGES_FORGIVEN:
             self.outages += 1
             return Verdict.RETRY
         if cause in (Cause.STALE, Cause.STALLED) and self.stale < _STALE_TRIES_FORGIVEN:

@@ -246,6 +246,8 @@ class Retries:
             await asyncio.gather(*map(self._deployment.prober.is_gone, pool.eligible(need.model)))
         if pool.why_empty(need.model):
             return Others.NONE_UP
+        if not endpoint.lifecycle.can_serve and not is_declined:
+            return Others.ALL_TRIED_AND_IT_HAS_GONE
         # One rank has declined, and another behind the same address may not.
         has_ranks = len(endpoint.ranks) > 1 or (endpoint.is_node and not endpoint.heartbeat)
         return Others.UNTRIED if is_declined and has_ranks else Others.ALL_TRIED

@@ -212,8 +212,23 @@ async def test_a_queued_request_is_not_prefilled_for_a_decoder_that_has_gone(
     assert await settled(lambda: len(prefillers[0].requests)) == 1
 
 
+async def test_a_decoder_that_goes_during_the_prefill_uses_up_no_attempt(
+    start, prefillers, decoders
+):
+    pd = await start("--max-attempts", 2)
+    decoders[0].answer = prefillers[1].answer = None
+    posting = pd.posting()
+    (await decoders[0].next_request()).cut()
+    second_prefill = await prefillers[1].next_request()
+    decoders[1].health = 503
+    await pd.until_status(lambda status: "down" in [one["state"] for one in status["members"]])
+    decoders[0].answer = decoded
+    handle_for(second_prefill)
+    assert (await posting).texts == ["decoded"]
+
+
 def test_every_run_of_failures_ends():
-    no_one_new = (Others.ALL_TRIED, Others.NONE_UP)
+    no_one_new = set(Others) - {Others.UNTRIED}
     for case in itertools.product(Cause, (429, 503), (False, True), no_one_new):
         attempts = Attempts(RetryLimits(attempts=3, resumes=5, budget=0.2))
         assert [attempts.judge(*case) for _ in range(6)][-1] is Verdict.GIVE_UP
