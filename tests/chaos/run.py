@@ -24,6 +24,9 @@ from tests.support.rig import nothing_is_held
 from tests.support.waiting import until
 
 _CLIENTS = 24
+# A proxy needs about 10,000 requests to fill its bounded buffers and caches, and to reach its usual
+# amount of uncollected garbage. In a run this long, only growth after that shows a leak.
+_LONG_RUN = 20_000
 # The longest gap between two faults of a role, in seconds. The front door's gap is long because
 # no request makes progress while it is frozen.
 _CALM = {PREFILL: 3, DECODE: 1, FRONT_DOOR: 60, SECOND: 15, faults.CONFIG: 8, faults.BOTH_ROLES: 90}
@@ -50,6 +53,7 @@ class Result:
     tracebacks: int
     still_holding: list  # the proxies that still count work as open
     warm: Usage
+    settled: Usage  # after the first quarter of a long run, or else the same as `warm`
     end: Usage
 
     @property
@@ -140,16 +144,24 @@ async def _run(fleet, seed, requests, only, report):
 
     await under_load(lambda: load.sent >= min(requests // 5, 1000))
     warm = None if only else await _usage_at_rest(fleet)
-    async with asyncio.TaskGroup() as group:
-        tormenting = group.create_task(torment.run(deck, requests, seed, is_brief=bool(only)))
-        await under_load(lambda: tormenting.done() and load.sent >= requests)
+
+    async def under_faults(until_sent):
+        async with asyncio.TaskGroup() as group:
+            tormenting = group.create_task(torment.run(deck, until_sent, seed, is_brief=bool(only)))
+            await under_load(lambda: tormenting.done() and load.sent >= until_sent)
+
+    settled = warm
+    if warm and requests >= _LONG_RUN:
+        await under_faults(requests // 4)
+        settled = await _usage_at_rest(fleet)
+    await under_faults(requests)
     holding = await _still_holding(fleet)
     end = None if only else await _usage_at_rest(fleet)
     kv, recovery = await _kv_at_rest(fleet)
     tracebacks = fleet.logs().count("Traceback")
     counts = recovery, (await fleet.client.status())["local_prefills"], kv
     return Result(
-        load, torment.inflicted, torment.overlaps, *counts, tracebacks, holding, warm, end
+        load, torment.inflicted, torment.overlaps, *counts, tracebacks, holding, warm, settled, end
     )
 
 
