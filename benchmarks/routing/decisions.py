@@ -30,7 +30,7 @@ from registry.address import Address
 _RANKS, _PREFILLERS = 1024, 32
 _SHAPES = (8, 1)  # ranks behind each address
 _CONVERSATIONS, _OPEN_REQUESTS, _DECISIONS = 3000, 2048, 3000
-_SYSTEM_BYTES, _TURN_BYTES, _TURNS = 20_000, 3400, range(80, 101)
+_SYSTEM_BYTES, _TURN_BYTES, _TURNS = 20_000, 3930, range(80, 101)
 # Streams' tokens are added to their ranks' loads four times a second. At 500 requests a second,
 # that is once in this many decisions.
 _DECISIONS_IN_A_TICK = 125
