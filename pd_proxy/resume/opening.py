@@ -56,6 +56,12 @@ def owed_text(plan: Plan, first: Note | None, text: str | None, is_at_once: bool
     return plan.owed + (_lost_space(text, first.text) if text and is_unbroken else "")
 
 
+def without_unshown_call(text: str) -> str:
+    """For a leg that reached its token limit and showed nothing, as it does in a call's start."""
+    start = marks.START_OF_CALLS.search(text)
+    return text[: start.end()] if start and not marks.END_OF_CALLS.search(text) else text
+
+
 def _starts_with(text: str, first: Note) -> bool:
     if first.kind not in _NAMES:
         return False

@@ -165,22 +165,23 @@ async def _in_text(
     last, output = notes[-1], ids_of(notes)
     droppable = len(last.ids or ()) + _MOST_IDS_IN_A_CHARACTER * lag
     tail = (checkpoint.prompt[-CONTEXT:] + output)[-(droppable + CONTEXT) :]
-    text = await tokenizer.text(tail)
-    # vLLM shows nothing of a token that ends inside a character.
-    released = text.rstrip(BROKEN_CHARACTER)
-    released = released[: len(released) - lag]
+    decoded = await _decoded(tail, tokenizer)
+    released = decoded[: len(decoded) - lag]
     ends = _ends_of_shown(released, notes, has_parsers)
     if len(ends) > 1:
         # The last event has shown something, so the client's text goes beyond the earlier ids'.
-        earlier = await tokenizer.text(tail[: len(tail) - len(last.ids or ())])
+        earlier = await _decoded(tail[: len(tail) - len(last.ids or ())], tokenizer)
         ends = [end for end in ends if end > len(earlier) - lag] if last.ids else ends[:1]
+    if len(ends) > 1:
+        # Ids that showed nothing may have hidden a mark, so we look past them only now.
+        ends = _ends_after(released, ends, [one for one in notes if one.kind is not Kind.NOTHING])
     if len(ends) != 1:
         raise CannotResume("its text does not match its token ids")
     [shown_to] = ends
 
     # Keep as many ids as we can. A stop string that spans the cut then starts in text that we owe.
     for dropped in range(min(droppable, len(output)) + 1):
-        text = await tokenizer.text(tail[: len(tail) - dropped]) if dropped else text
+        text = await tokenizer.text(tail[: len(tail) - dropped])
         if len(text) < shown_to:
             break
         owed = text[shown_to:]
@@ -188,6 +189,14 @@ async def _in_text(
             is_held = has_parsers and (shown_to < len(released) or _never_ends_in_space(notes))
             return Plan(_without_last_ids(notes, dropped), last.kind, owed, is_held)
     raise CannotResume("the client has only a part of a token's text")
+
+
+async def _decoded(ids: list[int], tokenizer: Detokenizer) -> str:
+    """vLLM holds back all of a token that ends inside a character, even a space before that."""
+    for count in range(len(ids), 0, -1):
+        if not (text := await tokenizer.text(ids[:count])).endswith(BROKEN_CHARACTER):
+            return text
+    return ""
 
 
 def _ends_of_shown(released: str, notes: list[Note], has_parsers: bool) -> list[int]:
@@ -201,9 +210,12 @@ def _ends_of_shown(released: str, notes: list[Note], has_parsers: bool) -> list[
         if not held or (has_parsers and (held.isspace() or marks.may_start_mark(held))):
             ends.append(end)
         limit = end - 1
-    if len(ends) < 2:
-        return ends
-    latest = [*itertools.takewhile(lambda note: note.kind is last.kind, notes[:-CONTEXT:-1])]
+    return _ends_after(released, ends, notes) if len(ends) > 1 else ends
+
+
+def _ends_after(released: str, ends: list[int], notes: list[Note]) -> list[int]:
+    """Keep the ends that have the text of the last few notes before them."""
+    latest = [*itertools.takewhile(lambda note: note.kind is notes[-1].kind, notes[:-CONTEXT:-1])]
     shown = "".join(note.text for note in reversed(latest))
     return [end for end in ends if released[:end].endswith(shown)]
 

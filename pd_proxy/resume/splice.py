@@ -5,7 +5,7 @@ import msgspec
 from pd_proxy.resume.allow_list import stop_strings
 from pd_proxy.resume.continuation import counts, last_events
 from pd_proxy.resume.derender import Derenderer
-from pd_proxy.resume.opening import StopMatch, owed_text, spanning_stop
+from pd_proxy.resume.opening import StopMatch, owed_text, spanning_stop, without_unshown_call
 from pd_proxy.resume.plan import BROKEN_CHARACTER, CONTEXT, CannotResume, Plan
 from pd_proxy.resume.reasoning import ReasoningCount
 from pd_proxy.resume.tokenizer import NoText, Tokenizer
@@ -120,6 +120,8 @@ class Splice:
             except NoText:
                 if max(map(len, stops), default=0) > 1:
                     raise CannotResume("no prefiller answered on /detokenize") from None
+        if text and not first and choices[-1].get("finish_reason") == "length":
+            text = without_unshown_call(text)
         owed = plan.owed
         # The text of a stop string or a stop token is missing for a good reason.
         if self._route.has_parsers and (first or choices[-1].get("stop_reason") is None):

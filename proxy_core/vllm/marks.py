@@ -13,6 +13,7 @@ _MARK_OR_ITS_START = re.compile(r"<[^<>\s]*(?:>|\Z)|\[/?[A-Z_]*(?:\]|\Z)|◁")
 END_OF_REASONING = re.compile(
     r"</[^<>\s]*(?:think|reason|thought)[^<>\s]*>|\[/THINK\]|◁/think▷|<channel\|>"
 )
+START_OF_CALLS = re.compile(r"<[^<>\s/]*(?:tool|function)[^<>\s]*>|\[TOOL_CALLS\]")
 # After one of these, a parser is back in the state in which it began its content.
 END_OF_CALLS = re.compile(r"</[^<>\s]*(?:tool|function)_calls?>")
 # The prompt of gpt-oss ends so. Its parser ignores the prompt, and so cannot pick up a reply.

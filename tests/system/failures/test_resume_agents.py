@@ -1,5 +1,6 @@
 """Streams with reasoning, tool calls and stop strings, cut at event after event."""
 
+import itertools
 import os
 import random
 
@@ -73,6 +74,15 @@ async def test_held_calls_survive_any_cuts_on_any_engine(rig, parser):
 async def test_calls_survive_any_cuts_where_engines_derender(rig, parser, version, way):
     cluster = await start(rig, way=way, parser=parser, version=version, scale_out=True)
     assert errors(await cut_everywhere(cluster, two_calls(parser, **THINKS), times=2)) == []
+
+
+async def test_a_reply_may_reach_its_limit_before_a_calls_name(rig):
+    cluster = await start(rig, parser="trimming", scale_out=True)
+    config = cluster.decoders[0].config
+    body, _ = find_chat(config, lambda right: right.content.strip() and right.calls, **TOOLS)
+    limited = (body | {"max_tokens": limit} for limit in itertools.count(1))
+    *_, last = itertools.takewhile(lambda one: not right_reply(CHAT, one, config).calls, limited)
+    assert errors(await cut_everywhere(cluster, last)) == []
 
 
 async def test_without_either_only_a_cut_inside_a_call_is_an_error(rig):

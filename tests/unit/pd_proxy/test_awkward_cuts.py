@@ -5,7 +5,7 @@ import json
 import pytest
 
 from pd_proxy.resume.call_hold import CallHold
-from pd_proxy.resume.opening import owed_text
+from pd_proxy.resume.opening import owed_text, without_unshown_call
 from pd_proxy.resume.plan import CannotResume, Plan, plan_resume
 from pd_proxy.resume.reasoning import ReasoningCount
 from pd_proxy.resume.tokenizer import NoTokenizer
@@ -21,6 +21,12 @@ TOOLS = {"tools": [{"type": "function", "function": {"name": "f"}}]}
 class Joiner:
     async def text(self, ids):
         return "".join(ids)
+
+
+class ByteJoiner:
+    async def text(self, ids):
+        pieces = (one if isinstance(one, bytes) else one.encode() for one in ids)
+        return b"".join(pieces).decode(errors="replace")
 
 
 class NoRoute:
@@ -63,10 +69,37 @@ async def test_a_bracket_that_can_be_no_mark_is_owed_like_any_text():
     assert (await plan(notes, {"stop": ["END"]})).owed == "[i"
 
 
+async def test_a_space_before_half_a_character_is_held_back_with_it():
+    made = await plan(content(("ab", "abcd", b" \xe6")), {"stop": ["END"]}, ByteJoiner())
+    assert (ids_of(made.notes), made.owed) == (["abcd"], "cd")
+
+
+async def test_an_event_that_completes_a_character_has_shown_something_new():
+    notes = [*content(("a <b>", "a <b> cd")), Note(Kind.NOTHING, "", [b"\xc3"])]
+    notes += content((" ", b"\xa9"))
+    assert (await plan(notes, {"stop": ["STOP"]}, ByteJoiner())).owed == "cdé"
+
+
+async def test_a_space_is_placed_by_the_text_before_ids_that_showed_nothing():
+    # An earlier resume sent the first space, so the client was ahead of what the engine released.
+    notes = [*content(("a, ", "a,", " ")), Note(Kind.NOTHING, "", [" "]), *content((" ", "bc"))]
+    assert (await plan(notes, {"stop": ["END"]})).owed == "bc"
+
+
 def test_prose_does_not_become_a_call_because_a_new_parser_starts_at_it():
     cut_in_text = Plan(content(("Write:\n", "Write:\n")), Kind.CONTENT)
     with pytest.raises(CannotResume, match="did not pick up"):
         owed_text(cut_in_text, Note(Kind.CALL_NAME, "", []), "[delete()]", is_at_once=False)
+
+
+@pytest.mark.parametrize(
+    "swallowed", ["</think>Yes", '<tool_call>{"name": "f"}</tool_call>', "Yes <tool_call>"]
+)
+def test_a_token_limit_excuses_only_the_start_of_a_call(swallowed):
+    cut_in_text = Plan(content(("Sure.", "Sure.")), Kind.CONTENT)
+    assert owed_text(cut_in_text, None, without_unshown_call('\n<tool_call>{"na'), False) == ""
+    with pytest.raises(CannotResume, match="did not pick up"):
+        owed_text(cut_in_text, None, without_unshown_call(swallowed), False)
 
 
 async def test_reasoning_that_quotes_a_mark_is_counted_to_its_real_end():
