@@ -73,8 +73,9 @@ class Deployment:
     @property
     def reads_prefixes(self) -> bool:
         """Whether anything needs a prompt's hashes."""
-        policies = self.prefillers.pool.policy, self.decoders.pool.policy
-        return bool(self.local_prefill_rule) or any(one.reads_prefixes for one in policies)
+        if self.local_prefill_rule or self.decoders.pool.policy.reads_prefixes:
+            return True
+        return self.connector.has_prefill_stage and self.prefillers.pool.policy.reads_prefixes
 
     def take_effect(self, before: "Deployment | None") -> list[Endpoint]:
         """Give the state these settings. Return the members that the connector cannot use."""

@@ -3,6 +3,8 @@
 The client must get the same reply either way, so any doubt leaves the decoder to tokenize.
 """
 
+from collections.abc import Iterable
+
 import msgspec
 
 from pd_proxy.resume.allow_list import CONTINUABLE_FIELDS, is_default
@@ -27,6 +29,13 @@ _LARGEST_BODY, _MOST_GROWTH = 2**23, 8
 _IN_A_LIST_OF_IDS = b"0123456789, "
 
 
+def takes_ids(prompt: Prompt, decoders: Iterable[Endpoint]) -> bool:
+    """Say whether token ids can stand in for the prompt. An old engine ignores a chat's."""
+    versions = {build.version for one in decoders for build in one.builds}
+    is_too_old = any(is_older_than(version, CHAT_TAKES_IDS_SINCE) for version in versions)
+    return not ((prompt.route.has_parsers and is_too_old) or prompt.has_media)
+
+
 def is_worth_asking(
     settings: Settings, prompt: Prompt, tokens: int, prefiller: Endpoint, decoder: Endpoint
 ) -> bool:
@@ -40,11 +49,8 @@ def is_worth_asking(
         return False
     if not all(are_alike(one, other) for one in prefiller.builds for other in decoder.builds):
         return False
-    versions = (build.version for build in decoder.builds)
-    if route.has_parsers and any(is_older_than(one, CHAT_TAKES_IDS_SINCE) for one in versions):
-        return False
     others = body.fields.keys() - _HARMLESS_FIELDS
-    return all(is_default(name, body) for name in others) and not prompt.has_media
+    return all(is_default(name, body) for name in others) and takes_ids(prompt, [decoder])
 
 
 def with_ids(

@@ -13,6 +13,7 @@ from typing import Self
 from pd_proxy.deployment import Deployment
 from pd_proxy.request.client_stream import ClientStream
 from pd_proxy.request.one_leg import tokenizer_of
+from pd_proxy.request.prompt_ids import takes_ids
 from pd_proxy.request.retries import Retries
 from pd_proxy.resume.allow_list import stop_strings
 from pd_proxy.resume.plan import CannotResume
@@ -23,8 +24,6 @@ from proxy_core.endpoints.endpoint import Rank
 from proxy_core.exchange.exchange import Exchange
 from proxy_core.http.body import RequestBody
 from proxy_core.scheduling.load import Reservation
-from proxy_core.vllm.probes import is_older_than
-from proxy_core.vllm.requests import CHAT_TAKES_IDS_SINCE
 from proxy_core.vllm.token_ids import Kind, ids_of
 
 # After its first suspension a stream runs for this long, and twice as long after each further one.
@@ -149,11 +148,7 @@ class Suspension:
         if not route.has_parsers:
             return True
         decoders = self._state.decoders.pool.serving(self.model)
-        versions = {
-            build.version for one in (self.rank.endpoint, *decoders) for build in one.builds
-        }
-        is_too_old = any(is_older_than(version, CHAT_TAKES_IDS_SINCE) for version in versions)
-        return not (is_too_old or Prompt(route, body).has_media)
+        return takes_ids(Prompt(route, body), (self.rank.endpoint, *decoders))
 
     async def _prepare(self, resumption: Resumption) -> Rewind | None:
         try:

@@ -11,13 +11,13 @@ So a conversation stays on its rank while that slows no one much, and moves when
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from pd_proxy.scheduling.barrier import Barrier, BarrierCost
 from pd_proxy.scheduling.prefix_cache import PrefixIndex
 from pd_proxy.scheduling.timings import Timings
-from proxy_core.scheduling.load import BY_TOKENS, EndpointLoad, R, RankLoad, Reservation, summary_of
+from proxy_core.scheduling.load import BY_TOKENS, EndpointLoad, R, RankLoad, summary_of
 from proxy_core.scheduling.policy import Demand, Policy, Scorer, with_room
 
 # A second of waiting for the first token costs this many times a second of slower steps, since KV
@@ -52,20 +52,22 @@ def prefiller_seconds(
     return timings.prefill.seconds(1, ahead / len(ranks), demand.tokens)
 
 
-class BarrierSeconds(BarrierCost):
+class BarrierSeconds(Scorer):
     """`barrier`'s tokens, as the time that they add to the steps of a typical reply."""
 
-    # `barrier` shuns a busy rank by more than it costs, which is free if all ranks are alike. Here
-    # that would give up a cache, so each term counts as it is.
-    share_of_streams = weight_of_own_rank = 1.0
-
-    def __init__(self, timings: Timings) -> None:
-        super().__init__()
-        self._timings = timings
+    def __init__(self, cost: BarrierCost, timings: Timings) -> None:
+        self._cost, self._timings = cost, timings
 
     def costs(self, ranks: Sequence[RankLoad], demand: Demand) -> Sequence[float]:
         per_token = self._timings.step.seconds(0, self._timings.reply_tokens)
-        return [per_token * tokens for tokens in super().costs(ranks, demand)]
+        # `barrier` shuns a busy rank by more than it costs, which is free if all ranks are alike.
+        # Here that would give up a cache, so each term counts as it is.
+        summaries = list(map(summary_of, ranks))
+        costs = self._cost.of_summaries(summaries, demand.tokens, share=1, weight_of_own_rank=1)
+        return [per_token * tokens for tokens in costs]
+
+    def note_choice(self, rank: RankLoad, demand: Demand) -> None:
+        self._cost.note_choice(rank, demand)
 
 
 class KvCost(Scorer):
@@ -99,7 +101,7 @@ class Auto(Policy):
         self.timings = timings
         self._barrier, self._kv = Barrier(), KvCost(timings)
         self._usable_share = _MOST_USABLE
-        super().__init__((1, BarrierSeconds(timings)), (1, self._kv))
+        super().__init__((1, BarrierSeconds(self._barrier.cost, timings)), (1, self._kv))
 
     def candidates(self, endpoints: Sequence[EndpointLoad[R]], demand: Demand) -> Sequence[R]:
         stride = math.ceil(len(endpoints) / _MOST_COMPARED)
@@ -108,13 +110,6 @@ class Auto(Policy):
 
     def admit(self, endpoints: Sequence[EndpointLoad[Any]], waiting: Sequence[Demand]) -> int:
         return self._barrier.admit(endpoints, waiting)
-
-    def reserve(
-        self, rank: R, demand: Demand, on_release: Callable[[], None] | None = None
-    ) -> Reservation[R]:
-        reservation = super().reserve(rank, demand, on_release)
-        self._barrier.cost.note_choice(rank, demand)
-        return reservation
 
     def prefills_locally(self, rank: RankLoad, demand: Demand) -> bool:
         """Ask this once the request has been reserved on the rank."""

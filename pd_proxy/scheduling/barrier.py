@@ -27,9 +27,6 @@ _DECAY = 0.995
 class BarrierCost(Scorer):
     """The sum of the three costs above."""
 
-    share_of_streams: float = _SHARE_OF_STREAMS
-    weight_of_own_rank: float = _WEIGHT_OF_OWN_RANK
-
     def __init__(self) -> None:
         # Sums over recent requests: of their prompts, and of the mean context that each joined.
         self._prompts = self._contexts = 1.0
@@ -37,9 +34,15 @@ class BarrierCost(Scorer):
     def costs(self, ranks: Sequence[RankLoad], demand: Demand) -> Sequence[float]:
         return self.of_summaries(list(map(summary_of, ranks)), demand.tokens)
 
-    def of_summaries(self, summaries: Sequence[RankSummary[Any]], tokens: float) -> list[float]:
-        weight = self.weight_of_own_rank * max(1.0, self._contexts / self._prompts)
-        share, tokens = self.share_of_streams, float(tokens)
+    def of_summaries(
+        self,
+        summaries: Sequence[RankSummary[Any]],
+        tokens: float,
+        share: float = _SHARE_OF_STREAMS,
+        weight_of_own_rank: float = _WEIGHT_OF_OWN_RANK,
+    ) -> list[float]:
+        weight = weight_of_own_rank * max(1.0, self._contexts / self._prompts)
+        tokens = float(tokens)
         return [
             one.heaviest
             + weight * one.tokens

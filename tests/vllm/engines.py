@@ -54,6 +54,15 @@ class RealCluster:
             for source in ("external_kv_transfer", "local_compute")
         ]
 
+    async def check_hand_off(self, body, path):
+        """The reply must equal a single engine's, and its decoder must compute none of the KV."""
+        expected = await self.single.post(body, path)
+        pulled, computed = await self.prompt_tokens()
+        answer = await self.front_door.post(body, path)
+        assert answer.texts == expected.texts
+        assert prompt_length(answer) == prompt_length(expected)
+        assert await self.prompt_tokens() == [pulled + prompt_length(expected), computed]
+
 
 def vllm_command():
     if not (vllm := shutil.which(os.environ.get("VLLM") or "vllm")):

@@ -16,7 +16,6 @@ from tests.vllm.engines import (
     join,
     metric,
     nixl,
-    prompt_length,
     start_engine,
     story,
 )
@@ -54,12 +53,7 @@ async def real(single):
 @pytest.mark.parametrize(("path", "stream"), list(itertools.product(ROUTES, (False, True))))
 async def test_output_equals_a_single_engines_and_kv_moves(real, path, stream):
     body = question(path, story(f"{stream} {path}"), 24, stream, "smol")
-    expected = await real.single.post(body, path)
-    pulled, computed = await real.prompt_tokens()
-    answer = await real.front_door.post(body, path)
-    assert answer.texts == expected.texts
-    assert prompt_length(answer) == prompt_length(expected)
-    assert await real.prompt_tokens() == [pulled + prompt_length(expected), computed]
+    await real.check_hand_off(body, path)
 
 
 async def test_auto_keeps_a_conversation_on_its_rank(real):

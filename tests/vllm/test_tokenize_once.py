@@ -6,7 +6,7 @@ import pytest_asyncio
 from lockstep_cli.local_cluster import LocalCluster
 from tests.support.replies import question
 from tests.support.rig import CHAT, COMPLETIONS, Client
-from tests.vllm.engines import START_SECONDS, RealCluster, nixl, prompt_length, start_engine, story
+from tests.vllm.engines import START_SECONDS, RealCluster, nixl, start_engine, story
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 
@@ -44,12 +44,7 @@ def long_story(hero):
 )
 async def test_the_reply_equals_a_single_engines(real, path, fields):
     body = question(path, long_story(f"{len(path)}{len(str(fields))}"), 24, model="smol") | fields
-    expected = await real.single.post(body, path)
-    pulled, computed = await real.prompt_tokens()
-    answer = await real.front_door.post(body, path)
-    assert answer.texts == expected.texts
-    assert prompt_length(answer) == prompt_length(expected)
-    assert await real.prompt_tokens() == [pulled + prompt_length(expected), computed]
+    await real.check_hand_off(body, path)
 
 
 async def test_a_short_chat_is_left_to_the_decoder(real):
