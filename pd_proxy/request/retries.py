@@ -211,12 +211,12 @@ class Retries:
                 outliers = deployment.state.outliers
                 outliers.note_failure(rank, cause, for_log(failure), pool, need.model)
         endpoints = {rank.endpoint for rank in suspects}
-        is_blameless = cause in (Cause.STALE, Cause.FINAL, Cause.LOCAL)
-        groups = (pool_of(endpoint).group_of(endpoint) for endpoint in endpoints)
-        avoid = need.avoid if is_blameless else need.avoid.union(*groups)
+        if cause not in (Cause.STALE, Cause.FINAL, Cause.LOCAL):
+            failed = frozenset(peer for one in endpoints for peer in pool_of(one).group_of(one))
+            need = need._replace(avoid=need.avoid | failed, failed_last=failed)
         # An engine that has paused under the request gets as long as a first token would.
         patience = deployment.deadlines.first_token if cause is Cause.STALLED else need.patience
-        self.need = need._replace(avoid=avoid, is_retry=True, patience=patience)
+        self.need = need._replace(is_retry=True, patience=patience)
         self._failed_rank = failure.rank if failure.rank.endpoint.is_independent else None
         return endpoints
 

@@ -7,6 +7,7 @@ must have the same revision. Among such pairs, these rules apply in order:
 2. Neither has failed this request, or is ejected.
 3. A stream that is resumed stays with the model that began it.
 4. The two have the same model root, and then the same version of vLLM.
+5. Neither is the last that has failed this request. One that failed earlier may be back by now.
 
 A stream that we have suspended was healthy. So rule 3 comes first for it, and it may even use a
 drained engine if there is no other.
@@ -31,6 +32,7 @@ class Need(NamedTuple):
 
     model: str
     avoid: frozenset[Endpoint] = frozenset()  # unless there is no other
+    failed_last: frozenset[Endpoint] = frozenset()  # among those to avoid
     is_retry: bool = False  # then it has waited its turn once, and goes first
     patience: float = 0  # how long it waits in an outage, if longer than --outage-grace
     lengths: tuple[float, float] = (0, 0)  # of the context that a prefiller and a decoder need
@@ -88,16 +90,10 @@ class Matching:
 
     def suitable(self, pool: Pool, need: Need) -> list[Endpoint]:
         """Raises StartOver if the request had better give up its decoder for another."""
-        if self.is_uniform:
-            return pool.eligible(need.model, need.avoid) or self._for_suspended(pool, need)
-        fits_of = self._fits_of_prefillers if pool is self._prefillers else self._fits_of_decoders
-        kinds = _by_kind(self._for_suspended(pool, need) or pool.serving(need.model), need)
-        if not (fits := fits_of(kinds, need)):
-            kinds = _by_kind(pool.still_up(need.model), need)
-            fits = fits_of(kinds, need)
-        best = max(fits.values(), default=None)
-        chosen = (endpoint for kind, fit in fits.items() if fit == best for endpoint in kinds[kind])
-        return list(dict.fromkeys(chosen))
+        best = self._best_fits(pool, need)
+        if not need.failed_last:
+            return best
+        return [endpoint for endpoint in best if endpoint not in need.failed_last] or best
 
     def can_carry_on(self, need: Need) -> bool:
         """Say whether engines that are on duty could continue a stream just as it began."""
@@ -127,6 +123,18 @@ class Matching:
             return False
         decoders = {one.builds: one for one in self._decoders.serving(need.model)}.values()
         return any(can_exchange_kv(one, other) for one in prefillers for other in decoders)
+
+    def _best_fits(self, pool: Pool, need: Need) -> list[Endpoint]:
+        if self.is_uniform:
+            return pool.eligible(need.model, need.avoid) or self._for_suspended(pool, need)
+        fits_of = self._fits_of_prefillers if pool is self._prefillers else self._fits_of_decoders
+        kinds = _by_kind(self._for_suspended(pool, need) or pool.serving(need.model), need)
+        if not (fits := fits_of(kinds, need)):
+            kinds = _by_kind(pool.still_up(need.model), need)
+            fits = fits_of(kinds, need)
+        best = max(fits.values(), default=None)
+        chosen = (endpoint for kind, fit in fits.items() if fit == best for endpoint in kinds[kind])
+        return list(dict.fromkeys(chosen))
 
     def _for_suspended(self, pool: Pool, need: Need) -> list[Endpoint]:
         if not need.is_suspended:

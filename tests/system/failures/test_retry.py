@@ -61,6 +61,17 @@ async def test_a_handle_that_no_decoder_has_seen_goes_to_another(start, prefille
     assert handles(decoders) == [r.headers["x-request-id"] for r in requests_to(prefillers)]
 
 
+@pytest.mark.parametrize("policy", ["round-robin", "least-tokens", "auto"])
+async def test_once_all_have_failed_a_request_it_avoids_the_last_to_fail(start, decoders, policy):
+    """An engine that failed a while ago may be back, and one that has just failed is not."""
+    tried = []
+    for decoder in decoders:
+        decoder.answer = lambda request, one=decoder: (tried.append(one), request.cut())
+    pd = await start(NO_PROBES, "--max-attempts", 6, "--decode-policy", policy)
+    assert (await pd.post()).status == 502
+    assert tried in (decoders * 3, decoders[::-1] * 3)
+
+
 async def test_a_handle_near_the_end_of_its_lease_is_not_sent(start, prefillers, decoders):
     pd = await start("--kv-lease", 1.5, "--max-per-rank", 1)
     prefillers[0].answer = decoders[1].answer = None
