@@ -1,6 +1,7 @@
 """Everything that a request needs besides itself."""
 
 import logging
+import time
 from dataclasses import dataclass
 
 from pd_proxy.connectors import CONNECTORS
@@ -90,6 +91,7 @@ class Deployment:
                 state.prober.doubt_listing(endpoint)
         if before and before.connector is not self.connector:
             state.kv_flow.forget()
+            state.connector_changed_at = time.monotonic()
         state.leases.configure(self.lease_rules)
         shortest = min(settings.first_token_timeout, settings.stall_timeout)
         state.held_output.configure(shortest, settings.reply_timeout)

@@ -1,12 +1,14 @@
 """Choosing the trials for one deployment, and finding out who is to blame for those that fail."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Iterator
 
 from pd_proxy import findings
 from pd_proxy.check.trial import Result, Trial, does_pooling, try_pair
 from pd_proxy.deployment import Deployment
+from pd_proxy.deployment_state import NODES_COUNTERS_LAG
 from pd_proxy.failure import Failure
 from pd_proxy.findings import FAULT, WARNING
 from pd_proxy.scheduling.matching import can_exchange_kv, share_a_revision
@@ -19,6 +21,10 @@ _GOOD = (Result.SERVED, Result.MOVED, Result.UNKNOWN)
 
 
 async def check(deployment: Deployment) -> DeploymentCheck:
+    if any(one.is_node for one in deployment.membership.endpoints()):
+        # A DP proxy reports late, so KV that the previous connector moved could pass for a trial's.
+        reported_by = deployment.state.connector_changed_at + NODES_COUNTERS_LAG
+        await asyncio.sleep(reported_by - time.monotonic())
     if deployment.state.gate.is_closed:
         paused = Finding(WARNING, "unknown", "", "it is paused", "check again after POST /resume")
         return DeploymentCheck(deployment.name, 0, 0, [paused])

@@ -97,6 +97,18 @@ async def test_a_wrong_connector_is_named_as_the_cure(rig, capsys):
     assert json.loads("{" + as_json)["ok"] is False
 
 
+async def test_kv_that_moved_under_the_previous_connector_proves_nothing(rig, fleet, monkeypatch):
+    """The heartbeat that counts the first request arrives after the check has begun."""
+    monkeypatch.setattr("pd_proxy.check.check.NODES_COUNTERS_LAG", 2.5)
+    prefiller, decoder = [await rig.sim(role) for role in ("prefill", "decode")]
+    pd = await fleet(config := {"prefill": [prefiller.address]})
+    dp = await rig.dp("--rank", decoder.address, "--heartbeat", 1, pd=pd)
+    await pd.until_status(lambda s: s["serving"] and "pulled_tokens" in s["members"][-1])
+    assert (await pd.post(question(COMPLETIONS, words(2000), 2))).status == 200
+    assert (await pd.reload(config | {"connector": "offloading"})).status == 200
+    assert await faults(pd) == {("kv_not_pulled", dp.address)}
+
+
 async def test_lengths_versions_and_keys_are_compared(rig):
     prefiller = await rig.sim("prefill", max_model_len=512, version="0.32")
     decoders = [await rig.sim("decode", version=version) for version in ("0.32", "0.35")]
