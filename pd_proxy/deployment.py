@@ -90,8 +90,7 @@ class Deployment:
             for endpoint in state.membership.endpoints():
                 state.prober.doubt_listing(endpoint)
         if before and before.connector is not self.connector:
-            state.kv_flow.forget()
-            state.connector_changed_at = time.monotonic()
+            state.kv_flow.note_new_connector(time.monotonic())
         state.leases.configure(self.lease_rules)
         shortest = min(settings.first_token_timeout, settings.stall_timeout)
         state.held_output.configure(shortest, settings.reply_timeout)

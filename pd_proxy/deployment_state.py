@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -100,7 +99,6 @@ class DeploymentState:
         self.releaser = Releaser(self.leases, pools[1], upstream, prober, shared.admission)
         self.held_output = HeldOutputWatch(self.leases)
         self.kv_flow = KvFlow()
-        self.connector_changed_at = -math.inf
 
         # Counts for /status.
         self.retry_counts = dict.fromkeys(("retries", "resumes", "over_budget"), 0)

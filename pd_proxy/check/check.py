@@ -23,7 +23,7 @@ _GOOD = (Result.SERVED, Result.MOVED, Result.UNKNOWN)
 async def check(deployment: Deployment) -> DeploymentCheck:
     if any(one.is_node for one in deployment.membership.endpoints()):
         # A DP proxy reports late, so KV that the previous connector moved could pass for a trial's.
-        reported_by = deployment.state.connector_changed_at + NODES_COUNTERS_LAG
+        reported_by = deployment.state.kv_flow.connector_changed_at + NODES_COUNTERS_LAG
         await asyncio.sleep(reported_by - time.monotonic())
     if deployment.state.gate.is_closed:
         paused = Finding(WARNING, "unknown", "", "it is paused", "check again after POST /resume")

@@ -38,6 +38,7 @@ class KvFlow:
         self.not_pulling: WeakKeyDictionary[Endpoint, list[str]] = WeakKeyDictionary()
         # What went wrong with an endpoint's latest hand-off, if that did not come about.
         self.missed: WeakKeyDictionary[Endpoint, str] = WeakKeyDictionary()
+        self.connector_changed_at = -math.inf
         self._sent: WeakKeyDictionary[Endpoint, defaultdict[str, _Sent]] = WeakKeyDictionary()
         self._since: WeakKeyDictionary[Endpoint, dict[str, _Since]] = WeakKeyDictionary()
 
@@ -61,8 +62,9 @@ class KvFlow:
         if self.missed:
             self.missed.pop(endpoint, None)
 
-    def forget(self) -> None:
+    def note_new_connector(self, now: float) -> None:
         """What was seen under another connector says nothing of this one."""
+        self.connector_changed_at = now
         for table in (self.not_pulling, self.missed, self._sent, self._since):
             table.clear()
 
