@@ -90,8 +90,9 @@ class Pool:
 
     def drained(self, model: str) -> list[Endpoint]:
         """Return those of the drained that could serve the model."""
-        up = (one for one in self.endpoints.values() if one.lifecycle.is_up)
-        return [one for one in up if one.lifecycle.is_drained and one.serves(model)]
+        drained = (e for e in self.endpoints.values() if e.lifecycle.is_drained and e.serves(model))
+        # A drained DP proxy answers /health with 503, however well it is.
+        return [e for e in drained if e.lifecycle.is_up or (e.is_node and e.lifecycle.answers)]
 
     def eligible(self, model: str = "", avoid: Set[Endpoint] = frozenset()) -> list[Endpoint]:
         """Like `serving`, but those to avoid, and then the ejected, only if there are no others."""

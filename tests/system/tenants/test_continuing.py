@@ -116,7 +116,10 @@ async def test_a_suspended_stream_stays_with_its_weights_through_a_drain(rig, fl
 
 
 @pytest.mark.parametrize("way", ["plain", "link"])
-async def test_the_last_engines_finish_a_suspended_stream_though_drained(rig, tmp_path, way):
+async def test_the_last_engines_finish_a_suspended_stream_though_drained(
+    rig, tmp_path, caplog, way
+):
+    """A drained DP proxy fails its health probes, but it still takes such a stream."""
     (config := tmp_path / "config.yaml").write_text(json.dumps(PREEMPT | {"outage-grace": 0.1}))
     cluster = await start_cluster(rig, "nixl", "--config", config, way=way)
     pd, decoders = cluster.pd, cluster.decoders
@@ -127,6 +130,8 @@ async def test_the_last_engines_finish_a_suspended_stream_though_drained(rig, tm
     await until_requests(decoders, 2)
     for member in (*(cluster.nodes or decoders), *cluster.prefillers):
         await drain(pd, member)
+    for node in cluster.nodes:
+        await until(lambda node=node: f"decode {node.address} is down" in caplog.text)
     urgent.cancel()
     await check(batch, "a", 30)
 
