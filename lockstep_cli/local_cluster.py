@@ -65,6 +65,7 @@ class LocalCluster:
     async def __aenter__(self) -> Self:
         self._directory = tempfile.TemporaryDirectory(prefix="lockstep-")
         self.directory = Path(self._directory.name)
+        self.state_dir = self.directory / "lockstep"
         self.services: list[Service] = []
         self.http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
         return self
@@ -90,8 +91,9 @@ class LocalCluster:
         env: Mapping[str, str] | None = None,
     ) -> Service:
         log = self.directory / f"{len(self.services)}-{name}.log"
-        # Settings meant for the user's own proxies must not reach these.
+        # The settings and the state of the user's own proxies must not reach these.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("LOCKSTEP_")}
+        inherited["XDG_STATE_HOME"] = str(self.directory)
         with log.open("wb") as output:
             process = subprocess.Popen(
                 [str(word) for word in command],
@@ -110,7 +112,7 @@ class LocalCluster:
 
     def dp_proxy(self, pd_proxy: Service | None, *flags: object) -> Service:
         front_door = f"{LOOPBACK}:{pd_proxy.register_port if pd_proxy else free_port()}"
-        usual = ("--pd-proxy", front_door, "--state-dir", self.directory, "--notify-port", 0)
+        usual = ("--pd-proxy", front_door, "--notify-port", 0)
         return self._proxy("dp_proxy", free_port(), (*usual, *flags))
 
     def simulated_prefillers(self, pd_proxy: Service, count: int, *flags: object) -> None:

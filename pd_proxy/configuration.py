@@ -112,7 +112,7 @@ def _resolve_all(given: Values, file: ConfigFile) -> Configuration:
 def _resolve(given: Values) -> Settings:
     """Fill in the derived defaults. Raises ValueError if the options contradict each other."""
     given = dict(given)
-    shared.resolve_keys(given)
+    shared.resolve_proxy(given)
     old_flags.translate(given)
     given["connector"] = given["connector"] or DEFAULT_CONNECTOR
     if given["telemetry_port"] is None:

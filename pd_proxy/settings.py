@@ -12,7 +12,7 @@ from pd_proxy.tenancy.settings import TenantSettings
 from proxy_core.config.flags import Flags, program_parser
 from proxy_core.config.help import ENGINE_ADDRESS_HELP, choices
 from proxy_core.config.options import Derived, Group, options_of
-from proxy_core.config.shared import HEALTH, LIMITS, LISTENING, LOGS, SECURITY, ProxySettings
+from proxy_core.config.shared import FILES, HEALTH, LIMITS, LISTENING, LOGS, SECURITY, ProxySettings
 from proxy_core.config.values import (
     amount,
     count,
@@ -45,7 +45,6 @@ have to name them.
 
 {ENGINE_ADDRESS_HELP}"""
 
-_FILES = Group("Keep settings and state in files")
 _ENGINES = Group("Add prefillers and decoders")
 _MODELS = Group("Choose the model names that clients may use")
 _HAND_OFF = Group("Hand KV from prefiller to decoder")
@@ -54,7 +53,7 @@ _OVERLOAD = Group("Queue requests under load")
 DEADLINES = Group("Set deadlines for engines")
 _FAILURES = Group("Recover from failures")
 _HELP_ORDER = (
-    *(_FILES, _ENGINES, LISTENING, _HAND_OFF, _ROUTING, _MODELS, SECURITY, LOGS),
+    *(FILES, _ENGINES, LISTENING, _HAND_OFF, _ROUTING, _MODELS, SECURITY, LOGS),
     *(_OVERLOAD, DEADLINES, _FAILURES, HEALTH, LIMITS, old_flags.GROUP),
 )
 
@@ -63,28 +62,21 @@ _HELP_ORDER = (
 class Settings(ProxySettings):
     """Everything that an operator can set on a PD proxy."""
 
-    config: Path | None = _FILES.option(
+    config: Path | None = FILES.option(
         local_path,
         None,
         "FILE",
         "[YAML file](fleet.md#the-config-file) that holds any of these flags, and can describe "
         "several deployments. SIGHUP or `POST /reload` applies its changes",
     )
-    state_dir: Path | None = _FILES.option(
-        local_path,
-        None,
-        "DIR",
-        "directory in which drains, and added and removed members, are "
-        "[remembered](fleet.md#remember-drains-across-a-restart) across a restart",
-    )
-    usage_log: Path | None = _FILES.option(
+    usage_log: Path | None = FILES.option(
         local_path,
         None,
         "FILE",
         "file to which each request's [tenant and tokens](tenants.md#usage) are appended, as a "
         "line of JSON",
     )
-    trace_file: Path | None = _FILES.option(
+    trace_file: Path | None = FILES.option(
         local_path,
         None,
         "FILE",

@@ -52,9 +52,16 @@ def pytest_asyncio_loop_factories(config, item):
     return {"uvloop": uvloop.new_event_loop}
 
 
+@pytest.fixture(autouse=True, scope="session")
+def no_state_at_home(tmp_path_factory):
+    """For the proxies of fixtures that outlast one test."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(autouse=True)
-def plain_environment(monkeypatch):
-    """Keep the developer's own Lockstep settings and API key out of the tests."""
+def plain_environment(monkeypatch, tmp_path):
+    """Keep the developer's own settings, key and state out of a test, and other tests' state."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     for name in list(os.environ):
         if name.startswith("LOCKSTEP_") or name == "OPENAI_API_KEY":
             monkeypatch.delenv(name)

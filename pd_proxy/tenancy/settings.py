@@ -51,6 +51,9 @@ class TenantSettings:
     tokens_per_minute: int | None = _TENANT.option(
         values.count, None, "N", "maximum rate of prompt and completion tokens together"
     )
-    private_cache: bool = _TENANT.switch(
-        "give its prompts their own `cache_salt`, so that no other tenant can probe its cache"
+    private_cache: bool = _TENANT.option(
+        values.yes_or_no,
+        "true",
+        "BOOLEAN",
+        "give its prompts their own `cache_salt`, so that no other tenant can probe its cache",
     )

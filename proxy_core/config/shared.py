@@ -5,6 +5,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from proxy_core.config import values
@@ -14,6 +15,7 @@ from proxy_core.exchange.admission import DEFAULT_TENANT, Admission
 from registry.access import ClusterKey, Network
 from registry.address import Address, parse_host
 
+FILES = Group("Keep settings and state in files")
 LISTENING = Group("Choose where to listen")
 SECURITY = Group("Secure the cluster")
 LOGS = Group("See what is happening")
@@ -75,6 +77,13 @@ class _ServerSettings:
     register_port: int
     advertise: Address | None
 
+    state_dir: Path = FILES.option(
+        values.local_path,
+        Derived("`$XDG_STATE_HOME/lockstep`, or else `~/.local/state/lockstep`"),
+        "DIR",
+        "directory for [what must outlast a restart](operations.md#the-state-directory), such as "
+        "drains and registered ranks",
+    )
     ssl_certfile: str | None = SECURITY.option(
         str,
         None,
@@ -161,6 +170,16 @@ class ProxySettings(CommonSettings, _ServerSettings):
         # However small the total, one body of the largest size must fit.
         total = max(self.max_buffered_size, self.max_body_size)
         return self.max_body_size, total, self.request_timeout, self.tenants_by_key()
+
+
+def default_state_dir() -> Path:
+    return values.local_path(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "lockstep"
+
+
+def resolve_proxy(given: dict[str, Any]) -> None:
+    """Check the options of both proxies, and fill in their defaults. Raises ValueError."""
+    resolve_keys(given)
+    given["state_dir"] = given["state_dir"] or default_state_dir()
 
 
 def resolve_keys(given: dict[str, Any]) -> None:

@@ -163,7 +163,7 @@ class Rig:
     """Starts the parts that a test asks for, and stops them in reverse order at its end."""
 
     def __init__(self, directory):
-        self.state_dir = directory / "state"
+        self.state_dir = directory / "lockstep"  # the default, as conftest.py sets XDG_STATE_HOME
         self._proxies = []
         self._sims = []
 
