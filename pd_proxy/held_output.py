@@ -34,10 +34,7 @@ class HeldOutputWatch:
 
     def watch(self, offer: Offer) -> None:
         """Watch a streamed decode leg until it ends."""
-        endpoint = offer.decoder.endpoint
-        # A DP proxy that is older than /signs lets any of its ranks vouch for one that is frozen.
-        if endpoint.has_signs or not endpoint.is_node:
-            self._offers.append(offer)
+        self._offers.append(offer)
 
     async def run(self) -> None:
         try:

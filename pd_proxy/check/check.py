@@ -176,7 +176,7 @@ def _cannot_tell(decoder: Endpoint) -> Finding:
     problem = "it answered, but we cannot tell whether it pulled the KV"
     cure = "that takes a vLLM whose /metrics has vllm:prompt_tokens_by_source_total"
     if decoder.is_node:
-        cure += ", behind a current DP proxy that sends us heartbeats"
+        cure += ", behind a DP proxy that sends us heartbeats"
     return Finding(WARNING, "unknown", str(decoder.address), problem, cure)
 
 

@@ -117,15 +117,11 @@ class KvLease:
         """The offer has reached no decoder."""
         self.is_offered = False
 
-    def hear_decoder(self, signs: Signs, now: float, steps_extend_lease: bool = False) -> bool:
-        """Returns whether the signs show that the decoder has read the KV.
-
-        Set `steps_extend_lease` when steps are our only evidence. They then extend even a lease
-        that is not renewable.
-        """
+    def hear_decoder(self, signs: Signs, now: float) -> bool:
+        """Returns whether the signs show that the decoder has read the KV."""
         if not (self.is_held and self.holds(now)):
             return False
-        if (self.terms.is_renewed or steps_extend_lease) and signs.stepped_at >= signs.received_at:
+        if self.terms.is_renewed and signs.stepped_at >= signs.received_at:
             renewed = signs.stepped_at + _RENEWED_SHARE * self.terms.seconds
             self._expires = max(self.expires(now), renewed)
         return signs.nothing_waited_at >= signs.received_at + self.terms.look_interval

@@ -202,7 +202,7 @@ class LeaseWatch:
             offer = watched.offer
             if offer is None or offer is not offers.get(lease) or offer not in said:
                 continue
-            has_read = lease.hear_decoder(said[offer], now, _is_out_of_sight(offer))
+            has_read = lease.hear_decoder(said[offer], now)
             if has_read and offer.salt.is_sound(now):
                 self.end(lease, Outcome.CONSUMED)
 
@@ -211,7 +211,7 @@ class LeaseWatch:
     ) -> dict[Offer, Signs]:
         """Ask the endpoint for fresh signs. Offers of which nothing is known are left out."""
         ours = [offer for offer in offers if offer.decoder.endpoint is endpoint]
-        if not (ours and endpoint.has_signs):
+        if not (ours and endpoint.is_node):
             await self._prober.look_at(endpoint, within)
             now = time.monotonic()
             return {one: one.signs(now) for one in ours}
@@ -254,9 +254,3 @@ class LeaseWatch:
             f"the KV's lease of {seconds:g} s may have run out before {decoder} read it: {why}"
         )
         return ProxyError(504, message, cause=cause)
-
-
-def _is_out_of_sight(offer: Offer) -> bool:
-    """A DP proxy that is older than `/signs` cannot show that an unstreamed reply has begun."""
-    endpoint = offer.decoder.endpoint
-    return endpoint.is_node and not (endpoint.has_signs or offer.is_streamed)

@@ -84,9 +84,7 @@ class ClientStream:
     @property
     def tokens_wish(self) -> bytes:
         """How a DP proxy should send the next leg's tokens. docs/link.md explains the values."""
-        if not self._lane:
-            return b""
-        return b"notes" if self._transcript else b"plain"
+        return b"notes" if self._lane and self._transcript else b"plain"
 
     async def relay(self, leg: Leg, stream: Stream, edit: Callable[[bytes], bytes]) -> Ending:
         """Relay one leg. `edit` corrects the usage, and only the first leg's `edit` is used."""

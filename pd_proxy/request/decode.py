@@ -84,7 +84,7 @@ class Decode:
         """Send the decode leg, and mark the lease as offered to this decoder."""
         self.check_rank()
         deployment, exchange, rank = self._deployment, self._exchange, self.rank
-        salt = deployment.leases.salts.of(rank.endpoint, time.monotonic())
+        salt = deployment.leases.salts.of(rank.endpoint, deployment.connector, time.monotonic())
         fields: dict[str, object] = {}
         if cache_salt := salt.for_request(exchange.body):
             fields[CACHE_SALT] = cache_salt
@@ -171,8 +171,8 @@ class Decode:
             self.rank, deployment.connector.binds_decode_rank, insists=bool(self._retries.pinned)
         )
         # A DP proxy has CPU to spare, so it looks at the tokens for us.
-        if (wish := self._client.tokens_wish) and deployment.upstream.link_to(endpoint):
-            headers.append((http.TOKENS, wish))
+        if deployment.upstream.link_to(endpoint):
+            headers.append((http.TOKENS, self._client.tokens_wish))
         if endpoint.lists_ranks:
             load = f"{deployment.membership.our_name} {self._usage.tokens}"
             headers += [(http.LOAD, load.encode()), (http.PUBLIC_ID, self._exchange.public_id)]

@@ -14,6 +14,7 @@ from pd_proxy.resume.allow_list import is_resumable
 from pd_proxy.resume.plan import CannotResume
 from pd_proxy.tenancy.tally import NOTHING, Count, Counts
 from proxy_core.api.events import Ending
+from proxy_core.api.prompt import Prompt
 from proxy_core.api.route import Sequences
 from proxy_core.errors import ProxyError, StartOver
 from proxy_core.exchange.exchange import Exchange
@@ -143,6 +144,10 @@ class Generation:
     async def _rewind(self, cut: Failure) -> bool:
         """Make the next attempt carry on from what the client has. Return False if it cannot."""
         try:
+            # Some engines would take the ids, and go on without the pictures.
+            has_ids = self._client.wants_token_ids
+            if has_ids and Prompt(self._exchange.route, self._exchange.body).has_media:
+                raise CannotResume("token ids cannot stand for its media")
             continuation = await self._client.rewind()
         except CannotResume as why:
             raise ProxyError(

@@ -34,6 +34,7 @@ async def handle(
     fleet: Fleet, tenants: Tenants, records: Records, exchange: Exchange, sink: StreamSink
 ) -> Reply | Ending:
     """Serve one request. A stream is written to the sink, and any other reply is returned."""
+    exchange.route.refuse_unsupported(exchange.body)
     if not tenants.are_metered:
         deployment = await choose(fleet, exchange.body.model, exchange.route)
         return await _keep_alive(fleet, deployment, Caller(Claim()), exchange, sink)

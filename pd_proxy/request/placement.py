@@ -41,7 +41,7 @@ class Placement:
         if not (rule or self._auto):
             return ""
         # A decoder that is due a new salt has nothing cached, and this call finds that out.
-        deployment.leases.salts.of(decoder.endpoint, now := time.monotonic())
+        deployment.leases.salts.of(decoder.endpoint, deployment.connector, now := time.monotonic())
         if rule and (cause := rule.judge(self._prompt, self.demand, decoder, need.model)):
             return cause
         if self._auto and now - self._since > _STALE_AFTER:

@@ -19,7 +19,8 @@ _SLICE = 2**16
 # A turn has parts, and a part that is a tool's result has parts of its own.
 _DEEPEST_PART = 2
 
-_LINKS = ("image_url", "audio_url", "video_url", "file_url", "file_id", "source", "file")
+# A part with a `uuid` and no data stands for a file that the engine has cached.
+_LINKS = ("image_url", "audio_url", "video_url", "file_url", "file_id", "source", "file", "uuid")
 _ENCODED = ("image_embeds", "audio_embeds", "video_embeds", "input_audio", "file_data")
 _ABSENT = msgspec.Raw()
 _NULL = msgspec.Raw(b"null")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
+import stringzilla
 
 from proxy_core.api.route import Progress, Route, StreamSoFar, Usage, count_in
 from proxy_core.errors import ProxyError
@@ -73,6 +74,10 @@ class Messages(Route):
         # `api_error` it asks for a whole reply, whose connection nothing can keep alive.
         status = 503 if error.status >= 500 else error.status
         return as_named_event(_error_fields(ProxyError(status, str(error))))
+
+    def has_tools(self, body: RequestBody) -> bool:
+        turns = memoryview(body.raw("messages"))
+        return super().has_tools(body) or stringzilla.contains(turns, b'"tool_addition"')
 
     def one_token_patch(self, body: RequestBody) -> Patch:
         patch = super().one_token_patch(body)

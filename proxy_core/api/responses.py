@@ -7,16 +7,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
+import stringzilla
 
 from proxy_core.api.route import Progress, Route, StreamSoFar
 from proxy_core.errors import ProxyError
 from proxy_core.http.body import NULL, RequestBody
 from proxy_core.http.events import Event, as_named_event, each_event
+from proxy_core.http.field_values import is_true
 from proxy_core.http.patch import Patch
 from proxy_core.vllm import aborts
 
 _COMPLETED = b"response.completed"
 _ENDING = re.compile(rb"response\.(?:completed|incomplete)")
+_UNFINISHED = ("failed", "in_progress", "queued")
+_NO_STORE = "since this service stores no responses"
 _BUILTIN_TOOLS = frozenset(["code_interpreter", "container", "mcp", "web_search_preview"])
 # These open an item or a part. vLLM sends them once it has a token, but they show nothing of it.
 _ADDED = (
@@ -65,6 +69,13 @@ class _Tool(msgspec.Struct, gc=False):
     type: str = ""
 
 
+class _Item(msgspec.Struct, gc=False):
+    type: msgspec.Raw = NULL
+    tools: msgspec.Raw = NULL
+
+
+_ADDS_TOOLS = b'"additional_tools"'
+_ITEMS = msgspec.json.Decoder(list[_Item])
 _RESPONSE = msgspec.json.Decoder(_Response)
 _FIRST_EVENT = msgspec.json.Decoder(_FirstEvent)
 _LAST_EVENT = msgspec.json.Decoder(_LastEvent)
@@ -105,15 +116,31 @@ class Responses(Route):
             return {}
         return msgspec.structs.asdict(first.response)
 
+    def refuse_unsupported(self, body: RequestBody) -> None:
+        for name in ("previous_response_id", "conversation"):
+            if body.raw(name) != NULL:
+                cure = "send the whole conversation in `input`"
+                raise ProxyError(400, f"`{name}` is not supported, {_NO_STORE}: {cure}", name)
+        if is_true(body, "background"):
+            cure = "send the whole conversation in `input`, and wait for the reply or stream it"
+            raise ProxyError(
+                400, f"`background` is not supported, {_NO_STORE}: {cure}", "background"
+            )
+
+    def has_tools(self, body: RequestBody) -> bool:
+        return super().has_tools(body) or bool(body.read("input", _added_tools))
+
     def has_builtin_tools(self, body: RequestBody) -> bool:
-        try:
-            return any(tool.type in _BUILTIN_TOOLS for tool in _TOOLS.decode(body.raw("tools")))
-        except (ValueError, RecursionError):
-            return False
+        tools = (*_tools_in(body.raw("tools")), *body.read("input", _added_tools))
+        return any(tool.type in _BUILTIN_TOOLS for tool in tools)
+
+    def one_token_patch(self, body: RequestBody) -> Patch:
+        patch = super().one_token_patch(body)
+        return patch | Patch({"min_tokens": 1}) if "min_tokens" in body.fields else patch
 
     def one_token_fields(self) -> dict[str, Any]:
-        # This route has no `min_tokens` to keep the text from ending at once.
-        return {"max_output_tokens": 1, "ignore_eos": True, "store": False, "background": False}
+        # Only vLLM 0.36 and later have `min_tokens` here, to keep the text from ending at once.
+        return {"max_output_tokens": 1, "ignore_eos": True, "store": False}
 
     def id_patch(self, request_id: str) -> Patch:
         # vLLM ignores X-Request-Id on this route.
@@ -123,9 +150,8 @@ class Responses(Route):
         response = _RESPONSE.decode(reply)
         if response.error:
             raise ValueError("the reply is an error")
-        is_whole = response.output is not None and response.status not in ("failed", "in_progress")
-        # A background request is answered at once, with a receipt.
-        return [Progress(is_whole or response.status == "queued", _abort_of(response))]
+        is_whole = response.output is not None and response.status not in _UNFINISHED
+        return [Progress(is_whole, _abort_of(response))]
 
     def may_end_in(self, events: bytes) -> bool:
         return bool(_ENDING.search(events)) or b"error" in events
@@ -147,6 +173,24 @@ class Responses(Route):
             if event.name == _COMPLETED and self.claims_to_be_whole(event.payload):
                 return event.start
         return len(events)
+
+
+def _tools_in(tools: msgspec.Raw) -> list[_Tool]:
+    try:
+        return _TOOLS.decode(tools)
+    except (ValueError, RecursionError):
+        return []
+
+
+def _added_tools(items: msgspec.Raw) -> list[_Tool]:
+    """Codex declares tools in an item of `input`, and vLLM moves them to `tools`."""
+    if not stringzilla.contains(memoryview(items), _ADDS_TOOLS):
+        return []
+    try:
+        adding = [one for one in _ITEMS.decode(items) if bytes(one.type) == _ADDS_TOOLS]
+    except (ValueError, RecursionError):
+        return []
+    return [tool for item in adding for tool in _tools_in(item.tools)]
 
 
 def _failed_response(error: ProxyError, request: RequestBody) -> dict[str, object]:

@@ -133,6 +133,9 @@ class Route:
 
     # The request.
 
+    def refuse_unsupported(self, body: RequestBody) -> None:
+        """Raise a 400 for what an engine would take, but could not answer rightly."""
+
     def check(self, body: RequestBody, max_model_len: Callable[[], float]) -> None:
         """Raise a 400 for what only a decoder would refuse, before a prefill is spent on it."""
 
@@ -148,7 +151,10 @@ class Route:
 
     def may_hold_output(self, body: RequestBody) -> bool:
         """Say whether a parser may keep the stream silent while the engine generates tokens."""
-        return _FILLED_LIST.match(body.raw("tools")) is not None or self.hides_reasoning(body)
+        return self.has_tools(body) or self.hides_reasoning(body)
+
+    def has_tools(self, body: RequestBody) -> bool:
+        return _FILLED_LIST.match(body.raw("tools")) is not None
 
     def hides_reasoning(self, body: RequestBody) -> bool:
         # vLLM 0.18 also hides the reasoning of a request that has asked for none.

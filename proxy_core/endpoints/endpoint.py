@@ -107,7 +107,6 @@ class Endpoint:
         self.models: list[dict[str, Any]] = []
         self.model_names: frozenset[str] = frozenset()
         self.max_model_len: float = math.inf
-        self._has_proxy_metrics = False
 
         # From either of those.
         self.builds = frozenset([Build(spec.revision)])  # only a DP proxy can have several
@@ -132,7 +131,7 @@ class Endpoint:
     def is_node(self) -> bool:
         """Whether it is a DP proxy, even one that sends us no heartbeats."""
         heartbeat = self.heartbeat
-        return self.has_signs or self._has_proxy_metrics or bool(heartbeat and heartbeat.ranks)
+        return self.has_signs or bool(heartbeat and heartbeat.ranks)
 
     @property
     def group(self) -> str:
@@ -194,9 +193,6 @@ class Endpoint:
 
     def note_signs_offered(self, is_offered: bool) -> None:
         self.has_signs = is_offered
-
-    def note_proxy_metrics(self) -> None:
-        self._has_proxy_metrics = True
 
     def note_version(self, version: str) -> None:
         self.version = version

@@ -65,8 +65,6 @@ class GaugeReader:
         if endpoint.lists_ranks or (self._has_gauges and 0 < self._failures <= _FAILURES_IGNORED):
             return
         self._has_gauges |= has_gauges(page)
-        if b"\nlockstep_serving " in page:
-            endpoint.note_proxy_metrics()
         ranks = endpoint.ranks
         for rank, gauges in zip(ranks, read_gauges(page, len(ranks)), strict=True):
             # Prompts nearly always wait in a prefiller, and we count those ourselves.
