@@ -2,10 +2,8 @@
 
 # ruff: noqa: RUF009 (these calls return dataclass fields, not shared default values)
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from dp_proxy.step_sync.fillers import OVERLAP
@@ -13,11 +11,10 @@ from proxy_core.config import shared
 from proxy_core.config.flags import Flags, program_parser
 from proxy_core.config.help import ENGINE_ADDRESS_HELP, choices
 from proxy_core.config.options import Derived, Group, options_of
-from proxy_core.config.shared import HEALTH, LIMITS, LISTENING, LOGS, SECURITY, ProxySettings
+from proxy_core.config.shared import FILES, HEALTH, LIMITS, LISTENING, LOGS, SECURITY, ProxySettings
 from proxy_core.config.values import (
     count,
     entry_name,
-    local_path,
     one_of,
     port_number,
     positive_seconds,
@@ -45,7 +42,10 @@ _RANKS = Group("Add this node's ranks")
 _PD_PROXIES = Group("Register with PD proxies")
 _STEP_SYNC = Group("Keep the ranks in lockstep")
 _NODES = Group("Run a DP group on several nodes")
-_HELP_ORDER = (_RANKS, _PD_PROXIES, LISTENING, _STEP_SYNC, _NODES, SECURITY, LOGS, HEALTH, LIMITS)
+_HELP_ORDER = (
+    *(_RANKS, _PD_PROXIES, LISTENING, FILES, _STEP_SYNC, _NODES),
+    *(SECURITY, LOGS, HEALTH, LIMITS),
+)
 
 
 def _filler_tokens(text: str) -> int:
@@ -109,13 +109,6 @@ class Settings(ProxySettings):
         positive_seconds, "3", "SECONDS", "time between two heartbeats to a PD proxy"
     )
 
-    state_dir: Path = _RANKS.option(
-        local_path,
-        Derived("`$XDG_STATE_HOME/lockstep`, or else `~/.local/state/lockstep`"),
-        "DIR",
-        "directory in which registered ranks are [remembered](lockstep.md#the-state-file) across "
-        "a restart",
-    )
     independent: bool = _RANKS.switch(
         "the ranks [share no collective](lockstep.md#independent-ranks), so the node serves while "
         "any of them is up, and each fails and drains alone"
@@ -206,11 +199,10 @@ def parse(argv: Sequence[str] | None) -> Settings:
 
 def _resolve(given: dict[str, Any]) -> Settings:
     """Fill in the derived defaults. Raises ValueError if the options contradict each other."""
-    shared.resolve_keys(given)
+    shared.resolve_proxy(given)
     shared.reject_repeats("--rank", given["rank"])
     named = sum(spec.dp_size for spec in given["rank"])
     given["dp_size"] = given["dp_size"] or named or _DP_SIZE_WITHOUT_NAMED_RANKS
-    given["state_dir"] = given["state_dir"] or _default_state_dir()
     settings = Settings(**given)
     if named > settings.dp_size:
         raise ValueError(f"--rank names {named} ranks, but --dp-size is {settings.dp_size}")
@@ -219,7 +211,3 @@ def _resolve(given: dict[str, Any]) -> Settings:
     if settings.independent and settings.group:
         raise ValueError("--independent ranks share no collective, so they cannot have a --group")
     return settings
-
-
-def _default_state_dir() -> Path:
-    return local_path(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "lockstep"

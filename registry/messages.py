@@ -74,6 +74,7 @@ class RankReport(msgspec.Struct, frozen=True, omit_defaults=True):
     state: str
     kv_address: str = ""
     dp_size: _DpSize = 1
+    build: str = ""  # the digest of the rank's build
 
 
 class LinkOffer(msgspec.Struct, frozen=True):

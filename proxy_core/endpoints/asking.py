@@ -39,19 +39,32 @@ class Asker:
 
     async def get(self, address: Address, path: str) -> Answer:
         """Raises OSError with the reason, as `post` does."""
-        return await self._ask("GET", address, path, None, "", self._timeout)
+        return await self._ask("GET", address, path, None, "", self._timeout, {})
 
     async def post(
-        self, address: Address, path: str, body: bytes | None, timeout: float, key: str = ""
+        self,
+        address: Address,
+        path: str,
+        body: bytes | None,
+        timeout: float,
+        key: str = "",
+        headers: Mapping[str, str] | None = None,
     ) -> Answer:
         """It sends the engines' key, unless `key` gives another."""
-        return await self._ask("POST", address, path, body, key, timeout)
+        return await self._ask("POST", address, path, body, key, timeout, headers or {})
 
     async def close(self) -> None:
         await self._session.close()
 
     async def _ask(
-        self, method: str, address: Address, path: str, body: bytes | None, key: str, timeout: float
+        self,
+        method: str,
+        address: Address,
+        path: str,
+        body: bytes | None,
+        key: str,
+        timeout: float,
+        headers: Mapping[str, str],
     ) -> Answer:
         answer, key = bytearray(), key or self._api_key
         try:
@@ -59,7 +72,7 @@ class Asker:
                 method,
                 address.url + path,
                 data=body,
-                headers={"authorization": f"Bearer {key}"} if key else None,
+                headers={**headers, "authorization": f"Bearer {key}"} if key else headers,
                 timeout=aiohttp.ClientTimeout(timeout),
                 allow_redirects=False,
                 # A probe must trust the same certificates as a request.

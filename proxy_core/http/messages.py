@@ -45,7 +45,7 @@ _PER_HOP = frozenset(
 )
 # An engine lets any web page read its replies, and that is for our own operator to decide.
 _CORS = {b"access-control-allow-origin", b"access-control-allow-credentials"}
-_NOT_FOR_CLIENTS = _PER_HOP | _CORS | {b"date", b"server"}
+_NOT_FOR_CLIENTS = _PER_HOP | _CORS | {b"date", b"server", b"set-cookie"}
 _NOT_FOR_ENGINES = _PER_HOP | {
     b"host",
     b"expect",
@@ -53,12 +53,22 @@ _NOT_FOR_ENGINES = _PER_HOP | {
     # We have to read the reply.
     b"accept-encoding",
     # A client's credentials are not the engines' business.
-    b"authorization",
-    b"x-api-key",
-    b"api-key",
+    *(b"authorization", b"x-api-key", b"api-key", b"apikey", b"cookie", b"cookie2"),
+    *(b"x-goog-api-key", b"x-amz-security-token", b"ocp-apim-subscription-key"),
+    *(b"x-auth-token", b"x-access-token", b"x-csrf-token", b"x-xsrf-token"),
+    *(b"x-forwarded-authorization", b"x-original-authorization"),
+    *(b"x-forwarded-access-token", b"x-forwarded-client-cert"),
+    # A DP proxy refuses web pages, and the front door has already judged this one.
+    *(b"origin", b"referer"),
 }
+# What browsers, and gateways that log users in, add to their requests.
+_LOGIN_PREFIXES = (
+    *(b"x-auth-request-", b"x-amzn-oidc-", b"x-goog-iap-", b"x-ms-token-", b"cf-access-"),
+    b"sec-fetch-",
+)
 # These pick a rank, or tell an engine or its sidecar which peer to dial.
 _STEERING_PREFIXES = (b"x-prefiller-", b"x-data-parallel-", b"x-lockstep-")
+_PREFIXES_NOT_FOR_ENGINES = _STEERING_PREFIXES + _LOGIN_PREFIXES
 
 
 class Call(msgspec.Struct, frozen=True):
@@ -107,7 +117,7 @@ def header(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> bytes:
 
 def for_engine(headers: Headers) -> Headers:
     kept = _without(headers, _NOT_FOR_ENGINES)
-    return [pair for pair in kept if not pair[0].startswith(_STEERING_PREFIXES)]
+    return [pair for pair in kept if not pair[0].startswith(_PREFIXES_NOT_FOR_ENGINES)]
 
 
 def control_headers(headers: Headers) -> Headers:
