@@ -39,9 +39,12 @@ class CommonSettings:
         values.api_key,
         Derived("`$OPENAI_API_KEY`"),
         "KEY",
-        "bearer key to send to the engines. If the key is empty, no header is sent",
+        "bearer key to send to [the engines that may have it](security.md#the-engine-key). If the "
+        "key is empty, no header is sent",
         secret=True,
     )
+    # A key that was only found in $OPENAI_API_KEY may be meant for another service.
+    engine_key_is_given: bool = False
     probe_interval: float = HEALTH.option(
         values.positive_seconds, "2", "SECONDS", "time between two health probes of an engine"
     )
@@ -147,8 +150,8 @@ class _ServerSettings:
         values.network,
         None,
         "CIDR",
-        "[network or IP address](security.md#networks) that may connect to the ports on which "
-        "engines register and report, where no cluster key is asked for. By default, any host may",
+        "[network or IP address](security.md#networks) whose hosts may register and report without "
+        "the cluster key, besides this host and the hosts that the settings name",
         guards_access=True,
     )
 
@@ -186,7 +189,8 @@ def resolve_keys(given: dict[str, Any]) -> None:
     """Check the keys, and fill in the default engine key. Raises ValueError with the reason."""
     if given.get("admin_key") and given["admin_key"] in given["api_key"]:
         raise ValueError("--admin-key is the same as --api-key, which every client has")
-    if given["engine_api_key"] is None:
+    given["engine_key_is_given"] = given["engine_api_key"] is not None
+    if not given["engine_key_is_given"]:
         try:
             given["engine_api_key"] = values.api_key(os.environ.get("OPENAI_API_KEY", ""))
         except ValueError as error:
