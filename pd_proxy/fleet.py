@@ -3,12 +3,14 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Coroutine
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 
 from pd_proxy.deployment import Deployment
 from pd_proxy.deployment_state import DeploymentState, Shared
 from pd_proxy.discovery.roster import Named
-from pd_proxy.roster_store import RosterStore
+from pd_proxy.fleet_store import Remembered
+from pd_proxy.memory import Memory
+from pd_proxy.pause import Pause
 from pd_proxy.settings import Settings
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.errors import ProxyError
@@ -27,15 +29,14 @@ _LOOK_INTERVAL = 1.0
 class Fleet:
     """Starts, reconfigures and retires deployments, and passes each heartbeat to the right one."""
 
-    def __init__(self, shared: Shared, store: RosterStore | None) -> None:
+    def __init__(self, shared: Shared, store: object = None) -> None:
         # In the order in which a request is offered to them. A reload replaces the whole list.
         self.deployments: list[Deployment] = []
         # This also has those that a reload has removed, until their last request has ended.
         self.states: dict[str, DeploymentState] = {}
-        self.is_paused = False  # as a whole, so that a deployment which is added starts paused too
+        self.memory = Memory(shared.settings)
         self.strays = ThrottledCounter(log, "deployment")
         self._shared = shared
-        self._store = store
         self._latest: dict[str, Deployment] = {}
         self._wanted: set[str] = set()
         self._tokens_of_the_retired = 0
@@ -61,9 +62,6 @@ class Fleet:
         named = self._latest.get(name) or self.named(name)[0]
         return [one for one in every if one is named or _addresses(one) & _addresses(named)]
 
-    def set_paused(self, is_paused: bool) -> None:
-        self.is_paused = is_paused
-
     def named(self, name: str | None) -> list[Deployment]:
         """Return the deployment of that name, or all if there is no name. Raises a 404."""
         if found := [one for one in self.deployments if name in (None, one.name)]:
@@ -77,17 +75,18 @@ class Fleet:
 
     @asynccontextmanager
     async def running(self, settings: dict[str, Settings]) -> AsyncIterator[None]:
-        async with asyncio.TaskGroup() as self._group:
-            self._prepare(settings)
-            self._switch_to(settings)
-            if self._store:
+        with closing(self.memory):
+            async with asyncio.TaskGroup() as self._group:
+                self._prepare(settings)
+                self._switch_to(settings)
+                self.memory.report(self.states.values())
                 self._start(self._keep_saving())
-            # Each task must have begun, or else cancelling it would close nothing.
-            await asyncio.sleep(0)
-            yield
-            self.save()
-            for task in self._tasks:
-                task.cancel()
+                # Each task must have begun, or else cancelling it would close nothing.
+                await asyncio.sleep(0)
+                yield
+                self.save()
+                for task in self._tasks:
+                    task.cancel()
 
     async def reconfigure(self, settings: dict[str, Settings]) -> None:
         """Probe the new members first, and then change everything in one step."""
@@ -123,8 +122,20 @@ class Fleet:
         return naming
 
     def save(self) -> None:
-        if self._store:
-            self._store.save(deployment.state for deployment in self.deployments)
+        """Have the state file written, without waiting for that."""
+        self.memory.save({name: self._remembered(self.states[name]) for name in self._latest})
+
+    async def saved(self) -> str:
+        """Wait until a restart would keep everything. Otherwise return why it would not."""
+        self.save()
+        return await self.memory.why_unsaved()
+
+    def _remembered(self, state: DeploymentState) -> Remembered:
+        if state.name in self._wanted:
+            return Remembered.of(state)
+        # The drains of the members that have moved out are their new deployments' now.
+        moved = {at for one in self.deployments for at in _addresses(one)}
+        return Remembered.of(state).without_drains_of(moved)
 
     def end_requests(self) -> None:
         self._shared.telemetry.close()
@@ -137,21 +148,38 @@ class Fleet:
             if name not in self.states:
                 state = self.states[name] = DeploymentState(name, self._shared, one.engine_api_key)
                 self._start(self._run(state))
-                if self.is_paused:
-                    state.gate.close()
 
     def _switch_to(self, settings: dict[str, Settings]) -> None:
-        before = {(one.name, at) for one in self.deployments for at in _addresses(one)}
-        drained = {at for name, at in before if self.states[name].membership.cordons.is_drained(at)}
+        before = {one.name: _addresses(one) for one in self.deployments}
         self.deployments = [self._apply(self.states[name], one) for name, one in settings.items()]
-        # A member that has moved to another deployment stays drained.
-        for one in self.deployments:
-            for address in drained:
-                for endpoint in (
-                    () if (one.name, address) in before else one.state.roster.find(address)
-                ):
-                    one.state.roster.drain(endpoint)
         self._wanted = set(settings)
+        arrivals = {
+            one.state: _addresses(one) - before.get(one.name, set()) for one in self.deployments
+        }
+        self._carry_drains(arrivals, before)
+        for state, addresses in arrivals.items():
+            for pause in self.memory.take_pauses(addresses):
+                _restore_pause(state, 0, pause)
+        self.save()
+
+    def _carry_drains(
+        self, arrivals: dict[DeploymentState, set[Address]], before: dict[str, set[Address]]
+    ) -> None:
+        """A member that has moved to another deployment stays drained, also over a restart."""
+        arrived = set[Address]().union(*arrivals.values())
+        drained = self.memory.take_drains(arrived)
+        for state in self.states.values():
+            cordons = state.membership.cordons
+            for address in arrived.intersection(cordons.drains()):
+                if not state.roster.find(address):
+                    cordons.hand_over(address)
+                    drained.add(address)
+                elif address in before.get(state.name, ()):
+                    drained.add(address)
+        for state, addresses in arrivals.items():
+            for address in addresses & drained:
+                for endpoint in state.roster.find(address):
+                    state.roster.drain(endpoint)
 
     def _apply(self, state: DeploymentState, settings: Settings) -> Deployment:
         before = self._latest.get(state.name)
@@ -159,12 +187,13 @@ class Fleet:
             return before
         deployment = self._latest[state.name] = Deployment(state, settings)
         unusable = deployment.take_effect(before)
-        remembered = self._store.of(state.name) if self._store and not before else None
-        if remembered:
-            state.membership.cordons.restore(remembered.drained, remembered.removed)
+        remembered = Remembered() if before else self.memory.recall(state.name)
+        if not before:
+            state.membership.cordons.restore(*remembered.cordons())
+            _restore_pause(state, remembered.pauses, remembered.pause)
         if dropped := unusable + state.roster.configure(_members(settings)):
             self._start(_let_go_later(state, dropped))
-        for member in remembered.added if remembered else ():
+        for member in remembered.members():
             state.roster.restore(member)
         return deployment
 
@@ -177,6 +206,7 @@ class Fleet:
             while state.name in self._wanted or state.has_work:
                 await asyncio.sleep(_LOOK_INTERVAL)
             log.info("deployment %s has ended its last request, and is gone", state.name)
+            self.memory.keep(state.name, self._remembered(state))
             del self.states[state.name], self._latest[state.name]
             self._tokens_of_the_retired += state.meter.output_tokens
 
@@ -189,6 +219,14 @@ class Fleet:
 
 def _addresses(deployment: Deployment) -> set[Address]:
     return {endpoint.address for endpoint in deployment.membership.endpoints()}
+
+
+def _restore_pause(state: DeploymentState, earlier_pauses: int, pause: Pause | None) -> None:
+    state.gate.restore(earlier_pauses, pause)
+    if pause:
+        state.upstream.set_pause_mode(pause.mode)
+        # Requests for these must be held, and not refused, before their engines have registered.
+        state.membership.models_of_the_departed.extend(pause.models)
 
 
 def _members(settings: Settings) -> list[Named]:

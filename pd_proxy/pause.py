@@ -8,12 +8,50 @@ import asyncio
 import time
 from typing import Self
 
+from msgspec import Struct
+
 from proxy_core.errors import SHUTTING_DOWN, ProxyError, StartOver
 from proxy_core.observe.timeline import PAUSED, QUEUE, Timeline
+from proxy_core.vllm.pausing import WAIT
+from registry.address import Address
 
 
 class Held(Exception):
     """The request has shown its client nothing, and must begin anew after the pause."""
+
+
+class Pause(Struct, frozen=True):
+    """What the next process must know of a pause, to keep it up and to end it."""
+
+    mode: str = WAIT
+    hold_only: bool = False  # another front door tells the engines
+    is_complete: bool = False  # /pause has succeeded
+    members: tuple[str, ...] = ()
+    named_engines: tuple[str, ...] = ()  # those of the members that will never register
+    models: tuple[str, ...] = ()
+
+    def addresses(self) -> set[Address]:
+        return set(map(Address.parse, self.members))
+
+    def after(self, earlier: "Pause | None") -> "Pause":
+        """The members that an earlier pause has told must still be resumed."""
+        if not earlier:
+            return self
+        return Pause(
+            self.mode,
+            self.hold_only,
+            self.is_complete,
+            tuple(sorted({*self.members, *earlier.members})),
+            tuple(sorted({*self.named_engines, *earlier.named_engines})),
+            tuple(sorted({*self.models, *earlier.models})),
+        )
+
+    def in_words(self) -> str:
+        how = f"mode={self.mode}" + (" and hold_only" if self.hold_only else "")
+        words = f"paused with {how}, so requests are held until POST /resume"
+        if self.is_complete:
+            return words
+        return f"{words} (the pause had not finished: repeat /pause before you change the weights)"
 
 
 class Gate:
@@ -21,15 +59,25 @@ class Gate:
 
     def __init__(self) -> None:
         self.is_closed = False
-        self.closings = 0  # a stream is resumed only if this is what it was at its start
+        self.pause: Pause | None = None  # while it is closed
+        # The pauses so far, also those before a restart. A stream is resumed only if this is what
+        # it was at its start.
+        self.closings = 0
         self.held = 0
         self.passages: set[Passage] = set()
         self._opened = asyncio.Event()
         self._is_shut_down = self._is_sealed = False
 
-    def close(self) -> None:
+    def restore(self, closings: int, pause: Pause | None) -> None:
+        """Go on from what was remembered. The pause is among the closings, if it got that far."""
+        self.closings = max(self.closings, closings, 1 if pause else 0)
+        if pause:
+            self.close(pause)
+            self._is_sealed = True
+
+    def close(self, pause: Pause) -> None:
         """Hold new requests. A stream that has begun can still be resumed, until `seal`."""
-        self.is_closed = True
+        self.is_closed, self.pause = True, pause.after(self.pause)
         self._opened.clear()
 
     def seal(self) -> None:
@@ -41,6 +89,7 @@ class Gate:
 
     def open(self) -> None:
         self.is_closed = self._is_sealed = False
+        self.pause = None
         self._opened.set()
 
     def shut_down(self) -> None:

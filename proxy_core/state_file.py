@@ -1,5 +1,6 @@
 """A small JSON file, with a version, that a proxy passes on to the next process on its port."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Callable
@@ -24,6 +25,7 @@ class StateFile:
 
     def __init__(self, path: Path, version: int) -> None:
         self.path = path
+        self.error = ""  # why the latest write failed
         self._version = version
 
     def load(self, decode: Callable[[str], T]) -> T | None:
@@ -43,19 +45,17 @@ class StateFile:
         return None
 
     def save(self, content: object, consequence: str) -> bool:
-        """Replace the file whole. If that fails, log the consequence and return False."""
-        draft = self.path.with_suffix(".tmp")
+        """Replace the file whole, or return False. A failure that repeats is logged only once."""
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            with draft.open("wb") as file:
-                file.write(msgspec.json.encode(content) + b"\n")
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self.path)
+            replace_whole(self.path, msgspec.json.encode(content) + b"\n")
         except OSError as error:
-            why = describe(error)
-            log.warning("cannot write the state file %s: %s; %s", self.path, why, consequence)
+            if (why := describe(error)) != self.error:
+                log.warning("cannot write the state file %s: %s; %s", self.path, why, consequence)
+            self.error = why
             return False
+        if self.error:
+            log.warning("the state file %s is up to date again", self.path)
+        self.error = ""
         return True
 
     def _set_aside(self) -> str:
@@ -63,3 +63,21 @@ class StateFile:
             return f"; kept as {self.path.replace(self.path.with_suffix('.unreadable')).name}"
         except OSError:
             return ""
+
+
+def replace_whole(path: Path, data: bytes) -> None:
+    """Even a power cut leaves either the old content or the new. Raises OSError."""
+    draft = path.with_suffix(".tmp")
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    with draft.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+    # Not every file system can sync a directory.
+    with contextlib.suppress(OSError):
+        directory = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(directory)
+        finally:
+            os.close(directory)

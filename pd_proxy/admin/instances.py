@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 from quart import Quart, request
 
+from pd_proxy.admin.routes import saving
 from pd_proxy.discovery.roster import Roster, drain_progress
 from pd_proxy.fleet import Fleet
 from proxy_core.endpoints.endpoint import Endpoint, Rank
@@ -119,22 +120,22 @@ def add_routes(app: Quart, fleet: Fleet, operators: Operators) -> None:
         operators.check_admin(request)
         return _Change(RequestBody.parse(await read_body(request, admission)), fleet)
 
-    def answer(done: str, change: _Change, is_news: bool = True) -> dict[str, Any]:
-        fleet.save()
+    async def answer(done: str, change: _Change, is_news: bool = True) -> dict[str, Any]:
         message = f"{done} {', '.join(str(spec.address) for spec in change.specs)}"
         if is_news:
             log.warning("%s, as asked from %s", message, client_host(request))
-        return {"message": message} | {
+        members = {
             f"current_{role}_instances": [
                 str(address) for one in change.rosters for address in one.pools[role].endpoints
             ]
             for role in _ROLES
         }
+        return {"message": message} | members | await saving(fleet)
 
     @app.post("/instances/add")
     async def add() -> dict[str, Any]:
         _add(change := await read_change())
-        return answer("added", change)
+        return await answer("added", change)
 
     @app.post("/instances/drain")
     async def drain() -> dict[str, Any]:
@@ -143,12 +144,12 @@ def add_routes(app: Quart, fleet: Fleet, operators: Operators) -> None:
             for deployment in fleet.deployments:
                 deployment.state.preemptor.move(change.has_drained)
         progress = {"empty": is_withdrawn and not waiting, "open_requests": waiting}
-        return answer("drained", change, is_news) | progress
+        return await answer("drained", change, is_news) | progress
 
     @app.post("/instances/remove")
     async def remove() -> dict[str, Any]:
         _remove(change := await read_change())
-        return answer("removed", change)
+        return await answer("removed", change)
 
 
 def _add(change: _Change) -> None:

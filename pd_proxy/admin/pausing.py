@@ -6,8 +6,13 @@ import logging
 from collections.abc import Callable, Coroutine
 from weakref import WeakKeyDictionary
 
+from msgspec import structs
+
+from pd_proxy.admin.latecomers import Latecomers
 from pd_proxy.deployment import Deployment
 from pd_proxy.deployment_state import DeploymentState
+from pd_proxy.fleet import Fleet
+from pd_proxy.pause import Pause
 from proxy_core.endpoints import control
 from proxy_core.endpoints.control import KeyFor
 from proxy_core.endpoints.endpoint import Endpoint
@@ -26,11 +31,15 @@ Failed = dict[str, str]  # the reason for each URL
 class Pauses:
     """Runs each deployment's pause in a task, so that it goes on if its caller hangs up."""
 
-    def __init__(self, key_for: KeyFor) -> None:
+    def __init__(self, key_for: KeyFor, fleet: Fleet | None = None) -> None:
         self._key_for = key_for
         self._running: dict[DeploymentState, asyncio.Task[Failed]] = {}
         # Those that were told to pause, with their keys. A reload may have dropped them since.
         self._told: WeakKeyDictionary[DeploymentState, dict[Endpoint, str]] = WeakKeyDictionary()
+
+    def start(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._latecomers = Latecomers(fleet, self._key_for)
 
     async def pause(self, deployments: list[Deployment], query: str, hold_only: bool) -> Failed:
         """Requests stay held even if an engine fails, since the others may have paused."""
@@ -38,21 +47,32 @@ class Pauses:
         mode = pausing.mode_of(query)
         for state in states:
             log.warning("pausing deployment %s with mode=%s", state.name, mode)
-            _hold(state, mode)
+            _hold(state, _pause_of(state, mode, hold_only))
+        self._fleet.save()
 
         async def pause_one(state: DeploymentState) -> Failed:
             # Deployments can share an engine, so each waits for the hand-offs of all.
             await _until(lambda: not any(one.gate.passages or len(one.leases) for one in states))
+            state.gate.close(pause := _pause_of(state, mode, hold_only))
             state.gate.seal()
             state.upstream.set_pause_mode(mode)
-            return {} if hold_only else await self._tell(state, control.PAUSE, query)
+            # From here on, a process that takes our place has engines to resume.
+            await self._fleet.saved()
+            failed = {} if hold_only else await self._tell(state, control.PAUSE, query)
+            state.gate.close(structs.replace(pause, is_complete=not failed))
+            return failed
 
         return await self._run({state: pause_one(state) for state in states})
 
-    async def resume(self, deployments: list[Deployment], query: str) -> Failed:
-        return await self._run({one.state: self._resume(one, query) for one in deployments})
+    async def resume(self, deployments: list[Deployment], query: str, is_whole: bool) -> Failed:
+        failed = await self._run({one.state: self._resume(one, query) for one in deployments})
+        # These belong to deployments that the settings have lacked since a restart.
+        for pause in self._fleet.memory.take_pauses() if is_whole else ():
+            failed |= await self._latecomers.resume_rest(deployments[0].state, pause, [], query)
+        return failed
 
     def close(self) -> None:
+        self._latecomers.close()
         for task in self._running.values():
             task.cancel()
 
@@ -80,8 +100,11 @@ class Pauses:
 
     async def _resume(self, deployment: Deployment, query: str) -> Failed:
         state = deployment.state
+        pause = state.gate.pause or Pause()
+        await self._latecomers.wait_for(state, pause)
         failed = await self._tell(state, control.RESUME, query)
-        self._told.pop(state, None)
+        told = list(self._told.pop(state, ()))
+        failed |= await self._latecomers.resume_rest(state, pause, told, query)
         members = state.membership.endpoints()
         await asyncio.gather(*(state.prober.probe(e) for e in members if e.lifecycle.answers))
         with contextlib.suppress(TimeoutError):
@@ -102,10 +125,23 @@ class Pauses:
         return await control.tell_all(list(keys), state.prober.asker, what, query, keys.__getitem__)
 
 
-def _hold(state: DeploymentState, mode: str) -> None:
-    state.gate.close()
+def _pause_of(state: DeploymentState, mode: str, hold_only: bool) -> Pause:
+    members = state.membership.endpoints_with_work()
+    return Pause(
+        mode,
+        hold_only,
+        members=tuple(str(one.address) for one in members),
+        named_engines=tuple(
+            str(one.address) for one in members if one.named and one.models and not one.is_node
+        ),
+        models=tuple({model for one in members for model in one.model_names}),
+    )
+
+
+def _hold(state: DeploymentState, pause: Pause) -> None:
+    state.gate.close(pause)
     # `wait` lets open requests finish, and a suspended stream is one of those.
-    if mode != pausing.WAIT:
+    if pause.mode != pausing.WAIT:
         state.gate.seal()
     for queue in (state.decoders, state.prefillers):
         queue.send_back(lambda one: not state.gate.lets_through(bool(one.need.began_on)))

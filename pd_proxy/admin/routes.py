@@ -36,6 +36,13 @@ def _query() -> str:
     return urlencode([field for field in fields if field[0] not in (_DEPLOYMENT, _HOLD_ONLY)])
 
 
+async def saving(fleet: Fleet) -> dict[str, object]:
+    """Save an operator's change. Return the keys that tell whether a restart would keep it."""
+    if why := await fleet.saved():
+        return {"saved": False, "warning": f"this is in force, but is not saved: {why}"}
+    return {"saved": True}
+
+
 async def all_failures(calls: Iterable[Awaitable[Failed]]) -> Failed:
     return {url: why for failed in await asyncio.gather(*calls) for url, why in failed.items()}
 
@@ -43,6 +50,8 @@ async def all_failures(calls: Iterable[Awaitable[Failed]]) -> Failed:
 def add_routes(
     app: Quart, fleet: Fleet, operators: Operators, reloader: Reloader, pauses: Pauses
 ) -> None:
+    pauses.start(fleet)
+
     @app.post("/reload")
     async def reload() -> dict[str, Any]:
         operators.check_admin(request)
@@ -62,17 +71,19 @@ def add_routes(
         except ValueError as error:
             raise ProxyError(400, f"{_HOLD_ONLY}: {error}", _HOLD_ONLY) from None
         if name is None:
-            fleet.set_paused(True)
+            fleet.memory.set_paused(True)
         failed = await pauses.pause(deployments, _query(), hold_only)
-        return control_answer(failed, status="held until /resume" if failed else "paused")
+        status = "held until /resume" if failed else "paused"
+        return control_answer(failed, status=status, **await saving(fleet))
 
     @app.post(probes.RESUME)
     async def resume() -> tuple[dict[str, Any], int]:
         operators.check_admin(request)
-        deployments = fleet.paused_with(request.args.get(_DEPLOYMENT))
-        fleet.set_paused(False)
-        failed = await pauses.resume(deployments, _query())
-        return control_answer(failed, status="resumed")
+        deployments = fleet.paused_with(name := request.args.get(_DEPLOYMENT))
+        fleet.memory.set_paused(False)
+        failed = await pauses.resume(deployments, _query(), is_whole=name is None)
+        pending = sorted(address.url for address in fleet.memory.to_resume)
+        return control_answer(failed, status="resumed", pending=pending, **await saving(fleet))
 
     @app.get(probes.IS_PAUSED)
     async def is_paused() -> dict[str, bool]:

@@ -38,6 +38,10 @@ class Cordons:
         self._drained.setdefault(address, "")
         self._resuming.discard(address)
 
+    def hand_over(self, address: Address) -> None:
+        """Forget its drain, which another deployment has taken over."""
+        del self._drained[address]
+
     def remove(self, address: Address) -> None:
         self.removed.add(address)
 

@@ -1,10 +1,16 @@
 """The files that get a line for each request: the usage log and the trace file."""
 
+import os
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import NamedTuple
 
 from pd_proxy.line_file import LineFile
+from pd_proxy.settings import Settings
+from pd_proxy.state_paths import state_path
 from pd_proxy.tenancy.tally import Counts
 from pd_proxy.trace_file import TraceFile
 from proxy_core.api.prompt import Prompt
@@ -41,6 +47,24 @@ class Records(NamedTuple):
         if self.trace_file and exchange.route.generates and tokens[0]:
             seconds = time.monotonic() - exchange.timeline.started
             self.trace_file.add(Prompt(exchange.route, exchange.body), seconds, tokens, labels)
+
+
+@contextmanager
+def open_records(settings: Settings) -> Iterator[Records]:
+    """Raises StartupError if a file cannot be opened, or at the end if it lacks some lines."""
+    with ExitStack() as stack:
+
+        def opened(path: Path, name: str) -> LineFile:
+            # Any number of proxies can have port 0.
+            ending = f".{name}.unwritten" if settings.port else f".{os.getpid()}.{name}.unwritten"
+            spare = state_path(settings.state_dir, settings.host, settings.port, ending)
+            return stack.enter_context(LineFile(path, f"--{name}", spare))
+
+        usage_log = opened(settings.usage_log, "usage-log") if settings.usage_log else None
+        traces = (
+            TraceFile(opened(settings.trace_file, "trace-file")) if settings.trace_file else None
+        )
+        yield Records(usage_log, traces)
 
 
 def _usage_line(

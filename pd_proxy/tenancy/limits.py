@@ -1,13 +1,23 @@
 """One tenant's limits on open requests, and on requests and tokens a minute. No I/O."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Annotated, NamedTuple
+
+import msgspec
 
 from pd_proxy.tenancy.settings import TenantSettings
 from proxy_core.http.messages import Headers
 
 CONCURRENT, REQUESTS, TOKENS = "concurrent", "requests", "tokens"
 _MINUTE = 60.0
+
+
+class BucketLevel(msgspec.Struct):
+    """A bucket at one moment."""
+
+    size: Annotated[int, msgspec.Meta(gt=0)]
+    level: float
 
 
 class Bucket:
@@ -18,8 +28,10 @@ class Bucket:
         self._level, self._at = float(per_minute), now
 
     def resize(self, per_minute: int, now: float) -> None:
-        """What has been used stays used."""
-        self._level, self.size = self.level(now) + per_minute - self.size, per_minute
+        """What has been used stays used, but a smaller bucket takes no longer to leave its debt."""
+        level = self.level(now)
+        same_debt = min(0.0, level) * per_minute / self.size
+        self._level, self.size = max(level + per_minute - self.size, same_debt), per_minute
 
     def level(self, now: float) -> float:
         refill = (now - self._at) * self.size / _MINUTE
@@ -45,7 +57,9 @@ class Refusal(NamedTuple):
 class Limits:
     """Decides whether a tenant's next request may begin."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        """`on_change` is called when a request has begun, and has taken from a bucket."""
+        self._on_change = on_change
         self.open_requests = 0
         self.refusals = dict.fromkeys((CONCURRENT, REQUESTS, TOKENS), 0)
         self._most_open: float = math.inf
@@ -60,6 +74,15 @@ class Limits:
             else:
                 self._buckets.setdefault(name, Bucket(rate, now)).resize(rate, now)
 
+    def levels(self, now: float) -> dict[str, BucketLevel]:
+        return {name: BucketLevel(one.size, one.level(now)) for name, one in self._buckets.items()}
+
+    def restore(self, levels: dict[str, BucketLevel], then: float) -> None:
+        """Call this before `configure`. The buckets have been refilling since `then`."""
+        for name in levels.keys() & {REQUESTS, TOKENS}:
+            bucket = self._buckets[name] = Bucket(levels[name].size, then)
+            bucket.take(bucket.size - levels[name].level, then)
+
     def begin(self, tokens: int, now: float) -> Refusal | None:
         """Count a request with about so many prompt tokens. One that is refused takes nothing."""
         if refusal := self._refusal(tokens, now):
@@ -68,6 +91,8 @@ class Limits:
         self.open_requests += 1
         for name, bucket in self._buckets.items():
             bucket.take(tokens if name == TOKENS else 1, now)
+        if self._buckets:
+            self._on_change()
         return None
 
     def end(self, more_tokens: int, now: float) -> None:

@@ -1,8 +1,9 @@
-"""The tenants of a front door, with what each has used. They outlast a reload. No I/O."""
+"""The tenants of a front door, with what each has used. That outlasts a reload and a restart."""
 
 import time
 from collections.abc import Iterator, Mapping
 
+from pd_proxy.tenancy.ledger import Account, Ledger
 from pd_proxy.tenancy.limits import Limits
 from pd_proxy.tenancy.settings import TenantSettings
 from pd_proxy.tenancy.tally import Counts
@@ -20,11 +21,17 @@ _UNLIMITED = TenantSettings(**defaults_of(options_of(TenantSettings)))
 class Tenant:
     """One team or application."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, ledger: Ledger | None) -> None:
         self.name = name
         self.settings = _UNLIMITED
-        self.limits = Limits()
+        self.limits = Limits(self._save)
         self.usage: dict[str, ModelUsage] = {}
+        self._ledger = ledger
+        if account := ledger and ledger.account_of(name):
+            # The clock may have been set back meanwhile.
+            age = max(0.0, time.time() - account.time)
+            self.limits.restore(account.buckets, time.monotonic() - age)
+            self.usage = {usage.model: usage for usage in account.usage}
 
     def configure(self, settings: TenantSettings) -> None:
         self.settings = settings
@@ -47,25 +54,33 @@ class Tenant:
             prompt.tokens * (not prompt.is_exact) + completion.tokens * (not completion.is_exact),
             not cached.is_exact,
         )
+        self._save()
+
+    def _save(self) -> None:
+        if self._ledger:
+            levels = self.limits.levels(time.monotonic())
+            self._ledger.note(Account(1, self.name, time.time(), levels, list(self.usage.values())))
 
 
 class Tenants:
-    """Finds a tenant by the name that its key has given."""
+    """Finds a tenant by the name that its key has given. Call `configure` first."""
 
-    def __init__(self, keeps_records: bool) -> None:
-        self._keeps_records = keeps_records
+    def __init__(self, keeps_records: bool, ledger: Ledger | None = None) -> None:
+        self._keeps_records, self._ledger = keeps_records, ledger
         self._tenants: dict[str, Tenant] = {}
-        self.configure({})
+        # One that a reload has removed may still have open requests, and may come back.
+        self._ever: dict[str, Tenant] = {}
 
     def configure(self, settings: Mapping[str, TenantSettings]) -> None:
         self.are_configured = bool(settings)
         # Without tenants or a log, requests reach the engines as they came, and nothing is counted.
         self.are_metered = self.are_configured or self._keeps_records
         self.has_private_caches = any(one.private_cache for one in settings.values())
-        before, self._tenants = self._tenants, {}
+        self._tenants = {}
         for name, one in (settings or {DEFAULT_TENANT: _UNLIMITED}).items():
-            self._tenants[name] = before.get(name) or Tenant(name)
-            self._tenants[name].configure(one)
+            tenant = self._ever.get(name) or Tenant(name, self._ledger)
+            self._tenants[name] = self._ever[name] = tenant
+            tenant.configure(one)
 
     def __iter__(self) -> Iterator[Tenant]:
         return iter(self._tenants.values() if self.are_metered else ())

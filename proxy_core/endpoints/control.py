@@ -64,8 +64,7 @@ async def tell_all(
         except OSError as error:
             return str(error)
         if status == 404:
-            cure = "upgrade this DP proxy" if endpoint.is_node else control.why_missing
-            return f"it has no such route; {cure}"
+            return f"it has no such route; {control.why_missing}"
         # Some of a node's ranks may have done it, whatever the node says.
         if control.clears_caches:
             endpoint.forget_caches()

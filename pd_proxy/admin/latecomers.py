@@ -1,0 +1,102 @@
+"""Resuming the members that were paused, but are away when /resume comes.
+
+After a restart, those are the members that have not registered again, or are no longer named.
+"""
+
+import asyncio
+import logging
+import time
+from weakref import WeakSet
+
+from pd_proxy.deployment_state import DeploymentState
+from pd_proxy.fleet import Fleet
+from pd_proxy.pause import Pause
+from proxy_core.endpoints import control
+from proxy_core.endpoints.control import KeyFor
+from proxy_core.endpoints.endpoint import Endpoint
+from proxy_core.endpoints.spec import EndpointSpec
+from proxy_core.tasks import spawn
+from registry.address import Address
+
+log = logging.getLogger(__name__)
+
+_POLL = 0.05
+_LOOK_INTERVAL = 0.25
+# Members that are alive have registered by this many seconds after our start.
+_TIME_TO_REGISTER = 6.0
+_GIVE_UP_AFTER = 3600.0
+
+
+class Latecomers:
+    """Keeps the fleet's `to_resume`, and resumes each of those members once it answers."""
+
+    def __init__(self, fleet: Fleet, key_for: KeyFor) -> None:
+        self._fleet, self._memory, self._key_for = fleet, fleet.memory, key_for
+        self._started = time.monotonic()
+        self._inherited = WeakSet(one for one in fleet.states.values() if one.gate.is_closed)
+        self._task: asyncio.Task[None] | None = None
+        self._look_out()
+
+    def close(self) -> None:
+        if self._task:
+            self._task.cancel()
+
+    async def wait_for(self, state: DeploymentState, pause: Pause) -> None:
+        """If the pause began before our start, give its members a moment to be heard from."""
+        registering = pause.addresses().difference(map(Address.parse, pause.named_engines))
+        while state in self._inherited and time.monotonic() < self._started + _TIME_TO_REGISTER:
+            members = state.membership.endpoints()
+            is_probed = all(one.lifecycle.is_up or one.lifecycle.fault for one in members)
+            if is_probed and registering <= {one.address for one in members if one.heartbeat}:
+                return
+            await asyncio.sleep(_POLL)
+
+    async def resume_rest(
+        self, state: DeploymentState, pause: Pause, told: list[Endpoint], query: str
+    ) -> dict[str, str]:
+        """`told` have just been sent /resume. Return why any of the others has failed."""
+        reached = {one.address for one in told if one.lifecycle.answers}
+        unnamed = set(map(Address.parse, pause.named_engines)) - {one.address for one in told}
+        engines = [Endpoint("engine", EndpointSpec(address), named=True) for address in unnamed]
+        asker = state.prober.asker
+        failed = await control.tell_all(engines, asker, control.RESUME, query, lambda _: "")
+        reached |= {address for address in unnamed if address.url not in failed}
+        self._memory.note_unreached(pause.addresses())
+        self._memory.note_resumed(reached)
+        self._look_out()
+        return failed
+
+    def _look_out(self) -> None:
+        self._deadline = time.monotonic() + _GIVE_UP_AFTER
+        if self._memory.to_resume and (not self._task or self._task.done()):
+            self._task = spawn(self._resume_as_they_come())
+
+    async def _resume_as_they_come(self) -> None:
+        log.warning("these members will be resumed once they are back: %s", self._names())
+        while self._memory.to_resume:
+            await asyncio.sleep(_LOOK_INTERVAL)
+            for deployment in self._fleet.deployments:
+                await self._resume_those_of(deployment.state)
+            if self._memory.to_resume and time.monotonic() > self._deadline:
+                log.warning("these members never came back to be resumed: %s", self._names())
+                self._memory.note_resumed(list(self._memory.to_resume))
+
+    async def _resume_those_of(self, state: DeploymentState) -> None:
+        # A new pause may be under way, whose own /resume will reach them.
+        paused = (one.gate.pause for one in self._fleet.states.values() if one.gate.pause)
+        wanted = self._memory.to_resume.difference(*(pause.addresses() for pause in paused))
+        members = () if state.gate.is_closed else state.membership.endpoints()
+        back = [one for one in members if one.address in wanted and one.lifecycle.answers]
+        failed = await control.tell_all(back, state.prober.asker, control.RESUME, "", self._key_for)
+        for endpoint in back:
+            why = failed.get(endpoint.address.url)
+            # A DP proxy that the settings name takes no order until its heartbeat has come.
+            if why and endpoint.is_node and not endpoint.heartbeat:
+                continue
+            outcome = f"has failed to resume: {why}" if why else "is resumed"
+            log.warning("%s is back, and %s", endpoint.label, outcome)
+            self._memory.note_resumed([endpoint.address])
+            state.prober.probe_now(endpoint)
+
+    def _names(self) -> str:
+        return ", ".join(sorted(map(str, self._memory.to_resume)))

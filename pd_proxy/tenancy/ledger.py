@@ -1,0 +1,103 @@
+"""The file in which tenants' usage totals and rate limits outlast a restart.
+
+A change appends one line of JSON with all of that tenant's figures, so its last line counts. A
+write therefore costs the same however many tenants there are, and needs no fsync to survive a kill.
+"""
+
+import logging
+import os
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from pd_proxy.tenancy.limits import BucketLevel
+from pd_proxy.write_behind import WriteBehind, append_whole
+from proxy_core.errors import describe
+from proxy_core.state_file import replace_whole
+from proxy_core.status import ModelUsage
+
+log = logging.getLogger(__name__)
+
+_MOST_OUTDATED_BYTES = 2**22
+
+
+class Account(msgspec.Struct):
+    """What one tenant has used."""
+
+    version: Literal[1]
+    tenant: str
+    time: float  # in Unix seconds, since a monotonic clock does not outlast a reboot
+    buckets: dict[str, BucketLevel]
+    usage: list[ModelUsage]
+
+
+class Ledger:
+    """Also keeps the accounts of tenants that the settings lack for now."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.error = ""  # why the latest write failed
+        self._lines: dict[str, bytes] = {}  # each tenant's latest
+        self._unwritten: set[str] = set()
+        self._size = 0  # of the file, unless someone else has changed it
+        self._outdated_bytes = 0
+        self._load()
+        self._writer = WriteBehind("ledger", self._write)
+
+    def account_of(self, tenant: str) -> Account | None:
+        line = self._lines.get(tenant)
+        return msgspec.json.decode(line, type=Account) if line else None
+
+    def note(self, account: Account) -> None:
+        self._lines[account.tenant] = msgspec.json.encode(account) + b"\n"
+        self._unwritten.add(account.tenant)
+        self._writer.wake()
+
+    def close(self) -> None:
+        if not self._writer.finish() or self._unwritten:
+            log.warning("tenants' latest usage and limits were never written to %s", self.path)
+
+    def _load(self) -> None:
+        try:
+            data = self.path.read_bytes()
+        except OSError as error:
+            if not isinstance(error, FileNotFoundError):
+                log.warning("cannot read the state file %s: %s", self.path, describe(error))
+            return
+        faults = []
+        for line in filter(str.strip, data.decode("utf-8-sig", "replace").split("\n")):
+            try:
+                self._lines[msgspec.json.decode(line, type=Account).tenant] = f"{line}\n".encode()
+            except (ValueError, RecursionError) as error:
+                faults.append(error)
+        if faults:
+            log.warning("ignoring %d lines of %s: %s", len(faults), self.path, faults[0])
+        self._size = len(data) if data.endswith(b"\n") else -1
+        self._outdated_bytes = len(data) - sum(map(len, self._lines.values()))
+
+    def _write(self) -> bool:
+        # The event loop goes on adding names, and only this thread takes them out.
+        names = [self._unwritten.pop() for _ in range(len(self._unwritten))]
+        try:
+            if names:
+                self._write_lines_of(names)
+        except OSError as error:
+            self._unwritten.update(names)
+            if (why := describe(error)) != self.error:
+                cost = "until it can be, a restart would forget tenants' latest usage and limits"
+                log.warning("the state file %s cannot be written: %s; %s", self.path, why, cost)
+            self.error = why
+            return False
+        self.error = ""
+        return True
+
+    def _write_lines_of(self, names: list[str]) -> None:
+        size = os.path.getsize(self.path) if os.path.exists(self.path) else 0
+        if size == self._size and self._outdated_bytes < _MOST_OUTDATED_BYTES:
+            append_whole(self.path, data := b"".join(self._lines[name] for name in names))
+            self._size += len(data)
+            self._outdated_bytes += len(data)
+        else:
+            replace_whole(self.path, data := b"".join(list(self._lines.values())))
+            self._size, self._outdated_bytes = len(data), 0
