@@ -10,13 +10,10 @@ from pd_proxy.configuration import Configuration
 from pd_proxy.deployment_state import Shared
 from pd_proxy.fleet import Fleet
 from pd_proxy.kv.cache_salts import CacheSalts
-from pd_proxy.line_file import LineFile
-from pd_proxy.request.records import Records
-from pd_proxy.roster_store import RosterStore
+from pd_proxy.request.records import open_records
 from pd_proxy.settings import Settings
 from pd_proxy.side_channels.callbacks import Callbacks
 from pd_proxy.side_channels.telemetry import Telemetry
-from pd_proxy.trace_file import TraceFile
 from proxy_core.observe.tracing import tracing_to
 from proxy_core.server.drain import finish_requests
 from proxy_core.server.http_server import HttpServer, listen, tls_context
@@ -40,7 +37,7 @@ async def serve(configuration: Configuration) -> AsyncIterator[Drain]:
     tls = tls_context(settings.ssl_certfile, settings.ssl_keyfile)
     async with AsyncExitStack() as stack:
         tracing = await stack.enter_async_context(tracing_to("pd-proxy", settings.otlp_endpoint))
-        records = _records(settings, stack)
+        records = stack.enter_context(open_records(settings))
         context = stack.enter_context(sockets.new_context())
         authenticator = ZapAuthenticator(context, settings.cluster_key, settings.allow_network)
         stack.callback(authenticator.close)
@@ -62,8 +59,7 @@ async def serve(configuration: Configuration) -> AsyncIterator[Drain]:
 
         callbacks, telemetry = Callbacks(settings.advertise or bound), Telemetry()
         shared = Shared(settings, context, settings.admission(), callbacks, telemetry, CacheSalts())
-        store = RosterStore(settings.state_dir, bound.port) if settings.state_dir else None
-        fleet = Fleet(shared, store)
+        fleet = Fleet(shared)
         await stack.enter_async_context(fleet.running(configuration.deployments))
         for listener in listeners:
             has_key = settings.cluster_key is not None and listener is listeners[0]
@@ -92,15 +88,6 @@ async def serve(configuration: Configuration) -> AsyncIterator[Drain]:
             await finish_requests(proxy.exchanges, timeout, has_other_work)
 
         yield drain
-
-
-def _records(settings: Settings, stack: AsyncExitStack) -> Records:
-    usage_log = trace_file = None
-    if settings.usage_log:
-        usage_log = stack.enter_context(LineFile(settings.usage_log, "--usage-log"))
-    if settings.trace_file:
-        trace_file = TraceFile(stack.enter_context(LineFile(settings.trace_file, "--trace-file")))
-    return Records(usage_log, trace_file)
 
 
 def _summary(configuration: Configuration) -> str:

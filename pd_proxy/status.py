@@ -77,6 +77,7 @@ class StatusBuilder:
             tenants=_tenants(self._tenants, states),
             usage_log=_usage_log(self._usage_log),
             config=config,
+            state_error=self._fleet.memory.error,
             history=self._exchanges.observer.history() if with_history else UNSET,
             oldest_request=max(oldest, key=lambda one: one.seconds, default=None),
             paused=any(state.gate.is_closed for state in states),

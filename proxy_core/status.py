@@ -106,6 +106,7 @@ class Status(Struct, kw_only=True):
     in_flight: int = 0  # open requests
     buffered_bytes: int = 0  # the total size of their bodies
     members: list[MemberStatus]
+    state_error: str = ""  # why a state file is out of date, if one is
     recent: Recent = field(default_factory=Recent)
     dropped_messages: dict[str, int] = {}  # unusable ZeroMQ messages, by what was wrong with them
 
@@ -198,7 +199,7 @@ class DeploymentCheck(Struct):
 
 
 class ModelUsage(Struct):
-    """What one tenant has used of one model, since the proxy started."""
+    """What one tenant has used of one model. It is also stored, so new fields need defaults."""
 
     model: str
     requests: int = 0

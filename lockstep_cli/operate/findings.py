@@ -45,6 +45,7 @@ def findings(
 ) -> list[Notice]:
     """Return one notice for each kind of problem in a deployment, however many members have it."""
     notices = [*_of_the_config(status), *_of_the_usage_log(status)]
+    notices += _of_the_state(status)
     for section in sections:
         prefix = f"{section.deployment.name}: " if section.is_named else ""
         found = [*_of_the_pause(section)] if isinstance(status, PdStatus) else []
@@ -52,6 +53,18 @@ def findings(
         found += (Notice([line]) for line in (*_of_ranks(section), *_of_queues(section)))
         notices += (one._replace(lines=[prefix + line for line in one.lines]) for one in found)
     return [*notices, *(Notice([line]) for line in _of_the_proxy(status))]
+
+
+def _of_the_state(status: PdStatus | DpStatus) -> Iterator[Notice]:
+    if error := status.state_error:
+        line = f"A restart would forget the latest changes: cannot write a state file: {error}"
+        yield Notice([line], "make room on its disk, or mend --state-dir", is_fault=True)
+    if not isinstance(status, PdStatus):
+        return
+    # Those that still send heartbeats have a notice of their own.
+    if silent := [one for one in status.held_out.removed if one not in status.held_out.turned_away]:
+        cure = "`lockstep drain ADDRESS --undo` puts one back"
+        yield Notice([f"Removed by an operator: {some(silent)}"], cure)
 
 
 def _of_the_config(status: PdStatus | DpStatus) -> Iterator[Notice]:
