@@ -7,14 +7,19 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
+from pd_proxy.discovery.abilities import Abilities
+from pd_proxy.discovery.fixed_peers import FixedPeers
+from pd_proxy.discovery.kv_store import KvStore
 from pd_proxy.discovery.membership import Membership
 from pd_proxy.discovery.outliers import OutlierDetector
+from pd_proxy.discovery.questions import Questions
 from pd_proxy.discovery.roster import Roster
 from pd_proxy.held_output import HeldOutputWatch
 from pd_proxy.kv.cache_salts import CacheSalts
 from pd_proxy.kv.flow import KvFlow
 from pd_proxy.kv.lease_watch import LeaseWatch
 from pd_proxy.kv.release import Releaser
+from pd_proxy.kv.weights_salt import WeightsSalt
 from pd_proxy.link.links import Links
 from pd_proxy.open_requests import OpenRequests
 from pd_proxy.pause import Gate
@@ -44,6 +49,7 @@ log = logging.getLogger(__name__)
 _LOCAL_PREFILL_CAUSES = (
     *("several_sequences", "prompt_logprobs", "builtin_tools", "short_prompt", "backlog"),
     *("cheaper", "no_prefiller", "unreadable_kv", "rank_header"),
+    *("truncation", "unsalted", "doubted_kv", "other_prompt"),
 )
 # A DP proxy reads its ranks' counters every 2 s and sends heartbeats every 3 s, by default.
 NODES_COUNTERS_LAG = 8.0
@@ -85,7 +91,13 @@ class DeploymentState:
             pools[0], pools[1], self.matching, settings.lease, prober, self._links, upstream
         )
         self.roster = Roster(self.membership)
-        self.outliers = OutlierDetector()
+
+        # What we learn about the engines by asking them.
+        self.questions = questions = Questions(upstream)
+        self.abilities = Abilities(questions)
+        self.fixed_peers = FixedPeers(questions, self.matching)
+        self.kv_store = KvStore(questions, prober)
+        self.outliers = OutlierDetector(self.abilities.steps)
 
         # Requests.
         self.open_requests = OpenRequests()
@@ -99,6 +111,7 @@ class DeploymentState:
         self.releaser = Releaser(self.leases, pools[1], upstream, prober, shared.admission)
         self.held_output = HeldOutputWatch(self.leases)
         self.kv_flow = KvFlow()
+        self.weights_salt = WeightsSalt()
 
         # Counts for /status.
         self.retry_counts = dict.fromkeys(("retries", "resumes", "over_budget"), 0)
@@ -139,6 +152,7 @@ class DeploymentState:
         self.decoders.close()
         self.prefillers.close()
         self.releaser.close()
+        self.outliers.close()
         self.upstream.close(Cause.FINAL)
 
     async def _watch_kv_flow(self) -> None:

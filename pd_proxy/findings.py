@@ -12,11 +12,40 @@ from proxy_core.status import Finding
 from registry.messages import Build
 
 FAULT, WARNING = "fault", "warning"
-KINDS = ("kv_not_pulled", "no_hand_off", "lost", "down", "key", "model", "length", "version")
+KINDS = (
+    "kv_not_pulled",
+    "no_hand_off",
+    "lost",
+    "down",
+    "key",
+    "model",
+    "length",
+    "version",
+    "pair",
+    "prompt",
+    "ranks",
+)
 
 
 def findings_of(deployment: Deployment) -> list[Finding]:
-    return [*of_members(deployment), *of_agreement(deployment), *of_traffic(deployment)]
+    return [
+        *of_members(deployment),
+        *of_agreement(deployment),
+        *of_traffic(deployment),
+        *of_pairs(deployment),
+    ]
+
+
+def of_pairs(deployment: Deployment) -> Iterator[Finding]:
+    state = deployment.state
+    for prefiller, decoder in state.matching.kept_apart():
+        problem = f"it does not pull KV from {prefiller.address}, so the two are not paired"
+        cure = "add that prefiller's devices to the decoder's --kv-transfer-config"
+        yield Finding(FAULT, "pair", str(decoder.address), problem, cure)
+    for decoder in state.decoders.pool.endpoints.values() if state.kv_flow.other_prompts else ():
+        if problem := state.kv_flow.other_prompts.get(decoder.lifecycle.epoch, ""):
+            cure = "give both roles the same chat template, tokenizer and parsers"
+            yield Finding(WARNING, "prompt", str(decoder.address), problem, cure)
 
 
 def of_traffic(deployment: Deployment) -> Iterator[Finding]:
@@ -52,6 +81,9 @@ def of_members(deployment: Deployment) -> Iterator[Finding]:
         lifecycle, address = endpoint.lifecycle, str(endpoint.address)
         if lifecycle.is_drained:
             continue
+        if (found := len(endpoint.present_members)) < len(endpoint.members):
+            problem = f"it is named with dp={len(endpoint.members)}, but has only {found} ranks"
+            yield Finding(FAULT, "ranks", address, problem, f"name it with dp={found}")
         if lifecycle.fault is Fault.KEY_REFUSED:
             cure = "set --engine-api-key to the engine's own --api-key"
             yield Finding(FAULT, "key", address, "it refuses the key that this proxy sends", cure)
@@ -71,7 +103,7 @@ def of_agreement(deployment: Deployment) -> Iterator[Finding]:
     by_model: defaultdict[str, list[Endpoint]] = defaultdict(list)
     serving = [one for one in deployment.membership.endpoints() if one.lifecycle.can_serve]
     for endpoint in serving:
-        for model in base_models(endpoint):
+        for model in endpoint.base_models:
             by_model[model].append(endpoint)
     for model, endpoints in by_model.items():
         prefillers, decoders = (
@@ -82,10 +114,6 @@ def of_agreement(deployment: Deployment) -> Iterator[Finding]:
             continue
         yield from _of_lengths(model, prefillers, decoders)
         yield from _of_builds(prefillers, decoders)
-
-
-def base_models(endpoint: Endpoint) -> list[str]:
-    return [card["id"] for card in endpoint.models if not card.get("parent")]
 
 
 def _of_lone_role(deployment: Deployment, model: str, ours: list[Endpoint]) -> Iterator[Finding]:

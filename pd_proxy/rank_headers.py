@@ -1,16 +1,15 @@
 """The headers that get a decode leg to the rank that was reserved for it. No I/O."""
 
-from pd_proxy.scheduling.matching import build_to_ask_for
-from proxy_core.endpoints.endpoint import Rank
+from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.http import messages as http
-from proxy_core.vllm.builds import digest
 from proxy_core.vllm.requests import dp_rank_header
+from registry.messages import Build
 
 
-def build_header(prefiller: Rank, decoder: Rank) -> http.Headers:
-    """Have a DP proxy use a rank that can read this prefiller's KV, if its ranks may differ."""
-    build = build_to_ask_for(prefiller.endpoint, decoder)
-    return [(http.BUILD, digest(build))] if build else []
+def build_header(node: Endpoint, build: Build) -> http.Headers:
+    """Have a DP proxy use a rank of this build, even if it has had others since its heartbeat."""
+    digest = node.build_digests.get(build) if node.heartbeat and node.heartbeat.builds else None
+    return [(http.BUILD, digest)] if digest else []
 
 
 def headers_to_reach(rank: Rank, is_bound: bool, insists: bool = False) -> http.Headers:

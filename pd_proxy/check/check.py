@@ -6,12 +6,13 @@ from collections import Counter
 from collections.abc import Iterator
 
 from pd_proxy import findings
+from pd_proxy.check.abilities import of_abilities
 from pd_proxy.check.trial import Result, Trial, does_pooling, try_pair
 from pd_proxy.deployment import Deployment
 from pd_proxy.deployment_state import NODES_COUNTERS_LAG
 from pd_proxy.failure import Failure
 from pd_proxy.findings import FAULT, WARNING
-from pd_proxy.scheduling.matching import can_exchange_kv, share_a_revision
+from pd_proxy.scheduling.matching import can_exchange_kv, share_weights
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.errors import StartOver
 from proxy_core.status import DeploymentCheck, Finding
@@ -51,15 +52,18 @@ class _Check:
         deployment = self._deployment
         serving = [one for one in deployment.membership.endpoints() if one.lifecycle.can_serve]
         # An engine may have several names for its one model, and one trial covers them all.
-        models = dict.fromkeys(next(iter(findings.base_models(one)), "") for one in serving)
+        models = dict.fromkeys(next(iter(one.base_models), "") for one in serving)
         for model in [model for model in models if model] or list(models):
             await self._try_model(model)
         found = [*findings.of_members(deployment), *self._of_agreement(), *self._of_trials()]
+        found += findings.of_pairs(deployment)
         is_explained = any(one.level == FAULT for one in found) or self._pooling
         if (reason := deployment.catalog.why_not_serving()) and not is_explained:
             cure = "start its engines, and name or register them"
             found.append(Finding(FAULT, "down", "", f"it cannot serve: {reason}", cure))
         found = list({(one.kind, one.member, one.problem): one for one in found}.values())
+        worked = dict.fromkeys(rank.endpoint for rank in self._proven(self._trials))
+        found += await of_abilities(deployment, [one for one in serving if one in worked])
         moved = sum(trial.result is Result.MOVED for trial in self._trials)
         return DeploymentCheck(
             deployment.name, len(self._trials) + len(self._pooling), moved, found
@@ -75,10 +79,12 @@ class _Check:
             await asyncio.gather(*(self._try_alone(model, rank) for rank in decoders))
             return
         if not (prefillers and decoders):
-            await asyncio.gather(*(self._try_pooling(model, r) for r in prefillers + decoders))
+            await asyncio.gather(*(self._try_pooling(r) for r in prefillers + decoders))
             return
         first = len(self._trials)
         await self._cover(model, prefillers + decoders, prefillers, decoders)
+        if deployment.connector.has_fixed_peers:
+            await self._cover_pairs(model, prefillers, decoders)
         # A pair that failed says little about either engine. So try each with one that works.
         good = self._proven(self._trials[first:])
         suspects = [rank for rank in prefillers + decoders if rank not in good]
@@ -86,7 +92,7 @@ class _Check:
             partners = ([rank for rank in role if rank in good] for role in (prefillers, decoders))
             await self._cover(model, suspects, *partners)
         else:
-            await asyncio.gather(*(self._try_pooling(model, rank) for rank in suspects))
+            await asyncio.gather(*(self._try_pooling(rank) for rank in suspects))
 
     async def _cover(
         self, model: str, ranks: list[Rank], prefillers: list[Rank], decoders: list[Rank]
@@ -108,6 +114,13 @@ class _Check:
                 self._uses.update(pair)
         await asyncio.gather(*(self._try(model, *pair) for pair in pairs))
 
+    async def _cover_pairs(self, model: str, prefillers: list[Rank], decoders: list[Rank]) -> None:
+        """Try each prefiller with each decoder, since any one pair may be set up wrongly."""
+        tried = {(t.prefiller.endpoint, t.decoder.endpoint) for t in self._trials if t.prefiller}
+        pairs = {(p.endpoint, d.endpoint): (p, d) for p in prefillers for d in decoders}
+        untried = (pair for key, pair in pairs.items() if key not in tried and _may_pair(pair))
+        await asyncio.gather(*(self._try(model, *pair) for pair in untried))
+
     def _cost(self, pair: tuple[Rank, Rank]) -> tuple[bool, int]:
         is_alike = can_exchange_kv(pair[0].endpoint, pair[1].endpoint)
         return not is_alike, self._uses[pair[0]] + self._uses[pair[1]]
@@ -121,14 +134,14 @@ class _Check:
 
     async def _try_alone(self, model: str, rank: Rank) -> None:
         if (await self._try(model, None, rank)).result is Result.FAILED:
-            await self._try_pooling(model, rank)
+            await self._try_pooling(rank)
 
-    async def _try_pooling(self, model: str, rank: Rank) -> None:
+    async def _try_pooling(self, rank: Rank) -> None:
         # An engine that runs a pooling model refuses completions.
         errors = [t.error for t in self._trials if rank in (t.prefiller, t.decoder)]
         if all(isinstance(error, Failure) and error.refusal in (400, 404, 501) for error in errors):
             async with self._room:
-                if await does_pooling(self._deployment, model, rank):
+                if await does_pooling(self._deployment, rank):
                     self._pooling.add(rank)
 
     def _proven(self, trials: list[Trial]) -> set[Rank]:
@@ -150,9 +163,12 @@ class _Check:
 
     def _of_trials(self) -> Iterator[Finding]:
         deployment, proven = self._deployment, self._proven(self._trials) | self._pooling
+        apart = deployment.state.matching.kept_apart()
         for trial in self._trials:
             decoder = trial.decoder
             suspects = [r for r in (decoder, trial.prefiller) if r and r not in proven]
+            if trial.prefiller and (trial.prefiller.endpoint, decoder.endpoint) in apart:
+                continue
             if missed := self._missed(trial):
                 yield from (
                     findings.no_hand_off(e, deployment.state.kv_flow.missed[e]) for e in missed
@@ -169,7 +185,7 @@ class _Check:
 
 
 def _may_pair(pair: tuple[Rank, Rank]) -> bool:
-    return share_a_revision(pair[0].endpoint, pair[1].endpoint)
+    return share_weights(pair[0].endpoint, pair[1].endpoint)
 
 
 def _cannot_tell(decoder: Endpoint) -> Finding:

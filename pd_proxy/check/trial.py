@@ -7,39 +7,29 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import NamedTuple
 
-import msgspec
-
 from pd_proxy.deployment import Deployment
 from pd_proxy.deployment_state import NODES_COUNTERS_LAG
+from pd_proxy.discovery.questions import TIMEOUT, own_exchange
 from pd_proxy.kv.release import SpareKv
-from pd_proxy.rank_headers import headers_to_reach
 from pd_proxy.request.attempt import Attempt
 from pd_proxy.request.client_stream import ClientStream
 from pd_proxy.request.retries import Retries
 from pd_proxy.scheduling.shares import Claim
 from proxy_core.api import COMPLETIONS, EMBEDDINGS, POOLING, SCORE
-from proxy_core.api.route import ONE_SEQUENCE, Route
+from proxy_core.api.route import ONE_SEQUENCE
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.exchange import Exchange
-from proxy_core.http.body import RequestBody
 from proxy_core.http.messages import Head
-from proxy_core.http.patch import Patch
 from proxy_core.relay.leg import Source
 from proxy_core.vllm.gauges import PromptTokens
 from proxy_core.vllm.sifting import Sift
 
-_TIMEOUT = 60.0
 _ENGINES_COUNTERS_LAG = 2.0
 _POLL = 0.1
 _SHORTEST_PROMPT = 128
 # Every vocabulary has these ids.
 _IDS = range(40, 120)
-_POOLING_REQUESTS: dict[Route, dict[str, object]] = {
-    EMBEDDINGS: {"input": "a"},
-    SCORE: {"text_1": "a", "text_2": "b"},
-    POOLING: {"input": "a"},
-}
 
 
 class Result(Enum):
@@ -84,7 +74,7 @@ async def try_pair(
     fields = {"prompt": random.choices(_IDS, k=length), "max_tokens": 2, "temperature": 0}
     before = await _counts(deployment, decoder) if prefiller else None
     try:
-        await _generate(deployment, _exchange(COMPLETIONS, model, fields), model, ranks)
+        await _generate(deployment, own_exchange(COMPLETIONS, model, fields), model, ranks)
     except ProxyError as error:
         return Trial(prefiller, decoder, Result.FAILED, error)
     if not prefiller:
@@ -92,24 +82,16 @@ async def try_pair(
     return Trial(prefiller, decoder, await _what_moved(deployment, decoder, before, length))
 
 
-async def does_pooling(deployment: Deployment, model: str, rank: Rank) -> bool:
+async def does_pooling(deployment: Deployment, rank: Rank) -> bool:
     """Say whether the rank answers a request for an embedding, a score or the like."""
-    to_rank = Patch(headers=headers_to_reach(rank, is_bound=False, insists=True))
-    for route, fields in _POOLING_REQUESTS.items():
+    for route in (EMBEDDINGS, SCORE, POOLING):
         try:
-            exchange = _exchange(route, model, fields)
-            with await deployment.upstream.open(rank, exchange, to_rank) as leg:
-                leg.set_deadline(_TIMEOUT, "did not reply")
-                if (await leg.reply()).head.status == 200:
-                    return True
+            reply = await deployment.state.questions.ask(rank, route, route.smallest_request)
         except ProxyError:
             return False
+        if reply.head.status == 200:
+            return True
     return False
-
-
-def _exchange(route: Route, model: str, fields: dict[str, object]) -> Exchange:
-    body = RequestBody(msgspec.json.encode(fields | ({"model": model} if model else {})))
-    return Exchange.of(route, route.path.encode(), [], body)
 
 
 async def _generate(
@@ -118,15 +100,15 @@ async def _generate(
     """Make a single attempt, which counts against no member if it fails."""
     client = ClientStream(exchange, _NoStream(), False, True, False)
     retries, spare = (
-        Retries(deployment, exchange, model, Claim(), ranks),
+        Retries(deployment, exchange, model, Claim(), pinned=ranks),
         SpareKv(deployment.releaser),
     )
     try:
         with deployment.state.open_requests.counting(exchange):
-            async with asyncio.timeout(_TIMEOUT):
+            async with asyncio.timeout(TIMEOUT):
                 await Attempt(deployment, exchange, ONE_SEQUENCE, client, retries, spare).run()
     except TimeoutError:
-        raise ProxyError(504, f"there was no reply in {_TIMEOUT:g} s") from None
+        raise ProxyError(504, f"there was no reply in {TIMEOUT:g} s") from None
     finally:
         client.close()
         spare.release()

@@ -10,6 +10,7 @@ class AscendSimple(VllmConnector):
     """Joins the two legs by their request id alone."""
 
     decoder_can_prefill = False
+    has_fixed_peers = True
     kv_lease = math.inf
 
     def request_id(self, facts: HandoffFacts) -> str:

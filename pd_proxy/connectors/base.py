@@ -9,6 +9,7 @@ from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.errors import Cause, ProxyError
 from proxy_core.exchange.exchange import Exchange
 from proxy_core.http.patch import Patch
+from proxy_core.vllm.builds import have_same_weights
 from registry.address import Address
 
 
@@ -60,6 +61,13 @@ class Connector:
     decoder_can_wait = False
     # Whether KV is found by its content, so that one prefill serves a list and all its samples.
     finds_kv_by_content = False
+    # Whether KV is kept under a hash of its tokens, where it outlasts its request and its engine.
+    # Otherwise a decoder copies it by position, whatever its own prompt is.
+    has_store = False
+    # Whether that hash may leave `cache_salt` out.
+    store_may_ignore_salt = False
+    # Whether a decoder pulls only from the prefillers in its own settings, and fails silently.
+    has_fixed_peers = False
     # Whether the prefiller sends the KV to one decode rank. Then only that rank can use it, and
     # the rank must get no request without a prefill, not even an idle one.
     binds_decode_rank = False
@@ -90,6 +98,10 @@ class Connector:
         """Return the lease's seconds, and whether a decoder renews it while the request waits."""
         return self.kv_lease, False
 
+    def reported_lease(self, facts: HandoffFacts) -> tuple[float, bool] | None:
+        """Return the seconds in the prefiller's reply, and whether a decoder checks them itself."""
+        return None
+
     def needs_rank_header(self, facts: HandoffFacts) -> bool:
         """Say whether the hand-off fails unless the prefiller uses the rank that we name."""
         return False
@@ -98,8 +110,10 @@ class Connector:
         """Say why this connector cannot work with the endpoint, or "" if it can."""
         # In these two ways of handing KV over, we cannot steer a DP proxy to a matching rank.
         is_blind = self.binds_decode_rank or self.mode is HandoffMode.DECODE_FIRST
-        if is_blind and len({build.revision for build in endpoint.builds}) > 1:
-            return "with this connector, all the ranks of a DP proxy must have the same revision"
+        builds = endpoint.builds if is_blind and endpoint.is_node else ()
+        if not all(have_same_weights(one, other) for one in builds for other in builds):
+            same = "the same revision, or else the same model root"
+            return f"with this connector, all the ranks of a DP proxy must have {same}"
         return ""
 
     def side_channels(self, prefiller: Endpoint) -> list[Address]:

@@ -7,7 +7,7 @@ from pd_proxy.connectors.base import HandoffFacts
 from pd_proxy.connectors.vllm import VllmConnector
 from proxy_core.http.patch import Patch
 from proxy_core.vllm.probes import is_older_than
-from proxy_core.vllm.requests import KvParams, kv_params_of_reply
+from proxy_core.vllm.requests import KvParams, kv_params_of_reply, reported_lease
 
 _ASK_FOR_PARAMS = {
     "do_remote_decode": True,
@@ -37,6 +37,9 @@ class ParamsFromPrefiller(VllmConnector):
             raise facts.unusable(f"sent a reply that we cannot use: {error}") from None
         return None if params is None else self.patch_with(params, facts)
 
+    def reported_lease(self, facts: HandoffFacts) -> tuple[float, bool] | None:
+        return reported_lease(facts.prefill_reply)
+
 
 class Nixl(ParamsFromPrefiller):
     """vLLM's NixlConnector."""
@@ -50,6 +53,6 @@ class Nixl(ParamsFromPrefiller):
 
 
 class AscendMooncake(ParamsFromPrefiller):
-    """vllm-ascend's MooncakeConnectorV1."""
+    """vllm-ascend's MooncakeConnectorV1, and its pull connectors, which report a shorter lease."""
 
     kv_lease = 480.0

@@ -8,6 +8,6 @@ class LmCache(VllmConnector):
     """Sends no parameters, and waits for the workers' reports between the legs."""
 
     mode = HandoffMode.GATED
-    finds_kv_by_content = True
+    finds_kv_by_content = has_store = True
     kv_unit = 256
     signal_timeout = 10.0

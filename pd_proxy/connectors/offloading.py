@@ -14,7 +14,7 @@ SIDE_CHANNEL_PORT = 5710
 class _Tier(VllmConnector):
     """Tells the decoder the side channel of the prefill rank."""
 
-    decoder_can_wait = True
+    decoder_can_wait = has_store = True
     kv_unit = 16
 
     def needs_rank_header(self, facts: HandoffFacts) -> bool:

@@ -6,5 +6,5 @@ from pd_proxy.connectors.vllm import VllmConnector
 class SharedStorage(VllmConnector):
     """Sends no parameters: the decoder finds the KV by the prompt."""
 
-    finds_kv_by_content = True
+    finds_kv_by_content = has_store = store_may_ignore_salt = True
     kv_unit = 128  # the largest block size that vLLM uses by default

@@ -3,6 +3,7 @@
 from pd_proxy.connectors.base import Connector, HandoffFacts
 from proxy_core.exchange.exchange import Exchange
 from proxy_core.http.patch import Patch
+from proxy_core.vllm.probes import PROBE_ID
 from proxy_core.vllm.requests import KvParams, dp_rank_header, kv_fields, without_transfer_params
 
 
@@ -39,5 +40,7 @@ class VllmConnector(Connector):
     def patch_with(self, params: KvParams, facts: HandoffFacts) -> Patch:
         """Return the patch that gives a leg these parameters and the hand-off's request id."""
         exchange = facts.exchange
-        with_id = exchange.route.id_patch(self.request_id(facts))
-        return Patch(kv_fields(params, exchange.body)) | with_id
+        request_id = self.request_id(facts)
+        if facts.id.startswith(PROBE_ID):
+            request_id = PROBE_ID + request_id.removeprefix(PROBE_ID)
+        return Patch(kv_fields(params, exchange.body)) | exchange.route.id_patch(request_id)

@@ -3,7 +3,8 @@
 1. Three failures in a row on one member eject its whole endpoint, and so does one missed deadline.
    The other nodes of its group go with it.
 2. It is readmitted after a time that doubles with each ejection. One more failure then ejects it
-   again, unless a success or a restart has cleared its record.
+   again, unless a success or a restart has cleared its record. One that took a request and stayed
+   silent must first answer a request of our own, or else the next clients would stall on it too.
 3. At most half of a model's endpoints are ejected, so that a request that fails everywhere cannot
    push all the work onto a few.
 4. Behind a DP proxy with independent ranks, all this applies to each rank and not to the node.
@@ -12,6 +13,7 @@
 import asyncio
 import logging
 from collections import Counter
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
@@ -19,15 +21,19 @@ from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.endpoints.lifecycle import Epoch
 from proxy_core.endpoints.pool import Pool
 from proxy_core.errors import Cause
+from proxy_core.tasks import spawn
 
 log = logging.getLogger(__name__)
 
 _STRIKES = 3
+_SILENCES = (Cause.SILENT, Cause.STALLED)
 _STRIKES_BY_CAUSE = {
     **dict.fromkeys((Cause.UNSENT, Cause.DIED, Cause.FAILED, Cause.DECLINED), 1),
-    **dict.fromkeys((Cause.SILENT, Cause.STALLED), _STRIKES),
+    **dict.fromkeys(_SILENCES, _STRIKES),
 }
 _LONGEST_REST_FACTOR = 16
+
+_Readmit = Callable[[], None]
 
 
 @dataclass
@@ -39,13 +45,20 @@ class _Record:
 class OutlierDetector:
     """Counts each member's failures in a row, and ejects by the rules above."""
 
-    def __init__(self) -> None:
+    def __init__(self, steps: Callable[[Rank], Awaitable[bool]]) -> None:
+        """`steps` sends a rank a request, and says whether it was answered."""
         self.ejections = 0
+        self._steps = steps
+        self._rests: set[asyncio.Task[None]] = set()
         self._first_rest = 0.0
         self._records: WeakKeyDictionary[Epoch, _Record] = WeakKeyDictionary()
 
     def configure(self, first_rest: float) -> None:
         self._first_rest = first_rest
+
+    def close(self) -> None:
+        for task in self._rests:
+            task.cancel()
 
     def note_success(self, rank: Rank) -> None:
         record = self._records.get(rank.endpoint.lifecycle.epoch)
@@ -61,15 +74,34 @@ class OutlierDetector:
         is_out = record.strikes[_culprit(rank)] >= _STRIKES
         if not (is_out and self._first_rest and lifecycle.can_serve):
             return
+        witness = rank if cause in _SILENCES else None
         if rank.endpoint.is_independent and len(rank.endpoint.ranks) > 1:
             if _can_spare_rank(rank):
-                _eject_rank(rank, self._next_rest(record), why, pool)
+                rest = self._next_rest(record)
+                self._readmit_later(rest, witness, [_eject_rank(rank, rest, why)], pool)
             return
         group = [node for node in pool.group_of(rank.endpoint) if not node.lifecycle.is_ejected]
         if _can_spare(len(group), pool, model):
             rest = self._next_rest(record)
-            for node in group:
-                _eject(node, rest, why, pool)
+            self._readmit_later(rest, witness, [_eject(node, rest, why) for node in group], pool)
+
+    def _readmit_later(
+        self, rest: float, witness: Rank | None, readmissions: list[_Readmit], pool: Pool
+    ) -> None:
+        async def readmit(epoch: Epoch | None) -> None:
+            await asyncio.sleep(rest)
+            while witness and _is_still(witness.endpoint, epoch, pool):
+                if await self._steps(witness):
+                    break
+                await asyncio.sleep(rest)
+            for one in readmissions:
+                one()
+            pool.changed()
+
+        self._rests.add(
+            task := spawn(readmit(witness.endpoint.lifecycle.epoch if witness else None))
+        )
+        task.add_done_callback(self._rests.discard)
 
     def _next_rest(self, record: _Record) -> float:
         rest = self._first_rest * record.rest_factor
@@ -87,28 +119,29 @@ def _can_spare_rank(rank: Rank) -> bool:
     return rank in node.ranks and len(node.resting_ranks) + 1 < len(node.ranks)
 
 
-def _eject_rank(rank: Rank, rest: float, why: str, pool: Pool) -> None:
-    def readmit() -> None:
-        rank.endpoint.set_resting(rank.name, False)
-        pool.changed()
+def _is_still(endpoint: Endpoint, epoch: Epoch | None, pool: Pool) -> bool:
+    """Say whether it is the same process, and still ours."""
+    return endpoint.lifecycle.epoch is epoch and pool.endpoints.get(endpoint.address) is endpoint
 
+
+def _eject_rank(rank: Rank, rest: float, why: str) -> _Readmit:
     rank.endpoint.set_resting(rank.name, True)
     log.warning("rank %s of %s is ejected for %g s: %s", rank.name, rank.endpoint.label, rest, why)
-    asyncio.get_running_loop().call_later(rest, readmit)
+    return lambda: rank.endpoint.set_resting(rank.name, False)
 
 
-def _eject(endpoint: Endpoint, rest: float, why: str, pool: Pool) -> None:
+def _eject(endpoint: Endpoint, rest: float, why: str) -> _Readmit:
     lifecycle, reason = endpoint.lifecycle, f"ejected for {rest:g} s: {why}"
+    epoch = lifecycle.epoch
 
-    def readmit(epoch: Epoch) -> None:
+    def readmit() -> None:
         # In a later epoch, it may have been ejected anew.
         if lifecycle.epoch is epoch:
             lifecycle.readmitted()
-            pool.changed()
 
     lifecycle.ejected(reason)
     log.warning("%s is %s", endpoint.label, reason)
-    asyncio.get_running_loop().call_later(rest, readmit, lifecycle.epoch)
+    return readmit
 
 
 def _can_spare(endpoints: int, pool: Pool, model: str) -> bool:

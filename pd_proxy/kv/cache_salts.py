@@ -26,10 +26,11 @@ _MOST_DECODERS = 8192
 class Salt:
     """One decoder's salt. What is cached under it is sound until some KV may be read too late."""
 
-    __slots__ = ("_secret", "_sound_until", "_unread", "is_retired")
+    __slots__ = ("_secret", "_sound_until", "_unread", "is_retired", "is_spoilt")
 
     def __init__(self, is_secret: bool = True) -> None:
         self.is_retired = False  # it is to be given to no more requests
+        self.is_spoilt = False  # an engine has shown that something under it may be wrong
         self._secret = secrets.token_bytes(16) if is_secret else b""
         self._unread: set[KvLease] = set()
         self._sound_until = math.inf  # a lower bound, since a lease is only ever extended
@@ -60,7 +61,12 @@ class Salt:
     def retire(self) -> None:
         self.is_retired = True
 
+    def spoil(self) -> None:
+        self.is_spoilt = True
+
     def is_sound(self, now: float) -> bool:
+        if self.is_spoilt:
+            return False
         if now >= self._sound_until:
             self._sound_until = min((one.expires(now) for one in self._unread), default=math.inf)
         return now < self._sound_until

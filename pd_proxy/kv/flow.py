@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
 from proxy_core.endpoints.endpoint import Endpoint, Rank
+from proxy_core.endpoints.lifecycle import Epoch
 from proxy_core.vllm.gauges import PromptTokens
 
 _HANDOFFS_NEEDED = 3
@@ -38,7 +39,11 @@ class KvFlow:
         self.not_pulling: WeakKeyDictionary[Endpoint, list[str]] = WeakKeyDictionary()
         # What went wrong with an endpoint's latest hand-off, if that did not come about.
         self.missed: WeakKeyDictionary[Endpoint, str] = WeakKeyDictionary()
+        # How a decoder's prompt has differed from its prefiller's, since the decoder last started.
+        self.other_prompts: WeakKeyDictionary[Epoch, str] = WeakKeyDictionary()
         self.connector_changed_at = -math.inf
+        # Until a hand-off has worked, the engines may have a connector that cannot prefill locally.
+        self.has_worked = False
         self._sent: WeakKeyDictionary[Endpoint, defaultdict[str, _Sent]] = WeakKeyDictionary()
         self._since: WeakKeyDictionary[Endpoint, dict[str, _Since]] = WeakKeyDictionary()
 
@@ -55,8 +60,15 @@ class KvFlow:
         if sent := self._sent.get(decoder.endpoint):
             sent[_key(decoder)].handoffs += 1
 
+    def note_answered(self) -> None:
+        """A hand-off has gone as the connector says, from its prefill to its first output."""
+        self.has_worked = True
+
     def note_missed(self, endpoint: Endpoint, message: str) -> None:
         self.missed[endpoint] = message
+
+    def note_other_prompt(self, decoder: Endpoint, message: str) -> None:
+        self.other_prompts[decoder.lifecycle.epoch] = message
 
     def note_working(self, endpoint: Endpoint) -> None:
         if self.missed:
@@ -64,7 +76,7 @@ class KvFlow:
 
     def note_new_connector(self, now: float) -> None:
         """What was seen under another connector says nothing of this one."""
-        self.connector_changed_at = now
+        self.connector_changed_at, self.has_worked = now, False
         for table in (self.not_pulling, self.missed, self._sent, self._since):
             table.clear()
 

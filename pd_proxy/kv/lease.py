@@ -110,6 +110,12 @@ class KvLease:
         self._expires = self.expires(now)
         self._silences.clear()
 
+    def correct_terms(self, terms: Terms) -> None:
+        """The prefiller's reply has said how long it keeps the KV."""
+        if self._expires is not None:
+            self._expires += _TRUSTED_SHARE * (terms.seconds - self.terms.seconds)
+        self.terms = terms
+
     def offer(self) -> None:
         self.is_offered = True
 
@@ -125,6 +131,10 @@ class KvLease:
             renewed = signs.stepped_at + _RENEWED_SHARE * self.terms.seconds
             self._expires = max(self.expires(now), renewed)
         return signs.nothing_waited_at >= signs.received_at + self.terms.look_interval
+
+    def note_read(self) -> None:
+        """The decoder has read the KV while the lease held, so time no longer matters."""
+        self._expires = math.inf
 
     def end(self, outcome: Outcome) -> bool:
         """Returns False if it has ended before."""

@@ -15,6 +15,7 @@ import msgspec
 
 from pd_proxy.connectors.base import Connector
 from pd_proxy.kv.cache_salts import CacheSalts, Salt
+from pd_proxy.kv.late_reads import LateReads, Prefilled
 from pd_proxy.kv.lease import KvLease, Outcome, Terms
 from proxy_core.endpoints import signs
 from proxy_core.endpoints.activity import Activity, Signs
@@ -41,6 +42,11 @@ class Offer(msgspec.Struct, frozen=True):
     salt: Salt
     activity: Activity
 
+    @property
+    def is_out_of_sight(self) -> bool:
+        """Whether it could be running all along, and we would not know."""
+        return not (self.is_streamed or self.decoder.has_gauges)
+
     def signs(self, now: float) -> Signs:
         is_vllm = bool(self.decoder.endpoint.version)
         return self.activity.signs(self.leg, self.is_streamed, is_vllm, now)
@@ -65,7 +71,15 @@ class _Watched:
     since: float
     prefiller: Rank | None = None
     offer: Offer | None = None
+    prefilled: Prefilled | None = None  # if a decoder could read the KV late, and not notice
+    checked_by: str | None = None  # the version of vLLM whose decoders would refuse a late read
     is_handoff: bool = False  # it is counted on its prefiller, whose drain waits for it
+
+    @property
+    def may_read_late(self) -> bool:
+        if not (self.prefilled and self.offer):
+            return False
+        return any(build.version != self.checked_by for build in self.offer.decoder.endpoint.builds)
 
 
 class LeaseWatch:
@@ -77,6 +91,7 @@ class LeaseWatch:
         self.mishaps = ThrottledCounter(log, "stranded", "expired")
         self._interval = Terms().look_interval
         self._prober = prober
+        self._late_reads = LateReads(prober)
         self._leases: dict[KvLease, _Watched] = {}
         self._looks: dict[Endpoint, asyncio.Task[None]] = {}
 
@@ -95,13 +110,26 @@ class LeaseWatch:
         if watched := self._leases.get(lease):
             watched.prefiller, watched.since = prefiller, time.monotonic()
             lease.begin_prefill(watched.rules.terms(prefiller.endpoint.version), watched.since)
+            if watched.rules.connector.can_read_expired_kv:
+                endpoint = prefiller.endpoint
+                watched.prefilled = Prefilled(endpoint, endpoint.expiries, watched.since)
 
     def end_prefill(self, lease: KvLease) -> None:
         if (watched := self._leases.get(lease)) and watched.prefiller:
-            lease.end_prefill(time.monotonic())
+            lease.end_prefill(now := time.monotonic())
+            if watched.prefilled:
+                watched.prefilled.replied_at = now
             watched.prefiller.stats.count_handoffs(1)
             watched.prefiller.stats.activity.note_prefill()
             watched.is_handoff = True
+
+    def note_reported(self, lease: KvLease, seconds: float, is_checked: bool) -> None:
+        """The prefiller's own figure beats ours, and the operator's unless that is shorter."""
+        if (watched := self._leases.get(lease)) and watched.prefiller:
+            seconds = min(seconds, watched.rules.seconds or math.inf)
+            lease.correct_terms(lease.terms._replace(seconds=seconds))
+            self._interval = min(self._interval, lease.terms.look_interval)
+            watched.checked_by = watched.prefiller.endpoint.version if is_checked else None
 
     def give_up(self, lease: KvLease) -> None:
         """No request needs the KV any more, so its prefiller need not stay for it."""
@@ -113,7 +141,7 @@ class LeaseWatch:
         if watched := self._leases.get(lease):
             lease.offer()
             watched.offer, watched.since = offer, time.monotonic()
-            if watched.rules.connector.can_read_expired_kv:
+            if watched.may_read_late:
                 offer.salt.expect(lease, watched.since)
 
     def rule_out_late_read(self, lease: KvLease) -> None:
@@ -127,14 +155,28 @@ class LeaseWatch:
             lease.take_back()
             watched.offer = None
 
-    def consume(self, lease: KvLease | None, offer: Offer) -> None:
+    async def consume(self, lease: KvLease | None, offer: Offer) -> None:
         """The decoder has output. Raises ProxyError if it may be from another request's KV."""
         if lease and lease.outcome is Outcome.CONSUMED:
             return
-        if error := self._doubt(lease, offer, time.monotonic()):
+        now = time.monotonic()
+        if lease and lease.holds(now):
+            await self._ask_prefiller(lease, offer, now)
+        if error := self._doubt(lease, offer, now):
             raise error
         if lease:
             self.end(lease, Outcome.CONSUMED)
+
+    async def _ask_prefiller(self, lease: KvLease, offer: Offer, now: float) -> None:
+        """The decoder has read the KV. Spoil its salt if that may have been too late after all."""
+        watched, terms = self._leases.get(lease), lease.terms
+        if not (watched and watched.prefilled and watched.prefilled.is_slow(terms, now)):
+            return
+        if watched.may_read_late:
+            # Our own reckoning has found no fault, and the question must not use up the lease.
+            lease.note_read()
+            if await self._late_reads.casts_doubt(watched.prefilled, terms, offer.salt):
+                offer.salt.spoil()
 
     def note_too_late(self, lease: KvLease) -> None:
         """Count KV that is too old to be offered. Its request is prefilled again."""
@@ -169,6 +211,7 @@ class LeaseWatch:
 
     def _look_around(self, interval: float) -> None:
         now = time.monotonic()
+        self._late_reads.look()
         due: defaultdict[Endpoint, list[KvLease]] = defaultdict(list)
         for lease, watched in self._leases.items():
             offer = watched.offer
@@ -191,7 +234,7 @@ class LeaseWatch:
     async def _look(self, endpoint: Endpoint, leases: list[KvLease], within: float) -> None:
         offers = {one: o for one in leases if (w := self._leases.get(one)) and (o := w.offer)}
         said = await self.signs_of(endpoint, list(offers.values()), within)
-        now = time.monotonic()
+        now, read = time.monotonic(), []
         for lease in leases:
             if not (watched := self._leases.get(lease)):
                 continue
@@ -202,8 +245,11 @@ class LeaseWatch:
             offer = watched.offer
             if offer is None or offer is not offers.get(lease) or offer not in said:
                 continue
-            has_read = lease.hear_decoder(said[offer], now)
-            if has_read and offer.salt.is_sound(now):
+            if lease.hear_decoder(said[offer], now):
+                read.append(lease)
+        await asyncio.gather(*(self._ask_prefiller(lease, offers[lease], now) for lease in read))
+        for lease in read:
+            if offers[lease].salt.is_sound(now):
                 self.end(lease, Outcome.CONSUMED)
 
     async def signs_of(
@@ -212,7 +258,8 @@ class LeaseWatch:
         """Ask the endpoint for fresh signs. Offers of which nothing is known are left out."""
         ours = [offer for offer in offers if offer.decoder.endpoint is endpoint]
         if not (ours and endpoint.is_node):
-            await self._prober.look_at(endpoint, within)
+            needs_step = not all(one.is_streamed for one in ours)
+            await self._prober.look_at(endpoint, within, needs_step)
             now = time.monotonic()
             return {one: one.signs(now) for one in ours}
         question = signs.Question({one.request_id: one.is_streamed for one in ours}, within / 2)
@@ -246,6 +293,8 @@ class LeaseWatch:
             why = "this proxy was held up, and cannot tell when it was read"
         elif lease.is_prefilling:
             why = "the prefiller has been silent"
+        elif offer.is_out_of_sight:
+            why = "the rank has no metrics that could show when it was read"
         elif lease.terms.is_renewed:
             why, cause = "the rank was not seen to step, which renews it", Cause.STALLED
         else:

@@ -19,7 +19,7 @@ from pd_proxy.failure import Failure
 from pd_proxy.kv.lease import KvLease, Outcome
 from pd_proxy.kv.lease_watch import LeaseWatch, Offer
 from pd_proxy.rank_headers import build_header, headers_to_reach
-from pd_proxy.scheduling.matching import can_exchange_kv, share_a_revision
+from pd_proxy.scheduling.matching import build_to_read, can_exchange_kv, share_weights
 from proxy_core.api.route import Usage
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.endpoints.pool import Pool
@@ -55,6 +55,7 @@ class HeldKv(msgspec.Struct, frozen=True):
     patch: Patch  # for the decode leg
     lease: KvLease
     usage: Usage  # as the prefiller counted it
+    reply: bytes = b""  # the prefiller's, if a decoder's first token is to be compared with it
 
     @property
     def is_fresh(self) -> bool:
@@ -200,7 +201,7 @@ class Releaser:
             return held.decoder if held.decoder.endpoint.lifecycle.can_serve else None
         endpoints, prefiller = self._decoders.eligible(held.model, tried), held.prefiller.endpoint
         suitable = [one for one in endpoints if can_exchange_kv(prefiller, one)] or [
-            one for one in endpoints if share_a_revision(prefiller, one)
+            one for one in endpoints if share_weights(prefiller, one)
         ]
         return random.choice(random.choice(suitable).ranks) if suitable else None
 
@@ -212,7 +213,8 @@ class Releaser:
         if connector.binds_decode_rank:
             headers = headers_to_reach(decoder, is_bound=True)
         else:
-            headers = dp_rank_header(decoder.dp_rank) + build_header(held.prefiller, decoder)
+            build = build_to_read(held.prefiller.endpoint, decoder.endpoint)
+            headers = dp_rank_header(decoder.dp_rank) + build_header(decoder.endpoint, build)
         # The held patch brings the request id that the prefill had.
         one_token = exchange.route.one_token_patch(exchange.body)
         patch = one_token | held.patch | Patch(salt, headers=headers)

@@ -4,8 +4,9 @@ import math
 
 from pd_proxy.connectors.base import HandoffFacts, HandoffMode
 from pd_proxy.deployment import Deployment
-from pd_proxy.failure import attributed_to
+from pd_proxy.failure import Failure, attributed_to
 from pd_proxy.kv.release import SpareKv
+from pd_proxy.kv.weights_salt import Weights
 from pd_proxy.request.client_stream import ClientStream
 from pd_proxy.request.decode import Decode
 from pd_proxy.request.handoff import Handoff, LocalPrefill, SequentialHandoff
@@ -15,17 +16,20 @@ from pd_proxy.request.prefill import Prefill
 from pd_proxy.request.retries import Retries
 from pd_proxy.request.suspension import Suspension
 from pd_proxy.request.usage import PromptUsage
-from pd_proxy.scheduling.matching import Need, can_exchange_kv
+from pd_proxy.scheduling.matching import Need
 from pd_proxy.tenancy.tally import Counts
 from proxy_core.api.events import Ending
 from proxy_core.api.prompt import Prompt
 from proxy_core.api.route import Sequences
-from proxy_core.endpoints.endpoint import Endpoint
+from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.errors import ProxyError, StartOver
 from proxy_core.exchange.exchange import Exchange, new_id
+from proxy_core.http.events import payloads
 from proxy_core.http.messages import Reply
-from proxy_core.vllm.builds import context_needed
+from proxy_core.relay.stream import Stream
+from proxy_core.vllm.builds import are_alike, context_needed, weights_name
 from proxy_core.vllm.requests import wants_prompt_logprobs
+from registry.messages import Build
 
 
 class Attempt:
@@ -49,6 +53,7 @@ class Attempt:
         self._spare = spare
         self._suspension = suspension
         self._decode: Decode | None = None
+        self._prefill: Prefill | None = None
         self._prompt = Prompt(exchange.route, exchange.body)
 
     async def run(self) -> Reply | Ending:
@@ -60,32 +65,42 @@ class Attempt:
         need = self._need(tokens)
         placement = Placement(deployment, self._prompt, tokens, need, client.legs_relayed > 0)
 
+        pauses = deployment.state.gate.closings
+
         # 1. Reserve a decode rank. It comes first, because KV is on a lease once it is computed.
         with (
             deployment.state.gate.let_through(is_resume=client.legs_relayed > 0) as passage,
             await retries.reserve(deployment.decoders, need, placement.demand) as reservation,
         ):
+            build = deployment.state.matching.build_for(retries.need, reservation.rank)
+            await self._keep_to_weights(reservation.rank, build, pauses)
             usage = PromptUsage(self._prompt, tokens, reservation, rates)
-            parts = usage, placement, client, retries
+            parts = usage, placement, client, retries, build
             decode = self._decode = Decode(deployment, self._exchange, reservation, *parts)
-            with self._choose_handoff(decode, usage, placement) as handoff:
+            with await self._choose_handoff(decode, usage, placement) as handoff:
                 # 2. Prefill. Some connectors only prepare it here, and run it beside the decode.
                 patch = await handoff.prefill()
                 self._check_room(decode.rank.endpoint, usage)
 
                 # 3. Decode, and check that the first output is a real answer from the right KV.
-                with attributed_to(reservation.rank), await decode.open(patch, handoff.lease):
-                    del patch  # it may hold the prompt's token ids
-                    passage.end()
-                    output = await handoff.first_output()
-                    decode.accept(output, handoff.lease)
-                    await handoff.settle()
+                try:
+                    with attributed_to(reservation.rank), await decode.open(patch, handoff.lease):
+                        del patch  # it may hold the prompt's token ids
+                        passage.end()
+                        output = await handoff.first_output()
+                        await decode.accept(output, handoff.lease)
+                        await handoff.settle()
+                        if handoff.lease:
+                            await self._check_source(decode, usage, output)
 
-                    # 4. Relay the reply to the client.
-                    if not self._suspension:
-                        return await decode.relay(output)
-                    with self._suspension.running_on(reservation):
-                        return await decode.relay(output)
+                        # 4. Relay the reply to the client.
+                        if not self._suspension:
+                            return await decode.relay(output)
+                        with self._suspension.running_on(reservation):
+                            return await decode.relay(output)
+                except Failure as failure:
+                    decode.note_failure(failure, handoff.lease)
+                    raise
 
     def counts(self) -> Counts | None:
         """Return its tokens as far as we have seen them, or None if no engine has done any work."""
@@ -97,6 +112,34 @@ class Attempt:
             limit = self._exchange.route.token_limit(self._exchange.body)
             self._retries.require_room(context_needed(tokens, 1), context_needed(tokens, limit))
         return self._retries.need
+
+    async def _keep_to_weights(self, decoder: Rank, build: Build, pauses: int) -> None:
+        """Salt both legs if the engines could otherwise find KV that other weights have computed."""
+        state, exchange = self._deployment.state, self._exchange
+        has_store = self._deployment.connector.has_store
+        # Engines with any connector may have a store besides, which a pause does not empty.
+        if not (has_store or pauses):
+            return
+        weights = Weights(
+            weights_name(build), pauses + (state.prober.halts_seen if has_store else 0)
+        )
+        if has_store:
+            await self._retries.requirements.check_store(decoder, self._retries.need.model, weights)
+        self._exchange = exchange.with_body(state.weights_salt.applied(exchange.body, weights))
+
+    async def _check_source(
+        self, decode: Decode, usage: PromptUsage, output: Reply | Stream
+    ) -> None:
+        """Raise unless the decoder's KV came from our prefill, and is that of its own prompt."""
+        connector, prefill = self._deployment.connector, self._prefill
+        if not connector.has_store:
+            usage.expect_same_prompt(output)
+        if not (connector.has_fixed_peers and prefill and (prefiller := prefill.prefiller)):
+            return
+        said = [output.body] if isinstance(output, Reply) else payloads(output.gist)
+        peers = self._deployment.state.fixed_peers
+        if not await peers.has_pulled(prefiller, decode.rank, prefill.reply, said):
+            raise StartOver
 
     def _check_room(self, decoder: Endpoint, usage: PromptUsage) -> None:
         """Take the KV to a longer decoder if the prefiller's count shows that this one is short."""
@@ -110,19 +153,26 @@ class Attempt:
             if self._retries.need.lengths != before:
                 raise StartOver
 
-    def _choose_handoff(self, decode: Decode, usage: PromptUsage, placement: Placement) -> Handoff:
+    async def _choose_handoff(
+        self, decode: Decode, usage: PromptUsage, placement: Placement
+    ) -> Handoff:
         deployment, exchange, spare = self._deployment, self._exchange, self._spare
-        self._release_unusable_kv(decode.rank.endpoint)
+        if deployment.settings.preempt and self._suspension and exchange.route.has_parsers:
+            deployment.state.abilities.ask_about_chat_ids(decode.rank.endpoint)
+        is_unsalted = await self._is_unsalted(decode.rank.endpoint)
+        self._release_unusable_kv(decode, is_unsalted)
         # Engines may still hold something under the id of an attempt that failed.
         request_id = new_id() if self._retries.need.is_retry else exchange.request_id
         facts = HandoffFacts(request_id.decode(), exchange, decode.rank)
         if not deployment.connector.has_prefill_stage:
             return LocalPrefill(facts, decode)
-        if not spare.held and (cause := self._why_prefill_locally(decode, placement)):
+        if not spare.held and (
+            cause := "unsalted" if is_unsalted else self._why_prefill_locally(decode, placement)
+        ):
             deployment.state.count_local_prefill(cause)
             return LocalPrefill(facts, decode)
-        prefill = Prefill(
-            deployment, facts, usage, placement, self._client.validator, self._retries
+        prefill = self._prefill = Prefill(
+            deployment, facts, usage, placement, self._client.validator, self._retries, decode.build
         )
         match deployment.mode:
             case HandoffMode.PREFILL_FIRST | HandoffMode.GATED:
@@ -133,13 +183,19 @@ class Attempt:
             case HandoffMode.DECODE_FIRST:
                 return DecodeFirstHandoff(deployment, facts, prefill, decode)
 
-    def _release_unusable_kv(self, decoder: Endpoint) -> None:
+    async def _is_unsalted(self, decoder: Endpoint) -> bool:
+        """Say whether KV that the decoder read too late would stay within reach of all requests."""
+        deployment, route = self._deployment, self._exchange.route
+        if not (deployment.connector.can_read_expired_kv and route.may_lack_salt):
+            return False
+        return not await deployment.state.abilities.keeps_salt(decoder, route)
+
+    def _release_unusable_kv(self, decode: Decode, is_unsalted: bool) -> None:
         """KV from an earlier attempt is reused only if it is fresh, and this rank can read it."""
         if not (held := self._spare.held):
             return
-        if held.connector.binds_decode_rank or not can_exchange_kv(
-            held.prefiller.endpoint, decoder
-        ):
+        is_readable = any(are_alike(one, decode.build) for one in held.prefiller.endpoint.builds)
+        if held.connector.binds_decode_rank or is_unsalted or not is_readable:
             self._spare.release()
         elif not held.is_fresh:
             self._deployment.leases.note_too_late(held.lease)
@@ -164,14 +220,20 @@ class Attempt:
                 return "builtin_tools"
             why = "this cluster's KV connector cannot serve a tool that the engine runs itself"
             raise ProxyError(400, why, "tools")
+        # The prefill's one token would leave room for more of the prompt than the decode does.
+        if self._prompt.is_cut_to_fit:
+            if connector.decoder_can_prefill:
+                return "truncation"
+            why = "this cluster's KV connector cannot cut a prompt to fit"
+            raise ProxyError(400, f"{why}; give `truncate_prompt_tokens` as a number of tokens")
         deployment, retries = self._deployment, self._retries
         if retries.local_prefill_cause or retries.pinned:
             return retries.local_prefill_cause
-        matching, decoder = deployment.state.matching, decode.rank.endpoint
-        if not (deployment.needs_prefillers or matching.has_prefiller(retries.need, decoder)):
+        matching, build = deployment.state.matching, decode.build
+        if not (deployment.needs_prefillers or matching.has_prefiller(retries.need, build)):
             return "no_prefiller"
-        # It was chosen for its length, or to carry a stream on. Not every connector refuses bad KV.
-        if connector.decoder_can_prefill and matching.is_odd_one_out(retries.need, decoder):
+        # Not every connector refuses the KV of another build.
+        if connector.decoder_can_prefill and matching.is_odd_one_out(retries.need, build):
             return "unreadable_kv"
         if self._client.legs_relayed:
             return ""

@@ -1,7 +1,6 @@
 """What a request's tenant means for it: its models, limits and priority, and then its usage."""
 
 import asyncio
-import hashlib
 import math
 import time
 from typing import NamedTuple, Self
@@ -11,6 +10,7 @@ from pd_proxy.fleet import Fleet
 from pd_proxy.request.choice import choose, no_such_model
 from pd_proxy.request.records import Records
 from pd_proxy.scheduling.shares import Claim, Priority
+from pd_proxy.tenancy.privacy import made_private
 from pd_proxy.tenancy.tally import NOTHING, Tally
 from pd_proxy.tenancy.tenants import OTHER_MODELS, Tenants
 from pd_proxy.tenancy.usage_tap import UsageTap
@@ -19,11 +19,10 @@ from proxy_core.api.prompt import Prompt
 from proxy_core.errors import OverLimit, ProxyError
 from proxy_core.exchange.exchange import Exchange
 from proxy_core.exchange.exchanges import outcome_of
-from proxy_core.http.body import NULL, RequestBody
 from proxy_core.http.messages import Reply
 from proxy_core.observe.observer import CLIENT_LEFT
 from proxy_core.relay.sink import StreamSink
-from proxy_core.vllm.requests import CACHE_SALT, priority_asked_for, with_priority
+from proxy_core.vllm.requests import priority_asked_for, with_priority
 
 
 class Caller(NamedTuple):
@@ -31,6 +30,7 @@ class Caller(NamedTuple):
 
     claim: Claim
     tally: Tally | None = None  # None if no one counts
+    is_private: bool = False  # there are other tenants, and they must not find it in a cache
     pays_for_prompt: bool = True  # a prompt counts once, however many samples it has
 
 
@@ -89,12 +89,13 @@ class Bill:
         if self._tenants.are_configured:
             headers, body = with_priority(headers, body, priority)
         if self._tenants.has_private_caches and route.runs_model:
-            body = self._salted(body)
+            body = made_private(body, tenant.name if tenant.settings.private_cache else "")
             self._exchange = exchange.with_body(body)
         with_usage = route.asking_for_usage(body)
         tap = UsageTap(sink, route, self._tally, hides_usage=with_usage is not body)
         exchange = exchange.with_headers(headers).with_body(with_usage)
-        return Caller(self._claim, self._tally), exchange, tap
+        is_private = tenant.settings.private_cache and self._tenants.are_several
+        return Caller(self._claim, self._tally, is_private), exchange, tap
 
     def note_result(self, result: Reply | Ending) -> Reply | Ending:
         if isinstance(result, Reply) and result.head.status == 200:
@@ -128,11 +129,3 @@ class Bill:
         # Clients must not be able to choose a metric's label.
         if self._model in self._tenant.usage or catalog.lists(self._model):
             self._label = self._model
-
-    def _salted(self, body: RequestBody) -> RequestBody:
-        """Every client's own salt is hashed too, or else one could send another tenant's."""
-        owner = self._tenant.name if self._tenant.settings.private_cache else ""
-        if not owner and body.raw(CACHE_SALT) == NULL:
-            return body
-        digest = hashlib.sha256(b"%b\0%b" % (owner.encode(), body.raw(CACHE_SALT)))
-        return body.changed({CACHE_SALT: digest.hexdigest()})

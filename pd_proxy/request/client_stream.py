@@ -198,7 +198,10 @@ class ClientStream:
         if self._transcript and not self._transcript.keeps_ids:
             events = self._transcript.take_prompt(events)
         events, self._interruption = self._up_to_trouble(events, leg.peer)
-        self._send(events, leg)
+        try:
+            self._send(events, leg)
+        except ProxyError as error:
+            self._interruption = error.with_traceback(None)
         if self._interruption:
             leg.fail(self._interruption)
 

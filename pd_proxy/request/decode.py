@@ -5,9 +5,10 @@ import time
 
 from pd_proxy.deployment import Deployment
 from pd_proxy.failure import Failure
+from pd_proxy.kv.cache_salts import Salt
 from pd_proxy.kv.lease import KvLease
 from pd_proxy.kv.lease_watch import Offer
-from pd_proxy.rank_headers import headers_to_reach
+from pd_proxy.rank_headers import build_header, headers_to_reach
 from pd_proxy.request.client_stream import ClientStream
 from pd_proxy.request.placement import Placement
 from pd_proxy.request.retries import Retries
@@ -27,6 +28,7 @@ from proxy_core.relay.stream import Stream
 from proxy_core.scheduling.load import Reservation
 from proxy_core.token_meter import MeteredLeg
 from proxy_core.vllm.requests import CACHE_SALT, RETURN_TOKEN_IDS
+from registry.messages import Build
 
 
 class Decode:
@@ -45,8 +47,9 @@ class Decode:
         placement: Placement,
         client: ClientStream,
         retries: Retries,
+        build: Build,
     ) -> None:
-        self.rank = reservation.rank
+        self.rank, self.build = reservation.rank, build
         self._deployment = deployment
         self._exchange = exchange
         self._reservation = reservation
@@ -70,6 +73,9 @@ class Decode:
     def check_rank(self) -> None:
         """Raise if the rank has gone since it was reserved."""
         endpoint, lifecycle = self.rank.endpoint, self.rank.endpoint.lifecycle
+        if self.build not in endpoint.builds:
+            message = f"{endpoint.label} has been replaced by another build"
+            raise Failure(ProxyError(503, message, cause=Cause.UNSENT), self.rank)
         if lifecycle.can_serve:
             return
         pool, need = self._deployment.decoders.pool, self._retries.need
@@ -85,6 +91,8 @@ class Decode:
         self.check_rank()
         deployment, exchange, rank = self._deployment, self._exchange, self.rank
         salt = deployment.leases.salts.of(rank.endpoint, deployment.connector, time.monotonic())
+        if self._retries.distrusts_kv:
+            salt = Salt()
         fields: dict[str, object] = {}
         if cache_salt := salt.for_request(exchange.body):
             fields[CACHE_SALT] = cache_salt
@@ -122,7 +130,7 @@ class Decode:
         else:
             self.offer.leg.set_deadline(deadlines.reply, "did not reply")
 
-    def accept(self, output: Reply | Stream, lease: KvLease | None) -> None:
+    async def accept(self, output: Reply | Stream, lease: KvLease | None) -> None:
         """Raise unless this is the start of a real answer, made from this request's own KV."""
         validator, peer = self._client.validator, self.rank.endpoint.label
         if isinstance(output, Stream):
@@ -135,9 +143,28 @@ class Decode:
             raise ProxyError(502, f"{peer} did not stream", cause=Cause.FAILED)
         else:
             validator.check_reply(output.body, peer)
-        self._deployment.leases.consume(lease, self.offer)
+        await self._deployment.leases.consume(lease, self.offer)
+        if lease:
+            self._deployment.state.kv_flow.note_answered()
         if lease and self._usage.tokens > self._deployment.connector.kv_unit:
             self._deployment.state.kv_flow.note_handoff(self.rank)
+
+    def note_failure(self, failure: Failure, lease: KvLease | None) -> None:
+        """If the KV was in doubt, see to it that the next attempt's cannot be."""
+        if not self._is_open or failure.cause is not Cause.STALE:
+            return
+        deployment, offer, cause = self._deployment, self.offer, "doubted_kv"
+        if self._usage.has_other_prompt:
+            offer.salt.spoil()
+            deployment.state.kv_flow.note_other_prompt(self.rank.endpoint, str(failure))
+            cause = "other_prompt"
+        has_lapsed_unseen = offer.is_out_of_sight and lease and not lease.holds(time.monotonic())
+        if not (offer.salt.is_spoilt or has_lapsed_unseen):
+            return
+        if deployment.connector.decoder_can_prefill:
+            self._retries.distrust_kv(cause)
+        else:
+            failure.correct_cause(Cause.FAILED)
 
     async def relay(self, output: Reply | Stream) -> Reply | Ending:
         deployment, leg = self._deployment, self.offer.leg
@@ -145,9 +172,11 @@ class Decode:
         self._exchange.timeline.enter(DECODE)
         self._placement.note_output(self.rank, self._first_token_at(output))
         if isinstance(output, Reply):
+            reply = Reply(output.head, self._usage.correct_reply(output.body))
             self._placement.note_whole_reply(self._metered.note_reply(output))
             deployment.state.outliers.note_success(self.rank)
-            return Reply(output.head, self._usage.correct_reply(output.body))
+            return reply
+        self._retries.note_stream_began(self.build)
         leg.set_deadline(deployment.deadlines.stall, "sent no further token")
         with self._metered:
             ending = await self._client.relay(leg, output, self._usage.correct_events)
@@ -170,6 +199,7 @@ class Decode:
         headers = headers_to_reach(
             self.rank, deployment.connector.binds_decode_rank, insists=bool(self._retries.pinned)
         )
+        headers += build_header(endpoint, self.build)
         # A DP proxy has CPU to spare, so it looks at the tokens for us.
         if deployment.upstream.link_to(endpoint):
             headers.append((http.TOKENS, self._client.tokens_wish))

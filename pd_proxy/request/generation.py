@@ -18,6 +18,7 @@ from proxy_core.api.prompt import Prompt
 from proxy_core.api.route import Sequences
 from proxy_core.errors import ProxyError, StartOver
 from proxy_core.exchange.exchange import Exchange
+from proxy_core.http.body import RequestBody
 from proxy_core.http.messages import Reply
 from proxy_core.relay.sink import StreamSink
 
@@ -44,7 +45,7 @@ class Generation:
         self._client = ClientStream(
             exchange, sink, resumable, sequences.is_one, deployment.settings.hold_tool_calls
         )
-        self._retries = Retries(deployment, exchange, model, caller.claim)
+        self._retries = Retries(deployment, exchange, model, caller.claim, caller.is_private)
         self._spare = SpareKv(deployment.releaser)
         self._gate = deployment.state.gate
         self._pauses_before = self._gate.closings  # those before the attempt that began the stream
@@ -117,7 +118,7 @@ class Generation:
     async def _start_over(self) -> None:
         suspension = self._suspension
         if suspension and (continuation := await suspension.continuation()):
-            self._exchange = self._exchange.with_body(continuation)
+            self._continue_with(continuation)
         else:
             self._retries.start_over()
 
@@ -154,5 +155,9 @@ class Generation:
                 cut.status, f"the stream cannot be resumed, since {why}: {cut}"
             ) from None
         if continuation:
-            self._exchange = self._exchange.with_body(continuation)
+            self._continue_with(continuation)
         return continuation is not None
+
+    def _continue_with(self, body: RequestBody) -> None:
+        self._exchange = self._exchange.with_body(body)
+        self._retries.requirements.needs_chat_ids = self._exchange.route.has_parsers

@@ -11,7 +11,6 @@ from pd_proxy.deployment import Deployment
 from pd_proxy.failure import Failure
 from pd_proxy.kv.lease import KvLease, Outcome
 from pd_proxy.kv.release import HeldKv, SpareKv
-from pd_proxy.rank_headers import build_header
 from pd_proxy.request.decode import Decode
 from pd_proxy.request.prefill import Prefill
 from proxy_core.endpoints.endpoint import Endpoint
@@ -84,9 +83,9 @@ class SequentialHandoff(Handoff):
 
     async def prefill(self) -> Patch:
         if held := self._spare.held:
-            self._prefill.adopt(held.prefiller, held.usage)
+            self._prefill.adopt(held.prefiller, held.usage, held.reply)
             self._held, self.lease = held, held.lease
-            return self._to_suitable_rank(held)
+            return held.patch
 
         self.lease = lease = self._leases.begin(self._deployment.lease_rules)
         if self._deployment.mode is HandoffMode.GATED:
@@ -97,17 +96,17 @@ class SequentialHandoff(Handoff):
         patch = connector.decode_patch(facts)
         if patch is None:
             return self._do_without(lease, facts.prefiller.endpoint)
+        if reported := connector.reported_lease(facts):
+            self._leases.note_reported(lease, *reported)
         model, usage = self._prefill.model, self._prefill.reported_usage
         ranks = facts.prefiller, facts.decoder
-        self._held = HeldKv(connector, facts.exchange, model, *ranks, patch, lease, usage)
+        self._held = HeldKv(
+            connector, facts.exchange, model, *ranks, patch, lease, usage, self._prefill.reply
+        )
         self._spare.keep(self._held)
         if self._deployment.mode is not HandoffMode.GATED:
             self._deployment.state.kv_flow.note_working(facts.prefiller.endpoint)
-        return self._prefill.with_ids(self._to_suitable_rank(self._held))
-
-    def _to_suitable_rank(self, held: HeldKv) -> Patch:
-        headers = build_header(held.prefiller, self._decode.rank)
-        return held.patch | Patch(headers=headers) if headers else held.patch
+        return self._prefill.with_ids(patch)
 
     async def first_output(self) -> Reply | Stream:
         lease, offer = self.lease, self._decode.offer

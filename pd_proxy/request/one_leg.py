@@ -45,7 +45,7 @@ class OneLeg:
     ) -> None:
         self._deployment, self._exchange = deployment, exchange
         self._tally = caller.tally
-        self._retries = Retries(deployment, exchange, model, caller.claim)
+        self._retries = Retries(deployment, exchange, model, caller.claim, caller.is_private)
 
     async def run(self) -> Reply:
         retries, gate = self._retries, self._deployment.state.gate

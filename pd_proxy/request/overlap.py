@@ -16,7 +16,6 @@ from pd_proxy.deployment import Deployment
 from pd_proxy.failure import Failure
 from pd_proxy.kv import release
 from pd_proxy.kv.lease import KvLease, Outcome
-from pd_proxy.rank_headers import build_header
 from pd_proxy.request.decode import Decode
 from pd_proxy.request.handoff import Handoff
 from pd_proxy.request.prefill import Prefill
@@ -65,8 +64,6 @@ class OverlappingHandoff(Handoff):
         patch = self._deployment.connector.decode_patch(facts)
         assert patch is not None  # only a prefiller's reply can show that there is no KV
         self.lease = self._deployment.leases.begin(self._deployment.lease_rules)
-        if facts.chosen_prefiller:
-            patch |= Patch(headers=build_header(facts.prefiller, facts.decoder))
         return patch
 
     async def first_output(self) -> Reply | Stream:

@@ -31,6 +31,7 @@ class Placement:
         if self._auto:
             # A resumed chat's prompt has output in it that its text does not show.
             may = deployment.connector.decoder_can_prefill and not is_resume
+            may &= deployment.state.kv_flow.has_worked
             self.demand = self.demand._replace(may_prefill_locally=may)
             self._look_at_prefillers(need)
         self._since = time.monotonic()  # the start of what we are now waiting for
@@ -38,7 +39,7 @@ class Placement:
     def why_prefill_locally(self, decoder: Rank, need: Need) -> str:
         """Return the cause, or "" if a prefiller should compute the prompt."""
         deployment, rule = self._deployment, self._deployment.local_prefill_rule
-        if not (rule or self._auto):
+        if not ((rule or self._auto) and deployment.state.kv_flow.has_worked):
             return ""
         # A decoder that is due a new salt has nothing cached, and this call finds that out.
         deployment.leases.salts.of(decoder.endpoint, deployment.connector, now := time.monotonic())

@@ -24,6 +24,7 @@ from proxy_core.observe.timeline import PREFILL
 from proxy_core.relay.leg import Leg
 from proxy_core.scheduling.load import Reservation
 from proxy_core.vllm.token_ids import split_prompt_ids
+from registry.messages import Build
 
 
 class Prefill:
@@ -37,7 +38,12 @@ class Prefill:
         placement: Placement,
         validator: ReplyValidator,
         retries: Retries,
+        build: Build,
     ) -> None:
+        """`build` is the decoder's."""
+        self.prefiller: Rank | None = None  # once its work is done
+        self.reply = b""  # kept only if the decoder's first token is to be compared with it
+        self._build = build
         self.model = retries.need.model
         self.reported_usage: Usage = {}
         self.has_begun = False
@@ -55,7 +61,9 @@ class Prefill:
         deployment, need = self._deployment, self._retries.need
         can_start_over = deployment.mode is not HandoffMode.DECODE_FIRST
         if not (can_start_over and need.needs_prefiller and deployment.state.matching.is_uniform):
-            need = need._replace(decoder=self._decoder.endpoint, can_start_over=can_start_over)
+            need = need._replace(
+                decoder=(self._decoder.endpoint, self._build), can_start_over=can_start_over
+            )
         if can_start_over and not deployment.state.gate.lets_through(is_resume=bool(need.began_on)):
             raise StartOver
         demand = self._placement.demand._replace(tokens=self._usage.tokens)
@@ -85,6 +93,8 @@ class Prefill:
         """Have the reply bring the prompt's token ids, if they would spare the decoder work."""
         facts = self._prompt, self._usage.tokens, prefiller.endpoint, self._decoder.endpoint
         may_ask = self._retries.may_send_ids and self._validator.has_one_choice
+        if self._exchange.route.has_parsers:
+            may_ask &= self._deployment.state.abilities.may_take_chat_ids(self._decoder.endpoint)
         if not (may_ask and prompt_ids.is_worth_asking(self._deployment.settings, *facts)):
             return patch
         self._ids = b""
@@ -134,14 +144,16 @@ class Prefill:
             prefiller.stats.timing.add(seconds := time.monotonic() - started, 1)
             self._placement.note_prefill(seconds, ahead, reservation.tokens)
             deployment.leases.end_prefill(lease)
-        self.adopt(prefiller, usage_of_reply(body))
+        self.adopt(
+            prefiller, usage_of_reply(body), body if deployment.connector.has_fixed_peers else b""
+        )
         return body
 
-    def adopt(self, prefiller: Rank, usage: Usage) -> None:
+    def adopt(self, prefiller: Rank, usage: Usage, reply: bytes) -> None:
         """Take this prefiller's work as the attempt's own. It may be from an earlier attempt."""
         self._retries.note_prefilled(prefiller)
         self._usage.note_prefill(usage)
-        self.reported_usage = usage
+        self.prefiller, self.reported_usage, self.reply = prefiller, usage, reply
 
     def disown(self) -> None:
         """The decoder gets no KV from this prefill, so its own figures are the true ones."""

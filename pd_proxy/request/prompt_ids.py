@@ -3,8 +3,6 @@
 The client must get the same reply either way, so any doubt leaves the decoder to tokenize.
 """
 
-from collections.abc import Iterable
-
 import msgspec
 
 from pd_proxy.resume.allow_list import CONTINUABLE_FIELDS, is_default
@@ -13,8 +11,7 @@ from proxy_core.api.prompt import Prompt
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.http.patch import Patch
 from proxy_core.vllm.builds import are_alike
-from proxy_core.vllm.probes import is_older_than
-from proxy_core.vllm.requests import CHAT_TAKES_IDS_SINCE, RETURN_TOKEN_IDS, merged_fields
+from proxy_core.vllm.requests import RETURN_TOKEN_IDS, merged_fields
 
 ASK_FOR_IDS = Patch({RETURN_TOKEN_IDS: True})
 
@@ -27,13 +24,6 @@ _HARMLESS_FIELDS = CONTINUABLE_FIELDS | {
 # Ids can take several times the bytes of their text.
 _LARGEST_BODY, _MOST_GROWTH = 2**23, 8
 _IN_A_LIST_OF_IDS = b"0123456789, "
-
-
-def takes_ids(prompt: Prompt, decoders: Iterable[Endpoint]) -> bool:
-    """Say whether token ids can stand in for the prompt. An old engine ignores a chat's."""
-    versions = {build.version for one in decoders for build in one.builds}
-    is_too_old = any(is_older_than(version, CHAT_TAKES_IDS_SINCE) for version in versions)
-    return not ((prompt.route.has_parsers and is_too_old) or prompt.has_media)
 
 
 def is_worth_asking(
@@ -50,7 +40,7 @@ def is_worth_asking(
     if not all(are_alike(one, other) for one in prefiller.builds for other in decoder.builds):
         return False
     others = body.fields.keys() - _HARMLESS_FIELDS
-    return all(is_default(name, body) for name in others) and takes_ids(prompt, [decoder])
+    return all(is_default(name, body) for name in others) and not prompt.has_media
 
 
 def with_ids(

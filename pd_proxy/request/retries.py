@@ -4,6 +4,7 @@ The rules are in retry_policy.py. This file gathers the facts that they need.
 """
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -11,6 +12,7 @@ from typing import NamedTuple
 
 from pd_proxy.deployment import Deployment
 from pd_proxy.failure import Failure
+from pd_proxy.request.requirements import Requirements
 from pd_proxy.retry_policy import Attempts, Others, Verdict
 from pd_proxy.scheduling.matching import Need, can_exchange_kv
 from pd_proxy.scheduling.queue import Queue
@@ -22,6 +24,8 @@ from proxy_core.http.messages import Reply
 from proxy_core.observe.timeline import QUEUE
 from proxy_core.scheduling.load import BY_TOKENS, Reservation
 from proxy_core.scheduling.policy import Demand
+from proxy_core.vllm import refusals
+from registry.messages import Build
 
 log = logging.getLogger(__name__)
 
@@ -51,16 +55,22 @@ class Retries:
         exchange: Exchange,
         model: str,
         claim: Claim,
+        is_private: bool = False,
         pinned: Sequence[Rank] = (),
     ) -> None:
         """A check of the cluster names the ranks that its request must use, as `pinned`."""
         self.need = Need(
-            model, needs_prefiller=exchange.route.generates and deployment.needs_prefillers
+            model,
+            needs_prefiller=exchange.route.generates and deployment.needs_prefillers,
+            decoder_can_prefill=deployment.connector.decoder_can_prefill,
         )
+        self.requirements = Requirements(deployment, exchange.route, is_private)
+        self.distrusts_kv = False  # then it uses none that it has not computed itself
         self.pinned = pinned
         self._claim = claim
         self.local_prefill_cause = ""  # why the next attempts must do without a prefiller
         self.may_send_ids, self._has_sent_ids = True, False  # the prompt's, to its decoder
+        self.build_of_stream: Build | None = None  # known once the client has had output
         self._starts = 0
         self._failed_rank: Rank | None = None
         # With --any-model, an adapter is routed as its parent, or as any model.
@@ -81,6 +91,23 @@ class Retries:
         for rank in self.pinned:
             if rank.endpoint.role == queue.pool.role:
                 return queue.pool.reserve_on(rank, demand)
+        while True:
+            reservation = await self._reserve(queue, need, demand, holds)
+            if not self.requirements:
+                return reservation
+            with contextlib.ExitStack() as held:
+                endpoint = held.enter_context(reservation).rank.endpoint
+                if not (error := await self.requirements.unmet_by(reservation.rank)):
+                    held.pop_all()
+                    return reservation
+            need = need._replace(unable=need.unable | {endpoint}, is_retry=True)
+            self.need = self.need._replace(unable=need.unable)
+            if not queue.suitable(need):
+                raise error
+
+    async def _reserve(
+        self, queue: Queue, need: Need, demand: Demand, holds: Rank | None
+    ) -> Reservation[Rank]:
         started = time.monotonic()
         self._timeline.enter(QUEUE)
         try:
@@ -112,6 +139,14 @@ class Retries:
     def do_without_prefiller(self, cause: str) -> None:
         self.local_prefill_cause = cause
         self.need = self.need._replace(needs_prefiller=False)
+
+    def distrust_kv(self, cause: str) -> None:
+        """The next attempt takes KV from no prefiller and no cache, so no such doubt can recur."""
+        self.do_without_prefiller(cause)
+        self.distrusts_kv = True
+
+    def note_stream_began(self, build: Build) -> None:
+        self.build_of_stream = self.build_of_stream or build
 
     def start_over(self) -> None:
         """An attempt was sent back before anything had failed. Raises if that goes on and on."""
@@ -152,7 +187,7 @@ class Retries:
     ) -> bool:
         """Judge a cut stream. `rewind` prepares its continuation, or returns False."""
         suspects = await self.blame(failure)
-        self.need = self.need._replace(began_on=self.need.began_on or failure.rank.endpoint.builds)
+        self.need = self.need._replace(began_on=self.build_of_stream)
         verdict = await self._judge(failure, got_further=True)
         if verdict is Verdict.GIVE_UP or not await rewind(failure):
             return False
@@ -167,6 +202,11 @@ class Retries:
         if failure.status == 413 and self._has_sent_ids:
             self.may_send_ids = self._has_sent_ids = False
             return True
+        # `dp=N` has claimed more ranks than the engine has, and it has no metrics to show that.
+        if failure.reply and failure.rank.dp_rank and failure.refusal == 400:
+            if 0 < (count := refusals.ranks_it_has(failure.reply.body)) <= failure.rank.dp_rank:
+                endpoint.note_ranks_found(count)
+                return True
         # Only the engine knows the prompt's true length, and it says 400 if that is too long.
         if failure.refusal == 400 and self.is_outgrown(endpoint):
             before, longer = self.need.lengths, endpoint.max_model_len + 1

@@ -13,14 +13,13 @@ from typing import Self
 from pd_proxy.deployment import Deployment
 from pd_proxy.request.client_stream import ClientStream
 from pd_proxy.request.one_leg import tokenizer_of
-from pd_proxy.request.prompt_ids import takes_ids
 from pd_proxy.request.retries import Retries
 from pd_proxy.resume.allow_list import stop_strings
 from pd_proxy.resume.plan import CannotResume
 from pd_proxy.resume.resumption import Resumption, Rewind
 from pd_proxy.scheduling.matching import Need
 from proxy_core.api.prompt import Prompt
-from proxy_core.endpoints.endpoint import Rank
+from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.exchange.exchange import Exchange
 from proxy_core.http.body import RequestBody
 from proxy_core.scheduling.load import Reservation
@@ -86,21 +85,24 @@ class Suspension:
     async def suspend(self, is_still_wanted: Callable[[], bool]) -> None:
         client = self._client
         self._rests_until = time.monotonic() + _REST_AFTER_DECLINING
-        if self._state.gate.closings != self._pauses_before or not self._can_be_continued():
+        has_media = Prompt(self._exchange.route, self._exchange.body).has_media
+        if self._state.gate.closings != self._pauses_before or has_media:
             self._rests_until = math.inf
             return
-        if not client.withhold():
+        need = self._retries.need._replace(began_on=self._retries.build_of_stream)
+        need = need._replace(unable=need.unable | await self._unable_to_continue())
+        if not (self._state.matching.can_carry_on(need) and client.withhold()):
             return
         resumption = client.resumption(tokenizer_of(self._deployment, self.model))
         # If this task is cancelled, the leg has ended, and has seen to the withheld events.
         rewind = await self._prepare(resumption) if resumption else None
-        need = self._need_after(rewind) if rewind else None
+        after = self._need_after(rewind, need) if rewind else None
         is_due = client.is_worth_cutting and not self._has_met_a_pause()
-        if not (resumption and rewind and need and is_due and is_still_wanted()):
+        if not (resumption and rewind and after and is_due and is_still_wanted()):
             client.stop_withholding()
             return
         self._continuation = resumption.carry_out(rewind)
-        self._retries.note_suspended(need)
+        self._retries.note_suspended(after)
         self._count += 1
         self._state.preemptor.note_suspension()
         client.cut()
@@ -129,26 +131,25 @@ class Suspension:
         gate = self._state.gate
         return gate.is_closed or gate.closings != self._pauses_before
 
-    def _need_after(self, rewind: Rewind) -> Need | None:
+    def _need_after(self, rewind: Rewind, need: Need) -> Need | None:
         """Return what its continuation needs of the engines, or None if none of them has that."""
-        decoder, need, checkpoint = self.rank.endpoint, self._retries.need, rewind.checkpoint
+        decoder, checkpoint = self.rank.endpoint, rewind.checkpoint
         whole = len(checkpoint.prompt) + self._exchange.route.token_limit(self._exchange.body)
         so_far = len(checkpoint.prompt) + len(ids_of(checkpoint.notes))
         need = need._replace(
             is_retry=True,
             is_suspended=True,
-            began_on=need.began_on or decoder.builds,
             lengths=(so_far + 1, min(whole, decoder.max_model_len)),
         )
         return need if self._state.matching.can_carry_on(need) else None
 
-    def _can_be_continued(self) -> bool:
-        """Rule out the chats whose next decoder would ignore the token ids that we send it."""
-        route, body = self._exchange.route, self._exchange.body
-        if not route.has_parsers:
-            return True
+    async def _unable_to_continue(self) -> set[Endpoint]:
+        """Return the decoders that have not shown that they take a chat's token ids."""
+        if not self._exchange.route.has_parsers:
+            return set()
         decoders = self._state.decoders.pool.serving(self.model)
-        return takes_ids(Prompt(route, body), (self.rank.endpoint, *decoders))
+        answers = await asyncio.gather(*map(self._state.abilities.takes_chat_ids, decoders))
+        return {one for one, takes in zip(decoders, answers, strict=True) if not takes}
 
     async def _prepare(self, resumption: Resumption) -> Rewind | None:
         try:

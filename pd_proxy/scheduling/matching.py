@@ -1,26 +1,28 @@
 """Which prefillers and decoders suit a request, and each other. No I/O.
 
 Engines in one deployment can differ, as they do during a rolling upgrade. Both legs of a request
-must have the same revision. Among such pairs, these rules apply in order:
+must have the same weights, and so must every leg of a stream that is resumed. A decoder that has no
+prefiller with its weights computes the prompt itself, if it can. Then these rules apply in order:
 
 1. Both engines have room for the request. If no pair has, the longest contexts are tried.
 2. Neither has failed this request, or is ejected.
-3. A stream that is resumed stays with the model that began it.
-4. The two have the same model root, and then the same version of vLLM.
-5. Neither is the last that has failed this request. One that failed earlier may be back by now.
+3. The two have the same model root, and then the same version of vLLM.
+4. Neither is the last that has failed this request. One that failed earlier may be back by now.
 
-A stream that we have suspended was healthy. So rule 3 comes first for it, and it may even use a
-drained engine if there is no other.
+A stream that we have suspended was healthy, so it may even use a drained engine if there is no
+other.
 """
 
 import bisect
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from proxy_core.endpoints.endpoint import Endpoint, Rank
+from proxy_core.endpoints.lifecycle import Epoch
 from proxy_core.endpoints.pool import Pool
 from proxy_core.errors import ProxyError, StartOver
-from proxy_core.vllm.builds import are_alike, likeness
+from proxy_core.vllm.builds import are_alike, have_same_weights, likeness
 from registry.messages import Build
 
 
@@ -33,13 +35,15 @@ class Need(NamedTuple):
     model: str
     avoid: frozenset[Endpoint] = frozenset()  # unless there is no other
     failed_last: frozenset[Endpoint] = frozenset()  # among those to avoid
+    unable: frozenset[Endpoint] = frozenset()  # they lack an ability that it must have
     is_retry: bool = False  # then it has waited its turn once, and goes first
     patience: float = 0  # how long it waits in an outage, if longer than --outage-grace
     lengths: tuple[float, float] = (0, 0)  # of the context that a prefiller and a decoder need
-    began_on: frozenset[Build] = frozenset()  # the decoder of a stream that is being resumed
+    began_on: Build | None = None  # the decoder's, for a stream that is being resumed
     is_suspended: bool = False  # we have cut that stream ourselves
     needs_prefiller: bool = False
-    decoder: Endpoint | None = None  # the one that a prefiller must suit
+    decoder_can_prefill: bool = False
+    decoder: tuple[Endpoint, Build] | None = None  # the one that a prefiller must suit
     can_start_over: bool = True  # no engine has the request yet
 
 
@@ -49,6 +53,7 @@ class _Kind(NamedTuple):
     build: Build
     max_model_len: float
     is_trusted: bool
+    endpoint: Endpoint | None  # only if it must be kept apart from some other
 
 
 class _Fit(NamedTuple):
@@ -56,7 +61,6 @@ class _Fit(NamedTuple):
 
     room: float
     trusted: int
-    carries_on: bool
     likeness: tuple[bool, bool]
 
 
@@ -67,10 +71,27 @@ class Matching:
         self._prefillers, self._decoders = prefillers, decoders
         self._is_uniform: bool | None = None
         self._lengths: list[float] = []
+        self._apart: dict[tuple[Endpoint, Endpoint], tuple[Epoch, Epoch]] = {}
 
     def forget(self) -> None:
         """Call this when an endpoint has come or gone, or may have another build or length."""
         self._is_uniform = None
+
+    def keep_apart(self, prefiller: Endpoint, decoder: Endpoint) -> None:
+        """This holds until `let_pair`, or until one of the two may have restarted."""
+        self._apart[prefiller, decoder] = prefiller.lifecycle.epoch, decoder.lifecycle.epoch
+        self.forget()
+
+    def let_pair(self, prefiller: Endpoint, decoder: Endpoint) -> None:
+        self._apart.pop((prefiller, decoder), None)
+        self.forget()
+
+    def kept_apart(self) -> list[tuple[Endpoint, Endpoint]]:
+        return [
+            (prefiller, decoder)
+            for (prefiller, decoder), epochs in self._apart.items()
+            if epochs == (prefiller.lifecycle.epoch, decoder.lifecycle.epoch)
+        ]
 
     @property
     def is_uniform(self) -> bool:
@@ -80,7 +101,9 @@ class Matching:
             endpoints = [e for pool in pools for e in (*pool.endpoints.values(), *pool.dropped)]
             self._lengths = sorted({endpoint.max_model_len for endpoint in endpoints})
             builds = {build for endpoint in endpoints for build in endpoint.builds}
-            self._is_uniform = len(builds) <= 1 and len(self._lengths) <= 1
+            self._is_uniform = (
+                len(builds) <= 1 and len(self._lengths) <= 1 and not self.kept_apart()
+            )
         return self._is_uniform
 
     def shortest_for(self, length: float) -> float:
@@ -95,42 +118,73 @@ class Matching:
             return best
         return [endpoint for endpoint in best if endpoint not in need.failed_last] or best
 
+    def build_for(self, need: Need, decoder: Rank) -> Build:
+        """Choose the build that is to serve an attempt. A DP proxy's ranks may have several."""
+        node = decoder.endpoint
+        if len(node.builds) == 1:
+            return next(iter(node.builds))
+        if not (fits := self._fits_of_decoders(self._by_kind([node], need), need)):
+            raise StartOver
+
+        def rating(kind: _Kind) -> tuple[_Fit, bool, str]:
+            is_its_own = node.build_digests[kind.build] == decoder.build_digest
+            return fits[kind], is_its_own, repr(kind.build)
+
+        return max(fits, key=rating).build
+
     def can_carry_on(self, need: Need) -> bool:
         """Say whether engines that are on duty could continue a stream just as it began."""
-        prefillers = [one for one in self._prefillers.serving(need.model) if _has_model(one, need)]
+        prefillers = [one for one in self._prefillers.serving(need.model) if _will_do(one, need)]
         has_room = any(one.max_model_len >= need.lengths[0] for one in prefillers)
         if not has_room and (prefillers or need.needs_prefiller):
             return False
         decoders = self._decoders.serving(need.model)
-        return any(_has_model(e, need) and e.max_model_len >= need.lengths[1] for e in decoders)
+        return any(_will_do(e, need) and e.max_model_len >= need.lengths[1] for e in decoders)
 
     def outage(self, pool: Pool, need: Need) -> ProxyError:
         """Return the error for a request that no endpoint suits."""
         if pool.why_empty(need.model):
             return pool.outage(need.model)
-        return ProxyError(503, "no prefiller that is up has the same revision as a decoder")
+        if need.began_on:
+            why = "no engine that is up has the weights with which it began"
+            return ProxyError(502, f"the stream was cut, and could not be resumed: {why}")
+        if self.kept_apart():
+            return ProxyError(503, "no decoder that is up pulls KV from a prefiller that is up")
+        return ProxyError(503, "no prefiller that is up has a decoder's revision and model root")
 
-    def has_prefiller(self, need: Need, decoder: Endpoint) -> bool:
+    def has_prefiller(self, need: Need, build: Build) -> bool:
+        """Say whether a prefiller with these weights is up."""
         prefillers = self._prefillers.serving_or_dropped(need.model)
-        return any(share_a_revision(one, decoder) for one in prefillers)
+        return any(has_weights(one, build) for one in prefillers)
 
-    def is_odd_one_out(self, need: Need, decoder: Endpoint) -> bool:
-        """Say whether some decoder has a prefiller of its own build, and this one has none."""
+    def partner_of(self, decoder: Rank, model: str) -> Rank | None:
+        prefillers = self._prefillers.eligible(model)
+        return next(
+            (one.ranks[0] for one in prefillers if share_weights(one, decoder.endpoint)), None
+        )
+
+    def is_odd_one_out(self, need: Need, build: Build) -> bool:
+        """Say whether a decoder of this build had better take no KV from the prefillers that are up.
+
+        It is so if they have other weights, or if only other decoders are of a prefiller's build.
+        """
         if self.is_uniform:
             return False
-        prefillers = {one.builds: one for one in self._prefillers.serving(need.model)}.values()
-        if any(can_exchange_kv(one, decoder) for one in prefillers):
+        theirs = {one for e in self._serving(self._prefillers, need) for one in e.builds}
+        if any(are_alike(one, build) for one in theirs):
             return False
-        decoders = {one.builds: one for one in self._decoders.serving(need.model)}.values()
-        return any(can_exchange_kv(one, other) for one in prefillers for other in decoders)
+        if theirs and not any(have_same_weights(one, build) for one in theirs):
+            return True
+        others = {one for e in self._decoders.serving(need.model) for one in e.builds}
+        return any(are_alike(one, other) for one in theirs for other in others)
 
     def _best_fits(self, pool: Pool, need: Need) -> list[Endpoint]:
-        if self.is_uniform:
-            return pool.eligible(need.model, need.avoid) or self._for_suspended(pool, need)
+        if self.is_uniform and not (need.began_on or need.unable):
+            return pool.eligible(need.model, need.avoid)
         fits_of = self._fits_of_prefillers if pool is self._prefillers else self._fits_of_decoders
-        kinds = _by_kind(self._for_suspended(pool, need) or pool.serving(need.model), need)
+        kinds = self._by_kind(self._for_suspended(pool, need) or pool.serving(need.model), need)
         if not (fits := fits_of(kinds, need)):
-            kinds = _by_kind(pool.still_up(need.model), need)
+            kinds = self._by_kind(pool.still_up(need.model), need)
             fits = fits_of(kinds, need)
         best = max(fits.values(), default=None)
         chosen = (endpoint for kind, fit in fits.items() if fit == best for endpoint in kinds[kind])
@@ -142,23 +196,46 @@ class Matching:
         length = need.lengths[pool is self._decoders]
         for members in (pool.serving, pool.still_up, pool.drained):
             with_room = (one for one in members(need.model) if one.max_model_len >= length)
-            if able := [one for one in with_room if _has_model(one, need)]:
+            if able := [one for one in with_room if _will_do(one, need)]:
                 return able
         return []
 
     def _serving(self, pool: Pool, need: Need) -> list[Endpoint]:
         return self._for_suspended(pool, need) or pool.serving_or_dropped(need.model)
 
+    def _by_kind(self, endpoints: list[Endpoint], need: Need) -> dict[_Kind, list[Endpoint]]:
+        kinds, singled_out = defaultdict(list), {one for pair in self.kept_apart() for one in pair}
+        for endpoint in endpoints:
+            is_trusted = endpoint not in need.avoid and not endpoint.lifecycle.is_ejected
+            itself = endpoint if endpoint in singled_out else None
+            for build in () if endpoint in need.unable else endpoint.builds:
+                if not need.began_on or have_same_weights(build, need.began_on):
+                    kinds[_Kind(build, endpoint.max_model_len, is_trusted, itself)].append(endpoint)
+        return kinds
+
+    def _pairs(self, prefillers: Iterable[_Kind], decoder: _Kind, need: Need) -> dict[_Kind, _Fit]:
+        return {
+            one: _fit(one, decoder, need)
+            for one in prefillers
+            if have_same_weights(one.build, decoder.build)
+            and (one.endpoint, decoder.endpoint) not in self._apart
+        }
+
     def _fits_of_decoders(
         self, kinds: dict[_Kind, list[Endpoint]], need: Need
     ) -> dict[_Kind, _Fit]:
-        prefillers = _by_kind(self._serving(self._prefillers, need), need)
+        prefillers = self._by_kind(self._serving(self._prefillers, need), need)
+        labels = {one.build.revision for one in prefillers}
         fits = {}
         for kind in kinds:
-            pairs = [_fit(one, kind, need) for one in prefillers if _may_pair(one, kind)]
+            alone = _fit(None, kind, need)
+            if pairs := self._pairs(prefillers, kind, need):
+                fits[kind] = max(pairs.values())
+            elif need.decoder_can_prefill and kind.build.revision in labels:
+                fits[kind] = _Fit(alone.room, alone.trusted + 1, (False, False))
             # Without any prefiller, the request waits for one in the prefill queue.
-            if pairs or not (need.needs_prefiller and prefillers):
-                fits[kind] = max(pairs, default=None) or _fit(None, kind, need)
+            elif not (need.needs_prefiller and prefillers):
+                fits[kind] = alone
         return fits
 
     def _fits_of_prefillers(
@@ -166,23 +243,25 @@ class Matching:
     ) -> dict[_Kind, _Fit]:
         if not need.decoder:
             return {kind: _fit(None, kind, need) for kind in kinds}
-        ours, fits = _by_kind([need.decoder], need), {}
-        for kind in kinds:
-            if pairs := [_fit(kind, one, need) for one in ours if _may_pair(kind, one)]:
-                fits[kind] = max(pairs)
+        decoder, build = need.decoder
+        ours = next((one for one in self._by_kind([decoder], need) if one.build == build), None)
+        fits = self._pairs(kinds, ours, need) if ours else {}
         # The decoder's partner may have gone since the decoder was chosen.
         best = max(fits.values(), default=None)
-        if kinds and need.can_start_over and not (best and all(best.likeness)):
-            others = _by_kind(self._serving(self._decoders, need), need)
+        has_choice = kinds or (need.decoder_can_prefill and self.is_odd_one_out(need, build))
+        if has_choice and need.can_start_over and not (best and all(best.likeness)):
+            others = self._by_kind(self._serving(self._decoders, need), need)
             if any(not best or fit > best for fit in self._fits_of_decoders(others, need).values()):
                 raise StartOver
         return fits
 
 
-def share_a_revision(prefiller: Endpoint, decoder: Endpoint) -> bool:
-    return any(
-        one.revision == other.revision for one in prefiller.builds for other in decoder.builds
-    )
+def has_weights(endpoint: Endpoint, build: Build) -> bool:
+    return any(have_same_weights(one, build) for one in endpoint.builds)
+
+
+def share_weights(prefiller: Endpoint, decoder: Endpoint) -> bool:
+    return any(has_weights(prefiller, build) for build in decoder.builds)
 
 
 def can_exchange_kv(prefiller: Endpoint, decoder: Endpoint) -> bool:
@@ -190,40 +269,21 @@ def can_exchange_kv(prefiller: Endpoint, decoder: Endpoint) -> bool:
     return any(are_alike(one, other) for one in prefiller.builds for other in decoder.builds)
 
 
-def build_to_ask_for(prefiller: Endpoint, decoder: Rank) -> Build | None:
-    """Choose among the builds of a DP proxy's ranks, as its heartbeat names them."""
-    node = decoder.endpoint
-    # An independent rank of another build can come up at any moment.
-    if not (node.heartbeat and len(node.heartbeat.builds) > (not node.is_independent)):
-        return None
+def build_to_read(prefiller: Endpoint, decoder: Endpoint) -> Build:
+    """Return the one of the decoder's builds that is the most likely to read the prefiller's KV."""
 
     def fit(build: Build) -> tuple[bool, tuple[bool, bool]]:
-        revision = node.spec.revision or build.revision
-        return max((revision == one.revision, likeness(one, build)) for one in prefiller.builds)
+        return max(
+            (have_same_weights(one, build), likeness(one, build)) for one in prefiller.builds
+        )
 
-    return max(node.heartbeat.builds, key=fit)
-
-
-def _by_kind(endpoints: list[Endpoint], need: Need) -> dict[_Kind, list[Endpoint]]:
-    kinds = defaultdict(list)
-    for endpoint in endpoints:
-        is_trusted = endpoint not in need.avoid and not endpoint.lifecycle.is_ejected
-        for build in endpoint.builds:
-            kinds[_Kind(build, endpoint.max_model_len, is_trusted)].append(endpoint)
-    return kinds
+    return max(decoder.builds, key=fit)
 
 
-def _is_same_model(one: Build, other: Build) -> bool:
-    return one.revision == other.revision and likeness(one, other)[0]
-
-
-def _has_model(endpoint: Endpoint, need: Need) -> bool:
-    """Say whether all of its ranks are sure to have the weights with which the stream began."""
-    return all(_is_same_model(one, other) for one in endpoint.builds for other in need.began_on)
-
-
-def _may_pair(prefiller: _Kind, decoder: _Kind) -> bool:
-    return prefiller.build.revision == decoder.build.revision
+def _will_do(endpoint: Endpoint, need: Need) -> bool:
+    return endpoint not in need.unable and (
+        not need.began_on or has_weights(endpoint, need.began_on)
+    )
 
 
 def _fit(prefiller: _Kind | None, decoder: _Kind, need: Need) -> _Fit:
@@ -231,9 +291,7 @@ def _fit(prefiller: _Kind | None, decoder: _Kind, need: Need) -> _Fit:
     room = min(decoder.max_model_len, need.lengths[1])
     if prefiller and prefiller.max_model_len < need.lengths[0]:
         room = min(room, prefiller.max_model_len)
-    ours = decoder.build
-    carries_on = any(_is_same_model(one, ours) for one in need.began_on)
     if not prefiller:
-        return _Fit(room, decoder.is_trusted, carries_on, (True, True))
+        return _Fit(room, decoder.is_trusted, (True, True))
     trusted = prefiller.is_trusted + decoder.is_trusted
-    return _Fit(room, trusted, carries_on, likeness(prefiller.build, ours))
+    return _Fit(room, trusted, likeness(prefiller.build, decoder.build))

@@ -1,5 +1,7 @@
 """The API routes that the proxies carry. Each is described in one file of this package."""
 
+import math
+
 from proxy_core.api.chat import Chat, Derender
 from proxy_core.api.completions import Completions
 from proxy_core.api.messages import CountTokens, Messages
@@ -7,20 +9,29 @@ from proxy_core.api.pooling import Pooling
 from proxy_core.api.responses import Responses
 from proxy_core.api.route import Route
 
-COMPLETIONS = Completions("/v1/completions")
-CHAT = Chat("/v1/chat/completions")
-RESPONSES = Responses("/v1/responses")
-MESSAGES = Messages("/v1/messages")
+_ONE_TURN: dict[str, object] = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
+_TEXT: dict[str, object] = {"input": "a"}
+_PAIR: dict[str, object] = {"text_1": "a", "text_2": "b"}
+_DOCUMENTS: dict[str, object] = {"query": "a", "documents": ["b"]}
+_ITEMS: dict[str, object] = {"query": "a", "items": ["b"], "label_token_ids": [41]}
+
+COMPLETIONS = Completions("/v1/completions", {"prompt": "a", "max_tokens": 1})
+CHAT = Chat("/v1/chat/completions", _ONE_TURN)
+RESPONSES = Responses("/v1/responses", _TEXT | {"max_output_tokens": 1, "store": False})
+MESSAGES = Messages("/v1/messages", _ONE_TURN)
 TOKENIZE = Route("/tokenize")
 DETOKENIZE = Route("/detokenize")
 COUNT_TOKENS = CountTokens("/v1/messages/count_tokens")
 DERENDER = Derender("/v1/chat/completions/derender")
-EMBEDDINGS = Pooling("/v1/embeddings")
-SCORE = Pooling("/v1/score")
-POOLING = Pooling("/pooling")
+EMBEDDINGS = Pooling("/v1/embeddings", _TEXT)
+SCORE = Pooling("/v1/score", _PAIR)
+POOLING = Pooling("/pooling", _TEXT)
 _OTHER_POOLING = (
-    *("/v2/embed", "/classify", "/score", "/generative_scoring"),
-    *("/rerank", "/v1/rerank", "/v2/rerank"),
+    Pooling("/v2/embed", {"texts": ["a"]}, salt_since=36),
+    Pooling("/classify", _TEXT),
+    Pooling("/score", _PAIR),
+    Pooling("/generative_scoring", _ITEMS, salt_since=math.inf),
+    *(Pooling(path, _DOCUMENTS) for path in ("/rerank", "/v1/rerank", "/v2/rerank")),
 )
 
 ROUTES = {
@@ -28,7 +39,7 @@ ROUTES = {
     for route in (
         *(COMPLETIONS, CHAT, RESPONSES, MESSAGES),
         *(TOKENIZE, DETOKENIZE, COUNT_TOKENS, DERENDER),
-        *(EMBEDDINGS, SCORE, POOLING, *map(Pooling, _OTHER_POOLING)),
+        *(EMBEDDINGS, SCORE, POOLING, *_OTHER_POOLING),
     )
 }
 

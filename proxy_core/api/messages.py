@@ -57,6 +57,7 @@ class Messages(Route):
     """Its events have names, and a `message_delta` says why the reply ended."""
 
     runs_model = generates = True
+    has_salt_since, may_lack_salt = 27, True
     billing_header_fields = ("system", "messages")
     error_events = (b"error",)
     opening_events = (b"message_start", b"ping", b"content_block_start", b"content_block_stop")

@@ -19,6 +19,12 @@ class Pooling(Route):
 
     runs_model = True
 
+    def __init__(
+        self, path: str, smallest_request: dict[str, object], salt_since: float = 26
+    ) -> None:
+        super().__init__(path, smallest_request)
+        self.has_salt_since = salt_since
+
     def token_limit(self, body: RequestBody) -> float:
         return 1
 

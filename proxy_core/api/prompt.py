@@ -10,12 +10,12 @@ from proxy_core.api.client_marks import without_billing_header, without_cache_ma
 from proxy_core.api.media import find_media
 from proxy_core.api.route import Route
 from proxy_core.http.body import NULL, RequestBody
+from proxy_core.http.field_values import is_word, whole_number
 
 # In the order in which chat templates render them, so that a longer conversation extends the text.
 _TEXT_FIELDS = ("system", "instructions", "tools", "documents", "prompt", "messages", "input")
 # The same text has other KV, or must not share it, when one of these differs.
 _SCOPE_FIELDS = ("model", "cache_salt", "chat_template", "chat_template_kwargs", "reasoning_effort")
-_AUTO = msgspec.Raw(b'"auto"')
 # A file that matters has thousands of bytes of base64, so a look at every 1,900th byte finds it.
 _FILE = re.compile(rb"(?:.{1900})*?[\w+/\\-]{100}", re.DOTALL)
 _CONVERSATIONS = ("messages", "input")
@@ -60,7 +60,16 @@ class Prompt:
     @property
     def may_be_truncated(self) -> bool:
         body = self.body
-        return body.raw("truncate_prompt_tokens") != NULL or body.raw("truncation") == _AUTO
+        return body.raw("truncate_prompt_tokens") != NULL or is_word(body, "truncation", "auto")
+
+    @property
+    def is_cut_to_fit(self) -> bool:
+        """Whether an engine may truncate it to whatever room its context and the reply leave."""
+        try:
+            length = whole_number(self.body, "truncate_prompt_tokens")
+        except ValueError:
+            return True
+        return (length or 0) < 0 or is_word(self.body, "truncation", "auto")
 
     @property
     def scope(self) -> bytes:

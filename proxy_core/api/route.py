@@ -81,6 +81,10 @@ class Route:
     generates = False
     # Before this minor version, vLLM ignores the header that names a rank behind its port.
     obeys_rank_header_since = 0
+    # Since which minor version vLLM has had `cache_salt` here. It counts only if we cannot ask.
+    has_salt_since: float = 11
+    # Whether engines that are in use for hand-offs may lack it.
+    may_lack_salt = False
     # The fields that limit a sequence's tokens. The first that is set counts.
     limit_fields: Sequence[str] = ("max_tokens",)
     default_limit: int | None = None
@@ -110,8 +114,9 @@ class Route:
     prompt_tokens_key = "prompt_tokens"
     completion_tokens_key = "completion_tokens"
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, smallest_request: dict[str, object] | None = None) -> None:
         self.path = path
+        self.smallest_request = smallest_request or {}  # that runs the model
 
     # Our own errors.
 

@@ -34,6 +34,14 @@ class Activity:
         self._stepped_at = self._nothing_waited_at = NEVER
         self._counters: dict[str, tuple[float, float]] = {}  # each one's value, and when it had it
 
+    @property
+    def shows_steps(self) -> bool:
+        """Whether it has a counter or a stream, so that we need not send it a request to see one."""
+        return bool(self._counters) or any(leg.is_streaming for leg in self.legs)
+
+    def note_step(self, asked_at: float) -> None:
+        self._stepped_at = max(self._stepped_at, asked_at)
+
     def note_answer(self, asked_at: float) -> None:
         self.answered_at = asked_at
 
@@ -73,10 +81,6 @@ class Activity:
         # Events that a slow client has held back may be old.
         streams = [other for other in self.legs if other.is_streaming and not other.was_held_back]
         stepped_at = max([self._stepped_at, *(other.last_event_at(now) for other in streams)])
-        if not (is_streamed or streams or self._counters):
-            # With no other evidence, a passed probe counts as a step. Otherwise every long reply
-            # that is not streamed would lose its lease.
-            stepped_at = max(stepped_at, self.passed_probe_at)
         # vLLM sends a stream's head as it hands the request to its scheduler.
         waits_for_head = is_streamed and (is_vllm or "tokens" in self._counters)
         received_at = leg.head_at if waits_for_head else leg.opened_at

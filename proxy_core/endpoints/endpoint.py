@@ -12,7 +12,8 @@ from proxy_core.endpoints.spec import EndpointSpec
 from proxy_core.endpoints.stats import MemberStats
 from proxy_core.scheduling.load import EndpointLoad, RankLoad
 from proxy_core.scheduling.seats import Reading
-from proxy_core.vllm.gauges import PromptTokens
+from proxy_core.vllm.builds import digest
+from proxy_core.vllm.gauges import Expiries, PromptTokens
 from proxy_core.vllm.probes import is_older_than
 from registry.address import Address
 from registry.messages import MAX_DP_SIZE, Build, Heartbeat, LoadReport, RankReport
@@ -28,6 +29,7 @@ class _Listing(NamedTuple):
     name: str
     kv_address: Address | None
     shares_port: bool
+    build: str  # its digest
 
 
 class Rank(RankLoad):
@@ -54,6 +56,15 @@ class Rank(RankLoad):
     @property
     def shares_port(self) -> bool:
         return self.dp_rank is not None or bool(self._listing and self._listing.shares_port)
+
+    @property
+    def has_gauges(self) -> bool:
+        return self.seats.reading.number > 0
+
+    @property
+    def build_digest(self) -> bytes:
+        """Which of its DP proxy's builds it has, if that has said."""
+        return self._listing.build.encode() if self._listing else b""
 
     @property
     def kv_address(self) -> Address | None:
@@ -107,9 +118,12 @@ class Endpoint:
         self.models: list[dict[str, Any]] = []
         self.model_names: frozenset[str] = frozenset()
         self.max_model_len: float = math.inf
+        self.expiries: Expiries | None = None
+        self._ranks_found = 0  # behind its port; 0 if it has not said
 
         # From either of those.
         self.builds = frozenset([Build(spec.revision)])  # only a DP proxy can have several
+        self.build_digests: dict[Build, bytes] = {}  # as a DP proxy knows each of them
         self.prompt_tokens: dict[str, PromptTokens] = {}  # by the name of each rank that says
 
         self.members = self._new_members(spec.dp_size)
@@ -122,6 +136,16 @@ class Endpoint:
     @property
     def ranks(self) -> Sequence[Rank]:
         return self.load.ranks
+
+    @property
+    def base_models(self) -> list[str]:
+        """Its models, without adapters."""
+        return [card["id"] for card in self.models if not card.get("parent")]
+
+    @property
+    def present_members(self) -> list[MemberStats]:
+        """Its members, without those that `dp=N` claims and the engine does not have."""
+        return self.members[: self._ranks_found or None]
 
     @property
     def in_flight(self) -> int:
@@ -183,7 +207,8 @@ class Endpoint:
     def report(self) -> RankReport:
         """Describe it for a DP proxy's heartbeat."""
         state, kv_address = self.lifecycle.state.value, str(self.kv_address or "")
-        return RankReport(str(self.address), state, kv_address, len(self.members))
+        build = digest(min(self.builds, key=repr)).decode()
+        return RankReport(str(self.address), state, kv_address, len(self.present_members), build)
 
     def set_named(self, named: bool) -> None:
         self.named = named
@@ -197,6 +222,14 @@ class Endpoint:
     def note_version(self, version: str) -> None:
         self.version = version
         self._set_builds()
+
+    def note_expiries(self, expiries: Expiries | None) -> None:
+        self.expiries = expiries
+
+    def note_ranks_found(self, count: int) -> None:
+        before, self._ranks_found = len(self.present_members), count
+        if len(self.present_members) != before:
+            self._set_ranks()
 
     def note_prompt_tokens(self, by_rank: dict[str, PromptTokens]) -> None:
         self.prompt_tokens = by_rank
@@ -268,9 +301,11 @@ class Endpoint:
                 for label in self._labels
                 for root in roots or [""]
             )
-        self.builds = frozenset(
-            Build(self.spec.revision or one.revision, one.version, one.root) for one in builds
-        )
+        self.build_digests = {
+            Build(self.spec.revision or one.revision, one.version, one.root): digest(one)
+            for one in builds
+        }
+        self.builds = frozenset(self.build_digests)
 
     def _set_ranks(self) -> None:
         working = [one for one in self._listings if one.name not in self.resting_ranks]
@@ -278,7 +313,7 @@ class Endpoint:
         self.lists_ranks = bool(listings)
         keys: list[tuple[MemberStats, _Listing | None]]
         keys = [(self.members[0], listing) for listing in listings]
-        keys = keys or [(member, None) for member in self.members]
+        keys = keys or [(member, None) for member in self.present_members]
         known = self._known_ranks
         current = {key: known.get(key) or Rank(self, *key) for key in keys}
         # A rank that is away for a moment still has its requests when it is back.
@@ -310,7 +345,7 @@ def _listings(report: RankReport) -> list[_Listing]:
         return []
     kv_address = _address_or_none(report.kv_address)
     return [
-        _Listing(_rank_name(address, dp_rank), kv_address, shares_port=dp_rank is not None)
+        _Listing(_rank_name(address, dp_rank), kv_address, dp_rank is not None, report.build)
         for dp_rank in _dp_ranks(report.dp_size)
     ]
 

@@ -1,13 +1,22 @@
 """Learning from an engine's own metrics how full and how busy its ranks are."""
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable, Callable
 
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.scheduling.seats import Reading
 from proxy_core.tasks import spawn
-from proxy_core.vllm.gauges import has_gauges, is_asleep, read_gauges, read_prompt_tokens, read_work
+from proxy_core.vllm.gauges import (
+    count_ranks,
+    has_gauges,
+    is_asleep,
+    read_expiries,
+    read_gauges,
+    read_prompt_tokens,
+    read_work,
+)
 
 _WITHOUT_GAUGES_INTERVAL = 30.0
 _FAILURES_IGNORED = 5
@@ -23,6 +32,7 @@ class GaugeReader:
         on_asleep: Callable[[], None],
     ) -> None:
         self.is_asleep = False
+        self._read_at = -math.inf  # when the latest page was asked for
         self._endpoint = endpoint
         self._get = get
         self._on_asleep = on_asleep
@@ -51,6 +61,15 @@ class GaugeReader:
             self._reading = spawn(self._read())
         await asyncio.wait([self._reading], timeout=within)
 
+    async def read_since(self, since: float, within: float) -> bool:
+        """Say whether we have, or can get in time, a page that was asked for since then."""
+        deadline = time.monotonic() + within
+        # A reading that is under way may have begun too early.
+        for _ in range(2):
+            if self._read_at < since:
+                await self.read(deadline - time.monotonic())
+        return self._read_at >= since
+
     async def _read(self) -> None:
         endpoint, asked_at, status, page = self._endpoint, time.monotonic(), 0, b""
         try:
@@ -65,6 +84,11 @@ class GaugeReader:
         if endpoint.lists_ranks or (self._has_gauges and 0 < self._failures <= _FAILURES_IGNORED):
             return
         self._has_gauges |= has_gauges(page)
+        if page:
+            self._read_at = asked_at
+            endpoint.note_expiries(read_expiries(page))
+        if len(endpoint.members) > 1 and (count := count_ranks(page)):
+            endpoint.note_ranks_found(count)
         ranks = endpoint.ranks
         for rank, gauges in zip(ranks, read_gauges(page, len(ranks)), strict=True):
             # Prompts nearly always wait in a prefiller, and we count those ourselves.

@@ -13,6 +13,7 @@ from proxy_core.endpoints.asking import Asker, Unreachable
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.endpoints.gauge_reader import GaugeReader
 from proxy_core.endpoints.lifecycle import Fault, Finding, State
+from proxy_core.endpoints.step_probe import StepProbe
 from proxy_core.errors import describe, is_our_shortage
 from proxy_core.http.messages import HAS_SIGNS
 from proxy_core.pauses import OwnPauses
@@ -39,6 +40,7 @@ class _Watch:
     on_change: Callable[[Endpoint], None]
     is_idle: Callable[[Endpoint], bool]
     gauges: GaugeReader
+    steps: StepProbe
     listed_at: float = -math.inf
     has_pause_route: bool = True  # vLLM has it only in its development mode
     refuses_key: bool = False
@@ -61,6 +63,8 @@ class Prober:
         self._needs_key = needs_key
         self.asker = Asker(timeout, api_key)
         self.own_pauses = OwnPauses()
+        # How often an engine was seen to pause or to go on, in which time its weights may change.
+        self.halts_seen = 0
         self._interval = interval
         self._timeout = timeout
         self._watches: dict[Endpoint, _Watch] = {}
@@ -83,7 +87,9 @@ class Prober:
             return (await self.asker.get(endpoint.address, probes.METRICS))[:2]
 
         gauges = GaugeReader(endpoint, get_metrics, on_asleep=lambda: self.probe_now(endpoint))
-        watch = self._watches[endpoint] = _Watch(on_change, is_idle, gauges)
+        watch = self._watches[endpoint] = _Watch(
+            on_change, is_idle, gauges, StepProbe(endpoint, self.asker)
+        )
         watch.tasks = [
             spawn(self._keep_probing(endpoint, watch)),
             spawn(gauges.keep_reading(self._interval)),
@@ -93,11 +99,25 @@ class Prober:
         if watch := self._watches.get(endpoint):
             watch.hurry.set()
 
-    async def look_at(self, endpoint: Endpoint, within: float) -> None:
-        """Bring its ranks' activity up to date, as far as that can be done in time."""
+    async def look_at(self, endpoint: Endpoint, within: float, needs_step: bool = False) -> None:
+        """Bring its ranks' activity up to date, as far as that can be done in time.
+
+        With `needs_step`, a rank that has no other way to show a step is asked for a token.
+        """
         if watch := self._watches.get(endpoint):
             watch.hurry.set()
             await watch.gauges.read(within)
+            if needs_step:
+                await watch.steps.ask(within)
+
+    async def read_gauges(self, endpoint: Endpoint, since: float, within: float) -> bool:
+        """Say whether what we know from its metrics is now at least as new as `since`."""
+        watch = self._watches.get(endpoint)
+        return watch is not None and await watch.gauges.read_since(since, within)
+
+    def has_pause_route(self, endpoint: Endpoint) -> bool:
+        watch = self._watches.get(endpoint)
+        return watch is None or watch.has_pause_route
 
     async def is_gone(self, endpoint: Endpoint) -> bool:
         """Say whether the endpoint has left, or fails a probe that begins after this call."""
@@ -116,6 +136,7 @@ class Prober:
     def forget(self, endpoint: Endpoint) -> None:
         watch = self._watches.pop(endpoint)
         watch.next_done.set()
+        watch.steps.close()
         for task in watch.tasks:
             task.cancel()
 
@@ -177,7 +198,7 @@ class Prober:
 
     async def _probe(self, endpoint: Endpoint, watch: _Watch) -> bool:
         """Return whether the endpoint stayed silent."""
-        lifecycle, was_silent = endpoint.lifecycle, False
+        lifecycle, was_silent, was_halted = endpoint.lifecycle, False, endpoint.lifecycle.is_halted
         before, reason_before, started = lifecycle.health, lifecycle.health_reason, time.monotonic()
         try:
             finding = await self._examine(endpoint, watch)
@@ -189,6 +210,7 @@ class Prober:
                 lifecycle.probe_failed(finding)
             else:
                 lifecycle.probe_passed()
+        self.halts_seen += lifecycle.is_halted != was_halted
         if lifecycle.health is not before:
             _log_change(endpoint)
         elif before is State.STARTING and lifecycle.health_reason != reason_before:
@@ -220,7 +242,9 @@ class Prober:
         if answer.status >= 500:
             return Finding(Fault.ERROR, f"/health answered {answer.status}")
         if not is_up or watch.list_age > _MODELS_INTERVAL:
-            await self._list_models(endpoint, watch)
+            # It may have restarted with other weights, so the list that we have is worth nothing.
+            if not await self._list_models(endpoint, watch) and endpoint.models and not is_up:
+                return Finding(Fault.ERROR, f"it does not answer on {probes.MODELS}")
             watch.has_pause_route = True
         if watch.refuses_key:
             return _KEY_REFUSED
@@ -263,15 +287,15 @@ class Prober:
         ]
         await asyncio.gather(*stale)
 
-    async def _list_models(self, endpoint: Endpoint, watch: _Watch) -> None:
-        """An engine that will not say what it serves is used all the same."""
+    async def _list_models(self, endpoint: Endpoint, watch: _Watch) -> bool:
+        """Return whether it answered. One that will not say what it serves is used all the same."""
         watch.listed_at, before = time.monotonic(), _identity(endpoint)
         try:
             answer = await self.asker.get(endpoint.address, probes.MODELS)
         except OSError:
-            return
+            return False
         if endpoint not in self._watches:
-            return
+            return False
         watch.refuses_key = self._needs_key and answer.status == 401
         if answer.status in (401, 403) and endpoint.lifecycle.fault is not Fault.KEY_REFUSED:
             log.warning("%s wants an API key that we lack: set --engine-api-key", endpoint.label)
@@ -280,6 +304,7 @@ class Prober:
             endpoint.note_models(models)
         if _identity(endpoint) != before and endpoint.lifecycle.is_up and endpoint in self._watches:
             watch.on_change(endpoint)
+        return True
 
 
 def _identity(endpoint: Endpoint) -> object:

@@ -14,11 +14,12 @@ from registry.messages import LoadReport, RankReport
 
 def member_status(endpoint: Endpoint, member: MemberStats) -> MemberStatus:
     pulled, computed = _prompt_tokens(endpoint, endpoint.ranks_of(member))
+    is_missing = member not in endpoint.present_members
     return MemberStatus(
         address=str(endpoint.address),
         role=endpoint.role,
-        state=endpoint.lifecycle.state.value,
-        reason=endpoint.lifecycle.reason,
+        state=(State.DOWN if is_missing else endpoint.lifecycle.state).value,
+        reason="the engine has no such rank" if is_missing else endpoint.lifecycle.reason,
         in_flight=member.in_flight,
         requests=member.requests,
         tokens=sum([rank.tokens for rank in endpoint.ranks_of(member)]),

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from proxy_core.http.body import RequestBody
+from proxy_core.http.body import NULL, RequestBody
 
 _LONGEST_VALUE = 64
 _NUMBER = msgspec.json.Decoder(int | bool | None, strict=False)
@@ -12,6 +12,14 @@ _TRUE = frozenset([b"true", b"1", b"1.0", b'"true"', b'"1"', b'"yes"', b'"on"', 
 def is_true(body: RequestBody, name: str) -> bool:
     raw = body.raw(name)
     return len(raw) <= _LONGEST_VALUE and bytes(raw).lower() in _TRUE
+
+
+def is_word(body: RequestBody, name: str, word: str) -> bool:
+    raw = body.raw(name)
+    try:
+        return raw != NULL and len(raw) <= _LONGEST_VALUE and msgspec.json.decode(raw) == word
+    except ValueError:
+        return False
 
 
 def whole_number(body: RequestBody, name: str) -> int | None:

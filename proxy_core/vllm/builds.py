@@ -10,12 +10,22 @@ from registry.messages import Build
 
 # We have no tokenizer, so a prompt may have more tokens than we think.
 _MARGIN = 1.25
-_REPLY_WITHOUT_A_LIMIT = 1024
+# Few replies are longer, even with reasoning.
+_REPLY_WITHOUT_A_LIMIT = 32768
 
 
 def likeness(one: Build, other: Build) -> tuple[bool, bool]:
     """Say whether their models' roots agree, and their versions. What is unknown agrees."""
     return _agree(one.root, other.root), _agree(one.version, other.version)
+
+
+def have_same_weights(one: Build, other: Build) -> bool:
+    """Equal labels vouch for weights that were loaded from different paths."""
+    return one.revision == other.revision and bool(one.revision or _agree(one.root, other.root))
+
+
+def weights_name(build: Build) -> str:
+    return build.revision or build.root
 
 
 def are_alike(one: Build, other: Build) -> bool:

@@ -19,6 +19,10 @@ _WORK = re.compile(
     rb"(?:\{(.*)\})? ([-+.\deE]+)"
 )
 _PROMPT_TOKENS = re.compile(rb"\nvllm:prompt_tokens_by_source_total\{(.*)\} ([-+.\deE]+)")
+_EXPIRIES = re.compile(
+    rb"\nvllm:nixl_num_(kv_expired_reqs|notifications_after_expiry)_total(?:\{.*\})? ([-+.\deE]+)"
+)
+_ENGINE = re.compile(rb'\nvllm:num_requests_running\{(?:.*,)?engine="(\d+)"')
 _AWAKE = re.compile(rb'\nvllm:engine_sleep_state\{.*sleep_state="awake".*\} ([-+.\deE]+)')
 _LABEL = re.compile(rb'(\w+)="((?:[^"\\]|\\.)*)"')
 
@@ -63,6 +67,26 @@ class PromptTokens(NamedTuple):
 
     def since(self, earlier: "PromptTokens") -> "PromptTokens":
         return PromptTokens(self.pulled - earlier.pulled, self.computed - earlier.computed)
+
+
+class Expiries(NamedTuple):
+    """What has become of the KV leases that a NIXL prefiller has given."""
+
+    run_out: float
+    late_reads: float
+
+
+def read_expiries(page: bytes) -> Expiries | None:
+    """Return the sums over all ranks, or None if the engine has no such series."""
+    sums: defaultdict[bytes, float] = defaultdict(float)
+    for name, value in _EXPIRIES.findall(b"\n" + page):
+        sums[name] += _number(value)
+    return Expiries(sums[b"kv_expired_reqs"], sums[b"notifications_after_expiry"]) if sums else None
+
+
+def count_ranks(page: bytes) -> int:
+    """Return how many ranks are behind the engine's port, or 0 if its series do not say."""
+    return len(set(_ENGINE.findall(b"\n" + page)))
 
 
 def read_prompt_tokens(page: bytes, ranks: int) -> dict[int, PromptTokens]:

@@ -1,6 +1,7 @@
 """The routes on which vLLM tells how it is doing, and what their answers mean."""
 
 import re
+import secrets
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -17,6 +18,9 @@ START_PROFILE, STOP_PROFILE = "/start_profile", "/stop_profile"
 # These exist only with VLLM_SERVER_DEV_MODE=1.
 PAUSE, RESUME, IS_PAUSED = "/pause", "/resume", "/is_paused"
 RESET_PREFIX_CACHE = "/reset_prefix_cache"
+
+# The id of every request that a proxy sends by itself, to learn about an engine, begins so.
+PROBE_ID = "lockstep-probe-"
 
 UNKNOWN_VERSION = "unknown"
 # A build from source may call itself 0.1.dev, however new it is.
@@ -63,6 +67,16 @@ def is_older_than(version: str, minor: int) -> bool:
     """Say whether the version is known to be a release before 0.`minor`."""
     release = _RELEASE.match(version)
     return release is not None and int(release[1]) < minor
+
+
+def may_have(version: str, since: float) -> bool:
+    """Say whether an engine may have what vLLM has had since 0.`since`. It may not be vLLM."""
+    numbers = _numbers_in(version)
+    return len(numbers) < 2 or (numbers[0], numbers[1]) >= (0, since)
+
+
+def new_probe_id() -> str:
+    return PROBE_ID + secrets.token_hex(8)
 
 
 def _decode(body: bytes, shape: type[T]) -> T | None:

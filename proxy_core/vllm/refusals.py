@@ -1,5 +1,7 @@
 """Telling a refusal that is about the engine from one that is about the request. No I/O."""
 
+import re
+
 import msgspec
 
 from proxy_core.errors import QUOTE, Cause, ProxyError
@@ -7,6 +9,7 @@ from proxy_core.errors import QUOTE, Cause, ProxyError
 KEY_REFUSED = "it refuses the key that this proxy sends; check --engine-api-key"
 FULL = (429, 503)
 _LONGEST_MESSAGE = 2000
+_NO_SUCH_RANK = re.compile(r"data_parallel_rank \d+ is out of range \[0, (\d{1,5})\)")
 
 # The errors of /v1/messages have no code. vLLM names their type in either API's words.
 _STATUS_BY_TYPE = {
@@ -46,6 +49,13 @@ def cause_of(status: int, body: bytes) -> Cause:
     if status in FULL or status == 401 or (status == 404 and _lacks_the_model(_detail(body))):
         return Cause.DECLINED
     return Cause.FAILED if status >= 500 else Cause.FINAL
+
+
+def ranks_it_has(body: bytes) -> int:
+    """If the engine has refused the rank that we named, return how many it has, and else 0."""
+    message = _detail(body).message
+    found = _NO_SUCH_RANK.match(message) if isinstance(message, str) else None
+    return int(found[1]) if found else 0
 
 
 def as_error(status: int, body: bytes) -> ProxyError:

@@ -22,6 +22,7 @@ CHAT_TAKES_IDS_SINCE = 27
 _KV_PARAMS = "kv_transfer_params"
 # These make an engine dial any host that they name.
 _TRANSFER_FIELDS = (_KV_PARAMS, "ec_transfer_params")
+KV_PARAMS_IN_REPLY = re.compile(rb'_transfer_params": ?\{')
 _OBJECT = re.compile(rb"\{")
 
 
@@ -29,6 +30,17 @@ class _ReplyWithParams(msgspec.Struct):
     kv_transfer_params: msgspec.Raw = NULL
 
 
+class _Lease(msgspec.Struct):
+    remote_lease_extension: float | None = None
+    remote_blocks_expiry_time: float | None = None
+    remote_kv_lease_duration: float | None = None  # vllm-ascend's
+
+
+class _ReplyWithLease(msgspec.Struct):
+    kv_transfer_params: _Lease
+
+
+_LEASE = msgspec.json.Decoder(_ReplyWithLease)
 _REPLY = msgspec.json.Decoder(_ReplyWithParams)
 _PARAMS = msgspec.json.Decoder(dict[str, msgspec.Raw] | None)
 
@@ -81,6 +93,33 @@ def kv_params_of_reply(reply: bytes) -> KvParams:
     """Return the parameters in a prefiller's reply. Raises ValueError or RecursionError."""
     params = _REPLY.decode(reply).kv_transfer_params
     return params.copy() if _PARAMS.decode(params) else None
+
+
+def reported_lease(reply: bytes) -> tuple[float, bool] | None:
+    """Return the seconds for which a prefiller says that it keeps KV, and whether a decoder of its
+    version refuses to read the KV after that."""
+    try:
+        said = _LEASE.decode(reply).kv_transfer_params
+    except (ValueError, RecursionError):
+        return None
+    # NIXL gives the time by which a decoder renews the lease, which is two thirds of it.
+    seconds = said.remote_kv_lease_duration or 1.5 * (said.remote_lease_extension or 0)
+    is_checked = bool(said.remote_lease_extension and said.remote_blocks_expiry_time)
+    return (seconds, is_checked) if seconds > 0 else None
+
+
+def without_kv_params(payload: bytes) -> bytes:
+    """A decoder's own parameters name its host and its blocks, which are not for a client."""
+    if not KV_PARAMS_IN_REPLY.search(payload):
+        return payload
+    try:
+        fields = RAW_FIELDS.decode(payload)
+    except (ValueError, RecursionError):
+        return payload
+    put = {name: NULL for name in _TRANSFER_FIELDS if name in fields}
+    if "response" in fields:
+        put["response"] = msgspec.Raw(without_kv_params(bytes(fields["response"])))
+    return msgspec.json.encode(fields | put) if put else payload
 
 
 def chat_prompt_fields(token_ids: TokenIds) -> dict[str, Any]:

@@ -59,16 +59,27 @@ def with_ids(event: bytes, packed_note: bytes) -> bytes:
     return b'%b"token_ids":%b%b' % (before, msgspec.json.encode(ids), after)
 
 
+def count_prompt_ids(events: bytes) -> int:
+    """Return how many token ids the prompt has, or 0 if the events do not give them."""
+    start, end = _prompt_ids_span(events)
+    return events.count(b",", start, end) + 1 if end - start > len(b"[]") else 0
+
+
 def split_prompt_ids(events: bytes) -> tuple[bytes, bytes]:
     """Return the events with null in place of the prompt's token ids, and those ids.
 
     The ids can be megabytes of digits, which no later search should have to wade through.
     """
+    start, end = _prompt_ids_span(events)
+    if not end:
+        return events, b""
+    return b"%bnull%b" % (events[:start], events[end:]), events[start:end]
+
+
+def _prompt_ids_span(events: bytes) -> tuple[int, int]:
     found = _PROMPT_IDS.search(events)
     # A named event has no ids of its own, but it can echo a client's JSON.
     if not found or NAME_FIELD.search(events, 0, found.start()):
-        return events, b""
-    if end := events.find(b"]", found.end()) + 1:
-        start = found.end() - 1
-        return b"%bnull%b" % (events[:start], events[end:]), events[start:end]
-    return events, b""
+        return 0, 0
+    end = events.find(b"]", found.end()) + 1
+    return (found.end() - 1, end) if end else (0, 0)

@@ -1,0 +1,73 @@
+"""Warning of what engines cannot do, with the flag that would let them."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from pd_proxy.deployment import Deployment
+from pd_proxy.findings import WARNING
+from proxy_core.api import MESSAGES
+from proxy_core.endpoints.endpoint import Endpoint
+from proxy_core.status import Finding
+
+_NAMES_SHOWN = 8
+
+_Ask = Callable[[Endpoint], Awaitable[bool | None]]
+
+
+async def of_abilities(deployment: Deployment, generating: list[Endpoint]) -> list[Finding]:
+    abilities, prober = deployment.state.abilities, deployment.prober
+    decoders = [one for one in generating if one.role == "decode"]
+    engines = [one for one in generating if not one.is_node]
+    found = [
+        _warning(
+            await _lacking(decoders, abilities.takes_chat_ids),
+            "a chat's token ids are ignored, so chats cannot be resumed, pre-empted or moved",
+            "start vLLM 0.36 or later with --enable-prompt-token-ids; 0.27 to 0.35 need no flag",
+        ),
+        _warning(
+            await _lacking(generating, lambda one: abilities.keeps_salt(one, MESSAGES)),
+            f"cache_salt is ignored on {MESSAGES.path}, so that route is closed to tenants with "
+            "private caches, and may have to do without prefillers",
+            "use vLLM 0.27 or later",
+        ),
+        _warning(
+            [one for one in generating if not any(rank.has_gauges for rank in one.ranks)],
+            "there are no metrics, so load and KV leases must be guessed",
+            "start vLLM without --disable-log-stats",
+        ),
+        _warning(
+            [one for one in engines if not prober.has_pause_route(one)],
+            "there is no /pause, which only an update of the weights in place needs",
+            "start vLLM with VLLM_SERVER_DEV_MODE=1, if you make such updates",
+        ),
+    ]
+    if deployment.connector.decoder_can_prefill:
+        prefillers = [one for one in generating if one.role == "prefill"]
+        found.append(
+            _warning(
+                await _lacking(prefillers or decoders, abilities.counts_cached_tokens),
+                "cached tokens are not reported, so usage cannot show them",
+                "start vLLM with --enable-prompt-tokens-details",
+            )
+        )
+        lacking = await _lacking(generating, abilities.derenders)
+        if lacking == generating and not deployment.settings.hold_tool_calls:
+            problem = "token ids cannot be derendered, so a cut inside a tool call ends in an error"
+            cure = "start one engine with --enable-scale-out, or this proxy with --hold-tool-calls"
+            found.append(_warning(lacking, problem, cure))
+    return [finding for finding in found if finding]
+
+
+async def _lacking(endpoints: list[Endpoint], ask: _Ask) -> list[Endpoint]:
+    answers = await asyncio.gather(*map(ask, endpoints))
+    return [one for one, answer in zip(endpoints, answers, strict=True) if answer is False]
+
+
+def _warning(endpoints: list[Endpoint], problem: str, cure: str) -> Finding | None:
+    names = [str(one.address) for one in endpoints]
+    if len(names) <= 1:
+        return Finding(WARNING, "ability", names[0], problem, cure) if names else None
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return Finding(
+        WARNING, "ability", "", f"on {', '.join(names[:_NAMES_SHOWN])}{more}, {problem}", cure
+    )

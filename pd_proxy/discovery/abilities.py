@@ -1,0 +1,153 @@
+"""Learning what an engine can do by asking it, since its flags matter as much as its version.
+
+A question is asked when a request first needs its answer, and again after the engine may have
+restarted. Only if the engine cannot be asked, or its answer shows nothing, do we go by its version.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Hashable
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from pd_proxy.discovery.questions import Questions
+from proxy_core.api import CHAT, COMPLETIONS, DERENDER
+from proxy_core.api.route import Route
+from proxy_core.endpoints.endpoint import Endpoint, Rank
+from proxy_core.endpoints.lifecycle import Epoch
+from proxy_core.errors import ProxyError
+from proxy_core.tasks import spawn
+from proxy_core.vllm import probes
+from proxy_core.vllm.requests import CACHE_SALT, CHAT_TAKES_IDS_SINCE, RETURN_TOKEN_IDS
+from proxy_core.vllm.token_ids import count_prompt_ids
+
+# A full engine answers only when it has room, and a request waits this long for that.
+_PATIENCE = 3.0
+# Every vocabulary has these ids, and no chat template gives so few.
+_IDS = [41, 42, 43]
+_NO_STRING = [0]
+
+_Ask = Callable[[Rank], Awaitable[bool]]
+
+
+class _Question(NamedTuple):
+    answer: asyncio.Task[bool | None]  # None if the engine has given none
+    asked_at: float
+
+
+class Abilities:
+    """Asks each engine once, and remembers."""
+
+    def __init__(self, questions: Questions) -> None:
+        self._questions = questions
+        self._may_ask = False
+        self._asked: WeakKeyDictionary[Epoch, dict[Hashable, _Question]] = WeakKeyDictionary()
+
+    def configure(self, may_ask: bool) -> None:
+        """A decoder that cannot prefill would answer a plain request with garbage, or hang."""
+        self._may_ask = may_ask
+
+    async def takes_chat_ids(self, endpoint: Endpoint) -> bool | None:
+        """Say whether a chat can be given its prompt as token ids. None if it has not said yet."""
+        if not self._may_ask:
+            return _has_by_version(endpoint, CHAT_TAKES_IDS_SINCE)
+        return await _awaited(self._question(endpoint, "ids", self._try_chat_ids))
+
+    def ask_about_chat_ids(self, endpoint: Endpoint) -> None:
+        """Ask ahead of need, while the engine still has room for the question."""
+        if self._may_ask:
+            self._question(endpoint, "ids", self._try_chat_ids)
+
+    def may_take_chat_ids(self, endpoint: Endpoint) -> bool:
+        """Go by what we know, and ask nothing."""
+        question = self._asked.get(endpoint.lifecycle.epoch, {}).get(("ids", endpoint.builds))
+        return not (question and question.answer.done() and question.answer.result() is False)
+
+    async def keeps_salt(self, endpoint: Endpoint, route: Route) -> bool:
+        """Say whether a request on the route shares cached blocks only with those of its salt."""
+        if all(rank.cache_tokens == 0 for rank in endpoint.ranks):
+            return True
+        answer = None
+        if self._may_ask:
+            question = self._question(endpoint, route, lambda rank: self._try_salt(rank, route))
+            answer = await _awaited(question)
+        return _has_by_version(endpoint, route.has_salt_since) if answer is None else answer
+
+    async def derenders(self, endpoint: Endpoint) -> bool | None:
+        return await _awaited(self._question(endpoint, DERENDER, self._try_derender))
+
+    async def counts_cached_tokens(self, endpoint: Endpoint) -> bool | None:
+        return await _awaited(self._question(endpoint, "cached", self._try_cached_tokens))
+
+    async def steps(self, rank: Rank) -> bool:
+        """Say whether the rank generates a token, or refuses to for a reason of the request's."""
+        if not self._may_ask:
+            return True
+        try:
+            reply = await self._questions.ask(rank, COMPLETIONS, COMPLETIONS.smallest_request)
+        except ProxyError:
+            return False
+        return reply.head.status < 500
+
+    def _question(self, endpoint: Endpoint, about: Hashable, ask: _Ask) -> _Question:
+        asked, key = self._asked.setdefault(endpoint.lifecycle.epoch, {}), (about, endpoint.builds)
+        question = asked.get(key)
+        if not question or (question.answer.done() and question.answer.result() is None):
+            question = asked[key] = _Question(spawn(_of_all(endpoint, ask)), time.monotonic())
+        return question
+
+    async def _try_chat_ids(self, rank: Rank) -> bool:
+        fields = CHAT.smallest_request | CHAT.prompt_fields(_IDS) | {RETURN_TOKEN_IDS: True}
+        reply = await self._questions.answer(rank, CHAT, fields)
+        if reply.head.status != 200:
+            return False
+        tokens = count_prompt_ids(reply.body) or CHAT.prompt_tokens(CHAT.usage_in(reply.body)[0])
+        return (
+            tokens == len(_IDS) if tokens else _has_by_version(rank.endpoint, CHAT_TAKES_IDS_SINCE)
+        )
+
+    async def _try_salt(self, rank: Rank, route: Route) -> bool:
+        """vLLM refuses a field that it knows if that has the wrong type, and drops any other."""
+        fields = route.smallest_request
+        reply = await self._questions.answer(rank, route, fields | {CACHE_SALT: _NO_STRING})
+        if reply.head.status in (400, 422) and CACHE_SALT.encode() in reply.body:
+            return True
+        if reply.head.status == 200:
+            # That shows nothing of an engine that checks no field at all.
+            control = await self._questions.answer(rank, route, fields | {"model": _NO_STRING})
+            if control.head.status in (400, 422):
+                return False
+        return _has_by_version(rank.endpoint, route.has_salt_since)
+
+    async def _try_derender(self, rank: Rank) -> bool:
+        return (await self._questions.answer(rank, DERENDER, {})).head.status not in (404, 405)
+
+    async def _try_cached_tokens(self, rank: Rank) -> bool:
+        # Older versions leave a count of 0 out, so the second request must hit the cache.
+        fields = COMPLETIONS.smallest_request | {"prompt": _IDS * 48}
+        for _ in range(2):
+            reply = await self._questions.answer(rank, COMPLETIONS, fields)
+            if COMPLETIONS.cached_tokens(COMPLETIONS.usage_in(reply.body)[0]) is not None:
+                return True
+        return reply.head.status != 200
+
+
+async def _of_all(endpoint: Endpoint, ask: _Ask) -> bool | None:
+    """Ranks that share a port share their flags, so one of them speaks for all."""
+    ranks = {rank.name.partition("/")[0]: rank for rank in reversed(endpoint.ranks)}
+    answers = await asyncio.gather(*map(ask, ranks.values()), return_exceptions=True)
+    for answer in answers:
+        if isinstance(answer, BaseException) and not isinstance(answer, ProxyError):
+            raise answer
+    return False if False in answers else all(one is True for one in answers) or None
+
+
+async def _awaited(question: _Question) -> bool | None:
+    answer = question.answer
+    if not answer.done():
+        await asyncio.wait([answer], timeout=question.asked_at + _PATIENCE - time.monotonic())
+    return answer.result() if answer.done() else None
+
+
+def _has_by_version(endpoint: Endpoint, since: float) -> bool:
+    return all(probes.may_have(build.version, since) for build in endpoint.builds)

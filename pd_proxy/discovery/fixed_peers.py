@@ -1,0 +1,108 @@
+"""Finding a decoder that does not pull from a prefiller, where only the engines' settings say so.
+
+Such a decoder answers with garbage and status 200. But its first token is made from the prefiller's
+work, so without sampling the two must agree on it. Until a pair has been seen to, we compare those
+tokens. If they differ, two hand-offs of our own show whether that was due to sampling.
+"""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+from weakref import WeakKeyDictionary, WeakSet
+
+import msgspec
+
+from pd_proxy.discovery.questions import Questions
+from pd_proxy.scheduling.matching import Matching
+from proxy_core.api import COMPLETIONS
+from proxy_core.endpoints.endpoint import Rank
+from proxy_core.endpoints.lifecycle import Epoch
+from proxy_core.errors import ProxyError
+from proxy_core.tasks import spawn
+from proxy_core.vllm import probes
+
+log = logging.getLogger(__name__)
+
+# Any model is sure of the next token, and it is another for each.
+_PROMPTS = ("a b c d e f g h i j k", "Monday, Tuesday, Wednesday, Thursday,")
+# A pull can also fail for a passing reason, so a pair gets another chance after this long.
+_REST = 60.0
+
+
+class _Text(msgspec.Struct):
+    content: str | None = None
+
+
+class _Choice(msgspec.Struct):
+    text: str | None = None
+    message: _Text = msgspec.field(default_factory=_Text)
+    delta: _Text = msgspec.field(default_factory=_Text)
+
+
+class _Reply(msgspec.Struct):
+    choices: list[_Choice] = []
+
+
+class FixedPeers:
+    """Knows which pairs work, and has `Matching` keep the others apart."""
+
+    def __init__(self, questions: Questions, matching: Matching) -> None:
+        self._questions, self._matching = questions, matching
+        self._proven: WeakKeyDictionary[Epoch, WeakSet[Epoch]] = WeakKeyDictionary()
+        self._trials: dict[tuple[Epoch, Epoch], asyncio.Task[bool | None]] = {}
+
+    async def has_pulled(
+        self, prefiller: Rank, decoder: Rank, prefill_reply: bytes, output: Iterable[bytes]
+    ) -> bool:
+        """`output` is the decoder's reply, or the payloads of its first events."""
+        key = prefiller.endpoint.lifecycle.epoch, decoder.endpoint.lifecycle.epoch
+        if key[0] in self._proven.get(key[1], ()):
+            return True
+        token = _text_of(prefill_reply)
+        verdict: bool | None = True
+        if not (token.strip() and "".join(map(_text_of, output)).startswith(token)):
+            if not (trial := self._trials.get(key)):
+                trial = self._trials[key] = spawn(self._try(prefiller, decoder))
+                trial.add_done_callback(lambda _: self._trials.pop(key))
+            verdict = await asyncio.shield(trial)
+        if verdict:
+            self._proven.setdefault(key[1], WeakSet()).add(key[0])
+        return verdict is not False
+
+    async def _try(self, prefiller: Rank, decoder: Rank) -> bool | None:
+        """Return None if an engine does not answer."""
+        ids = [probes.new_probe_id() for _ in _PROMPTS]
+        try:
+            wanted = await self._first_tokens(prefiller, ids)
+            # If the prefiller's tokens do not depend on the prompt, no decoder can be told by them.
+            if len(set(wanted)) == 1:
+                return True
+            made = await self._first_tokens(decoder, ids)
+        except ProxyError:
+            return None
+        if any(ours == theirs for ours, theirs in zip(wanted, made, strict=True)):
+            return True
+        pair = prefiller.endpoint, decoder.endpoint
+        log.warning(
+            "%s does not pull KV from %s, so they are not paired", pair[1].label, pair[0].label
+        )
+        self._matching.keep_apart(*pair)
+        asyncio.get_running_loop().call_later(_REST, self._matching.let_pair, *pair)
+        return False
+
+    async def _first_tokens(self, rank: Rank, ids: list[str]) -> list[str]:
+        tokens = []
+        for prompt, id_ in zip(_PROMPTS, ids, strict=True):
+            fields = {"prompt": prompt, "max_tokens": 1, "temperature": 0}
+            tokens.append(
+                _text_of((await self._questions.answer(rank, COMPLETIONS, fields, id_)).body)
+            )
+        return tokens
+
+
+def _text_of(payload: bytes) -> str:
+    try:
+        choices = msgspec.json.decode(payload, type=_Reply).choices
+    except (ValueError, RecursionError):
+        return ""
+    return "".join(one.text or one.message.content or one.delta.content or "" for one in choices)

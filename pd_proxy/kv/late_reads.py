@@ -1,0 +1,80 @@
+"""Asking a prefiller whether KV was read after its lease, whatever our own reckoning says.
+
+A NIXL prefiller counts the leases that ran out, and the reads that came after that. It does not say
+whose they were, and both counts also rise harmlessly. So a rise puts every slow hand-off from that
+prefiller in doubt, and a request that is in doubt is only computed again.
+"""
+
+import time
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+from pd_proxy.kv.cache_salts import Salt
+from pd_proxy.kv.lease import Terms
+from proxy_core.endpoints.endpoint import Endpoint
+from proxy_core.endpoints.prober import Prober
+from proxy_core.vllm.gauges import Expiries
+
+# No engine's lease is as short as this, so most hand-offs need no look.
+_SLOW = 1.0
+# Early in a lease, a reading that is this old will do. That bounds the load on a prefiller.
+_EARLY_SHARE, _RECENT = 1 / 6, 0.25
+_TIME_TO_ANSWER = 2.0
+_NONE = Expiries(0, 0)
+
+
+@dataclass(slots=True)
+class Prefilled:
+    """How things stood when a prefill was sent."""
+
+    prefiller: Endpoint
+    before: Expiries | None
+    sent_at: float
+    replied_at: float = 0
+
+    def is_slow(self, terms: Terms, now: float) -> bool:
+        # The reply itself may have been held up.
+        return now - self.replied_at > min(_SLOW, terms.seconds / 2) or self.may_be_late(terms, now)
+
+    def may_be_late(self, terms: Terms, now: float) -> bool:
+        return now - self.sent_at > terms.seconds
+
+
+@dataclass(slots=True)
+class _Trusted:
+    """The salts under which a prefiller's slow hand-offs have been cached."""
+
+    late_reads: float
+    salts: set[Salt] = field(default_factory=set)
+
+
+class LateReads:
+    """Compares a prefiller's counts from before and after a hand-off."""
+
+    def __init__(self, prober: Prober) -> None:
+        self._prober = prober
+        self._trusted: WeakKeyDictionary[Endpoint, _Trusted] = WeakKeyDictionary()
+
+    async def casts_doubt(self, prefilled: Prefilled, terms: Terms, salt: Salt) -> bool:
+        """Call this once the decoder has read the KV."""
+        prefiller, before, now = prefilled.prefiller, prefilled.before, time.monotonic()
+        may_be_late = prefilled.may_be_late(terms, now)
+        if not (before or may_be_late):
+            return False
+        is_early = now - prefilled.sent_at < _EARLY_SHARE * terms.seconds
+        since = now - _RECENT if is_early else now
+        if not await self._prober.read_gauges(prefiller, since, _TIME_TO_ANSWER):
+            return may_be_late and before is not None
+        before, after = before or _NONE, prefiller.expiries or _NONE
+        # A late read is counted at the prefiller's next step, but its lease ran out before that.
+        if after.late_reads != before.late_reads or (may_be_late and after != before):
+            return True
+        self._trusted.setdefault(prefiller, _Trusted(after.late_reads)).salts.add(salt)
+        return False
+
+    def look(self) -> None:
+        """A late read may be counted after we have trusted it. Later requests must not find it."""
+        for prefiller, trusted in list(self._trusted.items()):
+            if (prefiller.expiries or _NONE).late_reads != trusted.late_reads:
+                for salt in self._trusted.pop(prefiller).salts:
+                    salt.retire()

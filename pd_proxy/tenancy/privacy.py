@@ -1,0 +1,82 @@
+"""Keeping each tenant's entries in the engines' caches apart from every other's. No I/O.
+
+Both keys that a client can choose are hashed with their owner's name: `cache_salt`, for the prefix
+cache, and a media part's `uuid`, for the caches of encoded media. That is done for tenants that
+share their caches too, or else one of them could send a private tenant's key.
+"""
+
+import hashlib
+
+import msgspec
+import stringzilla
+
+from proxy_core.errors import ProxyError
+from proxy_core.http.body import NULL, RAW_FIELDS, RequestBody
+from proxy_core.vllm.requests import CACHE_SALT
+
+_UUID = "uuid"
+# The key as it is written, and each of its letters as JSON can escape it.
+_SPELLINGS = (b'"uuid"', rb"\u0075", rb"\u0069", rb"\u0064")
+# The fields that can hold content parts, on any route.
+_WITH_PARTS = (
+    *("messages", "input", "inputs", "query", "queries", "documents", "items"),
+    *("text_1", "text_2", "data_1", "data_2"),
+)
+_PARTS = ("content", "output")
+_ITEMS = msgspec.json.Decoder(list[msgspec.Raw])
+_MOST_VALUES, _DEEPEST = 2**15, 8
+
+
+def made_private(body: RequestBody, owner: str) -> RequestBody:
+    """`owner` is "" for the tenants that share their caches."""
+    put: dict[str, object] = {}
+    if owner or body.raw(CACHE_SALT) != NULL:
+        put[CACHE_SALT] = _key(owner, body.raw(CACHE_SALT))
+    for name in filter(body.fields.__contains__, _WITH_PARTS):
+        text = memoryview(raw := body.raw(name))
+        if any(stringzilla.contains(text, one) for one in _SPELLINGS):
+            put[name] = _Renamer(owner, name).renamed(raw, is_part=False, depth=0)
+    return body.changed(put) if put else body
+
+
+def _key(owner: str, given: msgspec.Raw) -> str:
+    return hashlib.sha256(b"%b\0%b" % (owner.encode(), given)).hexdigest()
+
+
+class _Renamer:
+    """Walks only through content parts, since a tool call's input may have a `uuid` of its own."""
+
+    def __init__(self, owner: str, field: str) -> None:
+        self._owner, self._field, self._values = owner, field, 0
+
+    def renamed(self, value: msgspec.Raw, is_part: bool, depth: int) -> msgspec.Raw:
+        """Return the same object if nothing in it has changed."""
+        self._values += 1
+        if self._values > _MOST_VALUES or depth > _DEEPEST:
+            why = f"it has a `uuid`, and over {_MOST_VALUES} parts or {_DEEPEST} levels of them"
+            raise ProxyError(400, f"`{self._field}` is too intricate: {why}", self._field)
+        try:
+            match bytes(memoryview(value)[:1]):
+                case b"[":
+                    return self._of_list(value, is_part, depth)
+                case b"{":
+                    return self._of_object(value, is_part, depth)
+        except ValueError as error:
+            raise ProxyError(400, f"cannot read `{self._field}`: {error}", self._field) from None
+        return value
+
+    def _of_list(self, value: msgspec.Raw, is_part: bool, depth: int) -> msgspec.Raw:
+        before = _ITEMS.decode(value)
+        after = [self.renamed(item, is_part, depth + 1) for item in before]
+        is_same = all(one is other for one, other in zip(before, after, strict=True))
+        return value if is_same else msgspec.Raw(msgspec.json.encode(after))
+
+    def _of_object(self, value: msgspec.Raw, is_part: bool, depth: int) -> msgspec.Raw:
+        fields = RAW_FIELDS.decode(value)
+        put: dict[str, object] = {}
+        for name in filter(fields.__contains__, _PARTS):
+            if (inner := self.renamed(fields[name], True, depth + 1)) is not fields[name]:
+                put[name] = inner
+        if is_part and fields.get(_UUID, NULL) != NULL:
+            put[_UUID] = _key(self._owner, fields[_UUID])
+        return msgspec.Raw(msgspec.json.encode(fields | put)) if put else value

@@ -1,0 +1,53 @@
+"""Seeing a rank step, where no metric and no stream shows it.
+
+A frozen engine core passes every other probe, and renews no KV lease.
+"""
+
+import asyncio
+import contextlib
+import time
+
+import msgspec
+
+from proxy_core.api import COMPLETIONS
+from proxy_core.endpoints.asking import Asker
+from proxy_core.endpoints.endpoint import Endpoint
+from proxy_core.endpoints.stats import MemberStats
+from proxy_core.tasks import spawn
+from proxy_core.vllm import probes
+from proxy_core.vllm.requests import dp_rank_header
+
+_TIMEOUT = 60.0
+_BODY = msgspec.json.encode(COMPLETIONS.smallest_request)
+
+
+class StepProbe:
+    """Asks each of an engine's ranks for one token, with one request open at a time."""
+
+    def __init__(self, endpoint: Endpoint, asker: Asker) -> None:
+        self._endpoint, self._asker = endpoint, asker
+        self._tasks: dict[MemberStats, asyncio.Task[None]] = {}
+
+    async def ask(self, within: float) -> None:
+        self._tasks = {member: task for member, task in self._tasks.items() if not task.done()}
+        for member in self._endpoint.present_members:
+            if member.in_flight and not (member.activity.shows_steps or member in self._tasks):
+                self._tasks[member] = spawn(self._ask(member))
+        if self._tasks:
+            await asyncio.wait(self._tasks.values(), timeout=within / 2)
+
+    def close(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()
+
+    async def _ask(self, member: MemberStats) -> None:
+        headers = {name.decode(): value.decode() for name, value in dp_rank_header(member.dp_rank)}
+        headers |= {"content-type": "application/json", "x-request-id": probes.new_probe_id()}
+        address, asked_at = self._endpoint.address, time.monotonic()
+        with contextlib.suppress(OSError):
+            answer = await self._asker.post(
+                address, COMPLETIONS.path, _BODY, _TIMEOUT, headers=headers
+            )
+            if answer.status == 200:
+                member.activity.note_step(asked_at)
+                self._endpoint.activity.note_step(asked_at)
