@@ -35,6 +35,7 @@ from proxy_core.http.messages import HAS_SIGNS
 from proxy_core.observe.observer import SHORT_TIMES, Observer
 from proxy_core.observe.tracing import Tracing
 from proxy_core.scheduling.simple import RANK_POLICIES
+from proxy_core.server.certificate import Certificate
 from proxy_core.server.intake import read_body
 from proxy_core.server.operators import Operators
 from proxy_core.server.routes import control_answer, create_app
@@ -74,7 +75,8 @@ class DpProxy:
         tracing: Tracing | None,
     ) -> None:
         self.announcers = announcers
-        self.operators = Operators(settings.admin_key, bool(settings.api_key))
+        self.operators = Operators(settings.operator_keys())
+        self.web_pages = settings.web_pages(behind_front_door=True)
         self.health_headers = {HAS_SIGNS.decode(): "1"}
         self._prober = prober
         self._deployment = settings.deployment or ""
@@ -209,8 +211,16 @@ class DpProxy:
         drained, open_requests = rank.lifecycle.is_drained, rank.in_flight
         return {"drained": drained, "empty": not open_requests, "open_requests": open_requests}
 
-    def app(self) -> Quart:
+    def app(self, certificate: Certificate | None = None) -> Quart:
         app = create_app(self, self.node.incarnation)
+
+        @app.post("/reload")
+        async def reload() -> dict[str, Any]:
+            self.operators.check_admin(request)
+            why = certificate.reload() if certificate else "there is no --ssl-certfile to reload"
+            if why:
+                raise ProxyError(400, f"nothing has changed: {why}")
+            return {"success": True}
 
         @app.post(control.PAUSE.path_at_node)
         async def pause_ranks() -> tuple[dict[str, Any], int]:

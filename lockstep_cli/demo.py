@@ -103,6 +103,8 @@ async def _demonstrate(cluster: LocalCluster, port: int, once: bool, has_tenants
         f"  {_own_command()} status {front_door.address} --watch\n\n"
         f"The live page {'would be' if once else 'is'} at {front_door.url}/"
     )
+    if has_tenants:
+        _say(f"It asks for the admin key, which is {cluster.admin_key()}")
     return front_door
 
 

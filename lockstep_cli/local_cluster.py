@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -18,6 +19,7 @@ from typing import Any, Self, TypeVar
 import aiohttp
 import msgspec
 
+from proxy_core.config import admin_key
 from proxy_core.errors import StartupError
 from proxy_core.status import MemberStatus, Status
 
@@ -147,8 +149,13 @@ class LocalCluster:
         )
         return proxies
 
+    def admin_key(self) -> str:
+        """Return the key that the proxies have made, or "" if they have made none."""
+        path = self.state_dir / admin_key.FILE_NAME
+        return admin_key.read(path) if path.exists() else ""
+
     async def get(self, service: Service, path: str) -> Any:
-        async with self.http.get(service.url + path) as response:
+        async with self._get(service, path) as response:
             return await response.json()
 
     async def status(self, proxy: Service, kind: type[S]) -> S:
@@ -174,7 +181,7 @@ class LocalCluster:
         while time.monotonic() < deadline:
             self.check_running()
             try:
-                async with asyncio.timeout(5), self.http.get(service.url + path) as response:
+                async with asyncio.timeout(5), self._get(service, path) as response:
                     if response.ok and (accept is None or accept(await response.json())):
                         return
             except (aiohttp.ClientError, TimeoutError):
@@ -186,6 +193,13 @@ class LocalCluster:
         for service in self.services:
             if (status := service.process.poll()) is not None:
                 raise StartupError(f"{service.name} exited with {status}:\n{_tail(service)}")
+
+    def _get(
+        self, service: Service, path: str
+    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        key = self.admin_key()
+        headers = {"Authorization": f"Bearer {key}"} if key else None
+        return self.http.get(service.url + path, headers=headers)
 
     def _proxy(self, module: str, port: int, flags: Sequence[object]) -> Service:
         register_port = free_port()

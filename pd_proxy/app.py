@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import logging
 from collections import Counter
 from collections.abc import Iterator
 from importlib import resources
@@ -33,12 +32,11 @@ from proxy_core.exchange.exchanges import DRAINING, Exchanges
 from proxy_core.observe.logs import set_log_level
 from proxy_core.observe.observer import Observer
 from proxy_core.observe.tracing import Tracing
-from proxy_core.server.operators import Operators
+from proxy_core.server.certificate import Certificate
+from proxy_core.server.operators import OperatorKeys, Operators
 from proxy_core.server.routes import create_app
 from proxy_core.status import PdStatus
 from registry.counter import ThrottledCounter
-
-log = logging.getLogger(__name__)
 
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
@@ -57,20 +55,23 @@ class PdProxy:
         drop_counters: list[ThrottledCounter],
         tracing: Tracing | None,
         records: Records,
+        certificate: Certificate | None = None,
     ) -> None:
         settings = configuration.process
         self._shared, self._fleet = shared, fleet
         self._overload = Overload()
         observer = Observer(fleet.output_tokens, True, tracing)
-        self._tenants = Tenants(keeps_records=records.are_kept)
+        self._tenants = Tenants(records.are_kept, fleet.memory.ledger)
         self._tenants.configure(settings.tenants)
         handler = functools.partial(handle, fleet, self._tenants, records)
         shed_load = self._overload.shed_load
         self.exchanges = Exchanges(handler, shared.admission, observer, shed_load=shed_load)
-        self.operators = Operators(settings.admin_key, bool(settings.tenants_by_key()))
+        self.operators = Operators(settings.operator_keys())
+        self.web_pages = settings.web_pages(behind_front_door=False)
+        self.web_pages.allow(settings.allowed_origins)
         self.health_headers: dict[str, str] = {}
-        self.reloader = Reloader(configuration, fleet, self._take_settings)
-        self._pauses = Pauses(self._key_for)
+        self.reloader = Reloader(configuration, fleet, certificate, self._take_settings)
+        self._pauses = Pauses(self._key_for, fleet)
         self._status = StatusBuilder(
             fleet, shared, self.exchanges, drop_counters, self._tenants, records.usage_log
         )
@@ -128,14 +129,13 @@ class PdProxy:
         yield from series.of_demand(self._fleet.in_use)
         yield from series.of_ranks(one for one in self.endpoints() if one.role == "decode")
 
-    def _take_settings(self, settings: Settings) -> None:
+    def _take_settings(self, settings: Settings, keys: OperatorKeys) -> None:
         before = self.reloader.current.process
-        if before.tenants_by_key() and not settings.tenants_by_key():
-            log.warning("the config file no longer has any API key, so anyone may send requests")
         self._shared.admission.configure(*settings.admission_limits())
-        self.operators.configure(settings.admin_key, bool(settings.tenants_by_key()))
+        self.operators.configure(keys)
         self._tenants.configure(settings.tenants)
         self._cors.configure(settings.allowed_origins)
+        self.web_pages.allow(settings.allowed_origins)
         if settings.log_level != before.log_level:
             set_log_level(settings.log_level)
 

@@ -1,6 +1,7 @@
 """Reading the YAML file that `--config` names. Its keys are flags without their dashes."""
 
 import difflib
+import os
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -17,6 +18,8 @@ from proxy_core.endpoints.spec import OPTION
 from proxy_core.errors import describe
 
 _DEPLOYMENTS, _TENANTS = "deployments", "tenants"
+_VERSION, _OUR_VERSION = "version", "1"
+_VARIABLE = re.compile(r"\$\{(?:([A-Za-z_]\w*)\})?", re.ASCII)
 
 Values = dict[str, Any]  # by the names of the options
 
@@ -49,15 +52,22 @@ def key_of(name: str) -> str:
     return name.replace("_", "-")
 
 
-def read(path: Path, options: Mapping[str, Option], per_deployment: Collection[str]) -> ConfigFile:
-    """Raises ValueError with the place of the mistake, and the likely cure."""
-    top = _mapping(_load(path), "the file")
+def read(
+    path: Path, options: Mapping[str, Option], per_deployment: Collection[str]
+) -> ConfigFile | None:
+    """Return None for a blank file. Raises ValueError with the mistake's place and likely cure."""
+    if (document := _load(path)) is None:
+        return None
+    top = _mapping(document, "the file")
+    if (version := top.pop(_VERSION, _OUR_VERSION)) != _OUR_VERSION:
+        raise ValueError(f"{_VERSION}: this release reads {_OUR_VERSION}, not {version!r:.20}")
     if _TENANTS in top and not top[_TENANTS]:
         raise ValueError(f"{_TENANTS}: it has no value")
     own_options = {name: options[name] for name in options if name in per_deployment}
     deployments = _section(top, _DEPLOYMENTS, own_options, options)
     tenants = _section(top, _TENANTS, options_of(TenantSettings), {})
-    return ConfigFile(_values(top, options, "", [_DEPLOYMENTS, _TENANTS]), deployments, tenants)
+    values = _values(top, options, "", [_DEPLOYMENTS, _TENANTS, _VERSION])
+    return ConfigFile(values, deployments, tenants)
 
 
 def _section(
@@ -94,6 +104,8 @@ def _load(path: Path) -> object:
         line = (error.problem_mark or error.context_mark).line + 1
         quotes_value = re.search(r"\b(alias|tag)\b", str(error.problem))
         problem = "put a value that starts with * or ! in quotes" if quotes_value else error.problem
+        if str(problem).endswith("but got '{'"):
+            problem += '; between brackets or braces, put "${NAME}" in quotes'
         raise ValueError(f"line {line}: {problem}") from None
     except (YAMLError, TypeError, RecursionError) as error:
         raise ValueError(f"it is not YAML in UTF-8: {str(error).splitlines()[0]}") from None
@@ -147,7 +159,7 @@ def _value(found: object, option: Option) -> object:
     if not is_list:
         if not isinstance(found, str):
             raise ValueError("it takes a single value")
-        return option.convert(found)
+        return option.convert(_expanded(found))
     items: list[str] = []
     for item in found if isinstance(found, list) else [] if found is None else [found]:
         if not isinstance(item, str):
@@ -157,4 +169,20 @@ def _value(found: object, option: Option) -> object:
             items[-1] += f",{item}"
         else:
             items.append(item)
-    return [option.convert(item) for item in items]
+    return [option.convert(_expanded(item)) for item in items]
+
+
+def _expanded(text: str) -> str:
+    """Replace each ${NAME}. The YAML has been parsed, so a variable cannot change its structure."""
+
+    def value_of(reference: re.Match[str]) -> str:
+        if not (name := reference[1]):
+            raise ValueError("after ${ there must be a variable's name, and then }")
+        # An empty one is usually a secret that was not found, and would leave `sk-` of `sk-${KEY}`.
+        if not (value := os.environ.get(name, "").strip()):
+            raise ValueError(
+                f"the variable {name} is {'empty' if name in os.environ else 'not set'}"
+            )
+        return value
+
+    return _VARIABLE.sub(value_of, text)

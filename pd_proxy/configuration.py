@@ -26,9 +26,10 @@ from pd_proxy.settings import (
 from pd_proxy.tenancy.keys import resolve_tenants
 from proxy_core.config import shared
 from proxy_core.config.flags import defaults_of
-from proxy_core.config.options import options_of
+from proxy_core.config.options import flag_of, options_of
 from proxy_core.observe.series import DEFAULT_DEPLOYMENT
 
+_NO_FILE = ConfigFile({}, {}, {})
 _MEMBERS = {"prefill", "decode", *old_flags.MEMBERS}
 _NEEDS_RESTART = [name for name in options_of(Settings) if name not in PER_DEPLOYMENT | RELOADABLE]
 
@@ -50,18 +51,24 @@ class Configuration:
 
     def read_again(self) -> "Configuration":
         """Raises ValueError with the reason."""
-        if not self.process.config:
-            raise ValueError("this proxy was started without --config")
         new = _combine(self.given)
         # An editor or a shell's `>` empties the file for a moment.
         if new.is_file_empty and not self.is_file_empty:
             raise ValueError(f"{self.process.config}: the file is empty")
+        if lost := _lost_guard(self.process, new.process):
+            raise ValueError(
+                f"{self.process.config}: the file no longer has {lost}; "
+                "if that is what you want, restart the proxy"
+            )
         return new
 
     def needs_restart_for(self, new: "Configuration") -> list[str]:
         """Return the keys whose new values a process that began with these cannot take."""
         before, after = self.process, new.process
-        names = (one for one in _NEEDS_RESTART if getattr(before, one) != getattr(after, one))
+        names = [one for one in _NEEDS_RESTART if getattr(before, one) != getattr(after, one)]
+        # A reload can change the certificate, but cannot turn TLS on or off.
+        if before.ssl_certfile and after.ssl_certfile:
+            names = [name for name in names if name not in ("ssl_certfile", "ssl_keyfile")]
         return [config_file.key_of(name) for name in names]
 
 
@@ -73,12 +80,29 @@ def parse(argv: Sequence[str] | None) -> Configuration:
         flags.parser.error(str(error))
 
 
+def _lost_guard(before: Settings, after: Settings) -> str:
+    """A file that is half written, or wrongly generated, must not take a guard away."""
+    if before.tenants and not after.tenants:
+        return "`tenants`"
+    if before.clients_need_key and not after.clients_need_key:
+        return "an `api-key`"
+    if before.admin_key and not after.admin_key:
+        return "an `admin-key`"
+    if before.metrics_key and not (after.metrics_key or after.clients_need_key):
+        return "a `metrics-key`"
+    return ""
+
+
 def _combine(given: Values) -> Configuration:
     if not (path := given.get("config")):
-        return _resolve_all(given, ConfigFile({}, {}, {}))
+        return _resolve_all(given, _NO_FILE)
     in_file = {name: option for name, option in OPTIONS.items() if name != "config"}
     try:
-        return _resolve_all(given, config_file.read(path, in_file, PER_DEPLOYMENT))
+        file = config_file.read(path, in_file, PER_DEPLOYMENT)
+        # It may have been meant to hold the keys.
+        if file is None and not given.get("api_key"):
+            raise ValueError("the file is empty; if that is what you want, write `version: 1`")
+        return _resolve_all(given, file or _NO_FILE)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 
@@ -87,7 +111,8 @@ def _resolve_all(given: Values, file: ConfigFile) -> Configuration:
     defaults = defaults_of(OPTIONS)
     top = defaults | file.top | given
     directory = top["config"].parent if top["config"] else Path()
-    top["tenants"] = resolve_tenants(file.tenants, directory, top["api_key"], top["admin_key"])
+    operators = {top[name]: flag_of(name) for name in ("admin_key", "metrics_key") if top[name]}
+    top["tenants"] = resolve_tenants(file.tenants, directory, top["api_key"], operators)
     # The port implies a connector only where one connector serves everything.
     port = top["telemetry_port"]
     if file.deployments:

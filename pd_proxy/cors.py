@@ -3,12 +3,9 @@
 from collections.abc import Collection
 from typing import Any
 
-from proxy_core.api import ROUTES
 from proxy_core.http.messages import Headers, header
-from proxy_core.vllm import probes
+from proxy_core.server.web_pages import is_for_pages
 
-# The status and the admin routes are left out, since they may be guarded only by being on loopback.
-_PATHS = frozenset([*ROUTES, probes.MODELS, probes.VERSION, probes.HEALTH])
 _EXPOSED = (b"access-control-expose-headers", b"*")
 _VARY = (b"vary", b"origin")
 
@@ -24,7 +21,7 @@ class Cors:
         self._origins = {origin.encode() for origin in origins}
 
     def __call__(self, scope: Any, receive: Any, send: Any) -> Any:
-        if not (self._origins and scope["type"] == "http" and _is_for_pages(scope["path"])):
+        if not (self._origins and scope["type"] == "http" and is_for_pages(scope["path"])):
             return self._app(scope, receive, send)
         origin, added = header(scope["headers"], b"origin"), [_VARY]
         if origin and self._origins & {origin, b"*"}:
@@ -38,10 +35,6 @@ class Cors:
             await send(message)
 
         return self._app(scope, receive, send_with_headers)
-
-
-def _is_for_pages(path: str) -> bool:
-    return path.rstrip("/") in _PATHS or path.startswith(f"{probes.MODELS}/")
 
 
 def _preflight(headers: Headers) -> Headers:

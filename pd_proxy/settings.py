@@ -68,6 +68,7 @@ class Settings(ProxySettings):
         "FILE",
         "[YAML file](fleet.md#the-config-file) that holds any of these flags, and can describe "
         "several deployments. SIGHUP or `POST /reload` applies its changes",
+        guards_access=True,
     )
     usage_log: Path | None = FILES.option(
         local_path,
@@ -318,6 +319,10 @@ class Settings(ProxySettings):
         "longer than the engines' own setting",
     )
 
+    @property
+    def clients_need_key(self) -> bool:
+        return bool(self.api_key or self.tenants)
+
     def tenants_by_key(self) -> dict[str, str]:
         of_tenants = {key: name for name, one in self.tenants.items() for key in one.keys}
         return super().tenants_by_key() | of_tenants
@@ -331,7 +336,7 @@ PER_DEPLOYMENT = {
 } - {"link", "lease", "telemetry_port"} | {"engine_api_key", "sse_keep_alive_interval"}
 # Those of the others that a reload applies.
 RELOADABLE = {
-    *("api_key", "admin_key", "allowed_origins", "log_level", "drain_timeout"),
+    *("api_key", "admin_key", "metrics_key", "allowed_origins", "log_level", "drain_timeout"),
     *("max_body_size", "max_buffered_size", "request_timeout"),
 }
 

@@ -50,9 +50,7 @@ async def run(arguments: argparse.Namespace) -> None:
             report = await Remote(http, address).ask(f"/check{query}", CheckReport, {})
         except RemoteError as error:
             if error.status == 404 and not arguments.deployment:
-                raise StartupError(
-                    f"{address} is a DP proxy, or a PD proxy too old to check"
-                ) from None
+                raise StartupError(f"{address} has no /check; name a PD proxy") from None
             raise
     if arguments.json:
         print(msgspec.json.format(msgspec.json.encode(report)).decode())

@@ -8,10 +8,11 @@ from typing import TypeVar
 import aiohttp
 import msgspec
 
+from lockstep_cli.operate import local_key
 from lockstep_cli.operate.answers import Refusal
 from lockstep_cli.operate.text import printable
 from proxy_core.config.flags import explained
-from proxy_core.config.values import client_key
+from proxy_core.config.keys import client_key
 from proxy_core.errors import StartupError, describe
 from proxy_core.status import DpStatus, PdStatus, decode_status
 from registry.address import Address
@@ -42,7 +43,8 @@ def add_key_flag(parser: argparse.ArgumentParser) -> None:
         type=explained(client_key),
         default=os.environ.get("LOCKSTEP_ADMIN_KEY") or None,
         metavar="KEY",
-        help="admin key of the proxy, if the proxy has one (default: $LOCKSTEP_ADMIN_KEY)",
+        help="admin key of the proxy (default: $LOCKSTEP_ADMIN_KEY, or else the key that a proxy "
+        "on this host has made for itself)",
     )
 
 
@@ -79,6 +81,20 @@ class Remote:
         try:
             async with self._http.request(method, url, json=body, allow_redirects=False) as reply:
                 answer = await reply.read()
+            may_look = reply.status == 401 and "Authorization" not in self._http.headers
+            if may_look and (found := await local_key.find(self.address, reply.headers)):
+                async with self._http.request(
+                    method,
+                    found.address.url + path,
+                    json=body,
+                    headers={
+                        "Authorization": f"Bearer {found.key}",
+                        "Host": self.address.authority,
+                    },
+                    server_hostname=self.address.host if self.address.tls else None,
+                    allow_redirects=False,
+                ) as reply:
+                    answer = await reply.read()
         except (aiohttp.ClientError, TimeoutError) as error:
             cause = "no answer in time" if isinstance(error, TimeoutError) else describe(error)
             raise RemoteError(f"cannot reach {self.address}: {cause}") from None

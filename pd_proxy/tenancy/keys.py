@@ -6,26 +6,32 @@ from typing import Any
 
 from pd_proxy.tenancy.settings import TenantSettings
 from proxy_core.config.flags import defaults_of
+from proxy_core.config.keys import read_key_file
 from proxy_core.config.options import options_of
-from proxy_core.config.values import client_key
-from proxy_core.errors import describe
 from proxy_core.exchange.admission import DEFAULT_TENANT
 
 
 def resolve_tenants(
-    given: dict[str, dict[str, Any]], directory: Path, api_keys: list[str], admin_key: str | None
+    given: dict[str, dict[str, Any]],
+    directory: Path,
+    api_keys: list[str],
+    operators: dict[str, str],
 ) -> dict[str, TenantSettings]:
-    """Return the tenants with all their keys. Raises ValueError, which never quotes a key."""
+    """Return the tenants with all their keys. Raises ValueError, which never quotes a key.
+
+    `operators` has the flag of each key that no tenant may have.
+    """
     if given and api_keys:
         given = {DEFAULT_TENANT: {}} | given
     tenants, defaults = {}, defaults_of(options_of(TenantSettings))
-    owners = {admin_key: "--admin-key"} | dict.fromkeys(api_keys, f"tenants.{DEFAULT_TENANT}")
+    owners = operators | dict.fromkeys(api_keys, f"tenants.{DEFAULT_TENANT}")
     for name, values in given.items():
         where, tenant = f"tenants.{name}", TenantSettings(**defaults | values)
         keys = list(tenant.keys)
         for path in tenant.key_files:
             keys += _read(directory / path, f"{where}.key-files")
-        if not (keys or (name == DEFAULT_TENANT and api_keys)):
+        # An empty list or file is no mistake: that is how a tenant's last key is revoked.
+        if not (values.keys() & {"keys", "key_files"} or (name == DEFAULT_TENANT and api_keys)):
             raise ValueError(f"{where}: it has no key; give it keys or key-files")
         for key in keys:
             if (owner := owners.setdefault(key, where)) != where:
@@ -36,12 +42,6 @@ def resolve_tenants(
 
 def _read(path: Path, where: str) -> list[str]:
     try:
-        lines = path.read_text("utf-8-sig").splitlines()
-        keys = [client_key(line) for line in lines if line.strip()]
-    except OSError as error:
-        raise ValueError(f"{where}: cannot read {path}: {describe(error)}") from None
-    except ValueError:
-        raise ValueError(f"{where}: {path} must be UTF-8, with one key on each line") from None
-    if not keys:
-        raise ValueError(f"{where}: {path} is empty")
-    return keys
+        return read_key_file(path)
+    except ValueError as error:
+        raise ValueError(f"{where}: {error}") from None

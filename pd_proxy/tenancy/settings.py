@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pd_proxy.scheduling.shares import Priority
 from proxy_core.config import values
+from proxy_core.config.keys import client_key
 from proxy_core.config.options import Group
 
 _TENANT = Group("Describe a tenant")
@@ -21,13 +22,14 @@ class TenantSettings:
     """One entry under `tenants`."""
 
     keys: list[str] = _TENANT.repeatable(
-        values.client_key, None, "KEY", "API keys that name this tenant", secret=True
+        client_key, None, "KEY", "API keys that name this tenant", secret=True
     )
     key_files: list[Path] = _TENANT.repeatable(
         values.local_path,
         None,
         "FILE",
-        "files with one key on each line. A relative path starts at the config file's directory",
+        "[files](security.md#key-files) with one key on each line. A relative path starts at the "
+        "config file's directory",
     )
     priority: Priority = _TENANT.option(
         _priority, "normal", "LEVEL", "one of `high`, `normal` and `low`"

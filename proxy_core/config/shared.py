@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from proxy_core.config import values
-from proxy_core.config.options import Derived, Group
+from proxy_core.config import admin_key, keys, values
+from proxy_core.config.options import Derived, Group, flag_of
 from proxy_core.endpoints.spec import EndpointSpec
 from proxy_core.exchange.admission import DEFAULT_TENANT, Admission
+from proxy_core.server.operators import OperatorKeys
+from proxy_core.server.web_pages import WebPages
 from registry.access import ClusterKey, Network
 from registry.address import Address, parse_host
 
@@ -28,7 +30,7 @@ class CommonSettings:
     """The options of every process that probes engines: the proxies and `lockstep join`."""
 
     cluster_key: ClusterKey | None = SECURITY.option(
-        ClusterKey.derive,
+        keys.cluster_key,
         None,
         "PASSPHRASE",
         "shared secret that [authenticates and encrypts](security.md#the-cluster-key) the ZeroMQ "
@@ -36,7 +38,7 @@ class CommonSettings:
         guards_access=True,
     )
     engine_api_key: str = SECURITY.option(
-        values.api_key,
+        keys.api_key,
         Derived("`$OPENAI_API_KEY`"),
         "KEY",
         "bearer key to send to [the engines that may have it](security.md#the-engine-key). If the "
@@ -91,7 +93,8 @@ class _ServerSettings:
         str,
         None,
         "FILE",
-        "PEM certificate with which to serve HTTPS, including HTTP/2",
+        "PEM certificate with which to serve HTTPS, including HTTP/2. SIGHUP or `POST /reload` "
+        "reads it again",
         guards_access=True,
     )
     ssl_keyfile: str | None = SECURITY.option(
@@ -123,7 +126,7 @@ class _ServerSettings:
         "longest wait for open requests to finish [after SIGTERM or SIGINT](failures.md#drain)",
     )
     api_key: list[str] = SECURITY.repeatable(
-        values.client_key,
+        keys.client_key,
         None,
         "KEY",
         "[key that clients must send](security.md#the-api-key) with their requests. If there are "
@@ -132,11 +135,21 @@ class _ServerSettings:
         guards_access=True,
     )
     admin_key: str | None = SECURITY.option(
-        values.client_key,
+        keys.client_key,
         None,
         "KEY",
-        "[key for the admin routes](security.md#the-admin-key). Without a key, those routes "
-        "answer only on loopback",
+        "[key for the admin routes](security.md#the-admin-key). Without it, a proxy that has an "
+        "API key or a metrics key makes one in its `--state-dir`, and any other proxy answers "
+        "those routes only on its own host",
+        secret=True,
+        guards_access=True,
+    )
+    metrics_key: str | None = SECURITY.option(
+        keys.client_key,
+        None,
+        "KEY",
+        "[key that reads `/metrics` and `/status`](security.md#the-metrics-key), and can do "
+        "nothing else",
         secret=True,
         guards_access=True,
     )
@@ -163,16 +176,43 @@ class ProxySettings(CommonSettings, _ServerSettings):
     A dataclass takes the fields of its last base first, so `--help` lists the server's first.
     """
 
+    @property
+    def clients_need_key(self) -> bool:
+        return bool(self.api_key)
+
     def admission(self) -> Admission:
         return Admission(*self.admission_limits())
 
     def tenants_by_key(self) -> dict[str, str]:
         return dict.fromkeys(self.api_key, DEFAULT_TENANT)
 
-    def admission_limits(self) -> tuple[int, int, float, dict[str, str]]:
+    def admission_limits(self) -> tuple[int, int, float, dict[str, str] | None]:
         # However small the total, one body of the largest size must fit.
         total = max(self.max_buffered_size, self.max_body_size)
-        return self.max_body_size, total, self.request_timeout, self.tenants_by_key()
+        tenants = self.tenants_by_key() if self.clients_need_key else None
+        return self.max_body_size, total, self.request_timeout, tenants
+
+    def operator_keys(self) -> OperatorKeys:
+        """If operators need a key and none was given, this reads or makes its file."""
+        guard_status = self.clients_need_key or bool(self.metrics_key)
+        admin, file = self.admin_key or "", None
+        if guard_status and not admin:
+            file = self.state_dir.absolute() / admin_key.FILE_NAME
+            admin = admin_key.read_or_make(file, {*self.tenants_by_key(), self.metrics_key or ""})
+        secrets = [admin.encode()] if admin else []
+        # Proxies on different hosts make different admin keys, but they share the cluster key.
+        if self.cluster_key and not self.admin_key:
+            secrets.insert(0, self.cluster_key.client_secret)
+        return OperatorKeys(
+            admin=admin,
+            admin_file=file,
+            metrics=self.metrics_key or "",
+            guard_status=guard_status,
+            pass_secrets=tuple(secrets),
+        )
+
+    def web_pages(self, behind_front_door: bool) -> WebPages:
+        return WebPages(self.host, self.advertise, behind_front_door)
 
 
 def default_state_dir() -> Path:
@@ -182,17 +222,20 @@ def default_state_dir() -> Path:
 def resolve_proxy(given: dict[str, Any]) -> None:
     """Check the options of both proxies, and fill in their defaults. Raises ValueError."""
     resolve_keys(given)
+    for name in ("admin_key", "metrics_key"):
+        if given[name] in given["api_key"]:
+            raise ValueError(f"{flag_of(name)} is the same as --api-key, which every client has")
+    if given["metrics_key"] and given["metrics_key"] == given["admin_key"]:
+        raise ValueError("--metrics-key is the same as --admin-key, so it could do more than read")
     given["state_dir"] = given["state_dir"] or default_state_dir()
 
 
 def resolve_keys(given: dict[str, Any]) -> None:
-    """Check the keys, and fill in the default engine key. Raises ValueError with the reason."""
-    if given.get("admin_key") and given["admin_key"] in given["api_key"]:
-        raise ValueError("--admin-key is the same as --api-key, which every client has")
+    """Fill in the default engine key. Raises ValueError with the reason."""
     given["engine_key_is_given"] = given["engine_api_key"] is not None
     if not given["engine_key_is_given"]:
         try:
-            given["engine_api_key"] = values.api_key(os.environ.get("OPENAI_API_KEY", ""))
+            given["engine_api_key"] = keys.api_key(os.environ.get("OPENAI_API_KEY", ""))
         except ValueError as error:
             raise ValueError(f"$OPENAI_API_KEY: {error}") from None
 

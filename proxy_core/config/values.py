@@ -54,19 +54,6 @@ def byte_size(text: str) -> int:
     return int(match[1]) * _BYTE_UNITS[match[2] or ""]
 
 
-def api_key(text: str) -> str:
-    if not (text.strip().isascii() and text.strip().isprintable()):
-        raise ValueError("the key has characters that an HTTP header cannot carry")
-    return text.strip()
-
-
-def client_key(text: str) -> str:
-    # An empty key would turn the check off, and usually comes from an unset shell variable.
-    if not (key := api_key(text)):
-        raise ValueError("it is empty")
-    return key
-
-
 def network(text: str) -> Network:
     try:
         return ipaddress.ip_network(text.strip(), strict=False)

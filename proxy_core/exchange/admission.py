@@ -43,7 +43,7 @@ class Admission:
         max_body: int,
         max_buffered: int,
         request_timeout: float,
-        tenants_by_key: Mapping[str, str] = {},
+        tenants_by_key: Mapping[str, str] | None = None,
     ) -> None:
         self.buffered = 0
         self.configure(max_body, max_buffered, request_timeout, tenants_by_key)
@@ -53,12 +53,15 @@ class Admission:
         max_body: int,
         max_buffered: int,
         request_timeout: float,
-        tenants_by_key: Mapping[str, str],
+        tenants_by_key: Mapping[str, str] | None,
     ) -> None:
+        """With None, no key is asked for. With no keys, as when all are revoked, no one gets in."""
+        self.needs_key = tenants_by_key is not None
         self.request_timeout = request_timeout
         self._max_body = max_body
         self._max_buffered = max_buffered
-        self._tenants = {_digest(key.encode()): name for key, name in tenants_by_key.items()}
+        keys = tenants_by_key or {}
+        self._tenants = {_digest(key.encode()): name for key, name in keys.items()}
 
     def keep(self, size: int) -> BodyClaim:
         """Go on counting a body that was admitted, and that outlives its request."""
@@ -68,7 +71,7 @@ class Admission:
 
     def check_key(self, headers: Headers) -> str:
         """Return the tenant that the request's key names."""
-        if not self._tenants:
+        if not self.needs_key:
             return DEFAULT_TENANT
         for key in _offered(headers):
             if tenant := self._tenants.get(_digest(key)):

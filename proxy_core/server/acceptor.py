@@ -9,12 +9,12 @@ import asyncio
 import logging
 import resource
 import socket
-import ssl
 import sys
 import time
 from collections.abc import Callable
 
 from proxy_core.errors import ProxyError, describe, is_our_shortage
+from proxy_core.server.certificate import Certificate
 from proxy_core.server.connection import ClientConnection
 from proxy_core.server.descriptors import Descriptors
 
@@ -35,7 +35,7 @@ class Acceptor:
     def __init__(
         self,
         listener: socket.socket,
-        tls: ssl.SSLContext | None,
+        tls: Certificate | None,
         new_connection: Callable[[Callable[[ClientConnection], None]], ClientConnection],
     ) -> None:
         self._listener = listener
@@ -112,8 +112,9 @@ class Acceptor:
             self._connections[client] = self._loop.create_task(self._open(client, sock))
 
     async def _open(self, client: ClientConnection, sock: socket.socket) -> None:
+        context = self._tls.context if self._tls else None
         try:
-            await self._loop.connect_accepted_socket(lambda: client, sock, ssl=self._tls)
+            await self._loop.connect_accepted_socket(lambda: client, sock, ssl=context)
         except (OSError, asyncio.CancelledError):
             self._forget(client)
             sock.close()

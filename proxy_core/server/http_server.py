@@ -8,7 +8,6 @@ import asyncio
 import functools
 import logging
 import socket
-import ssl
 import sys
 from collections.abc import Mapping
 from typing import Any, Self, cast
@@ -24,10 +23,10 @@ from hypercorn.config import Config
 from hypercorn.protocol import h2
 from hypercorn.typing import ASGIFramework, LifespanState
 
-from proxy_core.errors import StartupError, describe
 from proxy_core.relay.http_client import notice_silence
 from proxy_core.relay.write_batch import WriteBatch
 from proxy_core.server.acceptor import Acceptor
+from proxy_core.server.certificate import Certificate, first_certificate
 from proxy_core.server.connection import STATE_KEY, ClientConnection
 from proxy_core.server.http1 import QuickH11Protocol
 from proxy_core.server.http2 import BoundedStreamBuffer, TolerantH2Protocol
@@ -53,18 +52,7 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def tls_context(certfile: str | None, keyfile: str | None) -> ssl.SSLContext | None:
-    if not certfile:
-        if keyfile:
-            raise StartupError("--ssl-keyfile needs --ssl-certfile")
-        return None
-    config = Config()
-    config.certfile, config.keyfile, config.keyfile_password = certfile, keyfile or certfile, ""
-    try:
-        return config.create_ssl_context()
-    except OSError as error:
-        files = f"the certificate {certfile} with the key {config.keyfile}"
-        raise StartupError(f"cannot load {files}: {describe(error)}") from None
+tls_context = first_certificate
 
 
 def acceptor_of(scope: Mapping[str, Any]) -> Acceptor:
@@ -156,7 +144,7 @@ tcp_server.TaskGroup = _InboxTaskGroup  # type: ignore[attr-defined]
 class HttpServer:
     """Serves an ASGI app on a listening socket, for the length of an `async with` block."""
 
-    def __init__(self, app: ASGIFramework, sock: socket.socket, tls: ssl.SSLContext | None) -> None:
+    def __init__(self, app: ASGIFramework, sock: socket.socket, tls: Certificate | None) -> None:
         self._tls = tls
         self._app = ASGIWrapper(app)
         self._socket = sock

@@ -18,6 +18,7 @@ from proxy_core.errors import ProxyError
 from proxy_core.exchange.admission import Admission, BodyClaim
 from proxy_core.exchange.exchange import Exchange, client_request_id, printable
 from proxy_core.exchange.exchanges import Exchanges
+from proxy_core.exchange.public_errors import public_error
 from proxy_core.http.body import RequestBody, is_utf8, utf8_slices
 from proxy_core.http.fields import MarkCount
 from proxy_core.http.messages import Headers
@@ -135,7 +136,7 @@ async def accept(request: Request, route: Route, exchanges: Exchanges) -> Respon
         fields = {"request_id": request_id, "route": route.path, "status": error.status}
         who = f"id={request_id} from {client_host(request)}"
         log.info("%s %s: %d %s", route.path, who, error.status, error, extra={"fields": fields})
-        response = refusal(request, error)
+        response = refusal(request, public_error(error))
         if exchanges.draining or isinstance(error, OutOfDescriptors):
             response.headers["connection"] = "close"
         return response

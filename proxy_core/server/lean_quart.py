@@ -1,7 +1,12 @@
 """Quart, less the work that it does on every request for features that we do not use."""
 
+import re
+from collections.abc import Callable
+from typing import Any
+
 from quart import Quart, Request, Response
 from quart.ctx import RequestContext
+from quart.globals import request_ctx
 from quart.sessions import NullSession
 from quart.typing import ResponseTypes
 from quart.wrappers import BaseRequestWebsocket
@@ -9,6 +14,9 @@ from werkzeug.routing import MapAdapter
 
 _NO_SESSION = NullSession()
 _MOST_ADAPTERS = 64
+_SLASHES = re.compile("//+")
+# What follows this is a model's name, which may be an absolute path or a URL.
+_BEFORE_MODEL_NAME = re.compile("/+v1/+models/")
 
 
 class LeanQuart(Quart):
@@ -17,6 +25,14 @@ class LeanQuart(Quart):
     def __init__(self, name: str) -> None:
         super().__init__(name, static_folder=None)
         self._adapters: dict[object, MapAdapter | None] = {}
+        # It sees each request before its route does, and may raise.
+        self.guard: Callable[[Request], None] = lambda request: None
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        # This comes first, so that every guard and every route sees the same path.
+        if "//" in scope.get("path", ""):
+            scope["path"] = _with_single_slashes(scope["path"])
+        await self.asgi_app(scope, receive, send)
 
     def create_url_adapter(self, request: BaseRequestWebsocket | None) -> MapAdapter | None:
         if request is None:
@@ -37,6 +53,7 @@ class LeanQuart(Quart):
         self, request_context: RequestContext | None = None
     ) -> ResponseTypes:
         try:
+            self.guard((request_context or request_ctx).request)
             result = await self.dispatch_request(request_context)
         except Exception as error:
             return await self.make_response(await self.handle_user_exception(error))
@@ -47,3 +64,9 @@ class LeanQuart(Quart):
 
     async def do_teardown_appcontext(self, *_: object, **__: object) -> None:
         pass
+
+
+def _with_single_slashes(path: str) -> str:
+    """A client whose base URL ends in a slash calls `/v1//chat/completions`."""
+    end = start.end() if (start := _BEFORE_MODEL_NAME.match(path)) else len(path)
+    return _SLASHES.sub("/", path[:end]) + path[end:]

@@ -1,13 +1,14 @@
 """The routes that both proxies serve."""
 
 import functools
+import logging
 from collections.abc import Iterable, Iterator
 from typing import Any, Protocol, TypeVar
 
 import msgspec
 from prometheus_client import disable_created_metrics, generate_latest
 from prometheus_client.core import Metric
-from quart import Quart, Response, jsonify, request
+from quart import Quart, Request, Response, jsonify, request
 from quart.globals import request_ctx
 from werkzeug.exceptions import HTTPException
 from werkzeug.routing import PathConverter
@@ -18,13 +19,17 @@ from proxy_core.endpoints import control
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.exchanges import DRAINING, Exchanges
+from proxy_core.exchange.public_errors import without_addresses
 from proxy_core.observe.series import OnScrape, of_any_proxy
-from proxy_core.server.intake import NoWebSockets, RelayingConnection, accept, refusal
+from proxy_core.server.intake import NoWebSockets, RelayingConnection, accept, client_host, refusal
 from proxy_core.server.lean_quart import LeanQuart
 from proxy_core.server.operators import Operators
 from proxy_core.server.upload import UploadRequest
+from proxy_core.server.web_pages import WebPages
 from proxy_core.status import Status
 from proxy_core.vllm import probes
+
+log = logging.getLogger(__name__)
 
 S = TypeVar("S", bound=Status)
 
@@ -37,6 +42,7 @@ class Proxy(Protocol[S]):
 
     exchanges: Exchanges
     operators: Operators
+    web_pages: WebPages
     health_headers: dict[str, str]  # added to every answer of /health
 
     def endpoints(self) -> Iterable[Endpoint]: ...
@@ -71,6 +77,25 @@ def create_app(proxy: Proxy[S], incarnation: str = "") -> Quart:
     def why_not_serving() -> str:
         return DRAINING if proxy.exchanges.draining else proxy.why_not_serving()
 
+    def keep_pages_out(request: Request) -> None:
+        if admission.needs_key:
+            return
+        try:
+            proxy.web_pages.check(request)
+        except ProxyError as error:
+            if not proxy.operators.has_viewers_key(request):
+                log.info("%.200r from %s: 403 %s", request.path, client_host(request), error)
+                raise
+
+    app.guard = keep_pages_out
+
+    @app.errorhandler(ProxyError)
+    async def refuse(error: ProxyError) -> Response:
+        response = refusal(request, error)
+        if error.status == 401:
+            response.headers.update(proxy.operators.directions_to_key(request))
+        return response
+
     async def relay(route: Route) -> Response:
         # Each use of `request` itself would look the request up again.
         return await accept(request_ctx.request, route, proxy.exchanges)
@@ -83,7 +108,7 @@ def create_app(proxy: Proxy[S], incarnation: str = "") -> Quart:
         tenant = admission.check_key(list(request.scope["headers"]))
         by_id = {str(model["id"]): model for model in await proxy.models(tenant)}
         if not by_id and (reason := why_not_serving()):
-            raise ProxyError(503, reason)
+            raise ProxyError(503, without_addresses(reason))
         return by_id
 
     @app.get(probes.MODELS)
@@ -95,7 +120,9 @@ def create_app(proxy: Proxy[S], incarnation: str = "") -> Quart:
     @app.get(f"{probes.MODELS}/<model:name>")
     async def model(name: str) -> dict[str, Any]:
         by_id = await list_models()
-        if not (card := by_id.get(name) or by_id.get(name.rstrip("/"))):
+        if not (
+            card := by_id.get(name) or by_id.get(name.rstrip("/")) or by_id.get(name.strip("/"))
+        ):
             raise ProxyError(404, f"The model `{name[:200]}` does not exist.", "model")
         return card
 
@@ -117,6 +144,8 @@ def create_app(proxy: Proxy[S], incarnation: str = "") -> Quart:
     @app.route("/health", methods=["GET", "OPTIONS"], provide_automatic_options=False)
     async def health() -> Response:
         reason = why_not_serving()
+        if reason and not proxy.operators.has_viewers_key(request):
+            reason = without_addresses(reason)
         response = refusal(request, ProxyError(503, reason)) if reason else jsonify(status="ok")
         response.headers.update(proxy.health_headers)
         return response
@@ -151,7 +180,7 @@ def control_answer(failed: dict[str, str], **more: object) -> tuple[dict[str, An
     return answer | more, 500 if failed else 200
 
 
-def bare_app() -> Quart:
+def bare_app() -> LeanQuart:
     """Return an app with no routes, which reports errors in the same JSON as vLLM."""
     app = LeanQuart(__name__)
     # vLLM takes a path with a slash at its end too, by a redirect.

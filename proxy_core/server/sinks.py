@@ -9,7 +9,7 @@ from hypercorn.typing import ASGISendCallable
 from proxy_core.api.route import error_headers
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.exchange import Exchange
-from proxy_core.exchange.last_events import last_events
+from proxy_core.exchange.public_errors import last_events, public_error, public_reply
 from proxy_core.exchange.sent_events import SentEvents
 from proxy_core.http.messages import REQUEST_ID, Head, Headers, Reply
 from proxy_core.relay.lane import ClientLane, Lane
@@ -40,6 +40,7 @@ class HttpSink(ABC):
         return None
 
     async def send(self, reply: Reply) -> None:
+        reply = public_reply(reply)
         await self._send_head(reply.head, [(b"content-length", b"%d" % len(reply.body))])
         await self._send_body(reply.body, more=False)
 
@@ -53,6 +54,7 @@ class HttpSink(ABC):
     async def fail(self, error: ProxyError) -> None:
         route = self._exchange.route
         if self._source is None:
+            error = public_error(error)
             await self.send(
                 Reply(Head(error.status, error_headers(error)), route.error_body(error))
             )

@@ -1,6 +1,7 @@
 """Proxies, engines and ZeroMQ peers on free loopback ports, in the test's own event loop."""
 
 import asyncio
+import re
 from contextlib import AsyncExitStack
 
 import aiohttp
@@ -26,6 +27,13 @@ RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 ROUTES = [COMPLETIONS, CHAT, RESPONSES, MESSAGES]
 # The `timeout` for a request that takes seconds of CPU, which a busy machine can stretch tenfold.
 PATIENT = aiohttp.ClientTimeout(60)
+_FOR_OPERATORS = re.compile(
+    r"/(status|metrics|reload|instances|pause|resume|is_paused|check|drain|ranks|reset_|\w+_profile)"
+)
+
+
+def bearer(key):
+    return {"Authorization": f"Bearer {key}"}
 
 
 class Client:
@@ -118,6 +126,8 @@ class Running:
 class Proxy(Client, Running):
     """A front door or a DP proxy that runs in this process, together with a client for it."""
 
+    settings = None  # those with which it was last started
+
     def __init__(self, http, package, flags):
         super().__init__(http, free_port())
         self.register_port = free_port()
@@ -131,7 +141,21 @@ class Proxy(Client, Running):
         parse = (
             pd_proxy.configuration.parse if self.package is pd_proxy else dp_proxy.settings.parse
         )
-        await self.run(self.package.service.serve(parse(self.flags)))
+        parsed = parse(self.flags)
+        self.settings = parsed.process if self.package is pd_proxy else parsed
+        await self.run(self.package.service.serve(parsed))
+
+    async def ask(self, method, path, headers=None, **options):
+        """Without `headers`, act as the operator, who has the key that the proxy has made."""
+        if headers is None and self.settings and _FOR_OPERATORS.match(path):
+            made = self.settings.state_dir / "admin-key"
+            if not self.settings.admin_key and made.is_file():
+                headers = bearer(made.read_text().strip())
+        return await super().ask(method, path, headers=headers, **options)
+
+    async def status(self):
+        key = self.settings and self.settings.admin_key
+        return (await self.ask("GET", "/status", headers=bearer(key) if key else None)).json
 
 
 class Peer:

@@ -2,7 +2,6 @@ import asyncio
 
 import pytest
 
-from proxy_core.server import operators
 from tests.support.mock_engine import decoded, prefilled
 from tests.support.replies import right_text
 from tests.support.waiting import settled, until
@@ -179,36 +178,6 @@ async def test_prefix_caches_are_reset_through_nodes_which_never_see_the_admin_k
     assert (answer.status, answer.json["failed"]) == (500, [f"http://{prefiller.address}", dp.url])
     assert "VLLM_SERVER_DEV_MODE" in answer.json["reasons"][f"http://{prefiller.address}"]
     assert f"{ranks[1].address}: it declined" in answer.json["reasons"][dp.url]
-
-
-@pytest.mark.parametrize(
-    ("flags", "host", "headers", "to_admin", "to_view"),
-    [
-        ("", "127.0.0.1", {}, 200, 200),
-        ("", "127.0.0.1", {"Origin": "http://page"}, 403, 200),
-        ("", "10.0.0.9", {"X-Forwarded-For": "127.0.0.1"}, 403, 200),
-        ("--api-key client", "127.0.0.1", {}, 200, 200),
-        ("--api-key client", "10.0.0.9", {"Authorization": "Bearer client"}, 403, 403),
-        ("--admin-key admin", "127.0.0.1", {}, 401, 200),
-        ("--admin-key admin --api-key client", "127.0.0.1", {"X-Api-Key": "client"}, 401, 401),
-        ("--admin-key admin --api-key client", "10.0.0.9", KEY, 200, 200),
-    ],
-)
-async def test_who_may_steer_and_who_may_look(
-    rig, monkeypatch, flags, host, headers, to_admin, to_view
-):
-    pd, dp = await rig.pd(*flags.split()), await rig.dp(*flags.split())
-    monkeypatch.setattr(operators, "client_host", lambda request: host)
-    for proxy, path in ((pd, "/reset_prefix_cache"), (dp, "/reset_prefix_cache"), (dp, "/resume")):
-        assert (await proxy.ask("POST", path, headers=headers)).status == to_admin
-    for verb in ("add", "drain", "remove"):
-        assert (await change(pd, verb, [], headers)).status == (
-            400 if to_admin == 200 else to_admin
-        )
-    for proxy in (pd, dp):
-        for path in ("/status", "/metrics"):
-            assert (await proxy.ask("GET", path, headers=headers)).status == to_view
-        await proxy.stop()
 
 
 async def test_putting_back_twice_does_not_undo_the_next_drain(rig):

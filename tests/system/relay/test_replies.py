@@ -59,7 +59,8 @@ async def test_the_head_waits_for_the_first_event(path):
     request.cut()
     answer = await posting
     assert answer.status == 502
-    assert f"{path.engine.address} closed the connection" in answer.error
+    assert "closed the connection" in answer.error
+    assert path.engine.address not in answer.error
 
 
 @pytest.mark.parametrize("status", [400, 403, 429, 500, 503])

@@ -68,8 +68,9 @@ async def test_a_tenant_sees_and_uses_only_its_models(rig, fleet):
 
 
 async def test_a_private_cache_cannot_be_probed(rig, fleet):
+    shared = {"private-cache": False}
     engines = [await rig.sim(role) for role in ("prefill", "decode")]
-    pd = await fleet(split(*engines) | tenants(a={"private-cache": True}, b={}, c={}))
+    pd = await fleet(split(*engines) | tenants(a={}, b=shared, c=shared))
 
     async def is_cached(tenant, **fields):
         return (await send(pd, tenant, words(64), **fields)).cached_tokens > 0
@@ -80,7 +81,7 @@ async def test_a_private_cache_cannot_be_probed(rig, fleet):
 
 async def test_no_one_can_send_another_tenants_salt(rig, fleet):
     engine = await rig.mock(decoded)
-    pd = await fleet(plain(engine) | tenants(a={"private-cache": True}, b={}))
+    pd = await fleet(plain(engine) | tenants(a={}, b={"private-cache": False}))
     await send(pd, "a")
     await send(pd, "b", cache_salt=(salt := engine.requests[0].json["cache_salt"]))
     assert engine.requests[1].json["cache_salt"] != salt

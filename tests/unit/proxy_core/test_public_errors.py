@@ -1,6 +1,6 @@
 import pytest
 
-from proxy_core.exchange.last_events import without_addresses
+from proxy_core.exchange.public_errors import without_addresses
 
 
 @pytest.mark.parametrize(
