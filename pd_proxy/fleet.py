@@ -17,6 +17,7 @@ from proxy_core.errors import ProxyError
 from proxy_core.observe.series import DEFAULT_DEPLOYMENT
 from registry.address import Address
 from registry.counter import ThrottledCounter
+from registry.hosts import Trust
 from registry.listener import Answer
 from registry.messages import Goodbye, Heartbeat
 
@@ -29,7 +30,7 @@ _LOOK_INTERVAL = 1.0
 class Fleet:
     """Starts, reconfigures and retires deployments, and passes each heartbeat to the right one."""
 
-    def __init__(self, shared: Shared, store: object = None) -> None:
+    def __init__(self, shared: Shared) -> None:
         # In the order in which a request is offered to them. A reload replaces the whole list.
         self.deployments: list[Deployment] = []
         # This also has those that a reload has removed, until their last request has ended.
@@ -95,19 +96,19 @@ class Fleet:
         await asyncio.gather(*(roster.look_ahead_at(members) for roster, members in rosters))
         self._switch_to(settings)
 
-    def receive(self, message: Heartbeat | Goodbye, answer: Answer, has_key: bool) -> None:
-        """Take in a registration. `has_key` is whether its sender proved the cluster key."""
+    def receive(self, message: Heartbeat | Goodbye, answer: Answer, trust: Trust) -> None:
+        """Take in a registration. `trust` is what its sender and its address have shown."""
         states = list(self.states.values())
         homes = self._homes_of(message) if isinstance(message, Heartbeat) else states
         for state in states:
             if state in homes:
-                state.membership.receive(message, answer, has_key)
+                state.membership.receive(message, answer, trust)
                 continue
             # The address has passed to another deployment, and must not serve this one's requests.
             for endpoint in state.roster.find(message.http_address):
                 if last := endpoint.heartbeat:
                     goodbye = Goodbye(last.role, last.http_address, last.incarnation)
-                    state.membership.receive(goodbye, answer, has_key)
+                    state.membership.receive(goodbye, answer, trust)
 
     def _homes_of(self, heartbeat: Heartbeat) -> list[DeploymentState]:
         address, name = heartbeat.http_address, heartbeat.deployment or DEFAULT_DEPLOYMENT

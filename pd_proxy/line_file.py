@@ -27,7 +27,7 @@ class LineFile:
     The file is opened anew for each write, so a rotation needs no signal.
     """
 
-    def __init__(self, path: Path, flag: str, spare: Path = Path("/nonexistent/x")) -> None:
+    def __init__(self, path: Path, flag: str, spare: Path) -> None:
         self.faults = ThrottledCounter(log, "write", "dropped")
         self.error = ""  # why the latest write failed
         self._path, self._flag, self._spare = path, flag, spare

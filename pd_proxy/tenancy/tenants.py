@@ -73,6 +73,7 @@ class Tenants:
 
     def configure(self, settings: Mapping[str, TenantSettings]) -> None:
         self.are_configured = bool(settings)
+        self.are_several = len(settings) > 1
         # Without tenants or a log, requests reach the engines as they came, and nothing is counted.
         self.are_metered = self.are_configured or self._keeps_records
         self.has_private_caches = any(one.private_cache for one in settings.values())
