@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pd_proxy.discovery.abilities import Abilities
 from pd_proxy.discovery.fixed_peers import FixedPeers
@@ -43,6 +43,7 @@ from proxy_core.token_meter import TokenMeter
 from proxy_core.upstream import Upstream
 from registry import sockets
 from registry.counter import ThrottledCounter
+from registry.refusals import Refusals
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +66,7 @@ class Shared:
     callbacks: Callbacks
     telemetry: Telemetry
     salts: CacheSalts  # a decoder keeps its cache when it moves to another deployment
+    refusals: Refusals = field(default_factory=Refusals)
 
 
 class DeploymentState:
@@ -72,6 +74,7 @@ class DeploymentState:
 
     def __init__(self, name: str, shared: Shared, engine_api_key: str) -> None:
         self.name, self.shared = name, shared
+        self.started_at = time.monotonic()
         settings = shared.settings
         self.prober = prober = Prober(
             settings.probe_interval, settings.probe_timeout, engine_api_key
@@ -95,7 +98,6 @@ class DeploymentState:
         # What we learn about the engines by asking them.
         self.questions = questions = Questions(upstream)
         self.abilities = Abilities(questions)
-        self.fixed_peers = FixedPeers(questions, self.matching)
         self.kv_store = KvStore(questions, prober)
         self.outliers = OutlierDetector(self.abilities.steps)
 
@@ -111,6 +113,7 @@ class DeploymentState:
         self.releaser = Releaser(self.leases, pools[1], upstream, prober, shared.admission)
         self.held_output = HeldOutputWatch(self.leases)
         self.kv_flow = KvFlow()
+        self.fixed_peers = FixedPeers(questions, self.matching, self.leases.note_stranded)
         self.weights_salt = WeightsSalt()
 
         # Counts for /status.

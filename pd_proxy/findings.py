@@ -85,7 +85,10 @@ def of_members(deployment: Deployment) -> Iterator[Finding]:
             problem = f"it is named with dp={len(endpoint.members)}, but has only {found} ranks"
             yield Finding(FAULT, "ranks", address, problem, f"name it with dp={found}")
         if lifecycle.fault is Fault.KEY_REFUSED:
-            cure = "set --engine-api-key to the engine's own --api-key"
+            cure = (
+                "set --engine-api-key to the engine's own --api-key; an engine that registers from "
+                "another host gets it only with --cluster-key or --allow-network"
+            )
             yield Finding(FAULT, "key", address, "it refuses the key that this proxy sends", cure)
         elif not lifecycle.can_serve:
             problem = f"it is {lifecycle.state}: {lifecycle.reason}"

@@ -105,9 +105,12 @@ class Catalog:
         listings = {one.model_names for one in self._membership.endpoints() if one.models}
         if len(listings) <= 1:
             return ""
-        for card in self._cards():
-            if not self.why_unserved(card["id"], route):
-                return str(card["id"])
+        for model in (str(card["id"]) for card in self._cards()):
+            if not (reason := self.why_unserved(model, route)):
+                return model
+            # It is only down, and another model must not answer in its place.
+            if all(any(e.serves(model) for e in pool.endpoints.values()) for pool in self._needed):
+                raise ProxyError(503, reason)
         raise ProxyError(503, _NO_COMMON_MODEL)
 
     def usual_model(self) -> str:

@@ -7,7 +7,8 @@ tokens. If they differ, two hand-offs of our own show whether that was due to sa
 
 import asyncio
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from enum import Enum, auto
 from weakref import WeakKeyDictionary, WeakSet
 
 import msgspec
@@ -29,6 +30,15 @@ _PROMPTS = ("a b c d e f g h i j k", "Monday, Tuesday, Wednesday, Thursday,")
 _REST = 60.0
 
 
+class Verdict(Enum):
+    """What our own hand-offs have shown of a decoder."""
+
+    PULLS = auto()
+    DOES_NOT = auto()
+    CANNOT_BE_TOLD = auto()
+    NO_ANSWER = auto()
+
+
 class _Text(msgspec.Struct):
     content: str | None = None
 
@@ -46,10 +56,13 @@ class _Reply(msgspec.Struct):
 class FixedPeers:
     """Knows which pairs work, and has `Matching` keep the others apart."""
 
-    def __init__(self, questions: Questions, matching: Matching) -> None:
+    def __init__(
+        self, questions: Questions, matching: Matching, note_stranded: Callable[[str], None]
+    ) -> None:
+        self._note_stranded = note_stranded
         self._questions, self._matching = questions, matching
         self._proven: WeakKeyDictionary[Epoch, WeakSet[Epoch]] = WeakKeyDictionary()
-        self._trials: dict[tuple[Epoch, Epoch], asyncio.Task[bool | None]] = {}
+        self._trials: dict[tuple[Epoch, Epoch], asyncio.Task[Verdict]] = {}
 
     async def has_pulled(
         self, prefiller: Rank, decoder: Rank, prefill_reply: bytes, output: Iterable[bytes]
@@ -59,36 +72,39 @@ class FixedPeers:
         if key[0] in self._proven.get(key[1], ()):
             return True
         token = _text_of(prefill_reply)
-        verdict: bool | None = True
+        verdict = Verdict.PULLS
         if not (token.strip() and "".join(map(_text_of, output)).startswith(token)):
             if not (trial := self._trials.get(key)):
                 trial = self._trials[key] = spawn(self._try(prefiller, decoder))
                 trial.add_done_callback(lambda _: self._trials.pop(key))
             verdict = await asyncio.shield(trial)
-        if verdict:
+        if verdict in (Verdict.PULLS, Verdict.CANNOT_BE_TOLD):
             self._proven.setdefault(key[1], WeakSet()).add(key[0])
-        return verdict is not False
+        return verdict is not Verdict.DOES_NOT
 
-    async def _try(self, prefiller: Rank, decoder: Rank) -> bool | None:
-        """Return None if an engine does not answer."""
+    async def _try(self, prefiller: Rank, decoder: Rank) -> Verdict:
+        verdict = await self._compare(prefiller, decoder)
+        for _ in () if verdict is Verdict.PULLS else _PROMPTS:
+            self._note_stranded("we asked for it to see whether a decoder pulls it")
+        if verdict is Verdict.DOES_NOT:
+            pair = prefiller.endpoint, decoder.endpoint
+            log.warning("%s does not pull KV from %s", pair[1].label, pair[0].label)
+            self._matching.keep_apart(*pair)
+            asyncio.get_running_loop().call_later(_REST, self._matching.let_pair, *pair)
+        return verdict
+
+    async def _compare(self, prefiller: Rank, decoder: Rank) -> Verdict:
         ids = [probes.new_probe_id() for _ in _PROMPTS]
         try:
             wanted = await self._first_tokens(prefiller, ids)
             # If the prefiller's tokens do not depend on the prompt, no decoder can be told by them.
             if len(set(wanted)) == 1:
-                return True
+                return Verdict.CANNOT_BE_TOLD
             made = await self._first_tokens(decoder, ids)
         except ProxyError:
-            return None
-        if any(ours == theirs for ours, theirs in zip(wanted, made, strict=True)):
-            return True
-        pair = prefiller.endpoint, decoder.endpoint
-        log.warning(
-            "%s does not pull KV from %s, so they are not paired", pair[1].label, pair[0].label
-        )
-        self._matching.keep_apart(*pair)
-        asyncio.get_running_loop().call_later(_REST, self._matching.let_pair, *pair)
-        return False
+            return Verdict.NO_ANSWER
+        agrees = any(ours == theirs for ours, theirs in zip(wanted, made, strict=True))
+        return Verdict.PULLS if agrees else Verdict.DOES_NOT
 
     async def _first_tokens(self, rank: Rank, ids: list[str]) -> list[str]:
         tokens = []

@@ -1,7 +1,7 @@
-"""Learning whether the engines' KV store obeys `cache_salt`, and what it still holds if it does not.
+"""Learning whether the engines' KV store obeys `cache_salt`, and if not, what it still holds.
 
-vLLM's ExampleConnector finds KV by the tokens alone. So we leave a prompt of our own in the store for
-each set of weights, and see who else can find it.
+vLLM's ExampleConnector finds KV by the tokens alone. So we leave a prompt of our own in the store
+for each set of weights, and see who else can find it.
 """
 
 import asyncio

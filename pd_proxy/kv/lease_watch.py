@@ -73,6 +73,7 @@ class _Watched:
     offer: Offer | None = None
     prefilled: Prefilled | None = None  # if a decoder could read the KV late, and not notice
     checked_by: str | None = None  # the version of vLLM whose decoders would refuse a late read
+    asking: asyncio.Task[ProxyError | None] | None = None  # the prefiller, about a late read
     is_handoff: bool = False  # it is counted on its prefiller, whose drain waits for it
 
     @property
@@ -159,24 +160,40 @@ class LeaseWatch:
         """The decoder has output. Raises ProxyError if it may be from another request's KV."""
         if lease and lease.outcome is Outcome.CONSUMED:
             return
-        now = time.monotonic()
-        if lease and lease.holds(now):
-            await self._ask_prefiller(lease, offer, now)
-        if error := self._doubt(lease, offer, now):
+        if error := self._doubt(lease, offer, time.monotonic()):
             raise error
-        if lease:
-            self.end(lease, Outcome.CONSUMED)
+        # If the client leaves meanwhile, the lease must still come to its end.
+        asking = self._note_read(lease, offer) if lease else None
+        if asking and (error := await asyncio.shield(asking)):
+            raise error
 
-    async def _ask_prefiller(self, lease: KvLease, offer: Offer, now: float) -> None:
-        """The decoder has read the KV. Spoil its salt if that may have been too late after all."""
-        watched, terms = self._leases.get(lease), lease.terms
-        if not (watched and watched.prefilled and watched.prefilled.is_slow(terms, now)):
-            return
-        if watched.may_read_late:
-            # Our own reckoning has found no fault, and the question must not use up the lease.
+    def _note_read(self, lease: KvLease, offer: Offer) -> asyncio.Task[ProxyError | None] | None:
+        """End the lease, at once or when the prefiller has said that it was not read too late."""
+        if not (watched := self._leases.get(lease)):
+            return None
+        prefilled = watched.prefilled if watched.may_read_late else None
+        if not (watched.asking or (prefilled and prefilled.is_slow(lease.terms, time.monotonic()))):
+            self.end(lease, Outcome.CONSUMED)
+        elif prefilled and not watched.asking:
             lease.note_read()
-            if await self._late_reads.casts_doubt(watched.prefilled, terms, offer.salt):
-                offer.salt.spoil()
+            watched.asking = spawn(self._ask_prefiller(lease, offer, prefilled))
+        return watched.asking
+
+    async def _ask_prefiller(
+        self, lease: KvLease, offer: Offer, prefilled: Prefilled
+    ) -> ProxyError | None:
+        if await self._late_reads.casts_doubt(prefilled, lease.terms, offer.salt):
+            offer.salt.spoil()
+        if not (error := self._doubt(lease, offer, time.monotonic())):
+            self.end(lease, Outcome.CONSUMED)
+            return None
+        self.end(lease, Outcome.VOID)
+        if not offer.leg.has_ended:
+            offer.leg.fail(ProxyError(error.status, str(error), cause=error.cause))
+        return error
+
+    def note_stranded(self, why: str) -> None:
+        self.mishaps.add("stranded", f"an engine may keep a request's KV for nothing: {why}")
 
     def note_too_late(self, lease: KvLease) -> None:
         """Count KV that is too old to be offered. Its request is prefilled again."""
@@ -198,7 +215,7 @@ class LeaseWatch:
         if outcome is Outcome.RELEASED:
             self.released += 1
         elif outcome is Outcome.STRANDED:
-            self.mishaps.add("stranded", f"an engine may keep a request's KV for nothing: {why}")
+            self.note_stranded(why)
 
     async def run(self) -> None:
         try:
@@ -215,7 +232,7 @@ class LeaseWatch:
         due: defaultdict[Endpoint, list[KvLease]] = defaultdict(list)
         for lease, watched in self._leases.items():
             offer = watched.offer
-            if lease.terms.seconds == math.inf:
+            if lease.terms.seconds == math.inf or watched.asking:
                 continue
             # Closing the leg now keeps the decoder from reading wrong KV into its prefix cache.
             if offer and not (lease.holds(now) and offer.salt.is_sound(now)):
@@ -234,7 +251,7 @@ class LeaseWatch:
     async def _look(self, endpoint: Endpoint, leases: list[KvLease], within: float) -> None:
         offers = {one: o for one in leases if (w := self._leases.get(one)) and (o := w.offer)}
         said = await self.signs_of(endpoint, list(offers.values()), within)
-        now, read = time.monotonic(), []
+        now = time.monotonic()
         for lease in leases:
             if not (watched := self._leases.get(lease)):
                 continue
@@ -245,12 +262,8 @@ class LeaseWatch:
             offer = watched.offer
             if offer is None or offer is not offers.get(lease) or offer not in said:
                 continue
-            if lease.hear_decoder(said[offer], now):
-                read.append(lease)
-        await asyncio.gather(*(self._ask_prefiller(lease, offers[lease], now) for lease in read))
-        for lease in read:
-            if offers[lease].salt.is_sound(now):
-                self.end(lease, Outcome.CONSUMED)
+            if lease.hear_decoder(said[offer], now) and offer.salt.is_sound(now):
+                self._note_read(lease, offer)
 
     async def signs_of(
         self, endpoint: Endpoint, offers: list[Offer], within: float

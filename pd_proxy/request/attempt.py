@@ -114,7 +114,7 @@ class Attempt:
         return self._retries.need
 
     async def _keep_to_weights(self, decoder: Rank, build: Build, pauses: int) -> None:
-        """Salt both legs if the engines could otherwise find KV that other weights have computed."""
+        """Salt both legs if the engines could otherwise find the KV of other weights."""
         state, exchange = self._deployment.state, self._exchange
         has_store = self._deployment.connector.has_store
         # Engines with any connector may have a store besides, which a pause does not empty.
@@ -139,6 +139,7 @@ class Attempt:
         said = [output.body] if isinstance(output, Reply) else payloads(output.gist)
         peers = self._deployment.state.fixed_peers
         if not await peers.has_pulled(prefiller, decode.rank, prefill.reply, said):
+            self._deployment.leases.note_stranded("its decoder did not pull it")
             raise StartOver
 
     def _check_room(self, decoder: Endpoint, usage: PromptUsage) -> None:

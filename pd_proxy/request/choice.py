@@ -6,20 +6,29 @@ The first of these that there is, in the order of the config file:
 2. One that has the model and is paused. The request waits for it.
 3. One that has the model and cannot serve it now. The request gets its reason, in a 503.
 4. One whose engines list no models, or one with --any-model.
+
+A request that names no model is for the first deployment's, and no other model may answer it.
 """
 
 import asyncio
+import time
 
 from pd_proxy.deployment import Deployment
 from pd_proxy.fleet import Fleet
 from proxy_core.api.route import Route
 from proxy_core.errors import ProxyError
+from proxy_core.observe.series import DEFAULT_DEPLOYMENT
 
 _NAMES_SHOWN = 20
+# Every member that registers sends a heartbeat in this time.
+_TIME_TO_REGISTER = 5.5
+_POLL = 0.1
 
 
 async def choose(fleet: Fleet, name: str, route: Route) -> Deployment:
     """`name` is "" if the request names no model. Raises ProxyError if no deployment will do."""
+    if not name:
+        return _for_unnamed(fleet.deployments, route)
     if found := _known_to(fleet.deployments, name, route):
         return found
     serving = [one for one in fleet.in_use if not one.catalog.why_unserved("", route)]
@@ -28,7 +37,42 @@ async def choose(fleet: Fleet, name: str, route: Route) -> Deployment:
         await asyncio.gather(*(one.prober.refresh_models() for one in serving))
         if found := _known_to(fleet.deployments, name, route):
             return found
-    return _for_unlisted(fleet.in_use, name, route)
+    while True:
+        try:
+            return _for_unlisted(fleet.in_use, name, route)
+        except ProxyError as error:
+            # No SDK retries a 404, so we first hear every member that may have the model.
+            if error.status != 404 or not _expects_members(fleet.deployments):
+                raise
+        await asyncio.sleep(_POLL)
+        if found := _known_to(fleet.deployments, name, route):
+            return found
+
+
+def _expects_members(deployments: list[Deployment]) -> bool:
+    started_at = max(one.state.started_at for one in deployments)
+    return time.monotonic() < started_at + _TIME_TO_REGISTER and any(
+        not member.named for one in deployments for member in one.membership.endpoints()
+    )
+
+
+def _for_unnamed(deployments: list[Deployment], route: Route) -> Deployment:
+    first = deployments[0]
+    if len(deployments) > 1:
+        first = next(one for one in deployments if not _is_unused_default(one))
+    if first.state.gate.is_closed or not first.catalog.why_unserved("", route):
+        return first
+    if model := first.catalog.usual_model():
+        for one in deployments:
+            if one.catalog.usual_model() == model and not one.catalog.why_unserved(model, route):
+                return one
+    raise first.catalog.refusal("", route)
+
+
+def _is_unused_default(deployment: Deployment) -> bool:
+    membership = deployment.membership
+    has_had_members = membership.endpoints() or membership.lost or membership.models_of_the_departed
+    return deployment.name == DEFAULT_DEPLOYMENT and not has_had_members
 
 
 def _known_to(deployments: list[Deployment], name: str, route: Route) -> Deployment | None:
@@ -36,17 +80,15 @@ def _known_to(deployments: list[Deployment], name: str, route: Route) -> Deploym
         catalog = deployment.catalog
         model = catalog.model_for(name)
         # With a single deployment, it does not matter whether its engines have named the model.
-        if model and len(deployments) > 1 and not catalog.lists(model):
+        if len(deployments) > 1 and not catalog.lists(model):
             continue
-        if deployment.state.gate.is_closed:
-            # A pause must not give a request that names no model to another model.
-            if not model and catalog.names():
-                return deployment
-        elif not catalog.why_unserved(catalog.routed_as(model), route):
+        if not (
+            deployment.state.gate.is_closed or catalog.why_unserved(catalog.routed_as(model), route)
+        ):
             return deployment
     for deployment in deployments:
         model = deployment.catalog.model_for(name)
-        if deployment.state.gate.is_closed and (not model or deployment.catalog.knows(model)):
+        if deployment.state.gate.is_closed and deployment.catalog.knows(model):
             return deployment
     return None
 
@@ -69,7 +111,10 @@ def _for_unlisted(deployments: list[Deployment], name: str, route: Route) -> Dep
     ]
     for one in down:
         # We cannot tell what a deployment would serve if its engines have never answered.
-        is_silent = one.membership.endpoints() and not one.catalog.names()
+        membership = one.membership
+        is_silent = not one.catalog.names() and (
+            membership.endpoints() or not membership.models_of_the_departed
+        )
         if len(down) == len(deployments) or is_silent or one.catalog.takes_any_model:
             raise one.catalog.refusal("", route)
     for model in set(models.values()) - {name}:

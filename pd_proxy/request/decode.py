@@ -13,6 +13,7 @@ from pd_proxy.request.client_stream import ClientStream
 from pd_proxy.request.placement import Placement
 from pd_proxy.request.retries import Retries
 from pd_proxy.request.usage import PromptUsage
+from pd_proxy.scheduling.matching import has_weights
 from pd_proxy.tenancy.tally import Count, Counts
 from proxy_core.api.events import Ending
 from proxy_core.endpoints.endpoint import Rank
@@ -73,8 +74,8 @@ class Decode:
     def check_rank(self) -> None:
         """Raise if the rank has gone since it was reserved."""
         endpoint, lifecycle = self.rank.endpoint, self.rank.endpoint.lifecycle
-        if self.build not in endpoint.builds:
-            message = f"{endpoint.label} has been replaced by another build"
+        if not has_weights(endpoint, self.build):
+            message = f"{endpoint.label} has got other weights"
             raise Failure(ProxyError(503, message, cause=Cause.UNSENT), self.rank)
         if lifecycle.can_serve:
             return

@@ -62,5 +62,5 @@ class Requirements:
             why = "the engines' KV store ignores cache_salt, and still has KV of other weights"
             raise ProxyError(503, f"{why}; an operator must empty it")
         if is_shared:
-            why = "the engines' KV store may ignore cache_salt, so other tenants could probe the prompt"
+            why = "the engines' KV store may ignore cache_salt, so others could probe the prompt"
             raise ProxyError(400, f"{why}; {_SHARE_CACHES}")

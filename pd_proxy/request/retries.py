@@ -203,10 +203,10 @@ class Retries:
             self.may_send_ids = self._has_sent_ids = False
             return True
         # `dp=N` has claimed more ranks than the engine has, and it has no metrics to show that.
-        if failure.reply and failure.rank.dp_rank and failure.refusal == 400:
-            if 0 < (count := refusals.ranks_it_has(failure.reply.body)) <= failure.rank.dp_rank:
-                endpoint.note_ranks_found(count)
-                return True
+        count = refusals.ranks_it_has(failure.reply.body) if failure.reply else 0
+        if 0 < count <= (failure.rank.dp_rank or 0):
+            endpoint.note_ranks_found(count)
+            return True
         # Only the engine knows the prompt's true length, and it says 400 if that is too long.
         if failure.refusal == 400 and self.is_outgrown(endpoint):
             before, longer = self.need.lengths, endpoint.max_model_len + 1

@@ -123,7 +123,9 @@ class Matching:
         node = decoder.endpoint
         if len(node.builds) == 1:
             return next(iter(node.builds))
-        if not (fits := self._fits_of_decoders(self._by_kind([node], need), need)):
+        builds = node.builds_for(need.model)
+        kinds = {kind: [node] for kind in self._by_kind([node], need) if kind.build in builds}
+        if not (fits := self._fits_of_decoders(kinds, need)):
             raise StartOver
 
         def rating(kind: _Kind) -> tuple[_Fit, bool, str]:
@@ -164,7 +166,7 @@ class Matching:
         )
 
     def is_odd_one_out(self, need: Need, build: Build) -> bool:
-        """Say whether a decoder of this build had better take no KV from the prefillers that are up.
+        """Say whether a decoder of this build should take no KV from the prefillers that are up.
 
         It is so if they have other weights, or if only other decoders are of a prefiller's build.
         """

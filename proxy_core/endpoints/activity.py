@@ -36,7 +36,7 @@ class Activity:
 
     @property
     def shows_steps(self) -> bool:
-        """Whether it has a counter or a stream, so that we need not send it a request to see one."""
+        """Whether it has a counter or a stream, so that we need not ask it for a token."""
         return bool(self._counters) or any(leg.is_streaming for leg in self.legs)
 
     def note_step(self, asked_at: float) -> None:

@@ -127,6 +127,7 @@ class Endpoint:
         self.prompt_tokens: dict[str, PromptTokens] = {}  # by the name of each rank that says
 
         self.members = self._new_members(spec.dp_size)
+        self._former_members: list[MemberStats] = []  # from before its dp changed, if they had work
         self.load: EndpointLoad[Rank] = EndpointLoad()
         self._known_ranks: dict[tuple[MemberStats, _Listing | None], Rank] = {}
         self._listings: list[_Listing] = []
@@ -150,6 +151,11 @@ class Endpoint:
     @property
     def in_flight(self) -> int:
         return sum([member.in_flight for member in self.members])
+
+    @property
+    def open_work(self) -> int:
+        """Our requests that it has, and the hand-offs whose KV it holds."""
+        return sum(one.in_flight + one.handoffs for one in self._former_members + self.members)
 
     @property
     def is_node(self) -> bool:
@@ -186,6 +192,14 @@ class Endpoint:
     def serves(self, model: str) -> bool:
         """An endpoint that lists no models serves any, and every endpoint serves ""."""
         return not model or not self.model_names or model in self.model_names
+
+    def builds_for(self, model: str) -> frozenset[Build]:
+        """Leave out the builds that are known to be those of its other models."""
+        roots = {card["id"]: _root_of(card) for card in self.models if not card.get("parent")}
+        if model not in roots:
+            return self.builds
+        others = set(roots.values()) - {roots[model]}
+        return frozenset(one for one in self.builds if one.root not in others) or self.builds
 
     def ignores_rank_on(self, route: Route) -> bool:
         """Say whether the engine picks a rank behind its port itself, whichever one we name."""
@@ -255,6 +269,8 @@ class Endpoint:
         if heartbeat and not reports and not self.kv_address:
             self.kv_address = _address_or_none(heartbeat.zmq_address)
         if heartbeat and not self.named and heartbeat.dp_size != len(self.members):
+            every = self._former_members + self.members
+            self._former_members = [one for one in every if one.in_flight or one.handoffs]
             self.members = self._new_members(heartbeat.dp_size)
         listings = (listing for report in reports for listing in _listings(report))
         self._listings = list(itertools.islice(listings, MAX_DP_SIZE))
@@ -295,11 +311,9 @@ class Endpoint:
             self._labels = [one.revision for one in heartbeat.builds] or [heartbeat.revision]
         if not (builds := heartbeat.builds if heartbeat else ()):
             # An adapter has a parent, and its own root says nothing of the KV's layout.
-            roots = [str(one.get("root") or "") for one in self.models if not one.get("parent")]
+            roots = [_root_of(one) for one in self.models if not one.get("parent")]
             builds = tuple(
-                Build(label, self.version, root[-_LONGEST_ROOT:])
-                for label in self._labels
-                for root in roots or [""]
+                Build(label, self.version, root) for label in self._labels for root in roots or [""]
             )
         self.build_digests = {
             Build(self.spec.revision or one.revision, one.version, one.root): digest(one)
@@ -326,6 +340,10 @@ def cards_of(endpoints: Iterable[Endpoint]) -> list[dict[str, Any]]:
     """Merge their entries of /v1/models. Of several for one model, that of the longest is kept."""
     by_length = sorted(endpoints, key=lambda endpoint: endpoint.max_model_len)
     return list({card["id"]: card for endpoint in by_length for card in endpoint.models}.values())
+
+
+def _root_of(card: dict[str, Any]) -> str:
+    return str(card.get("root") or "")[-_LONGEST_ROOT:]
 
 
 def _total(loads: Collection[tuple[int, int]]) -> tuple[int, int]:

@@ -1,7 +1,7 @@
 """The endpoints of one role, and the policy that chooses among their ranks. No I/O."""
 
 from collections.abc import Callable, Sequence, Set
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.endpoints.lifecycle import Fault
@@ -27,6 +27,7 @@ class Pool:
         # A reload has taken these out. They serve only requests that would otherwise be lost.
         self.dropped: list[Endpoint] = []
         self._deployment = deployment
+        self._made: WeakSet[Endpoint] = WeakSet()
         self._nodes_pick_ranks = False
         self._groups: WeakValueDictionary[str, GroupLoad] = WeakValueDictionary()
         self._eligible: dict[str, list[Endpoint]] = {}  # by model, until an endpoint changes
@@ -48,7 +49,13 @@ class Pool:
 
     def new_endpoint(self, spec: EndpointSpec, named: bool) -> Endpoint:
         """It is not in the pool until `put_last`."""
-        return Endpoint(self.role, spec, named, self._deployment, self._eligible.clear)
+        endpoint = Endpoint(self.role, spec, named, self._deployment, self._eligible.clear)
+        self._made.add(endpoint)
+        return endpoint
+
+    def every_endpoint(self) -> list[Endpoint]:
+        """Return those too that have left or been replaced. A request keeps its own alive."""
+        return list(self._made)
 
     def add(self, spec: EndpointSpec, named: bool) -> Endpoint:
         self.put_last(endpoint := self.new_endpoint(spec, named))

@@ -50,7 +50,7 @@ class Request:
 
 
 class MockEngine:
-    """Keeps each POST in `requests`. The test answers it, unless `answer` is set to a function."""
+    """Keeps each client's POST in `requests`. The test answers it, or else `answer` does."""
 
     def __init__(self, answer=None):
         self.answer = answer
@@ -58,6 +58,8 @@ class MockEngine:
         self.models = None
         self.pages = {}  # the bodies of the replies to other GETs, by path
         self.requests = []
+        self.questions = []  # the POSTs that a proxy has sent by itself, to learn about the engine
+        self.answer_question = decoded
         self.gets = []
         self.probes = 0
         self._taken = 0
@@ -99,7 +101,10 @@ class MockEngine:
         self._writers.remove(writer)
 
     def _dispatch(self, method, request):
-        if method == "POST":
+        if request.headers.get("x-request-id", "").startswith("lockstep-probe-"):
+            self.questions.append(request)
+            self.answer_question(request)
+        elif method == "POST":
             self.requests.append(request)
             if self.answer:
                 self.answer(request)
