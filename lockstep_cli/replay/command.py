@@ -7,11 +7,12 @@ import json
 import math
 import sys
 from collections.abc import Callable, Iterator
+from itertools import chain
 
 from rich.console import Console
 from rich.progress import Progress
 
-from lockstep_cli.replay import arrivals, plot, prefill, sizing, trace
+from lockstep_cli.replay import arrivals, plot, prefill, sessions, sizing, trace
 from lockstep_cli.replay.cluster import STICKY, Cluster, ClusterModel, Traffic
 from lockstep_cli.replay.decode import Decoders
 from lockstep_cli.replay.flags import CACHE_BLOCKS, CACHE_TOKENS, THINK_TIME
@@ -36,7 +37,6 @@ def run(arguments: argparse.Namespace) -> None:
         plot.check(arguments.plot)
     lists = _requests(arguments)
     requests = [request for one in lists for request in one]
-    _check_block_size(requests, arguments.block_tokens)
     if (targets or arguments.agents or arguments.both_roles) and not any(
         r.blocks for r in requests
     ):
@@ -94,20 +94,49 @@ def _requests(arguments: argparse.Namespace) -> list[list[Request]]:
     path, needs_times = arguments.trace, arguments.rate is None
     read = trace.read(path, needs_times, arguments.time_unit)
     rows = read.requests
+    _check_block_size([*rows, *chain(*read.conversations, *read.sessions)], arguments.block_tokens)
+    conversations = read.conversations or sessions.conversations_of(
+        read.sessions, arguments.block_tokens
+    )
+    if read.sessions and not arguments.agents:
+        return [_timed_turns(conversations, arguments)]
     if needs_times and len(rows) > 1:
         if rows[0].arrival == rows[-1].arrival and not arguments.agents:
             raise StartupError(f"all requests in {path} have the same time: give --rate")
         _check_rate(len(rows), rows[-1].arrival - rows[0].arrival)
     if arguments.agents:
-        conversations = read.conversations or arrivals.conversations_in(
-            rows, arguments.block_tokens
-        )
+        conversations = conversations or arrivals.conversations_in(rows, arguments.block_tokens)
         if (count := len(conversations) * arguments.repeat) < arguments.agents:
             _warn(f"there are conversations for only {count} of the agents: raise --repeat")
         return list(arrivals.repeated(conversations, arguments.repeat))
     if not rows:
         raise StartupError(f"{path} holds conversations: say with --agents how many run at once")
     return [arrivals.schedule(rows, arguments.repeat, arguments.rate, arguments.seed)]
+
+
+def _timed_turns(
+    conversations: list[list[Request]], arguments: argparse.Namespace
+) -> list[Request]:
+    """Without agents, every policy gets each turn at the same time."""
+
+    def reply_time(turn: Request) -> float:
+        step: float = arguments.step_ms / 1e3 + turn.prompt_tokens * arguments.token_us / 1e6
+        return turn.output_tokens * step
+
+    rate, seed, repeat = arguments.rate, arguments.seed, arguments.repeat
+    if rate:
+        conversations, repeat = list(arrivals.repeated(conversations, repeat)), 1
+    elif not all(turns[0].is_timed for turns in conversations):
+        raise StartupError(
+            f"a session in {arguments.trace} has no timestamp: give --rate or --agents"
+        )
+    elif len(conversations) > 1 and len({turns[0].arrival for turns in conversations}) == 1:
+        raise StartupError(
+            f"all sessions in {arguments.trace} begin at the same time: give --rate or --agents"
+        )
+    return arrivals.schedule(
+        sessions.timed(conversations, rate, seed, reply_time), repeat, None, seed
+    )
 
 
 def _cluster(arguments: argparse.Namespace, stated_block_tokens: float | None) -> Cluster:

@@ -29,7 +29,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         type=Path,
         metavar="TRACE",
         help="file or folder: from pd-proxy's --trace-file, in Mooncake's JSON lines or Azure's "
-        "CSV format, or with kv-cache-tester's conversations",
+        "CSV format, or with AIPerf's sessions or kv-cache-tester's conversations",
     )
     _add_decoder_flags(adder(parser.add_argument_group("Describe the decoders")))
     _add_prefiller_flags(adder(parser.add_argument_group("Describe the prefillers")))

@@ -14,6 +14,11 @@ from typing import Any
 from proxy_core.errors import StartupError, describe
 
 MOONCAKE, AZURE = ("input_length", "output_length"), ("ContextTokens", "GeneratedTokens")
+FORMS = (
+    ". These forms are read: pd-proxy's --trace-file; Mooncake's (input_length, output_length, "
+    "hash_ids); AIPerf's sessions (those with session_id and delay); Azure's (ContextTokens, "
+    "GeneratedTokens); and kv-cache-tester's conversations (requests, with in and out)"
+)
 # The key under which a row carries its parse error. `column` never returns this name.
 _COMPLAINT = "?"
 # Matches a comment line, unless the line names the columns: some files comment out their header.
@@ -96,7 +101,7 @@ def _header(lines: list[str]) -> tuple[int, str, list[str]]:
                 return number, delimiter, columns
     raise ValueError(
         "it is neither JSON lines with input_length and output_length, "
-        "nor CSV with a header that has ContextTokens and GeneratedTokens"
+        f"nor CSV with a header that has ContextTokens and GeneratedTokens{FORMS}"
     )
 
 

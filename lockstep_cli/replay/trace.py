@@ -9,7 +9,7 @@ from operator import attrgetter, sub
 from pathlib import Path
 
 from lockstep_cli.replay import cells, rows
-from lockstep_cli.replay.rows import AZURE, MOONCAKE, Fields, column
+from lockstep_cli.replay.rows import AZURE, FORMS, MOONCAKE, Fields, column
 from pd_proxy.trace_file import VERSION
 from proxy_core.errors import StartupError
 
@@ -29,14 +29,18 @@ class Request:
     block_tokens: float | None = None  # if the trace says how many one id stands for
     duration: float = 0
     think_time: float = 0  # since the end of its conversation's request before it
+    session: str = ""
+    is_timed: bool = False  # `arrival` is the trace's own
+    delay: float | None = None  # its `think_time`, if its row states that
 
 
 @dataclass
 class Trace:
-    """One of the two lists is empty."""
+    """Only one of the lists has anything."""
 
     requests: list[Request] = field(default_factory=list)  # in order of arrival
     conversations: list[list[Request]] = field(default_factory=list)
+    sessions: list[list[Request]] = field(default_factory=list)  # the rows of each `session_id`
 
 
 def read(path: Path, needs_times: bool, time_unit: str | None = None) -> Trace:
@@ -51,9 +55,22 @@ def read(path: Path, needs_times: bool, time_unit: str | None = None) -> Trace:
         raise StartupError(f"{path} has no requests")
     # Mooncake's timestamps are milliseconds from 0. If they all look like Unix times instead, they
     # were really seconds, so undo the division by 1000.
-    if not time_unit and all(int(1000 * one.arrival) in cells.UNIX_SECONDS for one in requests):
+    times = (one.arrival for one in requests if one.is_timed)
+    if not time_unit and all(int(1000 * time) in cells.UNIX_SECONDS for time in times):
         requests = [replace(request, arrival=1000 * request.arrival) for request in requests]
+    if any(one.session for one in requests):
+        return Trace(sessions=_sessions(requests))
     return Trace(sorted(requests, key=attrgetter("arrival")), conversations)
+
+
+def _sessions(requests: list[Request]) -> list[list[Request]]:
+    by_id: dict[str | int, list[Request]] = defaultdict(list)
+    for number, request in enumerate(requests):
+        by_id[request.session or number].append(request)
+    return [
+        sorted(turns, key=attrgetter("arrival")) if all(one.is_timed for one in turns) else turns
+        for turns in by_id.values()
+    ]
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -77,8 +94,10 @@ class _Reader:
             raise ValueError(f"it has version {version}, which needs a later release of Lockstep")
         if version and self._time_unit not in (None, "ms"):
             raise ValueError("a recorded trace is in milliseconds: leave --time-unit out")
-        if not any(column(name) in fields for name in ("requests", *MOONCAKE, *AZURE)):
-            raise ValueError('it has neither "input_length", "ContextTokens" nor "requests"')
+        if not any(column(name) in fields for name in ("requests", MOONCAKE[0], *AZURE)):
+            raise ValueError(
+                f'it has neither "input_length", "ContextTokens" nor "requests"{FORMS}'
+            )
         if "requests" not in fields:
             self.trace.requests.append(self._request(fields))
         elif conversation := self._conversation(fields):
@@ -88,12 +107,22 @@ class _Reader:
         is_mooncake = not any(column(name) in fields for name in AZURE)
         names = MOONCAKE if is_mooncake else AZURE
         prompt, output = (cells.tokens(name, fields.get(column(name))) for name in names)
-        arrival = 0.0
-        if self._needs_times:
-            arrival = cells.seconds(fields.get("timestamp"), is_mooncake, self._time_unit)
-        blocks = _runs(fields.get("hashids"), self._numbers)
-        duration = cells.amount("duration_ms", fields.get("durationms")) or 0
-        return Request(arrival, prompt, output, blocks, _block_size(fields), duration / 1000)
+        session = "" if (given := fields.get("sessionid")) is None else str(given)
+        stamp = fields.get("timestamp")
+        # A conversation's turns may follow one another instead.
+        is_timed = self._needs_times and not (session and stamp in (None, ""))
+        delay = cells.amount("delay", fields.get("delay")) if session else None
+        return Request(
+            cells.seconds(stamp, is_mooncake, self._time_unit) if is_timed else 0,
+            prompt,
+            output,
+            _runs(fields.get("hashids"), self._numbers),
+            _block_size(fields),
+            (cells.amount("duration_ms", fields.get("durationms")) or 0) / 1000,
+            session=session,
+            is_timed=is_timed,
+            delay=delay and delay / cells.UNITS[self._time_unit or "ms"],
+        )
 
     def _conversation(self, fields: Fields) -> list[Request]:
         is_global = fields.get("hashidscope") == "global"

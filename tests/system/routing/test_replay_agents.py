@@ -1,5 +1,6 @@
 """`lockstep replay` with conversations, its search for a size, and traffic that was recorded."""
 
+import itertools
 import json
 import random
 import stat
@@ -7,6 +8,7 @@ import stat
 import pytest
 
 from lockstep_cli.cli import main
+from lockstep_cli.replay.sessions import conversations_of, timed
 from lockstep_cli.replay.trace import read
 from tests.support.cluster import start_cluster
 from tests.support.replies import question, words
@@ -200,3 +202,86 @@ async def test_recorded_traffic_has_no_text_and_can_be_replayed(rig, tmp_path, r
     assert result["conversations"] == 2
     assert result["sessions"]["sticky"]["hit_rate"] == pytest.approx(6100 / 9300, abs=0.04)
     assert replay(path)["pooled_hit_rate"] == pytest.approx(6100 / 9300, abs=0.04)
+
+
+# Rows that have a `session_id`.
+
+TURNS, FIRST, NEW, OUT = 12, 8192, 768, 256
+PROMPTS = [FIRST + turn * (NEW + OUT) for turn in range(TURNS)]
+# Each turn finds the prompt before it in the cache.
+TRUE_HIT_RATE = sum(PROMPTS[:-1]) / sum(PROMPTS)
+
+
+def incremental(count, gap_ms=0):
+    """The sessions' rows are interleaved."""
+    ids = itertools.count()
+    for turn, session in itertools.product(range(TURNS), range(count)):
+        tokens, when = (
+            (NEW, {"delay": 2500.5}) if turn else (FIRST, {"timestamp": session * gap_ms})
+        )
+        yield {
+            "session_id": session,
+            "input_length": tokens,
+            "output_length": OUT,
+            "hash_ids": [next(ids) for _ in range(0, tokens, 512)],
+        } | when
+
+
+def whole(count, **later):
+    for session, (turn, tokens) in itertools.product(range(count), enumerate(PROMPTS)):
+        yield {
+            "session_id": f"s{session}",
+            "input_length": tokens,
+            "output_length": OUT,
+            "hash_ids": [1000 * session + block for block in range(tokens // 512)],
+        } | (later if turn else {})
+
+
+@pytest.mark.parametrize(
+    ("rows", "flags"),
+    [
+        (incremental(8), ("--rate", 1)),
+        (incremental(8), ("--rate", 1, "--repeat", 2)),
+        (incremental(8, gap_ms=3000), ()),
+        (whole(8), ("--rate", 1)),
+        (whole(8, delay=2500), ("--rate", 1)),
+    ],
+    ids=["rate", "repeated", "own times", "whole prompts", "whole prompts with delays"],
+)
+def test_later_turns_find_their_history_in_the_cache(replay, rows, flags):
+    result = replay(list(rows), *flags)
+    assert result["pooled_hit_rate"] == pytest.approx(TRUE_HIT_RATE)
+    assert result["prefill"]["prefix"]["hit_rate"] == pytest.approx(TRUE_HIT_RATE, abs=0.03)
+    assert "warning" not in replay.complaints
+
+
+def test_agents_take_the_sessions(replay):
+    result = replay(list(incremental(4)), "--agents", 2)
+    assert (result["conversations"], result["requests"]) == (4, 4 * TURNS)
+    assert result["sessions"]["sticky"]["hit_rate"] == pytest.approx(TRUE_HIT_RATE)
+
+
+def test_a_turn_comes_a_delay_after_the_reply_before_it(tmp_path):
+    (path := tmp_path / "trace.csv").write_text(
+        "\ufeffsession_id,timestamp,delay,input_length,output_length\r\n"
+        "a,1000,,700,30\r\nb,2000,,50,5\r\na,,2500,100,40"
+    )
+    conversations = conversations_of(read(path, True).sessions, 512)
+    turns = timed(conversations, None, 0, lambda turn: turn.output_tokens / 10)
+    assert [(one.arrival, one.prompt_tokens) for one in turns] == [(1, 700), (2, 50), (6.5, 830)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "complaint"),
+    [
+        (incremental(2), "begin at the same time: give --rate or --agents"),
+        (whole(2), "has no timestamp: give --rate or --agents"),
+        (whole(2, delay="soon"), "line 2: delay is 'soon'"),
+        ([{"conversations": [{"from": "human", "value": "hi"}]}], "These forms are read"),
+        ([{"session_id": "a", "messages": [], "output_length": 9}], "AIPerf's sessions"),
+    ],
+    ids=itertools.count(),
+)
+def test_what_cannot_be_replayed_is_explained(replay, rows, complaint):
+    replay(list(rows), status=1)
+    assert complaint in replay.complaints
