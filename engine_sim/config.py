@@ -23,6 +23,7 @@ class Config:
     # chat template, so a prefiller and its decoders must all have one, or all have none.
     parser: str = ""
     scale_out: bool = False  # whether the engine serves the derender route
+    enable_prompt_token_ids: bool = False  # vLLM's flag of that name, which came with 0.36
     tokens_per_step: int = 1  # above 1, a step makes from one token to this many
     connector: str = "nixl"
     kv_port: int = 0  # the port of rank 0's KV side channel; the other ranks use the next ports
@@ -39,6 +40,7 @@ class Config:
     numbers_steps: bool = False
     spare_step: bool = False  # notice the end of a request one step late, as vLLM's V0 engine does
     root: str = ""  # where the weights were loaded from; if empty, that is the model's name
+    weights_version: int = 0  # each gives other text; no route of vLLM's shows it
     pooling: bool = False  # whether the model embeds and scores, and does not generate
     adapters: tuple[str, ...] = ()  # LoRA adapters, each loaded by the first request that names it
     # Seconds for each prompt token that is not cached. Computing it holds up the next step.

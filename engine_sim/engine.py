@@ -88,7 +88,7 @@ class Engine:
             collective, self._announcements.announce_step, self._faults, self.config.spare_step
         )
         rank = Rank(scheduler, DIALECTS[self.config.connector](channel), stats)
-        channel.in_background(scheduler.run(after_step=rank.publish))
+        channel.in_background(scheduler.run(rank.after_step))
         channel.in_background(rank.keep_renewing_leases())
         return rank
 

@@ -28,13 +28,20 @@ class Fault(msgspec.Struct, forbid_unknown_fields=True):
         "repeat_signal",
         "lost_announcement",
         "stuck",
+        "late_read",
     ]
     times: int = 1  # -1 repeats the fault until the faults are cleared
     after_tokens: int = 0
     after_events: int | None = None  # counts a stream's events, in place of `after_tokens`
     status: int = 500
     seconds: float = 0.0
-    target: Literal["requests", "idle_requests", "derender"] = "requests"
+    target: Literal["requests", "idle_requests", "probes", "derender"] = "requests"
+
+    def hits(self, target: str) -> bool:
+        # A test counts on a limited fault to reach its own requests. A lasting one is a broken
+        # engine, which fails a probe too.
+        breaks_probes = self.target == "requests" and self.times < 0
+        return target == self.target or (target == "probes" and breaks_probes)
 
     def __post_init__(self) -> None:
         if self.after_events is not None and self.kind not in ("cut", "hang", "delay"):
@@ -68,9 +75,7 @@ class Script:
         return self._spend(lambda fault: fault.kind == "lost_announcement") is not None
 
     def next_for(self, target: str) -> Fault | None:
-        return self._spend(
-            lambda fault: fault.target == target and fault.kind not in _OF_THE_ENGINE
-        )
+        return self._spend(lambda fault: fault.hits(target) and fault.kind not in _OF_THE_ENGINE)
 
     def _spend(self, applies: Callable[[Fault], bool]) -> Fault | None:
         for fault in self._faults:

@@ -67,10 +67,10 @@ class Generation:
                 request.transport.close()
             return web.Response()
         except ConnectionError:
-            self._rank.stats["aborted"] += 1
+            self._rank.stats_of(self._job.is_probe)["aborted"] += 1
             return web.Response()
         except asyncio.CancelledError:
-            self._rank.stats["aborted"] += 1
+            self._rank.stats_of(self._job.is_probe)["aborted"] += 1
             raise
         params = None
         if self._mishap != "no_kv_params" and self._job.cut_short_by != "abort":

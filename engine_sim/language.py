@@ -24,7 +24,8 @@ _PIECE = re.compile(r"\s*\S+|\s+")
 _VOCABULARY = 2**20
 _MASK = 2**64 - 1
 
-# A hash of a sequence of tokens. It stands in for that sequence's KV cache.
+# A hash of a sequence of tokens. It stands in for that sequence's KV cache. That of the empty
+# sequence is the version of the weights.
 Context = int
 
 
@@ -48,9 +49,9 @@ def next_token(context: Context) -> int:
     return zlib.crc32(context.to_bytes(8)) % len(_WORDS)
 
 
-def continuation(prompt: list[int], length: int) -> list[int]:
+def continuation(prompt: list[int], length: int, weights_version: int = 0) -> list[int]:
     """Return the correct reply to a prompt, so that a test can check what a proxy delivered."""
-    context, tokens = absorb(prompt), []
+    context, tokens = absorb(prompt, weights_version), []
     for _ in range(length):
         tokens.append(next_token(context))
         context = absorb(tokens[-1:], context)

@@ -19,6 +19,7 @@ class Ticket:
     job: Job
     abort: Callable[[], None]
     has_seats: bool = False
+    is_renewed: bool = True  # whether the rank renews its KV lease while it waits
 
 
 class Line:

@@ -15,13 +15,17 @@ class Model:
     """
 
     def __init__(
-        self, prompt: list[int], context: language.Context, grammar: Grammar | None
+        self,
+        prompt: list[int],
+        context: language.Context,
+        grammar: Grammar | None,
+        weights_version: int,
     ) -> None:
         self._grammar = grammar
         self._phrases = Phrases(self.roll, self._word)
         self._script: Tokens | None = None
         if TURN in prompt:
-            self._catch_up(prompt)
+            self._catch_up(prompt, weights_version)
         elif grammar:
             self._script = self._phrases.constrained(grammar)
         self._context: language.Context = context
@@ -42,7 +46,7 @@ class Model:
     def _word(self) -> int:
         return language.next_token(self._context)
 
-    def _catch_up(self, prompt: list[int]) -> None:
+    def _catch_up(self, prompt: list[int], weights_version: int) -> None:
         """Go through the part of the reply that the prompt already holds."""
         self._tools = template.tools_in(prompt)
         start = len(prompt) - prompt[::-1].index(TURN)
@@ -54,7 +58,7 @@ class Model:
                 return
         else:
             self._script = self._reasoning_and_answer()
-        self._context = language.absorb(prompt[:start])
+        self._context = language.absorb(prompt[:start], weights_version)
         for token in prompt[start:]:
             next(self._script, None)
             self._context = language.absorb([token], self._context)

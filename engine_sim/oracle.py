@@ -38,7 +38,7 @@ def right_reply(path: str, body: dict[str, Any], config: Config) -> Reply:
     """
     job = read_job(body, Route(path), "", config)
     prompt = job.prompts[0]
-    sampler, output = Sampler(job, prompt, absorb(prompt)), Output(job, prompt)
+    sampler, output = Sampler(job, prompt, absorb(prompt, job.weights_version)), Output(job, prompt)
     deltas = []
     while not output.finish_reason:
         deltas.append(output.add(sampler.step()).delta)

@@ -34,10 +34,18 @@ class Rank:
         self.core = scheduler.core
         self.dialect = dialect
         self.stats = stats
+        self.probe_stats: Counter[str] = Counter()
         self._config = dialect.channel.config
         self.cache = PrefixCache(self._config.cache_tokens)
         self.line = Line(self.core, self._config.max_num_seqs)
         self._gauges = Gauges()
+
+    def stats_of(self, is_probe: bool) -> Counter[str]:
+        return self.probe_stats if is_probe else self.stats
+
+    def after_step(self) -> None:
+        self.dialect.channel.ledger.read_notices()
+        self.publish()
 
     def gauges(self) -> Gauges:
         """Return the metrics. As in vLLM, they go stale while the rank cannot step."""
@@ -55,7 +63,7 @@ class Rank:
         while True:
             await self.line.until_someone_waits()
             await self.core.until_it_can_step()
-            self.dialect.renew([ticket.job.kv_params for ticket in self.line.waiting])
+            self.dialect.renew([one.job.kv_params for one in self.line.waiting if one.is_renewed])
             await asyncio.sleep(channel.config.kv_lease / _RENEWALS_PER_LEASE)
 
     def release(self, params: Params) -> None:
@@ -81,7 +89,7 @@ class Rank:
         def on_step(choice: int, sampled: Sampled) -> None:
             made.put_nowait((choice, sampled))
 
-        ticket = Ticket(job, abort=lambda: made.put_nowait(None))
+        ticket = Ticket(job, abort=lambda: made.put_nowait(None), is_renewed=mishap != "late_read")
         sequences: list[Sequence] = []
         self.line.join(ticket)
         self._publish_if_stepping()
@@ -127,23 +135,23 @@ class Rank:
     async def _contexts(self, job: Job, mishap: str) -> list[Context]:
         loaded = await self.dialect.receive(job, mishap) or [None] * job.sequences
         contexts: list[Context] = []
-        moved = 0
+        moved, stats = 0, self.stats_of(job.is_probe)
         for number, prompt in enumerate(job.prompts):
             samples = loaded[number * job.n : (number + 1) * job.n]
-            cached, made = self.cache.admit(prompt, job.cache_salt, samples)
+            cached, made = self.cache.admit(prompt, job.cache_salt, job.weights_version, samples)
             contexts += made
             if samples[0] is None:
-                self.stats["local_compute"] += len(prompt) - cached
+                stats["local_compute"] += len(prompt) - cached
                 job.computed_tokens += len(prompt) - cached
             else:
                 moved += len(prompt) - cached
-                self.stats["external_kv_transfer"] += len(prompt)
+                stats["external_kv_transfer"] += len(prompt)
                 # vLLM reports the tokens whose KV came from a prefiller as cached.
                 cached = len(prompt) - 1
             job.cached_tokens += cached
         if (passed_on := self.dialect.cached_tokens(job)) is not None:
             job.cached_tokens = passed_on
-        self.stats["kv_moved"] += moved
+        stats["kv_moved"] += moved
         if seconds := self._config.transfer_time * moved:
             await asyncio.sleep(seconds)
         return contexts

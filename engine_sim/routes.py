@@ -1,18 +1,18 @@
 """A simulated engine's HTTP routes."""
 
 import asyncio
-import math
 import uuid
 from collections import Counter, deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from engine_sim import metrics
 from engine_sim.api import derender, messages, openai, pooling, tokenizer
 from engine_sim.api.fields import Refusal, Route
-from engine_sim.api.validation import Job, read_dp_rank, read_job, read_object
+from engine_sim.api.validation import Job, is_probe, read_dp_rank, read_job, read_object
 from engine_sim.api.versions import VERSIONS
 from engine_sim.config import Config
 from engine_sim.faults import Fault, Script
@@ -60,18 +60,25 @@ class Routes:
         if self.config.dev_mode:
             app.add_routes(self._pausing.routes())
         app.router.add_get("/sim/stats", self._stats)
+        app.router.add_post("/sim/weights", self._load_weights)
         app.router.add_post("/sim/faults", self._add_fault)
         app.router.add_delete("/sim/faults", self._clear_faults)
         return app
 
     def snapshot(self) -> dict[str, int]:
-        """Return the engine's statistics, summed over all its ranks."""
+        """Return the engine's statistics, summed over all its ranks.
+
+        The counts of requests and tokens leave probes out. Those of KV and steps do not.
+        """
         ranks = self.ranks
+        waiting = [ticket.job for rank in ranks for ticket in rank.line.waiting]
+        running = [one.sampler.job for rank in ranks for one in rank.scheduler.running]
         held = sum(ledger.held() for ledger in {rank.dialect.channel.ledger for rank in ranks})
         stats = sum((rank.stats for rank in ranks), Counter[str]())
         names = ("requests", "idle_requests", "open", "aborted", "kv_expired", "kv_invalid_reads")
         return {
             **{name: stats[name] for name in (*names, *_PROFILE_COUNTS.values())},
+            "probes": stats["probes"],
             "derender_calls": stats["derender_calls"],
             "derender_ids_replayed": stats["derender_ids_replayed"],
             "prompt_tokens_computed": stats["local_compute"],
@@ -79,17 +86,16 @@ class Routes:
             "prompt_tokens_moved": stats["kv_moved"],
             "prompt_tokens_tokenized": stats["tokenized"],
             "kv_held": held + sum(len(rank.dialect.orphans) for rank in ranks),
-            "waiting": sum(len(rank.line.waiting) for rank in ranks),
-            "running": sum(len(rank.scheduler.running) for rank in ranks),
+            "waiting": sum(not job.is_probe for job in waiting),
+            "running": sum(not job.is_probe for job in running),
             "steps": sum(rank.scheduler.steps for rank in ranks),
-            "tokens": sum(rank.scheduler.tokens for rank in ranks),
+            "tokens": sum(rank.scheduler.tokens - rank.scheduler.probe_tokens for rank in ranks),
         }
 
     def _arrive(self, request: web.Request, obeys_rank: bool) -> tuple[str, str, Rank]:
         """Count a request, and return its id, its kind and the rank that will run it."""
         request_id = request.headers.get("x-request-id") or uuid.uuid4().hex[:16]
-        # An idle request runs like any other. Only the statistics and faults tell them apart.
-        kind = "idle_requests" if request_id.startswith("dp_idle_") else "requests"
+        kind = _kind_of(request_id)
         header = request.headers.get("x-data-parallel-rank", "") if obeys_rank else ""
         chosen = read_dp_rank(header, len(self.ranks))
         rank = self.ranks[chosen] if chosen is not None else min(self.ranks, key=_open_requests)
@@ -103,7 +109,8 @@ class Routes:
         obeys = route is not Route.RESPONSES or VERSIONS[self.config.version].responses_obey_rank
         request_id, kind, rank = self._arrive(request, obeys)
         job = self._accept(await _json_bytes(request), route, request_id, rank)
-        rank.stats["open"] += 1
+        stats = rank.stats_of(job.is_probe)
+        stats["open"] += 1
         try:
             await self._tokenize_prompts(job, rank)
             return await Generation(rank, job, self.faults.next_for(kind)).answer(request)
@@ -113,11 +120,11 @@ class Routes:
                 request.transport.close()
             raise Refusal(f"the engine died: {crash}", status=500) from None
         finally:
-            rank.stats["open"] -= 1
+            stats["open"] -= 1
 
     async def _tokenize_prompts(self, job: Job, rank: Rank) -> None:
         tokens = 0 if job.has_ids else sum(map(len, job.prompts))
-        rank.stats["tokenized"] += tokens
+        rank.stats_of(job.is_probe)["tokenized"] += tokens
         if seconds := self.config.tokenize_time * tokens:
             await asyncio.sleep(seconds)
 
@@ -150,14 +157,15 @@ class Routes:
         body = read_object(await _json_bytes(request))
         reply = pooling.answer(request.path, body, request_id, self.config)
         self._load_adapter(reply["model"])
-        rank.stats["open"] += 1
+        stats = rank.stats_of(is_probe(request_id))
+        stats["open"] += 1
         try:
             if not await _survives(request, self.faults.next_for(kind)):
                 return web.Response()
             await rank.core.until_it_can_step()
         finally:
-            rank.stats["open"] -= 1
-        rank.stats["local_compute"] += reply["usage"]["prompt_tokens"]
+            stats["open"] -= 1
+        stats["local_compute"] += reply["usage"]["prompt_tokens"]
         return json_response(reply)
 
     async def _profile(self, request: web.Request) -> web.Response:
@@ -188,41 +196,23 @@ class Routes:
         return web.Response(status=503 if self.faults.unhealthy else 200)
 
     async def _metrics(self, request: web.Request) -> web.Response:
-        lines = ["# These figures are simulated."]
-        for number, rank in enumerate(self.ranks):
-            labels = f'engine="{number}",model_name="{self.config.model}"'
-            gauges = rank.gauges()
-            lines.append(f"vllm:num_requests_running{{{labels}}} {gauges.running}")
-            lines.append(f"vllm:num_requests_waiting{{{labels}}} {gauges.waiting}")
-            excess = gauges.running + gauges.waiting - (self.config.max_num_seqs or math.inf)
-            for_room = max(0, min(gauges.waiting, excess))
-            lines += (
-                f'vllm:num_requests_waiting_by_reason{{{labels},reason="{reason}"}} {count}'
-                for reason, count in (
-                    ("capacity", for_room),
-                    ("deferred", gauges.waiting - for_room),
-                )
-            )
-            if size := self.config.cache_tokens:
-                use = min(1, gauges.context / size)
-                lines.append(f"vllm:kv_cache_usage_perc{{{labels}}} {use}")
-                about = f'engine="{number}",kv_cache_size_tokens="{size}"'
-                lines.append(f"vllm:cache_config_info{{{about}}} 1.0")
-            lines.append(f"vllm:generation_tokens_total{{{labels}}} {gauges.tokens}")
-            lines += (
-                f'vllm:engine_sleep_state{{{labels},sleep_state="{state}"}} {float(holds)}'
-                for state, holds in self._pausing.sleep_states().items()
-            )
-            lines += (
-                f'vllm:prompt_tokens_by_source_total{{{labels},source="{name}"}} {rank.stats[name]}'
-                for name in ("local_compute", "external_kv_transfer")
-            )
-        return web.Response(text="\n".join(lines) + "\n")
+        states = self._pausing.sleep_states()
+        return web.Response(text=metrics.page(self.config, self.ranks, states))
 
     async def _stats(self, request: web.Request) -> web.Response:
         by_rank = [rank.stats["requests"] for rank in self.ranks]
         details = {"requests_by_rank": by_rank, "recent_ids": list(self.recent_ids)}
         return json_response(self.snapshot() | details)
+
+    async def _load_weights(self, request: web.Request) -> web.Response:
+        """Replace the weights in place. As in vLLM, that alone clears no cache."""
+        version = read_object(await request.read()).get("version")
+        if not isinstance(version, int) or version < 0:
+            raise Refusal('name the new weights by a whole number, as in {"version": 1}')
+        self.config = replace(self.config, weights_version=version)
+        for rank in self.ranks:
+            rank.cache.outdate()
+        return web.Response(status=204)
 
     async def _add_fault(self, request: web.Request) -> web.Response:
         try:
@@ -236,8 +226,15 @@ class Routes:
         return web.Response(status=204)
 
 
+def _kind_of(request_id: str) -> str:
+    """All kinds run alike. Only the statistics and the faults tell them apart."""
+    if is_probe(request_id):
+        return "probes"
+    return "idle_requests" if request_id.startswith("dp_idle_") else "requests"
+
+
 def _open_requests(rank: Rank) -> int:
-    return rank.stats["open"]
+    return rank.stats["open"] + rank.probe_stats["open"]
 
 
 async def _survives(request: web.Request, fault: Fault | None) -> bool:

@@ -17,12 +17,12 @@ class Sampler:
     """Applies a request's token limits to one sequence. Stop strings are not its concern."""
 
     def __init__(self, job: Job, prompt: list[int], context: Context) -> None:
-        self._job = job
-        self._model = Model(prompt, context, job.features.grammar)
+        self.job = job
+        self._model = Model(prompt, context, job.features.grammar, job.weights_version)
         self._made = 0
 
     def step(self) -> Sampled:
-        job, tokens = self._job, []
+        job, tokens = self.job, []
         # The first step has no draft tokens to accept.
         has_drafts = self._made and job.tokens_per_step > 1
         for _ in range(1 + self._model.roll(job.tokens_per_step) if has_drafts else 1):

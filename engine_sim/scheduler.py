@@ -63,6 +63,7 @@ class Scheduler:
         self.core = Core(faults)
         self.steps = 0
         self.tokens = 0
+        self.probe_tokens = 0  # those of `tokens` that were made for probes
         self._collective = collective
         self._announce_step = announce_step
         self._faults = faults
@@ -107,4 +108,6 @@ class Scheduler:
         if sampled.finish_reason:
             self.running.remove(sequence)
         self.tokens += len(sampled.tokens)
+        if sequence.sampler.job.is_probe:
+            self.probe_tokens += len(sampled.tokens)
         sequence.on_step(sampled)

@@ -156,6 +156,11 @@ def _add_reply_flags(group: argparse._ArgumentGroup) -> None:
         action="store_true",
         help="serve /v1/chat/completions/derender, as vLLM does with the same flag",
     )
+    group.add_argument(
+        "--enable-prompt-token-ids",
+        action="store_true",
+        help="obey a chat's token ids with every connector, as vLLM 0.36 does with the same flag",
+    )
     most = "most tokens in one step and one event, as under speculative decoding"
     add("--tokens-per-step", count, "1", "N", most)
 
@@ -271,6 +276,7 @@ def _create_engines(arguments: argparse.Namespace, stack: AsyncExitStack) -> lis
         version=arguments.vllm_version or "",
         parser=arguments.reply_parser or "",
         scale_out=arguments.enable_scale_out,
+        enable_prompt_token_ids=arguments.enable_prompt_token_ids,
         tokens_per_step=arguments.tokens_per_step,
         compute_time=arguments.compute_time,
         transfer_time=arguments.transfer_time,

@@ -30,9 +30,10 @@ class Refusal(Exception):
         kinds = {400: "BadRequestError", 404: "NotFoundError"}
         self.kind = kind or kinds.get(status, "InternalServerError")
         self.is_schema_error = kind == _SCHEMA_ERROR
-        # vLLM checks `stream_options` with the schema, before the route's handler runs, although
+        # vLLM checks these two fields with the schema, before the route's handler runs, although
         # the error looks like one from the handler.
-        self.reached_the_handler = not self.is_schema_error and param != "stream_options"
+        is_early = param in ("stream_options", "cache_salt")
+        self.reached_the_handler = not (self.is_schema_error or is_early)
         error = {"message": message, "type": self.kind, "param": param, "code": status}
         self.body = {"error": error}
 

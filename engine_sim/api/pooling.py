@@ -9,7 +9,8 @@ import time
 from engine_sim.api.features import read_features
 from engine_sim.api.fields import Refusal, Route, field, schema_error
 from engine_sim.api.shapes import Json
-from engine_sim.api.validation import check_model, read_prompt_list, read_prompts
+from engine_sim.api.validation import check_model, read_prompt_list, read_prompts, read_salt
+from engine_sim.api.versions import VERSIONS
 from engine_sim.config import Config
 from engine_sim.language import tokenize
 
@@ -30,6 +31,7 @@ PATHS = (*_VECTORS, *_SCORES, "/rerank", "/v1/rerank", "/v2/rerank")
 
 
 def answer(path: str, body: Json, request_id: str, config: Config) -> Json:
+    read_salt(body, VERSIONS[config.version])
     model = check_model(body, config)
     if path in _VECTORS:
         prefix, kind, name = _VECTORS[path]

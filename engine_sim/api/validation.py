@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from engine_sim import template
+from engine_sim.api.context import asked_limit, check_limit, truncated
 from engine_sim.api.features import Features, read_features
 from engine_sim.api.fields import Refusal, Route, field, schema_error
 from engine_sim.api.versions import VERSIONS, Version
@@ -15,6 +16,7 @@ from engine_sim.config import Config
 from engine_sim.language import tokenize
 
 _DEFAULT_MAX_TOKENS = 16
+_LONGEST_SALT = 128
 
 
 @dataclass
@@ -41,6 +43,8 @@ class Job:
     cache_salt: str
     echoed: dict[str, Any]  # the request's fields that /v1/responses repeats in its reply
     has_ids: bool  # whether the prompts came as token ids
+    weights_version: int
+    is_probe: bool  # whether a proxy sent it to learn about the engine
     # These two are known once the job has been scheduled.
     cached_tokens: int = 0
     computed_tokens: int = 0
@@ -81,25 +85,36 @@ def read_job(body: dict[str, Any], route: Route, request_id: str, config: Config
             "stream_options",
         )
     _check_own_fields(body, route)
+    version = VERSIONS[config.version]
+    salt = (
+        _read_messages_salt(body, version) if route is Route.MESSAGES else read_salt(body, version)
+    )
     model = check_model(body, config)
-    version, features = VERSIONS[config.version], read_features(body, route, config.parser)
+    if route is Route.RESPONSES and version.hoists_tools:
+        body = _with_tools_hoisted(body)
+    features = read_features(body, route, config.parser)
     prompts = read_prompts(body, route, features)
     kv_params = field(body, "kv_transfer_params", dict, {})
-    chat_ids = route is Route.CHAT and version.takes_chat_ids and kv_params.get("prompt_token_ids")
+    chat_ids = route is Route.CHAT and _takes_chat_ids(config) and kv_params.get("prompt_token_ids")
     if chat_ids:
         prompts = read_prompt_list({"prompt": chat_ids})
+    else:
+        prompts = truncated(prompts, body, route, version, config.max_model_len)
     has_samples = route in (Route.COMPLETIONS, Route.CHAT)
     if (n := field(body, "n", int, 1) if has_samples else 1) < 1:
         raise Refusal(f"n must be at least 1, got {n}.")
-    least = 0 if route is Route.RESPONSES else field(body, "min_tokens", int, 0)
+    has_least = route is not Route.RESPONSES or version.responses_have_min_tokens
+    least = field(body, "min_tokens", int, 0) if has_least else 0
     longest = max(map(len, prompts))
     # Plain text has no end-of-text token, so even a chat needs a small default limit to stop.
     is_open_ended = features.ends_by_itself and route is not Route.COMPLETIONS
-    default = max(1, config.max_model_len - longest) if is_open_ended else _DEFAULT_MAX_TOKENS
+    room = max(1, config.max_model_len - longest)
+    default = room if is_open_ended else _DEFAULT_MAX_TOKENS
+    if (limit := asked_limit(body, route)) is None:
+        limit = default if route is Route.COMPLETIONS else min(default, room)
     # The limit is checked while the prompt is tokenized, so ids only shorten the reply.
-    longest_context = sys.maxsize if chat_ids else config.max_model_len
-    limit = _read_limit(body, route, default, longest, longest_context)
-    limit = min(limit, max(1, config.max_model_len - longest))
+    check_limit(limit, longest, version, sys.maxsize if chat_ids else config.max_model_len)
+    limit = min(limit, room)
     if least > limit:
         raise Refusal(f"min_tokens must be less than or equal to max_tokens={limit}, got {least}.")
     include_usage = field(stream_options, "include_usage", bool, False)
@@ -122,10 +137,41 @@ def read_job(body: dict[str, Any], route: Route, request_id: str, config: Config
         and field(stream_options, "continuous_usage_stats", bool, False),
         return_token_ids=field(body, "return_token_ids", bool, False),
         kv_params=kv_params,
-        cache_salt=field(body, "cache_salt", str, ""),
+        cache_salt=salt,
         echoed={name: body[name] for name in ("metadata", "tools") if body.get(name) is not None},
         has_ids=bool(chat_ids) or body.get("prompt") in (prompts, prompts[0]),
+        weights_version=config.weights_version,
+        is_probe=is_probe(request_id),
     )
+
+
+def is_probe(request_id: str) -> bool:
+    # Some connectors put the engines' addresses before the id.
+    return "lockstep-probe-" in request_id
+
+
+def read_salt(body: dict[str, Any], version: Version) -> str:
+    if (salt := body.get("cache_salt")) is None:
+        return ""
+    if not (isinstance(salt, str) and salt):
+        raise Refusal(
+            "Parameter 'cache_salt' must be a non-empty string if provided.", "cache_salt"
+        )
+    if version.limits_salt and (len(salt) > _LONGEST_SALT or set(salt) & set("@/\\\0")):
+        raise Refusal(
+            f"Parameter 'cache_salt' must be at most {_LONGEST_SALT} characters and must "
+            "not contain '@', '/', '\\\\', or NUL.",
+            "cache_salt",
+        )
+    return salt
+
+
+def _read_messages_salt(body: dict[str, Any], version: Version) -> str:
+    if not version.salts_messages:
+        return ""
+    # The route's own schema checks the type, before the request becomes a chat.
+    field(body, "cache_salt", str, "")
+    return read_salt(body, version)
 
 
 def read_dp_rank(header: str, dp_size: int) -> int | None:
@@ -215,35 +261,24 @@ def _reply_id(body: dict[str, Any], route: Route, request_id: str) -> str:
     return f"{'cmpl' if route is Route.COMPLETIONS else 'chatcmpl'}-{request_id}"
 
 
-def _read_limit(
-    body: dict[str, Any], route: Route, default: int, prompt_length: int, max_model_len: int
-) -> int:
-    name = "max_output_tokens" if route is Route.RESPONSES else "max_tokens"
-    limit = field(body, name, int, default)
-    if route is Route.CHAT:
-        limit = field(body, "max_completion_tokens", int, limit)
-    if limit > max_model_len:
-        raise Refusal(
-            f"max_tokens={limit} cannot be greater than max_model_len={max_model_len}. "
-            f"Please request fewer output tokens. (parameter=max_tokens, value={limit})",
-            "max_tokens",
-        )
-    if prompt_length + limit > max_model_len:
-        seen = min(prompt_length, max_model_len + 1)
-        cause = (
-            f"your prompt contains at least {seen} input tokens, which exceeds this limit even "
-            "without any output tokens"
-            if prompt_length > max_model_len
-            else f"you requested {limit} output tokens and your prompt contains {seen} input tokens"
-        )
-        raise Refusal(
-            f"This model's maximum context length is {max_model_len} tokens. However, {cause}. "
-            f"Please reduce the length of the input prompt. (parameter=input_tokens, value={seen})",
-            "input_tokens",
-        )
-    if limit < 1:
-        raise Refusal(f"max_tokens must be at least 1, got {limit}.", "max_tokens")
-    return limit
+def _takes_chat_ids(config: Config) -> bool:
+    version = VERSIONS[config.version]
+    needs_flag = config.connector in version.chat_ids_need_a_flag_with
+    return version.takes_chat_ids and (config.enable_prompt_token_ids or not needs_flag)
+
+
+def _with_tools_hoisted(body: dict[str, Any]) -> dict[str, Any]:
+    """Move the tools that `additional_tools` items declare from `input` to `tools`."""
+    if not isinstance(body.get("input"), list):
+        return body
+    items, tools = [], list(field(body, "tools", list, []))
+    for item in body["input"]:
+        match item:
+            case {"type": "additional_tools", "tools": list(more)}:
+                tools += more
+            case _:
+                items.append(item)
+    return body | {"input": items, "tools": tools or body.get("tools")}
 
 
 def _is_token_list(value: object) -> bool:

@@ -7,6 +7,16 @@ from dataclasses import dataclass, replace
 class Version:
     reasoning_field: str = "reasoning"
     takes_chat_ids: bool = True  # whether a chat obeys `kv_transfer_params.prompt_token_ids`
+    # The connectors with which it does so only under `--enable-prompt-token-ids`.
+    chat_ids_need_a_flag_with: tuple[str, ...] = ()
+    salts_messages: bool = True  # whether /v1/messages knows `cache_salt`
+    limits_salt: bool = True  # whether it refuses a long salt, and some characters
+    # Whether the prompt must leave room for the whole token limit. If not, the limit is lowered.
+    reserves_output: bool = False
+    counts_late_reads: bool = True  # whether NIXL counts notifications that come after expiry
+    checks_lease: bool = False  # whether NIXL reports its lease, and refuses to read after it
+    responses_have_min_tokens: bool = False
+    hoists_tools: bool = False  # whether /v1/responses reads `additional_tools` items in `input`
     responses_obey_rank: bool = False  # whether /v1/responses reads `X-data-parallel-rank`
     missing_routes: tuple[str, ...] = ()
     unknown_fields: tuple[str, ...] = ()  # fields of later versions, which its replies lack
@@ -23,19 +33,37 @@ class Version:
     derender_pending_field: str = "prev_tokens"
 
 
-_V18 = Version(
+_V26 = Version(
     takes_chat_ids=False,
+    salts_messages=False,
+    limits_salt=False,
+    reserves_output=True,
+    counts_late_reads=False,
     missing_routes=("/v1/chat/completions/derender",),
+    unknown_fields=("completion_tokens_details",),
+    endings_of_calls=("stop", "length"),
+)
+_V18 = replace(
+    _V26,
     unknown_fields=(
         *("prompt_text", "completion_tokens_details", "created_cache_tokens", "multimodal_tokens"),
         *("ec_transfer_params", "metrics", "routed_experts", "system_fingerprint"),
     ),
     writes_unset_fields=True,
-    endings_of_calls=("stop", "length"),
+)
+_V35 = Version(
+    responses_obey_rank=True,
+    checks_lease=True,
+    hoists_tools=True,
+    streams_kv_params=True,
+    has_weight_versions=True,
+    derenders_stop_token=False,
+    derender_endings_of_calls=("stop",),
+    derender_pending_field="prev_token_ids",
 )
 
 VERSIONS = {
-    "": Version(is_exact=False, responses_obey_rank=True),
+    "": Version(is_exact=False, responses_obey_rank=True, reserves_output=True),
     "0.11": replace(
         _V18,
         reasoning_field="reasoning_content",
@@ -43,13 +71,12 @@ VERSIONS = {
         reports_named_calls=True,
     ),
     "0.18": _V18,
+    "0.26": _V26,
     "0.32": Version(),
-    "0.35": Version(
-        responses_obey_rank=True,
-        streams_kv_params=True,
-        has_weight_versions=True,
-        derenders_stop_token=False,
-        derender_endings_of_calls=("stop",),
-        derender_pending_field="prev_token_ids",
+    "0.35": _V35,
+    "0.36": replace(
+        _V35,
+        chat_ids_need_a_flag_with=("none", "offloading", "offloading-p2p", "lmcache"),
+        responses_have_min_tokens=True,
     ),
 }

@@ -71,7 +71,8 @@ class Dialect:
 
 def computed(job: Job) -> list[language.Context]:
     """Return the correct KV for each sequence of the request."""
-    return [context for context in map(language.absorb, job.prompts) for _ in range(job.n)]
+    contexts = [language.absorb(prompt, job.weights_version) for prompt in job.prompts]
+    return [context for context in contexts for _ in range(job.n)]
 
 
 def suffixed(engine_id: str) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 import uuid
 from collections import Counter
 from collections.abc import Coroutine
@@ -12,14 +13,14 @@ from aiohttp import web
 
 from engine_sim.api.fields import Refusal
 from engine_sim.config import Config
-from engine_sim.kv.ledger import Ledger, Recent
+from engine_sim.kv.ledger import Ledger, Store
 from engine_sim.language import Context
 
 T = TypeVar("T")
 
 _PULL, _PUSH, _LOOK_UP = "/sim/kv/pull", "/sim/kv/push", "/sim/kv/look-up"
 _RENEW, _FREE = "/sim/kv/renew", "/sim/kv/free"
-_HANDSHAKE = "/sim/kv/handshake"
+_HANDSHAKE, _OUTWAIT = "/sim/kv/handshake", "/sim/kv/outwait"
 
 
 class Channel:
@@ -33,7 +34,7 @@ class Channel:
         self.address = f"{config.host}:{port}"
         self.engine_id = str(uuid.uuid4())
         self.ledger = Ledger(config.kv_lease, stats)
-        self.store = Recent()  # the KV of whole prompts, which other ranks look up by content
+        self.store = Store()
         self._session = session
         self._compatible: set[str] = set()  # the ids of the engines whose handshake has passed
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -45,6 +46,7 @@ class Channel:
         return [
             web.get(_HANDSHAKE, self._serve_handshake),
             web.post(_PULL, self._serve_pull),
+            web.post(_OUTWAIT, self._serve_outwait),
             web.post(_PUSH, self._serve_push),
             web.post(_RENEW, self._serve_renew),
             web.post(_FREE, self._serve_free),
@@ -58,11 +60,18 @@ class Channel:
                 raise Refusal("Internal server error", status=500)
             self._compatible.add(engine_id)
 
-    async def pull(self, peer: str, key: str, wait: float | None = 0) -> Context | None:
+    async def pull(
+        self, peer: str, key: str, wait: float | None = 0, deadline: float | None = None
+    ) -> Context | None:
+        """Read KV. With the `deadline` of its first lease, fail rather than read it too late."""
         context: Context | None = await self.call(
-            f"http://{peer}{_PULL}", {"key": key, "wait": wait}
+            f"http://{peer}{_PULL}", {"key": key, "wait": wait, "deadline": deadline}
         )
         return context
+
+    async def outwait(self, peer: str, key: str) -> None:
+        """Wait until the peer no longer holds this KV."""
+        await self.call(f"http://{peer}{_OUTWAIT}", key)
 
     async def push(self, peer: str, key: str, context: Context) -> None:
         await self.call(f"http://{peer}{_PUSH}", {"key": key, "context": context})
@@ -78,8 +87,9 @@ class Channel:
         with contextlib.suppress(Refusal):
             await self.call(url, message)
 
-    async def has_stored(self, peer: str, context: Context) -> bool:
-        return bool(await self.call(f"http://{peer}{_LOOK_UP}", context))
+    async def look_up(self, peer: str, key: str) -> Context | None:
+        context: Context | None = await self.call(f"http://{peer}{_LOOK_UP}", key)
+        return context
 
     async def call(self, url: str, message: object = None) -> Any:
         """POST `message`, or GET if it is None. As in vLLM, a failed call fails the request."""
@@ -106,7 +116,15 @@ class Channel:
 
     async def _serve_pull(self, request: web.Request) -> web.Response:
         asked = await request.json()
+        # A real decoder works this out by itself, from the two clocks and its own renewals.
+        is_late = asked["deadline"] is not None and time.monotonic() >= asked["deadline"]
+        if is_late and asked["key"] not in self.ledger:
+            raise web.HTTPGone
         return web.json_response(await self.ledger.take(asked["key"], asked["wait"]))
+
+    async def _serve_outwait(self, request: web.Request) -> web.Response:
+        await self.ledger.until_gone(await request.json())
+        return web.json_response(None)
 
     async def _serve_push(self, request: web.Request) -> web.Response:
         pushed = await request.json()
@@ -121,11 +139,11 @@ class Channel:
     async def _serve_free(self, request: web.Request) -> web.Response:
         asked = await request.json()
         await self.ledger.until_held(asked["key"], asked["wait"])
-        self.ledger.free(asked["key"])
+        self.ledger.be_notified(asked["key"])
         return web.json_response(None)
 
     async def _serve_look_up(self, request: web.Request) -> web.Response:
-        return web.json_response(await request.json() in self.store)
+        return web.json_response(self.store.get(await request.json()))
 
 
 def bootstrap_route(channels: list[Channel]) -> web.RouteDef:

@@ -9,6 +9,7 @@ from engine_sim import language
 _STORED_PROMPTS = 2**16
 _RENEWED_SHARE = 2 / 3
 _STALL = 0.25
+_SHORTEST_SLEEP = 0.001
 
 
 class Ledger:
@@ -19,6 +20,12 @@ class Ledger:
         self._stats = stats
         self._entries: dict[str, tuple[asyncio.TimerHandle, float, language.Context]] = {}
         self._arrival = asyncio.Event()
+        # How often a decoder has said that it is done with KV that was no longer held.
+        self.late_notices = 0
+        self._unread_notices = 0
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._entries
 
     def hold(self, key: str, context: language.Context) -> None:
         self._keep(key, context, self._lease)
@@ -30,8 +37,24 @@ class Ledger:
         await self.until_held(key, wait)
         if key not in self._entries:
             self._stats["kv_invalid_reads"] += 1
-            return None
+        return self.be_notified(key)
+
+    def be_notified(self, key: str) -> language.Context | None:
+        """Free and return an entry that a decoder has read, or will never read."""
+        if key not in self._entries:
+            self._unread_notices += 1
+            # vLLM reads notifications in its steps, and keeps stepping while it holds any KV.
+            if self._entries:
+                self.read_notices()
         return self.free(key)
+
+    def read_notices(self) -> None:
+        self.late_notices += self._unread_notices
+        self._unread_notices = 0
+
+    async def until_gone(self, key: str) -> None:
+        while key in self._entries:
+            await asyncio.sleep(max(self._entries[key][1] - _now(), _SHORTEST_SLEEP))
 
     async def until_held(self, key: str, wait: float | None) -> None:
         with contextlib.suppress(TimeoutError):
@@ -70,17 +93,20 @@ class Ledger:
             self._stats["kv_expired"] += 1
 
 
-class Recent:
-    """A set of contexts that drops the oldest when it is full."""
+class Store:
+    """The KV of whole prompts, by their content. It drops the oldest when it is full.
+
+    Its keys say nothing of the weights, so it keeps the KV of those that stored a prompt first.
+    """
 
     def __init__(self) -> None:
-        self._contexts: dict[language.Context, None] = {}
+        self._contexts: dict[str, language.Context] = {}
 
-    def __contains__(self, context: language.Context) -> bool:
-        return context in self._contexts
+    def get(self, key: str) -> language.Context | None:
+        return self._contexts.get(key)
 
-    def add(self, context: language.Context) -> None:
-        self._contexts[context] = None
+    def add(self, key: str, context: language.Context) -> None:
+        self._contexts.setdefault(key, context)
         if len(self._contexts) > _STORED_PROMPTS:
             del self._contexts[next(iter(self._contexts))]
 

@@ -26,8 +26,12 @@ class PrefixCache:
     def clear(self) -> None:
         self._is_wrong.clear()
 
+    def outdate(self) -> None:
+        """Note that the weights have changed, so that all that is cached is wrong."""
+        self._is_wrong = OrderedDict.fromkeys(self._is_wrong, True)
+
     def admit(
-        self, prompt: list[int], salt: str, loaded: Sequence[Context | None]
+        self, prompt: list[int], salt: str, weights_version: int, loaded: Sequence[Context | None]
     ) -> tuple[int, list[Context]]:
         """Cache the prompt's full blocks. `loaded` has each sample's KV from a prefiller, or None.
 
@@ -40,6 +44,8 @@ class PrefixCache:
             context = absorb(prompt[end - _BLOCK_TOKENS : end], context)
             blocks.append((salt, context))
         right = absorb(prompt[len(blocks) * _BLOCK_TOKENS :], context)
+        if weights_version:
+            right = absorb(prompt, weights_version)
         hits = next((n for n, one in enumerate(blocks) if one not in self._is_wrong), len(blocks))
         if any(self._is_wrong[block] for block in blocks[:hits]):
             contexts = [SOMEONE_ELSES_KV] * len(loaded)

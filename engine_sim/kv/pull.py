@@ -1,6 +1,7 @@
 """Connectors whose prefiller holds the KV until a decoder pulls it."""
 
 import contextlib
+import time
 
 from engine_sim.api.fields import Refusal
 from engine_sim.api.validation import Job
@@ -18,6 +19,7 @@ from engine_sim.language import Context
 
 _BLOCK_TOKENS = 128
 _OFFLOADING_WAIT = 30.0
+_TIMER_SLACK = 0.002  # uvloop rounds its clock and its timers to milliseconds
 
 
 class _Echo(Dialect):
@@ -26,7 +28,11 @@ class _Echo(Dialect):
     async def load(self, job: Job, mishap: str) -> Loaded | None:
         if not (source := _echoed_source(job.kv_params)):
             return None
-        context = await self.channel.pull(*source)
+        if mishap == "late_read":
+            await self.channel.outwait(*source)
+        checks = job.version.checks_lease
+        deadline = job.kv_params.get("remote_blocks_expiry_time") if checks else None
+        context = await self.channel.pull(*source, deadline=deadline)
         # The parameters name only one prompt's KV, so every sequence gets that same KV.
         return [SOMEONE_ELSES_KV if context is None else context] * job.sequences
 
@@ -65,7 +71,10 @@ class Nixl(_Echo):
     async def save(self, job: Job, mishap: str) -> Params | None:
         if not job.kv_params.get("do_remote_decode"):
             return None
-        return self._hold(job) | {
+        lease = self.channel.config.kv_lease
+        # Taken before the lease begins, so that no KV expires before its stated time.
+        expiry = time.monotonic() + lease - _TIMER_SLACK
+        params = self._hold(job) | {
             "tp_size": 1,
             "dcp_size": 1,
             "pp_size": 1,
@@ -74,6 +83,11 @@ class Nixl(_Echo):
             "transfer_mode": "pull",
             "remote_prefill_cached_tokens": job.cached_tokens,
         }
+        if job.version.checks_lease:
+            # vLLM rounds down to whole seconds, which would leave nothing of a test's short lease.
+            extension = int(lease * 2 // 3) or lease * 2 / 3
+            params |= {"remote_blocks_expiry_time": expiry, "remote_lease_extension": extension}
+        return params
 
     def renew(self, waiting: list[Params]) -> None:
         keys: dict[str, list[str]] = {}

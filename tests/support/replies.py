@@ -80,9 +80,10 @@ class Answer:
         return [texts[index] for index in sorted(texts)]
 
 
-def right_text(prompt, tokens):
+def right_text(prompt, tokens, weights_version=0):
     """Return the text with which a simulated engine continues this prompt."""
-    return language.detokenize(language.continuation(language.tokenize(prompt), tokens))
+    made = language.continuation(language.tokenize(prompt), tokens, weights_version)
+    return language.detokenize(made)
 
 
 def question(path, text, limit=6, stream=False, model="simulated"):
@@ -97,9 +98,10 @@ def question(path, text, limit=6, stream=False, model="simulated"):
     return body | {"messages": [{"role": "user", "content": text}], "max_tokens": limit}
 
 
-def right_answer(path, text, limit=6):
+def right_answer(path, text, limit=6, weights_version=0):
     """Return a simulated engine's answer to `question(path, text, limit)`."""
-    return right_text(text if path == "/v1/completions" else f"<user> {text}\n<assistant>", limit)
+    prompt = text if path == "/v1/completions" else f"<user> {text}\n<assistant>"
+    return right_text(prompt, limit, weights_version)
 
 
 def words(count, seed="w"):
