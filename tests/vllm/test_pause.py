@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import signal
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import psutil
 import pytest
@@ -46,6 +46,9 @@ class Pair:
 
     async def expired(self):
         return await metric([self.prefiller], "nixl_num_kv_expired_reqs_total")
+
+    async def late_reads(self):
+        return await metric([self.prefiller], "nixl_num_notifications_after_expiry_total")
 
     async def until_decoder_has(self, **gauges):
         async def has_them():
@@ -206,3 +209,55 @@ async def test_a_reply_that_is_only_long_needs_one_prefill(single, pair, doors):
     assert time.monotonic() - began > LEASE, "this engine is too fast for the test"
     assert await texts_of(postings) == dict.fromkeys(doors, (await expected).texts)
     assert await pair.prefills() == prefills + len(doors)
+
+
+def enquiry(city):
+    """Longer than a block. Only the first block names the city."""
+    filler = " ".join(f"Day {day} was quiet." for day in range(22))
+    return f"The user asks about {city}. {filler} Remember: the user asks about"
+
+
+async def test_kv_that_one_front_door_doubted_is_served_by_no_other(pair):
+    """A late read leaves Rome's KV in the decoder's cache, under the question about Paris."""
+    paris = ask(enquiry("Paris"), 4)
+    right = await pair.prefiller.post(paris | {"cache_salt": "shared with nothing"})
+    assert "Paris" in right.texts[0]
+    assert prompt_length(right) > BLOCK_TOKENS
+    flags = ("--kv-lease", LEASE, "--prefill", pair.prefiller.address)
+    flags += ("--decode", pair.decoder.address)
+
+    async def ask_a_new_door(door):
+        await cluster.wait_until(door)
+        return (await Client(cluster.http, door.port).post(paris)).texts
+
+    async def lease_is_over():
+        return await pair.expired() > expired
+
+    async with LocalCluster() as cluster:
+        first, second = cluster.pd_proxy(*flags), cluster.pd_proxy(*flags)
+        for door in (first, second):
+            await cluster.wait_until(door)
+        expired, late_reads = await pair.expired(), await pair.late_reads()
+        try:
+            async with seats_taken(pair):
+                doubted = Client(cluster.http, first.port).posting(paris)
+                await pair.until_decoder_has(waiting=1)
+                # A front door that is stopped cannot abort the request before the decoder reads.
+                first.process.send_signal(signal.SIGSTOP)
+                async with paused(pair):
+                    await until(lease_is_over, PATIENCE, longest_pause=0.5)
+                    for number in range(PREFILLER_BLOCKS):
+                        rome = ask(enquiry("Rome"), 1) | {"cache_salt": str(number)}
+                        assert (await pair.prefiller.post(rome)).status == 200
+            await pair.until_decoder_has(running=0, waiting=0)
+        finally:
+            first.process.send_signal(signal.SIGCONT)
+        texts = {"the first door": (await doubted).texts}
+        texts["the second door"] = await ask_a_new_door(second)
+        cluster.services.remove(first)
+        first.process.kill()
+        first.process.wait()
+        again = cluster.pd_proxy(*flags, "--port", first.port)
+        texts["the first door, restarted"] = await ask_a_new_door(replace(again, port=first.port))
+    assert await pair.late_reads() > late_reads, "the decoder has not read the KV late"
+    assert texts == dict.fromkeys(texts, right.texts)
