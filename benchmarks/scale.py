@@ -30,6 +30,7 @@ from registry import sockets
 from registry.access import ZapAuthenticator
 from registry.address import Address
 from registry.announcer import Announcer
+from registry.hosts import Guard, Hosts
 from registry.messages import Heartbeat, LinkOffer, LoadReport, RankReport, Role
 
 _HEARTBEAT = 3.0
@@ -58,8 +59,9 @@ async def measure(nodes: int, ranks: int, seconds: float) -> None:
 
 async def _play_nodes(stack: AsyncExitStack, front_door: Address, nodes: int, ranks: int) -> None:
     context = stack.enter_context(sockets.new_context())
-    authenticator = ZapAuthenticator(context, None, [])
+    authenticator = ZapAuthenticator(context, None)
     stack.callback(authenticator.close)
+    guard = Guard(Hosts(), "--link-port")
     app = web.Application()
     app.router.add_get("/{path:.*}", _answer_probe)
     runner = web.AppRunner(app, access_log=None)
@@ -69,7 +71,7 @@ async def _play_nodes(stack: AsyncExitStack, front_door: Address, nodes: int, ra
     for node in range(nodes):
         address, link = (
             Address(LOOPBACK, free_port()),
-            LinkServer(context, authenticator, LOOPBACK, 0),
+            LinkServer(context, authenticator, guard, LOOPBACK, 0),
         )
         await web.TCPSite(runner, LOOPBACK, address.port).start()
         await stack.enter_async_context(link.serving(exchanges, str(node)))

@@ -7,7 +7,8 @@ import msgspec
 from prometheus_client.core import Metric
 from quart import Quart, Response, request
 
-from dp_proxy import series
+from dp_proxy import series, steering
+from dp_proxy.guards import Guards
 from dp_proxy.handler import DecodeOnRank
 from dp_proxy.loads import Loads
 from dp_proxy.node.local_ranks import LocalRanks
@@ -71,6 +72,7 @@ class DpProxy:
         channel: PeerChannel | None,
         prober: Prober,
         announcers: Announcers,
+        guards: Guards,
         drop_counters: list[ThrottledCounter],
         tracing: Tracing | None,
     ) -> None:
@@ -79,13 +81,14 @@ class DpProxy:
         self.web_pages = settings.web_pages(behind_front_door=True)
         self.health_headers = {HAS_SIGNS.decode(): "1"}
         self._prober = prober
+        self._steering_guard = guards.steering
         self._deployment = settings.deployment or ""
         self.upstream = Upstream(settings.engine_api_key, prober, settings.max_reply_size)
         self.peer_group = PeerGroup(settings.group or "", settings.group_nodes)
         self._local_ranks = LocalRanks(
             settings.dp_size, Pool("rank", RANK_POLICIES[settings.policy]()), settings.independent
         )
-        idles = IdleSender(settings.engine_api_key)
+        idles = IdleSender(settings.engine_api_key, prober.asker.may_have_key)
         filler_tokens = settings.filler_tokens if settings.idle_mode == "hold" else 0
         tuning = Tuning(settings.idle_after, settings.stuck_after, filler_tokens)
         meter = TokenMeter()
@@ -103,7 +106,13 @@ class DpProxy:
         )
         store = RankStore(settings.state_dir, bound.port)
         self.node = node = Node(
-            self._local_ranks, self.peer_group, store, prober, self.monitor, self.upstream
+            self._local_ranks,
+            self.peer_group,
+            store,
+            prober,
+            self.monitor,
+            self.upstream,
+            guards.register,
         )
         self._loads = Loads(self._local_ranks.pool, self._load_changed)
         self._open_legs = OpenLegs(prober, self.monitor)
@@ -144,6 +153,7 @@ class DpProxy:
             announcers,
             self.exchanges,
             drop_counters + [reader.dropped for reader in (self.monitor, channel) if reader],
+            guards.hosts.refusals,
         )
 
     def endpoints(self) -> list[Endpoint]:
@@ -211,8 +221,10 @@ class DpProxy:
         drained, open_requests = rank.lifecycle.is_drained, rank.in_flight
         return {"drained": drained, "empty": not open_requests, "open_requests": open_requests}
 
-    def app(self, certificate: Certificate | None = None) -> Quart:
+    def app(self, certificate: Certificate | None) -> Quart:
         app = create_app(self, self.node.incarnation)
+        if not self.exchanges.admission.needs_key:
+            steering.guard_routes(app, self._steering_guard)
 
         @app.post("/reload")
         async def reload() -> dict[str, Any]:

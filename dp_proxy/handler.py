@@ -28,7 +28,7 @@ from proxy_core.token_meter import MeteredLeg, TokenMeter
 from proxy_core.upstream import Upstream
 from proxy_core.vllm import refusals
 from proxy_core.vllm.builds import context_needed, digest
-from proxy_core.vllm.requests import dp_rank_header
+from proxy_core.vllm.requests import dp_rank_header, without_transfer_params
 
 # Reading a larger body for its token limit would hold up other streams, to save one step.
 _LARGEST_BODY_READ = 2**20
@@ -57,7 +57,11 @@ class DecodeOnRank:
         self._rates = TokenRates()
 
     async def __call__(self, exchange: Exchange, sink: StreamSink) -> Reply | Ending:
-        route, body, control = exchange.route, exchange.body, exchange.control_headers
+        route, control = exchange.route, exchange.control_headers
+        sender, tokens = read_header(http.header(control, http.LOAD))
+        # A front door that reports its load has checked the body, which can be large.
+        if tokens is None:
+            exchange = _checked_request(exchange)
         was_reserved = http.header(control, http.RESERVED) == b"1"
         if reason := self._readiness.why_refusing(was_reserved):
             raise ProxyError(503, reason, cause=Cause.UNSENT)
@@ -66,7 +70,7 @@ class DecodeOnRank:
         if http.header(control, http.NO_IDLE) == b"1":
             self._monitor.forbid_idles()
 
-        sender, tokens = read_header(http.header(control, http.LOAD))
+        body = exchange.body
         demand = Demand(self._rates.tokens(Prompt(route, body)) if tokens is None else tokens)
         limit = unseen = math.inf
         if body.size <= _LARGEST_BODY_READ:
@@ -149,6 +153,16 @@ class DecodeOnRank:
             if status == 401:
                 raise refusals.key_refused(rank.endpoint.label)
         return result
+
+
+def _checked_request(exchange: Exchange) -> Exchange:
+    route, body = exchange.route, exchange.body
+    route.refuse_unsupported(body)
+    plain = without_transfer_params(body)
+    # KV parameters describe one sequence, and an engine would give that one's KV to all of them.
+    if plain is not body and not route.sequences(body).is_one:
+        return exchange.with_body(plain)
+    return exchange
 
 
 def _of_build(endpoints: list[Endpoint], exchange: Exchange) -> list[Endpoint]:

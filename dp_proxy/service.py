@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import zmq
 
 from dp_proxy.app import DpProxy
+from dp_proxy.guards import Guards
 from dp_proxy.link.server import LinkServer
 from dp_proxy.settings import Settings
 from dp_proxy.step_sync.peer_channel import PeerChannel
@@ -15,9 +16,10 @@ from proxy_core.endpoints.prober import Prober
 from proxy_core.errors import Cause
 from proxy_core.link.records import VERSION as LINK_VERSION
 from proxy_core.observe.tracing import tracing_to
+from proxy_core.server.certificate import first_certificate
 from proxy_core.server.drain import finish_requests
-from proxy_core.server.http_server import HttpServer, listen, tls_context
-from proxy_core.server.process import Drain, binding, warn_if_unguarded
+from proxy_core.server.http_server import HttpServer, listen
+from proxy_core.server.process import Drain, binding, on_hangup, warn_if_unguarded
 from proxy_core.tasks import running
 from registry import sockets
 from registry.access import ZapAuthenticator
@@ -34,21 +36,23 @@ log = logging.getLogger(__name__)
 async def serve(settings: Settings) -> AsyncIterator[Drain]:
     """Run a DP proxy for the length of the block, and yield the function that drains it."""
     host, api_key, cluster_key = settings.host, settings.engine_api_key, settings.cluster_key
-    tls = tls_context(settings.ssl_certfile, settings.ssl_keyfile)
+    tls = first_certificate(settings.ssl_certfile, settings.ssl_keyfile)
     async with AsyncExitStack() as stack:
         tracing = await stack.enter_async_context(tracing_to("dp-proxy", settings.otlp_endpoint))
         context = stack.enter_context(sockets.new_context())
-        authenticator = ZapAuthenticator(context, cluster_key, settings.allow_network)
+        authenticator = ZapAuthenticator(context, cluster_key)
         stack.callback(authenticator.close)
+        guards = Guards(settings.allow_network)
+        stack.callback(guards.hosts.close)
         with binding("--port", host, settings.port):
             http_socket = stack.enter_context(listen(host, settings.port))
         with binding("--register-port", host, settings.register_port):
             listener = Listener(
-                context, authenticator.require_network, host, settings.register_port, (Role.RANK,)
+                context, authenticator, guards.register, host, settings.register_port, (Role.RANK,)
             )
         with binding("--notify-port", host, settings.notify_port):
             steps = context.socket(zmq.PULL)
-            authenticator.require_network(steps)
+            authenticator.protect(steps, guards.notify)
             notify_port = sockets.bind(steps, host, settings.notify_port)
         with binding("--link-port", host, settings.link_port):
             # A PD proxy that reaches us over HTTPS never uses an unencrypted link, so offer none.
@@ -56,13 +60,19 @@ async def serve(settings: Settings) -> AsyncIterator[Drain]:
             link = (
                 None
                 if unencrypted
-                else LinkServer(context, authenticator, host, settings.link_port)
+                else LinkServer(context, authenticator, guards.link, host, settings.link_port)
             )
         channel = None
         if settings.group:
             with binding("--group-port", host, settings.group_port):
                 channel = PeerChannel(
-                    context, authenticator, cluster_key, settings.group, host, settings.group_port
+                    context,
+                    authenticator,
+                    guards.group,
+                    cluster_key,
+                    settings.group,
+                    host,
+                    settings.group_port,
                 )
         bound = Address(host, http_socket.getsockname()[1], tls=tls is not None)
         log.info(
@@ -72,9 +82,13 @@ async def serve(settings: Settings) -> AsyncIterator[Drain]:
             listener.port,
             notify_port,
         )
-        warn_if_unguarded(host, _unguarded(settings, has_link=link is not None))
+        for name, opened in (("the link", link), ("the group's other nodes", channel)):
+            if opened:
+                log.info("listening for %s at port %d", name, opened.port)
+        warn_if_unguarded(host, {} if settings.api_key else {"--port": "--api-key"})
 
         prober = Prober(settings.probe_interval, settings.probe_timeout, api_key)
+        prober.asker.set_api_key(api_key, settings.engine_key_is_given)
         await stack.enter_async_context(prober)
         offer = LinkOffer(link.port, LINK_VERSION) if link else None
 
@@ -88,24 +102,36 @@ async def serve(settings: Settings) -> AsyncIterator[Drain]:
                 own_address,
                 settings.heartbeat,
                 describe,
-                on_roster=functools.partial(monitor.set_roster, peer),
+                on_roster=functools.partial(set_roster, peer),
                 on_command=node.obey,
             )
 
-        def forget_roster(peer: Address) -> None:
-            monitor.set_roster(peer, ())
+        def set_roster(front_door: Address, peers: tuple[Address, ...] = ()) -> None:
+            guards.set_roster(front_door, peers)
+            monitor.set_roster(front_door, peers)
 
-        announcers = Announcers(settings.pd_proxy, announce_to, on_gone=forget_roster)
+        def front_doors() -> list[str]:
+            # One that proved the key on its link must be able to fall back on HTTP.
+            addresses = [*settings.pd_proxy, *(announcer.peer for announcer in announcers)]
+            return [*(address.host for address in addresses), *authenticator.keyed_hosts]
+
+        announcers = Announcers(settings.pd_proxy, announce_to, on_gone=set_roster)
+        guards.follow([spec.address for spec in settings.rank], front_doors)
         drop_counters = [reader.dropped for reader in (listener, link) if reader]
-        proxy = DpProxy(settings, bound, steps, channel, prober, announcers, drop_counters, tracing)
+        proxy = DpProxy(
+            settings, bound, steps, channel, prober, announcers, guards, drop_counters, tracing
+        )
         node, monitor, exchanges = proxy.node, proxy.monitor, proxy.exchanges
         node.start(settings.rank)
 
         # These stop in reverse: say goodbye, end the requests, and stop the monitor last.
+        await stack.enter_async_context(running(node.keep_saving()))
         await stack.enter_async_context(running(monitor.run(node), exchanges.observer.run()))
         stack.callback(listener.start(node.receive).close)
-        server = HttpServer(proxy.app(), http_socket, tls)
+        server = HttpServer(proxy.app(tls), http_socket, tls)
         await stack.enter_async_context(server)
+        if tls:
+            stack.enter_context(on_hangup(tls.reload))
         if link:
             await stack.enter_async_context(link.serving(exchanges, node.incarnation))
         stack.callback(proxy.upstream.close, Cause.DIED)
@@ -122,15 +148,3 @@ async def serve(settings: Settings) -> AsyncIterator[Drain]:
             await finish_requests(exchanges, settings.drain_timeout, has_other_work)
 
         yield drain
-
-
-def _unguarded(settings: Settings, has_link: bool) -> dict[str, str]:
-    """Map the flag of each port that anyone may use to the flag that would protect it."""
-    ports = {} if settings.api_key else {"--port": "--api-key"}
-    if not settings.allow_network:
-        ports["--register-port and --notify-port"] = "--allow-network"
-    if has_link and not settings.cluster_key:
-        ports["--link-port"] = "--cluster-key"
-    if settings.group and not (settings.cluster_key or settings.allow_network):
-        ports["--group-port"] = "--cluster-key"
-    return ports

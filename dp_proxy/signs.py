@@ -41,7 +41,11 @@ class OpenLegs:
             if count := steps[rank.endpoint.address, True] + steps[rank.endpoint.address, False]:
                 rank.stats.activity.note_counter("steps", count, time.monotonic())
         endpoints = {rank.endpoint for rank in ranks}
-        await asyncio.gather(*(self._prober.look_at(one, question.within) for one in endpoints))
+        unseen = {
+            rank.endpoint for id_, (rank, _, _) in found.items() if not question.streamed[id_]
+        }
+        look = self._prober.look_at
+        await asyncio.gather(*(look(one, question.within, one in unseen) for one in endpoints))
         now = time.monotonic()
         ages = {}
         for id_, (rank, leg, route) in found.items():

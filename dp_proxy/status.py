@@ -17,6 +17,7 @@ from proxy_core.status import DpStatus, MemberStatus, PdProxyConnection, StepSyn
 from registry.announcers import Announcers
 from registry.counter import ThrottledCounter, total
 from registry.messages import BadMessage
+from registry.refusals import Refusals
 
 
 class StepCounts(NamedTuple):
@@ -41,6 +42,7 @@ class StatusBuilder:
         announcers: Announcers,
         exchanges: Exchanges,
         drop_counters: list[ThrottledCounter],
+        refusals: Refusals,
     ) -> None:
         """`peer_group` is None unless the DP group spans several nodes."""
         self._idle_mode = idle_mode
@@ -52,6 +54,7 @@ class StatusBuilder:
         self._announcers = announcers
         self._exchanges = exchanges
         self._drop_counters = drop_counters
+        self._refusals = refusals
 
     def build(self, why_not_serving: str) -> DpStatus:
         return DpStatus(
@@ -64,8 +67,10 @@ class StatusBuilder:
                 for endpoint in self._local_ranks.ranks
                 for member in endpoint.members
             ],
+            state_error=self._node.state_error,
             recent=self._exchanges.observer.recent(),
             dropped_messages=total(self._drop_counters, BadMessage.KINDS),
+            refused=self._refusals.status(),
             independent=self._local_ranks.are_independent,
             paused=self._node.readiness.paused,
             dp_size=self._local_ranks.size,

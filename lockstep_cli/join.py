@@ -26,6 +26,7 @@ from registry import sockets
 from registry.address import Address
 from registry.announcer import Announcer
 from registry.announcers import Announcers
+from registry.hosts import Trust
 from registry.messages import Heartbeat, Role
 
 log = logging.getLogger(__name__)
@@ -149,12 +150,13 @@ class _Sidecar:
         self._announcers = Announcers(settings.proxy, self._announce_to)
         self._incarnation = ""
         self._has_been_up = asyncio.Event()
+        prober.asker.follow_trust(lambda _: Trust.OURS)
         prober.watch(self._endpoint, self._health_changed)
 
     async def run(self) -> None:
         await self._has_been_up.wait()
         if self._settings.cluster_key and self._settings.role == "rank":
-            log.warning("a DP proxy takes ranks without a key; guard it with its --allow-network")
+            log.warning("a DP proxy admits ranks by their host, so --cluster-key is not used")
         await self._announcers.run()
 
     def _announce_to(self, proxy: Address) -> Announcer:

@@ -15,13 +15,15 @@ from pd_proxy.settings import Settings
 from pd_proxy.side_channels.callbacks import Callbacks
 from pd_proxy.side_channels.telemetry import Telemetry
 from proxy_core.observe.tracing import tracing_to
+from proxy_core.server.certificate import first_certificate
 from proxy_core.server.drain import finish_requests
-from proxy_core.server.http_server import HttpServer, listen, tls_context
+from proxy_core.server.http_server import HttpServer, listen
 from proxy_core.server.process import Drain, binding, on_hangup, warn_if_unguarded
 from proxy_core.tasks import running
 from registry import sockets
 from registry.access import ZapAuthenticator
 from registry.address import Address
+from registry.hosts import Guard, Hosts
 from registry.listener import Listener
 from registry.messages import Role
 
@@ -34,16 +36,18 @@ _ROLES = (Role.PREFILL, Role.DECODE)
 async def serve(configuration: Configuration) -> AsyncIterator[Drain]:
     settings = configuration.process
     host = settings.host
-    tls = tls_context(settings.ssl_certfile, settings.ssl_keyfile)
+    tls = first_certificate(settings.ssl_certfile, settings.ssl_keyfile)
     async with AsyncExitStack() as stack:
         tracing = await stack.enter_async_context(tracing_to("pd-proxy", settings.otlp_endpoint))
         records = stack.enter_context(open_records(settings))
         context = stack.enter_context(sockets.new_context())
-        authenticator = ZapAuthenticator(context, settings.cluster_key, settings.allow_network)
+        authenticator = ZapAuthenticator(context, settings.cluster_key)
         stack.callback(authenticator.close)
+        hosts = Hosts(settings.allow_network)
+        stack.callback(hosts.close)
         with binding("--port", host, settings.port):
             http_socket = stack.enter_context(listen(host, settings.port))
-        listeners = _listeners(settings, context, authenticator)
+        listeners = _listeners(settings, context, authenticator, hosts)
         telemetry_socket = None
         if configuration.takes_reports:
             with binding("--telemetry-port", host, settings.telemetry_port):
@@ -55,22 +59,32 @@ async def serve(configuration: Configuration) -> AsyncIterator[Drain]:
             _summary(configuration),
             ", and without the key at ".join(str(listener.port) for listener in listeners),
         )
-        warn_if_unguarded(host, _unguarded(configuration))
+        warn_if_unguarded(host, {} if settings.clients_need_key else {"--port": "--api-key"})
 
         callbacks, telemetry = Callbacks(settings.advertise or bound), Telemetry()
-        shared = Shared(settings, context, settings.admission(), callbacks, telemetry, CacheSalts())
+        shared = Shared(
+            settings,
+            context,
+            settings.admission(),
+            callbacks,
+            telemetry,
+            CacheSalts(),
+            hosts.refusals,
+        )
         fleet = Fleet(shared)
         await stack.enter_async_context(fleet.running(configuration.deployments))
         for listener in listeners:
-            has_key = settings.cluster_key is not None and listener is listeners[0]
-            stack.callback(listener.start(functools.partial(fleet.receive, has_key=has_key)).close)
+            listener.guard.follow(functools.partial(_named_hosts, fleet))
+            stack.callback(listener.start(fleet.receive).close)
 
         drop_counters = [listener.dropped for listener in listeners]
-        proxy = PdProxy(configuration, shared, fleet, drop_counters, tracing, records)
+        proxy = PdProxy(configuration, shared, fleet, drop_counters, tracing, records, tls)
         await stack.enter_async_context(running(proxy.watch_event_loop()))
         if telemetry_socket:
             log.info("LMCache reports at port %d", telemetry_socket.getsockname()[1])
-            reports = telemetry.app(settings.allow_network, settings.request_timeout)
+            guard = Guard(hosts, "--telemetry-port")
+            guard.follow(functools.partial(_reporting_hosts, fleet))
+            reports = telemetry.app(guard, settings.request_timeout)
             await stack.enter_async_context(HttpServer(reports, telemetry_socket, tls=None))
         server = await stack.enter_async_context(HttpServer(proxy.app, http_socket, tls))
         # Requests fail while the server still runs, so that their clients are told why.
@@ -99,26 +113,23 @@ def _summary(configuration: Configuration) -> str:
 
 
 def _listeners(
-    settings: Settings, context: sockets.Context, authenticator: ZapAuthenticator
+    settings: Settings, context: sockets.Context, authenticator: ZapAuthenticator, hosts: Hosts
 ) -> list[Listener]:
-    host = settings.host
-    guard = authenticator.require_key if settings.cluster_key else authenticator.require_network
-    with binding("--register-port", host, settings.register_port):
-        listeners = [Listener(context, guard, host, settings.register_port, _ROLES)]
-    if (port := settings.keyless_register_port) is not None:
-        with binding("--keyless-register-port", host, port):
-            listeners.append(Listener(context, authenticator.require_network, host, port, _ROLES))
+    ports = {Guard(hosts, "--register-port", takes_key=True): settings.register_port}
+    if settings.keyless_register_port is not None:
+        ports[Guard(hosts, "--keyless-register-port")] = settings.keyless_register_port
+    listeners = []
+    for guard, port in ports.items():
+        with binding(guard.port, settings.host, port):
+            listeners.append(Listener(context, authenticator, guard, settings.host, port, _ROLES))
     return listeners
 
 
-def _unguarded(configuration: Configuration) -> dict[str, str]:
-    settings = configuration.process
-    ports = {} if settings.tenants_by_key() else {"--port": "--api-key"}
-    if not settings.allow_network:
-        if not settings.cluster_key:
-            ports["--register-port"] = "--cluster-key"
-        if settings.keyless_register_port is not None:
-            ports["--keyless-register-port"] = "--allow-network"
-        if configuration.takes_reports:
-            ports["--telemetry-port"] = "--allow-network"
-    return ports
+def _named_hosts(fleet: Fleet) -> list[str]:
+    return [host for state in fleet.states.values() for host in state.membership.named_hosts()]
+
+
+def _reporting_hosts(fleet: Fleet) -> list[str]:
+    """LMCache cannot use the cluster key, so its engine's registration vouches for it."""
+    keyed = (host for state in fleet.states.values() for host in state.membership.keyed_hosts())
+    return [*_named_hosts(fleet), *keyed]

@@ -73,6 +73,7 @@ class StatusBuilder:
             ],
             recent=self._exchanges.observer.recent(),
             dropped_messages=total(self._drop_counters, BadMessage.KINDS),
+            refused=self._shared.refusals.status(),
             deployments=deployments,
             tenants=_tenants(self._tenants, states),
             usage_log=_usage_log(self._usage_log),

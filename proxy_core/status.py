@@ -10,6 +10,8 @@ a proxy may lack has a default, and states and roles are plain strings instead o
 import msgspec
 from msgspec import UNSET, Struct, UnsetType, field
 
+from registry.refusals import Refusal
+
 # What both proxies report.
 
 
@@ -109,6 +111,7 @@ class Status(Struct, kw_only=True):
     state_error: str = ""  # why a state file is out of date, if one is
     recent: Recent = field(default_factory=Recent)
     dropped_messages: dict[str, int] = {}  # unusable ZeroMQ messages, by what was wrong with them
+    refused: list[Refusal] = []  # the hosts that its ports have refused in the last ten minutes
 
     def with_role(self, role: str) -> list[MemberStatus]:
         return [member for member in self.members if member.role == role]

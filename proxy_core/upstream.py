@@ -55,7 +55,7 @@ class Upstream:
         self._last_failure = (0, "", Cause.FINAL)
 
     def set_api_key(self, api_key: str) -> None:
-        self._own_headers = [http.JSON_CONTENT, *http.bearer(api_key)]
+        self._key_headers = http.bearer(api_key)
 
     def set_pause_mode(self, mode: str) -> None:
         """While an operator has paused the engines, no deadline runs and silence ends no leg."""
@@ -69,7 +69,9 @@ class Upstream:
         if self._closed:
             raise self._failure()
         request_id = patch.request_id.encode() or exchange.request_id
-        headers = [*exchange.headers, *self._own_headers, (http.REQUEST_ID, request_id)]
+        headers = [*exchange.headers, http.JSON_CONTENT, (http.REQUEST_ID, request_id)]
+        if self._key_headers and self._prober.asker.may_have_key(endpoint.address):
+            headers += self._key_headers
         headers += patch.headers
         call = http.Call(exchange.target, headers, patch.apply(exchange.body), expires)
         exchange.calls.add(endpoint.label, request_id)

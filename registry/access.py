@@ -1,9 +1,9 @@
-"""Who may connect to a ZeroMQ socket: holders of the cluster key, or hosts in listed networks."""
+"""Who may connect to a ZeroMQ socket: holders of the cluster key, or hosts that a guard admits."""
 
+import asyncio
 import hashlib
-import ipaddress
 import logging
-from collections.abc import Sequence
+from collections import deque
 from dataclasses import dataclass, field
 
 import zmq
@@ -11,13 +11,17 @@ from zmq.utils import z85
 
 from registry import sockets
 from registry.counter import ThrottledCounter
+from registry.hosts import GRACE, Guard
+from registry.hosts import Network as Network
 
 log = logging.getLogger(__name__)
 
-Network = ipaddress.IPv4Network | ipaddress.IPv6Network
-
 _ZAP_ENDPOINT = "inproc://zeromq.zap.01"
 _KEY_BYTES = 32
+_KEYED_HOSTS_REMEMBERED = 256
+# After the last of these a peer gives up for good. After a temporary failure it dials again, so an
+# engine that was refused needs no restart once its host is admitted.
+_ADMITTED, _TEMPORARY_FAILURE, _REFUSED = b"200", b"300", b"400"
 
 
 @dataclass(frozen=True)
@@ -44,59 +48,59 @@ class ClusterKey:
         sock.setsockopt(zmq.CURVE_SECRETKEY, self.client_secret)
 
 
-def is_allowed(host: str, networks: Sequence[Network]) -> bool:
-    """An empty list of networks allows every host."""
-    if not networks:
-        return True
-    try:
-        address = ipaddress.ip_address(host.partition("%")[0])
-    except ValueError:
-        return False
-    address = getattr(address, "ipv4_mapped", None) or address
-    return any(address in network for network in networks)
-
-
 class ZapAuthenticator:
     """Tells ZeroMQ whether to let a peer in, at each handshake on a guarded socket of a context."""
 
-    def __init__(
-        self, context: sockets.Context, key: ClusterKey | None, networks: Sequence[Network]
-    ) -> None:
-        self.refused = ThrottledCounter(log, "network", "key")
+    def __init__(self, context: sockets.Context, key: ClusterKey | None) -> None:
+        self.keyed_hosts: deque[str] = deque(maxlen=_KEYED_HOSTS_REMEMBERED)
+        self._wrong_keys = ThrottledCounter(log, "key")
         self._key = key
-        self._networks = networks
+        self._guards: dict[bytes, Guard] = {}
+        self._undecided: set[asyncio.Task[None]] = set()
         sock = context.socket(zmq.ROUTER)
         sock.bind(_ZAP_ENDPOINT)
-        self._inbox = sockets.Inbox(sock, self._answer)
+        self._inbox = sockets.Inbox(sock, self._receive)
 
-    def require_key(self, sock: sockets.Socket) -> None:
-        """Admit only holders of the cluster key, if there is one. Call this before binding."""
-        if self._key:
+    def protect(self, sock: sockets.Socket, guard: Guard) -> bool:
+        """Call this before binding. Returns whether the socket asks for the cluster key."""
+        domain = guard.port.encode()
+        self._guards[domain] = guard
+        sock.setsockopt(zmq.ZAP_DOMAIN, domain)
+        if self._key and guard.takes_key:
             sock.setsockopt(zmq.CURVE_SERVER, 1)
             sock.setsockopt(zmq.CURVE_SECRETKEY, self._key.server_secret)
-            _ask_us(sock)
-
-    def require_network(self, sock: sockets.Socket) -> None:
-        """Admit only hosts in the allowed networks, if any are listed. Call this before binding."""
-        if self._networks:
-            _ask_us(sock)
+            return True
+        # ZeroMQ may keep a refused connection until its handshake times out.
+        sock.setsockopt(zmq.HANDSHAKE_IVL, round(3 * GRACE * 1000))
+        return False
 
     def close(self) -> None:
+        for task in self._undecided:
+            task.cancel()
         self._inbox.close()
 
-    def _answer(self, frames: list[bytes]) -> None:
-        peer, _, version, request_id, _, address, _, mechanism, *credentials = frames
-        host = address.decode()
+    def _receive(self, frames: list[bytes]) -> None:
+        _, _, _, _, domain, address, _, mechanism, *credentials = frames
+        host, guard = address.decode(), self._guards[domain]
         if mechanism == b"CURVE":
-            assert self._key is not None
-            ours = z85.decode(zmq.curve_public(self._key.client_secret))
-            if not (allowed := credentials == [ours]):
-                self.refused.add("key", f"refused {host}: it does not have our --cluster-key")
-        elif not (allowed := is_allowed(host, self._networks)):
-            self.refused.add("network", f"refused {host}: it is in no --allow-network")
-        status = b"200" if allowed else b"400"
+            self._answer(frames, _ADMITTED if self._has_key(host, credentials) else _REFUSED)
+        else:
+            self._undecided.add(task := asyncio.create_task(self._ask(guard, host, frames)))
+            task.add_done_callback(self._undecided.discard)
+
+    def _has_key(self, host: str, credentials: list[bytes]) -> bool:
+        assert self._key is not None
+        if credentials != [z85.decode(zmq.curve_public(self._key.client_secret))]:
+            self._wrong_keys.add("key", f"refused {host}: it does not have our --cluster-key")
+            return False
+        if host not in self.keyed_hosts:
+            self.keyed_hosts.append(host)
+        return True
+
+    async def _ask(self, guard: Guard, host: str, request: list[bytes]) -> None:
+        is_admitted = await guard.check_patiently(host)
+        self._answer(request, _ADMITTED if is_admitted else _TEMPORARY_FAILURE)
+
+    def _answer(self, request: list[bytes], status: bytes) -> None:
+        peer, _, version, request_id = request[:4]
         self._inbox.send([peer, b"", version, request_id, status, b"", b"", b""])
-
-
-def _ask_us(sock: sockets.Socket) -> None:
-    sock.setsockopt(zmq.ZAP_DOMAIN, b"lockstep")

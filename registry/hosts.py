@@ -81,7 +81,7 @@ class Guard:
         if self.admits(host):
             self.hosts.refusals.forget(shown, self.port)
             return True
-        self.hosts.refusals.add(shown, self.port, self.cure_for(host))
+        self.hosts.refusals.add(shown, self.port, self._cure_for(host))
         return False
 
     async def check_patiently(self, host: str) -> bool:
@@ -98,7 +98,7 @@ class Guard:
             return False
         return self.hosts.trust_in(sender) > Trust.NONE or self.check(advertised)
 
-    def cure_for(self, host: str) -> str:
+    def _cure_for(self, host: str) -> str:
         addresses = sorted(map(str, self.hosts.names.addresses_of(host))) or ["ITS_ADDRESS"]
         flags = " ".join(f"--allow-network {address}" for address in addresses[:4])
         key = ", or give both the same --cluster-key" if self.takes_key else ""

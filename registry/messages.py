@@ -1,19 +1,18 @@
 """The msgpack messages of registration and step sync. docs/wire.md describes them.
 
-The original Ascend messages are the required part. Everything we add is optional, and an
-optional key that we cannot read is ignored, so that old and new peers can share a cluster.
+The original Ascend messages are the required part. Everything we add is optional, and unknown keys
+are ignored, so that engines and proxies of different releases can share a cluster.
 """
 
 import functools
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgpack
 import msgspec
 
 from registry.address import Address
-from registry.lenient import read_struct
 
 VERSION = 1
 MAX_MESSAGE_BYTES = 64 * 1024
@@ -30,7 +29,6 @@ _GOODBYE = "GOODBYE"
 _ROSTER = "GROUP"
 _SENT_IF_SET = ("link", "group", "drained", "deployment", "revision", "builds", "independent")
 
-S = TypeVar("S", bound=msgspec.Struct)
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**53)]
 _DpSize = Annotated[int, msgspec.Meta(ge=1, le=MAX_DP_SIZE)]
 _Port = Annotated[int, msgspec.Meta(gt=0, lt=65536)]
@@ -150,7 +148,7 @@ class Step:
 
 
 class _RegistrationKeys(msgspec.Struct):
-    """The keys of a heartbeat or a goodbye on the wire, apart from `type` and `role`."""
+    """The keys of a heartbeat or a goodbye on the wire, apart from `type`, `role` and `load`."""
 
     http_address: str = ""
     zmq_address: str = ""
@@ -163,11 +161,9 @@ class _RegistrationKeys(msgspec.Struct):
     revision: str = ""
     builds: tuple[Build, ...] = ()
     independent: bool = False
-    load: dict[str, LoadReport] = {}
-    # These are read in a second pass, so that a bad key inside one does not discard all of it.
-    ranks: list[Any] = []
-    link: Any = None
-    group: Any = None
+    ranks: tuple[RankReport, ...] = ()
+    link: LinkOffer | None = None
+    group: GroupOffer | None = None
 
 
 class BadMessage(Exception):
@@ -215,11 +211,13 @@ def decode_registration(frames: list[bytes]) -> Heartbeat | Goodbye:
         role = Role(fields.get("role", "") if kind in (_STANDBY, _GOODBYE) else kind or "")
     except ValueError:
         raise BadMessage("unknown", f"no such type or role: {kind!r:.60}") from None
-    keys = read_struct(fields, _RegistrationKeys)
+    try:
+        keys = msgspec.convert(fields, _RegistrationKeys)
+    except msgspec.ValidationError as error:
+        raise BadMessage("malformed", str(error)) from None
     address = _address(keys.http_address)
     if kind == _GOODBYE:
         return Goodbye(role, address, keys.incarnation)
-    ranks = (_nested(rank, RankReport, address="", state="") for rank in keys.ranks)
     return Heartbeat(
         role,
         address,
@@ -227,16 +225,16 @@ def decode_registration(frames: list[bytes]) -> Heartbeat | Goodbye:
         incarnation=keys.incarnation,
         ready=kind != _STANDBY and keys.ready,
         reason=keys.reason[:_LONGEST_REASON],
-        ranks=tuple(rank for rank in ranks if rank),
-        link=_nested(keys.link, LinkOffer, version=0),
+        ranks=keys.ranks,
+        link=keys.link,
         dp_size=keys.dp_size,
-        group=_nested(keys.group, GroupOffer),
+        group=keys.group,
         drained=keys.drained,
         deployment=keys.deployment,
         revision=keys.revision,
         builds=keys.builds[:_MOST_BUILDS],
         independent=keys.independent,
-        load=keys.load,
+        load=_load(fields.get("load", {})),
     )
 
 
@@ -295,12 +293,12 @@ def _unpack(frames: list[bytes]) -> dict[str, Any]:
     return fields
 
 
-def _nested(value: object, struct: type[S], **defaults: object) -> S | None:
-    """Read an optional map inside a message. Returns None if it lacks a key that it needs."""
+def _load(value: object) -> dict[str, LoadReport]:
+    """The figures come from engines' metrics, and an absurd one must not cost a node its place."""
     try:
-        return read_struct(value, struct, **defaults) if isinstance(value, dict) else None
+        return msgspec.convert(value, dict[str, LoadReport])
     except msgspec.ValidationError:
-        return None
+        return {}
 
 
 @functools.lru_cache(maxsize=1024)  # a rank sends the same address at every step

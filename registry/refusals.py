@@ -43,7 +43,7 @@ class Refusals:
 
     def add(self, host: str, port: str, cure: str) -> None:
         now = time.monotonic()
-        entry = self._entries[host, port] = self._entries.pop((host, port), None) or _Entry()
+        entry = self._entries[host, port] = self._entries.pop((host, port), _Entry())
         entry.count, entry.cure, entry.refused_at = entry.count + 1, cure, now
         if len(self._entries) > MOST_REFUSALS:
             del self._entries[next(iter(self._entries))]

@@ -130,7 +130,7 @@ class Inbox:
                     self._loop.call_soon(self.drain)
                     return
                 delivered += 1
-                self._deliver(self._receive())
+                self._deliver(self._frames_from(self._socket.recv(zmq.NOBLOCK, copy=False)))
         except Exception:
             self._loop.call_soon(self.drain)
             raise
@@ -148,9 +148,8 @@ class Inbox:
             self._loop.remove_reader(self._descriptor)
             self._socket.close(round(linger * 1000))
 
-    def _receive(self) -> list[bytes]:
+    def _frames_from(self, frame: zmq.Frame) -> list[bytes]:
         # Frames say whether more follow, which spares `recv_multipart`'s slow option look-ups.
-        frame = self._socket.recv(zmq.NOBLOCK, copy=False)
         frames = [frame.bytes]
         while frame.more:
             frame = self._socket.recv(zmq.NOBLOCK, copy=False)
@@ -160,3 +159,10 @@ class Inbox:
 
     def _has_message(self) -> bool:
         return not self._socket.closed and bool(cast(int, self._socket.get(zmq.EVENTS)) & _READABLE)
+
+
+class InboxWithHosts(Inbox):
+    """Puts the IP address of each message's sender before its frames."""
+
+    def _frames_from(self, frame: zmq.Frame) -> list[bytes]:
+        return [str(frame.get("Peer-Address")).encode(), *super()._frames_from(frame)]

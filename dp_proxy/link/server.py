@@ -14,6 +14,7 @@ from proxy_core.tasks import running
 from registry import sockets
 from registry.access import ZapAuthenticator
 from registry.counter import ThrottledCounter
+from registry.hosts import Guard
 
 log = logging.getLogger(__name__)
 
@@ -26,12 +27,17 @@ class LinkServer:
     """Keeps a session for each front door. It binds at once, so a busy port stops start-up."""
 
     def __init__(
-        self, context: sockets.Context, authenticator: ZapAuthenticator, host: str, port: int
+        self,
+        context: sockets.Context,
+        authenticator: ZapAuthenticator,
+        guard: Guard,
+        host: str,
+        port: int,
     ) -> None:
         self.dropped = ThrottledCounter(log, "malformed")
         self._socket = sockets.lossless_socket(context, zmq.ROUTER)
         self._socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
-        authenticator.require_key(self._socket)
+        authenticator.protect(self._socket, guard)
         self.port = sockets.bind(self._socket, host, port)
         self._sessions: dict[bytes, Session] = {}
 

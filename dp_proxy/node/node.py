@@ -1,5 +1,7 @@
 """Keeping the prober, the state file, the monitor and the PD proxies up to date with the group."""
 
+import asyncio
+import functools
 import logging
 import uuid
 from collections.abc import Callable
@@ -18,10 +20,13 @@ from proxy_core.errors import Cause
 from proxy_core.upstream import Upstream
 from registry.address import Address
 from registry.counter import ThrottledCounter
+from registry.hosts import Guard, Trust
 from registry.listener import Answer
 from registry.messages import Goodbye, Heartbeat, NodeCommand, RankCommand, Step
 
 log = logging.getLogger(__name__)
+
+_SAVE_AGAIN_AFTER = 1.0
 
 
 class Node:
@@ -35,7 +40,9 @@ class Node:
         prober: Prober,
         monitor: Monitor,
         upstream: Upstream,
+        guard: Guard,
     ) -> None:
+        """`guard` is that of the register port."""
         self.on_change: list[Callable[[], None]] = []
         self.strangers = ThrottledCounter(log, "steps")
         self.readiness = Readiness(local_ranks, peer_group)
@@ -45,25 +52,58 @@ class Node:
         self._prober = prober
         self._monitor = monitor
         self._upstream = upstream
+        self._guard = guard
+        # The monitor thread reads this too.
+        self._trust: dict[Address, Trust] = {}
+        prober.asker.follow_trust(lambda address: self._trust.get(address, Trust.NONE))
+        # Remembered ranks that have not been admitted. They register only once, so we keep them in
+        # the state file, for a process that has the --allow-network which we lack.
+        self._kept_out: list[Address] = []
         self.incarnation = uuid.uuid4().hex
         self._stepping, self._was_broken = False, True
         self._reason = self.readiness.why_not_serving()
 
     def start(self, named: list[EndpointSpec]) -> None:
         for spec in named:
+            self._trust[spec.address] = Trust.OURS
             self._prober.watch(self._local_ranks.pool.add(spec, named=True), self._health_changed)
         ranks_register = sum(spec.dp_size for spec in named) < self._local_ranks.size
         remembered = self._store.load(ranks_register)
-        for address in remembered.ranks if ranks_register else ():
-            self._admit(address, "remembered from the last run")
-            self._local_ranks.doubt(address)
-            self._monitor.suspect_steps()
         self.readiness.set_drained(remembered.drained)
         self._local_ranks.set_drained(remembered.drained_ranks)
         if remembered.stepping and not self._local_ranks.are_independent:
             self._stepping = True
             self._monitor.expect_steps()
+        self._kept_out = list(remembered.ranks) if ranks_register else []
+        for address in list(self._kept_out):
+            self._when_admitted(address, functools.partial(self._recall, address))
         self._update()
+
+    def _when_admitted(self, address: Address, callback: Callable[[], None]) -> None:
+        def judge() -> None:
+            if address in self._trust or self._guard.check(address.host):
+                callback()
+
+        self._guard.hosts.names.when_known(address.host, judge)
+
+    def _recall(self, address: Address) -> None:
+        if self._admit(address, "remembered from the last run"):
+            self._local_ranks.doubt(address)
+            self._monitor.suspect_steps()
+            self._update()
+
+    @property
+    def state_error(self) -> str:
+        return self._store.error
+
+    async def keep_saving(self) -> None:
+        """Write the state file again after a failure, since a full disk may get room."""
+        try:
+            while True:
+                await asyncio.sleep(_SAVE_AGAIN_AFTER)
+                self._save()
+        finally:
+            self._save()
 
     def withdraw(self) -> None:
         self.readiness.start_draining()
@@ -96,7 +136,7 @@ class Node:
         self._stepping = stepping
         self._save()
 
-    def receive(self, message: Heartbeat | Goodbye, answer: Answer) -> None:
+    def receive(self, message: Heartbeat | Goodbye, answer: Answer, trust: Trust) -> None:
         if isinstance(message, Heartbeat):
             self._hear(message)
         elif rank := self._local_ranks.pool.endpoints.get(message.http_address):
@@ -104,6 +144,9 @@ class Node:
 
     def stranger_stepped(self, step: Step) -> None:
         """With no state file, a step is all that we will ever hear from an old rank."""
+        self._when_admitted(step.rank, functools.partial(self._hear_step, step))
+
+    def _hear_step(self, step: Step) -> None:
         address = step.rank
         if self._local_ranks.why_not_whole() and self._admit(
             address, "joined by announcing a step"
@@ -142,9 +185,18 @@ class Node:
     def _forget(self, rank: Endpoint, why: str) -> None:
         log.info("%s left: %s", rank.label, why)
         self._local_ranks.remove(rank)
+        self._stop_watching(rank)
+
+    def _stop_watching(self, rank: Endpoint) -> None:
         self._prober.forget(rank)
+        # Its open requests have the key already.
+        del self._trust[rank.address]
 
     def _admit(self, address: Address, how: str) -> bool:
+        if address in self._kept_out:
+            self._kept_out.remove(address)
+        trust = self._guard.hosts.trust_in(address.host)
+        self._trust[address] = max(trust, self._trust.get(address, Trust.NONE))
         if rank := self._local_ranks.register(address):
             log.info("%s %s", rank.label, how)
             self._prober.watch(rank, self._health_changed)
@@ -168,12 +220,14 @@ class Node:
             if not rank.named and not (rank.heartbeat and rank.heartbeat.incarnation)
         )
         drains = self.readiness.drained, self._local_ranks.drained
-        self._store.save(Remembered(registered_once, self._stepping, *drains))
+        if not self._local_ranks.why_not_whole():
+            self._kept_out.clear()
+        self._store.save(Remembered((*registered_once, *self._kept_out), self._stepping, *drains))
 
     def _update(self) -> None:
         for rank in self._local_ranks.reseat():
             log.info("%s left: a newer rank has its place", rank.label)
-            self._prober.forget(rank)
+            self._stop_watching(rank)
         self._monitor.set_ranks(self._local_ranks.counted_ranks())
         self._save()
         self._note_readiness()

@@ -42,6 +42,11 @@ class RankStore:
         self._file = StateFile(directory / f"dp-proxy-{http_port}.json", _VERSION)
         self._saved = Remembered()
 
+    @property
+    def error(self) -> str:
+        """Why the file is out of date, if it is."""
+        return self._file.error
+
     def load(self, ranks_register: bool) -> Remembered:
         if ranks_register and not os.path.exists(self._file.path):
             log.warning("no state file at %s; waiting for ranks to register", self._file.path)
@@ -49,13 +54,13 @@ class RankStore:
         return self._saved
 
     def save(self, state: Remembered) -> None:
-        if state == self._saved:
+        if state == self._saved and not self.error:
             return
         ranks, drained_ranks = list(map(str, state.ranks)), sorted(map(str, state.drained_ranks))
         content = _StateFile(
             _VERSION, ranks, state.stepping, state.drained, drained_ranks or msgspec.UNSET
         )
-        if self._file.save(content, "after a restart, ranks must register again"):
+        if self._file.save(content, "until it can, a restart would forget ranks and drains"):
             self._saved = state
 
 

@@ -27,11 +27,12 @@ _TIMEOUT = 10.0
 class IdleSender:
     """Sends idle requests and fillers to the ranks, and reports how each one ends."""
 
-    def __init__(self, api_key: str) -> None:
+    def __init__(self, api_key: str, may_have_key: Callable[[Address], bool]) -> None:
         self.sent = self.fillers_sent = 0
         self.sent_by_rank: Counter[Address] = Counter()
         self.faults = ThrottledCounter(log, "failed")
-        self._headers = [http.JSON_CONTENT, *http.bearer(api_key)]
+        self._key_headers = http.bearer(api_key)
+        self._may_have_key = may_have_key
         self._client = HttpClient()
         self._tasks: set[asyncio.Task[None]] = set()
         self._fillers: dict[Idle, asyncio.Task[None]] = {}
@@ -81,7 +82,10 @@ class IdleSender:
         # We avoid `uuid4`, because its system call would hand the GIL to another thread.
         request_id = b"dp_idle_%b_%032x" % (idle.rank.authority.encode(), random.getrandbits(128))
         body = _FILLER % idle.tokens if idle.tokens > 1 else _ONE_TOKEN
-        return http.Call(_TARGET, [*self._headers, (http.REQUEST_ID, request_id)], [body])
+        headers = [http.JSON_CONTENT, (http.REQUEST_ID, request_id)]
+        if self._key_headers and self._may_have_key(idle.rank):
+            headers += self._key_headers
+        return http.Call(_TARGET, headers, [body])
 
     async def _see_through(
         self,

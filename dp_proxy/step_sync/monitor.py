@@ -8,7 +8,8 @@ things are shared directly instead:
 
 - The main loop reads the thread's counters, without a lock.
 - `forbid_idles` sets two flags from the main loop, without a lock.
-- The thread calls `on_wake_up` itself, so that function must be thread-safe.
+- The thread calls `on_wake_up` and the idle sender's `may_have_key` itself, so those functions
+  must be thread-safe.
 """
 
 import asyncio

@@ -1,8 +1,8 @@
 """The sockets between the nodes of a group. After binding, they belong to the monitor thread.
 
 A node listens with a SUB socket, and dials each peer with a PUB socket. It dials every peer that a
-PD proxy has named in a roster, and every peer that it hears from. So it is enough that one of two
-nodes learns of the other, and after that they need no PD proxy.
+PD proxy has named in a roster, and every peer that it hears from. Once two nodes have met, they
+need no PD proxy.
 """
 
 import functools
@@ -21,6 +21,7 @@ from registry.access import ClusterKey, ZapAuthenticator
 from registry.address import Address
 from registry.counter import ThrottledCounter
 from registry.dialler import Dialler
+from registry.hosts import Guard
 from registry.leases import LeaseTable
 from registry.messages import MAX_GROUP_NODES, BadMessage
 
@@ -37,6 +38,7 @@ class PeerChannel:
         self,
         context: sockets.Context,
         authenticator: ZapAuthenticator,
+        guard: Guard,
         key: ClusterKey | None,
         group: str,
         host: str,
@@ -49,7 +51,7 @@ class PeerChannel:
         # what a node finds when it wakes from a freeze (zeromq/libzmq#4364).
         self._listening.setsockopt(zmq.RCVHWM, 0)
         self._listening.subscribe(b"")
-        (authenticator.require_key if key else authenticator.require_network)(self._listening)
+        authenticator.protect(self._listening, guard)
         self.port = sockets.bind(self._listening, host, port)
         new_socket = functools.partial(sockets.pinging_socket, context, zmq.PUB)
         self._dial = functools.partial(Dialler, new_socket, key)
@@ -113,7 +115,7 @@ class PeerChannel:
 
     def _send(self, progress: Progress, leaving: bool = False) -> None:
         if self._own_state:
-            report = Report(self._own_state, progress, leaving, sequence=next(self._sequence))
+            report = Report(self._own_state, progress, next(self._sequence), leaving)
             message = messages.encode(report)
             for dialler in self._diallers.values():
                 dialler.send(message)
@@ -133,7 +135,7 @@ class PeerChannel:
             return  # this is our own report, because a roster listed an earlier address of ours
         known = self._peers.get(name)
         is_known = known is not None and known[0].incarnation == node.incarnation
-        if is_known and 0 < report.sequence <= self._newest[name]:
+        if is_known and report.sequence <= self._newest[name]:
             return  # this old report was delayed on a connection that has since been replaced
         if report.leaving:
             if is_known:

@@ -29,9 +29,9 @@ class Report(msgspec.Struct):
 
     node: PeerState
     progress: Progress
+    sequence: int  # rises with each report
     leaving: bool = False
     version: int = VERSION
-    sequence: int = 0  # rises with each report; an older release sends none, which reads as 0
 
 
 encode = msgspec.msgpack.Encoder().encode

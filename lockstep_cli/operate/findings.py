@@ -15,6 +15,7 @@ _SLOW_BY_MS = 5
 _HEAVY_RATIO = 2
 _HEAVY_BY_TOKENS = 10_000
 _LOOP_LAG_MS = 100
+_REFUSALS_SHOWN = 5
 
 NOUNS = {"prefill": "prefiller", "decode": "decoder", "rank": "rank"}
 
@@ -44,8 +45,8 @@ def findings(
     status: PdStatus | DpStatus, sections: list[Section], everything: bool
 ) -> list[Notice]:
     """Return one notice for each kind of problem in a deployment, however many members have it."""
-    notices = [*_of_the_config(status), *_of_the_usage_log(status)]
-    notices += _of_the_state(status)
+    notices = [*_of_the_config(status), *_of_the_usage_log(status), *_of_the_state(status)]
+    notices += _of_refusals(status, everything)
     for section in sections:
         prefix = f"{section.deployment.name}: " if section.is_named else ""
         found = [*_of_the_pause(section)] if isinstance(status, PdStatus) else []
@@ -86,6 +87,15 @@ def _of_the_usage_log(status: PdStatus | DpStatus) -> Iterator[Notice]:
         yield Notice([line], "make room on its disk, or mend its path", is_fault=True)
     if log.dropped:
         yield Notice([f"The usage log has lost {counted(log.dropped, 'line')} since the start"])
+
+
+def _of_refusals(status: PdStatus | DpStatus, everything: bool) -> Iterator[Notice]:
+    shown = status.refused if everything else status.refused[:_REFUSALS_SHOWN]
+    for one in shown:
+        times = "once" if one.count == 1 else f"{one.count} times"
+        yield Notice([f"Refused {one.host} at {one.port}, {times}"], one.cure)
+    if more := len(status.refused) - len(shown):
+        yield Notice([f"and {more} more"])
 
 
 def _of_the_pause(section: Section) -> Iterator[Notice]:

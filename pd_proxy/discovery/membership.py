@@ -18,6 +18,7 @@ from proxy_core.endpoints.spec import EndpointSpec
 from proxy_core.upstream import Upstream
 from registry.address import Address
 from registry.counter import ThrottledCounter
+from registry.hosts import Trust
 from registry.leases import LeaseTable
 from registry.listener import Answer
 from registry.messages import Goodbye, Heartbeat, Role, encode_command, encode_roster
@@ -62,6 +63,9 @@ class Membership:
         self._upstream = upstream
         self._answers: dict[Endpoint, Answer] = {}
         self._with_key: set[Endpoint] = set()
+        # This lasts as long as the address is probed, since open requests still need the key.
+        self._trust: dict[Address, Trust] = {}
+        prober.asker.follow_trust(self._trust_in)
         # These have left but are still probed, since their open requests would hang if they froze.
         self._departing: list[Endpoint] = []
         self._awaited: set[Endpoint] = set()  # those of them that a reload is about to add
@@ -90,8 +94,25 @@ class Membership:
     def pool_of(self, endpoint: Endpoint) -> Pool:
         return self.prefillers if endpoint.role == self.prefillers.role else self.decoders
 
-    def receive(self, message: Heartbeat | Goodbye, answer: Answer, has_key: bool) -> None:
-        """Take in a registration. `has_key` is whether its sender proved the cluster key."""
+    def named_hosts(self) -> list[str]:
+        """Return the hosts of the members that the settings or an operator name."""
+        specs = [endpoint.spec for endpoint in self.endpoints() if endpoint.named]
+        return [at.host for spec in specs for at in (spec.address, spec.kv_address) if at]
+
+    def keyed_hosts(self) -> list[str]:
+        return [endpoint.address.host for endpoint in self._with_key]
+
+    def _trust_in(self, address: Address) -> Trust:
+        for pool in self._pools.values():
+            if (endpoint := pool.endpoints.get(address)) and endpoint.named:
+                return Trust.OURS
+        return self._trust.get(address, Trust.NONE)
+
+    def _raise_trust(self, address: Address, trust: Trust) -> None:
+        self._trust[address] = max(trust, self._trust.get(address, Trust.NONE))
+
+    def receive(self, message: Heartbeat | Goodbye, answer: Answer, trust: Trust) -> None:
+        """Take in a registration that its port has admitted."""
         if message.http_address in self.cordons.removed:
             if self.cordons.turn_away(message):
                 log.warning(
@@ -102,13 +123,13 @@ class Membership:
             return
         pool = self._pools[message.role]
         endpoint = pool.endpoints.get(message.http_address)
-        if endpoint in self._with_key and not has_key:
+        if endpoint in self._with_key and trust is not Trust.KEYED:
             self.dropped.add(
                 "keyless", f"{message.http_address} has the key; a message in its name did not"
             )
             return
         if isinstance(message, Heartbeat):
-            self._hear(pool, endpoint, message, answer, has_key)
+            self._hear(pool, endpoint, message, answer, trust)
             return
         # A late goodbye must not remove the process that has since taken over the address.
         last = endpoint.heartbeat if endpoint else None
@@ -121,7 +142,7 @@ class Membership:
         endpoint: Endpoint | None,
         heartbeat: Heartbeat,
         answer: Answer,
-        has_key: bool,
+        trust: Trust,
     ) -> None:
         is_news = endpoint is None or heartbeat != endpoint.heartbeat
         if is_news and _is_full(pool, endpoint, heartbeat):
@@ -130,14 +151,16 @@ class Membership:
         if endpoint is None:
             endpoint = self.add(pool, EndpointSpec(heartbeat.http_address), named=False)
             log.info("%s joined", endpoint.label)
-        if has_key:
+        self._raise_trust(endpoint.address, trust)
+        if trust is Trust.KEYED:
             self._with_key.add(endpoint)
+        is_new_in_group = not endpoint.heartbeat or endpoint.heartbeat.group != heartbeat.group
         self._answers[endpoint] = answer
         self.cordons.hear(heartbeat)
         self._renew(endpoint, heartbeat)
         self._send_command(endpoint)
         if heartbeat.group:
-            answer(encode_roster(self._peers_of(endpoint)))
+            self._send_rosters(endpoint, to_all=is_new_in_group)
 
     def refresh(self, endpoint: Endpoint) -> None:
         """Work out its duty again, after an operator has named it or changed its cordon."""
@@ -167,14 +190,17 @@ class Membership:
             self.lost[endpoint.address] = now, f"{endpoint.label} was lost: {why}"
         self.leave(endpoint, why)
 
-    def _peers_of(self, node: Endpoint) -> list[Address]:
+    def _send_rosters(self, node: Endpoint, to_all: bool) -> None:
+        """A node's peers must hear of it at once, because they admit only the hosts we announce."""
         has_key = node in self._with_key
-        return [
-            Address(peer.address.host, peer.heartbeat.group.port)
+        listening = {
+            peer: Address(peer.address.host, peer.heartbeat.group.port)
             for peer in self.pool_of(node).group_of(node)
-            if peer is not node and (peer in self._with_key) == has_key
-            if peer.heartbeat and peer.heartbeat.group
-        ]
+            if (peer in self._with_key) == has_key and peer.heartbeat and peer.heartbeat.group
+        }
+        for told in listening if to_all else [node]:
+            others = [address for peer, address in listening.items() if peer is not told]
+            self._answers[told](encode_roster(others))
 
     def _forget_the_idle(self) -> None:
         for endpoint in list(self._departing):
@@ -182,6 +208,12 @@ class Membership:
             if not (endpoint.in_flight or is_needed):
                 self._departing.remove(endpoint)
                 self._prober.forget(endpoint)
+                self._forget_trust(endpoint.address)
+
+    def _forget_trust(self, address: Address) -> None:
+        is_member = any(address in pool.endpoints for pool in self._pools.values())
+        if not (is_member or any(one.address == address for one in self._departing)):
+            self._trust.pop(address, None)
 
     def add(self, pool: Pool, spec: EndpointSpec, named: bool) -> Endpoint:
         """The caller goes on to `refresh` it, or to record its heartbeat."""
@@ -190,6 +222,8 @@ class Membership:
         if endpoint in pool.dropped:
             pool.dropped.remove(endpoint)
         endpoint.set_named(named)
+        if named:
+            self._raise_trust(spec.address, Trust.OURS)
         pool.put_last(endpoint)
         self.lost.pop(spec.address, None)
         self._matching.forget()
@@ -198,6 +232,7 @@ class Membership:
     async def look_ahead_at(self, pool: Pool, spec: EndpointSpec) -> None:
         """Probe an address that is about to be added, so that it can serve from that moment."""
         self._awaited.add(endpoint := self._outside(pool, spec))
+        self._raise_trust(spec.address, Trust.OURS)
         await self._prober.probe(endpoint)
 
     def stop_looking_ahead(self) -> None:

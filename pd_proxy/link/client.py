@@ -191,10 +191,6 @@ class LinkClient:
         match record:
             case records.Data(leg_id, data) if leg_id in self._legs:
                 self._legs[leg_id].push(data)
-            case records.Chunk(leg_id, chunk) if leg_id in self._legs:
-                leg, events = self._legs[leg_id], unframed(chunk)
-                if not (leg.lane and leg.lane.take(events)):
-                    leg.push(events)
             case records.Head(leg_id, status, headers) if leg_id in self._legs:
                 self._legs[leg_id].begin(Head(status, headers))
             case records.Ask(leg_id, size) if leg_id in self._legs:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import msgspec
@@ -14,7 +14,7 @@ from proxy_core.errors import ProxyError
 from proxy_core.exchange.admission import Admission
 from proxy_core.server.intake import client_host, read_body
 from proxy_core.server.routes import bare_app
-from registry.access import Network, is_allowed
+from registry.hosts import Guard
 
 _PATH = "/api/v1/telemetry"
 _MAX_REPORT_BYTES = 2**20
@@ -80,14 +80,14 @@ class Telemetry:
         for gate in self._gates.values():
             gate.opened.set()
 
-    def app(self, networks: Sequence[Network], request_timeout: float) -> Quart:
+    def app(self, guard: Guard, request_timeout: float) -> Quart:
         app = bare_app()
         admission = Admission(_MAX_REPORT_BYTES, 64 * _MAX_REPORT_BYTES, request_timeout)
 
         @app.post(_PATH)
         async def telemetry() -> dict[str, Any]:
-            if not is_allowed(client_host(request), networks):
-                raise ProxyError(403, f"{client_host(request)} is in no --allow-network")
+            if not await guard.check_patiently(client_host(request)):
+                raise ProxyError(403, "to report from your host, this proxy needs --allow-network")
             try:
                 report = msgspec.json.decode(await read_body(request, admission), type=Report)
             except (ValueError, RecursionError) as error:

@@ -1,15 +1,23 @@
 """Small requests to engines and their side channels: probes, listings and control routes."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import aiohttp
 
 from proxy_core.errors import describe
+from proxy_core.http.messages import PROXY, REFUSED
 from proxy_core.relay.http_client import IDLE_LIMIT, tls_client_context
 from registry.address import Address
+from registry.counter import ThrottledCounter
+from registry.hosts import Trust
+from registry.names import ip_of
+
+log = logging.getLogger(__name__)
 
 _MAX_ANSWER_BYTES = 2**22
+_FROM_A_PROXY = {PROXY.decode(): "1"}
 
 
 class Answer(NamedTuple):
@@ -19,27 +27,46 @@ class Answer(NamedTuple):
     body: bytes
     headers: Mapping[str, str]
 
+    @property
+    def refusal(self) -> str:
+        """Why a DP proxy would refuse our hand-offs, if its answer says so."""
+        if self.status != 403 or not (us := ip_of(self.headers.get(REFUSED.decode(), ""))):
+            return ""
+        return f"it takes no hand-offs from this host; start it with --allow-network {us}"
+
 
 class Unreachable(OSError):
     """No connection could be made."""
 
 
 class Asker:
-    """An HTTP client that sends the engines' key, and bounds each answer in time and size."""
+    """An HTTP client that bounds each answer in time and size, and keeps the engines' key."""
 
     def __init__(self, timeout: float, api_key: str) -> None:
         self._timeout = timeout
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_LIMIT),
         )
-        self._api_key = api_key
+        self._trust_in: Callable[[Address], Trust] = lambda _: Trust.NONE
+        self._withheld = ThrottledCounter(log, "key")
+        self.set_api_key(api_key)
 
-    def set_api_key(self, api_key: str) -> None:
+    def set_api_key(self, api_key: str, is_given: bool = False) -> None:
+        """A key that was not given to us, but found in $OPENAI_API_KEY, goes to fewer engines."""
         self._api_key = api_key
+        self._least_trust = Trust.ALLOWED if is_given else Trust.OURS
+
+    def follow_trust(self, trust_in: Callable[[Address], Trust]) -> None:
+        """Until this is called, no engine gets the key."""
+        self._trust_in = trust_in
+
+    def may_have_key(self, address: Address) -> bool:
+        """This holds for legs and idle requests too."""
+        return self._trust_in(address) >= self._least_trust
 
     async def get(self, address: Address, path: str) -> Answer:
         """Raises OSError with the reason, as `post` does."""
-        return await self._ask("GET", address, path, None, "", self._timeout, {})
+        return await self._ask("GET", address, path, None, "", self._timeout, _FROM_A_PROXY)
 
     async def post(
         self,
@@ -66,7 +93,9 @@ class Asker:
         timeout: float,
         headers: Mapping[str, str],
     ) -> Answer:
-        answer, key = bytearray(), key or self._api_key
+        answer = bytearray()
+        if not key and self.may_have_key(address):
+            key = self._api_key
         try:
             async with self._session.request(
                 method,
@@ -88,4 +117,11 @@ class Asker:
             raise Unreachable(describe(error.os_error)) from error.os_error
         except aiohttp.ClientError as error:
             raise OSError(describe(error)) from None
+        if response.status == 401 and self._api_key and not key:
+            self._withheld.add(
+                "key",
+                f"{address} wants a key, but ours is only for engines that we trust: name it, have "
+                "it register with the --cluster-key, or give both --allow-network and "
+                "--engine-api-key",
+            )
         return Answer(response.status, bytes(answer), response.headers)

@@ -18,11 +18,13 @@ REQUIRE_RANK = b"x-lockstep-require-rank"
 NO_IDLE = b"x-lockstep-no-idle"
 PUBLIC_ID = b"x-lockstep-request-id"
 LOAD = b"x-lockstep-load"
-SPLIT_IDS = b"x-lockstep-split-ids"
 TOKENS = b"x-lockstep-tokens"
 RESERVED = b"x-lockstep-reserved"
 BUILD = b"x-lockstep-build"
+PROXY = b"x-lockstep-proxy"  # on a probe, so that a DP proxy says if it would refuse the sender
+_CONTROL = frozenset([PREFER_RANK, REQUIRE_RANK, NO_IDLE, LOAD, PUBLIC_ID, RESERVED, BUILD])
 # A DP proxy sends these in its replies.
+REFUSED = b"x-lockstep-refused"  # the host that it has refused, as it sees it
 CAUSE = b"x-lockstep-cause"
 HAS_SIGNS = b"x-lockstep-signs"  # on its /health
 JSON_CONTENT = (b"content-type", b"application/json")
@@ -121,8 +123,7 @@ def for_engine(headers: Headers) -> Headers:
 
 
 def control_headers(headers: Headers) -> Headers:
-    names = (PREFER_RANK, REQUIRE_RANK, NO_IDLE, LOAD, PUBLIC_ID, RESERVED, BUILD)
-    return [pair for pair in headers if pair[0] in names]
+    return [pair for pair in headers if pair[0] in _CONTROL]
 
 
 def for_client(headers: Headers) -> Headers:

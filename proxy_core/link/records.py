@@ -50,13 +50,6 @@ class Data(_Record, tag=4):
     data: bytes
 
 
-class Chunk(_Record, tag=5):
-    """Complete, ordinary token events, still framed as the engine's HTTP chunk."""
-
-    id: int
-    framed: bytes
-
-
 class Ask(_Record, tag=6):
     """Asks the receiver for a `Credit` of this size, once it has taken the data sent so far."""
 
@@ -96,14 +89,6 @@ class Abort(_Record, tag=10):
     id: int
 
 
-class Token(_Record, tag=11):
-    """A `Chunk` of one event, with its token ids moved to `ids` because the `Open` asked for it."""
-
-    id: int
-    framed: bytes
-    ids: bytes
-
-
 class Tokens(_Record, tag=12):
     """Ordinary tokens of any number of requests, as three columns of equal length."""
 
@@ -116,9 +101,7 @@ class Tokens(_Record, tag=12):
             raise ValueError("the columns of a Tokens record differ in length")
 
 
-Record = (
-    Hello | Ping | Open | Head | Data | Chunk | Ask | Credit | End | Fail | Abort | Token | Tokens
-)
+Record = Hello | Ping | Open | Head | Data | Ask | Credit | End | Fail | Abort | Tokens
 
 _ENCODER = msgspec.msgpack.Encoder()
 _DECODER = msgspec.msgpack.Decoder(tuple[int, list[Record]])

@@ -7,13 +7,12 @@ import zmq
 
 from lockstep_cli.local_cluster import LocalCluster, free_port
 from pd_proxy.discovery import membership as pd_cluster
-from proxy_core.config import values
 from proxy_core.link import records
 from proxy_core.observe.logs import OneLineFormatter
 from proxy_core.server.process import warn_if_unguarded
-from registry.access import ClusterKey, is_allowed
+from registry.access import ClusterKey
 from tests.support.mock_engine import decoded
-from tests.support.rig import MESSAGES, Client
+from tests.support.rig import MESSAGES
 from tests.support.waiting import settled, until
 
 KEY = ("--cluster-key", "correct horse")
@@ -108,26 +107,6 @@ async def test_a_node_that_got_the_key_first_joins_when_its_front_door_has_it(
     await pd.until_decoders_use("link")
 
 
-@pytest.mark.parametrize(("network", "let_in"), [("127.0.0.0/8", True), ("192.0.2.0/24", False)])
-async def test_keyless_ports_take_an_allow_list(rig, decoders, caplog, network, let_in):
-    keyless, telemetry, allow = free_port(), free_port(), ("--allow-network", network)
-    pd = await rig.pd(
-        *KEY, "--keyless-register-port", keyless, "--telemetry-port", telemetry, *allow
-    )
-    node, address = await rig.dp("--dp-size", 1, *KEY, *allow), decoders[0].address
-    await rig.peer(zmq.DEALER, f"127.0.0.1:{keyless}").send(type="P", http_address=address)
-    await rig.peer(zmq.DEALER, node.register).send(type="DP", http_address=address)
-    await rig.peer(zmq.PUSH, node.notify).send(info="notify_step", http_address=address)
-    report = await Client(rig.http, telemetry).post({"event": "e"}, "/api/v1/telemetry")
-    assert report.status == (200 if let_in else 403)
-    if let_in:
-        await pd.until_members({address: "up"})
-        await node.until_status(lambda status: status["step_sync"]["steps_heard"])
-    else:
-        await until(lambda: caplog.text.count("it is in no --allow-network") == 2)
-        assert await settled(lambda: decoders[0].probes) == 0
-
-
 async def test_a_keyless_message_cannot_speak_for_a_member_with_the_key(rig, decoders):
     keyless = free_port()
     pd = await rig.pd(*KEY, "--keyless-register-port", keyless)
@@ -164,12 +143,6 @@ async def test_odd_requests_get_plain_answers(rig):
         writer.close()
 
 
-def test_networks_are_matched_by_address():
-    networks = [values.network("10.1.2.3/16"), values.network("fd00::/8")]
-    hosts = ["10.1.9.9", "::ffff:10.1.0.1", "fd00::1%eth0", "10.2.0.1", "::1", ""]
-    assert [is_allowed(host, networks) for host in hosts] == [True] * 3 + [False] * 3
-
-
 @pytest.mark.parametrize(("host", "warnings"), [("127.0.0.1", 0), ("::1", 0), ("0.0.0.0", 1)])
 def test_an_unguarded_port_beyond_loopback_is_warned_of(caplog, host, warnings):
     warn_if_unguarded(host, {"--port": "--api-key"})
@@ -184,7 +157,8 @@ async def test_registrations_cannot_pile_up(rig, decoders, monkeypatch):
     for address in [f"127.0.0.1:{free_port()}" for _ in range(5)]:
         await to_pd.send(type="D", http_address=address)
         await to_node.send(type="DP", http_address=address)
-    await to_pd.send(type="P", http_address=address, ranks=[{"dp_size": 4096}] * 20)
+    huge = {"address": address, "state": "up", "dp_size": 4096}
+    await to_pd.send(type="P", http_address=address, ranks=[huge] * 20)
     await pd.until_status(lambda status: status["members_turned_away"] == 3)
     await node.until_status(lambda status: address in str(status["members"]))
     assert [len(await members(proxy)) for proxy in (pd, node)] == [3, 3]

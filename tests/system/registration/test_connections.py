@@ -15,6 +15,7 @@ from registry import sockets
 from registry.access import ClusterKey, ZapAuthenticator
 from registry.address import Address
 from registry.dialler import Dialler
+from registry.hosts import Guard, Hosts
 from tests.support.mock_engine import decoded, prefilled
 from tests.support.network import BOTH_WAYS, TO_CLIENT, TO_SERVER, Relay, shorten_timers
 from tests.support.rig import Client
@@ -107,9 +108,9 @@ async def test_a_refused_handshake_is_tried_again(context, dial, kind, peer_kind
         dialler = dial(port, key, kind)
         await until(lambda: dialler.attempts > 2)
     await until(lambda: free_to_bind(port))
-    authenticator = ZapAuthenticator(context, key, [])
+    authenticator = ZapAuthenticator(context, key)
     with context.socket(peer_kind) as keyed:
-        authenticator.require_key(keyed)
+        authenticator.protect(keyed, Guard(Hosts(), "--port", takes_key=True))
         sockets.bind(keyed, "127.0.0.1", port)
         await until(lambda: dialler.changes == [True])
     authenticator.close()
@@ -233,8 +234,10 @@ async def test_a_dial_that_fails_half_way_leaves_no_socket(
 
 async def test_a_node_reads_on_past_a_backlog_of_reports(context):
     """If ZeroMQ stopped short of the ping, it would abort the process once the peer had hung up."""
-    authenticator = ZapAuthenticator(context, None, [])
-    channel = PeerChannel(context, authenticator, None, "g", "127.0.0.1", 0)
+    authenticator = ZapAuthenticator(context, None)
+    channel = PeerChannel(
+        context, authenticator, Guard(Hosts(), "--group-port"), None, "g", "127.0.0.1", 0
+    )
     reader, writer = await asyncio.open_connection("127.0.0.1", channel.port)
     async with asyncio.timeout(10):
         writer.write(b"\xff" + bytes(8) + b"\x7f\x03\x01" + b"NULL".ljust(52, b"\0"))

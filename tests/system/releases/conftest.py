@@ -17,7 +17,7 @@ import pytest
 from lockstep_cli.local_cluster import LocalCluster
 
 # The commit of every release that this code must work with. Add each new release here.
-RELEASES = ["072f9dc"]
+RELEASES = ["cc394c8"]
 
 ROOT = Path(__file__).parents[3]
 LAUNCH = Path(__file__).with_name("launch.py")

@@ -38,7 +38,8 @@ async def test_it_serves_only_once_every_rank_has_loaded(rig):
     await dp.until_members({early.address: "up", late.address: "starting"})
     answer = await dp.post()
     assert answer.status == 503
-    assert f"1 of 2 ranks answer ({late.address} is starting" in answer.error
+    assert "1 of 2 ranks answer" in answer.error
+    assert f"({late.address} is starting" in (await dp.status())["reason"]
     await late.start()
     await serves_on_every_rank(dp)
 

@@ -28,7 +28,7 @@ async def test_it_offers_itself_only_while_whole_and_says_goodbye(rig, front_doo
     offer = await next_of_type(router, "D")
     assert (offer["http_address"], offer["zmq_address"]) == (dp.address, dp.register)
     assert (offer["version"], offer["ready"]) == (1, True)
-    assert offer["ranks"] == [{"address": rank.address, "state": "up"}]
+    assert [(one["address"], one["state"]) for one in offer["ranks"]] == [(rank.address, "up")]
     rank.health = 503
     assert "/health answered 503" in (await next_of_type(router, "STANDBY"))["reason"]
     await dp.stop()

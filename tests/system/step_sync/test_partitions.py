@@ -104,8 +104,7 @@ async def test_a_report_that_was_overtaken_is_ignored(rig):
     await peer.send(b"\xc1")
     status = await dp.until_status(lambda status: status["dropped_messages"]["malformed"])
     assert [peer["fault"] for peer in status["group"]["peers"]] == [""]
-    # An earlier release does not number its reports.
-    await peer.send(node=node | {"fault": "news"}, progress={})
+    await peer.send(node=node | {"fault": "news"}, progress={}, sequence=8)
     await dp.until_status(lambda status: "news" in status["reason"])
 
 

@@ -16,13 +16,11 @@ def test_version_1_on_the_wire():
         (records.Open(7, b"/", [(b"a", b"b")], 2), [2, 7, b"/", [[b"a", b"b"]], 2]),
         (records.Head(7, 200, []), [3, 7, 200, []]),
         (records.Data(7, b"x"), [4, 7, b"x"]),
-        (records.Chunk(7, b"1\r\nx\r\n"), [5, 7, b"1\r\nx\r\n"]),
         (records.Ask(7, 9), [6, 7, 9]),
         (records.Credit(7, 9), [7, 7, 9]),
         (records.End(7), [8, 7]),
         (records.Fail(7, HTTPStatus(502), "why", "died"), [9, 7, 502, "why", "died"]),
         (records.Abort(7), [10, 7]),
-        (records.Token(7, b"x", b"12]"), [11, 7, b"x", b"12]"]),
         (records.Tokens([7, 8], [b"x", b""], [b"", b"n"]), [12, [7, 8], [b"x", b""], [b"", b"n"]]),
     ]
     ours, plain = map(list, zip(*batch, strict=True))

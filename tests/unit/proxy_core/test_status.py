@@ -131,7 +131,7 @@ def test_the_history_covers_two_minutes_however_long_the_proxy_has_run():
 
 
 @pytest.mark.parametrize(("proxy", "kind"), [("pd", PdStatus), ("dp", DpStatus), ("new", PdStatus)])
-def test_the_status_of_an_older_or_a_newer_proxy_can_be_read(proxy, kind):
+def test_the_status_of_a_newer_proxy_can_be_read(proxy, kind):
     member = {"address": "a:1", "state": "warming", "dp_rank": 0, "new": [1]}
     answer = {"proxy": proxy, "serving": True, "members": [member], "recent": {"new": "x"}}
     status = decode_status(json.dumps(answer).encode())

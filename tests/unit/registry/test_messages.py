@@ -10,7 +10,6 @@ from registry.messages import (
     Goodbye,
     GroupOffer,
     Heartbeat,
-    LinkOffer,
     RankReport,
     Role,
     Step,
@@ -61,27 +60,10 @@ def test_ours_round_trip_and_only_a_ready_one_looks_like_an_offer(message, wire_
     assert msgpack.unpackb(encode(message))["type"] == wire_type
 
 
-def test_optional_keys_that_we_cannot_read_are_ignored():
-    message = frames(type="D", version="9.1", ranks=4, incarnation=7, future={"a": 1})
-    assert decode_registration(message) == Heartbeat(Role.DECODE, HERE)
-
-
-def test_a_bad_key_costs_only_itself():
-    message = frames(
-        type="D",
-        dp_size=0,
-        reason="kept",
-        ranks=[{"address": "r:1", "state": 5, "dp_size": 2}, "not a rank"],
-        link={"port": 7, "version": "one"},
-        group={"name": "", "port": 7},
-        load={"r:1": {"ceiling": -1}},
-    )
+def test_unknown_keys_and_an_absurd_load_are_ignored():
+    message = frames(type="D", version="9.1", future={"a": 1}, load={"r:1": {"ceiling": -1}})
     heartbeat = decode_registration(message)
-    ranks = (RankReport("r:1", "", dp_size=2),)
-    assert heartbeat == Heartbeat(
-        Role.DECODE, HERE, reason="kept", ranks=ranks, link=LinkOffer(7, 0)
-    )
-    assert heartbeat.load == {}
+    assert (heartbeat, heartbeat.load) == (Heartbeat(Role.DECODE, HERE), {})
 
 
 @pytest.mark.parametrize(
@@ -94,6 +76,8 @@ def test_a_bad_key_costs_only_itself():
         ([b"", *frames(type="D")], "malformed"),
         (frames(type="D", http_address=None), "malformed"),
         (frames(type=["D"]), "malformed"),
+        (frames(type="D", dp_size=0), "malformed"),
+        (frames(type="D", link={"port": 7, "version": "one"}), "malformed"),
         (frames(type="X"), "unknown"),
         (frames(type="GOODBYE"), "unknown"),
         (frames(type="D", padding="x" * 70000), "oversized"),

@@ -1,0 +1,82 @@
+"""Who may steer a DP proxy's engines.
+
+To steer is to send KV parameters, the request id by which an engine finds KV, or a control header.
+These make an engine dial a host, read another request's KV, or stop getting idle requests.
+
+1. A DP proxy with an API key lets every caller that has the key steer, and needs none of this.
+2. Without a key, it lets only the hosts that its guard admits. Any other caller is an outsider.
+3. An outsider's plain request is served, under an id of our own.
+4. An outsider's hand-off is refused. Serving it without its KV would hide the fault behind a second
+   prefill, or give a wrong answer on a decoder that cannot prefill.
+5. A front door that is an outsider is told so by /health, before it has lost a request.
+"""
+
+import functools
+import re
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from quart import Quart, Response, request
+
+from proxy_core.api import ROUTES
+from proxy_core.errors import ProxyError
+from proxy_core.exchange.exchange import Exchange
+from proxy_core.http import messages as http
+from proxy_core.http.body import NULL, RequestBody
+from proxy_core.server.intake import Relayed, client_host, refusal
+from proxy_core.vllm import probes
+from proxy_core.vllm.requests import without_transfer_params
+from registry.hosts import Guard
+
+View = Callable[[], Awaitable[Response]]
+
+_ID_OF_A_HAND_OFF = re.compile(rb"___(?:prefill|decode)_addr_")
+# On some routes, vLLM takes the id from the body.
+_ID_FIELD = "request_id"
+_REFUSAL = (
+    "this DP proxy takes KV parameters and control headers only from its front doors; start it "
+    "with --allow-network for the host that sends them, whose address is in its log"
+)
+
+
+def guard_routes(app: Quart, guard: Guard) -> None:
+    views: dict[str, Any] = app.view_functions
+    for rule in app.url_map.iter_rules():
+        if rule.rule in ROUTES or rule.rule == probes.HEALTH:
+            wrapper = _relay if rule.rule in ROUTES else _health
+            views[rule.endpoint] = functools.partial(wrapper, guard, views[rule.endpoint])
+
+
+async def _health(guard: Guard, view: View) -> Response:
+    if http.PROXY.decode() in request.headers and not guard.check(host := client_host(request)):
+        response = refusal(request, ProxyError(403, _REFUSAL))
+        response.headers[http.REFUSED.decode()] = host
+        return response
+    return await view()
+
+
+async def _relay(guard: Guard, view: View) -> Response:
+    response, host = await view(), client_host(request)
+    if not isinstance(response, Relayed) or guard.admits(host):
+        return response
+    if not _steers(exchange := response.exchange):
+        body = without_transfer_params(exchange.body)
+        if _ID_FIELD in body.fields:
+            body = body.changed({}, drop=[_ID_FIELD])
+        return Relayed(exchange.aside().with_body(body), response.exchanges)
+    if await guard.check_patiently(host):
+        return response
+    raise ProxyError(403, _REFUSAL)
+
+
+def _steers(exchange: Exchange) -> bool:
+    body = exchange.body
+    if exchange.control_headers or _ID_OF_A_HAND_OFF.search(exchange.request_id):
+        return True
+    return bool(_ID_OF_A_HAND_OFF.search(body.raw(_ID_FIELD))) or _has_transfer_params(body)
+
+
+def _has_transfer_params(body: RequestBody) -> bool:
+    # Some clients send every field that they know, with null for those that they do not use.
+    used = body.changed({}, drop=[name for name, value in body.fields.items() if value == NULL])
+    return without_transfer_params(used) is not used
