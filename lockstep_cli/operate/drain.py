@@ -7,7 +7,7 @@ import sys
 from lockstep_cli.operate import remote
 from lockstep_cli.operate.answers import Done, Draining
 from lockstep_cli.operate.remote import Remote, RemoteError
-from lockstep_cli.operate.text import counted
+from lockstep_cli.operate.text import counted, printable
 from proxy_core.config.flags import explained
 from proxy_core.config.help import ADDRESS_HELP, introduce
 from proxy_core.config.values import positive_seconds
@@ -25,6 +25,14 @@ Example:
   lockstep drain 10.0.0.3:10004 --url 10.0.0.1:10001
 
 {ADDRESS_HELP}"""
+
+
+class _PutBack(Done):
+    warning: str = ""  # that the change is not saved
+
+
+class _Progress(Draining):
+    warning: str = ""
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -88,12 +96,17 @@ async def _put_back(member: Address, body: dict[str, object], doors: list[Remote
     failures = []
     for door in doors:
         try:
-            await door.ask("/instances/add", Done, body)
+            _warn(door, (await door.ask("/instances/add", _PutBack, body)).warning)
             print(f"{member} is put back at {door.address}.", flush=True)
         except RemoteError as error:
             failures.append(str(error))
     if failures:
         raise StartupError("; ".join(failures))
+
+
+def _warn(door: Remote, warning: str) -> None:
+    if warning:
+        print(f"lockstep: warning: at {door.address}, {printable(warning)}", file=sys.stderr)
 
 
 class _Drain:
@@ -104,6 +117,7 @@ class _Drain:
         self._doors = doors
         # The latest progress at each PD proxy that has accepted the drain.
         self._progress: dict[Address, str] = {}
+        self._warnings: dict[Address, str] = {}
 
     async def run(self, timeout: float) -> None:
         try:
@@ -120,7 +134,7 @@ class _Drain:
         print(f"{self._member} is empty, and gets no work until it is put back with --undo.")
 
     async def _is_empty_everywhere(self) -> bool:
-        # Each round asks for the drain again, because a PD proxy forgets it when it restarts.
+        # Each round asks for the drain again, in case a PD proxy has lost its state file.
         for door in self._doors:
             progress = await self._ask_to_drain(door)
             if progress != self._progress.get(door.address):
@@ -130,11 +144,14 @@ class _Drain:
 
     async def _ask_to_drain(self, door: Remote) -> str:
         try:
-            answer = await door.ask("/instances/drain", Draining, self._body)
+            answer = await door.ask("/instances/drain", _Progress, self._body)
         except RemoteError as error:
             if error.may_pass and door.address in self._progress:
                 return f"{error}; still trying"
             raise
+        if answer.warning != self._warnings.get(door.address):
+            _warn(door, answer.warning)
+        self._warnings[door.address] = answer.warning
         if answer.empty:
             return _EMPTY
         if answer.open_requests:

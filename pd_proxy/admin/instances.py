@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 from quart import Quart, request
 
+from pd_proxy.admin.draining import requests_that_need
 from pd_proxy.admin.routes import saving
 from pd_proxy.discovery.roster import Roster, drain_progress
 from pd_proxy.fleet import Fleet
@@ -139,10 +140,10 @@ def add_routes(app: Quart, fleet: Fleet, operators: Operators) -> None:
 
     @app.post("/instances/drain")
     async def drain() -> dict[str, Any]:
-        is_news, is_withdrawn, waiting = _drain(change := await read_change())
+        is_news, is_withdrawn, waiting = _drain(change := await read_change(), fleet)
         if change.moves:
-            for deployment in fleet.deployments:
-                deployment.state.preemptor.move(change.has_drained)
+            for state in fleet.states.values():
+                state.preemptor.move(change.has_drained)
         progress = {"empty": is_withdrawn and not waiting, "open_requests": waiting}
         return await answer("drained", change, is_news) | progress
 
@@ -168,14 +169,17 @@ def _add(change: _Change) -> None:
             node.roster.tell_rank(node.endpoint, spec.address, NodeCommand.RESUME)
 
 
-def _drain(change: _Change) -> tuple[bool, bool, int]:
+def _drain(change: _Change, fleet: Fleet) -> tuple[bool, bool, int]:
     """Return whether that was news, whether all have withdrawn, and their open requests."""
     nodes = {spec.address: change.node_of(spec.address) for spec in change.specs}
     members = [one for address in nodes if not nodes[address] for one in change.members(address)]
     is_news = not all(endpoint.lifecycle.is_drained for _, endpoint in members)
     for roster, endpoint in members:
         roster.drain(endpoint)
-    progress = [(r.has_withdrawn(one), r.requests_that_need(one)) for r, one in members]
+    # A group's requests need all its nodes.
+    groups = {node for roster, endpoint in members for node in roster.group_of(endpoint)}
+    has_withdrawn = all(roster.has_withdrawn(endpoint) for roster, endpoint in members)
+    progress = [(has_withdrawn, requests_that_need(groups, fleet.states.values()))]
     for rank, node in nodes.items():
         if node:
             progress.append(said := drain_progress(node.endpoint, rank))

@@ -31,15 +31,12 @@ Failed = dict[str, str]  # the reason for each URL
 class Pauses:
     """Runs each deployment's pause in a task, so that it goes on if its caller hangs up."""
 
-    def __init__(self, key_for: KeyFor, fleet: Fleet | None = None) -> None:
-        self._key_for = key_for
+    def __init__(self, key_for: KeyFor, fleet: Fleet) -> None:
+        self._key_for, self._fleet = key_for, fleet
+        self._latecomers = Latecomers(fleet, key_for)
         self._running: dict[DeploymentState, asyncio.Task[Failed]] = {}
         # Those that were told to pause, with their keys. A reload may have dropped them since.
         self._told: WeakKeyDictionary[DeploymentState, dict[Endpoint, str]] = WeakKeyDictionary()
-
-    def start(self, fleet: Fleet) -> None:
-        self._fleet = fleet
-        self._latecomers = Latecomers(fleet, self._key_for)
 
     async def pause(self, deployments: list[Deployment], query: str, hold_only: bool) -> Failed:
         """Requests stay held even if an engine fails, since the others may have paused."""

@@ -50,8 +50,6 @@ async def all_failures(calls: Iterable[Awaitable[Failed]]) -> Failed:
 def add_routes(
     app: Quart, fleet: Fleet, operators: Operators, reloader: Reloader, pauses: Pauses
 ) -> None:
-    pauses.start(fleet)
-
     @app.post("/reload")
     async def reload() -> dict[str, Any]:
         operators.check_admin(request)

@@ -1,7 +1,10 @@
 """The members that an operator has named, in the settings or on the /instances routes."""
 
 import asyncio
+import math
+import time
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from pd_proxy.discovery.membership import MOST_ENDPOINTS, Membership
 from proxy_core.endpoints.endpoint import Endpoint
@@ -9,6 +12,9 @@ from proxy_core.endpoints.lifecycle import State
 from proxy_core.endpoints.spec import EndpointSpec
 from registry.address import Address
 from registry.messages import NodeCommand
+
+# A DP proxy sends a heartbeat every 3 s, by default.
+_HEARTBEAT_DUE = 4.0
 
 
 class Named(NamedTuple):
@@ -28,6 +34,7 @@ class Roster:
         self._cordons = membership.cordons
         self._configured: list[Named] | None = None
         self._removed: dict[Address, Named] = {}
+        self._named_at: WeakKeyDictionary[Endpoint, float] = WeakKeyDictionary()
 
     # The settings.
 
@@ -80,7 +87,9 @@ class Roster:
             return []
         if replaced := pool.endpoints.get(member.spec.address):
             self._membership.drop(replaced)
-        self._membership.refresh(self._membership.add(pool, member.spec, named=True))
+        endpoint = self._membership.add(pool, member.spec, named=True)
+        self._named_at[endpoint] = time.monotonic()
+        self._membership.refresh(endpoint)
         return [replaced] if replaced else []
 
     # The routes.
@@ -151,16 +160,14 @@ class Roster:
         endpoint.set_named(False)
         self._membership.leave(endpoint, "an operator has removed it")
 
-    def requests_that_need(self, endpoint: Endpoint) -> int:
-        """Count its open requests from all front doors. A group's requests need all its nodes."""
-        count = 0
-        for node in self.group_of(endpoint):
-            count += sum(member.in_flight + member.handoffs for member in node.members)
-            count += sum(rank.requests - rank.own_requests for rank in node.ranks)
-        return count
-
     def has_withdrawn(self, endpoint: Endpoint) -> bool:
         """Say whether a DP proxy has confirmed its drain, and so told its other front doors."""
+        lifecycle = endpoint.lifecycle
+        may_be_node = endpoint.is_node or not (lifecycle.is_up or lifecycle.fault)
+        is_new = time.monotonic() < self._named_at.get(endpoint, -math.inf) + _HEARTBEAT_DUE
+        # Until its first heartbeat, we know neither its group nor other front doors' requests.
+        if may_be_node and is_new and not endpoint.heartbeat:
+            return False
         heartbeats = (node.heartbeat for node in self.group_of(endpoint))
         return not any(said and said.ranks and said.ready for said in heartbeats)
 

@@ -65,7 +65,7 @@ class Tenant:
 class Tenants:
     """Finds a tenant by the name that its key has given. Call `configure` first."""
 
-    def __init__(self, keeps_records: bool, ledger: Ledger | None = None) -> None:
+    def __init__(self, keeps_records: bool, ledger: Ledger | None) -> None:
         self._keeps_records, self._ledger = keeps_records, ledger
         self._tenants: dict[str, Tenant] = {}
         # One that a reload has removed may still have open requests, and may come back.

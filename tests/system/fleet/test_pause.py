@@ -116,6 +116,9 @@ async def test_ranks_that_step_together_finish_their_requests(rig, idle_mode):
     [
         ("", "mode=wait"),
         ("?mode=keep&x=1", "mode=keep&x=1"),
+        ("?wait_for_inflight_requests=true", "mode=wait"),
+        ("?wait_for_inflight_requests=false", "mode=abort"),
+        ("?mode=keep&wait_for_inflight_requests=true", "mode=keep"),
         ("?x=1&deployment=default", "x=1&mode=wait"),
     ],
 )
