@@ -147,7 +147,7 @@ def _decode(text: str) -> Content:
     for one in content.deployments.values():
         one.members()
         addresses += [*one.drained, *one.removed]
-        addresses += [*one.pause.members, *one.pause.named_engines] if one.pause else []
+        addresses += [*one.pause.members, *one.pause.engines] if one.pause else []
     for address in addresses:
         Address.parse(address)
     return content

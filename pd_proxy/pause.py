@@ -27,7 +27,7 @@ class Pause(Struct, frozen=True):
     hold_only: bool = False  # another front door tells the engines
     is_complete: bool = False  # /pause has succeeded
     members: tuple[str, ...] = ()
-    named_engines: tuple[str, ...] = ()  # those of the members that will never register
+    engines: tuple[str, ...] = ()  # those of the members that are known not to be DP proxies
     models: tuple[str, ...] = ()
 
     def addresses(self) -> set[Address]:
@@ -42,7 +42,7 @@ class Pause(Struct, frozen=True):
             self.hold_only,
             self.is_complete,
             tuple(sorted({*self.members, *earlier.members})),
-            tuple(sorted({*self.named_engines, *earlier.named_engines})),
+            tuple(sorted({*self.engines, *earlier.engines})),
             tuple(sorted({*self.models, *earlier.models})),
         )
 

@@ -1,6 +1,7 @@
 """Resuming the members that were paused, but are away when /resume comes.
 
 After a restart, those are the members that have not registered again, or are no longer named.
+An engine is called all the same. A DP proxy must be heard first, since its key follows from that.
 """
 
 import asyncio
@@ -43,26 +44,28 @@ class Latecomers:
 
     async def wait_for(self, state: DeploymentState, pause: Pause) -> None:
         """If the pause began before our start, give its members a moment to be heard from."""
-        registering = pause.addresses().difference(map(Address.parse, pause.named_engines))
+        nodes = pause.addresses().difference(map(Address.parse, pause.engines))
         while state in self._inherited and time.monotonic() < self._started + _TIME_TO_REGISTER:
             members = state.membership.endpoints()
             is_probed = all(one.lifecycle.is_up or one.lifecycle.fault for one in members)
-            if is_probed and registering <= {one.address for one in members if one.heartbeat}:
+            if is_probed and nodes <= {one.address for one in members if one.heartbeat}:
                 return
             await asyncio.sleep(_POLL)
 
-    async def resume_rest(
-        self, state: DeploymentState, pause: Pause, told: list[Endpoint], query: str
+    async def resume(
+        self, state: DeploymentState, pause: Pause, keys: dict[Endpoint, str], query: str
     ) -> dict[str, str]:
-        """`told` have just been sent /resume. Return why any of the others has failed."""
-        reached = {one.address for one in told if one.lifecycle.answers}
-        unnamed = set(map(Address.parse, pause.named_engines)) - {one.address for one in told}
-        engines = [Endpoint("engine", EndpointSpec(address), named=True) for address in unnamed]
-        asker = state.prober.asker
-        failed = await control.tell_all(engines, asker, control.RESUME, query, lambda _: "")
-        reached |= {address for address in unnamed if address.url not in failed}
+        """Tell the endpoints that have `keys`, and the pause's other engines. Return failures."""
+        absent = set(map(Address.parse, pause.engines)) - {one.address for one in keys}
+        keys = keys | {Endpoint("engine", EndpointSpec(at), named=True): "" for at in absent}
+        answered: list[Endpoint] = []
+        failed = await control.tell_all(
+            list(keys), state.prober.asker, control.RESUME, query, keys.__getitem__, answered.append
+        )
+        # An engine that is dead starts unpaused, but the ranks of a DP proxy outlive it.
+        settled = (at for at in map(Address.parse, pause.engines) if at.url not in failed)
         self._memory.note_unreached(pause.addresses())
-        self._memory.note_resumed(reached)
+        self._memory.note_resumed([*settled, *(one.address for one in answered)])
         self._look_out()
         return failed
 
@@ -87,8 +90,11 @@ class Latecomers:
         wanted = self._memory.to_resume.difference(*(pause.addresses() for pause in paused))
         members = () if state.gate.is_closed else state.membership.endpoints()
         back = [one for one in members if one.address in wanted and one.lifecycle.answers]
-        failed = await control.tell_all(back, state.prober.asker, control.RESUME, "", self._key_for)
-        for endpoint in back:
+        answered: list[Endpoint] = []
+        failed = await control.tell_all(
+            back, state.prober.asker, control.RESUME, "", self._key_for, answered.append
+        )
+        for endpoint in answered:
             why = failed.get(endpoint.address.url)
             # A DP proxy that the settings name takes no order until its heartbeat has come.
             if why and endpoint.is_node and not endpoint.heartbeat:

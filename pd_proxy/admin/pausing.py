@@ -55,7 +55,10 @@ class Pauses:
             state.upstream.set_pause_mode(mode)
             # From here on, a process that takes our place has engines to resume.
             await self._fleet.saved()
-            failed = {} if hold_only else await self._tell(state, control.PAUSE, query)
+            keys, asker = {} if hold_only else self._to_tell(state), state.prober.asker
+            failed = await control.tell_all(
+                list(keys), asker, control.PAUSE, query, keys.__getitem__
+            )
             state.gate.close(structs.replace(pause, is_complete=not failed))
             return failed
 
@@ -65,7 +68,7 @@ class Pauses:
         failed = await self._run({one.state: self._resume(one, query) for one in deployments})
         # These belong to deployments that the settings have lacked since a restart.
         for pause in self._fleet.memory.take_pauses() if is_whole else ():
-            failed |= await self._latecomers.resume_rest(deployments[0].state, pause, [], query)
+            failed |= await self._latecomers.resume(deployments[0].state, pause, {}, query)
         return failed
 
     def close(self) -> None:
@@ -99,13 +102,13 @@ class Pauses:
         state = deployment.state
         pause = state.gate.pause or Pause()
         await self._latecomers.wait_for(state, pause)
-        failed = await self._tell(state, control.RESUME, query)
-        told = list(self._told.pop(state, ()))
-        failed |= await self._latecomers.resume_rest(state, pause, told, query)
+        failed = await self._latecomers.resume(state, pause, self._to_tell(state), query)
+        self._told.pop(state, None)
         members = state.membership.endpoints()
         await asyncio.gather(*(state.prober.probe(e) for e in members if e.lifecycle.answers))
+        are_expected = (members or pause.members) and not failed
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_TIME_TO_RETURN if members and not failed else 0):
+            async with asyncio.timeout(_TIME_TO_RETURN if are_expected else 0):
                 await _until(lambda: not deployment.catalog.why_not_serving())
         state.upstream.set_pause_mode("")
         if state.gate.is_closed:
@@ -115,11 +118,11 @@ class Pauses:
             log.warning("deployment %s is resumed", state.name)
         return failed
 
-    async def _tell(self, state: DeploymentState, what: control.Control, query: str) -> Failed:
+    def _to_tell(self, state: DeploymentState) -> dict[Endpoint, str]:
         keys = self._told.setdefault(state, {})
         for endpoint in state.membership.endpoints_with_work():
             keys[endpoint] = self._key_for(endpoint) or keys.get(endpoint, "")
-        return await control.tell_all(list(keys), state.prober.asker, what, query, keys.__getitem__)
+        return keys
 
 
 def _pause_of(state: DeploymentState, mode: str, hold_only: bool) -> Pause:
@@ -128,9 +131,7 @@ def _pause_of(state: DeploymentState, mode: str, hold_only: bool) -> Pause:
         mode,
         hold_only,
         members=tuple(str(one.address) for one in members),
-        named_engines=tuple(
-            str(one.address) for one in members if one.named and one.models and not one.is_node
-        ),
+        engines=tuple(str(one.address) for one in members if one.models and not one.is_node),
         models=tuple({model for one in members for model in one.model_names}),
     )
 

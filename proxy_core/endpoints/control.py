@@ -48,9 +48,14 @@ class _Answer(msgspec.Struct):
 
 
 async def tell_all(
-    endpoints: Iterable[Endpoint], asker: Asker, control: Control, query: str, key_for: KeyFor
+    endpoints: Iterable[Endpoint],
+    asker: Asker,
+    control: Control,
+    query: str,
+    key_for: KeyFor,
+    on_answer: Callable[[Endpoint], None] = lambda _: None,
 ) -> dict[str, str]:
-    """Return the reason for each URL that failed."""
+    """Return the reason for each URL that failed. One that is dead may neither fail nor answer."""
 
     async def tell(endpoint: Endpoint) -> str:
         path = control.path_at_node if endpoint.is_node else control.path
@@ -63,6 +68,7 @@ async def tell_all(
             return "" if is_dead and not control.needs_the_dead else str(error)
         except OSError as error:
             return str(error)
+        on_answer(endpoint)
         if status == 404:
             return f"it has no such route; {control.why_missing}"
         # Some of a node's ranks may have done it, whatever the node says.

@@ -204,24 +204,33 @@ async def test_a_resume_waits_for_the_members_to_register_again(rig, flags):
     await until(lambda: paused(engines) == [False, False])
 
 
-async def test_a_member_that_registers_after_the_resume_is_resumed_then(rig):
+async def test_an_engine_whose_sidecar_has_restarted_too_is_resumed(rig):
     engine = await rig.sim("decode")
     pd = await rig.pd("--connector", "none")
     sidecar = await rig.join("decode", engine.address, pd)
     await all_up(pd, 1)
     await pd.post(b"", "/pause")
-    await pd.stop()
     await sidecar.stop()
-    await pd.start()
-    held = pd.posting(ASK)
-    await until_held(pd, 1)
-    held.cancel()
-    assert (await pd.post(b"", "/resume")).json["pending"] == [f"http://{engine.address}"]
-
     await restart(pd)
     await rig.join("decode", engine.address, pd)
-    await all_up(pd, 1)
-    assert (await pd.post(ASK)).texts == RIGHT
+    held = pd.posting(ASK)
+    await until_held(pd, 1)
+    assert (await pd.post(b"", "/resume")).status == 200
+    assert (await held).texts == RIGHT
+
+
+async def test_a_node_that_registers_after_the_resume_is_resumed_then(rig):
+    engine, other = await rig.sim("decode"), await rig.sim("decode")
+    pd = await rig.pd("--connector", "none", "--decode", other.address)
+    dp = await rig.dp("--rank", engine.address, pd=pd)
+    await all_up(pd, 2)
+    await pd.post(b"", "/pause")
+    await dp.stop()
+    assert (await pd.post(b"", "/resume")).json["pending"] == [dp.url]
+
+    await restart(pd)
+    await dp.start()
+    await all_up(pd, 2)
     # It is resumed once, and so another front door can pause it again.
     await engine.client.post(b"", "/pause")
     assert await settled(lambda: paused([engine]), samples=100) == [True]
