@@ -2,6 +2,7 @@
 
 import pytest
 
+from engine_sim.faults import Fault
 from tests.support.cluster import KV_CONNECTORS, start_cluster, stat
 from tests.support.replies import question, right_answer, right_text, words
 from tests.support.rig import CHAT, COMPLETIONS, MESSAGES
@@ -21,6 +22,9 @@ async def ask(pd, text, path=COMPLETIONS, stream=True):
 @pytest.mark.parametrize("stream", [True, False])
 async def test_a_conversation_keeps_its_rank_and_its_kv_moves_at_most_once(rig, way, stream):
     cluster = await start_cluster(rig, "nixl", *AUTO, way=way, decoders=4, **COSTS)
+    # The policy learns from the clock. A hand-off must therefore be slower than a local prefill by
+    # more than a busy machine can add to one, or the policy is right to go on handing off.
+    cluster.prefillers[0].routes.faults.add(Fault("delay", seconds=1, times=-1))
     for turn in range(4):
         for name in "ab":
             await ask(cluster.pd, words(5000 + 20 * turn, name), CHAT, stream)
