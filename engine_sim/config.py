@@ -33,7 +33,7 @@ class Config:
     telemetry_url: str = ""  # where an LMCache prefiller reports that it has stored KV
     kv_shards: int = 2  # the number of LMCache workers, each of which sends its own report
     # The addresses for heartbeats, registration and step announcements. Empty for a stock engine.
-    pd_proxy: str = ""
+    pd_proxy: str = ""  # several are separated by commas
     dp_proxy: str = ""
     notify: str = ""
     notifies_per_step: int = 1  # a real rank announces once from each tensor-parallel worker

@@ -66,9 +66,9 @@ class Engine:
                 channel.share_with(channels[0])
             app.add_routes(channels[0].routes())
         await self._serve(app, self._socket)
-        if config.pd_proxy:
+        for pd_proxy in filter(None, config.pd_proxy.split(",")):
             kind = "P" if config.role == "prefill" else "D"
-            heartbeat = self._announcements.heartbeat(config.pd_proxy, kind, self.kv_address)
+            heartbeat = self._announcements.heartbeat(pd_proxy, kind, self.kv_address)
             self._stack.callback(asyncio.create_task(heartbeat).cancel)
 
     async def stop(self) -> None:

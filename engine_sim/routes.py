@@ -109,6 +109,7 @@ class Routes:
         obeys = route is not Route.RESPONSES or VERSIONS[self.config.version].responses_obey_rank
         request_id, kind, rank = self._arrive(request, obeys)
         job = self._accept(await _json_bytes(request), route, request_id, rank)
+        job.tag = request.headers.get("x-sim-tag", "")
         stats = rank.stats_of(job.is_probe)
         stats["open"] += 1
         try:
@@ -202,7 +203,9 @@ class Routes:
     async def _stats(self, request: web.Request) -> web.Response:
         by_rank = [rank.stats["requests"] for rank in self.ranks]
         details = {"requests_by_rank": by_rank, "recent_ids": list(self.recent_ids)}
-        return json_response(self.snapshot() | details)
+        ledgers = {rank.dialect.channel.ledger for rank in self.ranks}
+        by_tag = sum((ledger.expired_by_tag for ledger in ledgers), Counter[str]())
+        return json_response(self.snapshot() | details | {"kv_expired_by_tag": dict(by_tag)})
 
     async def _load_weights(self, request: web.Request) -> web.Response:
         """Replace the weights in place. As in vLLM, that alone clears no cache."""

@@ -57,6 +57,7 @@ def _add_engine_flags(group: argparse._ArgumentGroup) -> None:
         help="the model's root in /v1/models, which is otherwise its name. With nixl, a decoder "
         "fails a request whose prefiller has another root",
     )
+    add("--weights-version", amount, "0", "N", "which weights to load; each gives other text")
     group.add_argument(
         "--pooling",
         action="store_true",
@@ -79,10 +80,11 @@ def _add_address_flags(group: argparse._ArgumentGroup) -> None:
     add("--rank-port", port_number, "8200", "PORT", ports.format("decode rank"))
     add(
         "--pd-proxy",
-        _authority,
+        _authorities,
         "127.0.0.1:30002",
         "HOST:PORT",
-        "the PD proxy's --register-port, to which the prefillers send heartbeats",
+        "the PD proxy's --register-port, to which the prefillers send heartbeats. For several "
+        "PD proxies, give a comma-separated list",
     )
     add(
         "--dp-proxy",
@@ -267,6 +269,7 @@ def _create_engines(arguments: argparse.Namespace, stack: AsyncExitStack) -> lis
         arguments.model,
         arguments.max_model_len,
         root=arguments.root,
+        weights_version=arguments.weights_version,
         pooling=arguments.pooling,
         adapters=arguments.adapters,
         dp_size=arguments.dp_size,
@@ -285,7 +288,7 @@ def _create_engines(arguments: argparse.Namespace, stack: AsyncExitStack) -> lis
         connector=arguments.connector,
         kv_lease=arguments.kv_lease,
         telemetry_url=arguments.telemetry_url,
-        pd_proxy=arguments.pd_proxy if original else "",
+        pd_proxy=",".join(arguments.pd_proxy) if original else "",
     )
     prefillers = [create(prefill, i, "--prefill-port", None) for i in range(arguments.prefillers)]
     decode = dataclasses.replace(

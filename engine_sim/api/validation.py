@@ -48,6 +48,7 @@ class Job:
     # These two are known once the job has been scheduled.
     cached_tokens: int = 0
     computed_tokens: int = 0
+    tag: str = ""  # from the header `x-sim-tag`, by which a test knows whose KV has expired
     cut_short_by: str = ""  # "abort" or "recomputed", if the reply ended before its token limit
 
     @property

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections import Counter
+from typing import NamedTuple
 
 from engine_sim import language
 
@@ -12,13 +13,21 @@ _STALL = 0.25
 _SHORTEST_SLEEP = 0.001
 
 
+class _Entry(NamedTuple):
+    timer: asyncio.TimerHandle
+    expiry: float
+    context: language.Context
+    tag: str
+
+
 class Ledger:
     """Holds KV entries, each of which can be read only once and only until its lease expires."""
 
     def __init__(self, lease: float, stats: Counter[str]) -> None:
         self._lease = lease
         self._stats = stats
-        self._entries: dict[str, tuple[asyncio.TimerHandle, float, language.Context]] = {}
+        self._entries: dict[str, _Entry] = {}
+        self.expired_by_tag: Counter[str] = Counter()
         self._arrival = asyncio.Event()
         # How often a decoder has said that it is done with KV that was no longer held.
         self.late_notices = 0
@@ -27,8 +36,8 @@ class Ledger:
     def __contains__(self, key: str) -> bool:
         return key in self._entries
 
-    def hold(self, key: str, context: language.Context) -> None:
-        self._keep(key, context, self._lease)
+    def hold(self, key: str, context: language.Context, tag: str = "") -> None:
+        self._keep(key, context, tag, self._lease)
         self._arrival.set()
         self._arrival = asyncio.Event()
 
@@ -54,7 +63,7 @@ class Ledger:
 
     async def until_gone(self, key: str) -> None:
         while key in self._entries:
-            await asyncio.sleep(max(self._entries[key][1] - _now(), _SHORTEST_SLEEP))
+            await asyncio.sleep(max(self._entries[key].expiry - _now(), _SHORTEST_SLEEP))
 
     async def until_held(self, key: str, wait: float | None) -> None:
         with contextlib.suppress(TimeoutError):
@@ -65,32 +74,33 @@ class Ledger:
     def free(self, key: str) -> language.Context | None:
         if key not in self._entries:
             return None
-        timer, _, context = self._entries.pop(key)
-        timer.cancel()
-        return context
+        entry = self._entries.pop(key)
+        entry.timer.cancel()
+        return entry.context
 
     def renew(self, key: str) -> None:
         if key in self._entries:
-            _, expiry, context = self._entries[key]
-            self._keep(key, context, max(expiry - _now(), self._lease * _RENEWED_SHARE))
+            _, expiry, context, tag = self._entries[key]
+            self._keep(key, context, tag, max(expiry - _now(), self._lease * _RENEWED_SHARE))
 
     def held(self) -> int:
         return len(self._entries)
 
-    def _keep(self, key: str, context: language.Context, seconds: float) -> None:
+    def _keep(self, key: str, context: language.Context, tag: str, seconds: float) -> None:
         self.free(key)
         timer = asyncio.get_running_loop().call_later(seconds, self._expire, key)
-        self._entries[key] = timer, _now() + seconds, context
+        self._entries[key] = _Entry(timer, _now() + seconds, context, tag)
 
     def _expire(self, key: str) -> None:
-        _, expiry, context = self._entries[key]
+        _, expiry, context, tag = self._entries[key]
         # A timer this late means that the process was suspended. Like vLLM, handle the reads and
         # renewals that arrived in the meantime before freeing anything.
         if _now() - expiry > _STALL:
-            self._keep(key, context, _STALL)
+            self._keep(key, context, tag, _STALL)
         else:
             del self._entries[key]
             self._stats["kv_expired"] += 1
+            self.expired_by_tag[tag] += 1
 
 
 class Store:

@@ -43,7 +43,7 @@ class _Echo(Dialect):
     def _hold(self, job: Job) -> Params:
         keys = [suffixed(job.engine_id(choice)) for choice in range(job.sequences)]
         for key, context in zip(keys, computed(job), strict=True):
-            self.channel.ledger.hold(key, context)
+            self.channel.ledger.hold(key, context, job.tag)
         return {
             "do_remote_prefill": True,
             "do_remote_decode": False,
@@ -137,7 +137,7 @@ class AscendSimple(Dialect):
 
     async def save(self, job: Job, mishap: str) -> None:
         for choice, context in enumerate(computed(job) if self.is_producer else ()):
-            self.channel.ledger.hold(job.engine_id(choice), context)
+            self.channel.ledger.hold(job.engine_id(choice), context, job.tag)
 
     async def _find(self, key: str) -> Context:
         for prefiller in self.channel.config.kv_sources:
@@ -180,7 +180,7 @@ class Mooncake(Dialect):
         params = job.kv_params
         wanted = params.get("do_remote_decode") and params.get("transfer_id")
         if wanted and not ends_at_once(job, mishap):
-            self.channel.ledger.hold(params["transfer_id"], computed(job)[0])
+            self.channel.ledger.hold(params["transfer_id"], computed(job)[0], job.tag)
 
 
 class Offloading(Dialect):
@@ -194,7 +194,7 @@ class Offloading(Dialect):
 
     async def save(self, job: Job, mishap: str) -> None:
         if key := (job.kv_params.get("remote_decoder") or {}).get("kv_request_id"):
-            self.channel.ledger.hold(key, computed(job)[0])
+            self.channel.ledger.hold(key, computed(job)[0], job.tag)
 
 
 def _echoed_source(params: Params) -> tuple[str, str] | None:

@@ -39,11 +39,11 @@ print("outcomes:", {"wrong": 0, "lost": 0, **load.outcomes})
 print("streams by kind, each with those that ended in a clear error:")
 for kind, count in sorted(load.streams.items()):
     print(f"  {kind}: {count}, {load.errors[kind]}")
-print("recovery:", result.recovery)
+print("recovery:", dict(result.recovery))
 print("prompts that decoders computed:", {k: n for k, n in result.local_prefills.items() if n})
 print(
     f"KV: {kv['kv_expired']} expired on the prefillers, {kv['kv_invalid_reads']} read too late; "
-    f"{result.recovery['kv_stranded']} counted as stranded by the front door"
+    f"{result.recovery['kv_stranded']} counted as stranded by the front doors"
 )
 print("books:", f"not at zero on {result.still_holding}" if result.still_holding else "at zero")
 for number, name in enumerate(PROXIES if warm else ()):

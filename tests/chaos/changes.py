@@ -31,7 +31,7 @@ _MISTAKES = (
     "deployments: {third: {port: 1}}\n",
 )
 # The engines that are replaced together, by the member that is drained for it.
-_ENGINES = {
+ENGINES = {
     "named prefiller": ["named prefiller"],
     "registered prefiller": ["registered prefiller"],
     "HTTP node": ["stock rank 0", "stock rank 1"],
@@ -65,11 +65,12 @@ async def unlist_second_deployment(fleet, load, rng):
     """Remove the deployment while it has open requests, and then add it again."""
 
     async def deployments():
-        return {one["name"]: one for one in (await fleet.client.status())["deployments"]}
+        both = [one for door in fleet.doors for one in (await door.status())["deployments"]]
+        return [one for one in both if one["name"] == SECOND]
 
     async def all_have_arrived():
         sent = load.open_to_second
-        return (await deployments())[SECOND]["in_flight"] >= sent
+        return sum(one["in_flight"] for one in await deployments()) >= sent
 
     # A request that arrived after the reload would rightly get a 404.
     await until(lambda: load.open_to_second, seconds=60)
@@ -77,7 +78,7 @@ async def unlist_second_deployment(fleet, load, rng):
     await until(all_have_arrived, seconds=60)
     removed = fleet.config.keys.pop("deployments")
     await fleet.config.reload(fleet, rng)
-    assert SECOND not in await deployments()
+    assert not await deployments()
     await asyncio.sleep(rng.choice([0, _AWAY_SECONDS]))
     fleet.config.keys["deployments"] = removed
     await fleet.config.reload(fleet, rng)
@@ -85,11 +86,23 @@ async def unlist_second_deployment(fleet, load, rng):
     load.asks_second = True
 
 
-async def pause(fleet):
-    """Pause as for a weight update. Meanwhile no engine may run a request or hold KV."""
-    await _call(fleet, "/pause?deployment=default")
+async def pause(fleet, rng, victim=None):
+    """Pause as for a weight update. Meanwhile no engine may run a request or hold KV.
+
+    The front door `victim` is killed during the pause, and must then still be paused.
+    """
+    holding, telling = rng.sample(fleet.doors, 2)
+    await holding.call("/pause?deployment=default&hold_only=true")
+    await telling.call("/pause?deployment=default")
+    if victim:
+        async with fleet.config.lock:
+            await victim.take_last_status()
+            await fleet.kill_and_restart(victim)
+        answer = await victim.ask("GET", "/is_paused?deployment=default")
+        assert answer.json["is_paused"], f"{victim.life.name} has forgotten the pause"
+        await fleet.list_again(victim)
     await asyncio.sleep(_AWAY_SECONDS)
-    for name in (name for names in _ENGINES.values() for name in names):
+    for name in (name for names in ENGINES.values() for name in names):
         engine = fleet.client_of(fleet.parts[name])
         assert (await engine.get("/is_paused")).json["is_paused"], f"{name} is not paused"
         stats = (await engine.get("/sim/stats")).json
@@ -99,7 +112,7 @@ async def pause(fleet):
 
 async def upgrade(fleet, rng):
     """Roll both roles to other weights, in the order that docs/fleet.md gives."""
-    fleet.release += 1
+    fleet.weights.add()
     spares = [fleet.add_spare(role) for role in (PREFILL, DECODE)]
     await asyncio.gather(*map(fleet.start, spares))
     for spare in spares:
@@ -107,11 +120,11 @@ async def upgrade(fleet, rng):
     await fleet.config.reload(fleet, rng)
     await fleet.until_all_are_used()
 
-    members = [fleet.parts[name] for name in rng.sample(list(_ENGINES), len(_ENGINES))]
+    members = [fleet.parts[name] for name in rng.sample(list(ENGINES), len(ENGINES))]
     last = next(member for member in members if member.role == PREFILL)
     for member in sorted(members, key=lambda member: member is last):
         await _drain(fleet, member)
-        await asyncio.gather(*(_replace(fleet, name) for name in _ENGINES[member.name]))
+        await asyncio.gather(*(_replace(fleet, name) for name in ENGINES[member.name]))
         await _call(fleet, "/instances/add", {"instances": member.address})
         await fleet.until_whole(member.role)
 
@@ -121,6 +134,7 @@ async def upgrade(fleet, rng):
         await fleet.config.reload(fleet, rng)
         await fleet.stop(spare, signal.SIGTERM)
         del fleet.parts[spare.name]
+    fleet.weights.drop_old()
     # A member whose new root has gone unnoticed has no partner now, and would get no work.
     await fleet.until_all_are_used()
 
@@ -130,10 +144,15 @@ async def upgrade_roughly(fleet, rng):
 
     At times no pair agrees, so that decoders are sent KV which they cannot read.
     """
-    fleet.release += 1
-    for member in rng.sample(list(_ENGINES), len(_ENGINES)):
-        await asyncio.gather(*(_replace(fleet, name) for name in _ENGINES[member]))
+    fleet.weights.add()
+    members = rng.sample(list(ENGINES), len(ENGINES))
+    last_decoder = [name for name in members if fleet.parts[name].role == DECODE][-1]
+    for member in members:
+        if member == last_decoder:
+            fleet.weights.cut_off_old()
+        await asyncio.gather(*(_replace(fleet, name) for name in ENGINES[member]))
         await fleet.until_whole(fleet.parts[member].role)
+    fleet.weights.drop_old()
     await fleet.until_all_are_used()
 
 
@@ -144,13 +163,11 @@ async def _replace(fleet, name):
 
 async def _drain(fleet, member):
     async def is_empty():
-        return (await _call(fleet, "/instances/drain", {"instances": member.address}))["empty"]
+        answers = await _call(fleet, "/instances/drain", {"instances": member.address})
+        return all(answer["empty"] for answer in answers)
 
     await until(is_empty, seconds=60, longest_pause=0.2)
 
 
 async def _call(fleet, path, body=None):
-    async with asyncio.timeout(60):
-        answer = await fleet.client.ask("POST", path, json=body)
-    assert answer.status == 200, f"{path}: {answer.status} {answer.body}"
-    return answer.json
+    return [await door.call(path, body) for door in fleet.doors]

@@ -1,15 +1,19 @@
 """The faults that a chaos run injects into processes and into the network paths between them."""
 
 import asyncio
+import contextlib
+import functools
 import signal
 
 from tests.chaos import changes
-from tests.chaos.fleet import DECODE, FRONT_DOOR, KV_LEASE, PREFILL, SECOND
+from tests.chaos.fleet import DECODE, DOORS, FRONT_DOOR, KV_LEASE, PREFILL, SECOND
+from tests.support.waiting import until
 
 # A pause outlasts the KV lease, three unanswered probes, and ZeroMQ's timeout for a silent link.
 PAUSE_SECONDS = 1.5 * KV_LEASE
 # A long pause also outlasts the lease of a member's registration.
 _LONG_PAUSE_SECONDS = 17
+_GATHERING_SECONDS = 0.4
 _ONE_OF_EACH_KIND = ("named prefiller", "registered prefiller", "lockstep group", "stock rank 0")
 CONFIG, BOTH_ROLES = "config", "both roles"
 # The roles of the targets that are neither a process nor a path.
@@ -19,6 +23,16 @@ _ROLES = {
     "second deployment": SECOND,
     BOTH_ROLES: BOTH_ROLES,
 }
+# The first door is spared until the last part of a run, so that a leak has time to show in it.
+_SPARED, _MORTAL = DOORS
+_DECODERS = ("stock rank 0", "lockstep group")
+# The faults of that last part. Each door is killed, beside decoders that take no step.
+FINALE = [
+    *(("kill", name) for name in DOORS),
+    *((kind, name) for name in _DECODERS for kind in ("pause", "freeze core", "read late")),
+    ("freeze", "named prefiller"),
+    ("reload", "settings"),
+]
 OF_THE_SECOND = [
     ("unlist", "second deployment"),
     ("kill", "independent rank 0"),
@@ -29,12 +43,15 @@ OF_THE_SECOND = [
 def all_faults(fleet):
     """List every fault as a pair of its kind and the name of its target."""
     parts = [name for name, part in fleet.parts.items() if part.role != SECOND]
-    faults = [("freeze", name) for name in parts] + [("freeze long", FRONT_DOOR)]
-    faults += [("kill", name) for name in parts if name != FRONT_DOOR]
+    faults = [("freeze", name) for name in parts] + [("freeze long", _SPARED)]
+    faults += [("kill", name) for name in parts if name != _SPARED]
+    faults += [("read late", name) for name in _DECODERS]
+    faults += [("poison", "HTTP node"), ("poison", "node A")]
     faults += [("drain", name) for name in parts if "node" in name]
     faults += [("reload", "settings"), ("reload", "broken file"), *OF_THE_SECOND]
     faults += [("unlist", "named prefiller"), ("unlist", "HTTP node")]
     faults += [(kind, BOTH_ROLES) for kind in ("upgrade", "upgrade roughly", "pause")]
+    faults += [("pause and kill", BOTH_ROLES)]
     faults += [(kind, name) for name in _ONE_OF_EACH_KIND for kind in ("pause", "freeze core")]
     faults += [("sleep", "named prefiller"), ("sleep", "stock rank 1")]
     faults += [("evict", "lockstep group"), ("evict", "stock rank 0")]
@@ -51,10 +68,12 @@ def role_of(fleet, fault):
 
 def roles_occupied_by(fleet, fault):
     """List the roles that can have no other fault meanwhile, always in the same order."""
+    if fault[0] == "poison":
+        return (FRONT_DOOR, DECODE)
     if (role := role_of(fleet, fault)) != BOTH_ROLES:
         return (role,)
     # A pause rules out resume, so not even a frozen front door may break a stream during one.
-    return (FRONT_DOOR, PREFILL, DECODE) if fault[0] == "pause" else (PREFILL, DECODE)
+    return (FRONT_DOOR, PREFILL, DECODE) if "pause" in fault[0] else (PREFILL, DECODE)
 
 
 async def inflict(fleet, load, rng, fault):
@@ -73,12 +92,55 @@ async def inflict(fleet, load, rng, fault):
         case "upgrade roughly", "both roles":
             await changes.upgrade_roughly(fleet, rng)
         case "pause", "both roles":
-            await changes.pause(fleet)
+            await changes.pause(fleet, rng)
+        case "pause and kill", "both roles":
+            await changes.pause(fleet, rng, fleet.door_named(_MORTAL))
+        case "kill", name if name in DOORS:
+            await _kill_door(fleet, fleet.door_named(name))
+        case "poison", name:
+            decoders = [fleet.client_of(fleet.parts[one]) for one in changes.ENGINES[name]]
+            await _poison(fleet, fleet.door_named(_MORTAL), decoders)
         case kind, name:
             await _harm(fleet, kind, name)
     for role in roles_occupied_by(fleet, fault):
         if role in (PREFILL, DECODE, SECOND):
             await fleet.until_whole(role)
+
+
+async def _kill_door(fleet, door):
+    async with fleet.config.lock:
+        await door.take_last_status()
+        await fleet.kill_and_restart(door)
+    await fleet.list_again(door)
+
+
+async def _poison(fleet, door, decoders):
+    """Have decoders read a door's KV late, and kill that door before it can tell anyone.
+
+    Their prefix caches then have wrong KV, and the door's clients ask again.
+    """
+
+    async def waiting():
+        return any([(await one.get("/sim/stats")).json["waiting"] for one in decoders])
+
+    async with fleet.config.lock:
+        for decoder in decoders:
+            await _call(decoder, "POST", "/sim/faults", {"kind": "stuck"})
+        # The policy may send these decoders nothing, and the fault then misses.
+        with contextlib.suppress(AssertionError):
+            await until(waiting, seconds=2)
+        await asyncio.sleep(_GATHERING_SECONDS)
+        await door.take_last_status()
+        # A door that is running would abort the requests before the decoder reads their KV.
+        door.part.service.process.send_signal(signal.SIGSTOP)
+        try:
+            await asyncio.sleep(PAUSE_SECONDS)
+            for decoder in decoders:
+                await _call(decoder, "DELETE", "/sim/faults")
+            await asyncio.sleep(_GATHERING_SECONDS)
+        finally:
+            await fleet.kill_and_restart(door)
+    await fleet.list_again(door)
 
 
 async def _harm(fleet, kind, name):
@@ -118,11 +180,18 @@ async def _break_path(path, kind):
         relay.set_cut(False)
 
 
-async def _upset_engine(client, kind):
-    async def call(method, path, body=None):
-        answer = await client.ask(method, path, json=body)
-        assert answer.status in (200, 204), f"{path}: {answer.status} {answer.body}"
+async def _call(engine, method, path, body=None):
+    answer = await engine.ask(method, path, json=body)
+    assert answer.status in (200, 204), f"{path}: {answer.status} {answer.body}"
 
+
+async def _upset_engine(client, kind):
+    call = functools.partial(_call, client)
+    if kind == "read late":
+        await call("POST", "/sim/faults", {"kind": "late_read", "times": 2})
+        await asyncio.sleep(PAUSE_SECONDS)
+        await call("DELETE", "/sim/faults")
+        return
     if kind == "evict":
         await call("POST", "/sim/faults", {"kind": "recomputed", "after_tokens": 3, "times": 2})
         return

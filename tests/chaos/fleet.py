@@ -1,6 +1,7 @@
 """The cluster of a chaos run, with its processes and the network paths between them."""
 
 import asyncio
+import signal
 import sys
 import time
 from collections import Counter
@@ -8,7 +9,8 @@ from dataclasses import dataclass, field
 
 from lockstep_cli.local_cluster import LOOPBACK, Service, free_port
 from tests.chaos.config_file import ConfigFile
-from tests.chaos.load import PARSER, SECOND_MODEL
+from tests.chaos.doors import Door
+from tests.chaos.load import PARSER, SECOND_MODEL, Weights
 from tests.chaos.network import RELAY_HOST, Relay
 from tests.support.rig import Client
 from tests.support.waiting import until
@@ -18,9 +20,11 @@ SECOND = "second"  # the name of the second deployment, and the role of all its 
 KV_LEASE = 3
 PROBES = {"probe-interval": 0.2, "probe-timeout": 0.8}
 STEP_TIME = 0.004
-PROXIES = (FRONT_DOOR, "node A", "node B", "HTTP node", "independent node")
+DOORS = ("front door 1", "front door 2")
+PROXIES = (*DOORS, "node A", "node B", "HTTP node", "independent node")
 # A request stays with one version if it can, so each version needs engines of both roles.
-_OLDER_ENGINES = ("registered prefiller", "lockstep group")
+# Only the older one reads expired KV, so the two sets change places at every upgrade.
+_OLDER_AT_FIRST = ("named prefiller", "stock rank 0", "stock rank 1")
 _STEADY_SECONDS = 0.5
 _KV_COUNTS = ("kv_expired", "kv_invalid_reads", "kv_held")
 
@@ -47,7 +51,7 @@ class Path:
 
 
 class Fleet:
-    """Runs a front door and its members as real processes, with relays between them.
+    """Runs two front doors and their members as real processes, with relays between them.
 
     The members are two prefillers, a lockstep group of two nodes that is reached over the link, and
     a node of stock ranks that is reached by HTTP. A second deployment can have a node of
@@ -58,13 +62,13 @@ class Fleet:
         self._cluster = cluster
         self.parts = {}
         self.paths = {}
-        self.release = 1  # an engine gets the weights that are current when it starts
+        self.weights = Weights()
+        self._expired_on_the_dead = Counter()
         self._kv_of_the_dead = Counter()
-        port, self._register_port = free_port(), free_port()
-        self.client = Client(cluster.http, port)
+        self._register_ports = {name: free_port() for name in DOORS}
         path = cluster.directory / "lockstep.yaml"
-        self.front_door = self._add(FRONT_DOOR, FRONT_DOOR, port, "pd_proxy", "--config", path)
-        keys = {"port": port, "register-port": self._register_port, "kv-lease": KV_LEASE, **PROBES}
+        self.doors = [self._add_door(name, path) for name in DOORS]
+        keys = {"kv-lease": KV_LEASE, **PROBES}
         keys |= {PREFILL: [self._add_prefillers()], DECODE: [self._add_http_node()]}
         self._add_group()
         if has_second:
@@ -81,6 +85,8 @@ class Fleet:
     async def __aenter__(self):
         await asyncio.gather(*map(self.start, self.parts.values()))
         await asyncio.gather(*map(self.until_whole, (PREFILL, DECODE, SECOND)))
+        for door in self.doors:
+            door.life.is_listed = True
         return self
 
     async def __aexit__(self, *_):
@@ -94,7 +100,7 @@ class Fleet:
 
     def add_spare(self, role):
         """Describe a further stock engine, which the caller starts and names in the file."""
-        part = self._sim(f"spare for {role} {self.release}", role, "--stock")
+        part = self._sim(f"spare for {role} {self.weights.newest}", role, "--stock")
         part.address = f"{LOOPBACK}:{part.port}"
         return part
 
@@ -105,49 +111,73 @@ class Fleet:
     async def start(self, part):
         kind = "proxy" if part.name in PROXIES else "sim"
         name = f"{part.name} {kind} {part.service.process.pid if part.service else ''}"
-        weights = ("--root", f"/models/v{self.release}") if kind == "sim" else ()
-        weights = () if part.role == SECOND else weights
-        part.service = self._cluster.start(name.strip(), part.command + weights, part.port)
+        release = self._release_flags(part) if kind == "sim" else ()
+        part.service = self._cluster.start(name.strip(), part.command + release, part.port)
         await self._cluster.wait_until(part.service, "/live" if kind == "proxy" else "/health")
         for relay in part.relays:
             await relay.listen()
 
-    async def stop(self, part, signal):
+    async def stop(self, part, how):
         """Send the signal to the process, wait for it to end, and return its exit status."""
         if part.role == PREFILL:
-            self._kv_of_the_dead += await self._kv_of(part)
+            counts, expired = await self._kv_of(part)
+            self._kv_of_the_dead += counts
+            self._expired_on_the_dead += expired
             del self._kv_of_the_dead["kv_held"]
         self._cluster.services.remove(part.service)
-        part.service.process.send_signal(signal)
+        part.service.process.send_signal(how)
         status = await asyncio.to_thread(part.service.process.wait, 90)
         for relay in part.relays:
             relay.refuse()
         return status
 
-    async def members(self):
-        return (await self.client.status())["members"]
+    def door_named(self, name):
+        return self.doors[DOORS.index(name)]
+
+    async def kill_and_restart(self, door):
+        """The caller holds the config file's lock, and has taken the door's last status."""
+        door.life.is_killed, door.life.is_listed = True, False
+        await self.stop(door.part, signal.SIGKILL)
+        door.begin_life()
+        await self.start(door.part)
+
+    async def list_again(self, door):
+        """Send clients to a restarted door, once it has every member that the other door has.
+
+        Until then it may know only a member that has a fault, and would be right to refuse.
+        """
+        [other] = set(self.doors) - {door}
+
+        async def has_caught_up():
+            self._cluster.check_running()
+            ours, theirs = [set(_in_service(await one.members())) for one in (door, other)]
+            return ours >= theirs and (await door.client.get("/health")).status == 200
+
+        await until(has_caught_up, seconds=60, longest_pause=0.1)
+        door.life.is_listed = True
 
     async def until_all_are_used(self):
-        """Wait until every member has had a new request. A fault in an idle one proves nothing."""
+        """Wait until each door has used every member. A fault in an idle one proves nothing."""
+        await asyncio.gather(*map(self._until_all_are_used_by, self.doors))
 
+    async def _until_all_are_used_by(self, door):
         async def counts():
-            return {member["address"]: member["requests"] for member in await self.members()}
+            members = await door.members()
+            return Counter({(door.life, one["address"]): one["requests"] for one in members})
 
         async def none_is_idle():
-            nonlocal idle
-            now = await counts()
-            idle = [address for address in idle if now.get(address, 0) == before.get(address, 0)]
+            idle.difference_update(address for _, address in await counts() - before)
             return not idle
 
         before = await counts()
-        idle = [p.address for p in self.parts.values() if p.address and p.role != SECOND]
+        idle = {p.address for p in self.parts.values() if p.address and p.role != SECOND}
         try:
             await until(none_is_idle, seconds=60, longest_pause=0.1)
         except AssertionError:
-            raise AssertionError(f"these members get no requests: {idle}") from None
+            raise AssertionError(f"{door.life.name} sends no requests to {idle}") from None
 
     async def until_whole(self, role):
-        """Wait until the front door has had every member of the role in service for a while."""
+        """Wait until both doors have had every member of the role in service for a while."""
         since = time.monotonic()
         wanted = {part.address for part in self.parts.values() if part.role == role} - {""}
 
@@ -155,8 +185,9 @@ class Fleet:
             nonlocal since, members
             self._cluster.check_running()
             await asyncio.sleep(0.1)
-            members = [member for member in await self.members() if _role_of(member) == role]
-            if sorted(m["address"] for m in members if _is_in_service(m)) != sorted(wanted):
+            both = [member for door in self.doors for member in await door.members()]
+            members = [member for member in both if _role_of(member) == role]
+            if _in_service(members) != sorted([*wanted] * len(self.doors)):
                 since = time.monotonic()
             return time.monotonic() - since > _STEADY_SECONDS
 
@@ -168,20 +199,38 @@ class Fleet:
             raise AssertionError(f"the {role} members have not come back: {states}") from None
 
     async def kv(self):
-        """Return the prefillers' own counts of KV, summed over their restarts."""
+        """Return the prefillers' counts of KV, and of expired KV by request, over all restarts."""
         living = [await self._kv_of(part) for part in self.parts.values() if part.role == PREFILL]
-        return sum(living, self._kv_of_the_dead)
+        counts, expired = zip(*living, strict=True)
+        return sum(counts, self._kv_of_the_dead), sum(expired, self._expired_on_the_dead)
 
     def logs(self):
         return "".join(path.read_text() for path in self._cluster.directory.glob("*proxy*.log"))
 
     async def _kv_of(self, part):
         stats = (await self.client_of(part).get("/sim/stats")).json
-        return Counter({name: stats[name] for name in _KV_COUNTS})
+        return Counter({name: stats[name] for name in _KV_COUNTS}), Counter(
+            stats["kv_expired_by_tag"]
+        )
+
+    def _release_flags(self, part):
+        """An engine gets the weights that are current when it starts."""
+        if part.role == SECOND:
+            return ("--vllm-version", "0.36", "--enable-prompt-token-ids")
+        release = self.weights.newest
+        is_older = (part.name in _OLDER_AT_FIRST) == bool(release % 2)
+        weights = ("--root", f"/models/v{release}", "--weights-version", release)
+        return (*weights, "--vllm-version", "0.32" if is_older else "0.36")
+
+    def _add_door(self, name, config_path):
+        port = free_port()
+        ports = ("--port", port, "--register-port", self._register_ports[name])
+        part = self._add(name, FRONT_DOOR, port, "pd_proxy", "--config", config_path, *ports)
+        return Door(part, self.client_of(part))
 
     def _add_prefillers(self):
         named = self._sim("named prefiller", PREFILL, "--stock")
-        heartbeats = self._path_to_front_door("registered prefiller", PREFILL)
+        heartbeats = ",".join(self._path_to_front_doors("registered prefiller", PREFILL))
         registered = self._sim("registered prefiller", PREFILL, "--pd-proxy", heartbeats)
         registered.address = f"{LOOPBACK}:{registered.port}"
         return self._path(FRONT_DOOR, named, named.port)
@@ -189,7 +238,7 @@ class Fleet:
     def _add_http_node(self):
         first, second = (self._sim(f"stock rank {n}", DECODE, "--stock") for n in range(2))
         ranks = (self._path("HTTP node", first, first.port), f"{LOOPBACK}:{second.port}")
-        node = self._dp_proxy("HTTP node", f"{LOOPBACK}:{free_port()}", 0, 0)
+        node = self._dp_proxy("HTTP node", [f"{LOOPBACK}:{free_port()}"], 0, 0)
         node.command += tuple(f"--rank={rank}" for rank in ranks)
         return self._path(FRONT_DOOR, node, node.port)
 
@@ -197,7 +246,7 @@ class Fleet:
         registers, notifies = [], []
         for name, peer in (("node A", "node B"), ("node B", "node A")):
             register, notify, link, group = (free_port() for _ in range(4))
-            node = self._dp_proxy(name, self._path_to_front_door(name, DECODE), register, notify)
+            node = self._dp_proxy(name, self._path_to_front_doors(name, DECODE), register, notify)
             node.command += ("--advertise", self._path(FRONT_DOOR, node, node.port, link))
             node.command += ("--link-port", link, "--group-port", group)
             node.command += ("--group", "group", "--group-nodes", 2)
@@ -210,7 +259,8 @@ class Fleet:
     def _add_independent_node(self):
         flags = ("--stock", "--connector", "none", "--model", SECOND_MODEL, "--enable-scale-out")
         ranks = [self._sim(f"independent rank {n}", SECOND, *flags) for n in range(2)]
-        node = self._dp_proxy("independent node", f"{LOOPBACK}:{self._register_port}", 0, 0)
+        doors = [f"{LOOPBACK}:{port}" for port in self._register_ports.values()]
+        node = self._dp_proxy("independent node", doors, 0, 0)
         node.role, node.address = SECOND, f"{LOOPBACK}:{node.port}"
         node.command += ("--independent", "--deployment", SECOND, "--advertise", node.address)
         node.command += tuple(f"--rank={LOOPBACK}:{rank.port}" for rank in ranks)
@@ -225,11 +275,12 @@ class Fleet:
             target.address = address
         return address
 
-    def _path_to_front_door(self, source, role):
-        relay = Relay(self._register_port, free_port())
-        self.parts[FRONT_DOOR].relays.append(relay)
-        self.paths[f"{source} to {FRONT_DOOR}"] = Path(role, [relay])
-        return relay.address
+    def _path_to_front_doors(self, source, role):
+        relays = {name: Relay(port, free_port()) for name, port in self._register_ports.items()}
+        for name, relay in relays.items():
+            self.parts[name].relays.append(relay)
+        self.paths[f"{source} to {FRONT_DOOR}"] = Path(role, list(relays.values()))
+        return [relay.address for relay in relays.values()]
 
     def _sim(self, name, role, *flags, engines=1):
         port = _free_ports_in_a_row(engines)
@@ -237,20 +288,15 @@ class Fleet:
         if role != PREFILL:
             count = ("--prefillers", 0, "--ranks", engines, "--rank-port", port)
         times = ("--step-time", STEP_TIME, "--kv-lease", KV_LEASE)
-        flags += (
-            "--parser",
-            PARSER,
-            "--vllm-version",
-            "0.32" if name in _OLDER_ENGINES else "0.35",
-        )
+        flags += ("--parser", PARSER)
         # In the first deployment, only prefillers can derender.
         flags += ("--enable-scale-out",) if role == PREFILL else ()
         return self._add(name, role, port, "lockstep_cli", "sim", *count, *times, *flags)
 
-    def _dp_proxy(self, name, pd_proxy, register_port, notify_port):
+    def _dp_proxy(self, name, doors, register_port, notify_port):
         port = free_port()
         ports = ("--port", port, "--register-port", register_port, "--notify-port", notify_port)
-        usual = ("--pd-proxy", pd_proxy, "--state-dir", self._cluster.directory)
+        usual = tuple(f"--pd-proxy={door}" for door in doors)
         usual += tuple(f"--{key}={value}" for key, value in PROBES.items())
         return self._add(name, DECODE, port, "dp_proxy", *ports, *usual)
 
@@ -261,6 +307,10 @@ class Fleet:
 
 def _role_of(member):
     return SECOND if member["deployment"] == SECOND else member["role"]
+
+
+def _in_service(members):
+    return sorted(member["address"] for member in members if _is_in_service(member))
 
 
 def _is_in_service(member):

@@ -1,20 +1,25 @@
 """Mixed requests, each checked against the reply that the simulator must give."""
 
 import asyncio
+import contextlib
 import random
 import time
-from collections import Counter
+from collections import Counter, deque
+from dataclasses import replace
 
 import aiohttp
 
 from engine_sim.config import Config
 from engine_sim.oracle import right_reply
 from tests.support.chats import Seen
-from tests.support.replies import question, words
+from tests.support.replies import Answer, event, question, words
 from tests.support.rig import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from tests.system.simulator.agents import SCHEMA, THINKS, TOOLS
 
 WHOLE, CLEAR_ERROR, LEFT, WRONG, LOST = "whole", "clear error", "client left", "wrong", "lost"
+DOOR_KILLED, WEIGHTS_GONE = "door killed", "weights gone"
+# How often a prompt is repeated if its KV may have been read late, for each rank to get it.
+_REPEATS = 30
 _DEADLINE = 60
 _COMPLAINTS_SHOWN = 40
 PARSER = "trimming"
@@ -37,10 +42,27 @@ _KINDS = {
 }
 
 
-class Load:
-    """Sends random requests to the front door, and counts how they turn out."""
+class Weights:
+    """The versions of the first deployment's weights. Each gives its own text."""
 
-    def __init__(self, client, seed, report):
+    def __init__(self):
+        self.oldest = self.newest = 1  # of those that an engine may have
+        self.cut_off = set()  # those whose last decoder was stopped without a drain
+
+    def add(self):
+        self.newest += 1
+
+    def cut_off_old(self):
+        self.cut_off.add(self.oldest)
+
+    def drop_old(self):
+        self.oldest = self.newest
+
+
+class Load:
+    """Sends random requests to the front doors, and counts how they turn out."""
+
+    def __init__(self, doors, weights, seed, report):
         self.outcomes = Counter()
         self.streams = Counter()  # by their kind
         self.errors = Counter()  # that were excused, by the stream's kind
@@ -49,7 +71,10 @@ class Load:
         self.sent = 0
         self.asks_second = False  # whether some requests are for the second deployment
         self.open_to_second = 0
-        self._client = client
+        self.life_of = {}  # the process of a front door that took each request, by its number
+        self._doors = doors
+        self._weights = weights
+        self._retries = deque()
         self._seed = seed
         self._report = report
 
@@ -70,6 +95,7 @@ class Load:
         rng = random.Random(f"{self._seed} {number}")
         # A repeated prompt exposes any bad KV that its first request left in a prefix cache.
         topic = number - rng.randint(1, 200) if rng.random() < 0.1 else number
+        topic = self._retries.popleft() if self._retries and self._all_are_listed() else topic
         kind, path, text = self._prompt(topic)
         stream, fields = rng.random() < 0.8, _KINDS[kind][2]
         # An agent's reply mostly runs to its own end.
@@ -78,24 +104,54 @@ class Load:
         leaves = rng.random() < 0.1
         if is_second := rng.random() < 0.1 and self.asks_second and not leaves:
             body["model"] = SECOND_MODEL
+        door = rng.choice([door for door in self._doors if door.life.is_listed])
+        life = self.life_of[number] = door.life
+        oldest, answer = self._weights.oldest, Answer(0, {}, b"")
+        life.begin(number)
         self.open_to_second += is_second
         try:
             async with asyncio.timeout(rng.uniform(0, 0.15) if leaves else _DEADLINE):
-                answer = await self._client.post(body, path)
+                await _post(door.client, path, body, number, answer)
+            is_cut = False
         except TimeoutError:
             return (LEFT, "") if leaves else (LOST, f"{path} got no answer in {_DEADLINE} s")
         except aiohttp.ClientError as error:
-            return LOST, f"{path}: {error!r}"
+            if not life.is_killed:
+                return LOST, f"{life.name}, {path}: {error!r}"
+            was_waiting = number in life.last_open and not answer.body
+            self._retries += [topic] * (_REPEATS if was_waiting else 1)
+            is_cut = True
         finally:
             self.open_to_second -= is_second
-        try:
-            outcome = _judge(answer, path, body) if answer.status == 200 else LOST
-        except (AssertionError, LookupError):
-            outcome = WRONG
+            life.open.remove(number)
+        versions = [0] if is_second else range(self._weights.newest, oldest - 1, -1)
+        outcome = self._outcome(answer, path, body, versions, is_cut)
         self.streams[kind] += stream
         self.errors[kind] += outcome == CLEAR_ERROR
         asked = f"request {number} with prompt {topic}, {kind}, {path} {stream=} {is_second=}"
-        return outcome, f"{asked}: {answer.status} {answer.body[-400:]!r}"
+        return outcome, f"{life.name}, {asked}: {answer.status} {answer.body[-400:]!r}"
+
+    def _outcome(self, answer, path, body, versions, is_cut):
+        """The whole reply must come from one of the `versions` of the weights."""
+        if answer.status != 200:
+            return LOST if answer.status else DOOR_KILLED
+        outcomes = set()
+        for version in versions:
+            engine = replace(_ENGINE, weights_version=version)
+            right = right_reply(path, body | {"model": engine.model}, engine)
+            with contextlib.suppress(AssertionError, LookupError):
+                outcome = (_judge_start if is_cut else _judge)(answer, path, body, right)
+                # Only a stream that has shown something is bound to its weights.
+                is_orphan = outcome == LOST and version in self._weights.cut_off
+                outcomes.add(WEIGHTS_GONE if is_orphan and _has_shown(answer) else outcome)
+        return min(outcomes, key=lambda outcome: outcome == LOST, default=WRONG)
+
+    @property
+    def has_retries(self):
+        return bool(self._retries)
+
+    def _all_are_listed(self):
+        return all(door.life.is_listed for door in self._doors)
 
     def _prompt(self, topic):
         rng = random.Random(f"{self._seed} prompt {topic}")
@@ -103,9 +159,36 @@ class Load:
         return kind, rng.choice(_KINDS[kind][1]), f"{topic} {words(rng.choice([3, 40, 400]))}"
 
 
-def _judge(answer, path, body):
+async def _post(client, path, body, number, answer):
+    """Fill in `answer` as it arrives, so that it has the start of a reply that is cut off."""
+    tag = {"x-sim-tag": str(number)}
+    async with client.http.post(client.url + path, json=body, headers=tag) as response:
+        answer.status, answer.headers = response.status, response.headers
+        async for data in response.content.iter_any():
+            answer.body += data
+
+
+def _has_shown(answer):
+    seen = Seen(answer)
+    return bool(seen.reasoning or seen.content or seen.calls)
+
+
+def _judge_start(answer, path, body, right):
+    """Raises if what a client got before its door was killed is not the start of the reply."""
+    events = answer.body.rpartition(b"\n\n")[0].removesuffix(b"\n\ndata: [DONE]")
+    if not (answer.streamed and events):
+        return DOOR_KILLED
+    start = Answer(answer.status, answer.headers, events + b"\n\n")
+    if path in (MESSAGES, RESPONSES):
+        assert right.content.startswith(*_texts(start, path))
+    elif body.get("n", 1) == 1 and "error" not in start.events[-1]:
+        start.body += event({"error": {"message": DOOR_KILLED}})
+        Seen(start).check(right)
+    return DOOR_KILLED
+
+
+def _judge(answer, path, body, right):
     """Raises for a wrong reply. An error is excused only inside a stream that cannot be resumed."""
-    right = right_reply(path, body | {"model": _ENGINE.model}, _ENGINE)
     samples = body.get("n", 1)
     if answer.streamed and path in (COMPLETIONS, CHAT) and samples == 1:
         seen = Seen(answer)

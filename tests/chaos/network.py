@@ -36,6 +36,7 @@ class Relay:
         self._server = await loop.create_server(
             lambda: _End(self), RELAY_HOST, self.port, backlog=1024
         )
+        self.set_cut(self._is_cut)
 
     def refuse(self):
         """Refuse new connections, as the target does while it is down."""
@@ -57,7 +58,8 @@ class Relay:
     def set_cut(self, is_cut):
         """Drop every packet while the path is cut. Afterwards, TCP resends what was lost."""
         self._is_cut = is_cut
-        for one in (*self._server.sockets, *(end.socket for end in self._ends - self._half_open)):
+        listening = self._server.sockets if self._server else ()
+        for one in (*listening, *(end.socket for end in self._ends - self._half_open)):
             _set_deaf(one, is_cut)
 
     def add(self, end):

@@ -1,7 +1,7 @@
 """A chaos run warms up, injects overlapping faults under load, and then checks what is left.
 
-The prefillers, the decoders and the front door each have one fault at a time, though the faults of
-the three overlap. A prefiller and a decoder are therefore always usable, so a request that the
+The prefillers, the decoders and the front doors each have one fault at a time, though the faults of
+the three overlap. A prefiller and a decoder are therefore always usable, so a request that a
 front door refuses counts as lost. Reloads, and the faults of a second deployment, overlap with all.
 """
 
@@ -17,7 +17,7 @@ from dataclasses import dataclass
 import psutil
 
 from lockstep_cli.local_cluster import LocalCluster
-from tests.chaos import faults
+from tests.chaos import faults, stranded
 from tests.chaos.fleet import DECODE, FRONT_DOOR, KV_LEASE, PREFILL, SECOND, Fleet
 from tests.chaos.load import Load
 from tests.support.rig import nothing_is_held
@@ -27,9 +27,9 @@ _CLIENTS = 24
 # A proxy needs about 10,000 requests to fill its bounded buffers and caches, and to reach its usual
 # amount of uncollected garbage. In a run this long, only growth after that shows a leak.
 _LONG_RUN = 20_000
-# The longest gap between two faults of a role, in seconds. The front door's gap is long because
-# no request makes progress while it is frozen.
-_CALM = {PREFILL: 3, DECODE: 1, FRONT_DOOR: 60, SECOND: 15, faults.CONFIG: 8, faults.BOTH_ROLES: 90}
+# The longest gap between two faults of a role, in seconds. The front doors' gap is long because
+# all the clients soon wait for one that is frozen.
+_CALM = {PREFILL: 3, DECODE: 1, FRONT_DOOR: 25, SECOND: 15, faults.CONFIG: 8, faults.BOTH_ROLES: 90}
 
 
 @dataclass
@@ -47,20 +47,19 @@ class Result:
     load: Load
     faults: list
     overlaps: int  # faults that began during another
-    recovery: dict
-    local_prefills: dict
+    recovery: Counter  # summed over all the front doors' processes, as is the next
+    local_prefills: Counter
     kv: Counter  # the simulated prefillers' own counts
+    uncounted: list  # complaints about KV that expired without a front door's knowledge
     tracebacks: int
     still_holding: list  # the proxies that still count work as open
     warm: Usage
     settled: Usage  # after the first quarter of a long run, or else the same as `warm`
-    end: Usage
+    end: Usage  # before the finale
 
     @property
     def problems(self):
-        problems = list(self.load.complaints)
-        if (uncounted := self.kv["kv_expired"] - self.recovery["kv_stranded"]) > 0:
-            problems.append(f"{uncounted} more KV leases ran out than the front door has counted")
+        problems = [*self.load.complaints, *self.uncounted]
         problems += [f"the books of {name} are not at zero" for name in self.still_holding]
         if self.tracebacks:
             problems.append(f"the proxies logged {self.tracebacks} tracebacks")
@@ -133,7 +132,7 @@ async def run(seed, requests, only=None, report=lambda line: None, keep_logs=Non
 
 
 async def _run(fleet, seed, requests, only, report):
-    load = Load(fleet.client, seed, report)
+    load = Load(fleet.doors, fleet.weights, seed, report)
     load.asks_second = "deployments" in fleet.config.keys
     torment = Torment(fleet, load, report)
     every = faults.all_faults(fleet)
@@ -145,39 +144,56 @@ async def _run(fleet, seed, requests, only, report):
     await under_load(lambda: load.sent >= min(requests // 5, 1000))
     warm = None if only else await _usage_at_rest(fleet)
 
-    async def under_faults(until_sent):
+    async def under_faults(deck, until_sent):
         async with asyncio.TaskGroup() as group:
             tormenting = group.create_task(torment.run(deck, until_sent, seed, is_brief=bool(only)))
-            await under_load(lambda: tormenting.done() and load.sent >= until_sent)
+            await under_load(
+                lambda: tormenting.done() and load.sent >= until_sent and not load.has_retries
+            )
 
     settled = warm
     if warm and requests >= _LONG_RUN:
-        await under_faults(requests // 4)
+        await under_faults(deck, requests // 4)
         settled = await _usage_at_rest(fleet)
-    await under_faults(requests)
+    await under_faults(deck, requests if only else requests * 9 // 10)
+    end = None
+    if not only:
+        end = await _usage_at_rest(fleet)
+        await under_faults(faults.FINALE, requests)
     holding = await _still_holding(fleet)
-    end = None if only else await _usage_at_rest(fleet)
-    kv, recovery = await _kv_at_rest(fleet)
-    tracebacks = fleet.logs().count("Traceback")
-    counts = recovery, (await fleet.client.status())["local_prefills"], kv
-    return Result(
-        load, torment.inflicted, torment.overlaps, *counts, tracebacks, holding, warm, settled, end
-    )
+    kv, uncounted = await _kv_at_rest(fleet, load)
+    statuses = (await _last_statuses(fleet)).values()
+    counts = [
+        Counter({key: sum(one[name][key] for one in statuses) for key in [*statuses][-1][name]})
+        for name in ("recovery", "local_prefills")
+    ]
+    findings = kv, uncounted, fleet.logs().count("Traceback"), holding
+    return Result(load, torment.inflicted, torment.overlaps, *counts, *findings, warm, settled, end)
 
 
-async def _kv_at_rest(fleet):
-    """Wait until all KV has been read, released or stranded, and return the final counts."""
+async def _last_statuses(fleet):
+    return {
+        life: life.last_status or await door.status() for door in fleet.doors for life in door.lives
+    }
+
+
+async def _kv_at_rest(fleet, load):
+    """Wait until all KV has been read, released or stranded. Return the counts, and any gaps."""
 
     async def none_is_held():
         await asyncio.sleep(0.05)
-        return not (await fleet.kv())["kv_held"]
+        return not (await fleet.kv())[0]["kv_held"]
+
+    async def all_is_counted():
+        uncounted[:] = stranded.uncounted(await _last_statuses(fleet), load.life_of, expired)
+        return not uncounted
 
     await until(none_is_held, seconds=10 * KV_LEASE)
-    kv = await fleet.kv()
-    # The front door may give a lease up a little after its prefiller has.
+    (kv, expired), uncounted = await fleet.kv(), []
+    # A front door may give a lease up a little after its prefiller has.
     with contextlib.suppress(AssertionError):
-        await fleet.client.until_status(lambda s: s["recovery"]["kv_stranded"] >= kv["kv_expired"])
-    return kv, (await fleet.client.status())["recovery"]
+        await until(all_is_counted, longest_pause=0.2)
+    return kv, uncounted
 
 
 async def _still_holding(fleet):

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.chaos.load import WHOLE
+from tests.chaos.load import DOOR_KILLED, WHOLE
 from tests.chaos.run import run
 
 TRIES = 3
@@ -12,6 +12,7 @@ async def test_nothing_is_wrong_or_lost():
         ("kill", "node A"),
         ("kill", "named prefiller"),
         ("freeze core", "stock rank 0"),
+        ("kill", "front door 1"),
         ("reload", "settings"),
         ("reload", "broken file"),
     ]
@@ -26,3 +27,14 @@ async def test_nothing_is_wrong_or_lost():
     assert result.recovery["resumes"] > 0
     assert result.overlaps > 0
     assert result.kv["kv_expired"] > 0
+
+
+@pytest.mark.timeout(90 * TRIES)
+async def test_no_door_serves_the_kv_that_a_killed_one_had_read_late():
+    for _ in range(TRIES):
+        result = await run(seed=1, requests=200, only=[("poison", "HTTP node")])
+        assert result.problems == []
+        if result.kv["kv_invalid_reads"]:
+            break
+    assert result.kv["kv_invalid_reads"] > 0
+    assert result.load.outcomes[DOOR_KILLED] > 0
