@@ -20,6 +20,8 @@ from tests.support.waiting import until
 
 PATIENCE = 60
 _PROGRAMS = ("unshare", "nsenter", "setpriv", "ip", "mount", "curl")
+# When the first process of a PID namespace ends, so does all that it has started.
+_OWN_PIDS = ("unshare", "--pid", "--kill-child")
 # The last command holds the namespace until its input closes.
 _HOLD = "echo ready && exec cat"
 
@@ -93,7 +95,7 @@ class Host:
 
     def _popen(self, command, env, **options):
         return subprocess.Popen(
-            [*self._enter, "setpriv", "--pdeathsig", "KILL", *map(str, command)],
+            [*self._enter, "setpriv", "--pdeathsig", "KILL", *_OWN_PIDS, *map(str, command)],
             env=self._env | {"HOST_ADDRESS": self.address} | (env or {}),
             stdin=subprocess.DEVNULL,
             start_new_session=True,
@@ -122,7 +124,8 @@ class Network:
             pytest.skip(f"network namespaces need {', '.join(missing)}")
         script = (
             f"mount --bind {self._names} /etc/hosts && ip link add name switch type bridge && "
-            "ip link set dev switch up && ip link add name probe type veth peer name probed"
+            "ip link set dev switch up && ip link add name probe type veth peer name probed "
+            f"&& {' '.join(_OWN_PIDS)} true"
         )
         try:
             self._switch = self._hold(["unshare", "--map-root-user", "--net", "--mount"], script)

@@ -74,7 +74,7 @@ async def test_reloads_and_operators_change_who_is_admitted(network, tmp_path):
 
     config.write_text(f"connector: none\ndecode: ['{NODE}:9000']")
     assert (await door.http(f"localhost:{PD}/reload", {}))[0] == 200
-    added = {"type": "decode", "instance": f"{OTHER}:9000"}
+    added = {"type": "decode", "instances": f"{OTHER}:9000"}
     assert (await door.http(f"localhost:{PD}/instances/add", added))[0] == 200
     status = await door.until_status(PD, lambda it: up(it) == {f"{NODE}:8000", f"{OTHER}:8000"})
     assert refused(status) == {(ENGINE, "--register-port")}
