@@ -9,15 +9,26 @@ x-build: &build
   context: ..
   dockerfile: deploy/Dockerfile
 
+# The simulated engines have no cluster key, so the proxies admit this network instead. Only these
+# services are on it. If the addresses are in use on your host, pick others.
+networks:
+  default:
+    ipam:
+      config: [{subnet: &subnet 172.30.57.0/24}]
+
+volumes: {pd-state: {}, dp-state: {}}
+
 services:
   pd-proxy:
     build: *build
     command: pd-proxy --config /etc/lockstep/pd-proxy.yaml
+    environment: {LOCKSTEP_PD_ALLOW_NETWORK: *subnet}
     # Mount the directory. A mounted file would stay the old one after an editor has replaced it.
     volumes:
       - ./compose:/etc/lockstep:ro
       # The tenants' key files, which user 10001 must be able to read.
       # - /etc/lockstep/keys:/keys:ro
+      - pd-state:/home/lockstep/.local/state/lockstep
     # The proxy has no API key, so its port is published only on loopback.
     ports: ["127.0.0.1:10001:10001"]
     healthcheck:
@@ -30,6 +41,8 @@ services:
     build: *build
     # These simulated ranks share a collective, so there is no --independent.
     command: dp-proxy --pd-proxy pd-proxy:30002 --dp-size 4 --drain-timeout 30
+    environment: {LOCKSTEP_DP_ALLOW_NETWORK: *subnet}
+    volumes: ["dp-state:/home/lockstep/.local/state/lockstep"]
     stop_grace_period: 40s
     depends_on: [engines]
 

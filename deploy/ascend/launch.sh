@@ -39,6 +39,7 @@ case $process in
   pd-proxy)
     export LOCKSTEP_PD_API_KEY=${API_KEY:?} LOCKSTEP_PD_ADMIN_KEY=${ADMIN_KEY:?}
     export LOCKSTEP_PD_CLUSTER_KEY=${CLUSTER_KEY:?} LOCKSTEP_PD_ENGINE_API_KEY=${ENGINE_KEY:?}
+    [[ -z ${METRICS_KEY:-} ]] || export LOCKSTEP_PD_METRICS_KEY=$METRICS_KEY
     # --max-per-rank makes excess requests wait in the PD proxy instead of on a rank, so the
     # `auto` policy can choose which of them to send next.
     exec pd-proxy --host 0.0.0.0 --connector ascend-mooncake --sse-keep-alive-interval 15 \
@@ -67,6 +68,7 @@ case $process in
   dp-proxy)
     export LOCKSTEP_DP_API_KEY=${ENGINE_KEY:?} LOCKSTEP_DP_ADMIN_KEY=${ADMIN_KEY:?}
     export LOCKSTEP_DP_CLUSTER_KEY=${CLUSTER_KEY:?}
+    [[ -z ${METRICS_KEY:-} ]] || export LOCKSTEP_DP_METRICS_KEY=$METRICS_KEY
     ranks=()
     for ((npu = 0; npu < npus; npu++)); do
       ranks+=(--rank "127.0.0.1:$((first_rank_port + npu))")
@@ -74,7 +76,7 @@ case $process in
     # The address of the group's first node serves as the group's name, because it is unique.
     exec dp-proxy --host 0.0.0.0 --pd-proxy "${FRONT_DOOR:?}:30002" "${ranks[@]}" \
       --group "${GROUP_HEAD:?}" --group-nodes "$group_nodes" \
-      --link-port 30007 --group-port 30008 --allow-network 127.0.0.1 "$@"
+      --link-port 30007 --group-port 30008 "$@"
     ;;
   *)
     echo "usage: $0 pd-proxy | prefiller | join | rank NPU | dp-proxy" >&2

@@ -65,8 +65,6 @@ spec:
             - --independent
             - --link-port=30007
             - --group-port=30008
-            # Only processes inside this pod may register as ranks.
-            - --allow-network=127.0.0.1
             - --state-dir=/state
             - --log-format=json
           env:
@@ -74,6 +72,8 @@ spec:
               valueFrom: {secretKeyRef: {name: lockstep-keys, key: engine-key}}
             - name: LOCKSTEP_DP_ADMIN_KEY
               valueFrom: {secretKeyRef: {name: lockstep-keys, key: admin-key}}
+            - name: LOCKSTEP_DP_METRICS_KEY
+              valueFrom: {secretKeyRef: {name: lockstep-keys, key: metrics-key, optional: true}}
             - name: LOCKSTEP_DP_CLUSTER_KEY
               valueFrom: {secretKeyRef: {name: lockstep-keys, key: cluster-key}}
           ports:

@@ -40,6 +40,8 @@ spec:
               valueFrom: {secretKeyRef: {name: lockstep-keys, key: api-key}}
             - name: LOCKSTEP_PD_ADMIN_KEY
               valueFrom: {secretKeyRef: {name: lockstep-keys, key: admin-key}}
+            - name: LOCKSTEP_PD_METRICS_KEY
+              valueFrom: {secretKeyRef: {name: lockstep-keys, key: metrics-key, optional: true}}
             - name: LOCKSTEP_PD_CLUSTER_KEY
               valueFrom: {secretKeyRef: {name: lockstep-keys, key: cluster-key}}
             - name: LOCKSTEP_PD_ENGINE_API_KEY

@@ -8,10 +8,11 @@ resources:
   - front-door-config.yaml
   - prefill.yaml
   - decode.yaml
+  - network-policies.yaml
 images:
   # Build deploy/Dockerfile and push the image, then add `newName` with the name that you pushed.
   - name: lockstep
-    newTag: 0.1.0
+    newTag: 0.2.0
   - name: vllm/vllm-openai
     newTag: v0.32.0
 configMapGenerator:

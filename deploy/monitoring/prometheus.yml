@@ -9,12 +9,12 @@ rule_files: [alerts.yml]
 
 scrape_configs:
   - job_name: lockstep-pd
-    # A proxy that has an --api-key serves /metrics only to a client that sends its --admin-key.
-    authorization: {credentials_file: /etc/prometheus/lockstep-admin-key}
+    # This file holds the proxies' --metrics-key, which can only read.
+    authorization: {credentials_file: /etc/prometheus/lockstep-metrics-key}
     dns_sd_configs:
       - {names: [front-doors.lockstep.svc.cluster.local], type: A, port: 10001}
 
   - job_name: lockstep-dp
-    authorization: {credentials_file: /etc/prometheus/lockstep-admin-key}
+    authorization: {credentials_file: /etc/prometheus/lockstep-metrics-key}
     dns_sd_configs:
       - {names: [decode-nodes.lockstep.svc.cluster.local], type: A, port: 10004}

@@ -66,6 +66,7 @@ def _bound_files(service):
     return {
         f"{target}/{file.name}": file.read_text()
         for source, target in mounts
+        if source.startswith("./")
         for file in (DEPLOY / source).iterdir()
     }
 

@@ -1,8 +1,10 @@
+import configparser
+
 import yaml
 
 from pd_proxy.connectors import CONNECTORS
 from tests.system.deploy import launches
-from tests.system.deploy.files import DEPLOY, manifests, needs, run
+from tests.system.deploy.files import DEPLOY, ROOT, manifests, needs, read_yaml, run
 
 PODS = {name: each["spec"]["template"] for name, each in manifests("Deployment").items()}
 
@@ -24,7 +26,7 @@ def settings():
 def test_kustomize_builds_every_manifest_with_tagged_images():
     built = list(yaml.safe_load_all(run("kubectl", "kustomize", DEPLOY / "kubernetes").stdout))
     names = {(each["kind"], each["metadata"]["name"]) for each in built}
-    for kind in ("Deployment", "Service", "PodDisruptionBudget", "ConfigMap"):
+    for kind in ("Deployment", "Service", "PodDisruptionBudget", "ConfigMap", "NetworkPolicy"):
         assert {(kind, name) for name in manifests(kind)} <= names
     for pod in (each["spec"]["template"] for each in built if each["kind"] == "Deployment"):
         for container in containers(pod).values():
@@ -33,6 +35,31 @@ def test_kustomize_builds_every_manifest_with_tagged_images():
                 assert ("ConfigMap", source["configMapRef"]["name"]) in names
         for source in (it for one in pod["spec"]["volumes"] for it in launches.sources_of(one)):
             assert "configMap" not in source or ("ConfigMap", source["configMap"]["name"]) in names
+
+
+def test_the_image_s_tag_is_the_version():
+    setup = configparser.ConfigParser(interpolation=None)
+    setup.read(ROOT / "setup.cfg")
+    images = read_yaml(DEPLOY / "kubernetes" / "kustomization.yaml")["images"]
+    assert {"name": "lockstep", "newTag": setup["metadata"]["version"]} in images
+
+
+def test_only_our_pods_reach_the_engines():
+    policy = manifests("NetworkPolicy")["engines"]["spec"]
+    ours, anyone = policy["ingress"]
+    [guarded], [admitted] = (
+        one["podSelector"]["matchExpressions"] for one in (policy, *ours["from"])
+    )
+    apps = {pod["metadata"]["labels"]["app"] for pod in PODS.values()}
+    assert (set(guarded["values"]), set(admitted["values"])) == (apps - {"front-door"}, apps)
+    assert anyone == {"ports": [{"port": ports(containers(PODS["decode"])["dp-proxy"])["http"]}]}
+
+
+def test_each_proxy_can_write_its_state():
+    for role, name in (("front-door", "pd-proxy"), ("decode", "dp-proxy")):
+        state_dir = str(launches.kubernetes()[name].parse().state_dir)
+        mounts = containers(PODS[role])[name]["volumeMounts"]
+        assert {"name": "state", "mountPath": state_dir} in mounts
 
 
 def test_the_kubelet_can_update_the_config_file_in_place():
@@ -87,6 +114,7 @@ def test_both_ends_of_each_key_read_the_same_secret():
     cluster_key = pd["LOCKSTEP_PD_CLUSTER_KEY"]
     assert dp["LOCKSTEP_DP_CLUSTER_KEY"] == join["LOCKSTEP_JOIN_CLUSTER_KEY"] == cluster_key
     assert dp["LOCKSTEP_DP_ADMIN_KEY"] == pd["LOCKSTEP_PD_ADMIN_KEY"]
+    assert dp["LOCKSTEP_DP_METRICS_KEY"] == pd["LOCKSTEP_PD_METRICS_KEY"] == "metrics-key"
     assert dp["LOCKSTEP_DP_API_KEY"] == pd["LOCKSTEP_PD_ENGINE_API_KEY"]
 
 

@@ -44,7 +44,7 @@ def test_no_flag_or_variable_keeps_a_reload_from_changing_a_setting(name):
     fixed = {flag.replace("-", "_") for flag in flags}
     fixed |= {variable.removeprefix("LOCKSTEP_PD_").lower() for variable in launch.env}
     reloaded = pd_proxy.settings.PER_DEPLOYMENT | pd_proxy.settings.RELOADABLE
-    assert fixed & reloaded <= {"api_key", "admin_key", "engine_api_key"}
+    assert fixed & reloaded <= {"api_key", "admin_key", "metrics_key", "engine_api_key"}
     [config] = launch.files.values()
     assert not [key for key in yaml.safe_load(config) if key.endswith("-key")]
 
@@ -92,7 +92,7 @@ def test_the_manual_s_command_lines_parse():
     lines = re.findall(r"^((?:pd-proxy|dp-proxy|lockstep) .*?)(?: &)?$", text, re.MULTILINE)
     assert lines
     for line in lines:
-        Launch(shlex.split(line), {}).parse()
+        Launch(shlex.split(line.replace("$CLUSTER_KEY", "correct horse")), {}).parse()
 
 
 @pytest.mark.parametrize("name", launches.systemd())
@@ -100,6 +100,15 @@ def test_a_unit_refuses_to_start_until_its_keys_are_filled_in(name, capsys):
     with pytest.raises(SystemExit):
         launches.systemd(fill_in_keys=False)[name].parse()
     assert "_KEY: it is empty" in capsys.readouterr().err
+
+
+def test_compose_keeps_each_proxy_s_state_in_a_volume_that_it_may_write():
+    compose = read_yaml(DEPLOY / "compose.yaml")
+    [directory] = re.findall(r"^RUN mkdir .* (\S+)$", DOCKERFILE.partition("\nUSER ")[2], re.M)
+    assert directory == "/home/lockstep/.local/state/lockstep"
+    for proxy in ("pd", "dp"):
+        assert f"{proxy}-state" in compose["volumes"]
+        assert f"{proxy}-state:{directory}" in compose["services"][f"{proxy}-proxy"]["volumes"]
 
 
 def test_the_image_runs_a_front_door_as_a_numbered_user():

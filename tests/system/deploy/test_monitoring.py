@@ -13,7 +13,7 @@ from tests.support.rig import Rig
 from tests.support.waiting import until
 from tests.system.deploy.files import DEPLOY, MONITORING, ROOT, manifests, needs, read_yaml, run
 
-API_KEY, ADMIN_KEY = "api-key", "admin-key"
+API_KEY, METRICS_KEY = "k-clients", "k-prometheus"
 RULES = [
     rule for group in read_yaml(MONITORING / "alerts.yml")["groups"] for rule in group["rules"]
 ]
@@ -34,7 +34,7 @@ class Watched:
     """Proxies with keys, and one decode node that works and one that does not."""
 
     async def start(self, rig, usage_log):
-        keys = ("--api-key", API_KEY, "--admin-key", ADMIN_KEY)
+        keys = ("--api-key", API_KEY, "--metrics-key", METRICS_KEY)
         # The usage log makes the proxy count for the tenant `default`.
         self.pd = await rig.pd(*keys, "--engine-api-key", API_KEY, "--usage-log", usage_log)
         prefiller = await rig.sim("prefill", pd_proxy=self.pd.register)
@@ -61,7 +61,7 @@ class Watched:
         assert (await self.pd.post(body, headers=bearer(API_KEY))).status == 200
 
     async def samples(self, job):
-        answer = await self.jobs[job][0].ask("GET", "/metrics", headers=bearer(ADMIN_KEY))
+        answer = await self.jobs[job][0].ask("GET", "/metrics", headers=bearer(METRICS_KEY))
         families = text_string_to_metric_families(answer.body.decode())
         return [sample for family in families for sample in family.samples]
 
@@ -113,6 +113,7 @@ async def test_every_metric_that_the_docs_name_is_exported(watched):
 
 def test_prometheus_looks_for_the_headless_services():
     for job in read_yaml(MONITORING / "prometheus.yml")["scrape_configs"]:
+        assert job["authorization"]["credentials_file"].endswith("metrics-key")
         [lookup] = job["dns_sd_configs"]
         service = manifests("Service")[lookup["names"][0].partition(".")[0]]["spec"]
         assert (service["clusterIP"], service["publishNotReadyAddresses"]) == ("None", True)
@@ -142,7 +143,7 @@ def test_promtool_accepts_the_config_and_the_rules_pass_their_cases():
 def start_prometheus(processes, jobs):
     """With our config, but faster, and with these proxies in place of a look-up."""
     key_file, config_file = processes.directory / "key", processes.directory / "prometheus.yml"
-    key_file.write_text(ADMIN_KEY)
+    key_file.write_text(METRICS_KEY)
     config = read_yaml(MONITORING / "prometheus.yml")
     config["global"] = {"scrape_interval": "500ms", "evaluation_interval": "500ms"}
     config["rule_files"] = [str(MONITORING / name) for name in config["rule_files"]]
