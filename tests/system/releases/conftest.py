@@ -16,8 +16,8 @@ import pytest
 
 from lockstep_cli.local_cluster import LocalCluster
 
-# The commit of every release that this code must work with. Add each new release here.
-RELEASES = ["cc394c8"]
+# The commit of each release from which a cluster can be upgraded one process at a time.
+RELEASES = ["cc394c8"]  # 0.1.0
 
 ROOT = Path(__file__).parents[3]
 LAUNCH = Path(__file__).with_name("launch.py")

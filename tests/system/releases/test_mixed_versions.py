@@ -12,7 +12,7 @@ from lockstep_cli.local_cluster import LocalCluster, free_port
 from tests.support.cluster import stat
 from tests.support.network import Relay
 from tests.support.replies import Answer, question, right_answer, right_text, words
-from tests.support.rig import CHAT, COMPLETIONS, Client
+from tests.support.rig import CHAT, COMPLETIONS, ROUTES, Client
 from tests.support.waiting import until
 
 KEY = ("--cluster-key", "correct horse")
@@ -100,6 +100,40 @@ async def test_streams_are_resumed_over_the_keyed_link(stack, rig, release, work
         # ZeroMQ's greeting names the security mechanism, and what follows it is encrypted.
         assert b"CURVE" in sent_through(node.link_tap)
         assert b"/v1/" not in sent_through(node.link_tap)
+
+
+@pytest.mark.parametrize("first", ["dp_proxies", "front_door"])
+async def test_a_cluster_is_upgraded_one_process_at_a_time(rig, release, working_tree, first):
+    """Its two nodes form one group, whose ranks register once and cannot step alone."""
+    prefiller, collective = await rig.sim("prefill"), Collective(2, 0.001)
+    pd = await rig.pd("--prefill", prefiller.spec, start=False)
+    group = ("--dp-size", 1, "--group", "g", "--group-nodes", 2, "--heartbeat", 0.3)
+    nodes = [await rig.dp(*group, pd=pd, start=False) for _ in range(2)]
+    await asyncio.gather(*map(release.start, (pd, *nodes)))
+    for node in nodes:
+        await rig.rank(node, collective)
+
+    async def check():
+        await pd.until_status(
+            lambda status: (
+                [(m["state"], m["transport"]) for m in status["members"]]
+                == [("up", "http"), ("up", "link"), ("up", "link")]
+            )
+        )
+        for path in ROUTES:
+            for stream in (True, False):
+                answer = await pd.post(question(path, PROMPT, TOKENS, stream), path)
+                assert answer.texts == [right_answer(path, PROMPT, TOKENS)]
+        # A stream of several choices has no lane.
+        answer = await pd.post(question(CHAT, PROMPT, TOKENS, stream=True) | {"n": 2}, CHAT)
+        assert answer.texts == [right_answer(CHAT, PROMPT, TOKENS)] * 2
+        assert (await pd.status())["recovery"]["retries"] == 0
+
+    await check()
+    for proxy in (*nodes, pd) if first == "dp_proxies" else (pd, *nodes):
+        await proxy.stop()
+        await working_tree.start(proxy)
+        await check()
 
 
 @pytest.mark.parametrize("change", ["upgrade", "rollback"])
