@@ -80,7 +80,6 @@ class Fleet:
             async with asyncio.TaskGroup() as self._group:
                 self._prepare(settings)
                 self._switch_to(settings)
-                self.memory.report(self.states.values())
                 self._start(self._keep_saving())
                 # Each task must have begun, or else cancelling it would close nothing.
                 await asyncio.sleep(0)
@@ -152,6 +151,7 @@ class Fleet:
 
     def _switch_to(self, settings: dict[str, Settings]) -> None:
         before = {one.name: _addresses(one) for one in self.deployments}
+        new = [self.states[name] for name in settings if name not in self._latest]
         self.deployments = [self._apply(self.states[name], one) for name, one in settings.items()]
         self._wanted = set(settings)
         arrivals = {
@@ -161,6 +161,8 @@ class Fleet:
         for state, addresses in arrivals.items():
             for pause in self.memory.take_pauses(addresses):
                 _restore_pause(state, 0, pause)
+        if new:
+            self.memory.report(new)
         self.save()
 
     def _carry_drains(

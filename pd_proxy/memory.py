@@ -78,8 +78,8 @@ class Memory:
         return taken
 
     def report(self, states: Iterable[DeploymentState]) -> None:
-        """Say at start-up what is in force that the settings do not show."""
-        where = self._store and self._store.path
+        """Say what is in force in these new deployments that their settings do not show."""
+        where = self._store.path if self._store else "memory"
         for state in states:
             if words := Remembered.of(state).in_words():
                 log.warning("remembered in %s for deployment %s: %s", where, state.name, words)

@@ -7,8 +7,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-# Under load, one write then takes the changes of many requests.
-_REST = 0.004
+# A burst of writes goes out at once. Under steady load they keep this far apart, so that each
+# takes the changes of many requests.
+_BURST, _SPACING = 32, 0.005
 _RETRY = 0.25
 _LAST_WRITE_SECONDS = 5.0
 
@@ -35,7 +36,7 @@ class WriteBehind:
         return not self._thread.is_alive()
 
     def _run(self) -> None:
-        is_done = True
+        is_done, due = True, 0.0
         while True:
             self._woken.wait(None if is_done else _RETRY)
             self._woken.clear()
@@ -43,7 +44,9 @@ class WriteBehind:
             is_done = self._write()
             if is_last:
                 return
-            time.sleep(_REST)
+            now = time.monotonic()
+            if (due := max(due + _SPACING, now - _BURST * _SPACING)) > now:
+                time.sleep(due - now)
 
 
 def append_whole(path: Path, data: bytes) -> None:
