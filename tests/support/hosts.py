@@ -79,12 +79,12 @@ class Host:
         text, _, status = output.rpartition(b"\n")
         return int(status), json.loads(text) if text else None
 
-    async def until_status(self, port, accept, key=""):
+    async def until_status(self, port, accept, key="", at="127.0.0.1"):
         """Poll the /status of the proxy on this host until `accept` is true of it."""
 
         async def accepted():
             headers = [f"authorization: Bearer {key}"] if key else []
-            code, status = await self.http(f"127.0.0.1:{port}/status", headers=headers)
+            code, status = await self.http(f"{at}:{port}/status", headers=headers)
             if code == 200 and accept(status):
                 return status
             # Each poll starts a process, which must leave CPU for the others.

@@ -123,3 +123,16 @@ async def test_the_ports_that_a_cluster_key_cannot_guard(network):
         (STRANGER, "--keyless-register-port"),
         (STRANGER, "--telemetry-port"),
     }
+
+
+async def test_a_dual_stack_port_tells_ipv4_hosts_apart(network):
+    if "::1" not in (await network.host(DOOR).run("ip", "address"))[1]:
+        pytest.skip("this machine has no IPv6")
+    front_door(network, *PLAIN, "--host", "::", "--allow-network", NODE)
+    for host in (DOOR, NODE, STRANGER):
+        recorder(network, host, heartbeats(f"{host}:8000"))
+    status = await network.host(DOOR).until_status(
+        PD, lambda it: len(up(it)) == 2 and it["refused"], at="[::1]"
+    )
+    assert up(status) == {f"{DOOR}:8000", f"{NODE}:8000"}
+    assert refused(status) == {(STRANGER, "--register-port")}
