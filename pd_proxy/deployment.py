@@ -84,7 +84,7 @@ class Deployment:
         if settings.prefill_fallback and self.needs_prefillers:
             why = f"the decoders of {settings.connector} cannot prefill"
             log.warning("--prefill-fallback has no effect on deployment %s: %s", self.name, why)
-        state.prober.asker.set_api_key(settings.engine_api_key)
+        state.prober.asker.set_api_key(settings.engine_api_key, settings.engine_key_is_given)
         state.upstream.set_api_key(settings.engine_api_key)
         if before and before.settings.engine_api_key != settings.engine_api_key:
             for endpoint in state.membership.endpoints():

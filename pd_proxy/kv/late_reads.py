@@ -65,9 +65,8 @@ class LateReads:
         since = now - _RECENT if is_early else now
         if not await self._prober.read_gauges(prefiller, since, _TIME_TO_ANSWER):
             return may_be_late and before is not None
-        before, after = before or _NONE, prefiller.expiries or _NONE
-        # A late read is counted at the prefiller's next step, but its lease ran out before that.
-        if after.late_reads != before.late_reads or (may_be_late and after != before):
+        # An idle prefiller counts a late read only at its next step, but an expiry at once.
+        if (after := prefiller.expiries or _NONE) != (before or _NONE):
             return True
         self._trusted.setdefault(prefiller, _Trusted(after.late_reads)).salts.add(salt)
         return False

@@ -238,6 +238,8 @@ class Prober:
         started, is_up = time.monotonic(), endpoint.lifecycle.is_up
         answer = await self.asker.get(endpoint.address, probes.HEALTH)
         endpoint.note_signs_offered(HAS_SIGNS.decode() in answer.headers)
+        if answer.refusal:
+            return Finding(Fault.ERROR, answer.refusal)
         # The original DP proxy script has no such route, so a 404 counts as a sign of life.
         if answer.status >= 500:
             return Finding(Fault.ERROR, f"/health answered {answer.status}")
