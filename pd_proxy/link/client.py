@@ -142,7 +142,7 @@ class LinkClient:
                 log.warning(
                     "cannot reach the link of %s at port %d, so using HTTP; "
                     "if it is running, give it our --cluster-key or none, as we have, "
-                    "and a --link-port that the network lets through; its log says if it refuses us",
+                    "and a --link-port that the network lets through; also see its log",
                     self._peer,
                     self.address.port,
                 )
