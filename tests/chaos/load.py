@@ -95,7 +95,9 @@ class Load:
         rng = random.Random(f"{self._seed} {number}")
         # A repeated prompt exposes any bad KV that its first request left in a prefix cache.
         topic = number - rng.randint(1, 200) if rng.random() < 0.1 else number
-        topic = self._retries.popleft() if self._retries and self._all_are_listed() else topic
+        # A killed door's prompts wait for its restart, so that the new process gets its share.
+        if number % 2 and self._retries and all(door.life.is_listed for door in self._doors):
+            topic = self._retries.popleft()
         kind, path, text = self._prompt(topic)
         stream, fields = rng.random() < 0.8, _KINDS[kind][2]
         # An agent's reply mostly runs to its own end.
@@ -141,17 +143,15 @@ class Load:
             right = right_reply(path, body | {"model": engine.model}, engine)
             with contextlib.suppress(AssertionError, LookupError):
                 outcome = (_judge_start if is_cut else _judge)(answer, path, body, right)
-                # Only a stream that has shown something is bound to its weights.
                 is_orphan = outcome == LOST and version in self._weights.cut_off
-                outcomes.add(WEIGHTS_GONE if is_orphan and _has_shown(answer) else outcome)
+                outcomes.add(
+                    WEIGHTS_GONE if is_orphan and "weights" in Seen(answer).error else outcome
+                )
         return min(outcomes, key=lambda outcome: outcome == LOST, default=WRONG)
 
     @property
     def has_retries(self):
         return bool(self._retries)
-
-    def _all_are_listed(self):
-        return all(door.life.is_listed for door in self._doors)
 
     def _prompt(self, topic):
         rng = random.Random(f"{self._seed} prompt {topic}")
@@ -166,11 +166,6 @@ async def _post(client, path, body, number, answer):
         answer.status, answer.headers = response.status, response.headers
         async for data in response.content.iter_any():
             answer.body += data
-
-
-def _has_shown(answer):
-    seen = Seen(answer)
-    return bool(seen.reasoning or seen.content or seen.calls)
 
 
 def _judge_start(answer, path, body, right):
