@@ -107,6 +107,17 @@ def test_the_telemetry_port_implies_no_connector_among_several(read):
         ("tenants: {a: {keys: k, models: []}}", "tenants.a.models: it has no value"),
         ("tenants: {a: {keys: k, weight: 0}}", "tenants.a.weight: "),
         ("tenants: {a: {keys: k, priority: top}}", "tenants.a.priority: "),
+        ("", "the file is empty"),
+        ("# api-key: s3cret\n---\n", "the file is empty"),
+        ("version: 2", "version: this release reads 1, not '2'"),
+        ("admin-key: ${UNSET}", "admin-key: the variable UNSET is not set"),
+        ("tenants: {a: {keys: ['sk-${EMPTY}']}}", "tenants.a.keys: the variable EMPTY is empty"),
+        ("api-key: ${UNSET:-s3cret}", "there must be a variable's name"),
+        ("api-key: [${EMPTY}]", 'put "${NAME}" in quotes'),
+        ("cluster-key: $CLUSTER_KEY", "cluster-key: it is a placeholder"),
+        ("api-key: s3cret\nmetrics-key: s3cret", "--metrics-key is the same as --api-key"),
+        ("admin-key: s3cret\nmetrics-key: s3cret", "--metrics-key is the same as --admin-key"),
+        ("metrics-key: s3cret\ntenants: {a: {keys: s3cret}}", "also that of --metrics-key"),
         ("port:1", "with a space after"),
         ("api-key: s3cret\napi-key: s3cret", "line 2: api-key is there twice"),
         ("api-key: s3cret: x", "line 1: "),
@@ -120,7 +131,8 @@ def test_the_telemetry_port_implies_no_connector_among_several(read):
         ("# caf\xe9".encode("latin-1"), "not YAML in UTF-8"),
     ],
 )
-def test_a_mistake_gets_one_line_that_names_it(read, capsys, text, said):
+def test_a_mistake_gets_one_line_that_names_it(read, capsys, monkeypatch, text, said):
+    monkeypatch.setenv("EMPTY", "")
     with pytest.raises(SystemExit, match="2"):
         read(text)
     [line] = capsys.readouterr().err.splitlines()
@@ -133,3 +145,66 @@ def test_a_missing_file_is_named(capsys):
     with pytest.raises(SystemExit):
         parse(["--config", "/no/such.yaml"])
     assert "/no/such.yaml: cannot read it: no such file" in capsys.readouterr().err
+
+
+def test_a_variable_fills_in_any_value_and_is_never_read_as_yaml(read, monkeypatch):
+    for name, value in {"KEY": "*a:[b],c\n", "HOST": "d", "N": "4"}.items():
+        monkeypatch.setenv(name, value)
+    text = """
+    version: 1
+    admin-key: ${KEY}  # not ${UNSET}
+    deployments:
+      a: {decode: ["${HOST}:80,dp=${N}"], max-per-rank: "${N}"}
+    tenants:
+      t:
+        keys:
+          - sk-${N}$
+    """
+    configuration = read(text)
+    process, a = configuration.process, configuration.deployments["a"]
+    assert (process.admin_key, process.tenants["t"].keys) == ("*a:[b],c", ["sk-4$"])
+    assert (a.decode, a.max_per_rank) == ([EndpointSpec.parse("d:80,dp=4")], 4)
+
+
+@pytest.mark.parametrize(("text", "flags"), [("version: 1", ()), ("# soon", ("--api-key", "k"))])
+def test_a_file_without_settings_opens_if_it_cannot_have_lost_the_keys(read, text, flags):
+    assert list(read(text, *flags).deployments) == ["default"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("${KEY}", "sk-${KEY}", "$KEY", "$api_key", "$(KEY)", "%KEY%", "{{ vault.key }}", '""'),
+        *("<your key>", "CHANGE_ME", "your-api-key-here", "null", "# fill in", "s3cret # old"),
+    ],
+)
+@pytest.mark.parametrize("name", ["API_KEY", "ADMIN_KEY", "METRICS_KEY", "CLUSTER_KEY"])
+def test_a_placeholder_is_no_key_in_a_flag_or_a_variable(monkeypatch, capsys, name, text):
+    with pytest.raises(SystemExit, match="2"):
+        parse([f"--{name.lower().replace('_', '-')}", text])
+    monkeypatch.setenv(f"LOCKSTEP_PD_{name}", text)
+    with pytest.raises(SystemExit, match="2"):
+        parse([])
+    lines = capsys.readouterr().err.splitlines()
+    assert ["placeholder" in line or "comment" in line for line in lines] == [True, True]
+
+
+@pytest.mark.parametrize("key", ["p$ss#w{o}rd", "#s3cret", "$2b$12$abc", "//8=", "two words"])
+def test_an_odd_key_is_still_a_key(key):
+    assert parse(["--api-key", key]).process.api_key == [key]
+
+
+@pytest.mark.parametrize("line", ["${KEY}", "Keys of s3cret", "// s3cret", ";s3cret", "-----"])
+def test_a_line_that_may_be_no_key_is_named(read, tmp_path, capsys, line):
+    (tmp_path / "keys").write_text(f"good\n{line}\n")
+    with pytest.raises(SystemExit, match="2"):
+        read("tenants: {a: {key-files: keys}}")
+    said = capsys.readouterr().err
+    assert ("keys, line 2: " in said, "s3cret" in said) == (True, False)
+
+
+def test_an_empty_variable_does_not_drop_the_config_file(monkeypatch, capsys):
+    monkeypatch.setenv("LOCKSTEP_PD_CONFIG", "")
+    with pytest.raises(SystemExit, match="2"):
+        parse([])
+    assert "$LOCKSTEP_PD_CONFIG: it is empty" in capsys.readouterr().err
