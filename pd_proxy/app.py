@@ -55,7 +55,7 @@ class PdProxy:
         drop_counters: list[ThrottledCounter],
         tracing: Tracing | None,
         records: Records,
-        certificate: Certificate | None = None,
+        certificate: Certificate | None,
     ) -> None:
         settings = configuration.process
         self._shared, self._fleet = shared, fleet

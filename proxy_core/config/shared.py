@@ -14,8 +14,9 @@ from proxy_core.endpoints.spec import EndpointSpec
 from proxy_core.exchange.admission import DEFAULT_TENANT, Admission
 from proxy_core.server.operators import OperatorKeys
 from proxy_core.server.web_pages import WebPages
-from registry.access import ClusterKey, Network
+from registry.access import ClusterKey
 from registry.address import Address, parse_host
+from registry.hosts import Network
 
 FILES = Group("Keep settings and state in files")
 LISTENING = Group("Choose where to listen")

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from registry.access import Network
 from registry.address import Address
+from registry.hosts import Network
 
 _BYTE_UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
 

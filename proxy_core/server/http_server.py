@@ -26,7 +26,7 @@ from hypercorn.typing import ASGIFramework, LifespanState
 from proxy_core.relay.http_client import notice_silence
 from proxy_core.relay.write_batch import WriteBatch
 from proxy_core.server.acceptor import Acceptor
-from proxy_core.server.certificate import Certificate, first_certificate
+from proxy_core.server.certificate import Certificate
 from proxy_core.server.connection import STATE_KEY, ClientConnection
 from proxy_core.server.http1 import QuickH11Protocol
 from proxy_core.server.http2 import BoundedStreamBuffer, TolerantH2Protocol
@@ -50,9 +50,6 @@ def listen(host: str, port: int) -> socket.socket:
     )
     notice_silence(listener)  # the connections that it accepts inherit this
     return listener
-
-
-tls_context = first_certificate
 
 
 def acceptor_of(scope: Mapping[str, Any]) -> Acceptor:

@@ -11,6 +11,7 @@ def status():
     nodes[FULL]["ranks"][1]["nearly_full"] = True
     nodes[HEAVY]["ranks"][2]["tokens"] = 57_000
     for node in nodes.values():
+        node["deployment"] = "default"
         node["tokens"] = sum(rank["tokens"] for rank in node["ranks"])
     recent = {
         "requests_per_second": 80.0,
@@ -21,13 +22,17 @@ def status():
         "phases_ms": {"queue": 40.0, "prefill": 200.0, "hand_off": 60.0},
         "loop_lag_ms": 250.0,
     }
+    waiting = {"decoder": 4, "prefiller": 0}
     return {
         "proxy": "pd",
         "serving": True,
         "reason": "",
         "in_flight": 1024,
         "connector": "nixl",
-        "waiting": {"decoder": 4, "prefiller": 0},
+        "waiting": waiting,
+        "deployments": [
+            {"name": "default", "connector": "nixl", "waiting": waiting, "findings": []}
+        ],
         "recent": recent,
         "members": [*nodes.values()],
     }

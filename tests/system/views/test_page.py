@@ -160,9 +160,6 @@ async def test_a_large_cluster_has_its_trouble_first_even_in_a_narrow_window(rig
     page = await visit(await rig.pd())
     await page.set_viewport_size({"width": 360, "height": 800})
     status = large_cluster.status()
-    status["deployments"] = [{"name": "default", "findings": [], "waiting": status["waiting"]}]
-    for member in status["members"]:
-        member["deployment"] = "default"
     await page.route("**/status*", lambda route: route.fulfill(json=status))
     await page.reload()
     await expect(page.locator(".findings li")).to_have_text(large_cluster.FINDINGS)

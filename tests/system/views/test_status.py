@@ -150,7 +150,7 @@ async def test_a_large_cluster_fits_a_screen_and_its_trouble_comes_first(
 ):
     monkeypatch.setenv("COLUMNS", "80")
     proxy = await rig.mock()
-    proxy.pages["/status"] = large_cluster.status()  # as a release without deployments has it
+    proxy.pages["/status"] = large_cluster.status()
     result = await lockstep("status", proxy.address)
     lines = result.out.splitlines()
     assert [line[2:] for line in lines if line.startswith("! ")] == large_cluster.FINDINGS
