@@ -214,3 +214,15 @@ async def test_aborted_messages_lack_a_reason_and_aborted_responses_look_whole(r
     last_event = (await ask(RESPONSES, True)).events[-1]
     for reply in ((await ask(RESPONSES, False)).json, last_event["response"]):
         assert (reply["status"], reply["usage"]["output_tokens"]) == ("completed", tokens)
+
+
+async def test_a_probe_is_counted_apart_and_meets_only_a_lasting_fault(rig):
+    engine, probe = await rig.sim("decode"), {"x-request-id": "lockstep-probe-1"}
+    engine.routes.faults.add(Fault("refuse"))
+    assert (await engine.client.post(headers=probe)).status == 200
+    names = ("probes", "requests", "tokens", "prompt_tokens_computed")
+    assert [stat(engine, name) for name in names] == [1, 0, 0, 0]
+    assert await gauge(engine, "generation_tokens_total") > 0
+    assert (await engine.client.post()).status == 500
+    engine.routes.faults.add(Fault("refuse", times=-1))
+    assert (await engine.client.post(headers=probe)).status == 500
