@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import logging
 from collections import Counter
 from collections.abc import Iterator
 from importlib import resources
@@ -38,6 +39,8 @@ from proxy_core.server.routes import create_app
 from proxy_core.status import PdStatus
 from registry.counter import ThrottledCounter
 
+log = logging.getLogger(__name__)
+
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
     "connect-src 'self'"
@@ -62,7 +65,7 @@ class PdProxy:
         self._overload = Overload()
         observer = Observer(fleet.output_tokens, True, tracing)
         self._tenants = Tenants(records.are_kept, fleet.memory.ledger)
-        self._tenants.configure(settings.tenants)
+        self._configure_tenants(settings)
         handler = functools.partial(handle, fleet, self._tenants, records)
         shed_load = self._overload.shed_load
         self.exchanges = Exchanges(handler, shared.admission, observer, shed_load=shed_load)
@@ -133,11 +136,16 @@ class PdProxy:
         before = self.reloader.current.process
         self._shared.admission.configure(*settings.admission_limits())
         self.operators.configure(keys)
-        self._tenants.configure(settings.tenants)
+        self._configure_tenants(settings)
         self._cors.configure(settings.allowed_origins)
         self.web_pages.allow(settings.allowed_origins)
         if settings.log_level != before.log_level:
             set_log_level(settings.log_level)
+
+    def _configure_tenants(self, settings: Settings) -> None:
+        self._tenants.configure(settings.tenants)
+        for name in settings.tenants.keys() - settings.tenants_by_key().values():
+            log.warning("tenant %s has no key now, so it cannot send requests", name)
 
     def _key_for(self, endpoint: Endpoint) -> str:
         node = endpoint.heartbeat

@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 from quart import Request
 
+from proxy_core.http.messages import header
 from proxy_core.server.intake import client_host
 from registry.address import Address
 
@@ -24,7 +25,7 @@ def own_address(request: Request) -> Address:
 
 def named_address(request: Request) -> Address:
     """Return the address in the Host header. Its port is 0 if the header has none."""
-    return _split_authority(request.headers.get("host", ""))
+    return _split_authority(header(request.scope["headers"], b"host").decode("latin-1"))
 
 
 def has_forwarding_header(request: Request) -> bool:
@@ -33,7 +34,10 @@ def has_forwarding_header(request: Request) -> bool:
 
 def is_from_web_page(request: Request) -> bool:
     """A browser says so on every POST, and a page can neither remove nor forge these headers."""
-    return "origin" in request.headers or request.headers.get("sec-fetch-site", "none") != "none"
+    return any(
+        name == b"origin" or (name == b"sec-fetch-site" and value != b"none")
+        for name, value in request.scope["headers"]
+    )
 
 
 def why_not_local(request: Request) -> str:

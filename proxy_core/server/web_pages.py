@@ -50,7 +50,7 @@ class WebPages:
             raise self._refusal(why, "call localhost, send X-Forwarded-For from a reverse proxy, ")
 
     def _is_allowed(self, request: Request) -> bool:
-        origin = request.headers.get("origin")
+        origin = self._origins and request.headers.get("origin")
         return bool(origin and self._origins & {origin, "*"} and is_for_pages(request.path))
 
     def _is_our_name(self, name: str) -> bool:

@@ -25,11 +25,14 @@ async def test_comments_in_a_key_file_are_no_keys(fleet, base, tmp_path):
 
 
 @pytest.mark.parametrize("emptied", ["", "\n", "#leaked\n"])
-async def test_an_emptied_file_revokes_the_last_key_for_good(fleet, base, tmp_path, emptied):
+async def test_an_emptied_file_revokes_the_last_key_for_good(
+    fleet, base, tmp_path, caplog, emptied
+):
     (tmp_path / "keys").write_text("leaked")
     pd = await fleet(config := base | {"tenants": {"a": {"key-files": "keys"}}})
     (tmp_path / "keys").write_text(emptied)
     assert (await pd.reload(config)).status == 200
+    assert "tenant a has no key" in caplog.text
     for _ in ("after the reload", "after a restart"):
         assert await statuses(pd, "leaked", "", "#leaked") == [401] * 3
         assert [(await pd.post()).status, (await pd.ask("GET", "/status", {})).status] == [401] * 2

@@ -200,3 +200,21 @@ async def test_many_tenants_are_folded_and_a_stuck_usage_log_is_told(rig, visit)
         await page.locator("#fold", has_text=button).click()
         await expect(page.locator(".tenant")).to_have_count(count)
     await page.unroute_all(behavior="ignoreErrors")
+
+
+async def test_refused_hosts_and_an_unsaved_state_are_shown(rig, visit):
+    pd = await rig.pd()
+    page = await visit(pd)
+    refusal = {"port": "--register-port", "seconds_ago": 1, "cure": "add --allow-network"}
+    refused = [refusal | {"host": f"192.0.2.{count}", "count": count} for count in range(1, 8)]
+    status = await pd.status() | {"refused": refused, "state_error": "no space left on device"}
+    await page.route("**/status*", lambda route: route.fulfill(json=status))
+    await page.reload()
+    for text in (
+        "Refused 192.0.2.1 at --register-port, once",
+        "Refused 192.0.2.5 at --register-port, 5 times",
+        "add --allow-network",
+        "and 2 more",
+        "no space left on device",
+    ):
+        await expect(page.locator(".findings")).to_contain_text(text)
