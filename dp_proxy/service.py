@@ -125,8 +125,8 @@ async def serve(settings: Settings) -> AsyncIterator[Drain]:
         node.start(settings.rank)
 
         # These stop in reverse: say goodbye, end the requests, and stop the monitor last.
-        await stack.enter_async_context(running(node.keep_saving()))
-        await stack.enter_async_context(running(monitor.run(node), exchanges.observer.run()))
+        jobs = monitor.run(node), node.keep_saving(), exchanges.observer.run()
+        await stack.enter_async_context(running(*jobs))
         stack.callback(listener.start(node.receive).close)
         server = HttpServer(proxy.app(tls), http_socket, tls)
         await stack.enter_async_context(server)

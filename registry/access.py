@@ -12,7 +12,6 @@ from zmq.utils import z85
 from registry import sockets
 from registry.counter import ThrottledCounter
 from registry.hosts import GRACE, Guard
-from registry.hosts import Network as Network
 
 log = logging.getLogger(__name__)
 

@@ -47,9 +47,6 @@ def sections_of(status: PdStatus | DpStatus) -> list[Section]:
     if isinstance(status, DpStatus):
         node = DeploymentStatus(name=_DEFAULT, paused=status.paused)
         return [Section(node, status.members, has_independent_ranks=status.independent)]
-    if not status.deployments:  # a release from before there were any
-        only = DeploymentStatus(name=_DEFAULT, connector=status.connector, waiting=status.waiting)
-        return [Section(only, status.members)]
     is_named = [one.name for one in status.deployments] != [_DEFAULT]
     return [
         Section(one, [m for m in status.members if m.deployment == one.name], is_named)

@@ -33,7 +33,9 @@ def generations(kubectl):
     return {name: it["metadata"]["generation"] for name, it in kubectl.get("Deployment").items()}
 
 
-@pytest.mark.parametrize("kind", ["Deployment", "Service", "PodDisruptionBudget", "ConfigMap"])
+@pytest.mark.parametrize(
+    "kind", ["Deployment", "Service", "PodDisruptionBudget", "ConfigMap", "NetworkPolicy"]
+)
 def test_everything_is_accepted_without_a_warning(kubectl, kind):
     assert manifests(kind)
     assert manifests(kind).keys() <= kubectl.get(kind).keys()

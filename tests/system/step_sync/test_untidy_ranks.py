@@ -102,7 +102,7 @@ async def test_a_stuck_group_names_the_missing_rank_and_is_withdrawn(rig, mode):
     stuck = dp.ranks[2]
     stuck.routes.faults.add(Fault("stuck"))
     answer = await posting
-    assert (answer.status, f"waiting for {stuck.address}" in answer.body.decode()) == (503, True)
+    assert (answer.status, "stuck in a step" in answer.body.decode()) == (503, True)
     assert (await dp.status())["step_sync"]["missing_ranks"] == [stuck.address]
     await pd.until_status(lambda status: stuck.address in status["members"][0]["reason"])
     stuck.routes.faults.clear()
