@@ -94,7 +94,7 @@ class Deployment:
         state.leases.configure(self.lease_rules)
         shortest = min(settings.first_token_timeout, settings.stall_timeout)
         state.held_output.configure(shortest, settings.reply_timeout)
-        state.abilities.configure(self.connector.decoder_can_prefill)
+        state.abilities.configure(self.connector)
         state.outliers.configure(settings.eject_time)
         self._configure_pools()
         return state.membership.set_connector(self.connector)

@@ -1,6 +1,7 @@
 """What is wrong with a deployment, as far as its members' own words and counters show. No I/O."""
 
 import math
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -32,18 +33,18 @@ def findings_of(deployment: Deployment) -> list[Finding]:
         *of_members(deployment),
         *of_agreement(deployment),
         *of_traffic(deployment),
-        *of_pairs(deployment),
+        *of_pairs(deployment, time.monotonic()),
     ]
 
 
-def of_pairs(deployment: Deployment) -> Iterator[Finding]:
+def of_pairs(deployment: Deployment, now: float) -> Iterator[Finding]:
     state = deployment.state
     for prefiller, decoder in state.matching.kept_apart():
         problem = f"it does not pull KV from {prefiller.address}, so the two are not paired"
         cure = "add that prefiller's devices to the decoder's --kv-transfer-config"
         yield Finding(FAULT, "pair", str(decoder.address), problem, cure)
-    for decoder in state.decoders.pool.endpoints.values() if state.kv_flow.other_prompts else ():
-        if problem := state.kv_flow.other_prompts.get(decoder.lifecycle.epoch, ""):
+    for decoder in state.decoders.pool.endpoints.values():
+        if problem := state.kv_flow.other_prompt(decoder, now):
             cure = "give both roles the same chat template, tokenizer and parsers"
             yield Finding(WARNING, "prompt", str(decoder.address), problem, cure)
 

@@ -56,7 +56,7 @@ class _Check:
         for model in [model for model in models if model] or list(models):
             await self._try_model(model)
         found = [*findings.of_members(deployment), *self._of_agreement(), *self._of_trials()]
-        found += findings.of_pairs(deployment)
+        found += findings.of_pairs(deployment, time.monotonic())
         is_explained = any(one.level == FAULT for one in found) or self._pooling
         if (reason := deployment.catalog.why_not_serving()) and not is_explained:
             cure = "start its engines, and name or register them"

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Hashable
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from pd_proxy.connectors.base import Connector
 from pd_proxy.discovery.questions import Questions
 from proxy_core.api import CHAT, COMPLETIONS, DERENDER
 from proxy_core.api.route import Route
@@ -40,12 +41,12 @@ class Abilities:
 
     def __init__(self, questions: Questions) -> None:
         self._questions = questions
-        self._may_ask = False
+        self._may_ask = self._has_store = False
         self._asked: WeakKeyDictionary[Epoch, dict[Hashable, _Question]] = WeakKeyDictionary()
 
-    def configure(self, may_ask: bool) -> None:
-        """A decoder that cannot prefill would answer a plain request with garbage, or hang."""
-        self._may_ask = may_ask
+    def configure(self, connector: Connector) -> None:
+        # A decoder that cannot prefill would answer a plain request with garbage, or hang.
+        self._may_ask, self._has_store = connector.decoder_can_prefill, connector.has_store
 
     async def takes_chat_ids(self, endpoint: Endpoint) -> bool | None:
         """Say whether a chat can be given its prompt as token ids. None if it has not said yet."""
@@ -65,7 +66,7 @@ class Abilities:
 
     async def keeps_salt(self, endpoint: Endpoint, route: Route) -> bool:
         """Say whether a request on the route shares cached blocks only with those of its salt."""
-        if all(rank.cache_tokens == 0 for rank in endpoint.ranks):
+        if not self._has_store and all(rank.cache_tokens == 0 for rank in endpoint.ranks):
             return True
         answer = None
         if self._may_ask:

@@ -16,6 +16,7 @@ from pd_proxy.discovery.questions import Questions
 from proxy_core.api import COMPLETIONS
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.endpoints.prober import Prober
+from proxy_core.http.messages import Reply
 from proxy_core.vllm.requests import CACHE_SALT
 
 _LENGTH = 3 * 128 + 1
@@ -25,8 +26,10 @@ _COUNTERS_LAG = 2.0
 _RECHECK = 1.0
 _MOST_REMEMBERED = 16
 
+Pair = tuple[Rank, Rank]  # a prefiller and a decoder
 
-@dataclass
+
+@dataclass(eq=False)
 class _Tracer:
     """The prompt that stands for all the KV of one set of weights."""
 
@@ -44,50 +47,62 @@ class KvStore:
         self._tracers: dict[Hashable, _Tracer] = {}
         self._lock = asyncio.Lock()
 
-    async def obeys_salt(self, rank: Rank, weights: Hashable) -> bool:
-        return bool((await self._checked(rank, weights)).obeys_salt)
+    async def obeys_salt(self, pair: Pair, weights: Hashable) -> bool:
+        return bool((await self._checked(pair, weights)).obeys_salt)
 
-    async def serves_other_weights(self, rank: Rank, weights: Hashable) -> bool:
-        return bool((await self._checked(rank, weights)).others)
+    async def serves_other_weights(self, pair: Pair, weights: Hashable) -> bool:
+        return bool((await self._checked(pair, weights)).others)
 
-    async def _checked(self, rank: Rank, weights: Hashable) -> _Tracer:
+    async def _checked(self, pair: Pair, weights: Hashable) -> _Tracer:
         tracer = self._tracers.get(weights)
         if tracer and not tracer.others:
             return tracer
         async with self._lock:
             if not (tracer := self._tracers.get(weights)):
-                tracer = await self._leave_tracer(rank, weights)
+                tracer = await self._leave_tracer(pair, weights)
             if tracer.others and time.monotonic() > tracer.checked_at + _RECHECK:
-                tracer.others = [one for one in tracer.others if await self._finds(rank, one)]
+                tracer.others = [one for one in tracer.others if await self._finds(pair, one)]
                 tracer.checked_at = time.monotonic()
                 if not tracer.others:
-                    await self._finds(rank, tracer)  # it went with them when the store was emptied
+                    await self._send(pair[0], tracer)  # it went when the store was emptied
         return tracer
 
-    async def _leave_tracer(self, rank: Rank, weights: Hashable) -> _Tracer:
-        length = int(min(_LENGTH, rank.endpoint.max_model_len - 2))
-        tracer = _Tracer(random.choices(_IDS, k=length))
-        await self._finds(rank, tracer)
-        is_found = await self._finds(rank, tracer)
+    async def _leave_tracer(self, pair: Pair, weights: Hashable) -> _Tracer:
+        room = min(rank.endpoint.max_model_len for rank in pair) - 2
+        tracer = _Tracer(random.choices(_IDS, k=int(min(_LENGTH, room))))
+        await self._send(pair[0], tracer)
+        is_found = await self._finds(pair, tracer)
         tracer.obeys_salt = None if is_found is None else not is_found
-        # Only the latest can be there: it was not used until the one before it had gone.
-        tracer.others = list(self._tracers.values())[-1:] if is_found else []
+        # Weights whose requests we have only refused have left nothing there.
+        used = [one for one in self._tracers.values() if not one.others]
+        tracer.others = used[-1:] if is_found else []
         self._tracers[weights] = tracer
         if len(self._tracers) > _MOST_REMEMBERED:
-            del self._tracers[next(iter(self._tracers))]
+            del self._tracers[next(key for key, it in self._tracers.items() if it is not used[-1])]
         return tracer
 
-    async def _finds(self, rank: Rank, tracer: _Tracer) -> bool | None:
-        """Send the prompt under a new salt. Say whether its KV was there all the same."""
+    async def _send(self, rank: Rank, tracer: _Tracer) -> Reply:
         fields = {"prompt": tracer.prompt, "max_tokens": 1, CACHE_SALT: secrets.token_hex(16)}
+        return await self._questions.answer(rank, COMPLETIONS, fields)
+
+    async def _finds(self, pair: Pair, tracer: _Tracer) -> bool | None:
+        """A prefiller reads the store too, so we turn to it if the decoder shows nothing."""
+        is_found = await self._finds_on(pair[1], tracer)
+        return await self._finds_on(pair[0], tracer) if is_found is None else is_found
+
+    async def _finds_on(self, rank: Rank, tracer: _Tracer) -> bool | None:
+        """Send the prompt under a new salt. Say whether its KV was there all the same."""
         before = await self._pulled(rank)
-        reply = await self._questions.answer(rank, COMPLETIONS, fields)
+        reply = await self._send(rank, tracer)
         if (cached := COMPLETIONS.cached_tokens(COMPLETIONS.usage_in(reply.body)[0])) is not None:
             return cached > 0
         after = await self._pulled(rank)
         return None if before is None or after is None else after > before
 
     async def _pulled(self, rank: Rank) -> int | None:
+        # A DP proxy reports its ranks' counts too late to tell one request from the next.
+        if rank.endpoint.is_node:
+            return None
         await self._prober.read_gauges(rank.endpoint, time.monotonic(), _COUNTERS_LAG)
         counts = rank.endpoint.prompt_tokens.get(rank.name)
         return counts.pulled if counts else None

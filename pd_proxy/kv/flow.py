@@ -14,6 +14,7 @@ from proxy_core.endpoints.lifecycle import Epoch
 from proxy_core.vllm.gauges import PromptTokens
 
 _HANDOFFS_NEEDED = 3
+_REMEMBERED = 600.0
 
 
 @dataclass(slots=True)
@@ -39,13 +40,18 @@ class KvFlow:
         self.not_pulling: WeakKeyDictionary[Endpoint, list[str]] = WeakKeyDictionary()
         # What went wrong with an endpoint's latest hand-off, if that did not come about.
         self.missed: WeakKeyDictionary[Endpoint, str] = WeakKeyDictionary()
-        # How a decoder's prompt has differed from its prefiller's, since the decoder last started.
-        self.other_prompts: WeakKeyDictionary[Epoch, str] = WeakKeyDictionary()
+        # How a decoder's prompt has differed from its prefiller's, and when.
+        self._other_prompts: WeakKeyDictionary[Epoch, tuple[str, float]] = WeakKeyDictionary()
         self.connector_changed_at = -math.inf
         # Until a hand-off has worked, the engines may have a connector that cannot prefill locally.
         self.has_worked = False
         self._sent: WeakKeyDictionary[Endpoint, defaultdict[str, _Sent]] = WeakKeyDictionary()
         self._since: WeakKeyDictionary[Endpoint, dict[str, _Since]] = WeakKeyDictionary()
+
+    @property
+    def doubts_connector(self) -> bool:
+        """Whether hand-offs have been tried, and none has gone as the connector says."""
+        return not self.has_worked and bool(self.missed)
 
     def note_sent(self, rank: Rank, to_compute: int) -> None:
         node = rank.endpoint
@@ -67,8 +73,15 @@ class KvFlow:
     def note_missed(self, endpoint: Endpoint, message: str) -> None:
         self.missed[endpoint] = message
 
-    def note_other_prompt(self, decoder: Endpoint, message: str) -> None:
-        self.other_prompts[decoder.lifecycle.epoch] = message
+    def note_other_prompt(self, decoder: Endpoint, message: str, now: float) -> None:
+        self._other_prompts[decoder.lifecycle.epoch] = message, now
+
+    def other_prompt(self, decoder: Endpoint, now: float) -> str:
+        """Say how the decoder's prompt has lately differed from a prefiller's, if it has."""
+        if not self._other_prompts:
+            return ""
+        message, seen_at = self._other_prompts.get(decoder.lifecycle.epoch, ("", now))
+        return message if now < seen_at + _REMEMBERED else ""
 
     def note_working(self, endpoint: Endpoint) -> None:
         if self.missed:

@@ -32,6 +32,9 @@ class Prefilled:
     sent_at: float
     replied_at: float = 0
 
+    def note_reply(self, now: float) -> None:
+        self.replied_at = now
+
     def is_slow(self, terms: Terms, now: float) -> bool:
         # The reply itself may have been held up.
         return now - self.replied_at > min(_SLOW, terms.seconds / 2) or self.may_be_late(terms, now)

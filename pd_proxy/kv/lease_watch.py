@@ -119,7 +119,7 @@ class LeaseWatch:
         if (watched := self._leases.get(lease)) and watched.prefiller:
             lease.end_prefill(now := time.monotonic())
             if watched.prefilled:
-                watched.prefilled.replied_at = now
+                watched.prefilled.note_reply(now)
             watched.prefiller.stats.count_handoffs(1)
             watched.prefiller.stats.activity.note_prefill()
             watched.is_handoff = True

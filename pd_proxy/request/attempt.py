@@ -1,6 +1,7 @@
 """One try at a request, from top to bottom: reserve, prefill, decode, relay."""
 
 import math
+import time
 
 from pd_proxy.connectors.base import HandoffFacts, HandoffMode
 from pd_proxy.deployment import Deployment
@@ -25,6 +26,7 @@ from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.errors import ProxyError, StartOver
 from proxy_core.exchange.exchange import Exchange, new_id
 from proxy_core.http.events import payloads
+from proxy_core.http.field_values import is_true
 from proxy_core.http.messages import Reply
 from proxy_core.relay.stream import Stream
 from proxy_core.vllm.builds import are_alike, context_needed, weights_name
@@ -236,6 +238,11 @@ class Attempt:
         # Not every connector refuses the KV of another build.
         if connector.decoder_can_prefill and matching.is_odd_one_out(retries.need, build):
             return "unreadable_kv"
+        if deployment.state.kv_flow.other_prompt(decode.rank.endpoint, time.monotonic()):
+            # We would see too late that this prompt is another too.
+            shows_length = self._client.wants_token_ids or self._exchange.route.opens_with_usage
+            if connector.decoder_can_prefill and is_true(body, "stream") and not shows_length:
+                return "other_prompt"
         if self._client.legs_relayed:
             return ""
         return placement.why_prefill_locally(decode.rank, retries.need)

@@ -157,7 +157,9 @@ class Decode:
         deployment, offer, cause = self._deployment, self.offer, "doubted_kv"
         if self._usage.has_other_prompt:
             offer.salt.spoil()
-            deployment.state.kv_flow.note_other_prompt(self.rank.endpoint, str(failure))
+            deployment.state.kv_flow.note_other_prompt(
+                self.rank.endpoint, str(failure), time.monotonic()
+            )
             cause = "other_prompt"
         has_lapsed_unseen = offer.is_out_of_sight and lease and not lease.holds(time.monotonic())
         if not (offer.salt.is_spoilt or has_lapsed_unseen):

@@ -160,4 +160,4 @@ class Generation:
 
     def _continue_with(self, body: RequestBody) -> None:
         self._exchange = self._exchange.with_body(body)
-        self._retries.requirements.needs_chat_ids = self._exchange.route.has_parsers
+        self._retries.requirements.note_continuation()

@@ -86,7 +86,8 @@ async def _serve(
 
     route.check(exchange.body, lambda: catalog.max_model_len(model))
     sequences = route.sequences(exchange.body)
-    if sequences.is_one or deployment.connector.decoder_can_prefill:
+    may_be_unable = deployment.state.kv_flow.doubts_connector and not sequences.unsplittable_field
+    if sequences.is_one or (deployment.connector.decoder_can_prefill and not may_be_unable):
         return await Generation(deployment, caller, exchange, model, sequences, sink).run()
     # A hand-off serves one sequence, and these decoders cannot prefill, so we split the request.
     generate_one = functools.partial(_generate_part, deployment, caller, model)

@@ -12,16 +12,20 @@ _SHARE_CACHES = "an operator can set `private-cache: false` for this tenant"
 class Requirements:
     """Most requests have none."""
 
-    __slots__ = ("_deployment", "_is_private", "_route", "needs_chat_ids")
+    __slots__ = ("_deployment", "_is_private", "_needs_chat_ids", "_route")
 
     def __init__(self, deployment: Deployment, route: Route, is_private: bool) -> None:
         """`is_private` is whether other tenants must not find the request in a cache."""
         self._deployment, self._route = deployment, route
         self._is_private = is_private and route.runs_model
-        self.needs_chat_ids = False  # it continues a chat
+        self._needs_chat_ids = False
 
     def __bool__(self) -> bool:
-        return self._is_private or self.needs_chat_ids
+        return self._is_private or self._needs_chat_ids
+
+    def note_continuation(self) -> None:
+        """From now on, the prompt is given as token ids."""
+        self._needs_chat_ids = self._route.has_parsers
 
     async def unmet_by(self, rank: Rank) -> ProxyError | None:
         """Return the error for the client, should no other engine do better."""
@@ -35,7 +39,7 @@ class Requirements:
                 f"the engines ignore cache_salt on {path}, so other tenants could probe the prompt"
             )
             return ProxyError(400, f"{why}; use a newer vLLM, or {_SHARE_CACHES}")
-        needs_ids = self.needs_chat_ids and endpoint.role == "decode"
+        needs_ids = self._needs_chat_ids and endpoint.role == "decode"
         if needs_ids and await abilities.takes_chat_ids(endpoint) is False:
             why = "no decoder takes a chat's token ids; see `lockstep check`"
             return ProxyError(502, f"the stream was cut, and could not be resumed: {why}")
@@ -50,10 +54,10 @@ class Requirements:
             raise ProxyError(400, f"{why}, and their KV store may hold the KV of other weights")
         if not deployment.connector.store_may_ignore_salt:
             return
-        rank = state.matching.partner_of(decoder, model) or decoder
+        pair = state.matching.partner_of(decoder, model) or decoder, decoder
         try:
-            is_mixed = await state.kv_store.serves_other_weights(rank, weights)
-            is_shared = self._is_private and not await state.kv_store.obeys_salt(rank, weights)
+            is_mixed = await state.kv_store.serves_other_weights(pair, weights)
+            is_shared = self._is_private and not await state.kv_store.obeys_salt(pair, weights)
         except ProxyError:
             if not (has_others or self._is_private):
                 return

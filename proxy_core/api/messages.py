@@ -58,6 +58,7 @@ class Messages(Route):
 
     runs_model = generates = True
     has_salt_since, may_lack_salt = 27, True
+    opens_with_usage = True
     billing_header_fields = ("system", "messages")
     error_events = (b"error",)
     opening_events = (b"message_start", b"ping", b"content_block_start", b"content_block_stop")

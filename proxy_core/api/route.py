@@ -92,6 +92,8 @@ class Route:
     is_public = True
     # Whether its streams can carry token ids. Only then can they be resumed.
     streams_token_ids = False
+    # Whether a stream gives its prompt's length before any output.
+    opens_with_usage = False
     # Whether its output may pass through a reasoning parser or a tool parser.
     has_parsers = False
     # The fields from which vLLM drops Claude Code's billing header.
