@@ -3,12 +3,23 @@
 import asyncio
 import contextlib
 import json
+import re
 from dataclasses import dataclass, field
 
 from tests.support.replies import END
 from tests.support.waiting import until
 
 KV_PARAMS = {"do_remote_prefill": True, "remote_engine_id": "e1"}
+
+
+class _AnySalt:
+    """Equals any `cache_salt` that a proxy has made."""
+
+    def __eq__(self, other):
+        return isinstance(other, str) and re.fullmatch("[0-9a-f]{64}", other) is not None
+
+
+SALT = _AnySalt()
 
 
 @dataclass

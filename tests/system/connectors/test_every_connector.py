@@ -141,7 +141,7 @@ async def test_a_client_may_leave_while_the_prefill_runs(rig, setup):
         ("decoders", False, "--reply-timeout", "did not reply"),
     ],
 )
-async def test_a_silent_engine_meets_a_deadline(rig, setup, role, stream, flag, complaint):
+async def test_a_silent_engine_meets_a_deadline(rig, caplog, setup, role, stream, flag, complaint):
     cluster = await start_cluster(rig, setup, flag, 0.1, "--handoff-timeout", 0.5, *ONE_TRY)
     [engine] = getattr(cluster, role)
     engine.routes.faults.add(Fault("hang"))
@@ -149,7 +149,8 @@ async def test_a_silent_engine_meets_a_deadline(rig, setup, role, stream, flag, 
     if (setup, role) == ("ascend-layerwise", "decoders"):
         complaint = "did not call back"
     assert answer.status == 504
-    assert f"{engine.address} {complaint}" in answer.error
+    assert complaint in answer.error
+    assert f"{engine.address} {complaint}" in caplog.text
     await until(lambda: not cluster.prefilled("open") and not cluster.decoded("open"))
 
 

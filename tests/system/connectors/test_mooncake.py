@@ -95,8 +95,8 @@ async def test_a_bad_table_is_a_502_and_is_not_kept(pd, bootstrap, decoder, tabl
     assert (await pd.post()).status == 200
 
 
-async def test_a_missing_bootstrap_server_is_named(start):
+async def test_a_missing_bootstrap_server_is_named(start, caplog):
     address = f"127.0.0.1:{free_port()}"
     answer = await (await start("mooncake", prefiller_options=f",kv={address}")).post()
     assert answer.status == 502
-    assert f"at {address}" in answer.error
+    assert f"at {address}" in caplog.text

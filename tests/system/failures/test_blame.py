@@ -13,7 +13,7 @@ from tests.support.mock_engine import decoded, prefilled
 from tests.support.network import Relay
 from tests.support.replies import DONE, event, question, right_answer
 from tests.support.rig import CHAT, MESSAGES
-from tests.support.waiting import settled, until
+from tests.support.waiting import until
 from tests.system.failures.conftest import handle_for
 
 NO_MODEL = {"error": {"message": "no", "type": "NotFoundError", "param": None, "code": 404}}
@@ -67,7 +67,7 @@ async def test_an_engine_that_has_lost_a_model_is_asked_for_its_list(start, deco
     pd = await start("--eject-time", 0)
     decoders[0].models, decoders[0].answer = ["b"], refusing(404, NO_MODEL)
     assert (await pd.post({"model": "a"})).status == 200
-    await settled(lambda: decoders[0].probes > 0)
+    await pd.until_status(lambda status: ["b"] in [one["models"] for one in status["members"]])
     assert {(await pd.post({"model": "a"})).status for _ in range(6)} == {200}
     assert len(decoders[0].requests) == 1
 

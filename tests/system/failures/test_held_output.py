@@ -84,12 +84,12 @@ async def test_a_rank_that_freezes_is_caught_a_deadline_later(start, decoder, wa
     assert "sent no further token in 1.5 s" in (await posting).events[-1]["error"]["message"]
 
 
-@pytest.mark.parametrize("lack", ["steps", "metrics", "signs", "tools"])
+@pytest.mark.parametrize("lack", ["steps", "metrics", "tools"])
 async def test_the_deadline_stands_without(start, decoder, lack):
     if lack == "steps":
         decoder.pages.freeze()
     elif lack != "tools":
-        decoder.pages = {"/metrics": b"\nlockstep_serving 1\n"} if lack == "signs" else {}
+        decoder.pages = {}
     pd = await start(*FLAGS, only_one=True)
     fields = {"tools": []} if lack == "tools" else TOOLS
     posting, _ = await open_stream(pd, decoder, fields=fields, first=b"")

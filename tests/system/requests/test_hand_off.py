@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.support.mock_engine import KV_PARAMS, decoded, prefilled
+from tests.support.mock_engine import KV_PARAMS, SALT, decoded, prefilled
 from tests.support.rig import CHAT, RESPONSES
 
 
@@ -51,6 +51,7 @@ async def test_the_prefill_is_one_token_and_the_decode_is_the_clients(start, pre
     assert decode.json == prompt | limits | streaming | {
         "kv_transfer_params": KV_PARAMS,
         "return_token_ids": True,
+        "cache_salt": SALT,
     }
     assert prefill.target == decode.target == CHAT
 
@@ -58,14 +59,14 @@ async def test_the_prefill_is_one_token_and_the_decode_is_the_clients(start, pre
 async def test_a_response_has_its_own_limit_and_carries_its_id_in_the_body(
     start, prefiller, decoder
 ):
-    body = {"input": "hi", "max_output_tokens": 9, "background": True, "request_id": "mine"}
+    body = {"input": "hi", "max_output_tokens": 9, "store": True, "request_id": "mine"}
     await (await start("--connector", "shared-storage")).post(body, RESPONSES)
     [prefill], [decode] = prefiller.requests, decoder.requests
-    assert decode.json == body | {"request_id": f"resp_{decode.headers['x-request-id']}"}
+    request_id = f"resp_{decode.headers['x-request-id']}"
+    assert decode.json == body | {"request_id": request_id, "cache_salt": SALT}
     assert prefill.json == decode.json | {
         "max_output_tokens": 1,
         "ignore_eos": True,
-        "background": False,
         "store": False,
         "stream": False,
     }
@@ -109,7 +110,7 @@ async def test_without_parameters_the_decoder_gets_the_plain_body(
     pd = await start()
     for _ in range(3):
         assert (await pd.post(b'{ "prompt" : "hi" }')).texts == ["decoded"]
-    assert decoder.requests[0].body == b'{ "prompt" : "hi" }'
+    assert decoder.requests[0].json == {"prompt": "hi", "cache_salt": SALT}
     assert (await pd.status())["local_prefills"]["no_kv_params"] == 3
     assert caplog.text.count("returned no kv_transfer_params") == 1
 
@@ -119,7 +120,7 @@ async def test_an_unreadable_prefill_is_a_502(start, prefiller, decoder, reply):
     prefiller.answer = lambda request: request.reply(reply)
     answer = await (await start()).post()
     assert answer.status == 502
-    assert prefiller.address in answer.error
+    assert "a prefiller" in answer.error
     assert decoder.requests == []
 
 
@@ -155,7 +156,7 @@ async def test_several_sequences_never_share_parameters(
     pd = await start()
     await pd.post(json.dumps(fields, indent=2).encode())
     assert len(prefiller.requests) == prefills
-    assert decoder.requests[0].json == fields | (
+    assert decoder.requests[0].json == fields | {"cache_salt": SALT} | (
         {"kv_transfer_params": KV_PARAMS} if prefills else {}
     )
     assert (await pd.status())["local_prefills"]["several_sequences"] == 1 - prefills

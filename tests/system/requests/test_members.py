@@ -38,7 +38,8 @@ async def test_with_no_decoder_there_is_no_prefill(rig):
     await pd.until_status(lambda s: "refused" in s["reason"] and "prefill" not in s["reason"])
     for answer in (await pd.post(), await pd.get("/health")):
         assert answer.status == 503
-        assert f"no decode engine is serving (127.0.0.1:{port} is starting" in answer.error
+        assert "no decode engine is serving" in answer.error
+    assert f"127.0.0.1:{port} is starting" in (await pd.status())["reason"]
     assert prefiller.requests == []
     assert (await pd.get("/live")).status == 200
     await rig.mock(decoded, port)
@@ -64,7 +65,7 @@ async def test_a_failed_connect_is_a_502_and_has_the_engine_probed(rig):
     await decoder.stop()
     answer = await pd.post()
     assert answer.status == 502
-    assert answer.error == f"cannot connect to decode {decoder.address}: connection refused"
+    assert answer.error == "cannot connect to a decoder: connection refused"
     await pd.until_serving(False)
 
 

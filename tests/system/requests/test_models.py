@@ -52,7 +52,7 @@ async def test_a_known_model_without_a_live_member_is_503(rig, start):
     pd, prefillers, decoders = await start(["abc"], ["a", "b"])
     await decoders[1].stop()
     await pd.until_status(lambda status: status["members"][2]["state"] == "down")
-    for model, cause in (("b", decoders[1].address), ("c", "none has it")):
+    for model, cause in (("b", "is down"), ("c", "none has it")):
         answer = await pd.post({"model": model})
         assert answer.status == 503
         assert cause in answer.error

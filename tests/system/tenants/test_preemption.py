@@ -226,9 +226,9 @@ async def test_an_agents_stream_is_whole_wherever_it_is_asked_to_give_way(
         # In its reasoning it must give way, or else it would hang.
         kind = "hang" if cut == 4 and fields is TOOLS else "delay"
         engine.routes.faults.add(Fault(kind, after_events=cut, seconds=0.15))
-        before = stat([engine], "requests")[0]
+        made = stat([engine], "tokens")[0]
         batch = pd.posting(body, CHAT, key("batch"))
-        await until(lambda before=before: stat([engine], "requests")[0] > before)
+        await until_tokens([engine], made + 1)
         await settled(lambda: stat([engine], "tokens"), samples=5)
         assert (await send(pd, "chat", limit=1)).status == 200
         seen = Seen(without_comments(await batch))
