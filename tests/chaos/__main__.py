@@ -49,8 +49,8 @@ print("books:", f"not at zero on {result.still_holding}" if result.still_holding
 for number, name in enumerate(PROXIES if warm else ()):
     first, before, after = (one.memory[number] / 2**20 for one in (warm, result.settled, end))
     opened, left_open = warm.descriptors[number], end.descriptors[number]
-    start = f"{first:.1f} to " * (result.settled is not warm)
-    print(f"{name}: {start}{before:.1f} to {after:.1f} MiB, {opened} to {left_open} descriptors")
+    memory = f"{first:.1f} to {before:.1f} to {after:.1f} MiB"
+    print(f"{name}: {memory}, {opened} to {left_open} descriptors")
     if after > before * _MEMORY_GROWTH_ALLOWED or left_open > opened + _DESCRIPTORS_ALLOWED:
         problems.append(f"{name} has grown")
 sys.exit("\n".join(problems) or 0)

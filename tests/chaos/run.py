@@ -24,9 +24,9 @@ from tests.support.rig import nothing_is_held
 from tests.support.waiting import until
 
 _CLIENTS = 24
-# A proxy needs about 10,000 requests to fill its bounded buffers and caches, and to reach its usual
-# amount of uncollected garbage. In a run this long, only growth after that shows a leak.
-_LONG_RUN = 20_000
+# A proxy needs thousands of requests to fill its bounded buffers and caches, and to reach its usual
+# amount of uncollected garbage. Only growth after that shows a leak.
+_SETTLING_REQUESTS = 5000
 # The longest gap between two faults of a role, in seconds. The front doors' gap is long because
 # all the clients soon wait for one that is frozen.
 _CALM = {PREFILL: 3, DECODE: 1, FRONT_DOOR: 25, SECOND: 15, faults.CONFIG: 8, faults.BOTH_ROLES: 90}
@@ -54,7 +54,7 @@ class Result:
     tracebacks: int
     still_holding: list  # the proxies that still count work as open
     warm: Usage
-    settled: Usage  # after the first quarter of a long run, or else the same as `warm`
+    settled: Usage  # once its buffers have filled
     end: Usage  # before the finale
 
     @property
@@ -78,10 +78,13 @@ class Torment:
         self._active = 0
         self._turns = defaultdict(asyncio.Lock)  # by role
 
-    async def run(self, deck, requests, seed, is_brief):
-        """Inject the faults in `deck`. A brief run injects each one once, with only short gaps."""
+    async def run(self, deck, requests, seed, is_brief, needed):
+        """Inject the faults in `deck`, until the requests are sent and those `needed` have struck.
+
+        A brief run injects each one once, with only short gaps.
+        """
         by_role = defaultdict(list)
-        for fault in deck:
+        for fault in sorted(deck, key=self.inflicted.__contains__):
             by_role[faults.role_of(self._fleet, fault)].append(fault)
         is_enough = asyncio.Event()
         await self._fleet.until_all_are_used()
@@ -100,7 +103,7 @@ class Torment:
                     await self._inflict(fault, rng)
                 if (
                     not is_brief
-                    and set(deck) <= set(self.inflicted)
+                    and set(needed) <= set(self.inflicted)
                     and self._load.sent >= requests
                 ):
                     is_enough.set()
@@ -144,22 +147,22 @@ async def _run(fleet, seed, requests, only, report):
     await under_load(lambda: load.sent >= min(requests // 5, 1000))
     warm = None if only else await _usage_at_rest(fleet)
 
-    async def under_faults(deck, until_sent):
+    async def under_faults(deck, until_sent, needed):
         async with asyncio.TaskGroup() as group:
-            tormenting = group.create_task(torment.run(deck, until_sent, seed, is_brief=bool(only)))
+            tormenting = group.create_task(torment.run(deck, until_sent, seed, bool(only), needed))
             await under_load(
                 lambda: tormenting.done() and load.sent >= until_sent and not load.has_retries
             )
 
-    settled = warm
-    if warm and requests >= _LONG_RUN:
-        await under_faults(deck, requests // 4)
+    settled = end = None
+    if only:
+        await under_faults(deck, requests, needed=deck)
+    else:
+        await under_faults(deck, max(requests // 4, _SETTLING_REQUESTS), needed=())
         settled = await _usage_at_rest(fleet)
-    await under_faults(deck, requests if only else requests * 9 // 10)
-    end = None
-    if not only:
+        await under_faults(deck, requests * 9 // 10, needed=deck)
         end = await _usage_at_rest(fleet)
-        await under_faults(faults.FINALE, requests)
+        await under_faults(faults.FINALE, requests, needed=faults.FINALE)
     holding = await _still_holding(fleet)
     kv, uncounted = await _kv_at_rest(fleet, load)
     statuses = (await _last_statuses(fleet)).values()

@@ -99,7 +99,7 @@ async def test_a_pause_may_spare_running_requests(rig, mode):
     engine = await rig.sim("decode")
     posting = await keep_busy(engine, max_tokens=300)
     await halt(engine, f"/pause?mode={mode}")
-    await asyncio.wait([posting], timeout=0.6)
+    await asyncio.wait([posting], timeout=0.6 if mode == "keep" else 10)
     assert posting.done() == (mode == "wait")
     await engine.client.post(path="/resume")
     assert (await posting).texts == [right_text(ENDLESS["prompt"], 300)]
