@@ -7,6 +7,7 @@ import zmq
 
 from engine_sim.faults import Fault
 from lockstep_cli import cli
+from tests.support.rig import PATIENT
 from tests.support.waiting import until
 from tests.system.tenants.parts import HIGH, LOW, send, tenants, until_tokens
 
@@ -94,7 +95,8 @@ async def fleet(rig, tmp_path):
     config.write_text("prot: 1")
     assert (await pd.post(path="/reload")).status == 400
     assert (await pd.post(path="/pause?deployment=small")).status == 200
-    held = pd.posting({"model": "small", "prompt": "a"}, headers={"X-Request-Id": "held-1"})
+    body = {"model": "small", "prompt": "a"}
+    held = pd.posting(body, headers={"X-Request-Id": "held-1"}, timeout=PATIENT)
 
     async def all_is_noticed():
         await pd.post({"model": "big", "prompt": "a b c d", "max_tokens": 1})

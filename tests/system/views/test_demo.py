@@ -6,7 +6,7 @@ import sys
 
 from lockstep_cli import traffic
 from lockstep_cli.local_cluster import LocalCluster, free_port
-from tests.support.rig import CHAT, COMPLETIONS, Client
+from tests.support.rig import CHAT, COMPLETIONS, Client, bearer
 from tests.support.waiting import settled, until
 
 
@@ -19,7 +19,13 @@ async def test_the_demo_names_its_page_and_a_key_and_its_chats_suspend_its_batch
         door = Client(cluster.http, int(port))
         assert f" status {door.address} --watch" in demo.log.read_text()
         assert b"<title>Lockstep" in (await door.get("/")).body
-        status = await door.until_status(lambda status: status["recovery"]["suspensions"])
+        [admin_key] = await until(lambda: re.findall(r"which is (\w+)\n", demo.log.read_text()))
+
+        async def status_after_a_suspension():
+            status = (await door.ask("GET", "/status", headers=bearer(admin_key))).json
+            return status["recovery"]["suspensions"] and status
+
+        status = await until(status_after_a_suspension)
         priorities = {tenant["name"]: tenant["priority"] for tenant in status["tenants"]}
         assert priorities == {"chat": "high", "batch": "low"}
         [(key, body)] = re.findall(

@@ -149,11 +149,11 @@ async def test_it_asks_for_the_key_and_explains_a_403(rig, visit):
     await expect(page.locator(".door")).to_contain_text("not serving")
     await expect(page.locator("form")).to_be_hidden()
 
-    # A test's browser is always on loopback, so the proxy would never say this to it.
-    await page.route("**/status*", lambda route: route.fulfill(status=403))
-    await expect(page.get_by_role("alert")).to_contain_text("only on loopback")
+    # A proxy says this only to a page that it has served under a name which it does not know.
+    refusal = {"error": {"message": "that is not a name of this host"}}
+    await page.route("**/status*", lambda route: route.fulfill(status=403, json=refusal))
+    await expect(page.get_by_role("alert")).to_contain_text("refuses this page: that is not a name")
     await page.unroute_all(behavior="ignoreErrors")
-    await pd.stop()  # the rig has no key with which to read its books
 
 
 async def test_a_large_cluster_has_its_trouble_first_even_in_a_narrow_window(rig, visit):
@@ -170,8 +170,10 @@ async def test_a_large_cluster_has_its_trouble_first_even_in_a_narrow_window(rig
     await page.unroute_all(behavior="ignoreErrors")
 
 
-async def test_tenants_and_a_suspension(pd_with_tenants, visit):
+async def test_tenants_and_a_suspension(rig, pd_with_tenants, visit):
     page = await visit(pd_with_tenants)
+    await page.get_by_label("admin-key").fill((rig.state_dir / "admin-key").read_text().strip())
+    await page.keyboard.press("Enter")
     chat, batch = (page.locator(".tenant").nth(at).locator("td:not(.filler)") for at in (0, 1))
     none = "\N{EN DASH}"
     await expect(chat).to_have_text(f"chat high 1 1 0 0 {none} simulated 3 0 5 {none}".split())
