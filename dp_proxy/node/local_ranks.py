@@ -84,7 +84,8 @@ class LocalRanks:
 
     def why_not_whole(self) -> str:
         """Return "" while every seat is taken."""
-        answering = len(self.pool.eligible_ranks())
+        # An engine with fewer ranks than its `dp=N` says is whole all the same.
+        answering = sum(len(one.members) for one in self.pool.eligible())
         if answering == self.size:
             return ""
         absences = self.pool.absences() or "the others have not registered"

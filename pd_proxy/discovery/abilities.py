@@ -24,8 +24,9 @@ from proxy_core.vllm.token_ids import count_prompt_ids
 
 # A full engine answers only when it has room, and a request waits this long for that.
 _PATIENCE = 3.0
-# Every vocabulary has these ids, and no chat template gives so few.
+# Every vocabulary has these ids, and the messages have more tokens than that.
 _IDS = [41, 42, 43]
+_OTHER_TEXT = {"messages": [{"role": "user", "content": "one two three four"}]}
 _NO_STRING = [0]
 
 _Ask = Callable[[Rank], Awaitable[bool]]
@@ -53,11 +54,6 @@ class Abilities:
         if not self._may_ask:
             return _has_by_version(endpoint, CHAT_TAKES_IDS_SINCE)
         return await _awaited(self._question(endpoint, "ids", self._try_chat_ids))
-
-    def ask_about_chat_ids(self, endpoint: Endpoint) -> None:
-        """Ask ahead of need, while the engine still has room for the question."""
-        if self._may_ask:
-            self._question(endpoint, "ids", self._try_chat_ids)
 
     def may_take_chat_ids(self, endpoint: Endpoint) -> bool:
         """Go by what we know, and ask nothing."""
@@ -98,8 +94,8 @@ class Abilities:
         return question
 
     async def _try_chat_ids(self, rank: Rank) -> bool:
-        fields = CHAT.smallest_request | CHAT.prompt_fields(_IDS) | {RETURN_TOKEN_IDS: True}
-        reply = await self._questions.answer(rank, CHAT, fields)
+        fields = CHAT.smallest_request | _OTHER_TEXT | CHAT.prompt_fields(_IDS)
+        reply = await self._questions.answer(rank, CHAT, fields | {RETURN_TOKEN_IDS: True})
         if reply.head.status != 200:
             return False
         tokens = count_prompt_ids(reply.body) or CHAT.prompt_tokens(CHAT.usage_in(reply.body)[0])

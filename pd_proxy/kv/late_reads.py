@@ -17,8 +17,6 @@ from proxy_core.vllm.gauges import Expiries
 
 # No engine's lease is as short as this, so most hand-offs need no look.
 _SLOW = 1.0
-# Early in a lease, a reading that is this old will do. That bounds the load on a prefiller.
-_EARLY_SHARE, _RECENT = 1 / 6, 0.25
 _TIME_TO_ANSWER = 2.0
 _NONE = Expiries(0, 0)
 
@@ -64,9 +62,7 @@ class LateReads:
         may_be_late = prefilled.may_be_late(terms, now)
         if not (before or may_be_late):
             return False
-        is_early = now - prefilled.sent_at < _EARLY_SHARE * terms.seconds
-        since = now - _RECENT if is_early else now
-        if not await self._prober.read_gauges(prefiller, since, _TIME_TO_ANSWER):
+        if not await self._prober.read_gauges(prefiller, now, _TIME_TO_ANSWER):
             return may_be_late and before is not None
         # An idle prefiller counts a late read only at its next step, but an expiry at once.
         if (after := prefiller.expiries or _NONE) != (before or _NONE):

@@ -161,7 +161,8 @@ class Attempt:
     ) -> Handoff:
         deployment, exchange, spare = self._deployment, self._exchange, self._spare
         if deployment.settings.preempt and self._suspension and exchange.route.has_parsers:
-            deployment.state.abilities.ask_about_chat_ids(decode.rank.endpoint)
+            # By the time that a chat has to give way, its engine has no room for the question.
+            await deployment.state.abilities.takes_chat_ids(decode.rank.endpoint)
         is_unsalted = await self._is_unsalted(decode.rank.endpoint)
         self._release_unusable_kv(decode, is_unsalted)
         # Engines may still hold something under the id of an attempt that failed.

@@ -20,6 +20,8 @@ from proxy_core.vllm.gauges import (
 
 _WITHOUT_GAUGES_INTERVAL = 30.0
 _FAILURES_IGNORED = 5
+# However many requests need a fresh page, an engine is not asked more often than this.
+_REST = 0.1
 
 
 class GaugeReader:
@@ -66,6 +68,8 @@ class GaugeReader:
         deadline = time.monotonic() + within
         # A reading that is under way may have begun too early.
         for _ in range(2):
+            if self._read_at < since:
+                await asyncio.sleep(max(0, self._read_at + _REST - time.monotonic()))
             if self._read_at < since:
                 await self.read(deadline - time.monotonic())
         return self._read_at >= since

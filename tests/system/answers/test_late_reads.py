@@ -34,7 +34,7 @@ async def test_no_other_front_door_finds_what_was_read_too_late(rig, connector):
     decoder.routes.faults.add(Fault("late_read"))
     posting = first.posting(question(CHAT, TEXT), CHAT)
     prefill = await blind.next_request()
-    prefill.reply((await prefiller.client.post(prefill.body, CHAT)).body)
+    prefill.reply((await prefiller.client.post(prefill.json, CHAT)).body)
     assert (await posting).texts != [right_answer(CHAT, TEXT)]
 
     assert await is_right(cluster.pd)

@@ -67,7 +67,7 @@ async def test_a_decoder_that_needs_no_prefill_is_counted(start, prefiller, deco
     assert prefiller.requests == []
 
 
-async def test_callbacks_that_repeat_or_never_come(rig):
+async def test_callbacks_that_repeat_or_never_come(rig, caplog):
     cluster = await start_cluster(
         rig, "ascend-layerwise", "--handoff-timeout", 0.5, "--max-attempts", 1
     )
@@ -76,6 +76,6 @@ async def test_callbacks_that_repeat_or_never_come(rig):
     assert (await cluster.pd.post()).texts == [right_text("hi", 16)]
     answer = await cluster.pd.post()
     assert answer.status == 504
-    assert f"did not call back at {cluster.pd.url} in 0.5 s" in answer.error
+    assert f"did not call back at {cluster.pd.url} in 0.5 s" in caplog.text
     assert cluster.prefilled("requests") == 1
     await until(lambda: not cluster.decoded("open"))

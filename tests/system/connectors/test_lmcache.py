@@ -1,7 +1,9 @@
+import json
+
 import pytest
 
 from lockstep_cli.local_cluster import free_port
-from tests.support.mock_engine import decoded
+from tests.support.mock_engine import SALT, decoded
 from tests.support.rig import Client
 from tests.support.waiting import settled
 
@@ -43,7 +45,7 @@ async def test_the_decode_waits_for_every_shard_of_every_prompt(gated, prefiller
     assert [member["in_flight"] for member in (await pd.status())["members"]] == [0, 1]
     await report(telemetry, [second], kv_rank=1)
     assert (await posting).texts == ["decoded"]
-    assert decoder.requests[0].body == body
+    assert decoder.requests[0].json == json.loads(body) | {"cache_salt": SALT}
     assert (await pd.status())["local_prefills"]["no_report"] == 0
 
 

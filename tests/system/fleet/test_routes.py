@@ -121,7 +121,7 @@ async def test_only_the_allowed_origins_may_read_replies(rig, fleet):
 
     refused = [await pd.ask("GET", "/status", headers=keyed)]
     refused.append(await pd.post(headers=keyed | {"origin": "https://evil.example.com"}))
-    await pd.reload(plain(engine))
+    await pd.reload(plain(engine) | {"api-key": "k"})
     refused.append(await pd.post(headers=keyed))
     assert not any("access-control-allow-origin" in answer.headers for answer in refused)
 
