@@ -25,8 +25,11 @@ class LeanQuart(Quart):
     def __init__(self, name: str) -> None:
         super().__init__(name, static_folder=None)
         self._adapters: dict[object, MapAdapter | None] = {}
-        # It sees each request before its route does, and may raise.
-        self.guard: Callable[[Request], None] = lambda request: None
+        self._guard: Callable[[Request], None] = lambda request: None
+
+    def guard(self, check: Callable[[Request], None]) -> None:
+        """Have `check` see each request before its route does. It refuses one by raising."""
+        self._guard = check
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         # This comes first, so that every guard and every route sees the same path.
@@ -53,7 +56,7 @@ class LeanQuart(Quart):
         self, request_context: RequestContext | None = None
     ) -> ResponseTypes:
         try:
-            self.guard((request_context or request_ctx).request)
+            self._guard((request_context or request_ctx).request)
             result = await self.dispatch_request(request_context)
         except Exception as error:
             return await self.make_response(await self.handle_user_exception(error))

@@ -87,7 +87,7 @@ def create_app(proxy: Proxy[S], incarnation: str = "") -> Quart:
                 log.info("%.200r from %s: 403 %s", request.path, client_host(request), error)
                 raise
 
-    app.guard = keep_pages_out
+    app.guard(keep_pages_out)
 
     @app.errorhandler(ProxyError)
     async def refuse(error: ProxyError) -> Response:
