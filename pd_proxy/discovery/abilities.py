@@ -117,7 +117,7 @@ class Abilities:
         return _has_by_version(rank.endpoint, route.has_salt_since)
 
     async def _try_derender(self, rank: Rank) -> bool:
-        return (await self._questions.answer(rank, DERENDER, {})).head.status not in (404, 405)
+        return (await self._questions.answer(rank, DERENDER, {})).head.status not in (403, 404, 405)
 
     async def _try_cached_tokens(self, rank: Rank) -> bool:
         # Older versions leave a count of 0 out, so the second request must hit the cache.
