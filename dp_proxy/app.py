@@ -32,7 +32,7 @@ from proxy_core.endpoints.prober import Prober
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.admission import Admission
 from proxy_core.exchange.exchanges import Exchanges
-from proxy_core.http.messages import HAS_SIGNS
+from proxy_core.http.messages import BUILDS, HAS_SIGNS
 from proxy_core.observe.observer import SHORT_TIMES, Observer
 from proxy_core.observe.tracing import Tracing
 from proxy_core.scheduling.simple import RANK_POLICIES
@@ -43,6 +43,7 @@ from proxy_core.server.routes import control_answer, create_app
 from proxy_core.status import DpStatus
 from proxy_core.token_meter import TokenMeter
 from proxy_core.upstream import Upstream
+from proxy_core.vllm.builds import as_header
 from registry import sockets
 from registry.address import Address
 from registry.announcers import Announcers
@@ -79,7 +80,6 @@ class DpProxy:
         self.announcers = announcers
         self.operators = Operators(settings.operator_keys())
         self.web_pages = settings.web_pages(behind_front_door=True)
-        self.health_headers = {HAS_SIGNS.decode(): "1"}
         self._prober = prober
         self._steering_guard = guards.steering
         self._deployment = settings.deployment or ""
@@ -191,6 +191,9 @@ class DpProxy:
             independent=self._local_ranks.are_independent,
             load=self._loads.report(lambda rank: self._status.step_counts(rank)._asdict()),
         )
+
+    def health_headers(self) -> dict[str, str]:
+        return {HAS_SIGNS.decode(): "1", BUILDS.decode(): as_header(self._builds())}
 
     def _builds(self) -> tuple[Build, ...]:
         # A node that is paused or broken has not become another build.

@@ -72,7 +72,6 @@ class PdProxy:
         self.operators = Operators(settings.operator_keys())
         self.web_pages = settings.web_pages(behind_front_door=False)
         self.web_pages.allow(settings.allowed_origins)
-        self.health_headers: dict[str, str] = {}
         self.reloader = Reloader(configuration, fleet, certificate, self._take_settings)
         self._pauses = Pauses(self._key_for, fleet)
         self._status = StatusBuilder(
@@ -110,6 +109,9 @@ class PdProxy:
             )
             for one in deployments
         )
+
+    def health_headers(self) -> dict[str, str]:
+        return {}
 
     def why_not_serving(self) -> str:
         reasons = {}

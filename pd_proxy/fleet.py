@@ -193,6 +193,7 @@ class Fleet:
         remembered = Remembered() if before else self.memory.recall(state.name)
         if not before:
             state.membership.cordons.restore(*remembered.cordons())
+            state.kv_store.restore(remembered.tracer)
             _restore_pause(state, remembered.pauses, remembered.pause)
         if dropped := unusable + state.roster.configure(_members(settings)):
             self._start(_let_go_later(state, dropped))

@@ -14,6 +14,7 @@ from typing import Literal
 from msgspec import Struct, json, structs
 
 from pd_proxy.deployment_state import DeploymentState
+from pd_proxy.discovery.kv_store import Tracer
 from pd_proxy.discovery.roster import Named
 from pd_proxy.pause import Pause
 from pd_proxy.state_paths import state_path
@@ -37,6 +38,7 @@ class Remembered(Struct, frozen=True, omit_defaults=True):
     removed: list[str] = []
     pauses: int = 0  # how many there have been
     pause: Pause | None = None
+    tracer: Tracer | None = None  # shows whose KV the engines' store holds
 
     @classmethod
     def of(cls, state: DeploymentState) -> "Remembered":
@@ -49,6 +51,7 @@ class Remembered(Struct, frozen=True, omit_defaults=True):
             sorted(map(str, cordons.removed)),
             state.gate.closings,
             state.gate.pause,
+            state.kv_store.tracer,
         )
 
     def members(self) -> list[Named]:

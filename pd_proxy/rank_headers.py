@@ -7,8 +7,8 @@ from registry.messages import Build
 
 
 def build_header(node: Endpoint, build: Build) -> http.Headers:
-    """Have a DP proxy use a rank of this build, even if it has had others since its heartbeat."""
-    digest = node.build_digests.get(build) if node.heartbeat and node.heartbeat.builds else None
+    """Have a DP proxy use a rank of this build, even if it has had others since it last said."""
+    digest = node.build_digests.get(build) if node.names_builds else None
     return [(http.BUILD, digest)] if digest else []
 
 

@@ -3,27 +3,16 @@
 import asyncio
 import random
 import time
-from collections.abc import Callable
 from enum import Enum, auto
 from typing import NamedTuple
 
 from pd_proxy.deployment import Deployment
 from pd_proxy.deployment_state import NODES_COUNTERS_LAG
-from pd_proxy.discovery.questions import TIMEOUT, own_exchange
-from pd_proxy.kv.release import SpareKv
-from pd_proxy.request.attempt import Attempt
-from pd_proxy.request.client_stream import ClientStream
-from pd_proxy.request.retries import Retries
-from pd_proxy.scheduling.shares import Claim
-from proxy_core.api import COMPLETIONS, EMBEDDINGS, POOLING, SCORE
-from proxy_core.api.route import ONE_SEQUENCE
+from pd_proxy.request.own_handoff import complete
+from proxy_core.api import EMBEDDINGS, POOLING, SCORE
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.errors import ProxyError
-from proxy_core.exchange.exchange import Exchange
-from proxy_core.http.messages import Head
-from proxy_core.relay.leg import Source
 from proxy_core.vllm.gauges import PromptTokens
-from proxy_core.vllm.sifting import Sift
 
 _ENGINES_COUNTERS_LAG = 2.0
 _POLL = 0.1
@@ -51,19 +40,6 @@ class Trial(NamedTuple):
     error: ProxyError | None = None
 
 
-class _NoStream:
-    """The sink of a request that asks for no stream."""
-
-    async def start(self, head: Head, source: Source) -> None:
-        raise ProxyError(502, "an engine streamed a reply that was to come whole")
-
-    def write(self, events: bytes) -> None:
-        """It is never started, so it is never written to."""
-
-    def lane(self, sift: Sift, on_notes: Callable[[list[bytes]], None]) -> None:
-        return None
-
-
 async def try_pair(
     deployment: Deployment, model: str, prefiller: Rank | None, decoder: Rank
 ) -> Trial:
@@ -74,7 +50,7 @@ async def try_pair(
     fields = {"prompt": random.choices(_IDS, k=length), "max_tokens": 2, "temperature": 0}
     before = await _counts(deployment, decoder) if prefiller else None
     try:
-        await _generate(deployment, own_exchange(COMPLETIONS, model, fields), model, ranks)
+        await complete(deployment, model, fields, ranks)
     except ProxyError as error:
         return Trial(prefiller, decoder, Result.FAILED, error)
     if not prefiller:
@@ -92,26 +68,6 @@ async def does_pooling(deployment: Deployment, rank: Rank) -> bool:
         if reply.head.status == 200:
             return True
     return False
-
-
-async def _generate(
-    deployment: Deployment, exchange: Exchange, model: str, ranks: list[Rank]
-) -> None:
-    """Make a single attempt, which counts against no member if it fails."""
-    client = ClientStream(exchange, _NoStream(), False, True, False)
-    retries, spare = (
-        Retries(deployment, exchange, model, Claim(), pinned=ranks),
-        SpareKv(deployment.releaser),
-    )
-    try:
-        with deployment.state.open_requests.counting(exchange):
-            async with asyncio.timeout(TIMEOUT):
-                await Attempt(deployment, exchange, ONE_SEQUENCE, client, retries, spare).run()
-    except TimeoutError:
-        raise ProxyError(504, f"there was no reply in {TIMEOUT:g} s") from None
-    finally:
-        client.close()
-        spare.release()
 
 
 async def _counts(deployment: Deployment, rank: Rank) -> PromptTokens | None:

@@ -6,13 +6,15 @@ restarted. Only if the engine cannot be asked, or its answer shows nothing, do w
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Hashable
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable, Coroutine, Hashable
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
+
+import msgspec
 
 from pd_proxy.connectors.base import Connector
 from pd_proxy.discovery.questions import Questions
-from proxy_core.api import CHAT, COMPLETIONS, DERENDER
+from proxy_core.api import CHAT, COMPLETIONS, DERENDER, TOKENIZE
 from proxy_core.api.route import Route
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.endpoints.lifecycle import Epoch
@@ -29,11 +31,26 @@ _IDS = [41, 42, 43]
 _OTHER_TEXT = {"messages": [{"role": "user", "content": "one two three four"}]}
 _NO_STRING = [0]
 
+# It has all that a template may treat in its own way.
+_SAMPLE_CHAT = {
+    "messages": [
+        {"role": "user", "content": "a"},
+        {"role": "assistant", "content": "b"},
+        {"role": "user", "content": "c"},
+    ],
+    "tools": [{"type": "function", "function": {"name": "d", "parameters": {"type": "object"}}}],
+}
+
+T = TypeVar("T")
 _Ask = Callable[[Rank], Awaitable[bool]]
 
 
+class _Tokenized(msgspec.Struct):
+    tokens: list[int]
+
+
 class _Question(NamedTuple):
-    answer: asyncio.Task[bool | None]  # None if the engine has given none
+    answer: asyncio.Task[Any]  # None if the engine has given none
     asked_at: float
 
 
@@ -53,7 +70,7 @@ class Abilities:
         """Say whether a chat can be given its prompt as token ids. None if it has not said yet."""
         if not self._may_ask:
             return _has_by_version(endpoint, CHAT_TAKES_IDS_SINCE)
-        return await _awaited(self._question(endpoint, "ids", self._try_chat_ids))
+        return await self._of_ranks(endpoint, "ids", self._try_chat_ids)
 
     def may_take_chat_ids(self, endpoint: Endpoint) -> bool:
         """Go by what we know, and ask nothing."""
@@ -66,15 +83,20 @@ class Abilities:
             return True
         answer = None
         if self._may_ask:
-            question = self._question(endpoint, route, lambda rank: self._try_salt(rank, route))
-            answer = await _awaited(question)
+            answer = await self._of_ranks(endpoint, route, lambda rank: self._try_salt(rank, route))
         return _has_by_version(endpoint, route.has_salt_since) if answer is None else answer
 
+    async def render_differently(self, one: Endpoint, other: Endpoint) -> bool:
+        """Say whether the two have shown that they make different prompts of one chat."""
+        ours = await self.find_out(one, TOKENIZE, lambda: self._render_sample(one))
+        theirs = await self.find_out(other, TOKENIZE, lambda: self._render_sample(other))
+        return bool(ours and theirs and ours != theirs)
+
     async def derenders(self, endpoint: Endpoint) -> bool | None:
-        return await _awaited(self._question(endpoint, DERENDER, self._try_derender))
+        return await self._of_ranks(endpoint, DERENDER, self._try_derender)
 
     async def counts_cached_tokens(self, endpoint: Endpoint) -> bool | None:
-        return await _awaited(self._question(endpoint, "cached", self._try_cached_tokens))
+        return await self._of_ranks(endpoint, "cached", self._try_cached_tokens)
 
     async def steps(self, rank: Rank) -> bool:
         """Say whether the rank generates a token, or refuses to for a reason of the request's."""
@@ -86,12 +108,34 @@ class Abilities:
             return False
         return reply.head.status < 500
 
-    def _question(self, endpoint: Endpoint, about: Hashable, ask: _Ask) -> _Question:
+    async def find_out(
+        self,
+        endpoint: Endpoint,
+        about: Hashable,
+        ask: Callable[[], Coroutine[None, None, T | None]],
+    ) -> T | None:
+        """Call `ask`, unless that is under way or has given an answer, and wait a little for it."""
         asked, key = self._asked.setdefault(endpoint.lifecycle.epoch, {}), (about, endpoint.builds)
         question = asked.get(key)
         if not question or (question.answer.done() and question.answer.result() is None):
-            question = asked[key] = _Question(spawn(_of_all(endpoint, ask)), time.monotonic())
-        return question
+            question = asked[key] = _Question(spawn(ask()), time.monotonic())
+        answer = question.answer
+        if not answer.done():
+            await asyncio.wait([answer], timeout=question.asked_at + _PATIENCE - time.monotonic())
+        return answer.result() if answer.done() else None
+
+    async def _of_ranks(self, endpoint: Endpoint, about: Hashable, ask: _Ask) -> bool | None:
+        return await self.find_out(endpoint, about, lambda: _of_all(endpoint, ask))
+
+    async def _render_sample(self, endpoint: Endpoint) -> list[int] | None:
+        """The list is empty if the engine does not tokenize a chat."""
+        try:
+            reply = await self._questions.answer(endpoint.ranks[0], TOKENIZE, _SAMPLE_CHAT)
+            return msgspec.json.decode(reply.body, type=_Tokenized).tokens
+        except ProxyError:
+            return None
+        except (ValueError, RecursionError):
+            return []
 
     async def _try_chat_ids(self, rank: Rank) -> bool:
         fields = CHAT.smallest_request | _OTHER_TEXT | CHAT.prompt_fields(_IDS)
@@ -137,13 +181,6 @@ async def _of_all(endpoint: Endpoint, ask: _Ask) -> bool | None:
         if isinstance(answer, BaseException) and not isinstance(answer, ProxyError):
             raise answer
     return False if False in answers else all(one is True for one in answers) or None
-
-
-async def _awaited(question: _Question) -> bool | None:
-    answer = question.answer
-    if not answer.done():
-        await asyncio.wait([answer], timeout=question.asked_at + _PATIENCE - time.monotonic())
-    return answer.result() if answer.done() else None
 
 
 def _has_by_version(endpoint: Endpoint, since: float) -> bool:

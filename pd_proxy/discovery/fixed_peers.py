@@ -18,7 +18,8 @@ from pd_proxy.scheduling.matching import Matching
 from proxy_core.api import COMPLETIONS
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.endpoints.lifecycle import Epoch
-from proxy_core.errors import ProxyError
+from proxy_core.errors import Cause, ProxyError
+from proxy_core.http.body import RequestBody
 from proxy_core.tasks import spawn
 from proxy_core.vllm import probes
 
@@ -26,6 +27,11 @@ log = logging.getLogger(__name__)
 
 # Any model is sure of the next token, and it is another for each.
 _PROMPTS = ("a b c d e f g h i j k", "Monday, Tuesday, Wednesday, Thursday,")
+# Any other field may force the first token, as a grammar does, and then it proves nothing.
+_PLAIN_FIELDS = {
+    *("model", "prompt", "messages", "max_tokens", "max_completion_tokens", "stop", "seed", "user"),
+    *("temperature", "top_p", "top_k", "stream", "stream_options", "cache_salt", "ignore_eos"),
+}
 # A pull can also fail for a passing reason, so a pair gets another chance after this long.
 _REST = 60.0
 
@@ -65,20 +71,31 @@ class FixedPeers:
         self._trials: dict[tuple[Epoch, Epoch], asyncio.Task[Verdict]] = {}
 
     async def has_pulled(
-        self, prefiller: Rank, decoder: Rank, prefill_reply: bytes, output: Iterable[bytes]
+        self,
+        prefiller: Rank,
+        decoder: Rank,
+        request: RequestBody,
+        prefill_reply: bytes,
+        output: Iterable[bytes],
     ) -> bool:
-        """`output` is the decoder's reply, or the payloads of its first events."""
+        """`output` is the decoder's reply, or the payloads of its first events.
+
+        Raises ProxyError if that cannot be found out just now.
+        """
         key = prefiller.endpoint.lifecycle.epoch, decoder.endpoint.lifecycle.epoch
         if key[0] in self._proven.get(key[1], ()):
             return True
-        token = _text_of(prefill_reply)
+        token = _text_of(prefill_reply) if request.fields.keys() <= _PLAIN_FIELDS else ""
         verdict = Verdict.PULLS
         if not (token.strip() and "".join(map(_text_of, output)).startswith(token)):
             if not (trial := self._trials.get(key)):
                 trial = self._trials[key] = spawn(self._try(prefiller, decoder))
                 trial.add_done_callback(lambda _: self._trials.pop(key))
             verdict = await asyncio.shield(trial)
-        if verdict in (Verdict.PULLS, Verdict.CANNOT_BE_TOLD):
+        if verdict is Verdict.NO_ANSWER:
+            why = f"cannot tell whether {decoder.endpoint.label} has pulled the KV"
+            raise ProxyError(503, why, cause=Cause.STALE)
+        if verdict is not Verdict.DOES_NOT:
             self._proven.setdefault(key[1], WeakSet()).add(key[0])
         return verdict is not Verdict.DOES_NOT
 

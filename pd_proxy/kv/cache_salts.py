@@ -79,6 +79,9 @@ class CacheSalts:
         self._salts: dict[Address, Salt] = {}  # the least recently used first
 
     def of(self, decoder: Endpoint, connector: Connector, now: float) -> Salt:
+        # A store finds KV by the salt, so its two legs must have the same.
+        if connector.has_store:
+            return Salt(is_secret=False)
         needs_secret = connector.can_read_expired_kv
         salt = self._salts.pop(decoder.address, None) or Salt(needs_secret)
         if salt.is_retired or not salt.is_sound(now) or (needs_secret and not salt.is_secret):

@@ -57,15 +57,22 @@ class LateReads:
         self._trusted: WeakKeyDictionary[Endpoint, _Trusted] = WeakKeyDictionary()
 
     async def casts_doubt(self, prefilled: Prefilled, terms: Terms, salt: Salt) -> bool:
-        """Call this once the decoder has read the KV."""
+        """Call this once the decoder has read the KV. If in doubt, it also gives up the salt."""
         prefiller, before, now = prefilled.prefiller, prefilled.before, time.monotonic()
         may_be_late = prefilled.may_be_late(terms, now)
         if not (before or may_be_late):
             return False
         if not await self._prober.read_gauges(prefiller, now, _TIME_TO_ANSWER):
-            return may_be_late and before is not None
+            if may_be_late and before:
+                salt.spoil()
+            return salt.is_spoilt
+        before, after = before or _NONE, prefiller.expiries or _NONE
         # An idle prefiller counts a late read only at its next step, but an expiry at once.
-        if (after := prefiller.expiries or _NONE) != (before or _NONE):
+        if after != before:
+            salt.retire()
+            # Otherwise it is all but surely another lease, so the other open requests go on.
+            if may_be_late or after.late_reads != before.late_reads:
+                salt.spoil()
             return True
         self._trusted.setdefault(prefiller, _Trusted(after.late_reads)).salts.add(salt)
         return False

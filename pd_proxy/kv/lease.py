@@ -15,7 +15,7 @@ that answers from another prompt, and neither engine reports an error. So:
 5. Where decoders renew leases, each step of the rank that has the request extends the lease.
 6. If that rank shows that nothing is waiting, it has read the KV.
 7. A sign counts only if we learn of it while the lease holds. A lease that may have run out is
-   treated as if it had.
+   treated as if it had, and so is one that its prefiller's counts put in doubt.
 """
 
 import math
@@ -63,6 +63,7 @@ class KvLease:
         "_expires",
         "_sent_at",
         "_silences",
+        "is_doubted",
         "is_offered",
         "outcome",
         "terms",
@@ -70,7 +71,7 @@ class KvLease:
 
     def __init__(self) -> None:
         self.terms = Terms()
-        self.is_offered = False
+        self.is_offered = self.is_doubted = False
         self.outcome: Outcome | None = None
         self._sent_at = self._contact_at = math.inf
         # For each silence: since when a reply may have been ready, and until when it may be late.
@@ -135,6 +136,10 @@ class KvLease:
     def note_read(self) -> None:
         """The decoder has read the KV while the lease held, so time no longer matters."""
         self._expires = math.inf
+
+    def doubt(self) -> None:
+        """The prefiller has shown that the read may have been too late all the same."""
+        self._expires, self.is_doubted = -math.inf, True
 
     def end(self, outcome: Outcome) -> bool:
         """Returns False if it has ended before."""

@@ -183,11 +183,11 @@ class LeaseWatch:
         self, lease: KvLease, offer: Offer, prefilled: Prefilled
     ) -> ProxyError | None:
         if await self._late_reads.casts_doubt(prefilled, lease.terms, offer.salt):
-            offer.salt.spoil()
+            lease.doubt()
         if not (error := self._doubt(lease, offer, time.monotonic())):
             self.end(lease, Outcome.CONSUMED)
             return None
-        self.end(lease, Outcome.VOID)
+        self.end(lease, Outcome.STRANDED, "it may have been read after its lease")
         if not offer.leg.has_ended:
             offer.leg.fail(ProxyError(error.status, str(error), cause=error.cause))
         return error
@@ -302,7 +302,9 @@ class LeaseWatch:
     def _expiry(self, lease: KvLease, offer: Offer) -> ProxyError:
         seconds, decoder = lease.terms.seconds, offer.decoder.endpoint.label
         cause = Cause.STALE
-        if self._prober.own_pauses.any_since(time.monotonic() - seconds):
+        if lease.is_doubted:
+            why = "its prefiller has counted an expiry meanwhile"
+        elif self._prober.own_pauses.any_since(time.monotonic() - seconds):
             why = "this proxy was held up, and cannot tell when it was read"
         elif lease.is_prefilling:
             why = "the prefiller has been silent"

@@ -19,6 +19,9 @@ class Weights(NamedTuple):
     name: str  # a revision label, or else a model root
     changes: int  # how often the engines have been paused, and so may have got new ones
 
+    def __str__(self) -> str:
+        return f"{self.changes} {self.name}"
+
 
 class WeightsSalt:
     """One deployment's secret."""
@@ -35,6 +38,6 @@ class WeightsSalt:
         return self._have_differed or weights.changes > 0
 
     def applied(self, body: RequestBody, weights: Weights) -> RequestBody:
-        digest = hashlib.blake2s(repr(weights).encode(), key=self._secret)
+        digest = hashlib.blake2s(f"{weights}\0".encode(), key=self._secret)
         digest.update(body.raw(CACHE_SALT))
         return body.changed({CACHE_SALT: digest.hexdigest()})

@@ -7,7 +7,6 @@ from pd_proxy.connectors.base import HandoffFacts, HandoffMode
 from pd_proxy.deployment import Deployment
 from pd_proxy.failure import Failure, attributed_to
 from pd_proxy.kv.release import SpareKv
-from pd_proxy.kv.weights_salt import Weights
 from pd_proxy.request.client_stream import ClientStream
 from pd_proxy.request.decode import Decode
 from pd_proxy.request.handoff import Handoff, LocalPrefill, SequentialHandoff
@@ -22,16 +21,15 @@ from pd_proxy.tenancy.tally import Counts
 from proxy_core.api.events import Ending
 from proxy_core.api.prompt import Prompt
 from proxy_core.api.route import Sequences
-from proxy_core.endpoints.endpoint import Endpoint, Rank
+from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.errors import ProxyError, StartOver
 from proxy_core.exchange.exchange import Exchange, new_id
 from proxy_core.http.events import payloads
 from proxy_core.http.field_values import is_true
 from proxy_core.http.messages import Reply
 from proxy_core.relay.stream import Stream
-from proxy_core.vllm.builds import are_alike, context_needed, weights_name
+from proxy_core.vllm.builds import are_alike, context_needed
 from proxy_core.vllm.requests import wants_prompt_logprobs
-from registry.messages import Build
 
 
 class Attempt:
@@ -75,7 +73,9 @@ class Attempt:
             await retries.reserve(deployment.decoders, need, placement.demand) as reservation,
         ):
             build = deployment.state.matching.build_for(retries.need, reservation.rank)
-            await self._keep_to_weights(reservation.rank, build, pauses)
+            self._exchange = await retries.requirements.kept_to_weights(
+                self._exchange, reservation.rank, build, pauses
+            )
             usage = PromptUsage(self._prompt, tokens, reservation, rates)
             parts = usage, placement, client, retries, build
             decode = self._decode = Decode(deployment, self._exchange, reservation, *parts)
@@ -115,20 +115,6 @@ class Attempt:
             self._retries.require_room(context_needed(tokens, 1), context_needed(tokens, limit))
         return self._retries.need
 
-    async def _keep_to_weights(self, decoder: Rank, build: Build, pauses: int) -> None:
-        """Salt both legs if the engines could otherwise find the KV of other weights."""
-        state, exchange = self._deployment.state, self._exchange
-        has_store = self._deployment.connector.has_store
-        # Engines with any connector may have a store besides, which a pause does not empty.
-        if not (has_store or pauses):
-            return
-        weights = Weights(
-            weights_name(build), pauses + (state.prober.halts_seen if has_store else 0)
-        )
-        if has_store:
-            await self._retries.requirements.check_store(decoder, self._retries.need.model, weights)
-        self._exchange = exchange.with_body(state.weights_salt.applied(exchange.body, weights))
-
     async def _check_source(
         self, decode: Decode, usage: PromptUsage, output: Reply | Stream
     ) -> None:
@@ -140,7 +126,9 @@ class Attempt:
             return
         said = [output.body] if isinstance(output, Reply) else payloads(output.gist)
         peers = self._deployment.state.fixed_peers
-        if not await peers.has_pulled(prefiller, decode.rank, prefill.reply, said):
+        if not await peers.has_pulled(
+            prefiller, decode.rank, self._exchange.body, prefill.reply, said
+        ):
             self._deployment.leases.note_stranded("its decoder did not pull it")
             raise StartOver
 
@@ -176,7 +164,14 @@ class Attempt:
             deployment.state.count_local_prefill(cause)
             return LocalPrefill(facts, decode)
         prefill = self._prefill = Prefill(
-            deployment, facts, usage, placement, self._client.validator, self._retries, decode.build
+            deployment,
+            facts,
+            usage,
+            placement,
+            self._client.validator,
+            self._retries,
+            decode.build,
+            compares_templates=self._hides_prompt_length(),
         )
         match deployment.mode:
             case HandoffMode.PREFILL_FIRST | HandoffMode.GATED:
@@ -186,6 +181,13 @@ class Attempt:
                 return ConcurrentHandoff(deployment, facts, prefill, decode)
             case HandoffMode.DECODE_FIRST:
                 return DecodeFirstHandoff(deployment, facts, prefill, decode)
+
+    def _hides_prompt_length(self) -> bool:
+        """Say whether the client would have output before we could see that the prompts differ."""
+        exchange, connector = self._exchange, self._deployment.connector
+        if self._client.wants_token_ids or exchange.route.opens_with_usage or connector.has_store:
+            return False
+        return connector.decoder_can_prefill and is_true(exchange.body, "stream")
 
     async def _is_unsalted(self, decoder: Endpoint) -> bool:
         """Say whether KV that the decoder read too late would stay within reach of all requests."""
@@ -216,16 +218,19 @@ class Attempt:
         is_shareable = connector.finds_kv_by_content and not sequences.unsplittable_field
         if not sequences.is_one and not is_shareable:
             return "several_sequences"
-        if connector.decoder_can_prefill and wants_prompt_logprobs(body):
+        # Engines whose prefillers hand nothing over may have a connector that cannot prefill.
+        is_doubted = self._deployment.state.kv_flow.doubts_connector
+        can_prefill = connector.decoder_can_prefill and not is_doubted
+        if can_prefill and wants_prompt_logprobs(body):
             return "prompt_logprobs"
         # An engine that runs a tool itself reuses the request's KV parameters for every turn.
         if self._exchange.route.has_builtin_tools(body):
-            if connector.decoder_can_prefill:
+            if can_prefill:
                 return "builtin_tools"
             why = "this cluster's KV connector cannot serve a tool that the engine runs itself"
             raise ProxyError(400, why, "tools")
         # The prefill's one token would leave room for more of the prompt than the decode does.
-        if self._prompt.is_cut_to_fit:
+        if self._prompt.is_cut_to_fit and not is_doubted:
             if connector.decoder_can_prefill:
                 return "truncation"
             why = "this cluster's KV connector cannot cut a prompt to fit"
@@ -239,11 +244,9 @@ class Attempt:
         # Not every connector refuses the KV of another build.
         if connector.decoder_can_prefill and matching.is_odd_one_out(retries.need, build):
             return "unreadable_kv"
-        if deployment.state.kv_flow.other_prompt(decode.rank.endpoint, time.monotonic()):
-            # We would see too late that this prompt is another too.
-            shows_length = self._client.wants_token_ids or self._exchange.route.opens_with_usage
-            if connector.decoder_can_prefill and is_true(body, "stream") and not shows_length:
-                return "other_prompt"
+        has_differed = deployment.state.kv_flow.other_prompt(decode.rank.endpoint, time.monotonic())
+        if has_differed and self._hides_prompt_length():
+            return "other_prompt"
         if self._client.legs_relayed:
             return ""
         return placement.why_prefill_locally(decode.rank, retries.need)

@@ -88,8 +88,9 @@ class Bill:
         self._claim = Claim(tenant.name, min(priority, Priority.LOW), tenant.settings.weight)
         if self._tenants.are_configured:
             headers, body = with_priority(headers, body, priority)
-        if self._tenants.has_private_caches and route.runs_model:
-            body = made_private(body, tenant.name if tenant.settings.private_cache else "")
+        if self._tenants.has_private_caches:
+            owner = tenant.name if tenant.settings.private_cache else ""
+            body = made_private(body, owner, takes_salt=route.runs_model)
             self._exchange = exchange.with_body(body)
         with_usage = route.asking_for_usage(body)
         tap = UsageTap(sink, route, self._tally, hides_usage=with_usage is not body)

@@ -162,7 +162,7 @@ class Decode:
             )
             cause = "other_prompt"
         has_lapsed_unseen = offer.is_out_of_sight and lease and not lease.holds(time.monotonic())
-        if not (offer.salt.is_spoilt or has_lapsed_unseen):
+        if not (offer.salt.is_spoilt or has_lapsed_unseen or (lease and lease.is_doubted)):
             return
         if deployment.connector.decoder_can_prefill:
             self._retries.distrust_kv(cause)

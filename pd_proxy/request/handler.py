@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+from collections.abc import Awaitable, Callable
 
 import msgspec
 
@@ -14,20 +15,25 @@ from pd_proxy.request.choice import choose
 from pd_proxy.request.generation import Generation
 from pd_proxy.request.keep_alive import KeepAlive
 from pd_proxy.request.one_leg import OneLeg
+from pd_proxy.request.own_handoff import try_connector
 from pd_proxy.request.records import Records
 from pd_proxy.request.sequences import Part, split
 from pd_proxy.request.splitting import SplitRequest
 from pd_proxy.scheduling.shares import Claim
 from pd_proxy.tenancy.tenants import Tenants
 from proxy_core.api.events import Ending
-from proxy_core.api.route import ONE_SEQUENCE
+from proxy_core.api.prompt import Prompt
+from proxy_core.api.route import ONE_SEQUENCE, Sequences
 from proxy_core.exchange.exchange import Exchange
 from proxy_core.http.body import NULL
 from proxy_core.http.field_values import is_true
 from proxy_core.http.messages import Reply
 from proxy_core.relay.sink import StreamSink
+from proxy_core.vllm.requests import wants_prompt_logprobs
 
 _NO_MODEL = (NULL, msgspec.Raw(b'""'))
+
+_Chooser = Callable[[], Awaitable[Deployment]]
 
 
 async def handle(
@@ -36,25 +42,29 @@ async def handle(
     """Serve one request. A stream is written to the sink, and any other reply is returned."""
     exchange.route.refuse_unsupported(exchange.body)
     if not tenants.are_metered:
-        deployment = await choose(fleet, exchange.body.model, exchange.route)
-        return await _keep_alive(fleet, deployment, Caller(Claim()), exchange, sink)
+        chooser = functools.partial(choose, fleet, exchange.body.model, exchange.route)
+        return await _keep_alive(chooser, await chooser(), Caller(Claim()), exchange, sink)
     with Bill(tenants, records, exchange) as bill:
         deployment = await bill.choose(fleet)
-        return bill.note_result(await _keep_alive(fleet, deployment, *bill.admit(deployment, sink)))
+        return bill.note_result(
+            await _keep_alive(
+                functools.partial(bill.choose, fleet), deployment, *bill.admit(deployment, sink)
+            )
+        )
 
 
 async def _keep_alive(
-    fleet: Fleet, deployment: Deployment, caller: Caller, exchange: Exchange, sink: StreamSink
+    chooser: _Chooser, deployment: Deployment, caller: Caller, exchange: Exchange, sink: StreamSink
 ) -> Reply | Ending:
     interval = deployment.settings.sse_keep_alive_interval
     if interval and exchange.route.generates and is_true(exchange.body, "stream"):
-        serve = functools.partial(_outlast_pauses, fleet, deployment, caller)
+        serve = functools.partial(_outlast_pauses, chooser, deployment, caller)
         return await KeepAlive(exchange, sink, interval).run(serve)
-    return await _outlast_pauses(fleet, deployment, caller, exchange, sink)
+    return await _outlast_pauses(chooser, deployment, caller, exchange, sink)
 
 
 async def _outlast_pauses(
-    fleet: Fleet, deployment: Deployment, caller: Caller, exchange: Exchange, sink: StreamSink
+    chooser: _Chooser, deployment: Deployment, caller: Caller, exchange: Exchange, sink: StreamSink
 ) -> Reply | Ending:
     room: float = deployment.settings.queue_size
     while True:
@@ -67,7 +77,7 @@ async def _outlast_pauses(
                     room = math.inf
             await state.gate.wait(exchange.timeline, room)
         # The file may have been reloaded meanwhile, and only today's members have the new weights.
-        deployment = await choose(fleet, exchange.body.model, exchange.route)
+        deployment = await chooser()
 
 
 async def _serve(
@@ -86,7 +96,12 @@ async def _serve(
 
     route.check(exchange.body, lambda: catalog.max_model_len(model))
     sequences = route.sequences(exchange.body)
-    may_be_unable = deployment.state.kv_flow.doubts_connector and not sequences.unsplittable_field
+    flow = deployment.state.kv_flow
+    if not (flow.has_worked or flow.doubts_connector) and _may_skip_prefiller(
+        deployment, exchange, sequences
+    ):
+        await try_connector(deployment, model)
+    may_be_unable = flow.doubts_connector and not sequences.unsplittable_field
     if sequences.is_one or (deployment.connector.decoder_can_prefill and not may_be_unable):
         return await Generation(deployment, caller, exchange, model, sequences, sink).run()
     # A hand-off serves one sequence, and these decoders cannot prefill, so we split the request.
@@ -94,6 +109,19 @@ async def _serve(
     slots = min(deployment.prefillers.slots(model), deployment.decoders.slots(model))
     parts = split(exchange.body, sequences)
     return await SplitRequest(exchange, sink, generate_one).run(parts, slots)
+
+
+def _may_skip_prefiller(deployment: Deployment, exchange: Exchange, sequences: Sequences) -> bool:
+    route, body, connector = exchange.route, exchange.body, deployment.connector
+    if not (connector.has_prefill_stage and connector.decoder_can_prefill):
+        return False
+    return bool(
+        deployment.local_prefill_rule
+        or not (sequences.is_one or connector.finds_kv_by_content)
+        or wants_prompt_logprobs(body)
+        or route.has_builtin_tools(body)
+        or Prompt(route, body).is_cut_to_fit
+    )
 
 
 async def _generate_part(

@@ -7,7 +7,7 @@ import random
 from pd_proxy.deployment import Deployment
 from pd_proxy.failure import Failure, attributed_to
 from pd_proxy.pause import Held
-from pd_proxy.rank_headers import headers_to_reach
+from pd_proxy.rank_headers import build_header, headers_to_reach
 from pd_proxy.request.bill import Caller
 from pd_proxy.request.retries import Retries
 from pd_proxy.resume.tokenizer import Tokenizer
@@ -71,13 +71,17 @@ class OneLeg:
             # This takes no step, so it neither waits for a slot nor uses up a rank's turn.
             await queue.ride_out_outage(need := retries.need)
             rank = random.choice(queue.pool.eligible_ranks(need.model, need.avoid))
-            return await self._ask(rank, NO_CHANGE)
+            return await self._ask(rank, exchange, NO_CHANGE)
         tokens = deployment.state.token_rates.tokens(Prompt(exchange.route, exchange.body))
+        pauses = deployment.state.gate.closings
         with await retries.reserve(queue, retries.need, Demand(tokens)) as reservation:
             exchange.timeline.enter(PREFILL)
             rank = reservation.rank
+            build = deployment.state.matching.build_for(retries.need, rank)
+            salted = await retries.requirements.kept_to_weights(exchange, rank, build, pauses)
+            headers = headers_to_reach(rank, is_bound=False) + build_header(rank.endpoint, build)
             try:
-                reply = await self._ask(rank, Patch(headers=headers_to_reach(rank, is_bound=False)))
+                reply = await self._ask(rank, salted, Patch(headers=headers))
             except asyncio.CancelledError:
                 self._note_work(tokens)
                 raise
@@ -90,11 +94,11 @@ class OneLeg:
             seen = Counts(Count(tokens, False), Count(0, False), Count(0, True))
             self._tally.note_seen(seen, has_output=True)
 
-    async def _ask(self, rank: Rank, patch: Patch) -> Reply:
+    async def _ask(self, rank: Rank, exchange: Exchange, patch: Patch) -> Reply:
         deployment = self._deployment
         with (
             attributed_to(rank),
-            await deployment.upstream.open(rank, self._exchange, patch) as leg,
+            await deployment.upstream.open(rank, exchange, patch) as leg,
         ):
             leg.set_deadline(deployment.deadlines.prefill, "did not reply")
             if (reply := await leg.reply()).head.status != 200:

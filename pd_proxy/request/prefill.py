@@ -15,9 +15,10 @@ from pd_proxy.request.placement import Placement
 from pd_proxy.request.retries import Retries
 from pd_proxy.request.usage import PromptUsage, usage_of_reply
 from pd_proxy.request.validation import ReplyValidator
+from pd_proxy.scheduling.matching import has_weights
 from proxy_core.api.prompt import Prompt
 from proxy_core.api.route import Usage
-from proxy_core.endpoints.endpoint import Rank
+from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.errors import StartOver
 from proxy_core.http.patch import Patch
 from proxy_core.observe.timeline import PREFILL
@@ -39,11 +40,12 @@ class Prefill:
         validator: ReplyValidator,
         retries: Retries,
         build: Build,
+        compares_templates: bool,
     ) -> None:
         """`build` is the decoder's."""
         self.prefiller: Rank | None = None  # once its work is done
         self.reply = b""  # kept only if the decoder's first token is to be compared with it
-        self._build = build
+        self._build, self._compares_templates = build, compares_templates
         self.model = retries.need.model
         self.reported_usage: Usage = {}
         self.has_begun = False
@@ -67,7 +69,13 @@ class Prefill:
         if can_start_over and not deployment.state.gate.lets_through(is_resume=bool(need.began_on)):
             raise StartOver
         demand = self._placement.demand._replace(tokens=self._usage.tokens)
-        return await self._retries.reserve(deployment.prefillers, need, demand, holds=self._decoder)
+        queue = deployment.prefillers
+        reservation = await self._retries.reserve(queue, need, demand, holds=self._decoder)
+        if need.decoder or has_weights(reservation.rank.endpoint, self._build):
+            return reservation
+        # A prefiller with other weights has come while the request waited.
+        reservation.release()
+        raise StartOver
 
     async def introduce(self, reservation: Reservation[Rank], facts: HandoffFacts) -> HandoffFacts:
         """Return the facts, with all that depends on which prefiller it is."""
@@ -87,7 +95,17 @@ class Prefill:
         if may_miss_rank and connector.needs_rank_header(facts):
             self._retries.do_without_prefiller("rank_header")
             raise StartOver
+        if self._compares_templates and self._deployment.mode is not HandoffMode.DECODE_FIRST:
+            await self._compare_templates(prefiller.endpoint, self._decoder.endpoint)
         return facts
+
+    async def _compare_templates(self, prefiller: Endpoint, decoder: Endpoint) -> None:
+        state = self._deployment.state
+        if await state.abilities.render_differently(prefiller, decoder):
+            message = f"it renders a chat differently from {prefiller.address}"
+            state.kv_flow.note_other_prompt(decoder, message, time.monotonic())
+            self._retries.do_without_prefiller("other_prompt")
+            raise StartOver
 
     def asking_for_ids(self, patch: Patch, prefiller: Rank) -> Patch:
         """Have the reply bring the prompt's token ids, if they would spare the decoder work."""

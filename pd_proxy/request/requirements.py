@@ -1,10 +1,15 @@
 """What an engine must be able to do for one request, or else the request is safer refused."""
 
+import asyncio
+
 from pd_proxy.deployment import Deployment
 from pd_proxy.kv.weights_salt import Weights
 from proxy_core.api.route import Route
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.errors import ProxyError
+from proxy_core.exchange.exchange import Exchange
+from proxy_core.vllm.builds import weights_name
+from registry.messages import Build
 
 _SHARE_CACHES = "an operator can set `private-cache: false` for this tenant"
 
@@ -45,26 +50,36 @@ class Requirements:
             return ProxyError(502, f"the stream was cut, and could not be resumed: {why}")
         return None
 
-    async def check_store(self, decoder: Rank, model: str, weights: Weights) -> None:
-        """Raise unless the engines' KV store keeps the request from KV that it must not have."""
-        deployment, state = self._deployment, self._deployment.state
-        has_others = state.weights_salt.has_met_others(weights)
-        if has_others and not await state.abilities.keeps_salt(decoder.endpoint, self._route):
+    async def kept_to_weights(
+        self, exchange: Exchange, rank: Rank, build: Build, pauses: int
+    ) -> Exchange:
+        """Salt the request if the engines could otherwise find the KV of other weights.
+
+        `pauses` is how many there had been when it passed the gate.
+        """
+        state, connector = self._deployment.state, self._deployment.connector
+        # Engines with any connector may have a store besides, which a pause does not empty.
+        if not (connector.has_store or pauses):
+            return exchange
+        halts = state.prober.halts_seen if connector.has_store else 0
+        weights = Weights(weights_name(build), pauses + halts)
+        is_needed = connector.has_store and state.weights_salt.has_met_others(weights)
+        if is_needed and not await state.abilities.keeps_salt(rank.endpoint, self._route):
             why = f"the engines ignore cache_salt on {self._route.path}"
             raise ProxyError(400, f"{why}, and their KV store may hold the KV of other weights")
-        if not deployment.connector.store_may_ignore_salt:
-            return
-        pair = state.matching.partner_of(decoder, model) or decoder, decoder
-        try:
-            is_mixed = await state.kv_store.serves_other_weights(pair, weights)
-            is_shared = self._is_private and not await state.kv_store.obeys_salt(pair, weights)
-        except ProxyError:
-            if not (has_others or self._is_private):
-                return
-            raise ProxyError(503, "the engines' KV store could not be examined just now") from None
-        if is_mixed:
+        if connector.store_may_ignore_salt:
+            await self._check_store(rank, exchange.body.model, str(weights))
+        return exchange.with_body(state.weights_salt.applied(exchange.body, weights))
+
+    async def _check_store(self, rank: Rank, model: str, weights: str) -> None:
+        deployment, store = self._deployment, self._deployment.state.kv_store
+        pair = deployment.state.matching.partner_of(rank, model) or rank, rank
+        look = store.examine(pair, weights)
+        if look and (self._is_private or not store.may_serve(weights)):
+            await asyncio.wait([look], timeout=deployment.deadlines.first_token)
+        if not store.may_serve(weights):
             why = "the engines' KV store ignores cache_salt, and still has KV of other weights"
             raise ProxyError(503, f"{why}; an operator must empty it")
-        if is_shared:
+        if self._is_private and not store.obeys_salt:
             why = "the engines' KV store may ignore cache_salt, so others could probe the prompt"
             raise ProxyError(400, f"{why}; {_SHARE_CACHES}")

@@ -91,8 +91,14 @@ class Retries:
         for rank in self.pinned:
             if rank.endpoint.role == queue.pool.role:
                 return queue.pool.reserve_on(rank, demand)
+        error = None
         while True:
-            reservation = await self._reserve(queue, need, demand, holds)
+            try:
+                reservation = await self._reserve(queue, need, demand, holds)
+            except ProxyError as outage:
+                if error and outage.status in (502, 503) and not isinstance(outage, StartOver):
+                    raise ProxyError(503, str(error)) from None
+                raise
             if not self.requirements:
                 return reservation
             with contextlib.ExitStack() as held:
@@ -102,7 +108,9 @@ class Retries:
                     return reservation
             need = need._replace(unable=need.unable | {endpoint}, is_retry=True)
             self.need = self.need._replace(unable=need.unable)
-            if not queue.suitable(need):
+            # One that is down may be able, and is waited for.
+            members = queue.pool.endpoints.values()
+            if all(one in need.unable for one in members if one.serves(need.model)):
                 raise error
 
     async def _reserve(

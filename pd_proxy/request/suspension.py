@@ -89,7 +89,7 @@ class Suspension:
         if self._state.gate.closings != self._pauses_before or has_media:
             self._rests_until = math.inf
             return
-        need = self._retries.need._replace(began_on=self._retries.build_of_stream)
+        need = self._retries.need._replace(began_on=self._retries.build_of_stream, lengths=(0, 0))
         need = need._replace(unable=need.unable | await self._unable_to_continue())
         if not (self._state.matching.can_carry_on(need) and client.withhold()):
             return

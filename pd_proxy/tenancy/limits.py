@@ -34,6 +34,7 @@ class Bucket:
         self._level, self.size = max(level + per_minute - self.size, same_debt), per_minute
 
     def level(self, now: float) -> float:
+        now = max(now, self._at)  # a caller may have read the clock before the last one did
         refill = (now - self._at) * self.size / _MINUTE
         self._level, self._at = min(self.size, self._level + refill), now
         return self._level

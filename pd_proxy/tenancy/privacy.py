@@ -27,10 +27,10 @@ _ITEMS = msgspec.json.Decoder(list[msgspec.Raw])
 _MOST_VALUES, _DEEPEST = 2**15, 8
 
 
-def made_private(body: RequestBody, owner: str) -> RequestBody:
+def made_private(body: RequestBody, owner: str, takes_salt: bool) -> RequestBody:
     """`owner` is "" for the tenants that share their caches."""
     put: dict[str, object] = {}
-    if owner or body.raw(CACHE_SALT) != NULL:
+    if takes_salt and (owner or body.raw(CACHE_SALT) != NULL):
         put[CACHE_SALT] = _key(owner, body.raw(CACHE_SALT))
     for name in filter(body.fields.__contains__, _WITH_PARTS):
         text = memoryview(raw := body.raw(name))

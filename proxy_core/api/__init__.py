@@ -1,7 +1,5 @@
 """The API routes that the proxies carry. Each is described in one file of this package."""
 
-import math
-
 from proxy_core.api.chat import Chat, Derender
 from proxy_core.api.completions import Completions
 from proxy_core.api.messages import CountTokens, Messages
@@ -30,7 +28,7 @@ _OTHER_POOLING = (
     Pooling("/v2/embed", {"texts": ["a"]}, salt_since=36),
     Pooling("/classify", _TEXT),
     Pooling("/score", _PAIR),
-    Pooling("/generative_scoring", _ITEMS, salt_since=math.inf),
+    Pooling("/generative_scoring", _ITEMS, salt_since=32),
     *(Pooling(path, _DOCUMENTS) for path in ("/rerank", "/v1/rerank", "/v2/rerank")),
 )
 

@@ -119,10 +119,12 @@ class Endpoint:
         self.model_names: frozenset[str] = frozenset()
         self.max_model_len: float = math.inf
         self.expiries: Expiries | None = None
+        self._builds_on_health: tuple[Build, ...] = ()
         self._ranks_found = 0  # behind its port; 0 if it has not said
 
         # From either of those.
         self.builds = frozenset([Build(spec.revision)])  # only a DP proxy can have several
+        self.names_builds = False  # it is a DP proxy, and has said which builds its ranks have
         self.build_digests: dict[Build, bytes] = {}  # as a DP proxy knows each of them
         self.prompt_tokens: dict[str, PromptTokens] = {}  # by the name of each rank that says
 
@@ -233,6 +235,11 @@ class Endpoint:
     def note_signs_offered(self, is_offered: bool) -> None:
         self.has_signs = is_offered
 
+    def note_builds(self, builds: tuple[Build, ...]) -> None:
+        if builds != self._builds_on_health:
+            self._builds_on_health = builds
+            self._set_builds()
+
     def note_version(self, version: str) -> None:
         self.version = version
         self._set_builds()
@@ -309,7 +316,9 @@ class Endpoint:
         heartbeat = self.heartbeat
         if heartbeat:
             self._labels = [one.revision for one in heartbeat.builds] or [heartbeat.revision]
-        if not (builds := heartbeat.builds if heartbeat else ()):
+        builds = heartbeat.builds if heartbeat else self._builds_on_health
+        self.names_builds = bool(builds)
+        if not builds:
             # An adapter has a parent, and its own root says nothing of the KV's layout.
             roots = [_root_of(one) for one in self.models if not one.get("parent")]
             builds = tuple(

@@ -15,10 +15,10 @@ from proxy_core.endpoints.gauge_reader import GaugeReader
 from proxy_core.endpoints.lifecycle import Fault, Finding, State
 from proxy_core.endpoints.step_probe import StepProbe
 from proxy_core.errors import describe, is_our_shortage
-from proxy_core.http.messages import HAS_SIGNS
+from proxy_core.http.messages import BUILDS, HAS_SIGNS
 from proxy_core.pauses import OwnPauses
 from proxy_core.tasks import spawn
-from proxy_core.vllm import probes, refusals
+from proxy_core.vllm import builds, probes, refusals
 from registry.counter import ThrottledCounter
 
 log = logging.getLogger(__name__)
@@ -243,6 +243,10 @@ class Prober:
         # The original DP proxy script has no such route, so a 404 counts as a sign of life.
         if answer.status >= 500:
             return Finding(Fault.ERROR, f"/health answered {answer.status}")
+        builds_before = endpoint.builds
+        endpoint.note_builds(builds.from_header(answer.headers.get(BUILDS.decode(), "")))
+        if is_up and endpoint.builds != builds_before:
+            watch.on_change(endpoint)
         if not is_up or watch.list_age > _MODELS_INTERVAL:
             # It may have restarted with other weights, so the list that we have is worth nothing.
             if not await self._list_models(endpoint, watch) and endpoint.models and not is_up:

@@ -27,6 +27,7 @@ _CONTROL = frozenset([PREFER_RANK, REQUIRE_RANK, NO_IDLE, LOAD, PUBLIC_ID, RESER
 REFUSED = b"x-lockstep-refused"  # the host that it has refused, as it sees it
 CAUSE = b"x-lockstep-cause"
 HAS_SIGNS = b"x-lockstep-signs"  # on its /health
+BUILDS = b"x-lockstep-builds"  # there too, for a front door that gets no heartbeats from it
 JSON_CONTENT = (b"content-type", b"application/json")
 
 # These describe one connection, or are written anew by whoever sends the message on.

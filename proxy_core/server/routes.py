@@ -43,7 +43,8 @@ class Proxy(Protocol[S]):
     exchanges: Exchanges
     operators: Operators
     web_pages: WebPages
-    health_headers: dict[str, str]  # added to every answer of /health
+
+    def health_headers(self) -> dict[str, str]: ...
 
     def endpoints(self) -> Iterable[Endpoint]: ...
 
@@ -147,7 +148,7 @@ def create_app(proxy: Proxy[S], incarnation: str = "") -> Quart:
         if reason and not proxy.operators.has_viewers_key(request):
             reason = without_addresses(reason)
         response = refusal(request, ProxyError(503, reason)) if reason else jsonify(status="ok")
-        response.headers.update(proxy.health_headers)
+        response.headers.update(proxy.health_headers())
         return response
 
     @app.get("/live")

@@ -1,7 +1,9 @@
 """Which engines can read each other's KV, and how long a context a request needs. No I/O."""
 
+import base64
 import functools
 import math
+from collections.abc import Sequence
 
 import msgspec
 import xxhash
@@ -10,6 +12,7 @@ from registry.messages import Build
 
 # We have no tokenizer, so a prompt may have more tokens than we think.
 _MARGIN = 1.25
+_MOST_IN_A_HEADER = 8
 # Few replies are longer, even with reasoning.
 _REPLY_WITHOUT_A_LIMIT = 32768
 
@@ -36,6 +39,17 @@ def are_alike(one: Build, other: Build) -> bool:
 def digest(build: Build) -> bytes:
     """Name a build in a header."""
     return xxhash.xxh3_64_hexdigest(msgspec.json.encode(build)).encode()
+
+
+def as_header(builds: Sequence[Build]) -> str:
+    return base64.b64encode(msgspec.json.encode(builds[:_MOST_IN_A_HEADER])).decode()
+
+
+def from_header(text: str) -> tuple[Build, ...]:
+    try:
+        return msgspec.json.decode(base64.b64decode(text), type=tuple[Build, ...])
+    except ValueError:
+        return ()
 
 
 def context_needed(estimated_tokens: int, token_limit: float) -> float:

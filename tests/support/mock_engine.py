@@ -70,9 +70,9 @@ class MockEngine:
         self.pages = {}  # the bodies of the replies to other GETs, by path
         self.requests = []
         self.questions = []  # the POSTs that a proxy has sent by itself, to learn about the engine
-        self.answer_question = decoded
+        self.answer_question = as_any_engine
         self.gets = []
-        self.probes = 0
+        self.probes = self.listings = 0
         self._taken = 0
         self._connections = 0
         self._writers = set()
@@ -129,6 +129,7 @@ class MockEngine:
         elif self.models is None:
             request.reply(b"<h1>Not Found</h1>", 404, "text/html")
         else:
+            self.listings += request.target == "/v1/models"
             request.reply({"object": "list", "data": [{"id": name} for name in self.models]})
 
 
@@ -149,6 +150,12 @@ def whole_answer(path):
 def decoded(request):
     """Answer as a decoder does, with the text "decoded" and without streaming."""
     request.reply(whole_answer(request.target.partition("?")[0]))
+
+
+def as_any_engine(request):
+    """Answer in whichever role the request asks for, and check none of its fields."""
+    params = request.json.get("kv_transfer_params") or {}
+    (prefilled if params.get("do_remote_decode") else decoded)(request)
 
 
 class Flood:

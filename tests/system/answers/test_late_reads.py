@@ -142,3 +142,20 @@ async def test_a_rank_without_metrics_must_show_that_it_steps(rig, is_frozen):
     assert (await posting).texts == ["decoded"]
     assert ("kv_transfer_params" in request.json) == (not is_frozen)
     assert (await pd.status())["recovery"]["ejections"] == 0
+
+
+async def test_an_unrelated_expiry_costs_no_other_request_its_work(rig):
+    expired = b"vllm:nixl_num_kv_expired_reqs_total %d\n"
+    prefiller = await rig.mock(lambda it: it.reply({"kv_transfer_params": KV_PARAMS}))
+    prefiller.pages["/metrics"], decoder = expired % 0, await rig.mock()
+    pd = await rig.pd("--prefill", prefiller.address, "--decode", decoder.address)
+    await all_up(pd)
+    local, its_leg = pd.posting({"prompt": ["a", "b"]}), await decoder.next_request()
+    slow, slow_leg = pd.posting(), await decoder.next_request()
+    await asyncio.sleep(1.1)  # a hand-off counts as slow after a second
+    prefiller.pages["/metrics"] = expired % 1
+    decoded(slow_leg)
+    decoded(await decoder.next_request())
+    await slow
+    decoded(its_leg)
+    assert ((await local).status, len(decoder.requests)) == (200, 3)

@@ -28,8 +28,11 @@ async def test_it_is_refused_where_decoders_cannot_prefill(rig):
 
 
 @pytest.mark.parametrize("stream", [True, False], ids=["streamed", "whole"])
-@pytest.mark.parametrize("path", [CHAT, MESSAGES, RESPONSES])
-async def test_engines_whose_templates_differ(rig, path, stream):
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [(CHAT, {}), (CHAT, {"logprobs": False, "unknown": 1}), (MESSAGES, {}), (RESPONSES, {})],
+)
+async def test_engines_whose_templates_differ(rig, path, fields, stream):
     prefiller, decoder = await rig.sim("prefill", parser="streaming"), await rig.sim("decode")
     pd = await rig.pd("--prefill", prefiller.address, "--decode", decoder.address)
     await all_up(pd)
@@ -38,11 +41,9 @@ async def test_engines_whose_templates_differ(rig, path, stream):
         MESSAGES: [{"name": "f", "input_schema": {"type": "object"}}],
         RESPONSES: [{"type": "function", "name": "f", "parameters": {}}],
     }
-    answer = await pd.post(question(path, "a b", stream=stream) | {"tools": tools[path]}, path)
-    if stream and path == RESPONSES:
-        # Only its last event has the length of the prompt.
-        assert answer.events[-1]["type"] == "response.failed"
-        answer = await pd.post(question(path, "a b", stream=stream) | {"tools": tools[path]}, path)
+    answer = await pd.post(
+        question(path, "a b", stream=stream) | fields | {"tools": tools[path]}, path
+    )
     assert answer.texts == [right_answer(path, "a b")]
     assert [one["member"] for one in findings(await pd.status(), "prompt")] == [decoder.address]
 
@@ -64,8 +65,19 @@ async def test_no_prefiller_is_skipped_until_the_connector_has_worked(rig, flags
     await all_up(pd)
     for text in "abcdef":
         assert (await pd.post(question(COMPLETIONS, text))).texts == [right_text(text, 6)]
-    both = await pd.post(question(COMPLETIONS, "a") | {"prompt": ["a", "b"]})
-    assert both.texts == [right_text(text, 6) for text in "ab"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"prompt": ["a", "a"]}, {"truncate_prompt_tokens": -1}, {"prompt_logprobs": 1}],
+    ids=str,
+)
+async def test_nor_for_a_first_request_that_could_not_be_handed_off(rig, fields):
+    prefiller = await rig.sim("prefill", connector="ascend-simple")
+    decoder = await rig.sim("decode", connector="ascend-simple", kv_sources=(prefiller.address,))
+    pd = await rig.pd("--prefill", prefiller.address, "--decode", decoder.address)
+    await all_up(pd)
+    assert set((await pd.post(question(COMPLETIONS, "a") | fields)).texts) == {right_text("a", 6)}
 
 
 async def miswired(rig, prefillers, known):
@@ -100,6 +112,22 @@ async def test_without_a_pair_that_works_there_is_an_error(rig):
     pd, _, _ = await miswired(rig, 1, known=0)
     refused = await pd.post()
     assert (refused.status, "pulls KV" in refused.error) == (503, True)
+
+
+async def test_a_forced_first_token_proves_no_pair(rig):
+    def saying(text):
+        return lambda it: it.reply({"choices": [{"text": text(it), "finish_reason": "length"}]})
+
+    prefiller, decoder = (
+        await rig.mock(saying(lambda _: "{")),
+        await rig.mock(saying(lambda _: "{z")),
+    )
+    prefiller.answer_question = saying(lambda request: request.json["prompt"][0])
+    members = ("--prefill", prefiller.address, "--decode", decoder.address)
+    pd = await rig.pd("--connector", "ascend-simple", "--outage-grace", 0, *members)
+    await all_up(pd)
+    answer = await pd.post({"prompt": "a", "response_format": {"type": "json_object"}})
+    assert answer.status == 503
 
 
 async def test_a_pair_that_works_is_asked_nothing(rig):

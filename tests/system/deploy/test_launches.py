@@ -122,7 +122,7 @@ def test_the_compose_services_name_each_other_s_ports():
     services = read_yaml(DEPLOY / "compose.yaml")["services"]
     pd, dp, sim = (launches.compose()[name].parse() for name in ("pd-proxy", "dp-proxy", "engines"))
     assert sim.host == services["engines"]["hostname"] == "engines"
-    assert sim.pd_proxy == dp.pd_proxy[0].authority == f"pd-proxy:{pd.register_port}"
+    assert sim.pd_proxy == [dp.pd_proxy[0].authority] == [f"pd-proxy:{pd.register_port}"]
     assert sim.dp_proxy == [f"dp-proxy:{dp.register_port}"]
     assert sim.notify == [f"dp-proxy:{dp.notify_port}"]
     assert sim.ranks == dp.dp_size

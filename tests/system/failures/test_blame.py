@@ -66,8 +66,12 @@ async def test_an_engine_that_has_lost_a_model_is_asked_for_its_list(start, deco
     decoders[0].models = decoders[1].models = ["a", "b"]
     pd = await start("--eject-time", 0)
     decoders[0].models, decoders[0].answer = ["b"], refusing(404, NO_MODEL)
+    listed = decoders[0].listings
     assert (await pd.post({"model": "a"})).status == 200
-    await pd.until_status(lambda status: ["b"] in [one["models"] for one in status["members"]])
+    await until(lambda: decoders[0].listings > listed)
+    # Probes follow each other, so by the next one the proxy has taken the list in.
+    probes = decoders[0].probes
+    await until(lambda: decoders[0].probes > probes)
     assert {(await pd.post({"model": "a"})).status for _ in range(6)} == {200}
     assert len(decoders[0].requests) == 1
 

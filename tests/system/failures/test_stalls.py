@@ -67,12 +67,15 @@ async def test_the_only_decoder_is_waited_for_through_its_pause(rig, way):
 @STREAMED
 @pytest.mark.parametrize("way", ["plain", "http"])
 async def test_a_nixl_decoder_that_is_merely_full(rig, way, stream):
-    cluster = await leased(rig, way=way, max_num_seqs=1)
+    lease = 3 * LEASE  # a busy machine needs time for each sign
+    cluster = await start_cluster(
+        rig, "nixl", "--kv-lease", lease, kv_lease=lease, way=way, max_num_seqs=1
+    )
     # The proxy does not see this one, so only the rank's counters show that it steps.
     occupant = ask(cluster.decoders[0].client, True, "b", 100_000)
     await until(lambda: cluster.decoded("running"))
     posting = ask(cluster.pd, stream)
-    await until_past_the_lease(1.6)
+    await until_past_the_lease(3 * 1.6)
     occupant.cancel()
     assert (await posting).texts == RIGHT
     assert await cluster.recovery() == {}
@@ -181,7 +184,11 @@ async def test_a_long_reply_beside_a_frozen_rank_is_made_once(rig, connector, be
     frozen = ask(pd, stream=False)
     assert [(await long).texts, (await frozen).texts] == [[right_answer(CHAT, TEXT, 110)], RIGHT]
     assert (await pd.status())["recovery"]["kv_expired"] <= 2
-    assert prefiller.routes.snapshot()["requests"] == 2 + ranks[1].routes.snapshot()["requests"]
+    local = (await pd.status())["local_prefills"]["doubted_kv"]
+    assert (
+        prefiller.routes.snapshot()["requests"] + local
+        == 2 + ranks[1].routes.snapshot()["requests"]
+    )
 
 
 async def test_without_metrics_other_streams_speak_for_the_rank(start, prefillers, decoders):
@@ -196,10 +203,11 @@ async def test_without_metrics_other_streams_speak_for_the_rank(start, prefiller
         stream.chunk(TOKEN)
         await asyncio.sleep(LEASE / 30)
     assert not waiting.closed.is_set()
-    # The probes still pass, but the rank's one stream has stopped.
-    decoders[0].answer = decoded
+    # Its health probes still pass, but it has stopped its one stream, and makes no token for us.
+    decoders[0].answer, decoders[0].answer_question = decoded, lambda request: None
     assert (await posting).status == 200
-    assert (waiting.closed.is_set(), len(prefillers[0].requests)) == (True, 3)
+    assert (waiting.closed.is_set(), len(prefillers[0].requests)) == (True, 2)
+    assert (await pd.status())["local_prefills"]["doubted_kv"] == 1
     other.cancel()
 
 

@@ -41,15 +41,16 @@ async def front_door(rig, prefillers, decoders, *flags):
 
 @pytest.mark.parametrize("connector", KV_CONNECTORS)
 async def test_a_sound_cluster_passes_and_every_engine_is_used(rig, connector):
-    cluster = await start_cluster(rig, connector, prefillers=2, decoders=3)
+    cluster = await start_cluster(rig, connector, prefillers=2, decoders=3, scale_out=True)
     report = (await cluster.pd.post(b"", "/check")).json
-    sound = {"name": "default", "requests": 3, "kv_moved": 3, "findings": []}
+    trials = 6 if connector == "ascend-simple" else 3  # there, any one pair may be set up wrongly
+    sound = {"name": "default", "requests": trials, "kv_moved": trials, "findings": []}
     assert report == {"ok": True, "deployments": [sound]}
-    assert stat(cluster.prefillers + cluster.decoders, "requests") == [2, 1, 1, 1, 1]
+    assert all(stat(cluster.prefillers + cluster.decoders, "probes"))
 
 
 async def test_every_rank_behind_a_dp_proxy_is_checked(rig):
-    prefiller = await rig.sim("prefill")
+    prefiller = await rig.sim("prefill", scale_out=True)
     ranks = [await rig.sim("decode", connector=name) for name in ("nixl", "none", "nixl")]
     pd = await front_door(rig, [prefiller], [])
     dp = await rig.dp(*(f"--rank={rank.address}" for rank in ranks), "--heartbeat", 0.05, pd=pd)

@@ -53,7 +53,7 @@ async def test_one_deployments_overload_and_death_leave_the_other_alone(rig, fle
     await a.stop()
     assert all(answer.status >= 500 for answer in await asyncio.gather(*stuck))
     await pd.until_status(lambda status: not status["deployments"][0]["serving"])
-    assert [(await ask(pd, model)).status for model in ("a", "b", "c", "")] == [503, 200, 404, 200]
+    assert [(await ask(pd, model)).status for model in ("a", "b", "c", "")] == [503, 200, 404, 503]
     assert (await pd.get("/health")).status == 200
     await b.stop()
     await pd.until_serving(False)

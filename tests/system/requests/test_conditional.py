@@ -9,13 +9,6 @@ from tests.support.waiting import until
 LIMIT = ("--max-local-prefill", 100)
 
 
-async def proven(rig, connector, *flags):
-    """Start a cluster in which one hand-off has worked, before which no prefiller is skipped."""
-    cluster = await start_cluster(rig, connector, *LIMIT, *flags)
-    assert not await is_local(cluster, ids(1, first=500))
-    return cluster
-
-
 async def is_local(cluster, body, path=COMPLETIONS):
     before = cluster.prefilled("requests")
     assert (await cluster.pd.post(body, path)).status == 200
@@ -28,16 +21,16 @@ def ids(count, first=1000):
 
 @pytest.mark.parametrize("connector", ["nixl", "ascend-layerwise", "mooncake", "lmcache"])
 async def test_short_prompts_skip_the_prefiller(rig, connector):
-    cluster = await proven(rig, connector)
+    cluster = await start_cluster(rig, connector, *LIMIT)
     for path in ROUTES:
         assert (await cluster.pd.post(question(path, "a"), path)).texts == [right_answer(path, "a")]
         assert not await is_local(cluster, question(path, words(300, path)), path)
     assert await cluster.local_prefills() == {"short_prompt": 4}
-    assert cluster.prefilled("requests") == 5
+    assert cluster.prefilled("requests") == 4
 
 
 async def test_token_ids_are_counted_exactly(rig):
-    cluster = await proven(rig, "nixl")
+    cluster = await start_cluster(rig, "nixl", *LIMIT)
     assert await is_local(cluster, ids(100, first=10**6))
     assert not await is_local(cluster, ids(101, first=1))
     assert await is_local(cluster, {"prompt": [ids(100, first=2 * 10**6)["prompt"]]})
@@ -45,7 +38,7 @@ async def test_token_ids_are_counted_exactly(rig):
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_estimates_follow_what_engines_count(rig, stream):
-    cluster = await proven(rig, "nixl")
+    cluster = await start_cluster(rig, "nixl", *LIMIT)
 
     async def local(path, text):
         return await is_local(cluster, question(path, text, stream=stream), path)
@@ -95,7 +88,7 @@ async def test_each_rank_has_its_own_cache(rig, way):
 
 
 async def test_media_is_never_taken_for_short(rig):
-    cluster = await proven(rig, "nixl")
+    cluster = await start_cluster(rig, "nixl", *LIMIT)
     picture = {"type": "image_url", "image_url": {"url": "u"}}
     for part, local in ((picture, False), ({"type": "text", "text": '"image_url": {'}, True)):
         body = {"messages": [{"role": "user", "content": [part]}]}
@@ -104,7 +97,7 @@ async def test_media_is_never_taken_for_short(rig):
 
 @pytest.mark.parametrize("flags", [(), ("--max-per-prefiller", 1)])
 async def test_a_backlog_sends_any_prompt_to_a_decoder(rig, flags):
-    cluster = await proven(rig, "nixl", "--max-prefill-backlog", 1, *flags)
+    cluster = await start_cluster(rig, "nixl", *LIMIT, "--max-prefill-backlog", 1, *flags)
     cluster.prefillers[0].routes.faults.add(Fault("hang", times=3))
     postings = [cluster.pd.posting(ids(500)) for _ in range(3)]
     await cluster.pd.until_status(lambda status: status["in_flight"] == 3)

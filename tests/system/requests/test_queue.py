@@ -93,11 +93,9 @@ async def test_one_models_backlog_is_not_anothers(start, prefillers):
     prefillers[0].models, prefillers[1].models = ["busy"], ["other"]
     prefillers[1].answer = prefilled
     pd = await start("--max-local-prefill", 1, "--max-prefill-backlog", 0)
-    # No prefiller is skipped before one hand-off has worked.
-    assert (await pd.post({"model": "other", "prompt": [5, 6]})).status == 200
     postings = await fill(pd, 2, model="busy", prompt=[1, 2])
     for model in ("busy", "other"):
         assert (await pd.post({"model": model, "prompt": [3, 4]})).status == 200
-    assert ((await pd.status())["local_prefills"]["backlog"], len(prefillers[1].requests)) == (1, 2)
+    assert ((await pd.status())["local_prefills"]["backlog"], len(prefillers[1].requests)) == (1, 1)
     for posting in postings:
         posting.cancel()

@@ -8,7 +8,7 @@ from tests.support.cluster import stat
 from tests.support.mock_engine import decoded
 from tests.support.replies import words
 from tests.support.rig import CHAT, MESSAGES, RESPONSES, ROUTES
-from tests.system.fleet.parts import plain, split
+from tests.system.fleet.parts import plain, split, until_held
 from tests.system.tenants.parts import key, send, tenants
 
 TWO = tenants(a={}, b={})
@@ -104,3 +104,27 @@ async def test_a_uuid_in_a_tool_call_is_text(rig, fleet):
     turns = json.dumps([{"role": "assistant", "content": [call, {"text": '"uuid": "3"'}]}])
     await pd.post(b'{"messages": %b}' % turns.encode(), MESSAGES, key("a"))
     assert turns.encode() in engine.requests[0].body
+
+
+async def test_an_engine_that_is_down_may_be_the_able_one(rig, fleet):
+    engines = [await rig.sim("decode", version=version) for version in ("0.26", "0.32")]
+    pd = await fleet(plain(*engines) | TWO | {"outage-grace": 0})
+    await engines[1].stop()
+    await pd.until_status(lambda status: "down" in [one["state"] for one in status["members"]])
+    assert (await send(pd, "a", path=MESSAGES)).status == 503
+
+
+async def test_a_held_request_does_not_follow_an_alias_to_a_forbidden_model(rig, fleet):
+    allowed, secret = [await rig.sim("decode", model=name) for name in ("open", "secret")]
+    only_open = tenants(a={"models": ["open"]})
+    pd = await fleet(
+        {"deployments": {"a": plain(allowed, alias="x=open"), "b": plain(secret)}} | only_open
+    )
+    await pd.post(b"", "/pause?deployment=a")
+    held = send(pd, "a", model="x")
+    await until_held(pd, 1)
+    await pd.reload(
+        {"deployments": {"a": plain(allowed), "b": plain(secret, alias="x=secret")}} | only_open
+    )
+    await pd.post(b"", "/resume?deployment=a")
+    assert ((await held).status, stat([secret], "requests")) == (404, [0])
