@@ -44,17 +44,24 @@ class Bill:
         self._tally = Tally(exchange.route)
         self._claim: Claim | None = None  # set once the limits have let the request in
         self._model, self._label, self._deployment = exchange.body.model, OTHER_MODELS, ""
+        self._name = self._model  # as the client has it, perhaps an alias
         self._estimate = 0
         self._result: Reply | Ending | None = None
 
     async def choose(self, fleet: Fleet) -> Deployment:
+        """Call this again after a pause, during which a reload may have changed the answer."""
+        deployment = await self._choose(fleet)
+        self._note_model(deployment)
+        return deployment
+
+    async def _choose(self, fleet: Fleet) -> Deployment:
         """To a tenant, a model that it may not use does not exist."""
-        tenant, route, name = self._tenant, self._exchange.route, self._model
+        tenant, route, name = self._tenant, self._exchange.route, self._name
         if not (allowed := tenant.settings.models):
             return await choose(fleet, name, route)
         if not name:
             served = (m for m in allowed if any(m in d.catalog.names() for d in fleet.deployments))
-            name = self._model = next(served, allowed[0])
+            name = self._name = self._model = next(served, allowed[0])
             self._exchange = self._exchange.with_body(self._exchange.body.changed({"model": name}))
         if tenant.may_use(name, *(one.catalog.model_for(name) for one in fleet.deployments)):
             try:
@@ -72,7 +79,6 @@ class Bill:
     ) -> tuple[Caller, Exchange, StreamSink]:
         """Raise a 429 if the tenant is over a limit. Return what the request goes on with."""
         exchange, tenant, route = self._exchange, self._tenant, self._exchange.route
-        self._note_model(deployment)
         if route.runs_model and tenant.settings.tokens_per_minute:
             self._estimate = deployment.state.token_rates.tokens(Prompt(route, exchange.body))
         refusal = tenant.limits.begin(self._estimate, now := time.monotonic())
@@ -126,7 +132,7 @@ class Bill:
 
     def _note_model(self, deployment: Deployment) -> None:
         catalog, self._deployment = deployment.catalog, deployment.name
-        self._model = catalog.model_for(self._model) or catalog.usual_model()
+        self._model = catalog.model_for(self._name) or catalog.usual_model()
         # Clients must not be able to choose a metric's label.
         if self._model in self._tenant.usage or catalog.lists(self._model):
             self._label = self._model

@@ -58,7 +58,8 @@ async def try_connector(deployment: Deployment, model: str) -> None:
     If the engines have another connector, their decoders may be unable to prefill.
     """
     state = deployment.state
-    decoder = next(iter(deployment.decoders.pool.eligible_ranks(model)), None)
+    # The last in turn, so that round-robin goes on as it would have.
+    decoder = next(reversed(deployment.decoders.pool.eligible_ranks(model)), None)
     if not (decoder and (prefiller := state.matching.partner_of(decoder, model))):
         return
 

@@ -160,7 +160,7 @@ class Matching:
         return any(has_weights(one, build) for one in prefillers)
 
     def partner_of(self, decoder: Rank, model: str) -> Rank | None:
-        prefillers = self._prefillers.eligible(model)
+        prefillers = reversed(self._prefillers.eligible(model))
         return next(
             (one.ranks[0] for one in prefillers if share_weights(one, decoder.endpoint)), None
         )

@@ -14,6 +14,7 @@ from proxy_core.errors import ProxyError
 from proxy_core.exchange.admission import Admission
 from proxy_core.server.intake import client_host, read_body
 from proxy_core.server.routes import bare_app
+from proxy_core.vllm.probes import PROBE_ID
 from registry.hosts import Guard
 
 _PATH = "/api/v1/telemetry"
@@ -61,11 +62,12 @@ class Telemetry:
     @contextlib.contextmanager
     def expect(self, request_id: str, prompts: int) -> Iterator[Gate]:
         """Enter this before the prefill is sent: a report can come before the reply."""
-        gate = self._gates[request_id] = Gate(prompts)
+        key = request_id.removeprefix(PROBE_ID)
+        gate = self._gates[key] = Gate(prompts)
         try:
             yield gate
         finally:
-            del self._gates[request_id]
+            del self._gates[key]
 
     def receive(self, report: Report) -> int:
         """Returns how many of the report's ids someone was waiting for."""

@@ -76,7 +76,7 @@ def may_have(version: str, since: float) -> bool:
 
 
 def new_probe_id() -> str:
-    return PROBE_ID + secrets.token_hex(8)
+    return PROBE_ID + secrets.token_hex(16)
 
 
 def _decode(body: bytes, shape: type[T]) -> T | None:

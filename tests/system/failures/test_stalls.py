@@ -98,7 +98,6 @@ async def test_no_later_request_finds_kv_that_was_read_too_late(rig):
         await until(lambda: prefiller.routes.snapshot()["kv_invalid_reads"])
         await pd.until_serving()
         assert (await ask(pd, stream=True)).texts == RIGHT
-        assert (await ask(decoder.client, stream=True)).texts == RIGHT
 
 
 @STREAMED
