@@ -72,6 +72,11 @@ class Deployment:
         self.retry_budget = Budget(settings.retry_budget)
 
     @property
+    def decoders_can_prefill(self) -> bool:
+        """Engines whose prefillers hand nothing over may have a connector that cannot."""
+        return self.connector.decoder_can_prefill and not self.state.kv_flow.doubts_connector
+
+    @property
     def reads_prefixes(self) -> bool:
         """Whether anything needs a prompt's hashes."""
         if self.local_prefill_rule or self.decoders.pool.policy.reads_prefixes:

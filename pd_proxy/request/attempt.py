@@ -1,12 +1,12 @@
 """One try at a request, from top to bottom: reserve, prefill, decode, relay."""
 
 import math
-import time
 
 from pd_proxy.connectors.base import HandoffFacts, HandoffMode
 from pd_proxy.deployment import Deployment
 from pd_proxy.failure import Failure, attributed_to
 from pd_proxy.kv.release import SpareKv
+from pd_proxy.request import local_prefill
 from pd_proxy.request.client_stream import ClientStream
 from pd_proxy.request.decode import Decode
 from pd_proxy.request.handoff import Handoff, LocalPrefill, SequentialHandoff
@@ -22,14 +22,12 @@ from proxy_core.api.events import Ending
 from proxy_core.api.prompt import Prompt
 from proxy_core.api.route import Sequences
 from proxy_core.endpoints.endpoint import Endpoint
-from proxy_core.errors import ProxyError, StartOver
+from proxy_core.errors import StartOver
 from proxy_core.exchange.exchange import Exchange, new_id
 from proxy_core.http.events import payloads
-from proxy_core.http.field_values import is_true
 from proxy_core.http.messages import Reply
 from proxy_core.relay.stream import Stream
 from proxy_core.vllm.builds import are_alike, context_needed
-from proxy_core.vllm.requests import wants_prompt_logprobs
 
 
 class Attempt:
@@ -64,7 +62,6 @@ class Attempt:
         tokens = deployment.state.token_rates.tokens(self._prompt)
         need = self._need(tokens)
         placement = Placement(deployment, self._prompt, tokens, need, client.legs_relayed > 0)
-
         pauses = deployment.state.gate.closings
 
         # 1. Reserve a decode rank. It comes first, because KV is on a lease once it is computed.
@@ -148,30 +145,29 @@ class Attempt:
         self, decode: Decode, usage: PromptUsage, placement: Placement
     ) -> Handoff:
         deployment, exchange, spare = self._deployment, self._exchange, self._spare
+        client, retries, prompt = self._client, self._retries, self._prompt
         if deployment.settings.preempt and self._suspension and exchange.route.has_parsers:
             # By the time that a chat has to give way, its engine has no room for the question.
             await deployment.state.abilities.takes_chat_ids(decode.rank.endpoint)
-        is_unsalted = await self._is_unsalted(decode.rank.endpoint)
+        is_unsalted = await local_prefill.is_unsalted(deployment, prompt, decode.rank.endpoint)
         self._release_unusable_kv(decode, is_unsalted)
         # Engines may still hold something under the id of an attempt that failed.
-        request_id = new_id() if self._retries.need.is_retry else exchange.request_id
+        request_id = new_id() if retries.need.is_retry else exchange.request_id
         facts = HandoffFacts(request_id.decode(), exchange, decode.rank)
         if not deployment.connector.has_prefill_stage:
             return LocalPrefill(facts, decode)
+        is_blind = local_prefill.hides_prompt_length(deployment, prompt, client.wants_token_ids)
         if not spare.held and (
-            cause := "unsalted" if is_unsalted else self._why_prefill_locally(decode, placement)
+            cause := local_prefill.why_the_request_needs_it(deployment, prompt, self._sequences)
+            or ("unsalted" if is_unsalted else "")
+            or local_prefill.why_the_engines_need_it(
+                deployment, decode, retries, placement, is_blind
+            )
         ):
             deployment.state.count_local_prefill(cause)
             return LocalPrefill(facts, decode)
         prefill = self._prefill = Prefill(
-            deployment,
-            facts,
-            usage,
-            placement,
-            self._client.validator,
-            self._retries,
-            decode.build,
-            compares_templates=self._hides_prompt_length(),
+            deployment, facts, usage, placement, client.validator, retries, decode.build, is_blind
         )
         match deployment.mode:
             case HandoffMode.PREFILL_FIRST | HandoffMode.GATED:
@@ -181,20 +177,6 @@ class Attempt:
                 return ConcurrentHandoff(deployment, facts, prefill, decode)
             case HandoffMode.DECODE_FIRST:
                 return DecodeFirstHandoff(deployment, facts, prefill, decode)
-
-    def _hides_prompt_length(self) -> bool:
-        """Say whether the client would have output before we could see that the prompts differ."""
-        exchange, connector = self._exchange, self._deployment.connector
-        if self._client.wants_token_ids or exchange.route.opens_with_usage or connector.has_store:
-            return False
-        return connector.decoder_can_prefill and is_true(exchange.body, "stream")
-
-    async def _is_unsalted(self, decoder: Endpoint) -> bool:
-        """Say whether KV that the decoder read too late would stay within reach of all requests."""
-        deployment, route = self._deployment, self._exchange.route
-        if not (deployment.connector.can_read_expired_kv and route.may_lack_salt):
-            return False
-        return not await deployment.state.abilities.keeps_salt(decoder, route)
 
     def _release_unusable_kv(self, decode: Decode, is_unsalted: bool) -> None:
         """KV from an earlier attempt is reused only if it is fresh, and this rank can read it."""
@@ -206,47 +188,3 @@ class Attempt:
         elif not held.is_fresh:
             self._deployment.leases.note_too_late(held.lease)
             self._spare.release()
-
-    def _why_prefill_locally(self, decode: Decode, placement: Placement) -> str:
-        """Return why the decoder is to compute the prompt itself, or "" if a prefiller is."""
-        connector, sequences, body = (
-            self._deployment.connector,
-            self._sequences,
-            self._exchange.body,
-        )
-        # One set of KV parameters would be used for every sequence, and answer the wrong prompt.
-        is_shareable = connector.finds_kv_by_content and not sequences.unsplittable_field
-        if not sequences.is_one and not is_shareable:
-            return "several_sequences"
-        # Engines whose prefillers hand nothing over may have a connector that cannot prefill.
-        is_doubted = self._deployment.state.kv_flow.doubts_connector
-        can_prefill = connector.decoder_can_prefill and not is_doubted
-        if can_prefill and wants_prompt_logprobs(body):
-            return "prompt_logprobs"
-        # An engine that runs a tool itself reuses the request's KV parameters for every turn.
-        if self._exchange.route.has_builtin_tools(body):
-            if can_prefill:
-                return "builtin_tools"
-            why = "this cluster's KV connector cannot serve a tool that the engine runs itself"
-            raise ProxyError(400, why, "tools")
-        # The prefill's one token would leave room for more of the prompt than the decode does.
-        if self._prompt.is_cut_to_fit and not is_doubted:
-            if connector.decoder_can_prefill:
-                return "truncation"
-            why = "this cluster's KV connector cannot cut a prompt to fit"
-            raise ProxyError(400, f"{why}; give `truncate_prompt_tokens` as a number of tokens")
-        deployment, retries = self._deployment, self._retries
-        if retries.local_prefill_cause or retries.pinned:
-            return retries.local_prefill_cause
-        matching, build = deployment.state.matching, decode.build
-        if not (deployment.needs_prefillers or matching.has_prefiller(retries.need, build)):
-            return "no_prefiller"
-        # Not every connector refuses the KV of another build.
-        if connector.decoder_can_prefill and matching.is_odd_one_out(retries.need, build):
-            return "unreadable_kv"
-        has_differed = deployment.state.kv_flow.other_prompt(decode.rank.endpoint, time.monotonic())
-        if has_differed and self._hides_prompt_length():
-            return "other_prompt"
-        if self._client.legs_relayed:
-            return ""
-        return placement.why_prefill_locally(decode.rank, retries.need)

@@ -14,6 +14,7 @@ from pd_proxy.request.bill import Bill, Caller
 from pd_proxy.request.choice import choose
 from pd_proxy.request.generation import Generation
 from pd_proxy.request.keep_alive import KeepAlive
+from pd_proxy.request.local_prefill import why_no_hand_off_fits
 from pd_proxy.request.one_leg import OneLeg
 from pd_proxy.request.own_handoff import try_connector
 from pd_proxy.request.records import Records
@@ -23,13 +24,12 @@ from pd_proxy.scheduling.shares import Claim
 from pd_proxy.tenancy.tenants import Tenants
 from proxy_core.api.events import Ending
 from proxy_core.api.prompt import Prompt
-from proxy_core.api.route import ONE_SEQUENCE, Sequences
+from proxy_core.api.route import ONE_SEQUENCE
 from proxy_core.exchange.exchange import Exchange
 from proxy_core.http.body import NULL
 from proxy_core.http.field_values import is_true
 from proxy_core.http.messages import Reply
 from proxy_core.relay.sink import StreamSink
-from proxy_core.vllm.requests import wants_prompt_logprobs
 
 _NO_MODEL = (NULL, msgspec.Raw(b'""'))
 
@@ -96,13 +96,14 @@ async def _serve(
 
     route.check(exchange.body, lambda: catalog.max_model_len(model))
     sequences = route.sequences(exchange.body)
-    flow = deployment.state.kv_flow
-    if not (flow.has_worked or flow.doubts_connector) and _may_skip_prefiller(
-        deployment, exchange, sequences
+    if _is_yet_to_be_tried(deployment) and (
+        deployment.local_prefill_rule
+        or why_no_hand_off_fits(deployment, Prompt(route, exchange.body), sequences)
     ):
         await try_connector(deployment, model)
-    may_be_unable = flow.doubts_connector and not sequences.unsplittable_field
-    if sequences.is_one or (deployment.connector.decoder_can_prefill and not may_be_unable):
+    # A decoder that may be able to prefill is the only hope for what cannot be split.
+    has_hope = deployment.connector.decoder_can_prefill and sequences.unsplittable_field
+    if sequences.is_one or deployment.decoders_can_prefill or has_hope:
         return await Generation(deployment, caller, exchange, model, sequences, sink).run()
     # A hand-off serves one sequence, and these decoders cannot prefill, so we split the request.
     generate_one = functools.partial(_generate_part, deployment, caller, model)
@@ -111,16 +112,12 @@ async def _serve(
     return await SplitRequest(exchange, sink, generate_one).run(parts, slots)
 
 
-def _may_skip_prefiller(deployment: Deployment, exchange: Exchange, sequences: Sequences) -> bool:
-    route, body, connector = exchange.route, exchange.body, deployment.connector
-    if not (connector.has_prefill_stage and connector.decoder_can_prefill):
-        return False
-    return bool(
-        deployment.local_prefill_rule
-        or not (sequences.is_one or connector.finds_kv_by_content)
-        or wants_prompt_logprobs(body)
-        or route.has_builtin_tools(body)
-        or Prompt(route, body).is_cut_to_fit
+def _is_yet_to_be_tried(deployment: Deployment) -> bool:
+    has_worked = deployment.state.kv_flow.has_worked
+    return (
+        not has_worked
+        and deployment.connector.has_prefill_stage
+        and deployment.decoders_can_prefill
     )
 
 

@@ -3,11 +3,12 @@
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from proxy_core.api.route import Route
 from proxy_core.endpoints.activity import Activity
-from proxy_core.endpoints.lifecycle import Lifecycle, State
+from proxy_core.endpoints.lifecycle import Lifecycle
+from proxy_core.endpoints.listings import Listing, address_or_none, dp_ranks, listings_of, rank_name
 from proxy_core.endpoints.spec import EndpointSpec
 from proxy_core.endpoints.stats import MemberStats
 from proxy_core.scheduling.load import EndpointLoad, RankLoad
@@ -23,21 +24,12 @@ _NO_LOAD = LoadReport()
 _LONGEST_ROOT = 200
 
 
-class _Listing(NamedTuple):
-    """A rank as a DP proxy lists it in its heartbeat."""
-
-    name: str
-    kv_address: Address | None
-    shares_port: bool
-    build: str  # its digest
-
-
 class Rank(RankLoad):
     """One data-parallel rank. It is what a policy picks, and what a leg is sent to."""
 
     __slots__ = ("_listing", "endpoint", "name", "stats")
 
-    def __init__(self, endpoint: "Endpoint", stats: MemberStats, listing: _Listing | None) -> None:
+    def __init__(self, endpoint: "Endpoint", stats: MemberStats, listing: Listing | None) -> None:
         super().__init__()
         self.endpoint = endpoint
         self.stats = stats
@@ -131,8 +123,8 @@ class Endpoint:
         self.members = self._new_members(spec.dp_size)
         self._former_members: list[MemberStats] = []  # from before its dp changed, if they had work
         self.load: EndpointLoad[Rank] = EndpointLoad()
-        self._known_ranks: dict[tuple[MemberStats, _Listing | None], Rank] = {}
-        self._listings: list[_Listing] = []
+        self._known_ranks: dict[tuple[MemberStats, Listing | None], Rank] = {}
+        self._listings: list[Listing] = []
         self.resting_ranks: frozenset[str] = frozenset()
         self._set_ranks()
 
@@ -274,12 +266,12 @@ class Endpoint:
         self.kv_address = self.spec.kv_address
         # An engine's `zmq_address` is its KV address, but a DP proxy's is its register port.
         if heartbeat and not reports and not self.kv_address:
-            self.kv_address = _address_or_none(heartbeat.zmq_address)
+            self.kv_address = address_or_none(heartbeat.zmq_address)
         if heartbeat and not self.named and heartbeat.dp_size != len(self.members):
             every = self._former_members + self.members
             self._former_members = [one for one in every if one.in_flight or one.handoffs]
             self.members = self._new_members(heartbeat.dp_size)
-        listings = (listing for report in reports for listing in _listings(report))
+        listings = (listing for report in reports for listing in listings_of(report))
         self._listings = list(itertools.islice(listings, MAX_DP_SIZE))
         self.load.set_independent(bool(heartbeat and heartbeat.independent))
         self._set_ranks()
@@ -310,7 +302,7 @@ class Endpoint:
             rank.forget_cache()
 
     def _new_members(self, dp_size: int) -> list[MemberStats]:
-        return [MemberStats(_rank_name(self.address, one), one) for one in _dp_ranks(dp_size)]
+        return [MemberStats(rank_name(self.address, one), one) for one in dp_ranks(dp_size)]
 
     def _set_builds(self) -> None:
         heartbeat = self.heartbeat
@@ -334,7 +326,7 @@ class Endpoint:
         working = [one for one in self._listings if one.name not in self.resting_ranks]
         listings = working or self._listings
         self.lists_ranks = bool(listings)
-        keys: list[tuple[MemberStats, _Listing | None]]
+        keys: list[tuple[MemberStats, Listing | None]]
         keys = [(self.members[0], listing) for listing in listings]
         keys = keys or [(member, None) for member in self.present_members]
         known = self._known_ranks
@@ -357,28 +349,3 @@ def _root_of(card: dict[str, Any]) -> str:
 
 def _total(loads: Collection[tuple[int, int]]) -> tuple[int, int]:
     return sum([requests for requests, _ in loads]), sum([tokens for _, tokens in loads])
-
-
-def _dp_ranks(dp_size: int) -> list[int | None]:
-    return [*range(dp_size)] if dp_size > 1 else [None]
-
-
-def _rank_name(address: Address, dp_rank: int | None) -> str:
-    return address.authority if dp_rank is None else f"{address.authority}/{dp_rank}"
-
-
-def _listings(report: RankReport) -> list[_Listing]:
-    if report.state != State.UP or not (address := _address_or_none(report.address)):
-        return []
-    kv_address = _address_or_none(report.kv_address)
-    return [
-        _Listing(_rank_name(address, dp_rank), kv_address, dp_rank is not None, report.build)
-        for dp_rank in _dp_ranks(report.dp_size)
-    ]
-
-
-def _address_or_none(text: str) -> Address | None:
-    try:
-        return Address.parse(text)
-    except ValueError:
-        return None
