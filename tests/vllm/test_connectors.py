@@ -9,7 +9,7 @@ import pytest_asyncio
 
 from lockstep_cli.local_cluster import LocalCluster, free_port
 from tests.support.replies import question
-from tests.support.rig import COMPLETIONS, ROUTES, Client
+from tests.support.rig import COMPLETIONS, PATIENT, ROUTES, Client
 from tests.vllm.engines import (
     BLOCK_TOKENS,
     ENVIRONMENT,
@@ -115,6 +115,10 @@ async def clusters(request, single):
         cluster.dp_proxy(front_doors[0], "--rank", decoder.address, *others)
         for pd in front_doors:
             await cluster.wait_until(pd, seconds=START_SECONDS)
+            # The front door's own first requests must not count among a test's.
+            assert (await Client(cluster.http, pd.port).post(b"", "/check", timeout=PATIENT)).json[
+                "ok"
+            ]
         engines = Client(cluster.http, prefiller.port), [Client(cluster.http, decoder.port)]
         yield [RealCluster(Client(cluster.http, pd.port), single, *engines) for pd in front_doors]
 

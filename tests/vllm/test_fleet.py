@@ -13,7 +13,7 @@ import pytest_asyncio
 
 from lockstep_cli.local_cluster import LocalCluster
 from tests.support.replies import question
-from tests.support.rig import CHAT, COMPLETIONS, RESPONSES, Client
+from tests.support.rig import CHAT, COMPLETIONS, RESPONSES, ROUTES, Client, bearer
 from tests.support.waiting import until
 from tests.vllm.engines import START_SECONDS, metric, nixl, start_engine, story
 
@@ -159,10 +159,27 @@ async def test_a_stream_that_a_pause_aborts_ends_in_an_error(fleet, engines):
     assert (await pd.status())["recovery"]["resumes"] == 0
 
 
+async def test_tenants_share_no_cache_and_a_route_without_the_salt_is_refused(fleet):
+    fleet.config["tenants"] = {name: {"keys": name} for name in "ab"}
+    fleet.path.write_text(json.dumps(fleet.config))
+    assert (await fleet.pd.post(b"", "/reload")).status == 200
+    for path in ROUTES:
+        body = question(path, story(f"secret {path}"), 2, model="smol")
+        cached = [(await fleet.pd.post(body, path, bearer(name))).cached_tokens for name in "aba"]
+        assert [bool(count) for count in cached] == [False, False, True], path
+    embedded = await fleet.pd.post({"model": "mini", "input": "a"}, "/v1/embeddings", bearer("a"))
+    assert embedded.status == 200
+    body = {"model": "plain", "query": "a", "items": ["b"], "label_token_ids": [41]}
+    assert (await fleet.pd.post(body, "/generative_scoring", bearer("a"))).status == 200
+    refused = await fleet.pd.post({"model": "mini", "texts": ["a"]}, "/v2/embed", bearer("a"))
+    assert (refused.status, "private-cache: false" in refused.error) == (400, True)
+
+
 async def test_the_check_passes_and_then_names_each_wrong_setup(fleet, engines, single):
     pd = fleet.pd
     status, report = await check(pd)
-    assert (status, [one["findings"] for one in report.values()]) == (0, [[]] * 3)
+    found = [finding for one in report.values() for finding in one["findings"]]
+    assert (status, ["--enable-scale-out" in one["cure"] for one in found]) == (0, [True] * 2)
 
     split = fleet.config["deployments"]["split"]
     without_kv_config = split | {"decode": single.address}
@@ -172,7 +189,7 @@ async def test_the_check_passes_and_then_names_each_wrong_setup(fleet, engines, 
         fleet.path.write_text(json.dumps(fleet.config))
         assert (await pd.post(b"", "/reload")).status == 200
         status, report = await check(pd)
-        [finding] = report["split"]["findings"]
+        [finding] = [one for one in report["split"]["findings"] if one["kind"] != "ability"]
         assert (status, finding["kind"]) == (1, "kv_not_pulled")
         assert culprit.address in finding["member"] + finding["problem"]
 
