@@ -83,8 +83,10 @@ def of_members(deployment: Deployment) -> Iterator[Finding]:
         if lifecycle.is_drained:
             continue
         if (found := len(endpoint.present_members)) < len(endpoint.members):
-            problem = f"it is named with dp={len(endpoint.members)}, but has only {found} ranks"
-            yield Finding(FAULT, "ranks", address, problem, f"name it with dp={found}")
+            yield _too_few_ranks(address, "it", len(endpoint.members), found)
+        for rank in endpoint.heartbeat.ranks if endpoint.heartbeat else ():
+            if rank.named_dp_size:
+                yield _too_few_ranks(address, rank.address, rank.named_dp_size, rank.dp_size)
         if lifecycle.fault is Fault.KEY_REFUSED:
             cure = (
                 "set --engine-api-key to the engine's own --api-key; an engine that registers from "
@@ -99,6 +101,11 @@ def of_members(deployment: Deployment) -> Iterator[Finding]:
                 if rank.state in (State.DOWN, State.STARTING):
                     problem = f"its rank {rank.address} is {rank.state}"
                     yield Finding(FAULT, "down", address, problem, "look at that rank's log")
+
+
+def _too_few_ranks(member: str, engine: str, named: int, found: int) -> Finding:
+    problem = f"{engine} is named with dp={named}, but has only {found} ranks"
+    return Finding(FAULT, "ranks", member, problem, f"name it with dp={found}")
 
 
 def of_agreement(deployment: Deployment) -> Iterator[Finding]:

@@ -5,6 +5,7 @@ keeps the members and the drains.
 """
 
 import asyncio
+import contextlib
 import logging
 import os
 import time
@@ -97,6 +98,8 @@ class FleetStore:
         self.path = self._file.path
         own = self._file.load(_decode)
         self.loaded = own or self._left_by_old_release(directory / f"pd-proxy-{port}.json")
+        if self.loaded.is_blank and not own:
+            self._mention_files_of_other_hosts(port)
         self._wanted = self._tried = self._written = own or Content()
         self._has_loaded = not self.loaded.is_blank
         self._writer = WriteBehind("state file", self._write)
@@ -132,7 +135,22 @@ class FleetStore:
         """Release 0.1.0 named the file by the port alone, whatever the address."""
         is_ours_to_take = path != self.path and os.path.exists(path)
         old = StateFile(path, _VERSION).load(_decode) if is_ours_to_take else None
-        return old if old and not old.host else Content()
+        if not old or old.host:
+            return Content()
+        # If it stayed, a start with another --host would bring back drains that have since ended.
+        with contextlib.suppress(OSError):
+            path.replace(self.path)
+        return old
+
+    def _mention_files_of_other_hosts(self, port: int) -> None:
+        for pattern in (f"pd-proxy-{port}.json", f"pd-proxy-{port}-*.json"):
+            for path in self.path.parent.glob(pattern):
+                log.warning(
+                    "%s is for another --host, so its drains and pauses do not apply; if this "
+                    "proxy has only moved, stop it and rename that file to %s",
+                    path,
+                    self.path.name,
+                )
 
     def _write(self) -> bool:
         content = self._wanted

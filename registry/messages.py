@@ -73,6 +73,7 @@ class RankReport(msgspec.Struct, frozen=True, omit_defaults=True):
     kv_address: str = ""
     dp_size: _DpSize = 1
     build: str = ""  # the digest of the rank's build
+    named_dp_size: int = 0  # if it is named with more ranks than it has
 
 
 class LinkOffer(msgspec.Struct, frozen=True):

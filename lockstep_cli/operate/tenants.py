@@ -22,7 +22,7 @@ def draw_tenants(tenants: Sequence[TenantStatus], everything: bool) -> Iterator[
     shown = list(tenants) if everything else heapq.nlargest(_MOST_TENANTS, tenants, key=_business)
     # Not by how busy they are, or the rows would change places under --watch.
     shown.sort(key=lambda tenant: (_PRIORITIES.get(tenant.priority, 1), tenant.name))
-    note = f"  {len(tenants):,}; refusals and tokens are totals since the proxy started"
+    note = f"  {len(tenants):,}; refusals and tokens are running totals"
     yield Text.assemble(("Tenants", "bold"), (note, "dim"))
     yield from _table(_REQUESTS, [_requests(tenant) for tenant in shown], figures=range(2, 6))
     names = {tenant.name for tenant in shown}

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from pd_proxy.deployment import Deployment
 from pd_proxy.findings import WARNING
-from proxy_core.api import MESSAGES
+from proxy_core.api import EMBED_V2, MESSAGES
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.status import Finding
 
@@ -14,7 +14,9 @@ _NAMES_SHOWN = 8
 _Ask = Callable[[Endpoint], Awaitable[bool | None]]
 
 
-async def of_abilities(deployment: Deployment, generating: list[Endpoint]) -> list[Finding]:
+async def of_abilities(
+    deployment: Deployment, generating: list[Endpoint], pooling: list[Endpoint]
+) -> list[Finding]:
     abilities, prober = deployment.state.abilities, deployment.prober
     decoders = [one for one in generating if one.role == "decode"]
     engines = [one for one in generating if not one.is_node]
@@ -29,6 +31,18 @@ async def of_abilities(deployment: Deployment, generating: list[Endpoint]) -> li
             f"cache_salt is ignored on {MESSAGES.path}, so that route is closed to tenants with "
             "private caches, and may have to do without prefillers",
             "use vLLM 0.27 or later",
+        ),
+        _warning(
+            await _lacking(pooling, lambda one: abilities.keeps_salt(one, EMBED_V2)),
+            f"cache_salt is ignored on {EMBED_V2.path}, so that route is closed to tenants with "
+            "private caches",
+            "use vLLM 0.36 or later",
+        ),
+        _warning(
+            decoders if await _store_ignores_salt(deployment, decoders) else [],
+            "the KV store ignores cache_salt, so tenants with private caches are refused, and it "
+            "must be emptied when the weights change",
+            "use a store that obeys the salt, or give those tenants private-cache: false",
         ),
         _warning(
             [one for one in generating if not any(rank.has_gauges for rank in one.ranks)],
@@ -56,6 +70,16 @@ async def of_abilities(deployment: Deployment, generating: list[Endpoint]) -> li
             cure = "start one engine with --enable-scale-out, or this proxy with --hold-tool-calls"
             found.append(_warning(lacking, problem, cure))
     return [finding for finding in found if finding]
+
+
+async def _store_ignores_salt(deployment: Deployment, decoders: list[Endpoint]) -> bool:
+    if not (deployment.connector.store_may_ignore_salt and decoders):
+        return False
+    # The check's own requests have started the look.
+    store = deployment.state.kv_store
+    if store.looking:
+        await asyncio.wait([store.looking], timeout=deployment.deadlines.first_token)
+    return not store.obeys_salt
 
 
 async def _lacking(endpoints: list[Endpoint], ask: _Ask) -> list[Endpoint]:

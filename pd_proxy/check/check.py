@@ -62,8 +62,11 @@ class _Check:
             cure = "start its engines, and name or register them"
             found.append(Finding(FAULT, "down", "", f"it cannot serve: {reason}", cure))
         found = list({(one.kind, one.member, one.problem): one for one in found}.values())
-        worked = dict.fromkeys(rank.endpoint for rank in self._proven(self._trials))
-        found += await of_abilities(deployment, [one for one in serving if one in worked])
+        generating, pooling = (
+            [one for one in serving if not worked.isdisjoint(one.ranks)]
+            for worked in (self._proven(self._trials), self._pooling)
+        )
+        found += await of_abilities(deployment, generating, pooling)
         moved = sum(trial.result is Result.MOVED for trial in self._trials)
         return DeploymentCheck(
             deployment.name, len(self._trials) + len(self._pooling), moved, found

@@ -47,9 +47,9 @@ class KvStore:
     def __init__(self, questions: Questions, prober: Prober) -> None:
         self.tracer: Tracer | None = None
         self.obeys_salt = False  # as far as the engines have shown
+        self.looking: asyncio.Task[None] | None = None
         self._questions, self._prober = questions, prober
         self._is_examined = False
-        self._looking: asyncio.Task[None] | None = None
         self._refused: tuple[str, float] = "", 0  # the weights, and until when
 
     def restore(self, tracer: Tracer | None) -> None:
@@ -62,12 +62,12 @@ class KvStore:
         """Return the look that may yet change our answers, if there is one."""
         if self._is_examined and self.may_serve(weights):
             return None
-        if self._looking and not self._looking.done():
-            return self._looking
+        if self.looking and not self.looking.done():
+            return self.looking
         if self._refused[0] == weights and time.monotonic() < self._refused[1]:
             return None
-        self._looking = spawn(self._look(pair, weights))
-        return self._looking
+        self.looking = spawn(self._look(pair, weights))
+        return self.looking
 
     async def _look(self, pair: Pair, weights: str) -> None:
         try:

@@ -24,8 +24,8 @@ DERENDER = Derender("/v1/chat/completions/derender")
 EMBEDDINGS = Pooling("/v1/embeddings", _TEXT)
 SCORE = Pooling("/v1/score", _PAIR)
 POOLING = Pooling("/pooling", _TEXT)
+EMBED_V2 = Pooling("/v2/embed", {"texts": ["a"]}, salt_since=36)
 _OTHER_POOLING = (
-    Pooling("/v2/embed", {"texts": ["a"]}, salt_since=36),
     Pooling("/classify", _TEXT),
     Pooling("/score", _PAIR),
     Pooling("/generative_scoring", _ITEMS, salt_since=32),
@@ -37,7 +37,7 @@ ROUTES = {
     for route in (
         *(COMPLETIONS, CHAT, RESPONSES, MESSAGES),
         *(TOKENIZE, DETOKENIZE, COUNT_TOKENS, DERENDER),
-        *(EMBEDDINGS, SCORE, POOLING, *_OTHER_POOLING),
+        *(EMBEDDINGS, SCORE, POOLING, EMBED_V2, *_OTHER_POOLING),
     )
 }
 

@@ -14,7 +14,7 @@ _PLACEHOLDER = re.compile(
 _COMMENT_IN_VALUE = re.compile(r"^#(?:\s|$)|\s#")
 _COMMENT_IN_FILE = re.compile(r"(?:^|\s)#.*")
 # A title, a rule, or a comment of some other language.
-_NO_KEY = re.compile(r"\s|^;|^\W+$")
+_NO_KEY = re.compile(r"\s|^;|^/[/*]|^\W+$")
 
 
 def api_key(text: str) -> str:

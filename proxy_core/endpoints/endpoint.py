@@ -216,7 +216,8 @@ class Endpoint:
         """Describe it for a DP proxy's heartbeat."""
         state, kv_address = self.lifecycle.state.value, str(self.kv_address or "")
         build = digest(min(self.builds, key=repr)).decode()
-        return RankReport(str(self.address), state, kv_address, len(self.present_members), build)
+        size, named = len(self.present_members), len(self.members)
+        return RankReport(str(self.address), state, kv_address, size, build, named * (named > size))
 
     def set_named(self, named: bool) -> None:
         self.named = named

@@ -51,7 +51,8 @@ def public_reply(reply: Reply) -> Reply:
 
 def without_addresses(message: str) -> str:
     message = _QUOTED_HOST.sub(_BY_ROLE[None], message)
-    return _ADDRESS.sub(lambda found: _BY_ROLE[found[1]], message)
+    message = _ADDRESS.sub(lambda found: _BY_ROLE[found[1]], message)
+    return message.replace(f"{_BY_ROLE[None]} is ", "one is ")
 
 
 def _clean(value: Any) -> Any:

@@ -120,7 +120,7 @@ async def test_a_suspended_stream_equals_an_undisturbed_one(engines):
             assert whole(Seen(urgent)) == whole(Seen(await direct.post(ABOUT, CHAT)))
             resumed = Seen(without_comments(await batch))
             assert whole(resumed) == whole(Seen(await direct.post(body, CHAT)))
-        recovery = (await front_door.status())["recovery"]
+        recovery = (await cluster.get(pd, "/status"))["recovery"]
         assert (recovery["suspensions"], recovery["resumes"]) == (len(stops), 0)
 
 

@@ -179,7 +179,9 @@ async def test_the_check_passes_and_then_names_each_wrong_setup(fleet, engines, 
     pd = fleet.pd
     status, report = await check(pd)
     found = [finding for one in report.values() for finding in one["findings"]]
-    assert (status, ["--enable-scale-out" in one["cure"] for one in found]) == (0, [True] * 2)
+    lacks = sorted(one["problem"].split(",")[0] for one in found)
+    derender = "token ids cannot be derendered"
+    assert (status, lacks) == (0, ["cache_salt is ignored on /v2/embed", derender, derender])
 
     split = fleet.config["deployments"]["split"]
     without_kv_config = split | {"decode": single.address}

@@ -72,6 +72,21 @@ async def test_the_check_warns_with_the_flag_and_passes(rig, fleet, has_flag):
     assert (report["ok"], len(flags)) == (True, 0 if has_flag else 2)
 
 
+async def test_the_check_warns_of_a_store_that_ignores_the_salt(rig):
+    cluster = await start_cluster(rig, "shared-storage")
+    report = (await cluster.pd.post(b"", "/check")).json
+    cures = " ".join(one["cure"] for one in report["deployments"][0]["findings"])
+    assert (report["ok"], "private-cache: false" in cures) == (True, True)
+
+
+@pytest.mark.parametrize(("version", "warnings"), [("0.32", 1), ("0.36", 0)])
+async def test_the_check_warns_of_embeddings_without_the_salt(rig, fleet, version, warnings):
+    engine = await rig.sim("decode", connector="none", pooling=True, version=version)
+    report = (await (await fleet(plain(engine))).post(b"", "/check")).json
+    found = report["deployments"][0]["findings"]
+    assert (report["ok"], sum("/v2/embed" in one["problem"] for one in found)) == (True, warnings)
+
+
 @pytest.mark.parametrize("connector", ["ascend-simple", "p2p-nccl"])
 async def test_a_decoder_that_cannot_prefill_is_asked_nothing(rig, fleet, connector):
     prefiller, decoder = await rig.mock(prefilled), await rig.mock(decoded)
@@ -94,9 +109,9 @@ async def test_more_ranks_are_named_than_the_engine_has(rig, way):
         await rig.dp("--rank", f"{engine.address},dp=4", pd=pd)
     await pd.until_serving()
     assert [(await pd.post(ASK)).texts for _ in range(8)] == [RIGHT] * 8
+    status = await pd.until_status(lambda status: findings(status, "ranks"))
+    assert [one["cure"] for one in findings(status, "ranks")] == ["name it with dp=2"]
     if way == "plain":
-        status = await pd.status()
-        assert [one["cure"] for one in findings(status, "ranks")] == ["name it with dp=2"]
         assert [one["state"] for one in status["members"]] == ["up", "up", "down", "down"]
 
 

@@ -52,6 +52,8 @@ async def test_the_file_of_the_last_release_opens_whole(rig, host):
     await pd.post({"instances": [drained.address, removed.address]}, "/instances/add")
     await restart(pd)
     await all_up(pd, 3)
+    # No copy is left to bring the drain back.
+    assert len(list(rig.state_dir.glob("*.json"))) == 1
 
 
 async def test_a_rollback_finds_the_keys_that_it_knows(rig, fleet):
@@ -97,7 +99,7 @@ async def test_a_disk_that_hangs_holds_up_no_request(rig, fleet):
     os.close(reader)
 
 
-async def test_two_front_doors_on_one_port_keep_their_states_apart(rig):
+async def test_two_front_doors_on_one_port_keep_their_states_apart(rig, caplog):
     engine = await rig.sim("decode")
     first = await rig.pd("--connector", "none", "--decode", engine.address)
     await first.post({"instances": engine.address}, "/instances/drain")
@@ -106,6 +108,7 @@ async def test_two_front_doors_on_one_port_keep_their_states_apart(rig):
     at(second, "127.0.0.2")
     await second.start()
     await all_up(second, 1)
+    assert f"{state_file(rig, first)} is for another --host" in caplog.text
     await second.post(b"", "/pause?hold_only=true")
     for pd in (first, second):
         await restart(pd)

@@ -194,7 +194,9 @@ def test_an_odd_key_is_still_a_key(key):
     assert parse(["--api-key", key]).process.api_key == [key]
 
 
-@pytest.mark.parametrize("line", ["${KEY}", "Keys of s3cret", "// s3cret", ";s3cret", "-----"])
+@pytest.mark.parametrize(
+    "line", ["${KEY}", "Keys of s3cret", "//s3cret", "/*s3cret*/", ";s3cret", "-----"]
+)
 def test_a_line_that_may_be_no_key_is_named(read, tmp_path, capsys, line):
     (tmp_path / "keys").write_text(f"good\n{line}\n")
     with pytest.raises(SystemExit, match="2"):

@@ -11,6 +11,7 @@ from proxy_core.exchange.public_errors import without_addresses
         ("the link to decode [fd00::1%eth0]:10004 broke", "the link to a decoder broke"),
         ("it is not valid for 'd-0.svc'.", "it is not valid for '[address]'."),
         ("failed ('fd00::1', 80, 0, 0)", "failed ('[address]', 80, 0, 0)"),
+        ("no decoder is up (d-0:80 is down: refused)", "no decoder is up (one is down: refused)"),
         ("rank 10-0-0-3.pod:8200/3 is down", "a rank is down"),
         (
             "waiting for localhost:8200, ('10.0.0.4', 80)",
