@@ -21,7 +21,7 @@ from proxy_core.http.messages import Reply
 from proxy_core.tasks import spawn
 from proxy_core.vllm.requests import CACHE_SALT
 
-_LENGTH = 3 * 128 + 1
+_LENGTH = 3 * 128 + 7
 _IDS = range(40, 120)
 _COUNTERS_LAG = 2.0
 # While the store is another's, we look again this often.
@@ -71,34 +71,40 @@ class KvStore:
 
     async def _look(self, pair: Pair, weights: str) -> None:
         try:
-            if self.tracer and not self.may_serve(weights) and await self._finds(pair, self.tracer):
+            old = None if self.may_serve(weights) else self.tracer
+            if old and await self._finds(pair, old, _new_salt()):
                 self._refused = weights, time.monotonic() + _RECHECK
                 return
             room = min(rank.endpoint.max_model_len for rank in pair) - 2
-            tracer = Tracer(weights, secrets.randbits(48), int(min(_LENGTH, room)))
-            await self._send(pair[0], tracer)
+            length = int(min(_LENGTH, room))
+            # ExampleConnector never finds a prompt that ends one token after a block.
+            tracer = Tracer(weights, secrets.randbits(48), length - (length % 8 == 1))
+            await self._send(pair[0], tracer, salt := _new_salt())
             self.tracer = tracer
-            self.obeys_salt, self._is_examined = await self._finds(pair, tracer) is False, True
+            is_hidden = await self._finds(pair, tracer, _new_salt()) is False
+            # That shows nothing of a store that does not find it under its own salt either.
+            self.obeys_salt = is_hidden and await self._finds(pair, tracer, salt) is True
+            self._is_examined = True
         except ProxyError:
             self._refused = weights, time.monotonic() + _RECHECK
 
-    async def _finds(self, pair: Pair, tracer: Tracer) -> bool | None:
+    async def _finds(self, pair: Pair, tracer: Tracer, salt: str) -> bool | None:
         """A prefiller reads the store too, so we turn to it if the decoder shows nothing."""
-        is_found = await self._finds_on(pair[1], tracer)
-        return await self._finds_on(pair[0], tracer) if is_found is None else is_found
+        is_found = await self._finds_on(pair[1], tracer, salt)
+        return await self._finds_on(pair[0], tracer, salt) if is_found is None else is_found
 
-    async def _finds_on(self, rank: Rank, tracer: Tracer) -> bool | None:
-        """Say whether the tracer's KV is there under a new salt. None if the rank does not show."""
+    async def _finds_on(self, rank: Rank, tracer: Tracer, salt: str) -> bool | None:
+        """Say whether the tracer's KV is there under the salt. None if the rank does not show."""
         before = await self._pulled(rank)
-        reply = await self._send(rank, tracer)
+        reply = await self._send(rank, tracer, salt)
         if (cached := COMPLETIONS.cached_tokens(COMPLETIONS.usage_in(reply.body)[0])) is not None:
             return cached > 0
         after = await self._pulled(rank)
         is_shown = reply.head.status == 200 and before is not None and after is not None
         return after != before if is_shown else None
 
-    async def _send(self, rank: Rank, tracer: Tracer) -> Reply:
-        fields = {"prompt": tracer.prompt(), "max_tokens": 1, CACHE_SALT: secrets.token_hex(16)}
+    async def _send(self, rank: Rank, tracer: Tracer, salt: str) -> Reply:
+        fields = {"prompt": tracer.prompt(), "max_tokens": 1, CACHE_SALT: salt}
         return await self._questions.answer(rank, COMPLETIONS, fields)
 
     async def _pulled(self, rank: Rank) -> int | None:
@@ -108,3 +114,7 @@ class KvStore:
         await self._prober.read_gauges(rank.endpoint, time.monotonic(), _COUNTERS_LAG)
         counts = rank.endpoint.prompt_tokens.get(rank.name)
         return counts.pulled if counts else None
+
+
+def _new_salt() -> str:
+    return secrets.token_hex(16)

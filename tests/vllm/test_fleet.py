@@ -159,7 +159,7 @@ async def test_a_stream_that_a_pause_aborts_ends_in_an_error(fleet, engines):
     assert (await pd.status())["recovery"]["resumes"] == 0
 
 
-async def test_tenants_share_no_cache_and_a_route_without_the_salt_is_refused(fleet):
+async def test_tenants_share_no_cache(fleet, engines):
     fleet.config["tenants"] = {name: {"keys": name} for name in "ab"}
     fleet.path.write_text(json.dumps(fleet.config))
     assert (await fleet.pd.post(b"", "/reload")).status == 200
@@ -171,17 +171,18 @@ async def test_tenants_share_no_cache_and_a_route_without_the_salt_is_refused(fl
     assert embedded.status == 200
     body = {"model": "plain", "query": "a", "items": ["b"], "label_token_ids": [41]}
     assert (await fleet.pd.post(body, "/generative_scoring", bearer("a"))).status == 200
-    refused = await fleet.pd.post({"model": "mini", "texts": ["a"]}, "/v2/embed", bearer("a"))
-    assert (refused.status, "private-cache: false" in refused.error) == (400, True)
+    # This route ignores the salt, but the embedder has no cache that could be probed.
+    metrics = await Client(fleet.pd.http, engines.embedder.port).get("/metrics")
+    assert b'enable_prefix_caching="False"' in metrics.body
+    served = await fleet.pd.post({"model": "mini", "texts": ["a"]}, "/v2/embed", bearer("a"))
+    assert served.status == 200
 
 
 async def test_the_check_passes_and_then_names_each_wrong_setup(fleet, engines, single):
     pd = fleet.pd
     status, report = await check(pd)
     found = [finding for one in report.values() for finding in one["findings"]]
-    lacks = sorted(one["problem"].split(",")[0] for one in found)
-    derender = "token ids cannot be derendered"
-    assert (status, lacks) == (0, ["cache_salt is ignored on /v2/embed", derender, derender])
+    assert (status, ["--enable-scale-out" in one["cure"] for one in found]) == (0, [True] * 2)
 
     split = fleet.config["deployments"]["split"]
     without_kv_config = split | {"decode": single.address}

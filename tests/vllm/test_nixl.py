@@ -80,10 +80,10 @@ async def test_short_and_cached_prompts_skip_the_prefiller(real):
         assert (await real.prompt_tokens())[1] - computed <= 150
         return await metric([real.prefiller], "request_success_total") == prefills
 
-    assert await is_local("The capital of Chile is")
     long = story("miller")
     # Once for each rank.
     assert [await is_local(long) for _ in range(2)] == [False, False]
+    assert await is_local("The capital of Chile is")
     assert await is_local(long + " the miller was")
 
 

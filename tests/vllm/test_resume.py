@@ -65,6 +65,7 @@ async def test_the_greedy_text_is_the_same(single, death):
             assert [answer.usage[name] for name in counts] == [right.usage[name] for name in counts]
             assert len({event["id"] for event in answer.events[:-1]}) == 1
             assert b'token_ids":[' not in answer.body
+        # It has computed only the three ids of the question of whether a chat takes ids.
         assert (
-            await metric([second], "prompt_tokens_by_source_total", 'source="local_compute"') == 0
+            await metric([second], "prompt_tokens_by_source_total", 'source="local_compute"') == 3
         )

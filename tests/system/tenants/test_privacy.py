@@ -75,6 +75,24 @@ async def test_a_store_that_ignores_the_salt_is_refused(rig, fleet):
     assert (await send(pd, "b")).status == 200
 
 
+@pytest.mark.parametrize(("finds_anything", "status"), [(True, 200), (False, 400)])
+async def test_a_store_must_show_that_it_obeys_the_salt(rig, fleet, finds_anything, status):
+    prefiller, decoder = await rig.mock(decoded), await rig.mock(decoded)
+
+    def look_up_by_salt(request):
+        if not isinstance(salt := request.json.get("cache_salt"), str):
+            return request.reply({"error": {"message": "cache_salt must be a string"}}, 400)
+        is_found = finds_anything and salt in [
+            one.json["cache_salt"] for one in prefiller.questions
+        ]
+        details = {"cached_tokens": 384 * is_found}
+        return request.reply({"usage": {"prompt_tokens": 391, "prompt_tokens_details": details}})
+
+    decoder.answer_question = look_up_by_salt
+    pd = await fleet(split(prefiller, decoder, connector="shared-storage") | TWO)
+    assert (await send(pd, "a")).status == status
+
+
 PICTURE = {"type": "image_url", "image_url": None, "uuid": "1"}
 
 
