@@ -46,6 +46,7 @@ _STREAMED = re.compile(rb'"stream": ?true')
 _WANTS_IDS = re.compile(rb'"return_token_ids": ?true')
 _WANTS_USAGE = re.compile(rb'"include_usage": ?true')
 _WANTS_CONTINUOUS_USAGE = re.compile(rb'"continuous_usage_stats": ?true')
+_PREFILLED_TOKENS = re.compile(rb'"remote_num_tokens": ?(\d+)')
 _GIVEN_IDS = re.compile(rb"(?:,\d+){200}\]")
 # The fields that matter lie before or after the prompt, so its middle is never searched.
 _EDGE = 2048
@@ -61,10 +62,8 @@ def _whole(payload: object) -> bytes:
 
 
 @functools.lru_cache(maxsize=64)
-def _prefilled(path: str, tokens: int, with_ids: bool) -> tuple[bytes, int]:
-    """Return a prefiller's reply, and its count of the prompt's tokens."""
+def _prefilled(path: str, tokens: int, with_ids: bool) -> bytes:
     ids = json.loads(Asked(tokens, 1, with_ids, False, False).prompt_ids())
-    tokens = len(ids) if ids else tokens
     usage = {"prompt_tokens": tokens, "total_tokens": tokens + 1, "completion_tokens": 1}
     choice, fields = {"index": 0, "finish_reason": "length"}, dict[str, object]()
     if path == shapes.COMPLETIONS:
@@ -75,15 +74,15 @@ def _prefilled(path: str, tokens: int, with_ids: bool) -> tuple[bytes, int]:
         usage = {"input_tokens": tokens, "output_tokens": 1}
         is_message = path == shapes.MESSAGES
         fields |= {"type": "message", "stop_reason": "max_tokens"} if is_message else _INCOMPLETE
-    fields |= {"usage": usage, "kv_transfer_params": _KV_PARAMS}
-    return _whole({"id": "cmpl-978acac7b8b6aea3", **fields}), tokens
+    fields |= {"usage": usage, "kv_transfer_params": _KV_PARAMS | {"remote_num_tokens": tokens}}
+    return _whole({"id": "cmpl-978acac7b8b6aea3", **fields})
 
 
 class _Connection(asyncio.Protocol):
     """One connection to the engine, which answers probes and prefills, and starts streams."""
 
     _models = _whole(_MODELS)
-    _last_prefilled = 0  # tokens. All the prompts of one load are alike.
+    _last_ids = 0  # how many it last returned. All the prompts of one load are alike.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -112,9 +111,13 @@ class _Connection(asyncio.Protocol):
         shape = _SHAPES[named[1]] if (named := _SHAPE.search(edges)) else shapes.TIMED
         tokens, wants_ids = size // _BYTES_PER_TOKEN, bool(_WANTS_IDS.search(edges))
         if _STREAMED.search(edges) and (limit := _MAX_TOKENS.search(edges)):
-            has_ids = size > 8 * _EDGE and _GIVEN_IDS.search(edges)
+            # The two legs' bodies differ in size, but a proxy checks that their prompts do not.
+            if size > 8 * _EDGE and _GIVEN_IDS.search(edges):
+                tokens = self._last_ids
+            elif prefilled := _PREFILLED_TOKENS.search(edges):
+                tokens = int(prefilled[1])
             asked = Asked(
-                prompt_tokens=self._last_prefilled if has_ids else tokens,
+                prompt_tokens=tokens,
                 tokens=int(limit[1]),
                 ids=wants_ids,
                 usage=bool(_WANTS_USAGE.search(edges)),
@@ -125,8 +128,9 @@ class _Connection(asyncio.Protocol):
             _steps[self._transport] = shape.write(asked)
             _emit(self._transport)
         else:
-            reply, _Connection._last_prefilled = _prefilled(shape.path, tokens, wants_ids)
-            self._transport.write(reply)
+            if wants_ids and size > _EDGE:
+                _Connection._last_ids = tokens
+            self._transport.write(_prefilled(shape.path, tokens, wants_ids))
 
 
 def _emit(transport: asyncio.Transport) -> None:

@@ -26,6 +26,7 @@ _VOCABULARY = [
     for _ in range(4096)
 ]
 _PROMPT_IDS = b"".join(ids[1:-1] + b"," for _, ids in _VOCABULARY)
+_PROMPT_ID_ENDS = [at for at, byte in enumerate(_PROMPT_IDS) if byte == ord(",")]
 _DONE = b"data: [DONE]\n\n"
 _FINGERPRINT = b',"system_fingerprint":"vllm-0.32.0-4e49fac1"'
 _USAGE = b',"usage":{"prompt_tokens":%d,"total_tokens":%d,"completion_tokens":%d%b}'
@@ -62,9 +63,8 @@ class Asked:
     def prompt_ids(self) -> bytes:
         if not self.ids:
             return b"null"
-        whole, rest = divmod(self.prompt_tokens, len(_VOCABULARY))
-        end = _PROMPT_IDS.index(b",", len(_PROMPT_IDS) * rest // len(_VOCABULARY))
-        return b"[%b%b]" % (_PROMPT_IDS * whole, _PROMPT_IDS[:end])
+        whole, last = divmod(self.prompt_tokens - 1, len(_VOCABULARY))
+        return b"[%b%b]" % (_PROMPT_IDS * whole, _PROMPT_IDS[: _PROMPT_ID_ENDS[last]])
 
     def usage_at(self, tokens: int, details: bytes = b"") -> bytes:
         return _USAGE % (self.prompt_tokens, self.prompt_tokens + tokens, tokens, details)
