@@ -37,7 +37,8 @@ async def test_a_failing_engine_rests_longer_each_time_and_returns(start, decode
 async def test_a_request_that_fails_everywhere_cannot_empty_the_pool(start, prefillers, decoders):
     for engine in decoders:
         engine.answer = lambda request: (fail if "poison" in request.json else decoded)(request)
-    pd = await start()
+    # The ejection must outlast the requests, however slow the machine is.
+    pd = await start("--eject-time", 120)
     assert {(await pd.post({"poison": 1})).status for _ in range(30)} == {500}
     states = [member["state"] for member in (await pd.status())["members"][2:]]
     assert sorted(states) == ["ejected", "up"]

@@ -45,6 +45,8 @@ async def test_a_sound_cluster_passes_and_every_engine_is_used(rig, connector):
     report = (await cluster.pd.post(b"", "/check")).json
     trials = 6 if connector == "ascend-simple" else 3  # there, any one pair may be set up wrongly
     sound = {"name": "default", "requests": trials, "kv_moved": trials, "findings": []}
+    if connector == "shared-storage":
+        assert "store ignores cache_salt" in report["deployments"][0]["findings"].pop()["problem"]
     assert report == {"ok": True, "deployments": [sound]}
     assert all(stat(cluster.prefillers + cluster.decoders, "probes"))
 
