@@ -50,6 +50,7 @@ class KvStore:
         self.looking: asyncio.Task[None] | None = None
         self._questions, self._prober = questions, prober
         self._is_examined = False
+        self._is_written = True  # whether its weights may have used it since we last looked
         self._refused: tuple[str, float] = "", 0  # the weights, and until when
 
     def restore(self, tracer: Tracer | None) -> None:
@@ -60,6 +61,7 @@ class KvStore:
 
     def examine(self, pair: Pair, weights: str) -> asyncio.Task[None] | None:
         """Return the look that may yet change our answers, if there is one."""
+        self._is_written |= self.may_serve(weights)
         if self._is_examined and self.may_serve(weights):
             return None
         if self.looking and not self.looking.done():
@@ -72,7 +74,7 @@ class KvStore:
     async def _look(self, pair: Pair, weights: str) -> None:
         try:
             old = None if self.may_serve(weights) else self.tracer
-            if old and await self._finds(pair, old, _new_salt()):
+            if old and await self._may_hold(pair, old):
                 self._refused = weights, time.monotonic() + _RECHECK
                 return
             room = min(rank.endpoint.max_model_len for rank in pair) - 2
@@ -87,6 +89,19 @@ class KvStore:
             self._is_examined = True
         except ProxyError:
             self._refused = weights, time.monotonic() + _RECHECK
+
+    async def _may_hold(self, pair: Pair, tracer: Tracer) -> bool:
+        """The old weights may have refilled an emptied store, so then we put the tracer back."""
+        was_written, self._is_written = self._is_written, False
+        try:
+            if await self._finds(pair, tracer, _new_salt()):
+                return True
+            if is_doubted := was_written or self._is_written:
+                await self._send(pair[0], tracer, _new_salt())
+            return is_doubted
+        except ProxyError:
+            self._is_written |= was_written
+            raise
 
     async def _finds(self, pair: Pair, tracer: Tracer, salt: str) -> bool | None:
         """A prefiller reads the store too, so we turn to it if the decoder shows nothing."""

@@ -158,6 +158,8 @@ async def test_such_a_store_serves_one_set_of_weights_at_a_time(rig):
     new = await rig.sim("prefill", **config)
     decoder = await rig.sim("decode", kv_sources=(old.address,), **config)
     channel_of(old).store = channel_of(new).store = Store()
+    # The old weights refill the emptied store.
+    assert (await pd.post(question(COMPLETIONS, TEXT))).status == 200
     for engine, role in ((new, "prefill"), (decoder, "decode")):
         await pd.post({"instances": engine.address, "type": role}, "/instances/add")
     await all_up(pd, 4)
