@@ -20,7 +20,7 @@ from aiohttp import web
 
 from lockstep_cli.local_cluster import LOOPBACK, LocalCluster, Service, free_port
 from proxy_core.api import CHAT, COMPLETIONS
-from proxy_core.http.fields import MOST_MARKS
+from proxy_core.http.fields import MOST_ITEMS
 
 _MIB = 2**20
 _TOKEN_GAP = 0.002
@@ -65,7 +65,7 @@ def _fields(size: int) -> bytes:
 
 
 def _tiny_values(size: int) -> bytes:
-    values = b"1," * min(MOST_MARKS - 8, size // 2)
+    values = b"1," * min(MOST_ITEMS - 8, size // 2)
     return b'{"prompt":[%b1],"suffix":"%b"}' % (values, b"a" * (size - len(values)))
 
 

@@ -10,6 +10,7 @@ from quart import Quart, Response, request
 from dp_proxy import series, steering
 from dp_proxy.guards import Guards
 from dp_proxy.handler import DecodeOnRank
+from dp_proxy.liveness import OpenLegs
 from dp_proxy.loads import Loads
 from dp_proxy.node.local_ranks import LocalRanks
 from dp_proxy.node.node import Node
@@ -18,14 +19,14 @@ from dp_proxy.node.peer_reporter import PeerReporter
 from dp_proxy.node.rank_store import RankStore
 from dp_proxy.rank_control import RankControl
 from dp_proxy.settings import Settings
-from dp_proxy.signs import OpenLegs
 from dp_proxy.status import StatusBuilder
 from dp_proxy.step_sync.deduplicator import NotifyDeduplicator
 from dp_proxy.step_sync.idle_sender import IdleSender
 from dp_proxy.step_sync.monitor import Monitor
 from dp_proxy.step_sync.peer_channel import PeerChannel
 from dp_proxy.step_sync.rules import StepSync, Tuning
-from proxy_core.endpoints import control, signs
+from proxy_core.endpoints import control, liveness
+from proxy_core.endpoints.builds import as_header
 from proxy_core.endpoints.endpoint import Endpoint, cards_of
 from proxy_core.endpoints.pool import Pool
 from proxy_core.endpoints.prober import Prober
@@ -43,7 +44,6 @@ from proxy_core.server.routes import control_answer, create_app
 from proxy_core.status import DpStatus
 from proxy_core.token_meter import TokenMeter
 from proxy_core.upstream import Upstream
-from proxy_core.vllm.builds import as_header
 from registry import sockets
 from registry.address import Address
 from registry.announcers import Announcers
@@ -261,12 +261,12 @@ class DpProxy:
         # /signs gets its own memory budget, since open requests depend on its answers.
         questions = Admission(_MAX_QUESTION_BYTES, 16 * _MAX_QUESTION_BYTES, _QUESTION_SECONDS)
 
-        @app.post(signs.PATH)
+        @app.post(liveness.PATH)
         async def tell_signs() -> Response:
             self.exchanges.admission.check_key(list(request.scope["headers"]))
             try:
                 body = await read_body(request, questions)
-                question = msgspec.json.decode(body, type=signs.Question)
+                question = msgspec.json.decode(body, type=liveness.Question)
             except (ValueError, RecursionError) as error:
                 raise ProxyError(400, f"cannot read the question: {error}") from None
             answer = msgspec.json.encode(await self._open_legs.answer(question))

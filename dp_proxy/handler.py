@@ -5,12 +5,13 @@ import math
 import random
 from collections.abc import Iterator
 
+from dp_proxy.liveness import OpenLegs
 from dp_proxy.loads import Loads, read_header
 from dp_proxy.node.readiness import Readiness
-from dp_proxy.signs import OpenLegs
 from dp_proxy.step_sync.monitor import Monitor
 from proxy_core.api.events import Ending
 from proxy_core.api.prompt import Prompt
+from proxy_core.endpoints.builds import context_needed, digest
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.endpoints.pool import Pool
 from proxy_core.errors import Cause, ProxyError
@@ -27,7 +28,6 @@ from proxy_core.scheduling.token_rates import TokenRates
 from proxy_core.token_meter import MeteredLeg, TokenMeter
 from proxy_core.upstream import Upstream
 from proxy_core.vllm import refusals
-from proxy_core.vllm.builds import context_needed, digest
 from proxy_core.vllm.requests import dp_rank_header, without_transfer_params
 
 # Reading a larger body for its token limit would hold up other streams, to save one step.

@@ -1,7 +1,6 @@
 """Pausing and resuming all of a node's ranks, and calling their other control routes."""
 
 import asyncio
-import time
 
 from dp_proxy.node.local_ranks import LocalRanks
 from dp_proxy.node.node import Node
@@ -12,6 +11,7 @@ from proxy_core.endpoints.prober import Prober
 from proxy_core.exchange.exchanges import Exchanges
 from proxy_core.upstream import Upstream
 from proxy_core.vllm import pausing
+from registry import clock
 
 _POLL = 0.02
 # Idle requests go on for a step or two after the last real one, on every node of the group.
@@ -64,9 +64,9 @@ class RankControl:
         return failed
 
     async def _until_quiet(self) -> None:
-        had_requests_at = had_idles_at = time.monotonic()
+        had_requests_at = had_idles_at = clock.now()
         while self._node.readiness.paused:
-            now = time.monotonic()
+            now = clock.now()
             if self._exchanges.in_flight or self._peer_group.has_open_requests():
                 had_requests_at = had_idles_at = now
             elif not self._idles.sent or now > had_requests_at + _LONGEST_WAIT_FOR_IDLES:

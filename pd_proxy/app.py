@@ -11,20 +11,20 @@ from typing import Any
 from prometheus_client.core import Metric
 from quart import Quart, Response, request
 
-from pd_proxy import series
 from pd_proxy.admin import instances
 from pd_proxy.admin import routes as admin
 from pd_proxy.admin.pausing import Pauses
 from pd_proxy.admin.reloading import Reloader
-from pd_proxy.configuration import Configuration
+from pd_proxy.admission.overload import Overload
+from pd_proxy.config.configuration import Configuration
+from pd_proxy.config.settings import Settings
 from pd_proxy.cors import Cors
-from pd_proxy.deployment_state import Shared
-from pd_proxy.fleet import Fleet
-from pd_proxy.overload import Overload
-from pd_proxy.request.handler import handle
-from pd_proxy.request.records import Records
-from pd_proxy.settings import Settings
-from pd_proxy.status import StatusBuilder
+from pd_proxy.fleet.fleet import Fleet
+from pd_proxy.fleet.state import Shared
+from pd_proxy.handler import handle
+from pd_proxy.metering.records import Records
+from pd_proxy.report import series
+from pd_proxy.report.status import StatusBuilder
 from pd_proxy.tenancy.tenants import Tenants
 from proxy_core.endpoints import control
 from proxy_core.endpoints.endpoint import Endpoint
@@ -157,7 +157,7 @@ class PdProxy:
         app, fleet = create_app(self), self._fleet
         instances.add_routes(app, fleet, self.operators)
         admin.add_routes(app, fleet, self.operators, self.reloader, self._pauses)
-        page = resources.files("pd_proxy").joinpath("page.html").read_bytes()
+        page = resources.files("pd_proxy.report").joinpath("page.html").read_bytes()
         # Callbacks get their own memory budget, since open requests cannot end without them.
         self._shared.callbacks.add_route(app, self._shared.settings.admission())
 

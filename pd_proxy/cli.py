@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pd_proxy.configuration import parse
+from pd_proxy.config.configuration import parse
 from pd_proxy.service import serve
 from proxy_core.server import process
 

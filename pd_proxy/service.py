@@ -6,12 +6,12 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from pd_proxy.app import PdProxy
-from pd_proxy.configuration import Configuration
-from pd_proxy.deployment_state import Shared
-from pd_proxy.fleet import Fleet
+from pd_proxy.config.configuration import Configuration
+from pd_proxy.config.settings import Settings
+from pd_proxy.fleet.fleet import Fleet
+from pd_proxy.fleet.state import Shared
 from pd_proxy.kv.cache_salts import CacheSalts
-from pd_proxy.request.records import open_records
-from pd_proxy.settings import Settings
+from pd_proxy.metering.records import open_records
 from pd_proxy.side_channels.callbacks import Callbacks
 from pd_proxy.side_channels.telemetry import Telemetry
 from proxy_core.observe.tracing import tracing_to

@@ -143,7 +143,7 @@ class Recovery(Struct):
     kv_expired: int = 0  # attempts that were abandoned because the KV lease may have expired
 
 
-class HeldOut(Struct):
+class KeptOut(Struct):
     """The addresses that an operator has taken out of service, whether or not they are present."""
 
     drained: list[str] = []
@@ -266,7 +266,7 @@ class PdStatus(Status, kw_only=True):
     waiting: Waiting = field(default_factory=Waiting)
     recovery: Recovery = field(default_factory=Recovery)
     kv_leases: int = 0  # hand-offs whose KV has not yet been read or given up
-    held_out: HeldOut = field(default_factory=HeldOut)
+    held_out: KeptOut = field(default_factory=KeptOut)
     members_turned_away: int = 0  # heartbeats refused for lack of room, or of the right key
 
 

@@ -4,7 +4,6 @@ Tokens are counted on a leg's ticks, because the token path can afford no more t
 """
 
 import contextlib
-import time
 from typing import Annotated, Self
 
 import msgspec
@@ -14,6 +13,7 @@ from proxy_core.http.messages import Reply
 from proxy_core.observe.timeline import DECODE, Timeline
 from proxy_core.relay.leg import Leg
 from proxy_core.scheduling.load import Reservation
+from registry import clock
 
 _FIRST_PACE = 10.0
 _PACE_SMOOTHING = 0.1
@@ -87,7 +87,7 @@ class MeteredLeg:
 
     def __enter__(self) -> Self:
         self._timeline.note_output(is_streamed=True)
-        self._timed_at, self._is_first_token = time.monotonic(), True
+        self._timed_at, self._is_first_token = clock.now(), True
         self._leg.report_ticks_to(self._tick)
         return self
 
@@ -122,7 +122,7 @@ class MeteredLeg:
             self._reservation.grow(tokens)
 
     def _count(self, tokens: int) -> None:
-        now = time.monotonic()
+        now = clock.now()
         seconds, self._timed_at = now - self._timed_at, now
         self._meter.output_tokens += tokens
         self.tokens += tokens

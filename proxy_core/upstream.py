@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import math
-import time
 from collections.abc import Callable
 from typing import Protocol
 
@@ -19,6 +18,7 @@ from proxy_core.relay.connection import HttpLeg
 from proxy_core.relay.http_client import HttpClient
 from proxy_core.relay.leg import EndCheck, Leg
 from proxy_core.vllm import pausing, refusals
+from registry import clock
 
 # Deadlines count ticks and not the clock, so that a stall of our own blames no engine.
 TICK = 0.25
@@ -163,7 +163,7 @@ class Upstream:
         rank.stats.activity.legs.remove(leg)
         endpoint = rank.endpoint
         if leg.heard:
-            endpoint.note_output(time.monotonic())
+            endpoint.note_output(clock.now())
         if isinstance(error, ProxyError) and error.cause is not Cause.FINAL:
             self._prober.probe_now(endpoint)
             if error.cause is Cause.STALE:
@@ -173,7 +173,7 @@ class Upstream:
         # The next tick is set first, so that a bug below cannot end every deadline for good.
         loop = asyncio.get_running_loop()
         self._ticker = loop.call_later(TICK, self._tick) if self._legs else None
-        now, seconds = time.monotonic(), 0 if self.pause_mode else TICK
+        now, seconds = clock.now(), 0 if self.pause_mode else TICK
         for leg, rank in self._legs.items():
             if leg.tick(seconds, now):
                 rank.endpoint.note_output(now)

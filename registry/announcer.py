@@ -3,12 +3,11 @@
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import Callable
 
 import zmq
 
-from registry import sockets
+from registry import clock, sockets
 from registry.access import ClusterKey
 from registry.address import Address, local_host_towards
 from registry.dialler import Dialler
@@ -69,7 +68,7 @@ class Announcer:
         """Like `announce_now`, but rate-limited, for changes that can be very frequent."""
         if not self._is_postponed:
             self._is_postponed = True
-            wait = self._sent_at + _LEAST_GAP - time.monotonic()
+            wait = self._sent_at + _LEAST_GAP - clock.now()
             asyncio.get_running_loop().call_later(max(0, wait), self._end_postponement)
 
     def _end_postponement(self) -> None:
@@ -86,7 +85,7 @@ class Announcer:
         try:
             while True:
                 self._due.clear()
-                self._sent_at = time.monotonic()
+                self._sent_at = clock.now()
                 if self.connected and (address := await self._address_for_peer()):
                     last = self._describe(address)
                     dialler.send(encode(last))

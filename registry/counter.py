@@ -2,8 +2,9 @@
 
 import logging
 import math
-import time
 from collections.abc import Iterable, Sequence
+
+from registry import clock
 
 _LOG_INTERVAL = 10.0
 
@@ -18,7 +19,7 @@ class ThrottledCounter:
 
     def add(self, kind: str, message: str) -> None:
         self.counts[kind] += 1
-        now = time.monotonic()
+        now = clock.now()
         if now - self._logged_at[kind] >= _LOG_INTERVAL:
             self._logged_at[kind] = now
             self._log.warning("%s (%d so far)", message, self.counts[kind])

@@ -3,14 +3,13 @@
 import asyncio
 import contextlib
 import logging
-import time
 import uuid
 from collections.abc import Callable
 
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
-from registry import sockets
+from registry import clock, sockets
 from registry.access import ClusterKey
 from registry.address import Address
 from registry.counter import ThrottledCounter
@@ -60,7 +59,7 @@ class Dialler:
     def redial(self) -> None:
         """Close the present connection and dial again, without calling `changed`."""
         self.close()
-        is_failing = time.monotonic() - self._dialled_at < _LONGEST_DELAY
+        is_failing = clock.now() - self._dialled_at < _LONGEST_DELAY
         self._delay = min(max(2 * self._delay if is_failing else 0, _FIRST_DELAY), _LONGEST_DELAY)
         self._next_dial = self._loop.call_later(self._delay, self._dial)
 
@@ -71,7 +70,7 @@ class Dialler:
         self._opened.close()
 
     def _dial(self) -> None:
-        self._dialled_at = time.monotonic()
+        self._dialled_at = clock.now()
         try:
             self._open()
         except Exception as error:

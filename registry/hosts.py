@@ -10,10 +10,10 @@
 import asyncio
 import ipaddress
 import math
-import time
 from collections.abc import Callable, Iterable, Sequence
 from enum import IntEnum
 
+from registry import clock
 from registry.names import Ip, Names, ip_of
 from registry.refusals import Refusals
 
@@ -107,10 +107,10 @@ class Guard:
     def _admits_ip(self, address: Ip) -> bool:
         if self.hosts.trust_in_ip(address) > Trust.NONE:
             return True
-        if time.monotonic() - self._looked_at >= _LOOK_INTERVAL:
+        if clock.now() - self._looked_at >= _LOOK_INTERVAL:
             self._look()
         return address in self._named_ips
 
     def _look(self) -> None:
-        self._looked_at = time.monotonic()
+        self._looked_at = clock.now()
         self._named_ips = set().union(*map(self.hosts.names.addresses_of, set(self._named())))

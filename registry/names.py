@@ -6,11 +6,12 @@ import functools
 import ipaddress
 import math
 import socket
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import psutil
+
+from registry import clock
 
 Ip = ipaddress.IPv4Address | ipaddress.IPv6Address
 
@@ -48,7 +49,7 @@ class Names:
     def is_this_host(self, address: Ip) -> bool:
         if address.is_loopback or address.is_unspecified:
             return True
-        if (now := time.monotonic()) - self._own_read_at > _FRESH_FOR:
+        if (now := clock.now()) - self._own_read_at > _FRESH_FOR:
             self._own_read_at = now
             # This fails while we are out of descriptors, and then the last list still serves.
             with contextlib.suppress(OSError):
@@ -81,7 +82,7 @@ class Names:
                 if oldest.look_up:
                     oldest.look_up.cancel()
             name = self._names[host] = _Name()
-        if not name.look_up and time.monotonic() - name.answered_at > _FRESH_FOR:
+        if not name.look_up and clock.now() - name.answered_at > _FRESH_FOR:
             name.look_up = asyncio.create_task(_look_up(host, name))
         return name
 
@@ -95,7 +96,7 @@ async def _look_up(host: str, name: _Name) -> None:
         # A name that has gone loses its addresses, but an outage of DNS must lock no one out.
         if getattr(error, "errno", None) == socket.EAI_NONAME:
             name.addresses = frozenset()
-    name.answered_at, name.look_up = time.monotonic(), None
+    name.answered_at, name.look_up = clock.now(), None
     waiters, name.waiters = name.waiters, []
     for callback in waiters:
         callback()

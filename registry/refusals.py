@@ -2,10 +2,11 @@
 
 import logging
 import math
-import time
 from dataclasses import dataclass
 
 import msgspec
+
+from registry import clock
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ class Refusals:
         self._lines, self._lines_since = 0, -math.inf
 
     def add(self, host: str, port: str, cure: str) -> None:
-        now = time.monotonic()
+        now = clock.now()
         entry = self._entries[host, port] = self._entries.pop((host, port), _Entry())
         entry.count, entry.cure, entry.refused_at = entry.count + 1, cure, now
         if len(self._entries) > MOST_REFUSALS:
@@ -58,7 +59,7 @@ class Refusals:
         self._entries.pop((host, port), None)
 
     def status(self) -> list[Refusal]:
-        now = time.monotonic()
+        now = clock.now()
         return [
             Refusal(host, port, entry.count, round(now - entry.refused_at, 1), entry.cure)
             for (host, port), entry in sorted(self._entries.items())

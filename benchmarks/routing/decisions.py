@@ -9,12 +9,12 @@ from collections import deque
 from pathlib import Path
 
 import pd_proxy
+from pd_proxy.admission.queue import Queue
+from pd_proxy.admission.shares import Claim
 from pd_proxy.scheduling.auto import Auto, prefiller_seconds
 from pd_proxy.scheduling.hashing import hashed_demand
-from pd_proxy.scheduling.matching import Matching, Need
+from pd_proxy.scheduling.matching import Constraints, Matching
 from pd_proxy.scheduling.policies import POLICIES, new_policy
-from pd_proxy.scheduling.queue import Queue
-from pd_proxy.scheduling.shares import Claim
 from pd_proxy.scheduling.timings import Timings
 from proxy_core.api import MESSAGES
 from proxy_core.api.prompt import Prompt
@@ -77,7 +77,7 @@ def _turn(text: str) -> str:
 
 async def _decide(name: str, node_size: int, prompts: _Prompts) -> str:
     """Time all that lies between a parsed body and its reserved rank, as an attempt does it."""
-    timings, rates, need = Timings(), TokenRates(), Need("model")
+    timings, rates, need = Timings(), TokenRates(), Constraints("model")
     pool = _pool("decode", name, timings, _RANKS // node_size, node_size)
     prefillers = _pool("prefill", "prefix", timings, _PREFILLERS, 1)
     queue, policy, times = Queue(pool, Matching(pool, pool)), pool.policy, []

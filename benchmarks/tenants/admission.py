@@ -5,9 +5,9 @@ import random
 import time
 
 from benchmarks.relay.report import percentile, print_table
-from pd_proxy.scheduling.matching import Matching, Need
-from pd_proxy.scheduling.queue import Queue, QueueRules
-from pd_proxy.scheduling.shares import Claim, Priority
+from pd_proxy.admission.queue import Queue, QueueRules
+from pd_proxy.admission.shares import Claim, Priority
+from pd_proxy.scheduling.matching import Constraints, Matching
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.endpoints.pool import Pool
 from proxy_core.endpoints.spec import EndpointSpec
@@ -34,14 +34,14 @@ async def _admit(tenants: int, waiting: int) -> list[float]:
     for number in range(_NODES):
         pool.add(EndpointSpec.parse(f"node{number}:1,dp={_RANKS}"), True).lifecycle.probe_passed()
     queue = Queue(pool, Matching(pool, pool))
-    queue.configure(QueueRules(2 * waiting, 3600, has_tenants=True, held_from=Priority.NORMAL))
+    queue.configure(QueueRules(2 * waiting, 3600, has_tenants=True, waits_from=Priority.NORMAL))
     running: list[tuple[Claim, Reservation[Rank]]] = []
 
     async def request() -> None:
         tenant = draw.randrange(tenants)
         claim = Claim(str(tenant), tenant % len(Priority), weight=1 + tenant % 4)
         demand = Demand(draw.randrange(100, 100_000))
-        running.append((claim, await queue.reserve(Need(""), demand, claim)))
+        running.append((claim, await queue.reserve(Constraints(""), demand, claim)))
 
     tasks = [asyncio.create_task(request()) for _ in range(_NODES * _RANKS * _SLOTS + waiting)]
     await asyncio.sleep(0)

@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -15,6 +14,7 @@ from proxy_core.exchange.exchanges import Exchanges, Ticket
 from proxy_core.http.body import RequestBody
 from proxy_core.link import records
 from proxy_core.link.outbox import Outbox
+from registry import clock
 
 # No HTTP parser has seen these bytes, and they will be written into a request to an engine.
 _TARGET = re.compile(rb"[!-~]+")
@@ -72,7 +72,7 @@ class Session:
         return len(request_ids)
 
     def drop_slow_uploads(self) -> None:
-        now = time.monotonic()
+        now = clock.now()
         for request_id in [key for key, upload in self._uploads.items() if upload.deadline < now]:
             self._refuse(
                 request_id, ProxyError(408, "the body came too slowly", cause=Cause.UNSENT)
@@ -96,7 +96,7 @@ class Session:
                 ticket.close()
             self._refuse(opening.id, error)
             return
-        deadline = time.monotonic() + self._exchanges.admission.request_timeout
+        deadline = clock.now() + self._exchanges.admission.request_timeout
         self._uploads[opening.id] = _Upload(opening, route, ticket, deadline)
 
     def _refuse(self, request_id: int, error: ProxyError) -> None:

@@ -34,7 +34,7 @@ class LinkSink:
         await self.finish()
 
     async def start(self, head: Head, source: Source) -> None:
-        self.window.hold_back(source)
+        self.window.throttle(source)
         self._send_head(head)
 
     async def finish(self) -> None:

@@ -28,7 +28,7 @@ from dp_proxy.step_sync.progress import Progress
 from dp_proxy.step_sync.rank_steps import Idle
 from dp_proxy.step_sync.rules import StepSync
 from dp_proxy.step_sync.thread import LoopThread
-from registry import sockets
+from registry import clock, sockets
 from registry.address import Address
 from registry.counter import ThrottledCounter
 from registry.messages import BadMessage, Step, decode_step
@@ -109,10 +109,10 @@ class Monitor:
         self._post(self._rules.counts.suspect_steps)
 
     def doubt_counts(self) -> None:
-        self._post(self._rules.counts.doubt, time.monotonic())
+        self._post(self._rules.counts.doubt, clock.now())
 
     def dispatched(self, rank: Address, limit: float) -> None:
-        self._post(self._rules.dispatched, rank, limit, time.monotonic())
+        self._post(self._rules.dispatched, rank, limit, clock.now())
 
     def emptied(self, rank: Address) -> None:
         self._post(self._emptied, rank)
@@ -176,9 +176,9 @@ class Monitor:
         # If this thread was paused, unread announcements would make the group look stalled.
         self._inbox.drain(everything=True)
         if self._channel:
-            self._channel.tick(self._rules.progress(time.monotonic()))
+            self._channel.tick(self._rules.progress(clock.now()))
         self._act()
-        missing = self._rules.counts.stuck_without(time.monotonic()) if self._send_idles else None
+        missing = self._rules.counts.stuck_without(clock.now()) if self._send_idles else None
         if missing != self._stuck_without:
             self._stuck_without = missing
             self._thread.post_home(self._listener.set_stuck, missing)
@@ -196,7 +196,7 @@ class Monitor:
 
     def _emptied(self, rank: Address) -> None:
         self._deduplicator.note_real_work(rank)
-        self._rules.emptied(rank, time.monotonic())
+        self._rules.emptied(rank, clock.now())
 
     def _receive(self, frames: list[bytes]) -> None:
         try:
@@ -211,7 +211,7 @@ class Monitor:
         """Returns whether the rank is one of ours."""
         if not self._rules.knows(step.rank):
             return False
-        now = time.monotonic()
+        now = clock.now()
         if steps := self._deduplicator.steps(step.rank, step.number, now):
             if not self.steps_heard:
                 self._hear_first_step()
@@ -236,7 +236,7 @@ class Monitor:
         else:
             # Read our ranks' announcements first, or those ranks would seem to lag the peer's.
             self._inbox.drain(everything=True)
-            self._rules.hear_peer(name, progress, time.monotonic())
+            self._rules.hear_peer(name, progress, clock.now())
         self._act_soon()
 
     def _peers_changed(self, peers: list[PeerState]) -> None:
@@ -245,7 +245,7 @@ class Monitor:
     def _idle_done(self, idle: Idle, answered: bool) -> None:
         if answered and idle.tokens == 1:
             self._deduplicator.note_idle_answer(idle.rank)
-        self._apply(self._rules.ended, idle, answered, time.monotonic())
+        self._apply(self._rules.ended, idle, answered, clock.now())
 
     def _act_soon(self) -> None:
         # The rules run once for all the events that arrive in one turn of the loop.
@@ -254,7 +254,7 @@ class Monitor:
             self._thread.loop.call_soon(self._act)
 
     def _act(self) -> None:
-        self._will_act, now = False, time.monotonic()
+        self._will_act, now = False, clock.now()
         if self._send_idles:
             send, drop = self._rules.take_due(now)
             for filler in drop:
@@ -272,7 +272,7 @@ class Monitor:
         if steps and min(steps) <= counts.newest:
             since = counts.newest_at  # these ranks lagged, so the delay includes their grace
         if steps and since:
-            self._on_wake_up(time.monotonic() - since)
+            self._on_wake_up(clock.now() - since)
 
     def _keep_counts_of(self, ranks: list[Address]) -> None:
         kept = {key: steps for key, steps in self.steps_by_rank.items() if key[0] in ranks}
@@ -285,14 +285,14 @@ class Monitor:
         if self._timer:
             self._timer.cancel()
         self._timer_due = due
-        wait = due - time.monotonic()
+        wait = due - clock.now()
         self._timer = self._thread.loop.call_later(
             wait if wait > _TIMER_RESOLUTION else 0, self._wake
         )
 
     def _wake(self) -> None:
         # The loop's timers cannot wait for less than a millisecond, and the usual grace is less.
-        if 0 < (wait := self._timer_due - time.monotonic()) <= _TIMER_RESOLUTION:
+        if 0 < (wait := self._timer_due - clock.now()) <= _TIMER_RESOLUTION:
             time.sleep(wait)
         # A rank that has announced its step in the meantime needs no waking.
         self._inbox.drain()

@@ -8,7 +8,6 @@ need no PD proxy.
 import functools
 import itertools
 import logging
-import time
 from collections.abc import Callable
 
 import zmq
@@ -16,13 +15,13 @@ import zmq
 from dp_proxy.step_sync import peer_messages as messages
 from dp_proxy.step_sync.peer_messages import PeerState, Report
 from dp_proxy.step_sync.progress import Progress
-from registry import sockets
+from registry import clock, sockets
 from registry.access import ClusterKey, ZapAuthenticator
 from registry.address import Address
 from registry.counter import ThrottledCounter
 from registry.dialler import Dialler
+from registry.expiry import ExpiryTable
 from registry.hosts import Guard
-from registry.leases import LeaseTable
 from registry.messages import MAX_GROUP_NODES, BadMessage
 
 log = logging.getLogger(__name__)
@@ -60,7 +59,7 @@ class PeerChannel:
         self._newest: dict[str, int] = {}  # the sequence number of each peer's last report
         self._rosters: dict[Address, tuple[Address, ...]] = {}  # by PD proxy
         self._peers: dict[str, tuple[PeerState, Address]] = {}
-        self._leases: LeaseTable[str] = LeaseTable(_LEASE)
+        self._leases: ExpiryTable[str] = ExpiryTable(_LEASE)
         self._ticked_at = 0.0
         self._own_state: PeerState | None = None
         self._shared: Progress | None = None  # None when the peers need a report at once
@@ -96,7 +95,7 @@ class PeerChannel:
     def tick(self, progress: Progress) -> None:
         self._send(progress)
         self._inbox.drain(everything=True)
-        now, before = time.monotonic(), self._ticked_at
+        now, before = clock.now(), self._ticked_at
         self._ticked_at = now
         # Expire no lease just after this process was paused: ZeroMQ may have reports still to read.
         for name in self._leases.expire(now) if now - before < _LEASE / 2 else ():
@@ -146,7 +145,7 @@ class PeerChannel:
         if not known or known[0] != node:
             self._record(node)
         self._newest[name] = report.sequence
-        self._leases.renew(name, time.monotonic())
+        self._leases.renew(name, clock.now())
         if not self._is_surplus(name):
             self._known = self._with(report.progress)
             self._on_progress(name, report.progress)

@@ -9,7 +9,7 @@ from lockstep_cli.operate.sections import Section
 from lockstep_cli.operate.text import NAMED, counted, duration, some
 from proxy_core.status import DpStatus, MemberStatus, PdStatus, RankStatus
 
-# pd_proxy/page.html uses the same thresholds, and the same words.
+# pd_proxy/report/page.html uses the same thresholds, and the same words.
 _SLOW_RATIO = 1.5
 _SLOW_BY_MS = 5
 _HEAVY_RATIO = 2

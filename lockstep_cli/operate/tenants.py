@@ -8,7 +8,7 @@ from rich.text import Text
 from lockstep_cli.operate.text import counted, printable
 from proxy_core.status import ModelUsage, TenantStatus
 
-# pd_proxy/page.html folds and orders them in the same way.
+# pd_proxy/report/page.html folds and orders them in the same way.
 _MOST_TENANTS = 8
 _MOST_MODELS = 3
 _PRIORITIES = {"high": 0, "normal": 1, "low": 2}

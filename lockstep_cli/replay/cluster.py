@@ -12,11 +12,11 @@ from lockstep_cli.replay.decode import DecodeRank, Decoders, Group, Stream
 from lockstep_cli.replay.outcome import Outcome
 from lockstep_cli.replay.prefill import Prefiller, Prefillers, new_prefillers
 from lockstep_cli.replay.prompts import Turn
+from pd_proxy.admission.overtaking import PATIENCE, Waiter, next_admitted
+from pd_proxy.config.settings import QUEUE_TIMEOUT
 from pd_proxy.scheduling.auto import Auto, Observation, prefiller_seconds
-from pd_proxy.scheduling.line import PATIENCE, Waiter, next_admitted
 from pd_proxy.scheduling.policies import new_policy
 from pd_proxy.scheduling.timings import Timings
-from pd_proxy.settings import QUEUE_TIMEOUT
 from proxy_core.scheduling.load import Reservation
 from proxy_core.scheduling.policy import with_room
 from proxy_core.upstream import TICK

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from lockstep_cli.replay import cells, rows
 from lockstep_cli.replay.rows import AZURE, FORMS, MOONCAKE, Fields, column
-from pd_proxy.trace_file import VERSION
+from pd_proxy.metering.trace_file import VERSION
 from proxy_core.errors import StartupError
 
 # A file may have been rotated or gzipped, but a backup copy is left out.

@@ -7,8 +7,8 @@ deployment gives it a new endpoint, and leaves its open requests with the old on
 import contextlib
 from collections.abc import Iterable
 
-from pd_proxy.deployment_state import DeploymentState
-from pd_proxy.scheduling.queue import Queue
+from pd_proxy.admission.queue import Queue
+from pd_proxy.fleet.state import DeploymentState
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.errors import StartOver
 from registry.address import Address

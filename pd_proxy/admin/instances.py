@@ -9,7 +9,7 @@ from quart import Quart, request
 from pd_proxy.admin.draining import requests_that_need
 from pd_proxy.admin.routes import saving
 from pd_proxy.discovery.roster import Roster, drain_progress
-from pd_proxy.fleet import Fleet
+from pd_proxy.fleet.fleet import Fleet
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.endpoints.spec import EndpointSpec
 from proxy_core.errors import ProxyError

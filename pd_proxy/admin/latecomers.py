@@ -6,17 +6,17 @@ An engine is called all the same. A DP proxy must be heard first, since its key 
 
 import asyncio
 import logging
-import time
 from weakref import WeakSet
 
-from pd_proxy.deployment_state import DeploymentState
-from pd_proxy.fleet import Fleet
-from pd_proxy.pause import Pause
+from pd_proxy.admission.pause import Pause
+from pd_proxy.fleet.fleet import Fleet
+from pd_proxy.fleet.state import DeploymentState
 from proxy_core.endpoints import control
 from proxy_core.endpoints.control import KeyFor
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.endpoints.spec import EndpointSpec
 from proxy_core.tasks import spawn
+from registry import clock
 from registry.address import Address
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class Latecomers:
 
     def __init__(self, fleet: Fleet, key_for: KeyFor) -> None:
         self._fleet, self._memory, self._key_for = fleet, fleet.memory, key_for
-        self._started = time.monotonic()
+        self._started = clock.now()
         self._inherited = WeakSet(one for one in fleet.states.values() if one.gate.is_closed)
         self._task: asyncio.Task[None] | None = None
         self._look_out()
@@ -45,7 +45,7 @@ class Latecomers:
     async def wait_for(self, state: DeploymentState, pause: Pause) -> None:
         """If the pause began before our start, give its members a moment to be heard from."""
         nodes = pause.addresses().difference(map(Address.parse, pause.engines))
-        while state in self._inherited and time.monotonic() < self._started + _TIME_TO_REGISTER:
+        while state in self._inherited and clock.now() < self._started + _TIME_TO_REGISTER:
             members = state.membership.endpoints()
             is_probed = all(one.lifecycle.is_up or one.lifecycle.fault for one in members)
             if is_probed and nodes <= {one.address for one in members if one.heartbeat}:
@@ -70,7 +70,7 @@ class Latecomers:
         return failed
 
     def _look_out(self) -> None:
-        self._deadline = time.monotonic() + _GIVE_UP_AFTER
+        self._deadline = clock.now() + _GIVE_UP_AFTER
         if self._memory.to_resume and (not self._task or self._task.done()):
             self._task = spawn(self._resume_as_they_come())
 
@@ -80,7 +80,7 @@ class Latecomers:
             await asyncio.sleep(_LOOK_INTERVAL)
             for deployment in self._fleet.deployments:
                 await self._resume_those_of(deployment.state)
-            if self._memory.to_resume and time.monotonic() > self._deadline:
+            if self._memory.to_resume and clock.now() > self._deadline:
                 log.warning("these members never came back to be resumed: %s", self._names())
                 self._memory.note_resumed(list(self._memory.to_resume))
 

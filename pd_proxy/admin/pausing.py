@@ -9,10 +9,10 @@ from weakref import WeakKeyDictionary
 from msgspec import structs
 
 from pd_proxy.admin.latecomers import Latecomers
-from pd_proxy.deployment import Deployment
-from pd_proxy.deployment_state import DeploymentState
-from pd_proxy.fleet import Fleet
-from pd_proxy.pause import Pause
+from pd_proxy.admission.pause import Pause
+from pd_proxy.fleet.deployment import Deployment
+from pd_proxy.fleet.fleet import Fleet
+from pd_proxy.fleet.state import DeploymentState
 from proxy_core.endpoints import control
 from proxy_core.endpoints.control import KeyFor
 from proxy_core.endpoints.endpoint import Endpoint

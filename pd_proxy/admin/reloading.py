@@ -5,9 +5,9 @@ import dataclasses
 import logging
 from collections.abc import Callable
 
-from pd_proxy.configuration import Configuration
-from pd_proxy.fleet import Fleet
-from pd_proxy.settings import Settings
+from pd_proxy.config.configuration import Configuration
+from pd_proxy.config.settings import Settings
+from pd_proxy.fleet.fleet import Fleet
 from proxy_core.server.certificate import Certificate
 from proxy_core.server.operators import OperatorKeys
 from proxy_core.status import ConfigStatus

@@ -11,9 +11,9 @@ from quart import Quart, request
 from pd_proxy.admin.pausing import Failed, Pauses
 from pd_proxy.admin.reloading import Reloader
 from pd_proxy.check.check import check
-from pd_proxy.deployment import Deployment
-from pd_proxy.findings import FAULT
-from pd_proxy.fleet import Fleet
+from pd_proxy.fleet.deployment import Deployment
+from pd_proxy.fleet.fleet import Fleet
+from pd_proxy.report.findings import FAULT
 from proxy_core.config.values import yes_or_no
 from proxy_core.errors import ProxyError
 from proxy_core.server.operators import Operators

@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from pd_proxy.deployment import Deployment
-from pd_proxy.findings import WARNING
+from pd_proxy.fleet.deployment import Deployment
+from pd_proxy.report.findings import WARNING
 from proxy_core.api import EMBED_V2, MESSAGES
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.status import Finding

@@ -1,21 +1,21 @@
 """Choosing the trials for one deployment, and finding out who is to blame for those that fail."""
 
 import asyncio
-import time
 from collections import Counter
 from collections.abc import Iterator
 
-from pd_proxy import findings
 from pd_proxy.check.abilities import of_abilities
 from pd_proxy.check.trial import Result, Trial, does_pooling, try_pair
-from pd_proxy.deployment import Deployment
-from pd_proxy.deployment_state import NODES_COUNTERS_LAG
-from pd_proxy.failure import Failure
-from pd_proxy.findings import FAULT, WARNING
+from pd_proxy.fleet.deployment import Deployment
+from pd_proxy.fleet.state import NODES_COUNTERS_LAG
+from pd_proxy.legs.failure import Failure
+from pd_proxy.report import findings
+from pd_proxy.report.findings import FAULT, WARNING
 from pd_proxy.scheduling.matching import can_exchange_kv, share_weights
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.errors import StartOver
 from proxy_core.status import DeploymentCheck, Finding
+from registry import clock
 
 _AT_ONCE = 32
 _GOOD = (Result.SERVED, Result.MOVED, Result.UNKNOWN)
@@ -25,7 +25,7 @@ async def check(deployment: Deployment) -> DeploymentCheck:
     if any(one.is_node for one in deployment.membership.endpoints()):
         # A DP proxy reports late, so KV that the previous connector moved could pass for a trial's.
         reported_by = deployment.state.kv_flow.connector_changed_at + NODES_COUNTERS_LAG
-        await asyncio.sleep(reported_by - time.monotonic())
+        await asyncio.sleep(reported_by - clock.now())
     if deployment.state.gate.is_closed:
         paused = Finding(WARNING, "unknown", "", "it is paused", "check again after POST /resume")
         return DeploymentCheck(deployment.name, 0, 0, [paused])
@@ -56,7 +56,7 @@ class _Check:
         for model in [model for model in models if model] or list(models):
             await self._try_model(model)
         found = [*findings.of_members(deployment), *self._of_agreement(), *self._of_trials()]
-        found += findings.of_pairs(deployment, time.monotonic())
+        found += findings.of_pairs(deployment, clock.now())
         is_explained = any(one.level == FAULT for one in found) or self._pooling
         if (reason := deployment.catalog.why_not_serving()) and not is_explained:
             cure = "start its engines, and name or register them"

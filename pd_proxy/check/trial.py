@@ -2,17 +2,17 @@
 
 import asyncio
 import random
-import time
 from enum import Enum, auto
 from typing import NamedTuple
 
-from pd_proxy.deployment import Deployment
-from pd_proxy.deployment_state import NODES_COUNTERS_LAG
+from pd_proxy.fleet.deployment import Deployment
+from pd_proxy.fleet.state import NODES_COUNTERS_LAG
 from pd_proxy.request.own_handoff import complete
 from proxy_core.api import EMBEDDINGS, POOLING, SCORE
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.errors import ProxyError
 from proxy_core.vllm.gauges import PromptTokens
+from registry import clock
 
 _ENGINES_COUNTERS_LAG = 2.0
 _POLL = 0.1
@@ -83,12 +83,12 @@ async def _what_moved(
     if before is None:
         return Result.UNKNOWN
     lag = NODES_COUNTERS_LAG if rank.endpoint.is_node else _ENGINES_COUNTERS_LAG
-    deadline = time.monotonic() + lag
+    deadline = clock.now() + lag
     while True:
         change = (await _counts(deployment, rank) or before).since(before)
         if change.pulled >= length / 2:
             return Result.MOVED
         # With no other traffic, there is no need to wait for more.
-        if change.pulled + change.computed == length or time.monotonic() > deadline:
+        if change.pulled + change.computed == length or clock.now() > deadline:
             return Result.NOT_MOVED if change.computed >= length / 2 else Result.UNKNOWN
         await asyncio.sleep(_POLL)

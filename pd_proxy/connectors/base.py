@@ -4,12 +4,12 @@ from enum import Enum, auto
 
 import msgspec
 
-from pd_proxy.failure import Failure
+from pd_proxy.legs.failure import Failure
+from proxy_core.endpoints.builds import have_same_weights
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.errors import Cause, ProxyError
 from proxy_core.exchange.exchange import Exchange
 from proxy_core.http.patch import Patch
-from proxy_core.vllm.builds import have_same_weights
 from registry.address import Address
 
 

@@ -5,7 +5,6 @@ restarted. Only if the engine cannot be asked, or its answer shows nothing, do w
 """
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
@@ -23,6 +22,7 @@ from proxy_core.tasks import spawn
 from proxy_core.vllm import probes
 from proxy_core.vllm.requests import CACHE_SALT, CHAT_TAKES_IDS_SINCE, RETURN_TOKEN_IDS
 from proxy_core.vllm.token_ids import count_prompt_ids
+from registry import clock
 
 # A full engine answers only when it has room, and a request waits this long for that.
 _PATIENCE = 3.0
@@ -118,10 +118,10 @@ class Abilities:
         asked, key = self._asked.setdefault(endpoint.lifecycle.epoch, {}), (about, endpoint.builds)
         question = asked.get(key)
         if not question or (question.answer.done() and question.answer.result() is None):
-            question = asked[key] = _Question(spawn(ask()), time.monotonic())
+            question = asked[key] = _Question(spawn(ask()), clock.now())
         answer = question.answer
         if not answer.done():
-            await asyncio.wait([answer], timeout=question.asked_at + _PATIENCE - time.monotonic())
+            await asyncio.wait([answer], timeout=question.asked_at + _PATIENCE - clock.now())
         return answer.result() if answer.done() else None
 
     async def _of_ranks(self, endpoint: Endpoint, about: Hashable, ask: _Ask) -> bool | None:

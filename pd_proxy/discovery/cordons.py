@@ -7,7 +7,7 @@ again.
 """
 
 from proxy_core.endpoints.lifecycle import State
-from proxy_core.status import HeldOut
+from proxy_core.status import KeptOut
 from registry.address import Address
 from registry.messages import Goodbye, Heartbeat, NodeCommand, RankCommand
 
@@ -63,8 +63,8 @@ class Cordons:
         self._turned_away[message.http_address] = message.incarnation
         return before != message.incarnation
 
-    def status(self) -> HeldOut:
-        return HeldOut(
+    def status(self) -> KeptOut:
+        return KeptOut(
             drained=list(map(str, self._drained)),
             removed=sorted(map(str, self.removed)),
             turned_away=sorted(map(str, self._turned_away)),

@@ -8,7 +8,6 @@ cannot find the tracer, which shows that it has been emptied, or that it obeys t
 import asyncio
 import random
 import secrets
-import time
 
 import msgspec
 
@@ -20,6 +19,7 @@ from proxy_core.errors import ProxyError
 from proxy_core.http.messages import Reply
 from proxy_core.tasks import spawn
 from proxy_core.vllm.requests import CACHE_SALT
+from registry import clock
 
 _LENGTH = 3 * 128 + 7
 _IDS = range(40, 120)
@@ -66,7 +66,7 @@ class KvStore:
             return None
         if self.looking and not self.looking.done():
             return self.looking
-        if self._refused[0] == weights and time.monotonic() < self._refused[1]:
+        if self._refused[0] == weights and clock.now() < self._refused[1]:
             return None
         self.looking = spawn(self._look(pair, weights))
         return self.looking
@@ -75,7 +75,7 @@ class KvStore:
         try:
             old = None if self.may_serve(weights) else self.tracer
             if old and await self._may_hold(pair, old):
-                self._refused = weights, time.monotonic() + _RECHECK
+                self._refused = weights, clock.now() + _RECHECK
                 return
             room = min(rank.endpoint.max_model_len for rank in pair) - 2
             length = int(min(_LENGTH, room))
@@ -88,7 +88,7 @@ class KvStore:
             self.obeys_salt = is_hidden and await self._finds(pair, tracer, salt) is True
             self._is_examined = True
         except ProxyError:
-            self._refused = weights, time.monotonic() + _RECHECK
+            self._refused = weights, clock.now() + _RECHECK
 
     async def _may_hold(self, pair: Pair, tracer: Tracer) -> bool:
         """The old weights may have refilled an emptied store, so then we put the tracer back."""
@@ -126,7 +126,7 @@ class KvStore:
         # A DP proxy reports its ranks' counts too late to tell one request from the next.
         if rank.endpoint.is_node:
             return None
-        await self._prober.read_gauges(rank.endpoint, time.monotonic(), _COUNTERS_LAG)
+        await self._prober.read_gauges(rank.endpoint, clock.now(), _COUNTERS_LAG)
         counts = rank.endpoint.prompt_tokens.get(rank.name)
         return counts.pulled if counts else None
 

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import secrets
-import time
 from collections import deque
 
 from pd_proxy.connectors.base import Connector
@@ -16,10 +15,11 @@ from proxy_core.endpoints.pool import Pool
 from proxy_core.endpoints.prober import Prober
 from proxy_core.endpoints.spec import EndpointSpec
 from proxy_core.upstream import Upstream
+from registry import clock
 from registry.address import Address
 from registry.counter import ThrottledCounter
+from registry.expiry import ExpiryTable
 from registry.hosts import Trust
-from registry.leases import LeaseTable
 from registry.listener import Answer
 from registry.messages import Goodbye, Heartbeat, Role, encode_command, encode_roster
 
@@ -57,7 +57,7 @@ class Membership:
         self.lost: dict[Address, tuple[float, str]] = {}
         self._connector = Connector()
         self._matching = matching
-        self._registrations: LeaseTable[Endpoint] = LeaseTable(registration_timeout)
+        self._registrations: ExpiryTable[Endpoint] = ExpiryTable(registration_timeout)
         self._prober = prober
         self._links = links
         self._upstream = upstream
@@ -173,10 +173,10 @@ class Membership:
 
     async def expire_registrations(self) -> None:
         while True:
-            now = time.monotonic()
+            now = clock.now()
             for endpoint in self._registrations.expire(now):
                 # While we were held up, its heartbeats could not reach us.
-                if self._prober.own_pauses.any_since(now - self._registrations.duration):
+                if self._prober.own_freezes.any_since(now - self._registrations.duration):
                     self._registrations.renew(endpoint, now)
                 else:
                     self._lose(endpoint, now)
@@ -275,7 +275,7 @@ class Membership:
 
     def _renew(self, endpoint: Endpoint, heartbeat: Heartbeat) -> None:
         before = endpoint.heartbeat
-        self._registrations.renew(endpoint, time.monotonic())
+        self._registrations.renew(endpoint, clock.now())
         self._record(endpoint, heartbeat)
         restarted = before is not None and before.incarnation != heartbeat.incarnation
         was_ready = before is None or before.ready

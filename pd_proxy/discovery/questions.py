@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import msgspec
 
-from pd_proxy.rank_headers import headers_to_reach
+from pd_proxy.legs.headers import headers_to_reach
 from proxy_core.api.route import Route
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.errors import ProxyError

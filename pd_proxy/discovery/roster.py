@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import time
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -10,6 +9,7 @@ from pd_proxy.discovery.membership import MOST_ENDPOINTS, Membership
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.endpoints.lifecycle import State
 from proxy_core.endpoints.spec import EndpointSpec
+from registry import clock
 from registry.address import Address
 from registry.messages import NodeCommand
 
@@ -88,7 +88,7 @@ class Roster:
         if replaced := pool.endpoints.get(member.spec.address):
             self._membership.drop(replaced)
         endpoint = self._membership.add(pool, member.spec, named=True)
-        self._named_at[endpoint] = time.monotonic()
+        self._named_at[endpoint] = clock.now()
         self._membership.refresh(endpoint)
         return [replaced] if replaced else []
 
@@ -164,7 +164,7 @@ class Roster:
         """Say whether a DP proxy has confirmed its drain, and so told its other front doors."""
         lifecycle = endpoint.lifecycle
         may_be_node = endpoint.is_node or not (lifecycle.is_up or lifecycle.fault)
-        is_new = time.monotonic() < self._named_at.get(endpoint, -math.inf) + _HEARTBEAT_DUE
+        is_new = clock.now() < self._named_at.get(endpoint, -math.inf) + _HEARTBEAT_DUE
         # Until its first heartbeat, we know neither its group nor other front doors' requests.
         if may_be_node and is_new and not endpoint.heartbeat:
             return False

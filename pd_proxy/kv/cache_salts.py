@@ -49,7 +49,7 @@ class Salt:
         self._unread.add(lease)
         self._sound_until = min(self._sound_until, lease.expires(now))
 
-    def mark_safe(self, lease: KvLease, now: float) -> None:
+    def note_safe(self, lease: KvLease, now: float) -> None:
         """The decoder has read that KV, or never will. This is ignored after the lease."""
         if lease.holds(now):
             self._unread.discard(lease)

@@ -5,7 +5,6 @@ whose they were, and both counts also rise harmlessly. So a rise puts every slow
 prefiller in doubt, and a request that is in doubt is only computed again.
 """
 
-import time
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
@@ -14,6 +13,7 @@ from pd_proxy.kv.lease import Terms
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.endpoints.prober import Prober
 from proxy_core.vllm.gauges import Expiries
+from registry import clock
 
 # No engine's lease is as short as this, so most hand-offs need no look.
 _SLOW = 1.0
@@ -58,7 +58,7 @@ class LateReads:
 
     async def casts_doubt(self, prefilled: Prefilled, terms: Terms, salt: Salt) -> bool:
         """Call this once the decoder has read the KV. If in doubt, it also gives up the salt."""
-        prefiller, before, now = prefilled.prefiller, prefilled.before, time.monotonic()
+        prefiller, before, now = prefilled.prefiller, prefilled.before, clock.now()
         may_be_late = prefilled.may_be_late(terms, now)
         if not (before or may_be_late):
             return False

@@ -23,7 +23,7 @@ from collections import deque
 from enum import Enum, auto
 from typing import NamedTuple
 
-from proxy_core.endpoints.activity import Signs
+from proxy_core.endpoints.activity import Liveness
 
 _OFFERED_SHARE = 2 / 3
 # NIXL renews every sixth of the lease, to two thirds of it.
@@ -83,13 +83,13 @@ class KvLease:
         return self._expires is None and self._sent_at < math.inf
 
     @property
-    def is_held(self) -> bool:
+    def is_kept(self) -> bool:
         return self._expires is not None and self.outcome is None
 
     @property
-    def may_be_held(self) -> bool:
+    def may_be_kept(self) -> bool:
         """A prefill whose reply we have not seen may have ended all the same."""
-        return self.is_prefilling or self.is_held
+        return self.is_prefilling or self.is_kept
 
     def begin_prefill(self, terms: Terms, now: float) -> None:
         self.terms, self._sent_at, self._contact_at = terms, now, now
@@ -124,9 +124,9 @@ class KvLease:
         """The offer has reached no decoder."""
         self.is_offered = False
 
-    def hear_decoder(self, signs: Signs, now: float) -> bool:
+    def hear_decoder(self, signs: Liveness, now: float) -> bool:
         """Returns whether the signs show that the decoder has read the KV."""
-        if not (self.is_held and self.holds(now)):
+        if not (self.is_kept and self.holds(now)):
             return False
         if self.terms.is_renewed and signs.stepped_at >= signs.received_at:
             renewed = signs.stepped_at + _RENEWED_SHARE * self.terms.seconds

@@ -6,7 +6,6 @@ Most hand-offs end within a moment, and cost nothing here. Engines are asked onl
 import asyncio
 import logging
 import math
-import time
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,18 +16,19 @@ from pd_proxy.connectors.base import Connector
 from pd_proxy.kv.cache_salts import CacheSalts, Salt
 from pd_proxy.kv.late_reads import LateReads, Prefilled
 from pd_proxy.kv.lease import KvLease, Outcome, Terms
-from proxy_core.endpoints import signs
-from proxy_core.endpoints.activity import Activity, Signs
+from proxy_core.endpoints import liveness
+from proxy_core.endpoints.activity import Activity, Liveness
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.endpoints.prober import Prober
 from proxy_core.errors import Cause, ProxyError
 from proxy_core.relay.leg import Leg
 from proxy_core.tasks import spawn
+from registry import clock
 from registry.counter import ThrottledCounter
 
 log = logging.getLogger(__name__)
 
-_AGES = msgspec.json.Decoder(dict[str, signs.Ages])
+_AGES = msgspec.json.Decoder(dict[str, liveness.Ages])
 _NODES_ANSWER_SECONDS = 2.0
 
 
@@ -47,7 +47,7 @@ class Offer(msgspec.Struct, frozen=True):
         """Whether it could be running all along, and we would not know."""
         return not (self.is_streamed or self.decoder.has_gauges)
 
-    def signs(self, now: float) -> Signs:
+    def signs(self, now: float) -> Liveness:
         is_vllm = bool(self.decoder.endpoint.version)
         return self.activity.signs(self.leg, self.is_streamed, is_vllm, now)
 
@@ -104,12 +104,12 @@ class LeaseWatch:
 
     def begin(self, rules: LeaseRules) -> KvLease:
         lease = KvLease()
-        self._leases[lease] = _Watched(rules, time.monotonic())
+        self._leases[lease] = _Watched(rules, clock.now())
         return lease
 
     def begin_prefill(self, lease: KvLease, prefiller: Rank) -> None:
         if watched := self._leases.get(lease):
-            watched.prefiller, watched.since = prefiller, time.monotonic()
+            watched.prefiller, watched.since = prefiller, clock.now()
             lease.begin_prefill(watched.rules.terms(prefiller.endpoint.version), watched.since)
             if watched.rules.connector.can_read_expired_kv:
                 endpoint = prefiller.endpoint
@@ -117,7 +117,7 @@ class LeaseWatch:
 
     def end_prefill(self, lease: KvLease) -> None:
         if (watched := self._leases.get(lease)) and watched.prefiller:
-            lease.end_prefill(now := time.monotonic())
+            lease.end_prefill(now := clock.now())
             if watched.prefilled:
                 watched.prefilled.note_reply(now)
             watched.prefiller.stats.count_handoffs(1)
@@ -141,14 +141,14 @@ class LeaseWatch:
     def offer(self, lease: KvLease, offer: Offer) -> None:
         if watched := self._leases.get(lease):
             lease.offer()
-            watched.offer, watched.since = offer, time.monotonic()
+            watched.offer, watched.since = offer, clock.now()
             if watched.may_read_late:
                 offer.salt.expect(lease, watched.since)
 
     def rule_out_late_read(self, lease: KvLease) -> None:
         """The decoder that was offered the KV has read it, or never will."""
         if (watched := self._leases.get(lease)) and watched.offer:
-            watched.offer.salt.mark_safe(lease, time.monotonic())
+            watched.offer.salt.note_safe(lease, clock.now())
 
     def take_back(self, lease: KvLease) -> None:
         if watched := self._leases.get(lease):
@@ -160,7 +160,7 @@ class LeaseWatch:
         """The decoder has output. Raises ProxyError if it may be from another request's KV."""
         if lease and lease.outcome is Outcome.CONSUMED:
             return
-        if error := self._doubt(lease, offer, time.monotonic()):
+        if error := self._doubt(lease, offer, clock.now()):
             raise error
         # If the client leaves meanwhile, the lease must still come to its end.
         asking = self._note_read(lease, offer) if lease else None
@@ -172,7 +172,7 @@ class LeaseWatch:
         if not (watched := self._leases.get(lease)):
             return None
         prefilled = watched.prefilled if watched.may_read_late else None
-        if not (watched.asking or (prefilled and prefilled.is_slow(lease.terms, time.monotonic()))):
+        if not (watched.asking or (prefilled and prefilled.is_slow(lease.terms, clock.now()))):
             self.end(lease, Outcome.CONSUMED)
         elif prefilled and not watched.asking:
             lease.note_read()
@@ -184,7 +184,7 @@ class LeaseWatch:
     ) -> ProxyError | None:
         if await self._late_reads.casts_doubt(prefilled, lease.terms, offer.salt):
             lease.doubt()
-        if not (error := self._doubt(lease, offer, time.monotonic())):
+        if not (error := self._doubt(lease, offer, clock.now())):
             self.end(lease, Outcome.CONSUMED)
             return None
         self.end(lease, Outcome.STRANDED, "it may have been read after its lease")
@@ -227,7 +227,7 @@ class LeaseWatch:
                 look.cancel()
 
     def _look_around(self, interval: float) -> None:
-        now = time.monotonic()
+        now = clock.now()
         self._late_reads.look()
         due: defaultdict[Endpoint, list[KvLease]] = defaultdict(list)
         for lease, watched in self._leases.items():
@@ -250,8 +250,8 @@ class LeaseWatch:
 
     async def _look(self, endpoint: Endpoint, leases: list[KvLease], within: float) -> None:
         offers = {one: o for one in leases if (w := self._leases.get(one)) and (o := w.offer)}
-        said = await self.signs_of(endpoint, list(offers.values()), within)
-        now = time.monotonic()
+        said = await self.liveness_of(endpoint, list(offers.values()), within)
+        now = clock.now()
         for lease in leases:
             if not (watched := self._leases.get(lease)):
                 continue
@@ -265,21 +265,21 @@ class LeaseWatch:
             if lease.hear_decoder(said[offer], now) and offer.salt.is_sound(now):
                 self._note_read(lease, offer)
 
-    async def signs_of(
+    async def liveness_of(
         self, endpoint: Endpoint, offers: list[Offer], within: float
-    ) -> dict[Offer, Signs]:
+    ) -> dict[Offer, Liveness]:
         """Ask the endpoint for fresh signs. Offers of which nothing is known are left out."""
         ours = [offer for offer in offers if offer.decoder.endpoint is endpoint]
         if not (ours and endpoint.is_node):
             needs_step = not all(one.is_streamed for one in ours)
             await self._prober.look_at(endpoint, within, needs_step)
-            now = time.monotonic()
+            now = clock.now()
             return {one: one.signs(now) for one in ours}
-        question = signs.Question({one.request_id: one.is_streamed for one in ours}, within / 2)
-        body, asked_at = msgspec.json.encode(question), time.monotonic()
+        question = liveness.Question({one.request_id: one.is_streamed for one in ours}, within / 2)
+        body, asked_at = msgspec.json.encode(question), clock.now()
         try:
             answer = await self._prober.asker.post(
-                endpoint.address, signs.PATH, body, within + _NODES_ANSWER_SECONDS
+                endpoint.address, liveness.PATH, body, within + _NODES_ANSWER_SECONDS
             )
             ages = _AGES.decode(answer.body)
         except (OSError, ValueError, RecursionError):
@@ -304,7 +304,7 @@ class LeaseWatch:
         cause = Cause.STALE
         if lease.is_doubted:
             why = "its prefiller has counted an expiry meanwhile"
-        elif self._prober.own_pauses.any_since(time.monotonic() - seconds):
+        elif self._prober.own_freezes.any_since(clock.now() - seconds):
             why = "this proxy was held up, and cannot tell when it was read"
         elif lease.is_prefilling:
             why = "the prefiller has been silent"

@@ -9,16 +9,15 @@ import asyncio
 import contextlib
 import random
 import secrets
-import time
 from collections.abc import Coroutine
 
 import msgspec
 
 from pd_proxy.connectors.base import Connector, HandoffFacts
-from pd_proxy.failure import Failure
 from pd_proxy.kv.lease import KvLease, Outcome
 from pd_proxy.kv.lease_watch import LeaseWatch, Offer
-from pd_proxy.rank_headers import build_header, headers_to_reach
+from pd_proxy.legs.failure import Failure
+from pd_proxy.legs.headers import build_header, headers_to_reach
 from pd_proxy.scheduling.matching import build_to_read, can_exchange_kv, share_weights
 from proxy_core.api.route import Usage
 from proxy_core.endpoints.endpoint import Endpoint, Rank
@@ -33,6 +32,7 @@ from proxy_core.relay.stream import Stream, first_output
 from proxy_core.tasks import spawn
 from proxy_core.upstream import Upstream
 from proxy_core.vllm.requests import CACHE_SALT, dp_rank_header
+from registry import clock
 
 # How long a leg stays open after its client has left, if closing it now could strand KV.
 LINGER = 0.4
@@ -44,7 +44,7 @@ _REPLY_TIMEOUT = 30.0
 _MOST_AT_ONCE = 1024
 
 
-class HeldKv(msgspec.Struct, frozen=True):
+class PrefilledKv(msgspec.Struct, frozen=True):
     """KV on a prefiller, whose parameters no decoder has seen."""
 
     connector: Connector
@@ -59,7 +59,7 @@ class HeldKv(msgspec.Struct, frozen=True):
 
     @property
     def is_fresh(self) -> bool:
-        now = time.monotonic()
+        now = clock.now()
         return now < self.lease.last_offer(now)
 
 
@@ -84,7 +84,7 @@ class Releaser:
     def __len__(self) -> int:
         return len(self._tasks)
 
-    def release(self, held: HeldKv) -> None:
+    def release(self, held: PrefilledKv) -> None:
         if held.connector.kv_lease:
             why = "no decoder could release it"
             self.take_over(held.lease, self._release(held), why, held.exchange.body.size)
@@ -142,7 +142,7 @@ class Releaser:
         except TimeoutError:
             # Closing the leg aborts the prefill, unless its reply was already on its way.
             is_gone = await self._prober.is_gone(facts.prefiller.endpoint)
-            if not (is_gone or self._prober.own_pauses.any_since(leg.opened_at)):
+            if not (is_gone or self._prober.own_freezes.any_since(leg.opened_at)):
                 self._leases.end(lease, Outcome.VOID)
             return
         if reply.head.status != 200:
@@ -155,31 +155,31 @@ class Releaser:
                 self._leases.end(lease, Outcome.VOID)
             else:
                 ranks = facts.prefiller, facts.decoder
-                held = HeldKv(connector, facts.exchange, model, *ranks, patch, lease, {})
+                held = PrefilledKv(connector, facts.exchange, model, *ranks, patch, lease, {})
                 await self._release(held)
 
     async def _after_offer(self, lease: KvLease, offer: Offer) -> None:
-        left_at, is_stepping = time.monotonic(), False
+        left_at, is_stepping = clock.now(), False
         with offer.leg as leg:
             status = await linger(leg)
             while not (status or is_stepping or leg.has_ended or lease.outcome):
-                if time.monotonic() > left_at + _WAIT_FOR_A_STEP:
+                if clock.now() > left_at + _WAIT_FOR_A_STEP:
                     return
-                signs = await self._leases.signs_of(offer.decoder.endpoint, [offer], _PAUSE)
+                signs = await self._leases.liveness_of(offer.decoder.endpoint, [offer], _PAUSE)
                 # A rank that is stepping will take in the abort too.
                 is_stepping = offer in signs and signs[offer].stepped_at >= left_at
                 status = None if is_stepping else await _status_of_output(leg, _GLANCE)
-        if (status == 200 or is_stepping) and lease.holds(time.monotonic()):
+        if (status == 200 or is_stepping) and lease.holds(clock.now()):
             self._leases.end(lease, Outcome.RELEASED)
         elif status and status != 504:
             self._leases.rule_out_late_read(lease)
 
-    async def _release(self, held: HeldKv) -> None:
+    async def _release(self, held: PrefilledKv) -> None:
         self._leases.give_up(held.lease)
         tried: set[Endpoint] = set()
-        now = time.monotonic()
+        now = clock.now()
         give_up_at = min(held.lease.expires(now), now + _WAIT_FOR_A_DECODER)
-        while time.monotonic() < give_up_at:
+        while clock.now() < give_up_at:
             if decoder := self._collector(held, tried):
                 tried.add(decoder.endpoint)
                 try:
@@ -191,12 +191,12 @@ class Releaser:
                     if error.cause not in (Cause.UNSENT, Cause.LOCAL):
                         return
                 else:
-                    if held.lease.holds(time.monotonic()):
+                    if held.lease.holds(clock.now()):
                         self._leases.end(held.lease, Outcome.RELEASED)
                     return
             await asyncio.sleep(_PAUSE)
 
-    def _collector(self, held: HeldKv, tried: set[Endpoint]) -> Rank | None:
+    def _collector(self, held: PrefilledKv, tried: set[Endpoint]) -> Rank | None:
         if held.connector.binds_decode_rank:
             return held.decoder if held.decoder.endpoint.lifecycle.can_serve else None
         endpoints, prefiller = self._decoders.eligible(held.model, tried), held.prefiller.endpoint
@@ -205,7 +205,7 @@ class Releaser:
         ]
         return random.choice(random.choice(suitable).ranks) if suitable else None
 
-    async def _collect(self, held: HeldKv, decoder: Rank) -> None:
+    async def _collect(self, held: PrefilledKv, decoder: Rank) -> None:
         """Have the decoder pull the KV, and generate one token from it."""
         exchange, connector = held.exchange.aside(), held.connector
         # If the decoder gets to it too late, no other request must find what it has read.
@@ -218,7 +218,7 @@ class Releaser:
         # The held patch brings the request id that the prefill had.
         one_token = exchange.route.one_token_patch(exchange.body)
         patch = one_token | held.patch | Patch(salt, headers=headers)
-        expires = held.lease.expires(time.monotonic())
+        expires = held.lease.expires(clock.now())
         with await self._upstream.open(decoder, exchange, patch, expires) as leg:
             if (reply := await leg.reply()).head.status != 200:
                 raise Failure.of_reply(decoder, reply)
@@ -234,13 +234,13 @@ class SpareKv:
 
     def __init__(self, releaser: Releaser) -> None:
         self._releaser = releaser
-        self._held: HeldKv | None = None
+        self._held: PrefilledKv | None = None
 
     @property
-    def held(self) -> HeldKv | None:
+    def held(self) -> PrefilledKv | None:
         return self._held
 
-    def keep(self, held: HeldKv) -> None:
+    def keep(self, held: PrefilledKv) -> None:
         self._held = held
 
     def give_to_decoder(self) -> None:
@@ -254,7 +254,7 @@ class SpareKv:
 
 async def linger(leg: Leg) -> int | None:
     """Give a leg that has only just been sent time to arrive. Returns its status, if it answers."""
-    return await _status_of_output(leg, leg.opened_at + LINGER - time.monotonic())
+    return await _status_of_output(leg, leg.opened_at + LINGER - clock.now())
 
 
 async def _status_of_output(leg: Leg, within: float) -> int | None:

@@ -3,9 +3,9 @@
 import math
 
 from pd_proxy.connectors.base import HandoffFacts, HandoffMode
-from pd_proxy.deployment import Deployment
-from pd_proxy.failure import Failure, attributed_to
+from pd_proxy.fleet.deployment import Deployment
 from pd_proxy.kv.release import SpareKv
+from pd_proxy.legs.failure import Failure, attributed_to
 from pd_proxy.request import local_prefill
 from pd_proxy.request.client_stream import ClientStream
 from pd_proxy.request.decode import Decode
@@ -16,18 +16,18 @@ from pd_proxy.request.prefill import Prefill
 from pd_proxy.request.retries import Retries
 from pd_proxy.request.suspension import Suspension
 from pd_proxy.request.usage import PromptUsage
-from pd_proxy.scheduling.matching import Need
+from pd_proxy.scheduling.matching import Constraints
 from pd_proxy.tenancy.tally import Counts
 from proxy_core.api.events import Ending
 from proxy_core.api.prompt import Prompt
 from proxy_core.api.route import Sequences
+from proxy_core.endpoints.builds import are_alike, context_needed
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.errors import StartOver
 from proxy_core.exchange.exchange import Exchange, new_id
 from proxy_core.http.events import payloads
 from proxy_core.http.messages import Reply
 from proxy_core.relay.stream import Stream
-from proxy_core.vllm.builds import are_alike, context_needed
 
 
 class Attempt:
@@ -105,7 +105,7 @@ class Attempt:
         """Return its tokens as far as we have seen them, or None if no engine has done any work."""
         return self._decode.counts() if self._decode else None
 
-    def _need(self, tokens: int) -> Need:
+    def _need(self, tokens: int) -> Constraints:
         # A suspended stream has said exactly how much room it needs.
         if not (self._deployment.state.matching.is_uniform or self._retries.need.is_suspended):
             limit = self._exchange.route.token_limit(self._exchange.body)

@@ -2,14 +2,13 @@
 
 import asyncio
 import math
-import time
 from typing import NamedTuple, Self
 
-from pd_proxy.deployment import Deployment
-from pd_proxy.fleet import Fleet
-from pd_proxy.request.choice import choose, no_such_model
-from pd_proxy.request.records import Records
-from pd_proxy.scheduling.shares import Claim, Priority
+from pd_proxy.admission.shares import Claim, Priority
+from pd_proxy.fleet.choice import choose, no_such_model
+from pd_proxy.fleet.deployment import Deployment
+from pd_proxy.fleet.fleet import Fleet
+from pd_proxy.metering.records import Records
 from pd_proxy.tenancy.privacy import made_private
 from pd_proxy.tenancy.tally import NOTHING, Tally
 from pd_proxy.tenancy.tenants import OTHER_MODELS, Tenants
@@ -23,6 +22,7 @@ from proxy_core.http.messages import Reply
 from proxy_core.observe.observer import CLIENT_LEFT
 from proxy_core.relay.sink import StreamSink
 from proxy_core.vllm.requests import priority_asked_for, with_priority
+from registry import clock
 
 
 class Caller(NamedTuple):
@@ -81,7 +81,7 @@ class Bill:
         exchange, tenant, route = self._exchange, self._tenant, self._exchange.route
         if route.runs_model and tenant.settings.tokens_per_minute:
             self._estimate = deployment.state.token_rates.tokens(Prompt(route, exchange.body))
-        refusal = tenant.limits.begin(self._estimate, now := time.monotonic())
+        refusal = tenant.limits.begin(self._estimate, now := clock.now())
         exchange.reply_headers.extend(tenant.limits.headers(now))
         if refusal:
             exchange.reply_headers.append((b"retry-after", b"%d" % math.ceil(refusal.wait)))
@@ -124,7 +124,7 @@ class Bill:
         if self._claim:
             prompt, cached, completion = (count.tokens for count in counts)
             self._claim.settle(max(0, prompt - cached), completion)
-            self._tenant.limits.end(prompt + completion - self._estimate, time.monotonic())
+            self._tenant.limits.end(prompt + completion - self._estimate, clock.now())
             self._tenant.add_usage(self._label, counts)
         if self._records.are_kept:
             names = self._tenant.name, self._model, self._deployment

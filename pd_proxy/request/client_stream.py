@@ -1,12 +1,11 @@
 """The one stream that a client sees, which several decode legs may feed in turn."""
 
 import math
-import time
 from collections.abc import Callable
 
 from pd_proxy.request.keep_alive import COMMENT
 from pd_proxy.request.validation import ReplyValidator, StreamValidator
-from pd_proxy.resume.call_hold import CallHold
+from pd_proxy.resume.call_buffer import CallBuffer
 from pd_proxy.resume.plan import CannotResume
 from pd_proxy.resume.resumption import Resumption
 from pd_proxy.resume.tokenizer import Tokenizer
@@ -25,6 +24,7 @@ from proxy_core.vllm.refusals import status_of
 from proxy_core.vllm.requests import RETURN_TOKEN_IDS
 from proxy_core.vllm.sifting import sift_choice_for_ids
 from proxy_core.vllm.token_ids import ids_of
+from registry import clock
 
 
 class ClientStream:
@@ -68,7 +68,7 @@ class ClientStream:
         # Among several choices' events, one that is the last of its choice could pass unseen.
         self._lane = self._new_lane() if has_one_choice else None
         self._resumption: Resumption | None = None
-        self._hold: CallHold | None = None
+        self._hold: CallBuffer | None = None
         self._edit: Callable[[bytes], bytes] = bytes
         self._leg: Leg | None = None
         self._interruption: ProxyError | None = None
@@ -93,7 +93,7 @@ class ClientStream:
             if self._transcript and not Transcript.has_ids(stream.opening):
                 self._transcript = None
         self._leg, self._stream_validator = leg, StreamValidator(self.validator, leg.peer)
-        self._hold = CallHold() if self._holds_calls and self._transcript else None
+        self._hold = CallBuffer() if self._holds_calls and self._transcript else None
         # Only the first leg has a lane, since the events of a later one must be rewritten.
         lane, self._lane = self._lane, None
         self.is_cut_by_us = False
@@ -176,15 +176,15 @@ class ClientStream:
         del self._sink, self._exchange, self._edit, self._transcript, self._resumption
         del self._lane
 
-    def pause(self) -> None:
-        self.paused_at = min(self.paused_at, time.monotonic())
+    def pause_reading(self) -> None:
+        self.paused_at = min(self.paused_at, clock.now())
         if self._leg:
-            self._leg.pause()
+            self._leg.pause_reading()
 
-    def resume(self) -> None:
+    def resume_reading(self) -> None:
         self.paused_at = math.inf
         if self._leg:
-            self._leg.resume()
+            self._leg.resume_reading()
 
     async def start(self, head: Head, source: Source) -> None:
         self.legs_relayed += 1
@@ -246,7 +246,7 @@ class ClientStream:
         if events:
             self._sink.write(self._edit(events))
         if self.paused_at < math.inf and not leg.paused:
-            leg.pause()
+            leg.pause_reading()
 
     def _up_to_trouble(self, events: bytes, peer: str) -> tuple[bytes, ProxyError | None]:
         """Return the events before any that the client must not see, and what that one meant."""

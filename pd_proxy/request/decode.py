@@ -1,14 +1,13 @@
 """An attempt's decode leg."""
 
 import math
-import time
 
-from pd_proxy.deployment import Deployment
-from pd_proxy.failure import Failure
+from pd_proxy.fleet.deployment import Deployment
 from pd_proxy.kv.cache_salts import Salt
 from pd_proxy.kv.lease import KvLease
 from pd_proxy.kv.lease_watch import Offer
-from pd_proxy.rank_headers import build_header, headers_to_reach
+from pd_proxy.legs.failure import Failure
+from pd_proxy.legs.headers import build_header, headers_to_reach
 from pd_proxy.request.client_stream import ClientStream
 from pd_proxy.request.placement import Placement
 from pd_proxy.request.retries import Retries
@@ -29,6 +28,7 @@ from proxy_core.relay.stream import Stream
 from proxy_core.scheduling.load import Reservation
 from proxy_core.token_meter import MeteredLeg
 from proxy_core.vllm.requests import CACHE_SALT, RETURN_TOKEN_IDS
+from registry import clock
 from registry.messages import Build
 
 
@@ -91,7 +91,7 @@ class Decode:
         """Send the decode leg, and mark the lease as offered to this decoder."""
         self.check_rank()
         deployment, exchange, rank = self._deployment, self._exchange, self.rank
-        salt = deployment.leases.salts.of(rank.endpoint, deployment.connector, time.monotonic())
+        salt = deployment.leases.salts.of(rank.endpoint, deployment.connector, clock.now())
         if self._retries.distrusts_kv:
             salt = Salt()
         fields: dict[str, object] = {}
@@ -100,7 +100,7 @@ class Decode:
         if self._client.wants_token_ids:
             fields[RETURN_TOKEN_IDS] = True
         patch |= Patch(fields, headers=self._headers())
-        expires = lease.last_offer(time.monotonic()) if lease else math.inf
+        expires = lease.last_offer(clock.now()) if lease else math.inf
         if not self._client.legs_relayed:
             self._placement.note_decode_sent(rank, self._usage.tokens, is_local=not lease)
         leg = await deployment.upstream.open(rank, exchange, patch, expires)
@@ -119,8 +119,8 @@ class Decode:
             deployment.state.kv_flow.note_sent(rank, min(tokens, unit) if lease else tokens)
         if lease:
             deployment.leases.offer(lease, self.offer)
-        if self.offer.is_streamed and exchange.route.may_hold_output(exchange.body):
-            deployment.state.held_output.watch(self.offer)
+        if self.offer.is_streamed and exchange.route.may_hide_output(exchange.body):
+            deployment.state.silence_watch.watch(self.offer)
         return leg
 
     def expect_output(self) -> None:
@@ -158,10 +158,10 @@ class Decode:
         if self._usage.has_other_prompt:
             offer.salt.spoil()
             deployment.state.kv_flow.note_other_prompt(
-                self.rank.endpoint, str(failure), time.monotonic()
+                self.rank.endpoint, str(failure), clock.now()
             )
             cause = "other_prompt"
-        has_lapsed_unseen = offer.is_out_of_sight and lease and not lease.holds(time.monotonic())
+        has_lapsed_unseen = offer.is_out_of_sight and lease and not lease.holds(clock.now())
         if not (offer.salt.is_spoilt or has_lapsed_unseen or (lease and lease.is_doubted)):
             return
         if deployment.connector.decoder_can_prefill:
@@ -194,7 +194,7 @@ class Decode:
             return None
         # A DP proxy sends that event only with the output, which may follow long reasoning.
         is_hidden = self._exchange.route.hides_reasoning(self._exchange.body)
-        return self.offer.leg.first_token_at or (None if is_hidden else time.monotonic())
+        return self.offer.leg.first_token_at or (None if is_hidden else clock.now())
 
     def _headers(self) -> http.Headers:
         """docs/wire.md explains the ones that are for a DP proxy."""

@@ -1,9 +1,9 @@
 """The loop that retries and resumes a request until its client has a whole reply, or an error."""
 
-from pd_proxy.deployment import Deployment
-from pd_proxy.failure import Failure
+from pd_proxy.admission.pause import Held
+from pd_proxy.fleet.deployment import Deployment
 from pd_proxy.kv.release import SpareKv
-from pd_proxy.pause import Held
+from pd_proxy.legs.failure import Failure
 from pd_proxy.request.attempt import Attempt
 from pd_proxy.request.bill import Caller
 from pd_proxy.request.client_stream import ClientStream

@@ -7,10 +7,10 @@ import asyncio
 from typing import Self
 
 from pd_proxy.connectors.base import HandoffFacts, HandoffMode
-from pd_proxy.deployment import Deployment
-from pd_proxy.failure import Failure
+from pd_proxy.fleet.deployment import Deployment
 from pd_proxy.kv.lease import KvLease, Outcome
-from pd_proxy.kv.release import HeldKv, SpareKv
+from pd_proxy.kv.release import PrefilledKv, SpareKv
+from pd_proxy.legs.failure import Failure
 from pd_proxy.request.decode import Decode
 from pd_proxy.request.prefill import Prefill
 from proxy_core.endpoints.endpoint import Endpoint
@@ -78,7 +78,7 @@ class SequentialHandoff(Handoff):
         self._facts, self._prefill, self._decode = facts, prefill, decode
         self._spare = spare
         self._prompts = prompts
-        self._held: HeldKv | None = None
+        self._held: PrefilledKv | None = None
         self._is_with_releaser = False
 
     async def prefill(self) -> Patch:
@@ -100,7 +100,7 @@ class SequentialHandoff(Handoff):
             self._leases.note_reported(lease, *reported)
         model, usage = self._prefill.model, self._prefill.reported_usage
         ranks = facts.prefiller, facts.decoder
-        self._held = HeldKv(
+        self._held = PrefilledKv(
             connector, facts.exchange, model, *ranks, patch, lease, usage, self._prefill.reply
         )
         self._spare.keep(self._held)
@@ -115,7 +115,7 @@ class SequentialHandoff(Handoff):
         try:
             return await first_output(offer.leg)
         except asyncio.CancelledError:
-            if self._held and self._held.lease.is_held and self._deployment.connector.kv_lease:
+            if self._held and self._held.lease.is_kept and self._deployment.connector.kv_lease:
                 self._deployment.releaser.let_decoder_read(
                     self._held.lease, self._held.prefiller, offer
                 )
@@ -129,7 +129,7 @@ class SequentialHandoff(Handoff):
             return
         if not held:
             self._end_failed_prefill(lease, error)
-        elif isinstance(error, Exception) and lease.is_offered and lease.is_held:
+        elif isinstance(error, Exception) and lease.is_offered and lease.is_kept:
             self._end_failed_offer(held, error)
 
     async def _compute(self, lease: KvLease) -> HandoffFacts:
@@ -187,11 +187,11 @@ class SequentialHandoff(Handoff):
         was_not_run = isinstance(error, Failure) and (
             error.refusal or error.cause in (Cause.UNSENT, Cause.LOCAL)
         )
-        outcome = Outcome.STRANDED if lease.may_be_held and not was_not_run else Outcome.VOID
+        outcome = Outcome.STRANDED if lease.may_be_kept and not was_not_run else Outcome.VOID
         why = for_log(error) if isinstance(error, ProxyError) else "its prefill could not be used"
         self._leases.end(lease, outcome, why)
 
-    def _end_failed_offer(self, held: HeldKv, error: Exception) -> None:
+    def _end_failed_offer(self, held: PrefilledKv, error: Exception) -> None:
         if isinstance(error, Failure) and error.cause is Cause.UNSENT:
             # A DP proxy has turned the request away before any rank saw it.
             self._leases.take_back(held.lease)

@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import time
 from collections.abc import Callable
 
 from proxy_core.api.events import Ending
@@ -16,6 +15,7 @@ from proxy_core.relay.sink import StreamSink
 from proxy_core.vllm import refusals
 from proxy_core.vllm.sifting import Sift
 from proxy_core.vllm.token_ids import showed_something
+from registry import clock
 
 COMMENT = b": keep-alive\n\n"
 
@@ -38,7 +38,7 @@ class KeepAlive:
         self._timer: asyncio.TimerHandle | None = None
         self._own_head: asyncio.Task[None] | None = None  # set if we did not wait for an engine's
         self._paused = False
-        self._sent_at = time.monotonic()
+        self._sent_at = clock.now()
 
     async def run(self, handler: Handler) -> Reply | Ending:
         """Once we have sent a head, a reply that is no stream can only be raised as an error."""
@@ -65,29 +65,29 @@ class KeepAlive:
         else:
             await self._sink.start(head, self)
         if self._paused:
-            source.pause()
+            source.pause_reading()
         self._look_after(self._interval)
 
     def write(self, events: bytes) -> None:
-        self._sent_at = time.monotonic()
+        self._sent_at = clock.now()
         self._sink.write(events)
 
     def lane(self, sift: Sift, on_notes: Callable[[list[bytes]], None]) -> Lane | None:
         return self._sink.lane(sift, functools.partial(self._note, on_notes))
 
-    def pause(self) -> None:
+    def pause_reading(self) -> None:
         self._paused = True
         if self._source:
-            self._source.pause()
+            self._source.pause_reading()
 
-    def resume(self) -> None:
+    def resume_reading(self) -> None:
         self._paused = False
         if self._source:
-            self._source.resume()
+            self._source.resume_reading()
 
     def _note(self, on_notes: Callable[[list[bytes]], None], notes: list[bytes]) -> None:
         if any(map(showed_something, notes)):
-            self._sent_at = time.monotonic()
+            self._sent_at = clock.now()
         on_notes(notes)
 
     async def _handle(self, handler: Handler) -> Reply | Ending:
@@ -108,7 +108,7 @@ class KeepAlive:
             self._timer = None
 
     def _look(self) -> None:
-        left = self._sent_at + self._interval - time.monotonic()
+        left = self._sent_at + self._interval - clock.now()
         if left > _SLACK:
             self._look_after(left)
             return

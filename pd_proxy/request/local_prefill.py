@@ -1,8 +1,6 @@
 """When a decoder computes a prompt itself, because a hand-off would be wrong or would cost more."""
 
-import time
-
-from pd_proxy.deployment import Deployment
+from pd_proxy.fleet.deployment import Deployment
 from pd_proxy.request.decode import Decode
 from pd_proxy.request.placement import Placement
 from pd_proxy.request.retries import Retries
@@ -12,6 +10,7 @@ from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.errors import ProxyError
 from proxy_core.http.field_values import is_true
 from proxy_core.vllm.requests import wants_prompt_logprobs
+from registry import clock
 
 _SEVERAL, _LOGPROBS = "several_sequences", "prompt_logprobs"
 _TOOLS, _TRUNCATION = "builtin_tools", "truncation"
@@ -61,7 +60,7 @@ def why_the_engines_need_it(
         need, decode.build
     ):
         return "unreadable_kv"
-    if is_blind and state.kv_flow.other_prompt(decode.rank.endpoint, time.monotonic()):
+    if is_blind and state.kv_flow.other_prompt(decode.rank.endpoint, clock.now()):
         return "other_prompt"
     return "" if need.began_on else placement.why_prefill_locally(decode.rank, need)
 

@@ -4,14 +4,14 @@ import asyncio
 import functools
 import random
 
-from pd_proxy.deployment import Deployment
-from pd_proxy.failure import Failure, attributed_to
-from pd_proxy.pause import Held
-from pd_proxy.rank_headers import build_header, headers_to_reach
+from pd_proxy.admission.pause import Held
+from pd_proxy.admission.queue import Queue
+from pd_proxy.fleet.deployment import Deployment
+from pd_proxy.legs.failure import Failure, attributed_to
+from pd_proxy.legs.headers import build_header, headers_to_reach
 from pd_proxy.request.bill import Caller
 from pd_proxy.request.retries import Retries
 from pd_proxy.resume.tokenizer import Tokenizer
-from pd_proxy.scheduling.queue import Queue
 from pd_proxy.tenancy.tally import Count, Counts
 from proxy_core.api.prompt import Prompt
 from proxy_core.endpoints.endpoint import Rank

@@ -12,10 +12,10 @@ from enum import Enum, auto
 import msgspec
 
 from pd_proxy.connectors.base import HandoffFacts
-from pd_proxy.deployment import Deployment
-from pd_proxy.failure import Failure
+from pd_proxy.fleet.deployment import Deployment
 from pd_proxy.kv import release
 from pd_proxy.kv.lease import KvLease, Outcome
+from pd_proxy.legs.failure import Failure
 from pd_proxy.request.decode import Decode
 from pd_proxy.request.handoff import Handoff
 from pd_proxy.request.prefill import Prefill
@@ -119,7 +119,7 @@ class OverlappingHandoff(Handoff):
         """No decoder waits any more."""
         if self._task:
             self._task.cancel()
-        outcome = Outcome.STRANDED if lease.may_be_held else Outcome.VOID
+        outcome = Outcome.STRANDED if lease.may_be_kept else Outcome.VOID
         self._deployment.leases.end(lease, outcome, "its decoder refused the request")
 
     def _leave_running(

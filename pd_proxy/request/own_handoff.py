@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Mapping
 
-from pd_proxy.deployment import Deployment
+from pd_proxy.admission.shares import Claim
 from pd_proxy.discovery.questions import TIMEOUT, own_exchange
+from pd_proxy.fleet.deployment import Deployment
 from pd_proxy.kv.release import SpareKv
 from pd_proxy.request.attempt import Attempt
 from pd_proxy.request.client_stream import ClientStream
 from pd_proxy.request.retries import Retries
-from pd_proxy.scheduling.shares import Claim
 from proxy_core.api import COMPLETIONS
 from proxy_core.api.route import ONE_SEQUENCE
 from proxy_core.endpoints.endpoint import Rank

@@ -1,15 +1,15 @@
 """What one attempt tells the policies about its prompt, and what they learn from it."""
 
 import math
-import time
 
-from pd_proxy.deployment import Deployment
+from pd_proxy.fleet.deployment import Deployment
 from pd_proxy.scheduling.auto import Auto, Observation, prefiller_seconds
 from pd_proxy.scheduling.hashing import hashed_demand
-from pd_proxy.scheduling.matching import Need
+from pd_proxy.scheduling.matching import Constraints
 from proxy_core.api.prompt import Prompt
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.scheduling.policy import Demand
+from registry import clock
 
 # After a longer wait for a decoder, we look at the prefillers again.
 _STALE_AFTER = 0.1
@@ -21,7 +21,12 @@ class Placement:
     __slots__ = ("_auto", "_deployment", "_observation", "_prompt", "_since", "demand")
 
     def __init__(
-        self, deployment: Deployment, prompt: Prompt, tokens: int, need: Need, is_resume: bool
+        self,
+        deployment: Deployment,
+        prompt: Prompt,
+        tokens: int,
+        need: Constraints,
+        is_resume: bool,
     ) -> None:
         self._deployment, self._prompt = deployment, prompt
         policy = deployment.decoders.pool.policy
@@ -34,15 +39,15 @@ class Placement:
             may &= deployment.state.kv_flow.has_worked
             self.demand = self.demand._replace(may_prefill_locally=may)
             self._look_at_prefillers(need)
-        self._since = time.monotonic()  # the start of what we are now waiting for
+        self._since = clock.now()  # the start of what we are now waiting for
 
-    def why_prefill_locally(self, decoder: Rank, need: Need) -> str:
+    def why_prefill_locally(self, decoder: Rank, need: Constraints) -> str:
         """Return the cause, or "" if a prefiller should compute the prompt."""
         deployment, rule = self._deployment, self._deployment.local_prefill_rule
         if not ((rule or self._auto) and deployment.state.kv_flow.has_worked):
             return ""
         # A decoder that is due a new salt has nothing cached, and this call finds that out.
-        deployment.leases.salts.of(decoder.endpoint, deployment.connector, now := time.monotonic())
+        deployment.leases.salts.of(decoder.endpoint, deployment.connector, now := clock.now())
         if rule and (cause := rule.judge(self._prompt, self.demand, decoder, need.model)):
             return cause
         if self._auto and now - self._since > _STALE_AFTER:
@@ -53,10 +58,10 @@ class Placement:
 
     def note_prefill(self, seconds: float, ahead: int, work: int) -> None:
         self._deployment.state.timings.note_prefill(seconds, ahead, work)
-        self._since = time.monotonic()
+        self._since = clock.now()
 
     def note_decode_sent(self, decoder: Rank, tokens: int, is_local: bool) -> None:
-        self.demand, self._since = self.demand._replace(tokens=tokens), time.monotonic()
+        self.demand, self._since = self.demand._replace(tokens=tokens), clock.now()
         if self._auto:
             self._observation = self._auto.observe(decoder, self.demand, is_local)
 
@@ -72,9 +77,9 @@ class Placement:
 
     def note_whole_reply(self, tokens: int) -> None:
         if self._observation and tokens:
-            self._observation.note_end(tokens, time.monotonic() - self._since)
+            self._observation.note_end(tokens, clock.now() - self._since)
 
-    def _look_at_prefillers(self, need: Need) -> None:
+    def _look_at_prefillers(self, need: Constraints) -> None:
         deployment, queue, demand = self._deployment, self._deployment.prefillers, self.demand
         if not deployment.connector.has_prefill_stage:
             self.demand = demand._replace(prefiller_seconds=math.inf, may_prefill_locally=True)

@@ -1,15 +1,14 @@
 """An attempt's prefill leg."""
 
 import asyncio
-import time
 from collections.abc import Callable
 
 import msgspec
 
 from pd_proxy.connectors.base import HandoffFacts, HandoffMode
-from pd_proxy.deployment import Deployment
-from pd_proxy.failure import Failure, attributed_to
+from pd_proxy.fleet.deployment import Deployment
 from pd_proxy.kv.lease import KvLease
+from pd_proxy.legs.failure import Failure, attributed_to
 from pd_proxy.request import prompt_ids
 from pd_proxy.request.placement import Placement
 from pd_proxy.request.retries import Retries
@@ -25,6 +24,7 @@ from proxy_core.observe.timeline import PREFILL
 from proxy_core.relay.leg import Leg
 from proxy_core.scheduling.load import Reservation
 from proxy_core.vllm.token_ids import split_prompt_ids
+from registry import clock
 from registry.messages import Build
 
 
@@ -103,7 +103,7 @@ class Prefill:
         state = self._deployment.state
         if await state.abilities.render_differently(prefiller, decoder):
             message = f"it renders a chat differently from {prefiller.address}"
-            state.kv_flow.note_other_prompt(decoder, message, time.monotonic())
+            state.kv_flow.note_other_prompt(decoder, message, clock.now())
             self._retries.do_without_prefiller("other_prompt")
             raise StartOver
 
@@ -135,7 +135,7 @@ class Prefill:
         on_client_left: Callable[[Leg], None] | None = None,
     ) -> bytes:
         """Run the leg, free the prefiller for its next prompt, and return its reply."""
-        deployment, prefiller, started = self._deployment, reservation.rank, time.monotonic()
+        deployment, prefiller, started = self._deployment, reservation.rank, clock.now()
         ahead = prefiller.tokens - reservation.tokens
         self._usage.note_prefill({})
         self.has_begun = True
@@ -159,7 +159,7 @@ class Prefill:
                     body, self._ids = split_prompt_ids(body)
                 self._validator.check_prefill(body, leg.peer)
                 leg.note_events(1)
-            prefiller.stats.timing.add(seconds := time.monotonic() - started, 1)
+            prefiller.stats.timing.add(seconds := clock.now() - started, 1)
             self._placement.note_prefill(seconds, ahead, reservation.tokens)
             deployment.leases.end_prefill(lease)
         self.adopt(

@@ -5,12 +5,12 @@ The client must get the same reply either way, so any doubt leaves the decoder t
 
 import msgspec
 
+from pd_proxy.config.settings import Settings
 from pd_proxy.resume.allow_list import CONTINUABLE_FIELDS, is_default
-from pd_proxy.settings import Settings
 from proxy_core.api.prompt import Prompt
+from proxy_core.endpoints.builds import are_alike
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.http.patch import Patch
-from proxy_core.vllm.builds import are_alike
 from proxy_core.vllm.requests import RETURN_TOKEN_IDS, merged_fields
 
 ASK_FOR_IDS = Patch({RETURN_TOKEN_IDS: True})

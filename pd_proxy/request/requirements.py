@@ -2,13 +2,13 @@
 
 import asyncio
 
-from pd_proxy.deployment import Deployment
+from pd_proxy.fleet.deployment import Deployment
 from pd_proxy.kv.weights_salt import Weights
 from proxy_core.api.route import Route
+from proxy_core.endpoints.builds import weights_name
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.exchange import Exchange
-from proxy_core.vllm.builds import weights_name
 from registry.messages import Build
 
 _SHARE_CACHES = "an operator can set `private-cache: false` for this tenant"

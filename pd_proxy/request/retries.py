@@ -6,17 +6,16 @@ The rules are in retry_policy.py. This file gathers the facts that they need.
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
-from pd_proxy.deployment import Deployment
-from pd_proxy.failure import Failure
+from pd_proxy.admission.queue import Queue
+from pd_proxy.admission.shares import Claim
+from pd_proxy.fleet.deployment import Deployment
+from pd_proxy.legs.failure import Failure
 from pd_proxy.request.requirements import Requirements
-from pd_proxy.retry_policy import Attempts, Others, Verdict
-from pd_proxy.scheduling.matching import Need, can_exchange_kv
-from pd_proxy.scheduling.queue import Queue
-from pd_proxy.scheduling.shares import Claim
+from pd_proxy.request.retry_policy import Attempts, Others, Verdict
+from pd_proxy.scheduling.matching import Constraints, can_exchange_kv
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.errors import Cause, ProxyError, StartOver, for_log
 from proxy_core.exchange.exchange import Exchange, printable
@@ -25,6 +24,7 @@ from proxy_core.observe.timeline import QUEUE
 from proxy_core.scheduling.load import BY_TOKENS, Reservation
 from proxy_core.scheduling.policy import Demand
 from proxy_core.vllm import refusals
+from registry import clock
 from registry.messages import Build
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 _SECOND_LOOK = 0.25
 _MOST_STARTS = 100
 # For this long after this process has stalled, failures are not counted against endpoints.
-_AFTER_OWN_PAUSE = 5.0
+_AFTER_OWN_FREEZE = 5.0
 
 
 class _LastFailure(NamedTuple):
@@ -59,7 +59,7 @@ class Retries:
         pinned: Sequence[Rank] = (),
     ) -> None:
         """A check of the cluster names the ranks that its request must use, as `pinned`."""
-        self.need = Need(
+        self.need = Constraints(
             model,
             needs_prefiller=exchange.route.generates and deployment.needs_prefillers,
             decoder_can_prefill=deployment.connector.decoder_can_prefill,
@@ -85,7 +85,7 @@ class Retries:
         deployment.retry_budget.earn()
 
     async def reserve(
-        self, queue: Queue, need: Need, demand: Demand, holds: Rank | None = None
+        self, queue: Queue, need: Constraints, demand: Demand, holds: Rank | None = None
     ) -> Reservation[Rank]:
         """Wait for a rank, on an endpoint that has not failed this request if there is one."""
         for rank in self.pinned:
@@ -114,9 +114,9 @@ class Retries:
                 raise error
 
     async def _reserve(
-        self, queue: Queue, need: Need, demand: Demand, holds: Rank | None
+        self, queue: Queue, need: Constraints, demand: Demand, holds: Rank | None
     ) -> Reservation[Rank]:
-        started = time.monotonic()
+        started = clock.now()
         self._timeline.enter(QUEUE)
         try:
             reservation = await queue.reserve(need, demand, self._claim, holds)
@@ -163,11 +163,11 @@ class Retries:
             raise ProxyError(503, str(StartOver()))
         self.need = self.need._replace(is_retry=True)
 
-    def note_suspended(self, need: Need) -> None:
+    def note_suspended(self, need: Constraints) -> None:
         """That is no failure, so it uses up nothing."""
         self.need, self._starts = need._replace(lengths=(0, 0)), 0
         self.require_room(*need.lengths)
-        self._claim.wait_anew(time.monotonic())
+        self._claim.wait_anew(clock.now())
 
     def note_prefilled(self, prefiller: Rank) -> None:
         self._unproven_prefiller = prefiller
@@ -252,7 +252,7 @@ class Retries:
         is_clients_fault = self._is_name_unlisted and failure.refusal == 404
         if cause is Cause.DECLINED and failure.refusal and not is_clients_fault:
             deployment.upstream.note_refusal(failure.rank, failure.refusal)
-        were_we_late = deployment.prober.own_pauses.any_since(time.monotonic() - _AFTER_OWN_PAUSE)
+        were_we_late = deployment.prober.own_freezes.any_since(clock.now() - _AFTER_OWN_FREEZE)
         if not (is_clients_fault or were_we_late):
             for rank in suspects:
                 pool = pool_of(rank.endpoint)

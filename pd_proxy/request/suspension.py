@@ -6,24 +6,24 @@ while its leg stays open, and any doubt leaves the stream running.
 
 import asyncio
 import math
-import time
 from collections.abc import Callable
 from typing import Self
 
-from pd_proxy.deployment import Deployment
+from pd_proxy.fleet.deployment import Deployment
 from pd_proxy.request.client_stream import ClientStream
 from pd_proxy.request.one_leg import tokenizer_of
 from pd_proxy.request.retries import Retries
 from pd_proxy.resume.allow_list import stop_strings
 from pd_proxy.resume.plan import CannotResume
 from pd_proxy.resume.resumption import Resumption, Rewind
-from pd_proxy.scheduling.matching import Need
+from pd_proxy.scheduling.matching import Constraints
 from proxy_core.api.prompt import Prompt
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.exchange.exchange import Exchange
 from proxy_core.http.body import RequestBody
 from proxy_core.scheduling.load import Reservation
 from proxy_core.vllm.token_ids import Kind, ids_of
+from registry import clock
 
 # After its first suspension a stream runs for this long, and twice as long after each further one.
 _FIRST_RUN = 0.5
@@ -76,7 +76,7 @@ class Suspension:
     def __enter__(self) -> None:
         if self._count:
             self.close()
-            self._runs_until = time.monotonic() + _FIRST_RUN * 2 ** (self._count - 1)
+            self._runs_until = clock.now() + _FIRST_RUN * 2 ** (self._count - 1)
         self._state.preemptor.add(self)
 
     def __exit__(self, *_: object) -> None:
@@ -84,7 +84,7 @@ class Suspension:
 
     async def suspend(self, is_still_wanted: Callable[[], bool]) -> None:
         client = self._client
-        self._rests_until = time.monotonic() + _REST_AFTER_DECLINING
+        self._rests_until = clock.now() + _REST_AFTER_DECLINING
         has_media = Prompt(self._exchange.route, self._exchange.body).has_media
         if self._state.gate.closings != self._pauses_before or has_media:
             self._rests_until = math.inf
@@ -131,7 +131,7 @@ class Suspension:
         gate = self._state.gate
         return gate.is_closed or gate.closings != self._pauses_before
 
-    def _need_after(self, rewind: Rewind, need: Need) -> Need | None:
+    def _need_after(self, rewind: Rewind, need: Constraints) -> Constraints | None:
         """Return what its continuation needs of the engines, or None if none of them has that."""
         decoder, checkpoint = self.rank.endpoint, rewind.checkpoint
         whole = len(checkpoint.prompt) + self._exchange.route.token_limit(self._exchange.body)

@@ -6,8 +6,8 @@ was, and it cannot notice a stop string that begins before the cut.
 
 from dataclasses import dataclass
 
+from pd_proxy.resume import delimiters
 from pd_proxy.resume.plan import BROKEN_CHARACTER, CannotResume, Plan
-from proxy_core.vllm import marks
 from proxy_core.vllm.token_ids import Kind, Note
 
 _NAMES = {Kind.REASONING: "reasoning", Kind.CONTENT: "content"}
@@ -58,8 +58,8 @@ def owed_text(plan: Plan, first: Note | None, text: str | None, is_at_once: bool
 
 def without_unshown_call(text: str) -> str:
     """For a leg that reached its token limit and showed nothing, as it does in a call's start."""
-    start = marks.START_OF_CALLS.search(text)
-    return text[: start.end()] if start and not marks.END_OF_CALLS.search(text) else text
+    start = delimiters.START_OF_CALLS.search(text)
+    return text[: start.end()] if start and not delimiters.END_OF_CALLS.search(text) else text
 
 
 def _starts_with(text: str, first: Note) -> bool:
@@ -71,14 +71,14 @@ def _starts_with(text: str, first: Note) -> bool:
 
 def _hides_only_marks(text: str, first: Note | None) -> bool:
     """A parser that swallows ordinary text is not in the state that we think it is."""
-    without_marks = marks.WHOLE_MARK.sub("", text).rstrip(BROKEN_CHARACTER).strip()
+    without_marks = delimiters.WHOLE.sub("", text).rstrip(BROKEN_CHARACTER).strip()
     if first is None:
         return not without_marks
     # The start of a call is swallowed up to its name, so only its mark can be checked.
     if first.kind not in _NAMES:
-        return marks.WHOLE_MARK.match(text) is not None
-    shown = marks.WHOLE_MARK.sub("", first.text).strip()
-    return marks.may_start_mark(text) and without_marks.startswith(shown)
+        return delimiters.WHOLE.match(text) is not None
+    shown = delimiters.WHOLE.sub("", first.text).strip()
+    return delimiters.may_start(text) and without_marks.startswith(shown)
 
 
 def _may_follow(old: Kind, new: Kind, is_unbroken: bool) -> bool:

@@ -18,12 +18,12 @@ from typing import Protocol
 
 import msgspec
 
+from pd_proxy.resume import delimiters
 from pd_proxy.resume.allow_list import Grammar, grammar_of, has_tools, stop_strings
 from pd_proxy.resume.tokenizer import NoText, NoTokenizer
 from pd_proxy.resume.transcript import Checkpoint
 from proxy_core.api.route import Route
 from proxy_core.http.body import RequestBody
-from proxy_core.vllm import marks
 from proxy_core.vllm.token_ids import Kind, Note, ids_of
 
 # This many earlier ids go with those that we ask about, since a tokenizer may drop the space that a
@@ -118,7 +118,7 @@ def _has_marks(notes: list[Note]) -> bool:
 
 
 async def _check_parser(checkpoint: Checkpoint, tokenizer: Detokenizer) -> None:
-    if (await tokenizer.text(checkpoint.prompt[-CONTEXT:])).endswith(marks.HARMONY_TURN):
+    if (await tokenizer.text(checkpoint.prompt[-CONTEXT:])).endswith(delimiters.HARMONY_TURN):
         raise CannotResume("this model's parser cannot pick up a reply")
 
 
@@ -132,13 +132,13 @@ async def _after_call(checkpoint: Checkpoint, shown: list[Note], tokenizer: Deto
 
     async def is_closed(count: int) -> bool:
         text = await tokenizer.text(last + silent[:count])
-        return marks.END_OF_CALLS.search(text) is not None
+        return delimiters.END_OF_CALLS.search(text) is not None
 
     try:
         if not await is_closed(len(silent)):
             return inside
         count = await first_true(0, len(silent), is_closed)
-        after = marks.END_OF_CALLS.split(await tokenizer.text(last + silent[:count]))[-1]
+        after = delimiters.END_OF_CALLS.split(await tokenizer.text(last + silent[:count]))[-1]
     except NoText:
         return inside
     if after.strip():
@@ -185,7 +185,7 @@ async def _in_text(
         if len(text) < shown_to:
             break
         owed = text[shown_to:]
-        if not (text.endswith(BROKEN_CHARACTER) or (has_parsers and marks.may_hold_mark(owed))):
+        if not (text.endswith(BROKEN_CHARACTER) or (has_parsers and delimiters.may_occur_in(owed))):
             is_held = has_parsers and (shown_to < len(released) or _never_ends_in_space(notes))
             return Plan(_without_last_ids(notes, dropped), last.kind, owed, is_held)
     raise CannotResume("the client has only a part of a token's text")
@@ -207,7 +207,7 @@ def _ends_of_shown(released: str, notes: list[Note], has_parsers: bool) -> list[
     last, ends, limit = notes[-1], [], len(released)
     while (start := released.rfind(last.text, 0, limit)) >= 0:
         held = released[(end := start + len(last.text)) :]
-        if not held or (has_parsers and (held.isspace() or marks.may_start_mark(held))):
+        if not held or (has_parsers and (held.isspace() or delimiters.may_start(held))):
             ends.append(end)
         limit = end - 1
     return _ends_after(released, ends, notes) if len(ends) > 1 else ends

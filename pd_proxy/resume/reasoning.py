@@ -3,9 +3,9 @@
 import contextlib
 from collections.abc import Iterable
 
+from pd_proxy.resume import delimiters
 from pd_proxy.resume.plan import Detokenizer, first_true
 from pd_proxy.resume.tokenizer import NoText
-from proxy_core.vllm import marks
 from proxy_core.vllm.token_ids import Kind, Note
 
 
@@ -41,7 +41,7 @@ class ReasoningCount:
             self._start = int(self._starts_silently)
             with contextlib.suppress(NoText):
                 first = await self._tokenizer.text(self._ids[:1])
-                self._start = int(bool(marks.WHOLE_MARK.fullmatch(first)))
+                self._start = int(bool(delimiters.WHOLE.fullmatch(first)))
         end = self._end or await self._find_end()
         if self._ended_by is not None:
             self._end = end
@@ -55,7 +55,9 @@ class ReasoningCount:
         first = max(0, self._shown_to - 1 - self._lag)
 
         async def has_mark(end: int) -> bool:
-            return bool(marks.END_OF_REASONING.search(await self._tokenizer.text(ids[first:end])))
+            return bool(
+                delimiters.END_OF_REASONING.search(await self._tokenizer.text(ids[first:end]))
+            )
 
         with contextlib.suppress(NoText):
             if await has_mark(last):

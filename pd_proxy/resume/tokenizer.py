@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from pd_proxy.scheduling.matching import Need
-from pd_proxy.scheduling.queue import Queue
+from pd_proxy.admission.queue import Queue
+from pd_proxy.scheduling.matching import Constraints
 from proxy_core.api import DERENDER, DETOKENIZE
 from proxy_core.api.route import Route
 from proxy_core.endpoints.endpoint import Endpoint, Rank
@@ -56,7 +56,7 @@ class Tokenizer:
         for _ in range(_TRIES):
             queue = self._best()
             try:
-                await queue.ride_out_outage(Need(self._model))
+                await queue.ride_out_outage(Constraints(self._model))
             except ProxyError:
                 break
             rank = random.choice(queue.pool.eligible_ranks(self._model, asked))

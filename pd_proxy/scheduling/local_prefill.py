@@ -2,8 +2,8 @@
 
 import math
 
+from pd_proxy.admission.queue import Queue
 from pd_proxy.scheduling.prefix_cache import PrefixIndex
-from pd_proxy.scheduling.queue import Queue
 from proxy_core.api.prompt import Prompt
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.scheduling.policy import Demand

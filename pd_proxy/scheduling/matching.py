@@ -18,15 +18,15 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from proxy_core.endpoints.builds import are_alike, have_same_weights, likeness
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.endpoints.lifecycle import Epoch
 from proxy_core.endpoints.pool import Pool
 from proxy_core.errors import ProxyError, StartOver
-from proxy_core.vllm.builds import are_alike, have_same_weights, likeness
 from registry.messages import Build
 
 
-class Need(NamedTuple):
+class Constraints(NamedTuple):
     """Which endpoints will do for a request, and how it may wait for one.
 
     Waiting requests with equal needs are looked at once, so each field takes few values.
@@ -111,14 +111,14 @@ class Matching:
         lengths = [0] if self.is_uniform else self._lengths
         return lengths[min(bisect.bisect_left(lengths, length), len(lengths) - 1)]
 
-    def suitable(self, pool: Pool, need: Need) -> list[Endpoint]:
+    def suitable(self, pool: Pool, need: Constraints) -> list[Endpoint]:
         """Raises StartOver if the request had better give up its decoder for another."""
         best = self._best_fits(pool, need)
         if not need.failed_last:
             return best
         return [endpoint for endpoint in best if endpoint not in need.failed_last] or best
 
-    def build_for(self, need: Need, decoder: Rank) -> Build:
+    def build_for(self, need: Constraints, decoder: Rank) -> Build:
         """Choose the build that is to serve an attempt. A DP proxy's ranks may have several."""
         node = decoder.endpoint
         if len(node.builds) == 1:
@@ -134,7 +134,7 @@ class Matching:
 
         return max(fits, key=rating).build
 
-    def can_carry_on(self, need: Need) -> bool:
+    def can_carry_on(self, need: Constraints) -> bool:
         """Say whether engines that are on duty could continue a stream just as it began."""
         prefillers = [one for one in self._prefillers.serving(need.model) if _will_do(one, need)]
         has_room = any(one.max_model_len >= need.lengths[0] for one in prefillers)
@@ -143,7 +143,7 @@ class Matching:
         decoders = self._decoders.serving(need.model)
         return any(_will_do(e, need) and e.max_model_len >= need.lengths[1] for e in decoders)
 
-    def outage(self, pool: Pool, need: Need) -> ProxyError:
+    def outage(self, pool: Pool, need: Constraints) -> ProxyError:
         """Return the error for a request that no endpoint suits."""
         if pool.why_empty(need.model):
             return pool.outage(need.model)
@@ -154,7 +154,7 @@ class Matching:
             return ProxyError(503, "no decoder that is up pulls KV from a prefiller that is up")
         return ProxyError(503, "no prefiller that is up has a decoder's revision and model root")
 
-    def has_prefiller(self, need: Need, build: Build) -> bool:
+    def has_prefiller(self, need: Constraints, build: Build) -> bool:
         """Say whether a prefiller with these weights is up."""
         prefillers = self._prefillers.serving_or_dropped(need.model)
         return any(has_weights(one, build) for one in prefillers)
@@ -165,7 +165,7 @@ class Matching:
             (one.ranks[0] for one in prefillers if share_weights(one, decoder.endpoint)), None
         )
 
-    def is_odd_one_out(self, need: Need, build: Build) -> bool:
+    def is_odd_one_out(self, need: Constraints, build: Build) -> bool:
         """Say whether a decoder of this build should take no KV from the prefillers that are up.
 
         It is so if they have other weights, or if only other decoders are of a prefiller's build.
@@ -180,7 +180,7 @@ class Matching:
         others = {one for e in self._decoders.serving(need.model) for one in e.builds}
         return any(are_alike(one, other) for one in theirs for other in others)
 
-    def _best_fits(self, pool: Pool, need: Need) -> list[Endpoint]:
+    def _best_fits(self, pool: Pool, need: Constraints) -> list[Endpoint]:
         if self.is_uniform and not (need.began_on or need.unable):
             return pool.eligible(need.model, need.avoid)
         fits_of = self._fits_of_prefillers if pool is self._prefillers else self._fits_of_decoders
@@ -192,7 +192,7 @@ class Matching:
         chosen = (endpoint for kind, fit in fits.items() if fit == best for endpoint in kinds[kind])
         return list(dict.fromkeys(chosen))
 
-    def _for_suspended(self, pool: Pool, need: Need) -> list[Endpoint]:
+    def _for_suspended(self, pool: Pool, need: Constraints) -> list[Endpoint]:
         if not need.is_suspended:
             return []
         length = need.lengths[pool is self._decoders]
@@ -202,10 +202,10 @@ class Matching:
                 return able
         return []
 
-    def _serving(self, pool: Pool, need: Need) -> list[Endpoint]:
+    def _serving(self, pool: Pool, need: Constraints) -> list[Endpoint]:
         return self._for_suspended(pool, need) or pool.serving_or_dropped(need.model)
 
-    def _by_kind(self, endpoints: list[Endpoint], need: Need) -> dict[_Kind, list[Endpoint]]:
+    def _by_kind(self, endpoints: list[Endpoint], need: Constraints) -> dict[_Kind, list[Endpoint]]:
         kinds, singled_out = defaultdict(list), {one for pair in self.kept_apart() for one in pair}
         for endpoint in endpoints:
             is_trusted = endpoint not in need.avoid and not endpoint.lifecycle.is_ejected
@@ -215,7 +215,9 @@ class Matching:
                     kinds[_Kind(build, endpoint.max_model_len, is_trusted, itself)].append(endpoint)
         return kinds
 
-    def _pairs(self, prefillers: Iterable[_Kind], decoder: _Kind, need: Need) -> dict[_Kind, _Fit]:
+    def _pairs(
+        self, prefillers: Iterable[_Kind], decoder: _Kind, need: Constraints
+    ) -> dict[_Kind, _Fit]:
         return {
             one: _fit(one, decoder, need)
             for one in prefillers
@@ -224,7 +226,7 @@ class Matching:
         }
 
     def _fits_of_decoders(
-        self, kinds: dict[_Kind, list[Endpoint]], need: Need
+        self, kinds: dict[_Kind, list[Endpoint]], need: Constraints
     ) -> dict[_Kind, _Fit]:
         prefillers = self._by_kind(self._serving(self._prefillers, need), need)
         labels = {one.build.revision for one in prefillers}
@@ -241,7 +243,7 @@ class Matching:
         return fits
 
     def _fits_of_prefillers(
-        self, kinds: dict[_Kind, list[Endpoint]], need: Need
+        self, kinds: dict[_Kind, list[Endpoint]], need: Constraints
     ) -> dict[_Kind, _Fit]:
         if not need.decoder:
             return {kind: _fit(None, kind, need) for kind in kinds}
@@ -282,13 +284,13 @@ def build_to_read(prefiller: Endpoint, decoder: Endpoint) -> Build:
     return max(decoder.builds, key=fit)
 
 
-def _will_do(endpoint: Endpoint, need: Need) -> bool:
+def _will_do(endpoint: Endpoint, need: Constraints) -> bool:
     return endpoint not in need.unable and (
         not need.began_on or has_weights(endpoint, need.began_on)
     )
 
 
-def _fit(prefiller: _Kind | None, decoder: _Kind, need: Need) -> _Fit:
+def _fit(prefiller: _Kind | None, decoder: _Kind, need: Constraints) -> _Fit:
     """Without a prefiller, the decoder serves alone."""
     room = min(decoder.max_model_len, need.lengths[1])
     if prefiller and prefiller.max_model_len < need.lengths[0]:

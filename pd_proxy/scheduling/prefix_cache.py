@@ -28,7 +28,7 @@ class _Bound(NamedTuple):
 
 
 _CACHE_ENTRIES = _Bound(2**14, 2**18, 256)
-_HELD_BLOCKS = _Bound(2**15, 2**20, 1024)
+_INDEXED_BLOCKS = _Bound(2**15, 2**20, 1024)
 # An entry is a branch, or so many hashes, which take as much memory.
 _HASHES_IN_AN_ENTRY = 48
 _MOST_HOLDERS = 6
@@ -154,7 +154,7 @@ class PrefixIndex:
         holders, blocks = self._latest_holders(demand.hashes)
         is_known = _OFFSETS[blocks] > demand.size / 2
         others = [other for other in holders if is_known and other is not rank]
-        if len(self._holders) >= _HELD_BLOCKS.for_each_of(len(self._caches)) * len(self._caches):
+        if len(self._holders) >= _INDEXED_BLOCKS.for_each_of(len(self._caches)) * len(self._caches):
             self._old_holders, self._holders = self._holders, {}
         self._holders.update(dict.fromkeys(demand.hashes, (rank, *others)[:_MOST_HOLDERS]))
 

@@ -32,7 +32,7 @@ class Report(msgspec.Struct):
     kv_rank: int = 0
 
 
-class Gate:
+class Reports:
     """Opens when every shard of every prompt of one request has been stored."""
 
     def __init__(self, prompts: int) -> None:
@@ -54,16 +54,16 @@ class Telemetry:
     """Takes LMCache's reports, and opens the gates of the requests that they name."""
 
     def __init__(self) -> None:
-        self._gates: dict[str, Gate] = {}
+        self._gates: dict[str, Reports] = {}
 
     def __len__(self) -> int:
         return len(self._gates)
 
     @contextlib.contextmanager
-    def expect(self, request_id: str, prompts: int) -> Iterator[Gate]:
+    def expect(self, request_id: str, prompts: int) -> Iterator[Reports]:
         """Enter this before the prefill is sent: a report can come before the reply."""
         key = request_id.removeprefix(PROBE_ID)
-        gate = self._gates[key] = Gate(prompts)
+        gate = self._gates[key] = Reports(prompts)
         try:
             yield gate
         finally:

@@ -11,8 +11,8 @@ from typing import Literal
 
 import msgspec
 
+from pd_proxy.storage.write_behind import WriteBehind, append_whole
 from pd_proxy.tenancy.limits import BucketLevel
-from pd_proxy.write_behind import WriteBehind, append_whole
 from proxy_core.errors import describe
 from proxy_core.state_file import replace_whole
 from proxy_core.status import ModelUsage

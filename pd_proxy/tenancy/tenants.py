@@ -12,6 +12,7 @@ from proxy_core.config.options import options_of
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.admission import DEFAULT_TENANT
 from proxy_core.status import ModelUsage
+from registry import clock
 
 OTHER_MODELS = "other"
 _MOST_MODELS = 100
@@ -30,12 +31,12 @@ class Tenant:
         if account := ledger and ledger.account_of(name):
             # The clock may have been set back meanwhile.
             age = max(0.0, time.time() - account.time)
-            self.limits.restore(account.buckets, time.monotonic() - age)
+            self.limits.restore(account.buckets, clock.now() - age)
             self.usage = {usage.model: usage for usage in account.usage}
 
     def configure(self, settings: TenantSettings) -> None:
         self.settings = settings
-        self.limits.configure(settings, time.monotonic())
+        self.limits.configure(settings, clock.now())
 
     def may_use(self, *names: str) -> bool:
         """The names are those of one model."""
@@ -58,7 +59,7 @@ class Tenant:
 
     def _save(self) -> None:
         if self._ledger:
-            levels = self.limits.levels(time.monotonic())
+            levels = self.limits.levels(clock.now())
             self._ledger.note(Account(1, self.name, time.time(), levels, list(self.usage.values())))
 
 

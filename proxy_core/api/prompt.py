@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import msgspec
 import xxhash
 
-from proxy_core.api.client_marks import without_billing_header, without_cache_marks
+from proxy_core.api.annotations import without_billing_header, without_cache_control
 from proxy_core.api.media import find_media
 from proxy_core.api.route import Route
 from proxy_core.http.body import NULL, RequestBody
@@ -93,7 +93,7 @@ class Prompt:
             room, rest = room - len(field), rest + len(fields[name]) - len(field)
             has_header = name in self.route.billing_header_fields
             pieces += without_billing_header(field) if has_header else [field]
-        text = without_cache_marks(b"".join(pieces))
+        text = without_cache_control(b"".join(pieces))
         return text, len(text) + rest
 
 

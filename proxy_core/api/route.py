@@ -156,7 +156,7 @@ class Route:
         """Say whether the request has a tool that the engine runs itself."""
         return False
 
-    def may_hold_output(self, body: RequestBody) -> bool:
+    def may_hide_output(self, body: RequestBody) -> bool:
         """Say whether a parser may keep the stream silent while the engine generates tokens."""
         return self.has_tools(body) or self.hides_reasoning(body)
 

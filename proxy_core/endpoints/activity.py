@@ -1,4 +1,4 @@
-"""Signs that a rank is stepping, and that no request waits in it. KV leases need both. No I/O.
+"""Liveness that a rank is stepping, and that no request waits in it. KV leases need both. No I/O.
 
 Every time here is a lower bound: the thing happened then or later. vLLM updates its gauges only
 after a step, so a frozen engine core keeps showing the last ones. We trust the gauges only if a
@@ -14,7 +14,7 @@ from proxy_core.vllm.gauges import Work
 NEVER = -math.inf
 
 
-class Signs(NamedTuple):
+class Liveness(NamedTuple):
     """What is known of the rank that has one request."""
 
     received_at: float  # no earlier sign says anything about this request
@@ -76,14 +76,14 @@ class Activity:
         elif unexplained_tokens > 0:
             self.emptied_at = asked_at
 
-    def signs(self, leg: Leg, is_streamed: bool, is_vllm: bool, now: float) -> Signs:
+    def signs(self, leg: Leg, is_streamed: bool, is_vllm: bool, now: float) -> Liveness:
         """Return the signs that concern one leg. `is_vllm` is whether the engine has said so."""
         # Events that a slow client has held back may be old.
-        streams = [other for other in self.legs if other.is_streaming and not other.was_held_back]
+        streams = [other for other in self.legs if other.is_streaming and not other.was_throttled]
         stepped_at = max([self._stepped_at, *(other.last_event_at(now) for other in streams)])
         # vLLM sends a stream's head as it hands the request to its scheduler.
         waits_for_head = is_streamed and (is_vllm or "tokens" in self._counters)
         received_at = leg.head_at if waits_for_head else leg.opened_at
         # A tool parser can hold back all that follows a chat's opening, for minutes.
         nothing_waited_at = self.answered_at if leg.first_token_at else self._nothing_waited_at
-        return Signs(received_at, stepped_at, nothing_waited_at)
+        return Liveness(received_at, stepped_at, nothing_waited_at)

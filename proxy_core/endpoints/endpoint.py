@@ -7,13 +7,13 @@ from typing import Any
 
 from proxy_core.api.route import Route
 from proxy_core.endpoints.activity import Activity
+from proxy_core.endpoints.builds import digest
 from proxy_core.endpoints.lifecycle import Lifecycle
 from proxy_core.endpoints.listings import Listing, address_or_none, dp_ranks, listings_of, rank_name
 from proxy_core.endpoints.spec import EndpointSpec
 from proxy_core.endpoints.stats import MemberStats
 from proxy_core.scheduling.load import EndpointLoad, RankLoad
 from proxy_core.scheduling.seats import Reading
-from proxy_core.vllm.builds import digest
 from proxy_core.vllm.gauges import Expiries, PromptTokens
 from proxy_core.vllm.probes import is_older_than
 from registry.address import Address

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import time
 from collections.abc import Awaitable, Callable
 
 from proxy_core.endpoints.endpoint import Endpoint
@@ -17,6 +16,7 @@ from proxy_core.vllm.gauges import (
     read_prompt_tokens,
     read_work,
 )
+from registry import clock
 
 _WITHOUT_GAUGES_INTERVAL = 30.0
 _FAILURES_IGNORED = 5
@@ -65,17 +65,17 @@ class GaugeReader:
 
     async def read_since(self, since: float, within: float) -> bool:
         """Say whether we have, or can get in time, a page that was asked for since then."""
-        deadline = time.monotonic() + within
+        deadline = clock.now() + within
         # A reading that is under way may have begun too early.
         for _ in range(2):
             if self._read_at < since:
-                await asyncio.sleep(max(0, self._read_at + _REST - time.monotonic()))
+                await asyncio.sleep(max(0, self._read_at + _REST - clock.now()))
             if self._read_at < since:
-                await self.read(deadline - time.monotonic())
+                await self.read(deadline - clock.now())
         return self._read_at >= since
 
     async def _read(self) -> None:
-        endpoint, asked_at, status, page = self._endpoint, time.monotonic(), 0, b""
+        endpoint, asked_at, status, page = self._endpoint, clock.now(), 0, b""
         try:
             status, page = await self._get()
         except OSError:

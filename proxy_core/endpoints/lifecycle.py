@@ -47,7 +47,7 @@ class Fault(Enum):
     KEY_REFUSED = auto()
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     """What a probe found wrong, with the words for an operator."""
 
     fault: Fault
@@ -113,7 +113,7 @@ class Lifecycle:
         self.fault, self.health_reason, self._silences = None, "", 0
         self._set_health(State.UP)
 
-    def probe_failed(self, finding: Finding) -> None:
+    def probe_failed(self, finding: Diagnosis) -> None:
         self._silences = 0
         self._go_down(finding)
 
@@ -123,7 +123,7 @@ class Lifecycle:
             return
         self._silences += 1
         if not self.is_up or self._silences > _SILENCES_ALLOWED:
-            self._go_down(Finding(Fault.SILENT, reason))
+            self._go_down(Diagnosis(Fault.SILENT, reason))
 
     def heartbeat_changed(self) -> None:
         self._begin_epoch()
@@ -149,7 +149,7 @@ class Lifecycle:
         self.is_ejected, self._ejection_reason = False, ""
         self._on_change()
 
-    def _go_down(self, finding: Finding) -> None:
+    def _go_down(self, finding: Diagnosis) -> None:
         is_out_of_reach = finding.fault in (Fault.UNREACHABLE, Fault.SILENT)
         self.was_out_of_reach = is_out_of_reach or (self.was_out_of_reach and not self.is_up)
         self.fault, self.health_reason = finding

@@ -4,21 +4,22 @@ import asyncio
 import contextlib
 import logging
 import math
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Self
 
+from proxy_core.endpoints import builds
 from proxy_core.endpoints.asking import Asker, Unreachable
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.endpoints.gauge_reader import GaugeReader
-from proxy_core.endpoints.lifecycle import Fault, Finding, State
+from proxy_core.endpoints.lifecycle import Diagnosis, Fault, State
 from proxy_core.endpoints.step_probe import StepProbe
 from proxy_core.errors import describe, is_our_shortage
+from proxy_core.freezes import OwnFreezes
 from proxy_core.http.messages import BUILDS, HAS_SIGNS
-from proxy_core.pauses import OwnPauses
 from proxy_core.tasks import spawn
-from proxy_core.vllm import builds, probes, refusals
+from proxy_core.vllm import probes, refusals
+from registry import clock
 from registry.counter import ThrottledCounter
 
 log = logging.getLogger(__name__)
@@ -30,9 +31,9 @@ _INTERVALS_WHEN_IDLE = 8
 _MODELS_INTERVAL = 30.0
 
 
-_PAUSED = Finding(Fault.PAUSED, "it is paused")
-_ASLEEP = Finding(Fault.ASLEEP, "it is asleep")
-_KEY_REFUSED = Finding(Fault.KEY_REFUSED, refusals.KEY_REFUSED)
+_PAUSED = Diagnosis(Fault.PAUSED, "it is paused")
+_ASLEEP = Diagnosis(Fault.ASLEEP, "it is asleep")
+_KEY_REFUSED = Diagnosis(Fault.KEY_REFUSED, refusals.KEY_REFUSED)
 
 
 @dataclass(slots=True)
@@ -50,7 +51,7 @@ class _Watch:
 
     @property
     def list_age(self) -> float:
-        return time.monotonic() - self.listed_at
+        return clock.now() - self.listed_at
 
 
 class Prober:
@@ -62,7 +63,7 @@ class Prober:
         """A caller that sends no requests unsets `needs_key`: a refused key is then no fault."""
         self._needs_key = needs_key
         self.asker = Asker(timeout, api_key)
-        self.own_pauses = OwnPauses()
+        self.own_freezes = OwnFreezes()
         # How often an engine was seen to pause or to go on, in which time its weights may change.
         self.halts_seen = 0
         self._interval = interval
@@ -154,7 +155,7 @@ class Prober:
         await asyncio.wait([self._refresh], timeout=self._timeout / 2)
 
     async def __aenter__(self) -> Self:
-        self._noting_pauses = spawn(self.own_pauses.run())
+        self._noting_pauses = spawn(self.own_freezes.run())
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -192,14 +193,14 @@ class Prober:
                 async with asyncio.timeout(pause):
                     await hurry.wait()
             # Idle nodes are looked at together, which wakes the loop once for all of them.
-            pause = 1.5 * self._interval - (time.monotonic() + self._interval / 2) % self._interval
+            pause = 1.5 * self._interval - (clock.now() + self._interval / 2) % self._interval
             if hurry.is_set() or not watch.is_idle(endpoint):
                 return
 
     async def _probe(self, endpoint: Endpoint, watch: _Watch) -> bool:
         """Return whether the endpoint stayed silent."""
         lifecycle, was_silent, was_halted = endpoint.lifecycle, False, endpoint.lifecycle.is_halted
-        before, reason_before, started = lifecycle.health, lifecycle.health_reason, time.monotonic()
+        before, reason_before, started = lifecycle.health, lifecycle.health_reason, clock.now()
         try:
             finding = await self._examine(endpoint, watch)
         except OSError as error:
@@ -224,25 +225,25 @@ class Prober:
             self._shortages.add(
                 "probe", f"cannot probe {endpoint.label} for lack of sockets: {error}"
             )
-        elif self.own_pauses.any_since(started):
+        elif self.own_freezes.any_since(started):
             self.probe_now(endpoint)
         elif isinstance(error, TimeoutError):
             reason = f"no answer on /health within {self._timeout:g} s"
             endpoint.lifecycle.probe_unanswered(reason, tokens_came=endpoint.heard_at > started)
         else:
             fault = Fault.UNREACHABLE if isinstance(error, Unreachable) else Fault.ERROR
-            endpoint.lifecycle.probe_failed(Finding(fault, describe(error)))
+            endpoint.lifecycle.probe_failed(Diagnosis(fault, describe(error)))
 
-    async def _examine(self, endpoint: Endpoint, watch: _Watch) -> Finding | None:
+    async def _examine(self, endpoint: Endpoint, watch: _Watch) -> Diagnosis | None:
         """Return why the endpoint cannot work, if so. Raises OSError if it does not answer."""
-        started, is_up = time.monotonic(), endpoint.lifecycle.is_up
+        started, is_up = clock.now(), endpoint.lifecycle.is_up
         answer = await self.asker.get(endpoint.address, probes.HEALTH)
         endpoint.note_signs_offered(HAS_SIGNS.decode() in answer.headers)
         if answer.refusal:
-            return Finding(Fault.ERROR, answer.refusal)
+            return Diagnosis(Fault.ERROR, answer.refusal)
         # The original DP proxy script has no such route, so a 404 counts as a sign of life.
         if answer.status >= 500:
-            return Finding(Fault.ERROR, f"/health answered {answer.status}")
+            return Diagnosis(Fault.ERROR, f"/health answered {answer.status}")
         builds_before = endpoint.builds
         endpoint.note_builds(builds.from_header(answer.headers.get(BUILDS.decode(), "")))
         if is_up and endpoint.builds != builds_before:
@@ -250,7 +251,7 @@ class Prober:
         if not is_up or watch.list_age > _MODELS_INTERVAL:
             # It may have restarted with other weights, so the list that we have is worth nothing.
             if not await self._list_models(endpoint, watch) and endpoint.models and not is_up:
-                return Finding(Fault.ERROR, f"it does not answer on {probes.MODELS}")
+                return Diagnosis(Fault.ERROR, f"it does not answer on {probes.MODELS}")
             watch.has_pause_route = True
         if watch.refuses_key:
             return _KEY_REFUSED
@@ -295,7 +296,7 @@ class Prober:
 
     async def _list_models(self, endpoint: Endpoint, watch: _Watch) -> bool:
         """Return whether it answered. One that will not say what it serves is used all the same."""
-        watch.listed_at, before = time.monotonic(), _identity(endpoint)
+        watch.listed_at, before = clock.now(), _identity(endpoint)
         try:
             answer = await self.asker.get(endpoint.address, probes.MODELS)
         except OSError:

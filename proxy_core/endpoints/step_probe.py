@@ -5,7 +5,6 @@ A frozen engine core passes every other probe, and renews no KV lease.
 
 import asyncio
 import contextlib
-import time
 
 import msgspec
 
@@ -16,6 +15,7 @@ from proxy_core.endpoints.stats import MemberStats
 from proxy_core.tasks import spawn
 from proxy_core.vllm import probes
 from proxy_core.vllm.requests import dp_rank_header
+from registry import clock
 
 _TIMEOUT = 60.0
 _BODY = msgspec.json.encode(COMPLETIONS.smallest_request)
@@ -43,7 +43,7 @@ class StepProbe:
     async def _ask(self, member: MemberStats) -> None:
         headers = {name.decode(): value.decode() for name, value in dp_rank_header(member.dp_rank)}
         headers |= {"content-type": "application/json", "x-request-id": probes.new_probe_id()}
-        address, asked_at = self._endpoint.address, time.monotonic()
+        address, asked_at = self._endpoint.address, clock.now()
         with contextlib.suppress(OSError):
             answer = await self._asker.post(
                 address, COMPLETIONS.path, _BODY, _TIMEOUT, headers=headers

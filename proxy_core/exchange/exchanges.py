@@ -1,7 +1,6 @@
 """The one way in and the one way out for every request, whether it came by HTTP or by the link."""
 
 import logging
-import time
 from collections.abc import Awaitable, Callable
 
 from proxy_core.api.events import Ending
@@ -11,6 +10,7 @@ from proxy_core.exchange.exchange import Exchange, printable
 from proxy_core.http.messages import Headers, Reply
 from proxy_core.observe.observer import CLIENT_LEFT, Observer
 from proxy_core.relay.sink import Sink, StreamSink
+from registry import clock
 
 log = logging.getLogger(__name__)
 
@@ -116,7 +116,7 @@ def outcome_of(result: Reply | Ending | ProxyError | None) -> tuple[int, str]:
 
 def _log_outcome(exchange: Exchange, status: int, outcome: str) -> None:
     timeline, calls, path = exchange.timeline, exchange.calls, exchange.route.path
-    took = round(1000 * (time.monotonic() - timeline.started))
+    took = round(1000 * (clock.now() - timeline.started))
     request_id = printable(exchange.public_id)
     engine_id = printable(calls.last_id or exchange.request_id)
     ids = f"id={request_id}" + (f" engine_id={engine_id}" if engine_id != request_id else "")

@@ -19,7 +19,7 @@ MOST_FIELDS = 256
 LONGEST_NAME = 256
 # A mark is a comma or an opening bracket. We count those inside strings too, because each mark
 # stands for at least one token either way.
-MOST_MARKS = 2**22
+MOST_ITEMS = 2**22
 _NOT_MARKS = bytes(set(range(256)) - set(b",[{"))
 # A DP proxy must accept any body that a PD proxy accepted, plus the fields that the PD proxy added.
 _ADDED_BY_A_FRONT_DOOR = 16
@@ -74,14 +74,14 @@ class _LimitedDecoder:
 _DECODER = _LimitedDecoder()
 
 
-class MarkCount:
+class ItemCount:
     """Refuses a body of millions of tiny values while it arrives, since it is slow to parse."""
 
     __slots__ = ("_counted_to", "_marks", "_most")
 
     def __init__(self, forwarded: bool) -> None:
         # A forwarded body gets more room, because a PD proxy adds lists of KV blocks and token ids.
-        self._most = MOST_MARKS + MOST_MARKS // 4 * forwarded
+        self._most = MOST_ITEMS + MOST_ITEMS // 4 * forwarded
         self._marks = self._counted_to = 0
 
     def check(self, so_far: bytearray) -> None:

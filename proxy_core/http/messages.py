@@ -1,12 +1,12 @@
 """The HTTP values that cross a proxy, and the rules for which headers cross with them."""
 
 import math
-import time
 from collections.abc import Iterable
 
 import msgspec
 
 from proxy_core.errors import Cause, ProxyError
+from registry import clock
 
 Headers = list[tuple[bytes, bytes]]  # names are in lower case
 Parts = list[bytes | bytearray | memoryview]  # a body in pieces, to save joining large ones
@@ -83,7 +83,7 @@ class Call(msgspec.Struct, frozen=True):
     expires: float = math.inf  # after this, the KV that the body names may have been reused
 
     def check_fresh(self) -> None:
-        if time.monotonic() > self.expires:
+        if clock.now() > self.expires:
             message = "the KV's lease may have run out before a decoder could be given it"
             raise ProxyError(504, message, cause=Cause.STALE)
 

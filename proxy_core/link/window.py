@@ -36,7 +36,7 @@ class SendWindow:
         self._closed = False
         self._opened: asyncio.Future[None] | None = None
 
-    def hold_back(self, source: Source) -> None:
+    def throttle(self, source: Source) -> None:
         """From now on, pause this source while the window is full."""
         self._source = source
 
@@ -65,7 +65,7 @@ class SendWindow:
     def credit(self, size: int) -> None:
         self._asked -= size
         if self._asked < WINDOW and self._source:
-            self._source.resume()
+            self._source.resume_reading()
         if self._opened and not self._opened.done():
             self._opened.set_result(None)
 
@@ -83,4 +83,4 @@ class SendWindow:
         self._outbox.flush()
         self._asked, self._unasked = self._asked + self._unasked, 0
         if self._asked >= WINDOW and self._source:
-            self._source.pause()
+            self._source.pause_reading()

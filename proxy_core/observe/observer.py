@@ -1,7 +1,6 @@
 """Records each request's outcome and latency, and the lag of the event loop."""
 
 import asyncio
-import time
 from collections.abc import Callable, Iterable
 
 from prometheus_client import CollectorRegistry, Counter, ProcessCollector
@@ -14,6 +13,7 @@ from proxy_core.observe.series import OnScrape
 from proxy_core.observe.timeline import Timeline
 from proxy_core.observe.tracing import Tracing
 from proxy_core.status import PastFigures, Recent
+from registry import clock
 
 CLIENT_LEFT = 499  # nginx's status for a client that disconnected
 SHORT_TIMES = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
@@ -92,20 +92,20 @@ class Observer:
             per_token = timeline.token_time / timeline.token_gaps if timeline.token_gaps else None
             if per_token is not None:
                 self._per_token.observe(per_token)
-            self._recent.note(Sample(time.monotonic(), wait, per_token, phases))
+            self._recent.note(Sample(clock.now(), wait, per_token, phases))
 
     def recent(self) -> Recent:
         return self._recent.summary(self._totals(0))
 
     def history(self) -> list[PastFigures]:
-        return self._history.figures(time.monotonic()) if self._history else []
+        return self._history.figures(clock.now()) if self._history else []
 
     async def run(self, on_lag: Callable[[float, float], None] | None = None) -> None:
         """Keep measuring how late a timer fires. `on_lag` gets the lag and the timer's interval."""
         while True:
-            due = time.monotonic() + _LAG_INTERVAL
+            due = clock.now() + _LAG_INTERVAL
             await asyncio.sleep(_LAG_INTERVAL)
-            self._lag.observe(lag := max(0.0, time.monotonic() - due))
+            self._lag.observe(lag := max(0.0, clock.now() - due))
             if on_lag:
                 on_lag(lag, _LAG_INTERVAL)
             self._recent.note_totals(totals := self._totals(lag))
@@ -113,7 +113,7 @@ class Observer:
                 self._history.note(totals)
 
     def _totals(self, lag: float) -> Totals:
-        return Totals(time.monotonic(), self._ended, self._errors, self.output_tokens(), lag)
+        return Totals(clock.now(), self._ended, self._errors, self.output_tokens(), lag)
 
 
 def _outcome(status: int) -> str:

@@ -1,7 +1,8 @@
 """Records where one request's time went. All times come from the monotonic clock."""
 
-import time
 from typing import NamedTuple
+
+from registry import clock
 
 QUEUE, PREFILL, DECODE = "queue", "prefill", "decode"
 PAUSED, HAND_OFF = "paused", "hand_off"
@@ -33,7 +34,7 @@ class Timeline:
     )
 
     def __init__(self) -> None:
-        self.started = time.monotonic()
+        self.started = clock.now()
         self.phase = QUEUE  # what it is doing now
         self.phases: list[Phase] = []  # those that have ended
         self.first_output_at: float | None = None
@@ -48,11 +49,11 @@ class Timeline:
         if name == self.phase == PREFILL:
             self.phase = HAND_OFF
         if len(self.phases) < _MOST_PHASES:
-            self.phases.append(Phase(name, start, time.monotonic(), member))
+            self.phases.append(Phase(name, start, clock.now(), member))
 
     def note_output(self, is_streamed: bool) -> None:
         if self.first_output_at is None:
-            self.first_output_at, self.is_streamed = time.monotonic(), is_streamed
+            self.first_output_at, self.is_streamed = clock.now(), is_streamed
 
     def note_tokens(self, seconds: float, gaps: int) -> None:
         """Add `gaps` intervals between two tokens, which took `seconds` in total."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from proxy_core.errors import StartupError
 from proxy_core.http.messages import Headers
 from proxy_core.observe.timeline import Timeline
+from registry import clock
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
@@ -49,7 +50,7 @@ class Tracing:
         return span, kept + [(name.encode(), value.encode()) for name, value in ours.items()]
 
     def end(self, span: "Span", request_id: str, status: int, timeline: Timeline) -> None:
-        parent, offset = self._api.set_span_in_context(span), time.time() - time.monotonic()
+        parent, offset = self._api.set_span_in_context(span), time.time() - clock.now()
         for name, start, end, member in timeline.phases:
             attributes = {"lockstep.member": member} if member else None
             began, ended = (round(1e9 * (moment + offset)) for moment in (start, end))

@@ -4,13 +4,13 @@ import asyncio
 import functools
 import socket
 import ssl
-import time
 from collections import deque
 
 from proxy_core.errors import Cause, ProxyError, describe, is_our_shortage
 from proxy_core.http.messages import Call
 from proxy_core.relay.connection import Connection, HttpLeg
 from proxy_core.relay.leg import Leg
+from registry import clock
 from registry.address import Address
 
 CONNECT_TIMEOUT = 5.0
@@ -81,13 +81,13 @@ class HttpClient:
         idle = self._idle.get(address)
         while idle:
             expiry, connection = idle.pop()
-            if time.monotonic() < expiry and not connection.transport.is_closing():
+            if clock.now() < expiry and not connection.transport.is_closing():
                 return connection
             connection.close()
         return None
 
     def _keep(self, address: Address, connection: Connection) -> None:
-        expiry = time.monotonic() + self._idle_limit
+        expiry = clock.now() + self._idle_limit
         self._idle.setdefault(address, deque()).append((expiry, connection))
         self._schedule_sweep()
 
@@ -97,7 +97,7 @@ class HttpClient:
             self._sweep = loop.call_later(self._idle_limit / 4, self._close_expired)
 
     def _close_expired(self) -> None:
-        now = time.monotonic()
+        now = clock.now()
         for address, idle in list(self._idle.items()):
             while idle and idle[0][0] <= now:
                 idle.popleft()[1].close()

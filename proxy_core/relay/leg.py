@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple, Protocol, Self
@@ -11,14 +10,15 @@ from proxy_core.api.route import Route
 from proxy_core.errors import Cause, ProxyError
 from proxy_core.http.messages import Head, Reply
 from proxy_core.relay.lane import Lane
+from registry import clock
 
 
 class Source(Protocol):
     """Something that a sink can hold back while its reader is behind."""
 
-    def pause(self) -> None: ...
+    def pause_reading(self) -> None: ...
 
-    def resume(self) -> None: ...
+    def resume_reading(self) -> None: ...
 
 
 class EndCheck(NamedTuple):
@@ -44,22 +44,22 @@ class Leg(ABC):
 
     def __init__(self, peer: str) -> None:
         self.peer = peer
-        self.opened_at = time.monotonic()
-        self.push: Callable[[bytes], None] = self._hold
+        self.opened_at = clock.now()
+        self.push: Callable[[bytes], None] = self._keep
         self.lane: Lane | None = None
         self._heard = 0
         self.paused = False
         self.head_at = math.inf
         # When it opened with an event that vLLM sends only once it has a token, and no output.
         self.first_token_at: float | None = None
-        self.is_streaming = self.was_held_back = False
+        self.is_streaming = self.was_throttled = False
         self.end_check: EndCheck | None = None
         self._max_size = math.inf  # of a whole reply, or of one event
         self._on_tick: Callable[[int], None] | None = None
         self._on_close: Callable[[Leg, BaseException | None], None] | None = None
         self._head: Head | None = None
-        self._held: list[bytes] = []
-        self._held_size, self._is_whole_reply = 0, False
+        self._buffer: list[bytes] = []
+        self._buffer_size, self._is_whole_reply = 0, False
         self._counted, self._counted_at, self._heard_after = 0, self.opened_at, -math.inf
         self._ticks_to_prove_alive: int | None = None
         self._ended = self._handed_over = False
@@ -111,21 +111,21 @@ class Leg(ABC):
         pass
 
     def note_opening(self) -> None:
-        self.first_token_at = self.first_token_at or time.monotonic()
+        self.first_token_at = self.first_token_at or clock.now()
 
     def note_streaming(self) -> None:
         self.is_streaming = True
 
-    def pause(self) -> None:
+    def pause_reading(self) -> None:
         self.paused = True
         self._pause_changed()
 
-    def resume(self) -> None:
+    def resume_reading(self) -> None:
         self.paused = False
         self._pause_changed()
 
     def begin(self, head: Head) -> None:
-        self._head, self.head_at = head, time.monotonic()
+        self._head, self.head_at = head, clock.now()
         self._wake()
 
     def end(self, error: ProxyError | None = None) -> None:
@@ -161,7 +161,7 @@ class Leg(ABC):
         """Fail if a reply or an event has grown too large. A retry would only repeat it."""
         if size > self._max_size:
             limit = f"--max-reply-size, {self._max_size} bytes"
-            self._held.clear()
+            self._buffer.clear()
             self._abort()
             self._ended, self.push = True, _discard
             self._error = ProxyError(502, f"{self.peer} sent a reply or an event over {limit}")
@@ -186,7 +186,7 @@ class Leg(ABC):
             self._on_tick(heard)
         if heard or self.paused:
             self._waited, self._excused, self._ticks_to_prove_alive = 0.0, 0.0, None
-            self.was_held_back |= self.paused
+            self.was_throttled |= self.paused
         elif self._ticks_to_prove_alive == 0:
             message = f"{self.peer} is back, but has said nothing on its old connection"
             self.fail(ProxyError(504, message, cause=Cause.STALE))
@@ -206,22 +206,22 @@ class Leg(ABC):
 
     async def read(self) -> bytes:
         """Return what has arrived since the last call. It is empty at the end of the reply."""
-        while not self._held and (self._error or not self._ended):
+        while not self._buffer and (self._error or not self._ended):
             await self._change()
-        return self._take_held()
+        return self._take_buffer()
 
     async def reply(self) -> Reply:
         head = await self.head()
         self._is_whole_reply = True
-        self.check_size(self._held_size)
+        self.check_size(self._buffer_size)
         await self._finished()
-        return Reply(head, self._take_held())
+        return Reply(head, self._take_buffer())
 
     async def pump(self, push: Callable[[bytes], None]) -> None:
         """Have the transport call `push` itself, with no task switch, until the reply ends."""
         self.push = push
-        if self._held:
-            push(self._take_held())
+        if self._buffer:
+            push(self._take_buffer())
         await self._finished()
 
     def close(self, error: BaseException | None = None) -> None:
@@ -249,17 +249,17 @@ class Leg(ABC):
             self.close(error)
         self._handed_over = False
 
-    def _hold(self, data: bytes) -> None:
-        self._held.append(data)
-        self._held_size += len(data)
+    def _keep(self, data: bytes) -> None:
+        self._buffer.append(data)
+        self._buffer_size += len(data)
         if self._is_whole_reply:
-            self.check_size(self._held_size)
+            self.check_size(self._buffer_size)
         self._wake()
 
-    def _take_held(self) -> bytes:
-        data = b"".join(self._held)
-        self._held.clear()
-        self._held_size = 0
+    def _take_buffer(self) -> bytes:
+        data = b"".join(self._buffer)
+        self._buffer.clear()
+        self._buffer_size = 0
         return data
 
     async def _finished(self) -> None:

@@ -52,9 +52,9 @@ class Stream:
             if events:
                 write(events)
 
-        leg.pause()
+        leg.pause_reading()
         await sink.start(self.head, leg)
-        leg.resume()
+        leg.resume_reading()
         leg.set_lane(lane)
         emit(self._take_opening(emit))
         try:

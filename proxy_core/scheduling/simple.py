@@ -6,7 +6,7 @@ from proxy_core.scheduling.load import EndpointLoad, R, RankLoad
 from proxy_core.scheduling.policy import Demand, Policy, Scorer
 
 
-class OpenRequests(Scorer):
+class RequestCount(Scorer):
     """A rank costs as much as it has open requests."""
 
     def costs(self, ranks: Sequence[RankLoad], demand: Demand) -> Sequence[float]:
@@ -33,7 +33,7 @@ class LeastRequests(Policy):
     """Picks the rank with the fewest open requests."""
 
     def __init__(self) -> None:
-        super().__init__((1, OpenRequests()))
+        super().__init__((1, RequestCount()))
 
     def candidates(self, endpoints: Sequence[EndpointLoad[R]], demand: Demand) -> Sequence[R]:
         return [endpoint.fewest_requests for endpoint in endpoints]

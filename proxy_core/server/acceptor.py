@@ -10,13 +10,13 @@ import logging
 import resource
 import socket
 import sys
-import time
 from collections.abc import Callable
 
 from proxy_core.errors import ProxyError, describe, is_our_shortage
 from proxy_core.server.certificate import Certificate
 from proxy_core.server.connection import ClientConnection
 from proxy_core.server.descriptors import Descriptors
+from registry import clock
 
 log = logging.getLogger(__name__)
 
@@ -72,9 +72,9 @@ class Acceptor:
 
     async def until_room(self) -> None:
         """Wait for refused connections to free their descriptors, before calling any engine."""
-        deadline = time.monotonic() + _WAIT_FOR_LEAVERS
+        deadline = clock.now() + _WAIT_FOR_LEAVERS
         while self._leaving and self._descriptors().room_for_connections < 0:
-            if time.monotonic() > deadline:
+            if clock.now() > deadline:
                 raise self._refusal()
             await asyncio.sleep(_PAUSE)
 
@@ -132,13 +132,13 @@ class Acceptor:
     def _note_shortage(self, reason: str) -> None:
         if not self._sweeping:
             self._sweeping = self._loop.call_later(_NOTICE, self._close_idle)
-        if (now := time.monotonic()) >= self._next_warning:
+        if (now := clock.now()) >= self._next_warning:
             self._next_warning = now + _BETWEEN_WARNINGS
             log.warning("turning clients away: %s", reason)
 
     def _close_idle(self) -> None:
         self._sweeping = None
-        descriptors, since = self._descriptors(), time.monotonic() - _IDLE
+        descriptors, since = self._descriptors(), clock.now() - _IDLE
         idle = [one for one in self._connections if not one.requests and one.active_at < since]
         idle.sort(key=lambda client: client.active_at)
         for client in idle[: descriptors.shortfall]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import select
-import time
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
@@ -11,6 +10,7 @@ from proxy_core.api.route import error_headers
 from proxy_core.errors import ProxyError
 from proxy_core.relay.leg import Source
 from proxy_core.relay.write_batch import WriteBatch
+from registry import clock
 
 STATE_KEY = "lockstep.connection"
 _LAST_WORDS_SECONDS = 0.1
@@ -36,7 +36,7 @@ class ClientConnection(asyncio.StreamReaderProtocol):
         self._source: Source | None = None
         self._on_lost = on_lost
         self.requests = 0  # those that were admitted, and have not ended
-        self.active_at = time.monotonic()
+        self.active_at = clock.now()
         self._patience = patience
         self._has_asked = False
 
@@ -54,16 +54,16 @@ class ClientConnection(asyncio.StreamReaderProtocol):
 
     def note_request(self) -> None:
         self._first_request_due.cancel()
-        self._has_asked, self.active_at = True, time.monotonic()
+        self._has_asked, self.active_at = True, clock.now()
 
     def note_admitted(self) -> None:
         self.requests += 1
 
     def note_ended(self) -> None:
         self.requests -= 1
-        self.active_at = time.monotonic()
+        self.active_at = clock.now()
 
-    def hold_back(self, source: Source) -> None:
+    def throttle(self, source: Source) -> None:
         """From now on, pause this source while the client is behind."""
         self._source = source
 
@@ -130,12 +130,12 @@ class ClientConnection(asyncio.StreamReaderProtocol):
     def pause_writing(self) -> None:
         super().pause_writing()
         if self._source:
-            self._source.pause()
+            self._source.pause_reading()
 
     def resume_writing(self) -> None:
         super().resume_writing()
         if self._source:
-            self._source.resume()
+            self._source.resume_reading()
 
     def eof_received(self) -> bool | None:
         self._gone()

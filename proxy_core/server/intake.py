@@ -20,7 +20,7 @@ from proxy_core.exchange.exchange import Exchange, client_request_id, printable
 from proxy_core.exchange.exchanges import Exchanges
 from proxy_core.exchange.public_errors import public_error
 from proxy_core.http.body import RequestBody, is_utf8, utf8_slices
-from proxy_core.http.fields import MarkCount
+from proxy_core.http.fields import ItemCount
 from proxy_core.http.messages import Headers
 from proxy_core.server.connection import ClientConnection
 from proxy_core.server.descriptors import OutOfDescriptors
@@ -215,7 +215,7 @@ async def _read(
     upload = Upload.of(request)
     upload.keep()
     # Growing one buffer spreads the copying out, where a join would stop every stream for it.
-    body, marks = bytearray(), MarkCount(forwarded)
+    body, marks = bytearray(), ItemCount(forwarded)
     try:
         async with asyncio.timeout(None if upload.is_complete else admission.request_timeout):
             async for part in upload:

@@ -91,7 +91,7 @@ class DirectSink(HttpSink):
 
     async def start(self, head: Head, source: Source) -> None:
         await super().start(head, source)
-        self._client.hold_back(source)
+        self._client.throttle(source)
 
     def close(self) -> None:
         self._client.let_go(self._source)
@@ -109,7 +109,7 @@ class AsgiSink(HttpSink):
     def _queue(self, events: bytes) -> None:
         self._backlog += events
         if len(self._backlog) > _BACKLOG_BYTES and self._source:
-            self._source.pause()
+            self._source.pause_reading()
         if self._writer is None:
             self._writer = asyncio.create_task(self._write_backlog())
 
@@ -127,6 +127,6 @@ class AsgiSink(HttpSink):
             events = bytes(self._backlog)
             self._backlog.clear()
             if len(events) > _BACKLOG_BYTES and self._source:
-                self._source.resume()
+                self._source.resume_reading()
             await self._send_body(events, more=True)
         self._writer = None

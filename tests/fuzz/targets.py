@@ -4,7 +4,7 @@ import contextlib
 import json
 
 from pd_proxy.request.validation import ReplyValidator, StreamValidator
-from pd_proxy.resume.call_hold import CallHold
+from pd_proxy.resume.call_buffer import CallBuffer
 from pd_proxy.resume.transcript import Transcript
 from proxy_core.api import CHAT, MESSAGES, RESPONSES
 from proxy_core.api.events import find_error, has_output
@@ -31,7 +31,7 @@ def events(data):
         StreamValidator(ReplyValidator(route, RequestBody(b"{}"), size % 2), "peer")
         for route in (CHAT, MESSAGES, RESPONSES)
     ]
-    transcript, hold = Transcript(keeps_ids=False), CallHold()
+    transcript, hold = Transcript(keeps_ids=False), CallBuffer()
     for batch in batches:
         split_prompt_ids(batch), find_error(batch), has_output(batch)
         RESPONSES.start_of_claim(batch), RESPONSES.sift(batch), MESSAGES.sift(batch)

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from dp_proxy import settings as dp
 from lockstep_cli import cli
-from pd_proxy import old_flags
-from pd_proxy import settings as pd
+from pd_proxy.config import old_flags
+from pd_proxy.config import settings as pd
 from pd_proxy.tenancy.settings import TenantSettings
 from proxy_core.config.help import markdown_table, sentence
 from proxy_core.config.options import options_of

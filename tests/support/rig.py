@@ -11,7 +11,7 @@ import zmq.asyncio
 
 import dp_proxy.service
 import dp_proxy.settings
-import pd_proxy.configuration
+import pd_proxy.config.configuration
 import pd_proxy.service
 from engine_sim.config import Config
 from engine_sim.engine import Engine
@@ -139,7 +139,9 @@ class Proxy(Client, Running):
     async def start(self, *more_flags):
         self.flags += map(str, more_flags)
         parse = (
-            pd_proxy.configuration.parse if self.package is pd_proxy else dp_proxy.settings.parse
+            pd_proxy.config.configuration.parse
+            if self.package is pd_proxy
+            else dp_proxy.settings.parse
         )
         parsed = parse(self.flags)
         self.settings = parsed.process if self.package is pd_proxy else parsed

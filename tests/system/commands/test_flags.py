@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from dp_proxy import settings as dp
-from pd_proxy import configuration as pd
+from pd_proxy.config import configuration as pd
 from proxy_core.endpoints.spec import EndpointSpec
 from registry.address import Address
 

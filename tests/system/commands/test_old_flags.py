@@ -1,6 +1,6 @@
 import pytest
 
-from pd_proxy import configuration
+from pd_proxy.config import configuration
 from proxy_core.endpoints.spec import EndpointSpec
 
 

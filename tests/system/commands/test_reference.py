@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from dp_proxy import settings as dp
-from pd_proxy import settings as pd
+from pd_proxy.config import settings as pd
 from tests.support import reference
 from tests.support.reference import subcommand
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 import dp_proxy.settings
-import pd_proxy.configuration
+import pd_proxy.config.configuration
 from lockstep_cli import cli, join
 from tests.system.deploy.files import DEPLOY, manifests, read_yaml
 
@@ -41,7 +41,7 @@ class Launch:
         with tempfile.TemporaryDirectory() as root, mock.patch.dict(os.environ, self.env):
             program, *flags = self.argv_under(root)
             if program == "pd-proxy":
-                return pd_proxy.configuration.parse(flags).process
+                return pd_proxy.config.configuration.parse(flags).process
             if program == "dp-proxy":
                 return dp_proxy.settings.parse(flags)
             arguments = cli.make_parser().parse_args(flags)

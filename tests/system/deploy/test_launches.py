@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 import dp_proxy.settings
-import pd_proxy.settings
+import pd_proxy.config.settings
 from lockstep_cli import cli
 from tests.system.deploy import launches
 from tests.system.deploy.files import DEPLOY, MANUAL, read_yaml

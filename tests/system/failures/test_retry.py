@@ -5,7 +5,7 @@ import time
 import pytest
 
 from engine_sim.faults import Fault
-from pd_proxy.retry_policy import Attempts, Budget, Others, RetryLimits, Verdict
+from pd_proxy.request.retry_policy import Attempts, Budget, Others, RetryLimits, Verdict
 from proxy_core.errors import Cause
 from tests.support.cluster import KV_CONNECTORS, start_cluster
 from tests.support.mock_engine import decoded

@@ -10,7 +10,7 @@ from benchmarks.limits import SHAPES
 from lockstep_cli.local_cluster import free_port
 from proxy_core.errors import ProxyError
 from proxy_core.http.body import RequestBody
-from proxy_core.http.fields import MOST_FIELDS, MOST_MARKS
+from proxy_core.http.fields import MOST_FIELDS, MOST_ITEMS
 from proxy_core.link import records
 from tests.support.mock_engine import decoded, prefilled
 from tests.support.rig import CHAT, COMPLETIONS
@@ -31,7 +31,7 @@ async def test_each_limit_is_named_in_a_400(path):
         ({"model": "m" * 5000}, "model is over the limit of 4096 bytes"),
         (b'{"n":%b}' % (b"1" * 5000), "n is over the limit of 4096 bytes"),
         ({"stop": ["s" * MIB]}, "stop is over the limit of 1048576 bytes"),
-        (b'{"prompt":[%b1]}' % (b"1," * (3 * MOST_MARKS // 2)), "commas and opening brackets"),
+        (b'{"prompt":[%b1]}' % (b"1," * (3 * MOST_ITEMS // 2)), "commas and opening brackets"),
     ]:
         answer = await path.front.post(body)
         assert answer.status == 400

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from pd_proxy.overload import Overload
+from pd_proxy.admission.overload import Overload
 from tests.support.mock_engine import decoded, prefilled
 from tests.support.waiting import until
 
@@ -52,8 +52,8 @@ async def slow_loop():
 
 
 async def test_a_late_front_door_sheds_answers_its_probes_and_recovers(rig, slow_loop, monkeypatch):
-    monkeypatch.setattr("pd_proxy.overload.SUSTAINED", 0.5)
-    monkeypatch.setattr("pd_proxy.overload.LATE", 0.01)
+    monkeypatch.setattr("pd_proxy.admission.overload.SUSTAINED", 0.5)
+    monkeypatch.setattr("pd_proxy.admission.overload.LATE", 0.01)
     engines = (await rig.mock(prefilled)).address, (await rig.mock(decoded)).address
     pd = await rig.pd("--prefill", engines[0], "--decode", engines[1])
     await pd.until_serving()

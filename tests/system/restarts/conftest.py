@@ -6,7 +6,7 @@ import sys
 import aiohttp
 import pytest
 
-from pd_proxy.configuration import parse
+from pd_proxy.config.configuration import parse
 from tests.support.waiting import until
 from tests.system.fleet.conftest import fleet  # noqa: F401
 

@@ -160,7 +160,7 @@ def test_a_write_that_fills_the_disk_leaves_no_torn_line(log):
 
     script = f"""
 import pathlib, resource, time
-from pd_proxy.line_file import LineFile
+from pd_proxy.storage.line_file import LineFile
 with LineFile(pathlib.Path({str(log)!r}), "--usage-log", pathlib.Path("/dev/null/spare")) as log:
     for number in range(5):
         log.add({{"version": 1, "n": number}})

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from pd_proxy.resume.call_hold import CallHold
+from pd_proxy.resume.call_buffer import CallBuffer
 from pd_proxy.resume.opening import owed_text, without_unshown_call
 from pd_proxy.resume.plan import CannotResume, Plan, plan_resume
 from pd_proxy.resume.reasoning import ReasoningCount
@@ -115,7 +115,7 @@ def test_a_strange_event_inside_a_held_call_loses_none_of_it():
         return event({"choices": [{"delta": delta, "finish_reason": reason}]})
 
     events = [arguments('{"a"'), event({"choices": []}), arguments(":1}", "tool_calls")]
-    hold = CallHold()
+    hold = CallBuffer()
     assert [hold.pass_on(one) for one in events] == [b"", b"", b"".join(events)]
 
 

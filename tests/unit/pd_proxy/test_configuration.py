@@ -1,6 +1,6 @@
 import pytest
 
-from pd_proxy.configuration import parse
+from pd_proxy.config.configuration import parse
 from proxy_core.endpoints.spec import EndpointSpec
 
 FILE = """\

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from pd_proxy.connectors import CONNECTORS
 from pd_proxy.kv.lease import KvLease, Outcome, Terms
-from proxy_core.endpoints.activity import NEVER, Signs
+from proxy_core.endpoints.activity import NEVER, Liveness
 
 
 def prefilling(is_renewed=True, heard_until=0):
@@ -58,26 +58,26 @@ def test_only_a_renewed_lease_lasts_while_its_rank_steps():
     for is_renewed in (True, False):
         lease = held(is_renewed)
         for now in range(5, 100, 5):
-            lease.hear_decoder(Signs(1, now - 2, NEVER), now)
+            lease.hear_decoder(Liveness(1, now - 2, NEVER), now)
         assert (lease.holds(100), lease.holds(115)) == (is_renewed, False)
 
 
 def test_steps_count_only_once_the_rank_has_the_request():
     lease = held()
-    lease.hear_decoder(Signs(math.inf, 28, 28), now=28)
+    lease.hear_decoder(Liveness(math.inf, 28, 28), now=28)
     assert not lease.holds(30)
 
 
 def test_a_lease_that_may_have_run_out_is_never_revived():
     lease = held()
-    assert not lease.hear_decoder(Signs(1, 39, 39), now=40)
+    assert not lease.hear_decoder(Liveness(1, 39, 39), now=40)
     assert not lease.holds(40)
 
 
 def test_an_empty_queue_shows_a_read_only_once_the_request_has_had_time_to_join_it():
     lease = held(is_renewed=False)
-    assert not lease.hear_decoder(Signs(1, 2, 2), now=3)
-    assert lease.hear_decoder(Signs(1, 5, 5), now=6)
+    assert not lease.hear_decoder(Liveness(1, 2, 2), now=3)
+    assert lease.hear_decoder(Liveness(1, 5, 5), now=6)
 
 
 def test_a_lease_ends_once():
@@ -95,7 +95,7 @@ def test_we_never_trust_kv_that_nixl_has_freed(gaps):
         if step < expiry and step - renewed_at >= 5:
             expiry, renewed_at = max(expiry, step + 20), step
         now = max(now, step + delay)
-        lease.hear_decoder(Signs(0, step, NEVER), now)
+        lease.hear_decoder(Liveness(0, step, NEVER), now)
         assert lease.expires(now) <= expiry + 1e-9
 
 

@@ -8,9 +8,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from pd_proxy.scheduling.lines import ADMISSIONS_BETWEEN_OVERDUE, Entry, Lines
-from pd_proxy.scheduling.matching import Need
-from pd_proxy.scheduling.shares import Claim, Priority
+from pd_proxy.admission.lines import ADMISSIONS_BETWEEN_OVERDUE, Entry, Lines
+from pd_proxy.admission.shares import Claim, Priority
+from pd_proxy.scheduling.matching import Constraints
 from proxy_core.scheduling.policy import Demand
 from proxy_core.scheduling.seats import Reading, Seats
 
@@ -20,7 +20,9 @@ WEIGHTS = {"a": 1, "b": 1, "c": 4}
 
 def entry(tenant, priority=Priority.NORMAL, tokens=10, now=0, model="m", is_retry=False, weight=0):
     claim = Claim(tenant, priority, weight or WEIGHTS[tenant], now)
-    return Entry(Demand(tokens), now + PATIENCE, need=Need(model, is_retry=is_retry), claim=claim)
+    return Entry(
+        Demand(tokens), now + PATIENCE, need=Constraints(model, is_retry=is_retry), claim=claim
+    )
 
 
 def admit(lines, now=0):

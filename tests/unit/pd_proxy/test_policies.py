@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pd_proxy.admission.overtaking import MOST_PASSES, Waiter, next_admitted
 from pd_proxy.scheduling.barrier import Barrier, BarrierCost
 from pd_proxy.scheduling.hashing import block_hashes
-from pd_proxy.scheduling.line import MOST_PASSES, Waiter, next_admitted
 from pd_proxy.scheduling.policies import POLICIES, new_policy
 from pd_proxy.scheduling.prefix import CacheMisses, Prefix
 from pd_proxy.scheduling.timings import Timings

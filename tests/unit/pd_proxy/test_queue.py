@@ -1,8 +1,8 @@
 import asyncio
 
-from pd_proxy.scheduling.matching import Matching, Need
-from pd_proxy.scheduling.queue import Queue, QueueRules
-from pd_proxy.scheduling.shares import Claim
+from pd_proxy.admission.queue import Queue, QueueRules
+from pd_proxy.admission.shares import Claim
+from pd_proxy.scheduling.matching import Constraints, Matching
 from proxy_core.endpoints.pool import Pool
 from proxy_core.endpoints.spec import EndpointSpec
 from proxy_core.scheduling.policy import Demand
@@ -14,9 +14,9 @@ async def test_a_place_given_to_a_client_that_just_left_is_passed_on():
     pool.add(EndpointSpec.parse("a:1"), named=True).lifecycle.probe_passed()
     queue = Queue(pool, Matching(pool, pool))
     queue.configure(QueueRules(size=2, timeout=10))
-    first = await queue.reserve(Need(""), Demand(), Claim())
+    first = await queue.reserve(Constraints(""), Demand(), Claim())
     leaving, staying = (
-        asyncio.create_task(queue.reserve(Need(""), Demand(), Claim())) for _ in range(2)
+        asyncio.create_task(queue.reserve(Constraints(""), Demand(), Claim())) for _ in range(2)
     )
     await asyncio.sleep(0)
     first.release()

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from pd_proxy.request.sequences import split
+from pd_proxy.splitting.parts import split
 from proxy_core.api import COMPLETIONS
 from proxy_core.errors import ProxyError
 from proxy_core.http.body import RequestBody

@@ -4,8 +4,8 @@ import threading
 
 import pytest
 
-from pd_proxy import write_behind
-from pd_proxy.line_file import LineFile
+from pd_proxy.storage import write_behind
+from pd_proxy.storage.line_file import LineFile
 from pd_proxy.tenancy.ledger import Account, Ledger
 from proxy_core.errors import StartupError
 from proxy_core.status import ModelUsage

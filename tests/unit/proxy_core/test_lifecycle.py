@@ -1,9 +1,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from proxy_core.endpoints.lifecycle import Fault, Finding, Lifecycle, State
+from proxy_core.endpoints.lifecycle import Diagnosis, Fault, Lifecycle, State
 
-REFUSED = Finding(Fault.UNREACHABLE, "refused")
+REFUSED = Diagnosis(Fault.UNREACHABLE, "refused")
 
 
 def up():

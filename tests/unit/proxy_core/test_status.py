@@ -26,7 +26,7 @@ from proxy_core.status import (
 )
 
 ROOT = Path(__file__).parents[3]
-SCRIPT = (ROOT / "pd_proxy/page.html").read_text().partition("<script>")[2]
+SCRIPT = (ROOT / "pd_proxy/report/page.html").read_text().partition("<script>")[2]
 REFERENCE = (ROOT / "docs/reference.md").read_text()
 
 

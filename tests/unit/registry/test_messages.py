@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from registry.address import Address
-from registry.leases import LeaseTable
+from registry.expiry import ExpiryTable
 from registry.messages import (
     BadMessage,
     Goodbye,
@@ -111,7 +111,7 @@ def test_any_bytes_are_a_message_or_a_bad_message(data):
 
 
 def test_a_lease_runs_from_its_last_renewal():
-    leases = LeaseTable(10)
+    leases = ExpiryTable(10)
     assert leases.next_expiry(now=0) == 10
     leases.renew("a", now=0)
     leases.renew("b", now=1)

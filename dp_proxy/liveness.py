@@ -1,0 +1,55 @@
+"""Telling a front door how the ranks that have its requests are doing, for its KV leases."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+
+from dp_proxy.step_sync.monitor import Monitor
+from proxy_core.api.route import Route
+from proxy_core.endpoints.endpoint import Rank
+from proxy_core.endpoints.liveness import Ages, Question
+from proxy_core.endpoints.prober import Prober
+from proxy_core.exchange.exchange import Exchange
+from proxy_core.relay.leg import Leg
+from registry import clock
+
+
+class OpenLegs:
+    """Knows which rank has each open request, which a front door may not."""
+
+    def __init__(self, prober: Prober, monitor: Monitor) -> None:
+        self._prober = prober
+        self._monitor = monitor
+        self._legs: dict[bytes, tuple[Rank, Leg, Route]] = {}
+
+    @contextlib.contextmanager
+    def keeping(self, exchange: Exchange, rank: Rank, leg: Leg) -> Iterator[None]:
+        # Clients that choose their own ids may repeat one. The first keeps it.
+        request_id, entry = exchange.request_id, (rank, leg, exchange.route)
+        is_first = self._legs.setdefault(request_id, entry) is entry
+        try:
+            yield
+        finally:
+            if is_first:
+                del self._legs[request_id]
+
+    async def answer(self, question: Question) -> dict[str, Ages]:
+        """Requests that we do not have are left out."""
+        found = {id_: one for id_ in question.streamed if (one := self._legs.get(id_.encode()))}
+        ranks, steps = {rank for rank, _, _ in found.values()}, self._monitor.steps_by_rank
+        for rank in ranks:
+            if count := steps[rank.endpoint.address, True] + steps[rank.endpoint.address, False]:
+                rank.stats.activity.note_counter("steps", count, clock.now())
+        endpoints = {rank.endpoint for rank in ranks}
+        unseen = {
+            rank.endpoint for id_, (rank, _, _) in found.items() if not question.streamed[id_]
+        }
+        look = self._prober.look_at
+        await asyncio.gather(*(look(one, question.within, one in unseen) for one in endpoints))
+        now = clock.now()
+        ages = {}
+        for id_, (rank, leg, route) in found.items():
+            is_streamed, is_vllm = question.streamed[id_], bool(rank.endpoint.version)
+            signs = rank.activity_for(route).signs(leg, is_streamed, is_vllm, now)
+            ages[id_] = Ages.of(signs, now)
+        return ages

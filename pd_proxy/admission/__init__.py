@@ -1,0 +1,1 @@
+"""Where a request waits or is turned away: for a pause, for a slot, or for CPU."""

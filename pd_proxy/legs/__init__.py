@@ -1,0 +1,1 @@
+"""What every call from the front door to a rank has in common."""

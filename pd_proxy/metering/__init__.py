@@ -1,0 +1,1 @@
+"""Counting the tokens that each request has used, and recording them."""

@@ -1,0 +1,1 @@
+"""Serving a request with several sequences as one request for each."""

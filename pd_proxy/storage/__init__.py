@@ -1,0 +1,1 @@
+"""Writing files from threads, so that a hung disk stops no request."""
