@@ -9,6 +9,7 @@ from lockstep_cli.replay.prefill import Prefillers
 from lockstep_cli.replay.prompts import turns_of
 from lockstep_cli.replay.trace import Request
 from pd_proxy.scheduling.prefix import Prefix
+from pd_proxy.scheduling.prefix_cache import PrefixIndex
 from proxy_core.scheduling.simple import RoundRobin
 
 _REQUESTS, _BLOCK_TOKENS, _SYSTEM_PROMPT = 6000, 512, range(2)
@@ -44,7 +45,7 @@ def report() -> None:
     for library in _LIBRARIES:
         [turns] = turns_of([_questions(library)], _BLOCK_TOKENS)
         pooled = prefill.run(turns, _POOLED, RoundRobin(), lambda: None).hit_rate
-        ours = prefill.run(turns, _PREFILLERS, Prefix(), lambda: None).hit_rate
+        ours = prefill.run(turns, _PREFILLERS, Prefix(PrefixIndex()), lambda: None).hit_rate
         documents, (least, most), skew, rate, burst = library
         cells = documents, f"{least} to {most}", skew, rate, burst, f"{pooled:.1%}"
         print("|", " | ".join(map(str, cells)), f"| {ours / pooled:.1%} |", flush=True)

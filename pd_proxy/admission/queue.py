@@ -20,7 +20,7 @@ from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.endpoints.pool import Pool
 from proxy_core.errors import SHUTTING_DOWN, ProxyError, StartOver
 from proxy_core.scheduling.load import BY_TOKENS, EndpointLoad, Reservation
-from proxy_core.scheduling.policy import Demand, with_room
+from proxy_core.scheduling.policy import Demand, Policy, with_room
 from registry import clock
 
 _OUTAGE_POLL = 0.05
@@ -76,6 +76,24 @@ class Queue:
 
     def __len__(self) -> int:
         return len(self.lines)
+
+    @property
+    def policy(self) -> Policy:
+        return self.pool.policy
+
+    def loads(self, constraints: Constraints) -> list[EndpointLoad[Rank]]:
+        return [one.load for one in self.pool.eligible(constraints.model, constraints.avoid)]
+
+    def backlog(self, model: str) -> float:
+        """Return how many requests wait for each rank, here or inside the engines."""
+        ranks = self.pool.eligible_ranks(model)
+        # Without a limit, prompts wait inside the prefillers, which we take to run one at a time.
+        running = self.pool.slots or 1
+        waiting = sum(max(0, rank.own_requests - running) for rank in ranks)
+        for line in self.lines:
+            if any(rank.endpoint.serves(line.need.model) for rank in ranks):
+                waiting += len(line.entries)
+        return waiting / max(1, len(ranks))
 
     def slots(self, model: str) -> float:
         """Return how many requests for the model can run at once."""

@@ -73,8 +73,8 @@ class BarrierSeconds(Scorer):
 class KvCost(Scorer):
     """A rank costs the seconds that it takes to get the prompt's KV there, in the cheaper way."""
 
-    def __init__(self, timings: Timings) -> None:
-        self.index = PrefixIndex()
+    def __init__(self, timings: Timings, index: PrefixIndex) -> None:
+        self.index = index
         self._timings = timings
 
     def costs(self, ranks: Sequence[RankLoad], demand: Demand) -> Sequence[float]:
@@ -94,12 +94,12 @@ class KvCost(Scorer):
 class Auto(Policy):
     """Scores `barrier`'s own choice against the ranks that have the prompt's start."""
 
-    reads_prefixes = True
+    reads_prefixes = weighs_local_prefill = True
     tie_break = BY_TOKENS
 
-    def __init__(self, timings: Timings) -> None:
+    def __init__(self, timings: Timings, caches: PrefixIndex) -> None:
         self.timings = timings
-        self._barrier, self._kv = Barrier(), KvCost(timings)
+        self._barrier, self._kv = Barrier(), KvCost(timings, caches)
         self._usable_share = _MOST_USABLE
         super().__init__((1, BarrierSeconds(self._barrier.cost, timings)), (1, self._kv))
 

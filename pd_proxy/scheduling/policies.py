@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pd_proxy.scheduling.auto import Auto
 from pd_proxy.scheduling.barrier import Barrier
 from pd_proxy.scheduling.prefix import Prefix
+from pd_proxy.scheduling.prefix_cache import PrefixIndex
 from pd_proxy.scheduling.timings import Timings
 from proxy_core.scheduling.policy import Policy
 from proxy_core.scheduling.simple import RANK_POLICIES, LeastTokens, RoundRobin
@@ -22,6 +23,8 @@ PREFILL_POLICIES: dict[str, Callable[..., Policy]] = {
 POLICIES = DECODE_POLICIES | PREFILL_POLICIES
 
 
-def new_policy(name: str, timings: Timings) -> Policy:
-    policy = POLICIES[name]
-    return Auto(timings) if policy is Auto else policy()
+def new_policy(name: str, timings: Timings, caches: PrefixIndex | None = None) -> Policy:
+    """`caches` is the index of the pool in which the policy will choose."""
+    caches = caches or PrefixIndex()
+    parts = {"auto": (timings, caches), "prefix": (caches,)}
+    return POLICIES[name](*parts.get(name, ()))

@@ -29,8 +29,8 @@ _MOST_SURPLUS, _TOKENS_FOR_ONE_MORE = 4, 4096
 class CacheMisses(Scorer):
     """A rank costs as many tokens of the prompt as it probably lacks."""
 
-    def __init__(self) -> None:
-        self.index = PrefixIndex()
+    def __init__(self, index: PrefixIndex) -> None:
+        self.index = index
 
     def costs(self, ranks: Sequence[RankLoad], demand: Demand) -> Sequence[float]:
         costs = [self.index.uncached_tokens(rank, demand) for rank in ranks]
@@ -65,8 +65,8 @@ class Prefix(Policy):
 
     reads_prefixes = True
 
-    def __init__(self) -> None:
-        self.misses, self._past_work = CacheMisses(), PastWork()
+    def __init__(self, caches: PrefixIndex) -> None:
+        self.misses, self._past_work = CacheMisses(caches), PastWork()
         self._rank_count = 1
         super().__init__(
             (1, ContextTokens()),

@@ -8,7 +8,7 @@
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from proxy_core.scheduling.load import BY_TURN, EndpointLoad, R, RankLoad, Reservation
 
@@ -20,9 +20,22 @@ class Demand(NamedTuple):
     # These two are filled in only for a policy that `reads_prefixes`.
     hashes: Sequence[int] = ()
     size: int = 0  # of the prompt's text
-    # These two are filled in only for `auto`.
+    # These two are filled in only for a policy that `weighs_local_prefill`.
     prefiller_seconds: float = 0  # that the best prefiller would take, with its queue
     may_prefill_locally: bool = False
+
+
+NO_DEMAND = Demand()
+
+
+class Observer(Protocol):
+    """Learns from one request for its policy, as the request goes on."""
+
+    def note_output(self, seconds: float | None) -> None:
+        """`seconds` is the decoder's time to the first token, if the reply has shown that."""
+
+    def note_end(self, tokens: int, seconds: float) -> None:
+        """The reply is whole. Call this while the request is still reserved on its rank."""
 
 
 class Scorer:
@@ -40,6 +53,7 @@ class Policy:
     """Chooses ranks by the weighted sum of its scorers' costs."""
 
     reads_prefixes = False
+    weighs_local_prefill = False
     # Whether a DP proxy is left to choose among its own ranks.
     picks_only_the_node = False
     # Decides among ranks of equal cost.
@@ -80,6 +94,14 @@ class Policy:
     def admit(self, endpoints: Sequence[EndpointLoad[Any]], waiting: Sequence[Demand]) -> int:
         """Return the position of the waiting request that gets a free slot. 0 is the oldest."""
         return 0
+
+    def prefills_locally(self, rank: RankLoad, demand: Demand) -> bool:
+        """Say whether the decode rank on which the request is reserved should compute its KV."""
+        return False
+
+    def observe(self, rank: RankLoad, demand: Demand, is_local: bool) -> Observer | None:
+        """The decode leg is being sent. A policy that learns from requests returns an observer."""
+        return None
 
     def charge(self, rank: RankLoad, demand: Demand) -> float:
         """Return how many tokens the request would add to this rank."""

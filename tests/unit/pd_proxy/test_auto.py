@@ -6,6 +6,7 @@ import pytest
 
 from pd_proxy.scheduling.auto import Auto, prefiller_seconds
 from pd_proxy.scheduling.prefix import Prefix
+from pd_proxy.scheduling.prefix_cache import PrefixIndex
 from pd_proxy.scheduling.timings import Estimate, Timings
 from proxy_core.scheduling.load import Reservation
 from tests.unit.pd_proxy.test_policies import node, send, text
@@ -27,7 +28,7 @@ def place(policy, nodes, demand, seconds=None):
 @pytest.fixture
 def begun():
     """A conversation has had its first turn on a0."""
-    policy, nodes = Auto(Timings()), [node("a", [], []), node("b", [], [])]
+    policy, nodes = Auto(Timings(), PrefixIndex()), [node("a", [], []), node("b", [], [])]
     assert place(policy, nodes, turn(prefiller=2)) == ("a0", False)
     return policy, nodes
 
@@ -80,7 +81,7 @@ def test_an_estimate_finds_engines_far_from_its_guess_despite_hold_ups(factor):
 
 
 def test_the_prefillers_time_counts_its_cache_and_its_queue():
-    policy, timings, nodes = Prefix(), Timings(), [node("a", [], slots=2)]
+    policy, timings, nodes = Prefix(PrefixIndex()), Timings(), [node("a", [], slots=2)]
 
     def seconds(waiting=0):
         return prefiller_seconds(timings, policy, nodes, turn("new"), waiting)
@@ -95,7 +96,10 @@ def test_the_prefillers_time_counts_its_cache_and_its_queue():
 
 
 def test_among_very_many_engines_all_are_used_and_a_conversation_is_found():
-    policy, nodes = Auto(Timings()), [node(f"{number}-", []) for number in range(500)]
+    policy, nodes = (
+        Auto(Timings(), PrefixIndex()),
+        [node(f"{number}-", []) for number in range(500)],
+    )
     home, _ = place(policy, nodes, turn())
     assert {place(policy, nodes, turn("new"))[0] for _ in range(5)} == {home}
     assert len({send(policy, nodes, 100).rank.name for _ in range(500)}) >= 495

@@ -12,6 +12,7 @@ from pd_proxy.scheduling.barrier import Barrier, BarrierCost
 from pd_proxy.scheduling.hashing import block_hashes
 from pd_proxy.scheduling.policies import POLICIES, new_policy
 from pd_proxy.scheduling.prefix import CacheMisses, Prefix
+from pd_proxy.scheduling.prefix_cache import PrefixIndex
 from pd_proxy.scheduling.timings import Timings
 from proxy_core.scheduling.load import EndpointLoad, RankLoad, Reservation
 from proxy_core.scheduling.policy import Demand, Policy, with_room
@@ -50,7 +51,7 @@ def text(*parts):
 @pytest.mark.parametrize("stay", [True, False], ids=["a burst", "one by one"])
 def test_equal_requests_go_round_and_nodes_get_their_share(name, stay):
     policy, nodes, places = (
-        new_policy(name, Timings()),
+        new_policy(name, Timings(), PrefixIndex()),
         [node("a", *[[]] * 6), node("b", [], [])],
         [],
     )
@@ -72,7 +73,7 @@ def test_requests_and_tokens_are_different_measures():
 
 def test_a_cache_term_can_join_the_barrier():
     nodes = [node("a", []), node("b", [])]
-    combined = Policy((1, BarrierCost()), (10, CacheMisses()))
+    combined = Policy((1, BarrierCost()), (10, CacheMisses(PrefixIndex())))
     assert send(combined, nodes, text("x")).rank.name == "a0"
     assert Barrier().pick(nodes, text("x")).name == "b0"
     assert combined.pick(nodes, text("x")).name == "a0"
@@ -100,7 +101,10 @@ def test_barrier_knows_that_a_group_spans_nodes():
 
 @every_policy
 def test_a_nearly_full_rank_is_the_last_resort(name):
-    policy, nodes = new_policy(name, Timings()), [node("a", [], [5000]), node("b", [])]
+    policy, nodes = (
+        new_policy(name, Timings(), PrefixIndex()),
+        [node("a", [], [5000]), node("b", [])],
+    )
     for rank, ceiling in zip((*nodes[0].ranks, *nodes[1].ranks), (0, 5300, 0), strict=True):
         rank.set_ceiling(ceiling)
     assert [send(policy, nodes, 100).rank.name for _ in range(3)] == ["a1"] * 3
@@ -119,7 +123,7 @@ def test_a_report_erases_nothing_of_our_own():
 @given(st.lists(st.tuples(st.integers(0, 9999), st.integers(0, 30), st.booleans()), max_size=40))
 def test_slots_hold_and_the_load_returns_to_zero(name, events):
     policy, nodes = (
-        new_policy(name, Timings()),
+        new_policy(name, Timings(), PrefixIndex()),
         [node("a", [], [], [], slots=2), node("b", [], slots=2)],
     )
     ranks, reservations = [rank for one in nodes for rank in one.ranks], []
@@ -153,7 +157,7 @@ def test_no_request_starves():
 
 
 def test_prefix_follows_conversations_although_all_share_a_system_prompt():
-    policy, nodes, places = Prefix(), [node(name, []) for name in "abcd"], {}
+    policy, nodes, places = Prefix(PrefixIndex()), [node(name, []) for name in "abcd"], {}
     moves = 0
     for turns in range(1, 4):
         for user in range(400):
@@ -166,7 +170,7 @@ def test_prefix_follows_conversations_although_all_share_a_system_prompt():
 
 
 def test_prefix_does_not_queue_behind_much_more_than_it_saves():
-    policy, nodes = Prefix(), [node("a", []), node("b", [])]
+    policy, nodes = Prefix(PrefixIndex()), [node("a", []), node("b", [])]
     send(policy, nodes, text("x")).release()
     Reservation(nodes[0].ranks[0], 5_000)
     assert policy.pick(nodes, text("x")).name == "a0"
@@ -175,7 +179,7 @@ def test_prefix_does_not_queue_behind_much_more_than_it_saves():
 
 
 def test_one_hot_prefix_is_spread():
-    policy, nodes = Prefix(), [node(name, []) for name in "abcd"]
+    policy, nodes = Prefix(PrefixIndex()), [node(name, []) for name in "abcd"]
     for _ in range(40):
         send(policy, nodes, text(*["hot"] * 20))
     counts = [one.ranks[0].requests for one in nodes]
@@ -183,13 +187,13 @@ def test_one_hot_prefix_is_spread():
 
 
 def test_a_burst_of_questions_about_a_long_document_is_computed_once():
-    policy, nodes = Prefix(), [node(name, []) for name in "abcd"]
+    policy, nodes = Prefix(PrefixIndex()), [node(name, []) for name in "abcd"]
     places = {send(policy, nodes, text(*["long"] * 60, str(n))).rank.name for n in range(16)}
     assert len(places) == 1
 
 
 def test_a_new_prefiller_gets_only_its_share():
-    policy, nodes = Prefix(), [node(name, []) for name in "abc"]
+    policy, nodes = Prefix(PrefixIndex()), [node(name, []) for name in "abc"]
     for _ in range(90):
         send(policy, nodes, 10_000).release()
     nodes.append(node("new", []))
@@ -198,7 +202,7 @@ def test_a_new_prefiller_gets_only_its_share():
 
 
 def test_an_evicted_prompt_goes_back_to_its_rank_unless_that_is_busy():
-    policy, nodes = Prefix(), [node(name, []) for name in "ab"]
+    policy, nodes = Prefix(PrefixIndex()), [node(name, []) for name in "ab"]
     nodes[0].ranks[0].note_kv(0, None)
     send(policy, nodes, text("x")).release()
     assert policy.pick(nodes, text("x")).name == "a0"
