@@ -20,7 +20,7 @@ class Announcements:
         self._context = zmq.Context()
         self._context.setsockopt(zmq.LINGER, 0)
         self._steps: zmq.Socket[bytes] | None = None
-        self._sockets: list[zmq.Socket[bytes]] = []
+        self._sockets: list[zmq.Socket[bytes]] = []  # or garbage collection would close them
 
     def register_once(self, dp_proxy: str) -> None:
         socket = self._connect(zmq.DEALER, dp_proxy)
@@ -31,10 +31,9 @@ class Announcements:
         self._steps = self._connect(zmq.PUSH, notify)
 
     def announce_step(self, number: int) -> None:
-        if self._steps:
-            numbering = {"step": number} if self._config.numbers_steps else {}
-            for _ in range(self._config.notifies_per_step):
-                self._send(self._steps, info="notify_step", **numbering)
+        # Real ranks announce side by side, but ours share a thread. So those that are ready enter
+        # the step first, or the last of them would wait for all the others' sends.
+        asyncio.get_running_loop().call_soon(self._send_step, number)
 
     async def heartbeat(self, pd_proxy: str, kind: str, kv_address: str) -> None:
         socket = self._connect(zmq.DEALER, pd_proxy, identity=kv_address)
@@ -44,6 +43,12 @@ class Announcements:
 
     def close(self) -> None:
         self._context.destroy()
+
+    def _send_step(self, number: int) -> None:
+        if self._steps and not self._steps.closed:
+            numbering = {"step": number} if self._config.numbers_steps else {}
+            for _ in range(self._config.notifies_per_step):
+                self._send(self._steps, info="notify_step", **numbering)
 
     def _connect(self, kind: int, address: str, identity: str = "") -> zmq.Socket[bytes]:
         socket: zmq.Socket[bytes] = self._context.socket(kind)

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import time
 
 from engine_sim.faults import Script
 
@@ -52,7 +51,7 @@ class Core:
             await self._runs_work.wait()
 
     def begin_step(self) -> None:
-        self._step_began = time.monotonic()
+        self._step_began = asyncio.get_running_loop().time()
         self._step_ended.clear()
 
     def end_step(self) -> None:
@@ -60,4 +59,4 @@ class Core:
         self._step_ended.set()
 
     def _is_in_a_long_step(self) -> bool:
-        return time.monotonic() - self._step_began > _LONG_STEP
+        return asyncio.get_running_loop().time() - self._step_began > _LONG_STEP

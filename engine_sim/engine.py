@@ -81,7 +81,7 @@ class Engine:
         self._stack.callback(channel.close)
         collective = (
             self._collective
-            if number == 0
+            if number == 0 or self._collective.dummy_steps
             else Collective(1, self._collective.step_time, self._collective.time_per_token)
         )
         scheduler = Scheduler(

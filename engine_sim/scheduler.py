@@ -8,18 +8,39 @@ from engine_sim.core import Core
 from engine_sim.faults import Script
 from engine_sim.sampler import Sampled, Sampler
 
+# vLLM's ranks ask each other whether any has work only this often (`dp_sync_interval`).
+_STEPS_BETWEEN_CHECKS = 16
+
 
 class Collective:
-    """A barrier that holds each rank in a step until all have arrived, then frees them together."""
+    """A barrier that keeps each rank in a step until all have arrived, then frees them together.
 
-    def __init__(self, size: int, step_time: float, time_per_token: float = 0) -> None:
+    With `dummy_steps`, the ranks work in waves, as vLLM's do. A rank that gets work starts a wave.
+    Every rank then takes every step, with or without work, until a check finds them all empty.
+    """
+
+    def __init__(
+        self, size: int, step_time: float, time_per_token: float = 0, dummy_steps: bool = False
+    ) -> None:
         self._size = size
         self.step_time = step_time
         self.time_per_token = time_per_token
+        self.dummy_steps = dummy_steps
+        self.in_wave = False
+        self._steps = 0
+        self._wake_ranks: list[Callable[[], None]] = []
         self._heaviest, self._longest_prefill = 0, 0.0
         self._waiting: list[asyncio.Future[None]] = []
 
+    def call_at_each_wave(self, wake_rank: Callable[[], None]) -> None:
+        self._wake_ranks.append(wake_rank)
+
     async def step(self, context_tokens: int, prefill_time: float) -> None:
+        """`context_tokens` is 0 for a dummy step."""
+        if self.dummy_steps and not self.in_wave:
+            self.in_wave, self._steps = True, 0
+            for wake_rank in self._wake_ranks:
+                wake_rank()
         loop = asyncio.get_running_loop()
         done = loop.create_future()
         self._waiting = [*(peer for peer in self._waiting if not peer.cancelled()), done]
@@ -28,6 +49,9 @@ class Collective:
         if len(self._waiting) == self._size:
             duration = self.step_time + self.time_per_token * self._heaviest
             loop.call_later(duration + self._longest_prefill, _release, self._waiting)
+            self._steps += 1
+            if self._steps % _STEPS_BETWEEN_CHECKS == 0 and not self._heaviest:
+                self.in_wave = False
             self._waiting, self._heaviest, self._longest_prefill = [], 0, 0
         await done
 
@@ -69,6 +93,7 @@ class Scheduler:
         self._faults = faults
         self._spare_step = spare_step
         self._has_work = asyncio.Event()
+        collective.call_at_each_wave(self._has_work.set)
 
     def add(self, sequence: Sequence) -> None:
         self.running.add(sequence)
@@ -80,11 +105,11 @@ class Scheduler:
 
     async def run(self, after_step: Callable[[], None]) -> None:
         while True:
-            while not self.running:
+            while not (self.running or self._collective.in_wave):
                 self._has_work.clear()
                 await self._has_work.wait()
             await self.core.until_running_work_may_go_on()
-            if not (batch := list(self.running)):
+            if not (batch := list(self.running)) and not self._collective.in_wave:
                 continue
             if not self._faults.loses_announcement():
                 self._announce_step(self.steps)

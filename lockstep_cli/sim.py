@@ -48,6 +48,12 @@ def _add_engine_flags(group: argparse._ArgumentGroup) -> None:
         help="behave like current vLLM: do not register, announce steps or wait for other ranks. "
         "Without this flag, the engines behave like the original Ascend engines",
     )
+    group.add_argument(
+        "--dummy-steps",
+        action="store_true",
+        help="let the decode ranks wait for each other, and take dummy steps by themselves when "
+        "they are empty, as vLLM's do with a mixture-of-experts model",
+    )
     add("--dp-size", count, "1", "N", "with --stock, number of ranks behind each engine's port")
     add("--model", str, Config.model, "NAME", "name of the model that the engines serve")
     group.add_argument(
@@ -205,7 +211,7 @@ def _add_capacity_flags(group: argparse._ArgumentGroup) -> None:
 
 def _add_quirk_flags(group: argparse._ArgumentGroup) -> None:
     repeats = "how many times a rank announces each step, as its tensor-parallel workers would"
-    adder(group)("--notifies-per-step", count, "1", "N", repeats)
+    adder(group)("--notifies-per-step", amount, "1", "N", repeats)
     group.add_argument(
         "--step-numbers", action="store_true", help="put the step's number in each announcement"
     )
@@ -305,7 +311,9 @@ def _create_engines(arguments: argparse.Namespace, stack: AsyncExitStack) -> lis
         dataclasses.replace(decode, dp_proxy=dp_proxy, notify=notify) if original else decode
         for dp_proxy, notify in zip(arguments.dp_proxy, arguments.notify, strict=True)
     ]
-    group = Collective(arguments.ranks, *step_cost) if original else None
+    group = None
+    if original or arguments.dummy_steps:
+        group = Collective(arguments.ranks * arguments.dp_size, *step_cost, arguments.dummy_steps)
     return prefillers + [
         create(nodes[i * len(nodes) // arguments.ranks], i, "--rank-port", group)
         for i in range(arguments.ranks)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import time
 import uuid
 from collections import Counter
 from collections.abc import Coroutine
@@ -117,7 +116,9 @@ class Channel:
     async def _serve_pull(self, request: web.Request) -> web.Response:
         asked = await request.json()
         # A real decoder works this out by itself, from the two clocks and its own renewals.
-        is_late = asked["deadline"] is not None and time.monotonic() >= asked["deadline"]
+        is_late = (
+            asked["deadline"] is not None and asyncio.get_running_loop().time() >= asked["deadline"]
+        )
         if is_late and asked["key"] not in self.ledger:
             raise web.HTTPGone
         return web.json_response(await self.ledger.take(asked["key"], asked["wait"]))

@@ -1,7 +1,7 @@
 """Connectors whose prefiller holds the KV until a decoder pulls it."""
 
+import asyncio
 import contextlib
-import time
 
 from engine_sim.api.fields import Refusal
 from engine_sim.api.validation import Job
@@ -73,7 +73,7 @@ class Nixl(_Echo):
             return None
         lease = self.channel.config.kv_lease
         # Taken before the lease begins, so that no KV expires before its stated time.
-        expiry = time.monotonic() + lease - _TIMER_SLACK
+        expiry = asyncio.get_running_loop().time() + lease - _TIMER_SLACK
         params = self._hold(job) | {
             "tp_size": 1,
             "dcp_size": 1,

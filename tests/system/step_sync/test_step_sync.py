@@ -5,6 +5,7 @@ import zmq
 
 from dp_proxy.step_sync.rules import StepSync
 from engine_sim.faults import Fault
+from engine_sim.scheduler import Collective
 from tests.support.cluster import stat
 from tests.support.mock_engine import decoded
 from tests.support.replies import right_text
@@ -35,6 +36,19 @@ async def test_with_idle_mode_off_a_lone_request_hangs_until_a_peer_has_work(rig
     assert await settled(lambda: (lone.done(), stat(dp.ranks, "steps"))) == (False, [0, 0])
     await dp.post({"prompt": "peer", "max_tokens": 3})
     assert (await lone).texts == [right_text("lone", 3)]
+
+
+async def test_ranks_that_take_dummy_steps_need_no_idle_requests(rig):
+    collective = Collective(2, 0.001, dummy_steps=True)
+    ranks = [await rig.sim("decode", collective) for _ in range(2)]
+    dp = await rig.dp(*(f"--rank={rank.address}" for rank in ranks))
+    await dp.until_serving()
+    for steps in (32, 64):
+        assert (await dp.post({"prompt": "lone", "max_tokens": 20})).texts == [
+            right_text("lone", 20)
+        ]
+        assert await settled(lambda: stat(ranks, "steps")) == [steps] * 2
+    assert stat(ranks, "idle_requests") == [0, 0]
 
 
 async def test_requests_of_all_lengths_racing_each_other(rig):
