@@ -6,12 +6,12 @@ import os
 import traceback
 
 import pytest
-import uvloop
 from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.support")
 
 from lockstep_cli import local_cluster  # noqa: E402
+from tests.support import clock  # noqa: E402
 from tests.support.rig import Rig  # noqa: E402
 
 # Every run tries the same Hypothesis examples, however slow the machine is.
@@ -42,14 +42,28 @@ def pytest_runtest_setup():
     """Collect the last test's garbage, and hide whatever is left from later collections.
 
     A collection that walks every imported module stops all threads for up to half a second. The
-    proxies that run in this process would take such a pause for a stalled engine.
+    proxies that run in this process would take such a freeze for a stalled engine.
     """
     gc.collect()
     gc.freeze()
 
 
 def pytest_asyncio_loop_factories(config, item):
-    return {"uvloop": uvloop.new_event_loop}
+    return {"uvloop": clock.Loop}
+
+
+@pytest.fixture(autouse=True, scope="session")
+def one_clock():
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        clock.install(monkeypatch)
+        yield
+
+
+@pytest.fixture
+async def skipping_clock():
+    """Let time pass only while the process is idle, and then at once."""
+    async with clock.skipping():
+        yield
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -76,7 +90,7 @@ def reusable_ports():
 
 @pytest.fixture
 async def rig(tmp_path, caplog):
-    """Run proxies and engines in this process. Fail if a test logs an error or leaves work held."""
+    """Run proxies and engines in this process. Fail if a test logs an error or leaves work open."""
     caplog.set_level("INFO")
     async with Rig(tmp_path) as rig:
         yield rig

@@ -2,23 +2,26 @@
 
 import asyncio
 import inspect
-import time
 
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.005, 0.025
+from tests.support.clock import now, skipping
+
+_SHORTEST_DELAY, _LONGEST_DELAY = 0.005, 0.025
+# The timers that repeat a look, retry or give up on a step run for a second at most.
+WATCH = 1.5
 
 
-async def until(condition, seconds=10, longest_pause=_LONGEST_PAUSE):
+async def until(condition, seconds=10, longest_pause=_LONGEST_DELAY):
     """Poll a function, plain or async, until it returns something true, and return that.
 
-    The pauses grow as the wait goes on, since polling takes CPU from what is being waited for.
+    The delays grow as the wait goes on, since polling takes CPU from what is being waited for.
     """
-    started = time.monotonic()
+    started = now()
     while True:
         if result := await _value_of(condition):
             return result
-        waited = time.monotonic() - started
+        waited = now() - started
         assert waited < seconds, f"still false: {_source(condition)}"
-        await asyncio.sleep(min(max(waited / 10, _SHORTEST_PAUSE), longest_pause))
+        await asyncio.sleep(min(max(waited / 10, _SHORTEST_DELAY), longest_pause))
 
 
 async def _value_of(function):
@@ -30,13 +33,19 @@ def _source(condition):
     return inspect.getsource(condition).strip() if inspect.isfunction(condition) else condition
 
 
-async def settled(measure, samples=30):
-    """Return the value of `measure` once it stops changing. Use it to show that nothing happens."""
-    seen = []
+async def settled(measure, seconds=WATCH, samples=None):
+    """Return the value of `measure` once it has not changed for so long, skipping idle time.
 
-    async def steady():
-        seen.append(await _value_of(measure))
-        return seen[-samples:] == [seen[-1]] * samples
+    Use it to show that nothing more happens.
+    """
+    async with skipping():
+        value, since = await _value_of(measure), now()
 
-    await until(steady, seconds=30, longest_pause=_SHORTEST_PAUSE)
-    return seen[-1]
+        async def steady():
+            nonlocal value, since
+            if (latest := await _value_of(measure)) != value:
+                value, since = latest, now()
+            return now() - since >= seconds
+
+        await until(steady, seconds + 30)
+    return value
