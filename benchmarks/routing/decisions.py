@@ -11,10 +11,10 @@ from pathlib import Path
 import pd_proxy
 from pd_proxy.admission.queue import Queue
 from pd_proxy.admission.shares import Claim
-from pd_proxy.scheduling.auto import Auto, prefiller_seconds
-from pd_proxy.scheduling.hashing import hashed_demand
 from pd_proxy.scheduling.matching import Constraints, Matching
+from pd_proxy.scheduling.placement import Placer
 from pd_proxy.scheduling.policies import POLICIES, new_policy
+from pd_proxy.scheduling.prefix_cache import PrefixIndex
 from pd_proxy.scheduling.timings import Timings
 from proxy_core.api import MESSAGES
 from proxy_core.api.prompt import Prompt
@@ -23,7 +23,7 @@ from proxy_core.endpoints.pool import Pool
 from proxy_core.endpoints.spec import EndpointSpec
 from proxy_core.http.body import RequestBody
 from proxy_core.scheduling.load import Reservation
-from proxy_core.scheduling.policy import Demand
+from proxy_core.scheduling.policy import Policy
 from proxy_core.scheduling.token_rates import TokenRates
 from registry.address import Address
 
@@ -77,38 +77,37 @@ def _turn(text: str) -> str:
 
 async def _decide(name: str, node_size: int, prompts: _Prompts) -> str:
     """Time all that lies between a parsed body and its reserved rank, as an attempt does it."""
-    timings, rates, need = Timings(), TokenRates(), Constraints("model")
-    pool = _pool("decode", name, timings, _RANKS // node_size, node_size)
-    prefillers = _pool("prefill", "prefix", timings, _PREFILLERS, 1)
-    queue, policy, times = Queue(pool, Matching(pool, pool)), pool.policy, []
+    timings, caches, rates, anywhere = Timings(), PrefixIndex(), TokenRates(), Constraints("model")
+    decoders = _queue(new_policy(name, timings, caches), _RANKS // node_size, node_size)
+    # Only `auto` looks at the prefillers, so the other policies are timed without their hashes.
+    of_prefillers = "prefix" if decoders.policy.weighs_local_prefill else "round-robin"
+    prefillers = _queue(new_policy(of_prefillers, timings, PrefixIndex()), _PREFILLERS, 1)
+    placer, times = Placer(prefillers, decoders, timings, caches), []
     running: deque[Reservation[Rank]] = deque()
     for number in range(_OPEN_REQUESTS + _DECISIONS):
         for reservation in () if number % _DECISIONS_IN_A_TICK else running:
             reservation.grow(10)
         prompt, started = prompts.next(), time.perf_counter()
         tokens = rates.tokens(prompt)
-        demand = hashed_demand(prompt, tokens) if policy.reads_prefixes else Demand(tokens)
-        if isinstance(policy, Auto):
-            loads = [endpoint.load for endpoint in prefillers.eligible(need.model)]
-            seconds = prefiller_seconds(timings, prefillers.policy, loads, demand)
-            demand = demand._replace(prefiller_seconds=seconds, may_prefill_locally=True)
-        running.append(reservation := await queue.reserve(need, demand, Claim()))
-        is_local = isinstance(policy, Auto) and policy.prefills_locally(reservation.rank, demand)
+        placement = placer.place(prompt, tokens, anywhere, True, started)
+        reservation = await decoders.reserve(anywhere, placement.demand, Claim(since=started))
+        is_local = bool(placement.why_prefill_locally(reservation.rank, anywhere, started))
         times.append(time.perf_counter() - started)
-        if isinstance(policy, Auto):
-            if not is_local:
-                prefillers.reserve(loads, demand).release()
-            policy.observe(reservation.rank, demand, is_local).note_output(None)
+        running.append(reservation)
+        if not is_local:
+            (await prefillers.reserve(anywhere, placement.demand, Claim(since=started))).release()
+        placement.note_decode_sent(reservation.rank, tokens, is_local, started)
+        placement.note_output(reservation.rank, None)
         if len(running) > _OPEN_REQUESTS:
             running.popleft().release()
     times = times[_OPEN_REQUESTS:]
     return f"{1e6 * statistics.median(times):.0f} / {1e6 * statistics.mean(times):.0f}"
 
 
-def _pool(role: str, policy: str, timings: Timings, nodes: int, node_size: int) -> Pool:
-    pool = Pool(role, new_policy(policy, timings))
+def _queue(policy: Policy, nodes: int, node_size: int) -> Queue:
+    pool = Pool("role", policy)
     for port in range(1, nodes + 1):
-        endpoint = pool.add(EndpointSpec(Address(role, port), node_size), named=True)
+        endpoint = pool.add(EndpointSpec(Address("host", port), node_size), named=True)
         endpoint.note_models([{"id": "model"}])
         endpoint.lifecycle.probe_passed()
-    return pool
+    return Queue(pool, Matching(pool, pool))

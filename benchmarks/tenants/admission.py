@@ -34,7 +34,7 @@ async def _admit(tenants: int, waiting: int) -> list[float]:
     for number in range(_NODES):
         pool.add(EndpointSpec.parse(f"node{number}:1,dp={_RANKS}"), True).lifecycle.probe_passed()
     queue = Queue(pool, Matching(pool, pool))
-    queue.configure(QueueRules(2 * waiting, 3600, has_tenants=True, waits_from=Priority.NORMAL))
+    queue.configure(QueueRules(2 * waiting, 3600, waits_from=Priority.NORMAL))
     running: list[tuple[Claim, Reservation[Rank]]] = []
 
     async def request() -> None:

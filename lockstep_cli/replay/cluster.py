@@ -2,9 +2,9 @@
 
 import functools
 import math
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from lockstep_cli.replay import sticky
 from lockstep_cli.replay.clock import Clock
@@ -12,16 +12,20 @@ from lockstep_cli.replay.decode import DecodeRank, Decoders, Group, Stream
 from lockstep_cli.replay.outcome import Outcome
 from lockstep_cli.replay.prefill import Prefiller, Prefillers, new_prefillers
 from lockstep_cli.replay.prompts import Turn
-from pd_proxy.admission.overtaking import PATIENCE, Waiter, next_admitted
+from pd_proxy.admission.order import Entry, Order
+from pd_proxy.admission.shares import Claim
 from pd_proxy.config.settings import QUEUE_TIMEOUT
-from pd_proxy.scheduling.auto import Auto, Observation, prefiller_seconds
+from pd_proxy.scheduling.matching import Constraints
+from pd_proxy.scheduling.placement import Placement, Placer
 from pd_proxy.scheduling.policies import new_policy
+from pd_proxy.scheduling.prefix_cache import PrefixIndex
 from pd_proxy.scheduling.timings import Timings
-from proxy_core.scheduling.load import Reservation
-from proxy_core.scheduling.policy import with_room
+from proxy_core.scheduling.load import EndpointLoad, Reservation
+from proxy_core.scheduling.policy import Policy, with_room
 from proxy_core.upstream import TICK
 
 STICKY = "sticky"
+_ANY_ENGINE = Constraints("")
 
 
 @dataclass(frozen=True)
@@ -45,16 +49,32 @@ class Traffic:
         return sum(map(len, self.conversations))
 
 
+@dataclass(frozen=True)
+class Role:
+    """The prefillers or the decoders, as a `Placer` sees them."""
+
+    policy: Policy
+    endpoints: Sequence[EndpointLoad[Any]]
+    waiting: int = 0
+
+    def __len__(self) -> int:
+        return self.waiting
+
+    def loads(self, constraints: Constraints) -> Sequence[EndpointLoad[Any]]:
+        return self.endpoints
+
+    def backlog(self, model: str) -> float:
+        return 0
+
+
 @dataclass(eq=False, slots=True, kw_only=True)
-class _Request(Waiter):
+class _Request(Entry):
     turn: Turn
-    arrival: float
     later_turns: Iterator[Turn] | None  # of its agent's conversation
     last_rank: DecodeRank | None  # that conversation's
     reservation: Reservation[DecodeRank] = field(init=False)
+    placement: Placement = field(init=False)
     admitted: float = 0
-    sent: float = 0  # when its decoder got it
-    observation: Observation | None = None
 
 
 class ClusterModel:
@@ -66,18 +86,19 @@ class ClusterModel:
 
     def __init__(self, cluster: Cluster, policy: str, decode_only: bool = False) -> None:
         self._cluster, self._decode_only = cluster, decode_only
-        self._clock, self._timings, self._outcome = Clock(), Timings(), Outcome()
-        self._is_sticky = policy == STICKY
-        self._policy = new_policy("least-tokens" if self._is_sticky else policy, self._timings)
-        self._auto = self._policy if isinstance(self._policy, Auto) else None
+        self._clock, self._outcome = Clock(), Outcome()
+        timings, caches, self._is_sticky = Timings(), PrefixIndex(), policy == STICKY
+        self._policy = new_policy("least-tokens" if self._is_sticky else policy, timings, caches)
         of_prefillers = policy if policy == "round-robin" else "prefix"
-        self._prefill_policy = new_policy(of_prefillers, self._timings)
+        self._prefill_policy = new_policy(of_prefillers, timings, PrefixIndex())
         self._prefillers = new_prefillers(cluster.prefillers)
         self._groups = [
             Group(cluster.decoders, self._clock) for _ in range(cluster.decoders.groups)
         ]
         self._decoders = [group.load for group in self._groups]
-        self._line: deque[_Request] = deque()
+        prefillers = Role(self._prefill_policy, self._prefillers)
+        self._placer = Placer(prefillers, Role(self._policy, self._decoders), timings, caches)
+        self._order: Order[_Request] = Order(QUEUE_TIMEOUT)
         self._next_tick = 0.0
 
     def run(self, traffic: Traffic, on_request: Callable[[], None]) -> Outcome:
@@ -103,50 +124,41 @@ class ClusterModel:
             self._clock.call_after(think_time, self._arrive, turn, turns, last_rank)
 
     def _arrive(self, turn: Turn, later: Iterator[Turn] | None, last: DecodeRank | None) -> None:
-        now, due = self._clock.now, self._clock.now + PATIENCE * QUEUE_TIMEOUT
-        self._line.append(
-            _Request(turn.demand, due, turn=turn, arrival=now, later_turns=later, last_rank=last)
+        claim = Claim(since=self._clock.now)
+        self._order.add(
+            _Request(_ANY_ENGINE, turn.demand, claim, turn=turn, later_turns=later, last_rank=last)
         )
         self._admit()
         self._on_request()
 
     def _admit(self) -> None:
         now = self._clock.now
-        while self._line and (endpoints := with_room(self._decoders)):
+        while self._order.size and (endpoints := with_room(self._decoders)):
             if now >= self._next_tick:
                 # As in a proxy, the load lags behind the tokens by up to a tick.
                 self._next_tick = (now // TICK + 1) * TICK
                 for group in self._groups:
                     group.update_load()
                 continue
-            request = next_admitted(self._policy, endpoints, self._line, now)
-            self._line.remove(request)
-            if self._auto:
-                seconds = prefiller_seconds(
-                    self._timings, self._prefill_policy, self._prefillers, request.demand
-                )
-                request.demand = request.demand._replace(
-                    prefiller_seconds=seconds, may_prefill_locally=True
-                )
-            rank = request.last_rank
+            request = self._order.take(self._order.turns(now)[0], self._policy, endpoints, now)
+            request.placement = Placement(self._placer, request.demand, _ANY_ENGINE, True, now)
+            rank, demand = request.last_rank, request.placement.demand
             if not (self._is_sticky and rank and sticky.stays_on(rank, endpoints)):
-                rank = self._policy.pick(endpoints, request.demand)
-            request.reservation, request.admitted = self._policy.reserve(rank, request.demand), now
+                rank = self._policy.pick(endpoints, demand)
+            request.reservation, request.admitted = self._policy.reserve(rank, demand), now
             self._prefill(request, rank)
 
     def _prefill(self, request: _Request, rank: DecodeRank) -> None:
         turn, now = request.turn, self._clock.now
-        is_local = self._is_sticky and sticky.prefills_locally(rank, turn)
-        if auto := self._auto:
-            is_local = auto.prefills_locally(rank, request.demand)
-            request.observation = auto.observe(rank, request.demand, is_local)
-        elif self._decode_only:
+        if self._decode_only and not self._placer.may_skip_prefillers:
             self._decode(request, 0)
             return
         tokenizing = self._cluster.tokenize_time * turn.request.prompt_tokens
-        if is_local:
+        if request.placement.why_prefill_locally(rank, _ANY_ENGINE, now) or (
+            self._is_sticky and sticky.prefills_locally(rank, turn)
+        ):
             self._outcome.local_prefills += 1
-            self._send(request, tokenizing, rank.cache.take(turn))
+            self._send(request, tokenizing, rank.cache.take(turn), is_local=True)
             return
         prefiller = self._prefill_policy.pick(self._prefillers, turn.demand)
         ahead, reservation = prefiller.tokens, self._prefill_policy.reserve(prefiller, turn.demand)
@@ -157,14 +169,15 @@ class ClusterModel:
         self, request: _Request, prefill: Reservation[Prefiller], ahead: int, seconds: float
     ) -> None:
         prefill.release()
-        self._timings.note_prefill(seconds, ahead, prefill.tokens)
+        request.placement.note_prefill(seconds, ahead, prefill.tokens, self._clock.now)
         self._outcome.moved_tokens += (moved := request.reservation.rank.cache.take(request.turn))
-        self._send(request, self._cluster.transfer_time * moved, 0)
+        self._send(request, self._cluster.transfer_time * moved, 0, is_local=False)
 
-    def _send(self, request: _Request, delay: float, to_compute: int) -> None:
+    def _send(self, request: _Request, delay: float, to_compute: int, is_local: bool) -> None:
         """The decoder gets the request, and can begin it after the delay."""
         # If the delay is skipped, `auto` must still learn of it.
-        request.sent = self._clock.now - (delay if self._decode_only else 0)
+        sent, rank = self._clock.now - (delay if self._decode_only else 0), request.reservation.rank
+        request.placement.note_decode_sent(rank, request.demand.tokens, is_local, sent)
         self._outcome.computed_tokens += to_compute
         self._after(delay, self._decode, request, to_compute)
 
@@ -180,18 +193,16 @@ class ClusterModel:
         request.reservation.rank.group.add(stream)
 
     def _first_token(self, request: _Request) -> None:
-        self._outcome.first_tokens.append(self._clock.now - request.arrival)
-        if request.observation:
-            request.observation.note_output(self._clock.now - request.sent)
+        self._outcome.first_tokens.append(self._clock.now - request.claim.since)
+        request.placement.note_output(request.reservation.rank, self._clock.now)
 
     def _end(self, request: _Request, stream: Stream) -> None:
         outcome, seconds = self._outcome, self._clock.now - stream.began
-        if request.observation:
-            request.observation.note_end(stream.steps, seconds)
+        request.placement.note_whole_reply(stream.steps, self._clock.now)
         request.reservation.release()
-        outcome.waits.append(request.admitted - request.arrival + stream.waited)
+        outcome.waits.append(request.admitted - request.claim.since + stream.waited)
         outcome.tpots.append(seconds / stream.steps)
-        outcome.turns.append(self._clock.now - request.arrival)
+        outcome.turns.append(self._clock.now - request.claim.since)
         outcome.decode_time += seconds
         outcome.output_tokens += stream.steps
         outcome.prompt_tokens += request.turn.request.prompt_tokens

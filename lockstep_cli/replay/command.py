@@ -21,7 +21,9 @@ from lockstep_cli.replay.outcome import Outcome
 from lockstep_cli.replay.prompts import turns_of
 from lockstep_cli.replay.report import Report
 from lockstep_cli.replay.trace import Request
-from pd_proxy.scheduling.policies import DECODE_POLICIES, PREFILL_POLICIES
+from pd_proxy.scheduling.policies import DECODE_POLICIES, PREFILL_POLICIES, new_policy
+from pd_proxy.scheduling.prefix_cache import PrefixIndex
+from pd_proxy.scheduling.timings import Timings
 from proxy_core.errors import StartupError
 from proxy_core.scheduling.simple import RoundRobin
 
@@ -197,9 +199,10 @@ def _compare_each_role(report: Report) -> None:
         report.decode[name] = _play(f"decode, {name}", model, report.traffic)
     if not any(turn.segments for turn in turns):
         return
-    for name, policy in PREFILL_POLICIES.items():
+    for name in PREFILL_POLICIES:
+        policy = new_policy(name, Timings(), PrefixIndex())
         with _progress(f"prefill, {name}", len(turns)) as advance:
-            report.prefill[name] = prefill.run(turns, prefillers, policy(), advance)
+            report.prefill[name] = prefill.run(turns, prefillers, policy, advance)
     # For comparison: the hit rate if all the prefillers' caches were one.
     tokens = prefillers.count * prefillers.cache_tokens
     pooled = dataclasses.replace(prefillers, count=1, cache_tokens=tokens)

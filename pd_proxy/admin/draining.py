@@ -32,9 +32,9 @@ def requests_that_need(nodes: set[Endpoint], states: Iterable[DeploymentState]) 
 def _waiting_for(endpoints: set[Endpoint], queue: Queue) -> int:
     """A suspended stream, or a request from before a reload, can go to one that is drained."""
     count = 0
-    for line in queue.lines:
+    for line in queue.order.lines():
         with contextlib.suppress(StartOver):
-            if endpoints.intersection(queue.suitable(line.need)):
+            if endpoints.intersection(queue.suitable(line.constraints)):
                 count += len(line.entries)
     return count
 

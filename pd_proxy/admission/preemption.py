@@ -14,7 +14,6 @@ from typing import Protocol
 from pd_proxy.admission.queue import Queue, Waiting
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.tasks import spawn
-from registry import clock
 
 _MOST_AT_ONCE = 32
 _MOST_DISPLACEMENTS = 3
@@ -68,12 +67,12 @@ class Preemptor:
     def note_suspension(self) -> None:
         self.suspensions += 1
 
-    def look(self) -> None:
-        now, on_their_way = clock.now(), len(self._asked)
-        for line in self._decoders.lines.in_order():
+    def look(self, now: float) -> None:
+        on_their_way = len(self._asked)
+        for line in self._decoders.order.lines():
             if now < self._found_no_one_at.get(line.priority, -math.inf) + _REST:
                 continue
-            endpoints = set(self._decoders.suitable(line.need))
+            endpoints = set(self._decoders.suitable(line.constraints))
             for entry, rank in self._waiting_for_prefillers(endpoints, line.priority):
                 if not line.entries:
                     break
@@ -88,10 +87,10 @@ class Preemptor:
                     break
                 self._ask_to_give_way(stream, now)
 
-    def can_make_room(self, endpoints: list[Endpoint], priority: int) -> bool:
+    def can_make_room(self, endpoints: list[Endpoint], priority: int, now: float) -> bool:
         if any(stream.priority > priority for stream in self._asked):
             return True
-        return any(self._below(set(endpoints), priority, clock.now()))
+        return any(self._below(set(endpoints), priority, now))
 
     def move(self, is_leaving: Callable[[Rank], bool]) -> None:
         """Have the streams on some ranks continue elsewhere, as far as they can right now."""
@@ -103,10 +102,10 @@ class Preemptor:
     def _waiting_for_prefillers(
         self, endpoints: Collection[Endpoint], priority: int
     ) -> Iterator[tuple[Waiting, Rank]]:
-        for line in reversed(self._prefillers.lines.in_order()):
+        for line in reversed(self._prefillers.order.lines()):
             if line.priority <= priority:
                 return
-            for entry in list(reversed(line.entries)) if line.need.can_start_over else ():
+            for entry in list(reversed(line.entries)) if line.constraints.can_start_over else ():
                 can_give_way = entry.claim.times_displaced < _MOST_DISPLACEMENTS
                 if can_give_way and entry.holds and entry.holds.endpoint in endpoints:
                     yield entry, entry.holds

@@ -2,7 +2,8 @@
 
 A request is bound to a rank only when that rank has room, so none waits behind a long request while
 another rank is free. Requests also wait here, for a shorter time, while the pool has no endpoint
-at all, which we call an outage. lines.py decides the order.
+at all, which we call an outage. order.py decides who goes next, and room.py where. This file keeps
+the futures and the timers.
 """
 
 import asyncio
@@ -10,17 +11,18 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
+from weakref import WeakSet
 
-from pd_proxy.admission.lines import Entry, Line, Lines
-from pd_proxy.admission.overtaking import PATIENCE, next_admitted
+from pd_proxy.admission.order import Entry, Line, Order, Turn
+from pd_proxy.admission.room import Room, RoomMaker
 from pd_proxy.admission.shares import Claim
 from pd_proxy.scheduling.matching import Constraints, Matching
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.endpoints.pool import Pool
 from proxy_core.errors import SHUTTING_DOWN, ProxyError, StartOver
-from proxy_core.scheduling.load import BY_TOKENS, EndpointLoad, Reservation
-from proxy_core.scheduling.policy import Demand, Policy, with_room
+from proxy_core.scheduling.load import EndpointLoad, Reservation
+from proxy_core.scheduling.policy import Demand, Policy
 from registry import clock
 
 _OUTAGE_POLL = 0.05
@@ -34,17 +36,9 @@ class QueueRules(NamedTuple):
     size: int = 0
     timeout: float = 0
     outage_grace: float = 0
-    has_tenants: bool = False
-    waits_from: float = math.inf  # this priority and lower ones wait while the gauges say full
-
-
-class RoomMaker(Protocol):
-    """Something that can take a slot away from one request, for another."""
-
-    def look(self) -> None:
-        """Requests are waiting."""
-
-    def can_make_room(self, endpoints: list[Endpoint], priority: int) -> bool: ...
+    heeds_gauges: bool = True
+    # This priority and lower ones wait while the gauges say full. With None, no one does.
+    waits_from: int | None = None
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -55,27 +49,32 @@ class Waiting(Entry):
     outcome: asyncio.Future[Reservation[Rank] | ProxyError] = field(default_factory=asyncio.Future)
     outage_timer: asyncio.TimerHandle | None = None  # set while no endpoint could take it
 
+    @property
+    def need(self) -> Constraints:
+        return self.constraints
+
 
 class Queue:
     """Gives each request a reservation in its pool, at once or when a rank has room."""
 
     def __init__(self, pool: Pool, matching: Matching) -> None:
         self.pool = pool
-        self.lines: Lines[Waiting] = Lines()
+        self.order: Order[Waiting] = Order()
         self._matching = matching
-        self._rules = QueueRules()
-        self._room_maker: RoomMaker | None = None
-        self._last_suitable: tuple[list[Endpoint], list[EndpointLoad[Rank]]] = [], []
         self._is_closed = False
-        self._in_outage: set[Line[Waiting]] = set()
+        self._in_outage: WeakSet[Line[Waiting]] = WeakSet()
         self._ticker: asyncio.TimerHandle | None = None
+        self.configure(QueueRules())
         pool.subscribe(self._advance)
 
     def configure(self, rules: QueueRules, room_maker: RoomMaker | None = None) -> None:
-        self._rules, self._room_maker = rules, room_maker
+        self._rules = rules
+        waits_from = rules.waits_from if rules.heeds_gauges else None
+        self._room = Room(self.pool, self._matching, waits_from, room_maker)
+        self.order.set_timeout(rules.timeout)
 
     def __len__(self) -> int:
-        return len(self.lines)
+        return self.order.size
 
     @property
     def policy(self) -> Policy:
@@ -90,8 +89,8 @@ class Queue:
         # Without a limit, prompts wait inside the prefillers, which we take to run one at a time.
         running = self.pool.slots or 1
         waiting = sum(max(0, rank.own_requests - running) for rank in ranks)
-        for line in self.lines:
-            if any(rank.endpoint.serves(line.need.model) for rank in ranks):
+        for line in self.order.lines():
+            if any(rank.endpoint.serves(line.constraints.model) for rank in ranks):
                 waiting += len(line.entries)
         return waiting / max(1, len(ranks))
 
@@ -101,51 +100,51 @@ class Queue:
         return ranks * self.pool.slots or math.inf
 
     def waiting(self) -> Iterator[Waiting]:
-        return (entry for line in self.lines for entry in line.entries)
+        return iter(self.order)
 
     def waiting_by_model(self) -> Counter[str]:
-        counts: Counter[str] = Counter()
-        for line in self.lines:
-            counts[line.need.model] += len(line.entries)
-        return counts
+        return Counter(entry.constraints.model for entry in self.order)
 
     async def reserve(
-        self, need: Constraints, demand: Demand, claim: Claim, holds: Rank | None = None
+        self, constraints: Constraints, demand: Demand, claim: Claim, holds: Rank | None = None
     ) -> Reservation[Rank]:
-        if self._rules.has_tenants:
+        # Room that has come since the last tick is for those that wait already.
+        if self.order.size:
             self._advance()
-        if endpoints := self._with_room(need, claim.priority):
-            return self._admit(self._pick(endpoints, demand), demand, claim, False)
-        due = claim.since + PATIENCE * self._rules.timeout
-        entry = Waiting(demand, due, need=need, claim=claim, holds=holds)
+        now = clock.now()
+        if endpoints := self._room.find(constraints, claim.priority, now):
+            self.order.note_admission(claim, demand.tokens, now)
+            return self._room.reserve(endpoints, demand)
+        entry = Waiting(constraints, demand, claim, holds=holds)
         outcome = await self._wait(entry, is_outage=endpoints is None)
         if isinstance(outcome, ProxyError):
             raise outcome
         return outcome
 
-    async def ride_out_outage(self, need: Constraints) -> None:
+    async def ride_out_outage(self, constraints: Constraints) -> None:
         """For work that takes no slot: wait until some endpoint serves the model, or raise."""
         deadline = clock.now() + self._rules.outage_grace
-        while not self.pool.eligible(need.model):
+        while not self.pool.eligible(constraints.model):
             if self._is_closed or clock.now() >= deadline:
-                raise self.pool.outage(need.model)
+                raise self.pool.outage(constraints.model)
             await asyncio.sleep(_OUTAGE_POLL)
 
-    def suitable(self, need: Constraints) -> list[Endpoint]:
-        return self._matching.suitable(self.pool, need)
+    def suitable(self, constraints: Constraints) -> list[Endpoint]:
+        return self._matching.suitable(self.pool, constraints)
 
     def admit_on(self, rank: Rank, above: float) -> bool:
         """Give a slot that is about to be free to a request of a higher priority, if any."""
-        for line in self.lines.in_order():
-            if line.priority < above and rank.endpoint in self.suitable(line.need):
+        for line in self.order.lines():
+            if line.priority < above and rank.endpoint in self.suitable(line.constraints):
                 entry = next(line.next_up())
-                self._answer(entry, self._admit(rank, entry.demand, entry.claim, True))
+                self.order.note_admission(entry.claim, entry.demand.tokens, clock.now())
+                self._answer(entry, self.pool.reserve_on(rank, entry.demand))
                 return True
         return False
 
     def send_back(self, which: Callable[[Waiting], bool]) -> None:
         """Have these requests start over, as far as they can."""
-        for entry in [one for one in self.waiting() if one.need.can_start_over and which(one)]:
+        for entry in [one for one in self.order if one.constraints.can_start_over and which(one)]:
             self.send_one_back(entry)
 
     def send_one_back(self, entry: Waiting) -> None:
@@ -153,22 +152,21 @@ class Queue:
 
     def close(self) -> None:
         self._is_closed = True
-        for entry in list(self.waiting()):
+        for entry in list(self.order):
             self._answer(entry, ProxyError(503, SHUTTING_DOWN))
 
     def _advance(self) -> None:
-        stuck: set[tuple[Line[Waiting], bool]] = set()
-        while len(self.lines) and self._admit_next(stuck):
-            pass
+        if self.order.size:
+            now, stuck = clock.now(), set[Turn[Waiting]]()
+            while self._take_a_turn(stuck, now):
+                pass
 
-    def _admit_next(self, stuck: set[tuple[Line[Waiting], bool]]) -> bool:
-        """`stuck` has the lines that were found to have no room, in turn or out of it."""
-        now, rules = clock.now(), self._rules
-        overdue = self.lines.overdue(now, PATIENCE * rules.timeout) if rules.has_tenants else ()
-        turns = [(line, True) for line in overdue] + [(it, False) for it in self.lines.in_order()]
-        for line, is_overdue in (turn for turn in turns if turn not in stuck):
+    def _take_a_turn(self, stuck: set[Turn[Waiting]], now: float) -> bool:
+        """Return whether a request has left. `stuck` gathers the turns that have found no room."""
+        for turn in (turn for turn in self.order.turns(now) if turn not in stuck):
+            line = turn.line
             try:
-                endpoints = self._with_room(line.need, line.priority, is_overdue)
+                endpoints = self._room.find(line.constraints, line.priority, now, turn.is_overdue)
             except StartOver:
                 for entry in list(line.entries):
                     self.send_one_back(entry)
@@ -177,64 +175,22 @@ class Queue:
             if not line.entries:
                 return True
             if endpoints:
-                if is_overdue:
-                    entry = line.next_overdue(now - PATIENCE * rules.timeout)
-                elif rules.has_tenants:
-                    entry = next(line.next_up())
-                else:
-                    entry = next_admitted(self.pool.policy, endpoints, line.next_up(), now)
-                rank = self._pick(endpoints, entry.demand)
-                self._answer(entry, self._admit(rank, entry.demand, entry.claim, True))
-                if is_overdue:
-                    self.lines.note_overdue_admission(now)
+                entry = self.order.take(turn, self.pool.policy, endpoints, now)
+                self._answer(entry, self._room.reserve(endpoints, entry.demand))
                 return True
-            stuck.add((line, is_overdue))
+            stuck.add(turn)
         return False
-
-    def _with_room(
-        self, need: Constraints, priority: int, is_overdue: bool = False
-    ) -> list[EndpointLoad[Rank]] | None:
-        """Return the endpoints with room, or None in an outage."""
-        if not (endpoints := self.suitable(need)):
-            return None
-        # The pool gives the same list until an endpoint changes, and it may be a long one.
-        if endpoints is not self._last_suitable[0]:
-            self._last_suitable = endpoints, [endpoint.load for endpoint in endpoints]
-        loads = self._last_suitable[1]
-        if self._rules.has_tenants:
-            spare = [load for load in loads if load.spare]
-            if spare or (priority >= self._rules.waits_from and not is_overdue):
-                return spare
-            # It would wait inside an engine, so it had better wait a moment for a slot here.
-            maker = self._room_maker
-            is_full = maker and all(load.is_full for load in loads) and not is_overdue
-            if maker and is_full and maker.can_make_room(endpoints, priority):
-                return []
-        return with_room(loads)
-
-    def _pick(self, endpoints: list[EndpointLoad[Rank]], demand: Demand) -> Rank:
-        rank: Rank = self.pool.policy.pick(endpoints, demand)
-        if self._rules.has_tenants and (spare := rank.endpoint_load.spare) and rank not in spare:
-            rank = min(spare, key=BY_TOKENS)
-        return rank
-
-    def _admit(
-        self, rank: Rank, demand: Demand, claim: Claim, has_waited: bool
-    ) -> Reservation[Rank]:
-        if self._rules.has_tenants:
-            self.lines.note_admission(claim, demand.tokens, has_waited, clock.now())
-        return self.pool.reserve_on(rank, demand)
 
     async def _wait(self, entry: Waiting, is_outage: bool) -> Reservation[Rank] | ProxyError:
         if self._is_closed:
             return ProxyError(503, SHUTTING_DOWN)
         busy, rules = f"every {self.pool.role} engine is busy", self._rules
-        if self.lines.is_full_at(rules.size) and not (entry.need.is_retry or is_outage):
+        if self.order.is_full_at(rules.size) and not (entry.constraints.is_retry or is_outage):
             full = ProxyError(429, f"{busy}, and the queue is full at {rules.size} requests")
-            if not (other := self.lines.to_turn_away_for(entry.claim)):
+            if not (other := self.order.to_turn_away_for(entry.claim)):
                 return full
             self._answer(other, full)
-        outcome, line = entry.outcome, self.lines.add(entry)
+        outcome, line = entry.outcome, self.order.add(entry)
         self._note_outage(line, is_outage)
         if is_outage and not outcome.done():
             self._time_outage(entry)
@@ -242,7 +198,7 @@ class Queue:
         try:
             # A stream that we have suspended ourselves must not be lost to a timeout.
             await asyncio.wait(
-                [outcome], timeout=None if entry.need.is_suspended else rules.timeout
+                [outcome], timeout=None if entry.constraints.is_suspended else rules.timeout
             )
             while entry.outage_timer and not outcome.done():
                 await asyncio.wait([outcome], timeout=rules.timeout)
@@ -258,9 +214,9 @@ class Queue:
         return outcome.result()
 
     def _look_after_waiting(self) -> None:
-        if self._room_maker:
-            self._room_maker.look()
-        if len(self.lines) and not self._ticker and (self._rules.has_tenants or self._room_maker):
+        if self._room.maker:
+            self._room.maker.look(clock.now())
+        if self.order.size and not self._ticker:
             self._ticker = asyncio.get_running_loop().call_later(_TICK, self._tick)
 
     def _tick(self) -> None:
@@ -283,21 +239,18 @@ class Queue:
 
     def _time_outage(self, entry: Waiting) -> None:
         def give_up() -> None:
-            self._answer(entry, self._matching.outage(self.pool, need))
+            self._answer(entry, self._matching.outage(self.pool, constraints))
 
-        need = entry.need
-        if need.decoder and not need.needs_prefiller:
+        constraints = entry.constraints
+        if constraints.decoder and not constraints.needs_prefiller:
             # Its next attempt has the decoder do the prefill.
             self.send_one_back(entry)
         elif not entry.outage_timer:
-            grace = max(self._rules.outage_grace, need.patience)
+            grace = max(self._rules.outage_grace, constraints.patience)
             entry.outage_timer = asyncio.get_running_loop().call_later(grace, give_up)
 
     def _remove(self, entry: Waiting) -> None:
-        line = self.lines.line_of(entry)
-        self.lines.remove(entry)
-        if line and not line.entries:
-            self._in_outage.discard(line)
+        self.order.remove(entry)
         _stop_timing(entry)
 
     def _answer(self, entry: Waiting, outcome: Reservation[Rank] | ProxyError) -> None:

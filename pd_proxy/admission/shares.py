@@ -28,27 +28,28 @@ class Priority(IntEnum):
 class Share:
     """One tenant's account at one queue and one priority. The lowest `served` goes next."""
 
-    __slots__ = ("admitted_at", "estimated", "listeners", "served", "typical_output")
+    __slots__ = ("_on_change", "admitted_at", "served", "settled", "typical_output")
 
-    def __init__(self) -> None:
+    def __init__(self, on_change: Callable[["Share"], None]) -> None:
         self.served = 0.0  # work divided by weight
-        self.estimated = 0.0  # the part of that for requests that have not ended
+        self.settled = 0.0  # the same, without the estimates for requests that have not ended
         self.admitted_at = -math.inf
         self.typical_output = _FIRST_GUESS_OF_OUTPUT
-        self.listeners: set[Callable[[Share], None]] = set()
+        self._on_change = on_change
 
-    @property
-    def settled(self) -> float:
-        return self.served - self.estimated
-
-    def add(self, settled: float, estimated: float = 0) -> None:
-        self.served += settled + estimated
-        self.estimated += estimated
-        for on_change in self.listeners:
-            on_change(self)
-
-    def note_turn(self, now: float) -> None:
+    def admit(self, claim: "Claim", prompt_tokens: int, now: float) -> None:
         self.admitted_at = now
+        estimate = (prompt_tokens + _COST_OF_OUTPUT * self.typical_output) / claim.weight
+        if claim.owe(self, estimate):
+            self.served += estimate
+            self._on_change(self)
+
+    def settle(self, estimate: float, work: float, output_tokens: int) -> None:
+        self.served += work - estimate
+        self.settled += work
+        if output_tokens:
+            self.typical_output += _SMOOTHING * (output_tokens - self.typical_output)
+        self._on_change(self)
 
     def catch_up(self, settled: float) -> None:
         """A tenant that had nothing waiting has saved nothing up.
@@ -56,7 +57,7 @@ class Share:
         The others' estimates are left out, since they get most of those back for cached prompts.
         """
         if settled > self.settled:
-            self.add(settled - self.settled)
+            self.settle(0, settled - self.settled, 0)
 
 
 @dataclass(eq=False, slots=True)
@@ -68,24 +69,47 @@ class Claim:
     weight: float = 1.0
     since: float = field(default_factory=lambda: clock.now())  # from when its wait counts
     times_displaced: int = 0  # from its decode slot, while it waited for a prefiller
-    _charged: dict[Share, float] = field(default_factory=dict)
+    _estimates: dict[Share, float] = field(default_factory=dict)
 
-    def charge(self, share: Share, prompt_tokens: int) -> None:
-        """A retry or a resume is not charged again."""
-        if share not in self._charged:
-            work = self._charged[share] = prompt_tokens + _COST_OF_OUTPUT * share.typical_output
-            share.add(0, work / self.weight)
+    def owe(self, share: Share, estimate: float) -> bool:
+        """Return whether this is news. A retry or a resume is not charged again."""
+        is_new = share not in self._estimates
+        self._estimates.setdefault(share, estimate)
+        return is_new
 
-    def settle(self, uncached_tokens: int, output_tokens: int) -> None:
-        work = uncached_tokens + _COST_OF_OUTPUT * output_tokens
-        for share, estimate in self._charged.items():
-            share.add(work / self.weight, -estimate / self.weight)
-            if output_tokens:
-                share.typical_output += _SMOOTHING * (output_tokens - share.typical_output)
-        self._charged.clear()
+    def settle(self, uncached_tokens: int = 0, output_tokens: int = 0) -> None:
+        """Call this at the end of every request, or its tenant stays charged with an estimate."""
+        work = (uncached_tokens + _COST_OF_OUTPUT * output_tokens) / self.weight
+        for share, estimate in self._estimates.items():
+            share.settle(estimate, work, output_tokens)
+        self._estimates.clear()
 
     def wait_anew(self, now: float) -> None:
         self.since = now
 
     def note_displaced(self) -> None:
         self.times_displaced += 1
+
+
+class Shares:
+    """The tenants' accounts at one queue. `on_change` is told when one's `served` has changed."""
+
+    def __init__(self, on_change: Callable[[Share], None]) -> None:
+        self._on_change = on_change
+        self._shares: dict[tuple[str, int], Share] = {}
+        self._levels = dict.fromkeys(map(int, Priority), 0.0)
+
+    def of(self, claim: Claim) -> Share:
+        key = claim.tenant, claim.priority
+        return self._shares.get(key) or self._shares.setdefault(key, Share(self._on_change))
+
+    def level(self, claim: Claim) -> float:
+        """Return the most that a tenant of its priority had been served when it was admitted."""
+        return self._levels[claim.priority]
+
+    def charge(self, claim: Claim, share: Share, tokens: int, was_idle: bool, now: float) -> None:
+        if share.settled >= (level := self._levels[claim.priority]):
+            self._levels[claim.priority] = share.settled
+        elif was_idle:
+            share.catch_up(level)
+        share.admit(claim, tokens, now)

@@ -29,7 +29,7 @@ from registry.messages import Build
 class Constraints(NamedTuple):
     """Which endpoints will do for a request, and how it may wait for one.
 
-    Waiting requests with equal needs are looked at once, so each field takes few values.
+    Waiting requests with equal constraints are looked at once, so each field takes few values.
     """
 
     model: str
@@ -111,21 +111,26 @@ class Matching:
         lengths = [0] if self.is_uniform else self._lengths
         return lengths[min(bisect.bisect_left(lengths, length), len(lengths) - 1)]
 
-    def suitable(self, pool: Pool, need: Constraints) -> list[Endpoint]:
+    def suitable(self, pool: Pool, constraints: Constraints) -> list[Endpoint]:
         """Raises StartOver if the request had better give up its decoder for another."""
-        best = self._best_fits(pool, need)
-        if not need.failed_last:
+        if self.is_uniform and not (constraints.began_on or constraints.unable):
+            best = pool.eligible(constraints.model, constraints.avoid)
+        else:
+            best = self._best_fits(pool, constraints)
+        if not constraints.failed_last:
             return best
-        return [endpoint for endpoint in best if endpoint not in need.failed_last] or best
+        return [endpoint for endpoint in best if endpoint not in constraints.failed_last] or best
 
-    def build_for(self, need: Constraints, decoder: Rank) -> Build:
+    def build_for(self, constraints: Constraints, decoder: Rank) -> Build:
         """Choose the build that is to serve an attempt. A DP proxy's ranks may have several."""
         node = decoder.endpoint
         if len(node.builds) == 1:
             return next(iter(node.builds))
-        builds = node.builds_for(need.model)
-        kinds = {kind: [node] for kind in self._by_kind([node], need) if kind.build in builds}
-        if not (fits := self._fits_of_decoders(kinds, need)):
+        builds = node.builds_for(constraints.model)
+        kinds = {
+            kind: [node] for kind in self._by_kind([node], constraints) if kind.build in builds
+        }
+        if not (fits := self._fits_of_decoders(kinds, constraints)):
             raise StartOver
 
         def rating(kind: _Kind) -> tuple[_Fit, bool, str]:
@@ -134,29 +139,33 @@ class Matching:
 
         return max(fits, key=rating).build
 
-    def can_carry_on(self, need: Constraints) -> bool:
+    def can_carry_on(self, constraints: Constraints) -> bool:
         """Say whether engines that are on duty could continue a stream just as it began."""
-        prefillers = [one for one in self._prefillers.serving(need.model) if _will_do(one, need)]
-        has_room = any(one.max_model_len >= need.lengths[0] for one in prefillers)
-        if not has_room and (prefillers or need.needs_prefiller):
+        prefillers = [
+            one for one in self._prefillers.serving(constraints.model) if _will_do(one, constraints)
+        ]
+        has_room = any(one.max_model_len >= constraints.lengths[0] for one in prefillers)
+        if not has_room and (prefillers or constraints.needs_prefiller):
             return False
-        decoders = self._decoders.serving(need.model)
-        return any(_will_do(e, need) and e.max_model_len >= need.lengths[1] for e in decoders)
+        decoders = self._decoders.serving(constraints.model)
+        return any(
+            _will_do(e, constraints) and e.max_model_len >= constraints.lengths[1] for e in decoders
+        )
 
-    def outage(self, pool: Pool, need: Constraints) -> ProxyError:
+    def outage(self, pool: Pool, constraints: Constraints) -> ProxyError:
         """Return the error for a request that no endpoint suits."""
-        if pool.why_empty(need.model):
-            return pool.outage(need.model)
-        if need.began_on:
+        if pool.why_empty(constraints.model):
+            return pool.outage(constraints.model)
+        if constraints.began_on:
             why = "no engine that is up has the weights with which it began"
             return ProxyError(502, f"the stream was cut, and could not be resumed: {why}")
         if self.kept_apart():
             return ProxyError(503, "no decoder that is up pulls KV from a prefiller that is up")
         return ProxyError(503, "no prefiller that is up has a decoder's revision and model root")
 
-    def has_prefiller(self, need: Constraints, build: Build) -> bool:
+    def has_prefiller(self, constraints: Constraints, build: Build) -> bool:
         """Say whether a prefiller with these weights is up."""
-        prefillers = self._prefillers.serving_or_dropped(need.model)
+        prefillers = self._prefillers.serving_or_dropped(constraints.model)
         return any(has_weights(one, build) for one in prefillers)
 
     def partner_of(self, decoder: Rank, model: str) -> Rank | None:
@@ -165,97 +174,106 @@ class Matching:
             (one.ranks[0] for one in prefillers if share_weights(one, decoder.endpoint)), None
         )
 
-    def is_odd_one_out(self, need: Constraints, build: Build) -> bool:
+    def is_odd_one_out(self, constraints: Constraints, build: Build) -> bool:
         """Say whether a decoder of this build should take no KV from the prefillers that are up.
 
         It is so if they have other weights, or if only other decoders are of a prefiller's build.
         """
         if self.is_uniform:
             return False
-        theirs = {one for e in self._serving(self._prefillers, need) for one in e.builds}
+        theirs = {one for e in self._serving(self._prefillers, constraints) for one in e.builds}
         if any(are_alike(one, build) for one in theirs):
             return False
         if theirs and not any(have_same_weights(one, build) for one in theirs):
             return True
-        others = {one for e in self._decoders.serving(need.model) for one in e.builds}
+        others = {one for e in self._decoders.serving(constraints.model) for one in e.builds}
         return any(are_alike(one, other) for one in theirs for other in others)
 
-    def _best_fits(self, pool: Pool, need: Constraints) -> list[Endpoint]:
-        if self.is_uniform and not (need.began_on or need.unable):
-            return pool.eligible(need.model, need.avoid)
+    def _best_fits(self, pool: Pool, constraints: Constraints) -> list[Endpoint]:
         fits_of = self._fits_of_prefillers if pool is self._prefillers else self._fits_of_decoders
-        kinds = self._by_kind(self._for_suspended(pool, need) or pool.serving(need.model), need)
-        if not (fits := fits_of(kinds, need)):
-            kinds = self._by_kind(pool.still_up(need.model), need)
-            fits = fits_of(kinds, need)
+        kinds = self._by_kind(
+            self._for_suspended(pool, constraints) or pool.serving(constraints.model), constraints
+        )
+        if not (fits := fits_of(kinds, constraints)):
+            kinds = self._by_kind(pool.still_up(constraints.model), constraints)
+            fits = fits_of(kinds, constraints)
         best = max(fits.values(), default=None)
         chosen = (endpoint for kind, fit in fits.items() if fit == best for endpoint in kinds[kind])
         return list(dict.fromkeys(chosen))
 
-    def _for_suspended(self, pool: Pool, need: Constraints) -> list[Endpoint]:
-        if not need.is_suspended:
+    def _for_suspended(self, pool: Pool, constraints: Constraints) -> list[Endpoint]:
+        if not constraints.is_suspended:
             return []
-        length = need.lengths[pool is self._decoders]
+        length = constraints.lengths[pool is self._decoders]
         for members in (pool.serving, pool.still_up, pool.drained):
-            with_room = (one for one in members(need.model) if one.max_model_len >= length)
-            if able := [one for one in with_room if _will_do(one, need)]:
+            with_room = (one for one in members(constraints.model) if one.max_model_len >= length)
+            if able := [one for one in with_room if _will_do(one, constraints)]:
                 return able
         return []
 
-    def _serving(self, pool: Pool, need: Constraints) -> list[Endpoint]:
-        return self._for_suspended(pool, need) or pool.serving_or_dropped(need.model)
+    def _serving(self, pool: Pool, constraints: Constraints) -> list[Endpoint]:
+        return self._for_suspended(pool, constraints) or pool.serving_or_dropped(constraints.model)
 
-    def _by_kind(self, endpoints: list[Endpoint], need: Constraints) -> dict[_Kind, list[Endpoint]]:
+    def _by_kind(
+        self, endpoints: list[Endpoint], constraints: Constraints
+    ) -> dict[_Kind, list[Endpoint]]:
         kinds, singled_out = defaultdict(list), {one for pair in self.kept_apart() for one in pair}
         for endpoint in endpoints:
-            is_trusted = endpoint not in need.avoid and not endpoint.lifecycle.is_ejected
+            is_trusted = endpoint not in constraints.avoid and not endpoint.lifecycle.is_ejected
             itself = endpoint if endpoint in singled_out else None
-            for build in () if endpoint in need.unable else endpoint.builds:
-                if not need.began_on or have_same_weights(build, need.began_on):
+            for build in () if endpoint in constraints.unable else endpoint.builds:
+                if not constraints.began_on or have_same_weights(build, constraints.began_on):
                     kinds[_Kind(build, endpoint.max_model_len, is_trusted, itself)].append(endpoint)
         return kinds
 
     def _pairs(
-        self, prefillers: Iterable[_Kind], decoder: _Kind, need: Constraints
+        self, prefillers: Iterable[_Kind], decoder: _Kind, constraints: Constraints
     ) -> dict[_Kind, _Fit]:
         return {
-            one: _fit(one, decoder, need)
+            one: _fit(one, decoder, constraints)
             for one in prefillers
             if have_same_weights(one.build, decoder.build)
             and (one.endpoint, decoder.endpoint) not in self._apart
         }
 
     def _fits_of_decoders(
-        self, kinds: dict[_Kind, list[Endpoint]], need: Constraints
+        self, kinds: dict[_Kind, list[Endpoint]], constraints: Constraints
     ) -> dict[_Kind, _Fit]:
-        prefillers = self._by_kind(self._serving(self._prefillers, need), need)
+        prefillers = self._by_kind(self._serving(self._prefillers, constraints), constraints)
         labels = {one.build.revision for one in prefillers}
         fits = {}
         for kind in kinds:
-            alone = _fit(None, kind, need)
-            if pairs := self._pairs(prefillers, kind, need):
+            alone = _fit(None, kind, constraints)
+            if pairs := self._pairs(prefillers, kind, constraints):
                 fits[kind] = max(pairs.values())
-            elif need.decoder_can_prefill and kind.build.revision in labels:
+            elif constraints.decoder_can_prefill and kind.build.revision in labels:
                 fits[kind] = _Fit(alone.room, alone.trusted + 1, (False, False))
             # Without any prefiller, the request waits for one in the prefill queue.
-            elif not (need.needs_prefiller and prefillers):
+            elif not (constraints.needs_prefiller and prefillers):
                 fits[kind] = alone
         return fits
 
     def _fits_of_prefillers(
-        self, kinds: dict[_Kind, list[Endpoint]], need: Constraints
+        self, kinds: dict[_Kind, list[Endpoint]], constraints: Constraints
     ) -> dict[_Kind, _Fit]:
-        if not need.decoder:
-            return {kind: _fit(None, kind, need) for kind in kinds}
-        decoder, build = need.decoder
-        ours = next((one for one in self._by_kind([decoder], need) if one.build == build), None)
-        fits = self._pairs(kinds, ours, need) if ours else {}
+        if not constraints.decoder:
+            return {kind: _fit(None, kind, constraints) for kind in kinds}
+        decoder, build = constraints.decoder
+        ours = next(
+            (one for one in self._by_kind([decoder], constraints) if one.build == build), None
+        )
+        fits = self._pairs(kinds, ours, constraints) if ours else {}
         # The decoder's partner may have gone since the decoder was chosen.
         best = max(fits.values(), default=None)
-        has_choice = kinds or (need.decoder_can_prefill and self.is_odd_one_out(need, build))
-        if has_choice and need.can_start_over and not (best and all(best.likeness)):
-            others = self._by_kind(self._serving(self._decoders, need), need)
-            if any(not best or fit > best for fit in self._fits_of_decoders(others, need).values()):
+        has_choice = kinds or (
+            constraints.decoder_can_prefill and self.is_odd_one_out(constraints, build)
+        )
+        if has_choice and constraints.can_start_over and not (best and all(best.likeness)):
+            others = self._by_kind(self._serving(self._decoders, constraints), constraints)
+            if any(
+                not best or fit > best
+                for fit in self._fits_of_decoders(others, constraints).values()
+            ):
                 raise StartOver
         return fits
 
@@ -284,16 +302,16 @@ def build_to_read(prefiller: Endpoint, decoder: Endpoint) -> Build:
     return max(decoder.builds, key=fit)
 
 
-def _will_do(endpoint: Endpoint, need: Constraints) -> bool:
-    return endpoint not in need.unable and (
-        not need.began_on or has_weights(endpoint, need.began_on)
+def _will_do(endpoint: Endpoint, constraints: Constraints) -> bool:
+    return endpoint not in constraints.unable and (
+        not constraints.began_on or has_weights(endpoint, constraints.began_on)
     )
 
 
-def _fit(prefiller: _Kind | None, decoder: _Kind, need: Constraints) -> _Fit:
+def _fit(prefiller: _Kind | None, decoder: _Kind, constraints: Constraints) -> _Fit:
     """Without a prefiller, the decoder serves alone."""
-    room = min(decoder.max_model_len, need.lengths[1])
-    if prefiller and prefiller.max_model_len < need.lengths[0]:
+    room = min(decoder.max_model_len, constraints.lengths[1])
+    if prefiller and prefiller.max_model_len < constraints.lengths[0]:
         room = min(room, prefiller.max_model_len)
     if not prefiller:
         return _Fit(room, decoder.is_trusted, (True, True))

@@ -36,6 +36,20 @@ async def test_a_higher_priority_goes_first_at_either_queue(rig, fleet, limit):
     assert prompts(prefiller) == ["h0", "h1", "h2", "n1", "n2", "l1", "l2"]
 
 
+async def test_barrier_chooses_among_the_requests_of_the_tenant_whose_turn_it_is(rig, fleet):
+    engine = await rig.mock()
+    settings = {"decode": [f"{engine.address},dp=2"], "max-per-rank": 1, "decode-policy": "barrier"}
+    pd = await fleet(plain(engine) | settings | CHAT_AND_BATCH)
+    sizes = {"chat": (9000, 10, 30_000, 20, 8000), "batch": (8500,)}
+    sent = await line_up(pd, [(name, [1] * size) for name in sizes for size in sizes[name]])
+    heavy = await engine.next_request()
+    for _ in sent[1:]:
+        decoded(await engine.next_request())
+    decoded(heavy)
+    assert {answer.status for answer in await asyncio.gather(*sent)} == {200}
+    assert list(map(len, prompts(engine))) == [9000, 10, 8000, 20, 30_000, 8500]
+
+
 async def test_a_full_queue_turns_the_lowest_priority_away(rig, fleet):
     engine = await rig.mock()
     pd = await fleet(plain(engine, **{"max-per-rank": 1, "queue-size": 2}) | CHAT_AND_BATCH)

@@ -4,7 +4,10 @@ import random
 
 import pytest
 
-from pd_proxy.scheduling.auto import Auto, prefiller_seconds
+from lockstep_cli.replay.cluster import Role
+from pd_proxy.scheduling.auto import Auto
+from pd_proxy.scheduling.matching import Constraints
+from pd_proxy.scheduling.placement import Placer
 from pd_proxy.scheduling.prefix import Prefix
 from pd_proxy.scheduling.prefix_cache import PrefixIndex
 from pd_proxy.scheduling.timings import Estimate, Timings
@@ -84,7 +87,9 @@ def test_the_prefillers_time_counts_its_cache_and_its_queue():
     policy, timings, nodes = Prefix(PrefixIndex()), Timings(), [node("a", [], slots=2)]
 
     def seconds(waiting=0):
-        return prefiller_seconds(timings, policy, nodes, turn("new"), waiting)
+        role = Role(policy, nodes, waiting)
+        placer = Placer(role, role, timings, PrefixIndex())
+        return placer.prefiller_seconds(turn("new"), Constraints(""))
 
     cold = seconds()
     send(policy, nodes, turn()).release()

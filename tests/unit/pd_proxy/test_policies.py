@@ -1,13 +1,11 @@
 """The policies and the load that they choose by, with no I/O."""
 
-import math
 from collections import Counter
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pd_proxy.admission.overtaking import MOST_PASSES, Waiter, next_admitted
 from pd_proxy.scheduling.barrier import Barrier, BarrierCost
 from pd_proxy.scheduling.hashing import block_hashes
 from pd_proxy.scheduling.policies import POLICIES, new_policy
@@ -138,22 +136,6 @@ def test_slots_hold_and_the_load_returns_to_zero(name, events):
     for reservation in reservations:
         reservation.release()
     assert {(rank.requests, rank.tokens) for rank in ranks} == {(0, 0)}
-
-
-def test_barrier_admits_the_longest_that_fits():
-    line = [Waiter(Demand(tokens), math.inf) for tokens in (90_000, 100, 8000, 3000)]
-    nodes = [node("a", [10_000] * 2, [11_000], slots=2)]
-    assert next_admitted(Barrier(), nodes, line, now=0) is line[2]
-    assert next_admitted(LeastTokens(), nodes, line, now=0) is line[0]
-
-
-def test_no_request_starves():
-    nodes = [node("a", [10_000] * 2, [11_000], slots=2)]
-    unwanted, due = Waiter(Demand(90_000), math.inf), Waiter(Demand(90_000), due=5)
-    wanted = Waiter(Demand(8000), math.inf)
-    turns = [next_admitted(Barrier(), nodes, [unwanted, wanted], 0) for _ in range(MOST_PASSES + 1)]
-    assert turns.index(unwanted) == MOST_PASSES
-    assert [next_admitted(Barrier(), nodes, [due, wanted], now) for now in (4, 5)] == [wanted, due]
 
 
 def test_prefix_follows_conversations_although_all_share_a_system_prompt():

@@ -1,0 +1,65 @@
+"""Where a request can run now. No I/O.
+
+A rank has room while it has a free slot. If `waits_from` is set, the engines' gauges count too:
+
+1. Ranks that would run one more request at once are preferred.
+2. If there is none, that priority and the lower ones wait, unless they are overdue.
+3. A higher priority waits only if a slot can be taken for it from another request.
+"""
+
+from typing import Protocol
+
+from pd_proxy.scheduling.matching import Constraints, Matching
+from proxy_core.endpoints.endpoint import Endpoint, Rank
+from proxy_core.endpoints.pool import Pool
+from proxy_core.scheduling.load import BY_TOKENS, EndpointLoad, Reservation
+from proxy_core.scheduling.policy import Demand, with_room
+
+
+class RoomMaker(Protocol):
+    """Something that can take a slot away from one request, for another."""
+
+    def look(self, now: float) -> None:
+        """Requests are waiting."""
+
+    def can_make_room(self, endpoints: list[Endpoint], priority: int, now: float) -> bool: ...
+
+
+class Room:
+    """Finds the endpoints of one pool that have room, and reserves a rank on one of them."""
+
+    def __init__(
+        self, pool: Pool, matching: Matching, waits_from: int | None, maker: RoomMaker | None
+    ) -> None:
+        self.maker = maker
+        self._pool, self._matching, self._waits_from = pool, matching, waits_from
+        # The pool gives the same list until an endpoint changes, and it may be a long one.
+        self._endpoints: list[Endpoint] = []
+        self._loads: list[EndpointLoad[Rank]] = []
+
+    def find(
+        self, constraints: Constraints, priority: int, now: float, is_overdue: bool = False
+    ) -> list[EndpointLoad[Rank]] | None:
+        """Return the endpoints with room, or None in an outage. May raise StartOver."""
+        if not (endpoints := self._matching.suitable(self._pool, constraints)):
+            return None
+        if endpoints is not self._endpoints:
+            self._endpoints, self._loads = endpoints, [endpoint.load for endpoint in endpoints]
+        loads = self._loads
+        if self._waits_from is None:
+            return with_room(loads)
+        if (spare := [load for load in loads if load.spare]) or is_overdue:
+            return spare or with_room(loads)
+        if priority >= self._waits_from:
+            return []
+        # It would wait inside an engine, so it had better wait a moment for a slot here.
+        is_full = all(load.is_full for load in loads)
+        if is_full and self.maker and self.maker.can_make_room(endpoints, priority, now):
+            return []
+        return with_room(loads)
+
+    def reserve(self, endpoints: list[EndpointLoad[Rank]], demand: Demand) -> Reservation[Rank]:
+        rank: Rank = self._pool.policy.pick(endpoints, demand)
+        if self._waits_from is not None and rank not in (spare := rank.endpoint_load.spare):
+            rank = min(spare, key=BY_TOKENS, default=rank)
+        return self._pool.reserve_on(rank, demand)
