@@ -4,7 +4,7 @@ import errno
 import logging
 import os
 import ssl
-from enum import StrEnum
+from enum import Enum, StrEnum
 from http import HTTPStatus
 from typing import Self
 
@@ -14,6 +14,8 @@ _EXCERPT_BYTES = 500
 # In a message, an engine's own words follow this. They may quote the prompt, so logs omit them.
 QUOTE = "; it said "
 SHUTTING_DOWN = "the proxy is shutting down"
+KEY_REFUSED = "it refuses the key that this proxy sends; check --engine-api-key"
+FULL = (429, 503)  # the statuses with which an engine says that it has no room
 _ERROR_STATUSES = frozenset(status for status in HTTPStatus if status >= 400)
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
@@ -57,16 +59,32 @@ class ProxyError(Exception):
         return ProxyError(ours, f"{peer} answered {status}{': ' if is_proxy else QUOTE}{said!r}")
 
     @staticmethod
+    def key_refused(peer: str) -> "ProxyError":
+        """Replace an engine's 401, which would tell the client that its own key is bad."""
+        return ProxyError(502, f"{peer} answered 401: {KEY_REFUSED}", cause=Cause.DECLINED)
+
+    @staticmethod
     def internal(bug: Exception) -> "ProxyError":
         log.error("bug while serving a request", exc_info=bug)
         return ProxyError(500, f"the proxy failed with {type(bug).__name__}; see its log")
 
 
+class Reason(Enum):
+    """Why an attempt is given up, although nothing has failed."""
+
+    PAUSE = "the engines are being paused"
+    SUSPENSION = "its stream has been cut, to free the slot"
+    DISPLACED = "a request of a higher priority has taken its slot"
+    OTHER_DECODER = "another decoder suits it better"
+    NO_PREFILLER = "its decoder must prefill for itself"
+
+
 class StartOver(ProxyError):
     """The attempt is given up before anything has failed. A new one will go another way."""
 
-    def __init__(self) -> None:
-        super().__init__(503, "the request was sent back too often, as engines came and went")
+    def __init__(self, reason: Reason = Reason.OTHER_DECODER) -> None:
+        super().__init__(503, f"the request was sent back too often, as {reason.value}")
+        self.reason = reason
 
 
 class OverLimit(ProxyError):

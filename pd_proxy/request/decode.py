@@ -112,7 +112,7 @@ class Decode:
         self._is_open = True
         request_id = patch.request_id or exchange.request_id.decode()
         is_streamed, activity = is_true(exchange.body, "stream"), rank.activity_for(exchange.route)
-        self.offer = Offer(rank, leg, request_id, is_streamed, salt, activity)
+        self.offer = Offer(rank, leg, request_id, is_streamed, salt=salt, activity=activity)
         exchange.timeline.enter(HAND_OFF if lease and is_streamed else DECODE)
         if deployment.connector.has_prefill_stage:
             tokens, unit = self._usage.tokens, deployment.connector.kv_unit

@@ -10,7 +10,6 @@ from pd_proxy.request.client_stream import ClientStream
 from pd_proxy.request.one_leg import tokenizer_of
 from pd_proxy.request.retries import Retries
 from pd_proxy.request.suspension import Suspension
-from pd_proxy.resume.allow_list import is_resumable
 from pd_proxy.resume.plan import CannotResume
 from pd_proxy.tenancy.tally import NOTHING, Count, Counts
 from proxy_core.api.events import Ending
@@ -21,6 +20,7 @@ from proxy_core.exchange.exchange import Exchange
 from proxy_core.http.body import RequestBody
 from proxy_core.http.messages import Reply
 from proxy_core.relay.sink import StreamSink
+from proxy_core.vllm.resumes import is_resumable
 
 _PAUSED = "the stream is not resumed, since a pause may have changed the weights"
 

@@ -6,21 +6,15 @@ The client must get the same reply either way, so any doubt leaves the decoder t
 import msgspec
 
 from pd_proxy.config.settings import Settings
-from pd_proxy.resume.allow_list import CONTINUABLE_FIELDS, is_default
 from proxy_core.api.prompt import Prompt
 from proxy_core.endpoints.builds import are_alike
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.http.patch import Patch
 from proxy_core.vllm.requests import RETURN_TOKEN_IDS, merged_fields
+from proxy_core.vllm.resumes import needs_prompt_text
 
 ASK_FOR_IDS = Patch({RETURN_TOKEN_IDS: True})
 
-# A field that is not here may need the prompt's text, as `echo` does.
-_HARMLESS_FIELDS = CONTINUABLE_FIELDS | {
-    *("seed", "stop", "presence_penalty", "frequency_penalty", "bad_words", "logprobs"),
-    *("top_logprobs", "include_stop_str_in_output", "return_tokens_as_token_ids"),
-    *("include_reasoning", "spaces_between_special_tokens", "thinking_token_budget"),
-}
 # Ids can take several times the bytes of their text.
 _LARGEST_BODY, _MOST_GROWTH = 2**23, 8
 _IN_A_LIST_OF_IDS = b"0123456789, "
@@ -39,8 +33,7 @@ def is_worth_asking(
         return False
     if not all(are_alike(one, other) for one in prefiller.builds for other in decoder.builds):
         return False
-    others = body.fields.keys() - _HARMLESS_FIELDS
-    return all(is_default(name, body) for name in others) and not prompt.has_media
+    return not (needs_prompt_text(body) or prompt.has_media)
 
 
 def with_ids(

@@ -13,10 +13,10 @@ from pd_proxy.fleet.deployment import Deployment
 from pd_proxy.request.client_stream import ClientStream
 from pd_proxy.request.one_leg import tokenizer_of
 from pd_proxy.request.retries import Retries
-from pd_proxy.resume.allow_list import stop_strings
 from pd_proxy.resume.plan import CannotResume
 from pd_proxy.resume.resumption import Resumption, Rewind
 from pd_proxy.scheduling.matching import Constraints
+from proxy_core.api.choices import stop_strings
 from proxy_core.api.prompt import Prompt
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.exchange.exchange import Exchange

@@ -12,7 +12,7 @@ from pd_proxy.resume.plan import CannotResume, arguments_of_last_call, is_whole_
 from pd_proxy.resume.tokenizer import Tokenizer
 from pd_proxy.resume.transcript import ODD_EVENT, Checkpoint, Json, calls_in, notes_of
 from proxy_core.http.body import RequestBody
-from proxy_core.vllm.derender import request_fields
+from proxy_core.vllm.resumes import derender_fields
 from proxy_core.vllm.token_ids import Note
 
 # Each call parses the whole reply again. A batch is a share of the reply so far, so all the calls
@@ -89,7 +89,7 @@ class Derenderer:
         reason: str | None,
         accept: Callable[[Json], bool],
     ) -> Json:
-        fields = request_fields(self._chat, self._prompt, earlier, self._call_ids, ids, reason)
+        fields = derender_fields(self._chat, self._prompt, earlier, self._call_ids, ids, reason)
         if (delta := await self._tokenizer.derender(fields, self._length, accept)) is None:
             raise CannotResume(
                 "it was cut in a tool call, and no engine could derender the rest; "

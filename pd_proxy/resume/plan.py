@@ -19,11 +19,13 @@ from typing import Protocol
 import msgspec
 
 from pd_proxy.resume import delimiters
-from pd_proxy.resume.allow_list import Grammar, grammar_of, has_tools, stop_strings
 from pd_proxy.resume.tokenizer import NoText, NoTokenizer
 from pd_proxy.resume.transcript import Checkpoint
+from proxy_core.api.choices import stop_strings
 from proxy_core.api.route import Route
+from proxy_core.family.requests import Grammar
 from proxy_core.http.body import RequestBody
+from proxy_core.vllm.resumes import grammar_of
 from proxy_core.vllm.token_ids import Kind, Note, ids_of
 
 # This many earlier ids go with those that we ask about, since a tokenizer may drop the space that a
@@ -80,7 +82,7 @@ async def plan_resume(
         return await _in_text(checkpoint, notes, lag, route.has_parsers, tokenizer)
     except NoTokenizer:
         # Only vLLM is known to hold text back unasked.
-        is_plain = not has_tools(request) and all(note.kind is Kind.CONTENT for note in notes)
+        is_plain = not route.has_tools(request) and all(note.kind is Kind.CONTENT for note in notes)
         if lag or (route.has_parsers and not is_plain):
             raise CannotResume("the engines have no /detokenize") from None
         return Plan(notes, state)

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from pd_proxy.resume.allow_list import stop_strings
 from pd_proxy.resume.continuation import continuation, last_events
 from pd_proxy.resume.derender import Derenderer
 from pd_proxy.resume.plan import CannotResume, Plan, plan_resume, up_to_last_shown
@@ -10,6 +9,7 @@ from pd_proxy.resume.reasoning import ReasoningCount
 from pd_proxy.resume.splice import Splice
 from pd_proxy.resume.tokenizer import Tokenizer
 from pd_proxy.resume.transcript import Checkpoint, Transcript
+from proxy_core.api.choices import stop_strings
 from proxy_core.api.route import Route
 from proxy_core.http.body import RequestBody
 from proxy_core.vllm.token_ids import ids_of

@@ -2,7 +2,6 @@
 
 import msgspec
 
-from pd_proxy.resume.allow_list import stop_strings
 from pd_proxy.resume.continuation import counts, last_events
 from pd_proxy.resume.derender import Derenderer
 from pd_proxy.resume.opening import StopMatch, owed_text, spanning_stop, without_unshown_call
@@ -17,7 +16,7 @@ from pd_proxy.resume.transcript import (
     calls_in,
     notes_of,
 )
-from proxy_core.api.choices import DONE, DONE_EVENT
+from proxy_core.api.choices import DONE, DONE_EVENT, stop_strings
 from proxy_core.api.route import Route
 from proxy_core.http.body import RequestBody
 from proxy_core.http.events import as_event, payloads

@@ -14,10 +14,11 @@ from proxy_core.api.route import Route
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.exchange import Exchange
+from proxy_core.family.requests import Json
 from proxy_core.http.body import RequestBody
 from proxy_core.http.messages import Reply
 from proxy_core.upstream import Upstream
-from proxy_core.vllm.derender import Json, read_delta
+from proxy_core.vllm.resumes import derendered_delta
 
 _TRIES = 3
 _TIMEOUT = 5.0
@@ -85,7 +86,7 @@ class Tokenizer:
             reply = await self._ask(rank, DERENDER, fields, _TIMEOUT + length * _SECONDS_PER_ID)
             if reply and reply.head.status == 200:
                 with contextlib.suppress(ValueError, RecursionError):
-                    if accept(delta := read_delta(reply.body)):
+                    if accept(delta := derendered_delta(reply.body)):
                         self._derenderer = rank
                         return delta
         return None

@@ -4,7 +4,6 @@ from typing import Any
 
 from proxy_core.api.choices import ChoicesRoute
 from proxy_core.api.route import Route
-from proxy_core.vllm.requests import TokenIds, chat_prompt_fields
 
 
 class Chat(ChoicesRoute):
@@ -13,8 +12,8 @@ class Chat(ChoicesRoute):
     limit_fields = ("max_completion_tokens", "max_tokens")
     has_parsers = True
 
-    def prompt_fields(self, token_ids: TokenIds) -> dict[str, Any]:
-        return chat_prompt_fields(token_ids)
+    def prompt_fields(self, token_ids: Any) -> dict[str, Any]:
+        return {"kv_transfer_params": {"prompt_token_ids": token_ids}}
 
 
 class Derender(Route):

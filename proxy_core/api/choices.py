@@ -18,6 +18,7 @@ from proxy_core.vllm.sifting import sift_choice
 DONE = b"[DONE]"
 DONE_EVENT = b"data: [DONE]\n\n"
 
+_STOPS = msgspec.json.Decoder(str | list[str] | None)
 _ONE = msgspec.Raw(b"1")
 _ABSENT = msgspec.Raw()
 _FILLED_OBJECT = re.compile(rb'\{\s*"')
@@ -132,3 +133,9 @@ def _is_whole(choice: _Choice) -> bool:
     if choice.finish_reason is msgspec.UNSET:
         return bool(choice.text or choice.message)
     return choice.finish_reason is not None
+
+
+def stop_strings(body: RequestBody) -> list[str]:
+    """Raises ValueError if the request's are not strings."""
+    stops = _STOPS.decode(body.raw("stop"))
+    return [stops] if isinstance(stops, str) else stops or []

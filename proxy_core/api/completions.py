@@ -6,7 +6,6 @@ from typing import Any
 from proxy_core.api.choices import ChoicesRoute
 from proxy_core.api.prompt_list import prompts_in
 from proxy_core.http.body import RequestBody
-from proxy_core.vllm.requests import TokenIds
 
 _TOKEN_IDS = re.compile(rb"[\[\s]{1,256}+\d")
 
@@ -22,5 +21,5 @@ class Completions(ChoicesRoute):
     def prompt_is_token_ids(self, body: RequestBody) -> bool:
         return _TOKEN_IDS.match(body.raw("prompt")) is not None
 
-    def prompt_fields(self, token_ids: TokenIds) -> dict[str, Any]:
+    def prompt_fields(self, token_ids: Any) -> dict[str, Any]:
         return {"prompt": token_ids}

@@ -20,7 +20,6 @@ from proxy_core.http.field_values import is_true, whole_number
 from proxy_core.http.messages import CAUSE, JSON_CONTENT, Headers
 from proxy_core.http.patch import Patch
 from proxy_core.vllm.aborts import Abort
-from proxy_core.vllm.requests import TokenIds
 
 Usage = dict[str, Any]
 
@@ -204,7 +203,7 @@ class Route:
         """Give the request this id in the engine."""
         return Patch(request_id=request_id)
 
-    def prompt_fields(self, token_ids: TokenIds) -> dict[str, Any]:
+    def prompt_fields(self, token_ids: Any) -> dict[str, Any]:
         """Replace the prompt by these ids. A route that `streams_token_ids` must have this."""
         raise NotImplementedError
 

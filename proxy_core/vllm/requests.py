@@ -2,17 +2,22 @@
 
 import contextlib
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
 
+from proxy_core.api import CHAT, COMPLETIONS, MESSAGES, RESPONSES
+from proxy_core.api.route import Route
+from proxy_core.errors import ProxyError
+from proxy_core.family.requests import Json, TokenIds
 from proxy_core.http.body import FALSE, NULL, RAW_FIELDS, RequestBody
+from proxy_core.http.decoding import decode_or_none
 from proxy_core.http.field_values import is_true, whole_number
 from proxy_core.http.messages import Headers, header
+from proxy_core.http.patch import Patch
 
 KvParams = dict[str, Any] | msgspec.Raw | None
-TokenIds = list[int] | msgspec.Raw
 
 CACHE_SALT = "cache_salt"
 RETURN_TOKEN_IDS = "return_token_ids"
@@ -23,7 +28,17 @@ _KV_PARAMS = "kv_transfer_params"
 # These make an engine dial any host that they name.
 _TRANSFER_FIELDS = (_KV_PARAMS, "ec_transfer_params")
 KV_PARAMS_IN_REPLY = re.compile(rb'_transfer_params": ?\{')
-_OBJECT = re.compile(rb"\{")
+_OBJECT, _FILLED_OBJECT = re.compile(rb"\{"), re.compile(rb'\{\s*"')
+_NONE = msgspec.Raw(b'"none"')
+# No model's context is shorter, so most requests need no look at the engines.
+_SHORTEST_CONTEXT = 32
+
+
+class _Thinking(msgspec.Struct, gc=False):
+    type: str = ""
+
+
+_THINKING = msgspec.json.Decoder(_Thinking)
 
 
 class _ReplyWithParams(msgspec.Struct):
@@ -45,13 +60,78 @@ _REPLY = msgspec.json.Decoder(_ReplyWithParams)
 _PARAMS = msgspec.json.Decoder(dict[str, msgspec.Raw] | None)
 
 
+def check(route: Route, body: RequestBody, max_model_len: Callable[[], float]) -> None:
+    if route not in (COMPLETIONS, CHAT):
+        return
+    # A prefill leg replaces these fields, so a prefiller never sees what is wrong with them.
+    if body.raw("stream") in (NULL, FALSE) and _FILLED_OBJECT.match(body.raw("stream_options")):
+        message = "Stream options can only be defined when `stream=True`."
+        raise ProxyError(400, message, "stream_options")
+    try:
+        stated, least = route.stated_limit(body), whole_number(body, "min_tokens")
+    except ValueError:
+        return  # vLLM reads a few more spellings than we do
+    if stated is None:
+        return
+    name, limit = stated
+    # With `echo`, 0 asks for the prompt alone.
+    if limit < 0 or (limit == 0 and not is_true(body, "echo")):
+        raise ProxyError(400, f"{name} must be at least 1, got {limit}.", name)
+    if least and least > limit:
+        message = f"min_tokens must be less than or equal to {name}={limit}, got {least}."
+        raise ProxyError(400, message, "min_tokens")
+    if limit > _SHORTEST_CONTEXT and limit > (most := max_model_len()):
+        raise ProxyError(400, f"{name}={limit} cannot be greater than max_model_len={most}.", name)
+
+
+def hides_reasoning(body: RequestBody) -> bool:
+    # vLLM 0.18 also hides the reasoning of a request that has asked for none.
+    return body.raw("reasoning_effort") == _NONE or (
+        body.raw("include_reasoning") != NULL and not is_true(body, "include_reasoning")
+    )
+
+
+def id_patch(route: Route, request_id: str) -> Patch:
+    # vLLM ignores X-Request-Id on /v1/responses.
+    fields = {"request_id": f"resp_{request_id}"} if route is RESPONSES else {}
+    return Patch(fields, request_id=request_id)
+
+
+def one_token_patch(route: Route, body: RequestBody) -> Patch:
+    # If the text ended at once, the engine would not keep the KV. On /v1/responses, only vLLM 0.36
+    # and later have `min_tokens` to prevent that.
+    fields: Json = {"max_tokens": 1, "min_tokens": 1}
+    if route is RESPONSES:
+        fields = {"max_output_tokens": 1, "ignore_eos": True, "store": False}
+    for name in ("max_completion_tokens", "min_tokens", "n"):
+        if name in body.fields:
+            fields[name] = 1
+    fields["stream"], drop = False, ["stream_options", "best_of"]
+    # A thinking budget above the token limit is a 400. We drop `thinking` only then, because
+    # dropping its other types would change the prompt.
+    thinking = decode_or_none(_THINKING, body.raw("thinking")) if route is MESSAGES else None
+    if thinking and thinking.type == "enabled":
+        drop.append("thinking")
+    return Patch(fields, drop)
+
+
+def has_token_ids(route: Route) -> bool:
+    return route in (CHAT, COMPLETIONS)
+
+
+def prompt_as_ids(route: Route, ids: TokenIds, beside: Json) -> Json:
+    if route is COMPLETIONS:
+        return beside | {"prompt": ids}
+    params = _as_dict(beside.get(_KV_PARAMS, {}))
+    return beside | {_KV_PARAMS: params | {"prompt_token_ids": ids}}
+
+
 def dp_rank_header(dp_rank: int | None) -> Headers:
-    """Pick one of the ranks behind an engine's port. With None, the engine picks."""
     return [] if dp_rank is None else [(b"x-data-parallel-rank", b"%d" % dp_rank)]
 
 
 def priority_asked_for(headers: Headers, body: RequestBody) -> int:
-    """A lower number goes first. As in vLLM, the header wins, unless it is no number."""
+    """As in vLLM, the header wins, unless it is no number."""
     if text := header(headers, _PRIORITY_HEADER):
         with contextlib.suppress(ValueError):
             return int(text)
@@ -122,13 +202,7 @@ def without_kv_params(payload: bytes) -> bytes:
     return msgspec.json.encode(fields | put) if put else payload
 
 
-def chat_prompt_fields(token_ids: TokenIds) -> dict[str, Any]:
-    """Return the field that makes a chat use these ids, in place of rendering its messages."""
-    return {_KV_PARAMS: {"prompt_token_ids": token_ids}}
-
-
 def without_transfer_params(body: RequestBody) -> RequestBody:
-    """Remove the fields with which a client could make an engine dial another host."""
     put = {}
     # vLLM merges `vllm_xargs` into the same table that its connectors read.
     if _OBJECT.match(body.raw("vllm_xargs")):

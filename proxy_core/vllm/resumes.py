@@ -4,13 +4,18 @@ A field that is not listed here may depend on where the output began, so its req
 docs/failures.md gives the reason for each of the well-known ones.
 """
 
-from enum import Enum, auto
+from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 
+from proxy_core.api.choices import stop_strings
 from proxy_core.api.route import Route
+from proxy_core.family.requests import Grammar, Json
 from proxy_core.http.body import FALSE, NULL, RequestBody
+from proxy_core.http.decoding import ANY_JSON, decode, decode_or_none
 from proxy_core.http.field_values import is_true
+from proxy_core.vllm.requests import has_token_ids
 
 _ANY_VALUE = frozenset(
     [
@@ -31,7 +36,13 @@ _ANY_VALUE = frozenset(
 )
 # With these, it depends on where the stream is cut. `grammar_of` says how.
 _WITH_PARSERS = frozenset(["tools", "tool_choice", "response_format", "structured_outputs"])
-CONTINUABLE_FIELDS = _ANY_VALUE | _WITH_PARSERS
+# These depend on where the output began, but not on how the prompt was given.
+_WITHOUT_PROMPT_TEXT = {
+    *(_ANY_VALUE | _WITH_PARSERS),
+    *("seed", "stop", "presence_penalty", "frequency_penalty", "bad_words", "logprobs"),
+    *("top_logprobs", "include_stop_str_in_output", "return_tokens_as_token_ids"),
+    *("include_reasoning", "spaces_between_special_tokens", "thinking_token_budget"),
+}
 # What clients send for a feature that they do not use.
 _DEFAULTS: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("n", "best_of"), (1,)),
@@ -51,7 +62,6 @@ _LONGEST_DEFAULT = 64
 _LARGEST_BODY = 2**22
 # A resume may ask the tokenizer once for each character of the longest stop string.
 _LONGEST_STOP, _MOST_STOPS = 64, 64
-_STOPS = msgspec.json.Decoder(str | list[str] | None)
 
 
 class _Function(msgspec.Struct, gc=False):
@@ -62,19 +72,24 @@ class _Tool(msgspec.Struct, gc=False):
     function: _Function | None = None
 
 
+class _Choice(msgspec.Struct):
+    delta: Json
+
+
+class _Chunk(msgspec.Struct):
+    choices: tuple[_Choice]
+
+
+class _Derendered(msgspec.Struct):
+    chunk: _Chunk
+
+
 _TOOLS = msgspec.json.Decoder(list[_Tool] | None)
-
-
-class Grammar(Enum):
-    """What a grammar constrains. On a new engine it starts again at its root."""
-
-    NOTHING = auto()
-    CALLS = auto()  # the text before the first tool call is free
-    ALL_BUT_REASONING = auto()
+_DERENDERED = msgspec.json.Decoder(_Derendered)
 
 
 def is_resumable(route: Route, body: RequestBody) -> bool:
-    if not (route.streams_token_ids and is_true(body, "stream")) or body.size > _LARGEST_BODY:
+    if not (has_token_ids(route) and is_true(body, "stream")) or body.size > _LARGEST_BODY:
         return False
     names = body.fields.keys() - _ANY_VALUE
     if route.has_parsers:
@@ -82,26 +97,57 @@ def is_resumable(route: Route, body: RequestBody) -> bool:
     return all(_is_harmless(name, body) for name in names)
 
 
-def stop_strings(body: RequestBody) -> list[str]:
-    """Raises ValueError if the request's are not strings."""
-    stops = _STOPS.decode(body.raw("stop"))
-    return [stops] if isinstance(stops, str) else stops or []
-
-
-def has_tools(body: RequestBody) -> bool:
-    return not is_default("tools", body)
+def needs_prompt_text(body: RequestBody) -> bool:
+    return not all(_is_default(name, body) for name in body.fields.keys() - _WITHOUT_PROMPT_TEXT)
 
 
 def grammar_of(body: RequestBody) -> Grammar:
-    if not all(is_default(name, body) for name in _WITH_PARSERS - {"tools"}):
+    if not all(_is_default(name, body) for name in _WITH_PARSERS - {"tools"}):
         return Grammar.ALL_BUT_REASONING
     try:
-        tools = _TOOLS.decode(body.raw("tools")) or ()
-    except (ValueError, RecursionError):
+        tools = decode(_TOOLS, body.raw("tools")) or ()
+    except ValueError:
         return Grammar.CALLS
     is_strict = any(tool.function and tool.function.strict for tool in tools)
     is_limited_to_one = tools and body.raw("parallel_tool_calls") == FALSE
     return Grammar.CALLS if is_strict or is_limited_to_one else Grammar.NOTHING
+
+
+def derender_fields(
+    chat: msgspec.Raw,
+    prompt: msgspec.Raw,
+    earlier: Sequence[list[int]],
+    call_ids: Sequence[str],
+    ids: list[int],
+    finish_reason: str | None,
+) -> Json:
+    state = {
+        "output_token_ids": [one for chunk in earlier for one in chunk],
+        "output_chunk_lens": list(map(len, earlier)),
+        "role_sent": True,
+        "tools_streamed": bool(call_ids),
+        "last_tool_call_ids": call_ids,
+    }
+    choice = {"index": 0, "token_ids": ids, "finish_reason": finish_reason}
+    return {
+        "stream": True,
+        "chat_request": chat,
+        "prompt_token_ids": prompt,
+        "stream_state": state,
+        "generate_chunk": {"request_id": "resume", "choices": [choice]},
+    }
+
+
+def derendered_delta(answer: bytes) -> Json:
+    [choice] = decode(_DERENDERED, answer).chunk.choices
+    delta: Json = _without_nulls(choice.delta)
+    return {key: value for key, value in delta.items() if value}
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(one) for key, one in value.items() if one is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _is_harmless(name: str, body: RequestBody) -> bool:
@@ -115,7 +161,7 @@ def _is_harmless(name: str, body: RequestBody) -> bool:
     if name == "logprobs":
         # On completions, 0 asks for them.
         return _small_value(body.raw(name)) is False
-    return is_default(name, body)
+    return _is_default(name, body)
 
 
 def _has_short_stops(body: RequestBody) -> bool:
@@ -129,13 +175,10 @@ def _has_short_stops(body: RequestBody) -> bool:
     return len(stops) <= _MOST_STOPS and all(0 < len(stop) <= _LONGEST_STOP for stop in stops)
 
 
-def is_default(name: str, body: RequestBody) -> bool:
+def _is_default(name: str, body: RequestBody) -> bool:
     raw = body.raw(name)
     return raw == NULL or _small_value(raw) in _DEFAULTS.get(name, ())
 
 
 def _small_value(raw: msgspec.Raw) -> object:
-    try:
-        return msgspec.json.decode(raw) if len(raw) <= _LONGEST_DEFAULT else None
-    except ValueError:
-        return None
+    return decode_or_none(ANY_JSON, raw) if len(raw) <= _LONGEST_DEFAULT else None

@@ -1,0 +1,18 @@
+"""What the proxies must know about one kind of engine. `proxy_core.vllm` has vLLM's answers.
+
+A `Route` says what an API's JSON means for any engine. A family adds what its engines do beyond
+that, or differently. No part of a family does I/O.
+"""
+
+from typing import NamedTuple
+
+from proxy_core.family.replies import RefusalReader
+from proxy_core.family.requests import RequestFields, ResumeRules
+
+
+class EngineFamily(NamedTuple):
+    """A deployment, or a DP proxy, has engines of one family."""
+
+    requests: RequestFields
+    resumes: ResumeRules
+    refusals: RefusalReader

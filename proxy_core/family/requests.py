@@ -1,0 +1,88 @@
+"""The fields and headers that a family's engines take, beyond those of each API."""
+
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
+from typing import Any, Protocol
+
+import msgspec
+
+from proxy_core.api.route import Route
+from proxy_core.http.body import RequestBody
+from proxy_core.http.messages import Headers
+from proxy_core.http.patch import Patch
+
+TokenIds = list[int] | msgspec.Raw
+Json = dict[str, Any]
+
+
+class RequestFields(Protocol):
+    """Reads and writes them. A module with these functions will do."""
+
+    CACHE_SALT: str  # requests share cached KV only if this field is equal
+    RETURN_TOKEN_IDS: str  # if this field is true, the reply has token ids
+
+    def check(self, route: Route, body: RequestBody, max_model_len: Callable[[], float]) -> None:
+        """Raise a 400 for what only a decoder would refuse, before a prefill is spent on it."""
+
+    def without_transfer_params(self, body: RequestBody) -> RequestBody:
+        """Remove the fields with which a client could make an engine dial another host."""
+
+    def wants_prompt_logprobs(self, body: RequestBody) -> bool: ...
+
+    def hides_reasoning(self, body: RequestBody) -> bool: ...
+
+    def priority_asked_for(self, headers: Headers, body: RequestBody) -> int:
+        """A lower number goes first, whichever way the engines count."""
+
+    def with_priority(
+        self, headers: Headers, body: RequestBody, priority: int
+    ) -> tuple[Headers, RequestBody]: ...
+
+    def dp_rank_header(self, dp_rank: int | None) -> Headers:
+        """Pick one of the ranks behind an engine's port. With None, the engine picks."""
+
+    def id_patch(self, route: Route, request_id: str) -> Patch:
+        """Give the request this id in the engine."""
+
+    def one_token_patch(self, route: Route, body: RequestBody) -> Patch:
+        """Ask for the same prompt, with exactly one token and no stream."""
+
+    def has_token_ids(self, route: Route) -> bool:
+        """Say whether the route can return token ids, and take them as its prompt."""
+
+    def prompt_as_ids(self, route: Route, ids: TokenIds, beside: Json) -> Json:
+        """Return the fields `beside`, with those that replace the prompt by these ids."""
+
+
+class Grammar(Enum):
+    """What a grammar constrains. On a new engine it starts again at its root."""
+
+    NOTHING = auto()
+    CALLS = auto()  # the text before the first tool call is free
+    ALL_BUT_REASONING = auto()
+
+
+class ResumeRules(Protocol):
+    """Which requests give the same reply from token ids as they would from their text."""
+
+    def is_resumable(self, route: Route, body: RequestBody) -> bool:
+        """Say whether a stream can go on from the ids of its prompt and its output so far."""
+
+    def needs_prompt_text(self, body: RequestBody) -> bool:
+        """Say whether the reply could differ if the prompt came as ids, as it does with `echo`."""
+
+    def grammar_of(self, body: RequestBody) -> Grammar: ...
+
+    def derender_fields(
+        self,
+        chat: msgspec.Raw,
+        prompt: msgspec.Raw,
+        earlier: Sequence[list[int]],
+        call_ids: Sequence[str],
+        ids: list[int],
+        finish_reason: str | None,
+    ) -> Json:
+        """Ask for the delta of `ids`, after the parser has been fed each list in `earlier`."""
+
+    def derendered_delta(self, answer: bytes) -> Json:
+        """Return the delta as the chat route would write it. Raises ValueError."""
