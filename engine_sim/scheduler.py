@@ -1,9 +1,11 @@
 """A rank's step loop, and the collective in which the ranks of a DP group meet at each step."""
 
 import asyncio
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from engine_sim.alarm import Alarm
 from engine_sim.core import Core
 from engine_sim.faults import Script
 from engine_sim.sampler import Sampled, Sampler
@@ -20,13 +22,19 @@ class Collective:
     """
 
     def __init__(
-        self, size: int, step_time: float, time_per_token: float = 0, dummy_steps: bool = False
+        self,
+        size: int,
+        step_time: float,
+        time_per_token: float = 0,
+        dummy_steps: bool = False,
+        alarm: Alarm | None = None,
     ) -> None:
         self._size = size
         self.step_time = step_time
         self.time_per_token = time_per_token
         self.dummy_steps = dummy_steps
         self.in_wave = False
+        self._alarm = alarm
         self._steps = 0
         self._wake_ranks: list[Callable[[], None]] = []
         self._heaviest, self._longest_prefill = 0, 0.0
@@ -48,7 +56,8 @@ class Collective:
         self._longest_prefill = max(self._longest_prefill, prefill_time)
         if len(self._waiting) == self._size:
             duration = self.step_time + self.time_per_token * self._heaviest
-            loop.call_later(duration + self._longest_prefill, _release, self._waiting)
+            release = functools.partial(_release, self._waiting)
+            (self._alarm or loop).call_later(duration + self._longest_prefill, release)
             self._steps += 1
             if self._steps % _STEPS_BETWEEN_CHECKS == 0 and not self._heaviest:
                 self.in_wave = False

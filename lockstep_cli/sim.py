@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 from contextlib import AsyncExitStack
 
+from engine_sim.alarm import Alarm
 from engine_sim.api.versions import VERSIONS
 from engine_sim.config import Config
 from engine_sim.engine import Engine
@@ -268,6 +269,11 @@ def _create_engines(arguments: argparse.Namespace, stack: AsyncExitStack) -> lis
     step_cost = arguments.step_time, arguments.time_per_token
     kv_ports = itertools.count(arguments.kv_port, arguments.dp_size)
     original = not arguments.stock
+    group = None
+    if original or arguments.dummy_steps:
+        size, alarm = arguments.ranks * arguments.dp_size, Alarm()
+        stack.callback(alarm.close)
+        group = Collective(size, *step_cost, arguments.dummy_steps, alarm)
     prefill = Config(
         "prefill",
         arguments.host,
@@ -311,9 +317,6 @@ def _create_engines(arguments: argparse.Namespace, stack: AsyncExitStack) -> lis
         dataclasses.replace(decode, dp_proxy=dp_proxy, notify=notify) if original else decode
         for dp_proxy, notify in zip(arguments.dp_proxy, arguments.notify, strict=True)
     ]
-    group = None
-    if original or arguments.dummy_steps:
-        group = Collective(arguments.ranks * arguments.dp_size, *step_cost, arguments.dummy_steps)
     return prefillers + [
         create(nodes[i * len(nodes) // arguments.ranks], i, "--rank-port", group)
         for i in range(arguments.ranks)
