@@ -1,5 +1,6 @@
 """Puts a DP proxy's parts together, and adds its HTTP routes."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,17 +34,19 @@ from proxy_core.endpoints.prober import Prober
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.admission import Admission
 from proxy_core.exchange.exchanges import Exchanges
+from proxy_core.http.decoding import decode
 from proxy_core.http.messages import BUILDS, HAS_SIGNS
 from proxy_core.observe.observer import SHORT_TIMES, Observer
 from proxy_core.observe.tracing import Tracing
 from proxy_core.scheduling.simple import RANK_POLICIES
 from proxy_core.server.certificate import Certificate
-from proxy_core.server.intake import read_body
 from proxy_core.server.operators import Operators
+from proxy_core.server.quart_app import read_body
 from proxy_core.server.routes import control_answer, create_app
 from proxy_core.status import DpStatus
 from proxy_core.token_meter import TokenMeter
 from proxy_core.upstream import Upstream
+from proxy_core.vllm import probes
 from registry import sockets
 from registry.address import Address
 from registry.announcers import Announcers
@@ -60,6 +63,7 @@ from registry.messages import (
 
 _MAX_QUESTION_BYTES = 2**20
 _QUESTION_SECONDS = 10
+_QUESTION = msgspec.json.Decoder(liveness.Question)
 
 
 class DpProxy:
@@ -163,6 +167,10 @@ class DpProxy:
         await self._prober.refresh_models()
         return cards_of(self._local_ranks.pool.serving())
 
+    def version(self) -> str:
+        builds = (build for endpoint in self.endpoints() for build in endpoint.builds)
+        return probes.oldest(build.version for build in builds if build.version)
+
     async def tell_engines(self, what: control.Control) -> dict[str, str]:
         return await self._control.tell(what, _query())
 
@@ -225,9 +233,12 @@ class DpProxy:
         return {"drained": drained, "empty": not open_requests, "open_requests": open_requests}
 
     def app(self, certificate: Certificate | None) -> Quart:
-        app = create_app(self, self.node.incarnation)
-        if not self.exchanges.admission.needs_key:
-            steering.guard_routes(app, self._steering_guard)
+        if self.exchanges.admission.needs_key:
+            app = create_app(self, self.node.incarnation)
+        else:
+            guard = self._steering_guard
+            app = create_app(self, self.node.incarnation, functools.partial(steering.vet, guard))
+            app.before_request(functools.partial(steering.warn_front_door, guard))
 
         @app.post("/reload")
         async def reload() -> dict[str, Any]:
@@ -266,8 +277,8 @@ class DpProxy:
             self.exchanges.admission.check_key(list(request.scope["headers"]))
             try:
                 body = await read_body(request, questions)
-                question = msgspec.json.decode(body, type=liveness.Question)
-            except (ValueError, RecursionError) as error:
+                question = decode(_QUESTION, body)
+            except ValueError as error:
                 raise ProxyError(400, f"cannot read the question: {error}") from None
             answer = msgspec.json.encode(await self._open_legs.answer(question))
             return Response(answer, content_type="application/json")

@@ -11,24 +11,17 @@ These make an engine dial a host, read another request's KV, or stop getting idl
 5. A front door that is an outsider is told so by /health, before it has lost a request.
 """
 
-import functools
 import re
-from collections.abc import Awaitable, Callable
-from typing import Any
 
-from quart import Quart, Response, request
+from quart import Response, request
 
-from proxy_core.api import ROUTES
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.exchange import Exchange
 from proxy_core.http import messages as http
 from proxy_core.http.body import NULL, RequestBody
-from proxy_core.server.intake import Relayed, client_host, refusal
-from proxy_core.vllm import probes
+from proxy_core.server.quart_app import client_host, refuse
 from proxy_core.vllm.requests import without_transfer_params
 from registry.hosts import Guard
-
-View = Callable[[], Awaitable[Response]]
 
 _ID_OF_A_HAND_OFF = re.compile(rb"___(?:prefill|decode)_addr_")
 # On some routes, vLLM takes the id from the body.
@@ -39,33 +32,27 @@ _REFUSAL = (
 )
 
 
-def guard_routes(app: Quart, guard: Guard) -> None:
-    views: dict[str, Any] = app.view_functions
-    for rule in app.url_map.iter_rules():
-        if rule.rule in ROUTES or rule.rule == probes.HEALTH:
-            wrapper = _relay if rule.rule in ROUTES else _health
-            views[rule.endpoint] = functools.partial(wrapper, guard, views[rule.endpoint])
+async def warn_front_door(guard: Guard) -> Response | None:
+    """Rule 5, as a hook that runs before each request."""
+    is_probe = request.endpoint == "health" and http.PROXY.decode() in request.headers
+    if not is_probe or guard.check(host := client_host(request)):
+        return None
+    response = refuse(request, ProxyError(403, _REFUSAL))
+    response.headers[http.REFUSED.decode()] = host
+    return response
 
 
-async def _health(guard: Guard, view: View) -> Response:
-    if http.PROXY.decode() in request.headers and not guard.check(host := client_host(request)):
-        response = refusal(request, ProxyError(403, _REFUSAL))
-        response.headers[http.REFUSED.decode()] = host
-        return response
-    return await view()
-
-
-async def _relay(guard: Guard, view: View) -> Response:
-    response, host = await view(), client_host(request)
-    if not isinstance(response, Relayed) or guard.admits(host):
-        return response
-    if not _steers(exchange := response.exchange):
+async def vet(guard: Guard, exchange: Exchange, host: str) -> Exchange:
+    """Rules 2 to 4. Return the exchange to run."""
+    if guard.admits(host):
+        return exchange
+    if not _steers(exchange):
         body = without_transfer_params(exchange.body)
         if _ID_FIELD in body.fields:
             body = body.changed({}, drop=[_ID_FIELD])
-        return Relayed(exchange.aside().with_body(body), response.exchanges)
+        return exchange.aside().with_body(body)
     if await guard.check_patiently(host):
-        return response
+        return exchange
     raise ProxyError(403, _REFUSAL)
 
 

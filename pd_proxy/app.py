@@ -18,7 +18,6 @@ from pd_proxy.admin.reloading import Reloader
 from pd_proxy.admission.overload import Overload
 from pd_proxy.config.configuration import Configuration
 from pd_proxy.config.settings import Settings
-from pd_proxy.cors import Cors
 from pd_proxy.fleet.fleet import Fleet
 from pd_proxy.fleet.state import Shared
 from pd_proxy.handler import handle
@@ -37,6 +36,7 @@ from proxy_core.server.certificate import Certificate
 from proxy_core.server.operators import OperatorKeys, Operators
 from proxy_core.server.routes import create_app
 from proxy_core.status import PdStatus
+from proxy_core.vllm import probes
 from registry.counter import ThrottledCounter
 
 log = logging.getLogger(__name__)
@@ -78,8 +78,6 @@ class PdProxy:
             fleet, shared, self.exchanges, drop_counters, self._tenants, records.usage_log
         )
         self.app = self._create_app()
-        self._cors = Cors(self.app.asgi_app, settings.allowed_origins)
-        self.app.asgi_app = self._cors  # type: ignore[method-assign]
 
     async def watch_event_loop(self) -> None:
         await self.exchanges.observer.run(on_lag=self._overload.note_lag)
@@ -100,6 +98,10 @@ class PdProxy:
                 if may_use(card["id"], one.catalog.model_for(card["id"])):
                     by_id.setdefault(card["id"], card)
         return list(by_id.values())
+
+    def version(self) -> str:
+        builds = (build for endpoint in self.endpoints() for build in endpoint.builds)
+        return probes.oldest(build.version for build in builds if build.version)
 
     async def tell_engines(self, what: control.Control) -> dict[str, str]:
         deployments, query = admin.addressed(self._fleet)
@@ -139,7 +141,6 @@ class PdProxy:
         self._shared.admission.configure(*settings.admission_limits())
         self.operators.configure(keys)
         self._configure_tenants(settings)
-        self._cors.configure(settings.allowed_origins)
         self.web_pages.allow(settings.allowed_origins)
         if settings.log_level != before.log_level:
             set_log_level(settings.log_level)

@@ -17,7 +17,7 @@ from proxy_core.endpoints.lifecycle import Epoch
 from proxy_core.errors import ProxyError, describe
 from proxy_core.exchange.admission import Admission
 from proxy_core.http.body import RequestBody
-from proxy_core.server.intake import read_body
+from proxy_core.server.quart_app import read_body
 from registry.address import Address, local_host_towards
 
 _PATH = "/v1/metaserver/"

@@ -12,8 +12,8 @@ from quart import Quart, request
 
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.admission import Admission
-from proxy_core.server.intake import client_host, read_body
-from proxy_core.server.routes import bare_app
+from proxy_core.http.decoding import decode
+from proxy_core.server.quart_app import bare_app, client_host, read_body
 from proxy_core.vllm.probes import PROBE_ID
 from registry.hosts import Guard
 
@@ -30,6 +30,9 @@ class Report(msgspec.Struct):
     request_ids_set: list[str] = []
     world_size: Annotated[int, msgspec.Meta(ge=1)] = 1
     kv_rank: int = 0
+
+
+_REPORT = msgspec.json.Decoder(Report)
 
 
 class Reports:
@@ -91,8 +94,8 @@ class Telemetry:
             if not await guard.check_patiently(client_host(request)):
                 raise ProxyError(403, "to report from your host, this proxy needs --allow-network")
             try:
-                report = msgspec.json.decode(await read_body(request, admission), type=Report)
-            except (ValueError, RecursionError) as error:
+                report = decode(_REPORT, await read_body(request, admission))
+            except ValueError as error:
                 raise ProxyError(400, f"this is not a report: {error}") from None
             total = len(report.request_ids_set)
             return {"status": "ok", "notified": self.receive(report), "total": total}

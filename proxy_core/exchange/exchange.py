@@ -62,20 +62,17 @@ class Exchange(msgspec.Struct, frozen=True):
         behind_front_door: bool = False,
         tenant: str = DEFAULT_TENANT,
     ) -> "Exchange":
-        given = client_request_id(headers)
+        for_engine, control = http.for_engine(headers), []
+        public_id = client_request_id(headers)
         # The id joins a request's KV to its decode, so a front door never lets a client choose it.
-        request_id = given if given and behind_front_door else new_id()
-        public_id = http.header(headers, http.PUBLIC_ID).translate(_WITHOUT_CONTROLS)
-        return cls(
-            route,
-            target,
-            http.for_engine(headers),
-            http.control_headers(headers),
-            body,
-            public_id or given or request_id,
-            request_id,
-            tenant,
-        )
+        request_id = public_id if public_id and behind_front_door else new_id()
+        if behind_front_door:
+            control = http.control_headers(headers)
+            public_id = (
+                http.header(control, http.PUBLIC_ID).translate(_WITHOUT_CONTROLS) or public_id
+            )
+        public_id = public_id or request_id
+        return cls(route, target, for_engine, control, body, public_id, request_id, tenant)
 
     def with_body(self, body: RequestBody) -> "Exchange":
         return self if body is self.body else msgspec.structs.replace(self, body=body)

@@ -2,7 +2,7 @@
 
 import codecs
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar, cast
 
 import msgspec
@@ -19,7 +19,8 @@ _TEXT = msgspec.json.Decoder(str)
 # An edit copies values up to this many bytes in all. Beyond that it copies only very short values.
 _WORTH_COPYING = 16 * 1024
 _ALWAYS_COPIED = 64
-_SLICE = 2**16
+# Converting a body takes several times its size in memory, and stops every stream meanwhile.
+_LARGEST_UTF16 = 16 * 2**20
 
 
 class RequestBody:
@@ -37,8 +38,9 @@ class RequestBody:
     @classmethod
     def parse(cls, data: bytes | bytearray, forwarded: bool = False) -> "RequestBody":
         """Check a body from a client, or one `forwarded` by a PD proxy. Raises a 400 if bad."""
-        if not is_utf8(data):
-            data = b"".join(utf8_slices(data))
+        # Windows tools save JSON with a byte-order mark, and some of them as UTF-16.
+        if (encoding := json.detect_encoding(data)) != "utf-8":
+            data = _as_utf8(data, encoding)
         if not data or data.isspace():
             raise ProxyError(400, "the request body is empty; send a JSON object")
         body = cls(data)
@@ -121,16 +123,13 @@ def _as_raw(value: Any) -> msgspec.Raw:
     return value if isinstance(value, msgspec.Raw) else msgspec.Raw(msgspec.json.encode(value))
 
 
-def is_utf8(data: bytes | bytearray) -> bool:
-    # Windows tools save JSON with a byte-order mark, and some of them as UTF-16.
-    return json.detect_encoding(data) == "utf-8"
-
-
-def utf8_slices(data: bytes | bytearray) -> Iterator[bytes]:
-    """Convert to UTF-8 in slices, because one whole string could take four bytes per character."""
-    slices = (bytes(data[start : start + _SLICE]) for start in range(0, len(data), _SLICE))
+def _as_utf8(data: bytes | bytearray, encoding: str) -> bytes | bytearray:
+    if encoding == "utf-8-sig":
+        return data.removeprefix(codecs.BOM_UTF8)
+    if len(data) > _LARGEST_UTF16:
+        limit = f"the limit of {_LARGEST_UTF16} bytes for one that is not in UTF-8"
+        raise ProxyError(413, f"the request body is over {limit}")
     try:
-        for text in codecs.iterdecode(slices, json.detect_encoding(data)):
-            yield text.encode()
+        return data.decode(encoding).encode()
     except UnicodeError:
         raise ProxyError(400, "the request body is not valid JSON: it is not text") from None

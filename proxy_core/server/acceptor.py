@@ -21,7 +21,7 @@ from registry import clock
 log = logging.getLogger(__name__)
 
 _ACCEPTS_PER_TURN = 128
-_PAUSE = 0.02
+_DELAY = 0.02
 _WAIT_FOR_LEAVERS = 2.0
 # In a shortage, clients get this many seconds to send a request before we close idle connections.
 _NOTICE = 0.25
@@ -46,19 +46,22 @@ class Acceptor:
         self._connections: dict[ClientConnection, asyncio.Task[None]] = {}
         self._leaving: set[ClientConnection] = set()  # refused, and about to be closed
         self._requests = 0
-        self._resuming: asyncio.TimerHandle | None = None
+        self._restarting: asyncio.TimerHandle | None = None
         self._sweeping: asyncio.TimerHandle | None = None
         self._next_warning = 0.0
         listener.setblocking(False)
         self._listen()
 
     def close(self) -> None:
-        for timer in filter(None, (self._resuming, self._sweeping)):
+        for timer in filter(None, (self._restarting, self._sweeping)):
             timer.cancel()
         self._loop.remove_reader(self._listener.fileno())
         self._listener.close()
         for opening in self._connections.values():
             opening.cancel()
+
+    def clients(self) -> list[ClientConnection]:
+        return [client for client, opening in self._connections.items() if opening.done()]
 
     def admit(self, client: ClientConnection, is_http2: bool) -> None:
         """Reserve descriptors for a request until `release`, or raise a 429."""
@@ -76,7 +79,7 @@ class Acceptor:
         while self._leaving and self._descriptors().room_for_connections < 0:
             if clock.now() > deadline:
                 raise self._refusal()
-            await asyncio.sleep(_PAUSE)
+            await asyncio.sleep(_DELAY)
 
     def release(self, client: ClientConnection) -> None:
         self._requests -= 1
@@ -99,14 +102,14 @@ class Acceptor:
     def _accept(self) -> None:
         descriptors = self._descriptors()
         if descriptors.room_for_connections <= 0:
-            self._pause(str(descriptors.refusal()))
+            self._stop_accepting(str(descriptors.refusal()))
         for _ in range(min(descriptors.room_for_connections, _ACCEPTS_PER_TURN)):
             try:
                 sock, _ = self._listener.accept()
             except OSError as error:
                 # Any other error means that no client is waiting, or that the client has left.
                 if is_our_shortage(error):
-                    self._pause(f"cannot accept a connection: {describe(error)}")
+                    self._stop_accepting(f"cannot accept a connection: {describe(error)}")
                 return
             client = self._new_connection(self._forget)
             self._connections[client] = self._loop.create_task(self._open(client, sock))
@@ -123,10 +126,10 @@ class Acceptor:
         self._connections.pop(client, None)
         self._leaving.discard(client)
 
-    def _pause(self, reason: str) -> None:
-        """Stop accepting for a moment. New clients wait in the kernel's backlog."""
+    def _stop_accepting(self, reason: str) -> None:
+        """For a moment, new clients wait in the kernel's backlog."""
         self._loop.remove_reader(self._listener.fileno())
-        self._resuming = self._loop.call_later(_PAUSE, self._listen)
+        self._restarting = self._loop.call_later(_DELAY, self._listen)
         self._note_shortage(reason)
 
     def _note_shortage(self, reason: str) -> None:

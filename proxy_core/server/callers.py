@@ -1,13 +1,11 @@
 """What a request's connection and headers say about who sent it. No I/O."""
 
 import functools
-import ipaddress
 from urllib.parse import urlsplit
 
-from quart import Request
+import msgspec
 
-from proxy_core.http.messages import header
-from proxy_core.server.intake import client_host
+from proxy_core.http.messages import Headers
 from registry.address import Address
 
 _FORWARDING_HEADERS = (
@@ -17,54 +15,51 @@ _FORWARDING_HEADERS = (
 )
 
 
-def own_address(request: Request) -> Address:
-    """Return our end of the request's connection."""
-    host, port = request.scope["server"] or ("", 0)
-    return Address(host.removeprefix("::ffff:"), port or 0)
+class Caller(msgspec.Struct, frozen=True):
+    """The head of a request and the two ends of its connection, whichever way it came in."""
 
+    method: str
+    path: str
+    query: bytes
+    http_version: str
+    headers: Headers
+    by_name: dict[bytes, bytes]  # the first header of each name
+    host: str  # the connection's peer, and not what a header claims
+    own: Address  # our end of the connection
 
-def named_address(request: Request) -> Address:
-    """Return the address in the Host header. Its port is 0 if the header has none."""
-    return _split_authority(header(request.scope["headers"], b"host").decode("latin-1"))
+    def header(self, name: bytes) -> str:
+        return self.by_name.get(name, b"").decode("latin-1")
 
+    @property
+    def named(self) -> Address:
+        """The address in the Host header. Its port is 0 if the header has none."""
+        return _split_authority(self.by_name.get(b"host", b""))
 
-def has_forwarding_header(request: Request) -> bool:
-    return any(name.startswith(_FORWARDING_HEADERS) for name, _ in request.scope["headers"])
+    @property
+    def has_forwarding_header(self) -> bool:
+        return any(name.startswith(_FORWARDING_HEADERS) for name in self.by_name)
 
+    @property
+    def is_web_page(self) -> bool:
+        """A browser says so on every POST. A page can neither remove nor forge these headers."""
+        return b"origin" in self.by_name or self.by_name.get(b"sec-fetch-site", b"none") != b"none"
 
-def is_from_web_page(request: Request) -> bool:
-    """A browser says so on every POST, and a page can neither remove nor forge these headers."""
-    return any(
-        name == b"origin" or (name == b"sec-fetch-site" and value != b"none")
-        for name, value in request.scope["headers"]
-    )
-
-
-def why_not_local(request: Request) -> str:
-    """Return "" if a program on this host has sent the request on its own behalf."""
-    peer, own, named = client_host(request), own_address(request), named_address(request)
-    if peer != own.host and not Address(peer, 0).is_loopback:
-        return "answers only on this host"
-    if is_from_web_page(request):
-        return "is not for web pages"
-    # nginx adds no header unless it is told to, but it names its upstream or speaks HTTP/1.0.
-    names_us = named.is_loopback or named.port == own.port
-    if has_forwarding_header(request) or not names_us or request.http_version == "1.0":
-        return "is not for forwarded requests"
-    return ""
-
-
-@functools.lru_cache(64)
-def is_ip_address(host: str) -> bool:
-    try:
-        ipaddress.ip_address(host)
-    except ValueError:
-        return False
-    return True
+    def why_not_local(self) -> str:
+        """Return "" if a program on this host has sent the request on its own behalf."""
+        if self.host != self.own.host and not Address(self.host, 0).is_loopback:
+            return "answers only on this host"
+        if self.is_web_page:
+            return "is not for web pages"
+        # nginx adds no header unless it is told to, but it names its upstream or speaks HTTP/1.0.
+        names_us = self.named.is_loopback or self.named.port == self.own.port
+        if self.has_forwarding_header or not names_us or self.http_version == "1.0":
+            return "is not for forwarded requests"
+        return ""
 
 
 @functools.lru_cache(64)
-def _split_authority(authority: str) -> Address:
+def _split_authority(header: bytes) -> Address:
+    authority = header.decode("latin-1")
     try:
         url = urlsplit(f"//{authority}")
         return Address((url.hostname or "").removesuffix("."), url.port or 0)

@@ -1,8 +1,10 @@
-"""One client's connection, below Hypercorn."""
+"""One client's connection, whose requests take the short cut or go to Hypercorn."""
 
 import asyncio
+import logging
 import select
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Awaitable, Callable
 from typing import Any, cast
 
 from proxy_core.api import COMPLETIONS
@@ -11,50 +13,165 @@ from proxy_core.errors import ProxyError
 from proxy_core.relay.leg import Source
 from proxy_core.relay.write_batch import WriteBatch
 from registry import clock
+from registry.address import Address
 
-STATE_KEY = "lockstep.connection"
+log = logging.getLogger(__name__)
+
+LONGEST_HEAD = 2**14
+_MOST_UNREAD = 2**18
+_MOST_JOINED = 2**14
 _LAST_WORDS_SECONDS = 0.1
-_MOST_JOINED = 2**16
+_HALF_OPEN_SECONDS = 0.25
 
 
-class ClientConnection(asyncio.StreamReaderProtocol):
-    """A client's asyncio protocol, which notices when the client reads slowly or disconnects."""
+class ClientConnection(asyncio.Protocol):
+    """Buffers what a client sends, and serves it in one task at a time.
+
+    The task is cancelled when the client leaves.
+    """
 
     transport: asyncio.Transport
 
     def __init__(
         self,
-        serve: Callable[..., Any],
+        serve: Callable[["ClientConnection"], Awaitable[None]],
         write_batch: WriteBatch,
         patience: float,
         on_lost: Callable[["ClientConnection"], None],
     ) -> None:
-        super().__init__(asyncio.StreamReader(), serve)
+        """`serve` reads and answers one request, or all of them if they are in HTTP/2."""
         self.write_batch = write_batch
-        self.on_gone: set[Callable[[], object]] = set()
-        # This source writes straight to the transport, so we pause it: Hypercorn cannot.
-        self._source: Source | None = None
-        self._on_lost = on_lost
         self.requests = 0  # those that were admitted, and have not ended
         self.active_at = clock.now()
-        self._patience = patience
-        self._has_asked = False
-
-    @staticmethod
-    def of(scope: Mapping[str, Any]) -> "ClientConnection":
-        return cast(ClientConnection, scope["state"][STATE_KEY])
+        self.is_behind = False  # it reads more slowly than we write
+        self._serve, self._patience, self._on_lost = serve, patience, on_lost
+        self._loop = asyncio.get_running_loop()
+        self._task: asyncio.Task[None] | None = None
+        self._unread: deque[bytes] = deque()
+        self._unread_size = 0
+        self._has_more, self._caught_up = asyncio.Event(), asyncio.Event()
+        self._source: Source | None = None
+        self._is_idle, self._has_asked = True, False
+        self._closes_when_idle = self._is_gone = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        # Hypercorn's idle timeout does not cover an HTTP/2 connection that never sends a request.
-        self._first_request_due = asyncio.get_running_loop().call_later(
-            self._patience, self.transport.abort
-        )
-        super().connection_made(transport)
+        self.write = self.transport.write
+        self.peer = _address(transport.get_extra_info("peername"))
+        self.own = _address(transport.get_extra_info("sockname"))
+        self.is_tls = transport.get_extra_info("ssl_object") is not None
+        self._timer = self._loop.call_later(self._patience, self._close_if_idle)
 
-    def note_request(self) -> None:
-        self._first_request_due.cancel()
-        self._has_asked, self.active_at = True, clock.now()
+    def data_received(self, data: bytes) -> None:
+        unread = self._unread
+        if unread and len(unread[-1]) < LONGEST_HEAD:
+            unread[-1] += data
+        else:
+            unread.append(data)
+        self._unread_size += len(data)
+        if self._unread_size > _MOST_UNREAD:
+            self.transport.pause_reading()
+        if self._task:
+            self._has_more.set()
+        elif not self._is_gone:
+            self._task = self._loop.create_task(self._serve_next())
+
+    def pause_writing(self) -> None:
+        self.is_behind = True
+        self._caught_up.clear()
+        if self._source:
+            self._source.pause_reading()
+
+    def resume_writing(self) -> None:
+        self.is_behind = False
+        self._caught_up.set()
+        if self._source:
+            self._source.resume_reading()
+
+    def eof_received(self) -> bool:
+        if self.requests or not self._task or self.is_tls:
+            self.close()
+            return False
+        # A probe that is piped into `nc` closes its side at once, and still expects the answer.
+        self._closes_when_idle = True
+        self._loop.call_later(_HALF_OPEN_SECONDS, self.close)
+        return True
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._end_task()
+        self._timer.cancel()
+        self._on_lost(self)
+
+    def peek(self) -> bytes:
+        """Return the first unread bytes: all that have come, or at least LONGEST_HEAD."""
+        unread = self._unread
+        while len(unread) > 1 and len(unread[0]) < LONGEST_HEAD:
+            unread.appendleft(unread.popleft() + unread.popleft())
+        return unread[0] if unread else b""
+
+    def take(self, most: int) -> bytes:
+        """Remove and return the start of what `peek` has returned."""
+        data = self._unread.popleft()
+        if len(data) > most:
+            self._unread.appendleft(data[most:])
+            data = data[:most]
+        if self._unread_size > _MOST_UNREAD >= self._unread_size - len(data):
+            self.transport.resume_reading()
+        self._unread_size -= len(data)
+        return data
+
+    def put_back(self, data: bytes) -> None:
+        if data:
+            self._unread.appendleft(data)
+            self._unread_size += len(data)
+
+    async def read(self, most: int) -> bytes:
+        while not self._unread:
+            await self.until_more()
+        return self.take(most)
+
+    async def until_more(self) -> None:
+        self._has_more.clear()
+        await self._has_more.wait()
+
+    def write_soon(self, data: bytes) -> None:
+        """Write at the end of this turn, in one piece with what came just before."""
+        batch = self.write_batch
+        writes, chunks = batch.writes, batch.chunks
+        if not writes:
+            batch.flush_soon()
+        while writes and writes[-1] is self.write and len(chunks[-1]) + len(data) <= _MOST_JOINED:
+            writes.pop()
+            data = chunks.pop() + data
+        writes.append(self.write)
+        chunks.append(data)
+
+    async def until_caught_up(self) -> None:
+        if self.is_behind:
+            await self._caught_up.wait()
+
+    def throttle(self, source: Source) -> None:
+        """Until this request ends, stop the source from reading while the client is behind."""
+        self._source = source
+        if self.is_behind:
+            source.pause_reading()
+
+    def has_unsent_bytes(self) -> bool:
+        self.write_batch.flush()
+        if self.transport.is_closing():
+            return bool(self.transport.get_write_buffer_size())
+        # A TLS transport does not count the bytes that it has passed to the TCP transport. That
+        # transport buffers bytes only while the socket is full, so we also poll the socket.
+        poller = select.poll()
+        poller.register(self.transport.get_extra_info("socket").fileno(), select.POLLOUT)
+        return bool(self.transport.get_write_buffer_size()) or not poller.poll(0)
+
+    def set_idle(self, is_idle: bool) -> None:
+        """A connection is idle until the whole head of a request has come."""
+        if is_idle != self._is_idle:
+            self._is_idle, self._has_asked, self.active_at = is_idle, True, clock.now()
+            if is_idle and self._closes_when_idle:
+                self.close()
 
     def note_admitted(self) -> None:
         self.requests += 1
@@ -63,43 +180,15 @@ class ClientConnection(asyncio.StreamReaderProtocol):
         self.requests -= 1
         self.active_at = clock.now()
 
-    def throttle(self, source: Source) -> None:
-        """From now on, pause this source while the client is behind."""
-        self._source = source
-
-    def let_go(self, source: Source | None) -> None:
-        # The connection may have moved on to its next request already.
-        if self._source is source:
-            self._source = None
-
-    def write_soon(self, data: bytes) -> None:
-        """Write at the end of this turn, in one piece with what we were given just before."""
-        # A large amount goes to the transport at once, so that it can pause the writer.
-        if len(data) > _MOST_JOINED:
-            self.flush()
-            self.transport.write(data)
-        elif data and self._join(data) > _MOST_JOINED:
-            self.flush()
-
-    def write_chunk_soon(self, data: bytes) -> None:
-        self._join(b"%x\r\n%b\r\n" % (len(data), data))
-
-    def _join(self, data: bytes) -> int:
-        """Add to our write if it is the last in the batch, or start one. Return its size."""
-        batch = self.write_batch
-        joined: object = batch.chunks[-1] if batch.chunks else None
-        if not (isinstance(joined, bytearray) and batch.writes[-1] == self.transport.write):
-            joined = bytearray()
-            batch.add_all([self.transport.write], [cast(bytes, joined)])
-        joined += data
-        return len(joined)
-
-    def flush(self) -> None:
-        self.write_batch.flush()
-
     def close(self) -> None:
-        self.flush()
+        self.write_batch.flush()
         self.transport.close()
+        self._end_task()
+
+    def close_when_idle(self) -> None:
+        self._closes_when_idle = True
+        if self._is_idle:
+            self.close()
 
     def turn_away(self, why: ProxyError) -> None:
         """Close a connection that has no open request, unless a reply is still being sent."""
@@ -109,47 +198,45 @@ class ClientConnection(asyncio.StreamReaderProtocol):
             # Clients may retry when a reused connection closes, but a new one needs an error reply.
             body = COMPLETIONS.error_body(why)
             head = b"".join(b"%b: %b\r\n" % pair for pair in error_headers(why))
-            self.transport.write(
+            self.write(
                 b"HTTP/1.1 %d \r\n%bconnection: close\r\ncontent-length: %d\r\n\r\n%b"
                 % (why.status, head, len(body), body)
             )
         self.close()
         # Closing a TLS transport waits for the client's close_notify, so limit that wait.
-        asyncio.get_running_loop().call_later(_LAST_WORDS_SECONDS, self.transport.abort)
+        self._loop.call_later(_LAST_WORDS_SECONDS, self.transport.abort)
 
-    def has_unsent_bytes(self) -> bool:
-        self.flush()
-        if self.transport.is_closing():
-            return bool(self.transport.get_write_buffer_size())
-        # A TLS transport does not count the bytes that it has passed to the TCP transport. That
-        # transport buffers bytes only while the socket is full, so we also poll the socket.
-        poller = select.poll()
-        poller.register(self.transport.get_extra_info("socket").fileno(), select.POLLOUT)
-        return bool(self.transport.get_write_buffer_size()) or not poller.poll(0)
+    async def _serve_next(self) -> None:
+        try:
+            await self.until_caught_up()
+            await self._serve(self)
+        except asyncio.CancelledError:
+            self.close()  # the error goes no further, since its traceback refers to the prompt
+        except Exception:
+            log.exception("bug while serving a connection")
+            self.close()
+        self._task = self._source = None
+        self.set_idle(True)
+        if self._unread and not self._is_gone:
+            self._task = self._loop.create_task(self._serve_next())
 
-    def pause_writing(self) -> None:
-        super().pause_writing()
-        if self._source:
-            self._source.pause_reading()
+    def _end_task(self) -> None:
+        # A second cancellation would interrupt the task's cleaning up.
+        if self._task and not self._is_gone:
+            self._task.cancel()
+        self._is_gone, self.is_behind = True, False
+        self._caught_up.set()
 
-    def resume_writing(self) -> None:
-        super().resume_writing()
-        if self._source:
-            self._source.resume_reading()
+    def _close_if_idle(self) -> None:
+        # One timer that checks and starts again costs less than a timer for each request.
+        left = self._patience - (clock.now() - self.active_at if self._is_idle else 0)
+        if left > 0:
+            self._timer = self._loop.call_later(left, self._close_if_idle)
+        else:
+            self.close()
+            self._timer = self._loop.call_later(self._patience, self.transport.abort)
 
-    def eof_received(self) -> bool | None:
-        self._gone()
-        # A TLS connection cannot stay half open.
-        return super().eof_received() and not self.transport.get_extra_info("ssl_object")
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._gone()
-        self._first_request_due.cancel()
-        self._on_lost(self)
-        # Hypercorn handles only a reset, and would log a timeout or an unreachable host as a bug.
-        super().connection_lost(ConnectionResetError(str(exc)) if isinstance(exc, OSError) else exc)
-
-    def _gone(self) -> None:
-        # Hypercorn stops reading if any byte follows the request, and then misses the disconnect.
-        while self.on_gone:
-            self.on_gone.pop()()
+def _address(name: Any) -> Address:
+    """A socket that has just been reset has no name."""
+    return Address(name[0].removeprefix("::ffff:"), name[1]) if name else Address("", 0)

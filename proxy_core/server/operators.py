@@ -9,7 +9,8 @@ from quart import Request
 
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.admission import has_key
-from proxy_core.server import callers
+from proxy_core.http.messages import Headers
+from proxy_core.server.quart_app import caller_of
 from registry.address import Address
 
 # With a 401, these tell `lockstep` on this host where the key is, and that we already know it.
@@ -39,21 +40,21 @@ class Operators:
 
     def check_admin(self, request: Request, incarnation: str = "") -> None:
         """Refuse all but operators. With an `incarnation`, also accept `pass_for` that process."""
-        keys = self._keys
+        keys, caller = self._keys, caller_of(request)
         passes = [_derive(secret, incarnation) for secret in keys.pass_secrets if incarnation]
-        if _has_any(request, [keys.admin, *passes]):
+        if _has_any(caller.headers, [keys.admin, *passes]):
             return
         if keys.admin or keys.guard_status:
             raise self._refusal("the admin key")
-        if why := callers.why_not_local(request):
+        if why := caller.why_not_local():
             raise ProxyError(403, f"without --admin-key, {request.path} {why}")
 
     def check_viewer(self, request: Request) -> None:
-        if self._keys.guard_status and not self.has_viewers_key(request):
+        if self._keys.guard_status and not self.has_viewers_key(caller_of(request).headers):
             raise self._refusal("the admin key or the --metrics-key")
 
-    def has_viewers_key(self, request: Request) -> bool:
-        return _has_any(request, [self._keys.admin, self._keys.metrics])
+    def has_viewers_key(self, headers: Headers) -> bool:
+        return _has_any(headers, [self._keys.admin, self._keys.metrics])
 
     def pass_for(self, incarnation: str) -> str:
         """Derive a token that stands for the admin key at one DP proxy process.
@@ -65,10 +66,10 @@ class Operators:
 
     def directions_to_key(self, request: Request) -> dict[str, str]:
         """Return the headers to add to a 401."""
-        keys = self._keys
-        if not (keys.admin and keys.admin_file) or callers.why_not_local(request):
+        keys, caller = self._keys, caller_of(request)
+        if not (keys.admin and keys.admin_file) or caller.why_not_local():
             return {}
-        proof = key_proof(keys.admin, callers.own_address(request))
+        proof = key_proof(keys.admin, caller.own)
         return {KEY_FILE_HEADER: keys.admin_file.as_uri(), KEY_PROOF_HEADER: proof}
 
     def _refusal(self, wanted: str) -> ProxyError:
@@ -90,6 +91,5 @@ def _derive(secret: bytes, text: str, digest: str = "sha256") -> str:
     return hmac.new(secret, text.encode(), digest).hexdigest()
 
 
-def _has_any(request: Request, keys: Iterable[str]) -> bool:
-    headers = list(request.scope["headers"])
+def _has_any(headers: Headers, keys: Iterable[str]) -> bool:
     return any(has_key(headers, key) for key in keys if key)

@@ -1,35 +1,27 @@
 """The routes that both proxies serve."""
 
 import functools
-import logging
 from collections.abc import Iterable, Iterator
 from typing import Any, Protocol, TypeVar
 
 import msgspec
 from prometheus_client import disable_created_metrics, generate_latest
 from prometheus_client.core import Metric
-from quart import Quart, Request, Response, jsonify, request
-from quart.globals import request_ctx
-from werkzeug.exceptions import HTTPException
+from quart import Quart, Response, jsonify, request
 from werkzeug.routing import PathConverter
 
-from proxy_core.api import ROUTES
-from proxy_core.api.route import Route
 from proxy_core.endpoints import control
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.exchanges import DRAINING, Exchanges
 from proxy_core.exchange.public_errors import without_addresses
 from proxy_core.observe.series import OnScrape, of_any_proxy
-from proxy_core.server.intake import NoWebSockets, RelayingConnection, accept, client_host, refusal
-from proxy_core.server.lean_quart import LeanQuart
+from proxy_core.server.intake import Intake, Vet
 from proxy_core.server.operators import Operators
-from proxy_core.server.upload import UploadRequest
+from proxy_core.server.quart_app import as_response, as_text, bare_app, caller_of, refuse
+from proxy_core.server.quart_relay import relay
 from proxy_core.server.web_pages import WebPages
 from proxy_core.status import Status
-from proxy_core.vllm import probes
-
-log = logging.getLogger(__name__)
 
 S = TypeVar("S", bound=Status)
 
@@ -51,6 +43,9 @@ class Proxy(Protocol[S]):
     async def models(self, tenant: str) -> list[dict[str, Any]]:
         """Return the entries of /v1/models that the tenant may see."""
 
+    def version(self) -> str:
+        """Return the oldest of the engines' versions: a client may get any of the engines."""
+
     async def tell_engines(self, what: control.Control) -> dict[str, str]:
         """Pass the current request on to the engines. Return each failed URL and its reason."""
 
@@ -71,54 +66,50 @@ class _ModelName(PathConverter):
     part_isolating = False
 
 
-def create_app(proxy: Proxy[S], incarnation: str = "") -> Quart:
+def create_app(proxy: Proxy[S], incarnation: str = "", vet: Vet | None = None) -> Quart:
     """With an `incarnation`, the control routes also take a front door's pass for that process."""
     app, observer, admission = bare_app(), proxy.exchanges.observer, proxy.exchanges.admission
+    intake = app.extensions["intake"] = Intake(
+        proxy.exchanges, proxy.web_pages, proxy.operators, vet
+    )
 
     def why_not_serving() -> str:
         return DRAINING if proxy.exchanges.draining else proxy.why_not_serving()
 
-    def keep_pages_out(request: Request) -> None:
-        if admission.needs_key:
-            return
-        try:
-            proxy.web_pages.check(request)
-        except ProxyError as error:
-            if not proxy.operators.has_viewers_key(request):
-                log.info("%.200r from %s: 403 %s", request.path, client_host(request), error)
-                raise
+    @app.before_request
+    async def keep_pages_out() -> Response | None:
+        refusal = intake.keep_pages_out(caller_of(request))
+        return as_response(refusal, request.body) if refusal else None
 
-    app.guard(keep_pages_out)
+    @app.after_request
+    async def let_pages_read(response: Response) -> Response:
+        response.headers.extend(as_text(proxy.web_pages.cors_headers(caller_of(request))))
+        return response
 
     @app.errorhandler(ProxyError)
-    async def refuse(error: ProxyError) -> Response:
-        response = refusal(request, error)
+    async def refuse_with_directions(error: ProxyError) -> Response:
+        response = refuse(request, error)
         if error.status == 401:
             response.headers.update(proxy.operators.directions_to_key(request))
         return response
 
-    async def relay(route: Route) -> Response:
-        # Each use of `request` itself would look the request up again.
-        return await accept(request_ctx.request, route, proxy.exchanges)
-
-    for path, route in ROUTES.items():
-        if route.is_public or proxy.exchanges.behind_front_door:
-            app.add_url_rule(path, path, functools.partial(relay, route), methods=["POST"])
+    for path, route in intake.routes.items():
+        app.add_url_rule(path, path, functools.partial(relay, intake, route), methods=["POST"])
 
     async def list_models() -> dict[str, dict[str, Any]]:
-        tenant = admission.check_key(list(request.scope["headers"]))
+        tenant = admission.check_key(caller_of(request).headers)
         by_id = {str(model["id"]): model for model in await proxy.models(tenant)}
         if not by_id and (reason := why_not_serving()):
             raise ProxyError(503, without_addresses(reason))
         return by_id
 
-    @app.get(probes.MODELS)
+    @app.get("/v1/models")
     async def models() -> dict[str, Any]:
         return {"object": "list", "data": list((await list_models()).values())}
 
     app.url_map.converters["model"] = _ModelName
 
-    @app.get(f"{probes.MODELS}/<model:name>")
+    @app.get("/v1/models/<model:name>")
     async def model(name: str) -> dict[str, Any]:
         by_id = await list_models()
         if not (
@@ -127,11 +118,9 @@ def create_app(proxy: Proxy[S], incarnation: str = "") -> Quart:
             raise ProxyError(404, f"The model `{name[:200]}` does not exist.", "model")
         return card
 
-    @app.get(probes.VERSION)
+    @app.get("/version")
     async def version() -> dict[str, Any]:
-        # A client that asks what vLLM can do must be safe with whichever engine it gets.
-        builds = (build for endpoint in proxy.endpoints() for build in endpoint.builds)
-        return {"version": probes.oldest(build.version for build in builds if build.version)}
+        return {"version": proxy.version()}
 
     async def tell_engines(what: control.Control) -> tuple[dict[str, Any], int]:
         proxy.operators.check_admin(request, incarnation)
@@ -145,9 +134,9 @@ def create_app(proxy: Proxy[S], incarnation: str = "") -> Quart:
     @app.route("/health", methods=["GET", "OPTIONS"], provide_automatic_options=False)
     async def health() -> Response:
         reason = why_not_serving()
-        if reason and not proxy.operators.has_viewers_key(request):
+        if reason and not proxy.operators.has_viewers_key(caller_of(request).headers):
             reason = without_addresses(reason)
-        response = refusal(request, ProxyError(503, reason)) if reason else jsonify(status="ok")
+        response = refuse(request, ProxyError(503, reason)) if reason else jsonify(status="ok")
         response.headers.update(proxy.health_headers())
         return response
 
@@ -179,27 +168,3 @@ def create_app(proxy: Proxy[S], incarnation: str = "") -> Quart:
 def control_answer(failed: dict[str, str], **more: object) -> tuple[dict[str, Any], int]:
     answer = {"success": not failed, "failed": list(failed), "reasons": failed}
     return answer | more, 500 if failed else 200
-
-
-def bare_app() -> LeanQuart:
-    """Return an app with no routes, which reports errors in the same JSON as vLLM."""
-    app = LeanQuart(__name__)
-    # vLLM takes a path with a slash at its end too, by a redirect.
-    app.url_map.strict_slashes = app.url_map.merge_slashes = False
-    app.request_class = UploadRequest
-    app.asgi_http_class, app.asgi_websocket_class = RelayingConnection, NoWebSockets
-    # We limit the body ourselves, and a stream may last as long as it likes.
-    app.config.update(MAX_CONTENT_LENGTH=None, RESPONSE_TIMEOUT=None)
-
-    @app.errorhandler(ProxyError)
-    async def refuse(error: ProxyError) -> Response:
-        return refusal(request, error)
-
-    @app.errorhandler(HTTPException)
-    async def in_the_engines_shape(error: HTTPException) -> Response:
-        message = f"{error.name}: {request.method} {request.path[:200]}"
-        response = refusal(request, ProxyError(error.code or 500, message))
-        response.headers.extend(pair for pair in error.get_headers() if pair[0] == "Allow")
-        return response
-
-    return app

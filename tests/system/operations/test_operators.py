@@ -2,10 +2,12 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import pytest
 
 from proxy_core.config import admin_key
-from proxy_core.server import callers
+from proxy_core.server import operators
+from proxy_core.server.quart_app import caller_of
 from registry.address import Address
 from tests.support.rig import bearer
 
@@ -82,8 +84,10 @@ async def test_without_keys_a_forwarded_request_or_a_page_is_no_operator(start, 
 @pytest.mark.parametrize(("peer", "to_admin"), [("192.0.2.1", 200), ("192.0.2.9", 403)])
 async def test_without_keys_only_this_host_is_an_operator(start, monkeypatch, peer, to_admin):
     proxy = await start()
-    monkeypatch.setattr(callers, "client_host", lambda _: peer)
-    monkeypatch.setattr(callers, "own_address", lambda _: Address("192.0.2.1", proxy.port))
+    ends = {"host": peer, "own": Address("192.0.2.1", proxy.port)}
+    monkeypatch.setattr(
+        operators, "caller_of", lambda one: msgspec.structs.replace(caller_of(one), **ends)
+    )
     assert await access(proxy, {"Host": f"192.0.2.1:{proxy.port}"}) == (to_admin, 200)
 
 

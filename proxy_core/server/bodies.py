@@ -1,0 +1,70 @@
+"""Reading a request's body within its limits, and refusing a request whose body is still coming."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+from proxy_core.api import nearest_route
+from proxy_core.api.route import error_headers
+from proxy_core.errors import ProxyError
+from proxy_core.exchange.admission import Admission, BodyClaim
+from proxy_core.exchange.exchange import client_request_id
+from proxy_core.http.fields import ItemCount
+from proxy_core.http.messages import REQUEST_ID, Head, Headers, Reply
+from proxy_core.server.callers import Caller
+
+# A small body that has come whole, or else the parts of a body as they come.
+Upload = bytes | AsyncIterator[bytes]
+
+_DISCARD_SECONDS = 5.0
+
+
+async def read_upload(
+    caller: Caller, upload: Upload, admission: Admission, claim: BodyClaim, forwarded: bool
+) -> bytes | bytearray:
+    if b"content-encoding" in caller.by_name:
+        _check_encodings(caller.headers)
+    if isinstance(upload, bytes):
+        claim.grow(len(upload))
+        return upload
+    # Only HTTP/2 lets a length through that is not a plain number.
+    length = caller.by_name.get(b"content-length", b"")
+    declared = int(length) if length.isdigit() else 0
+    admission.check_size(declared, more=declared)
+    # Growing one buffer spreads the copying out, where a join would stop every stream for it.
+    body, items = bytearray(), ItemCount(forwarded)
+    try:
+        async with asyncio.timeout(admission.request_timeout):
+            async for part in upload:
+                # Bytes count as they come, so a client cannot take the budget by promising them.
+                claim.grow(len(part))
+                body += part
+                items.check(body)
+    except TimeoutError:
+        message = f"the request body did not arrive in {admission.request_timeout:g} s"
+        raise ProxyError(408, message) from None
+    return body
+
+
+def refusal(caller: Caller, error: ProxyError, closes: bool = False) -> Reply:
+    headers = error_headers(error)
+    if client_id := client_request_id(caller.headers):
+        headers.append((REQUEST_ID, client_id))
+    if closes:
+        headers.append((b"connection", b"close"))
+    return Reply(Head(error.status, headers), nearest_route(caller.path).error_body(error))
+
+
+async def discard_upload(upload: AsyncIterator[bytes], status: int) -> None:
+    """Read on after a refusal, because closing with bytes unread could lose the answer."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(0 if status == 408 else _DISCARD_SECONDS):
+            async for _ in upload:
+                pass
+
+
+def _check_encodings(headers: Headers) -> None:
+    for name, value in headers:
+        if name == b"content-encoding" and (encoding := value.decode("latin-1")) != "identity":
+            message = f"engines cannot read a body with Content-Encoding {encoding!r:.40}"
+            raise ProxyError(415, message)

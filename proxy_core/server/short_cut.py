@@ -1,0 +1,194 @@
+"""The short cut past Hypercorn and Quart, for plain HTTP/1.1 requests to the API routes.
+
+A request is plain if it is a POST to the exact path of an API route, if httptools finds no fault
+in its head, and if only a Content-Length says where its body ends. We take no byte of any other
+request, and Hypercorn reads it from its start. So each request is framed by one parser alone, and
+it is always Hypercorn that answers a malformed one.
+"""
+
+import email.utils
+import functools
+import re
+import time
+from typing import NamedTuple, Self
+
+import httptools
+
+from proxy_core.http.messages import Headers
+from proxy_core.relay.leg import Source
+from proxy_core.server.acceptor import Acceptor
+from proxy_core.server.bodies import Upload, discard_upload
+from proxy_core.server.callers import Caller
+from proxy_core.server.connection import LONGEST_HEAD, ClientConnection
+from proxy_core.server.intake import Intake
+
+_START = b"POST /"
+# httptools would also take several spaces here, and the protocols RTSP and ICE.
+_REQUEST_LINE = re.compile(rb"POST (/[\w/]+)(?:\?([!-~]*))? HTTP/1\.1\r\n")
+# Hypercorn takes a bare line feed as the end of a line, so a head may end in one.
+_BLANK_LINE = re.compile(rb"\n\r?\n")
+_ONLY_ONCE = (b"host", b"content-length", b"connection", b"expect")
+_CLOSE = (b"connection", b"close")
+_LARGE_REPLY = 2**16
+
+
+class PlainHead(NamedTuple):
+    """The head of a request that may take the short cut."""
+
+    path: str
+    query: bytes
+    headers: Headers
+    by_name: dict[bytes, bytes]
+    body_size: int
+    closes: bool
+    expects_continue: bool
+
+
+class _Collector:
+    """Takes the callbacks of httptools."""
+
+    __slots__ = ("headers",)
+
+    def __init__(self) -> None:
+        self.headers: Headers = []
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers.append((name.lower(), value.strip()))
+
+
+def parse_plain(head: bytes) -> PlainHead | None:
+    """Parse the bytes up to and with the first blank line. Return None unless they are plain."""
+    if not (line := _REQUEST_LINE.match(head)):
+        return None
+    collector = _Collector()
+    try:
+        httptools.HttpRequestParser(collector).feed_data(head)
+    except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+        return None
+    headers = collector.headers
+    by_name = dict(reversed(headers))
+    if b"transfer-encoding" in by_name or b"upgrade" in by_name or b"host" not in by_name:
+        return None
+    if len(by_name) < len(headers):
+        names = [name for name, _ in headers]
+        if any(names.count(name) > 1 for name in _ONLY_ONCE):
+            return None
+    length = by_name.get(b"content-length", b"0")
+    connection = by_name.get(b"connection", b"keep-alive").lower()
+    expect = by_name.get(b"expect", b"").lower()
+    if not (
+        length.isdigit()
+        and len(length) < 19
+        and connection in (b"keep-alive", b"close")
+        and expect in (b"", b"100-continue")
+    ):
+        return None
+    path, query, closes = line[1].decode(), line[2] or b"", connection == b"close"
+    return PlainHead(path, query, headers, by_name, int(length), closes, bool(expect))
+
+
+async def take_short_cut(client: ClientConnection, intake: Intake, acceptor: Acceptor) -> bool:
+    """Serve the connection's next request if it is plain. Otherwise leave it, and return False."""
+    while not (end := _BLANK_LINE.search(data := client.peek(), 0, LONGEST_HEAD)):
+        if len(data) >= LONGEST_HEAD or not _START.startswith(data[: len(_START)]):
+            return False
+        await client.until_more()
+    if not (head := parse_plain(data[: end.end()])) or not (route := intake.routes.get(head.path)):
+        return False
+    client.take(end.end())
+    client.set_idle(False)
+    del data, end  # they may refer to a large part of the body
+    if head.expects_continue:
+        client.write_soon(b"HTTP/1.1 100 \r\n\r\n")
+
+    caller = Caller(
+        "POST",
+        head.path,
+        head.query,
+        "1.1",
+        head.headers,
+        head.by_name,
+        client.peer.host,
+        client.own,
+    )
+    request = _PlainRequest(client, head, intake.web_pages.cors_headers(caller))
+    upload = request.upload()
+    refusal = intake.keep_pages_out(caller) or await intake.serve(
+        route, caller, upload, request, client, acceptor
+    )
+    closes = head.closes
+    if refusal:
+        status, headers = refusal.head.status, refusal.head.headers
+        await request.send(status, headers, refusal.body)
+        await discard_upload(request, status)
+        closes = closes or _CLOSE in headers
+    # The rest of a body must never be read as the next request.
+    if closes or request.unread:
+        client.close()
+    return True
+
+
+class _PlainRequest:
+    """Yields the parts of one request's body, and is the responder for its reply."""
+
+    __slots__ = ("_added", "_client", "unread", "write_chunk")
+
+    def __init__(self, client: ClientConnection, head: PlainHead, added: Headers) -> None:
+        self._client = client
+        self._added = [*added, _CLOSE] if head.closes else added
+        self.unread = head.body_size
+        self.write_chunk = client.write
+
+    def upload(self) -> Upload:
+        if not 0 < self.unread <= len(self._client.peek()):
+            return self
+        size, self.unread = self.unread, 0
+        return self._client.take(size)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        if not self.unread:
+            raise StopAsyncIteration
+        part = await self._client.read(self.unread)
+        self.unread -= len(part)
+        return part
+
+    async def send(self, status: int, headers: Headers, body: bytes) -> None:
+        client = self._client
+        head = reply_head(status, headers + self._added, b"content-length: %d" % len(body))
+        if len(body) < _LARGE_REPLY:
+            client.write_soon(head + body)
+        else:
+            client.write_soon(head)
+            client.write_soon(body)
+            # Only the transport can tell us that the client is behind.
+            client.write_batch.flush()
+        await client.until_caught_up()
+
+    def begin(self, status: int, headers: Headers, source: Source) -> None:
+        client = self._client
+        client.write_soon(reply_head(status, headers + self._added, b"transfer-encoding: chunked"))
+        client.throttle(source)
+
+    def write(self, events: bytes) -> None:
+        if events:  # an empty chunk would end the reply
+            self._client.write_soon(b"%x\r\n%b\r\n" % (len(events), events))
+
+    async def finish(self) -> None:
+        self._client.write_soon(b"0\r\n\r\n")
+        await self._client.until_caught_up()
+
+
+def reply_head(status: int, headers: Headers, framing: bytes) -> bytes:
+    lines = b"".join([b"%b: %b\r\n" % pair for pair in headers])
+    if not lines.count(b"\n") == lines.count(b"\r") == len(headers):
+        raise ValueError("a reply's header has a line break in it")
+    date = _date(int(time.time()))
+    return b"HTTP/1.1 %d \r\n%b%b\r\ndate: %b\r\n\r\n" % (status, lines, framing, date)
+
+
+@functools.lru_cache(1)
+def _date(second: int) -> bytes:
+    return email.utils.formatdate(second, usegmt=True).encode()
