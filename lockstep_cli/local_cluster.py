@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -51,6 +52,7 @@ class Service:
     log: Path
     port: int
     register_port: int = 0
+    tls: ssl.SSLContext | None = None  # with which to call it, if it serves HTTPS
 
     @property
     def address(self) -> str:
@@ -58,7 +60,7 @@ class Service:
 
     @property
     def url(self) -> str:
-        return f"http://{self.address}"
+        return f"https://{self.address}" if self.tls else f"http://{self.address}"
 
 
 class LocalCluster:
@@ -91,6 +93,7 @@ class LocalCluster:
         port: int = 0,
         register_port: int = 0,
         env: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
     ) -> Service:
         log = self.directory / f"{len(self.services)}-{name}.log"
         # The settings and the state of the user's own proxies must not reach these.
@@ -102,6 +105,7 @@ class LocalCluster:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
+                cwd=cwd,
                 env={**inherited, **(env or {})},
                 start_new_session=True,
                 preexec_fn=_end_with_parent if sys.platform == "linux" else None,
@@ -109,13 +113,16 @@ class LocalCluster:
         self.services.append(Service(name, process, log, port, register_port))
         return self.services[-1]
 
-    def pd_proxy(self, *flags: object, port: int = 0) -> Service:
-        return self._proxy("pd_proxy", free_port(port), flags)
+    def pd_proxy(self, *flags: object, port: int = 0, source: Path | None = None) -> Service:
+        """`source` is a checkout from which to run the proxy, in place of the installed one."""
+        return self._proxy("pd_proxy", free_port(port), flags, source)
 
-    def dp_proxy(self, pd_proxy: Service | None, *flags: object) -> Service:
+    def dp_proxy(
+        self, pd_proxy: Service | None, *flags: object, source: Path | None = None
+    ) -> Service:
         front_door = f"{LOOPBACK}:{pd_proxy.register_port if pd_proxy else free_port()}"
         usual = ("--pd-proxy", front_door, "--notify-port", 0)
-        return self._proxy("dp_proxy", free_port(), (*usual, *flags))
+        return self._proxy("dp_proxy", free_port(), (*usual, *flags), source)
 
     def simulated_prefillers(self, pd_proxy: Service, count: int, *flags: object) -> None:
         front_door = f"{LOOPBACK}:{pd_proxy.register_port}"
@@ -199,13 +206,15 @@ class LocalCluster:
     ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
         key = self.admin_key()
         headers = {"Authorization": f"Bearer {key}"} if key else None
-        return self.http.get(service.url + path, headers=headers)
+        return self.http.get(service.url + path, headers=headers, ssl=service.tls or True)
 
-    def _proxy(self, module: str, port: int, flags: Sequence[object]) -> Service:
+    def _proxy(
+        self, module: str, port: int, flags: Sequence[object], source: Path | None
+    ) -> Service:
         register_port = free_port()
         ports = ("--port", port, "--register-port", register_port)
         command = (sys.executable, "-m", module, *ports, *flags)
-        return self.start(module.replace("_", "-"), command, port, register_port)
+        return self.start(module.replace("_", "-"), command, port, register_port, cwd=source)
 
     def _sim(self, *flags: object) -> None:
         free_ports = ("--prefill-port", 0, "--rank-port", 0)

@@ -1,30 +1,29 @@
-"""Send the same loads through Lockstep, and through vllm-router and nginx if installed.
+"""Send the same loads through Lockstep, and through vllm-router if it is installed.
 
-The programs take turns within each round, in an order that rotates. Tables give the median over
-the rounds, and the range. This needs Linux.
+Tables give the median over the rounds, and the range. This needs Linux.
 """
 
 import argparse
 import asyncio
-import functools
 import gc
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Coroutine, Iterator
+from pathlib import Path
 
 import uvloop
 
-from benchmarks.relay import loads
+from benchmarks.relay import cpu, loads
+from benchmarks.relay.cases import BY_SHAPE, CASES, HEADLINE, UNUSUAL
 from benchmarks.relay.client import Timings
 from benchmarks.relay.report import Rounds, TimedRounds, print_table
-from benchmarks.relay.shapes import SHAPES
-from benchmarks.relay.subjects import DIRECT, Subject, find_peer, start_all, take_reference
-from benchmarks.relay.tokens import STEP_TIME, STREAMS, tokens
+from benchmarks.relay.subjects import DIRECT, STEP_TIME, Stage, Subject, find_router
 from lockstep_cli.local_cluster import LocalCluster
 from proxy_core.server.process import raise_open_file_limit
 
+STREAMS = 200
 TOKENS_PER_SECOND = STREAMS / STEP_TIME
-LONG_STREAMS, LONG_TOKENS = 25, 30_000
+LONG_STREAMS, LONG_TOKENS = 25, 10_000
 MB = 10**6
 
 
@@ -37,9 +36,10 @@ def in_turns(subjects: list[Subject], rounds: int) -> Iterator[Subject]:
 async def latency(rounds: int) -> None:
     unloaded, loaded = TimedRounds(), TimedRounds()
     async with LocalCluster() as cluster:
-        subjects = await start_all(cluster, STEP_TIME)
+        stage = await Stage.start(cluster)
+        subjects = [stage.no_proxy, *await stage.every_subject()]
         for subject in subjects:
-            await loads.short_requests(subject, loads.PROMPT_BYTES, clients=1, each=20)
+            await loads.one_at_a_time(subject, loads.PROMPT_BYTES, 1, 20, Timings())
         for subject in in_turns(subjects, rounds * 4):
             await loads.one_at_a_time(
                 subject, loads.PROMPT_BYTES, 4, 10, unloaded.new(subject.name)
@@ -66,48 +66,18 @@ async def latency(rounds: int) -> None:
         )
 
 
-async def requests(rounds: int) -> None:
-    sizes = {size: (Rounds(), Rounds()) for size in (4_000, 130_000)}
-    async with LocalCluster() as cluster:
-        subjects = (await start_all(cluster, STEP_TIME))[1:]
-        for subject in subjects:
-            await loads.short_requests(subject, loads.PROMPT_BYTES, clients=8, each=10)
-        reference = take_reference(subjects)
-        for subject in in_turns(subjects, rounds):
-            for size, (cpu, ratios) in sizes.items():
-                figures = await loads.short_requests_beside(subject, reference, size, 8, each=150)
-                cpu.add(figures)
-                ratios.add({n: us / figures[reference.name] for n, us in figures.items()})
-                await loads.until_at_rest(subject)
-    (small, small_ratios), (large, large_ratios) = sizes.values()
-    print_table(
-        f"CPU per one-token request, 8 at a time; {reference.name} is loaded at the same time",
-        ["Program", "4 KB, µs", "Ratio", "130 KB, µs", "Ratio"],
-        (
-            [
-                n,
-                small.cell(n, 0),
-                small_ratios.cell(n, 2),
-                large.cell(n, 0),
-                large_ratios.cell(n, 2),
-            ]
-            for n in sorted(small.values)
-        ),
-    )
-
-
 async def streams(rounds: int) -> None:
     few, many, memory = Rounds(), Rounds(), dict[str, float]()
     async with LocalCluster() as small, LocalCluster() as large:
         # More streams get slower steps, so that the total rate of tokens stays the same.
-        at_500 = (await start_all(small, 500 / TOKENS_PER_SECOND))[1:]
-        at_5000 = (await start_all(large, 5000 / TOKENS_PER_SECOND))[1:]
+        at_500 = await (await Stage.start(small, 500 / TOKENS_PER_SECOND)).every_subject()
+        at_5000 = await (await Stage.start(large, 5000 / TOKENS_PER_SECOND)).every_subject()
         for pair in zip(in_turns(at_500, rounds), in_turns(at_5000, rounds), strict=True):
-            for subject, count, cpu in zip(pair, (500, 5000), (few, many), strict=True):
+            for subject, count, per_token in zip(pair, (500, 5000), (few, many), strict=True):
                 before = {name: meter.memory() for name, meter in subject.meters.items()}
                 async with loads.open_streams(subject, count) as clients:
-                    cpu.add(await loads.steady_cpu(subject, clients, seconds=4))
-                    for name, meter in subject.meters.items() if cpu is many else ():
+                    per_token.add(await loads.steady_cpu(subject, clients, seconds=4))
+                    for name, meter in subject.meters.items() if per_token is many else ():
                         # Only the first round shows the rise, because later ones reuse the memory.
                         memory.setdefault(name, (meter.memory() - before[name]) / count / 1000)
                 await loads.until_at_rest(subject)
@@ -124,7 +94,8 @@ async def streams(rounds: int) -> None:
 async def long_replies(rounds: int) -> None:
     rise: dict[str, float] = {}
     async with LocalCluster() as cluster:
-        subject = (await start_all(cluster, LONG_STREAMS / TOKENS_PER_SECOND / 2))[1]
+        stage = await Stage.start(cluster, LONG_STREAMS / TOKENS_PER_SECOND / 2)
+        subject = await stage.front_door(over_link=True)
         async with loads.open_streams(subject, LONG_STREAMS) as clients:
             await asyncio.sleep(1)
             before = {name: meter.memory() for name, meter in subject.meters.items()}
@@ -144,9 +115,9 @@ async def bodies(rounds: int) -> None:
     took, held_up = {2 * MB: Rounds(), 20 * MB: Rounds()}, Rounds()
     peaks = defaultdict[str, list[float]](list)
     async with LocalCluster() as cluster:
-        subjects = (await start_all(cluster, STEP_TIME))[1:]
+        subjects = await (await Stage.start(cluster)).every_subject()
         for subject in subjects:
-            await loads.short_requests(subject, loads.PROMPT_BYTES, clients=1, each=20)
+            await loads.one_at_a_time(subject, loads.PROMPT_BYTES, 1, 20, Timings())
         meters = {name: meter for subject in subjects for name, meter in subject.meters.items()}
         at_rest = {name: meter.peak_memory() for name, meter in meters.items()}
         for size, figures in took.items():
@@ -176,24 +147,48 @@ async def bodies(rounds: int) -> None:
     )
 
 
+# Each of these parts has a title, its cases, and the rounds that it runs by default.
+_CPU_PARTS = {
+    "headline": ("CPU for a whole request", HEADLINE, 3),
+    "unusual": ("CPU for less usual requests", UNUSUAL, 1),
+    "shapes": ("CPU for each shape of stream", BY_SHAPE, 1),
+}
+_OTHER_PARTS = {part.__name__: part for part in (latency, streams, long_replies, bodies)}
+
+
+def _parts(arguments: argparse.Namespace) -> Iterator[Coroutine[None, None, None]]:
+    for name in arguments.only:
+        if name in _CPU_PARTS:
+            title, cases, rounds = _CPU_PARTS[name]
+            if chosen := [cases[one] for one in arguments.case or cases if one in cases]:
+                rounds = arguments.rounds or rounds
+                yield cpu.report(title, chosen, arguments.path, rounds, arguments.baseline)
+        elif not arguments.case:
+            yield _OTHER_PARTS[name](arguments.rounds or 2)
+
+
 def main() -> None:
-    parts: dict[str, Callable[..., Coroutine[None, None, None]]] = {
-        part.__name__: part for part in (tokens, latency, requests, streams, long_replies, bodies)
-    }
+    parts = [*_CPU_PARTS, *_OTHER_PARTS]
     parser = argparse.ArgumentParser("make bench", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--rounds", type=int, help="the default is 1 for tokens, and otherwise 3")
-    parser.add_argument(
-        "--shapes", nargs="+", choices=SHAPES, default=list(SHAPES), help="the streams for tokens"
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--rounds", type=int, help="each part has its own default, from 1 to 3")
+    of_cpu = parser.add_argument_group(f"for {', '.join(_CPU_PARTS)}")
+    of_cpu.add_argument(
+        "--case", nargs="+", choices=CASES, metavar="CASE", help=f"run only: {', '.join(CASES)}"
+    )
+    of_cpu.add_argument("--path", nargs="+", choices=cpu.PATHS, default=list(cpu.PATHS))
+    of_cpu.add_argument(
+        "--baseline", type=Path, metavar="DIR", help="also load the proxies of this checkout"
     )
     arguments = parser.parse_args()
-    parts["tokens"] = functools.partial(tokens, shapes=[SHAPES[name] for name in arguments.shapes])
-    for peer in ("vllm-router", "nginx"):
-        print(f"{peer}: {find_peer(peer) or 'not installed, so left out'}")
+    # Python would otherwise fall back on the installed proxies, and compare them with themselves.
+    if arguments.baseline and not (arguments.baseline / "pd_proxy").is_dir():
+        parser.error(f"{arguments.baseline} is not a checkout of Lockstep")
+    print(f"vllm-router: {find_router() or 'not installed, so left out'}")
     raise_open_file_limit()
     gc.disable()  # a collection in this process would be measured as the subject's delay
-    for name in arguments.only:
-        uvloop.run(parts[name](arguments.rounds or (1 if name == "tokens" else 3)))
+    for part in _parts(arguments):
+        uvloop.run(part)
         gc.collect()
 
 

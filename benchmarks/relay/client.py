@@ -1,22 +1,21 @@
-"""A client that does no more per token than count it."""
+"""HTTP/1.1 clients that do as little as they can for each token."""
 
 import asyncio
-import functools
 import re
+import ssl
 import time
 from dataclasses import dataclass, field
 from typing import cast
 
 import httptools
 
-from benchmarks.relay.shapes import TIMED, Shape
+from benchmarks.relay.requests import Request
+from benchmarks.relay.requests import request_bytes as request_bytes
+from benchmarks.relay.shapes import CHAT, TIMED, Shape
 
 _STAMP = re.compile(rb'"text":"(\d{19})"')
-
-
-@functools.cache
-def request_bytes(prompt_bytes: int, tokens: int, shape: Shape = TIMED) -> bytes:
-    return shape.request(prompt_bytes, tokens)
+# These bytes are in each event that has a token, and in no other event.
+_TEXT, _CONTENT = b'"text":"', b'"delta":{"content"'
 
 
 @dataclass
@@ -38,10 +37,7 @@ class Timings:
 
 
 class Client(asyncio.Protocol):
-    """One keep-alive connection, which streams one request at a time and counts its tokens.
-
-    It counts the events that show something, so those with an empty delta make no difference.
-    """
+    """One keep-alive connection, which streams one request at a time and counts its tokens."""
 
     def __init__(self) -> None:
         self.tokens = 0
@@ -49,7 +45,7 @@ class Client(asyncio.Protocol):
         self._parser = httptools.HttpResponseParser(self)
         self._done: asyncio.Future[None] | None = None
         self._timings: Timings | None = None
-        self._mark = TIMED.mark
+        self._in_token = _TEXT
         self._last = self._unfinished = b""
 
     @staticmethod
@@ -60,13 +56,14 @@ class Client(asyncio.Protocol):
         self, request: bytes, tokens: int, timings: Timings | None = None, shape: Shape = TIMED
     ) -> None:
         """Send the request and read the reply. Raises unless every token arrives."""
-        self.tokens, self._timings, self._mark = 0, timings, shape.mark
+        self.tokens, self._timings = 0, timings
+        self._in_token = _CONTENT if shape.path == CHAT else _TEXT
         self._done = asyncio.get_running_loop().create_future()
         self._previous = time.monotonic_ns()
         self._transport.write(request)
         await self._done
-        if self.tokens != (expected := shape.marks(tokens)):
-            raise RuntimeError(f"{self.tokens} of {expected} tokens, ending in {self._last!r}")
+        if self.tokens != tokens:
+            raise RuntimeError(f"{self.tokens} of {tokens} tokens, ending in {self._last!r}")
 
     def close(self) -> None:
         self._transport.abort()
@@ -82,9 +79,9 @@ class Client(asyncio.Protocol):
 
     def on_body(self, data: bytes) -> None:
         before, self._last = self.tokens, data
-        # A read can end inside an event, and so inside its mark.
+        # A read can end inside an event.
         data, _, self._unfinished = (self._unfinished + data).rpartition(b"\n")
-        self.tokens += data.count(self._mark)
+        self.tokens += data.count(self._in_token)
         if not before:
             self.started.set()
         if self._timings:
@@ -97,3 +94,42 @@ class Client(asyncio.Protocol):
         self.started.set()
         if self._done and not self._done.done():
             self._done.set_result(None)
+
+
+class Fetcher(asyncio.Protocol):
+    """One keep-alive connection, which sends one request at a time and keeps all of its reply."""
+
+    def __init__(self) -> None:
+        self._parser = httptools.HttpResponseParser(self)
+        self._pieces: list[bytes] = []
+        self._done = asyncio.Event()
+
+    @staticmethod
+    async def connect(port: int, tls: ssl.SSLContext | None) -> "Fetcher":
+        loop = asyncio.get_running_loop()
+        return (await loop.create_connection(Fetcher, "127.0.0.1", port, ssl=tls))[1]
+
+    async def fetch(self, request: Request) -> bytes:
+        self._pieces.clear()
+        self._done.clear()
+        self._transport.write(request.http1)
+        await self._done.wait()
+        return b"".join(self._pieces)
+
+    def close(self) -> None:
+        self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        self._parser.feed_data(data)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._done.set()
+
+    def on_body(self, data: bytes) -> None:
+        self._pieces.append(data)
+
+    def on_message_complete(self) -> None:
+        self._done.set()

@@ -1,147 +1,188 @@
 """An engine that costs next to nothing, so that the proxy is what gets measured.
 
-Every open stream gets one token per step, and each event has its own write. The start of the prompt
-names the shape of the events. A first token and a prefill's reply are sent at once. If a proxy asks
-for token ids, the engine adds them as vLLM does, with the prompt's ids in the first event.
+It writes as vLLM's server does: a stream's head at once, and then one token for each step. The tag
+that ends a prompt says what to write. To keep the runs short, a prefill takes no time, and a reply
+that is not streamed takes one step.
 """
 
 import asyncio
-import functools
-import json
-import re
 import sys
 import time
+from collections import Counter
+from collections.abc import Iterator
 from typing import cast
 
 import httptools
+import msgspec
 import uvloop
 
-from benchmarks.relay import shapes
-from benchmarks.relay.events import Asked, Steps
+from benchmarks.relay import replies, shapes
+from benchmarks.relay.events import Asked, Steps, new_id, text_of
 from proxy_core.server.process import raise_open_file_limit
 
-_SHAPES = {shape.name.encode(): shape for shape in (shapes.TIMED, *shapes.SHAPES.values())}
 _BYTES_PER_TOKEN = 4
-_END = b"0\r\n\r\n"
-_STREAM_HEAD = (
-    b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream; charset=utf-8\r\n"
-    b"transfer-encoding: chunked\r\n\r\n"
+_HEAD = b"HTTP/1.1 %b\r\ndate: Fri, 25 Dec 2026 04:31:49 GMT\r\nserver: uvicorn\r\n%b\r\n"
+_STREAM_HEAD = _HEAD % (
+    b"200 OK",
+    b"content-type: text/event-stream; charset=utf-8\r\nvary: Origin\r\n"
+    b"transfer-encoding: chunked\r\n",
 )
-_KV_PARAMS = {
-    "do_remote_prefill": True,
-    "do_remote_decode": False,
-    "remote_block_ids": [list(range(64))],
-    "remote_engine_id": "57c5e45b-52db-438d-a6b7-4c54e9a7d7bd",
-    "remote_request_id": "cmpl-978acac7b8b6aea3-0-b7af1ea4",
-    "remote_host": "127.0.0.1",
-    "remote_port": 5600,
-    "tp_size": 1,
-}
-_MESSAGE = {"role": "assistant", "content": "x"}
-_INCOMPLETE = {"object": "response", "status": "incomplete"}
-_MODELS = {"object": "list", "data": [{"id": "bench", "object": "model"}]}
-_MAX_TOKENS = re.compile(rb'"max_(?:output_)?tokens": ?(\d+)')
-_SHAPE = re.compile(rb'"<([\w-]+)> ')
-_STREAMED = re.compile(rb'"stream": ?true')
-_WANTS_IDS = re.compile(rb'"return_token_ids": ?true')
-_WANTS_USAGE = re.compile(rb'"include_usage": ?true')
-_WANTS_CONTINUOUS_USAGE = re.compile(rb'"continuous_usage_stats": ?true')
-_PREFILLED_TOKENS = re.compile(rb'"remote_num_tokens": ?(\d+)')
-_GIVEN_IDS = re.compile(rb"(?:,\d+){200}\]")
-# The fields that matter lie before or after the prompt, so its middle is never searched.
-_EDGE = 2048
+_NONE = msgspec.Raw(b"")
 
-_tokens_left: dict[asyncio.Transport, int] = {}
-_steps: dict[asyncio.Transport, Steps] = {}
+# What each open request has yet to write, step by step.
+_running: dict["_Connection", Iterator[bytes]] = {}
+_tokens_by_port = Counter[int]()
 
 
-def _whole(payload: object) -> bytes:
-    body = json.dumps(payload, separators=(",", ":")).encode()
-    head = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
-    return head % len(body) + body
+class _StreamOptions(msgspec.Struct):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
-@functools.lru_cache(maxsize=64)
-def _prefilled(path: str, tokens: int, with_ids: bool) -> bytes:
-    ids = json.loads(Asked(tokens, 1, with_ids, False, False).prompt_ids())
-    usage = {"prompt_tokens": tokens, "total_tokens": tokens + 1, "completion_tokens": 1}
-    choice, fields = {"index": 0, "finish_reason": "length"}, dict[str, object]()
-    if path == shapes.COMPLETIONS:
-        fields["choices"] = [choice | {"text": "x", "prompt_token_ids": ids}]
-    elif path == shapes.CHAT:
-        fields |= {"choices": [choice | {"message": _MESSAGE}], "prompt_token_ids": ids}
-    else:
-        usage = {"input_tokens": tokens, "output_tokens": 1}
-        is_message = path == shapes.MESSAGES
-        fields |= {"type": "message", "stop_reason": "max_tokens"} if is_message else _INCOMPLETE
-    fields |= {"usage": usage, "kv_transfer_params": _KV_PARAMS | {"remote_num_tokens": tokens}}
-    return _whole({"id": "cmpl-978acac7b8b6aea3", **fields})
+class _KvParams(msgspec.Struct):
+    do_remote_decode: bool = False
+    prompt_token_ids: msgspec.Raw = _NONE
+
+
+class _Request(msgspec.Struct):
+    prompt: msgspec.Raw = _NONE
+    messages: msgspec.Raw = _NONE
+    input: msgspec.Raw = _NONE
+    tools: msgspec.Raw = _NONE
+    tokens: list[int] = []
+    max_tokens: int = 16
+    max_output_tokens: int | None = None
+    n: int = 1
+    stream: bool = False
+    stream_options: _StreamOptions | None = None
+    return_token_ids: bool = False
+    kv_transfer_params: _KvParams | None = None
+
+    def given_ids(self) -> bytes:
+        if bytes(memoryview(self.prompt)[:1]) == b"[":
+            return bytes(self.prompt)
+        return bytes(self.kv_transfer_params.prompt_token_ids) if self.kv_transfer_params else b""
+
+    def asked(self, request_id: bytes, tag: shapes.Tag | None) -> Asked:
+        tokens = self.max_output_tokens or self.max_tokens
+        options = self.stream_options or _StreamOptions()
+        # A resumed request asks only for what is left of the reply.
+        done = tag.tokens - tokens if tag and self.stream else 0
+        given_ids = self.given_ids()
+        size = sum(map(len, (self.prompt, self.messages, self.input, self.tools)))
+        return Asked(
+            request_id=request_id,
+            seed=tag.seed + done if tag else 0,
+            prompt_tokens=1 + (given_ids.count(b",") if given_ids else size // _BYTES_PER_TOKEN),
+            given_ids=given_ids,
+            tokens=tokens,
+            ids=self.return_token_ids,
+            usage=options.include_usage,
+            continuous_usage=options.continuous_usage_stats,
+            choices=self.n,
+            is_resumed=done > 0,
+        )
+
+
+_REQUEST = msgspec.json.Decoder(_Request)
+_INPUTS = msgspec.json.Decoder(list[msgspec.Raw])
+
+
+def _whole(body: bytes, kind: bytes = b"application/json", status: bytes = b"200 OK") -> bytes:
+    headers = b"content-length: %d\r\ncontent-type: %b\r\nvary: Origin\r\n" % (len(body), kind)
+    return _HEAD % (status, headers) + body
+
+
+def _chunked(steps: Steps) -> Iterator[bytes]:
+    for events in steps:
+        data = b"".join([b"%x\r\n%b\r\n" % (len(event), event) for event in events])
+        is_last = bool(events) and events[-1].startswith(shapes.LAST_EVENTS)
+        yield data + b"0\r\n\r\n" if is_last else data
 
 
 class _Connection(asyncio.Protocol):
-    """One connection to the engine, which answers probes and prefills, and starts streams."""
+    """One connection to one of the engine's ports."""
 
-    _models = _whole(_MODELS)
-    _last_ids = 0  # how many it last returned. All the prompts of one load are alike.
+    # Ids given in place of a completion's prompt have no tag. The prefill just before had one.
+    _last_tag: shapes.Tag | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._port = transport.get_extra_info("sockname")[1]
         self._parser = httptools.HttpRequestParser(self)
-        self._start = self._end = b""
-        self._size = 0
 
     def data_received(self, data: bytes) -> None:
         self._parser.feed_data(data)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        _tokens_left.pop(self._transport, None)
-        _steps.pop(self._transport, None)
+        _running.pop(self, None)
+
+    def on_message_begin(self) -> None:
+        self._url, self._request_id, self._pieces = b"", new_id(), list[bytes]()
+
+    def on_url(self, url: bytes) -> None:
+        self._url += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if name.lower() == b"x-request-id":
+            self._request_id = value
 
     def on_body(self, data: bytes) -> None:
-        self._size += len(data)
-        self._start += data[: _EDGE - len(self._start)]
-        self._end = (self._end + data[-_EDGE:])[-_EDGE:]
+        self._pieces.append(data)
 
     def on_message_complete(self) -> None:
-        edges, self._start, self._end = self._start + self._end, b"", b""
-        size, self._size = self._size, 0
-        if not edges:
-            self._transport.write(self._models)
-            return
-        shape = _SHAPES[named[1]] if (named := _SHAPE.search(edges)) else shapes.TIMED
-        tokens, wants_ids = size // _BYTES_PER_TOKEN, bool(_WANTS_IDS.search(edges))
-        if _STREAMED.search(edges) and (limit := _MAX_TOKENS.search(edges)):
-            # The two legs' bodies differ in size, but a proxy checks that their prompts do not.
-            if size > 8 * _EDGE and _GIVEN_IDS.search(edges):
-                tokens = self._last_ids
-            elif prefilled := _PREFILLED_TOKENS.search(edges):
-                tokens = int(prefilled[1])
-            asked = Asked(
-                prompt_tokens=tokens,
-                tokens=int(limit[1]),
-                ids=wants_ids,
-                usage=bool(_WANTS_USAGE.search(edges)),
-                continuous_usage=bool(_WANTS_CONTINUOUS_USAGE.search(edges)),
-            )
-            self._transport.write(_STREAM_HEAD)
-            _tokens_left[self._transport] = asked.tokens
-            _steps[self._transport] = shape.write(asked)
-            _emit(self._transport)
+        _running.pop(self, None)
+        path, body, self._pieces = self._url.decode(), b"".join(self._pieces), []
+        if path in (shapes.COMPLETIONS, shapes.CHAT, shapes.MESSAGES, shapes.RESPONSES):
+            self._generate(path, body)
         else:
-            if wants_ids and size > _EDGE:
-                _Connection._last_ids = tokens
-            self._transport.write(_prefilled(shape.path, tokens, wants_ids))
+            self._transport.write(self._other_route(path, body))
 
+    def step(self) -> None:
+        data = next(_running[self], None)
+        if data is None or self._transport.is_closing():
+            del _running[self]
+        else:
+            _tokens_by_port[self._port] += 1
+            self._transport.write(data)
 
-def _emit(transport: asyncio.Transport) -> None:
-    if transport.is_closing():
-        return
-    for event in next(_steps[transport]):
-        transport.write(b"%x\r\n%b\r\n" % (len(event), event))
-    _tokens_left[transport] -= 1
-    if not _tokens_left[transport]:
-        del _tokens_left[transport]
-        transport.write(_END)
+    def _generate(self, path: str, body: bytes) -> None:
+        request, tag = _REQUEST.decode(body), shapes.Tag.last_in(body)
+        if tag:
+            _Connection._last_tag = tag
+        elif request.stream:
+            tag = self._last_tag
+        asked = request.asked(self._request_id, tag)
+        if request.stream and tag:
+            self._transport.write(_STREAM_HEAD)
+            _running[self] = _chunked(tag.shape.write(asked))
+            # The wait for a step would hide the time that a proxy adds to the first token.
+            if tag.shape is shapes.TIMED or asked.tokens == 1:
+                self.step()
+        elif request.kv_transfer_params and request.kv_transfer_params.do_remote_decode:
+            self._transport.write(_whole(replies.generated(path, asked, keeps_kv=True)))
+        else:
+            _running[self] = iter([_whole(replies.generated(path, asked, keeps_kv=False))])
+
+    def _other_route(self, path: str, body: bytes) -> bytes:
+        match path:
+            case "/health":
+                return _whole(b"")
+            case "/version":
+                return _whole(replies.VERSION)
+            case "/v1/models":
+                return _whole(replies.MODELS)
+            case "/metrics":
+                running = sum(other._port == self._port for other in _running)
+                return _whole(replies.metrics(running, _tokens_by_port[self._port]), b"text/plain")
+            case "/detokenize":
+                text = "".join(map(text_of, _REQUEST.decode(body).tokens))
+                return _whole(msgspec.json.encode({"prompt": text}))
+            case shapes.EMBEDDINGS:
+                inputs, tokens = _REQUEST.decode(body).input, len(body) // _BYTES_PER_TOKEN
+                count = len(_INPUTS.decode(inputs))
+                return _whole(replies.embeddings(self._request_id, count, tokens))
+        return _whole(b'{"detail":"Not Found"}', status=b"404 Not Found")
 
 
 async def _serve(step_time: float, ports: list[int]) -> None:
@@ -152,8 +193,8 @@ async def _serve(step_time: float, ports: list[int]) -> None:
     while True:
         due = max(due + step_time, time.monotonic())
         await asyncio.sleep(due - time.monotonic())
-        for transport in list(_tokens_left):
-            _emit(transport)
+        for connection in list(_running):
+            connection.step()
 
 
 if __name__ == "__main__":

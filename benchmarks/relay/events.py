@@ -4,6 +4,7 @@ Each writer yields one list of events per engine step. The bytes are from captur
 and from the source of 0.11, 0.18 and 0.35.
 """
 
+import itertools
 import json
 import random
 import time
@@ -17,52 +18,73 @@ _TEXTS = [
     *("\n", "\n\n", "    ", '":', ' "', "[", "]", "}", "\\", " naïve", "天气", " international"),
 ]
 _rng = random.Random(0)
-# A text as it stands inside a JSON string, and an id of one to six digits.
-_VOCABULARY = [
-    (
-        json.dumps(_rng.choice(_TEXTS), ensure_ascii=False)[1:-1].encode(),
-        b"[%d]" % 150_000 ** _rng.random(),
-    )
-    for _ in range(4096)
-]
-_PROMPT_IDS = b"".join(ids[1:-1] + b"," for _, ids in _VOCABULARY)
+# Frequent tokens have short ids, so these have from one to six digits.
+_IDS = [int(150_000 ** _rng.random()) for _ in range(4096)]
+_PROMPT_IDS = b"".join(b"%d," % one for one in _IDS)
 _PROMPT_ID_ENDS = [at for at, byte in enumerate(_PROMPT_IDS) if byte == ord(",")]
 _DONE = b"data: [DONE]\n\n"
-_FINGERPRINT = b',"system_fingerprint":"vllm-0.32.0-4e49fac1"'
+FINGERPRINT = b',"system_fingerprint":"vllm-0.32.0-4e49fac1"'
 _USAGE = b',"usage":{"prompt_tokens":%d,"total_tokens":%d,"completion_tokens":%d%b}'
+CACHED = b',"prompt_tokens_details":{"cached_tokens":0,"created_cache_tokens":0}'
 
 CONTENT = b'{"content":"%b"}'
 REASONING = b'{"reasoning":"%b"}'
 ARGUMENTS = b'{"content":null,"tool_calls":[{"index":0,"function":{"arguments":"%b"}}]}'
 NAME = (
     b'{"content":null,"tool_calls":[{"id":"chatcmpl-tool-b77c2f9ba542556e","type":"function",'
-    b'"index":0,"function":{"name":"get_weather"}}]}'
+    b'"index":0,"function":{"name":"tool_0"}}]}'
 )
 SILENT = b"{}"
+_FIRST_CHOICE = b'[{"index":0,'
+_EVICTION = (
+    b'{"index":0,"delta":{"content":""},"logprobs":null,"finish_reason":"stop",'
+    b'"stop_reason":"recomputed","token_ids":[]}]}\n\n'
+)
 # The delta of each token in a chat reply of the given length.
 Plan = Callable[[int], list[bytes]]
+
+
+def text_of(token_id: int) -> str:
+    return _TEXTS[token_id % len(_TEXTS)]
+
+
+def reply_ids(seed: int, tokens: int) -> list[int]:
+    """A reply follows from its request's seed, so that the client can check it."""
+    return [_IDS[(seed + position) % len(_IDS)] for position in range(tokens)]
+
+
+# Each token's text as it stands inside a JSON string, and its `token_ids` field.
+_VOCABULARY = [
+    (json.dumps(text_of(one), ensure_ascii=False)[1:-1].encode(), b"[%d]" % one) for one in _IDS
+]
 
 
 @dataclass(frozen=True)
 class Asked:
     """What a request asks the engine for."""
 
+    request_id: bytes
+    seed: int
     prompt_tokens: int
+    given_ids: bytes  # the prompt, if it came as token ids
     tokens: int
     ids: bool
     usage: bool
     continuous_usage: bool
+    choices: int
+    is_resumed: bool
 
     def output(self) -> Iterator[tuple[int, bytes, bytes]]:
         """Yield each token's number from 1, its text, and its `token_ids` field."""
-        start = _rng.randrange(len(_VOCABULARY))
-        for number in range(1, self.tokens + 1):
-            text, ids = _VOCABULARY[(start + number) % len(_VOCABULARY)]
-            yield number, text, ids if self.ids else b"null"
+        for position in range(self.tokens):
+            text, ids = _VOCABULARY[(self.seed + position) % len(_VOCABULARY)]
+            yield position + 1, text, ids if self.ids else b"null"
 
     def prompt_ids(self) -> bytes:
         if not self.ids:
             return b"null"
+        if self.given_ids:
+            return self.given_ids
         whole, last = divmod(self.prompt_tokens - 1, len(_VOCABULARY))
         return b"[%b%b]" % (_PROMPT_IDS * whole, _PROMPT_IDS[: _PROMPT_ID_ENDS[last]])
 
@@ -73,28 +95,29 @@ class Asked:
         return self.usage_at(tokens) if self.continuous_usage else b""
 
     def ending(self, head: bytes, fingerprint: bytes) -> list[bytes]:
-        usage = b"%b]%b%b}\n\n" % (head, self.usage_at(self.tokens), fingerprint)
+        counts = self.usage_at(self.tokens * self.choices, CACHED)
+        usage = b"%b]%b%b}\n\n" % (head, counts, fingerprint)
         return [usage, _DONE] if self.usage else [_DONE]
 
 
-def _new_id() -> bytes:
+def new_id() -> bytes:
     return b"%016x" % _rng.getrandbits(64)
 
 
-def _head(prefix: bytes, kind: bytes) -> bytes:
+def _head(asked: Asked, prefix: bytes, kind: bytes) -> bytes:
     head = b'data: {"id":"%b-%b","object":"%b","created":1798173104,"model":"bench","choices":['
-    return head % (prefix, _new_id(), kind)
+    return head % (prefix, asked.request_id, kind)
 
 
 def completions(
     asked: Asked,
     more: bytes = b"",
     tail: bytes = b"",
-    fingerprint: bytes = _FINGERPRINT,
+    fingerprint: bytes = FINGERPRINT,
     timed: bool = False,
 ) -> Steps:
     """`more` follows the token ids, and `tail` the choices. A `timed` token's text is the time."""
-    head, prompt_ids = _head(b"cmpl", b"text_completion"), asked.prompt_ids()
+    head, prompt_ids = _head(asked, b"cmpl", b"text_completion"), asked.prompt_ids()
     event = head + (
         b'{"index":0,"text":"%b","logprobs":null,"finish_reason":%b,"stop_reason":null,'
         b'"prompt_token_ids":%b,"token_ids":%b' + more + b"}]%b}\n\n"
@@ -113,7 +136,7 @@ def completions(
 
 def chat(asked: Asked, plan: Plan, tail: bytes = b"") -> Steps:
     """`tail` follows the choices. A token that shows nothing has an event only for its id."""
-    head, deltas = _head(b"chatcmpl", b"chat.completion.chunk"), plan(asked.tokens)
+    head, deltas = _head(asked, b"chatcmpl", b"chat.completion.chunk"), plan(asked.tokens)
     event = head + b'{"index":0,"delta":%b,"logprobs":null,"finish_reason":%b}]%b}\n\n'
     prompt = b',"prompt_token_ids":%b,"prompt_text":null' % asked.prompt_ids()
     role = b'{"role":"assistant","content":""}'
@@ -123,12 +146,33 @@ def chat(asked: Asked, plan: Plan, tail: bytes = b"") -> Steps:
         if number == asked.tokens:
             reason = b"tool_calls" if NAME in deltas else b"length"
             finish = b'"%b","stop_reason":null,"token_ids":%b' % (reason, ids)
-            rest = usage + (b"" if asked.usage else _FINGERPRINT) + tail
-            step += [event % (delta, finish, rest), *asked.ending(head, _FINGERPRINT)]
+            rest = usage + (b"" if asked.usage else FINGERPRINT) + tail
+            step += [event % (delta, finish, rest), *asked.ending(head, FINGERPRINT)]
         elif asked.ids or kind != SILENT:
             step.append(event % (delta, b'null,"token_ids":' + ids, usage + tail))
         yield step
         step = []
+
+
+def chat_with_choices(asked: Asked, plan: Plan) -> Steps:
+    """Each choice has its own events. Only the last one is followed by the stream's ending."""
+    for step in chat(asked, plan):
+        own = [event for event in step if _FIRST_CHOICE in event]
+        yield [
+            event.replace(_FIRST_CHOICE, b'[{"index":%d,' % index, 1)
+            for index in range(asked.choices)
+            for event in own
+        ] + step[len(own) :]
+
+
+def evicted_chat(asked: Asked, plan: Plan, after: int) -> Steps:
+    """vllm-ascend gives the request up after some tokens, unless it has been resumed already."""
+    if asked.is_resumed:
+        yield from chat(asked, plan)
+        return
+    yield from itertools.islice(chat(asked, plan), after)
+    head = _head(asked, b"chatcmpl", b"chat.completion.chunk")
+    yield [head + _EVICTION, _DONE]
 
 
 def _typed(name: bytes, fields: bytes = b"") -> bytes:
@@ -147,7 +191,7 @@ def messages(asked: Asked) -> Steps:
     )
     delta = _typed(b"content_block_delta", b',"delta":{"type":"text_delta","text":"%b"},"index":0')
     step = [
-        _typed(b"message_start", message % (_new_id(), asked.prompt_tokens)),
+        _typed(b"message_start", message % (asked.request_id, asked.prompt_tokens)),
         _typed(b"content_block_start", b',"content_block":{"type":"text","text":""},"index":0'),
     ]
     for number, text, _ in asked.output():
@@ -190,7 +234,7 @@ def _numbered(name: bytes, number: int, before: bytes, after: bytes = b"") -> by
 
 
 def responses(asked: Asked) -> Steps:
-    response_id, item_id, texts = _new_id(), _new_id(), []
+    response_id, item_id, texts = asked.request_id, new_id(), []
     started = _RESPONSE % (response_id, b"null", b"", asked.tokens, b"in_progress", b"null")
     of_item = b'"item":%b,"output_index":0'
     of_part = b'"content_index":0,"item_id":"msg_%b","output_index":0,"part":%%b' % item_id

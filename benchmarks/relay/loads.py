@@ -7,11 +7,10 @@ import time
 from collections.abc import AsyncIterator
 
 from benchmarks.relay.client import Client, Timings, request_bytes
-from benchmarks.relay.shapes import TIMED, Shape
 from benchmarks.relay.subjects import Subject
 
 PROMPT_BYTES = 4_000
-_LONGEST_PAUSE = 0.1
+_LONGEST_DELAY = 0.1
 _OPENED_AT_ONCE = 100
 _ENDLESS = 10**6
 _DEADLINE = 300
@@ -46,17 +45,6 @@ async def connected(subject: Subject, count: int) -> AsyncIterator[list[Client]]
             client.close()
 
 
-async def whole_streams(
-    subject: Subject, streams: int, tokens: int, shape: Shape = TIMED
-) -> PerProgram:
-    """CPU per token, including the cost of opening and closing connections and requests."""
-    request, clock = request_bytes(PROMPT_BYTES, tokens, shape), CpuClock(subject)
-    async with connected(subject, streams) as clients:
-        await asyncio.gather(*(client.stream(request, tokens, shape=shape) for client in clients))
-    await until_at_rest(subject)
-    return clock.microseconds_per(streams * tokens)
-
-
 async def staggered(
     subject: Subject, clients: int, tokens: int, each: int, timings: Timings
 ) -> None:
@@ -65,46 +53,11 @@ async def staggered(
 
     async def repeat(client: Client) -> None:
         for _ in range(each):
-            await asyncio.sleep(rng.uniform(0, _LONGEST_PAUSE))
+            await asyncio.sleep(rng.uniform(0, _LONGEST_DELAY))
             await client.stream(request, tokens, timings)
 
     async with connected(subject, clients) as connections:
         await asyncio.gather(*map(repeat, connections))
-
-
-async def short_requests(
-    subject: Subject, prompt_bytes: int, clients: int, each: int
-) -> PerProgram:
-    """CPU per one-token request, on connections that are kept open."""
-    request = request_bytes(prompt_bytes, 1)
-
-    async def repeat(client: Client) -> None:
-        for _ in range(each):
-            await client.stream(request, 1)
-
-    async with connected(subject, clients) as connections:
-        clock = CpuClock(subject)
-        await asyncio.gather(*map(repeat, connections))
-        return clock.microseconds_per(clients * each)
-
-
-async def short_requests_beside(
-    subject: Subject, other: Subject, prompt_bytes: int, clients: int, each: int
-) -> PerProgram:
-    """Like `short_requests`, for two subjects. The other is kept busy for just as long."""
-    request, served = request_bytes(prompt_bytes, 1), 0
-
-    async def repeat(client: Client) -> None:
-        nonlocal served
-        while not ours.done():
-            await client.stream(request, 1)
-            served += 1
-
-    async with connected(other, clients) as connections:
-        clock = CpuClock(other)
-        ours = asyncio.create_task(short_requests(subject, prompt_bytes, clients, each))
-        await asyncio.gather(ours, *map(repeat, connections))
-        return ours.result() | clock.microseconds_per(served)
 
 
 async def one_at_a_time(

@@ -1,50 +1,20 @@
 """The kinds of stream that are measured: what a client sends, and what the engine answers."""
 
 import functools
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from benchmarks.relay import events
+from benchmarks.relay import events, prompts
 from benchmarks.relay.events import ARGUMENTS, CONTENT, NAME, REASONING, SILENT, Asked, Plan, Steps
+from benchmarks.relay.prompts import Json
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
-MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
-KEY = "bench"
+MESSAGES, RESPONSES, EMBEDDINGS = "/v1/messages", "/v1/responses", "/v1/embeddings"
+LAST_EVENTS = (b"data: [DONE]\n", b"event: message_stop\n", b"event: response.completed\n")
 
-_WORDS = "The quick brown fox jumps over the lazy dog, and then says why. "
-_PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
-_TOOL = {"name": "get_weather", "description": "Weather", "parameters": _PARAMETERS}
 _NO_KV_PARAMS = b',"kv_transfer_params":null'
-
-
-@dataclass(frozen=True, eq=False)
-class Shape:
-    """One kind of stream. The prompt opens with its name, which tells the engine what to write."""
-
-    name: str
-    title: str
-    path: str
-    write: Callable[[Asked], Steps]
-    # These bytes are in each event that shows the client something, and in no other event.
-    mark: bytes
-    # How many events have the mark, in a reply of the given number of tokens.
-    marks: Callable[[int], int] = lambda tokens: tokens
-    fields: dict[str, object] = field(default_factory=dict)
-
-    def request(self, prompt_bytes: int, tokens: int) -> bytes:
-        prompt = (f"<{self.name}> " + _WORDS * (prompt_bytes // len(_WORDS) + 1))[:prompt_bytes]
-        fields: dict[str, object]
-        if self.path == COMPLETIONS:
-            fields = {"max_tokens": tokens, "prompt": prompt}
-        elif self.path == RESPONSES:
-            fields = {"max_output_tokens": tokens, "input": prompt}
-        else:
-            fields = {"max_tokens": tokens, "messages": [{"role": "user", "content": prompt}]}
-        body = json.dumps({"model": "bench", "stream": True, **self.fields, **fields}).encode()
-        head = f"POST {self.path} HTTP/1.1\r\nhost: bench\r\ncontent-type: application/json\r\n"
-        head += f"authorization: Bearer {KEY}\r\n"
-        return head.encode() + b"content-length: %d\r\n\r\n" % len(body) + body
+_TOKENS_BEFORE_CUT = 4
 
 
 def _text(tokens: int) -> list[bytes]:
@@ -52,7 +22,7 @@ def _text(tokens: int) -> list[bytes]:
 
 
 def _reasoning(tokens: int) -> list[bytes]:
-    """Four fifths is reasoning. The marks that open and close it show nothing."""
+    """Four fifths is reasoning. The delimiters that open and close it show nothing."""
     thought = [SILENT, *[REASONING] * (tokens * 4 // 5), SILENT]
     return thought + [CONTENT] * (tokens - len(thought))
 
@@ -63,28 +33,67 @@ def _tool_call(tokens: int) -> list[bytes]:
     return start + [ARGUMENTS] * (tokens - len(start) - 3) + [SILENT] * 3
 
 
-def _completions(name: str, title: str, write: Callable[[Asked], Steps]) -> Shape:
-    return Shape(name, title, COMPLETIONS, write, b'"text":"')
+@dataclass(frozen=True, eq=False)
+class Shape:
+    """One kind of stream."""
+
+    name: str
+    title: str
+    path: str
+    write: Callable[[Asked], Steps]
+    plan: Plan = _text
+    fields: Json = field(default_factory=dict)
+
+    def body(self, prompt: str, tokens: int) -> Json:
+        if self.path == COMPLETIONS:
+            own: Json = {"prompt": prompt, "max_tokens": tokens}
+        elif self.path == RESPONSES:
+            own = {"input": prompt, "max_output_tokens": tokens}
+        else:
+            own = {"messages": [{"role": "user", "content": prompt}], "max_tokens": tokens}
+        return {"model": "bench", "stream": True, **own, "temperature": 0.7, **self.fields}
+
+
+class Tag(NamedTuple):
+    """The end of a prompt, which tells the engine what to write."""
+
+    shape: Shape
+    seed: int
+    tokens: int
+
+    def __str__(self) -> str:
+        return f" <bench {self.shape.name} {self.seed} {self.tokens}>"
+
+    @staticmethod
+    def last_in(body: bytes) -> "Tag | None":
+        if (start := body.rfind(b"<bench ")) < 0:
+            return None
+        _, name, seed, tokens = body[start : body.index(b">", start)].decode().split()
+        return Tag(_BY_NAME[name], int(seed), int(tokens))
+
+    def text(self) -> str:
+        """Return all that the reply shows: its reasoning, its content and a call's arguments."""
+        tokens = zip(
+            events.reply_ids(self.seed, self.tokens), self.shape.plan(self.tokens), strict=True
+        )
+        return "".join(events.text_of(one) for one, delta in tokens if delta not in (SILENT, NAME))
+
+
+def _completions(name: str, title: str, **style: Any) -> Shape:
+    return Shape(name, title, COMPLETIONS, functools.partial(events.completions, **style))
 
 
 def _chat(name: str, title: str, plan: Plan, tail: bytes = b"", **fields: object) -> Shape:
-    def marks(tokens: int) -> int:
-        return 1 + tokens - plan(tokens).count(SILENT)  # the first event only names the role
-
     write = functools.partial(events.chat, plan=plan, tail=tail)
-    return Shape(name, title, CHAT, write, b'"delta":{"', marks, fields)
+    return Shape(name, title, CHAT, write, plan, fields)
 
 
-# The benchmarks other than CPU per token use this one, since its tokens carry their time.
-TIMED = _completions("timed", "Completions", functools.partial(events.completions, timed=True))
 SHAPES = {
     shape.name: shape
     for shape in (
-        _completions("completions", "vLLM 0.32, completions", events.completions),
+        _completions("completions", "vLLM 0.32, completions"),
         _chat("chat", "vLLM 0.32, chat", _text),
-        _chat(
-            "tools", "Chat with tools", _tool_call, tools=[{"type": "function", "function": _TOOL}]
-        ),
+        _chat("tools", "Chat with tools", _tool_call, tools=[prompts.tool(0)]),
         _chat(
             "usage",
             "Chat with `continuous_usage_stats`",
@@ -92,20 +101,34 @@ SHAPES = {
             stream_options={"include_usage": True, "continuous_usage_stats": True},
         ),
         _completions(
-            "old",
-            "vLLM 0.11 to 0.18, completions",
-            functools.partial(events.completions, tail=b',"usage":null', fingerprint=b""),
+            "old", "vLLM 0.11 to 0.18, completions", tail=b',"usage":null', fingerprint=b""
         ),
         _chat("reasoning", "Chat with reasoning", _reasoning),
         _chat("new", "vLLM 0.33 and later, chat", _text, _NO_KV_PARAMS),
         _completions(
             "new-completions",
             "vLLM 0.35, completions",
-            functools.partial(
-                events.completions, more=b',"weight_versions":null', tail=_NO_KV_PARAMS
-            ),
+            more=b',"weight_versions":null',
+            tail=_NO_KV_PARAMS,
         ),
-        Shape("messages", "`/v1/messages`", MESSAGES, events.messages, b'"text_delta"'),
-        Shape("responses", "`/v1/responses`", RESPONSES, events.responses, b'"delta":"'),
+        Shape("messages", "`/v1/messages`", MESSAGES, events.messages),
+        Shape("responses", "`/v1/responses`", RESPONSES, events.responses),
     )
 }
+# The text of its tokens is the time at which the engine wrote them.
+TIMED = Shape("timed", "Timed", COMPLETIONS, functools.partial(events.completions, timed=True))
+EVICTED = Shape(
+    "resumed",
+    "A resumed stream",
+    CHAT,
+    functools.partial(events.evicted_chat, plan=_text, after=_TOKENS_BEFORE_CUT),
+)
+CHOICES = Shape(
+    "choices",
+    "Four choices",
+    CHAT,
+    functools.partial(events.chat_with_choices, plan=_text),
+    fields={"n": 4},
+)
+WITH_IDS = _chat("ids", "A client that asks for token ids", _text, return_token_ids=True)
+_BY_NAME = {shape.name: shape for shape in (*SHAPES.values(), TIMED, EVICTED, CHOICES, WITH_IDS)}

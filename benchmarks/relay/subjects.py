@@ -1,41 +1,38 @@
-"""Starting each subject of the benchmark in front of the same engine.
+"""Starting each subject of the benchmark in front of the same engine."""
 
-Lockstep and vllm-router use round-robin, and otherwise their defaults. nginx is set up to stream.
-"""
-
+import asyncio
 import os
 import shutil
+import ssl
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import Enum
+from pathlib import Path
 
 import psutil
 
 from lockstep_cli.local_cluster import LOOPBACK, LocalCluster, Service, free_port
 
-RANKS = 8
-DIRECT = "no proxy"
-OVER_LINK, BEHIND_LINK = "pd-proxy, over the link", "dp-proxy, over the link"
-OVER_HTTP, NODE_HTTP = "pd-proxy, straight to engines", "dp-proxy, serving HTTP"
-ROUTER, NGINX = "vllm-router, PD mode", "nginx, decode leg only"
+STEP_TIME = 0.02
+PREFILLERS, RANKS = 2, 8
+DIRECT, ROUTER = "no proxy", "vllm-router"
+STRAIGHT, OVER_LINK = "pd-proxy, straight to engines", "pd-proxy, over the link"
+BEHIND_LINK, NODE_HTTP = "dp-proxy, over the link", "dp-proxy, serving HTTP"
 
-_NGINX_CONFIG = """
-daemon off; worker_processes 1; pid {dir}/nginx.pid; worker_rlimit_nofile 16384;
-events {{ worker_connections 16000; }}
-http {{
-  access_log {dir}/access.log; client_max_body_size 128m; keepalive_requests 100000;
-  client_body_temp_path {dir}; proxy_temp_path {dir}; fastcgi_temp_path {dir};
-  uwsgi_temp_path {dir}; scgi_temp_path {dir}; client_body_buffer_size 32m;
-  upstream ranks {{ {servers} keepalive 512; }}
-  server {{
-    listen 127.0.0.1:{port} backlog=4096;
-    location / {{
-      proxy_pass http://ranks; proxy_buffering off;
-      proxy_http_version 1.1; proxy_set_header Connection "";
-    }}
-  }}
-}}
-"""
+
+class Routing(Enum):
+    """Our flags, and vllm-router's for the same job. All other settings are the defaults."""
+
+    IN_TURN = "", "--vllm-pd-disaggregation --policy round_robin"
+    BY_CACHE = (
+        "--prefill-policy prefix --decode-policy auto",
+        "--vllm-pd-disaggregation --policy cache_aware",
+    )
+    ONE_LEG = "--connector none", "--policy round_robin"
+
+    def __init__(self, ours: str, routers: str) -> None:
+        self.our_flags, self.router_flags = ours.split(), routers.split()
 
 
 class Meter:
@@ -60,67 +57,78 @@ class Meter:
         return total
 
 
-@dataclass
+@dataclass(eq=False)
 class Subject:
     """One path to the engine that is measured: its port, and a meter for each program on it."""
 
     name: str
     port: int
     meters: dict[str, Meter]
+    front_door: Service | None = None
 
 
-def find_peer(program: str) -> str | None:
-    places = [os.path.dirname(sys.executable), os.environ.get("PATH", ""), "/usr/sbin"]
-    return shutil.which(program, path=os.pathsep.join(places))
+def find_router() -> str | None:
+    places = [os.path.dirname(sys.executable), os.environ.get("PATH", "")]
+    return shutil.which("vllm-router", path=os.pathsep.join(places))
 
 
-def take_reference(subjects: list[Subject]) -> Subject:
-    """Remove and return the subject that the others are compared with."""
-    reference = next((s for s in subjects if s.name == ROUTER), subjects[-1])
-    subjects.remove(reference)
-    return reference
+class Stage:
+    """One engine, which acts as all the prefillers and ranks, and the subjects put before it."""
 
+    def __init__(self, cluster: LocalCluster, ports: list[int]) -> None:
+        self.cluster = cluster
+        self.no_proxy = Subject(DIRECT, ports[-1], {})
+        addresses = [f"{LOOPBACK}:{port}" for port in ports]
+        self._prefillers, self._ranks = addresses[:PREFILLERS], addresses[PREFILLERS:]
 
-async def start_all(cluster: LocalCluster, step_time: float) -> list[Subject]:
-    ports = [free_port() for _ in range(1 + RANKS)]
-    command = (sys.executable, "-m", "benchmarks.relay.engine", step_time, *ports)
-    await cluster.wait_until(cluster.start("engine", command, ports[-1]))
-    prefiller, *ranks = [f"{LOOPBACK}:{port}" for port in ports]
+    @staticmethod
+    async def start(cluster: LocalCluster, step_time: float = STEP_TIME) -> "Stage":
+        ports = [free_port() for _ in range(PREFILLERS + RANKS)]
+        command = (sys.executable, "-m", "benchmarks.relay.engine", step_time, *ports)
+        await cluster.wait_until(cluster.start("engine", command, ports[-1]))
+        return Stage(cluster, ports)
 
-    front_door = cluster.pd_proxy("--prefill", prefiller)
-    node = cluster.dp_proxy(front_door, *(f"--rank={rank}" for rank in ranks))
-    alone = {
-        OVER_HTTP: cluster.pd_proxy("--prefill", prefiller, *(f"--decode={r}" for r in ranks)),
-        NODE_HTTP: cluster.dp_proxy(None, *(f"--rank={rank}" for rank in ranks)),
-    }
-    if router := find_peer("vllm-router"):
-        alone[ROUTER] = _start_router(cluster, router, prefiller, ranks)
-    if nginx := find_peer("nginx"):
-        alone[NGINX] = _start_nginx(cluster, nginx, ranks)
-    for service in (front_door, *alone.values()):
-        await cluster.wait_until(service)
-    await cluster.wait_for_members(front_door, lambda members: members[-1].transport == "link")
-    both = {OVER_LINK: Meter(front_door), BEHIND_LINK: Meter(node)}
-    return [
-        Subject(DIRECT, ports[1], {}),
-        Subject("both proxies, over the link", front_door.port, both),
-        *(Subject(name, s.port, {name: Meter(s)}) for name, s in alone.items()),
-    ]
+    async def every_subject(self) -> list[Subject]:
+        starts = [self.front_door(over_link=True), self.front_door(over_link=False), self.node()]
+        return await asyncio.gather(*starts, *([self.router()] if find_router() else []))
 
+    async def front_door(
+        self,
+        *more_flags: object,
+        over_link: bool,
+        routing: Routing = Routing.IN_TURN,
+        tls: ssl.SSLContext | None = None,
+        source: Path | None = None,
+    ) -> Subject:
+        """`tls` trusts the certificate in the flags. `source` is another checkout to run."""
+        cluster, flags = self.cluster, [*routing.our_flags, *more_flags]
+        if routing is not Routing.ONE_LEG:
+            flags += [f"--prefill={address}" for address in self._prefillers]
+        if not over_link:
+            flags += [f"--decode={rank}" for rank in self._ranks]
+        door = replace(cluster.pd_proxy(*flags, source=source), tls=tls)
+        if not over_link:
+            await cluster.wait_until(door)
+            return Subject(STRAIGHT, door.port, {STRAIGHT: Meter(door)}, door)
+        node = cluster.dp_proxy(door, *(f"--rank={rank}" for rank in self._ranks), source=source)
+        await cluster.wait_until(door)
+        await cluster.wait_for_members(door, lambda members: members[-1].transport == "link")
+        meters = {OVER_LINK: Meter(door), BEHIND_LINK: Meter(node)}
+        return Subject("both proxies, over the link", door.port, meters, door)
 
-def _start_router(cluster: LocalCluster, router: str, prefiller: str, ranks: list[str]) -> Service:
-    port = free_port()
-    command = [
-        *(router, "--host", LOOPBACK, "--port", port, "--policy", "round_robin"),
-        *("--prometheus-host", LOOPBACK, "--prometheus-port", free_port()),
-        *("--vllm-pd-disaggregation", "--prefill", f"http://{prefiller}"),
-        *(f"--decode=http://{rank}" for rank in ranks),
-    ]
-    return cluster.start("vllm-router", command, port)
+    async def node(self) -> Subject:
+        node = self.cluster.dp_proxy(None, *(f"--rank={rank}" for rank in self._ranks))
+        await self.cluster.wait_until(node)
+        return Subject(NODE_HTTP, node.port, {NODE_HTTP: Meter(node)})
 
-
-def _start_nginx(cluster: LocalCluster, nginx: str, ranks: list[str]) -> Service:
-    port, config = free_port(), cluster.directory / "nginx.conf"
-    servers = " ".join(f"server {rank};" for rank in ranks)
-    config.write_text(_NGINX_CONFIG.format(dir=cluster.directory, port=port, servers=servers))
-    return cluster.start("nginx", (nginx, "-e", "stderr", "-c", config), port)
+    async def router(self, routing: Routing = Routing.IN_TURN) -> Subject:
+        port = free_port()
+        command = [find_router(), "--host", LOOPBACK, "--port", port, *routing.router_flags]
+        command += ["--prometheus-host", LOOPBACK, "--prometheus-port", free_port()]
+        if routing is Routing.ONE_LEG:
+            command += ["--worker-urls", *(f"http://{rank}" for rank in self._ranks)]
+        else:
+            command += [f"--prefill=http://{address}" for address in self._prefillers]
+            command += [f"--decode=http://{rank}" for rank in self._ranks]
+        await self.cluster.wait_until(router := self.cluster.start(ROUTER, command, port))
+        return Subject(ROUTER, port, {ROUTER: Meter(router)})

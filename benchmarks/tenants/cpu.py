@@ -2,63 +2,48 @@
 
 import asyncio
 import json
-import sys
 
-from benchmarks.relay import loads
+from benchmarks.relay.cases import HEADLINE
 from benchmarks.relay.report import print_table, spread
-from benchmarks.relay.shapes import KEY, SHAPES
-from benchmarks.relay.subjects import RANKS, Meter, Subject
-from benchmarks.relay.tokens import STEP_TIME, STREAMS, TOKENS
-from lockstep_cli.local_cluster import LOOPBACK, LocalCluster, free_port
+from benchmarks.relay.requests import KEY
+from benchmarks.relay.side_by_side import Load, Side
+from benchmarks.relay.subjects import STRAIGHT, Stage, Subject
+from lockstep_cli.local_cluster import LocalCluster
 
 _ROUNDS = 4
+_CASES = HEADLINE["short"], HEADLINE["chat"]
 _OTHER_TENANTS = 100
-_WITHOUT, _WITH = "without", "with"
 _LIMITS = {"requests-per-minute": 10**9, "tokens-per-minute": 10**12}
 
 
 async def report() -> None:
-    cases = {"Tenants": False, "Tenants with rate limits, `--preempt` and `--usage-log`": True}
-    rows = [[name, *await _ratios(has_everything)] for name, has_everything in cases.items()]
+    setups = {"Tenants": False, "Tenants with rate limits, `--preempt` and `--usage-log`": True}
+    rows = [[name, *await _ratios(has_everything)] for name, has_everything in setups.items()]
     title = "The front door's CPU, over that of one with only --api-key"
-    print_table(title, ["With", "A token", "A request"], rows)
+    print_table(title, ["With", *(case.title for case in _CASES)], rows)
 
 
 async def _ratios(has_everything: bool) -> list[str]:
-    tokens: list[float] = []
-    requests: list[float] = []
+    ratios = {case: list[float]() for case in _CASES}
     # Two processes of one program can differ by a few percent, so each round starts new ones.
-    for number in range(_ROUNDS):
+    for _ in range(_ROUNDS):
         async with LocalCluster() as cluster:
-            pair = (await _start(cluster, has_everything))[:: 1 if number % 2 else -1]
-            for subject in pair:
-                await loads.short_requests(subject, loads.PROMPT_BYTES, clients=8, each=25)
-            streams = (loads.whole_streams(s, STREAMS, TOKENS, SHAPES["chat"]) for s in pair)
-            first, second = await asyncio.gather(*streams)
-            of_requests = await loads.short_requests_beside(
-                pair[0], pair[1], loads.PROMPT_BYTES, 8, each=400
-            )
-        for ratios, figures in ((tokens, first | second), (requests, of_requests)):
-            ratios.append(figures[_WITH] / figures[_WITHOUT])
-    return [spread(tokens, 2), spread(requests, 2)]
+            pair = await _start(await Stage.start(cluster), has_everything)
+            for case in _CASES:
+                load = Load([Side(subject, case) for subject in pair])
+                async with load.warmed_up():
+                    without, with_tenants = await load.round()
+                ratios[case].append(with_tenants[STRAIGHT] / without[STRAIGHT])
+    return [spread(ratios[case], 2) for case in _CASES]
 
 
-async def _start(cluster: LocalCluster, has_everything: bool) -> list[Subject]:
-    ports = [free_port() for _ in range(1 + RANKS)]
-    command = (sys.executable, "-m", "benchmarks.relay.engine", STEP_TIME, *ports)
-    await cluster.wait_until(cluster.start("engine", command, ports[-1]))
-    prefiller, *ranks = [f"{LOOPBACK}:{port}" for port in ports]
-    members = ("--prefill", prefiller, *(f"--decode={rank}" for rank in ranks))
-
+async def _start(stage: Stage, has_everything: bool) -> tuple[Subject, Subject]:
     tenants: dict[str, object] = {f"t{n}": {"keys": f"k{n}"} for n in range(_OTHER_TENANTS)}
     tenants["ours"] = {"keys": KEY, **(_LIMITS if has_everything else {})}
-    path, log = cluster.directory / "lockstep.yaml", cluster.directory / "usage.jsonl"
+    path, log = (stage.cluster.directory / name for name in ("lockstep.yaml", "usage.jsonl"))
     path.write_text(json.dumps({"tenants": tenants}))
     more = ("--preempt", "--usage-log", log) if has_everything else ()
-    doors = {
-        _WITHOUT: cluster.pd_proxy(*members, "--api-key", KEY),
-        _WITH: cluster.pd_proxy(*members, "--config", path, *more),
-    }
-    for door in doors.values():
-        await cluster.wait_until(door)
-    return [Subject(name, door.port, {name: Meter(door)}) for name, door in doors.items()]
+    return await asyncio.gather(
+        stage.front_door("--api-key", KEY, over_link=False),
+        stage.front_door("--config", path, *more, over_link=False),
+    )

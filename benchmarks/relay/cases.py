@@ -1,0 +1,87 @@
+"""The kinds of request whose CPU is measured, and how many of each are sent."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from benchmarks.relay import shapes
+from benchmarks.relay.requests import Agent, Indexer, User
+from benchmarks.relay.shapes import SHAPES, Shape
+from benchmarks.relay.subjects import Routing
+
+SMALL, LARGE = 4_000, 400_000
+Asker = User | Agent | Indexer
+
+
+@dataclass(frozen=True)
+class Case:
+    """In one round, each of `at_once` clients sends `each` requests, one after another."""
+
+    title: str
+    asker: Callable[[random.Random], Asker]
+    tokens: int
+    at_once: int
+    each: int = 1
+    routing: Routing = Routing.IN_TURN
+    transport: Literal["plain", "tls", "http2"] = "plain"
+    is_resumed: bool = False
+    router_serves_it: bool = True
+    ordinary: "Case | None" = None  # the ordinary chat to compare it with
+
+
+def _users(shape: Shape, size: int, **fields: object) -> Callable[[random.Random], User]:
+    return lambda rng: User(shape, size, rng, **fields)
+
+
+def _unusual(name: str, size: int, ordinary: Case) -> dict[str, Case]:
+    def like_chat(title: str, shape: Shape = SHAPES["chat"]) -> Case:
+        asker = _users(shape, size)
+        return replace(ordinary, title=f"{title}, {name}", asker=asker, ordinary=ordinary)
+
+    resumed, choices, ids = (
+        like_chat(shape.title, shape) for shape in (shapes.EVICTED, shapes.CHOICES, shapes.WITH_IDS)
+    )
+    return {
+        f"resumed-{name}": replace(resumed, is_resumed=True, router_serves_it=False),
+        f"choices-{name}": choices,
+        f"ids-{name}": ids,
+        f"tls-{name}": replace(like_chat("TLS"), transport="tls", router_serves_it=False),
+        f"http2-{name}": replace(
+            like_chat("HTTP/2 over TLS"), transport="http2", router_serves_it=False
+        ),
+        f"embeddings-{name}": Case(
+            f"Embeddings, {name}",
+            lambda rng: Indexer(size, rng),
+            tokens=0,
+            at_once=8,
+            each=150 if size == SMALL else 20,
+            routing=Routing.ONE_LEG,
+        ),
+    }
+
+
+_CHAT = SHAPES["chat"]
+HEADLINE = {
+    "short": Case("4 KB prompt, two tokens, streamed", _users(_CHAT, SMALL), 2, 8, each=75),
+    "whole": Case(
+        "4 KB prompt, 300 tokens, not streamed", _users(_CHAT, SMALL, stream=False), 300, 8, 150
+    ),
+    "chat": Case("Chat: 4 KB prompt, 300 tokens streamed", _users(_CHAT, SMALL), 300, 150),
+    "agent": Case(
+        "Agent: 400 KB with tools, 250 tokens streamed",
+        lambda rng: Agent(LARGE, rng),
+        tokens=250,
+        at_once=24,
+        routing=Routing.BY_CACHE,
+    ),
+}
+UNUSUAL = {
+    **_unusual("small", SMALL, Case("", _users(_CHAT, SMALL), tokens=8, at_once=16, each=12)),
+    **_unusual("large", LARGE, Case("", _users(_CHAT, LARGE), tokens=200, at_once=16)),
+}
+BY_SHAPE = {
+    f"shape-{name}": Case(shape.title, _users(shape, SMALL), tokens=200, at_once=100)
+    for name, shape in SHAPES.items()
+}
+CASES = HEADLINE | UNUSUAL | BY_SHAPE

@@ -1,0 +1,147 @@
+"""The CPU that a whole request costs our proxies, over that of programs loaded at the same time."""
+
+import asyncio
+import ssl
+import statistics
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import trustme
+
+from benchmarks.relay.cases import Case
+from benchmarks.relay.report import print_table, spread
+from benchmarks.relay.side_by_side import Load, Side
+from benchmarks.relay.subjects import ROUTER, Stage, Subject, find_router
+from lockstep_cli.local_cluster import LOOPBACK, LocalCluster
+
+PATHS = {"straight": "straight to engines", "link": "over the link"}
+_OURS, _ORDINARY, _BASELINE = "Lockstep", "ordinary chat", "the baseline"
+
+
+@dataclass
+class Result:
+    """One case on one path."""
+
+    case: Case
+    # For each side and round, the microseconds of its front door, and of its DP proxy if any.
+    rounds: dict[str, list[list[float]]] = field(default_factory=lambda: defaultdict(list))
+    local_share: float = 0  # of the requests whose decoder prefilled for itself
+
+    def microseconds(self, side: str, program: int = 0) -> str:
+        if side not in self.rounds:
+            return ""
+        return f"{statistics.median(one[program] for one in self.rounds[side]):,.0f}"
+
+    def ratio(self, other: str, program: int) -> str:
+        """Compare a proxy with its like on the other side, or else with that side's one program."""
+        if other not in self.rounds:
+            return ""
+        pairs = zip(self.rounds[_OURS], self.rounds[other], strict=True)
+        return spread([a[program] / b[min(program, len(b) - 1)] for a, b in pairs], 2)
+
+
+class Comparison:
+    """Starts each subject when a case first needs it."""
+
+    def __init__(self, stage: Stage, baseline: Path | None) -> None:
+        self._stage, self._baseline = stage, baseline
+        self._started: dict[Hashable, Subject] = {}
+
+    async def measure(self, case: Case, path: str, rounds: int) -> Result:
+        sides, result = await self.sides(case, path), Result(case)
+        load = Load(list(sides.values()))
+        async with load.warmed_up():
+            before = {side: await self._counts(side) for side in sides.values()}
+            sent_before = load.sent
+            for _ in range(rounds):
+                for name, figures in zip(sides, await load.round(), strict=True):
+                    result.rounds[name].append(list(figures.values()))
+        sent = load.sent - sent_before
+        for name, side in sides.items():
+            pairs = zip(await self._counts(side), before[side], strict=True)
+            retries, resumes, local_prefills = (now - then for now, then in pairs)
+            if retries or resumes != (sent if side.case.is_resumed else 0):
+                raise RuntimeError(f"{name}: {retries} retries, {resumes} resumes, {sent} requests")
+            if name == _OURS:
+                result.local_share = local_prefills / sent
+        return result
+
+    async def sides(self, case: Case, path: str) -> dict[str, Side]:
+        starts = {_OURS: self._front_door(_OURS, case, path)}
+        if case.router_serves_it and find_router():
+            starts[ROUTER] = self._side(
+                case, case.routing, lambda: self._stage.router(case.routing)
+            )
+        if case.ordinary:
+            starts[_ORDINARY] = self._front_door(_ORDINARY, case.ordinary, path)
+        if self._baseline:
+            starts[_BASELINE] = self._front_door(_BASELINE, case, path)
+        return dict(zip(starts, await asyncio.gather(*starts.values()), strict=True))
+
+    async def _front_door(self, name: str, case: Case, path: str) -> Side:
+        stage, has_tls = self._stage, case.transport != "plain"
+
+        async def start() -> Subject:
+            certificate = stage.cluster.directory / f"{name} {path}.pem"
+            return await stage.front_door(
+                *(["--ssl-certfile", certificate] if has_tls else []),
+                over_link=path == "link",
+                routing=case.routing,
+                tls=_issue_certificate(certificate) if has_tls else None,
+                source=self._baseline if name == _BASELINE else None,
+            )
+
+        return await self._side(case, (name, path, case.routing, has_tls), start)
+
+    async def _side(
+        self, case: Case, key: Hashable, start: Callable[[], Awaitable[Subject]]
+    ) -> Side:
+        if key not in self._started:
+            self._started[key] = await start()
+        return Side(self._started[key], case)
+
+    async def _counts(self, side: Side) -> tuple[int, int, int]:
+        """Return a front door's retries, resumes and local prefills so far."""
+        if not side.subject.front_door:
+            return 0, 0, 0
+        status = await self._stage.cluster.get(side.subject.front_door, "/status")
+        recovery = status["recovery"]
+        return recovery["retries"], recovery["resumes"], sum(status["local_prefills"].values())
+
+
+async def report(
+    title: str, cases: Sequence[Case], paths: Sequence[str], rounds: int, baseline: Path | None
+) -> None:
+    for path in paths:
+        # Each path has its own cluster, so that fewer idle programs run beside the measured ones.
+        async with LocalCluster() as cluster:
+            comparison = Comparison(await Stage.start(cluster), baseline)
+            results = [await comparison.measure(case, path, rounds) for case in cases]
+        _print(f"{title}, {PATHS[path]}", results, has_node=path == "link")
+
+
+def _print(title: str, results: Sequence[Result], has_node: bool) -> None:
+    programs = ["Front door", "DP proxy"] if has_node else ["Front door"]
+    columns = {"Request": [result.case.title for result in results]}
+    for other in (ROUTER, _ORDINARY, _BASELINE):
+        for at, program in enumerate(programs):
+            columns[f"{program} / {other}"] = [result.ratio(other, at) for result in results]
+    for at, program in enumerate(programs):
+        columns[f"{program}, µs"] = [result.microseconds(_OURS, at) for result in results]
+    columns[f"{ROUTER}, µs"] = [result.microseconds(ROUTER) for result in results]
+    columns = {head: cells for head, cells in columns.items() if any(cells)}
+    print_table(title, list(columns), zip(*columns.values(), strict=True))
+    for result in results:
+        if result.local_share:
+            share = f"{result.local_share:.0%}"
+            print(f"\n{result.case.title}: {share} of the requests needed no prefill leg.")
+
+
+def _issue_certificate(path: Path) -> ssl.SSLContext:
+    """Write a certificate with its key, and return a client's context that trusts it."""
+    authority, context = trustme.CA(), ssl.create_default_context()
+    authority.issue_cert(LOOPBACK).private_key_and_cert_chain_pem.write_to_path(path)
+    authority.configure_trust(context)
+    return context
