@@ -52,7 +52,7 @@ async def test_without_idle_requests_a_lone_request_stalls(cluster):
     [node], ranks = await start_group(cluster, "off", node_count=1)
     lone = asyncio.create_task(serves(node, 5))
     await node.until_status(lambda status: status["step_sync"]["steps_heard"])
-    assert await settled(lambda: counts(ranks, "steps"), samples=200) == [0] * RANKS
+    assert await settled(lambda: counts(ranks, "steps")) == [0] * RANKS
     assert not lone.done()
     # So it was the collective that held it.
     assert all(await asyncio.gather(lone, *(serves(node, 5) for _ in range(RANKS - 1))))

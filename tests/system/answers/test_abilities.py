@@ -13,6 +13,8 @@ from tests.support.waiting import until
 from tests.system.fleet.parts import ASK, RIGHT, all_up, findings, plain
 from tests.system.tenants.parts import PREEMPT, send, suspensions, until_queued, until_tokens
 
+pytestmark = pytest.mark.usefixtures("skipping_clock")
+
 RIGHT_CHAT = [right_answer(CHAT, "a", 300)]
 WITH_FLAG = pytest.mark.parametrize("has_flag", [True, False], ids=["with the flag", "without"])
 

@@ -5,12 +5,15 @@ import asyncio
 import pytest
 
 from engine_sim.faults import Fault
+from tests.support.clock import advance
 from tests.support.cluster import start_cluster, stat
 from tests.support.mock_engine import KV_PARAMS, decoded
 from tests.support.replies import question, right_answer, words
 from tests.support.rig import CHAT, COMPLETIONS, MESSAGES
 from tests.support.waiting import until
 from tests.system.fleet.parts import all_up
+
+pytestmark = pytest.mark.usefixtures("skipping_clock")
 
 LEASE = 1.5
 TEXT = words(60)
@@ -68,7 +71,7 @@ async def test_a_count_that_keeps_rising_costs_one_more_prefill_and_no_request(r
         prefiller.pages["/metrics"] = b"vllm:nixl_num_notifications_after_expiry_total %d\n" % count
 
     async def slowly(request):
-        await asyncio.sleep(0.3)  # half of the lease, from which a hand-off counts as slow
+        await advance(0.3)  # half of the lease, from which a hand-off counts as slow
         rise(request)
         decoded(request)
 
@@ -152,7 +155,7 @@ async def test_an_unrelated_expiry_costs_no_other_request_its_work(rig):
     await all_up(pd)
     local, its_leg = pd.posting({"prompt": ["a", "b"]}), await decoder.next_request()
     slow, slow_leg = pd.posting(), await decoder.next_request()
-    await asyncio.sleep(1.1)  # a hand-off counts as slow after a second
+    await advance(1.1)  # a hand-off counts as slow after a second
     prefiller.pages["/metrics"] = expired % 1
     decoded(slow_leg)
     decoded(await decoder.next_request())

@@ -13,6 +13,8 @@ from tests.support.rig import COMPLETIONS
 from tests.support.waiting import until
 from tests.system.fleet.parts import all_up, split
 
+pytestmark = pytest.mark.usefixtures("skipping_clock")
+
 TEXT = words(600)
 STREAM = question(COMPLETIONS, "a", 9, stream=True)
 

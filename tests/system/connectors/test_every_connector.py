@@ -119,7 +119,7 @@ async def test_a_leg_that_fails_closes_the_other(rig, setup, way):
 
 
 @pytest.mark.parametrize("setup", SETUPS)
-async def test_a_client_may_leave_while_the_prefill_runs(rig, setup):
+async def test_a_client_may_leave_while_the_prefill_runs(rig, setup, skipping_clock):
     # A prefill that a decoder waits for is left to run until its deadline.
     is_awaited = setup in ("mooncake", "ascend-layerwise") or "--decoder-first" in setup
     deadline = ("--prefill-timeout", 1 if is_awaited else 600)

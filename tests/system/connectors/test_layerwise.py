@@ -1,10 +1,14 @@
 import re
 
+import pytest
+
 from engine_sim.faults import Fault
 from tests.support.cluster import start_cluster
 from tests.support.mock_engine import decoded
 from tests.support.replies import right_text
 from tests.support.waiting import settled, until
+
+pytestmark = pytest.mark.usefixtures("skipping_clock")
 
 BLOCKS = b'{"request_id": "x-1", "remote_block_ids": [[3, 4]], "new": 1.10}'
 

@@ -10,6 +10,8 @@ from tests.system.connectors.test_layerwise import BLOCKS, callback_path
 from tests.system.connectors.test_mooncake import bootstrap
 from tests.system.relay.test_memory import bodies_alive
 
+pytestmark = pytest.mark.usefixtures("skipping_clock")
+
 __all__ = ["bodies_alive", "bootstrap"]
 
 

@@ -11,6 +11,7 @@ from proxy_core.link import records
 from proxy_core.observe.logs import OneLineFormatter
 from proxy_core.server.process import warn_if_unguarded
 from registry.access import ClusterKey
+from tests.support.clock import skipping
 from tests.support.mock_engine import decoded
 from tests.support.rig import MESSAGES
 from tests.support.waiting import settled, until
@@ -96,12 +97,12 @@ def test_a_passphrase_gives_the_same_keys_in_every_release():
 
 
 async def test_a_node_that_got_the_key_first_joins_when_its_front_door_has_it(
-    rig, decoders, monkeypatch, caplog
+    rig, decoders, caplog
 ):
-    monkeypatch.setattr("registry.announcer._PATIENCE", 0.1)
     pd = await rig.pd()
     await rig.dp("--rank", decoders[0].address, *KEY, pd=pd)
-    await until(lambda: "agree with its --cluster-key" in caplog.text)
+    async with skipping():
+        await until(lambda: "agree with its --cluster-key" in caplog.text)
     await pd.stop()
     await pd.start(*KEY)
     await pd.until_decoders_use("link")

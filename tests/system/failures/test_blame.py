@@ -16,6 +16,8 @@ from tests.support.rig import CHAT, MESSAGES
 from tests.support.waiting import until
 from tests.system.failures.conftest import handle_for
 
+pytestmark = pytest.mark.usefixtures("skipping_clock")
+
 NO_MODEL = {"error": {"message": "no", "type": "NotFoundError", "param": None, "code": 404}}
 
 
@@ -163,10 +165,7 @@ async def test_sleep_is_read_from_the_metrics(start, decoders):
 
 
 @pytest.mark.parametrize("behind_node", [False, True])
-async def test_requests_on_an_engine_that_lost_power_are_retried(
-    rig, decoders, monkeypatch, behind_node
-):
-    monkeypatch.setattr("proxy_core.upstream._TICKS_TO_PROVE_ALIVE", 1)
+async def test_requests_on_an_engine_that_lost_power_are_retried(rig, decoders, behind_node):
     async with Relay(decoders[0].port) as relay:
         decoder, probes, decoders[0].answer = relay.address, "--probe-timeout=0.2", None
         if behind_node:

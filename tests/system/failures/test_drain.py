@@ -38,7 +38,7 @@ async def test_a_request_that_is_still_being_sent_is_served(start):
     writer.write(b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: 2\r\n\r\n{")
     await pd.until_status(lambda status: status["buffered_bytes"])
     draining = asyncio.create_task(pd.drain())
-    assert not await settled(draining.done, samples=60)
+    assert not await settled(draining.done)
     assert (await pd.get("/healthcheck")).status == 503
     writer.write(b"}")
     await reader.readuntil(b"decoded")

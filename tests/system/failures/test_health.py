@@ -3,10 +3,13 @@ import asyncio
 import pytest
 import zmq
 
+from tests.support.clock import advance
 from tests.support.mock_engine import decoded
 from tests.support.replies import END, event
 from tests.support.waiting import until
 from tests.system.failures.conftest import handle_for
+
+pytestmark = pytest.mark.usefixtures("skipping_clock")
 
 TOKEN = event({"choices": [{"index": 0, "text": "t"}]})
 STREAM = {"prompt": "hi", "stream": True}
@@ -37,7 +40,6 @@ async def test_a_failing_engine_rests_longer_each_time_and_returns(start, decode
 async def test_a_request_that_fails_everywhere_cannot_empty_the_pool(start, prefillers, decoders):
     for engine in decoders:
         engine.answer = lambda request: (fail if "poison" in request.json else decoded)(request)
-    # The ejection must outlast the requests, however slow the machine is.
     pd = await start("--eject-time", 120)
     assert {(await pd.post({"poison": 1})).status for _ in range(30)} == {500}
     states = [member["state"] for member in (await pd.status())["members"][2:]]
@@ -61,7 +63,7 @@ async def test_a_node_that_passes_its_probes_and_emits_nothing_is_avoided(start,
 async def keep_sending(request, data):
     while not request.closed.is_set():
         request.chunk(data)
-        await asyncio.sleep(0.02)
+        await advance(0.02)
 
 
 async def test_a_stalled_stream_ends_although_comments_keep_coming(start, decoders):

@@ -1,13 +1,14 @@
-"""A stream whose parser holds its output back is not stalled, as long as its rank steps."""
+"""A stream whose parser hides its output is not stalled, as long as its rank steps."""
 
 import itertools
-import time
 
 import pytest
 
+from tests.support.clock import advance
 from tests.support.replies import END, capture, event, parse_response, question
 from tests.support.rig import CHAT, COMPLETIONS, MESSAGES, RESPONSES, ROUTES
-from tests.support.waiting import until
+
+pytestmark = pytest.mark.usefixtures("skipping_clock")
 
 DEADLINE = 1.5
 FLAGS = ("--stall-timeout", DEADLINE, "--first-token-timeout", DEADLINE, "--max-attempts", 1)
@@ -53,13 +54,12 @@ async def open_stream(pd, decoder, path=CHAT, fields=TOOLS, first=TOKEN):
 
 
 async def outlast_the_deadline(*postings):
-    end = time.monotonic() + 2 * DEADLINE
-    await until(lambda: time.monotonic() > end or any(one.done() for one in postings))
+    await advance(2 * DEADLINE)
     assert not any(one.done() for one in postings)
 
 
 @pytest.mark.parametrize("way", ["plain", "http", "link"])
-async def test_every_route_may_be_held_before_and_after_its_first_output(start, decoder, way):
+async def test_every_route_may_be_hidden_before_and_after_its_first_output(start, decoder, way):
     pd = await start(*FLAGS, way=way, only_one=True)
     streams = {}
     for path, has_begun in itertools.product(ROUTES, (True, False)):
@@ -100,11 +100,12 @@ async def test_the_deadline_stands_without(start, decoder, lack):
 async def test_without_metrics_another_stream_shows_the_steps(start, decoder):
     decoder.pages = {}
     pd = await start(*FLAGS, only_one=True)
-    held, request = await open_stream(pd, decoder)
+    hidden, request = await open_stream(pd, decoder)
     flowing, other = await open_stream(pd, decoder, COMPLETIONS, {})
-    end = time.monotonic() + 2 * DEADLINE
-    await until(lambda: other.chunk(TOKEN) or time.monotonic() > end)
-    for posting, leg in ((held, request), (flowing, other)):
+    for _ in range(40):
+        other.chunk(TOKEN)
+        await advance(DEADLINE / 20)
+    for posting, leg in ((hidden, request), (flowing, other)):
         leg.end_stream(END)
         assert (await posting).events[-1] == "[DONE]"
 

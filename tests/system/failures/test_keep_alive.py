@@ -9,12 +9,15 @@ import pytest
 from engine_sim.faults import Fault
 from pd_proxy.request.keep_alive import COMMENT
 from proxy_core.http.events import payloads
+from tests.support.clock import advance
 from tests.support.cluster import start_cluster
 from tests.support.mock_engine import Flood, decoded, prefilled
 from tests.support.replies import END, Answer, event, question, right_answer
 from tests.support.rig import COMPLETIONS, MESSAGES, RESPONSES, ROUTES
 from tests.support.waiting import settled, until
 from tests.system.relay.test_memory import bodies_alive  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("skipping_clock")
 
 OFTEN = ("--sse-keep-alive-interval", 0.05)
 TOKEN = event({"choices": [{"index": 0, "text": "t"}]})
@@ -139,8 +142,7 @@ async def test_a_reply_that_is_not_streamed_keeps_its_status(start, prefillers, 
 async def test_a_stream_that_flows_gets_no_comment(rig, read):
     cluster = await start_cluster(rig, "nixl", "--sse-keep-alive-interval", 1, way="link")
     reader = read(cluster.pd, STREAM | {"max_tokens": 100_000})
-    started = asyncio.get_running_loop().time()
-    await until(lambda: asyncio.get_running_loop().time() > started + 2.2)
+    await advance(2.2)
     assert not reader.task.done()
     assert (b"data:" in reader.body, COMMENT in reader.body) == (True, False)
     reader.task.cancel()
@@ -180,7 +182,7 @@ async def test_a_client_that_does_not_read_gets_none(pd, prefillers, decoders, r
     marked = b": written while the client was behind\n\n"
     with monkeypatch.context() as patch:
         patch.setattr("pd_proxy.request.keep_alive.COMMENT", marked)
-        await settled(lambda: flood.written, samples=100)
+        await advance(1)
     reader.is_reading.set()
     assert await reader.events() == block * total + END
     await flood.task

@@ -11,6 +11,8 @@ from tests.support.rig import CHAT
 from tests.support.waiting import until
 from tests.system.failures.conftest import handle_for
 
+pytestmark = pytest.mark.usefixtures("skipping_clock")
+
 
 async def restart(rig, cluster, engine):
     await engine.stop()

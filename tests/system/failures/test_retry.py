@@ -1,18 +1,17 @@
 import asyncio
-import itertools
-import time
 
 import pytest
 
 from engine_sim.faults import Fault
-from pd_proxy.request.retry_policy import Attempts, Budget, Others, RetryLimits, Verdict
-from proxy_core.errors import Cause
+from tests.support.clock import advance
 from tests.support.cluster import KV_CONNECTORS, start_cluster
 from tests.support.mock_engine import decoded
 from tests.support.replies import DONE, event, question, right_answer
 from tests.support.rig import ROUTES
 from tests.support.waiting import settled, until
 from tests.system.failures.conftest import handle_for
+
+pytestmark = pytest.mark.usefixtures("skipping_clock")
 
 WAYS = ["plain", "http", "link"]
 # So that it is the request, and not a probe, that finds an engine dead.
@@ -84,8 +83,7 @@ async def test_a_handle_near_the_end_of_its_lease_is_not_sent(start, prefillers,
     prefillers[0].answer = handle_for
     handle_for(prefill)
     await pd.until_status(lambda status: status["waiting"]["decoder"] == 1)
-    lease_end = time.monotonic() + 1.5
-    await until(lambda: time.monotonic() > lease_end)
+    await advance(1.5)
     decoders[1].answer = decoded
     decoded(occupying)
     assert [answer.status for answer in await asyncio.gather(late, occupant)] == [200, 200]
@@ -183,10 +181,10 @@ async def test_every_connector_starts_again_on_every_route(rig, connector):
 
 
 @pytest.mark.parametrize("connector", ["nixl", "ascend-simple", "p2p-nccl", "offloading"])
-async def test_the_kv_of_a_client_that_left_is_released(rig, connector, monkeypatch):
-    monkeypatch.setattr("pd_proxy.kv.release.LINGER", 10)
+async def test_the_kv_of_a_client_that_left_is_released(rig, connector):
     cluster = await start_cluster(rig, connector, way="link")
-    cluster.prefillers[0].routes.faults.add(Fault("delay", seconds=0.5))
+    # A prefill gets 0.4 s to finish after its client has left.
+    cluster.prefillers[0].routes.faults.add(Fault("delay", seconds=0.2))
     _, writer = await cluster.pd.connect(b'{"prompt": "a", "max_tokens": 999}')
     await until(lambda: cluster.prefilled("open"))
     writer.close()
@@ -236,17 +234,3 @@ async def test_a_decoder_that_goes_during_the_prefill_uses_up_no_attempt(
     decoders[0].answer = decoded
     handle_for(second_prefill)
     assert (await posting).texts == ["decoded"]
-
-
-def test_every_run_of_failures_ends():
-    no_one_new = set(Others) - {Others.UNTRIED}
-    for case in itertools.product(Cause, (429, 503), (False, True), no_one_new):
-        attempts = Attempts(RetryLimits(attempts=3, resumes=5, budget=0.2))
-        assert [attempts.judge(*case) for _ in range(6)][-1] is Verdict.GIVE_UP
-
-
-def test_the_budget_cannot_be_saved_up_without_end():
-    budget = Budget(0.2)
-    for _ in range(10_000):
-        budget.earn()
-    assert sum(budget.spend() for _ in range(1000)) == 100

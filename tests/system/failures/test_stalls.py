@@ -1,6 +1,5 @@
 """Someone stalls for longer than the KV's lease, and the answer must still be the right one."""
 
-import asyncio
 import signal
 import sys
 
@@ -9,12 +8,15 @@ import pytest
 from engine_sim.faults import Fault
 from engine_sim.scheduler import Collective
 from lockstep_cli.local_cluster import LocalCluster, free_port
+from tests.support.clock import advance
 from tests.support.cluster import start_cluster
 from tests.support.mock_engine import decoded, prefilled
 from tests.support.network import Relay
 from tests.support.replies import END, event, question, right_answer, words
 from tests.support.rig import CHAT, Client
 from tests.support.waiting import until
+
+pytestmark = pytest.mark.usefixtures("skipping_clock")
 
 LEASE = 1.5
 TEXT = words(40)
@@ -29,10 +31,6 @@ async def leased(rig, connector="nixl", **options):
 
 def ask(pd, stream, text=TEXT, limit=6):
     return pd.posting(question(CHAT, text, limit, stream), CHAT)
-
-
-async def until_past_the_lease(leases=1.3):
-    await asyncio.sleep(leases * LEASE)  # it is the passing of time that is being tested
 
 
 @STREAMED
@@ -59,7 +57,7 @@ async def test_the_only_decoder_is_waited_for_through_its_pause(rig, way):
     posting = ask(cluster.pd, stream=False)
     await until(lambda: cluster.decoded("open"))
     await decoder.client.post({}, "/pause?mode=keep")
-    await until_past_the_lease()
+    await advance(1.3 * LEASE)
     await decoder.client.post({}, "/resume")
     assert (await posting).texts == RIGHT
 
@@ -67,15 +65,12 @@ async def test_the_only_decoder_is_waited_for_through_its_pause(rig, way):
 @STREAMED
 @pytest.mark.parametrize("way", ["plain", "http"])
 async def test_a_nixl_decoder_that_is_merely_full(rig, way, stream):
-    lease = 3 * LEASE  # a busy machine needs time for each sign
-    cluster = await start_cluster(
-        rig, "nixl", "--kv-lease", lease, kv_lease=lease, way=way, max_num_seqs=1
-    )
+    cluster = await leased(rig, way=way, max_num_seqs=1)
     # The proxy does not see this one, so only the rank's counters show that it steps.
     occupant = ask(cluster.decoders[0].client, True, "b", 100_000)
     await until(lambda: cluster.decoded("running"))
     posting = ask(cluster.pd, stream)
-    await until_past_the_lease(3 * 1.6)
+    await advance(1.6 * LEASE)
     occupant.cancel()
     assert (await posting).texts == RIGHT
     assert await cluster.recovery() == {}
@@ -112,7 +107,7 @@ async def test_a_client_that_leaves_a_stalled_decoder_spoils_nothing(rig, stream
         relay.silence()
         posting = ask(pd, stream)
         await until(lambda: prefiller.routes.snapshot()["kv_held"])
-        await asyncio.sleep(0.5)
+        await advance(0.5)
         posting.cancel()
         await until(lambda: prefiller.routes.snapshot()["kv_expired"])
         for connection in relay.connections:
@@ -141,7 +136,7 @@ async def test_a_request_with_a_good_lease_does_not_use_kv_that_another_read_lat
         await pd.until_serving()
         relay.silence()
         first = ask(pd, stream=True)
-        await asyncio.sleep(1.5)
+        await advance(1.5)
         early = list(relay.connections)
         second = ask(pd, True, TEXT + " more")
         await until(lambda: prefiller.routes.snapshot()["kv_expired"])
@@ -159,7 +154,7 @@ async def test_a_full_decoder_that_does_not_renew(rig):
     occupant = ask(cluster.pd, True, "b", 100_000)
     await until(lambda: cluster.decoded("running"))
     posting = ask(cluster.pd, stream=True)
-    await until_past_the_lease()
+    await advance(1.3 * LEASE)
     occupant.cancel()
     assert (await posting).texts == RIGHT
     assert (await cluster.recovery())["kv_expired"] == 1
@@ -200,7 +195,7 @@ async def test_without_metrics_other_streams_speak_for_the_rank(start, prefiller
     waiting = await decoders[0].next_request()
     for _ in range(40):
         stream.chunk(TOKEN)
-        await asyncio.sleep(LEASE / 30)
+        await advance(LEASE / 30)
     assert not waiting.closed.is_set()
     # Its health probes still pass, but it has stopped its one stream, and makes no token for us.
     decoders[0].answer, decoders[0].answer_question = decoded, lambda request: None
@@ -239,7 +234,7 @@ async def test_a_chat_that_has_opened_may_hold_the_rest_back(start, prefillers, 
     request = await decoders[0].next_request()
     request.start_stream()
     request.chunk(event({"choices": [{"index": 0, "delta": {"role": "assistant"}}]}))
-    await until_past_the_lease()
+    await advance(1.3 * LEASE)
     request.end_stream(END)
     assert ((await posting).status, len(prefillers[0].requests)) == (200, 1)
 
@@ -261,7 +256,7 @@ async def test_a_long_first_step_is_not_taken_for_the_last_prefills_end(start, p
     prefiller.answer, prefiller.pages["/metrics"] = None, page % 1
     posting = pd.posting()
     await until(lambda: len(prefiller.requests) == 2)
-    await until_past_the_lease(0.9)
+    await advance(0.9 * LEASE)
     prefiller.answer = prefilled
     prefilled(prefiller.requests[1])
     assert ((await posting).status, len(prefiller.requests)) == (200, 2)

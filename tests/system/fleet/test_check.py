@@ -15,6 +15,8 @@ from tests.support.rig import COMPLETIONS
 from tests.support.waiting import settled
 from tests.system.fleet.parts import all_up, findings, plain, split
 
+pytestmark = pytest.mark.usefixtures("skipping_clock")
+
 
 async def faults(pd):
     report = (await pd.post(b"", "/check")).json
@@ -100,9 +102,8 @@ async def test_a_wrong_connector_is_named_as_the_cure(rig, capsys):
     assert json.loads("{" + as_json)["ok"] is False
 
 
-async def test_kv_that_moved_under_the_previous_connector_proves_nothing(rig, fleet, monkeypatch):
+async def test_kv_that_moved_under_the_previous_connector_proves_nothing(rig, fleet):
     """The heartbeat that counts the first request arrives after the check has begun."""
-    monkeypatch.setattr("pd_proxy.check.check.NODES_COUNTERS_LAG", 2.5)
     prefiller, decoder = [await rig.sim(role) for role in ("prefill", "decode")]
     pd = await fleet(config := {"prefill": [prefiller.address]})
     dp = await rig.dp("--rank", decoder.address, "--heartbeat", 1, pd=pd)
@@ -168,7 +169,7 @@ async def test_cached_prompts_and_local_prefills_accuse_no_one(rig):
     async def found():
         return (await cluster.pd.status())["deployments"][0]["findings"]
 
-    assert await settled(found, samples=60) == []
+    assert await settled(found) == []
 
 
 async def test_a_lost_member_is_shown_until_it_returns(rig):

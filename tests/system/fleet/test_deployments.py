@@ -8,6 +8,8 @@ from tests.support.replies import question, right_answer, right_text, words
 from tests.support.rig import COMPLETIONS, ROUTES
 from tests.system.fleet.parts import all_up, plain, split, until_requests
 
+pytestmark = pytest.mark.usefixtures("skipping_clock")
+
 
 def ask(pd, model, text="a"):
     return pd.post(question(COMPLETIONS, text, model=model))

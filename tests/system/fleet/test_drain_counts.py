@@ -9,6 +9,8 @@ from tests.support.cluster import stat
 from tests.support.waiting import until
 from tests.system.fleet.parts import ASK, RIGHT, all_up, plain
 
+pytestmark = pytest.mark.usefixtures("skipping_clock")
+
 
 async def progress(pd, address):
     answer = (await pd.post({"instances": address}, "/instances/drain")).json

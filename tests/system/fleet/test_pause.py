@@ -9,6 +9,8 @@ from tests.support.rig import COMPLETIONS, ROUTES
 from tests.support.waiting import settled, until
 from tests.system.fleet.parts import ASK, RIGHT, all_up, paused, plain, until_held, until_requests
 
+pytestmark = pytest.mark.usefixtures("skipping_clock")
+
 WAYS = ["plain", "link"]
 
 

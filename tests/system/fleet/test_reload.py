@@ -11,6 +11,8 @@ from tests.support.rig import Client
 from tests.support.waiting import until
 from tests.system.fleet.parts import ASK, RIGHT, all_up, plain, split, until_requests
 
+pytestmark = pytest.mark.usefixtures("skipping_clock")
+
 
 async def test_members_that_stay_keep_their_state(rig, fleet):
     stays, drained, goes, comes, added = [await rig.sim("decode") for _ in range(5)]

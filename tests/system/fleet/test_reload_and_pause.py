@@ -9,6 +9,8 @@ from tests.support.rig import COMPLETIONS
 from tests.support.waiting import settled, until
 from tests.system.fleet.parts import ASK, RIGHT, paused, plain, split, until_held, until_requests
 
+pytestmark = pytest.mark.usefixtures("skipping_clock")
+
 
 async def long_stream(pd, engine, tokens):
     stream = pd.posting(question(COMPLETIONS, "a", tokens, stream=True))

@@ -6,6 +6,8 @@ from tests.support.replies import question
 from tests.support.rig import CHAT, COMPLETIONS
 from tests.system.fleet.parts import all_up, plain, split
 
+pytestmark = pytest.mark.usefixtures("skipping_clock")
+
 POOLING = (
     "/v1/embeddings /v2/embed /pooling /classify /score /v1/score /rerank /v1/rerank /v2/rerank"
 )

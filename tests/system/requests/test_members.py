@@ -6,6 +6,8 @@ import zmq
 from lockstep_cli.local_cluster import free_port
 from tests.support.mock_engine import decoded, prefilled
 
+pytestmark = pytest.mark.usefixtures("skipping_clock")
+
 
 def named(flag, engines):
     return [word for engine in engines for word in (flag, engine.address)]

@@ -5,6 +5,8 @@ from tests.support.mock_engine import decoded, prefilled
 from tests.support.rig import MESSAGES
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.usefixtures("skipping_clock")
+
 
 @pytest.fixture
 async def start(rig):

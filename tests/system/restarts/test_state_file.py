@@ -127,7 +127,7 @@ async def test_port_zero_leaves_nothing_for_a_stranger(rig, caplog):
     assert (answer.json["saved"], list(rig.state_dir.glob("*"))) == (False, [])
 
 
-async def test_a_start_without_a_deployment_does_not_forget_it(rig, fleet, caplog):
+async def test_a_start_without_a_deployment_does_not_forget_it(rig, fleet, caplog, skipping_clock):
     a, b, added = [await rig.sim("decode", model=name) for name in "abb"]
     both = {"deployments": {"a": plain(a), "b": plain(b)}}
     pd = await fleet(both)
@@ -236,7 +236,7 @@ async def test_a_node_that_registers_after_the_resume_is_resumed_then(rig):
     await all_up(pd, 2)
     # It is resumed once, and so another front door can pause it again.
     await engine.client.post(b"", "/pause")
-    assert await settled(lambda: paused([engine]), samples=100) == [True]
+    assert await settled(lambda: paused([engine])) == [True]
 
 
 @pytest.mark.parametrize(("seconds_down", "served"), [(0, 0), (31, 1), (9999, 2), (-9999, 0)])

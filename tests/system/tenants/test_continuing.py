@@ -12,6 +12,8 @@ from tests.support.waiting import until
 from tests.system.fleet.parts import plain, split
 from tests.system.tenants.parts import PREEMPT, send, suspensions, until_tokens
 
+pytestmark = pytest.mark.usefixtures("skipping_clock")
+
 
 async def check(stream, text, tokens):
     answer = await stream

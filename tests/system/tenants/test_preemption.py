@@ -28,6 +28,8 @@ from tests.system.fleet.parts import all_up, plain, split
 from tests.system.simulator.agents import THINKS, TOOLS, chat
 from tests.system.tenants.parts import PREEMPT, key, log_lines, send, suspensions, until_tokens
 
+pytestmark = pytest.mark.usefixtures("skipping_clock")
+
 
 @pytest.mark.parametrize("way", ["plain", "link"])
 @pytest.mark.parametrize("path", [COMPLETIONS, CHAT])
@@ -229,7 +231,8 @@ async def test_an_agents_stream_is_whole_wherever_it_is_asked_to_give_way(
         made = stat([engine], "tokens")[0]
         batch = pd.posting(body, CHAT, key("batch"))
         await until_tokens([engine], made + 1)
-        await settled(lambda: stat([engine], "tokens"), samples=5)
+        # The urgent request must arrive while the engine is delayed.
+        await settled(lambda: stat([engine], "tokens"), seconds=0.03)
         assert (await send(pd, "chat", limit=1)).status == 200
         seen = Seen(without_comments(await batch))
         assert seen.error is None
