@@ -17,7 +17,7 @@ class OwnFreezes:
         self._woke_at = -math.inf
 
     def any_since(self, moment: float) -> bool:
-        # After a pause, other timers may fire before ours does.
+        # After a freeze, other timers may fire before ours does.
         self._note_running()
         return self._woke_at > moment
 
