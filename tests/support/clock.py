@@ -12,6 +12,7 @@ import asyncio
 import contextlib
 import contextvars
 import itertools
+import math
 import os
 import select
 import time
@@ -38,18 +39,14 @@ class _Clock:
 
     def stand_at(self, moment):
         # Each reading is a hair later than the last, so that events keep their order.
-        self._change(itertools.count(moment, 1e-7).__next__, stands_still=True)
+        self.read, self.stands_still = itertools.count(moment, 1e-7).__next__, True
+        for loop in self.loops:
+            if loop.next_due() <= moment:
+                loop.call_soon_threadsafe(loop.arm_timers)
 
     def run_on(self):
         offset = self.read() - time.monotonic()
-        self._change(lambda: time.monotonic() + offset, stands_still=False)
-
-    def next_due(self):
-        timers = (timer for loop in self.loops for timer in list(loop.timers))
-        return min((timer.when() for timer in timers), default=float("inf"))
-
-    def _change(self, read, stands_still):
-        self.read, self.stands_still = read, stands_still
+        self.read, self.stands_still = lambda: time.monotonic() + offset, False
         for loop in self.loops:
             loop.call_soon_threadsafe(loop.arm_timers)
 
@@ -66,7 +63,7 @@ class Loop(uvloop.Loop):
 
     def __init__(self):
         super().__init__()
-        self.timers = {}  # an ordered set
+        self.timers = {}  # when each is due
         self.calls = 0
         _clock.loops.add(self)
 
@@ -86,9 +83,15 @@ class Loop(uvloop.Loop):
         _clock.loops.discard(self)
         super().close()
 
+    def next_due(self):
+        return min(list(self.timers.values()), default=math.inf)
+
     def arm_timers(self):
-        for timer in sorted(self.timers, key=_Timer.when):
-            timer.arm(timer.when() - now())
+        moment = now()
+        for timer in sorted(self.timers, key=self.timers.get):
+            if _clock.stands_still and timer.when() > moment:
+                break
+            timer.arm(timer.when() - moment)
 
 
 class _Timer:
@@ -98,8 +101,9 @@ class _Timer:
         self._loop, self._due, self._context = loop, now() + delay, context
         self._call = callback, *arguments
         self._handle = None
-        loop.timers[self] = None
-        self.arm(delay)
+        loop.timers[self] = self._due
+        if not _clock.stands_still:
+            self.arm(delay)
 
     def when(self):
         return self._due
@@ -114,10 +118,7 @@ class _Timer:
 
     def arm(self, delay):
         self._disarm()
-        if delay <= 0 or not _clock.stands_still:
-            self._handle = uvloop.Loop.call_later(
-                self._loop, delay, self._fire, context=self._context
-            )
+        self._handle = uvloop.Loop.call_later(self._loop, delay, self._fire, context=self._context)
 
     def _disarm(self):
         if self._handle:
@@ -125,10 +126,12 @@ class _Timer:
             self._handle = None
 
     def _fire(self):
-        del self._loop.timers[self]
         self._handle = None
-        callback, *arguments = self._call
-        callback(*arguments)
+        # It may have been armed before time began to stand still.
+        if not _clock.stands_still or self._due <= now():
+            del self._loop.timers[self]
+            callback, *arguments = self._call
+            callback(*arguments)
 
 
 def install(monkeypatch):
@@ -163,7 +166,8 @@ async def advance(seconds):
 async def _jump_while_alone():
     while not _has_child_processes():
         await _until_idle()
-        jump = min(max(_clock.next_due() - now(), _SHORTEST_JUMP), _LONGEST_JUMP)
+        next_due = min(loop.next_due() for loop in _clock.loops)
+        jump = min(max(next_due - now(), _SHORTEST_JUMP), _LONGEST_JUMP)
         _clock.stand_at(now() + jump)
     _clock.run_on()
 

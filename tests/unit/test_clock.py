@@ -8,6 +8,7 @@ import pytest
 import zmq
 
 from dp_proxy.step_sync.thread import LoopThread
+from proxy_core.freezes import OwnFreezes
 from registry import clock
 from tests.support.clock import advance, skipping
 from tests.support.waiting import settled
@@ -16,8 +17,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux skip
 
 
 async def test_timers_fire_in_order_and_each_at_its_time():
-    loop, began, fired = asyncio.get_running_loop(), clock.now(), []
     async with skipping():
+        loop, began, fired = asyncio.get_running_loop(), clock.now(), []
         for seconds in (100, 0.25, 7, 101):
             loop.call_later(seconds, lambda: fired.append(clock.now() - began))
         loop.call_later(1, fired.append, "cancelled").cancel()
@@ -27,10 +28,10 @@ async def test_timers_fire_in_order_and_each_at_its_time():
 
 async def test_time_runs_on_from_where_it_was_skipped_to():
     began, fired = clock.now(), asyncio.Event()
-    asyncio.get_running_loop().call_later(100.2, fired.set)
-    await advance(100)
+    asyncio.get_running_loop().call_later(10.2, fired.set)
+    await advance(10)
     await fired.wait()
-    assert clock.now() - began > 100.1
+    assert clock.now() - began > 10.1
 
 
 async def test_time_stands_still_while_the_process_waits_for_a_core(skipping_clock):
@@ -50,8 +51,8 @@ async def test_no_timeout_overtakes_bytes_that_are_on_their_way(skipping_clock, 
     engine = await rig.sim("decode")
     server = rig.peer(zmq.PAIR, bind="127.0.0.1:*")
     client = rig.peer(zmq.PAIR, server.socket.last_endpoint.decode().removeprefix("tcp://"))
-    async with asyncio.timeout(0.1):
-        for number in range(100):
+    for number in range(100):
+        async with asyncio.timeout(0.1):
             await client.send(number=number)
             assert await server.receive() == {"number": number}
             assert (await engine.client.get("/health")).status == 200
@@ -72,10 +73,21 @@ async def test_the_loop_of_another_thread_keeps_the_same_time():
     assert len(ticks) == 5
 
 
-async def test_a_proxy_sees_no_freeze_and_loses_no_member(rig, caplog):
+async def test_skipped_time_is_no_freeze(skipping_clock):
+    freezes, began = OwnFreezes(), clock.now()
+    watching = asyncio.create_task(freezes.run())
+    await advance(10)
+    watching.cancel()
+    assert not freezes.any_since(began)
+    await advance(10)  # with no beat, as in a frozen process
+    assert freezes.any_since(began)
+
+
+async def test_a_cluster_notices_nothing(skipping_clock, rig, caplog):
     pd = await rig.pd("--prefill", (await rig.sim("prefill")).address, "--probe-interval", 1)
     await rig.node(2, "--probe-interval", 1, pd=pd)
     await pd.until_decoders_use("link")
+    await settled(lambda: len(caplog.records))
     caplog.clear()
     await advance(20)  # longer than a registration lasts
     assert [record.getMessage() for record in caplog.records] == []

@@ -141,7 +141,9 @@ async def test_a_client_may_leave_while_the_prefill_runs(rig, setup, skipping_cl
         ("decoders", False, "--reply-timeout", "did not reply"),
     ],
 )
-async def test_a_silent_engine_meets_a_deadline(rig, caplog, setup, role, stream, flag, complaint):
+async def test_a_silent_engine_meets_a_deadline(
+    rig, caplog, setup, role, stream, flag, complaint, skipping_clock
+):
     cluster = await start_cluster(rig, setup, flag, 0.1, "--handoff-timeout", 0.5, *ONE_TRY)
     [engine] = getattr(cluster, role)
     engine.routes.faults.add(Fault("hang"))
@@ -154,7 +156,7 @@ async def test_a_silent_engine_meets_a_deadline(rig, caplog, setup, role, stream
     await until(lambda: not cluster.prefilled("open") and not cluster.decoded("open"))
 
 
-async def test_a_stream_that_has_begun_outlives_the_first_token_deadline(rig):
+async def test_a_stream_that_has_begun_outlives_the_first_token_deadline(rig, skipping_clock):
     cluster = await start_cluster(rig, "mooncake", "--first-token-timeout", 0.3)
     cluster.decoders[0].routes.faults.add(Fault("delay", after_tokens=1, seconds=0.6))
     answer = await cluster.pd.post(question(COMPLETIONS, "a", stream=True))

@@ -7,6 +7,8 @@ from tests.support.mock_engine import SALT, decoded
 from tests.support.rig import Client
 from tests.support.waiting import settled
 
+pytestmark = pytest.mark.usefixtures("skipping_clock")
+
 TELEMETRY = "/api/v1/telemetry"
 
 

@@ -11,6 +11,8 @@ from tests.support.replies import DONE, END, event, question, right_answer, righ
 from tests.support.rig import CHAT
 from tests.support.waiting import settled
 
+pytestmark = pytest.mark.usefixtures("skipping_clock")
+
 TOKEN = event({"id": "x", "choices": [{"index": 0, "text": "t"}]})
 
 

@@ -11,6 +11,8 @@ from tests.support.rig import CHAT, COMPLETIONS, RESPONSES, ROUTES
 from tests.support.waiting import until
 from tests.system.simulator.test_untidy import gauge, prefilled, stat
 
+pytestmark = pytest.mark.usefixtures("skipping_clock")
+
 EMBEDDINGS = "/v1/embeddings"
 
 

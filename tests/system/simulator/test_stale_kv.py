@@ -8,6 +8,8 @@ from tests.support.replies import right_text, words
 from tests.support.waiting import until
 from tests.system.simulator.test_untidy import gauge, stat
 
+pytestmark = pytest.mark.usefixtures("skipping_clock")
+
 TEXT = words(40)
 BODY = {"prompt": TEXT, "max_tokens": 8}
 EXPIRED, LATE = "nixl_num_kv_expired_reqs_total", "nixl_num_notifications_after_expiry_total"

@@ -10,6 +10,8 @@ from tests.support.replies import question, right_text, words
 from tests.support.rig import MESSAGES, RESPONSES
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.usefixtures("skipping_clock")
+
 ENDLESS = {"prompt": "on and on", "max_tokens": 99999}
 LEASE = 0.6
 
