@@ -163,6 +163,14 @@ async def advance(seconds):
         await asyncio.sleep(seconds)
 
 
+def spend(seconds):
+    """Under `skipping()`, act as if the caller had blocked the process for so long."""
+    if _clock.stands_still:
+        _clock.stand_at(now() + seconds)
+    else:
+        time.sleep(seconds)
+
+
 async def _jump_while_alone():
     while not _has_child_processes():
         await _until_idle()

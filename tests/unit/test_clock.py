@@ -10,7 +10,7 @@ import zmq
 from dp_proxy.step_sync.thread import LoopThread
 from proxy_core.freezes import OwnFreezes
 from registry import clock
-from tests.support.clock import advance, skipping
+from tests.support.clock import advance, skipping, spend
 from tests.support.waiting import settled
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux skips idle time")
@@ -73,14 +73,14 @@ async def test_the_loop_of_another_thread_keeps_the_same_time():
     assert len(ticks) == 5
 
 
-async def test_skipped_time_is_no_freeze(skipping_clock):
+async def test_skipped_time_is_no_freeze_but_spent_time_is(skipping_clock):
     freezes, began = OwnFreezes(), clock.now()
     watching = asyncio.create_task(freezes.run())
     await advance(10)
-    watching.cancel()
     assert not freezes.any_since(began)
-    await advance(10)  # with no beat, as in a frozen process
+    spend(10)
     assert freezes.any_since(began)
+    watching.cancel()
 
 
 async def test_a_cluster_notices_nothing(skipping_clock, rig, caplog):
