@@ -22,6 +22,7 @@ from proxy_core.endpoints.spec import EndpointSpec
 from proxy_core.observe.logs import start_logging
 from proxy_core.server import process
 from proxy_core.tasks import running
+from proxy_core.vllm.family import VLLM
 from registry import sockets
 from registry.address import Address
 from registry.announcer import Announcer
@@ -145,7 +146,7 @@ class _Sidecar:
         self._settings = settings
         address = settings.engine.address
         local = Address(_LOOPBACK.get(address.host, address.host), address.port, address.tls)
-        self._endpoint = Endpoint(settings.role, EndpointSpec(local), named=True)
+        self._endpoint = Endpoint(settings.role, EndpointSpec(local), named=True, family=VLLM)
         self._context = context
         self._announcers = Announcers(settings.proxy, self._announce_to)
         self._incarnation = ""

@@ -11,6 +11,7 @@ from pd_proxy.config.settings import Settings
 from pd_proxy.fleet.fleet import Fleet
 from pd_proxy.fleet.state import Shared
 from pd_proxy.kv.cache_salts import CacheSalts
+from pd_proxy.kv.decoder_secrets import DecoderSecrets
 from pd_proxy.metering.records import open_records
 from pd_proxy.side_channels.callbacks import Callbacks
 from pd_proxy.side_channels.telemetry import Telemetry
@@ -68,7 +69,7 @@ async def serve(configuration: Configuration) -> AsyncIterator[Drain]:
             settings.admission(),
             callbacks,
             telemetry,
-            CacheSalts(),
+            CacheSalts(DecoderSecrets()),
             hosts.refusals,
         )
         fleet = Fleet(shared)
@@ -126,10 +127,14 @@ def _listeners(
 
 
 def _named_hosts(fleet: Fleet) -> list[str]:
-    return [host for state in fleet.states.values() for host in state.membership.named_hosts()]
+    return [
+        host for state in fleet.states.values() for host in state.membership.trust.named_hosts()
+    ]
 
 
 def _reporting_hosts(fleet: Fleet) -> list[str]:
     """LMCache cannot use the cluster key, so its engine's registration vouches for it."""
-    keyed = (host for state in fleet.states.values() for host in state.membership.keyed_hosts())
+    keyed = (
+        host for state in fleet.states.values() for host in state.membership.trust.keyed_hosts()
+    )
     return [*_named_hosts(fleet), *keyed]

@@ -57,10 +57,16 @@ class Latecomers:
     ) -> dict[str, str]:
         """Tell the endpoints that have `keys`, and the pause's other engines. Return failures."""
         absent = set(map(Address.parse, pause.engines)) - {one.address for one in keys}
-        keys = keys | {Endpoint("engine", EndpointSpec(at), named=True): "" for at in absent}
+        family = state.membership.decoders.family
+        keys = keys | {Endpoint("engine", EndpointSpec(at), True, family): "" for at in absent}
         answered: list[Endpoint] = []
         failed = await control.tell_all(
-            list(keys), state.prober.asker, control.RESUME, query, keys.__getitem__, answered.append
+            list(keys),
+            state.prober.asker,
+            control.UNPAUSE,
+            query,
+            keys.__getitem__,
+            answered.append,
         )
         # An engine that is dead starts unpaused, but the ranks of a DP proxy outlive it.
         settled = (at for at in map(Address.parse, pause.engines) if at.url not in failed)
@@ -92,7 +98,7 @@ class Latecomers:
         back = [one for one in members if one.address in wanted and one.lifecycle.answers]
         answered: list[Endpoint] = []
         failed = await control.tell_all(
-            back, state.prober.asker, control.RESUME, "", self._key_for, answered.append
+            back, state.prober.asker, control.UNPAUSE, "", self._key_for, answered.append
         )
         for endpoint in answered:
             why = failed.get(endpoint.address.url)

@@ -16,10 +16,10 @@ from pd_proxy.fleet.fleet import Fleet
 from pd_proxy.report.findings import FAULT
 from proxy_core.config.values import yes_or_no
 from proxy_core.errors import ProxyError
+from proxy_core.http import paths
 from proxy_core.server.operators import Operators
 from proxy_core.server.routes import control_answer
 from proxy_core.status import CheckReport
-from proxy_core.vllm import pausing, probes
 
 # These fields of a query are for us. The engines get the rest.
 _DEPLOYMENT, _HOLD_ONLY = "deployment", "hold_only"
@@ -59,11 +59,12 @@ def add_routes(
         names = [deployment.name for deployment in fleet.in_use]
         return {"success": True, "deployments": names, "needs_restart": outcome.needs_restart}
 
-    @app.post(probes.PAUSE)
+    @app.post(paths.PAUSE)
     async def pause() -> tuple[dict[str, Any], int]:
         operators.check_admin(request)
         deployments = fleet.paused_with(name := request.args.get(_DEPLOYMENT))
-        pausing.mode_of(_query())
+        for deployment in deployments:
+            deployment.membership.decoders.family.probes.pause_mode(_query())
         try:
             hold_only = yes_or_no(request.args.get(_HOLD_ONLY, "no"))
         except ValueError as error:
@@ -74,8 +75,8 @@ def add_routes(
         status = "held until /resume" if failed else "paused"
         return control_answer(failed, status=status, **await saving(fleet))
 
-    @app.post(probes.RESUME)
-    async def resume() -> tuple[dict[str, Any], int]:
+    @app.post(paths.UNPAUSE)
+    async def unpause() -> tuple[dict[str, Any], int]:
         operators.check_admin(request)
         deployments = fleet.paused_with(name := request.args.get(_DEPLOYMENT))
         fleet.memory.set_paused(False)
@@ -83,7 +84,7 @@ def add_routes(
         pending = sorted(address.url for address in fleet.memory.to_resume)
         return control_answer(failed, status="resumed", pending=pending, **await saving(fleet))
 
-    @app.get(probes.IS_PAUSED)
+    @app.get(paths.IS_PAUSED)
     async def is_paused() -> dict[str, bool]:
         operators.check_admin(request)
         deployments = fleet.paused_with(request.args.get(_DEPLOYMENT))

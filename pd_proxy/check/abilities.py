@@ -7,6 +7,7 @@ from pd_proxy.fleet.deployment import Deployment
 from pd_proxy.report.findings import WARNING
 from proxy_core.api import EMBED_V2, MESSAGES
 from proxy_core.endpoints.endpoint import Endpoint
+from proxy_core.family.probes import Ability
 from proxy_core.status import Finding
 
 _NAMES_SHOWN = 8
@@ -18,25 +19,26 @@ async def of_abilities(
     deployment: Deployment, generating: list[Endpoint], pooling: list[Endpoint]
 ) -> list[Finding]:
     abilities, prober = deployment.state.abilities, deployment.prober
+    probes = deployment.membership.decoders.family.probes
     decoders = [one for one in generating if one.role == "decode"]
     engines = [one for one in generating if not one.is_node]
     found = [
         _warning(
             await _lacking(decoders, abilities.takes_chat_ids),
             "a chat's token ids are ignored, so chats cannot be resumed, pre-empted or moved",
-            "start vLLM 0.36 or later with --enable-prompt-token-ids; 0.27 to 0.35 need no flag",
+            probes.CURES[Ability.CHAT_IDS],
         ),
         _warning(
             await _lacking(generating, lambda one: abilities.keeps_salt(one, MESSAGES)),
             f"cache_salt is ignored on {MESSAGES.path}, so that route is closed to tenants with "
             "private caches, and may have to do without prefillers",
-            "use vLLM 0.27 or later",
+            probes.cure_for_salt(MESSAGES),
         ),
         _warning(
             await _lacking(pooling, lambda one: abilities.keeps_salt(one, EMBED_V2)),
             f"cache_salt is ignored on {EMBED_V2.path}, so that route is closed to tenants with "
             "private caches",
-            "use vLLM 0.36 or later",
+            probes.cure_for_salt(EMBED_V2),
         ),
         _warning(
             decoders if await _store_ignores_salt(deployment, decoders) else [],
@@ -47,12 +49,12 @@ async def of_abilities(
         _warning(
             [one for one in generating if not any(rank.has_gauges for rank in one.ranks)],
             "there are no metrics, so load and KV leases must be guessed",
-            "start vLLM without --disable-log-stats",
+            probes.CURES[Ability.METRICS],
         ),
         _warning(
             [one for one in engines if not prober.has_pause_route(one)],
             "there is no /pause, which only an update of the weights in place needs",
-            "start vLLM with VLLM_SERVER_DEV_MODE=1, if you make such updates",
+            f"{probes.CURES[Ability.PAUSE]}, if you make such updates",
         ),
     ]
     if deployment.connector.decoder_can_prefill:
@@ -61,13 +63,13 @@ async def of_abilities(
             _warning(
                 await _lacking(prefillers or decoders, abilities.counts_cached_tokens),
                 "cached tokens are not reported, so usage cannot show them",
-                "start vLLM with --enable-prompt-tokens-details",
+                probes.CURES[Ability.CACHED_TOKENS],
             )
         )
         lacking = await _lacking(generating, abilities.derenders)
         if lacking == generating and not deployment.settings.hold_tool_calls:
             problem = "token ids cannot be derendered, so a cut inside a tool call ends in an error"
-            cure = "start one engine with --enable-scale-out, or this proxy with --hold-tool-calls"
+            cure = f"{probes.CURES[Ability.DERENDER]}, or this proxy with --hold-tool-calls"
             found.append(_warning(lacking, problem, cure))
     return [finding for finding in found if finding]
 

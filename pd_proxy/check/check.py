@@ -14,6 +14,7 @@ from pd_proxy.report.findings import FAULT, WARNING
 from pd_proxy.scheduling.matching import can_exchange_kv, share_weights
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.errors import StartOver
+from proxy_core.family.probes import Ability
 from proxy_core.status import DeploymentCheck, Finding
 from registry import clock
 
@@ -193,7 +194,7 @@ def _may_pair(pair: tuple[Rank, Rank]) -> bool:
 
 def _cannot_tell(decoder: Endpoint) -> Finding:
     problem = "it answered, but we cannot tell whether it pulled the KV"
-    cure = "that takes a vLLM whose /metrics has vllm:prompt_tokens_by_source_total"
+    cure = decoder.family.probes.CURES[Ability.PULLED_TOKENS]
     if decoder.is_node:
         cure += ", behind a DP proxy that sends us heartbeats"
     return Finding(WARNING, "unknown", str(decoder.address), problem, cure)

@@ -11,7 +11,7 @@ from pd_proxy.request.own_handoff import complete
 from proxy_core.api import EMBEDDINGS, POOLING, SCORE
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.errors import ProxyError
-from proxy_core.vllm.gauges import PromptTokens
+from proxy_core.family.gauges import PromptTokens
 from registry import clock
 
 _ENGINES_COUNTERS_LAG = 2.0

@@ -102,13 +102,22 @@ def _load(path: Path) -> object:
     except MarkedYAMLError as error:
         # The whole message quotes the line, which may hold a secret.
         line = (error.problem_mark or error.context_mark).line + 1
-        quotes_value = re.search(r"\b(alias|tag)\b", str(error.problem))
-        problem = "put a value that starts with * or ! in quotes" if quotes_value else error.problem
-        if str(problem).endswith("but got '{'"):
-            problem += '; between brackets or braces, put "${NAME}" in quotes'
-        raise ValueError(f"line {line}: {problem}") from None
+        raise ValueError(f"line {line}: {_problem(error)}") from None
     except (YAMLError, TypeError, RecursionError) as error:
         raise ValueError(f"it is not YAML in UTF-8: {str(error).splitlines()[0]}") from None
+
+
+def _problem(error: MarkedYAMLError) -> str:
+    """Go by the characters at which the mistake was found."""
+    context, place = (
+        one.buffer[one.pointer] if one else "" for one in (error.context_mark, error.problem_mark)
+    )
+    # The library's own words would quote an alias or a tag, which may be meant as a secret.
+    if {context, place} & {"*", "!", "&"}:
+        return "put a value that starts with *, ! or & in quotes"
+    if place == "{":
+        return f'{error.problem}; between brackets or braces, put "${{NAME}}" in quotes'
+    return str(error.problem)
 
 
 def _mapping(found: object, where: str) -> dict[str, object]:

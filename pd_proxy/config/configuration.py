@@ -160,7 +160,9 @@ def _conflict(settings: Settings) -> str:
             "--keyless-register-port needs --cluster-key: without one, --register-port is keyless"
         )
     if not connector.has_prefill_stage:
-        return "--prefill has no use with --connector none; use --decode" * bool(settings.prefill)
+        return (
+            "--prefill has no use with --connector none; use --decode" if settings.prefill else ""
+        )
     if settings.decode_policy not in DECODE_POLICIES:
         return f"--decode-policy {settings.decode_policy} is only for --connector none"
     if settings.decoder_first and not connector.decoder_can_wait:

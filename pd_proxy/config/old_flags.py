@@ -83,19 +83,22 @@ def translate(values: dict[str, Any]) -> None:
     kv_host, kv_port = values.pop("p2p_connector_host"), values.pop("p2p_connector_port")
     del values["decoder_p2p_connector_host"], values["decoder_p2p_connector_port"]
     # A flag that was given works only with these connectors, and implies the first of them.
-    needs = {
-        "--p2p": ["offloading-p2p"] * values.pop("p2p"),
-        "--p2p-connector-host": ["offloading", "offloading-p2p"] * (kv_host is not None),
-        "--p2p-connector-port": ["offloading", "offloading-p2p"] * (kv_port is not None),
-        "--telemetry-port": ["lmcache"] * (values["telemetry_port"] is not None),
-    }
-    for flag, connectors in needs.items():
-        values["connector"] = values["connector"] or next(iter(connectors), None)
-        if connectors and values["connector"] not in connectors:
+    offloading = ["offloading", "offloading-p2p"]
+    needs = (
+        ("--p2p", values.pop("p2p"), ["offloading-p2p"]),
+        ("--p2p-connector-host", kv_host is not None, offloading),
+        ("--p2p-connector-port", kv_port is not None, offloading),
+        ("--telemetry-port", values["telemetry_port"] is not None, ["lmcache"]),
+    )
+    for flag, is_given, connectors in needs:
+        if not is_given:
+            continue
+        values["connector"] = values["connector"] or connectors[0]
+        if values["connector"] not in connectors:
             raise ValueError(f"{flag} is for {connectors[0]}, not for {values['connector']}")
     values["prefill"] = _engines("prefiller", values["prefill"], values)
     values["decode"] = _engines("decoder", values["decode"], values)
-    if values["connector"] in ("offloading", "offloading-p2p"):
+    if values["connector"] in offloading:
         kv_port = kv_port or _side_channel_port()
         values["prefill"] = [_with_kv(spec, kv_host, kv_port) for spec in values["prefill"]]
 

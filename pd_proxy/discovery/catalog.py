@@ -1,6 +1,5 @@
 """Which models a deployment has, and whether it can serve them now. No I/O."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -47,7 +46,7 @@ class Catalog:
         if route and route.runs_model and not route.generates:
             reasons = [pool.why_empty(model) for pool in self._both]
             return reasons[1] if all(reasons) else ""
-        return "; ".join(filter(None, [pool.why_empty(model) for pool in self._needed]))
+        return "; ".join([why for pool in self._needed if (why := pool.why_empty(model))])
 
     def refusal(self, model: str, route: Route) -> ProxyError:
         """Return the error for a model that is not served now."""
@@ -94,8 +93,7 @@ class Catalog:
 
     def max_model_len(self, model: str) -> float:
         """Return the longest context of any decoder that has the model, whether or not it is up."""
-        endpoints = self._membership.decoders.endpoints.values()
-        return max((e.max_model_len for e in endpoints if e.serves(model)), default=math.inf)
+        return self._membership.decoders.longest_context(model)
 
     def default_model(self, route: Route) -> str:
         """Choose the model for a request that names none. It is "" if all engines agree.

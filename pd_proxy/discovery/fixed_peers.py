@@ -19,9 +19,10 @@ from proxy_core.api import COMPLETIONS
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.endpoints.lifecycle import Epoch
 from proxy_core.errors import Cause, ProxyError
+from proxy_core.family.probes import new_probe_id
 from proxy_core.http.body import RequestBody
+from proxy_core.http.decoding import decode_or_none
 from proxy_core.tasks import spawn
-from proxy_core.vllm import probes
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +58,9 @@ class _Choice(msgspec.Struct):
 
 class _Reply(msgspec.Struct):
     choices: list[_Choice] = []
+
+
+_REPLY = msgspec.json.Decoder(_Reply)
 
 
 class FixedPeers:
@@ -101,8 +105,9 @@ class FixedPeers:
 
     async def _try(self, prefiller: Rank, decoder: Rank) -> Verdict:
         verdict = await self._compare(prefiller, decoder)
-        for _ in () if verdict is Verdict.PULLS else _PROMPTS:
-            self._note_stranded("we asked for it to see whether a decoder pulls it")
+        if verdict is not Verdict.PULLS:
+            for _ in _PROMPTS:
+                self._note_stranded("we asked for it to see whether a decoder pulls it")
         if verdict is Verdict.DOES_NOT:
             pair = prefiller.endpoint, decoder.endpoint
             log.warning("%s does not pull KV from %s", pair[1].label, pair[0].label)
@@ -111,7 +116,7 @@ class FixedPeers:
         return verdict
 
     async def _compare(self, prefiller: Rank, decoder: Rank) -> Verdict:
-        ids = [probes.new_probe_id() for _ in _PROMPTS]
+        ids = [new_probe_id() for _ in _PROMPTS]
         try:
             wanted = await self._first_tokens(prefiller, ids)
             # If the prefiller's tokens do not depend on the prompt, no decoder can be told by them.
@@ -134,8 +139,5 @@ class FixedPeers:
 
 
 def _text_of(payload: bytes) -> str:
-    try:
-        choices = msgspec.json.decode(payload, type=_Reply).choices
-    except (ValueError, RecursionError):
-        return ""
+    choices = (decode_or_none(_REPLY, payload) or _Reply()).choices
     return "".join(one.text or one.message.content or one.delta.content or "" for one in choices)

@@ -18,7 +18,6 @@ from proxy_core.endpoints.prober import Prober
 from proxy_core.errors import ProxyError
 from proxy_core.http.messages import Reply
 from proxy_core.tasks import spawn
-from proxy_core.vllm.requests import CACHE_SALT
 from registry import clock
 
 _LENGTH = 3 * 128 + 7
@@ -119,7 +118,8 @@ class KvStore:
         return after != before if is_shown else None
 
     async def _send(self, rank: Rank, tracer: Tracer, salt: str) -> Reply:
-        fields = {"prompt": tracer.prompt(), "max_tokens": 1, CACHE_SALT: salt}
+        salt_field = rank.endpoint.family.requests.CACHE_SALT
+        fields = {"prompt": tracer.prompt(), "max_tokens": 1, salt_field: salt}
         return await self._questions.answer(rank, COMPLETIONS, fields)
 
     async def _pulled(self, rank: Rank) -> int | None:

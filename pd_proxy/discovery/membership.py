@@ -4,9 +4,12 @@ import asyncio
 import logging
 import secrets
 from collections import deque
+from collections.abc import Iterable
 
 from pd_proxy.connectors.base import Connector
+from pd_proxy.discovery.commands import Commands
 from pd_proxy.discovery.cordons import Cordons
+from pd_proxy.discovery.trust import TrustTable
 from pd_proxy.link.links import Links
 from pd_proxy.scheduling.matching import Matching
 from proxy_core.endpoints.endpoint import Endpoint
@@ -14,6 +17,7 @@ from proxy_core.endpoints.lifecycle import State
 from proxy_core.endpoints.pool import Pool
 from proxy_core.endpoints.prober import Prober
 from proxy_core.endpoints.spec import EndpointSpec
+from proxy_core.status import KeptOut
 from proxy_core.upstream import Upstream
 from registry import clock
 from registry.address import Address
@@ -45,13 +49,16 @@ class Membership:
         prober: Prober,
         links: Links,
         upstream: Upstream,
+        cordons: Cordons | None = None,
     ) -> None:
         self.prefillers, self.decoders = prefillers, decoders
         self.our_name = secrets.token_hex(4)  # under which DP proxies report our requests
         # A model whose engines have all left is out of service, which is not the same as unknown.
         self.models_of_the_departed: deque[str] = deque(maxlen=_MODELS_REMEMBERED)
         self.dropped = ThrottledCounter(log, "surplus", "keyless")
-        self.cordons = Cordons()
+        self.commands = Commands()
+        self.trust = TrustTable(prefillers, decoders)
+        self.cordons = self._cordons = cordons or Cordons()
         self._pools = {Role.PREFILL: prefillers, Role.DECODE: decoders}
         # When each member was lost that stopped its heartbeats without a goodbye, and why.
         self.lost: dict[Address, tuple[float, str]] = {}
@@ -62,10 +69,9 @@ class Membership:
         self._links = links
         self._upstream = upstream
         self._answers: dict[Endpoint, Answer] = {}
-        self._with_key: set[Endpoint] = set()
-        # This lasts as long as the address is probed, since open requests still need the key.
-        self._trust: dict[Address, Trust] = {}
-        prober.asker.follow_trust(self._trust_in)
+        # Each removed address that still sends heartbeats, with the sender's incarnation.
+        self._turned_away: dict[Address, str] = {}
+        prober.asker.follow_trust(self.trust.of)
         # These have left but are still probed, since their open requests would hang if they froze.
         self._departing: list[Endpoint] = []
         self._awaited: set[Endpoint] = set()  # those of them that a reload is about to add
@@ -78,7 +84,7 @@ class Membership:
         on_duty = [endpoint for endpoint in self.endpoints() if endpoint.lifecycle.is_on_duty]
         dropped = [endpoint for endpoint in on_duty if connector.objection(endpoint)]
         for endpoint in dropped:
-            self.pool_of(endpoint).dropped.append(endpoint)
+            self.pool_of(endpoint).keep_as_dropped(endpoint)
         for endpoint in self.endpoints():
             self.refresh(endpoint)
         return dropped
@@ -94,36 +100,28 @@ class Membership:
     def pool_of(self, endpoint: Endpoint) -> Pool:
         return self.prefillers if endpoint.role == self.prefillers.role else self.decoders
 
-    def named_hosts(self) -> list[str]:
-        """Return the hosts of the members that the settings or an operator name."""
-        specs = [endpoint.spec for endpoint in self.endpoints() if endpoint.named]
-        return [at.host for spec in specs for at in (spec.address, spec.kv_address) if at]
+    def kept_out(self) -> KeptOut:
+        return KeptOut(
+            drained=list(map(str, self._cordons.drains())),
+            removed=sorted(map(str, self._cordons.removals())),
+            turned_away=sorted(map(str, self._turned_away)),
+        )
 
-    def keyed_hosts(self) -> list[str]:
-        return [endpoint.address.host for endpoint in self._with_key]
+    def readmit(self, address: Address) -> None:
+        self._cordons.readmit(address)
+        self._turned_away.pop(address, None)
 
-    def _trust_in(self, address: Address) -> Trust:
-        for pool in self._pools.values():
-            if (endpoint := pool.endpoints.get(address)) and endpoint.named:
-                return Trust.OURS
-        return self._trust.get(address, Trust.NONE)
-
-    def _raise_trust(self, address: Address, trust: Trust) -> None:
-        self._trust[address] = max(trust, self._trust.get(address, Trust.NONE))
+    def remember_models(self, models: Iterable[str]) -> None:
+        self.models_of_the_departed.extend(set(models).difference(self.models_of_the_departed))
 
     def receive(self, message: Heartbeat | Goodbye, answer: Answer, trust: Trust) -> None:
         """Take in a registration that its port has admitted."""
-        if message.http_address in self.cordons.removed:
-            if self.cordons.turn_away(message):
-                log.warning(
-                    "%s sends heartbeats, but an operator has removed that address; "
-                    "POST it to /instances/add to let it in",
-                    message.http_address,
-                )
+        if self._cordons.is_removed(message.http_address):
+            self._turn_away(message)
             return
         pool = self._pools[message.role]
         endpoint = pool.endpoints.get(message.http_address)
-        if endpoint in self._with_key and trust is not Trust.KEYED:
+        if endpoint and self.trust.has_key(endpoint) and trust is not Trust.KEYED:
             self.dropped.add(
                 "keyless", f"{message.http_address} has the key; a message in its name did not"
             )
@@ -135,6 +133,14 @@ class Membership:
         last = endpoint.heartbeat if endpoint else None
         if endpoint and last and last.incarnation == message.incarnation:
             self.leave(endpoint, "it said goodbye")
+
+    def _turn_away(self, message: Heartbeat | Goodbye) -> None:
+        before = self._turned_away.pop(address := message.http_address, None)
+        if isinstance(message, Heartbeat):
+            self._turned_away[address] = message.incarnation
+            if before != message.incarnation:
+                why = "an operator has removed that address; POST it to /instances/add to let it in"
+                log.warning("%s sends heartbeats, but %s", address, why)
 
     def _hear(
         self,
@@ -151,31 +157,31 @@ class Membership:
         if endpoint is None:
             endpoint = self.add(pool, EndpointSpec(heartbeat.http_address), named=False)
             log.info("%s joined", endpoint.label)
-        self._raise_trust(endpoint.address, trust)
-        if trust is Trust.KEYED:
-            self._with_key.add(endpoint)
+        self.trust.raise_to(endpoint, trust)
         is_new_in_group = not endpoint.heartbeat or endpoint.heartbeat.group != heartbeat.group
         self._answers[endpoint] = answer
-        self.cordons.hear(heartbeat)
+        self._cordons.hear(heartbeat)
+        self.commands.hear(heartbeat)
         self._renew(endpoint, heartbeat)
-        self._send_command(endpoint)
+        self._send_commands(endpoint)
         if heartbeat.group:
-            self._send_rosters(endpoint, to_all=is_new_in_group)
+            self._send_peers(endpoint, to_all=is_new_in_group)
 
     def refresh(self, endpoint: Endpoint) -> None:
         """Work out its duty again, after an operator has named it or changed its cordon."""
         self._record(endpoint, endpoint.heartbeat)
-        self._send_command(endpoint)
+        self._send_commands(endpoint)
 
-    def _send_command(self, endpoint: Endpoint) -> None:
-        for command in self.cordons.commands_for(endpoint.heartbeat) if endpoint.heartbeat else ():
-            self._answers[endpoint](encode_command(command))
+    def _send_commands(self, endpoint: Endpoint) -> None:
+        if heartbeat := endpoint.heartbeat:
+            for command in self.commands.due(heartbeat, self._cordons.is_drained(endpoint.address)):
+                self._answers[endpoint](encode_command(command))
 
     async def expire_registrations(self) -> None:
         while True:
             now = clock.now()
             for endpoint in self._registrations.expire(now):
-                # While we were held up, its heartbeats could not reach us.
+                # While we were frozen, its heartbeats could not reach us.
                 if self._prober.own_freezes.any_since(now - self._registrations.duration):
                     self._registrations.renew(endpoint, now)
                 else:
@@ -190,13 +196,13 @@ class Membership:
             self.lost[endpoint.address] = now, f"{endpoint.label} was lost: {why}"
         self.leave(endpoint, why)
 
-    def _send_rosters(self, node: Endpoint, to_all: bool) -> None:
+    def _send_peers(self, node: Endpoint, to_all: bool) -> None:
         """A node's peers must hear of it at once, because they admit only the hosts we announce."""
-        has_key = node in self._with_key
+        has_key = self.trust.has_key(node)
         listening = {
             peer: Address(peer.address.host, peer.heartbeat.group.port)
             for peer in self.pool_of(node).group_of(node)
-            if (peer in self._with_key) == has_key and peer.heartbeat and peer.heartbeat.group
+            if self.trust.has_key(peer) == has_key and peer.heartbeat and peer.heartbeat.group
         }
         for told in listening if to_all else [node]:
             others = [address for peer, address in listening.items() if peer is not told]
@@ -208,22 +214,17 @@ class Membership:
             if not (endpoint.in_flight or is_needed):
                 self._departing.remove(endpoint)
                 self._prober.forget(endpoint)
-                self._forget_trust(endpoint.address)
-
-    def _forget_trust(self, address: Address) -> None:
-        is_member = any(address in pool.endpoints for pool in self._pools.values())
-        if not (is_member or any(one.address == address for one in self._departing)):
-            self._trust.pop(address, None)
+                if not any(one.address == endpoint.address for one in self._departing):
+                    self.trust.forget(endpoint.address)
 
     def add(self, pool: Pool, spec: EndpointSpec, named: bool) -> Endpoint:
         """The caller goes on to `refresh` it, or to record its heartbeat."""
         endpoint = self._outside(pool, spec)
         self._departing.remove(endpoint)
-        if endpoint in pool.dropped:
-            pool.dropped.remove(endpoint)
+        pool.let_go(endpoint)
         endpoint.set_named(named)
         if named:
-            self._raise_trust(spec.address, Trust.OURS)
+            self.trust.raise_to(endpoint, Trust.OURS)
         pool.put_last(endpoint)
         self.lost.pop(spec.address, None)
         self._matching.forget()
@@ -232,7 +233,7 @@ class Membership:
     async def look_ahead_at(self, pool: Pool, spec: EndpointSpec) -> None:
         """Probe an address that is about to be added, so that it can serve from that moment."""
         self._awaited.add(endpoint := self._outside(pool, spec))
-        self._raise_trust(spec.address, Trust.OURS)
+        self.trust.raise_to(endpoint, Trust.OURS)
         await self._prober.probe(endpoint)
 
     def stop_looking_ahead(self) -> None:
@@ -252,14 +253,13 @@ class Membership:
         """The config file no longer names it. Until `let_go`, open requests can fall back on it."""
         endpoint.set_named(False)
         if endpoint.lifecycle.is_on_duty:
-            self.pool_of(endpoint).dropped.append(endpoint)
+            self.pool_of(endpoint).keep_as_dropped(endpoint)
             endpoint.lifecycle.drained("the config file no longer names it")
         self.leave(endpoint, "the config file no longer names it")
 
     def let_go(self, endpoints: list[Endpoint]) -> None:
         for endpoint in endpoints:
-            if endpoint in (dropped := self.pool_of(endpoint).dropped):
-                dropped.remove(endpoint)
+            self.pool_of(endpoint).let_go(endpoint)
         self._matching.forget()
         self._forget_the_idle()
 
@@ -291,7 +291,7 @@ class Membership:
         pool = self.pool_of(endpoint)
         self._answers.pop(endpoint, None)
         self._registrations.release(endpoint)
-        self._with_key.discard(endpoint)
+        self.trust.end_registration(endpoint)
         if endpoint.named:
             # The operator named it, so its probes alone decide.
             self._record(endpoint, None)
@@ -301,8 +301,7 @@ class Membership:
         self._matching.forget()
         self._departing.append(endpoint)
         self._forget_the_idle()
-        remembered = self.models_of_the_departed
-        remembered.extend(endpoint.model_names.difference(remembered))
+        self.remember_models(endpoint.model_names)
         endpoint.leave(why)
         pool.regroup(endpoint)
         self._links.follow(endpoint)
@@ -340,7 +339,7 @@ class Membership:
         # A node that says it is ready has no drained peer, so its group need not be searched.
         nodes = pool.group_of(endpoint) if heartbeat and not heartbeat.ready else []
         is_said_to_be_drained = any(node.heartbeat and node.heartbeat.drained for node in nodes)
-        if is_said_to_be_drained or self.cordons.is_drained(endpoint.address):
+        if is_said_to_be_drained or self._cordons.is_drained(endpoint.address):
             lifecycle.drained(f"an operator has drained {'its group' if endpoint.group else 'it'}")
         elif heartbeat and not heartbeat.ready:
             lifecycle.stood_by(heartbeat.reason or "it is not ready")
@@ -354,6 +353,7 @@ class Membership:
 
 def _is_full(pool: Pool, endpoint: Endpoint | None, heartbeat: Heartbeat) -> bool:
     others = [other for other in pool.endpoints.values() if other is not endpoint]
-    ranks = sum(len(other.members) + len(other.ranks) * other.lists_ranks for other in others)
+    ranks = sum(len(other.members) for other in others)
+    ranks += sum(len(other.ranks) for other in others if other.lists_ranks)
     wanted = heartbeat.dp_size + sum(rank.dp_size for rank in heartbeat.ranks)
     return len(others) >= MOST_ENDPOINTS or ranks + wanted > _MOST_RANKS

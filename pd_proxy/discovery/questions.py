@@ -9,12 +9,12 @@ from proxy_core.api.route import Route
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.exchange import Exchange
+from proxy_core.family.probes import new_probe_id
 from proxy_core.http import messages as http
 from proxy_core.http.body import RequestBody
 from proxy_core.http.messages import Reply
 from proxy_core.http.patch import Patch
 from proxy_core.upstream import Upstream
-from proxy_core.vllm import probes
 
 TIMEOUT = 60.0
 
@@ -22,7 +22,7 @@ TIMEOUT = 60.0
 def own_exchange(route: Route, model: str, fields: Mapping[str, object], id_: str = "") -> Exchange:
     """Its id tells an operator that it is no client's."""
     body = RequestBody(msgspec.json.encode({**({"model": model} if model else {}), **fields}))
-    headers = [(http.REQUEST_ID, (id_ or probes.new_probe_id()).encode())]
+    headers = [(http.REQUEST_ID, (id_ or new_probe_id()).encode())]
     return Exchange.of(route, route.path.encode(), headers, body, behind_front_door=True)
 
 
@@ -38,7 +38,9 @@ class Questions:
         """Raises ProxyError if there is no reply."""
         exchange = own_exchange(route, next(iter(rank.endpoint.base_models), ""), fields, id_)
         to_rank = Patch(headers=headers_to_reach(rank, is_bound=False, insists=True))
-        patch = to_rank | route.id_patch(exchange.request_id.decode())
+        patch = to_rank | rank.endpoint.family.requests.id_patch(
+            route, exchange.request_id.decode()
+        )
         with await self._upstream.open(rank, exchange, patch) as leg:
             leg.set_deadline(TIMEOUT, "did not reply")
             return await leg.reply()

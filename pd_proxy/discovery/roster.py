@@ -2,36 +2,35 @@
 
 import asyncio
 import math
-from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from pd_proxy.discovery.added import AddedMembers, Named
+from pd_proxy.discovery.cordons import Cordons
 from pd_proxy.discovery.membership import MOST_ENDPOINTS, Membership
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.endpoints.lifecycle import State
 from proxy_core.endpoints.spec import EndpointSpec
 from registry import clock
 from registry.address import Address
-from registry.messages import NodeCommand
+from registry.messages import Heartbeat, NodeCommand
 
 # A DP proxy sends a heartbeat every 3 s, by default.
 _HEARTBEAT_DUE = 4.0
 
 
-class Named(NamedTuple):
-    """One member, as an operator has given it."""
-
-    role: str
-    spec: EndpointSpec
-
-
 class Roster:
     """Adds, drains and removes one deployment's members."""
 
-    def __init__(self, membership: Membership) -> None:
+    def __init__(
+        self,
+        membership: Membership,
+        cordons: Cordons | None = None,
+        added: AddedMembers | None = None,
+    ) -> None:
         self.pools = {pool.role: pool for pool in (membership.prefillers, membership.decoders)}
-        self.added: dict[Address, Named] = {}  # on /instances/add, so a reload leaves them
+        self.added = self._added = added or AddedMembers()
         self._membership = membership
-        self._cordons = membership.cordons
+        self._cordons = cordons or membership.cordons
         self._configured: list[Named] | None = None
         self._removed: dict[Address, Named] = {}
         self._named_at: WeakKeyDictionary[Endpoint, float] = WeakKeyDictionary()
@@ -53,11 +52,11 @@ class Roster:
             if member in known:
                 continue
             address = member.spec.address
-            self.added.pop(address, None)
+            self._added.discard(address)
             if before is None and self.is_removed(address):
                 self._removed[address] = member
                 continue
-            self._cordons.readmit(address)
+            self._membership.readmit(address)
             self._removed.pop(address, None)
             dropped += self._name(member)
         # The new ones are in by now, so that no waiting request sees an outage.
@@ -100,7 +99,7 @@ class Roster:
         ]
 
     def is_removed(self, address: Address) -> bool:
-        return address in self._cordons.removed
+        return self._cordons.is_removed(address)
 
     def knows(self, address: Address) -> bool:
         is_cordoned = self.is_removed(address) or self._cordons.is_drained(address)
@@ -132,29 +131,37 @@ class Roster:
             self.restore(member)
         nodes = [node for one in self.find(address) for node in self.group_of(one)]
         if not nodes:
-            self._cordons.put_back(address, None)
+            self._put_back(address, None)
         for node in nodes:
-            self._cordons.put_back(node.address, node.heartbeat)
+            self._put_back(node.address, node.heartbeat)
             self._membership.refresh(node)
+
+    def _put_back(self, address: Address, last: Heartbeat | None) -> None:
+        # A needless command would stay pending, and undo the next drain made at any front door.
+        if self._cordons.is_drained(address) or last is None or last.drained:
+            self._membership.commands.put_back(address)
+        self._cordons.end_drain(address)
+        self._membership.readmit(address)
 
     def restore(self, member: Named) -> None:
         """Add a member that the settings may not name, and leave any drain of it in place."""
         if not self.find(member.spec.address):
             self._name(member)
             if member not in (self._configured or ()):
-                self.added[member.spec.address] = member
+                self._added.add(member)
 
     def group_of(self, endpoint: Endpoint) -> list[Endpoint]:
         return self.pools[endpoint.role].group_of(endpoint)
 
     def drain(self, endpoint: Endpoint) -> None:
         self._cordons.drain(endpoint.address)
+        self._membership.commands.keep_out(endpoint.address)
         self._membership.refresh(endpoint)
 
     def remove(self, endpoint: Endpoint) -> None:
         """Take it out of its pool. Its open requests run on."""
         self._cordons.remove(endpoint.address)
-        self.added.pop(endpoint.address, None)
+        self._added.discard(endpoint.address)
         if endpoint.named:
             self._removed[endpoint.address] = Named(endpoint.role, endpoint.spec)
         endpoint.set_named(False)
@@ -178,7 +185,7 @@ class Roster:
         return [node for node in nodes if _state_of(node, rank) is not None]
 
     def tell_rank(self, node: Endpoint, rank: Address, command: NodeCommand) -> None:
-        self._cordons.tell_rank(node.address, rank, command)
+        self._membership.commands.tell_rank(node.address, rank, command)
         self._membership.refresh(node)
 
 

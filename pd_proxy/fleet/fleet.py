@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, closing
 
 from pd_proxy.admission.pause import Pause
 from pd_proxy.config.settings import Settings
-from pd_proxy.discovery.roster import Named
+from pd_proxy.discovery.added import Named
 from pd_proxy.fleet.deployment import Deployment
 from pd_proxy.fleet.memory import Memory
 from pd_proxy.fleet.state import DeploymentState, Shared
@@ -175,7 +175,7 @@ class Fleet:
             cordons = state.membership.cordons
             for address in arrived.intersection(cordons.drains()):
                 if not state.roster.find(address):
-                    cordons.hand_over(address)
+                    cordons.end_drain(address)
                     drained.add(address)
                 elif address in before.get(state.name, ()):
                     drained.add(address)
@@ -230,7 +230,7 @@ def _restore_pause(state: DeploymentState, earlier_pauses: int, pause: Pause | N
     if pause:
         state.upstream.set_pause_mode(pause.mode)
         # Requests for these must be held, and not refused, before their engines have registered.
-        state.membership.models_of_the_departed.extend(pause.models)
+        state.membership.remember_models(pause.models)
 
 
 def _members(settings: Settings) -> list[Named]:

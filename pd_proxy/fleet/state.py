@@ -40,6 +40,7 @@ from proxy_core.scheduling.token_rates import TokenRates
 from proxy_core.tasks import running
 from proxy_core.token_meter import TokenMeter
 from proxy_core.upstream import Upstream
+from proxy_core.vllm.family import VLLM
 from registry import clock, sockets
 from registry.counter import ThrottledCounter
 from registry.refusals import Refusals
@@ -85,7 +86,9 @@ class DeploymentState:
         self.bootstraps = Bootstraps(prober)
 
         # The pools. Each is reached through its queue.
-        pools = [Pool(role, RoundRobin(), deployment=name) for role in ("prefill", "decode")]
+        pools = [
+            Pool(role, RoundRobin(), deployment=name, family=VLLM) for role in ("prefill", "decode")
+        ]
         self.matching = Matching(*pools)
         self.prefillers, self.decoders = (Queue(pool, self.matching) for pool in pools)
         self.preemptor = Preemptor(self.prefillers, self.decoders)

@@ -14,8 +14,8 @@ from typing import Literal
 from msgspec import Struct, json, structs
 
 from pd_proxy.admission.pause import Pause
+from pd_proxy.discovery.added import Named
 from pd_proxy.discovery.kv_store import Tracer
-from pd_proxy.discovery.roster import Named
 from pd_proxy.fleet.state import DeploymentState
 from pd_proxy.storage.paths import state_path
 from pd_proxy.storage.write_behind import WriteBehind
@@ -43,13 +43,13 @@ class Remembered(Struct, frozen=True, omit_defaults=True):
 
     @classmethod
     def of(cls, state: DeploymentState) -> "Remembered":
-        cordons, added = state.membership.cordons, state.roster.added.values()
+        cordons, added = state.membership.cordons, state.roster.added
         roles: tuple[Literal["prefill", "decode"], ...] = ("prefill", "decode")
         specs = {role: [str(one.spec) for one in added if one.role == role] for role in roles}
         return cls(
             {role: of for role, of in specs.items() if of},
             {str(address): by for address, by in cordons.drains().items()},
-            sorted(map(str, cordons.removed)),
+            sorted(map(str, cordons.removals())),
             state.gate.closings,
             state.gate.pause,
             state.kv_store.tracer,

@@ -1,49 +1,42 @@
-"""Keeping requests away from a decoder's prefix cache once it may hold wrong KV. No I/O.
+"""Salting decode legs, and retiring a decoder's secret once our KV may have been read too late.
 
-A decoder that reads KV after its lease caches another prompt's blocks under this prompt. Later
-requests with the same prefix would reuse the wrong blocks, and so would this request's own retry.
-No route of a production engine empties that cache. But only requests with the same `cache_salt`
-share blocks, so giving that decoder a new salt leaves all its old blocks behind.
-
-We cannot know what other front doors have had reason to doubt, or an earlier process on our port.
-So even a decoder's first salt is random.
+This is local state, beside the agreed state of decoder_secrets.py. No I/O.
 """
 
 import hashlib
 import math
-import secrets
+
+import msgspec
 
 from pd_proxy.connectors.base import Connector
+from pd_proxy.kv.decoder_secrets import DecoderSecrets, Secret, new_secret
 from pd_proxy.kv.lease import KvLease
 from proxy_core.endpoints.endpoint import Endpoint
-from proxy_core.http.body import RequestBody
-from proxy_core.vllm.requests import CACHE_SALT
+from proxy_core.http.body import NULL, RequestBody
 from registry.address import Address
 
 _MOST_DECODERS = 8192
 
 
 class Salt:
-    """One decoder's salt. What is cached under it is sound until some KV may be read too late."""
+    """Our use of one secret. What is cached under it is sound until KV may be read too late."""
 
-    __slots__ = ("_secret", "_sound_until", "_unread", "is_retired", "is_spoilt")
+    __slots__ = ("_secrets", "_sound_until", "_unread", "_usual", "secret")
 
-    def __init__(self, is_secret: bool = True) -> None:
-        self.is_retired = False  # it is to be given to no more requests
-        self.is_spoilt = False  # an engine has shown that something under it may be wrong
-        self._secret = secrets.token_bytes(16) if is_secret else b""
+    def __init__(self, secret: Secret | None = None, secrets: DecoderSecrets | None = None) -> None:
+        self.secret, self._secrets = secret or new_secret(), secrets or DecoderSecrets()
+        self._usual = self._mixed_with(bytes(NULL))  # for a request that has no salt of its own
         self._unread: set[KvLease] = set()
         self._sound_until = math.inf  # a lower bound, since a lease is only ever extended
 
     @property
-    def is_secret(self) -> bool:
-        return bool(self._secret)
+    def is_spoilt(self) -> bool:
+        return self.secret.is_spoilt
 
-    def for_request(self, body: RequestBody) -> str:
+    def for_request(self, own: msgspec.Raw | RequestBody) -> str:
         """Return "" for a decoder that needs no salt. Clients' own salts stay distinct."""
-        if not self._secret:
-            return ""
-        return hashlib.blake2s(body.raw(CACHE_SALT), key=self._secret).hexdigest()
+        own = own.raw("cache_salt") if isinstance(own, RequestBody) else own
+        return self._usual if own is NULL else self._mixed_with(bytes(own))
 
     def expect(self, lease: KvLease, now: float) -> None:
         self._unread.add(lease)
@@ -55,39 +48,53 @@ class Salt:
             self._unread.discard(lease)
 
     def retire_if_unread(self, lease: KvLease) -> None:
-        """The lease has ended. If the decoder may still read its KV, retire this salt."""
-        self.is_retired |= lease in self._unread
+        """The lease has ended. If the decoder may still read its KV, retire the secret."""
+        if lease in self._unread:
+            self.retire()
 
     def retire(self) -> None:
-        self.is_retired = True
+        self._secrets.retire(self.secret)
 
     def spoil(self) -> None:
-        self.is_spoilt = True
+        self._secrets.spoil(self.secret)
 
     def is_sound(self, now: float) -> bool:
-        if self.is_spoilt:
+        if self.secret.is_spoilt:
             return False
         if now >= self._sound_until:
             self._sound_until = min((one.expires(now) for one in self._unread), default=math.inf)
         return now < self._sound_until
 
+    def _mixed_with(self, own: bytes) -> str:
+        key = self.secret.key
+        return hashlib.blake2s(own, key=key).hexdigest() if key else ""
+
 
 class CacheSalts:
-    """Each decoder's current salt, by address, since a decoder can rejoin with its cache."""
+    """One serves the whole process, because deployments can share a decoder."""
 
-    def __init__(self) -> None:
+    def __init__(self, secrets: DecoderSecrets) -> None:
+        self._secrets = secrets
         self._salts: dict[Address, Salt] = {}  # the least recently used first
 
     def of(self, decoder: Endpoint, connector: Connector, now: float) -> Salt:
         # A store finds KV by the salt, so its two legs must have the same.
         if connector.has_store:
-            return Salt(is_secret=False)
-        needs_secret = connector.can_read_expired_kv
-        salt = self._salts.pop(decoder.address, None) or Salt(needs_secret)
-        if salt.is_retired or not salt.is_sound(now) or (needs_secret and not salt.is_secret):
-            salt = Salt()
-            decoder.forget_caches()
+            return Salt(new_secret(has_key=False), self._secrets)
+        salt = self._salts.pop(decoder.address, None)
+        if salt and not salt.is_sound(now):
+            salt.retire()
+        secret = self._secrets.current(decoder.address, connector.can_read_expired_kv)
+        if not salt or salt.secret is not secret:
+            if salt:
+                decoder.forget_caches()
+            salt = Salt(secret, self._secrets)
         self._salts[decoder.address] = salt
         if len(self._salts) > _MOST_DECODERS:
-            del self._salts[next(iter(self._salts))]
+            del self._salts[oldest := next(iter(self._salts))]
+            self._secrets.forget(oldest)
         return salt
+
+    def single_use(self) -> Salt:
+        """Return a salt under which nothing is cached, and no other request will look."""
+        return Salt(new_secret(), self._secrets)

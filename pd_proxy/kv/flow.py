@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.endpoints.lifecycle import Epoch
-from proxy_core.vllm.gauges import PromptTokens
+from proxy_core.family.gauges import PromptTokens
 
 _HANDOFFS_NEEDED = 3
 _REMEMBERED = 600.0
@@ -101,7 +101,7 @@ class KvFlow:
     def _look_at(self, node: Endpoint, now: float, lag: float) -> None:
         before, after, accused = self._since[node], {}, []
         # A DP proxy that picks gives its ranks a request each in turn.
-        sharers = len(node.ranks) if node.picks_own_ranks and node.lists_ranks else 1
+        sharers = len(node.ranks) if node.picks_own_ranks else 1
         for rank in node.ranks:
             if not (counts := node.prompt_tokens.get(rank.name)):
                 continue
@@ -119,4 +119,4 @@ class KvFlow:
 
 def _key(rank: Rank) -> str:
     """If a DP proxy picks the rank, we know only what all its ranks together were sent."""
-    return "" if rank.is_behind_proxy and rank.endpoint.picks_own_ranks else rank.name
+    return "" if rank.endpoint.picks_own_ranks else rank.name

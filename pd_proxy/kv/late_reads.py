@@ -5,14 +5,15 @@ whose they were, and both counts also rise harmlessly. So a rise puts every slow
 prefiller in doubt, and a request that is in doubt is only computed again.
 """
 
-from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
+
+import msgspec
 
 from pd_proxy.kv.cache_salts import Salt
 from pd_proxy.kv.lease import Terms
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.endpoints.prober import Prober
-from proxy_core.vllm.gauges import Expiries
+from proxy_core.family.gauges import Expiries
 from registry import clock
 
 # No engine's lease is as short as this, so most hand-offs need no look.
@@ -21,8 +22,7 @@ _TIME_TO_ANSWER = 2.0
 _NONE = Expiries(0, 0)
 
 
-@dataclass(slots=True)
-class Prefilled:
+class Prefilled(msgspec.Struct):
     """How things stood when a prefill was sent."""
 
     prefiller: Endpoint
@@ -34,19 +34,18 @@ class Prefilled:
         self.replied_at = now
 
     def is_slow(self, terms: Terms, now: float) -> bool:
-        # The reply itself may have been held up.
+        # The reply itself may have been delayed.
         return now - self.replied_at > min(_SLOW, terms.seconds / 2) or self.may_be_late(terms, now)
 
     def may_be_late(self, terms: Terms, now: float) -> bool:
         return now - self.sent_at > terms.seconds
 
 
-@dataclass(slots=True)
-class _Trusted:
+class _Trusted(msgspec.Struct):
     """The salts under which a prefiller's slow hand-offs have been cached."""
 
     late_reads: float
-    salts: set[Salt] = field(default_factory=set)
+    salts: set[Salt] = set()
 
 
 class LateReads:

@@ -3,7 +3,7 @@
 A prefiller keeps KV for a limited time, and then reuses the blocks. A decoder that reads them after
 that answers from another prompt, and neither engine reports an error. So:
 
-1. A lease goes through these steps: prefilling, held, offered to a decoder, ended. An offer that
+1. A lease goes through these steps: prefilling, kept, offered to a decoder, ended. An offer that
    reached no decoder can be taken back.
 2. It ends once. It is consumed if a decoder has read the KV, and released if we had the KV freed
    early. It is stranded if an engine may keep the blocks until its own timeout.
@@ -14,14 +14,15 @@ that answers from another prompt, and neither engine reports an error. So:
 4. KV is offered to one decoder only, and not in the last third of its lease.
 5. Where decoders renew leases, each step of the rank that has the request extends the lease.
 6. If that rank shows that nothing is waiting, it has read the KV.
-7. A sign counts only if we learn of it while the lease holds. A lease that may have run out is
+7. Liveness counts only if we learn of it while the lease holds. A lease that may have run out is
    treated as if it had, and so is one that its prefiller's counts put in doubt.
 """
 
 import math
-from collections import deque
+from collections.abc import Sequence
 from enum import Enum, auto
-from typing import NamedTuple
+
+import msgspec
 
 from proxy_core.endpoints.activity import Liveness
 
@@ -34,7 +35,7 @@ _LOOKS_PER_LEASE = 12
 _SHORTEST_LOOK, _LONGEST_LOOK = 0.02, 2.5
 
 
-class Terms(NamedTuple):
+class Terms(msgspec.Struct, frozen=True):
     """How long a prefiller keeps KV, and whether a decoder can extend that."""
 
     seconds: float = math.inf
@@ -42,8 +43,11 @@ class Terms(NamedTuple):
 
     @property
     def look_interval(self) -> float:
-        """How often signs are needed. A request is also given this long to reach a scheduler."""
+        """How often we must look. A request is also given this long to reach a scheduler."""
         return min(max(self.seconds / _LOOKS_PER_LEASE, _SHORTEST_LOOK), _LONGEST_LOOK)
+
+
+UNLIMITED = Terms()
 
 
 class Outcome(Enum):
@@ -52,7 +56,7 @@ class Outcome(Enum):
     CONSUMED = auto()
     RELEASED = auto()
     STRANDED = auto()
-    VOID = auto()  # no engine ever held anything
+    VOID = auto()  # no engine ever kept anything
 
 
 class KvLease:
@@ -70,12 +74,12 @@ class KvLease:
     )
 
     def __init__(self) -> None:
-        self.terms = Terms()
+        self.terms = UNLIMITED
         self.is_offered = self.is_doubted = False
         self.outcome: Outcome | None = None
         self._sent_at = self._contact_at = math.inf
         # For each silence: since when a reply may have been ready, and until when it may be late.
-        self._silences: deque[tuple[float, float]] = deque()
+        self._silences: Sequence[tuple[float, float]] = ()
         self._expires: float | None = None  # known once the prefill has ended
 
     @property
@@ -93,7 +97,7 @@ class KvLease:
 
     def begin_prefill(self, terms: Terms, now: float) -> None:
         self.terms, self._sent_at, self._contact_at = terms, now, now
-        self._silences.clear()
+        self._silences = ()
 
     def hear_prefiller(self, answered_at: float, emptied_at: float, now: float) -> None:
         """Record that the prefiller has answered a probe, which moves the lease's start later.
@@ -102,14 +106,13 @@ class KvLease:
         sent our prefill, the lease has already started, and the answer is ignored.
         """
         if self.is_prefilling and answered_at > self._contact_at and emptied_at < self._sent_at:
-            self._silences.append((self._contact_at, 2 * now - self._contact_at))
+            silences = *self._silences, (self._contact_at, 2 * now - self._contact_at)
+            self._silences = [(since, until) for since, until in silences if until >= now]
             self._contact_at = answered_at
-            while self._silences[0][1] < now:
-                self._silences.popleft()
 
     def end_prefill(self, now: float) -> None:
         self._expires = self.expires(now)
-        self._silences.clear()
+        self._silences = ()
 
     def correct_terms(self, terms: Terms) -> None:
         """The prefiller's reply has said how long it keeps the KV."""
@@ -124,14 +127,14 @@ class KvLease:
         """The offer has reached no decoder."""
         self.is_offered = False
 
-    def hear_decoder(self, signs: Liveness, now: float) -> bool:
-        """Returns whether the signs show that the decoder has read the KV."""
+    def hear_decoder(self, liveness: Liveness, now: float) -> bool:
+        """Returns whether it shows that the decoder has read the KV."""
         if not (self.is_kept and self.holds(now)):
             return False
-        if self.terms.is_renewed and signs.stepped_at >= signs.received_at:
-            renewed = signs.stepped_at + _RENEWED_SHARE * self.terms.seconds
+        if self.terms.is_renewed and liveness.stepped_at >= liveness.received_at:
+            renewed = liveness.stepped_at + _RENEWED_SHARE * self.terms.seconds
             self._expires = max(self.expires(now), renewed)
-        return signs.nothing_waited_at >= signs.received_at + self.terms.look_interval
+        return liveness.nothing_waited_at >= liveness.received_at + self.terms.look_interval
 
     def note_read(self) -> None:
         """The decoder has read the KV while the lease held, so time no longer matters."""
@@ -159,5 +162,8 @@ class KvLease:
     def expires(self, now: float) -> float:
         if self._expires is not None:
             return self._expires
-        ready_since = [since for since, until in self._silences if until > now]
-        return min([self._contact_at, *ready_since]) + _TRUSTED_SHARE * self.terms.seconds
+        start = self._contact_at
+        for since, until in self._silences:
+            if until > now:
+                start = min(start, since)
+        return start + _TRUSTED_SHARE * self.terms.seconds

@@ -1,13 +1,13 @@
-"""Gathering the signs that open KV leases need, and stopping a decode leg whose lease has run out.
+"""Watching the engines of open KV leases, and stopping a decode leg whose lease has run out.
 
 Most hand-offs end within a moment, and cost nothing here. Engines are asked only about the others.
 """
 
 import asyncio
+import functools
 import logging
 import math
-from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import msgspec
@@ -15,41 +15,22 @@ import msgspec
 from pd_proxy.connectors.base import Connector
 from pd_proxy.kv.cache_salts import CacheSalts, Salt
 from pd_proxy.kv.late_reads import LateReads, Prefilled
-from pd_proxy.kv.lease import KvLease, Outcome, Terms
-from proxy_core.endpoints import liveness
-from proxy_core.endpoints.activity import Activity, Liveness
+from pd_proxy.kv.lease import UNLIMITED, KvLease, Outcome, Terms
+from pd_proxy.legs.liveness import DecodeLeg, keep_looking, liveness_of
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.endpoints.prober import Prober
 from proxy_core.errors import Cause, ProxyError
-from proxy_core.relay.leg import Leg
 from proxy_core.tasks import spawn
 from registry import clock
 from registry.counter import ThrottledCounter
 
 log = logging.getLogger(__name__)
 
-_AGES = msgspec.json.Decoder(dict[str, liveness.Ages])
-_NODES_ANSWER_SECONDS = 2.0
 
+class Offer(DecodeLeg, frozen=True):
+    """A decode leg, with the salt under which its decoder caches what it reads or computes."""
 
-class Offer(msgspec.Struct, frozen=True):
-    """An open decode leg, with what is needed to ask its rank about it."""
-
-    decoder: Rank
-    leg: Leg
-    request_id: str
-    is_streamed: bool
     salt: Salt
-    activity: Activity
-
-    @property
-    def is_out_of_sight(self) -> bool:
-        """Whether it could be running all along, and we would not know."""
-        return not (self.is_streamed or self.decoder.has_gauges)
-
-    def signs(self, now: float) -> Liveness:
-        is_vllm = bool(self.decoder.endpoint.version)
-        return self.activity.signs(self.leg, self.is_streamed, is_vllm, now)
 
 
 class LeaseRules(NamedTuple):
@@ -58,29 +39,35 @@ class LeaseRules(NamedTuple):
     connector: Connector
     seconds: float | None  # the operator's figure, if there is one
 
-    def terms(self, prefillers_version: str) -> Terms:
-        seconds, is_renewed = self.connector.lease_terms(prefillers_version)
-        if not 0 < seconds < math.inf:
-            return Terms()
-        return Terms(self.seconds or seconds, is_renewed)
+
+@functools.lru_cache(maxsize=256)
+def _terms(rules: LeaseRules, prefillers_version: str) -> Terms:
+    seconds, is_renewed = rules.connector.lease_terms(prefillers_version)
+    return Terms(rules.seconds or seconds, is_renewed) if 0 < seconds < math.inf else UNLIMITED
 
 
-@dataclass(slots=True)
-class _Watched:
+class _Watched(msgspec.Struct):
     rules: LeaseRules
     since: float
     prefiller: Rank | None = None
     offer: Offer | None = None
     prefilled: Prefilled | None = None  # if a decoder could read the KV late, and not notice
-    checked_by: str | None = None  # the version of vLLM whose decoders would refuse a late read
+    checked_by: str | None = None  # the engine version whose decoders would refuse a late read
     asking: asyncio.Task[ProxyError | None] | None = None  # the prefiller, about a late read
     is_handoff: bool = False  # it is counted on its prefiller, whose drain waits for it
 
     @property
     def may_read_late(self) -> bool:
-        if not (self.prefilled and self.offer):
-            return False
-        return any(build.version != self.checked_by for build in self.offer.decoder.endpoint.builds)
+        if self.prefilled and self.offer:
+            for build in self.offer.decoder.endpoint.builds:
+                if build.version != self.checked_by:
+                    return True
+        return False
+
+    def give_up(self) -> None:
+        if self.prefiller and self.is_handoff:
+            self.prefiller.stats.count_handoffs(-1)
+            self.is_handoff = False
 
 
 class LeaseWatch:
@@ -90,17 +77,16 @@ class LeaseWatch:
         self.released = 0
         self.salts = salts
         self.mishaps = ThrottledCounter(log, "stranded", "expired")
-        self._interval = Terms().look_interval
+        self._shortest = UNLIMITED  # these terms decide how often we look
         self._prober = prober
         self._late_reads = LateReads(prober)
         self._leases: dict[KvLease, _Watched] = {}
-        self._looks: dict[Endpoint, asyncio.Task[None]] = {}
 
     def __len__(self) -> int:
         return len(self._leases)
 
     def configure(self, rules: LeaseRules) -> None:
-        self._interval = rules.terms("").look_interval
+        self._shortest = _terms(rules, "")
 
     def begin(self, rules: LeaseRules) -> KvLease:
         lease = KvLease()
@@ -110,7 +96,7 @@ class LeaseWatch:
     def begin_prefill(self, lease: KvLease, prefiller: Rank) -> None:
         if watched := self._leases.get(lease):
             watched.prefiller, watched.since = prefiller, clock.now()
-            lease.begin_prefill(watched.rules.terms(prefiller.endpoint.version), watched.since)
+            lease.begin_prefill(_terms(watched.rules, prefiller.endpoint.version), watched.since)
             if watched.rules.connector.can_read_expired_kv:
                 endpoint = prefiller.endpoint
                 watched.prefilled = Prefilled(endpoint, endpoint.expiries, watched.since)
@@ -128,15 +114,15 @@ class LeaseWatch:
         """The prefiller's own figure beats ours, and the operator's unless that is shorter."""
         if (watched := self._leases.get(lease)) and watched.prefiller:
             seconds = min(seconds, watched.rules.seconds or math.inf)
-            lease.correct_terms(lease.terms._replace(seconds=seconds))
-            self._interval = min(self._interval, lease.terms.look_interval)
+            lease.correct_terms(Terms(seconds, lease.terms.is_renewed))
+            if seconds < self._shortest.seconds:
+                self._shortest = lease.terms
             watched.checked_by = watched.prefiller.endpoint.version if is_checked else None
 
     def give_up(self, lease: KvLease) -> None:
         """No request needs the KV any more, so its prefiller need not stay for it."""
-        if (watched := self._leases.get(lease)) and watched.prefiller and watched.is_handoff:
-            watched.prefiller.stats.count_handoffs(-1)
-            watched.is_handoff = False
+        if watched := self._leases.get(lease):
+            watched.give_up()
 
     def offer(self, lease: KvLease, offer: Offer) -> None:
         if watched := self._leases.get(lease):
@@ -160,19 +146,21 @@ class LeaseWatch:
         """The decoder has output. Raises ProxyError if it may be from another request's KV."""
         if lease and lease.outcome is Outcome.CONSUMED:
             return
-        if error := self._doubt(lease, offer, clock.now()):
+        if error := self._doubt(lease, offer, now := clock.now()):
             raise error
         # If the client leaves meanwhile, the lease must still come to its end.
-        asking = self._note_read(lease, offer) if lease else None
+        asking = self._note_read(lease, offer, now) if lease else None
         if asking and (error := await asyncio.shield(asking)):
             raise error
 
-    def _note_read(self, lease: KvLease, offer: Offer) -> asyncio.Task[ProxyError | None] | None:
+    def _note_read(
+        self, lease: KvLease, offer: Offer, now: float
+    ) -> asyncio.Task[ProxyError | None] | None:
         """End the lease, at once or when the prefiller has said that it was not read too late."""
         if not (watched := self._leases.get(lease)):
             return None
         prefilled = watched.prefilled if watched.may_read_late else None
-        if not (watched.asking or (prefilled and prefilled.is_slow(lease.terms, clock.now()))):
+        if not (watched.asking or (prefilled and prefilled.is_slow(lease.terms, now))):
             self.end(lease, Outcome.CONSUMED)
         elif prefilled and not watched.asking:
             lease.note_read()
@@ -204,11 +192,11 @@ class LeaseWatch:
         """End the lease, unless it has ended. `why` is logged if the KV is stranded."""
         if not lease.end(outcome):
             return
-        self.give_up(lease)
-        if outcome is not Outcome.STRANDED:
-            self.rule_out_late_read(lease)
         watched = self._leases.pop(lease)
+        watched.give_up()
         if watched.offer:
+            if outcome is not Outcome.STRANDED:
+                watched.offer.salt.note_safe(lease, clock.now())
             watched.offer.salt.retire_if_unread(lease)
         if not watched.rules.connector.kv_lease:
             return
@@ -218,18 +206,11 @@ class LeaseWatch:
             self.note_stranded(why)
 
     async def run(self) -> None:
-        try:
-            while True:
-                await asyncio.sleep(self._interval)
-                self._look_around(self._interval)
-        finally:
-            for look in self._looks.values():
-                look.cancel()
+        await keep_looking(lambda: self._shortest.look_interval, self._find_due, self._look)
 
-    def _look_around(self, interval: float) -> None:
-        now = clock.now()
+    def _find_due(self, now: float) -> Iterator[tuple[Endpoint, KvLease]]:
         self._late_reads.look()
-        due: defaultdict[Endpoint, list[KvLease]] = defaultdict(list)
+        interval = self._shortest.look_interval
         for lease, watched in self._leases.items():
             offer = watched.offer
             if lease.terms.seconds == math.inf or watched.asking:
@@ -241,16 +222,14 @@ class LeaseWatch:
             elif now - watched.since < interval / 2:
                 continue
             elif lease.is_prefilling and watched.prefiller:
-                due[watched.prefiller.endpoint].append(lease)
+                yield watched.prefiller.endpoint, lease
             elif offer:
-                due[offer.decoder.endpoint].append(lease)
-        self._looks = {endpoint: look for endpoint, look in self._looks.items() if not look.done()}
-        for endpoint in due.keys() - self._looks:
-            self._looks[endpoint] = spawn(self._look(endpoint, due[endpoint], interval))
+                yield offer.decoder.endpoint, lease
 
-    async def _look(self, endpoint: Endpoint, leases: list[KvLease], within: float) -> None:
+    async def _look(self, endpoint: Endpoint, leases: list[KvLease]) -> None:
         offers = {one: o for one in leases if (w := self._leases.get(one)) and (o := w.offer)}
-        said = await self.liveness_of(endpoint, list(offers.values()), within)
+        within = self._shortest.look_interval
+        said = await liveness_of(self._prober, endpoint, list(offers.values()), within)
         now = clock.now()
         for lease in leases:
             if not (watched := self._leases.get(lease)):
@@ -263,33 +242,12 @@ class LeaseWatch:
             if offer is None or offer is not offers.get(lease) or offer not in said:
                 continue
             if lease.hear_decoder(said[offer], now) and offer.salt.is_sound(now):
-                self._note_read(lease, offer)
-
-    async def liveness_of(
-        self, endpoint: Endpoint, offers: list[Offer], within: float
-    ) -> dict[Offer, Liveness]:
-        """Ask the endpoint for fresh signs. Offers of which nothing is known are left out."""
-        ours = [offer for offer in offers if offer.decoder.endpoint is endpoint]
-        if not (ours and endpoint.is_node):
-            needs_step = not all(one.is_streamed for one in ours)
-            await self._prober.look_at(endpoint, within, needs_step)
-            now = clock.now()
-            return {one: one.signs(now) for one in ours}
-        question = liveness.Question({one.request_id: one.is_streamed for one in ours}, within / 2)
-        body, asked_at = msgspec.json.encode(question), clock.now()
-        try:
-            answer = await self._prober.asker.post(
-                endpoint.address, liveness.PATH, body, within + _NODES_ANSWER_SECONDS
-            )
-            ages = _AGES.decode(answer.body)
-        except (OSError, ValueError, RecursionError):
-            return {}
-        return {one: ages[one.request_id].signs(asked_at) for one in ours if one.request_id in ages}
+                self._note_read(lease, offer, now)
 
     def _doubt(self, lease: KvLease | None, offer: Offer, now: float) -> ProxyError | None:
         """If the leg's output cannot be trusted, count that and return the reason."""
         if lease and not lease.holds(now):
-            error = self._expiry(lease, offer)
+            error = self._expiry(lease, offer, now)
         elif not offer.salt.is_sound(now):
             what = "another request's KV into its prefix cache after that lease had run out"
             message = f"{offer.decoder.endpoint.label} may have read {what}"
@@ -299,12 +257,12 @@ class LeaseWatch:
         self.mishaps.add("expired", str(error))
         return error
 
-    def _expiry(self, lease: KvLease, offer: Offer) -> ProxyError:
+    def _expiry(self, lease: KvLease, offer: Offer, now: float) -> ProxyError:
         seconds, decoder = lease.terms.seconds, offer.decoder.endpoint.label
         cause = Cause.STALE
         if lease.is_doubted:
             why = "its prefiller has counted an expiry meanwhile"
-        elif self._prober.own_freezes.any_since(clock.now() - seconds):
+        elif self._prober.own_freezes.any_since(now - seconds):
             why = "this proxy was held up, and cannot tell when it was read"
         elif lease.is_prefilling:
             why = "the prefiller has been silent"

@@ -18,6 +18,7 @@ from pd_proxy.kv.lease import KvLease, Outcome
 from pd_proxy.kv.lease_watch import LeaseWatch, Offer
 from pd_proxy.legs.failure import Failure
 from pd_proxy.legs.headers import build_header, headers_to_reach
+from pd_proxy.legs.liveness import liveness_of
 from pd_proxy.scheduling.matching import build_to_read, can_exchange_kv, share_weights
 from proxy_core.api.route import Usage
 from proxy_core.endpoints.endpoint import Endpoint, Rank
@@ -31,14 +32,13 @@ from proxy_core.relay.leg import Leg
 from proxy_core.relay.stream import Stream, first_output
 from proxy_core.tasks import spawn
 from proxy_core.upstream import Upstream
-from proxy_core.vllm.requests import CACHE_SALT, dp_rank_header
 from registry import clock
 
 # How long a leg stays open after its client has left, if closing it now could strand KV.
 LINGER = 0.4
 _WAIT_FOR_A_DECODER = 20.0
 _WAIT_FOR_A_STEP = 1.0
-_PAUSE = 0.25
+_DELAY = 0.25
 _GLANCE = 0.1
 _REPLY_TIMEOUT = 30.0
 _MOST_AT_ONCE = 1024
@@ -84,12 +84,12 @@ class Releaser:
     def __len__(self) -> int:
         return len(self._tasks)
 
-    def release(self, held: PrefilledKv) -> None:
-        if held.connector.kv_lease:
+    def release(self, kept: PrefilledKv) -> None:
+        if kept.connector.kv_lease:
             why = "no decoder could release it"
-            self.take_over(held.lease, self._release(held), why, held.exchange.body.size)
+            self.take_over(kept.lease, self._release(kept), why, kept.exchange.body.size)
         else:
-            self._leases.end(held.lease, Outcome.VOID)
+            self._leases.end(kept.lease, Outcome.VOID)
 
     def see_prefill_through(
         self, connector: Connector, leg: Leg, facts: HandoffFacts, model: str, lease: KvLease
@@ -114,7 +114,7 @@ class Releaser:
     ) -> bool:
         """Run `work` in the background. Return False if too many tasks are running already.
 
-        If the lease is still open afterwards, it is marked as stranded, and `why` is logged.
+        If the lease is still open afterwards, it counts as stranded, and `why` is logged.
         """
         if len(self._tasks) >= _MOST_AT_ONCE:
             work.close()
@@ -155,8 +155,8 @@ class Releaser:
                 self._leases.end(lease, Outcome.VOID)
             else:
                 ranks = facts.prefiller, facts.decoder
-                held = PrefilledKv(connector, facts.exchange, model, *ranks, patch, lease, {})
-                await self._release(held)
+                kept = PrefilledKv(connector, facts.exchange, model, *ranks, patch, lease, {})
+                await self._release(kept)
 
     async def _after_offer(self, lease: KvLease, offer: Offer) -> None:
         left_at, is_stepping = clock.now(), False
@@ -165,25 +165,25 @@ class Releaser:
             while not (status or is_stepping or leg.has_ended or lease.outcome):
                 if clock.now() > left_at + _WAIT_FOR_A_STEP:
                     return
-                signs = await self._leases.liveness_of(offer.decoder.endpoint, [offer], _PAUSE)
+                said = await liveness_of(self._prober, offer.decoder.endpoint, [offer], _DELAY)
                 # A rank that is stepping will take in the abort too.
-                is_stepping = offer in signs and signs[offer].stepped_at >= left_at
+                is_stepping = offer in said and said[offer].stepped_at >= left_at
                 status = None if is_stepping else await _status_of_output(leg, _GLANCE)
         if (status == 200 or is_stepping) and lease.holds(clock.now()):
             self._leases.end(lease, Outcome.RELEASED)
         elif status and status != 504:
             self._leases.rule_out_late_read(lease)
 
-    async def _release(self, held: PrefilledKv) -> None:
-        self._leases.give_up(held.lease)
+    async def _release(self, kept: PrefilledKv) -> None:
+        self._leases.give_up(kept.lease)
         tried: set[Endpoint] = set()
         now = clock.now()
-        give_up_at = min(held.lease.expires(now), now + _WAIT_FOR_A_DECODER)
+        give_up_at = min(kept.lease.expires(now), now + _WAIT_FOR_A_DECODER)
         while clock.now() < give_up_at:
-            if decoder := self._collector(held, tried):
+            if decoder := self._collector(kept, tried):
                 tried.add(decoder.endpoint)
                 try:
-                    await asyncio.wait_for(self._collect(held, decoder), _REPLY_TIMEOUT)
+                    await asyncio.wait_for(self._collect(kept, decoder), _REPLY_TIMEOUT)
                 except TimeoutError:
                     return
                 except ProxyError as error:
@@ -191,34 +191,37 @@ class Releaser:
                     if error.cause not in (Cause.UNSENT, Cause.LOCAL):
                         return
                 else:
-                    if held.lease.holds(clock.now()):
-                        self._leases.end(held.lease, Outcome.RELEASED)
+                    if kept.lease.holds(clock.now()):
+                        self._leases.end(kept.lease, Outcome.RELEASED)
                     return
-            await asyncio.sleep(_PAUSE)
+            await asyncio.sleep(_DELAY)
 
-    def _collector(self, held: PrefilledKv, tried: set[Endpoint]) -> Rank | None:
-        if held.connector.binds_decode_rank:
-            return held.decoder if held.decoder.endpoint.lifecycle.can_serve else None
-        endpoints, prefiller = self._decoders.eligible(held.model, tried), held.prefiller.endpoint
+    def _collector(self, kept: PrefilledKv, tried: set[Endpoint]) -> Rank | None:
+        if kept.connector.binds_decode_rank:
+            return kept.decoder if kept.decoder.endpoint.lifecycle.can_serve else None
+        endpoints, prefiller = self._decoders.eligible(kept.model, tried), kept.prefiller.endpoint
         suitable = [one for one in endpoints if can_exchange_kv(prefiller, one)] or [
             one for one in endpoints if share_weights(prefiller, one)
         ]
         return random.choice(random.choice(suitable).ranks) if suitable else None
 
-    async def _collect(self, held: PrefilledKv, decoder: Rank) -> None:
+    async def _collect(self, kept: PrefilledKv, decoder: Rank) -> None:
         """Have the decoder pull the KV, and generate one token from it."""
-        exchange, connector = held.exchange.aside(), held.connector
+        exchange, connector = kept.exchange.aside(), kept.connector
+        requests = decoder.endpoint.family.requests
         # If the decoder gets to it too late, no other request must find what it has read.
-        salt = {CACHE_SALT: secrets.token_hex(16)} if connector.can_read_expired_kv else {}
+        salt = {requests.CACHE_SALT: secrets.token_hex(16)} if connector.can_read_expired_kv else {}
         if connector.binds_decode_rank:
             headers = headers_to_reach(decoder, is_bound=True)
         else:
-            build = build_to_read(held.prefiller.endpoint, decoder.endpoint)
-            headers = dp_rank_header(decoder.dp_rank) + build_header(decoder.endpoint, build)
-        # The held patch brings the request id that the prefill had.
-        one_token = exchange.route.one_token_patch(exchange.body)
-        patch = one_token | held.patch | Patch(salt, headers=headers)
-        expires = held.lease.expires(clock.now())
+            build = build_to_read(kept.prefiller.endpoint, decoder.endpoint)
+            headers = requests.dp_rank_header(decoder.dp_rank) + build_header(
+                decoder.endpoint, build
+            )
+        # The kept patch brings the request id that the prefill had.
+        one_token = requests.one_token_patch(exchange.route, exchange.body)
+        patch = one_token | kept.patch | Patch(salt, headers=headers)
+        expires = kept.lease.expires(clock.now())
         with await self._upstream.open(decoder, exchange, patch, expires) as leg:
             if (reply := await leg.reply()).head.status != 200:
                 raise Failure.of_reply(decoder, reply)
@@ -230,26 +233,26 @@ class SpareKv:
     Whatever is in here when the request ends is released, so KV cannot be forgotten.
     """
 
-    __slots__ = ("_held", "_releaser")
+    __slots__ = ("_kept", "_releaser")
 
     def __init__(self, releaser: Releaser) -> None:
         self._releaser = releaser
-        self._held: PrefilledKv | None = None
+        self._kept: PrefilledKv | None = None
 
     @property
     def held(self) -> PrefilledKv | None:
-        return self._held
+        return self._kept
 
-    def keep(self, held: PrefilledKv) -> None:
-        self._held = held
+    def keep(self, kept: PrefilledKv) -> None:
+        self._kept = kept
 
     def give_to_decoder(self) -> None:
-        self._held = None
+        self._kept = None
 
     def release(self) -> None:
-        if held := self._held:
-            self._held = None
-            self._releaser.release(held)
+        if kept := self._kept:
+            self._kept = None
+            self._releaser.release(kept)
 
 
 async def linger(leg: Leg) -> int | None:

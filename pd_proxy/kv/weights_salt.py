@@ -1,6 +1,6 @@
-"""Keeping the KV of one set of weights from all others. No I/O.
+"""Keeping the KV of one set of weights from all others. This is agreed state. No I/O.
 
-A KV store outlasts its engines, and finds KV by the prompt and its `cache_salt` alone. So both legs
+A KV store outlasts its engines, and finds KV by the prompt and its salt alone. So both legs
 get a salt that names the weights. It is random from each start, because we cannot know what changed
 while this process was not there.
 """
@@ -9,8 +9,9 @@ import hashlib
 import secrets
 from typing import NamedTuple
 
+import msgspec
+
 from proxy_core.http.body import RequestBody
-from proxy_core.vllm.requests import CACHE_SALT
 
 
 class Weights(NamedTuple):
@@ -38,6 +39,10 @@ class WeightsSalt:
         return self._have_differed or weights.changes > 0
 
     def applied(self, body: RequestBody, weights: Weights) -> RequestBody:
+        """This is going away."""
+        return body.changed({"cache_salt": self.salt_for(body.raw("cache_salt"), weights)})
+
+    def salt_for(self, given: msgspec.Raw, weights: Weights) -> str:
         digest = hashlib.blake2s(f"{weights}\0".encode(), key=self._secret)
-        digest.update(body.raw(CACHE_SALT))
-        return body.changed({CACHE_SALT: digest.hexdigest()})
+        digest.update(given)
+        return digest.hexdigest()

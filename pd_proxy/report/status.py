@@ -91,7 +91,7 @@ class StatusBuilder:
             ),
             recovery=Recovery(*_sums(astuple(_recovery(state)) for state in states)),
             kv_leases=sum(len(state.leases) for state in states),
-            held_out=KeptOut(*_joined(astuple(s.membership.cordons.status()) for s in states)),
+            held_out=KeptOut(*_joined(astuple(s.membership.kept_out()) for s in states)),
             members_turned_away=sum(
                 sum(counter.counts.values()) for counter in (*turned_away, self._fleet.strays)
             ),
@@ -121,7 +121,7 @@ def _tenants(tenants: Tenants, states: list[DeploymentState]) -> list[TenantStat
     queues = [queue for state in states for queue in (state.prefillers, state.decoders)]
     waiting = [one for queue in queues for one in queue.waiting()] if tenants.are_metered else []
     queued = Counter(one.claim.tenant for one in waiting)
-    suspended = Counter(one.claim.tenant for one in waiting if one.need.is_suspended)
+    suspended = Counter(one.claim.tenant for one in waiting if one.constraints.is_suspended)
     return [
         TenantStatus(
             name=tenant.name,

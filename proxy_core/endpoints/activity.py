@@ -1,15 +1,15 @@
-"""Liveness that a rank is stepping, and that no request waits in it. KV leases need both. No I/O.
+"""Evidence that a rank is stepping, and that no request waits in it. KV leases need both. No I/O.
 
-Every time here is a lower bound: the thing happened then or later. vLLM updates its gauges only
-after a step, so a frozen engine core keeps showing the last ones. We trust the gauges only if a
-counter in the same /metrics response has risen.
+Every time here is a lower bound: the thing happened then or later. An engine may update its gauges
+only after a step, so a frozen one keeps showing the last ones. We trust the gauges only if a
+counter on the same page has risen.
 """
 
 import math
 from typing import NamedTuple
 
+from proxy_core.family.gauges import Work
 from proxy_core.relay.leg import Leg
-from proxy_core.vllm.gauges import Work
 
 NEVER = -math.inf
 
@@ -17,13 +17,13 @@ NEVER = -math.inf
 class Liveness(NamedTuple):
     """What is known of the rank that has one request."""
 
-    received_at: float  # no earlier sign says anything about this request
+    received_at: float  # nothing earlier says anything about this request
     stepped_at: float
     nothing_waited_at: float
 
 
 class Activity:
-    """The latest signs of life from one rank."""
+    """What we have last seen of one rank's work."""
 
     def __init__(self) -> None:
         self.legs: set[Leg] = set()
@@ -38,6 +38,16 @@ class Activity:
     def shows_steps(self) -> bool:
         """Whether it has a counter or a stream, so that we need not ask it for a token."""
         return bool(self._counters) or any(leg.is_streaming for leg in self.legs)
+
+    @property
+    def counts_tokens(self) -> bool:
+        return "tokens" in self._counters
+
+    def add_leg(self, leg: Leg) -> None:
+        self.legs.add(leg)
+
+    def remove_leg(self, leg: Leg) -> None:
+        self.legs.remove(leg)
 
     def note_step(self, asked_at: float) -> None:
         self._stepped_at = max(self._stepped_at, asked_at)
@@ -77,13 +87,15 @@ class Activity:
             self.emptied_at = asked_at
 
     def signs(self, leg: Leg, is_streamed: bool, is_vllm: bool, now: float) -> Liveness:
-        """Return the signs that concern one leg. `is_vllm` is whether the engine has said so."""
-        # Events that a slow client has held back may be old.
+        """This is going away."""
+        return self.liveness(leg, is_streamed and (is_vllm or self.counts_tokens), now)
+
+    def liveness(self, leg: Leg, waits_for_head: bool, now: float) -> Liveness:
+        """With `waits_for_head`, the request counts as received only once its head has come."""
+        # The events of a leg that a slow client has throttled may be old.
         streams = [other for other in self.legs if other.is_streaming and not other.was_throttled]
         stepped_at = max([self._stepped_at, *(other.last_event_at(now) for other in streams)])
-        # vLLM sends a stream's head as it hands the request to its scheduler.
-        waits_for_head = is_streamed and (is_vllm or "tokens" in self._counters)
         received_at = leg.head_at if waits_for_head else leg.opened_at
-        # A tool parser can hold back all that follows a chat's opening, for minutes.
+        # A tool parser can hide all that follows a chat's opening, for minutes.
         nothing_waited_at = self.answered_at if leg.first_token_at else self._nothing_waited_at
         return Liveness(received_at, stepped_at, nothing_waited_at)

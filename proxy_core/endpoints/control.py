@@ -1,4 +1,4 @@
-"""Calling one of vLLM's control routes on many engines, directly or through their DP proxies."""
+"""Calling one control route on many engines, directly or through their DP proxies."""
 
 import asyncio
 from collections.abc import Callable, Iterable
@@ -9,34 +9,33 @@ import msgspec
 from proxy_core.endpoints.asking import Asker, Unreachable
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.endpoints.lifecycle import State
-from proxy_core.vllm import probes
+from proxy_core.http import paths
+from proxy_core.http.decoding import decode_or_none
 
 _PATIENCE_WITH_THE_SILENT = 2.0
-_NEEDS_DEV_MODE = "vLLM needs VLLM_SERVER_DEV_MODE=1"
-_NEEDS_PROFILER = "vLLM needs --profiler-config"
 
 
 class Control(NamedTuple):
-    """One control route."""
+    """One order. The family of each engine says where that takes it."""
 
-    path: str
+    path: str  # where a front door takes it
     path_at_node: str  # where a DP proxy takes it, for all its ranks
     timeout: float
-    why_missing: str
     clears_caches: bool = False
     # Whether an engine that is dead has failed. It has nothing to pause, and nothing to profile.
     needs_the_dead: bool = False
 
 
 RESET_CACHE = Control(
-    probes.RESET_PREFIX_CACHE, probes.RESET_PREFIX_CACHE, 30, _NEEDS_DEV_MODE, True, True
+    paths.RESET_PREFIX_CACHE, paths.RESET_PREFIX_CACHE, 30, clears_caches=True, needs_the_dead=True
 )
-START_PROFILE = Control(probes.START_PROFILE, probes.START_PROFILE, 60, _NEEDS_PROFILER)
+START_PROFILE = Control(paths.START_PROFILE, paths.START_PROFILE, 60)
 # An engine answers only when it has written its trace.
-STOP_PROFILE = Control(probes.STOP_PROFILE, probes.STOP_PROFILE, 1800, _NEEDS_PROFILER)
+STOP_PROFILE = Control(paths.STOP_PROFILE, paths.STOP_PROFILE, 1800)
 # A pause may wait for every open request. A DP proxy's own /resume ends a drain.
-PAUSE = Control(probes.PAUSE, "/ranks/pause", 3600, _NEEDS_DEV_MODE, clears_caches=True)
-RESUME = Control(probes.RESUME, "/ranks/resume", 60, _NEEDS_DEV_MODE)
+PAUSE = Control(paths.PAUSE, "/ranks/pause", 3600, clears_caches=True)
+UNPAUSE = Control(paths.UNPAUSE, "/ranks/resume", 60)
+RESUME = UNPAUSE  # this name is going away
 
 # Returns the key for an endpoint, or "" for the engines' key.
 KeyFor = Callable[[Endpoint], str]
@@ -45,6 +44,9 @@ KeyFor = Callable[[Endpoint], str]
 class _Answer(msgspec.Struct):
     success: bool = True
     reasons: dict[str, str] = {}  # a DP proxy gives one for each rank that failed
+
+
+_ANSWER = msgspec.json.Decoder(_Answer)
 
 
 async def tell_all(
@@ -58,7 +60,9 @@ async def tell_all(
     """Return the reason for each URL that failed. One that is dead may neither fail nor answer."""
 
     async def tell(endpoint: Endpoint) -> str:
-        path = control.path_at_node if endpoint.is_node else control.path
+        path, why_missing = endpoint.family.probes.CONTROLS[control.path]
+        if endpoint.is_node:
+            path = control.path_at_node
         target, key = f"{path}?{query}" if query else path, key_for(endpoint)
         timeout = control.timeout if endpoint.lifecycle.answers else _PATIENCE_WITH_THE_SILENT
         try:
@@ -70,11 +74,11 @@ async def tell_all(
             return str(error)
         on_answer(endpoint)
         if status == 404:
-            return f"it has no such route; {control.why_missing}"
+            return f"it has no such route; {why_missing}"
         # Some of a node's ranks may have done it, whatever the node says.
         if control.clears_caches:
             endpoint.forget_caches()
-        answer = _read(body)
+        answer = decode_or_none(_ANSWER, body) or _Answer()
         if status in (401, 403) and endpoint.is_node:
             return f"it answered {status}; give both proxies the same --admin-key"
         if status != 200:
@@ -90,10 +94,3 @@ async def tell_all(
     ]
     failures = await asyncio.gather(*map(tell, told))
     return {one.address.url: why for one, why in zip(told, failures, strict=True) if why}
-
-
-def _read(body: bytes) -> _Answer:
-    try:
-        return msgspec.json.decode(body, type=_Answer)
-    except (ValueError, RecursionError):
-        return _Answer()

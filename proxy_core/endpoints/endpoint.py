@@ -3,47 +3,40 @@
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any
 
 from proxy_core.api.route import Route
-from proxy_core.endpoints.activity import Activity
+from proxy_core.endpoints import cards
+from proxy_core.endpoints.activity import Activity, Liveness
 from proxy_core.endpoints.builds import digest
+from proxy_core.endpoints.cards import Card
 from proxy_core.endpoints.lifecycle import Lifecycle
 from proxy_core.endpoints.listings import Listing, address_or_none, dp_ranks, listings_of, rank_name
 from proxy_core.endpoints.spec import EndpointSpec
 from proxy_core.endpoints.stats import MemberStats
+from proxy_core.family import EngineFamily
+from proxy_core.family.gauges import Expiries, PromptTokens
+from proxy_core.relay.leg import Leg
 from proxy_core.scheduling.load import EndpointLoad, RankLoad
 from proxy_core.scheduling.seats import Reading
-from proxy_core.vllm.gauges import Expiries, PromptTokens
-from proxy_core.vllm.probes import is_older_than
 from registry.address import Address
 from registry.messages import MAX_DP_SIZE, Build, Heartbeat, LoadReport, RankReport
 
 _NO_LOAD = LoadReport()
-# The end of a path tells models apart, and a heartbeat has little room.
-_LONGEST_ROOT = 200
 
 
 class Rank(RankLoad):
     """One data-parallel rank. It is what a policy picks, and what a leg is sent to."""
 
-    __slots__ = ("_listing", "endpoint", "name", "stats")
+    __slots__ = ("_listing", "dp_rank", "endpoint", "is_behind_proxy", "name", "stats")
 
     def __init__(self, endpoint: "Endpoint", stats: MemberStats, listing: Listing | None) -> None:
         super().__init__()
         self.endpoint = endpoint
         self.stats = stats
         self.name = (listing or stats).name
+        self.dp_rank = stats.dp_rank  # its number behind an engine's port, if we have to name it
+        self.is_behind_proxy = listing is not None
         self._listing = listing
-
-    @property
-    def dp_rank(self) -> int | None:
-        """Its number among the ranks behind an engine's port, if we have to name it."""
-        return self.stats.dp_rank
-
-    @property
-    def is_behind_proxy(self) -> bool:
-        return self._listing is not None
 
     @property
     def shares_port(self) -> bool:
@@ -63,9 +56,18 @@ class Rank(RankLoad):
         return (self._listing or self.endpoint).kv_address
 
     def activity_for(self, route: Route) -> Activity:
-        """Return the signs that concern a request which was sent to this rank."""
+        """Return the activity that concerns a request which was sent to this rank."""
         may_be_elsewhere = self.dp_rank is not None and self.endpoint.ignores_rank_on(route)
         return self.endpoint.activity if may_be_elsewhere else self.stats.activity
+
+    def note_report(self, said: LoadReport, our_name: str) -> None:
+        others = [pair for sender, pair in said.by_sender.items() if sender != our_name]
+        self.set_load_of_others(*_total(others))
+        self.set_ceiling(math.inf if said.ceiling is None else said.ceiling)
+        kv_use = None if said.kv_permille is None else said.kv_permille / 1000
+        self.note_kv(said.cache_tokens, kv_use)
+        if said.gauges:
+            self.note_reading(Reading(*said.gauges))
 
     def add(self, requests: int, tokens: int) -> None:
         super().add(requests, tokens)
@@ -81,12 +83,14 @@ class Endpoint:
         role: str,
         spec: EndpointSpec,
         named: bool,
+        family: EngineFamily,
         deployment: str = "",
         on_change: Callable[[], None] = lambda: None,
     ) -> None:
         """`on_change` is called whenever it may have become eligible for a model, or ceased to."""
         self._on_change = on_change
         self.role = role
+        self.family = family  # of the engine, or of those behind the DP proxy
         self.deployment = deployment  # its name, at a front door
         self.spec = spec
         self.address = spec.address
@@ -105,19 +109,22 @@ class Endpoint:
         self._labels = [""]  # these outlast the heartbeats, as a named member does
 
         # From its probes.
-        self.has_signs = False  # it is a DP proxy that answers /signs
-        self.version = ""  # of vLLM, if it has said
-        self.models: list[dict[str, Any]] = []
+        self._says_it_is_node = False
+        self.version = ""  # of the engine, if it has said
+        self.models: list[Card] = []
         self.model_names: frozenset[str] = frozenset()
+        self.base_models: list[str] = []  # without adapters
         self.max_model_len: float = math.inf
         self.expiries: Expiries | None = None
         self._builds_on_health: tuple[Build, ...] = ()
         self._ranks_found = 0  # behind its port; 0 if it has not said
 
         # From either of those.
+        self.is_node = False  # it is a DP proxy, even one that sends us no heartbeats
         self.builds = frozenset([Build(spec.revision)])  # only a DP proxy can have several
         self.names_builds = False  # it is a DP proxy, and has said which builds its ranks have
         self.build_digests: dict[Build, bytes] = {}  # as a DP proxy knows each of them
+        self._builds_by_model: dict[str, frozenset[Build]] = {}
         self.prompt_tokens: dict[str, PromptTokens] = {}  # by the name of each rank that says
 
         self.members = self._new_members(spec.dp_size)
@@ -133,11 +140,6 @@ class Endpoint:
         return self.load.ranks
 
     @property
-    def base_models(self) -> list[str]:
-        """Its models, without adapters."""
-        return [card["id"] for card in self.models if not card.get("parent")]
-
-    @property
     def present_members(self) -> list[MemberStats]:
         """Its members, without those that `dp=N` claims and the engine does not have."""
         return self.members[: self._ranks_found or None]
@@ -148,14 +150,8 @@ class Endpoint:
 
     @property
     def open_work(self) -> int:
-        """Our requests that it has, and the hand-offs whose KV it holds."""
+        """Our requests that it has, and the hand-offs whose KV it keeps."""
         return sum(one.in_flight + one.handoffs for one in self._former_members + self.members)
-
-    @property
-    def is_node(self) -> bool:
-        """Whether it is a DP proxy, even one that sends us no heartbeats."""
-        heartbeat = self.heartbeat
-        return self.has_signs or bool(heartbeat and heartbeat.ranks)
 
     @property
     def group(self) -> str:
@@ -169,9 +165,9 @@ class Endpoint:
 
     @property
     def picks_own_ranks(self) -> bool:
-        """Whether a DP proxy is not told which rank a policy has picked."""
+        """Whether a DP proxy is left to pick among the ranks that it lists."""
         # We must know which independent rank has failed a request, so as to avoid only that one.
-        return self._may_pick_ranks and not self.load.is_independent
+        return self._may_pick_ranks and self.lists_ranks and not self.load.is_independent
 
     def configure(self, slots: int, picks_own_ranks: bool) -> None:
         self._may_pick_ranks = picks_own_ranks
@@ -189,15 +185,15 @@ class Endpoint:
 
     def builds_for(self, model: str) -> frozenset[Build]:
         """Leave out the builds that are known to be those of its other models."""
-        roots = {card["id"]: _root_of(card) for card in self.models if not card.get("parent")}
-        if model not in roots:
-            return self.builds
-        others = set(roots.values()) - {roots[model]}
-        return frozenset(one for one in self.builds if one.root not in others) or self.builds
+        return self._builds_by_model.get(model, self.builds)
 
     def ignores_rank_on(self, route: Route) -> bool:
         """Say whether the engine picks a rank behind its port itself, whichever one we name."""
-        return is_older_than(self.version, route.obeys_rank_header_since)
+        return self.family.probes.ignores_rank_header(self.version, route)
+
+    def liveness(self, activity: Activity, leg: Leg, is_streamed: bool, now: float) -> Liveness:
+        by_head = self.family.probes.head_shows_receipt(self.version, activity.counts_tokens)
+        return activity.liveness(leg, is_streamed and by_head, now)
 
     def ranks_of(self, member: MemberStats) -> Sequence[Rank]:
         position = member.dp_rank or 0
@@ -208,7 +204,7 @@ class Endpoint:
     def load_of(self, rank: Rank) -> tuple[int, int]:
         """Return the rank's requests and tokens, from all front doors."""
         # If the DP proxy picks, only it knows which rank has each of our requests.
-        if self.picks_own_ranks and self.lists_ranks:
+        if self.picks_own_ranks:
             return _total(self.load_reports.get(rank.name, _NO_LOAD).by_sender.values())
         return rank.requests, rank.tokens
 
@@ -217,7 +213,8 @@ class Endpoint:
         state, kv_address = self.lifecycle.state.value, str(self.kv_address or "")
         build = digest(min(self.builds, key=repr)).decode()
         size, named = len(self.present_members), len(self.members)
-        return RankReport(str(self.address), state, kv_address, size, build, named * (named > size))
+        too_many = named if named > size else 0
+        return RankReport(str(self.address), state, kv_address, size, build, too_many)
 
     def set_named(self, named: bool) -> None:
         self.named = named
@@ -225,8 +222,9 @@ class Endpoint:
     def note_output(self, now: float) -> None:
         self.heard_at = now
 
-    def note_signs_offered(self, is_offered: bool) -> None:
-        self.has_signs = is_offered
+    def note_is_node(self, says_so: bool) -> None:
+        self._says_it_is_node = says_so
+        self.is_node = says_so or bool(self.heartbeat and self.heartbeat.ranks)
 
     def note_builds(self, builds: tuple[Build, ...]) -> None:
         if builds != self._builds_on_health:
@@ -248,12 +246,12 @@ class Endpoint:
     def note_prompt_tokens(self, by_rank: dict[str, PromptTokens]) -> None:
         self.prompt_tokens = by_rank
 
-    def note_models(self, models: list[dict[str, Any]]) -> None:
+    def note_models(self, models: list[Card]) -> None:
         self.models = [model for model in models if isinstance(model.get("id"), str)]
         self.model_names = frozenset(model["id"] for model in self.models)
+        self.base_models = list(cards.roots_of(self.models))
+        self.max_model_len = cards.longest_context(self.models)
         self._on_change()
-        lengths = [model.get("max_model_len") for model in self.models]
-        self.max_model_len = max((one for one in lengths if isinstance(one, int)), default=math.inf)
         self._set_builds()
 
     def note_heartbeat(self, heartbeat: Heartbeat | None) -> None:
@@ -264,6 +262,7 @@ class Endpoint:
             return
         self.lifecycle.heartbeat_changed()
         reports = heartbeat.ranks if heartbeat else ()
+        self.is_node = self._says_it_is_node or bool(reports)
         self.kv_address = self.spec.kv_address
         # An engine's `zmq_address` is its KV address, but a DP proxy's is its register port.
         if heartbeat and not reports and not self.kv_address:
@@ -284,18 +283,11 @@ class Endpoint:
         counts = {name: said.prompt_tokens for name, said in reports.items()}
         self.prompt_tokens = {name: PromptTokens(*pair) for name, pair in counts.items() if pair}
         for rank in self.ranks:
-            said = reports.get(rank.name, _NO_LOAD)
-            others = [pair for sender, pair in said.by_sender.items() if sender != our_name]
-            rank.set_load_of_others(*_total(others))
-            rank.set_ceiling(math.inf if said.ceiling is None else said.ceiling)
-            kv_use = None if said.kv_permille is None else said.kv_permille / 1000
-            rank.note_kv(said.cache_tokens, kv_use)
-            if said.gauges:
-                rank.note_reading(Reading(*said.gauges))
+            rank.note_report(reports.get(rank.name, _NO_LOAD), our_name)
 
     def leave(self, why: str) -> None:
         """It has left its pool. Its ranks stay, because open requests are counted on them."""
-        self.heartbeat = None
+        self.heartbeat, self.is_node = None, self._says_it_is_node
         self.lifecycle.left(why)
 
     def forget_caches(self) -> None:
@@ -311,17 +303,19 @@ class Endpoint:
             self._labels = [one.revision for one in heartbeat.builds] or [heartbeat.revision]
         builds = heartbeat.builds if heartbeat else self._builds_on_health
         self.names_builds = bool(builds)
+        roots = cards.roots_of(self.models)
         if not builds:
-            # An adapter has a parent, and its own root says nothing of the KV's layout.
-            roots = [_root_of(one) for one in self.models if not one.get("parent")]
             builds = tuple(
-                Build(label, self.version, root) for label in self._labels for root in roots or [""]
+                Build(label, self.version, root)
+                for label in self._labels
+                for root in roots.values() or [""]
             )
         self.build_digests = {
             Build(self.spec.revision or one.revision, one.version, one.root): digest(one)
             for one in builds
         }
         self.builds = frozenset(self.build_digests)
+        self._builds_by_model = cards.builds_by_model(self.builds, roots)
 
     def _set_ranks(self) -> None:
         working = [one for one in self._listings if one.name not in self.resting_ranks]
@@ -338,14 +332,10 @@ class Endpoint:
         self.load.set_ranks(list(current.values()))
 
 
-def cards_of(endpoints: Iterable[Endpoint]) -> list[dict[str, Any]]:
+def cards_of(endpoints: Iterable[Endpoint]) -> list[Card]:
     """Merge their entries of /v1/models. Of several for one model, that of the longest is kept."""
     by_length = sorted(endpoints, key=lambda endpoint: endpoint.max_model_len)
     return list({card["id"]: card for endpoint in by_length for card in endpoint.models}.values())
-
-
-def _root_of(card: dict[str, Any]) -> str:
-    return str(card.get("root") or "")[-_LONGEST_ROOT:]
 
 
 def _total(loads: Collection[tuple[int, int]]) -> tuple[int, int]:

@@ -1,21 +1,15 @@
 """Learning from an engine's own metrics how full and how busy its ranks are."""
 
 import asyncio
+import contextlib
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
+from proxy_core.endpoints.asking import Asker
 from proxy_core.endpoints.endpoint import Endpoint
+from proxy_core.family.gauges import Metrics
 from proxy_core.scheduling.seats import Reading
 from proxy_core.tasks import spawn
-from proxy_core.vllm.gauges import (
-    count_ranks,
-    has_gauges,
-    is_asleep,
-    read_expiries,
-    read_gauges,
-    read_prompt_tokens,
-    read_work,
-)
 from registry import clock
 
 _WITHOUT_GAUGES_INTERVAL = 30.0
@@ -25,18 +19,13 @@ _REST = 0.1
 
 
 class GaugeReader:
-    """Reads one engine's /metrics at intervals, and whenever someone needs them fresh."""
+    """Reads one engine's metrics at intervals, and whenever someone needs them fresh."""
 
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        get: Callable[[], Awaitable[tuple[int, bytes]]],
-        on_asleep: Callable[[], None],
-    ) -> None:
+    def __init__(self, endpoint: Endpoint, asker: Asker, on_asleep: Callable[[], None]) -> None:
         self.is_asleep = False
         self._read_at = -math.inf  # when the latest page was asked for
         self._endpoint = endpoint
-        self._get = get
+        self._asker = asker
         self._on_asleep = on_asleep
         self._has_gauges, self._failures = False, 0
         self._reading: asyncio.Task[None] | None = None
@@ -76,42 +65,42 @@ class GaugeReader:
 
     async def _read(self) -> None:
         endpoint, asked_at, status, page = self._endpoint, clock.now(), 0, b""
-        try:
-            status, page = await self._get()
-        except OSError:
-            pass
-        else:
+        probes = endpoint.family.probes
+        with contextlib.suppress(OSError):
+            status, page, _ = await self._asker.get(endpoint.address, probes.METRICS_PATH)
             for member in endpoint.members:
                 member.activity.note_answer(asked_at)
         page, self._failures = (page, 0) if status == 200 else (b"", self._failures + 1)
         # A full engine is the likeliest not to answer, so a few failures keep its last gauges.
         if endpoint.lists_ranks or (self._has_gauges and 0 < self._failures <= _FAILURES_IGNORED):
             return
-        self._has_gauges |= has_gauges(page)
+        metrics, members = probes.read_metrics(page), endpoint.members
+        self._has_gauges |= metrics.has_gauges
         if page:
             self._read_at = asked_at
-            endpoint.note_expiries(read_expiries(page))
-        if len(endpoint.members) > 1 and (count := count_ranks(page)):
-            endpoint.note_ranks_found(count)
-        ranks = endpoint.ranks
-        for rank, gauges in zip(ranks, read_gauges(page, len(ranks)), strict=True):
+            endpoint.note_expiries(metrics.expiries)
+        if len(members) > 1 and metrics.rank_count:
+            endpoint.note_ranks_found(metrics.rank_count)
+        self._note_ranks(metrics, has_page=bool(page))
+        for member, work in zip(members, metrics.work(len(members)), strict=True):
+            member.activity.note_work(work, asked_at)
+        if len(members) > 1 and page:
+            endpoint.activity.note_answer(asked_at)
+            endpoint.activity.note_work(metrics.work(1)[0], asked_at)
+        self.is_asleep = metrics.is_asleep
+        if self.is_asleep and endpoint.lifecycle.is_up:
+            self._on_asleep()
+
+    def _note_ranks(self, metrics: Metrics, has_page: bool) -> None:
+        endpoint, ranks = self._endpoint, self._endpoint.ranks
+        for rank, gauges in zip(ranks, metrics.gauges(len(ranks)), strict=True):
             # Prompts nearly always wait in a prefiller, and we count those ourselves.
             rank.set_ceiling(gauges.ceiling(rank.tokens, counts_waiting=endpoint.role != "prefill"))
             # A cache keeps its size while the page cannot be read.
-            cache_tokens = gauges.cache_tokens if page else rank.cache_tokens
+            cache_tokens = gauges.cache_tokens if has_page else rank.cache_tokens
             rank.note_kv(cache_tokens, min(1, gauges.kv_use) if gauges.has_kv_use else None)
             if self._has_gauges:
                 number = rank.seats.reading.number + 1
                 rank.note_reading(Reading(number, int(gauges.waiting), int(gauges.running)))
-        for member, work in zip(
-            endpoint.members, read_work(page, len(endpoint.members)), strict=True
-        ):
-            member.activity.note_work(work, asked_at)
-        if len(endpoint.members) > 1 and page:
-            endpoint.activity.note_answer(asked_at)
-            endpoint.activity.note_work(read_work(page, 1)[0], asked_at)
-        by_rank = read_prompt_tokens(page, len(ranks))
+        by_rank = metrics.prompt_tokens(len(ranks))
         endpoint.note_prompt_tokens({ranks[at].name: counts for at, counts in by_rank.items()})
-        self.is_asleep = is_asleep(page)
-        if self.is_asleep and endpoint.lifecycle.is_up:
-            self._on_asleep()

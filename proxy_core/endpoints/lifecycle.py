@@ -47,6 +47,9 @@ class Fault(Enum):
     KEY_REFUSED = auto()
 
 
+_HALTS = Fault.PAUSED, Fault.ASLEEP
+
+
 class Diagnosis(NamedTuple):
     """What a probe found wrong, with the words for an operator."""
 
@@ -72,7 +75,9 @@ class Lifecycle:
         self.is_drained = False
         self.duty_reason = ""
         self.is_ejected = False
-        self.can_serve = False  # stored, because every routing decision reads it
+        # These two are stored, because every routing decision reads them.
+        self.is_up = False  # it passes its probes, on duty or not
+        self.can_serve = False
         self.epoch = Epoch()
         self._silences = 0
         self._ejection_reason = ""
@@ -90,11 +95,6 @@ class Lifecycle:
         return self.duty_reason or self.health_reason or self._ejection_reason
 
     @property
-    def is_up(self) -> bool:
-        """Whether it passes its probes, on duty or not."""
-        return self.health is State.UP
-
-    @property
     def is_frozen(self) -> bool:
         return self.health is State.DOWN and self._silences > _SILENCES_ALLOWED
 
@@ -106,16 +106,16 @@ class Lifecycle:
     @property
     def is_halted(self) -> bool:
         """Whether it would take a request and not run it."""
-        return self.fault in (Fault.PAUSED, Fault.ASLEEP)
+        return self.fault in _HALTS
 
     def probe_passed(self) -> None:
         self.was_out_of_reach &= not self.is_up
         self.fault, self.health_reason, self._silences = None, "", 0
         self._set_health(State.UP)
 
-    def probe_failed(self, finding: Diagnosis) -> None:
+    def probe_failed(self, diagnosis: Diagnosis) -> None:
         self._silences = 0
-        self._go_down(finding)
+        self._go_down(diagnosis)
 
     def probe_unanswered(self, reason: str, tokens_came: bool = False) -> None:
         if tokens_came and (self.is_up or self.is_frozen):
@@ -149,16 +149,16 @@ class Lifecycle:
         self.is_ejected, self._ejection_reason = False, ""
         self._on_change()
 
-    def _go_down(self, finding: Diagnosis) -> None:
-        is_out_of_reach = finding.fault in (Fault.UNREACHABLE, Fault.SILENT)
+    def _go_down(self, diagnosis: Diagnosis) -> None:
+        is_out_of_reach = diagnosis.fault in (Fault.UNREACHABLE, Fault.SILENT)
         self.was_out_of_reach = is_out_of_reach or (self.was_out_of_reach and not self.is_up)
-        self.fault, self.health_reason = finding
+        self.fault, self.health_reason = diagnosis
         if self.is_up:
             self._set_health(State.DOWN)
 
     def _set_health(self, health: State) -> None:
         if health is not self.health:
-            self.health = health
+            self.health, self.is_up = health, health is State.UP
             self.can_serve = self.is_on_duty and self.is_up
             self._begin_epoch()
 

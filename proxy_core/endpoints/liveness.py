@@ -21,17 +21,17 @@ class Question(msgspec.Struct):
 
 
 class Ages(msgspec.Struct):
-    """How many seconds ago each sign was seen. Null means that it has not been."""
+    """How many seconds ago each part of a `Liveness` was seen. Null means that it has not been."""
 
     received: float | None = None
     stepped: float | None = None
     nothing_waited: float | None = None
 
     @classmethod
-    def of(cls, signs: Liveness, now: float) -> "Ages":
-        return cls(*(now - at if math.isfinite(at) else None for at in signs))
+    def of(cls, liveness: Liveness, now: float) -> "Ages":
+        return cls(*(now - at if math.isfinite(at) else None for at in liveness))
 
-    def signs(self, asked_at: float) -> Liveness:
+    def liveness(self, asked_at: float) -> Liveness:
         """The answer was made after we asked, so these times are early, which is the safe side."""
         return Liveness(
             math.inf if self.received is None else asked_at - self.received,

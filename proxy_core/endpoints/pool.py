@@ -1,5 +1,6 @@
 """The endpoints of one role, and the policy that chooses among their ranks. No I/O."""
 
+import math
 from collections.abc import Callable, Sequence, Set
 from weakref import WeakSet, WeakValueDictionary
 
@@ -7,8 +8,10 @@ from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.endpoints.lifecycle import Fault
 from proxy_core.endpoints.spec import EndpointSpec
 from proxy_core.errors import ProxyError
+from proxy_core.family import EngineFamily
 from proxy_core.scheduling.load import EndpointLoad, GroupLoad, Reservation
 from proxy_core.scheduling.policy import Demand, Policy
+from proxy_core.vllm.family import VLLM
 from registry.address import Address
 
 _REASONS_SHOWN = 3
@@ -19,8 +22,16 @@ _MOST_MODELS_REMEMBERED = 64
 class Pool:
     """Knows which endpoints can take a request, and reserves a rank on one of them."""
 
-    def __init__(self, role: str, policy: Policy, slots: int = 0, deployment: str = "") -> None:
+    def __init__(
+        self,
+        role: str,
+        policy: Policy,
+        slots: int = 0,
+        deployment: str = "",
+        family: EngineFamily = VLLM,
+    ) -> None:
         self.role = role
+        self.family = family
         self.policy = policy
         self.slots = slots  # for each rank; 0 is no limit
         self.endpoints: dict[Address, Endpoint] = {}
@@ -30,7 +41,9 @@ class Pool:
         self._made: WeakSet[Endpoint] = WeakSet()
         self._nodes_pick_ranks = False
         self._groups: WeakValueDictionary[str, GroupLoad] = WeakValueDictionary()
-        self._eligible: dict[str, list[Endpoint]] = {}  # by model, until an endpoint changes
+        # Answers that every request needs, by model, until an endpoint changes.
+        self._eligible: dict[str, list[Endpoint]] = {}
+        self._longest: dict[str, float] = {}
         self._subscribers: list[Callable[[], None]] = []
 
     def subscribe(self, on_change: Callable[[], None]) -> None:
@@ -49,7 +62,9 @@ class Pool:
 
     def new_endpoint(self, spec: EndpointSpec, named: bool) -> Endpoint:
         """It is not in the pool until `put_last`."""
-        endpoint = Endpoint(self.role, spec, named, self._deployment, self._eligible.clear)
+        endpoint = Endpoint(
+            self.role, spec, named, self.family, self._deployment, self._forget_answers
+        )
         self._made.add(endpoint)
         return endpoint
 
@@ -65,12 +80,23 @@ class Pool:
         """Make it the newest endpoint, whether or not it is in the pool now."""
         self.endpoints.pop(endpoint.address, None)
         self.endpoints[endpoint.address] = endpoint
-        self._eligible.clear()
+        self._forget_answers()
         endpoint.configure(self.slots, self._nodes_pick_ranks)
 
     def remove(self, endpoint: Endpoint) -> None:
         del self.endpoints[endpoint.address]
+        self._forget_answers()
+
+    def _forget_answers(self) -> None:
         self._eligible.clear()
+        self._longest.clear()
+
+    def keep_as_dropped(self, endpoint: Endpoint) -> None:
+        self.dropped.append(endpoint)
+
+    def let_go(self, endpoint: Endpoint) -> None:
+        if endpoint in self.dropped:
+            self.dropped.remove(endpoint)
 
     def regroup(self, endpoint: Endpoint) -> None:
         """Call this when the endpoint's group has changed."""
@@ -120,10 +146,20 @@ class Pool:
     def eligible_ranks(self, model: str = "", avoid: Set[Endpoint] = frozenset()) -> list[Rank]:
         return [rank for endpoint in self.eligible(model, avoid) for rank in endpoint.ranks]
 
+    def longest_context(self, model: str) -> float:
+        """Return that of the endpoints that have the model, whether or not they are up."""
+        if (longest := self._longest.get(model)) is None:
+            if len(self._longest) >= _MOST_MODELS_REMEMBERED:
+                self._longest.clear()
+            lengths = [one.max_model_len for one in self.endpoints.values() if one.serves(model)]
+            longest = self._longest[model] = max(lengths, default=math.inf)
+        return longest
+
     def why_empty(self, model: str = "") -> str:
         """Say why no endpoint can take a request for the model, or "" if one can."""
-        if any(e.lifecycle.can_serve and e.serves(model) for e in self.endpoints.values()):
-            return ""
+        for endpoint in self.endpoints.values():
+            if endpoint.lifecycle.can_serve and endpoint.serves(model):
+                return ""
         if not self.endpoints:
             return f"no {self.role} engine has registered or been named"
         wanted = f" the model {model!r:.200}" if model else ""

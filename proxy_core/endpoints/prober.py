@@ -14,11 +14,10 @@ from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.endpoints.gauge_reader import GaugeReader
 from proxy_core.endpoints.lifecycle import Diagnosis, Fault, State
 from proxy_core.endpoints.step_probe import StepProbe
-from proxy_core.errors import describe, is_our_shortage
+from proxy_core.errors import KEY_REFUSED, describe, is_our_shortage
 from proxy_core.freezes import OwnFreezes
 from proxy_core.http.messages import BUILDS, HAS_SIGNS
 from proxy_core.tasks import spawn
-from proxy_core.vllm import probes, refusals
 from registry import clock
 from registry.counter import ThrottledCounter
 
@@ -30,10 +29,9 @@ _EAGERNESS = 4
 _INTERVALS_WHEN_IDLE = 8
 _MODELS_INTERVAL = 30.0
 
-
 _PAUSED = Diagnosis(Fault.PAUSED, "it is paused")
 _ASLEEP = Diagnosis(Fault.ASLEEP, "it is asleep")
-_KEY_REFUSED = Diagnosis(Fault.KEY_REFUSED, refusals.KEY_REFUSED)
+_KEY_REFUSED = Diagnosis(Fault.KEY_REFUSED, KEY_REFUSED)
 
 
 @dataclass(slots=True)
@@ -43,7 +41,7 @@ class _Watch:
     gauges: GaugeReader
     steps: StepProbe
     listed_at: float = -math.inf
-    has_pause_route: bool = True  # vLLM has it only in its development mode
+    has_pause_route: bool = True  # an engine may have it only in a development mode
     refuses_key: bool = False
     hurry: asyncio.Event = field(default_factory=asyncio.Event)
     next_done: asyncio.Event = field(default_factory=asyncio.Event)
@@ -83,11 +81,7 @@ class Prober:
         `on_change` is called when its health or its models change, and after each probe that finds
         it frozen.
         """
-
-        async def get_metrics() -> tuple[int, bytes]:
-            return (await self.asker.get(endpoint.address, probes.METRICS))[:2]
-
-        gauges = GaugeReader(endpoint, get_metrics, on_asleep=lambda: self.probe_now(endpoint))
+        gauges = GaugeReader(endpoint, self.asker, on_asleep=lambda: self.probe_now(endpoint))
         watch = self._watches[endpoint] = _Watch(
             on_change, is_idle, gauges, StepProbe(endpoint, self.asker)
         )
@@ -155,12 +149,12 @@ class Prober:
         await asyncio.wait([self._refresh], timeout=self._timeout / 2)
 
     async def __aenter__(self) -> Self:
-        self._noting_pauses = spawn(self.own_freezes.run())
+        self._noting_freezes = spawn(self.own_freezes.run())
         return self
 
     async def __aexit__(self, *_: object) -> None:
         tasks = [task for watch in self._watches.values() for task in watch.tasks]
-        tasks += [task for task in (self._refresh, self._noting_pauses) if task]
+        tasks += [task for task in (self._refresh, self._noting_freezes) if task]
         for endpoint in list(self._watches):
             self.forget(endpoint)
         for task in tasks:
@@ -181,19 +175,19 @@ class Prober:
                 done.set()
             # A silence is followed up at once, since a frozen engine still takes work.
             if not was_silent:
-                await self._pause(endpoint, watch)
+                await self._until_due(endpoint, watch)
 
-    async def _pause(self, endpoint: Endpoint, watch: _Watch) -> None:
+    async def _until_due(self, endpoint: Endpoint, watch: _Watch) -> None:
         is_up, hurry = endpoint.lifecycle.is_up, watch.hurry
-        pause = (
+        delay = (
             self._interval if is_up or endpoint.lifecycle.is_halted else self._interval / _EAGERNESS
         )
         for _ in range(_INTERVALS_WHEN_IDLE if is_up else 1):
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(pause):
+                async with asyncio.timeout(delay):
                     await hurry.wait()
             # Idle nodes are looked at together, which wakes the loop once for all of them.
-            pause = 1.5 * self._interval - (clock.now() + self._interval / 2) % self._interval
+            delay = 1.5 * self._interval - (clock.now() + self._interval / 2) % self._interval
             if hurry.is_set() or not watch.is_idle(endpoint):
                 return
 
@@ -202,13 +196,13 @@ class Prober:
         lifecycle, was_silent, was_halted = endpoint.lifecycle, False, endpoint.lifecycle.is_halted
         before, reason_before, started = lifecycle.health, lifecycle.health_reason, clock.now()
         try:
-            finding = await self._examine(endpoint, watch)
+            diagnosis = await self._examine(endpoint, watch)
         except OSError as error:
             was_silent = isinstance(error, TimeoutError)
             self._note_no_answer(endpoint, error, started)
         else:
-            if finding:
-                lifecycle.probe_failed(finding)
+            if diagnosis:
+                lifecycle.probe_failed(diagnosis)
             else:
                 lifecycle.probe_passed()
         self.halts_seen += lifecycle.is_halted != was_halted
@@ -228,7 +222,7 @@ class Prober:
         elif self.own_freezes.any_since(started):
             self.probe_now(endpoint)
         elif isinstance(error, TimeoutError):
-            reason = f"no answer on /health within {self._timeout:g} s"
+            reason = f"no answer on {endpoint.family.probes.HEALTH_PATH} within {self._timeout:g} s"
             endpoint.lifecycle.probe_unanswered(reason, tokens_came=endpoint.heard_at > started)
         else:
             fault = Fault.UNREACHABLE if isinstance(error, Unreachable) else Fault.ERROR
@@ -237,13 +231,14 @@ class Prober:
     async def _examine(self, endpoint: Endpoint, watch: _Watch) -> Diagnosis | None:
         """Return why the endpoint cannot work, if so. Raises OSError if it does not answer."""
         started, is_up = clock.now(), endpoint.lifecycle.is_up
-        answer = await self.asker.get(endpoint.address, probes.HEALTH)
-        endpoint.note_signs_offered(HAS_SIGNS.decode() in answer.headers)
+        probes = endpoint.family.probes
+        answer = await self.asker.get(endpoint.address, probes.HEALTH_PATH)
+        endpoint.note_is_node(HAS_SIGNS.decode() in answer.headers)
         if answer.refusal:
             return Diagnosis(Fault.ERROR, answer.refusal)
         # The original DP proxy script has no such route, so a 404 counts as a sign of life.
         if answer.status >= 500:
-            return Diagnosis(Fault.ERROR, f"/health answered {answer.status}")
+            return Diagnosis(Fault.ERROR, f"{probes.HEALTH_PATH} answered {answer.status}")
         builds_before = endpoint.builds
         endpoint.note_builds(builds.from_header(answer.headers.get(BUILDS.decode(), "")))
         if is_up and endpoint.builds != builds_before:
@@ -251,12 +246,12 @@ class Prober:
         if not is_up or watch.list_age > _MODELS_INTERVAL:
             # It may have restarted with other weights, so the list that we have is worth nothing.
             if not await self._list_models(endpoint, watch) and endpoint.models and not is_up:
-                return Diagnosis(Fault.ERROR, f"it does not answer on {probes.MODELS}")
+                return Diagnosis(Fault.ERROR, f"it does not answer on {probes.MODELS_PATH}")
             watch.has_pause_route = True
         if watch.refuses_key:
             return _KEY_REFUSED
         is_paused: bool | None = False
-        # vLLM passes /health while it is asleep or paused. A DP proxy checks its own ranks.
+        # An engine may pass that probe while asleep or paused. A DP proxy checks its own ranks.
         if not endpoint.is_node:
             if not is_up:
                 await watch.gauges.read()
@@ -273,8 +268,9 @@ class Prober:
 
     async def _is_paused(self, endpoint: Endpoint, watch: _Watch) -> bool | None:
         """Return None if it does not say in time. The engine core answers only between steps."""
+        probes = endpoint.family.probes
         try:
-            answer = await self.asker.get(endpoint.address, probes.IS_PAUSED)
+            answer = await self.asker.get(endpoint.address, probes.IS_PAUSED_PATH)
         except OSError:
             return None
         is_paused = probes.read_is_paused(answer.body)
@@ -282,8 +278,9 @@ class Prober:
         return bool(is_paused)
 
     async def _read_version(self, endpoint: Endpoint) -> None:
+        probes = endpoint.family.probes
         with contextlib.suppress(OSError):
-            answer = await self.asker.get(endpoint.address, probes.VERSION)
+            answer = await self.asker.get(endpoint.address, probes.VERSION_PATH)
             endpoint.note_version(probes.read_version(answer.body))
 
     async def _list_stale_models(self) -> None:
@@ -297,8 +294,9 @@ class Prober:
     async def _list_models(self, endpoint: Endpoint, watch: _Watch) -> bool:
         """Return whether it answered. One that will not say what it serves is used all the same."""
         watch.listed_at, before = clock.now(), _identity(endpoint)
+        probes = endpoint.family.probes
         try:
-            answer = await self.asker.get(endpoint.address, probes.MODELS)
+            answer = await self.asker.get(endpoint.address, probes.MODELS_PATH)
         except OSError:
             return False
         if endpoint not in self._watches:

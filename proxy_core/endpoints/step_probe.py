@@ -12,9 +12,8 @@ from proxy_core.api import COMPLETIONS
 from proxy_core.endpoints.asking import Asker
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.endpoints.stats import MemberStats
+from proxy_core.family.probes import new_probe_id
 from proxy_core.tasks import spawn
-from proxy_core.vllm import probes
-from proxy_core.vllm.requests import dp_rank_header
 from registry import clock
 
 _TIMEOUT = 60.0
@@ -41,8 +40,9 @@ class StepProbe:
             task.cancel()
 
     async def _ask(self, member: MemberStats) -> None:
-        headers = {name.decode(): value.decode() for name, value in dp_rank_header(member.dp_rank)}
-        headers |= {"content-type": "application/json", "x-request-id": probes.new_probe_id()}
+        to_rank = self._endpoint.family.requests.dp_rank_header(member.dp_rank)
+        headers = {name.decode(): value.decode() for name, value in to_rank}
+        headers |= {"content-type": "application/json", "x-request-id": new_probe_id()}
         address, asked_at = self._endpoint.address, clock.now()
         with contextlib.suppress(OSError):
             answer = await self._asker.post(

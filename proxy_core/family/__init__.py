@@ -6,6 +6,7 @@ that, or differently. No part of a family does I/O.
 
 from typing import NamedTuple
 
+from proxy_core.family.probes import Probes
 from proxy_core.family.replies import RefusalReader
 from proxy_core.family.requests import RequestFields, ResumeRules
 
@@ -13,6 +14,7 @@ from proxy_core.family.requests import RequestFields, ResumeRules
 class EngineFamily(NamedTuple):
     """A deployment, or a DP proxy, has engines of one family."""
 
+    probes: Probes
     requests: RequestFields
     resumes: ResumeRules
     refusals: RefusalReader

@@ -1,4 +1,4 @@
-"""Two rules of docs/architecture.md that no linter checks."""
+"""Three rules of docs/architecture.md that no linter checks."""
 
 import ast
 from pathlib import Path
@@ -51,6 +51,106 @@ def test_no_module_assigns_the_fields_of_another():
         if node.attr in ours - FIELDS[name]
     }
     assert foreign == ALLOWED
+
+
+_OF_SETS = {"add", "discard", "remove", "pop", "clear", "update", "difference_update"}
+_OF_LISTS = {"append", "extend", "insert", "remove", "pop", "clear", "sort", "reverse", "[]"}
+_OF_DICTS = {"pop", "popitem", "clear", "update", "setdefault", "move_to_end", "subtract", "[]"}
+CHANGES = {
+    **dict.fromkeys(("set", "Set", "SetComp", "WeakSet"), _OF_SETS),
+    **dict.fromkeys(("list", "List", "ListComp", "Headers", "bytearray"), _OF_LISTS),
+    "deque": _OF_LISTS | {"appendleft", "popleft", "rotate"},
+    **dict.fromkeys(("dict", "Dict", "DictComp", "defaultdict", "OrderedDict"), _OF_DICTS),
+    **dict.fromkeys(("Counter", "WeakKeyDictionary", "WeakValueDictionary"), _OF_DICTS),
+}
+
+
+def changes_to(node):
+    """How one can change what this annotation or value stands for, if that is a container."""
+    match node:
+        case ast.Subscript(value=inner) | ast.Call(func=inner) | ast.BinOp(left=inner):
+            return changes_to(inner)
+        case ast.Attribute(value=inner, attr="fromkeys"):
+            return changes_to(inner)
+        case ast.Name(id=name) | ast.Attribute(attr=name):
+            return CHANGES.get(name, set())
+    return CHANGES.get(type(node).__name__, set())
+
+
+def containers(tree):
+    """Yield each container that the module's classes have, with each way to change it."""
+    classes = [node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
+    for owner in classes:
+        for node in ast.walk(owner):
+            match node:
+                case ast.AnnAssign(target=ast.Name(id=name), annotation=kind) if node in owner.body:
+                    pass
+                case ast.AnnAssign(target=ast.Attribute(attr=name), annotation=kind):
+                    pass
+                case ast.Assign(targets=[ast.Attribute(attr=name), *_], value=kind):
+                    pass
+                case _:
+                    continue
+            yield from ((name, change) for change in changes_to(kind))
+
+
+def changes_in(function):
+    """Yield each field of another object that the function changes, also through a local name."""
+    aliases = {}
+    for node in ast.walk(function):
+        match node:
+            case ast.Assign(targets=[ast.Name(id=name)], value=value):
+                aliases[name] = value
+            case ast.NamedExpr(target=ast.Name(id=name), value=value):
+                aliases[name] = value
+    for node in ast.walk(function):
+        match node:
+            case ast.Call(func=ast.Attribute(value=changed, attr=change)):
+                pass
+            case ast.Subscript(value=changed, ctx=ast.Store() | ast.Del()):
+                change = "[]"
+            case _:
+                continue
+        changed = aliases.get(changed.id) if isinstance(changed, ast.Name) else changed
+        if isinstance(changed, ast.Attribute) and not is_on_self(changed):
+            yield changed.attr, change
+
+
+def foreign_changes(modules):
+    own = {name: set(containers(tree)) for name, tree in modules.items()}
+    ours = set().union(*own.values())
+    return {
+        (name, *change)
+        for name, tree in modules.items()
+        for function in ast.walk(tree)
+        if isinstance(function, ast.FunctionDef | ast.AsyncFunctionDef)
+        for change in changes_in(function)
+        if change in ours and change not in own[name]
+    }
+
+
+def test_no_module_changes_the_containers_of_another():
+    assert foreign_changes(MODULES) == set()
+
+
+@pytest.mark.parametrize(
+    ("line", "is_found"),
+    [
+        ("pool.order.append(1)", True),
+        ("self.pool.names.add(1)", True),
+        ("pool.table.pop(1)", True),
+        ("pool.table.update({})", True),
+        ("del pool.table[1]", True),
+        ("pool.table[1] += 1", True),
+        ("order = pool.order; order.remove(1)", True),
+        ("pool.table.get(1)", False),
+        ("order = list(pool.order); order.remove(1)", False),
+    ],
+)
+def test_each_kind_of_change_is_found(line, is_found):
+    owner = "class Pool:\n order: list[int]\n def f(self): self.names = set(); self.table = {}"
+    modules = {"owner": ast.parse(owner), "user": ast.parse(f"def f(self, pool): {line}")}
+    assert bool(foreign_changes(modules)) == is_found
 
 
 @pytest.mark.parametrize("path", ROUTES)

@@ -3,9 +3,14 @@ from pathlib import Path
 
 import pytest
 
-from proxy_core.vllm.gauges import Gauges, read_gauges
+from proxy_core.family.gauges import Gauges
+from proxy_core.vllm.gauges import VllmMetrics
 
 REAL = (Path(__file__).parents[2] / "fixtures" / "dp_metrics.txt").read_bytes()
+
+
+def read_gauges(page, ranks):
+    return VllmMetrics(page).gauges(ranks)
 
 
 def with_value(page, series, value):

@@ -1,0 +1,8 @@
+"""The paths on which both proxies answer probes and take orders, whatever their engines are."""
+
+HEALTH = "/health"
+MODELS = "/v1/models"
+VERSION = "/version"
+PAUSE, UNPAUSE, IS_PAUSED = "/pause", "/resume", "/is_paused"
+RESET_PREFIX_CACHE = "/reset_prefix_cache"
+START_PROFILE, STOP_PROFILE = "/start_profile", "/stop_profile"
