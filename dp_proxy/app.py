@@ -34,6 +34,7 @@ from proxy_core.endpoints.prober import Prober
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.admission import Admission
 from proxy_core.exchange.exchanges import Exchanges
+from proxy_core.family.probes import oldest_version
 from proxy_core.http.decoding import decode
 from proxy_core.http.messages import BUILDS, HAS_SIGNS
 from proxy_core.observe.observer import SHORT_TIMES, Observer
@@ -46,7 +47,6 @@ from proxy_core.server.routes import control_answer, create_app
 from proxy_core.status import DpStatus
 from proxy_core.token_meter import TokenMeter
 from proxy_core.upstream import Upstream
-from proxy_core.vllm import probes
 from registry import sockets
 from registry.address import Address
 from registry.announcers import Announcers
@@ -169,7 +169,7 @@ class DpProxy:
 
     def version(self) -> str:
         builds = (build for endpoint in self.endpoints() for build in endpoint.builds)
-        return probes.oldest(build.version for build in builds if build.version)
+        return oldest_version(build.version for build in builds if build.version)
 
     async def tell_engines(self, what: control.Control) -> dict[str, str]:
         return await self._control.tell(what, _query())

@@ -29,6 +29,7 @@ from proxy_core.endpoints import control
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.exchanges import DRAINING, Exchanges
+from proxy_core.family.probes import oldest_version
 from proxy_core.observe.logs import set_log_level
 from proxy_core.observe.observer import Observer
 from proxy_core.observe.tracing import Tracing
@@ -36,7 +37,6 @@ from proxy_core.server.certificate import Certificate
 from proxy_core.server.operators import OperatorKeys, Operators
 from proxy_core.server.routes import create_app
 from proxy_core.status import PdStatus
-from proxy_core.vllm import probes
 from registry.counter import ThrottledCounter
 
 log = logging.getLogger(__name__)
@@ -101,7 +101,7 @@ class PdProxy:
 
     def version(self) -> str:
         builds = (build for endpoint in self.endpoints() for build in endpoint.builds)
-        return probes.oldest(build.version for build in builds if build.version)
+        return oldest_version(build.version for build in builds if build.version)
 
     async def tell_engines(self, what: control.Control) -> dict[str, str]:
         deployments, query = admin.addressed(self._fleet)

@@ -16,8 +16,8 @@ from proxy_core.errors import ProxyError
 from proxy_core.exchange.admission import Admission
 from proxy_core.http.body import RequestBody
 from proxy_core.observe.series import DEFAULT_DEPLOYMENT
-from proxy_core.server.intake import client_host, read_body
 from proxy_core.server.operators import Operators
+from proxy_core.server.quart_app import client_host, read_body
 from registry.address import Address
 from registry.messages import NodeCommand
 

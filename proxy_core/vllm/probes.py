@@ -219,5 +219,4 @@ def _may_have(version: str, since: int) -> bool:
 
 
 # These names are going away.
-HEALTH, MODELS, VERSION = paths.HEALTH, paths.MODELS, paths.VERSION
-PROBE_ID, oldest = neutral.PROBE_ID, neutral.oldest_version
+PROBE_ID = neutral.PROBE_ID
