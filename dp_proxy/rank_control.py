@@ -1,4 +1,4 @@
-"""Pausing and resuming all of a node's ranks, and calling their other control routes."""
+"""Pausing and unpausing all of a node's ranks, and calling their other control routes."""
 
 import asyncio
 

@@ -102,20 +102,20 @@ async def serve(settings: Settings) -> AsyncIterator[Drain]:
                 own_address,
                 settings.heartbeat,
                 describe,
-                on_roster=functools.partial(set_roster, peer),
+                on_peers=functools.partial(introduce, peer),
                 on_command=node.obey,
             )
 
-        def set_roster(front_door: Address, peers: tuple[Address, ...] = ()) -> None:
+        def introduce(front_door: Address, peers: tuple[Address, ...] = ()) -> None:
             guards.set_roster(front_door, peers)
-            monitor.set_roster(front_door, peers)
+            monitor.introduce(front_door, peers)
 
         def front_doors() -> list[str]:
             # One that proved the key on its link must be able to fall back on HTTP.
             addresses = [*settings.pd_proxy, *(announcer.peer for announcer in announcers)]
             return [*(address.host for address in addresses), *authenticator.keyed_hosts]
 
-        announcers = Announcers(settings.pd_proxy, announce_to, on_gone=set_roster)
+        announcers = Announcers(settings.pd_proxy, announce_to, on_gone=introduce)
         guards.follow([spec.address for spec in settings.rank], front_doors)
         drop_counters = [reader.dropped for reader in (listener, link) if reader]
         proxy = DpProxy(

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import dataclasses
+import gc
 import itertools
 from contextlib import AsyncExitStack
 
@@ -250,6 +251,7 @@ async def run(arguments: argparse.Namespace) -> None:
             for engine in engines:
                 await engine.start()
                 print(f"simulated {engine.config.role} engine on {_spec(engine)}", flush=True)
+            gc.freeze()  # or a full collection would stop every rank for longer than a step
             await stop.wait()
 
 

@@ -4,7 +4,8 @@ import contextlib
 import ipaddress
 import re
 import socket
-from dataclasses import dataclass
+
+import msgspec
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _HOST_LABEL = re.compile(r"[a-z0-9_-]{1,63}")
@@ -19,8 +20,7 @@ _LOOPBACK_V4 = re.compile(r"127\.[0-9.]+")
 _LONGEST = 300
 
 
-@dataclass(frozen=True, slots=True)
-class Address:
+class Address(msgspec.Struct, frozen=True, cache_hash=True):
     """A host and a port, normalised so that two spellings of one address compare equal."""
 
     host: str

@@ -34,7 +34,7 @@ class Announcer:
     """Keeps this process registered with one proxy, and passes on the proxy's answers.
 
     It sends the heartbeat that `describe` returns every `interval` seconds, on each new
-    connection, and on demand. A roster lists the other nodes of the sender's group.
+    connection, and on demand. `on_peers` gets the other nodes of the sender's group.
     """
 
     def __init__(
@@ -45,12 +45,12 @@ class Announcer:
         own_address: Address,
         interval: float,
         describe: Callable[[Address], Heartbeat],
-        on_roster: Callable[[tuple[Address, ...]], None] = lambda peers: None,
+        on_peers: Callable[[tuple[Address, ...]], None] = lambda peers: None,
         on_command: Callable[[NodeCommand | RankCommand], None] = lambda command: None,
     ) -> None:
         self.peer = peer
         self.connected = False
-        self._on_roster = on_roster
+        self._on_peers = on_peers
         self._on_command = on_command
         self._context = context
         self._key = key
@@ -99,8 +99,8 @@ class Announcer:
             dialler.close(linger=_GOODBYE_LINGER)
 
     def _new_socket(self) -> sockets.Socket:
-        # Pings reveal a dead connection within three heartbeats, before the usual lease of five
-        # runs out. More frequent pings would burden the PD proxy, which answers all its nodes.
+        # Pings reveal a dead connection within three heartbeats, before a registration expires
+        # after five. More frequent pings would burden the PD proxy, which answers all its nodes.
         least, most = _PING_TIMEOUTS
         timeout = min(max(self._interval, least), most)
         sock = self._context.socket(zmq.DEALER)
@@ -136,7 +136,7 @@ class Announcer:
             if isinstance(answer, NodeCommand | RankCommand):
                 self._on_command(answer)
             else:
-                self._on_roster(answer)
+                self._on_peers(answer)
 
     async def _address_for_peer(self) -> Address | None:
         own = self._own_address

@@ -5,7 +5,7 @@ are ignored, so that engines and proxies of different releases can share a clust
 """
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Annotated, Any
 
@@ -26,8 +26,9 @@ _MOST_BUILDS = 16
 # So "I am here, but not ready" and "I am leaving" have types of their own.
 _STANDBY = "STANDBY"
 _GOODBYE = "GOODBYE"
-_ROSTER = "GROUP"
-_SENT_IF_SET = ("link", "group", "drained", "deployment", "revision", "builds", "independent")
+_PEERS = "GROUP"
+# A heartbeat's other keys are left out while they have their default values.
+_ALWAYS_SENT = ("role", "incarnation", "zmq_address", "ready", "reason", "ranks")
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**53)]
 _DpSize = Annotated[int, msgspec.Meta(ge=1, le=MAX_DP_SIZE)]
@@ -110,7 +111,7 @@ class LoadReport(msgspec.Struct, omit_defaults=True):
 
 @dataclass(frozen=True, slots=True)
 class Heartbeat:
-    """A registration: who the sender is, and whether it can serve."""
+    """A registration: who the sender is, and whether it can serve. Its fields are wire keys."""
 
     role: Role
     http_address: Address
@@ -120,7 +121,7 @@ class Heartbeat:
     reason: str = ""
     ranks: tuple[RankReport, ...] = ()
     link: LinkOffer | None = None
-    dp_size: int = 1  # the number of ranks behind the HTTP address
+    dp_size: _DpSize = 1  # the number of ranks behind the HTTP address
     group: GroupOffer | None = None
     drained: bool = False  # an operator has taken the sender out of service
     deployment: str = ""
@@ -140,31 +141,11 @@ class Goodbye:
     incarnation: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class Step:
+class Step(msgspec.Struct, frozen=True):
     """A rank's announcement that it is about to take a step."""
 
     rank: Address
     number: int | None = None
-
-
-class _RegistrationKeys(msgspec.Struct):
-    """The keys of a heartbeat or a goodbye on the wire, apart from `type`, `role` and `load`."""
-
-    http_address: str = ""
-    zmq_address: str = ""
-    incarnation: str = ""
-    ready: bool = True
-    reason: str = ""
-    dp_size: _DpSize = 1
-    drained: bool = False
-    deployment: str = ""
-    revision: str = ""
-    builds: tuple[Build, ...] = ()
-    independent: bool = False
-    ranks: tuple[RankReport, ...] = ()
-    link: LinkOffer | None = None
-    group: GroupOffer | None = None
 
 
 class BadMessage(Exception):
@@ -177,32 +158,22 @@ class BadMessage(Exception):
         self.kind = kind
 
 
+_DEFAULTS = msgspec.to_builtins(Heartbeat(Role.RANK, Address("", 0)))
+
+
 def encode(message: Heartbeat | Goodbye) -> bytes:
-    fields: dict[str, Any] = {
-        "type": _GOODBYE,
-        "role": message.role.value,
-        "http_address": str(message.http_address),
-        "version": VERSION,
-        "incarnation": message.incarnation,
-    }
+    kind = _GOODBYE
     if isinstance(message, Heartbeat):
-        fields |= {
-            "type": message.role.value if message.ready else _STANDBY,
-            "zmq_address": message.zmq_address,
-            "ready": message.ready,
-            "reason": message.reason,
-            "ranks": msgspec.to_builtins(message.ranks),
-        }
-        if message.dp_size > 1:
-            fields["dp_size"] = message.dp_size
-        for name in _SENT_IF_SET:
-            if value := getattr(message, name):
-                fields[name] = msgspec.to_builtins(value)
-        if message.load:
-            with_load = msgpack.packb({**fields, "load": msgspec.to_builtins(message.load)})
-            if len(with_load) <= MAX_MESSAGE_BYTES:
-                return bytes(with_load)
-    return bytes(msgpack.packb(fields))
+        kind = message.role.value if message.ready else _STANDBY
+    fields = {
+        name: value
+        for name, value in msgspec.to_builtins(message).items()
+        if name in _ALWAYS_SENT or value != _DEFAULTS[name]
+    }
+    fields |= {"type": kind, "http_address": str(message.http_address), "version": VERSION}
+    if len(packed := msgpack.packb(fields)) > MAX_MESSAGE_BYTES and fields.pop("load", None):
+        packed = msgpack.packb(fields)
+    return bytes(packed)
 
 
 def decode_registration(frames: list[bytes]) -> Heartbeat | Goodbye:
@@ -212,37 +183,24 @@ def decode_registration(frames: list[bytes]) -> Heartbeat | Goodbye:
         role = Role(fields.get("role", "") if kind in (_STANDBY, _GOODBYE) else kind or "")
     except ValueError:
         raise BadMessage("unknown", f"no such type or role: {kind!r:.60}") from None
+    fields |= {"role": role, "http_address": _sender(fields), "load": _load(fields.get("load", {}))}
     try:
-        keys = msgspec.convert(fields, _RegistrationKeys)
+        said = msgspec.convert(fields, Heartbeat)
     except msgspec.ValidationError as error:
         raise BadMessage("malformed", str(error)) from None
-    address = _address(keys.http_address)
     if kind == _GOODBYE:
-        return Goodbye(role, address, keys.incarnation)
-    return Heartbeat(
-        role,
-        address,
-        zmq_address=keys.zmq_address,
-        incarnation=keys.incarnation,
-        ready=kind != _STANDBY and keys.ready,
-        reason=keys.reason[:_LONGEST_REASON],
-        ranks=keys.ranks,
-        link=keys.link,
-        dp_size=keys.dp_size,
-        group=keys.group,
-        drained=keys.drained,
-        deployment=keys.deployment,
-        revision=keys.revision,
-        builds=keys.builds[:_MOST_BUILDS],
-        independent=keys.independent,
-        load=_load(fields.get("load", {})),
-    )
+        return Goodbye(role, said.http_address, said.incarnation)
+    reason, builds = said.reason[:_LONGEST_REASON], said.builds[:_MOST_BUILDS]
+    return replace(said, ready=said.ready and kind != _STANDBY, reason=reason, builds=builds)
 
 
-def encode_roster(peers: list[Address]) -> bytes:
-    """Encode a roster, in which a PD proxy tells a node where its group's other nodes listen."""
+def encode_peers(peers: list[Address]) -> bytes:
+    """A PD proxy tells a node where its group's other nodes listen."""
     addresses = [peer.authority for peer in peers[:MAX_GROUP_NODES]]
-    return bytes(msgpack.packb({"type": _ROSTER, "peers": addresses}))
+    return bytes(msgpack.packb({"type": _PEERS, "peers": addresses}))
+
+
+encode_roster = encode_peers
 
 
 def encode_command(command: NodeCommand | RankCommand) -> bytes:
@@ -252,12 +210,12 @@ def encode_command(command: NodeCommand | RankCommand) -> bytes:
 
 
 def decode_answer(frames: list[bytes]) -> NodeCommand | RankCommand | tuple[Address, ...]:
-    """Decode a PD proxy's answer to a heartbeat, which is a command or a roster."""
+    """Decode a PD proxy's answer to a heartbeat, which is a command or a list of peers."""
     fields = _unpack(frames)
     if fields.get("type") in list(NodeCommand):
         command = NodeCommand(fields["type"])
         return RankCommand(command, _address(str(fields["rank"]))) if "rank" in fields else command
-    if fields.get("type") != _ROSTER:
+    if fields.get("type") != _PEERS:
         raise BadMessage("unknown", f"no such type: {fields.get('type')!r:.60}")
     if not isinstance(peers := fields.get("peers"), list):
         return ()
@@ -268,10 +226,8 @@ def decode_step(frames: list[bytes]) -> Step:
     fields = _unpack(frames)
     if fields.get("info") != "notify_step":
         raise BadMessage("unknown", f"info is {fields.get('info')!r:.60}, not 'notify_step'")
-    # These two keys are read by hand, which is faster, because a whole group may be waiting.
-    address, number = fields.get("http_address"), fields.get("step")
-    rank = _address(address if isinstance(address, str) else "")
-    return Step(rank, number if type(number) is int else None)
+    number = fields.get("step")
+    return Step(_sender(fields), number if type(number) is int else None)
 
 
 def only_frame(frames: list[bytes]) -> bytes:
@@ -289,9 +245,14 @@ def _unpack(frames: list[bytes]) -> dict[str, Any]:
         raise BadMessage("malformed", f"not msgpack ({type(error).__name__})") from None
     if not isinstance(fields, dict):
         raise BadMessage("malformed", f"a {type(fields).__name__} instead of a map")
-    if not all(isinstance(fields.get(key, ""), str) for key in ("type", "role", "info")):
-        raise BadMessage("malformed", "its type is not a string")
+    for key in ("type", "role", "info", "http_address"):
+        if not isinstance(fields.get(key, ""), str):
+            raise BadMessage("malformed", f"its {key} is not a string")
     return fields
+
+
+def _sender(fields: dict[str, Any]) -> Address:
+    return _address(fields.get("http_address", ""))
 
 
 def _load(value: object) -> dict[str, LoadReport]:

@@ -24,12 +24,12 @@ _MAX_SOCKETS = 16384
 _MESSAGES_PER_TURN = 16
 # A peer that sends faster than we read must not occupy the event loop for ever.
 _MOST_MESSAGES_AT_ONCE = 4096
-_READABLE = int(zmq.POLLIN)
+_READABLE, _NOW, _NOW_AND_MORE = map(int, (zmq.POLLIN, zmq.NOBLOCK, zmq.NOBLOCK | zmq.SNDMORE))
 _PING_INTERVAL = 2.0
 _PING_TIMEOUT = 3.0
 # Seconds until a listener drops a connection whose other end has vanished.
 _VANISHED_AFTER = 60
-# The backlog is large because all the peers of a paused process dial it again and again.
+# The backlog is large because all the peers of a frozen process dial it again and again.
 _BACKLOG = 4096
 
 
@@ -70,7 +70,7 @@ def lossless_socket(context: Context, kind: int) -> Socket:
 
 
 def _drop_vanished_peers(sock: Socket) -> None:
-    # The peer's kernel answers TCP keep-alives, so a silent, busy or paused rank stays connected.
+    # The peer's kernel answers TCP keep-alives, so a silent, busy or frozen rank stays connected.
     sock.setsockopt(zmq.TCP_KEEPALIVE, 1)
     sock.setsockopt(zmq.TCP_KEEPALIVE_IDLE, _VANISHED_AFTER // 2)
     sock.setsockopt(zmq.TCP_KEEPALIVE_INTVL, _VANISHED_AFTER // 6)
@@ -130,14 +130,17 @@ class Inbox:
                     self._loop.call_soon(self.drain)
                     return
                 delivered += 1
-                self._deliver(self._frames_from(self._socket.recv(zmq.NOBLOCK, copy=False)))
+                self._deliver(self._frames_from(self._socket.recv(_NOW, copy=False)))
         except Exception:
             self._loop.call_soon(self.drain)
             raise
 
     def send(self, frames: list[bytes]) -> None:
         try:
-            self._socket.send_multipart(frames, zmq.NOBLOCK)
+            # `send_multipart` would take twice as long.
+            for frame in frames[:-1]:
+                self._socket.send(frame, _NOW_AND_MORE)
+            self._socket.send(frames[-1], _NOW)
         finally:
             if self._has_message():
                 self._loop.call_soon(self.drain)
@@ -152,7 +155,7 @@ class Inbox:
         # Frames say whether more follow, which spares `recv_multipart`'s slow option look-ups.
         frames = [frame.bytes]
         while frame.more:
-            frame = self._socket.recv(zmq.NOBLOCK, copy=False)
+            frame = self._socket.recv(_NOW, copy=False)
             if len(frames) < _MAX_FRAMES:
                 frames.append(frame.bytes)
         return frames

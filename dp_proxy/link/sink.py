@@ -34,6 +34,9 @@ class LinkSink:
         await self.finish()
 
     async def start(self, head: Head, source: Source) -> None:
+        self.begin(head, source)
+
+    def begin(self, head: Head, source: Source) -> None:
         self.window.throttle(source)
         self._send_head(head)
 

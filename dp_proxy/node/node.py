@@ -171,7 +171,7 @@ class Node:
             rank.note_heartbeat(heartbeat)
             if not heartbeat.incarnation:  # it is an original rank
                 self._monitor.suspect_steps()
-            # Whether it is ready is for our own probe to say: a rank's word has no lease.
+            # Whether it is ready is for our own probe to say: a rank's heartbeat never expires.
             self._prober.probe_now(rank)
             self._update()
 

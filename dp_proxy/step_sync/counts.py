@@ -49,7 +49,7 @@ class Counts:
         self._node_size = node_size
         self._stuck_after = stuck_after
         self._trust = 0  # how many more requests may end unannounced before rule 6 applies
-        self._in_doubt = self._was_holding = self._may_announce = False
+        self._in_doubt = self._had_requests = self._may_announce = False
         self._long_stall = LONG_STALL
         self._news_at = 0.0
         # The next sign of life, from any rank of the group, resets these two.
@@ -122,10 +122,10 @@ class Counts:
 
     def note_waiting(self, now: float) -> None:
         """Track how long the group has waited. Call this after sending all due idle requests."""
-        newest, is_holding = self.newest, any(r.holds_anything for r in self.ranks.values())
-        if is_holding and not self._was_holding:
+        newest, has_requests = self.newest, any(r.has_any_request for r in self.ranks.values())
+        if has_requests and not self._had_requests:
             self._news_at = now  # no rank had a request before, so that silence was no stall
-        self._was_holding = is_holding
+        self._had_requests = has_requests
         if not any(rank.is_being_woken or rank.reached < newest for rank in self.ranks.values()):
             self._waiting_since = None
         elif self._waiting_since is None:
@@ -183,17 +183,21 @@ class Counts:
     def _is_a_step_further(self, rank: RankSteps) -> bool:
         return bool(rank.unanswered) and rank.unanswered[0].step <= self.finished
 
+    def may_have_stalled(self, now: float) -> bool:
+        """No recount is due unless this is true, and it is much cheaper to ask."""
+        return now >= self._news_at + STALL
+
     def recount_due(self) -> float | None:
         ranks, peers = self.ranks.values(), self.peers.values()
         if not (self.ranks_announce or self._may_announce):
             return None
         if self._in_doubt or any(map(self._is_a_step_further, ranks)):
             return self._news_at + STALL
-        holders = sum(rank.holds_anything for rank in ranks)
-        if not holders or self._missed_before_recount is not None:
+        with_requests = sum(rank.has_any_request for rank in ranks)
+        if not with_requests or self._missed_before_recount is not None:
             return None
         # If every rank has a request, or a rank has yet to join the step, it is probably just slow.
-        has_empty_rank = holders < len(ranks) or any(peer.has_empty_rank for peer in peers)
+        has_empty_rank = with_requests < len(ranks) or any(peer.has_empty_rank for peer in peers)
         lacks_a_rank = any(rank.is_missing_from(self.newest) for rank in ranks) or any(
             peer.missing for peer in peers
         )

@@ -34,7 +34,8 @@ class IdleSender:
         self._key_headers = http.bearer(api_key)
         self._may_have_key = may_have_key
         self._client = HttpClient()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: dict[asyncio.Task[None], Leg | None] = {}  # with its leg, if that left at once
+        self._timed: set[Leg] = set()
         self._fillers: dict[Idle, asyncio.Task[None]] = {}
 
     @property
@@ -49,15 +50,18 @@ class IdleSender:
         # On a kept-alive connection, the request leaves at once, without waiting for its task.
         leg = self._client.open_warm(idle.rank, call, peer)
         task = asyncio.create_task(self._see_through(idle, call, peer, leg, on_done))
-        self._tasks.add(task)
+        self._tasks[task] = leg
         task.add_done_callback(self._forget)
         self.sent += 1
         self.sent_by_rank[idle.rank] += 1
         if idle.tokens > 1:
             self.fillers_sent += 1
             self._fillers[idle] = task
-        if leg:  # a task that is cancelled before it starts would never close the leg
-            task.add_done_callback(lambda _: leg.close())
+
+    def tick(self, seconds: float, now: float) -> None:
+        """Let time pass for the requests' deadlines. This is cheaper than a timer for each."""
+        for leg in self._timed:
+            leg.tick(seconds, now)
 
     def drop(self, filler: Idle) -> None:
         self._fillers.pop(filler).cancel()
@@ -73,10 +77,12 @@ class IdleSender:
         self._client.close()
 
     def _forget(self, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
+        leg = self._tasks.pop(task)
         if not task.cancelled():
             # If the task crashed, the rules would wait for it for ever. Raising stops the thread.
             task.result()
+        elif leg:  # a task that is cancelled before it starts does not close its leg
+            leg.close()
 
     def _call(self, idle: Idle) -> http.Call:
         # We avoid `uuid4`, because its system call would hand the GIL to another thread.
@@ -96,15 +102,17 @@ class IdleSender:
         on_done: Callable[[Idle, bool], None],
     ) -> None:
         try:
-            # A filler has no timeout, because `Fillers` limits its life by counting steps.
-            async with asyncio.timeout(_TIMEOUT if idle.tokens == 1 else None):
-                with leg or await self._client.open(idle.rank, call, peer) as opened:
-                    status = (await opened.reply()).head.status
+            with leg or await self._client.open(idle.rank, call, peer) as leg:
+                # A filler has no deadline, because `Fillers` limits its life by counting steps.
+                if idle.tokens == 1:
+                    leg.set_deadline(_TIMEOUT, "did not answer")
+                    self._timed.add(leg)
+                status = (await leg.reply()).head.status
             failure = "" if status == 200 else f"{peer} answered {status}"
         except ProxyError as error:
             failure = str(error)
-        except TimeoutError:
-            failure = f"{peer} did not answer within {_TIMEOUT:g} s"
+        finally:
+            self._timed.discard(leg)
         if failure:
             kind = f"a filler of {idle.tokens} tokens" if idle.tokens > 1 else "an idle request"
             self.faults.add("failed", f"{kind} failed: {failure}")

@@ -6,7 +6,7 @@ It owns the step socket, the peer channel, the rules, the deduplicator and the i
 The two loops post calls to each other: see `Monitor`'s public methods and `MonitorListener`. Three
 things are shared directly instead:
 
-- The main loop reads the thread's counters, without a lock.
+- The main loop reads the thread's counters, and whether the ranks announce steps, without a lock.
 - `forbid_idles` sets two flags from the main loop, without a lock.
 - The thread calls `on_wake_up` and the idle sender's `may_have_key` itself, so those functions
   must be thread-safe.
@@ -16,7 +16,7 @@ import asyncio
 import logging
 import math
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -85,6 +85,7 @@ class Monitor:
         self._channel = channel
         self._send_idles = send_idles
         self._thread = LoopThread("step-sync monitor")
+        self._posted: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
         self._timer: asyncio.Handle | None = None
         self._timer_due = math.inf
         self._will_act = self._has_warned_of_flag = False
@@ -112,10 +113,10 @@ class Monitor:
         self._post(self._rules.counts.doubt, clock.now())
 
     def dispatched(self, rank: Address, limit: float) -> None:
-        self._post(self._rules.dispatched, rank, limit, clock.now())
+        self._post_request(self._rules.dispatched, rank, limit, clock.now())
 
     def emptied(self, rank: Address) -> None:
-        self._post(self._emptied, rank)
+        self._post_request(self._emptied, rank, clock.now())
 
     def forbid_idles(self) -> None:
         """Send no more idle requests for as long as the process runs.
@@ -137,12 +138,20 @@ class Monitor:
         if self._channel:
             self._post(self._channel.set_own_state, peer_state)
 
-    def set_roster(self, source: Address, peers: tuple[Address, ...]) -> None:
+    def introduce(self, source: Address, peers: tuple[Address, ...]) -> None:
         if self._channel:
-            self._post(self._channel.set_roster, source, peers)
+            self._post(self._channel.introduce, source, peers)
 
     def _post(self, handle: Callable[..., object], *arguments: Any) -> None:
-        self._thread.post(self._apply, handle, *arguments)
+        self._posted.append((handle, arguments))
+        self._thread.post(self._act_soon)
+
+    def _post_request(self, handle: Callable[..., object], *arguments: Any) -> None:
+        # Waking the thread is dear, and achieves nothing while it has no rank to wake. It then
+        # reads of the request at its next tick, or before the next announcement.
+        self._posted.append((handle, arguments))
+        if self._send_idles and self._rules.counts.ranks_announce:
+            self._thread.post(self._act_soon)
 
     # Called in the monitor thread.
 
@@ -173,11 +182,16 @@ class Monitor:
             await asyncio.sleep(_LAST_STEP_WAIT)
 
     def _tick(self) -> None:
-        # If this thread was paused, unread announcements would make the group look stalled.
+        self._run_posted()
+        # If this thread was frozen, unread announcements would make the group look stalled.
         self._inbox.drain(everything=True)
+        self._sender.tick(_TICK, clock.now())
         if self._channel:
             self._channel.tick(self._rules.progress(clock.now()))
         self._act()
+        # A recount follows a silence of several ticks, so its timer need not be set more often.
+        if self._send_idles and (due := self._rules.next_due()) is not None:
+            self._set_timer(due)
         missing = self._rules.counts.stuck_without(clock.now()) if self._send_idles else None
         if missing != self._stuck_without:
             self._stuck_without = missing
@@ -190,13 +204,14 @@ class Monitor:
                 likely,
             )
 
-    def _apply(self, handle: Callable[..., object], *arguments: Any) -> None:
-        handle(*arguments)
-        self._act_soon()
+    def _run_posted(self) -> None:
+        while self._posted:
+            handle, arguments = self._posted.popleft()
+            handle(*arguments)
 
-    def _emptied(self, rank: Address) -> None:
+    def _emptied(self, rank: Address, now: float) -> None:
         self._deduplicator.note_real_work(rank)
-        self._rules.emptied(rank, clock.now())
+        self._rules.emptied(rank, now)
 
     def _receive(self, frames: list[bytes]) -> None:
         try:
@@ -204,6 +219,7 @@ class Monitor:
         except BadMessage as bad:
             self.dropped.add(bad.kind, f"dropped a step announcement, {bad.kind}: {bad}")
             return
+        self._run_posted()
         if not self._count_step(step):
             self._thread.post_home(self._listener.stranger_stepped, step)
 
@@ -245,7 +261,8 @@ class Monitor:
     def _idle_done(self, idle: Idle, answered: bool) -> None:
         if answered and idle.tokens == 1:
             self._deduplicator.note_idle_answer(idle.rank)
-        self._apply(self._rules.ended, idle, answered, clock.now())
+        self._rules.ended(idle, answered, clock.now())
+        self._act_soon()
 
     def _act_soon(self) -> None:
         # The rules run once for all the events that arrive in one turn of the loop.
@@ -254,6 +271,7 @@ class Monitor:
             self._thread.loop.call_soon(self._act)
 
     def _act(self) -> None:
+        self._run_posted()
         self._will_act, now = False, clock.now()
         if self._send_idles:
             send, drop = self._rules.take_due(now)
@@ -262,7 +280,7 @@ class Monitor:
             for idle in send:
                 self._sender.send(idle, self._idle_done)
             self._time_wake_up(send)
-            self._set_timer()
+            self._set_timer(self._rules.next_wake)
         if self._channel:
             self._channel.share(self._rules.progress(now))
 
@@ -278,9 +296,8 @@ class Monitor:
         kept = {key: steps for key, steps in self.steps_by_rank.items() if key[0] in ranks}
         self.steps_by_rank = Counter(kept)
 
-    def _set_timer(self) -> None:
-        due = self._rules.next_due()
-        if due is None or due >= self._timer_due:
+    def _set_timer(self, due: float) -> None:
+        if due >= self._timer_due:
             return
         if self._timer:
             self._timer.cancel()

@@ -1,7 +1,7 @@
 """The sockets between the nodes of a group. After binding, they belong to the monitor thread.
 
 A node listens with a SUB socket, and dials each peer with a PUB socket. It dials every peer that a
-PD proxy has named in a roster, and every peer that it hears from. Once two nodes have met, they
+PD proxy has introduced, and every peer that it hears from. Once two nodes have met, they
 need no PD proxy.
 """
 
@@ -26,7 +26,7 @@ from registry.messages import MAX_GROUP_NODES, BadMessage
 
 log = logging.getLogger(__name__)
 
-_LEASE = 2.0
+_EXPIRY = 2.0
 _GOODBYE_LINGER = 0.3
 
 
@@ -57,9 +57,9 @@ class PeerChannel:
         self._diallers: dict[Address, Dialler] = {}
         self._sequence = itertools.count(1)
         self._newest: dict[str, int] = {}  # the sequence number of each peer's last report
-        self._rosters: dict[Address, tuple[Address, ...]] = {}  # by PD proxy
+        self._introduced: dict[Address, tuple[Address, ...]] = {}  # by PD proxy
         self._peers: dict[str, tuple[PeerState, Address]] = {}
-        self._leases: ExpiryTable[str] = ExpiryTable(_LEASE)
+        self._expiries: ExpiryTable[str] = ExpiryTable(_EXPIRY)
         self._ticked_at = 0.0
         self._own_state: PeerState | None = None
         self._shared: Progress | None = None  # None when the peers need a report at once
@@ -77,13 +77,15 @@ class PeerChannel:
     def set_own_state(self, peer_state: PeerState) -> None:
         self._own_state, self._shared = peer_state, None
 
-    def set_roster(self, source: Address, peers: tuple[Address, ...]) -> None:
-        self._rosters[source] = peers
-        self._rosters = {pd_proxy: named for pd_proxy, named in self._rosters.items() if named}
+    def introduce(self, source: Address, peers: tuple[Address, ...]) -> None:
+        self._introduced[source] = peers
+        self._introduced = {
+            pd_proxy: named for pd_proxy, named in self._introduced.items() if named
+        }
         self._redial()
 
     def share(self, progress: Progress) -> None:
-        """Send a report now, but only if it holds news that a peer may have to act on."""
+        """Send a report now, but only if it has news that a peer may have to act on."""
         last = self._shared
         if (
             last is None
@@ -97,9 +99,9 @@ class PeerChannel:
         self._inbox.drain(everything=True)
         now, before = clock.now(), self._ticked_at
         self._ticked_at = now
-        # Expire no lease just after this process was paused: ZeroMQ may have reports still to read.
-        for name in self._leases.expire(now) if now - before < _LEASE / 2 else ():
-            self._lose(name, f"no word for {_LEASE:g} s")
+        # Expire no peer just after this process was frozen: ZeroMQ may have reports still to read.
+        for name in self._expiries.expire(now) if now - before < _EXPIRY / 2 else ():
+            self._lose(name, f"no word for {_EXPIRY:g} s")
 
     def close(self) -> None:
         self._send(Progress(), leaving=True)
@@ -131,7 +133,7 @@ class PeerChannel:
         if node.group != self._group:
             raise BadMessage("unknown", f"{name!r:.300} is in group {node.group!r:.300}")
         if self._own_state and node.incarnation == self._own_state.incarnation:
-            return  # this is our own report, because a roster listed an earlier address of ours
+            return  # this is our own report, because a PD proxy named an earlier address of ours
         known = self._peers.get(name)
         is_known = known is not None and known[0].incarnation == node.incarnation
         if is_known and report.sequence <= self._newest[name]:
@@ -145,7 +147,7 @@ class PeerChannel:
         if not known or known[0] != node:
             self._record(node)
         self._newest[name] = report.sequence
-        self._leases.renew(name, clock.now())
+        self._expiries.renew(name, clock.now())
         if not self._is_surplus(name):
             self._known = self._with(report.progress)
             self._on_progress(name, report.progress)
@@ -172,7 +174,7 @@ class PeerChannel:
     def _lose(self, name: str, why: str) -> None:
         log.info("node %s of our group left: %s", name, why)
         del self._peers[name], self._newest[name]
-        self._leases.release(name)
+        self._expiries.release(name)
         self._on_progress(name, None)
         self._peers_changed()
 
@@ -181,7 +183,7 @@ class PeerChannel:
         self._on_peers([node for node, _ in self._peers.values()])
 
     def _redial(self) -> None:
-        wanted = {address for _, address in self._peers.values()}.union(*self._rosters.values())
+        wanted = {address for _, address in self._peers.values()}.union(*self._introduced.values())
         for address in self._diallers.keys() - wanted:
             self._diallers.pop(address).close()
         for address in wanted - self._diallers.keys():

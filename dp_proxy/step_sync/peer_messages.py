@@ -1,6 +1,6 @@
 """The reports that the nodes of a group send each other. docs/wire.md describes them.
 
-Each report holds the sender's whole state, so a lost report never has to be sent again.
+Each report has the sender's whole state, so a lost report never has to be sent again.
 """
 
 from typing import Annotated

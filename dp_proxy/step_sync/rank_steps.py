@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import msgspec
+
 from registry.address import Address
 
 _FIRST_RETRY = 0.005
@@ -17,8 +19,7 @@ LATENESS = 0.01
 LATE_STEPS = 8
 
 
-@dataclass(frozen=True, slots=True)
-class Idle:
+class Idle(msgspec.Struct, frozen=True):
     """An idle request for one rank."""
 
     rank: Address
@@ -62,7 +63,7 @@ class RankSteps:
         return self.busy or self.has_filler
 
     @property
-    def holds_anything(self) -> bool:
+    def has_any_request(self) -> bool:
         return self.has_work or bool(self.unanswered)
 
     @property
@@ -139,7 +140,9 @@ class RankSteps:
             self.woken_for = self.announced
 
     def wake(self) -> Idle:
-        self.woken_for, self.misses = self.reached + 1, self.misses + self.has_work
+        self.woken_for = self.reached + 1
+        if self.has_work:
+            self.misses += 1
         self.unanswered.append(Idle(self.address, self.woken_for))
         return self.unanswered[-1]
 

@@ -34,9 +34,9 @@ BUSY_GRACE = 0.05
 UNHURRIED_GRACE = STALL / 2
 # We occasionally wait for a rank that keeps missing steps, to see whether it now steps by itself.
 _MISSES_BETWEEN_CHANCES = 16
-ECHO_PAUSE = 1.0
+ECHO_DELAY = 1.0
 _ECHOES_BETWEEN_LEVELLINGS = 4
-_ECHOES_BEFORE_PAUSES = 6
+_ECHOES_BEFORE_DELAYS = 6
 # An operator who sets --idle-after longer than an idle request takes wants no waking ahead.
 _LONGEST_GRACE_WITH_FORESIGHT = 0.001
 
@@ -55,6 +55,7 @@ class StepSync:
 
     def __init__(self, node_size: int, tuning: Tuning) -> None:
         self.counts = Counts(node_size, tuning.stuck_after)
+        self.next_wake = math.inf  # the first wake-up that `take_due` has left for later
         self._empty_grace = tuning.empty_grace
         self._wakes_ahead = tuning.empty_grace <= _LONGEST_GRACE_WITH_FORESIGHT
         self._fillers = Fillers(tuning.filler_tokens) if tuning.filler_tokens else None
@@ -114,25 +115,31 @@ class StepSync:
             self._expected_here(),
             counts.signs_of_life,
             busy=any(rank.busy for rank in ranks),
-            has_empty_rank=not all(rank.holds_anything for rank in ranks),
+            has_empty_rank=not all(rank.has_any_request for rank in ranks),
             missing=tuple(counts.missing()) if counts.is_silent(now) else (),
         )
 
     def take_due(self, now: float) -> Due:
         """The idle requests to send now, all at once, and the fillers to drop."""
         counts, due = self.counts, Due([], [])
-        if (recount := self._recount_due()) is not None and recount <= now:
+        recount = self._recount_due() if counts.may_have_stalled(now) else None
+        if recount is not None and recount <= now:
             counts.recount(counts.newest + 1, now)
         if counts.recount_step > self._real_step:
             self._note_real(counts.recount_step, now)
         if self._fillers:
             due = self._fillers.plan(counts.ranks.values(), self._expected() > 0, now)
-        due.send.extend(rank.wake() for rank, at in self._wake_times() if at <= now)
+        self.next_wake = math.inf
+        for rank, at in self._wake_times():
+            if at <= now:
+                due.send.append(rank.wake())
+            else:
+                self.next_wake = min(self.next_wake, at)
         counts.note_waiting(now)
         return due
 
     def next_due(self) -> float | None:
-        """When to call `take_due` again, unless an event comes sooner."""
+        """The time of the next wake-up or recount, unless an event comes sooner."""
         times = [at for _, at in self._wake_times()]
         if (recount := self._recount_due()) is not None:
             times.append(recount)
@@ -143,8 +150,8 @@ class StepSync:
 
     def _recount_due(self) -> float | None:
         due = self.counts.recount_due()
-        # While we pause between echoes, the silence is our own doing and not a stall.
-        return due + ECHO_PAUSE if due is not None and self._is_pausing() else due
+        # While we delay echoes, the silence is our own doing and not a stall.
+        return due + ECHO_DELAY if due is not None and self._delays_echoes() else due
 
     def _expected_here(self) -> int:
         """The furthest step that our ranks' real work is about to take, or 0."""
@@ -159,8 +166,8 @@ class StepSync:
     def _wake_times(self) -> list[tuple[RankSteps, float]]:
         counts, newest = self.counts, self.counts.newest
         expected = self._expected() if self._wakes_ahead else 0
-        echoes, pausing = newest - self._real_step, self._is_pausing()
-        levelling = echoes > 0 and echoes % _ECHOES_BETWEEN_LEVELLINGS == 0 and not pausing
+        echoes, delaying = newest - self._real_step, self._delays_echoes()
+        levelling = echoes > 0 and echoes % _ECHOES_BETWEEN_LEVELLINGS == 0 and not delaying
         times = []
         for rank in counts.ranks.values():
             if rank.is_being_woken:
@@ -169,7 +176,7 @@ class StepSync:
             if reached < expected and not rank.has_work:
                 at = -math.inf
             elif reached < newest:
-                at = counts.newest_at + (ECHO_PAUSE if pausing else self._grace(rank))
+                at = counts.newest_at + (ECHO_DELAY if delaying else self._grace(rank))
             elif reached == newest and levelling and not rank.has_work:
                 at = -math.inf
             else:
@@ -177,11 +184,11 @@ class StepSync:
             times.append((rank, max(at, rank.retry_at)))
         return times
 
-    def _is_pausing(self) -> bool:
+    def _delays_echoes(self) -> bool:
         counts = self.counts
         return (
-            counts.newest - self._real_step >= _ECHOES_BEFORE_PAUSES
-            and counts.newest_at - self._real_at >= ECHO_PAUSE
+            counts.newest - self._real_step >= _ECHOES_BEFORE_DELAYS
+            and counts.newest_at - self._real_at >= ECHO_DELAY
             and not any(rank.busy for rank in counts.ranks.values())
             and not any(peer.busy for peer in counts.peers.values())
         )

@@ -20,7 +20,7 @@ RELAYS = "127.0.0.2"
 async def start_group(rig, monkeypatch):
     """Each node has a `relay` in front of its group port."""
     shorten_timers(monkeypatch)
-    monkeypatch.setattr("dp_proxy.step_sync.peer_channel._LEASE", 0.6)
+    monkeypatch.setattr("dp_proxy.step_sync.peer_channel._EXPIRY", 0.6)
     monkeypatch.setattr("dp_proxy.step_sync.monitor._TICK", 0.05)
 
     async def start(size, silent_from_the_start=False):

@@ -17,7 +17,7 @@ from registry.messages import (
     decode_registration,
     decode_step,
     encode,
-    encode_roster,
+    encode_peers,
 )
 
 HERE = Address("10.0.0.2", 20001)
@@ -41,9 +41,9 @@ def test_a_step_number_is_optional(sent, number):
     assert decode_step(frames(info="notify_step", step=sent)) == Step(HERE, number)
 
 
-def test_a_roster_survives_the_wire():
+def test_a_list_of_peers_survives_the_wire():
     peers = [HERE, Address("::1", 9)]
-    assert decode_answer([encode_roster(peers)]) == tuple(peers)
+    assert decode_answer([encode_peers(peers)]) == tuple(peers)
 
 
 @pytest.mark.parametrize(
@@ -110,14 +110,14 @@ def test_any_bytes_are_a_message_or_a_bad_message(data):
             continue
 
 
-def test_a_lease_runs_from_its_last_renewal():
-    leases = ExpiryTable(10)
-    assert leases.next_expiry(now=0) == 10
-    leases.renew("a", now=0)
-    leases.renew("b", now=1)
-    leases.renew("a", now=5)
-    assert leases.next_expiry(now=5) == 11
-    assert leases.expire(now=10.9) == []
-    assert leases.expire(now=11) == ["b"]
-    leases.release("a")
-    assert leases.expire(now=100) == []
+def test_a_key_expires_after_its_last_renewal():
+    table = ExpiryTable(10)
+    assert table.next_expiry(now=0) == 10
+    table.renew("a", now=0)
+    table.renew("b", now=1)
+    table.renew("a", now=5)
+    assert table.next_expiry(now=5) == 11
+    assert table.expire(now=10.9) == []
+    assert table.expire(now=11) == ["b"]
+    table.release("a")
+    assert table.expire(now=100) == []
