@@ -47,6 +47,7 @@ from proxy_core.server.routes import control_answer, create_app
 from proxy_core.status import DpStatus
 from proxy_core.token_meter import TokenMeter
 from proxy_core.upstream import Upstream
+from proxy_core.vllm.family import VLLM
 from registry import sockets
 from registry.address import Address
 from registry.announcers import Announcers
@@ -121,6 +122,7 @@ class DpProxy:
         self._loads = Loads(self._local_ranks.pool, self._load_changed)
         self._open_legs = OpenLegs(prober, self.monitor)
         handler = DecodeOnRank(
+            VLLM,
             self._local_ranks.pool,
             node.readiness,
             self.monitor,
@@ -237,7 +239,8 @@ class DpProxy:
             app = create_app(self, self.node.incarnation)
         else:
             guard = self._steering_guard
-            app = create_app(self, self.node.incarnation, functools.partial(steering.vet, guard))
+            vet = functools.partial(steering.vet, guard, VLLM.requests)
+            app = create_app(self, self.node.incarnation, vet)
             app.before_request(functools.partial(steering.warn_front_door, guard))
 
         @app.post("/reload")

@@ -17,11 +17,11 @@ class Guards:
         self.group = Guard(hosts, "--group-port", takes_key=True)
         self.link = Guard(hosts, "--link-port", takes_key=True)
         self.steering = Guard(hosts, "--port")
-        self._rosters: dict[Address, tuple[Address, ...]] = {}  # by front door
+        self._peers: dict[Address, tuple[Address, ...]] = {}  # by front door
 
     def follow(self, ranks: list[Address], front_doors: Callable[[], Iterable[str]]) -> None:
         def of_the_cluster() -> Iterable[str]:
-            addresses = itertools.chain(ranks, *self._rosters.values())
+            addresses = itertools.chain(ranks, *self._peers.values())
             return [*front_doors(), *(address.host for address in addresses)]
 
         for guard in (self.register, self.notify, self.group):
@@ -29,7 +29,7 @@ class Guards:
         for guard in (self.link, self.steering):
             guard.follow(front_doors)
 
-    def set_roster(self, front_door: Address, peers: tuple[Address, ...]) -> None:
-        self._rosters[front_door] = peers
+    def introduce(self, front_door: Address, peers: tuple[Address, ...]) -> None:
+        self._peers[front_door] = peers
         if not peers:
-            del self._rosters[front_door]
+            del self._peers[front_door]

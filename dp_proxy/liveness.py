@@ -1,8 +1,6 @@
 """Telling a front door how the ranks that have its requests are doing, for its KV leases."""
 
 import asyncio
-import contextlib
-from collections.abc import Iterator
 
 from dp_proxy.step_sync.monitor import Monitor
 from proxy_core.api.route import Route
@@ -22,16 +20,13 @@ class OpenLegs:
         self._monitor = monitor
         self._legs: dict[bytes, tuple[Rank, Leg, Route]] = {}
 
-    @contextlib.contextmanager
-    def keeping(self, exchange: Exchange, rank: Rank, leg: Leg) -> Iterator[None]:
+    def add(self, exchange: Exchange, rank: Rank, leg: Leg) -> None:
         # Clients that choose their own ids may repeat one. The first keeps it.
-        request_id, entry = exchange.request_id, (rank, leg, exchange.route)
-        is_first = self._legs.setdefault(request_id, entry) is entry
-        try:
-            yield
-        finally:
-            if is_first:
-                del self._legs[request_id]
+        self._legs.setdefault(exchange.request_id, (rank, leg, exchange.route))
+
+    def remove(self, exchange: Exchange, leg: Leg) -> None:
+        if (entry := self._legs.get(exchange.request_id)) and entry[1] is leg:
+            del self._legs[exchange.request_id]
 
     async def answer(self, question: Question) -> dict[str, Ages]:
         """Requests that we do not have are left out."""

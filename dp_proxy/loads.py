@@ -1,10 +1,9 @@
 """Who has sent each rank what, so that a front door can tell others' load from its own. No I/O."""
 
-import contextlib
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from proxy_core.endpoints.endpoint import Endpoint, Rank
@@ -28,19 +27,17 @@ class Loads:
         """`on_change` gets True for a change that even a lone front door could not work out."""
         self._on_change = on_change
         self._pool = pool
-        self._senders: dict[Reservation[Rank], str] = {}
+        self._senders: dict[Reservation[Rank], tuple[str, bool]] = {}
 
-    @contextlib.contextmanager
-    def counting(self, reservation: Reservation[Rank], sender: str) -> Iterator[None]:
-        self._senders[reservation] = sender
+    def add(self, reservation: Reservation[Rank], sender: str) -> None:
         rank = reservation.rank
         is_surprise = not sender or rank.tokens >= rank.ceiling
+        self._senders[reservation] = sender, is_surprise
         self._on_change(is_surprise)
-        try:
-            yield
-        finally:
-            del self._senders[reservation]
-            self._on_change(is_surprise)
+
+    def remove(self, reservation: Reservation[Rank]) -> None:
+        _, was_surprise = self._senders.pop(reservation)
+        self._on_change(was_surprise)
 
     def report(self, tell_of: Callable[[Endpoint], dict[str, Any]]) -> dict[str, LoadReport]:
         """Return the load by each rank's name. `tell_of` gives an endpoint's step counts."""
@@ -58,7 +55,7 @@ class Loads:
                     fields[rank.name]["kv_permille"] = round(1000 * rank.kv_use)
                 if counts := endpoint.prompt_tokens.get(rank.name):
                     fields[rank.name]["prompt_tokens"] = tuple(counts)
-        for reservation, sender in self._senders.items():
+        for reservation, (sender, _) in self._senders.items():
             by_sender = fields[reservation.rank.name].setdefault("by_sender", {})
             requests, tokens = by_sender.get(sender, (0, 0))
             by_sender[sender] = requests + 1, tokens + reservation.tokens

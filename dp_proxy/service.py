@@ -107,7 +107,7 @@ async def serve(settings: Settings) -> AsyncIterator[Drain]:
             )
 
         def introduce(front_door: Address, peers: tuple[Address, ...] = ()) -> None:
-            guards.set_roster(front_door, peers)
+            guards.introduce(front_door, peers)
             monitor.introduce(front_door, peers)
 
         def front_doors() -> list[str]:

@@ -17,10 +17,10 @@ from quart import Response, request
 
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.exchange import Exchange
+from proxy_core.family.requests import RequestFields
 from proxy_core.http import messages as http
-from proxy_core.http.body import NULL, RequestBody
+from proxy_core.http.body import NULL
 from proxy_core.server.quart_app import client_host, refuse
-from proxy_core.vllm.requests import without_transfer_params
 from registry.hosts import Guard
 
 _ID_OF_A_HAND_OFF = re.compile(rb"___(?:prefill|decode)_addr_")
@@ -42,12 +42,12 @@ async def warn_front_door(guard: Guard) -> Response | None:
     return response
 
 
-async def vet(guard: Guard, exchange: Exchange, host: str) -> Exchange:
+async def vet(guard: Guard, fields: RequestFields, exchange: Exchange, host: str) -> Exchange:
     """Rules 2 to 4. Return the exchange to run."""
     if guard.admits(host):
         return exchange
-    if not _steers(exchange):
-        body = without_transfer_params(exchange.body)
+    if not _steers(exchange, fields):
+        body = fields.without_transfer_params(exchange.body)
         if _ID_FIELD in body.fields:
             body = body.changed({}, drop=[_ID_FIELD])
         return exchange.aside().with_body(body)
@@ -56,14 +56,12 @@ async def vet(guard: Guard, exchange: Exchange, host: str) -> Exchange:
     raise ProxyError(403, _REFUSAL)
 
 
-def _steers(exchange: Exchange) -> bool:
+def _steers(exchange: Exchange, fields: RequestFields) -> bool:
     body = exchange.body
     if exchange.control_headers or _ID_OF_A_HAND_OFF.search(exchange.request_id):
         return True
-    return bool(_ID_OF_A_HAND_OFF.search(body.raw(_ID_FIELD))) or _has_transfer_params(body)
-
-
-def _has_transfer_params(body: RequestBody) -> bool:
+    if _ID_OF_A_HAND_OFF.search(body.raw(_ID_FIELD)):
+        return True
     # Some clients send every field that they know, with null for those that they do not use.
     used = body.changed({}, drop=[name for name, value in body.fields.items() if value == NULL])
-    return without_transfer_params(used) is not used
+    return fields.without_transfer_params(used) is not used

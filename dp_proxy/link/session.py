@@ -1,6 +1,7 @@
 """The requests that one PD proxy has open on the link."""
 
 import asyncio
+import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,14 +13,15 @@ from proxy_core.errors import Cause, ProxyError
 from proxy_core.exchange.exchange import Exchange
 from proxy_core.exchange.exchanges import Exchanges, Ticket
 from proxy_core.http.body import RequestBody
+from proxy_core.http.messages import Headers
 from proxy_core.link import records
 from proxy_core.link.outbox import Outbox
 from registry import clock
 
 # No HTTP parser has seen these bytes, and they will be written into a request to an engine.
 _TARGET = re.compile(rb"[!-~]+")
-_HEADER_NAME = re.compile(rb"[a-z0-9!#$%&'*+.^_`|~-]+")
-_HEADER_VALUE = re.compile(rb"[^\0\r\n]*")
+_HEADER_NAMES = re.compile(rb"[a-z0-9!#$%&'*+.^_`|~-]+")
+_HEADER_VALUES = re.compile(rb"[^\0\r\n]*")
 _MOST_UPLOADS = 4096
 
 
@@ -52,12 +54,12 @@ class Session:
         # A record for a request that has ended was on its way by then, and means nothing.
         for record in batch:
             match record:
-                case records.Hello():
-                    self.outbox.add(records.Hello(self._incarnation))
                 case records.Open():
                     self._open(record)
-                case records.Data(request_id, data) if request_id in self._uploads:
-                    self._take(self._uploads[request_id], data)
+                case records.Data() if upload := self._uploads.get(record.id):
+                    self._take(upload, record.data)
+                case records.Hello():
+                    self.outbox.add(records.Hello(self._incarnation))
                 case records.Ask(request_id, size) if request_id in self._uploads:
                     self.outbox.add(records.Credit(request_id, size))
                 case records.Credit(request_id, size) if request_id in self._running:
@@ -114,9 +116,7 @@ class Session:
             and opening.id not in self._running
             and opening.id not in self._uploads
             and _TARGET.fullmatch(opening.target)
-            and all(
-                _HEADER_NAME.fullmatch(n) and _HEADER_VALUE.fullmatch(v) for n, v in opening.headers
-            )
+            and _are_well_formed(opening.headers)
         )
         if not well_formed:
             raise ProxyError(400, "a malformed request came over the link")
@@ -138,11 +138,23 @@ class Session:
         exchange = Exchange.of(route, opening.target, headers, body, behind_front_door=True)
         task = asyncio.create_task(self._exchanges.run(exchange, sink))
         self._running[opening.id] = task, sink
-        task.add_done_callback(lambda _: self._running.pop(opening.id))
-        task.add_done_callback(upload.ticket.close)
+        task.add_done_callback(functools.partial(self._forget, opening.id, upload.ticket))
+
+    def _forget(self, request_id: int, ticket: Ticket, _: object) -> None:
+        del self._running[request_id]
+        ticket.close()
 
     def _abort(self, request_id: int) -> None:
         if upload := self._uploads.pop(request_id, None):
             upload.ticket.close()
         if request_id in self._running:
             self._running[request_id][0].cancel()
+
+
+def _are_well_formed(headers: Headers) -> bool:
+    if not headers:
+        return True
+    names, values = zip(*headers, strict=True)
+    return all(names) and bool(
+        _HEADER_NAMES.fullmatch(b"".join(names)) and _HEADER_VALUES.fullmatch(b"".join(values))
+    )

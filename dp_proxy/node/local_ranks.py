@@ -27,6 +27,7 @@ class LocalRanks:
         self.drained: frozenset[Address] = frozenset()
         self.pool = pool
         self._in_doubt: set[Address] = set()
+        self._found_whole: list[Endpoint] | None = None
 
     @property
     def ranks(self) -> list[Endpoint]:
@@ -84,9 +85,13 @@ class LocalRanks:
 
     def why_not_whole(self) -> str:
         """Return "" while every seat is taken."""
+        # Every request asks this, and the pool returns the same list until an endpoint changes.
+        if (eligible := self.pool.eligible()) is self._found_whole:
+            return ""
         # An engine with fewer ranks than its `dp=N` says is whole all the same.
-        answering = sum(len(one.members) for one in self.pool.eligible())
+        answering = sum(len(one.members) for one in eligible)
         if answering == self.size:
+            self._found_whole = eligible
             return ""
         absences = self.pool.absences() or "the others have not registered"
         return f"{answering} of {self.size} ranks answer ({absences})"

@@ -65,7 +65,7 @@ class Credit(_Record, tag=7):
 
 
 class End(_Record, tag=8):
-    """Marks a reply as complete."""
+    """Says that a reply is complete."""
 
     id: int
 

@@ -16,17 +16,9 @@ _PART = WINDOW // 2
 
 
 class SendWindow:
-    """Sends one body, and pauses while too many of its bytes are waiting for credit."""
+    """Sends one body, and waits while too many of its bytes are waiting for credit."""
 
-    __slots__ = (
-        "_asked",
-        "_closed",
-        "_id",
-        "_opened",
-        "_outbox",
-        "_source",
-        "_unasked",
-    )
+    __slots__ = ("_asked", "_closed", "_id", "_opened", "_outbox", "_source", "_unasked")
 
     def __init__(self, outbox: Outbox, request_id: int) -> None:
         self._source: Source | None = None
@@ -37,7 +29,7 @@ class SendWindow:
         self._opened: asyncio.Future[None] | None = None
 
     def throttle(self, source: Source) -> None:
-        """From now on, pause this source while the window is full."""
+        """From now on, throttle this source while the window is full."""
         self._source = source
 
     def note_sent(self, size: int) -> None:

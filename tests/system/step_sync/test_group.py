@@ -3,6 +3,7 @@ import json
 import pytest
 import zmq
 
+from dp_proxy.step_sync.counts import STALL
 from engine_sim.scheduler import Collective
 from tests.support.mock_engine import decoded
 from tests.support.replies import right_text
@@ -130,7 +131,7 @@ async def test_an_unwritable_state_directory_is_a_warning(rig, caplog):
     assert "cannot write the state file" in caplog.text
 
 
-async def test_with_no_state_file_a_step_is_as_good_as_a_registration(rig):
+async def test_with_no_state_file_a_step_is_as_good_as_a_registration(rig, skipping_clock):
     dp = await rig.dp()
     stepping, other = await rig.mock(), await rig.mock()
     await rig.peer(zmq.PUSH, dp.notify).send(info="notify_step", http_address=stepping.address)
@@ -138,7 +139,9 @@ async def test_with_no_state_file_a_step_is_as_good_as_a_registration(rig):
     await rig.peer(zmq.DEALER, dp.register).send(type="DP", http_address=other.address)
     await dp.until_serving()
     await other.next_request()
-    assert await settled(lambda: (len(stepping.requests), len(other.requests))) == (0, 1)
+    # Neither mock answers, so a recount follows after STALL.
+    sent = await settled(lambda: (len(stepping.requests), len(other.requests)), STALL / 2)
+    assert sent == (0, 1)
 
 
 async def test_a_server_on_a_dead_ranks_port_gives_way_to_the_real_rank(rig):

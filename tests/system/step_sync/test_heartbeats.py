@@ -80,8 +80,8 @@ async def test_either_side_may_start_or_restart_first(rig):
     assert rank.address in status["members"][0]["reason"]
 
 
-async def test_heartbeats_keep_a_lease(rig, caplog):
+async def test_heartbeats_keep_a_registration(rig, caplog, skipping_clock):
     pd, rank = await rig.pd("--lease", 1), await rig.mock()
     dp = await rig.dp("--rank", rank.address, "--heartbeat", 0.05, pd=pd)
     await pd.until_members({dp.address: "up"})
-    assert await settled(lambda: caplog.text.count(" left: "), samples=250) == 0
+    assert await settled(lambda: caplog.text.count(" left: ")) == 0
