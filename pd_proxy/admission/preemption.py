@@ -13,6 +13,7 @@ from typing import Protocol
 
 from pd_proxy.admission.queue import Queue, Waiting
 from proxy_core.endpoints.endpoint import Endpoint, Rank
+from proxy_core.errors import Reason
 from proxy_core.tasks import spawn
 
 _MOST_AT_ONCE = 32
@@ -78,7 +79,7 @@ class Preemptor:
                     break
                 if self._decoders.admit_on(rank, above=entry.claim.priority):
                     entry.claim.note_displaced()
-                    self._prefillers.send_one_back(entry)
+                    self._prefillers.send_one_back(entry, Reason.DISPLACED)
             wanted = len(line.entries) - on_their_way
             on_their_way = max(0, -wanted)
             for _ in range(min(wanted, _MOST_AT_ONCE - len(self._asked))):

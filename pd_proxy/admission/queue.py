@@ -20,7 +20,7 @@ from pd_proxy.admission.shares import Claim
 from pd_proxy.scheduling.matching import Constraints, Matching
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.endpoints.pool import Pool
-from proxy_core.errors import SHUTTING_DOWN, ProxyError, StartOver
+from proxy_core.errors import SHUTTING_DOWN, ProxyError, Reason, StartOver
 from proxy_core.scheduling.load import EndpointLoad, Reservation
 from proxy_core.scheduling.policy import Demand, Policy
 from registry import clock
@@ -142,13 +142,13 @@ class Queue:
                 return True
         return False
 
-    def send_back(self, which: Callable[[Waiting], bool]) -> None:
+    def send_back(self, which: Callable[[Waiting], bool], reason: Reason = Reason.PAUSE) -> None:
         """Have these requests start over, as far as they can."""
         for entry in [one for one in self.order if one.constraints.can_start_over and which(one)]:
-            self.send_one_back(entry)
+            self.send_one_back(entry, reason)
 
-    def send_one_back(self, entry: Waiting) -> None:
-        self._answer(entry, StartOver())
+    def send_one_back(self, entry: Waiting, reason: Reason) -> None:
+        self._answer(entry, StartOver(reason))
 
     def close(self) -> None:
         self._is_closed = True
@@ -167,9 +167,9 @@ class Queue:
             line = turn.line
             try:
                 endpoints = self._room.find(line.constraints, line.priority, now, turn.is_overdue)
-            except StartOver:
+            except StartOver as start_over:
                 for entry in list(line.entries):
-                    self.send_one_back(entry)
+                    self.send_one_back(entry, start_over.reason)
                 return True
             self._note_outage(line, endpoints is None)
             if not line.entries:
@@ -243,8 +243,7 @@ class Queue:
 
         constraints = entry.constraints
         if constraints.decoder and not constraints.needs_prefiller:
-            # Its next attempt has the decoder do the prefill.
-            self.send_one_back(entry)
+            self.send_one_back(entry, Reason.NO_PREFILLER)
         elif not entry.outage_timer:
             grace = max(self._rules.outage_grace, constraints.patience)
             entry.outage_timer = asyncio.get_running_loop().call_later(grace, give_up)

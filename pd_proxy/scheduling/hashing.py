@@ -28,9 +28,9 @@ def whole_blocks(size: int) -> int:
 def block_hashes(scope: bytes, text: bytes, blocks: Sequence[slice] | None = None) -> list[int]:
     """For each block, hash the scope and the text up to that block's end."""
     digest = xxhash.xxh3_64_intdigest
-    chain = digest(scope)
+    chain, view = digest(scope), memoryview(text)
     blocks = _BLOCKS[: whole_blocks(len(text))] if blocks is None else blocks
-    return [chain := digest(text[block], chain) for block in blocks]
+    return [chain := digest(view[block], chain) for block in blocks]
 
 
 def hashed_demand(prompt: Prompt, tokens: int) -> Demand:

@@ -22,7 +22,7 @@ from proxy_core.endpoints.builds import are_alike, have_same_weights, likeness
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.endpoints.lifecycle import Epoch
 from proxy_core.endpoints.pool import Pool
-from proxy_core.errors import ProxyError, StartOver
+from proxy_core.errors import ProxyError, Reason, StartOver
 from registry.messages import Build
 
 
@@ -131,7 +131,7 @@ class Matching:
             kind: [node] for kind in self._by_kind([node], constraints) if kind.build in builds
         }
         if not (fits := self._fits_of_decoders(kinds, constraints)):
-            raise StartOver
+            raise StartOver(Reason.OTHER_DECODER)
 
         def rating(kind: _Kind) -> tuple[_Fit, bool, str]:
             is_its_own = node.build_digests[kind.build] == decoder.build_digest
@@ -274,7 +274,7 @@ class Matching:
                 not best or fit > best
                 for fit in self._fits_of_decoders(others, constraints).values()
             ):
-                raise StartOver
+                raise StartOver(Reason.OTHER_DECODER)
         return fits
 
 

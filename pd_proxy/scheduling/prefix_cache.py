@@ -1,9 +1,10 @@
 """Our estimate of what each rank has in its prefix cache, in bounded memory. No I/O."""
 
 import bisect
+import itertools
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -70,21 +71,22 @@ class PrefixCache:
         self.tokens, self.entries = 0.0, 0
         self._by_first_hash: dict[int, _Branch] = {}
         self._last_used: OrderedDict[_Branch, None] = OrderedDict()
+        self._last_asked: tuple[int, int] | None = None
+        self._last_answer = 0
 
     def cached_tokens(self, demand: Demand) -> float:
-        if not (path := list(self._path(demand.hashes))):
+        if not demand.hashes:
             return 0
-        last, shared = path[-1]
-        cached = _OFFSETS[blocks := last.start + shared]
-        # A prompt that has all the whole blocks of another is taken to have its last bytes too.
-        if blocks == whole_blocks(last.size) < len(BLOCK_ENDS):
-            cached = min(last.size, demand.size)
-        return demand.tokens * cached / demand.size
+        # One request asks several times: to score the rank, to charge it, and to learn.
+        if (prompt := (demand.hashes[-1], demand.size)) != self._last_asked:
+            self._last_asked, self._last_answer = prompt, self._cached_bytes(demand)
+        return demand.tokens * self._last_answer / demand.size
 
     def add(self, demand: Demand, capacity: float, most_entries: int) -> None:
         if not demand.hashes:
             return
-        for branch, shared in list(self._path(demand.hashes)):
+        self._last_asked = None
+        for branch, shared in self._path(demand.hashes):
             self._trim(branch, shared, len(branch.hashes))
         self._last_used[branch := _Branch(demand)] = None
         self._count(branch)
@@ -96,12 +98,22 @@ class PrefixCache:
                 blocks = min(whole_blocks(int(end)) - oldest.start, len(oldest.hashes) - 1)
             self._trim(oldest, 0, blocks)
 
-    def _path(self, hashes: Sequence[int]) -> Iterator[tuple[_Branch, int]]:
-        """Yield the branches that hold the prompt's start, and how many blocks each holds."""
-        at = 0
+    def _cached_bytes(self, demand: Demand) -> int:
+        if not (path := self._path(demand.hashes)):
+            return 0
+        last, shared = path[-1]
+        # A prompt that has all the whole blocks of another is taken to have its last bytes too.
+        if (blocks := last.start + shared) == whole_blocks(last.size) < len(BLOCK_ENDS):
+            return min(last.size, demand.size)
+        return _OFFSETS[blocks]
+
+    def _path(self, hashes: Sequence[int]) -> list[tuple[_Branch, int]]:
+        """Return the branches that have the prompt's start, and how many blocks each has."""
+        path, at = [], 0
         while at < len(hashes) and (branch := self._by_first_hash.get(hashes[at])) is not None:
-            yield branch, (shared := branch.shared_blocks(hashes))
+            path.append((branch, shared := branch.shared_blocks(hashes)))
             at += shared
+        return path
 
     def _trim(self, branch: _Branch, start: int, stop: int) -> None:
         """Keep only these of the branch's blocks. It keeps its age."""
@@ -156,7 +168,10 @@ class PrefixIndex:
         others = [other for other in holders if is_known and other is not rank]
         if len(self._holders) >= _INDEXED_BLOCKS.for_each_of(len(self._caches)) * len(self._caches):
             self._old_holders, self._holders = self._holders, {}
-        self._holders.update(dict.fromkeys(demand.hashes, (rank, *others)[:_MOST_HOLDERS]))
+        young, hashes, ranks = self._holders, demand.hashes, (rank, *others)[:_MOST_HOLDERS]
+        # If a conversation stays on its rank, the blocks of its earlier turns are listed already.
+        listed_from = bisect.bisect(hashes, False, hi=blocks, key=lambda h: young.get(h) == ranks)
+        young.update(zip([*hashes[:listed_from], *hashes[blocks:]], itertools.repeat(ranks)))
 
     def _latest_holders(self, hashes: Sequence[int]) -> tuple[tuple[Any, ...], int]:
         """Return the holders of the longest start that has any, and that start's blocks."""

@@ -9,12 +9,14 @@ from dataclasses import dataclass
 
 import msgspec
 
+from proxy_core.api.annotations import places
+
 # An image is of the order of a thousand tokens, whatever its size in bytes.
 _TEXT_BYTES_FOR_A_FILE = 4000
 # Looking at more than this would hold up other streams, for the sake of an estimate.
-_MOST_MARKS, _MOST_OBJECTS, _MOST_VISITS = 2**20, 2**17, 2**14
-_MARKS = b'{[,"\\'
-_NOT_MARKS = bytes(set(range(256)) - set(_MARKS))
+_MOST_PUNCTUATION, _MOST_OBJECTS, _MOST_VISITS = 2**20, 2**17, 2**14
+_PUNCTUATION = b'{[,"\\'
+_NOT_PUNCTUATION = bytes(set(range(256)) - set(_PUNCTUATION))
 _SLICE = 2**16
 # A turn has parts, and a part that is a tool's result has parts of its own.
 _DEEPEST_PART = 2
@@ -33,7 +35,10 @@ _PARTS = msgspec.json.Decoder(list[_Part])  # type: ignore[valid-type]
 
 # In a JSON string these quotes would be escaped, so only a key matches.
 _CANDIDATE = re.compile(b'"(?:%b)"' % "|".join(_LINKS + _ENCODED).encode())
-_LARGEST_SEARCH = 2**20
+# Each of those keys has one of these. A search for them all takes a third of the pattern's time.
+_FRAGMENTS = (b'_url"', b'"source"', b'"file', b'"uuid"', b'_embeds"', b'"input_audio"')
+_LONGEST_KEY = max(map(len, _LINKS + _ENCODED)) + 2
+_SHORT, _LARGEST_SEARCH, _MOST_FALSE_ALARMS = 2**13, 2**23, 1024
 _BASE64 = re.compile(b"base64")
 _LABEL_BYTES = 256
 
@@ -46,34 +51,49 @@ class Media:
     excess_bytes: int = 0  # how much longer its files are than text of as many tokens
 
 
+_NO_MEDIA = Media()
+
+
 class _TooIntricate(Exception):
     pass
 
 
 def find_media(turns: msgspec.Raw) -> Media:
     """`turns` is a request's `messages` or `input`."""
-    # For a large conversation, parsing is faster than this quick check would be.
-    if not _is_list(turns) or (len(turns) <= _LARGEST_SEARCH and not _CANDIDATE.search(turns)):
-        return Media()
+    if not (_is_list(turns) and _may_have_key(turns)):
+        return _NO_MEDIA
     try:
-        _check_marks(turns)
+        _check_punctuation(turns)
         excesses = list(_excesses(turns))
     except (_TooIntricate, ValueError, RecursionError):
         return Media(may_be_present=True)
     return Media(bool(excesses), sum(excesses))
 
 
-def _check_marks(turns: msgspec.Raw) -> None:
+def _may_have_key(turns: msgspec.Raw) -> bool:
+    if len(view := memoryview(turns)) <= _SHORT:
+        return _CANDIDATE.search(view) is not None
+    if len(view) > _LARGEST_SEARCH:
+        return True
+    found = (at for fragment in _FRAGMENTS for at in places(view, fragment))
+    for number, at in enumerate(found):
+        around = max(0, at - _LONGEST_KEY), at + _LONGEST_KEY
+        if number == _MOST_FALSE_ALARMS or _CANDIDATE.search(view, *around):
+            return True
+    return False
+
+
+def _check_punctuation(turns: msgspec.Raw) -> None:
     """Give up on a conversation with so much punctuation that it would be slow to parse."""
-    view, marks, objects = memoryview(turns), 0, 0
+    view, count, objects = memoryview(turns), 0, 0
     for start in range(0, len(view), _SLICE):
         piece = bytes(view[start : start + _SLICE])
         # Inside a file there are none, and looking for one is much faster than counting.
-        if not any(mark in piece for mark in _MARKS):
+        if not any(byte in piece for byte in _PUNCTUATION):
             continue
-        found = piece.translate(None, _NOT_MARKS)
-        marks, objects = marks + len(found), objects + found.count(b"{")
-        if marks > _MOST_MARKS or objects > _MOST_OBJECTS:
+        found = piece.translate(None, _NOT_PUNCTUATION)
+        count, objects = count + len(found), objects + found.count(b"{")
+        if count > _MOST_PUNCTUATION or objects > _MOST_OBJECTS:
             raise _TooIntricate
 
 

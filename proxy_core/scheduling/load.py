@@ -7,6 +7,7 @@ at each rank.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from operator import attrgetter
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
@@ -15,20 +16,6 @@ from proxy_core.scheduling.seats import Reading, Seats
 BY_TURN = attrgetter("last_turn")
 _BY_REQUESTS = attrgetter("requests", "last_turn")
 BY_TOKENS = attrgetter("tokens", "last_turn")
-
-
-T = TypeVar("T")
-
-
-class _cached(Generic[T]):
-    """Like `cached_property`, which before Python 3.12 takes a lock that doubles its cost."""
-
-    def __init__(self, compute: Callable[[Any], T]) -> None:
-        self._compute, self._name = compute, compute.__name__
-
-    def __get__(self, load: object, _: object = None) -> T:
-        value = load.__dict__[self._name] = self._compute(load)
-        return value
 
 
 class CacheEpoch:
@@ -73,7 +60,8 @@ class RankLoad:
     def add(self, requests: int, tokens: int) -> None:
         """Only a `Reservation` calls this."""
         self.own_requests += requests
-        self.total_requests += requests > 0
+        if requests > 0:
+            self.total_requests += 1
         self.requests += requests
         self.tokens += tokens
         self.endpoint_load.changed()
@@ -146,13 +134,12 @@ class RankSummary(NamedTuple, Generic[R]):
     tokens: float
     heaviest: float  # the most tokens on one of those ranks
     streams: float  # on all of them
-    has_room: bool  # it is not nearly full
 
 
 def summary_of(rank: R) -> RankSummary[R]:
     load, own = rank.endpoint_load, rank.tokens
     heaviest, streams = (own, rank.requests) if load.is_independent else load.group.totals
-    return RankSummary(rank, float(own), float(heaviest), float(streams), own < rank.ceiling)
+    return RankSummary(rank, float(own), float(heaviest), float(streams))
 
 
 class EndpointLoad(Generic[R]):
@@ -205,33 +192,37 @@ class EndpointLoad(Generic[R]):
             self.lightest = summary_of(self.fewest_tokens)
         return self.lightest
 
-    @_cached
+    @cached_property
+    def roomy(self) -> list[R]:
+        """The ranks that have a free slot, and are not nearly full."""
+        return [r for r in self.ranks if r.own_requests < self.slots and r.tokens < r.ceiling]
+
+    @property
     def choices(self) -> list[R]:
         """The ranks with a free slot. Those that are nearly full count only if all are."""
-        free = [rank for rank in self.ranks if rank.own_requests < self.slots]
-        return [rank for rank in free if rank.tokens < rank.ceiling] or free
+        return self.roomy or [rank for rank in self.ranks if rank.own_requests < self.slots]
 
-    @_cached
+    @cached_property
     def spare(self) -> list[R]:
         """The ranks with a free slot that would also run one more request at once."""
-        return [r for r in self.choices if r.tokens < r.ceiling and r.requests < r.seats.limit]
+        return [rank for rank in self.roomy if rank.requests < rank.seats.limit]
 
-    @_cached
+    @cached_property
     def is_full(self) -> bool:
         """Whether the gauges have shown that one more request would wait in any of its ranks."""
         return not self.spare and all(
             rank.tokens >= rank.ceiling or rank.seats.has_been_full for rank in self.choices
         )
 
-    @_cached
+    @cached_property
     def next_in_turn(self) -> R:
         return min(self.choices, key=BY_TURN)
 
-    @_cached
+    @cached_property
     def fewest_requests(self) -> R:
         return min(self.choices, key=_BY_REQUESTS)
 
-    @_cached
+    @cached_property
     def fewest_tokens(self) -> R:
         return min(self.choices, key=BY_TOKENS)
 
@@ -244,7 +235,7 @@ class GroupLoad:
     def __init__(self) -> None:
         self.endpoints: list[EndpointLoad[Any]] = []
 
-    @_cached
+    @cached_property
     def totals(self) -> tuple[int, int]:
         """The tokens on its heaviest rank, and the streams on all of them."""
         ranks = [rank for one in self.endpoints for rank in one.ranks]

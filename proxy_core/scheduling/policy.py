@@ -85,7 +85,9 @@ class Policy:
     def pick(self, endpoints: Sequence[EndpointLoad[R]], demand: Demand) -> R:
         """`endpoints` comes from `with_room`, and is not empty. Picking changes no load."""
         ranks = self.candidates(endpoints, demand)
-        if len(ranks) > 1 and self._scorers:
+        if len(ranks) == 1:
+            return ranks[0]
+        if self._scorers:
             costs = self.costs(ranks, demand)
             least = min(costs)
             ranks = [rank for rank, cost in zip(ranks, costs, strict=True) if cost == least]
@@ -122,7 +124,4 @@ class Policy:
 
 def with_room(endpoints: Sequence[EndpointLoad[R]]) -> list[EndpointLoad[R]]:
     """Keep those with a free slot. The nearly full are kept only if there are no others."""
-    roomy = [
-        one for one in endpoints if (it := one.lightest or one.find_lightest()) and it.has_room
-    ]
-    return roomy or [one for one in endpoints if one.choices]
+    return [one for one in endpoints if one.roomy] or [one for one in endpoints if one.choices]

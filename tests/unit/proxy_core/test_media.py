@@ -34,6 +34,20 @@ def test_a_content_part_is_media(prompt):
     assert 4000 < prompt.size_as_text < 4200
 
 
+@pytest.mark.parametrize("false_alarms", [0, 50, 2000])
+@pytest.mark.parametrize(
+    "key",
+    [
+        *("image_url", "audio_url", "video_url", "file_url", "file_id", "source", "file", "uuid"),
+        *("image_embeds", "audio_embeds", "video_embeds", "input_audio", "file_data"),
+    ],
+)
+def test_every_kind_of_part_is_found_in_a_long_conversation(key, false_alarms):
+    calls = [{"type": "tool_use", "input": {"base_url": "x", "file_path": "y"}}] * false_alarms
+    assert not chat(DATA, calls).has_media
+    assert chat(DATA, calls, [{key: "x"}]).has_media
+
+
 def test_beside_an_image_a_tools_data_and_a_text_document_are_still_text():
     call = {"type": "tool_use", "input": {"data": DATA}}
     document = {"type": "document", "source": {"type": "text", "data": DATA}}
