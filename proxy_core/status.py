@@ -139,7 +139,7 @@ class Recovery(Struct):
     ejections: int = 0
     suspensions: int = 0  # streams that we have cut on purpose, to make room or to move them
     kv_released: int = 0  # hand-offs whose unused KV was freed early
-    kv_stranded: int = 0  # hand-offs whose unused KV an engine may still hold
+    kv_stranded: int = 0  # hand-offs whose unused KV an engine may still keep
     kv_expired: int = 0  # attempts that were abandoned because the KV lease may have expired
 
 

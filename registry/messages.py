@@ -200,9 +200,6 @@ def encode_peers(peers: list[Address]) -> bytes:
     return bytes(msgpack.packb({"type": _PEERS, "peers": addresses}))
 
 
-encode_roster = encode_peers
-
-
 def encode_command(command: NodeCommand | RankCommand) -> bytes:
     if isinstance(command, RankCommand):
         return bytes(msgpack.packb({"type": command.command.value, "rank": str(command.rank)}))

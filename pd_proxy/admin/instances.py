@@ -18,6 +18,7 @@ from proxy_core.http.body import RequestBody
 from proxy_core.observe.series import DEFAULT_DEPLOYMENT
 from proxy_core.server.operators import Operators
 from proxy_core.server.quart_app import client_host, read_body
+from registry import clock
 from registry.address import Address
 from registry.messages import NodeCommand
 
@@ -178,7 +179,7 @@ def _drain(change: _Change, fleet: Fleet) -> tuple[bool, bool, int]:
         roster.drain(endpoint)
     # A group's requests need all its nodes.
     groups = {node for roster, endpoint in members for node in roster.group_of(endpoint)}
-    has_withdrawn = all(roster.has_withdrawn(endpoint) for roster, endpoint in members)
+    has_withdrawn = all(roster.has_withdrawn(one, clock.now()) for roster, one in members)
     progress = [(has_withdrawn, requests_that_need(groups, fleet.states.values()))]
     for rank, node in nodes.items():
         if node:

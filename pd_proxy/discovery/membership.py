@@ -25,7 +25,7 @@ from registry.counter import ThrottledCounter
 from registry.expiry import ExpiryTable
 from registry.hosts import Trust
 from registry.listener import Answer
-from registry.messages import Goodbye, Heartbeat, Role, encode_command, encode_roster
+from registry.messages import Goodbye, Heartbeat, Role, encode_command, encode_peers
 
 log = logging.getLogger(__name__)
 
@@ -165,7 +165,7 @@ class Membership:
         self._renew(endpoint, heartbeat)
         self._send_commands(endpoint)
         if heartbeat.group:
-            self._send_peers(endpoint, to_all=is_new_in_group)
+            self._introduce_peers(endpoint, to_all=is_new_in_group)
 
     def refresh(self, endpoint: Endpoint) -> None:
         """Work out its duty again, after an operator has named it or changed its cordon."""
@@ -196,7 +196,7 @@ class Membership:
             self.lost[endpoint.address] = now, f"{endpoint.label} was lost: {why}"
         self.leave(endpoint, why)
 
-    def _send_peers(self, node: Endpoint, to_all: bool) -> None:
+    def _introduce_peers(self, node: Endpoint, to_all: bool) -> None:
         """A node's peers must hear of it at once, because they admit only the hosts we announce."""
         has_key = self.trust.has_key(node)
         listening = {
@@ -206,7 +206,7 @@ class Membership:
         }
         for told in listening if to_all else [node]:
             others = [address for peer, address in listening.items() if peer is not told]
-            self._answers[told](encode_roster(others))
+            self._answers[told](encode_peers(others))
 
     def _forget_the_idle(self) -> None:
         for endpoint in list(self._departing):

@@ -88,7 +88,9 @@ class OutlierDetector:
     def _readmit_later(
         self, rest: float, witness: Rank | None, readmissions: list[_Readmit], pool: Pool
     ) -> None:
-        async def readmit(epoch: Epoch | None) -> None:
+        epoch = witness.endpoint.lifecycle.epoch if witness else None
+
+        async def readmit() -> None:
             await asyncio.sleep(rest)
             while witness and _is_still(witness.endpoint, epoch, pool):
                 if await self._steps(witness):
@@ -98,9 +100,7 @@ class OutlierDetector:
                 one()
             pool.changed()
 
-        self._rests.add(
-            task := spawn(readmit(witness.endpoint.lifecycle.epoch if witness else None))
-        )
+        self._rests.add(task := spawn(readmit()))
         task.add_done_callback(self._rests.discard)
 
     def _next_rest(self, record: _Record) -> float:

@@ -167,11 +167,11 @@ class Roster:
         endpoint.set_named(False)
         self._membership.leave(endpoint, "an operator has removed it")
 
-    def has_withdrawn(self, endpoint: Endpoint) -> bool:
+    def has_withdrawn(self, endpoint: Endpoint, now: float) -> bool:
         """Say whether a DP proxy has confirmed its drain, and so told its other front doors."""
         lifecycle = endpoint.lifecycle
         may_be_node = endpoint.is_node or not (lifecycle.is_up or lifecycle.fault)
-        is_new = clock.now() < self._named_at.get(endpoint, -math.inf) + _HEARTBEAT_DUE
+        is_new = now < self._named_at.get(endpoint, -math.inf) + _HEARTBEAT_DUE
         # Until its first heartbeat, we know neither its group nor other front doors' requests.
         if may_be_node and is_new and not endpoint.heartbeat:
             return False

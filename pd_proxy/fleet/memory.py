@@ -51,7 +51,7 @@ class Memory:
         self.to_resume.difference_update(addresses)
 
     def recall(self, name: str) -> Remembered:
-        """The deployment is about to run, and holds its own state from now on."""
+        """The deployment is about to run, and keeps its own state from now on."""
         # A new name may stand for old engines, whose KV store has the KV of earlier weights.
         remembered = self._absent.pop(name, None) or Remembered(pauses=self._most_pauses)
         if self.is_paused and not remembered.pause:

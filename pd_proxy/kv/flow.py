@@ -32,12 +32,36 @@ class _Since:
     is_due_at: float = math.inf  # by when its counters must show a pull
 
 
+class _Flow:
+    """What we have sent one decoder, and what its ranks' counters have said since."""
+
+    def __init__(self) -> None:
+        self.sent: defaultdict[str, _Sent] = defaultdict(_Sent)
+        self.not_pulling: list[str] = []
+        self._since: dict[str, _Since] = {}
+
+    def look(self, node: Endpoint, now: float, lag: float) -> None:
+        before, self._since, self.not_pulling = self._since, {}, []
+        # A DP proxy that picks gives its ranks a request each in turn.
+        sharers = len(node.ranks) if node.picks_own_ranks else 1
+        for rank in node.ranks:
+            if not (counts := node.prompt_tokens.get(rank.name)):
+                continue
+            sent, since = self.sent[_key(rank)], before.get(rank.name)
+            if not since or counts.pulled != since.counts.pulled or counts < since.counts:
+                since = _Since(counts, replace(sent))
+            self._since[rank.name] = since
+            if sent.handoffs - since.sent.handoffs >= _HANDOFFS_NEEDED * sharers:
+                since.is_due_at = min(since.is_due_at, now + lag)
+            its_own = (sent.to_compute - since.sent.to_compute) / sharers
+            if now >= since.is_due_at and counts.since(since.counts).computed > its_own:
+                self.not_pulling.append(rank.name)
+
+
 class KvFlow:
     """Compares what we have sent each decode rank with what its counters say."""
 
     def __init__(self) -> None:
-        # The names of each decoder's ranks that do not pull.
-        self.not_pulling: WeakKeyDictionary[Endpoint, list[str]] = WeakKeyDictionary()
         # What went wrong with an endpoint's latest hand-off, if that did not come about.
         self.missed: WeakKeyDictionary[Endpoint, str] = WeakKeyDictionary()
         # How a decoder's prompt has differed from its prefiller's, and when.
@@ -45,26 +69,27 @@ class KvFlow:
         self.connector_changed_at = -math.inf
         # Until a hand-off has worked, the engines may have a connector that cannot prefill locally.
         self.has_worked = False
-        self._sent: WeakKeyDictionary[Endpoint, defaultdict[str, _Sent]] = WeakKeyDictionary()
-        self._since: WeakKeyDictionary[Endpoint, dict[str, _Since]] = WeakKeyDictionary()
+        self._flows: WeakKeyDictionary[Endpoint, _Flow] = WeakKeyDictionary()
 
     @property
     def doubts_connector(self) -> bool:
         """Whether hand-offs have been tried, and none has gone as the connector says."""
         return not self.has_worked and bool(self.missed)
 
+    def not_pulling(self, decoder: Endpoint) -> list[str]:
+        """Return the names of its ranks that do not pull."""
+        return self._flows.get(decoder, _Flow()).not_pulling
+
     def note_sent(self, rank: Rank, to_compute: int) -> None:
-        node = rank.endpoint
-        if (sent := self._sent.get(node)) is None:
-            sent = self._sent[node] = defaultdict(_Sent)
-            self._since[node] = {}
-            self._look_at(node, 0, math.inf)
-        sent[_key(rank)].to_compute += to_compute
+        if (flow := self._flows.get(rank.endpoint)) is None:
+            flow = self._flows[rank.endpoint] = _Flow()
+            flow.look(rank.endpoint, 0, math.inf)
+        flow.sent[_key(rank)].to_compute += to_compute
 
     def note_handoff(self, decoder: Rank) -> None:
         """A decoder has answered a request whose KV it should have pulled."""
-        if sent := self._sent.get(decoder.endpoint):
-            sent[_key(decoder)].handoffs += 1
+        if flow := self._flows.get(decoder.endpoint):
+            flow.sent[_key(decoder)].handoffs += 1
 
     def note_answered(self) -> None:
         """A hand-off has gone as the connector says, from its prefill to its first output."""
@@ -90,31 +115,13 @@ class KvFlow:
     def note_new_connector(self, now: float) -> None:
         """What was seen under another connector says nothing of this one."""
         self.connector_changed_at, self.has_worked = now, False
-        for table in (self.not_pulling, self.missed, self._sent, self._since):
-            table.clear()
+        self.missed.clear()
+        self._flows.clear()
 
     def look(self, now: float, engines_lag: float, nodes_lag: float) -> None:
         """The lags are how old the counters of an engine, and of a DP proxy's ranks, can be."""
-        for node in list(self._sent):
-            self._look_at(node, now, nodes_lag if node.is_node else engines_lag)
-
-    def _look_at(self, node: Endpoint, now: float, lag: float) -> None:
-        before, after, accused = self._since[node], {}, []
-        # A DP proxy that picks gives its ranks a request each in turn.
-        sharers = len(node.ranks) if node.picks_own_ranks else 1
-        for rank in node.ranks:
-            if not (counts := node.prompt_tokens.get(rank.name)):
-                continue
-            sent, since = self._sent[node][_key(rank)], before.get(rank.name)
-            if not since or counts.pulled != since.counts.pulled or counts < since.counts:
-                since = _Since(counts, replace(sent))
-            after[rank.name] = since
-            if sent.handoffs - since.sent.handoffs >= _HANDOFFS_NEEDED * sharers:
-                since.is_due_at = min(since.is_due_at, now + lag)
-            its_own = (sent.to_compute - since.sent.to_compute) / sharers
-            if now >= since.is_due_at and counts.since(since.counts).computed > its_own:
-                accused.append(rank.name)
-        self._since[node], self.not_pulling[node] = after, accused
+        for node, flow in self._flows.items():
+            flow.look(node, now, nodes_lag if node.is_node else engines_lag)
 
 
 def _key(rank: Rank) -> str:

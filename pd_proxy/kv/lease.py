@@ -137,7 +137,7 @@ class KvLease:
         return liveness.nothing_waited_at >= liveness.received_at + self.terms.look_interval
 
     def note_read(self) -> None:
-        """The decoder has read the KV while the lease held, so time no longer matters."""
+        """The decoder has read the KV within the lease, so time no longer matters."""
         self._expires = math.inf
 
     def doubt(self) -> None:

@@ -9,7 +9,6 @@ from pd_proxy.scheduling.matching import can_exchange_kv
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.endpoints.lifecycle import Fault, State
 from proxy_core.status import Finding
-from registry import clock
 from registry.messages import Build
 
 FAULT, WARNING = "fault", "warning"
@@ -28,12 +27,12 @@ KINDS = (
 )
 
 
-def findings_of(deployment: Deployment) -> list[Finding]:
+def findings_of(deployment: Deployment, now: float) -> list[Finding]:
     return [
         *of_members(deployment),
         *of_agreement(deployment),
         *of_traffic(deployment),
-        *of_pairs(deployment, clock.now()),
+        *of_pairs(deployment, now),
     ]
 
 
@@ -52,7 +51,7 @@ def of_pairs(deployment: Deployment, now: float) -> Iterator[Finding]:
 def of_traffic(deployment: Deployment) -> Iterator[Finding]:
     flow = deployment.state.kv_flow
     for endpoint in deployment.membership.endpoints():
-        for rank in flow.not_pulling.get(endpoint, ()):
+        for rank in flow.not_pulling(endpoint):
             who = f"its rank {rank}" if endpoint.lists_ranks or len(endpoint.ranks) > 1 else "it"
             yield kv_not_pulled(
                 deployment, endpoint, f"{who} computes the prompts that it should pull"

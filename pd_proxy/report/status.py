@@ -27,6 +27,7 @@ from proxy_core.status import (
     UsageLogStatus,
     Waiting,
 )
+from registry import clock
 from registry.counter import ThrottledCounter, total
 from registry.messages import BadMessage
 
@@ -110,7 +111,7 @@ def _deployment(deployment: Deployment) -> DeploymentStatus:
         models=sorted(deployment.catalog.names()),
         in_flight=len(state.open_requests),
         oldest_request=state.open_requests.oldest(),
-        findings=findings_of(deployment),
+        findings=findings_of(deployment, clock.now()),
         local_prefills=_local_prefills(state),
         waiting=_waiting([state]),
         recovery=_recovery(state),

@@ -1,4 +1,4 @@
-"""Appending JSON lines to a file, without ever holding a request up."""
+"""Appending JSON lines to a file, without ever delaying a request."""
 
 import contextlib
 import logging

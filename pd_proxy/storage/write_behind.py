@@ -1,4 +1,4 @@
-"""Writing to a disk from a thread, so that a slow or hung disk holds up no request."""
+"""Writing to a disk from a thread, so that a slow or hung disk delays no request."""
 
 import contextlib
 import os

@@ -61,7 +61,7 @@ class Asker:
         self._trust_in = trust_in
 
     def may_have_key(self, address: Address) -> bool:
-        """This holds for legs and idle requests too."""
+        """This applies to legs and idle requests too."""
         return self._trust_in(address) >= self._least_trust
 
     async def get(self, address: Address, path: str) -> Answer:

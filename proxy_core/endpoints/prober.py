@@ -277,12 +277,6 @@ class Prober:
         watch.has_pause_route = is_paused is not None
         return bool(is_paused)
 
-    async def _read_version(self, endpoint: Endpoint) -> None:
-        probes = endpoint.family.probes
-        with contextlib.suppress(OSError):
-            answer = await self.asker.get(endpoint.address, probes.VERSION_PATH)
-            endpoint.note_version(probes.read_version(answer.body))
-
     async def _list_stale_models(self) -> None:
         stale = [
             self._list_models(endpoint, watch)
@@ -304,7 +298,9 @@ class Prober:
         watch.refuses_key = self._needs_key and answer.status == 401
         if answer.status in (401, 403) and endpoint.lifecycle.fault is not Fault.KEY_REFUSED:
             log.warning("%s wants an API key that we lack: set --engine-api-key", endpoint.label)
-        await self._read_version(endpoint)
+        with contextlib.suppress(OSError):
+            said = await self.asker.get(endpoint.address, probes.VERSION_PATH)
+            endpoint.note_version(probes.read_version(said.body))
         if (models := probes.read_models(answer.body)) is not None:
             endpoint.note_models(models)
         if _identity(endpoint) != before and endpoint.lifecycle.is_up and endpoint in self._watches:

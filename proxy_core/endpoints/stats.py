@@ -47,7 +47,8 @@ class MemberStats:
 
     def count_requests(self, change: int) -> None:
         self.in_flight += change
-        self.requests += max(0, change)
+        if change > 0:
+            self.requests += change
 
     def count_handoffs(self, change: int) -> None:
         self.handoffs += change

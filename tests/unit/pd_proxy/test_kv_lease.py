@@ -18,7 +18,7 @@ def prefilling(is_renewed=True, heard_until=0):
     return lease
 
 
-def held(is_renewed=True):
+def kept(is_renewed=True):
     lease = prefilling(is_renewed)
     lease.end_prefill(0)
     return lease
@@ -56,32 +56,32 @@ def test_a_prefiller_that_has_finished_everything_has_finished_ours():
 
 def test_only_a_renewed_lease_lasts_while_its_rank_steps():
     for is_renewed in (True, False):
-        lease = held(is_renewed)
+        lease = kept(is_renewed)
         for now in range(5, 100, 5):
             lease.hear_decoder(Liveness(1, now - 2, NEVER), now)
         assert (lease.holds(100), lease.holds(115)) == (is_renewed, False)
 
 
 def test_steps_count_only_once_the_rank_has_the_request():
-    lease = held()
+    lease = kept()
     lease.hear_decoder(Liveness(math.inf, 28, 28), now=28)
     assert not lease.holds(30)
 
 
 def test_a_lease_that_may_have_run_out_is_never_revived():
-    lease = held()
+    lease = kept()
     assert not lease.hear_decoder(Liveness(1, 39, 39), now=40)
     assert not lease.holds(40)
 
 
 def test_an_empty_queue_shows_a_read_only_once_the_request_has_had_time_to_join_it():
-    lease = held(is_renewed=False)
+    lease = kept(is_renewed=False)
     assert not lease.hear_decoder(Liveness(1, 2, 2), now=3)
     assert lease.hear_decoder(Liveness(1, 5, 5), now=6)
 
 
 def test_a_lease_ends_once():
-    lease = held()
+    lease = kept()
     assert (lease.end(Outcome.CONSUMED), lease.end(Outcome.STRANDED)) == (True, False)
     assert lease.holds(1000)
 
@@ -89,7 +89,7 @@ def test_a_lease_ends_once():
 @given(st.lists(st.tuples(st.floats(0.1, 25), st.floats(0, 10)), max_size=30))
 def test_we_never_trust_kv_that_nixl_has_freed(gaps):
     """The rank steps after each gap, and we learn of each step after some delay."""
-    lease, expiry, renewed_at, step, now = held(), 30.0, NEVER, 0.0, 0.0
+    lease, expiry, renewed_at, step, now = kept(), 30.0, NEVER, 0.0, 0.0
     for gap, delay in gaps:
         step += gap
         if step < expiry and step - renewed_at >= 5:
