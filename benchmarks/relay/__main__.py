@@ -72,15 +72,22 @@ async def streams(rounds: int) -> None:
         # More streams get slower steps, so that the total rate of tokens stays the same.
         at_500 = await (await Stage.start(small, 500 / TOKENS_PER_SECOND)).every_subject()
         at_5000 = await (await Stage.start(large, 5000 / TOKENS_PER_SECOND)).every_subject()
-        for pair in zip(in_turns(at_500, rounds), in_turns(at_5000, rounds), strict=True):
-            for subject, count, per_token in zip(pair, (500, 5000), (few, many), strict=True):
-                before = {name: meter.memory() for name, meter in subject.meters.items()}
-                async with loads.open_streams(subject, count) as clients:
-                    per_token.add(await loads.steady_cpu(subject, clients, seconds=4))
-                    for name, meter in subject.meters.items() if per_token is many else ():
-                        # Only the first round shows the rise, because later ones reuse the memory.
-                        memory.setdefault(name, (meter.memory() - before[name]) / count / 1000)
-                await loads.until_at_rest(subject)
+        for light, heavy in zip(at_500, at_5000, strict=True):
+            before = {name: meter.memory() for name, meter in heavy.meters.items()}
+            async with (
+                loads.open_streams(heavy, 5000) as crowd,
+                loads.open_streams(light, 500) as group,
+            ):
+                for _ in range(rounds):
+                    of_few, of_many = await asyncio.gather(
+                        loads.steady_cpu(light, group, seconds=4),
+                        loads.steady_cpu(heavy, crowd, seconds=4),
+                    )
+                    few.add(of_few)
+                    many.add(of_many)
+                for name, meter in heavy.meters.items():
+                    memory[name] = (meter.memory() - before[name]) / 5000 / 1000
+            await loads.until_at_rest(heavy)
     print_table(
         f"Open streams, at {TOKENS_PER_SECOND:,.0f} tokens a second in all; none failed",
         ["Program", "KB per stream", "µs per token at 500", "At 5,000", "Ratio"],

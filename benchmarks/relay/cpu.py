@@ -16,8 +16,9 @@ from benchmarks.relay.side_by_side import Load, Side
 from benchmarks.relay.subjects import ROUTER, Stage, Subject, find_router
 from lockstep_cli.local_cluster import LOOPBACK, LocalCluster
 
-PATHS = {"straight": "straight to engines", "link": "over the link"}
-_OURS, _ORDINARY, _BASELINE = "Lockstep", "ordinary chat", "the baseline"
+# The columns of each path: its front door, and its DP proxy if it has one.
+PATHS = {"straight": ["Straight"], "link": ["Link", "DP proxy"]}
+_OURS, _ORDINARY, _BASELINE = "Lockstep", "ordinary chat", "baseline"
 
 
 @dataclass
@@ -114,29 +115,31 @@ class Comparison:
 async def report(
     title: str, cases: Sequence[Case], paths: Sequence[str], rounds: int, baseline: Path | None
 ) -> None:
+    results: dict[str, list[Result]] = {}
     for path in paths:
         # Each path has its own cluster, so that fewer idle programs run beside the measured ones.
         async with LocalCluster() as cluster:
             comparison = Comparison(await Stage.start(cluster), baseline)
-            results = [await comparison.measure(case, path, rounds) for case in cases]
-        _print(f"{title}, {PATHS[path]}", results, has_node=path == "link")
+            results[path] = [await comparison.measure(case, path, rounds) for case in cases]
+    _print(title, results)
 
 
-def _print(title: str, results: Sequence[Result], has_node: bool) -> None:
-    programs = ["Front door", "DP proxy"] if has_node else ["Front door"]
-    columns = {"Request": [result.case.title for result in results]}
+def _print(title: str, results: dict[str, list[Result]]) -> None:
+    programs = [(name, path, at) for path in results for at, name in enumerate(PATHS[path])]
+    first = next(iter(results.values()))
+    columns = {"Request": [result.case.title for result in first]}
     for other in (ROUTER, _ORDINARY, _BASELINE):
-        for at, program in enumerate(programs):
-            columns[f"{program} / {other}"] = [result.ratio(other, at) for result in results]
-    for at, program in enumerate(programs):
-        columns[f"{program}, µs"] = [result.microseconds(_OURS, at) for result in results]
-    columns[f"{ROUTER}, µs"] = [result.microseconds(ROUTER) for result in results]
+        for name, path, at in programs:
+            columns[f"{name} / {other}"] = [result.ratio(other, at) for result in results[path]]
+    for name, path, at in programs:
+        columns[f"{name}, µs"] = [result.microseconds(_OURS, at) for result in results[path]]
+    columns[f"{ROUTER}, µs"] = [result.microseconds(ROUTER) for result in first]
     columns = {head: cells for head, cells in columns.items() if any(cells)}
     print_table(title, list(columns), zip(*columns.values(), strict=True))
-    for result in results:
-        if result.local_share:
-            share = f"{result.local_share:.0%}"
-            print(f"\n{result.case.title}: {share} of the requests needed no prefill leg.")
+    for path, of_path in results.items():
+        for result in of_path:
+            if share := result.local_share:
+                print(f"\n{result.case.title}, {path}: {share:.0%} needed no prefill leg.")
 
 
 def _issue_certificate(path: Path) -> ssl.SSLContext:

@@ -18,7 +18,7 @@ STEP_TIME = 0.02
 PREFILLERS, RANKS = 2, 8
 DIRECT, ROUTER = "no proxy", "vllm-router"
 STRAIGHT, OVER_LINK = "pd-proxy, straight to engines", "pd-proxy, over the link"
-BEHIND_LINK, NODE_HTTP = "dp-proxy, over the link", "dp-proxy, serving HTTP"
+BEHIND_LINK = "dp-proxy, over the link"
 
 
 class Routing(Enum):
@@ -89,7 +89,7 @@ class Stage:
         return Stage(cluster, ports)
 
     async def every_subject(self) -> list[Subject]:
-        starts = [self.front_door(over_link=True), self.front_door(over_link=False), self.node()]
+        starts = [self.front_door(over_link=True), self.front_door(over_link=False)]
         return await asyncio.gather(*starts, *([self.router()] if find_router() else []))
 
     async def front_door(
@@ -115,11 +115,6 @@ class Stage:
         await cluster.wait_for_members(door, lambda members: members[-1].transport == "link")
         meters = {OVER_LINK: Meter(door), BEHIND_LINK: Meter(node)}
         return Subject("both proxies, over the link", door.port, meters, door)
-
-    async def node(self) -> Subject:
-        node = self.cluster.dp_proxy(None, *(f"--rank={rank}" for rank in self._ranks))
-        await self.cluster.wait_until(node)
-        return Subject(NODE_HTTP, node.port, {NODE_HTTP: Meter(node)})
 
     async def router(self, routing: Routing = Routing.IN_TURN) -> Subject:
         port = free_port()

@@ -14,6 +14,7 @@ from proxy_core.endpoints.spec import EndpointSpec
 from proxy_core.scheduling.load import Reservation
 from proxy_core.scheduling.policy import Demand
 from proxy_core.scheduling.simple import LeastTokens
+from proxy_core.vllm.family import VLLM
 
 _NODES, _RANKS, _SLOTS = 4, 8, 4
 _ADMISSIONS = 5000
@@ -30,7 +31,7 @@ async def report() -> None:
 
 
 async def _admit(tenants: int, waiting: int) -> list[float]:
-    pool, draw = Pool("decode", LeastTokens(), _SLOTS), random.Random(0)
+    pool, draw = Pool("decode", LeastTokens(), _SLOTS, family=VLLM), random.Random(0)
     for number in range(_NODES):
         pool.add(EndpointSpec.parse(f"node{number}:1,dp={_RANKS}"), True).lifecycle.probe_passed()
     queue = Queue(pool, Matching(pool, pool))
