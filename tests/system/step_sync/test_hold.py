@@ -1,5 +1,6 @@
 """`--idle-mode hold`, over real sockets."""
 
+import pytest
 import zmq
 
 from engine_sim.faults import Fault
@@ -7,6 +8,8 @@ from tests.support.cluster import stat
 from tests.support.mock_engine import decoded
 from tests.support.replies import right_text
 from tests.support.waiting import settled, until
+
+pytestmark = pytest.mark.usefixtures("skipping_clock")
 
 HOLD = ("--idle-mode", "hold")
 ENDLESS = {"prompt": "endless", "max_tokens": 9999}

@@ -7,6 +7,8 @@ from tests.support.cluster import stat
 from tests.support.replies import right_text
 from tests.support.waiting import settled, until
 
+pytestmark = pytest.mark.usefixtures("skipping_clock")
+
 WRONG_FLAG = "--notifies-per-step is evidently wrong"
 
 

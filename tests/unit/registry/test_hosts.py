@@ -7,13 +7,14 @@ from proxy_core.config import values
 from registry import refusals
 from registry.hosts import Guard, Hosts, Trust
 from registry.refusals import MOST_REFUSALS, Refusals
+from tests.support.clock import advance
 from tests.support.waiting import until
 
 NAMED, ALLOWED, STRANGER = "198.51.100.2", "203.0.113.7", "198.51.100.66"
 
 
 @pytest.fixture
-async def dns(monkeypatch):
+async def dns(monkeypatch, skipping_clock):
     """Map each name to its addresses, or to the number of an error."""
     answers = {}
 
@@ -23,7 +24,6 @@ async def dns(monkeypatch):
         return [(0, 0, 0, "", (address, 0)) for address in answer]
 
     monkeypatch.setattr(asyncio.get_running_loop(), "getaddrinfo", getaddrinfo)
-    monkeypatch.setattr("registry.names._FRESH_FOR", 0)
     return answers
 
 
@@ -55,6 +55,7 @@ async def test_a_name_is_followed_through_changes_and_outages_of_dns(guard, dns)
     dns["engine"] = [STRANGER]
     await until(lambda: guard.admits(STRANGER) and not guard.admits(NAMED))
     dns["engine"] = socket.EAI_AGAIN
+    await advance(2)  # so that the last answer is no longer fresh
     assert not await guard.check_patiently(NAMED)
     assert guard.admits(STRANGER)
     del dns["engine"]
