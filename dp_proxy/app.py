@@ -135,7 +135,7 @@ class DpProxy:
         self._control = RankControl(
             node, self._local_ranks, self.peer_group, self.exchanges, prober, self.upstream, idles
         )
-        node.on_change.append(announcers.announce_now)
+        node.subscribe(announcers.announce_now)
         self.peer_reporter = None
         if channel:
             offer = GroupOffer(self.peer_group.name, channel.port)
@@ -148,7 +148,7 @@ class DpProxy:
                 self.monitor,
             )
             self.peer_reporter.learn_address(settings.advertise or bound)
-            node.on_change.append(self.peer_reporter.tell)
+            node.subscribe(self.peer_reporter.tell)
         self._status = StatusBuilder(
             "off" if settings.independent else settings.idle_mode,
             node,
@@ -199,7 +199,7 @@ class DpProxy:
             deployment=self._deployment,
             builds=self._builds(),
             independent=self._local_ranks.are_independent,
-            load=self._loads.report(lambda rank: self._status.step_counts(rank)._asdict()),
+            load=self._loads.report(self._status.step_counts),
         )
 
     def health_headers(self) -> dict[str, str]:
@@ -211,7 +211,8 @@ class DpProxy:
         return tuple(sorted({build for rank in ranks for build in rank.builds}, key=repr))
 
     def _load_changed(self, is_surprise: bool) -> None:
-        is_awaited = self._local_ranks.drained or self.why_not_serving()
+        # An operator who drains the node, or one of its ranks, waits for the load to reach 0.
+        is_awaited = self._local_ranks.drained or self.node.why_not_serving
         if is_surprise or len(self.announcers) > 1 or is_awaited:
             for announcer in self.announcers:
                 announcer.announce_soon()
@@ -256,10 +257,10 @@ class DpProxy:
             self.operators.check_admin(request, self.node.incarnation)
             return control_answer(await self._control.pause(_query()))
 
-        @app.post(control.RESUME.path_at_node)
-        async def resume_ranks() -> tuple[dict[str, Any], int]:
+        @app.post(control.UNPAUSE.path_at_node)
+        async def unpause_ranks() -> tuple[dict[str, Any], int]:
             self.operators.check_admin(request, self.node.incarnation)
-            return control_answer(await self._control.resume(_query()))
+            return control_answer(await self._control.unpause(_query()))
 
         @app.post("/<any(drain, resume):command>")
         async def obey(command: str) -> dict[str, Any]:
@@ -276,7 +277,7 @@ class DpProxy:
         questions = Admission(_MAX_QUESTION_BYTES, 16 * _MAX_QUESTION_BYTES, _QUESTION_SECONDS)
 
         @app.post(liveness.PATH)
-        async def tell_signs() -> Response:
+        async def tell_liveness() -> Response:
             self.exchanges.admission.check_key(list(request.scope["headers"]))
             try:
                 body = await read_body(request, questions)

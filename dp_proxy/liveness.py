@@ -44,7 +44,6 @@ class OpenLegs:
         now = clock.now()
         ages = {}
         for id_, (rank, leg, route) in found.items():
-            is_streamed, is_vllm = question.streamed[id_], bool(rank.endpoint.version)
-            signs = rank.activity_for(route).signs(leg, is_streamed, is_vllm, now)
-            ages[id_] = Ages.of(signs, now)
+            activity, is_streamed = rank.activity_for(route), question.streamed[id_]
+            ages[id_] = Ages.of(rank.endpoint.liveness(activity, leg, is_streamed, now), now)
         return ages

@@ -88,7 +88,7 @@ class Listener:
                 f"{message.http_address} sent type {message.role.value} to the wrong proxy "
                 "(DP goes to a DP proxy, P and D to a PD proxy)",
             )
-        # The original DP proxy puts its register port in the key that holds an engine's KV address.
+        # The original DP proxy puts its register port in the key that has an engine's KV address.
         if identity.startswith(_ORIGINAL_DP_PROXY) and isinstance(message, Heartbeat):
             return dataclasses.replace(message, zmq_address="")
         return message

@@ -100,7 +100,7 @@ class LoadReport(msgspec.Struct, omit_defaults=True):
     prompt_tokens: tuple[_Count, _Count] | None = None
     # The number of the latest reading of its gauges, and the requests that waited and ran then.
     gauges: tuple[_Count, _Count, _Count] | None = None
-    cache_tokens: _Count | None = None  # that its prefix cache holds
+    cache_tokens: _Count | None = None  # the size of its prefix cache
     kv_permille: _Count | None = None  # how much of its KV open requests take
     # The remaining fields are only for display.
     reason: str = ""

@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 
 import zmq
 
@@ -43,10 +44,7 @@ class LinkServer:
 
     @contextlib.asynccontextmanager
     async def serving(self, exchanges: Exchanges, incarnation: str) -> AsyncIterator[None]:
-        def new_session(peer: bytes) -> Session:
-            return Session(lambda message: self._send(peer, message), exchanges, incarnation)
-
-        self._new_session: Callable[[bytes], Session] = new_session
+        self._new_session = functools.partial(Session, exchanges, incarnation)
         self._inbox = sockets.Inbox(self._socket, self._receive)
         try:
             async with running(self._ping_peers()):
@@ -64,7 +62,7 @@ class LinkServer:
             self._start_over(peer)
             return
         if peer not in self._sessions:
-            self._sessions[peer] = self._new_session(peer)
+            self._sessions[peer] = self._new_session(functools.partial(self._send, peer))
         try:
             self._sessions[peer].receive(batch)
         except Exception:

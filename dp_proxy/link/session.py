@@ -38,7 +38,7 @@ class Session:
     """Collects the bodies that one front door sends, and runs each as an exchange."""
 
     def __init__(
-        self, send: Callable[[bytes], None], exchanges: Exchanges, incarnation: str
+        self, exchanges: Exchanges, incarnation: str, send: Callable[[bytes], None]
     ) -> None:
         self.outbox = Outbox(send)
         self._exchanges = exchanges
@@ -76,9 +76,8 @@ class Session:
     def drop_slow_uploads(self) -> None:
         now = clock.now()
         for request_id in [key for key, upload in self._uploads.items() if upload.deadline < now]:
-            self._refuse(
-                request_id, ProxyError(408, "the body came too slowly", cause=Cause.UNSENT)
-            )
+            error = ProxyError(408, "the body came too slowly", cause=Cause.UNSENT)
+            self._refuse(request_id, error)
 
     async def finish(self, seconds: float) -> None:
         """Let requests that are ending say so, and abort the rest."""

@@ -43,7 +43,7 @@ class Node:
         guard: Guard,
     ) -> None:
         """`guard` is that of the register port."""
-        self.on_change: list[Callable[[], None]] = []
+        self._subscribers: list[Callable[[], None]] = []
         self.strangers = ThrottledCounter(log, "steps")
         self.readiness = Readiness(local_ranks, peer_group)
         self._local_ranks = local_ranks
@@ -61,7 +61,10 @@ class Node:
         self._kept_out: list[Address] = []
         self.incarnation = uuid.uuid4().hex
         self._stepping, self._was_broken = False, True
-        self._reason = self.readiness.why_not_serving()
+        self.why_not_serving = self.readiness.why_not_serving()  # as of the latest change
+
+    def subscribe(self, on_change: Callable[[], None]) -> None:
+        self._subscribers.append(on_change)
 
     def start(self, named: list[EndpointSpec]) -> None:
         for spec in named:
@@ -148,9 +151,8 @@ class Node:
 
     def _hear_step(self, step: Step) -> None:
         address = step.rank
-        if self._local_ranks.why_not_whole() and self._admit(
-            address, "joined by announcing a step"
-        ):
+        has_room = bool(self._local_ranks.why_not_whole())
+        if has_room and self._admit(address, "joined by announcing a step"):
             self._update()
         if address in self._local_ranks.counted_ranks():
             self._monitor.count_step(step)
@@ -239,15 +241,13 @@ class Node:
             self._upstream.fail_all(503, f"the decode group broke: {broken}", Cause.DIED)
         elif self._was_broken and not broken:
             self._monitor.doubt_counts()
-        if reason and reason != self._reason and not self.readiness.draining:
+        if reason and reason != self.why_not_serving and not self.readiness.draining:
             # Until the group is first whole, the ranks' own lines say what is awaited.
-            if not self._reason or not self._local_ranks.why_not_whole():
+            if not self.why_not_serving or not self._local_ranks.why_not_whole():
                 log.warning("not serving: %s", reason)
-        elif self._reason and not reason:
-            log.info(
-                "serving: %s",
-                self._local_ranks.why_not_whole() or f"all {self._local_ranks.size} ranks answer",
-            )
-        self._was_broken, self._reason = bool(broken), reason
-        for notify in self.on_change:
+        elif self.why_not_serving and not reason:
+            whole = f"all {self._local_ranks.size} ranks answer"
+            log.info("serving: %s", self._local_ranks.why_not_whole() or whole)
+        self._was_broken, self.why_not_serving = bool(broken), reason
+        for notify in self._subscribers:
             notify()

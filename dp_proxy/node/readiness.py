@@ -20,11 +20,9 @@ class Readiness:
         self._peer_group = peer_group
 
     def start_draining(self) -> None:
-        """The process has been told to exit."""
         self.draining = True
 
     def set_drained(self, drained: bool) -> None:
-        """An operator has taken the node out of service, or has put it back."""
         self.drained = drained
 
     def set_paused(self, paused: bool) -> None:

@@ -27,20 +27,20 @@ class Fillers:
     def plan(self, ranks: Iterable[RankSteps], wanted: bool, now: float) -> Due:
         before, self._open = self._open, {}
         self._retry_at = {rank: at for rank, at in self._retry_at.items() if at > now}
-        due = Due([], [])
+        send: list[Idle] = []
+        drop: list[Idle] = []
         for rank in ranks:
             kept: list[Idle] = []
             if wanted and not rank.busy:
                 for filler in before.pop(rank.address, ()):
-                    (kept if _steps_left(filler, rank) > -OVERLAP else due.drop).append(filler)
+                    (kept if _steps_left(filler, rank) > -OVERLAP else drop).append(filler)
                 runs_out = not kept or _steps_left(kept[-1], rank) <= OVERLAP
                 if runs_out and rank.address not in self._retry_at:
                     kept.append(Idle(rank.address, rank.announced + 1, self._tokens))
-                    due.send.append(kept[-1])
+                    send.append(kept[-1])
                 self._open[rank.address] = kept
             rank.note_filler(bool(kept))
-        due.drop.extend(filler for fillers in before.values() for filler in fillers)
-        return due
+        return Due(send, drop + [filler for fillers in before.values() for filler in fillers])
 
     def ended(self, filler: Idle, answered: bool, now: float) -> None:
         if filler in (fillers := self._open.get(filler.rank, [])):

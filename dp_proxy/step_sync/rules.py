@@ -121,22 +121,22 @@ class StepSync:
 
     def take_due(self, now: float) -> Due:
         """The idle requests to send now, all at once, and the fillers to drop."""
-        counts, due = self.counts, Due([], [])
+        counts, (send, drop) = self.counts, Due([], [])
         recount = self._recount_due() if counts.may_have_stalled(now) else None
         if recount is not None and recount <= now:
             counts.recount(counts.newest + 1, now)
         if counts.recount_step > self._real_step:
             self._note_real(counts.recount_step, now)
         if self._fillers:
-            due = self._fillers.plan(counts.ranks.values(), self._expected() > 0, now)
+            send, drop = self._fillers.plan(counts.ranks.values(), self._expected() > 0, now)
         self.next_wake = math.inf
         for rank, at in self._wake_times():
             if at <= now:
-                due.send.append(rank.wake())
+                send.append(rank.wake())
             else:
                 self.next_wake = min(self.next_wake, at)
         counts.note_waiting(now)
-        return due
+        return Due(send, drop)
 
     def next_due(self) -> float | None:
         """The time of the next wake-up or recount, unless an event comes sooner."""
