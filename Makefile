@@ -29,7 +29,7 @@ chaos: $(DEV_INSTALLED)
 
 fuzz: $(DEV_INSTALLED)
 	$(BIN)/pip install --quiet atheris
-	for target in events token_ids link_records registrations; do \
+	for target in events token_ids link_records registrations request_heads connections; do \
 	  $(BIN)/python -m tests.fuzz $$target $(or $(SECONDS_EACH),60) || exit; done
 
 # This needs torch in .venv: see docs/testing.md.

@@ -15,6 +15,7 @@ from proxy_core.relay.framer import EventFramer
 from proxy_core.vllm.sifting import sift_choice, sift_choice_for_ids
 from proxy_core.vllm.token_ids import split_prompt_ids, with_ids
 from registry import messages
+from tests.fuzz.server import connections, request_heads
 
 _OPENING = b'data: {"choices":[{"delta":{"role":"a"}}],"prompt_token_ids":[1]}\n\n'
 
@@ -84,4 +85,7 @@ def registrations(data):
     assert messages.decode_registration([messages.encode(message)]) == message
 
 
-TARGETS = {target.__name__: target for target in (events, token_ids, link_records, registrations)}
+TARGETS = {
+    target.__name__: target
+    for target in (events, token_ids, link_records, registrations, request_heads, connections)
+}
