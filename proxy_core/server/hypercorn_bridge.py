@@ -2,7 +2,7 @@
 
 1. Lend it a connection. `hypercorn.serve` wants the listening socket, but we must do the accepting
    (see acceptor.py), and must get an HTTP/1 connection back for the short cut after each request.
-2. Correct its HTTP/2, in which one client could otherwise take our memory or our time.
+2. Correct its faults. In HTTP/2, one client could otherwise take our memory or our time.
 3. Write a stream's events past it while the client keeps up. Through Quart and Hypercorn, a token
    costs several times as much.
 """
@@ -93,6 +93,7 @@ class _Loan:
         ends = (client.peer.host, client.peer.port), (client.own.host, client.own.port)
         self._arguments: Any = (*shared, state, client.is_tls, *ends, self._take_event)
         self._protocol: H11Protocol | _Http2 = H11Protocol(*self._arguments)
+        self._protocol.connection = _H11Connection(h11.SERVER)
 
     async def run(self) -> None:
         try:
@@ -149,6 +150,13 @@ class _Loan:
     def _write_unwritten(self, _: bytes) -> None:
         data, self._unwritten = self._unwritten, bytearray()
         self._client.write(data)
+
+
+class _H11Connection(h11.Connection):
+    """Ignores what follows a connection's last request. h11 would answer that request with 400."""
+
+    def next_event(self) -> Any:
+        return h11.PAUSED if self.their_state is h11.MUST_CLOSE else super().next_event()
 
 
 class _Http2(H2Protocol):

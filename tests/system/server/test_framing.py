@@ -82,9 +82,9 @@ async def test_large_bodies_in_a_pipeline_arrive_whole(way):
 async def test_nothing_is_served_after_a_request_that_closes(way):
     client = await way.start()
     answer = await client.ask(way.request(BODY, "connection: close") + way.request())
-    assert answer.status in (200, 400)
+    assert answer.status == 200
     assert await client.is_closed()
-    assert len(way.engine.requests) <= 1
+    assert len(way.engine.requests) == 1
 
 
 async def test_a_client_that_expects_continue_gets_it_before_it_sends_the_body(way):
