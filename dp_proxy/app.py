@@ -34,7 +34,6 @@ from proxy_core.endpoints.prober import Prober
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.admission import Admission
 from proxy_core.exchange.exchanges import Exchanges
-from proxy_core.family.probes import oldest_version
 from proxy_core.http.decoding import decode
 from proxy_core.http.messages import BUILDS, HAS_SIGNS
 from proxy_core.observe.observer import SHORT_TIMES, Observer
@@ -91,7 +90,9 @@ class DpProxy:
         self.upstream = Upstream(settings.engine_api_key, prober, settings.max_reply_size)
         self.peer_group = PeerGroup(settings.group or "", settings.group_nodes)
         self._local_ranks = LocalRanks(
-            settings.dp_size, Pool("rank", RANK_POLICIES[settings.policy]()), settings.independent
+            settings.dp_size,
+            Pool("rank", RANK_POLICIES[settings.policy](), family=VLLM),
+            settings.independent,
         )
         idles = IdleSender(settings.engine_api_key, prober.asker.may_have_key)
         filler_tokens = settings.filler_tokens if settings.idle_mode == "hold" else 0
@@ -168,10 +169,6 @@ class DpProxy:
     async def models(self, tenant: str) -> list[dict[str, Any]]:
         await self._prober.refresh_models()
         return cards_of(self._local_ranks.pool.serving())
-
-    def version(self) -> str:
-        builds = (build for endpoint in self.endpoints() for build in endpoint.builds)
-        return oldest_version(build.version for build in builds if build.version)
 
     async def tell_engines(self, what: control.Control) -> dict[str, str]:
         return await self._control.tell(what, _query())

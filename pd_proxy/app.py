@@ -29,7 +29,6 @@ from proxy_core.endpoints import control
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.exchanges import DRAINING, Exchanges
-from proxy_core.family.probes import oldest_version
 from proxy_core.observe.logs import set_log_level
 from proxy_core.observe.observer import Observer
 from proxy_core.observe.tracing import Tracing
@@ -98,10 +97,6 @@ class PdProxy:
                 if may_use(card["id"], one.catalog.model_for(card["id"])):
                     by_id.setdefault(card["id"], card)
         return list(by_id.values())
-
-    def version(self) -> str:
-        builds = (build for endpoint in self.endpoints() for build in endpoint.builds)
-        return oldest_version(build.version for build in builds if build.version)
 
     async def tell_engines(self, what: control.Control) -> dict[str, str]:
         deployments, query = admin.addressed(self._fleet)

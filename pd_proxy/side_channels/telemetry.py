@@ -12,9 +12,9 @@ from quart import Quart, request
 
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.admission import Admission
+from proxy_core.family.probes import PROBE_ID
 from proxy_core.http.decoding import decode
 from proxy_core.server.quart_app import bare_app, client_host, read_body
-from proxy_core.vllm.probes import PROBE_ID
 from registry.hosts import Guard
 
 _PATH = "/api/v1/telemetry"

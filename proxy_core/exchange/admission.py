@@ -96,7 +96,7 @@ def has_key(headers: Headers, key: str) -> bool:
 def _offered(headers: Headers) -> tuple[bytes, bytes]:
     scheme, _, bearer = header(headers, b"authorization").partition(b" ")
     # Anthropic's clients use a header of their own.
-    return bearer.strip() * (scheme.lower() == b"bearer"), header(headers, b"x-api-key")
+    return bearer.strip() if scheme.lower() == b"bearer" else b"", header(headers, b"x-api-key")
 
 
 def _digest(key: bytes) -> bytes:

@@ -1,6 +1,6 @@
 """What a client sent. No I/O."""
 
-import secrets
+import os
 from collections.abc import Iterable
 
 import msgspec
@@ -91,7 +91,7 @@ def client_request_id(headers: http.Headers) -> bytes:
 
 
 def new_id() -> bytes:
-    return secrets.token_hex(16).encode()
+    return os.urandom(16).hex().encode()
 
 
 def printable(text: bytes) -> str:

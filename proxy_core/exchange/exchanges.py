@@ -8,6 +8,7 @@ from proxy_core.errors import Cause, OverLimit, ProxyError, for_log
 from proxy_core.exchange.admission import Admission, BodyClaim
 from proxy_core.exchange.exchange import Exchange, printable
 from proxy_core.http.messages import Headers, Reply
+from proxy_core.observe.logs import Fields, log_request
 from proxy_core.observe.observer import CLIENT_LEFT, Observer
 from proxy_core.relay.sink import Sink, StreamSink
 from registry import clock
@@ -120,7 +121,7 @@ def _log_outcome(exchange: Exchange, status: int, outcome: str) -> None:
     request_id = printable(exchange.public_id)
     engine_id = printable(calls.last_id or exchange.request_id)
     ids = f"id={request_id}" + (f" engine_id={engine_id}" if engine_id != request_id else "")
-    fields = {
+    fields: Fields = {
         "request_id": request_id,
         "engine_id": engine_id,
         "route": path,
@@ -131,4 +132,4 @@ def _log_outcome(exchange: Exchange, status: int, outcome: str) -> None:
     if timeline.is_streamed and timeline.first_output_at:
         fields["first_token_ms"] = round(1000 * (timeline.first_output_at - timeline.started))
     via = ", ".join(calls.via)
-    log.info("%s %s via [%s] %d ms: %s", path, ids, via, took, outcome, extra={"fields": fields})
+    log_request(log, f"{path} {ids} via [{via}] {took} ms: {outcome}", fields)

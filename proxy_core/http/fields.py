@@ -17,10 +17,10 @@ Json = bytes | bytearray | msgspec.Raw
 # vLLM's largest request type has about a hundred fields.
 MOST_FIELDS = 256
 LONGEST_NAME = 256
-# A mark is a comma or an opening bracket. We count those inside strings too, because each mark
+# We count items by commas and opening brackets. Those inside strings count too, because each
 # stands for at least one token either way.
 MOST_ITEMS = 2**22
-_NOT_MARKS = bytes(set(range(256)) - set(b",[{"))
+_OTHER_BYTES = bytes(set(range(256)) - set(b",[{"))
 # A DP proxy must accept any body that a PD proxy accepted, plus the fields that the PD proxy added.
 _ADDED_BY_A_FRONT_DOOR = 16
 _NUMBERS = (
@@ -33,9 +33,8 @@ LARGEST_VALUES = {
 }
 # JavaScript leaves half of a surrogate pair when it cuts a string inside an emoji. We look for
 # that ourselves, because msgspec only says that the input is "truncated".
-_HALF_A_CHARACTER = re.compile(rb"\\ud[89ab][0-9a-f]{2}(?!\\ud[c-f])", re.IGNORECASE)
-_POSITION = re.compile(r"\(byte (\d+)\)")
-_PAIR_BYTES = 12
+_HALF_A_CHARACTER = re.compile(rb"\\u(?<!\\\\u)(?i:d[89ab][0-9a-f]{2}(?!\\ud[c-f]))")
+_LARGEST_SEARCHED = 2**22
 
 
 class _Name:
@@ -77,26 +76,26 @@ _DECODER = _LimitedDecoder()
 class ItemCount:
     """Refuses a body of millions of tiny values while it arrives, since it is slow to parse."""
 
-    __slots__ = ("_counted_to", "_marks", "_most")
+    __slots__ = ("_counted_to", "_items", "_most")
 
     def __init__(self, forwarded: bool) -> None:
         # A forwarded body gets more room, because a PD proxy adds lists of KV blocks and token ids.
-        self._most = MOST_ITEMS + MOST_ITEMS // 4 * forwarded
-        self._marks = self._counted_to = 0
+        self._most = MOST_ITEMS + MOST_ITEMS // 4 if forwarded else MOST_ITEMS
+        self._items = self._counted_to = 0
 
     def check(self, so_far: bytearray) -> None:
         if len(so_far) <= self._most:
             return
-        self._marks += len(so_far[self._counted_to :].translate(None, _NOT_MARKS))
+        self._items += len(so_far[self._counted_to :].translate(None, _OTHER_BYTES))
         self._counted_to = len(so_far)
-        if self._marks > self._most:
+        if self._items > self._most:
             limit = f"{self._most} commas and opening brackets"
             raise ProxyError(400, f"the request body is over the limit of {limit}")
 
 
 def read_fields(data: Json, forwarded: bool) -> Fields:
     """Split a body into raw fields, or raise a 400. A `forwarded` body comes from a PD proxy."""
-    most = MOST_FIELDS + _ADDED_BY_A_FRONT_DOOR * forwarded
+    most = MOST_FIELDS + _ADDED_BY_A_FRONT_DOOR if forwarded else MOST_FIELDS
     fields = _read_object(data, "the request body", most)
     for name, value in fields.items():
         if name in LARGEST_VALUES and len(value) > LARGEST_VALUES[name]:
@@ -123,9 +122,5 @@ def _read_object(data: Json, what: str, most: int) -> Fields:
 
 
 def _why_invalid(data: Json, error: Exception) -> str:
-    position = _POSITION.search(str(error))
-    at = int(position[1]) if position else len(data)
-    half = _HALF_A_CHARACTER.search(data, max(0, at - 2 * _PAIR_BYTES), at + _PAIR_BYTES)
-    if half and half.start() <= at:
-        return f"{half[0].decode()} is half of a surrogate pair"
-    return str(error)
+    half = len(data) <= _LARGEST_SEARCHED and _HALF_A_CHARACTER.search(data)
+    return f"{half[0].decode()} is half of a surrogate pair" if half else str(error)

@@ -119,8 +119,8 @@ def header(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> bytes:
 
 
 def for_engine(headers: Headers) -> Headers:
-    kept = _without(headers, _NOT_FOR_ENGINES)
-    return [pair for pair in kept if not pair[0].startswith(_PREFIXES_NOT_FOR_ENGINES)]
+    names, prefixes = _with_per_hop(_NOT_FOR_ENGINES, headers), _PREFIXES_NOT_FOR_ENGINES
+    return [pair for pair in headers if pair[0] not in names and not pair[0].startswith(prefixes)]
 
 
 def control_headers(headers: Headers) -> Headers:
@@ -128,13 +128,17 @@ def control_headers(headers: Headers) -> Headers:
 
 
 def for_client(headers: Headers) -> Headers:
-    return _without(headers, _NOT_FOR_CLIENTS)
+    names = _with_per_hop(_NOT_FOR_CLIENTS, headers)
+    return [pair for pair in headers if pair[0] not in names]
 
 
 def bearer(api_key: str) -> Headers:
     return [(b"authorization", b"Bearer " + api_key.encode())] if api_key else []
 
 
-def _without(headers: Headers, names: frozenset[bytes]) -> Headers:
-    named_per_hop = set(header(headers, b"connection").lower().replace(b",", b" ").split())
-    return [pair for pair in headers if pair[0] not in names and pair[0] not in named_per_hop]
+def _with_per_hop(names: frozenset[bytes], headers: Headers) -> frozenset[bytes]:
+    """Add the names that the Connection header lists."""
+    listed = header(headers, b"connection").lower()
+    if not listed or listed in names:
+        return names
+    return names.union(listed.replace(b",", b" ").split())

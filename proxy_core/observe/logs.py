@@ -1,21 +1,25 @@
 """Formats log lines as text or as JSON."""
 
+import contextlib
+import functools
 import json
 import logging
 import re
+import time
 from datetime import UTC, datetime
+from typing import TextIO
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+
+
+Fields = dict[str, object]
 
 
 class OneLineFormatter(logging.Formatter):
     """Escapes control characters, so that text from a client or an engine cannot forge a line."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
-        line = super().formatMessage(record)
-        if line.isprintable():
-            return line
-        return _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], line)
+        return _escaped(super().formatMessage(record))
 
 
 class JsonFormatter(logging.Formatter):
@@ -26,27 +30,52 @@ class JsonFormatter(logging.Formatter):
         self._program = program
 
     def format(self, record: logging.LogRecord) -> str:
-        line = {
-            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
-            "level": record.levelname.lower(),
-            "program": self._program,
-            "message": record.getMessage(),
-            **getattr(record, "fields", {}),
-        }
+        fields = getattr(record, "fields", {})
         if record.exc_info:
-            line["traceback"] = self.formatException(record.exc_info)
-        return json.dumps(line)
+            fields = fields | {"traceback": self.formatException(record.exc_info)}
+        return self.line(record.created, record.levelname.lower(), record.getMessage(), fields)
+
+    def line(self, at: float, level: str, message: str, fields: Fields) -> str:
+        when = datetime.fromtimestamp(at, UTC).isoformat(timespec="milliseconds")
+        return json.dumps(
+            {"time": when, "level": level, "program": self._program, "message": message, **fields}
+        )
+
+
+class _Handler(logging.StreamHandler[TextIO]):
+    """Writes to standard error, and can write a line without a record."""
+
+    def __init__(self, program: str, log_format: str) -> None:
+        super().__init__()
+        self._program = program
+        text = OneLineFormatter(f"%(asctime)s %(levelname)s {program}: %(message)s")
+        self.setFormatter(JsonFormatter(program) if log_format == "json" else text)
+
+    def write_info(self, message: str, fields: Fields) -> None:
+        now = time.time()
+        if isinstance(self.formatter, JsonFormatter):
+            line = self.formatter.line(now, "info", message, fields)
+        else:
+            when = f"{_local_time(int(now))},{int(now % 1 * 1000):03}"
+            line = f"{when} INFO {self._program}: {_escaped(message)}"
+        assert self.lock
+        # Standard error is flushed at each line. If it is broken, the request must not fail.
+        with self.lock, contextlib.suppress(OSError):
+            self.stream.write(line + "\n")
+
+
+def log_request(log: logging.Logger, message: str, fields: Fields) -> None:
+    """Log at INFO. Where ours is the only handler, skip the record, which is most of the cost."""
+    match logging.root.handlers:
+        case [_Handler() as handler] if log.isEnabledFor(logging.INFO):
+            handler.write_info(message, fields)
+        case _:
+            log.info("%s", message, extra={"fields": fields})
 
 
 def start_logging(program: str, log_level: str, log_format: str) -> None:
-    handler = logging.StreamHandler()
-    text = OneLineFormatter(f"%(asctime)s %(levelname)s {program}: %(message)s")
-    handler.setFormatter(JsonFormatter(program) if log_format == "json" else text)
-    logging.basicConfig(handlers=[handler])
+    logging.basicConfig(handlers=[_Handler(program, log_format)])
     set_log_level(log_level)
-    # Our formats show no thread, process or source line, so skip looking them up for each record.
-    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
-    logging._srcfile = None
 
 
 def set_log_level(log_level: str) -> None:
@@ -54,3 +83,14 @@ def set_log_level(log_level: str) -> None:
     logging.getLogger().setLevel("INFO" if log_level == "debug" else log_level.upper())
     for package in ("registry", "proxy_core", "pd_proxy", "dp_proxy", "lockstep_cli"):
         logging.getLogger(package).setLevel(log_level.upper())
+
+
+def _escaped(line: str) -> str:
+    if line.isprintable():
+        return line
+    return _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], line)
+
+
+@functools.lru_cache(1)
+def _local_time(second: int) -> str:
+    return time.strftime(logging.Formatter.default_time_format, time.localtime(second))

@@ -1,15 +1,13 @@
 """Records each request's outcome and latency, and the lag of the event loop."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 
-from prometheus_client import CollectorRegistry, Counter, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
 from proxy_core.api import ROUTES
 from proxy_core.api.route import Route
-from proxy_core.observe.histogram import Histogram, as_metric
 from proxy_core.observe.recent import History, RecentWindow, Sample, Totals
-from proxy_core.observe.series import OnScrape
 from proxy_core.observe.timeline import Timeline
 from proxy_core.observe.tracing import Tracing
 from proxy_core.status import PastFigures, Recent
@@ -48,10 +46,8 @@ class Observer:
             for outcome in _OUTCOMES
         }
         meaning = "Time to the first token, or to the whole reply if it is not streamed"
-        first_token = self._histograms(
-            "time_to_first_token", meaning, _WAITS, "streamed", ("true", "false")
-        )
-        self._first_token = {True: first_token["true"], False: first_token["false"]}
+        first_token = self.histogram("time_to_first_token", meaning, _WAITS, "streamed")
+        self._first_token = {True: first_token.labels("true"), False: first_token.labels("false")}
         meaning = "Mean time between two tokens, observed once for each stream"
         self._per_token = self.histogram("time_per_output_token", meaning, _TOKEN_TIMES)
         meaning = "How late the proxy's timers fire, which rises when it is short of CPU"
@@ -59,24 +55,21 @@ class Observer:
         self._phases: dict[str, Histogram] = {}
         if has_phases:
             meaning = "Time to the first token, split into queue, prefill and hand-off"
-            phases = "queue", "prefill", "hand_off"
-            self._phases = self._histograms("first_token_phase", meaning, _WAITS, "phase", phases)
+            phases = self.histogram("first_token_phase", meaning, _WAITS, "phase")
+            self._phases = {name: phases.labels(name) for name in ("queue", "prefill", "hand_off")}
 
-    def histogram(self, name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
-        return self._histograms(name, meaning, buckets, "", ("",))[""]
-
-    def _histograms(
-        self, name: str, meaning: str, buckets: tuple[float, ...], label: str, values: Iterable[str]
-    ) -> dict[str, Histogram]:
-        name, series = f"lockstep_{name}_seconds", {value: Histogram(buckets) for value in values}
-        self.registry.register(OnScrape(lambda: [as_metric(name, meaning, label, series)]))
-        return series
+    def histogram(
+        self, name: str, meaning: str, buckets: Sequence[float], *labels: str
+    ) -> Histogram:
+        name = f"lockstep_{name}_seconds"
+        return Histogram(name, meaning, labels, registry=self.registry, buckets=buckets)
 
     def count(self, route: Route, status: int, is_over_limit: bool = False) -> None:
         outcome = "client_error" if is_over_limit else _outcome(status)
         self._requests[route, outcome].inc()
         self._ended += 1
-        self._errors += outcome in ("error", "overloaded")
+        if outcome in ("error", "overloaded"):
+            self._errors += 1
 
     def note_times(self, route: Route, timeline: Timeline) -> None:
         if timeline.first_output_at is None or not route.generates:

@@ -18,8 +18,6 @@ from proxy_core.server.callers import Caller
 from proxy_core.server.connection import ClientConnection
 from proxy_core.server.descriptors import OutOfDescriptors
 from proxy_core.server.operators import Operators
-from proxy_core.server.quart_app import client_host as client_host
-from proxy_core.server.quart_app import read_body as read_body
 from proxy_core.server.sinks import HttpSink, Responder
 from proxy_core.server.web_pages import WebPages
 

@@ -21,6 +21,7 @@ from proxy_core.server.hypercorn_bridge import Wire
 
 # A route that wants the body always asks for it before this many bytes have arrived.
 _MOST_UNASKED = 2**20
+_CALLER = "lockstep.caller"
 _SLASHES = re.compile("//+")
 # What follows this is a model's name, which may be an absolute path or a URL.
 _BEFORE_MODEL_NAME = re.compile("/+v1/+models/")
@@ -65,9 +66,10 @@ def bare_app() -> Quart:
     @app.before_request
     async def refuse_two_lengths() -> Response | None:
         # A proxy in front of us may have believed the other one, and seen another request.
-        if "transfer-encoding" in request.headers and "content-length" in request.headers:
+        caller = caller_of(request)
+        if b"transfer-encoding" in caller.by_name and b"content-length" in caller.by_name:
             error = ProxyError(400, "send Content-Length or Transfer-Encoding, but not both")
-            return as_response(refusal(caller_of(request), error, closes=True), request.body)
+            return as_response(refusal(caller, error, closes=True), request.body)
         return None
 
     @app.after_request
@@ -98,9 +100,14 @@ def bare_app() -> Quart:
 
 
 def caller_of(request: BaseRequestWebsocket) -> Caller:
-    client, headers = Wire.of(request.scope).client, list(request.scope["headers"])
-    line = request.method, request.path, request.query_string, request.http_version
-    return Caller(*line, headers, dict(reversed(headers)), client.peer.host, client.own)
+    scope: Any = request.scope
+    if _CALLER not in scope:
+        client, headers = Wire.of(scope).client, list(scope["headers"])
+        line = request.method, request.path, request.query_string, request.http_version
+        scope[_CALLER] = Caller(
+            *line, headers, dict(reversed(headers)), client.peer.host, client.own
+        )
+    return cast(Caller, scope[_CALLER])
 
 
 def client_host(request: Request) -> str:

@@ -15,6 +15,8 @@ from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.exchanges import DRAINING, Exchanges
 from proxy_core.exchange.public_errors import without_addresses
+from proxy_core.family.probes import oldest_version
+from proxy_core.http import paths
 from proxy_core.observe.series import OnScrape, of_any_proxy
 from proxy_core.server.intake import Intake, Vet
 from proxy_core.server.operators import Operators
@@ -42,9 +44,6 @@ class Proxy(Protocol[S]):
 
     async def models(self, tenant: str) -> list[dict[str, Any]]:
         """Return the entries of /v1/models that the tenant may see."""
-
-    def version(self) -> str:
-        """Return the oldest of the engines' versions: a client may get any of the engines."""
 
     async def tell_engines(self, what: control.Control) -> dict[str, str]:
         """Pass the current request on to the engines. Return each failed URL and its reason."""
@@ -103,13 +102,13 @@ def create_app(proxy: Proxy[S], incarnation: str = "", vet: Vet | None = None) -
             raise ProxyError(503, without_addresses(reason))
         return by_id
 
-    @app.get("/v1/models")
+    @app.get(paths.MODELS)
     async def models() -> dict[str, Any]:
         return {"object": "list", "data": list((await list_models()).values())}
 
     app.url_map.converters["model"] = _ModelName
 
-    @app.get("/v1/models/<model:name>")
+    @app.get(f"{paths.MODELS}/<model:name>")
     async def model(name: str) -> dict[str, Any]:
         by_id = await list_models()
         if not (
@@ -118,9 +117,11 @@ def create_app(proxy: Proxy[S], incarnation: str = "", vet: Vet | None = None) -
             raise ProxyError(404, f"The model `{name[:200]}` does not exist.", "model")
         return card
 
-    @app.get("/version")
+    @app.get(paths.VERSION)
     async def version() -> dict[str, Any]:
-        return {"version": proxy.version()}
+        # A client that asks what vLLM can do must be safe with whichever engine it gets.
+        builds = (build for endpoint in proxy.endpoints() for build in endpoint.builds)
+        return {"version": oldest_version(build.version for build in builds if build.version)}
 
     async def tell_engines(what: control.Control) -> tuple[dict[str, Any], int]:
         proxy.operators.check_admin(request, incarnation)
@@ -131,7 +132,7 @@ def create_app(proxy: Proxy[S], incarnation: str = "", vet: Vet | None = None) -
         app.add_url_rule(what.path, what.path, view, methods=["POST"])
 
     # HAProxy probes with OPTIONS, which Quart would answer with 200 by itself.
-    @app.route("/health", methods=["GET", "OPTIONS"], provide_automatic_options=False)
+    @app.route(paths.HEALTH, methods=["GET", "OPTIONS"], provide_automatic_options=False)
     async def health() -> Response:
         reason = why_not_serving()
         if reason and not proxy.operators.has_viewers_key(caller_of(request).headers):

@@ -13,14 +13,15 @@ from urllib.parse import urlsplit
 
 from proxy_core.api import ROUTES
 from proxy_core.errors import ProxyError
+from proxy_core.http import paths
 from proxy_core.http.messages import REQUEST_ID, Headers
 from proxy_core.server.callers import Caller
 from registry.address import Address
 
 # Balancers probe these under any name, and none of them tells or changes anything.
-_HARMLESS = frozenset(["/", "/live", "/healthcheck", "/health"])
+_HARMLESS = frozenset(["/", "/live", "/healthcheck", paths.HEALTH])
 # --allowed-origins covers these. It never covers the status or an admin route.
-_FOR_PAGES = frozenset([*ROUTES, "/v1/models", "/version", "/health"])
+_FOR_PAGES = frozenset([*ROUTES, paths.MODELS, paths.VERSION, paths.HEALTH])
 # No one can register a name under these. A name without a dot is as private.
 _PRIVATE_SUFFIXES = (".localhost", ".localdomain", ".local", ".internal", ".svc", ".home.arpa")
 _VARY = (b"vary", b"origin")
@@ -105,7 +106,7 @@ class WebPages:
 
 
 def _is_for_pages(path: str) -> bool:
-    return path.rstrip("/") in _FOR_PAGES or path.startswith("/v1/models/")
+    return path.rstrip("/") in _FOR_PAGES or path.startswith(f"{paths.MODELS}/")
 
 
 @functools.lru_cache(64)

@@ -90,7 +90,7 @@ class _Server:
             operators=Operators(keys),
             web_pages=WebPages("127.0.0.1", None, behind_front_door=False),
             models=lambda tenant: asyncio.sleep(0, []),
-            version=str,
+            endpoints=list,
             why_not_serving=str,
             health_headers=dict,
         )

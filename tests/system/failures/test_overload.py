@@ -11,6 +11,8 @@ from tests.support.mock_engine import decoded
 from tests.support.replies import parse_response, right_text
 from tests.support.waiting import settled, until
 
+pytestmark = pytest.mark.usefixtures("skipping_clock")
+
 SMALL = ("--max-body-size", "4KiB", "--max-buffered-size", "6KiB")
 BODY = {"prompt": "x" * 4000}
 
@@ -146,10 +148,9 @@ async def test_a_refused_upload_takes_no_other_http2_stream_with_it(start, decod
     writer.close()
 
 
-async def test_an_http2_connection_must_send_a_request(rig, monkeypatch):
-    monkeypatch.setattr("proxy_core.server.http_server._KEEP_ALIVE", 0.2)
+async def test_an_http2_connection_must_send_a_request(rig):
     _, reader, writer = await open_http2(await rig.pd())
     with contextlib.suppress(ConnectionError):
-        await asyncio.wait_for(reader.read(), 10)
+        await asyncio.wait_for(reader.read(), 80)
     assert reader.at_eof() or reader.exception()
     writer.close()

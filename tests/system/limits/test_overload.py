@@ -1,11 +1,11 @@
 """A front door that is behind for seconds sheds work. A burst or a pause is not that."""
 
 import asyncio
-import time
 
 import pytest
 
 from pd_proxy.admission.overload import Overload
+from tests.support.clock import spend
 from tests.support.mock_engine import decoded, prefilled
 from tests.support.waiting import until
 
@@ -37,13 +37,13 @@ def test_shedding_ends_within_a_second_of_the_lag():
 
 
 @pytest.fixture
-async def slow_loop():
+async def slow_loop(skipping_clock):
     """Makes each turn of the loop take this long, as a full core does."""
     loop, seconds = asyncio.get_running_loop(), [0.0]
 
     async def hog():
         while True:
-            time.sleep(seconds[0])
+            spend(seconds[0])
             await asyncio.sleep(0 if seconds[0] else 0.01)
 
     task = loop.create_task(hog())
@@ -51,9 +51,7 @@ async def slow_loop():
     task.cancel()
 
 
-async def test_a_late_front_door_sheds_answers_its_probes_and_recovers(rig, slow_loop, monkeypatch):
-    monkeypatch.setattr("pd_proxy.admission.overload.SUSTAINED", 0.5)
-    monkeypatch.setattr("pd_proxy.admission.overload.LATE", 0.01)
+async def test_a_late_front_door_sheds_answers_its_probes_and_recovers(rig, slow_loop):
     engines = (await rig.mock(prefilled)).address, (await rig.mock(decoded)).address
     pd = await rig.pd("--prefill", engines[0], "--decode", engines[1])
     await pd.until_serving()
@@ -62,13 +60,12 @@ async def test_a_late_front_door_sheds_answers_its_probes_and_recovers(rig, slow
         answers = await asyncio.gather(*(pd.post() for _ in range(10)))
         return [answer for answer in answers if answer.status != 200]
 
-    slow_loop(0.03)
+    slow_loop(0.1)
     [refusal, *_] = await until(refusals, seconds=30)
     assert (refusal.status, refusal.headers["retry-after"]) == (429, "1")
     assert "overloaded" in refusal.error
     assert [(await pd.get(path)).status for path in ("/live", "/health")] == [200, 200]
     slow_loop(0)
-    monkeypatch.undo()
 
     async def all_served():
         return not await refusals()

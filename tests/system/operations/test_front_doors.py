@@ -3,11 +3,15 @@
 import asyncio
 import socket
 
+import pytest
+
 from lockstep_cli.local_cluster import free_port
-from registry import announcers
 from tests.support.cluster import start_cluster
 from tests.support.replies import right_text
 from tests.support.waiting import until
+
+pytestmark = pytest.mark.usefixtures("skipping_clock")
+SELDOM = ("--probe-interval", 1)
 
 
 async def test_a_node_follows_the_addresses_of_a_name(rig, monkeypatch, caplog):
@@ -21,12 +25,13 @@ async def test_a_node_follows_the_addresses_of_a_name(rig, monkeypatch, caplog):
         return [entry for one in hosts for entry in real_look_up(one, *arguments, **options)]
 
     monkeypatch.setattr(socket, "getaddrinfo", look_up)
-    monkeypatch.setattr(announcers, "LOOK_UP_INTERVAL", 0.02)
     doors = []
     for host in ("127.0.0.1", "127.0.0.2"):
-        doors.append(door := await rig.pd("--host", host, "--register-port", port))
+        doors.append(door := await rig.pd("--host", host, "--register-port", port, *SELDOM))
         door.url = f"http://{host}:{door.port}"
-    dp = await rig.dp("--rank", (await rig.mock()).address, "--pd-proxy", f"doors.test:{port}")
+    dp = await rig.dp(
+        "--rank", (await rig.mock()).address, "--pd-proxy", f"doors.test:{port}", *SELDOM
+    )
     unknown = {"address": f"doors.test:{port}", "connected": False}
     assert unknown in (await dp.status())["pd_proxies"]
 

@@ -1,11 +1,12 @@
 import json
 import logging
+import re
 
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from engine_sim.faults import Fault
-from proxy_core.observe.logs import JsonFormatter
+from proxy_core.observe.logs import JsonFormatter, log_request, start_logging
 from tests.support.cluster import start_cluster
 from tests.support.mock_engine import decoded, prefilled
 
@@ -23,6 +24,20 @@ async def test_one_id_runs_through_both_proxies_and_a_retry(rig, caplog, way):
     about_it = [line for line in lines if "request_id" in line]
     assert {line["request_id"] for line in about_it} == {answer.headers["x-request-id"]}
     assert [line.get("status") for line in about_it] == [500, None, 200, 200]
+
+
+@pytest.mark.parametrize("log_format", ["text", "json"])
+def test_a_requests_line_is_written_like_any_other(monkeypatch, capsys, log_format):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    monkeypatch.setattr("proxy_core.observe.logs.set_log_level", lambda level: None)
+    start_logging("proxy", "info", log_format)
+    log, message, fields = logging.getLogger(__name__), "100% a\nb", {"via": ["é"]}
+    for level in ("WARNING", "INFO"):
+        log.setLevel(level)
+        log_request(log, message, fields)
+        log.info("%s", message, extra={"fields": fields})
+    quick, usual = re.sub(r"\d", "0", capsys.readouterr().err).splitlines()
+    assert quick == usual
 
 
 async def test_no_prompt_is_logged_even_if_an_engine_quotes_it(rig, caplog):

@@ -44,7 +44,9 @@ async def test_requests_are_counted_by_outcome_on_both_proxies(rig):
 
 
 @pytest.mark.parametrize(("slow", "phase"), [("prefillers", "prefill"), ("decoders", "hand_off")])
-async def test_the_wait_for_a_first_token_is_put_down_to_its_phase(rig, slow, phase):
+async def test_the_wait_for_a_first_token_is_put_down_to_its_phase(
+    rig, slow, phase, skipping_clock
+):
     cluster = await start_cluster(rig, "nixl")
     getattr(cluster, slow)[0].routes.faults.add(Fault("delay", seconds=0.3))
     await cluster.pd.post(STREAM)
@@ -69,7 +71,7 @@ async def test_a_wait_for_a_slot_is_the_queues(rig):
     assert value("requests_total", outcome="client_left") == 1
 
 
-async def test_the_slow_member_shows(rig):
+async def test_the_slow_member_shows(rig, skipping_clock):
     cluster = await start_cluster(rig, "nixl", decoders=2)
     slow = cluster.decoders[1]
     slow.routes.faults.add(Fault("delay", seconds=1, after_tokens=5))

@@ -126,7 +126,7 @@ async def test_a_drain_waits_for_bytes_that_tls_has_passed_down(rig, authority, 
         client.sendall(b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: 2\r\n\r\n{}")
         await engine.next_request()
         draining = asyncio.create_task(node.drain())
-        assert not await settled(draining.done, samples=60)
+        assert not await settled(draining.done)
         received = b""
         while not received.endswith(b"end"):
             received += await asyncio.to_thread(client.recv, 65536)
