@@ -25,6 +25,7 @@ from proxy_core.http.body import RequestBody
 from proxy_core.scheduling.load import Reservation
 from proxy_core.scheduling.policy import Policy
 from proxy_core.scheduling.token_rates import TokenRates
+from proxy_core.vllm.family import VLLM
 from registry.address import Address
 
 _RANKS, _PREFILLERS = 1024, 32
@@ -34,31 +35,33 @@ _SYSTEM_BYTES, _TURN_BYTES, _TURNS = 20_000, 3930, range(80, 101)
 # Streams' tokens are added to their ranks' loads four times a second. At 500 requests a second,
 # that is once in this many decisions.
 _DECISIONS_IN_A_TICK = 125
-_MARK = ',"cache_control":{"type":"ephemeral"}'
+_ANNOTATION = ',"cache_control":{"type":"ephemeral"}'
 
 
 def report() -> None:
     shapes = " | ".join(f"{_RANKS // size:,} nodes of {size}" for size in _SHAPES)
     print(f"Microseconds, median / mean.\n\n| Policy | {shapes} |\n|---|{'---|' * len(_SHAPES)}")
-    for name, has_marks in [*((name, False) for name in POLICIES), ("auto", True)]:
-        cells = [asyncio.run(_decide(name, size, _Prompts(has_marks))) for size in _SHAPES]
-        print(f"| `{name}`{', with cache marks' * has_marks} | {' | '.join(cells)} |", flush=True)
+    for name, is_annotated in [*((name, False) for name in POLICIES), ("auto", True)]:
+        cells = [asyncio.run(_decide(name, size, _Prompts(is_annotated))) for size in _SHAPES]
+        print(
+            f"| `{name}`{', with cache marks' * is_annotated} | {' | '.join(cells)} |", flush=True
+        )
 
 
 class _Prompts:
     """Conversations with tool calls, which share a system prompt. Their text is our own source."""
 
-    def __init__(self, has_marks: bool) -> None:
+    def __init__(self, is_annotated: bool) -> None:
         files = sorted(Path(pd_proxy.__file__).parent.rglob("*.py"))
         source = "".join(file.read_text() for file in files) * 2
-        self._has_marks, self._draw = has_marks, random.Random(0)
+        self._is_annotated, self._draw = is_annotated, random.Random(0)
         self._system = json.dumps(source[-_SYSTEM_BYTES:])
         self._turns = [_turn(source[at * _TURN_BYTES :][:_TURN_BYTES]) for at in range(_TURNS.stop)]
 
     def next(self) -> Prompt:
-        draw, mark = self._draw, _MARK * self._has_marks
+        draw, mark = self._draw, _ANNOTATION * self._is_annotated
         stamp = f'{{"type":"text","text":"x-anthropic-billing-header: cch={draw.random()};"}},'
-        system = f'[{stamp * self._has_marks}{{"type":"text","text":{self._system}{mark}}}]'
+        system = f'[{stamp * self._is_annotated}{{"type":"text","text":{self._system}{mark}}}]'
         first = f'{{"role":"user","content":"Task {draw.randrange(_CONVERSATIONS)}"}}'
         turns = ",".join([first, *self._turns[: draw.choice(_TURNS)]]).removesuffix("}]}")
         body = f'{{"model":"model","system":{system},"messages":[{turns}{mark}}}]}}]}}'
@@ -105,7 +108,7 @@ async def _decide(name: str, node_size: int, prompts: _Prompts) -> str:
 
 
 def _queue(policy: Policy, nodes: int, node_size: int) -> Queue:
-    pool = Pool("role", policy)
+    pool = Pool("role", policy, family=VLLM)
     for port in range(1, nodes + 1):
         endpoint = pool.add(EndpointSpec(Address("host", port), node_size), named=True)
         endpoint.note_models([{"id": "model"}])

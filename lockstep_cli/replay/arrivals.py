@@ -54,8 +54,8 @@ def conversations_in(requests: Sequence[Request], block_tokens: int) -> list[lis
         if found := next(followed, None):
             others, conversation = found
             others[:] = [one for one in others if one is not conversation]
-            pause = request.arrival - conversation[-1].arrival - conversation[-1].duration
-            conversation.append(replace(request, think_time=max(0, pause)))
+            gap = request.arrival - conversation[-1].arrival - conversation[-1].duration
+            conversation.append(replace(request, think_time=max(0, gap)))
         else:
             conversations.append(conversation := [request])
         # The next turn does not repeat a block that the prompt fills only in part.

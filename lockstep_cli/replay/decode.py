@@ -9,8 +9,8 @@ from operator import add
 from lockstep_cli.replay.cache import Cache
 from lockstep_cli.replay.clock import Clock
 from lockstep_cli.replay.prompts import Turn
+from proxy_core.family.gauges import NEARLY_FULL
 from proxy_core.scheduling.load import EndpointLoad, RankLoad, Reservation
-from proxy_core.vllm.gauges import NEARLY_FULL
 
 
 @dataclass(frozen=True)

@@ -63,10 +63,10 @@ def _are_incremental(sessions: Sessions) -> bool:
 def _with_think_times(turns: Sequence[Request]) -> Iterator[Request]:
     yield turns[0]
     for before, turn in itertools.pairwise(turns):
-        pause = turn.delay or 0
+        gap = turn.delay or 0
         if turn.delay is None and turn.is_timed and before.is_timed:
-            pause = turn.arrival - before.arrival - before.duration
-        yield replace(turn, think_time=max(0, pause))
+            gap = turn.arrival - before.arrival - before.duration
+        yield replace(turn, think_time=max(0, gap))
 
 
 def _accumulated(turns: Sequence[Request], block_tokens: int, unused: int) -> Iterator[Request]:

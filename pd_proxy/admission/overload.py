@@ -2,8 +2,8 @@
 
 A DP proxy never does this: its requests have been prefilled, so refusing them would only add work.
 
-The sign is how late a timer fires. A burst, or a pause of the whole process, makes it late once or
-a few times. Only lateness that goes on for seconds is overload.
+We go by how late a timer fires. A burst, or a freeze of the whole process, makes it late once or a
+few times. Only lateness that goes on for seconds is overload.
 """
 
 from proxy_core.errors import Cause, ProxyError
@@ -12,8 +12,8 @@ _OVERLOADED = "this proxy is overloaded: its event loop has been running late fo
 # A loop that is this late adds as much to each token, and many times as much to a first token.
 LATE = 0.05
 SUSTAINED = 3.0
-# However late one timer is, it counts for no more than this. We may have been stopped.
-_LONGEST_SIGN = 0.5
+# However late one timer is, it counts for no more than this. The process may have been frozen.
+_MOST_COUNTED = 0.5
 # A refusal takes CPU too. If we refused everything, clients that retry at once would starve all.
 _MOST_REFUSED = 0.9
 _STEP = 0.15
@@ -30,7 +30,7 @@ class Overload:
     def note_lag(self, lag: float, interval: float) -> None:
         """A timer that was set for `interval` fired `lag` late."""
         if lag >= LATE:
-            self._late_for = min(SUSTAINED, self._late_for + min(interval + lag, _LONGEST_SIGN))
+            self._late_for = min(SUSTAINED, self._late_for + min(interval + lag, _MOST_COUNTED))
             if self._late_for == SUSTAINED:
                 self.refused_share = min(_MOST_REFUSED, self.refused_share + _STEP)
         else:

@@ -108,8 +108,8 @@ class Preemptor:
                 return
             for entry in list(reversed(line.entries)) if line.constraints.can_start_over else ():
                 can_give_way = entry.claim.times_displaced < _MOST_DISPLACEMENTS
-                if can_give_way and entry.holds and entry.holds.endpoint in endpoints:
-                    yield entry, entry.holds
+                if can_give_way and entry.decoder and entry.decoder.endpoint in endpoints:
+                    yield entry, entry.decoder
 
     def _next_to_give_way(
         self, endpoints: Collection[Endpoint], priority: int, now: float

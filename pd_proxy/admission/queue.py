@@ -12,7 +12,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
-from weakref import WeakSet
 
 from pd_proxy.admission.order import Entry, Line, Order, Turn
 from pd_proxy.admission.room import Room, RoomMaker
@@ -45,7 +44,7 @@ class QueueRules(NamedTuple):
 class Waiting(Entry):
     """A request in this queue."""
 
-    holds: Rank | None  # the decode rank on which it keeps a slot meanwhile
+    decoder: Rank | None  # on which it keeps a slot while it waits for a prefiller
     outcome: asyncio.Future[Reservation[Rank] | ProxyError] = field(default_factory=asyncio.Future)
     outage_timer: asyncio.TimerHandle | None = None  # set while no endpoint could take it
 
@@ -62,7 +61,6 @@ class Queue:
         self.order: Order[Waiting] = Order()
         self._matching = matching
         self._is_closed = False
-        self._in_outage: WeakSet[Line[Waiting]] = WeakSet()
         self._ticker: asyncio.TimerHandle | None = None
         self.configure(QueueRules())
         pool.subscribe(self._advance)
@@ -106,7 +104,7 @@ class Queue:
         return Counter(entry.constraints.model for entry in self.order)
 
     async def reserve(
-        self, constraints: Constraints, demand: Demand, claim: Claim, holds: Rank | None = None
+        self, constraints: Constraints, demand: Demand, claim: Claim, decoder: Rank | None = None
     ) -> Reservation[Rank]:
         # Room that has come since the last tick is for those that wait already.
         if self.order.size:
@@ -115,7 +113,7 @@ class Queue:
         if endpoints := self._room.find(constraints, claim.priority, now):
             self.order.note_admission(claim, demand.tokens, now)
             return self._room.reserve(endpoints, demand)
-        entry = Waiting(constraints, demand, claim, holds=holds)
+        entry = Waiting(constraints, demand, claim, decoder=decoder)
         outcome = await self._wait(entry, is_outage=endpoints is None)
         if isinstance(outcome, ProxyError):
             raise outcome
@@ -197,9 +195,8 @@ class Queue:
         self._look_after_waiting()
         try:
             # A stream that we have suspended ourselves must not be lost to a timeout.
-            await asyncio.wait(
-                [outcome], timeout=None if entry.constraints.is_suspended else rules.timeout
-            )
+            timeout = None if entry.constraints.is_suspended else rules.timeout
+            await asyncio.wait([outcome], timeout=timeout)
             while entry.outage_timer and not outcome.done():
                 await asyncio.wait([outcome], timeout=rules.timeout)
         except asyncio.CancelledError:
@@ -225,12 +222,9 @@ class Queue:
         self._look_after_waiting()
 
     def _note_outage(self, line: Line[Waiting], is_outage: bool) -> None:
-        if is_outage == (line in self._in_outage):
+        # In an outage all of a line's requests have a timer, and otherwise none has.
+        if is_outage == bool(next(iter(line.entries)).outage_timer):
             return
-        if is_outage:
-            self._in_outage.add(line)
-        else:
-            self._in_outage.remove(line)
         for entry in list(line.entries):
             if is_outage:
                 self._time_outage(entry)

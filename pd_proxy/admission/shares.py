@@ -25,17 +25,15 @@ class Priority(IntEnum):
     LOW = 2
 
 
+@dataclass(eq=False, slots=True)
 class Share:
     """One tenant's account at one queue and one priority. The lowest `served` goes next."""
 
-    __slots__ = ("_on_change", "admitted_at", "served", "settled", "typical_output")
-
-    def __init__(self, on_change: Callable[["Share"], None]) -> None:
-        self.served = 0.0  # work divided by weight
-        self.settled = 0.0  # the same, without the estimates for requests that have not ended
-        self.admitted_at = -math.inf
-        self.typical_output = _FIRST_GUESS_OF_OUTPUT
-        self._on_change = on_change
+    _on_change: Callable[["Share"], None]
+    served: float = 0  # work divided by weight
+    settled: float = 0  # the same, without the estimates for requests that have not ended
+    admitted_at: float = -math.inf
+    typical_output: float = _FIRST_GUESS_OF_OUTPUT
 
     def admit(self, claim: "Claim", prompt_tokens: int, now: float) -> None:
         self.admitted_at = now
@@ -73,9 +71,10 @@ class Claim:
 
     def owe(self, share: Share, estimate: float) -> bool:
         """Return whether this is news. A retry or a resume is not charged again."""
-        is_new = share not in self._estimates
-        self._estimates.setdefault(share, estimate)
-        return is_new
+        if share in self._estimates:
+            return False
+        self._estimates[share] = estimate
+        return True
 
     def settle(self, uncached_tokens: int = 0, output_tokens: int = 0) -> None:
         """Call this at the end of every request, or its tenant stays charged with an estimate."""

@@ -12,13 +12,14 @@ So a conversation stays on its rank while that slows no one much, and moves when
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from pd_proxy.scheduling.barrier import Barrier, BarrierCost
+from pd_proxy.scheduling.barrier import Barrier
 from pd_proxy.scheduling.prefix_cache import PrefixIndex
 from pd_proxy.scheduling.timings import Timings
-from proxy_core.scheduling.load import BY_TOKENS, EndpointLoad, R, RankLoad, summary_of
-from proxy_core.scheduling.policy import Demand, Policy, Scorer, with_room
+from proxy_core.scheduling.load import EndpointLoad, R, RankLoad, summary_of
+from proxy_core.scheduling.policy import NO_DEMAND, Demand, Observer, Policy, with_room
 
 # A second of waiting for the first token costs this many times a second of slower steps, since KV
 # that is computed or moved again also delays later prompts, and evicts other conversations. A stall
@@ -52,37 +53,48 @@ def prefiller_seconds(
     return timings.prefill.seconds(1, ahead / len(ranks), demand.tokens)
 
 
-class BarrierSeconds(Scorer):
-    """`barrier`'s tokens, as the time that they add to the steps of a typical reply."""
+class Auto(Barrier):
+    """Scores `barrier`'s own choice against the ranks that have the prompt's start."""
 
-    def __init__(self, cost: BarrierCost, timings: Timings) -> None:
-        self._cost, self._timings = cost, timings
+    reads_prefixes = weighs_local_prefill = True
+
+    def __init__(self, timings: Timings, caches: PrefixIndex) -> None:
+        super().__init__()
+        self.timings, self._caches = timings, caches
+        self._usable_share = _MOST_USABLE
+
+    def candidates(self, endpoints: Sequence[EndpointLoad[R]], demand: Demand) -> Sequence[R]:
+        stride = math.ceil(len(endpoints) / _MOST_COMPARED)
+        best = self.best_fit(endpoints[self._turns % stride :: stride], demand)
+        return [best, *(one for one in self._caches.holders(endpoints, demand) if one is not best)]
 
     def costs(self, ranks: Sequence[RankLoad], demand: Demand) -> Sequence[float]:
-        per_token = self._timings.step.seconds(0, self._timings.reply_tokens)
+        per_token = self.timings.step.seconds(0, self.timings.reply_tokens)
+        summaries = list(map(summary_of, ranks))
         # `barrier` shuns a busy rank by more than it costs, which is free if all ranks are alike.
         # Here that would give up a cache, so each term counts as it is.
-        summaries = list(map(summary_of, ranks))
-        costs = self._cost.of_summaries(summaries, demand.tokens, share=1, weight_of_own_rank=1)
-        return [per_token * tokens for tokens in costs]
+        slowing = self.in_tokens(summaries, demand, share=1, own_weight=1)
+        return [
+            per_token * tokens + min(self._of_both_ways(one.rank, demand, one.streams))
+            for one, tokens in zip(summaries, slowing, strict=True)
+        ]
 
-    def note_choice(self, rank: RankLoad, demand: Demand) -> None:
-        self._cost.note_choice(rank, demand)
+    def prefills_locally(self, rank: RankLoad, demand: Demand) -> bool:
+        hand_off, local = self._of_both_ways(rank, demand, summary_of(rank).streams - 1)
+        return local < hand_off
 
+    def observe(self, rank: RankLoad, demand: Demand, is_local: bool) -> Observer:
+        lacking = self._caches.uncached_tokens(rank, demand)
+        return _Observer(self, rank, demand, is_local, lacking, summary_of(rank).heaviest)
 
-class KvCost(Scorer):
-    """A rank costs the seconds that it takes to get the prompt's KV there, in the cheaper way."""
+    def note_cached(self, rank: RankLoad, demand: Demand, was_evicted: bool) -> None:
+        share = self._usable_share * (_AFTER_A_MISS if was_evicted else _AFTER_A_PROMPT)
+        self._usable_share = max(_LEAST_USABLE, min(_MOST_USABLE, share))
+        self._caches.add(rank, demand, self._usable_share)
 
-    def __init__(self, timings: Timings, index: PrefixIndex) -> None:
-        self.index = index
-        self._timings = timings
-
-    def costs(self, ranks: Sequence[RankLoad], demand: Demand) -> Sequence[float]:
-        return [min(self.of_both_ways(rank, demand, summary_of(rank).streams)) for rank in ranks]
-
-    def of_both_ways(self, rank: RankLoad, demand: Demand, streams: float) -> tuple[float, float]:
+    def _of_both_ways(self, rank: RankLoad, demand: Demand, streams: float) -> tuple[float, float]:
         """Return the cost of a hand-off, and that of a local prefill beside so many streams."""
-        timings, lacking = self._timings, self.index.uncached_tokens(rank, demand)
+        timings, lacking = self.timings, self._caches.uncached_tokens(rank, demand)
         hand_off = demand.prefiller_seconds + timings.transfer.seconds(1, lacking, demand.tokens)
         local = math.inf
         if demand.may_prefill_locally:
@@ -91,75 +103,36 @@ class KvCost(Scorer):
         return _WEIGHT_OF_WAITING * hand_off, local
 
 
-class Auto(Policy):
-    """Scores `barrier`'s own choice against the ranks that have the prompt's start."""
-
-    reads_prefixes = weighs_local_prefill = True
-    tie_break = BY_TOKENS
-
-    def __init__(self, timings: Timings, caches: PrefixIndex) -> None:
-        self.timings = timings
-        self._barrier, self._kv = Barrier(), KvCost(timings, caches)
-        self._usable_share = _MOST_USABLE
-        super().__init__((1, BarrierSeconds(self._barrier.cost, timings)), (1, self._kv))
-
-    def candidates(self, endpoints: Sequence[EndpointLoad[R]], demand: Demand) -> Sequence[R]:
-        stride = math.ceil(len(endpoints) / _MOST_COMPARED)
-        best = self._barrier.pick(endpoints[self._turns % stride :: stride], demand)
-        return [best, *self._kv.index.holders(endpoints, demand)]
-
-    def admit(self, endpoints: Sequence[EndpointLoad[Any]], waiting: Sequence[Demand]) -> int:
-        return self._barrier.admit(endpoints, waiting)
-
-    def prefills_locally(self, rank: RankLoad, demand: Demand) -> bool:
-        """Ask this once the request has been reserved on the rank."""
-        hand_off, local = self._kv.of_both_ways(rank, demand, summary_of(rank).streams - 1)
-        return local < hand_off
-
-    def observe(self, rank: RankLoad, demand: Demand, is_local: bool) -> "Observation":
-        return Observation(
-            self, rank, demand, is_local, self._kv.index.uncached_tokens(rank, demand)
-        )
-
-    def note_cached(self, rank: RankLoad, demand: Demand, was_evicted: bool) -> None:
-        share = self._usable_share * (_AFTER_A_MISS if was_evicted else _AFTER_A_PROMPT)
-        self._usable_share = max(_LEAST_USABLE, min(_MOST_USABLE, share))
-        self._kv.index.add(rank, demand, self._usable_share)
-
-
-class Observation:
-    """What one request teaches the policy, as it goes on."""
-
-    __slots__ = ("_demand", "_heaviest", "_is_local", "_lacking", "_policy", "_rank")
-
-    def __init__(
-        self, policy: Auto, rank: RankLoad, demand: Demand, is_local: bool, lacking: float
-    ) -> None:
-        self._policy, self._rank, self._demand = policy, rank, demand
-        self._is_local, self._lacking = is_local, lacking
-        self._heaviest = summary_of(rank).heaviest
+@dataclass(slots=True)
+class _Observer:
+    policy: Auto
+    rank: RankLoad
+    demand: Demand
+    is_local: bool
+    lacking: float  # the tokens that we expect the rank to lack
+    heaviest: float  # the tokens on its group's heaviest rank when the leg was sent
 
     def note_output(self, seconds: float | None) -> None:
-        """`seconds` is the decoder's time to the first token, if the reply has shown that."""
-        timings, tokens, was_evicted = self._policy.timings, self._demand.tokens, False
+        timings, tokens, was_evicted = self.policy.timings, self.demand.tokens, False
         # In a full engine, that time is mostly a wait for room.
-        if self._rank.seats.reading.waiting:
+        if self.rank.seats.reading.waiting:
             seconds = None
-        if seconds is not None and self._is_local:
+        if seconds is not None and self.is_local:
             local = timings.local_prefill
-            expected = local.seconds(1, self._lacking, tokens)
-            half_a_miss = local.seconds(0, tokens - self._lacking) / 2
+            expected = local.seconds(1, self.lacking, tokens)
+            half_a_miss = local.seconds(0, tokens - self.lacking) / 2
             was_evicted = half_a_miss > expected and seconds > expected + half_a_miss
-            local.learn(seconds, 1, self._lacking, tokens)
+            local.learn(seconds, 1, self.lacking, tokens)
         elif seconds is not None:
-            timings.transfer.learn(seconds, 1, self._lacking, tokens)
-        self._policy.note_cached(self._rank, self._demand, was_evicted)
-        self._demand = Demand()
+            timings.transfer.learn(seconds, 1, self.lacking, tokens)
+        self.policy.note_cached(self.rank, self.demand, was_evicted)
+        self.demand = NO_DEMAND
 
     def note_end(self, tokens: int, seconds: float) -> None:
-        """The reply is whole. Call this while the request is still reserved on its rank."""
-        timings = self._policy.timings
-        timings.note_reply(tokens)
+        self.policy.timings.note_reply(tokens)
         if tokens >= _FEWEST_STEPS:
-            heaviest = (self._heaviest + summary_of(self._rank).heaviest) / 2
-            timings.step.learn(seconds / tokens, 1, heaviest)
+            heaviest = (self.heaviest + summary_of(self.rank).heaviest) / 2
+            self.policy.timings.step.learn(seconds / tokens, 1, heaviest)
+
+
+Observation = Observer

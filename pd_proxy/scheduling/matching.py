@@ -15,7 +15,8 @@ other.
 
 import bisect
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from proxy_core.endpoints.builds import are_alike, have_same_weights, likeness
@@ -46,6 +47,11 @@ class Constraints(NamedTuple):
     decoder: tuple[Endpoint, Build] | None = None  # the one that a prefiller must suit
     can_start_over: bool = True  # no engine has the request yet
 
+    def allow(self, endpoint: Endpoint, length: float = 0) -> bool:
+        if endpoint in self.unable or endpoint.max_model_len < length:
+            return False
+        return not self.began_on or has_weights(endpoint, self.began_on)
+
 
 class _Kind(NamedTuple):
     """All that tells one endpoint from another here."""
@@ -68,7 +74,7 @@ class Matching:
     """Narrows the endpoints that serve a model down to the best for one request."""
 
     def __init__(self, prefillers: Pool, decoders: Pool) -> None:
-        self._prefillers, self._decoders = prefillers, decoders
+        self.prefillers, self.decoders = prefillers, decoders
         self._is_uniform: bool | None = None
         self._lengths: list[float] = []
         self._apart: dict[tuple[Endpoint, Endpoint], tuple[Epoch, Epoch]] = {}
@@ -97,7 +103,7 @@ class Matching:
     def is_uniform(self) -> bool:
         """Whether any engine is as good as any other, which spares a request all the rest."""
         if self._is_uniform is None:
-            pools = self._prefillers, self._decoders
+            pools = self.prefillers, self.decoders
             endpoints = [e for pool in pools for e in (*pool.endpoints.values(), *pool.dropped)]
             self._lengths = sorted({endpoint.max_model_len for endpoint in endpoints})
             builds = {build for endpoint in endpoints for build in endpoint.builds}
@@ -116,7 +122,7 @@ class Matching:
         if self.is_uniform and not (constraints.began_on or constraints.unable):
             best = pool.eligible(constraints.model, constraints.avoid)
         else:
-            best = self._best_fits(pool, constraints)
+            best = _Search(self, constraints).best_in(pool)
         if not constraints.failed_last:
             return best
         return [endpoint for endpoint in best if endpoint not in constraints.failed_last] or best
@@ -127,10 +133,9 @@ class Matching:
         if len(node.builds) == 1:
             return next(iter(node.builds))
         builds = node.builds_for(constraints.model)
-        kinds = {
-            kind: [node] for kind in self._by_kind([node], constraints) if kind.build in builds
-        }
-        if not (fits := self._fits_of_decoders(kinds, constraints)):
+        search = _Search(self, constraints)
+        kinds = [kind for kind in search.by_kind([node]) if kind.build in builds]
+        if not (fits := search.fits_of_decoders(kinds)):
             raise StartOver(Reason.OTHER_DECODER)
 
         def rating(kind: _Kind) -> tuple[_Fit, bool, str]:
@@ -141,16 +146,12 @@ class Matching:
 
     def can_carry_on(self, constraints: Constraints) -> bool:
         """Say whether engines that are on duty could continue a stream just as it began."""
-        prefillers = [
-            one for one in self._prefillers.serving(constraints.model) if _will_do(one, constraints)
-        ]
-        has_room = any(one.max_model_len >= constraints.lengths[0] for one in prefillers)
+        model, (of_prefiller, of_decoder) = constraints.model, constraints.lengths
+        prefillers = [one for one in self.prefillers.serving(model) if constraints.allow(one)]
+        has_room = any(one.max_model_len >= of_prefiller for one in prefillers)
         if not has_room and (prefillers or constraints.needs_prefiller):
             return False
-        decoders = self._decoders.serving(constraints.model)
-        return any(
-            _will_do(e, constraints) and e.max_model_len >= constraints.lengths[1] for e in decoders
-        )
+        return any(constraints.allow(one, of_decoder) for one in self.decoders.serving(model))
 
     def outage(self, pool: Pool, constraints: Constraints) -> ProxyError:
         """Return the error for a request that no endpoint suits."""
@@ -165,11 +166,11 @@ class Matching:
 
     def has_prefiller(self, constraints: Constraints, build: Build) -> bool:
         """Say whether a prefiller with these weights is up."""
-        prefillers = self._prefillers.serving_or_dropped(constraints.model)
+        prefillers = self.prefillers.serving_or_dropped(constraints.model)
         return any(has_weights(one, build) for one in prefillers)
 
     def partner_of(self, decoder: Rank, model: str) -> Rank | None:
-        prefillers = reversed(self._prefillers.eligible(model))
+        prefillers = reversed(self.prefillers.eligible(model))
         return next(
             (one.ranks[0] for one in prefillers if share_weights(one, decoder.endpoint)), None
         )
@@ -181,101 +182,108 @@ class Matching:
         """
         if self.is_uniform:
             return False
-        theirs = {one for e in self._serving(self._prefillers, constraints) for one in e.builds}
+        prefillers = _Search(self, constraints).serving(self.prefillers)
+        theirs = {one for endpoint in prefillers for one in endpoint.builds}
         if any(are_alike(one, build) for one in theirs):
             return False
         if theirs and not any(have_same_weights(one, build) for one in theirs):
             return True
-        others = {one for e in self._decoders.serving(constraints.model) for one in e.builds}
+        others = {one for e in self.decoders.serving(constraints.model) for one in e.builds}
         return any(are_alike(one, other) for one in theirs for other in others)
 
-    def _best_fits(self, pool: Pool, constraints: Constraints) -> list[Endpoint]:
-        fits_of = self._fits_of_prefillers if pool is self._prefillers else self._fits_of_decoders
-        kinds = self._by_kind(
-            self._for_suspended(pool, constraints) or pool.serving(constraints.model), constraints
-        )
-        if not (fits := fits_of(kinds, constraints)):
-            kinds = self._by_kind(pool.still_up(constraints.model), constraints)
-            fits = fits_of(kinds, constraints)
+
+@dataclass(slots=True)
+class _Search:
+    """Applies the rules for one request, among engines that are not all alike."""
+
+    matching: Matching
+    wanted: Constraints
+
+    def best_in(self, pool: Pool) -> list[Endpoint]:
+        is_decode, model = pool is self.matching.decoders, self.wanted.model
+        fits_of = self.fits_of_decoders if is_decode else self._fits_of_prefillers
+        kinds = self.by_kind(self._for_suspended(pool) or pool.serving(model))
+        if not (fits := fits_of(kinds)):
+            kinds = self.by_kind(pool.still_up(model))
+            fits = fits_of(kinds)
         best = max(fits.values(), default=None)
         chosen = (endpoint for kind, fit in fits.items() if fit == best for endpoint in kinds[kind])
         return list(dict.fromkeys(chosen))
 
-    def _for_suspended(self, pool: Pool, constraints: Constraints) -> list[Endpoint]:
-        if not constraints.is_suspended:
-            return []
-        length = constraints.lengths[pool is self._decoders]
-        for members in (pool.serving, pool.still_up, pool.drained):
-            with_room = (one for one in members(constraints.model) if one.max_model_len >= length)
-            if able := [one for one in with_room if _will_do(one, constraints)]:
-                return able
-        return []
+    def serving(self, pool: Pool) -> list[Endpoint]:
+        return self._for_suspended(pool) or pool.serving_or_dropped(self.wanted.model)
 
-    def _serving(self, pool: Pool, constraints: Constraints) -> list[Endpoint]:
-        return self._for_suspended(pool, constraints) or pool.serving_or_dropped(constraints.model)
-
-    def _by_kind(
-        self, endpoints: list[Endpoint], constraints: Constraints
-    ) -> dict[_Kind, list[Endpoint]]:
-        kinds, singled_out = defaultdict(list), {one for pair in self.kept_apart() for one in pair}
+    def by_kind(self, endpoints: list[Endpoint]) -> dict[_Kind, list[Endpoint]]:
+        kinds, wanted = defaultdict(list), self.wanted
+        singled_out = {one for pair in self.matching.kept_apart() for one in pair}
         for endpoint in endpoints:
-            is_trusted = endpoint not in constraints.avoid and not endpoint.lifecycle.is_ejected
+            is_trusted = endpoint not in wanted.avoid and not endpoint.lifecycle.is_ejected
             itself = endpoint if endpoint in singled_out else None
-            for build in () if endpoint in constraints.unable else endpoint.builds:
-                if not constraints.began_on or have_same_weights(build, constraints.began_on):
+            for build in () if endpoint in wanted.unable else endpoint.builds:
+                if not wanted.began_on or have_same_weights(build, wanted.began_on):
                     kinds[_Kind(build, endpoint.max_model_len, is_trusted, itself)].append(endpoint)
         return kinds
 
-    def _pairs(
-        self, prefillers: Iterable[_Kind], decoder: _Kind, constraints: Constraints
-    ) -> dict[_Kind, _Fit]:
-        return {
-            one: _fit(one, decoder, constraints)
-            for one in prefillers
-            if have_same_weights(one.build, decoder.build)
-            and (one.endpoint, decoder.endpoint) not in self._apart
-        }
-
-    def _fits_of_decoders(
-        self, kinds: dict[_Kind, list[Endpoint]], constraints: Constraints
-    ) -> dict[_Kind, _Fit]:
-        prefillers = self._by_kind(self._serving(self._prefillers, constraints), constraints)
+    def fits_of_decoders(self, kinds: Iterable[_Kind]) -> dict[_Kind, _Fit]:
+        prefillers = self.by_kind(self.serving(self.matching.prefillers))
         labels = {one.build.revision for one in prefillers}
         fits = {}
         for kind in kinds:
-            alone = _fit(None, kind, constraints)
-            if pairs := self._pairs(prefillers, kind, constraints):
+            alone = self._fit(None, kind)
+            if pairs := self._pairs(prefillers, kind):
                 fits[kind] = max(pairs.values())
-            elif constraints.decoder_can_prefill and kind.build.revision in labels:
+            elif self.wanted.decoder_can_prefill and kind.build.revision in labels:
                 fits[kind] = _Fit(alone.room, alone.trusted + 1, (False, False))
             # Without any prefiller, the request waits for one in the prefill queue.
-            elif not (constraints.needs_prefiller and prefillers):
+            elif not (self.wanted.needs_prefiller and prefillers):
                 fits[kind] = alone
         return fits
 
-    def _fits_of_prefillers(
-        self, kinds: dict[_Kind, list[Endpoint]], constraints: Constraints
-    ) -> dict[_Kind, _Fit]:
-        if not constraints.decoder:
-            return {kind: _fit(None, kind, constraints) for kind in kinds}
-        decoder, build = constraints.decoder
-        ours = next(
-            (one for one in self._by_kind([decoder], constraints) if one.build == build), None
-        )
-        fits = self._pairs(kinds, ours, constraints) if ours else {}
+    def _fits_of_prefillers(self, kinds: Collection[_Kind]) -> dict[_Kind, _Fit]:
+        if not (wanted := self.wanted).decoder:
+            return {kind: self._fit(None, kind) for kind in kinds}
+        (decoder, build), matching = wanted.decoder, self.matching
+        ours = next((one for one in self.by_kind([decoder]) if one.build == build), None)
+        fits = self._pairs(kinds, ours) if ours else {}
         # The decoder's partner may have gone since the decoder was chosen.
         best = max(fits.values(), default=None)
         has_choice = kinds or (
-            constraints.decoder_can_prefill and self.is_odd_one_out(constraints, build)
+            wanted.decoder_can_prefill and matching.is_odd_one_out(wanted, build)
         )
-        if has_choice and constraints.can_start_over and not (best and all(best.likeness)):
-            others = self._by_kind(self._serving(self._decoders, constraints), constraints)
-            if any(
-                not best or fit > best
-                for fit in self._fits_of_decoders(others, constraints).values()
-            ):
+        if has_choice and wanted.can_start_over and not (best and all(best.likeness)):
+            others = self.fits_of_decoders(self.by_kind(self.serving(matching.decoders)))
+            if any(not best or fit > best for fit in others.values()):
                 raise StartOver(Reason.OTHER_DECODER)
         return fits
+
+    def _for_suspended(self, pool: Pool) -> list[Endpoint]:
+        if not (wanted := self.wanted).is_suspended:
+            return []
+        length = wanted.lengths[pool is self.matching.decoders]
+        for members in (pool.serving, pool.still_up, pool.drained):
+            if able := [one for one in members(wanted.model) if wanted.allow(one, length)]:
+                return able
+        return []
+
+    def _pairs(self, prefillers: Iterable[_Kind], decoder: _Kind) -> dict[_Kind, _Fit]:
+        apart = self.matching.kept_apart()
+        return {
+            one: self._fit(one, decoder)
+            for one in prefillers
+            if have_same_weights(one.build, decoder.build)
+            and (one.endpoint, decoder.endpoint) not in apart
+        }
+
+    def _fit(self, prefiller: _Kind | None, decoder: _Kind) -> _Fit:
+        """Without a prefiller, the decoder serves alone."""
+        of_prefiller, of_decoder = self.wanted.lengths
+        room = min(decoder.max_model_len, of_decoder)
+        if not prefiller:
+            return _Fit(room, decoder.is_trusted, (True, True))
+        if prefiller.max_model_len < of_prefiller:
+            room = min(room, prefiller.max_model_len)
+        trusted = prefiller.is_trusted + decoder.is_trusted
+        return _Fit(room, trusted, likeness(prefiller.build, decoder.build))
 
 
 def has_weights(endpoint: Endpoint, build: Build) -> bool:
@@ -300,20 +308,3 @@ def build_to_read(prefiller: Endpoint, decoder: Endpoint) -> Build:
         )
 
     return max(decoder.builds, key=fit)
-
-
-def _will_do(endpoint: Endpoint, constraints: Constraints) -> bool:
-    return endpoint not in constraints.unable and (
-        not constraints.began_on or has_weights(endpoint, constraints.began_on)
-    )
-
-
-def _fit(prefiller: _Kind | None, decoder: _Kind, constraints: Constraints) -> _Fit:
-    """Without a prefiller, the decoder serves alone."""
-    room = min(decoder.max_model_len, constraints.lengths[1])
-    if prefiller and prefiller.max_model_len < constraints.lengths[0]:
-        room = min(room, prefiller.max_model_len)
-    if not prefiller:
-        return _Fit(room, decoder.is_trusted, (True, True))
-    trusted = prefiller.is_trusted + decoder.is_trusted
-    return _Fit(room, trusted, likeness(prefiller.build, decoder.build))

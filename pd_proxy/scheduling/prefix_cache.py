@@ -131,7 +131,10 @@ class PrefixCache:
 
 
 class PrefixIndex:
-    """The caches of one pool's ranks. A rank's is dropped when its real one is emptied."""
+    """The caches of one pool's ranks. Only `add` changes it.
+
+    A rank's cache is dropped when its real one is emptied.
+    """
 
     def __init__(self) -> None:
         self._caches: WeakKeyDictionary[CacheEpoch, PrefixCache] = WeakKeyDictionary()

@@ -7,7 +7,7 @@ from operator import mul
 # Each lesson moves an estimate this far towards it. The first ones move it further.
 _LEAST_PACE = 0.04
 _QUICK_LESSONS = 12
-# A lesson counts as at most this much off, as a logarithm, since a request may have been held up.
+# A lesson counts as at most this much off, as a logarithm, since a request may have been delayed.
 _LARGEST_ERROR, _LARGEST_FIRST_ERROR = 0.7, 2.5
 # No coefficient may fall so low that it could not come back.
 _LOWEST = 1e-3

@@ -7,6 +7,7 @@ at each rank.
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
 from typing import Any, Generic, NamedTuple, Self, TypeVar
@@ -22,40 +23,25 @@ class CacheEpoch:
     """A stretch of time in which a rank's prefix cache was not emptied. It is used as a key."""
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class RankLoad:
     """The requests and context tokens on one rank."""
 
-    __slots__ = (
-        "_of_others",
-        "cache_epoch",
-        "cache_tokens",
-        "ceiling",
-        "endpoint_load",
-        "kv_use",
-        "last_turn",
-        "own_requests",
-        "past_work",
-        "requests",
-        "seats",
-        "tokens",
-        "total_requests",
-    )
-    endpoint_load: "EndpointLoad[Any]"
-
-    def __init__(self) -> None:
-        self.own_requests = 0
-        self.total_requests = 0  # that we have ever sent it
-        # These two include what other front doors have sent.
-        self.requests = self.tokens = 0
-        self.ceiling = math.inf  # the tokens at which it is nearly full
-        self.seats = Seats()
-        self.last_turn = 0.0  # larger for a rank that was picked more recently
-        self.past_work = 0.0  # a running total in tokens, for policies that even it out
-        self.cache_epoch = CacheEpoch()
-        # These two are None unless its engine's metrics say.
-        self.cache_tokens: int | None = None  # that its prefix cache holds
-        self.kv_use: float | None = None  # the share of its KV that open requests take
-        self._of_others = (0, 0)
+    endpoint_load: "EndpointLoad[Any]" = field(init=False)
+    own_requests: int = 0
+    total_requests: int = 0  # that we have ever sent it
+    # These two include what other front doors have sent.
+    requests: int = 0
+    tokens: int = 0
+    ceiling: float = math.inf  # the tokens at which it is nearly full
+    seats: Seats = field(default_factory=Seats)
+    last_turn: float = 0.0  # larger for a rank that was picked more recently
+    past_work: float = 0.0  # a running total in tokens, for policies that even it out
+    cache_epoch: CacheEpoch = field(default_factory=CacheEpoch)
+    # These two are None unless its engine's metrics say.
+    cache_tokens: int | None = None  # that its prefix cache holds
+    kv_use: float | None = None  # the share of its KV that open requests take
+    _of_others: tuple[int, int] = (0, 0)
 
     def add(self, requests: int, tokens: int) -> None:
         """Only a `Reservation` calls this."""

@@ -2,7 +2,7 @@
 
 1. Filter. The pool keeps the endpoints that are up and serve the model, and `with_room` keeps
    those with a free slot. A policy's `candidates` may narrow the ranks down further.
-2. Score. Each `Scorer` gives every candidate a cost, and the policy adds them up by weight.
+2. Score. The policy gives every candidate a cost.
 3. Pick. The cheapest candidate wins. Among equals it is the least recently picked rank, unless the
    policy sets another `tie_break`.
 """
@@ -38,19 +38,8 @@ class Observer(Protocol):
         """The reply is whole. Call this while the request is still reserved on its rank."""
 
 
-class Scorer:
-    """One term of a policy's cost."""
-
-    def costs(self, ranks: Sequence[RankLoad], demand: Demand) -> Sequence[float]:
-        """Return what it would cost to send the request to each rank. Less is better."""
-        raise NotImplementedError
-
-    def note_choice(self, rank: RankLoad, demand: Demand) -> None:
-        """The request has just been reserved on this rank."""
-
-
 class Policy:
-    """Chooses ranks by the weighted sum of its scorers' costs."""
+    """Chooses the rank with the lowest cost."""
 
     reads_prefixes = False
     weighs_local_prefill = False
@@ -59,9 +48,7 @@ class Policy:
     # Decides among ranks of equal cost.
     tie_break = BY_TURN
 
-    def __init__(self, *scorers: tuple[float, Scorer]) -> None:
-        """Each scorer comes with its weight."""
-        self._scorers = scorers
+    def __init__(self) -> None:
         self._turns = 0
 
     def take_over_from(self, other: "Policy") -> None:
@@ -73,25 +60,16 @@ class Policy:
         return [rank for endpoint in endpoints for rank in endpoint.choices]
 
     def costs(self, ranks: Sequence[RankLoad], demand: Demand) -> Sequence[float]:
-        (weight, scorer), *others = self._scorers
-        totals = scorer.costs(ranks, demand)
-        if weight != 1:
-            totals = [weight * cost for cost in totals]
-        for weight, scorer in others:
-            costs = zip(totals, scorer.costs(ranks, demand), strict=True)
-            totals = [total + weight * cost for total, cost in costs]
-        return totals
+        """Return what it would cost to send the request to each rank. Less is better."""
+        return [0] * len(ranks)
 
     def pick(self, endpoints: Sequence[EndpointLoad[R]], demand: Demand) -> R:
         """`endpoints` comes from `with_room`, and is not empty. Picking changes no load."""
-        ranks = self.candidates(endpoints, demand)
-        if len(ranks) == 1:
+        if len(ranks := self.candidates(endpoints, demand)) == 1:
             return ranks[0]
-        if self._scorers:
-            costs = self.costs(ranks, demand)
-            least = min(costs)
-            ranks = [rank for rank, cost in zip(ranks, costs, strict=True) if cost == least]
-        return min(ranks, key=self.tie_break)
+        least = min(costs := self.costs(ranks, demand))
+        equals = [rank for rank, cost in zip(ranks, costs, strict=True) if cost == least]
+        return min(equals, key=self.tie_break)
 
     def admit(self, endpoints: Sequence[EndpointLoad[Any]], waiting: Sequence[Demand]) -> int:
         """Return the position of the waiting request that gets a free slot. 0 is the oldest."""
@@ -117,9 +95,11 @@ class Policy:
         self._turns += 1
         rank.take_turn(self._turns)
         reservation = Reservation(rank, round(self.charge(rank, demand)), on_release)
-        for _, scorer in self._scorers:
-            scorer.note_choice(rank, demand)
+        self.note_choice(reservation, demand)
         return reservation
+
+    def note_choice(self, reservation: Reservation[R], demand: Demand) -> None:
+        """The request has just been reserved."""
 
 
 def with_room(endpoints: Sequence[EndpointLoad[R]]) -> list[EndpointLoad[R]]:

@@ -2,38 +2,24 @@
 
 from collections.abc import Callable, Sequence
 
-from proxy_core.scheduling.load import EndpointLoad, R, RankLoad
-from proxy_core.scheduling.policy import Demand, Policy, Scorer
-
-
-class RequestCount(Scorer):
-    """A rank costs as much as it has open requests."""
-
-    def costs(self, ranks: Sequence[RankLoad], demand: Demand) -> Sequence[float]:
-        return [rank.requests for rank in ranks]
-
-
-class ContextTokens(Scorer):
-    """A rank costs as much as its open requests have tokens."""
-
-    def costs(self, ranks: Sequence[RankLoad], demand: Demand) -> Sequence[float]:
-        return [rank.tokens for rank in ranks]
+from proxy_core.scheduling.load import BY_TURN, EndpointLoad, R, RankLoad
+from proxy_core.scheduling.policy import Demand, Policy
 
 
 class RoundRobin(Policy):
-    """It has no scorer, so the least recently picked rank always wins."""
+    """Picks the least recently picked rank."""
 
     picks_only_the_node = True
 
     def candidates(self, endpoints: Sequence[EndpointLoad[R]], demand: Demand) -> Sequence[R]:
-        return [endpoint.next_in_turn for endpoint in endpoints]
+        return [min([endpoint.next_in_turn for endpoint in endpoints], key=BY_TURN)]
 
 
 class LeastRequests(Policy):
     """Picks the rank with the fewest open requests."""
 
-    def __init__(self) -> None:
-        super().__init__((1, RequestCount()))
+    def costs(self, ranks: Sequence[RankLoad], demand: Demand) -> Sequence[float]:
+        return [rank.requests for rank in ranks]
 
     def candidates(self, endpoints: Sequence[EndpointLoad[R]], demand: Demand) -> Sequence[R]:
         return [endpoint.fewest_requests for endpoint in endpoints]
@@ -42,8 +28,8 @@ class LeastRequests(Policy):
 class LeastTokens(Policy):
     """Picks the rank with the fewest context tokens."""
 
-    def __init__(self) -> None:
-        super().__init__((1, ContextTokens()))
+    def costs(self, ranks: Sequence[RankLoad], demand: Demand) -> Sequence[float]:
+        return [rank.tokens for rank in ranks]
 
     def candidates(self, endpoints: Sequence[EndpointLoad[R]], demand: Demand) -> Sequence[R]:
         return [endpoint.fewest_tokens for endpoint in endpoints]

@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.mock_engine import decoded, prefilled
 
+pytestmark = pytest.mark.usefixtures("skipping_clock")
+
 
 @pytest.fixture
 async def prefillers(rig):

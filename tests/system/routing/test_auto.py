@@ -8,6 +8,8 @@ from tests.support.replies import question, right_answer, right_text, words
 from tests.support.rig import CHAT, COMPLETIONS, MESSAGES
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.usefixtures("skipping_clock")
+
 AUTO = ("--decode-policy", "auto", "--prefill-policy", "prefix")
 COSTS = {"compute_time": 2e-5, "transfer_time": 2e-5, "cache_tokens": 100_000}
 MARK = {"cache_control": {"type": "ephemeral"}}

@@ -7,6 +7,7 @@ from proxy_core.endpoints.pool import Pool
 from proxy_core.endpoints.spec import EndpointSpec
 from proxy_core.errors import StartOver
 from proxy_core.scheduling.simple import RoundRobin
+from proxy_core.vllm.family import VLLM
 from registry.messages import Build
 
 
@@ -14,7 +15,8 @@ class Engines:
     """An engine whose name starts with `p` is a prefiller."""
 
     def __init__(self, **by_name):
-        self.prefillers, self.decoders = Pool("prefill", RoundRobin()), Pool("decode", RoundRobin())
+        self.prefillers = Pool("prefill", RoundRobin(), family=VLLM)
+        self.decoders = Pool("decode", RoundRobin(), family=VLLM)
         self.matching, self.named = Matching(self.prefillers, self.decoders), {}
         for name, facts in by_name.items():
             self._add(name, **facts)

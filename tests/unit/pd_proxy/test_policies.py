@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pd_proxy.scheduling.barrier import Barrier, BarrierCost
+from pd_proxy.scheduling.barrier import Barrier
 from pd_proxy.scheduling.hashing import block_hashes
 from pd_proxy.scheduling.policies import POLICIES, new_policy
-from pd_proxy.scheduling.prefix import CacheMisses, Prefix
+from pd_proxy.scheduling.prefix import Prefix
 from pd_proxy.scheduling.prefix_cache import PrefixIndex
 from pd_proxy.scheduling.timings import Timings
-from proxy_core.scheduling.load import EndpointLoad, RankLoad, Reservation
+from proxy_core.scheduling.load import EndpointLoad, RankLoad, Reservation, summary_of
 from proxy_core.scheduling.policy import Demand, Policy, with_room
 from proxy_core.scheduling.simple import LeastRequests, LeastTokens
 
@@ -69,13 +69,13 @@ def test_requests_and_tokens_are_different_measures():
     assert LeastTokens().pick(nodes, Demand(1)).name == "a1"
 
 
-def test_a_cache_term_can_join_the_barrier():
-    nodes = [node("a", []), node("b", [])]
-    combined = Policy((1, BarrierCost()), (10, CacheMisses(PrefixIndex())))
-    assert send(combined, nodes, text("x")).rank.name == "a0"
-    assert Barrier().pick(nodes, text("x")).name == "b0"
-    assert combined.pick(nodes, text("x")).name == "a0"
-    assert combined.pick(nodes, text("y")).name == "b0"
+def test_a_policy_needs_only_its_costs():
+    class FastestGroup(Policy):
+        def costs(self, ranks, demand):
+            return [summary_of(rank).heaviest + 0.1 * rank.tokens for rank in ranks]
+
+    nodes = [node("a", [], [9000]), node("b", [500], [400])]
+    assert send(FastestGroup(), nodes, 1).rank.name == "b1"
 
 
 def test_barrier_gathers_long_contexts_and_keeps_a_fast_group():
