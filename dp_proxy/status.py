@@ -1,6 +1,5 @@
 """Builds a DP proxy's /status from its parts. No I/O."""
 
-
 from dataclasses import dataclass
 
 from msgspec.structs import replace

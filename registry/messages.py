@@ -7,12 +7,14 @@ are ignored, so that engines and proxies of different releases can share a clust
 import functools
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgpack
 import msgspec
 
 from registry.address import Address
+
+T = TypeVar("T")
 
 VERSION = 1
 MAX_MESSAGE_BYTES = 64 * 1024
@@ -148,6 +150,30 @@ class Step(msgspec.Struct, frozen=True):
     number: int | None = None
 
 
+class _Announcement(msgspec.Struct):
+    info: str = ""
+    http_address: str = ""
+    step: Any = None
+
+
+class _Answer(msgspec.Struct):
+    type: str = ""
+    rank: str | None = None
+    peers: list[str] = []
+
+
+class _Sender(msgspec.Struct):
+    type: str = ""
+    role: str = ""
+    http_address: str = ""
+
+
+_ANNOUNCEMENT = msgspec.msgpack.Decoder(_Announcement)
+_ANSWER = msgspec.msgpack.Decoder(_Answer)
+_SENDER = msgspec.msgpack.Decoder(_Sender)
+_MAP = msgspec.msgpack.Decoder(dict[str, Any])
+
+
 class BadMessage(Exception):
     """A message that must be dropped. It is counted under its `kind`, which is one of `KINDS`."""
 
@@ -177,19 +203,20 @@ def encode(message: Heartbeat | Goodbye) -> bytes:
 
 
 def decode_registration(frames: list[bytes]) -> Heartbeat | Goodbye:
-    fields = _unpack(frames)
-    kind = fields.get("type")
+    sender, fields = decode_with(_SENDER, frames), decode_with(_MAP, frames)
+    kind = sender.type
     try:
-        role = Role(fields.get("role", "") if kind in (_STANDBY, _GOODBYE) else kind or "")
+        role = Role(sender.role if kind in (_STANDBY, _GOODBYE) else kind)
     except ValueError:
         raise BadMessage("unknown", f"no such type or role: {kind!r:.60}") from None
-    fields |= {"role": role, "http_address": _sender(fields), "load": _load(fields.get("load", {}))}
+    address = _address(sender.http_address)
+    fields |= {"role": role, "http_address": address, "load": _load(fields.get("load", {}))}
     try:
         said = msgspec.convert(fields, Heartbeat)
     except msgspec.ValidationError as error:
         raise BadMessage("malformed", str(error)) from None
     if kind == _GOODBYE:
-        return Goodbye(role, said.http_address, said.incarnation)
+        return Goodbye(role, address, said.incarnation)
     reason, builds = said.reason[:_LONGEST_REASON], said.builds[:_MOST_BUILDS]
     return replace(said, ready=said.ready and kind != _STANDBY, reason=reason, builds=builds)
 
@@ -208,23 +235,27 @@ def encode_command(command: NodeCommand | RankCommand) -> bytes:
 
 def decode_answer(frames: list[bytes]) -> NodeCommand | RankCommand | tuple[Address, ...]:
     """Decode a PD proxy's answer to a heartbeat, which is a command or a list of peers."""
-    fields = _unpack(frames)
-    if fields.get("type") in list(NodeCommand):
-        command = NodeCommand(fields["type"])
-        return RankCommand(command, _address(str(fields["rank"]))) if "rank" in fields else command
-    if fields.get("type") != _PEERS:
-        raise BadMessage("unknown", f"no such type: {fields.get('type')!r:.60}")
-    if not isinstance(peers := fields.get("peers"), list):
-        return ()
-    return tuple(_address(str(peer)) for peer in peers[:MAX_GROUP_NODES])
+    said = decode_with(_ANSWER, frames)
+    if said.type in list(NodeCommand):
+        command = NodeCommand(said.type)
+        return command if said.rank is None else RankCommand(command, _address(said.rank))
+    if said.type != _PEERS:
+        raise BadMessage("unknown", f"no such type: {said.type!r:.60}")
+    return tuple(map(_address, said.peers[:MAX_GROUP_NODES]))
 
 
 def decode_step(frames: list[bytes]) -> Step:
-    fields = _unpack(frames)
-    if fields.get("info") != "notify_step":
-        raise BadMessage("unknown", f"info is {fields.get('info')!r:.60}, not 'notify_step'")
-    number = fields.get("step")
-    return Step(_sender(fields), number if type(number) is int else None)
+    said = decode_with(_ANNOUNCEMENT, frames)
+    if said.info != "notify_step":
+        raise BadMessage("unknown", f"info is {said.info!r:.60}, not 'notify_step'")
+    return Step(_address(said.http_address), said.step if type(said.step) is int else None)
+
+
+def decode_with(decoder: msgspec.msgpack.Decoder[T], frames: list[bytes]) -> T:
+    try:
+        return decoder.decode(only_frame(frames))
+    except (ValueError, RecursionError) as error:
+        raise BadMessage("malformed", str(error)) from None
 
 
 def only_frame(frames: list[bytes]) -> bytes:
@@ -233,23 +264,6 @@ def only_frame(frames: list[bytes]) -> bytes:
     if len(frames) != 1:
         raise BadMessage("malformed", f"{len(frames)} frames instead of one")
     return frames[0]
-
-
-def _unpack(frames: list[bytes]) -> dict[str, Any]:
-    try:
-        fields = msgpack.unpackb(only_frame(frames))
-    except (ValueError, TypeError) as error:
-        raise BadMessage("malformed", f"not msgpack ({type(error).__name__})") from None
-    if not isinstance(fields, dict):
-        raise BadMessage("malformed", f"a {type(fields).__name__} instead of a map")
-    for key in ("type", "role", "info", "http_address"):
-        if not isinstance(fields.get(key, ""), str):
-            raise BadMessage("malformed", f"its {key} is not a string")
-    return fields
-
-
-def _sender(fields: dict[str, Any]) -> Address:
-    return _address(fields.get("http_address", ""))
 
 
 def _load(value: object) -> dict[str, LoadReport]:

@@ -3,12 +3,13 @@
 Each report has the sender's whole state, so a lost report never has to be sent again.
 """
 
+import functools
 from typing import Annotated
 
 import msgspec
 
 from dp_proxy.step_sync.progress import Progress
-from registry.messages import VERSION, BadMessage, only_frame
+from registry.messages import VERSION, decode_with
 
 
 class PeerState(msgspec.Struct, frozen=True):
@@ -35,11 +36,4 @@ class Report(msgspec.Struct):
 
 
 encode = msgspec.msgpack.Encoder().encode
-_DECODER = msgspec.msgpack.Decoder(Report)
-
-
-def decode(frames: list[bytes]) -> Report:
-    try:
-        return _DECODER.decode(only_frame(frames))
-    except (ValueError, RecursionError) as error:
-        raise BadMessage("malformed", str(error)) from None
+decode = functools.partial(decode_with, msgspec.msgpack.Decoder(Report))
