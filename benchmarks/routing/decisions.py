@@ -43,9 +43,8 @@ def report() -> None:
     print(f"Microseconds, median / mean.\n\n| Policy | {shapes} |\n|---|{'---|' * len(_SHAPES)}")
     for name, is_annotated in [*((name, False) for name in POLICIES), ("auto", True)]:
         cells = [asyncio.run(_decide(name, size, _Prompts(is_annotated))) for size in _SHAPES]
-        print(
-            f"| `{name}`{', with cache marks' * is_annotated} | {' | '.join(cells)} |", flush=True
-        )
+        label = f"`{name}`, with `cache_control`" if is_annotated else f"`{name}`"
+        print(f"| {label} | {' | '.join(cells)} |", flush=True)
 
 
 class _Prompts:
@@ -59,12 +58,12 @@ class _Prompts:
         self._turns = [_turn(source[at * _TURN_BYTES :][:_TURN_BYTES]) for at in range(_TURNS.stop)]
 
     def next(self) -> Prompt:
-        draw, mark = self._draw, _ANNOTATION * self._is_annotated
+        draw, control = self._draw, _ANNOTATION if self._is_annotated else ""
         stamp = f'{{"type":"text","text":"x-anthropic-billing-header: cch={draw.random()};"}},'
-        system = f'[{stamp * self._is_annotated}{{"type":"text","text":{self._system}{mark}}}]'
+        system = f'[{stamp if control else ""}{{"type":"text","text":{self._system}{control}}}]'
         first = f'{{"role":"user","content":"Task {draw.randrange(_CONVERSATIONS)}"}}'
         turns = ",".join([first, *self._turns[: draw.choice(_TURNS)]]).removesuffix("}]}")
-        body = f'{{"model":"model","system":{system},"messages":[{turns}{mark}}}]}}]}}'
+        body = f'{{"model":"model","system":{system},"messages":[{turns}{control}}}]}}]}}'
         return Prompt(MESSAGES, RequestBody.parse(body.encode()))
 
 

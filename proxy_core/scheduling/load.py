@@ -131,13 +131,15 @@ def summary_of(rank: R) -> RankSummary[R]:
 class EndpointLoad(Generic[R]):
     """The load on the ranks behind one address. Its `__dict__` holds only the cached sums."""
 
-    __slots__ = ("__dict__", "group", "is_independent", "lightest", "ranks", "slots")
+    __slots__ = ("__dict__", "group", "has_room", "is_independent", "lightest", "ranks", "slots")
 
     def __init__(self, slots: int = 0) -> None:
         self.slots = slots or math.inf  # how many of our requests each rank may have at once
         self.is_independent = False  # then each rank steps at its own pace, and `group` is moot
         self.ranks: Sequence[R] = ()
-        # What `find_lightest` returns, until something changes. A decision may read a thousand.
+        # What `find_room` and `find_lightest` have returned, until something changes. A decision
+        # may read a thousand of these, and a slot is read faster than a cached property.
+        self.has_room = False
         self.lightest: RankSummary[R] | None = None
         self.group = GroupLoad()
         self.group.endpoints.append(self)
@@ -167,10 +169,15 @@ class EndpointLoad(Generic[R]):
         self.changed()
 
     def changed(self) -> None:
+        self.has_room = False
         self.__dict__.clear()
         self.group.__dict__.clear()
         for peer in self.group.endpoints:
             peer.lightest = None
+
+    def find_room(self) -> bool:
+        self.has_room = bool(self.roomy)
+        return self.has_room
 
     def find_lightest(self) -> RankSummary[R] | None:
         """Describe the lightest of its choices, if it has any."""

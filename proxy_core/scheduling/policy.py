@@ -104,4 +104,5 @@ class Policy:
 
 def with_room(endpoints: Sequence[EndpointLoad[R]]) -> list[EndpointLoad[R]]:
     """Keep those with a free slot. The nearly full are kept only if there are no others."""
-    return [one for one in endpoints if one.roomy] or [one for one in endpoints if one.choices]
+    roomy = [one for one in endpoints if one.has_room or one.find_room()]
+    return roomy or [one for one in endpoints if one.choices]
