@@ -86,10 +86,6 @@ class Activity:
         elif unexplained_tokens > 0:
             self.emptied_at = asked_at
 
-    def signs(self, leg: Leg, is_streamed: bool, is_vllm: bool, now: float) -> Liveness:
-        """This is going away."""
-        return self.liveness(leg, is_streamed and (is_vllm or self.counts_tokens), now)
-
     def liveness(self, leg: Leg, waits_for_head: bool, now: float) -> Liveness:
         """With `waits_for_head`, the request counts as received only once its head has come."""
         # The events of a leg that a slow client has throttled may be old.

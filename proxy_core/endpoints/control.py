@@ -35,7 +35,6 @@ STOP_PROFILE = Control(paths.STOP_PROFILE, paths.STOP_PROFILE, 1800)
 # A pause may wait for every open request. A DP proxy's own /resume ends a drain.
 PAUSE = Control(paths.PAUSE, "/ranks/pause", 3600, clears_caches=True)
 UNPAUSE = Control(paths.UNPAUSE, "/ranks/resume", 60)
-RESUME = UNPAUSE  # this name is going away
 
 # Returns the key for an endpoint, or "" for the engines' key.
 KeyFor = Callable[[Endpoint], str]

@@ -11,7 +11,6 @@ from proxy_core.errors import ProxyError
 from proxy_core.family import EngineFamily
 from proxy_core.scheduling.load import EndpointLoad, GroupLoad, Reservation
 from proxy_core.scheduling.policy import Demand, Policy
-from proxy_core.vllm.family import VLLM
 from registry.address import Address
 
 _REASONS_SHOWN = 3
@@ -28,7 +27,8 @@ class Pool:
         policy: Policy,
         slots: int = 0,
         deployment: str = "",
-        family: EngineFamily = VLLM,
+        *,
+        family: EngineFamily,
     ) -> None:
         self.role = role
         self.family = family

@@ -3,7 +3,6 @@
 import re
 from collections import Counter, defaultdict
 
-from proxy_core.family.gauges import NEARLY_FULL as NEARLY_FULL
 from proxy_core.family.gauges import Expiries, Gauges, PromptTokens, Work
 
 _MOST_TOKENS = 2**40

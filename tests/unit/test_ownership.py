@@ -130,21 +130,16 @@ def foreign_changes(modules):
     }
 
 
-STILL_CHANGED = {
-    "on_change",
-    "drop",
-    "send",
-    "reply_headers",
-    "chunks",
-    "ids",
-    "notes",
-    "writes",
-    "legs",
+# These run once for each token, where a method call would cost too much.
+FOR_SPEED = {
+    *(("proxy_core/link/outbox.py", column, "append") for column in ("ids", "chunks", "notes")),
+    *(("proxy_core/relay/lane.py", column, "append") for column in ("writes", "chunks")),
 }
+STILL_CHANGED = {"reply_headers", "legs"}
 
 
 def test_no_module_changes_the_containers_of_another():
-    assert {one for one in foreign_changes(MODULES) if one[1] not in STILL_CHANGED} == set()
+    assert {one for one in foreign_changes(MODULES) if one[1] not in STILL_CHANGED} <= FOR_SPEED
 
 
 @pytest.mark.parametrize(
