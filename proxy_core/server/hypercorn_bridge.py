@@ -109,10 +109,13 @@ class _Loan:
             await self._protocol.handle(RawData(data))
         except (H2ProtocolAssumedError, H2CProtocolRequiredError) as switch:
             self._protocol = _Http2(self._write_soon, *self._arguments)
-            if isinstance(switch, H2CProtocolRequiredError):
-                await self._protocol.initiate(switch.headers, switch.settings)
-            else:
+            if isinstance(switch, H2ProtocolAssumedError):
                 await self._protocol.initiate()
+            else:
+                try:
+                    await self._protocol.initiate(switch.headers, switch.settings)
+                except Exception:  # a bad HTTP2-Settings header raises errors of three libraries
+                    self._client.close()
             await self._protocol.handle(RawData(switch.data))
 
     async def _take_event(self, event: Event) -> None:
@@ -227,5 +230,6 @@ class _Http2(H2Protocol):
             return False
         connection.outbound_flow_control_window -= size
         stream.outbound_flow_control_window -= size
-        self._write_soon(_H2_FRAME_HEAD.pack(size, stream_id) + data)
+        # What h2 has yet to send goes first, such as its agreement to a larger window.
+        self._write_soon(connection.data_to_send() + _H2_FRAME_HEAD.pack(size, stream_id) + data)
         return True

@@ -153,7 +153,8 @@ def as_text(headers: Headers) -> Any:
 
 async def _with_single_slashes(app: Any, scope: Any, receive: Any, send: Any) -> None:
     """A client whose base URL ends in a slash calls `/v1//chat/completions`."""
-    if "//" in (path := scope.get("path", "")):
+    path = scope["path"] = scope.get("path") or "/"  # Quart fails on an empty path
+    if "//" in path:
         end = start.end() if (start := _BEFORE_MODEL_NAME.match(path)) else len(path)
         scope["path"] = _SLASHES.sub("/", path[:end]) + path[end:]
     await app(scope, receive, send)

@@ -2,8 +2,10 @@
 
 import asyncio
 import functools
+import logging
 import re
 import types
+from unittest import mock
 
 import h11
 
@@ -44,13 +46,15 @@ def request_heads(data):
 
 
 def connections(data):
-    """However the bytes are split, the same requests run and get the same statuses."""
+    """However the bytes are split, the same requests get the same statuses, and log no error."""
     size, stream = 1 + sum(data[:1]) * 8, data[1:]
     server = _server()
-    ours, theirs = (
-        server.loop.run_until_complete(server.play(stream, size, with_short_cut))
-        for with_short_cut in (True, False)
-    )
+    with mock.patch.object(logging.Logger, "error") as log_error:
+        ours, theirs = (
+            server.loop.run_until_complete(server.play(stream, size, with_short_cut))
+            for with_short_cut in (True, False)
+        )
+    log_error.assert_not_called()
     assert ours == theirs, (ours, theirs)
 
 
