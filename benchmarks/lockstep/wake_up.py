@@ -81,7 +81,7 @@ class _Ranks:
             _announce(push, port)
         for _, transport in idles:
             transport.write(_OK)
-        await _pause()
+        await _delay()
         while not self._arrivals.empty():  # this happens once, when the proxy gets a step ahead
             self._arrivals.get_nowait()[1].write(_OK)
         return [1000 * (arrived - started) for arrived, _ in idles]
@@ -90,7 +90,7 @@ class _Ranks:
         started = time.perf_counter()
         _announce(push, self.busy)
         arrived, _ = await asyncio.wait_for(self._arrivals.get(), 10)
-        await _pause()
+        await _delay()
         return 1000 * (arrived - started)
 
     def _on_idle(self, transport: asyncio.Transport) -> None:
@@ -146,7 +146,7 @@ def _announce(push: zmq.Socket[bytes], port: int) -> None:
     push.send(msgpack.packb({"info": "notify_step", "http_address": f"{LOOPBACK}:{port}"}))
 
 
-async def _pause() -> None:
+async def _delay() -> None:
     """Sleep for a random time, so that steps fall anywhere among the engine's bursts of tokens."""
     await asyncio.sleep(random.uniform(0.5, 1.5) * _STEP_TIME)
 
