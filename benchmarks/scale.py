@@ -23,7 +23,7 @@ from proxy_core.exchange.exchanges import Exchanges
 from proxy_core.http.messages import Reply
 from proxy_core.link.records import VERSION
 from proxy_core.observe.observer import Observer
-from proxy_core.relay.sink import StreamSink
+from proxy_core.relay.outlet import Outlet
 from proxy_core.server.process import raise_open_file_limit
 from proxy_core.tasks import running
 from registry import sockets
@@ -94,7 +94,7 @@ async def _answer_probe(request: web.Request) -> web.Response:
     return web.json_response({"data": [{"id": "model"}]})
 
 
-async def _refuse(exchange: Exchange, sink: StreamSink) -> Reply:
+async def _refuse(exchange: Exchange, outlet: Outlet) -> Reply:
     raise ProxyError(503, "these nodes have no ranks")
 
 

@@ -15,11 +15,12 @@ from proxy_core.errors import Cause, ProxyError
 from proxy_core.exchange.exchange import Exchange
 from proxy_core.family import EngineFamily
 from proxy_core.http import messages as http
+from proxy_core.http.field_values import is_true
 from proxy_core.http.messages import Reply
 from proxy_core.http.patch import Patch
 from proxy_core.relay.leg import Leg
-from proxy_core.relay.sink import StreamSink
-from proxy_core.relay.stream import first_output
+from proxy_core.relay.outlet import Outlet
+from proxy_core.relay.stream import Stream, first_output
 from proxy_core.scheduling.load import Reservation
 from proxy_core.scheduling.policy import Demand
 from proxy_core.scheduling.token_rates import TokenRates
@@ -54,7 +55,7 @@ class DecodeOnRank:
         self._open_legs = open_legs
         self._rates = TokenRates()
 
-    async def __call__(self, exchange: Exchange, sink: StreamSink) -> Reply | Ending:
+    async def __call__(self, exchange: Exchange, outlet: Outlet) -> Reply | Ending:
         route, control = exchange.route, exchange.control_headers
         sender, tokens = read_header(http.header(control, http.LOAD))
         # A front door that reports its load has checked the body, which can be large.
@@ -64,7 +65,7 @@ class DecodeOnRank:
         if reason := self._readiness.why_refusing(was_reserved):
             raise ProxyError(503, reason, cause=Cause.UNSENT)
         if not route.runs_model:
-            return await self._tokenize(exchange, sink)
+            return await self._tokenize(exchange, outlet)
         if http.header(control, http.NO_IDLE) == b"1":
             self._monitor.forbid_idles()
 
@@ -72,13 +73,14 @@ class DecodeOnRank:
         demand = Demand(self._rates.tokens(Prompt(route, body)) if tokens is None else tokens)
         limit = unseen = math.inf
         if body.size <= _LARGEST_BODY_READ:
-            limit, unseen = route.token_limit(body), route.unseen_tokens(body)
+            limit = route.token_limit(body)
+            unseen = 0 if is_true(body, "stream") else limit
         with self._chooser.reserve(exchange, demand, limit) as reservation:
             endpoint = reservation.rank.endpoint
             self._monitor.dispatched(endpoint.address, limit)
             self._loads.add(reservation, sender)
             try:
-                result = await self._decode(exchange, sink, reservation, unseen)
+                result = await self._decode(exchange, outlet, reservation, unseen)
             finally:
                 self._loads.remove(reservation)
                 # The request that is ending is still counted.
@@ -87,7 +89,7 @@ class DecodeOnRank:
         return self._checked(result, reservation.rank)
 
     async def _decode(
-        self, exchange: Exchange, sink: StreamSink, reservation: Reservation[Rank], unseen: float
+        self, exchange: Exchange, outlet: Outlet, reservation: Reservation[Rank], unseen: float
     ) -> Reply | Ending:
         with await self._open(reservation.rank, exchange) as leg:
             self._open_legs.add(exchange, reservation.rank, leg)
@@ -98,16 +100,16 @@ class DecodeOnRank:
                     metered.note_reply(output)
                     return output
                 with metered:
-                    return await output.copy_to(sink, sink.lane(exchange.route.sift, _no_notes))
+                    return await _copy(output, outlet)
             finally:
                 self._open_legs.remove(exchange, leg)
 
-    async def _tokenize(self, exchange: Exchange, sink: StreamSink) -> Reply | Ending:
+    async def _tokenize(self, exchange: Exchange, outlet: Outlet) -> Reply | Ending:
         # This takes no step, so it is not the rank's turn and does not make the rank busy.
         rank = self._chooser.any_rank(exchange)
         with await self._open(rank, exchange) as leg:
             output = await first_output(leg)
-            result = output if isinstance(output, Reply) else await output.copy_to(sink, None)
+            result = output if isinstance(output, Reply) else await _copy(output, outlet)
         return self._checked(result, rank)
 
     def _checked_request(self, exchange: Exchange) -> Exchange:
@@ -142,5 +144,12 @@ class DecodeOnRank:
         return result
 
 
-def _no_notes(notes: list[bytes]) -> None:
-    """Only a front door resumes streams."""
+async def _copy(stream: Stream, outlet: Outlet) -> Ending:
+    leg = stream.leg
+    outlet.begin(stream.head)
+    outlet.attach(leg)
+    leg.set_lane(outlet.lane(leg.reader.sift_for(outlet.takes_notes, hides_ids=True)))
+    try:
+        return await stream.pump(outlet.write)
+    finally:
+        outlet.detach(leg)

@@ -21,6 +21,7 @@ from proxy_core.server.drain import finish_requests
 from proxy_core.server.http_server import HttpServer, listen
 from proxy_core.server.process import Drain, binding, on_hangup, warn_if_unguarded
 from proxy_core.tasks import running
+from proxy_core.vllm.family import VLLM
 from registry import sockets
 from registry.access import ZapAuthenticator
 from registry.address import Address
@@ -65,6 +66,7 @@ async def serve(configuration: Configuration) -> AsyncIterator[Drain]:
         callbacks, telemetry = Callbacks(settings.advertise or bound), Telemetry()
         shared = Shared(
             settings,
+            VLLM,
             context,
             settings.admission(),
             callbacks,

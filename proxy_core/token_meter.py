@@ -3,15 +3,14 @@
 Tokens are counted on a leg's ticks, because the token path can afford no more than one addition.
 """
 
-import contextlib
-from typing import Annotated, Self
+from typing import Self
 
-import msgspec
-
+from proxy_core.api.route import count_in
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.http.messages import Reply
 from proxy_core.observe.timeline import DECODE, Timeline
 from proxy_core.relay.leg import Leg
+from proxy_core.relay.stream import ParsedReply
 from proxy_core.scheduling.load import Reservation
 from registry import clock
 
@@ -19,19 +18,7 @@ _FIRST_PACE = 10.0
 _PACE_SMOOTHING = 0.1
 # A slow stream is counted every few ticks, or thousands of them would cost more than their tokens.
 _WORTH_COUNTING, _MOST_TICKS = 16, 8
-_Count = Annotated[int, msgspec.Meta(ge=0, lt=10**9)]
-
-
-class _Usage(msgspec.Struct):
-    completion_tokens: _Count = 0
-    output_tokens: _Count = 0
-
-
-class _Reply(msgspec.Struct):
-    usage: _Usage
-
-
-_REPLY = msgspec.json.Decoder(_Reply)
+_NONSENSE = 10**9
 
 
 class TokenMeter:
@@ -77,11 +64,10 @@ class MeteredLeg:
         """Count a reply that is not a stream. Return its tokens, or 0 if it does not say."""
         self._end_phase()
         tokens = 0
-        if reply.head.status == 200:
+        if isinstance(reply, ParsedReply):
             self._timeline.note_output(is_streamed=False)
-            with contextlib.suppress(ValueError, RecursionError):
-                usage = _REPLY.decode(reply.body).usage
-                tokens = usage.completion_tokens or usage.output_tokens
+            counted = count_in(reply.event.usage, self._leg.reader.route.completion_tokens_key) or 0
+            tokens = counted if 0 < counted < _NONSENSE else 0
         self._meter.output_tokens += tokens
         return tokens
 
@@ -131,6 +117,6 @@ class MeteredLeg:
         if tokens and self._is_first_token:
             gaps, self._is_first_token = tokens - 1, False
         # While a slow client holds the leg back, the time says nothing about the engine.
-        if not self._leg.paused:
+        if not self._leg.is_throttled:
             self._reservation.rank.stats.timing.add(seconds, gaps)
             self._timeline.note_tokens(seconds, gaps)

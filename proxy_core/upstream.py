@@ -10,17 +10,17 @@ from proxy_core.endpoints.activity import Activity
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.endpoints.lifecycle import Fault
 from proxy_core.endpoints.prober import Prober
-from proxy_core.errors import SHUTTING_DOWN, Cause, ProxyError
+from proxy_core.errors import FULL, SHUTTING_DOWN, Cause, ProxyError
 from proxy_core.exchange.exchange import Exchange
+from proxy_core.family.probes import ABORT
 from proxy_core.http import messages as http
 from proxy_core.http.patch import NO_CHANGE, Patch
 from proxy_core.relay.connection import HttpLeg
 from proxy_core.relay.http_client import HttpClient
-from proxy_core.relay.leg import EndCheck, Leg
-from proxy_core.vllm import pausing, refusals
+from proxy_core.relay.leg import Leg
 from registry import clock
 
-# Deadlines count ticks and not the clock, so that a stall of our own blames no engine.
+# Deadlines count ticks and not the clock, so that a freeze of our own blames no engine.
 TICK = 0.25
 _TICKS_TO_PROVE_ALIVE = 12
 _TIME_TO_REACH_THE_SCHEDULER = 1.0
@@ -83,14 +83,13 @@ class Upstream:
         except ProxyError:
             self._prober.probe_now(endpoint)
             raise
-        end_check = None
+        reader, confirm_end = endpoint.family.readers[exchange.route], None
         # A DP proxy makes this check on its own ranks.
-        if exchange.route.hides_aborts and not endpoint.is_node:
-            confirm = functools.partial(self._confirm_not_stopping, endpoint)
-            end_check = EndCheck(exchange.route, confirm)
-        leg.supervise(self._max_reply_size, end_check, self._forget)
+        if reader.hides_aborts and not endpoint.is_node:
+            confirm_end = functools.partial(self._confirm_not_stopping, endpoint)
+        leg.supervise(self._max_reply_size, reader, confirm_end, self._forget)
         self._legs[leg] = rank
-        rank.stats.activity.legs.add(leg)
+        rank.stats.activity.add_leg(leg)
         # While the leg was being opened, it could not be reached by `fail_all` or `follow_health`.
         if self._last_failure is not failure_before:
             leg.fail(self._failure())
@@ -112,7 +111,7 @@ class Upstream:
             return
         self._prober.probe_now(rank.endpoint)
         # It counts as full until its gauges are next read. A DP proxy does this for its own ranks.
-        if status in refusals.FULL and not rank.endpoint.is_node:
+        if status in FULL and not rank.endpoint.is_node:
             rank.set_ceiling(0)
 
     def follow_health(self, endpoint: Endpoint, can_be_replaced: bool) -> None:
@@ -145,7 +144,7 @@ class Upstream:
 
     async def _confirm_not_stopping(self, endpoint: Endpoint) -> None:
         """Raise if the engine is going down, because its reply may then have been cut."""
-        if self.pause_mode == pausing.ABORT:
+        if self.pause_mode == ABORT:
             message = f"a pause may have cut the reply of {endpoint.label} short"
             raise ProxyError(503, message, cause=Cause.DIED)
         # A pause that we already knew of has done its aborting, and lets the other requests finish.
@@ -160,7 +159,7 @@ class Upstream:
 
     def _forget(self, leg: Leg, error: BaseException | None) -> None:
         rank = self._legs.pop(leg)
-        rank.stats.activity.legs.remove(leg)
+        rank.stats.activity.remove_leg(leg)
         endpoint = rank.endpoint
         if leg.heard:
             endpoint.note_output(clock.now())

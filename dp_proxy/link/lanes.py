@@ -1,10 +1,8 @@
 """The fast path from a rank onto the link, in the form that the front door has asked for."""
 
-from proxy_core.api.route import Route
-from proxy_core.http import messages as http
+from proxy_core.api.reader import Sift
 from proxy_core.link.outbox import Outbox
 from proxy_core.link.window import SendWindow
-from proxy_core.vllm.sifting import Sift, sift_choice_for_ids
 
 
 class LinkLane:
@@ -28,10 +26,3 @@ class LinkLane:
     def collect(self) -> int:
         taken, self._taken = self._taken, 0
         return taken
-
-
-def lane_for(
-    route: Route, headers: http.Headers, outbox: Outbox, window: SendWindow, request_id: int
-) -> LinkLane:
-    takes_ids = http.header(headers, http.TOKENS) == b"notes" and route.streams_token_ids
-    return LinkLane(outbox, window, request_id, sift_choice_for_ids if takes_ids else route.sift)

@@ -133,7 +133,7 @@ class Session:
         # The PD proxy has checked the body, and we seldom need to look inside.
         body = RequestBody(upload.body)
         route, headers = upload.route, opening.headers
-        sink = LinkSink(self.outbox, opening, route)
+        sink = LinkSink(self.outbox, opening)
         exchange = Exchange.of(route, opening.target, headers, body, behind_front_door=True)
         task = asyncio.create_task(self._exchanges.run(exchange, sink))
         self._running[opening.id] = task, sink

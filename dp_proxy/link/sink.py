@@ -2,39 +2,41 @@
 
 from collections.abc import Callable
 
-from dp_proxy.link.lanes import lane_for
-from proxy_core.api.route import Route
+from dp_proxy.link.lanes import LinkLane
+from proxy_core.api.reader import Sift
+from proxy_core.api.route import StreamSoFar
 from proxy_core.errors import ProxyError
-from proxy_core.http.messages import Head, Reply
+from proxy_core.http.messages import TOKENS, Head, Headers, Reply, header
 from proxy_core.link import records
 from proxy_core.link.outbox import Outbox
 from proxy_core.link.window import SendWindow
 from proxy_core.relay.lane import Lane
 from proxy_core.relay.leg import Source
-from proxy_core.vllm.sifting import Sift
 
 
 class LinkSink:
     """Sends one request's reply to the front door as link records."""
 
-    def __init__(self, outbox: Outbox, opening: records.Open, route: Route) -> None:
+    def __init__(self, outbox: Outbox, opening: records.Open) -> None:
         self.window = SendWindow(outbox, opening.id)
-        self.write = self.window.write
+        self.takes_notes = header(opening.headers, TOKENS) == b"notes"
         self._outbox = outbox
         self._id = opening.id
-        self._lane = lane_for(route, opening.headers, outbox, self.window, opening.id)
+
+    def add_headers(self, headers: Headers) -> None:
+        """Only a front door adds any."""
+
+    def write(self, events: bytes) -> None:
+        self.window.write(events)
 
     def lane(self, sift: Sift, on_notes: Callable[[list[bytes]], None]) -> Lane:
-        """The front door has chosen how tokens are sifted, and it gets their notes."""
-        return self._lane
+        """The notes go to the front door."""
+        return LinkLane(self._outbox, self.window, self._id, sift)
 
     async def send(self, reply: Reply) -> None:
         self._send_head(reply.head)
         await self.window.send([reply.body])
         await self.finish()
-
-    async def start(self, head: Head, source: Source) -> None:
-        self.begin(head, source)
 
     def begin(self, head: Head, source: Source) -> None:
         self.window.throttle(source)
@@ -43,7 +45,7 @@ class LinkSink:
     async def finish(self) -> None:
         self._outbox.add(records.End(self._id))
 
-    async def fail(self, error: ProxyError) -> None:
+    async def fail(self, error: ProxyError, sent: StreamSoFar) -> None:
         self._outbox.add(records.Fail.of(self._id, error))
 
     def _send_head(self, head: Head) -> None:

@@ -17,7 +17,6 @@ from proxy_core.endpoints import control
 from proxy_core.endpoints.control import KeyFor
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.tasks import spawn
-from proxy_core.vllm import pausing
 
 log = logging.getLogger(__name__)
 
@@ -40,19 +39,17 @@ class Pauses:
 
     async def pause(self, deployments: list[Deployment], query: str, hold_only: bool) -> Failed:
         """Requests stay held even if an engine fails, since the others may have paused."""
-        states, query = [one.state for one in deployments], pausing.with_mode(query)
-        mode = pausing.mode_of(query)
+        states, probes = [one.state for one in deployments], deployments[0].family.probes
+        mode, query = probes.pause_mode(query), probes.pause_query(query)
         for state in states:
             log.warning("pausing deployment %s with mode=%s", state.name, mode)
-            _hold(state, _pause_of(state, mode, hold_only))
+            state.gate.close(_pause_of(state, mode, hold_only))
         self._fleet.save()
 
         async def pause_one(state: DeploymentState) -> Failed:
             # Deployments can share an engine, so each waits for the hand-offs of all.
-            await _until(lambda: not any(one.gate.passages or len(one.leases) for one in states))
-            state.gate.close(pause := _pause_of(state, mode, hold_only))
-            state.gate.seal()
-            state.upstream.set_pause_mode(mode)
+            await _until(lambda: all(one.gate.is_clear and not len(one.leases) for one in states))
+            state.gate.seal(pause := _pause_of(state, mode, hold_only))
             # From here on, a process that takes our place has engines to resume.
             await self._fleet.saved()
             keys, asker = {} if hold_only else self._to_tell(state), state.prober.asker
@@ -110,7 +107,6 @@ class Pauses:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_TIME_TO_RETURN if are_expected else 0):
                 await _until(lambda: not deployment.catalog.why_not_serving())
-        state.upstream.set_pause_mode("")
         if state.gate.is_closed:
             # Members that a reload has dropped may still have the old weights.
             state.membership.let_go([*state.prefillers.pool.dropped, *state.decoders.pool.dropped])
@@ -134,15 +130,6 @@ def _pause_of(state: DeploymentState, mode: str, hold_only: bool) -> Pause:
         engines=tuple(str(one.address) for one in members if one.models and not one.is_node),
         models=tuple({model for one in members for model in one.model_names}),
     )
-
-
-def _hold(state: DeploymentState, pause: Pause) -> None:
-    state.gate.close(pause)
-    # `wait` lets open requests finish, and a suspended stream is one of those.
-    if pause.mode != pausing.WAIT:
-        state.gate.seal()
-    for queue in (state.decoders, state.prefillers):
-        queue.send_back(lambda one: not state.gate.lets_through(bool(one.need.began_on)))
 
 
 async def _until(is_done: Callable[[], bool]) -> None:

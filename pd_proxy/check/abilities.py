@@ -80,7 +80,7 @@ async def _store_ignores_salt(deployment: Deployment, decoders: list[Endpoint]) 
     # The check's own requests have started the look.
     store = deployment.state.kv_store
     if store.looking:
-        await asyncio.wait([store.looking], timeout=deployment.deadlines.first_token)
+        await asyncio.wait([store.looking], timeout=deployment.settings.first_token_timeout)
     return not store.obeys_salt
 
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from pd_proxy.fleet.deployment import Deployment
 from pd_proxy.fleet.state import NODES_COUNTERS_LAG
-from pd_proxy.request.own_handoff import complete
 from proxy_core.api import EMBEDDINGS, POOLING, SCORE
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.errors import ProxyError
@@ -50,7 +49,7 @@ async def try_pair(
     fields = {"prompt": random.choices(_IDS, k=length), "max_tokens": 2, "temperature": 0}
     before = await _counts(deployment, decoder) if prefiller else None
     try:
-        await complete(deployment, model, fields, ranks)
+        await deployment.dispatcher.complete(model, fields, ranks)
     except ProxyError as error:
         return Trial(prefiller, decoder, Result.FAILED, error)
     if not prefiller:

@@ -5,12 +5,15 @@ from enum import Enum, auto
 import msgspec
 
 from pd_proxy.legs.failure import Failure
+from proxy_core.api.events import Event
 from proxy_core.endpoints.builds import have_same_weights
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.errors import Cause, ProxyError
 from proxy_core.exchange.exchange import Exchange
 from proxy_core.http.patch import Patch
 from registry.address import Address
+
+_NO_REPLY = Event(b"")
 
 
 class HandoffMode(Enum):
@@ -34,14 +37,14 @@ class HandoffFacts(msgspec.Struct, frozen=True):
     bootstrap: bytes = b""  # with `needs_bootstrap`, the answer of the prefiller's server
     callback_url: str = ""  # in DECODE_FIRST, where the decoder is to call back
     callback: bytes = b""  # in DECODE_FIRST, what the decoder posted there
-    prefill_reply: bytes = b""  # in PREFILL_FIRST and GATED, for the decode patch
+    prefill_reply: Event = _NO_REPLY  # in PREFILL_FIRST and GATED, for the decode patch
 
     @property
     def prefiller(self) -> Rank:
         assert self.chosen_prefiller is not None
         return self.chosen_prefiller
 
-    def with_reply(self, prefill_reply: bytes) -> "HandoffFacts":
+    def with_reply(self, prefill_reply: Event) -> "HandoffFacts":
         return msgspec.structs.replace(self, prefill_reply=prefill_reply)
 
     def unusable(self, why: str) -> Failure:

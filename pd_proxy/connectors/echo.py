@@ -7,7 +7,7 @@ from pd_proxy.connectors.base import HandoffFacts
 from pd_proxy.connectors.vllm import VllmConnector
 from proxy_core.http.patch import Patch
 from proxy_core.vllm.probes import is_older_than
-from proxy_core.vllm.requests import KvParams, kv_params_of_reply, reported_lease
+from proxy_core.vllm.requests import KvParams, kv_params_of, reported_lease
 
 _ASK_FOR_PARAMS = {
     "do_remote_decode": True,
@@ -32,13 +32,14 @@ class ParamsFromPrefiller(VllmConnector):
 
     def decode_patch(self, facts: HandoffFacts) -> Patch | None:
         try:
-            params = kv_params_of_reply(facts.prefill_reply)
-        except (ValueError, RecursionError) as error:
+            params = kv_params_of(facts.prefill_reply)
+        except ValueError as error:
             raise facts.unusable(f"sent a reply that we cannot use: {error}") from None
         return None if params is None else self.patch_with(params, facts)
 
     def reported_lease(self, facts: HandoffFacts) -> tuple[float, bool] | None:
-        return reported_lease(facts.prefill_reply)
+        params = kv_params_of(facts.prefill_reply)
+        return reported_lease(params) if params else None
 
 
 class Nixl(ParamsFromPrefiller):

@@ -2,9 +2,16 @@
 
 from pd_proxy.connectors.base import Connector, HandoffFacts
 from proxy_core.exchange.exchange import Exchange
+from proxy_core.family.probes import PROBE_ID
 from proxy_core.http.patch import Patch
-from proxy_core.vllm.probes import PROBE_ID
-from proxy_core.vllm.requests import KvParams, dp_rank_header, kv_fields, without_transfer_params
+from proxy_core.vllm.requests import (
+    KvParams,
+    dp_rank_header,
+    id_patch,
+    kv_fields,
+    one_token_patch,
+    without_transfer_params,
+)
 
 
 class VllmConnector(Connector):
@@ -30,7 +37,7 @@ class VllmConnector(Connector):
         return exchange.with_body(without_transfer_params(exchange.body))
 
     def prefill_patch(self, facts: HandoffFacts) -> Patch:
-        one_token = facts.exchange.route.one_token_patch(facts.exchange.body)
+        one_token = one_token_patch(facts.exchange.route, facts.exchange.body)
         to_rank = Patch(headers=dp_rank_header(self.prefill_rank(facts)))
         return one_token | to_rank | self.patch_with(self.prefill_params(facts), facts)
 
@@ -43,4 +50,4 @@ class VllmConnector(Connector):
         request_id = self.request_id(facts)
         if facts.id.startswith(PROBE_ID):
             request_id = PROBE_ID + request_id.removeprefix(PROBE_ID)
-        return Patch(kv_fields(params, exchange.body)) | exchange.route.id_patch(request_id)
+        return Patch(kv_fields(params, exchange.body)) | id_patch(exchange.route, request_id)

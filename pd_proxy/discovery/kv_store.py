@@ -13,6 +13,7 @@ import msgspec
 
 from pd_proxy.discovery.questions import Questions
 from proxy_core.api import COMPLETIONS
+from proxy_core.api.reader import Reader
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.endpoints.prober import Prober
 from proxy_core.errors import ProxyError
@@ -111,7 +112,9 @@ class KvStore:
         """Say whether the tracer's KV is there under the salt. None if the rank does not show."""
         before = await self._pulled(rank)
         reply = await self._send(rank, tracer, salt)
-        if (cached := COMPLETIONS.cached_tokens(COMPLETIONS.usage_in(reply.body)[0])) is not None:
+        if (
+            cached := COMPLETIONS.cached_tokens(Reader(COMPLETIONS).whole(reply.body).usage)
+        ) is not None:
             return cached > 0
         after = await self._pulled(rank)
         is_shown = reply.head.status == 200 and before is not None and after is not None

@@ -1,17 +1,17 @@
 """The part of a deployment that lasts through a reload: its members, queues, leases and counts."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 
-from pd_proxy.admission.open_requests import OpenRequests
-from pd_proxy.admission.pause import Gate
+from pd_proxy.admission.gate import Gate
 from pd_proxy.admission.preemption import Preemptor
 from pd_proxy.admission.queue import Queue
 from pd_proxy.config.settings import Settings
 from pd_proxy.discovery.abilities import Abilities
+from pd_proxy.discovery.added import AddedMembers
+from pd_proxy.discovery.cordons import Cordons
 from pd_proxy.discovery.fixed_peers import FixedPeers
 from pd_proxy.discovery.kv_store import KvStore
 from pd_proxy.discovery.membership import Membership
@@ -22,36 +22,31 @@ from pd_proxy.kv.cache_salts import CacheSalts
 from pd_proxy.kv.flow import KvFlow
 from pd_proxy.kv.lease_watch import LeaseWatch
 from pd_proxy.kv.release import Releaser
-from pd_proxy.kv.silence import SilenceWatch
 from pd_proxy.kv.weights_salt import WeightsSalt
+from pd_proxy.legs.silence import SilenceWatch
 from pd_proxy.link.links import Links
+from pd_proxy.request.counters import Counters
+from pd_proxy.request.open_requests import OpenRequests
+from pd_proxy.request.retry_policy import Budget
 from pd_proxy.scheduling.matching import Matching
+from pd_proxy.scheduling.prefix_cache import PrefixIndex
 from pd_proxy.scheduling.timings import Timings
 from pd_proxy.side_channels.bootstrap import Bootstraps
 from pd_proxy.side_channels.callbacks import Callbacks
 from pd_proxy.side_channels.telemetry import Telemetry
-from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.endpoints.pool import Pool
 from proxy_core.endpoints.prober import Prober
 from proxy_core.errors import Cause
 from proxy_core.exchange.admission import Admission
+from proxy_core.family import EngineFamily
 from proxy_core.scheduling.simple import RoundRobin
 from proxy_core.scheduling.token_rates import TokenRates
 from proxy_core.tasks import running
 from proxy_core.token_meter import TokenMeter
 from proxy_core.upstream import Upstream
-from proxy_core.vllm.family import VLLM
 from registry import clock, sockets
-from registry.counter import ThrottledCounter
 from registry.refusals import Refusals
 
-log = logging.getLogger(__name__)
-
-_LOCAL_PREFILL_CAUSES = (
-    *("several_sequences", "prompt_logprobs", "builtin_tools", "short_prompt", "backlog"),
-    *("cheaper", "no_prefiller", "unreadable_kv", "rank_header"),
-    *("truncation", "unsalted", "doubted_kv", "other_prompt"),
-)
 # A DP proxy reads its ranks' counters every 2 s and sends heartbeats every 3 s, by default.
 NODES_COUNTERS_LAG = 8.0
 
@@ -61,6 +56,7 @@ class Shared:
     """What the process lends to all its deployments."""
 
     settings: Settings  # as they were at start-up
+    family: EngineFamily
     context: sockets.Context
     admission: Admission
     callbacks: Callbacks
@@ -87,15 +83,24 @@ class DeploymentState:
 
         # The pools. Each is reached through its queue.
         pools = [
-            Pool(role, RoundRobin(), deployment=name, family=VLLM) for role in ("prefill", "decode")
+            Pool(role, RoundRobin(), deployment=name, family=shared.family)
+            for role in ("prefill", "decode")
         ]
         self.matching = Matching(*pools)
         self.prefillers, self.decoders = (Queue(pool, self.matching) for pool in pools)
         self.preemptor = Preemptor(self.prefillers, self.decoders)
+        self.cordons, self.added = Cordons(), AddedMembers()
         self.membership = Membership(
-            pools[0], pools[1], self.matching, settings.lease, prober, self._links, upstream
+            pools[0],
+            pools[1],
+            self.matching,
+            settings.lease,
+            prober,
+            self._links,
+            upstream,
+            self.cordons,
         )
-        self.roster = Roster(self.membership)
+        self.roster = Roster(self.membership, self.cordons, self.added)
 
         # What we learn about the engines by asking them.
         self.questions = questions = Questions(upstream)
@@ -105,7 +110,9 @@ class DeploymentState:
 
         # Requests.
         self.open_requests = OpenRequests()
-        self.gate = Gate()
+        self.gate = Gate((self.decoders, self.prefillers), upstream.set_pause_mode)
+        self.retry_budget = Budget(settings.retry_budget)
+        self.prefiller_caches, self.decoder_caches = PrefixIndex(), PrefixIndex()
         self.token_rates = TokenRates()
         self.timings = Timings()
         self.meter = TokenMeter()
@@ -113,31 +120,16 @@ class DeploymentState:
         # KV.
         self.leases = LeaseWatch(shared.salts, prober)
         self.releaser = Releaser(self.leases, pools[1], upstream, prober, shared.admission)
-        self.silence_watch = SilenceWatch(self.leases)
+        self.silence_watch = SilenceWatch(prober)
         self.kv_flow = KvFlow()
         self.fixed_peers = FixedPeers(questions, self.matching, self.leases.note_stranded)
         self.weights_salt = WeightsSalt()
-
-        # Counts for /status.
-        self.retry_counts = dict.fromkeys(("retries", "resumes", "over_budget"), 0)
-        self.local_prefills = dict.fromkeys(_LOCAL_PREFILL_CAUSES, 0)
-        # These did not come about, so the decoder may have computed the prompt.
-        self.missed_handoffs = ThrottledCounter(log, "no_kv_params", "no_callback", "no_report")
+        self.counters = Counters()
 
     @property
     def has_work(self) -> bool:
         """Whether it has requests, KV to release, or engines that it has yet to resume."""
         return bool(len(self.open_requests) or len(self.releaser) or self.gate.is_closed)
-
-    def count_retry(self, kind: str) -> None:
-        self.retry_counts[kind] += 1
-
-    def count_local_prefill(self, cause: str) -> None:
-        self.local_prefills[cause] += 1
-
-    def note_missed_handoff(self, endpoint: Endpoint, kind: str, message: str) -> None:
-        self.missed_handoffs.add(kind, message)
-        self.kv_flow.note_missed(endpoint, message)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

@@ -20,7 +20,7 @@ from pd_proxy.legs.failure import Failure
 from pd_proxy.legs.headers import build_header, headers_to_reach
 from pd_proxy.legs.liveness import liveness_of
 from pd_proxy.scheduling.matching import build_to_read, can_exchange_kv, share_weights
-from proxy_core.api.route import Usage
+from proxy_core.api.events import Usage
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.endpoints.pool import Pool
 from proxy_core.endpoints.prober import Prober
@@ -150,7 +150,7 @@ class Releaser:
             return
         self._leases.end_prefill(lease)
         with contextlib.suppress(Failure):
-            patch = connector.decode_patch(facts.with_reply(reply.body))
+            patch = connector.decode_patch(facts.with_reply(leg.reader.whole(reply.body)))
             if patch is None:
                 self._leases.end(lease, Outcome.VOID)
             else:
@@ -240,7 +240,7 @@ class SpareKv:
         self._kept: PrefilledKv | None = None
 
     @property
-    def held(self) -> PrefilledKv | None:
+    def kept(self) -> PrefilledKv | None:
         return self._kept
 
     def keep(self, kept: PrefilledKv) -> None:

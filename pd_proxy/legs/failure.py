@@ -1,11 +1,10 @@
 """An error that is known to be one rank's. No I/O."""
 
-from proxy_core.api.events import find_error, has_output
+from proxy_core.api.events import Event
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.errors import ProxyError, StartOver, read_cause
 from proxy_core.http import messages as http
 from proxy_core.http.messages import Head, Reply
-from proxy_core.vllm import refusals
 
 
 class Failure(ProxyError):
@@ -15,7 +14,7 @@ class Failure(ProxyError):
         # The status of the rank's own refusal, if it gave one.
         self.refusal = reply.head.status if reply else None
         if error.status == 401:
-            error, reply, self.refusal = refusals.key_refused(rank.endpoint.label), None, 401
+            error, reply, self.refusal = ProxyError.key_refused(rank.endpoint.label), None, 401
         super().__init__(error.status, str(error), error.param, error.cause)
         self.rank = rank
         self.reply = reply  # the engine's own words, for a client who has been sent nothing yet
@@ -29,17 +28,14 @@ class Failure(ProxyError):
             cause = read_cause(said.decode("latin-1"))
             headers = [pair for pair in headers if pair[0] != http.CAUSE]
         else:
-            cause = refusals.cause_of(status, reply.body)
+            cause = rank.endpoint.family.refusals.cause_of(status, reply.body)
         return cls(error.correct_cause(cause), rank, Reply(Head(status, headers), reply.body))
 
     @classmethod
-    def of_opening(cls, rank: Rank, events: bytes) -> "Failure | None":
+    def of_error_event(cls, rank: Rank, event: Event) -> "Failure":
         """An error in place of a stream's first output is a refusal that came after the 200."""
-        error = find_error(events)
-        if error is None or has_output(events[: error.start]):
-            return None
-        head = Head(refusals.status_of(error.payload), [http.JSON_CONTENT])
-        return cls.of_reply(rank, Reply(head, error.payload))
+        status = rank.endpoint.family.refusals.status_of(said := event.payload)
+        return cls.of_reply(rank, Reply(Head(status, [http.JSON_CONTENT]), said))
 
     def drop_traceback(self) -> "Failure":
         """Its frames would form a cycle, and keep the prompt in memory until a full GC."""

@@ -17,7 +17,6 @@ from proxy_core.link.outbox import Outbox
 from proxy_core.link.window import SendWindow
 from proxy_core.relay.lane import ClientLane
 from proxy_core.relay.leg import Leg
-from proxy_core.vllm.token_ids import with_ids
 from registry import sockets
 from registry.access import ClusterKey
 from registry.address import Address
@@ -47,11 +46,11 @@ class _LinkLeg(Leg):
         self._id = leg_id
         self._abort_by_id = abort
 
-    def _pause_changed(self) -> None:
+    def _throttling_changed(self) -> None:
         self.give_credit(0)
 
     def _lane_changed(self) -> None:
-        if isinstance(self.lane, ClientLane) and not self.has_ended:
+        if isinstance(self.lane, ClientLane) and not (self.has_ended or self.sifts_here):
             self._lanes[self._id] = self.lane
         else:
             self._lanes.pop(self._id, None)
@@ -59,7 +58,7 @@ class _LinkLeg(Leg):
     def give_credit(self, size: int) -> None:
         """While the client is behind, credit is held back, so the DP proxy's window fills."""
         self._owed += size
-        if self._owed and not self.paused:
+        if self._owed and not self.is_throttled:
             self._outbox.add(records.Credit(self._id, self._owed))
             self._owed = 0
 
@@ -185,7 +184,9 @@ class LinkClient:
             if lane := self._lanes.get(leg_id):
                 ClientLane.take_sifted((lane,), (chunk,), (note,))
             elif leg := self._legs.get(leg_id):
-                leg.push(with_ids(unframed(chunk), note))
+                event = leg.reader.with_ids(unframed(chunk), note)
+                if not (leg.lane and leg.lane.take(event)):
+                    leg.push(event)
 
     def _handle(self, record: records.Record) -> None:
         match record:

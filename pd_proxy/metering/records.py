@@ -11,7 +11,7 @@ from pd_proxy.config.settings import Settings
 from pd_proxy.metering.trace_file import TraceFile
 from pd_proxy.storage.line_file import LineFile
 from pd_proxy.storage.paths import state_path
-from pd_proxy.tenancy.tally import Counts
+from pd_proxy.tenancy.counts import Counts
 from proxy_core.api.prompt import Prompt
 from proxy_core.exchange.exchange import Exchange
 from registry import clock

@@ -56,7 +56,7 @@ class StatusBuilder:
     ) -> PdStatus:
         deployments = [_deployment(one) for one in self._fleet.in_use]
         states = list(self._fleet.states.values())
-        oldest = filter(None, (state.open_requests.oldest() for state in states))
+        oldest = filter(None, (state.open_requests.oldest(clock.now()) for state in states))
         local_prefills: Counter[str] = Counter()
         for state in states:
             local_prefills.update(_local_prefills(state))
@@ -110,7 +110,7 @@ def _deployment(deployment: Deployment) -> DeploymentStatus:
         paused=state.gate.is_closed,
         models=sorted(deployment.catalog.names()),
         in_flight=len(state.open_requests),
-        oldest_request=state.open_requests.oldest(),
+        oldest_request=state.open_requests.oldest(clock.now()),
         findings=findings_of(deployment, clock.now()),
         local_prefills=_local_prefills(state),
         waiting=_waiting([state]),
@@ -153,7 +153,7 @@ def _member(state: DeploymentState, endpoint: Endpoint, member: MemberStats) -> 
 
 
 def _local_prefills(state: DeploymentState) -> dict[str, int]:
-    return state.local_prefills | state.missed_handoffs.counts
+    return state.counters.local_prefills | state.counters.missed_handoffs.counts
 
 
 def _waiting(states: list[DeploymentState]) -> Waiting:
@@ -168,9 +168,9 @@ def _waiting(states: list[DeploymentState]) -> Waiting:
 def _recovery(state: DeploymentState) -> Recovery:
     leases = state.leases
     return Recovery(
-        retries=state.retry_counts["retries"],
-        resumes=state.retry_counts["resumes"],
-        over_budget=state.retry_counts["over_budget"],
+        retries=state.counters.retries["retries"],
+        resumes=state.counters.retries["resumes"],
+        over_budget=state.counters.retries["over_budget"],
         ejections=state.outliers.ejections,
         suspensions=state.preemptor.suspensions,
         kv_released=leases.released,

@@ -1,5 +1,8 @@
-"""One request's way through the front door.
+"""One request's way through one deployment.
 
-`handle` checks the request, and starts a `Generation` for it. That runs one `Attempt` after
-another until there is an answer. Start reading at `Attempt.run`, in attempt.py.
+`Dispatcher.serve` checks the request, and starts a `Generation` for it. That runs one attempt
+after another until there is an answer. Start reading at `Attempter.attempt`, in attempt.py.
+
+A class that lives for one request takes a `RequestContext`, and a `...Parts` that lists what it
+uses of the deployment. fleet/wiring.py puts those together.
 """

@@ -1,214 +1,218 @@
 """An attempt's decode leg."""
 
 import math
+from dataclasses import dataclass
 
-from pd_proxy.fleet.deployment import Deployment
-from pd_proxy.kv.cache_salts import Salt
+from pd_proxy.connectors.base import Connector
+from pd_proxy.discovery.outliers import OutlierDetector
+from pd_proxy.kv.cache_salts import CacheSalts
+from pd_proxy.kv.flow import KvFlow
 from pd_proxy.kv.lease import KvLease
-from pd_proxy.kv.lease_watch import Offer
+from pd_proxy.kv.lease_watch import LeaseWatch, Offer
 from pd_proxy.legs.failure import Failure
 from pd_proxy.legs.headers import build_header, headers_to_reach
+from pd_proxy.legs.silence import SilenceWatch
+from pd_proxy.request.assignment import Assignment
 from pd_proxy.request.client_stream import ClientStream
-from pd_proxy.request.placement import Placement
-from pd_proxy.request.retries import Retries
-from pd_proxy.request.usage import PromptUsage
+from pd_proxy.request.context import Phase
+from pd_proxy.request.filters import filtered_reply
+from pd_proxy.request.validation import StreamValidator, check_reply
 from pd_proxy.scheduling.matching import has_weights
-from pd_proxy.tenancy.tally import Count, Counts
 from proxy_core.api.events import Ending
-from proxy_core.endpoints.endpoint import Rank
+from proxy_core.endpoints.pool import Pool
 from proxy_core.errors import Cause, ProxyError
-from proxy_core.exchange.exchange import Exchange
 from proxy_core.http import messages as http
-from proxy_core.http.field_values import is_true
 from proxy_core.http.messages import Reply
 from proxy_core.http.patch import Patch
-from proxy_core.observe.timeline import DECODE, HAND_OFF
 from proxy_core.relay.leg import Leg
-from proxy_core.relay.stream import Stream
-from proxy_core.scheduling.load import Reservation
-from proxy_core.token_meter import MeteredLeg
-from proxy_core.vllm.requests import CACHE_SALT, RETURN_TOKEN_IDS
+from proxy_core.relay.stream import ParsedReply, Stream
+from proxy_core.token_meter import MeteredLeg, TokenMeter
+from proxy_core.upstream import Upstream
 from registry import clock
-from registry.messages import Build
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodeParts:
+    """What a `Decode` uses of its deployment."""
+
+    connector: Connector
+    decoders: Pool
+    upstream: Upstream
+    leases: LeaseWatch
+    salts: CacheSalts
+    kv_flow: KvFlow
+    silence_watch: SilenceWatch
+    meter: TokenMeter
+    outliers: OutlierDetector
+    our_name: str  # by which a DP proxy tells our load from that of other front doors
+    first_token_timeout: float
+    stall_timeout: float  # between two tokens
+    reply_timeout: float  # if it is not streamed
 
 
 class Decode:
-    """The steps of a decode on the reserved rank: open, accept, relay."""
+    """The steps of a decode: open, accept, relay. Its `with` block ends by noting the work done."""
 
     # `open` sets these.
     offer: Offer
-    _metered: MeteredLeg
+    _metered: MeteredLeg | None = None
 
-    def __init__(
-        self,
-        deployment: Deployment,
-        exchange: Exchange,
-        reservation: Reservation[Rank],
-        usage: PromptUsage,
-        placement: Placement,
-        client: ClientStream,
-        retries: Retries,
-        build: Build,
-    ) -> None:
-        self.rank, self.build = reservation.rank, build
-        self._deployment = deployment
-        self._exchange = exchange
-        self._reservation = reservation
-        self._usage = usage
-        self._placement = placement
-        self._client = client
-        self._retries = retries
-        self._is_open = False
+    def __init__(self, parts: DecodeParts, assignment: Assignment, client: ClientStream) -> None:
+        self.rank, self.client = assignment.reservation.rank, client
+        self._parts, self._assignment, self._request = parts, assignment, assignment.request
 
-    def counts(self) -> Counts | None:
-        usage = self._usage
-        if not (self._is_open or usage.has_prefill or usage.is_counted):
-            return None
-        cached = usage.cached_tokens
-        return Counts(
-            Count(usage.tokens, usage.is_counted),
-            Count(cached or 0, cached is not None),
-            Count(self._metered.tokens, False) if self._is_open else Count(0, True),
-        )
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, *_: object) -> None:
+        output_tokens = self._metered.tokens if self._metered else None
+        is_shown = self._request.phase is Phase.RELAY
+        self._request.work.note_attempt(self._assignment.usage, output_tokens, is_shown)
 
     def check_rank(self) -> None:
         """Raise if the rank has gone since it was reserved."""
         endpoint, lifecycle = self.rank.endpoint, self.rank.endpoint.lifecycle
-        if not has_weights(endpoint, self.build):
+        build = self._assignment.build
+        if build not in endpoint.builds and not has_weights(endpoint, build):
             message = f"{endpoint.label} has got other weights"
             raise Failure(ProxyError(503, message, cause=Cause.UNSENT), self.rank)
         if lifecycle.can_serve:
             return
-        pool, need = self._deployment.decoders.pool, self._retries.need
+        pool, constraints = self._parts.decoders, self._request.constraints
         if lifecycle.is_up and endpoint in pool.dropped:
             return
         # The last decoder finishes the requests that it was promised, even if it is drained.
-        if not (lifecycle.is_drained and (need.is_suspended or pool.why_empty(need.model))):
-            message = f"{endpoint.label} is {lifecycle.state}: {lifecycle.reason}"
-            raise Failure(ProxyError(503, message, cause=Cause.UNSENT), self.rank)
+        if lifecycle.is_drained and (constraints.is_suspended or pool.why_empty(constraints.model)):
+            return
+        message = f"{endpoint.label} is {lifecycle.state}: {lifecycle.reason}"
+        raise Failure(ProxyError(503, message, cause=Cause.UNSENT), self.rank)
 
     async def open(self, patch: Patch, lease: KvLease | None) -> Leg:
-        """Send the decode leg, and mark the lease as offered to this decoder."""
+        """Send the decode leg, and note that the lease is offered to this decoder."""
         self.check_rank()
-        deployment, exchange, rank = self._deployment, self._exchange, self.rank
-        salt = deployment.leases.salts.of(rank.endpoint, deployment.connector, clock.now())
-        if self._retries.distrusts_kv:
-            salt = Salt()
+        parts, request, rank, now = self._parts, self._request, self.rank, clock.now()
+        exchange, tokens = self._assignment.exchange, self._assignment.usage.tokens
+        extras = request.family.requests
+        salt = parts.salts.of(rank.endpoint, parts.connector, now)
+        if request.failures.distrusts_kv:
+            salt = parts.salts.single_use()
         fields: dict[str, object] = {}
-        if cache_salt := salt.for_request(exchange.body):
-            fields[CACHE_SALT] = cache_salt
-        if self._client.wants_token_ids:
-            fields[RETURN_TOKEN_IDS] = True
+        if cache_salt := salt.for_request(exchange.body.raw(extras.CACHE_SALT)):
+            fields[extras.CACHE_SALT] = cache_salt
+        if self.client.transcript:
+            fields[extras.RETURN_TOKEN_IDS] = True
         patch |= Patch(fields, headers=self._headers())
-        expires = lease.last_offer(clock.now()) if lease else math.inf
-        if not self._client.legs_relayed:
-            self._placement.note_decode_sent(rank, self._usage.tokens, is_local=not lease)
-        leg = await deployment.upstream.open(rank, exchange, patch, expires)
+        if not request.has_streamed:
+            self._assignment.placement.note_decode_sent(rank, tokens, not lease, now)
+        expires = lease.last_offer(now) if lease else math.inf
+        leg = await parts.upstream.open(rank, exchange, patch, expires)
 
-        unseen = exchange.route.unseen_tokens(exchange.body)
-        self._metered = MeteredLeg(
-            deployment.state.meter, leg, self._reservation, exchange.timeline, unseen
-        )
-        self._is_open = True
+        is_streamed, reservation = request.is_streamed, self._assignment.reservation
+        unseen_tokens = 0 if is_streamed else request.token_limit
+        self._metered = MeteredLeg(parts.meter, leg, reservation, request.timeline, unseen_tokens)
         request_id = patch.request_id or exchange.request_id.decode()
-        is_streamed, activity = is_true(exchange.body, "stream"), rank.activity_for(exchange.route)
-        self.offer = Offer(rank, leg, request_id, is_streamed, salt=salt, activity=activity)
-        exchange.timeline.enter(HAND_OFF if lease and is_streamed else DECODE)
-        if deployment.connector.has_prefill_stage:
-            tokens, unit = self._usage.tokens, deployment.connector.kv_unit
-            deployment.state.kv_flow.note_sent(rank, min(tokens, unit) if lease else tokens)
+        activity = rank.activity_for(request.route)
+        self.offer = Offer(rank, leg, request_id, is_streamed, activity, salt)
+        request.enter(Phase.HAND_OFF if lease and is_streamed else Phase.DECODE)
+        if parts.connector.has_prefill_stage:
+            parts.kv_flow.note_sent(rank, min(tokens, parts.connector.kv_unit) if lease else tokens)
         if lease:
-            deployment.leases.offer(lease, self.offer)
-        if self.offer.is_streamed and exchange.route.may_hide_output(exchange.body):
-            deployment.state.silence_watch.watch(self.offer)
+            parts.leases.offer(lease, self.offer)
+        # A parser may keep the stream silent while the engine generates tokens.
+        if is_streamed and (request.route.has_tools(request.body) or request.hides_reasoning):
+            parts.silence_watch.watch(self.offer)
         return leg
 
     def expect_output(self) -> None:
         """Start the deadline for the first output. Call this once the decoder has what it needs."""
-        deadlines = self._deployment.deadlines
-        if self.offer.is_streamed:
-            self.offer.leg.set_deadline(deadlines.first_token, "sent no token")
+        if self._request.is_streamed:
+            self.offer.leg.set_deadline(self._parts.first_token_timeout, "sent no token")
         else:
-            self.offer.leg.set_deadline(deadlines.reply, "did not reply")
+            self.offer.leg.set_deadline(self._parts.reply_timeout, "did not reply")
 
     async def accept(self, output: Reply | Stream, lease: KvLease | None) -> None:
         """Raise unless this is the start of a real answer, made from this request's own KV."""
-        validator, peer = self._client.validator, self.rank.endpoint.label
+        parts, request, peer = self._parts, self._request, self.rank.endpoint.label
         if isinstance(output, Stream):
-            if failure := Failure.of_opening(self.rank, output.gist):
-                raise failure
-            validator.check_opening(output.gist, peer)
-        elif output.head.status != 200:
+            first = next(event for event in output.opening if event.is_output)
+            if first.is_error:
+                raise Failure.of_error_event(self.rank, first)
+            if error := StreamValidator(request, peer).follow(first):
+                raise error
+        elif not isinstance(output, ParsedReply):
             raise Failure.of_reply(self.rank, output)
-        elif self._client.legs_relayed:
+        elif request.has_streamed:
             raise ProxyError(502, f"{peer} did not stream", cause=Cause.FAILED)
         else:
-            validator.check_reply(output.body, peer)
-        await self._deployment.leases.consume(lease, self.offer)
+            check_reply(request, output.event, peer)
+        await parts.leases.consume(lease, self.offer)
         if lease:
-            self._deployment.state.kv_flow.note_answered()
-        if lease and self._usage.tokens > self._deployment.connector.kv_unit:
-            self._deployment.state.kv_flow.note_handoff(self.rank)
+            parts.kv_flow.note_answered()
+            if self._assignment.usage.tokens > parts.connector.kv_unit:
+                parts.kv_flow.note_handoff(self.rank)
 
     def note_failure(self, failure: Failure, lease: KvLease | None) -> None:
         """If the KV was in doubt, see to it that the next attempt's cannot be."""
-        if not self._is_open or failure.cause is not Cause.STALE:
+        if not self._metered or failure.cause is not Cause.STALE:
             return
-        deployment, offer, cause = self._deployment, self.offer, "doubted_kv"
-        if self._usage.has_other_prompt:
+        offer, cause, now = self.offer, "doubted_kv", clock.now()
+        if self._assignment.usage.has_other_prompt:
             offer.salt.spoil()
-            deployment.state.kv_flow.note_other_prompt(
-                self.rank.endpoint, str(failure), clock.now()
-            )
+            self._parts.kv_flow.note_other_prompt(self.rank.endpoint, str(failure), now)
             cause = "other_prompt"
-        has_lapsed_unseen = offer.is_out_of_sight and lease and not lease.holds(clock.now())
+        has_lapsed_unseen = offer.is_out_of_sight and lease and not lease.holds(now)
         if not (offer.salt.is_spoilt or has_lapsed_unseen or (lease and lease.is_doubted)):
             return
-        if deployment.connector.decoder_can_prefill:
-            self._retries.distrust_kv(cause)
+        if self._parts.connector.decoder_can_prefill:
+            self._request.do_without_prefiller(cause, distrusts_kv=True)
         else:
             failure.correct_cause(Cause.FAILED)
 
     async def relay(self, output: Reply | Stream) -> Reply | Ending:
-        deployment, leg = self._deployment, self.offer.leg
-        self._retries.note_output()
-        self._exchange.timeline.enter(DECODE)
-        self._placement.note_output(self.rank, self._first_token_at(output))
-        if isinstance(output, Reply):
-            reply = Reply(output.head, self._usage.correct_reply(output.body))
-            self._placement.note_whole_reply(self._metered.note_reply(output))
-            deployment.state.outliers.note_success(self.rank)
-            return reply
-        self._retries.note_stream_began(self.build)
-        leg.set_deadline(deployment.deadlines.stall, "sent no further token")
-        with self._metered:
-            ending = await self._client.relay(leg, output, self._usage.correct_events)
-        if ending is Ending.DONE:
-            self._placement.note_whole_reply(self._metered.tokens)
-            deployment.state.outliers.note_success(self.rank)
-        return ending
+        parts, request, assignment = self._parts, self._request, self._assignment
+        assert self._metered is not None
+        if prefiller := request.failures.unproven_prefiller:
+            request.failures.note_prefiller(None)
+            parts.outliers.note_success(prefiller)
+        result: Reply | Ending
+        if isinstance(output, Stream):
+            assignment.placement.note_output(self.rank, self._first_token_at())
+            output.leg.set_deadline(parts.stall_timeout, "sent no further token")
+            with self._metered:
+                result = await self.client.relay(output, assignment.usage, assignment.build)
+            if result is Ending.ERROR:
+                return result
+            tokens = self._metered.tokens
+        else:
+            assert isinstance(output, ParsedReply)
+            assignment.placement.note_output(self.rank, None)
+            result = filtered_reply(request, output, assignment.usage)
+            tokens = self._metered.note_reply(output)
+        request.work.keep(None)
+        assignment.placement.note_whole_reply(tokens, clock.now())
+        parts.outliers.note_success(self.rank)
+        return result
 
-    def _first_token_at(self, output: Reply | Stream) -> float | None:
-        """A parser may hold the output back, but not the event that opens a stream."""
-        if isinstance(output, Reply):
-            return None
+    def _first_token_at(self) -> float | None:
+        """A parser may hide the output, but not the event that opens a stream."""
         # A DP proxy sends that event only with the output, which may follow long reasoning.
-        is_hidden = self._exchange.route.hides_reasoning(self._exchange.body)
-        return self.offer.leg.first_token_at or (None if is_hidden else clock.now())
+        seen_at = self.offer.leg.first_token_at
+        return seen_at or (None if self._request.hides_reasoning else clock.now())
 
     def _headers(self) -> http.Headers:
         """docs/wire.md explains the ones that are for a DP proxy."""
-        deployment, endpoint = self._deployment, self.rank.endpoint
-        headers = headers_to_reach(
-            self.rank, deployment.connector.binds_decode_rank, insists=bool(self._retries.pinned)
-        )
-        headers += build_header(endpoint, self.build)
+        parts, request, endpoint = self._parts, self._request, self.rank.endpoint
+        is_bound = parts.connector.binds_decode_rank
+        headers = headers_to_reach(self.rank, is_bound, insists=bool(request.pinned))
+        headers += build_header(endpoint, self._assignment.build)
         # A DP proxy has CPU to spare, so it looks at the tokens for us.
-        if deployment.upstream.link_to(endpoint):
-            headers.append((http.TOKENS, self._client.tokens_wish))
+        if parts.upstream.link_to(endpoint):
+            headers.append(
+                (http.TOKENS, b"notes" if self.client.takes_notes_from_node else b"plain")
+            )
         if endpoint.lists_ranks:
-            load = f"{deployment.membership.our_name} {self._usage.tokens}"
-            headers += [(http.LOAD, load.encode()), (http.PUBLIC_ID, self._exchange.public_id)]
+            load = f"{parts.our_name} {self._assignment.usage.tokens}"
+            headers += [(http.LOAD, load.encode()), (http.PUBLIC_ID, request.exchange.public_id)]
             if endpoint.lifecycle.is_drained:
                 headers.append((http.RESERVED, b"1"))
         return headers

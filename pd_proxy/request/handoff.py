@@ -4,27 +4,60 @@ overlap.py has the hand-offs whose legs run at the same time.
 """
 
 import asyncio
+from dataclasses import dataclass
 from typing import Self
 
-from pd_proxy.connectors.base import HandoffFacts, HandoffMode
-from pd_proxy.fleet.deployment import Deployment
+from pd_proxy.connectors.base import Connector, HandoffFacts, HandoffMode
+from pd_proxy.discovery.fixed_peers import FixedPeers
+from pd_proxy.kv.flow import KvFlow
 from pd_proxy.kv.lease import KvLease, Outcome
-from pd_proxy.kv.release import PrefilledKv, SpareKv
+from pd_proxy.kv.lease_watch import LeaseRules, LeaseWatch
+from pd_proxy.kv.release import PrefilledKv, Releaser, SpareKv
 from pd_proxy.legs.failure import Failure
+from pd_proxy.request.assignment import Assignment
+from pd_proxy.request.counters import Counters
 from pd_proxy.request.decode import Decode
 from pd_proxy.request.prefill import Prefill
+from pd_proxy.request.recovery import Recovery
+from pd_proxy.side_channels.bootstrap import Bootstraps
+from pd_proxy.side_channels.callbacks import Callbacks
+from pd_proxy.side_channels.telemetry import Telemetry
 from proxy_core.endpoints.endpoint import Endpoint
-from proxy_core.errors import Cause, ProxyError, for_log
+from proxy_core.errors import Cause, ProxyError, Reason, StartOver, for_log
 from proxy_core.http.messages import Reply
 from proxy_core.http.patch import Patch
 from proxy_core.relay.leg import Leg
 from proxy_core.relay.stream import Stream, first_output
 
 
+@dataclass(frozen=True, kw_only=True)
+class HandoffParts:
+    """What a `Handoff` uses of its deployment."""
+
+    connector: Connector
+    mode: HandoffMode
+    lease_rules: LeaseRules
+    leases: LeaseWatch
+    releaser: Releaser
+    kv_flow: KvFlow
+    fixed_peers: FixedPeers
+    bootstraps: Bootstraps
+    callbacks: Callbacks
+    telemetry: Telemetry
+    recovery: Recovery
+    counters: Counters
+    signal_timeout: float  # for a callback or a report
+
+    def note_missed(self, endpoint: Endpoint, kind: str, message: str) -> None:
+        """A hand-off has not come about, so the decoder may have computed the prompt."""
+        self.counters.count_missed_handoff(kind, message)
+        self.kv_flow.note_missed(endpoint, message)
+
+
 class Handoff:
     """The part of an attempt that depends on the connector's mode.
 
-    `Attempt.run` calls the methods in the order in which they stand here. However the `with` block
+    An attempt calls the methods in the order in which they stand here. However the `with` block
     ends, the lease has then ended, or is with the releaser, or is kept for the next attempt.
     """
 
@@ -41,8 +74,8 @@ class Handoff:
         """Wait for the first output of the decode leg, which has just been opened."""
         raise NotImplementedError
 
-    async def settle(self) -> None:
-        """Finish what is left of the prefill, now that the output has been accepted."""
+    async def settle(self, output: Reply | Stream) -> None:
+        """Raise unless the decoder's KV came from our prefill, and is that of its own prompt."""
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         pass
@@ -55,58 +88,79 @@ class LocalPrefill(Handoff):
         self._facts, self._decode = facts, decode
 
     async def prefill(self) -> Patch:
-        return self._facts.exchange.route.id_patch(self._facts.id)
+        return _plain_patch(self._facts)
 
     async def first_output(self) -> Reply | Stream:
         self._decode.expect_output()
         return await first_output(self._decode.offer.leg)
 
 
-class SequentialHandoff(Handoff):
-    """Prefill, then decode. KV that reaches no decoder is kept for the next attempt."""
+class PrefillerHandoff(Handoff):
+    """What all the hand-offs that have a prefill leg share."""
 
     def __init__(
         self,
-        deployment: Deployment,
+        parts: HandoffParts,
+        assignment: Assignment,
         facts: HandoffFacts,
         prefill: Prefill,
         decode: Decode,
         spare: SpareKv,
-        prompts: int,
     ) -> None:
-        self._deployment, self._leases = deployment, deployment.leases
-        self._facts, self._prefill, self._decode = facts, prefill, decode
-        self._spare = spare
-        self._prompts = prompts
-        self._held: PrefilledKv | None = None
-        self._is_with_releaser = False
+        self._parts, self._assignment, self._facts = parts, assignment, facts
+        self._prefill, self._decode, self._spare = prefill, decode, spare
+
+    async def settle(self, output: Reply | Stream) -> None:
+        parts, prefill, assignment = self._parts, self._prefill, self._assignment
+        if not self.lease:
+            return
+        opening = output.opening if isinstance(output, Stream) else []
+        if not parts.connector.has_store:
+            assignment.usage.expect_same_prompt(opening)
+        if not (parts.connector.has_fixed_peers and prefill.prefiller):
+            return
+        said = [output.body] if isinstance(output, Reply) else [one.payload for one in opening]
+        if not await parts.fixed_peers.has_pulled(
+            prefill.prefiller, self._decode.rank, assignment.exchange.body, prefill.reply, said
+        ):
+            parts.leases.note_stranded("its decoder did not pull it")
+            raise StartOver(Reason.OTHER_DECODER)
+
+
+class SequentialHandoff(PrefillerHandoff):
+    """Prefill, then decode. KV that reaches no decoder is kept for the next attempt."""
+
+    _kv: PrefilledKv | None = None
+    _is_with_releaser = False
 
     async def prefill(self) -> Patch:
-        if held := self._spare.held:
-            self._prefill.adopt(held.prefiller, held.usage, held.reply)
-            self._held, self.lease = held, held.lease
-            return held.patch
-
-        self.lease = lease = self._leases.begin(self._deployment.lease_rules)
-        if self._deployment.mode is HandoffMode.GATED:
-            facts = await self._compute_until_stored(lease)
-        else:
-            facts = await self._compute(lease)
-        connector = self._deployment.connector
-        patch = connector.decode_patch(facts)
-        if patch is None:
+        if kv := self._spare.kept:
+            self._prefill.adopt(kv.prefiller, kv.usage, kv.reply)
+            self._kv, self.lease = kv, kv.lease
+            return kv.patch
+        parts, connector = self._parts, self._parts.connector
+        self.lease = lease = parts.leases.begin(parts.lease_rules)
+        is_gated = parts.mode is HandoffMode.GATED
+        facts = await (self._compute_until_stored(lease) if is_gated else self._compute(lease))
+        if (patch := connector.decode_patch(facts)) is None:
             return self._do_without(lease, facts.prefiller.endpoint)
         if reported := connector.reported_lease(facts):
-            self._leases.note_reported(lease, *reported)
-        model, usage = self._prefill.model, self._prefill.reported_usage
-        ranks = facts.prefiller, facts.decoder
-        self._held = PrefilledKv(
-            connector, facts.exchange, model, *ranks, patch, lease, usage, self._prefill.reply
+            parts.leases.note_reported(lease, *reported)
+        self._kv = PrefilledKv(
+            connector,
+            facts.exchange,
+            self._assignment.request.model,
+            facts.prefiller,
+            facts.decoder,
+            patch,
+            lease,
+            facts.prefill_reply.usage,
+            self._prefill.reply,
         )
-        self._spare.keep(self._held)
-        if self._deployment.mode is not HandoffMode.GATED:
-            self._deployment.state.kv_flow.note_working(facts.prefiller.endpoint)
-        return self._prefill.with_ids(patch)
+        self._spare.keep(self._kv)
+        if not is_gated:
+            parts.kv_flow.note_working(facts.prefiller.endpoint)
+        return self._prefill.with_ids(patch, facts.prefill_reply)
 
     async def first_output(self) -> Reply | Stream:
         lease, offer = self.lease, self._decode.offer
@@ -115,49 +169,49 @@ class SequentialHandoff(Handoff):
         try:
             return await first_output(offer.leg)
         except asyncio.CancelledError:
-            if self._held and self._held.lease.is_kept and self._deployment.connector.kv_lease:
-                self._deployment.releaser.let_decoder_read(
-                    self._held.lease, self._held.prefiller, offer
-                )
+            if self._kv and self._kv.lease.is_kept and self._parts.connector.kv_lease:
+                self._parts.releaser.let_decoder_read(self._kv.lease, self._kv.prefiller, offer)
             elif lease:
-                self._leases.end(lease, Outcome.VOID)
+                self._parts.leases.end(lease, Outcome.VOID)
             raise
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        lease, held = self.lease, self._held
+        lease, kv = self.lease, self._kv
         if not (error and lease) or self._is_with_releaser:
             return
-        if not held:
+        if not kv:
             self._end_failed_prefill(lease, error)
         elif isinstance(error, Exception) and lease.is_offered and lease.is_kept:
-            self._end_failed_offer(held, error)
+            self._end_failed_offer(kv, error)
 
     async def _compute(self, lease: KvLease) -> HandoffFacts:
         """Run the prefill. Return the facts, with its reply."""
-        deployment, prefill = self._deployment, self._prefill
+        parts, prefill = self._parts, self._prefill
 
         def on_client_left(leg: Leg) -> None:
-            if deployment.connector.kv_lease and deployment.mode is not HandoffMode.GATED:
+            if parts.connector.kv_lease and parts.mode is not HandoffMode.GATED:
                 self._is_with_releaser = True
-                releaser, connector = deployment.releaser, deployment.connector
-                releaser.see_prefill_through(connector, leg, facts, prefill.model, lease)
+                releaser, connector = parts.releaser, parts.connector
+                releaser.see_prefill_through(
+                    connector, leg, facts, self._assignment.request.model, lease
+                )
 
         with await prefill.reserve() as reservation:
             self._decode.check_rank()
             facts = await prefill.introduce(reservation, self._facts)
-            patch = prefill.asking_for_ids(
-                deployment.connector.prefill_patch(facts), facts.prefiller
-            )
+            patch = prefill.asking_for_ids(parts.connector.prefill_patch(facts), facts.prefiller)
             return facts.with_reply(await prefill.run(reservation, patch, lease, on_client_left))
 
     async def _compute_until_stored(self, lease: KvLease) -> HandoffFacts:
-        deployment, patience = self._deployment, self._deployment.deadlines.signal
-        with deployment.state.shared.telemetry.expect(self._facts.id, self._prompts) as gate:
+        parts, patience = self._parts, self._parts.signal_timeout
+        with parts.telemetry.expect(
+            self._facts.id, self._assignment.request.sequences.prompts
+        ) as reports:
             facts = await self._compute(lease)
             try:
-                await asyncio.wait_for(gate.opened.wait(), patience)
+                await asyncio.wait_for(reports.opened.wait(), patience)
             except TimeoutError:
-                deployment.state.note_missed_handoff(
+                parts.note_missed(
                     facts.prefiller.endpoint,
                     "no_report",
                     f"{facts.prefiller.endpoint.label} did not report its KV stored in "
@@ -165,21 +219,22 @@ class SequentialHandoff(Handoff):
                     "its LMCACHE_REQUEST_TELEMETRY_ENDPOINT reaches our --telemetry-port",
                 )
             else:
-                deployment.state.kv_flow.note_working(facts.prefiller.endpoint)
+                parts.kv_flow.note_working(facts.prefiller.endpoint)
         return facts
 
     def _do_without(self, lease: KvLease, prefiller: Endpoint) -> Patch:
         """The prefiller has handed nothing over, so the decoder gets the plain request."""
         self.lease = None
-        self._leases.end(lease, Outcome.VOID)
-        self._prefill.disown()
-        self._deployment.state.note_missed_handoff(
+        self._parts.leases.end(lease, Outcome.VOID)
+        # The decoder gets no KV from this prefill, so its own figures are the true ones.
+        self._assignment.usage.note_prefill(None)
+        self._parts.note_missed(
             prefiller,
             "no_kv_params",
             f"{prefiller.label} returned no kv_transfer_params, so the "
             "decoder prefills again; check its --kv-transfer-config and our --connector",
         )
-        return self._facts.exchange.route.id_patch(self._facts.id)
+        return _plain_patch(self._facts)
 
     def _end_failed_prefill(self, lease: KvLease, error: BaseException) -> None:
         # A prefill that was refused or never sent holds no KV. Any other may have completed on the
@@ -189,18 +244,22 @@ class SequentialHandoff(Handoff):
         )
         outcome = Outcome.STRANDED if lease.may_be_kept and not was_not_run else Outcome.VOID
         why = for_log(error) if isinstance(error, ProxyError) else "its prefill could not be used"
-        self._leases.end(lease, outcome, why)
+        self._parts.leases.end(lease, outcome, why)
 
-    def _end_failed_offer(self, held: PrefilledKv, error: Exception) -> None:
+    def _end_failed_offer(self, kv: PrefilledKv, error: Exception) -> None:
         if isinstance(error, Failure) and error.cause is Cause.UNSENT:
             # A DP proxy has turned the request away before any rank saw it.
-            self._leases.take_back(held.lease)
-            self._spare.keep(held)
+            self._parts.leases.take_back(kv.lease)
+            self._spare.keep(kv)
             return
         if not _may_still_read(self._decode.rank.endpoint, error):
-            self._leases.rule_out_late_read(held.lease)
+            self._parts.leases.rule_out_late_read(kv.lease)
         why = for_log(error) if isinstance(error, ProxyError) else "the proxy failed"
-        self._leases.end(held.lease, Outcome.STRANDED, why)
+        self._parts.leases.end(kv.lease, Outcome.STRANDED, why)
+
+
+def _plain_patch(facts: HandoffFacts) -> Patch:
+    return facts.decoder.endpoint.family.requests.id_patch(facts.exchange.route, facts.id)
 
 
 def _may_still_read(decoder: Endpoint, error: Exception) -> bool:

@@ -8,17 +8,15 @@ import asyncio
 import contextlib
 import math
 from enum import Enum, auto
+from typing import Self
 
 import msgspec
 
 from pd_proxy.connectors.base import HandoffFacts
-from pd_proxy.fleet.deployment import Deployment
 from pd_proxy.kv import release
 from pd_proxy.kv.lease import KvLease, Outcome
 from pd_proxy.legs.failure import Failure
-from pd_proxy.request.decode import Decode
-from pd_proxy.request.handoff import Handoff
-from pd_proxy.request.prefill import Prefill
+from pd_proxy.request.handoff import PrefillerHandoff
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.errors import Cause, ProxyError
 from proxy_core.http.messages import Reply
@@ -38,19 +36,18 @@ class _Decoder(Enum):
     HAS_OUTPUT = auto()
 
 
-class OverlappingHandoff(Handoff):
+class OverlappingHandoff(PrefillerHandoff):
     """Runs the prefill in a task of its own, which starts once the decode leg is open."""
 
-    def __init__(
-        self, deployment: Deployment, facts: HandoffFacts, prefill: Prefill, decode: Decode
-    ) -> None:
-        self._deployment = deployment
-        self._facts, self._prefill, self._decode = facts, prefill, decode
-        self._resources = contextlib.ExitStack()  # of the prefill, which may outlive the attempt
-        self._task: asyncio.Task[None] | None = None  # set only while the prefill runs
-        self._decoder = _Decoder.UNOPENED
-        self._is_decoder_waiting = False  # for KV, in blocks that it has set aside
-        self._has_prefill_failed = False
+    _resources: contextlib.ExitStack  # of the prefill, which may outlive the attempt
+    _task: asyncio.Task[None] | None = None  # set only while the prefill runs
+    _decoder = _Decoder.UNOPENED
+    _is_decoder_waiting = False  # for KV, in blocks that it has set aside
+    _has_prefill_failed = False
+
+    def __enter__(self) -> Self:
+        self._resources = contextlib.ExitStack()
+        return self
 
     async def _prepare(self) -> HandoffFacts:
         """Do what must come before the decode leg, and return the facts for its patch."""
@@ -61,9 +58,9 @@ class OverlappingHandoff(Handoff):
 
     async def prefill(self) -> Patch:
         facts = await self._prepare()
-        patch = self._deployment.connector.decode_patch(facts)
+        patch = self._parts.connector.decode_patch(facts)
         assert patch is not None  # only a prefiller's reply can show that there is no KV
-        self.lease = self._deployment.leases.begin(self._deployment.lease_rules)
+        self.lease = self._parts.leases.begin(self._parts.lease_rules)
         return patch
 
     async def first_output(self) -> Reply | Stream:
@@ -88,15 +85,16 @@ class OverlappingHandoff(Handoff):
         leg.set_deadline(math.inf)
         return output
 
-    async def settle(self) -> None:
+    async def settle(self, output: Reply | Stream) -> None:
         if self._task and self._prefill.has_begun:
             await asyncio.wait([self._task], timeout=_PREFILL_REPLY_GRACE)
+        await super().settle(output)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if self._decoder is _Decoder.UNOPENED:
             self._resources.close()
             if self.lease:
-                self._deployment.leases.end(self.lease, Outcome.VOID)
+                self._parts.leases.end(self.lease, Outcome.VOID)
         elif self._decoder is _Decoder.HAS_OUTPUT and self.lease:
             self._stop(self.lease)
 
@@ -120,19 +118,19 @@ class OverlappingHandoff(Handoff):
         if self._task:
             self._task.cancel()
         outcome = Outcome.STRANDED if lease.may_be_kept else Outcome.VOID
-        self._deployment.leases.end(lease, outcome, "its decoder refused the request")
+        self._parts.leases.end(lease, outcome, "its decoder refused the request")
 
     def _leave_running(
         self, lease: KvLease, task: asyncio.Task[None], has_client_left: bool
     ) -> bool:
         """Give the prefill to the releaser. Return False if it is stopped instead."""
         # Where engines keep no KV for a hand-off, no decoder is left waiting for it.
-        if not self._deployment.connector.kv_lease:
+        if not self._parts.connector.kv_lease:
             self._stop(lease)
             return False
         why, size = "one of its two legs failed", self._facts.exchange.body.size
         work = self._see_through(lease, task, has_client_left)
-        if not (is_running := self._deployment.releaser.take_over(lease, work, why, size)):
+        if not (is_running := self._parts.releaser.take_over(lease, work, why, size)):
             task.cancel()
         return is_running
 
@@ -152,7 +150,7 @@ class OverlappingHandoff(Handoff):
             task.cancel()
         if has_client_left and not self._has_prefill_failed:
             outcome = Outcome.RELEASED if self._is_decoder_waiting else Outcome.VOID
-            self._deployment.leases.end(lease, outcome)
+            self._parts.leases.end(lease, outcome)
 
 
 class ConcurrentHandoff(OverlappingHandoff):
@@ -165,7 +163,7 @@ class ConcurrentHandoff(OverlappingHandoff):
     async def _prepare(self) -> HandoffFacts:
         self._reservation = self._resources.enter_context(await self._prefill.reserve())
         facts = await self._prefill.introduce(self._reservation, self._facts)
-        self._prefill_patch = self._deployment.connector.prefill_patch(facts)
+        self._prefill_patch = self._parts.connector.prefill_patch(facts)
         self._is_decoder_waiting = True
         return facts
 
@@ -175,7 +173,7 @@ class ConcurrentHandoff(OverlappingHandoff):
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if self._reservation and isinstance(error, Failure) and error.cause is not Cause.FINAL:
-            self._deployment.state.bootstraps.forget(self._reservation.rank.endpoint)
+            self._parts.bootstraps.forget(self._reservation.rank.endpoint)
         super().__exit__(kind, error, trace)
 
 
@@ -188,7 +186,7 @@ class DecodeFirstHandoff(OverlappingHandoff):
     _silence: str  # the words for a decoder that has not called back
 
     async def _prepare(self) -> HandoffFacts:
-        callbacks, decoder = self._deployment.state.shared.callbacks, self._decode.rank.endpoint
+        callbacks, decoder = self._parts.callbacks, self._decode.rank.endpoint
         address = await callbacks.address_for(decoder)
         self._silence = f"{decoder.label} did not call back at {address.url}"
         url, self._called = self._resources.enter_context(callbacks.expect(address))
@@ -196,7 +194,7 @@ class DecodeFirstHandoff(OverlappingHandoff):
         return self._facts
 
     async def _run_prefill(self, lease: KvLease) -> None:
-        patience = self._deployment.deadlines.signal
+        patience = self._parts.signal_timeout
         try:
             callback = await asyncio.wait_for(asyncio.shield(self._called), patience)
         except TimeoutError:
@@ -214,22 +212,22 @@ class DecodeFirstHandoff(OverlappingHandoff):
                 # after another request has taken them.
                 if lease.outcome or failure.status == 504:
                     raise
-                if not await self._prefill.may_retry(failure):
+                if not await self._parts.recovery.may_retry(self._assignment.request, failure):
                     raise failure.correct_cause(Cause.FINAL) from None
 
     async def _prefill_once(self, facts: HandoffFacts, lease: KvLease) -> None:
         with await self._prefill.reserve() as reservation:
             self._has_prefiller = True
             facts = await self._prefill.introduce(reservation, facts)
-            patch = self._deployment.connector.prefill_patch(facts)
+            patch = self._parts.connector.prefill_patch(facts)
             await self._prefill.run(reservation, patch, lease)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         super().__exit__(kind, error, trace)
-        state, decoder = self._deployment.state, self._decode.rank.endpoint
+        parts, decoder = self._parts, self._decode.rank.endpoint
         if self._has_prefiller:
-            state.kv_flow.note_working(decoder)
+            parts.kv_flow.note_working(decoder)
         elif not error:
             advice = "check its --kv-transfer-config and our --connector"
             message = f"{self._silence}, and prefilled for itself; {advice}"
-            state.note_missed_handoff(decoder, "no_callback", message)
+            parts.note_missed(decoder, "no_callback", message)

@@ -53,8 +53,14 @@ class Budget:
     """A token bucket that keeps retries to a share of all requests."""
 
     def __init__(self, earned_per_request: float) -> None:
-        self._earned = earned_per_request
-        self._tokens = _FIRST_TOKENS if earned_per_request else 0.0
+        self._earned = self._tokens = 0.0
+        self.configure(earned_per_request)
+
+    def configure(self, earned_per_request: float) -> None:
+        """What has been earned is kept, unless the rate changes."""
+        if earned_per_request != self._earned:
+            self._earned = earned_per_request
+            self._tokens = _FIRST_TOKENS if earned_per_request else 0.0
 
     def earn(self) -> None:
         self._tokens = min(_MOST_TOKENS, self._tokens + self._earned)

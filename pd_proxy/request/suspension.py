@@ -7,22 +7,21 @@ while its leg stays open, and any doubt leaves the stream running.
 import asyncio
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Self
 
-from pd_proxy.fleet.deployment import Deployment
+from pd_proxy.admission.preemption import Preemptor
 from pd_proxy.request.client_stream import ClientStream
-from pd_proxy.request.one_leg import tokenizer_of
-from pd_proxy.request.retries import Retries
+from pd_proxy.request.context import RequestContext
+from pd_proxy.request.reserving import Reserver
 from pd_proxy.resume.plan import CannotResume
 from pd_proxy.resume.resumption import Resumption, Rewind
+from pd_proxy.resume.tokenizer import Tokenizers
 from pd_proxy.scheduling.matching import Constraints
 from proxy_core.api.choices import stop_strings
-from proxy_core.api.prompt import Prompt
+from proxy_core.api.notes import Kind, ids_of
 from proxy_core.endpoints.endpoint import Endpoint, Rank
-from proxy_core.exchange.exchange import Exchange
-from proxy_core.http.body import RequestBody
 from proxy_core.scheduling.load import Reservation
-from proxy_core.vllm.token_ids import Kind, ids_of
 from registry import clock
 
 # After its first suspension a stream runs for this long, and twice as long after each further one.
@@ -30,8 +29,16 @@ _FIRST_RUN = 0.5
 _REST_AFTER_DECLINING = 0.5
 _TIME_TO_PREPARE = 2.0
 _STALLED_AFTER = 1.0
-_KEEP_ALIVE = 5.0
 _POLL = 0.05
+
+
+@dataclass(frozen=True, kw_only=True)
+class SuspensionParts:
+    """What a `Suspension` uses of its deployment."""
+
+    preemptor: Preemptor
+    reserver: Reserver
+    tokenizers: Tokenizers
 
 
 class Suspension:
@@ -39,31 +46,22 @@ class Suspension:
 
     rank: Rank  # `running_on` sets these two
     _reservation: Reservation[Rank]
+    _count = 0
+    _runs_until = _rests_until = -math.inf
 
     def __init__(
-        self,
-        deployment: Deployment,
-        exchange: Exchange,
-        client: ClientStream,
-        retries: Retries,
-        priority: int,
+        self, parts: SuspensionParts, request: RequestContext, client: ClientStream
     ) -> None:
-        self.priority, self.model = priority, retries.need.model
-        self._state, self._retries = deployment.state, retries
-        self._pauses_before = self._state.gate.closings
-        self._sends_comments = not deployment.settings.sse_keep_alive_interval
-        self._deployment, self._exchange, self._client = deployment, exchange, client
-        self._count = 0
-        self._runs_until = self._rests_until = -math.inf
-        self._continuation: RequestBody | None = None
-        self._timer: asyncio.TimerHandle | None = None
+        self.priority, self.model = request.claim.priority, request.model
+        self._parts, self._request, self._client = parts, request, client
 
     @property
     def tokens(self) -> int:
         return self._reservation.tokens
 
     def is_stalled(self, now: float) -> bool:
-        return self._client.paused_at + _STALLED_AFTER <= now and self.has_had_its_run(now)
+        has_stopped_reading = self._request.outlet.throttled_at + _STALLED_AFTER <= now
+        return has_stopped_reading and self.has_had_its_run(now)
 
     def has_had_its_run(self, now: float) -> bool:
         return now >= self._runs_until and now >= self._rests_until
@@ -77,78 +75,68 @@ class Suspension:
         if self._count:
             self.close()
             self._runs_until = clock.now() + _FIRST_RUN * 2 ** (self._count - 1)
-        self._state.preemptor.add(self)
+        self._parts.preemptor.add(self)
 
     def __exit__(self, *_: object) -> None:
-        self._state.preemptor.remove(self)
+        self._parts.preemptor.remove(self)
 
     async def suspend(self, is_still_wanted: Callable[[], bool]) -> None:
-        client = self._client
+        parts, request, leg = self._parts, self._request, self._client.leg
         self._rests_until = clock.now() + _REST_AFTER_DECLINING
-        has_media = Prompt(self._exchange.route, self._exchange.body).has_media
-        if self._state.gate.closings != self._pauses_before or has_media:
+        if request.prompt.has_media or not request.passage.may_resume:
             self._rests_until = math.inf
             return
-        need = self._retries.need._replace(began_on=self._retries.build_of_stream, lengths=(0, 0))
-        need = need._replace(unable=need.unable | await self._unable_to_continue())
-        if not (self._state.matching.can_carry_on(need) and client.withhold()):
+        constraints = request.constraints._replace(
+            began_on=request.build_of_stream,
+            lengths=(0, 0),
+            unable=request.constraints.unable | await self._unable_to_continue(),
+        )
+        if not (leg and parts.reserver.matching.can_carry_on(constraints) and leg.withhold()):
             return
-        resumption = client.resumption(tokenizer_of(self._deployment, self.model))
+        resumption = self._client.resumption(parts.tokenizers.of(self.model))
         # If this task is cancelled, the leg has ended, and has seen to the withheld events.
         rewind = await self._prepare(resumption) if resumption else None
-        after = self._need_after(rewind, need) if rewind else None
-        is_due = client.is_worth_cutting and not self._has_met_a_pause()
+        after = self._constraints_after(rewind, constraints) if rewind else None
+        is_due = leg.is_worth_cutting and request.passage.may_suspend
         if not (resumption and rewind and after and is_due and is_still_wanted()):
-            client.stop_withholding()
+            leg.stop_withholding()
             return
-        self._continuation = resumption.carry_out(rewind)
-        self._retries.note_suspended(after)
+        request.constrain(after._replace(lengths=(0, 0)))
+        parts.reserver.require_room(request, *after.lengths)
+        request.continue_with(resumption.carry_out(rewind))
+        request.claim.wait_anew(clock.now())
         self._count += 1
-        self._state.preemptor.note_suspension()
-        client.cut()
+        parts.preemptor.note_suspension()
+        leg.cut()
 
-    async def continuation(self) -> RequestBody | None:
-        """After a suspension, return the request that carries on, once the client reads again."""
-        body, self._continuation = self._continuation, None
-        if body:
-            while self._client.paused_at < math.inf:
-                await asyncio.sleep(_POLL)
-            self._keep_alive()
-        return body
+    async def until_client_reads(self) -> None:
+        """After a suspension, a stream waits for no rank while its client is not reading."""
+        while self._request.outlet.throttled_at < math.inf:
+            await asyncio.sleep(_POLL)
+        if keep_alive := self._request.keep_alive:
+            keep_alive.note_suspended(self)
 
     def close(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-            self._timer = None
+        if self._count and (keep_alive := self._request.keep_alive):
+            keep_alive.note_running(self)
 
-    def _keep_alive(self) -> None:
-        self._client.keep_alive()
-        if self._sends_comments:
-            self._timer = asyncio.get_running_loop().call_later(_KEEP_ALIVE, self._keep_alive)
-
-    def _has_met_a_pause(self) -> bool:
-        """A stream can run on through a pause, but cannot be continued after one."""
-        gate = self._state.gate
-        return gate.is_closed or gate.closings != self._pauses_before
-
-    def _need_after(self, rewind: Rewind, need: Constraints) -> Constraints | None:
+    def _constraints_after(self, rewind: Rewind, constraints: Constraints) -> Constraints | None:
         """Return what its continuation needs of the engines, or None if none of them has that."""
-        decoder, checkpoint = self.rank.endpoint, rewind.checkpoint
-        whole = len(checkpoint.prompt) + self._exchange.route.token_limit(self._exchange.body)
-        so_far = len(checkpoint.prompt) + len(ids_of(checkpoint.notes))
-        need = need._replace(
-            is_retry=True,
-            is_suspended=True,
-            lengths=(so_far + 1, min(whole, decoder.max_model_len)),
+        request, prompt_tokens = self._request, len(rewind.checkpoint.prompt)
+        whole = prompt_tokens + request.route.token_limit(rewind.original)
+        so_far = prompt_tokens + len(ids_of(rewind.checkpoint.notes))
+        constraints = constraints._replace(
+            is_suspended=True, lengths=(so_far + 1, min(whole, self.rank.endpoint.max_model_len))
         )
-        return need if self._state.matching.can_carry_on(need) else None
+        return constraints if self._parts.reserver.matching.can_carry_on(constraints) else None
 
     async def _unable_to_continue(self) -> set[Endpoint]:
         """Return the decoders that have not shown that they take a chat's token ids."""
-        if not self._exchange.route.has_parsers:
+        if not self._request.route.has_parsers:
             return set()
-        decoders = self._state.decoders.pool.serving(self.model)
-        answers = await asyncio.gather(*map(self._state.abilities.takes_chat_ids, decoders))
+        reserver = self._parts.reserver
+        decoders = reserver.decoders.pool.serving(self.model)
+        answers = await asyncio.gather(*map(reserver.abilities.takes_chat_ids, decoders))
         return {one for one, takes in zip(decoders, answers, strict=True) if not takes}
 
     async def _prepare(self, resumption: Resumption) -> Rewind | None:
@@ -157,8 +145,8 @@ class Suspension:
                 rewind = await resumption.prepare()
         except (CannotResume, TimeoutError):
             return None
-        # Stop strings make some parsers garble the text near a mark.
-        has_marks = any(note.kind is not Kind.CONTENT for note in rewind.checkpoint.notes)
-        may_be_garbled = has_marks and stop_strings(self._exchange.body)
+        # Stop strings make some parsers garble the text near a delimiter.
+        has_delimiters = any(note.kind is not Kind.CONTENT for note in rewind.checkpoint.notes)
+        may_be_garbled = has_delimiters and stop_strings(self._request.body)
         is_unsafe = rewind.plan.is_inside_call or rewind.checkpoint.is_finished or may_be_garbled
         return None if is_unsafe else rewind

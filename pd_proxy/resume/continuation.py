@@ -4,10 +4,10 @@ from typing import Any
 
 import msgspec
 
-from pd_proxy.resume.plan import CannotResume
-from pd_proxy.resume.transcript import Checkpoint, Json
+from pd_proxy.resume.plan import CannotResume, Original
+from pd_proxy.resume.transcript import Checkpoint
 from proxy_core.api.choices import DONE_EVENT
-from proxy_core.api.route import Route
+from proxy_core.family.requests import Json
 from proxy_core.http.body import RequestBody
 from proxy_core.http.events import as_event
 from proxy_core.http.field_values import whole_number
@@ -20,21 +20,20 @@ class _StreamOptions(msgspec.Struct):
 _OPTIONS = msgspec.json.Decoder(_StreamOptions | None, strict=False)
 
 
-def continuation(
-    route: Route, original: RequestBody, prompt: list[int], output: list[int]
-) -> RequestBody:
+def continuation(original: Original, prompt: list[int], output: list[int]) -> RequestBody:
+    route, body, family = original
     try:
-        stated, least = route.stated_limit(original), whole_number(original, "min_tokens")
+        stated, least = route.stated_limit(body), whole_number(body, "min_tokens")
     except ValueError:
         raise CannotResume("we cannot read its token limits") from None
     put: dict[str, Any] = {"min_tokens": max(0, least - len(output))} if least else {}
-    put |= route.prompt_fields(prompt + output)
+    put = family.requests.prompt_as_ids(route, prompt + output, put)
     if stated:
         name, limit = stated
         if limit <= len(output):
             raise CannotResume("it has reached its token limit without a finish reason")
         put[name] = limit - len(output)
-    return original.changed(put)
+    return body.changed(put)
 
 
 def last_events(

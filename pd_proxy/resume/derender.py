@@ -8,12 +8,11 @@ from collections.abc import Callable
 
 import msgspec
 
-from pd_proxy.resume.plan import CannotResume, arguments_of_last_call, is_whole_json
+from pd_proxy.resume.plan import CannotResume, Original, arguments_of_last_call, is_whole_json
 from pd_proxy.resume.tokenizer import Tokenizer
-from pd_proxy.resume.transcript import ODD_EVENT, Checkpoint, Json, calls_in, notes_of
-from proxy_core.http.body import RequestBody
-from proxy_core.vllm.resumes import derender_fields
-from proxy_core.vllm.token_ids import Note
+from pd_proxy.resume.transcript import Checkpoint
+from proxy_core.api.notes import ODD_EVENT, Note, notes_of
+from proxy_core.family.requests import Json
 
 # Each call parses the whole reply again. A batch is a share of the reply so far, so all the calls
 # together parse at most about this many times its length.
@@ -25,9 +24,10 @@ class Derenderer:
     """Turns batches of a leg's ids into the deltas that the first leg would have sent."""
 
     def __init__(
-        self, request: RequestBody, checkpoint: Checkpoint, notes: list[Note], tokenizer: Tokenizer
+        self, original: Original, checkpoint: Checkpoint, notes: list[Note], tokenizer: Tokenizer
     ) -> None:
-        self._chat = msgspec.Raw(bytes(request.data))
+        self._rules = original.family.resumes
+        self._chat = msgspec.Raw(bytes(original.body.data))
         self._prompt = msgspec.Raw(msgspec.json.encode(checkpoint.prompt))
         self._chunks = [note.ids for note in notes if note.ids]
         self._length = sum(map(len, self._chunks))
@@ -43,7 +43,7 @@ class Derenderer:
 
         def is_the_same(delta: Json) -> bool:
             try:
-                return notes_of({"delta": delta, "token_ids": last})[-1] == self._last_shown
+                return notes_of(delta, None, last)[-1] == self._last_shown
             except ODD_EVENT:
                 return False
 
@@ -51,7 +51,7 @@ class Derenderer:
 
     async def rewrite(self, choice: Json) -> Json | None:
         """Return the choice with its true delta, or None while its ids wait for more."""
-        ids, reason = choice.get("token_ids") or [], choice.get("finish_reason")
+        ids, reason = choice.get(self._rules.TOKEN_IDS) or [], choice.get("finish_reason")
         self._waiting += ids
         if not reason and len(self._waiting) < max(_SMALLEST_BATCH, self._length // _SHARE):
             return None
@@ -61,7 +61,7 @@ class Derenderer:
         delta = await self._parse(batch[:-1] if has_stopped and ids else batch, None)
         if reason:
             delta = _joined(delta, await self._parse([], "stop" if has_stopped else reason))
-        return choice | {"delta": delta, "token_ids": batch}
+        return choice | {"delta": delta, self._rules.TOKEN_IDS: batch}
 
     async def _parse(self, ids: list[int], finish_reason: str | None) -> Json:
         if not (ids or finish_reason):
@@ -69,7 +69,7 @@ class Derenderer:
         delta = await self._ask(self._chunks, ids, finish_reason, self._is_plausible)
         self._chunks += [ids] if ids else []
         self._length += len(ids)
-        for call in calls_in({"delta": delta}):
+        for call in delta.get("tool_calls") or ():
             if call["index"] == len(self._call_ids):
                 self._call_ids.append(call.get("id", ""))
                 self._arguments = ""
@@ -89,7 +89,9 @@ class Derenderer:
         reason: str | None,
         accept: Callable[[Json], bool],
     ) -> Json:
-        fields = derender_fields(self._chat, self._prompt, earlier, self._call_ids, ids, reason)
+        fields = self._rules.derender_fields(
+            self._chat, self._prompt, earlier, self._call_ids, ids, reason
+        )
         if (delta := await self._tokenizer.derender(fields, self._length, accept)) is None:
             raise CannotResume(
                 "it was cut in a tool call, and no engine could derender the rest; "

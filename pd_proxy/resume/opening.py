@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from pd_proxy.resume import delimiters
 from pd_proxy.resume.plan import BROKEN_CHARACTER, CannotResume, Plan
-from proxy_core.vllm.token_ids import Kind, Note
+from proxy_core.api.notes import Kind, Note
 
 _NAMES = {Kind.REASONING: "reasoning", Kind.CONTENT: "content"}
 

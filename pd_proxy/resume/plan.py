@@ -14,7 +14,7 @@ back what may become one, and an engine holds back what may become a stop string
 import itertools
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import msgspec
 
@@ -22,11 +22,11 @@ from pd_proxy.resume import delimiters
 from pd_proxy.resume.tokenizer import NoText, NoTokenizer
 from pd_proxy.resume.transcript import Checkpoint
 from proxy_core.api.choices import stop_strings
+from proxy_core.api.notes import Kind, Note, ids_of
 from proxy_core.api.route import Route
+from proxy_core.family import EngineFamily
 from proxy_core.family.requests import Grammar
 from proxy_core.http.body import RequestBody
-from proxy_core.vllm.resumes import grammar_of
-from proxy_core.vllm.token_ids import Kind, Note, ids_of
 
 # This many earlier ids go with those that we ask about, since a tokenizer may drop the space that a
 # text starts with.
@@ -40,6 +40,14 @@ class Detokenizer(Protocol):
     """Says what ids say, or raises NoText."""
 
     async def text(self, ids: Sequence[int]) -> str: ...
+
+
+class Original(NamedTuple):
+    """The request whose stream has been cut, as its first leg had it."""
+
+    route: Route
+    body: RequestBody
+    family: EngineFamily
 
 
 class CannotResume(Exception):
@@ -58,14 +66,13 @@ class Plan:
     is_inside_call: bool = False
 
 
-async def plan_resume(
-    checkpoint: Checkpoint, route: Route, request: RequestBody, tokenizer: Detokenizer
-) -> Plan:
+async def plan_resume(checkpoint: Checkpoint, original: Original, tokenizer: Detokenizer) -> Plan:
+    route, request, family = original
     notes = up_to_last_shown(checkpoint.notes)
     if not notes:
         return Plan([], Kind.NOTHING)
     state, stops = notes[-1].kind, stop_strings(request)
-    _check_grammar(grammar_of(request), state, bool(checkpoint.call_ids))
+    _check_grammar(family.resumes.grammar_of(request), state, bool(checkpoint.call_ids))
     # The engine holds back this many characters at all times.
     lag = max(map(len, stops)) - 1 if stops and notes[-1].ids else 0
     try:

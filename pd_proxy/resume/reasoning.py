@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pd_proxy.resume import delimiters
 from pd_proxy.resume.plan import Detokenizer, first_true
 from pd_proxy.resume.tokenizer import NoText
-from proxy_core.vllm.token_ids import Kind, Note
+from proxy_core.api.notes import Kind, Note
 
 
 class ReasoningCount:

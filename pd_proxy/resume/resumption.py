@@ -4,15 +4,15 @@ from typing import NamedTuple
 
 from pd_proxy.resume.continuation import continuation, last_events
 from pd_proxy.resume.derender import Derenderer
-from pd_proxy.resume.plan import CannotResume, Plan, plan_resume, up_to_last_shown
+from pd_proxy.resume.plan import CannotResume, Original, Plan, plan_resume, up_to_last_shown
 from pd_proxy.resume.reasoning import ReasoningCount
 from pd_proxy.resume.splice import Splice
 from pd_proxy.resume.tokenizer import Tokenizer
 from pd_proxy.resume.transcript import Checkpoint, Transcript
 from proxy_core.api.choices import stop_strings
-from proxy_core.api.route import Route
+from proxy_core.api.events import Event
+from proxy_core.api.notes import ids_of
 from proxy_core.http.body import RequestBody
-from proxy_core.vllm.token_ids import ids_of
 
 
 class Rewind(NamedTuple):
@@ -20,29 +20,29 @@ class Rewind(NamedTuple):
 
     checkpoint: Checkpoint
     plan: Plan
-    body: RequestBody
+    original: RequestBody
+    body: RequestBody  # that of the request which carries on
 
 
 class Resumption:
     """Made at a stream's first cut. It keeps the plan from one cut to the next."""
 
-    def __init__(
-        self, route: Route, request: RequestBody, transcript: Transcript, tokenizer: Tokenizer
-    ) -> None:
-        self._route, self._request = route, request
+    def __init__(self, original: Original, transcript: Transcript, tokenizer: Tokenizer) -> None:
+        self._original, self._request = original, original.body
         self._transcript = transcript
         self._tokenizer = tokenizer
         self._planned: tuple[Checkpoint, Plan] | None = None
 
-    async def missing_end(self) -> bytes:
+    async def missing_end(self) -> list[Event]:
         """If the reply has had its finish reason, return the events that should have followed."""
         checkpoint = self._transcript.checkpoint()
         if not (checkpoint and checkpoint.is_finished):
-            return b""
+            return []
         stops = stop_strings(self._request)
         reasoning_tokens = await ReasoningCount(checkpoint.notes, stops, self._tokenizer).count()
         made = len(ids_of(checkpoint.notes))
-        return last_events(self._request, checkpoint, made, reasoning_tokens)
+        end = last_events(self._request, checkpoint, made, reasoning_tokens)
+        return self._original.family.readers[self._original.route].events(end)
 
     async def prepare(self) -> Rewind:
         """Work out how to carry on from what the client has, and change nothing yet.
@@ -52,19 +52,19 @@ class Resumption:
         if not (checkpoint := self._transcript.checkpoint()):
             raise CannotResume("we do not have the token ids of all its output")
         plan = self._last_plan_if_current(checkpoint) or await plan_resume(
-            checkpoint, self._route, self._request, self._tokenizer
+            checkpoint, self._original, self._tokenizer
         )
         output = ids_of(plan.notes)
         if self._transcript.keeps_ids and len(output) < len(ids_of(checkpoint.notes)):
             raise CannotResume("the client has token ids whose text it has not had")
-        body = continuation(self._route, self._request, checkpoint.prompt, output)
-        return Rewind(checkpoint, plan, body)
+        body = continuation(self._original, checkpoint.prompt, output)
+        return Rewind(checkpoint, plan, self._request, body)
 
     async def rewind(self) -> RequestBody:
         """Return the request that carries on from what the client has. Raises CannotResume."""
-        checkpoint, plan, _ = rewind = await self.prepare()
-        if plan.is_inside_call:
-            await Derenderer(self._request, checkpoint, plan.notes, self._tokenizer).check()
+        rewind = await self.prepare()
+        if (plan := rewind.plan).is_inside_call:
+            await Derenderer(self._original, rewind.checkpoint, plan.notes, self._tokenizer).check()
         return self.carry_out(rewind)
 
     def carry_out(self, rewind: Rewind) -> RequestBody:
@@ -75,7 +75,7 @@ class Resumption:
     def splice(self) -> Splice:
         """Return a splice for a leg that was sent the request from `rewind`."""
         assert self._planned is not None
-        return Splice(self._route, self._request, *self._planned, self._tokenizer)
+        return Splice(self._original, *self._planned, self._tokenizer)
 
     def _last_plan_if_current(self, checkpoint: Checkpoint) -> Plan | None:
         """A leg that showed nothing leaves us where we were, with the same text owed."""

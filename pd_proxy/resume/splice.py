@@ -1,77 +1,108 @@
 """Making a resumed leg's events look like the rest of the first leg's."""
 
+import itertools
+
 import msgspec
 
+from pd_proxy.filters.base import Filter
 from pd_proxy.resume.continuation import counts, last_events
 from pd_proxy.resume.derender import Derenderer
 from pd_proxy.resume.opening import StopMatch, owed_text, spanning_stop, without_unshown_call
-from pd_proxy.resume.plan import BROKEN_CHARACTER, CONTEXT, CannotResume, Plan
+from pd_proxy.resume.plan import BROKEN_CHARACTER, CONTEXT, CannotResume, Original, Plan
 from pd_proxy.resume.reasoning import ReasoningCount
 from pd_proxy.resume.tokenizer import NoText, Tokenizer
-from pd_proxy.resume.transcript import (
+from pd_proxy.resume.transcript import Checkpoint
+from proxy_core.api.choices import DONE_EVENT, stop_strings
+from proxy_core.api.events import Event
+from proxy_core.api.notes import (
     ODD_EVENT,
     REASONING_KEYS,
-    Checkpoint,
-    Json,
-    calls_in,
+    Kind,
+    Note,
+    ids_of,
     notes_of,
+    unpack_note,
 )
-from proxy_core.api.choices import DONE, DONE_EVENT, stop_strings
-from proxy_core.api.route import Route
-from proxy_core.http.body import RequestBody
-from proxy_core.http.events import as_event, payloads
+from proxy_core.api.reader import Sift
+from proxy_core.family.requests import Json
+from proxy_core.http.events import as_event
 from proxy_core.http.field_values import whole_number
-from proxy_core.vllm.token_ids import Kind, Note, ids_of
 
+_IDS = msgspec.json.Decoder(list[int])
+_CHOICES = b'"choices"'
 _OBJECT = msgspec.json.Decoder(Json)
 _MOST_IDS_IN_A_CHARACTER = 4
 
 
-class Splice:
-    """Rewrites the events of one leg that continues a cut stream."""
+class Splice(Filter):
+    """Rewrites the events of one leg that continues a cut stream.
+
+    `adapt` does that before the filters, since it may have to ask a tokenizer. As a filter, it only
+    says when ordinary tokens can take the lane, and counts them.
+    """
+
+    needs_tokens = True
 
     def __init__(
-        self,
-        route: Route,
-        request: RequestBody,
-        checkpoint: Checkpoint,
-        plan: Plan,
-        tokenizer: Tokenizer,
+        self, original: Original, checkpoint: Checkpoint, plan: Plan, tokenizer: Tokenizer
     ) -> None:
         self.has_ended_reply = False  # at a stop string that the engine could not see
-        self._route, self._request = route, request
+        self._route, self._request, family = original
+        self._reader, self._rules = family.readers[original.route], family.resumes
+        # How this leg's events start, and how the client's do.
+        self._their_start = self._our_start = b""
         self._checkpoint, self._plan = checkpoint, plan
         self._tokenizer = tokenizer
         self._kept = ids_of(plan.notes)
         self._expected_prompt: list[int] | None = checkpoint.prompt + self._kept
         self._envelope = {k: v for k, v in checkpoint.envelope.items() if k in ("id", "created")}
-        self._reasoning = ReasoningCount(plan.notes, stop_strings(request), tokenizer)
+        self._reasoning = ReasoningCount(plan.notes, stop_strings(original.body), tokenizer)
         self._derenderer = None
         if plan.is_inside_call:
-            self._derenderer = Derenderer(request, checkpoint, plan.notes, tokenizer)
+            self._derenderer = Derenderer(original, checkpoint, plan.notes, tokenizer)
         # The leg's first events wait here until one of them shows something.
         self._opening: list[Json] | None = None if plan.is_inside_call else []
         self._is_between_calls = plan.state >= Kind.CALL_NAME
 
-    async def adapt(self, events: bytes) -> bytes:
+    async def adapt(self, events: list[Event]) -> list[Event]:
         """Raises CannotResume if the new decoder is not carrying on where the last one was."""
         adapted = b""
         try:
-            for payload in payloads(events):
-                if not self.has_ended_reply:
-                    adapted += DONE_EVENT if payload == DONE else await self._adapt(payload)
+            for event in events:
+                if not (self.has_ended_reply or event.is_comment):
+                    adapted += DONE_EVENT if event.is_bare_end else await self._adapt(event)
         except ODD_EVENT:
             raise CannotResume("the next decoder sent an event that we cannot read") from None
-        return adapted
+        is_rewriting = self._opening is not None or self._derenderer or self._is_between_calls
+        self.needs_tokens = bool(is_rewriting or not self._their_start)
+        return self._reader.events(adapted)
 
-    async def _adapt(self, payload: bytes) -> bytes:
-        event = _OBJECT.decode(payload) | self._envelope
-        self._check_prompt(event)
+    def sift_before(self, sift: Sift) -> Sift:
+        """Once the leg has opened, an ordinary token differs only in the start of its event."""
+        renumbers_calls = bool(self._checkpoint.call_ids)
+
+        def spliced(event: bytes) -> tuple[bytes, bytes] | None:
+            rest = event.removeprefix(self._their_start)
+            if rest is event or b"completion_tokens" in rest:
+                return None
+            return (
+                None if renumbers_calls and b"tool_calls" in rest else sift(self._our_start + rest)
+            )
+
+        return spliced
+
+    def on_tokens(self, notes: list[bytes]) -> None:
+        self._reasoning.add(map(unpack_note, notes))
+
+    async def _adapt(self, theirs: Event) -> bytes:
+        self._check_prompt(theirs)
+        event = _OBJECT.decode(theirs.payload) | self._envelope
+        self._note_start(theirs.raw, event)
         if not event["choices"]:
             return await self._written(event)
         [choice] = event["choices"]
         opens_chat = choice.get("delta", {}).pop("role", None)
-        if opens_chat and not (choice.get("token_ids") or choice.get("finish_reason")):
+        if opens_chat and not (choice.get(self._rules.TOKEN_IDS) or choice.get("finish_reason")):
             return b""
         if self._derenderer:
             if not (choice := await self._derenderer.rewrite(choice)):
@@ -84,22 +115,34 @@ class Splice:
         if self._opening is None:
             return await self._written(event)
         self._opening.append(event)
-        first = next((note for note in notes_of(choice) if note.kind is not Kind.NOTHING), None)
+        first = next(
+            (note for note in self._notes_of(choice) if note.kind is not Kind.NOTHING), None
+        )
         if not (first or choice.get("finish_reason")):
             return b""
         opening, self._opening = self._opening, None
         return await self._open(opening, first)
 
-    def _check_prompt(self, event: Json) -> None:
+    def _check_prompt(self, event: Event) -> None:
         if self._expected_prompt is not None:
-            holder = event if "prompt_token_ids" in event else event["choices"][0]
-            if holder.get("prompt_token_ids") != self._expected_prompt:
+            if _IDS.decode(event.prompt_ids or b"[]") != self._expected_prompt:
                 raise CannotResume("the next decoder did not take the token ids that we sent it")
-            holder["prompt_token_ids"] = self._expected_prompt = None
+            self._expected_prompt = None
+
+    def _note_start(self, theirs: bytes, ours: Json) -> None:
+        """The lane can be used only if all that we replace stands before the choices."""
+        before = dict(itertools.takewhile(lambda pair: pair[0] != "choices", ours.items()))
+        if not self._their_start and before.keys() >= self._envelope.keys():
+            self._their_start = b"".join(theirs.partition(_CHOICES)[:2])
+            self._our_start = b"".join(as_event(before | {"choices": 0}).rpartition(_CHOICES)[:2])
+
+    def _notes_of(self, choice: Json) -> list[Note]:
+        ids = choice.get(self._rules.TOKEN_IDS)
+        return notes_of(choice.get("delta", {}), choice.get("text"), ids)
 
     def _join_calls(self, choice: Json) -> None:
         """The new parser numbers its calls from 0, and does not know that it is between two."""
-        for call in calls_in(choice):
+        for call in choice.get("delta", {}).get("tool_calls") or ():
             call["index"] += len(self._checkpoint.call_ids)
         if self._is_between_calls:
             delta = choice["delta"]
@@ -109,7 +152,7 @@ class Splice:
 
     async def _open(self, events: list[Json], first: Note | None) -> bytes:
         plan, choices = self._plan, [event["choices"][0] for event in events]
-        ids = [one for choice in choices for one in choice.get("token_ids") or ()]
+        ids = [one for choice in choices for one in choice.get(self._rules.TOKEN_IDS) or ()]
         stops, text = stop_strings(self._request), None
         if plan.state is not Kind.NOTHING and (stops or self._route.has_parsers):
             try:
@@ -123,7 +166,7 @@ class Splice:
             text = without_unshown_call(text)
         owed = plan.owed
         # The text of a stop string or a stop token is missing for a good reason.
-        if self._route.has_parsers and (first or choices[-1].get("stop_reason") is None):
+        if self._route.has_parsers and (first or choices[-1].get(self._rules.MATCHED_STOP) is None):
             owed = owed_text(plan, first, text, is_at_once=len(events) == 1)
         if owed:
             events = [self._event_with(owed, [], events[-1]), *events]
@@ -162,12 +205,17 @@ class Splice:
         owed = self._plan.owed
         event = self._event_with(owed[: max(0, len(owed) - (cut_at - match.start))], ids, like)
         reason = "tool_calls" if self._checkpoint.call_ids else "stop"
-        event["choices"][0] |= {"finish_reason": reason, "stop_reason": match.stop}
+        event["choices"][0] |= {"finish_reason": reason, self._rules.MATCHED_STOP: match.stop}
         return event
 
     def _event_with(self, text: str, ids: list[int], like: Json) -> Json:
         """Return an event that adds text of the kind in which the stream was cut."""
-        choice: Json = {"index": 0, "logprobs": None, "finish_reason": None, "token_ids": ids}
+        choice: Json = {
+            "index": 0,
+            "logprobs": None,
+            "finish_reason": None,
+            self._rules.TOKEN_IDS: ids,
+        }
         if not self._route.has_parsers:
             choice["text"] = text
         elif self._plan.state is Kind.REASONING:
@@ -182,7 +230,7 @@ class Splice:
 
     async def _written(self, event: Json) -> bytes:
         for choice in event["choices"]:
-            self._reasoning.add(notes_of(choice))
+            self._reasoning.add(self._notes_of(choice))
         if usage := event.get("usage"):
             made = len(self._kept) + usage["completion_tokens"]
             usage |= counts(len(self._checkpoint.prompt), made)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import random
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import msgspec
 
@@ -16,9 +17,9 @@ from proxy_core.errors import ProxyError
 from proxy_core.exchange.exchange import Exchange
 from proxy_core.family.requests import Json
 from proxy_core.http.body import RequestBody
+from proxy_core.http.decoding import decode_or_none
 from proxy_core.http.messages import Reply
 from proxy_core.upstream import Upstream
-from proxy_core.vllm.resumes import derendered_delta
 
 _TRIES = 3
 _TIMEOUT = 5.0
@@ -31,23 +32,41 @@ class _Detokenized(msgspec.Struct):
     prompt: str
 
 
+_DETOKENIZED = msgspec.json.Decoder(_Detokenized)
+
+
 class NoText(Exception):
     """No engine could be asked for the text of some ids."""
 
 
 class NoTokenizer(NoText):
-    """The engine has no /detokenize, so it is not vLLM."""
+    """The engine has no /detokenize."""
+
+
+class Tokenizers(NamedTuple):
+    """The engines of one deployment, for work that generates nothing."""
+
+    prefillers: Queue
+    decoders: Queue
+    upstream: Upstream
+    needs_prefillers: bool
+
+    def of(self, model: str) -> "Tokenizer":
+        return Tokenizer(self, model)
+
+    def best_queue(self, model: str) -> Queue:
+        """Prefillers come first, because such work would delay a decoder's streams."""
+        if self.prefillers.pool.eligible(model):
+            return self.prefillers
+        is_missed = self.needs_prefillers and not self.decoders.pool.eligible(model)
+        return self.prefillers if is_missed else self.decoders
 
 
 class Tokenizer:
     """Calls one model's /detokenize and derender routes, for one request."""
 
-    def __init__(
-        self, best: Callable[[], Queue], queues: Sequence[Queue], upstream: Upstream, model: str
-    ) -> None:
-        """`best` returns the one of the queues whose engines are to be asked for text."""
-        self._best, self._queues = best, queues
-        self._upstream = upstream
+    def __init__(self, engines: Tokenizers, model: str) -> None:
+        self._engines = engines
         self._model = model
         self._derenderer: Rank | None = None  # the last rank that derendered for us
 
@@ -55,7 +74,7 @@ class Tokenizer:
         """Raises NoText."""
         asked: set[Endpoint] = set()
         for _ in range(_TRIES):
-            queue = self._best()
+            queue = self._engines.best_queue(self._model)
             try:
                 await queue.ride_out_outage(Constraints(self._model))
             except ProxyError:
@@ -64,10 +83,9 @@ class Tokenizer:
             asked.add(rank.endpoint)
             reply = await self._ask(rank, DETOKENIZE, {"tokens": ids}, _TIMEOUT)
             if reply and reply.head.status in (200, 404, 405):
-                try:
-                    return msgspec.json.decode(reply.body, type=_Detokenized).prompt
-                except (ValueError, RecursionError):
-                    raise NoTokenizer from None
+                if not (said := decode_or_none(_DETOKENIZED, reply.body)):
+                    raise NoTokenizer
+                return said.prompt
         raise NoText
 
     async def derender(
@@ -78,15 +96,15 @@ class Tokenizer:
         `length` is the number of ids that the engine has to parse.
         """
         ranks = [self._derenderer] if self._derenderer else []
-        for queue in self._queues:
+        for queue in (self._engines.prefillers, self._engines.decoders):
             endpoints = queue.pool.eligible(self._model)
             chosen = random.sample(endpoints, min(_TRIES, len(endpoints)))
             ranks += [random.choice(endpoint.ranks) for endpoint in chosen]
         for rank in ranks:
             reply = await self._ask(rank, DERENDER, fields, _TIMEOUT + length * _SECONDS_PER_ID)
             if reply and reply.head.status == 200:
-                with contextlib.suppress(ValueError, RecursionError):
-                    if accept(delta := derendered_delta(reply.body)):
+                with contextlib.suppress(ValueError):
+                    if accept(delta := rank.endpoint.family.resumes.derendered_delta(reply.body)):
                         self._derenderer = rank
                         return delta
         return None
@@ -96,7 +114,7 @@ class Tokenizer:
         body = RequestBody(msgspec.json.encode(fields | {"model": model}))
         try:
             exchange = Exchange.of(route, route.path.encode(), [], body)
-            with await self._upstream.open(rank, exchange) as leg:
+            with await self._engines.upstream.open(rank, exchange) as leg:
                 leg.set_deadline(timeout, f"did not answer on {route.path}")
                 return await leg.reply()
         except ProxyError:

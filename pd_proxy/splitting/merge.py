@@ -5,8 +5,8 @@ from typing import Any
 import msgspec
 
 from pd_proxy.splitting.parts import Part
-from proxy_core.api.choices import DONE, DONE_EVENT
-from proxy_core.api.route import Usage
+from proxy_core.api.choices import DONE_EVENT
+from proxy_core.api.events import Event, Usage
 from proxy_core.errors import ProxyError
 from proxy_core.http.events import as_event, payloads
 
@@ -33,18 +33,15 @@ class Merger:
         choices = sorted(self._choices, key=lambda choice: choice["index"])
         return msgspec.json.encode(self._envelope | {"choices": choices, "usage": self._usage})
 
-    def events(self, part: Part, events: bytes) -> bytes:
-        """Return what the client gets for one part's events. An error event goes on as it is."""
-        merged = b""
-        for payload in payloads(events):
-            if payload == DONE:
-                continue
-            event = self._take(part, payload)
-            if event.get("choices") == [] and event.get("usage"):
-                self._add_usage(part, event)
-            else:
-                merged += b"".join(map(as_event, self._in_order(part, event)))
-        return merged
+    def events(self, part: Part, theirs: Event) -> list[bytes]:
+        """Return what the client gets for one part's event. An error event goes on as it is."""
+        if theirs.is_comment or theirs.is_bare_end:
+            return []
+        event = self._take(part, payloads(theirs.to_bytes())[0])
+        if event.get("choices") == [] and event.get("usage"):
+            self._add_usage(part, event)
+            return []
+        return list(map(as_event, self._in_order(part, event)))
 
     def last_events(self) -> bytes:
         totals = self._envelope | {"choices": [], "usage": self._usage}

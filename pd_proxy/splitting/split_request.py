@@ -3,132 +3,89 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 
-from pd_proxy.request.keep_alive import COMMENT
+from pd_proxy.filters.base import Filter
 from pd_proxy.splitting.merge import Merger
 from pd_proxy.splitting.parts import Part
-from proxy_core.api.events import Ending
+from proxy_core.api.events import Ending, Event
+from proxy_core.api.reader import Reader
 from proxy_core.errors import ProxyError
-from proxy_core.exchange.exchange import Exchange
 from proxy_core.http.messages import Head, Reply
-from proxy_core.relay.lane import Lane
-from proxy_core.relay.leg import Source
-from proxy_core.relay.sink import StreamSink
-from proxy_core.vllm.sifting import Sift
+from proxy_core.relay.stream import ParsedReply
 
 _PARTS_AT_ONCE = 32
 
-PartHandler = Callable[[Part, Exchange, StreamSink], Awaitable[Reply | Ending]]
+# It must pass the part's events through the filter.
+PartHandler = Callable[[Part, Filter], Awaitable[Reply | Ending]]
 
 
 class SplitRequest:
     """Runs the parts of a request. The first that fails ends the others, and is the answer."""
 
-    def __init__(self, exchange: Exchange, sink: StreamSink, run_one: PartHandler) -> None:
-        self.merger = Merger()
-        self.sink = sink
-        self._exchange = exchange
-        self._run_one = run_one
-        self._sources: set[Source] = set()
-        self._head: Head | None = None
-        self._starting = asyncio.Lock()
-        self._streaming = self._paused = False
-        self._outcome: asyncio.Future[Reply | Ending | None] = asyncio.Future()
+    def __init__(self, run_one: PartHandler, reader: Reader) -> None:
+        self._run_one, self._reader = run_one, reader
+        self._merger = Merger()
+        self._head: Head | None = None  # that of the parts' replies, unless they are streams
+        self._failure: asyncio.Future[Reply | Ending | None] = asyncio.Future()
 
     async def run(self, parts: Iterator[Part], slots: float) -> Reply | Ending:
-        """Run at most `slots` parts at once, so that one request cannot fill a queue."""
+        """Run at most `slots` parts at once, so that one request cannot fill a queue.
+
+        A stream that is whole still lacks its `last_events`.
+        """
         at_once = int(max(1, min(slots, _PARTS_AT_ONCE)))
         workers = [asyncio.create_task(self._work(parts)) for _ in range(at_once)]
         finished = asyncio.gather(*workers, return_exceptions=True)
-        finished.add_done_callback(lambda _: self.settle(None))
+        finished.add_done_callback(lambda _: self._settle(None))
         try:
-            failure = await self._outcome
+            failure = await self._failure
         finally:
             for worker in workers:
                 worker.cancel()
             await asyncio.wait(workers)
-        if isinstance(failure, Reply) and self._streaming:
-            raise ProxyError.refused("an engine", failure.head.status, failure.body)
-        if failure:
-            return failure
-        if self._streaming:
-            self.sink.write(self.merger.last_events())
-            return Ending.DONE
-        assert self._head is not None
-        return Reply(self._head, self.merger.reply())
+        if failure or not self._head:
+            return failure or Ending.DONE
+        return ParsedReply(self._head, body := self._merger.reply(), self._reader.whole(body))
 
-    def settle(self, outcome: Reply | Ending | Exception | None) -> None:
-        if self._outcome.done():
+    def last_events(self) -> list[Event]:
+        return self._reader.events(self._merger.last_events())
+
+    def merged(self, part: Part, events: list[Event]) -> list[Event]:
+        if self._failure.done():
+            return []
+        try:
+            return [Event(raw) for one in events for raw in self._merger.events(part, one)]
+        except ProxyError as error:
+            self._settle(error)
+            return []
+
+    def _settle(self, outcome: Reply | Ending | Exception | None) -> None:
+        if self._failure.done():
             return
         if isinstance(outcome, Exception):
-            self._outcome.set_exception(outcome)
+            self._failure.set_exception(outcome)
         else:
-            self._outcome.set_result(outcome)
-
-    async def start_stream(self, head: Head, source: Source) -> None:
-        async with self._starting:
-            if not self._streaming:
-                self._streaming = True
-                await self.sink.start(head, self)
-        self._sources.add(source)
-
-    def write(self, part: Part, source: Source | None, events: bytes) -> None:
-        if self._outcome.done():
-            return
-        try:
-            if merged := (events if events == COMMENT else self.merger.events(part, events)):
-                self.sink.write(merged)
-        except ProxyError as error:
-            self.settle(error)
-        # A part that began after the client fell behind has missed `pause`.
-        if self._paused and source:
-            source.pause_reading()
-
-    def pause_reading(self) -> None:
-        self._paused = True
-        for source in self._sources:
-            source.pause_reading()
-
-    def resume_reading(self) -> None:
-        self._paused = False
-        for source in self._sources:
-            source.resume_reading()
+            self._failure.set_result(outcome)
 
     async def _work(self, parts: Iterator[Part]) -> None:
         try:
-            while not self._outcome.done() and (part := next(parts, None)):
-                await self._run_part(part)
+            while not self._failure.done() and (part := next(parts, None)):
+                result = await self._run_one(part, _Merge(self, part))
+                if isinstance(result, Reply) and result.head.status == 200:
+                    self._head = result.head
+                    self._merger.add_reply(part, result.body)
+                elif result is not Ending.DONE:
+                    self._settle(result)
         except Exception as error:
-            self.settle(error)
-
-    async def _run_part(self, part: Part) -> None:
-        exchange = self._exchange.aside().with_body(part.body)
-        sink = _PartSink(self, part)
-        try:
-            result = await self._run_one(part, exchange, sink)
-        finally:
-            self._sources.discard(sink.source)
-            self._exchange.calls.merge(exchange.calls.via)
-        if isinstance(result, Reply) and result.head.status == 200:
-            self._head = result.head
-            self.merger.add_reply(part, result.body)
-        elif result is not Ending.DONE:
-            self.settle(result)
+            self._settle(error)
 
 
-class _PartSink:
-    """Passes one part's events to the whole request, which merges them."""
+class _Merge(Filter):
+    """Makes one part's events those of the whole request."""
+
+    needs_tokens = True
 
     def __init__(self, whole: SplitRequest, part: Part) -> None:
-        self.source: Source | None = None
-        self._whole = whole
-        self._part = part
+        self._whole, self._part = whole, part
 
-    async def start(self, head: Head, source: Source) -> None:
-        self.source = source
-        await self._whole.start_stream(head, source)
-
-    def lane(self, sift: Sift, on_notes: Callable[[list[bytes]], None]) -> Lane | None:
-        return None
-
-    def write(self, events: bytes) -> None:
-        self._whole.write(self._part, self.source, events)
+    def on_events(self, events: list[Event]) -> list[Event]:
+        return self._whole.merged(self._part, events)

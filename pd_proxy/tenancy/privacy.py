@@ -12,7 +12,6 @@ import stringzilla
 
 from proxy_core.errors import ProxyError
 from proxy_core.http.body import NULL, RAW_FIELDS, RequestBody
-from proxy_core.vllm.requests import CACHE_SALT
 
 _UUID = "uuid"
 # The key as it is written, and each of its letters as JSON can escape it.
@@ -27,11 +26,11 @@ _ITEMS = msgspec.json.Decoder(list[msgspec.Raw])
 _MOST_VALUES, _DEEPEST = 2**15, 8
 
 
-def made_private(body: RequestBody, owner: str, takes_salt: bool) -> RequestBody:
-    """`owner` is "" for the tenants that share their caches."""
+def made_private(body: RequestBody, owner: str, salt_field: str | None) -> RequestBody:
+    """`owner` is "" for the tenants that share their caches. Only a model's routes take a salt."""
     put: dict[str, object] = {}
-    if takes_salt and (owner or body.raw(CACHE_SALT) != NULL):
-        put[CACHE_SALT] = _key(owner, body.raw(CACHE_SALT))
+    if salt_field and (owner or body.raw(salt_field) != NULL):
+        put[salt_field] = _key(owner, body.raw(salt_field))
     for name in filter(body.fields.__contains__, _WITH_PARTS):
         text = memoryview(raw := body.raw(name))
         if any(stringzilla.contains(text, one) for one in _SPELLINGS):

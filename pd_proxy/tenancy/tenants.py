@@ -3,10 +3,10 @@
 import time
 from collections.abc import Iterator, Mapping
 
+from pd_proxy.tenancy.counts import Counts
 from pd_proxy.tenancy.ledger import Account, Ledger
 from pd_proxy.tenancy.limits import Limits
 from pd_proxy.tenancy.settings import TenantSettings
-from pd_proxy.tenancy.tally import Counts
 from proxy_core.config.flags import defaults_of
 from proxy_core.config.options import options_of
 from proxy_core.errors import ProxyError

@@ -24,11 +24,12 @@ DERENDER = Derender("/v1/chat/completions/derender")
 EMBEDDINGS = Pooling("/v1/embeddings", _TEXT)
 SCORE = Pooling("/v1/score", _PAIR)
 POOLING = Pooling("/pooling", _TEXT)
-EMBED_V2 = Pooling("/v2/embed", {"texts": ["a"]}, salt_since=36)
+EMBED_V2 = Pooling("/v2/embed", {"texts": ["a"]})
+GENERATIVE_SCORING = Pooling("/generative_scoring", _ITEMS)
 _OTHER_POOLING = (
     Pooling("/classify", _TEXT),
     Pooling("/score", _PAIR),
-    Pooling("/generative_scoring", _ITEMS, salt_since=32),
+    GENERATIVE_SCORING,
     *(Pooling(path, _DOCUMENTS) for path in ("/rerank", "/v1/rerank", "/v2/rerank")),
 )
 

@@ -1,7 +1,5 @@
 """OpenAI's /v1/chat/completions."""
 
-from typing import Any
-
 from proxy_core.api.choices import ChoicesRoute
 from proxy_core.api.route import Route
 
@@ -11,9 +9,6 @@ class Chat(ChoicesRoute):
 
     limit_fields = ("max_completion_tokens", "max_tokens")
     has_parsers = True
-
-    def prompt_fields(self, token_ids: Any) -> dict[str, Any]:
-        return {"kv_transfer_params": {"prompt_token_ids": token_ids}}
 
 
 class Derender(Route):

@@ -1,7 +1,6 @@
 """OpenAI's /v1/completions."""
 
 import re
-from typing import Any
 
 from proxy_core.api.choices import ChoicesRoute
 from proxy_core.api.prompt_list import prompts_in
@@ -20,6 +19,3 @@ class Completions(ChoicesRoute):
 
     def prompt_is_token_ids(self, body: RequestBody) -> bool:
         return _TOKEN_IDS.match(body.raw("prompt")) is not None
-
-    def prompt_fields(self, token_ids: Any) -> dict[str, Any]:
-        return {"prompt": token_ids}

@@ -1,22 +1,21 @@
-"""Telling errors, openings and ends apart in a stream of any route. No I/O."""
+"""An event of a stream, or a whole reply, once it has been parsed. No I/O."""
 
-import re
+from collections.abc import Iterable, Mapping
 from enum import Enum
 from typing import Any
 
 import msgspec
+import stringzilla
 
-from proxy_core.api import ROUTES
-from proxy_core.api.choices import DONE
-from proxy_core.http.events import DATA_FIELD, NAME_FIELD, Event, each_event
+from proxy_core.errors import Cause, ProxyError
+from proxy_core.http.body import NULL, RequestBody
+from proxy_core.http.decoding import decode_or_none
+from proxy_core.http.events import name_and_payload
 
-_ERROR_NAMES = {name for route in ROUTES.values() for name in route.error_events}
-_OPENING_NAMES = {name for route in ROUTES.values() for name in route.opening_events}
-_NAMES_AFTER_A_TOKEN = {name for route in ROUTES.values() for name in route.events_after_a_token}
-_LAST_NAMES = [re.escape(name) for route in ROUTES.values() for name in route.last_events]
-
-DONE_LINE = re.compile(rb"%b ?%b" % (DATA_FIELD.pattern, re.escape(DONE)))
-_NAMED_END = re.compile(rb"%b(?:%b)[\r\n]" % (NAME_FIELD.pattern, b"|".join(_LAST_NAMES)))
+Usage = dict[str, Any]
+Span = tuple[int, int]  # where some bytes start and end
+_USAGE = msgspec.json.Decoder(Usage)
+_NO_SEQUENCES: Mapping[int, bool] = {}
 
 
 class Ending(Enum):
@@ -26,63 +25,164 @@ class Ending(Enum):
     ERROR = "stream that ended in an error event"
 
 
-class _Choice(msgspec.Struct):
-    delta: dict[str, Any] = {}
-    finish_reason: Any = None
+class Abort(Enum):
+    """Why an engine gave up a request, in a reply whose status is 200."""
+
+    ABORTED = 503, "aborted the request", Cause.DIED
+    FAILED = 502, "ended the reply in an error", Cause.FAILED
+    EVICTED = 503, "ran out of KV blocks and gave the request up", Cause.EVICTED
+
+    def error(self, peer: str) -> ProxyError:
+        status, what, cause = self.value
+        return ProxyError(status, f"{peer} {what}", cause=cause)
 
 
-class _Chunk(msgspec.Struct):
+class Payload(msgspec.Struct, gc=False):
+    """The fields that we read of an event or a reply. The parser skips all others.
+
+    Each API has a subclass that says what its fields mean. An engine family subclasses that in
+    turn, for the fields that its engines add.
+    """
+
     error: Any = None
     object: Any = None
-    choices: list[_Choice] = []
+    usage: msgspec.Raw = NULL
+
+    # What the API says.
+
+    def is_opening(self) -> bool:
+        """For an event without a name: say whether it comes even if the request is to fail."""
+        return False
+
+    def sequences(self, name: bytes) -> Mapping[int, bool]:
+        """Say for each sequence that an event of this name is about whether it has finished."""
+        return _NO_SEQUENCES
+
+    def whole_sequences(self) -> Mapping[int, bool]:
+        """The same, for a reply that is not a stream."""
+        return _NO_SEQUENCES
+
+    def usage_value(self) -> msgspec.Raw:
+        return self.usage
+
+    def is_only_usage(self) -> bool:
+        return False
+
+    def identity(self) -> dict[str, Any]:
+        """Return the fields that all the events of a stream share. Ask only its first event."""
+        return {}
+
+    # What only an engine family can say.
+
+    def abort(self, event: "Event", request: RequestBody) -> Abort | None:
+        """Ask this only if it is about some sequence."""
+        return None
+
+    def may_be_cut_short(self) -> bool:
+        """Say whether it claims a whole reply, as it also would after a shutdown or a pause."""
+        return False
+
+    def transfer_params(self) -> Iterable[msgspec.Raw]:
+        """Return the values that name an engine's host and blocks, the one for KV first."""
+        return ()
+
+    def token_id_spans(self, raw: bytes) -> Iterable[Span]:
+        return ()
 
 
-_CHUNK = msgspec.json.Decoder(_Chunk)
+class Event:
+    """An event's bytes, and what they say. A change replaces one value, and keeps all others."""
 
+    # A reader sets these where they differ.
+    name = b""
+    is_comment = False  # it has no data
+    is_output = True  # it is neither a comment, nor one of the events that open a stream
+    is_error = False
+    is_last = False  # nothing need follow it
+    is_bare_end = False  # it ends the stream without telling why, as `[DONE]` does
+    prompt_ids: memoryview | None = None  # as JSON
 
-def is_error(event: Event) -> bool:
-    if event.name:
-        return event.name in _ERROR_NAMES
-    chunk = _chunk_with(b'"error"', event)
-    return bool(chunk.error) or chunk.object == "error"
+    _edits: dict[Span, bytes | memoryview] | None = None
+    _usage: Usage | None = None
 
+    def __init__(self, raw: bytes, said: Payload | None = None, parsed: bytes = b"") -> None:
+        """`said` is None if there was no need to parse it, or if that failed.
 
-def find_error(events: bytes) -> Event | None:
-    # An unnamed error has the key "error", which is among the names too.
-    for name in _ERROR_NAMES:
-        if name in events:
-            return next(filter(is_error, each_event(events)), None)
-    return None
+        `parsed` is what the parser was given, if that was a copy of the end of `raw`.
+        """
+        self.raw, self.said, self._parsed = raw, said, parsed or raw
 
+    @classmethod
+    def comment(cls, raw: bytes) -> "Event":
+        event = cls(raw)
+        event.is_comment, event.is_output = True, False
+        return event
 
-def has_output(events: bytes) -> bool:
-    """False for comments, and for the events with which a reply opens even if it is to fail."""
-    return not all(map(_is_opening, each_event(events)))
+    def note_meaning(
+        self, name: bytes, is_output: bool, is_error: bool, is_last: bool, is_bare_end: bool
+    ) -> None:
+        self.name, self.is_output, self.is_error = name, is_output, is_error
+        self.is_last, self.is_bare_end = is_last, is_bare_end
 
+    def note_prompt_ids(self, ids: memoryview, span: Span) -> None:
+        """`raw` has null in place of the ids, so that nothing has to wade through them."""
+        self.prompt_ids = ids
+        self._edits = {span: ids}
 
-def follows_a_token(opening: bytes) -> bool:
-    """Say whether these opening events prove that vLLM has generated a token."""
-    return any(not one.name or one.name in _NAMES_AFTER_A_TOKEN for one in each_event(opening))
+    @property
+    def payload(self) -> bytes:
+        return bytes(name_and_payload(self.raw)[1] or b"")
 
+    @property
+    def usage(self) -> Usage:
+        """It is empty if the event has none."""
+        if self._usage is None:
+            value = self.said.usage_value() if self.said else NULL
+            self._usage = (decode_or_none(_USAGE, value) if value != NULL else None) or {}
+        return self._usage
 
-def has_end(events: bytes) -> bool:
-    return bool(DONE_LINE.search(events) or _NAMED_END.search(events))
+    def count_prompt_ids(self) -> int:
+        """Return 0 if it has none."""
+        ids = self.prompt_ids
+        return stringzilla.count(ids, b",") + 1 if ids and len(ids) > len("[]") else 0
 
+    def set_usage(self, usage: Usage) -> None:
+        assert self.said is not None
+        self._usage = usage
+        self._replace(self._span_of(self.said.usage_value()), msgspec.json.encode(usage))
 
-def _is_opening(event: Event) -> bool:
-    if event.name:
-        return event.name in _OPENING_NAMES
-    choices = _chunk_with(b'"role"', event).choices
-    return bool(choices) and all(
-        [key for key, value in choice.delta.items() if value] == ["role"]
-        and not choice.finish_reason
-        for choice in choices
-    )
+    def hide_transfer_params(self) -> None:
+        for value in self.said.transfer_params() if self.said else ():
+            if value != NULL:
+                self._replace(self._span_of(value), b"null")
 
+    def hide_token_ids(self) -> None:
+        """Put null in place of the prompt's ids, and of its own."""
+        if self._edits and self.prompt_ids:
+            self._edits = {at: new for at, new in self._edits.items() if new is not self.prompt_ids}
+        for span in self.said.token_id_spans(self.raw) if self.said else ():
+            self._replace(span, b"null")
 
-def _chunk_with(key: bytes, event: Event) -> _Chunk:
-    """Parse the payload only if it can have the key."""
-    try:
-        return _CHUNK.decode(event.payload) if key in event.payload else _Chunk()
-    except (ValueError, RecursionError):
-        return _Chunk()
+    @property
+    def is_changed(self) -> bool:
+        return any(new is not self.prompt_ids for new in (self._edits or {}).values())
+
+    def to_bytes(self) -> bytes:
+        if not self._edits:
+            return self.raw
+        raw, at = memoryview(self.raw), 0
+        pieces: list[bytes | memoryview] = []
+        for (start, end), new in sorted(self._edits.items()):
+            pieces += raw[at:start], new
+            at = end
+        return b"".join([*pieces, raw[at:]])
+
+    def _span_of(self, value: msgspec.Raw) -> Span:
+        # The parser's raw values are views into the bytes that it was given.
+        start = stringzilla.Str(memoryview(value)).offset_within(stringzilla.Str(self._parsed))
+        start += len(self.raw) - len(self._parsed)
+        return start, start + len(value)
+
+    def _replace(self, span: Span, new: bytes) -> None:
+        self._edits = self._edits or {}
+        self._edits[span] = new

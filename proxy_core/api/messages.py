@@ -1,18 +1,17 @@
 """Anthropic's /v1/messages, and its route for counting tokens."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 import stringzilla
 
-from proxy_core.api.route import Progress, Route, StreamSoFar, Usage, count_in
+from proxy_core.api.events import Payload, Usage
+from proxy_core.api.route import Route, StreamSoFar, count_in
 from proxy_core.errors import ProxyError
 from proxy_core.http.body import RequestBody
-from proxy_core.http.events import Event, as_named_event
-from proxy_core.http.patch import Patch
-from proxy_core.vllm import aborts
+from proxy_core.http.events import as_named_event
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -22,28 +21,26 @@ _ERROR_TYPES = {
     429: "rate_limit_error",
     503: "overloaded_error",
 }
-_ENDING = re.compile(rb"message_(?:delta|stop)")
 _CACHE_READ, _CACHE_WRITE = "cache_read_input_tokens", "cache_creation_input_tokens"
 
 
-class _Message(msgspec.Struct):
-    error: Any = None
+class Message(Payload):
+    """A reply or an event."""
+
     content: list[msgspec.Raw] | None = None
     stop_reason: str | None = None
     stop_sequence: str | None = None
+    message: "Message | None" = None  # in `message_start`
+    delta: "Message | None" = None  # in `message_delta`
 
+    def sequences(self, name: bytes) -> Mapping[int, bool]:
+        return {0: True} if name in Messages.finish_events else {}
 
-class _MessageDelta(msgspec.Struct):
-    delta: _Message = msgspec.field(default_factory=_Message)
+    def whole_sequences(self) -> Mapping[int, bool]:
+        return {} if self.content is None else {0: True}
 
-
-class _Thinking(msgspec.Struct, gc=False):
-    type: str = ""
-
-
-_MESSAGE = msgspec.json.Decoder(_Message)
-_MESSAGE_DELTA = msgspec.json.Decoder(_MessageDelta)
-_THINKING = msgspec.json.Decoder(_Thinking)
+    def usage_value(self) -> msgspec.Raw:
+        return (self.message or self).usage
 
 
 class CountTokens(Route):
@@ -57,7 +54,6 @@ class Messages(Route):
     """Its events have names, and a `message_delta` says why the reply ended."""
 
     runs_model = generates = True
-    has_salt_since, may_lack_salt = 27, True
     opens_with_usage = True
     billing_header_fields = ("system", "messages")
     error_events = (b"error",)
@@ -65,7 +61,7 @@ class Messages(Route):
     events_after_a_token = (b"message_start",)
     last_events = (b"message_stop",)
     token_event = re.compile(rb"event: ?content_block_delta\n")
-    usage_wrapper = "message"
+    payload, finish_events, bare_end = Message, (b"message_delta",), b"message_stop"
     completion_tokens_key = "output_tokens"
 
     def error_fields(self, error: ProxyError) -> dict[str, Any]:
@@ -80,29 +76,6 @@ class Messages(Route):
     def has_tools(self, body: RequestBody) -> bool:
         turns = memoryview(body.raw("messages"))
         return super().has_tools(body) or stringzilla.contains(turns, b'"tool_addition"')
-
-    def one_token_patch(self, body: RequestBody) -> Patch:
-        patch = super().one_token_patch(body)
-        # A thinking budget above the token limit is a 400. We drop `thinking` only then, because
-        # dropping its other types would change the prompt.
-        return patch | Patch(drop=("thinking",)) if _has_thinking_budget(body) else patch
-
-    def read_reply(self, reply: bytes, request: RequestBody) -> Sequence[Progress]:
-        message = _MESSAGE.decode(reply)
-        if message.error:
-            raise ValueError("the reply is an error")
-        return () if message.content is None else [_progress(message, request)]
-
-    def may_end_in(self, events: bytes) -> bool:
-        return bool(_ENDING.search(events)) or b"error" in events
-
-    def read_event(self, event: Event, request: RequestBody) -> Sequence[Progress]:
-        if event.name != b"message_delta":
-            return ()
-        return [_progress(_MESSAGE_DELTA.decode(event.payload).delta, request)]
-
-    def is_bare_end(self, event: Event) -> bool:
-        return event.name in self.last_events
 
     def prompt_tokens(self, usage: Usage) -> int:
         names = ("input_tokens", _CACHE_READ, _CACHE_WRITE)
@@ -124,15 +97,3 @@ def _error_fields(error: ProxyError) -> dict[str, Any]:
     default = "invalid_request_error" if error.status < 500 else "api_error"
     kind = _ERROR_TYPES.get(error.status, default)
     return {"type": "error", "error": {"type": kind, "message": str(error)}}
-
-
-def _progress(message: _Message, request: RequestBody) -> Progress:
-    stops = request.raw("stop_sequences")
-    return Progress(True, aborts.of_message(message.stop_reason, message.stop_sequence, stops))
-
-
-def _has_thinking_budget(body: RequestBody) -> bool:
-    try:
-        return _THINKING.decode(body.raw("thinking")).type == "enabled"
-    except (ValueError, RecursionError):
-        return False

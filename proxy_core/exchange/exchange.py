@@ -47,8 +47,6 @@ class Exchange(msgspec.Struct, frozen=True):
     public_id: bytes  # in the reply and in logs: the client's X-Request-Id, or else `request_id`
     request_id: bytes  # the X-Request-Id that engines get, unless a leg's patch gives another
     tenant: str = DEFAULT_TENANT  # whom its key names
-    # These go into its reply's head, in place of any others of the same names.
-    reply_headers: http.Headers = []
     timeline: Timeline = msgspec.field(default_factory=Timeline)
     calls: CallLog = msgspec.field(default_factory=CallLog)
 

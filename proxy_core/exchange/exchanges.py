@@ -10,16 +10,17 @@ from proxy_core.exchange.exchange import Exchange, printable
 from proxy_core.http.messages import Headers, Reply
 from proxy_core.observe.logs import Fields, log_request
 from proxy_core.observe.observer import CLIENT_LEFT, Observer
-from proxy_core.relay.sink import Sink, StreamSink
+from proxy_core.relay.outlet import Outlet
+from proxy_core.relay.sink import Sink
 from registry import clock
 
 log = logging.getLogger(__name__)
 
 DRAINING = "the proxy is draining"
 
-# A handler streams into the sink or returns a whole reply. Either way it has let go of its legs
+# A handler streams into the outlet or returns a whole reply. Either way it has let go of its legs
 # and reservations before the client, who may be slow, is sent the last bytes.
-Handler = Callable[[Exchange, StreamSink], Awaitable[Reply | Ending]]
+Handler = Callable[[Exchange, Outlet], Awaitable[Reply | Ending]]
 
 
 class Ticket:
@@ -72,15 +73,19 @@ class Exchanges:
         return Ticket(self, tenant)
 
     async def run(self, exchange: Exchange, sink: Sink) -> None:
-        result = await self._handle(exchange, sink)
+        outlet = Outlet(sink)
+        try:
+            result = await self._handle(exchange, outlet)
+        finally:
+            outlet.close()
         if isinstance(result, Ending):
             await sink.finish()
         elif isinstance(result, Reply):
             await sink.send(result)
         else:
-            await sink.fail(result)
+            await sink.fail(result, outlet.so_far())
 
-    async def _handle(self, exchange: Exchange, sink: Sink) -> Reply | Ending | ProxyError:
+    async def _handle(self, exchange: Exchange, outlet: Outlet) -> Reply | Ending | ProxyError:
         observer, tracing, span = self.observer, self.observer.tracing, None
         if tracing:
             span, headers = tracing.begin(exchange.route.path, exchange.headers)
@@ -88,7 +93,7 @@ class Exchanges:
         self.in_flight += 1
         result: Reply | Ending | ProxyError | None = None
         try:
-            result = await self._handler(exchange, sink)
+            result = await self._handler(exchange, outlet)
         except ProxyError as error:
             result = error.with_traceback(None)
         except Exception as error:

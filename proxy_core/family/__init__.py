@@ -4,8 +4,11 @@ A `Route` says what an API's JSON means for any engine. A family adds what its e
 that, or differently. No part of a family does I/O.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
+from proxy_core.api.reader import Reader
+from proxy_core.api.route import Route
 from proxy_core.family.probes import Probes
 from proxy_core.family.replies import RefusalReader
 from proxy_core.family.requests import RequestFields, ResumeRules
@@ -18,3 +21,4 @@ class EngineFamily(NamedTuple):
     requests: RequestFields
     resumes: ResumeRules
     refusals: RefusalReader
+    readers: Mapping[Route, Reader]

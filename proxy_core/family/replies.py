@@ -8,6 +8,9 @@ from proxy_core.errors import Cause, ProxyError
 class RefusalReader(Protocol):
     """Tells a refusal that is about the engine from one that is about the request."""
 
+    def status_of(self, error_event: bytes) -> int:
+        """Return the status that an error event's payload stands for."""
+
     def cause_of(self, status: int, body: bytes) -> Cause: ...
 
     def ranks_it_has(self, body: bytes) -> int:

@@ -1,6 +1,6 @@
 """The fields and headers that a family's engines take, beyond those of each API."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
 from typing import Any, Protocol
 
@@ -50,7 +50,7 @@ class RequestFields(Protocol):
     def has_token_ids(self, route: Route) -> bool:
         """Say whether the route can return token ids, and take them as its prompt."""
 
-    def prompt_as_ids(self, route: Route, ids: TokenIds, beside: Json) -> Json:
+    def prompt_as_ids(self, route: Route, ids: TokenIds, beside: Mapping[str, Any]) -> Json:
         """Return the fields `beside`, with those that replace the prompt by these ids."""
 
 
@@ -64,6 +64,10 @@ class Grammar(Enum):
 
 class ResumeRules(Protocol):
     """Which requests give the same reply from token ids as they would from their text."""
+
+    # The keys under which a choice has its token ids, and the stop string that has ended it.
+    TOKEN_IDS: str
+    MATCHED_STOP: str
 
     def is_resumable(self, route: Route, body: RequestBody) -> bool:
         """Say whether a stream can go on from the ids of its prompt and its output so far."""

@@ -1,53 +1,54 @@
 """Reading and writing server-sent events. What an event means is for proxy_core.api to say."""
 
 import re
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
+# One event can have a megabyte of token ids, which Python's own search is slow to cross.
+import stringzilla
+
 # `data:` at the start of a line. The literal comes first, which makes a search many times faster.
-DATA_FIELD = re.compile(rb"data:(?<![^\r\n]data:)")
-NAME_FIELD = re.compile(rb"event:(?<![^\r\n]event:) ?")
-_PAYLOAD = re.compile(rb"(%b ?)([^\r\n]*)" % DATA_FIELD.pattern)
-
-
-class Event(NamedTuple):
-    start: int  # its offset in the bytes that it was read from
-    name: bytes
-    payload: bytes
-
-
-def each_event(events: bytes) -> Iterator[Event]:
-    start, end, name = 0, 0, b""
-    for line in events.splitlines(keepends=True):
-        end += len(line)
-        if line.startswith(b"data:"):
-            yield Event(start, name, line[5:].strip())
-        elif line.startswith(b"event:"):
-            name = line[6:].strip()
-        elif line.isspace():
-            start, name = end, b""
+_DATA_FIELD = re.compile(rb"data:(?<![^\r\n]data:) ?")
+_NAME = re.compile(rb"event:(?<![^\r\n]event:)([^\r\n]*)")
+_PAYLOAD = re.compile(rb"%b([^\r\n]*)" % _DATA_FIELD.pattern)
 
 
 def split_events(events: bytes) -> list[bytes]:
     """Return each event's own bytes, with the blank line that ends it."""
     pieces, start, end = [], 0, 0
-    for line in events.splitlines(keepends=True):
-        end += len(line)
-        if line.isspace() or end == len(events):
+    if b"\r" in events:
+        for line in events.splitlines(keepends=True):
+            end += len(line)
+            if line.isspace():
+                pieces.append(events[start:end])
+                start = end
+    else:
+        while (end := stringzilla.find(events, b"\n\n", start) + 2) > 1:
             pieces.append(events[start:end])
             start = end
-    return pieces
+    return [*pieces, events[start:]] if start < len(events) else pieces
+
+
+def name_and_payload(event: bytes) -> tuple[bytes, memoryview | None]:
+    """Return the event's name, and a view of its data. A comment has neither."""
+    if not (field := _DATA_FIELD.search(event)):
+        return b"", None
+    start = field.end()
+    if (end := event.find(b"\n", start)) < 0:
+        end = len(event)
+    if (carriage_return := event.find(b"\r", start, end)) >= 0:
+        end = carriage_return
+    named = field.start() and _NAME.search(event, 0, start)
+    return named[1].strip() if named else b"", memoryview(event)[start:end]
+
+
+def payloads(events: bytes) -> list[bytes]:
+    return _PAYLOAD.findall(events)
 
 
 def count_payloads(events: bytes) -> int:
-    return len(DATA_FIELD.findall(events))
-
-
-def edit_payloads(events: bytes, edit: Callable[[bytes], bytes]) -> bytes:
-    """Replace what follows each `data:` by its edit."""
-    return _PAYLOAD.sub(lambda line: line[1] + edit(line[2]), events)
+    return len(_DATA_FIELD.findall(events))
 
 
 def as_event(payload: object) -> bytes:
@@ -57,10 +58,6 @@ def as_event(payload: object) -> bytes:
 def as_named_event(payload: dict[str, Any]) -> bytes:
     """The event is named after the payload's `type`."""
     return b"event: %b\n%b" % (payload["type"].encode(), as_event(payload))
-
-
-def payloads(events: bytes) -> list[bytes]:
-    return [payload for _, payload in _PAYLOAD.findall(events)]
 
 
 def framed(data: bytes) -> bytes:

@@ -26,7 +26,6 @@ class Timeline:
     __slots__ = (
         "first_output_at",
         "is_streamed",
-        "phase",
         "phases",
         "started",
         "token_gaps",
@@ -35,19 +34,13 @@ class Timeline:
 
     def __init__(self) -> None:
         self.started = clock.now()
-        self.phase = QUEUE  # what it is doing now
         self.phases: list[Phase] = []  # those that have ended
         self.first_output_at: float | None = None
         self.is_streamed = False
         self.token_time, self.token_gaps = 0.0, 0
 
-    def enter(self, phase: str) -> None:
-        self.phase = phase
-
     def add(self, name: str, start: float, member: str = "") -> None:
         """Note a phase that has just ended."""
-        if name == self.phase == PREFILL:
-            self.phase = HAND_OFF
         if len(self.phases) < _MOST_PHASES:
             self.phases.append(Phase(name, start, clock.now(), member))
 

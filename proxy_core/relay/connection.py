@@ -22,8 +22,8 @@ class HttpLeg(Leg):
 
     connection: "Connection | None" = None
 
-    def _pause_changed(self) -> None:
-        if self.connection and self.paused:
+    def _throttling_changed(self) -> None:
+        if self.connection and self.is_throttled:
             self.connection.transport.pause_reading()
         elif self.connection:
             self.connection.transport.resume_reading()

@@ -1,69 +1,71 @@
-"""Cutting a byte stream at the ends of server-sent events.
+"""Cutting a byte stream into server-sent events, and telling how it has ended. No I/O.
 
 A client is only ever sent whole events. It could not use half of one any sooner, and when
 the engine dies in the middle of an event, our error event still starts on a clean line.
 """
 
-from collections.abc import Callable
+import re
 
-from proxy_core.api.events import DONE_LINE, Ending, find_error, has_end
+from proxy_core.api.events import Ending, Event
+from proxy_core.api.reader import Reader
+from proxy_core.http.events import split_events
+from proxy_core.relay.lane import Lane
 
 _BOUNDARIES = (b"\n\n", b"\n\r\n", b"\r\r")
-_LONGEST_DONE = 64
+_BARE_DONE = re.compile(rb"\s{0,32}data: ?\[DONE\]\s{0,32}")
+# A longer event, such as one with logprobs, might not fit into a message of the link.
+_LONGEST_TOKEN = 4096
 
 
 class EventFramer:
-    """Passes on whole events. `check_size` is told how much of an unfinished one it is keeping."""
+    """Gives the ordinary tokens to a lane, and has the other events read."""
 
-    __slots__ = ("_check_size", "_emit", "_latest", "_partial", "_previous")
+    __slots__ = ("_is_over", "_reader", "ending", "partial")
 
-    def __init__(self, emit: Callable[[bytes], None], check_size: Callable[[int], None]) -> None:
-        self._emit = emit
-        self._check_size = check_size
-        self._partial = bytearray()
-        self._previous = self._latest = b""
+    def __init__(self, reader: Reader) -> None:
+        self.ending: Ending | None = None  # None if the stream would count as cut, were it to stop
+        self.partial = bytearray()
+        self._reader = reader
+        self._is_over = False
 
-    def feed(self, data: bytes) -> None:
+    def feed(self, data: bytes, lane: Lane | None = None) -> list[Event]:
         # An engine nearly always writes whole events.
-        if self._partial or not data.endswith(b"\n\n"):
+        if self.partial or not data.endswith(b"\n\n"):
             data = self._take_whole_events(data)
-            self._check_size(len(self._partial))
-            if not data:
-                return
-        self._previous, self._latest = self._latest, data
-        self._emit(data)
+        events: list[Event] = []
+        for raw in split_events(data):
+            # A token must not overtake an earlier event.
+            if events or not (lane and len(raw) <= _LONGEST_TOKEN and lane.take(raw)):
+                events.append(self._read(raw))
+        return events
 
-    def finish(self) -> Ending | None:
-        """Say how the stream ended, once no more bytes will come. None means that it was cut."""
-        if len(self._partial) < _LONGEST_DONE and DONE_LINE.fullmatch(self._partial.strip()):
-            self._previous, self._latest = self._latest, self.partial
-            self._emit(self._latest)
-        if find_error(self._latest):
-            return Ending.ERROR
-        if has_end(self._latest):
-            return Ending.ERROR if find_error(self._previous) else Ending.DONE
-        return None
+    def finish(self) -> list[Event]:
+        """No more bytes will come. Return a last `[DONE]` that lacks its blank line."""
+        if not _BARE_DONE.fullmatch(self.partial):
+            return []
+        raw, self.partial = bytes(self.partial), bytearray()
+        return [self._read(raw)]
 
-    def redirect(self, emit: Callable[[bytes], None], gist: bytes) -> None:
-        """Send further events to `emit`, and keep only the gist of those so far.
-
-        Ordinary tokens bypass the framer, so a large opening would otherwise stay in memory.
-        """
-        self._emit, self._previous, self._latest = emit, b"", gist
-
-    @property
-    def partial(self) -> bytes:
-        return bytes(self._partial)
+    def _read(self, raw: bytes) -> Event:
+        event = self._reader.event(raw)
+        if event.is_error:
+            self.ending = Ending.ERROR
+        elif event.is_last:
+            self.ending, self._is_over = self.ending or Ending.DONE, True
+        elif event.is_output and not self._is_over:
+            self.ending = None
+        return event
 
     def _take_whole_events(self, data: bytes) -> bytes:
-        unsearched = max(0, len(self._partial) - 2)
-        self._partial += data
+        partial = self.partial
+        unsearched = max(0, len(partial) - 2)
+        partial += data
         if data.find(b"\n") < 0 and data.find(b"\r") < 0:
             return b""
         end = 0
         for boundary in _BOUNDARIES:
-            if (found := self._partial.rfind(boundary, max(unsearched, end - 2))) >= 0:
+            if (found := partial.rfind(boundary, max(unsearched, end - 2))) >= 0:
                 end = max(end, found + len(boundary))
-        whole = bytes(self._partial[:end])
-        del self._partial[:end]
+        whole = bytes(partial[:end])
+        del partial[:end]
         return whole

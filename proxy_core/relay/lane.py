@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Protocol
 
+from proxy_core.api.reader import Sift
 from proxy_core.relay.write_batch import Write, WriteBatch
-from proxy_core.vllm.sifting import Sift
 
 _WRITE, _NOTES = attrgetter("_write"), attrgetter("_notes")
 

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple, Protocol, Self
 
-from proxy_core.api.route import Route
+from proxy_core.api.reader import Reader
 from proxy_core.errors import Cause, ProxyError
 from proxy_core.http.messages import Head, Reply
 from proxy_core.relay.lane import Lane
@@ -14,18 +14,11 @@ from registry import clock
 
 
 class Source(Protocol):
-    """Something that a sink can hold back while its reader is behind."""
+    """Something that a sink can throttle while its reader is behind."""
 
     def pause_reading(self) -> None: ...
 
     def resume_reading(self) -> None: ...
-
-
-class EndCheck(NamedTuple):
-    """For a route that hides aborts: `confirm` raises if the reply may have been cut."""
-
-    route: Route
-    confirm: Callable[[], Awaitable[None]]
 
 
 class Silence(NamedTuple):
@@ -42,34 +35,38 @@ class Leg(ABC):
     Use it in a `with` block: leaving the block aborts the call if it is still running.
     """
 
+    # These stand on the class, because setting them for every leg costs more than a token does.
+    lane: Lane | None = None
+    sifts_here = False  # its tokens must pass our own sift, even if a DP proxy has sifted them
+    is_throttled = was_throttled = is_streaming = False
+    head_at = math.inf
+    # When it opened with an event that comes only once there is a token, and with no output.
+    first_token_at: float | None = None
+    # Where aborts are hidden, this raises if a reply that looks whole may have been cut.
+    confirm_end: Callable[[], Awaitable[None]] | None = None
+    reader: Reader
+
+    _max_size = math.inf  # of a whole reply, or of one event
+    _on_tick: Callable[[int], None] | None = None
+    _on_close: Callable[["Leg", BaseException | None], None] | None = None
+    _head: Head | None = None
+    _buffer_size = _heard = _counted = 0
+    _heard_after = -math.inf
+    _ticks_to_prove_alive: int | None = None
+    _ended = _handed_over = _is_whole_reply = False
+    _error: ProxyError | None = None
+    _changed: asyncio.Future[None] | None = None
+    _patience, _complaint, _waited = math.inf, "", 0.0
+    _excused = 0.0  # the part of `_waited` that does not count towards the deadline
+
     def __init__(self, peer: str) -> None:
         self.peer = peer
-        self.opened_at = clock.now()
+        self.opened_at = self._counted_at = clock.now()
         self.push: Callable[[bytes], None] = self._keep
-        self.lane: Lane | None = None
-        self._heard = 0
-        self.paused = False
-        self.head_at = math.inf
-        # When it opened with an event that vLLM sends only once it has a token, and no output.
-        self.first_token_at: float | None = None
-        self.is_streaming = self.was_throttled = False
-        self.end_check: EndCheck | None = None
-        self._max_size = math.inf  # of a whole reply, or of one event
-        self._on_tick: Callable[[int], None] | None = None
-        self._on_close: Callable[[Leg, BaseException | None], None] | None = None
-        self._head: Head | None = None
         self._buffer: list[bytes] = []
-        self._buffer_size, self._is_whole_reply = 0, False
-        self._counted, self._counted_at, self._heard_after = 0, self.opened_at, -math.inf
-        self._ticks_to_prove_alive: int | None = None
-        self._ended = self._handed_over = False
-        self._error: ProxyError | None = None
-        self._changed: asyncio.Future[None] | None = None
-        self._patience, self._complaint, self._waited = math.inf, "", 0.0
-        self._excused = 0.0  # the part of `_waited` that does not count towards the deadline
 
     @abstractmethod
-    def _pause_changed(self) -> None: ...
+    def _throttling_changed(self) -> None: ...
 
     @abstractmethod
     def _abort(self) -> None:
@@ -78,11 +75,13 @@ class Leg(ABC):
     def supervise(
         self,
         max_size: int,
-        end_check: EndCheck | None,
+        reader: Reader,
+        confirm_end: Callable[[], Awaitable[None]] | None,
         on_close: Callable[["Leg", BaseException | None], None],
     ) -> None:
         """`Upstream` calls this on each leg that it opens."""
-        self._max_size, self.end_check, self._on_close = max_size, end_check, on_close
+        self._max_size, self.reader = max_size, reader
+        self.confirm_end, self._on_close = confirm_end, on_close
 
     def report_ticks_to(self, listener: Callable[[int], None] | None) -> None:
         """On each tick, tell the listener how many events have come since the last one."""
@@ -95,6 +94,7 @@ class Leg(ABC):
         return self._heard
 
     def note_events(self, count: int) -> None:
+        self.collect()
         self._heard += count
 
     def collect(self) -> None:
@@ -103,9 +103,13 @@ class Leg(ABC):
             self._heard += self.lane.collect()
 
     def set_lane(self, lane: Lane | None) -> None:
-        self.collect()
-        self.lane = lane
-        self._lane_changed()
+        if lane is not self.lane:
+            self.collect()
+            self.lane = lane
+            self._lane_changed()
+
+    def sift_here(self) -> None:
+        self.sifts_here = True
 
     def _lane_changed(self) -> None:  # noqa: B027 (not every transport needs to know)
         pass
@@ -117,12 +121,12 @@ class Leg(ABC):
         self.is_streaming = True
 
     def pause_reading(self) -> None:
-        self.paused = True
-        self._pause_changed()
+        self.is_throttled = True
+        self._throttling_changed()
 
     def resume_reading(self) -> None:
-        self.paused = False
-        self._pause_changed()
+        self.is_throttled = False
+        self._throttling_changed()
 
     def begin(self, head: Head) -> None:
         self._head, self.head_at = head, clock.now()
@@ -141,7 +145,7 @@ class Leg(ABC):
             self.end(error)
 
     def set_deadline(self, seconds: float, complaint: str = "") -> None:
-        """Fail after this long without an event. Time spent paused is not the engine's fault."""
+        """Fail after this long without an event. Time spent throttled is not the engine's fault."""
         self._patience, self._complaint, self._waited = seconds, complaint, 0.0
         self._excused = 0.0
 
@@ -184,9 +188,9 @@ class Leg(ABC):
         heard, self._heard, self._counted = self._heard, 0, 0
         if self._on_tick:
             self._on_tick(heard)
-        if heard or self.paused:
+        if heard or self.is_throttled:
             self._waited, self._excused, self._ticks_to_prove_alive = 0.0, 0.0, None
-            self.was_throttled |= self.paused
+            self.was_throttled |= self.is_throttled
         elif self._ticks_to_prove_alive == 0:
             message = f"{self.peer} is back, but has said nothing on its old connection"
             self.fail(ProxyError(504, message, cause=Cause.STALE))
@@ -231,8 +235,7 @@ class Leg(ABC):
         # These are cycles through this leg, which would keep the request alive until a full GC.
         self.push = _discard
         self.set_lane(None)
-        self._on_tick = self._error = None
-        self.end_check = None
+        self._on_tick = self._error = self.confirm_end = None
         on_close, self._on_close = self._on_close, None
         if on_close:
             on_close(self, error)
@@ -250,6 +253,9 @@ class Leg(ABC):
         self._handed_over = False
 
     def _keep(self, data: bytes) -> None:
+        # No token may overtake these bytes.
+        if self.lane:
+            self.set_lane(None)
         self._buffer.append(data)
         self._buffer_size += len(data)
         if self._is_whole_reply:

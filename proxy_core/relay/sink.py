@@ -3,37 +3,32 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from proxy_core.api.reader import Sift
+from proxy_core.api.route import StreamSoFar
 from proxy_core.errors import ProxyError
-from proxy_core.http.messages import Head, Reply
+from proxy_core.http.messages import Head, Headers, Reply
 from proxy_core.relay.lane import Lane
 from proxy_core.relay.leg import Source
-from proxy_core.vllm.sifting import Sift
 
 
-class Writer(Protocol):
-    """Something to which a stream can be copied."""
+class Sink(Protocol):
+    """Takes one whole reply, or a stream that is begun, written and finished, or a failure."""
 
-    async def start(self, head: Head, source: Source) -> None:
-        """Open a stream. From now on the sink pauses `source` while its reader is behind."""
+    # Whether its lane passes notes on, to a front door that wants them in place of token ids.
+    takes_notes: bool
 
-    @property
-    def write(self) -> Callable[[bytes], None]:
-        """Takes whole events."""
-
-
-class StreamSink(Writer, Protocol):
-    """The part of a sink that a request's handler may use."""
-
-    def lane(self, sift: Sift, on_notes: Callable[[list[bytes]], None]) -> Lane | None:
-        """Return a fast path for the tokens that `sift` lets through, if this sink has one."""
-
-
-class Sink(StreamSink, Protocol):
-    """Takes one whole reply, or a stream that is started, written and finished, or a failure."""
+    def add_headers(self, headers: Headers) -> None: ...
 
     async def send(self, reply: Reply) -> None: ...
 
+    def begin(self, head: Head, source: Source) -> None:
+        """Open a stream. From now on the sink throttles `source` while its reader is behind."""
+
+    def write(self, events: bytes) -> None: ...
+
+    def lane(self, sift: Sift, on_notes: Callable[[list[bytes]], None]) -> Lane | None: ...
+
     async def finish(self) -> None: ...
 
-    async def fail(self, error: ProxyError) -> None:
-        """Send an error reply or, once a stream has started, an error event."""
+    async def fail(self, error: ProxyError, sent: StreamSoFar) -> None:
+        """Send an error reply or, once a stream has begun, an error event."""

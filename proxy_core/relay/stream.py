@@ -1,151 +1,158 @@
-"""Waiting for a leg's first output, and copying the rest of its stream into a sink."""
+"""Waiting for a leg's first output, and reading the rest of its stream as events."""
 
 from collections.abc import Callable
 
-from proxy_core.api.events import Ending, follows_a_token, has_output
+from proxy_core.api.events import Ending, Event
 from proxy_core.errors import QUOTE, Cause, ProxyError
-from proxy_core.http.events import count_payloads
 from proxy_core.http.messages import Head, Reply
 from proxy_core.relay.framer import EventFramer
 from proxy_core.relay.lane import Lane
 from proxy_core.relay.leg import Leg
-from proxy_core.relay.sink import Writer
-from proxy_core.vllm.token_ids import split_prompt_ids
 
 _EXCERPT_BYTES = 300
-# A longer event, such as one with logprobs, might not fit into a message of the link.
-_LONGEST_TOKEN = 4096
+
+
+class ParsedReply(Reply, frozen=True):
+    """A reply with status 200 that is not a stream."""
+
+    event: Event
 
 
 class Stream:
-    """An event stream that has shown its first output, none of which has been passed on yet."""
+    """An event stream that has shown its first output, none of which has been passed on yet.
 
-    def __init__(self, leg: Leg, head: Head, framer: EventFramer, events: list[bytes]) -> None:
-        """`events` has the opening, and is where the framer puts what follows."""
-        self.head = head
-        self.opening = b"".join(events)  # the events so far
-        self.gist, _ = split_prompt_ids(self.opening)  # the same without the prompt's ids
-        self.ending: Ending | None = None  # known once `read` has returned nothing
-        self._leg = leg
+    Ordinary tokens go to the leg's lane, while it has one, and never show here.
+    """
+
+    def __init__(self, leg: Leg, head: Head, framer: EventFramer, opening: list[Event]) -> None:
+        self.leg, self.head = leg, head
+        self.opening = opening  # the events so far
         self._framer = framer
-        self._unread = events
-        events.clear()
 
-    async def copy_to(self, sink: Writer, lane: Lane | None) -> Ending:
-        """Write every event to the sink, or to its lane. The caller finishes the sink."""
-        leg, framer, write, check = self._leg, self._framer, sink.write, self._leg.end_check
-        unconfirmed: list[bytes] = []
+    async def pump(self, take: Callable[[list[Event]], None]) -> Ending:
+        """Have the transport call `take` with every event, the opening's too."""
+        leg, confirm = self.leg, self.leg.confirm_end
+        unconfirmed: list[Event] = []
 
-        def emit(events: bytes) -> None:
-            if leg.lane and not (events := _past_tokens(leg.lane, events)):
-                return
-            leg.collect()
-            # A keep-alive comment comes from the HTTP server, and says nothing of the model.
-            leg.note_events(count_payloads(events))
-            if check:
-                at = 0 if unconfirmed else check.route.start_of_claim(events)
-                if at < len(events):
-                    leg.set_lane(None)
-                    unconfirmed.append(events[at:])
-                    leg.check_size(sum(map(len, unconfirmed)))
-                    events = events[:at]
-            if events:
-                write(events)
+        def pass_on(events: list[Event]) -> None:
+            self._count(events)
+            at = len(events) if not confirm else 0 if unconfirmed else _start_of_claim(events)
+            if at:
+                take(events[:at])
+            if at < len(events):
+                unconfirmed.extend(events[at:])
+                leg.set_lane(None)
+                leg.check_size(sum(len(event.raw) for event in unconfirmed))
 
-        leg.pause_reading()
-        await sink.start(self.head, leg)
-        leg.resume_reading()
-        leg.set_lane(lane)
-        emit(self._take_opening(emit))
+        def feed(data: bytes) -> None:
+            if events := self._feed(data):
+                pass_on(events)
+
+        pass_on(self._take_opening())
         try:
-            await leg.pump(framer.feed)
+            await leg.pump(feed)
         except ProxyError as error:
-            ending = self._finish(error)
+            ending = self._finish(pass_on, error)
         else:
-            ending = self._finish(None)
+            ending = self._finish(pass_on, None)
         finally:
             leg.set_lane(None)
-        if unconfirmed and check:
-            await check.confirm()
-            write(b"".join(unconfirmed))
+        if unconfirmed and confirm:
+            await confirm()
+            take(unconfirmed)
         return ending
 
-    async def read(self) -> bytes:
-        """Return the next events, or nothing at the end. This is slower than `copy_to`."""
-        if self.opening:
-            self._unread.append(self._take_opening(self._unread.append))
-        while not (self._unread or self.ending):
-            try:
-                data = await self._leg.read()
-            except ProxyError as error:
-                self.ending = self._finish(error)
-            else:
-                if data:
-                    self._framer.feed(data)
-                else:
-                    self.ending = self._finish(None)
-        events = b"".join(self._unread)
-        self._unread.clear()
-        self._leg.note_events(count_payloads(events))
+    async def read(self, lane: Callable[[], Lane | None]) -> list[Event] | Ending:
+        """Return the next events, for a caller that must wait before it passes them on.
+
+        Until they come, tokens take the lane that `lane` returns.
+        """
+        leg, events = self.leg, self._take_opening()
+        try:
+            while not events:
+                leg.set_lane(lane())
+                try:
+                    data = await leg.read()
+                except ProxyError as error:
+                    ending = self._finish(events.extend, error)
+                    return events or ending
+                if not data:
+                    ending = self._finish(events.extend, None)
+                    return events or ending
+                leg.set_lane(lane())
+                events = self._feed(data)
+        finally:
+            leg.set_lane(None)
+        self._count(events)
         return events
 
-    def _take_opening(self, emit: Callable[[bytes], None]) -> bytes:
-        opening = self.opening
-        self._leg.note_streaming()
-        self._framer.redirect(emit, self.gist)
-        self.opening = self.gist = b""
+    def _feed(self, data: bytes) -> list[Event]:
+        events = self._framer.feed(data, self.leg.lane)
+        if self._framer.partial:
+            self.leg.check_size(len(self._framer.partial))
+        return events
+
+    def _count(self, events: list[Event]) -> None:
+        # A keep-alive comment comes from the HTTP server, and says nothing of the model.
+        self.leg.note_events(len([event for event in events if not event.is_comment]))
+
+    def _take_opening(self) -> list[Event]:
+        self.leg.note_streaming()
+        opening, self.opening = self.opening, []
         return opening
 
-    def _finish(self, error: ProxyError | None) -> Ending:
+    def _finish(self, take: Callable[[list[Event]], None], error: ProxyError | None) -> Ending:
         """The leg has ended, perhaps in an error. That does not matter after its last event."""
-        if ending := self._framer.finish():
+        if events := self._framer.finish():
+            take(events)
+        if ending := self._framer.ending:
             return ending
-        message = f"{self._leg.peer} ended its stream before the reply was complete"
+        message = f"{self.leg.peer} ended its stream before the reply was complete"
         try:
             raise error or ProxyError(502, message, cause=Cause.DIED)
         finally:
             del error  # its traceback has this frame, and the cycle would keep the prompt alive
 
 
-def _past_tokens(lane: Lane, events: bytes) -> bytes:
-    """Give the lane the ordinary tokens at the start of the events, and return the rest."""
-    start = 0
-    while (end := events.find(b"\n\n", start) + 2) > 1 and end - start <= _LONGEST_TOKEN:
-        if not lane.take(events[start:end]):
-            break
-        start = end
-    return events[start:]
-
-
 async def first_output(leg: Leg) -> Reply | Stream:
     """Wait for a stream's first output, or for the whole of any other reply."""
     head = await leg.head()
     if not head.is_event_stream:
-        reply = await leg.reply()
-        if head.status == 200:
-            leg.note_events(1)
-            if (check := leg.end_check) and check.route.claims_to_be_whole(reply.body):
-                await check.confirm()
-        return reply
-
-    # vLLM says 200 before it has loaded any KV, so only an event shows that it is decoding.
-    opening: list[bytes] = []
-    framer, size = EventFramer(opening.append, leg.check_size), 0
-    while True:
-        if not (data := await leg.read()):
-            said = b"".join([*opening, framer.partial])[-_EXCERPT_BYTES:].decode(errors="replace")
-            message = f"{leg.peer} ended its stream without an event{QUOTE}{said!r}"
-            raise ProxyError(502, message, cause=Cause.FAILED)
-        events_before, size = len(opening), size + len(data)
-        framer.feed(data)
-        if len(opening) > events_before:
-            events, _ = split_prompt_ids(opening[-1])
-            if has_output(events):
-                check = leg.end_check
+        return await _whole_reply(leg)
+    # An engine says 200 before it has loaded any KV, so only an event shows that it is decoding.
+    opening: list[Event] = []
+    framer, size = EventFramer(leg.reader), 0
+    while data := await leg.read():
+        opening += (events := framer.feed(data))
+        for at, event in enumerate(events):
+            if event.is_output:
                 # If the end is the first output, a reply that was cut can still be started again.
-                if check and not has_output(events[: check.route.start_of_claim(events)]):
-                    await check.confirm()
+                if leg.confirm_end and _start_of_claim(events) == at:
+                    await leg.confirm_end()
                 return Stream(leg, head, framer, opening)
-            if follows_a_token(events):
-                leg.note_opening()
-        leg.check_size(size)
+        if any(map(leg.reader.follows_a_token, events)):
+            leg.note_opening()
+        leg.check_size(size := size + len(data))
+    so_far = b"".join([*(event.raw for event in opening), framer.partial])
+    said = so_far[-_EXCERPT_BYTES:].decode(errors="replace")
+    message = f"{leg.peer} ended its stream without an event{QUOTE}{said!r}"
+    raise ProxyError(502, message, cause=Cause.FAILED)
+
+
+async def _whole_reply(leg: Leg) -> Reply:
+    reply = await leg.reply()
+    if reply.head.status != 200:
+        return reply
+    leg.note_events(1)
+    event = leg.reader.whole(reply.body)
+    if leg.confirm_end and event.said and event.said.may_be_cut_short():
+        await leg.confirm_end()
+    return ParsedReply(reply.head, reply.body, event)
+
+
+def _start_of_claim(events: list[Event]) -> int:
+    """Find the event that may wrongly claim the reply to be whole, or else the end."""
+    for at, event in enumerate(events):
+        if event.is_last and event.said and event.said.may_be_cut_short():
+            return at
+    return len(events)

@@ -3,16 +3,15 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from proxy_core.api.route import error_headers
+from proxy_core.api.reader import Sift
+from proxy_core.api.route import StreamSoFar, error_headers
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.exchange import Exchange
 from proxy_core.exchange.public_errors import last_events, public_error, public_reply
-from proxy_core.exchange.sent_events import SentEvents
 from proxy_core.http.messages import REQUEST_ID, Head, Headers, Reply
 from proxy_core.relay.lane import ClientLane, Lane
 from proxy_core.relay.leg import Source
 from proxy_core.relay.write_batch import Write, WriteBatch
-from proxy_core.vllm.sifting import Sift
 
 # An nginx in front of us would otherwise collect tokens before it passes them on.
 _UNBUFFERED = (b"x-accel-buffering", b"no")
@@ -37,27 +36,26 @@ class Responder(Protocol):
 class HttpSink:
     """Decides what one client is told, and has a responder send it."""
 
+    takes_notes = False
+
     def __init__(self, exchange: Exchange, responder: Responder, batch: WriteBatch) -> None:
         self._exchange, self._responder, self._batch = exchange, responder, batch
-        self._added: Headers = exchange.reply_headers
-        self._sent = SentEvents(exchange.route)
+        self._added: Headers = []
         self._has_started = False
-        self.write = self._sent.counting(responder.write)
 
     def add_headers(self, headers: Headers) -> None:
         """These go into the reply's head, in place of any others of the same names."""
         self._added += headers
 
+    def write(self, events: bytes) -> None:
+        self._responder.write(events)
+
     def lane(self, sift: Sift, on_notes: Callable[[list[bytes]], None]) -> Lane:
-        on_notes = self._sent.counting_notes(on_notes)
         return ClientLane(self._batch, self._responder.write_chunk, sift, on_notes)
 
     async def send(self, reply: Reply) -> None:
         reply = public_reply(reply)
         await self._responder.send(reply.head.status, self._headers(reply.head), reply.body)
-
-    async def start(self, head: Head, source: Source) -> None:
-        self.begin(head, source)
 
     def begin(self, head: Head, source: Source) -> None:
         headers = self._headers(head)
@@ -69,9 +67,9 @@ class HttpSink:
     async def finish(self) -> None:
         await self._responder.finish()
 
-    async def fail(self, error: ProxyError) -> None:
+    async def fail(self, error: ProxyError, sent: StreamSoFar) -> None:
         if self._has_started:
-            self.write(last_events(self._exchange, error, self._sent.so_far()))
+            self.write(last_events(self._exchange, error, sent))
             await self.finish()
         else:
             error = public_error(error)

@@ -2,5 +2,6 @@
 
 from proxy_core.family import EngineFamily
 from proxy_core.vllm import probes, refusals, requests, resumes
+from proxy_core.vllm.readers import READERS
 
-VLLM = EngineFamily(probes=probes, requests=requests, resumes=resumes, refusals=refusals)
+VLLM = EngineFamily(probes, requests, resumes, refusals, READERS)

@@ -25,8 +25,8 @@ from proxy_core.family.probes import (
 from proxy_core.http import paths
 from proxy_core.http.decoding import decode_or_none
 from proxy_core.vllm.gauges import VllmMetrics
+from proxy_core.vllm.readers import READERS
 from proxy_core.vllm.requests import CACHE_SALT, RETURN_TOKEN_IDS, prompt_as_ids
-from proxy_core.vllm.token_ids import count_prompt_ids
 
 # The minor version since which vLLM has had each of these.
 _CHAT_IDS_SINCE = 27
@@ -35,7 +35,7 @@ _SALT_SINCE: dict[Route, int] = {
     **dict.fromkeys(api.ROUTES.values(), 11),
     **{route: 26 for route in api.ROUTES.values() if isinstance(route, Pooling)},
     api.MESSAGES: 27,
-    **{route: 32 for route in api.ROUTES.values() if "generative" in route.path},
+    api.GENERATIVE_SCORING: 32,
     api.EMBED_V2: 36,
 }
 # A build from source may call itself 0.1.dev, however new it is.
@@ -171,7 +171,8 @@ async def takes_chat_ids(ask: Ask) -> bool | None:
     reply = await ask(CHAT, fields | {RETURN_TOKEN_IDS: True})
     if reply.head.status != 200:
         return False
-    tokens = count_prompt_ids(reply.body) or CHAT.prompt_tokens(CHAT.usage_in(reply.body)[0])
+    said = READERS[CHAT].whole(reply.body)
+    tokens = said.count_prompt_ids() or CHAT.prompt_tokens(said.usage)
     return tokens == len(_IDS) if tokens else None
 
 
@@ -196,7 +197,7 @@ async def counts_cached_tokens(ask: Ask) -> bool:
     # Older versions leave a count of 0 out, so the second request must hit the cache.
     for _ in range(2):
         reply = await ask(COMPLETIONS, COMPLETIONS.smallest_request | {"prompt": _IDS * 48})
-        if COMPLETIONS.cached_tokens(COMPLETIONS.usage_in(reply.body)[0]) is not None:
+        if COMPLETIONS.cached_tokens(READERS[COMPLETIONS].whole(reply.body).usage) is not None:
             return True
     return reply.head.status != 200
 

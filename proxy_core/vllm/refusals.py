@@ -4,10 +4,9 @@ import re
 
 import msgspec
 
-from proxy_core.errors import QUOTE, Cause, ProxyError
+from proxy_core.errors import FULL, QUOTE, Cause, ProxyError
+from proxy_core.http.decoding import decode_or_none
 
-KEY_REFUSED = "it refuses the key that this proxy sends; check --engine-api-key"
-FULL = (429, 503)
 _LONGEST_MESSAGE = 2000
 _NO_SUCH_RANK = re.compile(r"data_parallel_rank \d+ is out of range \[0, (\d{1,5})\)")
 
@@ -36,8 +35,10 @@ class _Error(_Detail):
     error: _Detail | str | None = None
 
 
+_ERROR = msgspec.json.Decoder(_Error)
+
+
 def status_of(error_event: bytes) -> int:
-    """The status that an error event stands for."""
     detail = _detail(error_event)
     code = str(detail.code)
     if len(code) == 3 and code.isdecimal() and 400 <= int(code) < 600:
@@ -52,24 +53,17 @@ def cause_of(status: int, body: bytes) -> Cause:
 
 
 def ranks_it_has(body: bytes) -> int:
-    """If the engine has refused the rank that we named, return how many it has, and else 0."""
     message = _detail(body).message
     found = _NO_SUCH_RANK.match(message) if isinstance(message, str) else None
     return int(found[1]) if found else 0
 
 
 def as_error(status: int, body: bytes) -> ProxyError:
-    """Turn a refusal into an error with its status, message and `param`, for an error event."""
     detail, plain = _detail(body), ProxyError.refused("an engine", status, body)
     if not isinstance(detail.message, str):
         return plain
     message = f"an engine answered {status}{QUOTE}{detail.message[:_LONGEST_MESSAGE]}"
     return ProxyError(plain.status, message, detail.param)
-
-
-def key_refused(peer: str) -> ProxyError:
-    """Replace an engine's 401, which would tell the client that its own key is bad."""
-    return ProxyError(502, f"{peer} answered 401: {KEY_REFUSED}", cause=Cause.DECLINED)
 
 
 def _lacks_the_model(detail: _Detail) -> bool:
@@ -79,8 +73,6 @@ def _lacks_the_model(detail: _Detail) -> bool:
 
 
 def _detail(body: bytes) -> _Detail:
-    try:
-        whole = msgspec.json.decode(body, type=_Error)
-    except (ValueError, RecursionError):
+    if not (whole := decode_or_none(_ERROR, body)):
         return _Detail()
     return whole.error if isinstance(whole.error, _Detail) else whole

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from proxy_core.api import CHAT, COMPLETIONS, MESSAGES, RESPONSES
+from proxy_core.api.events import Event
 from proxy_core.api.route import Route
 from proxy_core.errors import ProxyError
 from proxy_core.family.requests import Json, TokenIds
@@ -22,12 +23,9 @@ KvParams = dict[str, Any] | msgspec.Raw | None
 CACHE_SALT = "cache_salt"
 RETURN_TOKEN_IDS = "return_token_ids"
 _PRIORITY, _PRIORITY_HEADER, _LOWEST_PRIORITY = "priority", b"x-vllm-priority", 2**31 - 1
-# Before this minor version, a chat cannot be given its prompt as token ids.
-CHAT_TAKES_IDS_SINCE = 27
 _KV_PARAMS = "kv_transfer_params"
 # These make an engine dial any host that they name.
 _TRANSFER_FIELDS = (_KV_PARAMS, "ec_transfer_params")
-KV_PARAMS_IN_REPLY = re.compile(rb'_transfer_params": ?\{')
 _OBJECT, _FILLED_OBJECT = re.compile(rb"\{"), re.compile(rb'\{\s*"')
 _NONE = msgspec.Raw(b'"none"')
 # No model's context is shorter, so most requests need no look at the engines.
@@ -41,23 +39,13 @@ class _Thinking(msgspec.Struct, gc=False):
 _THINKING = msgspec.json.Decoder(_Thinking)
 
 
-class _ReplyWithParams(msgspec.Struct):
-    kv_transfer_params: msgspec.Raw = NULL
-
-
 class _Lease(msgspec.Struct):
     remote_lease_extension: float | None = None
     remote_blocks_expiry_time: float | None = None
     remote_kv_lease_duration: float | None = None  # vllm-ascend's
 
 
-class _ReplyWithLease(msgspec.Struct):
-    kv_transfer_params: _Lease
-
-
-_LEASE = msgspec.json.Decoder(_ReplyWithLease)
-_REPLY = msgspec.json.Decoder(_ReplyWithParams)
-_PARAMS = msgspec.json.Decoder(dict[str, msgspec.Raw] | None)
+_LEASE = msgspec.json.Decoder(_Lease)
 
 
 def check(route: Route, body: RequestBody, max_model_len: Callable[[], float]) -> None:
@@ -119,11 +107,11 @@ def has_token_ids(route: Route) -> bool:
     return route in (CHAT, COMPLETIONS)
 
 
-def prompt_as_ids(route: Route, ids: TokenIds, beside: Json) -> Json:
+def prompt_as_ids(route: Route, ids: TokenIds, beside: Mapping[str, Any]) -> Json:
     if route is COMPLETIONS:
-        return beside | {"prompt": ids}
+        return {**beside, "prompt": ids}
     params = _as_dict(beside.get(_KV_PARAMS, {}))
-    return beside | {_KV_PARAMS: params | {"prompt_token_ids": ids}}
+    return {**beside, _KV_PARAMS: params | {"prompt_token_ids": ids}}
 
 
 def dp_rank_header(dp_rank: int | None) -> Headers:
@@ -161,45 +149,25 @@ def kv_fields(params: KvParams, body: RequestBody) -> dict[str, Any]:
     return {_KV_PARAMS: params}
 
 
-def merged_fields(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the fields of both. If both have KV parameters, neither's are lost."""
-    fields = {**first, **second}
-    if _KV_PARAMS in first and _KV_PARAMS in second:
-        fields[_KV_PARAMS] = _as_dict(first[_KV_PARAMS]) | _as_dict(second[_KV_PARAMS])
-    return fields
+def kv_params_of(reply: Event) -> msgspec.Raw | None:
+    """Return the parameters in a prefiller's reply. Raises ValueError if they are no object."""
+    params = next(iter(reply.said.transfer_params()), NULL) if reply.said else NULL
+    if _FILLED_OBJECT.match(params):
+        return params.copy()
+    if params != NULL and not _OBJECT.match(params):
+        raise ValueError(f"its {_KV_PARAMS} are not an object")
+    return None
 
 
-def kv_params_of_reply(reply: bytes) -> KvParams:
-    """Return the parameters in a prefiller's reply. Raises ValueError or RecursionError."""
-    params = _REPLY.decode(reply).kv_transfer_params
-    return params.copy() if _PARAMS.decode(params) else None
-
-
-def reported_lease(reply: bytes) -> tuple[float, bool] | None:
+def reported_lease(params: msgspec.Raw) -> tuple[float, bool] | None:
     """Return the seconds for which a prefiller says that it keeps KV, and whether a decoder of its
     version refuses to read the KV after that."""
-    try:
-        said = _LEASE.decode(reply).kv_transfer_params
-    except (ValueError, RecursionError):
+    if not (said := decode_or_none(_LEASE, params)):
         return None
     # NIXL gives the time by which a decoder renews the lease, which is two thirds of it.
     seconds = said.remote_kv_lease_duration or 1.5 * (said.remote_lease_extension or 0)
     is_checked = bool(said.remote_lease_extension and said.remote_blocks_expiry_time)
     return (seconds, is_checked) if seconds > 0 else None
-
-
-def without_kv_params(payload: bytes) -> bytes:
-    """A decoder's own parameters name its host and its blocks, which are not for a client."""
-    if not KV_PARAMS_IN_REPLY.search(payload):
-        return payload
-    try:
-        fields = RAW_FIELDS.decode(payload)
-    except (ValueError, RecursionError):
-        return payload
-    put = {name: NULL for name in _TRANSFER_FIELDS if name in fields}
-    if "response" in fields:
-        put["response"] = msgspec.Raw(without_kv_params(bytes(fields["response"])))
-    return msgspec.json.encode(fields | put) if put else payload
 
 
 def without_transfer_params(body: RequestBody) -> RequestBody:
@@ -215,7 +183,6 @@ def without_transfer_params(body: RequestBody) -> RequestBody:
 
 
 def wants_prompt_logprobs(body: RequestBody) -> bool:
-    """Only the engine that computes a prompt can return its logprobs."""
     echoed = is_true(body, "echo") and body.raw("logprobs") not in (NULL, FALSE)
     return echoed or body.raw("prompt_logprobs") != NULL
 

@@ -17,6 +17,7 @@ from proxy_core.http.decoding import ANY_JSON, decode, decode_or_none
 from proxy_core.http.field_values import is_true
 from proxy_core.vllm.requests import has_token_ids
 
+TOKEN_IDS, MATCHED_STOP = "token_ids", "stop_reason"
 _ANY_VALUE = frozenset(
     [
         # These make the prompt, which is then known by its ids.

@@ -3,17 +3,20 @@
 import contextlib
 import json
 
-from pd_proxy.request.validation import ReplyValidator, StreamValidator
-from pd_proxy.resume.call_buffer import CallBuffer
+from pd_proxy.admission.shares import Claim
+from pd_proxy.discovery.questions import own_exchange
+from pd_proxy.filters.base import filtered
+from pd_proxy.filters.call_buffer import CallBuffer
+from pd_proxy.filters.transfer_params import HideTransferParams
+from pd_proxy.request.context import RequestContext
+from pd_proxy.request.validation import StreamValidator
 from pd_proxy.resume.transcript import Transcript
 from proxy_core.api import CHAT, MESSAGES, RESPONSES
-from proxy_core.api.events import find_error, has_output
-from proxy_core.http.body import RequestBody
-from proxy_core.http.events import each_event, unframed
+from proxy_core.http.events import payloads, unframed
 from proxy_core.link import records
 from proxy_core.relay.framer import EventFramer
-from proxy_core.vllm.sifting import sift_choice, sift_choice_for_ids
-from proxy_core.vllm.token_ids import split_prompt_ids, with_ids
+from proxy_core.relay.outlet import Outlet
+from proxy_core.vllm.readers import READERS
 from registry import messages
 from tests.fuzz.server import connections, request_heads
 
@@ -22,39 +25,38 @@ _OPENING = b'data: {"choices":[{"delta":{"role":"a"}}],"prompt_token_ids":[1]}\n
 
 def events(data):
     """However a stream is split, it is framed without loss, and reading it raises nothing."""
-    size, stream, batches = 1 + sum(data[:1]), data[1:], []
-    framer = EventFramer(batches.append, lambda size: None)
-    for start in range(0, len(stream), size):
-        framer.feed(stream[start : start + size])
-    assert b"".join(batches) + framer.partial == stream
-    framer.finish()
-    validators = [
-        StreamValidator(ReplyValidator(route, RequestBody(b"{}"), size % 2), "peer")
-        for route in (CHAT, MESSAGES, RESPONSES)
-    ]
-    transcript, hold = Transcript(keeps_ids=False), CallBuffer()
-    for batch in batches:
-        split_prompt_ids(batch), find_error(batch), has_output(batch)
-        RESPONSES.start_of_claim(batch), RESPONSES.sift(batch), MESSAGES.sift(batch)
-        for validator in validators:
-            validator.find(batch)
-        transcript.note(hold.pass_on(batch))
-    transcript.checkpoint()
+    size, stream = 1 + sum(data[:1]), data[1:]
+    for route in (CHAT, MESSAGES, RESPONSES):
+        reader, framer, read = READERS[route], EventFramer(READERS[route]), []
+        for start in range(0, len(stream), size):
+            read += framer.feed(stream[start : start + size])
+        read += framer.finish()
+        assert b"".join(event.to_bytes() for event in read) + framer.partial == stream
+        exchange = own_exchange(route, "", {"n": 1 + size % 2})
+        validator = StreamValidator(RequestContext(exchange, Outlet(None), Claim(since=0)), "peer")
+        for event in read:
+            reader.sift_for(True, True)(event.raw), validator.follow(event), event.usage
+        transcript = Transcript(keeps_ids=False)
+        filters = [CallBuffer(lambda size: None), transcript, HideTransferParams()]
+        for event in filtered(filters, read):
+            event.to_bytes()
+        transcript.checkpoint()
 
 
 def token_ids(data):
     """What takes the fast path is one event, and only its ids change."""
-    event = b"data: %b\n\n" % data
-    if plain := sift_choice(event):
-        assert unframed(plain[0]) == event
-    if not (token := sift_choice_for_ids(event)):
+    event, reader = b"data: %b\n\n" % data, READERS[CHAT]
+    for sift in (reader.sift_for(False, False), reader.sift_for(True, False)):
+        if plain := sift(event):
+            assert unframed(plain[0]) == event
+    if not (token := reader.sift_for(True, True)(event)):
         return
     sent, transcript = unframed(token[0]), Transcript(keeps_ids=False)
-    transcript.note(_OPENING)
-    transcript.add_notes([token[1]])
+    transcript.on_events(reader.events(_OPENING))
+    transcript.on_tokens([token[1]])
     transcript.checkpoint()
-    with_ids(sent, token[1])
-    assert len(list(each_event(sent))) <= 1
+    reader.with_ids(sent, token[1])
+    assert len(payloads(sent)) <= 1
     with contextlib.suppress(UnicodeError):
         [before] = json.loads(data)["choices"]
         if sent:

@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from engine_sim.faults import Fault
-from pd_proxy.request.keep_alive import COMMENT
+from pd_proxy.filters.keep_alive import COMMENT
 from proxy_core.http.events import payloads
 from tests.support.clock import advance
 from tests.support.cluster import start_cluster
@@ -181,7 +181,7 @@ async def test_a_client_that_does_not_read_gets_none(pd, prefillers, decoders, r
     assert await settled(lambda: flood.written) < total
     marked = b": written while the client was behind\n\n"
     with monkeypatch.context() as patch:
-        patch.setattr("pd_proxy.request.keep_alive.COMMENT", marked)
+        patch.setattr("pd_proxy.filters.keep_alive.COMMENT", marked)
         await advance(1)
     reader.is_reading.set()
     assert await reader.events() == block * total + END

@@ -4,15 +4,16 @@ import json
 
 import pytest
 
-from pd_proxy.resume.call_buffer import CallBuffer
+from pd_proxy.filters.call_buffer import CallBuffer
 from pd_proxy.resume.opening import owed_text, without_unshown_call
-from pd_proxy.resume.plan import CannotResume, Plan, plan_resume
+from pd_proxy.resume.plan import CannotResume, Original, Plan, plan_resume
 from pd_proxy.resume.reasoning import ReasoningCount
 from pd_proxy.resume.tokenizer import NoTokenizer
 from pd_proxy.resume.transcript import Checkpoint, Transcript
 from proxy_core.api import CHAT
+from proxy_core.api.notes import Kind, Note, ids_of
 from proxy_core.http.body import RequestBody
-from proxy_core.vllm.token_ids import Kind, Note, ids_of
+from proxy_core.vllm.family import VLLM
 from tests.support.replies import event
 
 TOOLS = {"tools": [{"type": "function", "function": {"name": "f"}}]}
@@ -34,13 +35,20 @@ class NoRoute:
         raise NoTokenizer
 
 
+def through(one_filter, events):
+    shown = one_filter.on_events(VLLM.readers[CHAT].events(events))
+    return b"".join(one.to_bytes() for one in shown)
+
+
 def content(*events):
     return [Note(Kind.CONTENT, shown, list(ids)) for shown, *ids in events]
 
 
 async def plan(notes, fields=TOOLS, tokenizer=Joiner()):  # noqa: B008
     checkpoint = Checkpoint({}, ["assistant", "\n"], notes, [], False, False)
-    return await plan_resume(checkpoint, CHAT, RequestBody(json.dumps(fields).encode()), tokenizer)
+    return await plan_resume(
+        checkpoint, Original(CHAT, RequestBody(json.dumps(fields).encode()), VLLM), tokenizer
+    )
 
 
 async def test_a_character_that_is_held_back_is_not_taken_for_the_one_that_was_shown():
@@ -115,8 +123,8 @@ def test_a_strange_event_inside_a_held_call_loses_none_of_it():
         return event({"choices": [{"delta": delta, "finish_reason": reason}]})
 
     events = [arguments('{"a"'), event({"choices": []}), arguments(":1}", "tool_calls")]
-    hold = CallBuffer()
-    assert [hold.pass_on(one) for one in events] == [b"", b"", b"".join(events)]
+    buffer = CallBuffer(lambda size: None)
+    assert [through(buffer, one) for one in events] == [b"", b"", b"".join(events)]
 
 
 @pytest.mark.parametrize("ending", [b"\n\n", b"\r\n\r\n", b"\r\r"])
@@ -125,5 +133,5 @@ def test_an_event_of_ids_alone_is_dropped_without_its_neighbour(ending):
         event({"choices": [{"delta": delta, "token_ids": [1]}]}).strip() + ending
         for delta in ({"content": "Hello"}, {})
     )
-    noted = Transcript(keeps_ids=False).note(shown + silent)
+    noted = through(Transcript(keeps_ids=False), shown + silent)
     assert (noted.count(b"data:"), b"Hello" in noted, noted.endswith(ending)) == (1, True, True)

@@ -8,11 +8,14 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from pd_proxy.resume.transcript import Transcript
+from proxy_core.api import CHAT
+from proxy_core.api.notes import ids_of
 from proxy_core.http.events import unframed
-from proxy_core.vllm.sifting import sift_choice, sift_choice_for_ids
-from proxy_core.vllm.token_ids import ids_of, with_ids
+from proxy_core.vllm.readers import READERS
 from tests.support.replies import capture, parse_response
 
+READER = READERS[CHAT]
+sift_choice, sift_choice_for_ids = READER.sift_for(False, False), READER.sift_for(True, True)
 PARSED = Path(__file__).parents[2] / "fixtures" / "parsed"
 AWKWARD = ['"token_ids":[1]', '"finish_reason":"stop"', '"delta":{}', "data: x", "]}]}\n\n", "é🙂"]
 TEXTS = st.sampled_from(AWKWARD)
@@ -49,10 +52,11 @@ def relay(events, is_fast):
     for event in events:
         if token := is_fast and sift_choice_for_ids(event):
             sent += unframed(token[0])
-            transcript.add_notes([token[1]])
-            assert not token[0] or with_ids(unframed(token[0]), token[1]) == event
+            transcript.on_tokens([token[1]])
+            assert not token[0] or READER.with_ids(unframed(token[0]), token[1]) == event
         else:
-            sent, parsed = sent + transcript.note(event), parsed + 1
+            shown = transcript.on_events(READER.events(event))
+            sent, parsed = sent + b"".join(one.to_bytes() for one in shown), parsed + 1
     return sent, transcript.checkpoint(), parsed
 
 

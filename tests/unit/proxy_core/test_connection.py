@@ -6,11 +6,12 @@ from unittest.mock import Mock
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from proxy_core.api import CHAT
 from proxy_core.api.events import Ending
 from proxy_core.http.messages import Call
 from proxy_core.relay.connection import Connection, HttpLeg
 from proxy_core.relay.framer import EventFramer
-from proxy_core.vllm.sifting import sift_choice
+from proxy_core.vllm.readers import READERS
 from tests.support.replies import DONE, event, unchunk
 
 HEAD = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"
@@ -24,23 +25,23 @@ def chunk(data):
 def relay(reads):
     """What the client is sent, how many chunks took the shortcut, and how the stream ended."""
     sent, forwarded, reusable = [], [], []
-    framer = EventFramer(lambda events: sent.append(chunk(events)), lambda size: None)
+    framer = EventFramer(READERS[CHAT])
     leg, connection = HttpLeg("engine"), Connection("engine:1", reusable.append)
     connection.connection_made(Mock(is_closing=bool, get_write_buffer_size=int))
     connection.send(Call(b"/", [], []), leg)
 
     def take(one):
-        if token := sift_choice(one):
+        if token := READERS[CHAT].sift_for(False, False)(one):
             sent.append(token[0])
             forwarded.append(1)
         return bool(token)
 
-    leg.push = framer.feed
+    leg.push = lambda data: sent.extend(chunk(event.raw) for event in framer.feed(data))
     leg.set_lane(Mock(take=take, collect=int))
     for data in reads:
         connection.data_received(data)
     assert reusable == [connection]
-    return unchunk(b"".join(sent) + chunk(b"")), len(forwarded), framer.finish()
+    return unchunk(b"".join(sent) + chunk(b"")), len(forwarded), framer.ending
 
 
 def test_tokens_that_come_one_by_one_take_the_shortcut():

@@ -4,8 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from proxy_core.api import CHAT
 from proxy_core.api.events import Ending
 from proxy_core.relay.framer import EventFramer
+from proxy_core.vllm.readers import READERS
 
 
 @given(
@@ -18,12 +20,11 @@ def test_each_event_is_passed_on_whole_with_its_last_byte(payloads, newline, dat
     stream = b"".join(events)
     ends = [0, *itertools.accumulate(map(len, events))]
     cuts = sorted({0, len(stream), *data.draw(st.lists(st.integers(0, len(stream))))})
-    passed = []
-    framer = EventFramer(passed.append, lambda size: None)
+    passed, framer = b"", EventFramer(READERS[CHAT])
     for start, stop in itertools.pairwise(cuts):
-        framer.feed(stream[start:stop])
-        assert b"".join(passed) == stream[: max(end for end in ends if end <= stop)]
-    assert framer.finish() is Ending.DONE
+        passed += b"".join(event.raw for event in framer.feed(stream[start:stop]))
+        assert passed == stream[: max(end for end in ends if end <= stop)]
+    assert (framer.finish(), framer.ending) == ([], Ending.DONE)
 
 
 @pytest.mark.parametrize(
@@ -45,8 +46,7 @@ def test_each_event_is_passed_on_whole_with_its_last_byte(payloads, newline, dat
     ],
 )
 def test_an_end_is_told_from_a_cut(stream, ended):
-    passed = []
-    framer = EventFramer(passed.append, lambda size: None)
-    framer.feed(stream)
-    assert framer.finish() == ended
+    framer = EventFramer(READERS[CHAT])
+    passed = [event.raw for event in framer.feed(stream) + framer.finish()]
+    assert framer.ending == ended
     assert b"".join(passed) == (stream if ended else stream[: stream.rindex(b"\n\n") + 2])

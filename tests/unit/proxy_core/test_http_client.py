@@ -55,8 +55,7 @@ async def test_the_framings_of_http(rig, client, raw):
     assert (reply.head.status, reply.head.headers, reply.body) == (200, [], b"ok")
 
 
-async def test_a_connect_that_hangs_is_a_504(client, monkeypatch):
-    monkeypatch.setattr(http_client, "CONNECT_TIMEOUT", 0.1)
+async def test_a_connect_that_hangs_is_a_504(client, skipping_clock):
     with socket.create_server(("127.0.0.1", 0), backlog=0) as full:
         address = Address(*full.getsockname())
         attempts = [client.open(address, Call(b"/", [], []), "the engine") for _ in range(4)]

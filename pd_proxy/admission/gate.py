@@ -1,0 +1,146 @@
+"""Holding a deployment's requests while its engines get new weights. The pause's one owner.
+
+KV that was computed before a pause must not be read after it. So:
+
+1. While the gate is closed, a request that has shown its client nothing is held. It begins anew
+   once the gate opens, even if it was already waiting for a rank.
+2. The engines are told only when no attempt is on its way from the gate to its decoder.
+3. From then on the pause is counted. A pause that does not wait for open requests counts at once.
+4. A stream is resumed only if no pause has been counted since its first attempt. We suspend none
+   while the gate is closed.
+5. While the gate is closed, a failure is no one's fault.
+"""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import Self
+
+from pd_proxy.admission.pause import Pause
+from pd_proxy.admission.queue import Queue
+from proxy_core.errors import SHUTTING_DOWN, ProxyError, Reason
+from proxy_core.family.probes import WAIT
+
+_NOT_RESUMED = "the stream is not resumed, since a pause may have changed the weights"
+
+
+class Held(Exception):
+    """The request has shown its client nothing, and must begin anew after the pause."""
+
+
+class Gate:
+    """One deployment's pause. Requests deal with it only through their `Passage`."""
+
+    def __init__(self, queues: Sequence[Queue], set_mode: Callable[[str], None]) -> None:
+        """`set_mode` is told the mode in which the engines are paused, or "" if they run."""
+        self.is_closed = False
+        self.pause: Pause | None = None  # while it is closed
+        self.closings = 0  # the pauses that have been counted, also those before a restart
+        self.held = 0
+        self._queues, self._set_mode = queues, set_mode
+        self._on_their_way: set[Passage] = set()
+        self._opened = asyncio.Event()
+        self._is_shut_down = self._is_counted = False
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether no attempt is on its way to a decoder."""
+        return not self._on_their_way
+
+    def restore(self, closings: int, pause: Pause | None) -> None:
+        """Go on from what was remembered. The pause is among the closings, if it got that far."""
+        self.closings = max(self.closings, closings, 1 if pause else 0)
+        if pause:
+            self._is_counted = True
+            self.seal(pause)
+
+    def close(self, pause: Pause) -> None:
+        self.is_closed, self.pause = True, pause.after(self.pause)
+        self._opened.clear()
+        # `wait` lets open requests finish, and a suspended stream is one of those.
+        if pause.mode != WAIT:
+            self._count()
+        for queue in self._queues:
+            queue.send_back(
+                lambda one: self._is_counted or not one.constraints.began_on, Reason.PAUSE
+            )
+
+    def seal(self, pause: Pause) -> None:
+        """The engines are about to be told."""
+        self._count()
+        self.close(pause)
+        self._set_mode(pause.mode)
+
+    def open(self) -> None:
+        self._set_mode("")
+        self.is_closed = self._is_counted = False
+        self.pause = None
+        self._opened.set()
+
+    def shut_down(self) -> None:
+        self._is_shut_down = True
+        self._opened.set()
+
+    async def wait(self, room: float) -> None:
+        """Return once the gate is open. Raises a 429 if `room` requests are held already."""
+        if self.held >= room:
+            raise ProxyError(429, f"the engines are paused, and {self.held} requests are waiting")
+        self.held += 1
+        try:
+            while self.is_closed:
+                if self._is_shut_down:
+                    raise ProxyError(503, SHUTTING_DOWN)
+                await self._opened.wait()
+        finally:
+            self.held -= 1
+
+    def _count(self) -> None:
+        if not self._is_counted:
+            self.closings, self._is_counted = self.closings + 1, True
+
+
+class Passage:
+    """One request's dealings with the gate. In a `with` block, an attempt is on its way."""
+
+    __slots__ = ("_gate", "_has_streamed", "pauses")
+
+    def __init__(self, gate: Gate) -> None:
+        self.pauses = gate.closings  # those before its attempt, or before its stream's first
+        self._gate, self._has_streamed = gate, False
+
+    def begin_attempt(self) -> Self:
+        self.check()
+        self.pauses = self._gate.closings
+        return self
+
+    def check(self, cut: object = "it was cut") -> None:
+        """Raise unless the request may go on. `cut` is how its stream was cut, if it was."""
+        if not self._has_streamed:
+            if self._gate.is_closed:
+                raise Held
+        elif not self.may_resume:
+            raise ProxyError(503, f"{_NOT_RESUMED}: {cut}")
+
+    def note_arrived(self) -> None:
+        """The attempt's decoder has the request."""
+        self._gate._on_their_way.discard(self)
+
+    def note_streaming(self) -> None:
+        self._has_streamed = True
+
+    @property
+    def may_resume(self) -> bool:
+        return self._gate.closings == self.pauses
+
+    @property
+    def may_suspend(self) -> bool:
+        return self.may_resume and not self._gate.is_closed
+
+    @property
+    def excuses_failure(self) -> bool:
+        return self._gate.is_closed
+
+    def __enter__(self) -> None:
+        self._gate._on_their_way.add(self)
+
+    def __exit__(self, *_: object) -> None:
+        self.note_arrived()

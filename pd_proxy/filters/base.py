@@ -1,0 +1,33 @@
+"""A filter, and passing events through a list of them. No I/O."""
+
+from collections.abc import Sequence
+
+from proxy_core.api.events import Event
+
+
+class Filter:
+    """Sees a reply on its way to the client. Override only what you need.
+
+    A filter belongs to one request. If it raises a ProxyError, the attempt fails with that.
+    """
+
+    # Ordinary tokens take the lane, past all filters. While this is true they come to `on_events`.
+    needs_tokens = False
+
+    def on_events(self, events: list[Event]) -> list[Event]:
+        """Return the events that go on. It may change them, drop them, or keep them for later."""
+        return events
+
+    def on_tokens(self, notes: list[bytes]) -> None:
+        """Tokens have taken the lane. Each has left a packed `Note`, or else empty bytes."""
+
+    def on_reply(self, reply: Event) -> None:
+        """See or change a reply that is not a stream."""
+
+
+def filtered(filters: Sequence[Filter], events: list[Event]) -> list[Event]:
+    for one in filters:
+        if not events:
+            break
+        events = one.on_events(events)
+    return events

@@ -1,0 +1,157 @@
+"""Giving each step of a request the parts of a deployment that it uses."""
+
+from pd_proxy.config.settings import Settings
+from pd_proxy.connectors.base import Connector, HandoffMode
+from pd_proxy.discovery.catalog import Catalog
+from pd_proxy.fleet.state import DeploymentState
+from pd_proxy.kv.lease_watch import LeaseRules
+from pd_proxy.request.attempt import Attempter
+from pd_proxy.request.decode import DecodeParts
+from pd_proxy.request.dispatch import Dispatcher
+from pd_proxy.request.generation import GenerationParts
+from pd_proxy.request.handoff import HandoffParts
+from pd_proxy.request.handoff_choice import HandoffChooser
+from pd_proxy.request.one_leg import OneLeg
+from pd_proxy.request.prefill import PrefillParts
+from pd_proxy.request.prompt_ids import PromptIdRules
+from pd_proxy.request.recovery import Recovery
+from pd_proxy.request.reserving import Reserver
+from pd_proxy.request.retry_policy import RetryLimits
+from pd_proxy.request.suspension import SuspensionParts
+from pd_proxy.request.weights import WeightsGuard
+from pd_proxy.resume.tokenizer import Tokenizers
+from pd_proxy.scheduling.placement import Placer
+
+
+def wire(
+    state: DeploymentState,
+    settings: Settings,
+    connector: Connector,
+    catalog: Catalog,
+    placer: Placer,
+    needs_prefillers: bool,
+) -> Dispatcher:
+    reserver = Reserver(
+        prefillers=state.prefillers,
+        decoders=state.decoders,
+        matching=state.matching,
+        abilities=state.abilities,
+    )
+    tokenizers = Tokenizers(state.prefillers, state.decoders, state.upstream, needs_prefillers)
+    weights = WeightsGuard(
+        connector=connector,
+        salt=state.weights_salt,
+        store=state.kv_store,
+        abilities=state.abilities,
+        matching=state.matching,
+        prober=state.prober,
+        patience=settings.first_token_timeout,
+    )
+    recovery = Recovery(
+        reserver=reserver,
+        prober=state.prober,
+        upstream=state.upstream,
+        outliers=state.outliers,
+        budget=state.retry_budget,
+        counters=state.counters,
+        decoder_can_prefill=connector.decoder_can_prefill,
+        patience=settings.first_token_timeout,
+    )
+    is_reordered = settings.decoder_first and connector.mode is HandoffMode.PREFILL_FIRST
+    mode = HandoffMode.TOGETHER if is_reordered else connector.mode
+    handoffs = HandoffChooser(
+        handoff=HandoffParts(
+            connector=connector,
+            mode=mode,
+            lease_rules=LeaseRules(connector, settings.kv_lease),
+            leases=state.leases,
+            releaser=state.releaser,
+            kv_flow=state.kv_flow,
+            fixed_peers=state.fixed_peers,
+            bootstraps=state.bootstraps,
+            callbacks=state.shared.callbacks,
+            telemetry=state.shared.telemetry,
+            recovery=recovery,
+            counters=state.counters,
+            signal_timeout=settings.handoff_timeout or connector.signal_timeout,
+        ),
+        prefill=PrefillParts(
+            connector=connector,
+            mode=mode,
+            reserver=reserver,
+            upstream=state.upstream,
+            leases=state.leases,
+            kv_flow=state.kv_flow,
+            abilities=state.abilities,
+            bootstraps=state.bootstraps,
+            prompt_ids=PromptIdRules(
+                settings.tokenize_once_from, settings.max_body_size, settings.max_reply_size
+            ),
+            timeout=settings.prefill_timeout,
+        ),
+        placer=placer,
+        matching=state.matching,
+        abilities=state.abilities,
+        salts=state.shared.salts,
+        needs_prefillers=needs_prefillers,
+        preempts=settings.preempt,
+    )
+    attempter = Attempter(
+        token_rates=state.token_rates,
+        placer=placer,
+        reserver=reserver,
+        matching=state.matching,
+        weights=weights,
+        handoffs=handoffs,
+        decoding=DecodeParts(
+            connector=connector,
+            decoders=state.decoders.pool,
+            upstream=state.upstream,
+            leases=state.leases,
+            salts=state.shared.salts,
+            kv_flow=state.kv_flow,
+            silence_watch=state.silence_watch,
+            meter=state.meter,
+            outliers=state.outliers,
+            our_name=state.membership.our_name,
+            first_token_timeout=settings.first_token_timeout,
+            stall_timeout=settings.stall_timeout,
+            reply_timeout=settings.reply_timeout,
+        ),
+    )
+    one_leg = OneLeg(
+        reserver=reserver,
+        tokenizers=tokenizers,
+        weights=weights,
+        token_rates=state.token_rates,
+        upstream=state.upstream,
+        outliers=state.outliers,
+        timeout=settings.prefill_timeout,
+    )
+    generation = GenerationParts(
+        attempter=attempter,
+        one_leg=one_leg,
+        recovery=recovery,
+        releaser=state.releaser,
+        tokenizers=tokenizers,
+        suspension=SuspensionParts(
+            preemptor=state.preemptor, reserver=reserver, tokenizers=tokenizers
+        ),
+        may_resume=settings.max_resumes > 0 or settings.preempt,
+        buffers_calls=settings.hold_tool_calls,
+    )
+    return Dispatcher(
+        family=state.shared.family,
+        connector=connector,
+        catalog=catalog,
+        gate=state.gate,
+        open_requests=state.open_requests,
+        generation=generation,
+        handoffs=handoffs,
+        reserver=reserver,
+        retry_limits=RetryLimits(
+            settings.max_attempts, settings.max_resumes, settings.retry_budget
+        ),
+        retry_budget=state.retry_budget,
+        queue_size=settings.queue_size,
+    )

@@ -1,0 +1,147 @@
+"""All that the front door knows about one request. Every step is given this. No I/O."""
+
+from collections.abc import Sequence
+from enum import StrEnum
+
+from pd_proxy.admission.gate import Passage
+from pd_proxy.admission.shares import Claim
+from pd_proxy.filters.base import Filter
+from pd_proxy.filters.keep_alive import KeepAlive
+from pd_proxy.request.failures import Failures
+from pd_proxy.request.work import Work
+from pd_proxy.scheduling.matching import Constraints
+from proxy_core.api.prompt import Prompt
+from proxy_core.endpoints.endpoint import Rank
+from proxy_core.exchange.exchange import Exchange
+from proxy_core.family import EngineFamily
+from proxy_core.http.body import RequestBody
+from proxy_core.http.field_values import is_true
+from proxy_core.relay.outlet import Outlet
+from registry.messages import Build
+
+
+class Phase(StrEnum):
+    """What a request is doing. Each attempt goes through these in order, and may skip some."""
+
+    PAUSED = "paused"  # it is held at the gate
+    QUEUE = "queue"  # it waits for a rank
+    PREFILL = "prefill"
+    HAND_OFF = "hand_off"  # its decoder is fetching the KV
+    DECODE = "decode"  # it waits for its first output, or for its whole reply
+    RELAY = "relay"  # its client is being sent this attempt's stream
+
+
+class RequestContext:
+    """One client request, or one part of a request that has been split."""
+
+    phase = Phase.QUEUE
+    has_streamed = False  # the client has had output, so any further attempt is a resume
+    build_of_stream: Build | None = None  # that of the decoder which began the stream
+    was_held = False
+
+    # From its tenant.
+    is_private = False  # there are other tenants, and they must not find it in a cache
+
+    # The filters that outlast its attempts.
+    merge: Filter | None = None
+    usage_tap: Filter | None = None
+    keep_alive: KeepAlive | None = None
+
+    # From its deployment. `route_to` sets these anew after a pause.
+    family: EngineFamily
+    hides_reasoning: bool
+    model: str  # the one that its engines must list
+    passage: Passage
+    constraints: Constraints  # on the engines of its next attempt
+    failures: Failures
+    work: Work
+
+    _whole: "RequestContext | None" = None  # if this is a part
+
+    def __init__(
+        self, exchange: Exchange, outlet: Outlet, claim: Claim, pinned: Sequence[Rank] = ()
+    ) -> None:
+        """A check of the cluster names the ranks that its request must use, as `pinned`."""
+        self.route, self.timeline = exchange.route, exchange.timeline
+        self.outlet, self.claim, self.pinned = outlet, claim, pinned
+        self.all_work: list[Work] = []  # for metering: its own, or that of its parts
+        body = exchange.body
+        self.model_name = body.model  # as the client has it, so perhaps an alias
+        self.is_streamed = is_true(body, "stream")
+        self.sequences = self.route.sequences(body)
+        self.token_limit = self.route.token_limit(body)
+        self.exchange, self.body, self.prompt = exchange, body, Prompt(self.route, body)
+
+    def change(self, exchange: Exchange) -> None:
+        """From now on, engines get this in place of what the client sent."""
+        self.exchange = exchange
+        if exchange.body is not self.body:
+            self.body, self.prompt = exchange.body, Prompt(self.route, exchange.body)
+
+    def name_model(self, name: str) -> None:
+        """The client has named none."""
+        self.model_name = name
+        self.change(self.exchange.with_body(self.body.changed({"model": name})))
+
+    def admit(self, claim: Claim, is_private: bool, usage_tap: Filter) -> None:
+        self.claim, self.is_private, self.usage_tap = claim, is_private, usage_tap
+
+    def keep_alive_with(self, keep_alive: KeepAlive) -> None:
+        self.keep_alive = keep_alive
+
+    def route_to(
+        self, family: EngineFamily, passage: Passage, constraints: Constraints, failures: Failures
+    ) -> None:
+        self.family, self.hides_reasoning = family, family.requests.hides_reasoning(self.body)
+        self.model, self.passage, self.constraints = constraints.model, passage, constraints
+        self.failures = failures
+        self.work = Work()
+        self.all_work.append(self.work)
+
+    def hold(self) -> None:
+        """It waits out a pause, and what has been done for it so far does not count."""
+        if self.all_work:
+            self.work.forget()
+        self.was_held = True
+        self.begin(Phase.PAUSED)
+
+    def part(self, body: RequestBody, merge: Filter) -> "RequestContext":
+        """Return the context for one of its sequences."""
+        part = RequestContext(self.exchange.aside().with_body(body), self.outlet, self.claim)
+        part._whole, part.all_work, part.is_private = self, self.all_work, self.is_private
+        part.merge, part.usage_tap, part.keep_alive = merge, self.usage_tap, self.keep_alive
+        return part
+
+    def constrain(self, constraints: Constraints) -> None:
+        self.constraints = constraints
+
+    def do_without_prefiller(self, cause: str, distrusts_kv: bool = False) -> None:
+        self.failures.prefill_locally(cause, distrusts_kv)
+        self.constraints = self.constraints._replace(needs_prefiller=False)
+
+    def continue_with(self, body: RequestBody) -> None:
+        """Its stream has been cut, and this request carries on from there."""
+        self.change(self.exchange.with_body(body))
+        self.token_limit = self.route.token_limit(body)
+        self.constraints = self.constraints._replace(began_on=self.build_of_stream)
+
+    def begin(self, phase: Phase) -> None:
+        """Begin an attempt, or a wait between two."""
+        self.phase = phase
+        if self._whole:
+            self._whole.phase = phase
+
+    def enter(self, phase: Phase) -> None:
+        """Move on within an attempt. A prefill that overlaps the relay does not take it back."""
+        if self.phase is not Phase.RELAY:
+            self.begin(phase)
+
+    def begin_relay(self, build: Build) -> None:
+        self.begin(Phase.RELAY)
+        self.has_streamed, self.build_of_stream = True, self.build_of_stream or build
+        self.passage.note_streaming()
+
+    def close(self) -> None:
+        self.claim.settle()
+        if self.keep_alive:
+            self.keep_alive.close()

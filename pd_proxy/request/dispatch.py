@@ -1,0 +1,178 @@
+"""Where a request enters a deployment: it is checked, and then run whole or in parts."""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import msgspec
+
+from pd_proxy.admission.gate import Gate, Held, Passage
+from pd_proxy.admission.shares import Claim
+from pd_proxy.connectors.base import Connector
+from pd_proxy.discovery.catalog import Catalog
+from pd_proxy.discovery.questions import TIMEOUT, own_exchange
+from pd_proxy.filters.base import Filter, filtered
+from pd_proxy.kv.release import SpareKv
+from pd_proxy.request.client_stream import ClientStream
+from pd_proxy.request.context import RequestContext
+from pd_proxy.request.failures import Failures
+from pd_proxy.request.filters import filtered_reply, filters_for
+from pd_proxy.request.generation import Generation, GenerationParts
+from pd_proxy.request.handoff_choice import HandoffChooser
+from pd_proxy.request.open_requests import OpenRequests
+from pd_proxy.request.reserving import Reserver
+from pd_proxy.request.retry_policy import Budget, RetryLimits
+from pd_proxy.scheduling.matching import Constraints
+from pd_proxy.splitting.parts import Part, split
+from pd_proxy.splitting.split_request import SplitRequest
+from proxy_core.api import COMPLETIONS
+from proxy_core.api.events import Ending
+from proxy_core.endpoints.endpoint import Rank
+from proxy_core.errors import ProxyError
+from proxy_core.family import EngineFamily
+from proxy_core.http.body import NULL
+from proxy_core.http.messages import Reply
+from proxy_core.observe.timeline import QUEUE
+from proxy_core.relay.outlet import Outlet
+from proxy_core.relay.stream import ParsedReply
+from registry import clock
+
+_NO_MODEL = (NULL, msgspec.Raw(b'""'))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dispatcher:
+    """Serves one deployment's requests, under one configuration."""
+
+    family: EngineFamily
+    connector: Connector
+    catalog: Catalog
+    gate: Gate
+    open_requests: OpenRequests
+    generation: GenerationParts
+    handoffs: HandoffChooser
+    reserver: Reserver
+    retry_limits: RetryLimits
+    retry_budget: Budget
+    queue_size: int
+
+    async def serve(self, request: RequestContext) -> Reply | Ending | None:
+        """Return None if a pause has held the request. It must then choose a deployment anew."""
+        # A request that has been let in once is not turned away for lack of room.
+        exchange, room = request.exchange, math.inf if request.was_held else self.queue_size
+        self.open_requests.add(request)
+        try:
+            if not self.gate.is_closed:
+                with contextlib.suppress(Held):
+                    return await self._serve(request)
+                request.change(exchange)
+                room = math.inf
+            await self._hold(request, room)
+            return None
+        finally:
+            self.open_requests.remove(request)
+
+    async def _serve(self, request: RequestContext) -> Reply | Ending:
+        route, catalog, connector = request.route, self.catalog, self.connector
+        exchange = connector.sanitize(request.exchange)
+        model = catalog.model_for(request.model_name)
+        if not model and exchange.body.raw("model") in _NO_MODEL:
+            model = catalog.default_model(route)
+        if model != request.model_name:
+            exchange = exchange.with_body(exchange.body.changed({"model": model}))
+        request.change(exchange)
+        self._route(request, model := catalog.routed_as(model))
+        if not route.generates:
+            return await Generation(self.generation, request).run()
+        self.family.requests.check(route, request.body, lambda: catalog.max_model_len(model))
+        if self.handoffs.must_try_connector(request):
+            await self._try_connector(model)
+        sequences = request.sequences
+        # A decoder that may be able to prefill is the only hope for what cannot be split.
+        has_hope = connector.decoder_can_prefill and sequences.unsplittable_field
+        if sequences.is_one or has_hope or self.handoffs.decoders_can_prefill:
+            return await Generation(self.generation, request).run()
+        # A hand-off serves one sequence, and these decoders cannot prefill, so it is split.
+        return await self._split(request)
+
+    def _route(self, request: RequestContext, model: str) -> None:
+        constraints = Constraints(
+            model,
+            needs_prefiller=request.route.generates and self.handoffs.needs_prefillers,
+            decoder_can_prefill=self.connector.decoder_can_prefill,
+        )
+        request.route_to(self.family, Passage(self.gate), constraints, Failures(self.retry_limits))
+        # Every request adds to the budget from which retries are paid.
+        self.retry_budget.earn()
+
+    async def _hold(self, request: RequestContext, room: float) -> None:
+        started = clock.now()
+        request.hold()
+        try:
+            await self.gate.wait(room)
+        finally:
+            request.timeline.add(QUEUE, started)
+
+    async def _split(self, request: RequestContext) -> Reply | Ending:
+        async def run_part(part: Part, merge: Filter) -> Reply | Ending:
+            context = request.part(part.body, merge)
+            try:
+                # Other parts may have sent output, so the whole request cannot begin anew.
+                while True:
+                    self._route(context, request.model)
+                    if not part.is_first_sample:
+                        context.work.note_further_sample()
+                    with contextlib.suppress(Held):
+                        return await Generation(self.generation, context).run()
+                    await self._hold(context, math.inf)
+            finally:
+                request.exchange.calls.merge(context.exchange.calls.via)
+
+        queues, reader = self.reserver, self.family.readers[request.route]
+        slots = min(queues.prefillers.slots(request.model), queues.decoders.slots(request.model))
+        whole = SplitRequest(run_part, reader)
+        result = await whole.run(split(request.body, request.sequences), slots)
+        if result is Ending.DONE:
+            request.outlet.write(filtered(filters_for(request), whole.last_events()))
+        return filtered_reply(request, result) if isinstance(result, ParsedReply) else result
+
+    async def complete(self, model: str, fields: Mapping[str, object], ranks: list[Rank]) -> None:
+        """Send a small request of our own the whole way, on these ranks. Raises ProxyError.
+
+        It makes a single attempt, which counts against no member if it fails.
+        """
+        exchange = own_exchange(COMPLETIONS, model, fields)
+        request = RequestContext(exchange, Outlet(None), Claim(since=clock.now()), ranks)
+        self._route(request, model)
+        client, spare = ClientStream(request, False, False), SpareKv(self.generation.releaser)
+        self.open_requests.add(request)
+        try:
+            async with asyncio.timeout(TIMEOUT):
+                await self.generation.attempter.attempt(request, client, spare)
+        except TimeoutError:
+            raise ProxyError(504, f"there was no reply in {TIMEOUT:g} s") from None
+        except Held:
+            raise ProxyError(503, "the engines are being paused") from None
+        finally:
+            self.open_requests.remove(request)
+            request.close()
+            spare.release()
+
+    async def _try_connector(self, model: str) -> None:
+        """See whether a hand-off goes as --connector says, before a request does without one.
+
+        If the engines have another connector, their decoders may be unable to prefill.
+        """
+        reserver = self.reserver
+        # The last in turn, so that round-robin goes on as it would have.
+        decoder = next(reversed(reserver.decoders.pool.eligible_ranks(model)), None)
+        if not (decoder and (prefiller := reserver.matching.partner_of(decoder, model))):
+            return
+
+        async def hand_off() -> None:
+            with contextlib.suppress(ProxyError):
+                await self.complete(model, COMPLETIONS.smallest_request, [prefiller, decoder])
+
+        await reserver.abilities.find_out(decoder.endpoint, self.connector, hand_off)

@@ -1,0 +1,149 @@
+"""Relaying one decode leg to the client."""
+
+from pd_proxy.filters.base import Filter, filtered
+from pd_proxy.filters.withholding import Withholding
+from pd_proxy.request.context import RequestContext
+from pd_proxy.request.validation import StreamValidator
+from pd_proxy.resume.plan import CannotResume
+from pd_proxy.resume.resumption import Resumption
+from pd_proxy.resume.transcript import Transcript
+from proxy_core.api.events import Ending, Event
+from proxy_core.api.reader import Sift
+from proxy_core.errors import Cause, ProxyError, Reason, StartOver
+from proxy_core.relay.lane import Lane
+from proxy_core.relay.stream import Stream
+
+
+class LegRelay:
+    """Checks one leg's events, passes them through the filters, and writes them to the client."""
+
+    _lane: Lane | None = None
+    _interruption: ProxyError | None = None
+
+    def __init__(
+        self,
+        request: RequestContext,
+        stream: Stream,
+        filters: list[Filter],
+        transcript: Transcript | None,
+        withholding: Withholding | None,
+    ) -> None:
+        self._outlet, self._stream, self._leg = request.outlet, stream, stream.leg
+        self._validator = StreamValidator(request, stream.leg.peer)
+        self._filters, self._transcript, self._withholding = filters, transcript, withholding
+        self._status_of = request.family.refusals.status_of
+
+    async def run(self, resumption: Resumption | None) -> Ending:
+        outlet, leg, transcript = self._outlet, self._leg, self._transcript
+        sift = leg.reader.sift_for(bool(transcript), not (transcript and transcript.keeps_ids))
+        outlet.begin(self._stream.head)
+        outlet.attach(leg)
+        try:
+            if resumption:
+                ending = await self._splice(resumption, sift)
+            else:
+                self._lane = outlet.lane(sift, self._on_tokens)
+                ending = await self._stream.pump(self._take)
+            if self._interruption:
+                raise self._interruption
+            return ending
+        finally:
+            if not isinstance(self._interruption, StartOver):
+                self.stop_withholding()
+            outlet.detach(leg)
+            # These are cycles, which would keep the prompt in memory until a full GC.
+            self._lane = self._interruption = None
+
+    def withhold(self) -> bool:
+        """Pass nothing more to the client for now. Return False if the leg cannot be cut."""
+        if not self._withholding or self._leg.has_ended:
+            return False
+        self._leg.set_lane(None)
+        self._withholding.begin()
+        return True
+
+    def stop_withholding(self) -> None:
+        """Tokens take the lane again once the next event has come."""
+        if self._withholding and (events := self._withholding.end()):
+            self._send(events)
+
+    @property
+    def is_worth_cutting(self) -> bool:
+        """While we withhold: whether the reply goes on."""
+        return not (self._leg.has_ended or (self._withholding and self._withholding.has_the_end))
+
+    def cut(self) -> None:
+        """Drop the leg, and the events that are withheld."""
+        self._interrupt(StartOver(Reason.SUSPENSION))
+
+    def _take(self, events: list[Event]) -> None:
+        """The transport calls this with the events that have not taken the lane."""
+        if self._interruption:
+            return
+        events, trouble = self._up_to_trouble(events)
+        self._send(events)
+        if trouble:
+            self._interrupt(trouble)
+        elif not self._interruption:
+            self._leg.set_lane(self._open_lane())
+
+    async def _splice(self, resumption: Resumption, sift: Sift) -> Ending:
+        """A resumed leg's events must be rewritten, which can take a call to a tokenizer."""
+        splice = resumption.splice()
+        self._filters = [*self._filters, splice]
+        self._lane = self._outlet.lane(splice.sift_before(sift), self._on_tokens)
+        while not self._interruption:
+            events = await self._stream.read(self._open_lane)
+            if isinstance(events, Ending):
+                return events
+            events, trouble = self._up_to_trouble(events)
+            try:
+                self._send(await splice.adapt(events))
+            except CannotResume as why:
+                message = f"the stream was cut, and could not be resumed: {why}"
+                raise ProxyError(502, message) from None
+            if splice.has_ended_reply:
+                return Ending.DONE
+            if trouble:
+                self._interrupt(trouble)
+                del trouble  # its traceback will have this frame, which would make a cycle
+        return Ending.ERROR
+
+    def _send(self, events: list[Event]) -> None:
+        try:
+            if events := filtered(self._filters, events):
+                self._outlet.write(events)
+        except ProxyError as error:
+            self._interrupt(error.with_traceback(None))
+
+    def _on_tokens(self, notes: list[bytes]) -> None:
+        for one in self._filters:
+            one.on_tokens(notes)
+
+    def _open_lane(self) -> Lane | None:
+        for one in self._filters:
+            if one.needs_tokens:
+                return None
+        return None if self._validator.needs_tokens else self._lane
+
+    def _interrupt(self, error: ProxyError) -> None:
+        self._interruption = self._interruption or error
+        self._leg.fail(error)
+
+    def _up_to_trouble(self, events: list[Event]) -> tuple[list[Event], ProxyError | None]:
+        """Return the events before any that the client must not see, and what that one meant."""
+        for at, event in enumerate(events):
+            # A named `error` becomes our own last events, which are those that make clients retry.
+            if event.is_error and (self._transcript or event.name == b"error"):
+                return events[:at], self._failure_in(event)
+            if error := self._validator.follow(event):
+                return events[:at], error
+        return events, None
+
+    def _failure_in(self, event: Event) -> ProxyError:
+        said = event.payload
+        error = ProxyError.refused(self._leg.peer, self._status_of(said), said)
+        if error.status < 500:
+            return error
+        # An engine says 500. A higher code is a DP proxy's, which has lost its rank.
+        return error.correct_cause(Cause.FAILED if error.status == 500 else Cause.DIED)

@@ -1,0 +1,66 @@
+"""Keeping a request away from KV that other weights have computed, or else refusing it."""
+
+import asyncio
+from dataclasses import dataclass
+
+from pd_proxy.connectors.base import Connector
+from pd_proxy.discovery.abilities import Abilities
+from pd_proxy.discovery.kv_store import KvStore
+from pd_proxy.kv.weights_salt import Weights, WeightsSalt
+from pd_proxy.request.context import RequestContext
+from pd_proxy.request.reserving import SHARE_CACHES
+from pd_proxy.scheduling.matching import Matching
+from proxy_core.endpoints.builds import weights_name
+from proxy_core.endpoints.endpoint import Rank
+from proxy_core.endpoints.prober import Prober
+from proxy_core.errors import ProxyError
+from proxy_core.exchange.exchange import Exchange
+from registry.messages import Build
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightsGuard:
+    """Does that with a salt which names the weights."""
+
+    connector: Connector
+    salt: WeightsSalt
+    store: KvStore
+    abilities: Abilities
+    matching: Matching
+    prober: Prober
+    patience: float  # for an examination of the store
+
+    async def salted(self, request: RequestContext, rank: Rank, build: Build) -> Exchange:
+        """Return what both legs of this attempt send."""
+        exchange, pauses, has_store = (
+            request.exchange,
+            request.passage.pauses,
+            self.connector.has_store,
+        )
+        # Engines with any connector may have a store besides, which a pause does not empty.
+        if not (has_store or pauses):
+            return exchange
+        weights = Weights(
+            weights_name(build), pauses + (self.prober.halts_seen if has_store else 0)
+        )
+        is_needed = has_store and self.salt.has_met_others(weights)
+        if is_needed and not await self.abilities.keeps_salt(rank.endpoint, request.route):
+            why = f"the engines ignore cache_salt on {request.route.path}"
+            raise ProxyError(400, f"{why}, and their KV store may hold the KV of other weights")
+        if self.connector.store_may_ignore_salt:
+            await self._check_store(request, rank, str(weights))
+        field = rank.endpoint.family.requests.CACHE_SALT
+        salt = self.salt.salt_for(request.body.raw(field), weights)
+        return exchange.with_body(request.body.changed({field: salt}))
+
+    async def _check_store(self, request: RequestContext, rank: Rank, weights: str) -> None:
+        store, partner = self.store, self.matching.partner_of(rank, request.body.model)
+        look = store.examine((partner or rank, rank), weights)
+        if look and (request.is_private or not store.may_serve(weights)):
+            await asyncio.wait([look], timeout=self.patience)
+        if not store.may_serve(weights):
+            why = "the engines' KV store ignores cache_salt, and still has KV of other weights"
+            raise ProxyError(503, f"{why}; an operator must empty it")
+        if request.is_private and not store.obeys_salt:
+            why = "the engines' KV store may ignore cache_salt, so others could probe the prompt"
+            raise ProxyError(400, f"{why}; {SHARE_CACHES}")

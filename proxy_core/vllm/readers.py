@@ -1,0 +1,147 @@
+"""Reading vLLM's replies, and telling an ordinary token from all other events."""
+
+import re
+from typing import Any
+
+import msgspec
+import stringzilla
+
+from proxy_core.api import CHAT, COMPLETIONS, MESSAGES, RESPONSES, ROUTES
+from proxy_core.api.events import Event, Span
+from proxy_core.api.notes import ODD_EVENT, Kind, pack_note, unpack_note
+from proxy_core.api.reader import Reader, Sift
+from proxy_core.api.route import Route
+from proxy_core.http.body import NULL
+from proxy_core.vllm.payloads import Chunk, FirstChunk, Message, Response
+
+_PROMPT_IDS_KEY, _IDS_KEY = b'"prompt_token_ids":', b'"token_ids"'
+_START_OF_A_LIST = re.compile(rb" ?\[")
+_NO_IDS = b'"token_ids":null'
+_USAGE_TO_CORRECT = re.compile(rb'"prompt_tokens_details": ?\{')
+_decode_chunk = msgspec.json.Decoder(Chunk).decode
+# Plain numbers pack faster than the members of an enum.
+_NOTHING, _REASONING, _CONTENT, _, _ARGUMENTS = map(int, Kind)
+
+
+class ChoicesReader(Reader):
+    """Completions and chat, whose replies can have token ids."""
+
+    def __init__(self, route: Route) -> None:
+        super().__init__(route, FirstChunk)
+        # What a sift has parsed last. If it turns that down, `event` is asked for it at once.
+        self._sifted, self._said = b"", Chunk()
+        modes = [(False, False), (True, False), (True, True)]
+        self._sifts = {mode: self._new_sift(*mode) for mode in modes}
+
+    def event(self, raw: bytes) -> Event:
+        if span := _prompt_ids_in(raw):
+            return _with_prompt_ids(super().event(_without(raw, span)), raw, span)
+        sifted, self._sifted = self._sifted, b""
+        if sifted and raw == b"data:" + sifted:
+            return self._event_of(raw, self._said, sifted)
+        return super().event(raw)
+
+    def whole(self, body: bytes) -> Event:
+        if not (span := _prompt_ids_in(body)):
+            return super().whole(body)
+        return _with_prompt_ids(super().whole(_without(body, span)), body, span)
+
+    def sift_for(self, takes_notes: bool, hides_ids: bool) -> Sift:
+        return self._sifts[takes_notes, takes_notes and hides_ids]
+
+    def with_ids(self, event: bytes, packed_note: bytes) -> bytes:
+        if not packed_note or (ids := unpack_note(packed_note).ids) is None:
+            return event
+        event = event or b'data: {"choices":[{"index":0,"delta":{},%b}]}\n\n' % _NO_IDS
+        before, _, after = event.rpartition(_NO_IDS)
+        return b'%b"token_ids":%b%b' % (before, msgspec.json.encode(ids), after)
+
+    def _new_sift(self, takes_notes: bool, hides_ids: bool) -> Sift:
+        """An event is ordinary if it only adds to one choice's text, reasoning or tool arguments.
+
+        Any other event goes to the filters, which are slower but give the same result.
+        """
+
+        def sift(event: bytes) -> tuple[bytes, bytes] | None:
+            # This runs once per token.
+            try:
+                chunk = _decode_chunk(payload := event.removeprefix(b"data:"))
+                self._sifted, self._said = payload, chunk
+                if not (choices := chunk.choices) or len(choices) > 1:
+                    return None
+                choice = choices[0]
+                kind, text, ids, delta = _CONTENT, choice.text, choice.token_ids, choice.delta
+                if delta and (len(delta) > 1 or not (text := delta.get("content"))):
+                    kind, text = _shown_by(delta)
+            except ODD_EVENT:
+                return None
+            if choice.finish_reason or chunk.error or choice.prompt_token_ids != NULL:
+                return None
+            if chunk.usage != NULL and _USAGE_TO_CORRECT.search(chunk.usage):
+                return None
+            if not takes_notes:
+                return b"%x\r\n%b\r\n" % (len(event), event), b""
+            if not text:
+                if delta != {} or not ids:
+                    return None
+                # The engine sends this event only because ids were asked for.
+                kind, text = _NOTHING, ""
+                if hides_ids:
+                    return b"", pack_note((kind, text, ids))
+            if hides_ids and ids is not None:
+                before, _, after = event.partition(_IDS_KEY)
+                # A field that we do not know could have the same key inside.
+                if after[:2] != b":[" or _IDS_KEY in after:
+                    return None
+                event = before + _NO_IDS + after.partition(b"]")[2]
+            return b"%x\r\n%b\r\n" % (len(event), event), pack_note((kind, text, ids))
+
+        return sift
+
+
+class ResponsesReader(Reader):
+    """vLLM calls a response "completed" even if a shutdown or a pause has cut it."""
+
+    hides_aborts = True
+
+
+def _shown_by(delta: dict[str, Any]) -> tuple[int, object]:
+    """Return the one thing that a token adds. Raises one of ODD_EVENT for any other delta."""
+    text, reasoning = delta.get("content"), delta.get("reasoning") or delta.get("reasoning_content")
+    if calls := delta.get("tool_calls"):
+        [call] = calls
+        if text or reasoning or call["function"].get("name") or delta.get("role"):
+            raise ValueError
+        return _ARGUMENTS, call["function"].get("arguments")
+    if (text and reasoning) or delta.get("role"):
+        raise ValueError
+    return (_REASONING, reasoning) if reasoning else (_CONTENT, text)
+
+
+def _prompt_ids_in(raw: bytes) -> Span | None:
+    """In a JSON string the key's quotes would be escaped, so only the key itself matches."""
+    at = 0
+    while (at := stringzilla.find(raw, _PROMPT_IDS_KEY, at)) >= 0:
+        at += len(_PROMPT_IDS_KEY)
+        if opening := _START_OF_A_LIST.match(raw, at):
+            end = raw.find(b"]", at) + 1
+            return (opening.end() - 1, end) if end else None
+    return None
+
+
+def _without(raw: bytes, span: Span) -> bytes:
+    return b"%bnull%b" % (raw[: span[0]], raw[span[1] :])
+
+
+def _with_prompt_ids(event: Event, raw: bytes, span: Span) -> Event:
+    start, end = span
+    event.note_prompt_ids(memoryview(raw)[start:end], (start, start + len(NULL)))
+    return event
+
+
+READERS = {route: Reader(route) for route in ROUTES.values()} | {
+    COMPLETIONS: ChoicesReader(COMPLETIONS),
+    CHAT: ChoicesReader(CHAT),
+    MESSAGES: Reader(MESSAGES, Message),
+    RESPONSES: ResponsesReader(RESPONSES, Response),
+}
