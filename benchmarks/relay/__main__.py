@@ -23,6 +23,7 @@ from proxy_core.server.process import raise_open_file_limit
 
 STREAMS = 200
 TOKENS_PER_SECOND = STREAMS / STEP_TIME
+FEW, MANY = 500, 5000
 LONG_STREAMS, LONG_TOKENS = 25, 10_000
 MB = 10**6
 
@@ -70,13 +71,13 @@ async def streams(rounds: int) -> None:
     few, many, memory = Rounds(), Rounds(), dict[str, float]()
     async with LocalCluster() as small, LocalCluster() as large:
         # More streams get slower steps, so that the total rate of tokens stays the same.
-        at_500 = await (await Stage.start(small, 500 / TOKENS_PER_SECOND)).every_subject()
-        at_5000 = await (await Stage.start(large, 5000 / TOKENS_PER_SECOND)).every_subject()
-        for light, heavy in zip(at_500, at_5000, strict=True):
+        at_few = await (await Stage.start(small, FEW / TOKENS_PER_SECOND)).every_subject()
+        at_many = await (await Stage.start(large, MANY / TOKENS_PER_SECOND)).every_subject()
+        for light, heavy in zip(at_few, at_many, strict=True):
             before = {name: meter.memory() for name, meter in heavy.meters.items()}
             async with (
-                loads.open_streams(heavy, 5000) as crowd,
-                loads.open_streams(light, 500) as group,
+                loads.open_streams(heavy, MANY) as crowd,
+                loads.open_streams(light, FEW) as group,
             ):
                 for _ in range(rounds):
                     of_few, of_many = await asyncio.gather(
@@ -86,11 +87,11 @@ async def streams(rounds: int) -> None:
                     few.add(of_few)
                     many.add(of_many)
                 for name, meter in heavy.meters.items():
-                    memory[name] = (meter.memory() - before[name]) / 5000 / 1000
+                    memory[name] = (meter.memory() - before[name]) / MANY / 1000
             await loads.until_at_rest(heavy)
     print_table(
         f"Open streams, at {TOKENS_PER_SECOND:,.0f} tokens a second in all; none failed",
-        ["Program", "KB per stream", "µs per token at 500", "At 5,000", "Ratio"],
+        ["Program", "KB per stream", f"µs per token at {FEW}", f"At {MANY:,}", "Ratio"],
         (
             [name, f"{size:.1f}", few.cell(name), many.cell(name), many.ratio(name, few)]
             for name, size in memory.items()
