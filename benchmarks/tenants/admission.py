@@ -15,6 +15,7 @@ from proxy_core.scheduling.load import Reservation
 from proxy_core.scheduling.policy import Demand
 from proxy_core.scheduling.simple import LeastTokens
 from proxy_core.vllm.family import VLLM
+from registry import clock
 
 _NODES, _RANKS, _SLOTS = 4, 8, 4
 _ADMISSIONS = 5000
@@ -40,7 +41,7 @@ async def _admit(tenants: int, waiting: int) -> list[float]:
 
     async def request() -> None:
         tenant = draw.randrange(tenants)
-        claim = Claim(str(tenant), tenant % len(Priority), weight=1 + tenant % 4)
+        claim = Claim(str(tenant), tenant % len(Priority), weight=1 + tenant % 4, since=clock.now())
         demand = Demand(draw.randrange(100, 100_000))
         running.append((claim, await queue.reserve(Constraints(""), demand, claim)))
 

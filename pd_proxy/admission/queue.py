@@ -8,7 +8,6 @@ the futures and the timers.
 
 import asyncio
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -35,7 +34,6 @@ class QueueRules(NamedTuple):
     size: int = 0
     timeout: float = 0
     outage_grace: float = 0
-    heeds_gauges: bool = True
     # This priority and lower ones wait while the gauges say full. With None, no one does.
     waits_from: int | None = None
 
@@ -47,10 +45,6 @@ class Waiting(Entry):
     decoder: Rank | None  # on which it keeps a slot while it waits for a prefiller
     outcome: asyncio.Future[Reservation[Rank] | ProxyError] = field(default_factory=asyncio.Future)
     outage_timer: asyncio.TimerHandle | None = None  # set while no endpoint could take it
-
-    @property
-    def need(self) -> Constraints:
-        return self.constraints
 
 
 class Queue:
@@ -67,8 +61,7 @@ class Queue:
 
     def configure(self, rules: QueueRules, room_maker: RoomMaker | None = None) -> None:
         self._rules = rules
-        waits_from = rules.waits_from if rules.heeds_gauges else None
-        self._room = Room(self.pool, self._matching, waits_from, room_maker)
+        self._room = Room(self.pool, self._matching, rules.waits_from, room_maker)
         self.order.set_timeout(rules.timeout)
 
     def __len__(self) -> int:
@@ -99,9 +92,6 @@ class Queue:
 
     def waiting(self) -> Iterator[Waiting]:
         return iter(self.order)
-
-    def waiting_by_model(self) -> Counter[str]:
-        return Counter(entry.constraints.model for entry in self.order)
 
     async def reserve(
         self, constraints: Constraints, demand: Demand, claim: Claim, decoder: Rank | None = None

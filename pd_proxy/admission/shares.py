@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 
 from proxy_core.exchange.admission import DEFAULT_TENANT
-from registry import clock
 
 _COST_OF_OUTPUT = 2
 _FIRST_GUESS_OF_OUTPUT = 256.0
@@ -65,7 +64,7 @@ class Claim:
     tenant: str = DEFAULT_TENANT
     priority: int = Priority.NORMAL
     weight: float = 1.0
-    since: float = field(default_factory=lambda: clock.now())  # from when its wait counts
+    since: float = field(kw_only=True)  # from when its wait counts
     times_displaced: int = 0  # from its decode slot, while it waited for a prefiller
     _estimates: dict[Share, float] = field(default_factory=dict)
 

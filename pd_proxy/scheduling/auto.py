@@ -13,13 +13,12 @@ So a conversation stays on its rank while that slows no one much, and moves when
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from pd_proxy.scheduling.barrier import Barrier
 from pd_proxy.scheduling.prefix_cache import PrefixIndex
 from pd_proxy.scheduling.timings import Timings
 from proxy_core.scheduling.load import EndpointLoad, R, RankLoad, summary_of
-from proxy_core.scheduling.policy import NO_DEMAND, Demand, Observer, Policy, with_room
+from proxy_core.scheduling.policy import NO_DEMAND, Demand, Observer
 
 # A second of waiting for the first token costs this many times a second of slower steps, since KV
 # that is computed or moved again also delays later prompts, and evicts other conversations. A stall
@@ -34,23 +33,6 @@ _AFTER_A_MISS, _AFTER_A_PROMPT = 0.85, 1.002
 _MOST_COMPARED = 192
 # A shorter reply says too little about the time of a step.
 _FEWEST_STEPS = 8
-
-
-def prefiller_seconds(
-    timings: Timings,
-    policy: Policy,
-    prefillers: Sequence[EndpointLoad[Any]],
-    demand: Demand,
-    waiting: int = 0,
-) -> float:
-    """Return the seconds that `policy`'s choice of prefiller would take. `waiting` go first."""
-    if free := with_room(prefillers):
-        rank = policy.pick(free, demand)
-        return timings.prefill.seconds(1, rank.tokens, policy.charge(rank, demand))
-    # The prompt goes to whichever has room first, so no cache can be counted on.
-    ranks = [rank for prefiller in prefillers for rank in prefiller.ranks]
-    ahead = sum([rank.tokens for rank in ranks]) + waiting * timings.typical_work
-    return timings.prefill.seconds(1, ahead / len(ranks), demand.tokens)
 
 
 class Auto(Barrier):
@@ -133,6 +115,3 @@ class _Observer:
         if tokens >= _FEWEST_STEPS:
             heaviest = (self.heaviest + summary_of(self.rank).heaviest) / 2
             self.policy.timings.step.learn(seconds / tokens, 1, heaviest)
-
-
-Observation = Observer

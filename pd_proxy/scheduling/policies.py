@@ -23,8 +23,7 @@ PREFILL_POLICIES: dict[str, Callable[..., Policy]] = {
 POLICIES = DECODE_POLICIES | PREFILL_POLICIES
 
 
-def new_policy(name: str, timings: Timings, caches: PrefixIndex | None = None) -> Policy:
+def new_policy(name: str, timings: Timings, caches: PrefixIndex) -> Policy:
     """`caches` is the index of the pool in which the policy will choose."""
-    caches = caches or PrefixIndex()
     parts = {"auto": (timings, caches), "prefix": (caches,)}
     return POLICIES[name](*parts.get(name, ()))

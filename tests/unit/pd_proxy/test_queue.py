@@ -15,9 +15,10 @@ async def test_a_place_given_to_a_client_that_just_left_is_passed_on():
     pool.add(EndpointSpec.parse("a:1"), named=True).lifecycle.probe_passed()
     queue = Queue(pool, Matching(pool, pool))
     queue.configure(QueueRules(size=2, timeout=10))
-    first = await queue.reserve(Constraints(""), Demand(), Claim())
+    first = await queue.reserve(Constraints(""), Demand(), Claim(since=0))
     leaving, staying = (
-        asyncio.create_task(queue.reserve(Constraints(""), Demand(), Claim())) for _ in range(2)
+        asyncio.create_task(queue.reserve(Constraints(""), Demand(), Claim(since=0)))
+        for _ in range(2)
     )
     await asyncio.sleep(0)
     first.release()
