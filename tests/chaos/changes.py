@@ -166,7 +166,7 @@ async def _drain(fleet, member):
         answers = await _call(fleet, "/instances/drain", {"instances": member.address})
         return all(answer["empty"] for answer in answers)
 
-    await until(is_empty, seconds=60, longest_pause=0.2)
+    await until(is_empty, seconds=60, longest_delay=0.2)
 
 
 async def _call(fleet, path, body=None):

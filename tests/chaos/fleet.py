@@ -153,7 +153,7 @@ class Fleet:
             ours, theirs = [set(_in_service(await one.members())) for one in (door, other)]
             return ours >= theirs and (await door.client.get("/health")).status == 200
 
-        await until(has_caught_up, seconds=60, longest_pause=0.1)
+        await until(has_caught_up, seconds=60, longest_delay=0.1)
         door.life.is_listed = True
 
     async def until_all_are_used(self):
@@ -172,7 +172,7 @@ class Fleet:
         before = await counts()
         idle = {p.address for p in self.parts.values() if p.address and p.role != SECOND}
         try:
-            await until(none_is_idle, seconds=60, longest_pause=0.1)
+            await until(none_is_idle, seconds=60, longest_delay=0.1)
         except AssertionError:
             raise AssertionError(f"{door.life.name} sends no requests to {idle}") from None
 

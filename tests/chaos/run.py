@@ -20,7 +20,7 @@ from lockstep_cli.local_cluster import LocalCluster
 from tests.chaos import faults, stranded
 from tests.chaos.fleet import DECODE, FRONT_DOOR, KV_LEASE, PREFILL, SECOND, Fleet
 from tests.chaos.load import Load
-from tests.support.rig import nothing_is_held
+from tests.support.rig import nothing_is_open
 from tests.support.waiting import until
 
 _CLIENTS = 24
@@ -195,7 +195,7 @@ async def _kv_at_rest(fleet, load):
     (kv, expired), uncounted = await fleet.kv(), []
     # A front door may give a lease up a little after its prefiller has.
     with contextlib.suppress(AssertionError):
-        await until(all_is_counted, longest_pause=0.2)
+        await until(all_is_counted, longest_delay=0.2)
     return kv, uncounted
 
 
@@ -203,7 +203,7 @@ async def _still_holding(fleet):
     names = []
     for proxy in fleet.proxies:
         try:
-            await fleet.client_of(proxy).until_status(nothing_is_held)
+            await fleet.client_of(proxy).until_status(nothing_is_open)
         except AssertionError:
             names.append(proxy.name)
     return names

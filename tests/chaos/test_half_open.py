@@ -9,7 +9,7 @@ from engine_sim.faults import Fault
 from tests.chaos.network import Relay
 from tests.support.cluster import start_cluster
 from tests.support.replies import question, right_answer
-from tests.support.rig import CHAT, nothing_is_held
+from tests.support.rig import CHAT, nothing_is_open
 from tests.support.waiting import until
 
 
@@ -38,7 +38,7 @@ async def test_a_client_that_vanishes_ends_its_request(rig, monkeypatch):
     )
     await until(lambda: cluster.decoded("tokens"))
     relay.silence_old_connections()
-    await cluster.pd.until_status(nothing_is_held)
+    await cluster.pd.until_status(nothing_is_open)
     relay.close()
     with pytest.raises(aiohttp.ClientError):
         await asking

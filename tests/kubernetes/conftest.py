@@ -106,7 +106,7 @@ def kubectl(tmp_path_factory):
                 assert process.poll() is None, (home / f"{name}.log").read_text()[-2000:]
             return kubectl.attempt("get", "--raw=/readyz").returncode == 0
 
-        uvloop.run(until(is_ready, seconds=120, longest_pause=0.5))
+        uvloop.run(until(is_ready, seconds=120, longest_delay=0.5))
         kubectl("create", "namespace", NAMESPACE)
         labels = (f"pod-security.kubernetes.io/{mode}=restricted" for mode in ("enforce", "warn"))
         kubectl("label", "namespace", NAMESPACE, *labels)

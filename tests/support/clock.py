@@ -5,7 +5,7 @@ as real time does, except under `skipping()`. There it stands still while any th
 jumps to the next timer once all are idle. A timeout then costs no waiting, and a busy machine
 cannot make a lease run out.
 
-Other processes, the kernel and ZeroMQ's pings keep real time.
+Other processes, the kernel and ZeroMQ's pings and redials keep real time.
 """
 
 import asyncio

@@ -173,7 +173,7 @@ class Peer:
         return msgpack.unpackb((await asyncio.wait_for(self.socket.recv_multipart(), 10))[-1])
 
 
-def nothing_is_held(status):
+def nothing_is_open(status):
     """Tell from a proxy's /status whether all its counts of open work are at zero."""
     if status["buffered_bytes"] or status.get("kv_leases"):
         return False
@@ -289,11 +289,11 @@ class Rig:
     async def books_at_zero(self):
         """Wait until no proxy counts any work as open.
 
-        If the simulated engines still hold KV, or let some expire, the front doors must have
+        If the simulated engines still keep KV, or let some expire, the front doors must have
         counted it as stranded. That is not checked if a proxy is stopped, as its counts are gone.
         """
         running = [proxy for proxy in self._proxies if proxy.task]
-        statuses = [await proxy.until_status(nothing_is_held) for proxy in running]
+        statuses = [await proxy.until_status(nothing_is_open) for proxy in running]
         recoveries = [status["recovery"] for status in statuses if status["proxy"] == "pd"]
         if recoveries and len(running) == len(self._proxies):
             stranded = sum(recovery["kv_stranded"] for recovery in recoveries)

@@ -10,7 +10,7 @@ _SHORTEST_DELAY, _LONGEST_DELAY = 0.005, 0.025
 WATCH = 1.5
 
 
-async def until(condition, seconds=10, longest_pause=_LONGEST_DELAY):
+async def until(condition, seconds=10, longest_delay=_LONGEST_DELAY):
     """Poll a function, plain or async, until it returns something true, and return that.
 
     The delays grow as the wait goes on, since polling takes CPU from what is being waited for.
@@ -21,7 +21,7 @@ async def until(condition, seconds=10, longest_pause=_LONGEST_DELAY):
             return result
         waited = now() - started
         assert waited < seconds, f"still false: {_source(condition)}"
-        await asyncio.sleep(min(max(waited / 10, _SHORTEST_DELAY), longest_pause))
+        await asyncio.sleep(min(max(waited / 10, _SHORTEST_DELAY), longest_delay))
 
 
 async def _value_of(function):
@@ -33,7 +33,7 @@ def _source(condition):
     return inspect.getsource(condition).strip() if inspect.isfunction(condition) else condition
 
 
-async def settled(measure, seconds=WATCH, samples=None):
+async def settled(measure, seconds=WATCH):
     """Return the value of `measure` once it has not changed for so long, skipping idle time.
 
     Use it to show that nothing more happens.

@@ -245,7 +245,7 @@ async def test_kv_that_one_front_door_doubted_is_served_by_no_other(pair):
                 # A front door that is stopped cannot abort the request before the decoder reads.
                 first.process.send_signal(signal.SIGSTOP)
                 async with paused(pair):
-                    await until(lease_is_over, PATIENCE, longest_pause=0.5)
+                    await until(lease_is_over, PATIENCE, longest_delay=0.5)
                     for number in range(PREFILLER_BLOCKS):
                         rome = ask(enquiry("Rome"), 1) | {"cache_salt": str(number)}
                         assert (await pair.prefiller.post(rome)).status == 200
