@@ -130,7 +130,7 @@ class Queue:
                 return True
         return False
 
-    def send_back(self, which: Callable[[Waiting], bool], reason: Reason = Reason.PAUSE) -> None:
+    def send_back(self, which: Callable[[Waiting], bool], reason: Reason) -> None:
         """Have these requests start over, as far as they can."""
         for entry in [one for one in self.order if one.constraints.can_start_over and which(one)]:
             self.send_one_back(entry, reason)

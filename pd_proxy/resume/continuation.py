@@ -5,10 +5,12 @@ from typing import Any
 import msgspec
 
 from pd_proxy.resume.plan import CannotResume, Original
+from pd_proxy.resume.prompt_ids import PromptIds
 from pd_proxy.resume.transcript import Checkpoint
 from proxy_core.api.choices import DONE_EVENT
 from proxy_core.family.requests import Json
 from proxy_core.http.body import RequestBody
+from proxy_core.http.decoding import decode_or_none
 from proxy_core.http.events import as_event
 from proxy_core.http.field_values import whole_number
 
@@ -20,14 +22,14 @@ class _StreamOptions(msgspec.Struct):
 _OPTIONS = msgspec.json.Decoder(_StreamOptions | None, strict=False)
 
 
-def continuation(original: Original, prompt: list[int], output: list[int]) -> RequestBody:
+def continuation(original: Original, prompt: PromptIds, output: list[int]) -> RequestBody:
     route, body, family = original
     try:
         stated, least = route.stated_limit(body), whole_number(body, "min_tokens")
     except ValueError:
         raise CannotResume("we cannot read its token limits") from None
     put: dict[str, Any] = {"min_tokens": max(0, least - len(output))} if least else {}
-    put = family.requests.prompt_as_ids(route, prompt + output, put)
+    put = family.requests.prompt_as_ids(route, prompt.followed_by(output), put)
     if stated:
         name, limit = stated
         if limit <= len(output):
@@ -40,10 +42,7 @@ def last_events(
     original: RequestBody, checkpoint: Checkpoint, made: int, reasoning_tokens: int | None
 ) -> bytes:
     """Return what follows the finish reason in a reply of `made` tokens."""
-    try:
-        options = _OPTIONS.decode(original.raw("stream_options"))
-    except ValueError:
-        options = None
+    options = decode_or_none(_OPTIONS, original.raw("stream_options"))
     if checkpoint.has_usage or not (options and options.include_usage):
         return DONE_EVENT
     usage = counts(len(checkpoint.prompt), made)

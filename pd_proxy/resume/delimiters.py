@@ -1,7 +1,7 @@
-"""The marks with which models set off reasoning and tool calls, as /detokenize shows them.
+"""The delimiters with which models set off reasoning and tool calls, as /detokenize shows them.
 
-A parser swallows these, so a client never sees them. We know no model's marks for certain. Where a
-pattern here does not match, a resume either does without it or ends in an error.
+A parser swallows these, so a client never sees them. We know no model's delimiters for certain.
+Where a pattern here does not match, a resume either does without it or ends in an error.
 """
 
 import re
@@ -9,7 +9,7 @@ import re
 # As in <think>, [TOOL_CALLS] and ◁think▷.
 _OPENERS = ("<", "[", "◁")
 WHOLE = re.compile(r"\s*(?:<[^<>\s]+>|\[/?[A-Z_]+\]|◁[^▷]+▷)\s*")
-_MARK_OR_ITS_START = re.compile(r"<[^<>\s]*(?:>|\Z)|\[/?[A-Z_]*(?:\]|\Z)|◁")
+_DELIMITER_OR_ITS_START = re.compile(r"<[^<>\s]*(?:>|\Z)|\[/?[A-Z_]*(?:\]|\Z)|◁")
 END_OF_REASONING = re.compile(
     r"</[^<>\s]*(?:think|reason|thought)[^<>\s]*>|\[/THINK\]|◁/think▷|<channel\|>"
 )
@@ -25,5 +25,5 @@ def may_start(text: str) -> bool:
 
 
 def may_occur_in(text: str) -> bool:
-    """Say whether the text has a mark, or ends in what could grow into one."""
-    return _MARK_OR_ITS_START.search(text) is not None
+    """Say whether the text has a delimiter, or ends in what could grow into one."""
+    return _DELIMITER_OR_ITS_START.search(text) is not None

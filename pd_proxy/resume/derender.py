@@ -1,7 +1,7 @@
 """Finishing a reply that was cut inside a tool call.
 
-The new leg's parser never saw the call's opening mark, and would send the rest as content. So we
-use only the leg's token ids, and have an engine parse them after all the earlier ones.
+The new leg's parser never saw the call's opening delimiter, and would send the rest as content. So
+we use only the leg's token ids, and have an engine parse them after all the earlier ones.
 """
 
 from collections.abc import Callable
@@ -28,7 +28,7 @@ class Derenderer:
     ) -> None:
         self._rules = original.family.resumes
         self._chat = msgspec.Raw(bytes(original.body.data))
-        self._prompt = msgspec.Raw(msgspec.json.encode(checkpoint.prompt))
+        self._prompt = checkpoint.prompt.followed_by([])
         self._chunks = [note.ids for note in notes if note.ids]
         self._length = sum(map(len, self._chunks))
         self._call_ids = checkpoint.call_ids[:]

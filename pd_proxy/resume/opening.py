@@ -44,14 +44,18 @@ def owed_text(plan: Plan, first: Note | None, text: str | None, is_at_once: bool
         is_unbroken = is_at_once
     else:
         is_unbroken = first is not None and _starts_with(text, first)
-        if not (is_unbroken or _hides_only_marks(text, first)):
+        if not (is_unbroken or _hides_only_delimiters(text, first)):
             raise CannotResume("the next decoder's parser did not pick up where the last one was")
     if first and not _may_follow(plan.state, first.kind, is_unbroken):
         was, now = (_NAMES.get(kind, "a tool call") for kind in (plan.state, first.kind))
         raise CannotResume(f"it was cut in {was}, and the next decoder reads the rest as {now}")
     if first is None or first.kind is not plan.state:
-        has_ended_at_mark = first is not None or plan.state is Kind.REASONING
-        return plan.owed.rstrip() if plan.is_owed_unless_mark and has_ended_at_mark else plan.owed
+        has_ended_at_delimiter = first is not None or plan.state is Kind.REASONING
+        return (
+            plan.owed.rstrip()
+            if plan.is_owed_unless_delimiter and has_ended_at_delimiter
+            else plan.owed
+        )
     # A parser that takes this for the start of a reply may drop the white space before it.
     return plan.owed + (_lost_space(text, first.text) if text and is_unbroken else "")
 
@@ -69,20 +73,20 @@ def _starts_with(text: str, first: Note) -> bool:
     return text.lstrip().startswith(shown) if shown else text.startswith(first.text)
 
 
-def _hides_only_marks(text: str, first: Note | None) -> bool:
+def _hides_only_delimiters(text: str, first: Note | None) -> bool:
     """A parser that swallows ordinary text is not in the state that we think it is."""
-    without_marks = delimiters.WHOLE.sub("", text).rstrip(BROKEN_CHARACTER).strip()
+    without_delimiters = delimiters.WHOLE.sub("", text).rstrip(BROKEN_CHARACTER).strip()
     if first is None:
-        return not without_marks
-    # The start of a call is swallowed up to its name, so only its mark can be checked.
+        return not without_delimiters
+    # The start of a call is swallowed up to its name, so only its delimiter can be checked.
     if first.kind not in _NAMES:
         return delimiters.WHOLE.match(text) is not None
     shown = delimiters.WHOLE.sub("", first.text).strip()
-    return delimiters.may_start(text) and without_marks.startswith(shown)
+    return delimiters.may_start(text) and without_delimiters.startswith(shown)
 
 
 def _may_follow(old: Kind, new: Kind, is_unbroken: bool) -> bool:
-    """An id that shows nothing, such as a closing mark, can take the reply on, but never back."""
+    """A hidden id, such as a closing delimiter, can take the reply on, but never back."""
     if old not in _NAMES:
         return new in (Kind.CONTENT, Kind.CALL_NAME)
     return new is old if is_unbroken else old <= new <= Kind.CALL_NAME

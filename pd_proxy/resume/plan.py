@@ -1,12 +1,12 @@
 """Working out from which token id a cut stream can go on.
 
-The ids that we have noted run ahead of what the client has seen. A parser swallows marks and holds
-back what may become one, and an engine holds back what may become a stop string. So:
+The ids that we have noted run ahead of what the client has seen. A parser swallows delimiters and
+hides what may become one, and an engine hides what may become a stop string. So:
 
 1. Ids at the end that showed the client nothing are dropped, and are generated again.
 2. If the ids that are kept have more text than the client has, we owe it that text.
 3. A new parser takes its state from the ids. That works in reasoning, in content, and after the
-   closing mark of a tool call. Inside a call it does not, so the rest must be derendered.
+   closing delimiter of a tool call. Inside a call it does not, so the rest must be derendered.
 4. A grammar starts again at its root, so text that it has constrained cannot be continued.
 5. Whatever is in doubt raises `CannotResume`.
 """
@@ -27,12 +27,14 @@ from proxy_core.api.route import Route
 from proxy_core.family import EngineFamily
 from proxy_core.family.requests import Grammar
 from proxy_core.http.body import RequestBody
+from proxy_core.http.decoding import decode_or_none
 
 # This many earlier ids go with those that we ask about, since a tokenizer may drop the space that a
 # text starts with.
 CONTEXT = 8
 BROKEN_CHARACTER = "\ufffd"
 _MOST_IDS_IN_A_CHARACTER = 4
+_RAW = msgspec.json.Decoder(msgspec.Raw)
 _CALL_KINDS = (Kind.CALL_NAME, Kind.ARGUMENTS)
 
 
@@ -61,8 +63,8 @@ class Plan:
     notes: list[Note]  # all that the client has been shown, with the ids that are kept
     state: Kind  # what it was shown last
     owed: str = ""  # text of the kept ids that it has not had
-    # Whether that is white space which the parser would drop if a mark came next.
-    is_owed_unless_mark: bool = False
+    # Whether that is white space which the parser would drop if a delimiter came next.
+    is_owed_unless_delimiter: bool = False
     is_inside_call: bool = False
 
 
@@ -73,7 +75,7 @@ async def plan_resume(checkpoint: Checkpoint, original: Original, tokenizer: Det
         return Plan([], Kind.NOTHING)
     state, stops = notes[-1].kind, stop_strings(request)
     _check_grammar(family.resumes.grammar_of(request), state, bool(checkpoint.call_ids))
-    # The engine holds back this many characters at all times.
+    # At all times, the engine hides this many characters at the end.
     lag = max(map(len, stops)) - 1 if stops and notes[-1].ids else 0
     try:
         if state in _CALL_KINDS:
@@ -84,11 +86,11 @@ async def plan_resume(checkpoint: Checkpoint, original: Original, tokenizer: Det
             return await _after_call(checkpoint, notes, tokenizer)
         if not (route.has_parsers or stops or len(notes[-1].ids or ()) > 1):
             return Plan(notes, state)
-        if state is Kind.REASONING or checkpoint.call_ids or _has_marks(notes):
+        if state is Kind.REASONING or checkpoint.call_ids or _has_delimiters(notes):
             await _check_parser(checkpoint, tokenizer)
         return await _in_text(checkpoint, notes, lag, route.has_parsers, tokenizer)
     except NoTokenizer:
-        # Only vLLM is known to hold text back unasked.
+        # Only vLLM is known to hide text unasked.
         is_plain = not route.has_tools(request) and all(note.kind is Kind.CONTENT for note in notes)
         if lag or (route.has_parsers and not is_plain):
             raise CannotResume("the engines have no /detokenize") from None
@@ -104,11 +106,11 @@ def up_to_last_shown(notes: list[Note]) -> list[Note]:
     return notes[:end]
 
 
-async def first_true(low: int, high: int, holds: Callable[[int], Awaitable[bool]]) -> int:
-    """Return the first number from `low` to `high` that `holds`, which `high` does."""
+async def first_true(low: int, high: int, is_true: Callable[[int], Awaitable[bool]]) -> int:
+    """Return the first number from `low` to `high` that `is_true`, as `high` is."""
     while low < high:
         middle = (low + high) // 2
-        low, high = (low, middle) if await holds(middle) else (middle + 1, high)
+        low, high = (low, middle) if await is_true(middle) else (middle + 1, high)
     return low
 
 
@@ -122,19 +124,19 @@ def _check_grammar(grammar: Grammar, state: Kind, has_calls: bool) -> None:
         raise CannotResume("it was cut in text that a grammar constrains")
 
 
-def _has_marks(notes: list[Note]) -> bool:
+def _has_delimiters(notes: list[Note]) -> bool:
     return notes[0].kind is not Kind.CONTENT
 
 
 async def _check_parser(checkpoint: Checkpoint, tokenizer: Detokenizer) -> None:
-    if (await tokenizer.text(checkpoint.prompt[-CONTEXT:])).endswith(delimiters.HARMONY_TURN):
+    if (await tokenizer.text(checkpoint.prompt.last(CONTEXT))).endswith(delimiters.HARMONY_TURN):
         raise CannotResume("this model's parser cannot pick up a reply")
 
 
 async def _after_call(checkpoint: Checkpoint, shown: list[Note], tokenizer: Detokenizer) -> Plan:
-    """Go on after the call's closing mark if it has come. Otherwise we are inside the call."""
+    """Go on after the call's closing delimiter if it has come. Otherwise we are inside the call."""
     inside = Plan(shown, shown[-1].kind, is_inside_call=True)
-    # The last piece of the arguments can come with the closing mark's own id.
+    # The last piece of the arguments can come with the closing delimiter's own id.
     last, silent = shown[-1].ids or [], ids_of(checkpoint.notes[len(shown) :])
     if not is_whole_json(arguments_of_last_call(shown)):
         return inside
@@ -161,11 +163,7 @@ def arguments_of_last_call(notes: list[Note]) -> str:
 
 
 def is_whole_json(text: str) -> bool:
-    try:
-        msgspec.json.decode(text, type=msgspec.Raw)
-    except (ValueError, RecursionError):
-        return False
-    return True
+    return decode_or_none(_RAW, text) is not None
 
 
 async def _in_text(
@@ -173,7 +171,7 @@ async def _in_text(
 ) -> Plan:
     last, output = notes[-1], ids_of(notes)
     droppable = len(last.ids or ()) + _MOST_IDS_IN_A_CHARACTER * lag
-    tail = (checkpoint.prompt[-CONTEXT:] + output)[-(droppable + CONTEXT) :]
+    tail = (checkpoint.prompt.last(CONTEXT) + output)[-(droppable + CONTEXT) :]
     decoded = await _decoded(tail, tokenizer)
     released = decoded[: len(decoded) - lag]
     ends = _ends_of_shown(released, notes, has_parsers)
@@ -182,7 +180,7 @@ async def _in_text(
         earlier = await _decoded(tail[: len(tail) - len(last.ids or ())], tokenizer)
         ends = [end for end in ends if end > len(earlier) - lag] if last.ids else ends[:1]
     if len(ends) > 1:
-        # Ids that showed nothing may have hidden a mark, so we look past them only now.
+        # Ids that showed nothing may have hidden a delimiter, so we look past them only now.
         ends = _ends_after(released, ends, [one for one in notes if one.kind is not Kind.NOTHING])
     if len(ends) != 1:
         raise CannotResume("its text does not match its token ids")
@@ -195,13 +193,13 @@ async def _in_text(
             break
         owed = text[shown_to:]
         if not (text.endswith(BROKEN_CHARACTER) or (has_parsers and delimiters.may_occur_in(owed))):
-            is_held = has_parsers and (shown_to < len(released) or _never_ends_in_space(notes))
-            return Plan(_without_last_ids(notes, dropped), last.kind, owed, is_held)
+            is_hidden = has_parsers and (shown_to < len(released) or _never_ends_in_space(notes))
+            return Plan(_without_last_ids(notes, dropped), last.kind, owed, is_hidden)
     raise CannotResume("the client has only a part of a token's text")
 
 
 async def _decoded(ids: list[int], tokenizer: Detokenizer) -> str:
-    """vLLM holds back all of a token that ends inside a character, even a space before that."""
+    """vLLM hides all of a token that ends inside a character, even a space before that."""
     for count in range(len(ids), 0, -1):
         if not (text := await tokenizer.text(ids[:count])).endswith(BROKEN_CHARACTER):
             return text
@@ -209,14 +207,14 @@ async def _decoded(ids: list[int], tokenizer: Detokenizer) -> str:
 
 
 def _ends_of_shown(released: str, notes: list[Note], has_parsers: bool) -> list[int]:
-    """Find where the client's text may end. A parser may hold back white space and marks after it.
+    """Find where the client's text may end. A parser may hide space and delimiters after it.
 
-    The last event's text can come again in what is held back, as in `<<`.
+    The last event's text can come again in what is hidden, as in `<<`.
     """
     last, ends, limit = notes[-1], [], len(released)
     while (start := released.rfind(last.text, 0, limit)) >= 0:
-        held = released[(end := start + len(last.text)) :]
-        if not held or (has_parsers and (held.isspace() or delimiters.may_start(held))):
+        hidden = released[(end := start + len(last.text)) :]
+        if not hidden or (has_parsers and (hidden.isspace() or delimiters.may_start(hidden))):
             ends.append(end)
         limit = end - 1
     return _ends_after(released, ends, notes) if len(ends) > 1 else ends

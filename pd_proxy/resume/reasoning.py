@@ -10,10 +10,10 @@ from proxy_core.api.notes import Kind, Note
 
 
 class ReasoningCount:
-    """Counts the ids between the opening and the closing mark, as vLLM does."""
+    """Counts the ids between the opening and the closing delimiter, as vLLM does."""
 
     def __init__(self, notes: Iterable[Note], stops: list[str], tokenizer: Detokenizer) -> None:
-        # With stop strings, the closing mark's id can come this far before the last reasoning text.
+        # With stop strings, the closing delimiter's id can be this far ahead of the text shown.
         self._lag = max(map(len, stops), default=0)
         self._tokenizer = tokenizer
         self._ids: list[int] = []
@@ -51,17 +51,17 @@ class ReasoningCount:
         ids, last = self._ids, self._ended_by or len(self._ids)
         if last == self._shown_to and self._ended_by is None:
             return last
-        # What the client has seen is no mark, however much it looks like one.
+        # What the client has seen is no delimiter, however much it looks like one.
         first = max(0, self._shown_to - 1 - self._lag)
 
-        async def has_mark(end: int) -> bool:
+        async def has_delimiter(end: int) -> bool:
             return bool(
                 delimiters.END_OF_REASONING.search(await self._tokenizer.text(ids[first:end]))
             )
 
         with contextlib.suppress(NoText):
-            if await has_mark(last):
-                return await first_true(first + 1, last, has_mark) - 1
+            if await has_delimiter(last):
+                return await first_true(first + 1, last, has_delimiter) - 1
             if self._ended_by is None:
                 return last
         return self._shown_to

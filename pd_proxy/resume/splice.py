@@ -9,6 +9,7 @@ from pd_proxy.resume.continuation import counts, last_events
 from pd_proxy.resume.derender import Derenderer
 from pd_proxy.resume.opening import StopMatch, owed_text, spanning_stop, without_unshown_call
 from pd_proxy.resume.plan import BROKEN_CHARACTER, CONTEXT, CannotResume, Original, Plan
+from pd_proxy.resume.prompt_ids import are_same_ids
 from pd_proxy.resume.reasoning import ReasoningCount
 from pd_proxy.resume.tokenizer import NoText, Tokenizer
 from pd_proxy.resume.transcript import Checkpoint
@@ -28,7 +29,6 @@ from proxy_core.family.requests import Json
 from proxy_core.http.events import as_event
 from proxy_core.http.field_values import whole_number
 
-_IDS = msgspec.json.Decoder(list[int])
 _CHOICES = b'"choices"'
 _OBJECT = msgspec.json.Decoder(Json)
 _MOST_IDS_IN_A_CHARACTER = 4
@@ -54,7 +54,7 @@ class Splice(Filter):
         self._checkpoint, self._plan = checkpoint, plan
         self._tokenizer = tokenizer
         self._kept = ids_of(plan.notes)
-        self._expected_prompt: list[int] | None = checkpoint.prompt + self._kept
+        self._has_checked_prompt = False
         self._envelope = {k: v for k, v in checkpoint.envelope.items() if k in ("id", "created")}
         self._reasoning = ReasoningCount(plan.notes, stop_strings(original.body), tokenizer)
         self._derenderer = None
@@ -124,10 +124,11 @@ class Splice(Filter):
         return await self._open(opening, first)
 
     def _check_prompt(self, event: Event) -> None:
-        if self._expected_prompt is not None:
-            if _IDS.decode(event.prompt_ids or b"[]") != self._expected_prompt:
+        if not self._has_checked_prompt:
+            sent = self._checkpoint.prompt.followed_by(self._kept)
+            if not are_same_ids(sent, event.prompt_ids or b"[]"):
                 raise CannotResume("the next decoder did not take the token ids that we sent it")
-            self._expected_prompt = None
+            self._has_checked_prompt = True
 
     def _note_start(self, theirs: bytes, ours: Json) -> None:
         """The lane can be used only if all that we replace stands before the choices."""
@@ -175,7 +176,7 @@ class Splice(Filter):
     async def _text_around_cut(self, new_ids: list[int], stops: list[str]) -> tuple[str, str]:
         """Return the end of the output before the cut, and the text of the new ids."""
         count = _MOST_IDS_IN_A_CHARACTER * max(map(len, stops), default=0) + CONTEXT
-        prompt = self._checkpoint.prompt[-CONTEXT:] if len(self._kept) < count else []
+        prompt = self._checkpoint.prompt.last(CONTEXT) if len(self._kept) < count else []
         tail, text = prompt + self._kept[-count:], self._tokenizer.text
         before, whole = await text(tail), await text(tail + new_ids)
         # A stop string cannot begin in the prompt.

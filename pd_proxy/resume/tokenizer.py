@@ -25,7 +25,7 @@ _TRIES = 3
 _TIMEOUT = 5.0
 # To derender, an engine parses the whole reply again, on the CPU.
 _SECONDS_PER_ID = 0.002
-_PAUSE = 0.1
+_DELAY = 0.1
 
 
 class _Detokenized(msgspec.Struct):
@@ -119,5 +119,5 @@ class Tokenizer:
                 return await leg.reply()
         except ProxyError:
             # A probe is on its way, and will tell whether this is an outage.
-            await asyncio.sleep(_PAUSE)
+            await asyncio.sleep(_DELAY)
             return None

@@ -6,15 +6,12 @@ of ordinary tokens come ready-made from the lane.
 
 from dataclasses import dataclass
 
-import msgspec
-
 from pd_proxy.filters.base import Filter
+from pd_proxy.resume.prompt_ids import PromptIds
 from proxy_core.api.choices import Chunk
 from proxy_core.api.events import Event
 from proxy_core.api.notes import ODD_EVENT, Note, ids_of, notes_of, pack_note, unpack_notes
 from proxy_core.family.requests import Json
-
-_IDS = msgspec.json.Decoder(list[int])
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +19,7 @@ class Checkpoint:
     """How far a stream had got when it was cut."""
 
     envelope: Json  # what every event of the stream says alike
-    prompt: list[int]
+    prompt: PromptIds
     notes: list[Note]
     call_ids: list[str]
     is_finished: bool  # a finish reason has been sent
@@ -32,7 +29,7 @@ class Checkpoint:
 class Transcript(Filter):
     """The token ids of one stream: those of its prompt, and those that the client has had."""
 
-    _prompt: bytes | memoryview = b""
+    _prompt: PromptIds | memoryview | None = None  # it is read only if the stream is cut
     _envelope: Json | None = None
     _is_faithful = True  # whether the notes account for all that the client has
     _is_finished = _has_usage = False
@@ -49,7 +46,8 @@ class Transcript(Filter):
     def on_events(self, events: list[Event]) -> list[Event]:
         shown = []
         for event in events:
-            self._prompt = self._prompt or event.prompt_ids or b""
+            if self._prompt is None:
+                self._prompt = event.prompt_ids
             is_only_ids = False
             try:
                 is_only_ids = not (event.is_comment or event.is_bare_end) and self._note(event)
@@ -64,14 +62,16 @@ class Transcript(Filter):
     def checkpoint(self) -> Checkpoint | None:
         """Return None if the stream cannot go on, because we do not know all that it has shown."""
         try:
-            prompt, notes = _IDS.decode(self._prompt), unpack_notes(self._notes, self._count)
+            if not isinstance(self._prompt, PromptIds):
+                self._prompt = PromptIds.read(self._prompt or b"")
+            notes = unpack_notes(self._notes, self._count)
         except ValueError:
             return None
         is_faithful = self._is_faithful and all(note.ids is not None for note in notes)
         if not (is_faithful or self._is_finished):
             return None
         ended = self._is_finished, self._has_usage
-        return Checkpoint(self._envelope or {}, prompt, notes, [*self._call_ids], *ended)
+        return Checkpoint(self._envelope or {}, self._prompt, notes, [*self._call_ids], *ended)
 
     def token_counts(self) -> tuple[int, int] | None:
         """Return the tokens of the prompt and of the output so far, if we have all their ids."""

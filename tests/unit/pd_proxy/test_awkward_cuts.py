@@ -30,6 +30,11 @@ class ByteJoiner:
         return b"".join(pieces).decode(errors="replace")
 
 
+class ChatPrompt:
+    def last(self, count):
+        return ["assistant", "\n"]
+
+
 class NoRoute:
     async def text(self, ids):
         raise NoTokenizer
@@ -45,18 +50,18 @@ def content(*events):
 
 
 async def plan(notes, fields=TOOLS, tokenizer=Joiner()):  # noqa: B008
-    checkpoint = Checkpoint({}, ["assistant", "\n"], notes, [], False, False)
+    checkpoint = Checkpoint({}, ChatPrompt(), notes, [], False, False)
     return await plan_resume(
         checkpoint, Original(CHAT, RequestBody(json.dumps(fields).encode()), VLLM), tokenizer
     )
 
 
-async def test_a_character_that_is_held_back_is_not_taken_for_the_one_that_was_shown():
+async def test_a_character_that_is_hidden_is_not_taken_for_the_one_that_was_shown():
     with pytest.raises(CannotResume, match="part of a token"):
         await plan(content(("x = 1", "x = 1"), ("<", "<<")))
 
 
-async def test_an_opening_mark_in_the_last_event_is_never_kept():
+async def test_an_opening_delimiter_in_the_last_event_is_never_kept():
     last = ("\n", "\n", "<tool_call>", "\n")
     made = await plan(content(("Sure.", "Sure."), last))
     assert (ids_of(made.notes), made.owed) == (["Sure.", "\n"], "")
@@ -72,12 +77,12 @@ async def test_without_a_tokenizer_only_plain_text_is_resumed():
     assert (await plan(notes, {}, NoRoute())).notes == notes
 
 
-async def test_a_bracket_that_can_be_no_mark_is_owed_like_any_text():
+async def test_a_bracket_that_can_be_no_delimiter_is_owed_like_any_text():
     notes = content(("a", "a", "bc"), ("bc", " ["), (" ", "i"))
     assert (await plan(notes, {"stop": ["END"]})).owed == "[i"
 
 
-async def test_a_space_before_half_a_character_is_held_back_with_it():
+async def test_a_space_before_half_a_character_is_hidden_with_it():
     made = await plan(content(("ab", "abcd", b" \xe6")), {"stop": ["END"]}, ByteJoiner())
     assert (ids_of(made.notes), made.owed) == (["abcd"], "cd")
 
@@ -110,14 +115,14 @@ def test_a_token_limit_excuses_only_the_start_of_a_call(swallowed):
         owed_text(cut_in_text, None, without_unshown_call(swallowed), False)
 
 
-async def test_reasoning_that_quotes_a_mark_is_counted_to_its_real_end():
+async def test_reasoning_that_quotes_a_delimiter_is_counted_to_its_real_end():
     words = ["Close", " with", " </thinking>", " then", " go"]
     notes = [Note(Kind.NOTHING, "", ["<think>"]), *(Note(Kind.REASONING, w, [w]) for w in words)]
     notes += [Note(Kind.NOTHING, "", ["</think>"]), *content(("Hi", "Hi"))]
     assert await ReasoningCount(notes, [], Joiner()).count() == len(words)
 
 
-def test_a_strange_event_inside_a_held_call_loses_none_of_it():
+def test_a_strange_event_inside_a_buffered_call_loses_none_of_it():
     def arguments(text, reason=None):
         delta = {"tool_calls": [{"index": 0, "function": {"arguments": text}}]}
         return event({"choices": [{"delta": delta, "finish_reason": reason}]})
