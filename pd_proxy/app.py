@@ -86,14 +86,14 @@ class PdProxy:
         self._pauses.close()
 
     def endpoints(self) -> list[Endpoint]:
-        return [e for one in self._fleet.deployments for e in one.membership.endpoints()]
+        return [e for one in self._fleet.deployments for e in one.local.membership.endpoints()]
 
     async def models(self, tenant: str) -> list[dict[str, Any]]:
-        await asyncio.gather(*(one.prober.refresh_models() for one in self._fleet.in_use))
+        await asyncio.gather(*(one.local.prober.refresh_models() for one in self._fleet.in_use))
         by_id: dict[str, dict[str, Any]] = {}
         may_use = self._tenants.named(tenant).may_use
         for one in self._fleet.deployments:
-            for card in one.catalog.cards(is_paused=one.state.gate.is_closed):
+            for card in one.catalog.cards(is_paused=one.agreed.gate.is_closed):
                 if may_use(card["id"], one.catalog.model_for(card["id"])):
                     by_id.setdefault(card["id"], card)
         return list(by_id.values())
@@ -102,7 +102,7 @@ class PdProxy:
         deployments, query = admin.addressed(self._fleet)
         return await admin.all_failures(
             control.tell_all(
-                one.membership.endpoints(), one.prober.asker, what, query, self._key_for
+                one.local.membership.endpoints(), one.local.prober.asker, what, query, self._key_for
             )
             for one in deployments
         )
@@ -114,7 +114,7 @@ class PdProxy:
         reasons = {}
         for one in self._fleet.in_use:
             # While requests are held for a pause, a load balancer must go on sending them to us.
-            if one.state.gate.is_closed or not (reason := one.catalog.why_not_serving()):
+            if one.agreed.gate.is_closed or not (reason := one.catalog.why_not_serving()):
                 return ""
             reasons[one.name] = reason
         if len(reasons) == 1:
@@ -168,7 +168,7 @@ class PdProxy:
                 raise ProxyError(503, DRAINING)
             counts = Counter[str]()
             for one in fleet.deployments:
-                for pool in (one.prefillers.pool, one.decoders.pool):
+                for pool in (one.summed.prefillers.pool, one.summed.decoders.pool):
                     serving = (e for e in pool.eligible() if e not in pool.dropped)
                     counts[pool.role] += sum(len(endpoint.members) for endpoint in serving)
             prefill, decode = counts["prefill"], counts["decode"]

@@ -96,7 +96,7 @@ async def serve(configuration: Configuration) -> AsyncIterator[Drain]:
         stack.enter_context(on_hangup(proxy.reloader.start))
 
         def has_other_work() -> bool:
-            is_releasing = any(len(state.releaser) for state in fleet.states.values())
+            is_releasing = any(len(state.local.releaser) for state in fleet.states.values())
             return server.has_unsent_bytes() or is_releasing
 
         async def drain() -> None:
@@ -130,13 +130,17 @@ def _listeners(
 
 def _named_hosts(fleet: Fleet) -> list[str]:
     return [
-        host for state in fleet.states.values() for host in state.membership.trust.named_hosts()
+        host
+        for state in fleet.states.values()
+        for host in state.local.membership.trust.named_hosts()
     ]
 
 
 def _reporting_hosts(fleet: Fleet) -> list[str]:
     """LMCache cannot use the cluster key, so its engine's registration vouches for it."""
     keyed = (
-        host for state in fleet.states.values() for host in state.membership.trust.keyed_hosts()
+        host
+        for state in fleet.states.values()
+        for host in state.local.membership.trust.keyed_hosts()
     )
     return [*_named_hosts(fleet), *keyed]

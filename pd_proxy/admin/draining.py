@@ -23,7 +23,7 @@ def requests_that_need(nodes: set[Endpoint], states: Iterable[DeploymentState]) 
         for node in sorted(nodes, key=lambda node: node.heartbeat is not None)
     }
     count = sum(of_others.values())
-    for queue in (queue for state in states for queue in (state.prefillers, state.decoders)):
+    for queue in (queue for state in states for queue in state.summed.queues):
         there = {one for one in queue.pool.every_endpoint() if _place(one.address) in places}
         count += sum(one.open_work for one in there) + _waiting_for(there, queue)
     return count

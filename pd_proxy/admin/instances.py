@@ -59,7 +59,7 @@ class _Change:
             raise ProxyError(400, f"type is {said.type!r:.60}, not prefill or decode", "type")
         self.specs, self.role = list(specs.values()), said.type
         self.moves = said.move
-        self.rosters = [one.state.roster for one in fleet.named(said.deployment)]
+        self.rosters = [one.local.roster for one in fleet.named(said.deployment)]
         self._fleet, self._deployment = fleet, said.deployment
 
     def homes_of(self, address: Address) -> list[Roster]:
@@ -73,7 +73,7 @@ class _Change:
             raise ProxyError(
                 400, f"{address} is new here, so give its deployment: {names}", "deployment"
             )
-        return [usual[0].state.roster]
+        return [usual[0].local.roster]
 
     def members(self, address: Address) -> list[_Member]:
         found = [_Member(roster, one) for roster in self.rosters for one in roster.find(address)]
@@ -144,7 +144,7 @@ def add_routes(app: Quart, fleet: Fleet, operators: Operators) -> None:
         is_news, is_withdrawn, waiting = _drain(change := await read_change(), fleet)
         if change.moves:
             for state in fleet.states.values():
-                state.preemptor.move(change.has_drained)
+                state.local.preemptor.move(change.has_drained)
         progress = {"empty": is_withdrawn and not waiting, "open_requests": waiting}
         return await answer("drained", change, is_news) | progress
 

@@ -1,4 +1,4 @@
-"""Resuming the members that were paused, but are away when /resume comes.
+"""Unpausing the members that were paused, but are away when /resume comes.
 
 After a restart, those are the members that have not registered again, or are no longer named.
 An engine is called all the same. A DP proxy must be heard first, since its key follows from that.
@@ -29,12 +29,12 @@ _GIVE_UP_AFTER = 3600.0
 
 
 class Latecomers:
-    """Keeps the fleet's `to_resume`, and resumes each of those members once it answers."""
+    """Keeps the fleet's `to_unpause`, and unpauses each of those members once it answers."""
 
     def __init__(self, fleet: Fleet, key_for: KeyFor) -> None:
         self._fleet, self._memory, self._key_for = fleet, fleet.memory, key_for
         self._started = clock.now()
-        self._inherited = WeakSet(one for one in fleet.states.values() if one.gate.is_closed)
+        self._inherited = WeakSet(one for one in fleet.states.values() if one.agreed.gate.is_closed)
         self._task: asyncio.Task[None] | None = None
         self._look_out()
 
@@ -46,23 +46,23 @@ class Latecomers:
         """If the pause began before our start, give its members a moment to be heard from."""
         nodes = pause.addresses().difference(map(Address.parse, pause.engines))
         while state in self._inherited and clock.now() < self._started + _TIME_TO_REGISTER:
-            members = state.membership.endpoints()
+            members = state.local.membership.endpoints()
             is_probed = all(one.lifecycle.is_up or one.lifecycle.fault for one in members)
             if is_probed and nodes <= {one.address for one in members if one.heartbeat}:
                 return
             await asyncio.sleep(_POLL)
 
-    async def resume(
+    async def unpause(
         self, state: DeploymentState, pause: Pause, keys: dict[Endpoint, str], query: str
     ) -> dict[str, str]:
         """Tell the endpoints that have `keys`, and the pause's other engines. Return failures."""
         absent = set(map(Address.parse, pause.engines)) - {one.address for one in keys}
-        family = state.membership.decoders.family
+        family = state.shared.family
         keys = keys | {Endpoint("engine", EndpointSpec(at), True, family): "" for at in absent}
         answered: list[Endpoint] = []
         failed = await control.tell_all(
             list(keys),
-            state.prober.asker,
+            state.local.prober.asker,
             control.UNPAUSE,
             query,
             keys.__getitem__,
@@ -71,34 +71,36 @@ class Latecomers:
         # An engine that is dead starts unpaused, but the ranks of a DP proxy outlive it.
         settled = (at for at in map(Address.parse, pause.engines) if at.url not in failed)
         self._memory.note_unreached(pause.addresses())
-        self._memory.note_resumed([*settled, *(one.address for one in answered)])
+        self._memory.note_unpaused([*settled, *(one.address for one in answered)])
         self._look_out()
         return failed
 
     def _look_out(self) -> None:
         self._deadline = clock.now() + _GIVE_UP_AFTER
-        if self._memory.to_resume and (not self._task or self._task.done()):
-            self._task = spawn(self._resume_as_they_come())
+        if self._memory.to_unpause and (not self._task or self._task.done()):
+            self._task = spawn(self._unpause_as_they_come())
 
-    async def _resume_as_they_come(self) -> None:
+    async def _unpause_as_they_come(self) -> None:
         log.warning("these members will be resumed once they are back: %s", self._names())
-        while self._memory.to_resume:
+        while self._memory.to_unpause:
             await asyncio.sleep(_LOOK_INTERVAL)
             for deployment in self._fleet.deployments:
-                await self._resume_those_of(deployment.state)
-            if self._memory.to_resume and clock.now() > self._deadline:
+                await self._unpause_those_of(deployment.state)
+            if self._memory.to_unpause and clock.now() > self._deadline:
                 log.warning("these members never came back to be resumed: %s", self._names())
-                self._memory.note_resumed(list(self._memory.to_resume))
+                self._memory.note_unpaused(list(self._memory.to_unpause))
 
-    async def _resume_those_of(self, state: DeploymentState) -> None:
+    async def _unpause_those_of(self, state: DeploymentState) -> None:
         # A new pause may be under way, whose own /resume will reach them.
-        paused = (one.gate.pause for one in self._fleet.states.values() if one.gate.pause)
-        wanted = self._memory.to_resume.difference(*(pause.addresses() for pause in paused))
-        members = () if state.gate.is_closed else state.membership.endpoints()
+        paused = (
+            one.agreed.gate.pause for one in self._fleet.states.values() if one.agreed.gate.pause
+        )
+        wanted = self._memory.to_unpause.difference(*(pause.addresses() for pause in paused))
+        members = () if state.agreed.gate.is_closed else state.local.membership.endpoints()
         back = [one for one in members if one.address in wanted and one.lifecycle.answers]
         answered: list[Endpoint] = []
         failed = await control.tell_all(
-            back, state.prober.asker, control.UNPAUSE, "", self._key_for, answered.append
+            back, state.local.prober.asker, control.UNPAUSE, "", self._key_for, answered.append
         )
         for endpoint in answered:
             why = failed.get(endpoint.address.url)
@@ -107,8 +109,8 @@ class Latecomers:
                 continue
             outcome = f"has failed to resume: {why}" if why else "is resumed"
             log.warning("%s is back, and %s", endpoint.label, outcome)
-            self._memory.note_resumed([endpoint.address])
-            state.prober.probe_now(endpoint)
+            self._memory.note_unpaused([endpoint.address])
+            state.local.prober.probe_now(endpoint)
 
     def _names(self) -> str:
-        return ", ".join(sorted(map(str, self._memory.to_resume)))
+        return ", ".join(sorted(map(str, self._memory.to_unpause)))

@@ -1,4 +1,4 @@
-"""Pausing deployments' engines for a weight update, and resuming them."""
+"""Pausing deployments' engines for a weight update, and unpausing them."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ from proxy_core.tasks import spawn
 log = logging.getLogger(__name__)
 
 _POLL = 0.02
-# After a resume, requests stay held for up to this long until the members are seen to be back.
+# After /resume, requests stay held for up to this long until the members are seen to be back.
 _TIME_TO_RETURN = 10.0
 
 Failed = dict[str, str]  # the reason for each URL
@@ -43,29 +43,33 @@ class Pauses:
         mode, query = probes.pause_mode(query), probes.pause_query(query)
         for state in states:
             log.warning("pausing deployment %s with mode=%s", state.name, mode)
-            state.gate.close(_pause_of(state, mode, hold_only))
+            state.agreed.gate.close(_pause_of(state, mode, hold_only))
         self._fleet.save()
 
         async def pause_one(state: DeploymentState) -> Failed:
             # Deployments can share an engine, so each waits for the hand-offs of all.
-            await _until(lambda: all(one.gate.is_clear and not len(one.leases) for one in states))
-            state.gate.seal(pause := _pause_of(state, mode, hold_only))
-            # From here on, a process that takes our place has engines to resume.
+            await _until(
+                lambda: all(
+                    one.agreed.gate.is_clear and not len(one.local.leases) for one in states
+                )
+            )
+            state.agreed.gate.seal(pause := _pause_of(state, mode, hold_only))
+            # From here on, a process that takes our place has engines to unpause.
             await self._fleet.saved()
-            keys, asker = {} if hold_only else self._to_tell(state), state.prober.asker
+            keys, asker = {} if hold_only else self._to_tell(state), state.local.prober.asker
             failed = await control.tell_all(
                 list(keys), asker, control.PAUSE, query, keys.__getitem__
             )
-            state.gate.close(structs.replace(pause, is_complete=not failed))
+            state.agreed.gate.close(structs.replace(pause, is_complete=not failed))
             return failed
 
         return await self._run({state: pause_one(state) for state in states})
 
-    async def resume(self, deployments: list[Deployment], query: str, is_whole: bool) -> Failed:
-        failed = await self._run({one.state: self._resume(one, query) for one in deployments})
+    async def unpause(self, deployments: list[Deployment], query: str, is_whole: bool) -> Failed:
+        failed = await self._run({one.state: self._unpause(one, query) for one in deployments})
         # These belong to deployments that the settings have lacked since a restart.
         for pause in self._fleet.memory.take_pauses() if is_whole else ():
-            failed |= await self._latecomers.resume(deployments[0].state, pause, {}, query)
+            failed |= await self._latecomers.unpause(deployments[0].state, pause, {}, query)
         return failed
 
     def close(self) -> None:
@@ -95,34 +99,36 @@ class Pauses:
         task.add_done_callback(forget)
         return task
 
-    async def _resume(self, deployment: Deployment, query: str) -> Failed:
+    async def _unpause(self, deployment: Deployment, query: str) -> Failed:
         state = deployment.state
-        pause = state.gate.pause or Pause()
+        pause = state.agreed.gate.pause or Pause()
         await self._latecomers.wait_for(state, pause)
-        failed = await self._latecomers.resume(state, pause, self._to_tell(state), query)
+        failed = await self._latecomers.unpause(state, pause, self._to_tell(state), query)
         self._told.pop(state, None)
-        members = state.membership.endpoints()
-        await asyncio.gather(*(state.prober.probe(e) for e in members if e.lifecycle.answers))
+        members = state.local.membership.endpoints()
+        await asyncio.gather(*(state.local.prober.probe(e) for e in members if e.lifecycle.answers))
         are_expected = (members or pause.members) and not failed
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_TIME_TO_RETURN if are_expected else 0):
                 await _until(lambda: not deployment.catalog.why_not_serving())
-        if state.gate.is_closed:
+        if state.agreed.gate.is_closed:
             # Members that a reload has dropped may still have the old weights.
-            state.membership.let_go([*state.prefillers.pool.dropped, *state.decoders.pool.dropped])
-            state.gate.open()
+            state.local.membership.let_go(
+                [*state.summed.prefillers.pool.dropped, *state.summed.decoders.pool.dropped]
+            )
+            state.agreed.gate.open()
             log.warning("deployment %s is resumed", state.name)
         return failed
 
     def _to_tell(self, state: DeploymentState) -> dict[Endpoint, str]:
         keys = self._told.setdefault(state, {})
-        for endpoint in state.membership.endpoints_with_work():
+        for endpoint in state.local.membership.endpoints_with_work():
             keys[endpoint] = self._key_for(endpoint) or keys.get(endpoint, "")
         return keys
 
 
 def _pause_of(state: DeploymentState, mode: str, hold_only: bool) -> Pause:
-    members = state.membership.endpoints_with_work()
+    members = state.local.membership.endpoints_with_work()
     return Pause(
         mode,
         hold_only,

@@ -64,7 +64,7 @@ def add_routes(
         operators.check_admin(request)
         deployments = fleet.paused_with(name := request.args.get(_DEPLOYMENT))
         for deployment in deployments:
-            deployment.membership.decoders.family.probes.pause_mode(_query())
+            deployment.family.probes.pause_mode(_query())
         try:
             hold_only = yes_or_no(request.args.get(_HOLD_ONLY, "no"))
         except ValueError as error:
@@ -80,15 +80,15 @@ def add_routes(
         operators.check_admin(request)
         deployments = fleet.paused_with(name := request.args.get(_DEPLOYMENT))
         fleet.memory.set_paused(False)
-        failed = await pauses.resume(deployments, _query(), is_whole=name is None)
-        pending = sorted(address.url for address in fleet.memory.to_resume)
+        failed = await pauses.unpause(deployments, _query(), is_whole=name is None)
+        pending = sorted(address.url for address in fleet.memory.to_unpause)
         return control_answer(failed, status="resumed", pending=pending, **await saving(fleet))
 
     @app.get(paths.IS_PAUSED)
     async def is_paused() -> dict[str, bool]:
         operators.check_admin(request)
         deployments = fleet.paused_with(request.args.get(_DEPLOYMENT))
-        return {"is_paused": any(one.state.gate.is_closed for one in deployments)}
+        return {"is_paused": any(one.agreed.gate.is_closed for one in deployments)}
 
     checking = asyncio.Lock()
 

@@ -18,8 +18,8 @@ _Ask = Callable[[Endpoint], Awaitable[bool | None]]
 async def of_abilities(
     deployment: Deployment, generating: list[Endpoint], pooling: list[Endpoint]
 ) -> list[Finding]:
-    abilities, prober = deployment.state.abilities, deployment.prober
-    probes = deployment.membership.decoders.family.probes
+    abilities, prober = deployment.local.abilities, deployment.local.prober
+    probes = deployment.family.probes
     decoders = [one for one in generating if one.role == "decode"]
     engines = [one for one in generating if not one.is_node]
     found = [
@@ -78,7 +78,7 @@ async def _store_ignores_salt(deployment: Deployment, decoders: list[Endpoint]) 
     if not (deployment.connector.store_may_ignore_salt and decoders):
         return False
     # The check's own requests have started the look.
-    store = deployment.state.kv_store
+    store = deployment.local.kv_store
     if store.looking:
         await asyncio.wait([store.looking], timeout=deployment.settings.first_token_timeout)
     return not store.obeys_salt

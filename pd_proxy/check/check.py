@@ -23,17 +23,17 @@ _GOOD = (Result.SERVED, Result.MOVED, Result.UNKNOWN)
 
 
 async def check(deployment: Deployment) -> DeploymentCheck:
-    if any(one.is_node for one in deployment.membership.endpoints()):
+    if any(one.is_node for one in deployment.local.membership.endpoints()):
         # A DP proxy reports late, so KV that the previous connector moved could pass for a trial's.
-        reported_by = deployment.state.kv_flow.connector_changed_at + NODES_COUNTERS_LAG
+        reported_by = deployment.local.kv_flow.connector_changed_at + NODES_COUNTERS_LAG
         await asyncio.sleep(reported_by - clock.now())
-    if deployment.state.gate.is_closed:
+    if deployment.agreed.gate.is_closed:
         paused = Finding(WARNING, "unknown", "", "it is paused", "check again after POST /resume")
         return DeploymentCheck(deployment.name, 0, 0, [paused])
-    endpoints = deployment.membership.endpoints()
+    endpoints = deployment.local.membership.endpoints()
     for endpoint in endpoints:
-        deployment.prober.doubt_listing(endpoint)
-    await asyncio.gather(*map(deployment.prober.probe, endpoints))
+        deployment.local.prober.doubt_listing(endpoint)
+    await asyncio.gather(*map(deployment.local.prober.probe, endpoints))
     return await _Check(deployment).run()
 
 
@@ -51,7 +51,9 @@ class _Check:
 
     async def run(self) -> DeploymentCheck:
         deployment = self._deployment
-        serving = [one for one in deployment.membership.endpoints() if one.lifecycle.can_serve]
+        serving = [
+            one for one in deployment.local.membership.endpoints() if one.lifecycle.can_serve
+        ]
         # An engine may have several names for its one model, and one trial covers them all.
         models = dict.fromkeys(next(iter(one.base_models), "") for one in serving)
         for model in [model for model in models if model] or list(models):
@@ -77,7 +79,7 @@ class _Check:
         deployment = self._deployment
         prefillers, decoders = (
             [rank for one in queue.pool.serving(model) for rank in one.ranks]
-            for queue in (deployment.prefillers, deployment.decoders)
+            for queue in deployment.summed.queues
         )
         if not deployment.connector.has_prefill_stage:
             await asyncio.gather(*(self._try_alone(model, rank) for rank in decoders))
@@ -154,7 +156,7 @@ class _Check:
 
     def _missed(self, trial: Trial) -> list[Endpoint]:
         """Return those of its endpoints that are known to have left their part undone."""
-        ranks, missed = (trial.prefiller, trial.decoder), self._deployment.state.kv_flow.missed
+        ranks, missed = (trial.prefiller, trial.decoder), self._deployment.local.kv_flow.missed
         return [rank.endpoint for rank in ranks if rank and rank.endpoint in missed]
 
     def _of_agreement(self) -> Iterator[Finding]:
@@ -167,7 +169,7 @@ class _Check:
 
     def _of_trials(self) -> Iterator[Finding]:
         deployment, proven = self._deployment, self._proven(self._trials) | self._pooling
-        apart = deployment.state.matching.kept_apart()
+        apart = deployment.local.matching.kept_apart()
         for trial in self._trials:
             decoder = trial.decoder
             suspects = [r for r in (decoder, trial.prefiller) if r and r not in proven]
@@ -175,7 +177,7 @@ class _Check:
                 continue
             if missed := self._missed(trial):
                 yield from (
-                    findings.no_hand_off(e, deployment.state.kv_flow.missed[e]) for e in missed
+                    findings.no_hand_off(e, deployment.local.kv_flow.missed[e]) for e in missed
                 )
             elif trial.result is Result.UNKNOWN:
                 yield _cannot_tell(decoder.endpoint)

@@ -61,7 +61,7 @@ async def does_pooling(deployment: Deployment, rank: Rank) -> bool:
     """Say whether the rank answers a request for an embedding, a score or the like."""
     for route in (EMBEDDINGS, SCORE, POOLING):
         try:
-            reply = await deployment.state.questions.ask(rank, route, route.smallest_request)
+            reply = await deployment.local.questions.ask(rank, route, route.smallest_request)
         except ProxyError:
             return False
         if reply.head.status == 200:
@@ -72,7 +72,7 @@ async def does_pooling(deployment: Deployment, rank: Rank) -> bool:
 async def _counts(deployment: Deployment, rank: Rank) -> PromptTokens | None:
     node = rank.endpoint
     if not node.is_node:
-        await deployment.prober.look_at(node, _ENGINES_COUNTERS_LAG)
+        await deployment.local.prober.look_at(node, _ENGINES_COUNTERS_LAG)
     return node.prompt_tokens.get(rank.name)
 
 

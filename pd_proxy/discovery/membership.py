@@ -42,24 +42,23 @@ class Membership:
 
     def __init__(
         self,
-        prefillers: Pool,
-        decoders: Pool,
+        pools: tuple[Pool, Pool],
         matching: Matching,
+        cordons: Cordons,
         registration_timeout: float,
         prober: Prober,
         links: Links,
         upstream: Upstream,
-        cordons: Cordons | None = None,
     ) -> None:
-        self.prefillers, self.decoders = prefillers, decoders
+        self.prefillers, self.decoders = pools
         self.our_name = secrets.token_hex(4)  # under which DP proxies report our requests
         # A model whose engines have all left is out of service, which is not the same as unknown.
         self.models_of_the_departed: deque[str] = deque(maxlen=_MODELS_REMEMBERED)
         self.dropped = ThrottledCounter(log, "surplus", "keyless")
         self.commands = Commands()
-        self.trust = TrustTable(prefillers, decoders)
-        self.cordons = self._cordons = cordons or Cordons()
-        self._pools = {Role.PREFILL: prefillers, Role.DECODE: decoders}
+        self.trust = TrustTable(*pools)
+        self._cordons = cordons
+        self._pools = {Role.PREFILL: self.prefillers, Role.DECODE: self.decoders}
         # When each member was lost that stopped its heartbeats without a goodbye, and why.
         self.lost: dict[Address, tuple[float, str]] = {}
         self._connector = Connector()

@@ -21,16 +21,11 @@ _HEARTBEAT_DUE = 4.0
 class Roster:
     """Adds, drains and removes one deployment's members."""
 
-    def __init__(
-        self,
-        membership: Membership,
-        cordons: Cordons | None = None,
-        added: AddedMembers | None = None,
-    ) -> None:
+    def __init__(self, membership: Membership, cordons: Cordons, added: AddedMembers) -> None:
         self.pools = {pool.role: pool for pool in (membership.prefillers, membership.decoders)}
-        self.added = self._added = added or AddedMembers()
+        self._added = added
         self._membership = membership
-        self._cordons = cordons or membership.cordons
+        self._cordons = cordons
         self._configured: list[Named] | None = None
         self._removed: dict[Address, Named] = {}
         self._named_at: WeakKeyDictionary[Endpoint, float] = WeakKeyDictionary()

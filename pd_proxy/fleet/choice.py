@@ -34,7 +34,7 @@ async def choose(fleet: Fleet, name: str, route: Route) -> Deployment:
     serving = [one for one in fleet.in_use if not one.catalog.why_unserved("", route)]
     if not any(one.catalog.takes_any_model for one in serving):
         # The name may be that of an adapter which was loaded a moment ago.
-        await asyncio.gather(*(one.prober.refresh_models() for one in serving))
+        await asyncio.gather(*(one.local.prober.refresh_models() for one in serving))
         if found := _known_to(fleet.deployments, name, route):
             return found
     while True:
@@ -52,7 +52,7 @@ async def choose(fleet: Fleet, name: str, route: Route) -> Deployment:
 def _expects_members(deployments: list[Deployment]) -> bool:
     started_at = max(one.state.started_at for one in deployments)
     return clock.now() < started_at + _TIME_TO_REGISTER and any(
-        not member.named for one in deployments for member in one.membership.endpoints()
+        not member.named for one in deployments for member in one.local.membership.endpoints()
     )
 
 
@@ -60,7 +60,7 @@ def _for_unnamed(deployments: list[Deployment], route: Route) -> Deployment:
     first = deployments[0]
     if len(deployments) > 1:
         first = next(one for one in deployments if not _is_unused_default(one))
-    if first.state.gate.is_closed or not first.catalog.why_unserved("", route):
+    if first.agreed.gate.is_closed or not first.catalog.why_unserved("", route):
         return first
     if model := first.catalog.usual_model():
         for one in deployments:
@@ -70,7 +70,7 @@ def _for_unnamed(deployments: list[Deployment], route: Route) -> Deployment:
 
 
 def _is_unused_default(deployment: Deployment) -> bool:
-    membership = deployment.membership
+    membership = deployment.local.membership
     has_had_members = membership.endpoints() or membership.lost or membership.models_of_the_departed
     return deployment.name == DEFAULT_DEPLOYMENT and not has_had_members
 
@@ -83,12 +83,13 @@ def _known_to(deployments: list[Deployment], name: str, route: Route) -> Deploym
         if len(deployments) > 1 and not catalog.lists(model):
             continue
         if not (
-            deployment.state.gate.is_closed or catalog.why_unserved(catalog.routed_as(model), route)
+            deployment.agreed.gate.is_closed
+            or catalog.why_unserved(catalog.routed_as(model), route)
         ):
             return deployment
     for deployment in deployments:
         model = deployment.catalog.model_for(name)
-        if deployment.state.gate.is_closed and deployment.catalog.knows(model):
+        if deployment.agreed.gate.is_closed and deployment.catalog.knows(model):
             return deployment
     return None
 
@@ -100,18 +101,18 @@ def _for_unlisted(deployments: list[Deployment], name: str, route: Route) -> Dep
             raise one.catalog.refusal(model, route)
     for one, model in sorted(models.items(), key=lambda it: not it[0].catalog.takes_any_model):
         is_served = not one.catalog.why_unserved(one.catalog.routed_as(model), route)
-        has_no_list = one.membership.endpoints() and not one.catalog.names()
+        has_no_list = one.local.membership.endpoints() and not one.catalog.names()
         is_open_to_any = one.catalog.takes_any_model or has_no_list
-        if is_served or (one.state.gate.is_closed and is_open_to_any):
+        if is_served or (one.agreed.gate.is_closed and is_open_to_any):
             return one
     down = [
         one
         for one in deployments
-        if one.catalog.why_unserved("", route) and not one.state.gate.is_closed
+        if one.catalog.why_unserved("", route) and not one.agreed.gate.is_closed
     ]
     for one in down:
         # We cannot tell what a deployment would serve if its engines have never answered.
-        membership = one.membership
+        membership = one.local.membership
         is_silent = not one.catalog.names() and (
             membership.endpoints() or not membership.models_of_the_departed
         )

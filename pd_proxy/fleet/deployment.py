@@ -28,20 +28,19 @@ class Deployment:
 
     def __init__(self, state: DeploymentState, settings: Settings) -> None:
         self.state, self.settings, self.name = state, settings, state.name
-        self.prober, self.upstream, self.membership = state.prober, state.upstream, state.membership
-        self.prefillers, self.decoders = state.prefillers, state.decoders
+        self.agreed, self.summed, self.local = state.agreed, state.summed, state.local
         self.family, self.connector = state.shared.family, CONNECTORS[settings.connector]
         connector = self.connector
         falls_back = settings.prefill_fallback and connector.decoder_can_prefill
         self.needs_prefillers = connector.has_prefill_stage and not falls_back
         self.catalog = Catalog(
-            state.membership, self.needs_prefillers, dict(settings.alias), settings.any_model
+            state.local.membership, self.needs_prefillers, dict(settings.alias), settings.any_model
         )
         self._placer = Placer(
-            state.prefillers if connector.has_prefill_stage else None,
-            state.decoders,
-            state.timings,
-            state.decoder_caches,
+            state.summed.prefillers if connector.has_prefill_stage else None,
+            state.summed.decoders,
+            state.local.timings,
+            state.summed.decoder_caches,
             settings.max_local_prefill,
             settings.max_prefill_backlog,
         )
@@ -50,29 +49,29 @@ class Deployment:
         )
 
     def estimate_tokens(self, prompt: Prompt) -> int:
-        return self.state.token_rates.tokens(prompt)
+        return self.local.token_rates.tokens(prompt)
 
     def take_effect(self, before: "Deployment | None") -> list[Endpoint]:
         """Give the state these settings. Return the members that the connector cannot use."""
-        state, settings = self.state, self.settings
+        local, settings = self.local, self.settings
         if settings.prefill_fallback and self.needs_prefillers:
             why = f"the decoders of {settings.connector} cannot prefill"
             log.warning("--prefill-fallback has no effect on deployment %s: %s", self.name, why)
-        state.prober.asker.set_api_key(settings.engine_api_key, settings.engine_key_is_given)
-        state.upstream.set_api_key(settings.engine_api_key)
+        local.prober.asker.set_api_key(settings.engine_api_key, settings.engine_key_is_given)
+        local.upstream.set_api_key(settings.engine_api_key)
         if before and before.settings.engine_api_key != settings.engine_api_key:
-            for endpoint in state.membership.endpoints():
-                state.prober.doubt_listing(endpoint)
+            for endpoint in local.membership.endpoints():
+                local.prober.doubt_listing(endpoint)
         if before and before.connector is not self.connector:
-            state.kv_flow.note_new_connector(clock.now())
-        state.leases.configure(LeaseRules(self.connector, settings.kv_lease))
-        state.retry_budget.configure(settings.retry_budget)
+            local.kv_flow.note_new_connector(clock.now())
+        local.leases.configure(LeaseRules(self.connector, settings.kv_lease))
+        local.retry_budget.configure(settings.retry_budget)
         shortest = min(settings.first_token_timeout, settings.stall_timeout)
-        state.silence_watch.configure(shortest, settings.reply_timeout)
-        state.abilities.configure(self.connector)
-        state.outliers.configure(settings.eject_time)
+        local.silence_watch.configure(shortest, settings.reply_timeout)
+        local.abilities.configure(self.connector)
+        local.outliers.configure(settings.eject_time)
         self._configure_pools()
-        return state.membership.set_connector(self.connector)
+        return local.membership.set_connector(self.connector)
 
     def _configure_pools(self) -> None:
         settings = self.settings
@@ -81,28 +80,22 @@ class Deployment:
         must_know |= bool(settings.tenants) or settings.preempt
         waiting = settings.queue_size, settings.queue_timeout, settings.outage_grace
         rules = QueueRules(*waiting, waits_from=_waits_from(settings) if settings.tenants else None)
-        preemptor = self.state.preemptor
+        preemptor = self.local.preemptor
         preemptor.configure(suspends_streams=settings.preempt)
-        self.prefillers.configure(rules)
-        self.decoders.configure(rules, preemptor if settings.tenants or settings.preempt else None)
-        for queue, caches, name, slots in (
-            (
-                self.prefillers,
-                self.state.prefiller_caches,
-                settings.prefill_policy,
-                settings.max_per_prefiller,
-            ),
-            (
-                self.decoders,
-                self.state.decoder_caches,
-                settings.decode_policy,
-                settings.max_per_rank,
-            ),
+        self.summed.prefillers.configure(rules)
+        self.summed.decoders.configure(
+            rules, preemptor if settings.tenants or settings.preempt else None
+        )
+        caches_by_role = self.summed.prefiller_caches, self.summed.decoder_caches
+        names = settings.prefill_policy, settings.decode_policy
+        limits = settings.max_per_prefiller, settings.max_per_rank
+        for queue, caches, name, slots in zip(
+            self.summed.queues, caches_by_role, names, limits, strict=True
         ):
             # A policy that stays keeps what it has learnt.
             policy = queue.pool.policy
             if type(policy) is not POLICIES[name]:
-                policy = new_policy(name, self.state.timings, caches)
+                policy = new_policy(name, self.local.timings, caches)
             queue.pool.configure(policy, slots, policy.picks_only_the_node and not must_know)
             queue.pool.changed()
 

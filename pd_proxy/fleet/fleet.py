@@ -49,7 +49,9 @@ class Fleet:
         return [
             one
             for one in self.deployments
-            if one.name != DEFAULT_DEPLOYMENT or one.membership.endpoints() or one.membership.lost
+            if one.name != DEFAULT_DEPLOYMENT
+            or one.local.membership.endpoints()
+            or one.local.membership.lost
         ] or self.deployments
 
     def paused_with(self, name: str | None) -> list[Deployment]:
@@ -71,7 +73,7 @@ class Fleet:
         raise ProxyError(404, f"there is no deployment {name!r:.80}, only {names}", "deployment")
 
     def output_tokens(self) -> int:
-        of_states = sum(state.meter.output_tokens for state in self.states.values())
+        of_states = sum(state.local.meter.output_tokens for state in self.states.values())
         return self._tokens_of_the_retired + of_states
 
     @asynccontextmanager
@@ -91,7 +93,9 @@ class Fleet:
     async def reconfigure(self, settings: dict[str, Settings]) -> None:
         """Probe the new members first, and then change everything in one step."""
         self._prepare(settings)
-        rosters = ((self.states[name].roster, _members(one)) for name, one in settings.items())
+        rosters = (
+            (self.states[name].local.roster, _members(one)) for name, one in settings.items()
+        )
         await asyncio.gather(*(roster.look_ahead_at(members) for roster, members in rosters))
         self._switch_to(settings)
 
@@ -101,18 +105,20 @@ class Fleet:
         homes = self._homes_of(message) if isinstance(message, Heartbeat) else states
         for state in states:
             if state in homes:
-                state.membership.receive(message, answer, trust)
+                state.local.membership.receive(message, answer, trust)
                 continue
             # The address has passed to another deployment, and must not serve this one's requests.
-            for endpoint in state.roster.find(message.http_address):
+            for endpoint in state.local.roster.find(message.http_address):
                 if last := endpoint.heartbeat:
                     goodbye = Goodbye(last.role, last.http_address, last.incarnation)
-                    state.membership.receive(goodbye, answer, trust)
+                    state.local.membership.receive(goodbye, answer, trust)
 
     def _homes_of(self, heartbeat: Heartbeat) -> list[DeploymentState]:
         address, name = heartbeat.http_address, heartbeat.deployment or DEFAULT_DEPLOYMENT
         # An operator's word beats the sender's own.
-        naming = [s for s in self.states.values() if any(e.named for e in s.roster.find(address))]
+        naming = [
+            s for s in self.states.values() if any(e.named for e in s.local.roster.find(address))
+        ]
         if any(state.name in self._wanted for state in naming):
             return naming
         if name in self.states:
@@ -172,17 +178,17 @@ class Fleet:
         arrived = set[Address]().union(*arrivals.values())
         drained = self.memory.take_drains(arrived)
         for state in self.states.values():
-            cordons = state.membership.cordons
+            cordons = state.agreed.cordons
             for address in arrived.intersection(cordons.drains()):
-                if not state.roster.find(address):
+                if not state.local.roster.find(address):
                     cordons.end_drain(address)
                     drained.add(address)
                 elif address in before.get(state.name, ()):
                     drained.add(address)
         for state, addresses in arrivals.items():
             for address in addresses & drained:
-                for endpoint in state.roster.find(address):
-                    state.roster.drain(endpoint)
+                for endpoint in state.local.roster.find(address):
+                    state.local.roster.drain(endpoint)
 
     def _apply(self, state: DeploymentState, settings: Settings) -> Deployment:
         before = self._latest.get(state.name)
@@ -192,13 +198,13 @@ class Fleet:
         unusable = deployment.take_effect(before)
         remembered = Remembered() if before else self.memory.recall(state.name)
         if not before:
-            state.membership.cordons.restore(*remembered.cordons())
-            state.kv_store.restore(remembered.tracer)
+            state.agreed.cordons.restore(*remembered.cordons())
+            state.local.kv_store.restore(remembered.tracer)
             _restore_pause(state, remembered.pauses, remembered.pause)
-        if dropped := unusable + state.roster.configure(_members(settings)):
+        if dropped := unusable + state.local.roster.configure(_members(settings)):
             self._start(_let_go_later(state, dropped))
         for member in remembered.members():
-            state.roster.restore(member)
+            state.local.roster.restore(member)
         return deployment
 
     def _start(self, work: Coroutine[None, None, None]) -> None:
@@ -212,7 +218,7 @@ class Fleet:
             log.info("deployment %s has ended its last request, and is gone", state.name)
             self.memory.keep(state.name, self._remembered(state))
             del self.states[state.name], self._latest[state.name]
-            self._tokens_of_the_retired += state.meter.output_tokens
+            self._tokens_of_the_retired += state.local.meter.output_tokens
 
     async def _keep_saving(self) -> None:
         # Heartbeats confirm and end drains, so not every change comes from a route.
@@ -222,15 +228,15 @@ class Fleet:
 
 
 def _addresses(deployment: Deployment) -> set[Address]:
-    return {endpoint.address for endpoint in deployment.membership.endpoints()}
+    return {endpoint.address for endpoint in deployment.local.membership.endpoints()}
 
 
 def _restore_pause(state: DeploymentState, earlier_pauses: int, pause: Pause | None) -> None:
-    state.gate.restore(earlier_pauses, pause)
+    state.agreed.gate.restore(earlier_pauses, pause)
     if pause:
-        state.upstream.set_pause_mode(pause.mode)
+        state.local.upstream.set_pause_mode(pause.mode)
         # Requests for these must be held, and not refused, before their engines have registered.
-        state.membership.remember_models(pause.models)
+        state.local.membership.remember_models(pause.models)
 
 
 def _members(settings: Settings) -> list[Named]:
@@ -239,7 +245,7 @@ def _members(settings: Settings) -> list[Named]:
 
 
 async def _let_go_later(state: DeploymentState, dropped: list[Endpoint]) -> None:
-    earlier = set(state.open_requests.timelines())
-    while earlier := earlier.intersection(state.open_requests.timelines()):
+    earlier = set(state.local.open_requests.timelines())
+    while earlier := earlier.intersection(state.local.open_requests.timelines()):
         await asyncio.sleep(_POLL)
-    state.membership.let_go(dropped)
+    state.local.membership.let_go(dropped)

@@ -31,7 +31,7 @@ class Memory:
             self.ledger = Ledger(state_path(*where, ".tenants.jsonl"))
         loaded = self._store.loaded if self._store else Content()
         self.is_paused = loaded.paused  # as a whole, so that a new deployment starts paused too
-        self.to_resume = set(map(Address.parse, loaded.to_resume))
+        self.to_unpause = set(map(Address.parse, loaded.to_resume))
         self._absent = dict(loaded.deployments)
         self._most_pauses = max((one.pauses for one in self._absent.values()), default=0)
 
@@ -45,10 +45,10 @@ class Memory:
         self.is_paused = is_paused
 
     def note_unreached(self, addresses: Iterable[Address]) -> None:
-        self.to_resume.update(addresses)
+        self.to_unpause.update(addresses)
 
-    def note_resumed(self, addresses: Iterable[Address]) -> None:
-        self.to_resume.difference_update(addresses)
+    def note_unpaused(self, addresses: Iterable[Address]) -> None:
+        self.to_unpause.difference_update(addresses)
 
     def recall(self, name: str) -> Remembered:
         """The deployment is about to run, and keeps its own state from now on."""
@@ -90,7 +90,7 @@ class Memory:
     def save(self, running: dict[str, Remembered]) -> None:
         self._most_pauses = max([self._most_pauses, *(one.pauses for one in running.values())])
         if self._store:
-            to_resume = sorted(map(str, self.to_resume))
+            to_resume = sorted(map(str, self.to_unpause))
             deployments = self._absent | running
             self._store.save(
                 Content(deployments=deployments, paused=self.is_paused, to_resume=to_resume)

@@ -1,7 +1,7 @@
-"""The part of a deployment that lasts through a reload: its members, queues, leases and counts."""
+"""The part of a deployment that lasts through a reload, sorted by how it could be shared."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 
@@ -61,99 +61,126 @@ class Shared:
     admission: Admission
     callbacks: Callbacks
     telemetry: Telemetry
-    salts: CacheSalts  # a decoder keeps its cache when it moves to another deployment
+    salts: CacheSalts  # over the agreed `DecoderSecrets`, which follow a decoder across deployments
     refusals: Refusals = field(default_factory=Refusals)
 
 
-class DeploymentState:
-    """Owns one deployment's changing parts. Each has its own connections, probes and queues."""
+class Summed:
+    """The truth is our own part plus that of other front doors, which may lag without harm.
 
-    def __init__(self, name: str, shared: Shared, engine_api_key: str) -> None:
-        self.name, self.shared = name, shared
-        self.started_at = clock.now()
+    Tenants' limits are summed too, but belong to the process.
+    """
+
+    def __init__(self, pools: list[Pool], matching: Matching) -> None:
+        # Each queue has its ranks' load and slots, and the tenants' shares.
+        self.prefillers, self.decoders = self.queues = [Queue(pool, matching) for pool in pools]
+        self.prefiller_caches, self.decoder_caches = PrefixIndex(), PrefixIndex()
+
+
+class Agreed:
+    """Front doors that differ on this can answer wrongly, or undo an operator's order.
+
+    Each part changes only through its own methods. Decoders' secrets are agreed too, but belong
+    to the process.
+    """
+
+    def __init__(self, summed: Summed, set_pause_mode: Callable[[str], None]) -> None:
+        self.gate = Gate((summed.decoders, summed.prefillers), set_pause_mode)
+        self.weights_salt = WeightsSalt()
+        self.cordons = Cordons()
+        self.added = AddedMembers()
+
+
+class Local:
+    """This process's own connections, observations and requests. They are never shared."""
+
+    def __init__(
+        self, shared: Shared, engine_key: str, matching: Matching, summed: Summed, agreed: Agreed
+    ) -> None:
         settings = shared.settings
-        self.prober = prober = Prober(
-            settings.probe_interval, settings.probe_timeout, engine_api_key
-        )
-        self._links = Links(shared.context, settings.cluster_key, settings.link == "auto")
-        self.upstream = upstream = Upstream(
-            engine_api_key, prober, settings.max_reply_size, self._links.ready
-        )
+        prefillers, decoders = summed.prefillers.pool, summed.decoders.pool
+        self.prober = prober = Prober(settings.probe_interval, settings.probe_timeout, engine_key)
+        self.links = links = Links(shared.context, settings.cluster_key, settings.link == "auto")
+        self.upstream = Upstream(engine_key, prober, settings.max_reply_size, links.ready)
         self.bootstraps = Bootstraps(prober)
 
-        # The pools. Each is reached through its queue.
-        pools = [
-            Pool(role, RoundRobin(), deployment=name, family=shared.family)
-            for role in ("prefill", "decode")
-        ]
-        self.matching = Matching(*pools)
-        self.prefillers, self.decoders = (Queue(pool, self.matching) for pool in pools)
-        self.preemptor = Preemptor(self.prefillers, self.decoders)
-        self.cordons, self.added = Cordons(), AddedMembers()
+        # Members, and what we learn about them by asking.
+        self.matching = matching
         self.membership = Membership(
-            pools[0],
-            pools[1],
-            self.matching,
+            (prefillers, decoders),
+            matching,
+            agreed.cordons,
             settings.lease,
             prober,
-            self._links,
-            upstream,
-            self.cordons,
+            links,
+            self.upstream,
         )
-        self.roster = Roster(self.membership, self.cordons, self.added)
-
-        # What we learn about the engines by asking them.
-        self.questions = questions = Questions(upstream)
+        self.roster = Roster(self.membership, agreed.cordons, agreed.added)
+        self.questions = questions = Questions(self.upstream)
         self.abilities = Abilities(questions)
         self.kv_store = KvStore(questions, prober)
         self.outliers = OutlierDetector(self.abilities.steps)
 
         # Requests.
         self.open_requests = OpenRequests()
-        self.gate = Gate((self.decoders, self.prefillers), upstream.set_pause_mode)
+        self.preemptor = Preemptor(summed.prefillers, summed.decoders)
+        self.silence_watch = SilenceWatch(prober)
         self.retry_budget = Budget(settings.retry_budget)
-        self.prefiller_caches, self.decoder_caches = PrefixIndex(), PrefixIndex()
         self.token_rates = TokenRates()
         self.timings = Timings()
         self.meter = TokenMeter()
+        self.counters = Counters()
 
         # KV.
-        self.leases = LeaseWatch(shared.salts, prober)
-        self.releaser = Releaser(self.leases, pools[1], upstream, prober, shared.admission)
-        self.silence_watch = SilenceWatch(prober)
+        self.leases = LeaseWatch(prober)
+        self.releaser = Releaser(self.leases, decoders, self.upstream, prober, shared.admission)
         self.kv_flow = KvFlow()
-        self.fixed_peers = FixedPeers(questions, self.matching, self.leases.note_stranded)
-        self.weights_salt = WeightsSalt()
-        self.counters = Counters()
+        self.fixed_peers = FixedPeers(questions, matching, self.leases.note_stranded)
+
+
+class DeploymentState:
+    """Owns the three parts, and runs their background work."""
+
+    def __init__(self, name: str, shared: Shared, engine_key: str) -> None:
+        self.name, self.shared = name, shared
+        self.started_at = clock.now()
+        roles = "prefill", "decode"
+        pools = [Pool(role, RoundRobin(), deployment=name, family=shared.family) for role in roles]
+        matching = Matching(*pools)
+        self.summed = Summed(pools, matching)
+        self.agreed = Agreed(self.summed, lambda mode: self.local.upstream.set_pause_mode(mode))
+        self.local: Local = Local(shared, engine_key, matching, self.summed, self.agreed)
 
     @property
     def has_work(self) -> bool:
-        """Whether it has requests, KV to release, or engines that it has yet to resume."""
-        return bool(len(self.open_requests) or len(self.releaser) or self.gate.is_closed)
+        """Whether it has requests, KV to release, or engines that it has yet to unpause."""
+        local = self.local
+        return bool(len(local.open_requests) or len(local.releaser) or self.agreed.gate.is_closed)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        local = self.local
         async with AsyncExitStack() as stack:
-            await stack.enter_async_context(self.prober)
-            stack.callback(self._links.close)
-            watches = self.leases.run(), self.silence_watch.run(), self._watch_kv_flow()
+            await stack.enter_async_context(local.prober)
+            stack.callback(local.links.close)
+            watches = local.leases.run(), local.silence_watch.run(), self._watch_kv_flow()
             await stack.enter_async_context(
-                running(self.membership.expire_registrations(), *watches)
+                running(local.membership.expire_registrations(), *watches)
             )
             stack.callback(self.end_requests)
             yield
 
     def end_requests(self) -> None:
         """End every wait and every leg, because the deployment is stopping."""
-        self.gate.shut_down()
-        self.decoders.close()
-        self.prefillers.close()
-        self.releaser.close()
-        self.outliers.close()
-        self.upstream.close(Cause.FINAL)
+        self.agreed.gate.shut_down()
+        self.summed.decoders.close()
+        self.summed.prefillers.close()
+        self.local.releaser.close()
+        self.local.outliers.close()
+        self.local.upstream.close(Cause.FINAL)
 
     async def _watch_kv_flow(self) -> None:
         interval = self.shared.settings.probe_interval
         while True:
             await asyncio.sleep(interval)
-            self.kv_flow.look(clock.now(), 2 * interval, NODES_COUNTERS_LAG)
+            self.local.kv_flow.look(clock.now(), 2 * interval, NODES_COUNTERS_LAG)

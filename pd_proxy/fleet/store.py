@@ -43,16 +43,16 @@ class Remembered(Struct, frozen=True, omit_defaults=True):
 
     @classmethod
     def of(cls, state: DeploymentState) -> "Remembered":
-        cordons, added = state.membership.cordons, state.roster.added
+        cordons, added = state.agreed.cordons, state.agreed.added
         roles: tuple[Literal["prefill", "decode"], ...] = ("prefill", "decode")
         specs = {role: [str(one.spec) for one in added if one.role == role] for role in roles}
         return cls(
             {role: of for role, of in specs.items() if of},
             {str(address): by for address, by in cordons.drains().items()},
             sorted(map(str, cordons.removals())),
-            state.gate.closings,
-            state.gate.pause,
-            state.kv_store.tracer,
+            state.agreed.gate.closings,
+            state.agreed.gate.pause,
+            state.local.kv_store.tracer,
         )
 
     def members(self) -> list[Named]:

@@ -12,7 +12,7 @@ from pd_proxy.connectors.base import Connector
 from pd_proxy.kv.decoder_secrets import DecoderSecrets, Secret, new_secret
 from pd_proxy.kv.lease import KvLease
 from proxy_core.endpoints.endpoint import Endpoint
-from proxy_core.http.body import NULL, RequestBody
+from proxy_core.http.body import NULL
 from registry.address import Address
 
 _MOST_DECODERS = 8192
@@ -23,8 +23,8 @@ class Salt:
 
     __slots__ = ("_secrets", "_sound_until", "_unread", "_usual", "secret")
 
-    def __init__(self, secret: Secret | None = None, secrets: DecoderSecrets | None = None) -> None:
-        self.secret, self._secrets = secret or new_secret(), secrets or DecoderSecrets()
+    def __init__(self, secret: Secret, secrets: DecoderSecrets) -> None:
+        self.secret, self._secrets = secret, secrets
         self._usual = self._mixed_with(bytes(NULL))  # for a request that has no salt of its own
         self._unread: set[KvLease] = set()
         self._sound_until = math.inf  # a lower bound, since a lease is only ever extended
@@ -33,9 +33,8 @@ class Salt:
     def is_spoilt(self) -> bool:
         return self.secret.is_spoilt
 
-    def for_request(self, own: msgspec.Raw | RequestBody) -> str:
+    def for_request(self, own: msgspec.Raw) -> str:
         """Return "" for a decoder that needs no salt. Clients' own salts stay distinct."""
-        own = own.raw("cache_salt") if isinstance(own, RequestBody) else own
         return self._usual if own is NULL else self._mixed_with(bytes(own))
 
     def expect(self, lease: KvLease, now: float) -> None:

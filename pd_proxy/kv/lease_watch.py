@@ -13,7 +13,7 @@ from typing import NamedTuple
 import msgspec
 
 from pd_proxy.connectors.base import Connector
-from pd_proxy.kv.cache_salts import CacheSalts, Salt
+from pd_proxy.kv.cache_salts import Salt
 from pd_proxy.kv.late_reads import LateReads, Prefilled
 from pd_proxy.kv.lease import UNLIMITED, KvLease, Outcome, Terms
 from pd_proxy.legs.liveness import DecodeLeg, keep_looking, liveness_of
@@ -73,9 +73,8 @@ class _Watched(msgspec.Struct):
 class LeaseWatch:
     """Watches the open leases. Each begins and ends here, so that each outcome is counted."""
 
-    def __init__(self, salts: CacheSalts, prober: Prober) -> None:
+    def __init__(self, prober: Prober) -> None:
         self.released = 0
-        self.salts = salts
         self.mishaps = ThrottledCounter(log, "stranded", "expired")
         self._shortest = UNLIMITED  # these terms decide how often we look
         self._prober = prober

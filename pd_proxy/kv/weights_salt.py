@@ -11,8 +11,6 @@ from typing import NamedTuple
 
 import msgspec
 
-from proxy_core.http.body import RequestBody
-
 
 class Weights(NamedTuple):
     """One set of weights, as far as we can tell them apart."""
@@ -37,10 +35,6 @@ class WeightsSalt:
         self._first = self._first or weights
         self._have_differed |= weights != self._first
         return self._have_differed or weights.changes > 0
-
-    def applied(self, body: RequestBody, weights: Weights) -> RequestBody:
-        """This is going away."""
-        return body.changed({"cache_salt": self.salt_for(body.raw("cache_salt"), weights)})
 
     def salt_for(self, given: msgspec.Raw, weights: Weights) -> str:
         digest = hashlib.blake2s(f"{weights}\0".encode(), key=self._secret)

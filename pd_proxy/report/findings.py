@@ -38,19 +38,19 @@ def findings_of(deployment: Deployment, now: float) -> list[Finding]:
 
 def of_pairs(deployment: Deployment, now: float) -> Iterator[Finding]:
     state = deployment.state
-    for prefiller, decoder in state.matching.kept_apart():
+    for prefiller, decoder in state.local.matching.kept_apart():
         problem = f"it does not pull KV from {prefiller.address}, so the two are not paired"
         cure = "add that prefiller's devices to the decoder's --kv-transfer-config"
         yield Finding(FAULT, "pair", str(decoder.address), problem, cure)
-    for decoder in state.decoders.pool.endpoints.values():
-        if problem := state.kv_flow.other_prompt(decoder, now):
+    for decoder in state.summed.decoders.pool.endpoints.values():
+        if problem := state.local.kv_flow.other_prompt(decoder, now):
             cure = "give both roles the same chat template, tokenizer and parsers"
             yield Finding(WARNING, "prompt", str(decoder.address), problem, cure)
 
 
 def of_traffic(deployment: Deployment) -> Iterator[Finding]:
-    flow = deployment.state.kv_flow
-    for endpoint in deployment.membership.endpoints():
+    flow = deployment.local.kv_flow
+    for endpoint in deployment.local.membership.endpoints():
         for rank in flow.not_pulling(endpoint):
             who = f"its rank {rank}" if endpoint.lists_ranks or len(endpoint.ranks) > 1 else "it"
             yield kv_not_pulled(
@@ -72,12 +72,12 @@ def no_hand_off(endpoint: Endpoint, message: str) -> Finding:
 
 
 def of_members(deployment: Deployment) -> Iterator[Finding]:
-    for lost, (_, problem) in deployment.membership.lost.items():
+    for lost, (_, problem) in deployment.local.membership.lost.items():
         cure = "look at its process, and at the network between it and this proxy"
         yield Finding(WARNING, "lost", str(lost), problem, cure)
-    if deployment.state.gate.is_closed:
+    if deployment.agreed.gate.is_closed:
         return
-    for endpoint in deployment.membership.endpoints():
+    for endpoint in deployment.local.membership.endpoints():
         lifecycle, address = endpoint.lifecycle, str(endpoint.address)
         if lifecycle.is_drained:
             continue
@@ -111,14 +111,12 @@ def of_agreement(deployment: Deployment) -> Iterator[Finding]:
     """Compare the members that serve one model."""
     has_roles = deployment.connector.has_prefill_stage
     by_model: defaultdict[str, list[Endpoint]] = defaultdict(list)
-    serving = [one for one in deployment.membership.endpoints() if one.lifecycle.can_serve]
+    serving = [one for one in deployment.local.membership.endpoints() if one.lifecycle.can_serve]
     for endpoint in serving:
         for model in endpoint.base_models:
             by_model[model].append(endpoint)
     for model, endpoints in by_model.items():
-        prefillers, decoders = (
-            queue.pool.serving(model) for queue in (deployment.prefillers, deployment.decoders)
-        )
+        prefillers, decoders = (queue.pool.serving(model) for queue in deployment.summed.queues)
         if has_roles and not (prefillers and decoders):
             yield from _of_lone_role(deployment, model, endpoints)
             continue
@@ -127,7 +125,9 @@ def of_agreement(deployment: Deployment) -> Iterator[Finding]:
 
 
 def _of_lone_role(deployment: Deployment, model: str, ours: list[Endpoint]) -> Iterator[Finding]:
-    other = deployment.decoders if ours[0].role == "prefill" else deployment.prefillers
+    other = (
+        deployment.summed.decoders if ours[0].role == "prefill" else deployment.summed.prefillers
+    )
     # If the other role's engines are only down, that has been said of them.
     if other.pool.serving() and not any(one.serves(model) for one in other.pool.endpoints.values()):
         problem = f"it serves {model!r}, which no {other.pool.role} engine has"

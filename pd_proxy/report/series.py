@@ -98,15 +98,15 @@ def of_demand(deployments: Iterable[Deployment]) -> Iterator[Metric]:
     """Report what an autoscaler needs, over the ranks that serve."""
     seconds, counts, waiting, kv_use = {}, {}, {}, {}
     for deployment in deployments:
-        name, timings = deployment_label(deployment.name), deployment.state.timings
-        for queue in (deployment.prefillers, deployment.decoders):
+        name, timings = deployment_label(deployment.name), deployment.local.timings
+        for queue in deployment.summed.queues:
             key = name, queue.pool.role
             ranks = [rank for endpoint in queue.pool.serving() for rank in endpoint.ranks]
             counts[key] = len(ranks)
             waiting[key] = sum(rank.seats.reading.waiting for rank in ranks)
             if shares := [rank.kv_use for rank in ranks if rank.kv_use is not None]:
                 kv_use[key] = sum(shares) / len(shares)
-            if queue is deployment.prefillers:
+            if queue is deployment.summed.prefillers:
                 work = sum(rank.tokens for rank in ranks) + len(queue) * timings.typical_work
                 seconds[key] = timings.queued_seconds(work)
     labels = ("deployment", "role")

@@ -56,11 +56,11 @@ class StatusBuilder:
     ) -> PdStatus:
         deployments = [_deployment(one) for one in self._fleet.in_use]
         states = list(self._fleet.states.values())
-        oldest = filter(None, (state.open_requests.oldest(clock.now()) for state in states))
+        oldest = filter(None, (state.local.open_requests.oldest(clock.now()) for state in states))
         local_prefills: Counter[str] = Counter()
         for state in states:
             local_prefills.update(_local_prefills(state))
-        turned_away = (state.membership.dropped for state in states)
+        turned_away = (state.local.membership.dropped for state in states)
         return PdStatus(
             serving=not why_not_serving,
             reason=why_not_serving,
@@ -69,7 +69,7 @@ class StatusBuilder:
             members=[
                 _member(deployment.state, endpoint, member)
                 for deployment in self._fleet.deployments
-                for endpoint in deployment.membership.endpoints()
+                for endpoint in deployment.local.membership.endpoints()
                 for member in endpoint.members
             ],
             recent=self._exchanges.observer.recent(),
@@ -82,7 +82,7 @@ class StatusBuilder:
             state_error=self._fleet.memory.error,
             history=self._exchanges.observer.history() if with_history else UNSET,
             oldest_request=max(oldest, key=lambda one: one.seconds, default=None),
-            paused=any(state.gate.is_closed for state in states),
+            paused=any(state.agreed.gate.is_closed for state in states),
             connector=deployments[0].connector,
             local_prefills=dict(local_prefills),
             waiting=replace(
@@ -91,8 +91,8 @@ class StatusBuilder:
                 report=len(self._shared.telemetry),
             ),
             recovery=Recovery(*_sums(astuple(_recovery(state)) for state in states)),
-            kv_leases=sum(len(state.leases) for state in states),
-            held_out=KeptOut(*_joined(astuple(s.membership.kept_out()) for s in states)),
+            kv_leases=sum(len(state.local.leases) for state in states),
+            held_out=KeptOut(*_joined(astuple(s.local.membership.kept_out()) for s in states)),
             members_turned_away=sum(
                 sum(counter.counts.values()) for counter in (*turned_away, self._fleet.strays)
             ),
@@ -101,16 +101,16 @@ class StatusBuilder:
 
 def _deployment(deployment: Deployment) -> DeploymentStatus:
     state = deployment.state
-    reason = "it is paused" if state.gate.is_closed else deployment.catalog.why_not_serving()
+    reason = "it is paused" if state.agreed.gate.is_closed else deployment.catalog.why_not_serving()
     return DeploymentStatus(
         name=state.name,
         connector=deployment.settings.connector,
         serving=not reason,
         reason=reason,
-        paused=state.gate.is_closed,
+        paused=state.agreed.gate.is_closed,
         models=sorted(deployment.catalog.names()),
-        in_flight=len(state.open_requests),
-        oldest_request=state.open_requests.oldest(clock.now()),
+        in_flight=len(state.local.open_requests),
+        oldest_request=state.local.open_requests.oldest(clock.now()),
         findings=findings_of(deployment, clock.now()),
         local_prefills=_local_prefills(state),
         waiting=_waiting([state]),
@@ -119,7 +119,7 @@ def _deployment(deployment: Deployment) -> DeploymentStatus:
 
 
 def _tenants(tenants: Tenants, states: list[DeploymentState]) -> list[TenantStatus]:
-    queues = [queue for state in states for queue in (state.prefillers, state.decoders)]
+    queues = [queue for state in states for queue in state.summed.queues]
     waiting = [one for queue in queues for one in queue.waiting()] if tenants.are_metered else []
     queued = Counter(one.claim.tenant for one in waiting)
     suspended = Counter(one.claim.tenant for one in waiting if one.constraints.is_suspended)
@@ -147,32 +147,32 @@ def _usage_log(usage_log: LineFile | None) -> UsageLogStatus | None:
 def _member(state: DeploymentState, endpoint: Endpoint, member: MemberStats) -> MemberStatus:
     return replace(
         member_status(endpoint, member),
-        transport="link" if state.upstream.link_to(endpoint) else "http",
+        transport="link" if state.local.upstream.link_to(endpoint) else "http",
         hand_offs=member.handoffs if endpoint.role == "prefill" else UNSET,
     )
 
 
 def _local_prefills(state: DeploymentState) -> dict[str, int]:
-    return state.counters.local_prefills | state.counters.missed_handoffs.counts
+    return state.local.counters.local_prefills | state.local.counters.missed_handoffs.counts
 
 
 def _waiting(states: list[DeploymentState]) -> Waiting:
-    held = [state.gate.held for state in states if state.gate.is_closed]
+    held = [state.agreed.gate.held for state in states if state.agreed.gate.is_closed]
     return Waiting(
-        prefiller=sum(len(state.prefillers) for state in states),
-        decoder=sum(len(state.decoders) for state in states),
+        prefiller=sum(len(state.summed.prefillers) for state in states),
+        decoder=sum(len(state.summed.decoders) for state in states),
         pause=sum(held) if held else UNSET,
     )
 
 
 def _recovery(state: DeploymentState) -> Recovery:
-    leases = state.leases
+    leases = state.local.leases
     return Recovery(
-        retries=state.counters.retries["retries"],
-        resumes=state.counters.retries["resumes"],
-        over_budget=state.counters.retries["over_budget"],
-        ejections=state.outliers.ejections,
-        suspensions=state.preemptor.suspensions,
+        retries=state.local.counters.retries["retries"],
+        resumes=state.local.counters.retries["resumes"],
+        over_budget=state.local.counters.retries["over_budget"],
+        ejections=state.local.outliers.ejections,
+        suspensions=state.local.preemptor.suspensions,
         kv_released=leases.released,
         kv_stranded=leases.mishaps.counts["stranded"],
         kv_expired=leases.mishaps.counts["expired"],

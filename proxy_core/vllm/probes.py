@@ -11,7 +11,6 @@ from proxy_core.api import CHAT, COMPLETIONS
 from proxy_core.api.pooling import Pooling
 from proxy_core.api.route import Route
 from proxy_core.errors import ProxyError
-from proxy_core.family import probes as neutral
 from proxy_core.family.probes import (
     ABORT,
     KEEP,
@@ -217,7 +216,3 @@ def _may_have(version: str, since: int) -> bool:
     """An engine that tells no version may have anything."""
     numbers = numbers_in(version)
     return len(numbers) < 2 or (numbers[0], numbers[1]) >= (0, since)
-
-
-# These names are going away.
-PROBE_ID = neutral.PROBE_ID

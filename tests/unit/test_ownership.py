@@ -39,6 +39,8 @@ ALLOWED = {
     # These are argparse's fields, whose names some of ours share.
     ("proxy_core/config/help.py", "description"),
     ("proxy_core/config/help.py", "usage"),
+    # This is Hypercorn's.
+    ("proxy_core/server/hypercorn_bridge.py", "connection"),
 }
 
 
@@ -135,11 +137,10 @@ FOR_SPEED = {
     *(("proxy_core/link/outbox.py", column, "append") for column in ("ids", "chunks", "notes")),
     *(("proxy_core/relay/lane.py", column, "append") for column in ("writes", "chunks")),
 }
-STILL_CHANGED = {"reply_headers", "legs"}
 
 
 def test_no_module_changes_the_containers_of_another():
-    assert {one for one in foreign_changes(MODULES) if one[1] not in STILL_CHANGED} <= FOR_SPEED
+    assert foreign_changes(MODULES) <= FOR_SPEED
 
 
 @pytest.mark.parametrize(

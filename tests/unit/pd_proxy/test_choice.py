@@ -51,9 +51,10 @@ class Deployment:
     def __init__(self, *models, up=True, paused=False, aliases=(), any_model=False, named=True):
         self.name, self.just_loaded = "some", []
         self.catalog = Catalog(list(models), up and not paused, dict(aliases), any_model)
-        self.state = SimpleNamespace(gate=SimpleNamespace(is_closed=paused), started_at=clock.now())
-        self.membership = SimpleNamespace(endpoints=lambda: [SimpleNamespace(named=named)])
-        self.prober = self
+        self.state = SimpleNamespace(started_at=clock.now())
+        self.agreed = SimpleNamespace(gate=SimpleNamespace(is_closed=paused))
+        membership = SimpleNamespace(endpoints=lambda: [SimpleNamespace(named=named)])
+        self.local = SimpleNamespace(membership=membership, prober=self)
 
     async def refresh_models(self):
         self.catalog.models += self.just_loaded
