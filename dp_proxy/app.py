@@ -9,6 +9,7 @@ from prometheus_client.core import Metric
 from quart import Quart, Response, request
 
 from dp_proxy import series, steering
+from dp_proxy.choice import RankChooser
 from dp_proxy.guards import Guards
 from dp_proxy.handler import DecodeOnRank
 from dp_proxy.liveness import OpenLegs
@@ -124,7 +125,7 @@ class DpProxy:
         self._open_legs = OpenLegs(prober, self.monitor)
         handler = DecodeOnRank(
             VLLM,
-            self._local_ranks.pool,
+            RankChooser(self._local_ranks.pool),
             node.readiness,
             self.monitor,
             self.upstream,

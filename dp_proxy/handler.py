@@ -1,6 +1,7 @@
 """One request's way through a DP proxy: to one rank, with its id and body as they came."""
 
 import math
+from dataclasses import dataclass, field
 
 from dp_proxy.choice import RankChooser
 from dp_proxy.liveness import OpenLegs
@@ -10,7 +11,6 @@ from dp_proxy.step_sync.monitor import Monitor
 from proxy_core.api.events import Ending
 from proxy_core.api.prompt import Prompt
 from proxy_core.endpoints.endpoint import Rank
-from proxy_core.endpoints.pool import Pool
 from proxy_core.errors import Cause, ProxyError
 from proxy_core.exchange.exchange import Exchange
 from proxy_core.family import EngineFamily
@@ -31,29 +31,19 @@ from proxy_core.upstream import Upstream
 _LARGEST_BODY_READ = 2**20
 
 
+@dataclass(frozen=True)
 class DecodeOnRank:
     """Reserves a rank for each request, tells step sync about it, and relays the reply."""
 
-    def __init__(
-        self,
-        family: EngineFamily,
-        pool: Pool,
-        readiness: Readiness,
-        monitor: Monitor,
-        upstream: Upstream,
-        meter: TokenMeter,
-        loads: Loads,
-        open_legs: OpenLegs,
-    ) -> None:
-        self._family = family
-        self._chooser = RankChooser(pool)
-        self._readiness = readiness
-        self._monitor = monitor
-        self._upstream = upstream
-        self._meter = meter
-        self._loads = loads
-        self._open_legs = open_legs
-        self._rates = TokenRates()
+    family: EngineFamily
+    chooser: RankChooser
+    readiness: Readiness
+    monitor: Monitor
+    upstream: Upstream
+    meter: TokenMeter
+    loads: Loads
+    open_legs: OpenLegs
+    rates: TokenRates = field(default_factory=TokenRates)
 
     async def __call__(self, exchange: Exchange, outlet: Outlet) -> Reply | Ending:
         route, control = exchange.route, exchange.control_headers
@@ -62,39 +52,39 @@ class DecodeOnRank:
         if tokens is None:
             exchange = self._checked_request(exchange)
         was_reserved = http.header(control, http.RESERVED) == b"1"
-        if reason := self._readiness.why_refusing(was_reserved):
+        if reason := self.readiness.why_refusing(was_reserved):
             raise ProxyError(503, reason, cause=Cause.UNSENT)
         if not route.runs_model:
             return await self._tokenize(exchange, outlet)
         if http.header(control, http.NO_IDLE) == b"1":
-            self._monitor.forbid_idles()
+            self.monitor.forbid_idles()
 
         body = exchange.body
-        demand = Demand(self._rates.tokens(Prompt(route, body)) if tokens is None else tokens)
+        demand = Demand(self.rates.tokens(Prompt(route, body)) if tokens is None else tokens)
         limit = unseen = math.inf
         if body.size <= _LARGEST_BODY_READ:
             limit = route.token_limit(body)
             unseen = 0 if is_true(body, "stream") else limit
-        with self._chooser.reserve(exchange, demand, limit) as reservation:
+        with self.chooser.reserve(exchange, demand, limit) as reservation:
             endpoint = reservation.rank.endpoint
-            self._monitor.dispatched(endpoint.address, limit)
-            self._loads.add(reservation, sender)
+            self.monitor.dispatched(endpoint.address, limit)
+            self.loads.add(reservation, sender)
             try:
                 result = await self._decode(exchange, outlet, reservation, unseen)
             finally:
-                self._loads.remove(reservation)
+                self.loads.remove(reservation)
                 # The request that is ending is still counted.
                 if endpoint.in_flight == 1:
-                    self._monitor.emptied(endpoint.address)
+                    self.monitor.emptied(endpoint.address)
         return self._checked(result, reservation.rank)
 
     async def _decode(
         self, exchange: Exchange, outlet: Outlet, reservation: Reservation[Rank], unseen: float
     ) -> Reply | Ending:
         with await self._open(reservation.rank, exchange) as leg:
-            self._open_legs.add(exchange, reservation.rank, leg)
+            self.open_legs.add(exchange, reservation.rank, leg)
             try:
-                metered = MeteredLeg(self._meter, leg, reservation, exchange.timeline, unseen)
+                metered = MeteredLeg(self.meter, leg, reservation, exchange.timeline, unseen)
                 output = await first_output(leg)
                 if isinstance(output, Reply):
                     metered.note_reply(output)
@@ -102,11 +92,11 @@ class DecodeOnRank:
                 with metered:
                     return await _copy(output, outlet)
             finally:
-                self._open_legs.remove(exchange, leg)
+                self.open_legs.remove(exchange, leg)
 
     async def _tokenize(self, exchange: Exchange, outlet: Outlet) -> Reply | Ending:
         # This takes no step, so it is not the rank's turn and does not make the rank busy.
-        rank = self._chooser.any_rank(exchange)
+        rank = self.chooser.any_rank(exchange)
         with await self._open(rank, exchange) as leg:
             output = await first_output(leg)
             result = output if isinstance(output, Reply) else await _copy(output, outlet)
@@ -115,16 +105,16 @@ class DecodeOnRank:
     def _checked_request(self, exchange: Exchange) -> Exchange:
         route, body = exchange.route, exchange.body
         route.refuse_unsupported(body)
-        plain = self._family.requests.without_transfer_params(body)
+        plain = self.family.requests.without_transfer_params(body)
         # KV parameters describe one sequence, and an engine would give its KV to all of them.
         if plain is not body and not route.sequences(body).is_one:
             return exchange.with_body(plain)
         return exchange
 
     async def _open(self, rank: Rank, exchange: Exchange) -> Leg:
-        to_rank = Patch(headers=self._family.requests.dp_rank_header(rank.dp_rank))
+        to_rank = Patch(headers=self.family.requests.dp_rank_header(rank.dp_rank))
         try:
-            return await self._upstream.open(rank, exchange, to_rank)
+            return await self.upstream.open(rank, exchange, to_rank)
         except ProxyError as error:
             if error.cause is Cause.LOCAL:
                 # Another node may have sockets to spare, so the front door should retry.
@@ -135,10 +125,10 @@ class DecodeOnRank:
         """Learn from a refusal, before the front door hears of it."""
         if result is Ending.ERROR:
             # The front door is about to ask us whether that was a rank's death.
-            self._upstream.note_refusal(rank, 500)
+            self.upstream.note_refusal(rank, 500)
         elif isinstance(result, Reply) and (status := result.head.status) != 200:
-            if self._family.refusals.cause_of(status, result.body) is not Cause.FINAL:
-                self._upstream.note_refusal(rank, status)
+            if self.family.refusals.cause_of(status, result.body) is not Cause.FINAL:
+                self.upstream.note_refusal(rank, status)
             if status == 401:
                 raise ProxyError.key_refused(rank.endpoint.label)
         return result

@@ -46,7 +46,7 @@ class StatusBuilder:
                 for endpoint in self.local_ranks.ranks
                 for member in endpoint.members
             ],
-            state_error=self.node.state_error,
+            state_error=self.node.store.error,
             recent=self.exchanges.observer.recent(),
             dropped_messages=total(self.drop_counters, BadMessage.KINDS),
             refused=self.refusals.status(),

@@ -29,6 +29,7 @@ _MOST_BUILDS = 16
 _STANDBY = "STANDBY"
 _GOODBYE = "GOODBYE"
 _PEERS = "GROUP"
+_READ_FIRST = ("type", "role", "http_address")
 # A heartbeat's other keys are left out while they have their default values.
 _ALWAYS_SENT = ("role", "incarnation", "zmq_address", "ready", "reason", "ranks")
 
@@ -52,8 +53,7 @@ class NodeCommand(StrEnum):
     RESUME = "RESUME"
 
 
-@dataclass(frozen=True, slots=True)
-class RankCommand:
+class RankCommand(msgspec.Struct, frozen=True):
     """A command for one rank of a DP proxy whose ranks are independent."""
 
     command: NodeCommand
@@ -134,8 +134,7 @@ class Heartbeat:
     load: dict[str, LoadReport] = field(default_factory=dict, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
-class Goodbye:
+class Goodbye(msgspec.Struct, frozen=True):
     """The last message of a sender that is exiting."""
 
     role: Role
@@ -162,15 +161,8 @@ class _Answer(msgspec.Struct):
     peers: list[str] = []
 
 
-class _Sender(msgspec.Struct):
-    type: str = ""
-    role: str = ""
-    http_address: str = ""
-
-
 _ANNOUNCEMENT = msgspec.msgpack.Decoder(_Announcement)
 _ANSWER = msgspec.msgpack.Decoder(_Answer)
-_SENDER = msgspec.msgpack.Decoder(_Sender)
 _MAP = msgspec.msgpack.Decoder(dict[str, Any])
 
 
@@ -203,13 +195,15 @@ def encode(message: Heartbeat | Goodbye) -> bytes:
 
 
 def decode_registration(frames: list[bytes]) -> Heartbeat | Goodbye:
-    sender, fields = decode_with(_SENDER, frames), decode_with(_MAP, frames)
-    kind = sender.type
+    fields = decode_with(_MAP, frames)
+    kind, said_role, sender = texts = [fields.get(key, "") for key in _READ_FIRST]
+    if not all(isinstance(text, str) for text in texts):
+        raise BadMessage("malformed", "its type, role or address is not a string")
     try:
-        role = Role(sender.role if kind in (_STANDBY, _GOODBYE) else kind)
+        role = Role(said_role if kind in (_STANDBY, _GOODBYE) else kind)
     except ValueError:
         raise BadMessage("unknown", f"no such type or role: {kind!r:.60}") from None
-    address = _address(sender.http_address)
+    address = _address(sender)
     fields |= {"role": role, "http_address": address, "load": _load(fields.get("load", {}))}
     try:
         said = msgspec.convert(fields, Heartbeat)

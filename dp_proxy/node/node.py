@@ -48,7 +48,7 @@ class Node:
         self.readiness = Readiness(local_ranks, peer_group)
         self._local_ranks = local_ranks
         self._peer_group = peer_group
-        self._store = store
+        self.store = store
         self._prober = prober
         self._monitor = monitor
         self._upstream = upstream
@@ -71,7 +71,7 @@ class Node:
             self._trust[spec.address] = Trust.OURS
             self._prober.watch(self._local_ranks.pool.add(spec, named=True), self._health_changed)
         ranks_register = sum(spec.dp_size for spec in named) < self._local_ranks.size
-        remembered = self._store.load(ranks_register)
+        remembered = self.store.load(ranks_register)
         self.readiness.set_drained(remembered.drained)
         self._local_ranks.set_drained(remembered.drained_ranks)
         if remembered.stepping and not self._local_ranks.are_independent:
@@ -94,10 +94,6 @@ class Node:
             self._local_ranks.doubt(address)
             self._monitor.suspect_steps()
             self._update()
-
-    @property
-    def state_error(self) -> str:
-        return self._store.error
 
     async def keep_saving(self) -> None:
         """Write the state file again after a failure, since a full disk may get room."""
@@ -224,7 +220,7 @@ class Node:
         drains = self.readiness.drained, self._local_ranks.drained
         if not self._local_ranks.why_not_whole():
             self._kept_out.clear()
-        self._store.save(Remembered((*registered_once, *self._kept_out), self._stepping, *drains))
+        self.store.save(Remembered((*registered_once, *self._kept_out), self._stepping, *drains))
 
     def _update(self) -> None:
         for rank in self._local_ranks.reseat():

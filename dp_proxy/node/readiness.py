@@ -15,7 +15,7 @@ class Readiness:
         self.draining = False  # the process is exiting
         self.drained = False  # an operator has taken the node out of service
         self.paused = False  # an operator has paused its ranks
-        self.stuck_without: list[str] | None = None
+        self.stuck_without: list[str] | None = None  # None unless the group is stuck
         self._local_ranks = local_ranks
         self._peer_group = peer_group
 
@@ -29,7 +29,6 @@ class Readiness:
         self.paused = paused
 
     def set_stuck(self, missing: list[str] | None) -> None:
-        """The group is stuck without the `missing` ranks. None means that it is not stuck."""
         self.stuck_without = missing
 
     def own_fault(self) -> str:

@@ -19,7 +19,7 @@ A rank announces a step, then blocks until every rank of its group has reached t
 
 from collections.abc import Collection
 
-from dp_proxy.step_sync.progress import Progress
+from dp_proxy.step_sync.peer_messages import Progress
 from dp_proxy.step_sync.rank_steps import LATE_STEPS, LATENESS, Idle, RankSteps
 from registry.address import Address
 

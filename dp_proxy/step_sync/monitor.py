@@ -23,8 +23,7 @@ from typing import Any, Protocol
 from dp_proxy.step_sync.deduplicator import NotifyDeduplicator
 from dp_proxy.step_sync.idle_sender import IdleSender
 from dp_proxy.step_sync.peer_channel import PeerChannel
-from dp_proxy.step_sync.peer_messages import PeerState
-from dp_proxy.step_sync.progress import Progress
+from dp_proxy.step_sync.peer_messages import PeerState, Progress
 from dp_proxy.step_sync.rank_steps import Idle
 from dp_proxy.step_sync.rules import StepSync
 from dp_proxy.step_sync.thread import LoopThread
@@ -99,9 +98,7 @@ class Monitor:
         await self._thread.run(self._watch)
 
     def set_ranks(self, ranks: list[Address]) -> None:
-        for part in (self._rules, self._deduplicator, self._sender):
-            self._post(part.set_ranks, ranks)
-        self._post(self._keep_counts_of, ranks)
+        self._post(self._set_ranks, ranks)
 
     def expect_steps(self) -> None:
         self._post(self._rules.counts.expect_steps)
@@ -292,7 +289,9 @@ class Monitor:
         if steps and since:
             self._on_wake_up(clock.now() - since)
 
-    def _keep_counts_of(self, ranks: list[Address]) -> None:
+    def _set_ranks(self, ranks: list[Address]) -> None:
+        for part in (self._rules, self._deduplicator, self._sender):
+            part.set_ranks(ranks)
         kept = {key: steps for key, steps in self.steps_by_rank.items() if key[0] in ranks}
         self.steps_by_rank = Counter(kept)
 
@@ -303,9 +302,8 @@ class Monitor:
             self._timer.cancel()
         self._timer_due = due
         wait = due - clock.now()
-        self._timer = self._thread.loop.call_later(
-            wait if wait > _TIMER_RESOLUTION else 0, self._wake
-        )
+        delay = wait if wait > _TIMER_RESOLUTION else 0
+        self._timer = self._thread.loop.call_later(delay, self._wake)
 
     def _wake(self) -> None:
         # The loop's timers cannot wait for less than a millisecond, and the usual grace is less.

@@ -13,8 +13,7 @@ from collections.abc import Callable
 import zmq
 
 from dp_proxy.step_sync import peer_messages as messages
-from dp_proxy.step_sync.peer_messages import PeerState, Report
-from dp_proxy.step_sync.progress import Progress
+from dp_proxy.step_sync.peer_messages import PeerState, Progress, Report
 from registry import clock, sockets
 from registry.access import ClusterKey, ZapAuthenticator
 from registry.address import Address

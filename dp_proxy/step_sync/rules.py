@@ -25,7 +25,7 @@ from dataclasses import dataclass
 
 from dp_proxy.step_sync.counts import STALL, Counts
 from dp_proxy.step_sync.fillers import Fillers
-from dp_proxy.step_sync.progress import Progress
+from dp_proxy.step_sync.peer_messages import Progress
 from dp_proxy.step_sync.rank_steps import LATENESS, Due, Idle, RankSteps
 from registry.address import Address
 

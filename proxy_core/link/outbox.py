@@ -19,26 +19,25 @@ class Outbox:
         self._loop = asyncio.get_running_loop()
         self._batch: list[Record] = []
         self._columns: Tokens | None = None  # the last record of the batch, while it can grow
-        self._flush_call: asyncio.Handle | None = None
         self._flushing_soon = False
+        self._timer: asyncio.TimerHandle | None = None
 
     def add(self, record: Record) -> None:
         """Send the record within this turn of the loop, along with any waiting tokens."""
         self._batch.append(record)
         self._columns = None
         if not self._flushing_soon:
-            self._cancel_flush()
-            self._flush_call, self._flushing_soon = self._loop.call_soon(self.flush), True
+            self._flushing_soon = True
+            self._loop.call_soon(self.flush)
 
     def add_tokens(self, record: Record) -> None:
         """Send the record with any others that arrive within the batch delay."""
-        batch = self._batch
-        batch.append(record)
-        self._columns = None
-        if len(batch) >= _BATCH_RECORDS:
+        self._batch.append(record)
+        self._columns = record if type(record) is Tokens else None
+        if len(self._batch) >= _BATCH_RECORDS:
             self.flush()
-        elif self._flush_call is None:
-            self._flush_call = self._loop.call_later(_BATCH_DELAY, self.flush)
+        elif not (self._timer or self._flushing_soon):
+            self._timer = self._loop.call_later(_BATCH_DELAY, self.flush)
 
     def add_token(self, request_id: int, chunk: bytes, note: bytes) -> None:
         """Like `add_tokens`, for one row of a `Tokens` record."""
@@ -50,17 +49,12 @@ class Outbox:
             if len(columns.ids) >= _BATCH_RECORDS:
                 self.flush()
         else:
-            columns = Tokens([request_id], [chunk], [note])
-            self.add_tokens(columns)
-            self._columns = columns if self._batch else None
+            self.add_tokens(Tokens([request_id], [chunk], [note]))
 
     def flush(self) -> None:
-        self._cancel_flush()
+        if self._timer:
+            self._timer.cancel()
+        self._timer, self._flushing_soon = None, False
         if batch := self._batch:
             self._batch, self._columns = [], None
             self._send(encode(batch))
-
-    def _cancel_flush(self) -> None:
-        if self._flush_call:
-            self._flush_call.cancel()
-        self._flush_call, self._flushing_soon = None, False
