@@ -278,8 +278,7 @@ class DpProxy:
         async def tell_liveness() -> Response:
             self.exchanges.admission.check_key(list(request.scope["headers"]))
             try:
-                body = await read_body(request, questions)
-                question = decode(_QUESTION, body)
+                question = decode(_QUESTION, await read_body(request, questions))
             except ValueError as error:
                 raise ProxyError(400, f"cannot read the question: {error}") from None
             answer = msgspec.json.encode(await self._open_legs.answer(question))

@@ -16,8 +16,6 @@ _PEPPER = secrets.token_bytes(32)
 class BodyClaim:
     """One body's share of the budget."""
 
-    __slots__ = ("_admission", "_size")
-
     def __init__(self, admission: "Admission") -> None:
         self._admission = admission
         self._size = 0

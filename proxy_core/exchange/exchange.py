@@ -16,14 +16,11 @@ _LOGGED_CALLS = 16
 _WITHOUT_CONTROLS = bytes(ord("?") if byte < 32 or byte == 127 else byte for byte in range(256))
 
 
-class CallLog:
+class CallLog(msgspec.Struct):
     """The endpoints that one request was sent to, for its log line."""
 
-    __slots__ = ("last_id", "via")
-
-    def __init__(self) -> None:
-        self.via: list[str] = []
-        self.last_id = b""  # the X-Request-Id of the latest call
+    via: list[str] = []
+    last_id: bytes = b""  # the X-Request-Id of the latest call
 
     def add(self, endpoint: str, request_id: bytes) -> None:
         self.last_id = request_id
@@ -60,17 +57,14 @@ class Exchange(msgspec.Struct, frozen=True):
         behind_front_door: bool = False,
         tenant: str = DEFAULT_TENANT,
     ) -> "Exchange":
-        for_engine, control = http.for_engine(headers), []
-        public_id = client_request_id(headers)
+        given = client_request_id(headers)
         # The id joins a request's KV to its decode, so a front door never lets a client choose it.
-        request_id = public_id if public_id and behind_front_door else new_id()
-        if behind_front_door:
-            control = http.control_headers(headers)
-            public_id = (
-                http.header(control, http.PUBLIC_ID).translate(_WITHOUT_CONTROLS) or public_id
-            )
-        public_id = public_id or request_id
-        return cls(route, target, for_engine, control, body, public_id, request_id, tenant)
+        request_id = given if given and behind_front_door else new_id()
+        control = http.control_headers(headers) if behind_front_door else []
+        passed_on = http.header(control, http.PUBLIC_ID).translate(_WITHOUT_CONTROLS)
+        public_id = passed_on or given or request_id
+        headers = http.for_engine(headers)
+        return cls(route, target, headers, control, body, public_id, request_id, tenant)
 
     def with_body(self, body: RequestBody) -> "Exchange":
         return self if body is self.body else msgspec.structs.replace(self, body=body)

@@ -26,8 +26,6 @@ Handler = Callable[[Exchange, Outlet], Awaitable[Reply | Ending]]
 class Ticket:
     """An admitted request. Close it once, when its last byte has left."""
 
-    __slots__ = ("_exchanges", "claim", "tenant")
-
     def __init__(self, exchanges: "Exchanges", tenant: str) -> None:
         self.tenant = tenant
         self.claim = BodyClaim(exchanges.admission)

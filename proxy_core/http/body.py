@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 import msgspec
 
 from proxy_core.errors import ProxyError
+from proxy_core.http.decoding import decode_or_none
 from proxy_core.http.fields import Fields, read_fields
 from proxy_core.http.messages import Parts
 
@@ -25,8 +26,6 @@ _LARGEST_UTF16 = 16 * 2**20
 
 class RequestBody:
     """A JSON object whose fields can be read or replaced without decoding the other fields."""
-
-    __slots__ = ("_data", "_fields", "_is_small", "_readings")
 
     def __init__(self, data: bytes | bytearray) -> None:
         """Wrap bytes that are known to be a JSON object in UTF-8."""
@@ -76,10 +75,7 @@ class RequestBody:
     @property
     def model(self) -> str:
         """The model that the request names, or "" if it names none that an engine would accept."""
-        try:
-            return _TEXT.decode(self.raw("model"))
-        except ValueError:
-            return ""
+        return decode_or_none(_TEXT, self.raw("model")) or ""
 
     def whole(self) -> Parts:
         return [self._data] if self._data else self.edited({})
@@ -111,16 +107,13 @@ class RequestBody:
         body = RequestBody(b"")
         fields = body._fields = {**self.fields}
         for name, value in put.items():
-            fields[name] = _as_raw(value)
+            is_raw = isinstance(value, msgspec.Raw)
+            fields[name] = value if is_raw else msgspec.Raw(msgspec.json.encode(value))
         for name in drop:
             fields.pop(name, None)
         body._is_small = sum(map(len, fields.values())) <= _WORTH_COPYING
         body._readings = self._readings
         return body
-
-
-def _as_raw(value: Any) -> msgspec.Raw:
-    return value if isinstance(value, msgspec.Raw) else msgspec.Raw(msgspec.json.encode(value))
 
 
 def _as_utf8(data: bytes | bytearray, encoding: str) -> bytes | bytearray:

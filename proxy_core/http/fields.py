@@ -17,8 +17,8 @@ Json = bytes | bytearray | msgspec.Raw
 # vLLM's largest request type has about a hundred fields.
 MOST_FIELDS = 256
 LONGEST_NAME = 256
-# We count items by commas and opening brackets. Those inside strings count too, because each
-# stands for at least one token either way.
+# A body of millions of tiny values is slow to parse. We count items by commas and opening
+# brackets. Those inside strings count too, because each stands for at least one token either way.
 MOST_ITEMS = 2**22
 _OTHER_BYTES = bytes(set(range(256)) - set(b",[{"))
 # A DP proxy must accept any body that a PD proxy accepted, plus the fields that the PD proxy added.
@@ -40,7 +40,6 @@ _LARGEST_SEARCHED = 2**22
 class _Name:
     """A field's name. msgspec calls our hook for each key of this type, and the hook can raise."""
 
-    __slots__ = ("text",)
     text: str
 
 
@@ -73,24 +72,8 @@ class _LimitedDecoder:
 _DECODER = _LimitedDecoder()
 
 
-class ItemCount:
-    """Refuses a body of millions of tiny values while it arrives, since it is slow to parse."""
-
-    __slots__ = ("_counted_to", "_items", "_most")
-
-    def __init__(self, forwarded: bool) -> None:
-        # A forwarded body gets more room, because a PD proxy adds lists of KV blocks and token ids.
-        self._most = MOST_ITEMS + MOST_ITEMS // 4 if forwarded else MOST_ITEMS
-        self._items = self._counted_to = 0
-
-    def check(self, so_far: bytearray) -> None:
-        if len(so_far) <= self._most:
-            return
-        self._items += len(so_far[self._counted_to :].translate(None, _OTHER_BYTES))
-        self._counted_to = len(so_far)
-        if self._items > self._most:
-            limit = f"{self._most} commas and opening brackets"
-            raise ProxyError(400, f"the request body is over the limit of {limit}")
+def count_items(part: bytes | bytearray) -> int:
+    return len(part.translate(None, _OTHER_BYTES))
 
 
 def read_fields(data: Json, forwarded: bool) -> Fields:
@@ -116,11 +99,8 @@ def _read_object(data: Json, what: str, most: int) -> Fields:
     except msgspec.ValidationError:
         raise ProxyError(400, f"{what} must be a JSON object") from None
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise ProxyError(400, f"{what} is not valid JSON: {_why_invalid(data, error)}") from None
+        half = len(data) <= _LARGEST_SEARCHED and _HALF_A_CHARACTER.search(data)
+        why = f"{half[0].decode()} is half of a surrogate pair" if half else error
+        raise ProxyError(400, f"{what} is not valid JSON: {why}") from None
     except RecursionError:
         raise ProxyError(400, f"{what}'s JSON is nested too deeply") from None
-
-
-def _why_invalid(data: Json, error: Exception) -> str:
-    half = len(data) <= _LARGEST_SEARCHED and _HALF_A_CHARACTER.search(data)
-    return f"{half[0].decode()} is half of a surrogate pair" if half else str(error)

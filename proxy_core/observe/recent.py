@@ -27,7 +27,7 @@ class Sample(NamedTuple):
     """The latencies of one finished stream, in seconds."""
 
     at: float
-    first_token: float | None
+    first_token: float
     per_token: float | None
     phases: dict[str, float]
 
@@ -95,10 +95,8 @@ def _percentiles(values: list[float | None]) -> Percentiles | None:
 
 
 def _means(phases: list[dict[str, float]]) -> Phases:
-    def mean(name: str) -> float:
-        return _ms(statistics.fmean(one[name] for one in phases))
-
-    return Phases(queue=mean("queue"), prefill=mean("prefill"), hand_off=mean("hand_off"))
+    names = "queue", "prefill", "hand_off"
+    return Phases(**{name: _ms(statistics.fmean(one[name] for one in phases)) for name in names})
 
 
 def _ms(seconds: float) -> float:

@@ -145,8 +145,6 @@ class Acceptor:
         idle = [one for one in self._connections if not one.requests and one.active_at < since]
         idle.sort(key=lambda client: client.active_at)
         for client in idle[: descriptors.shortfall]:
-            self._turn_away(client, descriptors.refusal())
-
-    def _turn_away(self, client: ClientConnection, why: ProxyError) -> None:
-        if not self._connections[client].cancel():
-            client.turn_away(why)
+            # One that is still in its TLS handshake cannot be told why.
+            if not self._connections[client].cancel():
+                client.turn_away(descriptors.refusal())

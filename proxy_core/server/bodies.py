@@ -9,7 +9,7 @@ from proxy_core.api.route import error_headers
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.admission import Admission, BodyClaim
 from proxy_core.exchange.exchange import client_request_id
-from proxy_core.http.fields import ItemCount
+from proxy_core.http.fields import MOST_ITEMS, count_items
 from proxy_core.http.messages import REQUEST_ID, Head, Headers, Reply
 from proxy_core.server.callers import Caller
 
@@ -17,6 +17,8 @@ from proxy_core.server.callers import Caller
 Upload = bytes | AsyncIterator[bytes]
 
 _DISCARD_SECONDS = 5.0
+# A PD proxy adds lists of KV blocks and token ids.
+_MOST_FORWARDED_ITEMS = MOST_ITEMS + MOST_ITEMS // 4
 
 
 async def read_upload(
@@ -32,14 +34,19 @@ async def read_upload(
     declared = int(length) if length.isdigit() else 0
     admission.check_size(declared, more=declared)
     # Growing one buffer spreads the copying out, where a join would stop every stream for it.
-    body, items = bytearray(), ItemCount(forwarded)
+    body, items, counted_to = bytearray(), 0, 0
+    most = _MOST_FORWARDED_ITEMS if forwarded else MOST_ITEMS
     try:
         async with asyncio.timeout(admission.request_timeout):
             async for part in upload:
                 # Bytes count as they come, so a client cannot take the budget by promising them.
                 claim.grow(len(part))
                 body += part
-                items.check(body)
+                if len(body) > most:
+                    items, counted_to = items + count_items(body[counted_to:]), len(body)
+                if items > most:
+                    limit = f"{most} commas and opening brackets"
+                    raise ProxyError(400, f"the request body is over the limit of {limit}")
     except TimeoutError:
         message = f"the request body did not arrive in {admission.request_timeout:g} s"
         raise ProxyError(408, message) from None

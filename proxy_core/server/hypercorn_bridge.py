@@ -92,8 +92,7 @@ class _Loan:
         state = ConnectionState({_KEY: Wire(client, acceptor, self._write_http1)})
         ends = (client.peer.host, client.peer.port), (client.own.host, client.own.port)
         self._arguments: Any = (*shared, state, client.is_tls, *ends, self._take_event)
-        self._protocol: H11Protocol | _Http2 = H11Protocol(*self._arguments)
-        self._protocol.connection = _H11Connection(h11.SERVER)
+        self._protocol: H11Protocol | _Http2 = _Http1(*self._arguments)
 
     async def run(self) -> None:
         try:
@@ -155,11 +154,16 @@ class _Loan:
         self._client.write(data)
 
 
-class _H11Connection(h11.Connection):
+class _Http1(H11Protocol):
     """Ignores what follows a connection's last request. h11 would answer that request with 400."""
 
-    def next_event(self) -> Any:
-        return h11.PAUSED if self.their_state is h11.MUST_CLOSE else super().next_event()
+    class Connection(h11.Connection):
+        def next_event(self) -> Any:
+            return h11.PAUSED if self.their_state is h11.MUST_CLOSE else super().next_event()
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.connection = self.Connection(h11.SERVER)
 
 
 class _Http2(H2Protocol):

@@ -10,10 +10,12 @@ import email.utils
 import functools
 import re
 import time
-from typing import NamedTuple, Self
+from types import SimpleNamespace
+from typing import Self
 
 import httptools
 
+from proxy_core.http.events import framed
 from proxy_core.http.messages import Headers
 from proxy_core.relay.leg import Source
 from proxy_core.server.acceptor import Acceptor
@@ -21,6 +23,7 @@ from proxy_core.server.bodies import Upload, discard_upload
 from proxy_core.server.callers import Caller
 from proxy_core.server.connection import LONGEST_HEAD, ClientConnection
 from proxy_core.server.intake import Intake
+from registry.address import Address
 
 _START = b"POST /"
 # httptools would also take several spaces here, and the protocols RTSP and ICE.
@@ -32,40 +35,19 @@ _CLOSE = (b"connection", b"close")
 _LARGE_REPLY = 2**16
 
 
-class PlainHead(NamedTuple):
-    """The head of a request that may take the short cut."""
-
-    path: str
-    query: bytes
-    headers: Headers
-    by_name: dict[bytes, bytes]
-    body_size: int
-    closes: bool
-    expects_continue: bool
-
-
-class _Collector:
-    """Takes the callbacks of httptools."""
-
-    __slots__ = ("headers",)
-
-    def __init__(self) -> None:
-        self.headers: Headers = []
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self.headers.append((name.lower(), value.strip()))
-
-
-def parse_plain(head: bytes) -> PlainHead | None:
+def parse_plain(head: bytes, host: str, own: Address) -> Caller | None:
     """Parse the bytes up to and with the first blank line. Return None unless they are plain."""
     if not (line := _REQUEST_LINE.match(head)):
         return None
-    collector = _Collector()
+    headers: Headers = []
+
+    def on_header(name: bytes, value: bytes) -> None:
+        headers.append((name.lower(), value.strip()))
+
     try:
-        httptools.HttpRequestParser(collector).feed_data(head)
+        httptools.HttpRequestParser(SimpleNamespace(on_header=on_header)).feed_data(head)
     except (httptools.HttpParserError, httptools.HttpParserUpgrade):
         return None
-    headers = collector.headers
     by_name = dict(reversed(headers))
     if b"transfer-encoding" in by_name or b"upgrade" in by_name or b"host" not in by_name:
         return None
@@ -74,17 +56,14 @@ def parse_plain(head: bytes) -> PlainHead | None:
         if any(names.count(name) > 1 for name in _ONLY_ONCE):
             return None
     length = by_name.get(b"content-length", b"0")
-    connection = by_name.get(b"connection", b"keep-alive").lower()
-    expect = by_name.get(b"expect", b"").lower()
     if not (
         length.isdigit()
         and len(length) < 19
-        and connection in (b"keep-alive", b"close")
-        and expect in (b"", b"100-continue")
+        and by_name.get(b"connection", b"close").lower() in (b"keep-alive", b"close")
+        and by_name.get(b"expect", b"100-continue").lower() == b"100-continue"
     ):
         return None
-    path, query, closes = line[1].decode(), line[2] or b"", connection == b"close"
-    return PlainHead(path, query, headers, by_name, int(length), closes, bool(expect))
+    return Caller("POST", line[1].decode(), line[2] or b"", "1.1", headers, by_name, host, own)
 
 
 async def take_short_cut(client: ClientConnection, intake: Intake, acceptor: Acceptor) -> bool:
@@ -93,30 +72,22 @@ async def take_short_cut(client: ClientConnection, intake: Intake, acceptor: Acc
         if len(data) >= LONGEST_HEAD or not _START.startswith(data[: len(_START)]):
             return False
         await client.until_more()
-    if not (head := parse_plain(data[: end.end()])) or not (route := intake.routes.get(head.path)):
+    caller = parse_plain(data[: end.end()], client.peer.host, client.own)
+    if not (caller and (route := intake.routes.get(caller.path))):
         return False
     client.take(end.end())
     client.set_idle(False)
     del data, end  # they may refer to a large part of the body
-    if head.expects_continue:
+    if b"expect" in caller.by_name:
         client.write_soon(b"HTTP/1.1 100 \r\n\r\n")
 
-    caller = Caller(
-        "POST",
-        head.path,
-        head.query,
-        "1.1",
-        head.headers,
-        head.by_name,
-        client.peer.host,
-        client.own,
-    )
-    request = _PlainRequest(client, head, intake.web_pages.cors_headers(caller))
+    closes = caller.by_name.get(b"connection", b"").lower() == b"close"
+    added = intake.web_pages.cors_headers(caller) + ([_CLOSE] if closes else [])
+    request = _PlainRequest(client, int(caller.by_name.get(b"content-length", 0)), added)
     upload = request.upload()
     refusal = intake.keep_pages_out(caller) or await intake.serve(
         route, caller, upload, request, client, acceptor
     )
-    closes = head.closes
     if refusal:
         status, headers = refusal.head.status, refusal.head.headers
         await request.send(status, headers, refusal.body)
@@ -131,12 +102,8 @@ async def take_short_cut(client: ClientConnection, intake: Intake, acceptor: Acc
 class _PlainRequest:
     """Yields the parts of one request's body, and is the responder for its reply."""
 
-    __slots__ = ("_added", "_client", "unread", "write_chunk")
-
-    def __init__(self, client: ClientConnection, head: PlainHead, added: Headers) -> None:
-        self._client = client
-        self._added = [*added, _CLOSE] if head.closes else added
-        self.unread = head.body_size
+    def __init__(self, client: ClientConnection, body_size: int, added: Headers) -> None:
+        self._client, self.unread, self._added = client, body_size, added
         self.write_chunk = client.write
 
     def upload(self) -> Upload:
@@ -156,37 +123,31 @@ class _PlainRequest:
         return part
 
     async def send(self, status: int, headers: Headers, body: bytes) -> None:
-        client = self._client
-        head = reply_head(status, headers + self._added, b"content-length: %d" % len(body))
-        if len(body) < _LARGE_REPLY:
-            client.write_soon(head + body)
-        else:
-            client.write_soon(head)
-            client.write_soon(body)
+        self._write_head(status, headers, b"content-length: %d" % len(body))
+        self._client.write_soon(body)
+        if len(body) > _LARGE_REPLY:
             # Only the transport can tell us that the client is behind.
-            client.write_batch.flush()
-        await client.until_caught_up()
+            self._client.write_batch.flush()
+        await self._client.until_caught_up()
 
     def begin(self, status: int, headers: Headers, source: Source) -> None:
-        client = self._client
-        client.write_soon(reply_head(status, headers + self._added, b"transfer-encoding: chunked"))
-        client.throttle(source)
+        self._write_head(status, headers, b"transfer-encoding: chunked")
+        self._client.throttle(source)
 
     def write(self, events: bytes) -> None:
         if events:  # an empty chunk would end the reply
-            self._client.write_soon(b"%x\r\n%b\r\n" % (len(events), events))
+            self._client.write_soon(framed(events))
 
     async def finish(self) -> None:
         self._client.write_soon(b"0\r\n\r\n")
         await self._client.until_caught_up()
 
-
-def reply_head(status: int, headers: Headers, framing: bytes) -> bytes:
-    lines = b"".join([b"%b: %b\r\n" % pair for pair in headers])
-    if not lines.count(b"\n") == lines.count(b"\r") == len(headers):
-        raise ValueError("a reply's header has a line break in it")
-    date = _date(int(time.time()))
-    return b"HTTP/1.1 %d \r\n%b%b\r\ndate: %b\r\n\r\n" % (status, lines, framing, date)
+    def _write_head(self, status: int, headers: Headers, framing: bytes) -> None:
+        lines = b"".join([b"%b: %b\r\n" % pair for pair in headers + self._added])
+        if not lines.count(b"\n") == lines.count(b"\r") == len(headers) + len(self._added):
+            raise ValueError("a reply's header has a line break in it")
+        head = b"HTTP/1.1 %d \r\n%b%b\r\ndate: %b\r\n\r\n"
+        self._client.write_soon(head % (status, lines, framing, _date(int(time.time()))))
 
 
 @functools.lru_cache(1)

@@ -27,7 +27,7 @@ from proxy_core.server.web_pages import WebPages
 def request_heads(data):
     """h11 reads a plain head as we do, and takes a body of the same length."""
     end = re.search(rb"\n\r?\n", data)
-    if not (end and (head := parse_plain(data[: end.end()]))):
+    if not (end and (head := parse_plain(data[: end.end()], "", None))):
         return
     parser = h11.Connection(h11.SERVER)
     parser.receive_data(data[: end.end()])
@@ -35,14 +35,15 @@ def request_heads(data):
     path, _, query = request.target.partition(b"?")
     assert (request.method, request.http_version) == (b"POST", b"1.1")
     assert (path.decode(), query, list(request.headers)) == (head.path, head.query, head.headers)
-    assert parser.they_are_waiting_for_100_continue == head.expects_continue
+    assert parser.they_are_waiting_for_100_continue == (b"expect" in head.by_name)
     assert parser.trailing_data[0] == b""
-    if head.body_size < 2**16:
-        if head.body_size:
-            parser.receive_data(bytes(head.body_size))
-            assert len(parser.next_event().data) == head.body_size
+    if (size := int(head.by_name.get(b"content-length", 0))) < 2**16:
+        if size:
+            parser.receive_data(bytes(size))
+            assert len(parser.next_event().data) == size
         assert isinstance(parser.next_event(), h11.EndOfMessage)
-        assert (parser.their_state is h11.MUST_CLOSE) == head.closes
+        closes = head.by_name.get(b"connection", b"").lower() == b"close"
+        assert (parser.their_state is h11.MUST_CLOSE) == closes
 
 
 def connections(data):

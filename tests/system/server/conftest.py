@@ -25,7 +25,7 @@ class Connection:
         self._unread = b""
 
     async def answer(self):
-        parser, body = h11.Connection(h11.CLIENT), b""
+        parser, body = h11.Connection(h11.CLIENT), bytearray()
         parser.send(h11.Request(method="GET", target="/", headers=[("host", "x")]))
         parser.receive_data(self._unread or await self._read())
         while not isinstance(event := parser.next_event(), h11.EndOfMessage):
@@ -40,7 +40,7 @@ class Connection:
         self._unread = parser.trailing_data[0]
         headers = {name.decode(): value.decode() for name, value in head.headers}
         assert len(headers) == len(head.headers)
-        return Answer(head.status_code, headers, body)
+        return Answer(head.status_code, headers, bytes(body))
 
     async def ask(self, request):
         self.send(request)
