@@ -1,5 +1,7 @@
 """A decoder is given KV only of its own prompt, and only by a prefiller that it pulls from."""
 
+import random
+
 import pytest
 
 from engine_sim.faults import Fault
@@ -103,6 +105,8 @@ async def test_a_prefiller_that_the_decoder_does_not_pull_from(rig, stream):
 
 async def test_the_check_names_that_pair(rig):
     pd, prefillers, decoder = await miswired(rig, 3, known=2)
+    # The check's prompts are random, and for one in 32 the simulator's garbage begins rightly.
+    random.seed(0)
     [report] = (await pd.post(b"", "/check")).json["deployments"]
     [fault] = [one for one in report["findings"] if one["level"] == "fault"]
     assert (fault["member"], prefillers[2].address in fault["problem"]) == (decoder.address, True)
