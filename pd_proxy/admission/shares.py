@@ -34,18 +34,9 @@ class Share:
     admitted_at: float = -math.inf
     typical_output: float = _FIRST_GUESS_OF_OUTPUT
 
-    def admit(self, claim: "Claim", prompt_tokens: int, now: float) -> None:
-        self.admitted_at = now
-        estimate = (prompt_tokens + _COST_OF_OUTPUT * self.typical_output) / claim.weight
-        if claim.owe(self, estimate):
-            self.served += estimate
-            self._on_change(self)
-
-    def settle(self, estimate: float, work: float, output_tokens: int) -> None:
-        self.served += work - estimate
-        self.settled += work
-        if output_tokens:
-            self.typical_output += _SMOOTHING * (output_tokens - self.typical_output)
+    def add(self, settled: float, estimated: float = 0) -> None:
+        self.served += settled + estimated
+        self.settled += settled
         self._on_change(self)
 
     def catch_up(self, settled: float) -> None:
@@ -54,7 +45,7 @@ class Share:
         The others' estimates are left out, since they get most of those back for cached prompts.
         """
         if settled > self.settled:
-            self.settle(0, settled - self.settled, 0)
+            self.add(settled - self.settled)
 
 
 @dataclass(eq=False, slots=True)
@@ -68,18 +59,20 @@ class Claim:
     times_displaced: int = 0  # from its decode slot, while it waited for a prefiller
     _estimates: dict[Share, float] = field(default_factory=dict)
 
-    def owe(self, share: Share, estimate: float) -> bool:
-        """Return whether this is news. A retry or a resume is not charged again."""
-        if share in self._estimates:
-            return False
-        self._estimates[share] = estimate
-        return True
+    def charge(self, share: Share, prompt_tokens: int) -> None:
+        """A retry or a resume is not charged again."""
+        if share not in self._estimates:
+            work = prompt_tokens + _COST_OF_OUTPUT * share.typical_output
+            self._estimates[share] = work / self.weight
+            share.add(0, work / self.weight)
 
     def settle(self, uncached_tokens: int = 0, output_tokens: int = 0) -> None:
         """Call this at the end of every request, or its tenant stays charged with an estimate."""
         work = (uncached_tokens + _COST_OF_OUTPUT * output_tokens) / self.weight
         for share, estimate in self._estimates.items():
-            share.settle(estimate, work, output_tokens)
+            share.add(work, -estimate)
+            if output_tokens:
+                share.typical_output += _SMOOTHING * (output_tokens - share.typical_output)
         self._estimates.clear()
 
     def wait_anew(self, now: float) -> None:
@@ -110,4 +103,5 @@ class Shares:
             self._levels[claim.priority] = share.settled
         elif was_idle:
             share.catch_up(level)
-        share.admit(claim, tokens, now)
+        share.admitted_at = now
+        claim.charge(share, tokens)

@@ -4,7 +4,7 @@ The new engine has not seen the client's stream. Its parser may be in another st
 was, and it cannot notice a stop string that begins before the cut.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from pd_proxy.resume import delimiters
 from pd_proxy.resume.plan import BROKEN_CHARACTER, CannotResume, Plan
@@ -13,8 +13,7 @@ from proxy_core.api.notes import Kind, Note
 _NAMES = {Kind.REASONING: "reasoning", Kind.CONTENT: "content"}
 
 
-@dataclass(frozen=True, slots=True)
-class StopMatch:
+class StopMatch(NamedTuple):
     """A stop string that spans the cut."""
 
     stop: str

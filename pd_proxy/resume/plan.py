@@ -12,14 +12,14 @@ hides what may become one, and an engine hides what may become a stop string. So
 """
 
 import itertools
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import msgspec
 
 from pd_proxy.resume import delimiters
-from pd_proxy.resume.tokenizer import NoText, NoTokenizer
+from pd_proxy.resume.tokenizer import NoText, NoTokenizer, Tokenizer
 from pd_proxy.resume.transcript import Checkpoint
 from proxy_core.api.choices import stop_strings
 from proxy_core.api.notes import Kind, Note, ids_of
@@ -36,12 +36,6 @@ BROKEN_CHARACTER = "\ufffd"
 _MOST_IDS_IN_A_CHARACTER = 4
 _RAW = msgspec.json.Decoder(msgspec.Raw)
 _CALL_KINDS = (Kind.CALL_NAME, Kind.ARGUMENTS)
-
-
-class Detokenizer(Protocol):
-    """Says what ids say, or raises NoText."""
-
-    async def text(self, ids: Sequence[int]) -> str: ...
 
 
 class Original(NamedTuple):
@@ -68,7 +62,7 @@ class Plan:
     is_inside_call: bool = False
 
 
-async def plan_resume(checkpoint: Checkpoint, original: Original, tokenizer: Detokenizer) -> Plan:
+async def plan_resume(checkpoint: Checkpoint, original: Original, tokenizer: Tokenizer) -> Plan:
     route, request, family = original
     notes = up_to_last_shown(checkpoint.notes)
     if not notes:
@@ -128,12 +122,12 @@ def _has_delimiters(notes: list[Note]) -> bool:
     return notes[0].kind is not Kind.CONTENT
 
 
-async def _check_parser(checkpoint: Checkpoint, tokenizer: Detokenizer) -> None:
+async def _check_parser(checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
     if (await tokenizer.text(checkpoint.prompt.last(CONTEXT))).endswith(delimiters.HARMONY_TURN):
         raise CannotResume("this model's parser cannot pick up a reply")
 
 
-async def _after_call(checkpoint: Checkpoint, shown: list[Note], tokenizer: Detokenizer) -> Plan:
+async def _after_call(checkpoint: Checkpoint, shown: list[Note], tokenizer: Tokenizer) -> Plan:
     """Go on after the call's closing delimiter if it has come. Otherwise we are inside the call."""
     inside = Plan(shown, shown[-1].kind, is_inside_call=True)
     # The last piece of the arguments can come with the closing delimiter's own id.
@@ -167,7 +161,7 @@ def is_whole_json(text: str) -> bool:
 
 
 async def _in_text(
-    checkpoint: Checkpoint, notes: list[Note], lag: int, has_parsers: bool, tokenizer: Detokenizer
+    checkpoint: Checkpoint, notes: list[Note], lag: int, has_parsers: bool, tokenizer: Tokenizer
 ) -> Plan:
     last, output = notes[-1], ids_of(notes)
     droppable = len(last.ids or ()) + _MOST_IDS_IN_A_CHARACTER * lag
@@ -198,7 +192,7 @@ async def _in_text(
     raise CannotResume("the client has only a part of a token's text")
 
 
-async def _decoded(ids: list[int], tokenizer: Detokenizer) -> str:
+async def _decoded(ids: list[int], tokenizer: Tokenizer) -> str:
     """vLLM hides all of a token that ends inside a character, even a space before that."""
     for count in range(len(ids), 0, -1):
         if not (text := await tokenizer.text(ids[:count])).endswith(BROKEN_CHARACTER):

@@ -4,15 +4,15 @@ import contextlib
 from collections.abc import Iterable
 
 from pd_proxy.resume import delimiters
-from pd_proxy.resume.plan import Detokenizer, first_true
-from pd_proxy.resume.tokenizer import NoText
+from pd_proxy.resume.plan import first_true
+from pd_proxy.resume.tokenizer import NoText, Tokenizer
 from proxy_core.api.notes import Kind, Note
 
 
 class ReasoningCount:
     """Counts the ids between the opening and the closing delimiter, as vLLM does."""
 
-    def __init__(self, notes: Iterable[Note], stops: list[str], tokenizer: Detokenizer) -> None:
+    def __init__(self, notes: Iterable[Note], stops: list[str], tokenizer: Tokenizer) -> None:
         # With stop strings, the closing delimiter's id can be this far ahead of the text shown.
         self._lag = max(map(len, stops), default=0)
         self._tokenizer = tokenizer

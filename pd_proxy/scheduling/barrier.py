@@ -46,7 +46,7 @@ class Barrier(Policy):
 
     def best_fit(self, endpoints: Sequence[EndpointLoad[R]], demand: Demand) -> R:
         """Only an endpoint's lightest rank can win, and its summary is enough to score it."""
-        lightest = [it for one in endpoints if (it := one.lightest or one.find_lightest())]
+        lightest = [one.lightest or one.find_lightest() for one in endpoints]
         costs = self.in_tokens(lightest, demand, _SHARE_OF_STREAMS, _WEIGHT_OF_OWN_RANK)
         least = min(costs)
         equals = [one.rank for one, cost in zip(lightest, costs, strict=True) if cost == least]

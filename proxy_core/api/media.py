@@ -5,7 +5,7 @@ Only a content part can be one. A tool call's input may have the same keys, and 
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import msgspec
 
@@ -38,42 +38,32 @@ _CANDIDATE = re.compile(b'"(?:%b)"' % "|".join(_LINKS + _ENCODED).encode())
 # Each of those keys has one of these. A search for them all takes a third of the pattern's time.
 _FRAGMENTS = (b'_url"', b'"source"', b'"file', b'"uuid"', b'_embeds"', b'"input_audio"')
 _LONGEST_KEY = max(map(len, _LINKS + _ENCODED)) + 2
-_SHORT, _LARGEST_SEARCH, _MOST_FALSE_ALARMS = 2**13, 2**23, 1024
+_LARGEST_SEARCH, _MOST_FALSE_ALARMS = 2**23, 1024
 _BASE64 = re.compile(b"base64")
 _LABEL_BYTES = 256
 
 
-@dataclass(frozen=True, slots=True)
-class Media:
+class Media(NamedTuple):
     """What was found in a conversation."""
 
     may_be_present: bool = False  # also when the conversation was too intricate to tell
     excess_bytes: int = 0  # how much longer its files are than text of as many tokens
 
 
-_NO_MEDIA = Media()
-
-
-class _TooIntricate(Exception):
-    pass
-
-
 def find_media(turns: msgspec.Raw) -> Media:
     """`turns` is a request's `messages` or `input`."""
     if not (_is_list(turns) and _may_have_key(turns)):
-        return _NO_MEDIA
+        return Media()
     try:
         _check_punctuation(turns)
         excesses = list(_excesses(turns))
-    except (_TooIntricate, ValueError, RecursionError):
+    except (ValueError, RecursionError):
         return Media(may_be_present=True)
     return Media(bool(excesses), sum(excesses))
 
 
 def _may_have_key(turns: msgspec.Raw) -> bool:
-    if len(view := memoryview(turns)) <= _SHORT:
-        return _CANDIDATE.search(view) is not None
-    if len(view) > _LARGEST_SEARCH:
+    if len(view := memoryview(turns)) > _LARGEST_SEARCH:
         return True
     found = (at for fragment in _FRAGMENTS for at in places(view, fragment))
     for number, at in enumerate(found):
@@ -94,7 +84,7 @@ def _check_punctuation(turns: msgspec.Raw) -> None:
         found = piece.translate(None, _NOT_PUNCTUATION)
         count, objects = count + len(found), objects + found.count(b"{")
         if count > _MOST_PUNCTUATION or objects > _MOST_OBJECTS:
-            raise _TooIntricate
+            raise ValueError("too intricate")
 
 
 def _excesses(turns: msgspec.Raw) -> Iterator[int]:
@@ -103,7 +93,7 @@ def _excesses(turns: msgspec.Raw) -> Iterator[int]:
         text, depth = lists.pop()
         parts = _PARTS.decode(text)
         if (visits := visits + 1 + len(parts)) > _MOST_VISITS:
-            raise _TooIntricate
+            raise ValueError("too intricate")
         for part in parts:
             content, output, *values = msgspec.structs.astuple(part)
             if depth < _DEEPEST_PART:

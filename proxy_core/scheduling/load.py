@@ -15,7 +15,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 from proxy_core.scheduling.seats import Reading, Seats
 
 BY_TURN = attrgetter("last_turn")
-_BY_REQUESTS = attrgetter("requests", "last_turn")
+BY_REQUESTS = attrgetter("requests", "last_turn")
 BY_TOKENS = attrgetter("tokens", "last_turn")
 
 
@@ -179,10 +179,8 @@ class EndpointLoad(Generic[R]):
         self.has_room = bool(self.roomy)
         return self.has_room
 
-    def find_lightest(self) -> RankSummary[R] | None:
-        """Describe the lightest of its choices, if it has any."""
-        if self.choices:
-            self.lightest = summary_of(self.fewest_tokens)
+    def find_lightest(self) -> RankSummary[R]:
+        self.lightest = summary_of(self.fewest_tokens)
         return self.lightest
 
     @cached_property
@@ -213,7 +211,7 @@ class EndpointLoad(Generic[R]):
 
     @cached_property
     def fewest_requests(self) -> R:
-        return min(self.choices, key=_BY_REQUESTS)
+        return min(self.choices, key=BY_REQUESTS)
 
     @cached_property
     def fewest_tokens(self) -> R:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from proxy_core.scheduling.load import BY_TURN, EndpointLoad, R, RankLoad
+from proxy_core.scheduling.load import BY_REQUESTS, BY_TOKENS, BY_TURN, EndpointLoad, R
 from proxy_core.scheduling.policy import Demand, Policy
 
 
@@ -18,21 +18,15 @@ class RoundRobin(Policy):
 class LeastRequests(Policy):
     """Picks the rank with the fewest open requests."""
 
-    def costs(self, ranks: Sequence[RankLoad], demand: Demand) -> Sequence[float]:
-        return [rank.requests for rank in ranks]
-
     def candidates(self, endpoints: Sequence[EndpointLoad[R]], demand: Demand) -> Sequence[R]:
-        return [endpoint.fewest_requests for endpoint in endpoints]
+        return [min([endpoint.fewest_requests for endpoint in endpoints], key=BY_REQUESTS)]
 
 
 class LeastTokens(Policy):
     """Picks the rank with the fewest context tokens."""
 
-    def costs(self, ranks: Sequence[RankLoad], demand: Demand) -> Sequence[float]:
-        return [rank.tokens for rank in ranks]
-
     def candidates(self, endpoints: Sequence[EndpointLoad[R]], demand: Demand) -> Sequence[R]:
-        return [endpoint.fewest_tokens for endpoint in endpoints]
+        return [min([endpoint.fewest_tokens for endpoint in endpoints], key=BY_TOKENS)]
 
 
 RANK_POLICIES: dict[str, Callable[[], Policy]] = {
