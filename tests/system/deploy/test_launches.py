@@ -43,7 +43,7 @@ def test_no_flag_or_variable_keeps_a_reload_from_changing_a_setting(name):
     flags = {word.partition("=")[0][2:] for word in launch.argv if word.startswith("--")}
     fixed = {flag.replace("-", "_") for flag in flags}
     fixed |= {variable.removeprefix("LOCKSTEP_PD_").lower() for variable in launch.env}
-    reloaded = pd_proxy.settings.PER_DEPLOYMENT | pd_proxy.settings.RELOADABLE
+    reloaded = pd_proxy.config.settings.PER_DEPLOYMENT | pd_proxy.config.settings.RELOADABLE
     assert fixed & reloaded <= {"api_key", "admin_key", "metrics_key", "engine_api_key"}
     [config] = launch.files.values()
     assert not [key for key in yaml.safe_load(config) if key.endswith("-key")]
@@ -73,7 +73,7 @@ def test_every_variable_is_a_flag(capsys):
         cli.make_parser().parse_args(["join", "--help"])
     helps = {
         "JOIN": capsys.readouterr().out,
-        "PD": pd_proxy.settings.make_flags().parser.format_help(),
+        "PD": pd_proxy.config.settings.make_flags().parser.format_help(),
         "DP": dp_proxy.settings.make_flags().parser.format_help(),
     }
     known = {
