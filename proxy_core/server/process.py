@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import logging
+import platform
 import resource
 import signal
 import sys
@@ -18,6 +20,8 @@ from registry.address import Address
 
 log = logging.getLogger(__name__)
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+
 # A service that has work to finish yields a Drain, which is awaited before the service stops.
 Drain = Callable[[], Coroutine[None, None, None]]
 Service = AbstractAsyncContextManager[Drain | None]
@@ -30,6 +34,7 @@ def run(program: str, log_level: str, log_format: str, service: Service) -> int:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     raise_open_file_limit()
     _calm_garbage_collector()
+    _keep_freed_memory()
     try:
         uvloop.run(until_signalled(service))
     except StartupError as error:
@@ -106,3 +111,12 @@ def _calm_garbage_collector() -> None:
     gc.freeze()
     # Collect the middle generation often, because closed connections pile up in it.
     gc.set_threshold(20_000, 2, 50)
+
+
+def _keep_freed_memory() -> None:
+    # By default glibc returns a long prompt's buffers to the kernel, and the next request faults
+    # every page in again. That was half of such a request's CPU. Larger buffers still go back.
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 8 * 2**20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 32 * 2**20)
