@@ -115,7 +115,7 @@ def _calm_garbage_collector() -> None:
 
 def _keep_freed_memory() -> None:
     # By default glibc returns a long prompt's buffers to the kernel, and the next request faults
-    # every page in again. That was half of such a request's CPU. Larger buffers still go back.
+    # every page in again. That was a third of such a request's CPU. Larger buffers still go back.
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 8 * 2**20)

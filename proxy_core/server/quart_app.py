@@ -51,6 +51,8 @@ class _Body(Body):
 
 class _Request(Request):
     body_class = _Body
+    # No route depends on the Host header, and Quart's router fails on one that is not a DNS name.
+    host = "localhost"
 
 
 def bare_app() -> Quart:

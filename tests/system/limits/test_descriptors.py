@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.mock_engine import decoded
 from tests.support.replies import parse_response
+from tests.support.rig import COMPLETIONS
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.parametrize("kind", ["pd", "dp"])
@@ -23,11 +24,12 @@ def names_us(answer):
     return answer.status == 429 and "proxy is at its limit of 256 file descriptors" in answer.error
 
 
-async def test_clients_beyond_the_limit_are_refused_and_all_recovers(real, kind):
+@pytest.mark.parametrize("route", [COMPLETIONS, f"{COMPLETIONS}/"], ids=["short cut", "quart"])
+async def test_clients_beyond_the_limit_are_refused_and_all_recovers(real, kind, route):
     proxy = await real(kind, descriptors=256)
     engine = proxy.decoder
     engine.answer = None
-    clients = [proxy.posting() for _ in range(200)]
+    clients = [proxy.posting(path=route) for _ in range(200)]
     await until(lambda: len(engine.requests) + sum(one.done() for one in clients) == 200, 30)
     refusals = [one.result() for one in clients if one.done()]
     assert all(map(names_us, refusals))

@@ -8,6 +8,7 @@ import pytest
 from proxy_core.http.body import RequestBody
 from tests.support.mock_engine import decoded
 from tests.support.replies import END, event
+from tests.support.rig import COMPLETIONS
 from tests.support.waiting import until
 
 
@@ -20,7 +21,8 @@ def bodies_alive():
     gc.enable()
 
 
-async def test_a_body_is_freed_when_its_request_ends_however_it_ends(path, rig, bodies_alive):
+@pytest.mark.parametrize("route", [COMPLETIONS, f"{COMPLETIONS}/"], ids=["short cut", "quart"])
+async def test_a_body_is_freed_however_its_request_ends(path, rig, bodies_alive, route):
     def streaming(request):
         request.start_stream()
         request.chunk(event(1))
@@ -32,7 +34,7 @@ async def test_a_body_is_freed_when_its_request_ends_however_it_ends(path, rig, 
         lambda request, client: (streaming(request), request.cut()),
         lambda request, client: client.cancel(),
     ]:
-        posting = path.front.posting()
+        posting = path.front.posting(path=route)
         request = await path.engine.next_request()
         assert bodies_alive()
         ending(request, posting)
