@@ -120,7 +120,7 @@ async def long_replies(rounds: int) -> None:
 
 
 async def bodies(rounds: int) -> None:
-    took, held_up = {2 * MB: Rounds(), 20 * MB: Rounds()}, Rounds()
+    took, delays = {2 * MB: Rounds(), 20 * MB: Rounds()}, Rounds()
     peaks = defaultdict[str, list[float]](list)
     async with LocalCluster() as cluster:
         subjects = await (await Stage.start(cluster)).every_subject()
@@ -138,13 +138,13 @@ async def bodies(rounds: int) -> None:
             async with loads.open_streams(subject, 8, bystanders := Timings()):
                 await loads.one_at_a_time(subject, 20 * MB, 1, 3, Timings())
                 await asyncio.sleep(2 * STEP_TIME)
-            held_up.add({subject.name: max(bystanders.engine_to_client)})
+            delays.add({subject.name: max(bystanders.engine_to_client)})
     small, large = took.values()
     print_table(
         "Large prompts: time to first token, and the longest delay to other streams (ms)",
         ["Path", "2 MB", "20 MB", "Ratio", "Longest delay"],
         (
-            [n, small.cell(n, 0), large.cell(n, 0), large.ratio(n, small), held_up.cell(n, 0)]
+            [n, small.cell(n, 0), large.cell(n, 0), large.ratio(n, small), delays.cell(n, 0)]
             for n in small.values
         ),
     )

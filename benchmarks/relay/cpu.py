@@ -28,7 +28,8 @@ class Result:
     case: Case
     # For each side and round, the microseconds of its front door, and of its DP proxy if any.
     rounds: dict[str, list[list[float]]] = field(default_factory=lambda: defaultdict(list))
-    local_share: float = 0  # of the requests whose decoder prefilled for itself
+    # For each side, the share of the requests whose decoder prefilled for itself, if any did.
+    local_shares: dict[str, float] = field(default_factory=dict)
 
     def microseconds(self, side: str, program: int = 0) -> str:
         if side not in self.rounds:
@@ -65,8 +66,8 @@ class Comparison:
             retries, resumes, local_prefills = (now - then for now, then in pairs)
             if retries or resumes != (sent if side.case.is_resumed else 0):
                 raise RuntimeError(f"{name}: {retries} retries, {resumes} resumes, {sent} requests")
-            if name == _OURS:
-                result.local_share = local_prefills / sent
+            if local_prefills:
+                result.local_shares[name] = local_prefills / sent
         return result
 
     async def sides(self, case: Case, path: str) -> dict[str, Side]:
@@ -136,10 +137,11 @@ def _print(title: str, results: dict[str, list[Result]]) -> None:
     columns[f"{ROUTER}, µs"] = [result.microseconds(ROUTER) for result in first]
     columns = {head: cells for head, cells in columns.items() if any(cells)}
     print_table(title, list(columns), zip(*columns.values(), strict=True))
+    print()
     for path, of_path in results.items():
         for result in of_path:
-            if share := result.local_share:
-                print(f"\n{result.case.title}, {path}: {share:.0%} needed no prefill leg.")
+            for side, share in result.local_shares.items():
+                print(f"{result.case.title} ({side}, {path}): {share:.0%} had no prefill leg")
 
 
 def _issue_certificate(path: Path) -> ssl.SSLContext:

@@ -21,7 +21,7 @@ async def test_every_case_is_answered_rightly_at_the_first_try(path):
         for name, case in CASES.items():
             small = replace(case, tokens=min(case.tokens, 25), at_once=1, each=2, ordinary=None)
             result = await comparison.measure(replace(small, router_serves_it=False), path, 1)
-            assert name.startswith(("agent", "choices")) or not result.local_share
+            assert name.startswith(("agent", "choices")) or not result.local_shares
 
 
 async def test_a_timed_stream_is_handed_off_at_the_first_try():
