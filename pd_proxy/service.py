@@ -129,18 +129,11 @@ def _listeners(
 
 
 def _named_hosts(fleet: Fleet) -> list[str]:
-    return [
-        host
-        for state in fleet.states.values()
-        for host in state.local.membership.trust.named_hosts()
-    ]
+    tables = (state.local.membership.trust for state in fleet.states.values())
+    return [host for table in tables for host in table.named_hosts()]
 
 
 def _reporting_hosts(fleet: Fleet) -> list[str]:
     """LMCache cannot use the cluster key, so its engine's registration vouches for it."""
-    keyed = (
-        host
-        for state in fleet.states.values()
-        for host in state.local.membership.trust.keyed_hosts()
-    )
-    return [*_named_hosts(fleet), *keyed]
+    tables = (state.local.membership.trust for state in fleet.states.values())
+    return [host for table in tables for host in table.named_hosts() + table.keyed_hosts()]

@@ -1,6 +1,7 @@
 """Warning of what engines cannot do, with the flag that would let them."""
 
 import asyncio
+import functools
 from collections.abc import Awaitable, Callable
 
 from pd_proxy.fleet.deployment import Deployment
@@ -19,59 +20,46 @@ async def of_abilities(
     deployment: Deployment, generating: list[Endpoint], pooling: list[Endpoint]
 ) -> list[Finding]:
     abilities, prober = deployment.local.abilities, deployment.local.prober
-    probes = deployment.family.probes
+    probes, cures = deployment.family.probes, deployment.family.probes.CURES
     decoders = [one for one in generating if one.role == "decode"]
-    engines = [one for one in generating if not one.is_node]
-    found = [
-        _warning(
-            await _lacking(decoders, abilities.takes_chat_ids),
-            "a chat's token ids are ignored, so chats cannot be resumed, pre-empted or moved",
-            probes.CURES[Ability.CHAT_IDS],
-        ),
-        _warning(
-            await _lacking(generating, lambda one: abilities.keeps_salt(one, MESSAGES)),
-            f"cache_salt is ignored on {MESSAGES.path}, so that route is closed to tenants with "
-            "private caches, and may have to do without prefillers",
-            probes.cure_for_salt(MESSAGES),
-        ),
-        _warning(
-            await _lacking(pooling, lambda one: abilities.keeps_salt(one, EMBED_V2)),
-            f"cache_salt is ignored on {EMBED_V2.path}, so that route is closed to tenants with "
-            "private caches",
-            probes.cure_for_salt(EMBED_V2),
-        ),
-        _warning(
-            decoders if await _store_ignores_salt(deployment, decoders) else [],
-            "the KV store ignores cache_salt, so tenants with private caches are refused, and it "
-            "must be emptied when the weights change",
-            "use a store that obeys the salt, or give those tenants private-cache: false",
-        ),
-        _warning(
-            [one for one in generating if not any(rank.has_gauges for rank in one.ranks)],
-            "there are no metrics, so load and KV leases must be guessed",
-            probes.CURES[Ability.METRICS],
-        ),
-        _warning(
-            [one for one in engines if not prober.has_pause_route(one)],
-            "there is no /pause, which only an update of the weights in place needs",
-            f"{probes.CURES[Ability.PAUSE]}, if you make such updates",
-        ),
-    ]
+    found: list[Finding] = []
+
+    def warn(endpoints: list[Endpoint], problem: str, cure: str) -> None:
+        if endpoints:
+            found.append(_warning(endpoints, problem, cure))
+
+    problem = "a chat's token ids are ignored, so chats cannot be resumed, pre-empted or moved"
+    warn(await _lacking(decoders, abilities.takes_chat_ids), problem, cures[Ability.CHAT_IDS])
+    for route, endpoints in ((MESSAGES, generating), (EMBED_V2, pooling)):
+        problem = f"cache_salt is ignored on {route.path}, so that route is closed to tenants with "
+        problem += "private caches"
+        if route.generates:
+            problem += ", and may have to do without prefillers"
+        lacking = await _lacking(endpoints, functools.partial(abilities.keeps_salt, route=route))
+        warn(lacking, problem, probes.cure_for_salt(route))
+    warn(
+        decoders if await _store_ignores_salt(deployment, decoders) else [],
+        "the KV store ignores cache_salt, so tenants with private caches are refused, and it "
+        "must be emptied when the weights change",
+        "use a store that obeys the salt, or give those tenants private-cache: false",
+    )
+    lacking = [one for one in generating if not any(rank.has_gauges for rank in one.ranks)]
+    problem = "there are no metrics, so load and KV leases must be guessed"
+    warn(lacking, problem, cures[Ability.METRICS])
+    lacking = [one for one in generating if not (one.is_node or prober.has_pause_route(one))]
+    problem = "there is no /pause, which only an update of the weights in place needs"
+    warn(lacking, problem, f"{cures[Ability.PAUSE]}, if you make such updates")
     if deployment.connector.decoder_can_prefill:
         prefillers = [one for one in generating if one.role == "prefill"]
-        found.append(
-            _warning(
-                await _lacking(prefillers or decoders, abilities.counts_cached_tokens),
-                "cached tokens are not reported, so usage cannot show them",
-                probes.CURES[Ability.CACHED_TOKENS],
-            )
-        )
+        lacking = await _lacking(prefillers or decoders, abilities.counts_cached_tokens)
+        problem = "cached tokens are not reported, so usage cannot show them"
+        warn(lacking, problem, cures[Ability.CACHED_TOKENS])
         lacking = await _lacking(generating, abilities.derenders)
         if lacking == generating and not deployment.settings.hold_tool_calls:
             problem = "token ids cannot be derendered, so a cut inside a tool call ends in an error"
-            cure = f"{probes.CURES[Ability.DERENDER]}, or this proxy with --hold-tool-calls"
-            found.append(_warning(lacking, problem, cure))
-    return [finding for finding in found if finding]
+            cure = f"{cures[Ability.DERENDER]}, or this proxy with --hold-tool-calls"
+            warn(lacking, problem, cure)
+    return found
 
 
 async def _store_ignores_salt(deployment: Deployment, decoders: list[Endpoint]) -> bool:
@@ -89,10 +77,10 @@ async def _lacking(endpoints: list[Endpoint], ask: _Ask) -> list[Endpoint]:
     return [one for one, answer in zip(endpoints, answers, strict=True) if answer is False]
 
 
-def _warning(endpoints: list[Endpoint], problem: str, cure: str) -> Finding | None:
+def _warning(endpoints: list[Endpoint], problem: str, cure: str) -> Finding:
     names = [str(one.address) for one in endpoints]
-    if len(names) <= 1:
-        return Finding(WARNING, "ability", names[0], problem, cure) if names else None
+    if len(names) == 1:
+        return Finding(WARNING, "ability", names[0], problem, cure)
     more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
     return Finding(
         WARNING, "ability", "", f"on {', '.join(names[:_NAMES_SHOWN])}{more}, {problem}", cure

@@ -21,8 +21,6 @@ _IDS = range(40, 120)
 
 
 class Result(Enum):
-    """How a trial has ended."""
-
     SERVED = auto()  # by one engine, so there was no KV to move
     MOVED = auto()
     NOT_MOVED = auto()

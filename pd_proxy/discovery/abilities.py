@@ -112,9 +112,6 @@ class Abilities:
     async def _of_ranks(
         self, endpoint: Endpoint, about: Hashable, test: _Test, if_unshown: bool = False
     ) -> bool | None:
-        return await self.find_out(endpoint, about, lambda: self._test(endpoint, test, if_unshown))
-
-    async def _test(self, endpoint: Endpoint, test: _Test, if_unshown: bool) -> bool | None:
         """Return None if no rank has failed the test, but some could not be asked."""
 
         async def test_one(rank: Rank) -> bool | None:
@@ -124,10 +121,13 @@ class Abilities:
                 return None
             return if_unshown if answer is None else answer
 
-        # Ranks that share a port share their flags, so one of them speaks for all.
-        ranks = {rank.name.partition("/")[0]: rank for rank in reversed(endpoint.ranks)}
-        answers = await asyncio.gather(*map(test_one, ranks.values()))
-        return False if False in answers else all(answers) or None
+        async def test_all() -> bool | None:
+            # Ranks that share a port share their flags, so one of them speaks for all.
+            ranks = {rank.name.partition("/")[0]: rank for rank in reversed(endpoint.ranks)}
+            answers = await asyncio.gather(*map(test_one, ranks.values()))
+            return False if False in answers else all(answers) or None
+
+        return await self.find_out(endpoint, about, test_all)
 
     async def _render_sample(self, endpoint: Endpoint) -> list[int] | None:
         ask = functools.partial(self._questions.answer, endpoint.ranks[0])

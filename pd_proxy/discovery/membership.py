@@ -17,7 +17,6 @@ from proxy_core.endpoints.lifecycle import State
 from proxy_core.endpoints.pool import Pool
 from proxy_core.endpoints.prober import Prober
 from proxy_core.endpoints.spec import EndpointSpec
-from proxy_core.status import KeptOut
 from proxy_core.upstream import Upstream
 from registry import clock
 from registry.address import Address
@@ -58,7 +57,6 @@ class Membership:
         self.commands = Commands()
         self.trust = TrustTable(*pools)
         self._cordons = cordons
-        self._pools = {Role.PREFILL: self.prefillers, Role.DECODE: self.decoders}
         # When each member was lost that stopped its heartbeats without a goodbye, and why.
         self.lost: dict[Address, tuple[float, str]] = {}
         self._connector = Connector()
@@ -69,7 +67,7 @@ class Membership:
         self._upstream = upstream
         self._answers: dict[Endpoint, Answer] = {}
         # Each removed address that still sends heartbeats, with the sender's incarnation.
-        self._turned_away: dict[Address, str] = {}
+        self.turned_away: dict[Address, str] = {}
         prober.asker.follow_trust(self.trust.of)
         # These have left but are still probed, since their open requests would hang if they froze.
         self._departing: list[Endpoint] = []
@@ -99,16 +97,9 @@ class Membership:
     def pool_of(self, endpoint: Endpoint) -> Pool:
         return self.prefillers if endpoint.role == self.prefillers.role else self.decoders
 
-    def kept_out(self) -> KeptOut:
-        return KeptOut(
-            drained=list(map(str, self._cordons.drains())),
-            removed=sorted(map(str, self._cordons.removals())),
-            turned_away=sorted(map(str, self._turned_away)),
-        )
-
     def readmit(self, address: Address) -> None:
         self._cordons.readmit(address)
-        self._turned_away.pop(address, None)
+        self.turned_away.pop(address, None)
 
     def remember_models(self, models: Iterable[str]) -> None:
         self.models_of_the_departed.extend(set(models).difference(self.models_of_the_departed))
@@ -118,7 +109,7 @@ class Membership:
         if self._cordons.is_removed(message.http_address):
             self._turn_away(message)
             return
-        pool = self._pools[message.role]
+        pool = self.prefillers if message.role is Role.PREFILL else self.decoders
         endpoint = pool.endpoints.get(message.http_address)
         if endpoint and self.trust.has_key(endpoint) and trust is not Trust.KEYED:
             self.dropped.add(
@@ -134,9 +125,9 @@ class Membership:
             self.leave(endpoint, "it said goodbye")
 
     def _turn_away(self, message: Heartbeat | Goodbye) -> None:
-        before = self._turned_away.pop(address := message.http_address, None)
+        before = self.turned_away.pop(address := message.http_address, None)
         if isinstance(message, Heartbeat):
-            self._turned_away[address] = message.incarnation
+            self.turned_away[address] = message.incarnation
             if before != message.incarnation:
                 why = "an operator has removed that address; POST it to /instances/add to let it in"
                 log.warning("%s sends heartbeats, but %s", address, why)

@@ -46,13 +46,7 @@ class Fleet:
     @property
     def in_use(self) -> list[Deployment]:
         """The deployments, without an empty `default` that only stands by for heartbeats."""
-        return [
-            one
-            for one in self.deployments
-            if one.name != DEFAULT_DEPLOYMENT
-            or one.local.membership.endpoints()
-            or one.local.membership.lost
-        ] or self.deployments
+        return [one for one in self.deployments if not _stands_by(one)] or self.deployments
 
     def paused_with(self, name: str | None) -> list[Deployment]:
         """Return that deployment and those that share an engine with it, or with no name all.
@@ -93,10 +87,8 @@ class Fleet:
     async def reconfigure(self, settings: dict[str, Settings]) -> None:
         """Probe the new members first, and then change everything in one step."""
         self._prepare(settings)
-        rosters = (
-            (self.states[name].local.roster, _members(one)) for name, one in settings.items()
-        )
-        await asyncio.gather(*(roster.look_ahead_at(members) for roster, members in rosters))
+        rosters = {self.states[name].local.roster: _members(one) for name, one in settings.items()}
+        await asyncio.gather(*(roster.look_ahead_at(named) for roster, named in rosters.items()))
         self._switch_to(settings)
 
     def receive(self, message: Heartbeat | Goodbye, answer: Answer, trust: Trust) -> None:
@@ -227,6 +219,11 @@ class Fleet:
             self.save()
 
 
+def _stands_by(deployment: Deployment) -> bool:
+    membership = deployment.local.membership
+    return deployment.name == DEFAULT_DEPLOYMENT and not (membership.endpoints() or membership.lost)
+
+
 def _addresses(deployment: Deployment) -> set[Address]:
     return {endpoint.address for endpoint in deployment.local.membership.endpoints()}
 
@@ -234,7 +231,6 @@ def _addresses(deployment: Deployment) -> set[Address]:
 def _restore_pause(state: DeploymentState, earlier_pauses: int, pause: Pause | None) -> None:
     state.agreed.gate.restore(earlier_pauses, pause)
     if pause:
-        state.local.upstream.set_pause_mode(pause.mode)
         # Requests for these must be held, and not refused, before their engines have registered.
         state.local.membership.remember_models(pause.models)
 

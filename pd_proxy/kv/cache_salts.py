@@ -12,7 +12,6 @@ from pd_proxy.connectors.base import Connector
 from pd_proxy.kv.decoder_secrets import DecoderSecrets, Secret, new_secret
 from pd_proxy.kv.lease import KvLease
 from proxy_core.endpoints.endpoint import Endpoint
-from proxy_core.http.body import NULL
 from registry.address import Address
 
 _MOST_DECODERS = 8192
@@ -21,11 +20,8 @@ _MOST_DECODERS = 8192
 class Salt:
     """Our use of one secret. What is cached under it is sound until KV may be read too late."""
 
-    __slots__ = ("_secrets", "_sound_until", "_unread", "_usual", "secret")
-
     def __init__(self, secret: Secret, secrets: DecoderSecrets) -> None:
         self.secret, self._secrets = secret, secrets
-        self._usual = self._mixed_with(bytes(NULL))  # for a request that has no salt of its own
         self._unread: set[KvLease] = set()
         self._sound_until = math.inf  # a lower bound, since a lease is only ever extended
 
@@ -35,7 +31,8 @@ class Salt:
 
     def for_request(self, own: msgspec.Raw) -> str:
         """Return "" for a decoder that needs no salt. Clients' own salts stay distinct."""
-        return self._usual if own is NULL else self._mixed_with(bytes(own))
+        key = self.secret.key
+        return hashlib.blake2s(own, key=key).hexdigest() if key else ""
 
     def expect(self, lease: KvLease, now: float) -> None:
         self._unread.add(lease)
@@ -63,10 +60,6 @@ class Salt:
         if now >= self._sound_until:
             self._sound_until = min((one.expires(now) for one in self._unread), default=math.inf)
         return now < self._sound_until
-
-    def _mixed_with(self, own: bytes) -> str:
-        key = self.secret.key
-        return hashlib.blake2s(own, key=key).hexdigest() if key else ""
 
 
 class CacheSalts:

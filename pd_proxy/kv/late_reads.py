@@ -41,19 +41,13 @@ class Prefilled(msgspec.Struct):
         return now - self.sent_at > terms.seconds
 
 
-class _Trusted(msgspec.Struct):
-    """The salts under which a prefiller's slow hand-offs have been cached."""
-
-    late_reads: float
-    salts: set[Salt] = set()
-
-
 class LateReads:
     """Compares a prefiller's counts from before and after a hand-off."""
 
     def __init__(self, prober: Prober) -> None:
         self._prober = prober
-        self._trusted: WeakKeyDictionary[Endpoint, _Trusted] = WeakKeyDictionary()
+        # The salts under which a prefiller's slow hand-offs are cached, and its late reads then.
+        self._trusted: WeakKeyDictionary[Endpoint, tuple[set[Salt], float]] = WeakKeyDictionary()
 
     async def casts_doubt(self, prefilled: Prefilled, terms: Terms, salt: Salt) -> bool:
         """Call this once the decoder has read the KV. If in doubt, it also gives up the salt."""
@@ -73,12 +67,14 @@ class LateReads:
             if may_be_late or after.late_reads != before.late_reads:
                 salt.spoil()
             return True
-        self._trusted.setdefault(prefiller, _Trusted(after.late_reads)).salts.add(salt)
+        salts, _ = self._trusted.setdefault(prefiller, (set(), after.late_reads))
+        salts.add(salt)
         return False
 
     def look(self) -> None:
         """A late read may be counted after we have trusted it. Later requests must not find it."""
-        for prefiller, trusted in list(self._trusted.items()):
-            if (prefiller.expiries or _NONE).late_reads != trusted.late_reads:
-                for salt in self._trusted.pop(prefiller).salts:
+        for prefiller, (salts, late_reads) in list(self._trusted.items()):
+            if (prefiller.expiries or _NONE).late_reads != late_reads:
+                del self._trusted[prefiller]
+                for salt in salts:
                     salt.retire()

@@ -51,8 +51,6 @@ UNLIMITED = Terms()
 
 
 class Outcome(Enum):
-    """How a lease has ended."""
-
     CONSUMED = auto()
     RELEASED = auto()
     STRANDED = auto()
@@ -61,17 +59,6 @@ class Outcome(Enum):
 
 class KvLease:
     """The life of one hand-off's KV. The legs may overlap, so an offer can precede the prefill."""
-
-    __slots__ = (
-        "_contact_at",
-        "_expires",
-        "_sent_at",
-        "_silences",
-        "is_doubted",
-        "is_offered",
-        "outcome",
-        "terms",
-    )
 
     def __init__(self) -> None:
         self.terms = UNLIMITED

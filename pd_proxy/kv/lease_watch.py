@@ -58,11 +58,8 @@ class _Watched(msgspec.Struct):
 
     @property
     def may_read_late(self) -> bool:
-        if self.prefilled and self.offer:
-            for build in self.offer.decoder.endpoint.builds:
-                if build.version != self.checked_by:
-                    return True
-        return False
+        builds = self.offer.decoder.endpoint.builds if self.prefilled and self.offer else ()
+        return any(build.version != self.checked_by for build in builds)
 
     def give_up(self) -> None:
         if self.prefiller and self.is_handoff:

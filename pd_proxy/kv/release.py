@@ -10,6 +10,7 @@ import contextlib
 import random
 import secrets
 from collections.abc import Coroutine
+from dataclasses import dataclass, field
 
 import msgspec
 
@@ -63,23 +64,16 @@ class PrefilledKv(msgspec.Struct, frozen=True):
         return now < self.lease.last_offer(now)
 
 
+@dataclass(eq=False)
 class Releaser:
     """Sees leases to their end when their requests have moved on."""
 
-    def __init__(
-        self,
-        leases: LeaseWatch,
-        decoders: Pool,
-        upstream: Upstream,
-        prober: Prober,
-        admission: Admission,
-    ) -> None:
-        self._admission = admission
-        self._leases = leases
-        self._decoders = decoders
-        self._upstream = upstream
-        self._prober = prober
-        self._tasks: set[asyncio.Task[None]] = set()
+    leases: LeaseWatch
+    decoders: Pool
+    upstream: Upstream
+    prober: Prober
+    admission: Admission
+    _tasks: set[asyncio.Task[None]] = field(default_factory=set)
 
     def __len__(self) -> int:
         return len(self._tasks)
@@ -89,7 +83,7 @@ class Releaser:
             why = "no decoder could release it"
             self.take_over(kept.lease, self._release(kept), why, kept.exchange.body.size)
         else:
-            self._leases.end(kept.lease, Outcome.VOID)
+            self.leases.end(kept.lease, Outcome.VOID)
 
     def see_prefill_through(
         self, connector: Connector, leg: Leg, facts: HandoffFacts, model: str, lease: KvLease
@@ -103,7 +97,7 @@ class Releaser:
     def let_decoder_read(self, lease: KvLease, prefiller: Rank, offer: Offer) -> None:
         """The client has left. Keep the leg open until the decoder has it, and can free the KV."""
         if not can_exchange_kv(prefiller.endpoint, offer.decoder.endpoint):
-            self._leases.end(lease, Outcome.STRANDED, "its decoder may be unable to read it")
+            self.leases.end(lease, Outcome.STRANDED, "its decoder may be unable to read it")
             return
         why = "its client left while the decoder was not stepping"
         if self.take_over(lease, self._after_offer(lease, offer), why, body_size=0):
@@ -118,13 +112,13 @@ class Releaser:
         """
         if len(self._tasks) >= _MOST_AT_ONCE:
             work.close()
-            self._leases.end(lease, Outcome.STRANDED, "too much KV is being released at once")
+            self.leases.end(lease, Outcome.STRANDED, "too much KV is being released at once")
             return False
         task = spawn(work)
         self._tasks.add(task)
-        task.add_done_callback(self._admission.keep(body_size).release)
+        task.add_done_callback(self.admission.keep(body_size).release)
         task.add_done_callback(self._tasks.discard)
-        task.add_done_callback(lambda _: self._leases.end(lease, Outcome.STRANDED, why))
+        task.add_done_callback(lambda _: self.leases.end(lease, Outcome.STRANDED, why))
         return True
 
     def close(self) -> None:
@@ -141,18 +135,18 @@ class Releaser:
             return
         except TimeoutError:
             # Closing the leg aborts the prefill, unless its reply was already on its way.
-            is_gone = await self._prober.is_gone(facts.prefiller.endpoint)
-            if not (is_gone or self._prober.own_freezes.any_since(leg.opened_at)):
-                self._leases.end(lease, Outcome.VOID)
+            is_gone = await self.prober.is_gone(facts.prefiller.endpoint)
+            if not (is_gone or self.prober.own_freezes.any_since(leg.opened_at)):
+                self.leases.end(lease, Outcome.VOID)
             return
         if reply.head.status != 200:
-            self._leases.end(lease, Outcome.VOID)
+            self.leases.end(lease, Outcome.VOID)
             return
-        self._leases.end_prefill(lease)
+        self.leases.end_prefill(lease)
         with contextlib.suppress(Failure):
             patch = connector.decode_patch(facts.with_reply(leg.reader.whole(reply.body)))
             if patch is None:
-                self._leases.end(lease, Outcome.VOID)
+                self.leases.end(lease, Outcome.VOID)
             else:
                 ranks = facts.prefiller, facts.decoder
                 kept = PrefilledKv(connector, facts.exchange, model, *ranks, patch, lease, {})
@@ -165,17 +159,17 @@ class Releaser:
             while not (status or is_stepping or leg.has_ended or lease.outcome):
                 if clock.now() > left_at + _WAIT_FOR_A_STEP:
                     return
-                said = await liveness_of(self._prober, offer.decoder.endpoint, [offer], _DELAY)
+                said = await liveness_of(self.prober, offer.decoder.endpoint, [offer], _DELAY)
                 # A rank that is stepping will take in the abort too.
                 is_stepping = offer in said and said[offer].stepped_at >= left_at
                 status = None if is_stepping else await _status_of_output(leg, _GLANCE)
         if (status == 200 or is_stepping) and lease.holds(clock.now()):
-            self._leases.end(lease, Outcome.RELEASED)
+            self.leases.end(lease, Outcome.RELEASED)
         elif status and status != 504:
-            self._leases.rule_out_late_read(lease)
+            self.leases.rule_out_late_read(lease)
 
     async def _release(self, kept: PrefilledKv) -> None:
-        self._leases.give_up(kept.lease)
+        self.leases.give_up(kept.lease)
         tried: set[Endpoint] = set()
         now = clock.now()
         give_up_at = min(kept.lease.expires(now), now + _WAIT_FOR_A_DECODER)
@@ -192,14 +186,14 @@ class Releaser:
                         return
                 else:
                     if kept.lease.holds(clock.now()):
-                        self._leases.end(kept.lease, Outcome.RELEASED)
+                        self.leases.end(kept.lease, Outcome.RELEASED)
                     return
             await asyncio.sleep(_DELAY)
 
     def _collector(self, kept: PrefilledKv, tried: set[Endpoint]) -> Rank | None:
         if kept.connector.binds_decode_rank:
             return kept.decoder if kept.decoder.endpoint.lifecycle.can_serve else None
-        endpoints, prefiller = self._decoders.eligible(kept.model, tried), kept.prefiller.endpoint
+        endpoints, prefiller = self.decoders.eligible(kept.model, tried), kept.prefiller.endpoint
         suitable = [one for one in endpoints if can_exchange_kv(prefiller, one)] or [
             one for one in endpoints if share_weights(prefiller, one)
         ]
@@ -222,7 +216,7 @@ class Releaser:
         one_token = requests.one_token_patch(exchange.route, exchange.body)
         patch = one_token | kept.patch | Patch(salt, headers=headers)
         expires = kept.lease.expires(clock.now())
-        with await self._upstream.open(decoder, exchange, patch, expires) as leg:
+        with await self.upstream.open(decoder, exchange, patch, expires) as leg:
             if (reply := await leg.reply()).head.status != 200:
                 raise Failure.of_reply(decoder, reply)
 
@@ -233,25 +227,19 @@ class SpareKv:
     Whatever is in here when the request ends is released, so KV cannot be forgotten.
     """
 
-    __slots__ = ("_kept", "_releaser")
-
     def __init__(self, releaser: Releaser) -> None:
         self._releaser = releaser
-        self._kept: PrefilledKv | None = None
-
-    @property
-    def kept(self) -> PrefilledKv | None:
-        return self._kept
+        self.kept: PrefilledKv | None = None
 
     def keep(self, kept: PrefilledKv) -> None:
-        self._kept = kept
+        self.kept = kept
 
     def give_to_decoder(self) -> None:
-        self._kept = None
+        self.kept = None
 
     def release(self) -> None:
-        if kept := self._kept:
-            self._kept = None
+        if kept := self.kept:
+            self.kept = None
             self._releaser.release(kept)
 
 

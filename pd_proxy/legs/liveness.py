@@ -17,7 +17,7 @@ from proxy_core.tasks import spawn
 from registry import clock
 
 _AGES = msgspec.json.Decoder(dict[str, Ages])
-_NODES_ANSWER_SECONDS = 2.0
+_SLACK = 2.0  # for a DP proxy to answer
 
 T = TypeVar("T")
 
@@ -49,7 +49,7 @@ async def liveness_of(
     question = Question({one.request_id: one.is_streamed for one in ours}, within / 2)
     body, asked_at = msgspec.json.encode(question), clock.now()
     try:
-        said = await prober.asker.post(endpoint.address, PATH, body, within + _NODES_ANSWER_SECONDS)
+        said = await prober.asker.ask("POST", endpoint.address, PATH, within + _SLACK, body)
         ages = decode(_AGES, said.body)
     except (OSError, ValueError):
         return {}

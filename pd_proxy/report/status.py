@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from msgspec import UNSET
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from pd_proxy.fleet.deployment import Deployment
 from pd_proxy.fleet.fleet import Fleet
@@ -32,69 +33,58 @@ from registry.counter import ThrottledCounter, total
 from registry.messages import BadMessage
 
 
+@dataclass(frozen=True)
 class StatusBuilder:
     """Reads the present state of a PD proxy's parts into a `PdStatus`."""
 
-    def __init__(
-        self,
-        fleet: Fleet,
-        shared: Shared,
-        exchanges: Exchanges,
-        drop_counters: list[ThrottledCounter],
-        tenants: Tenants,
-        usage_log: LineFile | None,
-    ) -> None:
-        self._fleet = fleet
-        self._tenants = tenants
-        self._usage_log = usage_log
-        self._shared = shared
-        self._exchanges = exchanges
-        self._drop_counters = drop_counters
+    fleet: Fleet
+    shared: Shared
+    exchanges: Exchanges
+    drop_counters: list[ThrottledCounter]
+    tenants: Tenants
+    usage_log: LineFile | None
 
     def build(
         self, why_not_serving: str, config: ConfigStatus | None, with_history: bool
     ) -> PdStatus:
-        deployments = [_deployment(one) for one in self._fleet.in_use]
-        states = list(self._fleet.states.values())
+        deployments = [_deployment(one) for one in self.fleet.in_use]
+        states = list(self.fleet.states.values())
         oldest = filter(None, (state.local.open_requests.oldest(clock.now()) for state in states))
-        local_prefills: Counter[str] = Counter()
-        for state in states:
-            local_prefills.update(_local_prefills(state))
         turned_away = (state.local.membership.dropped for state in states)
         return PdStatus(
             serving=not why_not_serving,
             reason=why_not_serving,
-            in_flight=self._exchanges.in_flight,
-            buffered_bytes=self._exchanges.admission.buffered,
+            in_flight=self.exchanges.in_flight,
+            buffered_bytes=self.exchanges.admission.buffered,
             members=[
                 _member(deployment.state, endpoint, member)
-                for deployment in self._fleet.deployments
+                for deployment in self.fleet.deployments
                 for endpoint in deployment.local.membership.endpoints()
                 for member in endpoint.members
             ],
-            recent=self._exchanges.observer.recent(),
-            dropped_messages=total(self._drop_counters, BadMessage.KINDS),
-            refused=self._shared.refusals.status(),
+            recent=self.exchanges.observer.recent(),
+            dropped_messages=total(self.drop_counters, BadMessage.KINDS),
+            refused=self.shared.refusals.status(),
             deployments=deployments,
-            tenants=_tenants(self._tenants, states),
-            usage_log=_usage_log(self._usage_log),
+            tenants=_tenants(self.tenants, states),
+            usage_log=_usage_log(self.usage_log),
             config=config,
-            state_error=self._fleet.memory.error,
-            history=self._exchanges.observer.history() if with_history else UNSET,
+            state_error=self.fleet.memory.error,
+            history=self.exchanges.observer.history() if with_history else UNSET,
             oldest_request=max(oldest, key=lambda one: one.seconds, default=None),
             paused=any(state.agreed.gate.is_closed for state in states),
             connector=deployments[0].connector,
-            local_prefills=dict(local_prefills),
+            local_prefills=_local_prefills(states),
             waiting=replace(
                 _waiting(states),
-                callback=len(self._shared.callbacks),
-                report=len(self._shared.telemetry),
+                callback=len(self.shared.callbacks),
+                report=len(self.shared.telemetry),
             ),
-            recovery=Recovery(*_sums(astuple(_recovery(state)) for state in states)),
+            recovery=_recovery(states),
             kv_leases=sum(len(state.local.leases) for state in states),
-            held_out=KeptOut(*_joined(astuple(s.local.membership.kept_out()) for s in states)),
+            held_out=_kept_out(states),
             members_turned_away=sum(
-                sum(counter.counts.values()) for counter in (*turned_away, self._fleet.strays)
+                sum(counter.counts.values()) for counter in (*turned_away, self.fleet.strays)
             ),
         )
 
@@ -112,9 +102,9 @@ def _deployment(deployment: Deployment) -> DeploymentStatus:
         in_flight=len(state.local.open_requests),
         oldest_request=state.local.open_requests.oldest(clock.now()),
         findings=findings_of(deployment, clock.now()),
-        local_prefills=_local_prefills(state),
+        local_prefills=_local_prefills([state]),
         waiting=_waiting([state]),
-        recovery=_recovery(state),
+        recovery=_recovery([state]),
     )
 
 
@@ -152,8 +142,9 @@ def _member(state: DeploymentState, endpoint: Endpoint, member: MemberStats) -> 
     )
 
 
-def _local_prefills(state: DeploymentState) -> dict[str, int]:
-    return state.local.counters.local_prefills | state.local.counters.missed_handoffs.counts
+def _local_prefills(states: list[DeploymentState]) -> dict[str, int]:
+    counters = [state.local.counters for state in states]
+    return _added_up(one.local_prefills | one.missed_handoffs.counts for one in counters)
 
 
 def _waiting(states: list[DeploymentState]) -> Waiting:
@@ -165,23 +156,29 @@ def _waiting(states: list[DeploymentState]) -> Waiting:
     )
 
 
-def _recovery(state: DeploymentState) -> Recovery:
-    leases = state.local.leases
+def _recovery(states: list[DeploymentState]) -> Recovery:
+    parts = [state.local for state in states]
     return Recovery(
-        retries=state.local.counters.retries["retries"],
-        resumes=state.local.counters.retries["resumes"],
-        over_budget=state.local.counters.retries["over_budget"],
-        ejections=state.local.outliers.ejections,
-        suspensions=state.local.preemptor.suspensions,
-        kv_released=leases.released,
-        kv_stranded=leases.mishaps.counts["stranded"],
-        kv_expired=leases.mishaps.counts["expired"],
+        **_added_up(one.counters.retries for one in parts),
+        ejections=sum(one.outliers.ejections for one in parts),
+        suspensions=sum(one.preemptor.suspensions for one in parts),
+        kv_released=sum(one.leases.released for one in parts),
+        kv_stranded=sum(one.leases.mishaps.counts["stranded"] for one in parts),
+        kv_expired=sum(one.leases.mishaps.counts["expired"] for one in parts),
     )
 
 
-def _sums(rows: Iterable[tuple[int, ...]]) -> list[int]:
-    return [sum(column) for column in zip(*rows, strict=True)]
+def _kept_out(states: list[DeploymentState]) -> KeptOut:
+    cordons = [state.agreed.cordons for state in states]
+    return KeptOut(
+        drained=[str(address) for one in cordons for address in one.drains()],
+        removed=[at for one in cordons for at in sorted(map(str, one.removals()))],
+        turned_away=[at for s in states for at in sorted(map(str, s.local.membership.turned_away))],
+    )
 
 
-def _joined(rows: Iterable[tuple[list[str], ...]]) -> list[list[str]]:
-    return [[item for part in column for item in part] for column in zip(*rows, strict=True)]
+def _added_up(tables: Iterable[dict[str, int]]) -> dict[str, int]:
+    sums: Counter[str] = Counter()
+    for table in tables:
+        sums.update(table)
+    return dict(sums)

@@ -121,20 +121,13 @@ def _argparse_keywords(option: Option) -> dict[str, Any]:
     def split_at_commas(text: str) -> list[Any]:
         return [option.convert(item.strip()) for item in text.strip(", ").split(",")]
 
-    match option.kind:
-        case Kind.SINGLE:
-            return {"metavar": option.metavar, "type": explained(option.convert)}
-        case Kind.REPEATABLE:
-            return {
-                "metavar": option.metavar,
-                "type": explained(option.convert),
-                "action": "append",
-            }
-        case Kind.LIST:
-            convert = explained(split_at_commas)
-            return {"metavar": option.metavar, "type": convert, "action": _Flatten, "nargs": "+"}
-        case Kind.SWITCH:
-            return {"action": "store_true", "default": None}
+    if option.kind is Kind.SWITCH:
+        return {"action": "store_true", "default": None}
+    if option.kind is Kind.LIST:
+        convert = explained(split_at_commas)
+        return {"metavar": option.metavar, "type": convert, "action": _Flatten, "nargs": "+"}
+    action = "append" if option.kind is Kind.REPEATABLE else "store"
+    return {"metavar": option.metavar, "type": explained(option.convert), "action": action}
 
 
 class _Flatten(argparse.Action):

@@ -44,7 +44,7 @@ def help_line(option: Option) -> str:
     if option.default is REQUIRED:
         notes.append("required")
     elif option.kind is not Kind.SWITCH and option.default:
-        notes.append(f"default: {_default_text(option)}")
+        notes.append(f"default: {default_text(option)}")
     line = f"{option.help} ({'; '.join(notes)})" if notes else option.help
     return _LINK.sub(r"\1", line).replace("`", "")
 
@@ -57,7 +57,7 @@ def markdown_table(options: Mapping[str, Option]) -> str:
         meaning = sentence(option.help)
         if option.kind is Kind.REPEATABLE:
             meaning += " You can repeat this flag."
-        rows.append(f"| `{flag}` | {_default_text(option)} | {meaning} |")
+        rows.append(f"| `{flag}` | {default_text(option)} | {meaning} |")
     return "\n".join(rows)
 
 
@@ -66,7 +66,7 @@ def sentence(help: str) -> str:
     return re.sub(r"\w", lambda letter: letter[0].upper(), help, count=1) + "."
 
 
-def _default_text(option: Option) -> str:
+def default_text(option: Option) -> str:
     if option.kind is Kind.SWITCH:
         return "off"
     if isinstance(option.default, Derived):

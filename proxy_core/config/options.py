@@ -17,6 +17,7 @@ from typing import Any, TypeVar, overload
 from proxy_core.config.values import yes_or_no
 
 T = TypeVar("T")
+Convert = Callable[[str], T]  # raises ValueError with the reason
 
 
 class Kind(enum.Enum):
@@ -35,14 +36,17 @@ class Derived:
     description: str
 
 
+Default = str | Derived | None  # a string is spelled as it would be on the command line
+
+
 @dataclass(frozen=True)
 class Option:
     """Everything that is known about an option, except its name."""
 
     group: "Group"
     kind: Kind
-    convert: Callable[[str], Any]  # raises ValueError with the reason
-    default: str | Derived | None  # a string is spelled as it would be on the command line
+    convert: Convert[Any]
+    default: Default
     metavar: str
     help: str  # Markdown; `--help` leaves out the backticks and the links' targets
     # An empty variable normally means the default. If the option guards access, it is an error,
@@ -64,56 +68,25 @@ class Group:
 
     @overload
     def option(
-        self,
-        convert: Callable[[str], T],
-        default: str | Derived,
-        metavar: str,
-        help: str,
-        *,
-        secret: bool = False,
+        self, convert: Convert[T], default: str | Derived, metavar: str, help: str, **traits: bool
     ) -> T: ...
 
     @overload
     def option(
-        self,
-        convert: Callable[[str], T],
-        default: None,
-        metavar: str,
-        help: str,
-        *,
-        secret: bool = False,
-        guards_access: bool = False,
+        self, convert: Convert[T], default: None, metavar: str, help: str, **traits: bool
     ) -> T | None: ...
 
     def option(
-        self,
-        convert: Callable[[str], Any],
-        default: str | Derived | None,
-        metavar: str,
-        help: str,
-        *,
-        secret: bool = False,
-        guards_access: bool = False,
+        self, convert: Convert[Any], default: Default, metavar: str, help: str, **traits: bool
     ) -> Any:
-        """An option with one value."""
-        return _field(
-            Option(self, Kind.SINGLE, convert, default, metavar, help, guards_access, secret)
-        )
+        """An option with one value. The traits are `Option`'s `guards_access` and `secret`."""
+        return _field(Option(self, Kind.SINGLE, convert, default, metavar, help, **traits))
 
     def repeatable(
-        self,
-        convert: Callable[[str], T],
-        default: str | Derived | None,
-        metavar: str,
-        help: str,
-        *,
-        secret: bool = False,
-        guards_access: bool = False,
+        self, convert: Convert[T], default: Default, metavar: str, help: str, **traits: bool
     ) -> list[T]:
         """An option that adds one value each time it is given."""
-        option = Option(
-            self, Kind.REPEATABLE, convert, default, metavar, help, guards_access, secret
-        )
+        option = Option(self, Kind.REPEATABLE, convert, default, metavar, help, **traits)
         field: list[T] = _field(option)
         return field
 

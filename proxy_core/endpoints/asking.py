@@ -65,34 +65,22 @@ class Asker:
         return self._trust_in(address) >= self._least_trust
 
     async def get(self, address: Address, path: str) -> Answer:
-        """Raises OSError with the reason, as `post` does."""
-        return await self._ask("GET", address, path, None, "", self._timeout, _FROM_A_PROXY)
-
-    async def post(
-        self,
-        address: Address,
-        path: str,
-        body: bytes | None,
-        timeout: float,
-        key: str = "",
-        headers: Mapping[str, str] | None = None,
-    ) -> Answer:
-        """It sends the engines' key, unless `key` gives another."""
-        return await self._ask("POST", address, path, body, key, timeout, headers or {})
+        return await self.ask("GET", address, path, self._timeout, headers=_FROM_A_PROXY)
 
     async def close(self) -> None:
         await self._session.close()
 
-    async def _ask(
+    async def ask(
         self,
         method: str,
         address: Address,
         path: str,
-        body: bytes | None,
-        key: str,
         timeout: float,
-        headers: Mapping[str, str],
+        body: bytes | None = None,
+        key: str = "",
+        headers: Mapping[str, str] = {},
     ) -> Answer:
+        """It sends the engines' key, unless `key` gives another. Raises OSError with the reason."""
         answer = bytearray()
         if not key and self.may_have_key(address):
             key = self._api_key

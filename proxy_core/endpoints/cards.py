@@ -23,11 +23,8 @@ def roots_of(cards: Iterable[Card]) -> dict[str, str]:
     return {card["id"]: str(card.get("root") or "")[-_LONGEST_ROOT:] for card in models}
 
 
-def builds_by_model(builds: frozenset[Build], roots: dict[str, str]) -> dict[str, frozenset[Build]]:
-    """Each model gets all the builds, except those that are known to be of the other models."""
-    known = set(roots.values())
-    return {
-        model: frozenset(one for one in builds if one.root == root or one.root not in known)
-        or builds
-        for model, root in roots.items()
-    }
+def builds_for(model: str, builds: frozenset[Build], cards: Iterable[Card]) -> frozenset[Build]:
+    """Leave out the builds that are known to be those of the other models."""
+    roots = roots_of(cards)
+    others = set(roots.values()) - {roots[model]} if model in roots else set()
+    return frozenset(one for one in builds if one.root not in others) or builds

@@ -65,7 +65,7 @@ async def tell_all(
         target, key = f"{path}?{query}" if query else path, key_for(endpoint)
         timeout = control.timeout if endpoint.lifecycle.answers else _PATIENCE_WITH_THE_SILENT
         try:
-            status, body, _ = await asker.post(endpoint.address, target, None, timeout, key)
+            status, body, _ = await asker.ask("POST", endpoint.address, target, timeout, key=key)
         except Unreachable as error:
             is_dead = not endpoint.lifecycle.is_up and isinstance(error.__cause__, ConnectionError)
             return "" if is_dead and not control.needs_the_dead else str(error)

@@ -124,7 +124,6 @@ class Endpoint:
         self.builds = frozenset([Build(spec.revision)])  # only a DP proxy can have several
         self.names_builds = False  # it is a DP proxy, and has said which builds its ranks have
         self.build_digests: dict[Build, bytes] = {}  # as a DP proxy knows each of them
-        self._builds_by_model: dict[str, frozenset[Build]] = {}
         self.prompt_tokens: dict[str, PromptTokens] = {}  # by the name of each rank that says
 
         self.members = self._new_members(spec.dp_size)
@@ -184,8 +183,7 @@ class Endpoint:
         return not model or not self.model_names or model in self.model_names
 
     def builds_for(self, model: str) -> frozenset[Build]:
-        """Leave out the builds that are known to be those of its other models."""
-        return self._builds_by_model.get(model, self.builds)
+        return cards.builds_for(model, self.builds, self.models)
 
     def ignores_rank_on(self, route: Route) -> bool:
         """Say whether the engine picks a rank behind its port itself, whichever one we name."""
@@ -303,19 +301,16 @@ class Endpoint:
             self._labels = [one.revision for one in heartbeat.builds] or [heartbeat.revision]
         builds = heartbeat.builds if heartbeat else self._builds_on_health
         self.names_builds = bool(builds)
-        roots = cards.roots_of(self.models)
         if not builds:
+            roots = list(cards.roots_of(self.models).values()) or [""]
             builds = tuple(
-                Build(label, self.version, root)
-                for label in self._labels
-                for root in roots.values() or [""]
+                Build(label, self.version, root) for label in self._labels for root in roots
             )
         self.build_digests = {
             Build(self.spec.revision or one.revision, one.version, one.root): digest(one)
             for one in builds
         }
         self.builds = frozenset(self.build_digests)
-        self._builds_by_model = cards.builds_by_model(self.builds, roots)
 
     def _set_ranks(self) -> None:
         working = [one for one in self._listings if one.name not in self.resting_ranks]

@@ -175,11 +175,8 @@ class Pool:
         return faults == {Fault.KEY_REFUSED}
 
     def absences(self, model: str = "") -> str:
-        absent = [
-            one
-            for one in self.endpoints.values()
-            if not one.lifecycle.can_serve and one.serves(model)
-        ]
+        with_model = (one for one in self.endpoints.values() if one.serves(model))
+        absent = [one for one in with_model if not one.lifecycle.can_serve]
         reasons = [
             f"{one.address} is {one.lifecycle.state}: {one.lifecycle.reason}"
             for one in absent[:_REASONS_SHOWN]

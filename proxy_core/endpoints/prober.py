@@ -47,10 +47,6 @@ class _Watch:
     next_done: asyncio.Event = field(default_factory=asyncio.Event)
     tasks: list[asyncio.Task[None]] = field(init=False)
 
-    @property
-    def list_age(self) -> float:
-        return clock.now() - self.listed_at
-
 
 class Prober:
     """Keeps each watched endpoint's health, models and gauges up to date."""
@@ -206,8 +202,10 @@ class Prober:
             else:
                 lifecycle.probe_passed()
         self.halts_seen += lifecycle.is_halted != was_halted
-        if lifecycle.health is not before:
-            _log_change(endpoint)
+        if lifecycle.health is not before and lifecycle.is_up:
+            log.info("%s is up", endpoint.label)
+        elif lifecycle.health is not before:
+            log.warning("%s is down: %s", endpoint.label, lifecycle.health_reason)
         elif before is State.STARTING and lifecycle.health_reason != reason_before:
             log.info("waiting for %s: %s", endpoint.label, lifecycle.health_reason)
         if lifecycle.health is not before or lifecycle.is_frozen:
@@ -243,7 +241,7 @@ class Prober:
         endpoint.note_builds(builds.from_header(answer.headers.get(BUILDS.decode(), "")))
         if is_up and endpoint.builds != builds_before:
             watch.on_change(endpoint)
-        if not is_up or watch.list_age > _MODELS_INTERVAL:
+        if not is_up or started > watch.listed_at + _MODELS_INTERVAL:
             # It may have restarted with other weights, so the list that we have is worth nothing.
             if not await self._list_models(endpoint, watch) and endpoint.models and not is_up:
                 return Diagnosis(Fault.ERROR, f"it does not answer on {probes.MODELS_PATH}")
@@ -281,7 +279,7 @@ class Prober:
         stale = [
             self._list_models(endpoint, watch)
             for endpoint, watch in self._watches.items()
-            if endpoint.lifecycle.is_up and watch.list_age > self._interval
+            if endpoint.lifecycle.is_up and clock.now() > watch.listed_at + self._interval
         ]
         await asyncio.gather(*stale)
 
@@ -310,10 +308,3 @@ class Prober:
 
 def _identity(endpoint: Endpoint) -> object:
     return endpoint.model_names, endpoint.builds, endpoint.max_model_len
-
-
-def _log_change(endpoint: Endpoint) -> None:
-    if endpoint.lifecycle.is_up:
-        log.info("%s is up", endpoint.label)
-    else:
-        log.warning("%s is down: %s", endpoint.label, endpoint.lifecycle.health_reason)

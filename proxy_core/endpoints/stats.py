@@ -8,8 +8,6 @@ _DECAY = 0.97
 class Timing:
     """How long one unit of work takes. A unit is a prompt prefilled, or a token streamed."""
 
-    __slots__ = ("_recent_seconds", "_recent_units", "seconds", "units")
-
     def __init__(self) -> None:
         self.seconds = self._recent_seconds = self._recent_units = 0.0
         self.units = 0
@@ -34,8 +32,6 @@ class MemberStats:
     A member is an endpoint, or one rank of an engine with `dp=N`. A whole DP proxy is one member
     of a front door, so all its ranks share one of these.
     """
-
-    __slots__ = ("activity", "dp_rank", "handoffs", "in_flight", "name", "requests", "timing")
 
     def __init__(self, name: str, dp_rank: int | None) -> None:
         self.name = name

@@ -45,8 +45,8 @@ class StepProbe:
         headers |= {"content-type": "application/json", "x-request-id": new_probe_id()}
         address, asked_at = self._endpoint.address, clock.now()
         with contextlib.suppress(OSError):
-            answer = await self._asker.post(
-                address, COMPLETIONS.path, _BODY, _TIMEOUT, headers=headers
+            answer = await self._asker.ask(
+                "POST", address, COMPLETIONS.path, _TIMEOUT, _BODY, headers=headers
             )
             if answer.status == 200:
                 member.activity.note_step(asked_at)

@@ -64,8 +64,6 @@ class Probes(Protocol):
     CONTROLS: dict[str, ControlRoute]  # by the path on which a proxy takes the order
     CURES: dict[Ability, str]  # what an operator can do about an engine that lacks it
 
-    # Reading answers.
-
     def read_models(self, body: bytes) -> list[dict[str, Any]] | None: ...
 
     def read_version(self, body: bytes) -> str: ...
