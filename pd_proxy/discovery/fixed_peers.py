@@ -1,15 +1,18 @@
 """Finding a decoder that does not pull from a prefiller, where only the engines' settings say so.
 
 Such a decoder answers with garbage and status 200. But its first token is made from the prefiller's
-work, so without sampling the two must agree on it. Until a pair has been seen to, we compare those
-tokens. If they differ, two hand-offs of our own show whether that was due to sampling.
+work, so without sampling the two must agree on it. Garbage can agree by chance, so:
+
+1. We compare those tokens in every hand-off, until a pair has agreed on three different ones.
+2. If they differ, a trial with hand-offs of our own shows whether that was due to sampling.
+3. From then on, only a trial can prove the pair.
 """
 
 import asyncio
 import logging
 from collections.abc import Callable, Iterable
 from enum import Enum, auto
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 import msgspec
 
@@ -27,7 +30,12 @@ from proxy_core.tasks import spawn
 log = logging.getLogger(__name__)
 
 # Any model is sure of the next token, and it is another for each.
-_PROMPTS = ("a b c d e f g h i j k", "Monday, Tuesday, Wednesday, Thursday,")
+_PROMPTS = (
+    "a b c d e f g h i j k",
+    "Monday, Tuesday, Wednesday, Thursday,",
+    "January, February, March, April,",
+)
+_TOKENS_TO_PROVE, _TOKENS_TO_PASS_A_TRIAL = 3, 2
 # Any other field may force the first token, as a grammar does, and then it proves nothing.
 _PLAIN_FIELDS = {
     *("model", "prompt", "messages", "max_tokens", "max_completion_tokens", "stop", "seed", "user"),
@@ -63,6 +71,12 @@ class _Reply(msgspec.Struct):
 _REPLY = msgspec.json.Decoder(_Reply)
 
 
+class _Evidence(msgspec.Struct):
+    tokens: set[str] = set()  # on which the pair has agreed
+    is_doubted: bool = False
+    is_proven: bool = False
+
+
 class FixedPeers:
     """Knows which pairs work, and has `Matching` keep the others apart."""
 
@@ -71,7 +85,8 @@ class FixedPeers:
     ) -> None:
         self._note_stranded = note_stranded
         self._questions, self._matching = questions, matching
-        self._proven: WeakKeyDictionary[Epoch, WeakSet[Epoch]] = WeakKeyDictionary()
+        self._evidence: WeakKeyDictionary[Epoch, WeakKeyDictionary[Epoch, _Evidence]]
+        self._evidence = WeakKeyDictionary()
         self._trials: dict[tuple[Epoch, Epoch], asyncio.Task[Verdict]] = {}
 
     async def has_pulled(
@@ -87,21 +102,24 @@ class FixedPeers:
         Raises ProxyError if that cannot be found out just now.
         """
         key = prefiller.endpoint.lifecycle.epoch, decoder.endpoint.lifecycle.epoch
-        if key[0] in self._proven.get(key[1], ()):
+        of_decoder = self._evidence.setdefault(key[1], WeakKeyDictionary())
+        if (evidence := of_decoder.setdefault(key[0], _Evidence())).is_proven:
             return True
         token = _text_of(prefill_reply) if request.fields.keys() <= _PLAIN_FIELDS else ""
-        verdict = Verdict.PULLS
-        if not (token.strip() and "".join(map(_text_of, output)).startswith(token)):
-            if not (trial := self._trials.get(key)):
-                trial = self._trials[key] = spawn(self._try(prefiller, decoder))
-                trial.add_done_callback(lambda _: self._trials.pop(key))
-            verdict = await asyncio.shield(trial)
-        if verdict is Verdict.NO_ANSWER:
+        agrees = token.strip() and "".join(map(_text_of, output)).startswith(token)
+        if agrees and not evidence.is_doubted:
+            evidence.tokens.add(token)
+            evidence.is_proven = len(evidence.tokens) >= _TOKENS_TO_PROVE
+            return True
+        evidence.is_doubted = True
+        if not (trial := self._trials.get(key)):
+            trial = self._trials[key] = spawn(self._try(prefiller, decoder))
+            trial.add_done_callback(lambda _: self._trials.pop(key))
+        if (verdict := await asyncio.shield(trial)) is Verdict.NO_ANSWER:
             why = f"cannot tell whether {decoder.endpoint.label} has pulled the KV"
             raise ProxyError(503, why, cause=Cause.STALE)
-        if verdict is not Verdict.DOES_NOT:
-            self._proven.setdefault(key[1], WeakSet()).add(key[0])
-        return verdict is not Verdict.DOES_NOT
+        evidence.is_proven = verdict is not Verdict.DOES_NOT
+        return evidence.is_proven
 
     async def _try(self, prefiller: Rank, decoder: Rank) -> Verdict:
         verdict = await self._compare(prefiller, decoder)
@@ -125,8 +143,8 @@ class FixedPeers:
             made = await self._first_tokens(decoder, ids)
         except ProxyError:
             return Verdict.NO_ANSWER
-        agrees = any(ours == theirs for ours, theirs in zip(wanted, made, strict=True))
-        return Verdict.PULLS if agrees else Verdict.DOES_NOT
+        agreed = {ours for ours, theirs in zip(wanted, made, strict=True) if ours == theirs}
+        return Verdict.PULLS if len(agreed) >= _TOKENS_TO_PASS_A_TRIAL else Verdict.DOES_NOT
 
     async def _first_tokens(self, rank: Rank, ids: list[str]) -> list[str]:
         tokens = []

@@ -58,11 +58,6 @@ class PrefilledKv(msgspec.Struct, frozen=True):
     usage: Usage  # as the prefiller counted it
     reply: bytes = b""  # the prefiller's, if a decoder's first token is to be compared with it
 
-    @property
-    def is_fresh(self) -> bool:
-        now = clock.now()
-        return now < self.lease.last_offer(now)
-
 
 @dataclass(eq=False)
 class Releaser:

@@ -162,6 +162,7 @@ class HandoffChooser:
         is_readable = any(are_alike(one, build) for one in kv.prefiller.endpoint.builds)
         if kv.connector.binds_decode_rank or not is_readable:
             return False
-        if not (is_fresh := kv.is_fresh):
+        now = clock.now()
+        if not (is_fresh := now < kv.lease.last_offer(now)):
             self.handoff.leases.note_too_late(kv.lease)
         return is_fresh

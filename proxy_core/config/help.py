@@ -1,11 +1,11 @@
-"""How commands and their options are shown to people: in `--help`, and in the reference."""
+"""How commands and their options are shown to people in `--help`."""
 
 import argparse
 import re
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
-from proxy_core.config.options import REQUIRED, Derived, Kind, Option, flag_of
+from proxy_core.config.options import REQUIRED, Derived, Kind, Option
 
 ADDRESS_HELP = "An ADDRESS is HOST:PORT, [::1]:PORT, or a URL. Use https://HOST:PORT for TLS."
 ENGINE_ADDRESS_HELP = f"""\
@@ -47,23 +47,6 @@ def help_line(option: Option) -> str:
         notes.append(f"default: {default_text(option)}")
     line = f"{option.help} ({'; '.join(notes)})" if notes else option.help
     return _LINK.sub(r"\1", line).replace("`", "")
-
-
-def markdown_table(options: Mapping[str, Option]) -> str:
-    """The options' table in docs/reference.md."""
-    rows = ["| Flag | Default | Meaning |", "|---|---|---|"]
-    for name, option in options.items():
-        flag = f"{flag_of(name)} {option.metavar}".strip()
-        meaning = sentence(option.help)
-        if option.kind is Kind.REPEATABLE:
-            meaning += " You can repeat this flag."
-        rows.append(f"| `{flag}` | {default_text(option)} | {meaning} |")
-    return "\n".join(rows)
-
-
-def sentence(help: str) -> str:
-    """A help text with a capital letter and a full stop. The text may start with a link."""
-    return re.sub(r"\w", lambda letter: letter[0].upper(), help, count=1) + "."
 
 
 def default_text(option: Option) -> str:

@@ -12,8 +12,8 @@ from lockstep_cli import cli
 from pd_proxy.config import old_flags
 from pd_proxy.config import settings as pd
 from pd_proxy.tenancy.settings import TenantSettings
-from proxy_core.config.help import markdown_table, sentence
 from proxy_core.config.options import options_of
+from tests.support.option_tables import markdown_table, sentence
 
 PAGE = Path(__file__).parents[2] / "docs" / "reference.md"
 PAGES = (PAGE, PAGE.with_name("tenants.md"))

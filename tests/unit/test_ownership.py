@@ -39,8 +39,6 @@ ALLOWED = {
     # These are argparse's fields, whose names some of ours share.
     ("proxy_core/config/help.py", "description"),
     ("proxy_core/config/help.py", "usage"),
-    # This is Hypercorn's.
-    ("proxy_core/server/hypercorn_bridge.py", "connection"),
 }
 
 
