@@ -90,11 +90,8 @@ class DpProxy:
         self._deployment = settings.deployment or ""
         self.upstream = Upstream(settings.engine_api_key, prober, settings.max_reply_size)
         self.peer_group = PeerGroup(settings.group or "", settings.group_nodes)
-        self._local_ranks = LocalRanks(
-            settings.dp_size,
-            Pool("rank", RANK_POLICIES[settings.policy](), family=VLLM),
-            settings.independent,
-        )
+        pool = Pool("rank", RANK_POLICIES[settings.policy](), family=VLLM)
+        self._local_ranks = ranks = LocalRanks(settings.dp_size, pool, settings.independent)
         idles = IdleSender(settings.engine_api_key, prober.asker.may_have_key)
         filler_tokens = settings.filler_tokens if settings.idle_mode == "hold" else 0
         tuning = Tuning(settings.idle_after, settings.stuck_after, filler_tokens)
@@ -113,19 +110,13 @@ class DpProxy:
         )
         store = RankStore(settings.state_dir, bound.port)
         self.node = node = Node(
-            self._local_ranks,
-            self.peer_group,
-            store,
-            prober,
-            self.monitor,
-            self.upstream,
-            guards.register,
+            ranks, self.peer_group, store, prober, self.monitor, self.upstream, guards.register
         )
-        self._loads = Loads(self._local_ranks.pool, self._load_changed)
+        self._loads = Loads(pool, self._load_changed)
         self._open_legs = OpenLegs(prober, self.monitor)
         handler = DecodeOnRank(
             VLLM,
-            RankChooser(self._local_ranks.pool),
+            RankChooser(pool),
             node.readiness,
             self.monitor,
             self.upstream,
@@ -135,26 +126,21 @@ class DpProxy:
         )
         self.exchanges = Exchanges(handler, settings.admission(), observer, behind_front_door=True)
         self._control = RankControl(
-            node, self._local_ranks, self.peer_group, self.exchanges, prober, self.upstream, idles
+            node, ranks, self.peer_group, self.exchanges, prober, self.upstream, idles
         )
         node.subscribe(announcers.announce_now)
         self.peer_reporter = None
         if channel:
             offer = GroupOffer(self.peer_group.name, channel.port)
             self.peer_reporter = PeerReporter(
-                offer,
-                self.peer_group,
-                node.incarnation,
-                node.readiness,
-                self.exchanges,
-                self.monitor,
+                offer, node, self.peer_group, self.exchanges, self.monitor
             )
             self.peer_reporter.learn_address(settings.advertise or bound)
             node.subscribe(self.peer_reporter.tell)
         self._status = StatusBuilder(
             "off" if settings.independent else settings.idle_mode,
             node,
-            self._local_ranks,
+            ranks,
             self.peer_group if channel else None,
             self.monitor,
             idles,
@@ -197,7 +183,7 @@ class DpProxy:
             deployment=self._deployment,
             builds=self._builds(),
             independent=self._local_ranks.are_independent,
-            load=self._loads.report(self._status.step_counts),
+            load=self._loads.report(self.monitor.totals),
         )
 
     def health_headers(self) -> dict[str, str]:

@@ -18,21 +18,19 @@ class RankChooser:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._compared: list[Endpoint] = []
-        self._differ = False
+        self._differ = False  # whether their models or context lengths do, which is rare
 
     def reserve(self, exchange: Exchange, demand: Demand, limit: float) -> Reservation[Rank]:
         pool, control = self._pool, exchange.control_headers
-        endpoints = pool.eligible()
         if required := http.header(control, http.REQUIRE_RANK):
-            if rank := _named(endpoints, required):
+            if rank := _named(pool.eligible(), required):
                 return pool.reserve_on(rank, demand)
             message = f"the request's KV is for rank {printable(required)}, not ours"
             raise ProxyError(503, message, cause=Cause.UNSENT)
-        if differ := self._do_differ(endpoints):
-            endpoints = self._with_model(exchange)
+        endpoints = self._with_model(exchange)
         if build := http.header(control, http.BUILD):
             endpoints = _of_build(endpoints, build)
-        if differ:
+        if self._differ:
             endpoints = _with_room_for(context_needed(demand.tokens, limit), endpoints)
         preferred = http.header(control, http.PREFER_RANK)
         if preferred and (rank := _named(endpoints, preferred)):
@@ -42,21 +40,15 @@ class RankChooser:
     def any_rank(self, exchange: Exchange) -> Rank:
         return random.choice(random.choice(self._with_model(exchange)).ranks)
 
-    def _do_differ(self, endpoints: list[Endpoint]) -> bool:
-        """Whether their models or context lengths do, which is rare."""
+    def _with_model(self, exchange: Exchange) -> list[Endpoint]:
         # The pool returns the same list until an endpoint changes.
-        if endpoints is not self._compared:
+        if (endpoints := self._pool.eligible()) is not self._compared:
             self._compared = endpoints
             self._differ = len({(one.model_names, one.max_model_len) for one in endpoints}) > 1
-        return self._differ
-
-    def _with_model(self, exchange: Exchange) -> list[Endpoint]:
-        endpoints = self._pool.eligible()
-        # If all have the same models, the body need not be read. If none has the model, any of
-        # them can say so.
-        if len({endpoint.model_names for endpoint in endpoints}) > 1:
-            return self._pool.eligible(exchange.body.model) or endpoints
-        return endpoints
+        if not self._differ:
+            return endpoints  # so the body need not be read
+        # If none has the model, any of them can say so.
+        return self._pool.eligible(exchange.body.model) or endpoints
 
 
 def _of_build(endpoints: list[Endpoint], wanted: bytes) -> list[Endpoint]:

@@ -31,9 +31,10 @@ class OpenLegs:
     async def answer(self, question: Question) -> dict[str, Ages]:
         """Requests that we do not have are left out."""
         found = {id_: one for id_ in question.streamed if (one := self._legs.get(id_.encode()))}
-        ranks, steps = {rank for rank, _, _ in found.values()}, self._monitor.steps_by_rank
+        ranks = {rank for rank, _, _ in found.values()}
         for rank in ranks:
-            if count := steps[rank.endpoint.address, True] + steps[rank.endpoint.address, False]:
+            totals = self._monitor.totals(rank.endpoint.address)
+            if count := totals["busy_steps"] + totals["idle_steps"]:
                 rank.stats.activity.note_counter("steps", count, clock.now())
         endpoints = {rank.endpoint for rank in ranks}
         unseen = {

@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from proxy_core.endpoints.endpoint import Endpoint, Rank
+from proxy_core.endpoints.endpoint import Rank
 from proxy_core.endpoints.pool import Pool
 from proxy_core.scheduling.load import Reservation
+from registry.address import Address
 from registry.messages import LoadReport
 
 _LOAD_HEADER = re.compile(rb"(\w{1,32}) (\d{1,9})")
@@ -39,12 +40,12 @@ class Loads:
         _, was_surprise = self._senders.pop(reservation)
         self._on_change(was_surprise)
 
-    def report(self, tell_of: Callable[[Endpoint], dict[str, Any]]) -> dict[str, LoadReport]:
-        """Return the load by each rank's name. `tell_of` gives an endpoint's step counts."""
+    def report(self, totals_of: Callable[[Address], dict[str, int]]) -> dict[str, LoadReport]:
+        """Return the load by each rank's name. `totals_of` gives a rank's step counts."""
         fields: defaultdict[str, dict[str, Any]] = defaultdict(dict)
         for endpoint in self._pool.endpoints.values():
             reason = endpoint.lifecycle.reason[:200]
-            fields[endpoint.address.authority] |= {"reason": reason, **tell_of(endpoint)}
+            fields[endpoint.address.authority] |= {"reason": reason, **totals_of(endpoint.address)}
             for rank in endpoint.ranks:
                 if rank.ceiling < math.inf:
                     fields[rank.name]["ceiling"] = round(rank.ceiling)

@@ -58,19 +58,10 @@ class StatusBuilder:
             step_sync=self._step_sync(),
         )
 
-    def step_counts(self, rank: Endpoint) -> dict[str, int]:
-        """One rank's totals, under the names that both /status and heartbeats use."""
-        steps = self.monitor.steps_by_rank
-        return {
-            "busy_steps": steps[rank.address, True],
-            "idle_steps": steps[rank.address, False],
-            "idle_requests": self.idles.sent_by_rank[rank.address],
-        }
-
     def _member(self, endpoint: Endpoint, member: MemberStats) -> MemberStatus:
         nearly_full = any(rank.tokens >= rank.ceiling for rank in endpoint.ranks_of(member))
         status = member_status(endpoint, member)
-        return replace(status, nearly_full=nearly_full, **self.step_counts(endpoint))
+        return replace(status, nearly_full=nearly_full, **self.monitor.totals(endpoint.address))
 
     def _pd_proxies(self) -> list[PdProxyConnection]:
         connected = {announcer.peer: announcer.connected for announcer in self.announcers}
@@ -79,13 +70,14 @@ class StatusBuilder:
 
     def _step_sync(self) -> StepSyncStatus:
         idles, stuck_without = self.idles, self.node.readiness.stuck_without
-        by_rank = dict(idles.sent_by_rank)  # one atomic copy, since the monitor thread writes to it
+        addresses = self.local_ranks.pool.endpoints
+        by_rank = {str(one): self.monitor.totals(one)["idle_requests"] for one in addresses}
         return StepSyncStatus(
             mode=self.idle_mode,
             steps_heard=self.monitor.steps_heard,
             steps_from_strangers=self.node.strangers.counts["steps"],
             idle_requests=idles.sent,
-            idle_requests_by_rank={str(rank): sent for rank, sent in by_rank.items()},
+            idle_requests_by_rank={rank: sent for rank, sent in by_rank.items() if sent},
             fillers=idles.fillers_sent,
             idle_requests_forbidden=self.monitor.idles_forbidden,
             idle_failures=idles.faults.counts["failed"],

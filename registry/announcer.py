@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import zmq
 
@@ -30,6 +31,7 @@ _LEAST_GAP = 0.1
 _PING_TIMEOUTS = (1.0, 3.0)
 
 
+@dataclass(eq=False)
 class Announcer:
     """Keeps this process registered with one proxy, and passes on the proxy's answers.
 
@@ -37,26 +39,17 @@ class Announcer:
     connection, and on demand. `on_peers` gets the other nodes of the sender's group.
     """
 
-    def __init__(
-        self,
-        context: sockets.Context,
-        key: ClusterKey | None,
-        peer: Address,
-        own_address: Address,
-        interval: float,
-        describe: Callable[[Address], Heartbeat],
-        on_peers: Callable[[tuple[Address, ...]], None] = lambda peers: None,
-        on_command: Callable[[NodeCommand | RankCommand], None] = lambda command: None,
-    ) -> None:
-        self.peer = peer
+    context: sockets.Context
+    key: ClusterKey | None
+    peer: Address
+    own_address: Address
+    interval: float
+    describe: Callable[[Address], Heartbeat]
+    on_peers: Callable[[tuple[Address, ...]], None] = lambda peers: None
+    on_command: Callable[[NodeCommand | RankCommand], None] = lambda command: None
+
+    def __post_init__(self) -> None:
         self.connected = False
-        self._on_peers = on_peers
-        self._on_command = on_command
-        self._context = context
-        self._key = key
-        self._own_address = own_address
-        self._interval = interval
-        self._describe = describe
         self._due = asyncio.Event()
         self._is_postponed = False
         self._sent_at = 0.0
@@ -78,7 +71,7 @@ class Announcer:
     async def run(self) -> None:
         """Send heartbeats until cancelled, then say goodbye."""
         dialler = Dialler(
-            self._new_socket, self._key, self.peer, self._receive, self._connection_changed
+            self._new_socket, self.key, self.peer, self._receive, self._connection_changed
         )
         self._complaint = asyncio.get_running_loop().call_later(_PATIENCE, self._complain)
         last = None
@@ -87,10 +80,10 @@ class Announcer:
                 self._due.clear()
                 self._sent_at = clock.now()
                 if self.connected and (address := await self._address_for_peer()):
-                    last = self._describe(address)
+                    last = self.describe(address)
                     dialler.send(encode(last))
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(self._interval):
+                    async with asyncio.timeout(self.interval):
                         await self._due.wait()
         finally:
             if last:
@@ -102,8 +95,8 @@ class Announcer:
         # Pings reveal a dead connection within three heartbeats, before a registration expires
         # after five. More frequent pings would burden the PD proxy, which answers all its nodes.
         least, most = _PING_TIMEOUTS
-        timeout = min(max(self._interval, least), most)
-        sock = self._context.socket(zmq.DEALER)
+        timeout = min(max(self.interval, least), most)
+        sock = self.context.socket(zmq.DEALER)
         sockets.drop_silent_peers(sock, 2 * timeout, timeout)
         return sock
 
@@ -112,10 +105,10 @@ class Announcer:
         self._complaint.cancel()
         if connected:
             log.info("sending heartbeats to %s", self.peer)
-            if self._own_address.is_loopback and not self.peer.is_loopback:
+            if self.own_address.is_loopback and not self.peer.is_loopback:
                 log.warning(
                     "we advertise %s, which no other machine can reach; see --host and --advertise",
-                    self._own_address,
+                    self.own_address,
                 )
             self.announce_now()
         else:
@@ -134,17 +127,17 @@ class Announcer:
         with contextlib.suppress(BadMessage):
             answer = decode_answer(frames)
             if isinstance(answer, NodeCommand | RankCommand):
-                self._on_command(answer)
+                self.on_command(answer)
             else:
-                self._on_peers(answer)
+                self.on_peers(answer)
 
     async def _address_for_peer(self) -> Address | None:
-        own = self._own_address
+        own = self.own_address
         if own.is_wildcard:
             try:
                 host = await asyncio.to_thread(local_host_towards, self.peer)
             except OSError as error:
                 log.warning("cannot tell which of our addresses reaches %s: %s", self.peer, error)
                 return None
-            self._own_address = Address(host, own.port, own.tls)
-        return self._own_address
+            self.own_address = Address(host, own.port, own.tls)
+        return self.own_address

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import uuid
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import zmq
 from zmq.utils.monitor import parse_monitor_message
@@ -22,6 +23,7 @@ _FIRST_DELAY = 0.1
 _LONGEST_DELAY = 2.0
 
 
+@dataclass(eq=False)
 class Dialler:
     """Keeps a connection to one peer, by dialling with a new socket whenever a connection ends.
 
@@ -29,20 +31,14 @@ class Dialler:
     frame. It would also send the old connection's queued messages on the new connection.
     """
 
-    def __init__(
-        self,
-        new_socket: Callable[[], sockets.Socket],
-        key: ClusterKey | None,
-        peer: Address,
-        deliver: Callable[[list[bytes]], None] = lambda frames: None,
-        changed: Callable[[bool], None] = lambda connected: None,
-    ) -> None:
+    _new_socket: Callable[[], sockets.Socket]
+    _key: ClusterKey | None
+    _peer: Address
+    deliver: Callable[[list[bytes]], None] = lambda frames: None
+    changed: Callable[[bool], None] = lambda connected: None
+
+    def __post_init__(self) -> None:
         self.connected = False
-        self._new_socket = new_socket
-        self._key = key
-        self._peer = peer
-        self._deliver = deliver
-        self._changed = changed
         self._loop = asyncio.get_running_loop()
         self._failures = ThrottledCounter(log, "socket")
         self._inbox: sockets.Inbox | None = None
@@ -85,7 +81,7 @@ class Dialler:
         sock.setsockopt(zmq.HANDSHAKE_IVL, round(_DIAL_TIMEOUT * 1000))
         if self._key:
             self._key.dial_with(sock)
-        self._inbox = inbox = sockets.Inbox(sock, self._deliver)
+        self._inbox = inbox = sockets.Inbox(sock, self.deliver)
         opened.callback(lambda: inbox.close(self._linger))
         events = opened.enter_context(sock.context.socket(zmq.PAIR))
         opened.callback(sockets.Inbox(events, self._note_event).close)
@@ -100,7 +96,7 @@ class Dialler:
     def _note_event(self, frames: list[bytes]) -> None:
         if parse_monitor_message(frames)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self.connected = True
-            self._changed(True)
+            self.changed(True)
             return
         inbox = self._inbox
         assert inbox is not None
@@ -113,4 +109,4 @@ class Dialler:
                 was_connected = self.connected
                 self.redial()
                 if was_connected:
-                    self._changed(False)
+                    self.changed(False)

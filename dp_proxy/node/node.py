@@ -5,6 +5,7 @@ import functools
 import logging
 import uuid
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from dp_proxy.node.local_ranks import LocalRanks
 from dp_proxy.node.peer_group import PeerGroup
@@ -29,33 +30,25 @@ log = logging.getLogger(__name__)
 _SAVE_AGAIN_AFTER = 1.0
 
 
+@dataclass(eq=False)
 class Node:
     """Applies each change in the node's ranks, peers or duty to all the parts that depend on it."""
 
-    def __init__(
-        self,
-        local_ranks: LocalRanks,
-        peer_group: PeerGroup,
-        store: RankStore,
-        prober: Prober,
-        monitor: Monitor,
-        upstream: Upstream,
-        guard: Guard,
-    ) -> None:
-        """`guard` is that of the register port."""
+    _local_ranks: LocalRanks
+    _peer_group: PeerGroup
+    store: RankStore
+    _prober: Prober
+    _monitor: Monitor
+    _upstream: Upstream
+    _guard: Guard  # of the register port
+
+    def __post_init__(self) -> None:
         self._subscribers: list[Callable[[], None]] = []
         self.strangers = ThrottledCounter(log, "steps")
-        self.readiness = Readiness(local_ranks, peer_group)
-        self._local_ranks = local_ranks
-        self._peer_group = peer_group
-        self.store = store
-        self._prober = prober
-        self._monitor = monitor
-        self._upstream = upstream
-        self._guard = guard
+        self.readiness = Readiness(self._local_ranks, self._peer_group)
         # The monitor thread reads this too.
         self._trust: dict[Address, Trust] = {}
-        prober.asker.follow_trust(lambda address: self._trust.get(address, Trust.NONE))
+        self._prober.asker.follow_trust(lambda address: self._trust.get(address, Trust.NONE))
         # Remembered ranks that have not been admitted. They register only once, so we keep them in
         # the state file, for a process that has the --allow-network which we lack.
         self._kept_out: list[Address] = []

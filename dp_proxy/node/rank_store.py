@@ -2,7 +2,6 @@
 
 import logging
 import os
-from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -15,8 +14,7 @@ log = logging.getLogger(__name__)
 _VERSION = 1
 
 
-@dataclass(frozen=True)
-class Remembered:
+class Remembered(msgspec.Struct, frozen=True):
     """What a DP proxy passes on to the next process on its port."""
 
     ranks: tuple[Address, ...] = ()

@@ -3,8 +3,7 @@
 import asyncio
 import logging
 import random
-from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 from dp_proxy.step_sync.rank_steps import Idle
 from proxy_core.api import COMPLETIONS
@@ -29,7 +28,6 @@ class IdleSender:
 
     def __init__(self, api_key: str, may_have_key: Callable[[Address], bool]) -> None:
         self.sent = self.fillers_sent = 0
-        self.sent_by_rank: Counter[Address] = Counter()
         self.faults = ThrottledCounter(log, "failed")
         self._key_headers = http.bearer(api_key)
         self._may_have_key = may_have_key
@@ -42,9 +40,6 @@ class IdleSender:
     def has_open_requests(self) -> bool:
         return bool(self._tasks)
 
-    def set_ranks(self, ranks: Collection[Address]) -> None:
-        self.sent_by_rank = Counter({r: n for r, n in self.sent_by_rank.items() if r in ranks})
-
     def send(self, idle: Idle, on_done: Callable[[Idle, bool], None]) -> None:
         call, peer = self._call(idle), f"rank {idle.rank}"
         # On a kept-alive connection, the request leaves at once, without waiting for its task.
@@ -53,7 +48,6 @@ class IdleSender:
         self._tasks[task] = leg
         task.add_done_callback(self._forget)
         self.sent += 1
-        self.sent_by_rank[idle.rank] += 1
         if idle.tokens > 1:
             self.fillers_sent += 1
             self._fillers[idle] = task

@@ -16,7 +16,7 @@ import asyncio
 import logging
 import math
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -38,6 +38,7 @@ _TIMER_RESOLUTION = 0.001
 _TICK = 0.25
 _LAST_STEP_WAIT = 0.15
 _LAST_STEP_WAITS = 10
+_NO_TOTALS = {"busy_steps": 0, "idle_steps": 0, "idle_requests": 0}
 
 
 class MonitorListener(Protocol):
@@ -71,8 +72,7 @@ class Monitor:
     ) -> None:
         """The thread calls `on_wake_up` with the seconds from a step to its idle requests."""
         self.steps_heard = 0
-        # The key is a rank, and whether that rank was busy during the step.
-        self.steps_by_rank: Counter[tuple[Address, bool]] = Counter()
+        self._totals: dict[Address, dict[str, int]] = {}
         self._on_wake_up = on_wake_up
         self._unanswered_since: float | None = None
         self.idles_forbidden = False
@@ -96,6 +96,10 @@ class Monitor:
         """Run the thread until cancelled. If it dies, raise: a group without it would hang."""
         self._listener = listener
         await self._thread.run(self._watch)
+
+    def totals(self, rank: Address) -> dict[str, int]:
+        """The rank's counts, under the names that both /status and heartbeats use."""
+        return dict(self._totals.get(rank, _NO_TOTALS))
 
     def set_ranks(self, ranks: list[Address]) -> None:
         self._post(self._set_ranks, ranks)
@@ -222,14 +226,14 @@ class Monitor:
 
     def _count_step(self, step: Step) -> bool:
         """Returns whether the rank is one of ours."""
-        if not self._rules.knows(step.rank):
+        if not (rank := self._rules.counts.ranks.get(step.rank)):
             return False
         now = clock.now()
         if steps := self._deduplicator.steps(step.rank, step.number, now):
             if not self.steps_heard:
                 self._hear_first_step()
             self.steps_heard += steps
-            self.steps_by_rank[step.rank, self._rules.counts.ranks[step.rank].busy] += steps
+            self._totals[step.rank]["busy_steps" if rank.busy else "idle_steps"] += steps
             self._unanswered_since = self._unanswered_since or now
             self._rules.announced(step.rank, now, steps)
             self._act_soon()
@@ -276,6 +280,7 @@ class Monitor:
                 self._sender.drop(filler)
             for idle in send:
                 self._sender.send(idle, self._idle_done)
+                self._totals[idle.rank]["idle_requests"] += 1
             self._time_wake_up(send)
             self._set_timer(self._rules.next_wake)
         if self._channel:
@@ -290,10 +295,9 @@ class Monitor:
             self._on_wake_up(clock.now() - since)
 
     def _set_ranks(self, ranks: list[Address]) -> None:
-        for part in (self._rules, self._deduplicator, self._sender):
-            part.set_ranks(ranks)
-        kept = {key: steps for key, steps in self.steps_by_rank.items() if key[0] in ranks}
-        self.steps_by_rank = Counter(kept)
+        self._rules.set_ranks(ranks)
+        self._deduplicator.set_ranks(ranks)
+        self._totals = {rank: self.totals(rank) for rank in ranks}
 
     def _set_timer(self, due: float) -> None:
         if due >= self._timer_due:

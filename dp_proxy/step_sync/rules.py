@@ -61,9 +61,6 @@ class StepSync:
         self._fillers = Fillers(tuning.filler_tokens) if tuning.filler_tokens else None
         self._real_step, self._real_at = 0, 0.0  # the newest step that was not an echo
 
-    def knows(self, address: Address) -> bool:
-        return address in self.counts.ranks
-
     def set_ranks(self, addresses: Collection[Address]) -> None:
         self.counts.set_ranks(addresses)
 

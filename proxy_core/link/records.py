@@ -1,4 +1,4 @@
-"""The link's messages. Each is a version and a batch of records, in msgpack."""
+"""The link's messages. Each is a version and a batch of records, in msgpack. See docs/link.md."""
 
 from http import HTTPStatus
 
@@ -36,16 +36,12 @@ class Open(_Record, tag=2):
 
 
 class Head(_Record, tag=3):
-    """Starts a reply."""
-
     id: int
     status: int
     headers: Headers
 
 
 class Data(_Record, tag=4):
-    """A part of the body of a request or a reply."""
-
     id: int
     data: bytes
 
@@ -65,8 +61,6 @@ class Credit(_Record, tag=7):
 
 
 class End(_Record, tag=8):
-    """Says that a reply is complete."""
-
     id: int
 
 
@@ -84,8 +78,6 @@ class Fail(_Record, tag=9):
 
 
 class Abort(_Record, tag=10):
-    """Tells the DP proxy to cancel a request."""
-
     id: int
 
 
