@@ -29,6 +29,12 @@ vLLM's HTTP API, but no model runs, and their text means nothing.
 Example, in which the default ports of the three commands match:
   pd-proxy & dp-proxy & lockstep sim --prefillers 2"""
 
+_NAMED_AS_IN_CONFIG = (
+    *("host", "model", "max_model_len", "root", "weights_version", "pooling", "adapters"),
+    *("dp_size", "enable_prompt_token_ids", "tokens_per_step", "cache_tokens"),
+    *("compute_time", "transfer_time", "tokenize_time", "connector", "kv_lease", "telemetry_url"),
+)
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     introduce(parser, "[--prefillers N] [--ranks N] [--stock] [FLAGS]", _INTRODUCTION)
@@ -278,31 +284,15 @@ def _create_engines(arguments: argparse.Namespace, stack: AsyncExitStack) -> lis
         group = Collective(size, *step_cost, arguments.dummy_steps, alarm)
     prefill = Config(
         "prefill",
-        arguments.host,
-        arguments.prefill_port,
-        arguments.model,
-        arguments.max_model_len,
-        root=arguments.root,
-        weights_version=arguments.weights_version,
-        pooling=arguments.pooling,
-        adapters=arguments.adapters,
-        dp_size=arguments.dp_size,
+        port=arguments.prefill_port,
         max_num_seqs=arguments.max_num_seqs or None,
         max_num_queued_reqs=arguments.max_num_queued_reqs or None,
         dev_mode=not arguments.no_dev_mode,
         version=arguments.vllm_version or "",
         parser=arguments.reply_parser or "",
         scale_out=arguments.enable_scale_out,
-        enable_prompt_token_ids=arguments.enable_prompt_token_ids,
-        tokens_per_step=arguments.tokens_per_step,
-        compute_time=arguments.compute_time,
-        transfer_time=arguments.transfer_time,
-        tokenize_time=arguments.tokenize_time,
-        cache_tokens=arguments.cache_tokens,
-        connector=arguments.connector,
-        kv_lease=arguments.kv_lease,
-        telemetry_url=arguments.telemetry_url,
         pd_proxy=",".join(arguments.pd_proxy) if original else "",
+        **{name: getattr(arguments, name) for name in _NAMED_AS_IN_CONFIG},
     )
     prefillers = [create(prefill, i, "--prefill-port", None) for i in range(arguments.prefillers)]
     decode = dataclasses.replace(

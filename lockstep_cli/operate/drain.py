@@ -4,8 +4,9 @@ import argparse
 import asyncio
 import sys
 
+import msgspec
+
 from lockstep_cli.operate import remote
-from lockstep_cli.operate.answers import Done, Draining
 from lockstep_cli.operate.remote import Remote, RemoteError
 from lockstep_cli.operate.text import counted, printable
 from proxy_core.config.flags import explained
@@ -27,11 +28,14 @@ Example:
 {ADDRESS_HELP}"""
 
 
-class _PutBack(Done):
+class _PutBack(msgspec.Struct):
+    message: str
     warning: str = ""  # that the change is not saved
 
 
-class _Progress(Draining):
+class _Progress(msgspec.Struct):
+    empty: bool
+    open_requests: int
     warning: str = ""
 
 

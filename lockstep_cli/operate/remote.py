@@ -9,7 +9,6 @@ import aiohttp
 import msgspec
 
 from lockstep_cli.operate import local_key
-from lockstep_cli.operate.answers import Refusal
 from lockstep_cli.operate.text import printable
 from proxy_core.config.flags import explained
 from proxy_core.config.keys import client_key
@@ -22,6 +21,14 @@ T = TypeVar("T")
 _USUAL_URL = "127.0.0.1:10001"
 URL_DEFAULT = f"default: $LOCKSTEP_URL, or else {_USUAL_URL}"
 _KEY_HINT = " (give --admin-key, or set LOCKSTEP_ADMIN_KEY)"
+
+
+class _Error(msgspec.Struct):
+    message: str
+
+
+class _Refusal(msgspec.Struct):
+    error: _Error
 
 
 class RemoteError(StartupError):
@@ -101,7 +108,7 @@ class Remote:
         try:
             if reply.status == 200:
                 return decode(answer)
-            said = msgspec.json.decode(answer, type=Refusal).error.message
+            said = msgspec.json.decode(answer, type=_Refusal).error.message
         except ValueError:
             said = f"that is not what a Lockstep proxy says to {method} {path}"
         hint = _KEY_HINT if reply.status == 401 else ""

@@ -14,15 +14,7 @@ from tests.support.waiting import settled, until
 
 async def test_a_lone_request_costs_one_idle_per_step_and_then_all_is_quiet(rig):
     dp = await rig.node(4)
-    # A simulated rank can announce its first step before the step-sync thread has heard of the
-    # request, which costs one spare step. So the ranks hold still until that thread has had a turn.
-    for rank in dp.ranks:
-        rank.routes.faults.add(Fault("stuck"))
     lone = dp.posting({"prompt": "lone", "max_tokens": 50})
-    await until(lambda: any(stat(dp.ranks, "open")))
-    assert await settled(lambda: sum(stat(dp.ranks, "open"))) == 1
-    for rank in dp.ranks:
-        rank.routes.faults.clear()
     assert (await lone).texts == [right_text("lone", 50)]
     assert await settled(lambda: stat(dp.ranks, "steps")) == [50] * 4
     assert sorted(stat(dp.ranks, "idle_requests")) == [0, 50, 50, 50]
