@@ -38,7 +38,7 @@ _CANDIDATE = re.compile(b'"(?:%b)"' % "|".join(_LINKS + _ENCODED).encode())
 # Each of those keys has one of these. A search for them all takes a third of the pattern's time.
 _FRAGMENTS = (b'_url"', b'"source"', b'"file', b'"uuid"', b'_embeds"', b'"input_audio"')
 _LONGEST_KEY = max(map(len, _LINKS + _ENCODED)) + 2
-_LARGEST_SEARCH, _MOST_FALSE_ALARMS = 2**23, 1024
+_SHORT, _LARGEST_SEARCH, _MOST_FALSE_ALARMS = 2**13, 2**23, 1024
 _BASE64 = re.compile(b"base64")
 _LABEL_BYTES = 256
 
@@ -63,7 +63,9 @@ def find_media(turns: msgspec.Raw) -> Media:
 
 
 def _may_have_key(turns: msgspec.Raw) -> bool:
-    if len(view := memoryview(turns)) > _LARGEST_SEARCH:
+    if len(view := memoryview(turns)) <= _SHORT:
+        return _CANDIDATE.search(view) is not None
+    if len(view) > _LARGEST_SEARCH:
         return True
     found = (at for fragment in _FRAGMENTS for at in places(view, fragment))
     for number, at in enumerate(found):

@@ -131,15 +131,15 @@ def summary_of(rank: R) -> RankSummary[R]:
 class EndpointLoad(Generic[R]):
     """The load on the ranks behind one address. Its `__dict__` holds only the cached sums."""
 
-    __slots__ = ("__dict__", "group", "has_room", "is_independent", "lightest", "ranks", "slots")
+    __slots__ = ("__dict__", "group", "is_independent", "lightest", "ranks", "roomy", "slots")
 
     def __init__(self, slots: int = 0) -> None:
         self.slots = slots or math.inf  # how many of our requests each rank may have at once
         self.is_independent = False  # then each rank steps at its own pace, and `group` is moot
         self.ranks: Sequence[R] = ()
-        # What `find_room` and `find_lightest` have returned, until something changes. A decision
-        # may read a thousand of these, and a slot is read faster than a cached property.
-        self.has_room = False
+        # What `find_roomy` and `find_lightest` have returned, until something changes. A decision
+        # may read a thousand of these, and a slot is faster than a cached property.
+        self.roomy: list[R] | None = None
         self.lightest: RankSummary[R] | None = None
         self.group = GroupLoad()
         self.group.endpoints.append(self)
@@ -169,34 +169,32 @@ class EndpointLoad(Generic[R]):
         self.changed()
 
     def changed(self) -> None:
-        self.has_room = False
+        self.roomy = None
         self.__dict__.clear()
         self.group.__dict__.clear()
         for peer in self.group.endpoints:
             peer.lightest = None
 
-    def find_room(self) -> bool:
-        self.has_room = bool(self.roomy)
-        return self.has_room
+    def find_roomy(self) -> list[R]:
+        """Return the ranks that have a free slot, and are not nearly full."""
+        if self.roomy is None:
+            slots = self.slots
+            self.roomy = [r for r in self.ranks if r.own_requests < slots and r.tokens < r.ceiling]
+        return self.roomy
 
     def find_lightest(self) -> RankSummary[R]:
         self.lightest = summary_of(self.fewest_tokens)
         return self.lightest
 
-    @cached_property
-    def roomy(self) -> list[R]:
-        """The ranks that have a free slot, and are not nearly full."""
-        return [r for r in self.ranks if r.own_requests < self.slots and r.tokens < r.ceiling]
-
     @property
     def choices(self) -> list[R]:
         """The ranks with a free slot. Those that are nearly full count only if all are."""
-        return self.roomy or [rank for rank in self.ranks if rank.own_requests < self.slots]
+        return self.find_roomy() or [rank for rank in self.ranks if rank.own_requests < self.slots]
 
     @cached_property
     def spare(self) -> list[R]:
         """The ranks with a free slot that would also run one more request at once."""
-        return [rank for rank in self.roomy if rank.requests < rank.seats.limit]
+        return [rank for rank in self.find_roomy() if rank.requests < rank.seats.limit]
 
     @cached_property
     def is_full(self) -> bool:

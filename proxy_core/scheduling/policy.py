@@ -104,5 +104,5 @@ class Policy:
 
 def with_room(endpoints: Sequence[EndpointLoad[R]]) -> list[EndpointLoad[R]]:
     """Keep those with a free slot. The nearly full are kept only if there are no others."""
-    roomy = [one for one in endpoints if one.has_room or one.find_room()]
+    roomy = [one for one in endpoints if one.roomy or one.find_roomy()]
     return roomy or [one for one in endpoints if one.choices]
