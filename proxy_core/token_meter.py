@@ -32,19 +32,6 @@ class TokenMeter:
 class MeteredLeg:
     """Grows one decode leg's reservation as its reply grows. Relay a stream inside `with`."""
 
-    __slots__ = (
-        "_events",
-        "_is_first_token",
-        "_leg",
-        "_meter",
-        "_reservation",
-        "_ticks",
-        "_timed_at",
-        "_timeline",
-        "_unseen_tokens",
-        "tokens",
-    )
-
     def __init__(
         self,
         meter: TokenMeter,

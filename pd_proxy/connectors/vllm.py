@@ -38,8 +38,9 @@ class VllmConnector(Connector):
 
     def prefill_patch(self, facts: HandoffFacts) -> Patch:
         one_token = one_token_patch(facts.exchange.route, facts.exchange.body)
-        to_rank = Patch(headers=dp_rank_header(self.prefill_rank(facts)))
-        return one_token | to_rank | self.patch_with(self.prefill_params(facts), facts)
+        patch = one_token | self.patch_with(self.prefill_params(facts), facts)
+        to_rank = dp_rank_header(self.prefill_rank(facts))
+        return patch | Patch(headers=to_rank) if to_rank else patch
 
     def decode_patch(self, facts: HandoffFacts) -> Patch | None:
         return self.patch_with(self.decode_params(facts), facts)

@@ -27,7 +27,5 @@ class Filter:
 
 def filtered(filters: Sequence[Filter], events: list[Event]) -> list[Event]:
     for one in filters:
-        if not events:
-            break
-        events = one.on_events(events)
+        events = events and one.on_events(events)
     return events

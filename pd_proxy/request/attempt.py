@@ -6,7 +6,7 @@ from pd_proxy.kv.release import SpareKv
 from pd_proxy.legs.failure import Failure, attributed_to
 from pd_proxy.request.assignment import Assignment
 from pd_proxy.request.client_stream import ClientStream
-from pd_proxy.request.context import Phase, RequestContext
+from pd_proxy.request.context import RequestContext
 from pd_proxy.request.decode import Decode, DecodeParts
 from pd_proxy.request.handoff_choice import HandoffChooser
 from pd_proxy.request.reserving import Reserver
@@ -45,8 +45,7 @@ class Attempter:
 
         Raises Failure if a rank is to blame, and ProxyError for any other error.
         """
-        request.begin(Phase.QUEUE)
-        with request.passage.begin_attempt():
+        with request.begin_attempt():
             # 1. Reserve a decode rank first, because KV is on a lease once it is computed.
             assignment = await self._reserve(request)
             with assignment.reservation as reservation:

@@ -103,7 +103,7 @@ class RequestContext:
         if self.all_work:
             self.work.forget()
         self.was_held = True
-        self.begin(Phase.PAUSED)
+        self.enter(Phase.PAUSED)
 
     def part(self, body: RequestBody, merge: Filter) -> "RequestContext":
         """Return the context for one of its sequences."""
@@ -125,19 +125,20 @@ class RequestContext:
         self.token_limit = self.route.token_limit(body)
         self.constraints = self.constraints._replace(began_on=self.build_of_stream)
 
-    def begin(self, phase: Phase) -> None:
-        """Begin an attempt, or a wait between two."""
-        self.phase = phase
-        if self._whole:
-            self._whole.phase = phase
+    def begin_attempt(self) -> Passage:
+        """Raises if a pause forbids that."""
+        self.phase = Phase.QUEUE
+        return self.passage.begin_attempt()
 
     def enter(self, phase: Phase) -> None:
         """Move on within an attempt. A prefill that overlaps the relay does not take it back."""
         if self.phase is not Phase.RELAY:
-            self.begin(phase)
+            self.phase = phase
+        if self._whole:
+            self._whole.phase = phase
 
     def begin_relay(self, build: Build) -> None:
-        self.begin(Phase.RELAY)
+        self.enter(Phase.RELAY)
         self.has_streamed, self.build_of_stream = True, self.build_of_stream or build
         self.passage.note_streaming()
 

@@ -30,7 +30,7 @@ def filters_for(
         request.usage_tap,
         request.keep_alive,
     ]
-    return [one for one in filters if one]
+    return list(filter(None, filters))
 
 
 def filtered_reply(

@@ -35,8 +35,7 @@ class OneLeg:
     timeout: float
 
     async def attempt(self, request: RequestContext) -> Reply:
-        request.begin(Phase.QUEUE)
-        request.passage.begin_attempt()
+        request.begin_attempt()
         queue, constraints = self.tokenizers.best_queue(request.model), request.constraints
         if not request.route.runs_model:
             # This takes no step, so it neither waits for a slot nor uses up a rank's turn.

@@ -44,7 +44,7 @@ class PromptIdRules(NamedTuple):
     def usable_ids(self, assignment: Assignment, reply: Event) -> msgspec.Raw | None:
         """Return the ids in the prefiller's reply, if the decoder can take them."""
         request, tokens, ids = assignment.request, assignment.usage.tokens, reply.prompt_ids
-        if not ids or reply.count_prompt_ids() != tokens:
+        if not ids or reply.prompt_id_count != tokens:
             return None
         if stringzilla.Str(ids).find_first_not_of(_IN_A_LIST_OF_IDS, 1) != len(ids) - 1:
             return None

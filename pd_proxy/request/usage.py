@@ -59,7 +59,7 @@ class PromptUsage(Filter):
         self._expected = prompt_tokens(self._of_prefill or {})
         for event in opening:
             if self._expected:
-                self._confirm(event.count_prompt_ids() or prompt_tokens(event.usage))
+                self._confirm(event.prompt_id_count or prompt_tokens(event.usage))
 
     def on_events(self, events: list[Event]) -> list[Event]:
         for event in events:

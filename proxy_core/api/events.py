@@ -1,5 +1,6 @@
 """An event of a stream, or a whole reply, once it has been parsed. No I/O."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from enum import Enum
 from typing import Any
@@ -103,7 +104,6 @@ class Event:
     prompt_ids: memoryview | None = None  # as JSON
 
     _edits: dict[Span, bytes | memoryview] | None = None
-    _usage: Usage | None = None
 
     def __init__(self, raw: bytes, said: Payload | None = None, parsed: bytes = b"") -> None:
         """`said` is None if there was no need to parse it, or if that failed.
@@ -111,6 +111,8 @@ class Event:
         `parsed` is what the parser was given, if that was a copy of the end of `raw`.
         """
         self.raw, self.said, self._parsed = raw, said, parsed or raw
+        value = said.usage_value() if said else NULL
+        self.usage: Usage = {} if value is NULL else decode_or_none(_USAGE, value) or {}
 
     @classmethod
     def comment(cls, raw: bytes) -> "Event":
@@ -126,34 +128,26 @@ class Event:
 
     def note_prompt_ids(self, ids: memoryview, span: Span) -> None:
         """`raw` has null in place of the ids, so that nothing has to wade through them."""
-        self.prompt_ids = ids
-        self._edits = {span: ids}
+        self.prompt_ids, self._edits = ids, {span: ids}
 
     @property
     def payload(self) -> bytes:
         return bytes(name_and_payload(self.raw)[1] or b"")
 
-    @property
-    def usage(self) -> Usage:
-        """It is empty if the event has none."""
-        if self._usage is None:
-            value = self.said.usage_value() if self.said else NULL
-            self._usage = (decode_or_none(_USAGE, value) if value != NULL else None) or {}
-        return self._usage
-
-    def count_prompt_ids(self) -> int:
-        """Return 0 if it has none."""
+    @functools.cached_property
+    def prompt_id_count(self) -> int:
+        """It is 0 if there are none."""
         ids = self.prompt_ids
         return stringzilla.count(ids, b",") + 1 if ids and len(ids) > len("[]") else 0
 
     def set_usage(self, usage: Usage) -> None:
         assert self.said is not None
-        self._usage = usage
+        self.usage = usage
         self._replace(self._span_of(self.said.usage_value()), msgspec.json.encode(usage))
 
     def hide_transfer_params(self) -> None:
         for value in self.said.transfer_params() if self.said else ():
-            if value != NULL:
+            if value is not NULL:
                 self._replace(self._span_of(value), b"null")
 
     def hide_token_ids(self) -> None:

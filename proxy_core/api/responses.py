@@ -80,7 +80,6 @@ class Responses(Route):
     events_after_a_token = _ADDED
     last_events = finish_events = (b"response.completed", b"response.incomplete")
     token_event = re.compile(rb"event: ?response\.\w+\.delta\n")
-    numbers_events = True
     payload = Response
     prompt_tokens_key = "input_tokens"
     completion_tokens_key = "output_tokens"

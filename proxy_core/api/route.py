@@ -82,8 +82,6 @@ class Route:
     finish_events: Sequence[bytes] = ()  # they say why the reply ended
     bare_end: bytes | None = None  # it ends a stream without saying why
     token_event: re.Pattern[bytes] | None = None  # matches the start of an ordinary token's event
-    # Whether each event has a number, which the events that we add must carry on from.
-    numbers_events = False
 
     prompt_tokens_key = "prompt_tokens"
     completion_tokens_key = "completion_tokens"

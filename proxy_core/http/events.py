@@ -5,9 +5,6 @@ from typing import Any
 
 import msgspec
 
-# One event can have a megabyte of token ids, which Python's own search is slow to cross.
-import stringzilla
-
 # `data:` at the start of a line. The literal comes first, which makes a search many times faster.
 _DATA_FIELD = re.compile(rb"data:(?<![^\r\n]data:) ?")
 _NAME = re.compile(rb"event:(?<![^\r\n]event:)([^\r\n]*)")
@@ -24,9 +21,11 @@ def split_events(events: bytes) -> list[bytes]:
                 pieces.append(events[start:end])
                 start = end
     else:
-        while (end := stringzilla.find(events, b"\n\n", start) + 2) > 1:
-            pieces.append(events[start:end])
-            start = end
+        # One event can have a megabyte of token ids, and only a search for one byte is quick.
+        while end := events.find(b"\n", end) + 1:
+            if events[end : end + 1] == b"\n":
+                pieces.append(events[start : end + 1])
+                start = end = end + 1
     return [*pieces, events[start:]] if start < len(events) else pieces
 
 
@@ -45,10 +44,6 @@ def name_and_payload(event: bytes) -> tuple[bytes, memoryview | None]:
 
 def payloads(events: bytes) -> list[bytes]:
     return _PAYLOAD.findall(events)
-
-
-def count_payloads(events: bytes) -> int:
-    return len(_DATA_FIELD.findall(events))
 
 
 def as_event(payload: object) -> bytes:

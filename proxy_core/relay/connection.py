@@ -64,7 +64,7 @@ class Connection(asyncio.Protocol):
             call.target,
             self._authority,
             call.body_size,
-            b"".join(b"%b: %b\r\n" % pair for pair in call.headers),
+            b"".join(map(b"%b: %b\r\n".__mod__, call.headers)),
         )
         self.transport.writelines((head, *call.body))
 

@@ -171,7 +171,7 @@ async def takes_chat_ids(ask: Ask) -> bool | None:
     if reply.head.status != 200:
         return False
     said = READERS[CHAT].whole(reply.body)
-    tokens = said.count_prompt_ids() or CHAT.prompt_tokens(said.usage)
+    tokens = said.prompt_id_count or CHAT.prompt_tokens(said.usage)
     return tokens == len(_IDS) if tokens else None
 
 

@@ -4,7 +4,6 @@ import re
 from typing import Any
 
 import msgspec
-import stringzilla
 
 from proxy_core.api import CHAT, COMPLETIONS, MESSAGES, RESPONSES, ROUTES
 from proxy_core.api.events import Event, Span
@@ -14,9 +13,8 @@ from proxy_core.api.route import Route
 from proxy_core.http.body import NULL
 from proxy_core.vllm.payloads import Chunk, FirstChunk, Message, Response
 
-_PROMPT_IDS_KEY, _IDS_KEY = b'"prompt_token_ids":', b'"token_ids"'
-_START_OF_A_LIST = re.compile(rb" ?\[")
-_NO_IDS = b'"token_ids":null'
+_PROMPT_IDS = re.compile(rb'"prompt_token_ids": ?\[')
+_IDS_KEY, _NO_IDS = b'"token_ids"', b'"token_ids":null'
 _USAGE_TO_CORRECT = re.compile(rb'"prompt_tokens_details": ?\{')
 _decode_chunk = msgspec.json.Decoder(Chunk).decode
 # Plain numbers pack faster than the members of an enum.
@@ -67,17 +65,17 @@ class ChoicesReader(Reader):
             try:
                 chunk = _decode_chunk(payload := event.removeprefix(b"data:"))
                 self._sifted, self._said = payload, chunk
-                if not (choices := chunk.choices) or len(choices) > 1:
-                    return None
-                choice = choices[0]
+                [choice] = chunk.choices or []
                 kind, text, ids, delta = _CONTENT, choice.text, choice.token_ids, choice.delta
                 if delta and (len(delta) > 1 or not (text := delta.get("content"))):
                     kind, text = _shown_by(delta)
             except ODD_EVENT:
                 return None
-            if choice.finish_reason or chunk.error or choice.prompt_token_ids != NULL:
+            if choice.finish_reason or chunk.error:
                 return None
-            if chunk.usage != NULL and _USAGE_TO_CORRECT.search(chunk.usage):
+            if choice.prompt_token_ids is not NULL and choice.prompt_token_ids != NULL:
+                return None
+            if chunk.usage is not NULL and _USAGE_TO_CORRECT.search(chunk.usage):
                 return None
             if not takes_notes:
                 return b"%x\r\n%b\r\n" % (len(event), event), b""
@@ -120,13 +118,9 @@ def _shown_by(delta: dict[str, Any]) -> tuple[int, object]:
 
 def _prompt_ids_in(raw: bytes) -> Span | None:
     """In a JSON string the key's quotes would be escaped, so only the key itself matches."""
-    at = 0
-    while (at := stringzilla.find(raw, _PROMPT_IDS_KEY, at)) >= 0:
-        at += len(_PROMPT_IDS_KEY)
-        if opening := _START_OF_A_LIST.match(raw, at):
-            end = raw.find(b"]", at) + 1
-            return (opening.end() - 1, end) if end else None
-    return None
+    found = _PROMPT_IDS.search(raw)
+    end = raw.find(b"]", found.end()) + 1 if found else 0
+    return (found.end() - 1, end) if found and end else None
 
 
 def _without(raw: bytes, span: Span) -> bytes:

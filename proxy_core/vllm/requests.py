@@ -91,9 +91,7 @@ def one_token_patch(route: Route, body: RequestBody) -> Patch:
     fields: Json = {"max_tokens": 1, "min_tokens": 1}
     if route is RESPONSES:
         fields = {"max_output_tokens": 1, "ignore_eos": True, "store": False}
-    for name in ("max_completion_tokens", "min_tokens", "n"):
-        if name in body.fields:
-            fields[name] = 1
+    fields |= dict.fromkeys(body.fields.keys() & {"max_completion_tokens", "min_tokens", "n"}, 1)
     fields["stream"], drop = False, ["stream_options", "best_of"]
     # A thinking budget above the token limit is a 400. We drop `thinking` only then, because
     # dropping its other types would change the prompt.
@@ -145,7 +143,7 @@ def kv_fields(params: KvParams, body: RequestBody) -> dict[str, Any]:
         return {}
     # A client's parameters are gone by now. Any in the body are a resumed chat's token ids.
     if _KV_PARAMS in body.fields:
-        params = _as_dict(params) | _as_dict(body.raw(_KV_PARAMS))
+        params = _as_dict(params) | body.read(_KV_PARAMS, _as_dict)
     return {_KV_PARAMS: params}
 
 
@@ -192,4 +190,4 @@ def _as_dict(params: dict[str, Any] | msgspec.Raw) -> dict[str, Any]:
 
 
 def _has_transfer_params(body: RequestBody) -> bool:
-    return any(name in body.fields for name in _TRANSFER_FIELDS)
+    return not body.fields.keys().isdisjoint(_TRANSFER_FIELDS)
