@@ -8,8 +8,8 @@ from proxy_core.endpoints.pool import Pool
 from proxy_core.errors import Cause, ProxyError
 from proxy_core.exchange.exchange import Exchange, printable
 from proxy_core.http import messages as http
-from proxy_core.scheduling.load import EndpointLoad, Reservation
-from proxy_core.scheduling.policy import Demand
+from proxy_core.scheduling.load import Reservation
+from proxy_core.scheduling.policy import Demand, with_room
 
 
 class RankChooser:
@@ -35,7 +35,7 @@ class RankChooser:
         preferred = http.header(control, http.PREFER_RANK)
         if preferred and (rank := _named(endpoints, preferred)):
             return pool.reserve_on(rank, demand)
-        return pool.reserve(_least_full(endpoints), demand)
+        return pool.reserve(with_room([endpoint.load for endpoint in endpoints]), demand)
 
     def any_rank(self, exchange: Exchange) -> Rank:
         return random.choice(random.choice(self._with_model(exchange)).ranks)
@@ -60,12 +60,6 @@ def _of_build(endpoints: list[Endpoint], wanted: bytes) -> list[Endpoint]:
 def _with_room_for(length: float, endpoints: list[Endpoint]) -> list[Endpoint]:
     length = min(length, max([one.max_model_len for one in endpoints]))
     return [one for one in endpoints if one.max_model_len >= length]
-
-
-def _least_full(endpoints: list[Endpoint]) -> list[EndpointLoad[Rank]]:
-    """Leave out the nearly full, unless all are. This is `with_room` for ranks without slots."""
-    loads = [one.load for one in endpoints]
-    return [one for one in loads if (rank := one.choices[0]).tokens < rank.ceiling] or loads
 
 
 def _named(endpoints: list[Endpoint], name: bytes) -> Rank | None:
