@@ -13,7 +13,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from pd_proxy.tenancy.settings import TenantSettings
 from proxy_core.config.options import Kind, Option, options_of
-from proxy_core.config.values import entry_name
+from proxy_core.config.values import entry_name, mistakes_in
 from proxy_core.endpoints.spec import OPTION
 from proxy_core.errors import describe
 
@@ -77,10 +77,8 @@ def _section(
     entries, misplaced = {}, {key_of(name) for name in of_top if name not in options}
     for name, keys in _mapping(top.pop(section, None), section).items():
         where = f"{section}.{name}"
-        try:
+        with mistakes_in(section):
             entry_name(name)
-        except ValueError as error:
-            raise ValueError(f"{section}: {error}") from None
         if isinstance(keys, str | list) and name in map(key_of, [*options, *of_top]):
             raise ValueError(
                 f"{where}: this is a setting, so indent it under a {section[:-1]}'s name"

@@ -27,6 +27,7 @@ from pd_proxy.tenancy.keys import resolve_tenants
 from proxy_core.config import shared
 from proxy_core.config.flags import defaults_of
 from proxy_core.config.options import flag_of, options_of
+from proxy_core.config.values import mistakes_in
 from proxy_core.observe.series import DEFAULT_DEPLOYMENT
 
 _NO_FILE = ConfigFile({}, {}, {})
@@ -97,14 +98,12 @@ def _combine(given: Values) -> Configuration:
     if not (path := given.get("config")):
         return _resolve_all(given, _NO_FILE)
     in_file = {name: option for name, option in OPTIONS.items() if name != "config"}
-    try:
+    with mistakes_in(path):
         file = config_file.read(path, in_file, PER_DEPLOYMENT)
         # It may have been meant to hold the keys.
         if file is None and not given.get("api_key"):
             raise ValueError("the file is empty; if that is what you want, write `version: 1`")
         return _resolve_all(given, file or _NO_FILE)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
 
 
 def _resolve_all(given: Values, file: ConfigFile) -> Configuration:
@@ -127,10 +126,8 @@ def _resolve_all(given: Values, file: ConfigFile) -> Configuration:
         raise ValueError(f"deployments.{DEFAULT_DEPLOYMENT}: {why}")
     inherited = top | {name: defaults[name] for name in _MEMBERS}
     for name, own in file.deployments.items():
-        try:
+        with mistakes_in(f"deployments.{name}"):
             deployments[name] = _resolve(inherited | own)
-        except ValueError as error:
-            raise ValueError(f"deployments.{name}: {error}") from None
     return Configuration(process, deployments, not any(file), given)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from pd_proxy.connectors.offloading import SIDE_CHANNEL_PORT
 from proxy_core.config.options import Group, Kind, Option
-from proxy_core.config.values import count, port_number, yes_or_no
+from proxy_core.config.values import count, mistakes_in, port_number, yes_or_no
 from proxy_core.endpoints.spec import EndpointSpec
 from registry.address import Address, parse_host
 from registry.messages import MAX_DP_SIZE
@@ -99,7 +99,8 @@ def translate(values: dict[str, Any]) -> None:
     values["prefill"] = _engines("prefiller", values["prefill"], values)
     values["decode"] = _engines("decoder", values["decode"], values)
     if values["connector"] in offloading:
-        kv_port = kv_port or _side_channel_port()
+        with mistakes_in(f"${_PORT_VARIABLE}"):
+            kv_port = kv_port or _port(os.environ.get(_PORT_VARIABLE) or str(SIDE_CHANNEL_PORT))
         values["prefill"] = [_with_kv(spec, kv_host, kv_port) for spec in values["prefill"]]
 
 
@@ -134,10 +135,3 @@ def _with_kv(spec: EndpointSpec, host: str | None, port: int) -> EndpointSpec:
     if spec.kv_address or (host is None and port == SIDE_CHANNEL_PORT):
         return spec
     return dataclasses.replace(spec, kv_address=Address(host or spec.address.host, port))
-
-
-def _side_channel_port() -> int:
-    try:
-        return _port(os.environ.get(_PORT_VARIABLE) or str(SIDE_CHANNEL_PORT))
-    except ValueError as error:
-        raise ValueError(f"${_PORT_VARIABLE}: {error}") from None

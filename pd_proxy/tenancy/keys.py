@@ -8,6 +8,7 @@ from pd_proxy.tenancy.settings import TenantSettings
 from proxy_core.config.flags import defaults_of
 from proxy_core.config.keys import read_key_file
 from proxy_core.config.options import options_of
+from proxy_core.config.values import mistakes_in
 from proxy_core.exchange.admission import DEFAULT_TENANT
 
 
@@ -29,7 +30,8 @@ def resolve_tenants(
         where, tenant = f"tenants.{name}", TenantSettings(**defaults | values)
         keys = list(tenant.keys)
         for path in tenant.key_files:
-            keys += _read(directory / path, f"{where}.key-files")
+            with mistakes_in(f"{where}.key-files"):
+                keys += read_key_file(directory / path)
         # An empty list or file is no mistake: that is how a tenant's last key is revoked.
         if not (values.keys() & {"keys", "key_files"} or (name == DEFAULT_TENANT and api_keys)):
             raise ValueError(f"{where}: it has no key; give it keys or key-files")
@@ -38,10 +40,3 @@ def resolve_tenants(
                 raise ValueError(f"{where}: one of its keys is also that of {owner}")
         tenants[name] = dataclasses.replace(tenant, keys=keys)
     return tenants
-
-
-def _read(path: Path, where: str) -> list[str]:
-    try:
-        return read_key_file(path)
-    except ValueError as error:
-        raise ValueError(f"{where}: {error}") from None

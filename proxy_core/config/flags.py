@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from importlib import metadata
 from typing import Any, NoReturn, TypeVar
 
@@ -24,28 +25,23 @@ class OneLineParser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {message}\n")
 
 
+@dataclass(frozen=True)
 class Flags:
     """Reads each option from the command line, or else the environment, or else its default."""
 
-    def __init__(
-        self,
-        parser: argparse.ArgumentParser,
-        env_prefix: str,
-        options: Mapping[str, Option],
-        groups: Sequence[Group],
-    ) -> None:
-        """Add the options to `parser`. `--help` lists the groups in the order given."""
-        self.parser = parser
-        self.options = options
-        self.groups = groups
-        self._env_prefix = env_prefix
-        parser.epilog = (
+    parser: argparse.ArgumentParser  # the options are added to it
+    env_prefix: str
+    options: Mapping[str, Option]
+    groups: Sequence[Group]  # in the order of `--help`
+
+    def __post_init__(self) -> None:
+        self.parser.epilog = (
             "Every flag can also be set with an environment variable, such as\n"
-            f"{env_prefix}LOG_LEVEL for --log-level. The flag overrides the variable.\n"
+            f"{self.env_prefix}LOG_LEVEL for --log-level. The flag overrides the variable.\n"
             "Durations are in seconds."
         )
-        sections = {group: parser.add_argument_group(group.title) for group in groups}
-        for name, option in options.items():
+        sections = {group: self.parser.add_argument_group(group.title) for group in self.groups}
+        for name, option in self.options.items():
             sections[option.group].add_argument(
                 flag_of(name), help=help_line(option), **_argparse_keywords(option)
             )
@@ -64,7 +60,7 @@ class Flags:
         return {name: value for name, value in values.items() if value is not None}
 
     def _variable(self, name: str) -> Any:
-        option, variable = self.options[name], self._env_prefix + name.upper()
+        option, variable = self.options[name], self.env_prefix + name.upper()
         text = os.environ.get(variable, "").strip()
         if option.guards_access and not text and variable in os.environ:
             self.parser.error(f"${variable}: it is empty")

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from proxy_core.config.values import mistakes_in
 from proxy_core.errors import describe
 from registry.access import ClusterKey
 
@@ -45,12 +46,10 @@ def read_key_file(path: Path) -> list[str]:
     for number, line in enumerate(lines, 1):
         if not (text := _COMMENT_IN_FILE.sub("", line).strip()):
             continue
-        try:
+        with mistakes_in(f"{path}, line {number}"):
             keys.append(client_key(text))
             if _NO_KEY.search(text):
                 raise ValueError("write one key without spaces, or begin a comment with #")
-        except ValueError as error:
-            raise ValueError(f"{path}, line {number}: {error}") from None
     return keys
 
 

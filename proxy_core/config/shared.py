@@ -216,10 +216,6 @@ class ProxySettings(CommonSettings, _ServerSettings):
         return WebPages(self.host, self.advertise, behind_front_door)
 
 
-def default_state_dir() -> Path:
-    return values.local_path(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "lockstep"
-
-
 def resolve_proxy(given: dict[str, Any]) -> None:
     """Check the options of both proxies, and fill in their defaults. Raises ValueError."""
     resolve_keys(given)
@@ -228,17 +224,16 @@ def resolve_proxy(given: dict[str, Any]) -> None:
             raise ValueError(f"{flag_of(name)} is the same as --api-key, which every client has")
     if given["metrics_key"] and given["metrics_key"] == given["admin_key"]:
         raise ValueError("--metrics-key is the same as --admin-key, so it could do more than read")
-    given["state_dir"] = given["state_dir"] or default_state_dir()
+    state_home = values.local_path(os.environ.get("XDG_STATE_HOME") or "~/.local/state")
+    given["state_dir"] = given["state_dir"] or state_home / "lockstep"
 
 
 def resolve_keys(given: dict[str, Any]) -> None:
     """Fill in the default engine key. Raises ValueError with the reason."""
     given["engine_key_is_given"] = given["engine_api_key"] is not None
     if not given["engine_key_is_given"]:
-        try:
+        with values.mistakes_in("$OPENAI_API_KEY"):
             given["engine_api_key"] = keys.api_key(os.environ.get("OPENAI_API_KEY", ""))
-        except ValueError as error:
-            raise ValueError(f"$OPENAI_API_KEY: {error}") from None
 
 
 def reject_repeats(flag: str, specs: Sequence[EndpointSpec]) -> None:

@@ -1,10 +1,11 @@
 """Converters from an option's text to its value. Each raises ValueError with the reason."""
 
+import contextlib
 import ipaddress
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -12,6 +13,15 @@ from registry.address import Address
 from registry.hosts import Network
 
 _BYTE_UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
+
+
+@contextlib.contextmanager
+def mistakes_in(where: object) -> Iterator[None]:
+    """Put `where` in front of the reason of any ValueError."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{where}: {error}") from None
 
 
 def port_number(text: str) -> int:
