@@ -16,22 +16,19 @@ from proxy_core.tasks import spawn
 log = logging.getLogger(__name__)
 
 
+@dataclasses.dataclass(eq=False)
 class Reloader:
     """Runs one reload at a time. Each applies the whole file, or nothing."""
 
-    def __init__(
-        self,
-        configuration: Configuration,
-        fleet: Fleet,
-        certificate: Certificate | None,
-        on_reload: Callable[[Settings, OperatorKeys], None],
-    ) -> None:
-        """`on_reload` applies the settings that belong to the process, and not to a deployment."""
-        self.current = self._first = configuration
+    current: Configuration
+    _fleet: Fleet
+    _certificate: Certificate | None
+    # Applies the settings that belong to the process, and not to a deployment.
+    _on_reload: Callable[[Settings, OperatorKeys], None]
+
+    def __post_init__(self) -> None:
         self.status = ConfigStatus()
-        self._fleet = fleet
-        self._certificate = certificate
-        self._on_reload = on_reload
+        self._first = self.current
         self._lock = asyncio.Lock()
         self._tasks: set[asyncio.Task[ConfigStatus]] = set()
 

@@ -5,6 +5,7 @@ import logging
 import secrets
 from collections import deque
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from pd_proxy.connectors.base import Connector
 from pd_proxy.discovery.commands import Commands
@@ -36,39 +37,33 @@ MOST_ENDPOINTS = 4096
 _MOST_RANKS = 65536
 
 
+@dataclass(eq=False)
 class Membership:
     """Puts endpoints into the two pools and takes them out, and decides which are on duty."""
 
-    def __init__(
-        self,
-        pools: tuple[Pool, Pool],
-        matching: Matching,
-        cordons: Cordons,
-        registration_timeout: float,
-        prober: Prober,
-        links: Links,
-        upstream: Upstream,
-    ) -> None:
-        self.prefillers, self.decoders = pools
+    prefillers: Pool
+    decoders: Pool
+    _matching: Matching
+    _cordons: Cordons
+    _registrations: ExpiryTable[Endpoint]
+    _prober: Prober
+    _links: Links
+    _upstream: Upstream
+
+    def __post_init__(self) -> None:
         self.our_name = secrets.token_hex(4)  # under which DP proxies report our requests
         # A model whose engines have all left is out of service, which is not the same as unknown.
         self.models_of_the_departed: deque[str] = deque(maxlen=_MODELS_REMEMBERED)
         self.dropped = ThrottledCounter(log, "surplus", "keyless")
         self.commands = Commands()
-        self.trust = TrustTable(*pools)
-        self._cordons = cordons
+        self.trust = TrustTable(self.prefillers, self.decoders)
         # When each member was lost that stopped its heartbeats without a goodbye, and why.
         self.lost: dict[Address, tuple[float, str]] = {}
         self._connector = Connector()
-        self._matching = matching
-        self._registrations: ExpiryTable[Endpoint] = ExpiryTable(registration_timeout)
-        self._prober = prober
-        self._links = links
-        self._upstream = upstream
         self._answers: dict[Endpoint, Answer] = {}
         # Each removed address that still sends heartbeats, with the sender's incarnation.
         self.turned_away: dict[Address, str] = {}
-        prober.asker.follow_trust(self.trust.of)
+        self._prober.asker.follow_trust(self.trust.of)
         # These have left but are still probed, since their open requests would hang if they froze.
         self._departing: list[Endpoint] = []
         self._awaited: set[Endpoint] = set()  # those of them that a reload is about to add

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from pd_proxy.admission.gate import Gate
 from pd_proxy.admission.preemption import Preemptor
@@ -34,6 +34,7 @@ from pd_proxy.scheduling.timings import Timings
 from pd_proxy.side_channels.bootstrap import Bootstraps
 from pd_proxy.side_channels.callbacks import Callbacks
 from pd_proxy.side_channels.telemetry import Telemetry
+from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.endpoints.pool import Pool
 from proxy_core.endpoints.prober import Prober
 from proxy_core.errors import Cause
@@ -45,6 +46,7 @@ from proxy_core.tasks import running
 from proxy_core.token_meter import TokenMeter
 from proxy_core.upstream import Upstream
 from registry import clock, sockets
+from registry.expiry import ExpiryTable
 from registry.refusals import Refusals
 
 # A DP proxy reads its ranks' counters every 2 s and sends heartbeats every 3 s, by default.
@@ -62,7 +64,7 @@ class Shared:
     callbacks: Callbacks
     telemetry: Telemetry
     salts: CacheSalts  # over the agreed `DecoderSecrets`, which follow a decoder across deployments
-    refusals: Refusals = field(default_factory=Refusals)
+    refusals: Refusals
 
 
 class Summed:
@@ -106,11 +108,13 @@ class Local:
 
         # Members, and what we learn about them by asking.
         self.matching = matching
+        registrations = ExpiryTable[Endpoint](settings.lease)
         self.membership = Membership(
-            (prefillers, decoders),
+            prefillers,
+            decoders,
             matching,
             agreed.cordons,
-            settings.lease,
+            registrations,
             prober,
             links,
             self.upstream,

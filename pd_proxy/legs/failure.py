@@ -46,8 +46,6 @@ class Failure(ProxyError):
 class attributed_to:
     """Inside this block, an error is this rank's, unless it is already known to be another's."""
 
-    __slots__ = ("_rank",)
-
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
 

@@ -5,6 +5,7 @@ import functools
 import itertools
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import cast
 
 import zmq
@@ -66,31 +67,30 @@ class _LinkLeg(Leg):
         self._abort_by_id(self._id)
 
 
+@dataclass(eq=False)
 class LinkClient:
     """Carries legs to one DP proxy.
 
     When the connection breaks, its legs fail. ZeroMQ would reconnect, but not say what it lost.
     """
 
-    def __init__(
-        self,
-        context: sockets.Context,
-        key: ClusterKey | None,
-        address: Address,
-        incarnation: str,
-        peer: str,
-    ) -> None:
+    _context: sockets.Context
+    _key: ClusterKey | None
+    address: Address
+    incarnation: str
+    _peer: str
+
+    def __post_init__(self) -> None:
         self.ready = False
         self.closed = False
-        self.address = address
-        self.incarnation = incarnation
-        self._peer = peer
         self._legs: dict[int, _LinkLeg] = {}
         self._lanes: dict[int, ClientLane] = {}  # of the legs that are on the fast path
         self._ids = itertools.count()
         self._retired = False
-        new_socket = functools.partial(sockets.lossless_socket, context, zmq.DEALER)
-        self._dialler = Dialler(new_socket, key, address, self._receive, self._connection_changed)
+        new_socket = functools.partial(sockets.lossless_socket, self._context, zmq.DEALER)
+        self._dialler = Dialler(
+            new_socket, self._key, self.address, self._receive, self._connection_changed
+        )
         self._outbox = Outbox(self._dialler.send)
         self._warn_unless_ready_soon()
 
@@ -161,18 +161,15 @@ class LinkClient:
             self._break(f"it sent a message that we cannot read: {error}")
             return
         try:
-            self._deliver(batch)
+            for record in batch:
+                if type(record) is records.Tokens:
+                    self._deliver_tokens(record)
+                else:
+                    self._handle(record)
         except Exception:
             # The rest of the batch is lost, and no reply may go on with a hole in it.
             log.exception("failed on a message from the link of %s", self._peer)
             self._break("we failed on one of its messages")
-
-    def _deliver(self, batch: list[records.Record]) -> None:
-        for record in batch:
-            if type(record) is records.Tokens:
-                self._deliver_tokens(record)
-            else:
-                self._handle(record)
 
     def _deliver_tokens(self, tokens: records.Tokens) -> None:
         lanes = list(map(self._lanes.get, tokens.ids))

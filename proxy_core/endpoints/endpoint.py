@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 
 from proxy_core.api.route import Route
 from proxy_core.endpoints import cards
@@ -75,30 +76,24 @@ class Rank(RankLoad):
             self.stats.count_requests(requests)
 
 
+@dataclass(eq=False, repr=False)
 class Endpoint:
     """What we know about one address. Its state changes only through `lifecycle`."""
 
-    def __init__(
-        self,
-        role: str,
-        spec: EndpointSpec,
-        named: bool,
-        family: EngineFamily,
-        deployment: str = "",
-        on_change: Callable[[], None] = lambda: None,
-    ) -> None:
-        """`on_change` is called whenever it may have become eligible for a model, or ceased to."""
-        self._on_change = on_change
-        self.role = role
-        self.family = family  # of the engine, or of those behind the DP proxy
-        self.deployment = deployment  # its name, at a front door
-        self.spec = spec
-        self.address = spec.address
-        self.kv_address = spec.kv_address
-        self.label = f"{role} {spec.address}"
-        self.named = named  # by an operator, as opposed to having registered
+    role: str
+    spec: EndpointSpec
+    named: bool  # by an operator, as opposed to having registered
+    family: EngineFamily  # of the engine, or of those behind the DP proxy
+    deployment: str = ""  # its name, at a front door
+    # Called whenever it may have become eligible for a model, or ceased to.
+    _on_change: Callable[[], None] = lambda: None
+
+    def __post_init__(self) -> None:
+        self.address = self.spec.address
+        self.kv_address = self.spec.kv_address
+        self.label = f"{self.role} {self.address}"
         self._may_pick_ranks = False
-        self.lifecycle = Lifecycle(self.forget_caches, on_change)
+        self.lifecycle = Lifecycle(self.forget_caches, self._on_change)
         self.activity = Activity()  # of all the ranks behind its port together, if it has several
         self.heard_at = -math.inf  # when a leg last had output from it
 
@@ -121,12 +116,12 @@ class Endpoint:
 
         # From either of those.
         self.is_node = False  # it is a DP proxy, even one that sends us no heartbeats
-        self.builds = frozenset([Build(spec.revision)])  # only a DP proxy can have several
+        self.builds = frozenset([Build(self.spec.revision)])  # only a DP proxy can have several
         self.names_builds = False  # it is a DP proxy, and has said which builds its ranks have
         self.build_digests: dict[Build, bytes] = {}  # as a DP proxy knows each of them
         self.prompt_tokens: dict[str, PromptTokens] = {}  # by the name of each rank that says
 
-        self.members = self._new_members(spec.dp_size)
+        self.members = self._new_members(self.spec.dp_size)
         self._former_members: list[MemberStats] = []  # from before its dp changed, if they had work
         self.load: EndpointLoad[Rank] = EndpointLoad()
         self._known_ranks: dict[tuple[MemberStats, Listing | None], Rank] = {}

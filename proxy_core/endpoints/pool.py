@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass, field
 from weakref import WeakSet, WeakValueDictionary
 
 from proxy_core.endpoints.endpoint import Endpoint, Rank
@@ -18,26 +19,20 @@ _REASONS_SHOWN = 3
 _MOST_MODELS_REMEMBERED = 64
 
 
+@dataclass(eq=False, repr=False)
 class Pool:
     """Knows which endpoints can take a request, and reserves a rank on one of them."""
 
-    def __init__(
-        self,
-        role: str,
-        policy: Policy,
-        slots: int = 0,
-        deployment: str = "",
-        *,
-        family: EngineFamily,
-    ) -> None:
-        self.role = role
-        self.family = family
-        self.policy = policy
-        self.slots = slots  # for each rank; 0 is no limit
+    role: str
+    policy: Policy
+    slots: int = 0  # for each rank; 0 is no limit
+    deployment: str = ""
+    family: EngineFamily = field(kw_only=True)
+
+    def __post_init__(self) -> None:
         self.endpoints: dict[Address, Endpoint] = {}
         # A reload has taken these out. They serve only requests that would otherwise be lost.
         self.dropped: list[Endpoint] = []
-        self._deployment = deployment
         self._made: WeakSet[Endpoint] = WeakSet()
         self._nodes_pick_ranks = False
         self._groups: WeakValueDictionary[str, GroupLoad] = WeakValueDictionary()
@@ -63,7 +58,7 @@ class Pool:
     def new_endpoint(self, spec: EndpointSpec, named: bool) -> Endpoint:
         """It is not in the pool until `put_last`."""
         endpoint = Endpoint(
-            self.role, spec, named, self.family, self._deployment, self._forget_answers
+            self.role, spec, named, self.family, self.deployment, self._forget_answers
         )
         self._made.add(endpoint)
         return endpoint
