@@ -77,7 +77,7 @@ async def serve(configuration: Configuration) -> AsyncIterator[Drain]:
         fleet = Fleet(shared)
         await stack.enter_async_context(fleet.running(configuration.deployments))
         for listener in listeners:
-            listener.guard.follow(functools.partial(_named_hosts, fleet))
+            listener.guard.follow(functools.partial(_hosts_of, fleet, with_keyed=False))
             stack.callback(listener.start(fleet.receive).close)
 
         drop_counters = [listener.dropped for listener in listeners]
@@ -86,7 +86,8 @@ async def serve(configuration: Configuration) -> AsyncIterator[Drain]:
         if telemetry_socket:
             log.info("LMCache reports at port %d", telemetry_socket.getsockname()[1])
             guard = Guard(hosts, "--telemetry-port")
-            guard.follow(functools.partial(_reporting_hosts, fleet))
+            # LMCache cannot use the cluster key, so its engine's registration vouches for it.
+            guard.follow(functools.partial(_hosts_of, fleet, with_keyed=True))
             reports = telemetry.app(guard, settings.request_timeout)
             await stack.enter_async_context(HttpServer(reports, telemetry_socket, tls=None))
         server = await stack.enter_async_context(HttpServer(proxy.app, http_socket, tls))
@@ -128,12 +129,6 @@ def _listeners(
     return listeners
 
 
-def _named_hosts(fleet: Fleet) -> list[str]:
+def _hosts_of(fleet: Fleet, with_keyed: bool) -> list[str]:
     tables = (state.local.membership.trust for state in fleet.states.values())
-    return [host for table in tables for host in table.named_hosts()]
-
-
-def _reporting_hosts(fleet: Fleet) -> list[str]:
-    """LMCache cannot use the cluster key, so its engine's registration vouches for it."""
-    tables = (state.local.membership.trust for state in fleet.states.values())
-    return [host for table in tables for host in table.named_hosts() + table.keyed_hosts()]
+    return [host for table in tables for host in table.hosts(with_keyed)]

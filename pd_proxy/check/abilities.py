@@ -25,8 +25,13 @@ async def of_abilities(
     found: list[Finding] = []
 
     def warn(endpoints: list[Endpoint], problem: str, cure: str) -> None:
-        if endpoints:
-            found.append(_warning(endpoints, problem, cure))
+        names = [str(one.address) for one in endpoints]
+        if len(names) == 1:
+            found.append(Finding(WARNING, "ability", names[0], problem, cure))
+        elif names:
+            more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+            problem = f"on {', '.join(names[:_NAMES_SHOWN])}{more}, {problem}"
+            found.append(Finding(WARNING, "ability", "", problem, cure))
 
     problem = "a chat's token ids are ignored, so chats cannot be resumed, pre-empted or moved"
     warn(await _lacking(decoders, abilities.takes_chat_ids), problem, cures[Ability.CHAT_IDS])
@@ -75,13 +80,3 @@ async def _store_ignores_salt(deployment: Deployment, decoders: list[Endpoint]) 
 async def _lacking(endpoints: list[Endpoint], ask: _Ask) -> list[Endpoint]:
     answers = await asyncio.gather(*map(ask, endpoints))
     return [one for one, answer in zip(endpoints, answers, strict=True) if answer is False]
-
-
-def _warning(endpoints: list[Endpoint], problem: str, cure: str) -> Finding:
-    names = [str(one.address) for one in endpoints]
-    if len(names) == 1:
-        return Finding(WARNING, "ability", names[0], problem, cure)
-    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-    return Finding(
-        WARNING, "ability", "", f"on {', '.join(names[:_NAMES_SHOWN])}{more}, {problem}", cure
-    )

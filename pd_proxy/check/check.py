@@ -133,9 +133,8 @@ class _Check:
 
     async def _try(self, model: str, prefiller: Rank | None, decoder: Rank) -> Trial:
         async with self._turns.setdefault(decoder, asyncio.Lock()), self._room:
-            self._trials.append(
-                trial := await try_pair(self._deployment, model, prefiller, decoder)
-            )
+            trial = await try_pair(self._deployment, model, prefiller, decoder)
+            self._trials.append(trial)
         return trial
 
     async def _try_alone(self, model: str, rank: Rank) -> None:
@@ -176,9 +175,8 @@ class _Check:
             if trial.prefiller and (trial.prefiller.endpoint, decoder.endpoint) in apart:
                 continue
             if missed := self._missed(trial):
-                yield from (
-                    findings.no_hand_off(e, deployment.local.kv_flow.missed[e]) for e in missed
-                )
+                for one in missed:
+                    yield findings.no_hand_off(one, deployment.local.kv_flow.missed[one])
             elif trial.result is Result.UNKNOWN:
                 yield _cannot_tell(decoder.endpoint)
             elif trial.result is Result.NOT_MOVED and trial.prefiller:

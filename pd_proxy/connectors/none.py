@@ -10,5 +10,5 @@ class NoHandoff(VllmConnector):
     has_prefill_stage = False
 
     def objection(self, endpoint: Endpoint) -> str:
-        is_prefiller = endpoint.role == "prefill"
-        return "--connector none has no prefill stage; register it as a decoder" * is_prefiller
+        why = "--connector none has no prefill stage; register it as a decoder"
+        return why if endpoint.role == "prefill" else ""

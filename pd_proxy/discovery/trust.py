@@ -23,13 +23,11 @@ class TrustTable:
     def has_key(self, endpoint: Endpoint) -> bool:
         return endpoint in self._with_key
 
-    def named_hosts(self) -> list[str]:
-        """Return the hosts of the members that the settings or an operator name."""
+    def hosts(self, with_keyed: bool) -> list[str]:
+        """Return the hosts of the named members, and perhaps of those that have shown the key."""
         specs = [one.spec for pool in self._pools for one in pool.endpoints.values() if one.named]
-        return [at.host for spec in specs for at in (spec.address, spec.kv_address) if at]
-
-    def keyed_hosts(self) -> list[str]:
-        return [endpoint.address.host for endpoint in self._with_key]
+        named = [at.host for spec in specs for at in (spec.address, spec.kv_address) if at]
+        return named + [one.address.host for one in self._with_key] if with_keyed else named
 
     def raise_to(self, endpoint: Endpoint, trust: Trust) -> None:
         self._trust[endpoint.address] = max(trust, self._trust.get(endpoint.address, Trust.NONE))

@@ -125,6 +125,6 @@ def _for_unlisted(deployments: list[Deployment], name: str, route: Route) -> Dep
 
 def no_such_model(name: str, names: set[str]) -> ProxyError:
     listed = sorted(names)
-    others = ", ".join(listed[:_NAMES_SHOWN]) + ", ..." * (len(listed) > _NAMES_SHOWN)
+    others = ", ".join(listed if len(listed) <= _NAMES_SHOWN else [*listed[:_NAMES_SHOWN], "..."])
     message = f"The model `{name[:200]}` does not exist. This cluster has: {others}."
     return ProxyError(404, message, "model")

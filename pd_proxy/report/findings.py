@@ -53,9 +53,8 @@ def of_traffic(deployment: Deployment) -> Iterator[Finding]:
     for endpoint in deployment.local.membership.endpoints():
         for rank in flow.not_pulling(endpoint):
             who = f"its rank {rank}" if endpoint.lists_ranks or len(endpoint.ranks) > 1 else "it"
-            yield kv_not_pulled(
-                deployment, endpoint, f"{who} computes the prompts that it should pull"
-            )
+            problem = f"{who} computes the prompts that it should pull"
+            yield kv_not_pulled(deployment, endpoint, problem)
         if endpoint in flow.missed:
             yield no_hand_off(endpoint, flow.missed[endpoint])
 
@@ -125,12 +124,10 @@ def of_agreement(deployment: Deployment) -> Iterator[Finding]:
 
 
 def _of_lone_role(deployment: Deployment, model: str, ours: list[Endpoint]) -> Iterator[Finding]:
-    other = (
-        deployment.summed.decoders if ours[0].role == "prefill" else deployment.summed.prefillers
-    )
+    other = next(one.pool for one in deployment.summed.queues if one.pool.role != ours[0].role)
     # If the other role's engines are only down, that has been said of them.
-    if other.pool.serving() and not any(one.serves(model) for one in other.pool.endpoints.values()):
-        problem = f"it serves {model!r}, which no {other.pool.role} engine has"
+    if other.serving() and not any(one.serves(model) for one in other.endpoints.values()):
+        problem = f"it serves {model!r}, which no {other.role} engine has"
         cure = "give both roles the same --served-model-name, or use --connector none for it"
         # It may be an embedding model, which needs only one engine.
         level = FAULT if deployment.catalog.why_not_serving() else WARNING
@@ -154,23 +151,17 @@ def _of_lengths(
 def _of_builds(prefillers: list[Endpoint], decoders: list[Endpoint]) -> Iterator[Finding]:
     # One of each build stands for the rest, so that a large fleet is not compared pair by pair.
     samples = [list({one.builds: one for one in role}.values()) for role in (prefillers, decoders)]
-    lonely = [
-        one for one in prefillers if not any(can_exchange_kv(one, other) for other in samples[1])
-    ] + [
-        one
-        for one in (decoders if prefillers else ())
-        if not any(can_exchange_kv(other, one) for other in samples[0])
-    ]
+    lonely = [p for p in prefillers if not any(can_exchange_kv(p, d) for d in samples[1])]
+    if prefillers:
+        lonely += [d for d in decoders if not any(can_exchange_kv(p, d) for p in samples[0])]
     for one in lonely:
         theirs = _described(samples[one.role == "prefill"])
         problem = f"it has {_described([one])}, but the other role has only {theirs}"
         cure = "run the same revision, vLLM version and model on a prefiller and a decoder"
         yield Finding(FAULT, "version", str(one.address), problem, cure)
     builds = {build for one in (*samples[0], *samples[1]) for build in one.builds}
-    differs = any(
-        len({getattr(b, name) for b in builds} - {""}) > 1 for name in ("version", "root")
-    )
-    if differs and not lonely:
+    versions, roots = {one.version for one in builds}, {one.root for one in builds}
+    if not lonely and (len(versions - {""}) > 1 or len(roots - {""}) > 1):
         problem = f"one model's engines differ: {_described([*samples[0], *samples[1]])}"
         yield Finding(WARNING, "version", "", problem, "finish the upgrade")
 

@@ -51,6 +51,9 @@ class StatusBuilder:
         states = list(self.fleet.states.values())
         oldest = filter(None, (state.local.open_requests.oldest(clock.now()) for state in states))
         turned_away = (state.local.membership.dropped for state in states)
+        usage_log = None
+        if (lines := self.usage_log) is not None:
+            usage_log = UsageLogStatus(len(lines), lines.faults.counts["dropped"], lines.error)
         return PdStatus(
             serving=not why_not_serving,
             reason=why_not_serving,
@@ -67,7 +70,7 @@ class StatusBuilder:
             refused=self.shared.refusals.status(),
             deployments=deployments,
             tenants=_tenants(self.tenants, states),
-            usage_log=_usage_log(self.usage_log),
+            usage_log=usage_log,
             config=config,
             state_error=self.fleet.memory.error,
             history=self.exchanges.observer.history() if with_history else UNSET,
@@ -126,12 +129,6 @@ def _tenants(tenants: Tenants, states: list[DeploymentState]) -> list[TenantStat
         )
         for tenant in tenants
     ]
-
-
-def _usage_log(usage_log: LineFile | None) -> UsageLogStatus | None:
-    if usage_log is None:
-        return None
-    return UsageLogStatus(len(usage_log), usage_log.faults.counts["dropped"], usage_log.error)
 
 
 def _member(state: DeploymentState, endpoint: Endpoint, member: MemberStats) -> MemberStatus:

@@ -48,13 +48,8 @@ class Tenant:
         if not (usage := self.usage.get(model)):
             usage = self.usage[model] = ModelUsage(model)
         prompt, cached, completion = counts
-        usage.add(
-            prompt.tokens,
-            cached.tokens,
-            completion.tokens,
-            prompt.tokens * (not prompt.is_exact) + completion.tokens * (not completion.is_exact),
-            not cached.is_exact,
-        )
+        estimated = sum([one.tokens for one in (prompt, completion) if not one.is_exact])
+        usage.add(prompt.tokens, cached.tokens, completion.tokens, estimated, not cached.is_exact)
         self._save()
 
     def _save(self) -> None:

@@ -3,18 +3,29 @@
 import base64
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import msgspec
 import xxhash
 
 from registry.messages import Build
 
+Card = dict[str, Any]  # an entry of /v1/models
+
+# The end of a path tells models apart, and a heartbeat has little room.
+_LONGEST_ROOT = 200
 # We have no tokenizer, so a prompt may have more tokens than we think.
 _MARGIN = 1.25
 _MOST_IN_A_HEADER = 8
 # Few replies are longer, even with reasoning.
 _REPLY_WITHOUT_A_LIMIT = 32768
+
+
+def roots_of(cards: Iterable[Card]) -> dict[str, str]:
+    """Adapters are left out, because their roots say nothing of the KV's layout."""
+    models = (card for card in cards if not card.get("parent"))
+    return {card["id"]: str(card.get("root") or "")[-_LONGEST_ROOT:] for card in models}
 
 
 def likeness(one: Build, other: Build) -> tuple[bool, bool]:

@@ -6,10 +6,8 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from proxy_core.api.route import Route
-from proxy_core.endpoints import cards
 from proxy_core.endpoints.activity import Activity, Liveness
-from proxy_core.endpoints.builds import digest
-from proxy_core.endpoints.cards import Card
+from proxy_core.endpoints.builds import Card, digest, roots_of
 from proxy_core.endpoints.lifecycle import Lifecycle
 from proxy_core.endpoints.listings import Listing, address_or_none, dp_ranks, listings_of, rank_name
 from proxy_core.endpoints.spec import EndpointSpec
@@ -178,7 +176,10 @@ class Endpoint:
         return not model or not self.model_names or model in self.model_names
 
     def builds_for(self, model: str) -> frozenset[Build]:
-        return cards.builds_for(model, self.builds, self.models)
+        """Leave out the builds that are known to be those of the other models."""
+        roots = roots_of(self.models)
+        others = set(roots.values()) - {roots[model]} if model in roots else set()
+        return frozenset(one for one in self.builds if one.root not in others) or self.builds
 
     def ignores_rank_on(self, route: Route) -> bool:
         """Say whether the engine picks a rank behind its port itself, whichever one we name."""
@@ -242,8 +243,9 @@ class Endpoint:
     def note_models(self, models: list[Card]) -> None:
         self.models = [model for model in models if isinstance(model.get("id"), str)]
         self.model_names = frozenset(model["id"] for model in self.models)
-        self.base_models = list(cards.roots_of(self.models))
-        self.max_model_len = cards.longest_context(self.models)
+        self.base_models = list(roots_of(self.models))
+        lengths = (model.get("max_model_len") for model in self.models)
+        self.max_model_len = max((n for n in lengths if isinstance(n, int)), default=math.inf)
         self._on_change()
         self._set_builds()
 
@@ -297,7 +299,7 @@ class Endpoint:
         builds = heartbeat.builds if heartbeat else self._builds_on_health
         self.names_builds = bool(builds)
         if not builds:
-            roots = list(cards.roots_of(self.models).values()) or [""]
+            roots = list(roots_of(self.models).values()) or [""]
             builds = tuple(
                 Build(label, self.version, root) for label in self._labels for root in roots
             )

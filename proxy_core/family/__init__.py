@@ -10,8 +10,7 @@ from typing import NamedTuple
 from proxy_core.api.reader import Reader
 from proxy_core.api.route import Route
 from proxy_core.family.probes import Probes
-from proxy_core.family.replies import RefusalReader
-from proxy_core.family.requests import RequestFields, ResumeRules
+from proxy_core.family.requests import RefusalReader, RequestFields, ResumeRules
 
 
 class EngineFamily(NamedTuple):

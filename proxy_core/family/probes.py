@@ -7,7 +7,7 @@ import re
 import secrets
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from enum import Enum, auto
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from proxy_core.api.route import Route
 from proxy_core.family.gauges import Metrics
@@ -35,13 +35,6 @@ def oldest_version(versions: Iterable[str]) -> str:
     return min(versions, key=numbers_in, default=UNKNOWN_VERSION)
 
 
-class ControlRoute(NamedTuple):
-    """Where an engine takes one order."""
-
-    path: str
-    why_missing: str  # for an operator, if the engine answers 404
-
-
 class Ability(Enum):
     """What an engine may lack, because of its version or its flags."""
 
@@ -61,7 +54,8 @@ class Probes(Protocol):
     VERSION_PATH: str
     METRICS_PATH: str
     IS_PAUSED_PATH: str
-    CONTROLS: dict[str, ControlRoute]  # by the path on which a proxy takes the order
+    # For each order's path at a proxy: its path at an engine, and why that might answer 404.
+    CONTROLS: dict[str, tuple[str, str]]
     CURES: dict[Ability, str]  # what an operator can do about an engine that lacks it
 
     def read_models(self, body: bytes) -> list[dict[str, Any]] | None: ...

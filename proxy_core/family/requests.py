@@ -1,4 +1,4 @@
-"""The fields and headers that a family's engines take, beyond those of each API."""
+"""What a family's engines take in a request beyond each API's own fields, and how they refuse."""
 
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import msgspec
 
 from proxy_core.api.route import Route
+from proxy_core.errors import Cause, ProxyError
 from proxy_core.http.body import RequestBody
 from proxy_core.http.messages import Headers
 from proxy_core.http.patch import Patch
@@ -52,6 +53,21 @@ class RequestFields(Protocol):
 
     def prompt_as_ids(self, route: Route, ids: TokenIds, beside: Mapping[str, Any]) -> Json:
         """Return the fields `beside`, with those that replace the prompt by these ids."""
+
+
+class RefusalReader(Protocol):
+    """Tells a refusal that is about the engine from one that is about the request."""
+
+    def status_of(self, error_event: bytes) -> int:
+        """Return the status that an error event's payload stands for."""
+
+    def cause_of(self, status: int, body: bytes) -> Cause: ...
+
+    def ranks_it_has(self, body: bytes) -> int:
+        """If the engine has refused the rank that we named, return how many it has, and else 0."""
+
+    def as_error(self, status: int, body: bytes) -> ProxyError:
+        """Turn a refusal into an error with its status, message and `param`, for an error event."""
 
 
 class Grammar(Enum):

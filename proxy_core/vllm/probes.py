@@ -11,16 +11,7 @@ from proxy_core.api import CHAT, COMPLETIONS
 from proxy_core.api.pooling import Pooling
 from proxy_core.api.route import Route
 from proxy_core.errors import ProxyError
-from proxy_core.family.probes import (
-    ABORT,
-    KEEP,
-    UNKNOWN_VERSION,
-    WAIT,
-    Ability,
-    Ask,
-    ControlRoute,
-    numbers_in,
-)
+from proxy_core.family.probes import ABORT, KEEP, UNKNOWN_VERSION, WAIT, Ability, Ask, numbers_in
 from proxy_core.http import paths
 from proxy_core.http.decoding import decode_or_none
 from proxy_core.vllm.gauges import VllmMetrics
@@ -83,13 +74,10 @@ MODELS_PATH = paths.MODELS
 VERSION_PATH = paths.VERSION
 METRICS_PATH = "/metrics"
 IS_PAUSED_PATH = paths.IS_PAUSED
+_DEV_MODE, _PROFILER = "vLLM needs VLLM_SERVER_DEV_MODE=1", "vLLM needs --profiler-config"
 CONTROLS = {
-    path: ControlRoute(path, f"vLLM needs {flag}")
-    for flag, group in {
-        "VLLM_SERVER_DEV_MODE=1": (paths.PAUSE, paths.UNPAUSE, paths.RESET_PREFIX_CACHE),
-        "--profiler-config": (paths.START_PROFILE, paths.STOP_PROFILE),
-    }.items()
-    for path in group
+    **{path: (path, _DEV_MODE) for path in (paths.PAUSE, paths.UNPAUSE, paths.RESET_PREFIX_CACHE)},
+    **{path: (path, _PROFILER) for path in (paths.START_PROFILE, paths.STOP_PROFILE)},
 }
 CURES = {
     Ability.CHAT_IDS: (
