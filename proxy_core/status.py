@@ -224,8 +224,6 @@ class ModelUsage(Struct):
 
 
 class TenantStatus(Struct, kw_only=True):
-    """One tenant."""
-
     name: str
     priority: str = "normal"
     weight: float = 1
@@ -312,8 +310,6 @@ class StepSyncStatus(Struct):
 
 
 class DpStatus(Status, kw_only=True):
-    """The status of a DP proxy."""
-
     proxy: str = "dp"
     independent: bool = False  # its ranks share no collective
     paused: bool = False  # an operator has paused its ranks

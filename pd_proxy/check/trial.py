@@ -29,8 +29,6 @@ class Result(Enum):
 
 
 class Trial(NamedTuple):
-    """One request of a check."""
-
     prefiller: Rank | None
     decoder: Rank
     result: Result

@@ -25,8 +25,6 @@ Values = dict[str, Any]  # by the names of the options
 
 
 class ConfigFile(NamedTuple):
-    """The values that a file sets."""
-
     top: Values
     deployments: dict[str, Values]
     tenants: dict[str, Values]

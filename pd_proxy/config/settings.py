@@ -60,8 +60,6 @@ _HELP_ORDER = (
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(ProxySettings):
-    """Everything that an operator can set on a PD proxy."""
-
     config: Path | None = FILES.option(
         local_path,
         None,

@@ -34,8 +34,6 @@ class _Question(NamedTuple):
 
 
 class Abilities:
-    """Asks each engine once, and remembers."""
-
     def __init__(self, questions: Questions) -> None:
         self._questions = questions
         self._may_ask = self._has_store = False

@@ -29,8 +29,6 @@ _PATIENCE = 5.0
 
 
 class _LinkLeg(Leg):
-    """A leg that a link carries."""
-
     def __init__(
         self,
         peer: str,

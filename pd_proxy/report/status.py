@@ -35,8 +35,6 @@ from registry.messages import BadMessage
 
 @dataclass(frozen=True)
 class StatusBuilder:
-    """Reads the present state of a PD proxy's parts into a `PdStatus`."""
-
     fleet: Fleet
     shared: Shared
     exchanges: Exchanges

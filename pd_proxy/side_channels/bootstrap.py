@@ -11,8 +11,6 @@ from registry.address import Address
 
 
 class Bootstraps:
-    """Asks each prefiller's bootstrap server once, and remembers its answer."""
-
     def __init__(self, prober: Prober) -> None:
         self._prober = prober
         self._queries: WeakKeyDictionary[Epoch, asyncio.Task[bytes | str]] = WeakKeyDictionary()

@@ -4,8 +4,6 @@ from typing import NamedTuple
 
 
 class Count(NamedTuple):
-    """A number of tokens."""
-
     tokens: int
     is_exact: bool
 

@@ -62,8 +62,6 @@ class Epoch:
 
 
 class Lifecycle:
-    """The state machine of one endpoint."""
-
     def __init__(self, on_new_epoch: Callable[[], None], on_change: Callable[[], None]) -> None:
         """`on_change` is called whenever `can_serve` or `is_ejected` may have changed."""
         self.health = State.STARTING

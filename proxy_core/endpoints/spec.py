@@ -13,8 +13,6 @@ _LABEL = re.compile(r"[^\s,]{1,100}")
 
 @dataclass(frozen=True, slots=True)
 class EndpointSpec:
-    """An endpoint as an operator names it."""
-
     address: Address
     dp_size: int = 1
     kv_address: Address | None = None
