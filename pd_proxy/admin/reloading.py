@@ -16,7 +16,7 @@ from proxy_core.tasks import spawn
 log = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class Reloader:
     """Runs one reload at a time. Each applies the whole file, or nothing."""
 

@@ -37,7 +37,7 @@ MOST_ENDPOINTS = 4096
 _MOST_RANKS = 65536
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Membership:
     """Puts endpoints into the two pools and takes them out, and decides which are on duty."""
 

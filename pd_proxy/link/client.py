@@ -65,7 +65,7 @@ class _LinkLeg(Leg):
         self._abort_by_id(self._id)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class LinkClient:
     """Carries legs to one DP proxy.
 

@@ -1,5 +1,6 @@
 """The endpoints of one role, and the policy that chooses among their ranks. No I/O."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field
@@ -37,8 +38,8 @@ class Pool:
         self._nodes_pick_ranks = False
         self._groups: WeakValueDictionary[str, GroupLoad] = WeakValueDictionary()
         # Answers that every request needs, by model, until an endpoint changes.
-        self._eligible: dict[str, list[Endpoint]] = {}
-        self._longest: dict[str, float] = {}
+        self._eligible = functools.lru_cache(_MOST_MODELS_REMEMBERED)(self._find_eligible)
+        self.longest_context = functools.lru_cache(_MOST_MODELS_REMEMBERED)(self._find_longest)
         self._subscribers: list[Callable[[], None]] = []
 
     def subscribe(self, on_change: Callable[[], None]) -> None:
@@ -83,8 +84,8 @@ class Pool:
         self._forget_answers()
 
     def _forget_answers(self) -> None:
-        self._eligible.clear()
-        self._longest.clear()
+        self._eligible.cache_clear()
+        self.longest_context.cache_clear()
 
     def keep_as_dropped(self, endpoint: Endpoint) -> None:
         self.dropped.append(endpoint)
@@ -124,15 +125,9 @@ class Pool:
 
     def eligible(self, model: str = "", avoid: Set[Endpoint] = frozenset()) -> list[Endpoint]:
         """Like `serving`, but those to avoid, and then the ejected, only if there are no others."""
-        if avoid or self.dropped:
-            return self._find_eligible(model, avoid)
-        if (endpoints := self._eligible.get(model)) is None:
-            if len(self._eligible) >= _MOST_MODELS_REMEMBERED:
-                self._eligible.clear()
-            endpoints = self._eligible[model] = self._find_eligible(model, avoid)
-        return endpoints
+        return self._find_eligible(model, avoid) if avoid or self.dropped else self._eligible(model)
 
-    def _find_eligible(self, model: str, avoid: Set[Endpoint]) -> list[Endpoint]:
+    def _find_eligible(self, model: str, avoid: Set[Endpoint] = frozenset()) -> list[Endpoint]:
         endpoints = self.serving_or_dropped(model)
         if avoid:
             endpoints = [endpoint for endpoint in endpoints if endpoint not in avoid] or endpoints
@@ -141,14 +136,10 @@ class Pool:
     def eligible_ranks(self, model: str = "", avoid: Set[Endpoint] = frozenset()) -> list[Rank]:
         return [rank for endpoint in self.eligible(model, avoid) for rank in endpoint.ranks]
 
-    def longest_context(self, model: str) -> float:
-        """Return that of the endpoints that have the model, whether or not they are up."""
-        if (longest := self._longest.get(model)) is None:
-            if len(self._longest) >= _MOST_MODELS_REMEMBERED:
-                self._longest.clear()
-            lengths = [one.max_model_len for one in self.endpoints.values() if one.serves(model)]
-            longest = self._longest[model] = max(lengths, default=math.inf)
-        return longest
+    def _find_longest(self, model: str) -> float:
+        """Return the longest context of the endpoints that have the model, up or not."""
+        lengths = [one.max_model_len for one in self.endpoints.values() if one.serves(model)]
+        return max(lengths, default=math.inf)
 
     def why_empty(self, model: str = "") -> str:
         """Say why no endpoint can take a request for the model, or "" if one can."""
