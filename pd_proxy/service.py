@@ -111,9 +111,8 @@ async def serve(configuration: Configuration) -> AsyncIterator[Drain]:
 def _summary(configuration: Configuration) -> str:
     if len(deployments := configuration.deployments) == 1:
         return f"connector {next(iter(deployments.values())).connector}"
-    return "deployments " + ", ".join(
-        f"{name} ({it.connector})" for name, it in deployments.items()
-    )
+    each = (f"{name} ({one.connector})" for name, one in deployments.items())
+    return f"deployments {', '.join(each)}"
 
 
 def _listeners(

@@ -150,9 +150,8 @@ class FixedPeers:
         tokens = []
         for prompt, id_ in zip(_PROMPTS, ids, strict=True):
             fields = {"prompt": prompt, "max_tokens": 1, "temperature": 0}
-            tokens.append(
-                _text_of((await self._questions.answer(rank, COMPLETIONS, fields, id_)).body)
-            )
+            reply = await self._questions.answer(rank, COMPLETIONS, fields, id_)
+            tokens.append(_text_of(reply.body))
         return tokens
 
 

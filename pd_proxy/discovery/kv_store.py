@@ -112,9 +112,8 @@ class KvStore:
         """Say whether the tracer's KV is there under the salt. None if the rank does not show."""
         before = await self._pulled(rank)
         reply = await self._send(rank, tracer, salt)
-        if (
-            cached := COMPLETIONS.cached_tokens(Reader(COMPLETIONS).whole(reply.body).usage)
-        ) is not None:
+        usage = Reader(COMPLETIONS).whole(reply.body).usage
+        if (cached := COMPLETIONS.cached_tokens(usage)) is not None:
             return cached > 0
         after = await self._pulled(rank)
         is_shown = reply.head.status == 200 and before is not None and after is not None

@@ -38,10 +38,8 @@ class Questions:
         """Raises ProxyError if there is no reply."""
         exchange = own_exchange(route, next(iter(rank.endpoint.base_models), ""), fields, id_)
         to_rank = Patch(headers=headers_to_reach(rank, is_bound=False, insists=True))
-        patch = to_rank | rank.endpoint.family.requests.id_patch(
-            route, exchange.request_id.decode()
-        )
-        with await self._upstream.open(rank, exchange, patch) as leg:
+        with_id = rank.endpoint.family.requests.id_patch(route, exchange.request_id.decode())
+        with await self._upstream.open(rank, exchange, to_rank | with_id) as leg:
             leg.set_deadline(TIMEOUT, "did not reply")
             return await leg.reply()
 

@@ -2,9 +2,10 @@
 
 import asyncio
 import math
+from collections.abc import Iterator
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from pd_proxy.discovery.added import AddedMembers, Named
 from pd_proxy.discovery.cordons import Cordons
 from pd_proxy.discovery.membership import MOST_ENDPOINTS, Membership
 from proxy_core.endpoints.endpoint import Endpoint
@@ -16,6 +17,29 @@ from registry.messages import Heartbeat, NodeCommand
 
 # A DP proxy sends a heartbeat every 3 s, by default.
 _HEARTBEAT_DUE = 4.0
+
+
+class Named(NamedTuple):
+    """One member, as an operator has given it."""
+
+    role: str
+    spec: EndpointSpec
+
+
+class AddedMembers:
+    """Those from /instances/add, which a reload leaves alone. This is agreed state."""
+
+    def __init__(self) -> None:
+        self._members: dict[Address, Named] = {}
+
+    def __iter__(self) -> Iterator[Named]:
+        return iter(self._members.values())
+
+    def add(self, member: Named) -> None:
+        self._members[member.spec.address] = member
+
+    def discard(self, address: Address) -> None:
+        self._members.pop(address, None)
 
 
 class Roster:

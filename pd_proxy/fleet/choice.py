@@ -82,10 +82,8 @@ def _known_to(deployments: list[Deployment], name: str, route: Route) -> Deploym
         # With a single deployment, it does not matter whether its engines have named the model.
         if len(deployments) > 1 and not catalog.lists(model):
             continue
-        if not (
-            deployment.agreed.gate.is_closed
-            or catalog.why_unserved(catalog.routed_as(model), route)
-        ):
+        is_paused = deployment.agreed.gate.is_closed
+        if not (is_paused or catalog.why_unserved(catalog.routed_as(model), route)):
             return deployment
     for deployment in deployments:
         model = deployment.catalog.model_for(name)

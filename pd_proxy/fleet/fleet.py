@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, closing
 
 from pd_proxy.admission.pause import Pause
 from pd_proxy.config.settings import Settings
-from pd_proxy.discovery.added import Named
+from pd_proxy.discovery.roster import Named
 from pd_proxy.fleet.deployment import Deployment
 from pd_proxy.fleet.memory import Memory
 from pd_proxy.fleet.state import DeploymentState, Shared

@@ -10,14 +10,13 @@ from pd_proxy.admission.preemption import Preemptor
 from pd_proxy.admission.queue import Queue
 from pd_proxy.config.settings import Settings
 from pd_proxy.discovery.abilities import Abilities
-from pd_proxy.discovery.added import AddedMembers
 from pd_proxy.discovery.cordons import Cordons
 from pd_proxy.discovery.fixed_peers import FixedPeers
 from pd_proxy.discovery.kv_store import KvStore
 from pd_proxy.discovery.membership import Membership
 from pd_proxy.discovery.outliers import OutlierDetector
 from pd_proxy.discovery.questions import Questions
-from pd_proxy.discovery.roster import Roster
+from pd_proxy.discovery.roster import AddedMembers, Roster
 from pd_proxy.kv.cache_salts import CacheSalts
 from pd_proxy.kv.flow import KvFlow
 from pd_proxy.kv.lease_watch import LeaseWatch

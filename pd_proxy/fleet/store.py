@@ -14,8 +14,8 @@ from typing import Literal
 from msgspec import Struct, json, structs
 
 from pd_proxy.admission.pause import Pause
-from pd_proxy.discovery.added import Named
 from pd_proxy.discovery.kv_store import Tracer
+from pd_proxy.discovery.roster import Named
 from pd_proxy.fleet.state import DeploymentState
 from pd_proxy.storage.paths import state_path
 from pd_proxy.storage.write_behind import WriteBehind

@@ -204,9 +204,8 @@ class Releaser:
             headers = headers_to_reach(decoder, is_bound=True)
         else:
             build = build_to_read(kept.prefiller.endpoint, decoder.endpoint)
-            headers = requests.dp_rank_header(decoder.dp_rank) + build_header(
-                decoder.endpoint, build
-            )
+            to_build = build_header(decoder.endpoint, build)
+            headers = requests.dp_rank_header(decoder.dp_rank) + to_build
         # The kept patch brings the request id that the prefill had.
         one_token = requests.one_token_patch(exchange.route, exchange.body)
         patch = one_token | kept.patch | Patch(salt, headers=headers)

@@ -48,7 +48,7 @@ class StatusBuilder:
         deployments = [_deployment(one) for one in self.fleet.in_use]
         states = list(self.fleet.states.values())
         oldest = filter(None, (state.local.open_requests.oldest(clock.now()) for state in states))
-        turned_away = (state.local.membership.dropped for state in states)
+        turned_away = [self.fleet.strays, *(state.local.membership.dropped for state in states)]
         usage_log = None
         if (lines := self.usage_log) is not None:
             usage_log = UsageLogStatus(len(lines), lines.faults.counts["dropped"], lines.error)
@@ -84,9 +84,7 @@ class StatusBuilder:
             recovery=_recovery(states),
             kv_leases=sum(len(state.local.leases) for state in states),
             held_out=_kept_out(states),
-            members_turned_away=sum(
-                sum(counter.counts.values()) for counter in (*turned_away, self.fleet.strays)
-            ),
+            members_turned_away=sum(sum(one.counts.values()) for one in turned_away),
         )
 
 

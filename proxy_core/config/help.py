@@ -43,15 +43,9 @@ def help_line(option: Option) -> str:
     notes = ["repeatable"] if option.kind is Kind.REPEATABLE else []
     if option.default is REQUIRED:
         notes.append("required")
+    elif isinstance(option.default, Derived):
+        notes.append(f"default: {option.default.description}")
     elif option.kind is not Kind.SWITCH and option.default:
-        notes.append(f"default: {default_text(option)}")
+        notes.append(f"default: {option.default}")
     line = f"{option.help} ({'; '.join(notes)})" if notes else option.help
     return _LINK.sub(r"\1", line).replace("`", "")
-
-
-def default_text(option: Option) -> str:
-    if option.kind is Kind.SWITCH:
-        return "off"
-    if isinstance(option.default, Derived):
-        return option.default.description
-    return option.default or "none"

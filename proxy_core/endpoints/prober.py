@@ -78,9 +78,8 @@ class Prober:
         it frozen.
         """
         gauges = GaugeReader(endpoint, self.asker, on_asleep=lambda: self.probe_now(endpoint))
-        watch = self._watches[endpoint] = _Watch(
-            on_change, is_idle, gauges, StepProbe(endpoint, self.asker)
-        )
+        steps = StepProbe(endpoint, self.asker)
+        watch = self._watches[endpoint] = _Watch(on_change, is_idle, gauges, steps)
         watch.tasks = [
             spawn(self._keep_probing(endpoint, watch)),
             spawn(gauges.keep_reading(self._interval)),
@@ -174,17 +173,15 @@ class Prober:
                 await self._until_due(endpoint, watch)
 
     async def _until_due(self, endpoint: Endpoint, watch: _Watch) -> None:
-        is_up, hurry = endpoint.lifecycle.is_up, watch.hurry
-        delay = (
-            self._interval if is_up or endpoint.lifecycle.is_halted else self._interval / _EAGERNESS
-        )
+        is_up, is_halted = endpoint.lifecycle.is_up, endpoint.lifecycle.is_halted
+        delay = self._interval if is_up or is_halted else self._interval / _EAGERNESS
         for _ in range(_INTERVALS_WHEN_IDLE if is_up else 1):
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(delay):
-                    await hurry.wait()
+                    await watch.hurry.wait()
             # Idle nodes are looked at together, which wakes the loop once for all of them.
             delay = 1.5 * self._interval - (clock.now() + self._interval / 2) % self._interval
-            if hurry.is_set() or not watch.is_idle(endpoint):
+            if watch.hurry.is_set() or not watch.is_idle(endpoint):
                 return
 
     async def _probe(self, endpoint: Endpoint, watch: _Watch) -> bool:

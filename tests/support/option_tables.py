@@ -2,8 +2,7 @@
 
 import re
 
-from proxy_core.config.help import default_text
-from proxy_core.config.options import Kind, flag_of
+from proxy_core.config.options import Derived, Kind, flag_of
 
 
 def markdown_table(options):
@@ -21,3 +20,11 @@ def markdown_table(options):
 def sentence(help):
     """A help text with a capital letter and a full stop. The text may start with a link."""
     return re.sub(r"\w", lambda letter: letter[0].upper(), help, count=1) + "."
+
+
+def default_text(option):
+    if option.kind is Kind.SWITCH:
+        return "off"
+    if isinstance(option.default, Derived):
+        return option.default.description
+    return option.default or "none"
