@@ -17,7 +17,6 @@ from pd_proxy.admission.pause import Pause
 from pd_proxy.discovery.kv_store import Tracer
 from pd_proxy.discovery.roster import Named
 from pd_proxy.fleet.state import DeploymentState
-from pd_proxy.storage.paths import state_path
 from pd_proxy.storage.write_behind import WriteBehind
 from proxy_core.endpoints.spec import EndpointSpec
 from proxy_core.state_file import StateFile
@@ -92,12 +91,11 @@ class Content(Struct, frozen=True):
 class FleetStore:
     """Loads the file once. A thread writes each change, and tries again until that works."""
 
-    def __init__(self, directory: Path, host: str, port: int) -> None:
-        self._host = host
-        self._file = StateFile(state_path(directory, host, port, ".json"), _VERSION)
-        self.path = self._file.path
+    def __init__(self, path: Path, host: str, port: int) -> None:
+        self.path, self._host = path, host
+        self._file = StateFile(path, _VERSION)
         own = self._file.load(_decode)
-        self.loaded = own or self._left_by_old_release(directory / f"pd-proxy-{port}.json")
+        self.loaded = own or self._left_by_old_release(path.with_name(f"pd-proxy-{port}.json"))
         if self.loaded.is_blank and not own:
             self._mention_files_of_other_hosts(port)
         self._wanted = self._tried = self._written = own or Content()
