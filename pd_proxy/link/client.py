@@ -159,15 +159,18 @@ class LinkClient:
             self._break(f"it sent a message that we cannot read: {error}")
             return
         try:
-            for record in batch:
-                if type(record) is records.Tokens:
-                    self._deliver_tokens(record)
-                else:
-                    self._handle(record)
+            self._deliver(batch)
         except Exception:
             # The rest of the batch is lost, and no reply may go on with a hole in it.
             log.exception("failed on a message from the link of %s", self._peer)
             self._break("we failed on one of its messages")
+
+    def _deliver(self, batch: list[records.Record]) -> None:
+        for record in batch:
+            if type(record) is records.Tokens:
+                self._deliver_tokens(record)
+            else:
+                self._handle(record)
 
     def _deliver_tokens(self, tokens: records.Tokens) -> None:
         lanes = list(map(self._lanes.get, tokens.ids))
