@@ -8,7 +8,7 @@ from proxy_core.api.events import Event
 class Filter:
     """Sees a reply on its way to the client. Override only what you need.
 
-    A filter belongs to one request. If it raises a ProxyError, the attempt fails with that.
+    A filter belongs to one reply. If it raises a ProxyError, the attempt fails with that.
     """
 
     # Ordinary tokens take the lane, past all filters. While this is true they come to `on_events`.
@@ -20,6 +20,9 @@ class Filter:
 
     def on_tokens(self, notes: list[bytes]) -> None:
         """Tokens have taken the lane. Each has left a packed `Note`, or else empty bytes."""
+
+    def on_cut(self) -> None:
+        """Another leg will carry on from what the client has had. Drop what you have kept back."""
 
     def on_reply(self, reply: Event) -> None:
         """See or change a reply that is not a stream."""

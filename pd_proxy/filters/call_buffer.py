@@ -5,18 +5,17 @@ Calls that follow each other are kept together, because some models wrap them in
 delimiters.
 """
 
-from collections.abc import Callable
-
 from pd_proxy.filters.base import Filter
 from proxy_core.api.choices import Chunk
 from proxy_core.api.events import Event
+from proxy_core.errors import ProxyError
 
 
 class CallBuffer(Filter):
-    """Keeps one leg's events from the start of a call until text follows, or the reply ends."""
+    """Keeps the events from the start of a call until text follows, or the reply ends."""
 
-    def __init__(self, check_size: Callable[[int], None]) -> None:
-        self._check_size = check_size
+    def __init__(self, max_size: int) -> None:
+        self._max_size = max_size
         self._buffer: list[Event] = []
         self._size = 0
 
@@ -33,8 +32,12 @@ class CallBuffer(Filter):
                 free += self._buffer
                 self._buffer, self._size = [], 0
         self.needs_tokens = bool(self._buffer)
-        self._check_size(self._size)
+        if self._size > self._max_size:
+            raise ProxyError(502, f"a tool call is over --max-reply-size, {self._max_size} bytes")
         return free
+
+    def on_cut(self) -> None:
+        self._buffer, self._size, self.needs_tokens = [], 0, False
 
     def _is_in_call(self, event: Event) -> bool:
         choices = event.said.choices if isinstance(event.said, Chunk) else None

@@ -31,3 +31,6 @@ class Withholding(Filter):
             return events
         self._events += events
         return []
+
+    def on_cut(self) -> None:
+        self.end()

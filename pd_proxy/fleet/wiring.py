@@ -139,7 +139,7 @@ def wire(
             preemptor=local.preemptor, reserver=reserver, tokenizers=tokenizers
         ),
         may_resume=settings.max_resumes > 0 or settings.preempt,
-        buffers_calls=settings.hold_tool_calls,
+        max_call_size=settings.max_reply_size if settings.hold_tool_calls else 0,
     )
     return Dispatcher(
         family=shared.family,

@@ -1,6 +1,6 @@
 """The one stream that a client sees, which several decode legs may feed in turn."""
 
-from pd_proxy.filters.base import filtered
+from pd_proxy.filters.base import Filter, filtered
 from pd_proxy.filters.call_buffer import CallBuffer
 from pd_proxy.filters.withholding import Withholding
 from pd_proxy.request.context import RequestContext
@@ -23,15 +23,15 @@ class ClientStream:
     transcript: Transcript | None = None  # if the stream can be resumed
     leg: LegRelay | None = None  # the one that is feeding it now
     _resumption: Resumption | None = None
-    _usage: PromptUsage  # that of the first leg, since later ones have a longer prompt
+    _filters: list[Filter]  # from the first output on
 
-    def __init__(self, request: RequestContext, is_resumable: bool, buffers_calls: bool) -> None:
-        self._request = request
-        self._buffers_calls = buffers_calls and request.route.has_parsers
+    def __init__(self, request: RequestContext, is_resumable: bool, max_call_size: int) -> None:
+        """Unless `max_call_size` is 0, tool calls are kept back until they are whole."""
+        self._request, self._max_call_size = request, max_call_size
+        self._withholding = Withholding()
         if is_resumable:
-            self.transcript = Transcript(
-                is_true(request.body, request.family.requests.RETURN_TOKEN_IDS)
-            )
+            keeps_ids = is_true(request.body, request.family.requests.RETURN_TOKEN_IDS)
+            self.transcript = Transcript(keeps_ids)
 
     @property
     def takes_notes_from_node(self) -> bool:
@@ -40,23 +40,19 @@ class ClientStream:
         return bool(transcript and not (transcript.keeps_ids or self._request.has_streamed))
 
     async def relay(self, stream: Stream, usage: PromptUsage, build: Build) -> Ending:
-        request, leg, resumption = self._request, stream.leg, self._resumption
+        request = self._request
         if not request.has_streamed:
-            self._usage = usage
-            if self.transcript and not has_ids(stream.opening):
-                self.transcript = None
-            request.work.keep(self.transcript)
-        withholding = call_buffer = None
-        if transcript := self.transcript:
-            withholding = Withholding()
-            call_buffer = CallBuffer(leg.check_size) if self._buffers_calls else None
-            if not self.takes_notes_from_node:
-                leg.sift_here()
-        filters = filters_for(request, withholding, call_buffer, transcript, self._usage)
+            self._begin(stream, usage)
+        if self.transcript and not self.takes_notes_from_node:
+            stream.leg.sift_here()
         request.begin_relay(build)
-        self.leg = LegRelay(request, stream, filters, transcript, withholding)
+        self.leg = LegRelay(request, stream, self._filters, self.transcript, self._withholding)
         try:
-            return await self.leg.run(resumption)
+            return await self.leg.run(self._resumption)
+        except ProxyError:
+            for one in self._filters:
+                one.on_cut()
+            raise
         finally:
             self.leg = None
 
@@ -69,6 +65,15 @@ class ClientStream:
 
     def write_end(self, events: list[Event]) -> None:
         """Write the last events of a reply whose leg was cut after its finish reason."""
-        filters = filters_for(self._request, prompt_usage=self._usage)
-        if events := filtered(filters, events):
+        if events := filtered(self._filters, events):
             self._request.outlet.write(events)
+
+    def _begin(self, stream: Stream, usage: PromptUsage) -> None:
+        """`usage` is that of the first leg, since later ones have a longer prompt."""
+        if self.transcript and not has_ids(stream.opening):
+            self.transcript = None
+        request, transcript = self._request, self.transcript
+        request.work.keep(transcript)
+        buffers_calls = self._max_call_size and transcript and request.route.has_parsers
+        call_buffer = CallBuffer(self._max_call_size) if buffers_calls else None
+        self._filters = filters_for(request, self._withholding, call_buffer, transcript, usage)

@@ -146,7 +146,10 @@ class Dispatcher:
         exchange = own_exchange(COMPLETIONS, model, fields)
         request = RequestContext(exchange, Outlet(None), Claim(since=clock.now()), ranks)
         self._route(request, model)
-        client, spare = ClientStream(request, False, False), SpareKv(self.generation.releaser)
+        client, spare = (
+            ClientStream(request, is_resumable=False, max_call_size=0),
+            SpareKv(self.generation.releaser),
+        )
         self.open_requests.add(request)
         try:
             async with asyncio.timeout(TIMEOUT):

@@ -19,7 +19,7 @@ def filters_for(
     transcript: Filter | None = None,
     prompt_usage: Filter | None = None,
 ) -> list[Filter]:
-    """Return them for one leg's reply, in order from the engine to the client."""
+    """Return them for one reply, in order from the engine to the client."""
     filters = [
         withholding,  # keeps events back while a suspension is prepared
         call_buffer,  # keeps a tool call back until it is whole

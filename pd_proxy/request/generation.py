@@ -28,7 +28,7 @@ class GenerationParts:
     tokenizers: Tokenizers
     suspension: SuspensionParts
     may_resume: bool
-    buffers_calls: bool
+    max_call_size: int  # for --hold-tool-calls; 0 without it
 
 
 class Generation:
@@ -42,7 +42,7 @@ class Generation:
             and request.sequences.is_one
             and request.family.resumes.is_resumable(request.route, request.body)
         )
-        self._client = ClientStream(request, is_resumable, parts.buffers_calls)
+        self._client = ClientStream(request, is_resumable, parts.max_call_size)
         self._spare = SpareKv(parts.releaser)
         self._suspension = None
         if is_resumable:

@@ -26,7 +26,7 @@ class LegRelay:
         stream: Stream,
         filters: list[Filter],
         transcript: Transcript | None,
-        withholding: Withholding | None,
+        withholding: Withholding,
     ) -> None:
         self._outlet, self._stream, self._leg = request.outlet, stream, stream.leg
         self._validator = StreamValidator(request, stream.leg.peer)
@@ -56,7 +56,7 @@ class LegRelay:
 
     def withhold(self) -> bool:
         """Pass nothing more to the client for now. Return False if the leg cannot be cut."""
-        if not self._withholding or self._leg.has_ended:
+        if not self._transcript or self._leg.has_ended:
             return False
         self._leg.set_lane(None)
         self._withholding.begin()
@@ -64,13 +64,13 @@ class LegRelay:
 
     def stop_withholding(self) -> None:
         """Tokens take the lane again once the next event has come."""
-        if self._withholding and (events := self._withholding.end()):
+        if events := self._withholding.end():
             self._send(events)
 
     @property
     def is_worth_cutting(self) -> bool:
         """While we withhold: whether the reply goes on."""
-        return not (self._leg.has_ended or (self._withholding and self._withholding.has_the_end))
+        return not (self._leg.has_ended or self._withholding.has_the_end)
 
     def cut(self) -> None:
         """Drop the leg, and the events that are withheld."""

@@ -25,6 +25,7 @@ class Reader:
 
     # Whether a reply that a shutdown or a pause has cut can look like a whole one.
     hides_aborts = False
+    turned_down = b""  # the last event that a sift has parsed, and found not to be ordinary
 
     def __init__(self, route: Route, payload: type[Payload] | None = None) -> None:
         self.route = route

@@ -35,7 +35,8 @@ class EventFramer:
         events: list[Event] = []
         for raw in split_events(data):
             # A token must not overtake an earlier event.
-            if events or not (lane and len(raw) <= _LONGEST_TOKEN and lane.take(raw)):
+            may_be_token = len(raw) <= _LONGEST_TOKEN and raw != self._reader.turned_down
+            if events or not (lane and may_be_token and lane.take(raw)):
                 events.append(self._read(raw))
         return events
 

@@ -26,17 +26,16 @@ class ChoicesReader(Reader):
 
     def __init__(self, route: Route) -> None:
         super().__init__(route, FirstChunk)
-        # What a sift has parsed last. If it turns that down, `event` is asked for it at once.
-        self._sifted, self._said = b"", Chunk()
+        # What the sift made of `turned_down`, and from which bytes. `event` is asked for it next.
+        self._parsed: tuple[Chunk | None, bytes] = None, b""
         modes = [(False, False), (True, False), (True, True)]
         self._sifts = {mode: self._new_sift(*mode) for mode in modes}
 
     def event(self, raw: bytes) -> Event:
         if span := _prompt_ids_in(raw):
             return _with_prompt_ids(super().event(_without(raw, span)), raw, span)
-        sifted, self._sifted = self._sifted, b""
-        if sifted and raw == b"data:" + sifted:
-            return self._event_of(raw, self._said, sifted)
+        if raw == self.turned_down and self._parsed[0] and raw.startswith(b"data:"):
+            return self._event_of(raw, *self._parsed)
         return super().event(raw)
 
     def whole(self, body: bytes) -> Event:
@@ -62,26 +61,28 @@ class ChoicesReader(Reader):
 
         def sift(event: bytes) -> tuple[bytes, bytes] | None:
             # This runs once per token.
+            chunk = None
             try:
                 chunk = _decode_chunk(payload := event.removeprefix(b"data:"))
-                self._sifted, self._said = payload, chunk
                 [choice] = chunk.choices or []
                 kind, text, ids, delta = _CONTENT, choice.text, choice.token_ids, choice.delta
                 if delta and (len(delta) > 1 or not (text := delta.get("content"))):
                     kind, text = _shown_by(delta)
+                is_ordinary = not (
+                    choice.finish_reason
+                    or chunk.error
+                    or (choice.prompt_token_ids is not NULL and choice.prompt_token_ids != NULL)
+                    or (chunk.usage is not NULL and _USAGE_TO_CORRECT.search(chunk.usage))
+                    or (takes_notes and not text and (delta != {} or not ids))
+                )
             except ODD_EVENT:
-                return None
-            if choice.finish_reason or chunk.error:
-                return None
-            if choice.prompt_token_ids is not NULL and choice.prompt_token_ids != NULL:
-                return None
-            if chunk.usage is not NULL and _USAGE_TO_CORRECT.search(chunk.usage):
+                is_ordinary = False
+            if not is_ordinary:
+                self.turned_down, self._parsed = event, (chunk, payload)
                 return None
             if not takes_notes:
                 return b"%x\r\n%b\r\n" % (len(event), event), b""
             if not text:
-                if delta != {} or not ids:
-                    return None
                 # The engine sends this event only because ids were asked for.
                 kind, text = _NOTHING, ""
                 if hides_ids:

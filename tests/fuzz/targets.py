@@ -37,7 +37,7 @@ def events(data):
         for event in read:
             reader.sift_for(True, True)(event.raw), validator.follow(event), event.usage
         transcript = Transcript(keeps_ids=False)
-        filters = [CallBuffer(lambda size: None), transcript, HideTransferParams()]
+        filters = [CallBuffer(2**30), transcript, HideTransferParams()]
         for event in filtered(filters, read):
             event.to_bytes()
         transcript.checkpoint()

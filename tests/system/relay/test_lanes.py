@@ -95,7 +95,7 @@ async def test_only_the_first_and_last_events_pass_the_filters(rig, way, fields,
     assert len(filtered) == 2 * len(choices) + 2
     if way == "plain":
         assert set(parses.values()) == {1}
-        assert len(parses) == 1 + len(tokens) + len(ends) + 1
+        assert len(parses.keys() - {b"[DONE]"}) == len([opening, *tokens, *ends, USAGE])
 
 
 @pytest.mark.parametrize("way", ["plain", "link"])

@@ -128,7 +128,7 @@ def test_a_strange_event_inside_a_buffered_call_loses_none_of_it():
         return event({"choices": [{"delta": delta, "finish_reason": reason}]})
 
     events = [arguments('{"a"'), event({"choices": []}), arguments(":1}", "tool_calls")]
-    buffer = CallBuffer(lambda size: None)
+    buffer = CallBuffer(2**30)
     assert [through(buffer, one) for one in events] == [b"", b"", b"".join(events)]
 
 
