@@ -10,8 +10,9 @@ from pd_proxy.request.usage import PromptUsage
 from pd_proxy.resume.plan import Original
 from pd_proxy.resume.resumption import Resumption
 from pd_proxy.resume.tokenizer import Tokenizer
-from pd_proxy.resume.transcript import Transcript, has_ids
+from pd_proxy.resume.transcript import Transcript
 from proxy_core.api.events import Ending, Event
+from proxy_core.errors import ProxyError
 from proxy_core.http.field_values import is_true
 from proxy_core.relay.stream import Stream
 from registry.messages import Build
@@ -31,7 +32,7 @@ class ClientStream:
         self._withholding = Withholding()
         if is_resumable:
             keeps_ids = is_true(request.body, request.family.requests.RETURN_TOKEN_IDS)
-            self.transcript = Transcript(keeps_ids)
+            self.transcript = Transcript(request.family.readers[request.route], keeps_ids)
 
     @property
     def takes_notes_from_node(self) -> bool:
@@ -70,7 +71,7 @@ class ClientStream:
 
     def _begin(self, stream: Stream, usage: PromptUsage) -> None:
         """`usage` is that of the first leg, since later ones have a longer prompt."""
-        if self.transcript and not has_ids(stream.opening):
+        if self.transcript and not self.transcript.has_ids(stream.opening):
             self.transcript = None
         request, transcript = self._request, self.transcript
         request.work.keep(transcript)

@@ -109,7 +109,7 @@ class RequestContext:
         """Return the context for one of its sequences."""
         part = RequestContext(self.exchange.aside().with_body(body), self.outlet, self.claim)
         part._whole, part.all_work, part.is_private = self, self.all_work, self.is_private
-        part.merge, part.usage_tap, part.keep_alive = merge, self.usage_tap, self.keep_alive
+        part.merge, part.keep_alive = merge, self.keep_alive
         return part
 
     def constrain(self, constraints: Constraints) -> None:

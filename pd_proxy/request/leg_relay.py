@@ -44,12 +44,12 @@ class LegRelay:
             else:
                 self._lane = outlet.lane(sift, self._on_tokens)
                 ending = await self._stream.pump(self._take)
+            self.stop_withholding()
             if self._interruption:
                 raise self._interruption
             return ending
         finally:
-            if not isinstance(self._interruption, StartOver):
-                self.stop_withholding()
+            self.stop_withholding()
             outlet.detach(leg)
             # These are cycles, which would keep the prompt in memory until a full GC.
             self._lane = self._interruption = None
@@ -64,8 +64,8 @@ class LegRelay:
 
     def stop_withholding(self) -> None:
         """Tokens take the lane again once the next event has come."""
-        if events := self._withholding.end():
-            self._send(events)
+        if not isinstance(self._interruption, StartOver):
+            self._send(self._withholding.end())
 
     @property
     def is_worth_cutting(self) -> bool:
@@ -102,6 +102,7 @@ class LegRelay:
             except CannotResume as why:
                 message = f"the stream was cut, and could not be resumed: {why}"
                 raise ProxyError(502, message) from None
+            del events  # they may have the prompt's token ids
             if splice.has_ended_reply:
                 return Ending.DONE
             if trouble:

@@ -63,7 +63,7 @@ class PromptUsage(Filter):
 
     def on_events(self, events: list[Event]) -> list[Event]:
         for event in events:
-            if event.usage:
+            if event.usage and self._is_worth_correcting(event):
                 self.on_reply(event)
         return events
 
@@ -74,6 +74,11 @@ class PromptUsage(Filter):
         if self.has_prefill and route.cached_tokens(reply.usage) != (cached := self.cached_tokens):
             # If the prefiller did not say, the decoder's claim becomes 0.
             reply.set_usage(route.with_cached_tokens(reply.usage, cached or 0))
+
+    def _is_worth_correcting(self, event: Event) -> bool:
+        """With `continuous_usage_stats` every token has a usage, but says nothing of the cache."""
+        is_final = event.name or (event.said and event.said.is_only_usage())
+        return bool(is_final) or self._prompt.route.cached_tokens(event.usage) is not None
 
     def _confirm(self, tokens: int) -> None:
         if not (tokens and (expected := self._expected)):

@@ -29,7 +29,7 @@ from proxy_core.family.requests import Json
 from proxy_core.http.events import as_event
 from proxy_core.http.field_values import whole_number
 
-_CHOICES = b'"choices"'
+_CHOICES = b'"choices":'
 _OBJECT = msgspec.json.Decoder(Json)
 _MOST_IDS_IN_A_CHARACTER = 4
 

@@ -11,6 +11,7 @@ from pd_proxy.resume.prompt_ids import PromptIds
 from proxy_core.api.choices import Chunk
 from proxy_core.api.events import Event
 from proxy_core.api.notes import ODD_EVENT, Note, ids_of, notes_of, pack_note, unpack_notes
+from proxy_core.api.reader import Reader
 from proxy_core.family.requests import Json
 
 
@@ -34,10 +35,14 @@ class Transcript(Filter):
     _is_faithful = True  # whether the notes account for all that the client has
     _is_finished = _has_usage = False
 
-    def __init__(self, keeps_ids: bool) -> None:
-        self.keeps_ids = keeps_ids
+    def __init__(self, reader: Reader, keeps_ids: bool) -> None:
+        self._reader, self.keeps_ids = reader, keeps_ids
         self._notes, self._count = bytearray(), 0  # packed, since a reply can have 100,000
         self._call_ids: list[str] = []
+
+    def has_ids(self, opening: list[Event]) -> bool:
+        """Say whether the engine has sent the token ids that it was asked for."""
+        return any(one.prompt_ids or self._reader.token_id_spans(one) for one in opening)
 
     def on_tokens(self, notes: list[bytes]) -> None:
         self._notes += b"".join(notes)
@@ -54,7 +59,7 @@ class Transcript(Filter):
             except ODD_EVENT:
                 self._is_faithful = False
             if not self.keeps_ids:
-                event.hide_token_ids()
+                event.hide_token_ids(self._reader.token_id_spans(event))
             if self.keeps_ids or not is_only_ids:
                 shown.append(event)
         return shown
@@ -99,8 +104,3 @@ class Transcript(Filter):
             if call["index"] == len(self._call_ids):
                 self._call_ids.append(call.get("id") or "")
         return choice.delta == {} and bool(ids) and not choice.finish_reason
-
-
-def has_ids(opening: list[Event]) -> bool:
-    """Say whether the engine has sent the token ids that it was asked for."""
-    return any(one.prompt_ids or (one.said and one.said.token_id_spans(one.raw)) for one in opening)

@@ -41,7 +41,7 @@ class Choice(msgspec.Struct, gc=False):
     def is_whole(self) -> bool:
         # Some servers never give a finish reason. Otherwise it is null until the choice has ended.
         if self.finish_reason is msgspec.UNSET:
-            return self.text is not None or self.message != NULL
+            return self.text not in (None, NULL) or self.message != NULL
         return self.finish_reason is not None
 
 

@@ -87,9 +87,6 @@ class Payload(msgspec.Struct, gc=False):
         """Return the values that name an engine's host and blocks, the one for KV first."""
         return ()
 
-    def token_id_spans(self, raw: bytes) -> Iterable[Span]:
-        return ()
-
 
 class Event:
     """An event's bytes, and what they say. A change replaces one value, and keeps all others."""
@@ -145,16 +142,19 @@ class Event:
         self.usage = usage
         self._replace(self._span_of(self.said.usage_value()), msgspec.json.encode(usage))
 
-    def hide_transfer_params(self) -> None:
-        for value in self.said.transfer_params() if self.said else ():
-            if value is not NULL:
-                self._replace(self._span_of(value), b"null")
+    def transfer_param_spans(self) -> list[Span]:
+        values = self.said.transfer_params() if self.said else ()
+        return [self._span_of(value) for value in values if value is not NULL and value != NULL]
 
-    def hide_token_ids(self) -> None:
-        """Put null in place of the prompt's ids, and of its own."""
+    def hide_transfer_params(self) -> None:
+        for span in self.transfer_param_spans():
+            self._replace(span, b"null")
+
+    def hide_token_ids(self, spans: list[Span]) -> None:
+        """Put null in place of the prompt's ids, and of those at these places."""
         if self._edits and self.prompt_ids:
             self._edits = {at: new for at, new in self._edits.items() if new is not self.prompt_ids}
-        for span in self.said.token_id_spans(self.raw) if self.said else ():
+        for span in spans:
             self._replace(span, b"null")
 
     @property
@@ -167,8 +167,9 @@ class Event:
         raw, at = memoryview(self.raw), 0
         pieces: list[bytes | memoryview] = []
         for (start, end), new in sorted(self._edits.items()):
-            pieces += raw[at:start], new
-            at = end
+            if start >= at:  # or else it is inside a value that has been replaced
+                pieces += raw[at:start], new
+                at = end
         return b"".join([*pieces, raw[at:]])
 
     def _span_of(self, value: msgspec.Raw) -> Span:

@@ -6,7 +6,7 @@ import msgspec
 
 from proxy_core.api import ROUTES
 from proxy_core.api.choices import DONE
-from proxy_core.api.events import Event, Payload
+from proxy_core.api.events import Event, Payload, Span
 from proxy_core.api.route import Route
 from proxy_core.http.decoding import decode_or_none
 from proxy_core.http.events import framed, name_and_payload, split_events
@@ -15,6 +15,7 @@ from proxy_core.http.events import framed, name_and_payload, split_events
 # chunk, and a packed note of it. Either can be empty.
 Sift = Callable[[bytes], tuple[bytes, bytes] | None]
 
+_LONGEST_DONE = 64
 _ERROR_NAMES = {name for route in ROUTES.values() for name in route.error_events}
 _OPENING_NAMES = {name for route in ROUTES.values() for name in route.opening_events}
 _LAST_NAMES = {name for route in ROUTES.values() for name in route.last_events}
@@ -29,13 +30,13 @@ class Reader:
 
     def __init__(self, route: Route, payload: type[Payload] | None = None) -> None:
         self.route = route
-        self._decoder = msgspec.json.Decoder(payload or route.payload)
+        self._decoder = self._reply_decoder = msgspec.json.Decoder(payload or route.payload)
 
     def event(self, raw: bytes) -> Event:
         name, payload = name_and_payload(raw)
         if payload is None:
             return Event.comment(raw)
-        if payload == DONE:
+        if len(payload) < _LONGEST_DONE and bytes(payload).strip() == DONE:
             event = Event(raw)
             event.note_meaning(b"", True, False, True, self.route.bare_end == b"")
             return event
@@ -54,7 +55,7 @@ class Reader:
 
     def whole(self, body: bytes) -> Event:
         """Read a reply that is not a stream."""
-        return Event(body, decode_or_none(self._decoder, body))
+        return Event(body, decode_or_none(self._reply_decoder, body))
 
     def follows_a_token(self, opening: Event) -> bool:
         """Say whether an event of the opening proves that the engine has generated a token."""
@@ -70,6 +71,10 @@ class Reader:
     def sift_for(self, takes_notes: bool, hides_ids: bool) -> Sift:
         """Only a route that has token ids can leave notes."""
         return self.sift
+
+    def token_id_spans(self, event: Event) -> list[Span]:
+        """Find its lists of token ids, even if it could not be parsed."""
+        return []
 
     def with_ids(self, event: bytes, packed_note: bytes) -> bytes:
         """Undo a sift's hiding of an event's ids. `event` is empty if it had nothing else."""

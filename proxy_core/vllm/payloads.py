@@ -4,34 +4,28 @@ vLLM aborts its open requests when it is told to stop, and vllm-ascend evicts on
 of KV blocks. Both look like a normal end unless one reads the reason.
 """
 
-import re
 from collections.abc import Iterable
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 
 from proxy_core.api import choices, messages, responses
-from proxy_core.api.events import Abort, Event, Span
+from proxy_core.api.events import Abort, Event
 from proxy_core.http.body import NULL, RequestBody
 from proxy_core.http.decoding import ANY_JSON, decode_or_none
 
 _EVICTION = "recomputed"
-_TOKEN_IDS = re.compile(rb'"token_ids": ?(\[[^\]]*\])')
 
 
 class Choice(choices.Choice):
-    """One choice of a completion or a chat."""
+    """One choice of a completion or a chat. In a whole reply, its text is skipped."""
 
+    text: msgspec.Raw = NULL
     stop_reason: Any = None
-    token_ids: list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]] | None = None
-    prompt_token_ids: msgspec.Raw = NULL
-
-    def ids(self) -> list[int] | None:
-        return self.token_ids
 
 
-class Chunk(choices.Chunk):
-    """An event of a completion or a chat."""
+class Completion(choices.Chunk):
+    """A whole completion or chat."""
 
     choices: list[Choice] | None = None  # type: ignore[assignment]
     kv_transfer_params: msgspec.Raw = NULL
@@ -48,12 +42,26 @@ class Chunk(choices.Chunk):
     def transfer_params(self) -> Iterable[msgspec.Raw]:
         return self.kv_transfer_params, self.ec_transfer_params
 
-    def token_id_spans(self, raw: bytes) -> Iterable[Span]:
-        return [found.span(1) for found in _TOKEN_IDS.finditer(raw)]
+
+class ChunkChoice(Choice):
+    """One choice of an event, with all that a note needs."""
+
+    text: Any = None
+    token_ids: list[int] | None = None
+    prompt_token_ids: msgspec.Raw = NULL
+
+    def ids(self) -> list[int] | None:
+        return self.token_ids
 
 
-class FirstChunk(Chunk):
-    """The same with its identity, which is too dear to parse for every token."""
+class Chunk(Completion):
+    """An event of a completion or a chat."""
+
+    choices: list[ChunkChoice] | None = None  # type: ignore[assignment]
+
+
+class ChunkWithIdentity(Chunk):
+    """These fields are too dear to parse for every token."""
 
     id: Any = None
     created: Any = None

@@ -1,6 +1,7 @@
 """Reading vLLM's replies, and telling an ordinary token from all other events."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -11,9 +12,10 @@ from proxy_core.api.notes import ODD_EVENT, Kind, pack_note, unpack_note
 from proxy_core.api.reader import Reader, Sift
 from proxy_core.api.route import Route
 from proxy_core.http.body import NULL
-from proxy_core.vllm.payloads import Chunk, FirstChunk, Message, Response
+from proxy_core.vllm.payloads import Chunk, ChunkWithIdentity, Completion, Message, Response
 
 _PROMPT_IDS = re.compile(rb'"prompt_token_ids": ?\[')
+_ANY_IDS = re.compile(rb'token_ids": ?(\[[^\]]*\])')
 _IDS_KEY, _NO_IDS = b'"token_ids"', b'"token_ids":null'
 _USAGE_TO_CORRECT = re.compile(rb'"prompt_tokens_details": ?\{')
 _decode_chunk = msgspec.json.Decoder(Chunk).decode
@@ -25,23 +27,23 @@ class ChoicesReader(Reader):
     """Completions and chat, whose replies can have token ids."""
 
     def __init__(self, route: Route) -> None:
-        super().__init__(route, FirstChunk)
+        super().__init__(route, ChunkWithIdentity)
+        self._reply_decoder = msgspec.json.Decoder(Completion)
         # What the sift made of `turned_down`, and from which bytes. `event` is asked for it next.
         self._parsed: tuple[Chunk | None, bytes] = None, b""
         modes = [(False, False), (True, False), (True, True)]
         self._sifts = {mode: self._new_sift(*mode) for mode in modes}
 
     def event(self, raw: bytes) -> Event:
-        if span := _prompt_ids_in(raw):
-            return _with_prompt_ids(super().event(_without(raw, span)), raw, span)
         if raw == self.turned_down and self._parsed[0] and raw.startswith(b"data:"):
             return self._event_of(raw, *self._parsed)
-        return super().event(raw)
+        return _around_prompt_ids(super().event, raw)
 
     def whole(self, body: bytes) -> Event:
-        if not (span := _prompt_ids_in(body)):
-            return super().whole(body)
-        return _with_prompt_ids(super().whole(_without(body, span)), body, span)
+        return _around_prompt_ids(super().whole, body)
+
+    def token_id_spans(self, event: Event) -> list[Span]:
+        return [found.span(1) for found in _ANY_IDS.finditer(event.raw)]
 
     def sift_for(self, takes_notes: bool, hides_ids: bool) -> Sift:
         return self._sifts[takes_notes, takes_notes and hides_ids]
@@ -73,27 +75,32 @@ class ChoicesReader(Reader):
                     or chunk.error
                     or (choice.prompt_token_ids is not NULL and choice.prompt_token_ids != NULL)
                     or (chunk.usage is not NULL and _USAGE_TO_CORRECT.search(chunk.usage))
-                    or (takes_notes and not text and (delta != {} or not ids))
+                    or (chunk.kv_transfer_params is not NULL and chunk.kv_transfer_params != NULL)
+                    or (chunk.ec_transfer_params is not NULL and chunk.ec_transfer_params != NULL)
                 )
+                if not takes_notes:
+                    note = b""
+                elif text and type(text) is str:
+                    note = pack_note((kind, text, ids))
+                elif delta == {} and ids:
+                    # The engine sends this event only because ids were asked for.
+                    note = pack_note((_NOTHING, "", ids))
+                    if hides_ids and is_ordinary:
+                        return b"", note
+                else:
+                    is_ordinary = False
             except ODD_EVENT:
                 is_ordinary = False
             if not is_ordinary:
                 self.turned_down, self._parsed = event, (chunk, payload)
                 return None
-            if not takes_notes:
-                return b"%x\r\n%b\r\n" % (len(event), event), b""
-            if not text:
-                # The engine sends this event only because ids were asked for.
-                kind, text = _NOTHING, ""
-                if hides_ids:
-                    return b"", pack_note((kind, text, ids))
             if hides_ids and ids is not None:
                 before, _, after = event.partition(_IDS_KEY)
                 # A field that we do not know could have the same key inside.
                 if after[:2] != b":[" or _IDS_KEY in after:
                     return None
                 event = before + _NO_IDS + after.partition(b"]")[2]
-            return b"%x\r\n%b\r\n" % (len(event), event), pack_note((kind, text, ids))
+            return b"%x\r\n%b\r\n" % (len(event), event), note
 
         return sift
 
@@ -117,19 +124,16 @@ def _shown_by(delta: dict[str, Any]) -> tuple[int, object]:
     return (_REASONING, reasoning) if reasoning else (_CONTENT, text)
 
 
-def _prompt_ids_in(raw: bytes) -> Span | None:
-    """In a JSON string the key's quotes would be escaped, so only the key itself matches."""
+def _around_prompt_ids(read: Callable[[bytes], Event], raw: bytes) -> Event:
+    """The prompt's ids can be megabytes of digits, so the parser gets null in their place."""
+    # In a JSON string the key's quotes would be escaped, so only a key matches.
     found = _PROMPT_IDS.search(raw)
-    end = raw.find(b"]", found.end()) + 1 if found else 0
-    return (found.end() - 1, end) if found and end else None
-
-
-def _without(raw: bytes, span: Span) -> bytes:
-    return b"%bnull%b" % (raw[: span[0]], raw[span[1] :])
-
-
-def _with_prompt_ids(event: Event, raw: bytes, span: Span) -> Event:
-    start, end = span
+    if not (found and (end := raw.find(b"]", found.end()) + 1)):
+        return read(raw)
+    start = found.end() - 1
+    event = read(b"%bnull%b" % (raw[:start], raw[end:]))
+    if any(first <= start < last for first, last in event.transfer_param_spans()):
+        return read(raw)
     event.note_prompt_ids(memoryview(raw)[start:end], (start, start + len(NULL)))
     return event
 

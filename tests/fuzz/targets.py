@@ -12,6 +12,7 @@ from pd_proxy.request.context import RequestContext
 from pd_proxy.request.validation import StreamValidator
 from pd_proxy.resume.transcript import Transcript
 from proxy_core.api import CHAT, MESSAGES, RESPONSES
+from proxy_core.errors import ProxyError
 from proxy_core.http.events import payloads, unframed
 from proxy_core.link import records
 from proxy_core.relay.framer import EventFramer
@@ -36,10 +37,11 @@ def events(data):
         validator = StreamValidator(RequestContext(exchange, Outlet(None), Claim(since=0)), "peer")
         for event in read:
             reader.sift_for(True, True)(event.raw), validator.follow(event), event.usage
-        transcript = Transcript(keeps_ids=False)
+        transcript = Transcript(READERS[CHAT], keeps_ids=False)
         filters = [CallBuffer(2**30), transcript, HideTransferParams()]
-        for event in filtered(filters, read):
-            event.to_bytes()
+        with contextlib.suppress(ProxyError):
+            for event in filtered(filters, read):
+                event.to_bytes()
         transcript.checkpoint()
 
 
@@ -51,7 +53,7 @@ def token_ids(data):
             assert unframed(plain[0]) == event
     if not (token := reader.sift_for(True, True)(event)):
         return
-    sent, transcript = unframed(token[0]), Transcript(keeps_ids=False)
+    sent, transcript = unframed(token[0]), Transcript(READERS[CHAT], keeps_ids=False)
     transcript.on_events(reader.events(_OPENING))
     transcript.on_tokens([token[1]])
     transcript.checkpoint()

@@ -138,5 +138,5 @@ def test_an_event_of_ids_alone_is_dropped_without_its_neighbour(ending):
         event({"choices": [{"delta": delta, "token_ids": [1]}]}).strip() + ending
         for delta in ({"content": "Hello"}, {})
     )
-    noted = through(Transcript(keeps_ids=False), shown + silent)
+    noted = through(Transcript(VLLM.readers[CHAT], keeps_ids=False), shown + silent)
     assert (noted.count(b"data:"), b"Hello" in noted, noted.endswith(ending)) == (1, True, True)

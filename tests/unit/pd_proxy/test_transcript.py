@@ -48,7 +48,7 @@ def tokens(draw):
 
 def relay(events, is_fast):
     """What the client is sent, the notes, and how many events went to the parser."""
-    transcript, sent, parsed = Transcript(keeps_ids=False), b"", 0
+    transcript, sent, parsed = Transcript(READERS[CHAT], keeps_ids=False), b"", 0
     for event in events:
         if token := is_fast and sift_choice_for_ids(event):
             sent += unframed(token[0])
