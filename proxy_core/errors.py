@@ -82,7 +82,7 @@ class Reason(Enum):
 class StartOver(ProxyError):
     """The attempt is given up before anything has failed. A new one will go another way."""
 
-    def __init__(self, reason: Reason = Reason.OTHER_DECODER) -> None:
+    def __init__(self, reason: Reason) -> None:
         super().__init__(503, f"the request was sent back too often, as {reason.value}")
         self.reason = reason
 

@@ -8,7 +8,7 @@ from proxy_core.api.events import Event
 class Filter:
     """Sees a reply on its way to the client. Override only what you need.
 
-    A filter belongs to one reply. If it raises a ProxyError, the attempt fails with that.
+    A filter belongs to one reply. If it raises a ProxyError, the stream ends with that error.
     """
 
     # Ordinary tokens take the lane, past all filters. While this is true they come to `on_events`.

@@ -115,6 +115,8 @@ class LegRelay:
             if events := filtered(self._filters, events):
                 self._outlet.write(events)
         except ProxyError as error:
+            if self._transcript:
+                self._transcript.spoil()
             self._interrupt(error.with_traceback(None))
 
     def _on_tokens(self, notes: list[bytes]) -> None:

@@ -78,6 +78,10 @@ class Transcript(Filter):
         ended = self._is_finished, self._has_usage
         return Checkpoint(self._envelope or {}, self._prompt, notes, [*self._call_ids], *ended)
 
+    def spoil(self) -> None:
+        """It may have noted events that the client will never get."""
+        self._is_faithful = self._is_finished = False
+
     def token_counts(self) -> tuple[int, int] | None:
         """Return the tokens of the prompt and of the output so far, if we have all their ids."""
         checkpoint = self.checkpoint()

@@ -100,7 +100,7 @@ def _read_object(data: Json, what: str, most: int) -> Fields:
         raise ProxyError(400, f"{what} must be a JSON object") from None
     except (msgspec.DecodeError, UnicodeError) as error:
         half = len(data) <= _LARGEST_SEARCHED and _HALF_A_CHARACTER.search(data)
-        why = f"{half[0].decode()} is half of a surrogate pair" if half else error
+        why = f"{half[0].decode()} is half of a surrogate pair" if half else str(error)
         raise ProxyError(400, f"{what} is not valid JSON: {why}") from None
     except RecursionError:
         raise ProxyError(400, f"{what}'s JSON is nested too deeply") from None

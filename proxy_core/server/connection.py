@@ -52,7 +52,7 @@ class ClientConnection(asyncio.Protocol):
         self._has_more, self._caught_up = asyncio.Event(), asyncio.Event()
         self._source: Source | None = None
         self._is_idle, self._has_asked = True, False
-        self._closes_when_idle = self._is_gone = False
+        self._closes_when_idle = self._is_half_closed = self._is_gone = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -93,7 +93,7 @@ class ClientConnection(asyncio.Protocol):
             self.close()
             return False
         # A probe that is piped into `nc` closes its side at once, and still expects the answer.
-        self._closes_when_idle = True
+        self._is_half_closed = True
         self._loop.call_later(_HALF_OPEN_SECONDS, self.close)
         return True
 
@@ -175,6 +175,8 @@ class ClientConnection(asyncio.Protocol):
 
     def note_admitted(self) -> None:
         self.requests += 1
+        if self._is_half_closed:  # for a request to a model, this means that the client has left
+            self.close()
 
     def note_ended(self) -> None:
         self.requests -= 1
@@ -219,6 +221,8 @@ class ClientConnection(asyncio.Protocol):
         self.set_idle(True)
         if self._unread and not self._is_gone:
             self._task = self._loop.create_task(self._serve_next())
+        elif self._is_half_closed:
+            self.close()
 
     def _end_task(self) -> None:
         # A second cancellation would interrupt the task's cleaning up.

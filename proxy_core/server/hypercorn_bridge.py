@@ -10,10 +10,12 @@
 import asyncio
 import functools
 import logging
+import string
 import struct
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
+from urllib.parse import quote
 
 import h11
 from h2.connection import ConnectionState as H2State
@@ -28,6 +30,7 @@ from hypercorn.events import Closed, Event, RawData, Updated
 from hypercorn.protocol import events as stream_events
 from hypercorn.protocol.h2 import BUFFER_HIGH_WATER, H2Protocol
 from hypercorn.protocol.h11 import H2CProtocolRequiredError, H2ProtocolAssumedError, H11Protocol
+from hypercorn.protocol.ws_stream import WSStream
 from hypercorn.typing import ASGIFramework, ConnectionState
 
 from proxy_core.http.events import framed
@@ -140,7 +143,7 @@ class _Loan:
         assert isinstance(connection, h11.Connection)
         if self._client.is_behind or connection.our_state is not h11.SEND_BODY:
             return False
-        self._write_soon(framed(data) if connection.their_http_version == b"1.1" else data)
+        self._write_soon(data if (connection.their_http_version or b"") < b"1.1" else framed(data))
         return True
 
     def _write_soon(self, data: bytes) -> None:
@@ -164,6 +167,12 @@ class _Http1(H11Protocol):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.connection = self.Connection(h11.SERVER)
+
+    async def stream_send(self, event: stream_events.Event) -> None:
+        await super().stream_send(event)
+        # Hypercorn would leave the connection open after it has refused a bad WebSocket handshake.
+        if isinstance(event, stream_events.EndBody) and isinstance(self.stream, WSStream):
+            await self.send(Closed())
 
 
 class _Http2(H2Protocol):
@@ -221,6 +230,11 @@ class _Http2(H2Protocol):
         # Each request gets a copy of this state.
         write_now = functools.partial(self._write_now, request.stream_id)
         self.connection_state[_KEY] = self._wire._replace(write_now=write_now)
+        # A path that is not ASCII would end the connection, with all of its other streams.
+        request.headers = [
+            (name, quote(value, string.punctuation).encode() if name == b":path" else value)
+            for name, value in request.headers
+        ]
         await super()._create_stream(request)
 
     def _write_now(self, stream_id: int, data: bytes) -> bool:

@@ -22,6 +22,7 @@ from proxy_core.server.hypercorn_bridge import Wire
 # A route that wants the body always asks for it before this many bytes have arrived.
 _MOST_UNASKED = 2**20
 _CALLER = "lockstep.caller"
+_ORIGIN = re.compile("^(https?://[^/]*)?/*")
 _SLASHES = re.compile("//+")
 # What follows this is a model's name, which may be an absolute path or a URL.
 _BEFORE_MODEL_NAME = re.compile("/+v1/+models/")
@@ -155,7 +156,8 @@ def as_text(headers: Headers) -> Any:
 
 async def _with_single_slashes(app: Any, scope: Any, receive: Any, send: Any) -> None:
     """A client whose base URL ends in a slash calls `/v1//chat/completions`."""
-    path = scope["path"] = scope.get("path") or "/"  # Quart fails on an empty path
+    # Quart fails on some paths that do not start with a slash.
+    path = scope["path"] = _ORIGIN.sub("/", scope.get("path", ""))
     if "//" in path:
         end = start.end() if (start := _BEFORE_MODEL_NAME.match(path)) else len(path)
         scope["path"] = _SLASHES.sub("/", path[:end]) + path[end:]

@@ -90,7 +90,7 @@ async def take_short_cut(client: ClientConnection, intake: Intake, acceptor: Acc
     )
     if refusal:
         status, headers = refusal.head.status, refusal.head.headers
-        await request.send(status, headers, refusal.body)
+        await request.send(status, [one for one in headers if one not in added], refusal.body)
         await discard_upload(request, status)
         closes = closes or _CLOSE in headers
     # The rest of a body must never be read as the next request.

@@ -140,6 +140,7 @@ async def test_odd_but_valid_requests_are_served(way):
         way.request(BODY, "connection: Upgrade, HTTP2-Settings", "upgrade: h2c"),
         way.request(BODY, "proxy-connection: close"),
         way.head("Content-Length: \t0015 ") + BODY,
+        way.request().replace(b"POST /", b"POST http://x/"),
     ]:
         assert (await client.ask(request)).texts == ["decoded"], request
 
@@ -151,6 +152,20 @@ async def test_the_body_of_a_refused_request_is_skipped_and_not_served(way):
     client.send(hidden)
     assert (await client.ask(HEALTH)).json == {"status": "ok"}
     assert await settled(lambda: way.engine.requests) == []
+
+
+async def test_a_target_that_is_no_path_gets_404_and_its_upload_is_skipped(way):
+    client = await way.start()
+    head = way.head("transfer-encoding: chunked").replace(way.path.encode(), b"x:/%09/[")
+    assert (await client.ask(head + b"1\r\nx\r\n" * 30 + b"0\r\n\r\n")).status == 404
+    assert (await client.ask(HEALTH)).status == 200
+
+
+async def test_a_bad_websocket_handshake_ends_the_connection(way):
+    client = await way.start()
+    upgrade = b"GET /v1/responses HTTP/1.1\r\nhost: x\r\nconnection: upgrade\r\nupgrade: websocket"
+    assert (await client.ask(upgrade + b"\r\n\r\n")).status == 400
+    assert await client.is_closed()
 
 
 async def test_a_stream_in_http_1_0_ends_with_the_connection(way):
@@ -166,9 +181,37 @@ async def test_a_stream_in_http_1_0_ends_with_the_connection(way):
     assert await client.reader.read() == END
 
 
-async def test_a_probe_that_closes_its_side_at_once_is_answered(rig):
-    reader, writer = await asyncio.open_connection("127.0.0.1", (await rig.pd()).port)
-    writer.write(b"GET /live HTTP/1.0\r\n\r\n")
+async def test_a_stream_in_a_later_http_1_is_chunked(way):
+    client = await way.start(answer=None)
+    client.send(way.request().replace(b"HTTP/1.1", b"HTTP/1.2"))
+    request = await way.engine.next_request()
+    request.start_stream()
+    for number in range(3):
+        request.chunk(event(number))
+        received = await client.reader.readuntil(event(number))
+        assert received.endswith(b"\r\n%x\r\n%b" % (len(event(number)), event(number)))
+    request.end_stream(END)
+
+
+async def half_closed(port, requests):
+    """All that a client gets if it closes its side as soon as it has sent these."""
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    writer.write(requests)
     writer.write_eof()
-    assert (await reader.read()).startswith(b"HTTP/1.1 200")
+    received = await reader.read()
     writer.close()
+    return received
+
+
+async def test_a_probe_that_closes_its_side_at_once_is_answered(rig):
+    port = (await rig.pd()).port
+    assert (await half_closed(port, b"GET /live HTTP/1.0\r\n\r\n")).startswith(b"HTTP/1.1 200")
+    twice = b"GET /live HTTP/1.1\r\nhost: x\r\n\r\n" * 2
+    assert (await half_closed(port, twice)).count(b"HTTP/1.1 200") == 2
+
+
+@pytest.mark.parametrize("way", ["pd,short cut", "pd,quart"], indirect=True)
+async def test_a_client_that_closes_its_side_after_asking_a_model_has_left(way, rig):
+    await way.start(answer=streamed)
+    assert await half_closed(way.proxy.port, way.request()) == b""
+    await rig.books_at_zero()

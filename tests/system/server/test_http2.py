@@ -23,8 +23,8 @@ class Client:
         self.h2.update_settings({h2.settings.SettingCodes.INITIAL_WINDOW_SIZE: window})
         self.bodies, self.ended = defaultdict(bytes), set()
 
-    def post(self, stream):
-        pseudo = {"method": "POST", "path": COMPLETIONS, "scheme": "http", "authority": "x"}
+    def post(self, stream, path=COMPLETIONS):
+        pseudo = {"method": "POST", "path": path, "scheme": "http", "authority": "x"}
         self.h2.send_headers(stream, [(f":{name}", value) for name, value in pseudo.items()])
         self.h2.send_data(stream, b"{}", end_stream=True)
         self.flush()
@@ -98,3 +98,16 @@ async def test_a_reset_ends_one_stream_and_the_last_leaves_the_connection_idle(
         await asyncio.wait_for(requests[stream].closed.wait(), 5)
         assert not (other and await settled(other.closed.is_set))
     assert await asyncio.wait_for(client.reader.read(), 80) == b""
+
+
+async def test_a_path_that_is_not_ascii_ends_its_own_stream_alone(connect):
+    client, engine = await connect()
+    client.post(1)
+    request = await engine.next_request()
+    request.start_stream()
+    client.post(3, "/café")
+    await client.read_until(lambda: 3 in client.ended)
+    assert b"Not Found" in client.bodies[3]
+    request.end_stream(event(0) + END)
+    await client.read_until(lambda: 1 in client.ended)
+    assert client.bodies[1] == event(0) + END

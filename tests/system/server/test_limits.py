@@ -1,11 +1,14 @@
 """Every stated limit and guard on a request holds, whichever way the request comes in."""
 
+import gc
 import json
+import tracemalloc
 
 import pytest
 
 from proxy_core.http.fields import MOST_ITEMS
 from tests.support.mock_engine import decoded
+from tests.support.waiting import until
 from tests.system.server.conftest import BODY, HEALTH
 
 MIB = 2**20
@@ -80,10 +83,11 @@ async def test_bodies_share_one_budget_and_a_promise_takes_none_of_it(way):
     assert (await first.answer()).status == 200
 
 
-async def test_a_draining_proxy_refuses_and_closes(way):
+@pytest.mark.parametrize("wish", ["keep-alive", "close"])
+async def test_a_draining_proxy_refuses_and_closes(way, wish):
     client = await way.start()
     await way.proxy.drain()
-    answer = await client.ask(way.request() + HEALTH)
+    answer = await client.ask(way.request(BODY, f"connection: {wish}") + HEALTH)
     assert (answer.status, answer.headers["connection"]) == (503, "close")
     assert await client.is_closed()
 
@@ -117,3 +121,17 @@ async def test_a_front_door_takes_no_control_header(way):
     lines = "x-lockstep-request-id: theirs", "x-lockstep-require-rank: 1", "x-request-id: mine"
     assert (await client.ask(way.request(BODY, *lines))).headers["x-request-id"] == "mine"
     assert not {"theirs", "mine", "1"} & set(way.engine.requests[0].headers.values())
+
+
+async def test_a_refused_body_does_not_wait_for_the_garbage_collector(way, caplog):
+    caplog.set_level("WARNING")  # pytest keeps each log record, and so the error that it names
+    client, text = await way.start(), b"x" * 4 * MIB
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for start, end in [(b'{"prompt":"', b""), (b'["', b'"]'), (b'{"model":"', b'"}')]:
+            assert (await client.ask(way.request(start + text + end))).status == 400
+            await until(lambda: tracemalloc.get_traced_memory()[0] < len(text) / 2)
+    finally:
+        tracemalloc.stop()
+        gc.enable()

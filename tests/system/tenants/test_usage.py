@@ -189,6 +189,17 @@ async def test_a_split_request_that_is_cut_counts_its_prompt_once(rig, log):
     assert line["prompt_tokens"] == 100
 
 
+async def test_a_split_list_that_is_cut_counts_the_prompts_of_its_unfinished_parts(rig, log):
+    cluster = await start_cluster(rig, "ascend-simple", "--usage-log", log)
+    cluster.decoders[0].routes.faults.add(Fault("hang", after_tokens=2, times=3))
+    prompts = [words(count, seed) for count, seed in zip((5, 6, 7, 3), "stuv", strict=True)]
+    request = cluster.pd.posting({"model": "simulated", "prompt": prompts, "max_tokens": 4})
+    await until_tokens(cluster.decoders, 10)
+    request.cancel()
+    [line] = await log_lines(log, 1)
+    assert (line["status"], line["prompt_tokens"]) == (499, 21)
+
+
 @pytest.mark.parametrize(("path", "field"), [(COMPLETIONS, "prompt"), ("/v1/embeddings", "input")])
 async def test_a_client_that_leaves_during_its_prefill_is_counted(rig, fleet, log, path, field):
     prefiller, decoder = await rig.mock(), await rig.mock()
