@@ -1,13 +1,13 @@
 """Where every request enters: it gets a context, a tenant and a deployment, which serves it."""
 
 from pd_proxy.admission.shares import Claim
-from pd_proxy.filters.keep_alive import KeepAlive
 from pd_proxy.fleet.choice import choose
 from pd_proxy.fleet.deployment import Deployment
 from pd_proxy.fleet.fleet import Fleet
 from pd_proxy.metering.metering import Metering
 from pd_proxy.metering.records import Records
 from pd_proxy.request.context import RequestContext
+from pd_proxy.request.filters import add_client_filters
 from pd_proxy.tenancy.tenants import Tenants
 from proxy_core.api.events import Ending
 from proxy_core.errors import ProxyError
@@ -37,9 +37,7 @@ async def _serve(
     deployment = await _choose(fleet, request, metering)
     if metering:
         metering.admit(deployment)
-    if request.is_streamed and request.route.generates:
-        interval = deployment.settings.sse_keep_alive_interval
-        request.keep_alive_with(KeepAlive(request.outlet, interval))
+    add_client_filters(request, deployment.settings.sse_keep_alive_interval)
     while (result := await deployment.dispatcher.serve(request)) is None:
         # The file may have been reloaded in the pause, and only today's members have new weights.
         deployment = await _choose(fleet, request, metering)

@@ -91,7 +91,7 @@ class Session:
         try:
             ticket = self._exchanges.admit(opening.headers)
             route = self._check(opening)
-            ticket.claim.grow(opening.body_size)
+            ticket.memory.grow(opening.body_size)
         except ProxyError as error:
             if ticket:
                 ticket.close()

@@ -40,7 +40,7 @@ class CallBuffer(Filter):
         self._buffer, self._size, self.needs_tokens = [], 0, False
 
     def _is_in_call(self, event: Event) -> bool:
-        choices = event.said.choices if isinstance(event.said, Chunk) else None
+        choices = event.parsed.choices if isinstance(event.parsed, Chunk) else None
         if not choices or (delta := choices[0].delta) is None:
             return bool(self._buffer)
         has_text = bool(str(delta.get("content") or "").strip())

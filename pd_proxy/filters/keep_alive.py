@@ -34,7 +34,7 @@ class KeepAlive(Filter):
         self._sent_at = clock.now()
         return events
 
-    def on_tokens(self, notes: list[bytes]) -> None:
+    def on_notes(self, notes: list[bytes]) -> None:
         if any(map(showed_something, notes)):
             self._sent_at = clock.now()
 

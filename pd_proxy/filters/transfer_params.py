@@ -14,7 +14,7 @@ class HideTransferParams(Filter):
 
     def on_events(self, events: list[Event]) -> list[Event]:
         for event in events:
-            if not event.said and _MAY_HAVE_THEM.search(event.raw):
+            if not event.parsed and _MAY_HAVE_THEM.search(event.raw):
                 raise ProxyError(502, "a decoder sent an event that we cannot read")
             event.hide_transfer_params()
         return events

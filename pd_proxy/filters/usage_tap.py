@@ -20,7 +20,7 @@ class UsageTap(Filter):
         for event in events:
             self.usage |= event.usage
             if not (
-                self._hides_usage and event.usage and event.said and event.said.is_only_usage()
+                self._hides_usage and event.usage and event.parsed and event.parsed.is_only_usage()
             ):
                 shown.append(event)
         return shown

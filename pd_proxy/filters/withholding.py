@@ -21,10 +21,7 @@ class Withholding(Filter):
     @property
     def has_the_end(self) -> bool:
         """Whether the reply has ended among them."""
-        return any(
-            one.is_error or one.is_last or (one.said and any(one.said.sequences(one.name).values()))
-            for one in self._events
-        )
+        return any(map(_ends_reply, self._events))
 
     def on_events(self, events: list[Event]) -> list[Event]:
         if not self.needs_tokens:
@@ -34,3 +31,8 @@ class Withholding(Filter):
 
     def on_cut(self) -> None:
         self.end()
+
+
+def _ends_reply(event: Event) -> bool:
+    sequences = event.parsed.sequences(event.name) if event.parsed else {}
+    return event.is_error or event.is_last or any(sequences.values())

@@ -7,7 +7,7 @@ from pd_proxy.admission.gate import Passage
 from pd_proxy.admission.shares import Claim
 from pd_proxy.filters.base import Filter
 from pd_proxy.filters.keep_alive import KeepAlive
-from pd_proxy.request.failures import Failures
+from pd_proxy.request.history import History
 from pd_proxy.request.work import Work
 from pd_proxy.scheduling.matching import Constraints
 from proxy_core.api.prompt import Prompt
@@ -46,6 +46,7 @@ class RequestContext:
     merge: Filter | None = None
     usage_tap: Filter | None = None
     keep_alive: KeepAlive | None = None
+    client_filters: Sequence[Filter | None] = ()  # its parts share these
 
     # From its deployment. `route_to` sets these anew after a pause.
     family: EngineFamily
@@ -53,7 +54,7 @@ class RequestContext:
     model: str  # the one that its engines must list
     passage: Passage
     constraints: Constraints  # on the engines of its next attempt
-    failures: Failures
+    history: History
     work: Work
 
     _whole: "RequestContext | None" = None  # if this is a part
@@ -86,15 +87,15 @@ class RequestContext:
     def admit(self, claim: Claim, is_private: bool, usage_tap: Filter) -> None:
         self.claim, self.is_private, self.usage_tap = claim, is_private, usage_tap
 
-    def keep_alive_with(self, keep_alive: KeepAlive) -> None:
-        self.keep_alive = keep_alive
+    def show_through(self, filters: Sequence[Filter | None], keep_alive: KeepAlive | None) -> None:
+        self.client_filters, self.keep_alive = filters, keep_alive
 
     def route_to(
-        self, family: EngineFamily, passage: Passage, constraints: Constraints, failures: Failures
+        self, family: EngineFamily, passage: Passage, constraints: Constraints, history: History
     ) -> None:
         self.family, self.hides_reasoning = family, family.requests.hides_reasoning(self.body)
         self.model, self.passage, self.constraints = constraints.model, passage, constraints
-        self.failures = failures
+        self.history = history
         self.work = Work()
         self.all_work.append(self.work)
 
@@ -109,14 +110,15 @@ class RequestContext:
         """Return the context for one of its sequences."""
         part = RequestContext(self.exchange.aside().with_body(body), self.outlet, self.claim)
         part._whole, part.all_work, part.is_private = self, self.all_work, self.is_private
-        part.merge, part.keep_alive = merge, self.keep_alive
+        part.merge, part.client_filters = merge, self.client_filters
+        part.keep_alive = self.keep_alive
         return part
 
     def constrain(self, constraints: Constraints) -> None:
         self.constraints = constraints
 
     def do_without_prefiller(self, cause: str, distrusts_kv: bool = False) -> None:
-        self.failures.prefill_locally(cause, distrusts_kv)
+        self.history.prefill_locally(cause, distrusts_kv)
         self.constraints = self.constraints._replace(needs_prefiller=False)
 
     def continue_with(self, body: RequestBody) -> None:

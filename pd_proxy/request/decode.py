@@ -94,7 +94,7 @@ class Decode:
         exchange, tokens = self._assignment.exchange, self._assignment.usage.tokens
         extras = request.family.requests
         salt = parts.salts.of(rank.endpoint, parts.connector, now)
-        if request.failures.distrusts_kv:
+        if request.history.distrusts_kv:
             salt = parts.salts.single_use()
         fields: dict[str, object] = {}
         if cache_salt := salt.for_request(exchange.body.raw(extras.CACHE_SALT)):
@@ -171,8 +171,8 @@ class Decode:
     async def relay(self, output: Reply | Stream) -> Reply | Ending:
         parts, request, assignment = self._parts, self._request, self._assignment
         assert self._metered is not None
-        if prefiller := request.failures.unproven_prefiller:
-            request.failures.note_prefiller(None)
+        if prefiller := request.history.unproven_prefiller:
+            request.history.note_prefiller(None)
             parts.outliers.note_success(prefiller)
         result: Reply | Ending
         if isinstance(output, Stream):

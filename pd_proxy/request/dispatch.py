@@ -17,10 +17,10 @@ from pd_proxy.filters.base import Filter, filtered
 from pd_proxy.kv.release import SpareKv
 from pd_proxy.request.client_stream import ClientStream
 from pd_proxy.request.context import RequestContext
-from pd_proxy.request.failures import Failures
 from pd_proxy.request.filters import filtered_reply, filters_for
 from pd_proxy.request.generation import Generation, GenerationParts
 from pd_proxy.request.handoff_choice import HandoffChooser
+from pd_proxy.request.history import History
 from pd_proxy.request.open_requests import OpenRequests
 from pd_proxy.request.reserving import Reserver
 from pd_proxy.request.retry_policy import Budget, RetryLimits
@@ -103,7 +103,7 @@ class Dispatcher:
             needs_prefiller=request.route.generates and self.handoffs.needs_prefillers,
             decoder_can_prefill=self.connector.decoder_can_prefill,
         )
-        request.route_to(self.family, Passage(self.gate), constraints, Failures(self.retry_limits))
+        request.route_to(self.family, Passage(self.gate), constraints, History(self.retry_limits))
         # Every request adds to the budget from which retries are paid.
         self.retry_budget.earn()
 

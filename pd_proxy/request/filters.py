@@ -1,8 +1,9 @@
-"""The order in which filters see a reply. Add a new filter to this list. No I/O."""
+"""The order in which filters see a reply. No I/O."""
 
 import msgspec
 
 from pd_proxy.filters.base import Filter
+from pd_proxy.filters.keep_alive import KeepAlive
 from pd_proxy.filters.transfer_params import HideTransferParams
 from pd_proxy.request.context import RequestContext
 from proxy_core.http.body import RAW_FIELDS
@@ -19,7 +20,7 @@ def filters_for(
     transcript: Filter | None = None,
     prompt_usage: Filter | None = None,
 ) -> list[Filter]:
-    """Return them for one reply, in order from the engine to the client."""
+    """Return them all, in order from the engine to the client. Each part has its own list."""
     filters = [
         withholding,  # keeps events back while a suspension is prepared
         call_buffer,  # keeps a tool call back until it is whole
@@ -27,16 +28,25 @@ def filters_for(
         prompt_usage,  # corrects the count of cached tokens
         _HIDE_TRANSFER_PARAMS,
         request.merge,  # makes a part's events those of the whole request
-        request.usage_tap,
-        request.keep_alive,
+        *request.client_filters,
     ]
     return list(filter(None, filters))
+
+
+def add_client_filters(request: RequestContext, keep_alive_interval: float) -> None:
+    """Make the last filters, which see the reply once, as the client gets it. Add new ones here."""
+    keep_alive = None
+    if request.is_streamed and request.route.generates:
+        keep_alive = KeepAlive(request.outlet, keep_alive_interval)
+    request.show_through([request.usage_tap, keep_alive], keep_alive)
 
 
 def filtered_reply(
     request: RequestContext, reply: ParsedReply, prompt_usage: Filter | None = None
 ) -> Reply:
     for one in filters_for(request, prompt_usage=prompt_usage):
+        if one is request.merge:
+            break  # the rest will see the merged reply
         one.on_reply(reply.event)
     if not reply.event.is_changed:
         return reply

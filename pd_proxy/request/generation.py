@@ -66,7 +66,7 @@ class Generation:
                         await self._suspension.until_client_reads()
                     continue
                 except ProxyError as error:
-                    return request.failures.give_up(error, request.has_streamed)
+                    return request.history.give_up(error, request.has_streamed)
                 if request.phase is not Phase.RELAY:
                     goes_on = await recovery.may_retry(request, failure)
                 elif await self._finish_if_complete(failure):
@@ -74,7 +74,7 @@ class Generation:
                 else:
                     goes_on = await recovery.may_resume(request, failure, self._rewind)
                 if not goes_on:
-                    return request.failures.give_up(failure, request.has_streamed)
+                    return request.history.give_up(failure, request.has_streamed)
         finally:
             if self._suspension:
                 self._suspension.close()

@@ -126,8 +126,8 @@ class HandoffChooser:
 
     def _why_the_engines_need_none(self, assignment: Assignment, is_blind: bool) -> str:
         request, build, decoder = assignment.request, assignment.build, assignment.reservation.rank
-        if request.failures.local_prefill_cause or request.pinned:
-            return request.failures.local_prefill_cause
+        if request.history.local_prefill_cause or request.pinned:
+            return request.history.local_prefill_cause
         connector, kv_flow = self.handoff.connector, self.handoff.kv_flow
         constraints = request.constraints
         if not (self.needs_prefillers or self.matching.has_prefiller(constraints, build)):

@@ -42,7 +42,7 @@ class LegRelay:
             if resumption:
                 ending = await self._splice(resumption, sift)
             else:
-                self._lane = outlet.lane(sift, self._on_tokens)
+                self._lane = outlet.lane(sift, self._on_notes)
                 ending = await self._stream.pump(self._take)
             self.stop_withholding()
             if self._interruption:
@@ -91,7 +91,7 @@ class LegRelay:
         """A resumed leg's events must be rewritten, which can take a call to a tokenizer."""
         splice = resumption.splice()
         self._filters = [*self._filters, splice]
-        self._lane = self._outlet.lane(splice.sift_before(sift), self._on_tokens)
+        self._lane = self._outlet.lane(splice.sift_before(sift), self._on_notes)
         while not self._interruption:
             events = await self._stream.read(self._open_lane)
             if isinstance(events, Ending):
@@ -114,14 +114,22 @@ class LegRelay:
         try:
             if events := filtered(self._filters, events):
                 self._outlet.write(events)
-        except ProxyError as error:
-            if self._transcript:
-                self._transcript.spoil()
-            self._interrupt(error.with_traceback(None))
+        except Exception as error:
+            self._end_for_filter(error)
 
-    def _on_tokens(self, notes: list[bytes]) -> None:
-        for one in self._filters:
-            one.on_tokens(notes)
+    def _on_notes(self, notes: list[bytes]) -> None:
+        try:
+            for one in self._filters:
+                one.on_notes(notes)
+        except Exception as error:
+            self._end_for_filter(error)
+
+    def _end_for_filter(self, error: Exception) -> None:
+        """This runs in a transport's callback, which would take an error for the engine's fault."""
+        if self._transcript:
+            self._transcript.spoil()
+        ours = error if isinstance(error, ProxyError) else ProxyError.internal(error)
+        self._interrupt(ours.with_traceback(None))
 
     def _open_lane(self) -> Lane | None:
         for one in self._filters:

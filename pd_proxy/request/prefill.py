@@ -130,7 +130,7 @@ class Prefill:
         if not (self._has_asked_for_ids and (ids := rules.usable_ids(self._assignment, reply))):
             return patch
         request = self._request
-        request.failures.note_ids_sent()
+        request.history.note_ids_sent()
         return patch | Patch(
             request.family.requests.prompt_as_ids(request.route, ids, patch.fields)
         )
@@ -175,6 +175,6 @@ class Prefill:
 
     def adopt(self, prefiller: Rank, usage: Usage, reply: bytes) -> None:
         """Take this prefiller's work as the attempt's own. It may be from an earlier attempt."""
-        self._request.failures.note_prefiller(prefiller)
+        self._request.history.note_prefiller(prefiller)
         self._assignment.usage.note_prefill(usage)
         self.prefiller, self.reply = prefiller, reply

@@ -31,7 +31,7 @@ class PromptIdRules(NamedTuple):
             return False
         family, prompt = request.family, request.prompt
         return (
-            request.failures.may_send_ids
+            request.history.may_send_ids
             and request.sequences.is_one
             and family.requests.has_token_ids(request.route)
             and not prompt.is_token_ids

@@ -45,17 +45,17 @@ class Recovery:
     patience: float  # with an engine that has stalled under a request
 
     def start_over(self, request: RequestContext, reason: Reason) -> None:
-        request.failures.note_start_over(reason)
+        request.history.note_start_over(reason)
         request.constrain(request.constraints._replace(is_retry=True))
 
     async def may_retry(self, request: RequestContext, failure: Failure) -> bool:
         """Judge the failure of an attempt that sent the client nothing."""
         if self._avoid_next_time(request, failure):
-            request.failures.note(failure)
+            request.history.note(failure)
             request.constrain(request.constraints._replace(is_retry=True))
             return self._count(request, failure, "retries", "retrying")
         suspects = await self.blame(request, failure)
-        verdict = request.failures.judge(failure, False, await self._others(request, failure))
+        verdict = request.history.judge(failure, False, await self._others(request, failure))
         if not await self._is_allowed(request, verdict, suspects):
             return False
         return self._count(request, failure, "retries", "retrying")
@@ -65,7 +65,7 @@ class Recovery:
     ) -> bool:
         """Judge a cut stream. `rewind` prepares its continuation, or returns False."""
         suspects = await self.blame(request, cut)
-        verdict = request.failures.judge(cut, True, await self._others(request, cut))
+        verdict = request.history.judge(cut, True, await self._others(request, cut))
         if verdict is Verdict.GIVE_UP or not await rewind(cut):
             return False
         if not await self._is_allowed(request, verdict, suspects):
@@ -74,8 +74,8 @@ class Recovery:
 
     async def blame(self, request: RequestContext, failure: Failure) -> set[Endpoint]:
         """Count the failure against the endpoints that may be at fault, and return them."""
-        cause, prefiller = failure.cause, request.failures.unproven_prefiller
-        request.failures.note(failure)
+        cause, prefiller = failure.cause, request.history.unproven_prefiller
+        request.history.note(failure)
         suspects = await self._suspects(failure, prefiller)
         # With --any-model, clients can ask for names that no engine has.
         is_clients_fault = failure.refusal == 404 and request.model != request.body.model
@@ -92,17 +92,17 @@ class Recovery:
             constraints = constraints._replace(avoid=constraints.avoid | failed, failed_last=failed)
         patience = self.patience if cause is Cause.STALLED else constraints.patience
         request.constrain(constraints._replace(is_retry=True, patience=patience))
-        request.failures.note_blamed(failure.rank)
+        request.history.note_blamed(failure.rank)
         return endpoints
 
     def _avoid_next_time(self, request: RequestContext, failure: Failure) -> bool:
         """If the failure is no one's fault, have the next attempt avoid it, and return True."""
-        failures, endpoint = request.failures, failure.rank.endpoint
+        history, endpoint = request.history, failure.rank.endpoint
         if request.passage.excuses_failure and failure.cause is not Cause.FINAL:
             return True
         # The ids may have taken the body over a limit that it would otherwise have kept.
-        if failure.status == 413 and failures.has_sent_ids:
-            failures.send_no_ids()
+        if failure.status == 413 and history.has_sent_ids:
+            history.send_no_ids()
             return True
         # `dp=N` has claimed more ranks than the engine has, and it has no metrics to show that.
         count = endpoint.family.refusals.ranks_it_has(failure.reply.body) if failure.reply else 0
@@ -116,7 +116,7 @@ class Recovery:
             return self.reserver.require_room(request, of_prefiller, longer)
         # A decoder that cannot read the KV answers 500, or on /v1/responses closes its connection.
         may_be_unreadable = failure.refusal == 500 or failure.cause is Cause.DIED
-        prefiller = failures.unproven_prefiller
+        prefiller = history.unproven_prefiller
         if not (prefiller and may_be_unreadable and self.decoder_can_prefill):
             return False
         if can_exchange_kv(prefiller.endpoint, endpoint):
@@ -163,7 +163,7 @@ class Recovery:
             await asyncio.sleep(delay)
             if any(await asyncio.gather(*map(self.prober.is_gone, suspects))):
                 return True
-            if (rank := request.failures.failed_rank) and rank not in rank.endpoint.ranks:
+            if (rank := request.history.failed_rank) and rank not in rank.endpoint.ranks:
                 return True
         self.counters.count_retry("over_budget")
         return False

@@ -52,7 +52,7 @@ class Reserver:
                 raise
             finally:
                 request.timeline.add(QUEUE, started, queue.pool.role)
-            if reservation.rank is request.failures.failed_rank:
+            if reservation.rank is request.history.failed_rank:
                 reservation = _on_another_rank(reservation, queue, demand)
             if not (request.is_private or request.has_streamed):
                 return reservation

@@ -77,7 +77,7 @@ class PromptUsage(Filter):
 
     def _is_worth_correcting(self, event: Event) -> bool:
         """With `continuous_usage_stats` every token has a usage, but says nothing of the cache."""
-        is_final = event.name or (event.said and event.said.is_only_usage())
+        is_final = event.name or (event.parsed and event.parsed.is_only_usage())
         return bool(is_final) or self._prompt.route.cached_tokens(event.usage) is not None
 
     def _confirm(self, tokens: int) -> None:

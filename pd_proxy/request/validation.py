@@ -15,10 +15,10 @@ _EXCERPT_BYTES = 200
 
 def check_prefill(request: RequestContext, reply: Event, peer: str) -> Mapping[int, bool]:
     """Raises ProxyError. A prefill's one token is thrown away, so it may be missing."""
-    if not reply.said or reply.said.error:
+    if not reply.parsed or reply.parsed.error:
         raise _not_an_answer(reply.raw, peer)
-    sequences = reply.said.whole_sequences()
-    if sequences and (abort := reply.said.abort(reply, request.body)):
+    sequences = reply.parsed.whole_sequences()
+    if sequences and (abort := reply.parsed.abort(reply, request.body)):
         raise abort.error(peer)
     return sequences
 
@@ -53,11 +53,11 @@ class StreamValidator:
             if not (self._saw_error or (self._has_finished and all(self._has_finished.values()))):
                 message = f"{self._peer} ended its stream without a finish reason"
                 return ProxyError(502, message, cause=Cause.FAILED)
-        elif not (said := event.said):
+        elif not (parsed := event.parsed):
             if event.name in self._finish_events:
                 return _not_an_answer(event.payload, self._peer)
-        elif sequences := said.sequences(event.name):
-            if abort := said.abort(event, self._body):
+        elif sequences := parsed.sequences(event.name):
+            if abort := parsed.abort(event, self._body):
                 return abort.error(self._peer)
             for number, is_finished in sequences.items():
                 if is_finished or self._expected != 1:

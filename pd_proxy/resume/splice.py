@@ -91,7 +91,7 @@ class Splice(Filter):
 
         return spliced
 
-    def on_tokens(self, notes: list[bytes]) -> None:
+    def on_notes(self, notes: list[bytes]) -> None:
         self._reasoning.add(map(unpack_note, notes))
 
     async def _adapt(self, theirs: Event) -> bytes:

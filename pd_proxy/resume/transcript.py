@@ -44,7 +44,7 @@ class Transcript(Filter):
         """Say whether the engine has sent the token ids that it was asked for."""
         return any(one.prompt_ids or self._reader.token_id_spans(one) for one in opening)
 
-    def on_tokens(self, notes: list[bytes]) -> None:
+    def on_notes(self, notes: list[bytes]) -> None:
         self._notes += b"".join(notes)
         self._count += len(notes)
 
@@ -93,7 +93,7 @@ class Transcript(Filter):
 
     def _note(self, event: Event) -> bool:
         """Return True if the engine sent the event only because we asked for ids."""
-        if not isinstance(chunk := event.said, Chunk) or chunk.choices is None:
+        if not isinstance(chunk := event.parsed, Chunk) or chunk.choices is None:
             raise ValueError("an event without choices")
         if self._envelope is None:
             self._envelope = chunk.identity()
@@ -103,7 +103,7 @@ class Transcript(Filter):
         [choice] = chunk.choices
         delta, ids = choice.delta or {}, choice.ids()
         self._is_finished |= bool(choice.finish_reason)
-        self.on_tokens(list(map(pack_note, notes_of(delta, choice.text, ids))))
+        self.on_notes(list(map(pack_note, notes_of(delta, choice.text, ids))))
         for call in delta.get("tool_calls") or ():
             if call["index"] == len(self._call_ids):
                 self._call_ids.append(call.get("id") or "")

@@ -1,7 +1,7 @@
 """An event of a stream, or a whole reply, once it has been parsed. No I/O."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
 from typing import Any
 
@@ -11,11 +11,11 @@ import stringzilla
 from proxy_core.errors import Cause, ProxyError
 from proxy_core.http.body import NULL, RequestBody
 from proxy_core.http.decoding import decode_or_none
-from proxy_core.http.events import name_and_payload
+from proxy_core.http.events import as_event, name_and_payload
 
 Usage = dict[str, Any]
 Span = tuple[int, int]  # where some bytes start and end
-_USAGE = msgspec.json.Decoder(Usage)
+_OBJECT = msgspec.json.Decoder(dict[str, Any])
 _NO_SEQUENCES: Mapping[int, bool] = {}
 
 
@@ -89,7 +89,10 @@ class Payload(msgspec.Struct, gc=False):
 
 
 class Event:
-    """An event's bytes, and what they say. A change replaces one value, and keeps all others."""
+    """An event's bytes, and what they say. Change it only through its methods.
+
+    Most changes replace one value, and keep all other bytes. Only `to_bytes` shows those.
+    """
 
     # A reader sets these where they differ.
     name = b""
@@ -101,15 +104,16 @@ class Event:
     prompt_ids: memoryview | None = None  # as JSON
 
     _edits: dict[Span, bytes | memoryview] | None = None
+    _is_rewritten = False
 
-    def __init__(self, raw: bytes, said: Payload | None = None, parsed: bytes = b"") -> None:
-        """`said` is None if there was no need to parse it, or if that failed.
+    def __init__(self, raw: bytes, parsed: Payload | None = None, source: bytes = b"") -> None:
+        """`parsed` is None if there was no need to parse it, or if that failed.
 
-        `parsed` is what the parser was given, if that was a copy of the end of `raw`.
+        `source` is what the parser was given, if that was a copy of the end of `raw`.
         """
-        self.raw, self.said, self._parsed = raw, said, parsed or raw
-        value = said.usage_value() if said else NULL
-        self.usage: Usage = {} if value is NULL else decode_or_none(_USAGE, value) or {}
+        self.raw, self.parsed, self._source = raw, parsed, source or raw
+        value = parsed.usage_value() if parsed else NULL
+        self.usage: Usage = {} if value is NULL else decode_or_none(_OBJECT, value) or {}
 
     @classmethod
     def comment(cls, raw: bytes) -> "Event":
@@ -138,12 +142,12 @@ class Event:
         return stringzilla.count(ids, b",") + 1 if ids and len(ids) > len("[]") else 0
 
     def set_usage(self, usage: Usage) -> None:
-        assert self.said is not None
+        assert self.parsed is not None
         self.usage = usage
-        self._replace(self._span_of(self.said.usage_value()), msgspec.json.encode(usage))
+        self._replace(self._span_of(self.parsed.usage_value()), msgspec.json.encode(usage))
 
     def transfer_param_spans(self) -> list[Span]:
-        values = self.said.transfer_params() if self.said else ()
+        values = self.parsed.transfer_params() if self.parsed else ()
         return [self._span_of(value) for value in values if value is not NULL and value != NULL]
 
     def hide_transfer_params(self) -> None:
@@ -157,9 +161,23 @@ class Event:
         for span in spans:
             self._replace(span, b"null")
 
+    def rewrite(self, change: Callable[[dict[str, Any]], object]) -> None:
+        """Let `change` alter its JSON object, if it has one. It is then no longer `parsed`."""
+        name, payload = name_and_payload(raw := self.to_bytes())
+        if (value := decode_or_none(_OBJECT, payload or raw)) is None:
+            return
+        change(value)
+        if payload:
+            self.raw = (b"event: %b\n" % name if name else b"") + as_event(value)
+        else:
+            self.raw = msgspec.json.encode(value)
+        self.parsed = self.prompt_ids = self._edits = None
+        self._is_rewritten = True
+
     @property
     def is_changed(self) -> bool:
-        return any(new is not self.prompt_ids for new in (self._edits or {}).values())
+        edits = (self._edits or {}).values()
+        return self._is_rewritten or any(new is not self.prompt_ids for new in edits)
 
     def to_bytes(self) -> bytes:
         if not self._edits:
@@ -174,8 +192,8 @@ class Event:
 
     def _span_of(self, value: msgspec.Raw) -> Span:
         # The parser's raw values are views into the bytes that it was given.
-        start = stringzilla.Str(memoryview(value)).offset_within(stringzilla.Str(self._parsed))
-        start += len(self.raw) - len(self._parsed)
+        start = stringzilla.Str(memoryview(value)).offset_within(stringzilla.Str(self._source))
+        start += len(self.raw) - len(self._source)
         return start, start + len(value)
 
     def _replace(self, span: Span, new: bytes) -> None:

@@ -41,10 +41,11 @@ class Reader:
             event.note_meaning(b"", True, False, True, self.route.bare_end == b"")
             return event
         is_token = name and self.route.token_event and self.route.token_event.match(raw)
-        said = None if is_token or name in _ERROR_NAMES else decode_or_none(self._decoder, payload)
+        is_known = is_token or name in _ERROR_NAMES
+        parsed = None if is_known else decode_or_none(self._decoder, payload)
         if not name:
-            return self._event_of(raw, said, raw)
-        event, is_last = Event(raw, said), name in _LAST_NAMES
+            return self._event_of(raw, parsed, raw)
+        event, is_last = Event(raw, parsed), name in _LAST_NAMES
         is_output, is_error = name not in _OPENING_NAMES, name in _ERROR_NAMES
         event.note_meaning(name, is_output, is_error, is_last, name == self.route.bare_end)
         return event
@@ -80,9 +81,10 @@ class Reader:
         """Undo a sift's hiding of an event's ids. `event` is empty if it had nothing else."""
         return event
 
-    def _event_of(self, raw: bytes, said: Payload | None, parsed: bytes) -> Event:
+    def _event_of(self, raw: bytes, parsed: Payload | None, source: bytes) -> Event:
         """Make an event that has no name."""
-        event = Event(raw, said, parsed)
-        if said and ((is_error := bool(said.error) or said.object == "error") or said.is_opening()):
+        event = Event(raw, parsed, source)
+        is_error = parsed is not None and (bool(parsed.error) or parsed.object == "error")
+        if is_error or (parsed and parsed.is_opening()):
             event.note_meaning(b"", is_error, is_error, False, False)
         return event

@@ -13,7 +13,7 @@ DEFAULT_TENANT = "default"
 _PEPPER = secrets.token_bytes(32)
 
 
-class BodyClaim:
+class BodyMemory:
     """One body's share of the budget."""
 
     def __init__(self, admission: "Admission") -> None:
@@ -61,11 +61,11 @@ class Admission:
         keys = tenants_by_key or {}
         self._tenants = {_digest(key.encode()): name for key, name in keys.items()}
 
-    def keep(self, size: int) -> BodyClaim:
+    def keep(self, size: int) -> BodyMemory:
         """Go on counting a body that was admitted, and that outlives its request."""
-        claim = BodyClaim(self)
-        claim.add(size)
-        return claim
+        memory = BodyMemory(self)
+        memory.add(size)
+        return memory
 
     def check_key(self, headers: Headers) -> str:
         """Return the tenant that the request's key names."""

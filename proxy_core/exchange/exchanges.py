@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from proxy_core.api.events import Ending
 from proxy_core.errors import Cause, OverLimit, ProxyError, for_log
-from proxy_core.exchange.admission import Admission, BodyClaim
+from proxy_core.exchange.admission import Admission, BodyMemory
 from proxy_core.exchange.exchange import Exchange, printable
 from proxy_core.http.messages import Headers, Reply
 from proxy_core.observe.logs import Fields, log_request
@@ -28,12 +28,12 @@ class Ticket:
 
     def __init__(self, exchanges: "Exchanges", tenant: str) -> None:
         self.tenant = tenant
-        self.claim = BodyClaim(exchanges.admission)
+        self.memory = BodyMemory(exchanges.admission)
         self._exchanges = exchanges
         exchanges.unanswered += 1
 
     def close(self, *_: object) -> None:
-        self.claim.release()
+        self.memory.release()
         self._exchanges.unanswered -= 1
 
 

@@ -36,7 +36,7 @@ class ClientLane:
         sift: Sift,
         on_notes: Callable[[list[bytes]], None],
     ) -> None:
-        """`collect` gives `on_notes` one note for each token, in a list that it must not keep."""
+        """`collect` gives `on_notes` one note for each token."""
         self._batch, self._write, self._sift, self._on_notes = batch, write, sift, on_notes
         self._notes: list[bytes] = []
 
@@ -53,10 +53,10 @@ class ClientLane:
         return True
 
     def collect(self) -> int:
-        if count := len(self._notes):
-            self._on_notes(self._notes)
-            self._notes.clear()
-        return count
+        if notes := self._notes:
+            self._notes = []
+            self._on_notes(notes)
+        return len(notes)
 
     @staticmethod
     def take_sifted(

@@ -61,8 +61,8 @@ class Outlet:
     def write(self, events: list[Event]) -> None:
         for event in events:
             if not event.is_comment:
-                if not self._count and event.said:
-                    self._identity = event.said.identity()
+                if not self._count and event.parsed:
+                    self._identity = event.parsed.identity()
                 self._count += 1
         self._sink.write(b"".join([event.to_bytes() for event in events]))
 

@@ -36,7 +36,9 @@ class Stream:
 
         def pass_on(events: list[Event]) -> None:
             self._count(events)
-            at = len(events) if not confirm else 0 if unconfirmed else _start_of_claim(events)
+            at = len(events)
+            if confirm:
+                at = 0 if unconfirmed else _start_of_doubtful_end(events)
             if at:
                 take(events[:at])
             if at < len(events):
@@ -127,7 +129,7 @@ async def first_output(leg: Leg) -> Reply | Stream:
         for at, event in enumerate(events):
             if event.is_output:
                 # If the end is the first output, a reply that was cut can still be started again.
-                if leg.confirm_end and _start_of_claim(events) == at:
+                if leg.confirm_end and _start_of_doubtful_end(events) == at:
                     await leg.confirm_end()
                 return Stream(leg, head, framer, opening)
         if any(map(leg.reader.follows_a_token, events)):
@@ -145,14 +147,14 @@ async def _whole_reply(leg: Leg) -> Reply:
         return reply
     leg.note_events(1)
     event = leg.reader.whole(reply.body)
-    if leg.confirm_end and event.said and event.said.may_be_cut_short():
+    if leg.confirm_end and event.parsed and event.parsed.may_be_cut_short():
         await leg.confirm_end()
     return ParsedReply(reply.head, reply.body, event)
 
 
-def _start_of_claim(events: list[Event]) -> int:
+def _start_of_doubtful_end(events: list[Event]) -> int:
     """Find the event that may wrongly claim the reply to be whole, or else the end."""
     for at, event in enumerate(events):
-        if event.is_last and event.said and event.said.may_be_cut_short():
+        if event.is_last and event.parsed and event.parsed.may_be_cut_short():
             return at
     return len(events)

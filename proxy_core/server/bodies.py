@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from proxy_core.api import nearest_route
 from proxy_core.api.route import error_headers
 from proxy_core.errors import ProxyError
-from proxy_core.exchange.admission import Admission, BodyClaim
+from proxy_core.exchange.admission import Admission, BodyMemory
 from proxy_core.exchange.exchange import client_request_id
 from proxy_core.http.fields import MOST_ITEMS, count_items
 from proxy_core.http.messages import REQUEST_ID, Head, Headers, Reply
@@ -22,12 +22,12 @@ _MOST_FORWARDED_ITEMS = MOST_ITEMS + MOST_ITEMS // 4
 
 
 async def read_upload(
-    caller: Caller, upload: Upload, admission: Admission, claim: BodyClaim, forwarded: bool
+    caller: Caller, upload: Upload, admission: Admission, memory: BodyMemory, forwarded: bool
 ) -> bytes | bytearray:
     if b"content-encoding" in caller.by_name:
         _check_encodings(caller.headers)
     if isinstance(upload, bytes):
-        claim.grow(len(upload))
+        memory.grow(len(upload))
         return upload
     # Only HTTP/2 lets a length through that is not a plain number.
     length = caller.by_name.get(b"content-length", b"")
@@ -40,7 +40,7 @@ async def read_upload(
         async with asyncio.timeout(admission.request_timeout):
             async for part in upload:
                 # Bytes count as they come, so a client cannot take the budget by promising them.
-                claim.grow(len(part))
+                memory.grow(len(part))
                 body += part
                 if len(body) > most:
                     items, counted_to = items + count_items(body[counted_to:]), len(body)

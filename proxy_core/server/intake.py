@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from proxy_core.api import ROUTES
 from proxy_core.api.route import Route
 from proxy_core.errors import ProxyError
-from proxy_core.exchange.admission import BodyClaim
+from proxy_core.exchange.admission import BodyMemory
 from proxy_core.exchange.exchange import Exchange, client_request_id, printable
 from proxy_core.exchange.exchanges import Exchanges
 from proxy_core.exchange.public_errors import public_error
@@ -75,7 +75,7 @@ class Intake:
                     raise ProxyError(431, f"the request is over the limit of {most} headers")
                 acceptor.admit(client, caller.http_version == "2")
                 has_descriptors = True
-                body = await self._read(caller, upload, ticket.claim)
+                body = await self._read(caller, upload, ticket.memory)
                 await acceptor.until_room()
                 target = route.path.encode() + (b"?" + caller.query if caller.query else b"")
                 exchange = Exchange.of(
@@ -93,12 +93,12 @@ class Intake:
             if ticket:
                 ticket.close()
 
-    async def _read(self, caller: Caller, upload: Upload, claim: BodyClaim) -> RequestBody:
-        data = await read_upload(caller, upload, self._exchanges.admission, claim, self._forwarded)
+    async def _read(self, caller: Caller, upload: Upload, memory: BodyMemory) -> RequestBody:
+        data = await read_upload(caller, upload, self._exchanges.admission, memory, self._forwarded)
         body = RequestBody.parse(data, self._forwarded)
         # Text can be longer in UTF-8 than it was in UTF-16.
         if (growth := body.size - len(data)) > 0:
-            claim.grow(growth)
+            memory.grow(growth)
         return body
 
     def _refuse(self, route: Route, caller: Caller, error: ProxyError) -> Reply:

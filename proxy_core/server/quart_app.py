@@ -13,7 +13,7 @@ from quart.wrappers.request import Body
 from werkzeug.exceptions import HTTPException
 
 from proxy_core.errors import ProxyError
-from proxy_core.exchange.admission import Admission, BodyClaim
+from proxy_core.exchange.admission import Admission, BodyMemory
 from proxy_core.http.messages import Headers, Reply
 from proxy_core.server.bodies import discard_upload, read_upload, refusal
 from proxy_core.server.callers import Caller
@@ -126,12 +126,12 @@ def upload_of(request: Request) -> AsyncIterator[bytes]:
 
 async def read_body(request: Request, admission: Admission) -> bytes | bytearray:
     """Read the body of a request that is not relayed, within the admission's limits."""
-    claim = BodyClaim(admission)
-    cast(asyncio.Task[None], asyncio.current_task()).add_done_callback(claim.release)
+    memory = BodyMemory(admission)
+    cast(asyncio.Task[None], asyncio.current_task()).add_done_callback(memory.release)
     try:
-        return await read_upload(caller_of(request), upload_of(request), admission, claim, False)
+        return await read_upload(caller_of(request), upload_of(request), admission, memory, False)
     except ProxyError:
-        claim.release()
+        memory.release()
         raise
 
 

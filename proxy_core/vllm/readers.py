@@ -35,9 +35,7 @@ class ChoicesReader(Reader):
         self._sifts = {mode: self._new_sift(*mode) for mode in modes}
 
     def event(self, raw: bytes) -> Event:
-        if raw == self.turned_down and self._parsed[0] and raw.startswith(b"data:"):
-            return self._event_of(raw, *self._parsed)
-        return _around_prompt_ids(super().event, raw)
+        return _around_prompt_ids(self._event, raw)
 
     def whole(self, body: bytes) -> Event:
         return _around_prompt_ids(super().whole, body)
@@ -54,6 +52,11 @@ class ChoicesReader(Reader):
         event = event or b'data: {"choices":[{"index":0,"delta":{},%b}]}\n\n' % _NO_IDS
         before, _, after = event.rpartition(_NO_IDS)
         return b'%b"token_ids":%b%b' % (before, msgspec.json.encode(ids), after)
+
+    def _event(self, raw: bytes) -> Event:
+        if raw == self.turned_down and self._parsed[0] and raw.startswith(b"data:"):
+            return self._event_of(raw, *self._parsed)
+        return super().event(raw)
 
     def _new_sift(self, takes_notes: bool, hides_ids: bool) -> Sift:
         """An event is ordinary if it only adds to one choice's text, reasoning or tool arguments.

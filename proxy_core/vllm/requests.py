@@ -149,7 +149,7 @@ def kv_fields(params: KvParams, body: RequestBody) -> dict[str, Any]:
 
 def kv_params_of(reply: Event) -> msgspec.Raw | None:
     """Return the parameters in a prefiller's reply. Raises ValueError if they are no object."""
-    params = next(iter(reply.said.transfer_params()), NULL) if reply.said else NULL
+    params = next(iter(reply.parsed.transfer_params()), NULL) if reply.parsed else NULL
     if _FILLED_OBJECT.match(params):
         return params.copy()
     if params != NULL and not _OBJECT.match(params):

@@ -55,7 +55,7 @@ def token_ids(data):
         return
     sent, transcript = unframed(token[0]), Transcript(READERS[CHAT], keeps_ids=False)
     transcript.on_events(reader.events(_OPENING))
-    transcript.on_tokens([token[1]])
+    transcript.on_notes([token[1]])
     transcript.checkpoint()
     reader.with_ids(sent, token[1])
     assert len(payloads(sent)) <= 1

@@ -35,7 +35,8 @@ class Answer:
     @property
     def events(self):
         assert self.body.endswith(b"\n\n")
-        payloads = [part.partition(b"data: ")[2] for part in self.body.split(b"\n\n")[:-1]]
+        parts = self.body.split(b"\n\n")[:-1]
+        payloads = [part.partition(b"data: ")[2] for part in parts if part[:1] != b":"]
         return ["[DONE]" if part == b"[DONE]" else json.loads(part) for part in payloads]
 
     @property

@@ -39,6 +39,8 @@ ALLOWED = {
     # These are argparse's fields, whose names some of ours share.
     ("proxy_core/config/help.py", "description"),
     ("proxy_core/config/help.py", "usage"),
+    # And this is h2's.
+    ("proxy_core/server/hypercorn_bridge.py", "headers"),
 }
 
 

@@ -52,7 +52,7 @@ def relay(events, is_fast):
     for event in events:
         if token := is_fast and sift_choice_for_ids(event):
             sent += unframed(token[0])
-            transcript.on_tokens([token[1]])
+            transcript.on_notes([token[1]])
             assert not token[0] or READER.with_ids(unframed(token[0]), token[1]) == event
         else:
             shown = transcript.on_events(READER.events(event))

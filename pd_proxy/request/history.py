@@ -24,7 +24,7 @@ class _Copy(NamedTuple):
         return cls(failure.status, str(failure), failure.param, failure.reply)
 
 
-class Failures:
+class History:
     """Most requests have none."""
 
     local_prefill_cause = ""  # why the next attempts must do without a prefiller
