@@ -129,8 +129,8 @@ class Leg(ABC):
         self._throttling_changed()
 
     def begin(self, head: Head) -> None:
+        # This wakes nobody, since a head is of no use until some of the body has come.
         self._head, self.head_at = head, clock.now()
-        self._wake()
 
     def end(self, error: ProxyError | None = None) -> None:
         if not self._ended:
@@ -260,7 +260,8 @@ class Leg(ABC):
         self._buffer_size += len(data)
         if self._is_whole_reply:
             self.check_size(self._buffer_size)
-        self._wake()
+        else:
+            self._wake()
 
     def _take_buffer(self) -> bytes:
         data = b"".join(self._buffer)
