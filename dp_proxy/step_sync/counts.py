@@ -36,7 +36,7 @@ _SILENT_ENDS_PER_RANK = 4
 _PATIENCE_WITH_A_STEP = 8
 
 
-class Counts:
+class StepCounts:
     """The step counts of a node's ranks and its peers, and the corrections listed above."""
 
     def __init__(self, node_size: int, stuck_after: float) -> None:

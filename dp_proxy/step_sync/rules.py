@@ -23,7 +23,7 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from dp_proxy.step_sync.counts import STALL, Counts
+from dp_proxy.step_sync.counts import STALL, StepCounts
 from dp_proxy.step_sync.fillers import Fillers
 from dp_proxy.step_sync.peer_messages import Progress
 from dp_proxy.step_sync.rank_steps import LATENESS, Due, Idle, RankSteps
@@ -54,7 +54,7 @@ class StepSync:
     """Decides which of a node's ranks to wake, and when, by the rules above."""
 
     def __init__(self, node_size: int, tuning: Tuning) -> None:
-        self.counts = Counts(node_size, tuning.stuck_after)
+        self.counts = StepCounts(node_size, tuning.stuck_after)
         self.next_wake = math.inf  # the first wake-up that `take_due` has left for later
         self._empty_grace = tuning.empty_grace
         self._wakes_ahead = tuning.empty_grace <= _LONGEST_GRACE_WITH_FORESIGHT

@@ -32,9 +32,6 @@ from registry.address import Address
 QUEUE_TIMEOUT = 60
 DEFAULT_CONNECTOR = "nixl"
 DEFAULT_TELEMETRY_PORT = 5768
-# Two front doors can have one port only if one of them has another address than these. So a change
-# from the default --host to a wildcard does not make it another front door.
-_USUAL_HOSTS = ("127.0.0.1", "localhost", "0.0.0.0", "::")
 
 _INTRODUCTION = f"""\
 The PD proxy is the front door of a cluster. It sends each request to a
@@ -323,10 +320,6 @@ class Settings(ProxySettings):
     @property
     def clients_need_key(self) -> bool:
         return bool(self.api_key or self.tenants)
-
-    def state_path(self, ending: str) -> Path:
-        where = str(self.port) if self.host in _USUAL_HOSTS else f"{self.port}-{self.host}"
-        return self.state_dir / f"pd-proxy-{where}{ending}"
 
     def tenants_by_key(self) -> dict[str, str]:
         of_tenants = {key: name for name, one in self.tenants.items() for key in one.keys}

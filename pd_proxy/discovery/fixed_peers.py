@@ -45,7 +45,7 @@ _PLAIN_FIELDS = {
 _REST = 60.0
 
 
-class Verdict(Enum):
+class Pulling(Enum):
     """What our own hand-offs have shown of a decoder."""
 
     PULLS = auto()
@@ -87,7 +87,7 @@ class FixedPeers:
         self._questions, self._matching = questions, matching
         self._evidence: WeakKeyDictionary[Epoch, WeakKeyDictionary[Epoch, _Evidence]]
         self._evidence = WeakKeyDictionary()
-        self._trials: dict[tuple[Epoch, Epoch], asyncio.Task[Verdict]] = {}
+        self._trials: dict[tuple[Epoch, Epoch], asyncio.Task[Pulling]] = {}
 
     async def has_pulled(
         self,
@@ -115,36 +115,36 @@ class FixedPeers:
         if not (trial := self._trials.get(key)):
             trial = self._trials[key] = spawn(self._try(prefiller, decoder))
             trial.add_done_callback(lambda _: self._trials.pop(key))
-        if (verdict := await asyncio.shield(trial)) is Verdict.NO_ANSWER:
+        if (verdict := await asyncio.shield(trial)) is Pulling.NO_ANSWER:
             why = f"cannot tell whether {decoder.endpoint.label} has pulled the KV"
             raise ProxyError(503, why, cause=Cause.STALE)
-        evidence.is_proven = verdict is not Verdict.DOES_NOT
+        evidence.is_proven = verdict is not Pulling.DOES_NOT
         return evidence.is_proven
 
-    async def _try(self, prefiller: Rank, decoder: Rank) -> Verdict:
+    async def _try(self, prefiller: Rank, decoder: Rank) -> Pulling:
         verdict = await self._compare(prefiller, decoder)
-        if verdict is not Verdict.PULLS:
+        if verdict is not Pulling.PULLS:
             for _ in _PROMPTS:
                 self._note_stranded("we asked for it to see whether a decoder pulls it")
-        if verdict is Verdict.DOES_NOT:
+        if verdict is Pulling.DOES_NOT:
             pair = prefiller.endpoint, decoder.endpoint
             log.warning("%s does not pull KV from %s", pair[1].label, pair[0].label)
             self._matching.keep_apart(*pair)
             asyncio.get_running_loop().call_later(_REST, self._matching.let_pair, *pair)
         return verdict
 
-    async def _compare(self, prefiller: Rank, decoder: Rank) -> Verdict:
+    async def _compare(self, prefiller: Rank, decoder: Rank) -> Pulling:
         ids = [new_probe_id() for _ in _PROMPTS]
         try:
             wanted = await self._first_tokens(prefiller, ids)
             # If the prefiller's tokens do not depend on the prompt, no decoder can be told by them.
             if len(set(wanted)) == 1:
-                return Verdict.CANNOT_BE_TOLD
+                return Pulling.CANNOT_BE_TOLD
             made = await self._first_tokens(decoder, ids)
         except ProxyError:
-            return Verdict.NO_ANSWER
+            return Pulling.NO_ANSWER
         agreed = {ours for ours, theirs in zip(wanted, made, strict=True) if ours == theirs}
-        return Verdict.PULLS if len(agreed) >= _TOKENS_TO_PASS_A_TRIAL else Verdict.DOES_NOT
+        return Pulling.PULLS if len(agreed) >= _TOKENS_TO_PASS_A_TRIAL else Pulling.DOES_NOT
 
     async def _first_tokens(self, rank: Rank, ids: list[str]) -> list[str]:
         tokens = []

@@ -9,6 +9,7 @@ from pd_proxy.admission.pause import Pause
 from pd_proxy.config.settings import Settings
 from pd_proxy.fleet.state import DeploymentState
 from pd_proxy.fleet.store import Content, FleetStore, Remembered
+from pd_proxy.storage.paths import state_path
 from pd_proxy.tenancy.ledger import Ledger
 from registry.address import Address
 
@@ -25,8 +26,9 @@ class Memory:
         self.ledger: Ledger | None = None
         # The next process with port 0 gets another port, and a stranger may later get this one.
         if settings.port:
-            self._store = FleetStore(settings.state_path(".json"), settings.host, settings.port)
-            self.ledger = Ledger(settings.state_path(".tenants.jsonl"))
+            where = settings.state_dir, settings.host, settings.port
+            self._store = FleetStore(state_path(*where, ".json"), settings.host, settings.port)
+            self.ledger = Ledger(state_path(*where, ".tenants.jsonl"))
         loaded = self._store.loaded if self._store else Content()
         self.is_paused = loaded.paused  # as a whole, so that a new deployment starts paused too
         self.to_unpause = set(map(Address.parse, loaded.to_resume))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from pd_proxy.config.settings import Settings
 from pd_proxy.metering.trace_file import TraceFile
 from pd_proxy.storage.line_file import LineFile
+from pd_proxy.storage.paths import state_path
 from pd_proxy.tenancy.counts import Counts
 from proxy_core.api.prompt import Prompt
 from proxy_core.exchange.exchange import Exchange
@@ -56,7 +57,7 @@ def open_records(settings: Settings) -> Iterator[Records]:
         def opened(path: Path, name: str) -> LineFile:
             # Any number of proxies can have port 0.
             ending = f".{name}.unwritten" if settings.port else f".{os.getpid()}.{name}.unwritten"
-            spare = settings.state_path(ending)
+            spare = state_path(settings.state_dir, settings.host, settings.port, ending)
             return stack.enter_context(LineFile(path, f"--{name}", spare))
 
         usage_log = opened(settings.usage_log, "usage-log") if settings.usage_log else None

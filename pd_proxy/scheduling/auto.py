@@ -18,7 +18,7 @@ from pd_proxy.scheduling.barrier import Barrier
 from pd_proxy.scheduling.prefix_cache import PrefixIndex
 from pd_proxy.scheduling.timings import Timings
 from proxy_core.scheduling.load import EndpointLoad, R, RankLoad, summary_of
-from proxy_core.scheduling.policy import NO_DEMAND, Demand, Observer
+from proxy_core.scheduling.policy import NO_DEMAND, Demand, Learner
 
 # A second of waiting for the first token costs this many times a second of slower steps, since KV
 # that is computed or moved again also delays later prompts, and evicts other conversations. A stall
@@ -65,9 +65,9 @@ class Auto(Barrier):
         hand_off, local = self._of_both_ways(rank, demand, summary_of(rank).streams - 1)
         return local < hand_off
 
-    def observe(self, rank: RankLoad, demand: Demand, is_local: bool) -> Observer:
+    def observe(self, rank: RankLoad, demand: Demand, is_local: bool) -> Learner:
         lacking = self._caches.uncached_tokens(rank, demand)
-        return _Observer(self, rank, demand, is_local, lacking, summary_of(rank).heaviest)
+        return _Learner(self, rank, demand, is_local, lacking, summary_of(rank).heaviest)
 
     def note_cached(self, rank: RankLoad, demand: Demand, was_evicted: bool) -> None:
         share = self._usable_share * (_AFTER_A_MISS if was_evicted else _AFTER_A_PROMPT)
@@ -86,7 +86,7 @@ class Auto(Barrier):
 
 
 @dataclass(slots=True)
-class _Observer:
+class _Learner:
     policy: Auto
     rank: RankLoad
     demand: Demand

@@ -15,13 +15,13 @@ from pd_proxy.scheduling.prefix_cache import PrefixIndex
 from pd_proxy.scheduling.timings import Timings
 from proxy_core.api.prompt import Prompt
 from proxy_core.scheduling.load import EndpointLoad, RankLoad
-from proxy_core.scheduling.policy import NO_DEMAND, Demand, Observer, Policy, with_room
+from proxy_core.scheduling.policy import NO_DEMAND, Demand, Learner, Policy, with_room
 
 # After a longer wait for a decoder, we look at the prefillers again.
 _STALE_AFTER = 0.1
 
 
-class Role(Protocol):
+class Side(Protocol):
     """The prefillers or the decoders, together with the requests that wait for them."""
 
     @property
@@ -40,8 +40,8 @@ class Role(Protocol):
 class Placer:
     """The parts that all the placements of one deployment use."""
 
-    prefillers: Role | None  # None if the connector has no prefill stage
-    decoders: Role
+    prefillers: Side | None  # None if the connector has no prefill stage
+    decoders: Side
     timings: Timings
     decoder_caches: PrefixIndex
     max_local_prefill: int = 0  # 0 turns off the rule on the backlog too
@@ -92,7 +92,7 @@ class Placer:
 class Placement:
     """One attempt's `demand`, and whether its decoder had better prefill for itself."""
 
-    __slots__ = ("_observer", "_placer", "_policy", "_prompt", "_since", "demand")
+    __slots__ = ("_learner", "_placer", "_policy", "_prompt", "_since", "demand")
 
     def __init__(
         self,
@@ -105,7 +105,7 @@ class Placement:
     ) -> None:
         self.demand = demand
         self._placer, self._policy, self._prompt = placer, placer.decoders.policy, prompt
-        self._observer: Observer | None = None
+        self._learner: Learner | None = None
         self._since = now  # the start of what we are now waiting for
         if self._policy.weighs_local_prefill:
             self._look_at_prefillers(constraints, may_prefill_locally)
@@ -134,21 +134,21 @@ class Placement:
         self._since = now
         if self.demand.tokens != tokens:
             self.demand = self.demand._replace(tokens=tokens)
-        self._observer = self._policy.observe(decoder, self.demand, is_local)
+        self._learner = self._policy.observe(decoder, self.demand, is_local)
 
     def note_output(self, decoder: RankLoad, first_token_at: float | None) -> None:
         """The decoder has the prompt in its cache now. We may not know when it made a token."""
-        if self._observer:
+        if self._learner:
             seconds = None if first_token_at is None else max(0, first_token_at - self._since)
-            self._observer.note_output(seconds)
+            self._learner.note_output(seconds)
         elif self._placer.has_fixed_rule:
             self._placer.decoder_caches.add(decoder, self.demand)
         self.demand = NO_DEMAND  # its hashes would otherwise be kept for the whole reply
         self._since = first_token_at or self._since
 
     def note_whole_reply(self, tokens: int, now: float) -> None:
-        if self._observer and tokens:
-            self._observer.note_end(tokens, now - self._since)
+        if self._learner and tokens:
+            self._learner.note_end(tokens, now - self._since)
 
     def _has_media(self) -> bool:
         """Bytes say too little about the work for an image. The search is slow, so ask last."""

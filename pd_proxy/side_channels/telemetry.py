@@ -23,7 +23,7 @@ _MAX_REPORT_BYTES = 2**20
 _OUR_ID = re.compile(r"(?<![0-9a-f])[0-9a-f]{32}(?![0-9a-f])")
 
 
-class Report(msgspec.Struct):
+class StoreReport(msgspec.Struct):
     """What one LMCache worker posts."""
 
     event: str
@@ -32,7 +32,7 @@ class Report(msgspec.Struct):
     kv_rank: int = 0
 
 
-_REPORT = msgspec.json.Decoder(Report)
+_REPORT = msgspec.json.Decoder(StoreReport)
 
 
 class Reports:
@@ -44,7 +44,7 @@ class Reports:
         self._shards: defaultdict[str, set[int]] = defaultdict(set)
         self._stored: set[str] = set()
 
-    def add(self, engine_id: str, report: Report) -> None:
+    def add(self, engine_id: str, report: StoreReport) -> None:
         if 0 <= report.kv_rank < report.world_size:
             self._shards[engine_id].add(report.kv_rank)
         if len(self._shards[engine_id]) >= report.world_size:
@@ -72,7 +72,7 @@ class Telemetry:
         finally:
             del self._gates[key]
 
-    def receive(self, report: Report) -> int:
+    def receive(self, report: StoreReport) -> int:
         """Returns how many of the report's ids someone was waiting for."""
         known = 0
         for engine_id in report.request_ids_set if report.event == "request_store_finished" else ():

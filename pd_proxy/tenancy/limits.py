@@ -47,7 +47,7 @@ class Bucket:
         return max(0.0, min(amount, self.size) - self.level(now)) * _MINUTE / self.size
 
 
-class Refusal(NamedTuple):
+class MetLimit(NamedTuple):
     """A limit that a request has met."""
 
     limit: str
@@ -84,7 +84,7 @@ class Limits:
             bucket = self._buckets[name] = Bucket(levels[name].size, then)
             bucket.take(bucket.size - levels[name].level, then)
 
-    def begin(self, tokens: int, now: float) -> Refusal | None:
+    def begin(self, tokens: int, now: float) -> MetLimit | None:
         """Count a request with about so many prompt tokens. One that is refused takes nothing."""
         if refusal := self._refusal(tokens, now):
             self.refusals[refusal.limit] += 1
@@ -114,12 +114,12 @@ class Limits:
             ]
         return headers
 
-    def _refusal(self, tokens: int, now: float) -> Refusal | None:
+    def _refusal(self, tokens: int, now: float) -> MetLimit | None:
         refusal = None
         for name, bucket in self._buckets.items():
             wait = bucket.wait_for(max(1, tokens) if name == TOKENS else 1, now)
             if wait > (refusal.wait if refusal else 0):
-                refusal = Refusal(name, f"{bucket.size} {name} a minute", wait)
+                refusal = MetLimit(name, f"{bucket.size} {name} a minute", wait)
         if not refusal and self.open_requests >= self._most_open:
-            return Refusal(CONCURRENT, f"{self._most_open} open requests", 1)
+            return MetLimit(CONCURRENT, f"{self._most_open} open requests", 1)
         return refusal

@@ -8,7 +8,7 @@ counter on the same page has risen.
 import math
 from typing import NamedTuple
 
-from proxy_core.family.gauges import Work
+from proxy_core.family.gauges import WorkGauges
 from proxy_core.relay.leg import Leg
 
 NEVER = -math.inf
@@ -69,7 +69,7 @@ class Activity:
             self._stepped_at = max(self._stepped_at, before_at)
         return value > before
 
-    def note_work(self, work: Work, asked_at: float) -> None:
+    def note_work(self, work: WorkGauges, asked_at: float) -> None:
         """Take in a reading of the rank's metrics."""
         shown_at, unexplained_tokens = asked_at, 0.0
         if work.tokens is not None:

@@ -32,7 +32,7 @@ class Gauges(NamedTuple):
         return 0 if self.kv_use >= NEARLY_FULL else math.inf
 
 
-class Work(NamedTuple):
+class WorkGauges(NamedTuple):
     """How busy one rank is. A value is None if the engine has no such series."""
 
     tokens: float | None  # generated since it started
@@ -68,7 +68,7 @@ class Metrics(Protocol):
     def gauges(self, ranks: int) -> list[Gauges]:
         """If we treat several ranks as one, it has the gauges of the fullest."""
 
-    def work(self, ranks: int) -> list[Work]:
+    def work(self, ranks: int) -> list[WorkGauges]:
         """If we treat several ranks as one, it has their sum."""
 
     def prompt_tokens(self, ranks: int) -> dict[int, PromptTokens]:

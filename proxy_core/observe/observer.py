@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 
 from proxy_core.api import ROUTES
 from proxy_core.api.route import Route
-from proxy_core.observe.recent import History, RecentWindow, Sample, Totals
+from proxy_core.observe.recent import ChartData, RecentWindow, Sample, Totals
 from proxy_core.observe.timeline import Timeline
 from proxy_core.observe.tracing import Tracing
 from proxy_core.status import PastFigures, Recent
@@ -32,7 +32,7 @@ class Observer:
         self.output_tokens = output_tokens
         self._recent = RecentWindow()
         # Only a PD proxy, which is the one with phases, has a page.
-        self._history = History(self._recent) if has_phases else None
+        self._history = ChartData(self._recent) if has_phases else None
         self._ended = self._errors = 0
         ProcessCollector(registry=self.registry)
         meaning = "Finished requests, by route and outcome"

@@ -63,7 +63,7 @@ class RecentWindow:
         )
 
 
-class History:
+class ChartData:
     """Keeps a window's summary every two seconds, for a page that has only just been opened."""
 
     def __init__(self, window: RecentWindow) -> None:

@@ -11,7 +11,7 @@ PHASES = (PAUSED, QUEUE, PREFILL, HAND_OFF, DECODE)
 _MOST_PHASES = 64
 
 
-class Phase(NamedTuple):
+class Stretch(NamedTuple):
     """One stretch of time that a request spent in a queue, a prefill or a decode."""
 
     name: str
@@ -34,7 +34,7 @@ class Timeline:
 
     def __init__(self) -> None:
         self.started = clock.now()
-        self.phases: list[Phase] = []  # those that have ended
+        self.phases: list[Stretch] = []  # those that have ended
         self.first_output_at: float | None = None
         self.is_streamed = False
         self.token_time, self.token_gaps = 0.0, 0
@@ -42,7 +42,7 @@ class Timeline:
     def add(self, name: str, start: float, member: str = "") -> None:
         """Note a phase that has just ended."""
         if len(self.phases) < _MOST_PHASES:
-            self.phases.append(Phase(name, start, clock.now(), member))
+            self.phases.append(Stretch(name, start, clock.now(), member))
 
     def note_output(self, is_streamed: bool) -> None:
         if self.first_output_at is None:

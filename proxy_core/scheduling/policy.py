@@ -28,7 +28,7 @@ class Demand(NamedTuple):
 NO_DEMAND = Demand()
 
 
-class Observer(Protocol):
+class Learner(Protocol):
     """Learns from one request for its policy, as the request goes on."""
 
     def note_output(self, seconds: float | None) -> None:
@@ -79,8 +79,8 @@ class Policy:
         """Say whether the decode rank on which the request is reserved should compute its KV."""
         return False
 
-    def observe(self, rank: RankLoad, demand: Demand, is_local: bool) -> Observer | None:
-        """The decode leg is being sent. A policy that learns from requests returns an observer."""
+    def observe(self, rank: RankLoad, demand: Demand, is_local: bool) -> Learner | None:
+        """The decode leg is being sent. A policy that learns from requests returns a learner."""
         return None
 
     def charge(self, rank: RankLoad, demand: Demand) -> float:

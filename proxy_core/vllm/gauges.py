@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict
 
-from proxy_core.family.gauges import Expiries, Gauges, PromptTokens, Work
+from proxy_core.family.gauges import Expiries, Gauges, PromptTokens, WorkGauges
 
 _MOST_TOKENS = 2**40
 # The series that we read, without their prefix `vllm:`.
@@ -64,9 +64,9 @@ class VllmMetrics:
             for rank in range(ranks)
         ]
 
-    def work(self, ranks: int) -> list[Work]:
+    def work(self, ranks: int) -> list[WorkGauges]:
         series = [self._sums(meaning, ranks) for meaning in ("generated", "running", "waiting")]
-        return [Work(*(sums.get(rank) for sums in series)) for rank in range(ranks)]
+        return [WorkGauges(*(sums.get(rank) for sums in series)) for rank in range(ranks)]
 
     def prompt_tokens(self, ranks: int) -> dict[int, PromptTokens]:
         sums: defaultdict[int, Counter[bytes]] = defaultdict(Counter)

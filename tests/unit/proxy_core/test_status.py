@@ -8,7 +8,7 @@ import msgspec
 import pytest
 from msgspec import inspect
 
-from proxy_core.observe.recent import History, RecentWindow, Totals
+from proxy_core.observe.recent import ChartData, RecentWindow, Totals
 from proxy_core.status import (
     DeploymentStatus,
     DpStatus,
@@ -121,7 +121,7 @@ def test_a_key_that_does_not_apply_is_absent_but_a_missing_figure_is_null():
 
 
 def test_the_history_covers_two_minutes_however_long_the_proxy_has_run():
-    history = History(window := RecentWindow())
+    history = ChartData(window := RecentWindow())
     for tick in range(4001):
         window.note_totals(totals := Totals(tick / 4, tick, 0, 0, 0))
         history.note(totals)
