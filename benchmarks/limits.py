@@ -91,7 +91,7 @@ SHAPES = {
     "white space": Shape(_repeated(b'{"prompt":[', b" ", b"1]}")),
     "escapes": Shape(_repeated(b'{"prompt":"', b"\\ud83d\\ude00", b'"}')),
     "escapes, then an error": Shape(_repeated(b'{"prompt":"', b"\\ud83d\\ude00", b'\\ud83d"}')),
-    "UTF-16": Shape(_encoded("utf-16", 2)),
+    "UTF-16": Shape(_encoded("utf-16", 3)),  # two thirds of the size, to stay under its limit
     "a byte-order mark": Shape(_encoded("utf-8-sig", 3)),
     "an image": Shape(_repeated(_IMAGE, b"AAAA", b'"}}]}]}'), CHAT.path),
     "tiny images": Shape(
