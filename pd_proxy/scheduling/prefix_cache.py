@@ -160,6 +160,8 @@ class PrefixIndex:
 
     def add(self, rank: RankLoad, demand: Demand, usable_share: float = 1) -> None:
         """`usable_share` is how much of the rank's cache our prompts can count on."""
+        if not self._caches:  # every one was emptied, as by new weights
+            self._holders, self._old_holders = {}, {}
         if (cache := self._caches.get(rank.cache_epoch)) is None:
             cache = self._caches[rank.cache_epoch] = PrefixCache()
         size = _USUAL_CACHE_TOKENS if rank.cache_tokens is None else rank.cache_tokens

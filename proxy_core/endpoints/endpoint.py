@@ -284,6 +284,7 @@ class Endpoint:
         """It has left its pool. Its ranks stay, because open requests are counted on them."""
         self.heartbeat, self.is_node = None, self._says_it_is_node
         self.lifecycle.left(why)
+        self.forget_caches()
 
     def forget_caches(self) -> None:
         for rank in self._known_ranks.values():
@@ -321,6 +322,8 @@ class Endpoint:
         # A rank that is away for a moment still has its requests when it is back.
         busy = {key: rank for key, rank in known.items() if rank.own_requests}
         self._known_ranks = busy | current
+        for gone in known.keys() - self._known_ranks.keys():
+            known[gone].forget_cache()
         self.load.set_ranks(list(current.values()))
 
 

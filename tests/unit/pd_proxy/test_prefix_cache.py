@@ -1,11 +1,16 @@
 """The estimate of a rank's prefix cache."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from pd_proxy.scheduling.hashing import block_hashes
 from pd_proxy.scheduling.prefix_cache import PrefixCache, PrefixIndex
+from proxy_core.endpoints.pool import Pool
+from proxy_core.endpoints.spec import EndpointSpec
 from proxy_core.scheduling.policy import Demand
+from proxy_core.scheduling.simple import RoundRobin
+from proxy_core.vllm.family import VLLM
 from tests.unit.pd_proxy.test_policies import node, text
 
 
@@ -67,3 +72,31 @@ def test_the_ranks_of_a_conversations_earlier_turns_are_found():
         index.add(rank, text("system", *["ours"] * (4 + turn)))
     holders = index.holders([load], text("system", *["ours"] * 9))
     assert [rank.name for rank in holders] == ["a2", "a1", "a0"]
+
+
+@pytest.mark.parametrize(
+    "depart",
+    [lambda engine: engine.leave("it said goodbye"), lambda engine: engine.note_ranks_found(1)],
+    ids=["with its engine", "alone"],
+)
+def test_a_rank_that_is_gone_takes_its_cache_with_it(depart):
+    pool, index = Pool("decode", RoundRobin(), family=VLLM), PrefixIndex()
+    engine = pool.add(EndpointSpec.parse("127.0.0.1:8000,dp=2"), named=True)
+    index.add(rank := engine.ranks[1], text("first"))
+    assert index.uncached_tokens(rank, text("first")) == 0
+    depart(engine)
+    assert index.uncached_tokens(rank, text("first")) == 1024
+
+
+def test_nothing_is_remembered_once_every_cache_was_emptied():
+    index, load = PrefixIndex(), node("a", [], [])
+    for rank in load.ranks:
+        index.add(rank, text(rank.name))
+    load.ranks[1].forget_cache()
+    index.add(load.ranks[1], text("second"))
+    assert index.last_sent(text("a0")) == (load.ranks[0], 1024)
+    for rank in load.ranks:
+        rank.forget_cache()
+    index.add(load.ranks[0], text("third"))
+    assert index.last_sent(text("a0")) == (None, 0)
+    assert index.holders([load], text("a1")) == []
