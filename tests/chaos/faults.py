@@ -168,10 +168,14 @@ async def _freeze(part, seconds):
 
 async def _break_path(path, kind):
     if kind == "half-open":
-        for relay in path.relays:
-            relay.silence_old_connections()
+        await asyncio.gather(*(relay.silence_old_connections() for relay in path.relays))
         # The proxies notice this only later, and the effects must end before the role's next fault.
         await asyncio.sleep(2 * PAUSE_SECONDS)
+        await until(
+            lambda: not any(relay.has_waiting_clients() for relay in path.relays),
+            seconds=60,
+            longest_delay=1,
+        )
         return
     for relay in path.relays:
         relay.set_cut(True)

@@ -7,10 +7,15 @@ sockets get a filter that drops whatever arrives. That needs Linux, and no privi
 import asyncio
 import contextlib
 import ctypes
+import fcntl
 import socket
 import struct
+import termios
+
+import psutil
 
 from lockstep_cli.local_cluster import LOOPBACK
+from tests.support.waiting import until
 
 # A relay has the same port as its target, since a DP proxy's ports are dialled at its one host.
 RELAY_HOST = "127.0.0.2"
@@ -49,11 +54,25 @@ class Relay:
         for end in list(self._ends):
             end.transport.abort()
 
-    def silence_old_connections(self):
+    async def silence_old_connections(self):
         """Silence the open connections for good, with no reset. New connections still work."""
-        self._half_open |= self._ends
-        for end in self._ends:
+        self._half_open |= (ends := set(self._ends))
+        # A deaf socket would resend what was in flight, which the peer takes for a sign of life.
+        await until(lambda: not any(_bytes_in_flight(end.socket) for end in ends), seconds=60)
+        for end in ends:
             _set_deaf(end.socket, True)
+
+    def is_silenced(self, end):
+        return end in self._half_open
+
+    def has_waiting_clients(self):
+        """Say whether a client has yet to give up a connection that was silenced."""
+        silenced = {end.transport.get_extra_info("peername") for end in self._half_open}
+        return any(
+            one.status == psutil.CONN_ESTABLISHED and one.laddr in silenced
+            for one in psutil.net_connections("tcp4")
+            if one.raddr == (RELAY_HOST, self.port)
+        )
 
     def set_cut(self, is_cut):
         """Drop every packet while the path is cut. Afterwards, TCP resends what was lost."""
@@ -90,7 +109,7 @@ class _End(asyncio.Protocol):
     def data_received(self, data):
         if not self._other:
             self._early += data
-        elif not self._other.transport.is_closing():
+        elif not (self._other.transport.is_closing() or self._relay.is_silenced(self._other)):
             self._other.transport.write(data)
 
     def connection_lost(self, error):
@@ -109,6 +128,12 @@ class _End(asyncio.Protocol):
         self.data_received(self._early)
         if self.transport.is_closing():
             self._other.transport.close()
+
+
+def _bytes_in_flight(one):
+    if one.fileno() < 0:
+        return 0
+    return struct.unpack("i", fcntl.ioctl(one.fileno(), termios.TIOCOUTQ, bytes(4)))[0]
 
 
 def _set_deaf(one, is_deaf):

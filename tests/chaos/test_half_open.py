@@ -21,7 +21,7 @@ async def test_a_request_that_is_sent_into_a_dead_connection_is_sent_again(rig, 
     pd = await rig.pd("--prefill", relay.address, "--decode", decoder.address)
     await pd.until_serving()
     assert (await pd.post(question(CHAT, "a"), CHAT)).texts == [right_answer(CHAT, "a")]
-    relay.silence_old_connections()
+    await relay.silence_old_connections()
     assert (await pd.post(question(CHAT, "b"), CHAT)).texts == [right_answer(CHAT, "b")]
     relay.close()
 
@@ -37,7 +37,7 @@ async def test_a_client_that_vanishes_ends_its_request(rig, monkeypatch):
         rig.http.post(f"http://{relay.address}{CHAT}", json=question(CHAT, "a"))
     )
     await until(lambda: cluster.decoded("tokens"))
-    relay.silence_old_connections()
+    await relay.silence_old_connections()
     await cluster.pd.until_status(nothing_is_open)
     relay.close()
     with pytest.raises(aiohttp.ClientError):

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from tests.chaos.network import RELAY_HOST, Relay
+from tests.support.waiting import until
 
 
 @pytest.fixture
@@ -27,11 +28,14 @@ def dial(relay):
 
 async def test_old_connections_go_silent_and_new_ones_work(relay):
     await ask(old := dial(relay))
-    relay.silence_old_connections()
+    await relay.silence_old_connections()
     unanswered = asyncio.create_task(ask(old))
     await ask(dial(relay))
     assert not (await asyncio.wait([unanswered], timeout=0.2))[0]
     unanswered.cancel()
+    assert relay.has_waiting_clients()
+    (await old)[1].close()
+    await until(lambda: not relay.has_waiting_clients())
 
 
 async def test_a_partition_holds_everything_up_until_it_heals(relay):
