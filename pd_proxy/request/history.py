@@ -25,7 +25,7 @@ class _Copy(NamedTuple):
 
 
 class History:
-    """Most requests have none."""
+    """The defaults below are those of a request for which nothing has gone wrong."""
 
     local_prefill_cause = ""  # why the next attempts must do without a prefiller
     distrusts_kv = False  # then they use none that their decoder has not computed for them

@@ -44,7 +44,7 @@ class LegRelay:
             else:
                 self._lane = outlet.lane(sift, self._on_notes)
                 ending = await self._stream.pump(self._take)
-            self.stop_withholding()
+            self.stop_withholding()  # before the check, since a filter may fail on those events
             if self._interruption:
                 raise self._interruption
             return ending

@@ -26,7 +26,7 @@ def streaming(*events, is_cut=False):
         request.start_stream()
         for one in events:
             request.chunk(one)
-        request.writer.close() if is_cut else request.end_stream()
+        request.cut() if is_cut else request.end_stream()
 
     return answer
 

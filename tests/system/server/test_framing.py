@@ -168,11 +168,17 @@ async def test_a_bad_websocket_handshake_ends_the_connection(way):
     assert await client.is_closed()
 
 
-async def test_a_stream_in_http_1_0_ends_with_the_connection(way):
+async def stream_in(way, version):
+    """Ask in this version of HTTP. Return the client, and the request whose stream has begun."""
     client = await way.start(answer=None)
-    client.send(way.request().replace(b"HTTP/1.1", b"HTTP/1.0"))
+    client.send(way.request().replace(b"HTTP/1.1", version))
     request = await way.engine.next_request()
     request.start_stream()
+    return client, request
+
+
+async def test_a_stream_in_http_1_0_ends_with_the_connection(way):
+    client, request = await stream_in(way, b"HTTP/1.0")
     for number in range(3):
         request.chunk(event(number))
         received = await client.reader.readuntil(event(number))
@@ -182,10 +188,7 @@ async def test_a_stream_in_http_1_0_ends_with_the_connection(way):
 
 
 async def test_a_stream_in_a_later_http_1_is_chunked(way):
-    client = await way.start(answer=None)
-    client.send(way.request().replace(b"HTTP/1.1", b"HTTP/1.2"))
-    request = await way.engine.next_request()
-    request.start_stream()
+    client, request = await stream_in(way, b"HTTP/1.2")
     for number in range(3):
         request.chunk(event(number))
         received = await client.reader.readuntil(event(number))
