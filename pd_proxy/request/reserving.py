@@ -17,6 +17,7 @@ from proxy_core.scheduling.policy import Demand
 from registry import clock
 
 SHARE_CACHES = "an operator can set `private-cache: false` for this tenant"
+_MOST_SEQUENCES = 2**14
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +38,8 @@ class Reserver:
         decoder: Rank | None = None,
     ) -> Reservation[Rank]:
         """`decoder` is the rank on which the request keeps a slot while it waits."""
+        if not request.sequences.is_one:
+            demand = demand._replace(sequences=_sequences_on(queue is self.decoders, request))
         for rank in request.pinned:
             if rank.endpoint.role == queue.pool.role:
                 return queue.pool.reserve_on(rank, demand)
@@ -111,6 +114,13 @@ class Reserver:
             why = "no decoder takes a chat's token ids; see `lockstep check`"
             return ProxyError(502, f"the stream was cut, and could not be resumed: {why}")
         return None
+
+
+def _sequences_on(is_decoder: bool, request: RequestContext) -> int:
+    """A prefiller takes one sample of each prompt. An odd `n` is for the engine to refuse."""
+    sequences = request.sequences
+    samples = sequences.samples if is_decoder and sequences.samples < math.inf else 1
+    return int(max(1, min(sequences.prompts * samples, _MOST_SEQUENCES)))
 
 
 def _on_another_rank(failed: Reservation[Rank], queue: Queue, demand: Demand) -> Reservation[Rank]:

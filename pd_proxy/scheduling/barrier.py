@@ -67,7 +67,7 @@ class Barrier(Policy):
 
     def note_choice(self, reservation: Reservation[R], demand: Demand) -> None:
         ranks = reservation.rank.endpoint_load.ranks
-        context = sum([one.tokens for one in ranks]) / sum([one.requests for one in ranks])
+        context = sum([one.tokens for one in ranks]) / sum([one.sequences for one in ranks])
         self._prompts = _DECAY * self._prompts + demand.tokens + 1
         self._contexts = _DECAY * self._contexts + context + 1
 

@@ -15,7 +15,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 from proxy_core.scheduling.seats import Reading, Seats
 
 BY_TURN = attrgetter("last_turn")
-BY_REQUESTS = attrgetter("requests", "last_turn")
+BY_REQUESTS = attrgetter("sequences", "last_turn")
 BY_TOKENS = attrgetter("tokens", "last_turn")
 
 
@@ -25,13 +25,15 @@ class CacheEpoch:
 
 @dataclass(eq=False, repr=False, slots=True)
 class RankLoad:
-    """The requests and context tokens on one rank."""
+    """The requests, their sequences and their context tokens on one rank."""
 
     endpoint_load: "EndpointLoad[Any]" = field(init=False)
     own_requests: int = 0
+    own_sequences: int = 0
     total_requests: int = 0  # that we have ever sent it
-    # These two include what other front doors have sent.
+    # These three include what other front doors have sent, at one sequence for a request.
     requests: int = 0
+    sequences: int = 0
     tokens: int = 0
     ceiling: float = math.inf  # the tokens at which it is nearly full
     seats: Seats = field(default_factory=Seats)
@@ -43,12 +45,14 @@ class RankLoad:
     kv_use: float | None = None  # the share of its KV that open requests take
     _of_others: tuple[int, int] = (0, 0)
 
-    def add(self, requests: int, tokens: int) -> None:
+    def add(self, requests: int, sequences: int, tokens: int) -> None:
         """Only a `Reservation` calls this."""
         self.own_requests += requests
+        self.own_sequences += sequences
         if requests > 0:
             self.total_requests += 1
         self.requests += requests
+        self.sequences += sequences
         self.tokens += tokens
         self.endpoint_load.changed()
 
@@ -56,6 +60,7 @@ class RankLoad:
         """Our own requests are counted apart, so a report that missed one cannot erase it."""
         (old_requests, old_tokens), self._of_others = self._of_others, (requests, tokens)
         self.requests += requests - old_requests
+        self.sequences += requests - old_requests
         self.tokens += tokens - old_tokens
         self.endpoint_load.changed()
 
@@ -64,7 +69,7 @@ class RankLoad:
         self.endpoint_load.changed()
 
     def note_reading(self, reading: Reading) -> None:
-        self.seats.note_reading(reading, self.requests)
+        self.seats.note_reading(reading, self.sequences)
         self.endpoint_load.changed()
 
     def note_kv(self, cache_tokens: int | None, kv_use: float | None) -> None:
@@ -86,23 +91,25 @@ R = TypeVar("R", bound=RankLoad)
 class Reservation(Generic[R]):
     """One request, counted against one rank until it is released. Releasing twice is harmless."""
 
-    __slots__ = ("_is_open", "_on_release", "number", "rank", "tokens")
+    __slots__ = ("_on_release", "is_open", "number", "rank", "sequences", "tokens")
 
-    def __init__(self, rank: R, tokens: int, on_release: Callable[[], None] | None = None) -> None:
-        self.rank, self.tokens = rank, tokens
-        self._is_open, self._on_release = True, on_release
-        rank.add(1, tokens)
+    def __init__(
+        self, rank: R, tokens: int, on_release: Callable[[], None] | None = None, sequences: int = 1
+    ) -> None:
+        self.rank, self.tokens, self.sequences = rank, tokens, sequences
+        self.is_open, self._on_release = True, on_release
+        rank.add(1, sequences, tokens)
         self.number = rank.total_requests
 
     def grow(self, tokens: int) -> None:
-        if self._is_open:
+        if self.is_open:
             self.tokens += tokens
-            self.rank.add(0, tokens)
+            self.rank.add(0, 0, tokens)
 
     def release(self) -> None:
-        if self._is_open:
-            self._is_open = False
-            self.rank.add(-1, -self.tokens)
+        if self.is_open:
+            self.is_open = False
+            self.rank.add(-1, -self.sequences, -self.tokens)
             if self._on_release:
                 self._on_release()
 
@@ -124,7 +131,7 @@ class RankSummary(NamedTuple, Generic[R]):
 
 def summary_of(rank: R) -> RankSummary[R]:
     load, own = rank.endpoint_load, rank.tokens
-    heaviest, streams = (own, rank.requests) if load.is_independent else load.group.totals
+    heaviest, streams = (own, rank.sequences) if load.is_independent else load.group.totals
     return RankSummary(rank, float(own), float(heaviest), float(streams))
 
 
@@ -134,7 +141,7 @@ class EndpointLoad(Generic[R]):
     __slots__ = ("__dict__", "group", "is_independent", "lightest", "ranks", "roomy", "slots")
 
     def __init__(self, slots: int = 0) -> None:
-        self.slots = slots or math.inf  # how many of our requests each rank may have at once
+        self.slots = slots or math.inf  # how many of our sequences each rank may have at once
         self.is_independent = False  # then each rank steps at its own pace, and `group` is moot
         self.ranks: Sequence[R] = ()
         # What `find_roomy` and `find_lightest` have returned, until something changes. A decision
@@ -179,7 +186,7 @@ class EndpointLoad(Generic[R]):
         """Return the ranks that have a free slot, and are not nearly full."""
         if self.roomy is None:
             slots = self.slots
-            self.roomy = [r for r in self.ranks if r.own_requests < slots and r.tokens < r.ceiling]
+            self.roomy = [r for r in self.ranks if r.own_sequences < slots and r.tokens < r.ceiling]
         return self.roomy
 
     def find_lightest(self) -> RankSummary[R]:
@@ -189,12 +196,12 @@ class EndpointLoad(Generic[R]):
     @property
     def choices(self) -> list[R]:
         """The ranks with a free slot. Those that are nearly full count only if all are."""
-        return self.find_roomy() or [rank for rank in self.ranks if rank.own_requests < self.slots]
+        return self.find_roomy() or [rank for rank in self.ranks if rank.own_sequences < self.slots]
 
     @cached_property
     def spare(self) -> list[R]:
         """The ranks with a free slot that would also run one more request at once."""
-        return [rank for rank in self.find_roomy() if rank.requests < rank.seats.limit]
+        return [rank for rank in self.find_roomy() if rank.sequences < rank.seats.limit]
 
     @cached_property
     def is_full(self) -> bool:
@@ -228,4 +235,4 @@ class GroupLoad:
     def totals(self) -> tuple[int, int]:
         """The tokens on its heaviest rank, and the streams on all of them."""
         ranks = [rank for one in self.endpoints for rank in one.ranks]
-        return max([rank.tokens for rank in ranks]), sum([rank.requests for rank in ranks])
+        return max([rank.tokens for rank in ranks]), sum([rank.sequences for rank in ranks])

@@ -23,6 +23,7 @@ class Demand(NamedTuple):
     # These two are filled in only for a policy that `weighs_local_prefill`.
     prefiller_seconds: float = 0  # that the best prefiller would take, with its queue
     may_prefill_locally: bool = False
+    sequences: int = 1  # each takes a slot
 
 
 NO_DEMAND = Demand()
@@ -94,7 +95,8 @@ class Policy:
         # eligible ranks differ from request to request.
         self._turns += 1
         rank.take_turn(self._turns)
-        reservation = Reservation(rank, round(self.charge(rank, demand)), on_release)
+        tokens = round(self.charge(rank, demand))
+        reservation = Reservation(rank, tokens, on_release, demand.sequences)
         self.note_choice(reservation, demand)
         return reservation
 
