@@ -68,8 +68,8 @@ class Rank(RankLoad):
         if said.gauges:
             self.note_reading(Reading(*said.gauges))
 
-    def add(self, requests: int, tokens: int) -> None:
-        super().add(requests, tokens)
+    def add(self, requests: int, sequences: int, tokens: int) -> None:
+        super().add(requests, sequences, tokens)
         if requests:
             self.stats.count_requests(requests)
 
