@@ -32,6 +32,7 @@ class Sequences:
     samples: float = 1  # of each prompt; infinite if `n` is odd, and for the engine to judge
     # The field, if any, that makes the sequences depend on each other, as in a beam search.
     unsplittable_field: str = ""
+    count: int = 1  # of them all, as nearly as we can tell, for counting load and limits
 
     @property
     def is_one(self) -> bool:
