@@ -51,5 +51,8 @@ async def _serve(
 
 async def _choose(fleet: Fleet, request: RequestContext, metering: Metering | None) -> Deployment:
     if metering:
-        return await metering.choose(fleet)
-    return await choose(fleet, request.model_name, request.route)
+        deployment = await metering.choose(fleet)
+    else:
+        deployment = await choose(fleet, request.model_name, request.route)
+    request.go_to(deployment.name)
+    return deployment

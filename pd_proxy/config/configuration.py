@@ -1,7 +1,7 @@
 """Putting flags, variables and the config file together into the settings of each deployment.
 
 A flag beats a variable, which beats the file's top level. A deployment inherits all of those except
-the members, and its own keys beat them.
+the members and the weight, and its own keys beat them.
 """
 
 import dataclasses
@@ -31,7 +31,7 @@ from proxy_core.config.values import mistakes_in
 from proxy_core.observe.series import DEFAULT_DEPLOYMENT
 
 _NO_FILE = ConfigFile({}, {}, {})
-_MEMBERS = {"prefill", "decode", *old_flags.MEMBERS}
+_NOT_INHERITED = {"prefill", "decode", "weight", *old_flags.MEMBERS}
 _NEEDS_RESTART = [name for name in options_of(Settings) if name not in PER_DEPLOYMENT | RELOADABLE]
 
 
@@ -124,7 +124,7 @@ def _resolve_all(given: Values, file: ConfigFile) -> Configuration:
     if not deployments and (process.prefill or process.decode):
         why = "the members at the top level already make a deployment of this name"
         raise ValueError(f"deployments.{DEFAULT_DEPLOYMENT}: {why}")
-    inherited = top | {name: defaults[name] for name in _MEMBERS}
+    inherited = top | {name: defaults[name] for name in _NOT_INHERITED}
     for name, own in file.deployments.items():
         with mistakes_in(f"deployments.{name}"):
             deployments[name] = _resolve(inherited | own)

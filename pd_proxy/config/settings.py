@@ -90,6 +90,13 @@ class Settings(ProxySettings):
     any_model: bool = _MODELS.switch(
         "leave unknown model names to the engines, for adapters that load on demand"
     )
+    weight: float | None = _MODELS.option(
+        share,
+        None,
+        "NUMBER",
+        "a deployment's [share of a model](fleet.md#deployments-that-share-a-model) that several "
+        "serve. Without weights, the first goes first",
+    )
     allowed_origins: list[str] = SECURITY.repeatable(
         origin,
         None,

@@ -38,6 +38,7 @@ class RequestContext:
     has_streamed = False  # the client has had output, so any further attempt is a resume
     build_of_stream: Build | None = None  # that of the decoder which began the stream
     was_held = False
+    deployment = ""  # the name of the one that has it now
 
     # From its tenant.
     is_private = False  # there are other tenants, and they must not find it in a cache
@@ -83,6 +84,9 @@ class RequestContext:
         """The client has named none."""
         self.model_name = name
         self.change(self.exchange.with_body(self.body.changed({"model": name})))
+
+    def go_to(self, deployment: str) -> None:
+        self.deployment = deployment
 
     def admit(self, claim: Claim, is_private: bool, usage_tap: Filter) -> None:
         self.claim, self.is_private, self.usage_tap = claim, is_private, usage_tap
