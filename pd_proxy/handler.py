@@ -4,6 +4,7 @@ from pd_proxy.admission.shares import Claim
 from pd_proxy.fleet.choice import choose
 from pd_proxy.fleet.deployment import Deployment
 from pd_proxy.fleet.fleet import Fleet
+from pd_proxy.metering.counting import Counting
 from pd_proxy.metering.metering import Metering
 from pd_proxy.metering.records import Records
 from pd_proxy.request.context import RequestContext
@@ -22,9 +23,11 @@ async def handle(
     """Serve one request. A stream is written to the outlet, and any other reply is returned."""
     exchange.route.refuse_unsupported(exchange.body)
     request = RequestContext(exchange, outlet, Claim(since=exchange.timeline.started))
+    exchange.timeline.note_request(request.model_name, request.is_streamed)
     try:
         if not tenants.are_metered:
-            return await _serve(fleet, request, None)
+            with Counting(request):
+                return await _serve(fleet, request, None)
         with Metering(tenants, records, request) as metering:
             return metering.note_result(await _serve(fleet, request, metering))
     finally:

@@ -17,6 +17,11 @@ SHUTTING_DOWN = "the proxy is shutting down"
 KEY_REFUSED = "it refuses the key that this proxy sends; check --engine-api-key"
 FULL = (429, 503)  # the statuses with which an engine says that it has no room
 _ERROR_STATUSES = frozenset(status for status in HTTPStatus if status >= 400)
+_KIND_BY_STATUS = {status.value: status.name.lower() for status in _ERROR_STATUSES} | {
+    # Python has renamed these two.
+    413: "content_too_large",
+    422: "unprocessable_content",
+}
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
@@ -38,6 +43,8 @@ class Cause(StrEnum):
 class ProxyError(Exception):
     """A request failed. Whoever sees it happen picks the status and names the cause."""
 
+    _kind = ""
+
     def __init__(
         self, status: int, message: str, param: str | None = None, cause: Cause = Cause.FINAL
     ) -> None:
@@ -49,6 +56,20 @@ class ProxyError(Exception):
     def correct_cause(self, cause: Cause) -> Self:
         """Change the cause, for a caller that knows more than whoever raised the error."""
         self.cause = cause
+        return self
+
+    @property
+    def kind(self) -> str:
+        """One word for logs and spans. docs/operations.md lists them."""
+        if self._kind:
+            return self._kind
+        if self.cause in (Cause.FINAL, Cause.UNSENT, Cause.LOCAL):
+            return _KIND_BY_STATUS.get(self.status, "error")
+        return self.cause.value
+
+    def of_kind(self, kind: str) -> Self:
+        """Give the kind, where the status and the cause do not say enough."""
+        self._kind = kind
         return self
 
     @staticmethod
@@ -89,6 +110,8 @@ class StartOver(ProxyError):
 
 class OverLimit(ProxyError):
     """A tenant is at one of its own limits, which says nothing of the cluster's health."""
+
+    _kind = "over_limit"
 
     def __init__(self, message: str) -> None:
         super().__init__(429, message)

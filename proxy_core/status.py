@@ -99,6 +99,15 @@ class MemberStatus(RankStatus, kw_only=True):
         return self.address if self.dp_rank is UNSET else f"{self.address}/{self.dp_rank}"
 
 
+class KeyStatus(Struct):
+    """One of the clients' keys, and its use since the proxy started."""
+
+    tenant: str
+    label: str
+    requests: int = 0  # including those that were refused
+    idle_seconds: float | None = None  # since the latest of them
+
+
 class Status(Struct, kw_only=True):
     """The keys that both proxies report."""
 
@@ -112,6 +121,7 @@ class Status(Struct, kw_only=True):
     recent: Recent = field(default_factory=Recent)
     dropped_messages: dict[str, int] = {}  # unusable ZeroMQ messages, by what was wrong with them
     refused: list[Refusal] = []  # the hosts that its ports have refused in the last ten minutes
+    keys: list[KeyStatus] = []
 
     def with_role(self, role: str) -> list[MemberStatus]:
         return [member for member in self.members if member.role == role]
@@ -172,6 +182,7 @@ class DeploymentStatus(Struct, kw_only=True):
 
     name: str
     connector: str = ""
+    weight: float | None = None  # its share of a model that several serve
     serving: bool = False
     reason: str = ""  # why it is not serving
     paused: bool = False
@@ -230,6 +241,7 @@ class TenantStatus(Struct, kw_only=True):
     in_flight: int = 0
     queued: int = 0  # those of its open requests that wait for a prefiller or a decoder
     suspended: int = 0  # those of the queued that are streams which have given way
+    first_token_ms: Percentiles | None = None  # as in `Recent`
     limited: dict[str, int] = {}  # the requests that each of its limits has refused
     usage: list[ModelUsage] = []
 

@@ -7,8 +7,9 @@ from typing import Self
 
 from proxy_core.api.route import count_in
 from proxy_core.endpoints.endpoint import Rank
+from proxy_core.errors import ProxyError
 from proxy_core.http.messages import Reply
-from proxy_core.observe.timeline import DECODE, Timeline
+from proxy_core.observe.timeline import Problem, Timeline
 from proxy_core.relay.leg import Leg
 from proxy_core.relay.stream import ParsedReply
 from proxy_core.scheduling.load import Reservation
@@ -49,13 +50,18 @@ class MeteredLeg:
 
     def note_reply(self, reply: Reply) -> int:
         """Count a reply that is not a stream. Return its tokens, or 0 if it does not say."""
-        self._end_phase()
         tokens = 0
         if isinstance(reply, ParsedReply):
             self._timeline.note_output(is_streamed=False)
             counted = count_in(reply.event.usage, self._leg.reader.route.completion_tokens_key) or 0
             tokens = counted if 0 < counted < _NONSENSE else 0
+        else:
+            endpoint, status = self._reservation.rank.endpoint, reply.head.status
+            kind = endpoint.family.refusals.kind_of(status, reply.body)
+            error = ProxyError(status, f"{endpoint.label} answered {status}").of_kind(kind)
+            self._timeline.note_failure_passed_on(Problem.of(error))
         self._meter.output_tokens += tokens
+        self._timeline.estimate_output(tokens)
         return tokens
 
     def __enter__(self) -> Self:
@@ -68,10 +74,8 @@ class MeteredLeg:
         self._leg.report_ticks_to(None)
         # The event that ends a stream is not a token.
         self._count(max(0, self._events + self._leg.heard - (error_type is None)))
-        self._end_phase()
-
-    def _end_phase(self) -> None:
-        self._timeline.add(DECODE, self._leg.opened_at, self._reservation.rank.stats.name)
+        self._timeline.estimate_output(self.tokens)
+        self._timeline.end_stream()
 
     def _tick(self, events: int) -> None:
         self._events += events
@@ -106,4 +110,4 @@ class MeteredLeg:
         # While a slow client holds the leg back, the time says nothing about the engine.
         if not self._leg.is_throttled:
             self._reservation.rank.stats.timing.add(seconds, gaps)
-            self._timeline.note_tokens(seconds, gaps)
+            self._timeline.note_pace(seconds, gaps)

@@ -15,6 +15,7 @@ from proxy_core.exchange.exchange import Exchange
 from proxy_core.family.probes import ABORT
 from proxy_core.http import messages as http
 from proxy_core.http.patch import NO_CHANGE, Patch
+from proxy_core.observe.timeline import CALL, DECODE, PREFILL, Stretch, Timeline
 from proxy_core.relay.connection import HttpLeg
 from proxy_core.relay.http_client import HttpClient
 from proxy_core.relay.leg import Leg
@@ -75,19 +76,23 @@ class Upstream:
         headers += patch.headers
         call = http.Call(exchange.target, headers, patch.apply(exchange.body), expires)
         exchange.calls.add(endpoint.label, request_id)
+        timeline, stretch = exchange.timeline, _begin_leg(exchange, rank, request_id)
         try:
             if link := self.link_to(endpoint):
                 leg = await link.open(call)
             else:
                 leg = await self._http.open(endpoint.address, call, endpoint.label)
-        except ProxyError:
-            self._prober.probe_now(endpoint)
+        except BaseException as error:
+            timeline.end(stretch, error)
+            if isinstance(error, ProxyError):
+                self._prober.probe_now(endpoint)
             raise
         reader, confirm_end = endpoint.family.readers[exchange.route], None
         # A DP proxy makes this check on its own ranks.
         if reader.hides_aborts and not endpoint.is_node:
             confirm_end = functools.partial(self._confirm_not_stopping, endpoint)
-        leg.supervise(self._max_reply_size, reader, confirm_end, self._forget)
+        on_close = functools.partial(self._forget, timeline, stretch)
+        leg.supervise(self._max_reply_size, reader, confirm_end, on_close)
         self._legs[leg] = rank
         rank.stats.activity.add_leg(leg)
         # While the leg was being opened, it could not be reached by `fail_all` or `follow_health`.
@@ -157,7 +162,10 @@ class Upstream:
             )
             raise ProxyError(503, message, cause=Cause.DIED)
 
-    def _forget(self, leg: Leg, error: BaseException | None) -> None:
+    def _forget(
+        self, timeline: Timeline, stretch: Stretch, leg: Leg, error: BaseException | None
+    ) -> None:
+        timeline.end(stretch, error)
         rank = self._legs.pop(leg)
         rank.stats.activity.remove_leg(leg)
         endpoint = rank.endpoint
@@ -176,6 +184,15 @@ class Upstream:
         for leg, rank in self._legs.items():
             if leg.tick(seconds, now):
                 rank.endpoint.note_output(now)
+
+
+def _begin_leg(exchange: Exchange, rank: Rank, request_id: bytes) -> Stretch:
+    endpoint, member = rank.endpoint, rank.stats
+    name = CALL
+    if exchange.route.generates:
+        name = PREFILL if endpoint.role == "prefill" else DECODE
+    label = endpoint.label if member.dp_rank is None else f"{endpoint.label}/{member.dp_rank}"
+    return exchange.timeline.begin_leg(name, member.name, label, request_id)
 
 
 def _may_finish(leg: Leg, endpoint: Endpoint, activity: Activity) -> bool:

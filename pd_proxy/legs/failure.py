@@ -16,6 +16,7 @@ class Failure(ProxyError):
         if error.status == 401:
             error, reply, self.refusal = ProxyError.key_refused(rank.endpoint.label), None, 401
         super().__init__(error.status, str(error), error.param, error.cause)
+        self.of_kind(error.kind)
         self.rank = rank
         self.reply = reply  # the engine's own words, for a client who has been sent nothing yet
 
@@ -28,7 +29,9 @@ class Failure(ProxyError):
             cause = read_cause(said.decode("latin-1"))
             headers = [pair for pair in headers if pair[0] != http.CAUSE]
         else:
-            cause = rank.endpoint.family.refusals.cause_of(status, reply.body)
+            refusals = rank.endpoint.family.refusals
+            cause = refusals.cause_of(status, reply.body)
+            error.of_kind(refusals.kind_of(status, reply.body))
         return cls(error.correct_cause(cause), rank, Reply(Head(status, headers), reply.body))
 
     @classmethod

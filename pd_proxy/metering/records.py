@@ -76,6 +76,7 @@ def _usage_line(
         "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
         "request_id": exchange.public_id[:_LONGEST_TEXT].decode(errors="replace"),
         **labels,
+        **({"key": exchange.key.label} if exchange.key.label else {}),
         "route": exchange.route.path,
         "status": status,
         **{name: count.tokens for name, count in by_name.items()},

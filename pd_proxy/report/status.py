@@ -17,6 +17,7 @@ from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.endpoints.stats import MemberStats
 from proxy_core.endpoints.status import member_status
 from proxy_core.exchange.exchanges import Exchanges
+from proxy_core.observe.observer import Observer
 from proxy_core.status import (
     ConfigStatus,
     DeploymentStatus,
@@ -67,7 +68,7 @@ class StatusBuilder:
             dropped_messages=total(self.drop_counters, BadMessage.KINDS),
             refused=self.shared.refusals.status(),
             deployments=deployments,
-            tenants=_tenants(self.tenants, states),
+            tenants=_tenants(self.tenants, states, self.exchanges.observer),
             usage_log=usage_log,
             config=config,
             state_error=self.fleet.memory.error,
@@ -94,6 +95,7 @@ def _deployment(deployment: Deployment) -> DeploymentStatus:
     return DeploymentStatus(
         name=state.name,
         connector=deployment.settings.connector,
+        weight=deployment.settings.weight,
         serving=not reason,
         reason=reason,
         paused=state.agreed.gate.is_closed,
@@ -107,7 +109,9 @@ def _deployment(deployment: Deployment) -> DeploymentStatus:
     )
 
 
-def _tenants(tenants: Tenants, states: list[DeploymentState]) -> list[TenantStatus]:
+def _tenants(
+    tenants: Tenants, states: list[DeploymentState], observer: Observer
+) -> list[TenantStatus]:
     queues = [queue for state in states for queue in state.summed.queues]
     waiting = [one for queue in queues for one in queue.waiting()] if tenants.are_metered else []
     queued = Counter(one.claim.tenant for one in waiting)
@@ -120,6 +124,7 @@ def _tenants(tenants: Tenants, states: list[DeploymentState]) -> list[TenantStat
             in_flight=tenant.limits.open_requests,
             queued=queued[tenant.name],
             suspended=suspended[tenant.name],
+            first_token_ms=observer.first_token_of(tenant.name),
             limited=tenant.limits.refusals,
             usage=list(tenant.usage.values()),
         )

@@ -87,6 +87,7 @@ class RequestContext:
 
     def go_to(self, deployment: str) -> None:
         self.deployment = deployment
+        self.timeline.note_deployment(deployment)
 
     def admit(self, claim: Claim, is_private: bool, usage_tap: Filter) -> None:
         self.claim, self.is_private, self.usage_tap = claim, is_private, usage_tap
@@ -112,7 +113,8 @@ class RequestContext:
 
     def part(self, body: RequestBody, merge: Filter) -> "RequestContext":
         """Return the context for one of its sequences."""
-        part = RequestContext(self.exchange.aside().with_body(body), self.outlet, self.claim)
+        self.timeline.note_part()
+        part = RequestContext(self.exchange.with_new_id().with_body(body), self.outlet, self.claim)
         part._whole, part.all_work, part.is_private = self, self.all_work, self.is_private
         part.merge, part.client_filters = merge, self.client_filters
         part.keep_alive = self.keep_alive

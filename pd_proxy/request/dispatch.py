@@ -34,7 +34,7 @@ from proxy_core.errors import ProxyError
 from proxy_core.family import EngineFamily
 from proxy_core.http.body import NULL
 from proxy_core.http.messages import Reply
-from proxy_core.observe.timeline import QUEUE
+from proxy_core.observe.timeline import PAUSED
 from proxy_core.relay.outlet import Outlet
 from proxy_core.relay.stream import ParsedReply
 from registry import clock
@@ -81,6 +81,7 @@ class Dispatcher:
         if not model and exchange.body.raw("model") in _NO_MODEL:
             model = catalog.default_model(route)
         if model != request.model_name:
+            request.timeline.note_model(model)
             exchange = exchange.with_body(exchange.body.changed({"model": model}))
         request.change(exchange)
         self._route(request, model := catalog.routed_as(model))
@@ -103,32 +104,34 @@ class Dispatcher:
             needs_prefiller=request.route.generates and self.handoffs.needs_prefillers,
             decoder_can_prefill=self.connector.decoder_can_prefill,
         )
-        request.route_to(self.family, Passage(self.gate), constraints, History(self.retry_limits))
+        request.route_to(
+            self.family,
+            Passage(self.gate),
+            constraints,
+            History(self.retry_limits, request.timeline),
+        )
         # Every request adds to the budget from which retries are paid.
         self.retry_budget.earn()
 
     async def _hold(self, request: RequestContext, room: float) -> None:
-        started = clock.now()
+        pause = request.timeline.begin(PAUSED)
         request.hold()
         try:
             await self.gate.wait(room)
         finally:
-            request.timeline.add(QUEUE, started)
+            request.timeline.end(pause)
 
     async def _split(self, request: RequestContext) -> Reply | Ending:
         async def run_part(part: Part, merge: Filter) -> Reply | Ending:
             context = request.part(part.body, merge)
-            try:
-                # Other parts may have sent output, so the whole request cannot begin anew.
-                while True:
-                    self._route(context, request.model)
-                    if not part.is_first_sample:
-                        context.work.note_further_sample()
-                    with contextlib.suppress(Held):
-                        return await Generation(self.generation, context).run()
-                    await self._hold(context, math.inf)
-            finally:
-                request.exchange.calls.merge(context.exchange.calls.via)
+            # Other parts may have sent output, so the whole request cannot begin anew.
+            while True:
+                self._route(context, request.model)
+                if not part.is_first_sample:
+                    context.work.note_further_sample()
+                with contextlib.suppress(Held):
+                    return await Generation(self.generation, context).run()
+                await self._hold(context, math.inf)
 
         queues, reader = self.reserver, self.family.readers[request.route]
         slots = min(queues.prefillers.slots(request.model), queues.decoders.slots(request.model))

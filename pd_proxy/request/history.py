@@ -5,8 +5,9 @@ from typing import NamedTuple
 from pd_proxy.legs.failure import Failure
 from pd_proxy.request.retry_policy import Attempts, Others, RetryLimits, Verdict
 from proxy_core.endpoints.endpoint import Rank
-from proxy_core.errors import ProxyError, Reason, StartOver
+from proxy_core.errors import ProxyError, Reason, StartOver, for_log
 from proxy_core.http.messages import Reply
+from proxy_core.observe.timeline import Decision, Timeline
 
 _MOST_STARTS = 100
 
@@ -18,10 +19,11 @@ class _Copy(NamedTuple):
     message: str
     param: str | None
     reply: Reply | None
+    kind: str
 
     @classmethod
     def of(cls, failure: Failure) -> "_Copy":
-        return cls(failure.status, str(failure), failure.param, failure.reply)
+        return cls(failure.status, str(failure), failure.param, failure.reply, failure.kind)
 
 
 class History:
@@ -36,8 +38,16 @@ class History:
     _attempts: Attempts | None = None
     _starts = 0
 
-    def __init__(self, limits: RetryLimits) -> None:
-        self._limits = limits
+    def __init__(self, limits: RetryLimits, timeline: Timeline) -> None:
+        self._limits, self._timeline = limits, timeline
+
+    @property
+    def failed_attempts(self) -> int:
+        return self._attempts.failed if self._attempts else 0
+
+    @property
+    def why_given_up(self) -> str:
+        return self._attempts.why_given_up if self._attempts else ""
 
     def note(self, failure: Failure) -> None:
         self._last, self.unproven_prefiller = _Copy.of(failure), None
@@ -74,6 +84,9 @@ class History:
     def give_up(self, error: ProxyError, has_streamed: bool) -> Reply:
         """Return the engine's own refusal if the client can still be given it, or else raise."""
         failure = _Copy.of(error) if isinstance(error, Failure) else None
+        if not failure and (has_streamed or self._last):
+            decision = Decision.NOT_RESUMED if has_streamed else Decision.NOT_RETRIED
+            self._timeline.note(decision, for_log(error))
         # The last engine's failure tells the client more than "no engine is serving" would.
         if not failure and error.status == 503:
             failure = self._last
@@ -81,4 +94,6 @@ class History:
             raise error
         if failure.reply and not has_streamed:
             return failure.reply
-        raise ProxyError(failure.status, failure.message, failure.param) from None
+        raise ProxyError(failure.status, failure.message, failure.param).of_kind(
+            failure.kind
+        ) from None

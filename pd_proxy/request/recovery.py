@@ -19,8 +19,9 @@ from pd_proxy.scheduling.matching import can_exchange_kv
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.endpoints.pool import Pool
 from proxy_core.endpoints.prober import Prober
-from proxy_core.errors import Cause, Reason, for_log
+from proxy_core.errors import Cause, ProxyError, Reason, for_log
 from proxy_core.exchange.exchange import printable
+from proxy_core.observe.timeline import Decision
 from proxy_core.upstream import Upstream
 from registry import clock
 
@@ -45,6 +46,9 @@ class Recovery:
     patience: float  # with an engine that has stalled under a request
 
     def start_over(self, request: RequestContext, reason: Reason) -> None:
+        # Only whoever suspends a stream knows why.
+        if reason is not Reason.SUSPENSION:
+            request.timeline.note(Decision.STARTED_OVER, reason.value)
         request.history.note_start_over(reason)
         request.constrain(request.constraints._replace(is_retry=True))
 
@@ -53,12 +57,22 @@ class Recovery:
         if self._avoid_next_time(request, failure):
             request.history.note(failure)
             request.constrain(request.constraints._replace(is_retry=True))
-            return self._count(request, failure, "retries", "retrying")
+            return self._go_on(request, failure, Decision.RETRIED)
         suspects = await self.blame(request, failure)
         verdict = request.history.judge(failure, False, await self._others(request, failure))
-        if not await self._is_allowed(request, verdict, suspects):
-            return False
-        return self._count(request, failure, "retries", "retrying")
+        if not (why := await self._why_not(request, verdict, suspects)):
+            return self._go_on(request, failure, Decision.RETRIED)
+        # A bad request needs no reason.
+        if failure.status >= 500 or failure.cause is not Cause.FINAL:
+            decision = Decision.NOT_RESUMED if request.has_streamed else Decision.NOT_RETRIED
+            request.timeline.note(decision, why)
+        return False
+
+    def check_pause(self, request: RequestContext, cut: Failure) -> None:
+        """Raise if a cut stream may not go on, as its engines may have other weights by now."""
+        if not request.passage.may_resume:
+            request.timeline.note(Decision.NOT_RESUMED, "the engines were paused while it ran")
+        request.passage.check(cut)
 
     async def may_resume(
         self, request: RequestContext, cut: Failure, rewind: Callable[[Failure], Awaitable[bool]]
@@ -66,11 +80,16 @@ class Recovery:
         """Judge a cut stream. `rewind` prepares its continuation, or returns False."""
         suspects = await self.blame(request, cut)
         verdict = request.history.judge(cut, True, await self._others(request, cut))
-        if verdict is Verdict.GIVE_UP or not await rewind(cut):
+        try:
+            is_impossible = verdict is not Verdict.GIVE_UP and not await rewind(cut)
+        except ProxyError as error:
+            request.timeline.note(Decision.NOT_RESUMED, for_log(error))
+            raise error.of_kind(cut.kind) from None
+        why = _why_no_transcript(request) if is_impossible else ""
+        if why := why or await self._why_not(request, verdict, suspects):
+            request.timeline.note(Decision.NOT_RESUMED, why)
             return False
-        if not await self._is_allowed(request, verdict, suspects):
-            return False
-        return self._count(request, cut, "resumes", "resuming")
+        return self._go_on(request, cut, Decision.RESUMED)
 
     async def blame(self, request: RequestContext, failure: Failure) -> set[Endpoint]:
         """Count the failure against the endpoints that may be at fault, and return them."""
@@ -150,29 +169,40 @@ class Recovery:
         has_ranks = len(endpoint.ranks) > 1 or (endpoint.is_node and not endpoint.heartbeat)
         return Others.UNTRIED if is_declined and has_ranks else Others.ALL_TRIED
 
-    async def _is_allowed(
+    async def _why_not(
         self, request: RequestContext, verdict: Verdict, suspects: set[Endpoint]
-    ) -> bool:
-        if verdict is not Verdict.RETRY_ON_BUDGET:
-            return verdict is Verdict.RETRY
-        if self.budget.spend():
-            return True
+    ) -> str:
+        """Return "" if there may be another try."""
+        if verdict is Verdict.GIVE_UP:
+            return request.history.why_given_up
+        if verdict is Verdict.RETRY or self.budget.spend():
+            return ""
         # A retry after a death is free. A dying engine answers 500 too, and a DP proxy needs a
         # moment to find that out.
         for delay in (0, _SECOND_LOOK):
             await asyncio.sleep(delay)
             if any(await asyncio.gather(*map(self.prober.is_gone, suspects))):
-                return True
+                return ""
             if (rank := request.history.failed_rank) and rank not in rank.endpoint.ranks:
-                return True
+                return ""
         self.counters.count_retry("over_budget")
-        return False
+        return "--retry-budget is used up"
 
-    def _count(self, request: RequestContext, failure: Failure, kind: str, verb: str) -> bool:
-        self.counters.count_retry(kind)
+    def _go_on(self, request: RequestContext, failure: Failure, decision: Decision) -> bool:
+        is_resume = decision is Decision.RESUMED
+        self.counters.count_retry("resumes" if is_resume else "retries")
+        request.timeline.note(decision, why := for_log(failure))
+        verb = "resuming" if is_resume else "retrying"
         fields = {"request_id": (request_id := printable(request.exchange.public_id))}
-        log.info("%s id=%s: %s", verb, request_id, for_log(failure), extra={"fields": fields})
+        log.info("%s id=%s: %s", verb, request_id, why, extra={"fields": fields})
         return True
 
     def _pool_of(self, endpoint: Endpoint) -> Pool:
         return self.reserver.queue_of(endpoint).pool
+
+
+def _why_no_transcript(request: RequestContext) -> str:
+    if not request.sequences.is_one:
+        return "it has several sequences"
+    why = request.family.resumes.why_not_resumable(request.route, request.body)
+    return why or "its decoder sent no token ids"

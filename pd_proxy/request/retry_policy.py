@@ -81,17 +81,20 @@ class Attempts:
     stale: int = 0
     outages: int = 0
     resumes: int = 0
+    why_given_up: str = ""
 
     def judge(self, cause: Cause, status: int, got_further: bool, others: Others) -> Verdict:
+        why_final = "another try would fare no better"
         if cause is Cause.DECLINED and others is not Others.UNTRIED:
+            why_final = "no other member is left to ask"
             is_paused = others is Others.NONE_UP and status == 503
             cause = Cause.UNSENT if is_paused else Cause.FAILED if status == 503 else Cause.FINAL
         if cause in (Cause.FINAL, Cause.LOCAL):
-            return Verdict.GIVE_UP
+            return self._give_up(why_final)
         if got_further:
             self.failed, self.resumes = 0, self.resumes + 1
             if self.resumes > self.limits.resumes:
-                return Verdict.GIVE_UP
+                return self._give_up(f"--max-resumes is {self.limits.resumes}")
             return Verdict.RETRY_ON_BUDGET if cause is Cause.FAILED else Verdict.RETRY
         if cause is Cause.UNSENT and others is Others.UNTRIED:
             return Verdict.RETRY
@@ -104,5 +107,9 @@ class Attempts:
             return Verdict.RETRY
         self.failed += 1
         if self.failed >= self.limits.attempts:
-            return Verdict.GIVE_UP
+            return self._give_up(f"--max-attempts is {self.limits.attempts}")
         return Verdict.RETRY_ON_BUDGET if cause in (Cause.FAILED, Cause.SILENT) else Verdict.RETRY
+
+    def _give_up(self, why: str) -> Verdict:
+        self.why_given_up = why
+        return Verdict.GIVE_UP

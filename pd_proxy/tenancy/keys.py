@@ -6,7 +6,7 @@ from typing import Any
 
 from pd_proxy.tenancy.settings import TenantSettings
 from proxy_core.config.flags import defaults_of
-from proxy_core.config.keys import read_key_file
+from proxy_core.config.keys import check_labels, labelled_key, read_key_file
 from proxy_core.config.options import options_of
 from proxy_core.config.values import mistakes_in
 from proxy_core.exchange.admission import DEFAULT_TENANT
@@ -31,7 +31,7 @@ def resolve_tenants(
         keys = list(tenant.keys)
         for path in tenant.key_files:
             with mistakes_in(f"{where}.key-files"):
-                keys += read_key_file(directory / path)
+                keys += read_key_file(directory / path, labelled_key)
         # An empty list or file is no mistake: that is how a tenant's last key is revoked.
         if not (values.keys() & {"keys", "key_files"} or (name == DEFAULT_TENANT and api_keys)):
             raise ValueError(f"{where}: it has no key; give it keys or key-files")
@@ -39,4 +39,7 @@ def resolve_tenants(
             if (owner := owners.setdefault(key, where)) != where:
                 raise ValueError(f"{where}: one of its keys is also that of {owner}")
         tenants[name] = dataclasses.replace(tenant, keys=keys)
+    for name, tenant in tenants.items():
+        with mistakes_in(f"tenants.{name}"):
+            check_labels([*tenant.keys, *(api_keys if name == DEFAULT_TENANT else ())], owners)
     return tenants

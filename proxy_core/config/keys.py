@@ -1,10 +1,12 @@
 """Reading keys, so that no comment, placeholder or empty value can become one."""
 
 import re
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from proxy_core.config.values import mistakes_in
 from proxy_core.errors import describe
+from proxy_core.exchange.client_keys import LabelledKey, label_of
 from registry.access import ClusterKey
 
 # What is left where a shell, a template or a person was to put a key in.
@@ -16,6 +18,9 @@ _COMMENT_IN_VALUE = re.compile(r"^#(?:\s|$)|\s#")
 _COMMENT_IN_FILE = re.compile(r"(?:^|\s)#.*")
 # A title, a rule, or a comment of some other language.
 _NO_KEY = re.compile(r"\s|^;|^/[/*]|^\W+$")
+# A label is never taken from a comment, which may hold an old key.
+_WITH_LABEL = re.compile(r"(.*\S)\s+label=(.*)")
+_LABEL = re.compile(r"[\w.@-]{1,40}", re.ASCII)
 
 
 def api_key(text: str) -> str:
@@ -30,11 +35,32 @@ def client_key(text: str) -> str:
     return _secret(api_key(text))
 
 
+def labelled_key(text: str) -> str:
+    """A client's key, which may be followed by ` label=NAME`."""
+    if not (found := _WITH_LABEL.fullmatch(text.strip())):
+        # This takes a while, and the result is kept. So a reload does it here, in its thread.
+        label_of(key := client_key(text))
+        return key
+    key, label = client_key(found[1]), found[2]
+    if not _LABEL.fullmatch(label):
+        raise ValueError("a label has 1 to 40 letters, digits and characters from `_.@-`")
+    return LabelledKey(key, label)
+
+
+def check_labels(keys: Collection[str], all_keys: Collection[str]) -> None:
+    """`keys` are one tenant's. Raises ValueError, which quotes neither a key nor a label."""
+    if len(set(map(label_of, set(keys)))) < len(set(keys)):
+        raise ValueError("two keys have the same label")
+    for key in keys:
+        if isinstance(key, LabelledKey) and (key.label in all_keys or key in key.label):
+            raise ValueError("a label is shown to all who read the logs, so it cannot hold a key")
+
+
 def cluster_key(text: str) -> ClusterKey:
     return ClusterKey.derive(_secret(text.strip()))
 
 
-def read_key_file(path: Path) -> list[str]:
+def read_key_file(path: Path, convert: Callable[[str], str] = client_key) -> list[str]:
     """Return the key on each line that has one. Raises ValueError, which never quotes a key."""
     try:
         lines = path.read_text("utf-8-sig").split("\n")
@@ -47,8 +73,8 @@ def read_key_file(path: Path) -> list[str]:
         if not (text := _COMMENT_IN_FILE.sub("", line).strip()):
             continue
         with mistakes_in(f"{path}, line {number}"):
-            keys.append(client_key(text))
-            if _NO_KEY.search(text):
+            keys.append(key := convert(text))
+            if _NO_KEY.search(key):
                 raise ValueError("write one key without spaces, or begin a comment with #")
     return keys
 

@@ -127,11 +127,12 @@ class _ServerSettings:
         "longest wait for open requests to finish [after SIGTERM or SIGINT](failures.md#drain)",
     )
     api_key: list[str] = SECURITY.repeatable(
-        keys.client_key,
+        keys.labelled_key,
         None,
         "KEY",
         "[key that clients must send](security.md#the-api-key) with their requests. If there are "
-        "several, any of them will do",
+        "several, any of them will do. `KEY label=NAME` gives one a "
+        "[label](security.md#key-labels)",
         secret=True,
         guards_access=True,
     )
@@ -219,6 +220,9 @@ class ProxySettings(CommonSettings, _ServerSettings):
 def resolve_proxy(given: dict[str, Any]) -> None:
     """Check the options of both proxies, and fill in their defaults. Raises ValueError."""
     resolve_keys(given)
+    with values.mistakes_in("--api-key"):
+        secrets = {*given["api_key"], given["admin_key"], given["metrics_key"]}
+        keys.check_labels(given["api_key"], secrets)
     for name in ("admin_key", "metrics_key"):
         if given[name] in given["api_key"]:
             raise ValueError(f"{flag_of(name)} is the same as --api-key, which every client has")

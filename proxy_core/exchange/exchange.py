@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import msgspec
 
 from proxy_core.api.route import Route
-from proxy_core.exchange.admission import DEFAULT_TENANT
+from proxy_core.exchange.client_keys import NO_KEY, KeyUse
 from proxy_core.http import messages as http
 from proxy_core.http.body import RequestBody
 from proxy_core.observe.timeline import Timeline
@@ -43,7 +43,7 @@ class Exchange(msgspec.Struct, frozen=True):
     body: RequestBody
     public_id: bytes  # in the reply and in logs: the client's X-Request-Id, or else `request_id`
     request_id: bytes  # the X-Request-Id that engines get, unless a leg's patch gives another
-    tenant: str = DEFAULT_TENANT  # whom its key names
+    key: KeyUse = NO_KEY
     timeline: Timeline = msgspec.field(default_factory=Timeline)
     calls: CallLog = msgspec.field(default_factory=CallLog)
 
@@ -55,8 +55,10 @@ class Exchange(msgspec.Struct, frozen=True):
         headers: http.Headers,
         body: RequestBody,
         behind_front_door: bool = False,
-        tenant: str = DEFAULT_TENANT,
+        key: KeyUse | str = NO_KEY,
     ) -> "Exchange":
+        if isinstance(key, str):
+            key = KeyUse(key, "")
         given = client_request_id(headers)
         # The id joins a request's KV to its decode, so a front door never lets a client choose it.
         request_id = given if given and behind_front_door else new_id()
@@ -64,13 +66,21 @@ class Exchange(msgspec.Struct, frozen=True):
         passed_on = http.header(control, http.PUBLIC_ID).translate(_WITHOUT_CONTROLS)
         public_id = passed_on or given or request_id
         headers = http.for_engine(headers)
-        return cls(route, target, headers, control, body, public_id, request_id, tenant)
+        return cls(route, target, headers, control, body, public_id, request_id, key)
+
+    @property
+    def tenant(self) -> str:
+        return self.key.tenant
 
     def with_body(self, body: RequestBody) -> "Exchange":
         return self if body is self.body else msgspec.structs.replace(self, body=body)
 
     def with_headers(self, headers: http.Headers) -> "Exchange":
         return msgspec.structs.replace(self, headers=headers)
+
+    def with_new_id(self) -> "Exchange":
+        """Engines get another id, and the client still gets the same."""
+        return msgspec.structs.replace(self, request_id=new_id())
 
     def aside(self) -> "Exchange":
         """Return a copy with a new id, whose calls stay out of this request's log line."""
@@ -80,6 +90,11 @@ class Exchange(msgspec.Struct, frozen=True):
 def client_request_id(headers: http.Headers) -> bytes:
     """The id goes into our reply's headers, so control characters are replaced."""
     return http.header(headers, http.REQUEST_ID).translate(_WITHOUT_CONTROLS)
+
+
+def id_headers(public_id: bytes) -> http.Headers:
+    """OpenAI's SDKs read the first, and Anthropic's the second."""
+    return [(http.REQUEST_ID, public_id), (b"request-id", public_id)]
 
 
 def new_id() -> bytes:

@@ -63,6 +63,9 @@ class RefusalReader(Protocol):
 
     def cause_of(self, status: int, body: bytes) -> Cause: ...
 
+    def kind_of(self, status: int, body: bytes) -> str:
+        """Return a fixed word for the log, such as `prompt_too_long`, or "" if none fits."""
+
     def ranks_it_has(self, body: bytes) -> int:
         """If the engine has refused the rank that we named, return how many it has, and else 0."""
 
@@ -87,6 +90,9 @@ class ResumeRules(Protocol):
 
     def is_resumable(self, route: Route, body: RequestBody) -> bool:
         """Say whether a stream can go on from the ids of its prompt and its output so far."""
+
+    def why_not_resumable(self, route: Route, body: RequestBody) -> str:
+        """Say what stands in the way, for the log. It names a field, but never quotes a value."""
 
     def needs_prompt_text(self, body: RequestBody) -> bool:
         """Say whether the reply could differ if the prompt came as ids, as it does with `echo`."""

@@ -6,6 +6,7 @@ import json
 import logging
 import re
 import time
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import TextIO
 
@@ -51,10 +52,10 @@ class _Handler(logging.StreamHandler[TextIO]):
         text = OneLineFormatter(f"%(asctime)s %(levelname)s {program}: %(message)s")
         self.setFormatter(JsonFormatter(program) if log_format == "json" else text)
 
-    def write_info(self, message: str, fields: Fields) -> None:
+    def write_info(self, message: str, fields: Callable[[], Fields]) -> None:
         now = time.time()
         if isinstance(self.formatter, JsonFormatter):
-            line = self.formatter.line(now, "info", message, fields)
+            line = self.formatter.line(now, "info", message, fields())
         else:
             when = f"{_local_time(int(now))},{int(now % 1 * 1000):03}"
             line = f"{when} INFO {self._program}: {_escaped(message)}"
@@ -64,13 +65,18 @@ class _Handler(logging.StreamHandler[TextIO]):
             self.stream.write(line + "\n")
 
 
-def log_request(log: logging.Logger, message: str, fields: Fields) -> None:
-    """Log at INFO. Where ours is the only handler, skip the record, which is most of the cost."""
+def log_request(log: logging.Logger, message: str, fields: Callable[[], Fields] | Fields) -> None:
+    """Log at INFO. Where ours is the only handler, skip the record, which is most of the cost.
+
+    A line of text does not call `fields`.
+    """
+    if isinstance(fields, dict):
+        fields = fields.copy
     match logging.root.handlers:
         case [_Handler() as handler] if log.isEnabledFor(logging.INFO):
             handler.write_info(message, fields)
         case _:
-            log.info("%s", message, extra={"fields": fields})
+            log.info("%s", message, extra={"fields": fields()})
 
 
 def start_logging(program: str, log_level: str, log_format: str) -> None:

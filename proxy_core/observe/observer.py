@@ -1,16 +1,16 @@
 """Records each request's outcome and latency, and the lag of the event loop."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
 from proxy_core.api import ROUTES
 from proxy_core.api.route import Route
-from proxy_core.observe.recent import ChartData, RecentWindow, Sample, Totals
-from proxy_core.observe.timeline import Timeline
+from proxy_core.observe.recent import ChartData, FirstTokens, RecentWindow, Sample, Totals
+from proxy_core.observe.timeline import HAND_OFF, PAUSED, PREFILL, QUEUE, Timeline
 from proxy_core.observe.tracing import Tracing
-from proxy_core.status import PastFigures, Recent
+from proxy_core.status import PastFigures, Percentiles, Recent
 from registry import clock
 
 CLIENT_LEFT = 499  # nginx's status for a client that disconnected
@@ -53,10 +53,27 @@ class Observer:
         meaning = "How late the proxy's timers fire, which rises when it is short of CPU"
         self._lag = self.histogram("event_loop_lag", meaning, SHORT_TIMES)
         self._phases: dict[str, Histogram] = {}
+        self._tenants: dict[str, tuple[Histogram, FirstTokens]] = {}
         if has_phases:
+            meaning = "Time to the first token of one tenant's streams"
+            name = "tenant_time_to_first_token"
+            self._of_tenants = self.histogram(name, meaning, _WAITS, "tenant")
             meaning = "Time to the first token, split into queue, prefill and hand-off"
             phases = self.histogram("first_token_phase", meaning, _WAITS, "phase")
-            self._phases = {name: phases.labels(name) for name in ("queue", "prefill", "hand_off")}
+            self._phases = {name: phases.labels(name) for name in (QUEUE, PREFILL, HAND_OFF)}
+
+    def follow_tenants(self, names: Collection[str]) -> None:
+        """Keep the time to first token of these tenants apart, and forget any others."""
+        for name in self._tenants.keys() - names:
+            self._of_tenants.remove(name)
+        self._tenants = {
+            name: self._tenants.get(name) or (self._of_tenants.labels(name), FirstTokens())
+            for name in names
+        }
+
+    def first_token_of(self, tenant: str) -> Percentiles | None:
+        followed = self._tenants.get(tenant)
+        return followed[1].percentiles(clock.now()) if followed else None
 
     def histogram(
         self, name: str, meaning: str, buckets: Sequence[float], *labels: str
@@ -71,21 +88,27 @@ class Observer:
         if outcome in ("error", "overloaded"):
             self._errors += 1
 
-    def note_times(self, route: Route, timeline: Timeline) -> None:
+    def note_times(self, route: Route, timeline: Timeline, tenant: str = "") -> None:
         if timeline.first_output_at is None or not route.generates:
             return
         wait = timeline.first_output_at - timeline.started
         self._first_token[timeline.is_streamed].observe(wait)
-        phases = timeline.before_first_output() if self._phases else {}
+        phases = {}
+        if self._phases and (seconds_in := timeline.before_output):
+            queue, prefill = seconds_in[PAUSED] + seconds_in[QUEUE], seconds_in[PREFILL]
+            phases = {QUEUE: queue, PREFILL: prefill, HAND_OFF: max(0.0, wait - queue - prefill)}
         for name, seconds in phases.items():
             # A reply that is not streamed does not show when the hand-off ended and decoding began.
-            if timeline.is_streamed or name != "hand_off":
+            if timeline.is_streamed or name != HAND_OFF:
                 self._phases[name].observe(seconds)
         if timeline.is_streamed:
             per_token = timeline.token_time / timeline.token_gaps if timeline.token_gaps else None
             if per_token is not None:
                 self._per_token.observe(per_token)
-            self._recent.note(Sample(clock.now(), wait, per_token, phases))
+            self._recent.note(Sample(now := clock.now(), wait, per_token, phases))
+            if followed := self._tenants.get(tenant):
+                followed[0].observe(wait)
+                followed[1].note(now, wait)
 
     def recent(self) -> Recent:
         return self._recent.summary(self._totals(0))

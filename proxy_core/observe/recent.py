@@ -8,7 +8,7 @@ from typing import NamedTuple
 from proxy_core.status import PastFigures, Percentiles, Phases, Recent
 
 WINDOW = 10.0
-_MOST_SAMPLES = 2048
+_MOST_SAMPLES, _MOST_OF_A_TENANT = 2048, 512
 # Two minutes, which is what the page's charts show.
 _HISTORY_INTERVAL, _HISTORY_LENGTH = 2.0, 60
 
@@ -61,6 +61,19 @@ class RecentWindow:
             phases_ms=_means(phases) if phases else None,
             loop_lag_ms=_ms(max((totals.loop_lag for totals in self._totals), default=0)),
         )
+
+
+class FirstTokens:
+    """One tenant's latest times to first token. A busier tenant cannot push them out."""
+
+    def __init__(self) -> None:
+        self._samples: deque[tuple[float, float]] = deque(maxlen=_MOST_OF_A_TENANT)
+
+    def note(self, at: float, seconds: float) -> None:
+        self._samples.append((at, seconds))
+
+    def percentiles(self, now: float) -> Percentiles | None:
+        return _percentiles([seconds for at, seconds in self._samples if at >= now - WINDOW])
 
 
 class ChartData:

@@ -1,67 +1,206 @@
-"""Records where one request's time went. All times come from the monotonic clock."""
+"""The one record of what happened to a request, from which its log line and its spans are made.
 
-from typing import NamedTuple
+The steps of a request add to it, and the parts of a split request share it. It must never be given
+a prompt, a key or an engine's own words, and it refers to nothing that keeps them in memory.
 
+Phases may overlap. Each moment then counts once, for the earliest phase that is open.
+"""
+
+import math
+from collections.abc import Sequence
+from enum import StrEnum
+
+import msgspec
+
+from proxy_core.errors import ProxyError, StartOver, for_log
 from registry import clock
 
 QUEUE, PREFILL, DECODE = "queue", "prefill", "decode"
 PAUSED, HAND_OFF = "paused", "hand_off"
+CALL = "call"  # the one leg of a request that generates nothing, which counts as its prefill
 PHASES = (PAUSED, QUEUE, PREFILL, HAND_OFF, DECODE)
-# A request may list a thousand prompts, and each prompt adds three phases.
-_MOST_PHASES = 64
+_NONE_OPEN = dict.fromkeys(PHASES, 0)
+_NO_TIME = dict.fromkeys(PHASES, 0.0)
+# A request may list a thousand prompts, and each prompt adds four stretches.
+_MOST_STRETCHES = 64
+_MOST_DECISIONS = 16
+
+# The tokens of the prompt, those of them that were cached, and those of the completion. With each
+# is whether it is exact.
+Counts = Sequence[tuple[int, bool]]
 
 
-class Stretch(NamedTuple):
-    """One stretch of time that a request spent in a queue, a prefill or a decode."""
+class Decision(StrEnum):
+    """What the proxy did with a request that did not go straight through."""
+
+    RETRIED = "retried"
+    NOT_RETRIED = "not_retried"
+    RESUMED = "resumed"
+    NOT_RESUMED = "not_resumed"
+    SUSPENDED = "suspended"
+    STARTED_OVER = "started_over"
+    REROUTED = "rerouted"  # to another deployment
+
+
+class Problem(msgspec.Struct, frozen=True, gc=False):
+    """A failure, as a log may have it."""
+
+    kind: str
+    message: str
+
+    @classmethod
+    def of(cls, error: ProxyError) -> "Problem":
+        return cls(error.kind, for_log(error))
+
+
+class Stretch(msgspec.Struct, gc=False):
+    """One wait, or one leg."""
 
     name: str
+    phase: str  # the one that its time counts for
     start: float
-    end: float
-    member: str
+    member: str  # or the role whose queue it is
+    label: str  # a leg's member with its role, and "" for a wait
+    end: float = math.inf
+    problem: Problem | None = None
 
 
 class Timeline:
-    """The phases of one request, for its log line, the metrics and its trace."""
+    """All times come from the monotonic clock."""
 
-    __slots__ = (
-        "first_output_at",
-        "is_streamed",
-        "phases",
-        "started",
-        "token_gaps",
-        "token_time",
-    )
+    model = deployment = ""
+    wants_stream = False
+    parts = 0
+    engine_id = b""  # the X-Request-Id of the latest leg
+    last_problem: Problem | None = None  # of any leg
+    first_output_at: float | None = None
+    is_streamed = False  # whether that output was a stream's
+    before_output: dict[str, float] | None = None  # `seconds`, as they were then
+    token_time, token_gaps = 0.0, 0
+
+    _counts: Counts | None = None
+    _prompt_estimate = _output_estimate = 0
+    _between = ""  # the phase of a moment at which none is open
 
     def __init__(self) -> None:
-        self.started = clock.now()
-        self.phases: list[Stretch] = []  # those that have ended
-        self.first_output_at: float | None = None
-        self.is_streamed = False
-        self.token_time, self.token_gaps = 0.0, 0
+        self.started = self._counted_to = clock.now()
+        self.stretches: list[Stretch] = []
+        self.seconds = _NO_TIME.copy()  # in each phase
+        # When each was first taken for that reason, and how often.
+        self.decisions: dict[tuple[Decision, str], tuple[float, int]] = {}
+        self._open = _NONE_OPEN.copy()
+
+    def note_request(self, model: str, wants_stream: bool) -> None:
+        """Call this before its first leg."""
+        self.model, self.wants_stream = model, wants_stream
+
+    def note_deployment(self, deployment: str) -> None:
+        self.deployment = deployment
+
+    def note_model(self, model: str) -> None:
+        """This is the name that the engines get, in place of an alias or of none."""
+        self.model = model
+
+    def note_part(self) -> None:
+        self.parts += 1
+
+    def note(self, decision: Decision, why: str) -> None:
+        """An error gives its words for `why` through `for_log`."""
+        key = decision, why
+        if key not in self.decisions and len(self.decisions) == _MOST_DECISIONS:
+            self.decisions.popitem()  # the first ones and the very last say the most
+        at, times = self.decisions.get(key, (clock.now(), 0))
+        self.decisions[key] = at, times + 1
+
+    # Phases.
+
+    def begin(self, name: str, member: str = "", label: str = "") -> Stretch:
+        """Begin a stretch, which the caller must `end`."""
+        phase = self._until_output() if name == DECODE else PREFILL if name == CALL else name
+        stretch = Stretch(name, phase, self.count_time(), member, label)
+        self._open[phase] += 1
+        if len(self.stretches) < _MOST_STRETCHES:
+            self.stretches.append(stretch)
+        return stretch
+
+    def begin_leg(self, name: str, member: str, label: str, engine_id: bytes) -> Stretch:
+        self.engine_id = engine_id
+        return self.begin(name, member, label)
+
+    def end(self, stretch: Stretch, error: BaseException | None = None) -> None:
+        """Neither a client that leaves nor a start-over makes a leg a failed one."""
+        stretch.end = self.count_time()
+        self._open[stretch.phase] -= 1
+        self._between = HAND_OFF if stretch.name == PREFILL and not error else ""
+        if isinstance(error, ProxyError) and not isinstance(error, StartOver):
+            stretch.problem = self.last_problem = Problem.of(error)
+            if len(self.stretches) == _MOST_STRETCHES and stretch not in self.stretches:
+                self.stretches[-1] = stretch
 
     def add(self, name: str, start: float, member: str = "") -> None:
-        """Note a phase that has just ended."""
-        if len(self.phases) < _MOST_PHASES:
-            self.phases.append(Stretch(name, start, clock.now(), member))
+        if name == QUEUE:
+            self.seconds[name] += clock.now() - start
+            self.stretches.append(Stretch(name, name, start, member, "", clock.now()))
+
+    def note_failure_passed_on(self, problem: Problem) -> None:
+        """The latest leg has ended in an engine's error, which the client gets as it came."""
+        self.last_problem = problem
+        if self.stretches:
+            self.stretches[-1].problem = problem
+
+    def count_time(self) -> float:
+        """Bring `seconds` up to date, and return the time."""
+        now, phase = clock.now(), self._between
+        for name, count in self._open.items():
+            if count:
+                phase = name
+                break
+        if phase:
+            self.seconds[phase] += now - self._counted_to
+        self._counted_to = now
+        return now
 
     def note_output(self, is_streamed: bool) -> None:
+        """If it is a stream's, the leg decodes from now until `end_stream`."""
+        now = self.count_time()
         if self.first_output_at is None:
-            self.first_output_at, self.is_streamed = clock.now(), is_streamed
+            self.first_output_at, self.is_streamed = now, is_streamed
+            self.before_output = self.seconds.copy()
+        if is_streamed:
+            self._open[self._until_output()] -= 1
+            self._open[DECODE] += 1
 
-    def note_tokens(self, seconds: float, gaps: int) -> None:
+    def end_stream(self) -> None:
+        self.count_time()
+        self._open[DECODE] -= 1
+        self._open[self._until_output()] += 1
+
+    def _until_output(self) -> str:
+        """A reply that is not streamed does not show when the hand-off ended."""
+        return HAND_OFF if self.wants_stream else DECODE
+
+    # Tokens.
+
+    def note_pace(self, seconds: float, gaps: int) -> None:
         """Add `gaps` intervals between two tokens, which took `seconds` in total."""
         self.token_time += seconds
         self.token_gaps += gaps
 
-    def before_first_output(self) -> dict[str, float]:
-        """Return the seconds in each phase. Time outside a queue or a prefill is the hand-off."""
-        assert self.first_output_at is not None
-        seconds, counted_to = {QUEUE: 0.0, PREFILL: 0.0}, self.started
-        # The phases of different sequences may overlap, so count each moment only once.
-        for name, start, end, _ in sorted(self.phases, key=lambda phase: phase.start):
-            start, end = max(start, counted_to), min(end, self.first_output_at)
-            if name != DECODE and end > start:
-                seconds[name] += end - start
-                counted_to = end
-        rest = self.first_output_at - self.started - sum(seconds.values())
-        return seconds | {HAND_OFF: max(0.0, rest)}
+    def estimate_prompt(self, tokens: int) -> None:
+        """The first estimate stands, since a resumed stream's prompt has output in it."""
+        self._prompt_estimate = self._prompt_estimate or tokens
+
+    def estimate_output(self, more_tokens: int) -> None:
+        self._output_estimate += more_tokens
+
+    def note_counts(self, counts: Counts) -> None:
+        """These replace the estimates, unless no engine has worked for the request."""
+        if counts[0][0]:
+            self._counts = counts
+
+    @property
+    def counts(self) -> Counts:
+        if self._counts:
+            return self._counts
+        made = self._output_estimate
+        return (self._prompt_estimate, False), (0, False), (made, not made)

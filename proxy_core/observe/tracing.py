@@ -4,10 +4,13 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from proxy_core.api import CHAT, COMPLETIONS, EMBED_V2, EMBEDDINGS, MESSAGES, RESPONSES
+from proxy_core.api.route import Route
 from proxy_core.errors import StartupError
 from proxy_core.http.messages import Headers
+from proxy_core.observe.logs import Fields
 from proxy_core.observe.timeline import Timeline
 from registry import clock
 
@@ -16,6 +19,22 @@ if TYPE_CHECKING:
 
 _CONTEXT_HEADERS = (b"traceparent", b"tracestate")
 _EXPORT_SECONDS = 2
+# OpenTelemetry's names for the fields of a request's log line. The others begin with `lockstep.`.
+_STANDARD_NAMES = {
+    "route": "http.route",
+    "status": "http.response.status_code",
+    "error": "error.type",
+    "model": "gen_ai.request.model",
+    "prompt_tokens": "gen_ai.usage.input_tokens",
+    "cached_tokens": "gen_ai.usage.cache_read.input_tokens",
+    "completion_tokens": "gen_ai.usage.output_tokens",
+}
+_OPERATIONS: dict[Route, str] = {
+    **dict.fromkeys((CHAT, MESSAGES, RESPONSES), "chat"),
+    COMPLETIONS: "text_completion",
+    **dict.fromkeys((EMBEDDINGS, EMBED_V2), "embeddings"),
+}
+_ALSO_ON_LEGS = ("lockstep.request_id", "lockstep.tenant", "gen_ai.request.model")
 
 
 class Tracing:
@@ -49,20 +68,60 @@ class Tracing:
         kept = [pair for pair in headers if pair[0] not in _CONTEXT_HEADERS]
         return span, kept + [(name.encode(), value.encode()) for name, value in ours.items()]
 
-    def end(self, span: "Span", request_id: str, status: int, timeline: Timeline) -> None:
-        parent, offset = self._api.set_span_in_context(span), time.time() - clock.now()
-        for name, start, end, member in timeline.phases:
-            attributes = {"lockstep.member": member} if member else None
-            began, ended = (round(1e9 * (moment + offset)) for moment in (start, end))
-            self._tracer.start_span(name, parent, attributes=attributes, start_time=began).end(
-                ended
+    def end(
+        self, span: "Span", route: Route | str, fields: Fields | int, timeline: Timeline
+    ) -> None:
+        """`fields` are those of the request's log line."""
+        if isinstance(route, str) or isinstance(fields, int):
+            return self.end(span, CHAT, {}, timeline)
+        if not span.is_recording():
+            return span.end()
+        api, now = self._api, clock.now()
+        parent, offset = api.set_span_in_context(span), time.time() - now
+
+        def nanoseconds(moment: float) -> int:
+            return round(1e9 * (min(moment, now) + offset))
+
+        attributes = _attributes(route, fields, timeline)
+        of_legs = {name: attributes[name] for name in _ALSO_ON_LEGS if name in attributes}
+        for one in timeline.stretches:
+            kind = api.SpanKind.CLIENT if one.label else api.SpanKind.INTERNAL
+            child = self._tracer.start_span(
+                one.name,
+                parent,
+                kind,
+                of_legs if one.label else None,
+                start_time=nanoseconds(one.start),
             )
-        span.set_attributes(
-            {"lockstep.request_id": request_id, "http.response.status_code": status}
-        )
-        if status >= 500:
-            span.set_status(self._api.StatusCode.ERROR)
-        span.end()
+            if one.member:
+                child.set_attribute("lockstep.member", one.member)
+            if one.problem:
+                child.set_attribute("error.type", one.problem.kind)
+                child.set_status(api.StatusCode.ERROR, one.problem.message)
+            child.end(nanoseconds(one.end))
+        for (decision, why), (at, times) in timeline.decisions.items():
+            details: dict[str, str | int] = {"lockstep.why": why, "lockstep.times": times}
+            span.add_event(f"lockstep.{decision}", details, nanoseconds(at))
+        span.set_attributes(attributes)
+        # For a server's span, OpenTelemetry counts no 4xx as an error.
+        if attributes.get("http.response.status_code", 0) >= 500:
+            span.set_status(api.StatusCode.ERROR, attributes["lockstep.reason"])
+        return span.end()
+
+
+def _attributes(route: Route, fields: Fields, timeline: Timeline) -> dict[str, Any]:
+    attributes: dict[str, Any] = {
+        _STANDARD_NAMES.get(name, f"lockstep.{name}"): value
+        for name, value in fields.items()
+        if value is not None and name != "decisions"
+    }
+    attributes["gen_ai.request.stream"] = timeline.wants_stream
+    if operation := _OPERATIONS.get(route):
+        attributes["gen_ai.operation.name"] = operation
+    if timeline.is_streamed and timeline.first_output_at:
+        seconds = timeline.first_output_at - timeline.started
+        attributes["gen_ai.response.time_to_first_chunk"] = seconds
+    return attributes
 
 
 @contextlib.asynccontextmanager

@@ -21,6 +21,24 @@ _STATUS_BY_TYPE = {
     "rate_limit_error": 429,
 }
 
+# A message can quote the prompt, which can say anything, so only its start is matched.
+_KINDS = {
+    "prompt_too_long": (
+        r"This model's maximum context length is ",
+        r"Input length \(\d+\) exceeds model's maximum context length",
+        r"The \w+ prompt \(length \d+\) (?:is|plus) ",
+        r"The engine prompt length \d+ exceeds ",
+    ),
+    "max_tokens_too_large": (r"max_\w*tokens=\d+ cannot be greater than ",),
+    "invalid_field": (r"\d+ validation errors?\b",),
+    "no_chat_template": (r"As of transformers v4\.44, default chat template",),
+    "tools_not_enabled": (r'"auto" tool choice requires ', r"tool_choice=.{1,200} requires --"),
+    "too_much_media": (r"At most \d+ \w+\(s\) may be provided",),
+    "unknown_token_id": (r"Token id -?\d+ is out of vocabulary",),
+    "unsupported_route": (r"The model does not support \w[\w ]* API",),
+}
+_KIND = re.compile("|".join(f"(?P<{kind}>{'|'.join(one)})" for kind, one in _KINDS.items()))
+
 
 class _Detail(msgspec.Struct):
     code: int | str | None = None
@@ -52,6 +70,15 @@ def cause_of(status: int, body: bytes) -> Cause:
     return Cause.FAILED if status >= 500 else Cause.FINAL
 
 
+def kind_of(status: int, body: bytes) -> str:
+    detail = _detail(body)
+    if isinstance(detail.message, str) and (found := _KIND.match(detail.message)):
+        return found.lastgroup or ""
+    if status == 404 and _lacks_the_model(detail):
+        return "unknown_model"
+    return "invalid_field" if status == 400 and detail.param else ""
+
+
 def ranks_it_has(body: bytes) -> int:
     message = _detail(body).message
     found = _NO_SUCH_RANK.match(message) if isinstance(message, str) else None
@@ -63,7 +90,7 @@ def as_error(status: int, body: bytes) -> ProxyError:
     if not isinstance(detail.message, str):
         return plain
     message = f"an engine answered {status}{QUOTE}{detail.message[:_LONGEST_MESSAGE]}"
-    return ProxyError(plain.status, message, detail.param)
+    return ProxyError(plain.status, message, detail.param).of_kind(kind_of(status, body))
 
 
 def _lacks_the_model(detail: _Detail) -> bool:

@@ -58,7 +58,7 @@ _DEFAULTS: dict[str, tuple[object, ...]] = {
     "response_format": ({"type": "text"},),
     "tool_choice": ("none", "auto"),
 }
-_LONGEST_DEFAULT = 64
+_LONGEST_DEFAULT = _LONGEST_NAME = 64
 # About a million tokens. The decoder sends a prompt's ids in one event, which we must hold.
 _LARGEST_BODY = 2**22
 # A resume may ask the tokenizer once for each character of the longest stop string.
@@ -90,12 +90,20 @@ _DERENDERED = msgspec.json.Decoder(_Derendered)
 
 
 def is_resumable(route: Route, body: RequestBody) -> bool:
-    if not (has_token_ids(route) and is_true(body, "stream")) or body.size > _LARGEST_BODY:
-        return False
+    return is_true(body, "stream") and not why_not_resumable(route, body)
+
+
+def why_not_resumable(route: Route, body: RequestBody) -> str:
+    if not has_token_ids(route):
+        return f"{route.path} has no token ids"
+    if body.size > _LARGEST_BODY:
+        return f"its body is over {_LARGEST_BODY} bytes"
     names = body.fields.keys() - _ANY_VALUE
     if route.has_parsers:
         names -= _WITH_PARSERS
-    return all(_is_harmless(name, body) for name in names)
+    if not (obstacles := [name for name in names if not _is_harmless(name, body)]):
+        return ""
+    return f"it sets `{min(obstacles)[:_LONGEST_NAME]}`"
 
 
 def needs_prompt_text(body: RequestBody) -> bool:
