@@ -13,6 +13,8 @@ class Config:
     max_model_len: int = 131072
     dp_size: int = 1  # the number of independent ranks behind the HTTP port
     max_num_seqs: int | None = None  # per rank; further sequences wait
+    max_num_batched_tokens: int = 0  # the most that a rank computes in one step; 0 is no limit
+    scheduling_policy: str = "fcfs"  # with "priority", that decides among the waiting sequences
     # The limit on running and waiting sequences over all ranks. Further requests get a 503.
     max_num_queued_reqs: int | None = None
     dev_mode: bool = True  # whether the engine serves the pause and sleep routes
@@ -48,6 +50,7 @@ class Config:
     transfer_time: float = 0
     tokenize_time: float = 0  # for each token of a prompt that is not given as ids
     cache_tokens: int = 0  # of each rank's prefix cache; 0 is about a million, and no metric says
+    request_log: str = ""  # the file that gets a line for each request that generates
 
     @property
     def weights(self) -> str:

@@ -85,10 +85,11 @@ class Engine:
             else Collective(1, self._collective.step_time, self._collective.time_per_token)
         )
         scheduler = Scheduler(
-            collective, self._announcements.announce_step, self._faults, self.config.spare_step
+            collective, self._announcements.announce_step, self._faults, self.config
         )
         rank = Rank(scheduler, DIALECTS[self.config.connector](channel), stats)
         channel.in_background(scheduler.run(rank.after_step))
+        channel.in_background(rank.line.keep_giving_seats())
         channel.in_background(rank.keep_renewing_leases())
         return rank
 

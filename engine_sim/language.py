@@ -4,9 +4,10 @@ The next token depends on every token before it and on nothing else, as under gr
 A test can therefore tell from the text alone whether a decoder used the wrong prompt's KV.
 """
 
+import functools
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from engine_sim import vocabulary
 
@@ -23,6 +24,8 @@ _MARK = re.compile(f"({'|'.join(map(re.escape, vocabulary.MARK_IDS))})")
 _PIECE = re.compile(r"\s*\S+|\s+")
 _VOCABULARY = 2**20
 _MASK = 2**64 - 1
+BLOCK_TOKENS = 16
+_SPAN_TOKENS = 128 * BLOCK_TOKENS
 
 # A hash of a sequence of tokens. It stands in for that sequence's KV cache. That of the empty
 # sequence is the version of the weights.
@@ -30,7 +33,7 @@ Context = int
 
 
 def tokenize(text: str) -> list[int]:
-    return [_token_id(piece) for part in _MARK.split(text) for piece in _PIECE.findall(part)]
+    return [token for part in _MARK.split(text) for token in map(_token_id, _PIECE.findall(part))]
 
 
 def detokenize(tokens: Iterable[int]) -> str:
@@ -43,6 +46,22 @@ def absorb(tokens: Iterable[int], context: Context = 0) -> Context:
     for token in tokens:
         context = ((context ^ (context >> 29)) * 6364136223846793005 + token + 1) & _MASK
     return context
+
+
+def block_contexts(prompt: list[int], context: Context = 0) -> Iterator[list[Context]]:
+    """Yield the contexts at the ends of the prompt's blocks, a span of them at a time.
+
+    The last block may be short. Recent spans are remembered, so a second pass takes little time.
+    """
+    for start in range(0, len(prompt), _SPAN_TOKENS):
+        contexts = _span_contexts(tuple(prompt[start : start + _SPAN_TOKENS]), context)
+        yield contexts
+        context = contexts[-1]
+
+
+def context_of(prompt: list[int], weights_version: int) -> Context:
+    """As `absorb`, but quick for a prompt that `block_contexts` has seen."""
+    return [[weights_version], *block_contexts(prompt, weights_version)][-1][-1]
 
 
 def next_token(context: Context) -> int:
@@ -58,6 +77,13 @@ def continuation(prompt: list[int], length: int, weights_version: int = 0) -> li
     return tokens
 
 
+@functools.lru_cache(maxsize=256)
+def _span_contexts(span: tuple[int, ...], context: Context) -> list[Context]:
+    starts = range(0, len(span), BLOCK_TOKENS)
+    return [context := absorb(span[start : start + BLOCK_TOKENS], context) for start in starts]
+
+
+@functools.lru_cache(maxsize=2**14)
 def _token_id(piece: str) -> int:
     if piece in _KNOWN_IDS:
         return _KNOWN_IDS[piece]

@@ -28,7 +28,7 @@ def _samples(config: Config, rank: Rank, sleep_states: dict[str, bool]) -> Itera
     yield "num_requests_running", "", gauges.running
     yield "num_requests_waiting", "", gauges.waiting
     excess = gauges.running + gauges.waiting - (config.max_num_seqs or math.inf)
-    for_room = max(0, min(gauges.waiting, excess))
+    for_room = max(gauges.over_budget, min(gauges.waiting, excess))
     yield "num_requests_waiting_by_reason", ',reason="capacity"', for_room
     yield "num_requests_waiting_by_reason", ',reason="deferred"', gauges.waiting - for_room
     if config.cache_tokens:

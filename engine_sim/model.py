@@ -58,7 +58,7 @@ class Model:
                 return
         else:
             self._script = self._reasoning_and_answer()
-        self._context = language.absorb(prompt[:start], weights_version)
+        self._context = language.context_of(prompt[:start], weights_version)
         for token in prompt[start:]:
             next(self._script, None)
             self._context = language.absorb([token], self._context)

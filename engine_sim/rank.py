@@ -1,17 +1,21 @@
 """One data-parallel rank of a simulated engine."""
 
 import asyncio
+import contextlib
 import functools
+import itertools
+import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from typing import NamedTuple
 
+from engine_sim import request_log
 from engine_sim.api.validation import Job
-from engine_sim.kv.base import Dialect, Params
+from engine_sim.kv.base import Dialect, Loaded, Params
 from engine_sim.kv.prefix_cache import PrefixCache
-from engine_sim.language import Context
 from engine_sim.line import Aborted, Line, Ticket
-from engine_sim.sampler import Sampled, Sampler
+from engine_sim.prefill import Prefill
+from engine_sim.sampler import Sampled
 from engine_sim.scheduler import Scheduler, Sequence
 
 _RENEWALS_PER_LEASE = 6
@@ -24,6 +28,7 @@ class Gauges(NamedTuple):
     waiting: int = 0
     tokens: int = 0
     context: int = 0  # the tokens of the running sequences
+    over_budget: int = 0  # those of `waiting` for which no step has had tokens left
 
 
 class Rank:
@@ -39,6 +44,7 @@ class Rank:
         self.cache = PrefixCache(self._config.cache_tokens)
         self.line = Line(self.core, self._config.max_num_seqs)
         self._gauges = Gauges()
+        self._arrivals = itertools.count()
 
     def stats_of(self, is_probe: bool) -> Counter[str]:
         return self.probe_stats if is_probe else self.stats
@@ -54,9 +60,10 @@ class Rank:
 
     def publish(self) -> None:
         scheduler = self.scheduler
-        running, waiting = scheduler.running, self.line.waiting
+        running, over_budget = scheduler.running, len(scheduler.waiting)
+        waiting = over_budget + sum(count for _, count in self.line.sequences_waiting())
         context = sum(one.length for one in running) if self._config.cache_tokens else 0
-        self._gauges = Gauges(len(running), len(waiting), scheduler.tokens, context)
+        self._gauges = Gauges(len(running), waiting, scheduler.tokens, context, over_budget)
 
     async def keep_renewing_leases(self) -> None:
         channel = self.dialect.channel
@@ -85,22 +92,40 @@ class Rank:
         is admitted, so that a fault can strike before the first token.
         """
         made: asyncio.Queue[tuple[int, Sampled] | None] = asyncio.Queue()
+        sequences: list[Sequence] = []
+        has_a_seat, running, arrived = asyncio.Event(), job.sequences, time.time()
+        first_token_at: float | None = None
+
+        def on_seat() -> None:
+            has_a_seat.set()
+            if sequences:
+                self.scheduler.add(sequences[ticket.seats_given - 1])
 
         def on_step(choice: int, sampled: Sampled) -> None:
+            nonlocal running, first_token_at
+            first_token_at = first_token_at or time.time()
             made.put_nowait((choice, sampled))
+            # The last seat is freed with the request, so that a pause waits for its last event.
+            if sampled.finish_reason and (running := running - 1):
+                self.line.free_seats(ticket, 1)
 
-        ticket = Ticket(job, abort=lambda: made.put_nowait(None), is_renewed=mishap != "late_read")
-        sequences: list[Sequence] = []
+        priority = job.priority if self._config.scheduling_policy == "priority" else 0
+        order, is_renewed = (priority, next(self._arrivals)), mishap != "late_read"
+        ticket = Ticket(job, order, lambda: made.put_nowait(None), on_seat, is_renewed)
         self.line.join(ticket)
         self._publish_if_stepping()
         try:
-            for choice, context in enumerate(await self._wait(ticket, mishap, hold_up)):
-                prompt = job.prompt_of(choice)
+            async with _abortable(ticket):
+                await hold_up()
+                prefills = await self._hashed(job)
+                self.line.ask_for_seats(ticket)
+                await has_a_seat.wait()
+                loaded = await self._receive(job, mishap, prefills)
+            for choice, context in enumerate(loaded):
                 listener = functools.partial(on_step, choice)
-                seconds = 0 if choice else self._config.compute_time * job.computed_tokens
-                sampler = Sampler(job, prompt, context)
-                sequences.append(Sequence(sampler, len(prompt), listener, seconds))
-                self.scheduler.add(sequences[-1])
+                sequences.append(Sequence(job, order, prefills[choice // job.n], context, listener))
+            for sequence in sequences[: ticket.seats_given]:
+                self.scheduler.add(sequence)
             self.line.waiting.remove(ticket)
             unfinished = len(sequences)
             while unfinished:
@@ -113,51 +138,46 @@ class Rank:
                 self.scheduler.abort(sequence)
             self.line.leave(ticket)
             self._publish_if_stepping()
-            if not sequences and not (ticket.has_seats and self.dialect.outlasts_an_abort):
+            if not sequences and not (ticket.seats_given and self.dialect.outlasts_an_abort):
                 self.release(job.kv_params)
+            if self._config.request_log and not job.is_probe:
+                counts = [sequence.made for sequence in sequences]
+                request_log.add(self._config, job, counts, not running, arrived, first_token_at)
 
-    async def _wait(
-        self, ticket: Ticket, mishap: str, hold_up: Callable[[], Awaitable[None]]
-    ) -> list[Context]:
-        abort_when_running = ticket.abort
-        try:
-            # An abort moves the deadline into the past, which interrupts any of the waits below.
-            async with asyncio.timeout(None) as deadline:
-                ticket.abort = lambda: None if deadline.expired() else deadline.reschedule(0)
-                await hold_up()
-                await self.line.admit(ticket)
-                return await self._contexts(ticket.job, mishap)
-        except TimeoutError:
-            raise Aborted from None
-        finally:
-            ticket.abort = abort_when_running
+    async def _hashed(self, job: Job) -> list[Prefill]:
+        stats = self.stats_of(job.is_probe)
+        prefills = [Prefill(job, prompt, self.cache, stats) for prompt in job.prompts]
+        for prefill in prefills:
+            await prefill.hash_blocks()
+        return prefills
 
-    async def _contexts(self, job: Job, mishap: str) -> list[Context]:
+    async def _receive(self, job: Job, mishap: str, prefills: list[Prefill]) -> Loaded:
         loaded = await self.dialect.receive(job, mishap) or [None] * job.sequences
-        contexts: list[Context] = []
-        moved, stats = 0, self.stats_of(job.is_probe)
-        for number, prompt in enumerate(job.prompts):
-            samples = loaded[number * job.n : (number + 1) * job.n]
-            cached, made = self.cache.admit(prompt, job.cache_salt, job.weights_version, samples)
-            contexts += made
-            if samples[0] is None:
-                stats["local_compute"] += len(prompt) - cached
-                job.computed_tokens += len(prompt) - cached
-            else:
-                moved += len(prompt) - cached
-                stats["external_kv_transfer"] += len(prompt)
-                # vLLM reports the tokens whose KV came from a prefiller as cached.
-                cached = len(prompt) - 1
-            job.cached_tokens += cached
-        if (passed_on := self.dialect.cached_tokens(job)) is not None:
+        firsts = zip(prefills, loaded[:: job.n], strict=True)
+        moved = sum(prefill.receive(first) for prefill, first in firsts if first is not None)
+        if moved and (passed_on := self.dialect.cached_tokens(job)) is not None:
             job.cached_tokens = passed_on
-        stats["kv_moved"] += moved
+        self.stats_of(job.is_probe)["kv_moved"] += moved
         if seconds := self._config.transfer_time * moved:
             await asyncio.sleep(seconds)
-        return contexts
+        return loaded
 
     def _publish_if_stepping(self) -> None:
         # vLLM takes empty steps while requests are waiting, and those steps refresh its metrics.
         # The simulator takes no empty steps, so it refreshes the metrics here instead.
         if self.core.can_step:
             self.publish()
+
+
+@contextlib.asynccontextmanager
+async def _abortable(ticket: Ticket) -> AsyncIterator[None]:
+    """Let the ticket's abort interrupt any wait in the block, by moving a deadline to the past."""
+    abort_when_running = ticket.abort
+    try:
+        async with asyncio.timeout(None) as deadline:
+            ticket.abort = lambda: None if deadline.expired() else deadline.reschedule(0)
+            yield
+    except TimeoutError:
+        raise Aborted from None
+    finally:
+        ticket.abort = abort_when_running

@@ -1,6 +1,7 @@
 """A simulated engine's HTTP routes."""
 
 import asyncio
+import contextlib
 import uuid
 from collections import Counter, deque
 from dataclasses import dataclass, field, replace
@@ -71,8 +72,9 @@ class Routes:
         The counts of requests and tokens leave probes out. Those of KV and steps do not.
         """
         ranks = self.ranks
-        waiting = [ticket.job for rank in ranks for ticket in rank.line.waiting]
-        running = [one.sampler.job for rank in ranks for one in rank.scheduler.running]
+        waiting = [one for rank in ranks for one in rank.line.sequences_waiting()]
+        waiting += [(one.job, 1) for rank in ranks for one in rank.scheduler.waiting]
+        running = [one.job for rank in ranks for one in rank.scheduler.running]
         held = sum(ledger.held() for ledger in {rank.dialect.channel.ledger for rank in ranks})
         stats = sum((rank.stats for rank in ranks), Counter[str]())
         names = ("requests", "idle_requests", "open", "aborted", "kv_expired", "kv_invalid_reads")
@@ -86,7 +88,7 @@ class Routes:
             "prompt_tokens_moved": stats["kv_moved"],
             "prompt_tokens_tokenized": stats["tokenized"],
             "kv_held": held + sum(len(rank.dialect.orphans) for rank in ranks),
-            "waiting": sum(not job.is_probe for job in waiting),
+            "waiting": sum(count for job, count in waiting if not job.is_probe),
             "running": sum(not job.is_probe for job in running),
             "steps": sum(rank.scheduler.steps for rank in ranks),
             "tokens": sum(rank.scheduler.tokens - rank.scheduler.probe_tokens for rank in ranks),
@@ -110,6 +112,8 @@ class Routes:
         request_id, kind, rank = self._arrive(request, obeys)
         job = self._accept(await _json_bytes(request), route, request_id, rank)
         job.tag = request.headers.get("x-sim-tag", "")
+        with contextlib.suppress(ValueError):
+            job.priority = int(request.headers.get("x-vllm-priority", ""))
         stats = rank.stats_of(job.is_probe)
         stats["open"] += 1
         try:

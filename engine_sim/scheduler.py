@@ -2,12 +2,17 @@
 
 import asyncio
 import functools
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from engine_sim.alarm import Alarm
+from engine_sim.api.validation import Job
+from engine_sim.config import Config
 from engine_sim.core import Core
 from engine_sim.faults import Script
+from engine_sim.language import Context
+from engine_sim.prefill import Prefill
 from engine_sim.sampler import Sampled, Sampler
 
 # vLLM's ranks ask each other whether any has work only this often (`dp_sync_interval`).
@@ -73,13 +78,23 @@ def _release(ranks: list[asyncio.Future[None]]) -> None:
 
 @dataclass(eq=False)
 class Sequence:
-    """One choice of a request, while it is being generated."""
+    """One choice of a request, from when it has a seat."""
 
-    sampler: Sampler
-    length: int
+    job: Job
+    order: tuple[int, int]  # among those that wait for the token budget; the lowest goes first
+    prefill: Prefill
+    loaded: Context | None  # its KV, if that came from a prefiller
     on_step: Callable[[Sampled], None]
-    prefill_time: float = 0  # which its first step takes besides
+    made: int = 0
     has_stepped: bool = False
+
+    @property
+    def length(self) -> int:
+        return len(self.prefill.prompt) + self.made
+
+    @functools.cached_property
+    def sampler(self) -> Sampler:
+        return Sampler(self.job, self.prefill.prompt, self.prefill.context(self.loaded))
 
 
 class Scheduler:
@@ -90,9 +105,10 @@ class Scheduler:
         collective: Collective,
         announce_step: Callable[[int], None],
         faults: Script,
-        spare_step: bool,
+        config: Config,
     ) -> None:
-        self.running: set[Sequence] = set()
+        self.running: dict[Sequence, None] = {}  # in the order in which they began
+        self.waiting: dict[Sequence, None] = {}  # for a step that has tokens left in its budget
         self.core = Core(faults)
         self.steps = 0
         self.tokens = 0
@@ -100,48 +116,72 @@ class Scheduler:
         self._collective = collective
         self._announce_step = announce_step
         self._faults = faults
-        self._spare_step = spare_step
+        self._config = config
         self._has_work = asyncio.Event()
         collective.call_at_each_wave(self._has_work.set)
 
     def add(self, sequence: Sequence) -> None:
-        self.running.add(sequence)
+        place = self.waiting if self._config.max_num_batched_tokens else self.running
+        place[sequence] = None
         self._has_work.set()
 
     def abort(self, sequence: Sequence) -> None:
         # A step that has begun still finishes, because the rank cannot leave the collective.
-        self.running.discard(sequence)
+        self.running.pop(sequence, None)
+        self.waiting.pop(sequence, None)
 
     async def run(self, after_step: Callable[[], None]) -> None:
         while True:
-            while not (self.running or self._collective.in_wave):
+            while not self._has_a_step_to_take():
                 self._has_work.clear()
                 await self._has_work.wait()
             await self.core.until_running_work_may_go_on()
-            if not (batch := list(self.running)) and not self._collective.in_wave:
+            if not self._has_a_step_to_take():
                 continue
             if not self._faults.loses_announcement():
                 self._announce_step(self.steps)
             self.core.begin_step()
-            prefill_time = sum(one.prefill_time for one in batch if not one.has_stepped)
+            batch, computed = self._schedule()
+            prefill_time = self._config.compute_time * computed
             await self._collective.step(sum(sequence.length for sequence in batch), prefill_time)
             self.core.end_step()
             self.steps += 1
             for sequence in batch:
-                if sequence in self.running:
+                if sequence in self.running and sequence.prefill.is_done:
                     self._advance(sequence)
             after_step()
+
+    def _has_a_step_to_take(self) -> bool:
+        return bool(self.running or self.waiting or self._collective.in_wave)
+
+    def _schedule(self) -> tuple[list[Sequence], int]:
+        """Return the next step's sequences, and how many prompt tokens it computes.
+
+        As in vLLM, the running ones take what they need of the token budget first. A long prompt
+        therefore holds up every later one, whatever its priority.
+        """
+        budget = self._config.max_num_batched_tokens or sys.maxsize
+        batch, computed = [], 0
+        for sequence in (*self.running, *sorted(self.waiting, key=lambda one: one.order)):
+            if not budget:
+                break
+            self.waiting.pop(sequence, None)
+            self.running[sequence] = None
+            batch.append(sequence)
+            chunk = sequence.prefill.compute(budget)
+            budget, computed = budget - (chunk or 1), computed + chunk
+        return batch, computed
 
     def _advance(self, sequence: Sequence) -> None:
         # Model the spare step by making no token in the first step, so every token is a step late.
         is_first, sequence.has_stepped = not sequence.has_stepped, True
-        if self._spare_step and is_first:
+        if self._config.spare_step and is_first:
             return
         sampled = sequence.sampler.step()
-        sequence.length += len(sampled.tokens)
+        sequence.made += len(sampled.tokens)
         if sampled.finish_reason:
-            self.running.remove(sequence)
+            del self.running[sequence]
         self.tokens += len(sampled.tokens)
-        if sequence.sampler.job.is_probe:
+        if sequence.job.is_probe:
             self.probe_tokens += len(sampled.tokens)
         sequence.on_step(sampled)

@@ -33,7 +33,8 @@ def render(turns: str, thinking: Thinking, tools: Sequence[Tool]) -> list[int]:
 def tools_in(prompt: list[int]) -> list[Tool]:
     """Return the tools as the model sees them: a name, and a few parameters that take strings."""
     tools, start = [], 0
-    for position, token in enumerate(prompt):
+    end = len(prompt) - prompt[::-1].index(END_TOOL) if END_TOOL in prompt else 0
+    for position, token in enumerate(prompt[:end]):
         if token == TOOL:
             start = position + 1
         elif token == END_TOOL:

@@ -33,6 +33,7 @@ _NAMED_AS_IN_CONFIG = (
     *("host", "model", "max_model_len", "root", "weights_version", "pooling", "adapters"),
     *("dp_size", "enable_prompt_token_ids", "tokens_per_step", "cache_tokens"),
     *("compute_time", "transfer_time", "tokenize_time", "connector", "kv_lease", "telemetry_url"),
+    *("max_num_batched_tokens", "scheduling_policy", "request_log"),
 )
 
 
@@ -83,6 +84,12 @@ def _add_engine_flags(group: argparse._ArgumentGroup) -> None:
         default=(),
         metavar="NAMES",
         help="comma-separated LoRA adapters, each loaded by the first request that names it",
+    )
+    group.add_argument(
+        "--request-log",
+        default="",
+        metavar="FILE",
+        help="append each request's tokens and times to this file, as a line of JSON",
     )
 
 
@@ -208,6 +215,10 @@ def _add_capacity_flags(group: argparse._ArgumentGroup) -> None:
         "N",
         "maximum number of sequences that a rank runs at once; 0 means no limit",
     )
+    budget = "most tokens that a rank computes in one step, running ones first; 0 means no limit"
+    add("--max-num-batched-tokens", amount, "0", "TOKENS", budget)
+    order = "order of the sequences that wait: fcfs, or priority"
+    add("--scheduling-policy", one_of("fcfs", "priority"), "fcfs", "NAME", order)
     add(
         "--max-num-queued-reqs",
         amount,

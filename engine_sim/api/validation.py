@@ -45,6 +45,8 @@ class Job:
     has_ids: bool  # whether the prompts came as token ids
     weights_version: int
     is_probe: bool  # whether a proxy sent it to learn about the engine
+    priority: int  # a lower number goes first
+    seed: int | None  # it changes no text
     # These two are known once the job has been scheduled.
     cached_tokens: int = 0
     computed_tokens: int = 0
@@ -143,6 +145,8 @@ def read_job(body: dict[str, Any], route: Route, request_id: str, config: Config
         has_ids=bool(chat_ids) or body.get("prompt") in (prompts, prompts[0]),
         weights_version=config.weights_version,
         is_probe=is_probe(request_id),
+        priority=field(body, "priority", int, 0),
+        seed=None if body.get("seed") is None else field(body, "seed", int, 0),
     )
 
 
@@ -283,4 +287,4 @@ def _with_tools_hoisted(body: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_token_list(value: object) -> bool:
-    return isinstance(value, list) and all(isinstance(token, int) for token in value)
+    return isinstance(value, list) and set(map(type, value)) <= {int, bool}

@@ -71,7 +71,7 @@ class Dialect:
 
 def computed(job: Job) -> list[language.Context]:
     """Return the correct KV for each sequence of the request."""
-    contexts = [language.absorb(prompt, job.weights_version) for prompt in job.prompts]
+    contexts = [language.context_of(prompt, job.weights_version) for prompt in job.prompts]
     return [context for context in contexts for _ in range(job.n)]
 
 

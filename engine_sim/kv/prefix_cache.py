@@ -1,14 +1,15 @@
 """A rank's prefix cache."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from itertools import takewhile
 
-from engine_sim.language import Context, absorb, tokenize
+from engine_sim.language import BLOCK_TOKENS, Context, absorb, tokenize
 
 SOMEONE_ELSES_KV = absorb(tokenize("another client's prompt"))
 
-_BLOCK_TOKENS = 16
 _USUAL_TOKENS = 2**20
+
+Block = tuple[str, Context]  # a salt, and the context at the end of the block
 
 
 class PrefixCache:
@@ -19,9 +20,9 @@ class PrefixCache:
     """
 
     def __init__(self, tokens: int) -> None:
-        self._most_blocks = (tokens or _USUAL_TOKENS) // _BLOCK_TOKENS
+        self._most_blocks = (tokens or _USUAL_TOKENS) // BLOCK_TOKENS
         # The least recently used come first.
-        self._is_wrong: OrderedDict[tuple[str, Context], bool] = OrderedDict()
+        self._is_wrong: OrderedDict[Block, bool] = OrderedDict()
 
     def clear(self) -> None:
         self._is_wrong.clear()
@@ -30,32 +31,18 @@ class PrefixCache:
         """Note that the weights have changed, so that all that is cached is wrong."""
         self._is_wrong = OrderedDict.fromkeys(self._is_wrong, True)
 
-    def admit(
-        self, prompt: list[int], salt: str, weights_version: int, loaded: Sequence[Context | None]
-    ) -> tuple[int, list[Context]]:
-        """Cache the prompt's full blocks. `loaded` has each sample's KV from a prefiller, or None.
+    def look_up(self, blocks: list[Block]) -> tuple[int, bool]:
+        """Return how many of a prompt's first blocks are cached, and whether any is wrong."""
+        hits = list(takewhile(self._is_wrong.__contains__, blocks))
+        return len(hits), any(map(self._is_wrong.__getitem__, hits))
 
-        Return the number of tokens that were already cached, and the KV that each sample starts
-        generating from.
-        """
-        context, blocks = 0, []
-        # The last token is never served from the cache, because its logits are needed.
-        for end in range(_BLOCK_TOKENS, len(prompt), _BLOCK_TOKENS):
-            context = absorb(prompt[end - _BLOCK_TOKENS : end], context)
-            blocks.append((salt, context))
-        right = absorb(prompt[len(blocks) * _BLOCK_TOKENS :], context)
-        if weights_version:
-            right = absorb(prompt, weights_version)
-        hits = next((n for n, one in enumerate(blocks) if one not in self._is_wrong), len(blocks))
-        if any(self._is_wrong[block] for block in blocks[:hits]):
-            contexts = [SOMEONE_ELSES_KV] * len(loaded)
-        else:
-            contexts = [right if one is None else one for one in loaded]
-        for block in blocks[hits:]:
-            self._is_wrong[block] = contexts[0] != right
+    def add(self, blocks: list[Block], is_wrong: bool) -> None:
+        self._is_wrong.update(dict.fromkeys(blocks, is_wrong))
+
+    def note_use(self, blocks: list[Block]) -> None:
+        """Make these the most recently used, and drop what no longer fits."""
         # As in vLLM, a prompt's last block is the first to go.
-        for block in reversed(blocks):
+        for block in filter(self._is_wrong.__contains__, reversed(blocks)):
             self._is_wrong.move_to_end(block)
         while len(self._is_wrong) > self._most_blocks:
             self._is_wrong.popitem(last=False)
-        return hits * _BLOCK_TOKENS, contexts
