@@ -9,22 +9,45 @@ KV that was computed before a pause must not be read after it. So:
 4. A stream is resumed only if no pause has been counted since its first attempt. We suspend none
    while the gate is closed.
 5. While the gate is closed, a failure is no one's fault.
+
+Held requests have places as they do in a queue. They go on by priority, and tenants take turns.
 """
 
 import asyncio
+import itertools
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Self
 
 from pd_proxy.admission.pause import Pause
+from pd_proxy.admission.places import Busy, Places
 from pd_proxy.admission.queue import Queue
+from pd_proxy.admission.shares import Claim, Wait
 from proxy_core.errors import SHUTTING_DOWN, ProxyError, Reason
 from proxy_core.family.probes import WAIT
+from registry import clock
 
 _NOT_RESUMED = "the stream is not resumed, since a pause may have changed the weights"
+# After a pause, each priority has this long to reach the queues before the next one sets out.
+_HEAD_START = 0.02
 
 
 class Held(Exception):
     """The request has shown its client nothing, and must begin anew after the pause."""
+
+
+@dataclass(eq=False, slots=True)
+class _Holding:
+    """A request that waits at the gate."""
+
+    claim: Claim
+    outcome: asyncio.Future[ProxyError | None] = field(default_factory=asyncio.Future)
+
+    @property
+    def can_give_way(self) -> bool:
+        return not self.claim.is_committed
 
 
 class Gate:
@@ -35,11 +58,14 @@ class Gate:
         self.is_closed = False
         self.pause: Pause | None = None  # while it is closed
         self.closings = 0  # the pauses that have been counted, also those before a restart
-        self.held = 0
         self._queues, self._set_mode = queues, set_mode
         self._on_their_way: set[Passage] = set()
-        self._opened = asyncio.Event()
+        self._places: Places[_Holding] = Places()
         self._is_shut_down = self._is_counted = False
+
+    @property
+    def held(self) -> int:
+        return len(self._places)
 
     @property
     def is_clear(self) -> bool:
@@ -55,7 +81,6 @@ class Gate:
 
     def close(self, pause: Pause) -> None:
         self.is_closed, self.pause = True, pause.after(self.pause)
-        self._opened.clear()
         # `wait` lets open requests finish, and a suspended stream is one of those.
         if pause.mode != WAIT:
             self._count()
@@ -74,24 +99,66 @@ class Gate:
         self._set_mode("")
         self.is_closed = self._is_counted = False
         self.pause = None
-        self._opened.set()
+        self._release()
 
     def shut_down(self) -> None:
         self._is_shut_down = True
-        self._opened.set()
+        while self.is_closed and (tenants := self._places.top_priority()):
+            for holding in itertools.chain(*tenants):
+                self._turn_away(holding, ProxyError(503, SHUTTING_DOWN))
 
-    async def wait(self, room: float) -> None:
-        """Return once the gate is open. Raises a 429 if `room` requests are held already."""
-        if self.held >= room:
-            raise ProxyError(429, f"the engines are paused, and {self.held} requests are waiting")
-        self.held += 1
+    async def wait(self, claim: Claim, room: float) -> None:
+        """Return once the gate is open. Raises a 429 if others have a better right to the room."""
+        claim.note_refused(False)  # another deployment may have refused it
+        while self.is_closed:
+            if self._is_shut_down:
+                raise ProxyError(503, SHUTTING_DOWN)
+            if error := await self._hold(_Holding(claim), room):
+                raise error
+            room = math.inf
+        # Otherwise the pause would make every request overdue.
+        claim.wait_anew(clock.now())
+
+    async def _hold(self, holding: _Holding, room: float) -> ProxyError | None:
+        if holding.can_give_way and (loser := self._places.to_turn_away_for(holding, room)):
+            full = Busy(f"the engines are paused, and {self.held} requests are waiting")
+            self._turn_away(loser, full)
+            if loser is holding:
+                return full
+        self._places.add(holding)
+        holding.claim.begin_wait(holding, Wait(partial(self._turn_away, holding)))
         try:
-            while self.is_closed:
-                if self._is_shut_down:
-                    raise ProxyError(503, SHUTTING_DOWN)
-                await self._opened.wait()
+            return await holding.outcome
         finally:
-            self.held -= 1
+            self._remove(holding)
+
+    def _release(self) -> None:
+        if self.is_closed or not (tenants := self._places.top_priority()):
+            return
+        for queue in self._queues:
+            queue.order.shares.keep_debts(clock.now())
+        turns = [
+            (number / one.claim.weight, one.claim.since, one)
+            for holdings in tenants
+            for number, one in enumerate(sorted(holdings, key=lambda one: one.claim.since))
+        ]
+        for *_, holding in sorted(turns, key=lambda turn: turn[:2]):
+            self._answer(holding, None)
+        if self._places:
+            asyncio.get_running_loop().call_later(_HEAD_START, self._release)
+
+    def _turn_away(self, holding: _Holding, error: ProxyError) -> None:
+        holding.claim.note_refused()
+        self._answer(holding, error)
+
+    def _answer(self, holding: _Holding, outcome: ProxyError | None) -> None:
+        self._remove(holding)
+        if not holding.outcome.done():  # its client may just have left
+            holding.outcome.set_result(outcome)
+
+    def _remove(self, holding: _Holding) -> None:
+        self._places.remove(holding)
+        holding.claim.end_wait(holding)
 
     def _count(self) -> None:
         if not self._is_counted:

@@ -11,16 +11,18 @@ are of one tenant and one priority, and the rules are the same.
 5. One admission in four goes out of turn to a line with an overdue request. So nothing starves, and
    a backlog of old work cannot take over. That request gets it if its tenant has had no turn for as
    long. Otherwise rules 3 and 4 choose within the line.
-6. If the queue is full, the lowest priority makes room. Within it, the tenant with the most
-   requests for its weight does.
+6. Such a turn passes a higher priority only if its own is starved: it has a quarter of what runs
+   at most, and none of the last three admissions. Nor does it pass a request that has used up half
+   of its timeout.
 """
 
 import heapq
 import itertools
 import math
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from pd_proxy.admission.shares import Claim, Share, Shares
@@ -31,8 +33,10 @@ from proxy_core.scheduling.policy import Demand, Policy
 _CHOICE = 16
 MOST_PASSES = 16
 ADMISSIONS_BETWEEN_OVERDUE = 3
-# A request is overdue once it has waited for this share of --queue-timeout.
+_STARVED = 1 / (ADMISSIONS_BETWEEN_OVERDUE + 1)
+# A request is overdue once it has waited for this share of its timeout.
 _PATIENCE = 0.25
+_BY_DUE = attrgetter("due")
 
 
 @dataclass(eq=False, slots=True)
@@ -43,8 +47,17 @@ class Entry:
     demand: Demand
     claim: Claim
     number: int = 0  # in the order of arrival
+    timeout: float = math.inf
     due: float = math.inf  # from then on it is overdue
     passes: int = 0
+
+    @property
+    def patience(self) -> float:
+        return _PATIENCE * self.timeout
+
+    @property
+    def can_give_way(self) -> bool:
+        return not (self.claim.is_committed or self.constraints.is_retry)
 
 
 E = TypeVar("E", bound=Entry)
@@ -57,6 +70,7 @@ class Line(Generic[E]):
         self.constraints, self.priority = constraints, priority
         self.entries: OrderedDict[E, Share] = OrderedDict()  # the oldest first
         self.by_share: dict[Share, OrderedDict[E, None]] = {}
+        self._by_timeout: dict[float, OrderedDict[E, None]] = {}
         # A share is pushed again when it changes. Only its latest item counts.
         self._heap: list[tuple[float, int, Share]] = []
         self._latest: dict[Share, int] = {}
@@ -68,12 +82,16 @@ class Line(Generic[E]):
             self.by_share[share] = OrderedDict()
             self.reorder(share)
         self.by_share[share][entry] = None
+        self._by_timeout.setdefault(entry.timeout, OrderedDict())[entry] = None
 
     def remove(self, entry: E) -> None:
         share = self.entries.pop(entry)
         del self.by_share[share][entry]
         if not self.by_share[share]:
             del self.by_share[share], self._latest[share]
+        del self._by_timeout[entry.timeout][entry]
+        if not self._by_timeout[entry.timeout]:
+            del self._by_timeout[entry.timeout]
 
     def reorder(self, share: Share) -> None:
         if share not in self.by_share:
@@ -93,6 +111,9 @@ class Line(Generic[E]):
         """Return the requests of the tenant whose turn it is, the oldest first."""
         return iter(self.by_share[self.least_served()])
 
+    def first_due(self) -> E:
+        return min([next(iter(entries)) for entries in self._by_timeout.values()], key=_BY_DUE)
+
     def standing(self) -> tuple[int, bool, float, int]:
         share, oldest = self.least_served(), next(self.next_up())
         return self.priority, not self.constraints.is_retry, share.served, oldest.number
@@ -103,6 +124,7 @@ class Turn(NamedTuple, Generic[E]):
 
     line: Line[E]
     is_overdue: bool = False  # then it is out of turn, by rule 5
+    is_starved: bool = False  # by rule 6
 
 
 class Order(Generic[E]):
@@ -112,7 +134,6 @@ class Order(Generic[E]):
         self.size = 0
         self.shares = Shares(self._reorder)
         self._lines: dict[tuple[Constraints, int], Line[E]] = {}
-        self._waiting: dict[Share, int] = {}  # how many requests of each share
         self._arrivals = itertools.count()
         self._admissions = ADMISSIONS_BETWEEN_OVERDUE
         self._last_admission: dict[int, int] = {}  # its number, by priority
@@ -120,7 +141,10 @@ class Order(Generic[E]):
         self.set_timeout(timeout)
 
     def set_timeout(self, timeout: float) -> None:
-        self._patience = _PATIENCE * timeout
+        self._timeout = timeout
+
+    def timeout_of(self, claim: Claim) -> float:
+        return claim.timeout or self._timeout
 
     def __iter__(self) -> Iterator[E]:
         return (entry for line in self._lines.values() for entry in line.entries)
@@ -132,12 +156,11 @@ class Order(Generic[E]):
     def add(self, entry: E) -> Line[E]:
         claim, key = entry.claim, (entry.constraints, entry.claim.priority)
         line, share = self._lines.get(key), self.shares.of(claim)
-        if share not in self._waiting:
-            share.catch_up(line.least_served().settled if line else self.shares.level(claim))
+        self.shares.begin_wait(share, line.least_served() if line else None)
         line = line or self._lines.setdefault(key, Line(*key))
-        entry.number, entry.due = next(self._arrivals), claim.since + self._patience
+        entry.number, entry.timeout = next(self._arrivals), self.timeout_of(claim)
+        entry.due = claim.since + entry.patience
         line.add(entry, share)
-        self._waiting[share] = self._waiting.get(share, 0) + 1
         self.size += 1
         return line
 
@@ -148,71 +171,82 @@ class Order(Generic[E]):
             return
         line.remove(entry)
         self.size -= 1
-        self._waiting[share] -= 1
-        if not self._waiting[share]:
-            del self._waiting[share]
+        self.shares.end_wait(share)
         if not line.entries:
             del self._lines[key]
 
+    def oldest_beside(self, entry: E) -> E:
+        """Return the oldest request of its tenant in its line, which may be itself."""
+        line = self._lines[entry.constraints, entry.claim.priority]
+        return next(iter(line.by_share[line.entries[entry]]))
+
     def turns(self, now: float) -> list[Turn[E]]:
         """The first of these whose line has room gets the next admission."""
-        in_turn = [Turn(line) for line in self.lines()]
-        number, at = self._last_overdue
-        # While the engines are full of others' work, there may be no admissions to count.
-        if self._admissions < number + ADMISSIONS_BETWEEN_OVERDUE and now < at + self._patience:
+        lines = self.lines()
+        in_turn = [Turn(line) for line in lines]
+        overdue = [
+            Turn(line, True, self.shares.is_starved(line.priority, _STARVED))
+            for line in lines
+            if self._is_overdue(line, now)
+        ]
+        if not overdue:
             return in_turn
-        overdue = [Turn(line, True) for line, _ in in_turn if next(iter(line.entries)).due <= now]
         overdue.sort(key=lambda turn: self._last_admission.get(turn.line.priority, 0))
         # A tenant that waits alone has no one to get past but its own retries, which stay first.
-        return overdue + in_turn if len(self._waiting) > 1 else in_turn + overdue
+        if not self.shares.are_several_waiting:
+            return in_turn + overdue
+
+        def place(turn: Turn[E]) -> tuple[float, bool]:
+            passes_higher = turn.is_starved and self._may_pass_higher(turn.line, lines, now)
+            return -math.inf if passes_higher else turn.line.priority, not turn.is_overdue
+
+        return sorted(overdue + in_turn, key=place)
 
     def take(
         self, turn: Turn[E], policy: Policy, endpoints: Sequence[EndpointLoad[Any]], now: float
     ) -> E:
         """Remove the request that gets the room on these endpoints, and count its admission."""
         line = turn.line
-        entry, share = next(iter(line.entries.items()))
-        if not (turn.is_overdue and share.admitted_at <= now - self._patience):
+        entry = line.first_due()
+        if not (turn.is_overdue and line.entries[entry].admitted_at <= now - entry.patience):
             entry = _choose(list(itertools.islice(line.next_up(), _CHOICE)), policy, endpoints, now)
-        self.note_admission(entry.claim, entry.demand.tokens, now)
-        self.remove(entry)
+        self.admit(line, entry, now)
         if turn.is_overdue:
             self._last_overdue = self._admissions, now
         return entry
 
-    def note_admission(self, claim: Claim, prompt_tokens: int, now: float) -> None:
+    def admit(self, line: Line[E], entry: E, now: float) -> None:
+        is_in_turn = line.entries[entry] is line.least_served() and not line.constraints.is_retry
+        self.note_admission(entry.claim, entry.demand, now, is_in_turn)
+        self.remove(entry)
+
+    def note_admission(
+        self, claim: Claim, demand: Demand, now: float, is_in_turn: bool = True
+    ) -> None:
         """Count a request that has been given room, before it is removed if it has waited."""
-        share = self.shares.of(claim)
-        self.shares.charge(claim, share, prompt_tokens, share not in self._waiting, now)
+        claim.note_admitted()
+        self.shares.charge(claim, demand, is_in_turn, now)
         self._last_admission[claim.priority] = self._admissions = self._admissions + 1
 
-    def is_full_at(self, size: int) -> bool:
-        """Suspended streams take no places, or else pre-emption would fill the queue."""
-        lines = (line for line in self._lines.values() if not line.constraints.is_suspended)
-        return sum(len(line.entries) for line in lines) >= size
+    def _is_overdue(self, line: Line[E], now: float) -> bool:
+        """Say whether rule 5 gives the line a turn now."""
+        (number, at), first = self._last_overdue, line.first_due()
+        # While the engines are full of others' work, there may be no admissions to count.
+        is_time = now >= at + first.patience
+        return first.due <= now and (
+            is_time or self._admissions >= number + ADMISSIONS_BETWEEN_OVERDUE
+        )
 
-    def to_turn_away_for(self, claim: Claim) -> E | None:
-        """Return the request that gives up its place in a full queue, unless the new one must."""
-        lines = [line for line in self._lines.values() if not line.constraints.is_retry]
-        lowest = max((line.priority for line in lines), default=-1)
-        if lowest < claim.priority:
-            return None
-        counts: Counter[Share] = Counter()
-        newest: dict[Share, E] = {}
-        for line in (line for line in lines if line.priority == lowest):
-            for share, entries in line.by_share.items():
-                counts[share] += len(entries)
-                last = next(reversed(entries))
-                newest[share] = max(last, newest.get(share, last), key=lambda one: one.number)
-        most = max(counts, key=lambda share: counts[share] / newest[share].claim.weight)
-        ours = (counts[self.shares.of(claim)] + 1) / claim.weight
-        has_more = counts[most] / newest[most].claim.weight > ours
-        return newest[most] if lowest > claim.priority or has_more else None
+    def _may_pass_higher(self, line: Line[E], lines: list[Line[E]], now: float) -> bool:
+        last = max(self._last_admission.get(line.priority, 0), self._last_overdue[0])
+        if self._admissions < last + ADMISSIONS_BETWEEN_OVERDUE:
+            return False
+        higher = [one.first_due() for one in lines if one.priority < line.priority]
+        return bool(higher) and all(now < one.due + one.patience for one in higher)
 
     def _reorder(self, share: Share) -> None:
-        if share in self._waiting:
-            for line in self._lines.values():
-                line.reorder(share)
+        for line in self._lines.values():
+            line.reorder(share)
 
 
 def _choose(

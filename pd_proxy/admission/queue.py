@@ -2,19 +2,24 @@
 
 A request is bound to a rank only when that rank has room, so none waits behind a long request while
 another rank is free. Requests also wait here, for a shorter time, while the pool has no endpoint
-at all, which we call an outage. order.py decides who goes next, and room.py where. This file keeps
-the futures and the timers.
+at all, which we call an outage. order.py decides who goes next, room.py where, and places.py who is
+turned away. This file keeps the futures and the timers.
+
+A refusal must be a status that the client can retry. So a committed request has no timeout, and a
+request is refused just before it would be committed if it is plain that it would wait too long.
 """
 
 import asyncio
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from pd_proxy.admission.order import Entry, Line, Order, Turn
+from pd_proxy.admission.places import Busy, Places
 from pd_proxy.admission.room import Room, RoomMaker
-from pd_proxy.admission.shares import Claim
+from pd_proxy.admission.shares import Claim, Wait
 from pd_proxy.scheduling.matching import Constraints, Matching
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.endpoints.pool import Pool
@@ -26,6 +31,8 @@ from registry import clock
 _OUTAGE_POLL = 0.05
 # Room can also come from a new reading of the gauges, and a request can become overdue.
 _TICK = 0.05
+# A request that has waited for this share of its timeout is as good as timed out.
+_LATE = 0.9
 
 
 class QueueRules(NamedTuple):
@@ -36,6 +43,7 @@ class QueueRules(NamedTuple):
     outage_grace: float = 0
     # This priority and lower ones wait while the gauges say full. With None, no one does.
     waits_from: int | None = None
+    weights: Mapping[str, float] = {}  # by tenant
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -43,6 +51,7 @@ class Waiting(Entry):
     """A request in this queue."""
 
     decoder: Rank | None  # on which it keeps a slot while it waits for a prefiller
+    joined_at: float
     outcome: asyncio.Future[Reservation[Rank] | ProxyError] = field(default_factory=asyncio.Future)
     outage_timer: asyncio.TimerHandle | None = None  # set while no endpoint could take it
 
@@ -53,6 +62,7 @@ class Queue:
     def __init__(self, pool: Pool, matching: Matching) -> None:
         self.pool = pool
         self.order: Order[Waiting] = Order()
+        self._places: Places[Waiting] = Places()
         self._matching = matching
         self._is_closed = False
         self._ticker: asyncio.TimerHandle | None = None
@@ -63,9 +73,14 @@ class Queue:
         self._rules = rules
         self._room = Room(self.pool, self._matching, rules.waits_from, room_maker)
         self.order.set_timeout(rules.timeout)
+        self.order.shares.set_weights(rules.weights)
 
     def __len__(self) -> int:
         return self.order.size
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._places) >= self._rules.size
 
     @property
     def policy(self) -> Policy:
@@ -79,7 +94,7 @@ class Queue:
         ranks = self.pool.eligible_ranks(model)
         # Without a limit, prompts wait inside the prefillers, which we take to run one at a time.
         running = self.pool.slots or 1
-        waiting = sum(max(0, rank.own_requests - running) for rank in ranks)
+        waiting = sum(max(0, rank.own_sequences - running) for rank in ranks)
         for line in self.order.lines():
             if any(rank.endpoint.serves(line.constraints.model) for rank in ranks):
                 waiting += len(line.entries)
@@ -93,17 +108,23 @@ class Queue:
     def waiting(self) -> Iterator[Waiting]:
         return iter(self.order)
 
+    def has_room(self, constraints: Constraints, priority: int) -> bool:
+        """Say whether a request would run at once, and not wait here or inside an engine."""
+        loads = self._room.find(constraints, priority, clock.now()) or []
+        return not all(load.is_full for load in loads)
+
     async def reserve(
         self, constraints: Constraints, demand: Demand, claim: Claim, decoder: Rank | None = None
     ) -> Reservation[Rank]:
+        claim.note_refused(False)  # another deployment may have refused it
         # Room that has come since the last tick is for those that wait already.
         if self.order.size:
             self._advance()
         now = clock.now()
         if endpoints := self._room.find(constraints, claim.priority, now):
-            self.order.note_admission(claim, demand.tokens, now)
+            self.order.note_admission(claim, demand, now)
             return self._room.reserve(endpoints, demand)
-        entry = Waiting(constraints, demand, claim, decoder=decoder)
+        entry = Waiting(constraints, demand, claim, decoder=decoder, joined_at=now)
         outcome = await self._wait(entry, is_outage=endpoints is None)
         if isinstance(outcome, ProxyError):
             raise outcome
@@ -125,7 +146,7 @@ class Queue:
         for line in self.order.lines():
             if line.priority < above and rank.endpoint in self.suitable(line.constraints):
                 entry = next(line.next_up())
-                self.order.note_admission(entry.claim, entry.demand.tokens, clock.now())
+                self.order.admit(line, entry, clock.now())
                 self._answer(entry, self.pool.reserve_on(rank, entry.demand))
                 return True
         return False
@@ -137,6 +158,10 @@ class Queue:
 
     def send_one_back(self, entry: Waiting, reason: Reason) -> None:
         self._answer(entry, StartOver(reason))
+
+    def turn_away(self, entry: Waiting, error: ProxyError) -> None:
+        entry.claim.note_refused()
+        self._answer(entry, error)
 
     def close(self) -> None:
         self._is_closed = True
@@ -154,7 +179,7 @@ class Queue:
         for turn in (turn for turn in self.order.turns(now) if turn not in stuck):
             line = turn.line
             try:
-                endpoints = self._room.find(line.constraints, line.priority, now, turn.is_overdue)
+                endpoints = self._room.find(line.constraints, line.priority, now, turn.is_starved)
             except StartOver as start_over:
                 for entry in list(line.entries):
                     self.send_one_back(entry, start_over.reason)
@@ -172,23 +197,29 @@ class Queue:
     async def _wait(self, entry: Waiting, is_outage: bool) -> Reservation[Rank] | ProxyError:
         if self._is_closed:
             return ProxyError(503, SHUTTING_DOWN)
-        busy, rules = f"every {self.pool.role} engine is busy", self._rules
-        if self.order.is_full_at(rules.size) and not (entry.constraints.is_retry or is_outage):
-            full = ProxyError(429, f"{busy}, and the queue is full at {rules.size} requests")
-            if not (other := self.order.to_turn_away_for(entry.claim)):
-                return full
-            self._answer(other, full)
-        outcome, line = entry.outcome, self.order.add(entry)
+        constraints, claim, outcome = entry.constraints, entry.claim, entry.outcome
+        if entry.can_give_way and not is_outage:
+            size = self._rules.size
+            if loser := self._places.to_turn_away_for(entry, size):
+                self._refuse(loser, f"the queue is full at {size} requests")
+            if loser is entry:
+                return outcome.result()
+        self.order.shares.bring_up_to(entry.joined_at)
+        line = self.order.add(entry)
+        # Suspended requests take no places, or else pre-emption would fill the queue.
+        if not constraints.is_suspended:
+            self._places.add(entry)
+        wait = Wait(partial(self.turn_away, entry), partial(self._refuse_if_late, entry))
+        claim.begin_wait(entry, wait)
         self._note_outage(line, is_outage)
         if is_outage and not outcome.done():
             self._time_outage(entry)
         self._look_after_waiting()
         try:
-            # A stream that we have suspended ourselves must not be lost to a timeout.
-            timeout = None if entry.constraints.is_suspended else rules.timeout
-            await asyncio.wait([outcome], timeout=timeout)
-            while entry.outage_timer and not outcome.done():
-                await asyncio.wait([outcome], timeout=rules.timeout)
+            while not outcome.done():
+                await asyncio.wait([outcome], timeout=entry.timeout)
+                if not outcome.done() and _can_time_out(entry):
+                    self._refuse(entry, f"none had room in {entry.timeout:g} s")
         except asyncio.CancelledError:
             # The client left in the very turn in which its request was given a rank.
             if outcome.done() and isinstance(reservation := outcome.result(), Reservation):
@@ -196,9 +227,18 @@ class Queue:
             raise
         finally:
             self._remove(entry)
-        if not outcome.done():
-            return ProxyError(429, f"{busy}, and none had room in {rules.timeout:g} s")
         return outcome.result()
+
+    def _refuse_if_late(self, entry: Waiting) -> None:
+        """Its tenant's oldest request shows how long the wait is."""
+        if _can_time_out(entry):
+            waited = clock.now() - self.order.oldest_beside(entry).joined_at
+            if waited >= _LATE * entry.timeout:
+                self._refuse(entry, f"requests are waiting for longer than {entry.timeout:g} s")
+
+    def _refuse(self, entry: Waiting, why: str) -> None:
+        time_left = entry.joined_at + self.order.timeout_of(entry.claim) - clock.now()
+        self.turn_away(entry, Busy(f"every {self.pool.role} engine is busy, and {why}", time_left))
 
     def _look_after_waiting(self) -> None:
         if self._room.maker:
@@ -208,6 +248,7 @@ class Queue:
 
     def _tick(self) -> None:
         self._ticker = None
+        self.order.shares.bring_up_to(clock.now())
         self._advance()
         self._look_after_waiting()
 
@@ -223,7 +264,7 @@ class Queue:
 
     def _time_outage(self, entry: Waiting) -> None:
         def give_up() -> None:
-            self._answer(entry, self._matching.outage(self.pool, constraints))
+            self.turn_away(entry, self._matching.outage(self.pool, constraints))
 
         constraints = entry.constraints
         if constraints.decoder and not constraints.needs_prefiller:
@@ -234,11 +275,18 @@ class Queue:
 
     def _remove(self, entry: Waiting) -> None:
         self.order.remove(entry)
+        self._places.remove(entry)
+        entry.claim.end_wait(entry)
         _stop_timing(entry)
 
     def _answer(self, entry: Waiting, outcome: Reservation[Rank] | ProxyError) -> None:
         self._remove(entry)
         entry.outcome.set_result(outcome)
+
+
+def _can_time_out(entry: Waiting) -> bool:
+    """A request that we have suspended ourselves must not be lost, and an outage has its timer."""
+    return not (entry.claim.is_committed or entry.constraints.is_suspended or entry.outage_timer)
 
 
 def _stop_timing(entry: Waiting) -> None:

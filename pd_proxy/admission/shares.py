@@ -1,19 +1,31 @@
-"""How much work each tenant has had, for its weight. No I/O.
+"""How much work each tenant has had, for its weight, and each request's claim on more. No I/O.
 
 Work is counted in tokens: those of the prompt that were not cached, and twice those of the reply.
-A request is charged an estimate when it is admitted, and the difference when it has ended.
+
+1. A request is charged an estimate for all its sequences when it is admitted. Its output counts as
+   it is made, and the estimate is corrected when it ends.
+2. A tenant that had nothing waiting has saved nothing up.
+3. Work that is done while no other tenant of its priority waits takes nothing from anyone. So it
+   brings a tenant level with those that have had more, but never puts it in debt.
+4. Debts end once no one of that priority has waited for a moment.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import NamedTuple, Protocol
 
+from proxy_core.errors import ProxyError
 from proxy_core.exchange.admission import DEFAULT_TENANT
+from proxy_core.scheduling.policy import Demand
 
 _COST_OF_OUTPUT = 2
 _FIRST_GUESS_OF_OUTPUT = 256.0
 _SMOOTHING = 0.2
+_UPDATE_INTERVAL = 0.25
+# A queue that is empty for less than this is still contended. Bursts begin and end raggedly.
+_LULL = 1.0
 
 
 class Priority(IntEnum):
@@ -24,84 +36,300 @@ class Priority(IntEnum):
     LOW = 2
 
 
-@dataclass(eq=False, slots=True)
-class Share:
-    """One tenant's account at one queue and one priority. The lowest `served` goes next."""
+class Output(Protocol):
+    """A reply that an engine is making."""
 
-    _on_change: Callable[["Share"], None]
-    served: float = 0  # work divided by weight
-    settled: float = 0  # the same, without the estimates for requests that have not ended
-    admitted_at: float = -math.inf
-    typical_output: float = _FIRST_GUESS_OF_OUTPUT
+    tokens: int  # so far
 
-    def add(self, settled: float, estimated: float = 0) -> None:
-        self.served += settled + estimated
-        self.settled += settled
-        self._on_change(self)
 
-    def catch_up(self, settled: float) -> None:
-        """A tenant that had nothing waiting has saved nothing up.
+class Wait(NamedTuple):
+    """What can be done to a request while it waits in a queue, or at the gate."""
 
-        The others' estimates are left out, since they get most of those back for cached prompts.
-        """
-        if settled > self.settled:
-            self.add(settled - self.settled)
+    turn_away: Callable[[ProxyError], None]
+    turn_away_if_late: Callable[[], None] | None = None
 
 
 @dataclass(eq=False, slots=True)
 class Claim:
-    """One request's standing in the queues, over all its attempts."""
+    """One request's standing in the queues, over all its attempts and parts."""
 
     tenant: str = DEFAULT_TENANT
     priority: int = Priority.NORMAL
     weight: float = 1.0
     since: float = field(kw_only=True)  # from when its wait counts
+    timeout: float | None = field(default=None, kw_only=True)  # in place of the queue's
     times_displaced: int = 0  # from its decode slot, while it waited for a prefiller
-    _estimates: dict[Share, float] = field(default_factory=dict)
+    parts: int = 0  # if it is split
+    # Its client could not be given a status to retry, or would lose work. So it is never refused.
+    is_committed: bool = False
+    _is_refused: bool = False
+    _waits: dict[object, Wait] = field(default_factory=dict)
+    _charges: dict["Share", "_Charge"] = field(default_factory=dict)
+    _outputs: tuple[Output, ...] = ()
+    _earlier_output: int = 0
 
-    def charge(self, share: Share, prompt_tokens: int) -> None:
-        """A retry or a resume is not charged again."""
-        if share not in self._estimates:
-            work = prompt_tokens + _COST_OF_OUTPUT * share.typical_output
-            self._estimates[share] = work / self.weight
-            share.add(0, work / self.weight)
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._waits)
 
-    def settle(self, uncached_tokens: int = 0, output_tokens: int = 0) -> None:
-        """Call this at the end of every request, or its tenant stays charged with an estimate."""
-        work = (uncached_tokens + _COST_OF_OUTPUT * output_tokens) / self.weight
-        for share, estimate in self._estimates.items():
-            share.add(work, -estimate)
-            if output_tokens:
-                share.typical_output += _SMOOTHING * (output_tokens - share.typical_output)
-        self._estimates.clear()
+    @property
+    def output_tokens(self) -> int:
+        return self._earlier_output + sum([one.tokens for one in self._outputs])
+
+    def begin_wait(self, key: object, wait: Wait) -> None:
+        self._waits[key] = wait
+
+    def end_wait(self, key: object) -> None:
+        self._waits.pop(key, None)
 
     def wait_anew(self, now: float) -> None:
         self.since = now
 
+    def commit(self) -> None:
+        self.is_committed = True
+
+    def try_to_commit(self) -> bool:
+        """Call this before sending a head with no output. If it returns False, do not send it."""
+        for wait in [] if self.is_committed else list(self._waits.values()):
+            if wait.turn_away_if_late:
+                wait.turn_away_if_late()
+        self.is_committed |= not self._is_refused
+        return self.is_committed
+
+    def turn_away(self, error: ProxyError) -> None:
+        """End its wait with this error, which must be no refusal if it is committed."""
+        for wait in list(self._waits.values()):
+            wait.turn_away(error)
+
+    def note_refused(self, is_refused: bool = True) -> None:
+        """A refusal takes a few turns of the loop to reach the client. No head may overtake it."""
+        self._is_refused = is_refused
+
+    def note_split(self, parts: int) -> None:
+        self.parts = parts
+
     def note_displaced(self) -> None:
         self.times_displaced += 1
+
+    def note_admitted(self) -> None:
+        """If one part runs, to refuse another would waste its work."""
+        self.is_committed |= bool(self.parts)
+
+    def follow(self, output: Output) -> None:
+        self._outputs += (output,)
+
+    def stop_following(self, output: Output, is_kept: bool) -> None:
+        """`is_kept` says whether the client gets those tokens, so that they are not made again."""
+        self._outputs = tuple([one for one in self._outputs if one is not output])
+        self._earlier_output += output.tokens if is_kept else 0
+
+    def charge(self, share: "Share", prompt_tokens: int, sequences: int, now: float) -> None:
+        """A retry, a resume or a further part is not charged again."""
+        if share not in self._charges:
+            charge = _Charge(self, prompt_tokens, max(sequences, self.parts), now)
+            self._charges[share] = charge
+            share.open(charge)
+
+    def settle(self, uncached_tokens: int = 0, output_tokens: int = 0) -> None:
+        """Call this at the end of every request, or its tenant stays charged with an estimate."""
+        for share, charge in self._charges.items():
+            share.close(charge, uncached_tokens, output_tokens)
+        self._charges.clear()
+
+
+@dataclass(eq=False, slots=True)
+class _Charge:
+    """What a share has been charged for one open request."""
+
+    claim: Claim
+    prompt_tokens: int
+    sequences: int
+    admitted_at: float
+    owes_prompt: bool = True  # unless that was computed while no one else waited
+    prompt_to_come: float = 0  # these two are estimates of work
+    output_to_come: float = 0
+    output_seen: int = 0  # in tokens
+    counted: float = 0  # the work of that output, less what rule 3 has let off
+
+
+@dataclass(eq=False, slots=True)
+class Share:
+    """One tenant's account at one queue and one priority. The lowest `served` goes next."""
+
+    _tier: "_Tier"
+    weight: float
+    served: float = 0  # work divided by weight
+    settled: float = 0  # the same, without the estimates
+    admitted_at: float = -math.inf
+    _to_come: float = 0
+    _charges: dict[_Charge, None] = field(default_factory=dict)
+    # Of its recent requests: the output of one sequence, and how much of a prompt was not cached.
+    _typical_output: float = _FIRST_GUESS_OF_OUTPUT
+    _typical_prompt: float = 1
+    _typical_uncached: float = 1
+
+    def catch_up(self, settled: float) -> None:
+        """The others' estimates are left out, since they may get most of those back."""
+        if settled > self.settled:
+            self.settled = settled
+            self._changed()
+
+    def set_weight(self, weight: float) -> None:
+        """What it owes stays the same in tokens."""
+        debt = max(0.0, self.settled - self._tier.level)
+        self.settled += debt * (self.weight / weight - 1)
+        self.weight = weight
+        self._changed()
+
+    def note_admission(self, now: float) -> None:
+        self.admitted_at = now
+
+    def open(self, charge: _Charge) -> None:
+        uncached = min(1.0, self._typical_uncached / self._typical_prompt)
+        charge.prompt_to_come = charge.prompt_tokens * uncached
+        charge.output_to_come = _COST_OF_OUTPUT * self._typical_output * charge.sequences
+        self._charges[charge] = None
+        self._to_come += charge.prompt_to_come + charge.output_to_come
+        self._changed()
+
+    def count_progress(self, now: float) -> int:
+        """Count what its open requests have made. Return how many sequences it has running."""
+        is_alone, running = not self._tier.has_rival_of(self), 0
+        for charge in self._charges:
+            if is_alone and now >= charge.admitted_at + _LULL:
+                self._to_come -= charge.prompt_to_come
+                charge.owes_prompt, charge.prompt_to_come = False, 0
+            self._count_output(charge, charge.claim.output_tokens)
+            running += 0 if charge.claim.is_waiting else charge.sequences
+        if self._charges:
+            self._changed()
+        return running
+
+    def close(self, charge: _Charge, uncached_tokens: int, output_tokens: int) -> None:
+        self._count_output(charge, output_tokens)
+        if charge.owes_prompt:
+            self._count(uncached_tokens)
+        del self._charges[charge]
+        self._to_come -= charge.prompt_to_come + charge.output_to_come
+        if output_tokens:
+            each = output_tokens / charge.sequences
+            self._typical_output += _SMOOTHING * (each - self._typical_output)
+        if uncached_tokens and charge.prompt_tokens:
+            self._typical_prompt += _SMOOTHING * (charge.prompt_tokens - self._typical_prompt)
+            self._typical_uncached += _SMOOTHING * (uncached_tokens - self._typical_uncached)
+        self._changed()
+
+    def _count_output(self, charge: _Charge, tokens: int) -> None:
+        # What we have seen may have been too much, but only what was counted is given back.
+        work = max(_COST_OF_OUTPUT * (tokens - charge.output_seen), -charge.counted)
+        charge.output_seen = tokens
+        charge.counted += self._count(work)
+        done = min(work, charge.output_to_come)
+        charge.output_to_come -= done
+        self._to_come -= done
+
+    def _count(self, work: float) -> float:
+        """Return as much of it as rule 3 lets count."""
+        if not self._tier.has_rival_of(self):
+            work = min(work, max(0.0, self._tier.most - self.settled) * self.weight)
+        self.settled += work / self.weight
+        return work
+
+    def _changed(self) -> None:
+        self.served = self.settled + (self._to_come / self.weight if self._charges else 0)
+        self._tier.most = max(self._tier.most, self.settled)
+        self._tier.on_change(self)
+
+
+@dataclass(eq=False, slots=True)
+class _Tier:
+    """The shares of one priority."""
+
+    on_change: Callable[[Share], None]
+    shares: dict[str, Share] = field(default_factory=dict)
+    waiting: dict[Share, int] = field(default_factory=dict)  # how many requests of each
+    level: float = 0  # the most that a tenant had settled when it was admitted in its turn
+    most: float = 0  # that any has had settled
+    waited_at: float = -math.inf
+    running: int = 0  # sequences, as of the last update
+
+    def has_rival_of(self, share: Share) -> bool:
+        return len(self.waiting) > (share in self.waiting)
 
 
 class Shares:
     """The tenants' accounts at one queue. `on_change` is told when one's `served` has changed."""
 
     def __init__(self, on_change: Callable[[Share], None]) -> None:
-        self._on_change = on_change
-        self._shares: dict[tuple[str, int], Share] = {}
-        self._levels = dict.fromkeys(map(int, Priority), 0.0)
+        def if_waiting(share: Share) -> None:
+            if share in share._tier.waiting:
+                on_change(share)
+
+        self._tiers = [_Tier(if_waiting) for _ in Priority]
+        self._weights: Mapping[str, float] = {}
+        self._updated_at = -math.inf
+
+    @property
+    def are_several_waiting(self) -> bool:
+        return sum([len(tier.waiting) for tier in self._tiers]) > 1
 
     def of(self, claim: Claim) -> Share:
-        key = claim.tenant, claim.priority
-        return self._shares.get(key) or self._shares.setdefault(key, Share(self._on_change))
+        tier = self._tiers[claim.priority]
+        if not (share := tier.shares.get(claim.tenant)):
+            weight = self._weights.get(claim.tenant, claim.weight)
+            share = tier.shares[claim.tenant] = Share(tier, weight)
+        return share
 
-    def level(self, claim: Claim) -> float:
-        """Return the most that a tenant of its priority had been served when it was admitted."""
-        return self._levels[claim.priority]
+    def set_weights(self, weights: Mapping[str, float]) -> None:
+        """These hold for the requests that are open already, too."""
+        self._weights = weights
+        for tier in self._tiers:
+            for tenant, share in tier.shares.items():
+                share.set_weight(weights.get(tenant, share.weight))
+            tier.most = max([tier.level, *(share.settled for share in tier.shares.values())])
 
-    def charge(self, claim: Claim, share: Share, tokens: int, was_idle: bool, now: float) -> None:
-        if share.settled >= (level := self._levels[claim.priority]):
-            self._levels[claim.priority] = share.settled
-        elif was_idle:
-            share.catch_up(level)
-        share.admitted_at = now
-        claim.charge(share, tokens)
+    def is_starved(self, priority: int, part: float) -> bool:
+        """Say whether the priority has no more than this part of the sequences that are running."""
+        return self._tiers[priority].running <= part * sum(tier.running for tier in self._tiers)
+
+    def bring_up_to(self, now: float) -> None:
+        """Call this before a request begins to wait, and now and then while any waits."""
+        for tier in self._tiers:
+            if tier.waiting:
+                tier.waited_at = now
+            elif now >= tier.waited_at + _LULL:
+                tier.level = tier.most
+        if now >= self._updated_at + _UPDATE_INTERVAL:
+            self._updated_at = now
+            for tier in self._tiers:
+                tier.running = sum([share.count_progress(now) for share in tier.shares.values()])
+
+    def keep_debts(self, now: float) -> None:
+        """Requests have been waiting elsewhere until now."""
+        for tier in self._tiers:
+            tier.waited_at = now
+
+    def begin_wait(self, share: Share, next_in_line: Share | None) -> None:
+        tier = share._tier
+        if share not in tier.waiting:
+            # The line for one model may be far behind that for another.
+            share.catch_up(min(tier.level, next_in_line.settled if next_in_line else math.inf))
+        tier.waiting[share] = tier.waiting.get(share, 0) + 1
+
+    def end_wait(self, share: Share) -> None:
+        waiting = share._tier.waiting
+        waiting[share] -= 1
+        if not waiting[share]:
+            del waiting[share]
+
+    def charge(self, claim: Claim, demand: Demand, is_in_turn: bool, now: float) -> None:
+        """`is_in_turn` says that no tenant which has had less is passed over for it."""
+        if claim.tenant == DEFAULT_TENANT and not self._weights:
+            return  # there are no tenants
+        share, tier = self.of(claim), self._tiers[claim.priority]
+        if is_in_turn and share.settled >= tier.level:
+            tier.level = share.settled
+        elif share not in tier.waiting:
+            share.catch_up(tier.level)
+        share.note_admission(now)
+        claim.charge(share, demand.tokens, demand.sequences, now)

@@ -3,6 +3,7 @@
 import asyncio
 import math
 
+from pd_proxy.admission.shares import Claim
 from pd_proxy.filters.base import Filter
 from proxy_core.api.events import Event
 from proxy_core.api.notes import showed_something
@@ -16,14 +17,16 @@ _HEAD = Head(200, [(b"content-type", b"text/event-stream; charset=utf-8")])
 _WHILE_SUSPENDED = 5.0
 # A timer may fire this much early.
 _SLACK = 0.002
+# A request that one deployment has refused may go on to another, and then needs its head after all.
+_AFTER_REFUSAL = 0.05
 
 
 class KeepAlive(Filter):
     """Notes when something last reached the client. Close it at the end of the request."""
 
-    def __init__(self, outlet: Outlet, interval: float) -> None:
+    def __init__(self, outlet: Outlet, claim: Claim, interval: float) -> None:
         """With an interval of 0, only a suspended stream gets comments."""
-        self._outlet, self._interval = outlet, interval
+        self._outlet, self._claim, self._interval = outlet, claim, interval
         self._sent_at = clock.now()
         self._suspended: set[object] = set()
         self._timer: asyncio.TimerHandle | None = None
@@ -60,10 +63,16 @@ class KeepAlive(Filter):
             return
         interval = self._interval or _WHILE_SUSPENDED
         left = self._sent_at + interval - clock.now()
-        self._look_after(left if left > _SLACK else interval)
-        if left <= _SLACK and self._outlet.throttled_at == math.inf:
-            self._comment()
+        if left > _SLACK:
+            self._look_after(left)
+        elif self._outlet.has_begun or self._claim.try_to_commit():
+            self._look_after(interval)
+            if self._outlet.throttled_at == math.inf:
+                self._comment()
+        else:
+            self._look_after(_AFTER_REFUSAL)
 
     def _comment(self) -> None:
+        self._claim.commit()
         self._outlet.begin(_HEAD)
         self._outlet.write([Event.comment(COMMENT)])

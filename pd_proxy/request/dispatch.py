@@ -117,7 +117,7 @@ class Dispatcher:
         pause = request.timeline.begin(PAUSED)
         request.hold()
         try:
-            await self.gate.wait(room)
+            await self.gate.wait(request.claim, room)
         finally:
             request.timeline.end(pause)
 

@@ -37,7 +37,7 @@ def add_client_filters(request: RequestContext, keep_alive_interval: float) -> N
     """Make the last filters, which see the reply once, as the client gets it. Add new ones here."""
     keep_alive = None
     if request.is_streamed and request.route.generates:
-        keep_alive = KeepAlive(request.outlet, keep_alive_interval)
+        keep_alive = KeepAlive(request.outlet, request.claim, keep_alive_interval)
     request.show_through([request.usage_tap, keep_alive], keep_alive)
 
 

@@ -53,6 +53,12 @@ class TenantSettings:
     tokens_per_minute: int | None = _TENANT.option(
         values.count, None, "N", "maximum rate of prompt and completion tokens together"
     )
+    queue_timeout: float | None = _TENANT.option(
+        values.positive_seconds,
+        None,
+        "SECONDS",
+        "longest time that its requests may wait in a queue. By default it is the deployment's",
+    )
     private_cache: bool = _TENANT.option(
         values.yes_or_no,
         "true",

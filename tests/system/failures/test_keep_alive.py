@@ -81,15 +81,22 @@ async def test_comments_cover_every_wait_and_a_retry_stays_unseen(pd, prefillers
     assert reader.body.count(TOKEN) == 2
 
 
-async def test_a_request_that_times_out_in_the_queue(start, prefillers, read):
-    prefillers[0].answer = None
+async def test_a_request_that_has_its_head_outlasts_the_timeout(start, prefillers, decoders, read):
+    prefillers[0].answer = decoders[0].answer = None
     pd = await start(*OFTEN, "--max-per-rank", 1, "--queue-timeout", 0.3, only_one=True)
     first = pd.posting()
     prefill = await prefillers[0].next_request()
-    [payload] = payloads(await read(pd).events())
-    assert json.loads(payload)["error"]["code"] == 429
+    reader = read(pd)
+    await reader.more_comments()
+    await advance(1)
+    prefillers[0].answer = prefilled
     prefilled(prefill)
+    decoded(await decoders[0].next_request())
     assert (await first).status == 200
+    decode = await decoders[0].next_request()
+    decode.start_stream()
+    decode.end_stream(TOKEN + END)
+    assert await reader.events() == TOKEN + END
 
 
 @pytest.mark.parametrize("path", ROUTES)

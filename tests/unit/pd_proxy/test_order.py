@@ -13,11 +13,10 @@ from pd_proxy.admission.shares import Claim, Priority
 from pd_proxy.scheduling.barrier import Barrier
 from pd_proxy.scheduling.matching import Constraints
 from proxy_core.scheduling.policy import Demand
-from proxy_core.scheduling.seats import Reading, Seats
 from proxy_core.scheduling.simple import LeastTokens
 from tests.unit.pd_proxy.test_policies import node
 
-PATIENCE, SIZE = 10, 8
+PATIENCE = 10
 WEIGHTS = {"a": 1, "b": 1, "c": 4}
 
 
@@ -48,16 +47,6 @@ class Queue(RuleBasedStateMachine):
     )
     def arrive(self, tenant, priority, tokens, model, is_retry):
         new = entry(tenant, priority, tokens, self.now, model, is_retry)
-        if len(self.waiting) >= SIZE and not is_retry:
-            lowest = max(
-                (e.claim.priority for e in self.waiting if not e.constraints.is_retry), default=-1
-            )
-            if not (other := self.order.to_turn_away_for(new.claim)):
-                assert lowest <= priority
-                return
-            assert (other.claim.priority, other.constraints.is_retry) == (lowest, False)
-            assert lowest > priority or other.claim.tenant != tenant
-            self._take_out(other)
         self.order.add(new)
         self.waiting.append(new)
 
@@ -87,7 +76,12 @@ class Queue(RuleBasedStateMachine):
         may_jump &= len({(e.claim.tenant, e.claim.priority) for e in self.waiting}) > 1
         chosen, was_overdue = admit(self.order, self.now)
 
-        assert was_overdue == (is_any_overdue and may_jump)
+        is_one_priority = len({e.claim.priority for e in self.waiting}) == 1
+        assert was_overdue <= (is_any_overdue and may_jump)
+        assert was_overdue == (is_any_overdue and may_jump) or not is_one_priority
+        higher = [e for e in self.waiting if e.claim.priority < chosen.claim.priority]
+        assert all(self.now < e.claim.since + 2 * PATIENCE for e in higher)
+        assert not higher or self.in_turn_since_overdue >= ADMISSIONS_BETWEEN_OVERDUE
         line = [
             e
             for e in self.waiting
@@ -188,14 +182,6 @@ def test_each_overdue_priority_gets_turns_and_the_highest_keeps_most():
     assert [turns.count(priority) for priority in Priority] == pytest.approx([60, 10, 10], abs=1)
 
 
-def test_one_tenant_cannot_keep_another_out_of_a_full_queue():
-    order = Order(4 * PATIENCE)
-    for _ in range(3):
-        order.add(newest := entry("a"))
-    assert order.to_turn_away_for(entry("a").claim) is None
-    assert order.to_turn_away_for(entry("b").claim) is newest
-
-
 NODES = [node("a", [10_000] * 2, [11_000], slots=2)]
 
 
@@ -236,31 +222,7 @@ def test_a_lone_tenants_retry_goes_before_its_overdue_request():
 def test_requests_that_no_one_meters_leave_no_debt():
     order = order_of()
     for _ in range(100):
-        order.note_admission(claim := entry("a").claim, 100_000, 0)
+        order.note_admission(claim := entry("a").claim, Demand(100_000), 0)
         claim.settle()
     work = serve(order, dict.fromkeys("ab", (100, 0, 100)), 200, random.Random(0))
     assert work["b"] / work["a"] == pytest.approx(1, rel=0.1)
-
-
-def limits(capacities):
-    """The limit after each reading of a rank that always has as many requests as it may."""
-    random.seed(len(capacities))
-    seats, requests, history = Seats(), 0, []
-    for number, capacity in enumerate(capacities, 1):
-        running = min(requests, capacity)
-        seats.note_reading(Reading(number, requests - running, running), requests)
-        history.append(requests := seats.limit)
-    return history
-
-
-@pytest.mark.parametrize("capacity", [1, 10, 256])
-def test_the_limit_of_a_rank_settles_at_what_it_can_run(capacity):
-    settled = limits([capacity] * 200)[20:]
-    assert capacity <= min(settled) <= max(settled) <= capacity + 1
-    assert settled.count(capacity) > 0.85 * len(settled)
-
-
-def test_the_limit_follows_a_rank_that_can_run_more_and_then_fewer():
-    history = limits([10] * 100 + [200] * 80 + [50] * 10)
-    assert 200 <= history[179] <= 201
-    assert 50 <= history[-1] <= 51
