@@ -22,7 +22,7 @@ from functools import partial
 from typing import Self
 
 from pd_proxy.admission.pause import Pause
-from pd_proxy.admission.places import Busy, Places
+from pd_proxy.admission.places import Busy, Places, to_whom
 from pd_proxy.admission.queue import Queue
 from pd_proxy.admission.shares import Claim, Wait
 from proxy_core.errors import SHUTTING_DOWN, ProxyError, Reason
@@ -121,7 +121,8 @@ class Gate:
 
     async def _hold(self, holding: _Holding, room: float) -> ProxyError | None:
         if holding.can_give_way and (loser := self._places.to_turn_away_for(holding, room)):
-            full = Busy(f"the engines are paused, and {self.held} requests are waiting")
+            why = f"{self.held} requests are waiting{to_whom(loser, holding)}"
+            full = Busy(f"the engines are paused, and {why}")
             self._turn_away(loser, full)
             if loser is holding:
                 return full

@@ -104,3 +104,11 @@ class Places(Generic[W]):
                 return newest
         is_within_its_part = ours <= (size - higher) * claim.weight / weights
         return None if is_kept_out_by_lower or is_within_its_part else new
+
+
+def to_whom(loser: Waiter, new: Waiter) -> str:
+    """Return the end of the loser's message."""
+    if loser is new:
+        return ""
+    is_higher = new.claim.priority < loser.claim.priority
+    return f"; it gave way to {'a higher priority' if is_higher else 'a tenant with fewer places'}"

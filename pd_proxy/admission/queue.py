@@ -17,7 +17,7 @@ from functools import partial
 from typing import NamedTuple
 
 from pd_proxy.admission.order import Entry, Line, Order, Turn
-from pd_proxy.admission.places import Busy, Places
+from pd_proxy.admission.places import Busy, Places, to_whom
 from pd_proxy.admission.room import Room, RoomMaker
 from pd_proxy.admission.shares import Claim, Wait
 from pd_proxy.scheduling.matching import Constraints, Matching
@@ -201,7 +201,7 @@ class Queue:
         if entry.can_give_way and not is_outage:
             size = self._rules.size
             if loser := self._places.to_turn_away_for(entry, size):
-                self._refuse(loser, f"the queue is full at {size} requests")
+                self._refuse(loser, f"the queue is full at {size} requests{to_whom(loser, entry)}")
             if loser is entry:
                 return outcome.result()
         self.order.shares.bring_up_to(entry.joined_at)

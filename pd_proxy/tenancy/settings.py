@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pd_proxy.admission.shares import Priority
 from proxy_core.config import values
-from proxy_core.config.keys import client_key
+from proxy_core.config.keys import labelled_key
 from proxy_core.config.options import Group
 
 _TENANT = Group("Describe a tenant")
@@ -22,7 +22,11 @@ class TenantSettings:
     """One entry under `tenants`."""
 
     keys: list[str] = _TENANT.repeatable(
-        client_key, None, "KEY", "API keys that name this tenant", secret=True
+        labelled_key,
+        None,
+        "KEY",
+        "API keys that name this tenant. `KEY label=NAME` gives one a [label](security.md#key-labels)",
+        secret=True,
     )
     key_files: list[Path] = _TENANT.repeatable(
         values.local_path,
