@@ -25,7 +25,8 @@ class TenantSettings:
         labelled_key,
         None,
         "KEY",
-        "API keys that name this tenant. `KEY label=NAME` gives one a [label](security.md#key-labels)",
+        "API keys that name this tenant. `KEY label=NAME` gives one a "
+        "[label](security.md#key-labels)",
         secret=True,
     )
     key_files: list[Path] = _TENANT.repeatable(
