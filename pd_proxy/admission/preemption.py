@@ -2,103 +2,147 @@
 
 1. A request of a lower priority that is only waiting for a prefiller. It loses nothing.
 2. With --preempt, a stream whose client has stopped reading, whatever its priority.
-3. With --preempt, the stream of the lowest priority that has the fewest tokens to compute again.
+3. With --preempt, a request of a lower priority, which seating.py chooses.
+
+A request can also find itself waiting inside an engine, as when the rank turns out to have fewer
+seats than we thought. With --preempt, lower priorities then give way until it has its seats.
 """
 
 import asyncio
 import math
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
-from typing import Protocol
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import NamedTuple
 
+from pd_proxy.admission.order import Line
 from pd_proxy.admission.queue import Queue, Waiting
+from pd_proxy.admission.seating import Occupant, Seating
+from pd_proxy.admission.shares import Priority
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.errors import Reason
 from proxy_core.tasks import spawn
+from registry import clock
 
 _MOST_AT_ONCE = 32
 _MOST_DISPLACEMENTS = 3
 # A search that has found no one is not repeated for this long.
 _REST = 0.04
+# If a request has not given way after this long, another is asked too.
+_PROMPTLY = 0.1
+_TICK = 0.05
 
 
-class Suspendable(Protocol):
-    """A running stream that could be continued later."""
-
-    priority: int
-    model: str
-    rank: Rank
-
-    @property
-    def tokens(self) -> int: ...
-
-    def is_stalled(self, now: float) -> bool: ...
-
-    def has_had_its_run(self, now: float) -> bool:
-        """Say whether it has run for long enough since it was last asked to give way."""
-
-    async def suspend(self, is_still_wanted: Callable[[], bool]) -> None:
-        """Suspend it if it is sure to continue with the same reply, and if that is still wanted."""
+class _Asking(NamedTuple):
+    task: asyncio.Task[None]
+    counts_until: float  # as a slot that is about to be free
 
 
 class Preemptor:
-    """Knows one deployment's running streams, and chooses which of them give way."""
+    """Asks one deployment's requests to give way."""
 
     def __init__(self, prefillers: Queue, decoders: Queue) -> None:
-        self.suspensions = 0
+        self.suspensions = self.restarts = 0
+        self.is_on = False  # by --preempt
         self._prefillers, self._decoders = prefillers, decoders
-        self._suspends_streams = False
-        self._streams: defaultdict[int, dict[Suspendable, None]] = defaultdict(dict)  # by priority
-        self._asked: dict[Suspendable, asyncio.Task[None]] = {}
-        self._stalled: list[Suspendable] = []
-        self._stalled_at = -math.inf
+        self._seating = Seating()
+        self._asked: dict[Occupant, _Asking] = {}
         self._found_no_one_at: dict[int, float] = {}  # by the priority for which we searched
+        # Those that may be waiting in an engine, each with the number of the reading at its start.
+        self._unseated: dict[Occupant, int] = {}
+        self._ticker: asyncio.TimerHandle | None = None
 
-    def configure(self, suspends_streams: bool) -> None:
-        self._suspends_streams = suspends_streams
+    def configure(self, is_on: bool) -> None:
+        self.is_on = is_on
 
-    def add(self, stream: Suspendable) -> None:
-        self._streams[stream.priority][stream] = None
+    def add(self, occupant: Occupant) -> None:
+        self._seating.add(occupant)
 
-    def remove(self, stream: Suspendable) -> None:
-        del self._streams[stream.priority][stream]
-        if task := self._asked.pop(stream, None):
-            task.cancel()
+    def note_sent(self, occupant: Occupant) -> None:
+        """Its decoder has the request."""
+        rank = occupant.reservation.rank
+        if self.is_on and occupant.claim.priority < Priority.LOW and rank.has_gauges:
+            self._unseated[occupant] = rank.seats.reading.number
+            self._seat(occupant, clock.now())
+            self._keep_ticking()
 
-    def note_suspension(self) -> None:
-        self.suspensions += 1
+    def remove(self, occupant: Occupant) -> None:
+        self._seating.remove(occupant)
+        self._unseated.pop(occupant, None)
+        if asking := self._asked.pop(occupant, None):
+            asking.task.cancel()
 
     def look(self, now: float) -> None:
-        on_their_way = len(self._asked)
+        on_their_way = sum(now < asking.counts_until for asking in self._asked.values())
         for line in self._decoders.order.lines():
             if now < self._found_no_one_at.get(line.priority, -math.inf) + _REST:
                 continue
-            endpoints = set(self._decoders.suitable(line.constraints))
-            for entry, rank in self._waiting_for_prefillers(endpoints, line.priority):
-                if not line.entries:
-                    break
-                if self._decoders.admit_on(rank, above=entry.claim.priority):
-                    entry.claim.note_displaced()
-                    self._prefillers.send_one_back(entry, Reason.DISPLACED)
+            endpoints = self._decoders.suitable(line.constraints)
+            self._give_unused_slots(line, set(endpoints))
             wanted = len(line.entries) - on_their_way
             on_their_way = max(0, -wanted)
             for _ in range(min(wanted, _MOST_AT_ONCE - len(self._asked))):
-                if not (stream := self._next_to_give_way(endpoints, line.priority, now)):
+                if not (occupant := self._next_to_give_way(endpoints, line.priority, now)):
                     self._found_no_one_at[line.priority] = now
                     break
-                self._ask_to_give_way(stream, now)
+                self._ask_for_the_queue(occupant, now)
 
     def can_make_room(self, endpoints: list[Endpoint], priority: int, now: float) -> bool:
-        if any(stream.priority > priority for stream in self._asked):
+        if not self.is_on:
+            return False
+        if any(one.claim.priority > priority for one in self._asked):
             return True
-        return any(self._below(set(endpoints), priority, now))
+        has_lower = any(self._below(self._seating.at(endpoints), priority, now))
+        return has_lower or self._seating.free_seat(endpoints, priority) is not None
+
+    def streams(self) -> list[Occupant]:
+        """Return those that have shown output, and are not being asked to give way."""
+        return [one for one in self._seating if one.has_output and one not in self._asked]
 
     def move(self, is_leaving: Callable[[Rank], bool]) -> None:
         """Have the streams on some ranks continue elsewhere, as far as they can right now."""
-        streams = (one for streams in self._streams.values() for one in streams)
-        for stream in [one for one in streams if is_leaving(one.rank) and one not in self._asked]:
+        for stream in [one for one in self.streams() if is_leaving(one.reservation.rank)]:
             if any(not is_leaving(one) for one in self._decoders.pool.eligible_ranks(stream.model)):
-                self._ask(stream, lambda: True)
+                self.ask(stream, lambda: True)
+
+    def ask(
+        self, occupant: Occupant, is_wanted: Callable[[], bool], counts_until: float = 0
+    ) -> asyncio.Task[None]:
+        """Have it give way if it can, and if that is still wanted once it is ready to."""
+
+        async def asking() -> None:
+            had_output = occupant.has_output
+            try:
+                has_left = await occupant.give_way(is_wanted)
+            finally:
+                if (ours := self._asked.get(occupant)) and ours.task is task:
+                    del self._asked[occupant]
+            if has_left:
+                self._count(had_output)
+                self.remove(occupant)
+            elif counts_until:
+                # The next one is asked at once, so that those which decline hide no one.
+                self.look(clock.now())
+
+        task = spawn(asking())
+        self._asked[occupant] = _Asking(task, counts_until)
+        return task
+
+    def _count(self, is_stream: bool) -> None:
+        if is_stream:
+            self.suspensions += 1
+        else:
+            self.restarts += 1
+
+    def _give_unused_slots(self, line: Line[Waiting], endpoints: Collection[Endpoint]) -> None:
+        for entry, rank in self._waiting_for_prefillers(endpoints, line.priority):
+            if not line.entries:
+                return
+            if self._decoders.admit_on(rank, above=entry.claim.priority):
+                entry.claim.note_displaced()
+                self._prefillers.send_one_back(entry, Reason.DISPLACED)
+        while self.is_on and line.entries and line.priority < Priority.LOW:
+            free = self._seating.free_seat(endpoints, line.priority)
+            if not (free and self._decoders.admit_on(free, above=line.priority + 1)):
+                return
 
     def _waiting_for_prefillers(
         self, endpoints: Collection[Endpoint], priority: int
@@ -112,41 +156,62 @@ class Preemptor:
                     yield entry, entry.decoder
 
     def _next_to_give_way(
-        self, endpoints: Collection[Endpoint], priority: int, now: float
-    ) -> Suspendable | None:
-        if self._suspends_streams and now >= self._stalled_at + _REST:
-            streams = (one for streams in self._streams.values() for one in streams)
-            self._stalled, self._stalled_at = [s for s in streams if s.is_stalled(now)], now
-        self._stalled = [one for one in self._stalled if one in self._streams[one.priority]]
-        stalled = [
-            s for s in self._stalled if s.rank.endpoint in endpoints and s not in self._asked
-        ]
-        choices = stalled or self._below(endpoints, priority, now)
-        return min(choices, key=_loss, default=None)
+        self, endpoints: list[Endpoint], priority: int, now: float
+    ) -> Occupant | None:
+        if not self.is_on:
+            return None
+        there = list(self._seating.at(endpoints))
+        stalled = [one for one in there if one.is_stalled(now) and one not in self._asked]
+        return self._seating.first_to_give_way(stalled or list(self._below(there, priority, now)))
 
     def _below(
-        self, endpoints: Collection[Endpoint], priority: int, now: float
-    ) -> Iterator[Suspendable]:
-        for lower, streams in self._streams.items() if self._suspends_streams else ():
-            for stream in streams if lower > priority else ():
-                is_free = stream.rank.endpoint in endpoints and stream not in self._asked
-                if is_free and stream.has_had_its_run(now):
-                    yield stream
+        self, occupants: Iterable[Occupant], priority: int, now: float
+    ) -> Iterator[Occupant]:
+        for one in occupants:
+            if one.claim.priority > priority and one not in self._asked and one.may_give_way(now):
+                rank = one.reservation.rank
+                # One that is still being prefilled has no seat to free, but only a slot.
+                if one.sent_at < math.inf or rank.own_sequences >= rank.endpoint_load.slots:
+                    yield one
 
-    def _ask_to_give_way(self, stream: Suspendable, now: float) -> None:
-        above = math.inf if stream.is_stalled(now) else stream.priority
-        self._ask(stream, lambda: self._decoders.admit_on(stream.rank, above))
+    def _ask_for_the_queue(self, occupant: Occupant, now: float) -> None:
+        above = math.inf if occupant.is_stalled(now) else occupant.claim.priority
+        rank = occupant.reservation.rank
+        self.ask(occupant, lambda: self._decoders.admit_on(rank, above), now + _PROMPTLY)
 
-    def _ask(self, stream: Suspendable, is_still_wanted: Callable[[], bool]) -> None:
-        def forget(task: asyncio.Task[None]) -> None:
-            if self._asked.get(stream) is task:
-                del self._asked[stream]
+    def _seat(self, occupant: Occupant, now: float) -> None:
+        """Ask those ahead of it in its engine to give way, as far as it lacks seats."""
+        seating = self._seating
+        if not occupant.reservation.rank.seats.has_been_full:
+            return
+        ahead = list(seating.ahead_of(occupant))
+        leaving = [one for one in ahead if one in self._asked]
+        missing = seating.shortfall(occupant) - sum(one.reservation.sequences for one in leaving)
+        lower = list(self._below(ahead, occupant.claim.priority, now)) if missing > 0 else []
 
-        self._asked[stream] = spawn(stream.suspend(is_still_wanted))
-        self._asked[stream].add_done_callback(forget)
+        def is_wanted() -> bool:
+            is_waiting = occupant in self._unseated and not occupant.has_output
+            return is_waiting and seating.shortfall(occupant) > 0
 
+        while missing > 0 and len(self._asked) < _MOST_AT_ONCE:
+            if not (other := seating.last_in_line(lower) or seating.first_to_give_way(lower)):
+                return
+            lower.remove(other)
+            missing -= other.reservation.sequences
+            self.ask(other, is_wanted)
 
-def _loss(stream: Suspendable) -> tuple[int, bool, int]:
-    # Where requests may be waiting inside the engine, one of those would take the freed seat.
-    is_overfull = stream.rank.requests > stream.rank.seats.when_full
-    return -stream.priority, is_overfull, stream.tokens
+    def _keep_ticking(self) -> None:
+        if self._unseated and not self._ticker:
+            self._ticker = asyncio.get_running_loop().call_later(_TICK, self._tick)
+
+    def _tick(self) -> None:
+        self._ticker = None
+        for occupant, number in list(self._unseated.items()):
+            rank = occupant.reservation.rank
+            # The first reading after it was sent may have begun before that.
+            is_running = rank.seats.reading.number > number + 1 and not rank.seats.reading.waiting
+            if occupant.has_output or is_running:
+                del self._unseated[occupant]
+            else:
+                self._seat(occupant, clock.now())
+        self._keep_ticking()

@@ -5,10 +5,14 @@ A rank has room while it has a free slot. If `waits_from` is set, the engines' g
 1. Ranks that would run one more request at once are preferred.
 2. If there is none, that priority and the lower ones wait, unless they are overdue.
 3. A higher priority waits only if a slot can be taken for it from another request.
+
+On prefillers the wait is for tokens, and not for seats. So there a higher priority never waits with
+us, and a policy that does not weigh the tokens ahead is kept from the prefillers that are behind.
 """
 
 from typing import Protocol
 
+from pd_proxy.admission.lower_prompts import FEW_TOKENS
 from pd_proxy.scheduling.matching import Constraints, Matching
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.endpoints.pool import Pool
@@ -48,6 +52,10 @@ class Room:
         loads = self._loads
         if self._waits_from is None:
             return with_room(loads)
+        if self._pool.role == "prefill":
+            loads = self._not_behind(with_room(loads))
+            if priority < self._waits_from:
+                return loads
         if (spare := [load for load in loads if load.spare]) or is_overdue:
             return spare or with_room(loads)
         if priority >= self._waits_from:
@@ -63,3 +71,9 @@ class Room:
         if self._waits_from is not None and rank not in (spare := rank.endpoint_load.spare):
             rank = min(spare, key=BY_TOKENS, default=rank)
         return self._pool.reserve_on(rank, demand)
+
+    def _not_behind(self, loads: list[EndpointLoad[Rank]]) -> list[EndpointLoad[Rank]]:
+        if len(loads) < 2 or self._pool.policy.reads_prefixes:
+            return loads
+        most = min([load.fewest_tokens.tokens for load in loads]) + FEW_TOKENS
+        return [load for load in loads if load.fewest_tokens.tokens <= most]

@@ -81,7 +81,8 @@ class Deployment:
         waiting = settings.queue_size, settings.queue_timeout, settings.outage_grace
         rules = QueueRules(*waiting, waits_from=_waits_from(settings) if settings.tenants else None)
         preemptor = self.local.preemptor
-        preemptor.configure(suspends_streams=settings.preempt)
+        preemptor.configure(is_on=settings.preempt)
+        self.local.seat_watch.configure(is_on=bool(settings.tenants))
         self.summed.prefillers.configure(rules)
         self.summed.decoders.configure(
             rules, preemptor if settings.tenants or settings.preempt else None

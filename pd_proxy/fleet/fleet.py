@@ -192,6 +192,7 @@ class Fleet:
         if not before:
             state.agreed.cordons.restore(*remembered.cordons())
             state.local.kv_store.restore(remembered.tracer)
+            state.local.seat_watch.restore(remembered.seats)
             _restore_pause(state, remembered.pauses, remembered.pause)
         if dropped := unusable + state.local.roster.configure(_members(settings)):
             self._start(_let_go_later(state, dropped))

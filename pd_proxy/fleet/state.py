@@ -6,8 +6,10 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 from pd_proxy.admission.gate import Gate
+from pd_proxy.admission.lower_prompts import LowerPrompts
 from pd_proxy.admission.preemption import Preemptor
 from pd_proxy.admission.queue import Queue
+from pd_proxy.admission.seat_watch import SeatWatch
 from pd_proxy.config.settings import Settings
 from pd_proxy.discovery.abilities import Abilities
 from pd_proxy.discovery.cordons import Cordons
@@ -76,6 +78,7 @@ class Summed:
         # Each queue has its ranks' load and slots, and the tenants' shares.
         self.prefillers, self.decoders = self.queues = [Queue(pool, matching) for pool in pools]
         self.prefiller_caches, self.decoder_caches = PrefixIndex(), PrefixIndex()
+        self.lower_prompts = LowerPrompts()
 
 
 class Agreed:
@@ -127,6 +130,7 @@ class Local:
         # Requests.
         self.open_requests = OpenRequests()
         self.preemptor = Preemptor(summed.prefillers, summed.decoders)
+        self.seat_watch = SeatWatch(decoders, prober)
         self.silence_watch = SilenceWatch(prober)
         self.retry_budget = Budget(settings.retry_budget)
         self.token_rates = TokenRates()
@@ -168,7 +172,7 @@ class DeploymentState:
             stack.callback(local.links.close)
             watches = local.leases.run(), local.silence_watch.run(), self._watch_kv_flow()
             await stack.enter_async_context(
-                running(local.membership.expire_registrations(), *watches)
+                running(local.membership.expire_registrations(), local.seat_watch.run(), *watches)
             )
             stack.callback(self.end_requests)
             yield

@@ -9,9 +9,9 @@ import contextlib
 import logging
 import os
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct, json, structs
+from msgspec import Meta, Struct, json, structs
 
 from pd_proxy.admission.pause import Pause
 from pd_proxy.discovery.kv_store import Tracer
@@ -31,7 +31,7 @@ _PATIENCE = 3.0
 
 
 class Remembered(Struct, frozen=True, omit_defaults=True):
-    """What operators have done to one deployment."""
+    """What operators have done to one deployment, and what took long to learn about it."""
 
     added: dict[Literal["prefill", "decode"], list[str]] = {}
     drained: dict[str, str] = {}  # with the incarnation of the process that has confirmed it
@@ -39,6 +39,7 @@ class Remembered(Struct, frozen=True, omit_defaults=True):
     pauses: int = 0  # how many there have been
     pause: Pause | None = None
     tracer: Tracer | None = None  # shows whose KV the engines' store holds
+    seats: Annotated[int, Meta(ge=0)] = 0  # the sequences that a decode rank runs at once
 
     @classmethod
     def of(cls, state: DeploymentState) -> "Remembered":
@@ -52,6 +53,7 @@ class Remembered(Struct, frozen=True, omit_defaults=True):
             state.agreed.gate.closings,
             state.agreed.gate.pause,
             state.local.kv_store.tracer,
+            state.local.seat_watch.usual,
         )
 
     def members(self) -> list[Named]:

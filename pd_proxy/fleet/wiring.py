@@ -1,5 +1,6 @@
 """Giving each step of a request the parts of a deployment that it uses."""
 
+from pd_proxy.admission.shares import Priority
 from pd_proxy.config.settings import Settings
 from pd_proxy.connectors.base import Connector, HandoffMode
 from pd_proxy.discovery.catalog import Catalog
@@ -37,6 +38,8 @@ def wire(
         decoders=summed.decoders,
         matching=local.matching,
         abilities=local.abilities,
+        lower_prompts=summed.lower_prompts,
+        top_priority=min((one.priority for one in settings.tenants.values()), default=Priority.LOW),
     )
     tokenizers = Tokenizers(summed.prefillers, summed.decoders, local.upstream, needs_prefillers)
     weights = WeightsGuard(
@@ -135,9 +138,8 @@ def wire(
         recovery=recovery,
         releaser=local.releaser,
         tokenizers=tokenizers,
-        suspension=SuspensionParts(
-            preemptor=local.preemptor, reserver=reserver, tokenizers=tokenizers
-        ),
+        preemptor=local.preemptor,
+        suspension=SuspensionParts(reserver=reserver, tokenizers=tokenizers),
         may_resume=settings.max_resumes > 0 or settings.preempt,
         max_call_size=settings.max_reply_size if settings.hold_tool_calls else 0,
     )

@@ -1,5 +1,6 @@
 """One try at a request, from top to bottom: reserve, prefill, decode, relay."""
 
+import contextlib
 from dataclasses import dataclass
 
 from pd_proxy.kv.release import SpareKv
@@ -9,8 +10,8 @@ from pd_proxy.request.client_stream import ClientStream
 from pd_proxy.request.context import RequestContext
 from pd_proxy.request.decode import Decode, DecodeParts
 from pd_proxy.request.handoff_choice import HandoffChooser
+from pd_proxy.request.occupancy import Occupancy
 from pd_proxy.request.reserving import Reserver
-from pd_proxy.request.suspension import Suspension
 from pd_proxy.request.usage import PromptUsage
 from pd_proxy.request.weights import WeightsGuard
 from pd_proxy.scheduling.matching import Matching
@@ -20,6 +21,8 @@ from proxy_core.errors import Reason, StartOver
 from proxy_core.http.messages import Reply
 from proxy_core.scheduling.token_rates import TokenRates
 from registry import clock
+
+_KEEPS_ITS_SLOT = contextlib.nullcontext()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +42,7 @@ class Attempter:
         request: RequestContext,
         client: ClientStream,
         spare: SpareKv,
-        suspension: Suspension | None = None,
+        occupancy: Occupancy | None = None,
     ) -> Reply | Ending:
         """However this ends, it has let go of its ranks and its legs.
 
@@ -48,7 +51,8 @@ class Attempter:
         with request.begin_attempt():
             # 1. Reserve a decode rank first, because KV is on a lease once it is computed.
             assignment = await self._reserve(request)
-            with assignment.reservation as reservation:
+            reservation = assignment.reservation
+            with reservation, occupancy.on(reservation) if occupancy else _KEEPS_ITS_SLOT:
                 decode = Decode(self.decoding, assignment, client)
                 with decode, await self.handoffs.choose(assignment, decode, spare) as handoff:
                     # 2. Prefill. Some connectors only prepare it, and run it beside the decode.
@@ -59,14 +63,15 @@ class Attempter:
                         with attributed_to(decode.rank), await decode.open(patch, handoff.lease):
                             del patch  # it may hold the prompt's token ids
                             request.passage.note_arrived()
+                            if occupancy:
+                                occupancy.note_sent()
                             output = await handoff.first_output()
                             await decode.accept(output, handoff.lease)
                             await handoff.settle(output)
                             # 4. Relay the reply to the client.
-                            if not suspension:
-                                return await decode.relay(output)
-                            with suspension.running_on(reservation):
-                                return await decode.relay(output)
+                            if occupancy:
+                                occupancy.note_output()
+                            return await decode.relay(output)
                     except Failure as failure:
                         decode.note_failure(failure, handoff.lease)
                         raise

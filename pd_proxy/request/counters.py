@@ -9,7 +9,7 @@ log = logging.getLogger(__name__)
 _LOCAL_PREFILL_CAUSES = (
     *("several_sequences", "prompt_logprobs", "builtin_tools", "short_prompt", "backlog"),
     *("cheaper", "no_prefiller", "unreadable_kv", "rank_header"),
-    *("truncation", "unsalted", "doubted_kv", "other_prompt"),
+    *("truncation", "unsalted", "doubted_kv", "other_prompt", "priority"),
 )
 
 

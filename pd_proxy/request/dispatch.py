@@ -75,8 +75,8 @@ class Dispatcher:
             self.open_requests.remove(request)
 
     async def _serve(self, request: RequestContext) -> Reply | Ending:
-        route, catalog, connector = request.route, self.catalog, self.connector
-        exchange = connector.sanitize(request.exchange)
+        route, catalog = request.route, self.catalog
+        exchange = self.connector.sanitize(request.exchange)
         model = catalog.model_for(request.model_name)
         if not model and exchange.body.raw("model") in _NO_MODEL:
             model = catalog.default_model(route)
@@ -90,13 +90,9 @@ class Dispatcher:
         self.family.requests.check(route, request.body, lambda: catalog.max_model_len(model))
         if self.handoffs.must_try_connector(request):
             await self._try_connector(model)
-        sequences = request.sequences
-        # A decoder that may be able to prefill is the only hope for what cannot be split.
-        has_hope = connector.decoder_can_prefill and sequences.unsplittable_field
-        if sequences.is_one or has_hope or self.handoffs.decoders_can_prefill:
-            return await Generation(self.generation, request).run()
-        # A hand-off serves one sequence, and these decoders cannot prefill, so it is split.
-        return await self._split(request)
+        if self.handoffs.must_split(request):
+            return await self._split(request)
+        return await Generation(self.generation, request).run()
 
     def _route(self, request: RequestContext, model: str) -> None:
         constraints = Constraints(

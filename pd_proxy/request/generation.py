@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
+from pd_proxy.admission.preemption import Preemptor
 from pd_proxy.kv.release import Releaser, SpareKv
 from pd_proxy.legs.failure import Failure
 from pd_proxy.request.attempt import Attempter
 from pd_proxy.request.client_stream import ClientStream
 from pd_proxy.request.context import Phase, RequestContext
+from pd_proxy.request.occupancy import Occupancy
 from pd_proxy.request.one_leg import OneLeg
 from pd_proxy.request.recovery import Recovery
 from pd_proxy.request.suspension import Suspension, SuspensionParts
@@ -26,6 +28,7 @@ class GenerationParts:
     recovery: Recovery
     releaser: Releaser
     tokenizers: Tokenizers
+    preemptor: Preemptor
     suspension: SuspensionParts
     may_resume: bool
     max_call_size: int  # for --hold-tool-calls; 0 without it
@@ -44,9 +47,11 @@ class Generation:
         )
         self._client = ClientStream(request, is_resumable, parts.max_call_size)
         self._spare = SpareKv(parts.releaser)
-        self._suspension = None
+        self._suspension = self._occupancy = None
         if is_resumable:
             self._suspension = Suspension(parts.suspension, request, self._client)
+        if is_resumable or parts.preemptor.is_on:
+            self._occupancy = Occupancy(parts.preemptor, request, self._suspension)
 
     async def run(self) -> Reply | Ending:
         request, parts, recovery = self._request, self._parts, self._parts.recovery
@@ -56,7 +61,7 @@ class Generation:
                     if not request.route.generates:
                         return await parts.one_leg.attempt(request)
                     return await parts.attempter.attempt(
-                        request, self._client, self._spare, self._suspension
+                        request, self._client, self._spare, self._occupancy
                     )
                 except Failure as error:
                     failure = error.drop_traceback()
@@ -64,6 +69,8 @@ class Generation:
                     recovery.start_over(request, start_over.reason)
                     if self._suspension and start_over.reason is Reason.SUSPENSION:
                         await self._suspension.until_client_reads()
+                    elif start_over.reason is Reason.DISPLACED:
+                        self._spare.release()  # it may have a long wait
                     continue
                 except ProxyError as error:
                     return request.history.give_up(error, request.has_streamed)

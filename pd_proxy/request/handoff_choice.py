@@ -20,6 +20,7 @@ from pd_proxy.request.overlap import ConcurrentHandoff, DecodeFirstHandoff
 from pd_proxy.request.prefill import Prefill, PrefillParts
 from pd_proxy.scheduling.matching import Matching
 from pd_proxy.scheduling.placement import Placer
+from pd_proxy.splitting.parts import can_split
 from proxy_core.endpoints.builds import are_alike
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.errors import ProxyError
@@ -29,6 +30,8 @@ from registry.messages import Build
 
 _SEVERAL, _LOGPROBS = "several_sequences", "prompt_logprobs"
 _TOOLS, _TRUNCATION = "builtin_tools", "truncation"
+# A decoder computes this many tokens in one step, with vLLM's smallest default budget.
+_SHORT_PROMPT = 2048
 _BY_MODE: dict[HandoffMode, type[PrefillerHandoff]] = {
     HandoffMode.PREFILL_FIRST: SequentialHandoff,
     HandoffMode.GATED: SequentialHandoff,
@@ -85,6 +88,19 @@ class HandoffChooser:
         prefill = Prefill(self.prefill, assignment, compares_templates=is_blind)
         return _BY_MODE[parts.mode](parts, assignment, facts, prefill, decode, spare)
 
+    def must_split(self, request: RequestContext) -> bool:
+        """Say whether each of its sequences is to be a request of its own."""
+        if (sequences := request.sequences).is_one:
+            return False
+        # Only a single sequence can be suspended, or give up no more than its own seat.
+        may_give_way = self.preempts and request.claim.priority > self.prefill.reserver.top_priority
+        if may_give_way and can_split(sequences):
+            return True
+        # A hand-off serves one sequence. What cannot be split has only the hope that its decoder
+        # can prefill after all.
+        has_hope = self.handoff.connector.decoder_can_prefill and sequences.unsplittable_field
+        return not (has_hope or self.decoders_can_prefill)
+
     def must_try_connector(self, request: RequestContext) -> bool:
         """Say whether the request may do without a hand-off, before any has been seen to work."""
         if self.handoff.kv_flow.has_worked or not self.handoff.connector.has_prefill_stage:
@@ -137,11 +153,22 @@ class HandoffChooser:
             return "unreadable_kv"
         if is_blind and kv_flow.other_prompt(decoder.endpoint, clock.now()):
             return "other_prompt"
+        if self._overtakes_lower_prompts(assignment):
+            return "priority"
         if request.has_streamed or not (self.placer.may_skip_prefillers and kv_flow.has_worked):
             return ""
         # A decoder that is due a new salt has nothing cached, and this call finds that out.
         self.salts.of(decoder.endpoint, connector, now := clock.now())
         return assignment.placement.why_prefill_locally(decoder, constraints, now)
+
+    def _overtakes_lower_prompts(self, assignment: Assignment) -> bool:
+        request = assignment.request
+        return (
+            self.prefill.reserver.would_wait_behind_lower(request)
+            and self.may_prefill_locally
+            and assignment.usage.tokens <= _SHORT_PROMPT
+            and not (request.has_streamed or request.prompt.has_media)
+        )
 
     async def _is_unsalted(self, request: RequestContext, decoder: Endpoint) -> bool:
         """Say whether KV that the decoder read too late would stay within reach of all requests."""

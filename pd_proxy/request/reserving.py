@@ -4,6 +4,7 @@ import contextlib
 import math
 from dataclasses import dataclass
 
+from pd_proxy.admission.lower_prompts import LowerPrompts
 from pd_proxy.admission.queue import Queue
 from pd_proxy.discovery.abilities import Abilities
 from pd_proxy.request.context import Phase, RequestContext
@@ -17,7 +18,6 @@ from proxy_core.scheduling.policy import Demand
 from registry import clock
 
 SHARE_CACHES = "an operator can set `private-cache: false` for this tenant"
-_MOST_SEQUENCES = 2**14
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +28,8 @@ class Reserver:
     decoders: Queue
     matching: Matching
     abilities: Abilities
+    lower_prompts: LowerPrompts
+    top_priority: int
 
     async def reserve(
         self,
@@ -38,8 +40,10 @@ class Reserver:
         decoder: Rank | None = None,
     ) -> Reservation[Rank]:
         """`decoder` is the rank on which the request keeps a slot while it waits."""
-        if not request.sequences.is_one:
-            demand = demand._replace(sequences=_sequences_on(queue is self.decoders, request))
+        if not (sequences := request.sequences).is_one:
+            # A prefiller takes one sample of each prompt.
+            count = sequences.count if queue is self.decoders else sequences.prompts
+            demand = demand._replace(sequences=count)
         for rank in request.pinned:
             if rank.endpoint.role == queue.pool.role:
                 return queue.pool.reserve_on(rank, demand)
@@ -57,6 +61,8 @@ class Reserver:
                 request.timeline.add(QUEUE, started, queue.pool.role)
             if reservation.rank is request.history.failed_rank:
                 reservation = _on_another_rank(reservation, queue, demand)
+            if request.claim.priority > self.top_priority and queue is self.prefillers:
+                self.lower_prompts.add(reservation, request.claim.priority)
             if not (request.is_private or request.has_streamed):
                 return reservation
             with contextlib.ExitStack() as stack:
@@ -71,6 +77,13 @@ class Reserver:
             members = queue.pool.endpoints.values()
             if all(one in ruled_out for one in members if one.serves(request.model)):
                 raise unable
+
+    def would_wait_behind_lower(self, request: RequestContext) -> bool:
+        """Say whether it would on every prefiller."""
+        if not self.lower_prompts:
+            return False
+        prefillers = self.prefillers.pool.eligible_ranks(request.model, request.constraints.avoid)
+        return self.lower_prompts.block(prefillers, request.claim.priority)
 
     def require_estimated_room(self, request: RequestContext, tokens: int) -> None:
         # A suspended stream has said exactly how much room it needs.
@@ -114,13 +127,6 @@ class Reserver:
             why = "no decoder takes a chat's token ids; see `lockstep check`"
             return ProxyError(502, f"the stream was cut, and could not be resumed: {why}")
         return None
-
-
-def _sequences_on(is_decoder: bool, request: RequestContext) -> int:
-    """A prefiller takes one sample of each prompt. An odd `n` is for the engine to refuse."""
-    sequences = request.sequences
-    samples = sequences.samples if is_decoder and sequences.samples < math.inf else 1
-    return int(max(1, min(sequences.prompts * samples, _MOST_SEQUENCES)))
 
 
 def _on_another_rank(failed: Reservation[Rank], queue: Queue, demand: Demand) -> Reservation[Rank]:

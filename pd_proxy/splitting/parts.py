@@ -23,6 +23,10 @@ class Part:
     body: RequestBody
 
 
+def can_split(sequences: Sequences) -> bool:
+    return sequences.choices <= _MOST_PARTS
+
+
 def split(body: RequestBody, sequences: Sequences) -> Iterator[Part]:
     """Yield a part for each sample of each prompt. Raises a 400 at once if that cannot be done."""
     why = "this cluster's KV connector takes one sequence at a time"

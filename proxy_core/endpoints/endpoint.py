@@ -17,6 +17,7 @@ from proxy_core.family.gauges import Expiries, PromptTokens
 from proxy_core.relay.leg import Leg
 from proxy_core.scheduling.load import EndpointLoad, RankLoad
 from proxy_core.scheduling.seats import Reading
+from registry import clock
 from registry.address import Address
 from registry.messages import MAX_DP_SIZE, Build, Heartbeat, LoadReport, RankReport
 
@@ -66,7 +67,7 @@ class Rank(RankLoad):
         kv_use = None if said.kv_permille is None else said.kv_permille / 1000
         self.note_kv(said.cache_tokens, kv_use)
         if said.gauges:
-            self.note_reading(Reading(*said.gauges))
+            self.note_reading(Reading(*said.gauges), clock.now())
 
     def add(self, requests: int, sequences: int, tokens: int) -> None:
         super().add(requests, sequences, tokens)

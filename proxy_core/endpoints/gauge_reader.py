@@ -48,9 +48,17 @@ class GaugeReader:
 
     async def read(self, within: float | None = None) -> None:
         """Those who ask at the same time share one reading."""
+        await asyncio.wait([self._begin()], timeout=within)
+
+    def hurry(self) -> None:
+        """Begin a reading, unless the engine has shown that it has no gauges."""
+        if self._has_gauges or not self._reading:
+            self._begin()
+
+    def _begin(self) -> asyncio.Task[None]:
         if not self._reading or self._reading.done():
             self._reading = spawn(self._read())
-        await asyncio.wait([self._reading], timeout=within)
+        return self._reading
 
     async def read_since(self, since: float, within: float) -> bool:
         """Say whether we have, or can get in time, a page that was asked for since then."""
@@ -101,6 +109,7 @@ class GaugeReader:
             rank.note_kv(cache_tokens, min(1, gauges.kv_use) if gauges.has_kv_use else None)
             if self._has_gauges:
                 number = rank.seats.reading.number + 1
-                rank.note_reading(Reading(number, int(gauges.waiting), int(gauges.running)))
+                reading = Reading(number, int(gauges.waiting), int(gauges.running))
+                rank.note_reading(reading, clock.now())
         by_rank = metrics.prompt_tokens(len(ranks))
         endpoint.note_prompt_tokens({ranks[at].name: counts for at, counts in by_rank.items()})

@@ -100,6 +100,10 @@ class Prober:
             if needs_step:
                 await watch.steps.ask(within)
 
+    def hurry_gauges(self, endpoint: Endpoint) -> None:
+        if watch := self._watches.get(endpoint):
+            watch.gauges.hurry()
+
     async def read_gauges(self, endpoint: Endpoint, since: float, within: float) -> bool:
         """Say whether what we know from its metrics is now at least as new as `since`."""
         watch = self._watches.get(endpoint)

@@ -5,6 +5,7 @@ doors have sent. Sums are cached until a rank changes, so a decision looks at ea
 at each rank.
 """
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -68,8 +69,12 @@ class RankLoad:
         self.ceiling = tokens
         self.endpoint_load.changed()
 
-    def note_reading(self, reading: Reading) -> None:
-        self.seats.note_reading(reading, self.sequences)
+    def note_reading(self, reading: Reading, now: float) -> None:
+        self.seats.note_reading(reading, self.sequences, now)
+        self.endpoint_load.changed()
+
+    def expect_seats(self, seats: int) -> None:
+        self.seats.expect(seats)
         self.endpoint_load.changed()
 
     def note_kv(self, cache_tokens: int | None, kv_use: float | None) -> None:
@@ -105,6 +110,11 @@ class Reservation(Generic[R]):
         if self.is_open:
             self.tokens += tokens
             self.rank.add(0, 0, tokens)
+
+    def hand_over(self) -> Self:
+        """Return one that keeps the slot in its place, for work that outlives the `with` block."""
+        successor, self.is_open = copy.copy(self), False
+        return successor
 
     def release(self) -> None:
         if self.is_open:

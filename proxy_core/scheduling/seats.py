@@ -1,4 +1,4 @@
-"""Learning from an engine's gauges how many requests a rank runs at once. No I/O.
+"""Learning from an engine's gauges how many sequences a rank runs at once. No I/O.
 
 No metric gives that number, and it changes with the requests' lengths. So we raise a limit in
 growing steps while it is reached and nothing waits in the engine, and lower it to those that run
@@ -14,10 +14,12 @@ _FIRST_LIMIT = 16
 _NEARLY_REACHED = 0.9
 # How many readings at the limit come before a try, once the rank has been full.
 _SHORTEST_REST, _LONGEST_REST = 2, 24
+# Requests that are still in prefill show nothing of the room, so we give them this long to arrive.
+_TIME_TO_ARRIVE = 1.5
 
 
 class Reading(NamedTuple):
-    """What a rank's gauges have said of its requests."""
+    """What a rank's gauges have said of its sequences."""
 
     number: int = 0
     waiting: int = 0
@@ -27,37 +29,63 @@ class Reading(NamedTuple):
 class Seats:
     """One rank's limit. It is infinite for an engine that has no gauges."""
 
-    __slots__ = ("_readings_at_limit", "_rest", "_step", "limit", "reading", "when_full")
+    __slots__ = (
+        "_raised_at",
+        "_readings_at_limit",
+        "_rest",
+        "_step",
+        "limit",
+        "reading",
+        "was_seen_full",
+        "when_full",
+    )
 
     def __init__(self) -> None:
         self.limit = math.inf
-        self.when_full = math.inf  # the requests that it ran when it was last seen to be full
+        self.when_full = math.inf  # the most that it has run since it was last full
+        self.was_seen_full = False  # otherwise `when_full` is at most a guess
         self.reading = Reading()
         self._step, self._rest, self._readings_at_limit = _FIRST_LIMIT, _SHORTEST_REST, 0
+        self._raised_at = -math.inf
 
     @property
     def has_been_full(self) -> bool:
-        """Until it has, the limit is only how far we have tried."""
+        """Until it has, or is expected to be, the limit is only how far we have tried."""
         return self.when_full < math.inf
 
-    def note_reading(self, reading: Reading, requests: int) -> None:
-        """`requests` is how many the rank has by our count."""
+    def needs_reading(self, sequences: int) -> bool:
+        """Say whether a reading could change the limit now, or would be the first."""
+        is_settled = self.limit == self.when_full and self._rest > _SHORTEST_REST
+        is_reached = sequences >= _NEARLY_REACHED * self.limit
+        return not self.reading.number or (is_reached and not is_settled)
+
+    def expect(self, seats: int) -> None:
+        """Start from what is known of ranks like it."""
+        self.limit = self.when_full = max(seats, self.reading.running)
+        self._step, self._readings_at_limit = 1, 0
+
+    def note_reading(self, reading: Reading, sequences: int, now: float) -> None:
+        """`sequences` is how many the rank has by our count."""
         last, self.reading = self.reading, reading
         if reading.number == last.number:
             return
         # A single request may just have arrived.
         if reading.waiting > 1 or (reading.waiting and last.waiting):
-            # The gauges count sequences, and our count includes requests that are still in prefill.
-            self._note_full(max(1, min(requests - reading.waiting, reading.running or requests)))
-        elif self.limit == math.inf:
-            self.limit = requests + _FIRST_LIMIT
-        elif requests < _NEARLY_REACHED * self.limit:
+            # Our count includes requests that are still in prefill, and not those of other clients.
+            self._note_full(max(1, min(sequences - reading.waiting, reading.running or sequences)))
+            return
+        self.when_full = max(self.when_full, min(reading.running, sequences))
+        if self.limit == math.inf:
+            self.limit = sequences + _FIRST_LIMIT
+        elif sequences < _NEARLY_REACHED * self.limit:
             self._readings_at_limit = 0
         elif not reading.waiting:
             # One reading is not enough: a burst may not have reached the engine yet.
             self._readings_at_limit += 1
-            if self._readings_at_limit >= self._rest:
-                self._raise()
+            have_arrived = reading.running >= _NEARLY_REACHED * self.limit
+            is_time = have_arrived or now >= self._raised_at + _TIME_TO_ARRIVE
+            if is_time and self._readings_at_limit >= self._rest:
+                self._raise(now)
 
     def _note_full(self, running: int) -> None:
         if running != self.when_full:
@@ -65,9 +93,10 @@ class Seats:
         elif self.limit > running:
             self._rest = min(4 * self._rest, _LONGEST_REST)
         self.limit = self.when_full = running
+        self.was_seen_full = True
         # Ranks that filled up together should not all try together.
         self._step, self._readings_at_limit = 1, -random.randint(0, self._rest)
 
-    def _raise(self) -> None:
+    def _raise(self, now: float) -> None:
         self.limit += self._step
-        self._step = min(2 * self._step, int(self.limit))
+        self._step, self._raised_at = min(2 * self._step, int(self.limit)), now
