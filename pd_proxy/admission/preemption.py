@@ -16,7 +16,6 @@ from typing import NamedTuple
 from pd_proxy.admission.order import Line
 from pd_proxy.admission.queue import Queue, Waiting
 from pd_proxy.admission.seating import Occupant, Seating
-from pd_proxy.admission.shares import Priority
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.errors import Reason
 from proxy_core.tasks import spawn
@@ -59,7 +58,7 @@ class Preemptor:
     def note_sent(self, occupant: Occupant) -> None:
         """Its decoder has the request."""
         rank = occupant.reservation.rank
-        if self.is_on and occupant.claim.priority < Priority.LOW and rank.has_gauges:
+        if self.is_on and rank.has_gauges and self._seating.has_lower(occupant.claim.priority):
             self._unseated[occupant] = rank.seats.reading.number
             self._seat(occupant, clock.now())
             self._keep_ticking()
@@ -139,7 +138,7 @@ class Preemptor:
             if self._decoders.admit_on(rank, above=entry.claim.priority):
                 entry.claim.note_displaced()
                 self._prefillers.send_one_back(entry, Reason.DISPLACED)
-        while self.is_on and line.entries and line.priority < Priority.LOW:
+        while self.is_on and line.entries and self._seating.has_lower(line.priority):
             free = self._seating.free_seat(endpoints, line.priority)
             if not (free and self._decoders.admit_on(free, above=line.priority + 1)):
                 return

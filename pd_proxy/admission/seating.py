@@ -12,7 +12,7 @@ since they are the ones that wait.
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Protocol
 
 from pd_proxy.admission.shares import Claim
@@ -44,21 +44,28 @@ class Seating:
 
     def __init__(self) -> None:
         self._by_rank: defaultdict[Rank, dict[Occupant, None]] = defaultdict(dict)
+        self._by_priority = Counter[int]()
 
     def __iter__(self) -> Iterator[Occupant]:
         return (one for occupants in self._by_rank.values() for one in occupants)
 
     def add(self, occupant: Occupant) -> None:
         self._by_rank[occupant.reservation.rank][occupant] = None
+        self._by_priority[occupant.claim.priority] += 1
 
     def remove(self, occupant: Occupant) -> None:
         """Removing it twice is harmless."""
-        occupants = self._by_rank[rank := occupant.reservation.rank]
-        occupants.pop(occupant, None)
-        if not occupants:
+        if occupant not in self.on(rank := occupant.reservation.rank):
+            return
+        self._by_priority[occupant.claim.priority] -= 1
+        del self._by_rank[rank][occupant]
+        if not self._by_rank[rank]:
             del self._by_rank[rank]
 
-    def on(self, rank: Rank) -> Iterable[Occupant]:
+    def has_lower(self, priority: int) -> bool:
+        return any(count and theirs > priority for theirs, count in self._by_priority.items())
+
+    def on(self, rank: Rank) -> Collection[Occupant]:
         return self._by_rank.get(rank, ())
 
     def at(self, endpoints: Iterable[Endpoint]) -> Iterator[Occupant]:
