@@ -1,0 +1,199 @@
+"""All kinds of batch work give way to a chat. The batch requests hang, so that they have to."""
+
+import asyncio
+import json
+
+import pytest
+
+from engine_sim.faults import Fault
+from engine_sim.oracle import right_reply
+from tests.support.cluster import stat
+from tests.support.mock_engine import decoded
+from tests.support.replies import right_text, without_comments, words
+from tests.support.rig import CHAT, COMPLETIONS, MESSAGES
+from tests.support.waiting import settled, until
+from tests.system.failures.test_resume_agents import two_calls
+from tests.system.fleet.parts import all_up, plain, split
+from tests.system.simulator.agents import TOOLS
+from tests.system.tenants.parts import (
+    CHAT_AND_BATCH,
+    HIGH,
+    LOW,
+    PREEMPT,
+    key,
+    log_lines,
+    send,
+    suspensions,
+    tenants,
+    until_queued,
+    until_tokens,
+)
+
+pytestmark = pytest.mark.usefixtures("skipping_clock")
+BY_GAUGES = {"preempt": True} | CHAT_AND_BATCH
+
+
+async def restarts(pd):
+    return (await pd.status())["recovery"]["restarts"]
+
+
+async def cancel(requests):
+    for one in requests:
+        one.cancel()
+    await asyncio.wait(requests)
+
+
+@pytest.mark.parametrize("connector", ["nixl", "ascend-layerwise", "mooncake"])
+@pytest.mark.parametrize("path", [COMPLETIONS, MESSAGES])
+async def test_a_request_that_is_not_streamed_starts_again_and_is_counted_once(
+    rig, fleet, tmp_path, connector, path
+):
+    prefiller, decoder = [
+        await rig.sim(role, connector=connector) for role in ("prefill", "decode")
+    ]
+    members = split(prefiller, decoder, connector="vllm" if connector == "nixl" else connector)
+    if connector == "mooncake":
+        members["prefill"] = [f"{prefiller.address},bootstrap={prefiller.config.kv_port}"]
+    pd = await fleet(members | PREEMPT, "--usage-log", tmp_path / "log")
+    decoder.routes.faults.add(Fault("hang", after_tokens=5))
+    batch = send(pd, "batch", "a", 20, path=path)
+    await until_tokens([decoder], 5)
+    assert (await send(pd, "chat", "b")).texts == [right_text("b", 4)]
+    assert (await batch).texts == (await send(pd, "batch", "a", 20, path=path)).texts
+    line = (await log_lines(tmp_path / "log", 3))[1]
+    assert (line["tenant"], line["completion_tokens"], await restarts(pd)) == ("batch", 20, 1)
+
+
+async def test_the_youngest_starts_again_and_only_three_times(rig, fleet):
+    engine = await rig.mock()
+    pd = await fleet(plain(engine) | PREEMPT | {"max-per-rank": 2})
+    batch = [send(pd, "batch", "old")]
+    old = await engine.next_request()
+    batch.append(send(pd, "batch", "young"))
+    young = await engine.next_request()
+    for gives_way in ["young"] * 3 + ["old"]:
+        chat = send(pd, "chat")
+        await (young if gives_way == "young" else old).closed.wait()
+        decoded(await engine.next_request())
+        assert (await chat).status == 200
+        again = await engine.next_request()
+        assert again.json["prompt"] == gives_way
+        young, old = (again, old) if gives_way == "young" else (young, again)
+    for leg in (young, old):
+        decoded(leg)
+    assert [one.status for one in await asyncio.gather(*batch)] == [200, 200]
+
+
+async def test_streams_inside_tool_calls_do_not_hide_a_longer_one(rig, fleet):
+    engine = await rig.sim("decode", parser="streaming", version="0.32")
+    pd = await fleet(plain(engine) | PREEMPT | {"max-per-rank": 21})
+    body = two_calls("streaming")
+    assert body["tools"] == TOOLS["tools"]
+    length = len(right_reply(CHAT, body, engine.config).token_ids)
+    engine.routes.faults.add(Fault("hang", after_tokens=length - 4, times=20))
+    in_calls = [pd.posting(body, CHAT, key("batch")) for _ in range(20)]
+    await until_tokens([engine], 20 * (length - 4))
+    engine.routes.faults.add(Fault("hang", after_tokens=2))
+    longer = send(pd, "batch", words(3000), stream=True)
+    await until_tokens([engine], 20 * (length - 4) + 2)
+    await settled(lambda: stat([engine], "tokens"))
+    assert (await send(pd, "chat")).status == 200
+    assert without_comments(await longer).texts == [right_text(words(3000), 4)]
+    assert await suspensions(pd) == 1
+    await cancel(in_calls)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_one_sample_of_many_gives_way(rig, fleet, stream):
+    prefiller, decoder = await rig.sim("prefill"), await rig.sim("decode")
+    pd = await fleet(split(prefiller, decoder) | PREEMPT | {"max-per-rank": 4})
+    fields = {"n": 4, "seed": 7, "temperature": 1}
+    whole = await send(pd, "chat", "a", 30, stream, **fields)
+    made = stat([decoder], "tokens")[0]
+    decoder.routes.faults.add(Fault("delay", after_tokens=5, seconds=20, times=4))
+    batch = send(pd, "batch", "a", 30, stream, **fields)
+    await until_tokens([decoder], made + 20)
+    assert (await send(pd, "chat", "b")).texts == [right_text("b", 4)]
+    assert not batch.done()
+    answer = await batch
+    assert (without_comments(answer) if stream else answer).texts == whole.texts
+    assert await suspensions(pd) + await restarts(pd) == 1
+
+
+async def test_the_tenant_with_the_most_seats_for_its_weight_gives_way(rig, fleet):
+    engine = await rig.sim("decode")
+    config = tenants(chat=HIGH, heavy=LOW | {"weight": 4}, light=LOW)
+    pd = await fleet(plain(engine) | PREEMPT | {"max-per-rank": 5} | config)
+    engine.routes.faults.add(Fault("hang", after_tokens=2, times=5))
+    others = [send(pd, "heavy", stream=True) for _ in range(3)]
+    others.append(send(pd, "light", words(500), stream=True))
+    shorter = send(pd, "light", words(50), stream=True)
+    await until_tokens([engine], 10)
+    assert (await send(pd, "chat")).status == 200
+    assert without_comments(await shorter).texts == [right_text(words(50), 4)]
+    await cancel(others)
+
+
+@pytest.mark.parametrize("way", ["plain", "link"])
+@pytest.mark.parametrize("stream", [True, False])
+async def test_a_chat_gets_past_what_waits_in_an_engine_just_after_a_start(rig, fleet, way, stream):
+    prefiller, decoder = await rig.sim("prefill"), await rig.sim("decode", max_num_seqs=4)
+    members = {"prefill": prefiller.address, "decode": [decoder.address] * (way == "plain")}
+    pd = await fleet(members | BY_GAUGES)
+    if way == "link":
+        await rig.dp("--rank", decoder.address, pd=pd)
+        await pd.until_decoders_use("link")
+    batch = [send(pd, "batch", f"a{n}", 100_000, stream) for n in range(24)]
+    await until(lambda: decoder.routes.snapshot()["waiting"] > 4)
+    assert (await send(pd, "chat", "b", stream=stream)).texts == [right_text("b", 4)]
+    await cancel(batch)
+
+
+async def test_many_samples_keep_an_engine_full_but_not_overfull(rig, fleet):
+    engine = await rig.sim("decode", max_num_seqs=64)
+    pd = await fleet(plain(engine) | CHAT_AND_BATCH)
+    rank, seen = engine.routes.ranks[0], []
+
+    async def keep_asking():
+        while True:
+            await send(pd, "batch", "a", 40, n=16)
+
+    clients = [asyncio.create_task(keep_asking()) for _ in range(16)]
+    await until_tokens([engine], 20_000)
+    await until(lambda: seen.append(rank.gauges()) or len(seen) > 100)
+    assert sum(one.running for one in seen) / len(seen) > 0.9 * 64
+    assert max(one.waiting for one in seen) <= 32
+    await cancel(clients)
+
+
+async def test_the_seats_are_remembered_over_a_restart(rig, fleet):
+    engine = await rig.sim("decode", max_num_seqs=3)
+    pd = await fleet(plain(engine) | CHAT_AND_BATCH)
+    batch = [send(pd, "batch", "a", 100_000, True) for _ in range(8)]
+    [path] = await until(lambda: list(pd.settings.state_dir.glob("pd-proxy-*.json")))
+    await until(lambda: json.loads(path.read_text())["deployments"]["default"]["seats"] == 3)
+    await cancel(batch)
+    await pd.restart()
+    await all_up(pd)
+    await settled(lambda: engine.routes.snapshot()["open"])
+    batch = [send(pd, "batch", "a", 100_000, True) for _ in range(8)]
+    await until_queued(pd, decoder=5)
+    await cancel(batch)
+
+
+async def test_a_short_prompt_does_not_wait_behind_a_lower_prioritys_long_ones(rig, fleet):
+    prefillers, decoder = [await rig.sim("prefill") for _ in range(2)], await rig.sim("decode")
+    members = {"prefill": [one.address for one in prefillers], "decode": decoder.address}
+    pd = await fleet(members | CHAT_AND_BATCH)
+    assert (await send(pd, "chat")).status == 200
+    batch, turns = [], []
+    for prefiller in reversed(prefillers):
+        prefiller.routes.faults.add(Fault("hang"))
+        batch.append(send(pd, "batch", words(20_000)))
+        await until(lambda engine=prefiller: engine.routes.snapshot()["open"])
+        for _ in range(2):
+            assert (await send(pd, "chat", "b")).texts == [right_text("b", 4)]
+        turns.append(stat(prefillers, "requests"))
+    assert turns == [[3, 1], [4, 1]]
+    assert (await pd.status())["local_prefills"]["priority"] == 2
+    await cancel(batch)
