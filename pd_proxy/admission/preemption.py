@@ -28,6 +28,7 @@ _REST = 0.04
 # If a request has not given way after this long, another is asked too.
 _PROMPTLY = 0.1
 _TICK = 0.05
+_FOR_A_HIGHER_PRIORITY = "a request of a higher priority needed its slot"
 
 
 class _Asking(NamedTuple):
@@ -92,25 +93,22 @@ class Preemptor:
         has_lower = any(self._below(self._seating.at(endpoints), priority, now))
         return has_lower or self._seating.free_seat(endpoints, priority) is not None
 
-    def streams(self) -> list[Occupant]:
-        """Return those that have shown output, and are not being asked to give way."""
-        return [one for one in self._seating if one.has_output and one not in self._asked]
-
     def move(self, is_leaving: Callable[[Rank], bool]) -> None:
         """Have the streams on some ranks continue elsewhere, as far as they can right now."""
-        for stream in [one for one in self.streams() if is_leaving(one.reservation.rank)]:
+        streams = [one for one in self._seating if one.has_output and one not in self._asked]
+        for stream in [one for one in streams if is_leaving(one.reservation.rank)]:
             if any(not is_leaving(one) for one in self._decoders.pool.eligible_ranks(stream.model)):
-                self.ask(stream, lambda: True)
+                self._ask(stream, "its decoder was drained", lambda: True)
 
-    def ask(
-        self, occupant: Occupant, is_wanted: Callable[[], bool], counts_until: float = 0
-    ) -> asyncio.Task[None]:
+    def _ask(
+        self, occupant: Occupant, why: str, is_wanted: Callable[[], bool], counts_until: float = 0
+    ) -> None:
         """Have it give way if it can, and if that is still wanted once it is ready to."""
 
         async def asking() -> None:
             had_output = occupant.has_output
             try:
-                has_left = await occupant.give_way(is_wanted)
+                has_left = await occupant.give_way(why, is_wanted)
             finally:
                 if (ours := self._asked.get(occupant)) and ours.task is task:
                     del self._asked[occupant]
@@ -123,7 +121,6 @@ class Preemptor:
 
         task = spawn(asking())
         self._asked[occupant] = _Asking(task, counts_until)
-        return task
 
     def _count(self, is_stream: bool) -> None:
         if is_stream:
@@ -174,9 +171,11 @@ class Preemptor:
                     yield one
 
     def _ask_for_the_queue(self, occupant: Occupant, now: float) -> None:
-        above = math.inf if occupant.is_stalled(now) else occupant.claim.priority
-        rank = occupant.reservation.rank
-        self.ask(occupant, lambda: self._decoders.admit_on(rank, above), now + _PROMPTLY)
+        above: float = occupant.claim.priority
+        rank, why = occupant.reservation.rank, _FOR_A_HIGHER_PRIORITY
+        if occupant.is_stalled(now):
+            above, why = math.inf, "its client had stopped reading"
+        self._ask(occupant, why, lambda: self._decoders.admit_on(rank, above), now + _PROMPTLY)
 
     def _seat(self, occupant: Occupant, now: float) -> None:
         """Ask those ahead of it in its engine to give way, as far as it lacks seats."""
@@ -197,7 +196,7 @@ class Preemptor:
                 return
             lower.remove(other)
             missing -= other.reservation.sequences
-            self.ask(other, is_wanted)
+            self._ask(other, _FOR_A_HIGHER_PRIORITY, is_wanted)
 
     def _keep_ticking(self) -> None:
         if self._unseated and not self._ticker:

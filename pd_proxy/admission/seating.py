@@ -35,7 +35,7 @@ class Occupant(Protocol):
     def may_give_way(self, now: float) -> bool:
         """Say whether it is worth asking. This must be cheap."""
 
-    async def give_way(self, is_still_wanted: Callable[[], bool]) -> bool:
+    async def give_way(self, why: str, is_still_wanted: Callable[[], bool]) -> bool:
         """Give up the slot if nothing would be lost for good, and if that is still wanted."""
 
 

@@ -70,10 +70,10 @@ class Occupancy:
             return self._suspension is not None and self._suspension.is_worth_asking(now)
         return self._restarts < MOST_RESTARTS and self._request.passage.may_suspend
 
-    async def give_way(self, is_still_wanted: Callable[[], bool]) -> bool:
+    async def give_way(self, why: str, is_still_wanted: Callable[[], bool]) -> bool:
         if self.has_output:
             rank, suspension = self.reservation.rank, self._suspension
-            return suspension is not None and await suspension.suspend(rank, is_still_wanted)
+            return suspension is not None and await suspension.suspend(rank, why, is_still_wanted)
         if not (self._task and self.may_give_way(clock.now()) and is_still_wanted()):
             return False
         self._restarts, self._is_restarting = self._restarts + 1, True

@@ -19,6 +19,7 @@ from pd_proxy.scheduling.matching import Constraints
 from proxy_core.api.choices import stop_strings
 from proxy_core.api.notes import Kind, ids_of
 from proxy_core.endpoints.endpoint import Endpoint, Rank
+from proxy_core.observe.timeline import Decision
 from registry import clock
 
 # After its first suspension a stream runs for this long, and twice as long after each further one.
@@ -64,7 +65,7 @@ class Suspension:
             self.close()
             self._runs_until = clock.now() + _FIRST_RUN * 2 ** (self._count - 1)
 
-    async def suspend(self, rank: Rank, is_still_wanted: Callable[[], bool]) -> bool:
+    async def suspend(self, rank: Rank, why: str, is_still_wanted: Callable[[], bool]) -> bool:
         """Return False if it goes on running."""
         parts, request, leg = self._parts, self._request, self._client.leg
         if request.prompt.has_media or not request.passage.may_resume:
@@ -92,6 +93,7 @@ class Suspension:
         request.continue_with(resumption.carry_out(rewind))
         request.claim.wait_anew(clock.now())
         self._count, self._rest = self._count + 1, _FIRST_RUN
+        request.timeline.note(Decision.SUSPENDED, why)
         leg.cut()
         return True
 

@@ -10,7 +10,16 @@ from pd_proxy.filters.base import Filter
 from pd_proxy.resume.prompt_ids import PromptIds
 from proxy_core.api.choices import Chunk
 from proxy_core.api.events import Event
-from proxy_core.api.notes import ODD_EVENT, Note, ids_of, notes_of, pack_note, unpack_notes
+from proxy_core.api.notes import (
+    ODD_EVENT,
+    Note,
+    ids_of,
+    is_of_call,
+    notes_of,
+    pack_note,
+    showed_something,
+    unpack_notes,
+)
 from proxy_core.api.reader import Reader
 from proxy_core.family.requests import Json
 
@@ -30,6 +39,7 @@ class Checkpoint:
 class Transcript(Filter):
     """The token ids of one stream: those of its prompt, and those that the client has had."""
 
+    is_in_call = False  # what the client was shown last is a part of a tool call
     _prompt: PromptIds | memoryview | None = None  # it is read only if the stream is cut
     _envelope: Json | None = None
     _is_faithful = True  # whether the notes account for all that the client has
@@ -47,6 +57,8 @@ class Transcript(Filter):
     def on_notes(self, notes: list[bytes]) -> None:
         self._notes += b"".join(notes)
         self._count += len(notes)
+        if last := next(filter(showed_something, reversed(notes)), None):
+            self.is_in_call = is_of_call(last)
 
     def on_events(self, events: list[Event]) -> list[Event]:
         shown = []

@@ -33,6 +33,7 @@ class Note(msgspec.Struct, array_like=True, gc=False):
 pack_note = msgspec.msgpack.Encoder().encode
 unpack_note = msgspec.msgpack.Decoder(Note).decode
 _START_OF_NOTHING = pack_note((Kind.NOTHING, "", None))[:2]
+_STARTS_OF_CALLS = tuple(pack_note((one, "", None))[:2] for one in (Kind.CALL_NAME, Kind.ARGUMENTS))
 _ARRAY_32 = b"\xdd"  # in msgpack, the start of an array
 _NOTES = msgspec.msgpack.Decoder(list[Note])
 
@@ -44,6 +45,10 @@ def unpack_notes(packed: bytes | bytearray, count: int) -> list[Note]:
 
 def showed_something(packed_note: bytes) -> bool:
     return not packed_note.startswith(_START_OF_NOTHING)
+
+
+def is_of_call(packed_note: bytes) -> bool:
+    return packed_note.startswith(_STARTS_OF_CALLS)
 
 
 def ids_of(notes: Sequence[Note]) -> list[int]:

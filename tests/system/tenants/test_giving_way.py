@@ -48,12 +48,8 @@ async def cancel(requests):
 async def test_a_request_that_is_not_streamed_starts_again_and_is_counted_once(
     rig, fleet, tmp_path, connector, path
 ):
-    prefiller, decoder = [
-        await rig.sim(role, connector=connector) for role in ("prefill", "decode")
-    ]
-    members = split(prefiller, decoder, connector="vllm" if connector == "nixl" else connector)
-    if connector == "mooncake":
-        members["prefill"] = [f"{prefiller.address},bootstrap={prefiller.config.kv_port}"]
+    prefiller, decoder = [await rig.sim(one, connector=connector) for one in ("prefill", "decode")]
+    members = {"prefill": prefiller.spec, "decode": decoder.spec, "connector": connector}
     pd = await fleet(members | PREEMPT, "--usage-log", tmp_path / "log")
     decoder.routes.faults.add(Fault("hang", after_tokens=5))
     batch = send(pd, "batch", "a", 20, path=path)
@@ -173,7 +169,8 @@ async def test_the_seats_are_remembered_over_a_restart(rig, fleet):
     [path] = await until(lambda: list(pd.settings.state_dir.glob("pd-proxy-*.json")))
     await until(lambda: json.loads(path.read_text())["deployments"]["default"]["seats"] == 3)
     await cancel(batch)
-    await pd.restart()
+    await pd.stop()
+    await pd.start()
     await all_up(pd)
     await settled(lambda: engine.routes.snapshot()["open"])
     batch = [send(pd, "batch", "a", 100_000, True) for _ in range(8)]
