@@ -79,7 +79,11 @@ class Deployment:
         must_know = self.connector.binds_decode_rank or self._placer.has_fixed_rule
         must_know |= bool(settings.tenants) or settings.preempt
         waiting = settings.queue_size, settings.queue_timeout, settings.outage_grace
-        rules = QueueRules(*waiting, waits_from=_waits_from(settings) if settings.tenants else None)
+        rules = QueueRules(
+            *waiting,
+            waits_from=_waits_from(settings) if settings.tenants else None,
+            weights={name: one.weight for name, one in settings.tenants.items()},
+        )
         preemptor = self.local.preemptor
         preemptor.configure(is_on=settings.preempt)
         self.local.seat_watch.configure(is_on=bool(settings.tenants))

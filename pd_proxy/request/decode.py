@@ -64,10 +64,12 @@ class Decode:
     def __enter__(self) -> None:
         return None
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error_type: object, *_: object) -> None:
         output_tokens = self._metered.tokens if self._metered else None
         is_shown = self._request.phase is Phase.RELAY
         self._request.work.note_attempt(self._assignment.usage, output_tokens, is_shown)
+        if self._metered:
+            self._request.claim.stop_following(self._metered, is_kept=is_shown or not error_type)
 
     def check_rank(self) -> None:
         """Raise if the rank has gone since it was reserved."""
@@ -110,6 +112,7 @@ class Decode:
         is_streamed, reservation = request.is_streamed, self._assignment.reservation
         unseen_tokens = 0 if is_streamed else request.token_limit
         self._metered = MeteredLeg(parts.meter, leg, reservation, request.timeline, unseen_tokens)
+        request.claim.follow(self._metered)
         request_id = patch.request_id or exchange.request_id.decode()
         activity = rank.activity_for(request.route)
         self.offer = Offer(rank, leg, request_id, is_streamed, activity, salt)

@@ -106,7 +106,7 @@ async def test_one_sample_of_many_gives_way(rig, fleet, stream):
     fields = {"n": 4, "seed": 7, "temperature": 1}
     whole = await send(pd, "chat", "a", 30, stream, **fields)
     made = stat([decoder], "tokens")[0]
-    decoder.routes.faults.add(Fault("delay", after_tokens=5, seconds=20, times=4))
+    decoder.routes.faults.add(Fault("delay", after_tokens=5, seconds=3, times=4))
     batch = send(pd, "batch", "a", 30, stream, **fields)
     await until_tokens([decoder], made + 20)
     assert (await send(pd, "chat", "b")).texts == [right_text("b", 4)]
