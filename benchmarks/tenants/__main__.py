@@ -5,10 +5,11 @@ import argparse
 import uvloop
 
 from benchmarks.tenants import admission, cpu, sharing
+from benchmarks.tenants.crowd import report as crowd
 from proxy_core.server.process import raise_open_file_limit
 
 PARTS = {
-    "chats": sharing.chats,
+    "crowd": lambda: crowd.report(flags),
     "weights": sharing.weights,
     "admission": admission.report,
     "cpu": cpu.report,
@@ -16,6 +17,8 @@ PARTS = {
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+crowd.add_flags(parser)
+flags: argparse.Namespace = parser.parse_args()
 raise_open_file_limit()
-for name in parser.parse_args().only:
+for name in flags.only:
     uvloop.run(PARTS[name]())
