@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import uvloop
 
 from lockstep_cli import demo, join, sim
-from lockstep_cli.operate import check, drain, status
+from lockstep_cli.operate import check, drain, key_label, status
 from lockstep_cli.replay import command as replay
 from proxy_core.config.flags import OneLineParser, version
 from proxy_core.config.help import introduce
@@ -27,6 +27,7 @@ _COMMANDS = {
     "status": status,
     "check": check,
     "drain": drain,
+    "key-label": key_label,
     "sim": sim,
     "join": join,
     "replay": replay,

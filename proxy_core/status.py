@@ -148,6 +148,7 @@ class Recovery(Struct):
     over_budget: int = 0  # retries that --retry-budget did not allow
     ejections: int = 0
     suspensions: int = 0  # streams that we have cut on purpose, to make room or to move them
+    restarts: int = 0  # requests that had shown nothing, and gave way to a higher priority
     kv_released: int = 0  # hand-offs whose unused KV was freed early
     kv_stranded: int = 0  # hand-offs whose unused KV an engine may still keep
     kv_expired: int = 0  # attempts that were abandoned because the KV lease may have expired

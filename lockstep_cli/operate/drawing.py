@@ -11,7 +11,7 @@ from rich.tree import Tree
 
 from lockstep_cli.operate.findings import Notice, findings, slowness
 from lockstep_cli.operate.sections import Section, sections_of
-from lockstep_cli.operate.tenants import draw_tenants
+from lockstep_cli.operate.tenants import draw_keys, draw_tenants
 from lockstep_cli.operate.text import counted, duration, printable, some
 from proxy_core.status import (
     DpStatus,
@@ -54,6 +54,7 @@ def draw(status: PdStatus | DpStatus, where: str, everything: bool) -> Group:
         parts += [Text(), *(line for notice in notices for line in _lines(notice))]
     if isinstance(status, PdStatus) and status.tenants:
         parts += [Text(), *draw_tenants(status.tenants, everything)]
+    parts += draw_keys(status.keys, everything)
     for section in sections:
         parts += [Text(), *_heading(section), _Members(status, section, everything).tree()]
     return Group(*parts)
@@ -89,7 +90,8 @@ def _summary(status: PdStatus | DpStatus, where: str) -> Iterator[Text]:
 def _recovery(counts: Recovery) -> Text:
     retries = f"{counts.retries:,} {'retry' if counts.retries == 1 else 'retries'}"
     streams = f"{counted(counts.resumes, 'resume')}, {counted(counts.suspensions, 'suspension')}"
-    return _figure("since start", f"{retries}, {streams}")
+    restarts = f", {counted(counts.restarts, 'restart')}" if counts.restarts else ""
+    return _figure("since start", f"{retries}, {streams}{restarts}")
 
 
 def _lines(notice: Notice) -> Iterator[Text]:
@@ -111,7 +113,8 @@ def _heading(section: Section) -> Iterator[Text]:
     yield Text.assemble((f"Deployment {printable(one.name)}", "bold"), "  ", *state)
     connector = "no connector" if one.connector == "none" else f"{one.connector} connector"
     facts = f"{some(one.models) or 'none yet'}; {connector}; {one.in_flight:,} open now"
-    yield _figure("models", printable(facts))
+    weight = "" if one.weight is None else f"; weight {one.weight:g}"
+    yield _figure("models", printable(facts + weight))
     if one.oldest_request:
         yield _oldest(one.oldest_request)
 

@@ -48,8 +48,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--all",
         action="store_true",
-        help="show every engine, rank and tenant. Without this flag, a large cluster is folded to "
-        "the parts that need attention, and to the busiest tenants",
+        help="show every engine, rank, tenant and key. Without this flag, a large cluster is "
+        "folded to the parts that need attention, and to the busiest tenants",
     )
     remote.add_key_flag(parser)
 

@@ -1,21 +1,25 @@
-"""Draws a PD proxy's tenants as two tables: their requests, and their tokens. No I/O."""
+"""Draws a PD proxy's tenants as tables: their requests, their tokens and their keys. No I/O."""
 
 import heapq
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
-from lockstep_cli.operate.text import counted, printable
-from proxy_core.status import ModelUsage, TenantStatus
+from lockstep_cli.operate.text import counted, duration, printable
+from proxy_core.status import KeyStatus, ModelUsage, TenantStatus
 
 # pd_proxy/report/page.html folds and orders them in the same way.
 _MOST_TENANTS = 8
 _MOST_MODELS = 3
+_MOST_KEYS = 12
 _PRIORITIES = {"high": 0, "normal": 1, "low": 2}
 _WIDEST_NAME = 32
 
 _REQUESTS = ("tenant", "priority", "weight", "open", "queued", "suspended", "refused, by limit")
 _TOKENS = ("tenant", "model", "requests", "prompt", "cached", "completion", "estimated")
+_FIRST_TOKEN = ("tenant", "first token, p50", "p99")
+_KEYS = ("tenant", "key", "requests", "last used")
 
 
 def draw_tenants(tenants: Sequence[TenantStatus], everything: bool) -> Iterator[Text]:
@@ -31,9 +35,37 @@ def draw_tenants(tenants: Sequence[TenantStatus], everything: bool) -> Iterator[
         refused = sum(sum(one.limited.values()) for one in rest)
         how = f"{busy:,} open, {queued:,} queued and {refused:,} refused"
         yield Text(f"  {len(rest):,} more, with {how}; --all shows them", "dim")
+    if rows := [
+        [tenant.name, duration(ms.p50), duration(ms.p99)]
+        for tenant in shown
+        if (ms := tenant.first_token_ms)
+    ]:
+        yield Text()
+        yield from _table(_FIRST_TOKEN, rows, figures=range(1, 3))
     if rows := [row for tenant in shown for row in _tokens(tenant, everything)]:
         yield Text()
         yield from _table(_TOKENS, rows, figures=range(2, 7))
+
+
+def draw_keys(keys: Sequence[KeyStatus], everything: bool) -> Iterator[Text]:
+    """A tenant that has one key is not rotating it, so that key is left out."""
+    counts = Counter(key.tenant for key in keys)
+    wanted = [key for key in keys if everything or counts[key.tenant] > 1]
+    if not wanted:
+        return
+    rows = [
+        [key.tenant, key.label, f"{key.requests:,}", _last_use(key)]
+        for key in (wanted if everything else wanted[:_MOST_KEYS])
+    ]
+    yield Text()
+    yield Text.assemble(("Keys", "bold"), ("  since the proxy started", "dim"))
+    yield from _table(_KEYS, rows, figures=range(2, 4))
+    if rest := len(wanted) - len(rows):
+        yield Text(f"  {rest:,} more; --all shows them", "dim")
+
+
+def _last_use(key: KeyStatus) -> str:
+    return "never" if key.idle_seconds is None else f"{duration(1000 * key.idle_seconds)} ago"
 
 
 def _size(usage: ModelUsage) -> int:

@@ -1,9 +1,9 @@
 """The files that get a line for each request: the usage log and the trace file."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from pd_proxy.storage.paths import state_path
 from pd_proxy.tenancy.counts import Counts
 from proxy_core.api.prompt import Prompt
 from proxy_core.exchange.exchange import Exchange
+from proxy_core.observe.logs import utc_time
 from registry import clock
 
 _USAGE_LOG_VERSION = 1
@@ -28,7 +29,7 @@ class Records(NamedTuple):
 
     @property
     def are_kept(self) -> bool:
-        return self != (None, None)
+        return self.usage_log is not None or self.trace_file is not None
 
     def add(
         self,
@@ -40,12 +41,30 @@ class Records(NamedTuple):
         counts: Counts,
     ) -> None:
         """The request has just ended."""
-        labels = {"model": model[:_LONGEST_TEXT], "deployment": deployment}
+        model, (prompt, cached, completion) = model[:_LONGEST_TEXT], counts
         if self.usage_log is not None:
-            self.usage_log.add(_usage_line(exchange, {"tenant": tenant} | labels, status, counts))
-        tokens = counts.prompt_tokens.tokens, counts.completion_tokens.tokens
-        if self.trace_file and exchange.route.generates and tokens[0]:
+            estimated = [name for at, name in enumerate(Counts._fields) if not counts[at].is_exact]
+            line = {
+                "version": _USAGE_LOG_VERSION,
+                "time": utc_time(time.time()),
+                "request_id": exchange.public_id[:_LONGEST_TEXT].decode(errors="replace"),
+                "tenant": tenant,
+                "model": model,
+                "deployment": deployment,
+                "route": exchange.route.path,
+                "status": status,
+                "prompt_tokens": prompt.tokens,
+                "cached_tokens": cached.tokens,
+                "completion_tokens": completion.tokens,
+                "estimated": estimated,
+            }
+            if exchange.key.label:
+                line["key"] = exchange.key.label
+            self.usage_log.add(line)
+        if self.trace_file and exchange.route.generates and prompt.tokens:
             seconds = clock.now() - exchange.timeline.started
+            tokens = prompt.tokens, completion.tokens
+            labels = {"model": model, "deployment": deployment}
             self.trace_file.add(Prompt(exchange.route, exchange.body), seconds, tokens, labels)
 
 
@@ -65,20 +84,3 @@ def open_records(settings: Settings) -> Iterator[Records]:
             TraceFile(opened(settings.trace_file, "trace-file")) if settings.trace_file else None
         )
         yield Records(usage_log, traces)
-
-
-def _usage_line(
-    exchange: Exchange, labels: dict[str, str], status: int, counts: Counts
-) -> dict[str, object]:
-    by_name = counts._asdict()
-    return {
-        "version": _USAGE_LOG_VERSION,
-        "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
-        "request_id": exchange.public_id[:_LONGEST_TEXT].decode(errors="replace"),
-        **labels,
-        **({"key": exchange.key.label} if exchange.key.label else {}),
-        "route": exchange.route.path,
-        "status": status,
-        **{name: count.tokens for name, count in by_name.items()},
-        "estimated": [name for name, count in by_name.items() if not count.is_exact],
-    }

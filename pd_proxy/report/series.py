@@ -17,6 +17,7 @@ _RECOVERY = {
     "resumes": "Broken streams that were continued on another decoder",
     "ejections": "Times that a member was taken out of service for a while for failing requests",
     "suspensions": "Streams that were cut on purpose, to make room or to move them",
+    "restarts": "Requests that had shown nothing, and gave way to a higher priority",
     "kv_expired": "Attempts that were abandoned because the KV lease may have expired",
     "kv_released": "Hand-offs whose unused KV was freed early",
     "kv_stranded": "Hand-offs whose unused KV an engine may still hold",

@@ -160,6 +160,7 @@ def _recovery(states: list[DeploymentState]) -> Recovery:
         **_added_up(one.counters.retries for one in parts),
         ejections=sum(one.outliers.ejections for one in parts),
         suspensions=sum(one.preemptor.suspensions for one in parts),
+        restarts=sum(one.preemptor.restarts for one in parts),
         kv_released=sum(one.leases.released for one in parts),
         kv_stranded=sum(one.leases.mishaps.counts["stranded"] for one in parts),
         kv_expired=sum(one.leases.mishaps.counts["expired"] for one in parts),

@@ -14,6 +14,7 @@ from pd_proxy.resume.transcript import Transcript
 from proxy_core.api.events import Ending, Event
 from proxy_core.errors import ProxyError
 from proxy_core.http.field_values import is_true
+from proxy_core.observe.timeline import Decision
 from proxy_core.relay.stream import Stream
 from registry.messages import Build
 
@@ -49,13 +50,16 @@ class ClientStream:
         request.begin_relay(build)
         self.leg = LegRelay(request, stream, self._filters, self.transcript, self._withholding)
         try:
-            return await self.leg.run(self._resumption)
+            ending = await self.leg.run(self._resumption)
         except ProxyError:
             for one in self._filters:
                 one.on_cut()
             raise
         finally:
             self.leg = None
+        if ending is Ending.ERROR:
+            request.timeline.note(Decision.NOT_RESUMED, why_not_resumable(request))
+        return ending
 
     def resumption(self, tokenizer: Tokenizer) -> Resumption | None:
         """Call this at the first cut, before the request is changed to carry on."""
@@ -78,3 +82,13 @@ class ClientStream:
         buffers_calls = self._max_call_size and transcript and request.route.has_parsers
         call_buffer = CallBuffer(self._max_call_size) if buffers_calls else None
         self._filters = filters_for(request, self._withholding, call_buffer, transcript, usage)
+
+
+def why_not_resumable(request: RequestContext) -> str:
+    """Say why a stream has no transcript."""
+    if not request.history.limits.resumes:
+        return "--max-resumes is 0"
+    if not request.sequences.is_one:
+        return "it has several sequences"
+    why = request.family.resumes.why_not_resumable(request.route, request.body)
+    return why or "its decoder sent no token ids"

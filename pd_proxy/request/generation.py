@@ -89,7 +89,7 @@ class Generation:
 
     async def _finish_if_complete(self, cut: Failure) -> bool:
         """If the reply has had its finish reason, write the rest ourselves."""
-        self._request.passage.check(cut)
+        self._parts.recovery.check_pause(self._request, cut)
         resumption = self._client.resumption(self._parts.tokenizers.of(self._request.model))
         if not (resumption and (end := await resumption.missing_end())):
             return False

@@ -39,7 +39,7 @@ class History:
     _starts = 0
 
     def __init__(self, limits: RetryLimits, timeline: Timeline) -> None:
-        self._limits, self._timeline = limits, timeline
+        self.limits, self._timeline = limits, timeline
 
     @property
     def failed_attempts(self) -> int:
@@ -78,7 +78,7 @@ class History:
             raise ProxyError(503, str(StartOver(reason)))
 
     def judge(self, failure: Failure, got_further: bool, others: Others) -> Verdict:
-        self._attempts = self._attempts or Attempts(self._limits)
+        self._attempts = self._attempts or Attempts(self.limits)
         return self._attempts.judge(failure.cause, failure.status, got_further, others)
 
     def give_up(self, error: ProxyError, has_streamed: bool) -> Reply:

@@ -31,7 +31,7 @@ class LegRelay:
         self._outlet, self._stream, self._leg = request.outlet, stream, stream.leg
         self._validator = StreamValidator(request, stream.leg.peer)
         self._filters, self._transcript, self._withholding = filters, transcript, withholding
-        self._status_of = request.family.refusals.status_of
+        self._refusals = request.family.refusals
 
     async def run(self, resumption: Resumption | None) -> Ending:
         outlet, leg, transcript = self._outlet, self._leg, self._transcript
@@ -152,8 +152,9 @@ class LegRelay:
         return events, None
 
     def _failure_in(self, event: Event) -> ProxyError:
-        said = event.payload
-        error = ProxyError.refused(self._leg.peer, self._status_of(said), said)
+        status = self._refusals.status_of(said := event.payload)
+        error = ProxyError.refused(self._leg.peer, status, said)
+        error.of_kind(self._refusals.kind_of(status, said))
         if error.status < 500:
             return error
         # An engine says 500. A higher code is a DP proxy's, which has lost its rank.

@@ -23,7 +23,6 @@ from proxy_core.api.events import Event, Usage
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.errors import Reason, StartOver
 from proxy_core.http.patch import Patch
-from proxy_core.observe.timeline import PREFILL
 from proxy_core.relay.leg import Leg
 from proxy_core.scheduling.load import Reservation
 from proxy_core.upstream import Upstream
@@ -159,8 +158,6 @@ class Prefill:
                     if on_client_left:
                         on_client_left(leg)
                     raise
-                finally:
-                    request.timeline.add(PREFILL, started, prefiller.stats.name)
                 if reply.head.status != 200:
                     raise Failure.of_reply(prefiller, reply)
                 check_prefill(request, said := leg.reader.whole(reply.body), leg.peer)

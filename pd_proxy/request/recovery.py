@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from pd_proxy.discovery.outliers import OutlierDetector
 from pd_proxy.legs.failure import Failure
+from pd_proxy.request.client_stream import why_not_resumable
 from pd_proxy.request.context import RequestContext
 from pd_proxy.request.counters import Counters
 from pd_proxy.request.reserving import Reserver
@@ -85,7 +86,7 @@ class Recovery:
         except ProxyError as error:
             request.timeline.note(Decision.NOT_RESUMED, for_log(error))
             raise error.of_kind(cut.kind) from None
-        why = _why_no_transcript(request) if is_impossible else ""
+        why = why_not_resumable(request) if is_impossible else ""
         if why := why or await self._why_not(request, verdict, suspects):
             request.timeline.note(Decision.NOT_RESUMED, why)
             return False
@@ -199,10 +200,3 @@ class Recovery:
 
     def _pool_of(self, endpoint: Endpoint) -> Pool:
         return self.reserver.queue_of(endpoint).pool
-
-
-def _why_no_transcript(request: RequestContext) -> str:
-    if not request.sequences.is_one:
-        return "it has several sequences"
-    why = request.family.resumes.why_not_resumable(request.route, request.body)
-    return why or "its decoder sent no token ids"

@@ -15,7 +15,6 @@ from proxy_core.errors import ProxyError, StartOver
 from proxy_core.observe.timeline import QUEUE
 from proxy_core.scheduling.load import BY_TOKENS, Reservation
 from proxy_core.scheduling.policy import Demand
-from registry import clock
 
 SHARE_CACHES = "an operator can set `private-cache: false` for this tenant"
 
@@ -47,9 +46,10 @@ class Reserver:
         for rank in request.pinned:
             if rank.endpoint.role == queue.pool.role:
                 return queue.pool.reserve_on(rank, demand)
+        request.timeline.estimate_prompt(demand.tokens)
         unable = None
         while True:
-            started = clock.now()
+            wait = request.timeline.begin(QUEUE, queue.pool.role)
             request.enter(Phase.QUEUE)
             try:
                 reservation = await queue.reserve(constraints, demand, request.claim, decoder)
@@ -58,7 +58,7 @@ class Reserver:
                     raise ProxyError(503, str(unable)) from None
                 raise
             finally:
-                request.timeline.add(QUEUE, started, queue.pool.role)
+                request.timeline.end(wait)
             if reservation.rank is request.history.failed_rank:
                 reservation = _on_another_rank(reservation, queue, demand)
             if request.claim.priority > self.top_priority and queue is self.prefillers:

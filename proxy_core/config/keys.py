@@ -19,7 +19,7 @@ _COMMENT_IN_FILE = re.compile(r"(?:^|\s)#.*")
 # A title, a rule, or a comment of some other language.
 _NO_KEY = re.compile(r"\s|^;|^/[/*]|^\W+$")
 # A label is never taken from a comment, which may hold an old key.
-_WITH_LABEL = re.compile(r"(.*\S)\s+label=(.*)")
+_WITH_LABEL = re.compile(r"(?:(.*)\s)?label=(.*)")
 _LABEL = re.compile(r"[\w.@-]{1,40}", re.ASCII)
 
 
@@ -41,7 +41,7 @@ def labelled_key(text: str) -> str:
         # This takes a while, and the result is kept. So a reload does it here, in its thread.
         label_of(key := client_key(text))
         return key
-    key, label = client_key(found[1]), found[2]
+    key, label = client_key(found[1] or ""), found[2]
     if not _LABEL.fullmatch(label):
         raise ValueError("a label has 1 to 40 letters, digits and characters from `_.@-`")
     return LabelledKey(key, label)
@@ -63,16 +63,20 @@ def cluster_key(text: str) -> ClusterKey:
 def read_key_file(path: Path, convert: Callable[[str], str] = client_key) -> list[str]:
     """Return the key on each line that has one. Raises ValueError, which never quotes a key."""
     try:
-        lines = path.read_text("utf-8-sig").split("\n")
+        text = path.read_text("utf-8-sig")
     except OSError as error:
         raise ValueError(f"cannot read {path}: {describe(error)}") from None
     except ValueError:
         raise ValueError(f"{path} must be UTF-8, with one key on each line") from None
+    return read_keys(text, str(path), convert)
+
+
+def read_keys(lines: str, where: str, convert: Callable[[str], str]) -> list[str]:
     keys = []
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(lines.split("\n"), 1):
         if not (text := _COMMENT_IN_FILE.sub("", line).strip()):
             continue
-        with mistakes_in(f"{path}, line {number}"):
+        with mistakes_in(f"{where}, line {number}"):
             keys.append(key := convert(text))
             if _NO_KEY.search(key):
                 raise ValueError("write one key without spaces, or begin a comment with #")

@@ -78,7 +78,7 @@ def report_refusal(
 def _problem_of(result: Result, timeline: Timeline) -> Problem | None:
     if isinstance(result, ProxyError):
         return Problem.of(result)
-    if result is Ending.ERROR and not (timeline.stretches and timeline.stretches[-1].problem):
+    if result is Ending.ERROR:
         timeline.note_failure_passed_on(_ERROR_EVENT)
     return timeline.last_problem if result else None
 

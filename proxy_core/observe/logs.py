@@ -7,7 +7,6 @@ import logging
 import re
 import time
 from collections.abc import Callable
-from datetime import UTC, datetime
 from typing import TextIO
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
@@ -37,10 +36,8 @@ class JsonFormatter(logging.Formatter):
         return self.line(record.created, record.levelname.lower(), record.getMessage(), fields)
 
     def line(self, at: float, level: str, message: str, fields: Fields) -> str:
-        when = datetime.fromtimestamp(at, UTC).isoformat(timespec="milliseconds")
-        return json.dumps(
-            {"time": when, "level": level, "program": self._program, "message": message, **fields}
-        )
+        head = {"time": utc_time(at), "level": level, "program": self._program, "message": message}
+        return json.dumps(head | fields)
 
 
 class _Handler(logging.StreamHandler[TextIO]):
@@ -91,10 +88,20 @@ def set_log_level(log_level: str) -> None:
         logging.getLogger(package).setLevel(log_level.upper())
 
 
+def utc_time(at: float) -> str:
+    """Return it in ISO 8601, to the millisecond. `datetime` takes several times as long."""
+    return f"{_utc_second(int(at))}.{int(at % 1 * 1000):03}+00:00"
+
+
 def _escaped(line: str) -> str:
     if line.isprintable():
         return line
     return _CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], line)
+
+
+@functools.lru_cache(1)
+def _utc_second(second: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
 
 
 @functools.lru_cache(1)

@@ -51,6 +51,9 @@ def of_any_proxy(
     yield gauge("serving", "1 if the proxy can serve requests, otherwise 0", status.serving)
     yield gauge("requests_in_flight", "Requests that are open at this proxy", status.in_flight)
     yield counter("output_tokens", "Output tokens that the proxy has relayed", output_tokens)
+    uses = {(key.tenant, key.label): key.requests for key in status.keys}
+    meaning = "Requests that have come with one of the clients' keys"
+    yield counter("key_requests", meaning, uses, ["tenant", "key"])
     yield from _of_members(status.members)
     yield from _of_timings(endpoints)
 

@@ -137,16 +137,11 @@ class Timeline:
             if len(self.stretches) == _MOST_STRETCHES and stretch not in self.stretches:
                 self.stretches[-1] = stretch
 
-    def add(self, name: str, start: float, member: str = "") -> None:
-        if name == QUEUE:
-            self.seconds[name] += clock.now() - start
-            self.stretches.append(Stretch(name, name, start, member, "", clock.now()))
-
     def note_failure_passed_on(self, problem: Problem) -> None:
-        """The latest leg has ended in an engine's error, which the client gets as it came."""
+        """The latest decode leg ended in an engine's error, which the client gets as it is."""
         self.last_problem = problem
-        if self.stretches:
-            self.stretches[-1].problem = problem
+        if legs := [one for one in self.stretches if one.name in (DECODE, CALL)]:
+            legs[-1].problem = problem
 
     def count_time(self) -> float:
         """Bring `seconds` up to date, and return the time."""
