@@ -37,9 +37,10 @@ class Figures:
         # The chats that a pause has held come all at once, and would fill even an empty cluster.
         held = [one.ended for one in self._chats if began <= one.sent <= resumed]
         self._pause_and_rush = began, max([resumed, *held])
+        self._accepted = [one for one in self._chats if one.outcome is not Outcome.REFUSED]
         self.counted_chats = [
             one
-            for one in self._chats
+            for one in self._accepted
             if one.sent >= run.start + WARM_UP and not _is_during(one, self._pause_and_rush)
         ]
         self._accounts = {name: Account(legs) for name, legs in run.legs.items()}
@@ -83,12 +84,12 @@ class Figures:
             yield Figure(name, f"{ratio:.2f}", "at most 1.5", ratio <= 1.5)
         yield Figure("Chats' first token, p50 / p99", _spread(waits))
         yield Figure("The same on an empty cluster", _spread(empty))
-        early = [one for one in self._chats if one.sent < self._run.start + WARM_UP]
+        early = [one for one in self._accepted if one.sent < self._run.start + WARM_UP]
         yield Figure(
             f"The same in the first {WARM_UP} s", _spread(list(map(first_token_ms, early)))
         )
         (began, resumed), (_, cleared) = self._pause, self._pause_and_rush
-        rush = [first_token_ms(one) for one in self._chats if resumed < one.sent <= cleared]
+        rush = [first_token_ms(one) for one in self._accepted if resumed < one.sent <= cleared]
         yield Figure("The same while the chats that the pause held run", _spread(rush))
         lengths = f"{resumed - began:.1f} + {cleared - resumed:.1f} s"
         yield Figure("The pause, and until the chats that it held had ended", lengths)

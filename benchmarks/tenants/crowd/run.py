@@ -32,7 +32,7 @@ _ENGINE_FLAGS = (
 )
 _PREFILLER = ("--ranks", 0, "--max-num-seqs", 256, "--prefill-port")
 _DECODER = ("--prefillers", 0, "--ranks", 1, "--max-num-seqs", SEATS, "--rank-port")
-_RELOAD_AT, _PAUSE_AT = 0.35, 0.55  # as shares of the run
+_RELOAD_AT, _PAUSE_AT = 0.3, 0.45  # as shares of the run
 _PAUSED_FOR = 1.0
 _CLIENTS_START_WITHIN = 2.0
 _SAMPLE_EVERY = 0.1
