@@ -1,5 +1,7 @@
 """Reading a reply's usage on its way to the client, for metering. No I/O."""
 
+from collections.abc import Callable
+
 from pd_proxy.filters.base import Filter
 from proxy_core.api.events import Event, Usage
 
@@ -7,22 +9,25 @@ from proxy_core.api.events import Event, Usage
 class UsageTap(Filter):
     """Collects what the client is told of its usage, or would be told if it had asked."""
 
-    def __init__(self) -> None:
-        self.usage: Usage = {}
-        self._hides_usage = False
+    has_ended = False  # the client has been given a stream's last event
 
-    def hide_usage(self) -> None:
-        """It was we who asked for the stream's usage, and not the client."""
-        self._hides_usage = True
+    def __init__(self, hides_usage: bool = False, on_end: Callable[[], None] | None = None) -> None:
+        """With `hides_usage`, it was we who asked for the stream's usage, and not the client."""
+        self.usage: Usage = {}
+        self._hides_usage, self._on_end = hides_usage, on_end
 
     def on_events(self, events: list[Event]) -> list[Event]:
         shown = []
         for event in events:
-            self.usage |= event.usage
-            if not (
-                self._hides_usage and event.usage and event.parsed and event.parsed.is_only_usage()
-            ):
-                shown.append(event)
+            if event.is_last and not self.has_ended:
+                self.has_ended = True
+                if self._on_end:
+                    self._on_end()
+            if event.usage:
+                self.usage |= event.usage
+                if self._hides_usage and event.parsed and event.parsed.is_only_usage():
+                    continue
+            shown.append(event)
         return shown
 
     def on_reply(self, reply: Event) -> None:

@@ -21,5 +21,5 @@ class Counting:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         request = self._request
-        counts = tally(request.route, request.all_work, self._tap.usage, not error)
+        counts = tally(request, self._tap.usage, not error)
         request.timeline.note_counts(counts)

@@ -1,8 +1,10 @@
 """What a request's tenant means for it: its models, limits and priority, and then its usage."""
 
 import asyncio
-import math
+import functools
 from typing import Self
+
+import msgspec
 
 from pd_proxy.admission.shares import Claim, Priority
 from pd_proxy.filters.usage_tap import UsageTap
@@ -12,12 +14,13 @@ from pd_proxy.fleet.fleet import Fleet
 from pd_proxy.metering.records import Records
 from pd_proxy.metering.tally import has_output, tally
 from pd_proxy.request.context import RequestContext
-from pd_proxy.tenancy.counts import NOTHING
-from pd_proxy.tenancy.privacy import made_private
+from pd_proxy.tenancy.counts import NOTHING, Counts
+from pd_proxy.tenancy.privacy import private_fields
 from pd_proxy.tenancy.tenants import OTHER_MODELS, Tenants
 from proxy_core.api.events import Ending
+from proxy_core.api.prompt import Prompt
 from proxy_core.errors import OverLimit, ProxyError
-from proxy_core.exchange.exchanges import outcome_of
+from proxy_core.exchange.outcome import status_of
 from proxy_core.http.messages import Reply
 from proxy_core.observe.observer import CLIENT_LEFT
 from registry import clock
@@ -26,9 +29,11 @@ from registry import clock
 class Metering:
     """Use it in a `with` block. However that ends, the request is counted once."""
 
-    _label, _deployment = OTHER_MODELS, ""
+    _label = OTHER_MODELS
     _estimate = 0
-    _tap: UsageTap | None = None  # set once the limits have let the request in
+    _rate: int | None = None  # the tokens a minute under which it began
+    _is_open = False  # the limits have let it in, and count it
+    _tap: UsageTap | None = None
     _result: Reply | Ending | None = None
 
     def __init__(self, tenants: Tenants, records: Records, request: RequestContext) -> None:
@@ -40,7 +45,7 @@ class Metering:
     async def choose(self, fleet: Fleet) -> Deployment:
         """Call this again after a pause, during which a reload may have changed the answer."""
         deployment = await self._choose(fleet)
-        catalog, self._deployment = deployment.catalog, deployment.name
+        catalog = deployment.catalog
         self._model = catalog.model_for(self._request.model_name) or catalog.usual_model()
         # Clients must not be able to choose a metric's label.
         if self._model in self._tenant.usage or catalog.lists(self._model):
@@ -69,31 +74,46 @@ class Metering:
 
     def admit(self, deployment: Deployment) -> None:
         """Raise a 429 if the tenant is over a limit. Otherwise apply its rules to the request."""
-        request, tenant, route = self._request, self._tenant, self._request.route
-        if route.runs_model and tenant.settings.tokens_per_minute:
-            self._estimate = deployment.estimate_tokens(request.prompt)
-        refusal = tenant.limits.begin(self._estimate, now := clock.now())
+        request, route, now = self._request, self._request.route, clock.now()
+        tenants, tenant, settings = self._tenants, self._tenant, self._tenant.settings
+        if route.runs_model:
+            self._begin(deployment, now)
+        elif limits := tenant.limits.headers(now):
+            request.outlet.add_headers(limits)
+        extras, headers, body = deployment.family.requests, request.exchange.headers, request.body
+        priority: int = settings.priority
+        if tenants.are_configured:
+            priority = max(priority, extras.priority_asked_for(headers, body))
+            headers, body = extras.with_priority(headers, body, priority)
+        put = for_usage = route.asking_for_usage(body) if request.is_streamed else {}
+        if tenants.has_private_caches:
+            owner = tenant.name if settings.private_cache else ""
+            salt_field = extras.CACHE_SALT if route.runs_model else None
+            put = {**private_fields(body, owner, salt_field), **for_usage}
+        body = body.changed(put) if put else body
+        self._recorded = msgspec.structs.replace(request.exchange, headers=headers, body=body)
+        request.change(self._recorded)
+        # A client may send its next request on seeing the last event, before the leg has ended.
+        end = functools.partial(tenant.limits.end, request.sequences.count)
+        self._tap = UsageTap(hides_usage=bool(for_usage), on_end=end)
+        level, timeout = min(priority, Priority.LOW), settings.queue_timeout
+        claim = Claim(tenant.name, level, settings.weight, since=now, timeout=timeout)
+        is_private = settings.private_cache and tenants.are_several
+        request.admit(claim, is_private and route.runs_model, self._tap)
+
+    def _begin(self, deployment: Deployment, now: float) -> None:
+        request, tenant = self._request, self._tenant
+        self._rate = tenant.settings.tokens_per_minute
+        if self._rate:
+            self._estimate = _estimate(deployment, request.prompt, self._model)
+            request.timeline.estimate_prompt(self._estimate)
+        refusal = tenant.limits.begin(self._estimate, now, request.sequences.count)
+        self._is_open = not refusal
         if limits := tenant.limits.headers(now):
             request.outlet.add_headers(limits)
         if refusal:
-            request.outlet.add_headers([(b"retry-after", b"%d" % math.ceil(refusal.wait))])
+            request.outlet.add_headers([(b"retry-after", b"%d" % refusal.retry_after)])
             raise OverLimit(f"{tenant.name} is at its limit of {refusal.why}")
-        self._tap = UsageTap()
-        fields, headers, body = deployment.family.requests, request.exchange.headers, request.body
-        priority: int = tenant.settings.priority
-        if self._tenants.are_configured:
-            priority = max(priority, fields.priority_asked_for(headers, body))
-            headers, body = fields.with_priority(headers, body, priority)
-        if self._tenants.has_private_caches:
-            owner = tenant.name if tenant.settings.private_cache else ""
-            body = made_private(body, owner, fields.CACHE_SALT if route.runs_model else None)
-            self._recorded = self._recorded.with_body(body)
-        if (with_usage := route.asking_for_usage(body)) is not body:
-            self._tap.hide_usage()
-        request.change(request.exchange.with_headers(headers).with_body(with_usage))
-        claim = Claim(tenant.name, min(priority, Priority.LOW), tenant.settings.weight, since=now)
-        is_private = tenant.settings.private_cache and self._tenants.are_several
-        request.admit(claim, is_private and route.runs_model, self._tap)
 
     def note_result(self, result: Reply | Ending) -> Reply | Ending:
         self._result = result
@@ -103,20 +123,56 @@ class Metering:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        request, tenant = self._request, self._tenant
+        request, tenant, tap = self._request, self._tenant, self._tap
         is_bug = error and not isinstance(error, ProxyError | asyncio.CancelledError)
         ending = error if isinstance(error, ProxyError) else self._result
-        status = 500 if is_bug else outcome_of(ending)[0]
-        # A request that has failed with nothing to show for it costs nothing.
-        is_free = status not in (200, CLIENT_LEFT) and not has_output(request.all_work)
+        status = 500 if is_bug else status_of(ending)
         counts = NOTHING
-        if self._tap and request.route.runs_model and not is_free:
-            counts = tally(request.route, request.all_work, self._tap.usage, status == 200)
-        if self._tap:
-            prompt, cached, completion = (count.tokens for count in counts)
-            request.claim.settle(max(0, prompt - cached), completion)
-            tenant.limits.end(prompt + completion - self._estimate, clock.now())
+        if self._is_open:
+            # A request that has failed with nothing to show for it costs nothing.
+            if tap and (status in (200, CLIENT_LEFT) or has_output(request)):
+                is_whole = status == 200 or (status == CLIENT_LEFT and tap.has_ended)
+                request.timeline.note_counts(counts := tally(request, tap.usage, is_whole))
+            self._charge(counts)
+            if not (tap and tap.has_ended):
+                self._end(status, counts)
+        if tap or self._is_open:
             tenant.add_usage(self._label, counts)
         if self._records.are_kept:
-            names = tenant.name, self._model, self._deployment
+            names = tenant.name, self._model, request.deployment
             self._records.add(self._recorded, *names, status, counts)
+
+    def _charge(self, counts: Counts) -> None:
+        (prompt, _), (cached, _), (completion, _) = counts
+        self._request.claim.settle(max(0, prompt - cached), completion)
+        more = prompt + completion - self._estimate
+        self._tenant.limits.charge(more, self._rate, clock.now())
+
+    def _end(self, status: int, counts: Counts) -> None:
+        """Free its place under `max-concurrent`, once the engines have stopped working for it.
+
+        What is left running beside a whole reply is from a failure of ours, and does not count.
+        """
+        all_work = () if status == 200 else self._request.all_work
+        if tasks := [task for work in all_work for task in work.left_running]:
+            stopped = asyncio.gather(*tasks, return_exceptions=True)
+            stopped.add_done_callback(lambda _: self._end_late(counts.prompt_tokens.tokens))
+        else:
+            self._tenant.limits.end(self._request.sequences.count)
+
+    def _end_late(self, charged: int) -> None:
+        """Meanwhile a prefill may have taken its turn in the queue, and counted the prompt."""
+        request, prompt, cached = self._request, 0, 0
+        if charged:
+            (prompt, _), (cached, _), _ = tally(request, {}, is_whole=False)
+        request.claim.settle(max(0, prompt - cached))
+        self._tenant.limits.end(request.sequences.count)
+        self._tenant.charge(max(0, prompt - charged), self._rate)
+
+
+def _estimate(deployment: Deployment, prompt: Prompt, model: str) -> int:
+    """An engine computes no more of a prompt than fits its context: it cuts it, or refuses it."""
+    tokens, longest = deployment.estimate_tokens(prompt), deployment.catalog.max_model_len(model)
+    if tokens <= longest:
+        return tokens
+    return min(tokens, int(longest) * max(1, prompt.route.count_prompts(prompt.body)))

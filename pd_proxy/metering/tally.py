@@ -4,53 +4,71 @@ The engines' own `usage` is exact. It comes at the end, so for a reply that was 
 what we have seen on the way, and flag each figure that no engine has counted.
 """
 
-from collections.abc import Sequence
-
+from pd_proxy.request.context import RequestContext
 from pd_proxy.request.work import Work
 from pd_proxy.tenancy.counts import NOTHING, Count, Counts
 from proxy_core.api.events import Usage
 from proxy_core.api.route import Route, count_in
 
 
-def has_output(all_work: Sequence[Work]) -> bool:
+def has_output(request: RequestContext) -> bool:
     """Say whether the client has been sent some."""
-    return any(work.legs_shown for work in all_work)
+    return any(work.legs_shown for work in request.all_work)
 
 
-def tally(route: Route, all_work: Sequence[Work], said: Usage, is_whole: bool) -> Counts:
+def tally(request: RequestContext, said: Usage, is_whole: bool) -> Counts:
     """`said` is the usage in the reply, as far as that has come."""
-    begun = [work for work in all_work if work.is_begun]
-    seen = list(map(_seen, begun))
-    prompt, cached, completion = seen[0] if len(seen) == 1 else _sum(seen)
-    if tokens := route.prompt_tokens(said):
-        prompt = Count(tokens, True)
-    # The last leg of a resumed stream knows only about its own, longer prompt.
-    is_cached_unknown = any(one.legs_shown > 1 and one.cached_tokens is None for one in begun)
-    if (hits := route.cached_tokens(said)) is not None and not is_cached_unknown:
-        cached = Count(hits, True)
-    if is_whole and (made := count_in(said, route.completion_tokens_key)) is not None:
-        completion = Count(made, True)
-    return Counts(prompt, cached, completion)
-
-
-def _seen(work: Work) -> Counts:
-    prompt = Count(work.prompt_tokens, work.is_prompt_counted)
-    completion = Count(work.output_tokens or 0, work.output_tokens is None)
-    if work.transcript and (ids := work.transcript.token_counts()):
-        prompt, completion = Count(ids[0], True), Count(ids[1], True)
-    if not work.pays_for_prompt:
-        return NOTHING._replace(completion_tokens=completion)
+    route, prompt, cached, made = request.route, 0, None, None
+    # Until its end, a stream gives the usage of one prompt at a time.
+    if said and (is_whole or request.sequences.prompts == 1):
+        prompt, cached = route.prompt_tokens(said), route.cached_tokens(said)
+        made = count_in(said, route.completion_tokens_key) if is_whole else None
+    begun = [work for work in request.all_work if work.is_begun]
+    for work in begun:
+        # The last leg of a resumed stream knows only about its own, longer prompt.
+        if work.legs_shown > 1 and not _cached(work).is_exact:
+            cached = None
+    if prompt and made is not None and len(begun) == 1:
+        hits = _cached(begun[0]) if cached is None else Count(cached, True)
+        return Counts(Count(prompt, True), hits, Count(made, True))
+    seen = _seen(route, begun[0]) if len(begun) == 1 else _seen_of_parts(route, begun)
+    if not said:
+        return seen
     return Counts(
-        prompt, Count(work.cached_tokens or 0, work.cached_tokens is not None), completion
+        Count(prompt, True) if prompt else seen.prompt_tokens,
+        seen.cached_tokens if cached is None else Count(cached, True),
+        seen.completion_tokens if made is None else Count(made, True),
     )
 
 
-def _sum(parts: list[Counts]) -> Counts:
-    """Add up the parts of a split request. Some may not have begun, so nothing is sure."""
+def _seen(route: Route, work: Work) -> Counts:
+    if not (usage := work.usage):
+        return Counts(Count(work.estimated_prompt, False), Count(0, False), Count(0, True))
+    if work.transcript and (ids := work.transcript.token_counts()):
+        # The engine may have made more tokens than had reached us.
+        return Counts(Count(ids[0], True), _cached(work), Count(ids[1], False))
+    if usage.final and (made := count_in(usage.final, route.completion_tokens_key)) is not None:
+        completion = Count(made, True)
+    else:
+        completion = Count(work.output_tokens or 0, work.output_tokens is None)
+    return Counts(Count(usage.tokens, usage.is_counted), _cached(work), completion)
+
+
+def _cached(work: Work) -> Count:
+    tokens = work.usage.cached_tokens if work.usage else None
+    return Count(tokens or 0, tokens is not None)
+
+
+def _seen_of_parts(route: Route, parts: list[Work]) -> Counts:
+    """Add up the parts of a split request. Others may not have begun, so the prompt is not sure."""
     if not parts:
         return NOTHING
-    prompt, cached, completion = (
-        Count(sum(one.tokens for one in column), all(one.is_exact for one in column))
-        for column in zip(*parts, strict=True)
+    seen = {work: _seen(route, work) for work in parts}
+    # The first sample may have been sent back to the queue.
+    prompts = [seen[work] for work in parts if work.pays_for_prompt] or [seen[parts[0]]]
+    made = [one.completion_tokens for one in seen.values()]
+    return Counts(
+        Count(sum(one.prompt_tokens.tokens for one in prompts), False),
+        Count(sum(one.cached_tokens.tokens for one in prompts), False),
+        Count(sum(one.tokens for one in made), all(one.is_exact for one in made)),
     )
-    return Counts(Count(prompt.tokens, False), Count(cached.tokens, False), completion)

@@ -43,9 +43,13 @@ class OneLeg:
             rank = random.choice(queue.pool.eligible_ranks(request.model, constraints.avoid))
             return await self._ask(rank, request.exchange, NO_CHANGE)
         tokens = self.token_rates.tokens(request.prompt)
-        with await self.reserver.reserve(
-            request, queue, constraints, Demand(tokens)
-        ) as reservation:
+        request.timeline.estimate_prompt(tokens)
+        # Counting a list takes another pass over it, so we do that only if slots can run out.
+        may_wait = queue.pool.slots or request.usage_tap
+        demand = Demand(
+            tokens, sequences=request.route.count_prompts(request.body) if may_wait else 1
+        )
+        with await self.reserver.reserve(request, queue, constraints, demand) as reservation:
             request.enter(Phase.PREFILL)
             rank = reservation.rank
             build = self.reserver.matching.build_for(request.constraints, rank)

@@ -20,6 +20,7 @@ class PromptUsage(Filter):
 
     is_counted = False
     has_other_prompt = False  # the decoder's is not the one whose KV it was given
+    final: Usage | None = None  # the decoder's, once the reply is whole
     _expected = 0  # the tokens that the decoder has yet to confirm
     _of_prefill: Usage | None = None
 
@@ -63,22 +64,26 @@ class PromptUsage(Filter):
 
     def on_events(self, events: list[Event]) -> list[Event]:
         for event in events:
-            if event.usage and self._is_worth_correcting(event):
+            if not event.usage:
+                continue
+            if event.parsed and event.parsed.is_only_usage():
                 self.on_reply(event)
+            # With `continuous_usage_stats` every token has a usage, but says nothing of the cache.
+            elif event.name or self._prompt.route.cached_tokens(event.usage) is not None:
+                self._correct(event)
         return events
 
     def on_reply(self, reply: Event) -> None:
+        self._correct(reply)
+        self.final = reply.usage
+
+    def _correct(self, reply: Event) -> None:
         route = self._prompt.route
         self._confirm(tokens := route.prompt_tokens(reply.usage))
         self._learn(tokens)
         if self.has_prefill and route.cached_tokens(reply.usage) != (cached := self.cached_tokens):
             # If the prefiller did not say, the decoder's claim becomes 0.
             reply.set_usage(route.with_cached_tokens(reply.usage, cached or 0))
-
-    def _is_worth_correcting(self, event: Event) -> bool:
-        """With `continuous_usage_stats` every token has a usage, but says nothing of the cache."""
-        is_final = event.name or (event.parsed and event.parsed.is_only_usage())
-        return bool(is_final) or self._prompt.route.cached_tokens(event.usage) is not None
 
     def _confirm(self, tokens: int) -> None:
         if not (tokens and (expected := self._expected)):

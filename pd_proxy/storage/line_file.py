@@ -67,7 +67,7 @@ class LineFile:
             log.warning("%s", message)
             raise StartupError(message)
 
-    def add(self, fields: dict[str, object]) -> None:
+    def add(self, fields: object) -> None:
         if self._added_bytes - self._written_bytes < _MOST_BYTES_KEPT:
             self._lines.append(line := msgspec.json.encode(fields) + b"\n")
             self._added_bytes += len(line)

@@ -10,8 +10,8 @@ from pathlib import Path
 from registry import clock
 
 # A burst of writes goes out at once. Under steady load they keep this far apart, so that each
-# takes the changes of many requests.
-_BURST, _SPACING = 32, 0.005
+# takes the changes of many requests. Waking the thread costs a tenth of a short request.
+_BURST, _SPACING = 32, 0.025
 _RETRY = 0.25
 _LAST_WRITE_SECONDS = 5.0
 
@@ -53,8 +53,11 @@ class WriteBehind:
 
 def append_whole(path: Path, data: bytes) -> None:
     """Append all of the data to a file that only we write, or none of it. Raises OSError."""
-    path.parent.mkdir(0o700, parents=True, exist_ok=True)
-    file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    try:
+        file = os.open(path, os.O_WRONLY | os.O_APPEND)
+    except FileNotFoundError:
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
     try:
         size, rest = os.fstat(file).st_size, memoryview(data)
         try:

@@ -12,7 +12,7 @@ from typing import Literal
 import msgspec
 
 from pd_proxy.storage.write_behind import WriteBehind, append_whole
-from pd_proxy.tenancy.limits import BucketLevel
+from pd_proxy.tenancy.limits import Bucket
 from proxy_core.errors import describe
 from proxy_core.state_file import replace_whole
 from proxy_core.status import ModelUsage
@@ -28,7 +28,7 @@ class Account(msgspec.Struct):
     version: Literal[1]
     tenant: str
     time: float  # in Unix seconds, since a monotonic clock does not outlast a reboot
-    buckets: dict[str, BucketLevel]
+    buckets: dict[str, Bucket]
     usage: list[ModelUsage]
 
 
@@ -39,6 +39,7 @@ class Ledger:
         self.path = path
         self.error = ""  # why the latest write failed
         self._lines: dict[str, bytes] = {}  # each tenant's latest
+        self._noted: dict[str, Account] = {}  # since the latest write
         self._unwritten: set[str] = set()
         self._size = 0  # of the file, unless someone else has changed it
         self._outdated_bytes = 0
@@ -50,8 +51,8 @@ class Ledger:
         return msgspec.json.decode(line, type=Account) if line else None
 
     def note(self, account: Account) -> None:
-        self._lines[account.tenant] = msgspec.json.encode(account) + b"\n"
-        self._unwritten.add(account.tenant)
+        """Its figures are read when it is written, so that many requests share that cost."""
+        self._noted[account.tenant] = account
         self._writer.wake()
 
     def close(self) -> None:
@@ -77,23 +78,29 @@ class Ledger:
         self._outdated_bytes = len(data) - sum(map(len, self._lines.values()))
 
     def _write(self) -> bool:
-        # The event loop goes on adding names, and only this thread takes them out.
-        names = [self._unwritten.pop() for _ in range(len(self._unwritten))]
+        # The event loop goes on adding accounts, and only this thread takes them out.
+        for _ in range(len(self._noted)):
+            name, account = self._noted.popitem()
+            self._lines[name] = msgspec.json.encode(account) + b"\n"
+            self._unwritten.add(name)
         try:
-            if names:
-                self._write_lines_of(names)
+            if self._unwritten:
+                self._write_lines_of(self._unwritten)
         except OSError as error:
-            self._unwritten.update(names)
             if (why := describe(error)) != self.error:
                 cost = "until it can be, a restart would forget tenants' latest usage and limits"
                 log.warning("the state file %s cannot be written: %s; %s", self.path, why, cost)
             self.error = why
             return False
+        self._unwritten.clear()
         self.error = ""
         return True
 
-    def _write_lines_of(self, names: list[str]) -> None:
-        size = os.path.getsize(self.path) if os.path.exists(self.path) else 0
+    def _write_lines_of(self, names: set[str]) -> None:
+        try:
+            size = os.stat(self.path).st_size
+        except FileNotFoundError:
+            size = 0
         if size == self._size and self._outdated_bytes < _MOST_OUTDATED_BYTES:
             append_whole(self.path, data := b"".join(self._lines[name] for name in names))
             self._size += len(data)

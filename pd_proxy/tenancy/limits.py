@@ -1,4 +1,4 @@
-"""One tenant's limits on open requests, and on requests and tokens a minute. No I/O."""
+"""One tenant's limits on open sequences, and on requests and tokens a minute. No I/O."""
 
 import math
 from collections.abc import Callable
@@ -11,40 +11,22 @@ from proxy_core.http.messages import Headers
 
 CONCURRENT, REQUESTS, TOKENS = "concurrent", "requests", "tokens"
 _MINUTE = 60.0
+_HEADERS = {
+    name: [f"x-ratelimit-{what}-{name}".encode() for what in ("limit", "remaining", "reset")]
+    for name in (REQUESTS, TOKENS)
+}
 
 
-class BucketLevel(msgspec.Struct):
-    """A bucket at one moment."""
+class Bucket(msgspec.Struct):
+    """Holds one minute's worth, and refills evenly. A long reply can leave it in debt."""
 
     size: Annotated[int, msgspec.Meta(gt=0)]
     level: float
 
-
-class Bucket:
-    """Holds one minute's worth, and refills evenly. A long reply can leave it in debt."""
-
-    def __init__(self, per_minute: int, now: float) -> None:
-        self.size = per_minute
-        self._level, self._at = float(per_minute), now
-
-    def resize(self, per_minute: int, now: float) -> None:
+    def resize(self, size: int) -> None:
         """What has been used stays used, but a smaller bucket takes no longer to leave its debt."""
-        level = self.level(now)
-        same_debt = min(0.0, level) * per_minute / self.size
-        self._level, self.size = max(level + per_minute - self.size, same_debt), per_minute
-
-    def level(self, now: float) -> float:
-        now = max(now, self._at)  # a caller may have read the clock before the last one did
-        refill = (now - self._at) * self.size / _MINUTE
-        self._level, self._at = min(self.size, self._level + refill), now
-        return self._level
-
-    def take(self, amount: float, now: float) -> None:
-        self._level = self.level(now) - amount
-
-    def wait_for(self, amount: float, now: float) -> float:
-        """Return the seconds until it has that much, or else is full."""
-        return max(0.0, min(amount, self.size) - self.level(now)) * _MINUTE / self.size
+        same_debt = min(0.0, self.level) * size / self.size
+        self.level, self.size = max(self.level + size - self.size, same_debt), size
 
 
 class MetLimit(NamedTuple):
@@ -54,6 +36,11 @@ class MetLimit(NamedTuple):
     why: str
     wait: float
 
+    @property
+    def retry_after(self) -> int:
+        """SDKs ignore a wait of over a minute, or give up at once. So a longer one takes turns."""
+        return math.ceil(min(self.wait, _MINUTE))
+
 
 class Limits:
     """Decides whether a tenant's next request may begin."""
@@ -61,65 +48,91 @@ class Limits:
     def __init__(self, on_change: Callable[[], None]) -> None:
         """`on_change` is called when a request has begun, and has taken from a bucket."""
         self._on_change = on_change
-        self.open_requests = 0
+        self.open_requests = self._open_sequences = 0
         self.refusals = dict.fromkeys((CONCURRENT, REQUESTS, TOKENS), 0)
         self._most_open: float = math.inf
         self._buckets: dict[str, Bucket] = {}
+        self._refilled_at = -math.inf
 
     def configure(self, settings: TenantSettings, now: float) -> None:
         self._most_open = settings.max_concurrent or math.inf
         rates = {REQUESTS: settings.requests_per_minute, TOKENS: settings.tokens_per_minute}
+        buckets = self.levels(now)
         for name, rate in rates.items():
             if not rate:
-                self._buckets.pop(name, None)
+                buckets.pop(name, None)
             else:
-                self._buckets.setdefault(name, Bucket(rate, now)).resize(rate, now)
+                buckets.setdefault(name, Bucket(rate, rate)).resize(rate)
 
-    def levels(self, now: float) -> dict[str, BucketLevel]:
-        return {name: BucketLevel(one.size, one.level(now)) for name, one in self._buckets.items()}
+    def levels(self, now: float) -> dict[str, Bucket]:
+        """Refill the buckets, and return them."""
+        # A caller may have read the clock before the last one did.
+        if now > self._refilled_at:
+            minutes, self._refilled_at = (now - self._refilled_at) / _MINUTE, now
+            for bucket in self._buckets.values():
+                bucket.level = min(bucket.size, bucket.level + minutes * bucket.size)
+        return self._buckets
 
-    def restore(self, levels: dict[str, BucketLevel], then: float) -> None:
+    def restore(self, buckets: dict[str, Bucket], then: float) -> None:
         """Call this before `configure`. The buckets have been refilling since `then`."""
-        for name in levels.keys() & {REQUESTS, TOKENS}:
-            bucket = self._buckets[name] = Bucket(levels[name].size, then)
-            bucket.take(bucket.size - levels[name].level, then)
+        self._buckets = {name: buckets[name] for name in _HEADERS if name in buckets}
+        self._refilled_at = then
 
-    def begin(self, tokens: int, now: float) -> MetLimit | None:
-        """Count a request with about so many prompt tokens. One that is refused takes nothing."""
+    def begin(self, tokens: int, now: float, sequences: int = 1) -> MetLimit | None:
+        """Count a request with about so many prompt tokens. One that is refused takes nothing.
+
+        One free place is enough for all its sequences, so no request is too large ever to begin.
+        """
         if refusal := self._refusal(tokens, now):
             self.refusals[refusal.limit] += 1
             return refusal
         self.open_requests += 1
-        for name, bucket in self._buckets.items():
-            bucket.take(tokens if name == TOKENS else 1, now)
+        self._open_sequences += sequences
         if self._buckets:
+            for name, bucket in self._buckets.items():
+                bucket.level -= tokens if name == TOKENS else 1
             self._on_change()
         return None
 
-    def end(self, more_tokens: int, now: float) -> None:
-        """`more_tokens` is how many it has used beyond those given to `begin`."""
+    def end(self, sequences: int) -> None:
+        """The engines have stopped working on a request."""
         self.open_requests -= 1
-        if bucket := self._buckets.get(TOKENS):
-            bucket.take(more_tokens, now)
+        self._open_sequences -= sequences
+
+    def charge(self, tokens: int, begun_under: int | None, now: float) -> None:
+        """Take the tokens that a request has used beyond those given to `begin`.
+
+        One that began under a higher rate, or none, can empty the bucket but leaves no debt.
+        """
+        if TOKENS in self._buckets:
+            bucket = self.levels(now)[TOKENS]
+            level = min(bucket.size, bucket.level - tokens)
+            if not begun_under or begun_under > bucket.size:
+                level = max(level, min(bucket.level, 0))
+            bucket.level = level
 
     def headers(self, now: float) -> Headers:
         """These are the headers of OpenAI's API."""
         headers = []
-        for name, bucket in self._buckets.items():
-            unit, left = name.encode(), max(0, int(bucket.level(now)))
+        for name, bucket in self.levels(now).items():
+            limit, remaining, reset = _HEADERS[name]
+            size, level = bucket.size, bucket.level
             headers += [
-                (b"x-ratelimit-limit-" + unit, b"%d" % bucket.size),
-                (b"x-ratelimit-remaining-" + unit, b"%d" % left),
-                (b"x-ratelimit-reset-" + unit, b"%.3fs" % bucket.wait_for(math.inf, now)),
+                (limit, b"%d" % size),
+                (remaining, b"%d" % level if level > 0 else b"0"),
+                (reset, b"%.3fs" % ((size - level) * _MINUTE / size)),
             ]
         return headers
 
     def _refusal(self, tokens: int, now: float) -> MetLimit | None:
         refusal = None
-        for name, bucket in self._buckets.items():
-            wait = bucket.wait_for(max(1, tokens) if name == TOKENS else 1, now)
-            if wait > (refusal.wait if refusal else 0):
-                refusal = MetLimit(name, f"{bucket.size} {name} a minute", wait)
-        if not refusal and self.open_requests >= self._most_open:
-            return MetLimit(CONCURRENT, f"{self._most_open} open requests", 1)
+        for name, bucket in self.levels(now).items():
+            wanted = (tokens or 1) if name == TOKENS else 1
+            if wanted > bucket.level:
+                # A prompt that is larger than the bucket waits until that is full.
+                wait = (min(wanted, bucket.size) - bucket.level) * _MINUTE / bucket.size
+                if wait > (refusal.wait if refusal else 0):
+                    refusal = MetLimit(name, f"{bucket.size} {name} a minute", wait)
+        if not refusal and self._open_sequences >= self._most_open:
+            return MetLimit(CONCURRENT, f"{self._most_open} open sequences", 1)
         return refusal

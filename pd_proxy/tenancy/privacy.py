@@ -5,11 +5,13 @@ cache, and a media part's `uuid`, for the caches of encoded media. That is done 
 share their caches too, or else one of them could send a private tenant's key.
 """
 
+import functools
 import hashlib
 
 import msgspec
 import stringzilla
 
+from proxy_core.api import ROUTES
 from proxy_core.errors import ProxyError
 from proxy_core.http.body import NULL, RAW_FIELDS, RequestBody
 
@@ -17,25 +19,33 @@ _UUID = "uuid"
 # The key as it is written, and each of its letters as JSON can escape it.
 _SPELLINGS = (b'"uuid"', rb"\u0075", rb"\u0069", rb"\u0064")
 # The fields that can hold content parts, on any route.
-_WITH_PARTS = (
-    *("messages", "input", "inputs", "query", "queries", "documents", "items"),
-    *("text_1", "text_2", "data_1", "data_2"),
-)
+_WITH_PARTS = frozenset(name for route in ROUTES.values() for name in route.fields_with_parts)
 _PARTS = ("content", "output")
 _ITEMS = msgspec.json.Decoder(list[msgspec.Raw])
 _MOST_VALUES, _DEEPEST = 2**15, 8
 
 
-def made_private(body: RequestBody, owner: str, salt_field: str | None) -> RequestBody:
-    """`owner` is "" for the tenants that share their caches. Only a model's routes take a salt."""
+def private_fields(body: RequestBody, owner: str, salt_field: str | None) -> dict[str, object]:
+    """Return the fields to replace.
+
+    `owner` is "" for the tenants that share their caches. Only a model's routes take a salt.
+    """
     put: dict[str, object] = {}
-    if salt_field and (owner or body.raw(salt_field) != NULL):
-        put[salt_field] = _key(owner, body.raw(salt_field))
-    for name in filter(body.fields.__contains__, _WITH_PARTS):
-        text = memoryview(raw := body.raw(name))
-        if any(stringzilla.contains(text, one) for one in _SPELLINGS):
-            put[name] = _Renamer(owner, name).renamed(raw, is_part=False, depth=0)
-    return body.changed(put) if put else body
+    fields = body.fields
+    if salt_field and (given := fields.get(salt_field, NULL)) != NULL:
+        put[salt_field] = _key(owner, given)
+    elif salt_field and owner:
+        put[salt_field] = _usual_salt(owner)
+    for name in _WITH_PARTS.intersection(fields):
+        text = stringzilla.Str(memoryview(fields[name]))
+        if any(map(text.contains, _SPELLINGS)):
+            put[name] = _Renamer(owner, name).renamed(fields[name], is_part=False, depth=0)
+    return put
+
+
+@functools.cache
+def _usual_salt(owner: str) -> msgspec.Raw:
+    return msgspec.Raw(msgspec.json.encode(_key(owner, NULL)))
 
 
 def _key(owner: str, given: msgspec.Raw) -> str:

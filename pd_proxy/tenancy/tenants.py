@@ -48,8 +48,14 @@ class Tenant:
         if not (usage := self.usage.get(model)):
             usage = self.usage[model] = ModelUsage(model)
         prompt, cached, completion = counts
-        estimated = sum([one.tokens for one in (prompt, completion) if not one.is_exact])
+        estimated = 0 if prompt.is_exact else prompt.tokens
+        estimated += 0 if completion.is_exact else completion.tokens
         usage.add(prompt.tokens, cached.tokens, completion.tokens, estimated, not cached.is_exact)
+        self._save()
+
+    def charge(self, tokens: int, begun_under: int | None) -> None:
+        """Take tokens that have come to light only after their request was counted."""
+        self.limits.charge(tokens, begun_under, clock.now())
         self._save()
 
     def _save(self) -> None:

@@ -3,7 +3,7 @@
 from proxy_core.api.chat import Chat, Derender
 from proxy_core.api.completions import Completions
 from proxy_core.api.messages import CountTokens, Messages
-from proxy_core.api.pooling import Pooling
+from proxy_core.api.pooling import CohereEmbed, Pooling, Scoring
 from proxy_core.api.responses import Responses
 from proxy_core.api.route import Route
 
@@ -22,15 +22,15 @@ DETOKENIZE = Route("/detokenize")
 COUNT_TOKENS = CountTokens("/v1/messages/count_tokens")
 DERENDER = Derender("/v1/chat/completions/derender")
 EMBEDDINGS = Pooling("/v1/embeddings", _TEXT)
-SCORE = Pooling("/v1/score", _PAIR)
+SCORE = Scoring("/v1/score", _PAIR)
 POOLING = Pooling("/pooling", _TEXT)
-EMBED_V2 = Pooling("/v2/embed", {"texts": ["a"]})
-GENERATIVE_SCORING = Pooling("/generative_scoring", _ITEMS)
+EMBED_V2 = CohereEmbed("/v2/embed", {"texts": ["a"]})
+GENERATIVE_SCORING = Scoring("/generative_scoring", _ITEMS)
 _OTHER_POOLING = (
     Pooling("/classify", _TEXT),
-    Pooling("/score", _PAIR),
+    Scoring("/score", _PAIR),
     GENERATIVE_SCORING,
-    *(Pooling(path, _DOCUMENTS) for path in ("/rerank", "/v1/rerank", "/v2/rerank")),
+    *(Scoring(path, _DOCUMENTS) for path in ("/rerank", "/v1/rerank", "/v2/rerank")),
 )
 
 ROUTES = {

@@ -7,6 +7,7 @@ from proxy_core.api.route import Route
 class Chat(ChoicesRoute):
     """Its prompt is rendered from `messages`, and its output may pass through parsers."""
 
+    prompt_fields, fields_with_parts = ("tools", "documents", "messages"), ("messages",)
     limit_fields = ("max_completion_tokens", "max_tokens")
     has_parsers = True
 

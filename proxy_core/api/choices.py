@@ -11,7 +11,7 @@ from proxy_core.api.events import Payload
 from proxy_core.api.prompt_list import prompts_in
 from proxy_core.api.route import ONE_SEQUENCE, Route, Sequences
 from proxy_core.http.body import FALSE, NULL, RequestBody
-from proxy_core.http.field_values import is_true, whole_number
+from proxy_core.http.field_values import is_true, positive_number
 
 DONE = b"[DONE]"
 DONE_EVENT = b"data: [DONE]\n\n"
@@ -22,9 +22,8 @@ _FILLED_OBJECT = re.compile(rb'\{\s*"')
 _OBJECT = re.compile(rb"\{")
 _SMALL_COUNT = re.compile(rb"[1-9]\d{0,5}")
 _WITH_USAGE = msgspec.Raw(b'{"include_usage":true}')
-_WIDTHS = ("n", "best_of")
 _MOST_SAMPLES = 16384  # vLLM refuses more, unless it is told otherwise
-_FIELDS_OF_SEQUENCES = frozenset([*_WIDTHS, "use_beam_search", "prompt_embeds"])
+_FIELDS_OF_SEQUENCES = frozenset(["n", "best_of", "use_beam_search", "prompt_embeds"])
 
 
 class Choice(msgspec.Struct, gc=False):
@@ -75,20 +74,15 @@ class ChoicesRoute(Route):
     runs_model = generates = True
     payload, bare_end = Chunk, b""
 
-    def asking_for_usage(self, body: RequestBody) -> RequestBody:
-        if not is_true(body, "stream"):
-            return body
+    def asking_for_usage(self, body: RequestBody) -> Mapping[str, object]:
         options = body.raw("stream_options")
         if _FILLED_OBJECT.match(options):
             if is_true(RequestBody(bytes(options)), "include_usage"):
-                return body
+                return {}
         elif options != NULL and not _OBJECT.match(options):
-            return body  # for the engine to refuse
+            return {}  # for the engine to refuse
         # The other option, `continuous_usage_stats`, has no effect without this one.
-        return body.changed({"stream_options": _WITH_USAGE})
-
-    def count_prompts(self, body: RequestBody) -> int:
-        return 1
+        return {"stream_options": _WITH_USAGE}
 
     def sequences(self, body: RequestBody) -> Sequences:
         prompts = self.count_prompts(body)
@@ -103,15 +97,9 @@ class ChoicesRoute(Route):
             unsplittable_field = "prompt_embeds"
         n = body.raw("n")
         samples = 1 if n == NULL else int(bytes(n)) if _SMALL_COUNT.fullmatch(n) else math.inf
-        count = max(1, prompts + embeds) * max(_at_least_one(body, name) for name in _WIDTHS)
+        width = max(1, positive_number(body, "n"), positive_number(body, "best_of"))
+        count = max(1, prompts + embeds) * min(width, _MOST_SAMPLES)
         return Sequences(max(1, prompts), samples, unsplittable_field, count)
-
-
-def _at_least_one(body: RequestBody, name: str) -> int:
-    try:
-        return min(max(1, whole_number(body, name) or 1), _MOST_SAMPLES)
-    except ValueError:
-        return 1
 
 
 def stop_strings(body: RequestBody) -> list[str]:

@@ -54,6 +54,7 @@ class Messages(Route):
     """Its events have names, and a `message_delta` says why the reply ended."""
 
     runs_model = generates = True
+    prompt_fields, fields_with_parts = ("system", "tools", "messages"), ("messages",)
     opens_with_usage = True
     billing_header_fields = ("system", "messages")
     error_events = (b"error",)

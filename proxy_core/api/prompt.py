@@ -1,53 +1,47 @@
 """A request's prompt as bytes, which is all that we know of it without a tokenizer."""
 
-import re
+import math
 
 import xxhash
 
 from proxy_core.api.annotations import without_annotations
 from proxy_core.api.media import find_media
+from proxy_core.api.prompt_list import count_ids
 from proxy_core.api.route import Route
 from proxy_core.http.body import NULL, RequestBody
-from proxy_core.http.field_values import is_word, whole_number
+from proxy_core.http.field_values import is_word, positive_number, whole_number
 
-# In the order in which chat templates render them, so that a longer conversation extends the text.
-_TEXT_FIELDS = ("system", "instructions", "tools", "documents", "prompt", "messages", "input")
 # The same text has other KV, or must not share it, when one of these differs.
 _SCOPE_FIELDS = ("model", "cache_salt", "chat_template", "chat_template_kwargs", "reasoning_effort")
-# A file that matters has thousands of bytes of base64, so a look at every 1,900th byte finds it.
-_FILE = re.compile(rb"(?:.{1900})*?[\w+/\\-]{100}", re.DOTALL)
-_CONVERSATIONS = ("messages", "input")
 _TRUNCATION_FIELDS = ("truncate_prompt_tokens", "truncation")
-# Beyond this many bytes, token ids are taken to be as long as those before.
-_COUNTED_BYTES = 2**21
 
 
 class Prompt:
     """The fields of a request that make up its prompt. The body keeps what a search has found."""
 
-    __slots__ = ("_conversations", "body", "is_token_ids", "route", "size")
+    __slots__ = ("body", "is_token_ids", "route", "size")
 
     def __init__(self, route: Route, body: RequestBody) -> None:
         fields = body.fields
         self.route, self.body = route, body
-        self.size = sum([len(fields[name]) for name in _TEXT_FIELDS if name in fields])
+        self.size = sum([len(fields[name]) for name in route.prompt_fields if name in fields])
         self.is_token_ids = route.prompt_is_token_ids(body)
-        self._conversations = fields.keys() & _CONVERSATIONS
 
     @property
     def size_as_text(self) -> int:
-        """The size, with each embedded file counted as a page of text."""
-        size, body = self.size, self.body
-        for name in self._conversations:
-            # Most conversations embed nothing, and this is the cheapest way to see that.
-            if _FILE.match(body.fields[name]):
-                size -= body.read(name, find_media).excess_bytes
-        return size
+        """The size, with each file counted as a page of text."""
+        return self.route.size_as_text(self.body)
+
+    @property
+    def most_tokens(self) -> float:
+        """How many tokens can be left of it, if the request names a length to cut it to."""
+        length = positive_number(self.body, self.route.truncation_field)
+        return length * self.route.count_prompts(self.body) if length else math.inf
 
     @property
     def has_media(self) -> bool:
         """Whether it has media or embeddings. Then its size says little about its tokens."""
-        for name in self._conversations:
+        for name in self.route.fields_with_parts:
             if self.body.read(name, find_media).may_be_present:
                 return True
         return self.body.raw("prompt_embeds") != NULL
@@ -78,15 +72,13 @@ class Prompt:
     @property
     def id_count(self) -> int:
         """How many token ids it has, if it is a list of them."""
-        ids = memoryview(self.body.raw("prompt"))
-        counted = bytes(ids[:_COUNTED_BYTES])
-        return counted.count(b",") * len(ids) // max(1, len(counted)) + 1
+        return count_ids(self.body.raw("prompt"))
 
     def text(self, most: int) -> tuple[bytes, int]:
         """Return at most so many bytes without annotations, and the size of them all."""
         fields, room, rest = self.body.fields, most, 0
         pieces: list[bytes | memoryview] = []
-        for name in filter(fields.__contains__, _TEXT_FIELDS):
+        for name in filter(fields.__contains__, self.route.prompt_fields):
             field = memoryview(fields[name])[:room]
             room, rest = room - len(field), rest + len(fields[name]) - len(field)
             pieces += without_annotations(field, name in self.route.billing_header_fields)

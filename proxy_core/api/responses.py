@@ -74,6 +74,8 @@ class Responses(Route):
     """Its events have names, and the last one carries the whole reply."""
 
     runs_model = generates = True
+    prompt_fields = ("instructions", "tools", "previous_input_messages", "input")
+    fields_with_parts = ("input",)
     limit_fields = ("max_output_tokens",)
     error_events = (b"error", b"response.failed")
     opening_events = (b"response.created", b"response.queued", b"response.in_progress", *_ADDED)

@@ -6,7 +6,7 @@ fields are read here, because a tool call's input or an echoed `metadata` can ho
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from proxy_core.api.events import Payload, Usage
+from proxy_core.api.media import excess_bytes
 from proxy_core.errors import Cause, ProxyError
 from proxy_core.http.body import RequestBody
 from proxy_core.http.field_values import whole_number
@@ -61,6 +62,11 @@ class Route:
     runs_model = False
     # Whether it generates tokens, and so has a prefill and a decode.
     generates = False
+    # The fields that make up its prompt, in the order in which chat templates render them, so that
+    # a longer conversation extends the text.
+    prompt_fields: Sequence[str] = ()
+    fields_with_parts: Sequence[str] = ()  # those of them that can hold pictures and other media
+    truncation_field = "truncate_prompt_tokens"  # it gives the length to which each prompt is cut
     # The fields that limit a sequence's tokens. The first that is set counts.
     limit_fields: Sequence[str] = ("max_tokens",)
     default_limit: int | None = None
@@ -113,6 +119,19 @@ class Route:
     def sequences(self, body: RequestBody) -> Sequences:
         return ONE_SEQUENCE
 
+    def count_prompts(self, body: RequestBody) -> int:
+        return 1
+
+    def size_as_text(self, body: RequestBody) -> int:
+        """Return the bytes of a text that has about as many tokens as all its prompts."""
+        size, fields = 0, body.fields
+        for name in self.prompt_fields:
+            if name in fields:
+                size += len(fields[name])
+                if name in self.fields_with_parts:
+                    size -= excess_bytes(body, name)
+        return size
+
     def prompt_is_token_ids(self, body: RequestBody) -> bool:
         return False
 
@@ -140,9 +159,9 @@ class Route:
 
     # Usage.
 
-    def asking_for_usage(self, body: RequestBody) -> RequestBody:
-        """Return a body whose stream ends with its usage. It is the same one if that does."""
-        return body
+    def asking_for_usage(self, body: RequestBody) -> Mapping[str, object]:
+        """Return the fields that make a stream end with its usage, unless it does already."""
+        return {}
 
     def prompt_tokens(self, usage: Usage) -> int:
         return count_in(usage, self.prompt_tokens_key) or 0

@@ -30,7 +30,7 @@ class RequestBody:
     def __init__(self, data: bytes | bytearray) -> None:
         """Wrap bytes that are known to be a JSON object in UTF-8."""
         self._data = data  # empty in a body that `changed` made
-        self._is_small = len(data) <= _WORTH_COPYING
+        self.size = len(data)  # in a body that `changed` made, without any escapes in its names
         self._fields: Fields | None = None
         self._readings: dict[object, tuple[msgspec.Raw, object]] = {}
 
@@ -50,10 +50,6 @@ class RequestBody:
     def data(self) -> bytes | bytearray:
         """The body's bytes. This copies a body that `changed` made; `size` and `whole` do not."""
         return self._data or b"".join(self.whole())
-
-    @property
-    def size(self) -> int:
-        return len(self._data) or sum(map(len, self.whole()))
 
     @property
     def fields(self) -> Mapping[str, msgspec.Raw]:
@@ -85,7 +81,7 @@ class RequestBody:
         fields = {**self.fields, **put}
         for name in drop:
             fields.pop(name, None)
-        if self._is_small:
+        if self.size <= _WORTH_COPYING:
             return [msgspec.json.encode(fields)]
         parts: Parts = []
         text, comma, room = bytearray(b"{"), b"", _WORTH_COPYING
@@ -111,7 +107,8 @@ class RequestBody:
             fields[name] = value if is_raw else msgspec.Raw(msgspec.json.encode(value))
         for name in drop:
             fields.pop(name, None)
-        body._is_small = sum(map(len, fields.values())) <= _WORTH_COPYING
+        # Each field has two quotes, a colon, and a comma or the last brace.
+        body.size = sum(map(len, fields.values())) + len("".join(fields)) + 4 * len(fields) + 1
         body._readings = self._readings
         return body
 

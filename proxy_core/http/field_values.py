@@ -28,3 +28,11 @@ def whole_number(body: RequestBody, name: str) -> int | None:
         raise ValueError(f"{name} is too long to be a number")
     number: int | None = _NUMBER.decode(raw)
     return number if number is None else int(number)
+
+
+def positive_number(body: RequestBody, name: str) -> int:
+    """Return 0 unless the field is a whole number above that."""
+    try:
+        return max(0, whole_number(body, name) or 0)
+    except ValueError:
+        return 0

@@ -48,7 +48,7 @@ _PER_HOP = frozenset(
 )
 # An engine lets any web page read its replies, and that is for our own operator to decide.
 _CORS = {b"access-control-allow-origin", b"access-control-allow-credentials"}
-_NOT_FOR_CLIENTS = _PER_HOP | _CORS | {b"date", b"server", b"set-cookie"}
+_NOT_FOR_CLIENTS = _PER_HOP | _CORS | {b"date", b"server", b"set-cookie", b"request-id"}
 _NOT_FOR_ENGINES = _PER_HOP | {
     b"host",
     b"expect",

@@ -1,9 +1,10 @@
 """Estimating a prompt's tokens from its bytes."""
 
+from proxy_core.api.media import BYTES_PER_TOKEN
 from proxy_core.api.prompt import Prompt
 
-# Bytes and tokens. This is about right for English in JSON, and weighs as much as a short prompt.
-_FIRST_GUESS = (400.0, 100.0)
+# Bytes and tokens. This weighs as much as a short prompt.
+_FIRST_GUESS = (100.0 * BYTES_PER_TOKEN, 100.0)
 # Each prompt makes the earlier ones count this much less.
 _DECAY = 0.95
 # A longer prompt counts as one of this size, so that an odd one is soon outweighed.
@@ -21,9 +22,13 @@ class TokenRates:
 
     def tokens(self, prompt: Prompt) -> int:
         if prompt.is_token_ids:
-            return prompt.id_count
-        seen_bytes, seen_tokens = self._totals.get(_kind(prompt), _FIRST_GUESS)
-        return round(prompt.size_as_text * seen_tokens / seen_bytes)
+            tokens = prompt.id_count
+        else:
+            seen_bytes, seen_tokens = self._totals.get(_kind(prompt), _FIRST_GUESS)
+            tokens = round(prompt.size_as_text * seen_tokens / seen_bytes)
+        if prompt.route.truncation_field in prompt.body.fields:
+            return int(min(tokens, prompt.most_tokens))
+        return tokens
 
     def learn(self, prompt: Prompt, tokens: int) -> None:
         kind, size = _kind(prompt), prompt.size

@@ -86,12 +86,8 @@ async def test_several_choices_count_their_prompt_once(rig, log, connector):
     assert counts((await log_lines(log, 1))[0]) == [10, 0, 15, []]
 
 
-@pytest.mark.parametrize(
-    ("path", "estimated"), [(COMPLETIONS, []), (MESSAGES, ["completion_tokens"])]
-)
-async def test_a_stream_that_its_client_leaves_is_counted_as_far_as_it_got(
-    rig, log, path, estimated
-):
+@pytest.mark.parametrize(("path", "slack"), [(COMPLETIONS, 0), (MESSAGES, 3)])
+async def test_a_stream_that_its_client_leaves_is_counted_as_far_as_it_got(rig, log, path, slack):
     cluster = await start_cluster(rig, "nixl", "--usage-log", log, way="link")
     cluster.decoders[0].routes.faults.add(Fault("hang", after_tokens=20))
     async with rig.http.post(
@@ -101,8 +97,8 @@ async def test_a_stream_that_its_client_leaves_is_counted_as_far_as_it_got(
             while b'text":"' not in (line := await reply.content.readline()) or b'text":""' in line:
                 pass
     [line] = await log_lines(log, 1)
-    assert (line["status"], line["estimated"]) == (499, estimated)
-    assert line["completion_tokens"] == pytest.approx(20, abs=3 * len(estimated))
+    assert (line["status"], line["estimated"]) == (499, ["completion_tokens"])
+    assert line["completion_tokens"] == pytest.approx(20, abs=slack)
     assert line["prompt_tokens"] >= 10
 
 

@@ -25,7 +25,7 @@ def test_a_request_that_ends_makes_room_for_another():
     limits = limited(max_concurrent=2)
     assert [limits.begin(1, now=0) for _ in range(2)] == [None, None]
     assert limits.begin(1, now=1000).limit == CONCURRENT
-    limits.end(0, now=1000)
+    limits.end(sequences=1)
     assert limits.begin(1, now=1000) is None
 
 
@@ -66,7 +66,7 @@ def test_a_prompt_larger_than_the_bucket_waits_only_until_it_is_full():
 def test_a_long_reply_leaves_a_debt():
     limits = limited(tokens_per_minute=60)
     limits.begin(10, now=0)
-    limits.end(170, now=0)
+    limits.charge(170, begun_under=60, now=0)
     assert limits.begin(10, now=0).wait == 130
     assert dict(limits.headers(now=0)) == {
         b"x-ratelimit-limit-tokens": b"60",
