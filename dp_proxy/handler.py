@@ -64,7 +64,9 @@ class DecodeOnRank:
         limit = unseen = math.inf
         if body.size <= _LARGEST_BODY_READ:
             limit = route.token_limit(body)
-            unseen = 0 if is_true(body, "stream") else limit
+            unseen = 0 if (is_streamed := is_true(body, "stream")) else limit
+            exchange.timeline.note_request(body.model, is_streamed)
+        exchange.timeline.estimate_prompt(demand.tokens)
         with self.chooser.reserve(exchange, demand, limit) as reservation:
             endpoint = reservation.rank.endpoint
             self.monitor.dispatched(endpoint.address, limit)

@@ -14,6 +14,7 @@ from proxy_core.endpoints.stats import MemberStats
 from proxy_core.endpoints.status import member_status
 from proxy_core.exchange.exchanges import Exchanges
 from proxy_core.status import DpStatus, MemberStatus, PdProxyConnection, StepSyncStatus
+from registry import clock
 from registry.announcers import Announcers
 from registry.counter import ThrottledCounter, total
 from registry.messages import BadMessage
@@ -41,6 +42,7 @@ class StatusBuilder:
             reason=why_not_serving,
             in_flight=self.exchanges.in_flight,
             buffered_bytes=self.exchanges.admission.buffered,
+            keys=self.exchanges.admission.keys.status(clock.now()),
             members=[
                 self._member(endpoint, member)
                 for endpoint in self.local_ranks.ranks

@@ -50,7 +50,7 @@ async def vet(guard: Guard, fields: RequestFields, exchange: Exchange, host: str
         body = fields.without_transfer_params(exchange.body)
         if _ID_FIELD in body.fields:
             body = body.changed({}, drop=[_ID_FIELD])
-        return exchange.aside().with_body(body)
+        return exchange.with_new_id().with_body(body)
     if await guard.check_patiently(host):
         return exchange
     raise ProxyError(403, _REFUSAL)

@@ -61,8 +61,8 @@ class PdProxy:
     ) -> None:
         settings = configuration.process
         self._shared, self._fleet = shared, fleet
-        self._overload = Overload()
-        observer = Observer(fleet.output_tokens, True, tracing)
+        self._overload = Overload(shared.admission.standings)
+        observer = self._observer = Observer(fleet.output_tokens, True, tracing)
         self._tenants = Tenants(records.are_kept, fleet.memory.ledger)
         self._configure_tenants(settings)
         handler = functools.partial(handle, fleet, self._tenants, records)
@@ -142,6 +142,9 @@ class PdProxy:
 
     def _configure_tenants(self, settings: Settings) -> None:
         self._tenants.configure(settings.tenants)
+        self._observer.follow_tenants([one.name for one in self._tenants])
+        standings = {name: (one.priority, one.weight) for name, one in settings.tenants.items()}
+        self._shared.admission.standings.configure(standings)
         for name in settings.tenants.keys() - settings.tenants_by_key().values():
             log.warning("tenant %s has no key now, so it cannot send requests", name)
 

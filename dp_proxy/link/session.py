@@ -10,10 +10,11 @@ from dp_proxy.link.sink import LinkSink
 from proxy_core.api import ROUTES
 from proxy_core.api.route import Route
 from proxy_core.errors import Cause, ProxyError
-from proxy_core.exchange.exchange import Exchange
+from proxy_core.exchange.exchange import Exchange, printable
 from proxy_core.exchange.exchanges import Exchanges, Ticket
+from proxy_core.exchange.outcome import report_refusal
 from proxy_core.http.body import RequestBody
-from proxy_core.http.messages import Headers
+from proxy_core.http.messages import PUBLIC_ID, REQUEST_ID, Headers, header
 from proxy_core.link import records
 from proxy_core.link.outbox import Outbox
 from registry import clock
@@ -75,9 +76,9 @@ class Session:
 
     def drop_slow_uploads(self) -> None:
         now = clock.now()
-        for request_id in [key for key, upload in self._uploads.items() if upload.deadline < now]:
+        for opening in [one.opening for one in self._uploads.values() if one.deadline < now]:
             error = ProxyError(408, "the body came too slowly", cause=Cause.UNSENT)
-            self._refuse(request_id, error)
+            self._refuse(opening, error)
 
     async def finish(self, seconds: float) -> None:
         """Let requests that are ending say so, and abort the rest."""
@@ -95,14 +96,18 @@ class Session:
         except ProxyError as error:
             if ticket:
                 ticket.close()
-            self._refuse(opening.id, error)
+            self._refuse(opening, error)
             return
         deadline = clock.now() + self._exchanges.admission.request_timeout
         self._uploads[opening.id] = _Upload(opening, route, ticket, deadline)
 
-    def _refuse(self, request_id: int, error: ProxyError) -> None:
-        self._abort(request_id)
-        self.outbox.add(records.Fail.of(request_id, error))
+    def _refuse(self, opening: records.Open, error: ProxyError) -> None:
+        self._abort(opening.id)
+        self.outbox.add(records.Fail.of(opening.id, error))
+        headers, path = opening.headers, opening.target.partition(b"?")[0]
+        public_id = header(headers, PUBLIC_ID) or header(headers, REQUEST_ID)
+        key = self._exchanges.admission.find_key(headers)
+        report_refusal(printable(path), public_id, "the link", error, key)
 
     def _check(self, opening: records.Open) -> Route:
         """Return the request's route, or raise."""
@@ -124,7 +129,7 @@ class Session:
     def _take(self, upload: _Upload, data: bytes) -> None:
         # Only the size that it announced has been counted against the budget.
         if len(upload.body) + len(data) > upload.opening.body_size:
-            self._refuse(upload.opening.id, ProxyError(400, "the body is longer than announced"))
+            self._refuse(upload.opening, ProxyError(400, "the body is longer than announced"))
             return
         upload.body += data
         if len(upload.body) < upload.opening.body_size:
@@ -134,7 +139,7 @@ class Session:
         body = RequestBody(upload.body)
         route, headers = upload.route, opening.headers
         sink = LinkSink(self.outbox, opening)
-        exchange = Exchange.of(route, opening.target, headers, body, behind_front_door=True)
+        exchange = Exchange.of(route, opening.target, headers, body, True, upload.ticket.key)
         task = asyncio.create_task(self._exchanges.run(exchange, sink))
         self._running[opening.id] = task, sink
         task.add_done_callback(functools.partial(self._forget, opening.id, upload.ticket))

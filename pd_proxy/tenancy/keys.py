@@ -9,7 +9,7 @@ from proxy_core.config.flags import defaults_of
 from proxy_core.config.keys import check_labels, labelled_key, read_key_file
 from proxy_core.config.options import options_of
 from proxy_core.config.values import mistakes_in
-from proxy_core.exchange.admission import DEFAULT_TENANT
+from proxy_core.exchange.client_keys import DEFAULT_TENANT
 
 
 def resolve_tenants(

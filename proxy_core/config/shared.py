@@ -11,7 +11,8 @@ from typing import Any
 from proxy_core.config import admin_key, keys, values
 from proxy_core.config.options import Derived, Group, flag_of
 from proxy_core.endpoints.spec import EndpointSpec
-from proxy_core.exchange.admission import DEFAULT_TENANT, Admission
+from proxy_core.exchange.admission import Admission
+from proxy_core.exchange.client_keys import DEFAULT_TENANT
 from proxy_core.server.operators import OperatorKeys
 from proxy_core.server.web_pages import WebPages
 from registry.access import ClusterKey

@@ -6,31 +6,47 @@ import secrets
 from collections.abc import Mapping
 
 from proxy_core.errors import Cause, ProxyError
+from proxy_core.exchange.client_keys import DEFAULT_TENANT as DEFAULT_TENANT
+from proxy_core.exchange.client_keys import NO_KEY, KeyUse, KeyUses
+from proxy_core.exchange.holdings import Holder, Holdings
+from proxy_core.exchange.standing import Standing, Standings
 from proxy_core.http.messages import Headers, header
 
-DEFAULT_TENANT = "default"
 # With this, the time that a look-up by digest takes says nothing about any key.
 _PEPPER = secrets.token_bytes(32)
 
 
 class BodyMemory:
-    """One body's share of the budget."""
+    """One body's share of the budget. That of a tenant's request is released with its holder."""
 
-    def __init__(self, admission: "Admission") -> None:
-        self._admission = admission
-        self._size = 0
+    def __init__(self, admission: "Admission", holder: Holder | None = None) -> None:
+        self._admission, self._holder = admission, holder
+        self.size = 0
+
+    def expect(self, size: int) -> None:
+        """Raise unless a body of this size could fit. No one gives way for a mere promise."""
+        self._admission.check_size(size, size, self._holder)
 
     def grow(self, size: int) -> None:
-        self._admission.check_size(self._size + size, more=size)
-        self.add(size)
+        admission, holder = self._admission, self._holder
+        admission.check_size(self.size + size, size, holder)
+        if holder:
+            holder.take(admission.holdings, size)
+            holder.standing.note_bytes(size)
+            self.size += size
+        else:
+            self.add(size)
 
     def add(self, size: int) -> None:
-        self._size += size
-        self._admission.buffered += size
+        self.size += size
+        self._admission.unshared += size
 
     def release(self, *_: object) -> None:
-        self._admission.buffered -= self._size
-        self._size = 0
+        if self._holder:
+            self._holder.release()
+        else:
+            self._admission.unshared -= self.size
+        self.size = 0
 
 
 class Admission:
@@ -43,7 +59,9 @@ class Admission:
         request_timeout: float,
         tenants_by_key: Mapping[str, str] | None = None,
     ) -> None:
-        self.buffered = 0
+        self.keys, self.standings = KeyUses(), Standings()
+        self.holdings = Holdings(self._full)  # the bodies of tenants' requests
+        self.unshared = 0  # the bytes of all other bodies
         self.configure(max_body, max_buffered, request_timeout, tenants_by_key)
 
     def configure(
@@ -56,10 +74,10 @@ class Admission:
         """With None, no key is asked for. With no keys, as when all are revoked, no one gets in."""
         self.needs_key = tenants_by_key is not None
         self.request_timeout = request_timeout
-        self._max_body = max_body
+        self.max_body = max_body
         self._max_buffered = max_buffered
-        keys = tenants_by_key or {}
-        self._tenants = {_digest(key.encode()): name for key, name in keys.items()}
+        uses = self.keys.configure(tenants_by_key or {})
+        self._uses = {_digest(key.encode()): use for key, use in uses.items()}
 
     def keep(self, size: int) -> BodyMemory:
         """Go on counting a body that was admitted, and that outlives its request."""
@@ -67,22 +85,44 @@ class Admission:
         memory.add(size)
         return memory
 
-    def check_key(self, headers: Headers) -> str:
-        """Return the tenant that the request's key names."""
-        if not self.needs_key:
-            return DEFAULT_TENANT
+    def find_key(self, headers: Headers) -> KeyUse | None:
         for key in _offered(headers):
-            if tenant := self._tenants.get(_digest(key)):
-                return tenant
+            if use := self._uses.get(_digest(key)):
+                return use
+        return None
+
+    def check_key(self, headers: Headers) -> KeyUse:
+        """Count a request for its key, which names its tenant."""
+        if not self.needs_key:
+            return NO_KEY
+        if use := self.find_key(headers):
+            return use.note_request()
         raise ProxyError(401, "the API key is missing or wrong: send Authorization: Bearer KEY")
 
-    def check_size(self, size: int, more: int) -> None:
+    def standing_of(self, headers: Headers) -> Standing:
+        """Call this only if there are tenants."""
+        use = self.find_key(headers)
+        return self.standings.by_tenant[use.tenant] if use else self.standings.strangers
+
+    @property
+    def buffered(self) -> int:
+        return self.unshared + self.holdings.total
+
+    def check_size(self, size: int, more: int, holder: Holder | None) -> None:
         """Check a body that will have `size` bytes, of which `more` have not been counted yet."""
-        if size > self._max_body:
-            raise ProxyError(413, f"the request body is over the limit of {self._max_body} bytes")
-        if self.buffered + more > self._max_buffered:
-            message = f"open requests fill the {self._max_buffered} bytes that bodies may take"
-            raise ProxyError(429, message, cause=Cause.UNSENT)
+        if size > self.max_body:
+            raise ProxyError(413, f"the request body is over the limit of {self.max_body} bytes")
+        limit = self._max_buffered - self.unshared
+        if holder:
+            fits = self.holdings.has_room(holder.standing, more, limit)
+        else:
+            fits = self.holdings.total + more <= limit
+        if not fits:
+            raise self._full()
+
+    def _full(self) -> ProxyError:
+        message = f"open requests fill the {self._max_buffered} bytes that bodies may take"
+        return ProxyError(429, message, cause=Cause.UNSENT)
 
 
 def has_key(headers: Headers, key: str) -> bool:

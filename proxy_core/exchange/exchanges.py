@@ -1,20 +1,20 @@
 """The one way in and the one way out for every request, whether it came by HTTP or by the link."""
 
-import logging
+import asyncio
 from collections.abc import Awaitable, Callable
 
 from proxy_core.api.events import Ending
-from proxy_core.errors import Cause, OverLimit, ProxyError, for_log
+from proxy_core.errors import Cause, ProxyError
 from proxy_core.exchange.admission import Admission, BodyMemory
-from proxy_core.exchange.exchange import Exchange, printable
+from proxy_core.exchange.client_keys import KeyUse
+from proxy_core.exchange.exchange import Exchange
+from proxy_core.exchange.holdings import Holder, go_on_with, refusal_in
+from proxy_core.exchange.outcome import Result, report
+from proxy_core.exchange.standing import Standing
 from proxy_core.http.messages import Headers, Reply
-from proxy_core.observe.logs import Fields, log_request
-from proxy_core.observe.observer import CLIENT_LEFT, Observer
+from proxy_core.observe.observer import Observer
 from proxy_core.relay.outlet import Outlet
 from proxy_core.relay.sink import Sink
-from registry import clock
-
-log = logging.getLogger(__name__)
 
 DRAINING = "the proxy is draining"
 
@@ -26,9 +26,10 @@ Handler = Callable[[Exchange, Outlet], Awaitable[Reply | Ending]]
 class Ticket:
     """An admitted request. Close it once, when its last byte has left."""
 
-    def __init__(self, exchanges: "Exchanges", tenant: str) -> None:
-        self.tenant = tenant
-        self.memory = BodyMemory(exchanges.admission)
+    def __init__(self, exchanges: "Exchanges", key: KeyUse, holder: Holder | None) -> None:
+        """Only a tenant's request has a holder."""
+        self.key, self.holder = key, holder
+        self.memory = BodyMemory(exchanges.admission, holder)
         self._exchanges = exchanges
         exchanges.unanswered += 1
 
@@ -46,7 +47,7 @@ class Exchanges:
         admission: Admission,
         observer: Observer,
         behind_front_door: bool = False,
-        shed_load: Callable[[], None] | None = None,
+        shed_load: Callable[[Standing | None], None] | None = None,
     ) -> None:
         """`shed_load` raises a ProxyError if the next request is to be turned away."""
         self.admission = admission
@@ -62,13 +63,19 @@ class Exchanges:
         self.draining = True
 
     def admit(self, headers: Headers) -> Ticket:
-        """Call this when a request's headers have come. Raises ProxyError if it is refused."""
-        tenant = self.admission.check_key(headers)
+        """Call this when a request's headers have come. Raises ProxyError if it is refused.
+
+        If a tenant's request has to give way later, the task that has called this is cancelled.
+        """
+        key = self.admission.check_key(headers)
+        if standing := self.admission.standings.by_tenant.get(key.tenant):
+            standing.note_request(key.last_at)
         if self.draining:
             raise ProxyError(503, DRAINING, cause=Cause.UNSENT)
         if self._shed_load:
-            self._shed_load()
-        return Ticket(self, tenant)
+            self._shed_load(standing)
+        task = asyncio.current_task() if standing else None
+        return Ticket(self, key, Holder(standing, task.cancel) if standing and task else None)
 
     async def run(self, exchange: Exchange, sink: Sink) -> None:
         outlet = Outlet(sink)
@@ -89,50 +96,16 @@ class Exchanges:
             span, headers = tracing.begin(exchange.route.path, exchange.headers)
             exchange = exchange.with_headers(headers)
         self.in_flight += 1
-        result: Reply | Ending | ProxyError | None = None
+        result: Result = None
         try:
             result = await self._handler(exchange, outlet)
         except ProxyError as error:
             result = error.with_traceback(None)
+        except asyncio.CancelledError as cancelled:
+            result = go_on_with(refusal_in(cancelled))
         except Exception as error:
             result = ProxyError.internal(error)
         finally:
             self.in_flight -= 1
-            status, outcome = outcome_of(result)
-            observer.count(exchange.route, status, isinstance(result, OverLimit))
-            observer.note_times(exchange.route, exchange.timeline)
-            _log_outcome(exchange, status, outcome)
-            if tracing and span:
-                tracing.end(span, printable(exchange.public_id), status, exchange.timeline)
+            report(observer, exchange, result, span)
         return result
-
-
-def outcome_of(result: Reply | Ending | ProxyError | None) -> tuple[int, str]:
-    """Return the status to count, even if a stream had begun with 200, and words for the log."""
-    if result is None:
-        return CLIENT_LEFT, "client left"
-    if isinstance(result, ProxyError):
-        return result.status, f"{result.status} {for_log(result)}"
-    if isinstance(result, Reply):
-        return result.head.status, str(result.head.status)
-    return 200 if result is Ending.DONE else 500, f"200 {result.value}"
-
-
-def _log_outcome(exchange: Exchange, status: int, outcome: str) -> None:
-    timeline, calls, path = exchange.timeline, exchange.calls, exchange.route.path
-    took = round(1000 * (clock.now() - timeline.started))
-    request_id = printable(exchange.public_id)
-    engine_id = printable(calls.last_id or exchange.request_id)
-    ids = f"id={request_id}" + (f" engine_id={engine_id}" if engine_id != request_id else "")
-    fields: Fields = {
-        "request_id": request_id,
-        "engine_id": engine_id,
-        "route": path,
-        "status": status,
-        "via": calls.via,
-        "ms": took,
-    }
-    if timeline.is_streamed and timeline.first_output_at:
-        fields["first_token_ms"] = round(1000 * (timeline.first_output_at - timeline.started))
-    via = ", ".join(calls.via)
-    log_request(log, f"{path} {ids} via [{via}] {took} ms: {outcome}", fields)

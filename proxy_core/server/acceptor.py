@@ -13,9 +13,12 @@ import sys
 from collections.abc import Callable
 
 from proxy_core.errors import ProxyError, describe, is_our_shortage
+from proxy_core.exchange.holdings import Holder, Holdings
+from proxy_core.exchange.standing import Standing, Standings
 from proxy_core.server.certificate import Certificate
 from proxy_core.server.connection import ClientConnection
-from proxy_core.server.descriptors import Descriptors
+from proxy_core.server.descriptors import PER_REQUEST, Descriptors
+from proxy_core.server.unused import silence_in_backlog, to_close
 from registry import clock
 
 log = logging.getLogger(__name__)
@@ -25,7 +28,8 @@ _DELAY = 0.02
 _WAIT_FOR_LEAVERS = 2.0
 # In a shortage, clients get this many seconds to send a request before we close idle connections.
 _NOTICE = 0.25
-_IDLE = 0.5
+# With tenants we close them at once, since a higher priority may be waiting in the backlog.
+_SWEEP_PER_CONNECTION = 0.00002
 _BETWEEN_WARNINGS = 60.0
 
 
@@ -37,7 +41,10 @@ class Acceptor:
         listener: socket.socket,
         tls: Certificate | None,
         new_connection: Callable[[Callable[[ClientConnection], None]], ClientConnection],
+        standings: Standings | None = None,
     ) -> None:
+        self._standings = standings or Standings()
+        self._holdings = Holdings(self._refusal)
         self._listener = listener
         self._tls = tls
         self._new_connection = new_connection
@@ -63,27 +70,51 @@ class Acceptor:
     def clients(self) -> list[ClientConnection]:
         return [client for client, opening in self._connections.items() if opening.done()]
 
-    def admit(self, client: ClientConnection, is_http2: bool) -> None:
+    def admit(self, client: ClientConnection, is_http2: bool, holder: Holder | None) -> None:
         """Reserve descriptors for a request until `release`, or raise a 429."""
         # Refused connections are about to close. Counting them would refuse all of a burst.
-        if not self._descriptors(leaving=len(self._leaving)).has_room_for_request:
+        descriptors = self._descriptors(leaving=len(self._leaving))
+        fits = descriptors.has_room_for_request
+        if holder:
+            client.note_tenant(holder.standing)
+            if not fits:
+                self.spare_connection(client, holder.standing, is_http2)
+            # Connections without a request do not count against a tenant, since they make way.
+            needed = PER_REQUEST + (not client.requests)
+            if fits := self._holdings.has_room(holder.standing, needed, descriptors.for_requests):
+                holder.take(self._holdings, needed)
+        if not fits:
             if not is_http2 and client in self._connections:
                 self._leaving.add(client)
             raise self._refusal()
         self._requests += 1
         client.note_admitted()
 
+    def spare_connection(self, client: ClientConnection, whose: Standing, is_http2: bool) -> None:
+        """In a shortage, only the foremost tenant keeps a connection after its reply."""
+        if not self._descriptors().has_room_for_request:
+            self._sweep_soon()
+            if not (is_http2 or whose.is_foremost):
+                client.close_when_idle()
+
     async def until_room(self) -> None:
         """Wait for refused connections to free their descriptors, before calling any engine."""
+        if not (self._leaving or self._sweeping):
+            return
         deadline = clock.now() + _WAIT_FOR_LEAVERS
-        while self._leaving and self._descriptors().room_for_connections < 0:
+        while self._is_overdrawn():
             if clock.now() > deadline:
                 raise self._refusal()
+            self._sweep_soon()
             await asyncio.sleep(_DELAY)
 
     def release(self, client: ClientConnection) -> None:
         self._requests -= 1
         client.note_ended()
+
+    def _is_overdrawn(self) -> bool:
+        can_mend = bool(self._leaving or self._standings.by_tenant)
+        return can_mend and self._descriptors().room_for_connections < 0
 
     def _refusal(self) -> ProxyError:
         refusal = self._descriptors().refusal()
@@ -117,6 +148,8 @@ class Acceptor:
     async def _open(self, client: ClientConnection, sock: socket.socket) -> None:
         context = self._tls.context if self._tls else None
         try:
+            if self._sweeping and self._standings.by_tenant:
+                client.note_silent_for(silence_in_backlog(sock))
             await self._loop.connect_accepted_socket(lambda: client, sock, ssl=context)
         except (OSError, asyncio.CancelledError):
             self._forget(client)
@@ -133,18 +166,23 @@ class Acceptor:
         self._note_shortage(reason)
 
     def _note_shortage(self, reason: str) -> None:
-        if not self._sweeping:
-            self._sweeping = self._loop.call_later(_NOTICE, self._close_idle)
+        self._sweep_soon()
         if (now := clock.now()) >= self._next_warning:
             self._next_warning = now + _BETWEEN_WARNINGS
             log.warning("turning clients away: %s", reason)
 
+    def _sweep_soon(self) -> None:
+        if not self._sweeping:
+            soon = _DELAY + _SWEEP_PER_CONNECTION * len(self._connections)
+            delay = soon if self._standings.by_tenant else _NOTICE
+            self._sweeping = self._loop.call_later(delay, self._close_idle)
+
     def _close_idle(self) -> None:
         self._sweeping = None
-        descriptors, since = self._descriptors(), clock.now() - _IDLE
-        idle = [one for one in self._connections if not one.requests and one.active_at < since]
-        idle.sort(key=lambda client: client.active_at)
-        for client in idle[: descriptors.shortfall]:
+        descriptors, now = self._descriptors(), clock.now()
+        for client in to_close(self._connections, descriptors.shortfall, self._standings, now):
+            if client.lingering:
+                client.close_when_idle()
             # One that is still in its TLS handshake cannot be told why.
-            if not self._connections[client].cancel():
+            elif not self._connections[client].cancel():
                 client.turn_away(descriptors.refusal())

@@ -4,13 +4,15 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
-from proxy_core.api import nearest_route
+from proxy_core.api import ROUTES, nearest_route
 from proxy_core.api.route import error_headers
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.admission import Admission, BodyMemory
-from proxy_core.exchange.exchange import client_request_id
+from proxy_core.exchange.client_keys import KeyUse
+from proxy_core.exchange.exchange import client_request_id, id_headers, new_id
+from proxy_core.exchange.outcome import report_refusal
 from proxy_core.http.fields import MOST_ITEMS, count_items
-from proxy_core.http.messages import REQUEST_ID, Head, Headers, Reply
+from proxy_core.http.messages import Head, Headers, Reply
 from proxy_core.server.callers import Caller
 
 # A small body that has come whole, or else the parts of a body as they come.
@@ -29,10 +31,7 @@ async def read_upload(
     if isinstance(upload, bytes):
         memory.grow(len(upload))
         return upload
-    # Only HTTP/2 lets a length through that is not a plain number.
-    length = caller.by_name.get(b"content-length", b"")
-    declared = int(length) if length.isdigit() else 0
-    admission.check_size(declared, more=declared)
+    memory.expect(caller.body_size or 0)
     # Growing one buffer spreads the copying out, where a join would stop every stream for it.
     body, items, counted_to = bytearray(), 0, 0
     most = _MOST_FORWARDED_ITEMS if forwarded else MOST_ITEMS
@@ -53,10 +52,14 @@ async def read_upload(
     return body
 
 
-def refusal(caller: Caller, error: ProxyError, closes: bool = False) -> Reply:
-    headers = error_headers(error)
-    if client_id := client_request_id(caller.headers):
-        headers.append((REQUEST_ID, client_id))
+def refusal(
+    caller: Caller, error: ProxyError, closes: bool = False, key: KeyUse | None = None
+) -> Reply:
+    """Make the reply. If the request was for an API, the log gets a line under the reply's id."""
+    request_id = client_request_id(caller.headers) or new_id()
+    headers = error_headers(error) + id_headers(request_id)
+    if caller.path.startswith("/v1/") or caller.path in ROUTES or error.status == 403:
+        report_refusal(caller.path, request_id, caller.host, error, key)
     if closes:
         headers.append((b"connection", b"close"))
     return Reply(Head(error.status, headers), nearest_route(caller.path).error_body(error))

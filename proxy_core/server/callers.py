@@ -31,6 +31,13 @@ class Caller(msgspec.Struct, frozen=True):
         return self.by_name.get(name, b"").decode("latin-1")
 
     @property
+    def body_size(self) -> int | None:
+        """The size that the request declares."""
+        # Only HTTP/2 lets a length through that is not a plain number.
+        length = self.by_name.get(b"content-length", b"")
+        return int(length) if length.isdigit() else None
+
+    @property
     def named(self) -> Address:
         """The address in the Host header. Its port is 0 if the header has none."""
         return _split_authority(self.by_name.get(b"host", b""))

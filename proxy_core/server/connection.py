@@ -1,6 +1,7 @@
 """One client's connection, whose requests take the short cut or go to Hypercorn."""
 
 import asyncio
+import contextlib
 import logging
 import select
 from collections import deque
@@ -10,6 +11,7 @@ from typing import Any, cast
 from proxy_core.api import COMPLETIONS
 from proxy_core.api.route import error_headers
 from proxy_core.errors import ProxyError
+from proxy_core.exchange.standing import Standing
 from proxy_core.relay.leg import Source
 from proxy_core.relay.write_batch import WriteBatch
 from registry import clock
@@ -31,6 +33,13 @@ class ClientConnection(asyncio.Protocol):
     """
 
     transport: asyncio.Transport
+    closes_when_idle = False
+
+    # These are kept only with tenants.
+    standing: Standing | None = None  # that of its latest request
+    answered_at: float | None = None  # when it last got a refusal, or an answer with no model
+    lingering = 0  # its answers that are being held back
+    _hurry: asyncio.Event | None = None
 
     def __init__(
         self,
@@ -52,7 +61,7 @@ class ClientConnection(asyncio.Protocol):
         self._has_more, self._caught_up = asyncio.Event(), asyncio.Event()
         self._source: Source | None = None
         self._is_idle, self._has_asked = True, False
-        self._closes_when_idle = self._is_half_closed = self._is_gone = False
+        self._is_half_closed = self._is_gone = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -166,11 +175,15 @@ class ClientConnection(asyncio.Protocol):
         poller.register(self.transport.get_extra_info("socket").fileno(), select.POLLOUT)
         return bool(self.transport.get_write_buffer_size()) or not poller.poll(0)
 
+    def is_sending(self) -> bool:
+        """Unlike `has_unsent_bytes`, this can be asked before the connection is made."""
+        return self._has_asked and self.has_unsent_bytes()
+
     def set_idle(self, is_idle: bool) -> None:
         """A connection is idle until the whole head of a request has come."""
         if is_idle != self._is_idle:
             self._is_idle, self._has_asked, self.active_at = is_idle, True, clock.now()
-            if is_idle and self._closes_when_idle:
+            if is_idle and self.closes_when_idle:
                 self.close()
 
     def note_admitted(self) -> None:
@@ -182,13 +195,37 @@ class ClientConnection(asyncio.Protocol):
         self.requests -= 1
         self.active_at = clock.now()
 
+    def note_tenant(self, standing: Standing) -> None:
+        self.standing = standing
+
+    def note_answered(self) -> None:
+        self.answered_at = clock.now()
+
+    def note_silent_for(self, seconds: float) -> None:
+        self.active_at = clock.now() - seconds
+
+    async def linger(self, seconds: float) -> None:
+        """Wait so long before an answer, unless the connection is to be closed."""
+        if self.closes_when_idle:
+            return
+        self._hurry = self._hurry or asyncio.Event()
+        self.lingering += 1
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await self._hurry.wait()
+        finally:
+            self.lingering -= 1
+
     def close(self) -> None:
         self.write_batch.flush()
         self.transport.close()
         self._end_task()
 
     def close_when_idle(self) -> None:
-        self._closes_when_idle = True
+        self.closes_when_idle = True
+        if self._hurry:
+            self._hurry.set()
         if self._is_idle:
             self.close()
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from proxy_core.errors import Cause, ProxyError
 
 # A request connects to a prefiller and to a decoder. The first connection stays open in the pool.
-_PER_REQUEST = 2
+PER_REQUEST = 2
 
 
 class OutOfDescriptors(ProxyError):
@@ -22,18 +22,26 @@ class Descriptors:
 
     @property
     def room_for_connections(self) -> int:
-        # The reserve is for our listeners, links, and probes of engines.
-        reserve = 32 + self.limit // 16
-        return self.limit - reserve - self.connections - _PER_REQUEST * self.requests
+        return self._for_clients - self.connections - PER_REQUEST * self.requests
+
+    @property
+    def for_requests(self) -> int:
+        """How many descriptors requests and their connections can have, if no others are open."""
+        return self._for_clients - self._spare
 
     @property
     def has_room_for_request(self) -> bool:
-        return self.room_for_connections - _PER_REQUEST >= self._spare
+        return self.room_for_connections - PER_REQUEST >= self._spare
 
     @property
     def shortfall(self) -> int:
         """How many connections must close before new requests are admitted freely again."""
         return max(0, 2 * self._spare - self.room_for_connections)
+
+    @property
+    def _for_clients(self) -> int:
+        # The rest is for our listeners, links, and probes of engines.
+        return self.limit - 32 - self.limit // 16
 
     @property
     def _spare(self) -> int:

@@ -45,7 +45,8 @@ class HttpServer:
 
     async def __aenter__(self) -> Self:
         new_connection = functools.partial(ClientConnection, self._serve, WriteBatch(), _KEEP_ALIVE)
-        self._acceptor = Acceptor(self._socket, self._tls, new_connection)
+        standings = self._intake.standings if self._intake else None
+        self._acceptor = Acceptor(self._socket, self._tls, new_connection, standings)
         return self
 
     async def __aexit__(self, *_: object) -> None:

@@ -20,7 +20,7 @@ from urllib.parse import quote
 import h11
 from h2.connection import ConnectionState as H2State
 from h2.errors import ErrorCodes
-from h2.events import DataReceived, PriorityUpdated, RequestReceived
+from h2.events import DataReceived, PriorityUpdated, RequestReceived, StreamReset
 from h2.events import Event as H2Event
 from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.asyncio.task_group import TaskGroup
@@ -30,12 +30,15 @@ from hypercorn.events import Closed, Event, RawData, Updated
 from hypercorn.protocol import events as stream_events
 from hypercorn.protocol.h2 import BUFFER_HIGH_WATER, H2Protocol
 from hypercorn.protocol.h11 import H2CProtocolRequiredError, H2ProtocolAssumedError, H11Protocol
+from hypercorn.protocol.http_stream import ASGIHTTPState, HTTPStream
 from hypercorn.protocol.ws_stream import WSStream
 from hypercorn.typing import ASGIFramework, ConnectionState
 
+from proxy_core.exchange.pacing import Pace
 from proxy_core.http.events import framed
 from proxy_core.server.acceptor import Acceptor
 from proxy_core.server.connection import ClientConnection
+from registry import clock
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +47,9 @@ _BYTES_AT_ONCE = 2**16
 # We parse HTTP/2 in small pieces, because even a nine-byte frame takes tens of microseconds.
 _H2_BYTES_AT_ONCE = 4096
 _H2_EVENTS_PER_TURN = 64
-# A client may have 100 streams open, but streams that it has reset also count until cleaned up.
-_MOST_H2_STREAMS = 500
+# A client may have 100 streams open, but each that it resets makes room for another. So it may
+# reset only so many that have had no answer yet, at once and in each second.
+_MOST_EARLY_RESETS = 500
 # The length (its upper byte is 0), the type, the flags and the stream. Type 0 is DATA.
 _H2_FRAME_HEAD = struct.Struct(">xHxxI")
 _H2_SAFE_FRAME = 2**14
@@ -183,6 +187,7 @@ class _Http2(H2Protocol):
         self._write_soon = write_soon
         self._wire: Wire = self.connection_state[_KEY]
         self._events_this_turn = 0
+        self._early_resets = Pace(allowance=1)
 
     async def handle(self, event: Event) -> None:
         if not isinstance(event, RawData):
@@ -209,11 +214,15 @@ class _Http2(H2Protocol):
     async def _handle_events(self, events: list[H2Event]) -> None:
         self._events_this_turn += len(events)
         for event in events:
-            if len(self.stream_buffers) > _MOST_H2_STREAMS:
-                self.connection.close_connection(ErrorCodes.ENHANCE_YOUR_CALM)
-                await self._flush()
-                await self.send(Closed())
-                return
+            if isinstance(event, StreamReset):
+                if self._is_one_reset_too_many(event):
+                    self.connection.close_connection(ErrorCodes.ENHANCE_YOUR_CALM)
+                    await self._flush()
+                    await self.send(Closed())
+                    return
+                # Hypercorn drops only a buffer that is closed, and would keep this one for long.
+                if buffer := self.stream_buffers.get(event.stream_id):
+                    await buffer.close()
             if isinstance(event, PriorityUpdated):
                 # Priorities are deprecated. Hypercorn would store them all, and eventually fail.
                 continue
@@ -225,6 +234,12 @@ class _Http2(H2Protocol):
             else:
                 await super()._handle_events([event])
         await self._flush()
+
+    def _is_one_reset_too_many(self, reset: StreamReset) -> bool:
+        stream = self.streams.get(reset.stream_id)
+        if isinstance(stream, HTTPStream) and stream.state is not ASGIHTTPState.REQUEST:
+            return False
+        return bool(self._early_resets.add(1 / _MOST_EARLY_RESETS, clock.now()))
 
     async def _create_stream(self, request: RequestReceived) -> None:
         # Each request gets a copy of this state.

@@ -1,14 +1,15 @@
 """Admitting, reading and running a request to an API route, whichever way it came in."""
 
-import logging
+import asyncio
 from collections.abc import Awaitable, Callable
 
 from proxy_core.api import ROUTES
 from proxy_core.api.route import Route
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.admission import BodyMemory
-from proxy_core.exchange.exchange import Exchange, client_request_id, printable
+from proxy_core.exchange.exchange import Exchange
 from proxy_core.exchange.exchanges import Exchanges
+from proxy_core.exchange.holdings import go_on_with
 from proxy_core.exchange.public_errors import public_error
 from proxy_core.http.body import RequestBody
 from proxy_core.http.messages import Reply
@@ -17,11 +18,10 @@ from proxy_core.server.bodies import Upload, read_upload, refusal
 from proxy_core.server.callers import Caller
 from proxy_core.server.connection import ClientConnection
 from proxy_core.server.descriptors import OutOfDescriptors
+from proxy_core.server.held_answers import HeldAnswers
 from proxy_core.server.operators import Operators
 from proxy_core.server.sinks import HttpSink, Responder
 from proxy_core.server.web_pages import WebPages
-
-log = logging.getLogger(__name__)
 
 # Given an exchange and its client's host, this returns the exchange to run, or raises to refuse it.
 Vet = Callable[[Exchange, str], Awaitable[Exchange]]
@@ -38,7 +38,8 @@ class Intake:
         self, exchanges: Exchanges, web_pages: WebPages, operators: Operators, vet: Vet | None
     ) -> None:
         self._exchanges, self._operators, self._vet = exchanges, operators, vet
-        self.web_pages = web_pages
+        self.web_pages, self.standings = web_pages, exchanges.admission.standings
+        self.held_answers = HeldAnswers(exchanges)
         self._forwarded = exchanges.behind_front_door
         self.routes = {
             path: route for path, route in ROUTES.items() if route.is_public or self._forwarded
@@ -52,7 +53,6 @@ class Intake:
             self.web_pages.check(caller)
         except ProxyError as error:
             if not self._operators.has_viewers_key(caller.headers):
-                log.info("%.200r from %s: 403 %s", caller.path, caller.host, error)
                 return refusal(caller, error)
         return None
 
@@ -65,28 +65,35 @@ class Intake:
         client: ClientConnection,
         acceptor: Acceptor,
     ) -> Reply | None:
-        """Answer through the responder, or else return a refusal for the caller to send."""
-        ticket, has_descriptors = None, False
+        """Answer through the responder, or else return a reply for the caller to hold and send."""
+        ticket, holder, has_descriptors = None, None, False
         try:
             try:
                 ticket = self._exchanges.admit(caller.headers)
+                if (holder := ticket.holder) and not isinstance(upload, bytes):
+                    self.held_answers.check_body(holder.standing, caller, client)
                 most = _MOST_FORWARDED_HEADERS if self._forwarded else _MOST_HEADERS
                 if len(caller.headers) > most:
                     raise ProxyError(431, f"the request is over the limit of {most} headers")
-                acceptor.admit(client, caller.http_version == "2")
+                acceptor.admit(client, caller.http_version == "2", holder)
                 has_descriptors = True
                 body = await self._read(caller, upload, ticket.memory)
                 await acceptor.until_room()
                 target = route.path.encode() + (b"?" + caller.query if caller.query else b"")
                 exchange = Exchange.of(
-                    route, target, caller.headers, body, self._forwarded, ticket.tenant
+                    route, target, caller.headers, body, self._forwarded, ticket.key
                 )
                 if self._vet:
                     exchange = await self._vet(exchange, caller.host)
             except ProxyError as error:
                 return self._refuse(route, caller, error)
-            await self._exchanges.run(exchange, HttpSink(exchange, responder, client.write_batch))
-            return None
+            sink = HttpSink(exchange, responder, client.write_batch, holder)
+            await self._exchanges.run(exchange, sink)
+            if holder and sink.unsent and sink.unsent.head.status >= 400:
+                self.held_answers.note_refused_body(holder.standing, body.size)
+            return sink.unsent
+        except asyncio.CancelledError:
+            return self._refuse(route, caller, go_on_with(holder.refusal if holder else None))
         finally:
             if has_descriptors:
                 acceptor.release(client)
@@ -103,9 +110,6 @@ class Intake:
 
     def _refuse(self, route: Route, caller: Caller, error: ProxyError) -> Reply:
         self._exchanges.observer.count(route, error.status)
-        request_id = printable(client_request_id(caller.headers))
-        fields = {"request_id": request_id, "route": route.path, "status": error.status}
-        who = f"id={request_id} from {caller.host}"
-        log.info("%s %s: %d %s", route.path, who, error.status, error, extra={"fields": fields})
+        key = self._exchanges.admission.find_key(caller.headers)
         closes = self._exchanges.draining or isinstance(error, OutOfDescriptors)
-        return refusal(caller, public_error(error), closes)
+        return refusal(caller, public_error(error), closes, key)

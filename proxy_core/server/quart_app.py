@@ -76,9 +76,11 @@ def bare_app() -> Quart:
         return None
 
     @app.after_request
-    async def drop_upload(response: Response) -> Response:
+    async def finish_request(response: Response) -> Response:
         # The route has returned, and a client can keep us from answering for as long as it likes.
-        cast(_Body, request.body).drop()
+        drop_upload(request)
+        if Wire.of(request.scope).client.closes_when_idle and request.http_version == "1.1":
+            response.headers["connection"] = "close"
         return response
 
     @app.before_websocket
@@ -122,6 +124,10 @@ def upload_of(request: Request) -> AsyncIterator[bytes]:
     """The caller must read all of the body, and enforce its own limit on the size."""
     cast(_Body, request.body).keep()
     return request.body
+
+
+def drop_upload(request: Request) -> None:
+    cast(_Body, request.body).drop()
 
 
 async def read_body(request: Request, admission: Admission) -> bytes | bytearray:

@@ -18,9 +18,17 @@ from proxy_core.exchange.public_errors import without_addresses
 from proxy_core.family.probes import oldest_version
 from proxy_core.http import paths
 from proxy_core.observe.series import OnScrape, of_any_proxy
+from proxy_core.server.hypercorn_bridge import Wire
 from proxy_core.server.intake import Intake, Vet
 from proxy_core.server.operators import Operators
-from proxy_core.server.quart_app import as_response, as_text, bare_app, caller_of, refuse
+from proxy_core.server.quart_app import (
+    as_response,
+    as_text,
+    bare_app,
+    caller_of,
+    drop_upload,
+    refuse,
+)
 from proxy_core.server.quart_relay import relay
 from proxy_core.server.web_pages import WebPages
 from proxy_core.status import Status
@@ -85,6 +93,12 @@ def create_app(proxy: Proxy[S], incarnation: str = "", vet: Vet | None = None) -
         response.headers.extend(as_text(proxy.web_pages.cors_headers(caller_of(request))))
         return response
 
+    @app.after_request
+    async def hold_answer(response: Response) -> Response:
+        if intake.held_answers.are_in_use:
+            await _hold_if_no_model_ran(intake, proxy.operators, response.status_code)
+        return response
+
     @app.errorhandler(ProxyError)
     async def refuse_with_directions(error: ProxyError) -> Response:
         response = refuse(request, error)
@@ -96,7 +110,7 @@ def create_app(proxy: Proxy[S], incarnation: str = "", vet: Vet | None = None) -
         app.add_url_rule(path, path, functools.partial(relay, intake, route), methods=["POST"])
 
     async def list_models() -> dict[str, dict[str, Any]]:
-        tenant = admission.check_key(caller_of(request).headers)
+        tenant = admission.check_key(caller_of(request).headers).tenant
         by_id = {str(model["id"]): model for model in await proxy.models(tenant)}
         if not by_id and (reason := why_not_serving()):
             raise ProxyError(503, without_addresses(reason))
@@ -164,6 +178,23 @@ def create_app(proxy: Proxy[S], incarnation: str = "", vet: Vet | None = None) -
         return Response(generate_latest(observer.registry), content_type=_METRICS_TYPE)
 
     return app
+
+
+async def _hold_if_no_model_ran(intake: Intake, operators: Operators, status: int) -> None:
+    caller, rule, wire = caller_of(request), request.url_rule, Wire.of(request.scope)
+    route = intake.routes.get(rule.rule) if rule else None
+    is_for_clients = not rule or bool(route) or rule.rule.startswith(paths.MODELS)
+    if is_for_clients:
+        is_exempt = status < 400 and route and route.runs_model and request.method == "POST"
+    else:
+        # An engine's callback is a POST without a key, and a request is waiting for it.
+        is_callback = request.method == "POST" and status not in (401, 403)
+        is_exempt = is_callback or operators.has_viewers_key(caller.headers)
+    if not is_exempt:
+        drop_upload(request)
+        await intake.held_answers.hold(
+            caller, wire.client, wire.acceptor, status, is_probe=not is_for_clients
+        )
 
 
 def control_answer(failed: dict[str, str], **more: object) -> tuple[dict[str, Any], int]:

@@ -89,7 +89,9 @@ async def take_short_cut(client: ClientConnection, intake: Intake, acceptor: Acc
         route, caller, upload, request, client, acceptor
     )
     if refusal:
+        del upload
         status, headers = refusal.head.status, refusal.head.headers
+        await intake.held_answers.hold(caller, client, acceptor, status)
         await request.send(status, [one for one in headers if one not in added], refusal.body)
         await discard_upload(request, status)
         closes = closes or _CLOSE in headers
@@ -143,8 +145,11 @@ class _PlainRequest:
         await self._client.until_caught_up()
 
     def _write_head(self, status: int, headers: Headers, framing: bytes) -> None:
-        lines = b"".join([b"%b: %b\r\n" % pair for pair in headers + self._added])
-        if not lines.count(b"\n") == lines.count(b"\r") == len(headers) + len(self._added):
+        headers = headers + self._added
+        if self._client.closes_when_idle and _CLOSE not in headers:
+            headers.append(_CLOSE)
+        lines = b"".join([b"%b: %b\r\n" % pair for pair in headers])
+        if not lines.count(b"\n") == lines.count(b"\r") == len(headers):
             raise ValueError("a reply's header has a line break in it")
         head = b"HTTP/1.1 %d \r\n%b%b\r\ndate: %b\r\n\r\n"
         self._client.write_soon(head % (status, lines, framing, _date(int(time.time()))))

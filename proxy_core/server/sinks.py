@@ -6,9 +6,10 @@ from typing import Protocol
 from proxy_core.api.reader import Sift
 from proxy_core.api.route import StreamSoFar, error_headers
 from proxy_core.errors import ProxyError
-from proxy_core.exchange.exchange import Exchange
+from proxy_core.exchange.exchange import Exchange, id_headers
+from proxy_core.exchange.holdings import Holder
 from proxy_core.exchange.public_errors import last_events, public_error, public_reply
-from proxy_core.http.messages import REQUEST_ID, Head, Headers, Reply
+from proxy_core.http.messages import Head, Headers, Reply
 from proxy_core.relay.lane import ClientLane, Lane
 from proxy_core.relay.leg import Source
 from proxy_core.relay.write_batch import Write, WriteBatch
@@ -37,8 +38,13 @@ class HttpSink:
     """Decides what one client is told, and has a responder send it."""
 
     takes_notes = False
+    unsent: Reply | None = None  # a reply to a tenant that may have to be held back
+    _is_muted = False  # its request has just given way, and only the refusal may be sent
 
-    def __init__(self, exchange: Exchange, responder: Responder, batch: WriteBatch) -> None:
+    def __init__(
+        self, exchange: Exchange, responder: Responder, batch: WriteBatch, holder: Holder | None
+    ) -> None:
+        self._holder = holder
         self._exchange, self._responder, self._batch = exchange, responder, batch
         self._added: Headers = []
         self._has_started = False
@@ -48,16 +54,28 @@ class HttpSink:
         self._added += headers
 
     def write(self, events: bytes) -> None:
-        self._responder.write(events)
+        if not self._is_muted:
+            self._responder.write(events)
 
-    def lane(self, sift: Sift, on_notes: Callable[[list[bytes]], None]) -> Lane:
+    def lane(self, sift: Sift, on_notes: Callable[[list[bytes]], None]) -> Lane | None:
+        if self._is_muted:
+            return None
         return ClientLane(self._batch, self._responder.write_chunk, sift, on_notes)
 
     async def send(self, reply: Reply) -> None:
         reply = public_reply(reply)
-        await self._responder.send(reply.head.status, self._headers(reply.head), reply.body)
+        status, headers = reply.head.status, self._headers(reply.head)
+        if self._holder:
+            if status >= 400 or not self._exchange.route.runs_model:
+                self.unsent = Reply(Head(status, headers), reply.body)
+                return
+            self._holder.commit()
+        await self._responder.send(status, headers, reply.body)
 
     def begin(self, head: Head, source: Source) -> None:
+        if self._holder and not self._holder.commit():
+            self._is_muted = True
+            return
         headers = self._headers(head)
         if _UNBUFFERED not in headers:
             headers.append(_UNBUFFERED)
@@ -77,7 +95,7 @@ class HttpSink:
             await self.send(Reply(Head(error.status, error_headers(error)), body))
 
     def _headers(self, head: Head) -> Headers:
-        headers = [*head.headers, (REQUEST_ID, self._exchange.public_id)]
+        headers = [*head.headers, *id_headers(self._exchange.public_id)]
         if not self._added:
             return headers
         names = {name for name, _ in self._added}

@@ -40,7 +40,13 @@ async def test_the_way_is_the_one_that_the_test_means_also_after_other_requests(
 async def test_replies_have_the_same_headers(way):
     client = await way.start()
     whole = await client.ask(way.request())
-    assert set(whole.headers) == {"content-type", "content-length", "date", "x-request-id"}
+    assert set(whole.headers) == {
+        "content-type",
+        "content-length",
+        "date",
+        "x-request-id",
+        "request-id",
+    }
     way.engine.answer = streamed
     stream = await client.ask(way.request(BODY, "X-Request-Id: café"))
     assert stream.body == event(0) + event(1) + END
