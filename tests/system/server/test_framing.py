@@ -56,6 +56,7 @@ async def test_replies_have_the_same_headers(way):
         "transfer-encoding": "chunked",
         "x-accel-buffering": "no",
         "x-request-id": "café",
+        "request-id": "café",
     }
 
 
