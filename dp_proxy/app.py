@@ -19,6 +19,7 @@ from dp_proxy.node.node import Node
 from dp_proxy.node.peer_group import PeerGroup
 from dp_proxy.node.peer_reporter import PeerReporter
 from dp_proxy.node.rank_store import RankStore
+from dp_proxy.peaks import PeakWatch
 from dp_proxy.rank_control import RankControl
 from dp_proxy.settings import Settings
 from dp_proxy.status import StatusBuilder
@@ -112,6 +113,7 @@ class DpProxy:
         self.node = node = Node(
             ranks, self.peer_group, store, prober, self.monitor, self.upstream, guards.register
         )
+        self.peak_watch = PeakWatch(pool, prober, self._announce_soon)
         self._loads = Loads(pool, self._load_changed)
         self._open_legs = OpenLegs(prober, self.monitor)
         handler = DecodeOnRank(
@@ -198,8 +200,12 @@ class DpProxy:
         # An operator who drains the node, or one of its ranks, waits for the load to reach 0.
         is_awaited = self._local_ranks.drained or self.node.why_not_serving
         if is_surprise or len(self.announcers) > 1 or is_awaited:
-            for announcer in self.announcers:
-                announcer.announce_soon()
+            self._announce_soon()
+        self.peak_watch.note_load()
+
+    def _announce_soon(self) -> None:
+        for announcer in self.announcers:
+            announcer.announce_soon()
 
     def status(self, why_not_serving: str) -> DpStatus:
         return self._status.build(why_not_serving)

@@ -126,7 +126,7 @@ async def serve(settings: Settings) -> AsyncIterator[Drain]:
 
         # These stop in reverse: say goodbye, end the requests, and stop the monitor last.
         jobs = monitor.run(node), node.keep_saving(), exchanges.observer.run()
-        await stack.enter_async_context(running(*jobs))
+        await stack.enter_async_context(running(*jobs, proxy.peak_watch.run()))
         stack.callback(listener.start(node.receive).close)
         server = HttpServer(proxy.app(tls), http_socket, tls)
         await stack.enter_async_context(server)

@@ -56,6 +56,7 @@ class Seats:
     def needs_reading(self, sequences: int) -> bool:
         """Say whether a reading could change the limit now, or would be the first."""
         is_settled = self.limit == self.when_full and self._rest > _SHORTEST_REST
+        is_settled &= not self.reading.waiting
         is_reached = sequences >= _NEARLY_REACHED * self.limit
         return not self.reading.number or (is_reached and not is_settled)
 

@@ -103,7 +103,7 @@ async def test_streams_inside_tool_calls_do_not_hide_a_longer_one(rig, fleet):
 async def test_one_sample_of_many_gives_way(rig, fleet, stream):
     prefiller, decoder = await rig.sim("prefill"), await rig.sim("decode")
     pd = await fleet(split(prefiller, decoder) | PREEMPT | {"max-per-rank": 4})
-    fields = {"n": 4, "seed": 7, "temperature": 1}
+    fields = {"n": 4, "temperature": 1}
     whole = await send(pd, "chat", "a", 30, stream, **fields)
     made = stat([decoder], "tokens")[0]
     decoder.routes.faults.add(Fault("delay", after_tokens=5, seconds=3, times=4))
