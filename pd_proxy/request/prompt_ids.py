@@ -34,7 +34,7 @@ class PromptIdRules(NamedTuple):
             request.history.may_send_ids
             and request.sequences.is_one
             and family.requests.has_token_ids(request.route)
-            and not prompt.is_token_ids
+            and not (prompt.is_token_ids or request.has_streamed)  # a resume has the ids already
             and request.body.size <= min(_LARGEST_BODY, self.max_reply_size / _MOST_GROWTH)
             and all(are_alike(one, other) for one in prefiller.builds for other in decoder.builds)
             and not family.resumes.needs_prompt_text(request.body)

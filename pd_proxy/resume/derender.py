@@ -27,8 +27,7 @@ class Derenderer:
         self, original: Original, checkpoint: Checkpoint, notes: list[Note], tokenizer: Tokenizer
     ) -> None:
         self._rules = original.family.resumes
-        self._chat = msgspec.Raw(bytes(original.body.data))
-        self._prompt = checkpoint.prompt.followed_by([])
+        self._chat, self._prompt = original.body, checkpoint.prompt
         self._chunks = [note.ids for note in notes if note.ids]
         self._length = sum(map(len, self._chunks))
         self._call_ids = checkpoint.call_ids[:]
@@ -89,9 +88,9 @@ class Derenderer:
         reason: str | None,
         accept: Callable[[Json], bool],
     ) -> Json:
-        fields = self._rules.derender_fields(
-            self._chat, self._prompt, earlier, self._call_ids, ids, reason
-        )
+        # These are copies, so they are not kept from one call to the next.
+        chat, prompt = msgspec.Raw(self._chat.data), self._prompt.followed_by([])
+        fields = self._rules.derender_fields(chat, prompt, earlier, self._call_ids, ids, reason)
         if (delta := await self._tokenizer.derender(fields, self._length, accept)) is None:
             raise CannotResume(
                 "it was cut in a tool call, and no engine could derender the rest; "

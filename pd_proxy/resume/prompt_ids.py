@@ -1,43 +1,53 @@
-"""A prompt's token ids, kept as JSON. A list of 100,000 takes milliseconds to build. No I/O."""
+"""A prompt's token ids, kept as JSON in the bytes that brought them. No I/O.
 
-from dataclasses import dataclass
+A list of 100,000 takes milliseconds to build, and even a copy of its JSON takes 700 KB.
+"""
 
 import msgspec
+import stringzilla
 
 from proxy_core.http.decoding import decode
 
-_IDS = msgspec.json.Decoder(list[int])
 _WELL_FORMED = msgspec.json.Decoder(msgspec.Raw)
-_BETWEEN_BRACKETS = b"0123456789-, \t\r\n"
+_SPACE = b" \t\r\n"
+_BETWEEN_BRACKETS = b"0123456789-," + _SPACE
 
 
-@dataclass(frozen=True, slots=True)
 class PromptIds:
-    """Make one with `read`."""
+    """Raises ValueError unless it is given a list of whole numbers."""
 
-    _items: bytes  # the list without its brackets
-    _count: int
-
-    @classmethod
-    def read(cls, json: bytes | memoryview) -> "PromptIds":
-        """Raises ValueError unless it is a list of whole numbers."""
-        text = bytes(decode(_WELL_FORMED, json))
-        if text.translate(None, _BETWEEN_BRACKETS) != b"[]":
+    def __init__(self, json: bytes | memoryview) -> None:
+        text = memoryview(decode(_WELL_FORMED, json))
+        items = stringzilla.Str(text[1:-1])
+        if text[:1] != b"[" or items.find_first_not_of(_BETWEEN_BRACKETS) >= 0:
             raise ValueError("not a list of whole numbers")
-        items = text[1:-1].strip()
-        return cls(items, items.count(b",") + 1 if items else 0)
+        is_empty = items.find_first_not_of(_SPACE) < 0
+        self._items = memoryview(b"") if is_empty else text[1:-1]
+        self._count = 0 if is_empty else items.count(b",") + 1
 
     def __len__(self) -> int:
         return self._count
 
     def last(self, count: int) -> list[int]:
-        return [int(one) for one in self._items.rsplit(b",", count)[-count:] if one]
+        pieces = stringzilla.Str(self._items).rsplit(b",", count) if self._count else []
+        return [int(str(one)) for one in list(pieces)[-count:]]
 
     def followed_by(self, output: list[int]) -> msgspec.Raw:
-        parts = self._items, msgspec.json.encode(output)[1:-1]
-        return msgspec.Raw(b"[%b]" % b",".join(filter(None, parts)))
+        comma = b"," if self._count and output else b""
+        rest = msgspec.json.encode(output)[1:]
+        return msgspec.Raw(b"".join([b"[", self._items, comma, rest]))
+
+    def share_bytes_with(self, json: msgspec.Raw) -> None:
+        """If that has a copy of the ids, refer to it from now on, and let the old bytes go."""
+        text = memoryview(json)
+        if self._count and (start := stringzilla.find(text, self._items)) >= 0:
+            self._items = text[start : start + len(self._items)]
 
 
 def are_same_ids(ours: msgspec.Raw, theirs: bytes | memoryview) -> bool:
     """Only the white space can differ between equal lists. May raise ValueError."""
-    return ours == msgspec.Raw(theirs) or _IDS.decode(ours) == decode(_IDS, theirs)
+    return ours == msgspec.Raw(theirs) or _compact(ours) == _compact(decode(_WELL_FORMED, theirs))
+
+
+def _compact(json: msgspec.Raw) -> bytes:
+    return bytes(json).translate(None, _SPACE)

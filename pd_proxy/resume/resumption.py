@@ -70,6 +70,10 @@ class Resumption:
     def carry_out(self, rewind: Rewind) -> RequestBody:
         self._transcript.rewind_to(rewind.plan.notes)
         self._planned = rewind.checkpoint, rewind.plan
+        # Both last as long as the stream, and one copy of the prompt's ids is enough.
+        for name, value in rewind.body.fields.items():
+            if value is not self._request.raw(name):
+                rewind.checkpoint.prompt.share_bytes_with(value)
         return rewind.body
 
     def splice(self) -> Splice:

@@ -2,6 +2,7 @@
 
 import json
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,10 +15,12 @@ STYLES = st.sampled_from([{}, {"separators": (",", ":")}, {"indent": 1}])
 
 @given(IDS, IDS, STYLES, STYLES)
 def test_it_agrees_with_a_list(prompt, output, first_style, next_style):
-    ids = PromptIds.read(memoryview(json.dumps(prompt, **first_style).encode()))
+    ids = PromptIds(memoryview(json.dumps(prompt, **first_style).encode()))
     assert (len(ids), ids.last(8)) == (len(prompt), prompt[-8:])
     whole = ids.followed_by(output)
     assert json.loads(bytes(whole)) == prompt + output
+    ids.share_bytes_with(msgspec.Raw(b'{"ids":%b}' % bytes(whole)))
+    assert (ids.followed_by(output), ids.last(8)) == (whole, prompt[-8:])
     assert are_same_ids(whole, json.dumps(prompt + output, **next_style).encode())
     assert not are_same_ids(whole, json.dumps([*prompt, *output, 1], **next_style).encode())
 
@@ -31,4 +34,4 @@ def test_it_agrees_with_a_list(prompt, output, first_style, next_style):
 )
 def test_anything_but_a_list_of_whole_numbers_is_refused(text):
     with pytest.raises(ValueError):  # noqa: PT011
-        PromptIds.read(text)
+        PromptIds(text)
