@@ -1,5 +1,6 @@
 """Where every request enters: it gets a context, a tenant and a deployment, which serves it."""
 
+from pd_proxy.admission.places import Busy
 from pd_proxy.admission.shares import Claim
 from pd_proxy.fleet.choice import choose
 from pd_proxy.fleet.deployment import Deployment
@@ -30,6 +31,9 @@ async def handle(
                 return await _serve(fleet, request, None)
         with Metering(tenants, records, request) as metering:
             return metering.note_result(await _serve(fleet, request, metering))
+    except Busy as busy:
+        outlet.add_headers(busy.retry_after(exchange.headers))
+        raise
     finally:
         request.close()
 

@@ -146,6 +146,7 @@ class RequestContext:
             self._whole.phase = phase
 
     def begin_relay(self, build: Build) -> None:
+        self.claim.commit()
         self.enter(Phase.RELAY)
         self.has_streamed, self.build_of_stream = True, self.build_of_stream or build
         self.passage.note_streaming()

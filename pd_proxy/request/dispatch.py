@@ -129,6 +129,7 @@ class Dispatcher:
                     return await Generation(self.generation, context).run()
                 await self._hold(context, math.inf)
 
+        request.claim.note_split(request.sequences.count)
         queues, reader = self.reserver, self.family.readers[request.route]
         slots = min(queues.prefillers.slots(request.model), queues.decoders.slots(request.model))
         whole = SplitRequest(run_part, reader)
