@@ -15,8 +15,11 @@ from proxy_core.relay.stream import ParsedReply
 from proxy_core.scheduling.load import Reservation
 from registry import clock
 
-_FIRST_PACE = 10.0
-_PACE_SMOOTHING = 0.1
+# Tokens and seconds. The first that we see outweigh this.
+_FIRST_GUESS = (0.4, 0.01)
+_DECAY = 0.95
+# The time of a shorter reply is mostly that of its prompt.
+_WORTH_TIMING = 16
 # A slow stream is counted every few ticks, or thousands of them would cost more than their tokens.
 _WORTH_COUNTING, _MOST_TICKS = 16, 8
 _NONSENSE = 10**9
@@ -27,7 +30,16 @@ class TokenMeter:
 
     def __init__(self) -> None:
         self.output_tokens = 0
-        self.pace = _FIRST_PACE  # the tokens that a stream gains in a tick
+        self._tokens, self._seconds = _FIRST_GUESS
+
+    @property
+    def pace(self) -> float:
+        """The tokens that one sequence has lately gained in a second."""
+        return self._tokens / self._seconds
+
+    def note_pace(self, tokens: float, seconds: float) -> None:
+        self._tokens = self._tokens * _DECAY + tokens
+        self._seconds = self._seconds * _DECAY + seconds
 
 
 class MeteredLeg:
@@ -41,12 +53,12 @@ class MeteredLeg:
         timeline: Timeline,
         unseen_tokens: float,
     ) -> None:
-        """`unseen_tokens` is the most that the reply can grow without our seeing it."""
+        """`unseen_tokens` is the most that each sequence can grow without our seeing it."""
         self._meter, self._leg, self._reservation = meter, leg, reservation
         self._timeline, self._unseen_tokens = timeline, unseen_tokens
         self._events = self._ticks = 0
         self.tokens = 0  # that the reply has so far, roughly
-        leg.report_ticks_to(self._grow)
+        leg.report_ticks_to(self._guess)
 
     def note_reply(self, reply: Reply) -> int:
         """Count a reply that is not a stream. Return its tokens, or 0 if it does not say."""
@@ -55,6 +67,8 @@ class MeteredLeg:
             self._timeline.note_output(is_streamed=False)
             counted = count_in(reply.event.usage, self._leg.reader.route.completion_tokens_key) or 0
             tokens = counted if 0 < counted < _NONSENSE else 0
+            if (each := tokens / self._reservation.sequences) >= _WORTH_TIMING:
+                self._meter.note_pace(each, clock.now() - self._leg.opened_at)
         else:
             endpoint, status = self._reservation.rank.endpoint, reply.head.status
             kind = endpoint.family.refusals.kind_of(status, reply.body)
@@ -81,22 +95,17 @@ class MeteredLeg:
         self._events += events
         self._ticks += 1
         if self._events >= _WORTH_COUNTING or self._ticks == _MOST_TICKS:
-            self._grow(self._events, self._ticks)
+            self._reservation.grow(self._events)
             self._count(self._events)
             self._events = self._ticks = 0
 
-    def _grow(self, tokens: int, ticks: int = 1) -> None:
-        meter = self._meter
-        if tokens:
-            meter.pace += _PACE_SMOOTHING * (tokens / ticks - meter.pace)
-            self._unseen_tokens = 0
-        elif self._unseen_tokens:
-            # A reply that we cannot see is taken to grow as fast as the streams that we can.
-            tokens = round(min(max(1, meter.pace), self._unseen_tokens))
-            self._unseen_tokens -= tokens
-            self.tokens += tokens
-        if tokens:
-            self._reservation.grow(tokens)
+    def _guess(self, _: int) -> None:
+        """A reply that we cannot see is taken to grow as fast as others have."""
+        if self._unseen_tokens:
+            each = self._meter.pace * (clock.now() - self._leg.opened_at)
+            tokens = round(min(each, self._unseen_tokens) * self._reservation.sequences)
+            self._reservation.grow(tokens - self.tokens)
+            self.tokens = tokens
 
     def _count(self, tokens: int) -> None:
         now = clock.now()
@@ -111,3 +120,5 @@ class MeteredLeg:
         if not self._leg.is_throttled:
             self._reservation.rank.stats.timing.add(seconds, gaps)
             self._timeline.note_pace(seconds, gaps)
+            if gaps and seconds:
+                self._meter.note_pace(gaps / self._reservation.sequences, seconds)

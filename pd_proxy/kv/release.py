@@ -2,14 +2,14 @@
 
 No route of an engine does that. A prefiller lets go when a decoder has pulled the KV, or has
 aborted the request that was to pull it. So we have a decoder generate one token, or give it time to
-take in the abort.
+take in the abort. While such a leg is open it keeps a slot, like any other.
 """
 
 import asyncio
 import contextlib
 import random
 import secrets
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 
 import msgspec
@@ -31,6 +31,7 @@ from proxy_core.exchange.exchange import Exchange
 from proxy_core.http.patch import Patch
 from proxy_core.relay.leg import Leg
 from proxy_core.relay.stream import Stream, first_output
+from proxy_core.scheduling.load import Reservation
 from proxy_core.tasks import spawn
 from proxy_core.upstream import Upstream
 from registry import clock
@@ -43,6 +44,8 @@ _DELAY = 0.25
 _GLANCE = 0.1
 _REPLY_TIMEOUT = 30.0
 _MOST_AT_ONCE = 1024
+
+Task = asyncio.Task[None]
 
 
 class PrefilledKv(msgspec.Struct, frozen=True):
@@ -57,6 +60,7 @@ class PrefilledKv(msgspec.Struct, frozen=True):
     lease: KvLease
     usage: Usage  # as the prefiller counted it
     reply: bytes = b""  # the prefiller's, if a decoder's first token is to be compared with it
+    on_release: Callable[[Task], None] | None = None  # is given the task that releases it
 
 
 @dataclass(eq=False)
@@ -68,7 +72,7 @@ class Releaser:
     upstream: Upstream
     prober: Prober
     admission: Admission
-    _tasks: set[asyncio.Task[None]] = field(default_factory=set)
+    _tasks: set[Task] = field(default_factory=set)
 
     def __len__(self) -> int:
         return len(self._tasks)
@@ -76,55 +80,98 @@ class Releaser:
     def release(self, kept: PrefilledKv) -> None:
         if kept.connector.kv_lease:
             why = "no decoder could release it"
-            self.take_over(kept.lease, self._release(kept), why, kept.exchange.body.size)
+            task = self.take_over(kept.lease, self._release(kept), why, kept.exchange.body.size)
+            if task and kept.on_release:
+                kept.on_release(task)
         else:
             self.leases.end(kept.lease, Outcome.VOID)
 
     def see_prefill_through(
-        self, connector: Connector, leg: Leg, facts: HandoffFacts, model: str, lease: KvLease
-    ) -> None:
+        self,
+        connector: Connector,
+        leg: Leg,
+        facts: HandoffFacts,
+        model: str,
+        lease: KvLease,
+        reservation: Reservation[Rank],
+    ) -> Task | None:
         """The client has left. Wait briefly for the prefill, and release its KV if it finishes."""
         why = "its client left while the prefiller was not answering"
-        work = self._after_prefill(connector, leg, facts, model, lease)
-        if self.take_over(lease, work, why, facts.exchange.body.size):
+        slot = reservation.hand_over()
+        work = self._after_prefill(connector, leg, facts, model, lease, slot)
+        if task := self.take_over(lease, work, why, facts.exchange.body.size, slot):
             leg.hand_over()
+        return task
 
-    def let_decoder_read(self, lease: KvLease, prefiller: Rank, offer: Offer) -> None:
-        """The client has left. Keep the leg open until the decoder has it, and can free the KV."""
+    def let_decoder_read(
+        self,
+        lease: KvLease,
+        prefiller: Rank,
+        offer: Offer,
+        reservation: Reservation[Rank],
+        is_displaced: bool,
+    ) -> Task | None:
+        """Keep the leg open until the decoder has it, and can free the KV.
+
+        The client has left, or else the request `is_displaced` by one that waits for its seat.
+        """
         if not can_exchange_kv(prefiller.endpoint, offer.decoder.endpoint):
             self.leases.end(lease, Outcome.STRANDED, "its decoder may be unable to read it")
-            return
+            return None
         why = "its client left while the decoder was not stepping"
-        if self.take_over(lease, self._after_offer(lease, offer), why, body_size=0):
+        slot = reservation.hand_over()
+        # A DP proxy tells us of a rank's steps only for a leg that is open.
+        if is_displaced and not offer.decoder.endpoint.is_node:
+            work = self._after_displacement(lease, offer, slot)
+        else:
+            work = self._after_offer(lease, offer)
+        if task := self.take_over(lease, work, why, body_size=0, slot=slot):
             offer.leg.hand_over()
+        return task
 
     def take_over(
-        self, lease: KvLease, work: Coroutine[None, None, None], why: str, body_size: int
-    ) -> bool:
-        """Run `work` in the background. Return False if too many tasks are running already.
+        self,
+        lease: KvLease,
+        work: Coroutine[None, None, None],
+        why: str,
+        body_size: int,
+        slot: Reservation[Rank] | None = None,
+    ) -> Task | None:
+        """Run `work` in the background. Return None if too many tasks are running already.
 
-        If the lease is still open afterwards, it counts as stranded, and `why` is logged.
+        Afterwards the slot is released. If the lease is still open then, it counts as stranded, and
+        `why` is logged.
         """
         if len(self._tasks) >= _MOST_AT_ONCE:
             work.close()
             self.leases.end(lease, Outcome.STRANDED, "too much KV is being released at once")
-            return False
+            if slot:
+                slot.release()
+            return None
         task = spawn(work)
         self._tasks.add(task)
         task.add_done_callback(self.admission.keep(body_size).release)
         task.add_done_callback(self._tasks.discard)
         task.add_done_callback(lambda _: self.leases.end(lease, Outcome.STRANDED, why))
-        return True
+        if slot:
+            task.add_done_callback(lambda _: slot.release())
+        return task
 
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
 
     async def _after_prefill(
-        self, connector: Connector, leg: Leg, facts: HandoffFacts, model: str, lease: KvLease
+        self,
+        connector: Connector,
+        leg: Leg,
+        facts: HandoffFacts,
+        model: str,
+        lease: KvLease,
+        slot: Reservation[Rank],
     ) -> None:
         try:
-            with leg:
+            with slot, leg:
                 reply = await asyncio.wait_for(leg.reply(), LINGER)
         except ProxyError:
             return
@@ -158,6 +205,24 @@ class Releaser:
                 # A rank that is stepping will take in the abort too.
                 is_stepping = offer in said and said[offer].stepped_at >= left_at
                 status = None if is_stepping else await _status_of_output(leg, _GLANCE)
+        self._judge(lease, status, is_stepping)
+
+    async def _after_displacement(
+        self, lease: KvLease, offer: Offer, slot: Reservation[Rank]
+    ) -> None:
+        """Free the seat first. The request that takes it will show that the rank steps."""
+        with slot, offer.leg as leg:
+            status = await linger(leg)
+        closed_at, is_stepping = clock.now(), False
+        while not (status or is_stepping or lease.outcome):
+            if clock.now() > closed_at + _WAIT_FOR_A_DECODER:
+                return
+            said = await liveness_of(self.prober, offer.decoder.endpoint, [offer], _DELAY)
+            if not (is_stepping := offer in said and said[offer].stepped_at >= closed_at):
+                await asyncio.sleep(_GLANCE)
+        self._judge(lease, status, is_stepping)
+
+    def _judge(self, lease: KvLease, status: int | None, is_stepping: bool) -> None:
         if (status == 200 or is_stepping) and lease.holds(clock.now()):
             self.leases.end(lease, Outcome.RELEASED)
         elif status and status != 504:
@@ -210,7 +275,9 @@ class Releaser:
         one_token = requests.one_token_patch(exchange.route, exchange.body)
         patch = one_token | kept.patch | Patch(salt, headers=headers)
         expires = kept.lease.expires(clock.now())
-        with await self.upstream.open(decoder, exchange, patch, expires) as leg:
+        # It cannot wait for a slot, since the lease is running.
+        slot = Reservation(decoder, exchange.route.prompt_tokens(kept.usage), self.decoders.changed)
+        with slot, await self.upstream.open(decoder, exchange, patch, expires) as leg:
             if (reply := await leg.reply()).head.status != 200:
                 raise Failure.of_reply(decoder, reply)
 

@@ -109,6 +109,7 @@ class PrefillerHandoff(Handoff):
     ) -> None:
         self._parts, self._assignment, self._facts = parts, assignment, facts
         self._prefill, self._decode, self._spare = prefill, decode, spare
+        self._work = assignment.request.work
 
     async def settle(self, output: Reply | Stream) -> None:
         parts, prefill, assignment = self._parts, self._prefill, self._assignment
@@ -156,6 +157,7 @@ class SequentialHandoff(PrefillerHandoff):
             lease,
             facts.prefill_reply.usage,
             self._prefill.reply,
+            self._work.note_left_running,
         )
         self._spare.keep(self._kv)
         if not is_gated:
@@ -168,9 +170,14 @@ class SequentialHandoff(PrefillerHandoff):
         self._decode.expect_output()
         try:
             return await first_output(offer.leg)
-        except asyncio.CancelledError:
-            if self._kv and self._kv.lease.is_kept and self._parts.connector.kv_lease:
-                self._parts.releaser.let_decoder_read(self._kv.lease, self._kv.prefiller, offer)
+        except asyncio.CancelledError as cancel:
+            if (kv := self._kv) and kv.lease.is_kept and self._parts.connector.kv_lease:
+                slot, is_displaced = self._assignment.reservation, Reason.DISPLACED in cancel.args
+                task = self._parts.releaser.let_decoder_read(
+                    kv.lease, kv.prefiller, offer, slot, is_displaced
+                )
+                if task and not is_displaced:
+                    self._work.note_left_running(task)
             elif lease:
                 self._parts.leases.end(lease, Outcome.VOID)
             raise
@@ -191,10 +198,11 @@ class SequentialHandoff(PrefillerHandoff):
         def on_client_left(leg: Leg) -> None:
             if parts.connector.kv_lease and parts.mode is not HandoffMode.GATED:
                 self._is_with_releaser = True
-                releaser, connector = parts.releaser, parts.connector
-                releaser.see_prefill_through(
-                    connector, leg, facts, self._assignment.request.model, lease
-                )
+                model = self._assignment.request.model
+                if task := parts.releaser.see_prefill_through(
+                    parts.connector, leg, facts, model, lease, reservation
+                ):
+                    self._work.note_left_running(task)
 
         with await prefill.reserve() as reservation:
             self._decode.check_rank()

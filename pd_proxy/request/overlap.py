@@ -130,9 +130,13 @@ class OverlappingHandoff(PrefillerHandoff):
             return False
         why, size = "one of its two legs failed", self._facts.exchange.body.size
         work = self._see_through(lease, task, has_client_left)
-        if not (is_running := self._parts.releaser.take_over(lease, work, why, size)):
+        # The decoder keeps its blocks meanwhile. But after a failure, the retry needs the slot.
+        slot = self._assignment.reservation.hand_over() if has_client_left else None
+        if not (running := self._parts.releaser.take_over(lease, work, why, size, slot)):
             task.cancel()
-        return is_running
+            return False
+        self._work.note_left_running(running)
+        return True
 
     async def _see_through(
         self, lease: KvLease, task: asyncio.Task[None], has_client_left: bool
