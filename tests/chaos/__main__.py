@@ -25,11 +25,19 @@ parser.add_argument(
     help="inject only this fault, spelled as a run prints it; may be given more than once",
 )
 parser.add_argument("--keep-logs", metavar="DIR", help="copy every process's log into DIR")
+parser.add_argument("--no-tenants", action="store_true", help="run without tenants or --preempt")
 arguments = parser.parse_args()
 
 report = functools.partial(print, flush=True)
 result = uvloop.run(
-    run(arguments.seed, arguments.requests, arguments.only, report, arguments.keep_logs)
+    run(
+        arguments.seed,
+        arguments.requests,
+        arguments.only,
+        report,
+        arguments.keep_logs,
+        not arguments.no_tenants,
+    )
 )
 load, warm, end, kv = result.load, result.warm, result.end, result.kv
 problems = result.problems[-5:]

@@ -5,7 +5,7 @@ import signal
 
 from pd_proxy.scheduling.policies import DECODE_POLICIES, PREFILL_POLICIES
 from tests.chaos.config_file import as_yaml
-from tests.chaos.fleet import DECODE, PREFILL, SECOND
+from tests.chaos.fleet import CANARY, DECODE, PREFILL, SECOND
 from tests.support.waiting import until
 
 # None of these may cost a request, whichever other faults are under way.
@@ -13,7 +13,7 @@ _SETTINGS = {
     "prefill-policy": list(PREFILL_POLICIES),
     "decode-policy": list(DECODE_POLICIES),
     "max-per-prefiller": [0, 0, 2, 8],
-    "max-per-rank": [0, 0, 3, 16],
+    "max-per-rank": [0, 0, 2, 3, 16],
     "max-local-prefill": [0, 0, 0, 16],
     "tokenize-once-from": [8000, 30],
     "queue-size": [100, 1024],
@@ -62,11 +62,11 @@ async def unlist(fleet, part, rng):
 
 
 async def unlist_second_deployment(fleet, load, rng):
-    """Remove the deployment while it has open requests, and then add it again."""
+    """Remove it and its canary while they have open requests, and then add them again."""
 
     async def deployments():
         both = [one for door in fleet.doors for one in (await door.status())["deployments"]]
-        return [one for one in both if one["name"] == SECOND]
+        return [one for one in both if one["name"] in (SECOND, CANARY)]
 
     async def all_have_arrived():
         sent = load.open_to_second

@@ -6,7 +6,7 @@ import functools
 import signal
 
 from tests.chaos import changes
-from tests.chaos.fleet import DECODE, DOORS, FRONT_DOOR, KV_LEASE, PREFILL, SECOND
+from tests.chaos.fleet import CANARY, DECODE, DOORS, FRONT_DOOR, KV_LEASE, PREFILL, SECOND
 from tests.support.waiting import until
 
 # A pause outlasts the KV lease, three unanswered probes, and ZeroMQ's timeout for a silent link.
@@ -37,6 +37,7 @@ OF_THE_SECOND = [
     ("unlist", "second deployment"),
     ("kill", "independent rank 0"),
     ("freeze", "independent rank 1"),
+    ("kill", CANARY),
 ]
 
 

@@ -11,13 +11,14 @@ from dataclasses import dataclass, field
 from lockstep_cli.local_cluster import LOOPBACK, Service, free_port
 from tests.chaos.config_file import ConfigFile
 from tests.chaos.doors import Door
-from tests.chaos.load import PARSER, SECOND_MODEL, Weights
+from tests.chaos.load import PARSER, SECOND_MODEL, TENANTS, Weights
 from tests.chaos.network import RELAY_HOST, Relay
 from tests.support.rig import Client
 from tests.support.waiting import until
 
 PREFILL, DECODE, FRONT_DOOR = "prefill", "decode", "front door"
 SECOND = "second"  # the name of the second deployment, and the role of all its processes
+CANARY = "canary"  # a deployment that shares the second one's model, and its role
 KV_LEASE = 3
 PROBES = {"probe-interval": 0.2, "probe-timeout": 0.8}
 STEP_TIME = 0.004
@@ -27,6 +28,8 @@ PROXIES = (*DOORS, "node A", "node B", "HTTP node", "independent node")
 # Only the older one reads expired KV, so the two sets change places at every upgrade.
 _OLDER_AT_FIRST = ("named prefiller", "stock rank 0", "stock rank 1")
 _STEADY_SECONDS = 0.5
+_ADMIN_KEY = "key-of-the-operator"
+_FEW_SEATS = ("--max-num-seqs", 4, "--scheduling-policy", "priority")
 _KV_COUNTS = ("kv_expired", "kv_invalid_reads", "kv_held")
 
 
@@ -56,10 +59,10 @@ class Fleet:
 
     The members are two prefillers, a lockstep group of two nodes that is reached over the link, and
     a node of stock ranks that is reached by HTTP. A second deployment can have a node of
-    independent ranks, which are not disaggregated.
+    independent ranks, which are not disaggregated, and a canary beside it.
     """
 
-    def __init__(self, cluster, has_second):
+    def __init__(self, cluster, has_second, has_tenants):
         self._cluster = cluster
         self.parts = {}
         self.paths = {}
@@ -72,14 +75,18 @@ class Fleet:
         keys = {"kv-lease": KV_LEASE, **PROBES}
         keys |= {PREFILL: [self._add_prefillers()], DECODE: [self._add_http_node()]}
         self._add_group()
+        if has_tenants:
+            tenants = {name: {"keys": name, **tenant} for name, tenant in TENANTS.items()}
+            keys |= {"tenants": tenants, "preempt": True, "admin-key": _ADMIN_KEY}
+            keys["max-per-rank"] = 3  # so that batch work must yield from the start
+            cluster.http.headers["Authorization"] = f"Bearer {_ADMIN_KEY}"
         if has_second:
             # The limit makes requests queue, also when the deployment is removed.
-            second = {
-                "connector": "none",
-                DECODE: [self._add_independent_node()],
-                "max-per-rank": 1,
+            both = {"connector": "none", "max-per-rank": 1}
+            keys["deployments"] = {
+                SECOND: both | {DECODE: [self._add_independent_node()], "weight": 3},
+                CANARY: both | {DECODE: [self._add_canary()], "weight": 1},
             }
-            keys["deployments"] = {SECOND: second}
         self.config = ConfigFile(path, keys)
         self.config.write()
 
@@ -242,7 +249,9 @@ class Fleet:
         return self._path(FRONT_DOOR, named, named.port)
 
     def _add_http_node(self):
-        first, second = (self._sim(f"stock rank {n}", DECODE, "--stock") for n in range(2))
+        first, second = (
+            self._sim(f"stock rank {n}", DECODE, "--stock", *_FEW_SEATS) for n in range(2)
+        )
         ranks = (self._path("HTTP node", first, first.port), f"{LOOPBACK}:{second.port}")
         node = self._dp_proxy("HTTP node", [f"{LOOPBACK}:{free_port()}"], 0, 0)
         node.command += tuple(f"--rank={rank}" for rank in ranks)
@@ -263,14 +272,22 @@ class Fleet:
         self._sim("lockstep group", DECODE, *nodes, engines=4)
 
     def _add_independent_node(self):
-        flags = ("--stock", "--connector", "none", "--model", SECOND_MODEL, "--enable-scale-out")
-        ranks = [self._sim(f"independent rank {n}", SECOND, *flags) for n in range(2)]
+        ranks = [self._sim_of_second(f"independent rank {n}") for n in range(2)]
         doors = [f"{LOOPBACK}:{port}" for port in self._register_ports.values()]
         node = self._dp_proxy("independent node", doors, 0, 0)
         node.role, node.address = SECOND, f"{LOOPBACK}:{node.port}"
         node.command += ("--independent", "--deployment", SECOND, "--advertise", node.address)
         node.command += tuple(f"--rank={LOOPBACK}:{rank.port}" for rank in ranks)
         return node.address
+
+    def _add_canary(self):
+        engine = self._sim_of_second(CANARY)
+        engine.address = f"{LOOPBACK}:{engine.port}"
+        return engine.address
+
+    def _sim_of_second(self, name):
+        flags = ("--stock", "--connector", "none", "--model", SECOND_MODEL, "--enable-scale-out")
+        return self._sim(name, SECOND, *flags)
 
     def _path(self, source, target, *ports):
         relays = [Relay(port) for port in ports]
@@ -312,7 +329,7 @@ class Fleet:
 
 
 def _role_of(member):
-    return SECOND if member["deployment"] == SECOND else member["role"]
+    return SECOND if member["deployment"] in (SECOND, CANARY) else member["role"]
 
 
 def _in_service(members):

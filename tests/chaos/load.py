@@ -18,6 +18,7 @@ from tests.system.simulator.agents import SCHEMA, THINKS, TOOLS
 
 WHOLE, CLEAR_ERROR, LEFT, WRONG, LOST = "whole", "clear error", "client left", "wrong", "lost"
 DOOR_KILLED, WEIGHTS_GONE = "door killed", "weights gone"
+TURNED_AWAY = "turned away"
 # How often a prompt is repeated if its KV may have been read late, for each rank to get it.
 _REPEATS = 30
 _DEADLINE = 60
@@ -26,10 +27,20 @@ PARSER = "trimming"
 SECOND_MODEL = "small"
 _ENGINE = Config("decode", parser=PARSER, version="0.32")
 _JSON = {"type": "json_schema", "json_schema": {"name": "forecast", "schema": SCHEMA}}
+_HASTY, _HASTY_TIMEOUT = "hasty", 0.05
+# A tenant's name is its key. Wrong KV can only spread to another door in a cache that is shared.
+TENANTS = {
+    "chat": {"priority": "high", "private-cache": False},
+    "batch": {"priority": "low", "private-cache": False, "queue-timeout": 120},
+    "private": {"priority": "low", "weight": 2},
+    _HASTY: {"priority": "low", "queue-timeout": _HASTY_TIMEOUT},
+}
+_SHARES_OF_TENANTS = 4, 3, 2, 1
 # Each kind of request has a weight, the routes that it is sent on, and its fields.
 _KINDS = {
     "text": (3, [COMPLETIONS, CHAT], {}),
     "two choices": (1, [COMPLETIONS, CHAT], {"n": 2}),
+    "five choices": (1, [COMPLETIONS, CHAT], {"n": 5}),
     "text, named events": (1, [MESSAGES, RESPONSES], {}),
     "reasoning": (4, [CHAT], THINKS),
     "reasoning, messages": (1, [MESSAGES], {"thinking": {"type": "adaptive"}}),
@@ -98,8 +109,8 @@ class Load:
         # A killed door's prompts wait for its restart, so that the new process gets its share.
         if number % 2 and self._retries and all(door.life.is_listed for door in self._doors):
             topic = self._retries.popleft()
-        kind, path, text = self._prompt(topic)
-        stream, fields = rng.random() < 0.8, _KINDS[kind][2]
+        tenant, kind, path, text = self._prompt(topic)
+        stream, fields = rng.random() < (0.9 if tenant == "chat" else 0.7), _KINDS[kind][2]
         # An agent's reply mostly runs to its own end.
         is_short = not (fields.keys() - {"n", "stop"}) or rng.random() < 0.1
         body = question(path, text, rng.randint(1, 40) if is_short else 200, stream) | fields
@@ -113,7 +124,7 @@ class Load:
         self.open_to_second += is_second
         try:
             async with asyncio.timeout(rng.uniform(0, 0.15) if leaves else _DEADLINE):
-                await _post(door.client, path, body, number, answer)
+                await _post(door.client, path, body, number, tenant, answer)
             is_cut = False
         except TimeoutError:
             return (LEFT, "") if leaves else (LOST, f"{path} got no answer in {_DEADLINE} s")
@@ -126,11 +137,15 @@ class Load:
         finally:
             self.open_to_second -= is_second
             life.open.remove(number)
+        if tenant == _HASTY and answer.status == 429 and b" %g s" % _HASTY_TIMEOUT in answer.body:
+            return TURNED_AWAY, ""
         versions = [0] if is_second else range(self._weights.newest, oldest - 1, -1)
         outcome = self._outcome(answer, path, body, versions, is_cut)
         self.streams[kind] += stream
         self.errors[kind] += outcome == CLEAR_ERROR
-        asked = f"request {number} with prompt {topic}, {kind}, {path} {stream=} {is_second=}"
+        asked = (
+            f"request {number} with prompt {topic}, {tenant}, {kind}, {path} {stream=} {is_second=}"
+        )
         return outcome, f"{life.name}, {asked}: {answer.status} {answer.body[-400:]!r}"
 
     def _outcome(self, answer, path, body, versions, is_cut):
@@ -156,13 +171,15 @@ class Load:
     def _prompt(self, topic):
         rng = random.Random(f"{self._seed} prompt {topic}")
         [kind] = rng.choices(list(_KINDS), [weight for weight, *_ in _KINDS.values()])
-        return kind, rng.choice(_KINDS[kind][1]), f"{topic} {words(rng.choice([3, 40, 400]))}"
+        [tenant] = rng.choices(list(TENANTS), _SHARES_OF_TENANTS)
+        text = f"{topic} {words(rng.choice([3, 40, 400]))}"
+        return tenant, kind, rng.choice(_KINDS[kind][1]), text
 
 
-async def _post(client, path, body, number, answer):
+async def _post(client, path, body, number, tenant, answer):
     """Fill in `answer` as it arrives, so that it has the start of a reply that is cut off."""
-    tag = {"x-sim-tag": str(number)}
-    async with client.http.post(client.url + path, json=body, headers=tag) as response:
+    headers = {"x-sim-tag": str(number), "Authorization": f"Bearer {tenant}"}
+    async with client.http.post(client.url + path, json=body, headers=headers) as response:
         answer.status, answer.headers = response.status, response.headers
         async for data in response.content.iter_any():
             answer.body += data

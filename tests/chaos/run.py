@@ -121,13 +121,15 @@ class Torment:
         self.inflicted.append(fault)
 
 
-async def run(seed, requests, only=None, report=lambda line: None, keep_logs=None):
+async def run(
+    seed, requests, only=None, report=lambda line: None, keep_logs=None, has_tenants=True
+):
     """Run until the requests are sent and every fault, or each one in `only`, has been injected."""
     # The second deployment's processes would slow the start of a run that does not touch them.
     has_second = not only or any(fault in faults.OF_THE_SECOND for fault in only)
     async with LocalCluster() as cluster:
         try:
-            async with Fleet(cluster, has_second) as fleet:
+            async with Fleet(cluster, has_second, has_tenants) as fleet:
                 return await _run(fleet, seed, requests, only, report)
         finally:
             if keep_logs:

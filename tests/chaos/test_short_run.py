@@ -32,7 +32,7 @@ async def test_nothing_is_wrong_or_lost():
 @pytest.mark.timeout(90 * TRIES)
 async def test_no_door_serves_the_kv_that_a_killed_one_had_read_late():
     for _ in range(TRIES):
-        result = await run(seed=1, requests=200, only=[("poison", "HTTP node")])
+        result = await run(seed=1, requests=200, only=[("poison", "HTTP node")], has_tenants=False)
         assert result.problems == []
         if result.kv["kv_invalid_reads"]:
             break
