@@ -134,10 +134,7 @@ class Figures:
 
     def _of_usage(self) -> Iterator[Figure]:
         found = self._audit
-        value = (
-            f"{len(found.untrue)} untrue, {found.equal} equal, {found.estimated} estimated, "
-            f"{found.short_in_flight} short by the tokens in flight"
-        )
+        value = f"{len(found.untrue)} untrue, {found.equal} equal, {found.estimated} estimated"
         yield Figure("Usage lines", value, "none untrue", not found.untrue)
         errors = (
             f"{name} {found.error_total[name]:,} of {total:,}"
@@ -160,7 +157,9 @@ class Figures:
         yield Figure("Errors inside a 200", str(outcomes[Outcome.ERROR_INSIDE]))
         long = Counter(one.outcome is Outcome.WHOLE for one in batch if one.tenant == mix.ARCHIVE)
         yield Figure("Long prompts answered", f"{long[True]} of {long.total()}")
-        yield Figure("Suspensions", str(run.suspensions))
+        yield Figure(
+            "Suspensions / restarts", f"{run.recovery.suspensions} / {run.recovery.restarts}"
+        )
         yield Figure(
             "The storm's 429s a second", f"{run.storm_refusals / (run.end - run.start):,.0f}"
         )

@@ -20,7 +20,7 @@ from benchmarks.tenants.crowd.tries import Plan, Tries, Try
 from benchmarks.tenants.crowd.usage import UsageLine
 from engine_sim.request_log import Entry
 from lockstep_cli.local_cluster import LocalCluster, Service, free_port
-from proxy_core.status import PdStatus
+from proxy_core.status import PdStatus, Recovery
 
 T = TypeVar("T")
 
@@ -64,7 +64,7 @@ class Run:
     cpu: Counter[str] = field(default_factory=Counter)  # percent of a core, by kind of process
     tries: list[Try] = field(default_factory=list)
     storm_refusals: int = 0
-    suspensions: int = 0
+    recovery: Recovery = field(default_factory=Recovery)
     legs: dict[str, list[Entry]] = field(default_factory=lambda: defaultdict(list))  # by try
     usage: list[UsageLine] = field(default_factory=list)
 
@@ -106,7 +106,7 @@ class _Stage:
             told = msgspec.json.decode(self._tries_file(service.name).read_bytes(), type=Tries)
             run.tries += told.tries
             run.storm_refusals += told.storm_refusals
-        run.suspensions = (await cluster.status(self._door, PdStatus)).recovery.suspensions
+        run.recovery = (await cluster.status(self._door, PdStatus)).recovery
         # The usage log is complete once the proxy has stopped.
         self._door.process.terminate()
         if await asyncio.to_thread(self._door.process.wait, 30):

@@ -1,6 +1,6 @@
 """The usage log against the engines' own account of each request."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass, field
 
 import msgspec
@@ -9,9 +9,6 @@ from benchmarks.tenants.crowd.tries import Try
 from engine_sim.request_log import Entry
 
 FIGURES = "prompt_tokens", "cached_tokens", "completion_tokens"
-# An engine hears of a closed connection only after a while, and the proxy sees none of the tokens
-# that it makes meanwhile. This many are excused for each sequence that was cut, and are reported.
-_IN_FLIGHT = 2
 
 
 class UsageLine(msgspec.Struct):
@@ -50,18 +47,13 @@ class Account:
         return {leg.cached_tokens for leg in legs} or {0}
 
     @property
-    def samples(self) -> list[tuple[int, bool]]:
-        """How far each sample got, and whether that was its end."""
-        size, reached = self.prompt_tokens, defaultdict[int, tuple[int, bool]](lambda: (0, False))
+    def completion_tokens(self) -> int:
+        """Each sample counts as far as it got, however often it was begun or continued."""
+        size, reached = self.prompt_tokens, Counter[int]()
         for leg in self.legs:
             for sample, made in enumerate(leg.made if leg.role == "decode" else (), leg.seed or 0):
-                length = leg.prompt_tokens - size + made
-                reached[sample] = max(reached[sample], (length, leg.is_whole))
-        return list(reached.values())
-
-    @property
-    def completion_tokens(self) -> int:
-        return sum(length for length, _ in self.samples)
+                reached[sample] = max(reached[sample], leg.prompt_tokens - size + made)
+        return reached.total()
 
 
 @dataclass
@@ -70,7 +62,6 @@ class Audit:
 
     equal: int = 0
     estimated: int = 0
-    short_in_flight: int = 0
     untrue: list[str] = field(default_factory=list)
     # For each figure, over the lines that estimate it: the engines' count, and the error.
     true_total: Counter[str] = field(default_factory=Counter)
@@ -79,19 +70,14 @@ class Audit:
     def add(self, line: UsageLine, account: Account) -> None:
         nearest = min(account.cached_tokens, key=lambda count: abs(count - line.cached_tokens))
         true = account.prompt_tokens if account.computed else 0, nearest, account.completion_tokens
-        short = {
-            name: count - getattr(line, name) for name, count in zip(FIGURES, true, strict=True)
-        }
+        errors = {}
         for name, count in zip(FIGURES, true, strict=True):
+            errors[name] = abs(count - getattr(line, name))
             if name in line.estimated:
                 self.true_total[name] += count
-                self.error_total[name] += abs(short.pop(name))
-        cut = 0 if line.status == 200 else len(account.samples)
-        unseen = short.pop("completion_tokens", 0)
-        if any(short.values()) or not 0 <= unseen <= _IN_FLIGHT * cut:
+                self.error_total[name] += errors.pop(name)
+        if any(errors.values()):
             self.untrue.append(f"{line}, but the engines have {true}")
-        elif unseen:
-            self.short_in_flight += 1
         elif line.estimated:
             self.estimated += 1
         else:
