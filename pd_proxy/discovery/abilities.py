@@ -45,6 +45,8 @@ class Abilities:
 
     async def takes_chat_ids(self, endpoint: Endpoint) -> bool | None:
         """Say whether a chat can be given its prompt as token ids. None if it has not said yet."""
+        if self._known(endpoint, Ability.CHAT_IDS):
+            return True
         probes = endpoint.family.probes
         by_version = all(probes.may_take_chat_ids(one.version) for one in endpoint.builds)
         if not self._may_ask:
@@ -53,9 +55,11 @@ class Abilities:
 
     def may_take_chat_ids(self, endpoint: Endpoint) -> bool:
         """Go by what we know, and ask nothing."""
-        asked = self._asked.get(endpoint.lifecycle.epoch)
-        question = asked.get((Ability.CHAT_IDS, endpoint.builds)) if asked else None
-        return not (question and question.answer.done() and question.answer.result() is False)
+        return self._known(endpoint, Ability.CHAT_IDS) is not False
+
+    def is_known_to_keep_salt(self, endpoint: Endpoint, route: Route) -> bool:
+        """This asks nothing, and so is much cheaper than `keeps_salt`."""
+        return self._known(endpoint, route) is True
 
     async def keeps_salt(self, endpoint: Endpoint, route: Route) -> bool:
         """Say whether a request on the route shares cached blocks only with those of its salt."""
@@ -106,6 +110,12 @@ class Abilities:
         if not answer.done():
             await asyncio.wait([answer], timeout=question.asked_at + _PATIENCE - clock.now())
         return answer.result() if answer.done() else None
+
+    def _known(self, endpoint: Endpoint, about: Hashable) -> object:
+        """Return the answer that we have, or else None."""
+        asked = self._asked.get(endpoint.lifecycle.epoch)
+        question = asked.get((about, endpoint.builds)) if asked else None
+        return question.answer.result() if question and question.answer.done() else None
 
     async def _of_ranks(
         self, endpoint: Endpoint, about: Hashable, test: _Test, if_unshown: bool = False

@@ -20,6 +20,7 @@ from pd_proxy.tenancy.tenants import OTHER_MODELS, Tenants
 from proxy_core.api.events import Ending
 from proxy_core.api.prompt import Prompt
 from proxy_core.errors import OverLimit, ProxyError
+from proxy_core.exchange.holdings import refusal_in
 from proxy_core.exchange.outcome import status_of
 from proxy_core.http.messages import Reply
 from proxy_core.observe.observer import CLIENT_LEFT
@@ -125,7 +126,7 @@ class Metering:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         request, tenant, tap = self._request, self._tenant, self._tap
         is_bug = error and not isinstance(error, ProxyError | asyncio.CancelledError)
-        ending = error if isinstance(error, ProxyError) else self._result
+        ending = error if isinstance(error, ProxyError) else refusal_in(error) or self._result
         status = 500 if is_bug else status_of(ending)
         counts = NOTHING
         if self._is_open:

@@ -32,6 +32,9 @@ def tally(request: RequestContext, said: Usage, is_whole: bool) -> Counts:
         hits = _cached(begun[0]) if cached is None else Count(cached, True)
         return Counts(Count(prompt, True), hits, Count(made, True))
     seen = _seen(route, begun[0]) if len(begun) == 1 else _seen_of_parts(route, begun)
+    if not is_whole and any(work.has_lost_attempt for work in request.all_work):
+        # No one pays for that attempt, but the engines have counted it.
+        seen = Counts(*(Count(one.tokens, False) for one in seen))
     if not said:
         return seen
     return Counts(

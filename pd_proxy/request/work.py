@@ -10,6 +10,7 @@ class Work:
     """A retry takes the place of the attempt before it. A resume only adds to the output."""
 
     is_begun = False
+    has_lost_attempt = False  # engines have worked on one that we threw away
     usage: PromptUsage | None = None  # of the attempt that counts
     estimated_prompt = 0  # for a request that has one leg, and so no `usage`
     output_tokens: int | None = None  # an estimate; None if no decoder has had the request
@@ -42,6 +43,7 @@ class Work:
 
     def forget(self) -> None:
         """We have thrown the attempt away, so its tenant does not pay for it."""
+        self.has_lost_attempt |= self.is_begun
         self.is_begun = False
 
     def note_further_sample(self) -> None:

@@ -10,7 +10,7 @@ from pd_proxy.tenancy.settings import TenantSettings
 from proxy_core.config.flags import defaults_of
 from proxy_core.config.options import options_of
 from proxy_core.errors import ProxyError
-from proxy_core.exchange.admission import DEFAULT_TENANT
+from proxy_core.exchange.client_keys import DEFAULT_TENANT
 from proxy_core.status import ModelUsage
 from registry import clock
 

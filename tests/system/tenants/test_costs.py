@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from engine_sim.faults import Fault
+from engine_sim.scheduler import Collective
 from tests.support.cluster import stat
 from tests.support.mock_engine import decoded, prefilled
 from tests.support.replies import question, words
@@ -178,7 +179,7 @@ async def test_a_prompt_that_is_cut_to_fit_takes_no_more_than_the_context(rig, f
 async def test_samples_that_a_client_gives_up_on_unseen_are_estimated_by_the_pace(
     rig, fleet, tmp_path, skipping_clock, first_is_streamed
 ):
-    engine = await rig.sim("decode", step_time=0.1)
+    engine = await rig.sim("decode", Collective(1, step_time=0.1))
     pd = await fleet(plain(engine) | tenants(a={}), "--usage-log", log := tmp_path / "log")
     await send(pd, "a", limit=20, stream=first_is_streamed, n=2)
     request = send(pd, "a", limit=1000, n=16)

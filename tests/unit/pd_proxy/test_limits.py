@@ -93,3 +93,19 @@ def test_buckets_refill_while_the_proxy_is_down():
     after.restore(before.levels(now=0), then=-20)
     after.configure(settings(tokens_per_minute=60), now=0)
     assert levels(after, 0) == {TOKENS: 30}
+
+
+def test_a_client_is_told_to_come_back_within_a_minute_however_deep_the_debt():
+    limits = limited(tokens_per_minute=60)
+    limits.begin(600, now=0)
+    assert [limits.begin(1, now).retry_after for now in (0, 530.5)] == [60, 11]
+
+
+@pytest.mark.parametrize("rate", ["requests_per_minute", "tokens_per_minute"])
+def test_a_rate_that_a_restart_lowers_makes_no_one_wait_over_a_minute(rate):
+    before, after = limited(**{rate: 1000}), Limits(on_change=lambda: None)
+    for _ in range(900):
+        before.begin(1, now=0)
+    after.restore(before.levels(now=0), then=0)
+    after.configure(settings(**{rate: 1}), now=0)
+    assert after.begin(10**6, now=0).wait == 60

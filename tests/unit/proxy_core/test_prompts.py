@@ -5,7 +5,7 @@ import json
 import pytest
 
 from pd_proxy.scheduling.hashing import hashed_demand
-from proxy_core.api import CHAT, COMPLETIONS, MESSAGES
+from proxy_core.api import CHAT, COMPLETIONS, MESSAGES, ROUTES
 from proxy_core.api.prompt import Prompt
 from proxy_core.http.body import RequestBody
 from proxy_core.scheduling.token_rates import TokenRates
@@ -128,3 +128,51 @@ def test_conversations_are_told_apart_beyond_two_mebibytes():
 
 def test_the_size_counts_what_is_too_far_to_be_hashed():
     assert prompt_of(prompt="a" * 1000).text(100) == (b'"' + b"a" * 99, 1002)
+
+
+TEXT = "word " * 800  # a thousand tokens
+DATA_URL = "data:image/png;base64," + "Ab+/" * 150_000
+PICTURE = {"type": "image_url", "image_url": {"url": DATA_URL}}
+SHOWN = {"content": [PICTURE]}
+LINK = {"type": "image_url", "image_url": {"url": "http://host/picture"}}
+IDS = [100_000] * 1000
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "thousands"),
+    [
+        ("/v1/completions", {"prompt": TEXT, "suffix": TEXT, "messages": TEXT}, 2),
+        ("/v1/completions", {"prompt_embeds": "A" * 11_000_000}, 1),
+        ("/v1/completions", {"prompt": [TEXT * 9] * 2, "truncate_prompt_tokens": 1000}, 2),
+        ("/v1/chat/completions", {"messages": [SHOWN], "documents": [{"text": TEXT}]}, 2),
+        ("/v1/chat/completions", {"messages": [{"content": [TEXT, PICTURE]}]}, 2),
+        ("/v1/chat/completions", {"messages": [{"content": [LINK] * 3}]}, 3),
+        (
+            "/v1/chat/completions",
+            {"messages": [{"content": [{"type": "prompt_embeds", "data": "A" * 10**6}]}]},
+            1,
+        ),
+        ("/v1/messages", {"messages": [{"content": [{"source": {"url": "http://h"}}]}]}, 1),
+        ("/v1/responses", {"input": TEXT, "previous_input_messages": [TEXT]}, 2),
+        ("/v1/embeddings", {"input": [TEXT, TEXT]}, 2),
+        ("/v1/embeddings", {"input": [IDS, IDS]}, 2),
+        ("/v1/embeddings", {"input": [[SHOWN], [SHOWN]]}, 2),
+        ("/v1/embeddings", {"input": [TEXT * 9] * 3, "truncate_prompt_tokens": 1000}, 3),
+        ("/classify", {"messages": [SHOWN]}, 1),
+        ("/pooling", {"data": {"data": DATA_URL}}, 1),
+        ("/v2/embed", {"texts": [TEXT, TEXT]}, 2),
+        ("/v2/embed", {"texts": [TEXT * 9] * 2, "max_tokens": 1000}, 2),
+        ("/v2/embed", {"images": [DATA_URL, DATA_URL]}, 2),
+        ("/v2/embed", {"inputs": [SHOWN, SHOWN]}, 2),
+        ("/rerank", {"query": "a", "documents": SHOWN}, 1),
+        ("/v1/rerank", {"query": SHOWN, "documents": [TEXT, SHOWN, "a"]}, 5),
+        ("/v2/rerank", {"query": "a", "documents": [TEXT * 9], "max_tokens_per_doc": 1000}, 1),
+        ("/score", {"text_1": TEXT, "text_2": [TEXT, TEXT]}, 4),
+        ("/score", {"queries": "a", "items": ["b", "c"], "instruction": TEXT}, 2),
+        ("/v1/score", {"data_1": [TEXT, SHOWN], "data_2": [SHOWN, TEXT]}, 4),
+        ("/generative_scoring", {"query": IDS, "items": [IDS, IDS]}, 4),
+    ],
+)
+def test_each_route_is_estimated_by_its_own_fields(path, fields, thousands):
+    tokens = TokenRates().tokens(prompt_of(ROUTES[path], **fields))
+    assert tokens == pytest.approx(1000 * thousands, rel=0.03)
