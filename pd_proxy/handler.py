@@ -43,11 +43,10 @@ async def _serve(
 ) -> Reply | Ending:
     deployment = await _choose(fleet, request, metering)
     if metering:
+        request.go_to(deployment.name, request.exchange)  # for the record, should it be refused
         metering.admit(deployment)
     add_client_filters(request, deployment.settings.sse_keep_alive_interval)
-    while (result := await deployment.dispatcher.serve(request)) is None:
-        # The file may have been reloaded in the pause, and only today's members have new weights.
-        deployment = await _choose(fleet, request, metering)
+    result = await _dispatch(fleet, request, metering, deployment)
     if not (request.outlet.has_begun and isinstance(result, Reply)):
         return result
     # The client has had the head of a stream, so this reply can only become an error event.
@@ -56,10 +55,35 @@ async def _serve(
     raise request.family.refusals.as_error(result.head.status, result.body)
 
 
+async def _dispatch(
+    fleet: Fleet, request: RequestContext, metering: Metering | None, first: Deployment
+) -> Reply | Ending:
+    """Offer the request to one deployment of its model after another, until one has an answer."""
+    sharing, exchange = fleet.sharing, request.exchange
+    deployment = sharing.begin(request, first, fleet.deployments)
+    while True:
+        request.go_to(deployment.name, exchange)
+        try:
+            result = await deployment.dispatcher.serve(request)
+        except ProxyError as error:
+            if not (other := sharing.after(error, request, deployment, fleet.deployments)):
+                raise
+            error.with_traceback(None)  # a cycle through it would keep the prompt in memory
+            deployment = other
+            continue
+        if result is None:
+            # The file may have been reloaded in the pause. Only today's members have new weights.
+            first = await _choose(fleet, request, metering)
+            deployment = sharing.begin(request, first, fleet.deployments)
+        elif isinstance(result, Ending) or result.head.status == 200:
+            return result
+        elif other := sharing.after(result, request, deployment, fleet.deployments):
+            deployment = other
+        else:
+            return result
+
+
 async def _choose(fleet: Fleet, request: RequestContext, metering: Metering | None) -> Deployment:
     if metering:
-        deployment = await metering.choose(fleet)
-    else:
-        deployment = await choose(fleet, request.model_name, request.route)
-    request.go_to(deployment.name)
-    return deployment
+        return await metering.choose(fleet)
+    return await choose(fleet, request.model_name, request.route)

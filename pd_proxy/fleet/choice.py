@@ -7,6 +7,8 @@ The first of these that there is, in the order of the config file:
 3. One that has the model and cannot serve it now. The request gets its reason, in a 503.
 4. One whose engines list no models, or one with --any-model.
 
+Where several deployments serve the model, sharing.py goes on from there.
+
 A request that names no model is for the first deployment's, and no other model may answer it.
 """
 

@@ -10,6 +10,7 @@ from pd_proxy.config.settings import Settings
 from pd_proxy.discovery.roster import Named
 from pd_proxy.fleet.deployment import Deployment
 from pd_proxy.fleet.memory import Memory
+from pd_proxy.fleet.sharing import Sharing, keep_sending_on
 from pd_proxy.fleet.state import DeploymentState, Shared
 from pd_proxy.fleet.store import Remembered
 from proxy_core.endpoints.endpoint import Endpoint
@@ -36,6 +37,7 @@ class Fleet:
         # This also has those that a reload has removed, until their last request has ended.
         self.states: dict[str, DeploymentState] = {}
         self.memory = Memory(shared.settings)
+        self.sharing = Sharing()
         self.strays = ThrottledCounter(log, "deployment")
         self._shared = shared
         self._latest: dict[str, Deployment] = {}
@@ -77,6 +79,7 @@ class Fleet:
                 self._prepare(settings)
                 self._switch_to(settings)
                 self._start(self._keep_saving())
+                self._start(keep_sending_on(self._latest.values(), lambda: self.deployments))
                 # Each task must have begun, or else cancelling it would close nothing.
                 await asyncio.sleep(0)
                 yield

@@ -16,6 +16,7 @@ from proxy_core.exchange.exchange import Exchange
 from proxy_core.family import EngineFamily
 from proxy_core.http.body import RequestBody
 from proxy_core.http.field_values import is_true
+from proxy_core.observe.timeline import Decision
 from proxy_core.relay.outlet import Outlet
 from registry.messages import Build
 
@@ -38,7 +39,15 @@ class RequestContext:
     has_streamed = False  # the client has had output, so any further attempt is a resume
     build_of_stream: Build | None = None  # that of the decoder which began the stream
     was_held = False
+    has_begun_a_part = False
+
+    # Its way through the deployments that serve its model.
     deployment = ""  # the name of the one that has it now
+    moves = 0
+    failed_by: frozenset[str] = frozenset()
+    earlier_failures = 0  # the attempts that have failed in those that it has left
+    _failures_of_parts = 0  # the most of any one
+    _is_routed = False  # by the one that has it now
 
     # From its tenant.
     is_private = False  # there are other tenants, and they must not find it in a cache
@@ -85,9 +94,33 @@ class RequestContext:
         self.model_name = name
         self.change(self.exchange.with_body(self.body.changed({"model": name})))
 
-    def go_to(self, deployment: str) -> None:
+    def go_to(self, deployment: str, exchange: Exchange) -> None:
+        """`exchange` is the request as it was before any deployment changed it."""
         self.deployment = deployment
         self.timeline.note_deployment(deployment)
+        self.change(exchange)
+
+    @property
+    def failed_attempts(self) -> int:
+        """Those in the deployment that has it now."""
+        return max(self.history.failed_attempts, self._failures_of_parts) if self._is_routed else 0
+
+    def note_part_ended(self, part: "RequestContext") -> None:
+        self._failures_of_parts = max(self._failures_of_parts, part.failed_attempts)
+
+    def leave(self, why: str, is_for_good: bool) -> None:
+        """It goes on to another deployment. What this one has done for it does not count."""
+        self.timeline.note(Decision.REROUTED, f"left {self.deployment}: {why}")
+        self.moves += 1
+        self.earlier_failures += self.failed_attempts
+        if is_for_good:
+            self.failed_by |= {self.deployment}
+        for work in self.all_work:
+            work.forget()
+        self.claim.settle()
+        self.claim.note_split(0)
+        self.phase, self._failures_of_parts = Phase.QUEUE, 0
+        self.has_begun_a_part = self._is_routed = False
 
     def admit(self, claim: Claim, is_private: bool, usage_tap: Filter) -> None:
         self.claim, self.is_private, self.usage_tap = claim, is_private, usage_tap
@@ -100,7 +133,7 @@ class RequestContext:
     ) -> None:
         self.family, self.hides_reasoning = family, family.requests.hides_reasoning(self.body)
         self.model, self.passage, self.constraints = constraints.model, passage, constraints
-        self.history = history
+        self.history, self._is_routed = history, True
         self.work = Work()
         self.all_work.append(self.work)
 
@@ -117,7 +150,7 @@ class RequestContext:
         part = RequestContext(self.exchange.with_new_id().with_body(body), self.outlet, self.claim)
         part._whole, part.all_work, part.is_private = self, self.all_work, self.is_private
         part.merge, part.client_filters = merge, self.client_filters
-        part.keep_alive = self.keep_alive
+        part.keep_alive, part.earlier_failures = self.keep_alive, self.earlier_failures
         return part
 
     def constrain(self, constraints: Constraints) -> None:
@@ -144,6 +177,8 @@ class RequestContext:
             self.phase = phase
         if self._whole:
             self._whole.phase = phase
+            self._whole.has_begun_a_part |= phase not in (Phase.QUEUE, Phase.PAUSED)
+            self._whole.has_streamed |= phase is Phase.RELAY
 
     def begin_relay(self, build: Build) -> None:
         self.claim.commit()

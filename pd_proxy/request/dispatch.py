@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
@@ -29,6 +29,7 @@ from pd_proxy.splitting.parts import Part, split
 from pd_proxy.splitting.split_request import SplitRequest
 from proxy_core.api import COMPLETIONS
 from proxy_core.api.events import Ending
+from proxy_core.api.route import Route
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.errors import ProxyError
 from proxy_core.family import EngineFamily
@@ -61,13 +62,12 @@ class Dispatcher:
     async def serve(self, request: RequestContext) -> Reply | Ending | None:
         """Return None if a pause has held the request. It must then choose a deployment anew."""
         # A request that has been let in once is not turned away for lack of room.
-        exchange, room = request.exchange, math.inf if request.was_held else self.queue_size
+        room = math.inf if request.was_held else self.queue_size
         self.open_requests.add(request)
         try:
             if not self.gate.is_closed:
                 with contextlib.suppress(Held):
                     return await self._serve(request)
-                request.change(exchange)
                 room = math.inf
             await self._hold(request, room)
             return None
@@ -94,18 +94,20 @@ class Dispatcher:
             return await self._split(request)
         return await Generation(self.generation, request).run()
 
-    def _route(self, request: RequestContext, model: str) -> None:
-        constraints = Constraints(
+    def constraints_for(self, route: Route, model: str) -> Constraints:
+        """Return those of a request's first attempt."""
+        return Constraints(
             model,
-            needs_prefiller=request.route.generates and self.handoffs.needs_prefillers,
+            needs_prefiller=route.generates and self.handoffs.needs_prefillers,
             decoder_can_prefill=self.connector.decoder_can_prefill,
         )
-        request.route_to(
-            self.family,
-            Passage(self.gate),
-            constraints,
-            History(self.retry_limits, request.timeline),
-        )
+
+    def _route(self, request: RequestContext, model: str) -> None:
+        limits, constraints = self.retry_limits, self.constraints_for(request.route, model)
+        if request.earlier_failures:
+            limits = replace(limits, attempts=max(1, limits.attempts - request.earlier_failures))
+        history = History(limits, request.timeline)
+        request.route_to(self.family, Passage(self.gate), constraints, history)
         # Every request adds to the budget from which retries are paid.
         self.retry_budget.earn()
 
@@ -125,8 +127,11 @@ class Dispatcher:
                 self._route(context, request.model)
                 if not part.is_first_sample:
                     context.work.note_further_sample()
-                with contextlib.suppress(Held):
-                    return await Generation(self.generation, context).run()
+                try:
+                    with contextlib.suppress(Held):
+                        return await Generation(self.generation, context).run()
+                finally:
+                    request.note_part_ended(context)
                 await self._hold(context, math.inf)
 
         request.claim.note_split(request.sequences.count)

@@ -1,6 +1,6 @@
 """The requests that one deployment is serving. No I/O."""
 
-from collections.abc import Set
+from collections.abc import Iterator, Set
 
 from pd_proxy.request.context import Phase, RequestContext
 from proxy_core.exchange.exchange import printable
@@ -16,6 +16,9 @@ class OpenRequests:
 
     def __len__(self) -> int:
         return len(self._requests)
+
+    def __iter__(self) -> Iterator[RequestContext]:
+        return iter(self._requests.values())
 
     def add(self, request: RequestContext) -> None:
         self._requests[request.timeline] = request
