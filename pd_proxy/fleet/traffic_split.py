@@ -64,7 +64,7 @@ class TrafficSplit:
         for name, weight in weights.items():
             if (left := left - weight) < 0:
                 return name
-        return next(reversed(weights))
+        return name  # rounding has left a little over
 
 
 def _conversation_of(model: str, tenant: str, prompt: Prompt) -> int | None:

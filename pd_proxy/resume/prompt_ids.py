@@ -19,7 +19,7 @@ class PromptIds:
     def __init__(self, json: bytes | memoryview) -> None:
         text = memoryview(decode(_WELL_FORMED, json))
         items = stringzilla.Str(text[1:-1])
-        if text[:1] != b"[" or items.find_first_not_of(_BETWEEN_BRACKETS) >= 0:
+        if text[0] != ord("[") or items.find_first_not_of(_BETWEEN_BRACKETS) >= 0:
             raise ValueError("not a list of whole numbers")
         is_empty = items.find_first_not_of(_SPACE) < 0
         self._items = memoryview(b"") if is_empty else text[1:-1]
