@@ -7,7 +7,7 @@
    So each priority adds at most the size, and each tenant at most its part of that.
 """
 
-import random
+from random import uniform
 from typing import Generic, Protocol, TypeVar
 
 from pd_proxy.admission.shares import Claim
@@ -33,7 +33,7 @@ class Busy(ProxyError):
         if not (count := dict(request_headers).get(_RETRY_COUNT)):
             return []
         latest = self._time_left / 8 if count == b"0" else self._time_left
-        return [(b"retry-after", b"%d" % max(1, random.uniform(latest / 4, latest)))]
+        return [(b"retry-after", b"%d" % max(1, uniform(latest / 4, latest)))]
 
 
 class Waiter(Protocol):

@@ -33,6 +33,8 @@ _OUTAGE_POLL = 0.05
 _TICK = 0.05
 # A request that has waited for this share of its timeout is as good as timed out.
 _LATE = 0.9
+# A committed request cannot be retried by its client, so in an outage it waits that much longer.
+_TRIES_OF_AN_SDK = 3
 
 
 class QueueRules(NamedTuple):
@@ -270,7 +272,8 @@ class Queue:
         if constraints.decoder and not constraints.needs_prefiller:
             self.send_one_back(entry, Reason.NO_PREFILLER)
         elif not entry.outage_timer:
-            grace = max(self._rules.outage_grace, constraints.patience)
+            tries = _TRIES_OF_AN_SDK if entry.claim.is_committed and not constraints.began_on else 1
+            grace = max(tries * self._rules.outage_grace, constraints.patience)
             entry.outage_timer = asyncio.get_running_loop().call_later(grace, give_up)
 
     def _remove(self, entry: Waiting) -> None:

@@ -17,7 +17,7 @@ from enum import IntEnum
 from typing import NamedTuple, Protocol
 
 from proxy_core.errors import ProxyError
-from proxy_core.exchange.admission import DEFAULT_TENANT
+from proxy_core.exchange.client_keys import DEFAULT_TENANT
 from proxy_core.scheduling.policy import Demand
 
 _COST_OF_OUTPUT = 2
@@ -189,6 +189,7 @@ class Share:
         charge.prompt_to_come = charge.prompt_tokens * uncached
         charge.output_to_come = _COST_OF_OUTPUT * self._typical_output * charge.sequences
         self._charges[charge] = None
+        self._tier.running += charge.sequences
         self._to_come += charge.prompt_to_come + charge.output_to_come
         self._changed()
 
@@ -210,6 +211,7 @@ class Share:
         if charge.owes_prompt:
             self._count(uncached_tokens)
         del self._charges[charge]
+        self._tier.running = max(0, self._tier.running - charge.sequences)
         self._to_come -= charge.prompt_to_come + charge.output_to_come
         if output_tokens:
             each = output_tokens / charge.sequences
@@ -251,7 +253,7 @@ class _Tier:
     level: float = 0  # the most that a tenant had settled when it was admitted in its turn
     most: float = 0  # that any has had settled
     waited_at: float = -math.inf
-    running: int = 0  # sequences, as of the last update
+    running: int = 0  # sequences; those that have gone back to wait are noticed a little late
 
     def has_rival_of(self, share: Share) -> bool:
         return len(self.waiting) > (share in self.waiting)
