@@ -9,8 +9,11 @@ from collections.abc import Sequence
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.scheduling.load import Reservation
 
-# An engine computes more tokens than this in one step, so a wait for them is not worth avoiding.
-FEW_TOKENS = 1024
+# With vLLM's smallest default budget, an engine computes this many tokens in one step.
+STEP_TOKENS = 2048
+# A wait behind fewer than these is not worth avoiding.
+FEW_TOKENS = STEP_TOKENS // 2
+_LONG_PROMPT = 8 * STEP_TOKENS
 
 
 class LowerPrompts:
@@ -29,11 +32,11 @@ class LowerPrompts:
             self._tidy()
 
     def block(self, prefillers: Sequence[Rank], priority: int) -> bool:
-        """Say whether a prompt would wait behind lower priorities on every one of them."""
+        """Say if a prompt would wait on them all, behind lower priorities or an equal's long one."""
         self._tidy()
         tokens = Counter[Rank]()
         for reservation, theirs in self._priorities.items():
-            if theirs > priority:
+            if theirs > priority or (theirs == priority and reservation.tokens > _LONG_PROMPT):
                 tokens[reservation.rank] += reservation.tokens
         return bool(prefillers) and all(tokens[rank] > FEW_TOKENS for rank in prefillers)
 

@@ -12,7 +12,7 @@ us, and a policy that does not weigh the tokens ahead is kept from the prefiller
 
 from typing import Protocol
 
-from pd_proxy.admission.lower_prompts import FEW_TOKENS
+from pd_proxy.admission.lower_prompts import FEW_TOKENS, STEP_TOKENS
 from pd_proxy.scheduling.matching import Constraints, Matching
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.endpoints.pool import Pool
@@ -52,14 +52,16 @@ class Room:
         loads = self._loads
         if self._waits_from is None:
             return with_room(loads)
+        may_wait = priority >= self._waits_from
         if self._pool.role == "prefill":
             loads = self._not_behind(with_room(loads))
-            if priority < self._waits_from:
-                return loads
-        if (spare := [load for load in loads if load.spare]) or is_overdue:
-            return spare or with_room(loads)
-        if priority >= self._waits_from:
-            return []
+            spare = [load for load in loads if load.spare or _has_little_to_do(load)]
+            return spare if may_wait and (spare or not is_overdue) else loads
+        if may_wait or is_overdue:
+            spare = [load for load in loads if load.spare]
+            return spare or (with_room(loads) if is_overdue else [])
+        if spare := [load for load in loads if load.surely_spare]:
+            return spare
         # It would wait inside an engine, so it had better wait a moment for a slot here.
         is_full = all(load.is_full for load in loads)
         if is_full and self.maker and self.maker.can_make_room(endpoints, priority, now):
@@ -68,7 +70,8 @@ class Room:
 
     def reserve(self, endpoints: list[EndpointLoad[Rank]], demand: Demand) -> Reservation[Rank]:
         rank: Rank = self._pool.policy.pick(endpoints, demand)
-        if self._waits_from is not None and rank not in (spare := rank.endpoint_load.spare):
+        load = rank.endpoint_load
+        if self._waits_from is not None and rank not in (spare := load.surely_spare or load.spare):
             rank = min(spare, key=BY_TOKENS, default=rank)
         return self._pool.reserve_on(rank, demand)
 
@@ -77,3 +80,8 @@ class Room:
             return loads
         most = min([load.fewest_tokens.tokens for load in loads]) + FEW_TOKENS
         return [load for load in loads if load.fewest_tokens.tokens <= most]
+
+
+def _has_little_to_do(prefiller: EndpointLoad[Rank]) -> bool:
+    """Short prompts share a step, however few it ran at once when they were long."""
+    return any(rank.tokens < STEP_TOKENS for rank in prefiller.find_roomy())

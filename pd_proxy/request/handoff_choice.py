@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from pd_proxy.admission.lower_prompts import STEP_TOKENS
 from pd_proxy.connectors.base import HandoffFacts, HandoffMode
 from pd_proxy.discovery.abilities import Abilities
 from pd_proxy.kv.cache_salts import CacheSalts
@@ -30,8 +31,6 @@ from registry.messages import Build
 
 _SEVERAL, _LOGPROBS = "several_sequences", "prompt_logprobs"
 _TOOLS, _TRUNCATION = "builtin_tools", "truncation"
-# A decoder computes this many tokens in one step, with vLLM's smallest default budget.
-_SHORT_PROMPT = 2048
 _BY_MODE: dict[HandoffMode, type[PrefillerHandoff]] = {
     HandoffMode.PREFILL_FIRST: SequentialHandoff,
     HandoffMode.GATED: SequentialHandoff,
@@ -166,7 +165,7 @@ class HandoffChooser:
         return (
             self.prefill.reserver.would_wait_behind_lower(request)
             and self.may_prefill_locally
-            and assignment.usage.tokens <= _SHORT_PROMPT
+            and assignment.usage.tokens <= STEP_TOKENS
             and not (request.has_streamed or request.prompt.has_media)
         )
 

@@ -79,5 +79,5 @@ class Occupancy:
         self._restarts, self._is_restarting = self._restarts + 1, True
         self._request.constrain(self._request.constraints._replace(is_suspended=True))
         self.claim.wait_anew(clock.now())
-        self._task.cancel()
+        self._task.cancel(Reason.DISPLACED)  # the hand-off then frees its seat in a hurry
         return True

@@ -214,9 +214,14 @@ class EndpointLoad(Generic[R]):
         return [rank for rank in self.find_roomy() if rank.sequences < rank.seats.limit]
 
     @cached_property
+    def surely_spare(self) -> list[R]:
+        """Those of them on which one more request would not be a try at a higher limit."""
+        return [rank for rank in self.spare if rank.sequences < rank.seats.when_full]
+
+    @cached_property
     def is_full(self) -> bool:
         """Whether the gauges have shown that one more request would wait in any of its ranks."""
-        return not self.spare and all(
+        return not self.surely_spare and all(
             rank.tokens >= rank.ceiling or rank.seats.has_been_full for rank in self.choices
         )
 

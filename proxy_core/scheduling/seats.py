@@ -4,6 +4,9 @@ No metric gives that number, and it changes with the requests' lengths. So we ra
 growing steps while it is reached and nothing waits in the engine, and lower it to those that run
 when some wait. A try that fails leaves a request waiting in the engine, ahead of any that we let in
 later. So the more often we find the same limit, the longer we wait before the next try.
+
+A reading is a moment old, and a request that waits may be about to run. So we believe that a rank
+runs fewer than it did before only when requests have waited in it for a while.
 """
 
 import math
@@ -16,6 +19,7 @@ _NEARLY_REACHED = 0.9
 _SHORTEST_REST, _LONGEST_REST = 2, 24
 # Requests that are still in prefill show nothing of the room, so we give them this long to arrive.
 _TIME_TO_ARRIVE = 1.5
+_A_WHILE = 1.5
 
 
 class Reading(NamedTuple):
@@ -30,10 +34,13 @@ class Seats:
     """One rank's limit. It is infinite for an engine that has no gauges."""
 
     __slots__ = (
+        "_most",
+        "_most_lately",
         "_raised_at",
         "_readings_at_limit",
         "_rest",
         "_step",
+        "_waits_since",
         "limit",
         "reading",
         "was_seen_full",
@@ -42,11 +49,12 @@ class Seats:
 
     def __init__(self) -> None:
         self.limit = math.inf
-        self.when_full = math.inf  # the most that it has run since it was last full
+        self.when_full = math.inf  # how many it runs when it is full
         self.was_seen_full = False  # otherwise `when_full` is at most a guess
         self.reading = Reading()
         self._step, self._rest, self._readings_at_limit = _FIRST_LIMIT, _SHORTEST_REST, 0
-        self._raised_at = -math.inf
+        self._raised_at = self._waits_since = -math.inf
+        self._most = self._most_lately = 1  # that it has run; lately is since `_waits_since`
 
     @property
     def has_been_full(self) -> bool:
@@ -70,12 +78,16 @@ class Seats:
         last, self.reading = self.reading, reading
         if reading.number == last.number:
             return
+        # Our count includes requests that are still in prefill, and not those of other clients.
+        running = sequences - reading.waiting
+        if reading.running or not reading.waiting:
+            running = min(running, reading.running)
+        self._note_running(running, bool(reading.waiting and last.waiting), now)
         # A single request may just have arrived.
         if reading.waiting > 1 or (reading.waiting and last.waiting):
-            # Our count includes requests that are still in prefill, and not those of other clients.
-            self._note_full(max(1, min(sequences - reading.waiting, reading.running or sequences)))
+            self._note_full(self._most)
             return
-        self.when_full = max(self.when_full, min(reading.running, sequences))
+        self.when_full = max(self.when_full, running)
         if self.limit == math.inf:
             self.limit = sequences + _FIRST_LIMIT
         elif sequences < _NEARLY_REACHED * self.limit:
@@ -87,6 +99,14 @@ class Seats:
             is_time = have_arrived or now >= self._raised_at + _TIME_TO_ARRIVE
             if is_time and self._readings_at_limit >= self._rest:
                 self._raise(now)
+
+    def _note_running(self, running: int, keeps_waiting: bool, now: float) -> None:
+        self._most, self._most_lately = max(self._most, running), max(self._most_lately, running)
+        has_waited_a_while = keeps_waiting and now >= self._waits_since + _A_WHILE
+        if has_waited_a_while:
+            self._most = self._most_lately
+        if has_waited_a_while or not keeps_waiting:
+            self._most_lately, self._waits_since = max(1, running), now
 
     def _note_full(self, running: int) -> None:
         if running != self.when_full:

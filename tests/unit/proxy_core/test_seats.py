@@ -24,7 +24,7 @@ def test_the_limit_of_a_rank_settles_at_what_it_can_run(capacity):
 
 
 def test_the_limit_follows_a_rank_that_can_run_more_and_then_fewer():
-    history = limits([10] * 100 + [200] * 80 + [50] * 10)
+    history = limits([10] * 100 + [200] * 80 + [50] * 20)
     assert 200 <= history[179] <= 201
     assert 50 <= history[-1] <= 51
 
@@ -51,3 +51,11 @@ def test_quick_readings_do_not_raise_the_limit_while_its_requests_are_in_prefill
     for number in range(1, 11):
         seats.note_reading(Reading(number), seats.limit if number > 1 else 0, 0.1 * number)
     assert seats.limit == 32
+
+
+def test_a_moments_wait_does_not_lower_the_limit():
+    seats = Seats()
+    limits([32] * 16, seats)
+    for number, waiting, running in [(17, 0, 20), (18, 2, 20), (19, 3, 22), (20, 0, 25)]:
+        seats.note_reading(Reading(number, waiting, running), 32, 0.2 * number)
+        assert (seats.limit, seats.when_full) == (32, 32)
