@@ -75,7 +75,6 @@ class Upstream:
             headers += self._key_headers
         headers += patch.headers
         call = http.Call(exchange.target, headers, patch.apply(exchange.body), expires)
-        exchange.calls.add(endpoint.label, request_id)
         timeline, stretch = exchange.timeline, _begin_leg(exchange, rank, request_id)
         try:
             if link := self.link_to(endpoint):

@@ -66,6 +66,7 @@ class StatusBuilder:
             ],
             recent=self.exchanges.observer.recent(),
             dropped_messages=total(self.drop_counters, BadMessage.KINDS),
+            keys=self.exchanges.admission.keys.status(clock.now()),
             refused=self.shared.refusals.status(),
             deployments=deployments,
             tenants=_tenants(self.tenants, states, self.exchanges.observer),

@@ -1,7 +1,6 @@
 """What a client sent. No I/O."""
 
 import os
-from collections.abc import Iterable
 
 import msgspec
 
@@ -12,25 +11,7 @@ from proxy_core.http.body import RequestBody
 from proxy_core.observe.timeline import Timeline
 
 _LOGGED_ID_BYTES = 200
-_LOGGED_CALLS = 16
 _WITHOUT_CONTROLS = bytes(ord("?") if byte < 32 or byte == 127 else byte for byte in range(256))
-
-
-class CallLog(msgspec.Struct):
-    """The endpoints that one request was sent to, for its log line."""
-
-    via: list[str] = []
-    last_id: bytes = b""  # the X-Request-Id of the latest call
-
-    def add(self, endpoint: str, request_id: bytes) -> None:
-        self.last_id = request_id
-        if len(self.via) < _LOGGED_CALLS:
-            self.via.append(endpoint)
-
-    def merge(self, endpoints: Iterable[str]) -> None:
-        """Add those that are not in the log yet."""
-        self.via += set(endpoints).difference(self.via)
-        del self.via[_LOGGED_CALLS:]
 
 
 class Exchange(msgspec.Struct, frozen=True):
@@ -45,7 +26,6 @@ class Exchange(msgspec.Struct, frozen=True):
     request_id: bytes  # the X-Request-Id that engines get, unless a leg's patch gives another
     key: KeyUse = NO_KEY
     timeline: Timeline = msgspec.field(default_factory=Timeline)
-    calls: CallLog = msgspec.field(default_factory=CallLog)
 
     @classmethod
     def of(
@@ -55,10 +35,8 @@ class Exchange(msgspec.Struct, frozen=True):
         headers: http.Headers,
         body: RequestBody,
         behind_front_door: bool = False,
-        key: KeyUse | str = NO_KEY,
+        key: KeyUse = NO_KEY,
     ) -> "Exchange":
-        if isinstance(key, str):
-            key = KeyUse(key, "")
         given = client_request_id(headers)
         # The id joins a request's KV to its decode, so a front door never lets a client choose it.
         request_id = given if given and behind_front_door else new_id()
@@ -83,8 +61,8 @@ class Exchange(msgspec.Struct, frozen=True):
         return msgspec.structs.replace(self, request_id=new_id())
 
     def aside(self) -> "Exchange":
-        """Return a copy with a new id, whose calls stay out of this request's log line."""
-        return msgspec.structs.replace(self, request_id=new_id(), calls=CallLog())
+        """Return a copy with a new id, whose legs stay out of this request's log line."""
+        return msgspec.structs.replace(self, request_id=new_id(), timeline=Timeline())
 
 
 def client_request_id(headers: http.Headers) -> bytes:

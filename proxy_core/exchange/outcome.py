@@ -23,7 +23,6 @@ log = logging.getLogger(__name__)
 Result = Reply | Ending | ProxyError | None
 
 _LONGEST_NAME = 200
-_MOST_LEGS = 16
 _COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens")
 _NEEDS_QUOTES = re.compile(r"""[\s"']""").search
 _ERROR_EVENT = Problem("error_event", "an engine ended the stream in an error event")
@@ -122,7 +121,7 @@ def _text(exchange: Exchange, outcome: str, problem: Problem | None, ms: int) ->
         line += f" error={problem.kind}"
     for (decision, why), (_, times) in timeline.decisions.items():
         line += f" {decision}={why!r}" if times == 1 else f" {decision}={why!r} ({times} times)"
-    return f"{line} via [{', '.join(_via(timeline))}] {ms} ms: {outcome}"
+    return f"{line} via [{', '.join(timeline.via)}] {ms} ms: {outcome}"
 
 
 def _fields(exchange: Exchange, status: int, problem: Problem | None, ms: int) -> Fields:
@@ -136,7 +135,7 @@ def _fields(exchange: Exchange, status: int, problem: Problem | None, ms: int) -
         "key": key.label or None,
         "model": timeline.model[:_LONGEST_NAME] or None,
         "deployment": timeline.deployment or None,
-        "via": _via(timeline),
+        "via": timeline.via,
         "ms": ms,
     }
     if timeline.parts:
@@ -161,11 +160,6 @@ def _fields(exchange: Exchange, status: int, problem: Problem | None, ms: int) -
             for (decision, why), (_, times) in timeline.decisions.items()
         ]
     return fields
-
-
-def _via(timeline: Timeline) -> list[str]:
-    legs = [one.label for one in timeline.stretches if one.label]
-    return list(dict.fromkeys(legs))[:_MOST_LEGS] if timeline.parts else legs[:_MOST_LEGS]
 
 
 def _word(text: str) -> str:

@@ -62,13 +62,11 @@ class _Handler(logging.StreamHandler[TextIO]):
             self.stream.write(line + "\n")
 
 
-def log_request(log: logging.Logger, message: str, fields: Callable[[], Fields] | Fields) -> None:
+def log_request(log: logging.Logger, message: str, fields: Callable[[], Fields]) -> None:
     """Log at INFO. Where ours is the only handler, skip the record, which is most of the cost.
 
     A line of text does not call `fields`.
     """
-    if isinstance(fields, dict):
-        fields = fields.copy
     match logging.root.handlers:
         case [_Handler() as handler] if log.isEnabledFor(logging.INFO):
             handler.write_info(message, fields)

@@ -88,7 +88,7 @@ class Observer:
         if outcome in ("error", "overloaded"):
             self._errors += 1
 
-    def note_times(self, route: Route, timeline: Timeline, tenant: str = "") -> None:
+    def note_times(self, route: Route, timeline: Timeline, tenant: str) -> None:
         if timeline.first_output_at is None or not route.generates:
             return
         wait = timeline.first_output_at - timeline.started

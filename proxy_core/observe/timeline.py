@@ -22,8 +22,8 @@ PHASES = (PAUSED, QUEUE, PREFILL, HAND_OFF, DECODE)
 _NONE_OPEN = dict.fromkeys(PHASES, 0)
 _NO_TIME = dict.fromkeys(PHASES, 0.0)
 # A request may list a thousand prompts, and each prompt adds four stretches.
-_MOST_STRETCHES = 64
-_MOST_DECISIONS = 16
+_MOST_STRETCHES = 128
+_MOST_MEMBERS = _MOST_DECISIONS = 16
 
 # The tokens of the prompt, those of them that were cached, and those of the completion. With each
 # is whether it is exact.
@@ -60,7 +60,6 @@ class Stretch(msgspec.Struct, gc=False):
     phase: str  # the one that its time counts for
     start: float
     member: str  # or the role whose queue it is
-    label: str  # a leg's member with its role, and "" for a wait
     end: float = math.inf
     problem: Problem | None = None
 
@@ -85,6 +84,7 @@ class Timeline:
     def __init__(self) -> None:
         self.started = self._counted_to = clock.now()
         self.stretches: list[Stretch] = []
+        self.via: list[str] = []  # the legs' members
         self.seconds = _NO_TIME.copy()  # in each phase
         # When each was first taken for that reason, and how often.
         self.decisions: dict[tuple[Decision, str], tuple[float, int]] = {}
@@ -114,18 +114,21 @@ class Timeline:
 
     # Phases.
 
-    def begin(self, name: str, member: str = "", label: str = "") -> Stretch:
+    def begin(self, name: str, member: str = "") -> Stretch:
         """Begin a stretch, which the caller must `end`."""
         phase = self._until_output() if name == DECODE else PREFILL if name == CALL else name
-        stretch = Stretch(name, phase, self.count_time(), member, label)
+        stretch = Stretch(name, phase, self.count_time(), member)
         self._open[phase] += 1
         if len(self.stretches) < _MOST_STRETCHES:
             self.stretches.append(stretch)
         return stretch
 
     def begin_leg(self, name: str, member: str, label: str, engine_id: bytes) -> Stretch:
+        """`label` is the member with its role."""
         self.engine_id = engine_id
-        return self.begin(name, member, label)
+        if len(self.via) < _MOST_MEMBERS and not (self.parts and label in self.via):
+            self.via.append(label)
+        return self.begin(name, member)
 
     def end(self, stretch: Stretch, error: BaseException | None = None) -> None:
         """Neither a client that leaves nor a start-over makes a leg a failed one."""

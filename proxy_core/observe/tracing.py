@@ -11,7 +11,7 @@ from proxy_core.api.route import Route
 from proxy_core.errors import StartupError
 from proxy_core.http.messages import Headers
 from proxy_core.observe.logs import Fields
-from proxy_core.observe.timeline import Timeline
+from proxy_core.observe.timeline import PAUSED, QUEUE, Timeline
 from registry import clock
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ _OPERATIONS: dict[Route, str] = {
     COMPLETIONS: "text_completion",
     **dict.fromkeys((EMBEDDINGS, EMBED_V2), "embeddings"),
 }
-_ALSO_ON_LEGS = ("lockstep.request_id", "lockstep.tenant", "gen_ai.request.model")
+_ALSO_ON_CHILDREN = ("lockstep.request_id", "lockstep.tenant", "gen_ai.request.model")
 
 
 class Tracing:
@@ -68,31 +68,25 @@ class Tracing:
         kept = [pair for pair in headers if pair[0] not in _CONTEXT_HEADERS]
         return span, kept + [(name.encode(), value.encode()) for name, value in ours.items()]
 
-    def end(
-        self, span: "Span", route: Route | str, fields: Fields | int, timeline: Timeline
-    ) -> None:
+    def end(self, span: "Span", route: Route, fields: Fields, timeline: Timeline) -> None:
         """`fields` are those of the request's log line."""
-        if isinstance(route, str) or isinstance(fields, int):
-            return self.end(span, CHAT, {}, timeline)
-        if not span.is_recording():
-            return span.end()
+        if span.is_recording():
+            self._describe(span, _attributes(route, fields, timeline), timeline)
+        span.end()
+
+    def _describe(self, span: "Span", attributes: dict[str, Any], timeline: Timeline) -> None:
         api, now = self._api, clock.now()
         parent, offset = api.set_span_in_context(span), time.time() - now
 
         def nanoseconds(moment: float) -> int:
+            # A leg can outlast its request, so that its KV is freed.
             return round(1e9 * (min(moment, now) + offset))
 
-        attributes = _attributes(route, fields, timeline)
-        of_legs = {name: attributes[name] for name in _ALSO_ON_LEGS if name in attributes}
+        shared = {name: attributes[name] for name in _ALSO_ON_CHILDREN if name in attributes}
         for one in timeline.stretches:
-            kind = api.SpanKind.CLIENT if one.label else api.SpanKind.INTERNAL
-            child = self._tracer.start_span(
-                one.name,
-                parent,
-                kind,
-                of_legs if one.label else None,
-                start_time=nanoseconds(one.start),
-            )
+            kind = api.SpanKind.INTERNAL if one.name in (PAUSED, QUEUE) else api.SpanKind.CLIENT
+            start = nanoseconds(one.start)
+            child = self._tracer.start_span(one.name, parent, kind, shared, start_time=start)
             if one.member:
                 child.set_attribute("lockstep.member", one.member)
             if one.problem:
@@ -104,9 +98,8 @@ class Tracing:
             span.add_event(f"lockstep.{decision}", details, nanoseconds(at))
         span.set_attributes(attributes)
         # For a server's span, OpenTelemetry counts no 4xx as an error.
-        if attributes.get("http.response.status_code", 0) >= 500:
-            span.set_status(api.StatusCode.ERROR, attributes["lockstep.reason"])
-        return span.end()
+        if attributes["http.response.status_code"] >= 500:
+            span.set_status(api.StatusCode.ERROR, attributes.get("lockstep.reason"))
 
 
 def _attributes(route: Route, fields: Fields, timeline: Timeline) -> dict[str, Any]:

@@ -34,7 +34,7 @@ def test_a_requests_line_is_written_like_any_other(monkeypatch, capsys, log_form
     log, message, fields = logging.getLogger(__name__), "100% a\nb", {"via": ["é"]}
     for level in ("WARNING", "INFO"):
         log.setLevel(level)
-        log_request(log, message, fields)
+        log_request(log, message, fields.copy)
         log.info("%s", message, extra={"fields": fields})
     quick, usual = re.sub(r"\d", "0", capsys.readouterr().err).splitlines()
     assert quick == usual

@@ -136,6 +136,25 @@ async def pd_with_tenants(rig, tmp_path):
 
 
 @pytest.fixture
+async def pd_in_a_rotation(rig, tmp_path):
+    """`chat` has used only the older of its two keys. `batch` has waited 0.3 s for its token."""
+    engine = await rig.sim("decode", connector="none")
+    config = {"connector": "none", "decode": [engine.address]}
+    config |= tenants(batch=LOW, chat=HIGH | {"keys": ["chat label=old", "next label=new"]})
+    (path := tmp_path / "lockstep.yaml").write_text(yaml.safe_dump(config))
+    pd = await rig.pd("--config", path)
+    await pd.until_serving()
+
+    async def send_both():
+        engine.routes.faults.add(Fault("delay", seconds=0.3))
+        for tenant in ("batch", "chat"):
+            assert (await send(pd, tenant, stream=True)).status == 200
+
+    pd.send_both = send_both
+    return pd
+
+
+@pytest.fixture
 async def pd_with_a_hostile_member(rig):
     pd, engine = await rig.pd(), await rig.mock()
     await rig.peer(zmq.DEALER, pd.register).send(

@@ -182,6 +182,19 @@ async def test_tenants_and_a_suspension(rig, pd_with_tenants, visit):
     await expect(page.locator("#fold")).to_have_count(0)
 
 
+async def test_first_tokens_by_tenant_and_the_keys_of_a_rotation(rig, pd_in_a_rotation, visit):
+    page = await visit(pd_in_a_rotation)
+    await page.get_by_label("admin-key").fill((rig.state_dir / "admin-key").read_text().strip())
+    await page.keyboard.press("Enter")
+    await expect(page.locator(".key")).to_have_text(["chatold0never", "chatnew0never"])
+    await pd_in_a_rotation.send_both()
+    await expect(page.locator(".first-token")).to_have_text([re.compile(r"s · p99 \d")] * 2)
+    await expect(page.locator(".key")).to_have_text([re.compile("chatold1.* ago"), "chatnew0never"])
+    for width in (1201, 360):
+        await page.set_viewport_size({"width": width, "height": 800})
+        assert await page.evaluate("document.documentElement.scrollWidth") <= width
+
+
 async def test_many_tenants_are_folded_and_a_stuck_usage_log_is_told(rig, visit):
     pd = await rig.pd()
     page = await visit(pd)
@@ -195,7 +208,7 @@ async def test_many_tenants_are_folded_and_a_stuck_usage_log_is_told(rig, visit)
     folded = page.locator("tr", has_text="3 more models").locator("td:not(.filler)")
     await expect(folded).to_have_text(["3 more models", *many_tenants.MORE_MODELS[1:]])
     await expect(page.locator("main b")).to_have_count(0)
-    for width in (1050, 360):
+    for width in (1201, 1050, 360):
         await page.set_viewport_size({"width": width, "height": 800})
         assert await page.evaluate("document.documentElement.scrollWidth") <= width
     for button, count in (("Show all", 1000), ("Show the busiest", 8)):

@@ -1,5 +1,6 @@
 """Tenants in `lockstep status`."""
 
+from lockstep_cli.operate.text import duration
 from tests.system.views import many_tenants
 
 
@@ -13,6 +14,23 @@ async def test_requests_refusals_tokens_and_suspensions(pd_with_tenants, lockste
     assert rows[first + 1] == "batch low 2.5 1 1 1 concurrent 1"
     assert "chat simulated 1 3 0 5 -" in rows
     assert "since start 0 retries, 0 resumes, 1 suspension" in rows
+
+
+async def test_first_tokens_by_tenant_and_the_keys_of_a_rotation(pd_in_a_rotation, lockstep):
+    pd = pd_in_a_rotation
+    await pd.send_both()
+    times = {one["name"]: one["first_token_ms"]["p50"] for one in (await pd.status())["tenants"]}
+    assert times["batch"] >= 290
+    assert times["chat"] != times["batch"]
+    rows = rows_of(await lockstep("status", pd.url))
+    first = rows.index("tenant first token, p50 p99")
+    assert rows[first + 1 : first + 3] == [
+        f"{name} {duration(times[name])} {duration(times[name])}" for name in ("chat", "batch")
+    ]
+    old, new, after = rows[rows.index("tenant key requests last used") + 1 :][:3]
+    assert (old[:11], old[-4:], new, after) == ("chat old 1 ", " ago", "chat new 0 never", "")
+    metric = 'lockstep_tenant_time_to_first_token_seconds_bucket{le="0.25",tenant="batch"} 0.0'
+    assert metric in (await pd.get("/metrics")).body.decode()
 
 
 async def test_without_tenants_nothing_is_said_of_them(rig, lockstep):
