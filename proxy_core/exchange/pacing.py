@@ -62,16 +62,16 @@ class Pacing:
         self._bodies = defaultdict[Standing, Pace](Pace)
 
     def delay(
-        self, standing: Standing, manner: Manner, is_refusal: bool, size: int, now: float
+        self, standing: Standing, manner: Manner, is_futile: bool, size: int, now: float
     ) -> float:
-        """`size` is that of the request's body."""
-        if not (is_refusal or self._standings.has_rival(standing, now)):
+        """`size` is that of the body. A futile request, such as a refused one, is always paced."""
+        if not (is_futile or self._standings.has_rival(standing, now)):
             return 0
-        turn = (_PER_REFUSAL if is_refusal else _PER_CALL) + size / _BYTES_PER_SECOND
+        turn = (_PER_REFUSAL if is_futile else _PER_CALL) + size / _BYTES_PER_SECOND
         if manner is Manner.POLITE:
             turn /= _POLITE_SPEEDUP
         most = min(_LONGEST, _MOST_TURNS * max(turn, _PER_REFUSAL))
-        delay = self._answers[standing, manner, is_refusal].add(turn, now, most)
+        delay = self._answers[standing, manner, is_futile].add(turn, now, most)
         # Answers that left together would bring all their clients back together.
         return delay if delay < most else most * random.uniform(0.5, 1.5)
 

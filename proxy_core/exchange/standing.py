@@ -43,7 +43,7 @@ class Standing:
         self.seen_at = now
 
     def note_bytes(self, size: int) -> None:
-        self.work += size / _BYTES_PER_REQUEST
+        self.work += work_of_bytes(size)
 
     def note_open(self, more: int) -> None:
         self.open_requests += more
@@ -82,6 +82,11 @@ class Standings:
             for one in self.by_tenant.values()
             if one is not standing and one.priority == standing.priority
         )
+
+
+def work_of_bytes(size: int) -> float:
+    """Return the CPU that so much of a body takes, in small requests."""
+    return size / _BYTES_PER_REQUEST
 
 
 def in_order_of_giving_way(

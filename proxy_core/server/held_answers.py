@@ -10,6 +10,9 @@ from proxy_core.server.callers import Caller
 from proxy_core.server.connection import ClientConnection
 from registry import clock
 
+# A byte takes at least so many times the CPU that it takes in HTTP/1.1.
+_COST_OF_HTTP2 = 4
+
 
 class HeldAnswers:
     """An answer waits after its request has been logged, and has let go of all that it held."""
@@ -43,7 +46,9 @@ class HeldAnswers:
         if manner is Manner.HASTY or not is_probe:
             standing.note_request(now)
             size = min(caller.body_size or 0, self._admission.max_body)
-            if delay := self._pacing.delay(standing, manner, status >= 400, size, now):
+            # No client needs a page or the list of models again and again.
+            is_futile = status >= 400 or caller.method != "POST"
+            if delay := self._pacing.delay(standing, manner, is_futile, size, now):
                 await client.linger(delay)
         client.note_answered()
 
@@ -52,5 +57,6 @@ class HeldAnswers:
         manner = Manner.of(client.answered_at, now := clock.now())
         self._pacing.check_body(standing, manner, caller.body_size or math.inf, now)
 
-    def note_refused_body(self, standing: Standing, size: int) -> None:
-        self._pacing.note_refused_body(standing, size, clock.now())
+    def note_refused_body(self, standing: Standing, caller: Caller, size: int) -> None:
+        cost = _COST_OF_HTTP2 if caller.http_version == "2" else 1
+        self._pacing.note_refused_body(standing, cost * size, clock.now())

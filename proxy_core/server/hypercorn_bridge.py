@@ -50,6 +50,8 @@ _H2_EVENTS_PER_TURN = 64
 # A client may have 100 streams open, but each that it resets makes room for another. So it may
 # reset only so many that have had no answer yet, at once and in each second.
 _MOST_EARLY_RESETS = 500
+# We read this slowly while most of a connection's uploads are those of a storm that we refuse.
+_DISCARDED_PER_SECOND = 2**21
 # The length (its upper byte is 0), the type, the flags and the stream. Type 0 is DATA.
 _H2_FRAME_HEAD = struct.Struct(">xHxxI")
 _H2_SAFE_FRAME = 2**14
@@ -203,6 +205,9 @@ class _Http2(H2Protocol):
             await super().handle(RawData(event.data[start : start + _H2_BYTES_AT_ONCE]))
         # Hypercorn misses that a connection is idle before its first request, and after a reset.
         await self.send(Updated(idle=self.idle))
+        client = self._wire.client
+        if client.lingering > client.requests and len(event.data) > _H2_BYTES_AT_ONCE:
+            await asyncio.sleep(len(event.data) / _DISCARDED_PER_SECOND)
 
     async def stream_send(self, event: stream_events.Event) -> None:
         await super().stream_send(event)

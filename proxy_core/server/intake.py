@@ -6,9 +6,8 @@ from collections.abc import Awaitable, Callable
 from proxy_core.api import ROUTES
 from proxy_core.api.route import Route
 from proxy_core.errors import ProxyError
-from proxy_core.exchange.admission import BodyMemory
 from proxy_core.exchange.exchange import Exchange
-from proxy_core.exchange.exchanges import Exchanges
+from proxy_core.exchange.exchanges import Exchanges, Ticket
 from proxy_core.exchange.holdings import go_on_with
 from proxy_core.exchange.public_errors import public_error
 from proxy_core.http.body import RequestBody
@@ -21,6 +20,7 @@ from proxy_core.server.descriptors import OutOfDescriptors
 from proxy_core.server.held_answers import HeldAnswers
 from proxy_core.server.operators import Operators
 from proxy_core.server.sinks import HttpSink, Responder
+from proxy_core.server.turnstile import Turnstile
 from proxy_core.server.web_pages import WebPages
 
 # Given an exchange and its client's host, this returns the exchange to run, or raises to refuse it.
@@ -40,6 +40,7 @@ class Intake:
         self._exchanges, self._operators, self._vet = exchanges, operators, vet
         self.web_pages, self.standings = web_pages, exchanges.admission.standings
         self.held_answers = HeldAnswers(exchanges)
+        self._turnstile = Turnstile()
         self._forwarded = exchanges.behind_front_door
         self.routes = {
             path: route for path, route in ROUTES.items() if route.is_public or self._forwarded
@@ -77,7 +78,7 @@ class Intake:
                     raise ProxyError(431, f"the request is over the limit of {most} headers")
                 acceptor.admit(client, caller.http_version == "2", holder)
                 has_descriptors = True
-                body = await self._read(caller, upload, ticket.memory)
+                body = await self._read(caller, upload, ticket)
                 await acceptor.until_room()
                 target = route.path.encode() + (b"?" + caller.query if caller.query else b"")
                 exchange = Exchange.of(
@@ -90,7 +91,7 @@ class Intake:
             sink = HttpSink(exchange, responder, client.write_batch, holder)
             await self._exchanges.run(exchange, sink)
             if holder and sink.unsent and sink.unsent.head.status >= 400:
-                self.held_answers.note_refused_body(holder.standing, body.size)
+                self.held_answers.note_refused_body(holder.standing, caller, body.size)
             return sink.unsent
         except asyncio.CancelledError:
             return self._refuse(route, caller, go_on_with(holder.refusal if holder else None))
@@ -100,8 +101,11 @@ class Intake:
             if ticket:
                 ticket.close()
 
-    async def _read(self, caller: Caller, upload: Upload, memory: BodyMemory) -> RequestBody:
+    async def _read(self, caller: Caller, upload: Upload, ticket: Ticket) -> RequestBody:
+        memory, holder = ticket.memory, ticket.holder
         data = await read_upload(caller, upload, self._exchanges.admission, memory, self._forwarded)
+        if holder and not (holder.standing.is_foremost or self._turnstile.admits(len(data))):
+            await self._turnstile.wait(holder.standing, len(data))
         body = RequestBody.parse(data, self._forwarded)
         # Text can be longer in UTF-8 than it was in UTF-16.
         if (growth := body.size - len(data)) > 0:
