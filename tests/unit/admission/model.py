@@ -163,9 +163,8 @@ class Part:
         self.work = SimpleNamespace(forget=self._note_restart)
         self._is_in_call, self._rests_until = is_in_call, 0
         self._is_resumable = client.is_streamed and sequences == 1
-        self.occupancy = Occupancy(
-            self.cluster.preemptor, self, self._is_resumable and self or None
-        )
+        suspension = self if self._is_resumable else None
+        self.occupancy = Occupancy(self.cluster.preemptor, self, suspension)
 
     async def serve(self):
         gate, room = self.cluster.gate, SIZE
