@@ -38,6 +38,8 @@ from registry import clock
 
 # How long a leg stays open after its client has left, if closing it now could strand KV.
 LINGER = 0.4
+# While another request waits for its seat, it gets only about the time that it needs to arrive.
+_TIME_TO_ARRIVE, _TIME_PER_TOKEN = 0.05, 2e-6
 _WAIT_FOR_A_DECODER = 20.0
 _WAIT_FOR_A_STEP = 1.0
 _DELAY = 0.25
@@ -120,11 +122,14 @@ class Releaser:
             return None
         why = "its client left while the decoder was not stepping"
         slot = reservation.hand_over()
+        seconds = LINGER
+        if is_displaced:
+            seconds = min(LINGER, _TIME_TO_ARRIVE + _TIME_PER_TOKEN * slot.tokens)
         # A DP proxy tells us of a rank's steps only for a leg that is open.
         if is_displaced and not offer.decoder.endpoint.is_node:
-            work = self._after_displacement(lease, offer, slot)
+            work = self._after_displacement(lease, offer, seconds, slot)
         else:
-            work = self._after_offer(lease, offer)
+            work = self._after_offer(lease, offer, seconds)
         if task := self.take_over(lease, work, why, body_size=0, slot=slot):
             offer.leg.hand_over()
         return task
@@ -194,10 +199,10 @@ class Releaser:
                 kept = PrefilledKv(connector, facts.exchange, model, *ranks, patch, lease, {})
                 await self._release(kept)
 
-    async def _after_offer(self, lease: KvLease, offer: Offer) -> None:
+    async def _after_offer(self, lease: KvLease, offer: Offer, seconds: float) -> None:
         left_at, is_stepping = clock.now(), False
         with offer.leg as leg:
-            status = await linger(leg)
+            status = await linger(leg, seconds)
             while not (status or is_stepping or leg.has_ended or lease.outcome):
                 if clock.now() > left_at + _WAIT_FOR_A_STEP:
                     return
@@ -208,11 +213,11 @@ class Releaser:
         self._judge(lease, status, is_stepping)
 
     async def _after_displacement(
-        self, lease: KvLease, offer: Offer, slot: Reservation[Rank]
+        self, lease: KvLease, offer: Offer, seconds: float, slot: Reservation[Rank]
     ) -> None:
         """Free the seat first. The request that takes it will show that the rank steps."""
         with slot, offer.leg as leg:
-            status = await linger(leg)
+            status = await linger(leg, seconds)
         closed_at, is_stepping = clock.now(), False
         while not (status or is_stepping or lease.outcome):
             if clock.now() > closed_at + _WAIT_FOR_A_DECODER:
@@ -304,9 +309,9 @@ class SpareKv:
             self._releaser.release(kept)
 
 
-async def linger(leg: Leg) -> int | None:
+async def linger(leg: Leg, seconds: float = LINGER) -> int | None:
     """Give a leg that has only just been sent time to arrive. Returns its status, if it answers."""
-    return await _status_of_output(leg, leg.opened_at + LINGER - clock.now())
+    return await _status_of_output(leg, leg.opened_at + seconds - clock.now())
 
 
 async def _status_of_output(leg: Leg, within: float) -> int | None:

@@ -63,7 +63,10 @@ class Reserver:
                 reservation = _on_another_rank(reservation, queue, demand)
             if request.claim.priority > self.top_priority and queue is self.prefillers:
                 self.lower_prompts.add(reservation, request.claim.priority)
-            if not (request.is_private or request.has_streamed):
+            if not request.has_streamed and (
+                not request.is_private
+                or self.abilities.is_known_to_keep_salt(reservation.rank.endpoint, request.route)
+            ):
                 return reservation
             with contextlib.ExitStack() as stack:
                 endpoint = stack.enter_context(reservation).rank.endpoint
