@@ -5,6 +5,7 @@ A test can therefore tell from the text alone whether a decoder used the wrong p
 """
 
 import functools
+import itertools
 import re
 import zlib
 from collections.abc import Iterable, Iterator
@@ -25,7 +26,9 @@ _PIECE = re.compile(r"\s*\S+|\s+")
 _VOCABULARY = 2**20
 _MASK = 2**64 - 1
 BLOCK_TOKENS = 16
-_SPAN_TOKENS = 128 * BLOCK_TOKENS
+# A long prompt is worked through in spans, each of which takes about a millisecond.
+_SPAN_TOKENS, _SPAN_CHARACTERS = 128 * BLOCK_TOKENS, 2**14
+_END_OF_WORD = re.compile(r"(?<=\S)\s")
 
 # A hash of a sequence of tokens. It stands in for that sequence's KV cache. That of the empty
 # sequence is the version of the weights.
@@ -33,7 +36,15 @@ Context = int
 
 
 def tokenize(text: str) -> list[int]:
-    return [token for part in _MARK.split(text) for token in map(_token_id, _PIECE.findall(part))]
+    return list(itertools.chain.from_iterable(token_spans(text)))
+
+
+def token_spans(text: str) -> Iterator[list[int]]:
+    """Yield the tokens, a span at a time. Recent spans are remembered, as are their contexts."""
+    start = 0
+    while end := _END_OF_WORD.search(text, start + _SPAN_CHARACTERS):
+        yield _span_tokens(text[start : (start := end.start())])
+    yield _span_tokens(text[start:])
 
 
 def detokenize(tokens: Iterable[int]) -> str:
@@ -75,6 +86,11 @@ def continuation(prompt: list[int], length: int, weights_version: int = 0) -> li
         tokens.append(next_token(context))
         context = absorb(tokens[-1:], context)
     return tokens
+
+
+@functools.lru_cache(maxsize=256)
+def _span_tokens(text: str) -> list[int]:
+    return [token for part in _MARK.split(text) for token in map(_token_id, _PIECE.findall(part))]
 
 
 @functools.lru_cache(maxsize=256)

@@ -14,6 +14,7 @@ class Entry(msgspec.Struct):
     id: str
     tag: str
     role: str
+    port: int
     priority: int
     seed: int | None
     prompt_tokens: int
@@ -38,6 +39,7 @@ def add(
         id=job.id,
         tag=job.tag,
         role=config.role,
+        port=config.port,
         priority=job.priority,
         seed=job.seed,
         prompt_tokens=job.prompt_tokens,

@@ -5,6 +5,7 @@ import contextlib
 import uuid
 from collections import Counter, deque
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import msgspec
 from aiohttp import web
@@ -13,7 +14,14 @@ from aiohttp.typedefs import Handler
 from engine_sim import metrics
 from engine_sim.api import derender, messages, openai, pooling, tokenizer
 from engine_sim.api.fields import Refusal, Route
-from engine_sim.api.validation import Job, is_probe, read_dp_rank, read_job, read_object
+from engine_sim.api.validation import (
+    Job,
+    is_probe,
+    read_dp_rank,
+    read_job,
+    read_object,
+    tokenize_ahead,
+)
 from engine_sim.api.versions import VERSIONS
 from engine_sim.config import Config
 from engine_sim.faults import Fault, Script
@@ -110,7 +118,8 @@ class Routes:
         route = Route(request.path)
         obeys = route is not Route.RESPONSES or VERSIONS[self.config.version].responses_obey_rank
         request_id, kind, rank = self._arrive(request, obeys)
-        job = self._accept(await _json_bytes(request), route, request_id, rank)
+        await tokenize_ahead(body := read_object(await _json_bytes(request)), route)
+        job = self._accept(body, route, request_id, rank)
         job.tag = request.headers.get("x-sim-tag", "")
         with contextlib.suppress(ValueError):
             job.priority = int(request.headers.get("x-vllm-priority", ""))
@@ -133,8 +142,7 @@ class Routes:
         if seconds := self.config.tokenize_time * tokens:
             await asyncio.sleep(seconds)
 
-    def _accept(self, data: bytes, route: Route, request_id: str, rank: Rank) -> Job:
-        body = read_object(data)
+    def _accept(self, body: dict[str, Any], route: Route, request_id: str, rank: Rank) -> Job:
         try:
             job = read_job(body, route, request_id, self.config)
             self._load_adapter(job.model)

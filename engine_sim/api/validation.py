@@ -1,5 +1,7 @@
 """Parsing a request as vLLM does, and rejecting invalid requests with vLLM's error messages."""
 
+import asyncio
+import contextlib
 import json
 import sys
 import time
@@ -13,7 +15,7 @@ from engine_sim.api.features import Features, read_features
 from engine_sim.api.fields import Refusal, Route, field, schema_error
 from engine_sim.api.versions import VERSIONS, Version
 from engine_sim.config import Config
-from engine_sim.language import tokenize
+from engine_sim.language import token_spans, tokenize
 
 _DEFAULT_MAX_TOKENS = 16
 _LONGEST_SALT = 128
@@ -200,6 +202,19 @@ def check_model(body: dict[str, Any], config: Config) -> str:
 def read_prompts(body: dict[str, Any], route: Route, features: Features) -> list[list[int]]:
     if route is Route.COMPLETIONS:
         return read_prompt_list(body)
+    return [template.render(_turns(body, route), features.thinking, features.tools)]
+
+
+async def tokenize_ahead(body: dict[str, Any], route: Route) -> None:
+    """vLLM tokenizes in a thread. So that a long prompt stalls no stream, we do it in pieces."""
+    with contextlib.suppress(Refusal):
+        text = body.get("prompt") if route is Route.COMPLETIONS else _turns(body, route)
+        for number, _ in enumerate(token_spans(text) if isinstance(text, str) else ()):
+            if number:
+                await asyncio.sleep(0)
+
+
+def _turns(body: dict[str, Any], route: Route) -> str:
     name, system = ("input", "instructions") if route is Route.RESPONSES else ("messages", "system")
     turns = body.get(name)
     if route is Route.RESPONSES and isinstance(turns, str):
@@ -208,8 +223,7 @@ def read_prompts(body: dict[str, Any], route: Route, features: Features) -> list
         raise schema_error(f"body.{name}", "Field required")
     if route is not Route.CHAT and body.get(system):
         turns = [{"role": "system", "content": _without_billing_header(body[system])}, *turns]
-    rendered = [f"<{turn.get('role')}> {_text_of(turn.get('content'))}\n" for turn in turns]
-    return [template.render("".join(rendered), features.thinking, features.tools)]
+    return "".join(f"<{turn.get('role')}> {_text_of(turn.get('content'))}\n" for turn in turns)
 
 
 def read_object(data: bytes) -> dict[str, Any]:

@@ -51,6 +51,9 @@ class Account:
         """Each sample counts as far as it got, however often it was begun or continued."""
         size, reached = self.prompt_tokens, Counter[int]()
         for leg in self.legs:
+            # The proxy frees unused KV by asking a decoder for one token, which is no output.
+            if leg.is_whole and (leg.prompt_tokens, leg.made) == (size, [1]):
+                continue
             for sample, made in enumerate(leg.made if leg.role == "decode" else (), leg.seed or 0):
                 reached[sample] = max(reached[sample], leg.prompt_tokens - size + made)
         return reached.total()

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from engine_sim import language
 from engine_sim.scheduler import Collective
 from tests.support.replies import right_text, words
 from tests.support.waiting import until
@@ -81,3 +82,10 @@ async def test_an_aborted_prefill_stops_and_keeps_its_blocks(rig, tmp_path):
     assert stat(engine, "prompt_tokens_computed") == 6400
     assert (first["made"], second["made"]) == ([0], [1])
     assert again.texts == [right_text(LONG["prompt"], 1)]
+
+
+def test_a_long_prompt_has_the_tokens_and_the_context_of_its_parts():
+    parts = [f"  {words(7, str(n))}<think>\n<think>" + "x" * (n % 300) for n in range(1, 1000)]
+    tokens = language.tokenize("".join(parts))
+    assert tokens == [token for part in parts for token in language.tokenize(part)]
+    assert language.context_of(tokens, 3) == language.absorb(tokens, 3)
