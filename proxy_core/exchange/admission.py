@@ -6,7 +6,6 @@ import secrets
 from collections.abc import Mapping
 
 from proxy_core.errors import Cause, ProxyError
-from proxy_core.exchange.client_keys import DEFAULT_TENANT as DEFAULT_TENANT
 from proxy_core.exchange.client_keys import NO_KEY, KeyUse, KeyUses
 from proxy_core.exchange.holdings import Holder, Holdings
 from proxy_core.exchange.standing import Standing, Standings

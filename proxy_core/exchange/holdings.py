@@ -37,10 +37,14 @@ class Holder:
         self._holdings.add(holdings)
         holdings.take(self, more)
 
-    def commit(self) -> bool:
-        """Call this before the client is sent anything. Return False if it has given way."""
+    def commit(self) -> None:
+        """Call this before the client is sent a whole reply."""
         for holdings in self._holdings:
             holdings.commit(self)
+
+    def commit_stream(self) -> bool:
+        """A stream keeps what it has for long. Return False if it has given way already."""
+        self.commit()
         for holdings in self._holdings:
             holdings.keep_headroom()
         return not self.refusal

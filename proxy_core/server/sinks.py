@@ -73,7 +73,7 @@ class HttpSink:
         await self._responder.send(status, headers, reply.body)
 
     def begin(self, head: Head, source: Source) -> None:
-        if self._holder and not self._holder.commit():
+        if self._holder and not self._holder.commit_stream():
             self._is_muted = True
             return
         headers = self._headers(head)

@@ -4,6 +4,7 @@ import asyncio
 from collections import defaultdict
 
 import h2.connection
+import h2.errors
 import h2.events
 import h2.settings
 import pytest
@@ -111,3 +112,34 @@ async def test_a_path_that_is_not_ascii_ends_its_own_stream_alone(connect):
     request.end_stream(event(0) + END)
     await client.read_until(lambda: 1 in client.ended)
     assert client.bodies[1] == event(0) + END
+
+
+async def test_many_cancelled_requests_leave_the_other_streams_open(connect):
+    client, engine = await connect(2**24)
+    client.h2.increment_flow_control_window(2**24)
+    client.post(1)
+    request = await engine.next_request()
+    request.start_stream()
+    engine.answer = lambda request: (request.start_stream(), request.chunk(event(0)))
+    # Hypercorn can keep 1,000 streams at most.
+    for first in range(3, 2203, 100):
+        for stream in (streams := range(first, first + 100, 2)):
+            client.post(stream)
+        await client.read_until(lambda streams=streams: client.bodies.keys() >= set(streams))
+        for stream in streams:
+            client.h2.reset_stream(stream)
+    request.end_stream(event(0) + END)
+    client.flush()
+    await client.read_until(lambda: 1 in client.ended)
+    assert client.bodies[1] == event(0) + END
+
+
+async def test_a_flood_of_resets_ends_the_connection(connect, skipping_clock):
+    client, _ = await connect()
+    pseudo = [(":method", "GET"), (":path", "/live"), (":scheme", "http"), (":authority", "x")]
+    for stream in range(1, 1400, 2):
+        client.h2.send_headers(stream, pseudo, end_stream=True)
+        client.h2.reset_stream(stream)
+    client.flush()
+    *_, last = client.h2.receive_data(await asyncio.wait_for(client.reader.read(), 10))
+    assert last.error_code == h2.errors.ErrorCodes.ENHANCE_YOUR_CALM
