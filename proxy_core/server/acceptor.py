@@ -28,7 +28,8 @@ _DELAY = 0.02
 _WAIT_FOR_LEAVERS = 2.0
 # In a shortage, clients get this many seconds to send a request before we close idle connections.
 _NOTICE = 0.25
-# With tenants we close them at once, since a higher priority may be waiting in the backlog.
+# With tenants we do not wait, since a higher priority may be in the backlog. We only leave
+# so long between sweeps that they take little of the CPU.
 _SWEEP_PER_CONNECTION = 0.00002
 _BETWEEN_WARNINGS = 60.0
 

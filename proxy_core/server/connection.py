@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import select
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -34,6 +35,7 @@ class ClientConnection(asyncio.Protocol):
 
     transport: asyncio.Transport
     closes_when_idle = False
+    _closing_since = math.inf
 
     # These are kept only with tenants.
     standing: Standing | None = None  # that of its latest request
@@ -175,6 +177,11 @@ class ClientConnection(asyncio.Protocol):
         poller.register(self.transport.get_extra_info("socket").fileno(), select.POLLOUT)
         return bool(self.transport.get_write_buffer_size()) or not poller.poll(0)
 
+    @property
+    def unwanted_since(self) -> float:
+        """A storm over HTTP/2 may never let its connection become idle."""
+        return min(self.active_at, self._closing_since)
+
     def is_sending(self) -> bool:
         """Unlike `has_unsent_bytes`, this can be asked before the connection is made."""
         return self._has_asked and self.has_unsent_bytes()
@@ -223,7 +230,7 @@ class ClientConnection(asyncio.Protocol):
         self._end_task()
 
     def close_when_idle(self) -> None:
-        self.closes_when_idle = True
+        self.closes_when_idle, self._closing_since = True, min(self._closing_since, clock.now())
         if self._hurry:
             self._hurry.set()
         if self._is_idle:

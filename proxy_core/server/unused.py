@@ -30,7 +30,7 @@ def to_close(
         # The foremost tenant keeps its connections while others are about to become idle.
         if count <= (too_fresh if client.standing and client.standing.is_foremost else 0):
             return
-        if client.active_at > now - _IDLE and not client.lingering:
+        if client.unwanted_since > now - _IDLE and not client.lingering:
             too_fresh += 1
         elif not client.is_sending():
             count -= 1

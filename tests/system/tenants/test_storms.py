@@ -85,6 +85,21 @@ async def test_a_held_refusal_is_like_any_other(rig, fleet, skipping_clock, tmp_
     assert len(await log_lines(log, len(heads))) <= len(heads) + 50
 
 
+async def test_a_storm_against_a_full_queue_is_paced_too(rig, fleet, skipping_clock):
+    engine = await rig.mock()
+    config = tenants(chat=HIGH, low=LOW) | {"max-per-rank": 1, "queue-size": 5}
+    pd = await fleet(plain(engine) | config)
+    async with storm(pd, "low") as heads:
+        await until(lambda: len(heads) > 600)
+        before = len(heads)
+        chat = send(pd, "chat")
+        await asyncio.sleep(1)
+        assert 80 < statuses(heads[before:])[429] < 120
+        engine.answer = decoded
+        decoded(engine.requests[0])
+        assert (await chat).status == 200
+
+
 async def test_a_storm_of_large_bodies_is_refused_unread(rig, fleet, skipping_clock):
     pd = await fleet(plain(await rig.mock(decoded)) | tenants(chat=HIGH, limited=LIMITED))
     await send(pd, "limited")
