@@ -9,6 +9,7 @@ KV that was computed before a pause must not be read after it. So:
 4. A stream is resumed only if no pause has been counted since its first attempt. We suspend none
    while the gate is closed.
 5. While the gate is closed, a failure is no one's fault.
+6. Once a part of a split request has a decoder, all its parts count as one stream that has begun.
 
 Held requests have places as they do in a queue. They go on by priority, and tenants take turns.
 """
@@ -60,6 +61,7 @@ class Gate:
         self.closings = 0  # the pauses that have been counted, also those before a restart
         self._queues, self._set_mode = queues, set_mode
         self._on_their_way: set[Passage] = set()
+        self._with_parts_to_come: set[Passage] = set()
         self._places: Places[_Holding] = Places()
         self._is_shut_down = self._is_counted = False
 
@@ -69,8 +71,8 @@ class Gate:
 
     @property
     def is_clear(self) -> bool:
-        """Whether no attempt is on its way to a decoder."""
-        return not self._on_their_way
+        """Whether no attempt is on its way to a decoder, or is yet to be waited for."""
+        return not self._on_their_way and (self._is_counted or not self._with_parts_to_come)
 
     def restore(self, closings: int, pause: Pause | None) -> None:
         """Go on from what was remembered. The pause is among the closings, if it got that far."""
@@ -169,11 +171,11 @@ class Gate:
 class Passage:
     """One request's dealings with the gate. In a `with` block, an attempt is on its way."""
 
-    __slots__ = ("_gate", "_has_streamed", "pauses")
+    __slots__ = ("_gate", "_is_bound", "pauses")
 
     def __init__(self, gate: Gate) -> None:
         self.pauses = gate.closings  # those before its attempt, or before its stream's first
-        self._gate, self._has_streamed = gate, False
+        self._gate, self._is_bound = gate, False
 
     def begin_attempt(self) -> Self:
         self.check()
@@ -182,7 +184,7 @@ class Passage:
 
     def check(self, cut: object = "it was cut") -> None:
         """Raise unless the request may go on. `cut` is how its stream was cut, if it was."""
-        if not self._has_streamed:
+        if not self._is_bound:
             if self._gate.is_closed:
                 raise Held
         elif not self.may_resume:
@@ -192,8 +194,15 @@ class Passage:
         """The attempt's decoder has the request."""
         self._gate._on_their_way.discard(self)
 
-    def note_streaming(self) -> None:
-        self._has_streamed = True
+    def bind(self, pauses: int) -> None:
+        """From now on it can go on only with the weights that there were after so many pauses."""
+        self._is_bound, self.pauses = True, pauses
+
+    def note_parts_to_come(self, has_any: bool) -> None:
+        if has_any:
+            self._gate._with_parts_to_come.add(self)
+        else:
+            self._gate._with_parts_to_come.discard(self)
 
     @property
     def may_resume(self) -> bool:

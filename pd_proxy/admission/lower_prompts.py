@@ -32,7 +32,7 @@ class LowerPrompts:
             self._tidy()
 
     def block(self, prefillers: Sequence[Rank], priority: int) -> bool:
-        """Say if a prompt would wait on them all, behind lower priorities or an equal's long one."""
+        """Say whether each has prompts of a lower priority, or a long one of this priority."""
         self._tidy()
         tokens = Counter[Rank]()
         for reservation, theirs in self._priorities.items():

@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
+from pd_proxy.admission.headroom import Headroom
 from pd_proxy.admission.order import Entry, Line, Order, Turn
 from pd_proxy.admission.places import Busy, Places, to_whom
 from pd_proxy.admission.room import Room, RoomMaker
@@ -71,9 +72,14 @@ class Queue:
         self.configure(QueueRules())
         pool.subscribe(self._advance)
 
-    def configure(self, rules: QueueRules, room_maker: RoomMaker | None = None) -> None:
+    def configure(
+        self,
+        rules: QueueRules,
+        room_maker: RoomMaker | None = None,
+        headroom: Headroom | None = None,
+    ) -> None:
         self._rules = rules
-        self._room = Room(self.pool, self._matching, rules.waits_from, room_maker)
+        self._room = Room(self.pool, self._matching, rules.waits_from, room_maker, headroom)
         self.order.set_timeout(rules.timeout)
         self.order.shares.set_weights(rules.weights)
 

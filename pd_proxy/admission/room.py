@@ -5,6 +5,7 @@ A rank has room while it has a free slot. If `waits_from` is set, the engines' g
 1. Ranks that would run one more request at once are preferred.
 2. If there is none, that priority and the lower ones wait, unless they are overdue.
 3. A higher priority waits only if a slot can be taken for it from another request.
+4. Lower priorities leave some headroom.
 
 On prefillers the wait is for tokens, and not for seats. So there a higher priority never waits with
 us, and a policy that does not weigh the tokens ahead is kept from the prefillers that are behind.
@@ -12,6 +13,7 @@ us, and a policy that does not weigh the tokens ahead is kept from the prefiller
 
 from typing import Protocol
 
+from pd_proxy.admission.headroom import Headroom
 from pd_proxy.admission.lower_prompts import FEW_TOKENS, STEP_TOKENS
 from pd_proxy.scheduling.matching import Constraints, Matching
 from proxy_core.endpoints.endpoint import Endpoint, Rank
@@ -33,9 +35,14 @@ class Room:
     """Finds the endpoints of one pool that have room, and reserves a rank on one of them."""
 
     def __init__(
-        self, pool: Pool, matching: Matching, waits_from: int | None, maker: RoomMaker | None
+        self,
+        pool: Pool,
+        matching: Matching,
+        waits_from: int | None,
+        maker: RoomMaker | None,
+        headroom: Headroom | None,
     ) -> None:
-        self.maker = maker
+        self.maker, self._headroom = maker, headroom
         self._pool, self._matching, self._waits_from = pool, matching, waits_from
         # The pool gives the same list until an endpoint changes, and it may be a long one.
         self._endpoints: list[Endpoint] = []
@@ -57,6 +64,9 @@ class Room:
             loads = self._not_behind(with_room(loads))
             spare = [load for load in loads if load.spare or _has_little_to_do(load)]
             return spare if may_wait and (spare or not is_overdue) else loads
+        headroom = None if is_overdue else self._headroom
+        if may_wait and headroom and headroom.is_all_that_is_left(loads, priority, now):
+            return []
         if may_wait or is_overdue:
             spare = [load for load in loads if load.spare]
             return spare or (with_room(loads) if is_overdue else [])

@@ -89,7 +89,7 @@ class Deployment:
         self.local.seat_watch.configure(is_on=bool(settings.tenants))
         self.summed.prefillers.configure(rules)
         self.summed.decoders.configure(
-            rules, preemptor if settings.tenants or settings.preempt else None
+            rules, preemptor if settings.tenants or settings.preempt else None, self.summed.headroom
         )
         caches_by_role = self.summed.prefiller_caches, self.summed.decoder_caches
         names = settings.prefill_policy, settings.decode_policy

@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 from pd_proxy.admission.gate import Gate
+from pd_proxy.admission.headroom import Headroom
 from pd_proxy.admission.lower_prompts import LowerPrompts
 from pd_proxy.admission.preemption import Preemptor
 from pd_proxy.admission.queue import Queue
@@ -78,7 +79,7 @@ class Summed:
         # Each queue has its ranks' load and slots, and the tenants' shares.
         self.prefillers, self.decoders = self.queues = [Queue(pool, matching) for pool in pools]
         self.prefiller_caches, self.decoder_caches = PrefixIndex(), PrefixIndex()
-        self.lower_prompts = LowerPrompts()
+        self.lower_prompts, self.headroom = LowerPrompts(), Headroom()
 
 
 class Agreed:

@@ -33,13 +33,17 @@ def wire(
     needs_prefillers: bool,
 ) -> Dispatcher:
     agreed, summed, local, shared = state.agreed, state.summed, state.local, state.shared
+    # Without tenants, no request is below another.
+    priorities = [one.priority for one in settings.tenants.values()] or [Priority.NORMAL]
     reserver = Reserver(
         prefillers=summed.prefillers,
         decoders=summed.decoders,
         matching=local.matching,
         abilities=local.abilities,
         lower_prompts=summed.lower_prompts,
-        top_priority=min((one.priority for one in settings.tenants.values()), default=Priority.LOW),
+        headroom=summed.headroom,
+        top_priority=min(priorities),
+        lowest_priority=max(priorities),
     )
     tokenizers = Tokenizers(summed.prefillers, summed.decoders, local.upstream, needs_prefillers)
     weights = WeightsGuard(

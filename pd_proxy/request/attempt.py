@@ -91,6 +91,7 @@ class Attempter:
         )
         try:
             build = self.matching.build_for(request.constraints, reservation.rank)
+            request.keep_to_weights(build)
             exchange = await self.weights.salted(request, reservation.rank, build)
         except BaseException:
             reservation.release()

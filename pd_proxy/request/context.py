@@ -10,6 +10,7 @@ from pd_proxy.filters.keep_alive import KeepAlive
 from pd_proxy.request.history import History
 from pd_proxy.request.work import Work
 from pd_proxy.scheduling.matching import Constraints
+from pd_proxy.splitting.bond import Bond
 from proxy_core.api.prompt import Prompt
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.exchange.exchange import Exchange
@@ -67,7 +68,9 @@ class RequestContext:
     history: History
     work: Work
 
-    _whole: "RequestContext | None" = None  # if this is a part
+    # If this is a part.
+    _whole: "RequestContext | None" = None
+    _bond: Bond | None = None
 
     def __init__(
         self, exchange: Exchange, outlet: Outlet, claim: Claim, pinned: Sequence[Rank] = ()
@@ -139,19 +142,28 @@ class RequestContext:
 
     def hold(self) -> None:
         """It waits out a pause, and what has been done for it so far does not count."""
-        if self.all_work:
-            self.work.forget()
+        for work in self.all_work:
+            work.forget()
+        self.claim.note_split(0)
+        self.has_begun_a_part = False
         self.was_held = True
         self.enter(Phase.PAUSED)
 
-    def part(self, body: RequestBody, merge: Filter) -> "RequestContext":
+    def part(self, body: RequestBody, merge: Filter, bond: Bond) -> "RequestContext":
         """Return the context for one of its sequences."""
         self.timeline.note_part()
         part = RequestContext(self.exchange.with_new_id().with_body(body), self.outlet, self.claim)
         part._whole, part.all_work, part.is_private = self, self.all_work, self.is_private
-        part.merge, part.client_filters = merge, self.client_filters
+        part.merge, part.client_filters, part._bond = merge, self.client_filters, bond
         part.keep_alive, part.earlier_failures = self.keep_alive, self.earlier_failures
         return part
+
+    def keep_to_weights(self, of_decoder: Build | None = None) -> None:
+        """A part keeps to the weights of the first decoder that any part has had."""
+        if bond := self._bond:
+            if of_decoder:
+                bond.make(of_decoder, self.passage)
+            self.constraints = bond.bind(self.passage, self.constraints)
 
     def constrain(self, constraints: Constraints) -> None:
         self.constraints = constraints
@@ -184,7 +196,7 @@ class RequestContext:
         self.claim.commit()
         self.enter(Phase.RELAY)
         self.has_streamed, self.build_of_stream = True, self.build_of_stream or build
-        self.passage.note_streaming()
+        self.passage.bind(self.passage.pauses)
 
     def close(self) -> None:
         self.claim.settle()

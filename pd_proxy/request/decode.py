@@ -84,7 +84,9 @@ class Decode:
         if lifecycle.is_up and endpoint in pool.dropped:
             return
         # The last decoder finishes the requests that it was promised, even if it is drained.
-        if lifecycle.is_drained and (constraints.is_suspended or pool.why_empty(constraints.model)):
+        if lifecycle.is_drained and (
+            constraints.may_use_drained or pool.why_empty(constraints.model)
+        ):
             return
         message = f"{endpoint.label} is {lifecycle.state}: {lifecycle.reason}"
         raise Failure(ProxyError(503, message, cause=Cause.UNSENT), self.rank)

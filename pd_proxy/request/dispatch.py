@@ -25,6 +25,7 @@ from pd_proxy.request.open_requests import OpenRequests
 from pd_proxy.request.reserving import Reserver
 from pd_proxy.request.retry_policy import Budget, RetryLimits
 from pd_proxy.scheduling.matching import Constraints
+from pd_proxy.splitting.bond import Bond
 from pd_proxy.splitting.parts import Part, split
 from pd_proxy.splitting.split_request import SplitRequest
 from proxy_core.api import COMPLETIONS
@@ -121,24 +122,34 @@ class Dispatcher:
 
     async def _split(self, request: RequestContext) -> Reply | Ending:
         async def run_part(part: Part, merge: Filter) -> Reply | Ending:
-            context = request.part(part.body, merge)
-            # Other parts may have sent output, so the whole request cannot begin anew.
-            while True:
-                self._route(context, request.model)
-                if not part.is_first_sample:
-                    context.work.note_further_sample()
-                try:
-                    with contextlib.suppress(Held):
-                        return await Generation(self.generation, context).run()
-                finally:
-                    request.note_part_ended(context)
-                await self._hold(context, math.inf)
+            if part.index:
+                await bond.is_made.wait()
+            self._route(context := request.part(part.body, merge, bond), request.model)
+            if part.index:
+                context.keep_to_weights()
+            if not part.is_first_sample:
+                context.work.note_further_sample()
+            # The workers take the parts in order, so the last index is the last to begin.
+            request.passage.note_parts_to_come(part.index < part.of - 1)
+            try:
+                return await Generation(self.generation, context).run()
+            finally:
+                request.note_part_ended(context)
 
+        bond = Bond()
         request.claim.note_split(request.sequences.count)
         queues, reader = self.reserver, self.family.readers[request.route]
         slots = min(queues.prefillers.slots(request.model), queues.decoders.slots(request.model))
         whole = SplitRequest(run_part, reader)
-        result = await whole.run(split(request.body, request.sequences), slots)
+        try:
+            result = await whole.run(split(request.body, request.sequences), slots)
+        except ProxyError:
+            # A pause has come between its parts. Unless the client has had output, it begins anew.
+            if request.has_streamed or request.passage.may_resume:
+                raise
+            raise Held from None
+        finally:
+            request.passage.note_parts_to_come(False)
         if result is Ending.DONE:
             request.outlet.write(filtered(filters_for(request), whole.last_events()))
         return filtered_reply(request, result) if isinstance(result, ParsedReply) else result

@@ -4,6 +4,7 @@ import contextlib
 import math
 from dataclasses import dataclass
 
+from pd_proxy.admission.headroom import Headroom
 from pd_proxy.admission.lower_prompts import LowerPrompts
 from pd_proxy.admission.queue import Queue
 from pd_proxy.discovery.abilities import Abilities
@@ -15,6 +16,7 @@ from proxy_core.errors import ProxyError, StartOver
 from proxy_core.observe.timeline import QUEUE
 from proxy_core.scheduling.load import BY_TOKENS, Reservation
 from proxy_core.scheduling.policy import Demand
+from registry import clock
 
 SHARE_CACHES = "an operator can set `private-cache: false` for this tenant"
 
@@ -28,7 +30,9 @@ class Reserver:
     matching: Matching
     abilities: Abilities
     lower_prompts: LowerPrompts
-    top_priority: int
+    headroom: Headroom
+    top_priority: int  # of any tenant
+    lowest_priority: int
 
     async def reserve(
         self,
@@ -47,6 +51,8 @@ class Reserver:
             if rank.endpoint.role == queue.pool.role:
                 return queue.pool.reserve_on(rank, demand)
         request.timeline.estimate_prompt(demand.tokens)
+        if request.claim.priority < self.lowest_priority and queue is self.decoders:
+            self.headroom.note_arrival(request.claim.priority, clock.now())
         unable = None
         while True:
             wait = request.timeline.begin(QUEUE, queue.pool.role)

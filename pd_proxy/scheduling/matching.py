@@ -10,7 +10,7 @@ prefiller with its weights computes the prompt itself, if it can. Then these rul
 4. Neither is the last that has failed this request. One that failed earlier may be back by now.
 
 A stream that we have suspended was healthy, so it may even use a drained engine if there is no
-other.
+other. So may the rest of a split request.
 """
 
 import bisect
@@ -26,6 +26,8 @@ from proxy_core.endpoints.pool import Pool
 from proxy_core.errors import ProxyError, Reason, StartOver
 from registry.messages import Build
 
+_UNFINISHED = "one of the request's sequences could not be finished"
+
 
 class Constraints(NamedTuple):
     """Which endpoints will do for a request, and how it may wait for one.
@@ -40,12 +42,17 @@ class Constraints(NamedTuple):
     is_retry: bool = False  # then it has waited its turn once, and goes first
     patience: float = 0  # how long it waits in an outage, if longer than --outage-grace
     lengths: tuple[float, float] = (0, 0)  # of the context that a prefiller and a decoder need
-    began_on: Build | None = None  # the decoder's, for a stream that is being resumed
+    began_on: Build | None = None  # the decoder's, for a resumed stream or a further part
     is_suspended: bool = False  # we have cut that stream ourselves
+    is_part: bool = False  # of a split request that has begun
     needs_prefiller: bool = False
     decoder_can_prefill: bool = False
     decoder: tuple[Endpoint, Build] | None = None  # the one that a prefiller must suit
     can_start_over: bool = True  # no engine has the request yet
+
+    @property
+    def may_use_drained(self) -> bool:
+        return self.is_suspended or self.is_part
 
     def allow(self, endpoint: Endpoint, length: float = 0) -> bool:
         if endpoint in self.unable or endpoint.max_model_len < length:
@@ -119,9 +126,9 @@ class Matching:
 
     def suitable(self, pool: Pool, constraints: Constraints) -> list[Endpoint]:
         """Raises StartOver if the request had better give up its decoder for another."""
-        if self.is_uniform and not (constraints.began_on or constraints.unable):
-            best = pool.eligible(constraints.model, constraints.avoid)
-        else:
+        is_simple, began_on = self.is_uniform and not constraints.unable, constraints.began_on
+        best = pool.eligible(constraints.model, constraints.avoid) if is_simple else []
+        if not is_simple or (began_on and not (best and has_weights(best[0], began_on))):
             best = _Search(self, constraints).best_in(pool)
         if not constraints.failed_last:
             return best
@@ -159,7 +166,8 @@ class Matching:
             return pool.outage(constraints.model)
         if constraints.began_on:
             why = "no engine that is up has the weights with which it began"
-            return ProxyError(502, f"the stream was cut, and could not be resumed: {why}")
+            what = "the stream was cut, and could not be resumed"
+            return ProxyError(502, f"{_UNFINISHED if constraints.is_part else what}: {why}")
         if self.kept_apart():
             return ProxyError(503, "no decoder that is up pulls KV from a prefiller that is up")
         return ProxyError(503, "no prefiller that is up has a decoder's revision and model root")
@@ -202,7 +210,7 @@ class _Search:
     def best_in(self, pool: Pool) -> list[Endpoint]:
         is_decode, model = pool is self.matching.decoders, self.wanted.model
         fits_of = self.fits_of_decoders if is_decode else self._fits_of_prefillers
-        kinds = self.by_kind(self._for_suspended(pool) or pool.serving(model))
+        kinds = self.by_kind(self._down_to_drained(pool) or pool.serving(model))
         if not (fits := fits_of(kinds)):
             kinds = self.by_kind(pool.still_up(model))
             fits = fits_of(kinds)
@@ -211,7 +219,7 @@ class _Search:
         return list(dict.fromkeys(chosen))
 
     def serving(self, pool: Pool) -> list[Endpoint]:
-        return self._for_suspended(pool) or pool.serving_or_dropped(self.wanted.model)
+        return self._down_to_drained(pool) or pool.serving_or_dropped(self.wanted.model)
 
     def by_kind(self, endpoints: list[Endpoint]) -> dict[_Kind, list[Endpoint]]:
         kinds, wanted = defaultdict(list), self.wanted
@@ -256,8 +264,8 @@ class _Search:
                 raise StartOver(Reason.OTHER_DECODER)
         return fits
 
-    def _for_suspended(self, pool: Pool) -> list[Endpoint]:
-        if not (wanted := self.wanted).is_suspended:
+    def _down_to_drained(self, pool: Pool) -> list[Endpoint]:
+        if not (wanted := self.wanted).may_use_drained:
             return []
         length = wanted.lengths[pool is self.matching.decoders]
         for members in (pool.serving, pool.still_up, pool.drained):

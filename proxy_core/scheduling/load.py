@@ -219,6 +219,18 @@ class EndpointLoad(Generic[R]):
         return [rank for rank in self.spare if rank.sequences < rank.seats.when_full]
 
     @cached_property
+    def seats(self) -> float:
+        """Those of all its ranks. They are infinite unless a limit has been set or found."""
+        return sum([self._seats_of(rank) for rank in self.ranks])
+
+    @cached_property
+    def free_seats(self) -> float:
+        return sum([max(0, self._seats_of(rank) - rank.sequences) for rank in self.spare])
+
+    def _seats_of(self, rank: R) -> float:
+        return min(self.slots, rank.seats.limit) if rank.seats.has_been_full else self.slots
+
+    @cached_property
     def is_full(self) -> bool:
         """Whether the gauges have shown that one more request would wait in any of its ranks."""
         return not self.surely_spare and all(

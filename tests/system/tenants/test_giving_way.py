@@ -194,3 +194,20 @@ async def test_a_short_prompt_does_not_wait_behind_a_lower_prioritys_long_ones(r
     assert turns == [[3, 1], [4, 1]]
     assert (await pd.status())["local_prefills"]["priority"] == 2
     await cancel(batch)
+
+
+async def test_batch_work_leaves_headroom_only_while_chats_keep_coming(rig, fleet):
+    engine = await rig.sim("decode")
+    pd = await fleet(plain(engine) | CHAT_AND_BATCH | {"max-per-rank": 40})
+    for _ in range(3):
+        assert (await send(pd, "chat")).status == 200
+    engine.routes.faults.add(Fault("hang", times=38))
+    batch = [send(pd, "batch") for _ in range(38)]
+    await until(lambda: engine.routes.snapshot()["open"] == 38)
+    assert (await send(pd, "chat")).status == 200
+    late = send(pd, "batch")
+    await until_queued(pd, decoder=1)
+    assert (await send(pd, "chat")).status == 200
+    assert not late.done()
+    assert (await late).status == 200
+    await cancel(batch)

@@ -1,0 +1,58 @@
+"""The parts of a request that is split so that it can give way have one set of weights."""
+
+import pytest
+
+from engine_sim.faults import Fault
+from tests.support.cluster import stat
+from tests.support.replies import right_text, without_comments
+from tests.system.fleet.parts import plain, until_held
+from tests.system.tenants.parts import PREEMPT, send, until_queued, until_tokens
+
+pytestmark = pytest.mark.usefixtures("skipping_clock")
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_they_stay_with_the_first_ones_weights_even_if_those_are_drained(rig, fleet, stream):
+    old, new = await rig.sim("decode"), await rig.sim("decode", weights_version=1)
+    decoders = [f"{old.address},revision=old", f"{new.address},revision=new"]
+    pd = await fleet(plain() | {"decode": decoders} | PREEMPT)
+    old.routes.faults.add(Fault("delay", after_tokens=1, seconds=1))
+    batch = send(pd, "batch", stream=stream, n=4)
+    await until_queued(pd, decoder=1)
+    assert (await pd.post({"instances": old.address}, "/instances/drain")).status == 200
+    assert (await batch).texts == [right_text("a", 4)] * 4
+    assert stat([old, new], "requests") == [4, 0]
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_a_pause_that_waits_lets_them_all_finish(rig, fleet, stream):
+    engine = await rig.sim("decode")
+    pd = await fleet(plain(engine) | PREEMPT)
+    batch = send(pd, "batch", "a", 50, stream, n=4)
+    await until_tokens([engine], 5)
+    assert (await pd.post(b"", "/pause?mode=wait")).status == 200
+    assert (await batch).texts == [right_text("a", 50)] * 4
+    await pd.post(b"", "/resume")
+
+
+@pytest.mark.parametrize("mode", ["keep", "abort"])
+async def test_after_another_pause_they_all_begin_anew_or_the_stream_fails(rig, fleet, mode):
+    engine = await rig.sim("decode")
+    pd = await fleet(plain(engine) | PREEMPT | {"max-per-rank": 2})
+    engine.routes.faults.add(Fault("delay"))
+    engine.routes.faults.add(Fault("delay", after_tokens=1, seconds=2, times=2))
+    whole = send(pd, "batch", n=6)
+    await until_tokens([engine], 6)
+    await pd.post(b"", f"/pause?mode={mode}")
+    if mode == "abort":
+        await until_held(pd, 1)
+    await pd.post(b"", "/resume")
+    assert (await whole).texts == [right_text("a", 4)] * 6
+    assert stat([engine], "requests") == [3 + 6]
+
+    engine.routes.faults.add(Fault("delay", after_tokens=1, seconds=2, times=2))
+    made, stream = stat([engine], "tokens")[0], send(pd, "batch", stream=True, n=6)
+    await until_tokens([engine], made + 2)
+    await pd.post(b"", f"/pause?mode={mode}")
+    await pd.post(b"", "/resume")
+    assert b"a pause may have changed the weights" in without_comments(await stream).body
