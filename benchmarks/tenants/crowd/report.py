@@ -28,7 +28,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 async def report(flags: argparse.Namespace) -> None:
-    chats = mix.arrivals(mix.CHAT, mix.CHATS_PER_SECOND, flags.seconds)
+    # At the end all the other clients leave at once, and no chat should be timed beside that.
+    chats = mix.arrivals(mix.CHAT, mix.CHATS_PER_SECOND, flags.seconds - 1)
     cases = {}
     for policy in flags.policy:
         logs = flags.keep_logs and flags.keep_logs / policy
