@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import re
 from typing import TYPE_CHECKING
 
 from proxy_core.api.events import Ending
@@ -24,7 +23,6 @@ Result = Reply | Ending | ProxyError | None
 
 _LONGEST_NAME = 200
 _COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens")
-_NEEDS_QUOTES = re.compile(r"""[\s"']""").search
 _ERROR_EVENT = Problem("error_event", "an engine ended the stream in an error event")
 
 
@@ -164,4 +162,4 @@ def _fields(exchange: Exchange, status: int, problem: Problem | None, ms: int) -
 
 def _word(text: str) -> str:
     """A client's text must not pass for further fields of the line."""
-    return repr(text) if _NEEDS_QUOTES(text) else text
+    return repr(text) if " " in text or "'" in text or not text.isprintable() else text

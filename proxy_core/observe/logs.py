@@ -1,6 +1,5 @@
 """Formats log lines as text or as JSON."""
 
-import contextlib
 import functools
 import json
 import logging
@@ -8,6 +7,8 @@ import re
 import time
 from collections.abc import Callable
 from typing import TextIO
+
+import msgspec
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
@@ -36,8 +37,18 @@ class JsonFormatter(logging.Formatter):
         return self.line(record.created, record.levelname.lower(), record.getMessage(), fields)
 
     def line(self, at: float, level: str, message: str, fields: Fields) -> str:
-        head = {"time": utc_time(at), "level": level, "program": self._program, "message": message}
-        return json.dumps(head | fields)
+        head: Fields = {
+            "time": utc_time(at),
+            "level": level,
+            "program": self._program,
+            "message": message,
+        }
+        head |= fields
+        # msgspec is much faster, but it would not escape the line breaks that are beyond ASCII.
+        try:
+            return msgspec.json.format(msgspec.json.encode(head), indent=0).decode("ascii")
+        except UnicodeError:
+            return json.dumps(head)
 
 
 class _Handler(logging.StreamHandler[TextIO]):
@@ -58,8 +69,11 @@ class _Handler(logging.StreamHandler[TextIO]):
             line = f"{when} INFO {self._program}: {_escaped(message)}"
         assert self.lock
         # Standard error is flushed at each line. If it is broken, the request must not fail.
-        with self.lock, contextlib.suppress(OSError):
-            self.stream.write(line + "\n")
+        with self.lock:
+            try:  # noqa: SIM105 (`suppress` costs as much as the write)
+                self.stream.write(line + "\n")
+            except OSError:
+                pass
 
 
 def log_request(log: logging.Logger, message: str, fields: Callable[[], Fields]) -> None:

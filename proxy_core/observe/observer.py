@@ -1,13 +1,16 @@
 """Records each request's outcome and latency, and the lag of the event loop."""
 
 import asyncio
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Histogram, ProcessCollector
+from prometheus_client.core import Metric
 
 from proxy_core.api import ROUTES
 from proxy_core.api.route import Route
+from proxy_core.observe.histograms import Times, histogram
 from proxy_core.observe.recent import ChartData, FirstTokens, RecentWindow, Sample, Totals
+from proxy_core.observe.series import OnScrape, counter
 from proxy_core.observe.timeline import HAND_OFF, PAUSED, PREFILL, QUEUE, Timeline
 from proxy_core.observe.tracing import Tracing
 from proxy_core.status import PastFigures, Percentiles, Recent
@@ -35,55 +38,34 @@ class Observer:
         self._history = ChartData(self._recent) if has_phases else None
         self._ended = self._errors = 0
         ProcessCollector(registry=self.registry)
-        meaning = "Finished requests, by route and outcome"
-        requests = Counter(
-            "lockstep_requests", meaning, ["route", "outcome"], registry=self.registry
-        )
         # Every series starts at 0, because rate() misses the event that creates a series at 1.
-        self._requests = {
-            (route, outcome): requests.labels(path, outcome)
-            for path, route in ROUTES.items()
-            for outcome in _OUTCOMES
-        }
-        meaning = "Time to the first token, or to the whole reply if it is not streamed"
-        first_token = self.histogram("time_to_first_token", meaning, _WAITS, "streamed")
-        self._first_token = {True: first_token.labels("true"), False: first_token.labels("false")}
-        meaning = "Mean time between two tokens, observed once for each stream"
-        self._per_token = self.histogram("time_per_output_token", meaning, _TOKEN_TIMES)
+        self._requests = {(path, outcome): 0 for path in ROUTES for outcome in _OUTCOMES}
+        self._first_token = {"true": Times(_WAITS), "false": Times(_WAITS)}
+        self._per_token = Times(_TOKEN_TIMES)
+        phases = (QUEUE, PREFILL, HAND_OFF) if has_phases else ()
+        self._phases = {name: Times(_WAITS) for name in phases}
+        self._tenants: dict[str, tuple[Times, FirstTokens]] = {}
+        self.registry.register(OnScrape(self._series))
         meaning = "How late the proxy's timers fire, which rises when it is short of CPU"
         self._lag = self.histogram("event_loop_lag", meaning, SHORT_TIMES)
-        self._phases: dict[str, Histogram] = {}
-        self._tenants: dict[str, tuple[Histogram, FirstTokens]] = {}
-        if has_phases:
-            meaning = "Time to the first token of one tenant's streams"
-            name = "tenant_time_to_first_token"
-            self._of_tenants = self.histogram(name, meaning, _WAITS, "tenant")
-            meaning = "Time to the first token, split into queue, prefill and hand-off"
-            phases = self.histogram("first_token_phase", meaning, _WAITS, "phase")
-            self._phases = {name: phases.labels(name) for name in (QUEUE, PREFILL, HAND_OFF)}
 
     def follow_tenants(self, names: Collection[str]) -> None:
         """Keep the time to first token of these tenants apart, and forget any others."""
-        for name in self._tenants.keys() - names:
-            self._of_tenants.remove(name)
-        self._tenants = {
-            name: self._tenants.get(name) or (self._of_tenants.labels(name), FirstTokens())
-            for name in names
-        }
+        known = self._tenants
+        self._tenants = {name: known.get(name) or (Times(_WAITS), FirstTokens()) for name in names}
 
     def first_token_of(self, tenant: str) -> Percentiles | None:
         followed = self._tenants.get(tenant)
         return followed[1].percentiles(clock.now()) if followed else None
 
-    def histogram(
-        self, name: str, meaning: str, buckets: Sequence[float], *labels: str
-    ) -> Histogram:
+    def histogram(self, name: str, meaning: str, buckets: Sequence[float]) -> Histogram:
+        """Return one that any thread may add to."""
         name = f"lockstep_{name}_seconds"
-        return Histogram(name, meaning, labels, registry=self.registry, buckets=buckets)
+        return Histogram(name, meaning, registry=self.registry, buckets=buckets)
 
     def count(self, route: Route, status: int, is_over_limit: bool = False) -> None:
         outcome = "client_error" if is_over_limit else _outcome(status)
-        self._requests[route, outcome].inc()
+        self._requests[route.path, outcome] += 1
         self._ended += 1
         if outcome in ("error", "overloaded"):
             self._errors += 1
@@ -92,7 +74,7 @@ class Observer:
         if timeline.first_output_at is None or not route.generates:
             return
         wait = timeline.first_output_at - timeline.started
-        self._first_token[timeline.is_streamed].observe(wait)
+        self._first_token["true" if timeline.is_streamed else "false"].observe(wait)
         phases = {}
         if self._phases and (seconds_in := timeline.before_output):
             queue, prefill = seconds_in[PAUSED] + seconds_in[QUEUE], seconds_in[PREFILL]
@@ -127,6 +109,20 @@ class Observer:
             self._recent.note_totals(totals := self._totals(lag))
             if self._history:
                 self._history.note(totals)
+
+    def _series(self) -> Iterator[Metric]:
+        meaning = "Finished requests, by route and outcome"
+        yield counter("requests", meaning, self._requests, ["route", "outcome"])
+        meaning = "Time to the first token, or to the whole reply if it is not streamed"
+        yield histogram("time_to_first_token", meaning, self._first_token, "streamed")
+        meaning = "Mean time between two tokens, observed once for each stream"
+        yield histogram("time_per_output_token", meaning, {"": self._per_token})
+        if self._phases:
+            meaning = "Time to the first token, split into queue, prefill and hand-off"
+            yield histogram("first_token_phase", meaning, self._phases, "phase")
+            of_tenants = {name: times for name, (times, _) in self._tenants.items()}
+            meaning = "Time to the first token of one tenant's streams"
+            yield histogram("tenant_time_to_first_token", meaning, of_tenants, "tenant")
 
     def _totals(self, lag: float) -> Totals:
         return Totals(clock.now(), self._ended, self._errors, self.output_tokens(), lag)

@@ -5,6 +5,8 @@ import statistics
 from collections import deque
 from typing import NamedTuple
 
+import msgspec
+
 from proxy_core.status import PastFigures, Percentiles, Phases, Recent
 
 WINDOW = 10.0
@@ -23,7 +25,7 @@ class Totals(NamedTuple):
     loop_lag: float
 
 
-class Sample(NamedTuple):
+class Sample(msgspec.Struct, frozen=True, gc=False):
     """The latencies of one finished stream, in seconds."""
 
     at: float

@@ -149,8 +149,8 @@ class Timeline:
     def count_time(self) -> float:
         """Bring `seconds` up to date, and return the time."""
         now, phase = clock.now(), self._between
-        for name, count in self._open.items():
-            if count:
+        for name in PHASES:
+            if self._open[name]:
                 phase = name
                 break
         if phase:

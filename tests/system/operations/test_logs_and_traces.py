@@ -40,6 +40,13 @@ def test_a_requests_line_is_written_like_any_other(monkeypatch, capsys, log_form
     assert quick == usual
 
 
+@pytest.mark.parametrize("text", ["plain", "a\nb", "é\u2028", "\ud800"])
+def test_a_json_line_is_ascii_whatever_it_is_given(text):
+    line = JsonFormatter("proxy").line(1.25, "info", text, {"via": ["a", "b"]})
+    head = {"time": "1970-01-01T00:00:01.250+00:00", "level": "info", "program": "proxy"}
+    assert line == json.dumps(head | {"message": text, "via": ["a", "b"]})
+
+
 async def test_no_prompt_is_logged_even_if_an_engine_quotes_it(rig, caplog):
     caplog.set_level(logging.DEBUG)
 
