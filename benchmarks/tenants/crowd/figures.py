@@ -155,8 +155,10 @@ class Figures:
         counts = final[Outcome.WHOLE], failed, len(batch) - final.total()
         yield Figure("Batch requests whole / failed / retries", " / ".join(map(str, counts)))
         yield Figure("Errors inside a 200", str(outcomes[Outcome.ERROR_INSIDE]))
-        long = Counter(one.outcome is Outcome.WHOLE for one in batch if one.tenant == mix.ARCHIVE)
-        yield Figure("Long prompts answered", f"{long[True]} of {long.total()}")
+        long = [one for one in batch if one.tenant == mix.ARCHIVE]
+        begun = sum(any(leg.first_token for leg in run.legs.get(one.id, ())) for one in long)
+        whole = sum(one.outcome is Outcome.WHOLE for one in long)
+        yield Figure("Long prompts sent / computed / whole", f"{len(long)} / {begun} / {whole}")
         yield Figure(
             "Suspensions / restarts", f"{run.recovery.suspensions} / {run.recovery.restarts}"
         )
