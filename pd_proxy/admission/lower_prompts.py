@@ -1,10 +1,10 @@
-"""The prompts of lower priorities that prefillers are working on. No I/O.
+"""The prompts that engines are computing, but for those of the top priority. No I/O.
 
 An engine finishes a prompt that it has begun before it takes the next, whatever their priorities.
 """
 
+import math
 from collections import Counter
-from collections.abc import Sequence
 
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.scheduling.load import Reservation
@@ -13,33 +13,39 @@ from proxy_core.scheduling.load import Reservation
 STEP_TOKENS = 2048
 # A wait behind fewer than these is not worth avoiding.
 FEW_TOKENS = STEP_TOKENS // 2
-_LONG_PROMPT = 8 * STEP_TOKENS
+LONG_PROMPT = 8 * STEP_TOKENS
 
 
 class LowerPrompts:
-    """Knows the reservations on one deployment's prefillers, but for those of the top priority."""
+    """Those of one pool. A prompt counts until its reservation ends, if not for less."""
 
     def __init__(self) -> None:
-        self._priorities: dict[Reservation[Rank], int] = {}
+        self._prompts: dict[Reservation[Rank], tuple[int, float]] = {}
         self._size_when_tidy = 0
 
     def __bool__(self) -> bool:
-        return bool(self._priorities)
+        return bool(self._prompts)
 
-    def add(self, reservation: Reservation[Rank], priority: int) -> None:
-        self._priorities[reservation] = priority
-        if len(self._priorities) > 2 * self._size_when_tidy:
-            self._tidy()
+    def add(
+        self, reservation: Reservation[Rank], priority: int, now: float, seconds: float = math.inf
+    ) -> None:
+        self._prompts[reservation] = priority, now + seconds
+        if len(self._prompts) > 2 * self._size_when_tidy:
+            self._tidy(now)
 
-    def block(self, prefillers: Sequence[Rank], priority: int) -> bool:
-        """Say whether each has prompts of a lower priority, or a long one of this priority."""
-        self._tidy()
+    def remove(self, reservation: Reservation[Rank]) -> None:
+        self._prompts.pop(reservation, None)
+
+    def ahead_of(self, priority: int, now: float) -> Counter[Rank]:
+        """Return each rank's tokens of lower priorities, and of this priority's long prompts."""
+        self._tidy(now)
         tokens = Counter[Rank]()
-        for reservation, theirs in self._priorities.items():
-            if theirs > priority or (theirs == priority and reservation.tokens > _LONG_PROMPT):
+        for reservation, (theirs, _) in self._prompts.items():
+            if theirs > priority or (theirs == priority and reservation.tokens > LONG_PROMPT):
                 tokens[reservation.rank] += reservation.tokens
-        return bool(prefillers) and all(tokens[rank] > FEW_TOKENS for rank in prefillers)
+        return tokens
 
-    def _tidy(self) -> None:
-        self._priorities = {one: of for one, of in self._priorities.items() if one.is_open}
-        self._size_when_tidy = len(self._priorities)
+    def _tidy(self, now: float) -> None:
+        prompts = self._prompts.items()
+        self._prompts = {one: of for one, of in prompts if one.is_open and now < of[1]}
+        self._size_when_tidy = len(self._prompts)

@@ -62,8 +62,10 @@ class Room:
         may_wait = priority >= self._waits_from
         if self._pool.role == "prefill":
             loads = self._not_behind(with_room(loads))
-            spare = [load for load in loads if load.spare or _has_little_to_do(load)]
-            return spare if may_wait and (spare or not is_overdue) else loads
+            if not may_wait:
+                return loads
+            spare = [load for load in loads if _has_little_to_do(load) or load.spare]
+            return spare or (loads if is_overdue else [])
         headroom = None if is_overdue else self._headroom
         if may_wait and headroom and headroom.is_all_that_is_left(loads, priority, now):
             return []
@@ -80,18 +82,20 @@ class Room:
 
     def reserve(self, endpoints: list[EndpointLoad[Rank]], demand: Demand) -> Reservation[Rank]:
         rank: Rank = self._pool.policy.pick(endpoints, demand)
-        load = rank.endpoint_load
-        if self._waits_from is not None and rank not in (spare := load.surely_spare or load.spare):
-            rank = min(spare, key=BY_TOKENS, default=rank)
+        if self._waits_from is not None and len((load := rank.endpoint_load).ranks) > 1:
+            spare = load.surely_spare or load.spare
+            rank = rank if rank in spare else min(spare, key=BY_TOKENS, default=rank)
         return self._pool.reserve_on(rank, demand)
 
     def _not_behind(self, loads: list[EndpointLoad[Rank]]) -> list[EndpointLoad[Rank]]:
         if len(loads) < 2 or self._pool.policy.reads_prefixes:
             return loads
-        most = min([load.fewest_tokens.tokens for load in loads]) + FEW_TOKENS
-        return [load for load in loads if load.fewest_tokens.tokens <= most]
+        tokens = [load.fewest_tokens.tokens for load in loads]
+        most = min(tokens) + FEW_TOKENS
+        return [load for load, its in zip(loads, tokens, strict=True) if its <= most]
 
 
 def _has_little_to_do(prefiller: EndpointLoad[Rank]) -> bool:
     """Short prompts share a step, however few it ran at once when they were long."""
-    return any(rank.tokens < STEP_TOKENS for rank in prefiller.find_roomy())
+    rank = prefiller.fewest_tokens
+    return rank.tokens < min(STEP_TOKENS, rank.ceiling)

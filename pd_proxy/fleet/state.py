@@ -79,7 +79,8 @@ class Summed:
         # Each queue has its ranks' load and slots, and the tenants' shares.
         self.prefillers, self.decoders = self.queues = [Queue(pool, matching) for pool in pools]
         self.prefiller_caches, self.decoder_caches = PrefixIndex(), PrefixIndex()
-        self.lower_prompts, self.headroom = LowerPrompts(), Headroom()
+        self.prompts_on_prefillers, self.prompts_on_decoders = LowerPrompts(), LowerPrompts()
+        self.headroom = Headroom()
 
 
 class Agreed:

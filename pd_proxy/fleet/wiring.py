@@ -13,6 +13,7 @@ from pd_proxy.request.generation import GenerationParts
 from pd_proxy.request.handoff import HandoffParts
 from pd_proxy.request.handoff_choice import HandoffChooser
 from pd_proxy.request.one_leg import OneLeg
+from pd_proxy.request.overtaking import Overtaking
 from pd_proxy.request.prefill import PrefillParts
 from pd_proxy.request.prompt_ids import PromptIdRules
 from pd_proxy.request.recovery import Recovery
@@ -33,14 +34,18 @@ def wire(
     needs_prefillers: bool,
 ) -> Dispatcher:
     agreed, summed, local, shared = state.agreed, state.summed, state.local, state.shared
-    # Without tenants, no request is below another.
-    priorities = [one.priority for one in settings.tenants.values()] or [Priority.NORMAL]
     reserver = Reserver(
         prefillers=summed.prefillers,
         decoders=summed.decoders,
         matching=local.matching,
         abilities=local.abilities,
-        lower_prompts=summed.lower_prompts,
+    )
+    # Without tenants, no request is below another.
+    priorities = [one.priority for one in settings.tenants.values()] or [Priority.NORMAL]
+    overtaking = Overtaking(
+        prefillers=summed.prefillers.pool,
+        on_prefillers=summed.prompts_on_prefillers,
+        on_decoders=summed.prompts_on_decoders,
         headroom=summed.headroom,
         top_priority=min(priorities),
         lowest_priority=max(priorities),
@@ -87,6 +92,7 @@ def wire(
             connector=connector,
             mode=mode,
             reserver=reserver,
+            overtaking=overtaking,
             upstream=local.upstream,
             leases=local.leases,
             kv_flow=local.kv_flow,
@@ -98,6 +104,7 @@ def wire(
             timeout=settings.prefill_timeout,
         ),
         placer=placer,
+        overtaking=overtaking,
         matching=local.matching,
         abilities=local.abilities,
         salts=shared.salts,
@@ -107,6 +114,7 @@ def wire(
     attempter = Attempter(
         token_rates=local.token_rates,
         placer=placer,
+        overtaking=overtaking,
         reserver=reserver,
         matching=local.matching,
         weights=weights,

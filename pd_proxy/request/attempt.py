@@ -11,6 +11,7 @@ from pd_proxy.request.context import RequestContext
 from pd_proxy.request.decode import Decode, DecodeParts
 from pd_proxy.request.handoff_choice import HandoffChooser
 from pd_proxy.request.occupancy import Occupancy
+from pd_proxy.request.overtaking import Overtaking
 from pd_proxy.request.reserving import Reserver
 from pd_proxy.request.usage import PromptUsage
 from pd_proxy.request.weights import WeightsGuard
@@ -32,6 +33,7 @@ class Attempter:
     token_rates: TokenRates
     placer: Placer
     reserver: Reserver
+    overtaking: Overtaking
     matching: Matching
     weights: WeightsGuard
     handoffs: HandoffChooser
@@ -69,6 +71,7 @@ class Attempter:
                             await decode.accept(output, handoff.lease)
                             await handoff.settle(output)
                             # 4. Relay the reply to the client.
+                            self.overtaking.note_output(assignment)
                             if occupancy:
                                 occupancy.note_output()
                             return await decode.relay(output)
@@ -86,8 +89,9 @@ class Attempter:
         is_resume = request.has_streamed
         may_prefill = not is_resume and self.handoffs.may_prefill_locally
         placement = self.placer.place(prompt, tokens, request.constraints, may_prefill, clock.now())
+        constraints = self.overtaking.to_decoders(request, tokens)
         reservation = await reserver.reserve(
-            request, reserver.decoders, request.constraints, placement.demand
+            request, reserver.decoders, constraints, placement.demand
         )
         try:
             build = self.matching.build_for(request.constraints, reservation.rank)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from pd_proxy.admission.lower_prompts import STEP_TOKENS
 from pd_proxy.connectors.base import HandoffFacts, HandoffMode
 from pd_proxy.discovery.abilities import Abilities
 from pd_proxy.kv.cache_salts import CacheSalts
@@ -18,6 +17,7 @@ from pd_proxy.request.handoff import (
     SequentialHandoff,
 )
 from pd_proxy.request.overlap import ConcurrentHandoff, DecodeFirstHandoff
+from pd_proxy.request.overtaking import Overtaking
 from pd_proxy.request.prefill import Prefill, PrefillParts
 from pd_proxy.scheduling.matching import Matching
 from pd_proxy.scheduling.placement import Placer
@@ -46,6 +46,7 @@ class HandoffChooser:
     handoff: HandoffParts
     prefill: PrefillParts
     placer: Placer
+    overtaking: Overtaking
     matching: Matching
     abilities: Abilities
     salts: CacheSalts
@@ -75,6 +76,7 @@ class HandoffChooser:
         request_id = new_id() if request.constraints.is_retry else request.exchange.request_id
         facts = HandoffFacts(request_id.decode(), assignment.exchange, decode.rank)
         if not parts.connector.has_prefill_stage:
+            self.overtaking.note_local_prefill(assignment)
             return LocalPrefill(facts, decode)
         is_blind = self._hides_prompt_length(request, bool(decode.client.transcript))
         if not spare.kept and (
@@ -83,6 +85,7 @@ class HandoffChooser:
             or self._why_the_engines_need_none(assignment, is_blind)
         ):
             parts.counters.count_local_prefill(cause)
+            self.overtaking.note_local_prefill(assignment)
             return LocalPrefill(facts, decode)
         prefill = Prefill(self.prefill, assignment, compares_templates=is_blind)
         return _BY_MODE[parts.mode](parts, assignment, facts, prefill, decode, spare)
@@ -92,8 +95,7 @@ class HandoffChooser:
         if (sequences := request.sequences).is_one:
             return False
         # Only a single sequence can be suspended, or give up no more than its own seat.
-        may_give_way = self.preempts and request.claim.priority > self.prefill.reserver.top_priority
-        if may_give_way and can_split(sequences):
+        if self.preempts and self.overtaking.is_outranked(request) and can_split(sequences):
             return True
         # A hand-off serves one sequence. What cannot be split has only the hope that its decoder
         # can prefill after all.
@@ -152,22 +154,13 @@ class HandoffChooser:
             return "unreadable_kv"
         if is_blind and kv_flow.other_prompt(decoder.endpoint, clock.now()):
             return "other_prompt"
-        if self._overtakes_lower_prompts(assignment):
+        if self.overtaking.had_better_skip_prefillers(assignment) and self.may_prefill_locally:
             return "priority"
         if request.has_streamed or not (self.placer.may_skip_prefillers and kv_flow.has_worked):
             return ""
         # A decoder that is due a new salt has nothing cached, and this call finds that out.
         self.salts.of(decoder.endpoint, connector, now := clock.now())
         return assignment.placement.why_prefill_locally(decoder, constraints, now)
-
-    def _overtakes_lower_prompts(self, assignment: Assignment) -> bool:
-        request = assignment.request
-        return (
-            self.prefill.reserver.would_wait_behind_lower(request)
-            and self.may_prefill_locally
-            and assignment.usage.tokens <= STEP_TOKENS
-            and not (request.has_streamed or request.prompt.has_media)
-        )
 
     async def _is_unsalted(self, request: RequestContext, decoder: Endpoint) -> bool:
         """Say whether KV that the decoder read too late would stay within reach of all requests."""

@@ -14,6 +14,7 @@ from pd_proxy.kv.lease_watch import LeaseWatch
 from pd_proxy.legs.failure import Failure, attributed_to
 from pd_proxy.request.assignment import Assignment
 from pd_proxy.request.context import Phase
+from pd_proxy.request.overtaking import Overtaking
 from pd_proxy.request.prompt_ids import PromptIdRules
 from pd_proxy.request.reserving import Reserver
 from pd_proxy.request.validation import check_prefill
@@ -36,6 +37,7 @@ class PrefillParts:
     connector: Connector
     mode: HandoffMode
     reserver: Reserver
+    overtaking: Overtaking
     upstream: Upstream
     leases: LeaseWatch
     kv_flow: KvFlow
@@ -76,6 +78,7 @@ class Prefill:
         reservation = await reserver.reserve(
             request, reserver.prefillers, constraints, demand, self._decoder
         )
+        self._parts.overtaking.note_prefill(request, reservation)
         prefiller = reservation.rank.endpoint
         if constraints.decoder or build in prefiller.builds or has_weights(prefiller, build):
             return reservation

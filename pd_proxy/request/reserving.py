@@ -4,8 +4,6 @@ import contextlib
 import math
 from dataclasses import dataclass
 
-from pd_proxy.admission.headroom import Headroom
-from pd_proxy.admission.lower_prompts import LowerPrompts
 from pd_proxy.admission.queue import Queue
 from pd_proxy.discovery.abilities import Abilities
 from pd_proxy.request.context import Phase, RequestContext
@@ -16,7 +14,6 @@ from proxy_core.errors import ProxyError, StartOver
 from proxy_core.observe.timeline import QUEUE
 from proxy_core.scheduling.load import BY_TOKENS, Reservation
 from proxy_core.scheduling.policy import Demand
-from registry import clock
 
 SHARE_CACHES = "an operator can set `private-cache: false` for this tenant"
 
@@ -29,10 +26,6 @@ class Reserver:
     decoders: Queue
     matching: Matching
     abilities: Abilities
-    lower_prompts: LowerPrompts
-    headroom: Headroom
-    top_priority: int  # of any tenant
-    lowest_priority: int
 
     async def reserve(
         self,
@@ -51,8 +44,6 @@ class Reserver:
             if rank.endpoint.role == queue.pool.role:
                 return queue.pool.reserve_on(rank, demand)
         request.timeline.estimate_prompt(demand.tokens)
-        if request.claim.priority < self.lowest_priority and queue is self.decoders:
-            self.headroom.note_arrival(request.claim.priority, clock.now())
         unable = None
         while True:
             wait = request.timeline.begin(QUEUE, queue.pool.role)
@@ -67,8 +58,6 @@ class Reserver:
                 request.timeline.end(wait)
             if reservation.rank is request.history.failed_rank:
                 reservation = _on_another_rank(reservation, queue, demand)
-            if request.claim.priority > self.top_priority and queue is self.prefillers:
-                self.lower_prompts.add(reservation, request.claim.priority)
             if not request.has_streamed and (
                 not request.is_private
                 or self.abilities.is_known_to_keep_salt(reservation.rank.endpoint, request.route)
@@ -86,13 +75,6 @@ class Reserver:
             members = queue.pool.endpoints.values()
             if all(one in ruled_out for one in members if one.serves(request.model)):
                 raise unable
-
-    def would_wait_behind_lower(self, request: RequestContext) -> bool:
-        """Say whether it would on every prefiller."""
-        if not self.lower_prompts:
-            return False
-        prefillers = self.prefillers.pool.eligible_ranks(request.model, request.constraints.avoid)
-        return self.lower_prompts.block(prefillers, request.claim.priority)
 
     def require_estimated_room(self, request: RequestContext, tokens: int) -> None:
         # A suspended stream has said exactly how much room it needs.

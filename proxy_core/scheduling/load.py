@@ -9,9 +9,10 @@ import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from operator import attrgetter
 from typing import Any, Generic, NamedTuple, Self, TypeVar
+
+from propcache import cached_property  # that of functools takes a lock, before Python 3.12
 
 from proxy_core.scheduling.seats import Reading, Seats
 

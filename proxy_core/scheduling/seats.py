@@ -19,7 +19,8 @@ _NEARLY_REACHED = 0.9
 _SHORTEST_REST, _LONGEST_REST = 2, 24
 # Requests that are still in prefill show nothing of the room, so we give them this long to arrive.
 _TIME_TO_ARRIVE = 1.5
-_A_WHILE = 1.5
+# One request that waits may just have arrived, and so may a few if the readings come quickly.
+_MANY, _A_MOMENT, _A_WHILE = 4, 0.35, 1.5
 
 
 class Reading(NamedTuple):
@@ -33,28 +34,14 @@ class Reading(NamedTuple):
 class Seats:
     """One rank's limit. It is infinite for an engine that has no gauges."""
 
-    __slots__ = (
-        "_most",
-        "_most_lately",
-        "_raised_at",
-        "_readings_at_limit",
-        "_rest",
-        "_step",
-        "_waits_since",
-        "limit",
-        "reading",
-        "was_seen_full",
-        "when_full",
-    )
-
     def __init__(self) -> None:
         self.limit = math.inf
         self.when_full = math.inf  # how many it runs when it is full
         self.was_seen_full = False  # otherwise `when_full` is at most a guess
         self.reading = Reading()
         self._step, self._rest, self._readings_at_limit = _FIRST_LIMIT, _SHORTEST_REST, 0
-        self._raised_at = self._waits_since = -math.inf
-        self._most = self._most_lately = 1  # that it has run; lately is since `_waits_since`
+        self._raised_at = self._read_at = self._first_wait_at = self._lately_from = -math.inf
+        self._most = self._most_lately = 1  # that it has run; lately is since `_lately_from`
 
     @property
     def has_been_full(self) -> bool:
@@ -82,9 +69,9 @@ class Seats:
         running = sequences - reading.waiting
         if reading.running or not reading.waiting:
             running = min(running, reading.running)
+        is_full = self._shows_full(reading, last, now)
         self._note_running(running, bool(reading.waiting and last.waiting), now)
-        # A single request may just have arrived.
-        if reading.waiting > 1 or (reading.waiting and last.waiting):
+        if is_full:
             self._note_full(self._most)
             return
         self.when_full = max(self.when_full, running)
@@ -100,13 +87,20 @@ class Seats:
             if is_time and self._readings_at_limit >= self._rest:
                 self._raise(now)
 
+    def _shows_full(self, reading: Reading, last: Reading, now: float) -> bool:
+        if not (reading.waiting and last.waiting):
+            self._first_wait_at = now
+        is_quick, self._read_at = now < self._read_at + _A_MOMENT, now
+        has_lasted = now >= self._first_wait_at + _A_MOMENT
+        return has_lasted or reading.waiting >= (_MANY if is_quick else 2)
+
     def _note_running(self, running: int, keeps_waiting: bool, now: float) -> None:
         self._most, self._most_lately = max(self._most, running), max(self._most_lately, running)
-        has_waited_a_while = keeps_waiting and now >= self._waits_since + _A_WHILE
+        has_waited_a_while = keeps_waiting and now >= self._lately_from + _A_WHILE
         if has_waited_a_while:
             self._most = self._most_lately
         if has_waited_a_while or not keeps_waiting:
-            self._most_lately, self._waits_since = max(1, running), now
+            self._most_lately, self._lately_from = max(1, running), now
 
     def _note_full(self, running: int) -> None:
         if running != self.when_full:

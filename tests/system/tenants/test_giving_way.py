@@ -211,3 +211,17 @@ async def test_batch_work_leaves_headroom_only_while_chats_keep_coming(rig, flee
     assert not late.done()
     assert (await late).status == 200
     await cancel(batch)
+
+
+async def test_chats_avoid_a_decoder_that_computes_a_lower_prioritys_long_prompt(rig, fleet):
+    engines = [await rig.sim("decode") for _ in range(2)]
+    pd = await fleet(plain(*engines) | CHAT_AND_BATCH)
+    engines[0].routes.faults.add(Fault("delay", seconds=1))
+    batch = send(pd, "batch", words(20_000), 1000, stream=True)
+    await until(lambda: engines[0].routes.snapshot()["open"])
+    for expected in ([1, 4], [3, 6]):
+        for _ in range(4):
+            assert (await send(pd, "chat", limit=1)).status == 200
+        assert stat(engines, "requests") == expected
+        await until_tokens(engines[:1], 20)
+    await cancel([batch])

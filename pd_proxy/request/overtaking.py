@@ -1,0 +1,69 @@
+"""Keeping a request from waiting inside an engine behind the work of lower priorities."""
+
+from dataclasses import dataclass
+
+from pd_proxy.admission.headroom import Headroom
+from pd_proxy.admission.lower_prompts import FEW_TOKENS, LONG_PROMPT, STEP_TOKENS, LowerPrompts
+from pd_proxy.request.assignment import Assignment
+from pd_proxy.request.context import RequestContext
+from pd_proxy.scheduling.matching import Constraints
+from proxy_core.endpoints.endpoint import Rank
+from proxy_core.endpoints.pool import Pool
+from proxy_core.scheduling.load import Reservation
+from registry import clock
+
+# A reply that is not streamed does not show when its prompt is done, so we guess a slow engine.
+_TOKENS_PER_SECOND = 10_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Overtaking:
+    """One deployment's. Unless the tenants' priorities differ, it has nearly nothing to do."""
+
+    prefillers: Pool
+    on_prefillers: LowerPrompts
+    on_decoders: LowerPrompts  # the long ones that decoders compute for themselves
+    headroom: Headroom
+    top_priority: int  # of any tenant
+    lowest_priority: int
+
+    def is_outranked(self, request: RequestContext) -> bool:
+        return request.claim.priority > self.top_priority
+
+    def to_decoders(self, request: RequestContext, tokens: int) -> Constraints:
+        """Note that it is about to ask for a decoder, and return its constraints for that."""
+        priority, constraints = request.claim.priority, request.constraints
+        if priority >= self.lowest_priority:
+            return constraints
+        self.headroom.note_arrival(priority, now := clock.now())
+        if not self.on_decoders or priority > self.top_priority:
+            return constraints
+        # To go elsewhere costs it at most its own tokens, if those were cached there.
+        ahead = self.on_decoders.ahead_of(priority, now).items()
+        blocked = {rank.endpoint for rank, theirs in ahead if theirs > tokens}
+        return constraints._replace(avoid=constraints.avoid | blocked)
+
+    def note_prefill(self, request: RequestContext, reservation: Reservation[Rank]) -> None:
+        if self.is_outranked(request):
+            self.on_prefillers.add(reservation, request.claim.priority, clock.now())
+
+    def note_local_prefill(self, assignment: Assignment) -> None:
+        request, tokens = assignment.request, assignment.usage.tokens
+        if tokens > LONG_PROMPT and self.is_outranked(request):
+            seconds = tokens / _TOKENS_PER_SECOND
+            self.on_decoders.add(
+                assignment.reservation, request.claim.priority, clock.now(), seconds
+            )
+
+    def note_output(self, assignment: Assignment) -> None:
+        self.on_decoders.remove(assignment.reservation)
+
+    def had_better_skip_prefillers(self, assignment: Assignment) -> bool:
+        """Say whether its prompt is short, and would be held up on every prefiller."""
+        request = assignment.request
+        if not self.on_prefillers or assignment.usage.tokens > STEP_TOKENS or request.has_streamed:
+            return False
+        ahead = self.on_prefillers.ahead_of(request.claim.priority, clock.now())
+        ranks = self.prefillers.eligible_ranks(request.model, request.constraints.avoid)
+        is_held_up = bool(ranks) and all(ahead[rank] > FEW_TOKENS for rank in ranks)
+        return is_held_up and not request.prompt.has_media
