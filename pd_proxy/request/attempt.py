@@ -64,7 +64,7 @@ class Attempter:
                     try:
                         with attributed_to(decode.rank), await decode.open(patch, handoff.lease):
                             del patch  # it may hold the prompt's token ids
-                            request.passage.note_arrived()
+                            request.note_decode_sent()
                             if occupancy:
                                 occupancy.note_sent()
                             output = await handoff.first_output()

@@ -39,6 +39,7 @@ class RequestContext:
     phase = Phase.QUEUE
     has_streamed = False  # the client has had output, so any further attempt is a resume
     build_of_stream: Build | None = None  # that of the decoder which began the stream
+    prefilled_on: Rank | None = None  # last, so that it may still have the prompt cached
     was_held = False
     has_begun_a_part = False
 
@@ -155,6 +156,7 @@ class RequestContext:
         part = RequestContext(self.exchange.with_new_id().with_body(body), self.outlet, self.claim)
         part._whole, part.all_work, part.is_private = self, self.all_work, self.is_private
         part.merge, part.client_filters, part._bond = merge, self.client_filters, bond
+        part.prefilled_on = bond.prefiller
         part.keep_alive, part.earlier_failures = self.keep_alive, self.earlier_failures
         return part
 
@@ -162,8 +164,16 @@ class RequestContext:
         """A part keeps to the weights of the first decoder that any part has had."""
         if bond := self._bond:
             if of_decoder:
-                bond.make(of_decoder, self.passage)
+                bond.note_decoder(of_decoder, self.passage)
             self.constraints = bond.bind(self.passage, self.constraints)
+
+    def note_prefiller(self, prefiller: Rank) -> None:
+        self.prefilled_on = prefiller
+
+    def note_decode_sent(self) -> None:
+        self.passage.note_arrived()
+        if self._bond:
+            self._bond.note_prefilled(self.prefilled_on)
 
     def constrain(self, constraints: Constraints) -> None:
         self.constraints = constraints

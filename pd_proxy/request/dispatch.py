@@ -123,7 +123,7 @@ class Dispatcher:
     async def _split(self, request: RequestContext) -> Reply | Ending:
         async def run_part(part: Part, merge: Filter) -> Reply | Ending:
             if part.index:
-                await bond.is_made.wait()
+                await bond.may_follow.wait()
             self._route(context := request.part(part.body, merge, bond), request.model)
             if part.index:
                 context.keep_to_weights()
@@ -136,7 +136,7 @@ class Dispatcher:
             finally:
                 request.note_part_ended(context)
 
-        bond = Bond()
+        bond = Bond(has_one_prompt=request.sequences.prompts == 1)
         request.claim.note_split(request.sequences.count)
         queues, reader = self.reserver, self.family.readers[request.route]
         slots = min(queues.prefillers.slots(request.model), queues.decoders.slots(request.model))

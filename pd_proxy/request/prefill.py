@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from pd_proxy.admission.lower_prompts import LONG_PROMPT
 from pd_proxy.connectors.base import Connector, HandoffFacts, HandoffMode
 from pd_proxy.discovery.abilities import Abilities
 from pd_proxy.kv.flow import KvFlow
@@ -18,7 +19,7 @@ from pd_proxy.request.overtaking import Overtaking
 from pd_proxy.request.prompt_ids import PromptIdRules
 from pd_proxy.request.reserving import Reserver
 from pd_proxy.request.validation import check_prefill
-from pd_proxy.scheduling.matching import has_weights
+from pd_proxy.scheduling.matching import Constraints, has_weights
 from pd_proxy.side_channels.bootstrap import Bootstraps
 from proxy_core.api.events import Event, Usage
 from proxy_core.endpoints.endpoint import Endpoint, Rank
@@ -75,6 +76,8 @@ class Prefill:
             )
         if demand.tokens != (tokens := self._assignment.usage.tokens):
             demand = demand._replace(tokens=tokens)
+        if constraints.may_use_drained and request.prefilled_on:
+            constraints = self._back_to(request.prefilled_on, constraints, tokens)
         reservation = await reserver.reserve(
             request, reserver.prefillers, constraints, demand, self._decoder
         )
@@ -85,6 +88,17 @@ class Prefill:
         # A prefiller with other weights has come while the request waited.
         reservation.release()
         raise StartOver(Reason.OTHER_DECODER)
+
+    def _back_to(self, warm: Rank, constraints: Constraints, tokens: int) -> Constraints:
+        """Prefer the prefiller that has its prompt cached, unless that is far behind."""
+        pool = self._parts.reserver.prefillers.pool
+        ranks = pool.eligible_ranks(constraints.model, constraints.avoid)
+        if pool.policy.reads_prefixes or warm not in ranks:
+            return constraints
+        if warm.tokens > min([rank.tokens for rank in ranks]) + max(tokens, LONG_PROMPT):
+            return constraints
+        others = {rank.endpoint for rank in ranks} - {warm.endpoint}
+        return constraints._replace(avoid=constraints.avoid | others)
 
     async def introduce(self, reservation: Reservation[Rank], facts: HandoffFacts) -> HandoffFacts:
         """Return the facts, with all that depends on which prefiller it is."""
@@ -176,5 +190,6 @@ class Prefill:
     def adopt(self, prefiller: Rank, usage: Usage, reply: bytes) -> None:
         """Take this prefiller's work as the attempt's own. It may be from an earlier attempt."""
         self._request.history.note_prefiller(prefiller)
+        self._request.note_prefiller(prefiller)
         self._assignment.usage.note_prefill(usage)
         self.prefiller, self.reply = prefiller, reply

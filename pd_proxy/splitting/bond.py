@@ -4,22 +4,34 @@ import asyncio
 
 from pd_proxy.admission.gate import Passage
 from pd_proxy.scheduling.matching import Constraints
+from proxy_core.endpoints.endpoint import Rank
 from registry.messages import Build
 
 
 class Bond:
-    """The first part's decoder decides the weights. The other parts wait until it has one."""
+    """The first part's decoder decides the weights, so the other parts follow that part.
 
-    _build: Build  # `make` sets these two
-    _pauses: int
+    Samples of one prompt follow only once it has been prefilled, and then find it in a cache.
+    """
 
-    def __init__(self) -> None:
-        self.is_made = asyncio.Event()
+    prefiller: Rank | None = None
+    _build: Build | None = None
+    _pauses = 0
 
-    def make(self, build: Build, passage: Passage) -> None:
-        if not self.is_made.is_set():
+    def __init__(self, has_one_prompt: bool) -> None:
+        self.may_follow = asyncio.Event()
+        self._has_one_prompt = has_one_prompt
+
+    def note_decoder(self, build: Build, passage: Passage) -> None:
+        if not self._build:
             self._build, self._pauses = build, passage.pauses
-            self.is_made.set()
+        if not self._has_one_prompt:
+            self.may_follow.set()
+
+    def note_prefilled(self, prefiller: Rank | None) -> None:
+        if not self.may_follow.is_set():
+            self.prefiller = prefiller
+            self.may_follow.set()
 
     def bind(self, passage: Passage, constraints: Constraints) -> Constraints:
         passage.bind(self._pauses)

@@ -4,7 +4,7 @@ import pytest
 
 from engine_sim.faults import Fault
 from tests.support.cluster import stat
-from tests.support.replies import right_text, without_comments
+from tests.support.replies import right_text, without_comments, words
 from tests.system.fleet.parts import plain, until_held
 from tests.system.tenants.parts import PREEMPT, send, until_queued, until_tokens
 
@@ -56,3 +56,13 @@ async def test_after_another_pause_they_all_begin_anew_or_the_stream_fails(rig, 
     await pd.post(b"", f"/pause?mode={mode}")
     await pd.post(b"", "/resume")
     assert b"a pause may have changed the weights" in without_comments(await stream).body
+
+
+async def test_the_samples_of_a_prompt_find_it_in_one_prefillers_cache(rig, fleet):
+    prefillers, decoder = [await rig.sim("prefill") for _ in range(2)], await rig.sim("decode")
+    members = {"prefill": [one.address for one in prefillers], "decode": decoder.address}
+    pd = await fleet(members | PREEMPT | {"max-per-rank": 8})
+    assert (await send(pd, "chat")).status == 200
+    assert (await send(pd, "batch", words(2000), n=8)).texts == [right_text(words(2000), 4)] * 8
+    assert stat(prefillers, "requests") == [1, 8]
+    assert stat(prefillers, "prompt_tokens_computed")[1] < 2 * 2000
