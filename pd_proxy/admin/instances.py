@@ -144,7 +144,7 @@ def add_routes(app: Quart, fleet: Fleet, operators: Operators) -> None:
         is_news, is_withdrawn, waiting = _drain(change := await read_change(), fleet)
         if change.moves:
             for state in fleet.states.values():
-                state.local.preemptor.move(change.has_drained)
+                state.local.mover.move(change.has_drained)
         progress = {"empty": is_withdrawn and not waiting, "open_requests": waiting}
         return await answer("drained", change, is_news) | progress
 

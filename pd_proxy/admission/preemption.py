@@ -93,14 +93,11 @@ class Preemptor:
         has_lower = any(self._below(self._seating.at(endpoints), priority, now))
         return has_lower or self._seating.free_seat(endpoints, priority) is not None
 
-    def move(self, is_leaving: Callable[[Rank], bool]) -> None:
-        """Have the streams on some ranks continue elsewhere, as far as they can right now."""
-        streams = [one for one in self._seating if one.has_output and one not in self._asked]
-        for stream in [one for one in streams if is_leaving(one.reservation.rank)]:
-            if any(not is_leaving(one) for one in self._decoders.pool.eligible_ranks(stream.model)):
-                self._ask(stream, "its decoder was drained", lambda: True)
+    def streams(self) -> list[Occupant]:
+        """Return those that have shown output, and are not being asked to give way."""
+        return [one for one in self._seating if one.has_output and one not in self._asked]
 
-    def _ask(
+    def ask(
         self, occupant: Occupant, why: str, is_wanted: Callable[[], bool], counts_until: float = 0
     ) -> None:
         """Have it give way if it can, and if that is still wanted once it is ready to."""
@@ -175,7 +172,7 @@ class Preemptor:
         rank, why = occupant.reservation.rank, _FOR_A_HIGHER_PRIORITY
         if occupant.is_stalled(now):
             above, why = math.inf, "its client had stopped reading"
-        self._ask(occupant, why, lambda: self._decoders.admit_on(rank, above), now + _PROMPTLY)
+        self.ask(occupant, why, lambda: self._decoders.admit_on(rank, above), now + _PROMPTLY)
 
     def _seat(self, occupant: Occupant, now: float) -> None:
         """Ask those ahead of it in its engine to give way, as far as it lacks seats."""
@@ -196,7 +193,7 @@ class Preemptor:
                 return
             lower.remove(other)
             missing -= other.reservation.sequences
-            self._ask(other, _FOR_A_HIGHER_PRIORITY, is_wanted)
+            self.ask(other, _FOR_A_HIGHER_PRIORITY, is_wanted)
 
     def _keep_ticking(self) -> None:
         if self._unseated and not self._ticker:

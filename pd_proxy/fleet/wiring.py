@@ -151,6 +151,7 @@ def wire(
         releaser=local.releaser,
         tokenizers=tokenizers,
         preemptor=local.preemptor,
+        pace=local.resume_pace,
         suspension=SuspensionParts(reserver=reserver, tokenizers=tokenizers),
         may_resume=settings.max_resumes > 0 or settings.preempt,
         max_call_size=settings.max_reply_size if settings.hold_tool_calls else 0,

@@ -35,7 +35,14 @@ def continuation(original: Original, prompt: PromptIds, output: list[int]) -> Re
         if limit <= len(output):
             raise CannotResume("it has reached its token limit without a finish reason")
         put[name] = limit - len(output)
-    return body.changed(put)
+    return body.changed({name: _as_json(value) for name, value in put.items()})
+
+
+def _as_json(value: object) -> msgspec.Raw:
+    if isinstance(value, msgspec.Raw):
+        return value
+    # The encoder's own buffer can be half as large again, and this one lasts as long as the stream.
+    return msgspec.Raw(bytes(memoryview(msgspec.json.encode(value))))
 
 
 def last_events(

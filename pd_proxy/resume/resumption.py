@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from pd_proxy.resume.continuation import continuation, last_events
 from pd_proxy.resume.derender import Derenderer
+from pd_proxy.resume.heap import HEAP
 from pd_proxy.resume.plan import CannotResume, Original, Plan, plan_resume, up_to_last_shown
 from pd_proxy.resume.reasoning import ReasoningCount
 from pd_proxy.resume.splice import Splice
@@ -74,6 +75,7 @@ class Resumption:
         for name, value in rewind.body.fields.items():
             if value is not self._request.raw(name):
                 rewind.checkpoint.prompt.share_bytes_with(value)
+        HEAP.note_freed(self._transcript.size[0])
         return rewind.body
 
     def splice(self) -> Splice:
