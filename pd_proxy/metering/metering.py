@@ -125,9 +125,7 @@ class Metering:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         request, tenant, tap = self._request, self._tenant, self._tap
-        is_bug = error and not isinstance(error, ProxyError | asyncio.CancelledError)
-        ending = error if isinstance(error, ProxyError) else refusal_in(error) or self._result
-        status = 500 if is_bug else status_of(ending)
+        status = _status_after(error) if error else status_of(self._result)
         counts = NOTHING
         if self._is_open:
             # A request that has failed with nothing to show for it costs nothing.
@@ -154,8 +152,8 @@ class Metering:
 
         What is left running beside a whole reply is from a failure of ours, and does not count.
         """
-        all_work = () if status == 200 else self._request.all_work
-        if tasks := [task for work in all_work for task in work.left_running]:
+        all_work = self._request.all_work
+        if status != 200 and (tasks := [task for work in all_work for task in work.left_running]):
             stopped = asyncio.gather(*tasks, return_exceptions=True)
             stopped.add_done_callback(lambda _: self._end_late(counts.prompt_tokens.tokens))
         else:
@@ -169,6 +167,12 @@ class Metering:
         request.claim.settle(max(0, prompt - cached))
         self._tenant.limits.end(request.sequences.count)
         self._tenant.charge(max(0, prompt - charged), self._rate)
+
+
+def _status_after(error: BaseException) -> int:
+    if isinstance(error, asyncio.CancelledError):
+        return status_of(refusal_in(error))
+    return error.status if isinstance(error, ProxyError) else 500
 
 
 def _estimate(deployment: Deployment, prompt: Prompt, model: str) -> int:

@@ -22,7 +22,9 @@ class PromptUsage(Filter):
     has_other_prompt = False  # the decoder's is not the one whose KV it was given
     final: Usage | None = None  # the decoder's, once the reply is whole
     _expected = 0  # the tokens that the decoder has yet to confirm
-    _of_prefill: Usage | None = None
+    has_prefill = False
+    cached_tokens: int | None = None  # those that the prefiller had cached, if it has said
+    _tokens_of_prefill = 0
 
     def __init__(
         self,
@@ -35,20 +37,14 @@ class PromptUsage(Filter):
         self.tokens = estimate  # until an engine has counted them
         self._prompt, self._reservation, self._rates = prompt, reservation, rates
 
-    @property
-    def has_prefill(self) -> bool:
-        return self._of_prefill is not None
-
-    @property
-    def cached_tokens(self) -> int | None:
-        """Those that the prefiller had cached, if it has said."""
-        return self._prompt.route.cached_tokens(self._of_prefill) if self._of_prefill else None
-
     def note_prefill(self, usage: Usage | None) -> None:
         """Take in what a prefiller has said so far. None means that the decoder gets no KV."""
-        self._of_prefill = usage
+        self.has_prefill, self.cached_tokens, self._tokens_of_prefill = usage is not None, None, 0
         if usage:
-            self._learn(self._prompt.route.prompt_tokens(usage))
+            route = self._prompt.route
+            self.cached_tokens = route.cached_tokens(usage)
+            self._tokens_of_prefill = route.prompt_tokens(usage)
+            self._learn(self._tokens_of_prefill)
 
     def expect_same_prompt(self, opening: list[Event]) -> None:
         """The decoder has KV that fits only the prefiller's prompt, as their templates may differ.
@@ -57,7 +53,7 @@ class PromptUsage(Filter):
         does when it sees the usage.
         """
         prompt_tokens = self._prompt.route.prompt_tokens
-        self._expected = prompt_tokens(self._of_prefill or {})
+        self._expected = self._tokens_of_prefill
         for event in opening:
             if self._expected:
                 self._confirm(event.prompt_id_count or prompt_tokens(event.usage))
@@ -79,15 +75,19 @@ class PromptUsage(Filter):
 
     def _correct(self, reply: Event) -> None:
         route = self._prompt.route
-        self._confirm(tokens := route.prompt_tokens(reply.usage))
-        self._learn(tokens)
+        tokens = route.prompt_tokens(reply.usage)
+        if self._expected:
+            self._confirm(tokens)
+        if tokens != self.tokens or not self.is_counted:
+            self._learn(tokens)
         if self.has_prefill and route.cached_tokens(reply.usage) != (cached := self.cached_tokens):
             # If the prefiller did not say, the decoder's claim becomes 0.
             reply.set_usage(route.with_cached_tokens(reply.usage, cached or 0))
 
     def _confirm(self, tokens: int) -> None:
-        if not (tokens and (expected := self._expected)):
+        if not tokens:
             return
+        expected = self._expected
         self._expected, self.has_other_prompt = 0, tokens != expected
         if self.has_other_prompt:
             message = (

@@ -70,7 +70,8 @@ class Limits:
         if now > self._refilled_at:
             minutes, self._refilled_at = (now - self._refilled_at) / _MINUTE, now
             for bucket in self._buckets.values():
-                bucket.level = min(bucket.size, bucket.level + minutes * bucket.size)
+                level = bucket.level + minutes * bucket.size
+                bucket.level = level if level < bucket.size else bucket.size
         return self._buckets
 
     def restore(self, buckets: dict[str, Bucket], then: float) -> None:
@@ -83,7 +84,10 @@ class Limits:
 
         One free place is enough for all its sequences, so no request is too large ever to begin.
         """
-        if refusal := self._refusal(tokens, now):
+        refusal = self._over_rate(tokens, now) if self._buckets else None
+        if not refusal and self._open_sequences >= self._most_open:
+            refusal = MetLimit(CONCURRENT, f"{self._most_open} open sequences", 1)
+        if refusal:
             self.refusals[refusal.limit] += 1
             return refusal
         self.open_requests += 1
@@ -114,7 +118,7 @@ class Limits:
     def headers(self, now: float) -> Headers:
         """These are the headers of OpenAI's API."""
         headers = []
-        for name, bucket in self.levels(now).items():
+        for name, bucket in self.levels(now).items() if self._buckets else ():
             limit, remaining, reset = _HEADERS[name]
             size, level = bucket.size, bucket.level
             headers += [
@@ -124,7 +128,7 @@ class Limits:
             ]
         return headers
 
-    def _refusal(self, tokens: int, now: float) -> MetLimit | None:
+    def _over_rate(self, tokens: int, now: float) -> MetLimit | None:
         refusal = None
         for name, bucket in self.levels(now).items():
             wanted = (tokens or 1) if name == TOKENS else 1
@@ -133,6 +137,4 @@ class Limits:
                 wait = (min(wanted, bucket.size) - bucket.level) * _MINUTE / bucket.size
                 if wait > (refusal.wait if refusal else 0):
                     refusal = MetLimit(name, f"{bucket.size} {name} a minute", wait)
-        if not refusal and self._open_sequences >= self._most_open:
-            return MetLimit(CONCURRENT, f"{self._most_open} open sequences", 1)
         return refusal

@@ -19,13 +19,16 @@ _TRUNCATION_FIELDS = ("truncate_prompt_tokens", "truncation")
 class Prompt:
     """The fields of a request that make up its prompt. The body keeps what a search has found."""
 
-    __slots__ = ("body", "is_token_ids", "route", "size")
+    __slots__ = ("body", "is_token_ids", "route")
 
     def __init__(self, route: Route, body: RequestBody) -> None:
-        fields = body.fields
         self.route, self.body = route, body
-        self.size = sum([len(fields[name]) for name in route.prompt_fields if name in fields])
         self.is_token_ids = route.prompt_is_token_ids(body)
+
+    @property
+    def size(self) -> int:
+        fields = self.body.fields
+        return sum([len(fields[name]) for name in self.route.prompt_fields if name in fields])
 
     @property
     def size_as_text(self) -> int:

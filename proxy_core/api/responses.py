@@ -83,7 +83,7 @@ class Responses(Route):
     last_events = finish_events = (b"response.completed", b"response.incomplete")
     token_event = re.compile(rb"event: ?response\.\w+\.delta\n")
     payload = Response
-    prompt_tokens_key = "input_tokens"
+    prompt_tokens_key, prompt_details_key = "input_tokens", "input_tokens_details"
     completion_tokens_key = "output_tokens"
 
     def failure_events(self, error: ProxyError, request: RequestBody, sent: StreamSoFar) -> bytes:

@@ -90,7 +90,7 @@ class Route:
     bare_end: bytes | None = None  # it ends a stream without saying why
     token_event: re.Pattern[bytes] | None = None  # matches the start of an ordinary token's event
 
-    prompt_tokens_key = "prompt_tokens"
+    prompt_tokens_key, prompt_details_key = "prompt_tokens", "prompt_tokens_details"
     completion_tokens_key = "completion_tokens"
 
     def __init__(self, path: str, smallest_request: dict[str, object] | None = None) -> None:
@@ -167,20 +167,18 @@ class Route:
         return count_in(usage, self.prompt_tokens_key) or 0
 
     def cached_tokens(self, usage: Usage) -> int | None:
-        return count_in(self._details(usage), "cached_tokens")
+        details = usage.get(self.prompt_details_key)
+        return count_in(details, "cached_tokens") if type(details) is dict else None
 
     def with_cached_tokens(self, usage: Usage, cached: int) -> Usage:
-        details = self._details(usage) | {"cached_tokens": cached}
-        return usage | {f"{self.prompt_tokens_key}_details": details}
-
-    def _details(self, usage: Usage) -> Usage:
-        details = usage.get(f"{self.prompt_tokens_key}_details")
-        return details if isinstance(details, dict) else {}
+        details = usage.get(self.prompt_details_key)
+        others = details if type(details) is dict else {}
+        return usage | {self.prompt_details_key: others | {"cached_tokens": cached}}
 
 
 def count_in(counts: Usage, name: str) -> int | None:
     value = counts.get(name)
-    return value if isinstance(value, int) else None
+    return value if type(value) is int else None
 
 
 def error_headers(error: ProxyError) -> Headers:

@@ -1,6 +1,7 @@
 """A request's JSON body. Top-level fields stay raw, so no value is ever rebuilt or reformatted."""
 
 import codecs
+import functools
 import json
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar, cast
@@ -27,11 +28,12 @@ _LARGEST_UTF16 = 16 * 2**20
 class RequestBody:
     """A JSON object whose fields can be read or replaced without decoding the other fields."""
 
-    def __init__(self, data: bytes | bytearray) -> None:
+    def __init__(self, data: bytes | bytearray, fields: Fields | None = None) -> None:
         """Wrap bytes that are known to be a JSON object in UTF-8."""
         self._data = data  # empty in a body that `changed` made
         self.size = len(data)  # in a body that `changed` made, without any escapes in its names
-        self._fields: Fields | None = None
+        if fields is not None:
+            self.fields = fields
         self._readings: dict[object, tuple[msgspec.Raw, object]] = {}
 
     @classmethod
@@ -42,24 +44,20 @@ class RequestBody:
             data = _as_utf8(data, encoding)
         if not data or data.isspace():
             raise ProxyError(400, "the request body is empty; send a JSON object")
-        body = cls(data)
-        body._fields = read_fields(data, forwarded)
-        return body
+        return cls(data, read_fields(data, forwarded))
 
     @property
     def data(self) -> bytes | bytearray:
         """The body's bytes. This copies a body that `changed` made; `size` and `whole` do not."""
         return self._data or b"".join(self.whole())
 
-    @property
+    @functools.cached_property
     def fields(self) -> Mapping[str, msgspec.Raw]:
-        if self._fields is None:
-            self._fields = read_fields(self._data, forwarded=True)
-        return self._fields
+        return read_fields(self._data, forwarded=True)
 
     def raw(self, name: str) -> msgspec.Raw:
         """A field's JSON text, uncopied. A missing field reads as null."""
-        return (self._fields or self.fields).get(name, NULL)
+        return self.fields.get(name, NULL)
 
     def read(self, name: str, reader: Callable[[msgspec.Raw], T]) -> T:
         """Apply `reader` to a field. The result is cached for all bodies that share the value."""
@@ -100,10 +98,9 @@ class RequestBody:
 
     def changed(self, put: Mapping[str, Any], drop: Collection[str] = ()) -> "RequestBody":
         """Like `edited`, but return a new body, which shares the unchanged values' bytes."""
-        body = RequestBody(b"")
-        fields = body._fields = {**self.fields}
+        body = RequestBody(b"", fields := {**self.fields})
         for name, value in put.items():
-            is_raw = isinstance(value, msgspec.Raw)
+            is_raw = type(value) is msgspec.Raw
             fields[name] = value if is_raw else msgspec.Raw(msgspec.json.encode(value))
         for name in drop:
             fields.pop(name, None)

@@ -16,7 +16,7 @@ from tests.support.replies import question, words
 from tests.support.rig import CHAT, COMPLETIONS, MESSAGES, ROUTES
 from tests.support.waiting import until
 from tests.system.fleet.parts import plain, split
-from tests.system.tenants.parts import key, log_lines, send, tenants, until_tokens
+from tests.system.tenants.parts import PREEMPT, key, log_lines, send, tenants, until_tokens
 
 KINDS = ("prompt_tokens", "cached_tokens", "completion_tokens")
 
@@ -206,3 +206,57 @@ async def test_a_client_that_leaves_during_its_prefill_is_counted(rig, fleet, lo
     [line] = await log_lines(log, 1)
     assert (line["status"], line["estimated"][0]) == (499, "prompt_tokens")
     assert 250 < line["prompt_tokens"] < 2000
+
+
+@pytest.mark.parametrize("n", [1, 4])
+async def test_a_request_that_is_restarted_pays_once_and_leaves_no_kv(rig, fleet, log, n):
+    prefiller, decoder = await rig.sim("prefill"), await rig.sim("decode")
+    pd = await fleet(split(prefiller, decoder) | PREEMPT, "--usage-log", log)
+    decoder.routes.faults.add(Fault("hang", after_tokens=5))
+    batch = send(pd, "batch", words(10), 9, n=n)
+    await until_tokens([decoder], 5)
+    assert [(await one).status for one in (send(pd, "chat"), batch)] == [200, 200]
+    line = (await log_lines(log, 2))[1]
+    assert (line["tenant"], *counts(line)) == ("batch", 10, 0, 9 * n, [])
+    await pd.until_status(lambda status: status["recovery"]["kv_released"] == 1)
+
+
+async def test_a_client_that_leaves_after_a_restart_pays_nothing_and_that_is_marked(
+    rig, fleet, log
+):
+    engine = await rig.sim("decode")
+    pd = await fleet(plain(engine) | PREEMPT, "--usage-log", log)
+    engine.routes.faults.add(Fault("hang", after_tokens=5, times=2))
+    batch = send(pd, "batch", words(10), 9)
+    await until_tokens([engine], 5)
+    chat = send(pd, "chat", limit=9)
+    await until_tokens([engine], 10)
+    batch.cancel()
+    [line] = await log_lines(log, 1)
+    assert (line["status"], *counts(line)) == (499, 0, 0, 0, list(KINDS))
+    chat.cancel()
+
+
+async def test_the_finished_parts_of_a_split_request_are_counted_by_the_engine(rig, log):
+    cluster = await start_cluster(rig, "ascend-simple", "--usage-log", log, "--max-per-rank", 1)
+    cluster.decoders[0].routes.faults.add(Fault("delay"))
+    cluster.decoders[0].routes.faults.add(Fault("hang", after_tokens=1))
+    request = send(cluster.pd, "", words(10), 500, n=2)
+    await until_tokens(cluster.decoders, 501)
+    request.cancel()
+    [line] = await log_lines(log, 1)
+    assert line["prompt_tokens"] == 10
+    assert line["completion_tokens"] >= 500
+
+
+async def test_a_request_that_moves_to_another_deployment_pays_its_prompt_once(rig, fleet, log):
+    prefiller, first, second = [await rig.sim(role) for role in ("prefill", "decode", "decode")]
+    first.routes.faults.add(Fault("refuse", status=503, times=20))
+    second.routes.faults.add(Fault("hang", after_tokens=1))
+    both = {"a": split(prefiller, first), "b": split(await rig.sim("prefill"), second)}
+    pd = await fleet({"deployments": both}, "--usage-log", log)
+    request = send(pd, "", words(50))
+    await until_tokens([second], 1)
+    request.cancel()
+    [line] = await log_lines(log, 1)
+    assert (line["deployment"], line["status"], line["prompt_tokens"]) == ("b", 499, 50)
