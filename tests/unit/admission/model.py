@@ -36,10 +36,13 @@ class Loop(asyncio.SelectorEventLoop):
     def time(self):
         return self.now
 
+    def turn(self):
+        self.call_soon(self.stop)
+        self.run_forever()
+
     def run_until_idle(self):
         for _ in range(1000):
-            self.call_soon(self.stop)
-            self.run_forever()
+            self.turn()
             if not self._ready:
                 return
         raise AssertionError("the loop is spinning")

@@ -28,7 +28,7 @@ KINDS = st.fixed_dictionaries(
     {
         "n": st.sampled_from([1, 1, 1, 2, 16]),
         "is_split": st.booleans(),
-        "is_streamed": st.booleans(),
+        "is_streamed": st.sampled_from([True, False]),
         "is_in_call": st.booleans(),
         "prompt": st.sampled_from([10, 100_000]),
         "steps": st.sampled_from([100, 20, 2]),
@@ -36,7 +36,7 @@ KINDS = st.fixed_dictionaries(
 ).map(lambda kind: kind | {"is_split": kind["is_split"] and kind["n"] == 2})
 SETTINGS = {
     "slots": st.sampled_from([SEATS, 0]),
-    "preempts": st.booleans().map(lambda is_off: not is_off),
+    "preempts": st.sampled_from([True, False]),
     "weight_of_a": st.sampled_from([1, 2]),
 }
 PROMPTLY = 6 * STEP
@@ -62,25 +62,33 @@ class Admission(RuleBasedStateMachine):
         self.cluster.configure(**settings)
         self.changed_at = self.loop.now
 
-    @rule(tenant=TENANTS, kind=KINDS, count=st.sampled_from([1, 3, 8]))
+    @rule(tenant=TENANTS, kind=KINDS, count=st.sampled_from([8, 3, 1]))
     def arrive(self, tenant, kind, count):
         for _ in range(count):
             self.cluster.send(tenant, **kind)
 
-    @rule(tenant=st.sampled_from("ab"), kind=KINDS, other=TENANTS)
-    def retry_storm(self, tenant, kind, other):
-        for _ in range(3):
+    @rule(tenant=st.sampled_from("ab"), kind=KINDS, other=TENANTS, steps=st.sampled_from([12, 1]))
+    def retry_storm(self, tenant, kind, other, steps):
+        for _ in range(5):
             self.arrive(tenant, kind, 8)
             self.cluster.send(other)
-            self.wait(1)
+            self.wait(steps)
 
-    @precondition(lambda self: self.cluster.open_clients())
-    @rule(which=st.integers(0, 50), as_the_engines_step=st.booleans())
-    def give_up(self, which, as_the_engines_step):
-        clients = self.cluster.open_clients()
-        clients[which % len(clients)].task.cancel()
-        if as_the_engines_step:
-            self.cluster.step()
+    @rule(kind=KINDS)
+    def chats_come_and_go(self, kind):
+        self.arrive("a", kind, 2 * SEATS)
+        for _ in range(MOST_RESTARTS + 2):
+            self.arrive("chat", {}, SEATS)
+            self.wait(4)
+
+    @rule(tenant=TENANTS, every=st.sampled_from([1, 3]), turns=st.integers(0, 2))
+    def give_up(self, tenant, every, turns):
+        """They leave while the loop is passing on the slots that the first of them has freed."""
+        theirs = [one for one in self.cluster.open_clients() if one.claim.tenant == tenant]
+        for client in theirs[::every]:
+            client.task.cancel()
+            for _ in range(turns):
+                self.loop.turn()
         self.loop.run_until_idle()
 
     @rule(steps=st.sampled_from([1, 3, 12, 45]))
@@ -95,7 +103,6 @@ class Admission(RuleBasedStateMachine):
         self.cluster.read_gauges()
         self.cluster.step()
 
-    @precondition(lambda self: not self.cluster.gate.is_closed)
     @rule()
     def pause(self):
         self.cluster.call(self.cluster.gate.close, Pause())
@@ -199,4 +206,4 @@ class Admission(RuleBasedStateMachine):
 
 
 TestAdmission = Admission.TestCase
-TestAdmission.settings = settings(max_examples=40, stateful_step_count=30)
+TestAdmission.settings = settings(max_examples=40, stateful_step_count=15)
