@@ -8,6 +8,8 @@ Work is counted in tokens: those of the prompt that were not cached, and twice t
 3. Work that is done while no other tenant of its priority waits takes nothing from anyone. So it
    brings a tenant level with those that have had more, but never puts it in debt.
 4. Debts end once no one of that priority has waited for a moment.
+
+So the accounts matter only while requests wait. Until one does, we merely list the open requests.
 """
 
 import math
@@ -65,6 +67,7 @@ class Claim:
     _is_refused: bool = False
     _waits: dict[object, Wait] = field(default_factory=dict)
     _charges: dict["Share", "_Charge"] = field(default_factory=dict)
+    _listed_in: tuple["_Listing", ...] = ()
     _outputs: tuple[Output, ...] = ()
     _earlier_output: int = 0
 
@@ -123,18 +126,18 @@ class Claim:
         self._outputs = tuple([one for one in self._outputs if one is not output])
         self._earlier_output += output.tokens if is_kept else 0
 
-    def charge(self, share: "Share", prompt_tokens: int, sequences: int, now: float) -> None:
-        """A retry, a resume or a further part is not charged again."""
-        if share not in self._charges:
-            charge = _Charge(self, prompt_tokens, max(sequences, self.parts), now)
-            self._charges[share] = charge
-            share.open(charge)
-
     def settle(self, uncached_tokens: int = 0, output_tokens: int = 0) -> None:
         """Call this at the end of every request, or its tenant stays charged with an estimate."""
-        for share, charge in self._charges.items():
+        for listing in self._listed_in:
+            listing.pop(self, None)
+        self._listed_in = ()
+        while self._charges:
+            share, charge = self._charges.popitem()
             share.close(charge, uncached_tokens, output_tokens)
-        self._charges.clear()
+
+
+# Requests that have not been charged yet, each with what it asked for and when it was admitted.
+_Listing = dict[Claim, tuple[Demand, float]]
 
 
 @dataclass(eq=False, slots=True)
@@ -181,10 +184,16 @@ class Share:
         self.weight = weight
         self._changed()
 
-    def note_admission(self, now: float) -> None:
-        self.admitted_at = now
+    def charge(self, claim: Claim, demand: Demand, now: float) -> _Charge:
+        """A retry, a resume or a further part is not charged again."""
+        self.admitted_at = max(self.admitted_at, now)
+        if not (charge := claim._charges.get(self)):
+            charge = _Charge(claim, demand.tokens, max(demand.sequences, claim.parts), now)
+            claim._charges[self] = charge
+            self._open(charge)
+        return charge
 
-    def open(self, charge: _Charge) -> None:
+    def _open(self, charge: _Charge) -> None:
         uncached = min(1.0, self._typical_uncached / self._typical_prompt)
         charge.prompt_to_come = charge.prompt_tokens * uncached
         charge.output_to_come = _COST_OF_OUTPUT * self._typical_output * charge.sequences
@@ -193,18 +202,20 @@ class Share:
         self._to_come += charge.prompt_to_come + charge.output_to_come
         self._changed()
 
-    def count_progress(self, now: float) -> int:
-        """Count what its open requests have made. Return how many sequences it has running."""
-        is_alone, running = not self._tier.has_rival_of(self), 0
-        for charge in self._charges:
+    def count_progress(self, now: float, only: _Charge | None = None) -> None:
+        """Count what its open requests have made."""
+        is_alone = not self._tier.has_rival_of(self)
+        for charge in [only] if only else self._charges:
             if is_alone and now >= charge.admitted_at + _LULL:
                 self._to_come -= charge.prompt_to_come
                 charge.owes_prompt, charge.prompt_to_come = False, 0
             self._count_output(charge, charge.claim.output_tokens)
-            running += 0 if charge.claim.is_waiting else charge.sequences
         if self._charges:
             self._changed()
-        return running
+
+    @property
+    def running(self) -> int:
+        return sum([one.sequences for one in self._charges if not one.claim.is_waiting])
 
     def close(self, charge: _Charge, uncached_tokens: int, output_tokens: int) -> None:
         self._count_output(charge, output_tokens)
@@ -270,6 +281,8 @@ class Shares:
         self._tiers = [_Tier(if_waiting) for _ in Priority]
         self._weights: Mapping[str, float] = {}
         self._updated_at = -math.inf
+        self._waiting = 0
+        self._uncharged: _Listing = {}
 
     @property
     def are_several_waiting(self) -> bool:
@@ -301,10 +314,15 @@ class Shares:
                 tier.waited_at = now
             elif now >= tier.waited_at + _LULL:
                 tier.level = tier.most
+        while self._uncharged:
+            claim, (demand, admitted_at) = self._uncharged.popitem()
+            self.of(claim).count_progress(now, self._charge(claim, demand, True, admitted_at))
         if now >= self._updated_at + _UPDATE_INTERVAL:
             self._updated_at = now
             for tier in self._tiers:
-                tier.running = sum([share.count_progress(now) for share in tier.shares.values()])
+                for share in tier.shares.values():
+                    share.count_progress(now)
+                tier.running = sum([share.running for share in tier.shares.values()])
 
     def keep_debts(self, now: float) -> None:
         """Requests have been waiting elsewhere until now."""
@@ -313,6 +331,7 @@ class Shares:
 
     def begin_wait(self, share: Share, next_in_line: Share | None) -> None:
         tier = share._tier
+        self._waiting += 1
         if share not in tier.waiting:
             # The line for one model may be far behind that for another.
             share.catch_up(min(tier.level, next_in_line.settled if next_in_line else math.inf))
@@ -321,6 +340,7 @@ class Shares:
     def end_wait(self, share: Share) -> None:
         waiting = share._tier.waiting
         waiting[share] -= 1
+        self._waiting -= 1
         if not waiting[share]:
             del waiting[share]
 
@@ -328,10 +348,16 @@ class Shares:
         """`is_in_turn` says that no tenant which has had less is passed over for it."""
         if claim.tenant == DEFAULT_TENANT and not self._weights:
             return  # there are no tenants
+        if self._waiting:
+            self._charge(claim, demand, is_in_turn, now)
+        elif claim not in self._uncharged:
+            self._uncharged[claim] = demand, now
+            claim._listed_in += (self._uncharged,)
+
+    def _charge(self, claim: Claim, demand: Demand, is_in_turn: bool, now: float) -> _Charge:
         share, tier = self.of(claim), self._tiers[claim.priority]
         if is_in_turn and share.settled >= tier.level:
             tier.level = share.settled
         elif share not in tier.waiting:
             share.catch_up(tier.level)
-        share.note_admission(now)
-        claim.charge(share, demand.tokens, demand.sequences, now)
+        return share.charge(claim, demand, now)

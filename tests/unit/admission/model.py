@@ -193,7 +193,7 @@ class Part:
             self.claim.commit()
             self.client.begin()
             self.has_streamed = True
-            self.passage.note_streaming()
+            self.passage.bind(self.passage.pauses)
             self.occupancy.note_output()
             can_yield = self._is_resumable and not self._is_in_call
             self.willing_since = self.cluster.loop.now if can_yield else math.inf

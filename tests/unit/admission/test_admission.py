@@ -159,8 +159,6 @@ class Admission(RuleBasedStateMachine):
         try:
             if hasattr(self.cluster, "slots"):
                 self._finish_all()
-                self._shares_converge()
-                self._finish_all()
         finally:
             for client in self.cluster.open_clients():
                 client.task.cancel()
@@ -184,13 +182,17 @@ class Admission(RuleBasedStateMachine):
         for queue in cluster.queues:
             assert (len(queue), queue.is_full) == (0, False)
             assert not any(rank.sequences or rank.tokens for rank in queue.pool.eligible_ranks(""))
+            queue.order.shares.bring_up_to(self.loop.now)
             shares = {queue.order.shares.of(client.claim) for client in cluster.clients}
             assert all(share.served == share.settled for share in shares)
         cluster.clients.clear()
 
-    def _shares_converge(self):
+    @precondition(lambda self: len(self.cluster.clients) > 20)
+    @rule()
+    def shares_converge(self):
         """Whatever has gone before, two tenants that keep the queue busy get work by weight."""
         cluster = self.cluster
+        self._finish_all()
         cluster.configure(SEATS, False, cluster.weights["a"], size=100)
         self.loop.now += 1
         kinds = {"a": {"n": 2, "steps": 3}, "b": {"prompt": 60, "steps": 1}}
@@ -203,7 +205,9 @@ class Admission(RuleBasedStateMachine):
             cluster.step()
         ratio = cluster.work["a"] / cluster.work["b"]
         assert ratio == pytest.approx(cluster.weights["a"], rel=0.15)
+        self._finish_all()
+        self.reload(slots=SEATS, preempts=True, weight_of_a=1)
 
 
 TestAdmission = Admission.TestCase
-TestAdmission.settings = settings(max_examples=40, stateful_step_count=15)
+TestAdmission.settings = settings(max_examples=100, stateful_step_count=15)

@@ -112,6 +112,7 @@ def test_a_split_request_is_charged_for_all_its_parts_at_once():
     order = Order(60)
     whole, split = Claim("a", since=0), Claim("b", since=0)
     split.note_split(16)
+    order.add(Entry(Constraints("m"), Demand(), Claim("c", since=0)))
     order.note_admission(whole, Demand(10, sequences=16), 0)
     for _ in range(2):
         order.note_admission(split, Demand(10), 0)
