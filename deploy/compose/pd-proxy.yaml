@@ -9,4 +9,4 @@ drain-timeout: 30
 # Tenants: see docs/tenants.md. Mount their key files as compose.yaml shows.
 # tenants:
 #   chat: {key-files: [/keys/chat], priority: high}
-#   batch: {key-files: [/keys/batch], priority: low}
+#   batch: {key-files: [/keys/batch], priority: low, queue-timeout: 300}

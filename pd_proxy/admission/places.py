@@ -4,7 +4,7 @@
    its weight, with its newest request.
 2. A request that is committed, or that has had its turn before, never gives way.
 3. A new request is let in beyond the size if it is only such requests that keep it from its part.
-   So each priority adds at most the size, and each tenant at most its part of that.
+   So each priority adds at most the size, and each further tenant at most its part of that.
 """
 
 from random import uniform
