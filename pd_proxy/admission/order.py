@@ -5,7 +5,8 @@ are of one tenant and one priority, and the rules are the same.
 
 1. A higher priority goes first.
 2. Within a priority, a request that has had its turn before goes first: a retry or a resume.
-3. Then it is the turn of the tenant that has had the least work for its weight.
+3. Then it is the turn of the tenant that has had the least work for its weight. The rest of its
+   split requests go before its new ones, since it has been charged for them already.
 4. The policy chooses among that tenant's oldest few requests. But the oldest goes next once it has
    been passed over too often, or is overdue, which means that it has waited too long.
 5. One admission in four goes out of turn to a line with an overdue request. So nothing starves, and
@@ -114,9 +115,10 @@ class Line(Generic[E]):
     def first_due(self) -> E:
         return min([next(iter(entries)) for entries in self._by_timeout.values()], key=_BY_DUE)
 
-    def standing(self) -> tuple[int, bool, float, int]:
+    def standing(self) -> tuple[int, bool, float, bool, int]:
         share, oldest = self.least_served(), next(self.next_up())
-        return self.priority, not self.constraints.is_retry, share.served, oldest.number
+        is_retry, is_part = self.constraints.is_retry, self.constraints.is_part
+        return self.priority, not is_retry, share.served, not is_part, oldest.number
 
 
 class Turn(NamedTuple, Generic[E]):
