@@ -74,7 +74,9 @@ class Seats:
         if is_full:
             self._note_full(self._most)
             return
-        self.when_full = max(self.when_full, running)
+        if running > self.when_full:
+            self.when_full, self.limit = running, max(self.limit, running)
+            self._rest = _SHORTEST_REST
         if self.limit == math.inf:
             self.limit = sequences + _FIRST_LIMIT
         elif sequences < _NEARLY_REACHED * self.limit:
