@@ -38,7 +38,8 @@ class Dialect:
             return await asyncio.shield(loading)
         except asyncio.CancelledError:
             self.orphans.add(loading)
-            loading.add_done_callback(self._forget)
+            loading.add_done_callback(self.orphans.remove)
+            loading.add_done_callback(retrieve_exception)
             raise
 
     async def load(self, job: Job, mishap: str) -> Loaded | None:
@@ -62,11 +63,11 @@ class Dialect:
     async def release(self, params: Params) -> None:
         """Tell the prefiller to free KV that will not be read, if the connector supports that."""
 
-    def _forget(self, orphan: asyncio.Task[Loaded | None]) -> None:
-        self.orphans.remove(orphan)
-        if not orphan.cancelled():
-            # The request is gone, so retrieve any exception to stop asyncio from logging it.
-            orphan.exception()
+
+def retrieve_exception(task: asyncio.Task[Any]) -> None:
+    """The task's request may be gone, and asyncio would log an exception that nobody has read."""
+    if not task.cancelled():
+        task.exception()
 
 
 def computed(job: Job) -> list[language.Context]:

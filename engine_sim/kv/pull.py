@@ -12,6 +12,7 @@ from engine_sim.kv.base import (
     computed,
     ends_at_once,
     require,
+    retrieve_exception,
     suffixed,
 )
 from engine_sim.kv.prefix_cache import SOMEONE_ELSES_KV
@@ -32,7 +33,11 @@ class _Echo(Dialect):
             await self.channel.outwait(*source)
         checks = job.version.checks_lease
         deadline = job.kv_params.get("remote_blocks_expiry_time") if checks else None
-        context = await self.channel.pull(*source, deadline=deadline)
+        # As in vLLM, a read that has begun outlasts an abort, and no release follows it.
+        job.kv_params["do_remote_prefill"] = False
+        reading = self.channel.in_background(self.channel.pull(*source, deadline=deadline))
+        reading.add_done_callback(retrieve_exception)
+        context = await asyncio.shield(reading)
         # The parameters name only one prompt's KV, so every sequence gets that same KV.
         return [SOMEONE_ELSES_KV if context is None else context] * job.sequences
 

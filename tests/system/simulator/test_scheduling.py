@@ -8,8 +8,8 @@ import pytest
 from engine_sim import language
 from engine_sim.scheduler import Collective
 from tests.support.replies import right_text, words
-from tests.support.waiting import until
-from tests.system.simulator.test_untidy import ENDLESS, gauge, stat
+from tests.support.waiting import settled, until
+from tests.system.simulator.test_untidy import ENDLESS, gauge, pair, prefilled, stat
 
 pytestmark = pytest.mark.usefixtures("skipping_clock")
 
@@ -52,6 +52,16 @@ async def test_priority_orders_only_those_that_wait(rig, tmp_path, policy, order
     await asyncio.gather(*postings[1:])
     assert "".join(line["tag"] for line in logged(log)) == order
     assert [line["is_whole"] for line in logged(log)] == [False, True, True, True]
+
+
+async def test_a_decoder_that_is_aborted_while_it_loads_kv_notifies_once(rig):
+    source, decoder = await pair(rig, transfer_time=100)
+    await prefilled(source)  # while it holds KV, a prefiller reads its notifications at once
+    loading = decoder.client.posting(await prefilled(source, "b"))
+    await until(lambda: stat(decoder, "prompt_tokens_pulled"))
+    loading.cancel()
+    await until(lambda: stat(decoder, "aborted"))
+    assert await settled(lambda: gauge(source, "nixl_num_notifications_after_expiry_total")) == 0
 
 
 async def prefiller(rig, **config):
