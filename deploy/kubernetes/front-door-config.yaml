@@ -16,4 +16,4 @@ data:
     # Tenants: see docs/tenants.md. Each entry of the Secret `tenant-keys` is a file beside this one.
     # tenants:
     #   chat: {key-files: [chat], priority: high}
-    #   batch: {key-files: [batch], priority: low}
+    #   batch: {key-files: [batch], priority: low, queue-timeout: 300}

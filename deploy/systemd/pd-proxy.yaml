@@ -9,4 +9,4 @@ sse-keep-alive-interval: 15
 # Tenants: see docs/tenants.md. To let the proxy read their key files, see pd-proxy.service.
 # tenants:
 #   chat: {key-files: [keys/chat], priority: high}
-#   batch: {key-files: [keys/batch], priority: low}
+#   batch: {key-files: [keys/batch], priority: low, queue-timeout: 300}
