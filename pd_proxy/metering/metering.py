@@ -12,7 +12,7 @@ from pd_proxy.fleet.choice import choose, no_such_model
 from pd_proxy.fleet.deployment import Deployment
 from pd_proxy.fleet.fleet import Fleet
 from pd_proxy.metering.records import Records
-from pd_proxy.metering.tally import has_output, tally
+from pd_proxy.metering.tally import has_counted_prompt, has_output, tally
 from pd_proxy.request.context import RequestContext
 from pd_proxy.tenancy.counts import NOTHING, Counts
 from pd_proxy.tenancy.privacy import private_fields
@@ -126,15 +126,19 @@ class Metering:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         request, tenant, tap = self._request, self._tenant, self._tap
         status = _status_after(error) if error else status_of(self._result)
-        counts = NOTHING
+        counts = cost = NOTHING
         if self._is_open:
-            # A request that has failed with nothing to show for it costs nothing.
+            # A request that has failed with nothing to show for it has no usage.
             if tap and (status in (200, CLIENT_LEFT) or has_output(request)):
                 is_whole = status == 200 or (status == CLIENT_LEFT and tap.has_ended)
-                request.timeline.note_counts(counts := tally(request, tap.usage, is_whole))
-            self._charge(counts)
+                counts = cost = tally(request, tap.usage, is_whole)
+                request.timeline.note_counts(counts)
+            # But a client must not get around its limits by having the decoder refuse its request.
+            elif status == 400 and has_counted_prompt(request):
+                cost = tally(request, {}, is_whole=False)
+            self._charge(cost)
             if not (tap and tap.has_ended):
-                self._end(status, counts)
+                self._end(status, cost)
         if tap or self._is_open:
             tenant.add_usage(self._label, counts)
         if self._records.are_kept:

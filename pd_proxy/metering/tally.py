@@ -16,6 +16,11 @@ def has_output(request: RequestContext) -> bool:
     return any(work.legs_shown for work in request.all_work)
 
 
+def has_counted_prompt(request: RequestContext) -> bool:
+    """Say whether an engine has got as far as to compute it."""
+    return any(one.is_begun and one.usage and one.usage.is_counted for one in request.all_work)
+
+
 def tally(request: RequestContext, said: Usage, is_whole: bool) -> Counts:
     """`said` is the usage in the reply, as far as that has come."""
     route, prompt, cached, made = request.route, 0, None, None

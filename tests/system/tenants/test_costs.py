@@ -189,3 +189,11 @@ async def test_samples_that_a_client_gives_up_on_unseen_are_estimated_by_the_pac
     await until(lambda: stat([engine], "running") == [0])
     assert "completion_tokens" in line["estimated"]
     assert line["completion_tokens"] == pytest.approx(stat([engine], "tokens")[0] - 40, rel=0.3)
+
+
+async def test_a_prefill_counts_against_the_rate_if_the_decoder_refuses_the_request(rig, fleet):
+    prefiller, decoder = await rig.sim("prefill"), await rig.sim("decode")
+    pd = await fleet(split(prefiller, decoder) | tenants(a={"tokens-per-minute": 600}))
+    decoder.routes.faults.add(Fault("refuse", status=400))
+    assert [(await send(pd, "a", words(600))).status for _ in range(2)] == [400, 429]
+    assert (await pd.status())["tenants"][0]["usage"][0]["prompt_tokens"] == 0
