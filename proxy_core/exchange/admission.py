@@ -24,17 +24,25 @@ class BodyMemory:
 
     def expect(self, size: int) -> None:
         """Raise unless a body of this size could fit. No one gives way for a mere promise."""
-        self._admission.check_size(size, size, self._holder)
+        admission, holder = self._admission, self._holder
+        limit, holdings = admission.limit_for(size), admission.holdings
+        if not (
+            holdings.has_room(holder.standing, size, limit)
+            if holder
+            else holdings.total + size <= limit
+        ):
+            raise admission.full()
 
     def grow(self, size: int) -> None:
         admission, holder = self._admission, self._holder
-        admission.check_size(self.size + size, size, holder)
-        if holder:
-            holder.take(admission.holdings, size)
+        limit = admission.limit_for(self.size + size)
+        if holder and holder.take(admission.holdings, size, limit):
             holder.standing.note_bytes(size)
             self.size += size
-        else:
+        elif not holder and admission.holdings.total + size <= limit:
             self.add(size)
+        else:
+            raise admission.full()
 
     def add(self, size: int) -> None:
         self.size += size
@@ -59,7 +67,7 @@ class Admission:
         tenants_by_key: Mapping[str, str] | None = None,
     ) -> None:
         self.keys, self.standings = KeyUses(), Standings()
-        self.holdings = Holdings(self._full)  # the bodies of tenants' requests
+        self.holdings = Holdings(self.full)  # the bodies of tenants' requests
         self.unshared = 0  # the bytes of all other bodies
         self.configure(max_body, max_buffered, request_timeout, tenants_by_key)
 
@@ -107,19 +115,13 @@ class Admission:
     def buffered(self) -> int:
         return self.unshared + self.holdings.total
 
-    def check_size(self, size: int, more: int, holder: Holder | None) -> None:
-        """Check a body that will have `size` bytes, of which `more` have not been counted yet."""
+    def limit_for(self, size: int) -> int:
+        """Return the bytes that the unshared bodies leave. Raises if one this large never fits."""
         if size > self.max_body:
             raise ProxyError(413, f"the request body is over the limit of {self.max_body} bytes")
-        limit = self._max_buffered - self.unshared
-        if holder:
-            fits = self.holdings.has_room(holder.standing, more, limit)
-        else:
-            fits = self.holdings.total + more <= limit
-        if not fits:
-            raise self._full()
+        return self._max_buffered - self.unshared
 
-    def _full(self) -> ProxyError:
+    def full(self) -> ProxyError:
         message = f"open requests fill the {self._max_buffered} bytes that bodies may take"
         return ProxyError(429, message, cause=Cause.UNSENT)
 

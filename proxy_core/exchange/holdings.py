@@ -22,31 +22,27 @@ _FOR_EACH_PRIORITY, _FOR_PEERS = 0.2, 0.1
 class Holder:
     """One request of a tenant. Release it at its end."""
 
-    __slots__ = ("_holdings", "_interrupt", "refusal", "standing")
+    __slots__ = ("_holdings", "_interrupt", "is_committed", "refusal", "standing")
 
     def __init__(self, standing: Standing, interrupt: Callable[[ProxyError], object]) -> None:
         """`interrupt` stops the request, if it has to give way."""
-        self.standing = standing
+        self.standing, self.is_committed = standing, False
         self.refusal: ProxyError | None = None  # set once it has given way
         self._interrupt: Callable[[ProxyError], object] | None = interrupt
         self._holdings: set[Holdings] = set()
         standing.note_open(1)
 
-    def take(self, holdings: "Holdings", more: int) -> None:
-        """Call this right after `has_room` has said yes. Others may have to give way."""
+    def take(self, holdings: "Holdings", more: int, limit: int) -> bool:
+        """Return whether it has got so much more, for which others may have given way."""
         self._holdings.add(holdings)
-        holdings.take(self, more)
+        return holdings.take(self, more, limit)
 
-    def commit(self) -> None:
-        """Call this before the client is sent a whole reply."""
+    def commit(self, is_stream: bool) -> bool:
+        """Call this before the client is sent anything. Return False if it has given way."""
+        self.is_committed = True
         for holdings in self._holdings:
-            holdings.commit(self)
-
-    def commit_stream(self) -> bool:
-        """A stream keeps what it has for long. Return False if it has given way already."""
-        self.commit()
-        for holdings in self._holdings:
-            holdings.keep_headroom()
+            if holdings.is_tight:
+                holdings.commit(self, is_stream)
         return not self.refusal
 
     def give_way(self, refusal: ProxyError) -> None:
@@ -59,51 +55,80 @@ class Holder:
         if self._interrupt:
             self._interrupt = None
             self.standing.note_open(-1)
-            while self._holdings:
-                self._holdings.pop().release(self)
+            for holdings in self._holdings:
+                holdings.release(self)
+            self._holdings = set()
 
 
 class Holdings:
-    """What the tenants' requests hold of one resource."""
+    """What the tenants' requests hold of one resource.
+
+    Below half of the limit no one gives way, so we sort the requests by tenant only above it.
+    """
 
     def __init__(self, refusal: Callable[[], ProxyError]) -> None:
         self.total = 0
+        self.is_tight = False  # from when half is passed until nothing is held
         self._refusal = refusal
         self._limit = 0  # the latest that we were given
+        self._unsorted = defaultdict[Holder, int](int)
         self._used = defaultdict[Standing, int](int)
         self._uncommitted = defaultdict[Standing, dict[Holder, int]](dict)  # the oldest first
         self._committed: dict[Holder, int] = {}
         self._committed_total = 0
 
     def has_room(self, standing: Standing, more: int, limit: int) -> bool:
-        """Whether a tenant can have so much more, if need be at the cost of others."""
+        """Whether a tenant could have so much more, if need be at the cost of others."""
         self._limit = limit
         return 2 * (self.total + more) <= limit or self._to_turn_away(standing, more) is not None
 
-    def take(self, holder: Holder, more: int) -> None:
-        standing = holder.standing
-        if 2 * (self.total + more) > self._limit:
-            for other in self._to_turn_away(standing, more) or ():
+    def take(self, holder: Holder, more: int, limit: int) -> bool:
+        self._limit = limit
+        if 2 * (self.total + more) > limit:
+            if (others := self._to_turn_away(holder.standing, more)) is None:
+                return False
+            for other in others:
                 other.give_way(self._refusal())
-        held = self._uncommitted[standing]
-        held[holder] = held.get(holder, 0) + more
-        self._used[standing] += more
+            self.is_tight = True
+        if more:
+            self._unsorted[holder] += more
         self.total += more
+        return True
 
-    def commit(self, holder: Holder) -> None:
+    def commit(self, holder: Holder, is_stream: bool) -> None:
         if amount := self._uncommitted[holder.standing].pop(holder, 0):
-            self._committed[holder] = amount
-            self._committed_total += amount
+            self._add_committed(holder, amount)
+        # A whole reply is gone in a moment, so no one gives way for it.
+        if is_stream:
+            self._sort()
+            self._keep_headroom()
 
     def release(self, holder: Holder) -> None:
-        if amount := self._committed.pop(holder, 0):
-            self._committed_total -= amount
-        else:
-            amount = self._uncommitted[holder.standing].pop(holder, 0)
-        self._used[holder.standing] -= amount
-        self.total -= amount
+        self.total -= self._unsorted.pop(holder, 0)
+        if self.is_tight:
+            committed = self._committed.pop(holder, 0)
+            amount = committed + self._uncommitted[holder.standing].pop(holder, 0)
+            self._committed_total -= committed
+            self._used[holder.standing] -= amount
+            self.total -= amount
+            self.is_tight = bool(self.total)
 
-    def keep_headroom(self) -> None:
+    def _sort(self) -> None:
+        self.is_tight = True
+        for holder, amount in self._unsorted.items():
+            self._used[holder.standing] += amount
+            if holder.is_committed:
+                self._add_committed(holder, amount)
+            else:
+                held = self._uncommitted[holder.standing]
+                held[holder] = held.get(holder, 0) + amount
+        self._unsorted.clear()
+
+    def _add_committed(self, holder: Holder, amount: int) -> None:
+        self._committed[holder] = self._committed.get(holder, 0) + amount
+        self._committed_total += amount
+
+    def _keep_headroom(self) -> None:
         while 2 * self._committed_total > self._limit:
             over = [one for one in self._used if self.total > self._ceiling(one, self._used[one])]
             if not (first := next(self._in_order(over), None)):
@@ -112,6 +137,7 @@ class Holdings:
 
     def _to_turn_away(self, standing: Standing, more: int) -> list[Holder] | None:
         """Return the requests that must give way for so much more, or None if it cannot fit."""
+        self._sort()
         used = self._used[standing] + more
         lacking, others = self.total + more - self._ceiling(standing, used), list[Holder]()
         if lacking <= 0:

@@ -19,7 +19,7 @@ Rank = tuple[int, float]
 # A tenant counts as active for this long after its last request.
 _ACTIVE_SECONDS = 60.0
 # A body of this size takes about as much CPU as all else in a request.
-_BYTES_PER_REQUEST = 2**18
+BYTES_PER_REQUEST = 2**18
 
 
 @dataclass(eq=False, slots=True)
@@ -30,6 +30,7 @@ class Standing:
     weight: float = 1.0
     priorities_above: int = 0  # how many higher ones are in use
     share: float = 1.0  # its part of the weights at its priority
+    is_foremost: bool = False  # it goes before every other tenant, whatever they use
     open_requests: int = 0
     work: float = 0  # the CPU that it has ever asked for, in small requests
     seen_at: float = -math.inf
@@ -43,15 +44,10 @@ class Standing:
         self.seen_at = now
 
     def note_bytes(self, size: int) -> None:
-        self.work += work_of_bytes(size)
+        self.work += size / BYTES_PER_REQUEST
 
     def note_open(self, more: int) -> None:
         self.open_requests += more
-
-    @property
-    def is_foremost(self) -> bool:
-        """Whether it goes before every other tenant, whatever they use."""
-        return not self.priorities_above and self.share == 1
 
 
 class Standings:
@@ -71,6 +67,7 @@ class Standings:
             one.priority, one.weight = tenants[name]
             one.priorities_above = list(totals).index(one.priority)
             one.share = one.weight / totals[one.priority]
+            one.is_foremost = not one.priorities_above and one.share == 1
 
     def __iter__(self) -> Iterator[Standing]:
         return iter((*self.by_tenant.values(), self.strangers))
@@ -82,11 +79,6 @@ class Standings:
             for one in self.by_tenant.values()
             if one is not standing and one.priority == standing.priority
         )
-
-
-def work_of_bytes(size: int) -> float:
-    """Return the CPU that so much of a body takes, in small requests."""
-    return size / _BYTES_PER_REQUEST
 
 
 def in_order_of_giving_way(

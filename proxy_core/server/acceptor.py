@@ -82,8 +82,7 @@ class Acceptor:
                 self.spare_connection(client, holder.standing, is_http2)
             # Connections without a request do not count against a tenant, since they make way.
             needed = PER_REQUEST + (not client.requests)
-            if fits := self._holdings.has_room(holder.standing, needed, descriptors.for_requests):
-                holder.take(self._holdings, needed)
+            fits = holder.take(self._holdings, needed, descriptors.for_requests)
         if not fits:
             if not is_http2 and client in self._connections:
                 self._leaving.add(client)

@@ -104,7 +104,7 @@ class Intake:
     async def _read(self, caller: Caller, upload: Upload, ticket: Ticket) -> RequestBody:
         memory, holder = ticket.memory, ticket.holder
         data = await read_upload(caller, upload, self._exchanges.admission, memory, self._forwarded)
-        if holder and not (holder.standing.is_foremost or self._turnstile.admits(len(data))):
+        if holder and not self._turnstile.admits(holder.standing, len(data)):
             await self._turnstile.wait(holder.standing, len(data))
         body = RequestBody.parse(data, self._forwarded)
         # Text can be longer in UTF-8 than it was in UTF-16.

@@ -69,11 +69,11 @@ class HttpSink:
             if status >= 400 or not self._exchange.route.runs_model:
                 self.unsent = Reply(Head(status, headers), reply.body)
                 return
-            self._holder.commit()
+            self._holder.commit(is_stream=False)
         await self._responder.send(status, headers, reply.body)
 
     def begin(self, head: Head, source: Source) -> None:
-        if self._holder and not self._holder.commit_stream():
+        if self._holder and not self._holder.commit(is_stream=True):
             self._is_muted = True
             return
         headers = self._headers(head)

@@ -6,16 +6,19 @@ tenant that gives way last goes first.
 """
 
 import asyncio
+import math
 from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from proxy_core.errors import Cause, ProxyError
-from proxy_core.exchange.standing import Rank, Standing, work_of_bytes
+from proxy_core.exchange.standing import BYTES_PER_REQUEST, Rank, Standing
 from registry import clock
 
 # In small requests. Turns that streams have made long start more, or none would get far.
 _PER_TURN, _PER_SECOND = 4, 500
+# Longer turns cost less CPU, so a tenant has them once it has been alone for so many seconds.
+_PER_TURN_ALONE, _ALONE_AFTER = 32, 60.0
 _LONGEST_WAIT = 3.0
 _OVERLOADED = "this proxy is overloaded: it has had no CPU to start this request for seconds"
 
@@ -35,17 +38,25 @@ class _Line:
 
 
 class Turnstile:
-    """The foremost tenant has no need to pass it."""
+    """The foremost tenant never waits here."""
 
     def __init__(self) -> None:
-        self._left: float = _PER_TURN
+        self._left: float = _PER_TURN_ALONE
+        self._last: Standing | None = None
+        self._shared_at = -math.inf
         self._lines: dict[Standing, _Line] = {}
 
-    def admits(self, body_size: int) -> bool:
+    def admits(self, standing: Standing, body_size: int) -> bool:
         """If not, the request must `wait`."""
+        if standing is not self._last:
+            if self._last:
+                self._shared_at = clock.now()
+            self._last = standing
+        if standing.is_foremost:
+            return True
         if self._lines or self._left <= 0:
             return False
-        self._left -= 1 + work_of_bytes(body_size)
+        self._left -= 1 + body_size / BYTES_PER_REQUEST
         return True
 
     async def wait(self, standing: Standing, body_size: int) -> None:
@@ -57,14 +68,15 @@ class Turnstile:
             peers = (one for one in self._lines if one.priority == standing.priority)
             level = min((self._lines[one].started / one.weight for one in peers), default=0)
             self._lines[standing] = _Line(started=level * standing.weight)
-        waiter = _Waiter(loop.create_future(), 1 + work_of_bytes(body_size), now)
+        waiter = _Waiter(loop.create_future(), 1 + body_size / BYTES_PER_REQUEST, now)
         self._lines[standing].waiters.append(waiter)
         if not await waiter.may_start:
             raise ProxyError(429, _OVERLOADED, cause=Cause.UNSENT)
 
     def _turn(self, last_at: float) -> None:
         now, lines = clock.now(), self._lines
-        self._left = max(_PER_TURN, _PER_SECOND * (now - last_at))
+        least = _PER_TURN if now - self._shared_at < _ALONE_AFTER else _PER_TURN_ALONE
+        self._left = max(least, _PER_SECOND * (now - last_at))
         while lines and self._left > 0:
             self._left -= self._answer(min(lines, key=self._rank), True)
         for standing, line in list(lines.items()):

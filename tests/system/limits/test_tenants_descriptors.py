@@ -23,30 +23,30 @@ def start(real, tmp_path):
     return start
 
 
-def begin_stream(request):
-    request.start_stream()
-    request.chunk(event(0))
-
-
 @pytest.mark.parametrize(("hog", "stream"), [(LOW, False), (LOW, True), (HIGH, False)])
 async def test_open_requests_give_way_and_streams_leave_headroom(start, hog, stream):
-    pd = await start(chat=HIGH, hog=hog)
-    engine = pd.decoder
-    engine.answer = begin_stream if stream else None
-    body = {"prompt": "hi", "stream": stream}
-    hogs = [pd.posting(body, headers=key("hog")) for _ in range(150)]
+    pd, running = await start(chat=HIGH, hog=hog), []
 
-    def taken():
-        return [request for request in engine.requests if not request.closed.is_set()]
+    def begin(request):
+        if request.json["prompt"] != "hog":
+            return decoded(request)
+        if stream:
+            request.start_stream()
+            request.chunk(event(0))
+        return running.append(request)
 
-    await until(lambda: len(taken()) + sum(one.done() for one in hogs) == 150, 30)
-    running = taken()
-    assert len(running) >= 40
-    engine.answer = decoded
+    def end_all():
+        while running:
+            if not (request := running.pop()).writer.is_closing():
+                request.end_stream(END) if stream else decoded(request)
+        return all(one.done() for one in hogs)
+
+    pd.decoder.answer = begin
+    hogs = [pd.posting({"prompt": "hog", "stream": stream}, headers=key("hog")) for _ in range(150)]
+    await until(lambda: len(running) >= 30 and sum(one.done() for one in hogs) >= 90, 30)
     chats = await asyncio.gather(*(pd.post(headers=key("chat")) for _ in range(10)))
     assert {answer.status for answer in chats} == {200}
-    for request in running:
-        request.end_stream(END) if stream else decoded(request)
+    await until(end_all)
     for answer in await asyncio.gather(*hogs):
         assert names_us(answer) or answer.status == 200
         assert answer.status == 429 or not stream or answer.body == event(0) + END

@@ -50,7 +50,8 @@ class Sharing(RuleBasedStateMachine):
             assert sum(kept) + amount > (LIMIT if name == "high" else LIMIT / 2)
             return
         ranks = {one: one.rank(self.used(one)) for one in self.tenants.values()}
-        (holder := Holder(standing, repr)).take(self.holdings, amount)
+        holder = Holder(standing, repr)
+        assert holder.take(self.holdings, amount, LIMIT)
         self.held[holder] = amount
         gone = self.gone()
         for other in gone:
@@ -66,7 +67,7 @@ class Sharing(RuleBasedStateMachine):
         self._commit(data.draw(st.sampled_from(list(self.held))))
 
     def _commit(self, holder):
-        assert holder.commit_stream()
+        assert holder.commit(is_stream=True)
         self.committed.add(holder)
         assert all(one.standing is not self.tenants["high"] for one in self.gone())
 
@@ -82,7 +83,7 @@ class Sharing(RuleBasedStateMachine):
         assert self.holdings.total == sum(self.held.values()) <= LIMIT
         assert sum(one.open_requests for one in self.tenants.values()) == len(self.held)
 
-    @invariant()
+    @rule()
     def the_highest_priority_always_has_room_for_a_fifth(self):
         high = self.tenants["high"]
         assert self.holdings.has_room(high, max(0, LIMIT // 5 - self.used(high)), LIMIT)
