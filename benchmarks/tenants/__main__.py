@@ -4,13 +4,14 @@ import argparse
 
 import uvloop
 
-from benchmarks.tenants import admission, cpu, sharing
+from benchmarks.tenants import admission, cpu, moving, sharing
 from benchmarks.tenants.crowd import report as crowd
 from proxy_core.server.process import raise_open_file_limit
 
 PARTS = {
     "crowd": lambda: crowd.report(flags),
     "weights": sharing.weights,
+    "moving": moving.report,
     "admission": admission.report,
     "cpu": cpu.report,
 }
