@@ -49,8 +49,8 @@ async def test_a_decoder_that_is_killed(single):
         pd = cluster.pd_proxy(*FLAGS, "--decode", doomed.address)
         await cluster.wait_until(pd)
         front_door, engine = (Client(cluster.http, one.port) for one in (pd, doomed))
-        stream = question(COMPLETIONS, "A smuggler", 150, True, "smol") | {"ignore_eos": True}
-        whole = question(COMPLETIONS, "A smuggler", 150, False, "smol") | {"ignore_eos": True}
+        stream = question(COMPLETIONS, "A smuggler", 300, True, "smol") | {"ignore_eos": True}
+        whole = question(COMPLETIONS, "A smuggler", 300, False, "smol") | {"ignore_eos": True}
         bodies = stream, stream | {"presence_penalty": 1}, whole
         postings = [front_door.posting(body) for body in bodies]
 
@@ -70,7 +70,7 @@ async def test_a_decoder_that_is_killed(single):
         assert cut["decisions"][0]["why"] == "it sets `presence_penalty`"
         assert (cut["status"], cut["error"]) == (502, "died")
         for line in (resumed, retried):
-            assert (line["status"], line["completion_tokens"]) == (200, 150)
+            assert (line["status"], line["completion_tokens"]) == (200, 300)
             assert line["via"] == [f"decode {doomed.address}", f"decode {single.address}"]
             assert doomed.address in line["decisions"][0]["why"]
         assert "smuggler" not in pd.log.read_text()
