@@ -50,7 +50,7 @@ class TenantSettings:
         guards_access=True,
     )
     max_concurrent: int | None = _TENANT.option(
-        values.count, None, "N", "maximum number of open requests"
+        values.count, None, "N", "maximum number of open [sequences](#limits)"
     )
     requests_per_minute: int | None = _TENANT.option(
         values.count, None, "N", "maximum rate of requests"
