@@ -91,9 +91,9 @@ class Prefill:
 
     def _back_to(self, warm: Rank, constraints: Constraints, tokens: int) -> Constraints:
         """Prefer the prefiller that has its prompt cached, unless that is far behind."""
-        pool = self._parts.reserver.prefillers.pool
+        pool = (reserver := self._parts.reserver).prefillers.pool
         ranks = pool.eligible_ranks(constraints.model, constraints.avoid)
-        if pool.policy.reads_prefixes or warm not in ranks:
+        if pool.policy.reads_prefixes or warm not in ranks or not reserver.matching.is_uniform:
             return constraints
         if warm.tokens > min([rank.tokens for rank in ranks]) + max(tokens, LONG_PROMPT):
             return constraints
