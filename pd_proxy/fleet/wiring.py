@@ -43,7 +43,8 @@ def wire(
     # Without tenants, no request is below another.
     priorities = [one.priority for one in settings.tenants.values()] or [Priority.NORMAL]
     overtaking = Overtaking(
-        prefillers=summed.prefillers.pool,
+        prefillers=summed.prefillers,
+        matching=local.matching,
         on_prefillers=summed.prompts_on_prefillers,
         on_decoders=summed.prompts_on_decoders,
         headroom=summed.headroom,

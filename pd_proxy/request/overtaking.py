@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from pd_proxy.admission.headroom import Headroom
 from pd_proxy.admission.lower_prompts import FEW_TOKENS, LONG_PROMPT, STEP_TOKENS, LowerPrompts
+from pd_proxy.admission.queue import Queue
 from pd_proxy.request.assignment import Assignment
 from pd_proxy.request.context import RequestContext
-from pd_proxy.scheduling.matching import Constraints
+from pd_proxy.scheduling.matching import Constraints, Matching
 from proxy_core.endpoints.endpoint import Rank
-from proxy_core.endpoints.pool import Pool
 from proxy_core.scheduling.load import Reservation
 from registry import clock
 
@@ -20,7 +20,8 @@ _TOKENS_PER_SECOND = 10_000
 class Overtaking:
     """One deployment's. Unless the tenants' priorities differ, it has nearly nothing to do."""
 
-    prefillers: Pool
+    prefillers: Queue
+    matching: Matching
     on_prefillers: LowerPrompts
     on_decoders: LowerPrompts  # the long ones that decoders compute for themselves
     headroom: Headroom
@@ -36,7 +37,8 @@ class Overtaking:
         if priority >= self.lowest_priority:
             return constraints
         self.headroom.note_arrival(priority, now := clock.now())
-        if not self.on_decoders or priority > self.top_priority:
+        # Where engines differ, a decoder that suits the prefillers matters more.
+        if not self.on_decoders or priority > self.top_priority or not self.matching.is_uniform:
             return constraints
         # To go elsewhere costs it at most its own tokens, if those were cached there.
         ahead = self.on_decoders.ahead_of(priority, now).items()
@@ -59,11 +61,15 @@ class Overtaking:
         self.on_decoders.remove(assignment.reservation)
 
     def had_better_skip_prefillers(self, assignment: Assignment) -> bool:
-        """Say whether its prompt is short, and would be held up on every prefiller."""
+        """Say whether its prompt is short, and would be held up by others' work on the prefillers."""
         request = assignment.request
         if not self.on_prefillers or assignment.usage.tokens > STEP_TOKENS or request.has_streamed:
             return False
         ahead = self.on_prefillers.ahead_of(request.claim.priority, clock.now())
-        ranks = self.prefillers.eligible_ranks(request.model, request.constraints.avoid)
-        is_held_up = bool(ranks) and all(ahead[rank] > FEW_TOKENS for rank in ranks)
+        ranks = self.prefillers.pool.eligible_ranks(request.model, request.constraints.avoid)
+        tokens = [ahead[rank] for rank in ranks] or [0]
+        # Prompts queue up for the other prefillers while one has a long prompt.
+        is_held_up = min(tokens) > FEW_TOKENS or (
+            max(tokens) > LONG_PROMPT and len(self.prefillers) > 0
+        )
         return is_held_up and not request.prompt.has_media
