@@ -120,6 +120,7 @@ def wire(
         matching=local.matching,
         weights=weights,
         handoffs=handoffs,
+        pace=local.resume_pace,
         decoding=DecodeParts(
             connector=connector,
             decoders=summed.decoders.pool,
@@ -153,7 +154,9 @@ def wire(
         tokenizers=tokenizers,
         preemptor=local.preemptor,
         pace=local.resume_pace,
-        suspension=SuspensionParts(reserver=reserver, tokenizers=tokenizers),
+        suspension=SuspensionParts(
+            reserver=reserver, tokenizers=tokenizers, pace=local.resume_pace
+        ),
         may_resume=settings.max_resumes > 0 or settings.preempt,
         max_call_size=settings.max_reply_size if settings.hold_tool_calls else 0,
     )

@@ -15,6 +15,7 @@ from pd_proxy.request.overtaking import Overtaking
 from pd_proxy.request.reserving import Reserver
 from pd_proxy.request.usage import PromptUsage
 from pd_proxy.request.weights import WeightsGuard
+from pd_proxy.resume.pace import Pace
 from pd_proxy.scheduling.matching import Matching
 from pd_proxy.scheduling.placement import Placer
 from proxy_core.api.events import Ending
@@ -37,6 +38,7 @@ class Attempter:
     matching: Matching
     weights: WeightsGuard
     handoffs: HandoffChooser
+    pace: Pace
     decoding: DecodeParts
 
     async def attempt(
@@ -55,6 +57,8 @@ class Attempter:
             assignment = await self._reserve(request)
             reservation = assignment.reservation
             with reservation, occupancy.on(reservation) if occupancy else _KEEPS_ITS_SLOT:
+                if request.has_streamed and client.transcript:
+                    await self.pace.before_sending(client.transcript.bytes_of_prompt_ids)
                 decode = Decode(self.decoding, assignment, client)
                 with decode, await self.handoffs.choose(assignment, decode, spare) as handoff:
                     # 2. Prefill. Some connectors only prepare it, and run it beside the decode.

@@ -91,8 +91,7 @@ class Generation:
 
     async def _finish_if_complete(self, cut: Failure) -> bool:
         """If the reply has had its finish reason, write the rest ourselves."""
-        if transcript := self._client.transcript:
-            await self._parts.pace.take_turn(*transcript.size)
+        await self._parts.pace.before_planning()
         self._parts.recovery.check_pause(self._request, cut)
         resumption = self._client.resumption(self._parts.tokenizers.of(self._request.model))
         if not (resumption and (end := await resumption.missing_end())):

@@ -75,7 +75,7 @@ class Resumption:
         for name, value in rewind.body.fields.items():
             if value is not self._request.raw(name):
                 rewind.checkpoint.prompt.share_bytes_with(value)
-        HEAP.note_freed(self._transcript.size[0])
+        HEAP.note_freed(self._transcript.bytes_of_prompt_ids)
         return rewind.body
 
     def splice(self) -> Splice:

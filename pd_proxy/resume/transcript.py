@@ -40,8 +40,8 @@ class Transcript(Filter):
     """The token ids of one stream: those of its prompt, and those that the client has had."""
 
     is_in_call = False  # what the client was shown last is a part of a tool call
+    bytes_of_prompt_ids = 0
     _prompt: PromptIds | memoryview | None = None  # it is read only if the stream is cut
-    _bytes_of_prompt = 0
     _envelope: Json | None = None
     _is_faithful = True  # whether the notes account for all that the client has
     _is_finished = _has_usage = False
@@ -50,11 +50,6 @@ class Transcript(Filter):
         self._reader, self.keeps_ids = reader, keeps_ids
         self._notes, self._count = bytearray(), 0  # packed, since a reply can have 100,000
         self._call_ids: list[str] = []
-
-    @property
-    def size(self) -> tuple[int, int]:
-        """The bytes of the prompt's ids, and the number of events."""
-        return self._bytes_of_prompt, self._count
 
     def has_ids(self, opening: list[Event]) -> bool:
         """Say whether the engine has sent the token ids that it was asked for."""
@@ -71,7 +66,7 @@ class Transcript(Filter):
         for event in events:
             if self._prompt is None:
                 self._prompt = event.prompt_ids
-                self._bytes_of_prompt = len(event.prompt_ids or b"")
+                self.bytes_of_prompt_ids = len(event.prompt_ids or b"")
             is_only_ids = False
             try:
                 is_only_ids = not (event.is_comment or event.is_bare_end) and self._note(event)
