@@ -177,5 +177,6 @@ def go_on_with(refusal: ProxyError | None) -> ProxyError:
     """Call this in a cancelled task. It stays cancelled, unless that was for the refusal alone."""
     task = asyncio.current_task()
     if not (refusal and task and task.cancelling()) or task.uncancel():
+        del task  # it keeps the error, and the cycle through this frame would keep the prompt
         raise asyncio.CancelledError
     return refusal
