@@ -61,7 +61,7 @@ class Overtaking:
         self.on_decoders.remove(assignment.reservation)
 
     def had_better_skip_prefillers(self, assignment: Assignment) -> bool:
-        """Say whether its prompt is short, and would be held up by others' work on the prefillers."""
+        """Say whether its prompt is short, and others' work would hold it up on a prefiller."""
         request = assignment.request
         if not self.on_prefillers or assignment.usage.tokens > STEP_TOKENS or request.has_streamed:
             return False

@@ -19,8 +19,7 @@ _NEARLY_REACHED = 0.9
 _SHORTEST_REST, _LONGEST_REST = 2, 24
 # Requests that are still in prefill show nothing of the room, so we give them this long to arrive.
 _TIME_TO_ARRIVE = 1.5
-# One request that waits may just have arrived, and so may a few if the readings come quickly.
-_MANY, _A_MOMENT, _A_WHILE = 4, 0.35, 1.5
+_A_MOMENT, _A_WHILE = 0.35, 1.5
 
 
 class Reading(NamedTuple):
@@ -40,7 +39,7 @@ class Seats:
         self.was_seen_full = False  # otherwise `when_full` is at most a guess
         self.reading = Reading()
         self._step, self._rest, self._readings_at_limit = _FIRST_LIMIT, _SHORTEST_REST, 0
-        self._raised_at = self._read_at = self._first_wait_at = self._lately_from = -math.inf
+        self._raised_at = self._read_at = self._lately_from = -math.inf
         self._most = self._most_lately = 1  # that it has run; lately is since `_lately_from`
 
     @property
@@ -69,9 +68,12 @@ class Seats:
         running = sequences - reading.waiting
         if reading.running or not reading.waiting:
             running = min(running, reading.running)
-        is_full = self._shows_full(reading, last, now)
-        self._note_running(running, bool(reading.waiting and last.waiting), now)
-        if is_full:
+        keeps_waiting = bool(reading.waiting and last.waiting)
+        has_waited_a_while = self._note_running(running, keeps_waiting, now)
+        # Requests also wait for a step or two when they arrive, and quick readings catch that.
+        is_quick, self._read_at = now < self._read_at + _A_MOMENT, now
+        stands_still = keeps_waiting and reading.running == last.running >= self._most
+        if has_waited_a_while or stands_still or (reading.waiting > 1 and not is_quick):
             self._note_full(self._most)
             return
         if running > self.when_full:
@@ -89,20 +91,15 @@ class Seats:
             if is_time and self._readings_at_limit >= self._rest:
                 self._raise(now)
 
-    def _shows_full(self, reading: Reading, last: Reading, now: float) -> bool:
-        if not (reading.waiting and last.waiting):
-            self._first_wait_at = now
-        is_quick, self._read_at = now < self._read_at + _A_MOMENT, now
-        has_lasted = now >= self._first_wait_at + _A_MOMENT
-        return has_lasted or reading.waiting >= (_MANY if is_quick else 2)
-
-    def _note_running(self, running: int, keeps_waiting: bool, now: float) -> None:
+    def _note_running(self, running: int, keeps_waiting: bool, now: float) -> bool:
+        """Return whether requests have now waited for a while without a break."""
         self._most, self._most_lately = max(self._most, running), max(self._most_lately, running)
         has_waited_a_while = keeps_waiting and now >= self._lately_from + _A_WHILE
         if has_waited_a_while:
             self._most = self._most_lately
         if has_waited_a_while or not keeps_waiting:
             self._most_lately, self._lately_from = max(1, running), now
+        return has_waited_a_while
 
     def _note_full(self, running: int) -> None:
         if running != self.when_full:

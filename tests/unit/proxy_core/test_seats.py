@@ -61,3 +61,12 @@ def test_a_moments_wait_does_not_lower_the_limit():
     for number, waiting, running in [(25, 0, 20), (26, 2, 20), (27, 5, 22), (28, 0, 25)]:
         seats.note_reading(Reading(number, waiting, running), 32, 0.2 * number)
         assert (seats.limit, seats.when_full) == (32, 32)
+
+
+def test_a_rank_that_is_still_filling_up_is_not_taken_for_full():
+    seats = Seats()
+    for number, (waiting, running) in enumerate([(0, 0), (6, 4), (5, 9), (4, 14)], 1):
+        seats.note_reading(Reading(number, waiting, running), 20, 0.2 * number)
+    assert not seats.has_been_full
+    seats.note_reading(Reading(5, 6, 14), 20, 1)
+    assert seats.limit == 14
