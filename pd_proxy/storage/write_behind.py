@@ -10,7 +10,7 @@ from pathlib import Path
 from registry import clock
 
 # A burst of writes goes out at once. Under steady load they keep this far apart, so that each
-# takes the changes of many requests. Waking the thread costs a tenth of a short request.
+# takes the changes of many requests. Each costs about a tenth of a short request's CPU.
 _BURST, _SPACING = 32, 0.025
 _RETRY = 0.25
 _LAST_WRITE_SECONDS = 5.0
@@ -51,15 +51,20 @@ class WriteBehind:
                 time.sleep(due - now)
 
 
-def append_whole(path: Path, data: bytes) -> None:
-    """Append all of the data to a file that only we write, or none of it. Raises OSError."""
+def append_whole(path: Path, data: bytes, only_at: int | None = None) -> bool:
+    """Append all of the data to a file that only we write, or none of it. Raises OSError.
+
+    Return False, and write nothing, if its size is not `only_at`.
+    """
     try:
         file = os.open(path, os.O_WRONLY | os.O_APPEND)
     except FileNotFoundError:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
     try:
-        size, rest = os.fstat(file).st_size, memoryview(data)
+        size, rest = os.lseek(file, 0, os.SEEK_END), memoryview(data)
+        if only_at not in (None, size):
+            return False
         try:
             while rest:
                 rest = rest[os.write(file, rest) :]
@@ -69,3 +74,4 @@ def append_whole(path: Path, data: bytes) -> None:
             raise
     finally:
         os.close(file)
+    return True

@@ -5,7 +5,6 @@ write therefore costs the same however many tenants there are, and needs no fsyn
 """
 
 import logging
-import os
 from pathlib import Path
 from typing import Literal
 
@@ -97,12 +96,9 @@ class Ledger:
         return True
 
     def _write_lines_of(self, names: set[str]) -> None:
-        try:
-            size = os.stat(self.path).st_size
-        except FileNotFoundError:
-            size = 0
-        if size == self._size and self._outdated_bytes < _MOST_OUTDATED_BYTES:
-            append_whole(self.path, data := b"".join(self._lines[name] for name in names))
+        data = b"".join([self._lines[name] for name in names])
+        is_tidy = self._outdated_bytes < _MOST_OUTDATED_BYTES
+        if is_tidy and append_whole(self.path, data, only_at=self._size):
             self._size += len(data)
             self._outdated_bytes += len(data)
         else:
