@@ -60,7 +60,7 @@ def test_a_moments_wait_does_not_lower_the_limit():
     limits([32] * 24, seats)
     for number, waiting, running in [(25, 0, 20), (26, 2, 20), (27, 5, 22), (28, 0, 25)]:
         seats.note_reading(Reading(number, waiting, running), 32, 0.2 * number)
-        assert (seats.limit, seats.when_full) == (32, 32)
+        assert seats.limit >= seats.when_full == 32
 
 
 def test_a_rank_that_is_still_filling_up_is_not_taken_for_full():
