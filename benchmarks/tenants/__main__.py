@@ -17,7 +17,13 @@ PARTS = {
 }
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+parser.add_argument(
+    "--only",
+    nargs="+",
+    choices=PARTS,
+    default=[name for name in PARTS if name != "moving"],
+    help="the parts to run; by default all but `moving`, which alone takes six minutes",
+)
 crowd.add_flags(parser)
 flags: argparse.Namespace = parser.parse_args()
 raise_open_file_limit()
