@@ -102,6 +102,7 @@ def wire(
             prompt_ids=PromptIdRules(
                 settings.tokenize_once_from, settings.max_body_size, settings.max_reply_size
             ),
+            pace=local.resume_pace,
             timeout=settings.prefill_timeout,
         ),
         placer=placer,

@@ -58,12 +58,14 @@ class Attempter:
             reservation = assignment.reservation
             with reservation, occupancy.on(reservation) if occupancy else _KEEPS_ITS_SLOT:
                 if request.has_streamed and client.transcript:
-                    await self.pace.before_sending(client.transcript.bytes_of_prompt_ids)
+                    await self.pace.before_an_attempt(client.transcript.bytes_of_prompt_ids)
                 decode = Decode(self.decoding, assignment, client)
                 with decode, await self.handoffs.choose(assignment, decode, spare) as handoff:
                     # 2. Prefill. Some connectors only prepare it, and run it beside the decode.
                     patch = await handoff.prefill()
                     self._check_room(assignment, spare)
+                    if request.has_streamed:
+                        await self.pace.before_a_leg()
                     # 3. Decode, and check that the first output is an answer from the right KV.
                     try:
                         with attributed_to(decode.rank), await decode.open(patch, handoff.lease):

@@ -8,27 +8,35 @@ import asyncio
 
 from registry import clock
 
-# These are several times the CPU that a new leg takes. Its reply repeats the prompt's ids, and an
+# These are several times the CPU that an attempt takes. Its reply repeats the prompt's ids, and an
 # engine may start many replies in one step.
-_SECONDS_PER_LEG = 0.001
-_SECONDS_PER_BYTE_OF_IDS = 0.02e-6
+_SECONDS_PER_STREAM = 0.001
+_SECONDS_PER_BYTE = 0.02e-6
 
 
 class Pace:
     """Gives one deployment's cut streams their turns, in the order in which they ask."""
 
     def __init__(self) -> None:
-        self._planning = asyncio.Lock()
-        self._next_leg_at = 0.0
+        # A pre-emption for a chat must not queue behind other streams' legs, so there are two.
+        self._planning, self._sending = asyncio.Lock(), asyncio.Lock()
+        self._next_attempt_at = 0.0
 
     async def before_planning(self) -> None:
-        """Return to one caller in each turn of the loop. A chat may be waiting, so set no timer."""
-        async with self._planning:
-            await asyncio.sleep(0)
+        await _alone_in_a_turn_of_the_loop(self._planning)
 
-    async def before_sending(self, bytes_of_ids: int) -> None:
+    async def before_an_attempt(self, bytes_of_ids: int) -> None:
         now = clock.now()
-        turn = max(now, self._next_leg_at)
-        self._next_leg_at = turn + _SECONDS_PER_LEG + _SECONDS_PER_BYTE_OF_IDS * bytes_of_ids
+        turn = max(now, self._next_attempt_at)
+        self._next_attempt_at = turn + _SECONDS_PER_STREAM + _SECONDS_PER_BYTE * bytes_of_ids
         if turn > now:
             await asyncio.sleep(turn - now)
+
+    async def before_a_leg(self) -> None:
+        """Attempts that began apart come together again in a queue, or in a prefiller's step."""
+        await _alone_in_a_turn_of_the_loop(self._sending)
+
+
+async def _alone_in_a_turn_of_the_loop(lock: asyncio.Lock) -> None:
+    async with lock:
+        await asyncio.sleep(0)
