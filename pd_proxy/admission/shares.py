@@ -197,7 +197,7 @@ class Share:
         uncached = min(1.0, self._typical_uncached / self._typical_prompt)
         charge.prompt_to_come = charge.prompt_tokens * uncached
         charge.output_to_come = _COST_OF_OUTPUT * self._typical_output * charge.sequences
-        self._charges[charge] = None
+        self._charges[charge] = self._tier.busy[self] = None
         self._tier.running += charge.sequences
         self._to_come += charge.prompt_to_come + charge.output_to_come
         self._changed()
@@ -210,8 +210,7 @@ class Share:
                 self._to_come -= charge.prompt_to_come
                 charge.owes_prompt, charge.prompt_to_come = False, 0
             self._count_output(charge, charge.claim.output_tokens)
-        if self._charges:
-            self._changed()
+        self._changed()
 
     @property
     def running(self) -> int:
@@ -222,6 +221,8 @@ class Share:
         if charge.owes_prompt:
             self._count(uncached_tokens)
         del self._charges[charge]
+        if not self._charges:
+            del self._tier.busy[self]
         self._tier.running = max(0, self._tier.running - charge.sequences)
         self._to_come -= charge.prompt_to_come + charge.output_to_come
         if output_tokens:
@@ -261,6 +262,7 @@ class _Tier:
     on_change: Callable[[Share], None]
     shares: dict[str, Share] = field(default_factory=dict)
     waiting: dict[Share, int] = field(default_factory=dict)  # how many requests of each
+    busy: dict[Share, None] = field(default_factory=dict)  # those with open requests
     level: float = 0  # the most that a tenant had settled when it was admitted in its turn
     most: float = 0  # that any has had settled
     waited_at: float = -math.inf
@@ -320,9 +322,9 @@ class Shares:
         if now >= self._updated_at + _UPDATE_INTERVAL:
             self._updated_at = now
             for tier in self._tiers:
-                for share in tier.shares.values():
+                for share in tier.busy:
                     share.count_progress(now)
-                tier.running = sum([share.running for share in tier.shares.values()])
+                tier.running = sum([share.running for share in tier.busy])
 
     def keep_debts(self, now: float) -> None:
         """Requests have been waiting elsewhere until now."""

@@ -4,10 +4,12 @@ import pytest
 
 from engine_sim.faults import Fault
 from tests.support.cluster import stat
-from tests.support.mock_engine import decoded, prefilled
+from tests.support.mock_engine import decoded, prefilled, whole_answer
+from tests.support.replies import question
+from tests.support.rig import COMPLETIONS
 from tests.support.waiting import settled, until
 from tests.system.fleet.parts import plain, split
-from tests.system.tenants.parts import CHAT_AND_BATCH, HIGH, LOW, send, tenants, until_queued
+from tests.system.tenants.parts import CHAT_AND_BATCH, HIGH, LOW, key, send, tenants, until_queued
 
 
 def prompts(engine):
@@ -121,3 +123,42 @@ async def test_lower_priorities_wait_with_us_while_the_gauges_say_full(rig, flee
     await until(lambda: stat([engine], "requests") == [admitted + 1])
     for one in (chat, *batch):
         one.cancel()
+
+
+@pytest.mark.usefixtures("skipping_clock")
+async def test_long_replies_that_no_one_waited_for_leave_no_debt(rig, fleet):
+    engine = await rig.mock()
+    pd = await fleet(plain(engine, **{"max-per-rank": 1}) | tenants(a={}, b={}))
+
+    def answer(request):
+        usage = {"prompt_tokens": 1, "completion_tokens": request.json["max_tokens"]}
+        request.reply(whole_answer(COMPLETIONS) | {"usage": usage})
+
+    engine.answer = answer
+    await asyncio.gather(*(send(pd, "a", limit=2000) for _ in range(4)))
+    engine.answer = None
+    sent = await line_up(pd, [(tenant, tenant) for tenant in "b" * 12 + "a" * 12])
+    engine.answer = answer
+    answer(engine.requests[-1])
+    await asyncio.gather(*sent)
+    assert 5 <= prompts(engine)[4:16].count("a") <= 7
+
+
+@pytest.mark.usefixtures("skipping_clock")
+async def test_the_work_of_clients_that_give_up_counts(rig, fleet):
+    engine = await rig.sim("decode")
+    pd = await fleet(plain(engine, **{"max-per-rank": 1}) | tenants(a={}, b={}))
+    turns = []
+
+    async def keep_sending(tenant, tokens_read):
+        body = question(COMPLETIONS, "a", 1000 if tenant == "a" else tokens_read, stream=True)
+        while len(turns) < 24:
+            async with pd.http.post(pd.url + COMPLETIONS, json=body, headers=key(tenant)) as reply:
+                turns.append(tenant)
+                for _ in range(tokens_read):
+                    await reply.content.readuntil(b"\n\n")
+                if tenant == "b":
+                    await reply.read()
+
+    await asyncio.gather(*(keep_sending(*one) for one in [("a", 60), ("b", 20)] * 3))
+    assert 4 <= turns[:24].count("a") <= 8
