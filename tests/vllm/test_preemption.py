@@ -1,0 +1,59 @@
+"""Batch work gives way on a real NIXL pair, to a front door that has only just started."""
+
+import asyncio
+import json
+import time
+
+import pytest
+
+from lockstep_cli.local_cluster import LocalCluster
+from tests.support.replies import without_comments
+from tests.support.rig import COMPLETIONS, Client
+from tests.support.waiting import until
+from tests.system.tenants.parts import CHAT_AND_BATCH, key
+from tests.vllm.engines import metric
+from tests.vllm.test_pause import LEASE, PATIENCE, SEATS, ask, pair, recital  # noqa: F401
+
+pytestmark = pytest.mark.asyncio(loop_scope="session")
+
+TOKENS = 150
+KINDS = {
+    "streamed": {"stream": True},
+    "not streamed": {},
+    "samples": {"stream": True, "n": 3, "temperature": 1, "top_k": 1},
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_a_chat_passes_batch_work_that_fills_the_decoder(pair, kind, tmp_path):  # noqa: F811
+    names = ["otter", "maple", "violin", "copper", "lantern", "tiger"]
+    fields = KINDS[kind] | {"ignore_eos": True}
+    bodies = [ask(recital(name), TOKENS) | fields for name in names[:: fields.get("n", 1)]]
+    (config := tmp_path / "lockstep.yaml").write_text(json.dumps(CHAT_AND_BATCH))
+    members = "--prefill", pair.prefiller.address, "--decode", pair.decoder.address
+    late_reads = await pair.late_reads()
+    async with LocalCluster() as cluster:
+        pd = cluster.pd_proxy(*members, "--kv-lease", LEASE, "--config", config, "--preempt")
+        await cluster.wait_until(pd)
+        door = Client(cluster.http, pd.port)
+        batch = [door.posting(body, COMPLETIONS, key("batch")) for body in bodies]
+
+        async def is_overfull():
+            await asyncio.sleep(0.1)
+            running = await metric([pair.decoder], "num_requests_running")
+            return running == SEATS and await metric([pair.decoder], "num_requests_waiting") > 1
+
+        await until(is_overfull, PATIENCE)
+        made, started = await metric([pair.decoder], "generation_tokens_total"), time.monotonic()
+        chat = await door.post(ask(recital("walrus"), 4, stream=True), COMPLETIONS, key("chat"))
+        print(f"{kind}: the chat's whole reply took {time.monotonic() - started:.1f} s")
+        assert "walrus" in chat.texts[0]
+        # Without pre-emption, two waves of batch work would have ended before it began.
+        made = await metric([pair.decoder], "generation_tokens_total") - made
+        assert made < SEATS * TOKENS
+        answers = await asyncio.gather(*batch)
+    for body, answer in zip(bodies, answers, strict=True):
+        alone = await pair.decoder.post(body | {"stream": False, "n": 1})
+        seen = without_comments(answer) if body["stream"] else answer
+        assert seen.texts == alone.texts * body.get("n", 1)
+    assert await pair.late_reads() == late_reads
