@@ -138,9 +138,9 @@ async def test_a_death_before_any_output_costs_no_wait(rig, fleet, engines, samp
     first = split(prefiller, decoder, connector="ascend-simple")
     keys = {"outage-grace": 600, "sse-keep-alive-interval": 0.1}
     pd = await fleet(both(first, plain(engines[1])) | keys)
-    prefiller.routes.faults.add(Fault("hang", times=samples))
+    prefiller.routes.faults.add(Fault("hang"))
     doomed = pd.posting(ASK | {"stream": True, "n": samples, "temperature": 1})
-    await until_requests(prefiller, samples)
+    await until_requests(prefiller)
     await settled(lambda: stat([prefiller], "requests"), 0.3)
     await prefiller.stop()
     answer = await doomed
