@@ -152,7 +152,7 @@ def _waiting_in(home: Deployment, among: Deployments) -> Iterator[tuple[RequestC
         line
         for queue in home.summed.queues
         for line in queue.order.lines()
-        if not line.constraints.began_on and _others_serving(line.constraints.model, home, among)
+        if _others_serving(line.constraints.model, home, among)
     ]
     by_claim = {one.claim: one for one in requests} if lines else {}
     for line in sorted(lines, key=lambda line: line.priority):

@@ -147,7 +147,7 @@ class RequestContext:
             work.forget()
         self.claim.note_split(0)
         self.has_begun_a_part = False
-        self.was_held, self.has_begun_a_part = True, False
+        self.was_held = True
         self.enter(Phase.PAUSED)
 
     def part(self, body: RequestBody, merge: Filter, bond: Bond) -> "RequestContext":
