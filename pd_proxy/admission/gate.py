@@ -8,7 +8,7 @@ KV that was computed before a pause must not be read after it. So:
 3. From then on the pause is counted. A pause that does not wait for open requests counts at once.
 4. A stream is resumed only if no pause has been counted since its first attempt. We suspend none
    while the gate is closed.
-5. While the gate is closed, a failure is no one's fault.
+5. While the gate is closed, a failure is no one's fault, unless the pause waits for its request.
 6. Once a part of a split request has a decoder, all its parts count as one stream that has begun.
 
 Held requests have places as they do in a queue. They go on by priority, and tenants take turns.
@@ -214,7 +214,7 @@ class Passage:
 
     @property
     def excuses_failure(self) -> bool:
-        return self._gate.is_closed
+        return self._gate.is_closed and not (self._is_bound and self.may_resume)
 
     def __enter__(self) -> None:
         self._gate._on_their_way.add(self)

@@ -226,7 +226,6 @@ class Order(Generic[E]):
         self, claim: Claim, demand: Demand, now: float, is_in_turn: bool = True
     ) -> None:
         """Count a request that has been given room, before it is removed if it has waited."""
-        claim.note_admitted()
         self.shares.charge(claim, demand, is_in_turn, now)
         self._last_admission[claim.priority] = self._admissions = self._admissions + 1
 

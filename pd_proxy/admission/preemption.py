@@ -144,8 +144,8 @@ class Preemptor:
             if line.priority <= priority:
                 return
             for entry in list(reversed(line.entries)) if line.constraints.can_start_over else ():
-                can_give_way = entry.claim.times_displaced < _MOST_DISPLACEMENTS
-                if can_give_way and entry.decoder and entry.decoder.endpoint in endpoints:
+                can_lose_slot = entry.claim.times_displaced < _MOST_DISPLACEMENTS
+                if can_lose_slot and entry.decoder and entry.decoder.endpoint in endpoints:
                     yield entry, entry.decoder
 
     def _next_to_give_way(

@@ -114,10 +114,6 @@ class Claim:
     def note_displaced(self) -> None:
         self.times_displaced += 1
 
-    def note_admitted(self) -> None:
-        """If one part runs, to refuse another would waste its work."""
-        self.is_committed |= bool(self.parts)
-
     def follow(self, output: Output) -> None:
         self._outputs += (output,)
 

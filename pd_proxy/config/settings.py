@@ -229,7 +229,7 @@ class Settings(ProxySettings):
         amount,
         "0",
         "N",
-        "maximum number of requests on one decode rank at once; 0 means no limit. Further "
+        "maximum number of sequences on one decode rank at once; 0 means no limit. Further "
         "requests [wait in a queue](failures.md#overload)",
     )
     preempt: bool = _OVERLOAD.switch(

@@ -152,11 +152,14 @@ def _waiting_in(home: Deployment, among: Deployments) -> Iterator[tuple[RequestC
         line
         for queue in home.summed.queues
         for line in queue.order.lines()
-        if _others_serving(line.constraints.model, home, among)
+        # If it cannot start over, a decoder has set blocks aside for it.
+        if line.constraints.can_start_over and _others_serving(line.constraints.model, home, among)
     ]
     by_claim = {one.claim: one for one in requests} if lines else {}
     for line in sorted(lines, key=lambda line: line.priority):
         for entry in itertools.chain(line.next_up(), line.entries):
+            if entry.claim not in by_claim:
+                continue  # its client has left
             request, is_outage = by_claim[entry.claim], entry.outage_timer is not None
             # To leave with some of its parts done would waste them.
             is_under_way = request.has_streamed or (request.has_begun_a_part and not is_outage)

@@ -44,6 +44,7 @@ def wire(
     priorities = [one.priority for one in settings.tenants.values()] or [Priority.NORMAL]
     overtaking = Overtaking(
         prefillers=summed.prefillers,
+        decoders=summed.decoders,
         matching=local.matching,
         on_prefillers=summed.prompts_on_prefillers,
         on_decoders=summed.prompts_on_decoders,

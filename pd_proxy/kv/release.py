@@ -97,8 +97,8 @@ class Releaser:
         lease: KvLease,
         reservation: Reservation[Rank],
     ) -> Task | None:
-        """The client has left. Wait briefly for the prefill, and release its KV if it finishes."""
-        why = "its client left while the prefiller was not answering"
+        """The attempt is given up. Wait briefly for the prefill, and release its KV if it ends."""
+        why = "its request was given up while the prefiller was not answering"
         slot = reservation.hand_over()
         work = self._after_prefill(connector, leg, facts, model, lease, slot)
         if task := self.take_over(lease, work, why, facts.exchange.body.size, slot):
@@ -120,7 +120,7 @@ class Releaser:
         if not can_exchange_kv(prefiller.endpoint, offer.decoder.endpoint):
             self.leases.end(lease, Outcome.STRANDED, "its decoder may be unable to read it")
             return None
-        why = "its client left while the decoder was not stepping"
+        why = "its request was given up while the decoder was not stepping"
         slot = reservation.hand_over()
         seconds = LINGER
         if is_displaced:

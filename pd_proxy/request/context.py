@@ -119,12 +119,10 @@ class RequestContext:
         self.earlier_failures += self.failed_attempts
         if is_for_good:
             self.failed_by |= {self.deployment}
-        for work in self.all_work:
-            work.forget()
         self.claim.settle()
-        self.claim.note_split(0)
+        self.forget_work()
         self.phase, self._failures_of_parts = Phase.QUEUE, 0
-        self.has_begun_a_part = self._is_routed = False
+        self._is_routed = False
 
     def admit(self, claim: Claim, is_private: bool, usage_tap: Filter) -> None:
         self.claim, self.is_private, self.usage_tap = claim, is_private, usage_tap
@@ -141,12 +139,15 @@ class RequestContext:
         self.work = Work()
         self.all_work.append(self.work)
 
-    def hold(self) -> None:
-        """It waits out a pause, and what has been done for it so far does not count."""
+    def forget_work(self) -> None:
         for work in self.all_work:
             work.forget()
         self.claim.note_split(0)
         self.has_begun_a_part = False
+
+    def hold(self) -> None:
+        """It waits out a pause, and what has been done for it so far does not count."""
+        self.forget_work()
         self.was_held = True
         self.enter(Phase.PAUSED)
 
@@ -199,7 +200,9 @@ class RequestContext:
             self.phase = phase
         if self._whole:
             self._whole.phase = phase
-            self._whole.has_begun_a_part |= phase not in (Phase.QUEUE, Phase.PAUSED)
+            if phase is not Phase.QUEUE:
+                self._whole.has_begun_a_part = True
+                self.claim.commit()  # to refuse another part would waste this one's work
             self._whole.has_streamed |= phase is Phase.RELAY
 
     def begin_relay(self, build: Build) -> None:

@@ -24,7 +24,7 @@ from pd_proxy.request.history import History
 from pd_proxy.request.open_requests import OpenRequests
 from pd_proxy.request.reserving import Reserver
 from pd_proxy.request.retry_policy import Budget, RetryLimits
-from pd_proxy.scheduling.matching import Constraints
+from pd_proxy.scheduling.matching import Constraints, has_weights
 from pd_proxy.splitting.bond import Bond
 from pd_proxy.splitting.parts import Part, split
 from pd_proxy.splitting.split_request import SplitRequest
@@ -36,7 +36,7 @@ from proxy_core.errors import ProxyError
 from proxy_core.family import EngineFamily
 from proxy_core.http.body import NULL
 from proxy_core.http.messages import Reply
-from proxy_core.observe.timeline import PAUSED
+from proxy_core.observe.timeline import PAUSED, Decision
 from proxy_core.relay.outlet import Outlet
 from proxy_core.relay.stream import ParsedReply
 from registry import clock
@@ -121,10 +121,38 @@ class Dispatcher:
             request.timeline.end(pause)
 
     async def _split(self, request: RequestContext) -> Reply | Ending:
+        """The parts keep to one set of weights, so only the whole request can try another."""
+        has_one_prompt = request.sequences.prompts == 1
+        try:
+            result = await self._run_parts(request, bond := Bond(has_one_prompt))
+        except ProxyError as error:
+            if not self._avoid_weights(request, bond, error.status):
+                raise
+        else:
+            status = result.head.status if isinstance(result, Reply) else 200
+            if not self._avoid_weights(request, bond, status):
+                return result
+        return await self._run_parts(request, Bond(has_one_prompt))
+
+    def _avoid_weights(self, request: RequestContext, bond: Bond, status: int) -> bool:
+        """Return True if the parts have failed, and the request can begin anew with others."""
+        if status < 500 or request.has_streamed or self.retry_limits.attempts == 1:
+            return False
+        decoders = self.reserver.decoders.pool.serving(request.model)
+        alike = frozenset(one for one in decoders if not bond.build or has_weights(one, bond.build))
+        if len(alike) == len(decoders):
+            return False
+        request.timeline.note(Decision.RETRIED, f"a part got {status} from its first weights")
+        request.constrain(request.constraints._replace(avoid=alike))
+        request.forget_work()
+        return True
+
+    async def _run_parts(self, request: RequestContext, bond: Bond) -> Reply | Ending:
         async def run_part(part: Part, merge: Filter) -> Reply | Ending:
             if part.index:
                 await bond.may_follow.wait()
             self._route(context := request.part(part.body, merge, bond), request.model)
+            context.constrain(request.constraints)
             if part.index:
                 context.keep_to_weights()
             if not part.is_first_sample:
@@ -136,7 +164,6 @@ class Dispatcher:
             finally:
                 request.note_part_ended(context)
 
-        bond = Bond(has_one_prompt=request.sequences.prompts == 1)
         request.claim.note_split(request.sequences.count)
         queues, reader = self.reserver, self.family.readers[request.route]
         slots = min(queues.prefillers.slots(request.model), queues.decoders.slots(request.model))

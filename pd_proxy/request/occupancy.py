@@ -59,7 +59,8 @@ class Occupancy:
         was_restarting, self._is_restarting = self._is_restarting, False
         # The client may have left in the same turn.
         if was_restarting and task and not task.uncancel() and kind is asyncio.CancelledError:
-            self._request.work.forget()
+            if not self._request.has_streamed:
+                self._request.work.forget()
             raise StartOver(Reason.DISPLACED) from None
 
     def is_stalled(self, now: float) -> bool:

@@ -21,6 +21,7 @@ class Overtaking:
     """One deployment's. Unless the tenants' priorities differ, it has nearly nothing to do."""
 
     prefillers: Queue
+    decoders: Queue
     matching: Matching
     on_prefillers: LowerPrompts
     on_decoders: LowerPrompts  # the long ones that decoders compute for themselves
@@ -40,10 +41,11 @@ class Overtaking:
         # Where engines differ, a decoder that suits the prefillers matters more.
         if not self.on_decoders or priority > self.top_priority or not self.matching.is_uniform:
             return constraints
-        # To go elsewhere costs it at most its own tokens, if those were cached there.
+        # Elsewhere it may have to compute its own tokens anew, so it does not go for fewer.
         ahead = self.on_decoders.ahead_of(priority, now).items()
         blocked = {rank.endpoint for rank, theirs in ahead if theirs > tokens}
-        return constraints._replace(avoid=constraints.avoid | blocked)
+        elsewhere = constraints._replace(avoid=constraints.avoid | blocked)
+        return elsewhere if blocked and self.decoders.has_room(elsewhere, priority) else constraints
 
     def note_prefill(self, request: RequestContext, reservation: Reservation[Rank]) -> None:
         if self.is_outranked(request):

@@ -43,7 +43,7 @@ class Constraints(NamedTuple):
     patience: float = 0  # how long it waits in an outage, if longer than --outage-grace
     lengths: tuple[float, float] = (0, 0)  # of the context that a prefiller and a decoder need
     began_on: Build | None = None  # the decoder's, for a resumed stream or a further part
-    is_suspended: bool = False  # we have cut that stream ourselves
+    is_suspended: bool = False  # we have cut or restarted it ourselves, to free its slot
     is_part: bool = False  # of a split request that has begun
     needs_prefiller: bool = False
     decoder_can_prefill: bool = False

@@ -15,7 +15,7 @@ class Bond:
     """
 
     prefiller: Rank | None = None
-    _build: Build | None = None
+    build: Build | None = None
     _pauses = 0
 
     def __init__(self, has_one_prompt: bool) -> None:
@@ -23,8 +23,8 @@ class Bond:
         self._has_one_prompt = has_one_prompt
 
     def note_decoder(self, build: Build, passage: Passage) -> None:
-        if not self._build:
-            self._build, self._pauses = build, passage.pauses
+        if not self.build:
+            self.build, self._pauses = build, passage.pauses
         if not self._has_one_prompt:
             self.may_follow.set()
 
@@ -35,4 +35,4 @@ class Bond:
 
     def bind(self, passage: Passage, constraints: Constraints) -> Constraints:
         passage.bind(self._pauses)
-        return constraints._replace(began_on=self._build, is_part=True)
+        return constraints._replace(began_on=self.build, is_part=True)

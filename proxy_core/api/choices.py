@@ -20,7 +20,6 @@ _STOPS = msgspec.json.Decoder(str | list[str] | None)
 _ONE = msgspec.Raw(b"1")
 _FILLED_OBJECT = re.compile(rb'\{\s*"')
 _OBJECT = re.compile(rb"\{")
-_SMALL_COUNT = re.compile(rb"[1-9]\d{0,5}")
 _WITH_USAGE = msgspec.Raw(b'{"include_usage":true}')
 _MOST_SAMPLES = 16384  # vLLM refuses more, unless it is told otherwise
 _FIELDS_OF_SEQUENCES = frozenset(["n", "best_of", "use_beam_search", "prompt_embeds"])
@@ -95,9 +94,9 @@ class ChoicesRoute(Route):
             unsplittable_field = "best_of"
         elif embeds and prompts + embeds > 1:
             unsplittable_field = "prompt_embeds"
-        n = body.raw("n")
-        samples = 1 if n == NULL else int(bytes(n)) if _SMALL_COUNT.fullmatch(n) else math.inf
-        width = max(1, positive_number(body, "n"), positive_number(body, "best_of"))
+        n = positive_number(body, "n")
+        samples = 1 if body.raw("n") in (NULL, _ONE) else n if n > 1 else math.inf
+        width = max(1, n, positive_number(body, "best_of"))
         count = max(1, prompts + embeds) * min(width, _MOST_SAMPLES)
         return Sequences(max(1, prompts), samples, unsplittable_field, count)
 

@@ -259,3 +259,25 @@ async def test_a_conversation_stays_in_its_deployment(fleet, engines):
         turns = [now - then for now, then in zip(stat(engines, "requests"), before, strict=True)]
         homes.add(turns.index(4))
     assert homes == {0, 1}
+
+
+@pytest.mark.parametrize("leaves", [False, True])
+async def test_a_request_stays_once_its_decoder_waits_for_its_prefill(rig, fleet, leaves):
+    connector = "ascend-layerwise"
+    prefiller, decoder = [await rig.sim(one, connector=connector) for one in ("prefill", "decode")]
+    other = await rig.sim("decode")
+    first = {"prefill": prefiller.spec, "decode": decoder.spec, "connector": connector}
+    deployments = {"a": first | {"max-per-prefiller": 1}, "b": plain(other) | {"max-per-rank": 1}}
+    pd = await fleet({"deployments": deployments})
+    postings = []
+    for engine, seconds in ((prefiller, 3), (other, 1)):
+        engine.routes.faults.add(Fault("delay", seconds=seconds))
+        postings.append(pd.posting(ASK))
+        await until_requests(engine)
+    postings.append(pd.posting(ASK))
+    await pd.until_status(lambda status: status["waiting"]["prefiller"])
+    if leaves:
+        postings.pop().cancel()
+    assert {(await one).status for one in postings} == {200}
+    assert stat([other], "requests") == [1]
+    assert (await pd.post(ASK)).texts == RIGHT

@@ -13,7 +13,7 @@ from tests.support.replies import right_text, without_comments, words
 from tests.support.rig import CHAT, COMPLETIONS, MESSAGES
 from tests.support.waiting import settled, until
 from tests.system.failures.test_resume_agents import two_calls
-from tests.system.fleet.parts import all_up, plain, split
+from tests.system.fleet.parts import all_up, plain, split, until_requests
 from tests.system.simulator.agents import TOOLS
 from tests.system.tenants.parts import (
     CHAT_AND_BATCH,
@@ -225,3 +225,32 @@ async def test_chats_avoid_a_decoder_that_computes_a_lower_prioritys_long_prompt
         assert stat(engines, "requests") == expected
         await until_tokens(engines[:1], 20)
     await cancel([batch])
+
+
+async def test_a_chat_does_not_wait_for_a_full_decoder_to_avoid_a_long_prompt(rig, fleet):
+    busy, full = [await rig.sim("decode") for _ in range(2)]
+    pd = await fleet(plain(busy, full) | CHAT_AND_BATCH | {"max-per-rank": 2})
+    busy.routes.faults.add(Fault("hang"))
+    others = [send(pd, "batch", words(20_000), stream=True)]
+    await until_requests(busy)
+    full.routes.faults.add(Fault("hang", times=2))
+    others += [send(pd, "chat") for _ in range(2)]
+    await until_requests(full, 2)
+    assert (await send(pd, "chat")).status == 200
+    await cancel(others)
+
+
+async def test_a_stream_that_restarts_while_it_resumes_keeps_its_usage(rig, fleet, tmp_path):
+    engine = await rig.sim("decode")
+    pd = await fleet(plain(engine) | PREEMPT, "--usage-log", tmp_path / "log")
+    engine.routes.faults.add(Fault("hang", after_tokens=50))
+    batch = send(pd, "batch", "a", 200, stream=True)
+    for next_leg in (Fault("hang"), Fault("hang", after_tokens=100), None):
+        await settled(lambda: stat([engine], "tokens"))
+        if next_leg:
+            engine.routes.faults.add(Fault("delay"))
+            engine.routes.faults.add(next_leg)
+            assert (await send(pd, "chat")).status == 200
+    assert (await suspensions(pd), await restarts(pd)) == (1, 1)
+    await cancel([batch])
+    assert (await log_lines(tmp_path / "log", 3))[2]["completion_tokens"] == 150

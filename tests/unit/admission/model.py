@@ -245,6 +245,8 @@ class Part:
             with await cluster.prefillers.reserve(
                 self.constraints, Demand(self.demand.tokens), self.claim, slot.rank
             ):
+                if self.claim.parts:
+                    self.claim.commit()
                 await asyncio.sleep(STEP / 2 if self.demand.tokens > 100 else 0)
             self._end = asyncio.Future()
             self.passage.note_arrived()
