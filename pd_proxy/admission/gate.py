@@ -182,7 +182,7 @@ class Passage:
         self.pauses = self._gate.closings
         return self
 
-    def check(self, cut: object = "it was cut") -> None:
+    def check(self, cut: object = "it was waiting to go on") -> None:
         """Raise unless the request may go on. `cut` is how its stream was cut, if it was."""
         if not self._is_bound:
             if self._gate.is_closed:

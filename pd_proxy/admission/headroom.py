@@ -1,6 +1,8 @@
-"""The decode seats that lower priorities leave free while higher ones keep coming. No I/O.
+"""The decode seats that lower priorities leave for higher ones. No I/O.
 
-Otherwise batch work would take the seat of every chat that ends, and lose it again to the next.
+1. They leave some free while higher ones keep coming. Otherwise batch work would take the seat of
+   every chat that ends, and lose it again to the next.
+2. Those of their requests that could not give way always leave some to other requests.
 """
 
 import math
@@ -8,12 +10,14 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 
 from proxy_core.endpoints.endpoint import Rank
-from proxy_core.scheduling.load import EndpointLoad
+from proxy_core.scheduling.load import EndpointLoad, Reservation
 
 _MOST_OF_THE_SEATS = 0.05
 # A seat is left for each request that has come in this many seconds.
 _LATELY = 2.0
 _MOST_SEATS = 256
+# With fewer seats than this, one is too large a part to leave idle.
+_FEWEST_SEATS = 4
 
 
 class Headroom:
@@ -21,6 +25,20 @@ class Headroom:
 
     def __init__(self) -> None:
         self._arrivals = defaultdict[int, deque[float]](lambda: deque(maxlen=_MOST_SEATS))
+        self._kept: list[Reservation[Rank]] = []  # by requests that could not give way
+
+    def note_kept(self, reservation: Reservation[Rank]) -> None:
+        self._kept = [reservation, *(one for one in self._kept if one.is_open)]
+
+    def has_room_to_keep(self, endpoints: Sequence[EndpointLoad[Rank]]) -> bool:
+        """Say whether one more request that could not give way may have a seat."""
+        if not _FEWEST_SEATS <= (seats := sum([load.seats for load in endpoints])) < math.inf:
+            return True
+        there = set(endpoints)
+        kept = [one for one in self._kept if one.is_open and one.rank.endpoint_load in there]
+        return sum([one.sequences for one in kept]) < seats - max(
+            1, int(_MOST_OF_THE_SEATS * seats)
+        )
 
     def note_arrival(self, priority: int, now: float) -> None:
         self._arrivals[priority].append(now)

@@ -46,6 +46,7 @@ class QueueRules(NamedTuple):
     outage_grace: float = 0
     # This priority and lower ones wait while the gauges say full. With None, no one does.
     waits_from: int | None = None
+    is_top_shared: bool = False  # several tenants have the highest priority
     weights: Mapping[str, float] = {}  # by tenant
 
 
@@ -79,7 +80,9 @@ class Queue:
         headroom: Headroom | None = None,
     ) -> None:
         self._rules = rules
-        self._room = Room(self.pool, self._matching, rules.waits_from, room_maker, headroom)
+        self._room = Room(
+            self.pool, self._matching, rules.waits_from, rules.is_top_shared, room_maker, headroom
+        )
         self.order.set_timeout(rules.timeout)
         self.order.shares.set_weights(rules.weights)
 
@@ -131,7 +134,7 @@ class Queue:
         now = clock.now()
         if endpoints := self._room.find(constraints, claim.priority, now):
             self.order.note_admission(claim, demand, now)
-            return self._room.reserve(endpoints, demand)
+            return self._room.reserve(endpoints, demand, constraints.keeps_slot)
         entry = Waiting(constraints, demand, claim, decoder=decoder, joined_at=now)
         outcome = await self._wait(entry, is_outage=endpoints is None)
         if isinstance(outcome, ProxyError):
@@ -197,7 +200,8 @@ class Queue:
                 return True
             if endpoints:
                 entry = self.order.take(turn, self.pool.policy, endpoints, now)
-                self._answer(entry, self._room.reserve(endpoints, entry.demand))
+                keeps_slot = line.constraints.keeps_slot
+                self._answer(entry, self._room.reserve(endpoints, entry.demand, keeps_slot))
                 return True
             stuck.add(turn)
         return False

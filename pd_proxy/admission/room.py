@@ -4,7 +4,8 @@ A rank has room while it has a free slot. If `waits_from` is set, the engines' g
 
 1. Ranks that would run one more request at once are preferred.
 2. If there is none, that priority and the lower ones wait, unless they are overdue.
-3. A higher priority waits only if a slot can be taken for it from another request.
+3. A higher priority waits only if the ranks are known to be full, and then only if a slot can be
+   taken for it from another request, or if several tenants must take turns.
 4. Lower priorities leave some headroom.
 
 On prefillers the wait is for tokens, and not for seats. So there a higher priority never waits with
@@ -39,10 +40,11 @@ class Room:
         pool: Pool,
         matching: Matching,
         waits_from: int | None,
+        is_top_shared: bool,
         maker: RoomMaker | None,
         headroom: Headroom | None,
     ) -> None:
-        self.maker, self._headroom = maker, headroom
+        self.maker, self._headroom, self._is_top_shared = maker, headroom, is_top_shared
         self._pool, self._matching, self._waits_from = pool, matching, waits_from
         # The pool gives the same list until an endpoint changes, and it may be a long one.
         self._endpoints: list[Endpoint] = []
@@ -66,6 +68,8 @@ class Room:
                 return loads
             spare = [load for load in loads if _has_little_to_do(load) or load.spare]
             return spare or (loads if is_overdue else [])
+        if constraints.keeps_slot and self._headroom and not self._headroom.has_room_to_keep(loads):
+            return []
         headroom = None if is_overdue else self._headroom
         if may_wait and headroom and headroom.is_all_that_is_left(loads, priority, now):
             return []
@@ -75,17 +79,23 @@ class Room:
         if spare := [load for load in loads if load.surely_spare]:
             return spare
         # It would wait inside an engine, so it had better wait a moment for a slot here.
-        is_full = all(load.is_full for load in loads)
-        if is_full and self.maker and self.maker.can_make_room(endpoints, priority, now):
-            return []
+        if all(load.is_full for load in loads):
+            maker = self.maker
+            if self._is_top_shared or (maker and maker.can_make_room(endpoints, priority, now)):
+                return []
         return with_room(loads)
 
-    def reserve(self, endpoints: list[EndpointLoad[Rank]], demand: Demand) -> Reservation[Rank]:
+    def reserve(
+        self, endpoints: list[EndpointLoad[Rank]], demand: Demand, keeps_slot: bool
+    ) -> Reservation[Rank]:
         rank: Rank = self._pool.policy.pick(endpoints, demand)
         if self._waits_from is not None and len((load := rank.endpoint_load).ranks) > 1:
             spare = load.surely_spare or load.spare
             rank = rank if rank in spare else min(spare, key=BY_TOKENS, default=rank)
-        return self._pool.reserve_on(rank, demand)
+        reservation = self._pool.reserve_on(rank, demand)
+        if keeps_slot and self._headroom:
+            self._headroom.note_kept(reservation)
+        return reservation
 
     def _not_behind(self, loads: list[EndpointLoad[Rank]]) -> list[EndpointLoad[Rank]]:
         if len(loads) < 2 or self._pool.policy.reads_prefixes:

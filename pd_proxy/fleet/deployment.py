@@ -79,9 +79,11 @@ class Deployment:
         must_know = self.connector.binds_decode_rank or self._placer.has_fixed_rule
         must_know |= bool(settings.tenants) or settings.preempt
         waiting = settings.queue_size, settings.queue_timeout, settings.outage_grace
+        priorities: list[int] = [tenant.priority for tenant in settings.tenants.values()]
         rules = QueueRules(
             *waiting,
-            waits_from=_waits_from(settings) if settings.tenants else None,
+            waits_from=_waits_from(priorities) if priorities else None,
+            is_top_shared=priorities.count(min(priorities, default=0)) > 1,
             weights={name: one.weight for name, one in settings.tenants.items()},
         )
         preemptor = self.local.preemptor
@@ -105,10 +107,9 @@ class Deployment:
             queue.pool.changed()
 
 
-def _waits_from(settings: Settings) -> int:
-    """Return the highest priority that waits with us while the engines are full."""
-    priorities = [tenant.priority for tenant in settings.tenants.values()]
-    top = min(priorities, default=Priority.LOW)
+def _waits_from(priorities: list[int]) -> int:
+    """Return the highest priority that waits with us unless a rank surely has room."""
+    top = min(priorities)
     # Tenants can share by weight only if their requests wait with us.
-    is_shared = top is not Priority.HIGH and priorities.count(top) > 1
+    is_shared = top != Priority.HIGH and priorities.count(top) > 1
     return top if is_shared else top + 1

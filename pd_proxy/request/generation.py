@@ -54,6 +54,10 @@ class Generation:
             self._suspension = Suspension(parts.suspension, request, self._client)
         if is_resumable or parts.preemptor.is_on:
             self._occupancy = Occupancy(parts.preemptor, request, self._suspension)
+        if parts.preemptor.is_on and parts.attempter.overtaking.is_outranked(request):
+            can_suspend = is_resumable and not request.prompt.has_media
+            if request.is_streamed and not can_suspend:
+                request.constrain(request.constraints._replace(keeps_slot=True))
 
     async def run(self) -> Reply | Ending:
         request, parts, recovery = self._request, self._parts, self._parts.recovery

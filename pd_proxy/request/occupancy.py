@@ -78,7 +78,10 @@ class Occupancy:
         if not (self._task and self.may_give_way(clock.now()) and is_still_wanted()):
             return False
         self._restarts, self._is_restarting = self._restarts + 1, True
-        self._request.constrain(self._request.constraints._replace(is_suspended=True))
+        constraints = self._request.constraints._replace(is_suspended=True)
+        if self._restarts == MOST_RESTARTS and not self._suspension:
+            constraints = constraints._replace(keeps_slot=True)
+        self._request.constrain(constraints)
         self.claim.wait_anew(clock.now())
         self._task.cancel(Reason.DISPLACED)  # the hand-off then frees its seat in a hurry
         return True

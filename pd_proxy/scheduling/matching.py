@@ -44,6 +44,7 @@ class Constraints(NamedTuple):
     lengths: tuple[float, float] = (0, 0)  # of the context that a prefiller and a decoder need
     began_on: Build | None = None  # the decoder's, for a resumed stream or a further part
     is_suspended: bool = False  # we have cut or restarted it ourselves, to free its slot
+    keeps_slot: bool = False  # it could not give way, although its priority should
     is_part: bool = False  # of a split request that has begun
     needs_prefiller: bool = False
     decoder_can_prefill: bool = False

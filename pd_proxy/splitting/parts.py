@@ -1,5 +1,6 @@
 """Splitting a request into one request for each of its sequences. No I/O."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -24,12 +25,13 @@ class Part:
 
 
 def can_split(sequences: Sequences) -> bool:
-    return sequences.choices <= _MOST_PARTS
+    """There may still be too many of them."""
+    return sequences.choices < math.inf
 
 
 def split(body: RequestBody, sequences: Sequences) -> Iterator[Part]:
     """Yield a part for each sample of each prompt. Raises a 400 at once if that cannot be done."""
-    why = "this cluster's KV connector takes one sequence at a time"
+    why = "this cluster takes such a request one sequence at a time"
     if field := sequences.unsplittable_field:
         raise ProxyError(400, f"{why}, and a request with this {field} cannot be split", field)
     samples, seed = _whole_number(body, "n"), _whole_number(body, "seed")

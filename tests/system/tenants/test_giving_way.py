@@ -254,3 +254,36 @@ async def test_a_stream_that_restarts_while_it_resumes_keeps_its_usage(rig, flee
     assert (await suspensions(pd), await restarts(pd)) == (1, 1)
     await cancel([batch])
     assert (await log_lines(tmp_path / "log", 3))[2]["completion_tokens"] == 150
+
+
+@pytest.mark.parametrize("how", [{"path": MESSAGES}, {"presence_penalty": 1}])
+async def test_streams_that_cannot_give_way_leave_a_seat_to_others(rig, fleet, how):
+    engine = await rig.sim("decode")
+    pd = await fleet(plain(engine) | PREEMPT | {"max-per-rank": 4})
+    engine.routes.faults.add(Fault("hang", after_tokens=2, times=4))
+    batch = [send(pd, "batch", stream=True, **how) for _ in range(6)]
+    await until_queued(pd, decoder=3)
+    suspendable = send(pd, "batch", stream=True)
+    await until_tokens([engine], 8)
+    assert (await send(pd, "chat")).status == 200
+    assert without_comments(await suspendable).texts == [right_text("a", 4)]
+    await cancel(batch)
+
+
+async def test_more_sequences_than_can_be_split_are_refused_below_the_top_priority(rig, fleet):
+    pd = await fleet(plain(await rig.sim("decode")) | PREEMPT)
+    answer = await send(pd, "batch", n=1025)
+    assert (answer.status, b"over the limit of 1024" in answer.body) == (400, True)
+
+
+async def test_high_tenants_take_turns_once_the_engines_are_full(rig, fleet):
+    engine = await rig.sim("decode", max_num_seqs=2)
+    pd = await fleet(plain(engine) | tenants(a=HIGH, b=HIGH))
+    flood = [send(pd, "a", "a", 200, True) for _ in range(4)]
+    await until(lambda: engine.routes.snapshot()["waiting"] == 2)
+    await until_tokens([engine], 200)
+    flood += [send(pd, "a", "a", 200, True) for _ in range(20)]
+    await until_queued(pd, decoder=20)
+    assert (await send(pd, "b")).status == 200
+    assert sum(one.done() for one in flood) < 10
+    await cancel(flood)

@@ -66,7 +66,7 @@ class Cluster:
     def configure(self, slots, preempts, weight_of_a, size=SIZE):
         self.slots, self.weights = slots or math.inf, dict.fromkeys(PRIORITIES, 1)
         self.weights["a"] = weight_of_a
-        rules = QueueRules(size, TIMEOUT, 1, Priority.NORMAL, self.weights)
+        rules = QueueRules(size, TIMEOUT, 1, Priority.NORMAL, weights=self.weights)
         self.preemptor.configure(preempts)
         self.prefillers.configure(rules)
         self.decoders.configure(rules, self.preemptor)
@@ -223,7 +223,8 @@ class Part:
             return False
         if self._end.done() or not (self.passage.may_suspend and is_still_wanted()):
             return False
-        self.constrain(self.constraints._replace(is_suspended=True, began_on=rank.build))
+        [build] = rank.endpoint.builds
+        self.constrain(self.constraints._replace(is_suspended=True, began_on=build))
         self.claim.wait_anew(self.cluster.loop.now)
         self._end.set_result(StartOver(Reason.SUSPENSION))
         return True

@@ -50,6 +50,10 @@ class Admission(RuleBasedStateMachine):
         self.loop.set_exception_handler(lambda loop, context: self.bugs.append(context))
         self.clock = patch("registry.clock.now", self.loop.time)
         self.clock.start()
+        self.failed_tasks = patch(
+            "proxy_core.tasks.log.error", lambda *_, **how: self.bugs.append(how)
+        )
+        self.failed_tasks.start()
         self.cluster = Cluster(self.loop)
 
     @initialize(**SETTINGS)
@@ -164,6 +168,7 @@ class Admission(RuleBasedStateMachine):
                 client.task.cancel()
             self.loop.run_until_idle()
             self.clock.stop()
+            self.failed_tasks.stop()
             self.loop.close()
 
     def _finish_all(self):

@@ -1,6 +1,7 @@
 """The notes of a stream are the same by the fast path and by the parser, in any shape."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -57,7 +58,9 @@ def relay(events, is_fast):
         else:
             shown = transcript.on_events(READER.events(event))
             sent, parsed = sent + b"".join(one.to_bytes() for one in shown), parsed + 1
-    return sent, transcript.checkpoint(), parsed
+    if checkpoint := transcript.checkpoint():
+        checkpoint = replace(checkpoint, prompt=checkpoint.prompt.last(len(checkpoint.prompt)))
+    return sent, checkpoint, parsed
 
 
 @settings(max_examples=200)
