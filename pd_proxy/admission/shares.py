@@ -114,6 +114,10 @@ class Claim:
     def note_displaced(self) -> None:
         self.times_displaced += 1
 
+    def note_part_begun(self) -> None:
+        """To refuse another part would waste this one's work, unless that has just happened."""
+        self.is_committed |= not self._is_refused
+
     def follow(self, output: Output) -> None:
         self._outputs += (output,)
 

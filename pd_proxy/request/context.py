@@ -202,7 +202,7 @@ class RequestContext:
             self._whole.phase = phase
             if phase is not Phase.QUEUE:
                 self._whole.has_begun_a_part = True
-                self.claim.commit()  # to refuse another part would waste this one's work
+                self.claim.note_part_begun()
             self._whole.has_streamed |= phase is Phase.RELAY
 
     def begin_relay(self, build: Build) -> None:

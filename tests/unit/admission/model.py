@@ -247,7 +247,7 @@ class Part:
                 self.constraints, Demand(self.demand.tokens), self.claim, slot.rank
             ):
                 if self.claim.parts:
-                    self.claim.commit()
+                    self.claim.note_part_begun()
                 await asyncio.sleep(STEP / 2 if self.demand.tokens > 100 else 0)
             self._end = asyncio.Future()
             self.passage.note_arrived()
@@ -270,8 +270,7 @@ class Part:
 
     def _check_refusal(self, why):
         cluster, ours = self.cluster, self.claim.priority
-        if len(self.client.parts) > 1:
-            assert not any(part.has_had_a_slot for part in self.client.parts)
+        assert not (self.claim.is_committed or any(part.made for part in self.client.parts))
         if "the queue is full" in why:
             others = list((cluster.decoders if "decode" in why else cluster.prefillers).waiting())
             lower = [one for one in others if one.claim.priority > ours]
