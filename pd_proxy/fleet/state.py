@@ -31,7 +31,7 @@ from pd_proxy.link.links import Links
 from pd_proxy.request.counters import Counters
 from pd_proxy.request.open_requests import OpenRequests
 from pd_proxy.request.retry_policy import Budget
-from pd_proxy.resume.pace import Pace
+from pd_proxy.resume.spacing import Spacing
 from pd_proxy.scheduling.matching import Matching
 from pd_proxy.scheduling.prefix_cache import PrefixIndex
 from pd_proxy.scheduling.timings import Timings
@@ -134,7 +134,7 @@ class Local:
         # Requests.
         self.open_requests = OpenRequests()
         self.preemptor = Preemptor(summed.prefillers, summed.decoders)
-        self.mover, self.resume_pace = Mover(self.preemptor, decoders), Pace()
+        self.mover, self.resume_spacing = Mover(self.preemptor, decoders), Spacing()
         self.seat_watch = SeatWatch(decoders, prober)
         self.silence_watch = SilenceWatch(prober)
         self.retry_budget = Budget(settings.retry_budget)

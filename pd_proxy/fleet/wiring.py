@@ -103,7 +103,7 @@ def wire(
             prompt_ids=PromptIdRules(
                 settings.tokenize_once_from, settings.max_body_size, settings.max_reply_size
             ),
-            pace=local.resume_pace,
+            spacing=local.resume_spacing,
             timeout=settings.prefill_timeout,
         ),
         placer=placer,
@@ -122,7 +122,7 @@ def wire(
         matching=local.matching,
         weights=weights,
         handoffs=handoffs,
-        pace=local.resume_pace,
+        spacing=local.resume_spacing,
         decoding=DecodeParts(
             connector=connector,
             decoders=summed.decoders.pool,
@@ -155,9 +155,9 @@ def wire(
         releaser=local.releaser,
         tokenizers=tokenizers,
         preemptor=local.preemptor,
-        pace=local.resume_pace,
+        spacing=local.resume_spacing,
         suspension=SuspensionParts(
-            reserver=reserver, tokenizers=tokenizers, pace=local.resume_pace
+            reserver=reserver, tokenizers=tokenizers, spacing=local.resume_spacing
         ),
         may_resume=settings.max_resumes > 0 or settings.preempt,
         max_call_size=settings.max_reply_size if settings.hold_tool_calls else 0,

@@ -15,7 +15,7 @@ from pd_proxy.request.overtaking import Overtaking
 from pd_proxy.request.reserving import Reserver
 from pd_proxy.request.usage import PromptUsage
 from pd_proxy.request.weights import WeightsGuard
-from pd_proxy.resume.pace import Pace
+from pd_proxy.resume.spacing import Spacing
 from pd_proxy.scheduling.matching import Matching
 from pd_proxy.scheduling.placement import Placer
 from proxy_core.api.events import Ending
@@ -38,7 +38,7 @@ class Attempter:
     matching: Matching
     weights: WeightsGuard
     handoffs: HandoffChooser
-    pace: Pace
+    spacing: Spacing
     decoding: DecodeParts
 
     async def attempt(
@@ -58,14 +58,14 @@ class Attempter:
             reservation = assignment.reservation
             with reservation, occupancy.on(reservation) if occupancy else _KEEPS_ITS_SLOT:
                 if request.has_streamed and client.transcript:
-                    await self.pace.before_an_attempt(client.transcript.bytes_of_prompt_ids)
+                    await self.spacing.before_an_attempt(client.transcript.bytes_of_prompt_ids)
                 decode = Decode(self.decoding, assignment, client)
                 with decode, await self.handoffs.choose(assignment, decode, spare) as handoff:
                     # 2. Prefill. Some connectors only prepare it, and run it beside the decode.
                     patch = await handoff.prefill()
                     self._check_room(assignment, spare)
                     if request.has_streamed:
-                        await self.pace.before_a_leg()
+                        await self.spacing.before_a_leg()
                     # 3. Decode, and check that the first output is an answer from the right KV.
                     try:
                         with attributed_to(decode.rank), await decode.open(patch, handoff.lease):

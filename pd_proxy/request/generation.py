@@ -12,8 +12,8 @@ from pd_proxy.request.occupancy import Occupancy
 from pd_proxy.request.one_leg import OneLeg
 from pd_proxy.request.recovery import Recovery
 from pd_proxy.request.suspension import Suspension, SuspensionParts
-from pd_proxy.resume.pace import Pace
 from pd_proxy.resume.plan import CannotResume
+from pd_proxy.resume.spacing import Spacing
 from pd_proxy.resume.tokenizer import Tokenizers
 from proxy_core.api.events import Ending
 from proxy_core.errors import ProxyError, Reason, StartOver
@@ -30,7 +30,7 @@ class GenerationParts:
     releaser: Releaser
     tokenizers: Tokenizers
     preemptor: Preemptor
-    pace: Pace
+    spacing: Spacing
     suspension: SuspensionParts
     may_resume: bool
     max_call_size: int  # for --hold-tool-calls; 0 without it
@@ -95,7 +95,7 @@ class Generation:
 
     async def _finish_if_complete(self, cut: Failure) -> bool:
         """If the reply has had its finish reason, write the rest ourselves."""
-        await self._parts.pace.before_planning()
+        await self._parts.spacing.before_planning()
         self._parts.recovery.check_pause(self._request, cut)
         resumption = self._client.resumption(self._parts.tokenizers.of(self._request.model))
         if not (resumption and (end := await resumption.missing_end())):

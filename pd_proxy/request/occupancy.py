@@ -1,4 +1,4 @@
-"""One request's hold on a decode slot, which it may be asked to give up.
+"""One request's use of a decode slot, which it may be asked to give up.
 
 A stream that has shown output is suspended. A request that has shown nothing starts again. Its
 attempt is cancelled for that, so that its legs and its KV end just as if its client had left.

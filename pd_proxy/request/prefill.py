@@ -19,7 +19,7 @@ from pd_proxy.request.overtaking import Overtaking
 from pd_proxy.request.prompt_ids import PromptIdRules
 from pd_proxy.request.reserving import Reserver
 from pd_proxy.request.validation import check_prefill
-from pd_proxy.resume.pace import Pace
+from pd_proxy.resume.spacing import Spacing
 from pd_proxy.scheduling.matching import Constraints, has_weights
 from pd_proxy.side_channels.bootstrap import Bootstraps
 from proxy_core.api.events import Event, Usage
@@ -46,7 +46,7 @@ class PrefillParts:
     abilities: Abilities
     bootstraps: Bootstraps
     prompt_ids: PromptIdRules
-    pace: Pace
+    spacing: Spacing
     timeout: float
 
 
@@ -106,7 +106,7 @@ class Prefill:
         """Return the facts, with all that depends on which prefiller it is."""
         parts, prefiller, bootstrap = self._parts, reservation.rank, b""
         if self._request.has_streamed:
-            await parts.pace.before_a_leg()
+            await parts.spacing.before_a_leg()
         if parts.connector.needs_bootstrap:
             [address] = parts.connector.side_channels(prefiller.endpoint)
             with attributed_to(prefiller):

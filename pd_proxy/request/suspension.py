@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pd_proxy.request.client_stream import ClientStream
 from pd_proxy.request.context import RequestContext
 from pd_proxy.request.reserving import Reserver
-from pd_proxy.resume.pace import Pace
 from pd_proxy.resume.plan import CannotResume
 from pd_proxy.resume.resumption import Resumption, Rewind
+from pd_proxy.resume.spacing import Spacing
 from pd_proxy.resume.tokenizer import Tokenizers
 from pd_proxy.scheduling.matching import Constraints
 from proxy_core.api.choices import stop_strings
@@ -38,7 +38,7 @@ class SuspensionParts:
 
     reserver: Reserver
     tokenizers: Tokenizers
-    pace: Pace
+    spacing: Spacing
 
 
 class Suspension:
@@ -69,7 +69,7 @@ class Suspension:
 
     async def suspend(self, rank: Rank, why: str, is_still_wanted: Callable[[], bool]) -> bool:
         """Return False if it goes on running."""
-        await self._parts.pace.before_planning()
+        await self._parts.spacing.before_planning()
         parts, request, leg = self._parts, self._request, self._client.leg
         if request.prompt.has_media or not request.passage.may_resume:
             self._rests_until = math.inf

@@ -2,7 +2,7 @@
 
 A refusal costs about as much CPU as a request that is served, and a client can ask again at once.
 But it asks again only when it has its answer. So once a tenant has used up an allowance, its
-refusals are held back, and leave at a steady pace. The same goes for calls such as /tokenize.
+refusals are delayed, and leave at a steady pace. The same goes for calls such as /tokenize.
 """
 
 import math
@@ -54,7 +54,7 @@ class Pace:
 
 
 class Pacing:
-    """Decides how long each answer is held back."""
+    """Decides how long each answer is delayed."""
 
     def __init__(self, standings: Standings) -> None:
         self._standings = standings

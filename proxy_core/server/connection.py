@@ -40,7 +40,7 @@ class ClientConnection(asyncio.Protocol):
     # These are kept only with tenants.
     standing: Standing | None = None  # that of its latest request
     answered_at: float | None = None  # when it last got a refusal, or an answer with no model
-    lingering = 0  # its answers that are being held back
+    lingering = 0  # its answers that are being delayed
     _hurry: asyncio.Event | None = None
 
     def __init__(

@@ -16,8 +16,8 @@ from proxy_core.server.acceptor import Acceptor
 from proxy_core.server.bodies import Upload, read_upload, refusal
 from proxy_core.server.callers import Caller
 from proxy_core.server.connection import ClientConnection
+from proxy_core.server.delayed_answers import DelayedAnswers
 from proxy_core.server.descriptors import OutOfDescriptors
-from proxy_core.server.held_answers import HeldAnswers
 from proxy_core.server.operators import Operators
 from proxy_core.server.sinks import HttpSink, Responder
 from proxy_core.server.turnstile import Turnstile
@@ -39,7 +39,7 @@ class Intake:
     ) -> None:
         self._exchanges, self._operators, self._vet = exchanges, operators, vet
         self.web_pages, self.standings = web_pages, exchanges.admission.standings
-        self.held_answers = HeldAnswers(exchanges)
+        self.delayed_answers = DelayedAnswers(exchanges)
         self._turnstile = Turnstile()
         self._forwarded = exchanges.behind_front_door
         self.routes = {
@@ -66,13 +66,13 @@ class Intake:
         client: ClientConnection,
         acceptor: Acceptor,
     ) -> Reply | None:
-        """Answer through the responder, or else return a reply for the caller to hold and send."""
+        """Answer through the responder, or else return a reply for the caller to delay and send."""
         ticket, holder, has_descriptors = None, None, False
         try:
             try:
                 ticket = self._exchanges.admit(caller.headers)
                 if (holder := ticket.holder) and not isinstance(upload, bytes):
-                    self.held_answers.check_body(holder.standing, caller, client)
+                    self.delayed_answers.check_body(holder.standing, caller, client)
                 most = _MOST_FORWARDED_HEADERS if self._forwarded else _MOST_HEADERS
                 if len(caller.headers) > most:
                     raise ProxyError(431, f"the request is over the limit of {most} headers")
@@ -91,7 +91,7 @@ class Intake:
             sink = HttpSink(exchange, responder, client.write_batch, holder)
             await self._exchanges.run(exchange, sink)
             if holder and sink.unsent and sink.unsent.head.status >= 400:
-                self.held_answers.note_refused_body(holder.standing, caller, body.size)
+                self.delayed_answers.note_refused_body(holder.standing, caller, body.size)
             return sink.unsent
         except asyncio.CancelledError:
             return self._refuse(route, caller, go_on_with(holder.refusal if holder else None))

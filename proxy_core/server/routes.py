@@ -94,9 +94,9 @@ def create_app(proxy: Proxy[S], incarnation: str = "", vet: Vet | None = None) -
         return response
 
     @app.after_request
-    async def hold_answer(response: Response) -> Response:
-        if intake.held_answers.are_in_use:
-            await _hold_if_no_model_ran(intake, proxy.operators, response.status_code)
+    async def delay_answer(response: Response) -> Response:
+        if intake.delayed_answers.are_in_use:
+            await _delay_if_no_model_ran(intake, proxy.operators, response.status_code)
         return response
 
     @app.errorhandler(ProxyError)
@@ -180,7 +180,7 @@ def create_app(proxy: Proxy[S], incarnation: str = "", vet: Vet | None = None) -
     return app
 
 
-async def _hold_if_no_model_ran(intake: Intake, operators: Operators, status: int) -> None:
+async def _delay_if_no_model_ran(intake: Intake, operators: Operators, status: int) -> None:
     caller, rule, wire = caller_of(request), request.url_rule, Wire.of(request.scope)
     route = intake.routes.get(rule.rule) if rule else None
     is_for_clients = not rule or bool(route) or rule.rule.startswith(paths.MODELS)
@@ -192,7 +192,7 @@ async def _hold_if_no_model_ran(intake: Intake, operators: Operators, status: in
         is_exempt = is_callback or operators.has_viewers_key(caller.headers)
     if not is_exempt:
         drop_upload(request)
-        await intake.held_answers.hold(
+        await intake.delayed_answers.delay(
             caller, wire.client, wire.acceptor, status, is_probe=not is_for_clients
         )
 

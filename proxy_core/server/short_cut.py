@@ -91,7 +91,7 @@ async def take_short_cut(client: ClientConnection, intake: Intake, acceptor: Acc
     if refusal:
         del upload
         status, headers = refusal.head.status, refusal.head.headers
-        await intake.held_answers.hold(caller, client, acceptor, status)
+        await intake.delayed_answers.delay(caller, client, acceptor, status)
         await request.send(status, [one for one in headers if one not in added], refusal.body)
         await discard_upload(request, status)
         closes = closes or _CLOSE in headers

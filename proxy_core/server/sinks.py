@@ -38,7 +38,7 @@ class HttpSink:
     """Decides what one client is told, and has a responder send it."""
 
     takes_notes = False
-    unsent: Reply | None = None  # a reply to a tenant that may have to be held back
+    unsent: Reply | None = None  # a reply to a tenant that may have to be delayed
     _is_muted = False  # its request has just given way, and only the refusal may be sent
 
     def __init__(

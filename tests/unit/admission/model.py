@@ -270,7 +270,8 @@ class Part:
 
     def _check_refusal(self, why):
         cluster, ours = self.cluster, self.claim.priority
-        assert not (self.claim.is_committed or any(part.made for part in self.client.parts))
+        assert not self.claim.is_committed
+        assert not any(part.made for part in self.client.parts)
         if "the queue is full" in why:
             others = list((cluster.decoders if "decode" in why else cluster.prefillers).waiting())
             lower = [one for one in others if one.claim.priority > ours]

@@ -14,7 +14,7 @@ _SECONDS_PER_STREAM = 0.001
 _SECONDS_PER_BYTE = 0.02e-6
 
 
-class Pace:
+class Spacing:
     """Gives one deployment's cut streams their turns, in the order in which they ask."""
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Holding answers back, for as long as pacing.py says. This happens only with tenants."""
+"""Delaying answers, for as long as pacing.py says. This happens only with tenants."""
 
 import math
 
@@ -14,8 +14,8 @@ from registry import clock
 _COST_OF_HTTP2 = 4
 
 
-class HeldAnswers:
-    """An answer waits after its request has been logged, and has let go of all that it held."""
+class DelayedAnswers:
+    """An answer waits after its request has been logged, and has released all that it had."""
 
     def __init__(self, exchanges: Exchanges) -> None:
         self._exchanges, self._admission = exchanges, exchanges.admission
@@ -25,7 +25,7 @@ class HeldAnswers:
     def are_in_use(self) -> bool:
         return bool(self._admission.standings.by_tenant) and not self._exchanges.draining
 
-    async def hold(
+    async def delay(
         self,
         caller: Caller,
         client: ClientConnection,
