@@ -68,6 +68,9 @@ class Overtaking:
         if not self.on_prefillers or assignment.usage.tokens > STEP_TOKENS or request.has_streamed:
             return False
         ahead = self.on_prefillers.ahead_of(request.claim.priority, clock.now())
+        # A prompt that a prefiller has cached is worth a short wait there.
+        if request.prefilled_on and ahead[request.prefilled_on] <= LONG_PROMPT:
+            return False
         ranks = self.prefillers.pool.eligible_ranks(request.model, request.constraints.avoid)
         tokens = [ahead[rank] for rank in ranks] or [0]
         # Prompts queue up for the other prefillers while one has a long prompt.
