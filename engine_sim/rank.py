@@ -95,6 +95,7 @@ class Rank:
         sequences: list[Sequence] = []
         has_a_seat, running, arrived = asyncio.Event(), job.sequences, time.time()
         first_token_at: float | None = None
+        params_as_sent = dict(job.kv_params)  # the front end has its own copy
 
         def on_seat() -> None:
             has_a_seat.set()
@@ -140,6 +141,8 @@ class Rank:
             self._publish_if_stepping()
             if not sequences and not (ticket.seats_given and self.dialect.outlasts_an_abort):
                 self.release(job.kv_params)
+            elif running and not job.stream and self.dialect.notifies_again:
+                self.release(params_as_sent)
             if self._config.request_log and not job.is_probe:
                 counts = [sequence.made for sequence in sequences]
                 request_log.add(self._config, job, counts, not running, arrived, first_token_at)

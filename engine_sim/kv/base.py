@@ -24,6 +24,8 @@ class Dialect:
     has_fixed_peers = False
     # True if a request that is aborted while it loads KV keeps its blocks until the load ends.
     outlasts_an_abort = False
+    # True if a running request that is not streamed notifies its prefiller again if it is aborted.
+    notifies_again = False
 
     def __init__(self, channel: Channel) -> None:
         self.channel = channel

@@ -63,6 +63,8 @@ class _Echo(Dialect):
 class Nixl(_Echo):
     """The `nixl` connector, the only one whose decoder renews the leases of waiting requests."""
 
+    notifies_again = True
+
     async def load(self, job: Job, mishap: str) -> Loaded | None:
         await self._shake_hands(job.kv_params)
         return await super().load(job, mishap)

@@ -3,9 +3,12 @@
 A NIXL prefiller counts the leases that ran out, and the reads that came after that. It does not say
 whose they were, and both counts also rise harmlessly. So a rise puts every slow hand-off from that
 prefiller in doubt, and a request that is in doubt is only computed again.
+
+A decoder also notifies the prefiller when we abort a request that is not streamed, even if it has
+read the KV. Once we have done that, late reads count only if some lease has run out as well.
 """
 
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import msgspec
 
@@ -46,8 +49,12 @@ class LateReads:
 
     def __init__(self, prober: Prober) -> None:
         self._prober = prober
-        # The salts under which a prefiller's slow hand-offs are cached, and its late reads then.
-        self._trusted: WeakKeyDictionary[Endpoint, tuple[set[Salt], float]] = WeakKeyDictionary()
+        # The salts under which a prefiller's slow hand-offs are cached, and its counts then.
+        self._trusted: WeakKeyDictionary[Endpoint, tuple[set[Salt], Expiries]] = WeakKeyDictionary()
+        self._with_stray_notices: WeakSet[Endpoint] = WeakSet()
+
+    def expect_stray_notices(self, prefiller: Endpoint) -> None:
+        self._with_stray_notices.add(prefiller)
 
     async def casts_doubt(self, prefilled: Prefilled, terms: Terms, salt: Salt) -> bool:
         """Call this once the decoder has read the KV. If in doubt, it also gives up the salt."""
@@ -61,20 +68,24 @@ class LateReads:
             return salt.is_spoilt
         before, after = before or _NONE, prefiller.expiries or _NONE
         # An idle prefiller counts a late read only at its next step, but an expiry at once.
-        if after != before:
+        if after != before and (may_be_late or not self._are_stray(prefiller, before, after)):
             salt.retire()
             # Otherwise it is all but surely another lease, so the other open requests go on.
             if may_be_late or after.late_reads != before.late_reads:
                 salt.spoil()
             return True
-        salts, _ = self._trusted.setdefault(prefiller, (set(), after.late_reads))
+        salts, _ = self._trusted.setdefault(prefiller, (set(), after))
         salts.add(salt)
         return False
 
     def look(self) -> None:
         """A late read may be counted after we have trusted it. Later requests must not find it."""
-        for prefiller, (salts, late_reads) in list(self._trusted.items()):
-            if (prefiller.expiries or _NONE).late_reads != late_reads:
+        for prefiller, (salts, before) in list(self._trusted.items()):
+            now = prefiller.expiries or _NONE
+            if now.late_reads != before.late_reads and not self._are_stray(prefiller, before, now):
                 del self._trusted[prefiller]
                 for salt in salts:
                     salt.retire()
+
+    def _are_stray(self, prefiller: Endpoint, before: Expiries, after: Expiries) -> bool:
+        return prefiller in self._with_stray_notices and after.run_out == before.run_out

@@ -132,6 +132,9 @@ class LeaseWatch:
         if (watched := self._leases.get(lease)) and watched.offer:
             watched.offer.salt.note_safe(lease, clock.now())
 
+    def note_unstreamed_abort(self, prefiller: Rank) -> None:
+        self._late_reads.expect_stray_notices(prefiller.endpoint)
+
     def take_back(self, lease: KvLease) -> None:
         if watched := self._leases.get(lease):
             self.rule_out_late_read(lease)

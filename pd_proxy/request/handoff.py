@@ -171,6 +171,8 @@ class SequentialHandoff(PrefillerHandoff):
         try:
             return await first_output(offer.leg)
         except asyncio.CancelledError as cancel:
+            if self._kv and not offer.is_streamed:
+                self._parts.leases.note_unstreamed_abort(self._kv.prefiller)
             if (kv := self._kv) and kv.lease.is_kept and self._parts.connector.kv_lease:
                 slot, is_displaced = self._assignment.reservation, Reason.DISPLACED in cancel.args
                 task = self._parts.releaser.let_decoder_read(

@@ -29,9 +29,10 @@ async def test_a_chat_passes_batch_work_that_fills_the_decoder(pair, kind, tmp_p
     names = ["otter", "maple", "violin", "copper", "lantern", "tiger"]
     fields = KINDS[kind] | {"ignore_eos": True}
     bodies = [ask(recital(name), TOKENS) | fields for name in names[:: fields.get("n", 1)]]
-    (config := tmp_path / "lockstep.yaml").write_text(json.dumps(CHAT_AND_BATCH))
+    (config := tmp_path / "lockstep.yaml").write_text(
+        json.dumps(CHAT_AND_BATCH | {"admin-key": "operator"})
+    )
     members = "--prefill", pair.prefiller.address, "--decode", pair.decoder.address
-    late_reads = await pair.late_reads()
     async with LocalCluster() as cluster:
         pd = cluster.pd_proxy(*members, "--kv-lease", LEASE, "--config", config, "--preempt")
         await cluster.wait_until(pd)
@@ -52,8 +53,10 @@ async def test_a_chat_passes_batch_work_that_fills_the_decoder(pair, kind, tmp_p
         made = await metric([pair.decoder], "generation_tokens_total") - made
         assert made < SEATS * TOKENS
         answers = await asyncio.gather(*batch)
+        # An aborted request that is not streamed notifies its prefiller a second time.
+        recovery = (await door.ask("GET", "/status", headers=key("operator"))).json["recovery"]
+        assert not (recovery["retries"] + recovery["kv_expired"] + recovery["kv_stranded"])
     for body, answer in zip(bodies, answers, strict=True):
         alone = await pair.decoder.post(body | {"stream": False, "n": 1})
         seen = without_comments(answer) if body["stream"] else answer
         assert seen.texts == alone.texts * body.get("n", 1)
-    assert await pair.late_reads() == late_reads

@@ -287,3 +287,18 @@ async def test_high_tenants_take_turns_once_the_engines_are_full(rig, fleet):
     assert (await send(pd, "b")).status == 200
     assert sum(one.done() for one in flood) < 10
     await cancel(flood)
+
+
+async def test_a_restart_casts_no_doubt_on_the_kv_of_other_requests(rig, fleet):
+    prefiller, decoder = [await rig.sim(one, version="0.32") for one in ("prefill", "decode")]
+    pd = await fleet(split(prefiller, decoder) | PREEMPT | {"max-per-rank": 2})
+    batch = []
+    for made in (5, 10):
+        decoder.routes.faults.add(Fault("delay", after_tokens=5, seconds=2))
+        batch.append(send(pd, "batch", f"a{made}", 20))
+        await until_tokens([decoder], made)
+    assert (await send(pd, "chat")).status == 200
+    assert {one.status for one in await asyncio.gather(*batch)} == {200}
+    assert prefiller.routes.ranks[0].dialect.channel.ledger.late_notices == 1
+    recovery = (await pd.status())["recovery"]
+    assert (recovery["restarts"], recovery["retries"]) == (1, 0)
