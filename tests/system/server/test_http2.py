@@ -121,9 +121,9 @@ async def test_many_cancelled_requests_leave_the_other_streams_open(connect):
     request = await engine.next_request()
     request.start_stream()
     engine.answer = lambda request: (request.start_stream(), request.chunk(event(0)))
-    # Hypercorn can keep 1,000 streams at most.
-    for first in range(3, 2203, 100):
-        for stream in (streams := range(first, first + 100, 2)):
+    # Hypercorn can keep 1,000 streams at most. Large bursts would have the proxy shed load.
+    for first in range(3, 2203, 8):
+        for stream in (streams := range(first, first + 8, 2)):
             client.post(stream)
         await client.read_until(lambda streams=streams: client.bodies.keys() >= set(streams))
         for stream in streams:
