@@ -1,7 +1,7 @@
 """Where every request enters: it gets a context, a tenant and a deployment, which serves it."""
 
+from pd_proxy.admission.claim import Claim
 from pd_proxy.admission.places import Busy
-from pd_proxy.admission.shares import Claim
 from pd_proxy.fleet.choice import choose
 from pd_proxy.fleet.deployment import Deployment
 from pd_proxy.fleet.fleet import Fleet

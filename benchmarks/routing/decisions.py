@@ -9,8 +9,8 @@ from collections import deque
 from pathlib import Path
 
 import pd_proxy
+from pd_proxy.admission.claim import Claim
 from pd_proxy.admission.queue import Queue
-from pd_proxy.admission.shares import Claim
 from pd_proxy.scheduling.matching import Constraints, Matching
 from pd_proxy.scheduling.placement import Placer
 from pd_proxy.scheduling.policies import POLICIES, new_policy

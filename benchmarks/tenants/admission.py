@@ -5,8 +5,8 @@ import random
 import time
 
 from benchmarks.relay.report import percentile, print_table
+from pd_proxy.admission.claim import Claim, Priority
 from pd_proxy.admission.queue import Queue, QueueRules
-from pd_proxy.admission.shares import Claim, Priority
 from pd_proxy.scheduling.matching import Constraints, Matching
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.endpoints.pool import Pool

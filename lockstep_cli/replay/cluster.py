@@ -12,8 +12,8 @@ from lockstep_cli.replay.decode import DecodeRank, Decoders, Group, Stream
 from lockstep_cli.replay.outcome import Outcome
 from lockstep_cli.replay.prefill import Prefiller, Prefillers, new_prefillers
 from lockstep_cli.replay.prompts import Turn
+from pd_proxy.admission.claim import Claim
 from pd_proxy.admission.order import Entry, Order
-from pd_proxy.admission.shares import Claim
 from pd_proxy.config.settings import QUEUE_TIMEOUT
 from pd_proxy.scheduling.matching import Constraints
 from pd_proxy.scheduling.placement import Placement, Placer

@@ -22,10 +22,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Self
 
+from pd_proxy.admission.claim import Claim, Wait
 from pd_proxy.admission.pause import Pause
 from pd_proxy.admission.places import Busy, Places, to_whom
 from pd_proxy.admission.queue import Queue
-from pd_proxy.admission.shares import Claim, Wait
 from proxy_core.errors import SHUTTING_DOWN, ProxyError, Reason
 from proxy_core.family.probes import WAIT
 from registry import clock

@@ -26,7 +26,8 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from pd_proxy.admission.shares import Claim, Share, Shares
+from pd_proxy.admission.claim import Claim
+from pd_proxy.admission.shares import Share, Shares
 from pd_proxy.scheduling.matching import Constraints
 from proxy_core.scheduling.load import EndpointLoad
 from proxy_core.scheduling.policy import Demand, Policy

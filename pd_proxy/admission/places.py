@@ -10,7 +10,7 @@
 from random import uniform
 from typing import Generic, Protocol, TypeVar
 
-from pd_proxy.admission.shares import Claim
+from pd_proxy.admission.claim import Claim
 from proxy_core.errors import ProxyError
 from proxy_core.http.messages import Headers
 

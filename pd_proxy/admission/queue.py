@@ -16,11 +16,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
+from pd_proxy.admission.claim import Claim, Wait
 from pd_proxy.admission.headroom import Headroom
 from pd_proxy.admission.order import Entry, Line, Order, Turn
 from pd_proxy.admission.places import Busy, Places, to_whom
 from pd_proxy.admission.room import Room, RoomMaker
-from pd_proxy.admission.shares import Claim, Wait
 from pd_proxy.scheduling.matching import Constraints, Matching
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.endpoints.pool import Pool

@@ -15,7 +15,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Protocol
 
-from pd_proxy.admission.shares import Claim
+from pd_proxy.admission.claim import Claim
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.scheduling.load import Reservation
 

@@ -1,4 +1,4 @@
-"""How much work each tenant has had, for its weight, and each request's claim on more. No I/O.
+"""How much work each tenant has had, for its weight. No I/O.
 
 Work is counted in tokens: those of the prompt that were not cached, and twice those of the reply.
 
@@ -15,10 +15,8 @@ So the accounts matter only while requests wait. Until one does, we merely list 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from enum import IntEnum
-from typing import NamedTuple, Protocol
 
-from proxy_core.errors import ProxyError
+from pd_proxy.admission.claim import Claim, Priority
 from proxy_core.exchange.client_keys import DEFAULT_TENANT
 from proxy_core.scheduling.policy import Demand
 
@@ -28,116 +26,6 @@ _SMOOTHING = 0.2
 _UPDATE_INTERVAL = 0.25
 # A queue that is empty for less than this is still contended. Bursts begin and end raggedly.
 _LULL = 1.0
-
-
-class Priority(IntEnum):
-    """A lower number goes first, as in vLLM, whose default is 0."""
-
-    HIGH = 0
-    NORMAL = 1
-    LOW = 2
-
-
-class Output(Protocol):
-    """A reply that an engine is making."""
-
-    tokens: int  # so far
-
-
-class Wait(NamedTuple):
-    """What can be done to a request while it waits in a queue, or at the gate."""
-
-    turn_away: Callable[[ProxyError], None]
-    turn_away_if_late: Callable[[], None] | None = None
-
-
-@dataclass(eq=False, slots=True)
-class Claim:
-    """One request's standing in the queues, over all its attempts and parts."""
-
-    tenant: str = DEFAULT_TENANT
-    priority: int = Priority.NORMAL
-    weight: float = 1.0
-    since: float = field(kw_only=True)  # from when its wait counts
-    timeout: float | None = field(default=None, kw_only=True)  # in place of the queue's
-    times_displaced: int = 0  # from its decode slot, while it waited for a prefiller
-    parts: int = 0  # if it is split
-    # Its client could not be given a status to retry, or would lose work. So it is never refused.
-    is_committed: bool = False
-    _is_refused: bool = False
-    _waits: dict[object, Wait] = field(default_factory=dict)
-    _charges: dict["Share", "_Charge"] = field(default_factory=dict)
-    _listed_in: tuple["_Listing", ...] = ()
-    _outputs: tuple[Output, ...] = ()
-    _earlier_output: int = 0
-
-    @property
-    def is_waiting(self) -> bool:
-        return bool(self._waits)
-
-    @property
-    def output_tokens(self) -> int:
-        return self._earlier_output + sum([one.tokens for one in self._outputs])
-
-    def begin_wait(self, key: object, wait: Wait) -> None:
-        self._waits[key] = wait
-
-    def end_wait(self, key: object) -> None:
-        self._waits.pop(key, None)
-
-    def wait_anew(self, now: float) -> None:
-        self.since = now
-
-    def commit(self) -> None:
-        self.is_committed = True
-
-    def try_to_commit(self) -> bool:
-        """Call this before sending a head with no output. If it returns False, do not send it."""
-        for wait in [] if self.is_committed else list(self._waits.values()):
-            if wait.turn_away_if_late:
-                wait.turn_away_if_late()
-        self.is_committed |= not self._is_refused
-        return self.is_committed
-
-    def turn_away(self, error: ProxyError) -> None:
-        """End its wait with this error, which must be no refusal if it is committed."""
-        for wait in list(self._waits.values()):
-            wait.turn_away(error)
-
-    def note_refused(self, is_refused: bool = True) -> None:
-        """A refusal takes a few turns of the loop to reach the client. No head may overtake it."""
-        self._is_refused = is_refused
-
-    def note_split(self, parts: int) -> None:
-        self.parts = parts
-
-    def note_displaced(self) -> None:
-        self.times_displaced += 1
-
-    def note_part_begun(self) -> None:
-        """To refuse another part would waste this one's work, unless that has just happened."""
-        self.is_committed |= not self._is_refused
-
-    def follow(self, output: Output) -> None:
-        self._outputs += (output,)
-
-    def stop_following(self, output: Output, is_kept: bool) -> None:
-        """`is_kept` says whether the client gets those tokens, so that they are not made again."""
-        self._outputs = tuple([one for one in self._outputs if one is not output])
-        self._earlier_output += output.tokens if is_kept else 0
-
-    def settle(self, uncached_tokens: int = 0, output_tokens: int = 0) -> None:
-        """Call this at the end of every request, or its tenant stays charged with an estimate."""
-        for listing in self._listed_in:
-            listing.pop(self, None)
-        self._listed_in = ()
-        while self._charges:
-            share, charge = self._charges.popitem()
-            share.close(charge, uncached_tokens, output_tokens)
-
-
-# Requests that have not been charged yet, each with what it asked for and when it was admitted.
-_Listing = dict[Claim, tuple[Demand, float]]
 
 
 @dataclass(eq=False, slots=True)
@@ -165,7 +53,7 @@ class Share:
     settled: float = 0  # the same, without the estimates
     admitted_at: float = -math.inf
     _to_come: float = 0
-    _charges: dict[_Charge, None] = field(default_factory=dict)
+    _charges: dict[Claim, _Charge] = field(default_factory=dict)
     # Of its recent requests: the output of one sequence, and how much of a prompt was not cached.
     _typical_output: float = _FIRST_GUESS_OF_OUTPUT
     _typical_prompt: float = 1
@@ -187,9 +75,8 @@ class Share:
     def charge(self, claim: Claim, demand: Demand, now: float) -> _Charge:
         """A retry, a resume or a further part is not charged again."""
         self.admitted_at = max(self.admitted_at, now)
-        if not (charge := claim._charges.get(self)):
+        if not (charge := self._charges.get(claim)):
             charge = _Charge(claim, demand.tokens, max(demand.sequences, claim.parts), now)
-            claim._charges[self] = charge
             self._open(charge)
         return charge
 
@@ -197,7 +84,7 @@ class Share:
         uncached = min(1.0, self._typical_uncached / self._typical_prompt)
         charge.prompt_to_come = charge.prompt_tokens * uncached
         charge.output_to_come = _COST_OF_OUTPUT * self._typical_output * charge.sequences
-        self._charges[charge] = self._tier.busy[self] = None
+        self._charges[charge.claim], self._tier.busy[self] = charge, None
         self._tier.running += charge.sequences
         self._to_come += charge.prompt_to_come + charge.output_to_come
         self._changed()
@@ -205,7 +92,7 @@ class Share:
     def count_progress(self, now: float, only: _Charge | None = None) -> None:
         """Count what its open requests have made."""
         is_alone = not self._tier.has_rival_of(self)
-        for charge in [only] if only else self._charges:
+        for charge in [only] if only else self._charges.values():
             if is_alone and now >= charge.admitted_at + _LULL:
                 self._to_come -= charge.prompt_to_come
                 charge.owes_prompt, charge.prompt_to_come = False, 0
@@ -214,13 +101,15 @@ class Share:
 
     @property
     def running(self) -> int:
-        return sum([one.sequences for one in self._charges if not one.claim.is_waiting])
+        return sum([one.sequences for claim, one in self._charges.items() if not claim.is_waiting])
 
-    def close(self, charge: _Charge, uncached_tokens: int, output_tokens: int) -> None:
+    def close(self, claim: Claim, uncached_tokens: int, output_tokens: int) -> None:
+        if not (charge := self._charges.get(claim)):
+            return
         self._count_output(charge, output_tokens)
         if charge.owes_prompt:
             self._count(uncached_tokens)
-        del self._charges[charge]
+        del self._charges[claim]
         if not self._charges:
             del self._tier.busy[self]
         self._tier.running = max(0, self._tier.running - charge.sequences)
@@ -284,7 +173,8 @@ class Shares:
         self._weights: Mapping[str, float] = {}
         self._updated_at = -math.inf
         self._waiting = 0
-        self._uncharged: _Listing = {}
+        # Each with what it asked for, and when it was admitted.
+        self._uncharged: dict[Claim, tuple[Demand, float]] = {}
 
     @property
     def are_several_waiting(self) -> bool:
@@ -350,11 +240,15 @@ class Shares:
         """`is_in_turn` says that no tenant which has had less is passed over for it."""
         if claim.tenant == DEFAULT_TENANT and not self._weights:
             return  # there are no tenants
+        claim.charge_to(self)
         if self._waiting:
             self._charge(claim, demand, is_in_turn, now)
         elif claim not in self._uncharged:
             self._uncharged[claim] = demand, now
-            claim._listed_in += (self._uncharged,)
+
+    def settle(self, claim: Claim, uncached_tokens: int, output_tokens: int) -> None:
+        self._uncharged.pop(claim, None)
+        self.of(claim).close(claim, uncached_tokens, output_tokens)
 
     def _charge(self, claim: Claim, demand: Demand, is_in_turn: bool, now: float) -> _Charge:
         share, tier = self.of(claim), self._tiers[claim.priority]

@@ -3,7 +3,7 @@
 import asyncio
 import math
 
-from pd_proxy.admission.shares import Claim
+from pd_proxy.admission.claim import Claim
 from pd_proxy.filters.base import Filter
 from proxy_core.api.events import Event
 from proxy_core.api.notes import showed_something

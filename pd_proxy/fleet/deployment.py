@@ -2,8 +2,8 @@
 
 import logging
 
+from pd_proxy.admission.claim import Priority
 from pd_proxy.admission.queue import QueueRules
-from pd_proxy.admission.shares import Priority
 from pd_proxy.config.settings import Settings
 from pd_proxy.connectors import CONNECTORS
 from pd_proxy.discovery.catalog import Catalog

@@ -13,8 +13,8 @@ import asyncio
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from pd_proxy.admission.claim import Priority
 from pd_proxy.admission.places import Busy
-from pd_proxy.admission.shares import Priority
 from pd_proxy.fleet.deployment import Deployment
 from pd_proxy.fleet.prospects import Prospect, prospect_in
 from pd_proxy.fleet.traffic_split import TrafficSplit

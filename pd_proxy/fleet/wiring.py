@@ -1,6 +1,6 @@
 """Giving each step of a request the parts of a deployment that it uses."""
 
-from pd_proxy.admission.shares import Priority
+from pd_proxy.admission.claim import Priority
 from pd_proxy.config.settings import Settings
 from pd_proxy.connectors.base import Connector, HandoffMode
 from pd_proxy.discovery.catalog import Catalog

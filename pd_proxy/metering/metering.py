@@ -6,7 +6,7 @@ from typing import Self
 
 import msgspec
 
-from pd_proxy.admission.shares import Claim, Priority
+from pd_proxy.admission.claim import Claim, Priority
 from pd_proxy.filters.usage_tap import UsageTap
 from pd_proxy.fleet.choice import choose, no_such_model
 from pd_proxy.fleet.deployment import Deployment

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from enum import StrEnum
 
+from pd_proxy.admission.claim import Claim
 from pd_proxy.admission.gate import Passage
-from pd_proxy.admission.shares import Claim
 from pd_proxy.filters.base import Filter
 from pd_proxy.filters.keep_alive import KeepAlive
 from pd_proxy.request.history import History

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
+from pd_proxy.admission.claim import Claim
 from pd_proxy.admission.gate import Gate, Held, Passage
-from pd_proxy.admission.shares import Claim
 from pd_proxy.connectors.base import Connector
 from pd_proxy.discovery.catalog import Catalog
 from pd_proxy.discovery.questions import TIMEOUT, own_exchange

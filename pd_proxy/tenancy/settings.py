@@ -5,7 +5,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from pd_proxy.admission.shares import Priority
+from pd_proxy.admission.claim import Priority
 from proxy_core.config import values
 from proxy_core.config.keys import labelled_key
 from proxy_core.config.options import Group

@@ -3,7 +3,7 @@
 import contextlib
 import json
 
-from pd_proxy.admission.shares import Claim
+from pd_proxy.admission.claim import Claim
 from pd_proxy.discovery.questions import own_exchange
 from pd_proxy.filters.base import filtered
 from pd_proxy.filters.call_buffer import CallBuffer

@@ -6,11 +6,11 @@ import math
 from collections import Counter
 from types import SimpleNamespace
 
+from pd_proxy.admission.claim import Claim, Priority
 from pd_proxy.admission.gate import Gate, Held, Passage
 from pd_proxy.admission.places import Busy
 from pd_proxy.admission.preemption import Preemptor
 from pd_proxy.admission.queue import Queue, QueueRules
-from pd_proxy.admission.shares import Claim, Priority
 from pd_proxy.filters.keep_alive import KeepAlive
 from pd_proxy.request.occupancy import Occupancy
 from pd_proxy.scheduling.matching import Constraints, Matching

@@ -9,8 +9,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from pd_proxy.admission.claim import Priority
 from pd_proxy.admission.pause import Pause
-from pd_proxy.admission.shares import Priority
 from pd_proxy.request.occupancy import MOST_RESTARTS
 from tests.unit.admission.model import (
     PRIORITIES,

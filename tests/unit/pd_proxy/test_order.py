@@ -8,8 +8,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
+from pd_proxy.admission.claim import Claim, Priority
 from pd_proxy.admission.order import ADMISSIONS_BETWEEN_OVERDUE, MOST_PASSES, Entry, Order
-from pd_proxy.admission.shares import Claim, Priority
 from pd_proxy.scheduling.barrier import Barrier
 from pd_proxy.scheduling.matching import Constraints
 from proxy_core.scheduling.policy import Demand

@@ -1,8 +1,8 @@
 import pytest
 
+from pd_proxy.admission.claim import Claim, Priority
 from pd_proxy.admission.order import Entry
 from pd_proxy.admission.places import Busy, Places
-from pd_proxy.admission.shares import Claim, Priority
 from pd_proxy.scheduling.matching import Constraints
 from proxy_core.scheduling.policy import Demand
 

@@ -1,7 +1,7 @@
 import asyncio
 
+from pd_proxy.admission.claim import Claim
 from pd_proxy.admission.queue import Queue, QueueRules
-from pd_proxy.admission.shares import Claim
 from pd_proxy.scheduling.matching import Constraints, Matching
 from proxy_core.endpoints.pool import Pool
 from proxy_core.endpoints.spec import EndpointSpec

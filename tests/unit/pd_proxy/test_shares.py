@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import pytest
 
+from pd_proxy.admission.claim import Claim, Priority
 from pd_proxy.admission.order import Entry, Order
-from pd_proxy.admission.shares import Claim, Priority
 from pd_proxy.scheduling.matching import Constraints
 from proxy_core.scheduling.policy import Demand
 from proxy_core.scheduling.simple import LeastTokens
