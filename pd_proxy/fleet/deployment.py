@@ -2,7 +2,7 @@
 
 import logging
 
-from pd_proxy.admission.claim import Priority
+from pd_proxy.admission.priorities import Priorities
 from pd_proxy.admission.queue import QueueRules
 from pd_proxy.config.settings import Settings
 from pd_proxy.connectors import CONNECTORS
@@ -44,8 +44,15 @@ class Deployment:
             settings.max_local_prefill,
             settings.max_prefill_backlog,
         )
+        self._priorities = Priorities([one.priority for one in settings.tenants.values()])
         self.dispatcher = wire(
-            state, settings, connector, self.catalog, self._placer, self.needs_prefillers
+            state,
+            settings,
+            connector,
+            self.catalog,
+            self._placer,
+            self._priorities,
+            self.needs_prefillers,
         )
 
     def estimate_tokens(self, prompt: Prompt) -> int:
@@ -79,11 +86,10 @@ class Deployment:
         must_know = self.connector.binds_decode_rank or self._placer.has_fixed_rule
         must_know |= bool(settings.tenants) or settings.preempt
         waiting = settings.queue_size, settings.queue_timeout, settings.outage_grace
-        priorities: list[int] = [tenant.priority for tenant in settings.tenants.values()]
         rules = QueueRules(
             *waiting,
-            waits_from=_waits_from(priorities) if priorities else None,
-            is_top_shared=priorities.count(min(priorities, default=0)) > 1,
+            waits_from=self._priorities.waits_from,
+            is_top_shared=self._priorities.is_top_shared,
             weights={name: one.weight for name, one in settings.tenants.items()},
         )
         preemptor = self.local.preemptor
@@ -105,11 +111,3 @@ class Deployment:
                 policy = new_policy(name, self.local.timings, caches)
             queue.pool.configure(policy, slots, policy.picks_only_the_node and not must_know)
             queue.pool.changed()
-
-
-def _waits_from(priorities: list[int]) -> int:
-    """Return the highest priority that waits with us unless a rank surely has room."""
-    top = min(priorities)
-    # Tenants can share by weight only if their requests wait with us.
-    is_shared = top != Priority.HIGH and priorities.count(top) > 1
-    return top if is_shared else top + 1

@@ -1,6 +1,6 @@
 """Giving each step of a request the parts of a deployment that it uses."""
 
-from pd_proxy.admission.claim import Priority
+from pd_proxy.admission.priorities import Priorities
 from pd_proxy.config.settings import Settings
 from pd_proxy.connectors.base import Connector, HandoffMode
 from pd_proxy.discovery.catalog import Catalog
@@ -31,6 +31,7 @@ def wire(
     connector: Connector,
     catalog: Catalog,
     placer: Placer,
+    priorities: Priorities,
     needs_prefillers: bool,
 ) -> Dispatcher:
     agreed, summed, local, shared = state.agreed, state.summed, state.local, state.shared
@@ -40,8 +41,6 @@ def wire(
         matching=local.matching,
         abilities=local.abilities,
     )
-    # Without tenants, no request is below another.
-    priorities = [one.priority for one in settings.tenants.values()] or [Priority.NORMAL]
     overtaking = Overtaking(
         prefillers=summed.prefillers,
         decoders=summed.decoders,
@@ -49,8 +48,8 @@ def wire(
         on_prefillers=summed.prompts_on_prefillers,
         on_decoders=summed.prompts_on_decoders,
         headroom=summed.headroom,
-        top_priority=min(priorities),
-        lowest_priority=max(priorities),
+        top_priority=priorities.top,
+        lowest_priority=priorities.lowest,
     )
     tokenizers = Tokenizers(summed.prefillers, summed.decoders, local.upstream, needs_prefillers)
     weights = WeightsGuard(
