@@ -58,16 +58,24 @@ class Room:
             return None
         if endpoints is not self._endpoints:
             self._endpoints, self._loads = endpoints, [endpoint.load for endpoint in endpoints]
-        loads = self._loads
         if self._waits_from is None:
-            return with_room(loads)
+            return with_room(self._loads)
         may_wait = priority >= self._waits_from
         if self._pool.role == "prefill":
-            loads = self._not_behind(with_room(loads))
-            if not may_wait:
-                return loads
-            spare = [load for load in loads if _has_little_to_do(load) or load.spare]
-            return spare or (loads if is_overdue else [])
+            return self._on_prefillers(may_wait, is_overdue)
+        return self._on_decoders(constraints, priority, may_wait, is_overdue, now)
+
+    def _on_prefillers(self, may_wait: bool, is_overdue: bool) -> list[EndpointLoad[Rank]]:
+        loads = self._not_behind(with_room(self._loads))
+        if not may_wait:
+            return loads
+        spare = [load for load in loads if _has_little_to_do(load) or load.spare]
+        return spare or (loads if is_overdue else [])
+
+    def _on_decoders(
+        self, constraints: Constraints, priority: int, may_wait: bool, is_overdue: bool, now: float
+    ) -> list[EndpointLoad[Rank]]:
+        endpoints, loads = self._endpoints, self._loads
         if constraints.keeps_slot and self._headroom and not self._headroom.has_room_to_keep(loads):
             return []
         headroom = None if is_overdue else self._headroom
