@@ -75,6 +75,7 @@ class LocalCluster:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        await self.http.close()  # a front door may wait for its idle connections
         for service in self.services:
             service.process.terminate()
         for service in self.services:
@@ -84,7 +85,6 @@ class LocalCluster:
                 service.process.kill()
                 service.process.wait()
         self._directory.cleanup()
-        await self.http.close()
 
     def start(
         self,

@@ -29,10 +29,27 @@ _POLL = 0.1
 
 async def choose(fleet: Fleet, name: str, route: Route) -> Deployment:
     """`name` is "" if the request names no model. Raises ProxyError if no deployment will do."""
-    if not name:
-        return _for_unnamed(fleet.deployments, route)
-    if found := _known_to(fleet.deployments, name, route):
-        return found
+    while True:
+        try:
+            if not name:
+                return _for_unnamed(fleet.deployments, route)
+            found = _known_to(fleet.deployments, name, route)
+            return found or await _for_unknown(fleet, name, route)
+        except ProxyError:
+            if not _is_starting_behind_balancer(fleet.deployments):
+                raise
+        await asyncio.sleep(_POLL)
+
+
+async def until_members_are_heard(fleet: Fleet) -> None:
+    """Wait while a door that has just started would list too few models to a balancer's client."""
+    while _is_starting_behind_balancer(fleet.deployments):
+        if not any(one.catalog.why_not_serving() for one in fleet.in_use):
+            return
+        await asyncio.sleep(_POLL)
+
+
+async def _for_unknown(fleet: Fleet, name: str, route: Route) -> Deployment:
     serving = [one for one in fleet.in_use if not one.catalog.why_unserved("", route)]
     if not any(one.catalog.takes_any_model for one in serving):
         # The name may be that of an adapter which was loaded a moment ago.
@@ -51,9 +68,17 @@ async def choose(fleet: Fleet, name: str, route: Route) -> Deployment:
             return found
 
 
+def _is_starting(deployments: list[Deployment]) -> bool:
+    return clock.now() < max(one.state.started_at for one in deployments) + _TIME_TO_REGISTER
+
+
+def _is_starting_behind_balancer(deployments: list[Deployment]) -> bool:
+    """nginx sends us requests as soon as our port is open, and cannot take a refusal elsewhere."""
+    return deployments[0].state.shared.admission.is_behind_balancer and _is_starting(deployments)
+
+
 def _expects_members(deployments: list[Deployment]) -> bool:
-    started_at = max(one.state.started_at for one in deployments)
-    return clock.now() < started_at + _TIME_TO_REGISTER and any(
+    return _is_starting(deployments) and any(
         not member.named for one in deployments for member in one.local.membership.endpoints()
     )
 

@@ -69,7 +69,12 @@ class Admission:
         self.keys, self.standings = KeyUses(), Standings()
         self.holdings = Holdings(self.full)  # the bodies of tenants' requests
         self.unshared = 0  # the bytes of all other bodies
+        # If so, we refuse no request merely because we are starting or draining.
+        self.is_behind_balancer = False
         self.configure(max_body, max_buffered, request_timeout, tenants_by_key)
+
+    def note_balancer(self) -> None:
+        self.is_behind_balancer = True
 
     def configure(
         self,

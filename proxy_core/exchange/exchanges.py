@@ -70,7 +70,7 @@ class Exchanges:
         key = self.admission.check_key(headers)
         if standing := self.admission.standings.by_tenant.get(key.tenant):
             standing.note_request(key.last_at)
-        if self.draining:
+        if self.draining and not self.admission.is_behind_balancer:
             raise ProxyError(503, DRAINING, cause=Cause.UNSENT)
         if self._shed_load:
             self._shed_load(standing)

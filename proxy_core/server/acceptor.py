@@ -60,13 +60,23 @@ class Acceptor:
         listener.setblocking(False)
         self._listen()
 
+    @property
+    def connections(self) -> int:
+        return len(self._connections)
+
     def close(self) -> None:
-        for timer in filter(None, (self._restarting, self._sweeping)):
-            timer.cancel()
-        self._loop.remove_reader(self._listener.fileno())
-        self._listener.close()
+        if self._sweeping:
+            self._sweeping.cancel()
+        self.stop_listening()
         for opening in self._connections.values():
             opening.cancel()
+
+    def stop_listening(self) -> None:
+        if self._restarting:
+            self._restarting.cancel()
+        if self._listener.fileno() >= 0:
+            self._loop.remove_reader(self._listener.fileno())
+            self._listener.close()
 
     def clients(self) -> list[ClientConnection]:
         return [client for client, opening in self._connections.items() if opening.done()]

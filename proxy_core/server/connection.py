@@ -35,6 +35,8 @@ class ClientConnection(asyncio.Protocol):
 
     transport: asyncio.Transport
     closes_when_idle = False
+    is_sent_away = False  # its next reply is to say that it is the last
+    _go_away: Callable[[bool], None] | None = None  # says so in HTTP/2
     _closing_since = math.inf
 
     # These are kept only with tenants.
@@ -236,6 +238,15 @@ class ClientConnection(asyncio.Protocol):
         if self._is_idle:
             self.close()
 
+    def send_away(self, even_if_busy: bool = False) -> None:
+        """Have the client stop using this connection. Closing it could lose a request."""
+        self.is_sent_away = True
+        if self._go_away:
+            self._go_away(even_if_busy)
+
+    def on_send_away(self, go_away: Callable[[bool], None]) -> None:
+        self._go_away = go_away
+
     def turn_away(self, why: ProxyError) -> None:
         """Close a connection that has no open request, unless a reply is still being sent."""
         if self.transport.is_closing() or self.has_unsent_bytes():
@@ -261,7 +272,7 @@ class ClientConnection(asyncio.Protocol):
         except Exception:
             log.exception("bug while serving a connection")
             self.close()
-        self._task = self._source = None
+        self._task = self._source = self._go_away = None
         self.set_idle(True)
         if self._unread and not self._is_gone:
             self._task = self._loop.create_task(self._serve_next())

@@ -8,7 +8,7 @@ from proxy_core.exchange.exchanges import Exchanges
 
 log = logging.getLogger(__name__)
 
-_POLL = 0.1
+POLL = 0.1
 
 
 async def finish_requests(
@@ -23,8 +23,8 @@ async def finish_requests(
     try:
         async with asyncio.timeout(timeout):
             # The first wait gives other proxies a moment to hear that we are draining.
-            await asyncio.sleep(_POLL)
+            await asyncio.sleep(POLL)
             while exchanges.unanswered or has_other_work():
-                await asyncio.sleep(_POLL)
+                await asyncio.sleep(POLL)
     except TimeoutError:
         log.warning("%d requests are still open after --drain-timeout", exchanges.unanswered)

@@ -42,6 +42,7 @@ class HttpServer:
         self._socket, self._tls = sock, tls
         self._hypercorn = Hypercorn(app)
         self._intake: Intake | None = app.extensions.get("intake")
+        self._sends_away = False
 
     async def __aenter__(self) -> Self:
         new_connection = functools.partial(ClientConnection, self._serve, WriteBatch(), _KEEP_ALIVE)
@@ -59,10 +60,25 @@ class HttpServer:
             client.transport.abort()
         await self._until_closed()
 
+    @property
+    def connections(self) -> int:
+        return self._acceptor.connections
+
+    def send_clients_away(self, even_if_busy: bool = False) -> None:
+        """From now on, tell each client not to use its connection again."""
+        self._sends_away = True
+        for client in self._acceptor.clients():
+            client.send_away(even_if_busy)
+
+    def stop_listening(self) -> None:
+        self._acceptor.stop_listening()
+
     def has_unsent_bytes(self) -> bool:
         return any(client.has_unsent_bytes() for client in self._acceptor.clients())
 
     async def _serve(self, client: ClientConnection) -> None:
+        if self._sends_away:
+            client.send_away()
         if not (self._intake and await take_short_cut(client, self._intake, self._acceptor)):
             await self._hypercorn.serve(client, self._acceptor)
 

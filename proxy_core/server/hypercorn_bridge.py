@@ -14,6 +14,7 @@ import string
 import struct
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple, cast
 from urllib.parse import quote
 
@@ -55,6 +56,8 @@ _DISCARDED_PER_SECOND = 2**21
 # The length (its upper byte is 0), the type, the flags and the stream. Type 0 is DATA.
 _H2_FRAME_HEAD = struct.Struct(">xHxxI")
 _H2_SAFE_FRAME = 2**14
+# A GOAWAY frame without an error, which promises to serve every stream that is on its way.
+_H2_GO_AWAY_SOON = struct.pack(">xHBxIII", 8, 7, 0, 2**31 - 1, 0)
 
 
 class Wire(NamedTuple):
@@ -175,6 +178,10 @@ class _Http1(H11Protocol):
         self.connection = self.Connection(h11.SERVER)
 
     async def stream_send(self, event: stream_events.Event) -> None:
+        client = self.connection_state[_KEY].client
+        if client.is_sent_away and isinstance(event, stream_events.Response):
+            others = [pair for pair in event.headers if pair[0] != b"connection"]
+            event = replace(event, headers=[*others, (b"connection", b"close")])
         await super().stream_send(event)
         # Hypercorn would leave the connection open after it has refused a bad WebSocket handshake.
         if isinstance(event, stream_events.EndBody) and isinstance(self.stream, WSStream):
@@ -190,6 +197,8 @@ class _Http2(H2Protocol):
         self._wire: Wire = self.connection_state[_KEY]
         self._events_this_turn = 0
         self._early_resets = Pace(allowance=1)
+        self._has_said_go_away = False
+        self._wire.client.on_send_away(self._go_away)
 
     async def handle(self, event: Event) -> None:
         if not isinstance(event, RawData):
@@ -215,6 +224,23 @@ class _Http2(H2Protocol):
         buffer = self.stream_buffers.get(event.stream_id)
         if buffer and len(buffer.buffer) >= BUFFER_HIGH_WATER:
             await buffer.drain()
+        if self._wire.client.is_sent_away:
+            self._go_away(even_if_busy=False)
+
+    def _go_away(self, even_if_busy: bool) -> None:
+        """Clients that are built on h2, such as httpx, lose their open streams at a GOAWAY."""
+        connection = self.connection
+        if self._has_said_go_away or not connection.highest_inbound_stream_id:
+            return
+        if self.idle and not self.stream_buffers:
+            # This names the last stream that we have run, so the client sends later ones elsewhere.
+            connection.close_connection()
+            self._write_soon(connection.data_to_send())
+            self._has_said_go_away = True
+        elif even_if_busy:
+            # After a GOAWAY of its own, h2 would send nothing more.
+            self._write_soon(connection.data_to_send() + _H2_GO_AWAY_SOON)
+            self._has_said_go_away = True
 
     async def _handle_events(self, events: list[H2Event]) -> None:
         self._events_this_turn += len(events)

@@ -68,6 +68,8 @@ class Intake:
     ) -> Reply | None:
         """Answer through the responder, or else return a reply for the caller to delay and send."""
         ticket, holder, has_descriptors = None, None, False
+        if b"x-forwarded-for" in caller.by_name and not self._forwarded:
+            self._exchanges.admission.note_balancer()
         try:
             try:
                 ticket = self._exchanges.admit(caller.headers)

@@ -146,6 +146,8 @@ class _PlainRequest:
 
     def _write_head(self, status: int, headers: Headers, framing: bytes) -> None:
         headers = headers + self._added
+        if self._client.is_sent_away:
+            self._client.close_when_idle()
         if self._client.closes_when_idle and _CLOSE not in headers:
             headers.append(_CLOSE)
         lines = b"".join([b"%b: %b\r\n" % pair for pair in headers])
