@@ -224,6 +224,9 @@ class _Http2(H2Protocol):
         buffer = self.stream_buffers.get(event.stream_id)
         if buffer and len(buffer.buffer) >= BUFFER_HIGH_WATER:
             await buffer.drain()
+
+    async def _send_data(self, stream_id: int) -> None:
+        await super()._send_data(stream_id)
         if self._wire.client.is_sent_away:
             self._go_away(even_if_busy=False)
 
@@ -232,7 +235,7 @@ class _Http2(H2Protocol):
         connection = self.connection
         if self._has_said_go_away or not connection.highest_inbound_stream_id:
             return
-        if self.idle and not self.stream_buffers:
+        if not self.stream_buffers:
             # This names the last stream that we have run, so the client sends later ones elsewhere.
             connection.close_connection()
             self._write_soon(connection.data_to_send())
