@@ -24,11 +24,13 @@ from pd_proxy.handler import handle
 from pd_proxy.metering.records import Records
 from pd_proxy.report import series
 from pd_proxy.report.status import StatusBuilder
+from pd_proxy.shared_state.entry import once_caught_up, why_not_ready
+from pd_proxy.shared_state.parts import share
 from pd_proxy.tenancy.tenants import Tenants
 from proxy_core.endpoints import control
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.errors import ProxyError
-from proxy_core.exchange.exchanges import DRAINING, Exchanges
+from proxy_core.exchange.exchanges import DRAINING, Exchanges, Handler
 from proxy_core.observe.logs import set_log_level
 from proxy_core.observe.observer import Observer
 from proxy_core.observe.tracing import Tracing
@@ -65,7 +67,10 @@ class PdProxy:
         observer = self._observer = Observer(fleet.output_tokens, True, tracing)
         self._tenants = Tenants(records.are_kept, fleet.memory.ledger)
         self._configure_tenants(settings)
-        handler = functools.partial(handle, fleet, self._tenants, records)
+        handler: Handler = functools.partial(handle, fleet, self._tenants, records)
+        if shared.doors.is_shared:
+            share(shared, fleet, self._tenants)
+            handler = once_caught_up(shared.doors, handler)
         shed_load = self._overload.shed_load
         self.exchanges = Exchanges(handler, shared.admission, observer, shed_load=shed_load)
         self.operators = Operators(settings.operator_keys())
@@ -111,6 +116,8 @@ class PdProxy:
         return {}
 
     def why_not_serving(self) -> str:
+        if reason := why_not_ready(self._shared.doors):
+            return reason
         reasons = {}
         for one in self._fleet.in_use:
             # While requests are held for a pause, a load balancer must go on sending them to us.

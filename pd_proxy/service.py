@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pd_proxy.app import PdProxy
 from pd_proxy.config.configuration import Configuration
 from pd_proxy.config.settings import Settings
+from pd_proxy.doors.joining import without_siblings
 from pd_proxy.fleet.fleet import Fleet
 from pd_proxy.fleet.state import Shared
 from pd_proxy.kv.cache_salts import CacheSalts
@@ -63,6 +64,7 @@ async def serve(configuration: Configuration) -> AsyncIterator[Drain]:
         )
         warn_if_unguarded(host, {} if settings.clients_need_key else {"--port": "--api-key"})
 
+        doors = without_siblings(bound, settings.cluster_key, settings.shared_state)
         callbacks, telemetry = Callbacks(settings.advertise or bound), Telemetry()
         shared = Shared(
             settings,
@@ -73,6 +75,7 @@ async def serve(configuration: Configuration) -> AsyncIterator[Drain]:
             telemetry,
             CacheSalts(DecoderSecrets()),
             hosts.refusals,
+            doors,
         )
         fleet = Fleet(shared)
         await stack.enter_async_context(fleet.running(configuration.deployments))
@@ -83,6 +86,8 @@ async def serve(configuration: Configuration) -> AsyncIterator[Drain]:
         drop_counters = [listener.dropped for listener in listeners]
         proxy = PdProxy(configuration, shared, fleet, drop_counters, tracing, records, tls)
         await stack.enter_async_context(running(proxy.watch_event_loop()))
+        await stack.enter_async_context(doors.running())
+        await doors.caught_up()
         if telemetry_socket:
             log.info("LMCache reports at port %d", telemetry_socket.getsockname()[1])
             guard = Guard(hosts, "--telemetry-port")

@@ -12,6 +12,7 @@ pytest.register_assert_rewrite("tests.support")
 
 from lockstep_cli import local_cluster  # noqa: E402
 from tests.support import clock  # noqa: E402
+from tests.support.doors import running_store  # noqa: E402
 from tests.support.rig import Rig  # noqa: E402
 
 # Every run tries the same Hypothesis examples, however slow the machine is.
@@ -111,3 +112,10 @@ def _is_aiohttp_race(record):
     _, error, trace = record.exc_info
     innermost = traceback.extract_tb(trace)[-1]
     return isinstance(error, asyncio.InvalidStateError) and innermost.name == "_handle_request"
+
+
+@pytest.fixture
+async def store():
+    """Ask for it before `rig`, so that it outlasts the front doors."""
+    async with running_store() as server:
+        yield server

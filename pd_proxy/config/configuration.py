@@ -156,6 +156,8 @@ def _conflict(settings: Settings) -> str:
         return (
             "--keyless-register-port needs --cluster-key: without one, --register-port is keyless"
         )
+    if settings.shared_state and not settings.cluster_key:
+        return "--shared-state needs --cluster-key, which signs what the front doors share"
     if not connector.has_prefill_stage:
         return (
             "--prefill has no use with --connector none; use --decode" if settings.prefill else ""

@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF009 (these calls return dataclass fields, not shared default values)
 
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -52,10 +53,25 @@ _ROUTING = Group("Choose an engine for each request")
 _OVERLOAD = Group("Queue requests under load")
 DEADLINES = Group("Set deadlines for engines")
 _FAILURES = Group("Recover from failures")
+_DOORS = Group("Use several cores or machines")
 _HELP_ORDER = (
-    *(FILES, _ENGINES, LISTENING, _HAND_OFF, _ROUTING, _MODELS, SECURITY, LOGS),
+    *(FILES, _ENGINES, LISTENING, _HAND_OFF, _ROUTING, _MODELS, SECURITY, LOGS, _DOORS),
     *(_OVERLOAD, DEADLINES, _FAILURES, HEALTH, LIMITS, old_flags.GROUP),
 )
+_MOST_WORKERS = 64
+_STORE_SCHEMES = "valkey://", "valkeys://", "redis://", "rediss://", "unix://"
+
+
+def _worker_count(text: str) -> int:
+    if (workers := count(text)) > _MOST_WORKERS:
+        raise ValueError(f"it can be {_MOST_WORKERS} at most")
+    return workers
+
+
+def _store_url(text: str) -> str:
+    if not (url := text.strip()).startswith(_STORE_SCHEMES):
+        raise ValueError(f"the URL must begin with one of {', '.join(_STORE_SCHEMES)}")
+    return url
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +83,30 @@ class Settings(ProxySettings):
         "[YAML file](fleet.md#the-config-file) that holds any of these flags, and can describe "
         "several deployments. SIGHUP or `POST /reload` applies its changes",
         guards_access=True,
+    )
+    workers: int = _DOORS.option(
+        _worker_count,
+        "1",
+        "N",
+        "number of processes that serve the ports, and [act as one](front-doors.md). Each can use "
+        "one core",
+    )
+    shared_state: str | None = _DOORS.option(
+        _store_url,
+        None,
+        "URL",
+        "Valkey or Redis server through which PD proxies with one `--cluster-key` "
+        "[act as one](front-doors.md), such as `valkey://:PASSWORD@10.0.0.9:6379`",
+        secret=True,
+        guards_access=True,
+    )
+    drain_delay: float = LIMITS.option(
+        seconds,
+        "0",
+        "SECONDS",
+        "how long the port stays open after SIGTERM, while `/health` answers 503, so that a "
+        "[load balancer](front-doors.md#behind-a-load-balancer) can notice. It counts towards "
+        "`--drain-timeout`",
     )
     usage_log: Path | None = FILES.option(
         local_path,
@@ -327,6 +367,15 @@ class Settings(ProxySettings):
     @property
     def clients_need_key(self) -> bool:
         return bool(self.api_key or self.tenants)
+
+    @property
+    def queue_places(self) -> int:
+        """One worker's part of --queue-size."""
+        return math.ceil(self.queue_size / self.workers)
+
+    def admission_limits(self) -> tuple[int, int, float, dict[str, str] | None]:
+        largest, total, timeout, tenants = super().admission_limits()
+        return largest, max(total // self.workers, largest), timeout, tenants
 
     def tenants_by_key(self) -> dict[str, str]:
         of_tenants = {key: name for name, one in self.tenants.items() for key in one.keys}

@@ -21,6 +21,7 @@ from pd_proxy.discovery.membership import Membership
 from pd_proxy.discovery.outliers import OutlierDetector
 from pd_proxy.discovery.questions import Questions
 from pd_proxy.discovery.roster import AddedMembers, Roster
+from pd_proxy.doors.doors import Doors
 from pd_proxy.kv.cache_salts import CacheSalts
 from pd_proxy.kv.flow import KvFlow
 from pd_proxy.kv.lease_watch import LeaseWatch
@@ -69,6 +70,7 @@ class Shared:
     telemetry: Telemetry
     salts: CacheSalts  # over the agreed `DecoderSecrets`, which follow a decoder across deployments
     refusals: Refusals
+    doors: Doors
 
 
 class Summed:

@@ -1,0 +1,166 @@
+"""Carrying messages through Valkey or Redis. It needs only the commands of Redis 6.
+
+The server's publishing gives the one order. It holds two kinds of key, under a name that follows
+from the cluster key: a hash with each worker's latest snapshot, and for each worker an empty string
+whose time to live shows that snapshot's age. Every write is safe to repeat.
+"""
+
+import asyncio
+import contextlib
+import logging
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from pd_proxy.doors.carrier import Hearer, Kept, Post
+from pd_proxy.doors.messages import EVERYONE, Signer, door_id_in
+from pd_proxy.doors.view import NAMED_FOR
+from proxy_core.errors import StartupError
+
+if TYPE_CHECKING:
+    from valkey.asyncio import Valkey
+    from valkey.asyncio.client import PubSub
+
+log = logging.getLogger(__name__)
+
+_TIMEOUT = 2.0
+_RETRY_AFTER = 0.2
+# A store that has just been emptied, or has just come back, lacks live workers' snapshots so long.
+_SETTLING = 1.0
+_LIFE_MS = round(NAMED_FOR * 1000)
+
+
+def public_name(url: str) -> str:
+    """Leave out the password, which may also be in the query."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+class Store:
+    """One front door's connection, which is made again for as long as it fails."""
+
+    def __init__(self, url: str, signer: Signer, door_id: str) -> None:
+        try:
+            import valkey.asyncio
+        except ImportError:
+            why = "--shared-state needs the package valkey: install the extra of that name"
+            raise StartupError(why) from None
+        self._errors = valkey.ValkeyError, OSError
+        self._name, self._door_id = public_name(url), door_id
+        try:
+            self._client: Valkey = valkey.asyncio.Valkey.from_url(url)
+            pool = self._client.connection_pool
+            pool.connection_class(**pool.connection_kwargs)  # only this checks the URL's options
+        except (ValueError, TypeError) as error:
+            raise StartupError(f"--shared-state: {error}") from None
+        options = pool.connection_kwargs
+        # We have our own. The client's can swallow a cancellation, before Python 3.12.
+        options["socket_timeout"] = None
+        # Channels know no databases. They do not depend on the key, so that a wrong one is noticed.
+        self._channel = f"lockstep:{options.get('db', 0)}:"
+        self._key = f"lockstep:{signer.secret('store').hex()[:12]}"
+        self._posts: list[Post] = []
+        self._deletions: list[str] = []
+        self._has_work, self._is_idle = asyncio.Event(), asyncio.Event()
+        self._is_connected = self._has_been_connected = False
+
+    def post(self, post: Post) -> None:
+        if self._is_connected:
+            self._posts.append(post)
+            self._is_idle.clear()
+            self._has_work.set()
+
+    def delete(self, worker_id: str) -> None:
+        if self._is_connected:
+            self._deletions.append(worker_id)
+
+    async def flush(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._is_idle.wait(), _TIMEOUT if self._is_connected else 0)
+
+    async def run(self, hearer: Hearer) -> None:
+        last_why = ""
+        while True:
+            try:
+                await self._serve(hearer)
+            except* self._errors as errors:
+                why = f"the store {self._name} is out of reach: {_cause(errors.exceptions[0])}"
+                if self._is_connected or why != last_why:
+                    log.warning("%s", last_why := why)
+                    hearer.disconnect(why)
+            finally:
+                self._is_connected, self._posts, self._deletions = False, [], []
+                await self._client.connection_pool.disconnect()
+            await asyncio.sleep(_RETRY_AFTER)
+
+    async def _serve(self, hearer: Hearer) -> None:
+        async with self._client.pubsub() as subscription:
+            async with asyncio.timeout(_TIMEOUT):
+                await subscription.subscribe(self._channel, self._channel + self._door_id)
+                # What is written after this confirmation is sure to reach us.
+                await subscription.get_message(timeout=None)
+            if not self._has_been_connected:
+                await asyncio.sleep(_SETTLING)
+            async with asyncio.timeout(_TIMEOUT):
+                kept = await self._read_kept()
+            log.info("sharing state through %s", self._name)
+            self._is_connected = self._has_been_connected = True
+            hearer.connect(kept)
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._write())
+                group.create_task(self._read(subscription, hearer))
+
+    async def _read_kept(self) -> list[Kept]:
+        # A replica, or a full server, must fail here, where it has not yet counted as reached.
+        pipeline: Any = self._client.pipeline(transaction=False)
+        pipeline.set(f"{self._key}:{self._door_id}", b"", px=1).hgetall(self._key)
+        _, records = await pipeline.execute()
+        for worker_id in records:
+            pipeline.pttl(b"%b:%b" % (self._key.encode(), worker_id))
+        lives = await pipeline.execute()
+        return [
+            Kept(message, (_LIFE_MS - life) / 1000)
+            for message, life in zip(records.values(), lives, strict=True)
+        ]
+
+    async def _write(self) -> None:
+        while True:
+            self._has_work.clear()
+            pipeline: Any = self._client.pipeline(transaction=False)
+            for post in self._posts:
+                # Written before it is published, so that whoever subscribes meanwhile gets it.
+                if post.kept_as:
+                    pipeline.hset(self._key, post.kept_as, post.message)
+                    pipeline.set(f"{self._key}:{post.kept_as}", b"", px=_LIFE_MS)
+                to = EVERYONE if post.to == EVERYONE else door_id_in(post.to)
+                pipeline.publish(self._channel + to, post.message)
+            for worker_id in self._deletions:
+                pipeline.hdel(self._key, worker_id).delete(f"{self._key}:{worker_id}")
+            if not self._posts:
+                pipeline.publish(self._channel + self._door_id, b"")  # so that `_read` hears
+            self._posts, self._deletions = [], []
+            async with asyncio.timeout(_TIMEOUT):
+                await pipeline.execute()
+            if not self._posts:
+                self._is_idle.set()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_TIMEOUT / 2):
+                    await self._has_work.wait()
+
+    async def _read(self, subscription: "PubSub", hearer: Hearer) -> None:
+        # The subscription's own reader would connect again by itself, and hide what it has missed.
+        connection: Any = subscription.connection
+        loop = asyncio.get_running_loop()
+        async with asyncio.timeout(2 * _TIMEOUT) as silence:
+            while True:
+                kind, _, message = await connection.read_response(push_request=True)
+                if (silence.when() or 0) < loop.time() + 1.5 * _TIMEOUT:
+                    silence.reschedule(loop.time() + 2 * _TIMEOUT)
+                if kind == b"message" and message:
+                    hearer.receive(message)
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, TimeoutError):
+        return f"it has not answered in {_TIMEOUT:g} s"
+    # The client quotes a command that has failed, with all its bytes.
+    return str(error).rpartition("caused error: ")[2]

@@ -1,0 +1,9 @@
+"""All that a worker shares. None of it is set up for a front door that runs alone."""
+
+from pd_proxy.fleet.fleet import Fleet
+from pd_proxy.fleet.state import Shared
+from pd_proxy.tenancy.tenants import Tenants
+
+
+def share(shared: Shared, fleet: Fleet, tenants: Tenants) -> None:
+    """The parts of a snapshot are heard in this order."""
