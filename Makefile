@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 DEV_INSTALLED := .venv/.dev-installed
 
-.PHONY: install demo test lint reference chaos fuzz test-gloo test-kubernetes test-vllm bench bench-lockstep bench-routing bench-tenants bench-scale bench-limits
+.PHONY: install demo test lint reference chaos fuzz test-gloo test-kubernetes test-vllm bench bench-doors bench-lockstep bench-routing bench-tenants bench-scale bench-limits
 
 install: $(INSTALLED)
 
@@ -46,6 +46,9 @@ test-vllm: $(DEV_INSTALLED)
 
 bench: $(DEV_INSTALLED)
 	$(BIN)/python -m benchmarks.relay $(ARGS)
+
+bench-doors: $(DEV_INSTALLED)
+	$(BIN)/python -m benchmarks.doors $(ARGS)
 
 bench-lockstep: $(INSTALLED)
 	$(BIN)/python -m benchmarks.lockstep $(ARGS)
