@@ -1,7 +1,7 @@
 # Build from the repository root: docker build --file deploy/Dockerfile --tag lockstep .
 FROM python:3.11-slim AS build
 COPY . /src
-RUN python -m venv /opt/lockstep && /opt/lockstep/bin/pip install --no-cache-dir '/src[otel]'
+RUN python -m venv /opt/lockstep && /opt/lockstep/bin/pip install --no-cache-dir '/src[otel,valkey]'
 
 FROM python:3.11-slim
 RUN useradd --uid 10001 --create-home lockstep

@@ -1,5 +1,5 @@
-# The PD proxy's settings: see docs/fleet.md. After a change, run
-#   docker compose --file deploy/compose.yaml kill --signal SIGHUP pd-proxy
+# The PD proxies' settings: see docs/fleet.md. After a change, run
+#   docker compose --file deploy/compose.yaml kill --signal SIGHUP pd-proxy second-pd-proxy
 prefill-policy: prefix
 decode-policy: auto
 # Keep this below the read timeout of whatever stands in front of the proxy.

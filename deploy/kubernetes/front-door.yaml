@@ -13,7 +13,7 @@ spec:
     metadata:
       labels: {app: front-door}
     spec:
-      # Long enough for the preStop sleep, and then for the proxy's --drain-timeout.
+      # Longer than the proxy's --drain-timeout.
       terminationGracePeriodSeconds: 320
       # With service links, a Service named lockstep-pd would set LOCKSTEP_PD_PORT to a URL, which
       # the proxy would read as its --port.
@@ -35,6 +35,8 @@ spec:
             - pd-proxy
             - --config=/etc/lockstep/pd-proxy.yaml
             - --state-dir=/state
+            # The Service goes on sending connections to a pod for a while after its deletion.
+            - --drain-delay=10
           env:
             - name: LOCKSTEP_PD_API_KEY
               valueFrom: {secretKeyRef: {name: lockstep-keys, key: api-key}}
@@ -46,6 +48,10 @@ spec:
               valueFrom: {secretKeyRef: {name: lockstep-keys, key: cluster-key}}
             - name: LOCKSTEP_PD_ENGINE_API_KEY
               valueFrom: {secretKeyRef: {name: lockstep-keys, key: engine-key}}
+            - name: STORE_PASSWORD
+              valueFrom: {secretKeyRef: {name: lockstep-keys, key: store-password}}
+            - name: LOCKSTEP_PD_SHARED_STATE
+              value: valkey://:$(STORE_PASSWORD)@valkey:6379
           ports:
             - {name: http, containerPort: 10001}
             - {name: register, containerPort: 30002}
@@ -56,9 +62,6 @@ spec:
           livenessProbe:
             httpGet: {path: /live, port: http}
             timeoutSeconds: 5
-          lifecycle:
-            # A draining proxy answers 503, so wait until the Service has stopped routing to it.
-            preStop: {sleep: {seconds: 10}}
           resources:
             # There is no CPU limit, because throttling would pause every stream at once.
             requests: {cpu: "1", memory: 1Gi}
@@ -102,8 +105,6 @@ metadata:
   name: front-door
 spec:
   selector: {app: front-door}
-  # Only the PD proxy that has seen a conversation knows which engines have it cached.
-  sessionAffinity: ClientIP
   ports:
     - {name: http, port: 10001, targetPort: http}
 ---

@@ -6,6 +6,7 @@ namespace: lockstep
 resources:
   - front-door.yaml
   - front-door-config.yaml
+  - valkey.yaml
   - prefill.yaml
   - decode.yaml
   - network-policies.yaml
@@ -15,6 +16,8 @@ images:
     newTag: 0.2.0
   - name: vllm/vllm-openai
     newTag: v0.32.0
+  - name: valkey/valkey
+    newTag: "9.1"
 configMapGenerator:
   - name: engines
     literals:

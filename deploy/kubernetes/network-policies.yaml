@@ -14,3 +14,17 @@ spec:
             matchExpressions: [{key: app, operator: In, values: [front-door, prefill, decode]}]
     # Prometheus scrapes the DP proxies, whose HTTP port asks for a key.
     - ports: [{port: 10004}]
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: valkey
+spec:
+  podSelector:
+    matchLabels: {app: valkey}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {app: front-door}
+      ports: [{port: 6379}]

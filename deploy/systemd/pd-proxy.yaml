@@ -6,6 +6,8 @@ prefill-policy: prefix
 decode-policy: auto
 # Keep this below the read timeout of whatever stands in front of the proxy.
 sse-keep-alive-interval: 15
+# To use more than one core, set this and restart the unit.
+#workers: 4
 # Tenants: see docs/tenants.md. To let the proxy read their key files, see pd-proxy.service.
 # tenants:
 #   chat: {key-files: [keys/chat], priority: high}

@@ -53,9 +53,8 @@ def test_the_server_keeps_the_fields_that_order_a_shutdown(kubectl):
     # It silently drops a field whose feature is turned off.
     pods = {name: it["spec"]["template"]["spec"] for name, it in kubectl.get("Deployment").items()}
     assert pods["decode"]["initContainers"][0]["restartPolicy"] == "Always"
-    for name in ("front-door", "prefill"):
-        [hooks] = (it["lifecycle"] for it in pods[name]["containers"] if "lifecycle" in it)
-        assert hooks["preStop"]["sleep"]["seconds"]
+    [hooks] = (it["lifecycle"] for it in pods["prefill"]["containers"] if "lifecycle" in it)
+    assert hooks["preStop"]["sleep"]["seconds"]
 
 
 def test_a_change_of_settings_replaces_no_pod(kubectl, edited):

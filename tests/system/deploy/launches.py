@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from unittest import mock
 
+import yaml
+
 import dp_proxy.settings
 import pd_proxy.config.configuration
 from lockstep_cli import cli, join
@@ -48,6 +50,12 @@ class Launch:
             return join.read_settings(arguments) if flags[0] == "join" else arguments
 
 
+def compose_services():
+    """Each variable has its default."""
+    text = re.sub(r"\$\{\w+:-(.*?)\}", r"\1", (DEPLOY / "compose.yaml").read_text())
+    return yaml.safe_load(text)["services"]
+
+
 def compose():
     return {
         name: Launch(
@@ -56,7 +64,8 @@ def compose():
             float(service.get("stop_grace_period", "10s").removesuffix("s")),
             _bound_files(service),
         )
-        for name, service in read_yaml(DEPLOY / "compose.yaml")["services"].items()
+        for name, service in compose_services().items()
+        if "build" in service
     }
 
 
@@ -95,15 +104,25 @@ def kubernetes():
         pod = deployment["spec"]["template"]["spec"]
         for container in pod["containers"]:
             if container["image"] == "lockstep":
-                env = {
-                    entry["name"]: entry.get("value") or entry["valueFrom"]["secretKeyRef"]["key"]
-                    for entry in container["env"]
-                }
+                env = environment_of(container)
                 grace = pod["terminationGracePeriodSeconds"] - pre_stop_seconds(container)
                 launches[container["name"]] = Launch(
                     container["command"], IMAGE_ENV | env, grace, _mounted_files(pod, container)
                 )
     return launches
+
+
+def environment_of(container):
+    env = {}
+    for entry in container["env"]:
+        value = entry.get("value") or entry["valueFrom"]["secretKeyRef"]["key"]
+        env[entry["name"]] = expanded(value, env)
+    return env
+
+
+def expanded(text, env):
+    """A variable can name only those that come before it."""
+    return re.sub(r"\$\((\w+)\)", lambda match: env[match[1]], text)
 
 
 def sources_of(volume):

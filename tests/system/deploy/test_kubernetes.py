@@ -1,10 +1,12 @@
 import configparser
+import re
+from urllib.parse import urlsplit
 
 import yaml
 
 from pd_proxy.connectors import CONNECTORS
 from tests.system.deploy import launches
-from tests.system.deploy.files import DEPLOY, ROOT, manifests, needs, read_yaml, run
+from tests.system.deploy.files import DEPLOY, MANUAL, ROOT, manifests, needs, read_yaml, run
 
 PODS = {name: each["spec"]["template"] for name, each in manifests("Deployment").items()}
 
@@ -33,7 +35,8 @@ def test_kustomize_builds_every_manifest_with_tagged_images():
             assert ":" in container["image"]
             for source in container.get("envFrom", ()):
                 assert ("ConfigMap", source["configMapRef"]["name"]) in names
-        for source in (it for one in pod["spec"]["volumes"] for it in launches.sources_of(one)):
+        volumes = pod["spec"].get("volumes", ())
+        for source in (it for one in volumes for it in launches.sources_of(one)):
             assert "configMap" not in source or ("ConfigMap", source["configMap"]["name"]) in names
 
 
@@ -50,9 +53,39 @@ def test_only_our_pods_reach_the_engines():
     [guarded], [admitted] = (
         one["podSelector"]["matchExpressions"] for one in (policy, *ours["from"])
     )
-    apps = {pod["metadata"]["labels"]["app"] for pod in PODS.values()}
+    apps = {pod["metadata"]["labels"]["app"] for pod in PODS.values()} - {"valkey"}
     assert (set(guarded["values"]), set(admitted["values"])) == (apps - {"front-door"}, apps)
     assert anyone == {"ports": [{"port": ports(containers(PODS["decode"])["dp-proxy"])["http"]}]}
+
+
+def test_the_front_doors_share_one_store_that_only_they_can_use():
+    pd, _, _ = settings()
+    url, store = urlsplit(pd.shared_state), containers(PODS["valkey"])["valkey"]
+    command = [launches.expanded(it, launches.environment_of(store)) for it in store["command"]]
+    assert command[-2:] == ["--requirepass", url.password] == ["--requirepass", "store-password"]
+    service, labels = (
+        manifests("Service")[url.hostname]["spec"],
+        PODS["valkey"]["metadata"]["labels"],
+    )
+    assert (service["selector"], service["ports"][0]["port"]) == (labels, url.port)
+    deployment = manifests("Deployment")["valkey"]["spec"]
+    assert (deployment["replicas"], deployment["strategy"]) == (1, {"type": "Recreate"})
+    policy = manifests("NetworkPolicy")["valkey"]["spec"]
+    assert policy["podSelector"] == {"matchLabels": labels}
+    doors = {"podSelector": {"matchLabels": PODS["front-door"]["metadata"]["labels"]}}
+    assert policy["ingress"] == [{"from": [doors], "ports": [{"port": ports(store)["valkey"]}]}]
+
+
+def test_the_manual_makes_every_secret_that_a_pod_reads():
+    [made] = re.findall(r"^for name in (.*); do$", MANUAL.read_text(), re.MULTILINE)
+    entries = (e for pod in PODS.values() for one in containers(pod).values() for e in one["env"])
+    sources = (entry.get("valueFrom", {}).get("secretKeyRef") for entry in entries)
+    assert {source["key"] for source in sources if source} == set(made.split())
+
+
+def test_a_front_door_outlasts_its_place_in_the_service():
+    pd, _, _ = settings()
+    assert 0 < pd.drain_delay < pd.drain_timeout
 
 
 def test_each_proxy_can_write_its_state():

@@ -106,7 +106,7 @@ def test_compose_keeps_each_proxy_s_state_in_a_volume_that_it_may_write():
     compose = read_yaml(DEPLOY / "compose.yaml")
     [directory] = re.findall(r"^RUN mkdir .* (\S+)$", DOCKERFILE.partition("\nUSER ")[2], re.M)
     assert directory == "/home/lockstep/.local/state/lockstep"
-    for proxy in ("pd", "dp"):
+    for proxy in ("pd", "second-pd", "dp"):
         assert f"{proxy}-state" in compose["volumes"]
         assert f"{proxy}-state:{directory}" in compose["services"][f"{proxy}-proxy"]["volumes"]
 
@@ -122,7 +122,9 @@ def test_the_compose_services_name_each_other_s_ports():
     services = read_yaml(DEPLOY / "compose.yaml")["services"]
     pd, dp, sim = (launches.compose()[name].parse() for name in ("pd-proxy", "dp-proxy", "engines"))
     assert sim.host == services["engines"]["hostname"] == "engines"
-    assert sim.pd_proxy == [dp.pd_proxy[0].authority] == [f"pd-proxy:{pd.register_port}"]
+    doors = "pd-proxy", "second-pd-proxy"
+    assert sim.pd_proxy == [f"{door}:{pd.keyless_register_port}" for door in doors]
+    assert [one.authority for one in dp.pd_proxy] == [f"{it}:{pd.register_port}" for it in doors]
     assert sim.dp_proxy == [f"dp-proxy:{dp.register_port}"]
     assert sim.notify == [f"dp-proxy:{dp.notify_port}"]
     assert sim.ranks == dp.dp_size

@@ -44,6 +44,9 @@ class Machine:
     async def start_front_door(self, argv, env):
         if key := env.get("LOCKSTEP_PD_ADMIN_KEY"):
             self._headers = {"Authorization": f"Bearer {key}"}
+        # The store's name means nothing on this machine.
+        env = {name: it for name, it in env.items() if name != "LOCKSTEP_PD_SHARED_STATE"}
+        argv = [str(free_port()) if word == "30003" else word for word in argv]
         ports = (f"--port={self.front_door.port}", f"--register-port={free_port()}")
         process = self.start([*argv, "--host=127.0.0.1", *ports, f"--state-dir={self.root}"], env)
         await until(self.reloads, seconds=60)

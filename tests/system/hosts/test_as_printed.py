@@ -1,11 +1,13 @@
 """The commands of the README and of deploy/, as printed, with a stranger on their network."""
 
 import re
+import shlex
 import sys
 from pathlib import Path
 
 import pytest
 
+from tests.support.doors import SERVER
 from tests.support.replies import right_text, words
 from tests.system.deploy import launches
 from tests.system.deploy.files import DEPLOY, ROOT, read_yaml
@@ -137,17 +139,23 @@ async def test_original_ascend_engines(network, shell):
     assert requests_of(impostor) == []
 
 
+@pytest.mark.skipif(not SERVER, reason="neither valkey-server nor redis-server is installed")
 async def test_the_compose_services(network):
     [config] = read_yaml(DEPLOY / "compose.yaml")["networks"]["default"]["ipam"]["config"]
     services, prefix = launches.compose(), config["subnet"].removesuffix("0/24")
-    addresses = {name: f"{prefix}{number}" for number, name in enumerate(services, 2)}
+    addresses = {name: f"{prefix}{number}" for number, name in enumerate([*services, "valkey"], 2)}
     network.set_names(addresses)
+    _, *flags = shlex.split(launches.compose_services()["valkey"]["command"])
+    network.host(addresses["valkey"]).start(SERVER, *flags)
     for name, launch in services.items():
         network.host(addresses[name]).start(*launch.argv_under(network.directory), env=launch.env)
-    door = network.host(addresses["pd-proxy"])
-    status = await door.until_status(PD, lambda it: len(up(it)) == 3 and it["serving"])
-    assert status["refused"] == []
-    await run(door, "lockstep check")
+    doors = [network.host(addresses[name]) for name in ("pd-proxy", "second-pd-proxy")]
+    for door in doors:
+        status = await door.until_status(PD, lambda it: len(up(it)) == 3 and it["serving"])
+        assert status["refused"] == []
+    await run(doors[0], "lockstep check")
+    assert (await doors[0].http(f"127.0.0.1:{PD}/pause", {}))[0] == 200
+    assert (await doors[1].http(f"127.0.0.1:{PD}/is_paused"))[1]["is_paused"]
 
 
 async def test_the_systemd_units(network, shell):
