@@ -10,6 +10,8 @@ KV that was computed before a pause must not be read after it. So:
    while the gate is closed.
 5. While the gate is closed, a failure is no one's fault, unless the pause waits for its request.
 6. Once a part of a split request has a decoder, all its parts count as one stream that has begun.
+7. A worker that was frozen or cut off can miss a pause. Its attempts of that time then begin anew,
+   and its streams of that time are not resumed.
 
 Held requests have places as they do in a queue. They go on by priority, and tenants take turns.
 """
@@ -59,6 +61,7 @@ class Gate:
         self.is_closed = False
         self.pause: Pause | None = None  # while it is closed
         self.closings = 0  # the pauses that have been counted, also those before a restart
+        self.misses = 0  # how often the engines may have paused without waiting for this worker
         self._queues, self._set_mode = queues, set_mode
         self._on_their_way: set[Passage] = set()
         self._with_parts_to_come: set[Passage] = set()
@@ -102,6 +105,9 @@ class Gate:
         self.is_closed = self._is_counted = False
         self.pause = None
         self._release()
+
+    def note_missed_pause(self) -> None:
+        self.misses += 1
 
     def shut_down(self) -> None:
         self._is_shut_down = True
@@ -171,13 +177,16 @@ class Gate:
 class Passage:
     """One request's dealings with the gate. In a `with` block, an attempt is on its way."""
 
-    __slots__ = ("_gate", "_is_bound", "pauses")
+    __slots__ = ("_gate", "_is_bound", "misses", "pauses")
 
     def __init__(self, gate: Gate) -> None:
         self.pauses = gate.closings  # those before its attempt, or before its stream's first
+        self.misses = gate.misses
         self._gate, self._is_bound = gate, False
 
     def begin_attempt(self) -> Self:
+        if not self._is_bound:
+            self.misses = self._gate.misses
         self.check()
         self.pauses = self._gate.closings
         return self
@@ -185,7 +194,7 @@ class Passage:
     def check(self, cut: object = "it was waiting to go on") -> None:
         """Raise unless the request may go on. `cut` is how its stream was cut, if it was."""
         if not self._is_bound:
-            if self._gate.is_closed:
+            if self._gate.is_closed or self.has_missed_a_pause:
                 raise Held
         elif not self.may_resume:
             raise ProxyError(503, f"{_NOT_RESUMED}: {cut}")
@@ -194,9 +203,11 @@ class Passage:
         """The attempt's decoder has the request."""
         self._gate._on_their_way.discard(self)
 
-    def bind(self, pauses: int) -> None:
+    def bind(self, pauses: int, misses: int | None = None) -> None:
         """From now on it can go on only with the weights that there were after so many pauses."""
         self._is_bound, self.pauses = True, pauses
+        if misses is not None:
+            self.misses = misses
 
     def note_parts_to_come(self, has_any: bool) -> None:
         if has_any:
@@ -205,8 +216,12 @@ class Passage:
             self._gate._with_parts_to_come.discard(self)
 
     @property
+    def has_missed_a_pause(self) -> bool:
+        return self._gate.misses != self.misses
+
+    @property
     def may_resume(self) -> bool:
-        return self._gate.closings == self.pauses
+        return self._gate.closings == self.pauses and not self.has_missed_a_pause
 
     @property
     def may_suspend(self) -> bool:
