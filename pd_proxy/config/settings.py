@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pd_proxy.config import old_flags
 from pd_proxy.connectors import CONNECTORS
+from pd_proxy.doors.messages import MOST_WORKERS
 from pd_proxy.scheduling.policies import DECODE_POLICIES, POLICIES, PREFILL_POLICIES
 from pd_proxy.tenancy.settings import TenantSettings
 from proxy_core.config.flags import Flags, program_parser
@@ -58,13 +59,12 @@ _HELP_ORDER = (
     *(FILES, _ENGINES, LISTENING, _HAND_OFF, _ROUTING, _MODELS, SECURITY, LOGS, _DOORS),
     *(_OVERLOAD, DEADLINES, _FAILURES, HEALTH, LIMITS, old_flags.GROUP),
 )
-_MOST_WORKERS = 64
 _STORE_SCHEMES = "valkey://", "valkeys://", "redis://", "rediss://", "unix://"
 
 
 def _worker_count(text: str) -> int:
-    if (workers := count(text)) > _MOST_WORKERS:
-        raise ValueError(f"it can be {_MOST_WORKERS} at most")
+    if (workers := count(text)) > MOST_WORKERS:
+        raise ValueError(f"it can be {MOST_WORKERS} at most")
     return workers
 
 

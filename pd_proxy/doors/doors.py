@@ -51,6 +51,7 @@ class Doors:
         self._last_letters: dict[str, int] = {}  # the number of each live worker's latest
         self._timer: asyncio.TimerHandle | None = None
         self._sent_at, self._due_at, self._is_urgent = -math.inf, math.inf, False
+        self._before_tick: list[Callable[[], None]] = []
         self._waiters: list[asyncio.Future[None]] = []
 
     # What we know.
@@ -92,6 +93,10 @@ class Doors:
     def answer(self, call: Call[S, A], answer: Callable[[Worker, S], Awaitable[A]]) -> None:
         """A question can come twice, and must do no harm then."""
         self._letters.answer(call, answer)
+
+    def before_each_tick(self, callback: Callable[[], None]) -> None:
+        """What the callback sends leaves with that tick."""
+        self._before_tick.append(callback)
 
     def send(self, topic: Topic[S], event: S, to: str = EVERYONE) -> None:
         """`to` is the id of a worker or a door. The event leaves with the next tick, or `hurry`."""
@@ -220,6 +225,8 @@ class Doors:
             if snapshot := self.view.say(self._number + 1, clock.now(), is_urgent, end):
                 post(EVERYONE, snapshot, self.me.id)
 
+        for callback in self._before_tick:
+            callback()
         post_snapshot(self._is_urgent, None)
         self._is_urgent = False
         for to, items in self._letters.take_outbox().items():

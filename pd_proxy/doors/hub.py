@@ -1,12 +1,12 @@
 """Carrying messages through a door's supervisor, which alone talks to the store.
 
-Siblings hear each other at once. A worker's own snapshot comes back when the store has published
-it, or at once if there is no store to ask. Hearing a sibling early is safe: its snapshot is true
-from the moment that it is sent.
+Siblings get a snapshot when the store has published it, so that they have the same order as all
+other workers. Without a store, or while it is out of reach, they get it at once.
 """
 
 import contextlib
 import socket
+from collections import deque
 from dataclasses import dataclass
 
 from msgspec import Struct, structs
@@ -47,6 +47,8 @@ class Hub:
         self._spokes: list[_Spoke] = []
         self._kept: dict[str, tuple[int, bytes, float]] = {}  # with its number, and when it came
         self._has_been_connected = store is None
+        # Our workers' snapshots that the store has yet to publish, and the letters behind those.
+        self._held: deque[tuple[Post, _Spoke]] = deque()
         self._outage: tuple[str, float] | None = None  # its cause, and its start
 
     async def serve(self, sock: socket.socket) -> None:
@@ -75,15 +77,19 @@ class Hub:
             self._send(spoke, _Connect(kept))
 
     def receive(self, message: bytes) -> None:
+        if self._held and message == self._held[0][0].message:
+            self._deliver(*self._held.popleft())
+            while self._held and not self._held[0][0].kept_as:
+                self._deliver(*self._held.popleft())
+            return
         to = EVERYONE
         # The workers count what is unreadable.
         with contextlib.suppress(Unreadable):
             envelope = self._signer.open(message)
             if envelope.sender.startswith(self._door_id):
-                to = envelope.sender
-            else:
-                to = envelope.to
-                self._keep(envelope, message, clock.now())
+                return
+            to = envelope.to
+            self._keep(envelope, message, clock.now())
         for spoke in self._spokes:
             if spoke.worker_id.startswith(to):
                 self._send(spoke, message)
@@ -92,17 +98,23 @@ class Hub:
         self._outage = why, self._outage[1] if self._outage else clock.now()
         for spoke in self._spokes:
             self._send(spoke, _Disconnect(why))
+        while self._held:
+            self._deliver(*self._held.popleft())
 
     def _relay(self, post: Post, sender: _Spoke) -> None:
         if post.kept_as:
             self._keep(self._signer.open(post.message), post.message, clock.now())
-        is_stored = False
-        if self._store and not self._outage and not post.to.startswith(self._door_id):
-            self._store.post(post)
-            is_stored = True
+        store = None if self._outage else self._store
+        if store and not post.to.startswith(self._door_id):
+            store.post(post)
+        if store and (post.kept_as or self._held):
+            self._held.append((post, sender))
+        else:
+            self._deliver(post, sender)
+
+    def _deliver(self, post: Post, sender: _Spoke) -> None:
         for spoke in self._spokes:
-            is_back = bool(post.kept_as) and not is_stored
-            if is_back if spoke is sender else spoke.worker_id.startswith(post.to):
+            if post.kept_as or (spoke is not sender and spoke.worker_id.startswith(post.to)):
                 self._send(spoke, post.message)
 
     def _announce_death(self, spoke: _Spoke) -> None:

@@ -12,6 +12,7 @@ from msgspec import Raw, Struct, msgpack
 
 VERSION = b"\x01"
 EVERYONE = ""
+MOST_WORKERS = 64  # of one door
 _SIGNATURE_BYTES = 16
 _CONTENT = slice(1 + _SIGNATURE_BYTES, None)
 _DOOR_ID_LENGTH = 8

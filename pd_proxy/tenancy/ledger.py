@@ -5,11 +5,14 @@ write therefore costs the same however many tenants there are, and needs no fsyn
 """
 
 import logging
+import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
+from pd_proxy.doors.messages import MOST_WORKERS
 from pd_proxy.storage.write_behind import WriteBehind, append_whole
 from pd_proxy.tenancy.limits import Bucket
 from proxy_core.errors import describe
@@ -31,10 +34,36 @@ class Account(msgspec.Struct):
     usage: list[ModelUsage]
 
 
+def added_up(usages: Iterable[ModelUsage]) -> list[ModelUsage]:
+    """Return one for each model."""
+    sums: dict[str, ModelUsage] = {}
+    for one in usages:
+        total = sums.get(one.model) or ModelUsage(one.model)
+        sums[one.model] = ModelUsage(
+            one.model,
+            total.requests + one.requests,
+            total.prompt_tokens + one.prompt_tokens,
+            total.cached_tokens + one.cached_tokens,
+            total.completion_tokens + one.completion_tokens,
+            total.estimated_tokens + one.estimated_tokens,
+            total.is_cached_estimated or one.is_cached_estimated,
+        )
+    return list(sums.values())
+
+
+def open_ledger(first_path: Path, worker: int, workers: int) -> "Ledger":
+    """Each worker has a ledger of its own. The first has that of a door without workers."""
+    paths = [first_path.with_suffix(f".{number}.jsonl") for number in range(MOST_WORKERS)]
+    if worker:
+        return Ledger(paths[worker])
+    return Ledger(first_path, filter(os.path.exists, paths[workers:]))
+
+
 class Ledger:
     """Also keeps the accounts of tenants that the settings lack for now."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, left_behind: Iterable[Path] = ()) -> None:
+        """`left_behind` are the ledgers of workers that the door no longer has."""
         self.path = path
         self.error = ""  # why the latest write failed
         self._lines: dict[str, bytes] = {}  # each tenant's latest
@@ -43,6 +72,8 @@ class Ledger:
         self._size = 0  # of the file, unless someone else has changed it
         self._outdated_bytes = 0
         self._load()
+        for other in left_behind:
+            self._take_over(other)
         self._writer = WriteBehind("ledger", self._write)
 
     def account_of(self, tenant: str) -> Account | None:
@@ -75,6 +106,16 @@ class Ledger:
             log.warning("ignoring %d lines of %s: %s", len(faults), self.path, faults[0])
         self._size = len(data) if data.endswith(b"\n") else -1
         self._outdated_bytes = len(data) - sum(map(len, self._lines.values()))
+
+    def _take_over(self, path: Path) -> None:
+        (other := Ledger(path)).close()
+        for name in other._lines:
+            accounts = list(filter(None, (self.account_of(name), other.account_of(name))))
+            usage = added_up(usage for account in accounts for usage in account.usage)
+            latest = msgspec.structs.replace(max(accounts, key=lambda one: one.time), usage=usage)
+            self._noted[name] = latest
+        if self._noted and self._write():
+            path.unlink()
 
     def _write(self) -> bool:
         # The event loop goes on adding accounts, and only this thread takes them out.

@@ -1,7 +1,7 @@
 """One tenant's limits on open sequences, and on requests and tokens a minute. No I/O."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -79,17 +79,20 @@ class Limits:
         self._buckets = {name: buckets[name] for name in _HEADERS if name in buckets}
         self._refilled_at = then
 
+    def take_from(self, name: str, amount: float, now: float) -> None:
+        """For what other workers have spent."""
+        if bucket := self.levels(now).get(name):
+            bucket.level = min(bucket.size, bucket.level - amount)
+
     def begin(self, tokens: int, now: float, sequences: int = 1) -> MetLimit | None:
         """Count a request with about so many prompt tokens. One that is refused takes nothing.
 
         One free place is enough for all its sequences, so no request is too large ever to begin.
         """
-        refusal = self._over_rate(tokens, now) if self._buckets else None
-        if not refusal and self._open_sequences >= self._most_open:
-            refusal = MetLimit(CONCURRENT, f"{self._most_open} open sequences", 1)
-        if refusal:
-            self.refusals[refusal.limit] += 1
-            return refusal
+        if self._buckets and (refusal := self._over_rate(tokens, now)):
+            return self._refuse(refusal)
+        if self._open_sequences >= self._most_open:
+            return self._refuse_as_full()
         self.open_requests += 1
         self._open_sequences += sequences
         if self._buckets:
@@ -128,13 +131,22 @@ class Limits:
             ]
         return headers
 
-    def _over_rate(self, tokens: int, now: float) -> MetLimit | None:
+    def _refuse_as_full(self) -> MetLimit:
+        return self._refuse(MetLimit(CONCURRENT, f"{self._most_open} open sequences", 1))
+
+    def _refuse(self, refusal: MetLimit) -> MetLimit:
+        self.refusals[refusal.limit] += 1
+        return refusal
+
+    def _over_rate(
+        self, tokens: int, now: float, spoken_for: Mapping[str, float] = {}
+    ) -> MetLimit | None:
         refusal = None
         for name, bucket in self.levels(now).items():
             wanted = (tokens or 1) if name == TOKENS else 1
-            if wanted > bucket.level:
+            if wanted > (level := bucket.level - spoken_for[name] if spoken_for else bucket.level):
                 # A prompt that is larger than the bucket waits until that is full.
-                wait = (min(wanted, bucket.size) - bucket.level) * _MINUTE / bucket.size
+                wait = (min(wanted, bucket.size) - level) * _MINUTE / bucket.size
                 if wait > (refusal.wait if refusal else 0):
                     refusal = MetLimit(name, f"{bucket.size} {name} a minute", wait)
         return refusal
