@@ -18,6 +18,7 @@ from pd_proxy.admin.reloading import Reloader
 from pd_proxy.admission.overload import Overload
 from pd_proxy.config.configuration import Configuration
 from pd_proxy.config.settings import Settings
+from pd_proxy.fleet.choice import until_members_are_heard
 from pd_proxy.fleet.fleet import Fleet
 from pd_proxy.fleet.state import Shared
 from pd_proxy.handler import handle
@@ -94,6 +95,7 @@ class PdProxy:
         return [e for one in self._fleet.deployments for e in one.local.membership.endpoints()]
 
     async def models(self, tenant: str) -> list[dict[str, Any]]:
+        await until_members_are_heard(self._fleet)
         await asyncio.gather(*(one.local.prober.refresh_models() for one in self._fleet.in_use))
         by_id: dict[str, dict[str, Any]] = {}
         may_use = self._tenants.named(tenant).may_use
