@@ -1,7 +1,7 @@
 """The routes that both proxies serve."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol, TypeVar
 
 import msgspec
@@ -66,6 +66,14 @@ class Proxy(Protocol[S]):
         """Return the metrics that only this kind of proxy has."""
 
 
+class Whole(Protocol[S]):
+    """The status and the metrics of a proxy that is more than this one process."""
+
+    async def status(self, build_own: Callable[[], S], with_history: bool) -> S: ...
+
+    async def metrics(self) -> Iterable[Metric]: ...
+
+
 class _ModelName(PathConverter):
     """A model's name can be a path, even an absolute one."""
 
@@ -73,7 +81,13 @@ class _ModelName(PathConverter):
     part_isolating = False
 
 
-def create_app(proxy: Proxy[S], incarnation: str = "", vet: Vet | None = None) -> Quart:
+def create_app(
+    proxy: Proxy[S],
+    incarnation: str = "",
+    vet: Vet | None = None,
+    whole: Whole[S] | None = None,
+    more_in_answer: Callable[[], dict[str, object]] = dict,
+) -> Quart:
     """With an `incarnation`, the control routes also take a front door's pass for that process."""
     app, observer, admission = bare_app(), proxy.exchanges.observer, proxy.exchanges.admission
     intake = app.extensions["intake"] = Intake(
@@ -139,7 +153,7 @@ def create_app(proxy: Proxy[S], incarnation: str = "", vet: Vet | None = None) -
 
     async def tell_engines(what: control.Control) -> tuple[dict[str, Any], int]:
         proxy.operators.check_admin(request, incarnation)
-        return control_answer(await proxy.tell_engines(what))
+        return control_answer(await proxy.tell_engines(what), **more_in_answer())
 
     for what in (control.RESET_CACHE, control.START_PROFILE, control.STOP_PROFILE):
         view = functools.partial(tell_engines, what)
@@ -159,14 +173,18 @@ def create_app(proxy: Proxy[S], incarnation: str = "", vet: Vet | None = None) -
     async def live() -> dict[str, Any]:
         return {"status": "ok"}
 
+    def own_status() -> S:
+        return proxy.status(why_not_serving())
+
     @app.get("/status")
     async def status() -> dict[str, Any]:
         proxy.operators.check_viewer(request)
-        answer: dict[str, Any] = msgspec.to_builtins(proxy.status(why_not_serving()))
+        built = await whole.status(own_status, "history" in request.args) if whole else own_status()
+        answer: dict[str, Any] = msgspec.to_builtins(built)
         return answer
 
     def read_series() -> Iterator[Metric]:
-        status = proxy.status(why_not_serving())
+        status = own_status()
         yield from of_any_proxy(status, observer.output_tokens(), proxy.endpoints())
         yield from proxy.series(status)
 
@@ -175,7 +193,8 @@ def create_app(proxy: Proxy[S], incarnation: str = "", vet: Vet | None = None) -
     @app.get("/metrics")
     async def metrics() -> Response:
         proxy.operators.check_viewer(request)
-        return Response(generate_latest(observer.registry), content_type=_METRICS_TYPE)
+        found = await whole.metrics() if whole else observer.registry.collect()
+        return Response(generate_latest(OnScrape(lambda: found)), content_type=_METRICS_TYPE)
 
     return app
 
