@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import secrets
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -51,7 +50,7 @@ class Membership:
     _upstream: Upstream
 
     def __post_init__(self) -> None:
-        self.our_name = secrets.token_hex(4)  # under which DP proxies report our requests
+        self.our_name = self.decoders.our_name
         # A model whose engines have all left is out of service, which is not the same as unknown.
         self.models_of_the_departed: deque[str] = deque(maxlen=_MODELS_REMEMBERED)
         self.dropped = ThrottledCounter(log, "surplus", "keyless")
@@ -314,7 +313,7 @@ class Membership:
             pool.regroup(endpoint)
         load = heartbeat.load if heartbeat else {}
         if (had_ranks or endpoint.lists_ranks) and load is not endpoint.load_reports:
-            endpoint.note_load(load, self.our_name)
+            endpoint.note_load(load, pool.counted_senders)
         self._settle_duty(endpoint, pool)
         self._links.follow(endpoint)
         pool.changed()

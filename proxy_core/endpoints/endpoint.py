@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence, Set
 from dataclasses import dataclass
 
 from proxy_core.api.route import Route
@@ -60,9 +60,9 @@ class Rank(RankLoad):
         may_be_elsewhere = self.dp_rank is not None and self.endpoint.ignores_rank_on(route)
         return self.endpoint.activity if may_be_elsewhere else self.stats.activity
 
-    def note_report(self, said: LoadReport, our_name: str) -> None:
-        others = [pair for sender, pair in said.by_sender.items() if sender != our_name]
-        self.set_load_of_others(*_total(others))
+    def note_report(self, said: LoadReport, counted: Set[str]) -> None:
+        strangers = [pair for sender, pair in said.by_sender.items() if sender not in counted]
+        self.set_load_of_strangers(*_total(strangers))
         self.set_ceiling(math.inf if said.ceiling is None else said.ceiling)
         kv_use = None if said.kv_permille is None else said.kv_permille / 1000
         self.note_kv(said.cache_tokens, kv_use)
@@ -86,6 +86,7 @@ class Endpoint:
     deployment: str = ""  # its name, at a front door
     # Called whenever it may have become eligible for a model, or ceased to.
     _on_change: Callable[[], None] = lambda: None
+    _on_new_ranks: Callable[["Endpoint"], None] = lambda _: None
 
     def __post_init__(self) -> None:
         self.address = self.spec.address
@@ -95,6 +96,7 @@ class Endpoint:
         self.lifecycle = Lifecycle(self.forget_caches, self._on_change)
         self.activity = Activity()  # of all the ranks behind its port together, if it has several
         self.heard_at = -math.inf  # when a leg last had output from it
+        self.cleared_at = -math.inf  # when we last had it empty its caches
 
         # From its heartbeats.
         self.heartbeat: Heartbeat | None = None
@@ -273,18 +275,22 @@ class Endpoint:
         self._set_ranks()
         self._set_builds()
 
-    def note_load(self, reports: dict[str, LoadReport], our_name: str) -> None:
-        """Take in what a DP proxy says about the load on its ranks."""
+    def note_load(self, reports: dict[str, LoadReport], counted: Set[str]) -> None:
+        """Take in a DP proxy's report. We know the load of the `counted` senders better."""
         self.load_reports = reports
         counts = {name: said.prompt_tokens for name, said in reports.items()}
         self.prompt_tokens = {name: PromptTokens(*pair) for name, pair in counts.items() if pair}
         for rank in self.ranks:
-            rank.note_report(reports.get(rank.name, _NO_LOAD), our_name)
+            rank.note_report(reports.get(rank.name, _NO_LOAD), counted)
 
     def leave(self, why: str) -> None:
         """It has left its pool. Its ranks stay, because open requests are counted on them."""
         self.heartbeat, self.is_node = None, self._says_it_is_node
         self.lifecycle.left(why)
+        self.forget_caches()
+
+    def note_caches_cleared(self) -> None:
+        self.cleared_at = clock.now()
         self.forget_caches()
 
     def forget_caches(self) -> None:
@@ -326,6 +332,7 @@ class Endpoint:
         for gone in known.keys() - self._known_ranks.keys():
             known[gone].forget_cache()
         self.load.set_ranks(list(current.values()))
+        self._on_new_ranks(self)
 
 
 def cards_of(endpoints: Iterable[Endpoint]) -> list[Card]:

@@ -2,8 +2,10 @@
 
 import functools
 import math
+import secrets
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field
+from typing import Protocol
 from weakref import WeakSet, WeakValueDictionary
 
 from proxy_core.endpoints.endpoint import Endpoint, Rank
@@ -18,6 +20,15 @@ from registry.address import Address
 _REASONS_SHOWN = 3
 # Where engines list no models, clients can make up any number of names.
 _MOST_MODELS_REMEMBERED = 64
+
+
+class Sharer(Protocol):
+    """Shares one pool's load and slots with other workers."""
+
+    def adopt(self, endpoint: Endpoint) -> None:
+        """The endpoint is new, or its ranks may be."""
+
+    def set_slots(self, slots: int) -> None: ...
 
 
 @dataclass(eq=False, repr=False)
@@ -41,6 +52,24 @@ class Pool:
         self._eligible = functools.lru_cache(_MOST_MODELS_REMEMBERED)(self._find_eligible)
         self.longest_context = functools.lru_cache(_MOST_MODELS_REMEMBERED)(self._find_longest)
         self._subscribers: list[Callable[[], None]] = []
+        self.our_name = secrets.token_hex(4)  # under which DP proxies report our requests
+        # Our own name, and those of the workers that tell us their load themselves.
+        self.counted_senders = frozenset([self.our_name])
+        self._sharer: Sharer | None = None
+
+    def share(self, sharer: Sharer) -> None:
+        """Call this before any request has a reservation."""
+        self._sharer = sharer
+        sharer.set_slots(self.slots)
+        for endpoint in self.every_endpoint():
+            sharer.adopt(endpoint)
+
+    def count_senders(self, names: Set[str]) -> None:
+        """These workers tell us their load, so a DP proxy's report of it must not be added."""
+        self.counted_senders = frozenset([self.our_name, *names])
+        for endpoint in self.endpoints.values():
+            if endpoint.load_reports:
+                endpoint.note_load(endpoint.load_reports, self.counted_senders)
 
     def subscribe(self, on_change: Callable[[], None]) -> None:
         self._subscribers.append(on_change)
@@ -52,6 +81,10 @@ class Pool:
 
     def configure(self, policy: Policy, slots: int, nodes_pick_ranks: bool) -> None:
         policy.take_over_from(self.policy)
+        if self._sharer:
+            self._sharer.set_slots(slots)
+            # A DP proxy would fill a rank without regard to whose slots are free.
+            nodes_pick_ranks &= not slots
         self.policy, self.slots, self._nodes_pick_ranks = policy, slots, nodes_pick_ranks
         for endpoint in self.endpoints.values():
             endpoint.configure(slots, nodes_pick_ranks)
@@ -59,10 +92,14 @@ class Pool:
     def new_endpoint(self, spec: EndpointSpec, named: bool) -> Endpoint:
         """It is not in the pool until `put_last`."""
         endpoint = Endpoint(
-            self.role, spec, named, self.family, self.deployment, self._forget_answers
+            self.role, spec, named, self.family, self.deployment, self._forget_answers, self._adopt
         )
         self._made.add(endpoint)
         return endpoint
+
+    def _adopt(self, endpoint: Endpoint) -> None:
+        if self._sharer:
+            self._sharer.adopt(endpoint)
 
     def every_endpoint(self) -> list[Endpoint]:
         """Return those too that have left or been replaced. A request keeps its own alive."""

@@ -1,8 +1,8 @@
 """The load on each rank, and the sums over endpoints and groups that policies choose by.
 
-Two things change a rank's load: our own reservations, and a DP proxy's report of what other front
-doors have sent. Sums are cached until a rank changes, so a decision looks at each endpoint and not
-at each rank.
+A rank's load has three parts: our own reservations, those of the workers that we share state with,
+and what a DP proxy reports of all other senders. Sums are cached until a rank changes, so a
+decision looks at each endpoint and not at each rank.
 """
 
 import copy
@@ -10,11 +10,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from propcache import cached_property  # that of functools takes a lock, before Python 3.12
 
 from proxy_core.scheduling.seats import Reading, Seats
+from registry import clock
 
 BY_TURN = attrgetter("last_turn")
 BY_REQUESTS = attrgetter("sequences", "last_turn")
@@ -24,6 +25,31 @@ BY_TOKENS = attrgetter("tokens", "last_turn")
 class CacheEpoch:
     """A stretch of time in which a rank's prefix cache was not emptied. It is used as a key."""
 
+    def __init__(self) -> None:
+        self.began = clock.now()
+
+
+class Load(NamedTuple):
+    """Some senders' part of a rank's load."""
+
+    requests: int = 0
+    sequences: int = 0
+    tokens: int = 0
+
+
+NO_LOAD = Load()
+
+
+class Slot(Protocol):
+    """A reservation's part of a limit that several workers share."""
+
+    is_granted: bool
+
+    async def granted(self) -> bool:
+        """Wait for it, if another worker has it idle. False means that we cannot have it."""
+
+    def release(self) -> None: ...
+
 
 @dataclass(eq=False, repr=False, slots=True)
 class RankLoad:
@@ -32,8 +58,13 @@ class RankLoad:
     endpoint_load: "EndpointLoad[Any]" = field(init=False)
     own_requests: int = 0
     own_sequences: int = 0
+    own_tokens: int = 0
     total_requests: int = 0  # that we have ever sent it
-    # These three include what other front doors have sent, at one sequence for a request.
+    taken: int = 0  # the slots that we cannot have: ours, and those that other workers use
+    take_slot: Callable[[int], Slot] | None = None  # for so many sequences, if it is shared
+    of_workers: Load = NO_LOAD  # the others that we hear
+    of_strangers: Load = NO_LOAD  # all other senders, at one sequence for a request
+    # These three are the sums over all senders.
     requests: int = 0
     sequences: int = 0
     tokens: int = 0
@@ -45,12 +76,14 @@ class RankLoad:
     # These two are None unless its engine's metrics say.
     cache_tokens: int | None = None  # that its prefix cache holds
     kv_use: float | None = None  # the share of its KV that open requests take
-    _of_others: tuple[int, int] = (0, 0)
 
     def add(self, requests: int, sequences: int, tokens: int) -> None:
         """Only a `Reservation` calls this."""
         self.own_requests += requests
         self.own_sequences += sequences
+        self.own_tokens += tokens
+        if not self.take_slot:
+            self.taken += sequences
         if requests > 0:
             self.total_requests += 1
         self.requests += requests
@@ -58,12 +91,28 @@ class RankLoad:
         self.tokens += tokens
         self.endpoint_load.changed()
 
-    def set_load_of_others(self, requests: int, tokens: int) -> None:
+    def set_load_of_strangers(self, requests: int, tokens: int) -> None:
         """Our own requests are counted apart, so a report that missed one cannot erase it."""
-        (old_requests, old_tokens), self._of_others = self._of_others, (requests, tokens)
-        self.requests += requests - old_requests
-        self.sequences += requests - old_requests
-        self.tokens += tokens - old_tokens
+        self.of_strangers = Load(requests, requests, tokens)
+        self._add_up()
+
+    def set_load_of_workers(self, load: Load) -> None:
+        self.of_workers = load
+        self._add_up()
+
+    def _add_up(self) -> None:
+        workers, strangers = self.of_workers, self.of_strangers
+        self.requests = self.own_requests + workers.requests + strangers.requests
+        self.sequences = self.own_sequences + workers.sequences + strangers.sequences
+        self.tokens = self.own_tokens + workers.tokens + strangers.tokens
+        self.endpoint_load.changed()
+
+    def share_slots(self, take_slot: Callable[[int], Slot]) -> None:
+        """From now on, the caller keeps `taken` true."""
+        self.take_slot = take_slot
+
+    def set_taken(self, slots: int) -> None:
+        self.taken = slots
         self.endpoint_load.changed()
 
     def set_ceiling(self, tokens: float) -> None:
@@ -95,9 +144,12 @@ R = TypeVar("R", bound=RankLoad)
 
 
 class Reservation(Generic[R]):
-    """One request, counted against one rank until it is released. Releasing twice is harmless."""
+    """One request, counted against one rank until it is released. Releasing twice is harmless.
 
-    __slots__ = ("_on_release", "is_open", "number", "rank", "sequences", "tokens")
+    If it has a `slot`, send nothing to the rank until that is granted.
+    """
+
+    __slots__ = ("_on_release", "is_open", "number", "rank", "sequences", "slot", "tokens")
 
     def __init__(
         self, rank: R, tokens: int, on_release: Callable[[], None] | None = None, sequences: int = 1
@@ -106,6 +158,7 @@ class Reservation(Generic[R]):
         self.is_open, self._on_release = True, on_release
         rank.add(1, sequences, tokens)
         self.number = rank.total_requests
+        self.slot = rank.take_slot(sequences) if rank.take_slot else None
 
     def grow(self, tokens: int) -> None:
         if self.is_open:
@@ -121,6 +174,8 @@ class Reservation(Generic[R]):
         if self.is_open:
             self.is_open = False
             self.rank.add(-1, -self.sequences, -self.tokens)
+            if self.slot:
+                self.slot.release()
             if self._on_release:
                 self._on_release()
 
@@ -149,12 +204,22 @@ def summary_of(rank: R) -> RankSummary[R]:
 class EndpointLoad(Generic[R]):
     """The load on the ranks behind one address. Its `__dict__` holds only the cached sums."""
 
-    __slots__ = ("__dict__", "group", "is_independent", "lightest", "ranks", "roomy", "slots")
+    __slots__ = (
+        "__dict__",
+        "_phase",
+        "group",
+        "is_independent",
+        "lightest",
+        "ranks",
+        "roomy",
+        "slots",
+    )
 
     def __init__(self, slots: int = 0) -> None:
-        self.slots = slots or math.inf  # how many of our sequences each rank may have at once
+        self.slots = slots or math.inf  # how many sequences each rank may have at once
         self.is_independent = False  # then each rank steps at its own pace, and `group` is moot
         self.ranks: Sequence[R] = ()
+        self._phase = 0.0
         # What `find_roomy` and `find_lightest` have returned, until something changes. A decision
         # may read a thousand of these, and a slot is faster than a cached property.
         self.roomy: list[R] | None = None
@@ -176,8 +241,13 @@ class EndpointLoad(Generic[R]):
             rank.endpoint_load = self
             if rank.last_turn <= 0:
                 # The first turns are staggered, so that round-robin interleaves the endpoints.
-                rank.last_turn = position / len(ranks) - 1
+                rank.last_turn = (position / len(ranks) + self._phase) % 1 - 1
         self.changed()
+
+    def stagger(self, phase: float) -> None:
+        """Each worker gives a random number from 0 to 1, so that they break ties differently."""
+        self._phase = phase
+        self.set_ranks(self.ranks)
 
     def join(self, group: "GroupLoad") -> None:
         self.changed()
@@ -197,7 +267,7 @@ class EndpointLoad(Generic[R]):
         """Return the ranks that have a free slot, and are not nearly full."""
         if self.roomy is None:
             slots = self.slots
-            self.roomy = [r for r in self.ranks if r.own_sequences < slots and r.tokens < r.ceiling]
+            self.roomy = [r for r in self.ranks if r.taken < slots and r.tokens < r.ceiling]
         return self.roomy
 
     def find_lightest(self) -> RankSummary[R]:
@@ -207,7 +277,7 @@ class EndpointLoad(Generic[R]):
     @property
     def choices(self) -> list[R]:
         """The ranks with a free slot. Those that are nearly full count only if all are."""
-        return self.find_roomy() or [rank for rank in self.ranks if rank.own_sequences < self.slots]
+        return self.find_roomy() or [rank for rank in self.ranks if rank.taken < self.slots]
 
     @cached_property
     def spare(self) -> list[R]:

@@ -111,9 +111,9 @@ def test_a_nearly_full_rank_is_the_last_resort(name):
 
 def test_a_report_erases_nothing_of_our_own():
     [rank] = node("a", [700]).ranks
-    rank.set_load_of_others(3, 50)
+    rank.set_load_of_strangers(3, 50)
     assert (rank.requests, rank.tokens) == (4, 750)
-    rank.set_load_of_others(0, 0)
+    rank.set_load_of_strangers(0, 0)
     assert (rank.requests, rank.tokens) == (1, 700)
 
 
