@@ -16,7 +16,7 @@ class Bond:
 
     prefiller: Rank | None = None
     build: Build | None = None
-    _pauses = 0
+    _pauses = _misses = 0
 
     def __init__(self, has_one_prompt: bool) -> None:
         self.may_follow = asyncio.Event()
@@ -24,7 +24,7 @@ class Bond:
 
     def note_decoder(self, build: Build, passage: Passage) -> None:
         if not self.build:
-            self.build, self._pauses = build, passage.pauses
+            self.build, self._pauses, self._misses = build, passage.pauses, passage.misses
         if not self._has_one_prompt:
             self.may_follow.set()
 
@@ -34,5 +34,5 @@ class Bond:
             self.may_follow.set()
 
     def bind(self, passage: Passage, constraints: Constraints) -> Constraints:
-        passage.bind(self._pauses)
+        passage.bind(self._pauses, self._misses)
         return constraints._replace(began_on=self.build, is_part=True)
