@@ -41,6 +41,7 @@ class Refusals:
     def __init__(self) -> None:
         self._entries: dict[tuple[str, str], _Entry] = {}  # the latest is last
         self._lines, self._lines_since = 0, -math.inf
+        self._elsewhere: list[Refusal] = []
 
     def add(self, host: str, port: str, cure: str) -> None:
         now = clock.now()
@@ -58,9 +59,13 @@ class Refusals:
         """The host has been admitted since."""
         self._entries.pop((host, port), None)
 
+    def note_elsewhere(self, refusals: list[Refusal]) -> None:
+        """These are at the ports that a supervisor has for us."""
+        self._elsewhere = refusals
+
     def status(self) -> list[Refusal]:
         now = clock.now()
-        return [
+        return self._elsewhere + [
             Refusal(host, port, entry.count, round(now - entry.refused_at, 1), entry.cure)
             for (host, port), entry in sorted(self._entries.items())
             if now - entry.refused_at < _KEPT_FOR

@@ -6,18 +6,31 @@ import os
 import sys
 from collections import deque
 from pathlib import Path
-from typing import Self
+from typing import Protocol, Self
 
 import msgspec
 
 from pd_proxy.storage.write_behind import WriteBehind, append_whole
 from proxy_core.errors import StartupError, describe
+from proxy_core.status import UsageLogStatus
 from registry.counter import ThrottledCounter
 
 log = logging.getLogger(__name__)
 
 _MOST_BYTES_KEPT = 2**27
 _LINES_PER_WRITE = 4096
+
+
+class Lines(Protocol):
+    """A file of JSON lines, which this process or its supervisor writes."""
+
+    def add(self, fields: object) -> None: ...
+
+    def status(self) -> UsageLogStatus: ...
+
+
+def encode_line(fields: object) -> bytes:
+    return msgspec.json.encode(fields) + b"\n"
 
 
 class LineFile:
@@ -37,7 +50,6 @@ class LineFile:
         self._copied = 0  # the spare file has exactly so many of the first lines
 
     def __len__(self) -> int:
-        """The lines that have not been written yet."""
         return len(self._lines)
 
     def __enter__(self) -> Self:
@@ -67,9 +79,15 @@ class LineFile:
             log.warning("%s", message)
             raise StartupError(message)
 
+    def status(self) -> UsageLogStatus:
+        return UsageLogStatus(len(self._lines), self.faults.counts["dropped"], self.error)
+
     def add(self, fields: object) -> None:
+        self.add_encoded(encode_line(fields))
+
+    def add_encoded(self, line: bytes) -> None:
         if self._added_bytes - self._written_bytes < _MOST_BYTES_KEPT:
-            self._lines.append(line := msgspec.json.encode(fields) + b"\n")
+            self._lines.append(line)
             self._added_bytes += len(line)
             self._writer.wake()
         else:
