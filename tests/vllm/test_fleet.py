@@ -15,6 +15,7 @@ from lockstep_cli.local_cluster import LocalCluster
 from tests.support.replies import question
 from tests.support.rig import CHAT, COMPLETIONS, RESPONSES, ROUTES, Client, bearer
 from tests.support.waiting import until
+from tests.vllm.doors import cluster_for, with_one_and_two_doors
 from tests.vllm.engines import START_SECONDS, metric, nixl, start_engine, story
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
@@ -46,8 +47,13 @@ async def engines():
         yield engines
 
 
+@pytest.fixture
+def door_count():
+    return 1
+
+
 @pytest_asyncio.fixture(loop_scope="session")
-async def fleet(engines, tmp_path):
+async def fleet(engines, door_count, tmp_path):
     """The decoder and the embedder are each behind a DP proxy."""
     config = {
         "deployments": {
@@ -58,15 +64,21 @@ async def fleet(engines, tmp_path):
     }
     path = tmp_path / "lockstep.yaml"
     path.write_text(json.dumps(config))
-    async with LocalCluster() as cluster:
-        pd = cluster.pd_proxy("--config", path)
+    async with cluster_for(door_count) as (cluster, sharing):
+        doors = [cluster.pd_proxy("--config", path, *sharing) for _ in range(door_count)]
+        flags = [f"--pd-proxy=127.0.0.1:{door.register_port}" for door in doors[1:]]
+        flags += [*sharing[2:], "--independent"]
         for name, engine in (("split", engines.decoder), ("embeddings", engines.embedder)):
-            cluster.dp_proxy(pd, "--deployment", name, "--independent", "--rank", engine.address)
-        await cluster.wait_until(
-            pd, "/status", lambda status: all(one["serving"] for one in status["deployments"])
+            cluster.dp_proxy(doors[0], *flags, "--deployment", name, "--rank", engine.address)
+        for door in doors:
+            await cluster.wait_until(
+                door, "/status", lambda status: all(one["serving"] for one in status["deployments"])
+            )
+        clients = [Client(cluster.http, door.port) for door in doors]
+        processes = [door.process for door in doors]
+        yield SimpleNamespace(
+            processes=processes, doors=clients, pd=clients[0], config=config, path=path
         )
-        client = Client(cluster.http, pd.port)
-        yield SimpleNamespace(process=pd.process, pd=client, config=config, path=path)
 
 
 def content(answer):
@@ -77,14 +89,15 @@ def content(answer):
 
 
 @contextlib.asynccontextmanager
-async def under_load(pd, single, embedder):
-    """Keep one request of each kind open. Yield a function that waits for more of each."""
+async def under_load(doors, single, embedder):
+    """Keep one request of each kind open, at the doors in turn. Yield a way to wait for more."""
     done, is_over = [0] * len(WORK), False
 
     async def work(number, model, path, body):
         source, name = (embedder, model) if model == "mini" else (single, "smol")
         right = content(await source.post(body | {"model": name}, path))
         while not is_over:
+            pd = doors[(number + done[number]) % len(doors)]
             got = content(await pd.post(body | {"model": model}, path))
             assert getattr(got, "expected", got) == right
             done[number] += 1
@@ -110,26 +123,30 @@ async def check(pd):
     return process.returncode, {one["name"]: one for one in report["deployments"]}
 
 
+@with_one_and_two_doors
 async def test_reloads_and_pauses_under_load_lose_nothing(fleet, engines, single):
-    pd = fleet.pd
+    """With two doors, one is told to pause and the other to resume."""
+    pd, other = fleet.doors[0], fleet.doors[-1]
     direct = {name: Client(pd.http, engine.port) for name, engine in vars(engines).items()}
-    async with under_load(pd, single, direct["embedder"]) as more:
+    async with under_load(fleet.doors, single, direct["embedder"]) as more:
         fleet.config |= {"decode-policy": "least-tokens", "max-per-rank": 1, "alias": "o=smol"}
         fleet.path.write_text(json.dumps(fleet.config))
-        fleet.process.send_signal(signal.SIGHUP)
-        await pd.until_status(lambda status: status["config"]["reloads"] == 1)
-        assert (await pd.get("/v1/models/o")).status == 200
+        for process, door in zip(fleet.processes, fleet.doors, strict=True):
+            process.send_signal(signal.SIGHUP)
+            await door.until_status(lambda status: status["config"]["reloads"] == 1)
+            assert (await door.get("/v1/models/o")).status == 200
         await more()
 
         for query in ("", "?mode=keep&clear_cache=false"):
             paused = await pd.post(b"", f"/pause{query}")
             assert paused.json["success"], paused.json
+            assert (await other.get("/is_paused")).json["is_paused"]
             for engine in direct.values():
                 assert (await engine.get("/is_paused")).json == {"is_paused": True}
             await pd.until_status(
                 lambda status: status["oldest_request"] and status["oldest_request"]["seconds"] > 6
             )
-            assert (await pd.post(b"", "/resume")).json["success"]
+            assert (await other.post(b"", "/resume")).json["success"]
             await more()
 
         status, report = await check(pd)
@@ -138,8 +155,10 @@ async def test_reloads_and_pauses_under_load_lose_nothing(fleet, engines, single
     assert await metric([direct["prefiller"]], "nixl_num_kv_expired_reqs_total") == 0
 
 
+@with_one_and_two_doors
 async def test_a_stream_that_a_pause_aborts_ends_in_an_error(fleet, engines):
-    pd = fleet.pd
+    """With two doors, the streams are not at the one that is told."""
+    pd, told = fleet.doors[0], fleet.doors[-1]
     long = {"model": "smol", "ignore_eos": True}
     paths = (COMPLETIONS, RESPONSES)
     streams = [pd.posting(question(path, "Count.", 1500, True) | long, path) for path in paths]
@@ -150,8 +169,8 @@ async def test_a_stream_that_a_pause_aborts_ends_in_an_error(fleet, engines):
 
     await until(are_running, PATIENCE)
     await pd.until_status(lambda status: not status["kv_leases"])
-    assert (await pd.post(b"", "/pause?mode=abort")).json["success"]
-    assert (await pd.post(b"", "/resume")).json["success"]
+    assert (await told.post(b"", "/pause?mode=abort")).json["success"]
+    assert (await told.post(b"", "/resume")).json["success"]
     for answer in await asyncio.gather(*streams):
         assert b'"error"' in answer.body
         assert b"[DONE]" not in answer.body

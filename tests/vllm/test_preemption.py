@@ -1,4 +1,7 @@
-"""Batch work gives way on a real NIXL pair, to a front door that has only just started."""
+"""Batch work gives way on a real NIXL pair, to front doors that have only just started.
+
+With two doors, all the batch work is at one, and the chat comes to the other.
+"""
 
 import asyncio
 import json
@@ -6,11 +9,11 @@ import time
 
 import pytest
 
-from lockstep_cli.local_cluster import LocalCluster
 from tests.support.replies import without_comments
 from tests.support.rig import COMPLETIONS, Client
 from tests.support.waiting import until
 from tests.system.tenants.parts import CHAT_AND_BATCH, key
+from tests.vllm.doors import cluster_for, with_one_and_two_doors
 from tests.vllm.engines import metric
 from tests.vllm.test_pause import LEASE, PATIENCE, SEATS, ask, pair, recital  # noqa: F401
 
@@ -24,8 +27,9 @@ KINDS = {
 }
 
 
+@with_one_and_two_doors
 @pytest.mark.parametrize("kind", KINDS)
-async def test_a_chat_passes_batch_work_that_fills_the_decoder(pair, kind, tmp_path):  # noqa: F811
+async def test_a_chat_passes_batch_work_that_fills_the_decoder(pair, kind, door_count, tmp_path):  # noqa: F811
     names = ["otter", "maple", "violin", "copper", "lantern", "tiger"]
     fields = KINDS[kind] | {"ignore_eos": True}
     bodies = [ask(recital(name), TOKENS) | fields for name in names[:: fields.get("n", 1)]]
@@ -33,11 +37,12 @@ async def test_a_chat_passes_batch_work_that_fills_the_decoder(pair, kind, tmp_p
         json.dumps(CHAT_AND_BATCH | {"admin-key": "operator"})
     )
     members = "--prefill", pair.prefiller.address, "--decode", pair.decoder.address
-    async with LocalCluster() as cluster:
-        pd = cluster.pd_proxy(*members, "--kv-lease", LEASE, "--config", config, "--preempt")
-        await cluster.wait_until(pd)
-        door = Client(cluster.http, pd.port)
-        batch = [door.posting(body, COMPLETIONS, key("batch")) for body in bodies]
+    flags = *members, "--kv-lease", LEASE, "--config", config, "--preempt"
+    async with cluster_for(door_count) as (cluster, sharing):
+        doors = [cluster.pd_proxy(*flags, *sharing) for _ in range(door_count)]
+        await asyncio.gather(*map(cluster.wait_until, doors))
+        door, door_of_batch = (Client(cluster.http, doors[index].port) for index in (0, -1))
+        batch = [door_of_batch.posting(body, COMPLETIONS, key("batch")) for body in bodies]
 
         async def is_overfull():
             await asyncio.sleep(0.1)
