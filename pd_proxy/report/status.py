@@ -11,7 +11,7 @@ from pd_proxy.fleet.deployment import Deployment
 from pd_proxy.fleet.fleet import Fleet
 from pd_proxy.fleet.state import DeploymentState, Shared
 from pd_proxy.report.findings import findings_of
-from pd_proxy.storage.line_file import LineFile
+from pd_proxy.storage.line_file import Lines
 from pd_proxy.tenancy.tenants import Tenants
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.endpoints.stats import MemberStats
@@ -26,7 +26,6 @@ from proxy_core.status import (
     PdStatus,
     Recovery,
     TenantStatus,
-    UsageLogStatus,
     Waiting,
 )
 from registry import clock
@@ -41,7 +40,7 @@ class StatusBuilder:
     exchanges: Exchanges
     drop_counters: list[ThrottledCounter]
     tenants: Tenants
-    usage_log: LineFile | None
+    usage_log: Lines | None
 
     def build(
         self, why_not_serving: str, config: ConfigStatus | None, with_history: bool
@@ -50,9 +49,6 @@ class StatusBuilder:
         states = list(self.fleet.states.values())
         oldest = filter(None, (state.local.open_requests.oldest(clock.now()) for state in states))
         turned_away = [self.fleet.strays, *(state.local.membership.dropped for state in states)]
-        usage_log = None
-        if (lines := self.usage_log) is not None:
-            usage_log = UsageLogStatus(len(lines), lines.faults.counts["dropped"], lines.error)
         return PdStatus(
             serving=not why_not_serving,
             reason=why_not_serving,
@@ -70,7 +66,7 @@ class StatusBuilder:
             refused=self.shared.refusals.status(),
             deployments=deployments,
             tenants=_tenants(self.tenants, states, self.exchanges.observer),
-            usage_log=usage_log,
+            usage_log=None if self.usage_log is None else self.usage_log.status(),
             config=config,
             state_error=self.fleet.memory.error,
             history=self.exchanges.observer.history() if with_history else UNSET,
