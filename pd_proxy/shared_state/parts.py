@@ -1,5 +1,6 @@
 """All that a worker shares. None of it is set up for a front door that runs alone."""
 
+from pd_proxy.doors.quotas import Quotas
 from pd_proxy.fleet.fleet import Fleet
 from pd_proxy.fleet.state import Shared
 from pd_proxy.tenancy.tenants import Tenants
@@ -7,3 +8,6 @@ from pd_proxy.tenancy.tenants import Tenants
 
 def share(shared: Shared, fleet: Fleet, tenants: Tenants) -> None:
     """The parts of a snapshot are heard in this order."""
+    doors = shared.doors
+    quotas = Quotas(doors.view, doors.hurry, doors.has_siblings)
+    doors.add(quotas)

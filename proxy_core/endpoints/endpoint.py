@@ -27,7 +27,15 @@ _NO_LOAD = LoadReport()
 class Rank(RankLoad):
     """One data-parallel rank. It is what a policy picks, and what a leg is sent to."""
 
-    __slots__ = ("_listing", "dp_rank", "endpoint", "is_behind_proxy", "name", "stats")
+    __slots__ = (
+        "__weakref__",
+        "_listing",
+        "dp_rank",
+        "endpoint",
+        "is_behind_proxy",
+        "name",
+        "stats",
+    )
 
     def __init__(self, endpoint: "Endpoint", stats: MemberStats, listing: Listing | None) -> None:
         super().__init__()
