@@ -3,11 +3,13 @@
 import asyncio
 import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
 
 from pd_proxy.config.configuration import Configuration
 from pd_proxy.config.settings import Settings
 from pd_proxy.fleet.fleet import Fleet
+from proxy_core.exchange.client_keys import label_of
 from proxy_core.server.certificate import Certificate
 from proxy_core.server.operators import OperatorKeys
 from proxy_core.status import ConfigStatus
@@ -16,9 +18,69 @@ from proxy_core.tasks import spawn
 log = logging.getLogger(__name__)
 
 
+class Edition(NamedTuple):
+    """All that the files said at one time."""
+
+    configuration: Configuration
+    certificate: Certificate | None
+    keys: OperatorKeys
+    needs_restart: list[str]
+
+
+class Reloads:
+    """Reads the files, for one reload at a time. Each applies the whole of them, or nothing."""
+
+    def __init__(
+        self,
+        first: Configuration,
+        apply: Callable[[Edition | None, ConfigStatus], Awaitable[None]],
+        load_certificate: Callable[[str, str | None], Certificate] = Certificate,
+    ) -> None:
+        """`apply` gets None if the files are refused."""
+        self._first = self._current = first
+        self._apply, self._load_certificate = apply, load_certificate
+        self._status = ConfigStatus()
+        self._lock = asyncio.Lock()
+
+    async def reload(self) -> ConfigStatus:
+        async with self._lock:
+            before = self._status
+            try:
+                new = await asyncio.to_thread(self._read)
+            except ValueError as error:
+                log.warning("not reloaded, and nothing has changed: %s", error)
+                self._status = ConfigStatus(before.reloads, str(error), before.needs_restart)
+                await self._apply(None, self._status)
+                return self._status
+            self._current, settings = new.configuration, new.configuration.process
+            self._status = ConfigStatus(before.reloads + 1, "", new.needs_restart)
+            await self._apply(new, self._status)
+            log.info("reloaded %s", settings.config or settings.ssl_certfile)
+            if new.needs_restart:
+                log.warning("these changes need a restart: %s", ", ".join(new.needs_restart))
+            return self._status
+
+    def _read(self) -> Edition:
+        """Raises ValueError with the reason."""
+        first = self._first.process
+        if not (first.config or first.ssl_certfile):
+            raise ValueError("this proxy was started without --config or --ssl-certfile")
+        new, certificate = self._current.read_again(), None
+        if new.takes_reports and not self._first.takes_reports:
+            raise ValueError("lmcache needs a restart, which opens the --telemetry-port")
+        settings = new.process
+        if first.ssl_certfile and settings.ssl_certfile:
+            certificate = self._load_certificate(settings.ssl_certfile, settings.ssl_keyfile)
+        in_effect = dataclasses.replace(
+            settings, state_dir=first.state_dir, cluster_key=first.cluster_key
+        )
+        keys, needs_restart = in_effect.operator_keys(), self._first.needs_restart_for(new)
+        return Edition(_with_workers(new, first.workers), certificate, keys, needs_restart)
+
+
 @dataclasses.dataclass(eq=False, repr=False)
 class Reloader:
-    """Runs one reload at a time. Each applies the whole file, or nothing."""
+    """Starts reloads of the whole door, and applies them to this process."""
 
     current: Configuration
     _fleet: Fleet
@@ -28,12 +90,20 @@ class Reloader:
 
     def __post_init__(self) -> None:
         self.status = ConfigStatus()
-        self._first = self.current
+        self._reload: Callable[[], Awaitable[ConfigStatus]]
+        self._reload = Reloads(self.current, self.apply).reload
         self._lock = asyncio.Lock()
         self._tasks: set[asyncio.Task[ConfigStatus]] = set()
 
+    def leave_to(self, reload: Callable[[], Awaitable[ConfigStatus]]) -> None:
+        """A supervisor reads the files, and has each of its workers `apply` them."""
+        self._reload = reload
+
     def start(self) -> asyncio.Task[ConfigStatus]:
-        self._tasks.add(task := spawn(self._reload()))
+        async def reload() -> ConfigStatus:
+            return await self._reload()
+
+        self._tasks.add(task := spawn(reload()))
         task.add_done_callback(self._tasks.discard)
         return task
 
@@ -41,37 +111,30 @@ class Reloader:
         for task in self._tasks:
             task.cancel()
 
-    async def _reload(self) -> ConfigStatus:
+    async def apply(self, new: Edition | None, status: ConfigStatus) -> None:
         async with self._lock:
-            before = self.status
-            try:
-                new, certificate, keys = await asyncio.to_thread(self._read)
-            except ValueError as error:
-                log.warning("not reloaded, and nothing has changed: %s", error)
-                self.status = ConfigStatus(before.reloads, str(error), before.needs_restart)
-                return self.status
-            await self._fleet.reconfigure(new.deployments)
-            self._on_reload(new.process, keys)
-            if self._certificate and certificate:
-                self._certificate.renew(certificate)
-            self.current = new
-            self.status = ConfigStatus(before.reloads + 1, "", self._first.needs_restart_for(new))
-            log.info("reloaded %s", new.process.config or new.process.ssl_certfile)
-            if names := self.status.needs_restart:
-                log.warning("these changes need a restart: %s", ", ".join(names))
-            return self.status
+            if new:
+                # Labels take a while, and are kept. Another process may have read the keys.
+                keys = new.configuration.process.tenants_by_key()
+                await asyncio.to_thread(list, map(label_of, keys))
+                await self._fleet.reconfigure(new.configuration.deployments)
+                self.take_over(new)
+            self.status = status
 
-    def _read(self) -> tuple[Configuration, Certificate | None, OperatorKeys]:
-        """Raises ValueError with the reason."""
-        if not (self.current.process.config or self._certificate):
-            raise ValueError("this proxy was started without --config or --ssl-certfile")
-        new, certificate = self.current.read_again(), None
-        if new.takes_reports and not self._first.takes_reports:
-            raise ValueError("lmcache needs a restart, which opens the --telemetry-port")
-        settings, first = new.process, self._first.process
-        if self._certificate and settings.ssl_certfile:
-            certificate = Certificate(settings.ssl_certfile, settings.ssl_keyfile)
-        in_effect = dataclasses.replace(
-            settings, state_dir=first.state_dir, cluster_key=first.cluster_key
-        )
-        return new, certificate, in_effect.operator_keys()
+    def take_over(self, new: Edition) -> None:
+        """The fleet already has its deployments."""
+        self._on_reload(new.configuration.process, new.keys)
+        if self._certificate and new.certificate:
+            self._certificate.renew(new.certificate)
+        self.current = new.configuration
+
+
+def _with_workers(new: Configuration, workers: int) -> Configuration:
+    """Some limits are divided by the number of workers, which only a restart changes."""
+    return dataclasses.replace(
+        new,
+        process=dataclasses.replace(new.process, workers=workers),
+        deployments={
+            name: dataclasses.replace(one, workers=workers) for name, one in new.deployments.items()
+        },
+    )

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from pd_proxy.admission.gate import Gate
 from pd_proxy.admission.headroom import Headroom
@@ -39,6 +40,7 @@ from pd_proxy.scheduling.timings import Timings
 from pd_proxy.side_channels.bootstrap import Bootstraps
 from pd_proxy.side_channels.callbacks import Callbacks
 from pd_proxy.side_channels.telemetry import Telemetry
+from proxy_core.endpoints.asking import ShareProbe
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.endpoints.pool import Pool
 from proxy_core.endpoints.prober import Prober
@@ -71,6 +73,9 @@ class Shared:
     salts: CacheSalts  # over the agreed `DecoderSecrets`, which follow a decoder across deployments
     refusals: Refusals
     doors: Doors
+    # These come from a supervisor. The directory is the workers' own, and outlasts each of them.
+    scratch: Path | None = None
+    share_probe: ShareProbe | None = None
 
 
 class Summed:
@@ -109,7 +114,9 @@ class Local:
     ) -> None:
         settings = shared.settings
         prefillers, decoders = summed.prefillers.pool, summed.decoders.pool
-        self.prober = prober = Prober(settings.probe_interval, settings.probe_timeout, engine_key)
+        self.prober = prober = Prober(
+            settings.probe_interval, settings.probe_timeout, engine_key, share=shared.share_probe
+        )
         self.links = links = Links(shared.context, settings.cluster_key, settings.link == "auto")
         self.upstream = Upstream(engine_key, prober, settings.max_reply_size, links.ready)
         self.bootstraps = Bootstraps(prober)

@@ -4,12 +4,11 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import NamedTuple
 
 from pd_proxy.config.settings import Settings
-from pd_proxy.metering.trace_file import TraceFile
-from pd_proxy.storage.line_file import LineFile
+from pd_proxy.metering.trace_file import TraceFile, new_salt
+from pd_proxy.storage.line_file import LineFile, Lines
 from pd_proxy.storage.paths import state_path
 from pd_proxy.tenancy.counts import Counts
 from proxy_core.api.prompt import Prompt
@@ -17,6 +16,7 @@ from proxy_core.exchange.exchange import Exchange
 from proxy_core.observe.logs import utc_time
 from registry import clock
 
+USAGE_LOG, TRACE_FILE = "usage-log", "trace-file"
 _USAGE_LOG_VERSION = 1
 _LONGEST_TEXT = 200
 
@@ -24,7 +24,7 @@ _LONGEST_TEXT = 200
 class Records(NamedTuple):
     """Each is None unless its flag is set."""
 
-    usage_log: LineFile | None
+    usage_log: Lines | None
     trace_file: TraceFile | None
 
     @property
@@ -69,18 +69,23 @@ class Records(NamedTuple):
 
 
 @contextmanager
-def open_records(settings: Settings) -> Iterator[Records]:
+def open_line_files(settings: Settings) -> Iterator[dict[str, LineFile]]:
     """Raises StartupError if a file cannot be opened, or at the end if it lacks some lines."""
     with ExitStack() as stack:
-
-        def opened(path: Path, name: str) -> LineFile:
+        files = {}
+        for name, path in ((USAGE_LOG, settings.usage_log), (TRACE_FILE, settings.trace_file)):
             # Any number of proxies can have port 0.
             ending = f".{name}.unwritten" if settings.port else f".{os.getpid()}.{name}.unwritten"
-            spare = state_path(settings.state_dir, settings.host, settings.port, ending)
-            return stack.enter_context(LineFile(path, f"--{name}", spare))
+            if path:
+                spare = state_path(settings.state_dir, settings.host, settings.port, ending)
+                files[name] = stack.enter_context(LineFile(path, f"--{name}", spare))
+        yield files
 
-        usage_log = opened(settings.usage_log, "usage-log") if settings.usage_log else None
-        traces = (
-            TraceFile(opened(settings.trace_file, "trace-file")) if settings.trace_file else None
+
+@contextmanager
+def open_records(settings: Settings) -> Iterator[Records]:
+    with open_line_files(settings) as files:
+        traces = files.get(TRACE_FILE)
+        yield Records(
+            files.get(USAGE_LOG), None if traces is None else TraceFile(traces, new_salt())
         )
-        yield Records(usage_log, traces)

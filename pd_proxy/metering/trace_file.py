@@ -5,7 +5,7 @@ import secrets
 import time
 
 from pd_proxy.scheduling.hashing import block_hashes
-from pd_proxy.storage.line_file import LineFile
+from pd_proxy.storage.line_file import Lines
 from proxy_core.api.prompt import Prompt
 
 VERSION = 1
@@ -16,12 +16,16 @@ _BLOCKS = tuple(slice(at, at + _BLOCK_BYTES) for at in range(0, 2**23, _BLOCK_BY
 _ID_BYTES = 6
 
 
+def new_salt() -> bytes:
+    return secrets.token_bytes(32)
+
+
 class TraceFile:
     """Writes Mooncake's fields. The salt is never stored, so the file alone betrays no text."""
 
-    def __init__(self, lines: LineFile) -> None:
+    def __init__(self, lines: Lines, salt: bytes) -> None:
         self._lines = lines
-        self._salted = hashlib.blake2s(key=secrets.token_bytes(32), digest_size=_ID_BYTES)
+        self._salted = hashlib.blake2s(key=salt, digest_size=_ID_BYTES)
 
     def add(
         self, prompt: Prompt, seconds: float, tokens: tuple[int, int], labels: dict[str, str]

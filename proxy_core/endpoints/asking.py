@@ -1,14 +1,18 @@
 """Small requests to engines and their side channels: probes, listings and control routes."""
 
+import asyncio
+import contextlib
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import NamedTuple
 
 import aiohttp
 
+from proxy_core.endpoints.rhythm import Rhythm
 from proxy_core.errors import describe
 from proxy_core.http.messages import PROXY, REFUSED
 from proxy_core.relay.http_client import IDLE_LIMIT, tls_client_context
+from registry import clock
 from registry.address import Address
 from registry.counter import ThrottledCounter
 from registry.hosts import Trust
@@ -17,6 +21,7 @@ from registry.names import ip_of
 log = logging.getLogger(__name__)
 
 _MAX_ANSWER_BYTES = 2**22
+_SUPERVISORS_SLACK = 1.0
 _FROM_A_PROXY = {PROXY.decode(): "1"}
 
 
@@ -39,14 +44,62 @@ class Unreachable(OSError):
     """No connection could be made."""
 
 
-class Asker:
-    """An HTTP client that bounds each answer in time and size, and keeps the engines' key."""
+class Request(NamedTuple):
+    method: str
+    address: Address
+    path: str
+    timeout: float
+    body: bytes | None
+    headers: Mapping[str, str]
 
-    def __init__(self, timeout: float, api_key: str) -> None:
-        self._timeout = timeout
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_LIMIT),
-        )
+
+# An answer with the time at which it was asked for, or why there is none.
+Outcome = tuple[Answer, float] | OSError
+# It has the request sent once for several processes, at the given time or later. It may decline.
+ShareProbe = Callable[[Request, float], Awaitable[Outcome | None]]
+
+
+def new_session() -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_LIMIT)
+    )
+
+
+async def send(session: aiohttp.ClientSession, request: Request) -> Answer:
+    """Bound the answer in time and size. Raises OSError with the reason."""
+    method, address, path, timeout, body, headers = request
+    answer = bytearray()
+    try:
+        async with session.request(
+            method,
+            address.url + path,
+            data=body,
+            headers=headers,
+            timeout=aiohttp.ClientTimeout(timeout),
+            allow_redirects=False,
+            # A probe must trust the same certificates as a request.
+            ssl=tls_client_context() if address.tls else True,
+        ) as response:
+            async for part in response.content.iter_any():
+                answer += part
+                if len(answer) > _MAX_ANSWER_BYTES:
+                    raise OSError(f"its answer to {path} is over {_MAX_ANSWER_BYTES} bytes")
+    except TimeoutError:
+        raise TimeoutError(f"no answer within {timeout:g} s") from None
+    except aiohttp.ClientConnectorError as error:
+        raise Unreachable(describe(error.os_error)) from error.os_error
+    except aiohttp.ClientError as error:
+        raise OSError(describe(error)) from None
+    return Answer(response.status, bytes(answer), response.headers)
+
+
+class Asker:
+    """An HTTP client that keeps the engines' key. Its requests raise OSError with the reason."""
+
+    def __init__(self, timeout: float, api_key: str, share: ShareProbe | None = None) -> None:
+        self.rhythm = Rhythm(is_shared=share is not None)
+        self._timeout, self._share = timeout, share
+        self._session = new_session()
         self._trust_in: Callable[[Address], Trust] = lambda _: Trust.NONE
         self._withheld = ThrottledCounter(log, "key")
         self.set_api_key(api_key)
@@ -67,6 +120,28 @@ class Asker:
     async def get(self, address: Address, path: str) -> Answer:
         return await self.ask("GET", address, path, self._timeout, headers=_FROM_A_PROXY)
 
+    async def probe(self, address: Address, path: str, since: float) -> tuple[Answer, float]:
+        """Like `get`, but a sibling's request will do if it began at `since` or later.
+
+        Also return when the request began.
+        """
+        request = Request("GET", address, path, self._timeout, None, _FROM_A_PROXY)
+        return await self.ask_with_siblings(request, since)
+
+    async def ask_with_siblings(self, request: Request, since: float) -> tuple[Answer, float]:
+        request, outcome = self._with_key(request), None
+        if self._share:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(request.timeout + _SUPERVISORS_SLACK):
+                    outcome = await self._share(request, since)
+        if isinstance(outcome, OSError):
+            raise outcome
+        if not outcome:
+            asked_at = clock.now()
+            outcome = await send(self._session, request), asked_at
+        self._note_answer(request, outcome[0])
+        return outcome
+
     async def close(self) -> None:
         await self._session.close()
 
@@ -80,36 +155,22 @@ class Asker:
         key: str = "",
         headers: Mapping[str, str] = {},
     ) -> Answer:
-        """It sends the engines' key, unless `key` gives another. Raises OSError with the reason."""
-        answer = bytearray()
-        if not key and self.may_have_key(address):
+        """It sends the engines' key, unless `key` gives another."""
+        request = self._with_key(Request(method, address, path, timeout, body, headers), key)
+        self._note_answer(request, answer := await send(self._session, request))
+        return answer
+
+    def _with_key(self, request: Request, key: str = "") -> Request:
+        if not key and self.may_have_key(request.address):
             key = self._api_key
-        try:
-            async with self._session.request(
-                method,
-                address.url + path,
-                data=body,
-                headers={**headers, "authorization": f"Bearer {key}"} if key else headers,
-                timeout=aiohttp.ClientTimeout(timeout),
-                allow_redirects=False,
-                # A probe must trust the same certificates as a request.
-                ssl=tls_client_context() if address.tls else True,
-            ) as response:
-                async for part in response.content.iter_any():
-                    answer += part
-                    if len(answer) > _MAX_ANSWER_BYTES:
-                        raise OSError(f"its answer to {path} is over {_MAX_ANSWER_BYTES} bytes")
-        except TimeoutError:
-            raise TimeoutError(f"no answer within {timeout:g} s") from None
-        except aiohttp.ClientConnectorError as error:
-            raise Unreachable(describe(error.os_error)) from error.os_error
-        except aiohttp.ClientError as error:
-            raise OSError(describe(error)) from None
-        if response.status == 401 and self._api_key and not key:
+        headers = {**request.headers, "authorization": f"Bearer {key}"}
+        return request._replace(headers=headers) if key else request
+
+    def _note_answer(self, request: Request, answer: Answer) -> None:
+        if answer.status == 401 and self._api_key and "authorization" not in request.headers:
             self._withheld.add(
                 "key",
-                f"{address} wants a key, but ours is only for engines that we trust: name it, have "
-                "it register with the --cluster-key, or give both --allow-network and "
+                f"{request.address} wants a key, but ours is only for engines that we trust: name "
+                "it, have it register with the --cluster-key, or give both --allow-network and "
                 "--engine-api-key",
             )
-        return Answer(response.status, bytes(answer), response.headers)

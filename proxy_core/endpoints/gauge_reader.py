@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from proxy_core.endpoints.asking import Asker
 from proxy_core.endpoints.endpoint import Endpoint
+from proxy_core.endpoints.rhythm import recently
 from proxy_core.family.gauges import Metrics
 from proxy_core.scheduling.seats import Reading
 from proxy_core.tasks import spawn
@@ -24,6 +25,7 @@ class GaugeReader:
     def __init__(self, endpoint: Endpoint, asker: Asker, on_asleep: Callable[[], None]) -> None:
         self.is_asleep = False
         self._read_at = -math.inf  # when the latest page was asked for
+        self._tried_at = -math.inf  # and the latest answer of any kind
         self._endpoint = endpoint
         self._asker = asker
         self._on_asleep = on_asleep
@@ -31,33 +33,33 @@ class GaugeReader:
         self._reading: asyncio.Task[None] | None = None
 
     async def keep_reading(self, interval: float) -> None:
-        endpoint = self._endpoint
+        endpoint, rhythm = self._endpoint, self._asker.rhythm
         try:
             while True:
-                await asyncio.sleep(interval)
+                await asyncio.sleep(rhythm.delay(interval, clock.now()))
                 if not endpoint.lifecycle.is_up:
                     continue
                 # A DP proxy reads its ranks' gauges, and reports them in its heartbeats.
                 if not endpoint.lists_ranks:
-                    await self.read()
+                    await self.read(recently(interval, clock.now()))
                 if endpoint.lists_ranks or not self._has_gauges:
-                    await asyncio.sleep(_WITHOUT_GAUGES_INTERVAL)
+                    await asyncio.sleep(rhythm.delay(_WITHOUT_GAUGES_INTERVAL, clock.now()))
         finally:
             if self._reading:
                 self._reading.cancel()
 
-    async def read(self, within: float | None = None) -> None:
-        """Those who ask at the same time share one reading."""
-        await asyncio.wait([self._begin()], timeout=within)
+    async def read(self, since: float, within: float | None = None) -> None:
+        """Those who ask at the same time share one reading. So do siblings, from `since` on."""
+        await asyncio.wait([self._begin(since)], timeout=within)
 
     def hurry(self) -> None:
         """Begin a reading, unless the engine has shown that it has no gauges."""
         if self._has_gauges or not self._reading:
-            self._begin()
+            self._begin(clock.now() - _REST)
 
-    def _begin(self) -> asyncio.Task[None]:
+    def _begin(self, since: float) -> asyncio.Task[None]:
         if not self._reading or self._reading.done():
-            self._reading = spawn(self._read())
+            self._reading = spawn(self._read(max(since, math.nextafter(self._tried_at, math.inf))))
         return self._reading
 
     async def read_since(self, since: float, within: float) -> bool:
@@ -68,14 +70,15 @@ class GaugeReader:
             if self._read_at < since:
                 await asyncio.sleep(max(0, self._read_at + _REST - clock.now()))
             if self._read_at < since:
-                await self.read(deadline - clock.now())
+                await self.read(since, deadline - clock.now())
         return self._read_at >= since
 
-    async def _read(self) -> None:
+    async def _read(self, since: float) -> None:
         endpoint, asked_at, status, page = self._endpoint, clock.now(), 0, b""
         probes = endpoint.family.probes
         with contextlib.suppress(OSError):
-            status, page, _ = await self._asker.get(endpoint.address, probes.METRICS_PATH)
+            answer, asked_at = await self._asker.probe(endpoint.address, probes.METRICS_PATH, since)
+            status, page, self._tried_at = answer.status, answer.body, asked_at
             for member in endpoint.members:
                 member.activity.note_answer(asked_at)
         page, self._failures = (page, 0) if status == 200 else (b"", self._failures + 1)

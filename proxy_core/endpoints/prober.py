@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from proxy_core.endpoints import builds
-from proxy_core.endpoints.asking import Asker, Unreachable
+from proxy_core.endpoints.asking import Answer, Asker, ShareProbe, Unreachable
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.endpoints.gauge_reader import GaugeReader
 from proxy_core.endpoints.lifecycle import Diagnosis, Fault, State
+from proxy_core.endpoints.rhythm import recently, until_multiple
 from proxy_core.endpoints.step_probe import StepProbe
 from proxy_core.errors import KEY_REFUSED, describe, is_our_shortage
 from proxy_core.freezes import OwnFreezes
@@ -40,23 +41,34 @@ class _Watch:
     is_idle: Callable[[Endpoint], bool]
     gauges: GaugeReader
     steps: StepProbe
+    since: float  # a sibling's request serves this probe if it began then or later
     listed_at: float = -math.inf
     has_pause_route: bool = True  # an engine may have it only in a development mode
     refuses_key: bool = False
     hurry: asyncio.Event = field(default_factory=asyncio.Event)
     next_done: asyncio.Event = field(default_factory=asyncio.Event)
+    first_done: asyncio.Event = field(default_factory=asyncio.Event)
     tasks: list[asyncio.Task[None]] = field(init=False)
+
+    def probe_now(self) -> None:
+        self.since = clock.now()
+        self.hurry.set()
 
 
 class Prober:
     """Keeps each watched endpoint's health, models and gauges up to date."""
 
     def __init__(
-        self, interval: float, timeout: float, api_key: str, needs_key: bool = True
+        self,
+        interval: float,
+        timeout: float,
+        api_key: str,
+        needs_key: bool = True,
+        share: ShareProbe | None = None,
     ) -> None:
         """A caller that sends no requests unsets `needs_key`: a refused key is then no fault."""
         self._needs_key = needs_key
-        self.asker = Asker(timeout, api_key)
+        self.asker = Asker(timeout, api_key, share)
         self.own_freezes = OwnFreezes()
         # How often an engine was seen to pause or to go on, in which time its weights may change.
         self.halts_seen = 0
@@ -79,7 +91,8 @@ class Prober:
         """
         gauges = GaugeReader(endpoint, self.asker, on_asleep=lambda: self.probe_now(endpoint))
         steps = StepProbe(endpoint, self.asker)
-        watch = self._watches[endpoint] = _Watch(on_change, is_idle, gauges, steps)
+        since = recently(self._interval, clock.now())
+        watch = self._watches[endpoint] = _Watch(on_change, is_idle, gauges, steps, since)
         watch.tasks = [
             spawn(self._keep_probing(endpoint, watch)),
             spawn(gauges.keep_reading(self._interval)),
@@ -87,7 +100,7 @@ class Prober:
 
     def probe_now(self, endpoint: Endpoint) -> None:
         if watch := self._watches.get(endpoint):
-            watch.hurry.set()
+            watch.probe_now()
 
     async def look_at(self, endpoint: Endpoint, within: float, needs_step: bool = False) -> None:
         """Bring its ranks' activity up to date, as far as that can be done in time.
@@ -95,8 +108,8 @@ class Prober:
         With `needs_step`, a rank that has no other way to show a step is asked for a token.
         """
         if watch := self._watches.get(endpoint):
-            watch.hurry.set()
-            await watch.gauges.read(within)
+            watch.probe_now()
+            await watch.gauges.read(watch.since, within)
             if needs_step:
                 await watch.steps.ask(within)
 
@@ -116,20 +129,25 @@ class Prober:
     async def is_gone(self, endpoint: Endpoint) -> bool:
         """Say whether the endpoint has left, or fails a probe that begins after this call."""
         if (watch := self._watches.get(endpoint)) and endpoint.lifecycle.is_up:
-            watch.hurry.set()
+            watch.probe_now()
             await watch.next_done.wait()
         return endpoint not in self._watches or not endpoint.lifecycle.is_up
 
     async def probe(self, endpoint: Endpoint) -> None:
         """Wait for a probe that begins after this call, but not for long."""
         if watch := self._watches.get(endpoint):
-            watch.hurry.set()
+            watch.probe_now()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(watch.next_done.wait(), 2 * self._timeout)
+
+    async def until_all_probed(self) -> None:
+        for watch in list(self._watches.values()):
+            await watch.first_done.wait()
 
     def forget(self, endpoint: Endpoint) -> None:
         watch = self._watches.pop(endpoint)
         watch.next_done.set()
+        watch.first_done.set()
         watch.steps.close()
         for task in watch.tasks:
             task.cancel()
@@ -138,7 +156,7 @@ class Prober:
         """The engine may have changed its models, its version or its key, so ask again."""
         if watch := self._watches.get(endpoint):
             watch.listed_at = -math.inf
-            watch.hurry.set()
+            watch.probe_now()
 
     async def refresh_models(self) -> None:
         """Read again any model list that is older than a probe interval, to find new adapters."""
@@ -172,21 +190,27 @@ class Prober:
                 log.exception("bug while probing %s; probing goes on", endpoint.label)
             finally:
                 done.set()
+                watch.first_done.set()
             # A silence is followed up at once, since a frozen engine still takes work.
-            if not was_silent:
-                await self._until_due(endpoint, watch)
+            period = self._timeout if was_silent else await self._until_due(endpoint, watch)
+            watch.since = max(watch.since, recently(period, clock.now()))
 
-    async def _until_due(self, endpoint: Endpoint, watch: _Watch) -> None:
+    async def _until_due(self, endpoint: Endpoint, watch: _Watch) -> float:
+        """Return the period with which it is probed."""
         is_up, is_halted = endpoint.lifecycle.is_up, endpoint.lifecycle.is_halted
-        delay = self._interval if is_up or is_halted else self._interval / _EAGERNESS
+        period = self._interval if is_up or is_halted else self._interval / _EAGERNESS
+        rhythm, began = self.asker.rhythm, clock.now()
+        delay = rhythm.delay(period, began)
         for _ in range(_INTERVALS_WHEN_IDLE if is_up else 1):
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(delay):
                     await watch.hurry.wait()
+            is_time = rhythm.has_struck(_INTERVALS_WHEN_IDLE * period, began, clock.now())
+            if is_time or watch.hurry.is_set() or not watch.is_idle(endpoint):
+                break
             # Idle nodes are looked at together, which wakes the loop once for all of them.
-            delay = 1.5 * self._interval - (clock.now() + self._interval / 2) % self._interval
-            if watch.hurry.is_set() or not watch.is_idle(endpoint):
-                return
+            delay = until_multiple(period, clock.now())
+        return period
 
     async def _probe(self, endpoint: Endpoint, watch: _Watch) -> bool:
         """Return whether the endpoint stayed silent."""
@@ -229,9 +253,9 @@ class Prober:
 
     async def _examine(self, endpoint: Endpoint, watch: _Watch) -> Diagnosis | None:
         """Return why the endpoint cannot work, if so. Raises OSError if it does not answer."""
-        started, is_up = clock.now(), endpoint.lifecycle.is_up
-        probes = endpoint.family.probes
-        answer = await self.asker.get(endpoint.address, probes.HEALTH_PATH)
+        probes, is_up = endpoint.family.probes, endpoint.lifecycle.is_up
+        answer, started = await self.asker.probe(endpoint.address, probes.HEALTH_PATH, watch.since)
+        watch.since = max(watch.since, started)
         endpoint.note_is_node(HAS_SIGNS.decode() in answer.headers)
         if answer.refusal:
             return Diagnosis(Fault.ERROR, answer.refusal)
@@ -242,7 +266,8 @@ class Prober:
         endpoint.note_builds(builds.from_header(answer.headers.get(BUILDS.decode(), "")))
         if is_up and endpoint.builds != builds_before:
             watch.on_change(endpoint)
-        if not is_up or started > watch.listed_at + _MODELS_INTERVAL:
+        is_time = self.asker.rhythm.has_struck(_MODELS_INTERVAL, watch.listed_at, started)
+        if is_time or not is_up or started > watch.listed_at + _MODELS_INTERVAL:
             # It may have restarted with other weights, so the list that we have is worth nothing.
             if not await self._list_models(endpoint, watch) and endpoint.models and not is_up:
                 return Diagnosis(Fault.ERROR, f"it does not answer on {probes.MODELS_PATH}")
@@ -253,7 +278,7 @@ class Prober:
         # An engine may pass that probe while asleep or paused. A DP proxy checks its own ranks.
         if not endpoint.is_node:
             if not is_up:
-                await watch.gauges.read()
+                await watch.gauges.read(watch.since)
             if watch.gauges.is_asleep:
                 return _ASLEEP
             if is_paused := watch.has_pause_route and await self._is_paused(endpoint, watch):
@@ -269,7 +294,7 @@ class Prober:
         """Return None if it does not say in time. The engine core answers only between steps."""
         probes = endpoint.family.probes
         try:
-            answer = await self.asker.get(endpoint.address, probes.IS_PAUSED_PATH)
+            answer = await self._get(endpoint, watch, probes.IS_PAUSED_PATH)
         except OSError:
             return None
         is_paused = probes.read_is_paused(answer.body)
@@ -289,7 +314,7 @@ class Prober:
         watch.listed_at, before = clock.now(), _identity(endpoint)
         probes = endpoint.family.probes
         try:
-            answer = await self.asker.get(endpoint.address, probes.MODELS_PATH)
+            answer = await self._get(endpoint, watch, probes.MODELS_PATH)
         except OSError:
             return False
         if endpoint not in self._watches:
@@ -298,13 +323,16 @@ class Prober:
         if answer.status in (401, 403) and endpoint.lifecycle.fault is not Fault.KEY_REFUSED:
             log.warning("%s wants an API key that we lack: set --engine-api-key", endpoint.label)
         with contextlib.suppress(OSError):
-            said = await self.asker.get(endpoint.address, probes.VERSION_PATH)
+            said = await self._get(endpoint, watch, probes.VERSION_PATH)
             endpoint.note_version(probes.read_version(said.body))
         if (models := probes.read_models(answer.body)) is not None:
             endpoint.note_models(models)
         if _identity(endpoint) != before and endpoint.lifecycle.is_up and endpoint in self._watches:
             watch.on_change(endpoint)
         return True
+
+    async def _get(self, endpoint: Endpoint, watch: _Watch, path: str) -> Answer:
+        return (await self.asker.probe(endpoint.address, path, watch.since))[0]
 
 
 def _identity(endpoint: Endpoint) -> object:

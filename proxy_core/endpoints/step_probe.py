@@ -5,16 +5,16 @@ A frozen engine core passes every other probe, and renews no KV lease.
 
 import asyncio
 import contextlib
+import math
 
 import msgspec
 
 from proxy_core.api import COMPLETIONS
-from proxy_core.endpoints.asking import Asker
+from proxy_core.endpoints.asking import Asker, Request
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.endpoints.stats import MemberStats
 from proxy_core.family.probes import new_probe_id
 from proxy_core.tasks import spawn
-from registry import clock
 
 _TIMEOUT = 60.0
 _BODY = msgspec.json.encode(COMPLETIONS.smallest_request)
@@ -26,6 +26,7 @@ class StepProbe:
     def __init__(self, endpoint: Endpoint, asker: Asker) -> None:
         self._endpoint, self._asker = endpoint, asker
         self._tasks: dict[MemberStats, asyncio.Task[None]] = {}
+        self._asked_at: dict[MemberStats, float] = {}
 
     async def ask(self, within: float) -> None:
         self._tasks = {member: task for member, task in self._tasks.items() if not task.done()}
@@ -43,11 +44,14 @@ class StepProbe:
         to_rank = self._endpoint.family.requests.dp_rank_header(member.dp_rank)
         headers = {name.decode(): value.decode() for name, value in to_rank}
         headers |= {"content-type": "application/json", "x-request-id": new_probe_id()}
-        address, asked_at = self._endpoint.address, clock.now()
+        request = Request(
+            "POST", self._endpoint.address, COMPLETIONS.path, _TIMEOUT, _BODY, headers
+        )
         with contextlib.suppress(OSError):
-            answer = await self._asker.ask(
-                "POST", address, COMPLETIONS.path, _TIMEOUT, _BODY, headers=headers
-            )
+            # A sibling's request will do, as long as it tells us something new.
+            since = math.nextafter(self._asked_at.get(member, -math.inf), math.inf)
+            answer, asked_at = await self._asker.ask_with_siblings(request, since)
+            self._asked_at[member] = asked_at
             if answer.status == 200:
                 member.activity.note_step(asked_at)
                 self._endpoint.activity.note_step(asked_at)

@@ -26,12 +26,14 @@ class OneLineFormatter(logging.Formatter):
 class JsonFormatter(logging.Formatter):
     """Writes each record as one JSON object, with a key for each entry of `extra["fields"]`."""
 
-    def __init__(self, program: str) -> None:
+    def __init__(self, program: str, worker: int | None = None) -> None:
         super().__init__()
-        self._program = program
+        self._program, self._worker = program, worker
 
     def format(self, record: logging.LogRecord) -> str:
         fields = getattr(record, "fields", {})
+        if hasattr(record, "worker"):
+            fields = {"worker": record.worker} | fields
         if record.exc_info:
             fields = fields | {"traceback": self.formatException(record.exc_info)}
         return self.line(record.created, record.levelname.lower(), record.getMessage(), fields)
@@ -43,6 +45,8 @@ class JsonFormatter(logging.Formatter):
             "program": self._program,
             "message": message,
         }
+        if self._worker is not None:
+            head["worker"] = self._worker
         head |= fields
         # msgspec is much faster, but it would not escape the line breaks that are beyond ASCII.
         try:
@@ -54,11 +58,12 @@ class JsonFormatter(logging.Formatter):
 class _Handler(logging.StreamHandler[TextIO]):
     """Writes to standard error, and can write a line without a record."""
 
-    def __init__(self, program: str, log_format: str) -> None:
+    def __init__(self, program: str, log_format: str, worker: int | None) -> None:
         super().__init__()
-        self._program = program
-        text = OneLineFormatter(f"%(asctime)s %(levelname)s {program}: %(message)s")
-        self.setFormatter(JsonFormatter(program) if log_format == "json" else text)
+        self._program = _name(program, worker)
+        layout = "%(asctime)s %(levelname)s %(speaker)s: %(message)s"
+        text = OneLineFormatter(layout, defaults={"speaker": self._program})
+        self.setFormatter(JsonFormatter(program, worker) if log_format == "json" else text)
 
     def write_info(self, message: str, fields: Callable[[], Fields]) -> None:
         now = time.time()
@@ -88,9 +93,14 @@ def log_request(log: logging.Logger, message: str, fields: Callable[[], Fields])
             log.info("%s", message, extra={"fields": fields()})
 
 
-def start_logging(program: str, log_level: str, log_format: str) -> None:
-    logging.basicConfig(handlers=[_Handler(program, log_format)])
+def start_logging(program: str, log_level: str, log_format: str, worker: int | None = None) -> None:
+    logging.basicConfig(handlers=[_Handler(program, log_format, worker)])
     set_log_level(log_level)
+
+
+def said_by(program: str, worker: int) -> Fields:
+    """Return the `extra` with which a supervisor logs a line of its worker's."""
+    return {"speaker": _name(program, worker), "worker": worker}
 
 
 def set_log_level(log_level: str) -> None:
@@ -103,6 +113,10 @@ def set_log_level(log_level: str) -> None:
 def utc_time(at: float) -> str:
     """Return it in ISO 8601, to the millisecond. `datetime` takes several times as long."""
     return f"{_utc_second(int(at))}.{int(at % 1 * 1000):03}+00:00"
+
+
+def _name(program: str, worker: int | None) -> str:
+    return program if worker is None else f"{program}/{worker}"
 
 
 def _escaped(line: str) -> str:

@@ -30,13 +30,18 @@ Service = AbstractAsyncContextManager[Drain | None]
 def run(program: str, log_level: str, log_format: str, service: Service) -> int:
     """Keep the service open until a signal comes, and return the exit status."""
     start_logging(program, log_level, log_format)
+    return run_to_end(program, until_signalled(service))
+
+
+def run_to_end(program: str, main: Coroutine[None, None, None]) -> int:
+    """Return the exit status."""
     # By default a SIGHUP would end the process, and its streams with it.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     raise_open_file_limit()
     _calm_garbage_collector()
     _keep_freed_memory()
     try:
-        uvloop.run(until_signalled(service))
+        uvloop.run(main)
     except StartupError as error:
         print(f"{program}: error: {error}", file=sys.stderr)
         return 1
