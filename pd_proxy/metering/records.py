@@ -87,5 +87,5 @@ def open_records(settings: Settings) -> Iterator[Records]:
     with open_line_files(settings) as files:
         traces = files.get(TRACE_FILE)
         yield Records(
-            files.get(USAGE_LOG), None if traces is None else TraceFile(traces, new_salt())
+            files.get(USAGE_LOG), TraceFile(traces, new_salt()) if traces else None
         )

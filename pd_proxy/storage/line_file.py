@@ -49,9 +49,6 @@ class LineFile:
         self._lines: deque[bytes] = deque()
         self._copied = 0  # the spare file has exactly so many of the first lines
 
-    def __len__(self) -> int:
-        return len(self._lines)
-
     def __enter__(self) -> Self:
         try:
             os.close(self._open())

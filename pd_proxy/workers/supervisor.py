@@ -195,7 +195,7 @@ class Supervisor:
             self._is_behind_balancer,
             self._ports.hosts.refusals.status(),
             total([one.dropped for one in listeners], BadMessage.KINDS),
-            None if usage_log is None else usage_log.status(),
+            usage_log.status() if usage_log else None,
         )
         report = await child.control.ask(check)
         if child.is_ready and not child.is_retiring:
