@@ -86,6 +86,4 @@ def open_line_files(settings: Settings) -> Iterator[dict[str, LineFile]]:
 def open_records(settings: Settings) -> Iterator[Records]:
     with open_line_files(settings) as files:
         traces = files.get(TRACE_FILE)
-        yield Records(
-            files.get(USAGE_LOG), TraceFile(traces, new_salt()) if traces else None
-        )
+        yield Records(files.get(USAGE_LOG), TraceFile(traces, new_salt()) if traces else None)

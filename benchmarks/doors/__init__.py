@@ -1,0 +1,1 @@
+"""What it costs for several workers and front doors to act as one."""
