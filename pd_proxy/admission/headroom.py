@@ -6,9 +6,10 @@
 """
 
 import math
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 
+from pd_proxy.admission.said import Wanted, name_of
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.scheduling.load import EndpointLoad, Reservation
 
@@ -26,6 +27,7 @@ class Headroom:
     def __init__(self) -> None:
         self._arrivals = defaultdict[int, deque[float]](lambda: deque(maxlen=_MOST_SEATS))
         self._kept: list[Reservation[Rank]] = []  # by requests that could not give way
+        self._heard: dict[str, Wanted] = {}  # by worker
 
     def note_kept(self, reservation: Reservation[Rank]) -> None:
         self._kept = [reservation, *(one for one in self._kept if one.is_open)]
@@ -34,11 +36,16 @@ class Headroom:
         """Say whether one more request that could not give way may have a seat."""
         if not _FEWEST_SEATS <= (seats := sum([load.seats for load in endpoints])) < math.inf:
             return True
-        there = set(endpoints)
-        kept = [one for one in self._kept if one.is_open and one.rank.endpoint_load in there]
-        return sum([one.sequences for one in kept]) < seats - max(
-            1, int(_MOST_OF_THE_SEATS * seats)
-        )
+        kept = sum([Counter(one.kept) for one in self._heard.values()], self._own_kept())
+        there = sum([kept[name_of(rank)] for load in endpoints for rank in load.ranks])
+        return there < seats - max(1, int(_MOST_OF_THE_SEATS * seats))
+
+    def _own_kept(self) -> Counter[str]:
+        kept = Counter[str]()
+        for one in self._kept:
+            if one.is_open:
+                kept[name_of(one.rank)] += one.sequences
+        return kept
 
     def note_arrival(self, priority: int, now: float) -> None:
         self._arrivals[priority].append(now)
@@ -48,10 +55,21 @@ class Headroom:
     ) -> bool:
         """Say whether this priority must leave the free seats of these endpoints alone."""
         wanted = sum([_recent(of, now) for one, of in self._arrivals.items() if one < priority])
+        for said in self._heard.values():
+            wanted += sum([count for one, count in said.arrivals.items() if one < priority])
         if not wanted or (seats := sum([load.seats for load in endpoints])) == math.inf:
             return False
         free = sum([load.free_seats for load in endpoints])
         return 0 < free <= min(wanted, int(_MOST_OF_THE_SEATS * seats))
+
+    def say(self, now: float) -> Wanted:
+        arrivals = {one: count for one, of in self._arrivals.items() if (count := _recent(of, now))}
+        return Wanted(arrivals, dict(self._own_kept()))
+
+    def hear(self, worker: str, said: Wanted) -> None:
+        self._heard.pop(worker, None)
+        if said.arrivals or said.kept:
+            self._heard[worker] = said
 
 
 def _recent(arrivals: deque[float], now: float) -> int:

@@ -3,9 +3,12 @@
 An engine finishes a prompt that it has begun before it takes the next, whatever their priorities.
 """
 
+import itertools
 import math
 from collections import Counter
+from collections.abc import Iterable
 
+from pd_proxy.admission.said import Prompts, Speaker, name_of
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.scheduling.load import Reservation
 
@@ -22,9 +25,14 @@ class LowerPrompts:
     def __init__(self) -> None:
         self._prompts: dict[Reservation[Rank], tuple[int, float]] = {}
         self._size_when_tidy = 0
+        self._heard: dict[str, list[Prompts]] = {}  # by worker
+        self._speaker: Speaker | None = None
 
     def __bool__(self) -> bool:
-        return bool(self._prompts)
+        return bool(self._prompts or self._heard)
+
+    def share(self, speaker: Speaker) -> None:
+        self._speaker = speaker
 
     def add(
         self, reservation: Reservation[Rank], priority: int, now: float, seconds: float = math.inf
@@ -32,18 +40,37 @@ class LowerPrompts:
         self._prompts[reservation] = priority, now + seconds
         if len(self._prompts) > 2 * self._size_when_tidy:
             self._tidy(now)
+        if self._speaker and reservation.tokens > FEW_TOKENS:
+            self._speaker.hurry()
 
     def remove(self, reservation: Reservation[Rank]) -> None:
         self._prompts.pop(reservation, None)
 
-    def ahead_of(self, priority: int, now: float) -> Counter[Rank]:
+    def ahead_of(self, priority: int, ranks: Iterable[Rank], now: float) -> Counter[Rank]:
         """Return each rank's tokens of lower priorities, and of this priority's long prompts."""
         self._tidy(now)
         tokens = Counter[Rank]()
         for reservation, (theirs, _) in self._prompts.items():
             if theirs > priority or (theirs == priority and reservation.tokens > LONG_PROMPT):
                 tokens[reservation.rank] += reservation.tokens
+        by_name = {name_of(rank): rank for rank in ranks} if self._heard else {}
+        for one in itertools.chain(*self._heard.values()):
+            if one.priority >= priority and (rank := by_name.get(one.rank)):
+                tokens[rank] += one.tokens if one.priority > priority else one.of_long_ones
         return tokens
+
+    def say(self, now: float) -> list[Prompts]:
+        self._tidy(now)
+        tokens, of_long_ones = Counter[tuple[str, int]](), Counter[tuple[str, int]]()
+        for reservation, (priority, _) in self._prompts.items():
+            tokens[key := (name_of(reservation.rank), priority)] += reservation.tokens
+            of_long_ones[key] += reservation.tokens if reservation.tokens > LONG_PROMPT else 0
+        return [Prompts(*key, count, of_long_ones[key]) for key, count in tokens.items()]
+
+    def hear(self, worker: str, said: list[Prompts]) -> None:
+        self._heard.pop(worker, None)
+        if said:
+            self._heard[worker] = said
 
     def _tidy(self, now: float) -> None:
         prompts = self._prompts.items()

@@ -15,18 +15,20 @@ are of one tenant and one priority, and the rules are the same.
 6. Such a turn passes a higher priority only if its own is starved: it has a quarter of what runs
    at most, and none of the last three admissions. Nor does it pass a request that has used up half
    of its timeout.
+
+other_queues.py applies the same rules between workers.
 """
 
 import heapq
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from pd_proxy.admission.claim import Claim
+from pd_proxy.admission.claim import Claim, Priority
 from pd_proxy.admission.shares import Share, Shares
 from pd_proxy.scheduling.matching import Constraints
 from proxy_core.scheduling.load import EndpointLoad
@@ -116,6 +118,10 @@ class Line(Generic[E]):
     def first_due(self) -> E:
         return min([next(iter(entries)) for entries in self._by_timeout.values()], key=_BY_DUE)
 
+    def is_late(self, now: float) -> bool:
+        """Say whether a request has used up half of its timeout."""
+        return now >= (first := self.first_due()).due + first.patience
+
     def standing(self) -> tuple[int, bool, float, bool, int]:
         share, oldest = self.least_served(), next(self.next_up())
         is_retry, is_part = self.constraints.is_retry, self.constraints.is_part
@@ -127,7 +133,9 @@ class Turn(NamedTuple, Generic[E]):
 
     line: Line[E]
     is_overdue: bool = False  # then it is out of turn, by rule 5
-    is_starved: bool = False  # by rule 6
+    is_neglected: bool = False  # the overdue request's tenant has had no turn for as long
+    is_starved: bool = False  # these two are by rule 6
+    passes_higher: bool = False
 
 
 class Order(Generic[E]):
@@ -137,7 +145,10 @@ class Order(Generic[E]):
         self.size = 0
         self.shares = Shares(self._reorder)
         self._lines: dict[tuple[Constraints, int], Line[E]] = {}
-        self._arrivals = itertools.count()
+        self.arrivals = 0  # the number of the latest that we know of, at any worker
+        self.admissions = [0] * len(Priority)  # these two count only this worker's
+        self.overdue_turns = 0
+        self._elsewhere: Collection[tuple[int, bool]] = ()
         self._admissions = ADMISSIONS_BETWEEN_OVERDUE
         self._last_admission: dict[int, int] = {}  # its number, by priority
         self._last_overdue = (0, -math.inf)  # the number of that admission, and its time
@@ -161,7 +172,8 @@ class Order(Generic[E]):
         line, share = self._lines.get(key), self.shares.of(claim)
         self.shares.begin_wait(share, line.least_served() if line else None)
         line = line or self._lines.setdefault(key, Line(*key))
-        entry.number, entry.timeout = next(self._arrivals), self.timeout_of(claim)
+        self.arrivals += 1
+        entry.number, entry.timeout = self.arrivals, self.timeout_of(claim)
         entry.due = claim.since + entry.patience
         line.add(entry, share)
         self.size += 1
@@ -187,11 +199,7 @@ class Order(Generic[E]):
         """The first of these whose line has room gets the next admission."""
         lines = self.lines()
         in_turn = [Turn(line) for line in lines]
-        overdue = [
-            Turn(line, True, self.shares.is_starved(line.priority, _STARVED))
-            for line in lines
-            if self._is_overdue(line, now)
-        ]
+        overdue = [self._overdue(line, lines, now) for line in lines if self._is_overdue(line, now)]
         if not overdue:
             return in_turn
         overdue.sort(key=lambda turn: self._last_admission.get(turn.line.priority, 0))
@@ -200,8 +208,7 @@ class Order(Generic[E]):
             return in_turn + overdue
 
         def place(turn: Turn[E]) -> tuple[float, bool]:
-            passes_higher = turn.is_starved and self._may_pass_higher(turn.line, lines, now)
-            return -math.inf if passes_higher else turn.line.priority, not turn.is_overdue
+            return -math.inf if turn.passes_higher else turn.line.priority, not turn.is_overdue
 
         return sorted(overdue + in_turn, key=place)
 
@@ -211,16 +218,17 @@ class Order(Generic[E]):
         """Remove the request that gets the room on these endpoints, and count its admission."""
         line = turn.line
         entry = line.first_due()
-        if not (turn.is_overdue and line.entries[entry].admitted_at <= now - entry.patience):
+        if not turn.is_neglected:
             entry = _choose(list(itertools.islice(line.next_up(), _CHOICE)), policy, endpoints, now)
-        self.admit(line, entry, now)
+        self.admit(line, entry, now, passes_others=turn.is_neglected and bool(self._elsewhere))
         if turn.is_overdue:
+            self.overdue_turns += 1
             self._last_overdue = self._admissions, now
         return entry
 
-    def admit(self, line: Line[E], entry: E, now: float) -> None:
+    def admit(self, line: Line[E], entry: E, now: float, passes_others: bool = False) -> None:
         is_in_turn = line.entries[entry] is line.least_served() and not line.constraints.is_retry
-        self.note_admission(entry.claim, entry.demand, now, is_in_turn)
+        self.note_admission(entry.claim, entry.demand, now, is_in_turn and not passes_others)
         self.remove(entry)
 
     def note_admission(
@@ -229,6 +237,25 @@ class Order(Generic[E]):
         """Count a request that has been given room, before it is removed if it has waited."""
         self.shares.charge(claim, demand, is_in_turn, now)
         self._last_admission[claim.priority] = self._admissions = self._admissions + 1
+        self.admissions[claim.priority] += 1
+
+    def note_admissions_elsewhere(self, by_priority: list[int], had_overdue_turn: bool) -> None:
+        for priority, count in enumerate(by_priority):
+            if count:
+                self._last_admission[priority] = self._admissions = self._admissions + count
+        if had_overdue_turn:
+            # The time stays, so that each worker's overdue requests get a turn in the end.
+            self._last_overdue = self._admissions, self._last_overdue[1]
+
+    def note_waiting_elsewhere(self, lines: Collection[tuple[int, bool]], arrivals: int) -> None:
+        """`lines` has the priority of each, and whether it is late."""
+        self._elsewhere, self.arrivals = lines, max(self.arrivals, arrivals)
+
+    def _overdue(self, line: Line[E], lines: list[Line[E]], now: float) -> Turn[E]:
+        first, is_starved = line.first_due(), self.shares.is_starved(line.priority, _STARVED)
+        is_neglected = line.entries[first].admitted_at <= now - first.patience
+        passes_higher = is_starved and self._may_pass_higher(line, lines, now)
+        return Turn(line, True, is_neglected, is_starved, passes_higher)
 
     def _is_overdue(self, line: Line[E], now: float) -> bool:
         """Say whether rule 5 gives the line a turn now."""
@@ -243,8 +270,9 @@ class Order(Generic[E]):
         last = max(self._last_admission.get(line.priority, 0), self._last_overdue[0])
         if self._admissions < last + ADMISSIONS_BETWEEN_OVERDUE:
             return False
-        higher = [one.first_due() for one in lines if one.priority < line.priority]
-        return bool(higher) and all(now < one.due + one.patience for one in higher)
+        are_late = [one.is_late(now) for one in lines if one.priority < line.priority]
+        are_late += [is_late for priority, is_late in self._elsewhere if priority < line.priority]
+        return bool(are_late) and not any(are_late)
 
     def _reorder(self, share: Share) -> None:
         for line in self._lines.values():

@@ -6,15 +6,23 @@
 
 A request can also find itself waiting inside an engine, as when the rank turns out to have fewer
 seats than we thought. With --preempt, lower priorities then give way until it has its seats.
+
+The request that gives way may be another worker's. offers.py asks for that, and giving_way.py
+answers.
 """
 
 import asyncio
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
+from pd_proxy.admission.claim import Priority
+from pd_proxy.admission.offers import Choice, Offers
 from pd_proxy.admission.order import Line
 from pd_proxy.admission.queue import Queue, Waiting
+from pd_proxy.admission.said import Cost, Loss
 from pd_proxy.admission.seating import Occupant, Seating
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.errors import Reason
@@ -36,6 +44,14 @@ class _Asking(NamedTuple):
     counts_until: float  # as a slot that is about to be free
 
 
+@dataclass(slots=True)
+class _Unseated:
+    """A request that may be waiting inside an engine."""
+
+    reading: int  # the number of the rank's, when it was sent
+    of_others: int  # the fewest sequences that others have had there since; the rest came later
+
+
 class Preemptor:
     """Asks one deployment's requests to give way."""
 
@@ -43,62 +59,131 @@ class Preemptor:
         self.suspensions = self.restarts = 0
         self.is_on = False  # by --preempt
         self._prefillers, self._decoders = prefillers, decoders
-        self._seating = Seating()
+        self.seating = Seating()
+        self._offers: Offers | None = None
         self._asked: dict[Occupant, _Asking] = {}
         self._found_no_one_at: dict[int, float] = {}  # by the priority for which we searched
-        # Those that may be waiting in an engine, each with the number of the reading at its start.
-        self._unseated: dict[Occupant, int] = {}
+        self._unseated: dict[Occupant, _Unseated] = {}
         self._ticker: asyncio.TimerHandle | None = None
 
     def configure(self, is_on: bool) -> None:
         self.is_on = is_on
 
+    def share(self, offers: Offers) -> None:
+        self._offers = offers
+
     def add(self, occupant: Occupant) -> None:
-        self._seating.add(occupant)
+        self.seating.add(occupant)
 
     def note_sent(self, occupant: Occupant) -> None:
         """Its decoder has the request."""
         rank = occupant.reservation.rank
-        if self.is_on and rank.has_gauges and self._seating.has_lower(occupant.claim.priority):
-            self._unseated[occupant] = rank.seats.reading.number
+        if self.is_on and rank.has_gauges and self.seating.has_lower(occupant.claim.priority):
+            of_others = self.seating.sent_by_others(rank)
+            self._unseated[occupant] = _Unseated(rank.seats.reading.number, of_others)
             self._seat(occupant, clock.now())
             self._keep_ticking()
 
     def remove(self, occupant: Occupant) -> None:
-        self._seating.remove(occupant)
+        self.seating.remove(occupant)
         self._unseated.pop(occupant, None)
         if asking := self._asked.pop(occupant, None):
             asking.task.cancel()
 
     def look(self, now: float) -> None:
         on_their_way = sum(now < asking.counts_until for asking in self._asked.values())
+        offers, priority = self._offers, None
         for line in self._decoders.order.lines():
+            if offers is not None and line.priority != priority:
+                on_their_way += offers.on_their_way(priority := line.priority, now)
             if now < self._found_no_one_at.get(line.priority, -math.inf) + _REST:
                 continue
             endpoints = self._decoders.suitable(line.constraints)
             self._give_unused_slots(line, set(endpoints))
-            wanted = len(line.entries) - on_their_way
+            wanted = self._decoders.without_room(line, now) - on_their_way
             on_their_way = max(0, -wanted)
-            for _ in range(min(wanted, _MOST_AT_ONCE - len(self._asked))):
-                if not (occupant := self._next_to_give_way(endpoints, line.priority, now)):
+            for _ in range(min(wanted, _MOST_AT_ONCE - self._askings)):
+                occupant = self._next_to_give_way(self.seating.at(endpoints), line.priority, now)
+                choice = self._cheaper_elsewhere(occupant, _ranks(endpoints), line.priority, now)
+                if offers is not None and choice:
+                    offers.ask(choice, line.priority, now)
+                elif occupant:
+                    self._ask_for_the_queue(occupant, now)
+                else:
                     self._found_no_one_at[line.priority] = now
                     break
-                self._ask_for_the_queue(occupant, now)
+
+    def look_again(self, now: float) -> None:
+        """Another worker has answered, or offers something else than before."""
+        self._found_no_one_at.clear()
+        for occupant in list(self._unseated):
+            if not occupant.has_output:
+                self._seat(occupant, now)
+        self.look(now)
 
     def can_make_room(self, endpoints: list[Endpoint], priority: int, now: float) -> bool:
         if not self.is_on:
             return False
         if any(one.claim.priority > priority for one in self._asked):
             return True
-        has_lower = any(self._below(self._seating.at(endpoints), priority, now))
-        return has_lower or self._seating.free_seat(endpoints, priority) is not None
+        if (offers := self._offers) is not None and (
+            offers.on_their_way(priority, now) or offers.best(_ranks(endpoints), priority)
+        ):
+            return True
+        has_lower = any(self._below(self.seating.at(endpoints), priority, now))
+        return has_lower or self.seating.free_seat(endpoints, priority) is not None
+
+    def has(self, occupant: Occupant, rank: Rank) -> bool:
+        return occupant in self.seating.on(rank)
+
+    def is_asking(self, occupant: Occupant) -> bool:
+        return occupant in self._asked
+
+    def willing(self, now: float) -> Iterator[tuple[Occupant, Loss]]:
+        """Yield those that would give way to some other request, if any could lack room."""
+        if not self.is_on:
+            return
+        tight = [one for one in self.seating if _can_be_full(one.reservation.rank)]
+        stalled = self._stalled(tight, now)
+        if willing := {*stalled, *self._below(tight, Priority.HIGH, now)}:
+            loss_of = self.seating.losses(now)
+            yield from ((one, loss_of(one)) for one in willing)
+
+    def next_on(self, rank: Rank, priority: int, is_in_engine: bool, now: float) -> Occupant | None:
+        """Return the one that is to give way to another worker's request."""
+        seating = self.seating
+        if not (is_in_engine and self.is_on):
+            return self._next_to_give_way(seating.on(rank), priority, now)
+        sent = (one for one in seating.on(rank) if one.sent_at < math.inf)
+        return self._next_in_engine(list(self._below(sent, priority, now)), now)
+
+    def with_unused_slots(self, priority: int) -> Iterator[tuple[Waiting, Rank]]:
+        """Yield the requests below this priority that keep a slot only to wait for a prefiller."""
+        for line in reversed(self._prefillers.order.lines()):
+            if line.priority <= priority:
+                return
+            for entry in list(reversed(line.entries)) if line.constraints.can_start_over else ():
+                if entry.claim.times_displaced < _MOST_DISPLACEMENTS and entry.decoder:
+                    yield entry, entry.decoder
+
+    def free_unused_slot(self, rank: Rank, priority: int) -> bool:
+        for entry, its_rank in self.with_unused_slots(priority):
+            if its_rank is rank:
+                self._displace(entry)
+                return True
+        return False
 
     def streams(self) -> list[Occupant]:
         """Return those that have shown output, and are not being asked to give way."""
-        return [one for one in self._seating if one.has_output and one not in self._asked]
+        return [one for one in self.seating if one.has_output and one not in self._asked]
 
     def ask(
-        self, occupant: Occupant, why: str, is_wanted: Callable[[], bool], counts_until: float = 0
+        self,
+        occupant: Occupant,
+        why: str,
+        is_wanted: Callable[[], bool],
+        if_not: Callable[[], None] | None = None,
+        counts_until: float = 0,
     ) -> None:
         """Have it give way if it can, and if that is still wanted once it is ready to."""
 
@@ -112,12 +197,15 @@ class Preemptor:
             if has_left:
                 self._count(had_output)
                 self.remove(occupant)
-            elif counts_until:
-                # The next one is asked at once, so that those which decline hide no one.
-                self.look(clock.now())
+            elif if_not:
+                if_not()
 
         task = spawn(asking())
         self._asked[occupant] = _Asking(task, counts_until)
+
+    @property
+    def _askings(self) -> int:
+        return len(self._asked) + len(self._offers or ())
 
     def _count(self, is_stream: bool) -> None:
         if is_stream:
@@ -126,36 +214,41 @@ class Preemptor:
             self.restarts += 1
 
     def _give_unused_slots(self, line: Line[Waiting], endpoints: Collection[Endpoint]) -> None:
-        for entry, rank in self._waiting_for_prefillers(endpoints, line.priority):
+        for entry, rank in self.with_unused_slots(line.priority):
             if not line.entries:
                 return
-            if self._decoders.admit_on(rank, above=entry.claim.priority):
-                entry.claim.note_displaced()
-                self._prefillers.send_one_back(entry, Reason.DISPLACED)
-        while self.is_on and line.entries and self._seating.has_lower(line.priority):
-            free = self._seating.free_seat(endpoints, line.priority)
+            if rank.endpoint in endpoints and self._decoders.admit_on(rank, entry.claim.priority):
+                self._displace(entry)
+        while self.is_on and line.entries and self.seating.has_lower(line.priority):
+            free = self.seating.free_seat(endpoints, line.priority)
             if not (free and self._decoders.admit_on(free, above=line.priority + 1)):
                 return
 
-    def _waiting_for_prefillers(
-        self, endpoints: Collection[Endpoint], priority: int
-    ) -> Iterator[tuple[Waiting, Rank]]:
-        for line in reversed(self._prefillers.order.lines()):
-            if line.priority <= priority:
-                return
-            for entry in list(reversed(line.entries)) if line.constraints.can_start_over else ():
-                can_lose_slot = entry.claim.times_displaced < _MOST_DISPLACEMENTS
-                if can_lose_slot and entry.decoder and entry.decoder.endpoint in endpoints:
-                    yield entry, entry.decoder
+    def _displace(self, entry: Waiting) -> None:
+        entry.claim.note_displaced()
+        self._prefillers.send_one_back(entry, Reason.DISPLACED)
 
     def _next_to_give_way(
-        self, endpoints: list[Endpoint], priority: int, now: float
+        self, occupants: Iterable[Occupant], priority: int, now: float
     ) -> Occupant | None:
         if not self.is_on:
             return None
-        there = list(self._seating.at(endpoints))
-        stalled = [one for one in there if one.is_stalled(now) and one not in self._asked]
-        return self._seating.first_to_give_way(stalled or list(self._below(there, priority, now)))
+        there = list(occupants)
+        candidates = self._stalled(there, now) or list(self._below(there, priority, now))
+        return self.seating.first_to_give_way(candidates, now)
+
+    def _next_in_engine(self, lower: list[Occupant], now: float) -> Occupant | None:
+        return self.seating.last_in_line(lower) or self.seating.first_to_give_way(lower, now)
+
+    def _cheaper_elsewhere(
+        self, ours: Occupant | None, ranks: Iterable[Rank], priority: int, now: float
+    ) -> Choice | None:
+        choice = None if self._offers is None else self._offers.best(ranks, priority)
+        is_dearer = choice and ours and self.seating.losses(now)(ours) <= choice.loss
+        return None if is_dearer else choice
+
+    def _stalled(self, occupants: list[Occupant], now: float) -> list[Occupant]:
+        return [one for one in occupants if one.is_stalled(now) and one not in self._asked]
 
     def _below(
         self, occupants: Iterable[Occupant], priority: int, now: float
@@ -164,36 +257,45 @@ class Preemptor:
             if one.claim.priority > priority and one not in self._asked and one.may_give_way(now):
                 rank = one.reservation.rank
                 # One that is still being prefilled has no seat to free, but only a slot.
-                if one.sent_at < math.inf or rank.own_sequences >= rank.endpoint_load.slots:
+                if one.sent_at < math.inf or rank.taken >= rank.endpoint_load.slots:
                     yield one
 
     def _ask_for_the_queue(self, occupant: Occupant, now: float) -> None:
-        above: float = occupant.claim.priority
-        rank, why = occupant.reservation.rank, _FOR_A_HIGHER_PRIORITY
-        if occupant.is_stalled(now):
-            above, why = math.inf, "its client had stopped reading"
-        self.ask(occupant, why, lambda: self._decoders.admit_on(rank, above), now + _PROMPTLY)
+        above = math.inf if occupant.is_stalled(now) else occupant.claim.priority
+        is_wanted = partial(self._decoders.admit_on, occupant.reservation.rank, above)
+        # If it declines, the next one is asked at once, so that it hides no one.
+        why, until = why_of(occupant, now), now + _PROMPTLY
+        self.ask(occupant, why, is_wanted, lambda: self.look(clock.now()), until)
 
     def _seat(self, occupant: Occupant, now: float) -> None:
         """Ask those ahead of it in its engine to give way, as far as it lacks seats."""
-        seating = self._seating
-        if not occupant.reservation.rank.seats.has_been_full:
+        seating, offers, unseated = self.seating, self._offers, self._unseated[occupant]
+        rank, priority = occupant.reservation.rank, occupant.claim.priority
+        if not rank.seats.has_been_full:
             return
+        # What a DP proxy reports of strangers is too old to show who came first.
+        sent = seating.sent_by_others(rank)
+        unseated.of_others = min(unseated.of_others, sent) if rank.of_workers.requests else sent
         ahead = list(seating.ahead_of(occupant))
-        leaving = [one for one in ahead if one in self._asked]
-        missing = seating.shortfall(occupant) - sum(one.reservation.sequences for one in leaving)
-        lower = list(self._below(ahead, occupant.claim.priority, now)) if missing > 0 else []
+        leaving = sum(one.reservation.sequences for one in ahead if one in self._asked)
+        leaving += 0 if offers is None else offers.leaving(rank, now)
+        missing = seating.shortfall(occupant, unseated.of_others) - leaving
+        lower = list(self._below(ahead, priority, now)) if missing > 0 else []
 
         def is_wanted() -> bool:
             is_waiting = occupant in self._unseated and not occupant.has_output
-            return is_waiting and seating.shortfall(occupant) > 0
+            return is_waiting and seating.shortfall(occupant, unseated.of_others) > 0
 
-        while missing > 0 and len(self._asked) < _MOST_AT_ONCE:
-            if not (other := seating.last_in_line(lower) or seating.first_to_give_way(lower)):
+        while missing > 0 and self._askings < _MOST_AT_ONCE:
+            if other := self._next_in_engine(lower, now):
+                lower.remove(other)
+                missing -= other.reservation.sequences
+                self.ask(other, _FOR_A_HIGHER_PRIORITY, is_wanted)
+            elif offers is not None and (choice := offers.best([rank], priority, Cost.WORK)):
+                missing -= 1
+                offers.ask(choice, priority, now, is_wanted)
+            else:
                 return
-            lower.remove(other)
-            missing -= other.reservation.sequences
-            self.ask(other, _FOR_A_HIGHER_PRIORITY, is_wanted)
 
     def _keep_ticking(self) -> None:
         if self._unseated and not self._ticker:
@@ -201,8 +303,8 @@ class Preemptor:
 
     def _tick(self) -> None:
         self._ticker = None
-        for occupant, number in list(self._unseated.items()):
-            rank = occupant.reservation.rank
+        for occupant, unseated in list(self._unseated.items()):
+            rank, number = occupant.reservation.rank, unseated.reading
             # The first reading after it was sent may have begun before that.
             is_running = rank.seats.reading.number > number + 1 and not rank.seats.reading.waiting
             if occupant.has_output or is_running:
@@ -210,3 +312,15 @@ class Preemptor:
             else:
                 self._seat(occupant, clock.now())
         self._keep_ticking()
+
+
+def why_of(occupant: Occupant, now: float) -> str:
+    return "its client had stopped reading" if occupant.is_stalled(now) else _FOR_A_HIGHER_PRIORITY
+
+
+def _ranks(endpoints: list[Endpoint]) -> Iterator[Rank]:
+    return (rank for endpoint in endpoints for rank in endpoint.ranks)
+
+
+def _can_be_full(rank: Rank) -> bool:
+    return min(rank.seats.limit, rank.endpoint_load.slots, rank.ceiling) < math.inf

@@ -3,7 +3,8 @@
 A request is bound to a rank only when that rank has room, so none waits behind a long request while
 another rank is free. Requests also wait here, for a shorter time, while the pool has no endpoint
 at all, which we call an outage. order.py decides who goes next, room.py where, and places.py who is
-turned away. This file keeps the futures and the timers.
+turned away. other_queues.py leaves room for what waits at other workers. This file keeps the
+futures and the timers.
 
 A refusal must be a status that the client can retry. So a committed request has no timeout, and a
 request is refused just before it would be committed if it is plain that it would wait too long.
@@ -19,8 +20,10 @@ from typing import NamedTuple
 from pd_proxy.admission.claim import Claim, Wait
 from pd_proxy.admission.headroom import Headroom
 from pd_proxy.admission.order import Entry, Line, Order, Turn
+from pd_proxy.admission.other_queues import OtherQueues
 from pd_proxy.admission.places import Busy, Places, to_whom
 from pd_proxy.admission.room import Room, RoomMaker
+from pd_proxy.admission.said import tag_of
 from pd_proxy.scheduling.matching import Constraints, Matching
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.endpoints.pool import Pool
@@ -68,10 +71,11 @@ class Queue:
         self.order: Order[Waiting] = Order()
         self._places: Places[Waiting] = Places()
         self._matching = matching
+        self._others: OtherQueues | None = None
         self._is_closed = False
         self._ticker: asyncio.TimerHandle | None = None
         self.configure(QueueRules())
-        pool.subscribe(self._advance)
+        pool.subscribe(self.advance)
 
     def configure(
         self,
@@ -80,14 +84,22 @@ class Queue:
         headroom: Headroom | None = None,
     ) -> None:
         self._rules = rules
-        self._room = Room(
+        self.room = Room(
             self.pool, self._matching, rules.waits_from, rules.is_top_shared, room_maker, headroom
         )
         self.order.set_timeout(rules.timeout)
         self.order.shares.set_weights(rules.weights)
 
+    def share(self, others: OtherQueues) -> None:
+        self._others = others
+
     def __len__(self) -> int:
         return self.order.size
+
+    @property
+    def has_waiting(self) -> bool:
+        """Whether a request waits for this pool at any worker."""
+        return bool(self.order.size or (self._others and self._others.are_waiting))
 
     @property
     def is_full(self) -> bool:
@@ -105,7 +117,10 @@ class Queue:
         ranks = self.pool.eligible_ranks(model)
         # Without a limit, prompts wait inside the prefillers, which we take to run one at a time.
         running = self.pool.slots or 1
-        waiting = sum(max(0, rank.own_sequences - running) for rank in ranks)
+        sent = (rank.own_sequences + rank.of_workers.sequences for rank in ranks)
+        waiting = sum(max(0, sequences - running) for sequences in sent)
+        if self._others:
+            waiting += self._others.waiting({tag_of(rank.endpoint) for rank in ranks})
         for line in self.order.lines():
             if any(rank.endpoint.serves(line.constraints.model) for rank in ranks):
                 waiting += len(line.entries)
@@ -121,8 +136,15 @@ class Queue:
 
     def has_room(self, constraints: Constraints, priority: int) -> bool:
         """Say whether a request would run at once, and not wait here or inside an engine."""
-        loads = self._room.find(constraints, priority, clock.now()) or []
+        loads = self.room.find(constraints, priority, clock.now()) or []
         return not all(load.is_full for load in loads)
+
+    def without_room(self, line: Line[Waiting], now: float) -> int:
+        """Return how many of its requests wait for more than word from other workers."""
+        if not (self._others and line.entries):
+            return len(line.entries)
+        loads = self.room.find(line.constraints, line.priority, now) or []
+        return int(max(0, len(line.entries) - self._others.free_for(self.room, loads, line)))
 
     async def reserve(
         self, constraints: Constraints, demand: Demand, claim: Claim, decoder: Rank | None = None
@@ -130,13 +152,20 @@ class Queue:
         claim.note_refused(False)  # another deployment may have refused it
         # Room that has come since the last tick is for those that wait already.
         if self.order.size:
-            self._advance()
+            self.advance()
         now = clock.now()
-        if endpoints := self._room.find(constraints, claim.priority, now):
+        with_room = endpoints = self.room.find(constraints, claim.priority, now)
+        if self._others and endpoints:
+            endpoints = self._others.room_for_new(self.room, endpoints, claim, constraints, now)
+        if endpoints:
             self.order.note_admission(claim, demand, now)
-            return self._room.reserve(endpoints, demand, constraints.keeps_slot)
+            if self._others:
+                self._others.note_change()
+            return self.room.reserve(endpoints, demand, constraints.keeps_slot)
         entry = Waiting(constraints, demand, claim, decoder=decoder, joined_at=now)
-        outcome = await self._wait(entry, is_outage=endpoints is None)
+        # Those that wait only for word from other workers must not be refused for that.
+        free = self.room.free_on(with_room or [], claim.priority)
+        outcome = await self._wait(entry, self._rules.size + free, is_outage=endpoints is None)
         if isinstance(outcome, ProxyError):
             raise outcome
         return outcome
@@ -179,18 +208,20 @@ class Queue:
         for entry in list(self.order):
             self._answer(entry, ProxyError(503, SHUTTING_DOWN))
 
-    def _advance(self) -> None:
+    def advance(self) -> None:
         if self.order.size:
             now, stuck = clock.now(), set[Turn[Waiting]]()
             while self._take_a_turn(stuck, now):
                 pass
+        if self._others:
+            self._others.note_change()
 
     def _take_a_turn(self, stuck: set[Turn[Waiting]], now: float) -> bool:
         """Return whether a request has left. `stuck` gathers the turns that have found no room."""
         for turn in (turn for turn in self.order.turns(now) if turn not in stuck):
             line = turn.line
             try:
-                endpoints = self._room.find(line.constraints, line.priority, now, turn.is_starved)
+                endpoints = self.room.find(line.constraints, line.priority, now, turn.is_starved)
             except StartOver as start_over:
                 for entry in list(line.entries):
                     self.send_one_back(entry, start_over.reason)
@@ -198,26 +229,32 @@ class Queue:
             self._note_outage(line, endpoints is None)
             if not line.entries:
                 return True
+            if self._others:
+                endpoints = self._others.room_for(self.room, endpoints or [], turn, now)
             if endpoints:
                 entry = self.order.take(turn, self.pool.policy, endpoints, now)
                 keeps_slot = line.constraints.keeps_slot
-                self._answer(entry, self._room.reserve(endpoints, entry.demand, keeps_slot))
+                self._answer(entry, self.room.reserve(endpoints, entry.demand, keeps_slot))
                 return True
             stuck.add(turn)
         return False
 
-    async def _wait(self, entry: Waiting, is_outage: bool) -> Reservation[Rank] | ProxyError:
+    async def _wait(
+        self, entry: Waiting, places: float, is_outage: bool
+    ) -> Reservation[Rank] | ProxyError:
         if self._is_closed:
             return ProxyError(503, SHUTTING_DOWN)
         constraints, claim, outcome = entry.constraints, entry.claim, entry.outcome
         if entry.can_give_way and not is_outage:
             size = self._rules.size
-            if loser := self._places.to_turn_away_for(entry, size):
+            if loser := self._places.to_turn_away_for(entry, places):
                 self._refuse(loser, f"the queue is full at {size} requests{to_whom(loser, entry)}")
             if loser is entry:
                 return outcome.result()
         self.order.shares.bring_up_to(entry.joined_at)
         line = self.order.add(entry)
+        if self._others:
+            self._others.note_wait(line, claim)
         # Suspended requests take no places, or else pre-emption would fill the queue.
         if not constraints.is_suspended:
             self._places.add(entry)
@@ -253,15 +290,15 @@ class Queue:
         self.turn_away(entry, Busy(f"every {self.pool.role} engine is busy, and {why}", time_left))
 
     def _look_after_waiting(self) -> None:
-        if self._room.maker:
-            self._room.maker.look(clock.now())
+        if self.room.maker:
+            self.room.maker.look(clock.now())
         if self.order.size and not self._ticker:
             self._ticker = asyncio.get_running_loop().call_later(_TICK, self._tick)
 
     def _tick(self) -> None:
         self._ticker = None
         self.order.shares.bring_up_to(clock.now())
-        self._advance()
+        self.advance()
         self._look_after_waiting()
 
     def _note_outage(self, line: Line[Waiting], is_outage: bool) -> None:

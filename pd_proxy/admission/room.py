@@ -12,6 +12,8 @@ On prefillers the wait is for tokens, and not for seats. So there a higher prior
 us, and a policy that does not weigh the tokens ahead is kept from the prefillers that are behind.
 """
 
+import contextlib
+import math
 from typing import Protocol
 
 from pd_proxy.admission.headroom import Headroom
@@ -19,6 +21,7 @@ from pd_proxy.admission.lower_prompts import FEW_TOKENS, STEP_TOKENS
 from pd_proxy.scheduling.matching import Constraints, Matching
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.endpoints.pool import Pool
+from proxy_core.errors import StartOver
 from proxy_core.scheduling.load import BY_TOKENS, EndpointLoad, Reservation
 from proxy_core.scheduling.policy import Demand, with_room
 
@@ -44,6 +47,7 @@ class Room:
         maker: RoomMaker | None,
         headroom: Headroom | None,
     ) -> None:
+        self.counts_seats = waits_from is not None
         self.maker, self._headroom, self._is_top_shared = maker, headroom, is_top_shared
         self._pool, self._matching, self._waits_from = pool, matching, waits_from
         # The pool gives the same list until an endpoint changes, and it may be a long one.
@@ -60,7 +64,7 @@ class Room:
             self._endpoints, self._loads = endpoints, [endpoint.load for endpoint in endpoints]
         if self._waits_from is None:
             return with_room(self._loads)
-        may_wait = priority >= self._waits_from
+        may_wait = self.may_wait(priority)
         if self._pool.role == "prefill":
             return self._on_prefillers(may_wait, is_overdue)
         return self._on_decoders(constraints, priority, may_wait, is_overdue, now)
@@ -76,7 +80,7 @@ class Room:
         self, constraints: Constraints, priority: int, may_wait: bool, is_overdue: bool, now: float
     ) -> list[EndpointLoad[Rank]]:
         endpoints, loads = self._endpoints, self._loads
-        if constraints.keeps_slot and self._headroom and not self._headroom.has_room_to_keep(loads):
+        if not self._may_keep(constraints, endpoints):
             return []
         headroom = None if is_overdue else self._headroom
         if may_wait and headroom and headroom.is_all_that_is_left(loads, priority, now):
@@ -93,6 +97,37 @@ class Room:
                 return []
         return with_room(loads)
 
+    def may_wait(self, priority: int) -> bool:
+        """Say whether it waits with us unless a rank would run it at once."""
+        return self._waits_from is not None and priority >= self._waits_from
+
+    def could_take(self, constraints: Constraints) -> list[Endpoint]:
+        """Return the endpoints on which a seat that came free would be of use."""
+        with contextlib.suppress(StartOver):
+            endpoints = self._matching.suitable(self._pool, constraints)
+            if self._may_keep(constraints, endpoints):
+                return endpoints
+        return []
+
+    def free(self, load: EndpointLoad[Rank], priority: int, is_overdue: bool) -> list[float]:
+        """Return how many requests each rank has room for, on an endpoint that `find` has given."""
+        slots = load.slots
+        if self.counts_seats and load.spare:
+            return [min(slots - one.taken, one.seats.limit - one.sequences) for one in load.spare]
+        if self.may_wait(priority) and not is_overdue:
+            return [1]  # it is a prefiller with little to do
+        return [slots - rank.taken for rank in load.choices]
+
+    def free_on(
+        self, loads: list[EndpointLoad[Rank]], priority: int, enough: float = math.inf
+    ) -> float:
+        """Return the sum of those, or as much of it as is enough."""
+        total = 0.0
+        for load in loads:
+            if (total := total + sum(self.free(load, priority, False))) >= enough:
+                break
+        return total
+
     def reserve(
         self, endpoints: list[EndpointLoad[Rank]], demand: Demand, keeps_slot: bool
     ) -> Reservation[Rank]:
@@ -104,6 +139,11 @@ class Room:
         if keeps_slot and self._headroom:
             self._headroom.note_kept(reservation)
         return reservation
+
+    def _may_keep(self, constraints: Constraints, endpoints: list[Endpoint]) -> bool:
+        if not (constraints.keeps_slot and self._headroom and self.counts_seats):
+            return True
+        return self._headroom.has_room_to_keep([endpoint.load for endpoint in endpoints])
 
     def _not_behind(self, loads: list[EndpointLoad[Rank]]) -> list[EndpointLoad[Rank]]:
         if len(loads) < 2 or self._pool.policy.reads_prefixes:

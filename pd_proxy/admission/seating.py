@@ -10,12 +10,14 @@ that has none waiting is preferred. On the others, the youngest that have shown 
 since they are the ones that wait.
 """
 
+import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Protocol
 
-from pd_proxy.admission.claim import Claim
+from pd_proxy.admission.claim import Claim, Priority
+from pd_proxy.admission.said import Cost, Loss, Occupied, name_of
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.scheduling.load import Reservation
 
@@ -45,6 +47,7 @@ class Seating:
     def __init__(self) -> None:
         self._by_rank: defaultdict[Rank, dict[Occupant, None]] = defaultdict(dict)
         self._by_priority = Counter[int]()
+        self._heard: dict[str, Occupied] = {}  # by worker
 
     def __iter__(self) -> Iterator[Occupant]:
         return (one for occupants in self._by_rank.values() for one in occupants)
@@ -63,6 +66,9 @@ class Seating:
             del self._by_rank[rank]
 
     def has_lower(self, priority: int) -> bool:
+        """At another worker, any request may be of a lower priority."""
+        if self._heard and priority < Priority.LOW:
+            return True
         return any(count and theirs > priority for theirs, count in self._by_priority.items())
 
     def on(self, rank: Rank) -> Collection[Occupant]:
@@ -77,46 +83,81 @@ class Seating:
             if rank.seats.has_been_full:
                 lower = (one for one in self.on(rank) if one.claim.priority > priority)
                 unsent = _sequences(one for one in lower if one.sent_at == math.inf)
+                unsent += self._unsent_elsewhere(rank, priority)
                 if unsent and rank.sequences - unsent < rank.seats.when_full:
                     return rank
         return None
 
-    def shortfall(self, occupant: Occupant) -> float:
-        """Return how many seats its rank must free before all of its sequences can run."""
+    def sent_by_others(self, rank: Rank) -> int:
+        """Return how many of the sequences that its engine has are not this worker's."""
+        return max(0, rank.sequences - rank.own_sequences - self._unsent_elsewhere(rank))
+
+    def _unsent_elsewhere(self, rank: Rank, below: int = -1) -> int:
+        rows = [row for said in self._heard.values() for row in said.unsent]
+        name = name_of(rank) if rows else ""
+        return sum([count for on, priority, count in rows if on == name and priority > below])
+
+    def shortfall(self, occupant: Occupant, of_others: float = math.inf) -> float:
+        """Return how many seats its rank must free before all of its sequences can run.
+
+        At most `of_others` of the sequences ahead of it are not this worker's.
+        """
         rank = occupant.reservation.rank
-        ahead = _sequences(self.ahead_of(occupant)) + rank.sequences - rank.own_sequences
+        ahead = _sequences(self.ahead_of(occupant)) + min(of_others, self.sent_by_others(rank))
         return ahead + occupant.reservation.sequences - rank.seats.when_full
 
     def ahead_of(self, occupant: Occupant) -> Iterator[Occupant]:
         others = (one for one in self.on(occupant.reservation.rank) if one is not occupant)
         return (one for one in others if one.has_output or one.sent_at <= occupant.sent_at)
 
-    def first_to_give_way(self, candidates: list[Occupant]) -> Occupant | None:
+    def first_to_give_way(self, candidates: list[Occupant], now: float) -> Occupant | None:
         if len(candidates) < 2:
             return next(iter(candidates), None)
-        seats, sent = Counter[str](), Counter[Rank]()
-        for one in self:
-            seats[one.claim.tenant] += one.reservation.sequences
-            if one.sent_at < math.inf:
-                sent[one.reservation.rank] += one.reservation.sequences
+        return min(candidates, key=self.losses(now))
 
-        def loss(one: Occupant) -> tuple[int, bool, float, bool, float]:
-            claim, rank = one.claim, one.reservation.rank
-            return (
-                -claim.priority,
-                sent[rank] > rank.seats.when_full,
-                -seats[claim.tenant] / claim.weight,
+    def losses(self, now: float) -> Callable[[Occupant], Loss]:
+        """Return a function that says what an occupant would lose, as things stand."""
+        seats = sum([Counter(said.seats) for said in self._heard.values()], self._own_seats())
+
+        @functools.cache
+        def is_overfull(rank: Rank) -> bool:
+            sent = _sequences(one for one in self.on(rank) if one.sent_at < math.inf)
+            return sent + (self.sent_by_others(rank) if self._heard else 0) > rank.seats.when_full
+
+        def loss(one: Occupant) -> Loss:
+            return Loss(
+                Cost.STALLED if one.is_stalled(now) else Cost.WORK,
+                -one.claim.priority,
+                is_overfull(one.reservation.rank),
+                -seats[one.claim.tenant] / one.claim.weight,
                 not one.has_output,
-                one.reservation.tokens if one.has_output else -one.sent_at,
+                one.reservation.tokens if one.has_output else now - one.sent_at,
             )
 
-        return min(candidates, key=loss)
+        return loss
+
+    def _own_seats(self) -> Counter[str]:
+        seats = Counter[str]()
+        for one in self:
+            seats[one.claim.tenant] += one.reservation.sequences
+        return seats
 
     def last_in_line(self, candidates: list[Occupant]) -> Occupant | None:
         """Return the youngest of these, which share a rank, if it waits inside the engine."""
         silent = (one for one in candidates if not one.has_output)
         youngest = max(silent, key=lambda one: one.sent_at, default=None)
         return youngest if youngest and self.shortfall(youngest) > 0 else None
+
+    def say(self) -> Occupied:
+        unsent = Counter[tuple[str, int]]()
+        for one in [one for one in self if one.sent_at == math.inf]:
+            unsent[name_of(one.reservation.rank), one.claim.priority] += one.reservation.sequences
+        return Occupied(dict(self._own_seats()), [(*key, count) for key, count in unsent.items()])
+
+    def hear(self, worker: str, said: Occupied) -> None:
+        self._heard.pop(worker, None)
+        if said.seats:
+            self._heard[worker] = said
 
 
 def _sequences(occupants: Iterable[Occupant]) -> int:

@@ -10,13 +10,18 @@ Work is counted in tokens: those of the prompt that were not cached, and twice t
 4. Debts end once no one of that priority has waited for a moment.
 
 So the accounts matter only while requests wait. Until one does, we merely list the open requests.
+
+With several workers, each keeps all the accounts of the service. It adds what the others' own work
+has grown by, and takes their figure where that is higher. So they agree again after any loss.
 """
 
+import heapq
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from pd_proxy.admission.claim import Claim, Priority
+from pd_proxy.admission.said import Accounts, Balance
 from proxy_core.exchange.client_keys import DEFAULT_TENANT
 from proxy_core.scheduling.policy import Demand
 
@@ -26,6 +31,7 @@ _SMOOTHING = 0.2
 _UPDATE_INTERVAL = 0.25
 # A queue that is empty for less than this is still contended. Bursts begin and end raggedly.
 _LULL = 1.0
+_MOST_SAID = 1024
 
 
 @dataclass(eq=False, slots=True)
@@ -48,11 +54,15 @@ class Share:
     """One tenant's account at one queue and one priority. The lowest `served` goes next."""
 
     _tier: "_Tier"
+    tenant: str
     weight: float
     served: float = 0  # work divided by weight
     settled: float = 0  # the same, without the estimates
     admitted_at: float = -math.inf
+    _work: float = 0  # that this worker has ever counted
     _to_come: float = 0
+    _elsewhere: dict[str, Balance] = field(default_factory=dict)  # by worker
+    _to_come_elsewhere: float = 0
     _charges: dict[Claim, _Charge] = field(default_factory=dict)
     # Of its recent requests: the output of one sequence, and how much of a prompt was not cached.
     _typical_output: float = _FIRST_GUESS_OF_OUTPUT
@@ -80,10 +90,17 @@ class Share:
             self._open(charge)
         return charge
 
-    def _open(self, charge: _Charge) -> None:
+    def estimate(self, demand: Demand) -> float:
+        """Return by how much this request's admission would raise `served`."""
+        return sum(self._estimates(demand.tokens, demand.sequences)) / self.weight
+
+    def _estimates(self, prompt_tokens: int, sequences: int) -> tuple[float, float]:
         uncached = min(1.0, self._typical_uncached / self._typical_prompt)
-        charge.prompt_to_come = charge.prompt_tokens * uncached
-        charge.output_to_come = _COST_OF_OUTPUT * self._typical_output * charge.sequences
+        return prompt_tokens * uncached, _COST_OF_OUTPUT * self._typical_output * sequences
+
+    def _open(self, charge: _Charge) -> None:
+        estimates = self._estimates(charge.prompt_tokens, charge.sequences)
+        charge.prompt_to_come, charge.output_to_come = estimates
         self._charges[charge.claim], self._tier.busy[self] = charge, None
         self._tier.running += charge.sequences
         self._to_come += charge.prompt_to_come + charge.output_to_come
@@ -136,10 +153,39 @@ class Share:
         if not self._tier.has_rival_of(self):
             work = min(work, max(0.0, self._tier.most - self.settled) * self.weight)
         self.settled += work / self.weight
+        self._work += work
+        self._tier.worked[self] = None
         return work
 
+    def say(self, priority: int) -> Balance:
+        waiting = self._tier.waiting.get(self, 0) - self._waiting_elsewhere
+        to_come = self._to_come if self._charges else 0
+        own = self._work, to_come, self.running, waiting
+        return Balance(priority, self.tenant, self.weight, self.settled, *own)
+
+    def hear(self, worker: str, said: Balance | None) -> None:
+        tier, was_waiting = self._tier, self._waiting_elsewhere
+        before = self._elsewhere.pop(worker, None)
+        if said:
+            self._elsewhere[worker] = said
+            if before:
+                self.settled += (said.work - before.work) / self.weight
+            if said.weight == self.weight:
+                self.settled = max(self.settled, said.settled)
+            elif self not in tier.waiting:
+                self.settled = max(self.settled, tier.level)
+        self._to_come_elsewhere = sum([one.to_come for one in self._elsewhere.values()])
+        tier.running_elsewhere += (said.running if said else 0) - (before.running if before else 0)
+        tier.count_waiting(self, self._waiting_elsewhere - was_waiting)
+        self._changed()
+
+    @property
+    def _waiting_elsewhere(self) -> int:
+        return sum([one.waiting for one in self._elsewhere.values()])
+
     def _changed(self) -> None:
-        self.served = self.settled + (self._to_come / self.weight if self._charges else 0)
+        to_come = (self._to_come if self._charges else 0) + self._to_come_elsewhere
+        self.served = self.settled + to_come / self.weight
         self._tier.most = max(self._tier.most, self.settled)
         self._tier.on_change(self)
 
@@ -150,12 +196,20 @@ class _Tier:
 
     on_change: Callable[[Share], None]
     shares: dict[str, Share] = field(default_factory=dict)
-    waiting: dict[Share, int] = field(default_factory=dict)  # how many requests of each
+    waiting: dict[Share, int] = field(default_factory=dict)  # how many requests, at any worker
     busy: dict[Share, None] = field(default_factory=dict)  # those with open requests
+    worked: dict[Share, None] = field(default_factory=dict)  # since we last told other workers
     level: float = 0  # the most that a tenant had settled when it was admitted in its turn
     most: float = 0  # that any has had settled
     waited_at: float = -math.inf
     running: int = 0  # sequences; those that have gone back to wait are noticed a little late
+    running_elsewhere: int = 0
+
+    def count_waiting(self, share: Share, more: int) -> None:
+        if count := self.waiting.get(share, 0) + more:
+            self.waiting[share] = count
+        else:
+            self.waiting.pop(share, None)
 
     def has_rival_of(self, share: Share) -> bool:
         return len(self.waiting) > (share in self.waiting)
@@ -172,7 +226,7 @@ class Shares:
         self._tiers = [_Tier(if_waiting) for _ in Priority]
         self._weights: Mapping[str, float] = {}
         self._updated_at = -math.inf
-        self._waiting = 0
+        self._said_until: dict[tuple[int, Share], float] = {}
         # Each with what it asked for, and when it was admitted.
         self._uncharged: dict[Claim, tuple[Demand, float]] = {}
 
@@ -180,12 +234,22 @@ class Shares:
     def are_several_waiting(self) -> bool:
         return sum([len(tier.waiting) for tier in self._tiers]) > 1
 
+    @property
+    def _is_contended(self) -> bool:
+        high, normal, low = self._tiers
+        return bool(high.waiting or normal.waiting or low.waiting)
+
     def of(self, claim: Claim) -> Share:
-        tier = self._tiers[claim.priority]
-        if not (share := tier.shares.get(claim.tenant)):
-            weight = self._weights.get(claim.tenant, claim.weight)
-            share = tier.shares[claim.tenant] = Share(tier, weight)
+        return self._of(claim.priority, claim.tenant, claim.weight)
+
+    def _of(self, priority: int, tenant: str, weight: float) -> Share:
+        tier = self._tiers[priority]
+        if not (share := tier.shares.get(tenant)):
+            share = tier.shares[tenant] = Share(tier, tenant, self._weights.get(tenant, weight))
         return share
+
+    def served(self, priority: int, tenant: str) -> float:
+        return share.served if (share := self._tiers[priority].shares.get(tenant)) else math.inf
 
     def set_weights(self, weights: Mapping[str, float]) -> None:
         """These hold for the requests that are open already, too."""
@@ -197,7 +261,8 @@ class Shares:
 
     def is_starved(self, priority: int, part: float) -> bool:
         """Say whether the priority has no more than this part of the sequences that are running."""
-        return self._tiers[priority].running <= part * sum(tier.running for tier in self._tiers)
+        running = [tier.running + tier.running_elsewhere for tier in self._tiers]
+        return running[priority] <= part * sum(running)
 
     def bring_up_to(self, now: float) -> None:
         """Call this before a request begins to wait, and now and then while any waits."""
@@ -223,25 +288,20 @@ class Shares:
 
     def begin_wait(self, share: Share, next_in_line: Share | None) -> None:
         tier = share._tier
-        self._waiting += 1
         if share not in tier.waiting:
             # The line for one model may be far behind that for another.
             share.catch_up(min(tier.level, next_in_line.settled if next_in_line else math.inf))
-        tier.waiting[share] = tier.waiting.get(share, 0) + 1
+        tier.count_waiting(share, 1)
 
     def end_wait(self, share: Share) -> None:
-        waiting = share._tier.waiting
-        waiting[share] -= 1
-        self._waiting -= 1
-        if not waiting[share]:
-            del waiting[share]
+        share._tier.count_waiting(share, -1)
 
     def charge(self, claim: Claim, demand: Demand, is_in_turn: bool, now: float) -> None:
         """`is_in_turn` says that no tenant which has had less is passed over for it."""
         if claim.tenant == DEFAULT_TENANT and not self._weights:
             return  # there are no tenants
         claim.charge_to(self)
-        if self._waiting:
+        if self._is_contended:
             self._charge(claim, demand, is_in_turn, now)
         elif claim not in self._uncharged:
             self._uncharged[claim] = demand, now
@@ -257,3 +317,33 @@ class Shares:
         elif share not in tier.waiting:
             share.catch_up(tier.level)
         return share.charge(claim, demand, now)
+
+    def say(self, now: float) -> Accounts:
+        """Return the accounts that our own requests have had to do with of late."""
+        if self._is_contended:
+            self.bring_up_to(now)
+        for priority, tier in enumerate(self._tiers):
+            waiting = [one for one, count in tier.waiting.items() if count > one._waiting_elsewhere]
+            for share in (*waiting, *tier.busy, *tier.worked):
+                self._said_until[priority, share] = now + _LULL
+            tier.worked.clear()
+        self._said_until = {key: until for key, until in self._said_until.items() if now < until}
+        latest = heapq.nlargest(_MOST_SAID, self._said_until, key=self._said_until.__getitem__)
+        balances = [share.say(priority) for priority, share in latest]
+        return Accounts(balances, [tier.level for tier in self._tiers] if balances else [])
+
+    def hear(self, worker: str, before: Accounts, said: Accounts, now: float) -> None:
+        if self._is_contended or any(one.waiting for one in said.balances):
+            self.bring_up_to(now)
+        for tier, level in zip(self._tiers, said.levels, strict=False):
+            if level > tier.level:
+                tier.level, tier.most = level, max(tier.most, level)
+                # We may be new, or have been cut off. What was done meanwhile is no one's credit.
+                for share in [] if before.levels else tier.waiting:
+                    share.catch_up(level)
+        balances = {(one.priority, one.tenant): one for one in said.balances}
+        for one in before.balances:
+            if (one.priority, one.tenant) not in balances:
+                self._of(one.priority, one.tenant, one.weight).hear(worker, None)
+        for one in balances.values():
+            self._of(one.priority, one.tenant, one.weight).hear(worker, one)

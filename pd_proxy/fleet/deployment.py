@@ -85,7 +85,7 @@ class Deployment:
         # With round-robin a DP proxy picks its own rank, unless we have to know which it will be.
         must_know = self.connector.binds_decode_rank or self._placer.has_fixed_rule
         must_know |= bool(settings.tenants) or settings.preempt
-        waiting = settings.queue_size, settings.queue_timeout, settings.outage_grace
+        waiting = settings.queue_places, settings.queue_timeout, settings.outage_grace
         rules = QueueRules(
             *waiting,
             waits_from=self._priorities.waits_from,

@@ -174,5 +174,5 @@ def wire(
             settings.max_attempts, settings.max_resumes, settings.retry_budget
         ),
         retry_budget=local.retry_budget,
-        queue_size=settings.queue_size,
+        queue_size=settings.queue_places,
     )

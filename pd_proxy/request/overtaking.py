@@ -42,7 +42,8 @@ class Overtaking:
         if not self.on_decoders or priority > self.top_priority or not self.matching.is_uniform:
             return constraints
         # Elsewhere it may have to compute its own tokens anew, so it does not go for fewer.
-        ahead = self.on_decoders.ahead_of(priority, now).items()
+        ranks = (rank for one in self.decoders.pool.endpoints.values() for rank in one.ranks)
+        ahead = self.on_decoders.ahead_of(priority, ranks, now).items()
         blocked = {rank.endpoint for rank, theirs in ahead if theirs > tokens}
         elsewhere = constraints._replace(avoid=constraints.avoid | blocked)
         return elsewhere if blocked and self.decoders.has_room(elsewhere, priority) else constraints
@@ -67,14 +68,14 @@ class Overtaking:
         request = assignment.request
         if not self.on_prefillers or assignment.usage.tokens > STEP_TOKENS or request.has_streamed:
             return False
-        ahead = self.on_prefillers.ahead_of(request.claim.priority, clock.now())
+        ranks = self.prefillers.pool.eligible_ranks(request.model, request.constraints.avoid)
+        ahead = self.on_prefillers.ahead_of(request.claim.priority, ranks, clock.now())
         # A prompt that a prefiller has cached is worth a short wait there.
         if request.prefilled_on and ahead[request.prefilled_on] <= LONG_PROMPT:
             return False
-        ranks = self.prefillers.pool.eligible_ranks(request.model, request.constraints.avoid)
         tokens = [ahead[rank] for rank in ranks] or [0]
         # Prompts queue up for the other prefillers while one has a long prompt.
         is_held_up = min(tokens) > FEW_TOKENS or (
-            max(tokens) > LONG_PROMPT and len(self.prefillers) > 0
+            max(tokens) > LONG_PROMPT and self.prefillers.has_waiting
         )
         return is_held_up and not request.prompt.has_media

@@ -12,7 +12,7 @@ from proxy_core.endpoints.builds import context_needed
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.errors import ProxyError, StartOver
 from proxy_core.observe.timeline import QUEUE
-from proxy_core.scheduling.load import BY_TOKENS, Reservation
+from proxy_core.scheduling.load import BY_TOKENS, Reservation, Slot
 from proxy_core.scheduling.policy import Demand
 
 SHARE_CACHES = "an operator can set `private-cache: false` for this tenant"
@@ -58,6 +58,9 @@ class Reserver:
                 request.timeline.end(wait)
             if reservation.rank is request.history.failed_rank:
                 reservation = _on_another_rank(reservation, queue, demand)
+            if reservation.slot and not await _is_granted(reservation, reservation.slot):
+                constraints = constraints._replace(is_retry=True)
+                continue
             if not request.has_streamed and (
                 not request.is_private
                 or self.abilities.is_known_to_keep_salt(reservation.rank.endpoint, request.route)
@@ -118,6 +121,15 @@ class Reserver:
             why = "no decoder takes a chat's token ids; see `lockstep check`"
             return ProxyError(502, f"the stream was cut, and could not be resumed: {why}")
         return None
+
+
+async def _is_granted(reservation: Reservation[Rank], slot: Slot) -> bool:
+    """Release the reservation unless it is. Another worker may have taken the last slot first."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(reservation)
+        if is_granted := await slot.granted():
+            stack.pop_all()
+        return is_granted
 
 
 def _on_another_rank(failed: Reservation[Rank], queue: Queue, demand: Demand) -> Reservation[Rank]:

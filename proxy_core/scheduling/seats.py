@@ -7,6 +7,8 @@ later. So the more often we find the same limit, the longer we wait before the n
 
 A reading is a moment old, and a request that waits may be about to run. So we believe that a rank
 runs fewer than it did before only when requests have waited in it for a while.
+
+Several workers each read the gauges, and all go by the latest estimate that any of them has made.
 """
 
 import math
@@ -30,6 +32,17 @@ class Reading(NamedTuple):
     running: int = 0
 
 
+class Estimate(NamedTuple):
+    """What one worker has made of a reading. Of two, the greater counts."""
+
+    number: int  # one more than that of the estimate before
+    limit: float
+    when_full: float
+    was_seen_full: bool
+    step: int
+    rest: int
+
+
 class Seats:
     """One rank's limit. It is infinite for an engine that has no gauges."""
 
@@ -41,6 +54,8 @@ class Seats:
         self._step, self._rest, self._readings_at_limit = _FIRST_LIMIT, _SHORTEST_REST, 0
         self._raised_at = self._read_at = self._lately_from = -math.inf
         self._most = self._most_lately = 1  # that it has run; lately is since `_lately_from`
+        self.own_estimate: Estimate | None = None  # unless another worker has made a later one
+        self._latest: Estimate | None = None
 
     @property
     def has_been_full(self) -> bool:
@@ -59,11 +74,31 @@ class Seats:
         self.limit = self.when_full = max(seats, self.reading.running)
         self._step, self._readings_at_limit = 1, 0
 
+    def adopt(self, estimate: Estimate) -> bool:
+        """Go by another worker's estimate if it is the latest, and return whether it is."""
+        if self._latest and estimate <= self._latest:
+            return False
+        self._latest, self.own_estimate = estimate, None
+        _, self.limit, self.when_full, self.was_seen_full, self._step, self._rest = estimate
+        self._readings_at_limit = -random.randint(0, self._rest) if self.was_seen_full else 0
+        if self.was_seen_full:
+            self._most = int(self.when_full)
+        return True
+
     def note_reading(self, reading: Reading, sequences: int, now: float) -> None:
         """`sequences` is how many the rank has by our count."""
         last, self.reading = self.reading, reading
         if reading.number == last.number:
             return
+        before = self.limit, self.when_full, self.was_seen_full
+        self._learn(reading, last, sequences, now)
+        after = self.limit, self.when_full, self.was_seen_full
+        # The first limit is only a guess.
+        if after != before and (before[0] < math.inf or self.was_seen_full):
+            number = self._latest.number + 1 if self._latest else 1
+            self._latest = self.own_estimate = Estimate(number, *after, self._step, self._rest)
+
+    def _learn(self, reading: Reading, last: Reading, sequences: int, now: float) -> None:
         # Our count includes requests that are still in prefill, and not those of other clients.
         running = sequences - reading.waiting
         if reading.running or not reading.waiting:
