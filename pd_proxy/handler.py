@@ -44,7 +44,7 @@ async def _serve(
     deployment = await _choose(fleet, request, metering)
     if metering:
         request.go_to(deployment.name, request.exchange)  # for the record, should it be refused
-        metering.admit(deployment)
+        await metering.admit(deployment)
     add_client_filters(request, deployment.settings.sse_keep_alive_interval)
     result = await _dispatch(fleet, request, metering, deployment)
     if not (request.outlet.has_begun and isinstance(result, Reply)):

@@ -16,6 +16,7 @@ from pd_proxy.metering.tally import has_counted_prompt, has_output, tally
 from pd_proxy.request.context import RequestContext
 from pd_proxy.tenancy.counts import NOTHING, Counts
 from pd_proxy.tenancy.privacy import private_fields
+from pd_proxy.tenancy.shared_limits import SharedLimits
 from pd_proxy.tenancy.tenants import OTHER_MODELS, Tenants
 from proxy_core.api.events import Ending
 from proxy_core.api.prompt import Prompt
@@ -73,14 +74,23 @@ class Metering:
                     return deployment
         raise no_such_model(name, set(allowed) - {name})
 
-    def admit(self, deployment: Deployment) -> None:
+    async def admit(self, deployment: Deployment) -> None:
         """Raise a 429 if the tenant is over a limit. Otherwise apply its rules to the request."""
         request, route, now = self._request, self._request.route, clock.now()
         tenants, tenant, settings = self._tenants, self._tenant, self._tenant.settings
+        limits, refusal = tenant.limits, None
         if route.runs_model:
-            self._begin(deployment, now)
-        elif limits := tenant.limits.headers(now):
-            request.outlet.add_headers(limits)
+            tokens, sequences = self._estimate_for_rate(deployment), request.sequences.count
+            if isinstance(limits, SharedLimits):
+                refusal = await limits.begin_together(tokens, sequences)
+            else:
+                refusal = limits.begin(tokens, now, sequences)
+            self._is_open = not refusal
+        if remaining := limits.headers(now):
+            request.outlet.add_headers(remaining)
+        if refusal:
+            request.outlet.add_headers([(b"retry-after", b"%d" % refusal.retry_after)])
+            raise OverLimit(f"{tenant.name} is at its limit of {refusal.why}")
         extras, headers, body = deployment.family.requests, request.exchange.headers, request.body
         priority: int = settings.priority
         if tenants.are_configured:
@@ -102,19 +112,12 @@ class Metering:
         is_private = settings.private_cache and tenants.are_several
         request.admit(claim, is_private and route.runs_model, self._tap)
 
-    def _begin(self, deployment: Deployment, now: float) -> None:
-        request, tenant = self._request, self._tenant
-        self._rate = tenant.settings.tokens_per_minute
+    def _estimate_for_rate(self, deployment: Deployment) -> int:
+        self._rate = self._tenant.settings.tokens_per_minute
         if self._rate:
-            self._estimate = _estimate(deployment, request.prompt, self._model)
-            request.timeline.estimate_prompt(self._estimate)
-        refusal = tenant.limits.begin(self._estimate, now, request.sequences.count)
-        self._is_open = not refusal
-        if limits := tenant.limits.headers(now):
-            request.outlet.add_headers(limits)
-        if refusal:
-            request.outlet.add_headers([(b"retry-after", b"%d" % refusal.retry_after)])
-            raise OverLimit(f"{tenant.name} is at its limit of {refusal.why}")
+            self._estimate = _estimate(deployment, self._request.prompt, self._model)
+            self._request.timeline.estimate_prompt(self._estimate)
+        return self._estimate
 
     def note_result(self, result: Reply | Ending) -> Reply | Ending:
         self._result = result

@@ -2,9 +2,9 @@
 
 1. Each worker has its own copy of every bucket. It says how much it has spent in all, and takes
    what the others spend out of its copy.
-2. It spends without asking only a small part of what is left, so that all together cannot overdraw
-   the bucket before they hear of each other. For more it asks, which takes one round trip. Those
-   that have asked before it come first.
+2. It spends without asking only a small part of what is left, which bounds by how much all can
+   overdraw the bucket before they hear of each other. For more it asks, which takes one round
+   trip. Those that have asked before it come first.
 3. A door that lacks the store assumes that each other door spends as much as it does.
 4. A worker that is new, or was out of touch, takes the lowest of the others' levels.
 """
@@ -26,6 +26,8 @@ from pd_proxy.tenancy.limits import REQUESTS, TOKENS, Limits
 # After a worker's last spending, its total is said until all have heard it or have lost the worker.
 _SAID_FOR = 2 * LOST_AFTER
 _WANTS_LEVELS_FOR = 2.0
+# The part of a bucket that the other workers together may have spent without our knowing.
+_UNASKED = 0.08
 
 Key = tuple[str, str]  # a tenant, and the name of its bucket
 
@@ -90,8 +92,8 @@ class Rates(Part[Said]):
             return False
         for name, bucket in self._limits[tenant].levels(now).items():
             account = self._accounts.get(key := (tenant, name))
-            unheard = _amount(name, tokens) + (account.total - account.heard if account else 0)
-            if 2 * (len(self._others) + 1) * unheard > bucket.level - self._asked_by_others[key]:
+            unheard = amount_of(name, tokens) + (account.total - account.heard if account else 0)
+            if len(self._others) * unheard > _UNASKED * (bucket.level - self._asked_by_others[key]):
                 return True
         return False
 
@@ -120,7 +122,9 @@ class Rates(Part[Said]):
                 ask.answer({})
             for name, bucket in self._limits[ask.tenant].levels(now).items():
                 self._activate(key := (ask.tenant, name), now)
-                asked[key] = min(asked[key] + _amount(name, ask.tokens), max(0, int(bucket.level)))
+                asked[key] = min(
+                    asked[key] + amount_of(name, ask.tokens), max(0, int(bucket.level))
+                )
         self._active = {key: one for key, one in self._active.items() if now < one.said_until}
         spending = {
             key: Spending(it.since, it.total, asked[key]) for key, it in self._active.items()
@@ -213,5 +217,5 @@ class Rates(Part[Said]):
                     limits.take_from(name, max(0, ours.level - level), now)
 
 
-def _amount(name: str, tokens: int) -> int:
+def amount_of(name: str, tokens: int) -> int:
     return tokens if name == TOKENS else 1

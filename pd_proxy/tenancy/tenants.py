@@ -1,7 +1,7 @@
 """The tenants of a front door, with what each has used. That outlasts a reload and a restart."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from pd_proxy.tenancy.counts import Counts
 from pd_proxy.tenancy.ledger import Account, Ledger
@@ -18,14 +18,17 @@ OTHER_MODELS = "other"
 _MOST_MODELS = 100
 _UNLIMITED = TenantSettings(**defaults_of(options_of(TenantSettings)))
 
+# It is given the tenant's name, and what to call when a request has begun.
+NewLimits = Callable[[str, Callable[[], None]], Limits]
+
 
 class Tenant:
     """One team or application."""
 
-    def __init__(self, name: str, ledger: Ledger | None) -> None:
+    def __init__(self, name: str, ledger: Ledger | None, new_limits: NewLimits) -> None:
         self.name = name
         self.settings = _UNLIMITED
-        self.limits = Limits(self._save)
+        self.limits = new_limits(name, self._save)
         self.usage: dict[str, ModelUsage] = {}
         self._ledger = ledger
         if account := ledger and ledger.account_of(name):
@@ -72,8 +75,15 @@ class Tenants:
         self._tenants: dict[str, Tenant] = {}
         # One that a reload has removed may still have open requests, and may come back.
         self._ever: dict[str, Tenant] = {}
+        self._new_limits: NewLimits = lambda _, on_change: Limits(on_change)
+
+    def use_limits(self, new_limits: NewLimits) -> None:
+        """Call this before the first request."""
+        self._new_limits, self._ever = new_limits, {}
+        self.configure(self._settings)
 
     def configure(self, settings: Mapping[str, TenantSettings]) -> None:
+        self._settings = settings
         self.are_configured = bool(settings)
         self.are_several = len(settings) > 1
         # Without tenants or a log, requests reach the engines as they came, and nothing is counted.
@@ -81,7 +91,7 @@ class Tenants:
         self.has_private_caches = any(one.private_cache for one in settings.values())
         self._tenants = {}
         for name, one in (settings or {DEFAULT_TENANT: _UNLIMITED}).items():
-            tenant = self._ever.get(name) or Tenant(name, self._ledger)
+            tenant = self._ever.get(name) or Tenant(name, self._ledger, self._new_limits)
             self._tenants[name] = self._ever[name] = tenant
             tenant.configure(one)
 

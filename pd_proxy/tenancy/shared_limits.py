@@ -1,0 +1,74 @@
+"""One tenant's limits, when they hold for several workers together."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+
+from pd_proxy.doors.quotas import Quota, Slot
+from pd_proxy.tenancy.limits import TOKENS, Limits, MetLimit
+from pd_proxy.tenancy.rates import Rates, amount_of
+from pd_proxy.tenancy.settings import TenantSettings
+from registry import clock
+
+
+class SharedLimits(Limits):
+    """Use `begin_together` in place of `begin`."""
+
+    def __init__(
+        self, on_change: Callable[[], None], tenant: str, rates: Rates, quota: Quota
+    ) -> None:
+        super().__init__(on_change)
+        self._tenant, self._rates, self._quota = tenant, rates, quota
+        self._slots = defaultdict[int, list[Slot]](list)  # by their sequences
+        rates.follow(tenant, self)
+
+    def configure(self, settings: TenantSettings, now: float) -> None:
+        super().configure(settings, now)
+        self._quota.set_limit(settings.max_concurrent or 0)
+
+    async def begin_together(self, tokens: int, sequences: int) -> MetLimit | None:
+        """It waits only near a limit, for what the other workers have to say."""
+        if refusal := self._over_rate(tokens, now := clock.now()):
+            return self._refuse(refusal)
+        if self._open_sequences >= self._most_open:
+            return self._refuse_as_full()
+        slot, has_begun = self._quota.take(sequences, now), False
+        try:
+            if not (slot.is_granted or await slot.granted()):
+                return self._refuse_as_full()
+            if self._rates.must_ask(self._tenant, tokens, now):
+                asked_for = await self._ask(tokens)
+                if refusal := self._over_rate(tokens, now := clock.now(), asked_for):
+                    return self._refuse(refusal)
+            has_begun = not (refusal := self.begin(tokens, now, sequences))
+            return refusal
+        finally:
+            if has_begun:
+                self._slots[sequences].append(slot)
+                for name in self._buckets:
+                    self._rates.note_spent(self._tenant, name, amount_of(name, tokens), now)
+            else:
+                slot.release()
+
+    def end(self, sequences: int) -> None:
+        super().end(sequences)
+        self._slots[sequences].pop().release()
+
+    def charge(self, tokens: int, begun_under: int | None, now: float) -> None:
+        if bucket := self.levels(now).get(TOKENS):
+            before = bucket.level
+            super().charge(tokens, begun_under, now)
+            self._rates.note_spent(self._tenant, TOKENS, before - bucket.level, now)
+
+    async def _ask(self, tokens: int) -> Mapping[str, float]:
+        answered = asyncio.Future[Mapping[str, float]]()
+
+        def answer(asked_for: Mapping[str, float]) -> None:
+            if not answered.done():
+                answered.set_result(asked_for)
+
+        ask = self._rates.ask(self._tenant, tokens, answer)
+        try:
+            return await answered
+        finally:
+            self._rates.withdraw(ask)
