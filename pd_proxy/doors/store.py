@@ -45,13 +45,17 @@ class Store:
             why = "--shared-state needs the package valkey: install the extra of that name"
             raise StartupError(why) from None
         self._errors = valkey.ValkeyError, OSError
-        self._name, self._door_id = public_name(url), door_id
         try:
             self._client: Valkey = valkey.asyncio.Valkey.from_url(url)
             pool = self._client.connection_pool
             pool.connection_class(**pool.connection_kwargs)  # only this checks the URL's options
-        except (ValueError, TypeError) as error:
-            raise StartupError(f"--shared-state: {error}") from None
+        except TypeError as error:
+            raise StartupError(f"--shared-state: an option is unknown: {error}") from None
+        except ValueError:
+            # Its own words would quote a password that has been taken for the port.
+            why = "the port or an option is wrong; write a password's @ : / ? # as %40 and so on"
+            raise StartupError(f"--shared-state: {why}") from None
+        self._name, self._door_id = public_name(url), door_id
         options = pool.connection_kwargs
         # We have our own. The client's can swallow a cancellation, before Python 3.12.
         options["socket_timeout"] = None

@@ -10,7 +10,7 @@
 """
 
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -30,6 +30,8 @@ _WANTS_LEVELS_FOR = 2.0
 _UNASKED = 0.08
 
 Key = tuple[str, str]  # a tenant, and the name of its bucket
+# Begins or refuses a request, given what those before it have asked of each bucket, and the time.
+Decide = Callable[[Mapping[str, float], float], None]
 
 
 class Spending(NamedTuple):
@@ -47,15 +49,13 @@ class Said(Struct, frozen=True, array_like=True):
     levels: dict[Key, float] = {}  # of the buckets that are not full, if someone wants them
 
 
-@dataclass(eq=False, slots=True)
-class Ask:
+class _Ask(NamedTuple):
     """A request that waits for its worker's snapshot to come back."""
 
     tenant: str
     tokens: int
     number: int
-    # It is told what those before it have asked for, by bucket. Only the first time counts.
-    answer: Callable[[Mapping[str, float]], None]
+    decide: Decide
 
 
 @dataclass(slots=True)
@@ -76,7 +76,7 @@ class Rates(Part[Said]):
         self._limits: dict[str, Limits] = {}
         self._accounts: dict[Key, _Account] = {}
         self._active: dict[Key, _Account] = {}
-        self._asks: dict[Ask, None] = {}
+        self._asks: deque[_Ask] = deque()
         self._number = 0
         self._others: dict[Worker, Said] = {}
         self._totals: dict[Worker, dict[Key, float]] = {}  # that we have taken out of our buckets
@@ -97,15 +97,9 @@ class Rates(Part[Said]):
                 return True
         return False
 
-    def ask(self, tenant: str, tokens: int, answer: Callable[[Mapping[str, float]], None]) -> Ask:
-        """Call `withdraw` in the same step in which the request begins or is refused."""
+    def ask(self, tenant: str, tokens: int, decide: Decide) -> None:
         self._number += 1
-        self._asks[ask := Ask(tenant, tokens, self._number, answer)] = None
-        self._hurry()
-        return ask
-
-    def withdraw(self, ask: Ask) -> None:
-        del self._asks[ask]
+        self._asks.append(_Ask(tenant, tokens, self._number, decide))
         self._hurry()
 
     def note_spent(self, tenant: str, name: str, amount: float, now: float) -> None:
@@ -116,10 +110,9 @@ class Rates(Part[Said]):
 
     def say(self, now: float) -> Said:
         asked = Counter[Key]()
-        can_ask = self._can_ask(now)
+        if not self._can_ask(now):
+            self._decide(self._number, now)
         for ask in self._asks:
-            if not can_ask:
-                ask.answer({})
             for name, bucket in self._limits[ask.tenant].levels(now).items():
                 self._activate(key := (ask.tenant, name), now)
                 asked[key] = min(
@@ -152,15 +145,18 @@ class Rates(Part[Said]):
             self._back_while_cut_off_at = now
         for key, spending in said.spending.items():
             self._accounts[key].heard = spending.total
-        for ask in [one for one in self._asks if one.number <= said.number]:
-            ask.answer(
-                {name: self._asked_by_others[ask.tenant, name] for name in (REQUESTS, TOKENS)}
-            )
+        self._decide(said.number, now)
 
     def forget(self, worker: Worker, has_left: bool, now: float) -> None:
         self._note_asks(worker, Said(0, {}))
         del self._others[worker]
         self._totals.pop(worker, None)
+
+    def _decide(self, up_to: int, now: float) -> None:
+        while self._asks and self._asks[0].number <= up_to:
+            tenant, _, _, decide = self._asks.popleft()
+            decide({name: self._asked_by_others[tenant, name] for name in (REQUESTS, TOKENS)}, now)
+            self._hurry()
 
     def _note_asks(self, worker: Worker, said: Said) -> None:
         before = self._others.get(worker, Said(0, {}))

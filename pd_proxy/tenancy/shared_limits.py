@@ -4,7 +4,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 
-from pd_proxy.doors.quotas import Quota, Slot
+from pd_proxy.doors.quota import Quota, Slot
 from pd_proxy.tenancy.limits import TOKENS, Limits, MetLimit
 from pd_proxy.tenancy.rates import Rates, amount_of
 from pd_proxy.tenancy.settings import TenantSettings
@@ -32,23 +32,20 @@ class SharedLimits(Limits):
             return self._refuse(refusal)
         if self._open_sequences >= self._most_open:
             return self._refuse_as_full()
-        slot, has_begun = self._quota.take(sequences, now), False
+        slot = self._quota.take(sequences, now)
         try:
             if not (slot.is_granted or await slot.granted()):
                 return self._refuse_as_full()
-            if self._rates.must_ask(self._tenant, tokens, now):
-                asked_for = await self._ask(tokens)
-                if refusal := self._over_rate(tokens, now := clock.now(), asked_for):
-                    return self._refuse(refusal)
-            has_begun = not (refusal := self.begin(tokens, now, sequences))
-            return refusal
-        finally:
-            if has_begun:
-                self._slots[sequences].append(slot)
-                for name in self._buckets:
-                    self._rates.note_spent(self._tenant, name, amount_of(name, tokens), now)
-            else:
-                slot.release()
+            if self._rates.must_ask(self._tenant, tokens, now := clock.now()):
+                return await self._ask(tokens, slot)
+            return self._begin_in(slot, tokens, now, {})
+        except asyncio.CancelledError:
+            # The client may have left in the very turn in which its request began.
+            if slot in self._slots[sequences]:
+                self._slots[sequences].remove(slot)
+                super().end(sequences)
+            slot.release()
+            raise
 
     def end(self, sequences: int) -> None:
         super().end(sequences)
@@ -60,15 +57,25 @@ class SharedLimits(Limits):
             super().charge(tokens, begun_under, now)
             self._rates.note_spent(self._tenant, TOKENS, before - bucket.level, now)
 
-    async def _ask(self, tokens: int) -> Mapping[str, float]:
-        answered = asyncio.Future[Mapping[str, float]]()
+    async def _ask(self, tokens: int, slot: Slot) -> MetLimit | None:
+        verdict = asyncio.Future[MetLimit | None]()
 
-        def answer(asked_for: Mapping[str, float]) -> None:
-            if not answered.done():
-                answered.set_result(asked_for)
+        def decide(asked_for: Mapping[str, float], now: float) -> None:
+            if not verdict.cancelled():
+                verdict.set_result(self._begin_in(slot, tokens, now, asked_for))
 
-        ask = self._rates.ask(self._tenant, tokens, answer)
-        try:
-            return await answered
-        finally:
-            self._rates.withdraw(ask)
+        self._rates.ask(self._tenant, tokens, decide)
+        return await verdict
+
+    def _begin_in(
+        self, slot: Slot, tokens: int, now: float, asked_for: Mapping[str, float]
+    ) -> MetLimit | None:
+        if asked_for and (refusal := self._over_rate(tokens, now, asked_for)):
+            self._refuse(refusal)
+        elif not (refusal := self.begin(tokens, now, slot.count)):
+            self._slots[slot.count].append(slot)
+            for name in self._buckets:
+                self._rates.note_spent(self._tenant, name, amount_of(name, tokens), now)
+            return None
+        slot.release()
+        return refusal

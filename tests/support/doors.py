@@ -5,6 +5,7 @@ import contextlib
 import random
 import shutil
 import signal
+import socket
 import subprocess
 from collections import deque
 
@@ -62,8 +63,8 @@ class StoreServer:
         }
 
     def _answers(self):
-        with contextlib.suppress(valkey.ConnectionError):
-            return self.client.ping()
+        with socket.socket() as probe:
+            return not probe.connect_ex(("127.0.0.1", self.port))
 
 
 class Wire:

@@ -21,7 +21,6 @@ class Worker:
         self.limits, self.rates = Limits(lambda: None), Rates(view, lambda: None)
         self.limits.configure(replace(UNLIMITED, requests_per_minute=per_minute), 0)
         self.rates.follow("t", self.limits)
-        self.answered = {}
         view.add(self.rates)
 
     def request(self, now):
@@ -31,14 +30,11 @@ class Worker:
             self.begin(now)
             return
         self.asks += 1
-        ask = self.rates.ask("t", 0, lambda asked: self.answered.setdefault(ask, asked))
+        self.rates.ask("t", 0, self.decide)
 
-    def go_on(self, now):
-        for ask, asked in self.answered.items():
-            self.rates.withdraw(ask)
-            if self.left(now) - asked.get(REQUESTS, 0) >= 1:
-                self.begin(now)
-        self.answered.clear()
+    def decide(self, asked_for, now):
+        if self.left(now) - asked_for[REQUESTS] >= 1:
+            self.begin(now)
 
     def begin(self, now):
         assert not self.limits.begin(0, now)
@@ -61,8 +57,6 @@ class Service(Network):
         """Return how many were let in."""
 
         def step():
-            for node in self.nodes:
-                node.state.go_on(self.now)
             for _ in range(each_step):
                 self.random.choice(nodes or self.nodes).state.request(self.now)
 
