@@ -5,7 +5,10 @@ deployment gives it a new endpoint, and leaves its open requests with the old on
 """
 
 import contextlib
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable
+
+from msgspec import Struct
 
 from pd_proxy.admission.queue import Queue
 from pd_proxy.fleet.state import DeploymentState
@@ -14,19 +17,43 @@ from proxy_core.errors import StartOver
 from registry.address import Address
 
 
-def requests_that_need(nodes: set[Endpoint], states: Iterable[DeploymentState]) -> int:
-    """Count our requests in every deployment, and those that DP proxies report of other doors."""
-    places = {_place(node.address) for node in nodes}
-    # An engine that two deployments share has two endpoints, which report the same.
-    of_others = {
-        node.address: sum(rank.requests - rank.own_requests for rank in node.ranks)
-        for node in sorted(nodes, key=lambda node: node.heartbeat is not None)
-    }
-    count = sum(of_others.values())
+class Progress(Struct, frozen=True):
+    """How far a drain has got, as one worker sees it."""
+
+    is_withdrawn: bool
+    requests: int  # its own
+    names: list[str]  # under which DP proxies report those
+    by_sender: dict[str, int]  # the requests that the drained DP proxies report
+    on_ranks: int  # everyone's, on drained ranks of a DP proxy that goes on serving
+    in_engines: int = 0  # everyone's, by the gauges, which are read only if a worker is lost
+
+
+def open_requests(progress: Collection[Progress]) -> int:
+    """Count each request once, be it of one of these workers or of any other sender."""
+    names, reported = {name for one in progress for name in one.names}, Counter[str]()
+    for one in progress:
+        reported |= Counter(one.by_sender)
+    of_strangers = sum(count for name, count in reported.items() if name not in names)
+    counted = sum(one.requests for one in progress) + of_strangers
+    on_members = max(counted, *(one.in_engines for one in progress))
+    return on_members + max(one.on_ranks for one in progress)
+
+
+def requests_that_need(addresses: Iterable[Address], states: Iterable[DeploymentState]) -> int:
+    """Count this worker's requests, in every deployment."""
+    places, count = set(map(_place, addresses)), 0
     for queue in (queue for state in states for queue in state.summed.queues):
         there = {one for one in queue.pool.every_endpoint() if _place(one.address) in places}
         count += sum(one.open_work for one in there) + _waiting_for(there, queue)
     return count
+
+
+def reported_by(nodes: Iterable[Endpoint]) -> dict[str, int]:
+    # An engine that two deployments share has two endpoints, which report the same.
+    counts, by_address = Counter[str](), {node.address: node for node in nodes if node.heartbeat}
+    for report in (one for node in by_address.values() for one in node.load_reports.values()):
+        counts.update({sender: requests for sender, (requests, _) in report.by_sender.items()})
+    return dict(+counts)
 
 
 def _waiting_for(endpoints: set[Endpoint], queue: Queue) -> int:

@@ -6,10 +6,14 @@ An engine is called all the same. A DP proxy must be heard first, since its key 
 
 import asyncio
 import logging
+import time
+from collections.abc import Iterable
 from weakref import WeakSet
 
+from pd_proxy.admin.engines import Failed, Told
 from pd_proxy.admission.pause import Pause
 from pd_proxy.fleet.fleet import Fleet
+from pd_proxy.fleet.orders import Key, Kind, Order
 from pd_proxy.fleet.state import DeploymentState
 from proxy_core.endpoints import control
 from proxy_core.endpoints.control import KeyFor
@@ -29,12 +33,13 @@ _GIVE_UP_AFTER = 3600.0
 
 
 class Latecomers:
-    """Keeps the fleet's `to_unpause`, and unpauses each of those members once it answers."""
+    """Gives an order for each of those members, and carries it out once the member answers."""
 
     def __init__(self, fleet: Fleet, key_for: KeyFor) -> None:
-        self._fleet, self._memory, self._key_for = fleet, fleet.memory, key_for
+        self._fleet, self._orders, self._key_for = fleet, fleet.orders, key_for
         self._started = clock.now()
         self._inherited = WeakSet(one for one in fleet.states.values() if one.agreed.gate.is_closed)
+        self._deadlines: dict[Order, float] = {}
         self._task: asyncio.Task[None] | None = None
         self._look_out()
 
@@ -42,60 +47,78 @@ class Latecomers:
         if self._task:
             self._task.cancel()
 
-    async def wait_for(self, state: DeploymentState, pause: Pause) -> None:
-        """If the pause began before our start, give its members a moment to be heard from."""
-        nodes = pause.addresses().difference(map(Address.parse, pause.engines))
-        while state in self._inherited and clock.now() < self._started + _TIME_TO_REGISTER:
-            members = state.local.membership.endpoints()
-            is_probed = all(one.lifecycle.is_up or one.lifecycle.fault for one in members)
-            if is_probed and nodes <= {one.address for one in members if one.heartbeat}:
-                return
-            await asyncio.sleep(_POLL)
+    def pending(self) -> list[Address]:
+        return [Address.parse(one.key.address) for one in self._orders.in_force(Kind.UNPAUSE)]
 
-    async def unpause(
-        self, state: DeploymentState, pause: Pause, keys: dict[Endpoint, str], query: str
-    ) -> dict[str, str]:
-        """Tell the endpoints that have `keys`, and the pause's other engines. Return failures."""
-        absent = set(map(Address.parse, pause.engines)) - {one.address for one in keys}
-        family = state.shared.family
-        keys = keys | {Endpoint("engine", EndpointSpec(at), True, family): "" for at in absent}
-        answered: list[Endpoint] = []
-        failed = await control.tell_all(
-            list(keys),
-            state.local.prober.asker,
-            control.UNPAUSE,
-            query,
-            keys.__getitem__,
-            answered.append,
-        )
-        # An engine that is dead starts unpaused, but the ranks of a DP proxy outlive it.
-        settled = (at for at in map(Address.parse, pause.engines) if at.url not in failed)
-        self._memory.note_unreached(pause.addresses())
-        self._memory.note_unpaused([*settled, *(one.address for one in answered)])
+    async def wait_for(self, pauses: dict[str, Pause]) -> None:
+        """If a pause began before our start, give its members a moment to be heard from."""
+        for state in [one for one in self._inherited if one.name in pauses]:
+            pause = pauses[state.name]
+            nodes = pause.addresses().difference(map(Address.parse, pause.engines))
+            while clock.now() < self._started + _TIME_TO_REGISTER:
+                members = state.local.membership.endpoints()
+                is_probed = all(one.lifecycle.is_up or one.lifecycle.fault for one in members)
+                if is_probed and nodes <= {one.address for one in members if one.heartbeat}:
+                    break
+                await asyncio.sleep(_POLL)
+
+    async def unpause_the_rest(self, pauses: dict[str, Pause], told: Told, query: str) -> Failed:
+        """Tell the pauses' engines that no worker has reached. Return all the failures."""
+        failed, answered, strays = dict(told.failed), set(told.answered), list[Endpoint]()
+        for name, pause in pauses.items():
+            state = self._fleet.states.get(name) or self._fleet.deployments[0].state
+            absent = map(Address.parse, set(pause.engines) - answered)
+            specs = [EndpointSpec(at) for at in absent if at.url not in failed]
+            engines = [Endpoint("engine", spec, True, state.shared.family) for spec in specs]
+            failed |= await control.tell_all(
+                engines,
+                state.local.prober.asker,
+                control.UNPAUSE,
+                query,
+                lambda _: "",
+                strays.append,
+            )
+            answered.update(str(one.address) for one in strays)
+            # An engine that is dead starts unpaused, but the ranks of a DP proxy outlive it.
+            answered.update(at for at in pause.engines if Address.parse(at).url not in failed)
+        away = {at for pause in pauses.values() for at in pause.members} - answered
+        self._orders.give((Order(Key(Kind.UNPAUSE, at), True) for at in away), time.time())
+        self._end(answered)
         self._look_out()
         return failed
 
+    def _end(self, addresses: Iterable[str]) -> None:
+        for address in addresses:
+            if order := self._orders.governing(Key(Kind.UNPAUSE, address)):
+                self._orders.amend(order, in_force=False)
+
     def _look_out(self) -> None:
-        self._deadline = clock.now() + _GIVE_UP_AFTER
-        if self._memory.to_unpause and (not self._task or self._task.done()):
+        if self._fleet.doors.me.number == 0 and (not self._task or self._task.done()):
             self._task = spawn(self._unpause_as_they_come())
 
     async def _unpause_as_they_come(self) -> None:
-        log.warning("these members will be resumed once they are back: %s", self._names())
-        while self._memory.to_unpause:
+        doors = self._fleet.doors
+        # Any other worker may give such an order.
+        while self._note_orders() or doors.is_shared:
             await asyncio.sleep(_LOOK_INTERVAL)
-            for deployment in self._fleet.deployments:
-                await self._unpause_those_of(deployment.state)
-            if self._memory.to_unpause and clock.now() > self._deadline:
-                log.warning("these members never came back to be resumed: %s", self._names())
-                self._memory.note_unpaused(list(self._memory.to_unpause))
+            for deployment in self._fleet.deployments if self._deadlines else ():
+                if not doors.why_out_of_touch(clock.now()):
+                    await self._unpause_those_of(deployment.state)
+
+    def _note_orders(self) -> bool:
+        orders, now = self._orders.in_force(Kind.UNPAUSE), clock.now()
+        if new := [one.key.address for one in orders if one not in self._deadlines]:
+            log.warning("these members will be resumed once they are back: %s", ", ".join(new))
+        self._deadlines = {one: self._deadlines.get(one, now + _GIVE_UP_AFTER) for one in orders}
+        if late := [one.key.address for one, at in self._deadlines.items() if now > at]:
+            log.warning("these members never came back to be resumed: %s", ", ".join(late))
+            self._end(late)
+        return bool(orders)
 
     async def _unpause_those_of(self, state: DeploymentState) -> None:
         # A new pause may be under way, whose own /resume will reach them.
-        paused = (
-            one.agreed.gate.pause for one in self._fleet.states.values() if one.agreed.gate.pause
-        )
-        wanted = self._memory.to_unpause.difference(*(pause.addresses() for pause in paused))
+        paused = (one.pause for one in self._orders.in_force(Kind.PAUSE) if one.pause)
+        wanted = set(self.pending()).difference(*(pause.addresses() for pause in paused))
         members = () if state.agreed.gate.is_closed else state.local.membership.endpoints()
         back = [one for one in members if one.address in wanted and one.lifecycle.answers]
         answered: list[Endpoint] = []
@@ -109,8 +132,5 @@ class Latecomers:
                 continue
             outcome = f"has failed to resume: {why}" if why else "is resumed"
             log.warning("%s is back, and %s", endpoint.label, outcome)
-            self._memory.note_unpaused([endpoint.address])
+            self._end([str(endpoint.address)])
             state.local.prober.probe_now(endpoint)
-
-    def _names(self) -> str:
-        return ", ".join(sorted(map(str, self._memory.to_unpause)))

@@ -1,143 +1,234 @@
-"""Pausing deployments' engines for a weight update, and unpausing them."""
+"""Pausing deployments' engines for a weight update, and unpausing them.
+
+The worker that has the call takes the pause through its stages, and every worker's gates follow
+those. It goes on to the next stage only when every live worker has answered. If it dies half way,
+requests stay held, and either call can be made again at any worker.
+"""
 
 import asyncio
-import contextlib
 import logging
-from collections.abc import Callable, Coroutine
-from weakref import WeakKeyDictionary
+import time
+from collections.abc import Coroutine
 
-from msgspec import structs
+from msgspec import Struct, structs
 
+from pd_proxy.admin import reach
+from pd_proxy.admin.engines import Engines, Failed, Told, cut_off
 from pd_proxy.admin.latecomers import Latecomers
-from pd_proxy.admission.pause import Pause
-from pd_proxy.fleet.deployment import Deployment
+from pd_proxy.admin.takeover import TAKEN_OVER, Intent, Takeover
+from pd_proxy.admission.pause import Pause, sharing_members
+from pd_proxy.doors.messages import Worker
+from pd_proxy.doors.parts import Call
 from pd_proxy.fleet.fleet import Fleet
+from pd_proxy.fleet.orders import EVERY_DEPLOYMENT, Count, Key, Kind, Order, Stage
 from pd_proxy.fleet.state import DeploymentState
+from pd_proxy.kv.continuity import PAUSE_LASTS
 from proxy_core.endpoints import control
 from proxy_core.endpoints.control import KeyFor
-from proxy_core.endpoints.endpoint import Endpoint
-from proxy_core.tasks import spawn
+from proxy_core.family.probes import WAIT
+from registry import clock
 
 log = logging.getLogger(__name__)
 
 _POLL = 0.02
-# After /resume, requests stay held for up to this long until the members are seen to be back.
-_TIME_TO_RETURN = 10.0
+_LONGEST_SURVEY = 1.0
+_LONGEST_OPENING = 30.0
 
-Failed = dict[str, str]  # the reason for each URL
+
+class _Survey(Struct, frozen=True):
+    deployments: dict[str, Pause]  # each with the members that a pause would have
+    is_clear: bool  # for a pause of those that were asked about
+
+
+_SURVEY = Call("admin.survey", list[str], _Survey)
+_OPEN = Call("admin.open", Intent, bool)
 
 
 class Pauses:
-    """Runs each deployment's pause in a task, so that it goes on if its caller hangs up."""
-
     def __init__(self, key_for: KeyFor, fleet: Fleet) -> None:
-        self._key_for, self._fleet = key_for, fleet
-        self._latecomers = Latecomers(fleet, key_for)
-        self._running: dict[DeploymentState, asyncio.Task[Failed]] = {}
-        # Those that were told to pause, with their keys. A reload may have dropped them since.
-        self._told: WeakKeyDictionary[DeploymentState, dict[Endpoint, str]] = WeakKeyDictionary()
+        self._fleet, self._doors, self._orders = fleet, fleet.doors, fleet.orders
+        self._takeover = Takeover(fleet.orders)
+        self.engines = Engines(fleet, key_for, self._takeover)
+        self.latecomers = Latecomers(fleet, key_for)
+        self._doors.answer(_SURVEY, self._survey_here)
+        self._doors.answer(_OPEN, self._open_here)
 
-    async def pause(self, deployments: list[Deployment], query: str, hold_only: bool) -> Failed:
+    def is_paused(self, name: str | None) -> bool:
+        """Raises a 404."""
+        here = {one.name: _pause_of(one.state) for one in self._fleet.every}
+        names = self._concerned(name, here)
+        is_closed = any(d.agreed.gate.is_closed for d in self._fleet.every if d.name in names)
+        # Another front door may have a deployment that we lack.
+        return is_closed or (self._doors.is_shared and not names.isdisjoint(self._in_force()))
+
+    async def pause(self, name: str | None, query: str, hold_only: bool) -> Failed:
         """Requests stay held even if an engine fails, since the others may have paused."""
-        states, probes = [one.state for one in deployments], deployments[0].family.probes
+        probes = self._fleet.deployments[0].family.probes
         mode, query = probes.pause_mode(query), probes.pause_query(query)
-        for state in states:
-            log.warning("pausing deployment %s with mode=%s", state.name, mode)
-            state.agreed.gate.close(_pause_of(state, mode, hold_only))
-        self._fleet.save()
+        known = await self._first_survey()
+        names = sorted(self._concerned(name, known) & {*known, EVERY_DEPLOYMENT})
+        orders, in_force = [], self._in_force()
+        for one in names:
+            pause = structs.replace(known.get(one, Pause()), mode=mode, hold_only=hold_only)
+            before = in_force.get(one)
+            stage = before.stage if before and before.stage is not Stage.RESUMING else Stage.HOLDING
+            orders.append(_order(one, stage, pause.after(before.pause if before else None)))
+            if one:
+                log.warning("pausing deployment %s with mode=%s", one, mode)
+        self._orders.give(orders, time.time())
+        intent = Intent(names, mode)
+        self._advance(intent, Stage.HOLDING if mode == WAIT else Stage.COUNTED, {})
+        return await self._run(intent, self._pause(intent, query, hold_only))
 
-        async def pause_one(state: DeploymentState) -> Failed:
-            # Deployments can share an engine, so each waits for the hand-offs of all.
-            await _until(
-                lambda: all(
-                    one.agreed.gate.is_clear and not len(one.local.leases) for one in states
-                )
-            )
-            state.agreed.gate.seal(pause := _pause_of(state, mode, hold_only))
-            # From here on, a process that takes our place has engines to unpause.
-            await self._fleet.saved()
-            keys, asker = {} if hold_only else self._to_tell(state), state.local.prober.asker
-            failed = await control.tell_all(
-                list(keys), asker, control.PAUSE, query, keys.__getitem__
-            )
-            state.agreed.gate.close(structs.replace(pause, is_complete=not failed))
-            return failed
-
-        return await self._run({state: pause_one(state) for state in states})
-
-    async def unpause(self, deployments: list[Deployment], query: str, is_whole: bool) -> Failed:
-        failed = await self._run({one.state: self._unpause(one, query) for one in deployments})
-        # These belong to deployments that the settings have lacked since a restart.
-        for pause in self._fleet.memory.take_pauses() if is_whole else ():
-            failed |= await self._latecomers.unpause(deployments[0].state, pause, {}, query)
-        return failed
+    async def unpause(self, name: str | None, query: str) -> Failed:
+        known = await self._first_survey()
+        names, in_force = self._concerned(name, known), self._in_force()
+        whole, orders, pauses = in_force.get(EVERY_DEPLOYMENT), [], {}
+        for one in sorted({*names, *known}):
+            before, pause = in_force.get(one) or whole, known.get(one, Pause())
+            if before and before.pause:
+                pause = before.pause.after(pause)
+            if one in names:
+                orders.append(_order(one, Stage.RESUMING if before else Stage.RESUMED, pause))
+                pauses[one] = pause if before else Pause()
+            elif whole and before is whole:
+                orders.append(_order(one, whole.stage, pause))
+        if EVERY_DEPLOYMENT not in names:
+            orders.append(_order(EVERY_DEPLOYMENT, Stage.RESUMED, Pause()))
+        self._orders.give(orders, time.time())
+        self._fleet.follow_orders()
+        intent = Intent(sorted(names))
+        return await self._run(intent, self._unpause(intent, pauses, query))
 
     def close(self) -> None:
-        self._latecomers.close()
-        for task in self._running.values():
-            task.cancel()
+        self.latecomers.close()
+        self._takeover.close()
 
-    async def _run(self, work: dict[DeploymentState, Coroutine[None, None, Failed]]) -> Failed:
-        tasks = {state: self._start(state, one) for state, one in work.items()}
-        await asyncio.wait(tasks.values())
+    async def _run(self, intent: Intent, work: Coroutine[None, None, Failed]) -> Failed:
+        failed = await self._takeover.run(intent, work)
+        return _failed(intent, TAKEN_OVER) if failed is None else failed
+
+    async def _pause(self, intent: Intent, query: str, hold_only: bool) -> Failed:
+        while True:
+            stages = {order.stage for order in self._orders_of(intent)}
+            if not (survey := await self._survey(intent.deployments)):
+                return cut_off(self._doors)
+            if self._takeover.has_overtaken(intent):
+                return _failed(intent, TAKEN_OVER)
+            if survey.is_clear and stages == {Stage.SEALED}:
+                break
+            if survey.is_clear:
+                self._advance(intent, Stage.SEALED, survey.deployments)
+        # From here on, a process that takes our place has engines to unpause.
+        await reach.outcome(self._fleet)
         failed: Failed = {}
-        for state, task in tasks.items():
-            overtaken = {f"deployment {state.name}": "a later /pause or /resume has taken over"}
-            failed |= overtaken if task.cancelled() else task.result()
+        if not hold_only:
+            failed = (await self.engines.tell(control.PAUSE, query, intent) or Told()).failed
+            # A worker that has not heard of the pause must have time to see it in the engines.
+            if self._doors.lost(clock.now()):
+                await asyncio.sleep(PAUSE_LASTS)
+        if self._takeover.has_overtaken(intent):
+            return _failed(intent, TAKEN_OVER)
+        for order in self._orders_of(intent):
+            pause = structs.replace(order.pause or Pause(), is_complete=not failed)
+            self._orders.amend(order, pause=pause)
+        self._fleet.follow_orders()
         return failed
 
-    def _start(
-        self, state: DeploymentState, work: Coroutine[None, None, Failed]
-    ) -> asyncio.Task[Failed]:
-        def forget(task: asyncio.Task[Failed]) -> None:
-            if self._running.get(state) is task:
-                del self._running[state]
-
-        if before := self._running.get(state):
-            before.cancel()
-        task = self._running[state] = spawn(work)
-        task.add_done_callback(forget)
-        return task
-
-    async def _unpause(self, deployment: Deployment, query: str) -> Failed:
-        state = deployment.state
-        pause = state.agreed.gate.pause or Pause()
-        await self._latecomers.wait_for(state, pause)
-        failed = await self._latecomers.unpause(state, pause, self._to_tell(state), query)
-        self._told.pop(state, None)
-        members = state.local.membership.endpoints()
-        await asyncio.gather(*(state.local.prober.probe(e) for e in members if e.lifecycle.answers))
-        are_expected = (members or pause.members) and not failed
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_TIME_TO_RETURN if are_expected else 0):
-                await _until(lambda: not deployment.catalog.why_not_serving())
-        if state.agreed.gate.is_closed:
-            # Members that a reload has dropped may still have the old weights.
-            state.local.membership.let_go(
-                [*state.summed.prefillers.pool.dropped, *state.summed.decoders.pool.dropped]
-            )
-            state.agreed.gate.open()
-            log.warning("deployment %s is resumed", state.name)
+    async def _unpause(self, intent: Intent, pauses: dict[str, Pause], query: str) -> Failed:
+        # Once they have answered, no worker is still telling the engines to pause.
+        if not await self._survey([]):
+            return cut_off(self._doors)
+        await self.latecomers.wait_for(pauses)
+        told = await self.engines.tell(control.UNPAUSE, query, intent) or Told()
+        if self._takeover.has_overtaken(intent):
+            return _failed(intent, TAKEN_OVER)
+        if told.failed and self._doors.why_out_of_touch(clock.now()):
+            return told.failed
+        failed = await self.latecomers.unpause_the_rest(pauses, told, query)
+        if self._takeover.has_overtaken(intent):
+            return _failed(intent, TAKEN_OVER)
+        for order in self._orders_of(intent):
+            stage = Stage.GIVEN_UP if failed else Stage.RESUMED
+            self._orders.amend(order, in_force=False, stage=stage)
+        self._fleet.follow_orders()
+        everywhere = self._doors.ask(_OPEN, intent, within=_LONGEST_OPENING)
+        await asyncio.gather(self._open_here(self._doors.me, intent), everywhere)
         return failed
 
-    def _to_tell(self, state: DeploymentState) -> dict[Endpoint, str]:
-        keys = self._told.setdefault(state, {})
-        for endpoint in state.local.membership.endpoints_with_work():
-            keys[endpoint] = self._key_for(endpoint) or keys.get(endpoint, "")
-        return keys
+    def _advance(self, intent: Intent, stage: Stage, known: dict[str, Pause]) -> None:
+        number = self._orders.most_pauses + 1
+        for order in self._orders_of(intent):
+            name, before = order.key.deployment, order.stage or Stage.HOLDING
+            if before < stage:
+                pause = (order.pause or Pause()).after(known.get(name))
+                self._orders.amend(order, stage=stage, pause=pause)
+                counted = number if before is Stage.HOLDING else self._orders.count(name).counted
+                sealed = counted if stage is Stage.SEALED else 0
+                self._orders.count_up_to(name, Count(counted, sealed))
+        self._fleet.follow_orders()
+
+    def _in_force(self) -> dict[str, Order]:
+        return {order.key.deployment: order for order in self._orders.in_force(Kind.PAUSE)}
+
+    def _orders_of(self, intent: Intent) -> list[Order]:
+        orders = self._orders.of_kind(Kind.PAUSE)
+        return [order for order in orders if order.key.deployment in intent.deployments]
+
+    def _concerned(self, name: str | None, known: dict[str, Pause]) -> set[str]:
+        """Return that deployment and those that share engines with it, or with no name all."""
+        pauses = {n: order.pause or Pause() for n, order in self._in_force().items() if n}
+        pauses |= {n: pause.after(pauses.get(n)) for n, pause in known.items()}
+        if name is None:
+            return {*pauses, EVERY_DEPLOYMENT}
+        if name not in pauses:
+            raise self._fleet.no_such(name)
+        return sharing_members(name, pauses)
+
+    async def _first_survey(self) -> dict[str, Pause]:
+        await reach.check(self._doors)
+        if not (survey := await self._survey([])):
+            raise reach.refusal(self._doors)
+        return survey.deployments
+
+    async def _survey(self, to_be_clear: list[str]) -> _Survey | None:
+        """Return None if we lack the store."""
+        doors = self._doors
+        own, answers = await asyncio.gather(
+            self._survey_here(doors.me, to_be_clear), doors.ask(_SURVEY, to_be_clear)
+        )
+        surveys, deployments = [own, *answers.by_worker.values()], dict[str, Pause]()
+        for name, pause in (item for one in surveys for item in one.deployments.items()):
+            deployments[name] = pause.after(deployments.get(name))
+        is_clear = all(one.is_clear for one in surveys) and not answers.silent
+        return _Survey(deployments, is_clear) if answers.is_complete else None
+
+    async def _survey_here(self, _: Worker, to_be_clear: list[str]) -> _Survey:
+        await self._takeover.stop_the_overtaken()
+        deadline, gates = clock.now() + _LONGEST_SURVEY, self._fleet.gates
+        while not (is_clear := gates.are_clear(to_be_clear)) and clock.now() < deadline:
+            await asyncio.sleep(_POLL)
+        return _Survey({one.name: _pause_of(one.state) for one in self._fleet.every}, is_clear)
+
+    async def _open_here(self, _: Worker, intent: Intent) -> bool:
+        self.engines.note_resumed(intent)
+        await self._fleet.gates.until_open(intent.deployments)
+        return True
 
 
-def _pause_of(state: DeploymentState, mode: str, hold_only: bool) -> Pause:
+def _order(deployment: str, stage: Stage | None, pause: Pause) -> Order:
+    key = Key(Kind.PAUSE, deployment=deployment)
+    return Order(key, stage is not Stage.RESUMED, stage=stage, pause=pause)
+
+
+def _failed(intent: Intent, why: str) -> Failed:
+    return {f"deployment {name}": why for name in intent.deployments if name}
+
+
+def _pause_of(state: DeploymentState) -> Pause:
     members = state.local.membership.endpoints_with_work()
     return Pause(
-        mode,
-        hold_only,
         members=tuple(str(one.address) for one in members),
         engines=tuple(str(one.address) for one in members if one.models and not one.is_node),
         models=tuple({model for one in members for model in one.model_names}),
     )
-
-
-async def _until(is_done: Callable[[], bool]) -> None:
-    while not is_done():
-        await asyncio.sleep(_POLL)

@@ -8,21 +8,29 @@ from urllib.parse import urlencode
 import msgspec
 from quart import Quart, request
 
-from pd_proxy.admin.pausing import Failed, Pauses
+from pd_proxy.admin import reach
+from pd_proxy.admin.engines import Failed
+from pd_proxy.admin.other_reloads import OtherReloads
+from pd_proxy.admin.pausing import Pauses
 from pd_proxy.admin.reloading import Reloader
+from pd_proxy.admin.takeover import Intent
 from pd_proxy.check.check import check
 from pd_proxy.fleet.deployment import Deployment
 from pd_proxy.fleet.fleet import Fleet
+from pd_proxy.fleet.orders import EVERY_DEPLOYMENT, Kind
 from pd_proxy.report.findings import FAULT
 from proxy_core.config.values import yes_or_no
+from proxy_core.endpoints import control
 from proxy_core.errors import ProxyError
 from proxy_core.http import paths
 from proxy_core.server.operators import Operators
 from proxy_core.server.routes import control_answer
 from proxy_core.status import CheckReport
+from proxy_core.tasks import spawn
 
 # These fields of a query are for us. The engines get the rest.
 _DEPLOYMENT, _HOLD_ONLY = "deployment", "hold_only"
+_HELD = "held until /resume"
 
 
 def addressed(fleet: Fleet) -> tuple[list[Deployment], str]:
@@ -36,11 +44,15 @@ def _query() -> str:
     return urlencode([field for field in fields if field[0] not in (_DEPLOYMENT, _HOLD_ONLY)])
 
 
-async def saving(fleet: Fleet) -> dict[str, object]:
-    """Save an operator's change. Return the keys that tell whether a restart would keep it."""
-    if why := await fleet.saved():
-        return {"saved": False, "warning": f"this is in force, but is not saved: {why}"}
-    return {"saved": True}
+async def tell_engines(fleet: Fleet, pauses: Pauses, what: control.Control) -> Failed:
+    """Pass the current request on to the engines of every front door."""
+    if what.clears_caches:
+        await reach.check(fleet.doors)
+    name = request.args.get(_DEPLOYMENT)
+    intent = Intent([EVERY_DEPLOYMENT if name is None else name])
+    if name == EVERY_DEPLOYMENT or not (told := await pauses.engines.tell(what, _query(), intent)):
+        raise fleet.no_such(name)
+    return told.failed
 
 
 async def all_failures(calls: Iterable[Awaitable[Failed]]) -> Failed:
@@ -50,45 +62,45 @@ async def all_failures(calls: Iterable[Awaitable[Failed]]) -> Failed:
 def add_routes(
     app: Quart, fleet: Fleet, operators: Operators, reloader: Reloader, pauses: Pauses
 ) -> None:
+    doors, other_reloads = fleet.doors, OtherReloads(fleet.doors, reloader)
+    reach.answer_the_others(fleet)
+
     @app.post("/reload")
-    async def reload() -> dict[str, Any]:
+    async def reload() -> tuple[dict[str, Any], int]:
         operators.check_admin(request)
+        await reach.check(doors)
         outcome = await asyncio.shield(reloader.start())
         if outcome.error:
             raise ProxyError(400, f"nothing has changed: {outcome.error}")
+        answer = await asyncio.shield(spawn(other_reloads.run()))
         names = [deployment.name for deployment in fleet.in_use]
-        return {"success": True, "deployments": names, "needs_restart": outcome.needs_restart}
+        return answer | {"deployments": names}, 200 if answer["success"] else 500
 
     @app.post(paths.PAUSE)
     async def pause() -> tuple[dict[str, Any], int]:
         operators.check_admin(request)
-        deployments = fleet.paused_with(name := request.args.get(_DEPLOYMENT))
-        for deployment in deployments:
-            deployment.family.probes.pause_mode(_query())
         try:
             hold_only = yes_or_no(request.args.get(_HOLD_ONLY, "no"))
         except ValueError as error:
             raise ProxyError(400, f"{_HOLD_ONLY}: {error}", _HOLD_ONLY) from None
-        if name is None:
-            fleet.memory.set_paused(True)
-        failed = await pauses.pause(deployments, _query(), hold_only)
-        status = "held until /resume" if failed else "paused"
-        return control_answer(failed, status=status, **await saving(fleet))
+        failed = await pauses.pause(request.args.get(_DEPLOYMENT), _query(), hold_only)
+        status = _HELD if failed else "paused"
+        return control_answer(failed, status=status, **await reach.outcome(fleet))
 
     @app.post(paths.UNPAUSE)
     async def unpause() -> tuple[dict[str, Any], int]:
         operators.check_admin(request)
-        deployments = fleet.paused_with(name := request.args.get(_DEPLOYMENT))
-        fleet.memory.set_paused(False)
-        failed = await pauses.unpause(deployments, _query(), is_whole=name is None)
-        pending = sorted(address.url for address in fleet.memory.to_unpause)
-        return control_answer(failed, status="resumed", pending=pending, **await saving(fleet))
+        failed = await pauses.unpause(name := request.args.get(_DEPLOYMENT), _query())
+        is_held = any(name in (None, o.key.deployment) for o in fleet.orders.in_force(Kind.PAUSE))
+        status = _HELD if failed and is_held else "resumed"
+        pending = sorted(address.url for address in pauses.latecomers.pending())
+        return control_answer(failed, status=status, pending=pending, **await reach.outcome(fleet))
 
     @app.get(paths.IS_PAUSED)
     async def is_paused() -> dict[str, bool]:
         operators.check_admin(request)
-        deployments = fleet.paused_with(request.args.get(_DEPLOYMENT))
-        return {"is_paused": any(one.agreed.gate.is_closed for one in deployments)}
+        await doors.caught_up()
+        return {"is_paused": pauses.is_paused(request.args.get(_DEPLOYMENT))}
 
     checking = asyncio.Lock()
 

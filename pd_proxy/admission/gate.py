@@ -29,7 +29,6 @@ from pd_proxy.admission.pause import Pause
 from pd_proxy.admission.places import Busy, Places, to_whom
 from pd_proxy.admission.queue import Queue
 from proxy_core.errors import SHUTTING_DOWN, ProxyError, Reason
-from proxy_core.family.probes import WAIT
 from registry import clock
 
 _NOT_RESUMED = "the stream is not resumed, since a pause may have changed the weights"
@@ -60,7 +59,7 @@ class Gate:
         """`set_mode` is told the mode in which the engines are paused, or "" if they run."""
         self.is_closed = False
         self.pause: Pause | None = None  # while it is closed
-        self.closings = 0  # the pauses that have been counted, also those before a restart
+        self.closings = 0  # it rises with each pause that is counted, and all workers agree on it
         self.misses = 0  # how often the engines may have paused without waiting for this worker
         self._queues, self._set_mode = queues, set_mode
         self._on_their_way: set[Passage] = set()
@@ -77,18 +76,14 @@ class Gate:
         """Whether no attempt is on its way to a decoder, or is yet to be waited for."""
         return not self._on_their_way and (self._is_counted or not self._with_parts_to_come)
 
-    def restore(self, closings: int, pause: Pause | None) -> None:
-        """Go on from what was remembered. The pause is among the closings, if it got that far."""
-        self.closings = max(self.closings, closings, 1 if pause else 0)
-        if pause:
-            self._is_counted = True
-            self.seal(pause)
+    def count_up_to(self, closings: int) -> None:
+        self.closings = max(self.closings, closings)
 
-    def close(self, pause: Pause) -> None:
+    def close(self, pause: Pause, is_counted: bool = False) -> None:
+        """If it is counted, the caller goes on to `count_up_to`."""
         self.is_closed, self.pause = True, pause.after(self.pause)
+        self._is_counted |= is_counted
         # `wait` lets open requests finish, and a suspended stream is one of those.
-        if pause.mode != WAIT:
-            self._count()
         for queue in self._queues:
             queue.send_back(
                 lambda one: self._is_counted or not one.constraints.began_on, Reason.PAUSE
@@ -96,8 +91,7 @@ class Gate:
 
     def seal(self, pause: Pause) -> None:
         """The engines are about to be told."""
-        self._count()
-        self.close(pause)
+        self.close(pause, is_counted=True)
         self._set_mode(pause.mode)
 
     def open(self) -> None:
@@ -168,10 +162,6 @@ class Gate:
     def _remove(self, holding: _Holding) -> None:
         self._places.remove(holding)
         holding.claim.end_wait(holding)
-
-    def _count(self) -> None:
-        if not self._is_counted:
-            self.closings, self._is_counted = self.closings + 1, True
 
 
 class Passage:

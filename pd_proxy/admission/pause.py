@@ -1,5 +1,7 @@
 """The record of a pause, which outlasts a restart. gate.py has the rules."""
 
+from collections.abc import Mapping
+
 from msgspec import Struct
 
 from proxy_core.family.probes import WAIT
@@ -38,3 +40,12 @@ class Pause(Struct, frozen=True):
         if self.is_complete:
             return words
         return f"{words} (the pause had not finished: repeat /pause before you change the weights)"
+
+
+def sharing_members(name: str, pauses: Mapping[str, Pause]) -> set[str]:
+    """Return that deployment, and all that a chain of shared members joins to it."""
+    names, members = {name}, set(pauses[name].members)
+    while more := {n for n in pauses.keys() - names if not members.isdisjoint(pauses[n].members)}:
+        names |= more
+        members.update(*(pauses[one].members for one in more))
+    return names

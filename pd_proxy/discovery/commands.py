@@ -1,5 +1,7 @@
 """What to tell each DP proxy, until its heartbeats show that it follows the cordons. No I/O."""
 
+from collections.abc import Callable
+
 from proxy_core.endpoints.lifecycle import State
 from registry.address import Address
 from registry.messages import Heartbeat, NodeCommand, RankCommand
@@ -11,6 +13,10 @@ class Commands:
     def __init__(self) -> None:
         self._putting_back: set[Address] = set()
         self._for_ranks: dict[Address, dict[Address, NodeCommand]] = {}  # that are independent
+        self._may_send: Callable[[], bool] = lambda: True
+
+    def send_only_if(self, may_send: Callable[[], bool]) -> None:
+        self._may_send = may_send
 
     def put_back(self, node: Address) -> None:
         self._putting_back.add(node)
@@ -34,6 +40,8 @@ class Commands:
             self._putting_back.discard(address)
 
     def due(self, heartbeat: Heartbeat, is_drained: bool) -> list[NodeCommand | RankCommand]:
+        if not self._may_send():
+            return []
         address = heartbeat.http_address
         commands: list[NodeCommand | RankCommand] = []
         # Only a DP proxy lists ranks, or reads commands.

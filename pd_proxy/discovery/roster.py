@@ -93,6 +93,9 @@ class Roster:
         self._membership.stop_looking_ahead()
         return dropped
 
+    def configured(self) -> set[Address]:
+        return {member.spec.address for member in self._configured or ()}
+
     def _endpoint(self, member: Named) -> Endpoint | None:
         endpoint = self.pools[member.role].endpoints.get(member.spec.address)
         return endpoint if endpoint and endpoint.spec == member.spec else None
@@ -172,10 +175,11 @@ class Roster:
     def group_of(self, endpoint: Endpoint) -> list[Endpoint]:
         return self.pools[endpoint.role].group_of(endpoint)
 
-    def drain(self, endpoint: Endpoint) -> None:
-        self._cordons.drain(endpoint.address)
-        self._membership.commands.keep_out(endpoint.address)
-        self._membership.refresh(endpoint)
+    def drain(self, address: Address) -> None:
+        self._cordons.drain(address)
+        self._membership.commands.keep_out(address)
+        for endpoint in self.find(address):
+            self._membership.refresh(endpoint)
 
     def remove(self, endpoint: Endpoint) -> None:
         """Take it out of its pool. Its open requests run on."""
@@ -196,6 +200,37 @@ class Roster:
             return False
         heartbeats = (node.heartbeat for node in self.group_of(endpoint))
         return not any(said and said.ranks and said.ready for said in heartbeats)
+
+    # What was done at another worker.
+
+    def end_drain(self, address: Address) -> None:
+        self._cordons.end_drain(address)
+        for endpoint in self.find(address):
+            if endpoint.heartbeat and endpoint.heartbeat.drained:
+                self._membership.commands.put_back(address)
+            self._membership.refresh(endpoint)
+
+    def keep_out(self, address: Address) -> None:
+        self._cordons.remove(address)
+        for endpoint in self.find(address):
+            self.remove(endpoint)
+
+    def readmit(self, address: Address) -> None:
+        self._removed.pop(address, None)
+        self._membership.readmit(address)
+
+    def restore_the_configured(self) -> None:
+        for member in self._configured or ():
+            if not self.is_removed(member.spec.address):
+                self.restore(member)
+
+    def withdraw(self, member: Named) -> None:
+        """It is no longer an added member. It stays if it sends heartbeats."""
+        self._added.discard(member.spec.address)
+        if endpoint := self._endpoint(member):
+            endpoint.set_named(False)
+            if not (endpoint.heartbeat and member.spec == EndpointSpec(endpoint.address)):
+                self._membership.leave(endpoint, "it is no longer an added member")
 
     # The ranks behind DP proxies.
 

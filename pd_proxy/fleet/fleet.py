@@ -2,14 +2,15 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine
 from contextlib import asynccontextmanager, closing
 
-from pd_proxy.admission.pause import Pause
 from pd_proxy.config.settings import Settings
 from pd_proxy.discovery.roster import Named
 from pd_proxy.fleet.deployment import Deployment
+from pd_proxy.fleet.gates import Gates
 from pd_proxy.fleet.memory import Memory
+from pd_proxy.fleet.rosters import Rosters
 from pd_proxy.fleet.sharing import Sharing, keep_sending_on
 from pd_proxy.fleet.state import DeploymentState, Shared
 from pd_proxy.fleet.store import Remembered
@@ -36,13 +37,19 @@ class Fleet:
         self.deployments: list[Deployment] = []
         # This also has those that a reload has removed, until their last request has ended.
         self.states: dict[str, DeploymentState] = {}
-        self.memory = Memory(shared.settings)
+        self.memory = Memory(shared.settings, shared.doors)
         self.sharing = Sharing()
         self.strays = ThrottledCounter(log, "deployment")
         self._shared = shared
         self._latest: dict[str, Deployment] = {}
+        # The deployments, and those that a reload has removed but that still have requests.
+        self.every: Collection[Deployment] = self._latest.values()
+        self.doors, self.orders = doors, orders = shared.doors, self.memory.orders
+        self.gates = Gates(orders, doors, self.every)
+        self.rosters = Rosters(orders, doors, self.every) if doors.is_shared else None
         self._wanted: set[str] = set()
         self._tokens_of_the_retired = 0
+        self._watchers: list[Callable[[DeploymentState], None]] = []
         self._tasks: set[asyncio.Task[None]] = set()
 
     @property
@@ -50,23 +57,21 @@ class Fleet:
         """The deployments, without an empty `default` that only stands by for heartbeats."""
         return [one for one in self.deployments if not _stands_by(one)] or self.deployments
 
-    def paused_with(self, name: str | None) -> list[Deployment]:
-        """Return that deployment and those that share an engine with it, or with no name all.
-
-        This includes deployments that a reload has removed, but that still have requests.
-        """
-        every = list(self._latest.values())
-        if name is None:
-            return every
-        named = self._latest.get(name) or self.named(name)[0]
-        return [one for one in every if one is named or _addresses(one) & _addresses(named)]
-
     def named(self, name: str | None) -> list[Deployment]:
         """Return the deployment of that name, or all if there is no name. Raises a 404."""
         if found := [one for one in self.deployments if name in (None, one.name)]:
             return found
+        raise self.no_such(name)
+
+    def no_such(self, name: str | None) -> ProxyError:
         names = ", ".join(one.name for one in self.deployments)
-        raise ProxyError(404, f"there is no deployment {name!r:.80}, only {names}", "deployment")
+        return ProxyError(404, f"there is no deployment {name!r:.80}, only {names}", "deployment")
+
+    def on_new_state(self, watch: Callable[[DeploymentState], None]) -> None:
+        """Call `watch` with each deployment's state, now or before it has any request."""
+        self._watchers.append(watch)
+        for state in self.states.values():
+            watch(state)
 
     def output_tokens(self) -> int:
         of_states = sum(state.local.meter.output_tokens for state in self.states.values())
@@ -74,12 +79,12 @@ class Fleet:
 
     @asynccontextmanager
     async def running(self, settings: dict[str, Settings]) -> AsyncIterator[None]:
-        with closing(self.memory):
+        with closing(self.memory), closing(self.gates):
             async with asyncio.TaskGroup() as self._group:
                 self._prepare(settings)
                 self._switch_to(settings)
-                self._start(self._keep_saving())
-                self._start(keep_sending_on(self._latest.values(), lambda: self.deployments))
+                self._start(self._keep_looking())
+                self._start(keep_sending_on(self.every, lambda: self.deployments))
                 # Each task must have begun, or else cancelling it would close nothing.
                 await asyncio.sleep(0)
                 yield
@@ -100,7 +105,10 @@ class Fleet:
         homes = self._homes_of(message) if isinstance(message, Heartbeat) else states
         for state in states:
             if state in homes:
+                is_new = not state.local.roster.knows(message.http_address)
                 state.local.membership.receive(message, answer, trust)
+                if is_new and self.rosters and state.local.roster.knows(message.http_address):
+                    self.rosters.follow()
                 continue
             # The address has passed to another deployment, and must not serve this one's requests.
             for endpoint in state.local.roster.find(message.http_address):
@@ -122,14 +130,23 @@ class Fleet:
         self.strays.add("deployment", why)
         return naming
 
+    def follow_orders(self) -> None:
+        if self.rosters:
+            self.rosters.follow()
+        self.gates.follow()
+        self.save()
+
     def save(self) -> None:
         """Have the state file written, without waiting for that."""
-        self.memory.save({name: self._remembered(self.states[name]) for name in self._latest})
+        self.memory.save(self._all_remembered())
 
     async def saved(self) -> str:
         """Wait until a restart would keep everything. Otherwise return why it would not."""
         self.save()
         return await self.memory.why_unsaved()
+
+    def _all_remembered(self) -> dict[str, Remembered]:
+        return {name: self._remembered(self.states[name]) for name in self._latest}
 
     def _remembered(self, state: DeploymentState) -> Remembered:
         if state.name in self._wanted:
@@ -148,10 +165,13 @@ class Fleet:
         for name, one in settings.items():
             if name not in self.states:
                 state = self.states[name] = DeploymentState(name, self._shared, one.engine_api_key)
+                for watch in self._watchers:
+                    watch(state)
                 self._start(self._run(state))
 
     def _switch_to(self, settings: dict[str, Settings]) -> None:
         before = {one.name: _addresses(one) for one in self.deployments}
+        named = {name: one.local.roster.configured() for name, one in self._latest.items()}
         new = [self.states[name] for name in settings if name not in self._latest]
         self.deployments = [self._apply(self.states[name], one) for name, one in settings.items()]
         self._wanted = set(settings)
@@ -159,12 +179,15 @@ class Fleet:
             one.state: _addresses(one) - before.get(one.name, set()) for one in self.deployments
         }
         self._carry_drains(arrivals, before)
-        for state, addresses in arrivals.items():
-            for pause in self.memory.take_pauses(addresses):
-                _restore_pause(state, 0, pause)
+        if self.rosters and not (before or self.memory.has_loaded_orders):
+            self.rosters.adopt(self.memory.absent | self._all_remembered())
+        if self.rosters:
+            for name in named.keys() & settings.keys():
+                now = self.states[name].local.roster.configured()
+                self.rosters.note_reload(name, now - named[name], named[name] - now)
+        self.follow_orders()
         if new:
             self.memory.report(new)
-        self.save()
 
     def _carry_drains(
         self, arrivals: dict[DeploymentState, set[Address]], before: dict[str, set[Address]]
@@ -182,8 +205,7 @@ class Fleet:
                     drained.add(address)
         for state, addresses in arrivals.items():
             for address in addresses & drained:
-                for endpoint in state.local.roster.find(address):
-                    state.local.roster.drain(endpoint)
+                state.local.roster.drain(address)
 
     def _apply(self, state: DeploymentState, settings: Settings) -> Deployment:
         before = self._latest.get(state.name)
@@ -196,7 +218,7 @@ class Fleet:
             state.agreed.cordons.restore(*remembered.cordons())
             state.local.kv_store.restore(remembered.tracer)
             state.local.seat_watch.restore(remembered.seats)
-            _restore_pause(state, remembered.pauses, remembered.pause)
+            state.agreed.gate.count_up_to(remembered.pauses)
         if dropped := unusable + state.local.roster.configure(_members(settings)):
             self._start(_let_go_later(state, dropped))
         for member in remembered.members():
@@ -216,11 +238,13 @@ class Fleet:
             del self.states[state.name], self._latest[state.name]
             self._tokens_of_the_retired += state.local.meter.output_tokens
 
-    async def _keep_saving(self) -> None:
-        # Heartbeats confirm and end drains, so not every change comes from a route.
+    async def _keep_looking(self) -> None:
+        # Heartbeats bring members, and confirm and end drains. So not every change is an order.
         while True:
             await asyncio.sleep(_LOOK_INTERVAL)
-            self.save()
+            if self.rosters:
+                self.rosters.look()
+            self.follow_orders()
 
 
 def _stands_by(deployment: Deployment) -> bool:
@@ -230,13 +254,6 @@ def _stands_by(deployment: Deployment) -> bool:
 
 def _addresses(deployment: Deployment) -> set[Address]:
     return {endpoint.address for endpoint in deployment.local.membership.endpoints()}
-
-
-def _restore_pause(state: DeploymentState, earlier_pauses: int, pause: Pause | None) -> None:
-    state.agreed.gate.restore(earlier_pauses, pause)
-    if pause:
-        # Requests for these must be held, and not refused, before their engines have registered.
-        state.local.membership.remember_models(pause.models)
 
 
 def _members(settings: Settings) -> list[Named]:

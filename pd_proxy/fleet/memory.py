@@ -1,16 +1,18 @@
 """What a front door knows from before its start, and of the deployments that it lacks for now."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from msgspec import structs
 
 from pd_proxy.admission.pause import Pause
 from pd_proxy.config.settings import Settings
+from pd_proxy.doors.doors import Doors
+from pd_proxy.fleet.orders import EVERY_DEPLOYMENT, Count, Edition, Key, Kind, Order, Orders, Stage
 from pd_proxy.fleet.state import DeploymentState
 from pd_proxy.fleet.store import Content, FleetStore, Remembered
 from pd_proxy.storage.paths import state_path
-from pd_proxy.tenancy.ledger import Ledger
+from pd_proxy.tenancy.ledger import Ledger, open_ledger
 from registry.address import Address
 
 log = logging.getLogger(__name__)
@@ -21,19 +23,26 @@ _NO_PORT = "a proxy with --port 0 has no state file"
 class Memory:
     """Owns the state files, and gives each deployment back what operators had done to it."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, doors: Doors) -> None:
         self._store: FleetStore | None = None
         self.ledger: Ledger | None = None
         # The next process with port 0 gets another port, and a stranger may later get this one.
         if settings.port:
             where = settings.state_dir, settings.host, settings.port
-            self._store = FleetStore(state_path(*where, ".json"), settings.host, settings.port)
-            self.ledger = Ledger(state_path(*where, ".tenants.jsonl"))
+            path = state_path(*where, ".json")
+            self._store = FleetStore(path, settings.host, settings.port, doors.me.number == 0)
+            path = state_path(*where, ".tenants.jsonl")
+            self.ledger = open_ledger(path, doors.me.number, settings.workers)
         loaded = self._store.loaded if self._store else Content()
-        self.is_paused = loaded.paused  # as a whole, so that a new deployment starts paused too
-        self.to_unpause = set(map(Address.parse, loaded.to_resume))
-        self._absent = dict(loaded.deployments)
-        self._most_pauses = max((one.pauses for one in self._absent.values()), default=0)
+        self.absent = dict(loaded.deployments)
+        self.orders, self._is_shared = Orders(doors.me.id), doors.is_shared
+        self.has_loaded_orders = self._is_shared and loaded.orders is not None
+        if self._is_shared and loaded.orders:
+            self.orders.merge(loaded.orders)
+        else:
+            self.orders.adopt(_orders_to_pause(loaded))
+        for name, one in self.absent.items():
+            self.orders.count_up_to(name, Count(max(one.pauses, 1 if one.pause else 0)))
 
     @property
     def error(self) -> str:
@@ -41,41 +50,21 @@ class Memory:
         files = (one for one in (self._store, self.ledger) if one and one.error)
         return "; ".join(f"{one.path}: {one.error}" for one in files)
 
-    def set_paused(self, is_paused: bool) -> None:
-        self.is_paused = is_paused
-
-    def note_unreached(self, addresses: Iterable[Address]) -> None:
-        self.to_unpause.update(addresses)
-
-    def note_unpaused(self, addresses: Iterable[Address]) -> None:
-        self.to_unpause.difference_update(addresses)
-
     def recall(self, name: str) -> Remembered:
         """The deployment is about to run, and keeps its own state from now on."""
         # A new name may stand for old engines, whose KV store has the KV of earlier weights.
-        remembered = self._absent.pop(name, None) or Remembered(pauses=self._most_pauses)
-        if self.is_paused and not remembered.pause:
-            return structs.replace(remembered, pause=Pause())
-        return remembered
+        pauses = self.orders.count(name).counted or self.orders.most_pauses
+        return self.absent.pop(name, None) or Remembered(pauses=pauses)
 
     def keep(self, name: str, remembered: Remembered) -> None:
         """The deployment has ended."""
-        self._absent[name] = remembered
+        self.absent[name] = remembered
 
     def take_drains(self, addresses: set[Address]) -> set[Address]:
         """Return those that were drained in an absent deployment, which now forgets that."""
-        drained = {at for one in self._absent.values() for at in one.cordons()[0]}
-        self._absent = {n: one.without_drains_of(addresses) for n, one in self._absent.items()}
+        drained = {at for one in self.absent.values() for at in one.cordons()[0]}
+        self.absent = {n: one.without_drains_of(addresses) for n, one in self.absent.items()}
         return drained & addresses
-
-    def take_pauses(self, addresses: set[Address] | None = None) -> list[Pause]:
-        """Likewise, return the pauses that concern any of these members, or else all."""
-        taken = []
-        for name, one in self._absent.items():
-            if one.pause and (addresses is None or one.pause.addresses() & addresses):
-                taken.append(one.pause)
-                self._absent[name] = structs.replace(one, pause=None)
-        return taken
 
     def report(self, states: Iterable[DeploymentState]) -> None:
         """Say what is in force in these new deployments that their settings do not show."""
@@ -83,18 +72,24 @@ class Memory:
         for state in states:
             if words := Remembered.of(state).in_words():
                 log.warning("remembered in %s for deployment %s: %s", where, state.name, words)
-        for name, one in self._absent.items():
+        for name, one in self.absent.items():
             if words := one.in_words():
                 log.warning("kept in %s until deployment %s is back: %s", where, name, words)
 
     def save(self, running: dict[str, Remembered]) -> None:
-        self._most_pauses = max([self._most_pauses, *(one.pauses for one in running.values())])
-        if self._store:
-            to_resume = sorted(map(str, self.to_unpause))
-            deployments = self._absent | running
-            self._store.save(
-                Content(deployments=deployments, paused=self.is_paused, to_resume=to_resume)
-            )
+        if not self._store:
+            return
+        orders = self.orders
+        pauses = {order.key.deployment: order.pause for order in orders.in_force(Kind.PAUSE)}
+        self.absent = {n: structs.replace(it, pause=pauses.get(n)) for n, it in self.absent.items()}
+        has_orders = self._is_shared and orders.edition() != Edition()
+        content = Content(
+            deployments=self.absent | running,
+            paused=EVERY_DEPLOYMENT in pauses,
+            to_resume=[order.key.address for order in orders.in_force(Kind.UNPAUSE)],
+            orders=orders.edition() if has_orders else None,
+        )
+        self._store.save(content)
 
     async def why_unsaved(self) -> str:
         return await self._store.why_unsaved() if self._store else _NO_PORT
@@ -103,3 +98,14 @@ class Memory:
         for file in (self._store, self.ledger):
             if file:
                 file.close()
+
+
+def _orders_to_pause(content: Content) -> Iterator[Order]:
+    pauses = {name: one.pause for name, one in content.deployments.items() if one.pause}
+    if content.paused:
+        modes = (structs.replace(one, members=(), engines=(), models=()) for one in pauses.values())
+        pauses[EVERY_DEPLOYMENT] = next(modes, Pause())
+    for name, pause in pauses.items():
+        yield Order(Key(Kind.PAUSE, deployment=name), True, stage=Stage.SEALED, pause=pause)
+    for address in content.to_resume:
+        yield Order(Key(Kind.UNPAUSE, address), True)

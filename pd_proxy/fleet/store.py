@@ -11,11 +11,12 @@ import os
 from pathlib import Path
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct, json, structs
+from msgspec import Meta, Struct, convert, json, structs
 
 from pd_proxy.admission.pause import Pause
 from pd_proxy.discovery.kv_store import Tracer
 from pd_proxy.discovery.roster import Named
+from pd_proxy.fleet.orders import Edition, Kind
 from pd_proxy.fleet.state import DeploymentState
 from pd_proxy.storage.write_behind import WriteBehind
 from proxy_core.endpoints.spec import EndpointSpec
@@ -83,18 +84,21 @@ class Content(Struct, frozen=True):
     paused: bool = False  # as a whole
     to_resume: list[str] = []  # members that a /resume has not reached yet
     host: str = ""  # the --host of the process that wrote it, which 0.1.0 does not give
+    # Only a front door that shares its state has these. All the above then follows from them.
+    orders: Edition | None = None
 
     @property
     def is_blank(self) -> bool:
         is_untouched = all(one == Remembered() for one in self.deployments.values())
-        return is_untouched and not (self.paused or self.to_resume)
+        return is_untouched and not (self.paused or self.to_resume or self.orders)
 
 
 class FleetStore:
     """Loads the file once. A thread writes each change, and tries again until that works."""
 
-    def __init__(self, path: Path, host: str, port: int) -> None:
-        self.path, self._host = path, host
+    def __init__(self, path: Path, host: str, port: int, is_writer: bool) -> None:
+        """Of a front door's workers, all read the file and one writes it."""
+        self.path, self._host, self._is_writer = path, host, is_writer
         self._file = StateFile(path, _VERSION)
         own = self._file.load(_decode)
         self.loaded = own or self._left_by_old_release(path.with_name(f"pd-proxy-{port}.json"))
@@ -113,7 +117,7 @@ class FleetStore:
         content = structs.replace(content, host=self._host)
         # A front door that no operator has touched leaves no file.
         has_nothing_to_say = content.is_blank and self._wanted.is_blank and not self._has_loaded
-        if content != self._wanted and not has_nothing_to_say:
+        if content != self._wanted and self._is_writer and not has_nothing_to_say:
             self._wanted = content
             self._writer.wake()
 
@@ -139,7 +143,8 @@ class FleetStore:
             return Content()
         # If it stayed, a start with another --host would bring back drains that have since ended.
         with contextlib.suppress(OSError):
-            path.replace(self.path)
+            if self._is_writer:
+                path.replace(self.path)
         return old
 
     def _mention_files_of_other_hosts(self, port: int) -> None:
@@ -169,6 +174,12 @@ def _decode(text: str) -> Content:
         one.members()
         addresses += [*one.drained, *one.removed]
         addresses += [*one.pause.members, *one.pause.engines] if one.pause else []
+    for order in content.orders.orders if content.orders else ():
+        if order.key.kind is not Kind.PAUSE:
+            addresses.append(order.key.address)
+        if order.key.kind is Kind.ADD and order.in_force:
+            convert({"added": {order.role: [order.spec]}}, Remembered).members()
+        addresses += [*order.pause.members, *order.pause.engines] if order.pause else []
     for address in addresses:
         Address.parse(address)
     return content

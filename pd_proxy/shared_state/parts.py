@@ -5,6 +5,7 @@ from pd_proxy.fleet.fleet import Fleet
 from pd_proxy.fleet.state import Shared
 from pd_proxy.shared_state.limits import share_limits
 from pd_proxy.shared_state.order import OrderPart
+from pd_proxy.shared_state.orders import SharedOrders
 from pd_proxy.shared_state.seats import SeatsPart
 from pd_proxy.tenancy.tenants import Tenants
 
@@ -12,6 +13,7 @@ from pd_proxy.tenancy.tenants import Tenants
 def share(shared: Shared, fleet: Fleet, tenants: Tenants) -> None:
     """The parts of a snapshot are heard in this order."""
     doors = shared.doors
+    doors.add(SharedOrders(fleet.orders, fleet.follow_orders))
     quotas = Quotas(doors.view, doors.hurry, doors.has_siblings)
     doors.add(quotas)
     doors.add(OrderPart(doors.view, doors.hurry, fleet.states))  # after the ranks' load

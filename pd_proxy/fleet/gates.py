@@ -1,0 +1,151 @@
+"""Closing and opening this worker's gates, as the orders say.
+
+A deployment is held by a pause of its own name, by a pause of all, and by the pause of any
+deployment with which it shares a member. So it does not matter what each front door calls it.
+"""
+
+import asyncio
+import logging
+from collections.abc import Collection
+from weakref import WeakKeyDictionary
+
+from pd_proxy.admission.pause import Pause
+from pd_proxy.doors.doors import Doors
+from pd_proxy.doors.touch import Touch
+from pd_proxy.fleet.deployment import Deployment
+from pd_proxy.fleet.orders import EVERY_DEPLOYMENT, Count, Key, Kind, Order, Orders, Stage, Stamp
+from pd_proxy.fleet.state import DeploymentState
+from proxy_core.tasks import spawn
+from registry import clock
+
+log = logging.getLogger(__name__)
+
+_POLL = 0.02
+# After /resume, requests stay held for up to this long until the members are seen to be back.
+_TIME_TO_RETURN = 10.0
+
+
+class Gates:
+    def __init__(self, orders: Orders, doors: Doors, deployments: Collection[Deployment]) -> None:
+        """`deployments` is a live view, which has the removed ones that still have work."""
+        self._orders, self._doors, self._deployments = orders, doors, deployments
+        self._followed: dict[Key, Stamp] = {}
+        self._sealed: WeakKeyDictionary[DeploymentState, int] = WeakKeyDictionary()
+        self._opening: dict[DeploymentState, asyncio.Task[None]] = {}
+
+    def follow(self) -> None:
+        pauses = list(self._orders.of_kind(Kind.PAUSE))
+        for deployment in self._deployments:
+            state = deployment.state
+            ours = _concerning(state, pauses)
+            if holding := [order for order in ours if order.in_force]:
+                self._close(state, holding)
+            self._count(state, ours)
+            if state.agreed.gate.is_closed and not holding:
+                # A state file had a pause that has since ended, and no request has come yet.
+                if self._doors.touch(clock.now()) is Touch.STARTING:
+                    state.agreed.gate.open()
+                else:
+                    self._begin_opening(deployment, ours)
+        self._followed = {order.key: order.stamp for order in pauses}
+
+    def are_clear(self, names: Collection[str]) -> bool:
+        """Say whether nothing of ours stands in the way of pausing these deployments' engines."""
+        return all(_is_clear(one.state) for one in self._concerned_by(names))
+
+    async def until_open(self, names: Collection[str]) -> None:
+        """These pauses have ended. Wait until we serve again, unless another pause holds us."""
+        pauses = list(self._orders.of_kind(Kind.PAUSE))
+        tasks = []
+        for deployment in self._concerned_by(names):
+            ours = _concerning(deployment.state, pauses)
+            if not any(order.in_force for order in ours):
+                tasks.append(self._begin_opening(deployment, ours))
+        if tasks:
+            await asyncio.wait(tasks)
+
+    def close(self) -> None:
+        for task in self._opening.values():
+            task.cancel()
+
+    def _concerned_by(self, names: Collection[str]) -> list[Deployment]:
+        pauses = [one for one in self._orders.of_kind(Kind.PAUSE) if one.key.deployment in names]
+        return [one for one in self._deployments if _concerning(one.state, pauses)]
+
+    def _close(self, state: DeploymentState, holding: list[Order]) -> None:
+        if opening := self._opening.pop(state, None):
+            opening.cancel()
+        gate, membership = state.agreed.gate, state.local.membership
+        is_news = any(self._followed.get(order.key) != order.stamp for order in holding)
+        if gate.is_closed and not (is_news or opening):
+            return
+        for order in sorted(holding, key=lambda order: order.stamp):
+            pause = order.pause or Pause()
+            if order.stage is Stage.SEALED:
+                gate.seal(pause)
+            else:
+                gate.close(pause, is_counted=order.stage is Stage.COUNTED)
+            # Requests for these must be held, and not refused, before their engines register.
+            listed = (one.model_names for one in membership.endpoints())
+            membership.remember_models(set(pause.models).difference(*listed))
+
+    def _count(self, state: DeploymentState, ours: list[Order]) -> None:
+        gate, sealed = state.agreed.gate, self._sealed.get(state, 0)
+        # A member that a reload has brought does not bring its past pauses with it.
+        news = [one for one in ours if one.in_force or self._followed.get(one.key) != one.stamp]
+        count = Count(gate.closings, sealed)
+        for name in (state.name, EVERY_DEPLOYMENT, *(order.key.deployment for order in news)):
+            count = count.at_least(self._orders.count(name))
+        self._orders.count_up_to(state.name, count)
+        gate.count_up_to(count.counted)
+        self._sealed[state] = count.sealed
+        if count.sealed > sealed:
+            if not _is_clear(state):
+                gate.note_missed_pause()
+            for endpoint in state.local.membership.endpoints():
+                endpoint.forget_caches()
+
+    def _begin_opening(self, deployment: Deployment, ended: list[Order]) -> asyncio.Task[None]:
+        def forget(task: asyncio.Task[None]) -> None:
+            if self._opening.get(state) is task:
+                del self._opening[state]
+
+        if (state := deployment.state) not in self._opening:
+            latest = max(ended, key=lambda order: order.stamp, default=None)
+            are_resumed = latest is not None and latest.stage is Stage.RESUMED
+            self._opening[state] = spawn(_open(deployment, are_resumed))
+            self._opening[state].add_done_callback(forget)
+        return self._opening[state]
+
+
+def _concerning(state: DeploymentState, pauses: list[Order]) -> list[Order]:
+    if not pauses:
+        return []
+    members = {str(endpoint.address) for endpoint in state.local.membership.endpoints()}
+    return [
+        order
+        for order in pauses
+        if order.key.deployment in (state.name, EVERY_DEPLOYMENT)
+        or (order.pause and not members.isdisjoint(order.pause.members))
+    ]
+
+
+def _is_clear(state: DeploymentState) -> bool:
+    return state.agreed.gate.is_clear and not len(state.local.leases)
+
+
+async def _open(deployment: Deployment, are_resumed: bool) -> None:
+    state, gate, local = deployment.state, deployment.agreed.gate, deployment.local
+    members = local.membership.endpoints()
+    await asyncio.gather(*(local.prober.probe(one) for one in members if one.lifecycle.answers))
+    deadline = clock.now() + _TIME_TO_RETURN
+    if are_resumed and (members or (gate.pause and gate.pause.members)):
+        while deployment.catalog.why_not_serving() and clock.now() < deadline:
+            await asyncio.sleep(_POLL)
+    if gate.is_closed:
+        # Members that a reload has dropped may still have the old weights.
+        local.membership.let_go(
+            [*state.summed.prefillers.pool.dropped, *state.summed.decoders.pool.dropped]
+        )
+        gate.open()
+        log.warning("deployment %s is resumed", state.name)
