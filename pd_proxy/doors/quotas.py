@@ -9,6 +9,7 @@ all of one worker's quotas in step with what it hears:
 4. While we are cut off, our door divides its last share, and never more.
 """
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Callable
@@ -26,9 +27,14 @@ from pd_proxy.doors.touch import Touch
 from pd_proxy.doors.view import View
 
 _SILENT_AFTER = 0.3
-_REVIEW_INTERVAL = 0.25
+# So many limits are reviewed at a time, which bounds the cost of a large fleet.
+_REVIEW_INTERVAL, _MOST_REVIEWED = 0.25, 128
 # Demand is remembered for one or two of these.
 _DEMAND_INTERVAL = 2.0
+
+
+def key_of(name: str) -> int:
+    return xxhash.xxh3_64_intdigest(name.encode(errors="surrogatepass"))
 
 
 class Quotas(Part[Holding]):
@@ -48,7 +54,7 @@ class Quotas(Part[Holding]):
 
         # The keys to look at: for the next snapshot, at the next review, and when one is back.
         self._changed: set[int] = set()
-        self._stale: set[int] = set()
+        self._stale: dict[int, None] = {}
         self._unconfirmed: set[int] = set()
         self._asking: set[int] = set()
         self._is_all_changed = self._has_more_room = False
@@ -62,7 +68,7 @@ class Quotas(Part[Holding]):
 
     def of(self, name: str) -> Quota:
         """Return the same quota for the same name, for as long as anyone keeps it."""
-        key = xxhash.xxh3_64_intdigest(name.encode(errors="surrogatepass"))
+        key = key_of(name)
         return self._quotas.get(key) or self._quotas.setdefault(key, Quota(key, self))
 
     def subscribe(self, on_room: Callable[[], None]) -> None:
@@ -120,7 +126,8 @@ class Quotas(Part[Holding]):
         self._is_all_changed |= not before or before.place != said.place
         is_in_reach = worker.id not in self._others.beyond_reach
         for key, old, new in self._others.hear(worker.id, said):
-            self._stale.add(key)
+            if old.held != new.held or old.desired != new.desired or old.limit != new.limit:
+                self._stale[key] = None
             if key in self._asking or new.asked > old.asked or new.asked_at > old.asked_at:
                 self._update_at_once(key)
             elif is_in_reach and (quota := self._quotas.get(key)) and quota.limit:
@@ -152,11 +159,14 @@ class Quotas(Part[Holding]):
             for key in (listed := keys | self._stakes.keys()):
                 if quota := self._quotas.get(key):
                     quota.age_demand()
-            self._stale |= listed
-        if self._is_all_changed or now >= self._reviewed_at + _REVIEW_INTERVAL:
-            keys, self._stale, self._reviewed_at = keys | self._stale, set(), now
+            self._stale |= dict.fromkeys(listed)
+        if now >= self._reviewed_at + _REVIEW_INTERVAL:
+            self._reviewed_at = now
+            for key in list(itertools.islice(self._stale, _MOST_REVIEWED)):
+                del self._stale[key]
+                keys.add(key)
         if self._is_all_changed:
-            keys.update(self._quotas)
+            keys.update(self._quotas, self._stakes)
             self._is_all_changed = False
         return keys
 

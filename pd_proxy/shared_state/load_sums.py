@@ -1,7 +1,7 @@
 """Summing the load that other workers have put on each rank. No I/O.
 
 Requests and sequences decide whether there is room, so a change in them is passed on at once.
-Every open stream's tokens grow all the time, so those are passed on once a tick.
+Every open stream's tokens grow all the time, so their growth is passed on only when asked.
 """
 
 from collections.abc import Callable, Hashable, Mapping

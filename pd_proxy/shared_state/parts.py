@@ -6,6 +6,7 @@ from pd_proxy.fleet.state import Shared
 from pd_proxy.shared_state.limits import share_limits
 from pd_proxy.shared_state.order import OrderPart
 from pd_proxy.shared_state.orders import SharedOrders
+from pd_proxy.shared_state.ranks import Ranks
 from pd_proxy.shared_state.seats import SeatsPart
 from pd_proxy.tenancy.tenants import Tenants
 
@@ -16,6 +17,7 @@ def share(shared: Shared, fleet: Fleet, tenants: Tenants) -> None:
     doors.add(SharedOrders(fleet.orders, fleet.follow_orders))
     quotas = Quotas(doors.view, doors.hurry, doors.has_siblings)
     doors.add(quotas)
+    doors.add(Ranks(doors, fleet, quotas))
     doors.add(OrderPart(doors.view, doors.hurry, fleet.states))  # after the ranks' load
     doors.add(SeatsPart(fleet.states))
     share_limits(doors, quotas, tenants)

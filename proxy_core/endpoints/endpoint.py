@@ -104,7 +104,6 @@ class Endpoint:
         self.lifecycle = Lifecycle(self.forget_caches, self._on_change)
         self.activity = Activity()  # of all the ranks behind its port together, if it has several
         self.heard_at = -math.inf  # when a leg last had output from it
-        self.cleared_at = -math.inf  # when we last had it empty its caches
 
         # From its heartbeats.
         self.heartbeat: Heartbeat | None = None
@@ -295,10 +294,6 @@ class Endpoint:
         """It has left its pool. Its ranks stay, because open requests are counted on them."""
         self.heartbeat, self.is_node = None, self._says_it_is_node
         self.lifecycle.left(why)
-        self.forget_caches()
-
-    def note_caches_cleared(self) -> None:
-        self.cleared_at = clock.now()
         self.forget_caches()
 
     def forget_caches(self) -> None:

@@ -60,7 +60,7 @@ class Pool:
     def share(self, sharer: Sharer) -> None:
         """Call this before any request has a reservation."""
         self._sharer = sharer
-        sharer.set_slots(self.slots)
+        self.configure(self.policy, self.slots, self._nodes_pick_ranks)
         for endpoint in self.every_endpoint():
             sharer.adopt(endpoint)
 
