@@ -93,7 +93,7 @@ async def assembled(
         VLLM,
         supplies.context,
         settings.admission(),
-        Callbacks(settings.advertise or supplies.bound),
+        Callbacks(supplies.bound, settings.advertise),
         Telemetry(),
         CacheSalts(DecoderSecrets()),
         supplies.hosts.refusals,

@@ -3,6 +3,8 @@
 vLLM's ExampleConnector finds KV by the tokens alone, so it can serve only one set of weights. We
 leave a prompt of our own in the store, the tracer. Other weights may use the store only once they
 cannot find the tracer, which shows that it has been emptied, or that it obeys the salt.
+
+Several workers go by the latest tracer, and by what any of them has found out or may have written.
 """
 
 import asyncio
@@ -30,15 +32,25 @@ _RECHECK = 1.0
 Pair = tuple[Rank, Rank]  # a prefiller and a decoder
 
 
-class Tracer(msgspec.Struct, frozen=True):
+class Tracer(msgspec.Struct, frozen=True, omit_defaults=True):
     """It is kept in the state file."""
 
     weights: str
     seed: int
     length: int
+    number: int = 0  # how many have come before it
 
     def prompt(self) -> list[int]:
         return random.Random(self.seed).choices(_IDS, k=self.length)
+
+
+class Examination(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What one worker tells the others."""
+
+    tracer: Tracer | None = None
+    obeys_salt: bool = False
+    is_written: bool = False
+    looks: int = 0  # those for the tracer that it has finished
 
 
 class KvStore:
@@ -52,9 +64,29 @@ class KvStore:
         self._is_examined = False
         self._is_written = True  # whether its weights may have used it since we last looked
         self._refused: tuple[str, float] = "", 0  # the weights, and until when
+        self._looks = 0
+        self._others: dict[str, Examination] = {}
 
     def restore(self, tracer: Tracer | None) -> None:
         self.tracer = tracer
+
+    def say(self) -> Examination:
+        if not self.tracer:
+            return Examination()
+        return Examination(self.tracer, self.obeys_salt, self._is_written, self._looks)
+
+    def hear(self, worker: str, said: Examination, is_recent: bool) -> None:
+        """What is not recent may have been said of another store."""
+        before, self._others[worker] = self._others.get(worker), said
+        if said.tracer and (not self.tracer or _order(said.tracer) > _order(self.tracer)):
+            self.tracer, self._is_written = said.tracer, True
+        elif before and said.looks > before.looks and said.tracer == self.tracer:
+            self._is_written = False
+        if is_recent and said.obeys_salt:
+            self.obeys_salt = self._is_examined = True
+
+    def forget(self, worker: str) -> None:
+        self._is_written |= self._others.pop(worker, None) is not None
 
     def may_serve(self, weights: str) -> bool:
         return self.obeys_salt or not self.tracer or self.tracer.weights == weights
@@ -75,17 +107,20 @@ class KvStore:
         try:
             old = None if self.may_serve(weights) else self.tracer
             if old and await self._may_hold(pair, old):
-                self._refused = weights, clock.now() + _RECHECK
+                self._refused, self._looks = (weights, clock.now() + _RECHECK), self._looks + 1
                 return
             room = min(rank.endpoint.max_model_len for rank in pair) - 2
             length = int(min(_LENGTH, room))
             # ExampleConnector never finds a prompt that ends one token after a block.
-            tracer = Tracer(weights, secrets.randbits(48), length - (length % 8 == 1))
+            length -= length % 8 == 1
+            number = self.tracer.number + 1 if self.tracer else 0
+            tracer = Tracer(weights, secrets.randbits(48), length, number)
             await self._send(pair[0], tracer, salt := _new_salt())
             self.tracer = tracer
             is_hidden = await self._finds(pair, tracer, _new_salt()) is False
             # That shows nothing of a store that does not find it under its own salt either.
-            self.obeys_salt = is_hidden and await self._finds(pair, tracer, salt) is True
+            if is_hidden and await self._finds(pair, tracer, salt):
+                self.obeys_salt = True
             self._is_examined = True
         except ProxyError:
             self._refused = weights, clock.now() + _RECHECK
@@ -93,6 +128,7 @@ class KvStore:
     async def _may_hold(self, pair: Pair, tracer: Tracer) -> bool:
         """The old weights may have refilled an emptied store, so then we put the tracer back."""
         was_written, self._is_written = self._is_written, False
+        was_written |= any(one.is_written for one in self._others.values())
         try:
             if await self._finds(pair, tracer, _new_salt()):
                 return True
@@ -131,6 +167,11 @@ class KvStore:
         await self._prober.read_gauges(rank.endpoint, clock.now(), _COUNTERS_LAG)
         counts = rank.endpoint.prompt_tokens.get(rank.name)
         return counts.pulled if counts else None
+
+
+def _order(tracer: Tracer) -> tuple[int, int]:
+    """Of two tracers, the one for which this is greater counts as the later."""
+    return tracer.number, tracer.seed
 
 
 def _new_salt() -> str:

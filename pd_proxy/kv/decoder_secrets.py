@@ -1,4 +1,4 @@
-"""The secret from which each decoder's salts are made. This is agreed state. No I/O.
+"""The secret from which each decoder's salts are made. No I/O.
 
 A decoder that reads KV after its lease caches another prompt's blocks under this prompt. Later
 requests with the same prefix would reuse the wrong blocks, and so would this request's own retry.
@@ -6,7 +6,8 @@ No route of a production engine empties that cache. But only requests with the s
 blocks, so giving that decoder a new secret leaves all its old blocks behind.
 
 We cannot know what other front doors have had reason to doubt, or an earlier process on our port.
-So even a decoder's first secret is random.
+So even a decoder's first secret is random. These secrets are one worker's own, and shared_salts.py
+has those that workers share.
 """
 
 import secrets
@@ -17,11 +18,15 @@ from registry.address import Address
 
 
 class Secret(msgspec.Struct, eq=False):
-    """Only `DecoderSecrets` changes it."""
-
     key: bytes  # empty if the decoder has never needed one
     is_retired: bool = False  # it is to be given to no more requests
     is_spoilt: bool = False  # an engine has shown that something cached under it may be wrong
+
+    def retire(self) -> None:
+        self.is_retired = True
+
+    def spoil(self) -> None:
+        self.is_retired = self.is_spoilt = True
 
 
 def new_secret(has_key: bool = True) -> Secret:
@@ -39,12 +44,6 @@ class DecoderSecrets:
         if not secret or secret.is_retired or (needs_key and not secret.key):
             secret = self._current[decoder] = new_secret(needs_key or secret is not None)
         return secret
-
-    def retire(self, secret: Secret) -> None:
-        secret.is_retired = True
-
-    def spoil(self, secret: Secret) -> None:
-        secret.is_retired = secret.is_spoilt = True
 
     def forget(self, decoder: Address) -> None:
         del self._current[decoder]

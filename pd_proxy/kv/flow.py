@@ -2,10 +2,12 @@
 
 Such a decoder gives right answers, so only its own counters show the fault. We accuse a rank when
 it has answered several hand-offs, has pulled no token at all, and has computed more than it had to.
+Several workers tell each other what they have sent, since the counters move for all of them.
 """
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
@@ -18,9 +20,15 @@ _REMEMBERED = 600.0
 
 
 @dataclass(slots=True)
-class _Sent:
+class Sent:
     handoffs: int = 0  # that it has answered
     to_compute: int = 0  # tokens that no prefiller has computed for it
+
+    def __add__(self, other: "Sent") -> "Sent":
+        return Sent(self.handoffs + other.handoffs, self.to_compute + other.to_compute)
+
+    def __sub__(self, other: "Sent") -> "Sent":
+        return Sent(self.handoffs - other.handoffs, self.to_compute - other.to_compute)
 
 
 @dataclass(slots=True)
@@ -28,19 +36,21 @@ class _Since:
     """How things stood when a rank was last seen to pull."""
 
     counts: PromptTokens
-    sent: _Sent
+    sent: Sent
     is_due_at: float = math.inf  # by when its counters must show a pull
+    computed: int = 0  # by the last look
 
 
 class _Flow:
     """What we have sent one decoder, and what its ranks' counters have said since."""
 
     def __init__(self) -> None:
-        self.sent: defaultdict[str, _Sent] = defaultdict(_Sent)
+        self.sent: defaultdict[str, Sent] = defaultdict(Sent)
+        self.told: dict[str, Sent] = {}  # the part of that which the other workers know of
         self.not_pulling: list[str] = []
         self._since: dict[str, _Since] = {}
 
-    def look(self, node: Endpoint, now: float, lag: float) -> None:
+    def look(self, node: Endpoint, now: float, lag: float, is_shared: bool = False) -> None:
         before, self._since, self.not_pulling = self._since, {}, []
         # A DP proxy that picks gives its ranks a request each in turn.
         sharers = len(node.ranks) if node.picks_own_ranks else 1
@@ -54,8 +64,23 @@ class _Flow:
             if sent.handoffs - since.sent.handoffs >= _HANDOFFS_NEEDED * sharers:
                 since.is_due_at = min(since.is_due_at, now + lag)
             its_own = (sent.to_compute - since.sent.to_compute) / sharers
-            if now >= since.is_due_at and counts.since(since.counts).computed > its_own:
+            earlier, since.computed = since.computed, counts.since(since.counts).computed
+            # Other workers have yet to tell us of their latest requests.
+            if now >= since.is_due_at and (earlier if is_shared else since.computed) > its_own:
                 self.not_pulling.append(rank.name)
+
+    def take_news(self) -> dict[str, Sent]:
+        told, self.told = self.told, {key: replace(sent) for key, sent in self.sent.items()}
+        news = {key: sent - told.get(key, Sent()) for key, sent in self.sent.items()}
+        return {key: sent for key, sent in news.items() if sent != Sent()}
+
+    def hear(self, news: dict[str, Sent]) -> None:
+        for key, sent in news.items():
+            self.sent[key] += sent
+            self.told[key] = self.told.get(key, Sent()) + sent
+
+    def start_afresh(self) -> None:
+        self._since = {}
 
 
 class KvFlow:
@@ -70,6 +95,7 @@ class KvFlow:
         # Until a hand-off has worked, the engines may have a connector that cannot prefill locally.
         self.has_worked = False
         self._flows: WeakKeyDictionary[Endpoint, _Flow] = WeakKeyDictionary()
+        self._is_shared = False
 
     @property
     def doubts_connector(self) -> bool:
@@ -81,10 +107,24 @@ class KvFlow:
         return self._flows.get(decoder, _Flow()).not_pulling
 
     def note_sent(self, rank: Rank, to_compute: int) -> None:
-        if (flow := self._flows.get(rank.endpoint)) is None:
-            flow = self._flows[rank.endpoint] = _Flow()
-            flow.look(rank.endpoint, 0, math.inf)
-        flow.sent[_key(rank)].to_compute += to_compute
+        self._flow_of(rank.endpoint).sent[_key(rank)].to_compute += to_compute
+
+    def take_news(self) -> dict[str, dict[str, Sent]]:
+        """Return what we have sent since the last call, by each decoder's address and rank."""
+        news = ((node, flow.take_news()) for node, flow in self._flows.items())
+        return {str(node.address): sent for node, sent in news if sent}
+
+    def hear(self, news: dict[str, dict[str, Sent]], decoders: Iterable[Endpoint]) -> None:
+        """Take in another worker's news."""
+        self._is_shared = True
+        for node in decoders:
+            if sent := news.get(str(node.address)):
+                self._flow_of(node).hear(sent)
+
+    def start_afresh(self) -> None:
+        """Some of another worker's news may have been lost."""
+        for flow in self._flows.values():
+            flow.start_afresh()
 
     def note_handoff(self, decoder: Rank) -> None:
         """A decoder has answered a request whose KV it should have pulled."""
@@ -121,7 +161,13 @@ class KvFlow:
     def look(self, now: float, engines_lag: float, nodes_lag: float) -> None:
         """The lags are how old the counters of an engine, and of a DP proxy's ranks, can be."""
         for node, flow in self._flows.items():
-            flow.look(node, now, nodes_lag if node.is_node else engines_lag)
+            flow.look(node, now, nodes_lag if node.is_node else engines_lag, self._is_shared)
+
+    def _flow_of(self, node: Endpoint) -> _Flow:
+        if (flow := self._flows.get(node)) is None:
+            flow = self._flows[node] = _Flow()
+            flow.look(node, 0, math.inf)
+        return flow
 
 
 def _key(rank: Rank) -> str:

@@ -5,7 +5,7 @@ whose they were, and both counts also rise harmlessly. So a rise puts every slow
 prefiller in doubt, and a request that is in doubt is only computed again.
 
 A decoder also notifies the prefiller when we abort a request that is not streamed, even if it has
-read the KV. Once we have done that, late reads count only if some lease has run out as well.
+read the KV. Once any worker has done that, late reads count only if a lease has run out as well.
 """
 
 from weakref import WeakKeyDictionary, WeakSet
@@ -51,10 +51,10 @@ class LateReads:
         self._prober = prober
         # The salts under which a prefiller's slow hand-offs are cached, and its counts then.
         self._trusted: WeakKeyDictionary[Endpoint, tuple[set[Salt], Expiries]] = WeakKeyDictionary()
-        self._with_stray_notices: WeakSet[Endpoint] = WeakSet()
+        self.with_stray_notices: WeakSet[Endpoint] = WeakSet()
 
     def expect_stray_notices(self, prefiller: Endpoint) -> None:
-        self._with_stray_notices.add(prefiller)
+        self.with_stray_notices.add(prefiller)
 
     async def casts_doubt(self, prefilled: Prefilled, terms: Terms, salt: Salt) -> bool:
         """Call this once the decoder has read the KV. If in doubt, it also gives up the salt."""
@@ -88,4 +88,4 @@ class LateReads:
                     salt.retire()
 
     def _are_stray(self, prefiller: Endpoint, before: Expiries, after: Expiries) -> bool:
-        return prefiller in self._with_stray_notices and after.run_out == before.run_out
+        return prefiller in self.with_stray_notices and after.run_out == before.run_out

@@ -73,16 +73,16 @@ class LeaseWatch:
     def __init__(self, prober: Prober) -> None:
         self.released = 0
         self.mishaps = ThrottledCounter(log, "stranded", "expired")
-        self._shortest = UNLIMITED  # these terms decide how often we look
+        self.shortest = UNLIMITED  # these terms decide how often we look
         self._prober = prober
-        self._late_reads = LateReads(prober)
+        self.late_reads = LateReads(prober)
         self._leases: dict[KvLease, _Watched] = {}
 
     def __len__(self) -> int:
         return len(self._leases)
 
     def configure(self, rules: LeaseRules) -> None:
-        self._shortest = _terms(rules, "")
+        self.shortest = _terms(rules, "")
 
     def begin(self, rules: LeaseRules) -> KvLease:
         lease = KvLease()
@@ -111,8 +111,8 @@ class LeaseWatch:
         if (watched := self._leases.get(lease)) and watched.prefiller:
             seconds = min(seconds, watched.rules.seconds or math.inf)
             lease.correct_terms(Terms(seconds, lease.terms.is_renewed))
-            if seconds < self._shortest.seconds:
-                self._shortest = lease.terms
+            if seconds < self.shortest.seconds:
+                self.shortest = lease.terms
             watched.checked_by = watched.prefiller.endpoint.version if is_checked else None
 
     def give_up(self, lease: KvLease) -> None:
@@ -133,7 +133,7 @@ class LeaseWatch:
             watched.offer.salt.note_safe(lease, clock.now())
 
     def note_unstreamed_abort(self, prefiller: Rank) -> None:
-        self._late_reads.expect_stray_notices(prefiller.endpoint)
+        self.late_reads.expect_stray_notices(prefiller.endpoint)
 
     def take_back(self, lease: KvLease) -> None:
         if watched := self._leases.get(lease):
@@ -169,7 +169,7 @@ class LeaseWatch:
     async def _ask_prefiller(
         self, lease: KvLease, offer: Offer, prefilled: Prefilled
     ) -> ProxyError | None:
-        if await self._late_reads.casts_doubt(prefilled, lease.terms, offer.salt):
+        if await self.late_reads.casts_doubt(prefilled, lease.terms, offer.salt):
             lease.doubt()
         if not (error := self._doubt(lease, offer, clock.now())):
             self.end(lease, Outcome.CONSUMED)
@@ -205,11 +205,11 @@ class LeaseWatch:
             self.note_stranded(why)
 
     async def run(self) -> None:
-        await keep_looking(lambda: self._shortest.look_interval, self._find_due, self._look)
+        await keep_looking(lambda: self.shortest.look_interval, self._find_due, self._look)
 
     def _find_due(self, now: float) -> Iterator[tuple[Endpoint, KvLease]]:
-        self._late_reads.look()
-        interval = self._shortest.look_interval
+        self.late_reads.look()
+        interval = self.shortest.look_interval
         for lease, watched in self._leases.items():
             offer = watched.offer
             if lease.terms.seconds == math.inf or watched.asking:
@@ -227,7 +227,7 @@ class LeaseWatch:
 
     async def _look(self, endpoint: Endpoint, leases: list[KvLease]) -> None:
         offers = {one: o for one in leases if (w := self._leases.get(one)) and (o := w.offer)}
-        within = self._shortest.look_interval
+        within = self.shortest.look_interval
         said = await liveness_of(self._prober, endpoint, list(offers.values()), within)
         now = clock.now()
         for lease in leases:

@@ -52,6 +52,8 @@ class Attempter:
 
         Raises Failure if a rank is to blame, and ProxyError for any other error.
         """
+        if can_miss_pauses := self.weights.salt.continuity is not None:
+            await self.weights.rule_out_missed_pause(request)
         with request.begin_attempt():
             # 1. Reserve a decode rank first, because KV is on a lease once it is computed.
             assignment = await self._reserve(request)
@@ -66,6 +68,8 @@ class Attempter:
                     self._check_room(assignment, spare)
                     if request.has_streamed:
                         await self.spacing.before_a_leg()
+                    if can_miss_pauses:
+                        await self.weights.rule_out_missed_pause(request)
                     # 3. Decode, and check that the first output is an answer from the right KV.
                     try:
                         with attributed_to(decode.rank), await decode.open(patch, handoff.lease):
@@ -76,6 +80,8 @@ class Attempter:
                             output = await handoff.first_output()
                             await decode.accept(output, handoff.lease)
                             await handoff.settle(output)
+                            if can_miss_pauses:
+                                await self.weights.rule_out_missed_pause(request)
                             # 4. Relay the reply to the client.
                             self.overtaking.note_output(assignment)
                             if occupancy:

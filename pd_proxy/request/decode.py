@@ -97,7 +97,7 @@ class Decode:
         parts, request, rank, now = self._parts, self._request, self.rank, clock.now()
         exchange, tokens = self._assignment.exchange, self._assignment.usage.tokens
         extras = request.family.requests
-        salt = parts.salts.of(rank.endpoint, parts.connector, now)
+        salt = parts.salts.of(rank.endpoint, parts.connector, now, lease)
         if request.history.distrusts_kv:
             salt = parts.salts.single_use()
         fields: dict[str, object] = {}
@@ -108,7 +108,9 @@ class Decode:
         patch |= Patch(fields, headers=self._headers())
         if not request.has_streamed:
             self._assignment.placement.note_decode_sent(rank, tokens, not lease, now)
-        expires = lease.last_offer(now) if lease else math.inf
+        expires = (
+            min(lease.last_offer(now), lease.expires(now) - salt.margin) if lease else math.inf
+        )
         leg = await parts.upstream.open(rank, exchange, patch, expires)
 
         is_streamed, reservation = request.is_streamed, self._assignment.reservation

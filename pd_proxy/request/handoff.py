@@ -218,9 +218,7 @@ class SequentialHandoff(PrefillerHandoff):
             self._facts.id, self._assignment.request.sequences.prompts
         ) as reports:
             facts = await self._compute(lease)
-            try:
-                await asyncio.wait_for(reports.opened.wait(), patience)
-            except TimeoutError:
+            if await parts.telemetry.is_overdue(reports, patience):
                 parts.note_missed(
                     facts.prefiller.endpoint,
                     "no_report",
@@ -228,7 +226,7 @@ class SequentialHandoff(PrefillerHandoff):
                     f"{patience:g} s, so the decoder may prefill again; check that "
                     "its LMCACHE_REQUEST_TELEMETRY_ENDPOINT reaches our --telemetry-port",
                 )
-            else:
+            elif reports.opened.is_set():
                 parts.kv_flow.note_working(facts.prefiller.endpoint)
         return facts
 

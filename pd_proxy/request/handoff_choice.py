@@ -159,7 +159,8 @@ class HandoffChooser:
         if request.has_streamed or not (self.placer.may_skip_prefillers and kv_flow.has_worked):
             return ""
         # A decoder that is due a new salt has nothing cached, and this call finds that out.
-        self.salts.of(decoder.endpoint, connector, now := clock.now())
+        if self.salts.of(decoder.endpoint, connector, now := clock.now()).is_stand_in:
+            return ""
         return assignment.placement.why_prefill_locally(decoder, constraints, now)
 
     async def _is_unsalted(self, request: RequestContext, decoder: Endpoint) -> bool:

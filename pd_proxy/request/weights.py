@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pd_proxy.connectors.base import Connector
 from pd_proxy.discovery.abilities import Abilities
 from pd_proxy.discovery.kv_store import KvStore
-from pd_proxy.kv.weights_salt import Weights, WeightsSalt
+from pd_proxy.kv.continuity import PAUSE_LASTS
+from pd_proxy.kv.weights_salt import WeightsSalt
 from pd_proxy.request.context import RequestContext
 from pd_proxy.request.reserving import SHARE_CACHES
 from pd_proxy.scheduling.matching import Matching
@@ -15,7 +16,10 @@ from proxy_core.endpoints.endpoint import Rank
 from proxy_core.endpoints.prober import Prober
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.exchange import Exchange
+from registry import clock
 from registry.messages import Build
+
+_POLL = 0.02
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,17 +36,15 @@ class WeightsGuard:
 
     async def salted(self, request: RequestContext, rank: Rank, build: Build) -> Exchange:
         """Return what both legs of this attempt send."""
-        exchange, pauses, has_store = (
-            request.exchange,
-            request.passage.pauses,
-            self.connector.has_store,
-        )
+        exchange, has_store = request.exchange, self.connector.has_store
+        if continuity := self.salt.continuity:
+            await self.rule_out_missed_pause(request)
+        pauses = request.passage.pauses
         # Engines with any connector may have a store besides, which a pause does not empty.
-        if not (has_store or pauses):
+        if not (has_store or pauses or (continuity and continuity.private_name)):
             return exchange
-        weights = Weights(
-            weights_name(build), pauses + (self.prober.halts_seen if has_store else 0)
-        )
+        halts_seen = self.prober.halts_seen if has_store else None
+        weights = self.salt.weights(weights_name(build), pauses, halts_seen)
         is_needed = has_store and self.salt.has_met_others(weights)
         if is_needed and not await self.abilities.keeps_salt(rank.endpoint, request.route):
             why = f"the engines ignore cache_salt on {request.route.path}"
@@ -52,6 +54,20 @@ class WeightsGuard:
         field = rank.endpoint.family.requests.CACHE_SALT
         salt = self.salt.salt_for(request.body.raw(field), weights)
         return exchange.with_body(request.body.changed({field: salt}))
+
+    async def rule_out_missed_pause(self, request: RequestContext) -> None:
+        """Raise if the weights may have changed since the attempt began, or since its stream did.
+
+        That can happen only to one of several workers, while it is frozen or cut off.
+        """
+        continuity, deadline = self.salt.continuity, clock.now() + 2 * PAUSE_LASTS
+        while continuity and not continuity.is_sure(now := clock.now()):
+            if now > deadline:
+                why = "this front door lacks the shared state, and finds the engines stopped"
+                raise ProxyError(503, f"the weights may be changing: {why}")
+            await asyncio.sleep(_POLL)
+        if request.passage.has_missed_a_pause:
+            request.passage.check("this front door was out of touch")
 
     async def _check_store(self, request: RequestContext, rank: Rank, weights: str) -> None:
         store, partner = self.store, self.matching.partner_of(rank, request.body.model)

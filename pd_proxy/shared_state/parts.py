@@ -3,6 +3,7 @@
 from pd_proxy.doors.quotas import Quotas
 from pd_proxy.fleet.fleet import Fleet
 from pd_proxy.fleet.state import Shared
+from pd_proxy.shared_state.kv import share_kv
 from pd_proxy.shared_state.limits import share_limits
 from pd_proxy.shared_state.order import OrderPart
 from pd_proxy.shared_state.orders import SharedOrders
@@ -21,3 +22,4 @@ def share(shared: Shared, fleet: Fleet, tenants: Tenants) -> None:
     doors.add(OrderPart(doors.view, doors.hurry, fleet.states))  # after the ranks' load
     doors.add(SeatsPart(fleet.states))
     share_limits(doors, quotas, tenants)
+    share_kv(shared, fleet)
