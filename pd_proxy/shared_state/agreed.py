@@ -15,7 +15,7 @@ _EDITION = msgpack.Decoder(Edition)
 class SharedOrders(Part[bytes]):
     """They are in every snapshot and seldom change, so they travel compressed. No I/O."""
 
-    name, schema = "orders", bytes
+    name, schema = "agreed", bytes
 
     def __init__(self, orders: Orders, on_change: Callable[[], None]) -> None:
         self._orders, self._on_change = orders, on_change
