@@ -10,6 +10,7 @@ from pathlib import Path
 from pd_proxy.app import PdProxy
 from pd_proxy.config.configuration import Configuration
 from pd_proxy.connectors.base import HandoffMode
+from pd_proxy.discovery.abilities import ShareFinding
 from pd_proxy.doors.doors import Doors
 from pd_proxy.doors.joining import without_siblings
 from pd_proxy.fleet.fleet import Fleet
@@ -51,6 +52,7 @@ class Supplies:
     doors: Doors
     scratch: Path | None = None
     share_probe: ShareProbe | None = None
+    share_finding: ShareFinding | None = None
 
 
 @asynccontextmanager
@@ -100,6 +102,7 @@ async def assembled(
         supplies.doors,
         supplies.scratch,
         supplies.share_probe,
+        supplies.share_finding,
     )
     if settings.shared_state or settings.drain_delay:
         shared.admission.note_balancer()

@@ -26,6 +26,8 @@ _PATIENCE = 3.0
 
 T = TypeVar("T")
 _Test = Callable[[Ask], Awaitable[bool | None]]
+# Given a key, a time and a way to ask, it returns what a sibling has found since then, or else asks.
+ShareFinding = Callable[[Hashable, float, Callable[[], Awaitable[Any]]], Awaitable[Any]]
 
 
 class _Question(NamedTuple):
@@ -34,8 +36,8 @@ class _Question(NamedTuple):
 
 
 class Abilities:
-    def __init__(self, questions: Questions) -> None:
-        self._questions = questions
+    def __init__(self, questions: Questions, share: ShareFinding | None = None) -> None:
+        self._questions, self._share = questions, share
         self._may_ask = self._has_store = False
         self._asked: WeakKeyDictionary[Epoch, dict[Hashable, _Question]] = WeakKeyDictionary()
 
@@ -74,8 +76,8 @@ class Abilities:
 
     async def render_differently(self, one: Endpoint, other: Endpoint) -> bool:
         """Say whether the two have shown that they make different prompts of one chat."""
-        ours = await self.find_out(one, TOKENIZE, lambda: self._render_sample(one))
-        theirs = await self.find_out(other, TOKENIZE, lambda: self._render_sample(other))
+        ours = await self._find_once(one, TOKENIZE, lambda: self._render_sample(one))
+        theirs = await self._find_once(other, TOKENIZE, lambda: self._render_sample(other))
         return bool(ours and theirs and ours != theirs)
 
     async def derenders(self, endpoint: Endpoint) -> bool | None:
@@ -111,6 +113,22 @@ class Abilities:
             await asyncio.wait([answer], timeout=question.asked_at + _PATIENCE - clock.now())
         return answer.result() if answer.done() else None
 
+    async def _find_once(
+        self,
+        endpoint: Endpoint,
+        about: Ability | Route,
+        ask: Callable[[], Coroutine[None, None, T | None]],
+    ) -> T | None:
+        """Like `find_out`, but only one of a door's workers asks."""
+
+        async def ask_once(share: ShareFinding) -> Any:
+            name = about.path if isinstance(about, Route) else about.name
+            key = endpoint.address, endpoint.builds, name, *(rank.name for rank in endpoint.ranks)
+            return await share(key, began_at, ask)
+
+        share, began_at = self._share, endpoint.lifecycle.epoch.began_at
+        return await self.find_out(endpoint, about, (lambda: ask_once(share)) if share else ask)
+
     def _known(self, endpoint: Endpoint, about: Hashable) -> object:
         """Return the answer that we have, or else None."""
         asked = self._asked.get(endpoint.lifecycle.epoch)
@@ -118,7 +136,7 @@ class Abilities:
         return question.answer.result() if question and question.answer.done() else None
 
     async def _of_ranks(
-        self, endpoint: Endpoint, about: Hashable, test: _Test, if_unshown: bool = False
+        self, endpoint: Endpoint, about: Ability | Route, test: _Test, if_unshown: bool = False
     ) -> bool | None:
         """Return None if no rank has failed the test, but some could not be asked."""
 
@@ -135,7 +153,7 @@ class Abilities:
             answers = await asyncio.gather(*map(test_one, ranks.values()))
             return False if False in answers else all(answers) or None
 
-        return await self.find_out(endpoint, about, test_all)
+        return await self._find_once(endpoint, about, test_all)
 
     async def _render_sample(self, endpoint: Endpoint) -> list[int] | None:
         ask = functools.partial(self._questions.answer, endpoint.ranks[0])

@@ -14,7 +14,7 @@ from pd_proxy.admission.preemption import Preemptor
 from pd_proxy.admission.queue import Queue
 from pd_proxy.admission.seat_watch import SeatWatch
 from pd_proxy.config.settings import Settings
-from pd_proxy.discovery.abilities import Abilities
+from pd_proxy.discovery.abilities import Abilities, ShareFinding
 from pd_proxy.discovery.cordons import Cordons
 from pd_proxy.discovery.fixed_peers import FixedPeers
 from pd_proxy.discovery.kv_store import KvStore
@@ -76,6 +76,7 @@ class Shared:
     # These come from a supervisor. The directory is the workers' own, and outlasts each of them.
     scratch: Path | None = None
     share_probe: ShareProbe | None = None
+    share_finding: ShareFinding | None = None
 
 
 class Summed:
@@ -136,7 +137,7 @@ class Local:
         )
         self.roster = Roster(self.membership, agreed.cordons, agreed.added)
         self.questions = questions = Questions(self.upstream)
-        self.abilities = Abilities(questions)
+        self.abilities = Abilities(questions, shared.share_finding)
         self.kv_store = KvStore(questions, prober)
         self.outliers = OutlierDetector(self.abilities.steps)
 

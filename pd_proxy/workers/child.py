@@ -14,9 +14,11 @@ from pd_proxy.workers.connections import Dealer, Inlet
 from pd_proxy.workers.control import Control, Gone
 from pd_proxy.workers.messages import Descriptors, Drain
 from proxy_core.tasks import spawn
+from registry import clock
 
 # These stay blocked until the worker can handle them, so that an early Ctrl-C prints no traceback.
 SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+_TIME_TO_EXIT = 5.0
 _POLL = 0.005
 
 
@@ -81,8 +83,11 @@ class Child:
         self._process.kill()
 
     async def ending(self) -> str:
-        """Wait for the process to end, and say how it did."""
+        """Its `control` has closed. Wait for the process to end too, and say how it did."""
+        deadline = clock.now() + _TIME_TO_EXIT
         while (status := self._process.poll()) is None:
+            if clock.now() > deadline:
+                self.kill()
             await asyncio.sleep(_POLL)
         if status < 0:
             return f"was ended by signal {-status} ({signal.strsignal(-status)})"
@@ -91,6 +96,8 @@ class Child:
     def _take_turns(self) -> None:
         for dealer, inlet in self._inlets.items():
             (dealer.include if self.takes_from(dealer) else dealer.skip)(inlet)
+            if self.is_silent or self.is_retiring:
+                dealer.take_back(inlet)
 
 
 @contextlib.asynccontextmanager

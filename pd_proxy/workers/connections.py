@@ -69,6 +69,7 @@ class Dealer:
                 yield inlet
             finally:
                 self.skip(inlet)
+                self.take_back(inlet)
                 del self._outlets[inlet]
 
     def include(self, inlet: Inlet) -> None:
@@ -76,13 +77,15 @@ class Dealer:
             self._turns.append(inlet)
 
     def skip(self, inlet: Inlet) -> None:
-        """Until `include`. The connections that wait for that worker go to the others."""
         if inlet in self._turns:
             self._turns.remove(inlet)
-            with contextlib.suppress(OSError):
-                while True:
-                    self._waiting.append(inlet.accept()[0])
-            self._deal()
+
+    def take_back(self, inlet: Inlet) -> None:
+        """Give the connections that a skipped worker has not accepted to the others."""
+        with contextlib.suppress(OSError):
+            while True:
+                self._waiting.append(inlet.accept()[0])
+        self._deal()
 
     def _accept(self) -> None:
         for _ in range(_ACCEPTS_PER_TURN):

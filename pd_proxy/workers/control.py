@@ -4,15 +4,19 @@ They are pickled, since both ends are one program and no one else can reach the 
 """
 
 import asyncio
+import contextlib
 import inspect
 import itertools
+import logging
 import pickle
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 from pd_proxy.doors.channel import Channel
 from proxy_core.tasks import spawn
+
+log = logging.getLogger(__name__)
 
 A = TypeVar("A")
 
@@ -27,7 +31,7 @@ class Question(Generic[A]):
 
 
 class Gone(Exception):
-    """The other process has ended."""
+    """The other process has ended, or a bug has kept it from answering."""
 
 
 class Control:
@@ -75,20 +79,16 @@ class Control:
             async for number, data in self._frames:
                 message = pickle.loads(data)
                 if number < 0:
-                    if (waiting := self._asked.get(-number)) and not waiting.done():
-                        waiting.set_result(message)
-                elif inspect.isawaitable(answer := handle(message)):
-                    self._answering.add(task := spawn(self._answer_later(number, answer)))
-                    task.add_done_callback(self._answering.discard)
-                elif number != _NOTE:
-                    self._send(-number, answer)
+                    self._settle(-number, message)
+                else:
+                    with self._guarded(number):
+                        self._answer(number, handle(message))
         finally:
             self.is_closed = True
             for task in self._answering:
                 task.cancel()
-            for waiting in self._asked.values():
-                if not waiting.done():
-                    waiting.set_exception(Gone())
+            for number in self._asked:
+                self._settle(number, Gone())
 
     async def flush(self) -> None:
         while self._channel.unsent_bytes:
@@ -97,8 +97,32 @@ class Control:
     def close(self) -> None:
         self._channel.close()
 
+    def _settle(self, number: int, answer: object) -> None:
+        if (waiting := self._asked.get(number)) and not waiting.done():
+            if isinstance(answer, Gone):
+                waiting.set_exception(answer)
+            else:
+                waiting.set_result(answer)
+
+    def _answer(self, number: int, answer: object) -> None:
+        if inspect.isawaitable(answer):
+            self._answering.add(task := spawn(self._answer_later(number, answer)))
+            task.add_done_callback(self._answering.discard)
+        elif number != _NOTE:
+            self._send(-number, answer)
+
     async def _answer_later(self, number: int, answer: Awaitable[object]) -> None:
-        self._send(-number, await answer)
+        with self._guarded(number):
+            self._answer(number, await answer)
+
+    @contextlib.contextmanager
+    def _guarded(self, number: int) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            # All workers get the same heartbeats, so stopping would stop them all.
+            log.exception("bug while handling a message of another process")
+            self._answer(number, Gone())
 
     def _send(self, number: int, message: object) -> None:
         self._channel.send((number, pickle.dumps(message)))

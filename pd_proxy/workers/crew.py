@@ -11,6 +11,7 @@ from pd_proxy.workers import messages
 from pd_proxy.workers.child import Child, started
 from pd_proxy.workers.connections import Dealer
 from pd_proxy.workers.control import Gone
+from proxy_core.endpoints.rhythm import until_multiple
 from proxy_core.errors import describe
 from proxy_core.tasks import running, spawn
 from registry import clock
@@ -39,7 +40,8 @@ class Employer(Protocol):
     async def carry(self, child: Child) -> None:
         """Carry what it shares with the other workers, until it ends."""
 
-    async def check(self, child: Child) -> None: ...
+    async def check(self, child: Child) -> None:
+        """Return once it has answered, or has gone."""
 
 
 class Crew:
@@ -49,8 +51,8 @@ class Crew:
         self.children: dict[int, Child] = {}
         self.failure = ""  # why we have given up
         self.is_ending = False
+        self.has_started = asyncio.Event()
         self._size, self._employer, self._dealers = size, employer, (http, telemetry)
-        self._has_started = False
 
     @property
     def ready(self) -> list[Child]:
@@ -62,7 +64,7 @@ class Crew:
         async with running(*map(self._keep, range(self._size))):
             while len(self.ready) < self._size and not self.failure:
                 await asyncio.sleep(_POLL)
-            self._has_started = True
+            self.has_started.set()
             yield
 
     def replace_no_more(self) -> None:
@@ -74,7 +76,9 @@ class Crew:
 
     async def stop_one(self, child: Child) -> None:
         child.control.tell(messages.Stop())
-        deadline = clock.now() + _TIME_TO_STOP
+        deadline = clock.now() + (
+            _CHECK_INTERVAL if child.is_silent and child.is_ready else _TIME_TO_STOP
+        )
         while self.children.get(child.number) is child:
             if clock.now() > deadline:
                 child.kill()
@@ -88,7 +92,7 @@ class Crew:
             if self.is_ending:
                 return
             failed_starts = 0 if was_ready else failed_starts + 1
-            if not self._has_started or failed_starts == _MOST_FAILED_STARTS:
+            if not self.has_started.is_set() or failed_starts == _MOST_FAILED_STARTS:
                 self._give_up(what_happened)
                 return
             if was_ready and clock.now() > began + _SETTLED:
@@ -100,7 +104,7 @@ class Crew:
     def _give_up(self, why: str) -> None:
         self.failure = why
         self.replace_no_more()
-        if self._has_started:
+        if self.has_started.is_set():
             # Whatever has started us can do better than a door that is short of a worker for good.
             log.error("stopping, since %d workers in a row could not start", _MOST_FAILED_STARTS)
             signal.raise_signal(signal.SIGTERM)
@@ -113,7 +117,7 @@ class Crew:
                 return False, f"cannot start worker {number}: {describe(error)}"
             self.children[number] = child
             stack.callback(self.children.pop, number)
-            self._employer.introduce(child, is_replacement=self._has_started)
+            self._employer.introduce(child, is_replacement=self.has_started.is_set())
             carrying = spawn(self._employer.carry(child))
             async with running(self._prepare(child), self._watch(child)):
                 await child.control.run(lambda message: self._employer.handle(child, message))
@@ -123,24 +127,27 @@ class Crew:
         return child.is_ready, child.why_not_started or f"{child} {ending}"
 
     async def _prepare(self, child: Child) -> None:
-        with contextlib.suppress(Gone):
+        try:
             await child.control.ask(messages.GetReady())
-            await self._employer.check(child)
+        except Gone:
+            child.control.tell(messages.Stop())
+            return
+        await self._employer.check(child)
+        if not self.is_ending:
             child.note_ready()
-            if self._has_started:
+            if self.has_started.is_set():
                 log.info("%s serves", child)
 
     async def _watch(self, child: Child) -> None:
         while True:
-            await asyncio.sleep(_CHECK_INTERVAL)
-            async with running(self._count_silence(child)):
-                with contextlib.suppress(Gone):
-                    await self._employer.check(child)
+            # All are checked at one moment, which wakes us less often.
+            await asyncio.sleep(until_multiple(_CHECK_INTERVAL, clock.now()))
+            checking, missed = spawn(self._employer.check(child)), 0
+            while not (await asyncio.wait([checking], timeout=_CHECK_INTERVAL))[0]:
+                missed += 1
+                child.note_silence(missed >= _SILENT_AFTER)
+                if missed == (_HUNG_AFTER if child.is_ready else _HUNG_WHILE_STARTING):
+                    seconds = missed * _CHECK_INTERVAL
+                    log.warning("%s has not answered for %g s, so it is killed", child, seconds)
+                    child.kill()
             child.note_silence(False)
-
-    async def _count_silence(self, child: Child) -> None:
-        for count in range(1, 1 + (_HUNG_AFTER if child.is_ready else _HUNG_WHILE_STARTING)):
-            await asyncio.sleep(_CHECK_INTERVAL)
-            child.note_silence(count >= _SILENT_AFTER)
-        log.warning("%s has not answered for %g s, so it is killed", child, count * _CHECK_INTERVAL)
-        child.kill()

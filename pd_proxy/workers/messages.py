@@ -1,5 +1,6 @@
 """What a supervisor and its workers tell and ask each other."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -108,6 +109,21 @@ class Probe(Question[Outcome | None]):
 
     request: Request
     since: float
+
+
+@dataclass(frozen=True)
+class Claim(Question[tuple[object, float]]):
+    """For `Findings.claim`."""
+
+    key: Hashable
+    since: float
+
+
+@dataclass(frozen=True)
+class Finding:
+    key: Hashable
+    claimed_at: float
+    result: object
 
 
 class Reload(Question[ConfigStatus]):

@@ -29,6 +29,7 @@ from pd_proxy.workers.child import Child
 from pd_proxy.workers.connections import Dealer
 from pd_proxy.workers.control import Gone
 from pd_proxy.workers.crew import Crew
+from pd_proxy.workers.findings import Findings
 from pd_proxy.workers.lines import Echoes
 from pd_proxy.workers.probes import Probes
 from pd_proxy.workers.registrations import Registrations
@@ -110,7 +111,7 @@ class Supervisor:
         self._telemetry = Dealer(ports.telemetry) if ports.telemetry else None
         self._registrations = Registrations(settings.lease)
         self._reloads = Reloads(self._first, self._apply, PortableCertificate)
-        self._probes, self._echoes = Probes(), Echoes()
+        self._probes, self._findings, self._echoes = Probes(), Findings(), Echoes()
         self._member_hosts = _named_hosts(self._first)
         self._is_behind_balancer = False
         self._tasks: set[asyncio.Task[object]] = set()
@@ -170,6 +171,10 @@ class Supervisor:
                     self._files[file].add_encoded(line)
             case messages.Probe(request, since):
                 return self._probes.outcome_of(request, since)
+            case messages.Claim(key, since):
+                return self._findings.claim(key, since)
+            case messages.Finding(key, claimed_at, result):
+                self._findings.report(key, claimed_at, result)
             case messages.ToMember(number, data):
                 self._registrations.answer(number, data)
             case messages.LogLine(level, text):
@@ -197,7 +202,10 @@ class Supervisor:
             total([one.dropped for one in listeners], BadMessage.KINDS),
             usage_log.status() if usage_log else None,
         )
-        report = await child.control.ask(check)
+        try:
+            report = await child.control.ask(check)
+        except Gone:
+            return
         if child.is_ready and not child.is_retiring:
             self._member_hosts = report.member_hosts
             self._is_behind_balancer |= report.is_behind_balancer
@@ -216,9 +224,11 @@ class Supervisor:
             self._edition = new._replace(certificate=new.certificate or self._edition.certificate)
 
         async def apply_at(child: Child) -> None:
-            with contextlib.suppress(Gone):
+            try:
                 await child.control.ask(messages.Apply(new, status))
-                await self.check(child)
+            except Gone:
+                child.kill()  # its replacement starts with the new edition
+            await self.check(child)
 
         await asyncio.gather(*map(apply_at, self.crew.children.values()))
 
@@ -229,6 +239,7 @@ class Supervisor:
 
     async def _retire(self, child: Child) -> None:
         """Drain and replace a worker, if it alone was signalled."""
+        await self.crew.has_started.wait()
         await asyncio.sleep(_SIGNAL_SPREAD)
         if not (self.crew.is_ending or child.is_retiring):
             child.retire()

@@ -4,8 +4,11 @@ import asyncio
 import contextlib
 import functools
 import logging
+import os
+import shutil
 import signal
 import socket
+from collections.abc import Awaitable, Callable, Hashable
 from contextlib import AsyncExitStack
 
 from pd_proxy.doors.doors import Doors
@@ -40,6 +43,7 @@ _POLL = 0.005
 
 
 async def work(descriptor: int) -> None:
+    supervisor = os.getppid()
     with contextlib.closing(await Control.over(socket.socket(fileno=descriptor))) as control:
         # It may have been sent to the whole process group, so only the supervisor acts on a signal.
         on_stop_signal(lambda: control.tell(messages.Signalled()))
@@ -52,6 +56,8 @@ async def work(descriptor: int) -> None:
             control.tell(messages.CannotStart(str(error)))
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(control.flush(), _LAST_WORDS)
+        if os.getppid() != supervisor:
+            shutil.rmtree(start.scratch, ignore_errors=True)
 
 
 class _Worker:
@@ -70,6 +76,7 @@ class _Worker:
         self._traces = SentLines(control, TRACE_FILE)
         self._inlet = Inlet(fileno=start.descriptors.http)
         self._must_stop = asyncio.Event()
+        self._draining: asyncio.Task[None] | None = None
         self._drain: asyncio.Future[Drain] = asyncio.Future()  # it is set once we can serve
 
     async def run(self) -> None:
@@ -89,6 +96,8 @@ class _Worker:
             await stack.enter_async_context(running(self._listen()))
             self._drain.set_result(await stack.enter_async_context(service.serving()))
             await self._must_stop.wait()
+            if self._draining:
+                self._draining.cancel()
 
     def _supplies(self, context: sockets.Context) -> Supplies:
         start, settings = self._start, self._settings
@@ -110,6 +119,7 @@ class _Worker:
             doors=Doors(start.me, Signer(start.common_key), carrier, has_siblings=True),
             scratch=start.scratch,
             share_probe=self._share_probe,
+            share_finding=self._share_finding,
         )
 
     async def _listen(self) -> None:
@@ -129,7 +139,8 @@ class _Worker:
                 return self._service.proxy.reloader.apply(edition, status)
             case messages.Drain(is_behind_balancer):
                 self._note_balancer(is_behind_balancer)
-                return self._drain.result()()
+                self._draining = asyncio.create_task(self._drain.result()())
+                return self._draining
             case messages.Stop():
                 self._must_stop.set()
         return None
@@ -164,6 +175,17 @@ class _Worker:
             return await self._control.ask(messages.Probe(request, since))
         except Gone:
             return None
+
+    async def _share_finding(
+        self, key: Hashable, since: float, ask: Callable[[], Awaitable[object]]
+    ) -> object:
+        try:
+            result, claimed_at = await self._control.ask(messages.Claim(key, since))
+        except Gone:
+            return await ask()
+        if result is None:
+            self._control.tell(messages.Finding(key, claimed_at, result := await ask()))
+        return result
 
     async def _reload(self) -> ConfigStatus:
         try:

@@ -24,6 +24,8 @@ from collections.abc import Callable
 from enum import Enum, StrEnum, auto
 from typing import NamedTuple
 
+from registry import clock
+
 _SILENCES_ALLOWED = 2
 
 
@@ -59,6 +61,9 @@ class Diagnosis(NamedTuple):
 
 class Epoch:
     """A time in which an engine has surely not restarted. What a restart voids is keyed by this."""
+
+    def __init__(self) -> None:
+        self.began_at = clock.now()
 
 
 class Lifecycle:

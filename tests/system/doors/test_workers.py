@@ -10,11 +10,13 @@ from collections import Counter
 
 import aiohttp
 import psutil
+import pytest
 import trustme
 import zmq
 
-from tests.support.replies import right_text
-from tests.support.rig import bearer
+from tests.support.mock_engine import decoded
+from tests.support.replies import question, right_text
+from tests.support.rig import MESSAGES, bearer
 from tests.support.waiting import until
 from tests.support.workers import PATIENCE
 
@@ -181,19 +183,40 @@ async def test_a_busy_port_is_one_error(rig, processes):
     assert f"cannot listen on {engine.address} (--port)" in line
 
 
-async def test_engines_see_one_front_doors_probes(rig, processes):
+async def test_a_door_stops_if_a_worker_cannot_be_replaced(rig, processes):
+    door = await processes.pd("--workers", 2, "--port", 0, start=False)
+    door.launch()
+    await until(lambda: "serving on" in door.log, PATIENCE)
+    first, second = door.workers()
+    psutil.Process(door.process.pid).rlimit(psutil.RLIMIT_NOFILE, (3, 3))
+    first.kill()
+    assert await door.exit_status() == 1
+    assert "error: cannot start worker 0: too many open files" in door.log
+    assert has_ended(second)
+
+
+async def test_engines_see_one_front_doors_probes(rig, processes, tmp_path):
     """Both doors probe at once, and so for the same time."""
-    engines = [await rig.mock(), await rig.mock()]
+    (config := tmp_path / "config").write_text("tenants: {private: {keys: key}}")
+    engines = [await rig.mock(decoded), await rig.mock(decoded)]
     for engine in engines:
         engine.pages |= {"/metrics": b"vllm:num_requests_running 0\n"}
-    await asyncio.gather(
+    doors = await asyncio.gather(
         *(
-            processes.pd("--workers", workers, "--probe-interval", 0.3, *plain(engine))
-            for workers, engine in zip((1, 3), engines, strict=True)
+            processes.pd(
+                "--workers", n, "--probe-interval", 0.4, "--config", config, *plain(engine)
+            )
+            for n, engine in zip((1, 3), engines, strict=True)
         )
     )
     for engine in engines:
         engine.gets.clear()
-    await until(lambda: len(engines[0].gets) >= 16)
-    alone, with_workers = (len(engine.gets) for engine in engines)
-    assert 0.5 * alone < with_workers < 1.5 * alone
+        engine.probes = 0
+    # Each worker must know whether the engine keeps a tenant's cache apart on this route.
+    for door in doors * 3:
+        await door.post(question(MESSAGES, "hi", 3), MESSAGES, bearer("key"))
+    await until(lambda: engines[0].probes >= 6)
+    alone, with_workers = engines
+    assert len(with_workers.questions) == len(alone.questions) > 0
+    assert with_workers.probes == pytest.approx(alone.probes, rel=0.5)
+    assert len(with_workers.gets) == pytest.approx(len(alone.gets), rel=0.5)
