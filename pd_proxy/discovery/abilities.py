@@ -26,7 +26,7 @@ _PATIENCE = 3.0
 
 T = TypeVar("T")
 _Test = Callable[[Ask], Awaitable[bool | None]]
-# Given a key, a time and a way to ask, it returns what a sibling has found since then, or else asks.
+# Given a key, a time and a way to ask, it returns what a sibling has found since then, or asks.
 ShareFinding = Callable[[Hashable, float, Callable[[], Awaitable[Any]]], Awaitable[Any]]
 
 

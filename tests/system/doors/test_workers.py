@@ -188,7 +188,8 @@ async def test_a_door_stops_if_a_worker_cannot_be_replaced(rig, processes):
     door.launch()
     await until(lambda: "serving on" in door.log, PATIENCE)
     first, second = door.workers()
-    psutil.Process(door.process.pid).rlimit(psutil.RLIMIT_NOFILE, (3, 3))
+    supervisor = psutil.Process(door.process.pid)
+    supervisor.rlimit(psutil.RLIMIT_NOFILE, (supervisor.num_fds() - 4,) * 2)
     first.kill()
     assert await door.exit_status() == 1
     assert "error: cannot start worker 0: too many open files" in door.log
@@ -197,7 +198,7 @@ async def test_a_door_stops_if_a_worker_cannot_be_replaced(rig, processes):
 
 async def test_engines_see_one_front_doors_probes(rig, processes, tmp_path):
     """Both doors probe at once, and so for the same time."""
-    (config := tmp_path / "config").write_text("tenants: {private: {keys: key}}")
+    (config := tmp_path / "config").write_text("tenants: {a: {keys: key}, b: {keys: other}}")
     engines = [await rig.mock(decoded), await rig.mock(decoded)]
     for engine in engines:
         engine.pages |= {"/metrics": b"vllm:num_requests_running 0\n"}
