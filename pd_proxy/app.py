@@ -8,12 +8,14 @@ from collections.abc import Iterator
 from importlib import resources
 from typing import Any
 
+from msgspec.structs import replace
 from prometheus_client.core import Metric
-from quart import Quart, Response, request
+from quart import Quart, Response
 
 from pd_proxy.admin import instances
 from pd_proxy.admin import routes as admin
 from pd_proxy.admin.pausing import Pauses
+from pd_proxy.admin.reach import doors_in_answer
 from pd_proxy.admin.reloading import Reloader
 from pd_proxy.admission.overload import Overload
 from pd_proxy.config.configuration import Configuration
@@ -24,6 +26,7 @@ from pd_proxy.fleet.state import Shared
 from pd_proxy.handler import handle
 from pd_proxy.metering.records import Records
 from pd_proxy.report import series
+from pd_proxy.report.overview import Overview
 from pd_proxy.report.status import StatusBuilder
 from pd_proxy.shared_state.entry import once_caught_up, why_not_ready
 from pd_proxy.shared_state.parts import share
@@ -82,7 +85,9 @@ class PdProxy:
         self._status = StatusBuilder(
             fleet, shared, self.exchanges, drop_counters, self._tenants, records.usage_log
         )
+        self._overview = Overview(self._status, lambda: self.reloader.current)
         self.app = self._create_app()
+        self._overview.start()
 
     async def watch_event_loop(self) -> None:
         await self.exchanges.observer.run(on_lag=self._overload.note_lag)
@@ -90,6 +95,7 @@ class PdProxy:
     def close(self) -> None:
         self.reloader.close()
         self._pauses.close()
+        self._overview.close()
 
     def endpoints(self) -> list[Endpoint]:
         return [e for one in self._fleet.deployments for e in one.local.membership.endpoints()]
@@ -106,13 +112,7 @@ class PdProxy:
         return list(by_id.values())
 
     async def tell_engines(self, what: control.Control) -> dict[str, str]:
-        deployments, query = admin.addressed(self._fleet)
-        return await admin.all_failures(
-            control.tell_all(
-                one.local.membership.endpoints(), one.local.prober.asker, what, query, self._key_for
-            )
-            for one in deployments
-        )
+        return await admin.tell_engines(self._fleet, self._pauses, what)
 
     def health_headers(self) -> dict[str, str]:
         return {}
@@ -132,10 +132,12 @@ class PdProxy:
 
     def status(self, why_not_serving: str) -> PdStatus:
         config = self.reloader.status if self._shared.settings.config else None
-        return self._status.build(why_not_serving, config, with_history="history" in request.args)
+        own = self._status.build(why_not_serving, config)
+        return replace(own, findings=self._overview.findings({}))
 
     def series(self, status: PdStatus) -> Iterator[Metric]:
         yield from series.of_status(status)
+        yield from series.of_doors(status, self._shared.doors.me, self._shared.doors.others)
         yield from series.of_tenants(status)
         yield from series.of_demand(self._fleet.in_use)
         yield from series.of_ranks(one for one in self.endpoints() if one.role == "decode")
@@ -162,7 +164,8 @@ class PdProxy:
         return self.operators.pass_for(node.incarnation) if node and node.ranks else ""
 
     def _create_app(self) -> Quart:
-        app, fleet = create_app(self), self._fleet
+        doors, fleet = functools.partial(doors_in_answer, self._shared.doors), self._fleet
+        app = create_app(self, whole=self._overview, more_in_answer=doors)
         instances.add_routes(app, fleet, self.operators)
         admin.add_routes(app, fleet, self.operators, self.reloader, self._pauses)
         page = resources.files("pd_proxy.report").joinpath("page.html").read_bytes()

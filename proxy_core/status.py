@@ -163,19 +163,20 @@ class KeptOut(Struct):
 
 
 class Finding(Struct):
-    """Something that is wrong with a deployment, or that may be."""
+    """Something that is wrong with a deployment or with the front doors, or that may be."""
 
     level: str  # "fault" or "warning"
-    kind: str  # a word for scripts and metrics; docs/fleet.md lists them
-    member: str  # its address, or "" if no one member is at fault
+    kind: str  # a word for scripts and metrics; the docs list them
+    member: str  # its address or a front door's name, or "" if no one of them is at fault
     problem: str
     cure: str
 
 
 class OldestRequest(Struct):
-    id: str
+    id: str  # empty if it is at another front door, since a client can choose it
     seconds: float
     phase: str  # "paused", "queue", "prefill", "hand_off" or "decode"
+    door: str | UnsetType = UNSET  # the name of that other front door
 
 
 class DeploymentStatus(Struct, kw_only=True):
@@ -262,9 +263,36 @@ class CheckReport(Struct):
     deployments: list[DeploymentCheck]
 
 
-class PdStatus(Status, kw_only=True):
-    """The status of a PD proxy. Its counts are the sums over its deployments."""
+class DoorStatus(Struct, kw_only=True):
+    """One of the front doors that act as one."""
 
+    name: str
+    id: str  # it is new at each start
+    this: bool = False  # it is the one that has been asked
+    workers: int = 1
+    answered: int = 0  # the workers that the figures of this status include
+    in_flight: int = 0
+    requests_per_second: float = 0
+    loop_lag_ms: float = 0
+    draining: bool = False
+    lost: bool = False  # it fell silent without a goodbye
+    differs: list[str] = []  # the names of the settings in which it differs from this one
+
+
+class StoreStatus(Struct):
+    """The --shared-state, as this front door sees it."""
+
+    url: str  # without a user or a password
+    reachable: bool
+    error: str = ""
+
+
+class PdStatus(Status, kw_only=True):
+    """The status of a PD proxy. Its counts are the sums over its deployments and all workers."""
+
+    doors: list[DoorStatus] = []  # empty without --workers and --shared-state
+    store: StoreStatus | None = None
+    findings: list[Finding] = []  # about the front doors; each deployment has its own
     deployments: list[DeploymentStatus] = []  # without `default`, if only others have members
     tenants: list[TenantStatus] = []  # empty without `tenants`, --usage-log or --trace-file
     usage_log: UsageLogStatus | None = None

@@ -1,7 +1,6 @@
 """The admin routes that act on whole deployments."""
 
 import asyncio
-from collections.abc import Awaitable, Iterable
 from typing import Any
 from urllib.parse import urlencode
 
@@ -53,10 +52,6 @@ async def tell_engines(fleet: Fleet, pauses: Pauses, what: control.Control) -> F
     if name == EVERY_DEPLOYMENT or not (told := await pauses.engines.tell(what, _query(), intent)):
         raise fleet.no_such(name)
     return told.failed
-
-
-async def all_failures(calls: Iterable[Awaitable[Failed]]) -> Failed:
-    return {url: why for failed in await asyncio.gather(*calls) for url, why in failed.items()}
 
 
 def add_routes(

@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 
 from prometheus_client.core import Metric
 
+from pd_proxy.doors.messages import Worker
 from pd_proxy.fleet.deployment import Deployment
 from pd_proxy.report.findings import KINDS
+from pd_proxy.report.roll import DOOR_KINDS
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.observe.series import counter, deployment_label, gauge, imbalance
 from proxy_core.observe.timeline import PHASES
@@ -52,6 +54,17 @@ def of_status(status: PdStatus) -> Iterator[Metric]:
     yield counter("local_prefills", meaning, causes, ["deployment", "cause"])
     meaning = "1 if the latest reload of the config file was refused, otherwise 0"
     yield gauge("reload_failed", meaning, bool(status.config and status.config.error))
+
+
+def of_doors(status: PdStatus, me: Worker, others: list[Worker]) -> Iterator[Metric]:
+    kinds = Counter(finding.kind for finding in status.findings)
+    meaning = "Things that are wrong between the front doors, or may be; /status describes them"
+    yield gauge("door_findings", meaning, {(kind,): kinds[kind] for kind in DOOR_KINDS}, ["kind"])
+    doors = [worker.door_id for worker in (me, *others)]
+    yield gauge("doors", "Live front doors that this one acts with, and itself", len(set(doors)))
+    yield gauge("workers", "Live workers of this front door", doors.count(me.door_id))
+    # A replacement adds itself to the total that it takes over.
+    yield counter("worker_replacements", "Workers that have died and been replaced", 0)
 
 
 def of_tenants(status: PdStatus) -> Iterator[Metric]:
@@ -108,7 +121,7 @@ def of_demand(deployments: Iterable[Deployment]) -> Iterator[Metric]:
             if shares := [rank.kv_use for rank in ranks if rank.kv_use is not None]:
                 kv_use[key] = sum(shares) / len(shares)
             if queue is deployment.summed.prefillers:
-                work = sum(rank.tokens for rank in ranks) + len(queue) * timings.typical_work
+                work = sum(rank.own_tokens for rank in ranks) + len(queue) * timings.typical_work
                 seconds[key] = timings.queued_seconds(work)
     labels = ("deployment", "role")
     yield gauge("serving_ranks", "Ranks that can take requests", counts, labels)

@@ -1,7 +1,6 @@
-"""Builds a PD proxy's /status from its deployments. No I/O."""
+"""Builds one worker's own status from its deployments. No I/O."""
 
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from msgspec import UNSET
@@ -11,6 +10,7 @@ from pd_proxy.fleet.deployment import Deployment
 from pd_proxy.fleet.fleet import Fleet
 from pd_proxy.fleet.state import DeploymentState, Shared
 from pd_proxy.report.findings import findings_of
+from pd_proxy.report.sums import added_up
 from pd_proxy.storage.line_file import Lines
 from pd_proxy.tenancy.tenants import Tenants
 from proxy_core.endpoints.endpoint import Endpoint
@@ -18,6 +18,7 @@ from proxy_core.endpoints.stats import MemberStats
 from proxy_core.endpoints.status import member_status
 from proxy_core.exchange.exchanges import Exchanges
 from proxy_core.observe.observer import Observer
+from proxy_core.observe.recent import percentiles
 from proxy_core.status import (
     ConfigStatus,
     DeploymentStatus,
@@ -42,9 +43,7 @@ class StatusBuilder:
     tenants: Tenants
     usage_log: Lines | None
 
-    def build(
-        self, why_not_serving: str, config: ConfigStatus | None, with_history: bool
-    ) -> PdStatus:
+    def build(self, why_not_serving: str, config: ConfigStatus | None) -> PdStatus:
         deployments = [_deployment(one) for one in self.fleet.in_use]
         states = list(self.fleet.states.values())
         oldest = filter(None, (state.local.open_requests.oldest(clock.now()) for state in states))
@@ -69,7 +68,6 @@ class StatusBuilder:
             usage_log=None if self.usage_log is None else self.usage_log.status(),
             config=config,
             state_error=self.fleet.memory.error,
-            history=self.exchanges.observer.history() if with_history else UNSET,
             oldest_request=max(oldest, key=lambda one: one.seconds, default=None),
             paused=any(state.agreed.gate.is_closed for state in states),
             connector=deployments[0].connector,
@@ -121,7 +119,7 @@ def _tenants(
             in_flight=tenant.limits.open_requests,
             queued=queued[tenant.name],
             suspended=suspended[tenant.name],
-            first_token_ms=observer.first_token_of(tenant.name),
+            first_token_ms=percentiles([observer.first_token_of(tenant.name)]),
             limited=tenant.limits.refusals,
             usage=list(tenant.usage.values()),
         )
@@ -139,7 +137,7 @@ def _member(state: DeploymentState, endpoint: Endpoint, member: MemberStats) -> 
 
 def _local_prefills(states: list[DeploymentState]) -> dict[str, int]:
     counters = [state.local.counters for state in states]
-    return _added_up(one.local_prefills | one.missed_handoffs.counts for one in counters)
+    return added_up(one.local_prefills | one.missed_handoffs.counts for one in counters)
 
 
 def _waiting(states: list[DeploymentState]) -> Waiting:
@@ -154,7 +152,7 @@ def _waiting(states: list[DeploymentState]) -> Waiting:
 def _recovery(states: list[DeploymentState]) -> Recovery:
     parts = [state.local for state in states]
     return Recovery(
-        **_added_up(one.counters.retries for one in parts),
+        **added_up(one.counters.retries for one in parts),
         ejections=sum(one.outliers.ejections for one in parts),
         suspensions=sum(one.preemptor.suspensions for one in parts),
         restarts=sum(one.preemptor.restarts for one in parts),
@@ -171,10 +169,3 @@ def _kept_out(states: list[DeploymentState]) -> KeptOut:
         removed=[at for one in cordons for at in sorted(map(str, one.removals()))],
         turned_away=[at for s in states for at in sorted(map(str, s.local.membership.turned_away))],
     )
-
-
-def _added_up(tables: Iterable[dict[str, int]]) -> dict[str, int]:
-    sums: Counter[str] = Counter()
-    for table in tables:
-        sums.update(table)
-    return dict(sums)

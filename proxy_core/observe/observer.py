@@ -9,11 +9,21 @@ from prometheus_client.core import Metric
 from proxy_core.api import ROUTES
 from proxy_core.api.route import Route
 from proxy_core.observe.histograms import Times, histogram
-from proxy_core.observe.recent import ChartData, FirstTokens, RecentWindow, Sample, Totals
+from proxy_core.observe.recent import (
+    ChartData,
+    Figures,
+    FirstTokens,
+    Past,
+    RecentWindow,
+    Sample,
+    Spread,
+    Totals,
+    summary,
+)
 from proxy_core.observe.series import OnScrape, counter
 from proxy_core.observe.timeline import HAND_OFF, PAUSED, PREFILL, QUEUE, Timeline
 from proxy_core.observe.tracing import Tracing
-from proxy_core.status import PastFigures, Percentiles, Recent
+from proxy_core.status import Recent
 from registry import clock
 
 CLIENT_LEFT = 499  # nginx's status for a client that disconnected
@@ -54,9 +64,9 @@ class Observer:
         known = self._tenants
         self._tenants = {name: known.get(name) or (Times(_WAITS), FirstTokens()) for name in names}
 
-    def first_token_of(self, tenant: str) -> Percentiles | None:
+    def first_token_of(self, tenant: str) -> Spread:
         followed = self._tenants.get(tenant)
-        return followed[1].percentiles(clock.now()) if followed else None
+        return followed[1].spread(clock.now()) if followed else {}
 
     def histogram(self, name: str, meaning: str, buckets: Sequence[float]) -> Histogram:
         """Return one that any thread may add to."""
@@ -93,10 +103,13 @@ class Observer:
                 followed[1].note(now, wait)
 
     def recent(self) -> Recent:
-        return self._recent.summary(self._totals(0))
+        return summary([self.figures()])
 
-    def history(self) -> list[PastFigures]:
-        return self._history.figures(clock.now()) if self._history else []
+    def figures(self) -> Figures:
+        return self._recent.figures(self._totals(0))
+
+    def past(self) -> Past:
+        return self._history.past(clock.now()) if self._history else []
 
     async def run(self, on_lag: Callable[[float, float], None] | None = None) -> None:
         """Keep measuring how late a timer fires. `on_lag` gets the lag and the timer's interval."""

@@ -1,8 +1,10 @@
 """Recent rates and latencies, so that /status and the live page need no Prometheus. No I/O."""
 
+import bisect
+import itertools
 import math
-import statistics
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -13,6 +15,12 @@ WINDOW = 10.0
 _MOST_SAMPLES, _MOST_OF_A_TENANT = 2048, 512
 # Two minutes, which is what the page's charts show.
 _HISTORY_INTERVAL, _HISTORY_LENGTH = 2.0, 60
+# More latencies than this are rounded to so many bits, which moves each by 1.6% at most.
+_MOST_EXACT, _BITS = 128, 6
+_PHASES = "queue", "prefill", "hand_off"
+
+# How many streams had each latency, in tenths of a millisecond. Unlike percentiles, these add up.
+Spread = dict[int, int]
 
 
 class Totals(NamedTuple):
@@ -34,8 +42,25 @@ class Sample(msgspec.Struct, frozen=True, gc=False):
     phases: dict[str, float]
 
 
+class Figures(msgspec.Struct, array_like=True):
+    """One process's last 10 s, in a form that can be added to another's."""
+
+    requests: float  # these three are per second
+    errors: float
+    tokens: float
+    first_token: Spread
+    per_token: Spread
+    with_phases: int  # the number of streams over which the next has been summed
+    phases: dict[str, float]
+    loop_lag: float
+
+
+# Each entry has its age in seconds. The oldest is first.
+Past = list[tuple[float, Figures]]
+
+
 class RecentWindow:
-    """Keeps the totals and samples of the last 10 s, and summarises them for /status."""
+    """Keeps the totals and samples of the last 10 s."""
 
     def __init__(self) -> None:
         self._totals: deque[Totals] = deque()
@@ -49,19 +74,21 @@ class RecentWindow:
     def note(self, sample: Sample) -> None:
         self._samples.append(sample)
 
-    def summary(self, now: Totals) -> Recent:
+    def figures(self, now: Totals) -> Figures:
         then = self._totals[0] if self._totals else now
         seconds = max(1.0, now.at - then.at)
         samples = [sample for sample in self._samples if sample.at >= now.at - WINDOW]
+        weight = _weight(now.at - samples[0].at) if len(samples) == _MOST_SAMPLES else 1
         phases = [sample.phases for sample in samples if sample.phases]
-        return Recent(
-            requests_per_second=round((now.requests - then.requests) / seconds, 2),
-            errors_per_second=round((now.errors - then.errors) / seconds, 2),
-            tokens_per_second=round((now.tokens - then.tokens) / seconds, 1),
-            first_token_ms=_percentiles([sample.first_token for sample in samples]),
-            per_token_ms=_percentiles([sample.per_token for sample in samples]),
-            phases_ms=_means(phases) if phases else None,
-            loop_lag_ms=_ms(max((totals.loop_lag for totals in self._totals), default=0)),
+        return Figures(
+            requests=(now.requests - then.requests) / seconds,
+            errors=(now.errors - then.errors) / seconds,
+            tokens=(now.tokens - then.tokens) / seconds,
+            first_token=_spread([sample.first_token for sample in samples], weight),
+            per_token=_spread([sample.per_token for sample in samples], weight),
+            with_phases=len(phases) * weight,
+            phases={name: weight * sum(one[name] for one in phases) for name in _PHASES},
+            loop_lag=max((totals.loop_lag for totals in self._totals), default=0),
         )
 
 
@@ -74,44 +101,80 @@ class FirstTokens:
     def note(self, at: float, seconds: float) -> None:
         self._samples.append((at, seconds))
 
-    def percentiles(self, now: float) -> Percentiles | None:
-        return _percentiles([seconds for at, seconds in self._samples if at >= now - WINDOW])
+    def spread(self, now: float) -> Spread:
+        times = [seconds for at, seconds in self._samples if at >= now - WINDOW]
+        is_cut = len(times) == _MOST_OF_A_TENANT
+        return _spread(times, _weight(now - self._samples[0][0]) if is_cut else 1)
 
 
 class ChartData:
-    """Keeps a window's summary every two seconds, for a page that has only just been opened."""
+    """Keeps a window's figures every two seconds, for a page that has only just been opened."""
 
     def __init__(self, window: RecentWindow) -> None:
         self._window = window
-        self._kept: deque[tuple[float, Recent]] = deque(maxlen=_HISTORY_LENGTH)
+        self._kept: deque[tuple[float, Figures]] = deque(maxlen=_HISTORY_LENGTH)
 
     def note(self, now: Totals) -> None:
         if not self._kept or now.at - self._kept[-1][0] >= _HISTORY_INTERVAL:
-            self._kept.append((now.at, self._window.summary(now)))
+            self._kept.append((now.at, self._window.figures(now)))
 
-    def figures(self, now: float) -> list[PastFigures]:
-        return [
-            PastFigures(
-                seconds_ago=round(now - at, 1),
-                requests_per_second=then.requests_per_second,
-                tokens_per_second=then.tokens_per_second,
-                first_token_ms=then.first_token_ms,
-                per_token_ms=then.per_token_ms,
-            )
-            for at, then in self._kept
-        ]
+    def past(self, now: float) -> Past:
+        return [(now - at, then) for at, then in self._kept]
 
 
-def _percentiles(values: list[float | None]) -> Percentiles | None:
-    if not (known := sorted(value for value in values if value is not None)):
+def summary(figures: Sequence[Figures]) -> Recent:
+    """Add up the figures of any number of processes."""
+    phases = None
+    if count := sum(one.with_phases for one in figures):
+        means = {name: sum(one.phases[name] for one in figures) / count for name in _PHASES}
+        phases = Phases(**{name: _ms(seconds) for name, seconds in means.items()})
+    return Recent(
+        requests_per_second=round(sum(one.requests for one in figures), 2),
+        errors_per_second=round(sum(one.errors for one in figures), 2),
+        tokens_per_second=round(sum(one.tokens for one in figures), 1),
+        first_token_ms=percentiles(one.first_token for one in figures),
+        per_token_ms=percentiles(one.per_token for one in figures),
+        phases_ms=phases,
+        loop_lag_ms=_ms(max((one.loop_lag for one in figures), default=0)),
+    )
+
+
+def history(pasts: Sequence[Past]) -> list[PastFigures]:
+    """Add up the pasts of one process or more, at the moments of the longest."""
+    entries = []
+    for age, _ in max(pasts, key=len):
+        nearest = (min(past, key=lambda it: abs(it[0] - age)) for past in pasts if past)
+        then = summary([one for its_age, one in nearest if abs(its_age - age) <= _HISTORY_INTERVAL])
+        rates = then.requests_per_second, then.tokens_per_second
+        entries.append(PastFigures(round(age, 1), *rates, then.first_token_ms, then.per_token_ms))
+    return entries
+
+
+def percentiles(spreads: Iterable[Spread]) -> Percentiles | None:
+    counts = Counter[int]()
+    for spread in spreads:
+        counts.update(spread)
+    if not (values := sorted(counts)):
         return None
-    p50, p99 = (_ms(known[math.ceil(share * len(known) / 100) - 1]) for share in (50, 99))
-    return Percentiles(p50, p99)
+    up_to = list(itertools.accumulate(counts[value] for value in values))
+    ranks = (math.ceil(share * up_to[-1] / 100) for share in (50, 99))
+    return Percentiles(*(values[bisect.bisect_left(up_to, rank)] / 10 for rank in ranks))
 
 
-def _means(phases: list[dict[str, float]]) -> Phases:
-    names = "queue", "prefill", "hand_off"
-    return Phases(**{name: _ms(statistics.fmean(one[name] for one in phases)) for name in names})
+def _weight(seconds_covered: float) -> int:
+    """Once a busy process has dropped the window's older samples, the others stand for them."""
+    return round(WINDOW / max(seconds_covered, 0.01))
+
+
+def _spread(times: Iterable[float | None], weight: int) -> Spread:
+    values = [round(10_000 * seconds) for seconds in times if seconds is not None]
+    counts = Counter(map(_rounded, values) if len(values) > _MOST_EXACT else values)
+    return {value: count * weight for value, count in counts.items()}
+
+
+def _rounded(value: int) -> int:
+    step = 1 << max(0, value.bit_length() - _BITS)
+    return (value + step // 2) // step * step
 
 
 def _ms(seconds: float) -> float:

@@ -8,9 +8,10 @@ import msgspec
 import pytest
 from msgspec import inspect
 
-from proxy_core.observe.recent import ChartData, RecentWindow, Totals
+from proxy_core.observe.recent import ChartData, RecentWindow, Totals, history
 from proxy_core.status import (
     DeploymentStatus,
+    DoorStatus,
     DpStatus,
     Finding,
     MemberStatus,
@@ -61,6 +62,7 @@ def quoted(text):
     [
         ("status", keys(PdStatus)),
         ("deployment", keys(DeploymentStatus)),
+        ("door", keys(DoorStatus)),
         ("finding", keys(Finding)),
         ("recent", keys(Recent)),
         ("phases", keys(Phases)),
@@ -121,11 +123,11 @@ def test_a_key_that_does_not_apply_is_absent_but_a_missing_figure_is_null():
 
 
 def test_the_history_covers_two_minutes_however_long_the_proxy_has_run():
-    history = ChartData(window := RecentWindow())
+    chart = ChartData(window := RecentWindow())
     for tick in range(4001):
         window.note_totals(totals := Totals(tick / 4, tick, 0, 0, 0))
-        history.note(totals)
-    figures = history.figures(now=1000)
+        chart.note(totals)
+    figures = history([chart.past(now=1000)])
     assert [past.seconds_ago for past in figures] == list(range(118, -1, -2))
     assert {past.requests_per_second for past in figures} == {4}
 
