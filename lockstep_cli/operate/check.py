@@ -9,11 +9,9 @@ import msgspec
 from lockstep_cli.operate import remote
 from lockstep_cli.operate.remote import Remote, RemoteError
 from lockstep_cli.operate.text import counted, printable
-from proxy_core.config.flags import explained
 from proxy_core.config.help import ADDRESS_HELP, introduce
 from proxy_core.errors import StartupError
 from proxy_core.status import CheckReport, DeploymentCheck
-from registry.address import Address
 
 _TIMEOUT = 600
 
@@ -29,30 +27,36 @@ Example:
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    introduce(parser, "[ADDRESS] [--deployment NAME] [--json] [FLAGS]", _INTRODUCTION)
-    parser.add_argument(
-        "url",
-        nargs="?",
-        type=explained(Address.parse),
-        metavar="ADDRESS",
-        help=f"HTTP address of the PD proxy ({remote.URL_DEFAULT})",
-    )
+    introduce(parser, "[ADDRESS]... [--deployment NAME] [--json] [FLAGS]", _INTRODUCTION)
+    remote.add_addresses(parser, "a PD proxy, which checks its own way to the engines")
     parser.add_argument("--deployment", metavar="NAME", help="check only this deployment")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     remote.add_key_flag(parser)
 
 
 async def run(arguments: argparse.Namespace) -> None:
-    address = arguments.url or remote.default_addresses()[0]
-    query = f"?{urlencode({'deployment': arguments.deployment})}" if arguments.deployment else ""
+    addresses, failures = remote.addresses(arguments), []
     async with remote.open_session(arguments.admin_key, _TIMEOUT) as http:
-        try:
-            report = await Remote(http, address).ask(f"/check{query}", CheckReport, {})
-        except RemoteError as error:
-            if error.status == 404 and not arguments.deployment:
-                raise StartupError(f"{address} has no /check; name a PD proxy") from None
-            raise
-    if arguments.json:
+        for address in addresses:
+            if len(addresses) > 1 and not arguments.json:
+                print(f"At {address}:", flush=True)
+            try:
+                await _check(Remote(http, address), arguments.deployment, arguments.json)
+            except StartupError as error:
+                failures.append(str(error))
+    if failures:
+        raise StartupError("; ".join(failures))
+
+
+async def _check(door: Remote, deployment: str | None, as_json: bool) -> None:
+    query = f"?{urlencode({'deployment': deployment})}" if deployment else ""
+    try:
+        report = await door.ask(f"/check{query}", CheckReport, {})
+    except RemoteError as error:
+        if error.status == 404 and not deployment:
+            raise StartupError(f"{door.address} has no /check; name a PD proxy") from None
+        raise
+    if as_json:
         print(msgspec.json.format(msgspec.json.encode(report)).decode())
     else:
         print("\n".join(printable(line) for one in report.deployments for line in _lines(one)))

@@ -28,15 +28,18 @@ Example:
 {ADDRESS_HELP}"""
 
 
-class _PutBack(msgspec.Struct):
+class _Answer(msgspec.Struct, kw_only=True):
     message: str
-    warning: str = ""  # that the change is not saved
+    warning: str = ""  # such as that the change is not saved, or that a door has not applied it
+    doors: list[str] = []  # those that have applied it, if several act as one
+
+    def where(self, asked: Remote) -> str:
+        return printable(", ".join(self.doors)) if len(self.doors) > 1 else str(asked.address)
 
 
-class _Progress(msgspec.Struct):
+class _Progress(_Answer):
     empty: bool
     open_requests: int
-    warning: str = ""
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -59,7 +62,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         type=address,
         action="append",
         metavar="ADDRESS",
-        help="HTTP address of a PD proxy that sends requests to the engine or DP proxy "
+        help="HTTP address of a PD proxy that sends requests to the engine or DP proxy. One is "
+        "enough for those that share their state "
         f"(repeatable; {remote.URL_DEFAULT})",
     )
     parser.add_argument(
@@ -97,13 +101,17 @@ async def run(arguments: argparse.Namespace) -> None:
 
 
 async def _put_back(member: Address, body: dict[str, object], doors: list[Remote]) -> None:
-    failures = []
+    failures, done = [], set()
     for door in doors:
         try:
-            _warn(door, (await door.ask("/instances/add", _PutBack, body)).warning)
-            print(f"{member} is put back at {door.address}.", flush=True)
+            answer = await door.ask("/instances/add", _Answer, body)
         except RemoteError as error:
             failures.append(str(error))
+            continue
+        if (where := answer.where(door)) not in done:
+            _warn(door, answer.warning)
+            print(f"{member} is put back at {where}.", flush=True)
+        done.add(where)
     if failures:
         raise StartupError("; ".join(failures))
 
@@ -121,7 +129,11 @@ class _Drain:
         self._doors = doors
         # The latest progress at each PD proxy that has accepted the drain.
         self._progress: dict[Address, str] = {}
-        self._warnings: dict[Address, str] = {}
+        # The front doors that each PD proxy has answered for.
+        self._where: dict[Address, str] = {}
+        # The latest that has been printed for each of those.
+        self._printed: dict[str, str] = {}
+        self._warnings: dict[str, str] = {}
 
     async def run(self, timeout: float) -> None:
         try:
@@ -140,10 +152,11 @@ class _Drain:
     async def _is_empty_everywhere(self) -> bool:
         # Each round asks for the drain again, in case a PD proxy has lost its state file.
         for door in self._doors:
-            progress = await self._ask_to_drain(door)
-            if progress != self._progress.get(door.address):
-                print(f"{self._member} at {door.address}: {progress}", flush=True)
-            self._progress[door.address] = progress
+            self._progress[door.address] = await self._ask_to_drain(door)
+        for where, progress in {self._where[at]: it for at, it in self._progress.items()}.items():
+            if progress != self._printed.get(where):
+                print(f"{self._member} at {where}: {progress}", flush=True)
+            self._printed[where] = progress
         return set(self._progress.values()) == {_EMPTY}
 
     async def _ask_to_drain(self, door: Remote) -> str:
@@ -153,9 +166,10 @@ class _Drain:
             if error.may_pass and door.address in self._progress:
                 return f"{error}; still trying"
             raise
-        if answer.warning != self._warnings.get(door.address):
+        where = self._where[door.address] = answer.where(door)
+        if answer.warning != self._warnings.get(where):
             _warn(door, answer.warning)
-        self._warnings[door.address] = answer.warning
+        self._warnings[where] = answer.warning
         if answer.empty:
             return _EMPTY
         if answer.open_requests:
@@ -165,5 +179,5 @@ class _Drain:
     def _what_stays(self) -> str:
         if not self._progress:
             return ""
-        doors = ", ".join(map(str, self._progress))
+        doors = ", ".join(dict.fromkeys(self._where.values()))
         return f"; {self._member} stays drained at {doors} until it is put back with --undo"

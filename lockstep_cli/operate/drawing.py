@@ -9,6 +9,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 from rich.tree import Tree
 
+from lockstep_cli.operate.doors import draw_doors
 from lockstep_cli.operate.findings import Notice, findings, slowness
 from lockstep_cli.operate.sections import Section, sections_of
 from lockstep_cli.operate.tenants import draw_keys, draw_tenants
@@ -52,6 +53,8 @@ def draw(status: PdStatus | DpStatus, where: str, everything: bool) -> Group:
     parts: list[RenderableType] = [*_summary(status, where)]
     if notices := findings(status, sections, everything):
         parts += [Text(), *(line for notice in notices for line in _lines(notice))]
+    if isinstance(status, PdStatus) and status.doors:
+        parts += [Text(), *draw_doors(status, everything)]
     if isinstance(status, PdStatus) and status.tenants:
         parts += [Text(), *draw_tenants(status.tenants, everything)]
     parts += draw_keys(status.keys, everything)
@@ -121,7 +124,8 @@ def _heading(section: Section) -> Iterator[Text]:
 
 def _oldest(request: OldestRequest) -> Text:
     age, phase = duration(1000 * request.seconds), _PHASES.get(request.phase, request.phase)
-    return _figure("oldest open", printable(f"{age}, {phase} (id {request.id})"))
+    which = f"at {request.door}" if request.door else f"id {request.id}"
+    return _figure("oldest open", printable(f"{age}, {phase} ({which})"))
 
 
 def _figure(label: str, value: str) -> Text:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from lockstep_cli.operate.sections import Section
 from lockstep_cli.operate.text import NAMED, counted, duration, some
-from proxy_core.status import DpStatus, MemberStatus, PdStatus, RankStatus
+from proxy_core.status import DpStatus, Finding, MemberStatus, PdStatus, RankStatus
 
 # pd_proxy/report/page.html uses the same thresholds, and the same words.
 _SLOW_RATIO = 1.5
@@ -45,7 +45,8 @@ def findings(
     status: PdStatus | DpStatus, sections: list[Section], everything: bool
 ) -> list[Notice]:
     """Return one notice for each kind of problem in a deployment, however many members have it."""
-    notices = [*_of_the_config(status), *_of_the_usage_log(status), *_of_the_state(status)]
+    notices = _worded(status.findings, everything) if isinstance(status, PdStatus) else []
+    notices += [*_of_the_config(status), *_of_the_usage_log(status), *_of_the_state(status)]
     notices += _of_refusals(status, everything)
     for section in sections:
         prefix = f"{section.deployment.name}: " if section.is_named else ""
@@ -128,20 +129,26 @@ def _of_members(section: Section) -> Iterator[Notice]:
             yield Notice([f"{counted(len(names), noun)} slower than the rest: {some(names)}"])
 
 
-def _reported(section: Section, everything: bool) -> Iterator[Notice]:
+def _reported(section: Section, everything: bool) -> list[Notice]:
     """Word the proxy's own findings, except those that `_of_members` has covered."""
     out = {member.address for member in section.members if not member.is_up}
+    found = section.deployment.findings
+    return _worded([it for it in found if it.kind != "down" or it.member not in out], everything)
+
+
+def _worded(found: list[Finding], everything: bool) -> list[Notice]:
     alike: defaultdict[tuple[str, str], dict[str, list[str]]] = defaultdict(dict)
-    for one in section.deployment.findings:
-        if one.kind != "down" or one.member not in out:
-            members = alike[one.level, one.cure].setdefault(one.problem, [])
-            if one.member not in one.problem:
-                members.append(one.member)
+    for one in found:
+        members = alike[one.level, one.cure].setdefault(one.problem, [])
+        if one.member not in one.problem:
+            members.append(one.member)
+    notices = []
     for (level, cure), problems in alike.items():
         lines = [f"{some(who)}: {problem}" if who else problem for problem, who in problems.items()]
         if not everything and len(lines) > NAMED + 1:
             lines[NAMED:] = [f"and {len(lines) - NAMED} more like these"]
-        yield Notice(lines, cure, level == "fault")
+        notices.append(Notice(lines, cure, level == "fault"))
+    return notices
 
 
 def _of_ranks(section: Section) -> Iterator[str]:
@@ -172,7 +179,10 @@ def _of_the_proxy(status: PdStatus | DpStatus) -> Iterator[str]:
     if errors := status.recent.errors_per_second:
         yield f"{errors:.1f} requests a second are failing"
     if (lag := status.recent.loop_lag_ms) >= _LOOP_LAG_MS:
-        yield f"This proxy is short of CPU: its event loop ran {duration(lag)} late"
+        doors = status.doors if isinstance(status, PdStatus) else []
+        busiest = max(doors, key=lambda door: door.loop_lag_ms, default=None)
+        who = f"The front door {busiest.name}" if busiest else "This proxy"
+        yield f"{who} is short of CPU: its event loop ran {duration(lag)} late"
 
 
 def _groups(section: Section) -> list[list[MemberStatus]]:

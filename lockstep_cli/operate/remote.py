@@ -1,9 +1,10 @@
 """An HTTP client for a running proxy, and the flags that give the proxy's address and key."""
 
 import argparse
+import asyncio
 import os
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import aiohttp
 import msgspec
@@ -55,6 +56,29 @@ def add_key_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_addresses(parser: argparse.ArgumentParser, what: str) -> None:
+    address, purpose = explained(Address.parse), f"HTTP address of {what}"
+    parser.add_argument(
+        "proxy",
+        nargs="*",
+        type=address,
+        metavar="ADDRESS",
+        help=f"{purpose} (repeatable; {URL_DEFAULT})",
+    )
+    parser.add_argument(
+        "--url",
+        type=address,
+        action="append",
+        default=[],
+        metavar="ADDRESS",
+        help="another way to give a proxy's ADDRESS (repeatable)",
+    )
+
+
+def addresses(arguments: argparse.Namespace) -> list[Address]:
+    return list(dict.fromkeys([*arguments.proxy, *arguments.url] or default_addresses()))
+
+
 def default_addresses() -> list[Address]:
     urls = os.environ.get("LOCKSTEP_URL", "").replace(",", " ").split()
     try:
@@ -68,6 +92,13 @@ def open_session(admin_key: str | None, timeout: float = 10) -> aiohttp.ClientSe
     return aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(timeout))
 
 
+class Reading(NamedTuple):
+    """A proxy's /status. Only the JSON has the keys of a newer release."""
+
+    status: PdStatus | DpStatus
+    json: dict[str, Any]
+
+
 class Remote:
     """Sends requests to one running proxy, and decodes its answers."""
 
@@ -75,9 +106,14 @@ class Remote:
         self.address = address
         self._http = http
 
-    async def status(self) -> PdStatus | DpStatus:
-        """Get the proxy's /status. Raises RemoteError."""
-        return await self._request("/status", decode_status, None)
+    async def read(self) -> Reading | RemoteError:
+        def decode(data: bytes) -> Reading:
+            return Reading(decode_status(data), msgspec.json.decode(data))
+
+        try:
+            return await self._request("/status", decode, None)
+        except RemoteError as error:
+            return error
 
     async def ask(self, path: str, shape: type[T], body: object = None) -> T:
         """POST the body, or GET if there is none, and decode the answer. Raises RemoteError."""
@@ -113,3 +149,15 @@ class Remote:
             said = f"that is not what a Lockstep proxy says to {method} {path}"
         hint = _KEY_HINT if reply.status == 401 else ""
         raise RemoteError(f"{self.address} answered {reply.status}: {said}{hint}", reply.status)
+
+
+async def read_services(proxies: list[Remote]) -> dict[Remote, Reading | RemoteError]:
+    """Read each status, but leave out a front door whose figures an earlier one includes."""
+    readings, covered = {}, set[str]()
+    for proxy, one in zip(proxies, await asyncio.gather(*(p.read() for p in proxies)), strict=True):
+        status = one.status if isinstance(one, Reading) else None
+        doors = status.doors if isinstance(status, PdStatus) else []
+        if not any(door.this and door.id in covered for door in doors):
+            readings[proxy] = one
+            covered |= {door.id for door in doors if door.answered}
+    return readings

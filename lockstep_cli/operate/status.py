@@ -6,7 +6,6 @@ import io
 import json
 import sys
 import time
-from typing import Any
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -14,16 +13,15 @@ from rich.text import Text
 
 from lockstep_cli.operate import remote
 from lockstep_cli.operate.drawing import draw
-from lockstep_cli.operate.remote import Remote, RemoteError
-from proxy_core.config.flags import explained
+from lockstep_cli.operate.remote import Reading, Remote, RemoteError
 from proxy_core.config.help import ADDRESS_HELP, introduce
-from registry.address import Address
+from proxy_core.errors import StartupError
 
 _WATCH_SECONDS = 1
 
 _INTRODUCTION = f"""\
 Show the engines and DP proxies behind a running proxy as a tree, with their
-state, load and latency.
+state, load and latency. Front doors that act as one are shown once.
 
 Example:
   lockstep status 10.0.0.1:10001 --watch
@@ -32,18 +30,14 @@ Example:
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    introduce(parser, "[ADDRESS] [--watch] [FLAGS]", _INTRODUCTION)
-    where, address = parser.add_mutually_exclusive_group(), explained(Address.parse)
-    purpose = f"HTTP address of the PD proxy or DP proxy to ask ({remote.URL_DEFAULT})"
-    where.add_argument("proxy", nargs="?", type=address, metavar="ADDRESS", help=purpose)
-    where.add_argument(
-        "--url", type=address, metavar="ADDRESS", help="another way to give the proxy's ADDRESS"
-    )
+    introduce(parser, "[ADDRESS]... [--watch] [FLAGS]", _INTRODUCTION)
+    remote.add_addresses(parser, "the PD proxy or DP proxy to ask")
     parser.add_argument("--watch", action="store_true", help="refresh every second until Ctrl-C")
     parser.add_argument(
         "--json",
         action="store_true",
-        help="print the JSON of /status instead of a tree. With --watch, print one line per second",
+        help="print the JSON of /status instead of a tree, for one proxy after another. With "
+        "--watch, print one line per proxy and second",
     )
     parser.add_argument(
         "--all",
@@ -57,46 +51,63 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 async def run(arguments: argparse.Namespace) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # not every terminal has the bars' characters
-    address = arguments.proxy or arguments.url or remote.default_addresses()[0]
     async with remote.open_session(arguments.admin_key) as http:
-        proxy = Remote(http, address)
+        proxies = [Remote(http, address) for address in remote.addresses(arguments)]
         if arguments.json and arguments.watch:
-            await _watch_json(proxy)
-        elif arguments.json:
-            print(json.dumps(await proxy.ask("/status", dict[str, Any]), indent=2))
+            await _watch_json(proxies)
         elif arguments.watch:
-            await _watch_tree(proxy, arguments.all)
+            await _watch_trees(proxies, arguments.all)
         else:
-            Console().print(draw(await proxy.status(), str(address), arguments.all))
+            await _show(proxies, arguments.json, arguments.all)
 
 
-async def _watch_json(proxy: Remote) -> None:
+async def _show(proxies: list[Remote], as_json: bool, everything: bool) -> None:
+    """One that cannot be read does not hide the others."""
+    readings = await remote.read_services(proxies)
+    found = {proxy: one for proxy, one in readings.items() if isinstance(one, Reading)}
+    for number, (proxy, one) in enumerate(found.items()):
+        if as_json:
+            print(json.dumps(one.json, indent=2))
+        else:
+            tree = draw(one.status, str(proxy.address), everything)
+            Console().print(Group(Text(), tree) if number else tree)
+    if errors := [str(one) for proxy, one in readings.items() if proxy not in found]:
+        raise StartupError("; ".join(errors))
+
+
+async def _watch_json(proxies: list[Remote]) -> None:
     while True:
-        try:
-            reading = await proxy.ask("/status", dict[str, Any])
-        except RemoteError as error:
-            if not error.may_pass:
-                raise
-            reading = {"error": {"message": str(error)}}
-        print(json.dumps(reading), flush=True)
+        for one in (await _read_again(proxies)).values():
+            line = one.json if isinstance(one, Reading) else {"error": {"message": str(one)}}
+            print(json.dumps(line), flush=True)
         await asyncio.sleep(_WATCH_SECONDS)
 
 
-async def _watch_tree(proxy: Remote, everything: bool) -> None:
+async def _watch_trees(proxies: list[Remote], everything: bool) -> None:
     console = Console()
-    last: list[RenderableType] = []
+    last: dict[Remote, list[RenderableType]] = {}
     with Live(console=console, auto_refresh=False, screen=console.is_terminal) as live:
         while True:
-            try:
-                tree = draw(await proxy.status(), str(proxy.address), everything)
-                frame = Group(Text(time.strftime("%X"), "dim"), tree)
-                last = [Text("The last answer was at", "dim", end=" "), frame]
-            except RemoteError as error:
-                if not error.may_pass:
-                    raise
-                frame = Group(Text(f"{error}; still trying", "bold red"), *last)
+            frames = []
+            for proxy, one in (await _read_again(proxies)).items():
+                if isinstance(one, Reading):
+                    tree = draw(one.status, str(proxy.address), everything)
+                    frame = Group(Text(time.strftime("%X"), "dim"), tree, Text())
+                    last[proxy] = [Text("The last answer was at", "dim", end=" "), frame]
+                else:
+                    frame = Group(Text(f"{one}; still trying", "bold red"), *last.get(proxy, ()))
+                frames.append(frame)
             if console.is_terminal:
-                live.update(frame, refresh=True)
+                live.update(Group(*frames), refresh=True)
             else:
-                console.print(frame, Text())
+                console.print(*frames)
             await asyncio.sleep(_WATCH_SECONDS)
+
+
+async def _read_again(proxies: list[Remote]) -> dict[Remote, Reading | RemoteError]:
+    """Raises RemoteError if asking again cannot help."""
+    readings = await remote.read_services(proxies)
+    for one in readings.values():
+        if isinstance(one, RemoteError) and not one.may_pass:
+            raise one
+    return readings

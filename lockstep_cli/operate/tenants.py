@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
-from lockstep_cli.operate.text import counted, duration, printable
+from lockstep_cli.operate.text import counted, duration, table
 from proxy_core.status import KeyStatus, ModelUsage, TenantStatus
 
 # pd_proxy/report/page.html folds and orders them in the same way.
@@ -14,7 +14,6 @@ _MOST_TENANTS = 8
 _MOST_MODELS = 3
 _MOST_KEYS = 12
 _PRIORITIES = {"high": 0, "normal": 1, "low": 2}
-_WIDEST_NAME = 32
 
 _REQUESTS = ("tenant", "priority", "weight", "open", "queued", "suspended", "refused, by limit")
 _TOKENS = ("tenant", "model", "requests", "prompt", "cached", "completion", "estimated")
@@ -28,7 +27,7 @@ def draw_tenants(tenants: Sequence[TenantStatus], everything: bool) -> Iterator[
     shown.sort(key=lambda tenant: (_PRIORITIES.get(tenant.priority, 1), tenant.name))
     note = f"  {len(tenants):,}; refusals and tokens are running totals"
     yield Text.assemble(("Tenants", "bold"), (note, "dim"))
-    yield from _table(_REQUESTS, [_requests(tenant) for tenant in shown], figures=range(2, 6))
+    yield from table(_REQUESTS, [_requests(tenant) for tenant in shown], figures=range(2, 6))
     names = {tenant.name for tenant in shown}
     if rest := [tenant for tenant in tenants if tenant.name not in names]:
         busy, queued = sum(one.in_flight for one in rest), sum(one.queued for one in rest)
@@ -41,10 +40,10 @@ def draw_tenants(tenants: Sequence[TenantStatus], everything: bool) -> Iterator[
         if (ms := tenant.first_token_ms)
     ]:
         yield Text()
-        yield from _table(_FIRST_TOKEN, rows, figures=range(1, 3))
+        yield from table(_FIRST_TOKEN, rows, figures=range(1, 3))
     if rows := [row for tenant in shown for row in _tokens(tenant, everything)]:
         yield Text()
-        yield from _table(_TOKENS, rows, figures=range(2, 7))
+        yield from table(_TOKENS, rows, figures=range(2, 7))
 
 
 def draw_keys(keys: Sequence[KeyStatus], everything: bool) -> Iterator[Text]:
@@ -59,7 +58,7 @@ def draw_keys(keys: Sequence[KeyStatus], everything: bool) -> Iterator[Text]:
     ]
     yield Text()
     yield Text.assemble(("Keys", "bold"), ("  since the proxy started", "dim"))
-    yield from _table(_KEYS, rows, figures=range(2, 4))
+    yield from table(_KEYS, rows, figures=range(2, 4))
     if rest := len(wanted) - len(rows):
         yield Text(f"  {rest:,} more; --all shows them", "dim")
 
@@ -99,15 +98,3 @@ def _tokens(tenant: TenantStatus, everything: bool) -> Iterator[list[str]]:
 def _counts(usage: ModelUsage) -> tuple[int, ...]:
     tokens = usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens
     return usage.requests, *tokens, usage.estimated_tokens
-
-
-def _table(heads: Sequence[str], rows: list[list[str]], figures: range) -> Iterator[Text]:
-    """Pad by hand, because rich's own table takes seconds for a thousand tenants."""
-    lines = [heads, *([printable(cell) for cell in row] for row in rows)]
-    widths = [min(max(map(len, column)), _WIDEST_NAME) for column in zip(*lines, strict=True)]
-    for line in lines:
-        cells = (
-            cell.rjust(widths[at]) if at in figures else cell.ljust(widths[at])
-            for at, cell in enumerate(line)
-        )
-        yield Text("  ".join(["", *cells]).rstrip(), "dim" if line is heads else "")

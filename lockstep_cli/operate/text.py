@@ -1,8 +1,11 @@
 """Formats text and numbers for a terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+
+from rich.text import Text
 
 NAMED = 3
+_WIDEST_CELL = 32
 
 
 def printable(text: str) -> str:
@@ -25,3 +28,15 @@ def counted(number: int, noun: str) -> str:
 def some(names: Sequence[str]) -> str:
     more = f" and {len(names) - NAMED} more" if len(names) > NAMED else ""
     return ", ".join(names[:NAMED]) + more
+
+
+def table(heads: Sequence[str], rows: list[list[str]], figures: range) -> Iterator[Text]:
+    """Pad by hand, because rich's own table takes seconds for a thousand tenants."""
+    lines = [heads, *([printable(cell) for cell in row] for row in rows)]
+    widths = [min(max(map(len, column)), _WIDEST_CELL) for column in zip(*lines, strict=True)]
+    for line in lines:
+        cells = (
+            cell.rjust(widths[at]) if at in figures else cell.ljust(widths[at])
+            for at, cell in enumerate(line)
+        )
+        yield Text("  ".join(["", *cells]).rstrip(), "dim" if line is heads else "")

@@ -28,8 +28,9 @@ class Result:
 
     @property
     def error(self):
+        """Its one line, apart from the warning for a drain of the last decoder."""
         assert self.status == 1
-        [line] = self.err.splitlines()
+        [line] = [one for one in self.err.splitlines() if "that was the last" not in one]
         return line
 
 
