@@ -206,6 +206,7 @@ tests:
     interval: 1m
     input_series:
       - {series: 'lockstep_paused{job="lockstep-pd", instance="a", deployment="held"}', values: 1x25 0x5}
+      - {series: 'lockstep_paused{job="lockstep-pd", instance="b", deployment="held"}', values: 1x25 0x5}
       - {series: 'lockstep_paused{job="lockstep-pd", instance="a", deployment="live"}', values: 0x30}
       - {series: 'lockstep_member_state{job="lockstep-pd", deployment="held", role="decode", member="h", state="standby"}', values: 1x30}
       - {series: 'lockstep_member_state{job="lockstep-pd", deployment="live", role="decode", member="l", state="standby"}', values: 1x30}
@@ -220,8 +221,8 @@ tests:
       - eval_time: 24m
         alertname: LockstepPauseLasts
         exp_alerts:
-          - exp_labels: {severity: warning, instance: a, deployment: held}
-            exp_annotations: {summary: "a has held the requests of the deployment held for 15 min. POST /resume ends the pause."}
+          - exp_labels: {severity: warning, deployment: held}
+            exp_annotations: {summary: "The deployment held has been paused for 15 min. POST /resume ends the pause, at all the front doors that share their state."}
       - eval_time: 24m
         alertname: LockstepMemberOut
         exp_alerts:
@@ -322,3 +323,59 @@ tests:
           - exp_labels: {severity: critical, instance: a}
             exp_annotations: {summary: "a is dropping lines of its usage log, because too many wait to be written."}
       - {eval_time: 20m, alertname: LockstepUsageLogDrops}
+
+  - name: one front door loses the store, and the others report it once
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_door_findings{job="lockstep-pd", instance="a", kind="store"}', values: 1x4 0x5}
+      - {series: 'lockstep_door_findings{job="lockstep-pd", instance="b", kind="store"}', values: 0x10}
+      - {series: 'lockstep_door_findings{job="lockstep-pd", instance="b", kind="door_lost"}', values: 1x4 0x5}
+      - {series: 'lockstep_door_findings{job="lockstep-pd", instance="c", kind="door_lost"}', values: 1x4 0x5}
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: LockstepStoreUnreachable
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: "a cannot reach its --shared-state. It serves within the limits, but refuses admin changes."}
+      - eval_time: 3m
+        alertname: LockstepDoorLost
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "A front door fell silent without a goodbye. It has died, or has lost the store. `lockstep status` names it."}
+      - {eval_time: 7m, alertname: LockstepStoreUnreachable}
+      - {eval_time: 7m, alertname: LockstepDoorLost}
+
+  - name: front doors that still differ after a rollout
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_door_findings{job="lockstep-pd", instance="a", kind="config"}', values: 1x20}
+      - {series: 'lockstep_door_findings{job="lockstep-pd", instance="b", kind="config"}', values: 1x20}
+      - {series: 'lockstep_door_findings{job="lockstep-pd", instance="a", kind="cluster_key"}', values: 1x20}
+      - {series: 'lockstep_door_findings{job="lockstep-pd", instance="a", kind="release"}', values: 1x12 0x8}
+      - {series: 'lockstep_door_findings{job="lockstep-pd", instance="a", kind="unshared"}', values: 1x20}
+    alert_rule_test:
+      - {eval_time: 10m, alertname: LockstepDoorsDiffer}
+      - {eval_time: 10m, alertname: LockstepDoorsApart}
+      - eval_time: 18m
+        alertname: LockstepDoorsDiffer
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "The front doors have different settings. `lockstep status` names the doors and the settings."}
+      - eval_time: 18m
+        alertname: LockstepDoorsApart
+        exp_alerts:
+          - exp_labels: {severity: warning, kind: cluster_key}
+            exp_annotations: {summary: "Some front doors use one store, but share nothing, because they differ in their cluster_key."}
+
+  - name: a worker that was replaced, and a front door that was restarted
+    interval: 1m
+    input_series:
+      - {series: 'lockstep_worker_replacements_total{job="lockstep-pd", instance="a"}', values: 0x2 1x20}
+      - {series: 'lockstep_worker_replacements_total{job="lockstep-pd", instance="b"}', values: 3x2 0x20}
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: LockstepWorkerReplaced
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: "A worker of a has died with its open requests, and was replaced. That proxy's log says how."}
+      - {eval_time: 15m, alertname: LockstepWorkerReplaced}

@@ -22,13 +22,13 @@ groups:
         annotations:
           summary: 'No PD proxy can serve the deployment {{ or $labels.deployment "default" }}. `lockstep status` gives the reason.'
 
-      # Each PD proxy is paused and resumed by itself, so one can be forgotten.
+      # A pause outlasts restarts, so only an operator ends it.
       - alert: LockstepPauseLasts
-        expr: max by (instance, deployment) (lockstep_paused{job="lockstep-pd"}) == 1
+        expr: max by (deployment) (lockstep_paused{job="lockstep-pd"}) == 1
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: '{{ $labels.instance }} has held the requests of the deployment {{ or $labels.deployment "default" }} for 15 min. POST /resume ends the pause.'
+          summary: 'The deployment {{ or $labels.deployment "default" }} has been paused for 15 min. POST /resume ends the pause, at all the front doors that share their state.'
 
       - alert: LockstepReloadRefused
         expr: max by (instance) (lockstep_reload_failed{job="lockstep-pd"}) == 1
@@ -61,6 +61,44 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests get a 429 because the proxy or the engines are overloaded."
+
+  - name: lockstep-front-doors
+    rules:
+      - alert: LockstepStoreUnreachable
+        expr: max by (instance) (lockstep_door_findings{job="lockstep-pd", kind="store"}) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach its --shared-state. It serves within the limits, but refuses admin changes."
+
+      # The others report a loss for ten minutes, or until that front door is back.
+      - alert: LockstepDoorLost
+        expr: max(lockstep_door_findings{job="lockstep-pd", kind="door_lost"}) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: A front door fell silent without a goodbye. It has died, or has lost the store. `lockstep status` names it.
+
+      # This one and the next wait long enough for a change to be rolled out.
+      - alert: LockstepDoorsDiffer
+        expr: max(lockstep_door_findings{job="lockstep-pd", kind="config"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The front doors have different settings. `lockstep status` names the doors and the settings.
+
+      - alert: LockstepDoorsApart
+        expr: max by (kind) (lockstep_door_findings{job="lockstep-pd", kind=~"cluster_key|release"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Some front doors use one store, but share nothing, because they differ in their {{ $labels.kind }}."
+
+      - alert: LockstepWorkerReplaced
+        expr: sum by (instance) (increase(lockstep_worker_replacements_total{job="lockstep-pd"}[10m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A worker of {{ $labels.instance }} has died with its open requests, and was replaced. That proxy's log says how."
 
   - name: lockstep-usage
     rules:
