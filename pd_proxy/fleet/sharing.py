@@ -27,6 +27,8 @@ from proxy_core.observe.timeline import Decision
 
 _MOST_MOVES = 8
 _TICK = 0.025
+# With one deployment there is nowhere to go until a reload.
+_TICK_WITH_ONE = 0.5
 # A request that is sent on needs a few turns of the event loop to take the room that we have seen.
 _BETWEEN_MOVES = 0.001
 
@@ -45,7 +47,7 @@ class Sharing:
     """Each method is given the deployments that the config file has now, in its order."""
 
     def __init__(self) -> None:
-        self._split = TrafficSplit()
+        self.split = TrafficSplit()
 
     def begin(self, request: RequestContext, first: Deployment, among: Deployments) -> Deployment:
         """Return where the request begins, given the first deployment that has its model."""
@@ -105,7 +107,7 @@ class Sharing:
         }
         if not (weights := {name: _weight_of(one) for name, one in by_name.items()}):
             return first
-        return by_name[self._split.draw(weights, model, request.claim.tenant, request.prompt)]
+        return by_name[self.split.draw(weights, model, request.claim.tenant, request.prompt)]
 
 
 async def keep_sending_on(
@@ -114,7 +116,8 @@ async def keep_sending_on(
     """`homes` is a live view, which also has the deployments that a reload has removed."""
     while True:
         has_moved = [_send_one_on(home, deployments()) for home in homes]
-        await asyncio.sleep(_BETWEEN_MOVES if any(has_moved) else _TICK)
+        tick = _TICK if len(has_moved) > 1 else _TICK_WITH_ONE
+        await asyncio.sleep(_BETWEEN_MOVES if any(has_moved) else tick)
 
 
 def _send_one_on(

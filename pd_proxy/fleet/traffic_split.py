@@ -8,7 +8,8 @@ that is merely repeated, as by a load test, is drawn anew.
 import math
 import random
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import msgspec
 import xxhash
@@ -38,6 +39,12 @@ class _Message(msgspec.Struct):
 _OPENING, _MESSAGE = msgspec.json.Decoder(_Opening), msgspec.json.Decoder(_Message)
 
 
+class Conversation(NamedTuple):
+    key: int  # a hash of its opening
+    deployment: str
+    size: int  # of its last prompt
+
+
 class TrafficSplit:
     """Draws a deployment for each request, and remembers those of recent conversations."""
 
@@ -45,18 +52,41 @@ class TrafficSplit:
         self._points: dict[str, float] = {}  # from 0 to 1, by model
         # The deployment, and the size of the last prompt. The least recent comes first.
         self._conversations: OrderedDict[int, tuple[str, int]] = OrderedDict()
+        self._listener: Callable[[Conversation, bool], None] | None = None
+
+    def set_listener(self, listener: Callable[[Conversation, bool], None]) -> None:
+        """It is told of each of our own draws, and whether the conversation has stayed."""
+        self._listener = listener
 
     def draw(self, weights: Mapping[str, float], model: str, tenant: str, prompt: Prompt) -> str:
         """`weights` are by deployment, and above 0."""
         if (key := _conversation_of(model, tenant, prompt)) is None:
             return self._next(weights, model)
-        name, size = self._conversations.pop(key, ("", 0))
-        if name not in weights or prompt.size <= size:
+        name, size = self._conversations.get(key, ("", 0))
+        if not (stays := name in weights and prompt.size > size):
             name = self._next(weights, model)
-        self._conversations[key] = name, prompt.size
+        self.note(key, name, prompt.size)
+        if self._listener:
+            self._listener(Conversation(key, name, prompt.size), stays)
+        return name
+
+    def note(self, key: int, deployment: str, size: int) -> None:
+        """This or another worker has drawn the deployment for the conversation's latest turn."""
+        self._conversations[key] = deployment, size
+        self._conversations.move_to_end(key)
         if len(self._conversations) > _MOST_CONVERSATIONS:
             self._conversations.popitem(last=False)
-        return name
+
+    def latest(self) -> Iterator[Conversation]:
+        """The most recent come first."""
+        return (Conversation(key, *rest) for key, rest in reversed(self._conversations.items()))
+
+    def take_over(self, conversations: Iterable[Conversation]) -> None:
+        """Add the first so many of another worker's `latest`. Our own are more recent."""
+        for key, deployment, size in conversations:
+            if key not in self._conversations and len(self._conversations) < _MOST_CONVERSATIONS:
+                self._conversations[key] = deployment, size
+                self._conversations.move_to_end(key, last=False)
 
     def _next(self, weights: Mapping[str, float], model: str) -> str:
         point = self._points[model] = (self._points.get(model, random.random()) + _GOLDEN_STEP) % 1

@@ -31,8 +31,6 @@ _AFTER_A_MISS, _AFTER_A_PROMPT = 0.85, 1.002
 # Among more endpoints, each decision compares a different subset. The best of so many is nearly
 # as good as the best of all, and the ranks that have the prompt are compared in any case.
 _MOST_COMPARED = 192
-# A shorter reply says too little about the time of a step.
-_FEWEST_STEPS = 8
 
 
 class Auto(Barrier):
@@ -42,13 +40,13 @@ class Auto(Barrier):
 
     def __init__(self, timings: Timings, caches: PrefixIndex) -> None:
         super().__init__()
-        self.timings, self._caches = timings, caches
+        self.timings, self.caches = timings, caches
         self._usable_share = _MOST_USABLE
 
     def candidates(self, endpoints: Sequence[EndpointLoad[R]], demand: Demand) -> Sequence[R]:
         stride = math.ceil(len(endpoints) / _MOST_COMPARED)
         best = self.best_fit(endpoints[self._turns % stride :: stride], demand)
-        return [best, *(one for one in self._caches.holders(endpoints, demand) if one is not best)]
+        return [best, *(one for one in self.caches.holders(endpoints, demand) if one is not best)]
 
     def costs(self, ranks: Sequence[RankLoad], demand: Demand) -> Sequence[float]:
         per_token = self.timings.step.seconds(0, self.timings.reply_tokens)
@@ -66,17 +64,17 @@ class Auto(Barrier):
         return local < hand_off
 
     def observe(self, rank: RankLoad, demand: Demand, is_local: bool) -> Learner:
-        lacking = self._caches.uncached_tokens(rank, demand)
+        lacking = self.caches.uncached_tokens(rank, demand)
         return _Learner(self, rank, demand, is_local, lacking, summary_of(rank).heaviest)
 
     def note_cached(self, rank: RankLoad, demand: Demand, was_evicted: bool) -> None:
         share = self._usable_share * (_AFTER_A_MISS if was_evicted else _AFTER_A_PROMPT)
         self._usable_share = max(_LEAST_USABLE, min(_MOST_USABLE, share))
-        self._caches.add(rank, demand, self._usable_share)
+        self.caches.add(rank, demand, self._usable_share)
 
     def _of_both_ways(self, rank: RankLoad, demand: Demand, streams: float) -> tuple[float, float]:
         """Return the cost of a hand-off, and that of a local prefill beside so many streams."""
-        timings, lacking = self.timings, self._caches.uncached_tokens(rank, demand)
+        timings, lacking = self.timings, self.caches.uncached_tokens(rank, demand)
         hand_off = demand.prefiller_seconds + timings.transfer.seconds(1, lacking, demand.tokens)
         local = math.inf
         if demand.may_prefill_locally:
@@ -104,14 +102,12 @@ class _Learner:
             expected = local.seconds(1, self.lacking, tokens)
             half_a_miss = local.seconds(0, tokens - self.lacking) / 2
             was_evicted = half_a_miss > expected and seconds > expected + half_a_miss
-            local.learn(seconds, 1, self.lacking, tokens)
-        elif seconds is not None:
-            timings.transfer.learn(seconds, 1, self.lacking, tokens)
+        if seconds is not None:
+            timings.note_first_token(seconds, self.is_local, self.lacking, tokens)
         self.policy.note_cached(self.rank, self.demand, was_evicted)
+        self.policy.caches.announce(self.rank, self.demand, was_evicted=was_evicted)
         self.demand = NO_DEMAND
 
     def note_end(self, tokens: int, seconds: float) -> None:
-        self.policy.timings.note_reply(tokens)
-        if tokens >= _FEWEST_STEPS:
-            heaviest = (self.heaviest + summary_of(self.rank).heaviest) / 2
-            self.policy.timings.step.learn(seconds / tokens, 1, heaviest)
+        heaviest = (self.heaviest + summary_of(self.rank).heaviest) / 2
+        self.policy.timings.note_reply(seconds, tokens, heaviest)

@@ -143,6 +143,7 @@ class Placement:
             self._learner.note_output(seconds)
         elif self._placer.has_fixed_rule:
             self._placer.decoder_caches.add(decoder, self.demand)
+            self._placer.decoder_caches.announce(decoder, self.demand)
         self.demand = NO_DEMAND  # its hashes would otherwise be kept for the whole reply
         self._since = first_token_at or self._since
 

@@ -60,11 +60,23 @@ class Prefix(Policy):
         return uncached + WORK_OF_A_CACHED_TOKEN * (demand.tokens - uncached)
 
     def note_choice(self, reservation: Reservation[R], demand: Demand) -> None:
-        rank, work = reservation.rank, reservation.tokens
         # This does not wait for the prefill, so that prompts which arrive together find each other.
+        self.note_given(reservation.rank, demand, reservation.tokens, self._rank_count)
+        self._caches.announce(reservation.rank, demand, reservation.tokens)
+
+    def note_given(self, rank: RankLoad, demand: Demand, work: int, rank_count: int) -> None:
+        """This or another worker has given the prompt to one of so many ranks."""
         self._caches.add(rank, demand)
-        rank.set_past_work(self._past_work([rank])[0] + work)
-        self._least_past_work += work / self._rank_count
+        least = self._least_past_work
+        rank.set_past_work(max(least, rank.past_work or least + _MOST_CREDIT) + work)
+        self._least_past_work += work / rank_count
+
+    def lead_of(self, rank: RankLoad) -> float:
+        """Return how far its past work is above the mean."""
+        return self._past_work([rank])[0] - (self._least_past_work + _MOST_CREDIT)
+
+    def set_lead(self, rank: RankLoad, tokens: float) -> None:
+        rank.set_past_work(self._least_past_work + _MOST_CREDIT + tokens)
 
     def _past_work(self, ranks: Sequence[RankLoad]) -> list[float]:
         """Return the tokens that each rank has ever been given. A new one starts at the mean."""

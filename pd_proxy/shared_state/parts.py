@@ -4,12 +4,16 @@ from pd_proxy.doors.quotas import Quotas
 from pd_proxy.fleet.fleet import Fleet
 from pd_proxy.fleet.state import Shared
 from pd_proxy.shared_state.agreed import SharedOrders
+from pd_proxy.shared_state.briefing import Briefing
+from pd_proxy.shared_state.caches import Caches
+from pd_proxy.shared_state.clocks import Clocks
 from pd_proxy.shared_state.kv import share_kv
 from pd_proxy.shared_state.limits import share_limits
 from pd_proxy.shared_state.order import OrderPart
 from pd_proxy.shared_state.ranks import Ranks
 from pd_proxy.shared_state.seats import SeatsPart
 from pd_proxy.tenancy.tenants import Tenants
+from registry import clock
 
 
 def share(shared: Shared, fleet: Fleet, tenants: Tenants) -> None:
@@ -23,3 +27,5 @@ def share(shared: Shared, fleet: Fleet, tenants: Tenants) -> None:
     doors.add(SeatsPart(fleet.states))
     share_limits(doors, quotas, tenants)
     share_kv(shared, fleet)
+    doors.add(clocks := Clocks(clock.now()))
+    Briefing(doors, fleet, Caches(doors, fleet, clocks).directory, clocks)
