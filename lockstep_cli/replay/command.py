@@ -71,9 +71,11 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _refuse_useless_flags(arguments: argparse.Namespace, is_search: bool) -> None:
     a_target = "--target-first-token or --target-tpot-ms"
+    are_roles_apart = not (is_search or arguments.agents or arguments.both_roles)
     for flag, is_useless, why in (
         ("--rate", arguments.agents, "with --agents, who each wait for their reply"),
         ("--max-think-time", not arguments.agents, "without --agents"),
+        ("--front-doors", are_roles_apart, "without --agents or --both-roles"),
         ("--plot", is_search, "in a search for a size"),
         ("--percentile", not is_search, f"without {a_target}"),
         ("--decode-policy", not is_search, f"without {a_target}: all the policies are compared"),
@@ -160,7 +162,8 @@ def _cluster(arguments: argparse.Namespace, stated_block_tokens: float | None) -
         arguments.max_per_rank,
     )
     prefillers = prefill.Prefillers(arguments.prefillers, cache, arguments.prefill_speed)
-    return Cluster(prefillers, decoders, arguments.transfer_us / 1e6, arguments.tokenize_us / 1e6)
+    times = arguments.transfer_us / 1e6, arguments.tokenize_us / 1e6
+    return Cluster(prefillers, decoders, *times, arguments.front_doors or 1, arguments.seed)
 
 
 def _check_rate(requests: int, seconds: float) -> None:

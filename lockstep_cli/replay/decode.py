@@ -26,13 +26,11 @@ class Decoders:
 
 
 class DecodeRank(RankLoad):
-    """One rank of a group."""
+    """One rank of a group, as one front door sees it."""
 
-    def __init__(self, group: "Group", position: int, cluster: Decoders) -> None:
+    def __init__(self, group: "Group", position: int, cache: Cache) -> None:
         super().__init__()
-        self.group, self.position = group, position
-        self.cache = Cache(cluster.cache_tokens)
-        self.note_kv(cluster.cache_tokens, None)
+        self.group, self.position, self.cache = group, position, cache
 
 
 @dataclass(eq=False, slots=True)
@@ -57,10 +55,8 @@ class Group:
     """Ranks that step together, and the streams on them."""
 
     def __init__(self, cluster: Decoders, clock: Clock) -> None:
-        self.load = EndpointLoad[DecodeRank](cluster.slots)
-        self.load.set_ranks([DecodeRank(self, at, cluster) for at in range(cluster.ranks)])
-        for rank in self.load.ranks:
-            rank.set_ceiling(NEARLY_FULL * cluster.kv_capacity)
+        self._caches = [Cache(cluster.cache_tokens) for _ in range(cluster.ranks)]
+        self._loads: list[EndpointLoad[DecodeRank]] = []  # one for each front door
         # The ranks' mean time in steps, and the part of it in which they waited for each other.
         self.time_in_steps = self.idle_time = 0.0
         self._cluster, self._clock = cluster, clock
@@ -69,6 +65,22 @@ class Group:
         self._context, self._streams = [0] * cluster.ranks, [0] * cluster.ranks
         self._arrived: dict[int, deque[tuple[Stream, float]]] = {}  # by rank
         self._running: dict[int, list[Stream]] = defaultdict(list)  # by the step that they end in
+
+    def new_load(self) -> EndpointLoad[DecodeRank]:
+        self._loads.append(load := EndpointLoad[DecodeRank](self._cluster.slots))
+        load.set_ranks([DecodeRank(self, *one) for one in enumerate(self._caches)])
+        for rank in load.ranks:
+            rank.note_kv(self._cluster.cache_tokens, None)
+            rank.set_ceiling(NEARLY_FULL * self._cluster.kv_capacity)
+        return load
+
+    def count_slots(self, position: int) -> None:
+        """Tell every front door how many of that rank's slots are taken."""
+        if self._cluster.slots:
+            ranks = [load.ranks[position] for load in self._loads]
+            taken = sum([rank.own_sequences for rank in ranks])
+            for rank in ranks:
+                rank.set_taken(taken)
 
     def add(self, stream: Stream) -> None:
         line = self._arrived.setdefault(stream.reservation.rank.position, deque())

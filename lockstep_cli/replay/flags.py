@@ -133,5 +133,7 @@ def _add_traffic_flags(add: Add) -> None:
         "RATE",
         "ignore the trace's timestamps, and send this many requests per second at random times",
     )
-    add("--seed", amount, "0", "N", "random seed for --rate")
+    add("--seed", amount, "0", "N", "random seed for --rate and --front-doors")
+    doors = "send the requests to this many front doors in turn, which share state (default: 1)"
+    add("--front-doors", count, None, "N", doors)
     add("--repeat", count, "1", "N", "how many times to run through the trace")

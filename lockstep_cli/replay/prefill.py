@@ -25,15 +25,23 @@ class PrefillOutcome:
 
 
 class Prefiller(RankLoad):
-    """One prefill rank."""
+    """One prefill rank, as one front door sees it."""
 
-    def __init__(self, cluster: Prefillers) -> None:
+    def __init__(self, engine: "PrefillEngine") -> None:
         super().__init__()
-        self.note_kv(cluster.cache_tokens, None)
-        self.computed = 0
+        self.engine = engine
+        self.note_kv(engine.cache_tokens, None)
+
+
+class PrefillEngine:
+    def __init__(self, cluster: Prefillers) -> None:
+        self.cache_tokens, self.computed = cluster.cache_tokens, 0
         self._cache, self._speed = Cache(cluster.cache_tokens), cluster.tokens_per_second
         self._free_at = 0.0
-        EndpointLoad[Prefiller]().set_ranks([self])
+
+    def new_load(self) -> EndpointLoad[Prefiller]:
+        (load := EndpointLoad[Prefiller]()).set_ranks([Prefiller(self)])
+        return load
 
     def compute(self, turn: Turn, now: float, queues: bool = True) -> float:
         """Return when it will have computed the prompt."""
@@ -42,15 +50,16 @@ class Prefiller(RankLoad):
         return self._free_at
 
 
-def new_prefillers(cluster: Prefillers) -> list[EndpointLoad[Prefiller]]:
-    return [Prefiller(cluster).endpoint_load for _ in range(cluster.count)]
+def new_engines(cluster: Prefillers) -> list[PrefillEngine]:
+    return [PrefillEngine(cluster) for _ in range(cluster.count)]
 
 
 def run(
     turns: Sequence[Turn], cluster: Prefillers, policy: Policy, on_request: Callable[[], None]
 ) -> PrefillOutcome:
     """Play the prompts through the prefillers alone."""
-    endpoints = new_prefillers(cluster)
+    engines = new_engines(cluster)
+    endpoints = [engine.new_load() for engine in engines]
     running: list[tuple[float, int, Reservation[Prefiller]]] = []
     times = []
     for number, turn in enumerate(turns):
@@ -58,11 +67,11 @@ def run(
         while running and running[0][0] <= now:
             heapq.heappop(running)[2].release()
         prefiller = policy.pick(endpoints, turn.demand)
-        end = prefiller.compute(turn, now)
+        end = prefiller.engine.compute(turn, now)
         heapq.heappush(running, (end, number, policy.reserve(prefiller, turn.demand)))
         times.append(end - now)
         on_request()
-    works = [endpoint.ranks[0].computed for endpoint in endpoints]
+    works = [engine.computed for engine in engines]
     asked = sum(turn.request.prompt_tokens for turn in turns)
     return PrefillOutcome(
         1 - sum(works) / asked if asked else 0.0,

@@ -52,6 +52,7 @@ class Report:
             fields |= {"agents": traffic.agents, "conversations": len(traffic.conversations)}
         else:
             fields["seconds"] = traffic.conversations[0][-1].request.arrival
+        fields["front_doors"] = self.cluster.front_doors
         if self.search:
             return fields | {"sizing": _sizing_json(self.search)}
         if self.sessions:
@@ -70,6 +71,8 @@ class Report:
             sent = f"{counted(count, 'conversation')}, {min(count, traffic.agents):,} at once"
         else:
             sent = f"{traffic.conversations[0][-1].request.arrival:,.1f} s"
+        if self.cluster.front_doors > 1:
+            sent += f", through {self.cluster.front_doors} front doors"
         console.print(
             "These figures are simulated: no engine ran.\n"
             f"{traffic.requests:,} requests in {sent}.\n"

@@ -9,9 +9,12 @@ from proxy_core.scheduling.load import EndpointLoad
 _MOST_LOCAL_TOKENS = 2048
 
 
-def stays_on(rank: DecodeRank, endpoints: Sequence[EndpointLoad[DecodeRank]]) -> bool:
-    """A conversation leaves its rank only if that is full."""
-    return rank.endpoint_load in endpoints and rank in rank.endpoint_load.choices
+def stays_on(
+    last: DecodeRank | None, endpoints: Sequence[EndpointLoad[DecodeRank]]
+) -> DecodeRank | None:
+    """A conversation leaves its rank only if that is full. `last` may be another door's."""
+    ranks = (rank for one in endpoints for rank in one.choices)
+    return next((rank for rank in ranks if last and rank.cache is last.cache), None)
 
 
 def prefills_locally(rank: DecodeRank, turn: Turn) -> bool:

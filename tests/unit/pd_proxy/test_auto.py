@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from lockstep_cli.replay.cluster import Role
+from lockstep_cli.replay.front_doors import Role
 from pd_proxy.scheduling.auto import Auto
 from pd_proxy.scheduling.matching import Constraints
 from pd_proxy.scheduling.placement import Placer
