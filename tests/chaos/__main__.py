@@ -6,8 +6,9 @@ import sys
 
 import uvloop
 
-from tests.chaos.fleet import PROXIES
+from tests.chaos.load import SHED
 from tests.chaos.run import run
+from tests.support.doors import SERVER
 
 _MEMORY_GROWTH_ALLOWED = 1.1
 _DESCRIPTORS_ALLOWED = 2
@@ -16,7 +17,7 @@ parser = argparse.ArgumentParser("make chaos")
 parser.add_argument(
     "--seed", type=int, default=1, help="determines the requests and the order of the faults"
 )
-parser.add_argument("--requests", type=int, default=5000, help="send at least this many requests")
+parser.add_argument("--requests", type=int, default=50_000, help="send at least this many requests")
 parser.add_argument(
     "--only",
     action="append",
@@ -26,7 +27,10 @@ parser.add_argument(
 )
 parser.add_argument("--keep-logs", metavar="DIR", help="copy every process's log into DIR")
 parser.add_argument("--no-tenants", action="store_true", help="run without tenants or --preempt")
+parser.add_argument("--no-store", action="store_true", help="run two doors that share nothing")
 arguments = parser.parse_args()
+if not (SERVER or arguments.no_store):
+    parser.error("install valkey-server or redis-server, or give --no-store")
 
 report = functools.partial(print, flush=True)
 result = uvloop.run(
@@ -37,10 +41,13 @@ result = uvloop.run(
         report,
         arguments.keep_logs,
         not arguments.no_tenants,
+        not arguments.no_store,
     )
 )
 load, warm, end, kv = result.load, result.warm, result.end, result.kv
-problems = result.problems[-5:]
+problems = [*result.problems[:3], *result.problems[3:][-10:]]
+if shed := load.outcomes[SHED]:
+    problems.append(f"{shed} requests were refused for want of CPU; is the machine busy?")
 print(f"\n{load.sent} requests, slowest {load.slowest:.1f} s")
 print(f"{len(result.faults)} faults, of which {result.overlaps} began during another")
 print("outcomes:", {"wrong": 0, "lost": 0, **load.outcomes})
@@ -54,9 +61,11 @@ print(
     f"{result.recovery['kv_stranded']} counted as stranded by the front doors"
 )
 print("books:", f"not at zero on {result.still_holding}" if result.still_holding else "at zero")
-for number, name in enumerate(PROXIES if warm else ()):
-    first, before, after = (one.memory[number] / 2**20 for one in (warm, result.settled, end))
-    opened, left_open = warm.descriptors[number], end.descriptors[number]
+for name, figure in result.figures.items():
+    print(f"{name}: {figure}")
+for name in warm.memory if warm else ():
+    first, before, after = (one.memory[name] / 2**20 for one in (warm, result.settled, end))
+    opened, left_open = warm.descriptors[name], end.descriptors[name]
     memory = f"{first:.1f} to {before:.1f} to {after:.1f} MiB"
     print(f"{name}: {memory}, {opened} to {left_open} descriptors")
     if after > before * _MEMORY_GROWTH_ALLOWED or left_open > opened + _DESCRIPTORS_ALLOWED:

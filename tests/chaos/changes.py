@@ -1,4 +1,4 @@
-"""What an operator does to a running fleet: reloads, a rolling upgrade and a pause."""
+"""What an operator does to a running fleet: reloads, a rolling upgrade, a pause and new weights."""
 
 import asyncio
 import signal
@@ -38,6 +38,7 @@ ENGINES = {
     "node A": ["lockstep group"],
 }
 _AWAY_SECONDS = 3
+_DEFAULT = "deployment=default"
 
 
 async def change_settings(fleet, rng):
@@ -64,50 +65,71 @@ async def unlist(fleet, part, rng):
 async def unlist_second_deployment(fleet, load, rng):
     """Remove it and its canary while they have open requests, and then add them again."""
 
-    async def deployments():
-        both = [one for door in fleet.doors for one in (await door.status())["deployments"]]
-        return [one for one in both if one["name"] in (SECOND, CANARY)]
+    async def deployments(doors):
+        every = [one for door in doors for one in (await door.status())["deployments"]]
+        return [one for one in every if one["name"] in (SECOND, CANARY)]
 
     async def all_have_arrived():
         sent = load.open_to_second
-        return sum(one["in_flight"] for one in await deployments()) >= sent
+        return sum(one["in_flight"] for one in await deployments(fleet.operator.choose())) >= sent
 
     # A request that arrived after the reload would rightly get a 404.
     await until(lambda: load.open_to_second, seconds=60)
     load.asks_second = False
     await until(all_have_arrived, seconds=60)
-    removed = fleet.config.keys.pop("deployments")
+    removed = {name: fleet.config.keys["deployments"].pop(name) for name in (SECOND, CANARY)}
     await fleet.config.reload(fleet, rng)
-    assert not await deployments()
+    assert not await deployments(fleet.doors)
     await asyncio.sleep(rng.choice([0, _AWAY_SECONDS]))
-    fleet.config.keys["deployments"] = removed
+    fleet.config.keys["deployments"] |= removed
     await fleet.config.reload(fleet, rng)
     # A reload probes new members before it takes effect, so they must serve at once.
     load.asks_second = True
 
 
-async def pause(fleet, rng, victim=None):
+async def pause(fleet, victim=None, empties_store=False):
     """Pause as for a weight update. Meanwhile no engine may run a request or hold KV.
 
     The front door `victim` is killed during the pause, and must then still be paused.
     """
-    holding, telling = rng.sample(fleet.doors, 2)
-    await holding.call("/pause?deployment=default&hold_only=true")
-    await telling.call("/pause?deployment=default")
+    await fleet.operator.pause(_DEFAULT)
+    if empties_store:
+        await fleet.store.restart()
     if victim:
         async with fleet.config.lock:
-            await victim.take_last_status()
-            await fleet.kill_and_restart(victim)
-        answer = await victim.ask("GET", "/is_paused?deployment=default")
-        assert answer.json["is_paused"], f"{victim.life.name} has forgotten the pause"
+            await fleet.restart(victim, await victim.doom())
+        await _check_paused(victim)
         await fleet.list_again(victim)
     await asyncio.sleep(_AWAY_SECONDS)
+    for door in fleet.doors:
+        await _check_paused(door)
     for name in (name for names in ENGINES.values() for name in names):
         engine = fleet.client_of(fleet.parts[name])
         assert (await engine.get("/is_paused")).json["is_paused"], f"{name} is not paused"
         stats = (await engine.get("/sim/stats")).json
         assert stats["running"] == stats["kv_held"] == 0, f"{name} is paused with work: {stats}"
-    await _call(fleet, "/resume?deployment=default")
+    await fleet.operator.call(f"/resume?{_DEFAULT}")
+
+
+async def change_weights(fleet, absent):
+    """Load other weights in a pause of which the door `absent` hears nothing."""
+    absent.life.missed_pause |= absent.life.open
+    [answer] = await fleet.operator.pause(_DEFAULT, but=absent)
+    assert absent.is_among(answer["unreached"]), f"{absent.part.name} is not named: {answer}"
+    absent.life.missed_pause |= absent.life.open
+    fleet.weights.add(in_place=True)
+    for name in (name for names in ENGINES.values() for name in names):
+        for engine in fleet.engines_of(fleet.parts[name]):
+            answer = await engine.post({"version": fleet.weights.newest}, "/sim/weights")
+            assert answer.status == 204
+    fleet.weights.drop_old()
+    await fleet.operator.call(f"/resume?{_DEFAULT}", but=absent)
+    await asyncio.sleep(_AWAY_SECONDS)
+
+
+async def _check_paused(door):
+    answer = await door.ask("GET", f"/is_paused?{_DEFAULT}")
+    assert answer.json["is_paused"], f"{door.life.name} has forgotten the pause"
 
 
 async def upgrade(fleet, rng):
@@ -125,7 +147,7 @@ async def upgrade(fleet, rng):
     for member in sorted(members, key=lambda member: member is last):
         await _drain(fleet, member)
         await asyncio.gather(*(_replace(fleet, name) for name in ENGINES[member.name]))
-        await _call(fleet, "/instances/add", {"instances": member.address})
+        await fleet.operator.call("/instances/add", {"instances": member.address})
         await fleet.until_whole(member.role)
 
     for spare in reversed(spares):
@@ -163,11 +185,7 @@ async def _replace(fleet, name):
 
 async def _drain(fleet, member):
     async def is_empty():
-        answers = await _call(fleet, "/instances/drain", {"instances": member.address})
-        return all(answer["empty"] for answer in answers)
+        answers = await fleet.operator.call("/instances/drain", {"instances": member.address})
+        return all(answer["empty"] and not answer.get("unreached") for answer in answers)
 
     await until(is_empty, seconds=60, longest_delay=0.2)
-
-
-async def _call(fleet, path, body=None):
-    return [await door.call(path, body) for door in fleet.doors]

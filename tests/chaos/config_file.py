@@ -1,6 +1,7 @@
 """The front doors' config file, which a chaos run rewrites and reloads."""
 
 import asyncio
+import functools
 import json
 import signal
 
@@ -27,7 +28,7 @@ class ConfigFile:
         self.path.write_bytes(text.encode())
 
     async def reload(self, fleet, rng):
-        """Write the keys, and return once both front doors have applied them."""
+        """Write the keys, and return once all front doors have applied them."""
         async with self.lock:
             await self._apply(fleet, rng)
 
@@ -36,8 +37,7 @@ class ConfigFile:
         async with self.lock:
             named = await _named_members(fleet)
             self.path.write_bytes(text.encode())
-            for door in fleet.doors:
-                before, after = await _reload(door, rng, status=400)
+            for before, after in await _reload(fleet, rng, status=400):
                 assert after["error"], f"a broken file was applied: {text!r}"
                 assert after["reloads"] == before["reloads"]
             # Requests must meet whatever the refused file has done.
@@ -50,32 +50,42 @@ class ConfigFile:
 
     async def _apply(self, fleet, rng):
         self.write(rng)
-        for door in fleet.doors:
-            before, after = await _reload(door, rng, status=200)
-            applied = {"reloads": before["reloads"] + 1, "error": "", "needs_restart": []}
-            assert after == applied, after
+        for before, after in await _reload(fleet, rng, status=200):
+            # A door that was out of touch may hear of a reload after it has had its own.
+            counts = before["reloads"] + 1, before["reloads"] + 1 + bool(fleet.store)
+            assert after in [{"reloads": n, "error": "", "needs_restart": []} for n in counts], (
+                after
+            )
 
 
 def as_yaml(keys):
     return "".join(f"{key}: {json.dumps(value)}\n" for key, value in keys.items())
 
 
-async def _reload(door, rng, status):
-    """Reload in either way. Return what /status says of the file before and after."""
+async def _reload(fleet, rng, status):
+    """Reload in either way. Return what each door's /status says of the file before and after."""
 
-    async def config():
+    async def config(door):
         return (await door.status())["config"]
 
-    async def changed():
-        return (now := await config()) != before and now
+    async def changed(door):
+        return (now := await config(door)) != before[door] and now
 
-    before = await config()
-    if rng.random() < 0.5:
-        door.part.service.process.send_signal(signal.SIGHUP)
-    else:
-        answer = await door.ask("POST", "/reload")
-        assert answer.status == status, f"/reload: {answer.status} {answer.body}"
-    return before, await until(changed, seconds=60)
+    before, after = {door: await config(door) for door in fleet.doors}, {}
+    reached = []
+    for door in rng.sample(fleet.doors, len(fleet.doors)):
+        if door in reached:
+            assert await changed(door), f"/reload has not reached {door.life.name}"
+        elif not await changed(door):
+            answer = await door.ask("POST", "/reload") if rng.random() < 0.5 else None
+            # A door that lacks the store refuses the call, but still obeys the signal.
+            if not answer or (fleet.store and answer.status == 503):
+                door.part.service.process.send_signal(signal.SIGHUP)
+            else:
+                assert answer.status == status, f"/reload: {answer.status} {answer.body}"
+                reached = [one for one in fleet.doors if one.is_among(answer.json.get("doors", ()))]
+        after[door] = await until(functools.partial(changed, door), seconds=60, longest_delay=0.1)
+    return [(before[door], after[door]) for door in fleet.doors]
 
 
 async def _named_members(fleet):

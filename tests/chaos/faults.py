@@ -7,6 +7,8 @@ import signal
 
 from tests.chaos import changes
 from tests.chaos.fleet import CANARY, DECODE, DOORS, FRONT_DOOR, KV_LEASE, PREFILL, SECOND
+from tests.chaos.limits import LIMITED, RESERVE
+from tests.chaos.store import STORE, until_in_touch
 from tests.support.waiting import until
 
 # A pause outlasts the KV lease, three unanswered probes, and ZeroMQ's timeout for a silent link.
@@ -22,16 +24,19 @@ _ROLES = {
     "broken file": CONFIG,
     "second deployment": SECOND,
     BOTH_ROLES: BOTH_ROLES,
+    STORE: STORE,
 }
 # The first door is spared until the last part of a run, so that a leak has time to show in it.
-_SPARED, _MORTAL = DOORS
+_SPARED, _MORTAL, _WITH_WORKERS = DOORS
 _DECODERS = ("stock rank 0", "lockstep group")
-# The faults of that last part. Each door is killed, beside decoders that take no step.
-FINALE = [
-    *(("kill", name) for name in DOORS),
-    *((kind, name) for name in _DECODERS for kind in ("pause", "freeze core", "read late")),
-    ("freeze", "named prefiller"),
-    ("reload", "settings"),
+_OF_A_WAY_TO_THE_STORE = ("cut off", "slow")
+_OF_JOINED_DOORS = [
+    *((kind, STORE) for kind in ("freeze", "empty", "restart", *_OF_A_WAY_TO_THE_STORE)),
+    *(("cut off", name) for name in DOORS),
+    ("slow", _MORTAL),
+    *((kind, _WITH_WORKERS) for kind in ("kill worker", "freeze worker", "freeze supervisor")),
+    *(("drain", name) for name in (_MORTAL, _WITH_WORKERS)),
+    *((f"pause and {what}", BOTH_ROLES) for what in ("empty", "cut off", "freeze")),
 ]
 OF_THE_SECOND = [
     ("unlist", "second deployment"),
@@ -41,9 +46,19 @@ OF_THE_SECOND = [
 ]
 
 
+def finale(fleet):
+    """The faults of a run's last part. Each door is killed, beside decoders that take no step."""
+    return [
+        *(("kill", door.part.name) for door in fleet.doors),
+        *((kind, name) for name in _DECODERS for kind in ("pause", "freeze core", "read late")),
+        ("freeze", "named prefiller"),
+        ("reload", "settings"),
+    ]
+
+
 def all_faults(fleet):
     """List every fault as a pair of its kind and the name of its target."""
-    parts = [name for name, part in fleet.parts.items() if part.role != SECOND]
+    parts = [name for name, part in fleet.parts.items() if part.role not in (SECOND, LIMITED)]
     faults = [("freeze", name) for name in parts] + [("freeze long", _SPARED)]
     faults += [("kill", name) for name in parts if name != _SPARED]
     faults += [("read late", name) for name in _DECODERS]
@@ -56,6 +71,8 @@ def all_faults(fleet):
     faults += [(kind, name) for name in _ONE_OF_EACH_KIND for kind in ("pause", "freeze core")]
     faults += [("sleep", "named prefiller"), ("sleep", "stock rank 1")]
     faults += [("evict", "lockstep group"), ("evict", "stock rank 0")]
+    faults += _OF_JOINED_DOORS if fleet.store else []
+    faults += [("put back", RESERVE)] if fleet.has_limits else []
     # The two nodes of the group are alike, so the paths to and from one of them will do.
     paths = [name for name in fleet.paths if "node B" not in name or name == "node B to node A"]
     faults += [("partition", name) for name in paths]
@@ -64,6 +81,8 @@ def all_faults(fleet):
 
 
 def role_of(fleet, fault):
+    if fault[0] in _OF_A_WAY_TO_THE_STORE:
+        return STORE
     return _ROLES.get(fault[1]) or (fleet.parts | fleet.paths)[fault[1]].role
 
 
@@ -74,10 +93,10 @@ def roles_occupied_by(fleet, fault):
     if (role := role_of(fleet, fault)) != BOTH_ROLES:
         return (role,)
     # A pause rules out resume, so not even a frozen front door may break a stream during one.
-    return (FRONT_DOOR, PREFILL, DECODE) if "pause" in fault[0] else (PREFILL, DECODE)
+    return (STORE, FRONT_DOOR, PREFILL, DECODE) if "pause" in fault[0] else (PREFILL, DECODE)
 
 
-async def inflict(fleet, load, rng, fault):
+async def inflict(fleet, load, limits, rng, fault):
     """Inject a fault. Return once it is over and every member of its target's role is back."""
     match fault:
         case "reload", "settings":
@@ -93,11 +112,33 @@ async def inflict(fleet, load, rng, fault):
         case "upgrade roughly", "both roles":
             await changes.upgrade_roughly(fleet, rng)
         case "pause", "both roles":
-            await changes.pause(fleet, rng)
+            await changes.pause(fleet)
         case "pause and kill", "both roles":
-            await changes.pause(fleet, rng, fleet.door_named(_MORTAL))
-        case "kill", name if name in DOORS:
-            await _kill_door(fleet, fleet.door_named(name))
+            await changes.pause(fleet, fleet.door_named(_MORTAL))
+        case "pause and empty", "both roles":
+            await changes.pause(fleet, fleet.door_named(_WITH_WORKERS), empties_store=True)
+        case "pause and cut off", "both roles":
+            async with fleet.store.without(door := rng.choice(fleet.doors), fleet.doors):
+                await changes.change_weights(fleet, door)
+        case "pause and freeze", "both roles":
+            with _frozen((door := rng.choice(fleet.doors)).part.processes):
+                await changes.change_weights(fleet, door)
+            await until_in_touch(fleet.doors)
+        case "put back", _:
+            await limits.use_reserve_briefly()
+        case kind, "store":
+            await fleet.store.harm(fleet.doors, rng, kind)
+        case "cut off" | "slow" as kind, name:
+            await fleet.store.harm_one(fleet, fleet.door_named(name), rng, kind)
+        case "kill" | "drain" as kind, name if name in DOORS:
+            await _restart_door(fleet, fleet.door_named(name), drains=kind == "drain")
+        case "kill worker", name:
+            await _kill_worker(fleet, fleet.door_named(name), rng)
+        case "freeze worker", name:
+            worker = rng.choice(fleet.door_named(name).workers)
+            await _freeze([worker], rng.choice([1, 2]) * PAUSE_SECONDS)
+        case "freeze supervisor", name:
+            await _freeze(fleet.parts[name].processes[:1], PAUSE_SECONDS)
         case "poison", name:
             decoders = [fleet.client_of(fleet.parts[one]) for one in changes.ENGINES[name]]
             await _poison(fleet, fleet.door_named(_MORTAL), decoders)
@@ -108,11 +149,30 @@ async def inflict(fleet, load, rng, fault):
             await fleet.until_whole(role)
 
 
-async def _kill_door(fleet, door):
+async def _restart_door(fleet, door, drains):
     async with fleet.config.lock:
-        await door.take_last_status()
-        await fleet.kill_and_restart(door)
+        door.life.is_draining = drains
+        await fleet.restart(door, await door.doom())
     await fleet.list_again(door)
+
+
+async def _kill_worker(fleet, door, rng):
+    """Its sibling must live on, and the supervisor must replace it."""
+
+    async def is_replaced():
+        [own] = [one for one in (await door.status())["doors"] if one["this"]]
+        return own["answered"] == own["workers"] == len(door.workers) == 2
+
+    victim, sibling = rng.sample(door.workers, 2)
+    async with fleet.config.lock:
+        await door.doom()
+        victim.kill()
+        await until(lambda: not victim.is_running())
+        # A client may yet send on a connection whose end it has not noticed.
+        await asyncio.sleep(_GATHERING_SECONDS)
+        door.life.is_doomed = False
+        await until(is_replaced, seconds=60, longest_delay=0.2)
+    assert sibling in door.workers
 
 
 async def _poison(fleet, door, decoders):
@@ -131,7 +191,7 @@ async def _poison(fleet, door, decoders):
         with contextlib.suppress(AssertionError):
             await until(waiting, seconds=2)
         await asyncio.sleep(_GATHERING_SECONDS)
-        await door.take_last_status()
+        last_counts = await door.doom()
         # A door that is running would abort the requests before the decoder reads their KV.
         door.part.service.process.send_signal(signal.SIGSTOP)
         try:
@@ -140,7 +200,7 @@ async def _poison(fleet, door, decoders):
                 await _call(decoder, "DELETE", "/sim/faults")
             await asyncio.sleep(_GATHERING_SECONDS)
         finally:
-            await fleet.kill_and_restart(door)
+            await fleet.restart(door, last_counts)
     await fleet.list_again(door)
 
 
@@ -152,19 +212,28 @@ async def _harm(fleet, kind, name):
             assert kind == "kill" or status == 0, f"{name} drained, and exited with {status}"
             await fleet.start(target)
         case "freeze" | "freeze long":
-            await _freeze(target, PAUSE_SECONDS if kind == "freeze" else _LONG_PAUSE_SECONDS)
+            seconds = PAUSE_SECONDS if kind == "freeze" else _LONG_PAUSE_SECONDS
+            await _freeze(target.processes, seconds)
         case "half-open" | "partition":
             await _break_path(target, kind)
         case _:
             await _upset_engine(fleet.client_of(target), kind)
 
 
-async def _freeze(part, seconds):
-    part.service.process.send_signal(signal.SIGSTOP)
-    try:
+async def _freeze(processes, seconds):
+    with _frozen(processes):
         await asyncio.sleep(seconds)
+
+
+@contextlib.contextmanager
+def _frozen(processes):
+    for process in processes:
+        process.suspend()
+    try:
+        yield
     finally:
-        part.service.process.send_signal(signal.SIGCONT)
+        for process in processes:
+            process.resume()
 
 
 async def _break_path(path, kind):

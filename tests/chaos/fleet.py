@@ -8,11 +8,16 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
+import psutil
+
 from lockstep_cli.local_cluster import LOOPBACK, Service, free_port
+from tests.chaos import limits
 from tests.chaos.config_file import ConfigFile
-from tests.chaos.doors import Door
-from tests.chaos.load import PARSER, SECOND_MODEL, TENANTS, Weights
+from tests.chaos.doors import Door, Operator
+from tests.chaos.limits import LIMITED
+from tests.chaos.load import PARSER, SECOND_MODEL, TENANTS, Weights, key_of
 from tests.chaos.network import RELAY_HOST, Relay
+from tests.support.doors import CLUSTER_KEY
 from tests.support.rig import Client
 from tests.support.waiting import until
 
@@ -22,7 +27,8 @@ CANARY = "canary"  # a deployment that shares the second one's model, and its ro
 KV_LEASE = 3
 PROBES = {"probe-interval": 0.2, "probe-timeout": 0.8}
 STEP_TIME = 0.004
-DOORS = ("front door 1", "front door 2")
+DOORS = ("front door 1", "front door 2", "front door 3")
+WORKERS = 2  # of the last door, which runs only with a store
 PROXIES = (*DOORS, "node A", "node B", "HTTP node", "independent node")
 # A request stays with one version if it can, so each version needs engines of both roles.
 # Only the older one reads expired KV, so the two sets change places at every upgrade.
@@ -44,6 +50,13 @@ class Part:
     relays: list = field(default_factory=list)  # the relays that lead to this process
     service: Service = None
     address: str = ""  # by which the front door knows it, if it is a member
+    engines: int = 1  # on ports in a row
+
+    @property
+    def processes(self):
+        """The process, and then its workers."""
+        process = psutil.Process(self.service.process.pid)
+        return [process, *process.children()]
 
 
 @dataclass
@@ -55,28 +68,36 @@ class Path:
 
 
 class Fleet:
-    """Runs two front doors and their members as real processes, with relays between them.
+    """Runs front doors and their members as real processes, with relays between them.
 
     The members are two prefillers, a lockstep group of two nodes that is reached over the link, and
     a node of stock ranks that is reached by HTTP. A second deployment can have a node of
     independent ranks, which are not disaggregated, and a canary beside it.
+
+    With a store there are three doors, and the deployment of limits.py. Without one there are two.
     """
 
-    def __init__(self, cluster, has_second, has_tenants):
+    def __init__(self, cluster, has_second, has_tenants, store):
         self._cluster = cluster
+        self.store = store
         self.parts = {}
         self.paths = {}
         self.weights = Weights()
         self._expired_on_the_dead = Counter()
         self._kv_of_the_dead = Counter()
-        self._register_ports = {name: free_port() for name in DOORS}
+        self._register_ports = {name: free_port() for name in (DOORS if store else DOORS[:2])}
+        self._keyless_ports = (
+            {name: free_port() for name in DOORS} if store else self._register_ports
+        )
         path = cluster.directory / "lockstep.yaml"
-        self.doors = [self._add_door(name, path) for name in DOORS]
-        keys = {"kv-lease": KV_LEASE, **PROBES}
+        self.doors = [self._add_door(name, path) for name in self._register_ports]
+        self.operator = Operator(self.doors, are_joined=bool(store))
+        keys = {"kv-lease": KV_LEASE, **PROBES, "deployments": {}}
         keys |= {PREFILL: [self._add_prefillers()], DECODE: [self._add_http_node()]}
         self._add_group()
         if has_tenants:
-            tenants = {name: {"keys": name, **tenant} for name, tenant in TENANTS.items()}
+            tenants = TENANTS | (limits.TENANTS if store else {})
+            tenants = {name: {"keys": key_of(name), **it} for name, it in tenants.items()}
             keys |= {"tenants": tenants, "preempt": True, "admin-key": _ADMIN_KEY}
             keys["max-per-rank"] = 3  # so that batch work must yield from the start
             cluster.http.headers["Authorization"] = f"Bearer {_ADMIN_KEY}"
@@ -87,12 +108,15 @@ class Fleet:
                 SECOND: both | {DECODE: [self._add_independent_node()], "weight": 3},
                 CANARY: both | {DECODE: [self._add_canary()], "weight": 1},
             }
+        self.has_limits = bool(store and has_tenants)
+        if store:
+            keys["deployments"][LIMITED] = self._add_limited()
         self.config = ConfigFile(path, keys)
         self.config.write()
 
     async def __aenter__(self):
         await asyncio.gather(*map(self.start, self.parts.values()))
-        await asyncio.gather(*map(self.until_whole, (PREFILL, DECODE, SECOND)))
+        await asyncio.gather(*map(self.until_whole, (PREFILL, DECODE, SECOND, LIMITED)))
         for door in self.doors:
             door.life.is_listed = True
         return self
@@ -115,6 +139,12 @@ class Fleet:
     def client_of(self, part):
         """Return a client that reaches the process directly, and not through a relay."""
         return Client(self._cluster.http, part.port)
+
+    def engines_of(self, part):
+        return [Client(self._cluster.http, part.port + n) for n in range(part.engines)]
+
+    def request_log(self, name):
+        return self._cluster.directory / f"{name}.jsonl"
 
     async def start(self, part):
         kind = "proxy" if part.name in PROXIES else "sim"
@@ -142,19 +172,22 @@ class Fleet:
     def door_named(self, name):
         return self.doors[DOORS.index(name)]
 
-    async def kill_and_restart(self, door):
-        """The caller holds the config file's lock, and has taken the door's last status."""
-        door.life.is_killed, door.life.is_listed = True, False
-        await self.stop(door.part, signal.SIGKILL)
+    async def restart(self, door, last_counts):
+        """The caller holds the config file's lock, and has doomed the door."""
+        life, workers = door.life, door.workers
+        life.is_listed, life.last_counts = False, last_counts
+        status = await self.stop(door.part, signal.SIGTERM if life.is_draining else signal.SIGKILL)
+        assert status == 0 or not life.is_draining, f"{life.name} drained, and exited with {status}"
+        await until(lambda: not any(map(_is_alive, workers)))
         door.begin_life()
         await self.start(door.part)
 
     async def list_again(self, door):
-        """Send clients to a restarted door, once it has every member that the other door has.
+        """Send clients to a restarted door, once it has every member that another door has.
 
         Until then it may know only a member that has a fault, and would be right to refuse.
         """
-        [other] = set(self.doors) - {door}
+        other = next(one for one in self.doors if one is not door)
 
         async def has_caught_up():
             self._cluster.check_running()
@@ -170,8 +203,8 @@ class Fleet:
 
     async def _until_all_are_used_by(self, door):
         async def counts():
-            members = await door.members()
-            return Counter({(door.life, one["address"]): one["requests"] for one in members})
+            samples = await door.samples("member_requests")
+            return Counter({(door.life, labels["member"]): count for _, labels, count in samples})
 
         async def none_is_idle():
             # A simulated prefill takes no time, so `auto` may rightly leave the prefillers idle.
@@ -182,7 +215,7 @@ class Fleet:
             return not idle
 
         before = await counts()
-        idle = {p.address for p in self.parts.values() if p.address and p.role != SECOND}
+        idle = {p.address for p in self.parts.values() if p.address and p.role in (PREFILL, DECODE)}
         try:
             await until(none_is_idle, seconds=60, longest_delay=0.1)
         except AssertionError:
@@ -190,7 +223,7 @@ class Fleet:
             raise AssertionError(f"{door.life.name} sends no requests to {idle}: {rows}") from None
 
     async def until_whole(self, role):
-        """Wait until both doors have had every member of the role in service for a while."""
+        """Wait until all doors have had every member of the role in service for a while."""
         since = time.monotonic()
         wanted = {part.address for part in self.parts.values() if part.role == role} - {""}
 
@@ -198,8 +231,8 @@ class Fleet:
             nonlocal since, members
             self._cluster.check_running()
             await asyncio.sleep(0.1)
-            both = [member for door in self.doors for member in await door.members()]
-            members = [member for member in both if _role_of(member) == role]
+            every = [member for door in self.doors for member in await door.members()]
+            members = [member for member in every if _role_of(member) == role]
             if _in_service(members) != sorted([*wanted] * len(self.doors)):
                 since = time.monotonic()
             return time.monotonic() - since > _STEADY_SECONDS
@@ -228,23 +261,28 @@ class Fleet:
 
     def _release_flags(self, part):
         """An engine gets the weights that are current when it starts."""
-        if part.role == SECOND:
+        if part.role in (SECOND, LIMITED):
             return ("--vllm-version", "0.36", "--enable-prompt-token-ids")
-        release = self.weights.newest
+        release = self.weights.release
         is_older = (part.name in _OLDER_AT_FIRST) == bool(release % 2)
-        weights = ("--root", f"/models/v{release}", "--weights-version", release)
+        weights = ("--root", f"/models/v{release}", "--weights-version", self.weights.newest)
         return (*weights, "--vllm-version", "0.32" if is_older else "0.36")
 
     def _add_door(self, name, config_path):
         port = free_port()
-        ports = ("--port", port, "--register-port", self._register_ports[name])
-        part = self._add(name, FRONT_DOOR, port, "pd_proxy", "--config", config_path, *ports)
-        return Door(part, self.client_of(part))
+        usage_log = self._cluster.directory / f"usage of {name}.jsonl"
+        flags = ("--config", config_path, "--usage-log", usage_log, "--port", port)
+        flags += ("--register-port", self._register_ports[name])
+        if self.store:
+            flags += ("--keyless-register-port", self._keyless_ports[name])
+            flags += (*self.store.flags_for(name), "--workers", WORKERS if name == DOORS[-1] else 1)
+        part = self._add(name, FRONT_DOOR, port, "pd_proxy", *flags)
+        return Door(part, self.client_of(part), usage_log)
 
     def _add_prefillers(self):
         named = self._sim("named prefiller", PREFILL, "--stock")
-        heartbeats = ",".join(self._path_to_front_doors("registered prefiller", PREFILL))
-        registered = self._sim("registered prefiller", PREFILL, "--pd-proxy", heartbeats)
+        doors = self._path_to_front_doors("registered prefiller", PREFILL, self._keyless_ports)
+        registered = self._sim("registered prefiller", PREFILL, "--pd-proxy", ",".join(doors))
         registered.address = f"{LOOPBACK}:{registered.port}"
         return self._path(FRONT_DOOR, named, named.port)
 
@@ -261,7 +299,8 @@ class Fleet:
         registers, notifies = [], []
         for name, peer in (("node A", "node B"), ("node B", "node A")):
             register, notify, link, group = (free_port() for _ in range(4))
-            node = self._dp_proxy(name, self._path_to_front_doors(name, DECODE), register, notify)
+            doors = self._path_to_front_doors(name, DECODE, self._register_ports)
+            node = self._dp_proxy(name, doors, register, notify)
             node.command += ("--advertise", self._path(FRONT_DOOR, node, node.port, link))
             node.command += ("--link-port", link, "--group-port", group)
             node.command += ("--group", "group", "--group-nodes", 2)
@@ -285,6 +324,22 @@ class Fleet:
         engine.address = f"{LOOPBACK}:{engine.port}"
         return engine.address
 
+    def _add_limited(self):
+        flags = (
+            "--stock",
+            "--connector",
+            "none",
+            "--model",
+            LIMITED,
+            "--step-time",
+            limits.STEP_TIME,
+        )
+        for name in (limits.ENGINE, limits.RESERVE):
+            engine = self._sim(name, LIMITED, *flags, "--request-log", self.request_log(name))
+            engine.address = f"{LOOPBACK}:{engine.port}"
+        addresses = [part.address for part in self.parts.values() if part.role == LIMITED]
+        return {"connector": "none", "max-per-rank": limits.PER_RANK, DECODE: addresses}
+
     def _sim_of_second(self, name):
         flags = ("--stock", "--connector", "none", "--model", SECOND_MODEL, "--enable-scale-out")
         return self._sim(name, SECOND, *flags)
@@ -298,8 +353,8 @@ class Fleet:
             target.address = address
         return address
 
-    def _path_to_front_doors(self, source, role):
-        relays = {name: Relay(port, free_port()) for name, port in self._register_ports.items()}
+    def _path_to_front_doors(self, source, role, ports):
+        relays = {name: Relay(port, free_port()) for name, port in ports.items()}
         for name, relay in relays.items():
             self.parts[name].relays.append(relay)
         self.paths[f"{source} to {FRONT_DOOR}"] = Path(role, list(relays.values()))
@@ -314,13 +369,16 @@ class Fleet:
         flags += ("--parser", PARSER)
         # In the first deployment, only prefillers can derender.
         flags += ("--enable-scale-out",) if role == PREFILL else ()
-        return self._add(name, role, port, "lockstep_cli", "sim", *count, *times, *flags)
+        part = self._add(name, role, port, "lockstep_cli", "sim", *count, *times, *flags)
+        part.engines = engines
+        return part
 
     def _dp_proxy(self, name, doors, register_port, notify_port):
         port = free_port()
         ports = ("--port", port, "--register-port", register_port, "--notify-port", notify_port)
         usual = tuple(f"--pd-proxy={door}" for door in doors)
         usual += tuple(f"--{key}={value}" for key, value in PROBES.items())
+        usual += ("--cluster-key", CLUSTER_KEY) if self.store else ()
         return self._add(name, DECODE, port, "dp_proxy", *ports, *usual)
 
     def _add(self, name, role, port, *arguments):
@@ -329,7 +387,16 @@ class Fleet:
 
 
 def _role_of(member):
-    return SECOND if member["deployment"] in (SECOND, CANARY) else member["role"]
+    roles = {SECOND: SECOND, CANARY: SECOND, LIMITED: LIMITED}
+    return roles.get(member["deployment"], member["role"])
+
+
+def _is_alive(process):
+    """An orphan stays a zombie where no one reaps it, as in some containers."""
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def _in_service(members):

@@ -13,22 +13,25 @@ from engine_sim.config import Config
 from engine_sim.oracle import right_reply
 from tests.support.chats import Seen
 from tests.support.replies import Answer, event, question, words
-from tests.support.rig import CHAT, COMPLETIONS, MESSAGES, RESPONSES
+from tests.support.rig import CHAT, COMPLETIONS, MESSAGES, RESPONSES, bearer
 from tests.system.simulator.agents import SCHEMA, THINKS, TOOLS
 
 WHOLE, CLEAR_ERROR, LEFT, WRONG, LOST = "whole", "clear error", "client left", "wrong", "lost"
 DOOR_KILLED, WEIGHTS_GONE = "door killed", "weights gone"
-TURNED_AWAY = "turned away"
+TURNED_AWAY, MISSED_PAUSE, UNSENT = "turned away", "missed a pause", "port closed"
+SHED = "shed"  # by a door that got too little CPU. Only the short runs of `make test` excuse that.
 # How often a prompt is repeated if its KV may have been read late, for each rank to get it.
 _REPEATS = 30
 _DEADLINE = 60
+# Without this limit, all the clients would soon wait for a door that is frozen.
+_MOST_OPEN = 32
 _COMPLAINTS_SHOWN = 40
 PARSER = "trimming"
 SECOND_MODEL = "small"
 _ENGINE = Config("decode", parser=PARSER, version="0.32")
 _JSON = {"type": "json_schema", "json_schema": {"name": "forecast", "schema": SCHEMA}}
 _HASTY, _HASTY_TIMEOUT = "hasty", 0.05
-# A tenant's name is its key. Wrong KV can only spread to another door in a cache that is shared.
+# Wrong KV can only spread to another door in a cache that is shared.
 TENANTS = {
     "chat": {"priority": "high", "private-cache": False},
     "batch": {"priority": "low", "private-cache": False, "queue-timeout": 120},
@@ -59,9 +62,11 @@ class Weights:
     def __init__(self):
         self.oldest = self.newest = 1  # of those that an engine may have
         self.cut_off = set()  # those whose last decoder was stopped without a drain
+        self.release = 1  # which engines show as their root. Weights loaded in place keep it.
 
-    def add(self):
+    def add(self, in_place=False):
         self.newest += 1
+        self.release += not in_place
 
     def cut_off_old(self):
         self.cut_off.add(self.oldest)
@@ -82,7 +87,7 @@ class Load:
         self.sent = 0
         self.asks_second = False  # whether some requests are for the second deployment
         self.open_to_second = 0
-        self.life_of = {}  # the process of a front door that took each request, by its number
+        self.life_of = {}  # the process of a front door that took each request, by its id
         self._doors = doors
         self._weights = weights
         self._retries = deque()
@@ -97,10 +102,12 @@ class Load:
             self.slowest = max(self.slowest, time.monotonic() - started)
             self.outcomes[outcome] += 1
             if outcome in (WRONG, LOST):
-                waited = time.monotonic() - started
-                self.complaints.append(f"{outcome} after {waited:.1f} s: {detail}")
-                if len(self.complaints) <= _COMPLAINTS_SHOWN:
-                    self._report(f"{time.strftime('%X')} {self.complaints[-1]}")
+                self.complain(f"{outcome} after {time.monotonic() - started:.1f} s: {detail}")
+
+    def complain(self, complaint):
+        self.complaints.append(complaint)
+        if len(self.complaints) <= _COMPLAINTS_SHOWN:
+            self._report(f"{time.strftime('%X')} {complaint}")
 
     async def _ask(self, number):
         rng = random.Random(f"{self._seed} {number}")
@@ -117,30 +124,36 @@ class Load:
         leaves = rng.random() < 0.1
         if is_second := rng.random() < 0.1 and self.asks_second and not leaves:
             body["model"] = SECOND_MODEL
-        door = rng.choice([door for door in self._doors if door.life.is_listed])
-        life = self.life_of[number] = door.life
+        listed = [door for door in self._doors if door.life.is_listed]
+        door = rng.choice([one for one in listed if len(one.life.open) < _MOST_OPEN] or listed)
+        request_id = str(number)
+        life = self.life_of[request_id] = door.life
         oldest, answer = self._weights.oldest, Answer(0, {}, b"")
-        life.begin(number)
         self.open_to_second += is_second
         try:
             async with asyncio.timeout(rng.uniform(0, 0.15) if leaves else _DEADLINE):
-                await _post(door.client, path, body, number, tenant, answer)
+                await post(door, path, body, request_id, tenant, answer)
             is_cut = False
         except TimeoutError:
             return (LEFT, "") if leaves else (LOST, f"{path} got no answer in {_DEADLINE} s")
         except aiohttp.ClientError as error:
-            if not life.is_killed:
+            if life.is_draining and isinstance(error, aiohttp.ClientConnectorError):
+                return UNSENT, ""  # a balancer would have taken it to another door
+            if not life.may_break(request_id):
                 return LOST, f"{life.name}, {path}: {error!r}"
-            was_waiting = number in life.last_open and not answer.body
+            was_waiting = request_id in life.last_open and not answer.body
             self._retries += [topic] * (_REPEATS if was_waiting else 1)
             is_cut = True
         finally:
             self.open_to_second -= is_second
-            life.open.remove(number)
         if tenant == _HASTY and answer.status == 429 and b" %g s" % _HASTY_TIMEOUT in answer.body:
             return TURNED_AWAY, ""
+        if is_shed(answer):
+            return SHED, ""
         versions = [0] if is_second else range(self._weights.newest, oldest - 1, -1)
         outcome = self._outcome(answer, path, body, versions, is_cut)
+        if outcome == LOST and request_id in life.missed_pause and _says_not_resumed(answer):
+            outcome = MISSED_PAUSE
         self.streams[kind] += stream
         self.errors[kind] += outcome == CLEAR_ERROR
         asked = (
@@ -176,13 +189,29 @@ class Load:
         return tenant, kind, rng.choice(_KINDS[kind][1]), text
 
 
-async def _post(client, path, body, number, tenant, answer):
+def is_shed(answer):
+    return answer.status == 429 and b"event loop has been running late" in answer.body
+
+
+def key_of(tenant):
+    return f"key-of-{tenant}"
+
+
+async def post(door, path, body, request_id, tenant, answer):
     """Fill in `answer` as it arrives, so that it has the start of a reply that is cut off."""
-    headers = {"x-sim-tag": str(number), "Authorization": f"Bearer {tenant}"}
-    async with client.http.post(client.url + path, json=body, headers=headers) as response:
-        answer.status, answer.headers = response.status, response.headers
-        async for data in response.content.iter_any():
-            answer.body += data
+    headers = {"x-sim-tag": request_id, "x-request-id": request_id, **bearer(key_of(tenant))}
+    client, life = door.client, door.life
+    with life.serving(request_id):
+        async with client.http.post(client.url + path, json=body, headers=headers) as response:
+            answer.status, answer.headers = response.status, response.headers
+            async for data in response.content.iter_any():
+                answer.body += data
+    if answer.status == 200:
+        life.note_answer(request_id)
+
+
+def _says_not_resumed(answer):
+    return answer.status == 200 and b"pause" in answer.body.rpartition(b'"error"')[2]
 
 
 def _judge_start(answer, path, body, right):

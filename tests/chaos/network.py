@@ -11,6 +11,7 @@ import fcntl
 import socket
 import struct
 import termios
+from collections import deque
 
 import psutil
 
@@ -25,9 +26,12 @@ _DROP_ALL = struct.pack("HP", 1, ctypes.addressof(_RETURN_NOTHING))
 
 
 class Relay:
-    """Passes TCP connections on to a loopback port, and can drop their packets."""
+    """Passes TCP connections on to a loopback port, and can drop or delay their packets."""
 
-    def __init__(self, target_port, port=None):
+    def __init__(self, target_port, port=None, watch=None):
+        """`watch` is called with all that clients send."""
+        self.watch = watch
+        self.delay = 0
         self.target_port = target_port
         self.port = port or target_port
         self.address = f"{RELAY_HOST}:{self.port}"
@@ -97,7 +101,9 @@ class _End(asyncio.Protocol):
     def __init__(self, relay, other=None):
         self._relay = relay
         self._other = other
+        self._is_client = not other
         self._early = b""
+        self._delayed = deque()
 
     def connection_made(self, transport):
         self.transport = transport
@@ -109,7 +115,19 @@ class _End(asyncio.Protocol):
     def data_received(self, data):
         if not self._other:
             self._early += data
-        elif not (self._other.transport.is_closing() or self._relay.is_silenced(self._other)):
+            return
+        if self._is_client and self._relay.watch:
+            self._relay.watch(data)
+        self._delayed.append(data)
+        if self._relay.delay:
+            asyncio.get_running_loop().call_later(self._relay.delay, self._pass_on)
+        else:
+            while self._delayed:
+                self._pass_on()
+
+    def _pass_on(self):
+        data = self._delayed.popleft() if self._delayed else b""
+        if not (self._other.transport.is_closing() or self._relay.is_silenced(self._other)):
             self._other.transport.write(data)
 
     def connection_lost(self, error):

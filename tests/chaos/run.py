@@ -2,7 +2,8 @@
 
 The prefillers, the decoders and the front doors each have one fault at a time, though the faults of
 the three overlap. A prefiller and a decoder are therefore always usable, so a request that a
-front door refuses counts as lost. Reloads, and the faults of a second deployment, overlap with all.
+front door refuses counts as lost. Reloads, and the faults of the store and of a second deployment,
+overlap with all.
 """
 
 import asyncio
@@ -14,30 +15,32 @@ import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-import psutil
-
 from lockstep_cli.local_cluster import LocalCluster
-from tests.chaos import faults, stranded
-from tests.chaos.fleet import DECODE, FRONT_DOOR, KV_LEASE, PREFILL, SECOND, Fleet
+from tests.chaos import faults, stranded, usage
+from tests.chaos.fleet import DECODE, FRONT_DOOR, KV_LEASE, PREFILL, SECOND, WORKERS, Fleet
+from tests.chaos.limits import LIMITED, Limits
 from tests.chaos.load import Load
+from tests.chaos.store import STORE, Store, until_in_touch
+from tests.support.doors import running_store
 from tests.support.rig import nothing_is_open
 from tests.support.waiting import until
 
-_CLIENTS = 24
+_CLIENTS, _CLIENTS_OF_A_BRIEF_RUN = 36, 24
 # A proxy needs thousands of requests to fill its bounded buffers and caches, and to reach its usual
 # amount of uncollected garbage. Only growth after that shows a leak.
 _SETTLING_REQUESTS = 5000
 # The longest gap between two faults of a role, in seconds. The front doors' gap is long because
-# all the clients soon wait for one that is frozen.
+# most clients soon wait for one that is frozen.
 _CALM = {PREFILL: 3, DECODE: 1, FRONT_DOOR: 25, SECOND: 15, faults.CONFIG: 8, faults.BOTH_ROLES: 90}
+_CALM |= {STORE: 20, LIMITED: 60}
 
 
 @dataclass
 class Usage:
     """The memory and file descriptors that each proxy uses while it has no work."""
 
-    memory: list
-    descriptors: list
+    memory: dict
+    descriptors: dict
 
 
 @dataclass
@@ -50,7 +53,8 @@ class Result:
     recovery: Counter  # summed over all the front doors' processes, as is the next
     local_prefills: Counter
     kv: Counter  # the simulated prefillers' own counts
-    uncounted: list  # complaints about KV that expired without a front door's knowledge
+    findings: list  # about stranded KV, limits, drains, the usage logs and the store
+    figures: dict  # about the limits and the store
     tracebacks: int
     still_holding: list  # the proxies that still count work as open
     warm: Usage
@@ -59,7 +63,7 @@ class Result:
 
     @property
     def problems(self):
-        problems = [*self.load.complaints, *self.uncounted]
+        problems = [*self.load.complaints, *self.findings]
         problems += [f"the books of {name} are not at zero" for name in self.still_holding]
         if self.tracebacks:
             problems.append(f"the proxies logged {self.tracebacks} tracebacks")
@@ -69,11 +73,12 @@ class Result:
 class Torment:
     """Injects faults, one at a time for each role and into all roles at once."""
 
-    def __init__(self, fleet, load, report):
+    def __init__(self, fleet, load, limits, report):
         self.inflicted = []
         self.overlaps = 0
         self._fleet = fleet
         self._load = load
+        self._limits = limits
         self._report = report
         self._active = 0
         self._turns = defaultdict(asyncio.Lock)  # by role
@@ -116,20 +121,29 @@ class Torment:
         self._report(f"{time.strftime('%X')} {self._load.sent:6} requests; {': '.join(fault)}")
         self.overlaps += self._active > 0
         self._active += 1
-        await faults.inflict(self._fleet, self._load, rng, fault)
+        await faults.inflict(self._fleet, self._load, self._limits, rng, fault)
         self._active -= 1
         self.inflicted.append(fault)
 
 
 async def run(
-    seed, requests, only=None, report=lambda line: None, keep_logs=None, has_tenants=True
+    seed,
+    requests,
+    only=None,
+    report=lambda line: None,
+    keep_logs=None,
+    has_tenants=True,
+    has_store=True,
 ):
     """Run until the requests are sent and every fault, or each one in `only`, has been injected."""
     # The second deployment's processes would slow the start of a run that does not touch them.
     has_second = not only or any(fault in faults.OF_THE_SECOND for fault in only)
-    async with LocalCluster() as cluster:
+    async with contextlib.AsyncExitStack() as stack:
+        store = Store(await stack.enter_async_context(running_store())) if has_store else None
+        cluster = await stack.enter_async_context(LocalCluster())
+        fleet = Fleet(cluster, has_second, has_tenants, store)
         try:
-            async with Fleet(cluster, has_second, has_tenants) as fleet:
+            async with store or contextlib.nullcontext(), fleet:
                 return await _run(fleet, seed, requests, only, report)
         finally:
             if keep_logs:
@@ -138,14 +152,19 @@ async def run(
 
 async def _run(fleet, seed, requests, only, report):
     load = Load(fleet.doors, fleet.weights, seed, report)
-    load.asks_second = "deployments" in fleet.config.keys
-    torment = Torment(fleet, load, report)
+    load.asks_second = SECOND in fleet.config.keys["deployments"]
+    limits = Limits(fleet, load.complain) if fleet.has_limits else None
+    torment = Torment(fleet, load, limits, report)
     every = faults.all_faults(fleet)
     deck = only or random.Random(seed).sample(every, len(every))
 
     async def under_load(is_enough):
-        await asyncio.gather(*(load.keep_asking(is_enough) for _ in range(_CLIENTS)))
+        pressing = [limits.keep_pressing(is_enough)] if limits else []
+        clients = range(_CLIENTS_OF_A_BRIEF_RUN if only else _CLIENTS)
+        await asyncio.gather(*pressing, *(load.keep_asking(is_enough) for _ in clients))
 
+    if limits:
+        await limits.drain_reserve()
     await under_load(lambda: load.sent >= min(requests // 5, 1000))
     warm = None if only else await _usage_at_rest(fleet)
 
@@ -164,22 +183,44 @@ async def _run(fleet, seed, requests, only, report):
         settled = await _usage_at_rest(fleet)
         await under_faults(deck, requests * 9 // 10, needed=deck)
         end = await _usage_at_rest(fleet)
-        await under_faults(faults.FINALE, requests, needed=faults.FINALE)
+        await under_faults(finale := faults.finale(fleet), requests, needed=finale)
+    findings, figures = await _sharing_at_rest(fleet, limits) if fleet.store else ([], {})
     holding = await _still_holding(fleet)
     kv, uncounted = await _kv_at_rest(fleet, load)
-    statuses = (await _last_statuses(fleet)).values()
-    counts = [
-        Counter({key: sum(one[name][key] for one in statuses) for key in [*statuses][-1][name]})
-        for name in ("recovery", "local_prefills")
-    ]
-    findings = kv, uncounted, fleet.logs().count("Traceback"), holding
-    return Result(load, torment.inflicted, torment.overlaps, *counts, *findings, warm, settled, end)
+    findings += uncounted + await _usage_logs_at_rest(fleet)
+    sums, status = (
+        sum((await _last_counts(fleet)).values(), Counter()),
+        await fleet.doors[0].status(),
+    )
+    recovery = Counter({name: sums[name] for name in status["recovery"]})
+    prefills = Counter({cause: sums["local_prefills", cause] for cause in status["local_prefills"]})
+    found = recovery, prefills, kv, findings, figures, fleet.logs().count("Traceback"), holding
+    return Result(load, torment.inflicted, torment.overlaps, *found, warm, settled, end)
 
 
-async def _last_statuses(fleet):
+async def _last_counts(fleet):
     return {
-        life: life.last_status or await door.status() for door in fleet.doors for life in door.lives
+        life: life.last_counts or await door.counts() for door in fleet.doors for life in door.lives
     }
+
+
+async def _sharing_at_rest(fleet, limits):
+    """Return what is wrong with the store and the limits, and some figures about them."""
+    store = fleet.store
+    await until_in_touch(fleet.doors)
+    problems = await store.excess(workers=len(fleet.doors) - 1 + WORKERS)
+    problems += await limits.problems() if limits else []
+    figures = {"the store": f"{store.size} bytes at the end", **(limits.figures if limits else {})}
+    return [*store.leaks, *problems], figures
+
+
+async def _usage_logs_at_rest(fleet):
+    def mismatches():
+        return [one for door in fleet.doors for one in usage.mismatches(door)]
+
+    with contextlib.suppress(AssertionError):
+        await until(lambda: not mismatches(), seconds=3, longest_delay=1)
+    return mismatches()
 
 
 async def _kv_at_rest(fleet, load):
@@ -190,7 +231,7 @@ async def _kv_at_rest(fleet, load):
         return not (await fleet.kv())[0]["kv_held"]
 
     async def all_is_counted():
-        uncounted[:] = stranded.uncounted(await _last_statuses(fleet), load.life_of, expired)
+        uncounted[:] = stranded.uncounted(await _last_counts(fleet), load.life_of, expired)
         return not uncounted
 
     await until(none_is_held, seconds=10 * KV_LEASE)
@@ -213,22 +254,20 @@ async def _still_holding(fleet):
 
 async def _usage_at_rest(fleet):
     await _still_holding(fleet)
-    processes = [psutil.Process(proxy.service.process.pid) for proxy in fleet.proxies]
     counts = []
 
     async def has_settled():
         # Idle connections to engines close within 4 s. Those of this run's own clients stay open
         # for longer, so they are not counted.
-        counts.append(
-            [_descriptors(p, s.port) for p, s in zip(processes, fleet.proxies, strict=True)]
-        )
+        counts.append({proxy.name: _descriptors(proxy) for proxy in fleet.proxies})
         await asyncio.sleep(0.5)
         return counts[-10:] == [counts[-1]] * 10
 
     await until(has_settled, seconds=60)
-    return Usage([process.memory_info().rss for process in processes], counts[-1])
+    memory = {it.name: sum(one.memory_info().rss for one in it.processes) for it in fleet.proxies}
+    return Usage(memory, counts[-1])
 
 
-def _descriptors(process, port):
-    clients = sum(connection.laddr.port == port for connection in process.net_connections())
-    return process.num_fds() - clients
+def _descriptors(proxy):
+    ports = [its.laddr.port for one in proxy.processes for its in one.net_connections()]
+    return sum(one.num_fds() for one in proxy.processes) - ports.count(proxy.port)
