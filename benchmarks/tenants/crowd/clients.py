@@ -34,7 +34,7 @@ class _Clients:
 
     def __init__(self, plan: Plan, http: aiohttp.ClientSession) -> None:
         self.replies: list[tuple[Try, list[bytes]]] = []
-        self._plan, self._http = plan, http
+        self._plan, self._http, self._ports = plan, http, itertools.cycle(plan.ports)
 
     async def keep_asking(self, tenant: str, numbers: Iterator[int]) -> None:
         for number in numbers:
@@ -61,7 +61,10 @@ class _Clients:
 
     async def _try(self, one: Try, ask: mix.Ask, patience: asyncio.Timeout) -> Mapping[str, str]:
         """Fill in `one`, and return the reply's headers."""
-        url, body = f"http://{LOOPBACK}:{self._plan.port}{ask.path}", msgspec.json.encode(ask.body)
+        url, body = (
+            f"http://{LOOPBACK}:{next(self._ports)}{ask.path}",
+            msgspec.json.encode(ask.body),
+        )
         self.replies.append((one, pieces := list[bytes]()))
         try:
             async with self._http.post(url, data=body, headers=headers(one)) as response:
@@ -94,7 +97,7 @@ def _retry_delay(one: Try, advice: Mapping[str, str], retries_taken: int) -> flo
 async def _run(plan: Plan) -> Tries:
     connector, no_timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
     async with aiohttp.ClientSession(connector=connector, timeout=no_timeout) as http:
-        clients, storm = _Clients(plan, http), Storm(plan.port)
+        clients, storm = _Clients(plan, http), Storm(plan.ports[0])
         await asyncio.sleep(plan.start - time.time())
         work = [storm.keep_asking() for _ in range(plan.storm_connections)]
         for tenant, count in plan.open_requests.items():

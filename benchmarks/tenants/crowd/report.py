@@ -22,6 +22,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     policies = "the engines' --scheduling-policy, with a case for each"
     add("--policy", nargs="+", choices=_POLICIES, default=_POLICIES, help=policies)
     add("--token-budget", type=int, default=2048, help="the engines' --max-num-batched-tokens")
+    doors = "how many share a store; chats go to them in turn, and all other work to the first"
+    add("--front-doors", type=int, default=1, metavar="N", help=doors)
     add("--without", nargs="+", choices=(*EXTRAS, _EMPTY), default=(), help="what to leave out")
     add("--slowest", type=int, default=0, metavar="N", help="list each case's N slowest chats")
     add("--keep-logs", type=Path, metavar="DIR", help="keep every log, in a folder for each case")
@@ -34,7 +36,9 @@ async def report(flags: argparse.Namespace) -> None:
     for policy in flags.policy:
         logs = flags.keep_logs and flags.keep_logs / policy
         without = frozenset(flags.without)
-        setup = Setup(flags.seconds, chats, policy, flags.token_budget, without, logs)
+        setup = Setup(
+            flags.seconds, chats, policy, flags.token_budget, flags.front_doors, without, logs
+        )
         cases[policy] = Figures(await run(setup))
     counted = {chat.number for case in cases.values() for chat in case.counted_chats}
     empty = [] if _EMPTY in flags.without else await _on_an_empty_cluster(setup, sorted(counted))

@@ -14,6 +14,7 @@ from typing import TypeVar
 import msgspec
 import psutil
 
+from benchmarks.store import start_store
 from benchmarks.tenants.crowd import mix
 from benchmarks.tenants.crowd.replies import ENGINE
 from benchmarks.tenants.crowd.tries import Plan, Tries, Try
@@ -45,6 +46,7 @@ class Setup:
     chats: dict[int, float]
     policy: str  # the engines' --scheduling-policy
     token_budget: int  # their --max-num-batched-tokens
+    front_doors: int
     without: frozenset[str]  # some of `EXTRAS`
     logs: Path | None
 
@@ -88,13 +90,17 @@ class _Stage:
             "decode": [engine.address for engine in self._decoders],
             "preempt": True,
             "sse-keep-alive-interval": 15,
-            "usage-log": str(self._folder / "usage.jsonl"),
         }
-        self._door = cluster.pd_proxy("--config", self._write_config(mix.TENANTS))
+        flags: tuple[object, ...] = "--config", self._write_config(mix.TENANTS)
+        flags += start_store(cluster) if setup.front_doors > 1 else ()
+        self._usage_logs = [self._folder / f"usage-{n}.jsonl" for n in range(setup.front_doors)]
+        self._doors = [cluster.pd_proxy(*flags, "--usage-log", log) for log in self._usage_logs]
 
     async def run(self) -> Run:
         cluster = self._cluster
-        await cluster.wait_for_members(self._door, lambda all_: {m.state for m in all_} == {"up"})
+        for door in self._doors:
+            await cluster.wait_until(door)
+            await cluster.wait_for_members(door, lambda all_: {m.state for m in all_} == {"up"})
         start = time.time() + _CLIENTS_START_WITHIN
         run = Run(start, start + self._setup.seconds)
         clients = [self._clients(name, plan) for name, plan in self._plans(run).items()]
@@ -106,12 +112,14 @@ class _Stage:
             told = msgspec.json.decode(self._tries_file(service.name).read_bytes(), type=Tries)
             run.tries += told.tries
             run.storm_refusals += told.storm_refusals
-        run.recovery = (await cluster.status(self._door, PdStatus)).recovery
-        # The usage log is complete once the proxy has stopped.
-        self._door.process.terminate()
-        if await asyncio.to_thread(self._door.process.wait, 30):
-            raise RuntimeError(self._door.log.read_text()[-2000:])
-        run.usage = _lines(self._folder / "usage.jsonl", UsageLine)
+        run.recovery = (await cluster.status(self._doors[0], PdStatus)).recovery
+        # A usage log is complete once its proxy has stopped.
+        for door in self._doors:
+            door.process.terminate()
+        for door, log in zip(self._doors, self._usage_logs, strict=True):
+            if await asyncio.to_thread(door.process.wait, 30):
+                raise RuntimeError(door.log.read_text()[-2000:])
+            run.usage += _lines(log, UsageLine)
         for leg in _lines(self._folder / "engines.jsonl", Entry):
             run.legs[leg.tag].append(leg)
         return run
@@ -133,10 +141,11 @@ class _Stage:
         return path
 
     def _plans(self, run: Run) -> dict[str, Plan]:
-        setup, basics = self._setup, (self._door.port, run.start, run.end)
+        setup, ports = self._setup, [door.port for door in self._doors]
+        basics = ports[:1], run.start, run.end
         long = mix.arrivals(mix.ARCHIVE, mix.LONG_PROMPTS_PER_SECOND, setup.seconds)
         plans = {
-            "chats": Plan(*basics, arrivals={mix.CHAT: setup.chats}),
+            "chats": Plan(ports, run.start, run.end, arrivals={mix.CHAT: setup.chats}),
             "batch": Plan(*basics, open_requests=mix.OPEN_REQUESTS),
             "long": Plan(*basics, arrivals={mix.ARCHIVE: long}),
             "storm": Plan(*basics, storm_connections=mix.STORM_CONNECTIONS),
@@ -161,18 +170,19 @@ class _Stage:
         if "reload" not in self._setup.without:
             await _sleep_until(run.start + _RELOAD_AT * self._setup.seconds)
             self._write_config(mix.TENANTS | {"newcomer": {"priority": "low"}})
-            await self._call("/reload")
+            for door in self._doors:
+                await self._call(door, "/reload")
         if "pause" not in self._setup.without:
             await _sleep_until(run.start + _PAUSE_AT * self._setup.seconds)
             began = time.time()
-            await self._call("/pause")
+            await self._call(self._doors[-1], "/pause")
             await asyncio.sleep(_PAUSED_FOR)
-            await self._call("/resume")
+            await self._call(self._doors[-1], "/resume")
             run.pause = began, time.time()
 
-    async def _call(self, path: str) -> None:
+    async def _call(self, door: Service, path: str) -> None:
         key = {"authorization": f"Bearer {self._cluster.admin_key()}"}
-        async with self._cluster.http.post(self._door.url + path, headers=key) as response:
+        async with self._cluster.http.post(door.url + path, headers=key) as response:
             if not response.ok:
                 raise RuntimeError(f"{path}: {response.status} {await response.text()}")
 

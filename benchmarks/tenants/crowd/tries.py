@@ -6,7 +6,7 @@ import msgspec
 
 
 class Plan(msgspec.Struct):
-    port: int
+    ports: list[int]  # requests go to these in turn
     start: float  # in seconds since 1970, as are the times of a try
     end: float
     arrivals: dict[str, dict[int, float]] = {}  # by tenant, as `mix.arrivals` gives them
