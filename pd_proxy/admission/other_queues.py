@@ -3,8 +3,8 @@
 1. Each request has a place in one order over the whole service, by the rules of order.py.
 2. It takes a rank only if that has room for it and for all that go first elsewhere, since those
    might all choose the same one.
-3. Until the others have heard of its admissions, a worker takes only its part of the free seats.
-   They may be doing the same.
+3. New requests may be coming to the others too. Until they know of its own, and it of theirs, a
+   worker takes only its part of the free seats.
 4. Workers can disagree, as when their configs differ. So a request that has been left room for a
    while, and has not taken it, holds no one back.
 """
@@ -20,8 +20,10 @@ from typing import Any, NamedTuple
 from pd_proxy.admission.claim import Claim
 from pd_proxy.admission.order import Line, Order, Turn
 from pd_proxy.admission.room import Room
+from pd_proxy.admission.round_trips import RoundTrips
 from pd_proxy.admission.said import (
     Backlog,
+    Progress,
     SaidLine,
     SaidQueue,
     Speaker,
@@ -36,8 +38,6 @@ from proxy_core.endpoints.pool import Pool
 from proxy_core.scheduling.load import EndpointLoad
 
 PATIENCE = 0.5
-# If what we have said is not back by then, the store is too slow to wait for.
-_LONGEST_ROUND_TRIP = 0.1
 _MOST_LINES = _MOST_BACKLOGS = 64
 _MOST_NUMBERS = 16
 # Workers add up the same work in different orders.
@@ -73,10 +73,10 @@ class OtherQueues:
         self.are_waiting = False
         self._order, self._pool, self._speaker = order, pool, speaker
         self._heard: dict[str, SaidQueue] = {}
-        self._own_requests = self._admissions_said = self._admissions_back = 0
-        self._back_by = math.inf
+        self._own_requests = 0
+        self._round_trips = RoundTrips(speaker)
         # For each turn that has room but leaves it to others: to whom, and since when.
-        self._left: dict[Turn[Any], tuple[tuple[int, str], float]] = {}
+        self._left: dict[Turn[Any], tuple[set[tuple[int, str]], float]] = {}
 
     def waiting(self, tags: set[bytes]) -> int:
         """Return how many requests wait there for the endpoints with these tags."""
@@ -91,6 +91,8 @@ class OtherQueues:
     ) -> Loads:
         """Return those of the loads, which have room, that a request may take at once."""
         ahead = self._ahead_of(self._place_of_new(claim, constraints)) if self.are_waiting else []
+        if self._has_had_its_part(room, loads, claim.priority):
+            return []
         return self._left_over(room, loads, ahead, claim.priority, False, now)
 
     def room_for(self, room: Room, loads: Loads, turn: Turn[Any], now: float) -> Loads:
@@ -99,11 +101,14 @@ class OtherQueues:
         if not ahead:
             self._left.pop(turn, None)
         else:
-            first = min([one.first for one in ahead])
+            first = {one.first for one in ahead}
             if self._left.get(turn, (None,))[0] != first:
                 self._left[turn] = first, now
             if now >= self._left[turn][1] + PATIENCE:
                 ahead = []
+        is_new = next(line.next_up()).number > self._round_trips.twice.arrivals
+        if loads and is_new and self._has_had_its_part(room, loads, line.priority):
+            return []
         return self._left_over(room, loads, ahead, line.priority, turn.is_starved, now)
 
     def free_for(self, room: Room, loads: Loads, line: Line[Any]) -> float:
@@ -112,6 +117,14 @@ class OtherQueues:
         tags = {_tag_of(load) for load in loads}
         theirs = sum([one.requests for one in ahead if one.endpoints & tags])
         return max(0, room.free_on(loads, line.priority) - theirs)
+
+    def _has_had_its_part(self, room: Room, loads: Loads, priority: int) -> bool:
+        ours = sum(self._order.admissions) - self._round_trips.twice.admissions
+        theirs = ours * self._speaker.others if room.may_wait(priority) else 0
+        if not theirs or room.free_on(loads, priority, enough=theirs + 1) > theirs:
+            return False
+        self._round_trips.wait()
+        return True
 
     def _left_over(
         self,
@@ -124,12 +137,6 @@ class OtherQueues:
     ) -> Loads:
         if not loads or self._speaker.is_waking(now):
             return []
-        unheard = sum(self._order.admissions) - self._admissions_back
-        if unheard and room.may_wait(priority) and not is_overdue:
-            theirs = unheard * self._speaker.others
-            if room.free_on(loads, priority, enough=theirs + 1) <= theirs:
-                self._hurry_if_changed()
-                return []
 
         def has_room(load: EndpointLoad[Rank]) -> bool:
             tag = _tag_of(load)
@@ -183,17 +190,15 @@ class OtherQueues:
 
     def note_change(self) -> None:
         """A request may have been admitted, or have ended."""
-        if self.are_waiting:
-            self._hurry_if_changed()
+        # Only our own changes count, or two workers would hurry each other for ever.
+        if self.are_waiting and (
+            sum(self._order.admissions) != self._round_trips.said.admissions
+            or self._count_own() != self._own_requests
+        ):
+            self._speaker.hurry()
 
     def note_wait(self, line: Line[Any], claim: Claim) -> None:
         if len(line.by_share[self._order.shares.of(claim)]) == 1:
-            self._speaker.hurry()
-
-    def _hurry_if_changed(self) -> None:
-        """Only our own changes count, or two workers would hurry each other for ever."""
-        has_admitted = sum(self._order.admissions) != self._admissions_said
-        if has_admitted or (self.are_waiting and self._count_own() != self._own_requests):
             self._speaker.hurry()
 
     def _count_own(self) -> int:
@@ -201,20 +206,18 @@ class OtherQueues:
 
     def say(self, room: Room, earmarks: list[SaidLine], now: float) -> SaidQueue:
         """`earmarks` are for seats that other workers are freeing for us."""
-        order = self._order
-        self._admissions_said = sum(order.admissions)
-        if now >= self._back_by or not room.counts_seats:
-            self._admissions_back, self._back_by = self._admissions_said, math.inf
-        if is_unheard := self._admissions_said > self._admissions_back:
-            self._back_by = min(self._back_by, now + _LONGEST_ROUND_TRIP)
+        order, trips = self._order, self._round_trips
+        trips.say(progress := Progress(order.arrivals, sum(order.admissions)), now)
         self._left = {turn: left for turn, left in self._left.items() if turn.line.entries}
         if self.are_waiting:
             self._own_requests = self._count_own()
         accounts = order.shares.say(now)
+        is_unheard = room.counts_seats and progress.admissions > trips.twice.admissions
         if not (order.size or self.are_waiting or is_unheard):
             return SaidQueue(accounts=accounts)
         lines = [*itertools.islice(self._lines(room, now), _MOST_LINES), *earmarks]
-        return SaidQueue(lines, accounts, order.arrivals, [*order.admissions], order.overdue_turns)
+        admissions = list(order.admissions)
+        return SaidQueue(lines, accounts, progress, trips.once, admissions, order.overdue_turns)
 
     def _lines(self, room: Room, now: float) -> Iterator[SaidLine]:
         overdue = {turn.line: turn for turn in self._order.turns(now) if turn.is_overdue}
@@ -233,10 +236,7 @@ class OtherQueues:
 
     def hear_own(self, said: SaidQueue) -> bool:
         """Return whether that may have made room for us."""
-        if (admissions := sum(said.admissions)) <= self._admissions_back:
-            return False
-        self._admissions_back, self._back_by = admissions, math.inf
-        return True
+        return self._round_trips.hear_own(said.progress, said.progress_back)
 
     def hear(self, worker: str, said: SaidQueue, now: float) -> None:
         """To forget a worker, hear nothing from it."""
@@ -252,7 +252,7 @@ class OtherQueues:
             lines = [line for one in self._heard.values() for line in one.lines]
             self.are_waiting = bool(lines)
             waiting = {(line.priority, line.is_late) for line in lines if line.backlogs}
-            order.note_waiting_elsewhere(waiting, said.arrivals)
+            order.note_waiting_elsewhere(waiting, said.progress.arrivals)
 
 
 def earmark(priority: int, rank: Rank) -> SaidLine:

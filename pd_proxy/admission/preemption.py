@@ -36,6 +36,7 @@ _REST = 0.04
 # If a request has not given way after this long, another is asked too.
 _PROMPTLY = 0.1
 _TICK = 0.05
+_HEARD_WITHIN = 0.1
 _FOR_A_HIGHER_PRIORITY = "a request of a higher priority needed its slot"
 
 
@@ -50,6 +51,15 @@ class _Unseated:
 
     reading: int  # the number of the rank's, when it was sent
     of_others: int  # the fewest sequences that others have had there since; the rest came later
+    recount_at: float  # other workers may have sent some just before, of which we had not heard
+
+    def note_others(self, sequences: int, rank: Rank, now: float) -> None:
+        # What a DP proxy reports of strangers is too old to show who came first.
+        if now >= self.recount_at or not rank.of_workers.requests:
+            self.of_others = sequences
+        if now >= self.recount_at:
+            self.recount_at = math.inf
+        self.of_others = min(self.of_others, sequences)
 
 
 class Preemptor:
@@ -79,9 +89,10 @@ class Preemptor:
         """Its decoder has the request."""
         rank = occupant.reservation.rank
         if self.is_on and rank.has_gauges and self.seating.has_lower(occupant.claim.priority):
+            now, number = clock.now(), rank.seats.reading.number
             of_others = self.seating.sent_by_others(rank)
-            self._unseated[occupant] = _Unseated(rank.seats.reading.number, of_others)
-            self._seat(occupant, clock.now())
+            self._unseated[occupant] = _Unseated(number, of_others, now + _HEARD_WITHIN)
+            self._seat(occupant, now)
             self._keep_ticking()
 
     def remove(self, occupant: Occupant) -> None:
@@ -273,9 +284,7 @@ class Preemptor:
         rank, priority = occupant.reservation.rank, occupant.claim.priority
         if not rank.seats.has_been_full:
             return
-        # What a DP proxy reports of strangers is too old to show who came first.
-        sent = seating.sent_by_others(rank)
-        unseated.of_others = min(unseated.of_others, sent) if rank.of_workers.requests else sent
+        unseated.note_others(seating.sent_by_others(rank), rank, now)
         ahead = list(seating.ahead_of(occupant))
         leaving = sum(one.reservation.sequences for one in ahead if one in self._asked)
         leaving += 0 if offers is None else offers.leaving(rank, now)

@@ -68,10 +68,18 @@ class SaidLine(Struct, omit_defaults=True, frozen=True):
     out_of_turn: tuple[int, int] | None = None  # at which priority one goes first, and its number
 
 
+class Progress(NamedTuple):
+    """Both figures only grow."""
+
+    arrivals: int = 0  # the number of the latest
+    admissions: int = 0
+
+
 class SaidQueue(Struct, omit_defaults=True, frozen=True):
     lines: list[SaidLine] = []
     accounts: Accounts = Accounts()
-    arrivals: int = 0  # the number of the latest
+    progress: Progress = Progress()
+    progress_back: Progress = Progress()  # that it has heard itself say
     # These two are running totals. The first is by priority.
     admissions: list[int] = []
     overdue_turns: int = 0
