@@ -1,0 +1,102 @@
+"""A door that is cut off or frozen gives no wrong answer when the others change the weights."""
+
+import asyncio
+
+from engine_sim.faults import Fault
+from pd_proxy.kv.continuity import PAUSE_LASTS
+from tests.support.clock import advance
+from tests.support.cluster import stat
+from tests.support.doors import Wire
+from tests.support.replies import question, right_text, words
+from tests.support.rig import COMPLETIONS, PATIENT
+from tests.support.waiting import until
+from tests.system.doors.test_salts import doors_up, engines, frozen_process, load_weights
+from tests.system.fleet.parts import all_up
+
+TEXT = words(600)
+
+
+class Deployment:
+    """A prefiller and a decoder with a model of their own."""
+
+    @classmethod
+    async def start(cls, rig, connector, is_behind_node):
+        self = cls()
+        self.name = f"{connector}-{'node' if is_behind_node else 'direct'}"
+        self.prefiller, self.decoder, _ = await engines(rig, connector, model=self.name)
+        decode = self.decoder.spec
+        if is_behind_node:
+            await all_up(node := await rig.dp(f"--rank={decode}"))
+            decode = node.address
+        members = f'prefill: ["{self.prefiller.spec}"], decode: ["{decode}"]'
+        self.line = f"  {self.name}: {{connector: {connector}, {members}}}"
+        return self
+
+    def ask(self, door, text=TEXT, stream=False):
+        return door.posting(question(COMPLETIONS, text, 9, stream, self.name), timeout=PATIENT)
+
+    async def half_a_stream(self, door):
+        self.decoder.routes.faults.add(Fault("hang", after_tokens=3))
+        [before], posting = stat([self.decoder], "tokens"), self.ask(door, "a", stream=True)
+        await until(lambda: stat([self.decoder], "tokens")[0] >= before + 3)
+        return posting
+
+    async def answer(self, door):
+        async def answered():
+            return (answer := await self.ask(door)).status == 200 and answer
+
+        return (await until(answered, 20)).texts
+
+
+async def test_the_weights_change_without_two_doors(rig, processes, store, tmp_path):
+    kinds = [(one, is_node) for one in ("nixl", "offloading-p2p") for is_node in (False, True)]
+    deployments = [await Deployment.start(rig, *kind) for kind in kinds]
+    lines = "outage-grace: 60", "deployments:", *(one.line for one in deployments)
+    (path := tmp_path / "fleet.yaml").write_text("\n".join(lines))
+    flags = "--config", path, "--probe-interval", 2
+    async with Wire(store) as wire:
+        frozen, (near, far) = await asyncio.gather(
+            processes.pd(*flags, *store.flags),
+            doors_up(rig, (*flags, *store.flags), (*flags, *wire.flags)),
+        )
+        await all_up(frozen)
+        for door in (far, frozen):
+            for one in deployments:
+                assert await one.answer(door) == [right_text(TEXT, 9)]
+        streams = [await one.half_a_stream(door) for door in (far, frozen) for one in deployments]
+        # These prefills end while their door is frozen, so it wakes with KV of the old weights.
+        for one in deployments:
+            one.prefiller.routes.faults.add(Fault("delay", seconds=2))
+        prefilled = [one.ask(frozen) for one in deployments]
+        await until(lambda: all(stat([one.prefiller for one in deployments], "open")))
+        wire.cut()
+        with frozen_process(frozen):
+            assert (await near.post(b"", "/pause?mode=abort", timeout=PATIENT)).status == 200
+            for one in deployments:
+                await load_weights(1, one.prefiller, one.decoder)
+            assert (await near.post(b"", "/resume", timeout=PATIENT)).status == 200
+        for posting in prefilled:
+            assert (await posting).texts == [right_text(TEXT, 9, 1)]
+        for posting in streams:
+            assert "error" in (await posting).events[-1]
+        for door in (far, frozen, near):
+            for one in deployments:
+                assert await one.answer(door) == [right_text(TEXT, 9, 1)]
+        await far.stop()
+    await near.stop()  # the frozen door has counted the stranded KV
+
+
+async def test_streams_are_resumed_however_long_the_store_is_down(rig, store):
+    _, decoder, flags = await engines(rig, "nixl")
+    await all_up(node := await rig.dp(f"--rank={decoder.spec}"))
+    flags = *flags[:-1], node.address, *store.flags, "--probe-interval", 60
+    door, _ = await doors_up(rig, flags, flags)
+    decoder.routes.faults.add(Fault("hang", after_tokens=3))
+    posting = door.posting(question(COMPLETIONS, "a", 9, stream=True), timeout=PATIENT)
+    await until(lambda: stat([decoder], "tokens")[0] >= 3)
+    store.stop()
+    await advance(3 * PAUSE_LASTS)
+    assert (await door.post(question(COMPLETIONS, "b"))).texts == [right_text("b", 6)]
+    await decoder.stop()
+    await decoder.start()
+    assert (await posting).texts == [right_text("a", 9)]
