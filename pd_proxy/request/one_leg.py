@@ -60,6 +60,8 @@ class OneLeg:
             except asyncio.CancelledError:
                 request.work.note_one_leg(tokens)
                 raise
+        if self.weights.salt.continuity:
+            await self.weights.rule_out_missed_pause(request)
         self.outliers.note_success(rank)
         request.work.note_one_leg(tokens)
         # An embedding is large, so it is parsed only for its usage.

@@ -14,7 +14,7 @@ from pd_proxy.scheduling.matching import Matching
 from proxy_core.endpoints.builds import weights_name
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.endpoints.prober import Prober
-from proxy_core.errors import ProxyError
+from proxy_core.errors import ProxyError, Reason, StartOver
 from proxy_core.exchange.exchange import Exchange
 from registry import clock
 from registry.messages import Build
@@ -39,6 +39,9 @@ class WeightsGuard:
         exchange, has_store = request.exchange, self.connector.has_store
         if continuity := self.salt.continuity:
             await self.rule_out_missed_pause(request)
+            # A whole pause can pass while a frozen worker's request waits for a rank.
+            if not request.passage.may_resume:
+                raise StartOver(Reason.PAUSE)
         pauses = request.passage.pauses
         # Engines with any connector may have a store besides, which a pause does not empty.
         if not (has_store or pauses or (continuity and continuity.private_name)):

@@ -18,14 +18,14 @@ _FLOW_INTERVAL = 0.5
 _MOST_PREFILLERS = 256
 
 
-class _Flows(Struct, frozen=True, array_like=True):
+class Flows(Struct, frozen=True, array_like=True):
     """What a worker has sent to one deployment's decoders since it last said so."""
 
     deployment: str
     by_address: dict[str, dict[str, Sent]]
 
 
-_FLOWS = Topic("kv_flows", _Flows)
+FLOWS = Topic("kv_flows", Flows)
 
 
 def share_kv(shared: Shared, fleet: Fleet) -> None:
@@ -54,7 +54,7 @@ class _Counters(Part[dict[str, list[str]]]):
         self._doors, self._fleet = doors, fleet
         self._others: dict[Worker, dict[str, list[str]]] = {}
         self._sent_at = -math.inf
-        doors.listen(_FLOWS, self._hear_flows)
+        doors.listen(FLOWS, self._hear_flows)
 
     def say(self, now: float) -> dict[str, list[str]]:
         states = self._fleet.states.values()
@@ -90,11 +90,11 @@ class _Counters(Part[dict[str, list[str]]]):
     def _tell_flows(self, state: DeploymentState, now: float) -> None:
         flow = state.local.kv_flow
         if news := flow.take_news():
-            self._doors.send(_FLOWS, _Flows(state.name, news))
+            self._doors.send(FLOWS, Flows(state.name, news))
         if self._doors.touch(now) is not Touch.CURRENT:
             flow.start_afresh()
 
-    def _hear_flows(self, worker: Worker, flows: _Flows) -> None:
+    def _hear_flows(self, worker: Worker, flows: Flows) -> None:
         if state := self._fleet.states.get(flows.deployment):
             decoders = state.local.membership.decoders.endpoints.values()
             state.local.kv_flow.hear(flows.by_address, decoders)

@@ -88,7 +88,9 @@ async def test_the_weights_change_without_two_doors(rig, processes, store, tmp_p
 
 async def test_streams_are_resumed_however_long_the_store_is_down(rig, store):
     _, decoder, flags = await engines(rig, "nixl")
-    await all_up(node := await rig.dp(f"--rank={decoder.spec}"))
+    spare = await rig.sim("decode", start=False)
+    ranks = (f"--rank={one.address}" for one in (decoder, spare))
+    await (node := await rig.dp("--independent", *ranks)).until_serving()
     flags = *flags[:-1], node.address, *store.flags, "--probe-interval", 60
     door, _ = await doors_up(rig, flags, flags)
     decoder.routes.faults.add(Fault("hang", after_tokens=3))
@@ -97,6 +99,6 @@ async def test_streams_are_resumed_however_long_the_store_is_down(rig, store):
     store.stop()
     await advance(3 * PAUSE_LASTS)
     assert (await door.post(question(COMPLETIONS, "b"))).texts == [right_text("b", 6)]
+    await spare.start()
     await decoder.stop()
-    await decoder.start()
     assert (await posting).texts == [right_text("a", 9)]

@@ -47,9 +47,14 @@ async def doors_up(rig, *flags_of_each):
     return doors
 
 
+async def lacks_the_store(door):
+    """Such a door refuses an operator's change."""
+    return (await door.post(b"", "/resume")).status == 503
+
+
 async def load_weights(version, *sims):
     for sim in sims:
-        assert (await sim.client.post({"version": version}, "/sim/weights")).status == 200
+        assert (await sim.client.post({"version": version}, "/sim/weights")).status == 204
 
 
 @pytest.mark.parametrize("connector", ["nixl", "offloading"])
@@ -75,6 +80,7 @@ async def test_one_salt_lasts_through_a_roll_and_an_outage_but_not_a_stop(rig, s
     await a.stop()
     store.stop()
     # A decoder's secret needs the others' word, and the weights' salt does not.
+    await until(lambda: lacks_the_store(b))
     assert await have(salt, b) == (connector != "nixl")
     await store.start()
     await until(lambda: have(salt, b))
@@ -91,9 +97,9 @@ async def test_no_door_finds_what_a_frozen_one_has_let_a_decoder_read_late(rig, 
     async def share_the_cache():
         body = question(COMPLETIONS, words(64, str(stat([decoder], "requests"))))
         await other.post(body)
-        [before] = stat([decoder], "prompt_tokens_pulled")
+        [before] = stat([decoder], "prompt_tokens_moved")
         await frozen.post(body)
-        return stat([decoder], "prompt_tokens_pulled")[0] - before < 32
+        return stat([decoder], "prompt_tokens_moved")[0] - before < 32
 
     await until(share_the_cache)
     decoder.routes.faults.add(Fault("late_read"))

@@ -11,14 +11,10 @@ from tests.support.mock_engine import decoded
 from tests.support.replies import question, right_text, words
 from tests.support.rig import COMPLETIONS
 from tests.support.waiting import until
+from tests.system.doors.test_salts import engines, lacks_the_store
 from tests.system.fleet.parts import all_up
 
 BLOCKS = b'{"remote_host": "the decoder\'s own host", "remote_block_ids": [[3, 4]]}'
-
-
-async def lacks_the_store(door):
-    """Such a door refuses an operator's change."""
-    return (await door.post(path="/resume")).status == 503
 
 
 async def test_a_callback_through_another_door_shows_the_store_nothing(rig, store):
@@ -62,10 +58,8 @@ async def test_a_callback_through_another_door_shows_the_store_nothing(rig, stor
 
 async def test_reports_reach_every_door_and_none_waits_long_without_the_store(rig, store):
     ports = free_port(), free_port()
-    config = {"connector": "lmcache", "telemetry_url": telemetry_url(ports[0])}
-    prefiller, decoder = await rig.sim("prefill", **config), await rig.sim("decode", **config)
-    flags = *store.flags, "--prefill", prefiller.spec, "--decode", decoder.spec
-    flags += "--handoff-timeout", 600
+    _, decoder, flags = await engines(rig, "lmcache", telemetry_url=telemetry_url(ports[0]))
+    flags += *store.flags, "--handoff-timeout", 600
     _, far = await start_doors(rig, *((*flags, "--telemetry-port", port) for port in ports))
     await all_up(far)
     assert (await far.post(question(COMPLETIONS, text := words(600)))).texts == [
@@ -84,8 +78,8 @@ def telemetry_url(port):
 async def test_siblings_pass_both_on_while_the_store_is_down(rig, processes, store, tmp_path):
     port, lines, decoders = free_port(), ["deployments:"], []
     for connector in ("ascend-layerwise", "lmcache"):
-        config = {"connector": connector, "model": connector, "telemetry_url": telemetry_url(port)}
-        prefiller, decoder = await rig.sim("prefill", **config), await rig.sim("decode", **config)
+        config = {"model": connector, "telemetry_url": telemetry_url(port)}
+        prefiller, decoder, _ = await engines(rig, connector, **config)
         members = f'prefill: ["{prefiller.spec}"], decode: ["{decoder.spec}"]'
         lines.append(f"  {connector}: {{connector: {connector}, {members}}}")
         decoders.append(decoder)
