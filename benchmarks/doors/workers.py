@@ -1,24 +1,47 @@
-"""The CPU of four workers and their supervisor, over that of one process with the same load."""
+"""The CPU that a request costs four workers and their supervisor, over what it costs one process.
+
+A process with less to do wakes up for less work at a time, and so spends more on each request. So
+there are three comparisons, in each of which all sides are loaded at the same time:
+
+- One process has the same load as the four workers together.
+- Four processes that share nothing have that load, a quarter each.
+- Each worker has the load of the one process, which is what workers are for.
+"""
 
 import argparse
 import asyncio
+import dataclasses
 import json
 import statistics
 from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks.relay.cases import HEADLINE, Case
+from benchmarks.relay.loads import CpuClock
 from benchmarks.relay.report import print_table, spread
 from benchmarks.relay.requests import KEY
 from benchmarks.relay.side_by_side import Load, Side
-from benchmarks.relay.subjects import STRAIGHT, Stage, Subject
+from benchmarks.relay.subjects import STRAIGHT, Routing, Stage, Subject
 from lockstep_cli.local_cluster import LocalCluster
 
 WORKERS = 4
-_ALONE, _TOGETHER, _BASELINE = "one process", f"{WORKERS} workers", "baseline"
 _SETUPS = {"plain": "Default flags", "tenants": "Tenants with limits, and `--usage-log`"}
 _LIMITS = {"requests-per-minute": 10**9, "tokens-per-minute": 10**12, "max-concurrent": 10**4}
 _OTHER_TENANTS = 20
+_SAME_LOAD = "Workers / one process with their load"
+_APART = "Workers / four separate processes"
+_EACH_LOADED = "Workers, each with its load / one process"
+_BASELINE, _MICROSECONDS = "One process / baseline", "One process, µs"
+
+
+class _Doors(NamedTuple):
+    alone: Subject
+    with_workers: Subject
+    apart: list[Subject]
+    baseline: Subject | None
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -32,48 +55,70 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 async def report(flags: argparse.Namespace) -> None:
-    compared = [(_TOGETHER, _ALONE), *([(_ALONE, _BASELINE)] if flags.baseline else [])]
-    rows = []
+    ratios = [_SAME_LOAD, _APART, _EACH_LOADED, *([_BASELINE] if flags.baseline else [])]
+    cases, rows = [HEADLINE[name] for name in flags.cases], []
     for setup in flags.setups:
-        cases = [HEADLINE[name] for name in flags.cases]
-        for case, costs in (await _measure(setup, cases, flags.rounds, flags.baseline)).items():
-            ratios = ([a / b for a, b in zip(costs[x], costs[y], strict=True)] for x, y in compared)
-            alone = f"{statistics.median(costs[_ALONE]):,.0f}"
-            rows.append([_SETUPS[setup], case.title, *(spread(one, 2) for one in ratios), alone])
-    head = ["With", "Request", *(f"{x} / {y}" for x, y in compared), f"{_ALONE}, µs"]
-    print_table("The front door's CPU for a request, summed over its processes", head, rows)
+        for routing in dict.fromkeys(case.routing for case in cases):
+            async with LocalCluster() as cluster:
+                doors = await _start(await Stage.start(cluster), setup, routing, flags.baseline)
+                for case in (one for one in cases if one.routing is routing):
+                    found = await _compare(doors, case, flags.rounds)
+                    cells = [spread(found[name], 2) for name in ratios]
+                    alone = f"{statistics.median(found[_MICROSECONDS]):,.0f}"
+                    rows.append([_SETUPS[setup], case.title, *cells, alone])
+    title = f"The CPU for a request, summed over {WORKERS} workers and their supervisor"
+    print_table(title, ["With", "Request", *ratios, _MICROSECONDS], rows)
+
+
+async def _compare(doors: _Doors, case: Case, rounds: int) -> dict[str, list[float]]:
+    alone, with_workers, apart, baseline = doors
+    found = defaultdict[str, list[float]](list)
+    quarter = dataclasses.replace(case, at_once=case.at_once // WORKERS)
+    whole = [alone, with_workers, *([baseline] if baseline else [])]
+    for costs in await _measure(quarter, [[*whole, one] for one in apart], rounds):
+        found[_MICROSECONDS].append(costs[alone])
+        found[_SAME_LOAD].append(costs[with_workers] / costs[alone])
+        found[_APART].append(costs[with_workers] / statistics.mean(costs[one] for one in apart))
+        if baseline:
+            found[_BASELINE].append(costs[alone] / costs[baseline])
+    groups = [[alone, with_workers], *[[with_workers]] * (WORKERS - 1)]
+    for costs in await _measure(case, groups, rounds):
+        found[_EACH_LOADED].append(costs[with_workers] / costs[alone])
+    return found
 
 
 async def _measure(
-    setup: str, cases: list[Case], rounds: int, baseline: Path | None
-) -> dict[Case, dict[str, list[float]]]:
-    costs = {case: defaultdict[str, list[float]](list) for case in cases}
-    for routing in dict.fromkeys(case.routing for case in cases):
-        of_routing = [case for case in cases if case.routing is routing]
-        async with LocalCluster() as cluster:
-            stage = await Stage.start(cluster)
-            doors = await _start(stage, setup, of_routing[0], baseline)
-            for case in of_routing:
-                load = Load([Side(door, case) for door in doors.values()])
-                async with load.warmed_up():
-                    for _ in range(rounds):
-                        for name, figures in zip(doors, await load.round(), strict=True):
-                            costs[case][name].append(figures[STRAIGHT])
-    return dict(costs)
+    case: Case, groups: Sequence[Sequence[Subject]], rounds: int
+) -> list[dict[Subject, float]]:
+    """Send the case's load to each group at once. Return each round's microseconds a request."""
+    loads = [Load([Side(subject, case) for subject in group]) for group in groups]
+    subjects, costs = [subject for group in groups for subject in group], []
+    async with AsyncExitStack() as stack:
+        # One after another, so that each load's connections are spread over all the workers.
+        for load in loads:
+            await stack.enter_async_context(load.warmed_up())
+        for _ in range(rounds):
+            clocks = {subject: CpuClock(subject) for subject in subjects}
+            await asyncio.gather(*(load.round() for load in loads))
+            sent = {one: subjects.count(one) * case.at_once * case.each for one in clocks}
+            costs.append({one: clocks[one].microseconds_per(sent[one])[STRAIGHT] for one in clocks})
+    return costs
 
 
-async def _start(stage: Stage, setup: str, case: Case, baseline: Path | None) -> dict[str, Subject]:
-    directory = stage.cluster.directory
-    tenants: dict[str, object] = {f"t{n}": {"keys": f"k{n}"} for n in range(_OTHER_TENANTS)}
-    tenants["ours"] = {"keys": KEY, **_LIMITS}
-    (config := directory / "lockstep.yaml").write_text(json.dumps({"tenants": tenants}))
+async def _start(stage: Stage, setup: str, routing: Routing, baseline: Path | None) -> _Doors:
+    directory, flags = stage.cluster.directory, list[object]()
+    if setup == "tenants":
+        tenants: dict[str, object] = {f"t{n}": {"keys": f"k{n}"} for n in range(_OTHER_TENANTS)}
+        tenants["ours"] = {"keys": KEY, **_LIMITS}
+        (config := directory / "lockstep.yaml").write_text(json.dumps({"tenants": tenants}))
+        flags = ["--config", config, "--usage-log", directory / "usage.jsonl"]
 
-    async def start(name: str) -> Subject:
-        flags: list[object] = ["--workers", WORKERS] if name == _TOGETHER else []
-        if setup == "tenants":
-            flags += ["--config", config, "--usage-log", directory / f"{name}.jsonl"]
-        source = baseline if name == _BASELINE else None
-        return await stage.front_door(*flags, over_link=False, routing=case.routing, source=source)
+    async def start(*more: object, source: Path | None = None) -> Subject:
+        return await stage.front_door(
+            *flags, *more, over_link=False, routing=routing, source=source
+        )
 
-    names = [_ALONE, _TOGETHER, *([_BASELINE] if baseline else [])]
-    return dict(zip(names, await asyncio.gather(*map(start, names)), strict=True))
+    with_workers, alone, *apart = await asyncio.gather(
+        start("--workers", WORKERS), *(start() for _ in range(1 + WORKERS))
+    )
+    return _Doors(alone, with_workers, apart, await start(source=baseline) if baseline else None)
