@@ -9,6 +9,7 @@ import time
 from dataclasses import dataclass
 
 _TOLERANCE = 0.1
+_BUCKETS_TO_JUDGE = 5
 # For at least so long after a door has fallen silent, the others count its share as taken.
 _UNTIL_GIVEN_UP = 4.5
 # An engine hears so much later that a killed process has left, or gets a request that was let in.
@@ -102,7 +103,9 @@ def of_rate(asked, per_minute, absences):
         if level < -_TOLERANCE * per_minute:
             problems.append(f"{-level:.0f} requests too many by {_clock(at)}")
             break
-    if len(served) < (1 - _TOLERANCE) * (wanted := due(asked, per_minute)):
+    # What an outage has left in the bucket is served later, so a brief run shows no shortfall.
+    wanted = due(asked, per_minute)
+    if wanted > _BUCKETS_TO_JUDGE * per_minute and len(served) < (1 - _TOLERANCE) * wanted:
         problems.append(f"only {len(served)} requests were served, of {wanted} that were due")
     return problems
 

@@ -123,7 +123,7 @@ def test_prometheus_looks_for_the_headless_services():
 def test_keda_scales_the_engines_deployments():
     scaled = yaml.safe_load_all((DEPLOY / "keda" / "scaled-objects.yaml").read_text())
     names = {one["spec"]["scaleTargetRef"]["name"] for one in scaled}
-    assert names == manifests("Deployment").keys() - {"front-door"}
+    assert names == manifests("Deployment").keys() - {"front-door", "valkey"}
 
 
 def test_every_alert_has_a_case_in_which_it_fires():
