@@ -12,6 +12,7 @@ KV that was computed before a pause must not be read after it. So:
 6. Once a part of a split request has a decoder, all its parts count as one stream that has begun.
 7. A worker that was frozen or cut off can miss a pause. Its attempts of that time then begin anew,
    and its streams of that time are not resumed.
+8. A worker that is cut off holds requests too while it finds the engines paused.
 
 Held requests have places as they do in a queue. They go on by priority, and tenants take turns.
 """
@@ -58,14 +59,14 @@ class Gate:
     def __init__(self, queues: Sequence[Queue], set_mode: Callable[[str], None]) -> None:
         """`set_mode` is told the mode in which the engines are paused, or "" if they run."""
         self.is_closed = False
-        self.pause: Pause | None = None  # while it is closed
+        self.pause: Pause | None = None  # while an order keeps it closed
         self.closings = 0  # it rises with each pause that is counted, and all workers agree on it
         self.misses = 0  # how often the engines may have paused without waiting for this worker
         self._queues, self._set_mode = queues, set_mode
         self._on_their_way: set[Passage] = set()
         self._with_parts_to_come: set[Passage] = set()
         self._places: Places[_Holding] = Places()
-        self._is_shut_down = self._is_counted = False
+        self._is_shut_down = self._is_counted = self._is_suspected = False
 
     @property
     def held(self) -> int:
@@ -96,8 +97,18 @@ class Gate:
 
     def open(self) -> None:
         self._set_mode("")
-        self.is_closed = self._is_counted = False
+        self.is_closed, self._is_counted = self._is_suspected, False
         self.pause = None
+        self._release()
+
+    def suspect_pause(self, is_suspected: bool) -> None:
+        """This worker is cut off, and finds the engines paused; or that has ended."""
+        self._is_suspected = is_suspected
+        if self.pause:
+            return
+        self.is_closed = is_suspected
+        for queue in self._queues if is_suspected else ():
+            queue.send_back(lambda one: not one.constraints.began_on, Reason.PAUSE)
         self._release()
 
     def note_missed_pause(self) -> None:

@@ -41,7 +41,7 @@ class Gates:
             if holding := [order for order in ours if order.in_force]:
                 self._close(state, holding)
             self._count(state, ours)
-            if state.agreed.gate.is_closed and not holding:
+            if state.agreed.gate.pause and not holding:
                 # A state file had a pause that has since ended, and no request has come yet.
                 if self._doors.touch(clock.now()) is Touch.STARTING:
                     state.agreed.gate.open()
@@ -77,7 +77,7 @@ class Gates:
             opening.cancel()
         gate, membership = state.agreed.gate, state.local.membership
         is_news = any(self._followed.get(order.key) != order.stamp for order in holding)
-        if gate.is_closed and not (is_news or opening):
+        if gate.pause and not (is_news or opening):
             return
         for order in sorted(holding, key=lambda order: order.stamp):
             pause = order.pause or Pause()
@@ -112,10 +112,17 @@ class Gates:
 
         if (state := deployment.state) not in self._opening:
             latest = max(ended, key=lambda order: order.stamp, default=None)
-            are_resumed = latest is not None and latest.stage is Stage.RESUMED
-            self._opening[state] = spawn(_open(deployment, are_resumed))
+            is_back = bool(latest and latest.stage is Stage.RESUMED and self._has_members(state))
+            self._opening[state] = spawn(_open(deployment, is_back))
             self._opening[state].add_done_callback(forget)
         return self._opening[state]
+
+    def _has_members(self, state: DeploymentState) -> bool:
+        """After a restart they may have yet to register."""
+        pause, rosters = state.agreed.gate.pause, [one.local.roster for one in self._deployments]
+        paused = pause.addresses() if pause else ()
+        is_any_away = any(not any(roster.find(at) for roster in rosters) for at in paused)
+        return is_any_away or bool(state.local.membership.endpoints())
 
 
 def _concerning(state: DeploymentState, pauses: list[Order]) -> list[Order]:
@@ -134,15 +141,14 @@ def _is_clear(state: DeploymentState) -> bool:
     return state.agreed.gate.is_clear and not len(state.local.leases)
 
 
-async def _open(deployment: Deployment, are_resumed: bool) -> None:
+async def _open(deployment: Deployment, expects_members: bool) -> None:
     state, gate, local = deployment.state, deployment.agreed.gate, deployment.local
     members = local.membership.endpoints()
     await asyncio.gather(*(local.prober.probe(one) for one in members if one.lifecycle.answers))
     deadline = clock.now() + _TIME_TO_RETURN
-    if are_resumed and (members or (gate.pause and gate.pause.members)):
-        while deployment.catalog.why_not_serving() and clock.now() < deadline:
-            await asyncio.sleep(_POLL)
-    if gate.is_closed:
+    while expects_members and deployment.catalog.why_not_serving() and clock.now() < deadline:
+        await asyncio.sleep(_POLL)
+    if gate.pause:
         # Members that a reload has dropped may still have the old weights.
         local.membership.let_go(
             [*state.summed.prefillers.pool.dropped, *state.summed.decoders.pool.dropped]
