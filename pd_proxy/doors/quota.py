@@ -28,6 +28,9 @@ class Keeper(Protocol):
     def look(self, now: float) -> None:
         """Void all quotas, if we have been out of touch."""
 
+    def was_frozen_since(self, since: float, now: float) -> bool:
+        """Say whether the others may have given us up meanwhile."""
+
     def note_change(self, quota: "Quota") -> None: ...
 
     def ask(self, quota: "Quota", slot: "Slot", now: float) -> None:
@@ -56,6 +59,11 @@ class Slot:
             await self._settled.wait()
         return self.is_granted
 
+    def may_be_lost(self, now: float) -> bool:
+        """Say whether we were frozen for so long that another worker may have it now."""
+        quota = self._quota
+        return bool(quota and quota.limit and quota._keeper.was_frozen_since(self.since, now))
+
     def release(self) -> None:
         quota, self._quota = self._quota, None
         if quota:
@@ -75,7 +83,7 @@ class Quota:
         self.used = self.asked = 0  # by our own requests
         self.held = self.usable = 0
         self.waiting: dict[Slot, None] = {}
-        self.on_change: Callable[[], None] = lambda: None  # of `taken`
+        self._on_change: Callable[[], None] = lambda: None  # of `taken`
         self._keeper = keeper
         self._elsewhere = 0  # the slots that we could not get
         self._peak = self._last_peak = 0  # of what we have needed
@@ -99,10 +107,10 @@ class Quota:
             self._keeper.note_change(self)
             if not limit:
                 self._grant(list(self.waiting))
-            self.on_change()
+            self._on_change()
 
     def watch(self, on_change: Callable[[], None]) -> None:
-        self.on_change = on_change
+        self._on_change = on_change
 
     def take(self, count: int, now: float, patience: float = _LONGEST_WAIT) -> Slot:
         slot = Slot(self, count, now, now + patience)
@@ -116,7 +124,7 @@ class Quota:
             else:
                 self.used, slot.is_granted = self.used + count, True
                 self._keeper.note_change(self)
-        self.on_change()
+        self._on_change()
         return slot
 
     # The rest is for `Slot` and `Quotas`.
@@ -129,7 +137,7 @@ class Quota:
             del self.waiting[slot]
         if self.limit:
             self._keeper.note_change(self)
-        self.on_change()
+        self._on_change()
 
     def add_waiting(self, slot: Slot, asked_at: int) -> None:
         self.waiting[slot], slot.asked_at = None, asked_at
@@ -187,7 +195,7 @@ class Quota:
         """Return whether that has made room."""
         before, self._elsewhere = self._elsewhere, slots
         if slots != before:
-            self.on_change()
+            self._on_change()
         return slots < before
 
     def add_elsewhere(self, slots: int) -> bool:

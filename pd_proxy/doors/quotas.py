@@ -23,7 +23,7 @@ from pd_proxy.doors.holdings import Holding, Holdings, Outlook
 from pd_proxy.doors.messages import Worker
 from pd_proxy.doors.parts import Part
 from pd_proxy.doors.quota import Quota, Slot
-from pd_proxy.doors.touch import Touch
+from pd_proxy.doors.touch import FRESH_FOR, Touch
 from pd_proxy.doors.view import View
 
 _SILENT_AFTER = 0.3
@@ -49,8 +49,10 @@ class Quotas(Part[Holding]):
         self._subscribers: list[Callable[[], None]] = []
         self._stakes: dict[int, Stake] = {}  # those that we list
         self._touch = Touch.STARTING
+        self._spoke_at, self._thawed_at = math.inf, -math.inf
         self._number, self._holds_more = 0, False
-        self._stored: list[Holding] | None = None  # our door's latest that the store has published
+        self._published: list[Holding] = []  # our latest snapshot that came back through the store
+        self._last_of_door: list[Holding] | None = None  # from when we lost the store
 
         # The keys to look at: for the next snapshot, at the next review, and when one is back.
         self._changed: set[int] = set()
@@ -78,13 +80,23 @@ class Quotas(Part[Holding]):
     # What a quota calls.
 
     def look(self, now: float) -> None:
+        if now > self._spoke_at + FRESH_FOR:
+            self._spoke_at = self._thawed_at = now
         if (touch := self._view.touch(now)) is self._touch:
             return
         before, self._touch = self._touch, touch
         if touch is Touch.WAKING or before is Touch.CUT_OFF:
             for quota in self._quotas.values():
                 quota.void()
+        if touch is Touch.CURRENT:
+            self._last_of_door = None
+        elif touch is Touch.CUT_OFF and self._last_of_door is None:
+            self._last_of_door = self._published + self._others.of_door()
         self._set_reach(self._others.silent)
+
+    def was_frozen_since(self, since: float, now: float) -> bool:
+        self.look(now)
+        return since < self._thawed_at
 
     def note_change(self, quota: Quota) -> None:
         self._changed.add(quota.key)
@@ -104,6 +116,7 @@ class Quotas(Part[Holding]):
 
     def say(self, now: float) -> Holding:
         self.look(now)
+        self._spoke_at = now
         self._note_silence(now)
         for key in self._due(now):
             if (outlook := self._update(key)) and key in self._asking:
@@ -138,7 +151,7 @@ class Quotas(Part[Holding]):
         self.look(now)
         self._asked_back = said.asked_at
         if self._touch is Touch.CURRENT:
-            self._stored = [said, *self._others.of_door()]
+            self._published = [said]
         unconfirmed, self._unconfirmed = self._unconfirmed, set()
         for key in unconfirmed:
             if quota := self._quotas.get(key):
@@ -222,11 +235,7 @@ class Quotas(Part[Holding]):
             self._set_reach(silent)
 
     def _set_reach(self, silent: frozenset[str]) -> None:
-        is_cut_off = self._touch is Touch.CUT_OFF
-        if is_cut_off and self._stored is None:
-            # We have started during the outage.
-            self._stored = self._others.of_door()
-        self._others.set_reach(silent, self._stored if is_cut_off else None)
+        self._others.set_reach(silent, self._last_of_door)
         self._is_all_changed = True
 
     def _tell_of_room(self) -> None:

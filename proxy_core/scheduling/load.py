@@ -48,6 +48,9 @@ class Slot(Protocol):
     async def granted(self) -> bool:
         """Wait for it, if another worker has it idle. False means that we cannot have it."""
 
+    def may_be_lost(self, now: float) -> bool:
+        """Say whether we were frozen for so long that another worker may have it now."""
+
     def release(self) -> None: ...
 
 

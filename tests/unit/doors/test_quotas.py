@@ -7,9 +7,10 @@ import pytest
 from msgspec import msgpack
 
 from pd_proxy.doors.division import Stake, divide, places_of
+from pd_proxy.doors.messages import Worker
 from pd_proxy.doors.quotas import Quotas
 from pd_proxy.doors.touch import LOST_AFTER, Touch
-from tests.support.doors import Network
+from tests.support.doors import Network, Node
 
 HURRIED = 0.002  # the step of a network in which every worker speaks at once
 
@@ -17,8 +18,8 @@ HURRIED = 0.002  # the step of a network in which every worker speaks at once
 class Holder:
     """One worker's quotas, and the slots that its requests have taken."""
 
-    def __init__(self, view, limits):
-        self.part, self.quotas, self.slots = Quotas(view, lambda: None, False), {}, []
+    def __init__(self, view, limits, has_siblings):
+        self.part, self.quotas, self.slots = Quotas(view, lambda: None, has_siblings), {}, []
         view.add(self.part)
         self.configure(limits)
 
@@ -40,12 +41,32 @@ class Holder:
 
 
 class Service(Network):
-    def __init__(self, workers, limits, **faults):
-        super().__init__(lambda view: Holder(view, self.limits), **faults)
-        self.limits = limits
-        for _ in range(workers):
-            self.start()
+    """Doors of so many `siblings` each, which hear each other even while they are cut off."""
+
+    def __init__(self, doors, limits, siblings=1, **faults):
+        super().__init__(lambda view: Holder(view, limits, siblings > 1), **faults)
+        self.limits, self._has_siblings = limits, siblings > 1
+        for _ in range(doors):
+            first = self.start()
+            for _ in range(siblings - 1):
+                self.start_beside(first)
         self.run(1)
+
+    def start_beside(self, sibling):
+        self.nodes.append(
+            node := Node(Worker(f"{sibling.view.me.door_id}{len(self.nodes):08}", ""))
+        )
+        node.state = self._set_up(node.view)
+        self.reconnect(node)
+
+    def _say(self, node, end=None):
+        if node.is_connected or not self._has_siblings:
+            super()._say(node, end)
+        elif snapshot := node.view.say(node.number + 1, self.now):
+            node.number += 1
+            for one in self.nodes:
+                if one.view.me.door_id == node.view.me.door_id:
+                    one.inbox.append((self._arrival(), node.number, snapshot))
 
     def take(self, node, name="x", count=1):
         slot = node.state.quotas[name].take(count, self.now)
@@ -115,7 +136,7 @@ def test_no_limit_is_ever_exceeded_and_each_can_be_used_whole_afterwards(seed):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_limits_are_kept_while_the_store_is_down_for_all(seed):
-    service = Service(3, {"x": 2, "y": 9}, seed=seed, delay=0.01)
+    service = Service(3, {"x": 2, "y": 9}, siblings=1 + seed % 2, seed=seed, delay=0.01)
     for _ in range(2):
         service.run_checked(service.random.uniform(0.5, 1.5))
         for node in service.nodes:
@@ -209,10 +230,15 @@ def test_a_request_waits_for_a_dead_workers_idle_slots_which_count_as_taken_mean
 def test_a_worker_that_wakes_does_not_use_the_quota_that_it_had():
     service = Service(2, {"x": 4})
     sleeper, other = service.nodes
+    reserved = service.take(sleeper)
+    service.run(LOST_AFTER)
+    assert not reserved.may_be_lost(service.now)
     sleeper.is_frozen = True
     service.run(LOST_AFTER + 1)
     assert service.gets(other, 4) == 4
     sleeper.is_frozen = False
+    assert reserved.may_be_lost(service.now)
+    sleeper.state.release(reserved)
     assert service.gets(sleeper, 1, within=1) == 0
     other.state.release_all()
     assert service.gets(sleeper, 4) == 4
@@ -234,6 +260,15 @@ def test_a_door_that_is_cut_off_keeps_its_last_share_and_the_excess_drains_when_
         assert service.gets(node, 1, within=1) == 0
     other.state.release_all()
     assert service.gets(lonely, 4) == 3
+
+
+def test_siblings_that_are_cut_off_pass_their_doors_share_among_themselves():
+    service = Service(2, {"x": 6}, siblings=3)
+    for node in (siblings := service.nodes[:3]):
+        service.cut_off(node)
+    for node in siblings:
+        assert service.gets(node, 6, within=1) == 3
+        node.state.release_all()
 
 
 def test_a_reload_changes_the_limit_and_counts_the_requests_that_are_open():
