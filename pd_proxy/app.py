@@ -133,7 +133,7 @@ class PdProxy:
     def status(self, why_not_serving: str) -> PdStatus:
         config = self.reloader.status if self._shared.settings.config else None
         own = self._status.build(why_not_serving, config)
-        return replace(own, findings=self._overview.findings({}))
+        return replace(own, findings=self._overview.findings())
 
     def series(self, status: PdStatus) -> Iterator[Metric]:
         yield from series.of_status(status)

@@ -20,7 +20,7 @@ _MAY_DIFFER = {
 _OF_THE_DOOR = sorted(options_of(Settings).keys() - PER_DEPLOYMENT - _MAY_DIFFER)
 _OF_A_DEPLOYMENT = sorted(options_of(Settings).keys() & PER_DEPLOYMENT)
 _OF_A_TENANT = sorted(options_of(TenantSettings).keys() - _MAY_DIFFER)
-_MOST_NAMED = 20
+_MOST_NAMED, _MOST_COMPARED = 20, 64
 
 
 class SettingDigests:
@@ -32,13 +32,17 @@ class SettingDigests:
             name: _digest(secret, name, value) for name, value in _settings(current, at_start)
         }
         self.of_all = _digest(secret, "", list(self.by_name.items()))
+        # By another door's digest of all, so that it sends its thousands of digests only once.
+        self.differences: dict[bytes, list[str]] = {self.of_all: []}
 
-    def differences(self, theirs: dict[str, bytes]) -> list[str]:
+    def compare(self, of_all: bytes, by_name: dict[str, bytes]) -> None:
         """A deployment or a tenant that only one door has is named once, and not for each key."""
-        ours = self.by_name
-        names = {name for name, _ in ours.items() ^ theirs.items()}
-        absent = ours.keys() ^ theirs.keys()
-        return sorted(name for name in names if name.rpartition(".")[0] not in absent)[:_MOST_NAMED]
+        names = {name for name, _ in self.by_name.items() ^ by_name.items()}
+        absent = self.by_name.keys() ^ by_name.keys()
+        if len(self.differences) > _MOST_COMPARED:
+            self.differences = {self.of_all: []}
+        named = sorted(name for name in names if name.rpartition(".")[0] not in absent)
+        self.differences[of_all] = named[:_MOST_NAMED]
 
 
 def _settings(current: Configuration, at_start: Settings) -> Iterator[tuple[str, object]]:

@@ -1,7 +1,7 @@
 """Gathers the status of the whole service, and gives other workers our part of theirs."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -25,13 +25,13 @@ from registry import clock
 
 
 class _Question(Struct):
-    settings: bytes  # the asker's digest of them all
+    known_settings: list[bytes]  # those that the asker has compared with its own
     with_past: bool
 
 
 class _Answer(Struct):
     figures: WorkerFigures
-    settings: dict[str, bytes]  # empty if they are the asker's
+    settings: tuple[bytes, dict[str, bytes]] | None  # their digests, unless the asker knows them
 
 
 _STATUS = Call("status", _Question, _Answer)
@@ -68,11 +68,13 @@ class Overview:
         if self._metrics:
             self._metrics.close()
 
-    def findings(self, differs: Mapping[Worker, list[str]]) -> list[Finding]:
+    def findings(self) -> list[Finding]:
         """Return what this worker knows to be wrong with the doors, without asking any."""
         doors, now, store = self._doors, clock.now(), self._store()
-        found = [*roll.of_the_store(store), *roll.of_strangers(doors.unreadable.logged_at, now)]
-        found += self._roll.findings(differs, now)
+        found = [*roll.of_the_store(store, doors.touch(now))]
+        if doors.is_shared:
+            found += roll.of_strangers(doors.unreadable.logged_at, now)
+            found += self._roll.findings(self._digests().differences, now)
         # The requests of a door that we cannot hear look like a stranger's.
         if not any(one.kind in ("store", "door_lost") for one in found):
             for one in self._fleet.deployments:
@@ -80,45 +82,43 @@ class Overview:
         return found
 
     async def status(self, build_own: Callable[[], PdStatus], with_history: bool) -> PdStatus:
-        answers = await self._answers(with_history) if self._doors.is_shared else {}
+        theirs = await self._gather(with_history) if self._doors.is_shared else {}
         own = build_own()
         if with_history:
-            pasts = [self._observer.past(), *(one.figures.past for one in answers.values())]
+            pasts = [self._observer.past(), *(one.past for one in theirs.values())]
             own = replace(own, history=history(pasts))
-        return self._joined(own, answers) if self._doors.is_shared else own
+        return self._joined(own, theirs) if self._doors.is_shared else own
 
     async def metrics(self) -> Iterable[Metric]:
         return await self._metrics.collect() if self._metrics else self._observer.registry.collect()
 
-    def _joined(self, own: PdStatus, answers: dict[Worker, _Answer]) -> PdStatus:
-        theirs = {worker: one.figures for worker, one in answers.items()}
+    def _joined(self, own: PdStatus, theirs: dict[Worker, WorkerFigures]) -> PdStatus:
         figures = {self._doors.me: figures_of(own, self._observer, self._secret, False)} | theirs
         by_door: dict[str, list[WorkerFigures]] = {}
         for worker, its in figures.items():
             by_door.setdefault(worker.door_id, []).append(its)
-        differences = self._digests().differences
-        differs = {
-            worker: differences(it.settings) for worker, it in answers.items() if it.settings
-        }
-        doors = self._roll.doors(figures, differs, clock.now())
+        doors = self._roll.doors(figures, self._digests().differences, clock.now())
         views = self._roll.of_views(own.members, theirs)
         return replace(
             summed(own, list(by_door.values()), self._secret),
             doors=doors,
             store=self._store(),
-            findings=[*self.findings(differs), *roll.of_gaps(doors), *views],
+            findings=[*own.findings, *roll.of_gaps(doors), *views],
         )
 
-    async def _answers(self, with_past: bool) -> dict[Worker, _Answer]:
+    async def _gather(self, with_past: bool) -> dict[Worker, WorkerFigures]:
         self._wanting_past += with_past
         try:
             return await self._poll.answers()
         finally:
             self._wanting_past -= with_past
 
-    async def _ask(self, worker: Worker) -> _Answer | None:
-        question = _Question(self._digests().of_all, self._wanting_past > 0)
-        return (await self._doors.ask(_STATUS, question, worker.id)).by_worker.get(worker)
+    async def _ask(self, worker: Worker) -> WorkerFigures | None:
+        question = _Question(list(self._digests().differences), self._wanting_past > 0)
+        answer = (await self._doors.ask(_STATUS, question, worker.id)).by_worker.get(worker)
+        if answer and answer.settings:
+            self._digests().compare(*answer.settings)
+        return answer.figures if answer else None
 
     async def _answer(self, asker: Worker, question: _Question) -> _Answer:
         me, digests = self._doors.me, self._digests()
@@ -127,11 +127,12 @@ class Overview:
         # What siblings say to each other never enters the store.
         if asker.door_id != me.door_id:
             figures = for_another_door(figures, me.door)
-        return _Answer(figures, {} if question.settings == digests.of_all else digests.by_name)
+        is_known = digests.of_all in question.known_settings
+        return _Answer(figures, None if is_known else (digests.of_all, digests.by_name))
 
     def _outline(self, now: float) -> Outline:
         return Outline(
-            self._digests().of_all if self._doors.is_shared else b"",
+            self._digests().of_all,
             self._exchanges.draining,
             now < self._replaced_at + roll.REPORTED_FOR,
         )

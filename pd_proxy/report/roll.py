@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from pd_proxy.doors.messages import Worker
 from pd_proxy.doors.parts import Part
+from pd_proxy.doors.touch import Touch
 from pd_proxy.doors.view import View
 from pd_proxy.report.figures import WorkerFigures, member_key
 from pd_proxy.report.findings import FAULT, WARNING
@@ -19,6 +20,9 @@ DOOR_KINDS = "store", "door_lost", "config", "cluster_key", "release", "worker",
 # A lost door may come back under another name, so a finding reports it only for this long.
 REPORTED_FOR = 600.0
 _STRANGERS_REPORTED_FOR = 30.0
+
+# The names of the settings that differ from ours, by another worker's digest of them all.
+Differences = Mapping[bytes, list[str]]
 
 
 class Outline(Struct, frozen=True, array_like=True):
@@ -53,14 +57,14 @@ class Roll(Part[Outline]):
     def doors(
         self,
         figures: Mapping[Worker, WorkerFigures],
-        differs: Mapping[Worker, list[str]],
+        differences: Differences,
         now: float,
     ) -> list[DoorStatus]:
-        """The mappings have the workers that have answered."""
+        """`figures` has the workers that have answered."""
         me, outlines, lost = self._view.me, self._outlines(now), self._lost(now)
         doors = []
         # One that has answered may have left since.
-        for workers in by_door({me, *self._view.others, *lost, *figures}):
+        for workers in _by_door({me, *self._view.others, *lost, *figures}):
             first, answers = workers[0], [figures[one] for one in workers if one in figures]
             recent = summary([one.recent for one in answers])
             door = DoorStatus(
@@ -74,31 +78,31 @@ class Roll(Part[Outline]):
                 loop_lag_ms=recent.loop_lag_ms,
                 draining=any(outlines[one].is_draining for one in workers if one in outlines),
                 lost=all(one in lost for one in workers),
-                differs=sorted({name for one in workers for name in differs.get(one, ())}),
+                differs=_differing(workers, outlines, differences),
             )
             doors.append(door)
         return doors
 
-    def findings(self, differs: Mapping[Worker, list[str]], now: float) -> Iterator[Finding]:
+    def findings(self, differences: Differences, now: float) -> Iterator[Finding]:
         outlines, lost = self._outlines(now), self._lost(now)
         live = {one.door_id for one in outlines}
         cure = (
             "look at its process, and at its way to the store. If it still serves, it misses admin "
             "changes, and limits may be exceeded by its share"
         )
-        for workers in by_door(one for one in lost if one.door_id not in live):
+        for workers in _by_door(one for one in lost if one.door_id not in live):
             if min(lost[one] for one in workers) < REPORTED_FOR:
                 name = workers[0].door
                 problem = f"the front door {name} has fallen silent, and these figures lack it"
                 yield Finding(WARNING, "door_lost", name, problem, cure)
         ours = outlines[self._view.me].settings
-        for workers in by_door(one for one, said in outlines.items() if said.settings != ours):
-            names = ", ".join(sorted({name for one in workers for name in differs.get(one, ())}))
+        for workers in _by_door(one for one, said in outlines.items() if said.settings != ours):
+            names = ", ".join(_differing(workers, outlines, differences))
             problem = f"{self._who(workers[0])} has other settings than this one"
             cure = "give all front doors the same config, and reload or restart them"
             problem += f": {names}" if names else ""
             yield Finding(WARNING, "config", workers[0].door, problem, cure)
-        for workers in by_door(one for one, said in outlines.items() if said.is_replacement):
+        for workers in _by_door(one for one, said in outlines.items() if said.is_replacement):
             name, numbers = workers[0].door, ", ".join(str(one.number) for one in workers)
             problem = f"the front door {name} has replaced a worker that died (number {numbers})"
             yield Finding(WARNING, "worker", name, problem, "look at that front door's log")
@@ -133,16 +137,26 @@ class Roll(Part[Outline]):
         )
 
 
-def by_door(workers: Iterable[Worker]) -> list[list[Worker]]:
+def _differing(
+    workers: list[Worker], outlines: Mapping[Worker, Outline], differences: Differences
+) -> list[str]:
+    digests = (outlines[one].settings for one in workers if one in outlines)
+    return sorted({name for digest in digests for name in differences.get(digest, ())})
+
+
+def _by_door(workers: Iterable[Worker]) -> list[list[Worker]]:
     doors = defaultdict[str, list[Worker]](list)
     for worker in sorted(workers, key=lambda one: (one.door, one.number)):
         doors[worker.door_id].append(worker)
     return list(doors.values())
 
 
-def of_the_store(store: StoreStatus | None) -> Iterator[Finding]:
+def of_the_store(store: StoreStatus | None, touch: Touch) -> Iterator[Finding]:
     if store and not store.reachable:
-        problem = f"{store.error}. Requests go on within the limits, but admin changes are refused"
+        effect = "Requests go on within the limits, but admin changes are refused"
+        if touch is Touch.STARTING:
+            effect = "Requests and admin changes are refused until it has been read once"
+        problem = f"{store.error}. {effect}"
         cure = "look at the store, and at the network between it and this front door"
         yield Finding(FAULT, "store", "", problem, cure)
 

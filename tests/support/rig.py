@@ -294,7 +294,12 @@ class Rig:
         """
         running = [proxy for proxy in self._proxies if proxy.task]
         statuses = [await proxy.until_status(nothing_is_open) for proxy in running]
-        recoveries = [status["recovery"] for status in statuses if status["proxy"] == "pd"]
+        # Front doors that act as one all report the same sums.
+        recoveries = {
+            frozenset(door["id"] for door in status["doors"]) or number: status["recovery"]
+            for number, status in enumerate(statuses)
+            if status["proxy"] == "pd"
+        }.values()
         if recoveries and len(running) == len(self._proxies):
             stranded = sum(recovery["kv_stranded"] for recovery in recoveries)
             await until(lambda: self._kv_left_behind() <= stranded)

@@ -7,6 +7,7 @@ import pytest
 from playwright.async_api import async_playwright, expect
 
 from tests.support.cluster import start_cluster
+from tests.support.doors import start_doors
 from tests.support.waiting import until
 from tests.system.views import large_cluster, many_tenants, mixed_fleet
 from tests.system.views.conftest import HOSTILE
@@ -168,6 +169,15 @@ async def test_a_large_cluster_has_its_trouble_first_even_in_a_narrow_window(rig
     await expect(page.get_by_text("down: connection refused")).to_be_visible()
     assert await page.evaluate("document.documentElement.scrollWidth") <= 360
     await page.unroute_all(behavior="ignoreErrors")
+
+
+async def test_the_front_doors_and_one_that_differs(rig, store, visit):
+    a, _ = await start_doors(rig, store.flags, (*store.flags, "--preempt"))
+    page = await visit(a)
+    await expect(page.locator(".doors")).to_contain_text(f"store {store.url}reachable")
+    await expect(page.locator(".front-door", has_text="this one")).to_contain_text(f":{a.port}")
+    await expect(page.locator(".front-door", has_not_text="this one")).to_contain_text("preempt")
+    await expect(page.locator(".findings")).to_contain_text("other settings than this one: preempt")
 
 
 async def test_tenants_and_a_suspension(rig, pd_with_tenants, visit):

@@ -8,14 +8,18 @@ import pytest
 from msgspec import msgpack
 
 from pd_proxy.doors.messages import Worker
+from pd_proxy.report.figures import figures_of, for_another_door
 from pd_proxy.report.polling import PATIENCE, Poll
+from pd_proxy.report.sums import summed
 from pd_proxy.report.tally import Sheet, Tally, joined
+from proxy_core.observe.observer import Observer
 from proxy_core.observe.recent import ChartData, RecentWindow, Sample, Totals, history, summary
 from proxy_core.observe.series import counter, gauge
+from proxy_core.status import DeploymentStatus, Finding, PdStatus, UsageLogStatus
 from registry import clock
 
 
-def figures_of(times):
+def window_of(times):
     window = RecentWindow()
     for number, seconds in enumerate(times):
         window.note(Sample(10 * number / len(times), seconds, None, {}))
@@ -30,14 +34,14 @@ def test_percentiles_are_those_of_all_workers_streams_together(seed):
         for scale in (0.02, 0.1, 3)
     ]
     together = sorted(seconds for times in workers for seconds in times)
-    merged = summary([figures_of(times) for times in workers]).first_token_ms
+    merged = summary([window_of(times) for times in workers]).first_token_ms
     for share, ms in ((50, merged.p50), (99, merged.p99)):
         exact = together[math.ceil(share * len(together) / 100) - 1]
         assert ms == pytest.approx(1000 * exact, rel=0.02)
 
 
 def test_a_worker_that_cannot_keep_all_its_samples_still_outweighs_the_rest():
-    workers = [figures_of([0.01] * 10_000), figures_of([1] * 2000), figures_of([1] * 2000)]
+    workers = [window_of([0.01] * 10_000), window_of([1] * 2000), window_of([1] * 2000)]
     assert summary(workers).first_token_ms.p50 == 10
 
 
@@ -52,6 +56,25 @@ def test_the_history_adds_a_young_worker_only_where_it_has_lived():
     rates = {one.seconds_ago: one.requests_per_second for one in history([past(79.25), past(0)])}
     assert {rate for ago, rate in rates.items() if 24 <= ago <= 90} == {4}
     assert {rate for ago, rate in rates.items() if ago <= 16} == {8}
+
+
+def test_findings_are_not_repeated_and_no_error_text_leaves_its_door():
+    def status(*members, **more):
+        findings = [Finding("fault", "no_hand_off", member, "", "") for member in members]
+        deployments = [DeploymentStatus(name="default", findings=findings)]
+        return PdStatus(serving=True, members=[], deployments=deployments, **more)
+
+    def figures(status):
+        return figures_of(status, Observer(int, True, None), b"secret", with_past=False)
+
+    own = status("p", usage_log=UsageLogStatus(unwritten=2))
+    other = status("p", "q", usage_log=UsageLogStatus(5, 0, "private"), state_error="private")
+    sent = for_another_door(figures(other), "b")
+    assert b"private" not in msgpack.encode(sent)
+    whole = summed(own, [[figures(own)] * 2, [sent] * 2], b"secret")
+    assert [finding.member for finding in whole.deployments[0].findings] == ["p", "q"]
+    assert whole.usage_log.unwritten == 7  # a door's workers have one log
+    assert "the front door b" in whole.state_error
 
 
 class Process:
