@@ -30,8 +30,14 @@ from registry.counter import ThrottledCounter
 log = logging.getLogger(__name__)
 
 TICK = 0.05
+# Everyone hears every tick. So a large service ticks more slowly, and says more each time.
+_TICK_FOR_EACH_WORKER, _LONGEST_TICK = 0.005, 0.2
 # However often we are hurried, this much time lies between two snapshots.
 SHORTEST_GAP = 0.002
+
+
+def tick_among(workers: int) -> float:
+    return min(max(TICK, workers * _TICK_FOR_EACH_WORKER), _LONGEST_TICK)
 
 
 class Doors:
@@ -175,8 +181,8 @@ class Doors:
             self._tell_news()
 
     def disconnect(self, why: str) -> None:
+        self._is_urgent |= self.view.contact.is_connected
         self.view.contact.note_disconnected(why)
-        self._is_urgent = True
         self.hurry()
 
     def _hear(self, envelope: Envelope) -> None:
@@ -210,7 +216,7 @@ class Doors:
 
     def _tick(self) -> None:
         self._sent_at = clock.now()
-        self._tick_at(self._sent_at + TICK)
+        self._tick_at(self._sent_at + tick_among(len(self.others) + 1))
         if self._carrier:
             self._send_all(self._carrier)
         self._tell_news()

@@ -82,15 +82,16 @@ class Store:
             await asyncio.wait_for(self._is_idle.wait(), _TIMEOUT if self._is_connected else 0)
 
     async def run(self, hearer: Hearer) -> None:
-        last_why = ""
+        is_known = False  # that the store is out of reach
         while True:
             try:
                 await self._serve(hearer)
             except* self._errors as errors:
                 why = f"the store {self._name} is out of reach: {_cause(errors.exceptions[0])}"
-                if self._is_connected or why != last_why:
-                    log.warning("%s", last_why := why)
-                    hearer.disconnect(why)
+                if self._is_connected or not is_known:
+                    log.warning("%s", why)
+                is_known = True
+                hearer.disconnect(why)
             finally:
                 self._is_connected, self._posts, self._deletions = False, [], []
                 await self._client.connection_pool.disconnect()
