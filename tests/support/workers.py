@@ -14,7 +14,7 @@ from pathlib import Path
 import aiohttp
 import psutil
 
-from lockstep_cli.local_cluster import free_port
+from lockstep_cli.local_cluster import _end_with_parent, free_port
 from tests.support.rig import _FOR_OPERATORS, Client, bearer
 from tests.support.waiting import until
 
@@ -45,7 +45,13 @@ class DoorProcess(Client):
     def launch(self):
         with self._log.open("ab") as log:
             command = [sys.executable, "-m", "pd_proxy", *self.flags]
-            self.process = subprocess.Popen(command, stderr=log, cwd=ROOT, start_new_session=True)
+            self.process = subprocess.Popen(
+                command,
+                stderr=log,
+                cwd=ROOT,
+                start_new_session=True,
+                preexec_fn=_end_with_parent if sys.platform == "linux" else None,
+            )
 
     async def start(self):
         """Wait until it answers, which it does once all its workers are ready."""
