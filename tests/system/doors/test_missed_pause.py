@@ -11,7 +11,7 @@ from tests.support.replies import question, right_text, words
 from tests.support.rig import COMPLETIONS, PATIENT
 from tests.support.waiting import until
 from tests.system.doors.test_salts import doors_up, engines, frozen_process, load_weights
-from tests.system.fleet.parts import all_up
+from tests.system.fleet.parts import all_up, until_held
 
 TEXT = words(600)
 
@@ -72,10 +72,12 @@ async def test_the_weights_change_without_two_doors(rig, processes, store, tmp_p
         wire.cut()
         with frozen_process(frozen):
             assert (await near.post(b"", "/pause?mode=abort", timeout=PATIENT)).status == 200
+            held = [one.ask(far) for one in deployments]
+            await until_held(far, len(held))
             for one in deployments:
                 await load_weights(1, one.prefiller, one.decoder)
             assert (await near.post(b"", "/resume", timeout=PATIENT)).status == 200
-        for posting in prefilled:
+        for posting in (*prefilled, *held):
             assert (await posting).texts == [right_text(TEXT, 9, 1)]
         for posting in streams:
             assert "error" in (await posting).events[-1]
