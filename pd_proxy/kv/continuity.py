@@ -6,7 +6,8 @@ without it, and yet it has to go on serving. So:
 1. The others do not go on without a worker that is in touch with them.
 2. If they do go on without one, /pause answers only after the engines have been paused for
    `PAUSE_LASTS`. No weights change before that answer.
-3. So being in touch, or finding the engines running, vouches for the weights for a while.
+3. So being in touch, or finding the engines running, vouches for the weights for a while. That
+   ends at once if they are all found paused, since the others may not know of this worker.
 4. A worker that is no longer vouched for must wait. Once it is in touch again, its gate knows
    whether there was a pause.
 5. If it finds the engines running before that, it assumes that there was one. Until it is in touch
@@ -47,6 +48,9 @@ class Continuity:
             return False
         self._vouched_until, self.private_name = now + _VOUCHED_FOR, ""
         return True
+
+    def note_paused(self, now: float) -> None:
+        self._vouched_until = min(self._vouched_until, now)
 
     def note_running(self, at: float, now: float) -> None:
         """`at` is when the engines were last found running."""

@@ -31,7 +31,10 @@ class PauseWatch:
         self._is_away = not is_in_touch and self._contact.touch(now) is not Touch.STARTING
         if self._is_away:
             members = local.membership.endpoints()
-            self.continuity.note_running(last_running(members, now), now)
+            if any(map(_is_paused, members)) and not any(m.lifecycle.can_serve for m in members):
+                self.continuity.note_paused(now)
+            else:
+                self.continuity.note_running(last_running(members, now), now)
             if now > self._probed_at + _PROBE_INTERVAL:
                 self._probed_at = now
                 for member in members:
@@ -39,14 +42,14 @@ class PauseWatch:
         self._hold_if_paused()
 
     def _hold_if_paused(self) -> None:
-        if (must_hold := self._is_away and self._is_paused()) != self._is_holding:
+        if (must_hold := self._is_away and self._is_held_up()) != self._is_holding:
             self._is_holding = must_hold
             if must_hold:
                 why = "its engines are paused, and we lack the shared state"
                 log.warning("deployment %s holds its requests: %s", self._state.name, why)
             self._state.agreed.gate.suspect_pause(must_hold)
 
-    def _is_paused(self) -> bool:
+    def _is_held_up(self) -> bool:
         """Engines may be restarted during a pause, so it lasts until they serve again."""
         members = self._state.local.membership.endpoints()
         if not (self._is_holding or any(map(_may_be_paused, members))):
@@ -55,11 +58,12 @@ class PauseWatch:
         return any(one.catalog.why_not_serving() for one in ours)
 
 
+def _is_paused(member: Endpoint) -> bool:
+    """A DP proxy says so only in words."""
+    return not member.lifecycle.can_serve and "paused" in member.lifecycle.reason
+
+
 def _may_be_paused(member: Endpoint) -> bool:
-    lifecycle = member.lifecycle
-    if lifecycle.can_serve:
-        return False
-    # A DP proxy gives its reason only in its heartbeats, and in words.
-    if member.is_node and not member.heartbeat:
-        return lifecycle.answers and not lifecycle.is_up
-    return "paused" in lifecycle.reason
+    """A DP proxy that sends us no heartbeats gives no reason for failing a probe."""
+    is_unexplained = member.is_node and not (member.heartbeat or member.lifecycle.is_up)
+    return _is_paused(member) or (is_unexplained and member.lifecycle.answers)

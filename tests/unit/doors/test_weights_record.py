@@ -157,6 +157,15 @@ def test_a_worker_without_the_store_assumes_a_pause_that_it_cannot_rule_out(is_f
     assert (worker.misses, continuity.private_name) == (1, "")
 
 
+def test_a_pause_that_is_seen_counts_however_short_it_is():
+    net, node = service(1)
+    net.cut_off(node)
+    node.state.continuity.note_paused(net.now)
+    node.state.running_at = net.now
+    net.run(0.1)
+    assert node.state.misses == 1
+
+
 def test_a_worker_that_wakes_with_the_store_leaves_the_question_to_its_gate():
     net, node = service(1)
     node.is_frozen = True
