@@ -106,7 +106,9 @@ async def test_no_door_finds_what_a_frozen_one_has_let_a_decoder_read_late(rig, 
     posting = frozen.posting(QUESTION)
     await until(lambda: stat([decoder], "open") == [1])
     with frozen_process(frozen):
-        await until(lambda: stat([prefiller], "kv_invalid_reads") + stat([decoder], "open") == [1, 0])
+        await until(
+            lambda: stat([prefiller], "kv_invalid_reads") + stat([decoder], "open") == [1, 0]
+        )
         assert (await other.post(QUESTION)).texts == [right_text(TEXT, 6)]
     assert (await posting).texts == [right_text(TEXT, 6)]
     assert (await other.post(QUESTION)).texts == [right_text(TEXT, 6)]
