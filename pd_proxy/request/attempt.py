@@ -70,6 +70,8 @@ class Attempter:
                         await self.spacing.before_a_leg()
                     if can_miss_pauses:
                         await self.weights.rule_out_missed_pause(request)
+                    if reservation.slot and reservation.slot.may_be_lost(clock.now()):
+                        raise StartOver(Reason.OTHER_DECODER)
                     # 3. Decode, and check that the first output is an answer from the right KV.
                     try:
                         with attributed_to(decode.rank), await decode.open(patch, handoff.lease):
