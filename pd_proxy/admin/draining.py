@@ -50,8 +50,8 @@ def requests_that_need(addresses: Iterable[Address], states: Iterable[Deployment
 
 def reported_by(nodes: Iterable[Endpoint]) -> dict[str, int]:
     # An engine that two deployments share has two endpoints, which report the same.
-    counts, by_address = Counter[str](), {node.address: node for node in nodes if node.heartbeat}
-    for report in (one for node in by_address.values() for one in node.load_reports.values()):
+    counts, loads = Counter[str](), {n.address: n.heartbeat.load for n in nodes if n.heartbeat}
+    for report in (one for load in loads.values() for one in load.values()):
         counts.update({sender: requests for sender, (requests, _) in report.by_sender.items()})
     return dict(+counts)
 

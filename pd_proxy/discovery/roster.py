@@ -245,7 +245,8 @@ class Roster:
 
 def drain_progress(node: Endpoint, rank: Address) -> tuple[bool, int]:
     """Say whether a DP proxy has confirmed its rank's drain, and count the rank's requests."""
-    reports = (it for name, it in node.load_reports.items() if name.split("/")[0] == rank.authority)
+    load = node.heartbeat.load if node.heartbeat else {}
+    reports = (it for name, it in load.items() if name.split("/")[0] == rank.authority)
     requests = sum(count for report in reports for count, _ in report.by_sender.values())
     return _state_of(node, rank) == State.DRAINED, requests
 
