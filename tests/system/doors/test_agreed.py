@@ -180,6 +180,23 @@ async def test_a_pause_waits_for_every_doors_hand_offs_and_any_door_resumes(conf
     assert await are_paused(a, b) == [False, False]
 
 
+async def test_a_pause_whose_door_has_gone_half_way_holds_until_a_resume(configured, rig):
+    engines = prefiller, _ = await rig.sim("prefill"), await rig.sim("decode")
+    a, b = await configured(split(*engines), split(*engines))
+    prefiller.routes.faults.add(Fault("stuck"))
+    begun = b.posting(ASK)
+    await until_requests(prefiller)
+    pausing = a.posting(b"", "/pause")
+    await until(lambda: _all_paused(a, b))
+    pausing.cancel()
+    await a.stop()
+    prefiller.routes.faults.clear()
+    assert (await begun).texts == RIGHT
+    assert (await are_paused(b), paused(engines)) == ([True], [False, False])
+    await b.post(b"", "/resume")
+    assert (await b.post(ASK)).texts == RIGHT
+
+
 async def _all_paused(*doors):
     return all(await are_paused(*doors))
 
@@ -274,8 +291,13 @@ async def test_every_door_reloads_its_own_file(configured, rig):
 
 async def test_workers_agree_and_one_writes_the_state_file(rig, processes):
     engines = drained, _ = await rig.sim("decode"), await rig.sim("decode")
-    door = await processes.pd("--workers", 2, *flags(*engines))
-    await door.until_serving()
+    door = await processes.pd("--workers", 2, *flags(*engines), start=False)
+    # The door was paused while it ran alone.
+    pause = {"pauses": 3, "pause": {"members": [engine.address for engine in engines]}}
+    state_file(rig, door).write_text(json.dumps({"version": 1, "deployments": {"default": pause}}))
+    await door.start()
+    assert await are_paused(door, door) == [True, True]
+    await door.post(b"", "/resume")
     for _ in range(2):
         assert (await change(door, "drain", drained)).json["saved"]
     assert await users(door, *engines) == [False, True]
@@ -285,4 +307,4 @@ async def test_workers_agree_and_one_writes_the_state_file(rig, processes):
     assert (await door.post(b"", "/resume")).json["saved"]
     assert await users(door, *engines) == [False, True]
     kept = json.loads(state_file(rig, door).read_text())["deployments"]["default"]
-    assert (list(kept["drained"]), kept.get("pause")) == ([drained.address], None)
+    assert (list(kept["drained"]), kept["pauses"], "pause" in kept) == ([drained.address], 4, False)
