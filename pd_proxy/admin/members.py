@@ -52,7 +52,7 @@ def _add(change: Change, fleet: Fleet) -> tuple[bool, list[Order]]:
         group = (node.address for one in roster.find(spec.address) for node in roster.group_of(one))
         for address in {spec.address, *group}:
             orders.append(Order(Key(Kind.REMOVE, str(address), scope), False))
-            orders.append(Order(key_of_drain(address, scope, fleet.every), False))
+            orders.append(Order(key_of_drain(address, scope, fleet.deployments), False))
     for spec, node in nodes.items():
         if node:
             node.roster.tell_rank(node.endpoint, spec.address, NodeCommand.RESUME)
@@ -65,7 +65,7 @@ def _drain(change: Change, fleet: Fleet) -> tuple[bool, list[Order]]:
     is_news, orders = not all(endpoint.lifecycle.is_drained for _, endpoint in members), []
     for roster, endpoint in members:
         name = change.rosters[roster]
-        key = key_of_drain(endpoint.address, change.said.deployment, fleet.every)
+        key = key_of_drain(endpoint.address, change.said.deployment, fleet.deployments)
         is_cordoned = fleet.states[name].agreed.cordons.is_drained(endpoint.address)
         if not (is_cordoned and fleet.orders.governing(key)):
             orders.append(Order(key, True, home=name))

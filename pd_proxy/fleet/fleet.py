@@ -46,7 +46,7 @@ class Fleet:
         self.every: Collection[Deployment] = self._latest.values()
         self.doors, self.orders = doors, orders = shared.doors, self.memory.orders
         self.gates = Gates(orders, doors, self.every)
-        self.rosters = Rosters(orders, doors, self.every) if doors.is_shared else None
+        self.rosters = Rosters(orders, doors, lambda: self.deployments) if doors.is_shared else None
         self._wanted: set[str] = set()
         self._tokens_of_the_retired = 0
         self._watchers: list[Callable[[DeploymentState], None]] = []

@@ -5,7 +5,7 @@ the deployment in which the order's writer had it.
 """
 
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from weakref import WeakKeyDictionary
 
 from pd_proxy.discovery.roster import Named
@@ -21,8 +21,10 @@ from registry.address import Address
 
 
 class Rosters:
-    def __init__(self, orders: Orders, doors: Doors, deployments: Collection[Deployment]) -> None:
-        """`deployments` is a live view, which has the removed ones that still have work."""
+    def __init__(
+        self, orders: Orders, doors: Doors, deployments: Callable[[], list[Deployment]]
+    ) -> None:
+        """A deployment that a reload has removed is left to finish with the members that it has."""
         self._orders, self._doors, self._deployments = orders, doors, deployments
         self._drains: WeakKeyDictionary[DeploymentState, dict[Address, Stamp]] = WeakKeyDictionary()
         self._ended_at_last_look: set[Order] = set()
@@ -35,12 +37,12 @@ class Rosters:
             orders += [Order(Key(Kind.REMOVE, address, name), True) for address in one.removed]
             for address in one.cordons()[0]:
                 orders.append(
-                    Order(key_of_drain(address, name, self._deployments), True, home=name)
+                    Order(key_of_drain(address, name, self._deployments()), True, home=name)
                 )
         self._orders.adopt(orders)
 
     def follow(self) -> None:
-        for deployment in self._deployments:
+        for deployment in self._deployments():
             if (state := deployment.state) not in self._drains:
                 self._drains[state] = {}
                 # A stale command would drain or put back a DP proxy for every front door.
@@ -55,7 +57,7 @@ class Rosters:
         ended = [Key(Kind.REMOVE, str(address), name) for address in arrived]
         ended += [Key(Kind.ADD, str(address), name) for address in departed]
         news = [Order(key, False) for key in ended if orders.governing(key)]
-        cordons = next(one.agreed.cordons for one in self._deployments if one.name == name)
+        cordons = next(one.agreed.cordons for one in self._deployments() if one.name == name)
         for key in (order.key for order in orders.in_force(Kind.DRAIN)):
             address, here = Address.parse(key.address), key._replace(deployment=name)
             has_moved_here = address in arrived and cordons.is_drained(address)
@@ -79,7 +81,7 @@ class Rosters:
         return self._doors.touch(clock.now()) is Touch.CURRENT
 
     def _ended_by_nodes(self) -> Iterator[Order]:
-        for state in (one.state for one in self._deployments):
+        for state in (one.state for one in self._deployments()):
             for address, order in self._wanted(state, Kind.DRAIN).items():
                 if not state.agreed.cordons.is_drained(address):
                     yield order
@@ -89,7 +91,7 @@ class Rosters:
         for named in {order.key.address for order in self._orders.in_force(kind)}:
             if order := self._orders.governing(Key(kind, named, state.name)):
                 address = Address.parse(named)
-                is_elsewhere = any(one.local.roster.knows(address) for one in self._deployments)
+                is_elsewhere = any(one.local.roster.knows(address) for one in self._deployments())
                 is_at_home = order.home == state.name and not is_elsewhere
                 if order.key.deployment or is_at_home or roster.knows(address):
                     wanted[address] = order
