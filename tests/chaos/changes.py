@@ -13,7 +13,7 @@ _SETTINGS = {
     "prefill-policy": list(PREFILL_POLICIES),
     "decode-policy": list(DECODE_POLICIES),
     "max-per-prefiller": [0, 0, 2, 8],
-    "max-per-rank": [0, 0, 2, 3, 16],
+    "max-per-rank": [0, 0, 0, 3, 6, 16],
     "max-local-prefill": [0, 0, 0, 16],
     "tokenize-once-from": [8000, 30],
     "queue-size": [100, 1024],

@@ -99,7 +99,8 @@ class Fleet:
             tenants = TENANTS | (limits.TENANTS if store else {})
             tenants = {name: {"keys": key_of(name), **it} for name, it in tenants.items()}
             keys |= {"tenants": tenants, "preempt": True, "admin-key": _ADMIN_KEY}
-            keys["max-per-rank"] = 3  # so that batch work must yield from the start
+            # Batch work must yield from the start. Without a store, this is for each door.
+            keys["max-per-rank"] = 4 if store else 3
             cluster.http.headers["Authorization"] = f"Bearer {_ADMIN_KEY}"
         if has_second:
             # The limit makes requests queue, also when the deployment is removed.
