@@ -105,6 +105,8 @@ class GivingWay:
             pass
         elif occupant and not preemptor.has(occupant, rank):
             self._answer(giving, True)  # it has ended by itself
+        elif not self._would_help(ask, rank):
+            self._answer(giving, False)
         elif not ask.is_in_engine and preemptor.free_unused_slot(rank, ask.priority):
             giving.ended_before = _ended_on(rank)
         elif occupant := preemptor.next_on(rank, ask.priority, ask.is_in_engine, now):
@@ -117,10 +119,16 @@ class GivingWay:
 
     def _is_wanted(self, worker: str, giving: _Giving, rank: Rank) -> bool:
         is_open = giving.ask.number in self._givings.get(worker, ())
-        if not is_open or self._speaker.is_waking(clock.now()):
+        if not (is_open and self._would_help(giving.ask, rank)):
+            return False
+        if self._speaker.is_waking(clock.now()):
             return False
         giving.ended_before = _ended_on(rank)
         return True
+
+    def _would_help(self, ask: Ask, rank: Rank) -> bool:
+        """Several workers may ask at once, each for all the seats that a rank lacks."""
+        return not ask.is_in_engine or self._preemptor.seating.is_overfull(rank)
 
     def _answer(self, giving: _Giving, has_left: bool) -> None:
         giving.has_left, giving.occupant, self._offers_due = has_left, None, -math.inf

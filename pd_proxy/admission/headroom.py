@@ -36,16 +36,13 @@ class Headroom:
         """Say whether one more request that could not give way may have a seat."""
         if not _FEWEST_SEATS <= (seats := sum([load.seats for load in endpoints])) < math.inf:
             return True
-        kept = sum([Counter(one.kept) for one in self._heard.values()], self._own_kept())
-        there = sum([kept[name_of(rank)] for load in endpoints for rank in load.ranks])
+        loads = set(endpoints)
+        kept = [one for one in self._kept if one.is_open and one.rank.endpoint_load in loads]
+        there = sum([one.sequences for one in kept])
+        if theirs := [one for said in self._heard.values() for one in said.kept.items()]:
+            names = {name_of(rank) for load in endpoints for rank in load.ranks}
+            there += sum([sequences for name, sequences in theirs if name in names])
         return there < seats - max(1, int(_MOST_OF_THE_SEATS * seats))
-
-    def _own_kept(self) -> Counter[str]:
-        kept = Counter[str]()
-        for one in self._kept:
-            if one.is_open:
-                kept[name_of(one.rank)] += one.sequences
-        return kept
 
     def note_arrival(self, priority: int, now: float) -> None:
         self._arrivals[priority].append(now)
@@ -64,7 +61,11 @@ class Headroom:
 
     def say(self, now: float) -> Wanted:
         arrivals = {one: count for one, of in self._arrivals.items() if (count := _recent(of, now))}
-        return Wanted(arrivals, dict(self._own_kept()))
+        kept = Counter[str]()
+        for reservation in self._kept:
+            if reservation.is_open:
+                kept[name_of(reservation.rank)] += reservation.sequences
+        return Wanted(arrivals, dict(kept))
 
     def hear(self, worker: str, said: Wanted) -> None:
         self._heard.pop(worker, None)

@@ -13,7 +13,7 @@ from pd_proxy.admission.said import Answer, Ask, Cost, Loss, Offer, Speaker, nam
 from proxy_core.endpoints.endpoint import Rank
 
 # If a request has not given way after this long, another is asked too.
-_PROMPTLY = 0.25
+PROMPTLY = 0.1
 
 
 class Choice(NamedTuple):
@@ -39,6 +39,8 @@ class Offers:
         self._offers: dict[str, list[Offer]] = {}
         self._asks_of_others: dict[str, list[Ask]] = {}
         self._askings: dict[int, Asking] = {}
+        # Until when a worker is not asked again for a rank. It may see things differently.
+        self._declined: dict[tuple[str, str], float] = {}
         self._numbers = itertools.count(1)
 
     def __len__(self) -> int:
@@ -59,7 +61,7 @@ class Offers:
         return sum([ask.is_in_engine and ask.rank == name for ask in asks])
 
     def best(
-        self, ranks: Iterable[Rank], priority: int, least: Cost = Cost.NOTHING
+        self, ranks: Iterable[Rank], priority: int, now: float, least: Cost = Cost.NOTHING
     ) -> Choice | None:
         if not self._offers:
             return None
@@ -67,10 +69,11 @@ class Offers:
         ours = (one.ask for one in self._askings.values())
         asks = itertools.chain(ours, *self._asks_of_others.values())
         asked = Counter([(ask.worker, ask.rank) for ask in asks])
+        self._declined = {key: until for key, until in self._declined.items() if now < until}
         best = None
         for worker, offers in self._offers.items():
             # Each rank's offers come in the order in which they would be taken up.
-            for offer in offers:
+            for offer in (one for one in offers if (worker, one.rank) not in self._declined):
                 if offer.priority > priority and offer.rank in by_name and offer.loss.cost >= least:
                     asked[worker, offer.rank] -= offer.count
                     if asked[worker, offer.rank] < 0 and not (best and best.loss <= offer.loss):
@@ -82,7 +85,7 @@ class Offers:
     ) -> None:
         number = next(self._numbers)
         ask = Ask(number, choice.worker, name_of(choice.rank), priority, is_wanted is not None)
-        self._askings[number] = Asking(ask, choice.rank, now + _PROMPTLY, is_wanted)
+        self._askings[number] = Asking(ask, choice.rank, now + PROMPTLY, is_wanted)
         self._speaker.hurry()
 
     def withdraw_the_needless(self, waiting: Counter[int]) -> None:
@@ -94,11 +97,16 @@ class Offers:
                 del self._askings[number]
                 self._speaker.hurry()
 
+    def note_sent(self, rank: Rank) -> None:
+        """Another worker's request may now lack the seat that ours had not taken yet."""
+        if rank.sequences > rank.seats.when_full and rank.of_workers.requests:
+            self._speaker.hurry()
+
     def say(self) -> list[Ask]:
         return [one.ask for one in self._askings.values()]
 
     def hear(
-        self, worker: str, offers: list[Offer], asks: list[Ask], answers: list[Answer]
+        self, worker: str, offers: list[Offer], asks: list[Ask], answers: list[Answer], now: float
     ) -> list[Asking]:
         """Return the askings for which a request has left."""
         self._offers.pop(worker, None)
@@ -109,8 +117,10 @@ class Offers:
             self._asks_of_others[worker] = asks
         ours = {one.number: one.has_left for one in answers if one.worker == self._speaker.id}
         answered = [self._askings.pop(number) for number in ours if number in self._askings]
-        if answered:
+        for one in answered:
             self._speaker.hurry()
+            if not ours[one.ask.number]:
+                self._declined[worker, one.ask.rank] = now + PROMPTLY
         return [one for one in answered if ours[one.ask.number]]
 
     def forget(self, worker: str) -> None:

@@ -74,6 +74,7 @@ class OtherQueues:
         self._order, self._pool, self._speaker = order, pool, speaker
         self._heard: dict[str, SaidQueue] = {}
         self._own_requests = 0
+        self._top_waiting = self._last_priority = 0  # of theirs, and of our latest admission
         self._round_trips = RoundTrips(speaker)
         # For each turn that has room but leaves it to others: to whom, and since when.
         self._left: dict[Turn[Any], tuple[set[tuple[int, str]], float]] = {}
@@ -188,14 +189,20 @@ class OtherQueues:
 
     # Saying and hearing.
 
+    def note_admission(self, room: Room, rank: Rank, priority: int) -> None:
+        self._last_priority = priority
+        if room.counts_seats and rank.sequences >= min(rank.seats.limit, rank.seats.when_full):
+            self._speaker.hurry()
+        self.note_change()
+
     def note_change(self) -> None:
         """A request may have been admitted, or have ended."""
-        # Only our own changes count, or two workers would hurry each other for ever.
-        if self.are_waiting and (
-            sum(self._order.admissions) != self._round_trips.said.admissions
-            or self._count_own() != self._own_requests
-        ):
-            self._speaker.hurry()
+        # Batch work can wait for our next tick to learn of a chat. Hurrying costs every worker.
+        if self.are_waiting and (self._order.size or self._top_waiting <= self._last_priority):
+            # Only our own changes count, or two workers would hurry each other for ever.
+            has_admitted = sum(self._order.admissions) != self._round_trips.said.admissions
+            if has_admitted or self._count_own() != self._own_requests:
+                self._speaker.hurry()
 
     def note_wait(self, line: Line[Any], claim: Claim) -> None:
         if len(line.by_share[self._order.shares.of(claim)]) == 1:
@@ -251,6 +258,7 @@ class OtherQueues:
         if said.lines or before.lines:
             lines = [line for one in self._heard.values() for line in one.lines]
             self.are_waiting = bool(lines)
+            self._top_waiting = min([line.priority for line in lines], default=0)
             waiting = {(line.priority, line.is_late) for line in lines if line.backlogs}
             order.note_waiting_elsewhere(waiting, said.progress.arrivals)
 

@@ -19,7 +19,7 @@ from functools import partial
 from typing import NamedTuple
 
 from pd_proxy.admission.claim import Priority
-from pd_proxy.admission.offers import Choice, Offers
+from pd_proxy.admission.offers import PROMPTLY, Choice, Offers
 from pd_proxy.admission.order import Line
 from pd_proxy.admission.queue import Queue, Waiting
 from pd_proxy.admission.said import Cost, Loss
@@ -33,10 +33,8 @@ _MOST_AT_ONCE = 32
 _MOST_DISPLACEMENTS = 3
 # A search that has found no one is not repeated for this long.
 _REST = 0.04
-# If a request has not given way after this long, another is asked too.
-_PROMPTLY = 0.1
 _TICK = 0.05
-_HEARD_WITHIN = 0.1
+_HEARD_WITHIN = 0.06
 _FOR_A_HIGHER_PRIORITY = "a request of a higher priority needed its slot"
 
 
@@ -51,15 +49,12 @@ class _Unseated:
 
     reading: int  # the number of the rank's, when it was sent
     of_others: int  # the fewest sequences that others have had there since; the rest came later
-    recount_at: float  # other workers may have sent some just before, of which we had not heard
+    sure_from: float  # until then we may hear of some that other workers have sent just before
 
     def note_others(self, sequences: int, rank: Rank, now: float) -> None:
         # What a DP proxy reports of strangers is too old to show who came first.
-        if now >= self.recount_at or not rank.of_workers.requests:
-            self.of_others = sequences
-        if now >= self.recount_at:
-            self.recount_at = math.inf
-        self.of_others = min(self.of_others, sequences)
+        is_sure = now >= self.sure_from and rank.of_workers.requests
+        self.of_others = min(self.of_others, sequences) if is_sure else sequences
 
 
 class Preemptor:
@@ -88,6 +83,8 @@ class Preemptor:
     def note_sent(self, occupant: Occupant) -> None:
         """Its decoder has the request."""
         rank = occupant.reservation.rank
+        if self.is_on and self._offers is not None:
+            self._offers.note_sent(rank)
         if self.is_on and rank.has_gauges and self.seating.has_lower(occupant.claim.priority):
             now, number = clock.now(), rank.seats.reading.number
             of_others = self.seating.sent_by_others(rank)
@@ -124,13 +121,13 @@ class Preemptor:
                     self._found_no_one_at[line.priority] = now
                     break
 
-    def look_again(self, now: float) -> None:
-        """Another worker has answered, or offers something else than before."""
-        self._found_no_one_at.clear()
-        for occupant in list(self._unseated):
-            if not occupant.has_output:
-                self._seat(occupant, now)
-        self.look(now)
+    def look_again(self, now: float, are_offers_new: bool) -> None:
+        """Another worker has said something new."""
+        for occupant in [one for one in self._unseated if not one.has_output]:
+            self._seat(occupant, now)
+        if are_offers_new:
+            self._found_no_one_at.clear()
+            self.look(now)
 
     def can_make_room(self, endpoints: list[Endpoint], priority: int, now: float) -> bool:
         if not self.is_on:
@@ -138,7 +135,7 @@ class Preemptor:
         if any(one.claim.priority > priority for one in self._asked):
             return True
         if (offers := self._offers) is not None and (
-            offers.on_their_way(priority, now) or offers.best(_ranks(endpoints), priority)
+            offers.on_their_way(priority, now) or offers.best(_ranks(endpoints), priority, now)
         ):
             return True
         has_lower = any(self._below(self.seating.at(endpoints), priority, now))
@@ -254,7 +251,7 @@ class Preemptor:
     def _cheaper_elsewhere(
         self, ours: Occupant | None, ranks: Iterable[Rank], priority: int, now: float
     ) -> Choice | None:
-        choice = None if self._offers is None else self._offers.best(ranks, priority)
+        choice = None if self._offers is None else self._offers.best(ranks, priority, now)
         is_dearer = choice and ours and self.seating.losses(now)(ours) <= choice.loss
         return None if is_dearer else choice
 
@@ -275,7 +272,7 @@ class Preemptor:
         above = math.inf if occupant.is_stalled(now) else occupant.claim.priority
         is_wanted = partial(self._decoders.admit_on, occupant.reservation.rank, above)
         # If it declines, the next one is asked at once, so that it hides no one.
-        why, until = why_of(occupant, now), now + _PROMPTLY
+        why, until = why_of(occupant, now), now + PROMPTLY
         self.ask(occupant, why, is_wanted, lambda: self.look(clock.now()), until)
 
     def _seat(self, occupant: Occupant, now: float) -> None:
@@ -300,7 +297,7 @@ class Preemptor:
                 lower.remove(other)
                 missing -= other.reservation.sequences
                 self.ask(other, _FOR_A_HIGHER_PRIORITY, is_wanted)
-            elif offers is not None and (choice := offers.best([rank], priority, Cost.WORK)):
+            elif offers is not None and (choice := offers.best([rank], priority, now, Cost.WORK)):
                 missing -= 1
                 offers.ask(choice, priority, now, is_wanted)
             else:

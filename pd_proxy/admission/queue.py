@@ -159,9 +159,10 @@ class Queue:
             endpoints = self._others.room_for_new(self.room, endpoints, claim, constraints, now)
         if endpoints:
             self.order.note_admission(claim, demand, now)
+            reservation = self.room.reserve(endpoints, demand, constraints.keeps_slot)
             if self._others:
-                self._others.note_change()
-            return self.room.reserve(endpoints, demand, constraints.keeps_slot)
+                self._others.note_admission(self.room, reservation.rank, claim.priority)
+            return reservation
         entry = Waiting(constraints, demand, claim, decoder=decoder, joined_at=now)
         # Those that wait only for word from other workers must not be refused for that.
         free = self.room.free_on(with_room or [], claim.priority)
@@ -332,6 +333,8 @@ class Queue:
     def _answer(self, entry: Waiting, outcome: Reservation[Rank] | ProxyError) -> None:
         self._remove(entry)
         entry.outcome.set_result(outcome)
+        if self._others and isinstance(outcome, Reservation):
+            self._others.note_admission(self.room, outcome.rank, entry.claim.priority)
 
 
 def _can_time_out(entry: Waiting) -> bool:

@@ -118,11 +118,7 @@ class Seating:
     def losses(self, now: float) -> Callable[[Occupant], Loss]:
         """Return a function that says what an occupant would lose, as things stand."""
         seats = sum([Counter(said.seats) for said in self._heard.values()], self._own_seats())
-
-        @functools.cache
-        def is_overfull(rank: Rank) -> bool:
-            sent = _sequences(one for one in self.on(rank) if one.sent_at < math.inf)
-            return sent + (self.sent_by_others(rank) if self._heard else 0) > rank.seats.when_full
+        is_overfull = functools.cache(self.is_overfull)
 
         def loss(one: Occupant) -> Loss:
             return Loss(
@@ -135,6 +131,11 @@ class Seating:
             )
 
         return loss
+
+    def is_overfull(self, rank: Rank) -> bool:
+        """Say whether its engine has more sequences than seats."""
+        sent = _sequences(one for one in self.on(rank) if one.sent_at < math.inf)
+        return sent + (self.sent_by_others(rank) if self._heard else 0) > rank.seats.when_full
 
     def _own_seats(self) -> Counter[str]:
         seats = Counter[str]()

@@ -79,7 +79,7 @@ class _Deployment:
         summed.prompts_on_prefillers.hear(worker, said.on_prefillers)
         summed.prompts_on_decoders.hear(worker, said.on_decoders)
         preemptor.seating.hear(worker, said.occupied)
-        for asking in self._offers.hear(worker, said.offers, said.asks, said.answers):
+        for asking in self._offers.hear(worker, said.offers, said.asks, said.answers, now):
             # As with a seat that one of our own has left, headroom does not keep a request from it.
             is_for_the_queue = not (asking.ask.is_in_engine or self._speaker.is_waking(now))
             if is_for_the_queue and _has_a_free_seat(asking.rank):
@@ -87,11 +87,13 @@ class _Deployment:
         self._giving_way.hear(worker, said.asks, now)
         if _priorities(said) - _priorities(before):
             self._giving_way.note_new_wait()
-        for queue in summed.queues:
-            queue.advance()
+        pairs = (said.prefillers, before.prefillers), (said.decoders, before.decoders)
+        for queue, (new, old) in zip(summed.queues, pairs, strict=True):
+            if (new.lines, new.accounts) != (old.lines, old.accounts) and (new.lines or old.lines):
+                queue.advance()
         self._withdraw_asks()
-        if (said.offers, said.answers) != (before.offers, before.answers):
-            preemptor.look_again(now)
+        are_offers_new = (said.offers, said.answers) != (before.offers, before.answers)
+        preemptor.look_again(now, are_offers_new)
 
     def hear_own(self, said: Said) -> None:
         pairs = (self._prefillers, said.prefillers), (self._decoders, said.decoders)
