@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from pd_proxy.admission.claim import Priority
-from pd_proxy.admission.preemption import Preemptor, why_of
+from pd_proxy.admission.preemption import PROMPTLY, Preemptor, why_of
 from pd_proxy.admission.said import Answer, Ask, Cost, Loss, Offer, Speaker, name_of
 from pd_proxy.admission.seating import Occupant
 from proxy_core.endpoints.endpoint import Rank
@@ -25,7 +25,8 @@ class _Giving:
 
     ask: Ask
     rank: Rank | None
-    occupant: Occupant | None = None  # that we have asked in turn
+    occupant: Occupant | None = None  # the latest that we have asked in turn
+    asked_at: float = -math.inf
     ended_before: float = math.inf  # how many of our requests had left the rank before it agreed
     has_left: bool | None = None
 
@@ -95,33 +96,35 @@ class GivingWay:
                     self._serve_one(worker, giving, now)
 
     def _serve_one(self, worker: str, giving: _Giving, now: float) -> None:
-        preemptor, ask, rank, occupant = self._preemptor, giving.ask, giving.rank, giving.occupant
+        preemptor, ask, rank, latest = self._preemptor, giving.ask, giving.rank, giving.occupant
+        is_pending = latest is not None and preemptor.is_asking(latest)
         if not rank:
             self._answer(giving, False)
-        # The answer waits for the release, so that the asker hears of both at once.
-        elif _ended_on(rank) > giving.ended_before:
-            self._answer(giving, True)
-        elif giving.ended_before < math.inf or (occupant and preemptor.is_asking(occupant)):
-            pass
-        elif occupant and not preemptor.has(occupant, rank):
+        elif giving.ended_before < math.inf:
+            # The answer waits for the release, so that the asker hears of both at once.
+            if _ended_on(rank) > giving.ended_before:
+                self._answer(giving, True)
+        elif latest and not preemptor.has(latest, rank):
             self._answer(giving, True)  # it has ended by itself
         elif not self._would_help(ask, rank):
             self._answer(giving, False)
+        elif is_pending and now < giving.asked_at + PROMPTLY:
+            pass
         elif not ask.is_in_engine and preemptor.free_unused_slot(rank, ask.priority):
             giving.ended_before = _ended_on(rank)
         elif occupant := preemptor.next_on(rank, ask.priority, ask.is_in_engine, now):
-            giving.occupant = occupant
+            giving.occupant, giving.asked_at = occupant, now
             is_wanted = partial(self._is_wanted, worker, giving, rank)
             # If it declines, the next one is asked when we next speak.
             preemptor.ask(occupant, why_of(occupant, now), is_wanted, self._speaker.hurry)
-        else:
+        elif not is_pending:
             self._answer(giving, False)
 
     def _is_wanted(self, worker: str, giving: _Giving, rank: Rank) -> bool:
         is_open = giving.ask.number in self._givings.get(worker, ())
-        if not (is_open and self._would_help(giving.ask, rank)):
+        if not is_open or giving.has_left is not None or giving.ended_before < math.inf:
             return False
-        if self._speaker.is_waking(clock.now()):
+        if self._speaker.is_waking(clock.now()) or not self._would_help(giving.ask, rank):
             return False
         giving.ended_before = _ended_on(rank)
         return True

@@ -12,8 +12,9 @@ from typing import NamedTuple
 from pd_proxy.admission.said import Answer, Ask, Cost, Loss, Offer, Speaker, name_of
 from proxy_core.endpoints.endpoint import Rank
 
-# If a request has not given way after this long, another is asked too.
-PROMPTLY = 0.1
+# After this long we ask elsewhere too. Both may then give way, so it is longer than for our own.
+_PATIENCE = 1.0
+_REST = 0.1
 
 
 class Choice(NamedTuple):
@@ -85,7 +86,7 @@ class Offers:
     ) -> None:
         number = next(self._numbers)
         ask = Ask(number, choice.worker, name_of(choice.rank), priority, is_wanted is not None)
-        self._askings[number] = Asking(ask, choice.rank, now + PROMPTLY, is_wanted)
+        self._askings[number] = Asking(ask, choice.rank, now + _PATIENCE, is_wanted)
         self._speaker.hurry()
 
     def withdraw_the_needless(self, waiting: Counter[int]) -> None:
@@ -120,7 +121,7 @@ class Offers:
         for one in answered:
             self._speaker.hurry()
             if not ours[one.ask.number]:
-                self._declined[worker, one.ask.rank] = now + PROMPTLY
+                self._declined[worker, one.ask.rank] = now + _REST
         return [one for one in answered if ours[one.ask.number]]
 
     def forget(self, worker: str) -> None:

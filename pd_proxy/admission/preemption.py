@@ -19,7 +19,7 @@ from functools import partial
 from typing import NamedTuple
 
 from pd_proxy.admission.claim import Priority
-from pd_proxy.admission.offers import PROMPTLY, Choice, Offers
+from pd_proxy.admission.offers import Choice, Offers
 from pd_proxy.admission.order import Line
 from pd_proxy.admission.queue import Queue, Waiting
 from pd_proxy.admission.said import Cost, Loss
@@ -33,6 +33,8 @@ _MOST_AT_ONCE = 32
 _MOST_DISPLACEMENTS = 3
 # A search that has found no one is not repeated for this long.
 _REST = 0.04
+# If a request has not given way after this long, another is asked too.
+PROMPTLY = 0.1
 _TICK = 0.05
 _HEARD_WITHIN = 0.06
 _FOR_A_HIGHER_PRIORITY = "a request of a higher priority needed its slot"
