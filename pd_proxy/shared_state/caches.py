@@ -26,6 +26,7 @@ from proxy_core.endpoints.endpoint import Rank
 from proxy_core.endpoints.pool import Pool
 from registry import clock
 
+TOPIC = "caches"
 _LACKING = Topic("caches lacking", list[int])  # the numbers of events that could not be read
 _DIRECTORY_LIFE = 1.0
 
@@ -63,13 +64,13 @@ class Directory:
         return self._places
 
 
-class _News(Struct, array_like=True):
+class News(Struct, array_like=True):
     cached: list[Cached] = []
     conversations: list[Conversation] = []
     lessons: list[tuple[str, Lesson]] = []  # with the deployment's name
 
 
-_NO_NEWS = _News()
+_NO_NEWS = News()
 
 
 class Caches:
@@ -78,8 +79,8 @@ class Caches:
     def __init__(self, doors: Doors, fleet: Fleet, clocks: Clocks) -> None:
         self.directory = Directory(fleet)
         self._doors, self._fleet, self._clocks = doors, fleet, clocks
-        self._news, self._unsent, self._has_hurried = CacheNews(), _News(), False
-        self._topic = SecretTopic(doors, "caches", _News, self._hear_news)
+        self._news, self._unsent, self._has_hurried = CacheNews(), News(), False
+        self._topic = SecretTopic(doors, TOPIC, News, self._hear_news)
         doors.listen(_LACKING, self._retell)
         doors.before_each_tick(self._send_news)
         fleet.sharing.split.set_listener(self._tell_conversation)
@@ -114,9 +115,10 @@ class Caches:
             state.local.timings.set_listener(tell_lesson if is_auto else None)
         if self._unsent != _NO_NEWS:
             self._topic.send(self._unsent)
-            self._unsent, self._has_hurried = _News(), False
+            self._unsent = News()
+        self._has_hurried = False
 
-    def _hear_news(self, worker: Worker, news: _News) -> None:
+    def _hear_news(self, worker: Worker, news: News) -> None:
         now, lacking = clock.now(), []
         offset, read, find = self._clocks.offset(worker), self._news.read, self.directory.find
         for event in news.cached:
