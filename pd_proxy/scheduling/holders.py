@@ -1,7 +1,7 @@
 """Which ranks were last sent each block of a prompt. It saves asking every rank's cache. No I/O.
 
-A block is listed when it is first seen. When a prompt goes to another rank, only every so many of
-its blocks, the marks, are listed again, together with the last few. So a move costs little.
+Only every sixteenth block of a prompt, a mark, is always listed. The others are listed near where
+it parts from earlier prompts, and near its end. So a long prompt costs little to add or to move.
 
 Entries are kept in two generations. One that has a block has all the marks before it, and all the
 blocks since the last of those.
@@ -65,6 +65,12 @@ class Holders:
         if known and young.get(hashes[known - 1]) != ranks:
             known = (known - 1) // _STRIDE * _STRIDE
             young.update(zip(hashes[_STRIDE - 1 : known : _STRIDE], repeat(ranks)))
+        # The first mark among the new blocks, and the last, are each the end of a stride.
+        first, last = (known // _STRIDE + 1) * _STRIDE, len(hashes) // _STRIDE * _STRIDE
+        if first < last:
+            listed = *hashes[known:first], *hashes[first + _STRIDE - 1 : last : _STRIDE]
+            young.update(zip(listed, repeat(ranks)))
+            known = last
         for one in hashes[known:]:
             young[one] = ranks
 
