@@ -9,7 +9,7 @@ from typing import Any
 from lockstep_cli.replay.clock import Clock
 from lockstep_cli.replay.decode import DecodeRank
 from lockstep_cli.replay.prefill import Prefiller
-from pd_proxy.doors.doors import SHORTEST_GAP, TICK
+from pd_proxy.doors.doors import SHORTEST_GAP, tick_among
 from pd_proxy.scheduling.cache_news import Cached, CacheNews, apply
 from pd_proxy.scheduling.matching import Constraints
 from pd_proxy.scheduling.placement import Placer
@@ -72,7 +72,8 @@ class SharingDoor(FrontDoor):
         self._others, self._clock = [one for one in doors if one is not self], clock
         self._id, self._news = str(doors.index(self)), CacheNews()
         self._sums = LoadSums[str](lambda name, load: self._ranks[name].set_load_of_workers(load))
-        self._spoke_at, self._due_at = -TICK * draw.random(), math.inf
+        self._interval = tick_among(len(doors))
+        self._spoke_at, self._due_at = -self._interval * draw.random(), math.inf
         self._unsent: list[Cached | Lesson] = []
         self._loads: dict[str, dict[str, Figures]] = {}  # those that have come, by sender
         self.timings.set_listener(self._teach if self.policy.weighs_local_prefill else None)
@@ -89,8 +90,8 @@ class SharingDoor(FrontDoor):
         self._names = {rank: name for name, rank in self._ranks.items()}
 
     def note_load(self) -> None:
-        ticks = (self._clock.now - self._spoke_at) // TICK + 1
-        self._tick_at(self._spoke_at + TICK * ticks)
+        ticks = (self._clock.now - self._spoke_at) // self._interval + 1
+        self._tick_at(self._spoke_at + self._interval * ticks)
 
     def catch_up(self) -> None:
         for sender, load in self._loads.items():
