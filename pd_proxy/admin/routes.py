@@ -14,7 +14,6 @@ from pd_proxy.admin.pausing import Pauses
 from pd_proxy.admin.reloading import Reloader
 from pd_proxy.admin.takeover import Intent
 from pd_proxy.check.check import check
-from pd_proxy.fleet.deployment import Deployment
 from pd_proxy.fleet.fleet import Fleet
 from pd_proxy.fleet.orders import EVERY_DEPLOYMENT, Kind
 from pd_proxy.report.findings import FAULT
@@ -30,12 +29,6 @@ from proxy_core.tasks import spawn
 # These fields of a query are for us. The engines get the rest.
 _DEPLOYMENT, _HOLD_ONLY = "deployment", "hold_only"
 _HELD = "held until /resume"
-
-
-def addressed(fleet: Fleet) -> tuple[list[Deployment], str]:
-    """Return the deployments that the current request is for, and the query for their engines."""
-    name = request.args.get(_DEPLOYMENT)
-    return fleet.in_use if name is None else fleet.named(name), _query()
 
 
 def _query() -> str:
@@ -102,7 +95,8 @@ def add_routes(
     @app.post("/check")
     async def run_check() -> Any:
         operators.check_admin(request)
-        deployments, _ = addressed(fleet)
+        name = request.args.get(_DEPLOYMENT)
+        deployments = fleet.in_use if name is None else fleet.named(name)
         async with checking:
             checks = await asyncio.gather(*map(check, deployments))
         is_ok = not any(finding.level == FAULT for one in checks for finding in one.findings)
