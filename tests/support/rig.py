@@ -296,7 +296,7 @@ class Rig:
         statuses = [await proxy.until_status(nothing_is_open) for proxy in running]
         # Front doors that act as one all report the same sums.
         recoveries = {
-            frozenset(door["id"] for door in status["doors"]) or number: status["recovery"]
+            frozenset(door["id"] for door in status.get("doors", ())) or number: status["recovery"]
             for number, status in enumerate(statuses)
             if status["proxy"] == "pd"
         }.values()
