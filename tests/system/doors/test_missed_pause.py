@@ -23,7 +23,7 @@ class Deployment:
     async def start(cls, rig, connector, is_behind_node):
         self = cls()
         self.name = f"{connector}-{'node' if is_behind_node else 'direct'}"
-        self.prefiller, self.decoder, _ = await engines(rig, connector, model=self.name)
+        self.prefiller, self.decoder, _ = await engines(rig, connector, 0.02, model=self.name)
         decode = self.decoder.spec
         if is_behind_node:
             await all_up(node := await rig.dp(f"--rank={decode}"))
@@ -36,10 +36,9 @@ class Deployment:
         return door.posting(question(COMPLETIONS, text, 9, stream, self.name), timeout=PATIENT)
 
     async def half_a_stream(self, door):
-        self.decoder.routes.faults.add(Fault("hang", after_tokens=3))
-        [before], posting = stat([self.decoder], "tokens"), self.ask(door, "a", stream=True)
-        await until(lambda: stat([self.decoder], "tokens")[0] >= before + 3)
-        return posting
+        """The head comes with the first output."""
+        body = question(COMPLETIONS, "a", 5000, True, self.name)
+        return await door.http.post(door.url + COMPLETIONS, json=body, timeout=PATIENT)
 
     async def answer(self, door):
         async def answered():
@@ -48,7 +47,7 @@ class Deployment:
         return (await until(answered, 20)).texts
 
 
-async def test_the_weights_change_without_two_doors(rig, processes, store, tmp_path):
+async def test_the_weights_change_without_two_doors(store, rig, processes, tmp_path):
     kinds = [(one, is_node) for one in ("nixl", "offloading-p2p") for is_node in (False, True)]
     deployments = [await Deployment.start(rig, *kind) for kind in kinds]
     lines = "outage-grace: 60", "deployments:", *(one.line for one in deployments)
@@ -79,8 +78,8 @@ async def test_the_weights_change_without_two_doors(rig, processes, store, tmp_p
             assert (await near.post(b"", "/resume", timeout=PATIENT)).status == 200
         for posting in (*prefilled, *held):
             assert (await posting).texts == [right_text(TEXT, 9, 1)]
-        for posting in streams:
-            assert "error" in (await posting).events[-1]
+        for stream in streams:
+            assert b'{"error":' in await stream.read()
         for door in (far, frozen, near):
             for one in deployments:
                 assert await one.answer(door) == [right_text(TEXT, 9, 1)]
@@ -88,7 +87,7 @@ async def test_the_weights_change_without_two_doors(rig, processes, store, tmp_p
     await near.stop()  # the frozen door has counted the stranded KV
 
 
-async def test_streams_are_resumed_however_long_the_store_is_down(rig, store):
+async def test_streams_are_resumed_however_long_the_store_is_down(store, rig):
     _, decoder, flags = await engines(rig, "nixl")
     spare = await rig.sim("decode", start=False)
     ranks = (f"--rank={one.address}" for one in (decoder, spare))

@@ -8,6 +8,7 @@ import pytest
 
 from engine_sim.faults import Fault
 from engine_sim.kv.ledger import Store
+from engine_sim.scheduler import Collective
 from tests.support.cluster import stat
 from tests.support.doors import start_doors
 from tests.support.mock_engine import KV_PARAMS, decoded
@@ -21,11 +22,15 @@ TEXT = words(600)
 QUESTION = question(COMPLETIONS, TEXT)
 
 
-async def engines(rig, connector, **config):
+async def engines(rig, connector, step_time=0.001, **config):
     """Return a prefiller and a decoder, and the flags that name them."""
     prefiller = await rig.sim("prefill", connector=connector, **config)
     decoder = await rig.sim(
-        "decode", connector=connector, kv_sources=(prefiller.address,), **config
+        "decode",
+        Collective(1, step_time),
+        connector=connector,
+        kv_sources=(prefiller.address,),
+        **config,
     )
     members = "--prefill", prefiller.spec, "--decode", decoder.spec
     return prefiller, decoder, ("--connector", connector, *members)
@@ -58,7 +63,7 @@ async def load_weights(version, *sims):
 
 
 @pytest.mark.parametrize("connector", ["nixl", "offloading"])
-async def test_one_salt_lasts_through_a_roll_and_an_outage_but_not_a_stop(rig, store, connector):
+async def test_one_salt_lasts_through_a_roll_and_an_outage_but_not_a_stop(store, rig, connector):
     prefiller = await rig.mock(lambda request: request.reply({"kv_transfer_params": KV_PARAMS}))
     decoder = await rig.mock(decoded)
     flags = *store.flags, "--connector", connector
@@ -88,7 +93,7 @@ async def test_one_salt_lasts_through_a_roll_and_an_outage_but_not_a_stop(rig, s
     assert not await have(salt, *await doors_up(rig, flags))
 
 
-async def test_no_door_finds_what_a_frozen_one_has_let_a_decoder_read_late(rig, processes, store):
+async def test_no_door_finds_what_a_frozen_one_has_let_a_decoder_read_late(store, rig, processes):
     prefiller, decoder, flags = await engines(rig, "nixl", kv_lease=3)
     flags += *store.flags, "--kv-lease", 3
     frozen, [other] = await asyncio.gather(processes.pd(*flags), doors_up(rig, flags))
@@ -115,7 +120,7 @@ async def test_no_door_finds_what_a_frozen_one_has_let_a_decoder_read_late(rig, 
     await other.stop()  # the other door has counted the stranded KV
 
 
-async def test_another_doors_abort_and_local_prefills_raise_no_alarm(rig, store):
+async def test_another_doors_abort_and_local_prefills_raise_no_alarm(store, rig):
     prefiller, decoder, flags = await engines(rig, "nixl")
     flags += store.flags
     ours, other = await doors_up(rig, flags, (*flags, "--max-local-prefill", 100))
@@ -140,7 +145,7 @@ async def test_another_doors_abort_and_local_prefills_raise_no_alarm(rig, store)
     assert (status["recovery"]["retries"], findings(status, "kv_not_pulled")) == (0, [])
 
 
-async def test_doors_agree_when_a_store_that_ignores_salts_has_been_emptied(rig, store):
+async def test_doors_agree_when_a_store_that_ignores_salts_has_been_emptied(store, rig):
     prefiller, decoder, flags = await engines(rig, "shared-storage")
     a, b = await doors_up(rig, *[(*flags, *store.flags)] * 2)
     assert (await a.post(QUESTION)).texts == [right_text(TEXT, 6)]

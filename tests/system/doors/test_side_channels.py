@@ -17,7 +17,7 @@ from tests.system.fleet.parts import all_up
 BLOCKS = b'{"remote_host": "the decoder\'s own host", "remote_block_ids": [[3, 4]]}'
 
 
-async def test_a_callback_through_another_door_shows_the_store_nothing(rig, store):
+async def test_a_callback_through_another_door_shows_the_store_nothing(store, rig):
     prefiller, decoder = await rig.mock(), await rig.mock()
     members = "--prefill", prefiller.address, "--decode", decoder.address
     flags = *store.flags, "--connector", "ascend-layerwise", *members
@@ -56,7 +56,7 @@ async def test_a_callback_through_another_door_shows_the_store_nothing(rig, stor
     assert decoder.requests[-1].json["kv_transfer_params"]["metaserver"].startswith(ours.url)
 
 
-async def test_reports_reach_every_door_and_none_waits_long_without_the_store(rig, store):
+async def test_reports_reach_every_door_and_none_waits_long_without_the_store(store, rig):
     ports = free_port(), free_port()
     _, decoder, flags = await engines(rig, "lmcache", telemetry_url=telemetry_url(ports[0]))
     flags += *store.flags, "--handoff-timeout", 600
@@ -75,7 +75,7 @@ def telemetry_url(port):
     return f"http://127.0.0.1:{port}/api/v1/telemetry"
 
 
-async def test_siblings_pass_both_on_while_the_store_is_down(rig, processes, store, tmp_path):
+async def test_siblings_pass_both_on_while_the_store_is_down(store, rig, processes, tmp_path):
     port, lines, decoders = free_port(), ["deployments:"], []
     for connector in ("ascend-layerwise", "lmcache"):
         config = {"model": connector, "telemetry_url": telemetry_url(port)}
