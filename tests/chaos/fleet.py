@@ -1,6 +1,8 @@
 """The cluster of a chaos run, with its processes and the network paths between them."""
 
 import asyncio
+import contextlib
+import pathlib
 import random
 import signal
 import sys
@@ -152,6 +154,8 @@ class Fleet:
         name = f"{part.name} {kind} {part.service.process.pid if part.service else ''}"
         release = self._release_flags(part) if kind == "sim" else ()
         part.service = self._cluster.start(name.strip(), part.command + release, part.port)
+        if part.name == DOORS[-1]:
+            _give_cpu_of_three(part.service.process.pid)
         await self._cluster.wait_until(part.service, "/live" if kind == "proxy" else "/health")
         for relay in part.relays:
             await relay.listen()
@@ -390,6 +394,12 @@ class Fleet:
 def _role_of(member):
     roles = {SECOND: SECOND, CANARY: SECOND, LIMITED: LIMITED}
     return roles.get(member["deployment"], member["role"])
+
+
+def _give_cpu_of_three(pid):
+    """Linux may share the CPU by session, and so starve a door's workers. This needs root."""
+    with contextlib.suppress(OSError):
+        pathlib.Path(f"/proc/{pid}/autogroup").write_text("-5")
 
 
 def _is_alive(process):
