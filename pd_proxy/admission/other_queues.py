@@ -4,7 +4,7 @@
 2. It takes a rank only if that has room for it and for all that go first elsewhere, since those
    might all choose the same one.
 3. New requests may be coming to the others too. Until they know of its own, and it of theirs, a
-   worker takes only its part of the free seats.
+   worker takes only its part of the decoders' free seats.
 4. Workers can disagree, as when their configs differ. So a request that has been left room for a
    while, and has not taken it, holds no one back.
 """
@@ -119,10 +119,17 @@ class OtherQueues:
         theirs = sum([one.requests for one in ahead if one.endpoints & tags])
         return max(0, room.free_on(loads, line.priority) - theirs)
 
+    def _takes_parts(self, room: Room) -> bool:
+        """A prompt too many waits in a prefiller only for a step or two."""
+        return room.counts_seats and self._pool.role == "decode"
+
     def _has_had_its_part(self, room: Room, loads: Loads, priority: int) -> bool:
+        if not (room.may_wait(priority) and self._takes_parts(room)):
+            return False
         ours = sum(self._order.admissions) - self._round_trips.twice.admissions
-        theirs = ours * self._speaker.others if room.may_wait(priority) else 0
-        if not theirs or room.free_on(loads, priority, enough=theirs + 1) > theirs:
+        others = self._speaker.others
+        free = room.free_on(loads, priority, enough=ours * others + 1)
+        if free > ours * others or free > self._count_own() * others:
             return False
         self._round_trips.wait()
         return True
@@ -191,7 +198,9 @@ class OtherQueues:
 
     def note_admission(self, room: Room, rank: Rank, priority: int) -> None:
         self._last_priority = priority
-        if room.counts_seats and rank.sequences >= min(rank.seats.limit, rank.seats.when_full):
+        if self._takes_parts(room) and rank.sequences >= min(
+            rank.seats.limit, rank.seats.when_full
+        ):
             self._speaker.hurry()
         self.note_change()
 
@@ -219,7 +228,7 @@ class OtherQueues:
         if self.are_waiting:
             self._own_requests = self._count_own()
         accounts = order.shares.say(now)
-        is_unheard = room.counts_seats and progress.admissions > trips.twice.admissions
+        is_unheard = self._takes_parts(room) and progress.admissions > trips.twice.admissions
         if not (order.size or self.are_waiting or is_unheard):
             return SaidQueue(accounts=accounts)
         lines = [*itertools.islice(self._lines(room, now), _MOST_LINES), *earmarks]

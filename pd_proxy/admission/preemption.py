@@ -36,7 +36,8 @@ _REST = 0.04
 # If a request has not given way after this long, another is asked too.
 PROMPTLY = 0.1
 _TICK = 0.05
-_HEARD_WITHIN = 0.06
+# By then we have heard of what others sent before a request, and it has shown output if it runs.
+_RECOUNT_AFTER = 0.1
 _FOR_A_HIGHER_PRIORITY = "a request of a higher priority needed its slot"
 
 
@@ -51,12 +52,13 @@ class _Unseated:
 
     reading: int  # the number of the rank's, when it was sent
     of_others: int  # the fewest sequences that others have had there since; the rest came later
-    sure_from: float  # until then we may hear of some that other workers have sent just before
+    recount_at: float  # other workers may have sent some just before, of which we had not heard
 
     def note_others(self, sequences: int, rank: Rank, now: float) -> None:
+        if now >= self.recount_at:
+            self.of_others, self.recount_at = sequences, math.inf
         # What a DP proxy reports of strangers is too old to show who came first.
-        is_sure = now >= self.sure_from and rank.of_workers.requests
-        self.of_others = min(self.of_others, sequences) if is_sure else sequences
+        self.of_others = min(self.of_others, sequences) if rank.of_workers.requests else sequences
 
 
 class Preemptor:
@@ -90,7 +92,7 @@ class Preemptor:
         if self.is_on and rank.has_gauges and self.seating.has_lower(occupant.claim.priority):
             now, number = clock.now(), rank.seats.reading.number
             of_others = self.seating.sent_by_others(rank)
-            self._unseated[occupant] = _Unseated(number, of_others, now + _HEARD_WITHIN)
+            self._unseated[occupant] = _Unseated(number, of_others, now + _RECOUNT_AFTER)
             self._seat(occupant, now)
             self._keep_ticking()
 

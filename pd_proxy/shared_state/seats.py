@@ -41,7 +41,7 @@ class SeatsPart(Part[dict[str, Learnt]]):
                 if any(queue.room.counts_seats or queue.room.maker for queue in queues):
                     # This is not done on hearing, since a rank may become known to us later.
                     heard = [said[name] for said in self._heard.values() if name in said]
-                    estimates = {one.pool.role: _merge(one.pool, heard) for one in queues}
+                    estimates = {one.pool.role: _merge(one.pool, heard, now) for one in queues}
                     watch.restore(watch.usual or max([one.usual for one in heard], default=0))
                     self._said[name] = Learnt(estimates, watch.usual)
         return self._said
@@ -53,12 +53,12 @@ class SeatsPart(Part[dict[str, Learnt]]):
         self._heard.pop(worker.id, None)
 
 
-def _merge(pool: Pool, heard: list[Learnt]) -> dict[str, Estimate]:
+def _merge(pool: Pool, heard: list[Learnt], now: float) -> dict[str, Estimate]:
     """Take over the newer estimates, and return those that are still our own."""
     ranks, is_changed = {name_of(rank): rank for rank in _ranks(pool)}, False
     for said in heard:
         for name, estimate in said.estimates.get(pool.role, {}).items():
-            if (rank := ranks.get(name)) and rank.seats.adopt(estimate):
+            if (rank := ranks.get(name)) and rank.seats.adopt(estimate, now):
                 rank.endpoint_load.changed()
                 is_changed = True
     if is_changed:

@@ -74,11 +74,11 @@ class Seats:
         self.limit = self.when_full = max(seats, self.reading.running)
         self._step, self._readings_at_limit = 1, 0
 
-    def adopt(self, estimate: Estimate) -> bool:
+    def adopt(self, estimate: Estimate, now: float) -> bool:
         """Go by another worker's estimate if it is the latest, and return whether it is."""
         if self._latest and estimate <= self._latest:
             return False
-        self._latest, self.own_estimate = estimate, None
+        self._latest, self.own_estimate, self._raised_at = estimate, None, now
         _, self.limit, self.when_full, self.was_seen_full, self._step, self._rest = estimate
         self._readings_at_limit = -random.randint(0, self._rest) if self.was_seen_full else 0
         if self.was_seen_full:

@@ -46,12 +46,6 @@ def doors(store, rig, tmp_path, monkeypatch):
     return start
 
 
-def gave_way(*doors):
-    return sum(
-        d.state.local.preemptor.suspensions + d.state.local.preemptor.restarts for d in doors
-    )
-
-
 def decoders(door):
     return door.state.summed.decoders.pool.eligible()
 
@@ -95,7 +89,7 @@ async def test_one_stream_of_two_batch_doors_gives_way_to_a_chat_at_a_third(door
     assert (await send(a, "chat", "c", stream=True)).texts == [right_text("c", 4)]
     [done], hanging = await asyncio.wait(batch, return_when=asyncio.FIRST_COMPLETED)
     assert without_comments(done.result()).texts == [right_text(f"b{batch.index(done) // 2}", 8)]
-    assert gave_way(*every) == 1
+    assert sum(door.state.local.preemptor.suspensions for door in every) == 1
     await cancel(hanging)
 
 

@@ -383,3 +383,10 @@ def test_all_go_by_the_latest_estimate_of_a_ranks_seats(service, faults):
     late = service.network.start()
     service.run(0.5)
     assert late.state.ranks[0].seats.when_full == 15
+
+
+def test_short_requests_do_not_wait_while_most_seats_are_free(service):
+    service = service(4, seats=16)
+    for _ in range(30):
+        assert not any(one.claim.is_waiting for one in service.send(0, "a", 4, length=1))
+        service.call(lambda: [one.step() for engine in service.engines for one in engine])
