@@ -116,7 +116,8 @@ class View:
         other = self._live.get(worker.id) or self._lost.get(worker.id) or _Other(worker)
         if worker.id in self._ended or number <= other.number:
             return
-        if worker.id not in self._live and not (snapshot.end or age > LOST_AFTER):
+        is_news = worker.id not in self._live and not (snapshot.end or age > LOST_AFTER)
+        if is_news and (worker.door_id != self.me.door_id or worker.id in self._lost):
             log.info("%s is in touch", _label(worker))
         self._lost.pop(worker.id, None)
         self._live[worker.id] = other
