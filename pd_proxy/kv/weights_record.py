@@ -67,12 +67,10 @@ class WeightsRecord:
         is_news = said.origin != self._origin
         if said.origin > self._origin and self._me in said.greets:
             self._take_origin(said.origin, now)
-        if self.has_origin_of(said):
-            more = {one: n for one, n in said.halts.items() if n > self._counts.get(one, 0)}
-            if more:
-                self._set_counts(self._counts | more)
-            for name in said.names:
-                self.note_name(name)
+            # What the others have already said will not be heard again.
+            for earlier in self._others.values():
+                self._merge(earlier)
+        self._merge(said)
         return is_news
 
     def has_origin_of(self, said: Said) -> bool:
@@ -81,6 +79,14 @@ class WeightsRecord:
 
     def forget(self, worker: str) -> None:
         self._others.pop(worker, None)
+
+    def _merge(self, said: Said) -> None:
+        if not self.has_origin_of(said):
+            return
+        if more := {one: n for one, n in said.halts.items() if n > self._counts.get(one, 0)}:
+            self._set_counts(self._counts | more)
+        for name in said.names:
+            self.note_name(name)
 
     def _take_origin(self, origin: Origin, now: float) -> None:
         may_know_more = bool(self._counts) or now > self._taken_at + _TIME_TO_SETTLE

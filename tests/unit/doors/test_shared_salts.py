@@ -1,6 +1,7 @@
 """Workers agree on the decoders' secrets, and none trusts one that another may have poisoned."""
 
 import math
+import random
 from collections import defaultdict
 
 import pytest
@@ -11,6 +12,11 @@ from tests.support.doors import Network
 
 LEASE = 30
 DECODERS = "d1", "d2"
+
+
+def seed_origins(monkeypatch, seed):
+    chance = random.Random(seed)
+    monkeypatch.setattr("secrets.token_hex", lambda count: chance.randbytes(count).hex())
 
 
 def network(lease=LEASE, **options):
@@ -48,7 +54,8 @@ def offer(salt, now, seconds=LEASE):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_no_worker_trusts_a_secret_under_which_kv_has_expired_unread(seed):
+def test_no_worker_trusts_a_secret_under_which_kv_has_expired_unread(seed, monkeypatch):
+    seed_origins(monkeypatch, seed)
     seconds = (4, 8, LEASE)[seed % 3]
     net = network(seconds, seed=seed, delay=(0.002, 0.3)[seed % 2], loss=0.05, repeats=0.05)
     chance, unread, held = net.random, [], defaultdict(list)

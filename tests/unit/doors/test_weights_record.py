@@ -10,6 +10,7 @@ from pd_proxy.doors.touch import Touch
 from pd_proxy.kv.continuity import PAUSE_LASTS, Continuity, last_running
 from pd_proxy.kv.weights_record import Said, WeightsRecord
 from tests.support.doors import Network
+from tests.unit.doors.test_shared_salts import seed_origins
 
 
 class Worker(Part[Said]):
@@ -59,7 +60,8 @@ def service(count=3, **options):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_a_worker_never_uses_a_salt_from_before_a_halt_that_it_has_seen(seed):
+def test_a_worker_never_uses_a_salt_from_before_a_halt_that_it_has_seen(seed, monkeypatch):
+    seed_origins(monkeypatch, seed)
     net, *_ = service(seed=seed, delay=0.2, loss=0.1, repeats=0.1)
     chance, first_used, saw_halt_at = net.random, {}, {}
 
@@ -89,6 +91,7 @@ def test_a_worker_never_uses_a_salt_from_before_a_halt_that_it_has_seen(seed):
                 net.reconnect(node)
         net.run(chance.choice((0.1, 0.5, 3)), step, step=0.1)
     net.start()
+    net.repeats = 0  # a dead worker's snapshot makes it count as live for a while
     for node in net.nodes:
         net.reconnect(node)
     net.run(12, step, step=0.1)
