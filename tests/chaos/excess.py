@@ -59,7 +59,7 @@ def of_slots(runs, limit, absences):
     """A door that the others have given up may go on using its last share, and no more."""
     problems, excused = [], set()
     for absence in absences:
-        given_up = absence.start + _UNTIL_GIVEN_UP
+        given_up = absence.start + (_UNTIL_GIVEN_UP if absence.is_clean else 0)
         near = [run for run in runs if absence.start < run.end and run.start < absence.end]
         own = [run for run in near if run.door == absence.door]
         excused.update(run for run in own if run.end > given_up)

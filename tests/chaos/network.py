@@ -32,6 +32,7 @@ class Relay:
         """`watch` is called with all that clients send."""
         self.watch = watch
         self.delay = 0
+        self.holds_requests = False
         self.target_port = target_port
         self.port = port or target_port
         self.address = f"{RELAY_HOST}:{self.port}"
@@ -85,6 +86,12 @@ class Relay:
         for one in (*listening, *(end.socket for end in self._ends - self._half_open)):
             _set_deaf(one, is_cut)
 
+    def hold_requests(self, holds):
+        """Keep back what clients send, while answers still get through."""
+        self.holds_requests = holds
+        for end in () if holds else self._ends:
+            end.pass_all_on()
+
     def add(self, end):
         self._ends.add(end)
         if self._is_cut:
@@ -119,11 +126,16 @@ class _End(asyncio.Protocol):
         if self._is_client and self._relay.watch:
             self._relay.watch(data)
         self._delayed.append(data)
+        if self._is_client and self._relay.holds_requests:
+            return
         if self._relay.delay:
             asyncio.get_running_loop().call_later(self._relay.delay, self._pass_on)
         else:
-            while self._delayed:
-                self._pass_on()
+            self.pass_all_on()
+
+    def pass_all_on(self):
+        while self._delayed:
+            self._pass_on()
 
     def _pass_on(self):
         data = self._delayed.popleft() if self._delayed else b""

@@ -16,6 +16,7 @@ STORE = "store"
 # This outlasts the time after which a silent door is given up.
 _OUTAGE_SECONDS = 9
 _NOTICE_SECONDS = 4
+_LAST_ANSWERS_SECONDS = 0.3
 # Each way. With the last, a door takes the store for lost.
 _DELAYS = 0.05, 0.4, 1.5
 # Every key of a run begins with the first of these, and every prompt has the second.
@@ -31,6 +32,8 @@ class Absence:
 
     door: str
     start: float
+    # All that it had said came back to it, so it and the others agree on what its last share is.
+    is_clean: bool = True
     mended: float = math.inf  # when its way to the store worked again
     end: float = math.inf  # when all doors said that they were in touch
 
@@ -115,11 +118,18 @@ class Store:
     @contextlib.asynccontextmanager
     async def without(self, door, doors, delay=None):
         """Cut one door off, or delay its way. Afterwards wait until it is back in touch."""
-        relays, absence = [self._relays[door.part.name]], Absence(door.part.name, time.time())
+        relay, absence = (
+            self._relays[door.part.name],
+            Absence(door.part.name, time.time(), not delay),
+        )
         if delay in (None, _DELAYS[-1]):
             self.absences.append(absence)
-        with self._slow(relays, delay) if delay else self._cut(relays):
+        if absence.is_clean:
+            relay.hold_requests(True)
+            await asyncio.sleep(_LAST_ANSWERS_SECONDS)
+        with self._slow([relay], delay) if delay else self._cut([relay]):
             yield
+        relay.hold_requests(False)
         absence.mended = time.time()
         await until_in_touch(doors)
         absence.end = time.time()
