@@ -15,7 +15,7 @@ from tests.support.mock_engine import decoded
 from tests.support.replies import right_text, without_comments, words
 from tests.support.waiting import until
 from tests.system.fleet.parts import all_up, plain, split
-from tests.system.tenants.parts import CHAT_AND_BATCH, LOW, send, tenants, until_tokens
+from tests.system.tenants.parts import CHAT_AND_BATCH, LOW, send, tenants
 
 PREEMPT = {"preempt": True} | CHAT_AND_BATCH
 FOR_EVER = 100_000
@@ -46,6 +46,12 @@ def doors(store, rig, tmp_path, monkeypatch):
     return start
 
 
+@pytest.fixture
+async def wire(store):
+    async with Wire(store) as wire:
+        yield wire
+
+
 def decoders(door):
     return door.state.summed.decoders.pool.eligible()
 
@@ -74,7 +80,7 @@ async def cancel(requests):
 
 
 @pytest.mark.parametrize("limit", [{"max-per-rank": 4}, {}], ids=["slots", "learnt seats"])
-async def test_one_stream_of_two_batch_doors_gives_way_to_a_chat_at_a_third(doors, rig, limit):
+async def test_a_stream_of_two_batch_doors_gives_way_to_a_chat_at_a_third(doors, rig, limit):
     prefiller, decoder = await rig.sim("prefill"), await rig.sim("decode", max_num_seqs=4)
     a, *others = every = await doors(3, split(prefiller, decoder) | PREEMPT | limit)
     await until(lambda: all(decode_ranks(door)[0].has_gauges for door in every))
@@ -83,14 +89,17 @@ async def test_one_stream_of_two_batch_doors_gives_way_to_a_chat_at_a_third(door
         await until(lambda door=door: decode_ranks(door)[0].seats.has_been_full)
     decoder.routes.faults.add(Fault("hang", after_tokens=2, times=4))
     batch = [send(door, "batch", f"b{n}", 8, True) for n in range(2) for door in others]
-    await until_tokens([decoder], 8)
+    await until(lambda: sum(len(door.state.local.preemptor.streams()) for door in others) == 4)
     await until_all_see(every, 4)
     await until(lambda: a.state.local.preemptor.can_make_room(decoders(a), 0, clock.now()))
     assert (await send(a, "chat", "c", stream=True)).texts == [right_text("c", 4)]
-    [done], hanging = await asyncio.wait(batch, return_when=asyncio.FIRST_COMPLETED)
-    assert without_comments(done.result()).texts == [right_text(f"b{batch.index(done) // 2}", 8)]
-    assert sum(door.state.local.preemptor.suspensions for door in every) == 1
+    done, hanging = await asyncio.wait(batch, return_when=asyncio.FIRST_COMPLETED)
+    for one in done:
+        assert without_comments(one.result()).texts == [right_text(f"b{batch.index(one) // 2}", 8)]
+    suspensions = sum(door.state.local.preemptor.suspensions for door in every)
     await cancel(hanging)
+    # While one seat more is being tried, the stream may be back in the engine before the chat.
+    assert suspensions in ([1] if limit else [1, 2])
 
 
 @pytest.mark.parametrize("preempt", [True, False])
@@ -163,21 +172,20 @@ async def test_a_tenant_at_two_doors_gets_no_more_than_one_at_a_third(doors, rig
     assert {one.status for one in await asyncio.gather(*requests)} == {200}
 
 
-async def test_a_chat_at_a_door_that_is_cut_off_soon_holds_no_one_back(doors, rig, store):
+async def test_a_chat_at_a_door_that_is_cut_off_soon_holds_no_one_back(wire, doors, rig):
     engine = await rig.mock()
-    async with Wire(store) as wire:
-        b, a = await doors(2, plain(engine) | CHAT_AND_BATCH | {"max-per-rank": 1}, wire.flags)
-        batch = [send(b, "batch", "batch") for _ in range(2)]
-        running = await engine.next_request()
-        await until_all_see([a], 1)
-        chat = send(a, "chat", "chat")
-        await until_heard_to_wait(b)
-        wire.cut()
-        await until(lambda: not heard_waiting(b))
-        decoded(running)
-        leg = await engine.next_request()
-        assert leg.json["prompt"] == "batch"
-        wire.mend()
-        decoded(leg)
-        decoded(await engine.next_request())
-        assert {one.status for one in await asyncio.gather(chat, *batch)} == {200}
+    b, a = await doors(2, plain(engine) | CHAT_AND_BATCH | {"max-per-rank": 1}, wire.flags)
+    batch = [send(b, "batch", "batch") for _ in range(2)]
+    running = await engine.next_request()
+    await until_all_see([a], 1)
+    chat = send(a, "chat", "chat")
+    await until_heard_to_wait(b)
+    wire.cut()
+    await until(lambda: not heard_waiting(b))
+    decoded(running)
+    leg = await engine.next_request()
+    assert leg.json["prompt"] == "batch"
+    wire.mend()
+    decoded(leg)
+    decoded(await engine.next_request())
+    assert {one.status for one in await asyncio.gather(chat, *batch)} == {200}
