@@ -17,7 +17,7 @@ from pd_proxy.scheduling.policies import new_policy
 from pd_proxy.scheduling.prefix_cache import Added, PrefixIndex
 from pd_proxy.scheduling.timings import Lesson, Timings
 from pd_proxy.shared_state.load_sums import Figures, LoadSums
-from proxy_core.scheduling.load import EndpointLoad, RankLoad
+from proxy_core.scheduling.load import EndpointLoad, RankLoad, stagger
 from proxy_core.scheduling.policy import Policy
 
 # Through the store, from one door to the others.
@@ -81,8 +81,7 @@ class SharingDoor(FrontDoor):
         self._pools: dict[str, tuple[Policy, PrefixIndex, int]] = {}
         for role, index in zip(self.roles, self.indexes, strict=True):
             index.set_listener(self._tell)
-            for endpoint in role.endpoints:
-                endpoint.stagger(draw.random())
+            stagger(role.endpoints, doors.index(self) / len(doors))
             ranks = [rank for endpoint in role.endpoints for rank in endpoint.ranks]
             for rank in ranks:
                 self._ranks[name := str(len(self._ranks))] = rank

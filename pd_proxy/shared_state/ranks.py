@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import random
 import weakref
 from collections.abc import Callable
 
@@ -18,7 +17,7 @@ from pd_proxy.fleet.fleet import Fleet
 from pd_proxy.fleet.state import DeploymentState
 from pd_proxy.shared_state.load_sums import Figures, LoadSums
 from proxy_core.endpoints.endpoint import Endpoint, Rank
-from proxy_core.scheduling.load import Load
+from proxy_core.scheduling.load import Load, stagger
 from registry import clock
 
 # A request that has not got its slot by then had better try another rank.
@@ -81,9 +80,7 @@ class _PoolSharer:
         self._quotas = weakref.WeakSet[Quota]()
 
     def adopt(self, endpoint: Endpoint) -> None:
-        if new := [rank for rank in endpoint.ranks if not rank.take_slot]:
-            endpoint.load.stagger(random.random())
-        for rank in new:
+        for rank in [one for one in endpoint.ranks if not one.take_slot]:
             self._quotas.add(quota := self._join(rank))
             quota.set_limit(self._slots)
 
@@ -107,11 +104,14 @@ class Ranks(Part[OwnLoad]):
         self._senders: dict[Worker, list[str]] = {}  # of those whose load we count
         self._in_touch_at, self._counts_other_doors = math.inf, True
         self._is_room_due, self._tokens_due_at = False, -math.inf
+        self._is_staggered = False
         quotas.subscribe(self._tell_of_room)
         fleet.on_new_state(self._share)
 
     def say(self, now: float) -> OwnLoad:
         self._follow_touch(now)
+        if not self._is_staggered:
+            self._stagger()
         if now >= self._tokens_due_at:
             self._tokens_due_at = now + _TOKENS_INTERVAL
             self._sums.pass_on_tokens()
@@ -125,12 +125,20 @@ class Ranks(Part[OwnLoad]):
         return OwnLoad([state.summed.decoders.pool.our_name for state in states], by_rank)
 
     def hear(self, worker: Worker, said: OwnLoad, now: float) -> None:
+        self._is_staggered &= worker in self._heard
         self._heard[worker] = said
         self._count(worker)
 
     def forget(self, worker: Worker, has_left: bool, now: float) -> None:
         self._heard.pop(worker, None)
         self._count(worker)
+
+    def _stagger(self) -> None:
+        before_us = sum(worker.id < self._doors.me.id for worker in self._heard)
+        for queue in (one for state in self._fleet.states.values() for one in state.summed.queues):
+            endpoints = sorted(queue.pool.endpoints.values(), key=lambda one: str(one.address))
+            stagger([one.load for one in endpoints], before_us / (len(self._heard) + 1))
+        self._is_staggered = True
 
     def _follow_touch(self, now: float) -> None:
         """What other doors said before an outage is soon worse than nothing."""
@@ -163,7 +171,7 @@ class Ranks(Part[OwnLoad]):
         self._count_senders(state)
 
     def _join(self, rank: Rank) -> Quota:
-        quota = self._quotas.of(name_of(rank))
+        quota, self._is_staggered = self._quotas.of(name_of(rank)), False
         if not (shared := self._ranks.get(quota.key)):
             shared = self._ranks[quota.key] = _SharedRank(quota, self._busy.add)
         shared.add(rank, self._sums.of(quota.key))

@@ -248,7 +248,6 @@ class EndpointLoad(Generic[R]):
         self.changed()
 
     def stagger(self, phase: float) -> None:
-        """Each worker gives a random number from 0 to 1, so that they break ties differently."""
         self._phase = phase
         self.set_ranks(self.ranks)
 
@@ -337,3 +336,9 @@ class GroupLoad:
         """The tokens on its heaviest rank, and the streams on all of them."""
         ranks = [rank for one in self.endpoints for rank in one.ranks]
         return max([rank.tokens for rank in ranks]), sum([rank.sequences for rank in ranks])
+
+
+def stagger(endpoints: Sequence[EndpointLoad[Any]], place: float) -> None:
+    """Have workers that all begin at once pick different ranks. Each has its place from 0 to 1."""
+    for position, endpoint in enumerate(endpoints):
+        endpoint.stagger(place + position / len(endpoints) / max(1, len(endpoint.ranks)))
