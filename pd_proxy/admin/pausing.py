@@ -66,6 +66,9 @@ class Pauses:
         probes = self._fleet.deployments[0].family.probes
         mode, query = probes.pause_mode(query), probes.pause_query(query)
         known = await self._first_survey()
+        # One that was removed while it was paused can only be resumed.
+        if name is not None and name not in known:
+            raise self._fleet.no_such(name)
         names = sorted(self._concerned(name, known) & {*known, EVERY_DEPLOYMENT})
         orders, in_force = [], self._in_force()
         for one in names:

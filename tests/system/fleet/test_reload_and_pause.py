@@ -104,3 +104,15 @@ async def test_a_member_that_never_answers_does_not_hold_up_a_resume(rig):
     held = pd.posting(ASK)
     assert (await pd.post(b"", "/resume")).json["failed"] == [f"http://{mute.address}"]
     assert (await held).texts == RIGHT
+
+
+async def test_a_paused_deployment_that_a_reload_has_removed_can_only_be_resumed(rig, fleet):
+    a, b = await rig.sim("decode"), await rig.sim("decode")
+    pd = await fleet({"deployments": {"a": plain(a), "b": plain(b)}})
+    await pd.post(b"", "/pause?deployment=a")
+    await pd.reload({"deployments": {"b": plain(b)}})
+    await pd.stop()
+    await pd.start()
+    assert (await pd.post(b"", "/pause?deployment=a")).status == 404
+    assert (await pd.post(b"", "/resume?deployment=a")).status == 200
+    assert paused([a]) == [False]
