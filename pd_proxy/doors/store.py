@@ -35,6 +35,13 @@ def public_name(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
+def _check_password_is_whole(url: str) -> None:
+    """A bare / ? or # ends it early, and the rest would be shown as a part of the store's name."""
+    parts = urlsplit(url)
+    if parts.scheme != "unix" and "@" in parts.path + parts.query + parts.fragment:
+        raise ValueError
+
+
 class Store:
     """One front door's connection, which is made again for as long as it fails."""
 
@@ -46,6 +53,7 @@ class Store:
             raise StartupError(why) from None
         self._errors = valkey.ValkeyError, OSError
         try:
+            _check_password_is_whole(url)
             self._client: Valkey = valkey.asyncio.Valkey.from_url(url)
             pool = self._client.connection_pool
             pool.connection_class(**pool.connection_kwargs)  # only this checks the URL's options

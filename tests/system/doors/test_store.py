@@ -83,7 +83,16 @@ def test_a_mistake_in_the_flags_is_named(capsys, flags, cause):
     assert "hunter2" not in said
 
 
-@pytest.mark.parametrize("url", ["valkey://a:hunter2/", "valkey://:hunter2@a?colour=red"])
+@pytest.mark.parametrize(
+    "url",
+    [
+        "valkey://a:hunter2/",
+        "valkey://:hunter2@a?colour=red",
+        "valkey://127.0.0.1:0/hunter2@a",
+        "valkey://127.0.0.1:0?hunter2=@a&hunter2=b",
+        "valkey://:a@127.0.0.1:0#hunter2@a",
+    ],
+)
 async def test_a_url_that_the_client_cannot_read_stops_the_start(rig, url):
     door = await rig.pd("--cluster-key", CLUSTER_KEY, "--shared-state", url, start=False)
     with pytest.raises(StartupError, match="--shared-state: ") as raised:
