@@ -1,7 +1,7 @@
 """One tenant's limits, when they hold for several workers together."""
 
 import asyncio
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 
 from pd_proxy.doors.quota import Quota, Slot
@@ -19,7 +19,9 @@ class SharedLimits(Limits):
     ) -> None:
         super().__init__(on_change)
         self._tenant, self._rates, self._quota = tenant, rates, quota
-        self._slots = defaultdict[int, list[Slot]](list)  # by their sequences
+        # By their sequences. The oldest is released first, so a request that has just begun still
+        # finds its own.
+        self._slots = defaultdict[int, deque[Slot]](deque)
         rates.follow(tenant, self)
 
     def configure(self, settings: TenantSettings, now: float) -> None:
@@ -49,7 +51,7 @@ class SharedLimits(Limits):
 
     def end(self, sequences: int) -> None:
         super().end(sequences)
-        self._slots[sequences].pop().release()
+        self._slots[sequences].popleft().release()
 
     def charge(self, tokens: int, begun_under: int | None, now: float) -> None:
         if bucket := self.levels(now).get(TOKENS):
