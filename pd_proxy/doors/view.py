@@ -167,9 +167,14 @@ class View:
                 )
                 self._lose(other, now)
         if self._lost:
-            places = {(one.door, one.number) for one in (self.me, *self.others)}
+            live = self.me, *self.others
+            places = {(one.door, one.number) for one in live}
+            # A door may start again with fewer workers.
+            door_ids = {one.door: one.door_id for one in live}
             for position, other in enumerate(reversed(list(self._lost.values()))):
-                is_replaced = (other.worker.door, other.worker.number) in places
+                door, door_id = other.worker.door, other.worker.door_id
+                has_restarted = door_ids.get(door, door_id) != door_id
+                is_replaced = has_restarted or (door, other.worker.number) in places
                 if is_replaced or position >= _MOST_LOST or other.heard_at < now - NAMED_FOR:
                     del self._lost[other.worker.id]
                     self._to_delete.append(other.worker.id)

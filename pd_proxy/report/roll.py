@@ -61,7 +61,7 @@ class Roll(Part[Outline]):
         now: float,
     ) -> list[DoorStatus]:
         """`figures` has the workers that have answered."""
-        me, outlines, lost = self._view.me, self._outlines(now), self._lost(now)
+        me, outlines, lost = self._view.me, self._outlines(now), self._view.lost(now)
         doors = []
         # One that has answered may have left since.
         for workers in _by_door({me, *self._view.others, *lost, *figures}):
@@ -84,7 +84,7 @@ class Roll(Part[Outline]):
         return doors
 
     def findings(self, differences: Differences, now: float) -> Iterator[Finding]:
-        outlines, lost = self._outlines(now), self._lost(now)
+        outlines, lost = self._outlines(now), self._view.lost(now)
         live = {one.door_id for one in outlines}
         cure = (
             "look at its process, and at its way to the store. If it still serves, it misses admin "
@@ -123,12 +123,6 @@ class Roll(Part[Outline]):
         for (member, here, there), who in sorted(seen.items()):
             problem = f"it is {here} here, but {there} for {' and '.join(sorted(who))}"
             yield Finding(WARNING, "view", member, problem, cure)
-
-    def _lost(self, now: float) -> dict[Worker, float]:
-        """A door that has started again with fewer workers has not lost the rest."""
-        ids = {one.door: one.door_id for one in (*self._view.others, self._view.me)}
-        lost = self._view.lost(now).items()
-        return {one: age for one, age in lost if ids.get(one.door, one.door_id) == one.door_id}
 
     def _who(self, worker: Worker) -> str:
         is_sibling = worker.door_id == self._view.me.door_id

@@ -1,12 +1,16 @@
 """What a worker knows of the others, under delay, loss, repeats and restarts."""
 
 import pytest
+from msgspec import Raw, msgpack
 
 from pd_proxy.doors.messages import (
     Envelope,
     Letter,
     Signer,
+    Snapshot,
     Unreadable,
+    Worker,
+    new_door_id,
 )
 from pd_proxy.doors.parts import Part
 from pd_proxy.doors.touch import LOST_AFTER, Touch
@@ -93,6 +97,17 @@ def test_a_dead_worker_is_forgotten_within_ten_seconds_and_named_until_it_is_rep
     network.start(b.view.me.door)
     network.run(1)
     assert a.view.lost(network.now) == late.view.lost(network.now) == {}
+
+
+def test_a_door_that_starts_again_with_fewer_workers_has_replaced_them_all():
+    network, a = started(1)
+    second = Worker.new(new_door_id(), "door", number=1)
+    a.view.hear(1, Snapshot(second, {"count": Raw(msgpack.encode(0))}), network.now)
+    network.run(8)
+    assert list(a.view.lost(network.now)) == [second]
+    network.start("door")
+    network.run(1)
+    assert a.view.lost(network.now) == {}
 
 
 def test_no_one_is_forgotten_while_the_store_is_away_or_just_after():
