@@ -11,8 +11,10 @@ import secrets
 from collections.abc import Callable, Iterator
 from weakref import WeakKeyDictionary
 
+from msgspec import msgpack
 from quart import Quart, request
 
+from pd_proxy.doors.cipher import decrypt, encrypt
 from pd_proxy.doors.doors import Doors
 from pd_proxy.doors.messages import Worker
 from pd_proxy.doors.parts import Call
@@ -30,8 +32,8 @@ from registry.address import Address, local_host_towards
 
 _PATH = "/v1/metaserver/"
 _NOT_AWAITED = "no request waits for this callback"
-# It has the secret's name and the sealed body. The answer is whether a request was waiting.
-_CALLBACK = Call("callback", tuple[str, bytes], bool)
+# It has the secret and the body, encrypted. The answer is whether a request was waiting.
+_CALLBACK = Call("callback", bytes, bool)
 _LARGEST_PASSED_ON = 2**20
 _MOST_REMEMBERED = 4096
 
@@ -102,7 +104,7 @@ class _Relay:
 
     def __init__(self, doors: Doors, take: Callable[[str, bytes], bool]) -> None:
         self.secrets = CallbackSecrets(doors.secret("callbacks"), doors.me.id)
-        self._doors, self._take = doors, take
+        self._doors, self._take, self._key = doors, take, doors.secret("relayed callbacks")
         self._passed_on: dict[str, None] = {}
         self._is_behind_balancer = False
         doors.answer(_CALLBACK, self._answer)
@@ -123,7 +125,8 @@ class _Relay:
         self._passed_on[secret] = None
         if len(self._passed_on) > _MOST_REMEMBERED:
             del self._passed_on[next(iter(self._passed_on))]
-        question, owner = self.secrets.seal(secret, body), self.secrets.owner_of(secret)
+        question = encrypt(self._key, msgpack.encode((secret, body)))
+        owner = self.secrets.owner_of(secret)
         # The decoder may hang up, and call again.
         answers = await asyncio.shield(spawn(self._doors.ask(_CALLBACK, question, to=owner)))
         if not answers.by_worker:
@@ -132,6 +135,6 @@ class _Relay:
         if not any(answers.by_worker.values()):
             raise ProxyError(404, _NOT_AWAITED)
 
-    async def _answer(self, worker: Worker, question: tuple[str, bytes]) -> bool:
+    async def _answer(self, worker: Worker, question: bytes) -> bool:
         self._is_behind_balancer |= worker.door_id != self._doors.me.door_id
-        return self._take(*self.secrets.unseal(*question))
+        return self._take(*msgpack.decode(decrypt(self._key, question)))

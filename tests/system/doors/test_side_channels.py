@@ -44,7 +44,7 @@ async def test_a_callback_through_another_door_shows_the_store_nothing(store, ri
 
     seen = b"".join(one["data"] for one in iter(reader.get_message, None))
     reader.close()
-    assert name.rpartition("/")[2].encode() in seen
+    assert b"callback" in seen
     assert secret.encode() not in seen
     assert b"own host" not in seen
 
