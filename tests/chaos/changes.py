@@ -114,9 +114,10 @@ async def pause(fleet, victim=None, empties_store=False):
 async def change_weights(fleet, absent):
     """Load other weights in a pause of which the door `absent` hears nothing."""
     absent.life.missed_pause |= absent.life.open
+    absent.life.is_missing_pause = True
     [answer] = await fleet.operator.pause(_DEFAULT, but=absent)
     assert absent.is_among(answer["unreached"]), f"{absent.part.name} is not named: {answer}"
-    absent.life.missed_pause |= absent.life.open
+    absent.life.is_missing_pause = False
     fleet.weights.add(in_place=True)
     for name in (name for names in ENGINES.values() for name in names):
         for engine in fleet.engines_of(fleet.parts[name]):

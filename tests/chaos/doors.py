@@ -32,7 +32,8 @@ class Life:
     is_doomed: bool = False  # one of its processes is about to end
     last_open: frozenset = frozenset()  # the requests that were open already when it was doomed
     last_counts: Counter = None  # its metrics, once it has ended
-    missed_pause: set = field(default_factory=set)  # the requests that were open when it did
+    is_missing_pause: bool = False
+    missed_pause: set = field(default_factory=set)  # the requests that were open meanwhile
     _latest: deque = field(default_factory=lambda: deque(maxlen=1000))
 
     @contextlib.contextmanager
@@ -41,6 +42,8 @@ class Life:
         self.sent.add(request_id)
         if self.is_doomed:
             self.unreported.add(request_id)
+        if self.is_missing_pause:
+            self.missed_pause.add(request_id)
         try:
             yield
         finally:

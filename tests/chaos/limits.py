@@ -24,6 +24,7 @@ PER_RANK, CONCURRENT, PER_MINUTE = 6, 3, 120
 STEP_TIME = 0.05
 _LONG, _SHORT, _PROMPT_TOKENS = 20, 1, 9
 _DEADLINE = 60
+_MOST_OPEN = 16
 _LIMITS = {
     # Its weight would give it most of the slots, so that only its limit holds it back.
     "capped": {"max-concurrent": CONCURRENT, "weight": 8},
@@ -54,8 +55,12 @@ class Limits:
                     await asyncio.sleep(0.5)
 
         async def at_twice_the_rate(tenant):
+            # An open request is charged only an estimate, so many at once would blur the rate.
+            room = asyncio.Semaphore(_MOST_OPEN)
             while not is_enough():
-                group.create_task(self._ask(tenant, _SHORT))
+                await room.acquire()
+                asking = group.create_task(self._ask(tenant, _SHORT))
+                asking.add_done_callback(lambda _: room.release())
                 # It first empties its bucket.
                 await asyncio.sleep(30 / PER_MINUTE if tenant in self._have_been_refused else 0.05)
 

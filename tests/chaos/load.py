@@ -152,7 +152,8 @@ class Load:
             return SHED, ""
         versions = [0] if is_second else range(self._weights.newest, oldest - 1, -1)
         outcome = self._outcome(answer, path, body, versions, is_cut)
-        if outcome == LOST and request_id in life.missed_pause and _says_not_resumed(answer):
+        # A stream that has begun must not be resumed across a pause, so it can only fail.
+        if outcome == LOST and request_id in life.missed_pause and answer.status == 200:
             outcome = MISSED_PAUSE
         self.streams[kind] += stream
         self.errors[kind] += outcome == CLEAR_ERROR
@@ -213,10 +214,6 @@ async def post(door, path, body, request_id, tenant, answer):
         raise aiohttp.ServerDisconnectedError
     if answer.status == 200:
         life.note_answer(request_id)
-
-
-def _says_not_resumed(answer):
-    return answer.status == 200 and b"pause" in answer.body.rpartition(b'"error"')[2]
 
 
 def _judge_start(answer, path, body, right):
