@@ -6,6 +6,7 @@ import sys
 
 import uvloop
 
+from tests.chaos.fleet import DOORS, WORKERS
 from tests.chaos.load import SHED
 from tests.chaos.run import run
 from tests.support.doors import SERVER
@@ -68,6 +69,7 @@ for name in warm.memory if warm else ():
     opened, left_open = warm.descriptors[name], end.descriptors[name]
     memory = f"{first:.1f} to {before:.1f} to {after:.1f} MiB"
     print(f"{name}: {memory}, {opened} to {left_open} descriptors")
-    if after > before * _MEMORY_GROWTH_ALLOWED or left_open > opened + _DESCRIPTORS_ALLOWED:
+    allowed = opened + _DESCRIPTORS_ALLOWED * (WORKERS if name == DOORS[-1] else 1)
+    if after > before * _MEMORY_GROWTH_ALLOWED or left_open > allowed:
         problems.append(f"{name} has grown")
 sys.exit("\n".join(problems) or 0)

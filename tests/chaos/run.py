@@ -254,18 +254,15 @@ async def _still_holding(fleet):
 
 async def _usage_at_rest(fleet):
     await _still_holding(fleet)
-    counts = []
-
-    async def has_settled():
-        # Idle connections to engines close within 4 s. Those of this run's own clients stay open
-        # for longer, so they are not counted.
-        counts.append({proxy.name: _descriptors(proxy) for proxy in fleet.proxies})
+    # Idle connections to engines close within 4 s, and those of probes come and go, so the least
+    # count is the one that shows a leak. Those of this run's own clients are not counted.
+    counts = defaultdict(list)
+    for _ in range(20):
         await asyncio.sleep(0.5)
-        return counts[-10:] == [counts[-1]] * 10
-
-    await until(has_settled, seconds=60)
+        for proxy in fleet.proxies:
+            counts[proxy.name].append(_descriptors(proxy))
     memory = {it.name: sum(one.memory_info().rss for one in it.processes) for it in fleet.proxies}
-    return Usage(memory, counts[-1])
+    return Usage(memory, {name: min(its) for name, its in counts.items()})
 
 
 def _descriptors(proxy):
