@@ -6,6 +6,7 @@ A message is one byte of version, 16 bytes of signature, and an `Envelope` in ms
 import hashlib
 import hmac
 import secrets
+import uuid
 from enum import StrEnum
 
 from msgspec import Raw, Struct, msgpack
@@ -24,10 +25,13 @@ class Worker(Struct, frozen=True, array_like=True, cache_hash=True):
     id: str  # it begins with its door's
     door: str  # the name by which operators know its door
     number: int = 0  # within its door; its replacement has the same
+    host: int = 0  # its hardware address, since two machines can have one name
 
     @classmethod
     def new(cls, door_id: str, door: str, number: int = 0) -> "Worker":
-        return cls(door_id + secrets.token_hex(4), door, number)
+        # A host that has no such address gets a random one, with this bit set.
+        host = 0 if (address := uuid.getnode()) & 2**40 else address
+        return cls(door_id + secrets.token_hex(4), door, number, host)
 
     @property
     def door_id(self) -> str:

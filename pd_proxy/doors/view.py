@@ -168,13 +168,8 @@ class View:
                 self._lose(other, now)
         if self._lost:
             live = self.me, *self.others
-            places = {(one.door, one.number) for one in live}
-            # A door may start again with fewer workers.
-            door_ids = {one.door: one.door_id for one in live}
             for position, other in enumerate(reversed(list(self._lost.values()))):
-                door, door_id = other.worker.door, other.worker.door_id
-                has_restarted = door_ids.get(door, door_id) != door_id
-                is_replaced = has_restarted or (door, other.worker.number) in places
+                is_replaced = any(_replaces(one, other.worker) for one in live)
                 if is_replaced or position >= _MOST_LOST or other.heard_at < now - NAMED_FOR:
                     del self._lost[other.worker.id]
                     self._to_delete.append(other.worker.id)
@@ -194,6 +189,12 @@ class View:
         self._ended[worker_id] = None
         if len(self._ended) > _MOST_ENDED:
             del self._ended[next(iter(self._ended))]
+
+
+def _replaces(live: Worker, lost: Worker) -> bool:
+    if live.door_id == lost.door_id:
+        return live.number == lost.number
+    return (live.door, live.host) == (lost.door, lost.host)
 
 
 def _label(worker: Worker) -> str:

@@ -101,7 +101,7 @@ def test_a_dead_worker_is_forgotten_within_ten_seconds_and_named_until_it_is_rep
 
 def test_a_door_that_starts_again_with_fewer_workers_has_replaced_them_all():
     network, a = started(1)
-    second = Worker.new(new_door_id(), "door", number=1)
+    second = Worker(f"{new_door_id()}1", "door", number=1)
     a.view.hear(1, Snapshot(second, {"count": Raw(msgpack.encode(0))}), network.now)
     network.run(8)
     assert list(a.view.lost(network.now)) == [second]
@@ -146,3 +146,11 @@ def test_no_byte_of_a_message_can_be_changed():
     for at in range(len(message)):
         with pytest.raises(Unreadable):
             signer.open(message[:at] + bytes([message[at] ^ 1]) + message[at + 1 :])
+
+
+def test_a_door_of_the_same_name_on_another_machine_does_not_replace_a_lost_one():
+    network, a = started(1)
+    namesake = Worker(f"{new_door_id()}0", a.view.me.door, host=a.view.me.host + 1)
+    a.view.hear(1, Snapshot(namesake, {"count": Raw(msgpack.encode(0))}), network.now)
+    network.run(8)
+    assert list(a.view.lost(network.now)) == [namesake]
