@@ -18,8 +18,8 @@ from pd_proxy.doors.doors import Doors
 from pd_proxy.doors.messages import Worker
 from pd_proxy.doors.parts import Call
 from pd_proxy.doors.touch import LOST_AFTER
+from pd_proxy.fleet.directives import EVERY_DEPLOYMENT, Directive, Key, Kind
 from pd_proxy.fleet.fleet import Fleet
-from pd_proxy.fleet.orders import EVERY_DEPLOYMENT, Key, Kind, Order
 from pd_proxy.fleet.state import DeploymentState
 from proxy_core.endpoints import control
 from proxy_core.endpoints.control import Control, KeyFor
@@ -174,14 +174,14 @@ class Engines:
         self, told: dict[DeploymentState, dict[Endpoint, str]], intent: Intent
     ) -> None:
         """If we were frozen, our call may have reached the engines after another's /resume."""
-        orders = self._fleet.orders
+        directives = self._fleet.directives
         late = [
-            Order(Key(Kind.UNPAUSE, str(endpoint.address)), True)
+            Directive(Key(Kind.UNPAUSE, str(endpoint.address)), True)
             for state, endpoints in told.items()
-            if state.name in intent.deployments and not mode_of(orders, state.name)
+            if state.name in intent.deployments and not mode_of(directives, state.name)
             for endpoint in endpoints
         ]
-        orders.give(late, time.time())
+        directives.give(late, time.time())
 
     async def _forget_caches(self, _: Worker, addresses: list[str]) -> bool:
         for deployment in self._fleet.every:

@@ -1,6 +1,6 @@
 """Adding, draining and removing members. The bodies are those of vllm-ascend's example proxy.
 
-A change is checked and made at one worker, whose orders then bring it to the others.
+A change is checked and made at one worker, whose directives then bring it to the others.
 """
 
 import asyncio
@@ -19,8 +19,8 @@ from pd_proxy.admin.members import about_the_last, all_found, make
 from pd_proxy.discovery.roster import drain_progress
 from pd_proxy.doors.messages import Worker
 from pd_proxy.doors.parts import Call
+from pd_proxy.fleet.directives import Kind
 from pd_proxy.fleet.fleet import Fleet
-from pd_proxy.fleet.orders import Kind
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.endpoints.lifecycle import Fault
 from proxy_core.errors import ProxyError

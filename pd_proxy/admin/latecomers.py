@@ -12,8 +12,8 @@ from weakref import WeakSet
 
 from pd_proxy.admin.engines import Failed, Told
 from pd_proxy.admission.pause import Pause
+from pd_proxy.fleet.directives import Directive, Key, Kind
 from pd_proxy.fleet.fleet import Fleet
-from pd_proxy.fleet.orders import Key, Kind, Order
 from pd_proxy.fleet.state import DeploymentState
 from proxy_core.endpoints import control
 from proxy_core.endpoints.control import KeyFor
@@ -33,13 +33,13 @@ _GIVE_UP_AFTER = 3600.0
 
 
 class Latecomers:
-    """Gives an order for each of those members, and carries it out once the member answers."""
+    """Gives a directive for each of those members, and carries it out once the member answers."""
 
     def __init__(self, fleet: Fleet, key_for: KeyFor) -> None:
-        self._fleet, self._orders, self._key_for = fleet, fleet.orders, key_for
+        self._fleet, self._directives, self._key_for = fleet, fleet.directives, key_for
         self._started = clock.now()
         self._inherited = WeakSet(one for one in fleet.states.values() if one.agreed.gate.is_closed)
-        self._deadlines: dict[Order, float] = {}
+        self._deadlines: dict[Directive, float] = {}
         self._task: asyncio.Task[None] | None = None
         self._look_out()
 
@@ -48,7 +48,7 @@ class Latecomers:
             self._task.cancel()
 
     def pending(self) -> list[Address]:
-        return [Address.parse(one.key.address) for one in self._orders.in_force(Kind.UNPAUSE)]
+        return [Address.parse(one.key.address) for one in self._directives.in_force(Kind.UNPAUSE)]
 
     async def wait_for(self, pauses: dict[str, Pause]) -> None:
         """If a pause began before our start, give its members a moment to be heard from."""
@@ -82,15 +82,15 @@ class Latecomers:
             # An engine that is dead starts unpaused, but the ranks of a DP proxy outlive it.
             answered.update(at for at in pause.engines if Address.parse(at).url not in failed)
         away = {at for pause in pauses.values() for at in pause.members} - answered
-        self._orders.give((Order(Key(Kind.UNPAUSE, at), True) for at in away), time.time())
+        self._directives.give((Directive(Key(Kind.UNPAUSE, at), True) for at in away), time.time())
         self._end(answered)
         self._look_out()
         return failed
 
     def _end(self, addresses: Iterable[str]) -> None:
         for address in addresses:
-            if order := self._orders.governing(Key(Kind.UNPAUSE, address)):
-                self._orders.amend(order, in_force=False)
+            if directive := self._directives.governing(Key(Kind.UNPAUSE, address)):
+                self._directives.amend(directive, in_force=False)
 
     def _look_out(self) -> None:
         if self._fleet.doors.me.number == 0 and (not self._task or self._task.done()):
@@ -98,26 +98,26 @@ class Latecomers:
 
     async def _unpause_as_they_come(self) -> None:
         doors = self._fleet.doors
-        # Any other worker may give such an order.
-        while self._note_orders() or doors.is_shared:
+        # Any other worker may give such a directive.
+        while self._note_directives() or doors.is_shared:
             await asyncio.sleep(_LOOK_INTERVAL)
             for deployment in self._fleet.deployments if self._deadlines else ():
                 if not doors.why_out_of_touch(clock.now()):
                     await self._unpause_those_of(deployment.state)
 
-    def _note_orders(self) -> bool:
-        orders, now = self._orders.in_force(Kind.UNPAUSE), clock.now()
+    def _note_directives(self) -> bool:
+        directives, now = self._directives.in_force(Kind.UNPAUSE), clock.now()
         if new := [one.key.address for one in orders if one not in self._deadlines]:
             log.warning("these members will be resumed once they are back: %s", ", ".join(new))
         self._deadlines = {one: self._deadlines.get(one, now + _GIVE_UP_AFTER) for one in orders}
         if late := [one.key.address for one, at in self._deadlines.items() if now > at]:
             log.warning("these members never came back to be resumed: %s", ", ".join(late))
             self._end(late)
-        return bool(orders)
+        return bool(directives)
 
     async def _unpause_those_of(self, state: DeploymentState) -> None:
         # A new pause may be under way, whose own /resume will reach them.
-        paused = (one.pause for one in self._orders.in_force(Kind.PAUSE) if one.pause)
+        paused = (one.pause for one in self._directives.in_force(Kind.PAUSE) if one.pause)
         wanted = set(self.pending()).difference(*(pause.addresses() for pause in paused))
         members = () if state.agreed.gate.is_closed else state.local.membership.endpoints()
         back = [one for one in members if one.address in wanted and one.lifecycle.answers]

@@ -1,11 +1,11 @@
-"""Making a change to this worker's members, and the orders that bring it to the others."""
+"""Making a change to this worker's members, and the directives that bring it to the others."""
 
 import time
 
 from pd_proxy.admin.change import Change, Member
 from pd_proxy.discovery.roster import drain_progress
+from pd_proxy.fleet.directives import EVERY_DEPLOYMENT, MOST_IN_FORCE, Directive, Key, Kind
 from pd_proxy.fleet.fleet import Fleet
-from pd_proxy.fleet.orders import EVERY_DEPLOYMENT, MOST_IN_FORCE, Key, Kind, Order
 from pd_proxy.fleet.rosters import added, key_of_drain
 from proxy_core.errors import ProxyError
 from registry.messages import NodeCommand
@@ -18,15 +18,17 @@ def make(kind: Kind, change: Change, fleet: Fleet) -> bool:
     if fleet.rosters:
         _check_room(kind, change, fleet)
     step = {Kind.ADD: _add, Kind.DRAIN: _drain, Kind.REMOVE: _remove}[kind]
-    is_news, orders = step(change, fleet)
+    is_news, directives = step(change, fleet)
     if fleet.rosters:
-        fleet.orders.give(orders + _overruled(orders, fleet), time.time())
-        fleet.follow_orders()
+        fleet.directives.give(directives + _overruled(directives, fleet), time.time())
+        fleet.follow_directives()
     return is_news
 
 
 def _check_room(kind: Kind, change: Change, fleet: Fleet) -> None:
-    in_force = [order.key for order in fleet.orders.edition().orders if order.in_force]
+    in_force = [
+        directive.key for directive in fleet.directives.edition().directives if directive.in_force
+    ]
     known = {key.address for key in in_force if kind in (key.kind, Kind.ADD)}
     new = {str(spec.address) for spec in change.specs} - known
     if new and len(in_force) + len(new) > MOST_IN_FORCE:
@@ -34,7 +36,7 @@ def _check_room(kind: Kind, change: Change, fleet: Fleet) -> None:
         raise ProxyError(400, f"{why}; put back the members that have gone", "instances")
 
 
-def _add(change: Change, fleet: Fleet) -> tuple[bool, list[Order]]:
+def _add(change: Change, fleet: Fleet) -> tuple[bool, list[Directive]]:
     nodes = {spec: change.node_of(spec.address) for spec in change.specs}
     members = [
         (r, spec) for spec in nodes if not nodes[spec] for r in change.homes_of(spec.address)
@@ -43,41 +45,41 @@ def _add(change: Change, fleet: Fleet) -> tuple[bool, list[Order]]:
     for roster, spec in members:
         if why := roster.why_not_added(change.role, spec):
             raise ProxyError(400, why)
-    orders, scope = [], change.said.deployment or EVERY_DEPLOYMENT
+    directives, scope = [], change.said.deployment or EVERY_DEPLOYMENT
     for roster, spec in members:
         roster.add(change.role, spec)
         name = change.rosters[roster]
         new = (one for one in fleet.states[name].agreed.added if one.spec.address == spec.address)
-        orders += [added(name, one) for one in new]
+        directives += [added(name, one) for one in new]
         group = (node.address for one in roster.find(spec.address) for node in roster.group_of(one))
         for address in {spec.address, *group}:
-            orders.append(Order(Key(Kind.REMOVE, str(address), scope), False))
-            orders.append(Order(key_of_drain(address, scope, fleet.deployments), False))
+            directives.append(Directive(Key(Kind.REMOVE, str(address), scope), False))
+            directives.append(Directive(key_of_drain(address, scope, fleet.deployments), False))
     for spec, node in nodes.items():
         if node:
             node.roster.tell_rank(node.endpoint, spec.address, NodeCommand.RESUME)
-    return True, orders
+    return True, directives
 
 
-def _drain(change: Change, fleet: Fleet) -> tuple[bool, list[Order]]:
+def _drain(change: Change, fleet: Fleet) -> tuple[bool, list[Directive]]:
     nodes = {spec.address: change.node_of(spec.address) for spec in change.specs}
     members = [one for address in nodes if not nodes[address] for one in change.members(address)]
-    is_news, orders = not all(endpoint.lifecycle.is_drained for _, endpoint in members), []
+    is_news, directives = not all(endpoint.lifecycle.is_drained for _, endpoint in members), []
     for roster, endpoint in members:
         name = change.rosters[roster]
         key = key_of_drain(endpoint.address, change.said.deployment, fleet.deployments)
         is_cordoned = fleet.states[name].agreed.cordons.is_drained(endpoint.address)
-        if not (is_cordoned and fleet.orders.governing(key)):
-            orders.append(Order(key, True, home=name))
+        if not (is_cordoned and fleet.directives.governing(key)):
+            directives.append(Directive(key, True, home=name))
         roster.drain(endpoint.address)
     for rank, node in nodes.items():
         if node and not drain_progress(node.endpoint, rank)[0]:
             node.roster.tell_rank(node.endpoint, rank, NodeCommand.DRAIN)
             is_news = True
-    return is_news, orders
+    return is_news, directives
 
 
-def _remove(change: Change, _: Fleet) -> tuple[bool, list[Order]]:
+def _remove(change: Change, _: Fleet) -> tuple[bool, list[Directive]]:
     members = [
         member
         for spec in change.specs
@@ -89,19 +91,21 @@ def _remove(change: Change, _: Fleet) -> tuple[bool, list[Order]]:
     if rest := groups.difference(endpoint for _, endpoint in members):
         others = ", ".join(sorted(str(node.address) for node in rest))
         raise ProxyError(400, f"a group is removed as one: name {others} too", "instances")
-    orders, scope = [], change.said.deployment or EVERY_DEPLOYMENT
+    directives, scope = [], change.said.deployment or EVERY_DEPLOYMENT
     for roster, endpoint in members:
         roster.remove(endpoint)
         key = Key(Kind.REMOVE, str(endpoint.address), scope)
-        orders.append(Order(key, True, home=change.rosters[roster]))
-    return True, orders
+        directives.append(Directive(key, True, home=change.rosters[roster]))
+    return True, directives
 
 
-def _overruled(orders: list[Order], fleet: Fleet) -> list[Order]:
-    """An order for every deployment ends those for single ones."""
+def _overruled(directives: list[Directive], fleet: Fleet) -> list[Directive]:
+    """A directive for every deployment ends those for single ones."""
     subjects = {order.key[:2] for order in orders if order.key.deployment == EVERY_DEPLOYMENT}
-    keys = (order.key for order in fleet.orders.edition().orders if order.in_force)
-    return [Order(key, False) for key in keys if key.deployment and key[:2] in subjects]
+    keys = (
+        directive.key for directive in fleet.directives.edition().directives if directive.in_force
+    )
+    return [Directive(key, False) for key in keys if key.deployment and key[:2] in subjects]
 
 
 def all_found(change: Change) -> list[Member]:

@@ -19,8 +19,8 @@ from pd_proxy.admin.takeover import TAKEN_OVER, Intent, Takeover
 from pd_proxy.admission.pause import Pause, sharing_members
 from pd_proxy.doors.messages import Worker
 from pd_proxy.doors.parts import Call
+from pd_proxy.fleet.directives import EVERY_DEPLOYMENT, Count, Directive, Key, Kind, Stage
 from pd_proxy.fleet.fleet import Fleet
-from pd_proxy.fleet.orders import EVERY_DEPLOYMENT, Count, Key, Kind, Order, Stage
 from pd_proxy.fleet.state import DeploymentState
 from pd_proxy.kv.continuity import PAUSE_LASTS
 from proxy_core.endpoints import control
@@ -46,8 +46,8 @@ _OPEN = Call("admin.open", Intent, bool)
 
 class Pauses:
     def __init__(self, key_for: KeyFor, fleet: Fleet) -> None:
-        self._fleet, self._doors, self._orders = fleet, fleet.doors, fleet.orders
-        self._takeover = Takeover(fleet.orders)
+        self._fleet, self._doors, self._directives = fleet, fleet.doors, fleet.directives
+        self._takeover = Takeover(fleet.directives)
         self.engines = Engines(fleet, key_for, self._takeover)
         self.latecomers = Latecomers(fleet, key_for)
         self._doors.answer(_SURVEY, self._survey_here)
@@ -70,15 +70,15 @@ class Pauses:
         if name is not None and name not in known:
             raise self._fleet.no_such(name)
         names = sorted(self._concerned(name, known) & {*known, EVERY_DEPLOYMENT})
-        orders, in_force = [], self._in_force()
+        directives, in_force = [], self._in_force()
         for one in names:
             pause = structs.replace(known.get(one, Pause()), mode=mode, hold_only=hold_only)
             before = in_force.get(one)
             stage = before.stage if before and before.stage is not Stage.RESUMING else Stage.HOLDING
-            orders.append(_order(one, stage, pause.after(before.pause if before else None)))
+            directives.append(_directive(one, stage, pause.after(before.pause if before else None)))
             if one:
                 log.warning("pausing deployment %s with mode=%s", one, mode)
-        self._orders.give(orders, time.time())
+        self._directives.give(directives, time.time())
         intent = Intent(names, mode)
         self._advance(intent, Stage.HOLDING if mode == WAIT else Stage.COUNTED, {})
         return await self._run(intent, self._pause(intent, query, hold_only))
@@ -86,20 +86,22 @@ class Pauses:
     async def unpause(self, name: str | None, query: str) -> Failed:
         known = await self._first_survey()
         names, in_force = self._concerned(name, known), self._in_force()
-        whole, orders, pauses = in_force.get(EVERY_DEPLOYMENT), [], {}
+        whole, directives, pauses = in_force.get(EVERY_DEPLOYMENT), [], {}
         for one in sorted({*names, *known}):
             before, pause = in_force.get(one) or whole, known.get(one, Pause())
             if before and before.pause:
                 pause = before.pause.after(pause)
             if one in names:
-                orders.append(_order(one, Stage.RESUMING if before else Stage.RESUMED, pause))
+                directives.append(
+                    _directive(one, Stage.RESUMING if before else Stage.RESUMED, pause)
+                )
                 pauses[one] = pause if before else Pause()
             elif whole and before is whole:
-                orders.append(_order(one, whole.stage, pause))
+                directives.append(_directive(one, whole.stage, pause))
         if EVERY_DEPLOYMENT not in names:
-            orders.append(_order(EVERY_DEPLOYMENT, Stage.RESUMED, Pause()))
-        self._orders.give(orders, time.time())
-        self._fleet.follow_orders()
+            directives.append(_directive(EVERY_DEPLOYMENT, Stage.RESUMED, Pause()))
+        self._directives.give(directives, time.time())
+        self._fleet.follow_directives()
         intent = Intent(sorted(names))
         return await self._run(intent, self._unpause(intent, pauses, query))
 
@@ -113,7 +115,7 @@ class Pauses:
 
     async def _pause(self, intent: Intent, query: str, hold_only: bool) -> Failed:
         while True:
-            stages = {order.stage for order in self._orders_of(intent)}
+            stages = {directive.stage for directive in self._directives_of(intent)}
             if not (survey := await self._survey(intent.deployments)):
                 return cut_off(self._doors)
             if self._takeover.has_overtaken(intent):
@@ -132,10 +134,10 @@ class Pauses:
                 await asyncio.sleep(PAUSE_LASTS)
         if self._takeover.has_overtaken(intent):
             return _failed(intent, TAKEN_OVER)
-        for order in self._orders_of(intent):
-            pause = structs.replace(order.pause or Pause(), is_complete=not failed)
-            self._orders.amend(order, pause=pause)
-        self._fleet.follow_orders()
+        for directive in self._directives_of(intent):
+            pause = structs.replace(directive.pause or Pause(), is_complete=not failed)
+            self._directives.amend(directive, pause=pause)
+        self._fleet.follow_directives()
         return failed
 
     async def _unpause(self, intent: Intent, pauses: dict[str, Pause], query: str) -> Failed:
@@ -151,36 +153,41 @@ class Pauses:
         failed = await self.latecomers.unpause_the_rest(pauses, told, query)
         if self._takeover.has_overtaken(intent):
             return _failed(intent, TAKEN_OVER)
-        for order in self._orders_of(intent):
+        for directive in self._directives_of(intent):
             stage = Stage.GIVEN_UP if failed else Stage.RESUMED
-            self._orders.amend(order, in_force=False, stage=stage)
-        self._fleet.follow_orders()
+            self._directives.amend(directive, in_force=False, stage=stage)
+        self._fleet.follow_directives()
         everywhere = self._doors.ask(_OPEN, intent, within=_LONGEST_OPENING)
         await asyncio.gather(self._open_here(self._doors.me, intent), everywhere)
         return failed
 
     def _advance(self, intent: Intent, stage: Stage, known: dict[str, Pause]) -> None:
-        number = self._orders.most_pauses + 1
-        for order in self._orders_of(intent):
-            name, before = order.key.deployment, order.stage or Stage.HOLDING
+        number = self._directives.most_pauses + 1
+        for directive in self._directives_of(intent):
+            name, before = directive.key.deployment, directive.stage or Stage.HOLDING
             if before < stage:
-                pause = (order.pause or Pause()).after(known.get(name))
-                self._orders.amend(order, stage=stage, pause=pause)
-                counted = number if before is Stage.HOLDING else self._orders.count(name).counted
+                pause = (directive.pause or Pause()).after(known.get(name))
+                self._directives.amend(directive, stage=stage, pause=pause)
+                counted = (
+                    number if before is Stage.HOLDING else self._directives.count(name).counted
+                )
                 sealed = counted if stage is Stage.SEALED else 0
-                self._orders.count_up_to(name, Count(counted, sealed))
-        self._fleet.follow_orders()
+                self._directives.count_up_to(name, Count(counted, sealed))
+        self._fleet.follow_directives()
 
-    def _in_force(self) -> dict[str, Order]:
-        return {order.key.deployment: order for order in self._orders.in_force(Kind.PAUSE)}
+    def _in_force(self) -> dict[str, Directive]:
+        return {
+            directive.key.deployment: directive
+            for directive in self._directives.in_force(Kind.PAUSE)
+        }
 
-    def _orders_of(self, intent: Intent) -> list[Order]:
-        orders = self._orders.of_kind(Kind.PAUSE)
+    def _directives_of(self, intent: Intent) -> list[Directive]:
+        directives = self._directives.of_kind(Kind.PAUSE)
         return [order for order in orders if order.key.deployment in intent.deployments]
 
     def _concerned(self, name: str | None, known: dict[str, Pause]) -> set[str]:
         """Return that deployment and those that share engines with it, or with no name all."""
-        pauses = {n: order.pause or Pause() for n, order in self._in_force().items() if n}
+        pauses = {n: directive.pause or Pause() for n, directive in self._in_force().items() if n}
         pauses |= {n: pause.after(pauses.get(n)) for n, pause in known.items()}
         if name is None:
             return {*pauses, EVERY_DEPLOYMENT}
@@ -219,9 +226,9 @@ class Pauses:
         return True
 
 
-def _order(deployment: str, stage: Stage | None, pause: Pause) -> Order:
+def _directive(deployment: str, stage: Stage | None, pause: Pause) -> Directive:
     key = Key(Kind.PAUSE, deployment=deployment)
-    return Order(key, stage is not Stage.RESUMED, stage=stage, pause=pause)
+    return Directive(key, stage is not Stage.RESUMED, stage=stage, pause=pause)
 
 
 def _failed(intent: Intent, why: str) -> Failed:

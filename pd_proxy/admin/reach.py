@@ -11,7 +11,7 @@ from pd_proxy.fleet.fleet import Fleet
 from proxy_core.errors import ProxyError
 from registry import clock
 
-# The answer is why the callee's state file lacks the orders, or "".
+# The answer is why the callee's state file lacks the directives, or "".
 _SAVE = Call("admin.save", bool, str)
 _NO_ONE = "-"
 
@@ -49,7 +49,7 @@ def doors_in_answer(doors: Doors, silent: Iterable[Worker] = ()) -> dict[str, An
 
 
 async def outcome(fleet: Fleet, *warnings: str) -> dict[str, Any]:
-    """Wait until every live worker has the orders. Return the keys that say so in an answer."""
+    """Wait until every live worker has the directives. Return the keys that say so in an answer."""
     doors = fleet.doors
     own, answers = await asyncio.gather(_save(fleet), doors.ask(_SAVE, True))
     workers = {doors.me: own} | answers.by_worker

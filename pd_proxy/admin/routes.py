@@ -14,8 +14,8 @@ from pd_proxy.admin.pausing import Pauses
 from pd_proxy.admin.reloading import Reloader
 from pd_proxy.admin.takeover import Intent
 from pd_proxy.check.check import check
+from pd_proxy.fleet.directives import EVERY_DEPLOYMENT, Kind
 from pd_proxy.fleet.fleet import Fleet
-from pd_proxy.fleet.orders import EVERY_DEPLOYMENT, Kind
 from pd_proxy.report.findings import FAULT
 from proxy_core.config.values import yes_or_no
 from proxy_core.endpoints import control
@@ -79,7 +79,9 @@ def add_routes(
     async def unpause() -> tuple[dict[str, Any], int]:
         operators.check_admin(request)
         failed = await pauses.unpause(name := request.args.get(_DEPLOYMENT), _query())
-        is_held = any(name in (None, o.key.deployment) for o in fleet.orders.in_force(Kind.PAUSE))
+        is_held = any(
+            name in (None, o.key.deployment) for o in fleet.directives.in_force(Kind.PAUSE)
+        )
         status = _HELD if failed and is_held else "resumed"
         pending = sorted(address.url for address in pauses.latecomers.pending())
         return control_answer(failed, status=status, pending=pending, **await reach.outcome(fleet))

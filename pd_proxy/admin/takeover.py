@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from pd_proxy.fleet.orders import Key, Kind, Orders, Stage
+from pd_proxy.fleet.directives import Directives, Key, Kind, Stage
 from proxy_core.tasks import spawn
 
 T = TypeVar("T")
@@ -21,22 +21,22 @@ class Intent(Struct, frozen=True):
     mode: str = ""  # that of a pause, or "" to resume
 
 
-def mode_of(orders: Orders, deployment: str) -> str:
+def mode_of(directives: Directives, deployment: str) -> str:
     """Return the mode in which its engines are meant to be paused, or "" if they are to run."""
-    order = orders.get(Key(Kind.PAUSE, deployment=deployment))
-    is_paused = order and order.in_force and order.stage is not Stage.RESUMING
-    return order.pause.mode if is_paused and order and order.pause else ""
+    directive = directives.get(Key(Kind.PAUSE, deployment=deployment))
+    is_paused = directive and directive.in_force and directive.stage is not Stage.RESUMING
+    return directive.pause.mode if is_paused and directive and directive.pause else ""
 
 
 class Takeover:
     """Runs each call's work in a task, so that it goes on if its caller hangs up."""
 
-    def __init__(self, orders: Orders) -> None:
-        self._orders = orders
+    def __init__(self, directives: Directives) -> None:
+        self._directives = directives
         self._running: dict[asyncio.Task[object], Intent] = {}
 
     def has_overtaken(self, intent: Intent) -> bool:
-        return any(mode_of(self._orders, name) != intent.mode for name in intent.deployments)
+        return any(mode_of(self._directives, name) != intent.mode for name in intent.deployments)
 
     async def run(self, intent: Intent, work: Coroutine[None, None, T]) -> T | None:
         """Return None if it was stopped."""

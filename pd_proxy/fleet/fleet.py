@@ -44,9 +44,11 @@ class Fleet:
         self._latest: dict[str, Deployment] = {}
         # The deployments, and those that a reload has removed but that still have requests.
         self.every: Collection[Deployment] = self._latest.values()
-        self.doors, self.orders = doors, orders = shared.doors, self.memory.orders
-        self.gates = Gates(orders, doors, self.every)
-        self.rosters = Rosters(orders, doors, lambda: self.deployments) if doors.is_shared else None
+        self.doors, self.directives = doors, directives = shared.doors, self.memory.directives
+        self.gates = Gates(directives, doors, self.every)
+        self.rosters = (
+            Rosters(directives, doors, lambda: self.deployments) if doors.is_shared else None
+        )
         self._wanted: set[str] = set()
         self._tokens_of_the_retired = 0
         self._watchers: list[Callable[[DeploymentState], None]] = []
@@ -130,7 +132,7 @@ class Fleet:
         self.strays.add("deployment", why)
         return naming
 
-    def follow_orders(self) -> None:
+    def follow_directives(self) -> None:
         if self.rosters:
             self.rosters.follow()
         self.gates.follow()
@@ -179,13 +181,13 @@ class Fleet:
             one.state: _addresses(one) - before.get(one.name, set()) for one in self.deployments
         }
         self._carry_drains(arrivals, before)
-        if self.rosters and not (before or self.memory.has_loaded_orders):
+        if self.rosters and not (before or self.memory.has_loaded_directives):
             self.rosters.adopt(self.memory.absent | self._all_remembered())
         if self.rosters:
             for name in named.keys() & settings.keys():
                 now = self.states[name].local.roster.configured()
                 self.rosters.note_reload(name, now - named[name], named[name] - now)
-        self.follow_orders()
+        self.follow_directives()
         if new:
             self.memory.report(new)
 
@@ -239,12 +241,12 @@ class Fleet:
             self._tokens_of_the_retired += state.local.meter.output_tokens
 
     async def _keep_looking(self) -> None:
-        # Heartbeats bring members, and confirm and end drains. So not every change is an order.
+        # Heartbeats bring members, and confirm and end drains. So not every change is a directive.
         while True:
             await asyncio.sleep(_LOOK_INTERVAL)
             if self.rosters:
                 self.rosters.look()
-            self.follow_orders()
+            self.follow_directives()
 
 
 def _stands_by(deployment: Deployment) -> bool:

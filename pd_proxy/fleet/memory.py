@@ -8,7 +8,16 @@ from msgspec import structs
 from pd_proxy.admission.pause import Pause
 from pd_proxy.config.settings import Settings
 from pd_proxy.doors.doors import Doors
-from pd_proxy.fleet.orders import EVERY_DEPLOYMENT, Count, Edition, Key, Kind, Order, Orders, Stage
+from pd_proxy.fleet.directives import (
+    EVERY_DEPLOYMENT,
+    Count,
+    Directive,
+    Directives,
+    Edition,
+    Key,
+    Kind,
+    Stage,
+)
 from pd_proxy.fleet.state import DeploymentState
 from pd_proxy.fleet.store import Content, FleetStore, Remembered
 from pd_proxy.storage.paths import state_path
@@ -35,14 +44,14 @@ class Memory:
             self.ledger = open_ledger(path, doors.me.number, settings.workers)
         loaded = self._store.loaded if self._store else Content()
         self.absent = dict(loaded.deployments)
-        self.orders, self._is_shared = Orders(doors.me.id), doors.is_shared
-        self.has_loaded_orders = self._is_shared and loaded.orders is not None
-        if self._is_shared and loaded.orders:
-            self.orders.merge(loaded.orders)
+        self.directives, self._is_shared = Directives(doors.me.id), doors.is_shared
+        self.has_loaded_directives = self._is_shared and loaded.directives is not None
+        if self._is_shared and loaded.directives:
+            self.directives.merge(loaded.directives)
         else:
-            self.orders.adopt(_orders_to_pause(loaded))
+            self.directives.adopt(_directives_to_pause(loaded))
         for name, one in self.absent.items():
-            self.orders.count_up_to(name, Count(max(one.pauses, 1 if one.pause else 0)))
+            self.directives.count_up_to(name, Count(max(one.pauses, 1 if one.pause else 0)))
 
     @property
     def error(self) -> str:
@@ -53,7 +62,7 @@ class Memory:
     def recall(self, name: str) -> Remembered:
         """The deployment is about to run, and keeps its own state from now on."""
         # A new name may stand for old engines, whose KV store has the KV of earlier weights.
-        pauses = self.orders.count(name).counted or self.orders.most_pauses
+        pauses = self.directives.count(name).counted or self.directives.most_pauses
         return self.absent.pop(name, None) or Remembered(pauses=pauses)
 
     def keep(self, name: str, remembered: Remembered) -> None:
@@ -79,15 +88,15 @@ class Memory:
     def save(self, running: dict[str, Remembered]) -> None:
         if not self._store:
             return
-        orders = self.orders
+        directives = self.directives
         pauses = {order.key.deployment: order.pause for order in orders.in_force(Kind.PAUSE)}
         self.absent = {n: structs.replace(it, pause=pauses.get(n)) for n, it in self.absent.items()}
-        has_orders = self._is_shared and orders.edition() != Edition()
+        has_directives = self._is_shared and directives.edition() != Edition()
         content = Content(
             deployments=self.absent | running,
             paused=EVERY_DEPLOYMENT in pauses,
             to_resume=[order.key.address for order in orders.in_force(Kind.UNPAUSE)],
-            orders=orders.edition() if has_orders else None,
+            directives=directives.edition() if has_directives else None,
         )
         self._store.save(content)
 
@@ -100,12 +109,12 @@ class Memory:
                 file.close()
 
 
-def _orders_to_pause(content: Content) -> Iterator[Order]:
+def _directives_to_pause(content: Content) -> Iterator[Directive]:
     pauses = {name: one.pause for name, one in content.deployments.items() if one.pause}
     if content.paused:
         modes = (structs.replace(one, members=(), engines=(), models=()) for one in pauses.values())
         pauses[EVERY_DEPLOYMENT] = next(modes, Pause())
     for name, pause in pauses.items():
-        yield Order(Key(Kind.PAUSE, deployment=name), True, stage=Stage.SEALED, pause=pause)
+        yield Directive(Key(Kind.PAUSE, deployment=name), True, stage=Stage.SEALED, pause=pause)
     for address in content.to_resume:
-        yield Order(Key(Kind.UNPAUSE, address), True)
+        yield Directive(Key(Kind.UNPAUSE, address), True)

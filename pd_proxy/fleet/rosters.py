@@ -1,7 +1,7 @@
-"""Keeping this worker's members as the orders say. Only a worker that shares them needs this.
+"""Keeping this worker's members as the directives say. Only a worker that shares them needs this.
 
-An order for every deployment holds wherever its member is. Until that registers here, it is kept in
-the deployment in which the order's writer had it.
+A directive for every deployment holds wherever its member is. Until that registers here, it is
+kept in the deployment in which the directive's writer had it.
 """
 
 import time
@@ -12,7 +12,7 @@ from pd_proxy.discovery.roster import Named
 from pd_proxy.doors.doors import Doors
 from pd_proxy.doors.touch import Touch
 from pd_proxy.fleet.deployment import Deployment
-from pd_proxy.fleet.orders import EVERY_DEPLOYMENT, Key, Kind, Order, Orders, Stamp
+from pd_proxy.fleet.directives import EVERY_DEPLOYMENT, Directive, Directives, Key, Kind, Stamp
 from pd_proxy.fleet.state import DeploymentState
 from pd_proxy.fleet.store import Remembered
 from proxy_core.endpoints.spec import EndpointSpec
@@ -22,24 +22,26 @@ from registry.address import Address
 
 class Rosters:
     def __init__(
-        self, orders: Orders, doors: Doors, deployments: Callable[[], list[Deployment]]
+        self, directives: Directives, doors: Doors, deployments: Callable[[], list[Deployment]]
     ) -> None:
         """A deployment that a reload has removed is left to finish with the members that it has."""
-        self._orders, self._doors, self._deployments = orders, doors, deployments
+        self._directives, self._doors, self._deployments = directives, doors, deployments
         self._drains: WeakKeyDictionary[DeploymentState, dict[Address, Stamp]] = WeakKeyDictionary()
-        self._ended_at_last_look: set[Order] = set()
+        self._ended_at_last_look: set[Directive] = set()
 
     def adopt(self, remembered: Mapping[str, Remembered]) -> None:
-        """Make orders of what a state file has held without any."""
-        orders = []
+        """Make directives of what a state file has held without any."""
+        directives = []
         for name, one in remembered.items():
-            orders += [added(name, member) for member in one.members()]
-            orders += [Order(Key(Kind.REMOVE, address, name), True) for address in one.removed]
+            directives += [added(name, member) for member in one.members()]
+            directives += [
+                Directive(Key(Kind.REMOVE, address, name), True) for address in one.removed
+            ]
             for address in one.cordons()[0]:
-                orders.append(
-                    Order(key_of_drain(address, name, self._deployments()), True, home=name)
+                directives.append(
+                    Directive(key_of_drain(address, name, self._deployments()), True, home=name)
                 )
-        self._orders.adopt(orders)
+        self._directives.adopt(directives)
 
     def follow(self) -> None:
         for deployment in self._deployments():
@@ -53,17 +55,17 @@ class Rosters:
 
     def note_reload(self, name: str, arrived: set[Address], departed: set[Address]) -> None:
         """The config file has the last word on the members that it begins or ceases to name."""
-        orders = self._orders
+        directives = self._directives
         ended = [Key(Kind.REMOVE, str(address), name) for address in arrived]
         ended += [Key(Kind.ADD, str(address), name) for address in departed]
-        news = [Order(key, False) for key in ended if orders.governing(key)]
+        news = [Directive(key, False) for key in ended if directives.governing(key)]
         cordons = next(one.agreed.cordons for one in self._deployments() if one.name == name)
         for key in (order.key for order in orders.in_force(Kind.DRAIN)):
             address, here = Address.parse(key.address), key._replace(deployment=name)
             has_moved_here = address in arrived and cordons.is_drained(address)
-            if has_moved_here and orders.governing(key) and not orders.governing(here):
-                news.append(Order(here, True))
-        orders.give(news, time.time())
+            if has_moved_here and directives.governing(key) and not directives.governing(here):
+                news.append(Directive(here, True))
+        directives.give(news, time.time())
 
     def look(self) -> None:
         """End the drains that their DP proxies have ended. See cordons.py.
@@ -71,30 +73,30 @@ class Rosters:
         That takes two looks, since heartbeats that waited in a socket can be older than the drain.
         """
         ended = set(self._ended_by_nodes()) if self._is_in_touch() else set()
-        for order in ended & self._ended_at_last_look:
-            self._orders.amend(order, in_force=False)
+        for directive in ended & self._ended_at_last_look:
+            self._directives.amend(directive, in_force=False)
         self._ended_at_last_look = ended
         if self._is_in_touch():
-            self._orders.date_the_undated()
+            self._directives.date_the_undated()
 
     def _is_in_touch(self) -> bool:
         return self._doors.touch(clock.now()) is Touch.CURRENT
 
-    def _ended_by_nodes(self) -> Iterator[Order]:
+    def _ended_by_nodes(self) -> Iterator[Directive]:
         for state in (one.state for one in self._deployments()):
-            for address, order in self._wanted(state, Kind.DRAIN).items():
+            for address, directive in self._wanted(state, Kind.DRAIN).items():
                 if not state.agreed.cordons.is_drained(address):
-                    yield order
+                    yield directive
 
-    def _wanted(self, state: DeploymentState, kind: Kind) -> dict[Address, Order]:
+    def _wanted(self, state: DeploymentState, kind: Kind) -> dict[Address, Directive]:
         wanted, roster = {}, state.local.roster
-        for named in {order.key.address for order in self._orders.in_force(kind)}:
-            if order := self._orders.governing(Key(kind, named, state.name)):
+        for named in {directive.key.address for directive in self._directives.in_force(kind)}:
+            if directive := self._directives.governing(Key(kind, named, state.name)):
                 address = Address.parse(named)
                 is_elsewhere = any(one.local.roster.knows(address) for one in self._deployments())
-                is_at_home = order.home == state.name and not is_elsewhere
-                if order.key.deployment or is_at_home or roster.knows(address):
-                    wanted[address] = order
+                is_at_home = directive.home == state.name and not is_elsewhere
+                if directive.key.deployment or is_at_home or roster.knows(address):
+                    wanted[address] = directive
         return wanted
 
     def _follow_removals(self, state: DeploymentState) -> None:
@@ -105,12 +107,12 @@ class Rosters:
             state.local.roster.readmit(address)
 
     def _follow_additions(self, state: DeploymentState) -> None:
-        roster, orders = state.local.roster, self._wanted(state, Kind.ADD).values()
+        roster, directives = state.local.roster, self._wanted(state, Kind.ADD).values()
         wanted = [Named(order.role, EndpointSpec.parse(order.spec)) for order in orders]
         for member in set(state.agreed.added).difference(wanted):
             roster.withdraw(member)
         for member in sorted(wanted, key=lambda member: str(member.spec)):
-            # A removal leaves the order in force, so that any worker can put the member back.
+            # A removal leaves the directive in force, so that any worker can put the member back.
             if not roster.is_removed(member.spec.address):
                 roster.restore(member)
         roster.restore_the_configured()
@@ -120,18 +122,18 @@ class Rosters:
         wanted = self._wanted(state, Kind.DRAIN)
         for address in cordons.drains().keys() - wanted.keys():
             roster.end_drain(address)
-        for address, order in wanted.items():
-            if address in followed and followed[address] != order.stamp:
+        for address, directive in wanted.items():
+            if address in followed and followed[address] != directive.stamp:
                 cordons.end_drain(address)  # what confirmed the last drain says nothing of this one
             elif cordons.is_drained(address) or (address in followed and _is_back(state, address)):
                 continue
             roster.drain(address)
-        self._drains[state] = {address: order.stamp for address, order in wanted.items()}
+        self._drains[state] = {address: directive.stamp for address, directive in wanted.items()}
 
 
-def added(deployment: str, member: Named) -> Order:
+def added(deployment: str, member: Named) -> Directive:
     key = Key(Kind.ADD, str(member.spec.address), deployment)
-    return Order(key, True, role=member.role, spec=str(member.spec))
+    return Directive(key, True, role=member.role, spec=str(member.spec))
 
 
 def key_of_drain(address: Address, name: str | None, deployments: Iterable[Deployment]) -> Key:

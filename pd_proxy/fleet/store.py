@@ -16,7 +16,7 @@ from msgspec import Meta, Struct, convert, json, structs
 from pd_proxy.admission.pause import Pause
 from pd_proxy.discovery.kv_store import Tracer
 from pd_proxy.discovery.roster import Named
-from pd_proxy.fleet.orders import Edition, Kind
+from pd_proxy.fleet.directives import Edition, Kind
 from pd_proxy.fleet.state import DeploymentState
 from pd_proxy.storage.write_behind import WriteBehind
 from proxy_core.endpoints.spec import EndpointSpec
@@ -85,12 +85,12 @@ class Content(Struct, frozen=True):
     to_resume: list[str] = []  # members that a /resume has not reached yet
     host: str = ""  # the --host of the process that wrote it, which 0.1.0 does not give
     # Only a front door that shares its state has these. All the above then follows from them.
-    orders: Edition | None = None
+    directives: Edition | None = None
 
     @property
     def is_blank(self) -> bool:
         is_untouched = all(one == Remembered() for one in self.deployments.values())
-        return is_untouched and not (self.paused or self.to_resume or self.orders)
+        return is_untouched and not (self.paused or self.to_resume or self.directives)
 
 
 class FleetStore:
@@ -174,12 +174,12 @@ def _decode(text: str) -> Content:
         one.members()
         addresses += [*one.drained, *one.removed]
         addresses += [*one.pause.members, *one.pause.engines] if one.pause else []
-    for order in content.orders.orders if content.orders else ():
-        if order.key.kind is not Kind.PAUSE:
-            addresses.append(order.key.address)
-        if order.key.kind is Kind.ADD and order.in_force:
-            convert({"added": {order.role: [order.spec]}}, Remembered).members()
-        addresses += [*order.pause.members, *order.pause.engines] if order.pause else []
+    for directive in content.directives.directives if content.directives else ():
+        if directive.key.kind is not Kind.PAUSE:
+            addresses.append(directive.key.address)
+        if directive.key.kind is Kind.ADD and directive.in_force:
+            convert({"added": {directive.role: [directive.spec]}}, Remembered).members()
+        addresses += [*directive.pause.members, *directive.pause.engines] if directive.pause else []
     for address in addresses:
         Address.parse(address)
     return content

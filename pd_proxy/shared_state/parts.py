@@ -3,7 +3,7 @@
 from pd_proxy.doors.quotas import Quotas
 from pd_proxy.fleet.fleet import Fleet
 from pd_proxy.fleet.state import Shared
-from pd_proxy.shared_state.agreed import SharedOrders
+from pd_proxy.shared_state.agreed import SharedDirectives
 from pd_proxy.shared_state.briefing import Briefing
 from pd_proxy.shared_state.caches import Caches
 from pd_proxy.shared_state.clocks import Clocks
@@ -19,7 +19,7 @@ from registry import clock
 def share(shared: Shared, fleet: Fleet, tenants: Tenants) -> None:
     """The parts of a snapshot are heard in this order."""
     doors = shared.doors
-    doors.add(SharedOrders(fleet.orders, fleet.follow_orders))
+    doors.add(SharedDirectives(fleet.directives, fleet.follow_directives))
     quotas = Quotas(doors.view, doors.hurry, doors.has_siblings)
     doors.add(quotas)
     doors.add(Ranks(doors, fleet, quotas))

@@ -149,7 +149,7 @@ async def test_a_node_that_is_put_back_by_its_own_route_stays_back(store, rig):
     await node.post(b"", "/resume")
 
     def has_ended():
-        orders = json.loads(state_file(rig, b).read_text())["orders"]["orders"]
+        directives = json.loads(state_file(rig, b).read_text())["directives"]["directives"]
         return not any(order["in_force"] for order in orders)
 
     await until(has_ended)

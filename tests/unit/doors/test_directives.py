@@ -1,30 +1,30 @@
-"""Merging operators' orders under delay, loss, repeats and restarts."""
+"""Merging operators' directives under delay, loss, repeats and restarts."""
 
 import random
 
 import pytest
 from msgspec import json
 
-from pd_proxy.fleet.orders import Count, Edition, Key, Kind, Order, Orders
-from pd_proxy.shared_state.agreed import SharedOrders
+from pd_proxy.fleet.directives import Count, Directive, Directives, Edition, Key, Kind
+from pd_proxy.shared_state.agreed import SharedDirectives
 from tests.support.doors import Network
 
 KEYS = [Key(kind, f"e:{port}") for kind in (Kind.DRAIN, Kind.REMOVE) for port in range(3)]
 DRAIN = KEYS[0]
 
 
-def in_force(orders):
+def in_force(directives):
     return {order.key for order in orders.edition().orders if order.in_force}
 
 
-def state_file(orders):
-    return json.decode(json.encode(orders.edition()), type=Edition)
+def state_file(directives):
+    return json.decode(json.encode(directives.edition()), type=Edition)
 
 
-def churn(orders, count=300):
-    """End more orders than are kept."""
+def churn(directives, count=300):
+    """End more directives than are kept."""
     for number in range(count):
-        orders.give([Order(Key(Kind.DRAIN, f"gone:{number}"), False)], 0)
+        directives.give([Directive(Key(Kind.DRAIN, f"gone:{number}"), False)], 0)
 
 
 class Service(Network):
@@ -33,10 +33,10 @@ class Service(Network):
         self._file = Edition()
 
     def _set_up_worker(self, view):
-        orders = Orders(view.me.id)
-        orders.merge(self._file)
-        view.add(SharedOrders(orders, lambda: None))
-        return orders
+        directives = Directives(view.me.id)
+        directives.merge(self._file)
+        view.add(SharedDirectives(directives, lambda: None))
+        return directives
 
     def start_from(self, file):
         self._file = file
@@ -50,7 +50,7 @@ class Service(Network):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_the_latest_order_holds_everywhere_whatever_befalls_the_rest(seed):
+def test_the_latest_directive_holds_everywhere_whatever_befalls_the_rest(seed):
     service, chance = Service(seed), random.Random(seed)
     steady, *_ = [service.start_from(Edition()) for _ in range(4)]
     files, wanted, pauses = [Edition()], {}, 0
@@ -69,14 +69,14 @@ def test_the_latest_order_holds_everywhere_whatever_befalls_the_rest(seed):
             case 4:
                 service.empty_store()
             case 5:
-                # However far a worker is behind, its next step cannot beat a later order.
-                for order in other.state.edition().orders:
-                    other.state.amend(order)
+                # However far a worker is behind, its next step cannot beat a later directive.
+                for directive in other.state.edition().directives:
+                    other.state.amend(directive)
             case 6:
                 pauses += 1
                 steady.state.count_up_to("a", Count(pauses, pauses))
         wanted[key := chance.choice(KEYS)] = chance.random() < 0.5
-        steady.state.give([Order(key, wanted[key])], chance.uniform(0, 100))
+        steady.state.give([Directive(key, wanted[key])], chance.uniform(0, 100))
         files.append(state_file(other.state))
         service.run(0.15)
     service.mend()
@@ -86,29 +86,29 @@ def test_the_latest_order_holds_everywhere_whatever_befalls_the_rest(seed):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_workers_that_all_give_orders_end_alike_and_keep_few_that_have_ended(seed):
+def test_workers_that_all_give_directives_end_alike_and_keep_few_that_have_ended(seed):
     service, chance = Service(seed), random.Random(seed)
     nodes = [service.start_from(Edition()) for _ in range(3)]
     for _ in range(25):
         node = chance.choice(nodes)
         keys = [*KEYS, *(Key(Kind.DRAIN, f"e:{chance.randrange(600)}") for _ in range(60))]
-        orders = [Order(key, chance.random() < 0.1) for key in chance.sample(keys, 30)]
-        node.state.give(orders, 0)
+        directives = [Directive(key, chance.random() < 0.1) for key in chance.sample(keys, 30)]
+        node.state.give(directives, 0)
         chance.choice([service.cut_off, service.reconnect, service.reconnect])(node)
         service.run(0.1)
     service.mend()
     first, *rest = [node.state.edition() for node in nodes]
     assert rest == [first] * 2
     assert first.horizon
-    assert sum(not order.in_force for order in first.orders) <= 256
+    assert sum(not directive.in_force for directive in first.directives) <= 256
 
 
 @pytest.mark.parametrize("old_hears_first", [True, False])
 def test_an_old_copy_brings_back_nothing_even_once_the_end_is_forgotten(old_hears_first):
-    service, old = Orders("a"), Orders("b")
-    service.give([Order(key, True) for key in KEYS[:2]], 0)
+    service, old = Directives("a"), Directives("b")
+    service.give([Directive(key, True) for key in KEYS[:2]], 0)
     old.merge(service.edition())
-    service.give([Order(DRAIN, False)], 0)
+    service.give([Directive(DRAIN, False)], 0)
     churn(service)
     assert service.get(DRAIN) is None
     for hearer, speaker in [(old, service), (service, old)][:: 1 if old_hears_first else -1]:
@@ -117,19 +117,19 @@ def test_an_old_copy_brings_back_nothing_even_once_the_end_is_forgotten(old_hear
 
 
 def test_an_exception_for_one_deployment_is_not_forgotten():
-    orders, in_a = Orders("a"), DRAIN._replace(deployment="a")
-    orders.give([Order(DRAIN, True)], 0)
-    orders.give([Order(in_a, False)], 0)
-    churn(orders)
-    assert not orders.governing(in_a)
-    assert orders.governing(DRAIN._replace(deployment="b"))
+    directives, in_a = Directives("a"), DRAIN._replace(deployment="a")
+    directives.give([Directive(DRAIN, True)], 0)
+    directives.give([Directive(in_a, False)], 0)
+    churn(directives)
+    assert not directives.governing(in_a)
+    assert directives.governing(DRAIN._replace(deployment="b"))
 
 
-def test_what_had_no_stamp_survives_an_old_service_but_beats_no_order():
-    service, newcomer = Orders("a"), Orders("b")
+def test_what_had_no_stamp_survives_an_old_service_but_beats_no_directive():
+    service, newcomer = Directives("a"), Directives("b")
     churn(service)
-    service.give([Order(DRAIN, False)], 0)
-    newcomer.adopt(Order(key, True) for key in KEYS[:2])
+    service.give([Directive(DRAIN, False)], 0)
+    newcomer.adopt(Directive(key, True) for key in KEYS[:2])
     newcomer.merge(service.edition())
     newcomer.date_the_undated()
     service.merge(newcomer.edition())
@@ -137,9 +137,9 @@ def test_what_had_no_stamp_survives_an_old_service_but_beats_no_order():
 
 
 def test_the_time_of_day_decides_between_writers_that_never_met():
-    old, new = Orders("a"), Orders("b")
+    old, new = Directives("a"), Directives("b")
     for _ in range(5):
-        old.give([Order(DRAIN, True)], 1000)
-    new.give([Order(DRAIN, False)], 2000)
+        old.give([Directive(DRAIN, True)], 1000)
+    new.give([Directive(DRAIN, False)], 2000)
     new.merge(old.edition())
     assert not in_force(new)
