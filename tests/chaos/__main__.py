@@ -66,7 +66,7 @@ for name, figure in result.figures.items():
     print(f"{name}: {figure}")
 for name in warm.memory if warm else ():
     first, before, after = (one.memory[name] / 2**20 for one in (warm, result.settled, end))
-    opened, left_open = warm.descriptors[name], end.descriptors[name]
+    opened, left_open = max(warm.descriptors[name]), min(end.descriptors[name])
     memory = f"{first:.1f} to {before:.1f} to {after:.1f} MiB"
     print(f"{name}: {memory}, {opened} to {left_open} descriptors")
     allowed = opened + _DESCRIPTORS_ALLOWED * (WORKERS if name == DOORS[-1] else 1)

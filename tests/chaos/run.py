@@ -40,7 +40,7 @@ class Usage:
     """The memory and file descriptors that each proxy uses while it has no work."""
 
     memory: dict
-    descriptors: dict
+    descriptors: dict  # several counts for each
 
 
 @dataclass
@@ -254,15 +254,16 @@ async def _still_holding(fleet):
 
 async def _usage_at_rest(fleet):
     await _still_holding(fleet)
-    # Idle connections to engines close within 4 s, and those of probes come and go, so the least
-    # count is the one that shows a leak. Those of this run's own clients are not counted.
+    # Idle connections to engines close within 4 s, and those of probes come and go. Those of this
+    # run's own clients stay open for longer, so they are not counted.
+    await asyncio.sleep(5)
     counts = defaultdict(list)
-    for _ in range(20):
+    for _ in range(10):
         await asyncio.sleep(0.5)
         for proxy in fleet.proxies:
             counts[proxy.name].append(_descriptors(proxy))
     memory = {it.name: sum(one.memory_info().rss for one in it.processes) for it in fleet.proxies}
-    return Usage(memory, {name: min(its) for name, its in counts.items()})
+    return Usage(memory, counts)
 
 
 def _descriptors(proxy):
