@@ -107,9 +107,11 @@ class Latecomers:
 
     def _note_directives(self) -> bool:
         directives, now = self._directives.in_force(Kind.UNPAUSE), clock.now()
-        if new := [one.key.address for one in orders if one not in self._deadlines]:
+        if new := [one.key.address for one in directives if one not in self._deadlines]:
             log.warning("these members will be resumed once they are back: %s", ", ".join(new))
-        self._deadlines = {one: self._deadlines.get(one, now + _GIVE_UP_AFTER) for one in orders}
+        self._deadlines = {
+            one: self._deadlines.get(one, now + _GIVE_UP_AFTER) for one in directives
+        }
         if late := [one.key.address for one, at in self._deadlines.items() if now > at]:
             log.warning("these members never came back to be resumed: %s", ", ".join(late))
             self._end(late)

@@ -101,7 +101,11 @@ def _remove(change: Change, _: Fleet) -> tuple[bool, list[Directive]]:
 
 def _overruled(directives: list[Directive], fleet: Fleet) -> list[Directive]:
     """A directive for every deployment ends those for single ones."""
-    subjects = {order.key[:2] for order in orders if order.key.deployment == EVERY_DEPLOYMENT}
+    subjects = {
+        directive.key[:2]
+        for directive in directives
+        if directive.key.deployment == EVERY_DEPLOYMENT
+    }
     keys = (
         directive.key for directive in fleet.directives.edition().directives if directive.in_force
     )

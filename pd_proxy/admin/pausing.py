@@ -183,7 +183,9 @@ class Pauses:
 
     def _directives_of(self, intent: Intent) -> list[Directive]:
         directives = self._directives.of_kind(Kind.PAUSE)
-        return [order for order in orders if order.key.deployment in intent.deployments]
+        return [
+            directive for directive in directives if directive.key.deployment in intent.deployments
+        ]
 
     def _concerned(self, name: str | None, known: dict[str, Pause]) -> set[str]:
         """Return that deployment and those that share engines with it, or with no name all."""

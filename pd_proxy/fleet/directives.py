@@ -129,7 +129,7 @@ class Directives:
     def give(self, directives: Iterable[Directive], time_of_day: float) -> None:
         latest = max((directive.stamp.clock for directive in self._directives.values()), default=0)
         clock = max(latest + 1, self._horizon + 1, int(time_of_day * 1000))
-        self._put(structs.replace(one, stamp=Stamp(clock, 0, self._writer)) for one in orders)
+        self._put(structs.replace(one, stamp=Stamp(clock, 0, self._writer)) for one in directives)
 
     def amend(self, directive: Directive, **changes: object) -> None:
         stamp = Stamp(directive.stamp.clock, directive.stamp.step + 1, self._writer)
@@ -137,7 +137,9 @@ class Directives:
 
     def adopt(self, directives: Iterable[Directive]) -> None:
         """Take in what a state file has held without stamps."""
-        self._put(structs.replace(one, stamp=Stamp(_UNDATED, 0, self._writer)) for one in orders)
+        self._put(
+            structs.replace(one, stamp=Stamp(_UNDATED, 0, self._writer)) for one in directives
+        )
 
     def date_the_undated(self) -> None:
         """Call this while in touch with the others, whose horizon we then know."""
@@ -169,7 +171,7 @@ class Directives:
             self.count_up_to(deployment, count)
 
     def _put(self, directives: Iterable[Directive]) -> None:
-        for order in orders:
+        for directive in directives:
             if (
                 not (before := self._directives.get(directive.key))
                 or directive.stamp > before.stamp

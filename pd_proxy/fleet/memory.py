@@ -89,13 +89,16 @@ class Memory:
         if not self._store:
             return
         directives = self.directives
-        pauses = {order.key.deployment: order.pause for order in orders.in_force(Kind.PAUSE)}
+        pauses = {
+            directive.key.deployment: directive.pause
+            for directive in directives.in_force(Kind.PAUSE)
+        }
         self.absent = {n: structs.replace(it, pause=pauses.get(n)) for n, it in self.absent.items()}
         has_directives = self._is_shared and directives.edition() != Edition()
         content = Content(
             deployments=self.absent | running,
             paused=EVERY_DEPLOYMENT in pauses,
-            to_resume=[order.key.address for order in orders.in_force(Kind.UNPAUSE)],
+            to_resume=[directive.key.address for directive in directives.in_force(Kind.UNPAUSE)],
             directives=directives.edition() if has_directives else None,
         )
         self._store.save(content)

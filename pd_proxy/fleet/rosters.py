@@ -60,7 +60,7 @@ class Rosters:
         ended += [Key(Kind.ADD, str(address), name) for address in departed]
         news = [Directive(key, False) for key in ended if directives.governing(key)]
         cordons = next(one.agreed.cordons for one in self._deployments() if one.name == name)
-        for key in (order.key for order in orders.in_force(Kind.DRAIN)):
+        for key in (directive.key for directive in directives.in_force(Kind.DRAIN)):
             address, here = Address.parse(key.address), key._replace(deployment=name)
             has_moved_here = address in arrived and cordons.is_drained(address)
             if has_moved_here and directives.governing(key) and not directives.governing(here):
@@ -108,7 +108,9 @@ class Rosters:
 
     def _follow_additions(self, state: DeploymentState) -> None:
         roster, directives = state.local.roster, self._wanted(state, Kind.ADD).values()
-        wanted = [Named(order.role, EndpointSpec.parse(order.spec)) for order in orders]
+        wanted = [
+            Named(directive.role, EndpointSpec.parse(directive.spec)) for directive in directives
+        ]
         for member in set(state.agreed.added).difference(wanted):
             roster.withdraw(member)
         for member in sorted(wanted, key=lambda member: str(member.spec)):

@@ -150,7 +150,7 @@ async def test_a_node_that_is_put_back_by_its_own_route_stays_back(store, rig):
 
     def has_ended():
         directives = json.loads(state_file(rig, b).read_text())["directives"]["directives"]
-        return not any(order["in_force"] for order in orders)
+        return not any(directive["in_force"] for directive in directives)
 
     await until(has_ended)
     assert [await _is_served(door) for door in (a, b)] == [True, True]

@@ -14,7 +14,7 @@ DRAIN = KEYS[0]
 
 
 def in_force(directives):
-    return {order.key for order in orders.edition().orders if order.in_force}
+    return {directive.key for directive in directives.edition().directives if directive.in_force}
 
 
 def state_file(directives):
