@@ -146,6 +146,12 @@ async def test_a_node_that_is_put_back_by_its_own_route_stays_back(store, rig):
     node = await node_of(rig, engine, a, b)
     await serving([a, b])
     await until(lambda: is_empty(a, node))
+
+    def has_heard_it_confirmed(door):
+        deployments = json.loads(state_file(rig, door).read_text())["deployments"]
+        return all(deployments["default"].get("drained", {"": ""}).values())
+
+    await until(lambda: has_heard_it_confirmed(a) and has_heard_it_confirmed(b))
     await node.post(b"", "/resume")
 
     def has_ended():

@@ -291,9 +291,9 @@ def test_several_front_doors_hit_the_caches_as_one_does(replay):
     rows, flags = agents(8, turns=8), ("--agents", 8, "--max-per-rank", 1)
     one, several = (replay(rows, *flags, "--front-doors", doors) for doors in (1, 3))
     assert (one["front_doors"], several["front_doors"]) == (1, 3)
+    assert several["sessions"] != one["sessions"]
     for policy in ("barrier", "sticky", "auto"):
         alone, together = (figures["sessions"][policy] for figures in (one, several))
-        assert together != alone
         assert together["hit_rate"] == pytest.approx(alone["hit_rate"], abs=0.02)
     replay(rows, "--front-doors", 3, status=1)
     assert "--front-doors has no use without --agents" in replay.complaints

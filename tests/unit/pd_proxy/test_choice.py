@@ -51,7 +51,8 @@ class Deployment:
     def __init__(self, *models, up=True, paused=False, aliases=(), any_model=False, named=True):
         self.name, self.just_loaded = "some", []
         self.catalog = Catalog(list(models), up and not paused, dict(aliases), any_model)
-        self.state = SimpleNamespace(started_at=clock.now())
+        shared = SimpleNamespace(admission=SimpleNamespace(is_behind_balancer=False))
+        self.state = SimpleNamespace(started_at=clock.now(), shared=shared)
         self.agreed = SimpleNamespace(gate=SimpleNamespace(is_closed=paused))
         membership = SimpleNamespace(endpoints=lambda: [SimpleNamespace(named=named)])
         self.local = SimpleNamespace(membership=membership, prober=self)
