@@ -59,14 +59,15 @@ class Gate:
     def __init__(self, queues: Sequence[Queue], set_mode: Callable[[str], None]) -> None:
         """`set_mode` is told the mode in which the engines are paused, or "" if they run."""
         self.is_closed = False
-        self.pause: Pause | None = None  # while an order keeps it closed
+        self.pause: Pause | None = None  # while a directive keeps it closed
         self.closings = 0  # it rises with each pause that is counted, and all workers agree on it
         self.misses = 0  # how often the engines may have paused without waiting for this worker
         self._queues, self._set_mode = queues, set_mode
         self._on_their_way: set[Passage] = set()
         self._with_parts_to_come: set[Passage] = set()
         self._places: Places[_Holding] = Places()
-        self._is_shut_down = self._is_counted = self._is_suspected = False
+        self._is_shut_down = self._is_counted = False
+        self.is_suspected = False  # a pause, of which this worker cannot hear
 
     @property
     def held(self) -> int:
@@ -97,13 +98,13 @@ class Gate:
 
     def open(self) -> None:
         self._set_mode("")
-        self.is_closed, self._is_counted = self._is_suspected, False
+        self.is_closed, self._is_counted = self.is_suspected, False
         self.pause = None
         self._release()
 
     def suspect_pause(self, is_suspected: bool) -> None:
         """This worker is cut off, and finds the engines paused; or that has ended."""
-        self._is_suspected = is_suspected
+        self.is_suspected = is_suspected
         if self.pause:
             return
         self.is_closed = is_suspected

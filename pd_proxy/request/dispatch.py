@@ -172,7 +172,7 @@ class Dispatcher:
             result = await whole.run(split(request.body, request.sequences), slots)
         except ProxyError:
             # A pause has come between its parts. Unless the client has had output, it begins anew.
-            if request.has_streamed or request.passage.may_resume:
+            if request.has_streamed or (request.passage.may_resume and not self.gate.is_suspected):
                 raise
             raise Held from None
         finally:

@@ -1,6 +1,9 @@
 import pytest
 
 from tests.support.workers import running_processes
+from tests.system.fleet.conftest import fleet
+
+__all__ = ["fleet"]
 
 
 @pytest.fixture

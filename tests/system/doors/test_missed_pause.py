@@ -11,7 +11,8 @@ from tests.support.replies import question, right_text, words
 from tests.support.rig import COMPLETIONS, PATIENT
 from tests.support.waiting import until
 from tests.system.doors.test_salts import doors_up, engines, frozen_process, load_weights
-from tests.system.fleet.parts import all_up, until_held
+from tests.system.fleet.parts import all_up, split, until_held
+from tests.system.tenants.parts import PREEMPT, send, until_tokens
 
 TEXT = words(600)
 
@@ -103,3 +104,17 @@ async def test_streams_are_resumed_however_long_the_store_is_down(store, rig):
     await spare.start()
     await decoder.stop()
     assert (await posting).texts == [right_text("a", 9)]
+
+
+async def test_a_split_request_begins_anew_if_it_finds_the_engines_paused(store, rig, fleet):
+    prefiller, decoder = await rig.sim("prefill"), await rig.sim("decode")
+    door = await fleet(split(prefiller, decoder) | PREEMPT | {"outage-grace": 0.1}, *store.flags)
+    assert (await send(door, "chat")).status == 200
+    store.stop()
+    decoder.routes.faults.add(Fault("delay", after_tokens=1, seconds=2))
+    made, whole = stat([decoder], "tokens")[0], send(door, "batch", n=3)
+    await until_tokens([decoder], made + 1)
+    await prefiller.client.post(b"", "/pause")
+    await until_held(door, 1)
+    await prefiller.client.post(b"", "/resume")
+    assert (await whole).texts == [right_text("a", 4)] * 3
