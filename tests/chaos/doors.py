@@ -97,8 +97,10 @@ class Door:
                 try:
                     with life.serving(call := object()):
                         answer = await self.client.ask(method, path, json=body)
+                    # The workers of a supervisor that was killed cut their calls short.
+                    was_cut = answer.status >= 500 and call in life.unreported
                     # A new process may not have heard yet from the member that the call names.
-                    if was_listed or answer.status != 404:
+                    if not was_cut and (was_listed or answer.status != 404):
                         return answer
                 except aiohttp.ClientError:
                     if was_listed and call not in life.unreported:
