@@ -97,7 +97,7 @@ class Doors:
         self._letters.listen(topic, hear)
 
     def answer(self, call: Call[S, A], answer: Callable[[Worker, S], Awaitable[A]]) -> None:
-        """A question can come twice, and must do no harm then."""
+        """It is called once for each question, however often that has to be asked."""
         self._letters.answer(call, answer)
 
     def before_each_tick(self, callback: Callable[[], None]) -> None:

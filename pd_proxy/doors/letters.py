@@ -14,6 +14,9 @@ from pd_proxy.doors.parts import A, Call, S, Topic
 from proxy_core.tasks import spawn
 
 _ASK_AGAIN_AFTER = 1.0
+# Over a slow store a question is asked again while its answer is on its way. So we keep the latest
+# answers. A large one is a report, which is harmless to make again.
+_MOST_KEPT, _LARGEST_KEPT = 512, 2**13
 
 
 class Answers(NamedTuple, Generic[A]):
@@ -55,6 +58,7 @@ class Letters:
         self._calls: dict[int, OpenCall[Any]] = {}
         self._call_numbers = itertools.count(1)
         self._answering: dict[tuple[Worker, int], asyncio.Task[None]] = {}
+        self._answered: dict[tuple[Worker, int], Item] = {}
 
     def listen(self, topic: Topic[S], hear: Callable[[Worker, S], None]) -> None:
         self._listeners[topic.name] = lambda worker, item: hear(worker, topic.decode(item.body))
@@ -62,13 +66,20 @@ class Letters:
     def answer(self, call: Call[S, A], answer: Callable[[Worker, S], Awaitable[A]]) -> None:
         async def answering(worker: Worker, question: S, number: int) -> None:
             try:
-                self.add(worker.id, Item("", encoded(await answer(worker, question)), number))
-                self._hurry()
+                item = Item("", encoded(await answer(worker, question)), number)
             finally:
                 del self._answering[worker, number]
+            if len(item.body) <= _LARGEST_KEPT:
+                self._answered[worker, number] = item
+            if len(self._answered) > _MOST_KEPT:
+                del self._answered[next(iter(self._answered))]
+            self.add(worker.id, item)
+            self._hurry()
 
         def hear(worker: Worker, item: Item) -> None:
-            if (key := (worker, item.call)) not in self._answering:
+            if kept := self._answered.get(key := (worker, item.call)):
+                self.add(worker.id, kept)
+            elif key not in self._answering:
                 question = call.question.decode(item.body)
                 self._answering[key] = spawn(answering(worker, question, item.call))
 

@@ -8,6 +8,7 @@ import pytest
 
 from pd_proxy.doors.doors import Doors
 from pd_proxy.doors.hub import Hub, ToHub
+from pd_proxy.doors.letters import Letters
 from pd_proxy.doors.messages import Signer, Worker, new_door_id
 from pd_proxy.doors.parts import Call, Part, Topic
 from pd_proxy.doors.store import Store
@@ -168,6 +169,22 @@ async def test_a_door_that_is_cut_off_knows_so_before_it_is_lost_and_then_comes_
         await all_hear_each_other(near, far)
         assert not (far.gone)
         assert not (near.doors.lost(clock.now()))
+
+
+async def test_a_question_that_is_asked_again_gets_its_answer_again_and_is_carried_out_once():
+    asker, letters, carried_out = Worker("a", "door"), Letters(lambda: None), []
+
+    async def answer(_, question):
+        carried_out.append(question)
+        return {}
+
+    letters.answer(WORDS, answer)
+    question = Letters(lambda: None).open_call(WORDS, "reload").item
+    for _ in range(2):
+        letters.deliver(asker, [question, question])
+        outbox = await until(letters.take_outbox)
+        assert {item.call for item in outbox[asker.id]} == {question.call}
+    assert carried_out == ["reload"]
 
 
 async def test_messages_without_the_key_are_counted_and_change_nothing(store):
