@@ -207,8 +207,10 @@ async def post(door, path, body, request_id, tenant, answer):
             answer.status, answer.headers = response.status, response.headers
             async for data in response.content.iter_any():
                 answer.body += data
-    # Workers whose supervisor is killed tell their clients why they end.
-    if life.may_break(request_id) and (at := answer.body.find(b"is shutting down")) > 0:
+    # Workers whose supervisor is killed end their requests with an error. For a stream that was
+    # being resumed, that names the cut.
+    was_killed = life.last_counts is not None and life.may_break(request_id)
+    if was_killed and (at := answer.body.find(b'"error":{')) > 0:
         answer.body = b"".join(answer.body[:at].rpartition(b"\n\n")[:2])
         answer.status = 200 if answer.status == 200 else 0
         raise aiohttp.ServerDisconnectedError
