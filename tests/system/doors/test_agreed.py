@@ -71,12 +71,16 @@ async def test_changes_to_members_hold_at_every_door_and_outlast_old_files(store
     engines = first, second, new = [await rig.sim("decode") for _ in range(3)]
     line = (*flags(first, second), "--decode-policy", "round-robin", *store.flags)
     a, b = await serving(await start_doors(rig, line, line))
+    for door in a, b:
+        await door.until_members({first.address: "up", second.address: "up"})
     answer = (await change(a, "drain", first)).json
     assert (answer["saved"], len(answer["doors"]), answer["unreached"]) == (True, 2, [])
     assert "warning" not in answer
     assert await users(b, *engines) == [False, True, False]
     assert "the last decoder" in (await change(b, "remove", second)).json["warning"]
     await change(a, "add", new, type="decode")
+    assert new.address in [member["address"] for member in (await b.status())["members"]]
+    await b.until_members({first.address: "drained", new.address: "up"})
     assert await users(b, *engines) == [False, False, True]
 
     # One door keeps its old file, and the store has only what that door last said.
@@ -85,7 +89,8 @@ async def test_changes_to_members_hold_at_every_door_and_outlast_old_files(store
     await change(a, "remove", new)
     store.empty()
     await b.start()
-    await b.until_members({first.address: "up", second.address: "up"})
+    for door in a, b:
+        await door.until_members({first.address: "up", second.address: "up"})
     assert await users(a, *engines) == [True, True, False]
     await change(b, "add", new)
     await a.until_members({engine.address: "up" for engine in engines})
