@@ -98,6 +98,7 @@ class _Worker:
             await self._must_stop.wait()
             if self._draining:
                 self._draining.cancel()
+                await asyncio.wait([self._draining])  # it uses the port, which is about to close
 
     def _supplies(self, context: sockets.Context) -> Supplies:
         start, settings = self._start, self._settings
