@@ -13,21 +13,20 @@ class OwnFreezes:
     """Notices gaps in our own running: a stopped container, swapping, or a blocked event loop."""
 
     def __init__(self) -> None:
-        self._ran_at = clock.now()
-        self._woke_at = -math.inf
+        self._ran_at, self._woke_at = math.inf, -math.inf
+
+    def woke_at(self, now: float) -> float:
+        """Return when the latest freeze ended. Ask this often, or else keep `run` running."""
+        if now > self._ran_at + _SHORTEST_FREEZE:
+            self._woke_at = now
+        self._ran_at = now if self._ran_at == math.inf else max(now, self._ran_at)
+        return self._woke_at
 
     def any_since(self, moment: float) -> bool:
         # After a freeze, other timers may fire before ours does.
-        self._note_running()
-        return self._woke_at > moment
+        return self.woke_at(clock.now()) > moment
 
     async def run(self) -> None:
         while True:
-            self._note_running()
+            self.woke_at(clock.now())
             await asyncio.sleep(_BEAT)
-
-    def _note_running(self) -> None:
-        now = clock.now()
-        if now - self._ran_at > _SHORTEST_FREEZE:
-            self._woke_at = now
-        self._ran_at = now

@@ -29,7 +29,7 @@ from pd_proxy.scheduling.timings import Lesson
 from pd_proxy.shared_state.caches import TOPIC, News
 from pd_proxy.shared_state.clocks import Clocks
 from pd_proxy.shared_state.kv import FLOWS, Flows
-from pd_proxy.shared_state.ranks import OwnLoad, Ranks, name_of
+from pd_proxy.shared_state.ranks import OwnLoad, Ranks
 from pd_proxy.shared_state.secret_topic import SecretTopic
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.scheduling.policy import Demand
@@ -59,7 +59,7 @@ class Agents:
 
     def __init__(self, prefillers: Sequence[Rank], decoders: Sequence[Rank]) -> None:
         self.news, self.draw = CacheNews(), random.Random(0)
-        self.names = {rank: name_of(rank) for rank in (*prefillers, *decoders)}
+        self.names = {rank: rank.shared_name for rank in (*prefillers, *decoders)}
         self.keys = {rank: key_of(name) for rank, name in self.names.items()}
         self._prefillers, self.decoders = prefillers, decoders
         self.deployment = decoders[0].endpoint.deployment

@@ -7,9 +7,9 @@ from functools import partial
 
 from pd_proxy.admission.claim import Priority
 from pd_proxy.admission.preemption import PROMPTLY, Preemptor, why_of
-from pd_proxy.admission.said import Answer, Ask, Cost, Loss, Offer, Speaker, name_of
+from pd_proxy.admission.said import Answer, Ask, Cost, Loss, Offer, Speaker
 from pd_proxy.admission.seating import Occupant
-from proxy_core.endpoints.endpoint import Rank
+from proxy_core.endpoints.endpoint import Rank, ranks_of
 from proxy_core.endpoints.pool import Pool
 from registry import clock
 
@@ -44,8 +44,7 @@ class GivingWay:
         before = self._givings.pop(worker, {})
         if not (asks := [ask for ask in asks if ask.worker == self._speaker.id]):
             return
-        endpoints = self._decoders.endpoints.values()
-        ranks = {name_of(rank): rank for endpoint in endpoints for rank in endpoint.ranks}
+        ranks = {rank.shared_name: rank for rank in ranks_of(self._decoders.endpoints.values())}
         self._givings[worker] = {
             ask.number: before.get(ask.number) or _Giving(ask, ranks.get(ask.rank)) for ask in asks
         }
@@ -82,7 +81,7 @@ class GivingWay:
         # A request that waits inside an engine can use no other rank, so the fullest come first.
         first = sorted(losses, key=lambda key: key[0].seats.when_full - key[0].sequences)
         offers = [
-            Offer(name_of(key[0]), key[2], len(losses[key]), min(losses[key]))
+            Offer(key[0].shared_name, key[2], len(losses[key]), min(losses[key]))
             for key in first[:_MOST_OFFERS]
         ]
         return sorted(offers, key=lambda offer: offer.loss)

@@ -9,7 +9,7 @@ import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 
-from pd_proxy.admission.said import Wanted, name_of
+from pd_proxy.admission.said import Wanted
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.scheduling.load import EndpointLoad, Reservation
 
@@ -40,7 +40,7 @@ class Headroom:
         kept = [one for one in self._kept if one.is_open and one.rank.endpoint_load in loads]
         there = sum([one.sequences for one in kept])
         if theirs := [one for said in self._heard.values() for one in said.kept.items()]:
-            names = {name_of(rank) for load in endpoints for rank in load.ranks}
+            names = {rank.shared_name for load in endpoints for rank in load.ranks}
             there += sum([sequences for name, sequences in theirs if name in names])
         return there < seats - max(1, int(_MOST_OF_THE_SEATS * seats))
 
@@ -64,7 +64,7 @@ class Headroom:
         kept = Counter[str]()
         for reservation in self._kept:
             if reservation.is_open:
-                kept[name_of(reservation.rank)] += reservation.sequences
+                kept[reservation.rank.shared_name] += reservation.sequences
         return Wanted(arrivals, dict(kept))
 
     def hear(self, worker: str, said: Wanted) -> None:

@@ -8,7 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 
-from pd_proxy.admission.said import Prompts, Speaker, name_of
+from pd_proxy.admission.said import Prompts, Speaker
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.scheduling.load import Reservation
 
@@ -53,7 +53,7 @@ class LowerPrompts:
         for reservation, (theirs, _) in self._prompts.items():
             if theirs > priority or (theirs == priority and reservation.tokens > LONG_PROMPT):
                 tokens[reservation.rank] += reservation.tokens
-        by_name = {name_of(rank): rank for rank in ranks} if self._heard else {}
+        by_name = {rank.shared_name: rank for rank in ranks} if self._heard else {}
         for one in itertools.chain(*self._heard.values()):
             if one.priority >= priority and (rank := by_name.get(one.rank)):
                 tokens[rank] += one.tokens if one.priority > priority else one.of_long_ones
@@ -63,7 +63,7 @@ class LowerPrompts:
         self._tidy(now)
         tokens, of_long_ones = Counter[tuple[str, int]](), Counter[tuple[str, int]]()
         for reservation, (priority, _) in self._prompts.items():
-            tokens[key := (name_of(reservation.rank), priority)] += reservation.tokens
+            tokens[key := (reservation.rank.shared_name, priority)] += reservation.tokens
             of_long_ones[key] += reservation.tokens if reservation.tokens > LONG_PROMPT else 0
         return [Prompts(*key, count, of_long_ones[key]) for key, count in tokens.items()]
 

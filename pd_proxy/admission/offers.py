@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from pd_proxy.admission.said import Answer, Ask, Cost, Loss, Offer, Speaker, name_of
+from pd_proxy.admission.said import Answer, Ask, Cost, Loss, Offer, Speaker
 from proxy_core.endpoints.endpoint import Rank
 
 # After this long we ask elsewhere too. Both may then give way, so it is longer than for our own.
@@ -58,7 +58,7 @@ class Offers:
     def leaving(self, rank: Rank, now: float) -> int:
         """Return how many requests any worker has asked to leave, for one inside this engine."""
         ours = [one.ask for one in self._askings.values() if now < one.counts_until]
-        asks, name = itertools.chain(ours, *self._asks_of_others.values()), name_of(rank)
+        asks, name = itertools.chain(ours, *self._asks_of_others.values()), rank.shared_name
         return sum([ask.is_in_engine and ask.rank == name for ask in asks])
 
     def best(
@@ -66,7 +66,7 @@ class Offers:
     ) -> Choice | None:
         if not self._offers:
             return None
-        by_name = {name_of(rank): rank for rank in ranks}
+        by_name = {rank.shared_name: rank for rank in ranks}
         ours = (one.ask for one in self._askings.values())
         asks = itertools.chain(ours, *self._asks_of_others.values())
         asked = Counter([(ask.worker, ask.rank) for ask in asks])
@@ -85,7 +85,7 @@ class Offers:
         self, choice: Choice, priority: int, now: float, is_wanted: Callable[[], bool] | None = None
     ) -> None:
         number = next(self._numbers)
-        ask = Ask(number, choice.worker, name_of(choice.rank), priority, is_wanted is not None)
+        ask = Ask(number, choice.worker, choice.rank.shared_name, priority, is_wanted is not None)
         self._askings[number] = Asking(ask, choice.rank, now + _PATIENCE, is_wanted)
         self._speaker.hurry()
 

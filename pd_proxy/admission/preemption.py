@@ -24,7 +24,7 @@ from pd_proxy.admission.order import Line
 from pd_proxy.admission.queue import Queue, Waiting
 from pd_proxy.admission.said import Cost, Loss
 from pd_proxy.admission.seating import Occupant, Seating
-from proxy_core.endpoints.endpoint import Endpoint, Rank
+from proxy_core.endpoints.endpoint import Endpoint, Rank, ranks_of
 from proxy_core.errors import Reason
 from proxy_core.tasks import spawn
 from registry import clock
@@ -51,14 +51,14 @@ class _Unseated:
     """A request that may be waiting inside an engine."""
 
     reading: int  # the number of the rank's, when it was sent
-    of_others: int  # the fewest sequences that others have had there since; the rest came later
+    of_others: int  # how many sequences of others are ahead of it there
     recount_at: float  # other workers may have sent some just before, of which we had not heard
 
-    def note_others(self, sequences: int, rank: Rank, now: float) -> None:
+    def note_others(self, sent: int, running: int, now: float) -> None:
         if now >= self.recount_at:
-            self.of_others, self.recount_at = sequences, math.inf
-        # What a DP proxy reports of strangers is too old to show who came first.
-        self.of_others = min(self.of_others, sequences) if rank.of_workers.requests else sequences
+            self.of_others, self.recount_at = sent, math.inf
+        # Even the recount may go by old news, but those that run are ahead in any case.
+        self.of_others = max(min(self.of_others, sent), running)
 
 
 class Preemptor:
@@ -86,10 +86,14 @@ class Preemptor:
 
     def note_sent(self, occupant: Occupant) -> None:
         """Its decoder has the request."""
-        rank = occupant.reservation.rank
-        if self.is_on and self._offers is not None:
+        if not self.is_on:
+            return
+        rank, priority = occupant.reservation.rank, occupant.claim.priority
+        may_have_lower = self.seating.has_lower(priority)
+        if self._offers is not None:
             self._offers.note_sent(rank)
-        if self.is_on and rank.has_gauges and self.seating.has_lower(occupant.claim.priority):
+            may_have_lower = priority < Priority.LOW  # we may be about to hear of one
+        if rank.has_gauges and may_have_lower:
             now, number = clock.now(), rank.seats.reading.number
             of_others = self.seating.sent_by_others(rank)
             self._unseated[occupant] = _Unseated(number, of_others, now + _RECOUNT_AFTER)
@@ -116,7 +120,7 @@ class Preemptor:
             on_their_way = max(0, -wanted)
             for _ in range(min(wanted, _MOST_AT_ONCE - self._askings)):
                 occupant = self._next_to_give_way(self.seating.at(endpoints), line.priority, now)
-                choice = self._cheaper_elsewhere(occupant, _ranks(endpoints), line.priority, now)
+                choice = self._cheaper_elsewhere(occupant, ranks_of(endpoints), line.priority, now)
                 if offers is not None and choice:
                     offers.ask(choice, line.priority, now)
                 elif occupant:
@@ -139,7 +143,7 @@ class Preemptor:
         if any(one.claim.priority > priority for one in self._asked):
             return True
         if (offers := self._offers) is not None and (
-            offers.on_their_way(priority, now) or offers.best(_ranks(endpoints), priority, now)
+            offers.on_their_way(priority, now) or offers.best(ranks_of(endpoints), priority, now)
         ):
             return True
         has_lower = any(self._below(self.seating.at(endpoints), priority, now))
@@ -285,7 +289,7 @@ class Preemptor:
         rank, priority = occupant.reservation.rank, occupant.claim.priority
         if not rank.seats.has_been_full:
             return
-        unseated.note_others(seating.sent_by_others(rank), rank, now)
+        unseated.note_others(seating.sent_by_others(rank), seating.running_for_others(rank), now)
         ahead = list(seating.ahead_of(occupant))
         leaving = sum(one.reservation.sequences for one in ahead if one in self._asked)
         leaving += 0 if offers is None else offers.leaving(rank, now)
@@ -326,10 +330,6 @@ class Preemptor:
 
 def why_of(occupant: Occupant, now: float) -> str:
     return "its client had stopped reading" if occupant.is_stalled(now) else _FOR_A_HIGHER_PRIORITY
-
-
-def _ranks(endpoints: list[Endpoint]) -> Iterator[Rank]:
-    return (rank for endpoint in endpoints for rank in endpoint.ranks)
 
 
 def _can_be_full(rank: Rank) -> bool:

@@ -9,7 +9,7 @@ from typing import Annotated, NamedTuple, Protocol
 from msgspec import Meta, Struct
 
 from pd_proxy.admission.claim import Priority
-from proxy_core.endpoints.endpoint import Endpoint, Rank
+from proxy_core.endpoints.endpoint import Endpoint
 from registry.address import Address
 
 _Priority = Annotated[int, Meta(ge=Priority.HIGH.value, le=Priority.LOW.value)]
@@ -134,6 +134,7 @@ class Occupied(Struct, omit_defaults=True, frozen=True):
 
     seats: dict[str, int] = {}  # by tenant
     unsent: list[tuple[str, _Priority, int]] = []  # sequences still in prefill, by rank
+    silent: dict[str, int] = {}  # those that their rank has, and that have shown no output
 
 
 class Prompts(Struct, array_like=True, frozen=True):
@@ -164,11 +165,6 @@ class Said(Struct, omit_defaults=True, frozen=True):
     headroom: Wanted = Wanted()
     on_prefillers: list[Prompts] = []
     on_decoders: list[Prompts] = []
-
-
-def name_of(rank: Rank) -> str:
-    """Two DP proxies may list ranks of the same name."""
-    return f"{rank.endpoint.address} {rank.name}" if rank.is_behind_proxy else rank.name
 
 
 def tag_of(endpoint: Endpoint) -> bytes:

@@ -4,7 +4,7 @@ import asyncio
 import random
 import statistics
 
-from proxy_core.endpoints.endpoint import Endpoint
+from proxy_core.endpoints.endpoint import Endpoint, ranks_of
 from proxy_core.endpoints.pool import Pool
 from proxy_core.endpoints.prober import Prober
 
@@ -39,7 +39,7 @@ class SeatWatch:
             self._share()
 
     def _share(self) -> None:
-        ranks = [rank for endpoint in self._decoders.serving() for rank in endpoint.ranks]
+        ranks = ranks_of(self._decoders.serving())
         if found := [rank.seats.when_full for rank in ranks if rank.seats.was_seen_full]:
             self.usual = int(statistics.median_low(found))
         for rank in ranks:

@@ -17,7 +17,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Protocol
 
 from pd_proxy.admission.claim import Claim, Priority
-from pd_proxy.admission.said import Cost, Loss, Occupied, name_of
+from pd_proxy.admission.said import Cost, Loss, Occupied
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.scheduling.load import Reservation
 
@@ -92,9 +92,14 @@ class Seating:
         """Return how many of the sequences that its engine has are not this worker's."""
         return max(0, rank.sequences - rank.own_sequences - self._unsent_elsewhere(rank))
 
+    def running_for_others(self, rank: Rank) -> int:
+        """Return how many of those have shown output, and so have a seat whenever they came."""
+        silent = sum([said.silent.get(rank.shared_name, 0) for said in self._heard.values()])
+        return max(0, self.sent_by_others(rank) - silent)
+
     def _unsent_elsewhere(self, rank: Rank, below: int = -1) -> int:
         rows = [row for said in self._heard.values() for row in said.unsent]
-        name = name_of(rank) if rows else ""
+        name = rank.shared_name
         return sum([count for on, priority, count in rows if on == name and priority > below])
 
     def shortfall(self, occupant: Occupant, of_others: float = math.inf) -> float:
@@ -150,10 +155,15 @@ class Seating:
         return youngest if youngest and self.shortfall(youngest) > 0 else None
 
     def say(self) -> Occupied:
-        unsent = Counter[tuple[str, int]]()
-        for one in [one for one in self if one.sent_at == math.inf]:
-            unsent[name_of(one.reservation.rank), one.claim.priority] += one.reservation.sequences
-        return Occupied(dict(self._own_seats()), [(*key, count) for key, count in unsent.items()])
+        unsent, silent = Counter[tuple[str, int]](), Counter[str]()
+        for one in [one for one in self if not one.has_output]:
+            name, sequences = one.reservation.rank.shared_name, one.reservation.sequences
+            if one.sent_at == math.inf:
+                unsent[name, one.claim.priority] += sequences
+            else:
+                silent[name] += sequences
+        rows = [(*key, count) for key, count in unsent.items()]
+        return Occupied(dict(self._own_seats()), rows, dict(silent))
 
     def hear(self, worker: str, said: Occupied) -> None:
         self._heard.pop(worker, None)

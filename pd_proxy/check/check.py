@@ -12,7 +12,7 @@ from pd_proxy.legs.failure import Failure
 from pd_proxy.report import findings
 from pd_proxy.report.findings import FAULT, WARNING
 from pd_proxy.scheduling.matching import can_exchange_kv, share_weights
-from proxy_core.endpoints.endpoint import Endpoint, Rank
+from proxy_core.endpoints.endpoint import Endpoint, Rank, ranks_of
 from proxy_core.errors import StartOver
 from proxy_core.family.probes import Ability
 from proxy_core.status import DeploymentCheck, Finding
@@ -78,8 +78,7 @@ class _Check:
     async def _try_model(self, model: str) -> None:
         deployment = self._deployment
         prefillers, decoders = (
-            [rank for one in queue.pool.serving(model) for rank in one.ranks]
-            for queue in deployment.summed.queues
+            ranks_of(queue.pool.serving(model)) for queue in deployment.summed.queues
         )
         if not deployment.connector.has_prefill_stage:
             await asyncio.gather(*(self._try_alone(model, rank) for rank in decoders))

@@ -97,7 +97,7 @@ class Doors:
         self._letters.listen(topic, hear)
 
     def answer(self, call: Call[S, A], answer: Callable[[Worker, S], Awaitable[A]]) -> None:
-        """It is called once for each question, however often that has to be asked."""
+        """A question that has to be asked again gets the same answer, unless that was large."""
         self._letters.answer(call, answer)
 
     def before_each_tick(self, callback: Callable[[], None]) -> None:
@@ -216,7 +216,7 @@ class Doors:
 
     def _tick(self) -> None:
         self._sent_at = clock.now()
-        self._tick_at(self._sent_at + tick_among(len(self.others) + 1))
+        self._tick_at(self._sent_at + tick_among(self.view.count_of_others + 1))
         if self._carrier:
             self._send_all(self._carrier)
         self._tell_news()
@@ -236,7 +236,7 @@ class Doors:
         post_snapshot(self._is_urgent, None)
         self._is_urgent = False
         for to, items in self._letters.take_outbox().items():
-            if self.others:
+            if self.view.count_of_others:
                 post(to, Letter(items))
         if end:
             post_snapshot(True, end)

@@ -9,11 +9,12 @@ A worker knows that it is out of touch well before the others give it up.
 import math
 from enum import Enum, auto
 
+from proxy_core.freezes import OwnFreezes
+
 BEAT = 0.5  # the longest time between a worker's snapshots
 FRESH_FOR = 2.5
 LOST_AFTER = 6.0
 LONGEST_WAKING = 2.0
-_SHORTEST_FREEZE = 1.0
 
 
 class Touch(Enum):
@@ -31,14 +32,12 @@ class Contact:
         self.is_connected = False
         # The beginnings of the latest unbroken times in which we heard everyone, and our siblings.
         self.current_since = self.with_siblings_since = math.inf
-        self._ran_at = math.inf
+        self._freezes = OwnFreezes()
         # When we sent the latest snapshot that is back, and the latest that came through the store.
         self._sent_at = self._stored_at = self._woke_at = -math.inf
 
     def touch(self, now: float) -> Touch:
-        if now > self._ran_at + _SHORTEST_FREEZE:
-            self._woke_at = now
-        self._ran_at = now if self._ran_at == math.inf else max(now, self._ran_at)
+        self._woke_at = self._freezes.woke_at(now)
         if self._sent_at == -math.inf:
             return Touch.STARTING
         if self._sent_at < self._woke_at:

@@ -67,6 +67,10 @@ class View:
         """The live workers, without this one."""
         return [one.worker for one in self._live.values()]
 
+    @property
+    def count_of_others(self) -> int:
+        return len(self._live)
+
     def live(self, worker_id: str) -> Worker | None:
         return other.worker if (other := self._live.get(worker_id)) else None
 

@@ -9,7 +9,7 @@ from pd_proxy.doors.messages import Worker
 from pd_proxy.fleet.deployment import Deployment
 from pd_proxy.report.findings import KINDS
 from pd_proxy.report.roll import DOOR_KINDS
-from proxy_core.endpoints.endpoint import Endpoint
+from proxy_core.endpoints.endpoint import Endpoint, ranks_of
 from proxy_core.observe.series import counter, deployment_label, gauge, imbalance
 from proxy_core.observe.timeline import PHASES
 from proxy_core.status import DeploymentStatus, PdStatus, UsageLogStatus
@@ -115,7 +115,7 @@ def of_demand(deployments: Iterable[Deployment]) -> Iterator[Metric]:
         name, timings = deployment_label(deployment.name), deployment.local.timings
         for queue in deployment.summed.queues:
             key = name, queue.pool.role
-            ranks = [rank for endpoint in queue.pool.serving() for rank in endpoint.ranks]
+            ranks = ranks_of(queue.pool.serving())
             counts[key] = len(ranks)
             waiting[key] = sum(rank.seats.reading.waiting for rank in ranks)
             if shares := [rank.kv_use for rank in ranks if rank.kv_use is not None]:

@@ -114,7 +114,7 @@ def _tenant(own: TenantStatus, workers: Sequence[WorkerFigures]) -> TenantStatus
         suspended=sum(one.suspended for one in parts),
         first_token_ms=percentiles(one.first_token for one in parts),
         limited=added_up([dict.fromkeys(own.limited, 0), *(one.limited for one in parts)]),
-        usage=ledger.added_up(usage for one in parts for usage in one.usage),
+        usage=ledger.by_model(usage for one in parts for usage in one.usage),
     )
 
 

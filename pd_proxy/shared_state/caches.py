@@ -20,9 +20,8 @@ from pd_proxy.scheduling.cache_news import Cached, CacheNews, apply
 from pd_proxy.scheduling.prefix_cache import Added, PrefixIndex
 from pd_proxy.scheduling.timings import Lesson
 from pd_proxy.shared_state.clocks import Clocks
-from pd_proxy.shared_state.ranks import name_of
 from pd_proxy.shared_state.secret_topic import SecretTopic
-from proxy_core.endpoints.endpoint import Rank
+from proxy_core.endpoints.endpoint import Rank, ranks_of
 from proxy_core.endpoints.pool import Pool
 from registry import clock
 
@@ -58,9 +57,9 @@ class Directory:
         self._places, self._made_at = {}, now
         for state in self._fleet.states.values():
             for queue, index in zip(state.summed.queues, _indexes(state), strict=True):
-                ranks = [rank for one in queue.pool.endpoints.values() for rank in one.ranks]
+                ranks = ranks_of(queue.pool.endpoints.values())
                 for rank in ranks:
-                    self._places[name_of(rank)] = Place(rank, queue.pool, index, len(ranks))
+                    self._places[rank.shared_name] = Place(rank, queue.pool, index, len(ranks))
         return self._places
 
 
@@ -87,7 +86,7 @@ class Caches:
 
     def _tell_cached(self, added: Added) -> None:
         assert isinstance(added.rank, Rank)
-        self._unsent.cached.append(self._news.tell(name_of(added.rank), added, clock.now()))
+        self._unsent.cached.append(self._news.tell(added.rank.shared_name, added, clock.now()))
         if not added.has_continued:
             self._hurry()
 

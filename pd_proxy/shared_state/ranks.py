@@ -31,11 +31,6 @@ class OwnLoad(Struct, frozen=True, array_like=True):
     by_rank: dict[int, Figures]  # by the key of the rank's quota
 
 
-def name_of(rank: Rank) -> str:
-    # Two DP proxies can each have a rank at 127.0.0.1:8000.
-    return f"{rank.endpoint.deployment} {rank.endpoint.label} {rank.name}"
-
-
 class _SharedRank:
     """A rank as all workers know it. An endpoint that was replaced has a `Rank` of its own."""
 
@@ -171,7 +166,7 @@ class Ranks(Part[OwnLoad]):
         self._count_senders(state)
 
     def _join(self, rank: Rank) -> Quota:
-        quota, self._is_staggered = self._quotas.of(name_of(rank)), False
+        quota, self._is_staggered = self._quotas.of(rank.shared_name), False
         if not (shared := self._ranks.get(quota.key)):
             shared = self._ranks[quota.key] = _SharedRank(quota, self._busy.add)
         shared.add(rank, self._sums.of(quota.key))

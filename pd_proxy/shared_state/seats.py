@@ -1,15 +1,14 @@
 """What the workers have learnt of the ranks' seats. Each says the estimates that it made last."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from msgspec import Struct
 
-from pd_proxy.admission.said import name_of
 from pd_proxy.doors.messages import Worker
 from pd_proxy.doors.parts import Part
 from pd_proxy.fleet.state import DeploymentState
-from proxy_core.endpoints.endpoint import Rank
+from proxy_core.endpoints.endpoint import ranks_of
 from proxy_core.endpoints.pool import Pool
 from proxy_core.scheduling.seats import Estimate
 
@@ -55,7 +54,8 @@ class SeatsPart(Part[dict[str, Learnt]]):
 
 def _merge(pool: Pool, heard: list[Learnt], now: float) -> dict[str, Estimate]:
     """Take over the newer estimates, and return those that are still our own."""
-    ranks, is_changed = {name_of(rank): rank for rank in _ranks(pool)}, False
+    ranks = {rank.shared_name: rank for rank in ranks_of(pool.endpoints.values())}
+    is_changed = False
     for said in heard:
         for name, estimate in said.estimates.get(pool.role, {}).items():
             if (rank := ranks.get(name)) and rank.seats.adopt(estimate, now):
@@ -64,7 +64,3 @@ def _merge(pool: Pool, heard: list[Learnt], now: float) -> dict[str, Estimate]:
     if is_changed:
         pool.changed()
     return {name: own for name, rank in ranks.items() if (own := rank.seats.own_estimate)}
-
-
-def _ranks(pool: Pool) -> Iterator[Rank]:
-    return (rank for endpoint in pool.endpoints.values() for rank in endpoint.ranks)

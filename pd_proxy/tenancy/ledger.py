@@ -34,8 +34,8 @@ class Account(msgspec.Struct):
     usage: list[ModelUsage]
 
 
-def added_up(usages: Iterable[ModelUsage]) -> list[ModelUsage]:
-    """Return one for each model."""
+def by_model(usages: Iterable[ModelUsage]) -> list[ModelUsage]:
+    """Add them up, to one for each model."""
     sums: dict[str, ModelUsage] = {}
     for one in usages:
         total = sums.get(one.model) or ModelUsage(one.model)
@@ -111,7 +111,7 @@ class Ledger:
         (other := Ledger(path)).close()
         for name in other._lines:
             accounts = list(filter(None, (self.account_of(name), other.account_of(name))))
-            usage = added_up(usage for account in accounts for usage in account.usage)
+            usage = by_model(usage for account in accounts for usage in account.usage)
             latest = msgspec.structs.replace(max(accounts, key=lambda one: one.time), usage=usage)
             self._noted[name] = latest
         if self._noted and self._write():

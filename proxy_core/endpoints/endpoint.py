@@ -34,6 +34,7 @@ class Rank(RankLoad):
         "endpoint",
         "is_behind_proxy",
         "name",
+        "shared_name",
         "stats",
     )
 
@@ -42,6 +43,9 @@ class Rank(RankLoad):
         self.endpoint = endpoint
         self.stats = stats
         self.name = (listing or stats).name
+        # By this, all workers know it. Two DP proxies can each have a rank at 127.0.0.1:8000.
+        owner = endpoint.label if listing else endpoint.role
+        self.shared_name = f"{endpoint.deployment} {owner} {self.name}"
         self.dp_rank = stats.dp_rank  # its number behind an engine's port, if we have to name it
         self.is_behind_proxy = listing is not None
         self._listing = listing
@@ -336,6 +340,10 @@ class Endpoint:
             known[gone].forget_cache()
         self.load.set_ranks(list(current.values()))
         self._on_new_ranks(self)
+
+
+def ranks_of(endpoints: Iterable[Endpoint]) -> list[Rank]:
+    return [rank for endpoint in endpoints for rank in endpoint.ranks]
 
 
 def cards_of(endpoints: Iterable[Endpoint]) -> list[Card]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 from weakref import WeakSet, WeakValueDictionary
 
-from proxy_core.endpoints.endpoint import Endpoint, Rank
+from proxy_core.endpoints.endpoint import Endpoint, Rank, ranks_of
 from proxy_core.endpoints.lifecycle import Fault
 from proxy_core.endpoints.spec import EndpointSpec
 from proxy_core.errors import ProxyError
@@ -171,7 +171,7 @@ class Pool:
         return [one for one in endpoints if not one.lifecycle.is_ejected] or endpoints
 
     def eligible_ranks(self, model: str = "", avoid: Set[Endpoint] = frozenset()) -> list[Rank]:
-        return [rank for endpoint in self.eligible(model, avoid) for rank in endpoint.ranks]
+        return ranks_of(self.eligible(model, avoid))
 
     def _find_longest(self, model: str) -> float:
         """Return the longest context of the endpoints that have the model, up or not."""

@@ -23,6 +23,15 @@ SERVER = shutil.which("valkey-server") or shutil.which("redis-server")
 CLUSTER_KEY = "the doors' cluster key"
 
 
+@contextlib.contextmanager
+def frozen_process(process):
+    process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)
+
+
 class StoreServer:
     """Valkey or Redis on a loopback port. Use the fixture `store`."""
 
@@ -46,13 +55,8 @@ class StoreServer:
     def empty(self):
         self.client.flushall()
 
-    @contextlib.contextmanager
     def frozen(self):
-        self._process.send_signal(signal.SIGSTOP)
-        try:
-            yield
-        finally:
-            self._process.send_signal(signal.SIGCONT)
+        return frozen_process(self._process)
 
     def contents(self):
         """Return every key, with all the bytes that it holds."""

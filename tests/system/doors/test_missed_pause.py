@@ -6,11 +6,11 @@ from engine_sim.faults import Fault
 from pd_proxy.kv.continuity import PAUSE_LASTS
 from tests.support.clock import advance
 from tests.support.cluster import stat
-from tests.support.doors import Wire
+from tests.support.doors import Wire, frozen_process
 from tests.support.replies import question, right_text, words
 from tests.support.rig import COMPLETIONS, PATIENT
 from tests.support.waiting import until
-from tests.system.doors.test_salts import doors_up, engines, frozen_process, load_weights
+from tests.system.doors.test_salts import doors_up, engines, load_weights
 from tests.system.fleet.parts import all_up, split, until_held
 from tests.system.tenants.parts import PREEMPT, send, until_tokens
 
@@ -70,7 +70,7 @@ async def test_the_weights_change_without_two_doors(store, rig, processes, tmp_p
         prefilled = [one.ask(frozen) for one in deployments]
         await until(lambda: all(stat([one.prefiller for one in deployments], "open")))
         wire.cut()
-        with frozen_process(frozen):
+        with frozen_process(frozen.process):
             assert (await near.post(b"", "/pause?mode=abort", timeout=PATIENT)).status == 200
             held = [one.ask(far) for one in deployments]
             await until_held(far, len(held))

@@ -1,8 +1,6 @@
 """Any door finds what the others have had cached, and none finds what may be wrong."""
 
 import asyncio
-import contextlib
-import signal
 
 import pytest
 
@@ -10,7 +8,7 @@ from engine_sim.faults import Fault
 from engine_sim.kv.ledger import Store
 from engine_sim.scheduler import Collective
 from tests.support.cluster import stat
-from tests.support.doors import start_doors
+from tests.support.doors import frozen_process, start_doors
 from tests.support.mock_engine import KV_PARAMS, decoded
 from tests.support.replies import question, right_text, words
 from tests.support.rig import COMPLETIONS
@@ -34,15 +32,6 @@ async def engines(rig, connector, step_time=0.001, **config):
     )
     members = "--prefill", prefiller.spec, "--decode", decoder.spec
     return prefiller, decoder, ("--connector", connector, *members)
-
-
-@contextlib.contextmanager
-def frozen_process(door):
-    door.process.send_signal(signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        door.process.send_signal(signal.SIGCONT)
 
 
 async def doors_up(rig, *flags_of_each):
@@ -110,7 +99,7 @@ async def test_no_door_finds_what_a_frozen_one_has_let_a_decoder_read_late(store
     decoder.routes.faults.add(Fault("late_read"))
     posting = frozen.posting(QUESTION)
     await until(lambda: stat([decoder], "open") == [1])
-    with frozen_process(frozen):
+    with frozen_process(frozen.process):
         await until(
             lambda: stat([prefiller], "kv_invalid_reads") + stat([decoder], "open") == [1, 0]
         )

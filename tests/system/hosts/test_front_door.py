@@ -64,10 +64,11 @@ async def test_a_named_host_registers_only_addresses_on_admitted_hosts(network):
     assert requests_of(theirs) == []
 
 
-async def test_reloads_and_operators_change_who_is_admitted(network, tmp_path):
+@pytest.mark.parametrize("workers", [1, 2])
+async def test_reloads_and_operators_change_who_is_admitted(network, tmp_path, workers):
     door, config = network.host(DOOR), tmp_path / "config.yaml"
     config.write_text(f"connector: none\ndecode: ['{ENGINE}:9000']")
-    front_door(network, "--config", config, "--lease", 2)
+    front_door(network, "--config", config, "--lease", 2, "--workers", workers)
     for host in (ENGINE, NODE, OTHER):
         recorder(network, host, heartbeats(f"{host}:8000"))
     await door.until_status(PD, lambda it: up(it) == {f"{ENGINE}:8000"} and len(it["refused"]) == 2)
@@ -76,8 +77,8 @@ async def test_reloads_and_operators_change_who_is_admitted(network, tmp_path):
     assert (await door.http(f"localhost:{PD}/reload", {}))[0] == 200
     added = {"type": "decode", "instances": f"{OTHER}:9000"}
     assert (await door.http(f"localhost:{PD}/instances/add", added))[0] == 200
-    status = await door.until_status(PD, lambda it: up(it) == {f"{NODE}:8000", f"{OTHER}:8000"})
-    assert refused(status) == {(ENGINE, "--register-port")}
+    wanted = {f"{NODE}:8000", f"{OTHER}:8000"}, {(ENGINE, "--register-port")}
+    await door.until_status(PD, lambda it: (up(it), refused(it)) == wanted)
 
 
 @pytest.mark.parametrize("is_given", [True, False])

@@ -294,6 +294,23 @@ def test_a_chat_that_waits_inside_an_engine_gets_a_seat_from_another_door(servic
     assert service.gave_way == 1
 
 
+@pytest.mark.parametrize("heard_before", [0, 1])
+def test_a_chat_gets_a_seat_from_batch_work_of_which_its_door_hears_late(service, heard_before):
+    service = service(2, preempts=True)
+    service.send(0, "a", heard_before)
+    service.run(0.2)
+    service.network.cut_off(service.nodes[1])
+    service.send(0, "a", RANKS * SEATS - heard_before)
+    service.run(0.2)
+    [chat] = service.send(1, "chat")
+    service.run(0.3)
+    assert not chat.tokens
+    service.network.reconnect(service.nodes[1])
+    service.run(0.5)
+    assert chat.tokens
+    assert service.gave_way == 1
+
+
 def test_batch_work_leaves_headroom_for_another_doors_chats(service):
     service = service(2, seats=20)
     service.send(0, "chat", 2, length=1)
