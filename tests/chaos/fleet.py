@@ -154,8 +154,8 @@ class Fleet:
         name = f"{part.name} {kind} {part.service.process.pid if part.service else ''}"
         release = self._release_flags(part) if kind == "sim" else ()
         part.service = self._cluster.start(name.strip(), part.command + release, part.port)
-        if part.name == DOORS[-1]:
-            _give_cpu_of_three(part.service.process.pid)
+        if part.name in DOORS:
+            _give_more_cpu(part.service.process.pid, has_workers=part.name == DOORS[-1])
         await self._cluster.wait_until(part.service, "/live" if kind == "proxy" else "/health")
         for relay in part.relays:
             await relay.listen()
@@ -396,10 +396,11 @@ def _role_of(member):
     return roles.get(member["deployment"], member["role"])
 
 
-def _give_cpu_of_three(pid):
-    """Linux may share the CPU by session, and so starve a door's workers. This needs root."""
+def _give_more_cpu(pid, has_workers):
+    """A door that a starting process starves would be right to shed load. This needs root."""
     with contextlib.suppress(OSError):
-        pathlib.Path(f"/proc/{pid}/autogroup").write_text("-5")
+        # Linux may share the CPU by session. Five steps give three times as much.
+        pathlib.Path(f"/proc/{pid}/autogroup").write_text("-10" if has_workers else "-5")
 
 
 def _is_alive(process):

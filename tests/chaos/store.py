@@ -103,9 +103,11 @@ class Store:
             [answer] = await fleet.operator.call(_HARMLESS, but=door)
             assert door.is_among(answer["unreached"]), f"{door.part.name} is not named: {answer}"
 
+        # Otherwise it is being restarted, and the others may have heard its goodbye and no more.
+        is_known = door.life.is_listed
         if kind == "cut off":
             async with self.without(door, fleet.doors):
-                await _outage(_refuses_changes(door), is_named())
+                await _outage(_refuses_changes(door), *([is_named()] if is_known else []))
         else:
             async with self.without(door, fleet.doors, rng.choice(_DELAYS)):
                 await asyncio.sleep(_OUTAGE_SECONDS)
