@@ -115,7 +115,8 @@ def _is_aiohttp_race(record):
 
 
 @pytest.fixture
-async def store():
+async def store(monkeypatch):
     """Ask for it before `rig`, so that it outlasts the front doors."""
+    monkeypatch.setattr("pd_proxy.doors.store.ALL_RETURN_WITHIN", 0)  # it has had no doors
     async with running_store() as server:
         yield server

@@ -39,7 +39,7 @@ class OtherReloads:
         restarts = [*self._reloader.status.needs_restart]
         restarts += [key for one in done.values() for key in one.needs_restart]
         failed = {worker.door: _REFUSED for worker, one in done.items() if one.has_failed}
-        keys = doors_in_answer(doors, set(workers.values()) - done.keys())
+        keys = doors_in_answer(doors, [one.door for one in workers.values() if one not in done])
         if failed:
             applied = [door for door in keys["doors"] if door not in failed]
             keys |= {"doors": applied, "failed": list(failed), "reasons": failed}

@@ -125,12 +125,12 @@ class Pauses:
             if survey.is_clear:
                 self._advance(intent, Stage.SEALED, survey.deployments)
         # From here on, a process that takes our place has engines to unpause.
-        await reach.outcome(self._fleet)
+        unreached = (await reach.outcome(self._fleet)).get("unreached")
         failed: Failed = {}
         if not hold_only:
             failed = (await self.engines.tell(control.PAUSE, query, intent) or Told()).failed
             # A worker that has not heard of the pause must have time to see it in the engines.
-            if self._doors.lost(clock.now()):
+            if unreached or self._doors.lost(clock.now()):
                 await asyncio.sleep(PAUSE_LASTS)
         if self._takeover.has_overtaken(intent):
             return _failed(intent, TAKEN_OVER)

@@ -4,15 +4,21 @@ import asyncio
 from collections.abc import Iterable
 from typing import Any
 
+from msgspec import Struct
+
 from pd_proxy.doors.doors import Doors
-from pd_proxy.doors.messages import Worker
 from pd_proxy.doors.parts import Call
 from pd_proxy.fleet.fleet import Fleet
 from proxy_core.errors import ProxyError
 from registry import clock
 
-# The answer is why the callee's state file lacks the directives, or "".
-_SAVE = Call("admin.save", bool, str)
+
+class _Saved(Struct, frozen=True):
+    why_not: str  # the callee's state file lacks the directives
+    lost: list[str]  # a door that has started since they fell silent may never have heard of them
+
+
+_SAVE = Call("admin.save", bool, _Saved)
 _NO_ONE = "-"
 
 
@@ -37,11 +43,11 @@ async def check(doors: Doors) -> None:
         raise refusal(doors)
 
 
-def doors_in_answer(doors: Doors, silent: Iterable[Worker] = ()) -> dict[str, Any]:
+def doors_in_answer(doors: Doors, missing: Iterable[str] = ()) -> dict[str, Any]:
     """Return the names of the front doors that have applied a change, and of the rest."""
     if not doors.is_shared:
         return {}
-    unreached = {one.door for one in (*silent, *doors.lost(clock.now()))}
+    unreached = {*missing, *_lost(doors)}
     if doors.why_out_of_touch(clock.now()):
         unreached |= {one.door for one in doors.others if one.door_id != doors.me.door_id}
     reached = {one.door for one in (doors.me, *doors.others)} - unreached
@@ -54,11 +60,13 @@ async def outcome(fleet: Fleet, *warnings: str) -> dict[str, Any]:
     own, answers = await asyncio.gather(_save(fleet), doors.ask(_SAVE, True))
     workers = {doors.me: own} | answers.by_worker
     by_door = {one.door: "the worker that writes the state file is away" for one in workers}
-    by_door |= {one.door: why for one, why in workers.items() if one.number == 0}
+    by_door |= {one.door: its.why_not for one, its in workers.items() if one.number == 0}
     unsaved = [
         why if at == doors.me.door else f"at {at}, {why}" for at, why in by_door.items() if why
     ]
-    keys, notes = doors_in_answer(doors, answers.silent), list(warnings)
+    lost = [name for its in workers.values() for name in its.lost]
+    keys = doors_in_answer(doors, [*lost, *(one.door for one in answers.silent)])
+    notes = list(warnings)
     if unsaved:
         notes.append(f"this is in force, but is not saved: {'; '.join(unsaved)}")
     if not answers.is_complete:
@@ -68,5 +76,9 @@ async def outcome(fleet: Fleet, *warnings: str) -> dict[str, Any]:
     return {"saved": not unsaved} | keys | ({"warning": "; ".join(notes)} if notes else {})
 
 
-async def _save(fleet: Fleet) -> str:
-    return await fleet.saved() if fleet.doors.me.number == 0 else ""
+async def _save(fleet: Fleet) -> _Saved:
+    return _Saved(await fleet.saved() if fleet.doors.me.number == 0 else "", _lost(fleet.doors))
+
+
+def _lost(doors: Doors) -> list[str]:
+    return sorted({one.door for one in doors.lost(clock.now())})

@@ -1,6 +1,6 @@
 """A request's standing in the queues and at the gate. No I/O."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple, Protocol
@@ -45,6 +45,8 @@ class Claim:
     weight: float = 1.0
     since: float = field(kw_only=True)  # from when its wait counts
     timeout: float | None = field(default=None, kw_only=True)  # in place of the queue's
+    # With several workers: raises if it has lost its place under its tenant's limit.
+    confirm: Callable[[], Awaitable[None]] | None = field(default=None, kw_only=True)
     times_displaced: int = 0  # from its decode slot, while it waited for a prefiller
     parts: int = 0  # if it is split
     # Its client could not be given a status to retry, or would lose work. So it is never refused.

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import math
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
 
@@ -34,6 +35,7 @@ TICK = 0.05
 _TICK_FOR_EACH_WORKER, _LONGEST_TICK = 0.005, 0.2
 # However often we are hurried, this much time lies between two snapshots.
 SHORTEST_GAP = 0.002
+_MOST_GONE = 2**14
 
 
 def tick_among(workers: int) -> float:
@@ -54,7 +56,8 @@ class Doors:
         self._signer, self._carrier = signer, carrier
         self._letters = Letters(self.hurry)
         self._number = 0  # of our latest message
-        self._last_letters: dict[str, int] = {}  # the number of each live worker's latest
+        self._last_letters: dict[str, int] = {}  # the number of each worker's latest
+        self._gone: deque[str] = deque()  # we keep theirs too, or a call could be replayed
         self._timer: asyncio.TimerHandle | None = None
         self._sent_at, self._due_at, self._is_urgent = -math.inf, math.inf, False
         self._before_tick: list[Callable[[], None]] = []
@@ -198,7 +201,10 @@ class Doors:
         elif self._carrier:
             for worker_id in view.hear_own(number, clock.now()):
                 self._carrier.delete(worker_id)
-                self._last_letters.pop(worker_id, None)
+                self._gone.append(worker_id)
+            while len(self._gone) > _MOST_GONE:
+                if not view.live(worker_id := self._gone.popleft()):
+                    self._last_letters.pop(worker_id, None)
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:

@@ -108,8 +108,8 @@ class Quotas(Part[Holding]):
         self._asked_at += 1
         quota.add_waiting(slot, self._asked_at)
         outlook = self._update(quota.key)
-        # A tenant that is over its limit must not make us speak hundreds of times a second.
-        if not (outlook and outlook.is_full and slot.is_waiting):
+        # Requests for which no one has a slot must not make us speak hundreds of times a second.
+        if not (outlook and slot.is_waiting and (outlook.is_full or quota.used >= outlook.unused)):
             self._hurry()
 
     # What the view calls.
@@ -219,8 +219,10 @@ class Quotas(Part[Holding]):
         return stake.held if (stake := self._stakes.get(key)) else None
 
     def _is_asked_for(self, key: int) -> bool:
-        stakes = self._others.stakes.get(key)
-        return key in self._asking or bool(stakes and any(one.asked for one in stakes.values()))
+        if key in self._asking:
+            return True
+        stakes, absent = self._others.stakes.get(key), self._others.beyond_reach
+        return bool(stakes and any(it.asked for who, it in stakes.items() if who not in absent))
 
     def _note_silence(self, now: float) -> None:
         recent, me = self._recent_asks, self._view.me.id

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 from pd_proxy.doors.carrier import Hearer, Kept, Post
 from pd_proxy.doors.messages import EVERYONE, Signer, door_id_in
+from pd_proxy.doors.touch import ALL_RETURN_WITHIN
 from pd_proxy.doors.view import NAMED_FOR
 from proxy_core.errors import StartupError
 
@@ -24,7 +25,7 @@ log = logging.getLogger(__name__)
 
 _TIMEOUT = 2.0
 _RETRY_AFTER = 0.2
-# A store that has just been emptied, or has just come back, lacks live workers' snapshots so long.
+# A store that has just been emptied lacks live workers' snapshots so long.
 _SETTLING = 1.0
 _LIFE_MS = round(NAMED_FOR * 1000)
 
@@ -113,7 +114,10 @@ class Store:
                 await subscription.get_message(timeout=None)
             if not self._has_been_connected:
                 await asyncio.sleep(_SETTLING)
-            async with asyncio.timeout(_TIMEOUT):
+            kept = await self._read_kept()
+            if not (kept or self._has_been_connected):
+                # We are the first door, or else the others have yet to notice that it is back.
+                await asyncio.sleep(ALL_RETURN_WITHIN - _SETTLING)
                 kept = await self._read_kept()
             log.info("sharing state through %s", self._name)
             self._is_connected = self._has_been_connected = True
@@ -126,10 +130,11 @@ class Store:
         # A replica, or a full server, must fail here, where it has not yet counted as reached.
         pipeline: Any = self._client.pipeline(transaction=False)
         pipeline.set(f"{self._key}:{self._door_id}", b"", px=1).hgetall(self._key)
-        _, records = await pipeline.execute()
-        for worker_id in records:
-            pipeline.pttl(b"%b:%b" % (self._key.encode(), worker_id))
-        lives = await pipeline.execute()
+        async with asyncio.timeout(_TIMEOUT):
+            _, records = await pipeline.execute()
+            for worker_id in records:
+                pipeline.pttl(b"%b:%b" % (self._key.encode(), worker_id))
+            lives = await pipeline.execute()
         return [
             Kept(message, (_LIFE_MS - life) / 1000)
             for message, life in zip(records.values(), lives, strict=True)

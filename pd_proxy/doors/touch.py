@@ -15,6 +15,8 @@ BEAT = 0.5  # the longest time between a worker's snapshots
 FRESH_FOR = 2.5
 LOST_AFTER = 6.0
 LONGEST_WAKING = 2.0
+# Once the store is back, every door has reached it by then, even if a try had just begun in vain.
+ALL_RETURN_WITHIN = 3.0
 
 
 class Touch(Enum):

@@ -18,14 +18,12 @@ import math
 import secrets
 from collections.abc import Callable, Iterable
 
-from pd_proxy.doors.touch import BEAT, Contact, Touch
+from pd_proxy.doors.touch import ALL_RETURN_WITHIN, Contact, Touch
 from proxy_core.endpoints.endpoint import Endpoint
 
 PAUSE_LASTS = 12.0
 # The rest is for the time in which a probe is answered, and a pause is seen at most members.
 _VOUCHED_FOR = PAUSE_LASTS - 2
-# A store that has come back empty shows nothing until the others have spoken again.
-_TIME_TO_HEAR_ALL = 2 * BEAT
 
 
 class Continuity:
@@ -44,7 +42,8 @@ class Continuity:
         if self._contact.touch(now) is not Touch.CURRENT:
             return False
         is_first = self._vouched_until == -math.inf
-        if not is_first and now < self._contact.current_since + _TIME_TO_HEAR_ALL:
+        # A store that has come back empty shows nothing until the others have spoken again.
+        if not is_first and now < self._contact.current_since + ALL_RETURN_WITHIN:
             return False
         self._vouched_until, self.private_name = now + _VOUCHED_FOR, ""
         return True

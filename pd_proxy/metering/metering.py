@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+from collections.abc import Callable
 from typing import Self
 
 import msgspec
@@ -16,11 +17,11 @@ from pd_proxy.metering.tally import has_counted_prompt, has_output, tally
 from pd_proxy.request.context import RequestContext
 from pd_proxy.tenancy.counts import NOTHING, Counts
 from pd_proxy.tenancy.privacy import private_fields
-from pd_proxy.tenancy.shared_limits import SharedLimits
+from pd_proxy.tenancy.shared_limits import Opening, SharedLimits
 from pd_proxy.tenancy.tenants import OTHER_MODELS, Tenants
 from proxy_core.api.events import Ending
 from proxy_core.api.prompt import Prompt
-from proxy_core.errors import OverLimit, ProxyError
+from proxy_core.errors import ProxyError
 from proxy_core.exchange.holdings import refusal_in
 from proxy_core.exchange.outcome import status_of
 from proxy_core.http.messages import Reply
@@ -35,6 +36,7 @@ class Metering:
     _estimate = 0
     _rate: int | None = None  # the tokens a minute under which it began
     _is_open = False  # the limits have let it in, and count it
+    _free_place: Callable[[], None]  # under `max-concurrent`; `admit` sets it
     _tap: UsageTap | None = None
     _result: Reply | Ending | None = None
 
@@ -78,19 +80,22 @@ class Metering:
         """Raise a 429 if the tenant is over a limit. Otherwise apply its rules to the request."""
         request, route, now = self._request, self._request.route, clock.now()
         tenants, tenant, settings = self._tenants, self._tenant, self._tenant.settings
-        limits, refusal = tenant.limits, None
+        limits, sequences, refusal, confirm = tenant.limits, request.sequences.count, None, None
+        self._free_place = functools.partial(limits.end, sequences)
         if route.runs_model:
-            tokens, sequences = self._estimate_for_rate(deployment), request.sequences.count
-            if isinstance(limits, SharedLimits):
-                refusal = await limits.begin_together(tokens, sequences)
-            else:
+            tokens = self._estimate_for_rate(deployment)
+            if not isinstance(limits, SharedLimits):
                 refusal = limits.begin(tokens, now, sequences)
+            elif isinstance(verdict := await limits.begin_together(tokens, sequences), Opening):
+                self._free_place, confirm = verdict.end, verdict.confirm
+            else:
+                refusal = verdict
             self._is_open = not refusal
         if remaining := limits.headers(now):
             request.outlet.add_headers(remaining)
         if refusal:
             request.outlet.add_headers([(b"retry-after", b"%d" % refusal.retry_after)])
-            raise OverLimit(f"{tenant.name} is at its limit of {refusal.why}")
+            raise refusal.error_for(tenant.name)
         extras, headers, body = deployment.family.requests, request.exchange.headers, request.body
         priority: int = settings.priority
         if tenants.are_configured:
@@ -105,10 +110,11 @@ class Metering:
         self._recorded = msgspec.structs.replace(request.exchange, headers=headers, body=body)
         request.change(self._recorded)
         # A client may send its next request on seeing the last event, before the leg has ended.
-        end = functools.partial(tenant.limits.end, request.sequences.count)
-        self._tap = UsageTap(hides_usage=bool(for_usage), on_end=end)
+        self._tap = UsageTap(hides_usage=bool(for_usage), on_end=self._free_place)
         level, timeout = min(priority, Priority.LOW), settings.queue_timeout
-        claim = Claim(tenant.name, level, settings.weight, since=now, timeout=timeout)
+        claim = Claim(
+            tenant.name, level, settings.weight, since=now, timeout=timeout, confirm=confirm
+        )
         is_private = settings.private_cache and tenants.are_several
         request.admit(claim, is_private and route.runs_model, self._tap)
 
@@ -164,7 +170,7 @@ class Metering:
             stopped = asyncio.gather(*tasks, return_exceptions=True)
             stopped.add_done_callback(lambda _: self._end_late(counts.prompt_tokens.tokens))
         else:
-            self._tenant.limits.end(self._request.sequences.count)
+            self._free_place()
 
     def _end_late(self, charged: int) -> None:
         """Meanwhile a prefill may have taken its turn in the queue, and counted the prompt."""
@@ -172,7 +178,7 @@ class Metering:
         if charged:
             (prompt, _), (cached, _), _ = tally(request, {}, is_whole=False)
         request.claim.settle(max(0, prompt - cached))
-        self._tenant.limits.end(request.sequences.count)
+        self._free_place()
         self._tenant.charge(max(0, prompt - charged), self._rate)
 
 

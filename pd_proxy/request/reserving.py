@@ -4,6 +4,7 @@ import contextlib
 import math
 from dataclasses import dataclass
 
+from pd_proxy.admission.claim import Claim
 from pd_proxy.admission.queue import Queue
 from pd_proxy.discovery.abilities import Abilities
 from pd_proxy.request.context import Phase, RequestContext
@@ -58,7 +59,9 @@ class Reserver:
                 request.timeline.end(wait)
             if reservation.rank is request.history.failed_rank:
                 reservation = _on_another_rank(reservation, queue, demand)
-            if reservation.slot and not await _is_granted(reservation, reservation.slot):
+            if reservation.slot and not await _is_granted(
+                reservation, reservation.slot, request.claim
+            ):
                 constraints = constraints._replace(is_retry=True)
                 continue
             if not request.has_streamed and (
@@ -123,10 +126,12 @@ class Reserver:
         return None
 
 
-async def _is_granted(reservation: Reservation[Rank], slot: Slot) -> bool:
+async def _is_granted(reservation: Reservation[Rank], slot: Slot, claim: Claim) -> bool:
     """Release the reservation unless it is. Another worker may have taken the last slot first."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(reservation)
+        if claim.confirm and not claim.is_committed:
+            await claim.confirm()
         if is_granted := await slot.granted():
             stack.pop_all()
         return is_granted

@@ -7,6 +7,7 @@ from typing import Annotated, NamedTuple
 import msgspec
 
 from pd_proxy.tenancy.settings import TenantSettings
+from proxy_core.errors import OverLimit
 from proxy_core.http.messages import Headers
 
 CONCURRENT, REQUESTS, TOKENS = "concurrent", "requests", "tokens"
@@ -40,6 +41,9 @@ class MetLimit(NamedTuple):
     def retry_after(self) -> int:
         """SDKs ignore a wait of over a minute, or give up at once. So a longer one takes turns."""
         return math.ceil(min(self.wait, _MINUTE))
+
+    def error_for(self, tenant: str) -> OverLimit:
+        return OverLimit(f"{tenant} is at its limit of {self.why}")
 
 
 class Limits:

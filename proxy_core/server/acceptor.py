@@ -147,6 +147,9 @@ class Acceptor:
         for _ in range(min(descriptors.room_for_connections, _ACCEPTS_PER_TURN)):
             try:
                 sock, _ = self._listener.accept()
+            except BrokenPipeError:  # a worker's supervisor has gone
+                self._loop.remove_reader(self._listener.fileno())
+                return
             except OSError as error:
                 # Any other error means that no client is waiting, or that the client has left.
                 if is_our_shortage(error):

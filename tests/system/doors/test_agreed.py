@@ -275,6 +275,10 @@ async def test_a_door_that_is_cut_off_is_named_and_counts_the_pause_that_it_miss
         await change(a, "add", engine)
         for path in ("/pause?hold_only=true", "/resume"):
             assert (await a.post(b"", path)).json["unreached"] == answer["unreached"]
+        store.empty()
+        await (late := await rig.pd(*lines[0])).until_serving()
+        assert (await change(late, "add", engine)).json["unreached"] == answer["unreached"]
+        await late.stop()
         wire.mend()
 
         def counts():

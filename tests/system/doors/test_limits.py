@@ -6,9 +6,14 @@ from collections import Counter
 
 import pytest
 
-from tests.support.doors import start_doors
+from engine_sim.faults import Fault
+from tests.support.cluster import stat
+from tests.support.doors import frozen_process, start_doors
+from tests.support.replies import question
+from tests.support.rig import COMPLETIONS, PATIENT
 from tests.support.waiting import until
-from tests.system.tenants.parts import send, tenants
+from tests.system.fleet.parts import until_held
+from tests.system.tenants.parts import key, send, tenants
 
 USAGE = {"prompt_tokens": 10, "completion_tokens": 990, "total_tokens": 1000}
 
@@ -75,6 +80,27 @@ async def test_max_concurrent_is_for_all_doors_and_one_can_use_it_whole(
     for request in engine.requests:
         answer(request)
     assert Counter(one.status for one in await asyncio.gather(*requests)) == {200: 8, 429: 12}
+
+
+async def test_a_frozen_doors_queued_request_does_not_go_on_in_a_place_that_is_taken(
+    store, rig, processes, flags_for
+):
+    engine = await rig.sim("decode")
+    flags = *flags_for(engine, **{"max-concurrent": 1}), *store.flags
+    frozen, other = await asyncio.gather(processes.pd(*flags), rig.pd(*flags))
+    for door in frozen, other:
+        await door.until_serving()
+    assert (await other.post(b"", "/pause?hold_only=true")).status == 200
+    queued = frozen.posting(question(COMPLETIONS, "a", 4), headers=key("team"), timeout=PATIENT)
+    await until_held(frozen, 1)
+    with frozen_process(frozen.process):
+        assert (await other.post(b"", "/resume", timeout=PATIENT)).status == 200
+        engine.routes.faults.add(Fault("hang", after_tokens=1, times=1))
+        running = send(other, "team", stream=True)
+        await until(lambda: stat([engine], "open") == [1])
+    assert "limit of 1 open sequences" in (await queued).json["error"]["message"]
+    running.cancel()
+    await asyncio.wait([running])
 
 
 async def test_without_the_store_requests_go_on_within_the_rate(store, rig, flags_for):

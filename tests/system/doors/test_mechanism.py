@@ -8,14 +8,23 @@ import pytest
 
 from pd_proxy.doors.doors import Doors
 from pd_proxy.doors.hub import Hub, ToHub
-from pd_proxy.doors.letters import Letters
-from pd_proxy.doors.messages import Signer, Worker, new_door_id
+from pd_proxy.doors.letters import Letters, encoded
+from pd_proxy.doors.messages import (
+    EVERYONE,
+    Envelope,
+    Item,
+    Letter,
+    Signer,
+    Snapshot,
+    Worker,
+    new_door_id,
+)
 from pd_proxy.doors.parts import Call, Part, Topic
 from pd_proxy.doors.store import Store
 from pd_proxy.doors.touch import Touch
 from proxy_core.tasks import running
 from registry import clock
-from tests.support.doors import Wire
+from tests.support.doors import Wire, running_store
 from tests.support.waiting import until
 
 KEY = b"k" * 32
@@ -185,6 +194,45 @@ async def test_a_question_that_is_asked_again_gets_its_answer_again_and_is_carri
         outbox = await until(letters.take_outbox)
         assert {item.call for item in outbox[asker.id]} == {question.call}
     assert carried_out == ["reload"]
+
+
+async def test_a_door_that_starts_at_an_empty_store_waits_for_those_that_are_late_to_return():
+    async with running_store() as store, Wire(store) as wire, Service() as service:
+        old = await service.lone(wire.flags[1])
+        await old.is_now(Touch.CURRENT)
+        wire.cut()
+        await old.is_now(Touch.CUT_OFF)
+        store.empty()
+        store.client.config_resetstat()
+        new = await service.lone(store.url)
+        await until(lambda: "cmdstat_hgetall" in store.client.info("commandstats"))
+        wire.mend()
+        await new.is_now(Touch.CURRENT)
+        assert old.id in new.heard
+
+
+async def test_a_letter_cannot_be_replayed_once_its_sender_has_been_replaced(store):
+    signer, killed = Signer(KEY), Worker.new(new_door_id(), "door")
+
+    def publish(worker, number, content):
+        envelope = Envelope(worker.id, number, EVERYONE, content)
+        store.client.publish("lockstep:0:", signer.sign(envelope))
+
+    def publish_news(worker, text):
+        publish(worker, 1, Snapshot(worker, {"word": encoded("")}))
+        publish(worker, 2, Letter([Item(NEWS.name, encoded(text))]))
+
+    async with Service() as service:
+        word = await service.lone(store.url)
+        await word.is_now(Touch.CURRENT)
+        publish_news(killed, "once")
+        await until(lambda: word.gone, 20)
+        publish_news(Worker.new(new_door_id(), "door"), "replaced")
+        await until(lambda: "cmdstat_hdel" in store.client.info("commandstats"))
+        publish_news(killed, "once")
+        publish_news(Worker.new(new_door_id(), "another"), "last")
+        await until(lambda: "last" in word.news)
+        assert word.news == ["once", "replaced", "last"]
 
 
 async def test_messages_without_the_key_are_counted_and_change_nothing(store):

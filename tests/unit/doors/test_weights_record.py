@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from pd_proxy.doors.parts import Part
-from pd_proxy.doors.touch import Touch
+from pd_proxy.doors.touch import ALL_RETURN_WITHIN, Touch
 from pd_proxy.kv.continuity import PAUSE_LASTS, Continuity, last_running
 from pd_proxy.kv.weights_record import Said, WeightsRecord
 from tests.support.doors import Network
@@ -156,7 +156,7 @@ def test_a_worker_without_the_store_assumes_a_pause_that_it_cannot_rule_out(is_f
     assert (continuity.is_sure(net.now), worker.misses) == (True, 1)
     assert continuity.private_name
     net.reconnect(node)
-    net.run(2)
+    net.run(ALL_RETURN_WITHIN + 1)
     assert (worker.misses, continuity.private_name) == (1, "")
 
 
@@ -176,7 +176,7 @@ def test_a_worker_that_wakes_with_the_store_leaves_the_question_to_its_gate():
     node.is_frozen, node.state.running_at = False, net.now
     net.run(0.5)
     assert not node.state.continuity.is_sure(net.now)
-    net.run(1)
+    net.run(ALL_RETURN_WITHIN)
     assert (node.state.continuity.is_sure(net.now), node.state.misses) == (True, 0)
 
 
