@@ -231,6 +231,10 @@ class Shares:
         self._uncharged: dict[Claim, tuple[Demand, float]] = {}
 
     @property
+    def has_tenants(self) -> bool:
+        return bool(self._weights)
+
+    @property
     def are_several_waiting(self) -> bool:
         return sum([len(tier.waiting) for tier in self._tiers]) > 1
 

@@ -31,6 +31,7 @@ _RANKS_ASKED, _CONVERSATIONS_ON_A_PAGE = 64, 4096
 # A page ends with the rank that fills it, and one rank gives at most as much: about 100 prompts of
 # 100,000 tokens, or 1,000 short ones.
 _HASHES_ON_A_PAGE, _HASHES_IN_A_STRETCH = 2**15, 32
+_REST = 0.5  # between two looks for ranks that have come up
 
 
 class _Question(Struct, array_like=True):
@@ -64,7 +65,7 @@ class Briefing:
         self._asked: dict[str, CacheEpoch] = {}
         self._done: set[str] = set()
         self._conversations_from: int | None = 0
-        self._unanswered = 0
+        self._unanswered, self._is_asking = 0, False
         self._pages = SecretTopic(doors, "briefing page", _Page, self._take_in)
         doors.listen(_QUESTION, self._answer)
         doors.before_each_tick(self._ask)
@@ -77,15 +78,17 @@ class Briefing:
             self._until = now if self._doors.view.number_back else math.inf
             return
         self._until = min(self._until, now + _ASK_FOR)
-        self._unanswered += self._due_at > -math.inf
+        self._unanswered += self._is_asking
         wanted = (
             (name, rank.cache_epoch)
             for name, (rank, *_) in self._directory.look_again(now).items()
             if name not in self._done and rank.endpoint.lifecycle.is_up
         )
-        self._asked, self._due_at = dict(itertools.islice(wanted, _RANKS_ASKED)), -math.inf
-        if self._asked or self._conversations_from is not None:
-            self._number, self._due_at = self._number + 1, now + _PATIENCE
+        self._asked = dict(itertools.islice(wanted, _RANKS_ASKED))
+        self._is_asking = bool(self._asked) or self._conversations_from is not None
+        self._due_at = now + (_PATIENCE if self._is_asking else _REST)
+        if self._is_asking:
+            self._number += 1
             question = _Question(self._number, list(self._asked), self._conversations_from)
             self._doors.send(_QUESTION, question, others[self._unanswered % len(others)].id)
 
@@ -124,7 +127,7 @@ class Briefing:
             self._conversations_from += _CONVERSATIONS_ON_A_PAGE
         else:
             self._conversations_from = None
-        self._due_at = -math.inf
+        self._due_at, self._is_asking = -math.inf, False
         self._doors.hurry()
 
 

@@ -13,6 +13,7 @@ from pd_proxy.admission.giving_way import GivingWay
 from pd_proxy.admission.offers import Offers
 from pd_proxy.admission.other_queues import OtherQueues, earmark
 from pd_proxy.admission.preemption import Preemptor
+from pd_proxy.admission.queue import Queue
 from pd_proxy.admission.said import Said, Speaker
 from pd_proxy.doors.messages import Worker
 from pd_proxy.doors.parts import Part
@@ -50,6 +51,8 @@ class _Deployment:
 
     def say(self, now: float) -> Said:
         summed, preemptor = self.summed, self._preemptor
+        if not (preemptor.is_on or self._heard or any(map(_has_an_order, summed.queues))):
+            return _NOTHING
         self._withdraw_asks()
         earmarks = [earmark(one.ask.priority, one.rank) for one in self._offers.for_the_queue()]
         answers = self._giving_way.answers(now)
@@ -172,6 +175,10 @@ class OrderPart(Part[Saying]):
         # They are in the order in which they lapse.
         while (worker := next(iter(self._lapses_at), None)) and now >= self._lapses_at[worker]:
             self._hear(worker, {}, now)
+
+
+def _has_an_order(queue: Queue) -> bool:
+    return bool(len(queue) or queue.room.counts_seats or queue.order.shares.has_tenants)
 
 
 def _has_a_free_seat(rank: Rank) -> bool:

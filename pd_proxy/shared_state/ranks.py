@@ -95,6 +95,7 @@ class Ranks(Part[OwnLoad]):
         self._ranks = weakref.WeakValueDictionary[int, _SharedRank]()
         self._busy: set[_SharedRank] = set()
         self._sums = LoadSums(self._set_load)
+        self._said: dict[int, Figures] = {}
         self._heard: dict[Worker, OwnLoad] = {}
         self._senders: dict[Worker, list[str]] = {}  # of those whose load we count
         self._in_touch_at, self._counts_other_doors = math.inf, True
@@ -107,16 +108,18 @@ class Ranks(Part[OwnLoad]):
         self._follow_touch(now)
         if not self._is_staggered:
             self._stagger()
-        if now >= self._tokens_due_at:
+        if are_tokens_due := now >= self._tokens_due_at:
             self._tokens_due_at = now + _TOKENS_INTERVAL
             self._sums.pass_on_tokens()
-        by_rank = {}
+        before, by_rank = self._said, {}
         for shared in list(self._busy):
             if (load := shared.own_load())[0]:
-                by_rank[shared.quota.key] = load
+                old = before.get(key := shared.quota.key)
+                # Growth alone is not worth a snapshot at every tick.
+                by_rank[key] = old if old and old[:2] == load[:2] and not are_tokens_due else load
             else:
                 self._busy.remove(shared)
-        states = self._fleet.states.values()
+        self._said, states = by_rank, self._fleet.states.values()
         return OwnLoad([state.summed.decoders.pool.our_name for state in states], by_rank)
 
     def hear(self, worker: Worker, said: OwnLoad, now: float) -> None:
