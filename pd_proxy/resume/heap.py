@@ -4,22 +4,20 @@ A stream's token ids move to a slightly larger buffer at each resume. The hole t
 glibc's heap is too small for the next such stream's, so the process would grow by all of them.
 """
 
-import ctypes
-import platform
+from proxy_core.server.memory import return_freed_memory
 
 _WORTH_RETURNING = 8 * 2**20
 
 
 class _Heap:
     def __init__(self) -> None:
-        self._libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
         self._freed = 0
 
     def note_freed(self, size: int) -> None:
         self._freed += size
-        if self._libc and self._freed >= _WORTH_RETURNING:
+        if self._freed >= _WORTH_RETURNING:
             self._freed = 0
-            self._libc.malloc_trim(0)
+            return_freed_memory()
 
 
 HEAP = _Heap()

@@ -2,10 +2,7 @@
 
 import asyncio
 import contextlib
-import ctypes
-import gc
 import logging
-import platform
 import resource
 import signal
 import sys
@@ -16,11 +13,11 @@ import uvloop
 
 from proxy_core.errors import StartupError, describe
 from proxy_core.observe.logs import start_logging
+from proxy_core.server import memory
+from proxy_core.tasks import spawn
 from registry.address import Address
 
 log = logging.getLogger(__name__)
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 # A service that has work to finish yields a Drain, which is awaited before the service stops.
 Drain = Callable[[], Coroutine[None, None, None]]
@@ -38,10 +35,10 @@ def run_to_end(program: str, main: Coroutine[None, None, None]) -> int:
     # By default a SIGHUP would end the process, and its streams with it.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     raise_open_file_limit()
-    _calm_garbage_collector()
-    _keep_freed_memory()
+    memory.calm_garbage_collector()
+    memory.keep_freed_memory()
     try:
-        uvloop.run(main)
+        uvloop.run(_collecting_garbage(main))
     except StartupError as error:
         print(f"{program}: error: {error}", file=sys.stderr)
         return 1
@@ -51,6 +48,11 @@ def run_to_end(program: str, main: Coroutine[None, None, None]) -> int:
         log.critical("stopping after an internal failure", exc_info=True)
         return 1
     return 0
+
+
+async def _collecting_garbage(main: Coroutine[None, None, None]) -> None:
+    spawn(memory.collect_old_garbage())
+    await main
 
 
 async def until_signalled(service: Service) -> None:
@@ -108,20 +110,3 @@ def raise_open_file_limit() -> None:
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
             return
-
-
-def _calm_garbage_collector() -> None:
-    # A collection pauses every stream. Freezing keeps the imported modules out of it, and a high
-    # first threshold keeps a burst of requests from triggering it.
-    gc.freeze()
-    # Collect the middle generation often, because closed connections pile up in it.
-    gc.set_threshold(20_000, 2, 50)
-
-
-def _keep_freed_memory() -> None:
-    # By default glibc returns a long prompt's buffers to the kernel, and the next request faults
-    # every page in again. That was a third of such a request's CPU. Larger buffers still go back.
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 8 * 2**20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 32 * 2**20)
