@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import socket
 from collections.abc import Awaitable, Callable, Mapping
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ import aiohttp
 from proxy_core.endpoints.rhythm import Rhythm
 from proxy_core.errors import describe
 from proxy_core.http.messages import PROXY, REFUSED
-from proxy_core.relay.http_client import IDLE_LIMIT, tls_client_context
+from proxy_core.relay import http_client
 from registry import clock
 from registry.address import Address
 from registry.counter import ThrottledCounter
@@ -21,6 +22,7 @@ from registry.names import ip_of
 log = logging.getLogger(__name__)
 
 _MAX_ANSWER_BYTES = 2**22
+_CONNECT_TRIES = 3
 _SUPERVISORS_SLACK = 1.0
 _FROM_A_PROXY = {PROXY.decode(): "1"}
 
@@ -60,36 +62,52 @@ ShareProbe = Callable[[Request, float], Awaitable[Outcome | None]]
 
 
 def new_session() -> aiohttp.ClientSession:
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_LIMIT)
+    connector = aiohttp.TCPConnector(
+        limit=0, keepalive_timeout=http_client.IDLE_LIMIT, socket_factory=_new_socket
     )
+    timeout = aiohttp.ClientTimeout(sock_connect=http_client.CONNECT_TIMEOUT)
+    return aiohttp.ClientSession(connector=connector, timeout=timeout)
+
+
+def _new_socket(info: aiohttp.AddrInfoType) -> socket.socket:
+    # A pause may take an hour, so its own time limit says nothing of a host that has gone.
+    http_client.notice_silent_engine(sock := socket.socket(*info[:3]))
+    return sock
 
 
 async def send(session: aiohttp.ClientSession, request: Request) -> Answer:
     """Bound the answer in time and size. Raises OSError with the reason."""
-    method, address, path, timeout, body, headers = request
-    answer = bytearray()
     try:
-        async with session.request(
-            method,
-            address.url + path,
-            data=body,
-            headers=headers,
-            timeout=aiohttp.ClientTimeout(timeout),
-            allow_redirects=False,
-            # A probe must trust the same certificates as a request.
-            ssl=tls_client_context() if address.tls else True,
-        ) as response:
-            async for part in response.content.iter_any():
-                answer += part
-                if len(answer) > _MAX_ANSWER_BYTES:
-                    raise OSError(f"its answer to {path} is over {_MAX_ANSWER_BYTES} bytes")
+        async with asyncio.timeout(request.timeout):
+            for _ in range(_CONNECT_TRIES):
+                # Nothing was sent, and a connection from another port may take a path that works.
+                with contextlib.suppress(aiohttp.ConnectionTimeoutError):
+                    return await _send_once(session, request)
     except TimeoutError:
-        raise TimeoutError(f"no answer within {timeout:g} s") from None
+        raise TimeoutError(f"no answer within {request.timeout:g} s") from None
     except aiohttp.ClientConnectorError as error:
         raise Unreachable(describe(error.os_error)) from error.os_error
     except aiohttp.ClientError as error:
         raise OSError(describe(error)) from None
+    waited = _CONNECT_TRIES * http_client.CONNECT_TIMEOUT
+    raise Unreachable(f"it did not accept a connection within {waited:g} s")
+
+
+async def _send_once(session: aiohttp.ClientSession, request: Request) -> Answer:
+    address, answer = request.address, bytearray()
+    async with session.request(
+        request.method,
+        address.url + request.path,
+        data=request.body,
+        headers=request.headers,
+        allow_redirects=False,
+        # A probe must trust the same certificates as a request.
+        ssl=http_client.tls_client_context() if address.tls else True,
+    ) as response:
+        async for part in response.content.iter_any():
+            answer += part
+            if len(answer) > _MAX_ANSWER_BYTES:
+                raise OSError(f"its answer to {request.path} is over {_MAX_ANSWER_BYTES} bytes")
     return Answer(response.status, bytes(answer), response.headers)
 
 

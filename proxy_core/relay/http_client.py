@@ -71,10 +71,7 @@ class HttpClient:
             raise ProxyError(502, message, cause=Cause.UNSENT) from None
         if transport.is_closing():
             raise ProxyError(502, f"{peer} closed the connection at once", cause=Cause.UNSENT)
-        sock = transport.get_extra_info("socket")
-        notice_silence(sock)
-        if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux only
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED_MS)
+        notice_silent_engine(transport.get_extra_info("socket"))
         return connection
 
     def _take_idle(self, address: Address) -> Connection | None:
@@ -116,6 +113,13 @@ def notice_silence(sock: socket.socket) -> None:
     for name, value in _KEEP_ALIVE.items():
         if hasattr(socket, name):  # macOS lacks TCP_KEEPIDLE
             sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+def notice_silent_engine(sock: socket.socket) -> None:
+    """Also give up on what we send to it. A client may be slow to read, but an engine is not."""
+    notice_silence(sock)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux only
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED_MS)
 
 
 def _send(connection: Connection, call: Call, peer: str) -> Leg:
