@@ -16,7 +16,10 @@ Context = zmq.Context[Socket]
 # libzmq hangs up on a larger frame instead of reading it into memory.
 _MAX_FRAME_BYTES = 4 * 1024 * 1024
 _MAX_LOSSLESS_FRAME_BYTES = 64 * 1024 * 1024
-_MAX_QUEUED_MESSAGES = 64  # for each connection, each way
+_MAX_UNSENT_MESSAGES = 64  # for each connection
+# This is far more than a node sends to a frozen proxy before it hangs up. libzmq 4.3.5 aborts the
+# process if a peer that pings hangs up on a full queue (zeromq/libzmq#4364).
+_MAX_UNREAD_MESSAGES = 1024
 # We keep only this many frames of a message. No valid message has so many, so it is still refused.
 _MAX_FRAMES = 16
 # Each link takes three sockets, so ZeroMQ's default of 1,023 would limit a PD proxy to 340 nodes.
@@ -39,8 +42,8 @@ def new_context() -> Iterator[Context]:
     context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
     context.setsockopt(zmq.LINGER, 0)
     context.setsockopt(zmq.MAXMSGSIZE, _MAX_FRAME_BYTES)
-    context.setsockopt(zmq.SNDHWM, _MAX_QUEUED_MESSAGES)
-    context.setsockopt(zmq.RCVHWM, _MAX_QUEUED_MESSAGES)
+    context.setsockopt(zmq.SNDHWM, _MAX_UNSENT_MESSAGES)
+    context.setsockopt(zmq.RCVHWM, _MAX_UNREAD_MESSAGES)
     try:
         yield context
     finally:

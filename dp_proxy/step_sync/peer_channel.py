@@ -45,8 +45,8 @@ class PeerChannel:
         self.dropped = ThrottledCounter(log, *BadMessage.KINDS)
         self._group = group
         self._listening = context.socket(zmq.SUB)
-        # libzmq 4.3.5 aborts the process if a peer that pings hangs up on a full queue, which is
-        # what a node finds when it wakes from a freeze (zeromq/libzmq#4364).
+        # A peer reports every step, which could fill any queue while we are frozen. sockets.py says
+        # why that must not happen.
         self._listening.setsockopt(zmq.RCVHWM, 0)
         self._listening.subscribe(b"")
         authenticator.protect(self._listening, guard)

@@ -16,6 +16,7 @@ from registry.access import ClusterKey, ZapAuthenticator
 from registry.address import Address
 from registry.dialler import Dialler
 from registry.hosts import Guard, Hosts
+from registry.listener import Listener
 from tests.support.mock_engine import decoded, prefilled
 from tests.support.network import BOTH_WAYS, TO_CLIENT, TO_SERVER, Relay, shorten_timers
 from tests.support.rig import Client
@@ -232,21 +233,37 @@ async def test_a_dial_that_fails_half_way_leaves_no_socket(
     assert await settled(lambda: sum(not sock.closed for sock in made if sock)) == 2
 
 
+async def send_backlog(port, own_kind, their_kind, messages):
+    """If ZeroMQ stopped short of the ping, it would abort the process once we had hung up."""
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    ready = b"\x05READY\x0bSocket-Type" + len(own_kind).to_bytes(4) + own_kind
+    async with asyncio.timeout(10):
+        writer.write(b"\xff" + bytes(8) + b"\x7f\x03\x01" + b"NULL".ljust(52, b"\0"))
+        await reader.readuntil(their_kind)
+        writer.write(bytes([4, len(ready)]) + ready)
+        writer.write(b"\x00\x01x" * messages + b"\x04\x07\x04PING\0\0")
+        await reader.readuntil(b"PONG")
+    writer.transport.abort()
+
+
 async def test_a_node_reads_on_past_a_backlog_of_reports(context):
-    """If ZeroMQ stopped short of the ping, it would abort the process once the peer had hung up."""
     authenticator = ZapAuthenticator(context, None)
     channel = PeerChannel(
         context, authenticator, Guard(Hosts(), "--group-port"), None, "g", "127.0.0.1", 0
     )
-    reader, writer = await asyncio.open_connection("127.0.0.1", channel.port)
-    async with asyncio.timeout(10):
-        writer.write(b"\xff" + bytes(8) + b"\x7f\x03\x01" + b"NULL".ljust(52, b"\0"))
-        await reader.readuntil(b"SUB")
-        writer.write(b"\x04\x19\x05READY\x0bSocket-Type\0\0\0\x03PUB")
-        writer.write(b"\x00\x01x" * 200 + b"\x04\x07\x04PING\0\0")
-        await reader.readuntil(b"PONG")
-    writer.transport.abort()
+    await send_backlog(channel.port, b"PUB", b"SUB", 2000)
     channel.start(print, print)
-    await until(lambda: sum(channel.dropped.counts.values()) == 200)
+    await until(lambda: sum(channel.dropped.counts.values()) == 2000)
     channel.close()
+    authenticator.close()
+
+
+async def test_a_proxy_reads_on_past_half_a_minute_of_a_busy_nodes_heartbeats(context):
+    authenticator = ZapAuthenticator(context, None)
+    guard = Guard(Hosts(), "--register-port")
+    listener = Listener(context, authenticator, guard, "127.0.0.1", 0, roles=())
+    await send_backlog(listener.port, b"DEALER", b"ROUTER", 300)
+    inbox = listener.start(print)
+    await until(lambda: sum(listener.dropped.counts.values()) == 300)
+    inbox.close()
     authenticator.close()
