@@ -81,7 +81,7 @@ class SharingDoor(FrontDoor):
         self._pools: dict[str, tuple[Policy, PrefixIndex, int]] = {}
         for role, index in zip(self.roles, self.indexes, strict=True):
             index.set_listener(self._tell)
-            stagger(role.endpoints, doors.index(self) / len(doors))
+            stagger(role.endpoints, doors.index(self), len(doors))
             ranks = [rank for endpoint in role.endpoints for rank in endpoint.ranks]
             for rank in ranks:
                 self._ranks[name := str(len(self._ranks))] = rank

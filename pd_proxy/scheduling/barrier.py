@@ -11,6 +11,7 @@ context:
 Long contexts then gather in one group, where they slow no one, and short ones keep a fast group.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -50,6 +51,8 @@ class Barrier(Policy):
         costs = self.in_tokens(lightest, demand, _SHARE_OF_STREAMS, _WEIGHT_OF_OWN_RANK)
         least = min(costs)
         equals = [one.rank for one, cost in zip(lightest, costs, strict=True) if cost == least]
+        if self._turns < len(endpoints):
+            equals = _agreed_for(demand.tokens, equals)
         return min(equals, key=self.tie_break)
 
     def in_tokens(
@@ -81,3 +84,12 @@ class Barrier(Policy):
             return rise * (1 + _SHARE_OF_STREAMS * best.streams) - tokens
 
         return min(range(len(waiting)), key=regret)
+
+
+def _agreed_for(tokens: int, ranks: list[R]) -> list[R]:
+    """If each worker began its own way, every group would get a long context, and keep it."""
+    if not all(rank.endpoint_load.first_prompt for rank in ranks):
+        return ranks
+    return [
+        min(ranks, key=lambda one: abs(math.log((tokens + 1) / one.endpoint_load.first_prompt)))
+    ]

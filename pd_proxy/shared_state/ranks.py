@@ -135,7 +135,7 @@ class Ranks(Part[OwnLoad]):
         before_us = sum(worker.id < self._doors.me.id for worker in self._heard)
         for queue in (one for state in self._fleet.states.values() for one in state.summed.queues):
             endpoints = sorted(queue.pool.endpoints.values(), key=lambda one: str(one.address))
-            stagger([one.load for one in endpoints], before_us / (len(self._heard) + 1))
+            stagger([one.load for one in endpoints], before_us, len(self._heard) + 1)
         self._is_staggered = True
 
     def _follow_touch(self, now: float) -> None:

@@ -20,6 +20,7 @@ from registry import clock
 BY_TURN = attrgetter("last_turn")
 BY_REQUESTS = attrgetter("sequences", "last_turn")
 BY_TOKENS = attrgetter("tokens", "last_turn")
+_FIRST_PROMPTS = 2**14, 2**18
 
 
 class CacheEpoch:
@@ -210,6 +211,7 @@ class EndpointLoad(Generic[R]):
     __slots__ = (
         "__dict__",
         "_phase",
+        "first_prompt",
         "group",
         "is_independent",
         "lightest",
@@ -223,6 +225,7 @@ class EndpointLoad(Generic[R]):
         self.is_independent = False  # then each rank steps at its own pace, and `group` is moot
         self.ranks: Sequence[R] = ()
         self._phase = 0.0
+        self.first_prompt = 0.0  # the tokens that workers agree to begin with here, if they do
         # What `find_roomy` and `find_lightest` have returned, until something changes. A decision
         # may read a thousand of these, and a slot is faster than a cached property.
         self.roomy: list[R] | None = None
@@ -338,7 +341,14 @@ class GroupLoad:
         return max([rank.tokens for rank in ranks]), sum([rank.sequences for rank in ranks])
 
 
-def stagger(endpoints: Sequence[EndpointLoad[Any]], place: float) -> None:
-    """Have workers that all begin at once pick different ranks. Each has its place from 0 to 1."""
+def stagger(endpoints: Sequence[EndpointLoad[Any]], worker: int, workers: int) -> None:
+    """Prepare workers that may all begin at once, before they can hear of each other's choices.
+
+    They pick different ranks. If a group has one for each, they can also agree on its contexts.
+    """
+    shortest, longest = _FIRST_PROMPTS
     for position, endpoint in enumerate(endpoints):
-        endpoint.stagger(place + position / len(endpoints) / max(1, len(endpoint.ranks)))
+        ranks = max(1, len(endpoint.ranks))
+        endpoint.stagger(worker / workers + position / len(endpoints) / ranks)
+        tokens = shortest * (longest / shortest) ** (position / max(1, len(endpoints) - 1))
+        endpoint.first_prompt = tokens if 1 < workers <= ranks else 0

@@ -12,7 +12,7 @@ from pd_proxy.scheduling.policies import POLICIES, new_policy
 from pd_proxy.scheduling.prefix import Prefix
 from pd_proxy.scheduling.prefix_cache import PrefixIndex
 from pd_proxy.scheduling.timings import Timings
-from proxy_core.scheduling.load import EndpointLoad, RankLoad, Reservation, summary_of
+from proxy_core.scheduling.load import EndpointLoad, RankLoad, Reservation, stagger, summary_of
 from proxy_core.scheduling.policy import Demand, Policy, with_room
 from proxy_core.scheduling.simple import LeastRequests, LeastTokens
 
@@ -190,3 +190,23 @@ def test_an_evicted_prompt_goes_back_to_its_rank_unless_that_is_busy():
     assert policy.pick(nodes, text("x")).name == "a0"
     Reservation(nodes[0].ranks[0], 2000)
     assert policy.pick(nodes, text("x")).name == "b0"
+
+
+def first_choices(prompts_by_worker, ranks):
+    """Each worker places its prompts on three nodes, and hears nothing of the others."""
+    for worker, prompts in enumerate(prompts_by_worker):
+        policy, nodes = Barrier(), [node(name, *[[]] * ranks) for name in "abc"]
+        stagger(nodes, worker, len(prompts_by_worker))
+        yield {tokens: send(policy, nodes, tokens).rank.name for tokens in prompts}
+
+
+def test_workers_that_begin_at_once_agree_on_groups_and_differ_in_ranks():
+    short, medium, long = 10_000, 60_000, 400_000
+    one, other = first_choices([(short, medium, long), (long, short, medium)], ranks=2)
+    for tokens, group in zip((short, medium, long), "abc", strict=True):
+        assert {one[tokens], other[tokens]} == {f"{group}0", f"{group}1"}
+
+
+def test_more_workers_than_a_group_has_ranks_begin_in_different_groups():
+    choices = first_choices([(400_000,)] * 3, ranks=1)
+    assert {one[400_000] for one in choices} == {"a0", "b0", "c0"}
