@@ -34,7 +34,7 @@ class Cluster:
     transfer_time: float  # for each token that a decoder lacks
     tokenize_time: float  # for each token of a prompt
     front_doors: int = 1
-    seed: int = 0  # for when several doors speak, and how they break ties
+    seed: int = 0  # for when several doors first speak
 
 
 @dataclass(frozen=True)
