@@ -31,19 +31,24 @@ class OtherReloads:
 
     async def run(self) -> dict[str, Any]:
         """We have reloaded. Return the keys that tell of all front doors in the answer."""
-        doors = self._doors
-        # Any one worker reloads its siblings too.
-        workers = {one.door_id: one for one in doors.others if one.door_id != doors.me.door_id}
-        calls = (doors.ask(_RELOAD, True, one.id, _LONGEST_RELOAD) for one in workers.values())
-        done = {w: it for one in await asyncio.gather(*calls) for w, it in one.by_worker.items()}
+        doors, asked, done = self._doors, dict[str, Worker](), dict[Worker, _Reloaded]()
+        # Any one worker reloads its siblings too. A door may come back while we wait for another.
+        while new := {one.door_id: one for one in self._others() if one.door_id not in asked}:
+            asked |= new
+            calls = (doors.ask(_RELOAD, True, one.id, _LONGEST_RELOAD) for one in new.values())
+            for answers in await asyncio.gather(*calls):
+                done |= answers.by_worker
         restarts = [*self._reloader.status.needs_restart]
         restarts += [key for one in done.values() for key in one.needs_restart]
         failed = {worker.door: _REFUSED for worker, one in done.items() if one.has_failed}
-        keys = doors_in_answer(doors, [one.door for one in workers.values() if one not in done])
+        keys = doors_in_answer(doors, [one.door for one in asked.values() if one not in done])
         if failed:
             applied = [door for door in keys["doors"] if door not in failed]
             keys |= {"doors": applied, "failed": list(failed), "reasons": failed}
         return {"success": not failed, "needs_restart": list(dict.fromkeys(restarts))} | keys
+
+    def _others(self) -> list[Worker]:
+        return [one for one in self._doors.others if one.door_id != self._doors.me.door_id]
 
     async def _reload_for(self, asker: Worker, _: bool) -> _Reloaded:
         settings = self._reloader.current.process

@@ -12,7 +12,8 @@ KV that was computed before a pause must not be read after it. So:
 6. Once a part of a split request has a decoder, all its parts count as one stream that has begun.
 7. A worker that was frozen or cut off can miss a pause. Its attempts of that time then begin anew,
    and its streams of that time are not resumed.
-8. A worker that is cut off holds requests too while it finds the engines paused.
+8. A worker that is cut off holds requests too while it finds the engines paused. Afterwards it
+   suspends no stream, since it will count that pause once it is back in touch.
 
 Held requests have places as they do in a queue. They go on by priority, and tenants take turns.
 """
@@ -68,6 +69,7 @@ class Gate:
         self._places: Places[_Holding] = Places()
         self._is_shut_down = self._is_counted = False
         self.is_suspected = False  # a pause, of which this worker cannot hear
+        self.has_pause_to_count = False  # it has seen one end, and is yet to hear of it
 
     @property
     def held(self) -> int:
@@ -227,7 +229,7 @@ class Passage:
 
     @property
     def may_suspend(self) -> bool:
-        return self.may_resume and not self._gate.is_closed
+        return self.may_resume and not (self._gate.is_closed or self._gate.has_pause_to_count)
 
     @property
     def excuses_failure(self) -> bool:

@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import threading
 
 import pytest
 
 from engine_sim.faults import Fault
 from engine_sim.scheduler import Collective
+from pd_proxy.admin.reloading import Reloads
 from tests.support.cluster import stat
 from tests.support.doors import CLUSTER_KEY, Wire, start_doors
 from tests.support.replies import question, right_text
@@ -302,6 +304,26 @@ async def test_every_door_reloads_its_own_file(configured, rig):
         assert (await a.post(b"", "/reload")).json["success"]
     for door in (a, b):
         await door.until_members({old.address: "up"})
+
+
+async def test_a_door_that_comes_during_a_reload_is_asked_too(configured, store, rig, monkeypatch):
+    a, slow = await configured(*[plain(await rig.sim("decode"))] * 2)
+    is_reading, may_go_on, read = threading.Event(), threading.Event(), Reloads._read
+
+    def read_slowly(reloads):
+        if reloads._first.process.config == slow.settings.config:
+            is_reading.set()
+            may_go_on.wait(30)
+        return read(reloads)
+
+    monkeypatch.setattr(Reloads, "_read", read_slowly)
+    reloading = a.posting(b"", "/reload")
+    await until(is_reading.is_set)
+    late = await rig.pd("--config", a.settings.config, *store.flags)
+    await serving([a, slow, late])
+    may_go_on.set()
+    assert len((await reloading).json["doors"]) == 3
+    assert (await late.status())["config"]["reloads"] == 1
 
 
 async def test_workers_agree_and_one_writes_the_state_file(rig, processes):

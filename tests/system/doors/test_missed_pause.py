@@ -9,10 +9,10 @@ from tests.support.cluster import stat
 from tests.support.doors import Wire, frozen_process
 from tests.support.replies import question, right_text, words
 from tests.support.rig import COMPLETIONS, PATIENT
-from tests.support.waiting import until
+from tests.support.waiting import settled, until
 from tests.system.doors.test_salts import doors_up, engines, load_weights
 from tests.system.fleet.parts import all_up, split, until_held
-from tests.system.tenants.parts import PREEMPT, send, until_tokens
+from tests.system.tenants.parts import PREEMPT, send, suspensions, until_queued, until_tokens
 
 TEXT = words(600)
 
@@ -118,3 +118,27 @@ async def test_a_split_request_begins_anew_if_it_finds_the_engines_paused(store,
     await until_held(door, 1)
     await prefiller.client.post(b"", "/resume")
     assert (await whole).texts == [right_text("a", 4)] * 3
+
+
+async def test_no_stream_is_suspended_while_a_pause_is_yet_to_be_heard_of(store, rig, fleet):
+    both = prefiller, decoder = await rig.sim("prefill"), await rig.sim("decode")
+    door = await fleet(split(prefiller, decoder) | PREEMPT | {"outage-grace": 60}, *store.flags)
+    assert (await send(door, "chat")).status == 200
+    store.stop()
+    for engine in both:
+        await engine.client.post(b"", "/pause")
+    await door.until_status(lambda s: all("paused" in one["reason"] for one in s["members"]))
+    await advance(PAUSE_LASTS)
+    decoder.routes.faults.add(Fault("hang", after_tokens=20))
+    made, batch = stat([decoder], "tokens")[0], send(door, "batch", "a", 60, True)
+    await until_held(door, 1)
+    for engine in both:
+        await engine.client.post(b"", "/resume")
+    await until_tokens([decoder], made + 20)
+    chat = send(door, "chat")
+    await until_queued(door, decoder=1)
+    assert await settled(lambda: suspensions(door)) == 0
+    await store.start()
+    assert (await chat).status == 200
+    assert (await batch).texts == [right_text("a", 60)]
+    assert await suspensions(door) == 1
