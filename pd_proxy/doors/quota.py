@@ -25,6 +25,9 @@ _WAIT_FOR_USERS = 1.0
 class Keeper(Protocol):
     """What a quota needs of the worker."""
 
+    @property
+    def is_cut_off(self) -> bool: ...
+
     def look(self, now: float) -> None:
         """Void all quotas, if we have been out of touch."""
 
@@ -98,6 +101,11 @@ class Quota:
     @property
     def is_confirmed(self) -> bool:
         return not self._under_way
+
+    @property
+    def is_last_share(self) -> bool:
+        """Whether our door can use only what it had when it lost the store."""
+        return self._keeper.is_cut_off
 
     def set_limit(self, limit: int) -> None:
         """0 is no limit."""

@@ -79,6 +79,10 @@ class Quotas(Part[Holding]):
 
     # What a quota calls.
 
+    @property
+    def is_cut_off(self) -> bool:
+        return self._touch is Touch.CUT_OFF
+
     def look(self, now: float) -> None:
         if now > self._spoke_at + FRESH_FOR:
             self._spoke_at = self._thawed_at = now

@@ -8,6 +8,7 @@ whose time to live shows that snapshot's age. Every write is safe to repeat.
 import asyncio
 import contextlib
 import logging
+import re
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
@@ -27,6 +28,7 @@ _TIMEOUT = 2.0
 _RETRY_AFTER = 0.2
 # A store that has just been emptied lacks live workers' snapshots so long.
 _SETTLING = 1.0
+_WITH_TLS = "valkeys", "rediss"
 _LIFE_MS = round(NAMED_FOR * 1000)
 
 
@@ -36,11 +38,15 @@ def public_name(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
-def _check_password_is_whole(url: str) -> None:
-    """A bare / ? or # ends it early, and the rest would be shown as a part of the store's name."""
-    parts = urlsplit(url)
-    if parts.scheme != "unix" and "@" in parts.path + parts.query + parts.fragment:
+def _check_what_follows_the_host(url: str) -> None:
+    if (parts := urlsplit(url)).scheme == "unix":
+        return
+    # A bare / ? or # ends a password early, and the rest would be shown in the store's name.
+    if "@" in parts.path + parts.query + parts.fragment:
         raise ValueError
+    # The client would silently use database 0.
+    if not re.fullmatch(r"/?[0-9]*/?", parts.path):
+        raise StartupError("--shared-state: the database after the host must be a number, as in /2")
 
 
 class Store:
@@ -54,7 +60,7 @@ class Store:
             raise StartupError(why) from None
         self._errors = valkey.ValkeyError, OSError
         try:
-            _check_password_is_whole(url)
+            _check_what_follows_the_host(url)
             self._client: Valkey = valkey.asyncio.Valkey.from_url(url)
             pool = self._client.connection_pool
             pool.connection_class(**pool.connection_kwargs)  # only this checks the URL's options
@@ -68,6 +74,7 @@ class Store:
         options = pool.connection_kwargs
         # We have our own. The client's can swallow a cancellation, before Python 3.12.
         options["socket_timeout"] = None
+        options["lib_name"] = options["lib_version"] = None  # an ACL would have to allow them
         # Channels know no databases. They do not depend on the key, so that a wrong one is noticed.
         self._channel = f"lockstep:{options.get('db', 0)}:"
         self._key = f"lockstep:{signer.secret('store').hex()[:12]}"
@@ -96,7 +103,7 @@ class Store:
             try:
                 await self._serve(hearer)
             except* self._errors as errors:
-                why = f"the store {self._name} is out of reach: {_cause(errors.exceptions[0])}"
+                why = f"the store is out of reach at {self._name}: {self._cause(errors)}"
                 if self._is_connected or not is_known:
                     log.warning("%s", why)
                 is_known = True
@@ -176,9 +183,9 @@ class Store:
                 if kind == b"message" and message:
                     hearer.receive(message)
 
-
-def _cause(error: BaseException) -> str:
-    if isinstance(error, TimeoutError):
-        return f"it has not answered in {_TIMEOUT:g} s"
-    # The client quotes a command that has failed, with all its bytes.
-    return str(error).rpartition("caused error: ")[2]
+    def _cause(self, errors: BaseExceptionGroup[Any]) -> str:
+        if not isinstance(error := errors.exceptions[0], TimeoutError):
+            # The client quotes a command that has failed, with all its bytes.
+            return str(error).rpartition("caused error: ")[2].rstrip(".")
+        may_lack_tls = urlsplit(self._name).scheme in _WITH_TLS and not self._has_been_connected
+        return f"it has not answered in {_TIMEOUT:g} s" + ", and may not use TLS" * may_lack_tls

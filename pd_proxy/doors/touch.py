@@ -54,13 +54,16 @@ class Contact:
 
     def note_back(self, sent_at: float, now: float) -> bool:
         """Return whether it has come back soon enough to show anything."""
-        was_current = self.touch(now) is Touch.CURRENT
+        touch = self.touch(now)
         if sent_at < max(self._woke_at, now - FRESH_FOR):
+            return False
+        # A supervisor that was frozen with us passes ours back itself, while it dials the store.
+        if touch is Touch.WAKING and not self.is_connected:
             return False
         if self._sent_at < max(self._woke_at, now - FRESH_FOR):
             self.with_siblings_since = now
         self._sent_at = sent_at
         if self.is_connected:
             self._stored_at = sent_at
-            self.current_since = self.current_since if was_current else now
+            self.current_since = self.current_since if touch is Touch.CURRENT else now
         return True

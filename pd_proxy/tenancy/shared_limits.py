@@ -58,6 +58,13 @@ class SharedLimits(Limits):
     def error_for_full(self) -> OverLimit:
         return self._refuse_as_full().error_for(self._tenant)
 
+    def _refuse_as_full(self) -> MetLimit:
+        refusal = super()._refuse_as_full()
+        if self._quota.is_last_share and self._open_sequences < self._most_open:
+            why = f"{refusal.why}, or at this front door's share of it while it lacks the store"
+            return refusal._replace(why=why)
+        return refusal
+
     def _ask(self, tokens: int, slot: Slot) -> "asyncio.Future[Opening | MetLimit]":
         verdict = asyncio.Future[Opening | MetLimit]()
 

@@ -71,12 +71,15 @@ async def _reload(fleet, rng, status):
     async def changed(door):
         return (now := await config(door)) != before[door] and now
 
+    async def all_have_caught_up():
+        return all([await config(door) != then for door, then in unreached.items()])
+
     before, after = {door: await config(door) for door in fleet.doors}, {}
-    reached = []
+    reached, unreached = [], {}  # the latter with what they said before the call
     for door in rng.sample(fleet.doors, len(fleet.doors)):
         if door in reached:
             assert await changed(door), f"/reload has not reached {door.life.name}"
-        elif not await changed(door):
+        elif door not in unreached and not await changed(door):
             answer = await door.ask("POST", "/reload") if rng.random() < 0.5 else None
             # A door that lacks the store refuses the call, but still obeys the signal.
             if not answer or (fleet.store and answer.status == 503):
@@ -84,7 +87,13 @@ async def _reload(fleet, rng, status):
             else:
                 assert answer.status == status, f"/reload: {answer.status} {answer.body}"
                 reached = [one for one in fleet.doors if one.is_among(answer.json.get("doors", ()))]
+                away = [
+                    one for one in fleet.doors if one.is_among(answer.json.get("unreached", ()))
+                ]
+                unreached |= {one: after.get(one, before[one]) for one in away}
         after[door] = await until(functools.partial(changed, door), seconds=60, longest_delay=0.1)
+    # They must reload once they are back, and that must not meet the next file.
+    await until(all_have_caught_up, seconds=60, longest_delay=0.1)
     return [(before[door], after[door]) for door in fleet.doors]
 
 

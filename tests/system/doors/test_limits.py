@@ -103,6 +103,18 @@ async def test_a_frozen_doors_queued_request_does_not_go_on_in_a_place_that_is_t
     await asyncio.wait([running])
 
 
+async def test_a_door_with_no_share_left_says_that_it_lacks_the_store(store, rig, flags_for):
+    engine = await rig.mock()
+    a, b = await two_doors(rig, store, flags_for(engine, **{"max-concurrent": 1}))
+    running, request = send(a, "team"), await engine.next_request()
+    assert (await send(b, "team")).error.endswith("limit of 1 open sequences")
+    store.stop()
+    await b.until_status(lambda status: not status["store"]["reachable"])
+    assert (await send(b, "team")).error.endswith("share of it while it lacks the store")
+    answer(request)
+    assert (await running).status == 200
+
+
 async def test_without_the_store_requests_go_on_within_the_rate(store, rig, flags_for):
     flags = flags_for(await rig.mock(answer), **{"requests-per-minute": 4})
     doors = await two_doors(rig, store, flags)

@@ -61,7 +61,9 @@ async def test_a_door_that_has_never_had_the_store_does_not_serve_and_says_why(
         reason = (await door.status())["reason"]
         assert reason.startswith("this front door does not know the shared state yet")
         assert cause in reason
-        assert ((await door.get("/health")).status, (await door.post()).status) == (503, 503)
+        health = await door.get("/health")
+        assert (health.status, (await door.post()).status) == (503, 503)
+        assert b"the store is out of reach at valkey://[address]: " in health.body
         assert "hunter2" not in caplog.text + reason
         await door.stop()
 
@@ -88,6 +90,7 @@ def test_a_mistake_in_the_flags_is_named(capsys, flags, cause):
     [
         "valkey://a:hunter2/",
         "valkey://:hunter2@a?colour=red",
+        "valkey://:hunter2@127.0.0.1:0/db3",
         "valkey://127.0.0.1:0/hunter2@a",
         "valkey://127.0.0.1:0?hunter2=@a&hunter2=b",
         "valkey://:a@127.0.0.1:0#hunter2@a",
