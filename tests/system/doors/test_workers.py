@@ -210,13 +210,15 @@ async def test_engines_see_one_front_doors_probes(rig, processes, tmp_path):
             for n, engine in zip((1, 3), engines, strict=True)
         )
     )
-    for engine in engines:
-        engine.gets.clear()
-        engine.probes = 0
     # Each worker must know whether the engine keeps a tenant's cache apart on this route.
     for door in doors * 3:
         await door.post(question(MESSAGES, "hi", 3), MESSAGES, bearer("key"))
-    await until(lambda: engines[0].probes >= 6)
+    # A worker that has just started, or is late, may send a probe of its own.
+    await until(lambda: engines[1].probes >= 6)
+    for engine in engines:
+        engine.gets.clear()
+        engine.probes = 0
+    await until(lambda: engines[0].probes >= 16, seconds=30)
     alone, with_workers = engines
     assert len(with_workers.questions) == len(alone.questions) > 0
     assert with_workers.probes == pytest.approx(alone.probes, rel=0.5)
