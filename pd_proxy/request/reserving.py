@@ -47,6 +47,9 @@ class Reserver:
         request.timeline.estimate_prompt(demand.tokens)
         unable = None
         while True:
+            # A pause sends back only those in the queue, and this one may have waited outside.
+            if constraints.is_retry and constraints.can_start_over:
+                request.passage.check()
             wait = request.timeline.begin(QUEUE, queue.pool.role)
             request.enter(Phase.QUEUE)
             try:

@@ -4,6 +4,7 @@ import asyncio
 
 from engine_sim.faults import Fault
 from pd_proxy.kv.continuity import PAUSE_LASTS
+from pd_proxy.request import reserving
 from tests.support.clock import advance
 from tests.support.cluster import stat
 from tests.support.doors import Wire, frozen_process
@@ -142,3 +143,28 @@ async def test_no_stream_is_suspended_while_a_pause_is_yet_to_be_heard_of(store,
     assert (await chat).status == 200
     assert (await batch).texts == [right_text("a", 60)]
     assert await suspensions(door) == 1
+
+
+async def test_a_request_that_was_waiting_for_a_slot_is_held_too(store, rig, fleet, monkeypatch):
+    prefiller, decoder = await rig.sim("prefill"), await rig.sim("decode")
+    door = await fleet(split(prefiller, decoder) | PREEMPT | {"outage-grace": 0.1}, *store.flags)
+    assert (await send(door, "chat")).status == 200
+    is_waiting, is_refused, is_granted = asyncio.Event(), asyncio.Event(), reserving._is_granted
+
+    async def refuse_later(reservation, *_):
+        monkeypatch.setattr(reserving, "_is_granted", is_granted)
+        is_waiting.set()
+        await is_refused.wait()
+        reservation.release()
+
+    monkeypatch.setattr(reserving, "_is_granted", refuse_later)
+    waiting = send(door, "chat")
+    await until(is_waiting.is_set)
+    store.stop()
+    await door.until_status(lambda status: not status["store"]["reachable"])
+    await decoder.client.post(b"", "/pause")
+    await door.until_status(lambda s: any("paused" in one["reason"] for one in s["members"]))
+    is_refused.set()
+    await until_held(door, 1)
+    await decoder.client.post(b"", "/resume")
+    assert (await waiting).texts == [right_text("a", 4)]
