@@ -69,7 +69,7 @@ class Gate:
         self._places: Places[_Holding] = Places()
         self._is_shut_down = self._is_counted = False
         self.is_suspected = False  # a pause, of which this worker cannot hear
-        self.has_pause_to_count = False  # it has seen one end, and is yet to hear of it
+        self._has_pause_to_count = False
 
     @property
     def held(self) -> int:
@@ -113,6 +113,10 @@ class Gate:
         for queue in self._queues if is_suspected else ():
             queue.send_back(lambda one: not one.constraints.began_on, Reason.PAUSE)
         self._release()
+
+    def set_pause_to_count(self, has_one: bool) -> None:
+        """This worker has seen a pause end, and is yet to hear of it; or it is back in touch."""
+        self._has_pause_to_count = has_one
 
     def note_missed_pause(self) -> None:
         self.misses += 1
@@ -229,7 +233,7 @@ class Passage:
 
     @property
     def may_suspend(self) -> bool:
-        return self.may_resume and not (self._gate.is_closed or self._gate.has_pause_to_count)
+        return self.may_resume and not (self._gate.is_closed or self._gate._has_pause_to_count)
 
     @property
     def excuses_failure(self) -> bool:

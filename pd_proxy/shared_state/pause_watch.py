@@ -39,7 +39,7 @@ class PauseWatch:
                 self._probed_at = now
                 for member in members:
                     local.prober.probe_now(member)
-        self._state.agreed.gate.has_pause_to_count = bool(self.continuity.private_name)
+        self._state.agreed.gate.set_pause_to_count(bool(self.continuity.private_name))
         self._hold_if_paused()
 
     def _hold_if_paused(self) -> None:
