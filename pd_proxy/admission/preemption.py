@@ -38,6 +38,8 @@ PROMPTLY = 0.1
 _TICK = 0.05
 # By then we have heard of what others sent before a request, and it has shown output if it runs.
 _RECOUNT_AFTER = 0.1
+# An engine's gauges may not show a request until so long after we have sent it.
+_GAUGES_LAG = 0.5
 _FOR_A_HIGHER_PRIORITY = "a request of a higher priority needed its slot"
 
 
@@ -311,20 +313,25 @@ class Preemptor:
             else:
                 return
 
+    def _is_running(self, occupant: Occupant, now: float) -> bool:
+        """For one that has shown nothing, the gauges and our own count must agree."""
+        unseated, reading = self._unseated[occupant], occupant.reservation.rank.seats.reading
+        # The first reading after it was sent may have begun before that.
+        is_new = reading.number > unseated.reading + 1 and now > occupant.sent_at + _GAUGES_LAG
+        has_seat = self.seating.shortfall(occupant, unseated.of_others) <= 0
+        return is_new and has_seat and not reading.waiting
+
     def _keep_ticking(self) -> None:
         if self._unseated and not self._ticker:
             self._ticker = asyncio.get_running_loop().call_later(_TICK, self._tick)
 
     def _tick(self) -> None:
         self._ticker = None
-        for occupant, unseated in list(self._unseated.items()):
-            rank, number = occupant.reservation.rank, unseated.reading
-            # The first reading after it was sent may have begun before that.
-            is_running = rank.seats.reading.number > number + 1 and not rank.seats.reading.waiting
-            if occupant.has_output or is_running:
+        for occupant in list(self._unseated):
+            if occupant.has_output or self._is_running(occupant, now := clock.now()):
                 del self._unseated[occupant]
             else:
-                self._seat(occupant, clock.now())
+                self._seat(occupant, now)
         self._keep_ticking()
 
 

@@ -196,11 +196,11 @@ async def test_no_decoder_is_left_to_resume_it(rig, caplog):
 
 async def test_a_suspension_and_a_client_that_leaves(rig, caplog):
     pd, engine = await plain(rig, PREEMPT)
-    inject([engine], "hang", after_tokens=2, times=2)
+    engine.routes.faults.add(hang := Fault("hang", after_tokens=2, times=2))
     batch = send(pd, "batch", SECRET, 8, stream=True)
     await until_tokens([engine], 2)
     chat = send(pd, "chat", SECRET, 8, stream=True, headers={"x-request-id": "leaves"})
-    await until_tokens([engine], 4)
+    await until(lambda: not hang.times)
     await until_queued(pd, decoder=1)
     chat.cancel()
     await asyncio.wait([chat])

@@ -79,8 +79,9 @@ async def cancel(requests):
     await asyncio.wait(requests)
 
 
-@pytest.mark.parametrize("limit", [{"max-per-rank": 4}, {}], ids=["slots", "learnt seats"])
-async def test_a_stream_of_two_batch_doors_gives_way_to_a_chat_at_a_third(doors, rig, limit):
+@pytest.mark.parametrize("case", ["slots", "learnt seats", "inside the engine"])
+async def test_a_stream_of_two_batch_doors_gives_way_to_a_chat_at_a_third(doors, rig, case):
+    limit = {"max-per-rank": 4} if case == "slots" else {}
     prefiller, decoder = await rig.sim("prefill"), await rig.sim("decode", max_num_seqs=4)
     a, *others = every = await doors(3, split(prefiller, decoder) | PREEMPT | limit)
     await until(lambda: all(decode_ranks(door)[0].has_gauges for door in every))
@@ -92,6 +93,8 @@ async def test_a_stream_of_two_batch_doors_gives_way_to_a_chat_at_a_third(doors,
     await until(lambda: sum(len(door.state.local.preemptor.streams()) for door in others) == 4)
     await until_all_see(every, 4)
     await until(lambda: a.state.local.preemptor.can_make_room(decoders(a), 0, clock.now()))
+    if case == "inside the engine":  # as when it has not yet heard any offer
+        a.state.local.preemptor.can_make_room = lambda *_: False
     assert (await send(a, "chat", "c", stream=True)).texts == [right_text("c", 4)]
     done, hanging = await asyncio.wait(batch, return_when=asyncio.FIRST_COMPLETED)
     for one in done:
