@@ -11,13 +11,14 @@ from lockstep_cli.replay.decode import DecodeRank
 from lockstep_cli.replay.prefill import Prefiller
 from pd_proxy.doors.doors import SHORTEST_GAP, tick_among
 from pd_proxy.scheduling.cache_news import Cached, CacheNews, apply
+from pd_proxy.scheduling.first_picks import stagger
 from pd_proxy.scheduling.matching import Constraints
 from pd_proxy.scheduling.placement import Placer
 from pd_proxy.scheduling.policies import new_policy
 from pd_proxy.scheduling.prefix_cache import Added, PrefixIndex
 from pd_proxy.scheduling.timings import Lesson, Timings
 from pd_proxy.shared_state.load_sums import Figures, LoadSums
-from proxy_core.scheduling.load import EndpointLoad, RankLoad, stagger
+from proxy_core.scheduling.load import EndpointLoad, RankLoad
 from proxy_core.scheduling.policy import Policy
 
 # Through the store, from one door to the others.

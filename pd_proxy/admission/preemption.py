@@ -328,7 +328,8 @@ class Preemptor:
     def _tick(self) -> None:
         self._ticker = None
         for occupant in list(self._unseated):
-            if occupant.has_output or self._is_running(occupant, now := clock.now()):
+            now = clock.now()
+            if occupant.has_output or self._is_running(occupant, now):
                 del self._unseated[occupant]
             else:
                 self._seat(occupant, now)

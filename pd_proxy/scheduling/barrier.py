@@ -11,10 +11,10 @@ context:
 Long contexts then gather in one group, where they slow no one, and short ones keep a fast group.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
+from pd_proxy.scheduling.first_picks import agreed_for
 from proxy_core.scheduling.load import (
     BY_TOKENS,
     EndpointLoad,
@@ -52,7 +52,7 @@ class Barrier(Policy):
         least = min(costs)
         equals = [one.rank for one, cost in zip(lightest, costs, strict=True) if cost == least]
         if self._turns < len(endpoints):
-            equals = _agreed_for(demand.tokens, equals)
+            equals = agreed_for(demand.tokens, equals)
         return min(equals, key=self.tie_break)
 
     def in_tokens(
@@ -84,12 +84,3 @@ class Barrier(Policy):
             return rise * (1 + _SHARE_OF_STREAMS * best.streams) - tokens
 
         return min(range(len(waiting)), key=regret)
-
-
-def _agreed_for(tokens: int, ranks: list[R]) -> list[R]:
-    """If each worker began its own way, every group would get a long context, and keep it."""
-    if not all(rank.endpoint_load.first_prompt for rank in ranks):
-        return ranks
-    return [
-        min(ranks, key=lambda one: abs(math.log((tokens + 1) / one.endpoint_load.first_prompt)))
-    ]

@@ -15,9 +15,10 @@ from pd_proxy.doors.quotas import Quotas
 from pd_proxy.doors.touch import LOST_AFTER, Touch
 from pd_proxy.fleet.fleet import Fleet
 from pd_proxy.fleet.state import DeploymentState
+from pd_proxy.scheduling.first_picks import stagger
 from pd_proxy.shared_state.load_sums import Figures, LoadSums
 from proxy_core.endpoints.endpoint import Endpoint, Rank
-from proxy_core.scheduling.load import Load, stagger
+from proxy_core.scheduling.load import Load
 from registry import clock
 
 # A request that has not got its slot by then had better try another rank.

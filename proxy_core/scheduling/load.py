@@ -20,7 +20,6 @@ from registry import clock
 BY_TURN = attrgetter("last_turn")
 BY_REQUESTS = attrgetter("sequences", "last_turn")
 BY_TOKENS = attrgetter("tokens", "last_turn")
-_FIRST_PROMPTS = 2**14, 2**18
 
 
 class CacheEpoch:
@@ -250,8 +249,8 @@ class EndpointLoad(Generic[R]):
                 rank.last_turn = (position / len(ranks) + self._phase) % 1 - 1
         self.changed()
 
-    def stagger(self, phase: float) -> None:
-        self._phase = phase
+    def stagger(self, phase: float, first_prompt: float) -> None:
+        self._phase, self.first_prompt = phase, first_prompt
         self.set_ranks(self.ranks)
 
     def join(self, group: "GroupLoad") -> None:
@@ -339,16 +338,3 @@ class GroupLoad:
         """The tokens on its heaviest rank, and the streams on all of them."""
         ranks = [rank for one in self.endpoints for rank in one.ranks]
         return max([rank.tokens for rank in ranks]), sum([rank.sequences for rank in ranks])
-
-
-def stagger(endpoints: Sequence[EndpointLoad[Any]], worker: int, workers: int) -> None:
-    """Prepare workers that may all begin at once, before they can hear of each other's choices.
-
-    They pick different ranks. If a group has one for each, they can also agree on its contexts.
-    """
-    shortest, longest = _FIRST_PROMPTS
-    for position, endpoint in enumerate(endpoints):
-        ranks = max(1, len(endpoint.ranks))
-        endpoint.stagger(worker / workers + position / len(endpoints) / ranks)
-        tokens = shortest * (longest / shortest) ** (position / max(1, len(endpoints) - 1))
-        endpoint.first_prompt = tokens if 1 < workers <= ranks else 0

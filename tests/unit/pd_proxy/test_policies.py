@@ -7,12 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pd_proxy.scheduling.barrier import Barrier
+from pd_proxy.scheduling.first_picks import stagger
 from pd_proxy.scheduling.hashing import block_hashes
 from pd_proxy.scheduling.policies import POLICIES, new_policy
 from pd_proxy.scheduling.prefix import Prefix
 from pd_proxy.scheduling.prefix_cache import PrefixIndex
 from pd_proxy.scheduling.timings import Timings
-from proxy_core.scheduling.load import EndpointLoad, RankLoad, Reservation, stagger, summary_of
+from proxy_core.scheduling.load import EndpointLoad, RankLoad, Reservation, summary_of
 from proxy_core.scheduling.policy import Demand, Policy, with_room
 from proxy_core.scheduling.simple import LeastRequests, LeastTokens
 
