@@ -104,10 +104,10 @@ class PdProxy:
         await until_members_are_heard(self._fleet)
         await asyncio.gather(*(one.local.prober.refresh_models() for one in self._fleet.in_use))
         by_id: dict[str, dict[str, Any]] = {}
-        may_use = self._tenants.named(tenant).may_use
+        asker = self._tenants.named(tenant)
         for one in self._fleet.deployments:
-            for card in one.catalog.cards(is_paused=one.agreed.gate.is_closed):
-                if may_use(card["id"], one.catalog.model_for(card["id"])):
+            for card in one.catalog.cards(one.agreed.gate.is_closed, also=asker.exact_models):
+                if asker.may_use(card["id"], one.catalog.model_for(card["id"])):
                     by_id.setdefault(card["id"], card)
         return list(by_id.values())
 

@@ -63,6 +63,8 @@ async def _dispatch(
     deployment = sharing.begin(request, first, fleet.deployments)
     while True:
         request.go_to(deployment.name, exchange)
+        if metering and fleet.with_globs:
+            metering.confirm(fleet, deployment)
         try:
             result = await deployment.dispatcher.serve(request)
         except ProxyError as error:

@@ -125,7 +125,10 @@ class Settings(ProxySettings):
     # Only the config file can set these.
     tenants: dict[str, TenantSettings] = field(default_factory=dict, repr=False)
     alias: list[tuple[str, str]] = _MODELS.repeatable(
-        model_alias, None, "NAME=MODEL", "[another name](fleet.md#model-names) for a model"
+        model_alias,
+        None,
+        "NAME=MODEL",
+        "[another name](fleet.md#model-names) for a model. NAME may be a glob, such as `claude-*`",
     )
     any_model: bool = _MODELS.switch(
         "leave unknown model names to the engines, for adapters that load on demand"

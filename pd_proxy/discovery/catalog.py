@@ -1,10 +1,11 @@
 """Which models a deployment has, and whether it can serve them now. No I/O."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from pd_proxy.discovery.membership import Membership
 from proxy_core.api.route import Route
+from proxy_core.config.globs import Glob, is_glob
 from proxy_core.endpoints.endpoint import cards_of
 from proxy_core.endpoints.pool import Pool
 from proxy_core.errors import ProxyError
@@ -20,18 +21,50 @@ class Catalog:
         self,
         membership: Membership,
         needs_prefillers: bool,
-        aliases: dict[str, str],
+        aliases: Sequence[tuple[str, str]],
         takes_any_model: bool,
+        of_the_fleet: Callable[[], Sequence["Catalog"]],
     ) -> None:
+        """`of_the_fleet` returns the catalogs of today's deployments, in their order."""
         self.takes_any_model = takes_any_model
         self._membership = membership
-        self._aliases = aliases
+        self._aliases = {name: model for name, model in aliases if not is_glob(name)}
+        self._globs = [(Glob(name), model) for name, model in aliases if is_glob(name)]
+        self.has_globs = bool(self._globs)
+        self._of_the_fleet = of_the_fleet
         self._both = membership.prefillers, membership.decoders
         self._needed = self._both if needs_prefillers else self._both[1:]
 
     def model_for(self, name: str) -> str:
         """Return the engines' own name for what a client has asked for."""
+        if self.has_globs and (model := self.captured_as(name)):
+            return model
         return self._aliases.get(name, name)
+
+    def captured_as(self, name: str) -> str:
+        """Return the model that one of our glob aliases makes of the name, or else ""."""
+        if (
+            name in self._aliases
+            or self._has_listed(name)
+            or not (model := self._first_match(name))
+        ):
+            return ""
+        fleet = self._of_the_fleet()
+        # After a reload we are not among them, but our requests go on as they began.
+        catalogs = fleet if self in fleet else [self, *fleet]
+        if any(
+            name in one._aliases or one._has_listed(name) or one.knows(name) for one in catalogs
+        ):
+            return ""
+        # The fleet's first glob decides, or else another model would answer while its own is down.
+        first = next(found for one in catalogs if (found := one._first_match(name)))
+        return model if model == first else ""
+
+    def _first_match(self, name: str) -> str:
+        return next((model for glob, model in self._globs if glob.matches(name)), "")
+
+    def _has_listed(self, name: str) -> bool:
+        return name in self._both[1].ever_listed or name in self._both[0].ever_listed
 
     def routed_as(self, model: str) -> str:
         """Return the model that an engine must list in order to get the request."""
@@ -62,15 +95,21 @@ class Catalog:
     def knows(self, model: str) -> bool:
         return self.lists(model) or model in self._membership.models_of_the_departed
 
-    def names(self) -> set[str]:
-        listed = {card["id"] for card in self._cards()}
-        return listed | {name for name, model in self._aliases.items() if model in listed}
+    def names(self) -> list[str]:
+        """Return the models as the engines list them, and then their exact aliases."""
+        listed = dict.fromkeys(card["id"] for card in self._cards())
+        aliases = dict.fromkeys(name for name, model in self._aliases.items() if model in listed)
+        return list(listed | aliases)
 
-    def cards(self, is_paused: bool) -> list[dict[str, Any]]:
-        """Return the entries of /v1/models. A model's has the longest context of its engines."""
+    def cards(self, is_paused: bool, also: Iterable[str] = ()) -> list[dict[str, Any]]:
+        """Return the entries of /v1/models. A model's has the longest context of its engines.
+
+        A name in `also` gets an entry if a glob alias serves it.
+        """
         endpoints = [e for e in self._membership.endpoints() if is_paused or e.lifecycle.can_serve]
         by_id = {card["id"]: card for card in cards_of(endpoints)}
-        for name, model in self._aliases.items():
+        captured = {name: model for name in also if (model := self.captured_as(name))}
+        for name, model in (self._aliases | captured).items():
             if model in by_id:
                 by_id[name] = by_id[model] | {"id": name}
         return list(by_id.values())

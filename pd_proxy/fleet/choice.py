@@ -9,6 +9,8 @@ The first of these that there is, in the order of the config file:
 
 Where several deployments serve the model, sharing.py goes on from there.
 
+A glob alias takes only a name that no member has, so the members are heard before it does.
+
 A request that names no model is for the first deployment's, and no other model may answer it.
 """
 
@@ -29,6 +31,8 @@ _POLL = 0.1
 
 async def choose(fleet: Fleet, name: str, route: Route) -> Deployment:
     """`name` is "" if the request names no model. Raises ProxyError if no deployment will do."""
+    if fleet.with_globs and _is_captured(fleet, name):
+        await _until_names_are_heard(fleet, name)
     while True:
         try:
             if not name:
@@ -47,6 +51,22 @@ async def until_members_are_heard(fleet: Fleet) -> None:
         if not any(one.catalog.why_not_serving() for one in fleet.in_use):
             return
         await asyncio.sleep(_POLL)
+
+
+def _is_captured(fleet: Fleet, name: str) -> bool:
+    return any(catalog.captured_as(name) for catalog in fleet.with_globs)
+
+
+async def _until_names_are_heard(fleet: Fleet, name: str) -> None:
+    """The name may be that of a new adapter, or of a member that is yet to register or answer."""
+    while _is_starting(fleet.deployments) and _is_captured(fleet, name):
+        is_silent = (
+            one.catalog.why_unserved("") and not one.catalog.names() for one in fleet.in_use
+        )
+        if not (any(is_silent) or _expects_members(fleet.deployments)):
+            break
+        await asyncio.sleep(_POLL)
+    await asyncio.gather(*(one.local.prober.refresh_models() for one in fleet.in_use))
 
 
 async def _for_unknown(fleet: Fleet, name: str, route: Route) -> Deployment:
@@ -144,12 +164,13 @@ def _for_unlisted(deployments: list[Deployment], name: str, route: Route) -> Dep
         if len(down) == len(deployments) or is_silent or one.catalog.takes_any_model:
             raise one.catalog.refusal("", route)
     for model in set(models.values()) - {name}:
-        raise ProxyError(404, f"`{name}` is an alias of `{model}`, which no engine has.", "model")
+        message = f"`{name[:200]}` is an alias of `{model}`, which no engine has."
+        raise ProxyError(404, message, "model")
     raise no_such_model(name, set().union(*(one.catalog.names() for one in deployments)))
 
 
 def no_such_model(name: str, names: set[str]) -> ProxyError:
     listed = sorted(names)
     others = ", ".join(listed if len(listed) <= _NAMES_SHOWN else [*listed[:_NAMES_SHOWN], "..."])
-    message = f"The model `{name[:200]}` does not exist. This cluster has: {others}."
-    return ProxyError(404, message, "model")
+    message = f"The model `{name[:200]}` does not exist."
+    return ProxyError(404, f"{message} This cluster has: {others}." if listed else message, "model")

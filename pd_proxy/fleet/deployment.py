@@ -1,6 +1,7 @@
 """One deployment under one configuration."""
 
 import logging
+from collections.abc import Callable, Sequence
 
 from pd_proxy.admission.priorities import Priorities
 from pd_proxy.admission.queue import QueueRules
@@ -26,7 +27,9 @@ class Deployment:
     which it began.
     """
 
-    def __init__(self, state: DeploymentState, settings: Settings) -> None:
+    def __init__(
+        self, state: DeploymentState, settings: Settings, catalogs: Callable[[], Sequence[Catalog]]
+    ) -> None:
         self.state, self.settings, self.name = state, settings, state.name
         self.agreed, self.summed, self.local = state.agreed, state.summed, state.local
         self.family, self.connector = state.shared.family, CONNECTORS[settings.connector]
@@ -34,7 +37,11 @@ class Deployment:
         falls_back = settings.prefill_fallback and connector.decoder_can_prefill
         self.needs_prefillers = connector.has_prefill_stage and not falls_back
         self.catalog = Catalog(
-            state.local.membership, self.needs_prefillers, dict(settings.alias), settings.any_model
+            state.local.membership,
+            self.needs_prefillers,
+            settings.alias,
+            settings.any_model,
+            catalogs,
         )
         self._placer = Placer(
             state.summed.prefillers if connector.has_prefill_stage else None,

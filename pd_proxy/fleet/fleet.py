@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable, Collection, Coroutine
 from contextlib import asynccontextmanager, closing
 
 from pd_proxy.config.settings import Settings
+from pd_proxy.discovery.catalog import Catalog
 from pd_proxy.discovery.roster import Named
 from pd_proxy.fleet.deployment import Deployment
 from pd_proxy.fleet.gates import Gates
@@ -35,6 +36,8 @@ class Fleet:
     def __init__(self, shared: Shared) -> None:
         # In the order in which a request is offered to them. A reload replaces the whole list.
         self.deployments: list[Deployment] = []
+        self._catalogs: list[Catalog] = []
+        self.with_globs: list[Catalog] = []  # those that have glob aliases
         # This also has those that a reload has removed, until their last request has ended.
         self.states: dict[str, DeploymentState] = {}
         self.memory = Memory(shared.settings, shared.doors)
@@ -176,6 +179,8 @@ class Fleet:
         named = {name: one.local.roster.configured() for name, one in self._latest.items()}
         new = [self.states[name] for name in settings if name not in self._latest]
         self.deployments = [self._apply(self.states[name], one) for name, one in settings.items()]
+        self._catalogs = [one.catalog for one in self.deployments]
+        self.with_globs = [one for one in self._catalogs if one.has_globs]
         self._wanted = set(settings)
         arrivals = {
             one.state: _addresses(one) - before.get(one.name, set()) for one in self.deployments
@@ -213,7 +218,7 @@ class Fleet:
         before = self._latest.get(state.name)
         if before and before.settings == settings:
             return before
-        deployment = self._latest[state.name] = Deployment(state, settings)
+        deployment = self._latest[state.name] = Deployment(state, settings, lambda: self._catalogs)
         unusable = deployment.take_effect(before)
         remembered = Remembered() if before else self.memory.recall(state.name)
         if not before:

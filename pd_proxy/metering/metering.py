@@ -9,7 +9,7 @@ import msgspec
 
 from pd_proxy.admission.claim import Claim, Priority
 from pd_proxy.filters.usage_tap import UsageTap
-from pd_proxy.fleet.choice import choose, no_such_model
+from pd_proxy.fleet.choice import choose, no_such_model, until_members_are_heard
 from pd_proxy.fleet.deployment import Deployment
 from pd_proxy.fleet.fleet import Fleet
 from pd_proxy.metering.records import Records
@@ -49,23 +49,34 @@ class Metering:
     async def choose(self, fleet: Fleet) -> Deployment:
         """Call this again after a pause, during which a reload may have changed the answer."""
         deployment = await self._choose(fleet)
+        self._note_model(deployment)
+        return deployment
+
+    def confirm(self, fleet: Fleet, deployment: Deployment) -> None:
+        """While a request waits, an engine may list the name that a glob alias had captured."""
+        name = self._request.model_name
+        if not name or (model := deployment.catalog.model_for(name)) == self._model:
+            return
+        if not self._tenant.may_use(name, model):
+            raise self._no_such_model(fleet)
+        self._note_model(deployment)
+
+    def _note_model(self, deployment: Deployment) -> None:
         catalog = deployment.catalog
         self._model = catalog.model_for(self._request.model_name) or catalog.usual_model()
         # Clients must not be able to choose a metric's label.
         if self._model in self._tenant.usage or catalog.lists(self._model):
             self._label = self._model
-        return deployment
 
     async def _choose(self, fleet: Fleet) -> Deployment:
         """To a tenant, a model that it may not use does not exist."""
         tenant, request, name = self._tenant, self._request, self._request.model_name
-        if not (allowed := tenant.settings.models):
+        if not tenant.settings.models:
             return await choose(fleet, name, request.route)
         if not name:
-            served = (m for m in allowed if any(m in d.catalog.names() for d in fleet.deployments))
-            request.name_model(name := next(served, allowed[0]))
+            request.name_model(name := await self._default_model(fleet))
             self._model, self._recorded = name, request.exchange
-        if tenant.may_use(name, *(one.catalog.model_for(name) for one in fleet.deployments)):
+        if any(tenant.may_use(name, one.catalog.model_for(name)) for one in fleet.deployments):
             try:
                 deployment = await choose(fleet, name, request.route)
             except ProxyError as error:
@@ -74,7 +85,29 @@ class Metering:
             else:
                 if tenant.may_use(name, deployment.catalog.model_for(name)):
                     return deployment
-        raise no_such_model(name, set(allowed) - {name})
+        raise self._no_such_model(fleet)
+
+    async def _default_model(self, fleet: Fleet) -> str:
+        """Return the first of the tenant's models that the fleet has."""
+        tenant, route = self._tenant, self._request.route
+        if tenant.globs:
+            await until_members_are_heard(fleet)
+        names = _names_in(fleet)
+        for name in tenant.models_among(names):
+            if name in names or any(one.captured_as(name) in names for one in fleet.with_globs):
+                return name
+        if tenant.exact_models:
+            return tenant.exact_models[0]
+        for catalog in (one.catalog for one in fleet.in_use):
+            # We cannot tell whether its models would match.
+            if catalog.why_unserved("", route) and not catalog.names():
+                raise catalog.refusal("", route)
+        message = f"The request names no model. Name one that matches: {', '.join(tenant.globs)}."
+        raise ProxyError(400, message, "model")
+
+    def _no_such_model(self, fleet: Fleet) -> ProxyError:
+        name = self._request.model_name
+        return no_such_model(name, set(self._tenant.models_among(_names_in(fleet))) - {name})
 
     async def admit(self, deployment: Deployment) -> None:
         """Raise a 429 if the tenant is over a limit. Otherwise apply its rules to the request."""
@@ -180,6 +213,10 @@ class Metering:
         request.claim.settle(max(0, prompt - cached))
         self._free_place()
         self._tenant.charge(max(0, prompt - charged), self._rate)
+
+
+def _names_in(fleet: Fleet) -> list[str]:
+    return [name for one in fleet.deployments for name in one.catalog.names()]
 
 
 def _status_after(error: BaseException) -> int:

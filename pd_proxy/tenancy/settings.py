@@ -46,7 +46,8 @@ class TenantSettings:
         str,
         None,
         "NAME",
-        "the only models that it can see and use. By default it has all",
+        "the only models that it can see and use, by name or [glob](#models). By default it "
+        "has all",
         guards_access=True,
     )
     max_concurrent: int | None = _TENANT.option(

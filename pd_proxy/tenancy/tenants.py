@@ -1,13 +1,14 @@
 """The tenants of a front door, with what each has used. That outlasts a reload and a restart."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from pd_proxy.tenancy.counts import Counts
 from pd_proxy.tenancy.ledger import Account, Ledger
 from pd_proxy.tenancy.limits import Limits
 from pd_proxy.tenancy.settings import TenantSettings
 from proxy_core.config.flags import defaults_of
+from proxy_core.config.globs import Glob, is_glob
 from proxy_core.config.options import options_of
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.client_keys import DEFAULT_TENANT
@@ -28,6 +29,9 @@ class Tenant:
     def __init__(self, name: str, ledger: Ledger | None, new_limits: NewLimits) -> None:
         self.name = name
         self.settings = _UNLIMITED
+        # Its `models` are of these two kinds.
+        self.exact_models: list[str] = []
+        self.globs: dict[str, Glob] = {}
         self.limits = new_limits(name, self._save)
         self.usage: dict[str, ModelUsage] = {}
         self._ledger = ledger
@@ -39,11 +43,22 @@ class Tenant:
 
     def configure(self, settings: TenantSettings) -> None:
         self.settings = settings
+        self.exact_models = [name for name in settings.models if not is_glob(name)]
+        self.globs = {name: Glob(name) for name in settings.models if is_glob(name)}
         self.limits.configure(settings, clock.now())
 
-    def may_use(self, *names: str) -> bool:
-        """The names are those of one model."""
-        return not self.settings.models or any(name in self.settings.models for name in names)
+    def may_use(self, name: str, model: str) -> bool:
+        """`model` is the engines' own name for what the client calls `name`."""
+        if not self.settings.models or name in self.exact_models or model in self.exact_models:
+            return True
+        # The pattern itself names no model, so no engine may be sent it.
+        return model not in self.globs and any(one.matches(name) for one in self.globs.values())
+
+    def models_among(self, names: Sequence[str]) -> Iterator[str]:
+        """Yield its `models` in their order, with the names that match in place of each glob."""
+        for entry in self.settings.models:
+            glob = self.globs.get(entry)
+            yield from filter(glob.matches, names) if glob else [entry]
 
     def add_usage(self, model: str, counts: Counts) -> None:
         if model not in self.usage and len(self.usage) >= _MOST_MODELS:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from proxy_core.config.globs import is_glob
 from registry.address import Address
 from registry.hosts import Network
 
@@ -119,6 +120,8 @@ def model_alias(text: str) -> tuple[str, str]:
     name, _, model = (part.strip() for part in text.partition("="))
     if not (name and model):
         raise ValueError(f"{text!r} is not NAME=MODEL")
+    if is_glob(model):
+        raise ValueError(f"{text!r} has * or ? in its MODEL, but only NAME may be a glob")
     return name, model
 
 

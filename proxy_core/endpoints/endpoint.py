@@ -99,6 +99,7 @@ class Endpoint:
     # Called whenever it may have become eligible for a model, or ceased to.
     _on_change: Callable[[], None] = lambda: None
     _on_new_ranks: Callable[["Endpoint"], None] = lambda _: None
+    _on_listing: Callable[[frozenset[str]], None] = lambda _: None
 
     def __post_init__(self) -> None:
         self.address = self.spec.address
@@ -257,6 +258,7 @@ class Endpoint:
     def note_models(self, models: list[Card]) -> None:
         self.models = [model for model in models if isinstance(model.get("id"), str)]
         self.model_names = frozenset(model["id"] for model in self.models)
+        self._on_listing(self.model_names)
         self.base_models = list(roots_of(self.models))
         lengths = (model.get("max_model_len") for model in self.models)
         self.max_model_len = max((n for n in lengths if isinstance(n, int)), default=math.inf)

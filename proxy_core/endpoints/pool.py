@@ -20,6 +20,7 @@ from registry.address import Address
 _REASONS_SHOWN = 3
 # Where engines list no models, clients can make up any number of names.
 _MOST_MODELS_REMEMBERED = 64
+_MOST_EVER_LISTED = 4096
 
 
 class Sharer(Protocol):
@@ -45,6 +46,8 @@ class Pool:
         self.endpoints: dict[Address, Endpoint] = {}
         # A reload has taken these out. They serve only requests that would otherwise be lost.
         self.dropped: list[Endpoint] = []
+        # The names that endpoints have listed, even if none does now. The latest comes last.
+        self.ever_listed: dict[str, None] = {}
         self._made: WeakSet[Endpoint] = WeakSet()
         self._nodes_pick_ranks = False
         self._groups: WeakValueDictionary[str, GroupLoad] = WeakValueDictionary()
@@ -92,10 +95,24 @@ class Pool:
     def new_endpoint(self, spec: EndpointSpec, named: bool) -> Endpoint:
         """It is not in the pool until `put_last`."""
         endpoint = Endpoint(
-            self.role, spec, named, self.family, self.deployment, self._forget_answers, self._adopt
+            self.role,
+            spec,
+            named,
+            self.family,
+            self.deployment,
+            self._forget_answers,
+            self._adopt,
+            self._note_listing,
         )
         self._made.add(endpoint)
         return endpoint
+
+    def _note_listing(self, names: frozenset[str]) -> None:
+        for name in names:
+            self.ever_listed.pop(name, None)
+            self.ever_listed[name] = None
+        while len(self.ever_listed) > _MOST_EVER_LISTED:
+            del self.ever_listed[next(iter(self.ever_listed))]
 
     def _adopt(self, endpoint: Endpoint) -> None:
         if self._sharer:

@@ -63,7 +63,7 @@ class Deployment:
 
 async def chosen(name, *deployments):
     """Return the number of the deployment, or the status of the refusal."""
-    fleet = SimpleNamespace(deployments=deployments, in_use=deployments)
+    fleet = SimpleNamespace(deployments=deployments, in_use=deployments, with_globs=[])
     try:
         return deployments.index(await choose(fleet, name, route=None))
     except ProxyError as error:

@@ -94,6 +94,8 @@ def test_the_telemetry_port_implies_no_connector_among_several(read):
         ("max-per-rank: -1", "max-per-rank: "),
         ("port: [1, 2]", "port: it takes a single value"),
         ("alias: {a: b}", "alias: it takes a list"),
+        ("alias: [a=b-*]", "only NAME may be a glob"),
+        ("alias: ['a-*=b?']", "only NAME may be a glob"),
         ("api-key:", "api-key: it has no value"),
         ("allow-network: []", "allow-network: it has no value"),
         ("config: other.yaml", "config: there is no such key"),
