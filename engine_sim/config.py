@@ -24,7 +24,7 @@ class Config:
     # The parser of reasoning and tool calls. If empty, the model does neither. It also decides the
     # chat template, so a prefiller and its decoders must all have one, or all have none.
     parser: str = ""
-    scale_out: bool = False  # whether the engine serves the derender route
+    scale_out: bool = False  # whether the engine serves the render and derender routes
     enable_prompt_token_ids: bool = False  # vLLM's flag of that name, which came with 0.36
     tokens_per_step: int = 1  # above 1, a step makes from one token to this many
     connector: str = "nixl"

@@ -8,6 +8,7 @@ import msgspec
 
 # These faults affect the whole engine, so they are never assigned to a request.
 _OF_THE_ENGINE = ("unhealthy", "lost_announcement", "stuck")
+_PROBES_OF = {"requests": "probes", "render": "render_probes"}
 
 
 class Fault(msgspec.Struct, forbid_unknown_fields=True):
@@ -35,19 +36,19 @@ class Fault(msgspec.Struct, forbid_unknown_fields=True):
     after_events: int | None = None  # counts a stream's events, in place of `after_tokens`
     status: int = 500
     seconds: float = 0.0
-    target: Literal["requests", "idle_requests", "probes", "derender"] = "requests"
+    target: Literal["requests", "idle_requests", "probes", "derender", "render"] = "requests"
 
     def hits(self, target: str) -> bool:
         # A test counts on a limited fault to reach its own requests. A lasting one is a broken
         # engine, which fails a probe too.
-        breaks_probes = self.target == "requests" and self.times < 0
-        return target == self.target or (target == "probes" and breaks_probes)
+        return target == self.target or (self.times < 0 and target == _PROBES_OF.get(self.target))
 
     def __post_init__(self) -> None:
         if self.after_events is not None and self.kind not in ("cut", "hang", "delay"):
             raise ValueError("after_events applies only to cut, hang and delay")
-        if self.target == "derender" and self.kind not in ("refuse", "cut", "hang", "delay"):
-            raise ValueError("the derender route can only refuse, cut, hang or delay")
+        makes_no_tokens = self.target in ("derender", "render")
+        if makes_no_tokens and self.kind not in ("refuse", "cut", "hang", "delay"):
+            raise ValueError(f"the {self.target} route can only refuse, cut, hang or delay")
 
 
 class Script:

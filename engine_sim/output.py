@@ -35,6 +35,10 @@ class Output:
         return self._detokenizer.tokens
 
     @property
+    def text(self) -> str:
+        return self._detokenizer.text
+
+    @property
     def stop_reason(self) -> str | None:
         return self._detokenizer.stopped_by
 

@@ -12,7 +12,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from engine_sim import metrics
-from engine_sim.api import derender, messages, openai, pooling, tokenizer
+from engine_sim.api import derender, messages, openai, pooling, render, tokenizer
 from engine_sim.api.fields import Refusal, Route
 from engine_sim.api.validation import (
     Job,
@@ -54,6 +54,7 @@ class Routes:
         posts: dict[str, Handler] = {route.value: self._generate for route in Route}
         posts |= dict.fromkeys(tokenizer.ANSWERS, self._tokenize)
         posts[derender.PATH] = self._derender
+        posts[render.PATH] = self._render
         if self.config.pooling:
             posts = dict.fromkeys(pooling.PATHS, self._pool)
             posts |= dict.fromkeys(("/tokenize", "/detokenize"), self._tokenize)
@@ -89,6 +90,7 @@ class Routes:
         return {
             **{name: stats[name] for name in (*names, *_PROFILE_COUNTS.values())},
             "probes": stats["probes"],
+            "render_calls": stats["render_calls"],
             "derender_calls": stats["derender_calls"],
             "derender_ids_replayed": stats["derender_ids_replayed"],
             "prompt_tokens_computed": stats["local_compute"],
@@ -104,7 +106,7 @@ class Routes:
 
     def _arrive(self, request: web.Request, obeys_rank: bool) -> tuple[str, str, Rank]:
         """Count a request, and return its id, its kind and the rank that will run it."""
-        request_id = request.headers.get("x-request-id") or uuid.uuid4().hex[:16]
+        request_id = _id_of(request)
         kind = _kind_of(request_id)
         header = request.headers.get("x-data-parallel-rank", "") if obeys_rank else ""
         chosen = read_dp_rank(header, len(self.ranks))
@@ -116,9 +118,10 @@ class Routes:
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         route = Route(request.path)
-        obeys = route is not Route.RESPONSES or VERSIONS[self.config.version].responses_obey_rank
+        version = VERSIONS[self.config.version]
+        obeys = route is not Route.RESPONSES or version.responses_obey_rank
         request_id, kind, rank = self._arrive(request, obeys)
-        await tokenize_ahead(body := read_object(await _json_bytes(request)), route)
+        await tokenize_ahead(body := read_object(await _json_bytes(request)), route, version)
         job = self._accept(body, route, request_id, rank)
         job.tag = request.headers.get("x-sim-tag", "")
         with contextlib.suppress(ValueError):
@@ -190,6 +193,19 @@ class Routes:
             tokenizer.answer(request.path, await _json_bytes(request), self.config)
         )
 
+    async def _render(self, request: web.Request) -> web.Response:
+        request_id, rank = _id_of(request), self.ranks[0]
+        rank.stats_of(is_probe(request_id))["render_calls"] += 1
+        derender.check_scale_out(self.config)
+        body = read_object(await _json_bytes(request))
+        await tokenize_ahead(body, Route.MESSAGES, VERSIONS[self.config.version])
+        job = read_job(body, Route.MESSAGES, request_id, self.config)
+        fault = self.faults.next_for("render_probes" if job.is_probe else "render")
+        if not await _survives(request, fault):
+            return web.Response()
+        await self._tokenize_prompts(job, rank)
+        return json_response(render.answer(job, body))
+
     async def _derender(self, request: web.Request) -> web.Response:
         stats = self.ranks[0].stats
         stats["derender_calls"] += 1
@@ -241,6 +257,10 @@ class Routes:
         return web.Response(status=204)
 
 
+def _id_of(request: web.Request) -> str:
+    return request.headers.get("x-request-id") or uuid.uuid4().hex[:16]
+
+
 def _kind_of(request_id: str) -> str:
     """All kinds run alike. Only the statistics and the faults tell them apart."""
     if is_probe(request_id):
@@ -281,7 +301,8 @@ async def _vllm_errors(request: web.Request, handler: Handler) -> web.StreamResp
         return await handler(request)
     except Refusal as refusal:
         # vLLM checks the schema before a route runs, so a schema error always has OpenAI's shape.
-        anthropic = request.path.startswith(Route.MESSAGES.value) and not refusal.is_schema_error
+        is_messages = request.path.startswith(Route.MESSAGES.value) and request.path != render.PATH
+        anthropic = is_messages and not refusal.is_schema_error
         body = messages.error_body(refusal) if anthropic else refusal.body
         return json_response(body, refusal.status)
     except web.HTTPException as error:

@@ -177,12 +177,13 @@ def _add_reply_flags(group: argparse._ArgumentGroup) -> None:
     group.add_argument(
         "--enable-scale-out",
         action="store_true",
-        help="serve /v1/chat/completions/derender, as vLLM does with the same flag",
+        help="serve /v1/messages/render and /v1/chat/completions/derender, as vLLM does with the "
+        "same flag",
     )
     group.add_argument(
         "--enable-prompt-token-ids",
         action="store_true",
-        help="obey a chat's token ids with every connector, as vLLM 0.36 does with the same flag",
+        help="obey a request's token ids with any connector, as vLLM 0.36 does with the same flag",
     )
     most = "most tokens in one step and one event, as under speculative decoding"
     add("--tokens-per-step", count, "1", "N", most)

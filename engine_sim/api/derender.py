@@ -75,10 +75,14 @@ class Call(msgspec.Struct):
         return self.stream_state
 
 
-def read_call(data: bytes, config: Config) -> Call:
+def check_scale_out(config: Config) -> None:
     if not config.scale_out:
         message = "Scale-out endpoints are disabled. Restart vllm serve with --enable-scale-out"
         raise Refusal(f"{message} to enable them.", status=403, kind="PermissionDeniedError")
+
+
+def read_call(data: bytes, config: Config) -> Call:
+    check_scale_out(config)
     body = read_object(data)
     try:
         call = msgspec.convert(body, Call, strict=False)

@@ -23,7 +23,7 @@ class Messages(Shape):
     def __init__(self, job: Job, outputs: list[Output]) -> None:
         super().__init__(job, outputs)
         [self._output] = outputs
-        self._blocks = Blocks()
+        self._blocks = Blocks(holds_text=job.version.serves_agents)
         self._has_started = False
 
     def whole(self, kv_params: Json | None) -> Json:
@@ -59,13 +59,16 @@ class Messages(Shape):
     def _stop(self, blocks: list[Block]) -> Json:
         if self._job.cut_short_by:
             return nulls("stop_reason", "stop_sequence")
+        calls, stop = [block for block in blocks if block.call_id], self._output.stop_reason
         if self._output.finish_reason == "length":
             reason = "max_tokens"
-        elif self._output.stop_reason:
+        elif calls and self._job.version.serves_agents and _arguments(calls[-1].text) is not None:
+            reason, stop = "tool_use", None
+        elif stop:
             reason = "stop_sequence"
         else:
-            reason = "tool_use" if any(block.call_id for block in blocks) else "end_turn"
-        return {"stop_reason": reason, "stop_sequence": self._output.stop_reason}
+            reason = "tool_use" if calls else "end_turn"
+        return {"stop_reason": reason, "stop_sequence": stop}
 
     def _usage(self) -> Json:
         return {
@@ -106,13 +109,18 @@ def _block_event(name: str, block: Block, **fields: object) -> bytes:
 
 def _block(block: Block, text: str) -> Json:
     if block.kind == "call":
-        try:
-            arguments = json.loads(text)
-        except ValueError:
-            arguments = {}
+        arguments = _arguments(text) or {}
         return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
     name = _DELTAS[block.kind][1]
     return {"type": name, name: text}
+
+
+def _arguments(text: str) -> object:
+    """Return a call's arguments, or None if they are not whole."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return None
 
 
 def _whole_block(block: Block) -> Json:

@@ -6,11 +6,13 @@ from engine_sim.api import validation
 from engine_sim.api.features import read_features
 from engine_sim.api.fields import Route
 from engine_sim.api.shapes import Json
+from engine_sim.api.versions import VERSIONS
 from engine_sim.config import Config
 from engine_sim.language import detokenize
 
 
 def _prompt(body: Json, route: Route, config: Config) -> list[int]:
+    body = validation.converted(body, route, VERSIONS[config.version])
     return validation.read_prompts(body, route, read_features(body, route, config.parser))[0]
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from engine_sim import template
+from engine_sim.api import messages_request, responses_echo, responses_input, responses_tools
 from engine_sim.api.context import asked_limit, check_limit, truncated
 from engine_sim.api.features import Features, read_features
 from engine_sim.api.fields import Refusal, Route, field, schema_error
@@ -44,6 +45,8 @@ class Job:
     kv_params: dict[str, Any]
     cache_salt: str
     echoed: dict[str, Any]  # the request's fields that /v1/responses repeats in its reply
+    callees: dict[str, responses_tools.Callee]  # its tools, by the names that the model calls
+    shows_messages: bool  # whether it lists the tokens of the prompt and the output
     has_ids: bool  # whether the prompts came as token ids
     weights_version: int
     is_probe: bool  # whether a proxy sent it to learn about the engine
@@ -95,13 +98,15 @@ def read_job(body: dict[str, Any], route: Route, request_id: str, config: Config
         _read_messages_salt(body, version) if route is Route.MESSAGES else read_salt(body, version)
     )
     model = check_model(body, config)
-    if route is Route.RESPONSES and version.hoists_tools:
-        body = _with_tools_hoisted(body)
-    features = read_features(body, route, config.parser)
-    prompts = read_prompts(body, route, features)
+    is_response = route is Route.RESPONSES
+    if is_response and version.hoists_tools:
+        body = responses_tools.hoisted(body)
+    as_chat = converted(body, route, version)
+    features = read_features(as_chat, route, config.parser)
+    prompts = read_prompts(as_chat, route, features)
     kv_params = field(body, "kv_transfer_params", dict, {})
-    chat_ids = route is Route.CHAT and _takes_chat_ids(config) and kv_params.get("prompt_token_ids")
-    if chat_ids:
+    takes_ids = route is not Route.COMPLETIONS and _takes_chat_ids(config)
+    if chat_ids := takes_ids and kv_params.get("prompt_token_ids"):
         prompts = read_prompt_list({"prompt": chat_ids})
     else:
         prompts = truncated(prompts, body, route, version, config.max_model_len)
@@ -123,6 +128,7 @@ def read_job(body: dict[str, Any], route: Route, request_id: str, config: Config
     if least > limit:
         raise Refusal(f"min_tokens must be less than or equal to max_tokens={limit}, got {least}.")
     include_usage = field(stream_options, "include_usage", bool, False)
+    is_agents_response = is_response and version.serves_agents
     return Job(
         id=_reply_id(body, route, request_id),
         created=int(time.time()),
@@ -143,13 +149,24 @@ def read_job(body: dict[str, Any], route: Route, request_id: str, config: Config
         return_token_ids=field(body, "return_token_ids", bool, False),
         kv_params=kv_params,
         cache_salt=salt,
-        echoed={name: body[name] for name in ("metadata", "tools") if body.get(name) is not None},
+        echoed=responses_echo.echoed(body, version) if is_response else {},
+        callees=responses_tools.callees(body, version) if is_agents_response else {},
+        shows_messages=is_agents_response and field(body, "enable_response_messages", bool, False),
         has_ids=bool(chat_ids) or body.get("prompt") in (prompts, prompts[0]),
         weights_version=config.weights_version,
         is_probe=is_probe(request_id),
         priority=field(body, "priority", int, 0),
         seed=None if body.get("seed") is None else field(body, "seed", int, 0),
     )
+
+
+def converted(body: dict[str, Any], route: Route, version: Version) -> dict[str, Any]:
+    """Restate in a chat's terms what only Messages or Responses can say."""
+    if version.serves_agents and route is Route.MESSAGES:
+        return messages_request.in_chat_terms(body)
+    if version.serves_agents and route is Route.RESPONSES:
+        return responses_input.with_roles(responses_tools.as_functions(body, version), version)
+    return body
 
 
 def is_probe(request_id: str) -> bool:
@@ -205,9 +222,10 @@ def read_prompts(body: dict[str, Any], route: Route, features: Features) -> list
     return [template.render(_turns(body, route), features.thinking, features.tools)]
 
 
-async def tokenize_ahead(body: dict[str, Any], route: Route) -> None:
+async def tokenize_ahead(body: dict[str, Any], route: Route, version: Version) -> None:
     """vLLM tokenizes in a thread. So that a long prompt stalls no stream, we do it in pieces."""
     with contextlib.suppress(Refusal):
+        body = converted(body, route, version)
         text = body.get("prompt") if route is Route.COMPLETIONS else _turns(body, route)
         for number, _ in enumerate(token_spans(text) if isinstance(text, str) else ()):
             if number:
@@ -284,20 +302,6 @@ def _takes_chat_ids(config: Config) -> bool:
     version = VERSIONS[config.version]
     needs_flag = config.connector in version.chat_ids_need_a_flag_with
     return version.takes_chat_ids and (config.enable_prompt_token_ids or not needs_flag)
-
-
-def _with_tools_hoisted(body: dict[str, Any]) -> dict[str, Any]:
-    """Move the tools that `additional_tools` items declare from `input` to `tools`."""
-    if not isinstance(body.get("input"), list):
-        return body
-    items, tools = [], list(field(body, "tools", list, []))
-    for item in body["input"]:
-        match item:
-            case {"type": "additional_tools", "tools": list(more)}:
-                tools += more
-            case _:
-                items.append(item)
-    return body | {"input": items, "tools": tools or body.get("tools")}
 
 
 def _is_token_list(value: object) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 @dataclass(frozen=True)
 class Version:
     reasoning_field: str = "reasoning"
-    takes_chat_ids: bool = True  # whether a chat obeys `kv_transfer_params.prompt_token_ids`
+    takes_chat_ids: bool = True  # whether it obeys `kv_transfer_params.prompt_token_ids`
     # The connectors with which it does so only under `--enable-prompt-token-ids`.
     chat_ids_need_a_flag_with: tuple[str, ...] = ()
     salts_messages: bool = True  # whether /v1/messages knows `cache_salt`
@@ -17,6 +17,11 @@ class Version:
     checks_lease: bool = False  # whether NIXL reports its lease, and refuses to read after it
     responses_have_min_tokens: bool = False
     hoists_tools: bool = False  # whether /v1/responses reads `additional_tools` items in `input`
+    # Whether /v1/messages and /v1/responses know what coding agents send, as they do from 0.32.
+    serves_agents: bool = True
+    has_all_custom_tools: bool = False  # whether they may have a grammar, or be in a namespace
+    has_agent_messages: bool = False  # whether /v1/responses takes `agent_message` items
+    marks_incomplete: bool = False  # whether the limit shows in the last item and event's name
     responses_obey_rank: bool = False  # whether /v1/responses reads `X-data-parallel-rank`
     missing_routes: tuple[str, ...] = ()
     unknown_fields: tuple[str, ...] = ()  # fields of later versions, which its replies lack
@@ -39,7 +44,8 @@ _V26 = Version(
     limits_salt=False,
     reserves_output=True,
     counts_late_reads=False,
-    missing_routes=("/v1/chat/completions/derender",),
+    serves_agents=False,
+    missing_routes=("/v1/chat/completions/derender", "/v1/messages/render"),
     unknown_fields=("completion_tokens_details",),
     endings_of_calls=("stop", "length"),
 )
@@ -55,6 +61,7 @@ _V35 = Version(
     responses_obey_rank=True,
     checks_lease=True,
     hoists_tools=True,
+    marks_incomplete=True,
     streams_kv_params=True,
     has_weight_versions=True,
     derenders_stop_token=False,
@@ -78,5 +85,7 @@ VERSIONS = {
         _V35,
         chat_ids_need_a_flag_with=("none", "offloading", "offloading-p2p", "lmcache"),
         responses_have_min_tokens=True,
+        has_all_custom_tools=True,
+        has_agent_messages=True,
     ),
 }

@@ -15,6 +15,7 @@ class Variant(NamedTuple):
     trims_reasoning: bool = False
     buffers_calls: bool = False
     reads_prompt: bool = True
+    shows_text_after_calls: bool = False
 
 
 PARSERS = {
@@ -22,6 +23,7 @@ PARSERS = {
     "trimming": Variant(trims_reasoning=True),
     "buffering": Variant(buffers_calls=True),
     "harmony": Variant(reads_prompt=False),
+    "interleaving": Variant(shows_text_after_calls=True),
 }
 
 
@@ -41,7 +43,8 @@ class Parser:
             if variant.follows_ids and not whole
             else ByText(phase, variant.trims_reasoning, needs_a_mark)
         )
-        self._calls = Calls(variant.buffers_calls or whole) if features.tools else None
+        calls = Calls(variant.buffers_calls or whole, variant.shows_text_after_calls)
+        self._calls = calls if features.tools else None
         self._whole = whole
         self._shows_reasoning = features.shows_reasoning
         # A parser that follows ids counts only after an opening mark in this request's own output.

@@ -14,11 +14,13 @@ _NAME = re.compile(r'"name": "([^"]*)"')
 class Calls:
     """Separates calls from content. It never looks at the prompt, so it starts outside a call.
 
-    Text that follows a call is dropped. With `buffers`, a call is shown only at its closing mark.
+    With `buffers`, a call is shown only at its closing mark. Text that follows a call is dropped,
+    unless `shows_later_text`.
     """
 
-    def __init__(self, buffers: bool) -> None:
+    def __init__(self, buffers: bool, shows_later_text: bool) -> None:
         self._buffers = buffers
+        self._shows_later_text = shows_later_text
         self._text = ""
         self._is_inside = False
         self._index = -1
@@ -34,7 +36,7 @@ class Calls:
         while True:
             if not self._is_inside:
                 before, self._is_inside, self._text = split_at(self._text, _OPEN, finished)
-                content += before if self._index < 0 else ""
+                content += before if self._index < 0 or self._shows_later_text else ""
                 if not self._is_inside:
                     return content, pieces
                 self._index, self._arguments_shown = self._index + 1, None

@@ -17,12 +17,12 @@ THINKING = {
 
 
 def shape(value, order=list):
-    """Field names and kinds of value. A response's echo of the request's tools is left out."""
+    """Field names and kinds of value. A response's echo of the request is left out."""
     if isinstance(value, dict):
         fields = (
             (name, item if name == "type" else shape(item, order))
             for name, item in value.items()
-            if name != "tools"
+            if name != "tools" and not (name == "reasoning" and value.get("object") == "response")
         )
         return tuple(order(fields))
     if isinstance(value, list):

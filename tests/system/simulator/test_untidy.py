@@ -200,7 +200,8 @@ async def test_responses_echo_what_the_client_chose(rig):
     chosen = {"metadata": {"status": "cancelled"}, "tools": [{"type": "function", "name": "f"}]}
     client = (await rig.sim("decode")).client
     reply = (await client.post(question(RESPONSES, "a") | chosen, RESPONSES)).json
-    assert {name: reply[name] for name in chosen} == chosen
+    assert reply["metadata"] == chosen["metadata"]
+    assert reply["tools"][0].items() >= chosen["tools"][0].items()
 
 
 @pytest.mark.parametrize("tokens", [0, 2])
