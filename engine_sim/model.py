@@ -4,7 +4,7 @@ import zlib
 
 from engine_sim import language, template
 from engine_sim.phrases import Grammar, Phrases, Tokens
-from engine_sim.vocabulary import END_OF_TEXT, END_THINK, THINK, TURN
+from engine_sim.vocabulary import CALL, END_OF_TEXT, END_THINK, THINK, TURN
 
 
 class Model:
@@ -53,8 +53,9 @@ class Model:
         if END_THINK in prompt[start:]:
             start = prompt.index(END_THINK, start) + 1
             self._script = self._answer(has_reasoned=prompt[start - 2] != THINK)
-            # A grammar knows nothing of the prompt, so it starts at its root.
-            if self._grammar:
+            # A grammar knows nothing of the prompt, so it starts at its root. One that allows
+            # text has no effect until a call begins.
+            if self._grammar and (not self._grammar.allows_text or CALL in prompt[start:]):
                 return
         else:
             self._script = self._reasoning_and_answer()

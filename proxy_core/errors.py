@@ -98,6 +98,7 @@ class Reason(Enum):
     DISPLACED = "a request of a higher priority has taken its slot"
     OTHER_DECODER = "another decoder suits it better"
     NO_PREFILLER = "its decoder must prefill for itself"
+    OWN_ROUTE = "its decoder cannot serve it as a chat"
 
 
 class StartOver(ProxyError):

@@ -179,6 +179,15 @@ class OldestRequest(Struct):
     door: str | UnsetType = UNSET  # the name of that other front door
 
 
+class RouteResume(Struct):
+    """Whether the streams of one route can be resumed, and so pre-empted and moved."""
+
+    route: str
+    can_resume: bool | None  # None until a request or a check has had the engines asked
+    problem: str = ""
+    cure: str = ""
+
+
 class DeploymentStatus(Struct, kw_only=True):
     """One deployment. Its members are in the proxy's own list, under its name."""
 
@@ -192,6 +201,7 @@ class DeploymentStatus(Struct, kw_only=True):
     in_flight: int = 0
     oldest_request: OldestRequest | None = None
     findings: list[Finding] = []
+    resume: list[RouteResume] = []
     local_prefills: dict[str, int] = {}
     waiting: Waiting = field(default_factory=Waiting)
     recovery: Recovery = field(default_factory=Recovery)
@@ -212,6 +222,7 @@ class DeploymentCheck(Struct):
     requests: int  # how many it sent
     kv_moved: int  # how many of those were seen to move their KV
     findings: list[Finding]
+    resume: list[RouteResume] = []
 
 
 class ModelUsage(Struct):

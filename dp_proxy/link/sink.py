@@ -9,7 +9,7 @@ from proxy_core.http.messages import TOKENS, Head, Headers, Reply, header
 from proxy_core.link import records
 from proxy_core.link.outbox import Outbox
 from proxy_core.link.window import SendWindow
-from proxy_core.relay.lane import Lane
+from proxy_core.relay.lane import Lane, Rewrite
 from proxy_core.relay.leg import Source
 
 
@@ -29,8 +29,10 @@ class LinkSink:
     def write(self, events: bytes) -> None:
         self.window.write(events)
 
-    def lane(self, sift: Sift, on_notes: Callable[[list[bytes]], None]) -> Lane:
-        """The notes go to the front door."""
+    def lane(
+        self, sift: Sift, on_notes: Callable[[list[bytes]], None], rewrite: Rewrite | None
+    ) -> Lane:
+        """The notes go to the front door, which does any rewriting."""
         self._sift = sift
         return self
 

@@ -24,12 +24,13 @@ Change = tuple[Literal["open", "grow", "close"], Block, str]
 class Blocks:
     """Collects deltas into blocks, and reports each block's opening, new text and closing.
 
-    With `holds_text`, text that arrives while a call is open waits until the call closes.
+    With `holds_text`, text that arrives while a call is open waits until the call closes. With
+    `keeps_empty`, a token that adds nothing to the reasoning is reported too.
     """
 
-    def __init__(self, holds_text: bool = False) -> None:
+    def __init__(self, holds_text: bool = False, keeps_empty: bool = False) -> None:
         self.all: list[Block] = []
-        self._holds_text = holds_text
+        self._holds_text, self._keeps_empty = holds_text, keeps_empty
         self._held = ""
 
     def add(self, delta: Delta | None) -> Iterator[Change]:
@@ -39,7 +40,7 @@ class Blocks:
         if pieces and not pieces[0].id:  # the rest of the open call, which precedes any text
             yield from self._add_calls(pieces[:1])
             pieces = pieces[1:]
-        if delta.reasoning:
+        if delta.reasoning is not None and (delta.reasoning or self._keeps_empty):
             yield from self._extend("reasoning", delta.reasoning)
         if delta.content and self._holds_text and self.all and self.all[-1].kind == "call":
             self._held += delta.content

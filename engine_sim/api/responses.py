@@ -33,7 +33,7 @@ class Responses(Shape):
     def __init__(self, job: Job, outputs: list[Output]) -> None:
         super().__init__(job, outputs)
         [self._output] = outputs
-        self._blocks = Blocks()
+        self._blocks = Blocks(keeps_empty=True)
         self._numbers = itertools.count()
         self._input_shown = ""  # of the open call to a custom tool
 

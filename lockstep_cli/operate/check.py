@@ -74,4 +74,10 @@ def _lines(check: DeploymentCheck) -> list[str]:
     for finding in sorted(check.findings, key=lambda finding: finding.level):
         member = f"{finding.member}: " if finding.member else ""
         lines += [f"  {finding.level}: {member}{finding.problem}", f"    cure: {finding.cure}"]
+    if routes := [one.route for one in check.resume if one.can_resume]:
+        lines.append(f"  Streams can be resumed on {', '.join(routes)}.")
+    for one in check.resume:
+        if one.can_resume is False:
+            problem = f"  Streams cannot be resumed on {one.route}, since {one.problem}."
+            lines += [problem, f"    cure: {one.cure}"]
     return lines

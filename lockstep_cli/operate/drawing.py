@@ -15,6 +15,7 @@ from lockstep_cli.operate.sections import Section, sections_of
 from lockstep_cli.operate.tenants import draw_keys, draw_tenants
 from lockstep_cli.operate.text import counted, duration, printable, some
 from proxy_core.status import (
+    DeploymentStatus,
     DpStatus,
     MemberStatus,
     OldestRequest,
@@ -22,6 +23,7 @@ from proxy_core.status import (
     Percentiles,
     RankStatus,
     Recovery,
+    RouteResume,
 )
 
 # A larger tree would not fit on a screen, so it is folded to the parts that need attention.
@@ -105,9 +107,23 @@ def _lines(notice: Notice) -> Iterator[Text]:
 
 
 def _heading(section: Section) -> Iterator[Text]:
-    if not section.is_named:
-        return
-    one = section.deployment
+    if section.is_named:
+        yield from _deployment(section.deployment)
+    yield from _resume(section.deployment.resume)
+
+
+def _resume(routes: list[RouteResume]) -> Iterator[Text]:
+    if able := [one.route for one in routes if one.can_resume]:
+        yield _figure("resumes", ", ".join(able))
+    by_cure: dict[str, list[str]] = {}
+    for one in routes:
+        if one.can_resume is False:
+            by_cure.setdefault(one.cure, []).append(one.route)
+    for cure, paths in by_cure.items():
+        yield _figure("cannot resume", printable(f"{', '.join(paths)}: {cure}"))
+
+
+def _deployment(one: DeploymentStatus) -> Iterator[Text]:
     state = [("serving", "green")]
     if one.paused:
         state = [("paused", "blue")]

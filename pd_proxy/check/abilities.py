@@ -9,7 +9,7 @@ from pd_proxy.report.findings import WARNING
 from proxy_core.api import EMBED_V2, MESSAGES
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.family.probes import Ability
-from proxy_core.status import Finding
+from proxy_core.status import Finding, RouteResume
 
 _NAMES_SHOWN = 8
 
@@ -59,12 +59,25 @@ async def of_abilities(
         lacking = await _lacking(prefillers or decoders, abilities.counts_cached_tokens)
         problem = "cached tokens are not reported, so usage cannot show them"
         warn(lacking, problem, cures[Ability.CACHED_TOKENS])
-        lacking = await _lacking(generating, abilities.derenders)
+        lacking = await _lacking(
+            generating, functools.partial(abilities.has, ability=Ability.DERENDER)
+        )
         if lacking == generating and not deployment.settings.hold_tool_calls:
             problem = "token ids cannot be derendered, so a cut inside a tool call ends in an error"
             cure = f"{cures[Ability.DERENDER]}, or this proxy with --hold-tool-calls"
             warn(lacking, problem, cure)
     return found
+
+
+async def of_resume(deployment: Deployment, generating: list[Endpoint]) -> list[RouteResume]:
+    """Ask the engines all that the report depends on."""
+    routes, abilities = deployment.resumable_routes, deployment.local.abilities
+    for route in deployment.family.translators:
+        for ability, engines in () if routes.obstacle(route) else routes.needs(route):
+            if ability is not Ability.CHAT_IDS:  # `of_abilities` has asked about that
+                asked = [one for one in engines if one in generating]
+                await asyncio.gather(*(abilities.has(one, ability) for one in asked))
+    return routes.report() if generating else []
 
 
 async def _store_ignores_salt(deployment: Deployment, decoders: list[Endpoint]) -> bool:

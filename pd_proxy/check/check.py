@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Iterator
 
-from pd_proxy.check.abilities import of_abilities
+from pd_proxy.check.abilities import of_abilities, of_resume
 from pd_proxy.check.trial import Result, Trial, does_pooling, try_pair
 from pd_proxy.fleet.deployment import Deployment
 from pd_proxy.fleet.state import NODES_COUNTERS_LAG
@@ -71,9 +71,9 @@ class _Check:
         )
         found += await of_abilities(deployment, generating, pooling)
         moved = sum(trial.result is Result.MOVED for trial in self._trials)
-        return DeploymentCheck(
-            deployment.name, len(self._trials) + len(self._pooling), moved, found
-        )
+        requests = len(self._trials) + len(self._pooling)
+        resume = await of_resume(deployment, generating)
+        return DeploymentCheck(deployment.name, requests, moved, found, resume)
 
     async def _try_model(self, model: str) -> None:
         deployment = self._deployment

@@ -6,8 +6,8 @@ The prefiller returns KV parameters, and the decoder pulls with them.
 from pd_proxy.connectors.base import HandoffFacts
 from pd_proxy.connectors.vllm import VllmConnector
 from proxy_core.http.patch import Patch
-from proxy_core.vllm.probes import is_older_than
 from proxy_core.vllm.requests import KvParams, kv_params_of, reported_lease
+from proxy_core.vllm.versions import is_older_than
 
 _ASK_FOR_PARAMS = {
     "do_remote_decode": True,

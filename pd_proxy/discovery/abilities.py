@@ -31,7 +31,7 @@ ShareFinding = Callable[[Hashable, float, Callable[[], Awaitable[Any]]], Awaitab
 
 
 class _Question(NamedTuple):
-    answer: asyncio.Task[Any]  # None if the engine has given none
+    answer: asyncio.Future[Any]  # None if the engine has given none
     asked_at: float
 
 
@@ -47,17 +47,33 @@ class Abilities:
 
     async def takes_chat_ids(self, endpoint: Endpoint) -> bool | None:
         """Say whether a chat can be given its prompt as token ids. None if it has not said yet."""
-        if self._known(endpoint, Ability.CHAT_IDS):
-            return True
+        if (known := self._known(endpoint, Ability.CHAT_IDS)) is not None:
+            return bool(known)
         probes = endpoint.family.probes
         by_version = all(probes.may_take_chat_ids(one.version) for one in endpoint.builds)
         if not self._may_ask:
             return by_version
         return await self._of_ranks(endpoint, Ability.CHAT_IDS, probes.takes_chat_ids, by_version)
 
-    def may_take_chat_ids(self, endpoint: Endpoint) -> bool:
+    async def has(self, endpoint: Endpoint, ability: Ability) -> bool | None:
+        """Ask about an ability that the family's `has` can tell. None if it has not said yet."""
+        if (known := self._known(endpoint, ability)) is not None:
+            return bool(known)
+        test = functools.partial(endpoint.family.probes.has, ability=ability)
+        return await self._of_ranks(endpoint, ability, test)
+
+    def may_have(self, endpoint: Endpoint, ability: Ability) -> bool:
         """Go by what we know, and ask nothing."""
-        return self._known(endpoint, Ability.CHAT_IDS) is not False
+        return self._known(endpoint, ability) is not False
+
+    def is_known_to_have(self, endpoint: Endpoint, ability: Ability) -> bool:
+        return self._known(endpoint, ability) is True
+
+    def note_lack(self, endpoint: Endpoint, ability: Ability) -> None:
+        """A request has shown that, whatever the engine said when it was asked."""
+        (answer := asyncio.get_running_loop().create_future()).set_result(False)
+        asked = self._asked.setdefault(endpoint.lifecycle.epoch, {})
+        asked[ability, endpoint.builds] = _Question(answer, clock.now())
 
     def is_known_to_keep_salt(self, endpoint: Endpoint, route: Route) -> bool:
         """This asks nothing, and so is much cheaper than `keeps_salt`."""
@@ -79,9 +95,6 @@ class Abilities:
         ours = await self._find_once(one, TOKENIZE, lambda: self._render_sample(one))
         theirs = await self._find_once(other, TOKENIZE, lambda: self._render_sample(other))
         return bool(ours and theirs and ours != theirs)
-
-    async def derenders(self, endpoint: Endpoint) -> bool | None:
-        return await self._of_ranks(endpoint, Ability.DERENDER, endpoint.family.probes.derenders)
 
     async def counts_cached_tokens(self, endpoint: Endpoint) -> bool | None:
         test = endpoint.family.probes.counts_cached_tokens

@@ -61,6 +61,7 @@ class Deployment:
             self._priorities,
             self.needs_prefillers,
         )
+        self.resumable_routes = self.dispatcher.handoffs.renderer.routes
 
     def estimate_tokens(self, prompt: Prompt) -> int:
         return self.local.token_rates.tokens(prompt)

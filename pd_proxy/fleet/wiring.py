@@ -4,9 +4,11 @@ from pd_proxy.admission.priorities import Priorities
 from pd_proxy.config.settings import Settings
 from pd_proxy.connectors.base import Connector, HandoffMode
 from pd_proxy.discovery.catalog import Catalog
+from pd_proxy.discovery.resumable import ResumableRoutes
 from pd_proxy.fleet.state import DeploymentState
 from pd_proxy.kv.lease_watch import LeaseRules
 from pd_proxy.request.attempt import Attempter
+from pd_proxy.request.client_stream import StreamRules
 from pd_proxy.request.decode import DecodeParts
 from pd_proxy.request.dispatch import Dispatcher
 from pd_proxy.request.generation import GenerationParts
@@ -17,6 +19,7 @@ from pd_proxy.request.overtaking import Overtaking
 from pd_proxy.request.prefill import PrefillParts
 from pd_proxy.request.prompt_ids import PromptIdRules
 from pd_proxy.request.recovery import Recovery
+from pd_proxy.request.rendering import Renderer
 from pd_proxy.request.reserving import Reserver
 from pd_proxy.request.retry_policy import RetryLimits
 from pd_proxy.request.suspension import SuspensionParts
@@ -73,7 +76,30 @@ def wire(
     )
     is_reordered = settings.decoder_first and connector.mode is HandoffMode.PREFILL_FIRST
     mode = HandoffMode.TOGETHER if is_reordered else connector.mode
+    stream_rules = StreamRules(
+        may_resume=settings.max_resumes > 0 or settings.preempt,
+        holds_tool_calls=settings.hold_tool_calls,
+        max_call_size=settings.max_reply_size,
+    )
+    prompt_ids = PromptIdRules(
+        settings.tokenize_once_from, settings.max_body_size, settings.max_reply_size
+    )
+    renderer = Renderer(
+        routes=ResumableRoutes(
+            family=shared.family,
+            connector=connector,
+            mode=mode,
+            prefillers=summed.prefillers.pool,
+            decoders=summed.decoders.pool,
+            abilities=local.abilities,
+            may_resume=stream_rules.may_resume,
+        ),
+        abilities=local.abilities,
+        upstream=local.upstream,
+        rules=prompt_ids,
+    )
     handoffs = HandoffChooser(
+        renderer=renderer,
         handoff=HandoffParts(
             connector=connector,
             mode=mode,
@@ -99,9 +125,7 @@ def wire(
             kv_flow=local.kv_flow,
             abilities=local.abilities,
             bootstraps=local.bootstraps,
-            prompt_ids=PromptIdRules(
-                settings.tokenize_once_from, settings.max_body_size, settings.max_reply_size
-            ),
+            prompt_ids=prompt_ids,
             spacing=local.resume_spacing,
             timeout=settings.prefill_timeout,
         ),
@@ -158,8 +182,7 @@ def wire(
         suspension=SuspensionParts(
             reserver=reserver, tokenizers=tokenizers, spacing=local.resume_spacing
         ),
-        may_resume=settings.max_resumes > 0 or settings.preempt,
-        max_call_size=settings.max_reply_size if settings.hold_tool_calls else 0,
+        stream_rules=stream_rules,
     )
     return Dispatcher(
         family=shared.family,

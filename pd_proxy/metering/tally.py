@@ -23,7 +23,7 @@ def has_counted_prompt(request: RequestContext) -> bool:
 
 def tally(request: RequestContext, said: Usage, is_whole: bool) -> Counts:
     """`said` is the usage in the reply, as far as that has come."""
-    route, prompt, cached, made = request.route, 0, None, None
+    route, prompt, cached, made = request.prompt.route, 0, None, None
     # Until its end, a stream gives the usage of one prompt at a time.
     if said and (is_whole or request.sequences.prompts == 1):
         prompt, cached = route.prompt_tokens(said), route.cached_tokens(said)

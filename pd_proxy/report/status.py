@@ -98,6 +98,7 @@ def _deployment(deployment: Deployment) -> DeploymentStatus:
         in_flight=len(state.local.open_requests),
         oldest_request=state.local.open_requests.oldest(clock.now()),
         findings=findings_of(deployment, clock.now()),
+        resume=deployment.resumable_routes.report(),
         local_prefills=_local_prefills([state]),
         waiting=_waiting([state]),
         recovery=_recovery([state]),

@@ -61,7 +61,7 @@ class Attempter:
             with reservation, occupancy.on(reservation) if occupancy else _KEEPS_ITS_SLOT:
                 if request.has_streamed and client.transcript:
                     await self.spacing.before_an_attempt(client.transcript.bytes_of_prompt_ids)
-                decode = Decode(self.decoding, assignment, client)
+                decode = Decode(self.decoding, assignment, client, occupancy)
                 with decode, await self.handoffs.choose(assignment, decode, spare) as handoff:
                     # 2. Prefill. Some connectors only prepare it, and run it beside the decode.
                     patch = await handoff.prefill()
@@ -77,8 +77,6 @@ class Attempter:
                         with attributed_to(decode.rank), await decode.open(patch, handoff.lease):
                             del patch  # it may hold the prompt's token ids
                             request.note_decode_sent()
-                            if occupancy:
-                                occupancy.note_sent()
                             output = await handoff.first_output()
                             await decode.accept(output, handoff.lease)
                             await handoff.settle(output)
@@ -114,7 +112,8 @@ class Attempter:
         except BaseException:
             reservation.release()
             raise
-        usage = PromptUsage(prompt, tokens, reservation, None if is_resume else self.token_rates)
+        rates = None if is_resume else self.token_rates
+        usage = PromptUsage(request.route, prompt, tokens, reservation, rates)
         return Assignment(request, exchange, reservation, build, placement, usage)
 
     def _check_room(self, assignment: Assignment, spare: SpareKv) -> None:

@@ -1,8 +1,11 @@
 """The one stream that a client sees, which several decode legs may feed in turn."""
 
+from typing import NamedTuple
+
 from pd_proxy.filters.base import Filter, filtered
 from pd_proxy.filters.call_buffer import CallBuffer
 from pd_proxy.filters.withholding import Withholding
+from pd_proxy.filters.writing import Writing
 from pd_proxy.request.context import RequestContext
 from pd_proxy.request.filters import filters_for
 from pd_proxy.request.leg_relay import LegRelay
@@ -13,10 +16,20 @@ from pd_proxy.resume.tokenizer import Tokenizer
 from pd_proxy.resume.transcript import Transcript
 from proxy_core.api.events import Ending, Event
 from proxy_core.errors import ProxyError
+from proxy_core.family.requests import Grammar
+from proxy_core.family.translation import Writer
 from proxy_core.http.field_values import is_true
 from proxy_core.observe.timeline import Decision
 from proxy_core.relay.stream import Stream
 from registry.messages import Build
+
+
+class StreamRules(NamedTuple):
+    """The settings that concern a client's stream."""
+
+    may_resume: bool = False
+    holds_tool_calls: bool = False  # all of them, until they are whole
+    max_call_size: int = 0
 
 
 class ClientStream:
@@ -27,13 +40,24 @@ class ClientStream:
     _resumption: Resumption | None = None
     _filters: list[Filter]  # from the first output on
 
-    def __init__(self, request: RequestContext, is_resumable: bool, max_call_size: int) -> None:
-        """Unless `max_call_size` is 0, tool calls are kept back until they are whole."""
-        self._request, self._max_call_size = request, max_call_size
+    def __init__(self, request: RequestContext, rules: StreamRules) -> None:
+        self._request, self._rules = request, rules
         self._withholding = Withholding()
-        if is_resumable:
-            keeps_ids = is_true(request.body, request.family.requests.RETURN_TOKEN_IDS)
-            self.transcript = Transcript(request.family.readers[request.route], keeps_ids)
+        self.follow_route(None)
+
+    def follow_route(self, writer: Writer | None) -> None:
+        """Get ready for the request's route, before any output. A `writer` makes it a chat."""
+        request, family = self._request, self._request.family
+        self._writer, self.transcript = writer, None
+        may_resume = self._rules.may_resume and request.is_streamed and request.sequences.is_one
+        if writer or (may_resume and family.resumes.is_resumable(request.route, request.body)):
+            keeps_ids = is_true(request.body, family.requests.RETURN_TOKEN_IDS)
+            self.transcript = Transcript(family.readers[request.route], keeps_ids)
+
+    @property
+    def may_be_resumed(self) -> bool:
+        translation = self._request.translation
+        return bool(self.transcript or (translation and translation.chat_fields))
 
     @property
     def takes_notes_from_node(self) -> bool:
@@ -48,7 +72,9 @@ class ClientStream:
         if self.transcript and not self.takes_notes_from_node:
             stream.leg.sift_here()
         request.begin_relay(build)
-        self.leg = LegRelay(request, stream, self._filters, self.transcript, self._withholding)
+        self.leg = LegRelay(
+            request, stream, self._filters, self.transcript, self._withholding, self._writer
+        )
         try:
             ending = await self.leg.run(self._resumption)
         except ProxyError:
@@ -79,9 +105,16 @@ class ClientStream:
             self.transcript = None
         request, transcript = self._request, self.transcript
         request.work.keep(transcript)
-        buffers_calls = self._max_call_size and transcript and request.route.has_parsers
-        call_buffer = CallBuffer(self._max_call_size) if buffers_calls else None
-        self._filters = filters_for(request, self._withholding, call_buffer, transcript, usage)
+        holds_calls, writing = self._rules.holds_tool_calls, None
+        if self._writer:
+            writing = Writing(self._writer, request.family.readers[request.prompt.route])
+            # A call that a grammar constrains can be resumed only from before its start.
+            holds_calls |= request.family.resumes.grammar_of(request.body) is not Grammar.NOTHING
+        holds_calls = bool(holds_calls and transcript and request.route.has_parsers)
+        call_buffer = CallBuffer(self._rules.max_call_size) if holds_calls else None
+        self._filters = filters_for(
+            request, self._withholding, call_buffer, transcript, writing, usage
+        )
 
 
 def why_not_resumable(request: RequestContext) -> str:
@@ -90,5 +123,7 @@ def why_not_resumable(request: RequestContext) -> str:
         return "--max-resumes is 0"
     if not request.sequences.is_one:
         return "it has several sequences"
+    if request.translation and request.route is request.prompt.route:
+        return request.translation.why_not
     why = request.family.resumes.why_not_resumable(request.route, request.body)
     return why or "its decoder sent no token ids"

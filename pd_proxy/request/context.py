@@ -8,6 +8,7 @@ from pd_proxy.admission.gate import Passage
 from pd_proxy.filters.base import Filter
 from pd_proxy.filters.keep_alive import KeepAlive
 from pd_proxy.request.history import History
+from pd_proxy.request.translation import Translation
 from pd_proxy.request.work import Work
 from pd_proxy.scheduling.matching import Constraints
 from pd_proxy.splitting.bond import Bond
@@ -68,6 +69,7 @@ class RequestContext:
     constraints: Constraints  # on the engines of its next attempt
     history: History
     work: Work
+    translation: Translation | None = None  # on a route whose streams can run as chats
 
     # If this is a part.
     _whole: "RequestContext | None" = None
@@ -88,10 +90,16 @@ class RequestContext:
         self.exchange, self.body, self.prompt = exchange, body, Prompt(self.route, body)
 
     def change(self, exchange: Exchange) -> None:
-        """From now on, engines get this in place of what the client sent."""
-        self.exchange = exchange
-        if exchange.body is not self.body:
-            self.body, self.prompt = exchange.body, Prompt(self.route, exchange.body)
+        """From now on, engines get this in place of what the client sent.
+
+        Its `prompt` stays on the client's route, since a chat in its place has only token ids.
+        """
+        self.exchange, self.route, self.body = exchange, exchange.route, exchange.body
+        if self.route is self.prompt.route and self.body is not self.prompt.body:
+            self.prompt = Prompt(self.route, self.body)
+
+    def translate_by(self, translation: Translation | None) -> None:
+        self.translation = translation
 
     def name_model(self, name: str) -> None:
         """The client has named none."""

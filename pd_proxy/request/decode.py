@@ -5,22 +5,24 @@ from dataclasses import dataclass
 
 from pd_proxy.connectors.base import Connector
 from pd_proxy.discovery.outliers import OutlierDetector
-from pd_proxy.kv.cache_salts import CacheSalts
+from pd_proxy.kv.cache_salts import CacheSalts, Salt
 from pd_proxy.kv.flow import KvFlow
 from pd_proxy.kv.lease import KvLease
 from pd_proxy.kv.lease_watch import LeaseWatch, Offer
-from pd_proxy.legs.failure import Failure
+from pd_proxy.legs.failure import Failure, attributed_to
 from pd_proxy.legs.headers import build_header, headers_to_reach
 from pd_proxy.legs.silence import SilenceWatch
 from pd_proxy.request.assignment import Assignment
 from pd_proxy.request.client_stream import ClientStream
 from pd_proxy.request.context import Phase
 from pd_proxy.request.filters import filtered_reply
-from pd_proxy.request.validation import StreamValidator, check_reply
+from pd_proxy.request.occupancy import Occupancy
+from pd_proxy.request.validation import StreamValidator, check_prefill, check_reply
 from pd_proxy.scheduling.matching import has_weights
-from proxy_core.api.events import Ending
+from proxy_core.api.events import Ending, Event
 from proxy_core.endpoints.pool import Pool
 from proxy_core.errors import Cause, ProxyError
+from proxy_core.exchange.exchange import Exchange, new_id
 from proxy_core.http import messages as http
 from proxy_core.http.messages import Reply
 from proxy_core.http.patch import Patch
@@ -56,8 +58,16 @@ class Decode:
     # `open` sets these.
     offer: Offer
     _metered: MeteredLeg | None = None
+    _has_computed_ahead = False
 
-    def __init__(self, parts: DecodeParts, assignment: Assignment, client: ClientStream) -> None:
+    def __init__(
+        self,
+        parts: DecodeParts,
+        assignment: Assignment,
+        client: ClientStream,
+        occupancy: Occupancy | None,
+    ) -> None:
+        self._exchange, self._occupancy = assignment.exchange, occupancy
         self.rank, self.client = assignment.reservation.rank, client
         self._parts, self._assignment, self._request = parts, assignment, assignment.request
 
@@ -91,23 +101,49 @@ class Decode:
         message = f"{endpoint.label} is {lifecycle.state}: {lifecycle.reason}"
         raise Failure(ProxyError(503, message, cause=Cause.UNSENT), self.rank)
 
+    @property
+    def can_compute_ahead(self) -> bool:
+        """Whether a second request would find in the rank's cache what a first has computed."""
+        rank, endpoint = self.rank, self.rank.endpoint
+        if rank.cache_tokens == 0 or self._request.history.distrusts_kv:
+            return False
+        may_miss_rank = rank.shares_port and endpoint.ignores_rank_on(self._request.route)
+        return not (may_miss_rank or (endpoint.is_node and not endpoint.lists_ranks))
+
+    async def compute_ahead(self, patch: Patch) -> Event:
+        """Have the decoder compute the prompt in a request for one token, and return its reply."""
+        self.check_rank()
+        parts, request, rank, exchange = self._parts, self._request, self.rank, self._exchange
+        extras, usage = request.family.requests, self._assignment.usage
+        self._note_sending(is_local=True)
+        self._has_computed_ahead = True
+        patch |= extras.one_token_patch(exchange.route, exchange.body) | self._addressed(None)[1]
+        patch |= extras.id_patch(exchange.route, new_id().decode())
+        usage.note_prefill({})
+        request.enter(Phase.DECODE)
+        with attributed_to(rank), await parts.upstream.open(rank, exchange, patch) as leg:
+            leg.set_deadline(parts.first_token_timeout, "sent no token")
+            if self._occupancy:
+                self._occupancy.note_sent()
+            if (reply := await leg.reply()).head.status != 200:
+                raise Failure.of_reply(rank, reply)
+            check_prefill(request, said := leg.reader.whole(reply.body), leg.peer)
+            leg.note_events(1)
+        usage.note_prefill(said.usage)
+        return said
+
+    def send_instead(self, exchange: Exchange) -> None:
+        """The decode leg is to be this request, and not the one that was prefilled."""
+        self._exchange = exchange
+
     async def open(self, patch: Patch, lease: KvLease | None) -> Leg:
         """Send the decode leg, and note that the lease is offered to this decoder."""
         self.check_rank()
         parts, request, rank, now = self._parts, self._request, self.rank, clock.now()
-        exchange, tokens = self._assignment.exchange, self._assignment.usage.tokens
-        extras = request.family.requests
-        salt = parts.salts.of(rank.endpoint, parts.connector, now, lease)
-        if request.history.distrusts_kv:
-            salt = parts.salts.single_use()
-        fields: dict[str, object] = {}
-        if cache_salt := salt.for_request(exchange.body.raw(extras.CACHE_SALT)):
-            fields[extras.CACHE_SALT] = cache_salt
-        if self.client.transcript:
-            fields[extras.RETURN_TOKEN_IDS] = True
-        patch |= Patch(fields, headers=self._headers())
-        if not request.has_streamed:
-            self._assignment.placement.note_decode_sent(rank, tokens, not lease, now)
+        exchange, tokens = self._exchange, self._assignment.usage.tokens
+        salt, addressed = self._addressed(lease)
+        patch |= addressed
+        self._note_sending(is_local=not lease)
         expires = (
             min(lease.last_offer(now), lease.expires(now) - salt.margin) if lease else math.inf
         )
@@ -128,6 +164,8 @@ class Decode:
         # A parser may keep the stream silent while the engine generates tokens.
         if is_streamed and (request.route.has_tools(request.body) or request.hides_reasoning):
             parts.silence_watch.watch(self.offer)
+        if self._occupancy:
+            self._occupancy.note_sent()
         return leg
 
     def expect_output(self) -> None:
@@ -206,11 +244,30 @@ class Decode:
         seen_at = self.offer.leg.first_token_at
         return seen_at or (None if self._request.hides_reasoning else clock.now())
 
+    def _note_sending(self, is_local: bool) -> None:
+        if not (self._request.has_streamed or self._has_computed_ahead):
+            placement, tokens = self._assignment.placement, self._assignment.usage.tokens
+            placement.note_decode_sent(self.rank, tokens, is_local, clock.now())
+
+    def _addressed(self, lease: KvLease | None) -> tuple[Salt, Patch]:
+        """Return the decoder's salt, and the patch that every request to this rank needs."""
+        parts, request, extras = self._parts, self._request, self._request.family.requests
+        salt = parts.salts.of(self.rank.endpoint, parts.connector, clock.now(), lease)
+        if request.history.distrusts_kv:
+            salt = parts.salts.single_use()
+        fields: dict[str, object] = {}
+        if cache_salt := salt.for_request(self._exchange.body.raw(extras.CACHE_SALT)):
+            fields[extras.CACHE_SALT] = cache_salt
+        if self.client.transcript:
+            fields[extras.RETURN_TOKEN_IDS] = True
+        return salt, Patch(fields, headers=self._headers())
+
     def _headers(self) -> http.Headers:
         """docs/wire.md explains the ones that are for a DP proxy."""
         parts, request, endpoint = self._parts, self._request, self.rank.endpoint
         is_bound = parts.connector.binds_decode_rank
-        headers = headers_to_reach(self.rank, is_bound, insists=bool(request.pinned))
+        insists = bool(request.pinned) or self._has_computed_ahead
+        headers = headers_to_reach(self.rank, is_bound, insists)
         headers += build_header(endpoint, self._assignment.build)
         # A DP proxy has CPU to spare, so it looks at the tokens for us.
         if parts.upstream.link_to(endpoint):

@@ -15,7 +15,7 @@ from pd_proxy.discovery.catalog import Catalog
 from pd_proxy.discovery.questions import TIMEOUT, own_exchange
 from pd_proxy.filters.base import Filter, filtered
 from pd_proxy.kv.release import SpareKv
-from pd_proxy.request.client_stream import ClientStream
+from pd_proxy.request.client_stream import ClientStream, StreamRules
 from pd_proxy.request.context import RequestContext
 from pd_proxy.request.filters import filtered_reply, filters_for
 from pd_proxy.request.generation import Generation, GenerationParts
@@ -93,6 +93,7 @@ class Dispatcher:
             await self._try_connector(model)
         if self.handoffs.must_split(request):
             return await self._split(request)
+        request.translate_by(self.handoffs.renderer.plan(request))
         return await Generation(self.generation, request).run()
 
     def constraints_for(self, route: Route, model: str) -> Constraints:
@@ -189,10 +190,7 @@ class Dispatcher:
         exchange = own_exchange(COMPLETIONS, model, fields)
         request = RequestContext(exchange, Outlet(None), Claim(since=clock.now()), ranks)
         self._route(request, model)
-        client, spare = (
-            ClientStream(request, is_resumable=False, max_call_size=0),
-            SpareKv(self.generation.releaser),
-        )
+        client, spare = ClientStream(request, StreamRules()), SpareKv(self.generation.releaser)
         self.open_requests.add(request)
         try:
             async with asyncio.timeout(TIMEOUT):

@@ -4,6 +4,7 @@ import msgspec
 
 from pd_proxy.filters.base import Filter
 from pd_proxy.filters.keep_alive import KeepAlive
+from pd_proxy.filters.model_name import ModelName
 from pd_proxy.filters.transfer_params import HideTransferParams
 from pd_proxy.request.context import RequestContext
 from proxy_core.http.body import RAW_FIELDS
@@ -18,6 +19,7 @@ def filters_for(
     withholding: Filter | None = None,
     call_buffer: Filter | None = None,
     transcript: Filter | None = None,
+    writing: Filter | None = None,
     prompt_usage: Filter | None = None,
 ) -> list[Filter]:
     """Return them all, in order from the engine to the client. Each part has its own list."""
@@ -25,6 +27,7 @@ def filters_for(
         withholding,  # keeps events back while a suspension is prepared
         call_buffer,  # keeps a tool call back until it is whole
         transcript,  # notes what the client gets, and hides the token ids
+        writing,  # turns a chat's events into those of the client's API
         prompt_usage,  # corrects the count of cached tokens
         _HIDE_TRANSFER_PARAMS,
         request.merge,  # makes a part's events those of the whole request
@@ -38,7 +41,9 @@ def add_client_filters(request: RequestContext, keep_alive_interval: float) -> N
     keep_alive = None
     if request.is_streamed and request.route.generates:
         keep_alive = KeepAlive(request.outlet, request.claim, keep_alive_interval)
-    request.show_through([request.usage_tap, keep_alive], keep_alive)
+    is_named = request.route.names_asked_model and request.model_name
+    model_name = ModelName(request.model_name) if is_named else None
+    request.show_through([model_name, request.usage_tap, keep_alive], keep_alive)
 
 
 def filtered_reply(

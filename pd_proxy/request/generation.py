@@ -6,7 +6,7 @@ from pd_proxy.admission.preemption import Preemptor
 from pd_proxy.kv.release import Releaser, SpareKv
 from pd_proxy.legs.failure import Failure
 from pd_proxy.request.attempt import Attempter
-from pd_proxy.request.client_stream import ClientStream
+from pd_proxy.request.client_stream import ClientStream, StreamRules
 from pd_proxy.request.context import Phase, RequestContext
 from pd_proxy.request.occupancy import Occupancy
 from pd_proxy.request.one_leg import OneLeg
@@ -32,8 +32,7 @@ class GenerationParts:
     preemptor: Preemptor
     spacing: Spacing
     suspension: SuspensionParts
-    may_resume: bool
-    max_call_size: int  # for --hold-tool-calls; 0 without it
+    stream_rules: StreamRules
 
 
 class Generation:
@@ -41,13 +40,8 @@ class Generation:
 
     def __init__(self, parts: GenerationParts, request: RequestContext) -> None:
         self._parts, self._request = parts, request
-        is_resumable = (
-            parts.may_resume
-            and request.is_streamed
-            and request.sequences.is_one
-            and request.family.resumes.is_resumable(request.route, request.body)
-        )
-        self._client = ClientStream(request, is_resumable, parts.max_call_size)
+        self._client = ClientStream(request, parts.stream_rules)
+        is_resumable = self._client.may_be_resumed
         self._spare = SpareKv(parts.releaser)
         self._suspension = self._occupancy = None
         if is_resumable:

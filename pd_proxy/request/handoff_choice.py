@@ -18,7 +18,9 @@ from pd_proxy.request.handoff import (
 )
 from pd_proxy.request.overlap import ConcurrentHandoff, DecodeFirstHandoff
 from pd_proxy.request.overtaking import Overtaking
-from pd_proxy.request.prefill import Prefill, PrefillParts
+from pd_proxy.request.prefill import OnReply, Prefill, PrefillParts
+from pd_proxy.request.rendering import Renderer
+from pd_proxy.request.translated import TranslatedHandoff, resumed_handoff
 from pd_proxy.scheduling.matching import Matching
 from pd_proxy.scheduling.placement import Placer
 from pd_proxy.splitting.parts import can_split
@@ -45,6 +47,7 @@ class HandoffChooser:
 
     handoff: HandoffParts
     prefill: PrefillParts
+    renderer: Renderer
     placer: Placer
     overtaking: Overtaking
     matching: Matching
@@ -74,21 +77,30 @@ class HandoffChooser:
             spare.release()
         # Engines may still hold something under the id of an attempt that failed.
         request_id = new_id() if request.constraints.is_retry else request.exchange.request_id
-        facts = HandoffFacts(request_id.decode(), assignment.exchange, decode.rank)
-        if not parts.connector.has_prefill_stage:
-            self.overtaking.note_local_prefill(assignment)
-            return LocalPrefill(facts, decode)
+        has_prefiller = parts.connector.has_prefill_stage
         is_blind = self._hides_prompt_length(request, bool(decode.client.transcript))
-        if not spare.kept and (
+        if (has_prefiller and not spare.kept) and (
             cause := self._why_the_request_needs_none(request)
             or ("unsalted" if is_unsalted else "")
             or self._why_the_engines_need_none(assignment, is_blind)
         ):
             parts.counters.count_local_prefill(cause)
+            has_prefiller = False
+        if not has_prefiller:
             self.overtaking.note_local_prefill(assignment)
-            return LocalPrefill(facts, decode)
-        prefill = Prefill(self.prefill, assignment, compares_templates=is_blind)
-        return _BY_MODE[parts.mode](parts, assignment, facts, prefill, decode, spare)
+
+        def new_handoff(assignment: Assignment, on_reply: OnReply | None) -> Handoff:
+            facts = HandoffFacts(request_id.decode(), assignment.exchange, decode.rank)
+            if not has_prefiller:
+                return LocalPrefill(facts, decode)
+            prefill = Prefill(self.prefill, assignment, is_blind, on_reply)
+            return _BY_MODE[parts.mode](parts, assignment, facts, prefill, decode, spare)
+
+        if not (request.translation and request.translation.wants_ids):
+            return new_handoff(assignment, None)
+        if request.has_streamed:
+            return resumed_handoff(assignment, new_handoff, parts.connector)
+        return TranslatedHandoff(self.renderer, assignment, decode, new_handoff, has_prefiller)
 
     def must_split(self, request: RequestContext) -> bool:
         """Say whether each of its sequences is to be a request of its own."""

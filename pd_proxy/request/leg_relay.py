@@ -10,6 +10,7 @@ from pd_proxy.resume.transcript import Transcript
 from proxy_core.api.events import Ending, Event
 from proxy_core.api.reader import Sift
 from proxy_core.errors import Cause, ProxyError, Reason, StartOver
+from proxy_core.family.translation import Writer
 from proxy_core.relay.lane import Lane
 from proxy_core.relay.stream import Stream
 
@@ -27,22 +28,25 @@ class LegRelay:
         filters: list[Filter],
         transcript: Transcript | None,
         withholding: Withholding,
+        writer: Writer | None,
     ) -> None:
         self._outlet, self._stream, self._leg = request.outlet, stream, stream.leg
         self._validator = StreamValidator(request, stream.leg.peer)
         self._filters, self._transcript, self._withholding = filters, transcript, withholding
-        self._refusals = request.family.refusals
+        self._refusals, self._writer = request.family.refusals, writer
 
     async def run(self, resumption: Resumption | None) -> Ending:
         outlet, leg, transcript = self._outlet, self._leg, self._transcript
-        sift = leg.reader.sift_for(bool(transcript), not (transcript and transcript.keeps_ids))
+        # A writer makes its events from the notes, so nothing need be hidden in the engine's.
+        hides_ids = not (self._writer or (transcript and transcript.keeps_ids))
+        sift = leg.reader.sift_for(bool(transcript), hides_ids)
         outlet.begin(self._stream.head)
         outlet.attach(leg)
         try:
             if resumption:
                 ending = await self._splice(resumption, sift)
             else:
-                self._lane = outlet.lane(sift, self._on_notes)
+                self._lane = outlet.lane(sift, self._on_notes, self._writer)
                 ending = await self._stream.pump(self._take)
             self.stop_withholding()  # before the check, since a filter may fail on those events
             if self._interruption:
@@ -91,7 +95,7 @@ class LegRelay:
         """A resumed leg's events must be rewritten, which can take a call to a tokenizer."""
         splice = resumption.splice()
         self._filters = [*self._filters, splice]
-        self._lane = self._outlet.lane(splice.sift_before(sift), self._on_notes)
+        self._lane = self._outlet.lane(splice.sift_before(sift), self._on_notes, self._writer)
         while not self._interruption:
             events = await self._stream.read(self._open_lane)
             if isinstance(events, Ending):

@@ -25,11 +25,15 @@ from pd_proxy.side_channels.bootstrap import Bootstraps
 from proxy_core.api.events import Event, Usage
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.errors import Reason, StartOver
+from proxy_core.family.probes import Ability
 from proxy_core.http.patch import Patch
 from proxy_core.relay.leg import Leg
 from proxy_core.scheduling.load import Reservation
 from proxy_core.upstream import Upstream
 from registry import clock
+
+# Sees a prefiller's reply. If it raises, the prefill has failed.
+OnReply = Callable[[Rank, Event], None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,11 +63,15 @@ class Prefill:
     _has_asked_for_ids = False
 
     def __init__(
-        self, parts: PrefillParts, assignment: Assignment, compares_templates: bool
+        self,
+        parts: PrefillParts,
+        assignment: Assignment,
+        compares_templates: bool,
+        on_reply: OnReply | None,
     ) -> None:
         self._parts, self._assignment, self._request = parts, assignment, assignment.request
         self._decoder = assignment.reservation.rank
-        self._compares_templates = compares_templates
+        self._compares_templates, self._on_reply = compares_templates, on_reply
 
     async def reserve(self) -> Reservation[Rank]:
         """Raises StartOver if the request is better off with another decoder, or no prefiller."""
@@ -137,9 +145,8 @@ class Prefill:
         parts, request = self._parts, self._request
         if not parts.prompt_ids.is_worth_asking(self._assignment, prefiller.endpoint):
             return patch
-        if request.route.has_parsers and not parts.abilities.may_take_chat_ids(
-            self._decoder.endpoint
-        ):
+        takes_ids = parts.abilities.may_have(self._decoder.endpoint, Ability.CHAT_IDS)
+        if request.route.has_parsers and not takes_ids:
             return patch
         self._has_asked_for_ids = True
         return patch | Patch({request.family.requests.RETURN_TOKEN_IDS: True})
@@ -183,6 +190,8 @@ class Prefill:
                     raise Failure.of_reply(prefiller, reply)
                 check_prefill(request, said := leg.reader.whole(reply.body), leg.peer)
                 leg.note_events(1)
+                if self._on_reply:
+                    self._on_reply(prefiller, said)
             now = clock.now()
             prefiller.stats.timing.add(now - started, 1)
             assignment.placement.note_prefill(now - started, ahead, reservation.tokens, now)

@@ -7,6 +7,7 @@ What a client wants to know, and is billed by, is what the prefiller did not hav
 from pd_proxy.filters.base import Filter
 from proxy_core.api.events import Event, Usage
 from proxy_core.api.prompt import Prompt
+from proxy_core.api.route import Route
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.errors import Cause, ProxyError
 from proxy_core.scheduling.load import Reservation
@@ -28,6 +29,7 @@ class PromptUsage(Filter):
 
     def __init__(
         self,
+        route: Route,
         prompt: Prompt,
         estimate: int,
         reservation: Reservation[Rank],
@@ -35,15 +37,15 @@ class PromptUsage(Filter):
     ) -> None:
         """The first true count corrects the decode rank's reservation, and teaches `rates`."""
         self.tokens = estimate  # until an engine has counted them
+        self._route = route  # of the prefill, and of the events that this filter sees
         self._prompt, self._reservation, self._rates = prompt, reservation, rates
 
     def note_prefill(self, usage: Usage | None) -> None:
         """Take in what a prefiller has said so far. None means that the decoder gets no KV."""
         self.has_prefill, self.cached_tokens, self._tokens_of_prefill = usage is not None, None, 0
         if usage:
-            route = self._prompt.route
-            self.cached_tokens = route.cached_tokens(usage)
-            self._tokens_of_prefill = route.prompt_tokens(usage)
+            self.cached_tokens = self._route.cached_tokens(usage)
+            self._tokens_of_prefill = self._route.prompt_tokens(usage)
             self._learn(self._tokens_of_prefill)
 
     def expect_same_prompt(self, opening: list[Event]) -> None:
@@ -52,7 +54,7 @@ class PromptUsage(Filter):
         This raises ProxyError if the events show another length. If they show none yet, the filter
         does when it sees the usage.
         """
-        prompt_tokens = self._prompt.route.prompt_tokens
+        prompt_tokens = self._route.prompt_tokens
         self._expected = self._tokens_of_prefill
         for event in opening:
             if self._expected:
@@ -65,7 +67,7 @@ class PromptUsage(Filter):
             if event.parsed and event.parsed.is_only_usage():
                 self.on_reply(event)
             # With `continuous_usage_stats` every token has a usage, but says nothing of the cache.
-            elif event.name or self._prompt.route.cached_tokens(event.usage) is not None:
+            elif event.name or self._route.cached_tokens(event.usage) is not None:
                 self._correct(event)
         return events
 
@@ -74,7 +76,7 @@ class PromptUsage(Filter):
         self.final = reply.usage
 
     def _correct(self, reply: Event) -> None:
-        route = self._prompt.route
+        route = self._route
         tokens = route.prompt_tokens(reply.usage)
         if self._expected:
             self._confirm(tokens)

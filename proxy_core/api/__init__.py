@@ -2,7 +2,7 @@
 
 from proxy_core.api.chat import Chat, Derender
 from proxy_core.api.completions import Completions
-from proxy_core.api.messages import CountTokens, Messages
+from proxy_core.api.messages import CountTokens, Messages, Render
 from proxy_core.api.pooling import CohereEmbed, Pooling, Scoring
 from proxy_core.api.responses import Responses
 from proxy_core.api.route import Route
@@ -20,6 +20,7 @@ MESSAGES = Messages("/v1/messages", _ONE_TURN)
 TOKENIZE = Route("/tokenize")
 DETOKENIZE = Route("/detokenize")
 COUNT_TOKENS = CountTokens("/v1/messages/count_tokens")
+RENDER_MESSAGES = Render("/v1/messages/render")
 DERENDER = Derender("/v1/chat/completions/derender")
 EMBEDDINGS = Pooling("/v1/embeddings", _TEXT)
 SCORE = Scoring("/v1/score", _PAIR)
@@ -37,7 +38,7 @@ ROUTES = {
     route.path: route
     for route in (
         *(COMPLETIONS, CHAT, RESPONSES, MESSAGES),
-        *(TOKENIZE, DETOKENIZE, COUNT_TOKENS, DERENDER),
+        *(TOKENIZE, DETOKENIZE, COUNT_TOKENS, RENDER_MESSAGES, DERENDER),
         *(EMBEDDINGS, SCORE, POOLING, EMBED_V2, *_OTHER_POOLING),
     )
 }

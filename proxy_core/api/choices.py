@@ -38,6 +38,10 @@ class Choice(msgspec.Struct, gc=False):
         """Return its token ids. The API has none, but an engine family may add them."""
         return None
 
+    def matched_stop(self) -> object:
+        """Return the stop string that has ended it, if an engine family can tell."""
+        return None
+
     def is_whole(self) -> bool:
         # Some servers never give a finish reason. Otherwise it is null until the choice has ended.
         if self.finish_reason is msgspec.UNSET:

@@ -66,6 +66,10 @@ class Payload(msgspec.Struct, gc=False):
     def usage_value(self) -> msgspec.Raw:
         return self.usage
 
+    def model_value(self) -> msgspec.Raw:
+        """Only a route with `names_asked_model` reads it."""
+        return NULL
+
     def is_only_usage(self) -> bool:
         return False
 
@@ -145,6 +149,10 @@ class Event:
         assert self.parsed is not None
         self.usage = usage
         self._replace(self._span_of(self.parsed.usage_value()), msgspec.json.encode(usage))
+
+    def set_model(self, name: msgspec.Raw) -> None:
+        if self.parsed and (value := self.parsed.model_value()) is not NULL and value != name:
+            self._replace(self._span_of(value), bytes(name))
 
     def transfer_param_spans(self) -> list[Span]:
         values = self.parsed.transfer_params() if self.parsed else ()

@@ -10,7 +10,7 @@ import stringzilla
 from proxy_core.api.events import Payload, Usage
 from proxy_core.api.route import Route, StreamSoFar, count_in
 from proxy_core.errors import ProxyError
-from proxy_core.http.body import RequestBody
+from proxy_core.http.body import NULL, RequestBody
 from proxy_core.http.events import as_named_event
 
 _ERROR_TYPES = {
@@ -27,6 +27,7 @@ _CACHE_READ, _CACHE_WRITE = "cache_read_input_tokens", "cache_creation_input_tok
 class Message(Payload):
     """A reply or an event."""
 
+    model: msgspec.Raw = NULL
     content: list[msgspec.Raw] | None = None
     stop_reason: str | None = None
     stop_sequence: str | None = None
@@ -42,6 +43,9 @@ class Message(Payload):
     def usage_value(self) -> msgspec.Raw:
         return (self.message or self).usage
 
+    def model_value(self) -> msgspec.Raw:
+        return (self.message or self).model
+
 
 class CountTokens(Route):
     """A route that runs no model, and whose errors have Anthropic's shape."""
@@ -50,12 +54,18 @@ class CountTokens(Route):
         return _error_fields(error)
 
 
+class Render(CountTokens):
+    """vLLM's route that turns a request into token ids, so that its stream can be resumed."""
+
+    is_public = False
+
+
 class Messages(Route):
     """Its events have names, and a `message_delta` says why the reply ended."""
 
     runs_model = generates = True
     prompt_fields, fields_with_parts = ("system", "tools", "messages"), ("messages",)
-    opens_with_usage = True
+    opens_with_usage = names_asked_model = True
     billing_header_fields = ("system", "messages")
     error_events = (b"error",)
     opening_events = (b"message_start", b"ping", b"content_block_start", b"content_block_stop")

@@ -13,7 +13,7 @@ from proxy_core.api.events import Payload
 from proxy_core.api.route import Route, StreamSoFar
 from proxy_core.errors import ProxyError
 from proxy_core.http.body import NULL, RequestBody
-from proxy_core.http.decoding import decode_or_none
+from proxy_core.http.decoding import ANY_JSON, decode_or_none
 from proxy_core.http.events import as_named_event
 from proxy_core.http.field_values import is_true
 
@@ -39,7 +39,7 @@ class Response(Payload):
     output: list[msgspec.Raw] | None = None
     id: Any = None
     created_at: Any = 0
-    model: Any = ""
+    model: msgspec.Raw = NULL
 
     def sequences(self, name: bytes) -> Mapping[int, bool]:
         return {0: True} if name in Responses.finish_events else {}
@@ -50,10 +50,14 @@ class Response(Payload):
     def usage_value(self) -> msgspec.Raw:
         return (self.response or self).usage
 
+    def model_value(self) -> msgspec.Raw:
+        return (self.response or self).model
+
     def identity(self) -> dict[str, Any]:
         if not ((reply := self.response) and reply.id):
             return {}
-        return {"id": reply.id, "created_at": reply.created_at, "model": reply.model}
+        model = decode_or_none(ANY_JSON, reply.model) or ""
+        return {"id": reply.id, "created_at": reply.created_at, "model": model}
 
 
 class _Tool(msgspec.Struct, gc=False):
@@ -73,7 +77,7 @@ _TOOLS = msgspec.json.Decoder(list[_Tool])
 class Responses(Route):
     """Its events have names, and the last one carries the whole reply."""
 
-    runs_model = generates = True
+    runs_model = generates = names_asked_model = True
     prompt_fields = ("instructions", "tools", "previous_input_messages", "input")
     fields_with_parts = ("input",)
     limit_fields = ("max_output_tokens",)
@@ -92,6 +96,7 @@ class Responses(Route):
         first = {"type": "error", "sequence_number": sent.events} | flat | self.error_fields(error)
         # Codex takes the reason from this second event.
         response = _failed_response(error, request) | sent.identity
+        response["model"] = request.model or response["model"]
         last = {"type": "response.failed", "sequence_number": sent.events + 1, "response": response}
         return as_named_event(first) + as_named_event(last)
 

@@ -74,6 +74,8 @@ class Route:
     is_public = True
     # Whether a stream gives its prompt's length before any output.
     opens_with_usage = False
+    # Whether a reply names the model as the client did, and not as the engine does.
+    names_asked_model = False
     # Whether its output may pass through a reasoning parser or a tool parser.
     has_parsers = False
     # The fields from which vLLM drops Claude Code's billing header.

@@ -53,6 +53,9 @@ class Exchange(msgspec.Struct, frozen=True):
     def with_body(self, body: RequestBody) -> "Exchange":
         return self if body is self.body else msgspec.structs.replace(self, body=body)
 
+    def on_route(self, route: Route, body: RequestBody) -> "Exchange":
+        return msgspec.structs.replace(self, route=route, target=route.path.encode(), body=body)
+
     def with_headers(self, headers: http.Headers) -> "Exchange":
         return msgspec.structs.replace(self, headers=headers)
 

@@ -11,6 +11,7 @@ from proxy_core.api.reader import Reader
 from proxy_core.api.route import Route
 from proxy_core.family.probes import Probes
 from proxy_core.family.requests import RefusalReader, RequestFields, ResumeRules
+from proxy_core.family.translation import Translator
 
 
 class EngineFamily(NamedTuple):
@@ -21,3 +22,4 @@ class EngineFamily(NamedTuple):
     resumes: ResumeRules
     refusals: RefusalReader
     readers: Mapping[Route, Reader]
+    translators: Mapping[Route, Translator]  # for the routes whose streams can run as chats

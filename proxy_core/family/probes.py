@@ -40,6 +40,9 @@ class Ability(Enum):
 
     CHAT_IDS = auto()
     DERENDER = auto()
+    RENDER = auto()  # it has a route that only turns a request into token ids
+    IDS_IN_REPLY = auto()  # where it has none, a whole reply can bring them
+    TOOLS = auto()  # a chat may have tools
     CACHED_TOKENS = auto()
     METRICS = auto()
     PULLED_TOKENS = auto()
@@ -57,6 +60,7 @@ class Probes(Protocol):
     # For each order's path at a proxy: its path at an engine, and why that might answer 404.
     CONTROLS: dict[str, tuple[str, str]]
     CURES: dict[Ability, str]  # what an operator can do about an engine that lacks it
+    CURE_FOR_VERSION: str  # and about one that fails `can_translate`
 
     def read_models(self, body: bytes) -> list[dict[str, Any]] | None: ...
 
@@ -87,6 +91,12 @@ class Probes(Protocol):
 
     def may_take_chat_ids(self, version: str) -> bool: ...
 
+    def can_translate(self, version: str) -> bool:
+        """Say whether the family's translators write the events of this version."""
+
+    def lowers_limit(self, version: str) -> bool:
+        """Say whether it shortens a reply that would not fit after its prompt, and refuses none."""
+
     def may_keep_salt(self, version: str, route: Route) -> bool: ...
 
     def may_lack_salt(self, route: Route) -> bool:
@@ -100,7 +110,8 @@ class Probes(Protocol):
 
     async def keeps_salt(self, ask: Ask, route: Route) -> bool | None: ...
 
-    async def derenders(self, ask: Ask) -> bool: ...
+    async def has(self, ask: Ask, ability: Ability) -> bool:
+        """Ask about DERENDER, RENDER, IDS_IN_REPLY or TOOLS."""
 
     async def counts_cached_tokens(self, ask: Ask) -> bool: ...
 

@@ -54,6 +54,9 @@ class RequestFields(Protocol):
     def prompt_as_ids(self, route: Route, ids: TokenIds, beside: Mapping[str, Any]) -> Json:
         """Return the fields `beside`, with those that replace the prompt by these ids."""
 
+    def chat_ids_in(self, body: RequestBody) -> msgspec.Raw:
+        """Return the ids that `prompt_as_ids` has put in a chat."""
+
 
 class RefusalReader(Protocol):
     """Tells a refusal that is about the engine from one that is about the request."""
@@ -93,6 +96,9 @@ class ResumeRules(Protocol):
 
     def why_not_resumable(self, route: Route, body: RequestBody) -> str:
         """Say what stands in the way, for the log. It names a field, but never quotes a value."""
+
+    def why_too_large(self, body: RequestBody) -> str:
+        """The same, going only by its size."""
 
     def needs_prompt_text(self, body: RequestBody) -> bool:
         """Say whether the reply could differ if the prompt came as ids, as it does with `echo`."""

@@ -11,7 +11,10 @@ from typing import Protocol
 from proxy_core.api.reader import Sift
 from proxy_core.relay.write_batch import Write, WriteBatch
 
-_WRITE, _NOTES = attrgetter("_write"), attrgetter("_notes")
+# Takes a token's note, and returns the chunk that the client gets in place of the engine's.
+Rewrite = Callable[[bytes], bytes]
+
+_WRITE, _NOTES, _REWRITE = attrgetter("_write"), attrgetter("_notes"), attrgetter("_rewrite")
 
 
 class Lane(Protocol):
@@ -27,7 +30,7 @@ class Lane(Protocol):
 class ClientLane:
     """A lane to a client's socket."""
 
-    __slots__ = ("_batch", "_notes", "_on_notes", "_sift", "_write")
+    __slots__ = ("_batch", "_notes", "_on_notes", "_rewrite", "_sift", "_write")
 
     def __init__(
         self,
@@ -35,9 +38,11 @@ class ClientLane:
         write: Write,
         sift: Sift,
         on_notes: Callable[[list[bytes]], None],
+        rewrite: Rewrite | None,
     ) -> None:
         """`collect` gives `on_notes` one note for each token."""
         self._batch, self._write, self._sift, self._on_notes = batch, write, sift, on_notes
+        self._rewrite = rewrite
         self._notes: list[bytes] = []
 
     def take(self, event: bytes) -> bool:
@@ -48,7 +53,7 @@ class ClientLane:
         if not batch.writes:
             batch.flush_soon()
         batch.writes.append(self._write)
-        batch.chunks.append(token[0])
+        batch.chunks.append(self._rewrite(token[1]) if self._rewrite else token[0])
         self._notes.append(token[1])
         return True
 
@@ -62,6 +67,9 @@ class ClientLane:
     def take_sifted(
         lanes: Sequence["ClientLane"], chunks: Sequence[bytes], notes: Sequence[bytes]
     ) -> None:
-        """Pass on tokens that a DP proxy has sifted, one for each lane, with no Python for each."""
+        """Pass on tokens that a DP proxy has sifted, one for each lane. A chat's need no Python."""
+        if any(map(_REWRITE, lanes)):
+            tokens = zip(map(_REWRITE, lanes), chunks, notes, strict=True)
+            chunks = [rewrite(note) if rewrite else chunk for rewrite, chunk, note in tokens]
         lanes[0]._batch.add_all(map(_WRITE, lanes), chunks)
         deque(map(list.append, map(_NOTES, lanes), notes), maxlen=0)

@@ -7,6 +7,7 @@ from proxy_core.api.events import Event
 from proxy_core.api.reader import Sift
 from proxy_core.api.route import StreamSoFar
 from proxy_core.errors import ProxyError
+from proxy_core.family.translation import Writer
 from proxy_core.http.messages import Head, Headers
 from proxy_core.relay.lane import Lane
 from proxy_core.relay.leg import Leg
@@ -19,7 +20,15 @@ OnNotes = Callable[[list[bytes]], None]
 class Outlet:
     """Writes events to a sink, and throttles the legs while the client is behind."""
 
-    __slots__ = ("_count", "_identity", "_legs", "_open_sink", "has_begun", "throttled_at")
+    __slots__ = (
+        "_count",
+        "_identity",
+        "_legs",
+        "_open_sink",
+        "_writer",
+        "has_begun",
+        "throttled_at",
+    )
 
     def __init__(self, sink: Sink | None) -> None:
         """A request of the proxy's own has no sink, and must get a whole reply."""
@@ -28,6 +37,7 @@ class Outlet:
         self._open_sink = sink
         self._legs: set[Leg] = set()
         self._count = 0
+        self._writer: Writer | None = None
         self._identity: dict[str, object] = {}
 
     @property
@@ -66,18 +76,26 @@ class Outlet:
                 self._count += 1
         self._sink.write(b"".join([event.to_bytes() for event in events]))
 
-    def lane(self, sift: Sift, on_notes: OnNotes | None = None) -> Lane | None:
-        """Return a fast path for the tokens that `sift` lets through, if the sink has one."""
+    def lane(
+        self, sift: Sift, on_notes: OnNotes | None = None, writer: Writer | None = None
+    ) -> Lane | None:
+        """Return a fast path for the tokens that `sift` lets through, if the sink has one.
+
+        With a `writer`, the client gets what that makes of each token's note.
+        """
+        self._writer = writer
 
         def note(notes: list[bytes]) -> None:
             self._count += len(notes)
             if on_notes:
                 on_notes(notes)
 
-        return self._sink.lane(sift, note)
+        return self._sink.lane(sift, note, writer.write_token if writer else None)
 
     def so_far(self) -> StreamSoFar:
-        return StreamSoFar(self._count, self._identity)
+        return StreamSoFar(
+            self._writer.events_written if self._writer else self._count, self._identity
+        )
 
     def close(self) -> None:
         # The sink refers to us, and the cycle would keep the prompt until a full GC.

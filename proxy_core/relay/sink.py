@@ -7,7 +7,7 @@ from proxy_core.api.reader import Sift
 from proxy_core.api.route import StreamSoFar
 from proxy_core.errors import ProxyError
 from proxy_core.http.messages import Head, Headers, Reply
-from proxy_core.relay.lane import Lane
+from proxy_core.relay.lane import Lane, Rewrite
 from proxy_core.relay.leg import Source
 
 
@@ -26,7 +26,9 @@ class Sink(Protocol):
 
     def write(self, events: bytes) -> None: ...
 
-    def lane(self, sift: Sift, on_notes: Callable[[list[bytes]], None]) -> Lane | None: ...
+    def lane(
+        self, sift: Sift, on_notes: Callable[[list[bytes]], None], rewrite: Rewrite | None
+    ) -> Lane | None: ...
 
     async def finish(self) -> None: ...
 

@@ -10,7 +10,7 @@ from proxy_core.exchange.exchange import Exchange, id_headers
 from proxy_core.exchange.holdings import Holder
 from proxy_core.exchange.public_errors import last_events, public_error, public_reply
 from proxy_core.http.messages import Head, Headers, Reply
-from proxy_core.relay.lane import ClientLane, Lane
+from proxy_core.relay.lane import ClientLane, Lane, Rewrite
 from proxy_core.relay.leg import Source
 from proxy_core.relay.write_batch import Write, WriteBatch
 
@@ -57,10 +57,12 @@ class HttpSink:
         if not self._is_muted:
             self._responder.write(events)
 
-    def lane(self, sift: Sift, on_notes: Callable[[list[bytes]], None]) -> Lane | None:
+    def lane(
+        self, sift: Sift, on_notes: Callable[[list[bytes]], None], rewrite: Rewrite | None
+    ) -> Lane | None:
         if self._is_muted:
             return None
-        return ClientLane(self._batch, self._responder.write_chunk, sift, on_notes)
+        return ClientLane(self._batch, self._responder.write_chunk, sift, on_notes, rewrite)
 
     async def send(self, reply: Reply) -> None:
         reply = public_reply(reply)

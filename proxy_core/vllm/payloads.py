@@ -23,6 +23,9 @@ class Choice(choices.Choice):
     text: msgspec.Raw = NULL
     stop_reason: Any = None
 
+    def matched_stop(self) -> object:
+        return self.stop_reason
+
 
 class Completion(choices.Chunk):
     """A whole completion or chat."""

@@ -1,13 +1,12 @@
 """How to learn about a vLLM engine, and what each of its versions can do."""
 
-import re
 from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
 import msgspec
 
 from proxy_core import api
-from proxy_core.api import CHAT, COMPLETIONS
+from proxy_core.api import CHAT, COMPLETIONS, RESPONSES
 from proxy_core.api.pooling import Pooling
 from proxy_core.api.route import Route
 from proxy_core.errors import ProxyError
@@ -17,10 +16,13 @@ from proxy_core.http.decoding import decode_or_none
 from proxy_core.vllm.gauges import VllmMetrics
 from proxy_core.vllm.readers import READERS
 from proxy_core.vllm.requests import CACHE_SALT, RETURN_TOKEN_IDS, prompt_as_ids
+from proxy_core.vllm.translation import TRANSLATORS
+from proxy_core.vllm.versions import is_at_least, is_older_than
 
 # The minor version since which vLLM has had each of these.
 _CHAT_IDS_SINCE = 27
-_RANK_HEADER_SINCE: dict[Route, int] = {api.RESPONSES: 33}
+_TRANSLATED_SINCE = _LOWERS_LIMIT_SINCE = 32
+_RANK_HEADER_SINCE: dict[Route, int] = {RESPONSES: 33}
 _SALT_SINCE: dict[Route, int] = {
     **dict.fromkeys(api.ROUTES.values(), 11),
     **{route: 26 for route in api.ROUTES.values() if isinstance(route, Pooling)},
@@ -28,8 +30,6 @@ _SALT_SINCE: dict[Route, int] = {
     api.GENERATIVE_SCORING: 32,
     api.EMBED_V2: 36,
 }
-# A build from source may call itself 0.1.dev, however new it is.
-_RELEASE = re.compile(r"0\.(9|\d\d)\.\d")
 # Before `mode`, /pause had this instead. From 0.32 on it is ignored.
 _OLD_WAIT = "wait_for_inflight_requests"
 
@@ -84,6 +84,9 @@ CURES = {
         "start vLLM 0.36 or later with --enable-prompt-token-ids; 0.27 to 0.35 need no flag"
     ),
     Ability.DERENDER: "start one engine with --enable-scale-out",
+    Ability.RENDER: "start the prefillers, or at least one engine, with --enable-scale-out",
+    Ability.IDS_IN_REPLY: "no flag of vLLM's changes that",
+    Ability.TOOLS: "start vLLM with --enable-auto-tool-choice and --tool-call-parser",
     Ability.CACHED_TOKENS: "start vLLM with --enable-prompt-tokens-details",
     Ability.METRICS: "start vLLM without --disable-log-stats",
     Ability.PULLED_TOKENS: (
@@ -91,6 +94,7 @@ CURES = {
     ),
     Ability.PAUSE: "start vLLM with VLLM_SERVER_DEV_MODE=1",
 }
+CURE_FOR_VERSION = f"use a release of vLLM from 0.{_TRANSLATED_SINCE} on"
 
 
 def read_models(body: bytes) -> list[dict[str, Any]] | None:
@@ -141,6 +145,14 @@ def may_take_chat_ids(version: str) -> bool:
     return _may_have(version, _CHAT_IDS_SINCE)
 
 
+def can_translate(version: str) -> bool:
+    return is_at_least(version, _TRANSLATED_SINCE)
+
+
+def lowers_limit(version: str) -> bool:
+    return is_at_least(version, _LOWERS_LIMIT_SINCE)
+
+
 def may_keep_salt(version: str, route: Route) -> bool:
     return _may_have(version, _SALT_SINCE[route])
 
@@ -176,8 +188,15 @@ async def keeps_salt(ask: Ask, route: Route) -> bool | None:
     return None
 
 
-async def derenders(ask: Ask) -> bool:
-    return (await ask(api.DERENDER, {})).head.status not in (403, 404, 405)
+async def has(ask: Ask, ability: Ability) -> bool:
+    if ability is Ability.TOOLS:
+        return (await ask(CHAT, CHAT.smallest_request | _SAMPLE_CHAT)).head.status == 200
+    if ability is Ability.IDS_IN_REPLY:
+        translator = TRANSLATORS[RESPONSES]
+        reply = await ask(RESPONSES, {**RESPONSES.smallest_request, **translator.ASKING_FOR_IDS})
+        return translator.read_rendering(reply.body) is not None
+    route = api.RENDER_MESSAGES if ability is Ability.RENDER else api.DERENDER
+    return (await ask(route, {})).head.status not in (403, 404, 405)
 
 
 async def counts_cached_tokens(ask: Ask) -> bool:
@@ -192,12 +211,6 @@ async def counts_cached_tokens(ask: Ask) -> bool:
 async def render_sample(ask: Ask) -> list[int]:
     said = decode_or_none(_TOKENIZED, (await ask(api.TOKENIZE, _SAMPLE_CHAT)).body)
     return said.tokens if said else []
-
-
-def is_older_than(version: str, minor: int) -> bool:
-    """Say whether the version is known to be a release before 0.`minor`."""
-    release = _RELEASE.match(version)
-    return release is not None and int(release[1]) < minor
 
 
 def _may_have(version: str, since: int) -> bool:

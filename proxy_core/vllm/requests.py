@@ -112,6 +112,11 @@ def prompt_as_ids(route: Route, ids: TokenIds, beside: Mapping[str, Any]) -> Jso
     return {**beside, _KV_PARAMS: params | {"prompt_token_ids": ids}}
 
 
+def chat_ids_in(body: RequestBody) -> msgspec.Raw:
+    ids: msgspec.Raw = body.read(_KV_PARAMS, _as_dict)["prompt_token_ids"]
+    return ids
+
+
 def dp_rank_header(dp_rank: int | None) -> Headers:
     return [] if dp_rank is None else [(b"x-data-parallel-rank", b"%d" % dp_rank)]
 
@@ -141,7 +146,7 @@ def kv_fields(params: KvParams, body: RequestBody) -> dict[str, Any]:
     """Return the field that gives an engine these KV parameters."""
     if params is None:
         return {}
-    # A client's parameters are gone by now. Any in the body are a resumed chat's token ids.
+    # A client's parameters are gone by now. Any in the body are its prompt's token ids.
     if _KV_PARAMS in body.fields:
         params = _as_dict(params) | body.read(_KV_PARAMS, _as_dict)
     return {_KV_PARAMS: params}

@@ -26,6 +26,8 @@ _ANY_VALUE = frozenset(
         # These see one token at a time, or the prompt and the output alike.
         *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "logit_bias"),
         *("allowed_token_ids", "stop_token_ids", "ignore_eos", "skip_special_tokens"),
+        # It is counted from the last opening delimiter, even if that is in the prompt.
+        "thinking_token_budget",
         # These are adjusted for the continuation.
         *("max_tokens", "max_completion_tokens", "min_tokens", "stream_options"),
         "return_token_ids",
@@ -42,7 +44,7 @@ _WITHOUT_PROMPT_TEXT = {
     *(_ANY_VALUE | _WITH_PARSERS),
     *("seed", "stop", "presence_penalty", "frequency_penalty", "bad_words", "logprobs"),
     *("top_logprobs", "include_stop_str_in_output", "return_tokens_as_token_ids"),
-    *("include_reasoning", "spaces_between_special_tokens", "thinking_token_budget"),
+    *("include_reasoning", "spaces_between_special_tokens"),
 }
 # What clients send for a feature that they do not use.
 _DEFAULTS: dict[str, tuple[object, ...]] = {
@@ -96,14 +98,18 @@ def is_resumable(route: Route, body: RequestBody) -> bool:
 def why_not_resumable(route: Route, body: RequestBody) -> str:
     if not has_token_ids(route):
         return f"{route.path} has no token ids"
-    if body.size > _LARGEST_BODY:
-        return f"its body is over {_LARGEST_BODY} bytes"
+    if why := why_too_large(body):
+        return why
     names = body.fields.keys() - _ANY_VALUE
     if route.has_parsers:
         names -= _WITH_PARSERS
     if not (obstacles := [name for name in names if not _is_harmless(name, body)]):
         return ""
     return f"it sets `{min(obstacles)[:_LONGEST_NAME]}`"
+
+
+def why_too_large(body: RequestBody) -> str:
+    return f"its body is over {_LARGEST_BODY} bytes" if body.size > _LARGEST_BODY else ""
 
 
 def needs_prompt_text(body: RequestBody) -> bool:

@@ -11,6 +11,7 @@ DONE = b"data: [DONE]\n\n"
 COMMENT = b": keep-alive\n\n"
 # The last events of a whole stream.
 END = b'data: {"choices": [{"index": 0, "text": "", "finish_reason": "stop"}]}\n\n' + DONE
+LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete")
 
 
 @dataclass
@@ -65,9 +66,7 @@ class Answer:
         if not streamed and "choices" not in self.json:
             return [self.json.get("output", [self.json])[0]["content"][0]["text"]]
         if streamed and self.body.startswith(b"event:"):
-            assert self.events[-1]["type"] in ("message_stop", "response.completed"), self.events[
-                -1
-            ]
+            assert self.events[-1]["type"] in LAST_EVENTS, self.events[-1]
             deltas = [e["delta"] for e in self.events if e["type"].endswith(("k_delta", "t.delta"))]
             return ["".join(delta if isinstance(delta, str) else delta["text"] for delta in deltas)]
         if streamed:
