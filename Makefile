@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 DEV_INSTALLED := .venv/.dev-installed
 
-.PHONY: install demo test lint reference chaos fuzz test-gloo test-kubernetes test-vllm bench bench-doors bench-lockstep bench-routing bench-tenants bench-scale bench-limits
+.PHONY: install demo test lint reference chaos fuzz test-gloo test-kubernetes test-agents test-vllm bench bench-doors bench-lockstep bench-routing bench-tenants bench-scale bench-limits
 
 install: $(INSTALLED)
 
@@ -39,6 +39,11 @@ test-gloo: $(DEV_INSTALLED)
 # KUBE_BIN names the directory with etcd, kube-apiserver and kubectl: see docs/deploy.md.
 test-kubernetes: $(DEV_INSTALLED)
 	KUBE_BIN="$(KUBE_BIN)" $(BIN)/pytest -o addopts= -v --timeout=300 tests/kubernetes $(ARGS)
+
+# AGENTS_BIN names the directory with `claude` and `codex`. They get a network with only loopback.
+test-agents: $(DEV_INSTALLED)
+	AGENTS_BIN="$(AGENTS_BIN)" unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' - \
+	  $(BIN)/pytest -o addopts= -v --timeout=300 tests/agents $(ARGS)
 
 # VLLM names the `vllm` executable: see docs/testing.md.
 test-vllm: $(DEV_INSTALLED)

@@ -14,7 +14,7 @@ from pathlib import Path
 import uvloop
 
 from benchmarks.relay import cpu, loads
-from benchmarks.relay.cases import BY_SHAPE, CASES, HEADLINE, UNUSUAL
+from benchmarks.relay.cases import BY_SHAPE, CASES, HEADLINE, TRANSLATED, UNUSUAL
 from benchmarks.relay.client import Timings
 from benchmarks.relay.report import Rounds, TimedRounds, print_table
 from benchmarks.relay.subjects import DIRECT, STEP_TIME, Stage, Subject, find_router
@@ -159,6 +159,7 @@ async def bodies(rounds: int) -> None:
 _CPU_PARTS = {
     "headline": ("CPU for a whole request", HEADLINE, 3),
     "unusual": ("CPU for less usual requests", UNUSUAL, 1),
+    "translated": ("CPU for streams that run as chats", TRANSLATED, 3),
     "shapes": ("CPU for each shape of stream", BY_SHAPE, 1),
 }
 _OTHER_PARTS = {part.__name__: part for part in (latency, streams, long_replies, bodies)}

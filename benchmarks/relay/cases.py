@@ -80,8 +80,23 @@ UNUSUAL = {
     **_unusual("small", SMALL, Case("", _users(_CHAT, SMALL), tokens=8, at_once=16, each=12)),
     **_unusual("large", LARGE, Case("", _users(_CHAT, LARGE), tokens=200, at_once=16)),
 }
+# On these routes the front door writes every event itself.
+TRANSLATED = {
+    f"{name}-{size}": replace(
+        chat,
+        title=f"{SHAPES[name].title}, {chat.title}",
+        asker=_users(SHAPES[name], prompt),
+        ordinary=chat,
+    )
+    for name in ("messages", "responses")
+    for size, prompt, chat in (
+        ("long", SMALL, Case("1,000 tokens", _users(_CHAT, SMALL), tokens=1000, at_once=100)),
+        ("small", SMALL, Case("small", _users(_CHAT, SMALL), tokens=8, at_once=16, each=12)),
+        ("large", LARGE, Case("large", _users(_CHAT, LARGE), tokens=200, at_once=16)),
+    )
+}
 BY_SHAPE = {
     f"shape-{name}": Case(shape.title, _users(shape, SMALL), tokens=200, at_once=100)
     for name, shape in SHAPES.items()
 }
-CASES = HEADLINE | UNUSUAL | BY_SHAPE
+CASES = HEADLINE | UNUSUAL | TRANSLATED | BY_SHAPE

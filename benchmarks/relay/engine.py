@@ -16,7 +16,7 @@ import httptools
 import msgspec
 import uvloop
 
-from benchmarks.relay import replies, shapes
+from benchmarks.relay import events, replies, shapes
 from benchmarks.relay.events import Asked, Steps, new_id, text_of
 from proxy_core.server.process import raise_open_file_limit
 
@@ -56,6 +56,7 @@ class _Request(msgspec.Struct):
     stream: bool = False
     stream_options: _StreamOptions | None = None
     return_token_ids: bool = False
+    enable_response_messages: bool = False
     kv_transfer_params: _KvParams | None = None
 
     def given_ids(self) -> bytes:
@@ -76,7 +77,7 @@ class _Request(msgspec.Struct):
             prompt_tokens=1 + (given_ids.count(b",") if given_ids else size // _BYTES_PER_TOKEN),
             given_ids=given_ids,
             tokens=tokens,
-            ids=self.return_token_ids,
+            ids=self.return_token_ids or self.enable_response_messages,
             usage=options.include_usage,
             continuous_usage=options.continuous_usage_stats,
             choices=self.n,
@@ -94,9 +95,9 @@ def _whole(body: bytes, kind: bytes = b"application/json", status: bytes = b"200
 
 
 def _chunked(steps: Steps) -> Iterator[bytes]:
-    for events in steps:
-        data = b"".join([b"%x\r\n%b\r\n" % (len(event), event) for event in events])
-        is_last = bool(events) and events[-1].startswith(shapes.LAST_EVENTS)
+    for step in steps:
+        data = b"".join([b"%x\r\n%b\r\n" % (len(event), event) for event in step])
+        is_last = bool(step) and step[-1].startswith(shapes.LAST_EVENTS)
         yield data + b"0\r\n\r\n" if is_last else data
 
 
@@ -151,18 +152,25 @@ class _Connection(asyncio.Protocol):
         if tag:
             _Connection._last_tag = tag
         elif request.stream:
-            tag = self._last_tag
+            tag = shapes.Tag.of_ids(request.given_ids()) or self._last_tag
         asked = request.asked(self._request_id, tag)
         if request.stream and tag:
             self._transport.write(_STREAM_HEAD)
-            _running[self] = _chunked(tag.shape.write(asked))
+            # A front door has turned the request into a chat, if it is on another route now.
+            is_own = path == tag.shape.path
+            steps = tag.shape.write(asked) if is_own else events.chat(asked, tag.shape.plan)
+            _running[self] = _chunked(steps)
             # The wait for a step would hide the time that a proxy adds to the first token.
             if tag.shape is shapes.TIMED or asked.tokens == 1:
                 self.step()
-        elif request.kv_transfer_params and request.kv_transfer_params.do_remote_decode:
-            self._transport.write(_whole(replies.generated(path, asked, keeps_kv=True)))
+            return
+        keeps_kv = bool(request.kv_transfer_params and request.kv_transfer_params.do_remote_decode)
+        prompt = replies.prompt_of(asked, tag, request.input) if path == shapes.RESPONSES else b""
+        reply = _whole(replies.generated(path, asked, keeps_kv, prompt))
+        if keeps_kv:
+            self._transport.write(reply)
         else:
-            _running[self] = iter([_whole(replies.generated(path, asked, keeps_kv=False))])
+            _running[self] = iter([reply])
 
     def _other_route(self, path: str, body: bytes) -> bytes:
         match path:
@@ -178,6 +186,10 @@ class _Connection(asyncio.Protocol):
             case "/detokenize":
                 text = "".join(map(text_of, _REQUEST.decode(body).tokens))
                 return _whole(msgspec.json.encode({"prompt": text}))
+            case shapes.RENDER:
+                tag = shapes.Tag.last_in(body)
+                asked = _REQUEST.decode(body).asked(self._request_id, tag)
+                return _whole(replies.rendering(asked, tag))
             case shapes.EMBEDDINGS:
                 inputs, tokens = _REQUEST.decode(body).input, len(body) // _BYTES_PER_TOKEN
                 count = len(_INPUTS.decode(inputs))

@@ -3,11 +3,12 @@
 import base64
 import functools
 import random
+from dataclasses import replace
 
 import msgspec
 
 from benchmarks.relay.events import CACHED, FINGERPRINT, Asked, reply_ids, text_of
-from benchmarks.relay.shapes import CHAT, COMPLETIONS, MESSAGES, RESPONSES
+from benchmarks.relay.shapes import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Tag
 
 _BLOCK_TOKENS = 128
 _CACHE_BLOCKS = 2**17
@@ -43,8 +44,10 @@ _BODIES = {
         b'"content":[{"type":"text","text":%(text)b}],"stop_reason":"max_tokens"' + _COUNTS + _END
     ),
     RESPONSES: (
-        b'{"id":"resp_%(id)b","object":"response","model":"bench","status":"incomplete"'
-        + (_COUNTS + _END)
+        b'{"id":"resp_%(id)b","object":"response","model":"bench","status":"incomplete",'
+        b'"output":[],"tools":[],"tool_choice":"none","usage":{"input_tokens":%(prompt_tokens)d,'
+        b'"output_tokens":%(tokens)d,"output_tokens_details":{"reasoning_tokens":0}},'
+        b'"input_messages":%(prompt)b' + _END
     ),
 }
 _CHOICES = {
@@ -75,7 +78,7 @@ _HISTOGRAMS = b"".join(
 )
 
 
-def generated(path: str, asked: Asked, keeps_kv: bool) -> bytes:
+def generated(path: str, asked: Asked, keeps_kv: bool, prompt: bytes) -> bytes:
     """A prefiller's reply `keeps_kv`, and tells a decoder where to fetch it."""
     ids = reply_ids(asked.seed, asked.tokens)
     values: dict[bytes, object] = {
@@ -83,6 +86,7 @@ def generated(path: str, asked: Asked, keeps_kv: bool) -> bytes:
         b"text": msgspec.json.encode("".join(map(text_of, ids))),
         b"ids": msgspec.json.encode(ids if asked.ids else None),
         b"prompt_ids": asked.prompt_ids(),
+        b"prompt": prompt,
         b"prompt_tokens": asked.prompt_tokens,
         b"tokens": asked.tokens,
         b"usage": asked.usage_at(asked.tokens * asked.choices, CACHED),
@@ -90,6 +94,24 @@ def generated(path: str, asked: Asked, keeps_kv: bool) -> bytes:
     }
     choices = (_CHOICES.get(path, b"") % (values | {b"index": n}) for n in range(asked.choices))
     return _BODIES[path] % (values | {b"choices": b",".join(choices)})
+
+
+def prompt_of(asked: Asked, tag: Tag | None, text: msgspec.Raw) -> bytes:
+    """Return a response's `input_messages`, which repeat the prompt as text and as ids."""
+    message = b'[{"message":%b,"tokens":%b,"type":"raw_message_tokens"}]'
+    return message % (bytes(text), _ids_with(tag, asked)) if asked.ids else b"null"
+
+
+def rendering(asked: Asked, tag: Tag | None) -> bytes:
+    fields = b'"token_ids":%b,"features":null,"model":"bench","reasoning_parser_kwargs":null'
+    return b'{"request_id":"chatcmpl-%b",%b}' % (asked.request_id, fields % _ids_with(tag, asked))
+
+
+def _ids_with(tag: Tag | None, asked: Asked) -> bytes:
+    """A chat gets these in place of the prompt, so they must carry its tag."""
+    start = tag.as_ids() if tag else b"["
+    rest = replace(asked, ids=True, prompt_tokens=asked.prompt_tokens - start.count(b","))
+    return start + rest.prompt_ids()[1:]
 
 
 def embeddings(request_id: bytes, inputs: int, tokens: int) -> bytes:

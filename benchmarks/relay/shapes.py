@@ -11,10 +11,12 @@ from benchmarks.relay.prompts import Json
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 MESSAGES, RESPONSES, EMBEDDINGS = "/v1/messages", "/v1/responses", "/v1/embeddings"
+RENDER = "/v1/messages/render"
 LAST_EVENTS = (b"data: [DONE]\n", b"event: message_stop\n", b"event: response.completed\n")
 
 _NO_KV_PARAMS = b',"kv_transfer_params":null'
 _TOKENS_BEFORE_CUT = 4
+_TAG_ID = 151_000
 
 
 def _text(tokens: int) -> list[bytes]:
@@ -70,6 +72,17 @@ class Tag(NamedTuple):
             return None
         _, name, seed, tokens = body[start : body.index(b">", start)].decode().split()
         return Tag(_BY_NAME[name], int(seed), int(tokens))
+
+    def as_ids(self) -> bytes:
+        """Return the start of a list of token ids that carries the tag."""
+        return b"[%d,%d,%d,%d," % (_TAG_ID, list(_BY_NAME).index(self.shape.name), *self[1:])
+
+    @staticmethod
+    def of_ids(ids: bytes) -> "Tag | None":
+        if not ids.startswith(b"[%d," % _TAG_ID):
+            return None
+        number, seed, tokens = map(int, ids[:100].split(b",")[1:4])
+        return Tag(list(_BY_NAME.values())[number], seed, tokens)
 
     def text(self) -> str:
         """Return all that the reply shows: its reasoning, its content and a call's arguments."""

@@ -11,6 +11,7 @@ import aiohttp
 
 from engine_sim.config import Config
 from engine_sim.oracle import right_reply
+from tests.support.agents import WEATHER, error_in, put_together
 from tests.support.chats import Seen
 from tests.support.replies import Answer, event, question, words
 from tests.support.rig import CHAT, COMPLETIONS, MESSAGES, RESPONSES, bearer
@@ -30,6 +31,7 @@ PARSER = "trimming"
 SECOND_MODEL = "small"
 _ENGINE = Config("decode", parser=PARSER, version="0.32")
 _JSON = {"type": "json_schema", "json_schema": {"name": "forecast", "schema": SCHEMA}}
+_ADAPTIVE, _EFFORT = {"type": "adaptive"}, {"effort": "low"}
 _HASTY, _HASTY_TIMEOUT = "hasty", 0.05
 # Wrong KV can only spread to another door in a cache that is shared.
 TENANTS = {
@@ -46,8 +48,14 @@ _KINDS = {
     "five choices": (1, [COMPLETIONS, CHAT], {"n": 5}),
     "text, named events": (1, [MESSAGES, RESPONSES], {}),
     "reasoning": (4, [CHAT], THINKS),
-    "reasoning, messages": (1, [MESSAGES], {"thinking": {"type": "adaptive"}}),
-    "reasoning, responses": (1, [RESPONSES], {"reasoning": {"effort": "low"}}),
+    "reasoning, messages": (1, [MESSAGES], {"thinking": _ADAPTIVE}),
+    "reasoning, responses": (1, [RESPONSES], {"reasoning": _EFFORT}),
+    "tools, messages": (1, [MESSAGES], {"thinking": _ADAPTIVE, "tools": [WEATHER[MESSAGES]]}),
+    "one call, responses": (
+        1,
+        [RESPONSES],
+        {"reasoning": _EFFORT, "tools": [WEATHER[RESPONSES]], "parallel_tool_calls": False},
+    ),
     "reasoning, then JSON": (1, [CHAT], THINKS | {"response_format": _JSON}),
     "tools": (2, [CHAT], TOOLS),
     "reasoning and tools": (4, [CHAT], THINKS | TOOLS),
@@ -241,6 +249,11 @@ def _judge(answer, path, body, right):
         if not seen.error:
             return WHOLE
         return CLEAR_ERROR if "response_format" in body and seen.content else LOST
+    if answer.streamed and path in (MESSAGES, RESPONSES):
+        reasoning, text, calls = put_together(answer)
+        assert right.reasoning.startswith(reasoning)
+        assert right.content.startswith(text)
+        assert error_in(answer) or (reasoning, calls) == (right.reasoning, right.calls)
     if answer.streamed and any("error" in event for event in answer.events):
         return CLEAR_ERROR
     made = answer.usage.get("completion_tokens", answer.usage.get("output_tokens"))
@@ -261,10 +274,7 @@ def _texts(answer, path):
     if path in (COMPLETIONS, CHAT):
         return answer.texts
     if answer.streamed:
-        deltas = [event for event in answer.events if "delta" in event]
-        if path == MESSAGES:
-            return ["".join(event["delta"].get("text", "") for event in deltas)]
-        return ["".join(e["delta"] for e in deltas if e["type"] == "response.output_text.delta")]
+        return [put_together(answer)[1]]
     parts = answer.json["content"] if path == MESSAGES else []
-    parts += [part for item in answer.json.get("output", ()) for part in item["content"] or ()]
+    parts += [part for item in answer.json.get("output", ()) for part in item.get("content") or ()]
     return ["".join(part["text"] for part in parts if part["type"] in ("text", "output_text"))]

@@ -42,6 +42,25 @@ def error_in(answer):
     return errors[0] if errors else None
 
 
+def put_together(answer):
+    """Return the reasoning, the text and the calls of a stream, as far as it has come."""
+    reasoning, text, calls = "", "", []
+    for event in answer.events:
+        is_added = event["type"] == "response.output_item.added"
+        opened = event["item"] if is_added else event.get("content_block")
+        if opened and "name" in opened:
+            calls.append((opened["name"], ""))
+        holder, key = _text_in(event)
+        kind = event["type"] if key == "delta" else key or ""
+        if kind in ("thinking", "response.reasoning_text.delta"):
+            reasoning += holder[key]
+        elif kind in ("text", "response.output_text.delta"):
+            text += holder[key]
+        elif holder:
+            calls[-1] = calls[-1][0], calls[-1][1] + holder[key]
+    return reasoning, text, calls
+
+
 def comparable(answer):
     """Return a whole stream's events. Each random id is numbered, so that reuse still shows."""
     assert answer.status == 200, answer.body

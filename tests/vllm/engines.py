@@ -36,6 +36,10 @@ ENVIRONMENT = {
     "PYTHONHASHSEED": "0",
     "PYTHONDONTWRITEBYTECODE": "",
 }
+PARSERS = os.environ.get("VLLM_TEST_PARSERS", "deepseek_r1 hermes").split()
+PARSER_FLAGS = ["--reasoning-parser", PARSERS[0], "--tool-call-parser", PARSERS[1]]
+PARSER_FLAGS += ["--enable-auto-tool-choice", "--enable-scale-out"]
+STRIDE = 1 if os.environ.get("EVERY_CUT") else 3
 START_SECONDS = 900
 BLOCK_TOKENS = 128
 

@@ -3,16 +3,19 @@
 import asyncio
 import contextlib
 import json
+import uuid
 
 import aiohttp
 from aiohttp import web
 
 from lockstep_cli.local_cluster import LOOPBACK, free_port
 
+_STOP_AFTER = "x-stop-after"
+
 
 def stopped_after(events):
-    """The field that makes the gate stop a request's first leg. Engines ignore it."""
-    return {"user": f"stop after {events}"}
+    """The header that makes the gate stop a request's first stream. Engines ignore it."""
+    return {_STOP_AFTER: f"{events} {uuid.uuid4()}"}
 
 
 class Gate:
@@ -21,6 +24,7 @@ class Gate:
     def __init__(self, session, engine):
         self.may_cut = asyncio.Event()
         self.stopped = 0
+        self._seen = set()
         self.address = f"{LOOPBACK}:{(port := free_port())}"
         self._session, self._engine, self._port = session, engine, port
 
@@ -38,7 +42,7 @@ class Gate:
     async def _relay(self, request):
         body, response = await request.read(), web.StreamResponse()
         headers = {k: v for k, v in request.headers.items() if k.lower().startswith(("x-", "con"))}
-        url, left = self._engine.url + request.path_qs, _events_to_pass(body)
+        url, left = self._engine.url + request.path_qs, self._events_to_pass(request, body)
         with contextlib.suppress(aiohttp.ClientError, ConnectionError):
             async with self._session.request(
                 request.method, url, data=body, headers=headers
@@ -57,9 +61,9 @@ class Gate:
             request.transport.close()
         return response
 
-
-def _events_to_pass(body):
-    fields = json.loads(body or "{}")
-    is_resumed = "prompt_token_ids" in (fields.get("kv_transfer_params") or {})
-    user = fields.get("user") or ""
-    return int(user.split()[-1]) if user.startswith("stop after") and not is_resumed else -1
+    def _events_to_pass(self, request, body):
+        order = request.headers.get(_STOP_AFTER)
+        if not order or order in self._seen or not json.loads(body).get("stream"):
+            return -1
+        self._seen.add(order)
+        return int(order.split()[0])

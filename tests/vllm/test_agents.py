@@ -4,28 +4,21 @@ import asyncio
 import json
 import os
 import signal
-import subprocess
-from types import SimpleNamespace
 
 import pytest
-import pytest_asyncio
 
 from lockstep_cli.local_cluster import LocalCluster
+from tests.support.agents import CITY
 from tests.support.chats import Seen
 from tests.support.replies import without_comments
 from tests.support.rig import CHAT, Client
 from tests.support.waiting import until
-from tests.vllm.engines import MODEL, START_SECONDS, nixl, start_engine, vllm_command
+from tests.vllm.engines import PARSER_FLAGS, START_SECONDS, STRIDE, nixl, start_engine
 from tests.vllm.gate import Gate, stopped_after
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 
-PARSERS = os.environ.get("VLLM_TEST_PARSERS", "deepseek_r1 hermes").split()
-FLAGS = ["--reasoning-parser", PARSERS[0], "--tool-call-parser", PARSERS[1]]
-FLAGS += ["--enable-auto-tool-choice", "--enable-scale-out"]
-CITY = {"type": "object", "properties": {"city": {"type": "string"}, "unit": {"type": "string"}}}
 TOOL = {"type": "function", "function": {"name": "get_weather", "parameters": CITY}}
-STRIDE = 1 if os.environ.get("EVERY_CUT") else 3
 
 
 def chat(text, **fields):
@@ -37,28 +30,6 @@ ABOUT = chat("Tell me about Lima.", max_tokens=80)
 WEATHER = chat("What is the weather in Lima?", max_tokens=80, tools=[TOOL])
 STOPS = ABOUT | {"stop": [" many mus"]}
 JSON = ABOUT | {"response_format": {"type": "json_object"}, "max_tokens": 40}
-
-
-@pytest.fixture(scope="session")
-def model(request):
-    folder = request.config.cache.mkdir("taught-model")
-    if not (folder / "model.safetensors").exists():
-        python = vllm_command().with_name("python")
-        teach = request.config.rootpath / "tests" / "vllm" / "teach.py"
-        subprocess.run([python, teach, MODEL, folder], check=True)
-    return folder
-
-
-@pytest_asyncio.fixture(scope="module", loop_scope="session")
-async def engines(model):
-    async with LocalCluster() as cluster:
-        prefiller, decoder = (
-            start_engine(cluster, role, nixl(role), FLAGS, model=model)
-            for role in ("kv_producer", "kv_consumer")
-        )
-        for engine in (prefiller, decoder):
-            await cluster.wait_until(engine, seconds=START_SECONDS)
-        yield SimpleNamespace(prefiller=prefiller, decoder=decoder)
 
 
 def whole(seen, body=None):
@@ -91,7 +62,7 @@ async def test_a_cut_anywhere_gives_the_same_reply(engines, body, flags):
 
         async def cut_at(cuts):
             for cut in cuts:
-                seen = Seen(await front_door.post(body | stopped_after(cut), CHAT))
+                seen = Seen(await front_door.post(body, CHAT, stopped_after(cut)))
                 # With stop strings, some parsers garble even the uncut reply near the closing mark.
                 is_garbled = "</think>" in right.content and 18 < cut < 29
                 is_excused = seen.error and (is_garbled or (body is JSON and seen.content))
@@ -114,7 +85,7 @@ async def test_a_suspended_stream_equals_an_undisturbed_one(engines):
         # The gate holds each stream at an event in its reasoning or its content, and never cuts it.
         stops = [(ABOUT, 4), (ABOUT, 12), (ABOUT, 32), (WEATHER, 8)]
         for count, (body, at) in enumerate(stops, 1):
-            batch = front_door.posting(body | stopped_after(at), CHAT, headers={"x-api-key": "b"})
+            batch = front_door.posting(body, CHAT, stopped_after(at) | {"x-api-key": "b"})
             await until(lambda count=count: gate.stopped == count, seconds=120)
             urgent = await front_door.post(ABOUT, CHAT, headers={"x-api-key": "a"})
             assert whole(Seen(urgent)) == whole(Seen(await direct.post(ABOUT, CHAT)))
@@ -126,7 +97,7 @@ async def test_a_suspended_stream_equals_an_undisturbed_one(engines):
 
 async def test_a_decoder_is_killed_in_reasoning_before_a_call_and_inside_one(engines, model):
     async with LocalCluster() as cluster:
-        doomed = start_engine(cluster, "doomed", nixl("kv_consumer"), FLAGS, model=model)
+        doomed = start_engine(cluster, "doomed", nixl("kv_consumer"), PARSER_FLAGS, model=model)
         await cluster.wait_until(doomed, seconds=START_SECONDS)
         direct = Client(cluster.http, engines.decoder.port)
         events = (await direct.post(WEATHER | {"return_token_ids": True}, CHAT)).events[:-2]
@@ -140,7 +111,7 @@ async def test_a_decoder_is_killed_in_reasoning_before_a_call_and_inside_one(eng
             cluster.dp_proxy(pd, "--rank", gate.address)
             await cluster.wait_until(pd)
             front_door = Client(cluster.http, pd.port)
-            postings = [front_door.posting(body | stopped_after(at), CHAT) for body, at in cuts]
+            postings = [front_door.posting(body, CHAT, stopped_after(at)) for body, at in cuts]
             await until(lambda: gate.stopped == len(cuts), seconds=120)
             spare = {"type": "decode", "instances": engines.decoder.address}
             await front_door.post(spare, "/instances/add")
