@@ -49,6 +49,8 @@ spec:
             - $(MODEL)
             - --port=8100
             - --enable-prompt-tokens-details
+            # So that streams on /v1/messages, and cuts inside a tool call, can be resumed.
+            - --enable-scale-out
             - '--kv-transfer-config={"kv_connector": "NixlConnector", "kv_role": "kv_producer"}'
           envFrom:
             - configMapRef: {name: engines}

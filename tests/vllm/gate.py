@@ -63,7 +63,9 @@ class Gate:
 
     def _events_to_pass(self, request, body):
         order = request.headers.get(_STOP_AFTER)
-        if not order or order in self._seen or not json.loads(body).get("stream"):
+        if not order or order in self._seen or request.path.endswith("/render"):
+            return -1
+        if not json.loads(body).get("stream"):
             return -1
         self._seen.add(order)
         return int(order.split()[0])

@@ -16,6 +16,7 @@ from tests.support.agents import (
     comparable,
     content,
     error_in,
+    put_together,
 )
 from tests.support.rig import Client
 from tests.vllm.engines import STRIDE, metric
@@ -95,7 +96,7 @@ async def test_it_has_the_engines_own_events_and_survives_any_cut(engines, name)
 
         cuts, outcomes = range(2, right.usage["output_tokens"] + 2, STRIDE), {}
         # With stop strings, some parsers garble even the uncut reply near the closing mark.
-        is_garbled = b"</think>" in right.body
+        is_garbled = "</think>" in "".join(put_together(right)[:2])
 
         async def cut_at(cuts):
             for cut in cuts:

@@ -243,3 +243,13 @@ async def test_refused_hosts_and_an_unsaved_state_are_shown(rig, visit):
         "no space left on device",
     ):
         await expect(page.locator(".findings")).to_contain_text(text)
+
+
+async def test_the_page_says_which_routes_can_resume(rig, visit):
+    pd = (await start_cluster(rig, "nixl", version="0.32")).pd
+    await pd.post(b"", "/check")
+    text = await (await visit(pd)).locator(".resume").inner_text()
+    assert text.startswith(
+        "Streams can be resumed on /v1/completions, /v1/chat/completions, /v1/re"
+    )
+    assert text.endswith("with --enable-scale-out.")

@@ -5,6 +5,7 @@ import signal
 import sys
 
 from lockstep_cli.local_cluster import LocalCluster, free_port
+from tests.support.cluster import start_cluster
 from tests.support.waiting import until
 from tests.system.releases.conftest import release  # noqa: F401
 from tests.system.views import large_cluster, mixed_fleet
@@ -205,3 +206,14 @@ async def test_watching_survives_an_outage(rig):
         tree, lines = (watch.log.read_text() for watch in watches)
         assert "Traceback" not in tree
         assert {"error" in json.loads(line) for line in lines.splitlines()} == {True, False}
+
+
+async def test_a_check_and_the_status_say_which_routes_can_resume(rig, lockstep):
+    pd = (await start_cluster(rig, "nixl", version="0.32")).pd
+    able = "/v1/completions, /v1/chat/completions, /v1/responses"
+    cure = "start the prefillers, or at least one engine, with --enable-scale-out"
+    check = (await lockstep("check", pd.url)).out
+    assert f"Streams can be resumed on {able}.\n" in check
+    assert f"on /v1/messages, since no engine renders it to token ids.\n    cure: {cure}" in check
+    status = (await lockstep("status", pd.url)).out
+    assert re.search(rf"resumes +{able}\n *cannot resume +/v1/messages: {cure}", status), status
