@@ -21,6 +21,7 @@ from proxy_core.server.process import on_stop_signal
 from proxy_core.status import DpStatus, PdStatus
 
 _NODES, _RANKS, _PREFILLERS = 2, 4, 2
+_ENGINE_FLAGS = ("--vllm-version", "0.32", "--enable-scale-out")
 _USUAL_PORT = 10001
 _TOKENS = 12
 _REQUEST_SECONDS = 30
@@ -81,8 +82,11 @@ async def _demonstrate(cluster: LocalCluster, port: int, once: bool, has_tenants
         "The proxies are real. The engines are SIMULATED, and their text means nothing."
     )
     front_door = cluster.pd_proxy(*(_tenant_flags(cluster) if has_tenants else ()), port=port)
-    cluster.simulated_prefillers(front_door, _PREFILLERS)
-    nodes = [cluster.simulated_node(front_door, _RANKS) for _ in range(_NODES)]
+    cluster.simulated_prefillers(front_door, _PREFILLERS, *_ENGINE_FLAGS)
+    nodes = [
+        cluster.simulated_group(front_door, 1, _RANKS, sim_flags=_ENGINE_FLAGS)[0]
+        for _ in range(_NODES)
+    ]
     await cluster.wait_until(
         front_door,
         "/healthcheck",

@@ -9,7 +9,7 @@ The first of these that there is, in the order of the config file:
 
 Where several deployments serve the model, sharing.py goes on from there.
 
-A glob alias takes only a name that no member has, so the members are heard before it does.
+A glob alias takes only a name that no member has, so the members are heard before it first does.
 
 A request that names no model is for the first deployment's, and no other model may answer it.
 """
@@ -31,8 +31,9 @@ _POLL = 0.1
 
 async def choose(fleet: Fleet, name: str, route: Route) -> Deployment:
     """`name` is "" if the request names no model. Raises ProxyError if no deployment will do."""
-    if fleet.with_globs and _is_captured(fleet, name):
+    if fleet.with_globs and name not in fleet.captured_names and _is_captured(fleet, name):
         await _until_names_are_heard(fleet, name)
+        fleet.note_captured(name)
     while True:
         try:
             if not name:

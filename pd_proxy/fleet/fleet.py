@@ -26,6 +26,7 @@ from registry.messages import Goodbye, Heartbeat
 
 log = logging.getLogger(__name__)
 
+_MOST_CAPTURED_NAMES = 256
 _POLL = 0.25
 _LOOK_INTERVAL = 1.0
 
@@ -38,6 +39,8 @@ class Fleet:
         self.deployments: list[Deployment] = []
         self._catalogs: list[Catalog] = []
         self.with_globs: list[Catalog] = []  # those that have glob aliases
+        # The members have been asked about these. An agent's every request must not wait for that.
+        self.captured_names: set[str] = set()
         # This also has those that a reload has removed, until their last request has ended.
         self.states: dict[str, DeploymentState] = {}
         self.memory = Memory(shared.settings, shared.doors)
@@ -56,6 +59,12 @@ class Fleet:
         self._tokens_of_the_retired = 0
         self._watchers: list[Callable[[DeploymentState], None]] = []
         self._tasks: set[asyncio.Task[None]] = set()
+
+    def note_captured(self, name: str) -> None:
+        # Clients can make up any number of names.
+        if len(self.captured_names) >= _MOST_CAPTURED_NAMES:
+            self.captured_names.clear()
+        self.captured_names.add(name)
 
     @property
     def in_use(self) -> list[Deployment]:
@@ -181,6 +190,7 @@ class Fleet:
         self.deployments = [self._apply(self.states[name], one) for name, one in settings.items()]
         self._catalogs = [one.catalog for one in self.deployments]
         self.with_globs = [one for one in self._catalogs if one.has_globs]
+        self.captured_names.clear()
         self._wanted = set(settings)
         arrivals = {
             one.state: _addresses(one) - before.get(one.name, set()) for one in self.deployments

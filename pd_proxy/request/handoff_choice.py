@@ -100,7 +100,10 @@ class HandoffChooser:
             return new_handoff(assignment, None)
         if request.has_streamed:
             return resumed_handoff(assignment, new_handoff, parts.connector)
-        return TranslatedHandoff(self.renderer, assignment, decode, new_handoff, has_prefiller)
+        is_outranked = self.preempts and self.overtaking.is_outranked(request)
+        return TranslatedHandoff(
+            self.renderer, assignment, decode, new_handoff, has_prefiller, is_outranked
+        )
 
     def must_split(self, request: RequestContext) -> bool:
         """Say whether each of its sequences is to be a request of its own."""

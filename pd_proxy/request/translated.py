@@ -10,7 +10,7 @@ It wraps the hand-off that the attempt would have had anyway:
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 
 import msgspec
 
@@ -29,6 +29,7 @@ from proxy_core.endpoints.endpoint import Rank
 from proxy_core.errors import Cause, ProxyError, Reason, StartOver
 from proxy_core.exchange.exchange import Exchange
 from proxy_core.family.probes import Ability
+from proxy_core.family.requests import Json
 from proxy_core.family.translation import Untranslatable
 from proxy_core.http import messages as http
 from proxy_core.http.body import RequestBody
@@ -53,7 +54,10 @@ class TranslatedHandoff(Handoff):
         decode: Decode,
         new_handoff: NewHandoff,
         has_prefiller: bool,
+        is_outranked: bool,
     ) -> None:
+        """With `is_outranked`, it must give way to higher priorities."""
+        self._is_outranked = is_outranked
         assert assignment.request.translation is not None
         self._translation: Translation = assignment.request.translation
         self._renderer, self._assignment, self._decode = renderer, assignment, decode
@@ -61,35 +65,26 @@ class TranslatedHandoff(Handoff):
         self._request, self._own = assignment.request, assignment.request.exchange
 
     async def prefill(self) -> Patch:
-        translation = self._translation
-        if translation.rendered and not are_alike(
-            translation.rendered.build, self._assignment.build
-        ):
+        translation, assignment = self._translation, self._assignment
+        if translation.rendered and not are_alike(translation.rendered.build, assignment.build):
             translation.keep(None)
+        exchange, on_reply, may_use_ids = assignment.exchange, None, False
+        with self._or_own_route():
+            exchange, on_reply = await self._ask_for_ids()
+            may_use_ids = True
+        for_prefill = msgspec.structs.replace(assignment, exchange=exchange)
+        self._inner = inner = self._new_handoff(for_prefill, on_reply).__enter__()
         try:
-            for_prefill, on_reply = await self._ask_for_ids()
-        except Untranslatable as why:
-            translation.note_own_route(str(why))
-            return await self._prefill(self._assignment, None)
-        patch = await self._prefill(
-            msgspec.structs.replace(self._assignment, exchange=for_prefill), on_reply
-        )
-        if not (rendered := translation.rendered):
-            translation.note_own_route("its prefill brought no token ids")
+            patch = await inner.prefill()
+        finally:
+            self.lease = inner.lease
+        if not may_use_ids:
             return patch
-        ids, rules = rendered.rendering.ids, self._renderer.rules
-        if not rules.can_send(self._assignment, len(ids), rendered.tokens):
-            translation.note_own_route("it is too long for its decoder")
-            return patch
-        try:
+        with self._or_own_route():
+            rendered = self._usable_rendering()
+            patch |= Patch(self._with_ids(rendered, patch.fields))
             await self._become_a_chat(rendered)
-        except Untranslatable as why:
-            translation.note_own_route(str(why))
-        request = self._request
-        request.history.note_ids_sent()
-        return patch | Patch(
-            request.family.requests.prompt_as_ids(request.route, ids, patch.fields)
-        )
+        return patch
 
     async def first_output(self) -> Reply | Stream:
         assert self._inner is not None
@@ -128,12 +123,30 @@ class TranslatedHandoff(Handoff):
         if inner:
             inner.__exit__(kind, error, trace)
 
-    async def _prefill(self, assignment: Assignment, on_reply: OnReply | None) -> Patch:
-        self._inner = inner = self._new_handoff(assignment, on_reply).__enter__()
+    @contextlib.contextmanager
+    def _or_own_route(self) -> Iterator[None]:
+        request = self._request
         try:
-            return await inner.prefill()
-        finally:
-            self.lease = inner.lease
+            yield
+        except Untranslatable as why:
+            self._translation.note_own_route(str(why))
+            # It was given its slot as a stream that can give way, and those may take every seat.
+            if self._is_outranked and request.is_streamed and not request.constraints.keeps_slot:
+                request.constrain(request.constraints._replace(keeps_slot=True))
+                raise StartOver(Reason.OWN_ROUTE) from None
+
+    def _usable_rendering(self) -> Rendered:
+        if not (rendered := self._translation.rendered):
+            raise Untranslatable("its prefill brought no token ids")
+        size = len(rendered.rendering.ids)
+        if not self._renderer.rules.can_send(self._assignment, size, rendered.tokens):
+            raise Untranslatable("it is too long for its decoder")
+        return rendered
+
+    def _with_ids(self, rendered: Rendered, beside: Mapping[str, object]) -> Json:
+        request = self._request
+        request.history.note_ids_sent()
+        return request.family.requests.prompt_as_ids(request.route, rendered.rendering.ids, beside)
 
     async def _ask_for_ids(self) -> tuple[Exchange, OnReply | None]:
         """Return what the prefill leg is to send, and what must see its reply."""
@@ -155,13 +168,10 @@ class TranslatedHandoff(Handoff):
                 translation.keep(renderer.read(assignment, translator, said.raw))
             else:
                 raise Untranslatable("its decoder would have to compute the prompt twice")
-        assert translation.rendered is not None
-        (ids, _), tokens, _ = translation.rendered
-        if not (self._has_prefiller and renderer.rules.can_send(assignment, len(ids), tokens)):
-            return exchange, None
-        self._request.history.note_ids_sent()
-        with_ids = self._request.family.requests.prompt_as_ids(exchange.route, ids, {})
-        return exchange.with_body(exchange.body.changed(with_ids)), None
+        if self._has_prefiller:
+            with_ids = self._with_ids(self._usable_rendering(), {})
+            exchange = exchange.with_body(exchange.body.changed(with_ids))
+        return exchange, None
 
     def _note_prefill(self, prefiller: Rank, reply: Event) -> None:
         assignment, translation = self._assignment, self._translation

@@ -8,10 +8,20 @@ from tests.support.chats import Seen
 from tests.support.cluster import stat
 from tests.support.replies import question, without_comments, words
 from tests.support.rig import CHAT, COMPLETIONS
-from tests.support.waiting import until
+from tests.support.waiting import settled, until
 from tests.system.agents.parts import ENGINE, both_routes, own_answer, start
-from tests.system.fleet.parts import all_up, split
-from tests.system.tenants.parts import PREEMPT, key, log_lines, suspensions, tenants
+from tests.system.fleet.parts import all_up, plain, split
+from tests.system.tenants.parts import (
+    CHAT_AND_BATCH,
+    PREEMPT,
+    key,
+    log_lines,
+    send,
+    suspensions,
+    tenants,
+    until_queued,
+)
+from tests.system.tenants.test_giving_way import cancel
 
 LONG = words(3000)
 
@@ -31,6 +41,35 @@ async def test_a_stream_gives_way_and_goes_on(rig, fleet, path):
     assert (await pd.post(question(COMPLETIONS, "b"), headers=key("chat"))).status == 200
     assert content(without_comments(await stream)) == content(right)
     assert await suspensions(pd) + (await pd.status())["recovery"]["restarts"] == 1
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        (MESSAGES, {"thinking": {"type": "disabled"}}),
+        (RESPONSES, {"tools": [{"type": "web_search"}]}),
+    ],
+)
+async def test_streams_that_turn_out_to_keep_their_route_leave_a_seat(rig, fleet, path, fields):
+    prefiller, engine = [await rig.sim(role, **ENGINE) for role in ("prefill", "decode")]
+    pd = await fleet(split(prefiller, engine) | PREEMPT | {"max-per-rank": 4})
+    engine.routes.faults.add(Fault("hang", after_tokens=2, times=6))
+    batch = [pd.posting(ask(path, **fields), path, key("batch")) for _ in range(6)]
+    await until_queued(pd, decoder=3)
+    await until_shown(engine, 6)
+    assert await settled(lambda: stat([engine], "requests"), 0.5) == [3]
+    await cancel(batch)
+
+
+@both_routes
+async def test_an_urgent_stream_does_not_wait_inside_a_full_engine(rig, fleet, path):
+    engine = await rig.sim("decode", max_num_seqs=2, **ENGINE)
+    pd = await fleet(plain(engine) | {"preempt": True} | CHAT_AND_BATCH)
+    right = await pd.post(ask(path), path, key("chat"))
+    batch = [send(pd, "batch", limit=100_000, stream=True) for _ in range(4)]
+    await until(lambda: stat([engine], "running") == [2])
+    assert content(without_comments(await pd.post(ask(path), path, key("chat")))) == content(right)
+    await cancel(batch)
 
 
 @both_routes

@@ -49,6 +49,7 @@ async def test_a_sound_cluster_passes_and_every_engine_is_used(rig, connector):
     sound = {"name": "default", "requests": trials, "kv_moved": trials, "findings": []}
     if connector == "shared-storage":
         assert "store ignores cache_salt" in report["deployments"][0]["findings"].pop()["problem"]
+    assert len(report["deployments"][0].pop("resume")) == 4
     assert report == {"ok": True, "deployments": [sound]}
     assert all(stat(cluster.prefillers + cluster.decoders, "probes"))
 

@@ -62,6 +62,17 @@ async def test_a_glob_takes_no_adapter_that_is_new_or_unloaded(rig, fleet):
     assert await answerers(pd, "lora") == [404]
 
 
+async def test_only_the_first_request_for_a_name_waits_for_the_engines_lists(rig, fleet):
+    engine = await engine_of(rig, "m")
+    pd = await fleet(plain(engine, alias="*=m"))
+    assert await answerers(pd, "claude") == ["m"]
+    engine.models = ["m", "claude"]
+    await advance(2)
+    assert await answerers(pd, "claude") == ["m"]
+    await advance(40)
+    assert await answerers(pd, "claude") == ["claude"]
+
+
 async def test_a_glob_waits_for_members_that_are_yet_to_register(rig):
     first, late = [await rig.sim("decode", model=name) for name in ("m", "late")]
     pd = await rig.pd("--connector", "none", "--alias", "*=m")
