@@ -196,6 +196,11 @@ class Decode:
             if self._assignment.usage.tokens > parts.connector.kv_unit:
                 parts.kv_flow.note_handoff(self.rank)
 
+    def forget_cache(self) -> None:
+        """If the leg has been sent, it may have cached the wrong KV, which no request may find."""
+        if self._metered:
+            self.offer.salt.spoil()
+
     def note_failure(self, failure: Failure, lease: KvLease | None) -> None:
         """If the KV was in doubt, see to it that the next attempt's cannot be."""
         if not self._metered or failure.cause is not Cause.STALE:

@@ -99,7 +99,7 @@ class HandoffChooser:
         if not (request.translation and request.translation.wants_ids):
             return new_handoff(assignment, None)
         if request.has_streamed:
-            return resumed_handoff(assignment, new_handoff, parts.connector)
+            return resumed_handoff(assignment, decode, new_handoff, parts.connector)
         is_outranked = self.preempts and self.overtaking.is_outranked(request)
         return TranslatedHandoff(
             self.renderer, assignment, decode, new_handoff, has_prefiller, is_outranked

@@ -26,6 +26,7 @@ from proxy_core.scheduling.load import Reservation
 
 # KV can reach the decoder just before the prefiller's reply, with its `usage`, reaches us.
 _PREFILL_REPLY_GRACE = 0.1
+_TIME_FOR_A_CHECK = 5.0
 
 
 class _Decoder(Enum):
@@ -87,7 +88,12 @@ class OverlappingHandoff(PrefillerHandoff):
 
     async def settle(self, output: Reply | Stream) -> None:
         if self._task and self._prefill.has_begun:
-            await asyncio.wait([self._task], timeout=_PREFILL_REPLY_GRACE)
+            patience = _TIME_FOR_A_CHECK if self._prefill.awaits_check else _PREFILL_REPLY_GRACE
+            await asyncio.wait([self._task], timeout=patience)
+        if self._prefill.awaits_check:
+            self._decode.forget_cache()
+            message = "the prefiller has not shown that its KV is of this prompt"
+            raise ProxyError(502, message, cause=Cause.STALE)
         await super().settle(output)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:

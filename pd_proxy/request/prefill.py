@@ -73,6 +73,11 @@ class Prefill:
         self._decoder = assignment.reservation.rank
         self._compares_templates, self._on_reply = compares_templates, on_reply
 
+    @property
+    def awaits_check(self) -> bool:
+        """Whether it has begun, and its KV is good only once `on_reply` has accepted its reply."""
+        return self.has_begun and self._on_reply is not None and not self.prefiller
+
     async def reserve(self) -> Reservation[Rank]:
         """Raises StartOver if the request is better off with another decoder, or no prefiller."""
         request, reserver, build = self._request, self._parts.reserver, self._assignment.build

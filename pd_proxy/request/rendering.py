@@ -1,8 +1,10 @@
 """Having the engines turn a request on /v1/messages or /v1/responses into token ids."""
 
 import asyncio
+import logging
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
 from pd_proxy.discovery.abilities import Abilities
 from pd_proxy.discovery.resumable import ResumableRoutes
@@ -16,16 +18,20 @@ from proxy_core.api import CHAT
 from proxy_core.api.route import Route
 from proxy_core.endpoints.builds import are_alike
 from proxy_core.endpoints.endpoint import Endpoint
-from proxy_core.errors import ProxyError
+from proxy_core.errors import Cause, ProxyError
 from proxy_core.family.probes import Ability
 from proxy_core.family.translation import Translator, Untranslatable
 from proxy_core.http.body import RequestBody
 from proxy_core.http.messages import Reply
 from proxy_core.http.patch import Patch
 from proxy_core.upstream import Upstream
+from registry import clock
+
+log = logging.getLogger(__name__)
 
 _TRIES = 2
 _TIMEOUT = 5.0
+_REST = 30.0
 _SECONDS_PER_BYTE = 5e-6  # several times what tokenizing takes
 _NO_FIELDS = RequestBody(b"{}")
 
@@ -38,6 +44,8 @@ class Renderer:
     abilities: Abilities
     upstream: Upstream
     rules: PromptIdRules
+    # The engines that have let a request wait in vain.
+    _rests_until: WeakKeyDictionary[Endpoint, float] = field(default_factory=WeakKeyDictionary)
 
     def plan(self, request: RequestContext) -> Translation | None:
         """Go by the request, and by what the engines have shown so far."""
@@ -78,7 +86,10 @@ class Renderer:
                 ) as leg:
                     leg.set_deadline(timeout, f"did not answer on {route.path}")
                     reply = await leg.reply()
-            except ProxyError:
+            except ProxyError as error:
+                if error.cause is Cause.SILENT:
+                    log.warning("%s, so it renders nothing for %g s", error, _REST)
+                    self._rests_until[endpoint] = clock.now() + _REST
                 continue
             # A bad request gets its refusal on its own route.
             if reply.head.status in (200, 400, 422):
@@ -106,11 +117,12 @@ class Renderer:
 
     async def _renderers(self, assignment: Assignment) -> list[Endpoint]:
         """Prefillers come first, because tokenizing would delay a decoder's streams."""
-        abilities, build = self.abilities, assignment.build
+        abilities, build, now = self.abilities, assignment.build, clock.now()
         engines = [
             one
             for one in self.routes.engines(assignment.request.model)
             if abilities.may_have(one, Ability.RENDER)
+            and self._rests_until.get(one, now) <= now
             and all(are_alike(build, other) for other in one.builds)
         ]
         random.shuffle(engines)

@@ -106,7 +106,7 @@ class TranslatedHandoff(Handoff):
         opening = output.opening if isinstance(output, Stream) else []
         if self._sent_ids and not any(_has_ids(event, self._sent_ids) for event in opening):
             if self.lease:
-                self._decode.offer.salt.spoil()  # it has cached our KV as the placeholder's
+                self._decode.forget_cache()  # it has our KV as the placeholder's
             self._renderer.abilities.note_lack(self._decode.rank.endpoint, Ability.CHAT_IDS)
             raise StartOver(Reason.OWN_ROUTE)
         await self._inner.settle(output)
@@ -211,7 +211,7 @@ class TranslatedHandoff(Handoff):
 
 
 def resumed_handoff(
-    assignment: Assignment, new_handoff: NewHandoff, connector: Connector
+    assignment: Assignment, decode: Decode, new_handoff: NewHandoff, connector: Connector
 ) -> Handoff:
     """For a stream that has been cut. Its prefill is a chat too, so that must repeat the ids."""
     if connector.has_store:
@@ -220,11 +220,14 @@ def resumed_handoff(
     extras = request.family.requests
 
     def check(prefiller: Rank, reply: Event) -> None:
-        if not _has_ids(reply, extras.chat_ids_in(exchange.body)):
-            if connector.decoder_can_prefill:
-                request.do_without_prefiller("other_prompt")
+        if _has_ids(reply, extras.chat_ids_in(exchange.body)):
+            return
+        decode.forget_cache()
+        if not connector.decoder_can_prefill:
             message = f"{prefiller.endpoint.label} did not take the token ids that we sent it"
-            raise ProxyError(502, message, cause=Cause.STALE)
+            raise ProxyError(502, message, cause=Cause.FAILED)
+        request.do_without_prefiller("other_prompt")
+        raise StartOver(Reason.NO_PREFILLER)
 
     asking = exchange.with_body(exchange.body.changed({extras.RETURN_TOKEN_IDS: True}))
     return new_handoff(msgspec.structs.replace(assignment, exchange=asking), check)

@@ -49,6 +49,7 @@ class _Format(msgspec.Struct):
 
 
 class _OutputConfig(msgspec.Struct):
+    effort: str | None = None
     format: _Format | None = None
 
 
@@ -93,9 +94,7 @@ _PARSER_ARGUMENTS = msgspec.json.Decoder(_ParserArguments | None)
 
 
 def check_ids(body: RequestBody, version: str) -> None:
-    thinking = read(_THINKING, body.raw("thinking"), "thinking")
-    is_off = thinking and thinking.type == "disabled"
-    if is_off and is_older_than(version, _RENDERS_NO_THINKING_SINCE):
+    if _turns_thinking_off(body) and is_older_than(version, _RENDERS_NO_THINKING_SINCE):
         raise Untranslatable(f"it turns thinking off, which needs 0.{_RENDERS_NO_THINKING_SINCE}")
 
 
@@ -121,9 +120,19 @@ def translate(
 ) -> tuple[Json, Writer]:
     # The engine has worked out from `thinking` and the effort what its reasoning parser must know.
     name = "reasoning_parser_kwargs"
-    arguments = read(_PARSER_ARGUMENTS, rendering.fields.get(name, NULL), name)
-    fields = {"chat_template_kwargs": arguments.chat_template_kwargs.copy()} if arguments else {}
+    if arguments := read(_PARSER_ARGUMENTS, rendering.fields.get(name, NULL), name):
+        return {"chat_template_kwargs": arguments.chat_template_kwargs}, MessagesWriter(prompt)
+    # That engine has no such parser, but the decoder may have one.
+    if _turns_thinking_off(body):
+        raise Untranslatable("it turns thinking off, and its renderer has no reasoning parser")
+    config = read(_OUTPUT_CONFIG, body.raw("output_config"), "output_config")
+    fields: Json = {"reasoning_effort": config.effort} if config and config.effort else {}
     return fields, MessagesWriter(prompt)
+
+
+def _turns_thinking_off(body: RequestBody) -> bool:
+    thinking = read(_THINKING, body.raw("thinking"), "thinking")
+    return thinking is not None and thinking.type in ("disabled", "between_tools")
 
 
 def _tool_fields(body: RequestBody) -> Json:

@@ -1,10 +1,12 @@
 """Whatever cannot run as a chat goes by its own route, and no placeholder is ever answered."""
 
+import asyncio
 from dataclasses import replace
 
 import pytest
 
 from engine_sim.faults import Fault
+from proxy_core.relay.leg import Leg
 from tests.support.agents import MESSAGES, RESPONSES, WEATHER, ask, comparable, content, error_in
 from tests.support.cluster import stat
 from tests.support.replies import words
@@ -111,15 +113,33 @@ async def test_nor_does_it_on_a_resumed_leg(rig, path):
     assert deltas == [one["delta"] for one in right.events if "delta" in one][: len(deltas)]
 
 
-@both_routes
-async def test_a_prefiller_that_ignores_the_ids_hands_over_no_placeholder(rig, path):
-    cluster, body = await start(rig, version="0.36"), ask(path)
-    right = content(await own_answer(rig, cluster, body, path))
+@pytest.mark.parametrize(
+    ("path", "connector", "is_late"),
+    [
+        *((path, "nixl", False) for path in (MESSAGES, RESPONSES)),
+        *((MESSAGES, name, late) for name in ("mooncake", "ascend-layerwise") for late in (0, 1)),
+    ],
+)
+async def test_a_prefiller_that_ignores_the_ids_hands_over_no_placeholder(
+    rig, monkeypatch, path, connector, is_late
+):
+    cluster, body = await start(rig, version="0.36", connector=connector), ask(path, words(300))
+    right, reply = content(await own_answer(rig, cluster, body, path)), Leg.reply
+
+    async def after_the_decoders_output(leg):
+        whole = await reply(leg)
+        await asyncio.sleep(0.3)
+        return whole
+
+    await cluster.pd.post(ask(path), path)
     stop_taking_ids(cluster.prefillers[0])
-    assert content(await cluster.pd.post(body, path)) == right
-    cluster.decoders[0].routes.faults.add(Fault("cut", after_events=6))
-    assert content(await cluster.pd.post(body, path)) == right
-    assert await cluster.local_prefills() == {"other_prompt": 1}
+    if is_late:
+        monkeypatch.setattr(Leg, "reply", after_the_decoders_output)
+    # The second finds the decoder's cache as the first has left it.
+    for _ in range(2):
+        cluster.decoders[0].routes.faults.add(Fault("cut", after_events=6))
+        assert content(await cluster.pd.post(body, path)) == right
+    assert sum((await cluster.local_prefills()).values()) == 2
 
 
 @both_routes
@@ -155,6 +175,15 @@ async def test_another_engine_renders_if_the_first_fails(rig, fault):
     right = await own_answer(rig, cluster, body, MESSAGES)
     assert content(await cluster.pd.post(body, MESSAGES)) == content(right)
     assert stat(cluster.decoders, "render_calls") == [1]
+
+
+@pytest.mark.usefixtures("skipping_clock")
+async def test_an_engine_that_hangs_on_its_render_route_is_left_alone(rig):
+    cluster = await start(rig)
+    cluster.prefillers[0].routes.faults.add(Fault("hang", target="render", times=5))
+    for _ in range(3):
+        assert error_in(await cluster.pd.post(ask(MESSAGES), MESSAGES)) is None
+    assert (cluster.prefilled("render_calls"), cluster.decoded("render_calls")) == (1, 3)
 
 
 async def test_clients_cannot_call_the_render_route(rig):

@@ -230,3 +230,11 @@ async def test_the_openai_sdk_reads_a_resumed_stream(rig, kind):
         [one.get(name) for name in names] for one in right["output"]
     ]
     assert (await cluster.recovery())["resumes"] == 1
+
+
+@both_routes
+async def test_a_request_that_takes_the_way_through_hypercorn_gets_the_same(rig, path):
+    cluster, body = await start(rig, way="link"), ask(path, tools=[WEATHER[path]])
+    cluster.decoders[0].routes.faults.add(Fault("cut", after_events=6))
+    answer = await cluster.pd.post(body, path, chunked=True)
+    assert content(answer) == content(await own_answer(rig, cluster, body, path))

@@ -124,6 +124,13 @@ def test_system_messages_can_add_and_remove_tools():
     ]
 
 
+def test_the_decoders_parser_learns_of_the_effort_from_a_renderer_that_has_none():
+    chat, _ = translate(MESSAGES, {"output_config": {"effort": "high"}})
+    assert chat["reasoning_effort"] == "high"
+    with pytest.raises(Untranslatable, match="turns thinking off"):
+        translate(MESSAGES, {"thinking": {"type": "disabled"}}, "0.36.0")
+
+
 def test_a_penalty_from_the_models_own_config_keeps_a_response_on_its_route():
     with pytest.raises(Untranslatable, match="presence_penalty"):
         translate(RESPONSES, {}, presence_penalty=1.5)
