@@ -30,8 +30,16 @@ class Note(msgspec.Struct, array_like=True, gc=False):
     ids: list[int] | None  # None if the engine gave none
 
 
+class Shown(msgspec.Struct, array_like=True, gc=False):
+    """The start of a `Note`, which is cheaper to unpack."""
+
+    kind: int
+    text: str
+
+
 pack_note = msgspec.msgpack.Encoder().encode
 unpack_note = msgspec.msgpack.Decoder(Note).decode
+unpack_shown = msgspec.msgpack.Decoder(Shown).decode
 _START_OF_NOTHING = pack_note((Kind.NOTHING, "", None))[:2]
 _STARTS_OF_CALLS = tuple(pack_note((one, "", None))[:2] for one in (Kind.CALL_NAME, Kind.ARGUMENTS))
 _ARRAY_32 = b"\xdd"  # in msgpack, the start of an array

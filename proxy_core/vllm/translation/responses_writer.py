@@ -47,6 +47,7 @@ class ResponsesWriter(RunWriter):
     _call_id: object = None
     _tool = ToolName("", "")
     _custom: CustomInput | None = None
+    _is_unusual_call = False  # its arguments do not stream as they are
     _delta = b""  # an event of the open item, with places for its text and its number
 
     def __init__(
@@ -81,6 +82,7 @@ class ResponsesWriter(RunWriter):
         self._id = f"{_ITEMS[self._type][0]}_{secrets.token_hex(8)}"
         self._call_id = call_id or f"call_{secrets.token_hex(8)}"
         self._custom = CustomInput() if self._type == _CUSTOM else None
+        self._is_unusual_call = self._type in (_CUSTOM, _SEARCH)
         fields = self._place() | {"delta": _TEXT} | self._logprobs()
         self._delta = _named(f"{_ITEMS[self._type][1]}.delta", fields, _NUMBER)
         written = self._item_event("added", self._item("", "in_progress"))
@@ -90,7 +92,7 @@ class ResponsesWriter(RunWriter):
         return written + self._event("content_part.added", self._place() | {"part": part})
 
     def _grow(self, text: str) -> bytes:
-        if self._kind is _ARGUMENTS and self._type != _FUNCTION:
+        if self._is_unusual_call:
             text = self._custom.add(text) if self._custom else ""
             if not text:
                 return b""

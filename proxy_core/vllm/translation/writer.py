@@ -7,12 +7,13 @@ import msgspec
 
 from proxy_core.api.choices import Chunk
 from proxy_core.api.events import Event, Usage
-from proxy_core.api.notes import REASONING_KEYS, Kind, unpack_note
+from proxy_core.api.notes import REASONING_KEYS, Kind, unpack_shown
 from proxy_core.http.decoding import decode_or_none
 
 encode = msgspec.json.Encoder().encode
 _RAW = msgspec.json.Decoder(msgspec.Raw)
-_ARGUMENTS = Kind.ARGUMENTS  # a global is found faster than the member of an enum
+# A global is found faster than the member of an enum.
+_KINDS, _ARGUMENTS = list(Kind), Kind.ARGUMENTS
 
 
 class RunWriter(ABC):
@@ -20,6 +21,7 @@ class RunWriter(ABC):
 
     events_written = 0
     _kind: Kind | None = None  # of the open run; that of a call is ARGUMENTS
+    _kind_of_text = -1  # the same as a plain number, unless it is a call
     _call_index: object = None  # of the last call, in the chat's events
     _has_begun = False
     _finish_reason: object = None
@@ -50,10 +52,10 @@ class RunWriter(ABC):
 
     def write_token(self, packed_note: bytes) -> bytes:
         # This runs once per token.
-        note = unpack_note(packed_note)
-        if (kind := note.kind) is self._kind and kind is not _ARGUMENTS:
+        note = unpack_shown(packed_note)
+        if note.kind == self._kind_of_text:
             events = self._grow(note.text)
-        elif not (kind and (events := self._add(kind, note.text))):
+        elif not (note.kind and (events := self._add(_KINDS[note.kind], note.text))):
             return b""
         return b"%x\r\n%b\r\n" % (len(events), events)
 
@@ -107,12 +109,13 @@ class RunWriter(ABC):
 
     def _open_run(self, kind: Kind, call_id: object = None, name: str = "") -> bytes:
         closing = self._close_run(is_last=False)
-        self._kind = kind
+        self._kind, self._kind_of_text = kind, -1 if kind is _ARGUMENTS else int(kind)
         return closing + self._open(kind, call_id, name)
 
     def _close_run(self, is_last: bool) -> bytes:
         written = self._close(is_last) if self._kind else b""
-        self._kind, text, self._held_text = None, self._held_text, ""
+        self._kind, self._kind_of_text = None, -1
+        text, self._held_text = self._held_text, ""
         return (
             written + self._add(Kind.CONTENT, text) + self._close_run(is_last) if text else written
         )
