@@ -74,10 +74,7 @@ class Tokenizer:
         """Raises NoText."""
         asked: set[Endpoint] = set()
         for _ in range(_TRIES):
-            queue = self._engines.best_queue(self._model)
-            try:
-                await queue.ride_out_outage(Constraints(self._model))
-            except ProxyError:
+            if (queue := await self._queue_with_an_engine()) is None:
                 break
             rank = random.choice(queue.pool.eligible_ranks(self._model, asked))
             asked.add(rank.endpoint)
@@ -95,19 +92,41 @@ class Tokenizer:
 
         `length` is the number of ids that the engine has to parse.
         """
+        timeout = _TIMEOUT + length * _SECONDS_PER_ID
+        for _ in range(_TRIES):
+            if await self._queue_with_an_engine() is None:
+                break
+            has_answered = False
+            for rank in self._may_derender():
+                reply = await self._ask(rank, DERENDER, fields, timeout)
+                has_answered |= bool(reply and reply.head.status <= 500)
+                if reply and reply.head.status == 200:
+                    with contextlib.suppress(ValueError):
+                        delta = rank.endpoint.family.resumes.derendered_delta(reply.body)
+                        if accept(delta):
+                            self._derenderer = rank
+                            return delta
+            # Otherwise the engine that has just died may be the only one, and may come back.
+            if has_answered:
+                break
+        return None
+
+    def _may_derender(self) -> list[Rank]:
         ranks = [self._derenderer] if self._derenderer else []
         for queue in (self._engines.prefillers, self._engines.decoders):
             endpoints = queue.pool.eligible(self._model)
             chosen = random.sample(endpoints, min(_TRIES, len(endpoints)))
             ranks += [random.choice(endpoint.ranks) for endpoint in chosen]
-        for rank in ranks:
-            reply = await self._ask(rank, DERENDER, fields, _TIMEOUT + length * _SECONDS_PER_ID)
-            if reply and reply.head.status == 200:
-                with contextlib.suppress(ValueError):
-                    if accept(delta := rank.endpoint.family.resumes.derendered_delta(reply.body)):
-                        self._derenderer = rank
-                        return delta
-        return None
+        return ranks
+
+    async def _queue_with_an_engine(self) -> Queue | None:
+        """Wait out an outage. Return None if it lasts."""
+        queue = self._engines.best_queue(self._model)
+        try:
+            await queue.ride_out_outage(Constraints(self._model))
+        except ProxyError:
+            return None
+        return queue
 
     async def _ask(self, rank: Rank, route: Route, fields: Json, timeout: float) -> Reply | None:
         model = self._model or next((one["id"] for one in rank.endpoint.models), None)

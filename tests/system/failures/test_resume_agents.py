@@ -12,6 +12,7 @@ from engine_sim.oracle import right_reply
 from tests.support.chats import Seen
 from tests.support.cluster import start_cluster
 from tests.support.rig import CHAT, COMPLETIONS
+from tests.support.waiting import until
 from tests.system.simulator.agents import SCHEMA, THINKS, TOOLS, chat, find_chat
 
 # With EVERY_CUT=1 in the environment, every cut is tried, and not a sample of them.
@@ -138,3 +139,19 @@ async def test_a_stop_string_is_found_wherever_the_cut_is(rig, path, fields, len
     all_seen = await cut_everywhere(cluster, body, path, times=2)
     assert errors(all_seen) == []
     assert all_seen[0].ends[0][0] == "stop"
+
+
+async def test_a_cut_inside_a_call_waits_for_the_only_engine_that_can_derender(rig):
+    config = {"parser": "streaming", "version": "0.32", "scale_out": True}
+    cluster = await start_cluster(rig, "none", prefillers=0, **config)
+    [engine], body = cluster.decoders, chat(**TOOLS) | USAGE
+    right = right_reply(CHAT, body, engine.config)
+    engine.routes.faults.add(Fault("hang", after_tokens=(shown := len(right.token_ids) - 6)))
+    stream = cluster.pd.posting(body, CHAT)
+    await until(lambda: cluster.decoded("tokens") >= shown)
+    await engine.stop()
+    await cluster.pd.until_serving(False)
+    again = await rig.sim("decode", port=engine.port, connector="none", **config)
+    (seen := Seen(await stream)).check(right)
+    assert seen.error is None
+    assert again.routes.snapshot()["derender_calls"] > 0
