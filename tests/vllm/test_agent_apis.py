@@ -89,7 +89,10 @@ async def test_it_has_the_engines_own_events_and_survives_any_cut(engines, name)
         right = await right_answer(decoder, body, target)
         await pd.post(body, target)  # so that the probes are over
         computed = await metric([decoder], "prompt_tokens_by_source_total", '"local_compute"')
-        assert comparable(await pd.post(body, target)) == comparable(right)
+        # From 0.35 on, a chat without tools has no tool parser, which would keep back each "<".
+        is_new = (await decoder.get("/version")).json["version"] >= "0.35"
+        same = content if is_new and name == "stop string" else comparable
+        assert same(await pd.post(body, target)) == same(right)
         assert (
             await metric([decoder], "prompt_tokens_by_source_total", '"local_compute"') == computed
         )
@@ -105,7 +108,6 @@ async def test_it_has_the_engines_own_events_and_survives_any_cut(engines, name)
                     outcomes[cut] = error_in(answer) or content(answer)
 
         await asyncio.gather(*(cut_at(cuts[start::6]) for start in range(6)))
-        print(f"CUTS {len(cuts)} SAME {len(outcomes)}")
         assert {cut: got for cut, got in outcomes.items() if got != content(right)} == {}
         assert gate.stopped == len(cuts)
 
