@@ -130,8 +130,8 @@ async def test_what_in_a_request_keeps_it_from_being_resumed(rig, caplog):
     for body, path, why in [
         (STREAM | {"n": 2}, COMPLETIONS, "it has several sequences"),
         (STREAM | {"presence_penalty": 1}, COMPLETIONS, "it sets `presence_penalty`"),
-        (question(MESSAGES, SECRET, 8, True), MESSAGES, "/v1/messages has no token ids"),
-        (question(RESPONSES, SECRET, 8, True), RESPONSES, "/v1/responses has no token ids"),
+        (question(MESSAGES, SECRET, 8, True), MESSAGES, "version is too old or unknown"),
+        (question(RESPONSES, SECRET, 8, True), RESPONSES, "version is too old or unknown"),
         (json_mode, CHAT, "it was cut in text that a grammar constrains"),
     ]:
         inject(cluster.decoders, "cut", after_tokens=2)
