@@ -1,10 +1,10 @@
 """An error that is known to be one rank's. No I/O."""
 
-from proxy_core.api.events import Event
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.errors import ProxyError, StartOver, read_cause
 from proxy_core.http import messages as http
 from proxy_core.http.messages import Head, Reply
+from proxy_core.relay.stream import ParsedReply, Stream
 
 
 class Failure(ProxyError):
@@ -34,16 +34,20 @@ class Failure(ProxyError):
             error.of_kind(refusals.kind_of(status, reply.body))
         return cls(error.correct_cause(cause), rank, Reply(Head(status, headers), reply.body))
 
-    @classmethod
-    def of_error_event(cls, rank: Rank, event: Event) -> "Failure":
-        """An error in place of a stream's first output is a refusal that came after the 200."""
-        status = rank.endpoint.family.refusals.status_of(said := event.payload)
-        return cls.of_reply(rank, Reply(Head(status, [http.JSON_CONTENT]), said))
-
     def drop_traceback(self) -> "Failure":
         """Its frames would form a cycle, and keep the prompt in memory until a full GC."""
         self.__context__ = self.__traceback__ = None
         return self
+
+
+def refusal_in(output: Reply | Stream, rank: Rank) -> Reply | None:
+    """An error in place of a stream's first output is a refusal that came after the 200."""
+    if isinstance(output, Reply):
+        return None if isinstance(output, ParsedReply) else output
+    if not (first := output.first).is_error:
+        return None
+    status = rank.endpoint.family.refusals.status_of(said := first.payload)
+    return Reply(Head(status, [http.JSON_CONTENT]), said)
 
 
 class attributed_to:

@@ -57,7 +57,7 @@ class ClientStream:
     @property
     def may_be_resumed(self) -> bool:
         translation = self._request.translation
-        return bool(self.transcript or (translation and translation.chat_fields))
+        return bool(self.transcript or (translation and translation.chat))
 
     @property
     def takes_notes_from_node(self) -> bool:

@@ -9,7 +9,7 @@ from pd_proxy.kv.cache_salts import CacheSalts, Salt
 from pd_proxy.kv.flow import KvFlow
 from pd_proxy.kv.lease import KvLease
 from pd_proxy.kv.lease_watch import LeaseWatch, Offer
-from pd_proxy.legs.failure import Failure, attributed_to
+from pd_proxy.legs.failure import Failure, attributed_to, refusal_in
 from pd_proxy.legs.headers import build_header, headers_to_reach
 from pd_proxy.legs.silence import SilenceWatch
 from pd_proxy.request.assignment import Assignment
@@ -17,7 +17,7 @@ from pd_proxy.request.client_stream import ClientStream
 from pd_proxy.request.context import Phase
 from pd_proxy.request.filters import filtered_reply
 from pd_proxy.request.occupancy import Occupancy
-from pd_proxy.request.validation import StreamValidator, check_prefill, check_reply
+from pd_proxy.request.validation import StreamValidator, check_reply, read_prefill
 from pd_proxy.scheduling.matching import has_weights
 from proxy_core.api.events import Ending, Event
 from proxy_core.endpoints.pool import Pool
@@ -125,10 +125,7 @@ class Decode:
             leg.set_deadline(parts.first_token_timeout, "sent no token")
             if self._occupancy:
                 self._occupancy.note_sent()
-            if (reply := await leg.reply()).head.status != 200:
-                raise Failure.of_reply(rank, reply)
-            check_prefill(request, said := leg.reader.whole(reply.body), leg.peer)
-            leg.note_events(1)
+            said = read_prefill(request, rank, leg, await leg.reply())
         usage.note_prefill(said.usage)
         return said
 
@@ -178,17 +175,15 @@ class Decode:
     async def accept(self, output: Reply | Stream, lease: KvLease | None) -> None:
         """Raise unless this is the start of a real answer, made from this request's own KV."""
         parts, request, peer = self._parts, self._request, self.rank.endpoint.label
+        if refusal := refusal_in(output, self.rank):
+            raise Failure.of_reply(self.rank, refusal)
         if isinstance(output, Stream):
-            first = next(event for event in output.opening if event.is_output)
-            if first.is_error:
-                raise Failure.of_error_event(self.rank, first)
-            if error := StreamValidator(request, peer).follow(first):
+            if error := StreamValidator(request, peer).follow(output.first):
                 raise error
-        elif not isinstance(output, ParsedReply):
-            raise Failure.of_reply(self.rank, output)
         elif request.has_streamed:
             raise ProxyError(502, f"{peer} did not stream", cause=Cause.FAILED)
         else:
+            assert isinstance(output, ParsedReply)
             check_reply(request, output.event, peer)
         await parts.leases.consume(lease, self.offer)
         if lease:

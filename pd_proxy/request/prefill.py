@@ -12,13 +12,13 @@ from pd_proxy.discovery.abilities import Abilities
 from pd_proxy.kv.flow import KvFlow
 from pd_proxy.kv.lease import KvLease
 from pd_proxy.kv.lease_watch import LeaseWatch
-from pd_proxy.legs.failure import Failure, attributed_to
+from pd_proxy.legs.failure import attributed_to
 from pd_proxy.request.assignment import Assignment
 from pd_proxy.request.context import Phase
 from pd_proxy.request.overtaking import Overtaking
 from pd_proxy.request.prompt_ids import PromptIdRules
 from pd_proxy.request.reserving import Reserver
-from pd_proxy.request.validation import check_prefill
+from pd_proxy.request.validation import read_prefill
 from pd_proxy.resume.spacing import Spacing
 from pd_proxy.scheduling.matching import Constraints, has_weights
 from pd_proxy.side_channels.bootstrap import Bootstraps
@@ -191,10 +191,7 @@ class Prefill:
                     if on_client_left:
                         on_client_left(leg)
                     raise
-                if reply.head.status != 200:
-                    raise Failure.of_reply(prefiller, reply)
-                check_prefill(request, said := leg.reader.whole(reply.body), leg.peer)
-                leg.note_events(1)
+                said = read_prefill(request, prefiller, leg, reply)
                 if self._on_reply:
                     self._on_reply(prefiller, said)
             now = clock.now()

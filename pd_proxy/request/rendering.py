@@ -52,15 +52,12 @@ class Renderer:
         if not (translator := request.family.translators.get(request.route)):
             return None
         obstacle = self.routes.obstacle(request.route, request.model)
-        why_no_ids = obstacle.problem if obstacle else self.rules.why_never(request)
+        if why_no_ids := obstacle.problem if obstacle else self.rules.why_never(request):
+            return Translation(translator, None, wants_ids=False, why_not=why_no_ids)
         try:
-            if why_no_ids:
-                raise Untranslatable(why_no_ids)
-            return Translation(translator, self._chat_fields(request, translator), wants_ids=True)
+            return Translation(translator, self._chat(request, translator), wants_ids=True)
         except Untranslatable as why:
-            translation = Translation(translator, None, wants_ids=not why_no_ids)
-            translation.give_up(str(why))
-            return translation
+            return Translation(translator, None, wants_ids=True, why_not=str(why))
 
     async def check(self, assignment: Assignment, translator: Translator) -> None:
         """Raise Untranslatable unless this attempt can make use of token ids."""
@@ -106,14 +103,15 @@ class Renderer:
             raise Untranslatable("an engine gave no token ids for it")
         return Rendered(rendering, tokens, assignment.build)
 
-    def _chat_fields(self, request: RequestContext, translator: Translator) -> dict[str, object]:
+    def _chat(self, request: RequestContext, translator: Translator) -> RequestBody:
+        """Return as much of it as the request alone decides."""
         if not (self.routes.may_resume and request.is_streamed):
             raise Untranslatable("it is not to be resumed")
         resumes, fields = request.family.resumes, translator.chat_fields(request.body)
         chat = _NO_FIELDS.changed(fields)
         if why := resumes.why_too_large(request.body) or resumes.why_not_resumable(CHAT, chat):
             raise Untranslatable(why)
-        return dict(chat.fields)
+        return chat
 
     async def _renderers(self, assignment: Assignment) -> list[Endpoint]:
         """Prefillers come first, because tokenizing would delay a decoder's streams."""

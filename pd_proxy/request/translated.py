@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Mapping
 import msgspec
 
 from pd_proxy.connectors.base import Connector
+from pd_proxy.legs.failure import refusal_in
 from pd_proxy.request.assignment import Assignment
 from pd_proxy.request.decode import Decode
 from pd_proxy.request.handoff import Handoff
@@ -31,14 +32,11 @@ from proxy_core.exchange.exchange import Exchange
 from proxy_core.family.probes import Ability
 from proxy_core.family.requests import Json
 from proxy_core.family.translation import Untranslatable
-from proxy_core.http import messages as http
-from proxy_core.http.body import RequestBody
-from proxy_core.http.messages import Head, Reply
+from proxy_core.http.messages import Reply
 from proxy_core.http.patch import Patch
 from proxy_core.relay.stream import Stream
 
 NewHandoff = Callable[[Assignment, OnReply | None], Handoff]
-_NO_FIELDS = RequestBody(b"{}")
 
 
 class TranslatedHandoff(Handoff):
@@ -74,10 +72,8 @@ class TranslatedHandoff(Handoff):
             may_use_ids = True
         for_prefill = msgspec.structs.replace(assignment, exchange=exchange)
         self._inner = inner = self._new_handoff(for_prefill, on_reply).__enter__()
-        try:
-            patch = await inner.prefill()
-        finally:
-            self.lease = inner.lease
+        patch = await inner.prefill()
+        self.lease = inner.lease
         if not may_use_ids:
             return patch
         with self._or_own_route():
@@ -88,11 +84,8 @@ class TranslatedHandoff(Handoff):
 
     async def first_output(self) -> Reply | Stream:
         assert self._inner is not None
-        try:
-            output = await self._inner.first_output()
-        finally:
-            self.lease = self._inner.lease
-        if not (self._sent_ids and (refusal := self._refusal_in(output))):
+        output = await self._inner.first_output()
+        if not (self._sent_ids and (refusal := refusal_in(output, self._decode.rank))):
             return output
         # Its own route may take it, or else will refuse it in the client's own words.
         if (status := refusal.head.status) in (400, 422):
@@ -153,7 +146,7 @@ class TranslatedHandoff(Handoff):
         renderer, assignment, translation = self._renderer, self._assignment, self._translation
         exchange, translator = assignment.exchange, translation.translator
         spares_work = self._has_prefiller and renderer.rules.is_long(assignment)
-        if not (translation.chat_fields or spares_work):
+        if not (translation.chat or spares_work):
             raise Untranslatable(translation.why_not)
         await renderer.check(assignment, translator)
         if not translation.rendered:
@@ -181,14 +174,14 @@ class TranslatedHandoff(Handoff):
 
     async def _become_a_chat(self, rendered: Rendered) -> None:
         request, assignment, translation = self._request, self._assignment, self._translation
-        if not translation.chat_fields:
+        if not translation.chat:
             return
         decoder = self._decode.rank.endpoint
         room = decoder.max_model_len - rendered.tokens
         fields, writer = translation.translator.translate(
             request.body, rendered.rendering, assignment.build.version, rendered.tokens, room
         )
-        chat = _NO_FIELDS.changed(translation.chat_fields | fields)
+        chat = translation.chat.changed(fields)
         # A render route has refused tools already, if the engines have no parser for them.
         is_in_doubt = CHAT.has_tools(chat) and not translation.translator.RENDER_ROUTE
         if is_in_doubt and not await self._renderer.abilities.has(decoder, Ability.TOOLS):
@@ -200,14 +193,6 @@ class TranslatedHandoff(Handoff):
         self._decode.send_instead(self._own.on_route(CHAT, chat))
         self._decode.client.follow_route(writer)
         self._sent_ids = rendered.rendering.ids
-
-    def _refusal_in(self, output: Reply | Stream) -> Reply | None:
-        if isinstance(output, Reply):
-            return output if output.head.status != 200 else None
-        if not (first := next(one for one in output.opening if one.is_output)).is_error:
-            return None
-        status = self._request.family.refusals.status_of(first.payload)
-        return Reply(Head(status, [http.JSON_CONTENT]), first.payload)
 
 
 def resumed_handoff(

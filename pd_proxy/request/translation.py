@@ -6,8 +6,8 @@ goes wrong before the first output, the request can still be served as the clien
 
 from typing import NamedTuple
 
-from proxy_core.family.requests import Json
 from proxy_core.family.translation import Rendering, Translator
+from proxy_core.http.body import RequestBody
 from registry.messages import Build
 
 
@@ -23,18 +23,20 @@ class Translation:
     """It outlasts the request's attempts."""
 
     rendered: Rendered | None = None  # until the first output
-    why_not = ""  # its last decode leg was no chat, for the log
 
-    def __init__(self, translator: Translator, chat_fields: Json | None, wants_ids: bool) -> None:
-        """Without `chat_fields` it keeps its own route, where ids can still save work."""
-        self.translator, self.chat_fields, self.wants_ids = translator, chat_fields, wants_ids
+    def __init__(
+        self, translator: Translator, chat: RequestBody | None, wants_ids: bool, why_not: str = ""
+    ) -> None:
+        """Without a `chat` it keeps its own route, where ids can still save work."""
+        self.translator, self.chat, self.wants_ids = translator, chat, wants_ids
+        self.why_not = why_not  # its last decode leg was no chat, for the log
 
     def keep(self, rendered: Rendered | None) -> None:
         self.rendered = rendered
 
     def note_own_route(self, why: str) -> None:
         """That is for this attempt. Another decoder may do better."""
-        self.why_not = why if self.chat_fields else self.why_not
+        self.why_not = why if self.chat else self.why_not
 
     def give_up(self, why: str) -> None:
-        self.chat_fields, self.why_not = None, why
+        self.chat, self.why_not = None, why

@@ -6,9 +6,13 @@ shows, and this file decides what the client may see of it.
 
 from collections.abc import Mapping
 
+from pd_proxy.legs.failure import Failure
 from pd_proxy.request.context import RequestContext
 from proxy_core.api.events import Event
+from proxy_core.endpoints.endpoint import Rank
 from proxy_core.errors import QUOTE, Cause, ProxyError
+from proxy_core.http.messages import Reply
+from proxy_core.relay.leg import Leg
 
 _EXCERPT_BYTES = 200
 
@@ -21,6 +25,15 @@ def check_prefill(request: RequestContext, reply: Event, peer: str) -> Mapping[i
     if sequences and (abort := reply.parsed.abort(reply, request.body)):
         raise abort.error(peer)
     return sequences
+
+
+def read_prefill(request: RequestContext, rank: Rank, leg: Leg, reply: Reply) -> Event:
+    """Return the reply to a request for one token. Raises ProxyError unless that is an answer."""
+    if reply.head.status != 200:
+        raise Failure.of_reply(rank, reply)
+    check_prefill(request, said := leg.reader.whole(reply.body), leg.peer)
+    leg.note_events(1)
+    return said
 
 
 def check_reply(request: RequestContext, reply: Event, peer: str) -> None:

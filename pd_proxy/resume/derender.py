@@ -8,11 +8,12 @@ from collections.abc import Callable
 
 import msgspec
 
-from pd_proxy.resume.plan import CannotResume, Original, arguments_of_last_call, is_whole_json
+from pd_proxy.resume.plan import CannotResume, Original, arguments_of_last_call
 from pd_proxy.resume.tokenizer import Tokenizer
 from pd_proxy.resume.transcript import Checkpoint
 from proxy_core.api.notes import ODD_EVENT, Note, notes_of
 from proxy_core.family.requests import Json
+from proxy_core.http.decoding import is_whole_json
 
 # Each call parses the whole reply again. A batch is a share of the reply so far, so all the calls
 # together parse at most about this many times its length.

@@ -16,8 +16,6 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import msgspec
-
 from pd_proxy.resume import delimiters
 from pd_proxy.resume.tokenizer import NoText, NoTokenizer, Tokenizer
 from pd_proxy.resume.transcript import Checkpoint
@@ -27,14 +25,13 @@ from proxy_core.api.route import Route
 from proxy_core.family import EngineFamily
 from proxy_core.family.requests import Grammar
 from proxy_core.http.body import RequestBody
-from proxy_core.http.decoding import decode_or_none
+from proxy_core.http.decoding import is_whole_json
 
 # This many earlier ids go with those that we ask about, since a tokenizer may drop the space that a
 # text starts with.
 CONTEXT = 8
 BROKEN_CHARACTER = "\ufffd"
 _MOST_IDS_IN_A_CHARACTER = 4
-_RAW = msgspec.json.Decoder(msgspec.Raw)
 _CALL_KINDS = (Kind.CALL_NAME, Kind.ARGUMENTS)
 
 
@@ -154,10 +151,6 @@ async def _after_call(checkpoint: Checkpoint, shown: list[Note], tokenizer: Toke
 def arguments_of_last_call(notes: list[Note]) -> str:
     start = max(at for at, note in enumerate(notes) if note.kind is Kind.CALL_NAME)
     return "".join(note.text for note in notes[start:])
-
-
-def is_whole_json(text: str) -> bool:
-    return decode_or_none(_RAW, text) is not None
 
 
 async def _in_text(

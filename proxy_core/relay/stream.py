@@ -29,6 +29,11 @@ class Stream:
         self.opening = opening  # the events so far
         self._framer = framer
 
+    @property
+    def first(self) -> Event:
+        """Its first output. Ask before it is read."""
+        return next(event for event in self.opening if event.is_output)
+
     async def pump(self, take: Callable[[list[Event]], None]) -> Ending:
         """Have the transport call `take` with every event, the opening's too."""
         leg, confirm = self.leg, self.leg.confirm_end

@@ -86,7 +86,6 @@ CURES = {
     Ability.DERENDER: "start one engine with --enable-scale-out",
     Ability.RENDER: "start the prefillers, or at least one engine, with --enable-scale-out",
     Ability.IDS_IN_REPLY: "no flag of vLLM's changes that",
-    Ability.TOOLS: "start vLLM with --enable-auto-tool-choice and --tool-call-parser",
     Ability.CACHED_TOKENS: "start vLLM with --enable-prompt-tokens-details",
     Ability.METRICS: "start vLLM without --disable-log-stats",
     Ability.PULLED_TOKENS: (

@@ -49,3 +49,9 @@ async def settled(measure, seconds=WATCH):
 
         await until(steady, seconds + 30)
     return value
+
+
+async def cancel(requests):
+    for one in requests:
+        one.cancel()
+    await asyncio.wait(requests)

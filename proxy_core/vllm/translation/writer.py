@@ -8,10 +8,9 @@ import msgspec
 from proxy_core.api.choices import Chunk
 from proxy_core.api.events import Event, Usage
 from proxy_core.api.notes import REASONING_KEYS, Kind, unpack_shown
-from proxy_core.http.decoding import decode_or_none
+from proxy_core.http.decoding import is_whole_json
 
 encode = msgspec.json.Encoder().encode
-_RAW = msgspec.json.Decoder(msgspec.Raw)
 # A global is found faster than the member of an enum.
 _KINDS, _ARGUMENTS = list(Kind), Kind.ARGUMENTS
 
@@ -68,16 +67,14 @@ class RunWriter(ABC):
         self._has_begun, self._usage = True, event.usage or self._usage
         for choice in chunk.choices or ():
             if choice.finish_reason:
-                self._finish_reason, self._matched_stop = (
-                    choice.finish_reason,
-                    choice.matched_stop(),
-                )
+                self._finish_reason = choice.finish_reason
+                self._matched_stop = choice.matched_stop()
             written += self._write_delta(choice.delta or {})
         return written
 
     @property
     def _has_whole_call(self) -> bool:
-        return decode_or_none(_RAW, bytes(self._arguments)) is not None
+        return is_whole_json(bytes(self._arguments))
 
     def _write_delta(self, delta: dict[str, Any]) -> bytes:
         written = b""

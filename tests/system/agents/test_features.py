@@ -8,7 +8,7 @@ from tests.support.chats import Seen
 from tests.support.cluster import stat
 from tests.support.replies import question, without_comments, words
 from tests.support.rig import CHAT, COMPLETIONS
-from tests.support.waiting import settled, until
+from tests.support.waiting import cancel, settled, until
 from tests.system.agents.parts import ENGINE, both_routes, own_answer, start
 from tests.system.fleet.parts import all_up, plain, split
 from tests.system.tenants.parts import (
@@ -20,14 +20,10 @@ from tests.system.tenants.parts import (
     suspensions,
     tenants,
     until_queued,
+    until_tokens,
 )
-from tests.system.tenants.test_giving_way import cancel
 
 LONG = words(3000)
-
-
-async def until_shown(decoder, tokens):
-    await until(lambda: stat([decoder], "tokens")[0] >= tokens)
 
 
 @both_routes
@@ -37,7 +33,7 @@ async def test_a_stream_gives_way_and_goes_on(rig, fleet, path):
     right = await pd.post(body, path, key("batch"))
     decoder.routes.faults.add(Fault("hang", after_tokens=4))
     stream = pd.posting(body, path, key("batch"))
-    await until_shown(decoder, right.usage["output_tokens"] + 4)
+    await until_tokens([decoder], right.usage["output_tokens"] + 4)
     assert (await pd.post(question(COMPLETIONS, "b"), headers=key("chat"))).status == 200
     assert content(without_comments(await stream)) == content(right)
     assert await suspensions(pd) + (await pd.status())["recovery"]["restarts"] == 1
@@ -56,7 +52,7 @@ async def test_streams_that_turn_out_to_keep_their_route_leave_a_seat(rig, fleet
     engine.routes.faults.add(Fault("hang", after_tokens=2, times=6))
     batch = [pd.posting(ask(path, **fields), path, key("batch")) for _ in range(6)]
     await until_queued(pd, decoder=3)
-    await until_shown(engine, 6)
+    await until_tokens([engine], 6)
     assert await settled(lambda: stat([engine], "requests"), 0.5) == [3]
     await cancel(batch)
 
@@ -80,7 +76,7 @@ async def test_a_drain_moves_a_stream(rig, fleet, path):
     pd, body = await fleet(split(prefiller, old)), ask(path)
     old.routes.faults.add(Fault("hang", after_tokens=4))
     stream = pd.posting(body, path)
-    await until_shown(old, 4)
+    await until_tokens([old], 4)
     await pd.post({"type": "decode", "instances": new.address}, "/instances/add")
     await all_up(pd, 3)
     await pd.post({"instances": old.address, "move": True}, "/instances/drain")

@@ -13,7 +13,7 @@ from tests.support.cluster import stat
 from tests.support.doors import Wire, start_doors
 from tests.support.mock_engine import decoded
 from tests.support.replies import right_text, without_comments, words
-from tests.support.waiting import until
+from tests.support.waiting import cancel, until
 from tests.system.fleet.parts import all_up, plain, split
 from tests.system.tenants.parts import CHAT_AND_BATCH, LOW, send, tenants
 
@@ -71,12 +71,6 @@ async def until_heard_to_wait(door):
 
 def heard_waiting(door):
     return (queue := door.state.summed.decoders).backlog("") > len(queue)
-
-
-async def cancel(requests):
-    for one in requests:
-        one.cancel()
-    await asyncio.wait(requests)
 
 
 @pytest.mark.parametrize("case", ["slots", "learnt seats", "inside the engine"])

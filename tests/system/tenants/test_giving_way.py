@@ -11,7 +11,7 @@ from tests.support.cluster import stat
 from tests.support.mock_engine import decoded
 from tests.support.replies import right_text, without_comments, words
 from tests.support.rig import CHAT, COMPLETIONS, MESSAGES
-from tests.support.waiting import settled, until
+from tests.support.waiting import cancel, settled, until
 from tests.system.failures.test_resume_agents import two_calls
 from tests.system.fleet.parts import all_up, plain, split, until_requests
 from tests.system.simulator.agents import TOOLS
@@ -35,12 +35,6 @@ BY_GAUGES = {"preempt": True} | CHAT_AND_BATCH
 
 async def restarts(pd):
     return (await pd.status())["recovery"]["restarts"]
-
-
-async def cancel(requests):
-    for one in requests:
-        one.cancel()
-    await asyncio.wait(requests)
 
 
 @pytest.mark.parametrize("connector", ["nixl", "ascend-layerwise", "mooncake"])
