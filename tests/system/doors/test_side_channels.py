@@ -86,6 +86,12 @@ async def test_siblings_pass_both_on_while_the_store_is_down(store, rig, process
     (path := tmp_path / "fleet.yaml").write_text("\n".join([f"telemetry-port: {port}", *lines]))
     door = await processes.pd("--workers", 2, "--config", path, *store.flags)
     await all_up(door)
+
+    async def both_workers_serve():
+        return [(await door.get("/health")).status for _ in range(2)] == [200, 200]
+
+    # A worker that has never read the shared state refuses every request.
+    await until(both_workers_serve)
     store.stop()
     texts = [words(300, seed) for seed in "abcde"]
     for model in ("ascend-layerwise", "lmcache"):
