@@ -33,11 +33,13 @@ from proxy_core.endpoints.builds import as_header
 from proxy_core.endpoints.endpoint import Endpoint, cards_of
 from proxy_core.endpoints.pool import Pool
 from proxy_core.endpoints.prober import Prober
+from proxy_core.endpoints.recognition import describe_ranks
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.admission import Admission
 from proxy_core.exchange.exchanges import Exchanges
+from proxy_core.families import FAMILIES
 from proxy_core.http.decoding import decode
-from proxy_core.http.messages import BUILDS, HAS_SIGNS
+from proxy_core.http.messages import BUILDS, ENGINES, HAS_SIGNS
 from proxy_core.observe.observer import SHORT_TIMES, Observer
 from proxy_core.observe.tracing import Tracing
 from proxy_core.scheduling.simple import RANK_POLICIES
@@ -48,7 +50,6 @@ from proxy_core.server.routes import control_answer, create_app
 from proxy_core.status import DpStatus
 from proxy_core.token_meter import TokenMeter
 from proxy_core.upstream import Upstream
-from proxy_core.vllm.family import VLLM
 from registry import sockets
 from registry.address import Address
 from registry.announcers import Announcers
@@ -91,7 +92,7 @@ class DpProxy:
         self._deployment = settings.deployment or ""
         self.upstream = Upstream(settings.engine_api_key, prober, settings.max_reply_size)
         self.peer_group = PeerGroup(settings.group or "", settings.group_nodes)
-        pool = Pool("rank", RANK_POLICIES[settings.policy](), family=VLLM)
+        pool = Pool("rank", RANK_POLICIES[settings.policy](), family=FAMILIES[0])
         self._local_ranks = ranks = LocalRanks(settings.dp_size, pool, settings.independent)
         idles = IdleSender(settings.engine_api_key, prober.asker.may_have_key)
         filler_tokens = settings.filler_tokens if settings.idle_mode == "hold" else 0
@@ -117,7 +118,7 @@ class DpProxy:
         self._loads = Loads(pool, self._load_changed)
         self._open_legs = OpenLegs(prober, self.monitor)
         handler = DecodeOnRank(
-            VLLM,
+            pool,
             RankChooser(pool),
             node.readiness,
             self.monitor,
@@ -189,7 +190,9 @@ class DpProxy:
         )
 
     def health_headers(self) -> dict[str, str]:
-        return {HAS_SIGNS.decode(): "1", BUILDS.decode(): as_header(self._builds())}
+        headers = {HAS_SIGNS.decode(): "1", BUILDS.decode(): as_header(self._builds())}
+        ranks = describe_ranks(self._local_ranks.pool.serving())
+        return headers | {ENGINES.decode(): ranks} if ranks else headers
 
     def _builds(self) -> tuple[Build, ...]:
         # A node that is paused or broken has not become another build.
@@ -230,7 +233,7 @@ class DpProxy:
             app = create_app(self, self.node.incarnation)
         else:
             guard = self._steering_guard
-            vet = functools.partial(steering.vet, guard, VLLM.requests)
+            vet = functools.partial(steering.vet, guard, self._local_ranks.pool)
             app = create_app(self, self.node.incarnation, vet)
             app.before_request(functools.partial(steering.warn_front_door, guard))
 

@@ -11,9 +11,9 @@ from dp_proxy.step_sync.monitor import Monitor
 from proxy_core.api.events import Ending
 from proxy_core.api.prompt import Prompt
 from proxy_core.endpoints.endpoint import Rank
+from proxy_core.endpoints.pool import Pool
 from proxy_core.errors import Cause, ProxyError
 from proxy_core.exchange.exchange import Exchange
-from proxy_core.family import EngineFamily
 from proxy_core.http import messages as http
 from proxy_core.http.field_values import is_true
 from proxy_core.http.messages import Reply
@@ -35,7 +35,7 @@ _LARGEST_BODY_READ = 2**20
 class DecodeOnRank:
     """Reserves a rank for each request, tells step sync about it, and relays the reply."""
 
-    family: EngineFamily
+    pool: Pool
     chooser: RankChooser
     readiness: Readiness
     monitor: Monitor
@@ -51,11 +51,13 @@ class DecodeOnRank:
         # A front door that reports its load has checked the body, which can be large.
         if tokens is None:
             exchange = self._checked_request(exchange)
+        if route.follows_request:
+            return await self._pass_on(self.open_legs.rank_of(exchange), exchange, outlet)
         was_reserved = http.header(control, http.RESERVED) == b"1"
         if reason := self.readiness.why_refusing(was_reserved):
             raise ProxyError(503, reason, cause=Cause.UNSENT)
         if not route.runs_model:
-            return await self._tokenize(exchange, outlet)
+            return await self._pass_on(self.chooser.any_rank(exchange), exchange, outlet)
         if http.header(control, http.NO_IDLE) == b"1":
             self.monitor.forbid_idles()
 
@@ -96,9 +98,8 @@ class DecodeOnRank:
             finally:
                 self.open_legs.remove(exchange, leg)
 
-    async def _tokenize(self, exchange: Exchange, outlet: Outlet) -> Reply | Ending:
+    async def _pass_on(self, rank: Rank, exchange: Exchange, outlet: Outlet) -> Reply | Ending:
         # This takes no step, so it is not the rank's turn and does not make the rank busy.
-        rank = self.chooser.any_rank(exchange)
         with await self._open(rank, exchange) as leg:
             output = await first_output(leg)
             result = output if isinstance(output, Reply) else await _copy(output, outlet)
@@ -107,14 +108,14 @@ class DecodeOnRank:
     def _checked_request(self, exchange: Exchange) -> Exchange:
         route, body = exchange.route, exchange.body
         route.refuse_unsupported(body)
-        plain = self.family.requests.without_transfer_params(body)
+        plain = self.pool.family.requests.without_transfer_params(body)
         # KV parameters describe one sequence, and an engine would give its KV to all of them.
         if plain is not body and not route.sequences(body).is_one:
             return exchange.with_body(plain)
         return exchange
 
     async def _open(self, rank: Rank, exchange: Exchange) -> Leg:
-        to_rank = Patch(headers=self.family.requests.dp_rank_header(rank.dp_rank))
+        to_rank = Patch(headers=http.dp_rank_header(rank.dp_rank))
         try:
             return await self.upstream.open(rank, exchange, to_rank)
         except ProxyError as error:
@@ -129,7 +130,7 @@ class DecodeOnRank:
             # The front door is about to ask us whether that was a rank's death.
             self.upstream.note_refusal(rank, 500)
         elif isinstance(result, Reply) and (status := result.head.status) != 200:
-            if self.family.refusals.cause_of(status, result.body) is not Cause.FINAL:
+            if rank.endpoint.family.refusals.cause_of(status, result.body) is not Cause.FINAL:
                 self.upstream.note_refusal(rank, status)
             if status == 401:
                 raise ProxyError.key_refused(rank.endpoint.label)

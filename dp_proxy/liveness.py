@@ -7,6 +7,7 @@ from proxy_core.api.route import Route
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.endpoints.liveness import Ages, Question
 from proxy_core.endpoints.prober import Prober
+from proxy_core.errors import ProxyError
 from proxy_core.exchange.exchange import Exchange
 from proxy_core.relay.leg import Leg
 from registry import clock
@@ -27,6 +28,12 @@ class OpenLegs:
     def remove(self, exchange: Exchange, leg: Leg) -> None:
         if (entry := self._legs.get(exchange.request_id)) and entry[1] is leg:
             del self._legs[exchange.request_id]
+
+    def rank_of(self, exchange: Exchange) -> Rank:
+        """Return the rank that has the request with this one's id. Raises a 404."""
+        if not (entry := self._legs.get(exchange.request_id)):
+            raise ProxyError(404, "no open request has this X-Request-Id")
+        return entry[0]
 
     async def answer(self, question: Question) -> dict[str, Ages]:
         """Requests that we do not have are left out."""

@@ -10,7 +10,7 @@ from dp_proxy.step_sync.idle_sender import IdleSender
 from proxy_core.endpoints import control
 from proxy_core.endpoints.prober import Prober
 from proxy_core.exchange.exchanges import Exchanges
-from proxy_core.family.probes import WAIT
+from proxy_core.family.pause_query import WAIT, pause_mode, pause_query
 from proxy_core.upstream import Upstream
 from registry import clock
 
@@ -36,8 +36,7 @@ class RankControl:
         return await control.tell_all(ranks, asker, what, query, lambda rank: "")
 
     async def pause(self, query: str) -> dict[str, str]:
-        probes = self.local_ranks.pool.family.probes
-        mode = probes.pause_mode(query := probes.pause_query(query))
+        mode = pause_mode(query := pause_query(query))
         self.node.set_paused(True)
         self.upstream.set_pause_mode(mode)
         # An empty rank would pause at once, and the busy ranks cannot step without it.

@@ -14,6 +14,7 @@ from dp_proxy.settings import Settings
 from dp_proxy.step_sync.peer_channel import PeerChannel
 from proxy_core.endpoints.prober import Prober
 from proxy_core.errors import Cause
+from proxy_core.families import FAMILIES
 from proxy_core.link.records import VERSION as LINK_VERSION
 from proxy_core.observe.tracing import tracing_to
 from proxy_core.server.certificate import first_certificate
@@ -87,7 +88,7 @@ async def serve(settings: Settings) -> AsyncIterator[Drain]:
                 log.info("listening for %s at port %d", name, opened.port)
         warn_if_unguarded(host, {} if settings.api_key else {"--port": "--api-key"})
 
-        prober = Prober(settings.probe_interval, settings.probe_timeout, api_key)
+        prober = Prober(FAMILIES, settings.probe_interval, settings.probe_timeout, api_key)
         prober.asker.set_api_key(api_key, settings.engine_key_is_given)
         await stack.enter_async_context(prober)
         offer = LinkOffer(link.port, LINK_VERSION) if link else None

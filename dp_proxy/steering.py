@@ -1,7 +1,8 @@
 """Who may steer a DP proxy's engines.
 
-To steer is to send KV parameters, the request id by which an engine finds KV, or a control header.
-These make an engine dial a host, read another request's KV, or stop getting idle requests.
+To steer is to send KV parameters, a room, an abort, the request id by which an engine finds KV,
+or a control header. These make an engine dial a host, read another request's KV, end another
+request, or stop getting idle requests.
 
 1. A DP proxy with an API key lets every caller that has the key steer, and needs none of this.
 2. Without a key, it lets only the hosts that its guard admits. Any other caller is an outsider.
@@ -15,6 +16,7 @@ import re
 
 from quart import Response, request
 
+from proxy_core.endpoints.pool import Pool
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.exchange import Exchange
 from proxy_core.family.requests import RequestFields
@@ -24,8 +26,8 @@ from proxy_core.server.quart_app import client_host, refuse
 from registry.hosts import Guard
 
 _ID_OF_A_HAND_OFF = re.compile(rb"___(?:prefill|decode)_addr_")
-# On some routes, vLLM takes the id from the body.
-_ID_FIELD = "request_id"
+# On some routes, an engine takes the id from the body.
+_ID_FIELDS = ("request_id", "rid")
 _REFUSAL = (
     "this DP proxy takes KV parameters and control headers only from its front doors; start it "
     "with --allow-network for the host that sends them, whose address is in its log"
@@ -42,14 +44,14 @@ async def warn_front_door(guard: Guard) -> Response | None:
     return response
 
 
-async def vet(guard: Guard, fields: RequestFields, exchange: Exchange, host: str) -> Exchange:
+async def vet(guard: Guard, ranks: Pool, exchange: Exchange, host: str) -> Exchange:
     """Rules 2 to 4. Return the exchange to run."""
     if guard.admits(host):
         return exchange
-    if not _steers(exchange, fields):
+    if not _steers(exchange, fields := ranks.family.requests):
         body = fields.without_transfer_params(exchange.body)
-        if _ID_FIELD in body.fields:
-            body = body.changed({}, drop=[_ID_FIELD])
+        if not body.fields.keys().isdisjoint(_ID_FIELDS):
+            body = body.changed({}, drop=_ID_FIELDS)
         return exchange.with_new_id().with_body(body)
     if await guard.check_patiently(host):
         return exchange
@@ -60,8 +62,9 @@ def _steers(exchange: Exchange, fields: RequestFields) -> bool:
     body = exchange.body
     if exchange.control_headers or _ID_OF_A_HAND_OFF.search(exchange.request_id):
         return True
-    if _ID_OF_A_HAND_OFF.search(body.raw(_ID_FIELD)):
+    if exchange.route.follows_request or _ID_OF_A_HAND_OFF.search(body.raw("request_id")):
         return True
     # Some clients send every field that they know, with null for those that they do not use.
-    used = body.changed({}, drop=[name for name, value in body.fields.items() if value == NULL])
+    unused = [name for name, value in body.fields.items() if value == NULL]
+    used = body.changed({}, drop=[*unused, *_ID_FIELDS])
     return fields.without_transfer_params(used) is not used

@@ -19,10 +19,10 @@ from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.endpoints.lifecycle import State
 from proxy_core.endpoints.prober import Prober
 from proxy_core.endpoints.spec import EndpointSpec
+from proxy_core.families import FAMILIES
 from proxy_core.observe.logs import start_logging
 from proxy_core.server import process
 from proxy_core.tasks import running
-from proxy_core.vllm.family import VLLM
 from registry import sockets
 from registry.address import Address
 from registry.announcer import Announcer
@@ -129,6 +129,7 @@ async def serve(settings: Settings) -> AsyncIterator[None]:
     with sockets.new_context() as context:
         async with (
             Prober(
+                FAMILIES,
                 settings.probe_interval,
                 settings.probe_timeout,
                 settings.engine_api_key,
@@ -146,7 +147,7 @@ class _Sidecar:
         self._settings = settings
         address = settings.engine.address
         local = Address(_LOOPBACK.get(address.host, address.host), address.port, address.tls)
-        self._endpoint = Endpoint(settings.role, EndpointSpec(local), named=True, family=VLLM)
+        self._endpoint = Endpoint(settings.role, EndpointSpec(local), True, FAMILIES[0])
         self._context = context
         self._announcers = Announcers(settings.proxy, self._announce_to)
         self._incarnation = ""

@@ -22,6 +22,7 @@ from pd_proxy.ports import open_ports
 from pd_proxy.side_channels.callbacks import Callbacks
 from pd_proxy.side_channels.telemetry import Telemetry
 from proxy_core.endpoints.asking import ShareProbe
+from proxy_core.families import FAMILIES
 from proxy_core.observe.tracing import tracing_to
 from proxy_core.server.backlog import until_last_connection
 from proxy_core.server.balancer import drain_front_door
@@ -29,7 +30,6 @@ from proxy_core.server.certificate import Certificate, first_certificate
 from proxy_core.server.http_server import HttpServer
 from proxy_core.server.process import Drain, on_hangup
 from proxy_core.tasks import running
-from proxy_core.vllm.family import VLLM
 from registry import sockets
 from registry.address import Address
 from registry.counter import ThrottledCounter
@@ -92,7 +92,7 @@ async def assembled(
     settings = first.process
     shared = Shared(
         settings,
-        VLLM,
+        FAMILIES,
         supplies.context,
         settings.admission(),
         Callbacks(supplies.bound, settings.advertise),

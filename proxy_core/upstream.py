@@ -12,7 +12,8 @@ from proxy_core.endpoints.lifecycle import Fault
 from proxy_core.endpoints.prober import Prober
 from proxy_core.errors import FULL, SHUTTING_DOWN, Cause, ProxyError
 from proxy_core.exchange.exchange import Exchange
-from proxy_core.family.probes import ABORT
+from proxy_core.family.pause_query import ABORT
+from proxy_core.family.requests import LastLeg
 from proxy_core.http import messages as http
 from proxy_core.http.patch import NO_CHANGE, Patch
 from proxy_core.observe.timeline import CALL, DECODE, PREFILL, Stretch, Timeline
@@ -74,6 +75,11 @@ class Upstream:
         if self._key_headers and self._prober.asker.may_have_key(endpoint.address):
             headers += self._key_headers
         headers += patch.headers
+        if (last_patch := endpoint.family.requests.LAST_PATCH) and not endpoint.is_node:
+            traits, models = endpoint.traits, endpoint.base_models
+            last = last_patch(LastLeg(exchange.route, exchange.body, headers, traits, models))
+            headers += last.headers
+            patch |= last
         call = http.Call(exchange.target, headers, patch.apply(exchange.body), expires)
         timeline, stretch = exchange.timeline, _begin_leg(exchange, rank, request_id)
         try:

@@ -64,7 +64,7 @@ class Build(msgspec.Struct, frozen=True, omit_defaults=True):
     """What decides whether one engine can read another's KV. An empty string is unknown."""
 
     revision: str = ""  # an operator's label
-    version: str = ""  # of vLLM
+    version: str = ""  # of the engine
     root: str = ""  # the path or the name from which the model was loaded
 
 

@@ -90,6 +90,8 @@ class LocalRanks:
             return ""
         # An engine with fewer ranks than its `dp=N` says is whole all the same.
         answering = sum(len(one.members) for one in eligible)
+        if mixed := _why_mixed(eligible):
+            return mixed
         if answering == self.size:
             self._found_whole = eligible
             return ""
@@ -98,7 +100,9 @@ class LocalRanks:
 
     def why_unable(self) -> str:
         """Return "" while enough ranks answer to serve a request."""
-        return "" if self.are_independent and self.pool.serving() else self.why_not_whole()
+        if self.are_independent and (serving := self.pool.serving()):
+            return _why_mixed(serving)
+        return self.why_not_whole()
 
     def _why_spare(self, rank: Endpoint, free: int) -> str:
         if not free:
@@ -111,6 +115,14 @@ class LocalRanks:
             return []
         whole = not self.why_not_whole()
         return [rank.address for rank in self.ranks if _is_seated(rank) or not whole]
+
+
+def _why_mixed(ranks: list[Endpoint]) -> str:
+    """A front door prepares a request for the node, and cannot know which rank will get it."""
+    if len(kinds := {(one.family.name, one.traits.role) for one in ranks}) < 2:
+        return ""
+    names = " and ".join(sorted(f"{family} {role}".strip() for family, role in kinds))
+    return f"its ranks are of several kinds, {names}; give each kind a DP proxy of its own"
 
 
 def _is_seated(rank: Endpoint) -> bool:

@@ -199,6 +199,7 @@ class Node:
         if rank.lifecycle.health is State.DOWN:
             self._local_ranks.doubt(rank.address)
         self._upstream.follow_health(rank, can_be_replaced=True)
+        (pool := self._local_ranks.pool).set_family(pool.family_of_members())
         self._update()
         if (reason := rank.lifecycle.duty_reason) and not rank.lifecycle.is_drained:
             log.warning("%s gets no work: %s; check --dp-size", rank.label, reason)

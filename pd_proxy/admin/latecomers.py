@@ -69,7 +69,8 @@ class Latecomers:
             state = self._fleet.states.get(name) or self._fleet.deployments[0].state
             absent = map(Address.parse, set(pause.engines) - answered)
             specs = [EndpointSpec(at) for at in absent if at.url not in failed]
-            engines = [Endpoint("engine", spec, True, state.shared.family) for spec in specs]
+            family = state.summed.decoders.pool.family
+            engines = [Endpoint("engine", spec, True, family) for spec in specs]
             failed |= await control.tell_all(
                 engines,
                 state.local.prober.asker,

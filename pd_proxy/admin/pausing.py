@@ -25,7 +25,7 @@ from pd_proxy.fleet.state import DeploymentState
 from pd_proxy.kv.continuity import PAUSE_LASTS
 from proxy_core.endpoints import control
 from proxy_core.endpoints.control import KeyFor
-from proxy_core.family.probes import WAIT
+from proxy_core.family.pause_query import WAIT, pause_mode, pause_query
 from registry import clock
 
 log = logging.getLogger(__name__)
@@ -63,8 +63,7 @@ class Pauses:
 
     async def pause(self, name: str | None, query: str, hold_only: bool) -> Failed:
         """Requests stay held even if an engine fails, since the others may have paused."""
-        probes = self._fleet.deployments[0].family.probes
-        mode, query = probes.pause_mode(query), probes.pause_query(query)
+        mode, query = pause_mode(query), pause_query(query)
         known = await self._first_survey()
         # One that was removed while it was paused can only be resumed.
         if name is not None and name not in known:

@@ -4,7 +4,8 @@ KV that was computed before a pause must not be read after it. So:
 
 1. While the gate is closed, a request that has shown its client nothing is held. It begins anew
    once the gate opens, even if it was already waiting for a rank.
-2. The engines are told only when no attempt is on its way from the gate to its decoder.
+2. The engines are told only when no attempt is on its way from the gate to its decoder. If their
+   own pause cannot wait for open requests, one that is to wait does so here.
 3. From then on the pause is counted. A pause that does not wait for open requests counts at once.
 4. A stream is resumed only if no pause has been counted since its first attempt. We suspend none
    while the gate is closed.
@@ -66,6 +67,7 @@ class Gate:
         self._queues, self._set_mode = queues, set_mode
         self._on_their_way: set[Passage] = set()
         self._with_parts_to_come: set[Passage] = set()
+        self._awaited: set[Passage] = set()
         self._places: Places[_Holding] = Places()
         self._is_shut_down = self._is_counted = False
         self.is_suspected = False  # a pause, of which this worker cannot hear
@@ -78,7 +80,8 @@ class Gate:
     @property
     def is_clear(self) -> bool:
         """Whether no attempt is on its way to a decoder, or is yet to be waited for."""
-        return not self._on_their_way and (self._is_counted or not self._with_parts_to_come)
+        must_wait = self._with_parts_to_come or self._awaited
+        return not self._on_their_way and (self._is_counted or not must_wait)
 
     def count_up_to(self, closings: int) -> None:
         self.closings = max(self.closings, closings)
@@ -207,9 +210,11 @@ class Passage:
         elif not self.may_resume:
             raise ProxyError(503, f"{_NOT_RESUMED}: {cut}")
 
-    def note_arrived(self) -> None:
-        """The attempt's decoder has the request."""
+    def note_arrived(self, is_awaited: bool = False) -> None:
+        """The attempt's decoder has the request. With `is_awaited`, its pause would not wait."""
         self._gate._on_their_way.discard(self)
+        if is_awaited:
+            self._gate._awaited.add(self)
 
     def bind(self, pauses: int, misses: int | None = None) -> None:
         """From now on it can go on only with the weights that there were after so many pauses."""
@@ -243,4 +248,5 @@ class Passage:
         self._gate._on_their_way.add(self)
 
     def __exit__(self, *_: object) -> None:
-        self.note_arrived()
+        self._gate._on_their_way.discard(self)
+        self._gate._awaited.discard(self)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from proxy_core.family.probes import WAIT
+from proxy_core.family.pause_query import WAIT
 from registry.address import Address
 
 

@@ -53,12 +53,14 @@ async def of_abilities(
     warn(lacking, problem, cures[Ability.METRICS])
     lacking = [one for one in generating if not (one.is_node or prober.has_pause_route(one))]
     problem = "there is no /pause, which only an update of the weights in place needs"
-    warn(lacking, problem, f"{cures[Ability.PAUSE]}, if you make such updates")
-    if deployment.connector.decoder_can_prefill:
-        prefillers = [one for one in generating if one.role == "prefill"]
-        lacking = await _lacking(prefillers or decoders, abilities.counts_cached_tokens)
-        problem = "cached tokens are not reported, so usage cannot show them"
-        warn(lacking, problem, cures[Ability.CACHED_TOKENS])
+    warn(lacking, problem, f"{cures.get(Ability.PAUSE)}, if you make such updates")
+    reporting = [one for one in generating if one.role == "prefill"] or decoders
+    if deployment.connector.decoder_reports_prefill:
+        reporting = decoders
+    problem = "cached tokens are not reported, so usage cannot show them"
+    lacking = await _lacking(reporting, abilities.counts_cached_tokens)
+    warn(lacking, problem, cures[Ability.CACHED_TOKENS])
+    if deployment.connector.decoder_can_prefill and Ability.DERENDER in cures:
         lacking = await _lacking(
             generating, functools.partial(abilities.has, ability=Ability.DERENDER)
         )

@@ -208,7 +208,7 @@ def _failure(trial: Trial, suspects: list[Rank]) -> Finding:
         culprit = suspects[0]
     cure = "look at its log"
     if trial.prefiller:
-        cure += ", and check that --connector matches both engines' --kv-transfer-config"
+        cure += f", and check that {trial.decoder.endpoint.family.probes.NEEDED_FOR_HAND_OFF}"
     return Finding(
         FAULT, "request", str(culprit.endpoint.address), f"a request failed: {error}", cure
     )

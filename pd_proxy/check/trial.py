@@ -50,6 +50,9 @@ async def try_pair(
         return Trial(prefiller, decoder, Result.FAILED, error)
     if not prefiller:
         return Trial(None, decoder, Result.SERVED)
+    # It says that it can only decode, so it has had the KV.
+    if decoder.endpoint.traits.role == "decode":
+        return Trial(prefiller, decoder, Result.MOVED)
     return Trial(prefiller, decoder, await _what_moved(deployment, decoder, before, length))
 
 

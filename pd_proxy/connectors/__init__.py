@@ -9,6 +9,7 @@ from pd_proxy.connectors.mooncake import Mooncake
 from pd_proxy.connectors.none import NoHandoff
 from pd_proxy.connectors.offloading import Offloading, OffloadingP2p
 from pd_proxy.connectors.p2p_nccl import P2pNccl
+from pd_proxy.connectors.sglang import Sglang
 from pd_proxy.connectors.shared_storage import SharedStorage
 
 CONNECTORS: dict[str, Connector] = {
@@ -22,5 +23,6 @@ CONNECTORS: dict[str, Connector] = {
     "offloading-p2p": OffloadingP2p(),
     "lmcache": LmCache(),
     "shared-storage": SharedStorage(),
+    "sglang": Sglang(),
     "none": NoHandoff(),
 }

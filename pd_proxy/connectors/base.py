@@ -1,5 +1,6 @@
 """What the front door asks of a KV connector. A connector does no I/O."""
 
+from collections.abc import Callable
 from enum import Enum, auto
 
 import msgspec
@@ -10,10 +11,15 @@ from proxy_core.endpoints.builds import have_same_weights
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.errors import Cause, ProxyError
 from proxy_core.exchange.exchange import Exchange
+from proxy_core.family import EngineFamily
+from proxy_core.family.requests import Json
 from proxy_core.http.patch import Patch
 from registry.address import Address
 
 _NO_REPLY = Event(b"")
+
+# Given the prefiller's reply, it changes the decoder's. May raise one of ODD_EVENT.
+Mender = Callable[[Json, Json], None]
 
 
 class HandoffMode(Enum):
@@ -56,12 +62,15 @@ class HandoffFacts(msgspec.Struct, frozen=True):
 class Connector:
     """One way of handing KV from a prefiller to a decoder, as the proxy sees it."""
 
+    family: EngineFamily | None = None  # of its engines, or None if any will do
     mode = HandoffMode.PREFILL_FIRST
     has_prefill_stage = True
     # Whether a decoder that is sent the plain request computes the prompt for itself.
     decoder_can_prefill = True
     # Whether the decode leg may be opened before the prefill has finished.
     decoder_can_wait = False
+    # Whether a decoder's usage has the count of tokens that its prefiller had cached.
+    decoder_reports_prefill = False
     # Whether KV is found by its content, so that one prefill serves a list and all its samples.
     finds_kv_by_content = False
     # Whether KV is kept under a hash of its tokens, where it outlasts its request and its engine.
@@ -85,10 +94,6 @@ class Connector:
     # The default wait for a callback or a report, in seconds.
     signal_timeout = 0.0
 
-    def sanitize(self, exchange: Exchange) -> Exchange:
-        """Remove the fields and headers with which a client could steer a hand-off itself."""
-        raise NotImplementedError
-
     def prefill_patch(self, facts: HandoffFacts) -> Patch:
         """Say how the prefill leg differs from the client's request."""
         raise NotImplementedError
@@ -96,6 +101,10 @@ class Connector:
     def decode_patch(self, facts: HandoffFacts) -> Patch | None:
         """Say how the decode leg differs. None means that the prefiller handed nothing over."""
         raise NotImplementedError
+
+    def reply_mender(self, exchange: Exchange) -> Mender | None:
+        """Say how a decoder's reply gets what only the prefiller's has. May raise a 400."""
+        return None
 
     def lease_terms(self, prefillers_version: str) -> tuple[float, bool]:
         """Return the lease's seconds, and whether a decoder renews it while the request waits."""

@@ -1,10 +1,10 @@
 """Engines that are not disaggregated: each serves whole requests."""
 
-from pd_proxy.connectors.vllm import VllmConnector
+from pd_proxy.connectors.base import Connector
 from proxy_core.endpoints.endpoint import Endpoint
 
 
-class NoHandoff(VllmConnector):
+class NoHandoff(Connector):
     """It is never asked for a patch."""
 
     has_prefill_stage = False

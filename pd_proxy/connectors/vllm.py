@@ -1,16 +1,16 @@
 """What all of vLLM's connectors have in common."""
 
 from pd_proxy.connectors.base import Connector, HandoffFacts
-from proxy_core.exchange.exchange import Exchange
+from proxy_core.family import EngineFamily
 from proxy_core.family.probes import PROBE_ID
+from proxy_core.http.messages import dp_rank_header
 from proxy_core.http.patch import Patch
+from proxy_core.vllm.family import VLLM
 from proxy_core.vllm.requests import (
     KvParams,
-    dp_rank_header,
     id_patch,
     kv_fields,
     one_token_patch,
-    without_transfer_params,
 )
 
 
@@ -19,6 +19,8 @@ class VllmConnector(Connector):
 
     A subclass says what each leg's `kv_transfer_params` hold. By default they have none.
     """
+
+    family: EngineFamily | None = VLLM
 
     def prefill_params(self, facts: HandoffFacts) -> KvParams:
         return None
@@ -32,9 +34,6 @@ class VllmConnector(Connector):
     def prefill_rank(self, facts: HandoffFacts) -> int | None:
         """Return the rank behind the prefiller's port. With None, the engine picks."""
         return facts.prefiller.dp_rank
-
-    def sanitize(self, exchange: Exchange) -> Exchange:
-        return exchange.with_body(without_transfer_params(exchange.body))
 
     def prefill_patch(self, facts: HandoffFacts) -> Patch:
         one_token = one_token_patch(facts.exchange.route, facts.exchange.body)

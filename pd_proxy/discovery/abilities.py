@@ -18,6 +18,7 @@ from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.endpoints.lifecycle import Epoch
 from proxy_core.errors import ProxyError
 from proxy_core.family.probes import Ability, Ask
+from proxy_core.family.questions import counts_cached_tokens, keeps_salt, render_sample
 from proxy_core.tasks import spawn
 from registry import clock
 
@@ -86,7 +87,7 @@ class Abilities:
         probes, answer = endpoint.family.probes, None
         by_version = all(probes.may_keep_salt(one.version, route) for one in endpoint.builds)
         if self._may_ask:
-            test = functools.partial(probes.keeps_salt, route=route)
+            test = functools.partial(keeps_salt, route=route)
             answer = await self._of_ranks(endpoint, route, test, by_version)
         return by_version if answer is None else answer
 
@@ -97,8 +98,11 @@ class Abilities:
         return bool(ours and theirs and ours != theirs)
 
     async def counts_cached_tokens(self, endpoint: Endpoint) -> bool | None:
-        test = endpoint.family.probes.counts_cached_tokens
-        return await self._of_ranks(endpoint, Ability.CACHED_TOKENS, test)
+        if not self.may_have(endpoint, Ability.CACHED_TOKENS):
+            return False
+        if not self._may_ask:
+            return None
+        return await self._of_ranks(endpoint, Ability.CACHED_TOKENS, counts_cached_tokens)
 
     async def steps(self, rank: Rank) -> bool:
         """Say whether the rank generates a token, or refuses to for a reason of the request's."""
@@ -144,6 +148,8 @@ class Abilities:
 
     def _known(self, endpoint: Endpoint, about: Hashable) -> object:
         """Return the answer that we have, or else None."""
+        if (lacks := endpoint.traits.lacks) and isinstance(about, Ability) and about.name in lacks:
+            return False
         asked = self._asked.get(endpoint.lifecycle.epoch)
         question = asked.get((about, endpoint.builds)) if asked else None
         return question.answer.result() if question and question.answer.done() else None
@@ -171,6 +177,6 @@ class Abilities:
     async def _render_sample(self, endpoint: Endpoint) -> list[int] | None:
         ask = functools.partial(self._questions.answer, endpoint.ranks[0])
         try:
-            return await endpoint.family.probes.render_sample(ask)
+            return await render_sample(ask)
         except ProxyError:
             return None

@@ -19,6 +19,7 @@ from proxy_core.api.reader import Reader
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.endpoints.prober import Prober
 from proxy_core.errors import ProxyError
+from proxy_core.family.requests import CACHE_SALT
 from proxy_core.http.messages import Reply
 from proxy_core.tasks import spawn
 from registry import clock
@@ -156,7 +157,7 @@ class KvStore:
         return after != before if is_shown else None
 
     async def _send(self, rank: Rank, tracer: Tracer, salt: str) -> Reply:
-        salt_field = rank.endpoint.family.requests.CACHE_SALT
+        salt_field = CACHE_SALT
         fields = {"prompt": tracer.prompt(), "max_tokens": 1, salt_field: salt}
         return await self._questions.answer(rank, COMPLETIONS, fields)
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pd_proxy.connectors.base import Connector
 from pd_proxy.discovery.commands import Commands
 from pd_proxy.discovery.cordons import Cordons
+from pd_proxy.discovery.fit import Misfit, misfit
 from pd_proxy.discovery.trust import TrustTable
 from pd_proxy.link.links import Links
 from pd_proxy.scheduling.matching import Matching
@@ -73,6 +74,7 @@ class Membership:
             return []
         self._connector = connector
         on_duty = [endpoint for endpoint in self.endpoints() if endpoint.lifecycle.is_on_duty]
+        self._settle_family()
         dropped = [endpoint for endpoint in on_duty if connector.objection(endpoint)]
         for endpoint in dropped:
             self.pool_of(endpoint).keep_as_dropped(endpoint)
@@ -209,6 +211,7 @@ class Membership:
         endpoint.set_named(named)
         if named:
             self.trust.raise_to(endpoint, Trust.OURS)
+        endpoint.expect_family(pool.family)
         pool.put_last(endpoint)
         self.lost.pop(spec.address, None)
         self._matching.forget()
@@ -253,6 +256,9 @@ class Membership:
 
     def _health_changed(self, endpoint: Endpoint) -> None:
         pool = self.pool_of(endpoint)
+        if pool.endpoints.get(endpoint.address) is endpoint:
+            self._settle_family()
+            self._settle_duty(endpoint, pool)
         self._matching.forget()
         self._upstream.follow_health(endpoint, can_be_replaced=not pool.why_empty())
         pool.changed()
@@ -282,6 +288,7 @@ class Membership:
             self._prober.probe_now(endpoint)
             return
         pool.remove(endpoint)
+        self._settle_family()
         self._matching.forget()
         self._departing.append(endpoint)
         self._forget_the_idle()
@@ -292,7 +299,22 @@ class Membership:
         pool.changed()
         log.info("%s left: %s", endpoint.label, why)
 
+    def misfit(self, endpoint: Endpoint) -> Misfit | None:
+        return misfit(endpoint, self._connector, self.decoders.family)
+
+    def _settle_family(self) -> None:
+        """The connector decides it, or else the members do."""
+        family = self._connector.family or self.decoders.family_of_members()
+        if family is not self.decoders.family:
+            for pool in (self.prefillers, self.decoders):
+                pool.set_family(family)
+            for endpoint in self.endpoints():
+                self._settle_duty(endpoint, self.pool_of(endpoint))
+            self._matching.forget()
+
     def _objection(self, endpoint: Endpoint) -> str:
+        if found := self.misfit(endpoint):
+            return "; ".join(found)
         channels = self._connector.side_channels
         ours = set(channels(endpoint)) if self.pool_of(endpoint) is self.prefillers else set()
         for other in self.prefillers.endpoints.values() if ours else ():
@@ -315,6 +337,7 @@ class Membership:
         if (had_ranks or endpoint.lists_ranks) and load is not endpoint.load_reports:
             endpoint.note_load(load, pool.counted_senders)
         self._settle_duty(endpoint, pool)
+        self._settle_family()
         self._links.follow(endpoint)
         pool.changed()
 

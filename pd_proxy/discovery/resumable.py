@@ -35,13 +35,16 @@ _TURNED_OFF = Obstacle("--max-resumes is 0", "raise that limit")
 class ResumableRoutes:
     """An engine that has not been asked yet is taken to be able."""
 
-    family: EngineFamily
     connector: Connector
     mode: HandoffMode
     prefillers: Pool
     decoders: Pool
     abilities: Abilities
     may_resume: bool
+
+    @property
+    def family(self) -> EngineFamily:
+        return self.decoders.family
 
     def obstacle(self, route: Route, model: str = "") -> Obstacle | None:
         """Say why the engines cannot serve a request on the route from its token ids."""

@@ -15,6 +15,7 @@ from pd_proxy.scheduling.placement import Placer
 from pd_proxy.scheduling.policies import POLICIES, new_policy
 from proxy_core.api.prompt import Prompt
 from proxy_core.endpoints.endpoint import Endpoint
+from proxy_core.family import EngineFamily
 from registry import clock
 
 log = logging.getLogger(__name__)
@@ -32,8 +33,7 @@ class Deployment:
     ) -> None:
         self.state, self.settings, self.name = state, settings, state.name
         self.agreed, self.summed, self.local = state.agreed, state.summed, state.local
-        self.family, self.connector = state.shared.family, CONNECTORS[settings.connector]
-        connector = self.connector
+        self.connector = connector = CONNECTORS[settings.connector]
         falls_back = settings.prefill_fallback and connector.decoder_can_prefill
         self.needs_prefillers = connector.has_prefill_stage and not falls_back
         self.catalog = Catalog(
@@ -62,6 +62,10 @@ class Deployment:
             self.needs_prefillers,
         )
         self.resumable_routes = self.dispatcher.handoffs.renderer.routes
+
+    @property
+    def family(self) -> EngineFamily:
+        return self.summed.decoders.pool.family
 
     def estimate_tokens(self, prompt: Prompt) -> int:
         return self.local.token_rates.tokens(prompt)

@@ -1,7 +1,7 @@
 """The part of a deployment that lasts through a reload, sorted by how it could be shared."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,7 +65,7 @@ class Shared:
     """What the process lends to all its deployments."""
 
     settings: Settings  # as they were at start-up
-    family: EngineFamily
+    families: Sequence[EngineFamily]
     context: sockets.Context
     admission: Admission
     callbacks: Callbacks
@@ -116,7 +116,11 @@ class Local:
         settings = shared.settings
         prefillers, decoders = summed.prefillers.pool, summed.decoders.pool
         self.prober = prober = Prober(
-            settings.probe_interval, settings.probe_timeout, engine_key, share=shared.share_probe
+            shared.families,
+            settings.probe_interval,
+            settings.probe_timeout,
+            engine_key,
+            share=shared.share_probe,
         )
         self.links = links = Links(shared.context, settings.cluster_key, settings.link == "auto")
         self.upstream = Upstream(engine_key, prober, settings.max_reply_size, links.ready)
@@ -166,8 +170,8 @@ class DeploymentState:
     def __init__(self, name: str, shared: Shared, engine_key: str) -> None:
         self.name, self.shared = name, shared
         self.started_at = clock.now()
-        roles = "prefill", "decode"
-        pools = [Pool(role, RoundRobin(), deployment=name, family=shared.family) for role in roles]
+        roles, family = ("prefill", "decode"), shared.families[0]
+        pools = [Pool(role, RoundRobin(), deployment=name, family=family) for role in roles]
         matching = Matching(*pools)
         self.summed = Summed(pools, matching)
         self.agreed = Agreed(self.summed, lambda mode: self.local.upstream.set_pause_mode(mode))

@@ -86,7 +86,6 @@ def wire(
     )
     renderer = Renderer(
         routes=ResumableRoutes(
-            family=shared.family,
             connector=connector,
             mode=mode,
             prefillers=summed.prefillers.pool,
@@ -185,7 +184,6 @@ def wire(
         stream_rules=stream_rules,
     )
     return Dispatcher(
-        family=shared.family,
         connector=connector,
         catalog=catalog,
         gate=agreed.gate,

@@ -28,6 +28,8 @@ from proxy_core.endpoints.prober import Prober
 from proxy_core.errors import Cause, ProxyError
 from proxy_core.exchange.admission import Admission
 from proxy_core.exchange.exchange import Exchange
+from proxy_core.family.requests import CACHE_SALT
+from proxy_core.http.messages import dp_rank_header
 from proxy_core.http.patch import Patch
 from proxy_core.relay.leg import Leg
 from proxy_core.relay.stream import Stream, first_output
@@ -269,13 +271,13 @@ class Releaser:
         exchange, connector = kept.exchange.aside(), kept.connector
         requests = decoder.endpoint.family.requests
         # If the decoder gets to it too late, no other request must find what it has read.
-        salt = {requests.CACHE_SALT: secrets.token_hex(16)} if connector.can_read_expired_kv else {}
+        salt = {CACHE_SALT: secrets.token_hex(16)} if connector.can_read_expired_kv else {}
         if connector.binds_decode_rank:
             headers = headers_to_reach(decoder, is_bound=True)
         else:
             build = build_to_read(kept.prefiller.endpoint, decoder.endpoint)
             to_build = build_header(decoder.endpoint, build)
-            headers = requests.dp_rank_header(decoder.dp_rank) + to_build
+            headers = dp_rank_header(decoder.dp_rank) + to_build
         # The kept patch brings the request id that the prefill had.
         one_token = requests.one_token_patch(exchange.route, exchange.body)
         patch = one_token | kept.patch | Patch(salt, headers=headers)

@@ -25,14 +25,15 @@ class Failure(ProxyError):
         status, headers = reply.head.status, reply.head.headers
         said = http.header(headers, http.CAUSE)
         error = ProxyError.refused(rank.endpoint.label, status, reply.body, is_proxy=bool(said))
+        refusals = rank.endpoint.family.refusals
         if said:
             cause = read_cause(said.decode("latin-1"))
             headers = [pair for pair in headers if pair[0] != http.CAUSE]
         else:
-            refusals = rank.endpoint.family.refusals
             cause = refusals.cause_of(status, reply.body)
             error.of_kind(refusals.kind_of(status, reply.body))
-        return cls(error.correct_cause(cause), rank, Reply(Head(status, headers), reply.body))
+        body = refusals.without_secrets(reply.body)
+        return cls(error.correct_cause(cause), rank, Reply(Head(status, headers), body))
 
     def drop_traceback(self) -> "Failure":
         """Its frames would form a cycle, and keep the prompt in memory until a full GC."""

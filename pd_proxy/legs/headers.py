@@ -17,7 +17,7 @@ def headers_to_reach(rank: Rank, is_bound: bool, insists: bool = False) -> http.
     With `insists`, the rank is named even to a DP proxy that is usually left to pick.
     """
     if not rank.is_behind_proxy or (rank.endpoint.picks_own_ranks and not (is_bound or insists)):
-        return rank.endpoint.family.requests.dp_rank_header(rank.dp_rank)
+        return http.dp_rank_header(rank.dp_rank)
     if is_bound:
         return [(http.REQUIRE_RANK, rank.name.encode()), (http.NO_IDLE, b"1")]
     return [(http.PREFER_RANK, rank.name.encode())]

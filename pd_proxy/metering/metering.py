@@ -20,10 +20,12 @@ from pd_proxy.tenancy.privacy import private_fields
 from pd_proxy.tenancy.shared_limits import Opening, SharedLimits
 from pd_proxy.tenancy.tenants import OTHER_MODELS, Tenants
 from proxy_core.api.events import Ending
+from proxy_core.api.priority import priority_asked_for, with_priority
 from proxy_core.api.prompt import Prompt
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.holdings import refusal_in
 from proxy_core.exchange.outcome import status_of
+from proxy_core.family.requests import CACHE_SALT
 from proxy_core.http.messages import Reply
 from proxy_core.observe.observer import CLIENT_LEFT
 from registry import clock
@@ -129,15 +131,15 @@ class Metering:
         if refusal:
             request.outlet.add_headers([(b"retry-after", b"%d" % refusal.retry_after)])
             raise refusal.error_for(tenant.name)
-        extras, headers, body = deployment.family.requests, request.exchange.headers, request.body
+        headers, body = request.exchange.headers, request.body
         priority: int = settings.priority
         if tenants.are_configured:
-            priority = max(priority, extras.priority_asked_for(headers, body))
-            headers, body = extras.with_priority(headers, body, priority)
+            priority = max(priority, priority_asked_for(headers, body))
+            headers, body = with_priority(headers, body, priority)
         put = for_usage = route.asking_for_usage(body) if request.is_streamed else {}
         if tenants.has_private_caches:
             owner = tenant.name if settings.private_cache else ""
-            salt_field = extras.CACHE_SALT if route.runs_model else None
+            salt_field = CACHE_SALT if route.runs_model else None
             put = {**private_fields(body, owner, salt_field), **for_usage}
         body = body.changed(put) if put else body
         self._recorded = msgspec.structs.replace(request.exchange, headers=headers, body=body)

@@ -18,6 +18,7 @@ KINDS = (
     "lost",
     "down",
     "key",
+    "misfit",
     "model",
     "length",
     "version",
@@ -91,6 +92,8 @@ def of_members(deployment: Deployment) -> Iterator[Finding]:
                 "another host gets it only with --cluster-key or --allow-network"
             )
             yield Finding(FAULT, "key", address, "it refuses the key that this proxy sends", cure)
+        elif misfit := deployment.local.membership.misfit(endpoint):
+            yield Finding(FAULT, "misfit", address, *misfit)
         elif not lifecycle.can_serve:
             problem = f"it is {lifecycle.state}: {lifecycle.reason}"
             yield Finding(FAULT, "down", address, problem, "look at its log, or remove it")
@@ -157,7 +160,7 @@ def _of_builds(prefillers: list[Endpoint], decoders: list[Endpoint]) -> Iterator
     for one in lonely:
         theirs = _described(samples[one.role == "prefill"])
         problem = f"it has {_described([one])}, but the other role has only {theirs}"
-        cure = "run the same revision, vLLM version and model on a prefiller and a decoder"
+        cure = "run the same revision, engine version and model on a prefiller and a decoder"
         yield Finding(FAULT, "version", str(one.address), problem, cure)
     builds = {build for one in (*samples[0], *samples[1]) for build in one.builds}
     versions, roots = {one.version for one in builds}, {one.root for one in builds}
@@ -171,5 +174,5 @@ def _described(endpoints: list[Endpoint]) -> str:
 
 
 def _words(build: Build) -> str:
-    parts = {"revision": build.revision, "vLLM": build.version, "root": build.root}
+    parts = {"revision": build.revision, "version": build.version, "root": build.root}
     return ", ".join(f"{name} {value}" for name, value in parts.items() if value) or "no revision"

@@ -16,7 +16,7 @@ from pd_proxy.resume.tokenizer import Tokenizer
 from pd_proxy.resume.transcript import Transcript
 from proxy_core.api.events import Ending, Event
 from proxy_core.errors import ProxyError
-from proxy_core.family.requests import Grammar
+from proxy_core.family.requests import RETURN_TOKEN_IDS, Grammar
 from proxy_core.family.translation import Writer
 from proxy_core.http.field_values import is_true
 from proxy_core.observe.timeline import Decision
@@ -51,7 +51,7 @@ class ClientStream:
         self._writer, self.transcript = writer, None
         may_resume = self._rules.may_resume and request.is_streamed and request.sequences.is_one
         if writer or (may_resume and family.resumes.is_resumable(request.route, request.body)):
-            keeps_ids = is_true(request.body, family.requests.RETURN_TOKEN_IDS)
+            keeps_ids = is_true(request.body, RETURN_TOKEN_IDS)
             self.transcript = Transcript(family.readers[request.route], keeps_ids)
 
     @property

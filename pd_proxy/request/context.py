@@ -14,7 +14,7 @@ from pd_proxy.scheduling.matching import Constraints
 from pd_proxy.splitting.bond import Bond
 from proxy_core.api.prompt import Prompt
 from proxy_core.endpoints.endpoint import Rank
-from proxy_core.exchange.exchange import Exchange
+from proxy_core.exchange.exchange import Exchange, new_id
 from proxy_core.family import EngineFamily
 from proxy_core.http.body import RequestBody
 from proxy_core.http.field_values import is_true
@@ -41,7 +41,7 @@ class RequestContext:
     has_streamed = False  # the client has had output, so any further attempt is a resume
     build_of_stream: Build | None = None  # that of the decoder which began the stream
     prefilled_on: Rank | None = None  # last, so that it may still have the prompt cached
-    was_held = False
+    was_held = _has_used_id = False
     has_begun_a_part = False
 
     # Its way through the deployments that serve its model.
@@ -72,7 +72,7 @@ class RequestContext:
     translation: Translation | None = None  # on a route whose streams can run as chats
 
     # If this is a part.
-    _whole: "RequestContext | None" = None
+    whole: "RequestContext | None" = None
     _bond: Bond | None = None
 
     def __init__(
@@ -163,7 +163,7 @@ class RequestContext:
         """Return the context for one of its sequences."""
         self.timeline.note_part()
         part = RequestContext(self.exchange.with_new_id().with_body(body), self.outlet, self.claim)
-        part._whole, part.all_work, part.is_private = self, self.all_work, self.is_private
+        part.whole, part.all_work, part.is_private = self, self.all_work, self.is_private
         part.merge, part.client_filters, part._bond = merge, self.client_filters, bond
         part.prefilled_on = bond.prefiller
         part.keep_alive, part.earlier_failures = self.keep_alive, self.earlier_failures
@@ -180,7 +180,7 @@ class RequestContext:
         self.prefilled_on = prefiller
 
     def note_decode_sent(self) -> None:
-        self.passage.note_arrived()
+        self.passage.note_arrived(is_awaited=not self.family.probes.CAN_PAUSE_WHEN_IDLE)
         if self._bond:
             self._bond.note_prefilled(self.prefilled_on)
 
@@ -197,6 +197,11 @@ class RequestContext:
         self.token_limit = self.route.token_limit(body)
         self.constraints = self.constraints._replace(began_on=self.build_of_stream)
 
+    def id_for_legs(self) -> str:
+        """Each attempt has its own, since engines may hold something under an earlier one's."""
+        is_first, self._has_used_id = not self._has_used_id, True
+        return (self.exchange.request_id if is_first else new_id()).decode()
+
     def begin_attempt(self) -> Passage:
         """Raises if a pause forbids that."""
         self.phase = Phase.QUEUE
@@ -206,12 +211,12 @@ class RequestContext:
         """Move on within an attempt. A prefill that overlaps the relay does not take it back."""
         if self.phase is not Phase.RELAY:
             self.phase = phase
-        if self._whole:
-            self._whole.phase = phase
+        if self.whole:
+            self.whole.phase = phase
             if phase is not Phase.QUEUE:
-                self._whole.has_begun_a_part = True
+                self.whole.has_begun_a_part = True
                 self.claim.note_part_begun()
-            self._whole.has_streamed |= phase is Phase.RELAY
+            self.whole.has_streamed |= phase is Phase.RELAY
 
     def begin_relay(self, build: Build) -> None:
         self.claim.commit()

@@ -23,6 +23,7 @@ from proxy_core.api.events import Ending, Event
 from proxy_core.endpoints.pool import Pool
 from proxy_core.errors import Cause, ProxyError
 from proxy_core.exchange.exchange import Exchange, new_id
+from proxy_core.family.requests import CACHE_SALT, RETURN_TOKEN_IDS
 from proxy_core.http import messages as http
 from proxy_core.http.messages import Reply
 from proxy_core.http.patch import Patch
@@ -256,10 +257,10 @@ class Decode:
         if request.history.distrusts_kv:
             salt = parts.salts.single_use()
         fields: dict[str, object] = {}
-        if cache_salt := salt.for_request(self._exchange.body.raw(extras.CACHE_SALT)):
-            fields[extras.CACHE_SALT] = cache_salt
+        if cache_salt := salt.for_request(self._exchange.body.raw(CACHE_SALT)):
+            fields[CACHE_SALT] = cache_salt
         if self.client.transcript:
-            fields[extras.RETURN_TOKEN_IDS] = True
+            fields[RETURN_TOKEN_IDS] = True
         return salt, Patch(fields, headers=self._headers())
 
     def _headers(self) -> http.Headers:

@@ -22,7 +22,7 @@ from pd_proxy.request.generation import Generation, GenerationParts
 from pd_proxy.request.handoff_choice import HandoffChooser
 from pd_proxy.request.history import History
 from pd_proxy.request.open_requests import OpenRequests
-from pd_proxy.request.reserving import Reserver
+from pd_proxy.request.reserving import OtherFamily, Reserver
 from pd_proxy.request.retry_policy import Budget, RetryLimits
 from pd_proxy.scheduling.matching import Constraints, has_weights
 from pd_proxy.splitting.bond import Bond
@@ -48,7 +48,6 @@ _NO_MODEL = (NULL, msgspec.Raw(b'""'))
 class Dispatcher:
     """Serves one deployment's requests, under one configuration."""
 
-    family: EngineFamily
     connector: Connector
     catalog: Catalog
     gate: Gate
@@ -61,7 +60,7 @@ class Dispatcher:
     queue_size: int
 
     async def serve(self, request: RequestContext) -> Reply | Ending | None:
-        """Return None if a pause has held the request. It must then choose a deployment anew."""
+        """Return None if the request must choose a deployment anew, as it must after a pause."""
         # A request that has been let in once is not turned away for lack of room.
         room = math.inf if request.was_held else self.queue_size
         self.open_requests.add(request)
@@ -72,12 +71,15 @@ class Dispatcher:
                 room = math.inf
             await self._hold(request, room)
             return None
+        except OtherFamily:
+            request.forget_work()
+            return None
         finally:
             self.open_requests.remove(request)
 
     async def _serve(self, request: RequestContext) -> Reply | Ending:
-        route, catalog = request.route, self.catalog
-        exchange = self.connector.sanitize(request.exchange)
+        route, catalog, family = request.route, self.catalog, self.reserver.decoders.pool.family
+        exchange = request.exchange.with_body(family.requests.without_transfer_params(request.body))
         model = catalog.model_for(request.model_name)
         if not model and exchange.body.raw("model") in _NO_MODEL:
             model = catalog.default_model(route)
@@ -85,10 +87,10 @@ class Dispatcher:
             request.timeline.note_model(model)
             exchange = exchange.with_body(exchange.body.changed({"model": model}))
         request.change(exchange)
-        self._route(request, model := catalog.routed_as(model))
+        self._route(request, model := catalog.routed_as(model), family)
         if not route.generates:
             return await Generation(self.generation, request).run()
-        self.family.requests.check(route, request.body, lambda: catalog.max_model_len(model))
+        family.requests.check(route, request.body, lambda: catalog.max_model_len(model))
         if self.handoffs.must_try_connector(request):
             await self._try_connector(model)
         if self.handoffs.must_split(request):
@@ -104,12 +106,12 @@ class Dispatcher:
             decoder_can_prefill=self.connector.decoder_can_prefill,
         )
 
-    def _route(self, request: RequestContext, model: str) -> None:
+    def _route(self, request: RequestContext, model: str, family: EngineFamily) -> None:
         limits, constraints = self.retry_limits, self.constraints_for(request.route, model)
         if request.earlier_failures:
             limits = replace(limits, attempts=max(1, limits.attempts - request.earlier_failures))
         history = History(limits, request.timeline)
-        request.route_to(self.family, Passage(self.gate), constraints, history)
+        request.route_to(family, Passage(self.gate), constraints, history)
         # Every request adds to the budget from which retries are paid.
         self.retry_budget.earn()
 
@@ -152,7 +154,9 @@ class Dispatcher:
         async def run_part(part: Part, merge: Filter) -> Reply | Ending:
             if part.index:
                 await bond.may_follow.wait()
-            self._route(context := request.part(part.body, merge, bond), request.model)
+            self._route(
+                context := request.part(part.body, merge, bond), request.model, request.family
+            )
             context.constrain(request.constraints)
             if part.index:
                 context.keep_to_weights()
@@ -166,7 +170,7 @@ class Dispatcher:
                 request.note_part_ended(context)
 
         request.claim.note_split(request.sequences.count)
-        queues, reader = self.reserver, self.family.readers[request.route]
+        queues, reader = self.reserver, request.family.readers[request.route]
         slots = min(queues.prefillers.slots(request.model), queues.decoders.slots(request.model))
         whole = SplitRequest(run_part, reader)
         try:
@@ -189,7 +193,7 @@ class Dispatcher:
         """
         exchange = own_exchange(COMPLETIONS, model, fields)
         request = RequestContext(exchange, Outlet(None), Claim(since=clock.now()), ranks)
-        self._route(request, model)
+        self._route(request, model, self.reserver.decoders.pool.family)
         client, spare = ClientStream(request, StreamRules()), SpareKv(self.generation.releaser)
         self.open_requests.add(request)
         try:

@@ -27,7 +27,6 @@ from pd_proxy.splitting.parts import can_split
 from proxy_core.endpoints.builds import are_alike
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.errors import ProxyError
-from proxy_core.exchange.exchange import new_id
 from registry import clock
 from registry.messages import Build
 
@@ -75,10 +74,9 @@ class HandoffChooser:
         is_unsalted = await self._is_unsalted(request, decoder)
         if (kv := spare.kept) and (is_unsalted or not self._is_usable(kv, assignment.build)):
             spare.release()
-        # Engines may still hold something under the id of an attempt that failed.
-        request_id = new_id() if request.constraints.is_retry else request.exchange.request_id
+        request_id = request.id_for_legs()
         has_prefiller = parts.connector.has_prefill_stage
-        is_blind = self._hides_prompt_length(request, bool(decode.client.transcript))
+        is_blind = self._hides_prompt_length(request, decode.client.opens_with_ids)
         if (has_prefiller and not spare.kept) and (
             cause := self._why_the_request_needs_none(request)
             or ("unsalted" if is_unsalted else "")
@@ -90,7 +88,7 @@ class HandoffChooser:
             self.overtaking.note_local_prefill(assignment)
 
         def new_handoff(assignment: Assignment, on_reply: OnReply | None) -> Handoff:
-            facts = HandoffFacts(request_id.decode(), assignment.exchange, decode.rank)
+            facts = HandoffFacts(request_id, assignment.exchange, decode.rank)
             if not has_prefiller:
                 return LocalPrefill(facts, decode)
             prefill = Prefill(self.prefill, assignment, is_blind, on_reply)
@@ -167,7 +165,11 @@ class HandoffChooser:
         # Not every connector refuses the KV of another build.
         if connector.decoder_can_prefill and self.matching.is_odd_one_out(constraints, build):
             return "unreadable_kv"
-        if is_blind and kv_flow.other_prompt(decoder.endpoint, clock.now()):
+        if (
+            is_blind
+            and connector.decoder_can_prefill
+            and kv_flow.other_prompt(decoder.endpoint, clock.now())
+        ):
             return "other_prompt"
         if self.overtaking.had_better_skip_prefillers(assignment) and self.may_prefill_locally:
             return "priority"
@@ -190,7 +192,7 @@ class HandoffChooser:
         connector = self.handoff.connector
         if has_token_ids or request.route.opens_with_usage or connector.has_store:
             return False
-        return connector.decoder_can_prefill and request.is_streamed
+        return request.is_streamed
 
     def _is_usable(self, kv: PrefilledKv, build: Build) -> bool:
         """KV from an earlier attempt is reused only if it is fresh, and this rank can read it."""

@@ -12,21 +12,25 @@ from typing import Self
 
 import msgspec
 
-from pd_proxy.connectors.base import HandoffFacts
+from pd_proxy.connectors.base import HandoffFacts, Mender
 from pd_proxy.kv import release
 from pd_proxy.kv.lease import KvLease, Outcome
 from pd_proxy.legs.failure import Failure
 from pd_proxy.request.handoff import PrefillerHandoff
+from proxy_core.api.events import Event
+from proxy_core.api.notes import ODD_EVENT
 from proxy_core.endpoints.endpoint import Rank
 from proxy_core.errors import Cause, ProxyError
+from proxy_core.family.requests import Json
 from proxy_core.http.messages import Reply
 from proxy_core.http.patch import Patch
-from proxy_core.relay.stream import Stream, first_output
+from proxy_core.relay.stream import ParsedReply, Stream, first_output
 from proxy_core.scheduling.load import Reservation
 
 # KV can reach the decoder just before the prefiller's reply, with its `usage`, reaches us.
 _PREFILL_REPLY_GRACE = 0.1
 _TIME_FOR_A_CHECK = 5.0
+_OBJECT = msgspec.json.Decoder(Json)
 
 
 class _Decoder(Enum):
@@ -87,7 +91,9 @@ class OverlappingHandoff(PrefillerHandoff):
         return output
 
     async def settle(self, output: Reply | Stream) -> None:
-        if self._task and self._prefill.has_begun:
+        # A decoder that reports the prefill itself spares a stream the wait.
+        can_go_on = self._parts.connector.decoder_reports_prefill and isinstance(output, Stream)
+        if self._task and self._prefill.has_begun and not can_go_on:
             patience = _TIME_FOR_A_CHECK if self._prefill.awaits_check else _PREFILL_REPLY_GRACE
             await asyncio.wait([self._task], timeout=patience)
         if self._prefill.awaits_check:
@@ -169,17 +175,39 @@ class ConcurrentHandoff(OverlappingHandoff):
     # `_prepare` sets these.
     _reservation: Reservation[Rank] | None = None
     _prefill_patch: Patch
+    _mend: Mender | None
+    _prefill_reply: Event | None = None  # kept only for `_mend`
 
     async def _prepare(self) -> HandoffFacts:
+        connector = self._parts.connector
+        self._mend = connector.reply_mender(self._facts.exchange)
+        if connector.decoder_reports_prefill:
+            self._assignment.usage.trust_decoder()
         self._reservation = self._resources.enter_context(await self._prefill.reserve())
         facts = await self._prefill.introduce(self._reservation, self._facts)
-        self._prefill_patch = self._parts.connector.prefill_patch(facts)
+        self._prefill_patch = connector.prefill_patch(facts)
         self._is_decoder_waiting = True
         return facts
 
     async def _run_prefill(self, lease: KvLease) -> None:
         assert self._reservation is not None
-        await self._prefill.run(self._reservation, self._prefill_patch, lease)
+        reply = await self._prefill.run(self._reservation, self._prefill_patch, lease)
+        self._prefill_reply = reply if self._mend else None
+
+    async def first_output(self) -> Reply | Stream:
+        output = await super().first_output()
+        if not (self._mend and isinstance(output, ParsedReply)):
+            return output
+        if self._task:
+            await asyncio.wait([self._task])
+        try:
+            of_prefiller = _OBJECT.decode(self._prefill_reply.raw if self._prefill_reply else b"")
+            self._mend(of_prefiller, reply := _OBJECT.decode(output.body))
+        except ODD_EVENT:
+            message = "the prefiller's part of the reply is missing, or does not fit the decoder's"
+            raise ProxyError(502, message, cause=Cause.FAILED) from None
+        body = msgspec.json.encode(reply)
+        return ParsedReply(output.head, body, self._decode.offer.leg.reader.whole(body))
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if self._reservation and isinstance(error, Failure) and error.cause is not Cause.FINAL:

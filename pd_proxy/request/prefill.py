@@ -12,7 +12,7 @@ from pd_proxy.discovery.abilities import Abilities
 from pd_proxy.kv.flow import KvFlow
 from pd_proxy.kv.lease import KvLease
 from pd_proxy.kv.lease_watch import LeaseWatch
-from pd_proxy.legs.failure import attributed_to
+from pd_proxy.legs.failure import Failure, attributed_to
 from pd_proxy.request.assignment import Assignment
 from pd_proxy.request.context import Phase
 from pd_proxy.request.overtaking import Overtaking
@@ -24,8 +24,9 @@ from pd_proxy.scheduling.matching import Constraints, has_weights
 from pd_proxy.side_channels.bootstrap import Bootstraps
 from proxy_core.api.events import Event, Usage
 from proxy_core.endpoints.endpoint import Endpoint, Rank
-from proxy_core.errors import Reason, StartOver
+from proxy_core.errors import Cause, ProxyError, Reason, StartOver
 from proxy_core.family.probes import Ability
+from proxy_core.family.requests import RETURN_TOKEN_IDS
 from proxy_core.http.patch import Patch
 from proxy_core.relay.leg import Leg
 from proxy_core.scheduling.load import Reservation
@@ -142,6 +143,9 @@ class Prefill:
         if await self._parts.abilities.render_differently(prefiller, decoder):
             message = f"it renders a chat differently from {prefiller.address}"
             self._parts.kv_flow.note_other_prompt(decoder, message, clock.now())
+            if not self._parts.connector.decoder_can_prefill:
+                error = ProxyError(502, f"{decoder.label}: {message}", cause=Cause.FAILED)
+                raise Failure(error, self._decoder)
             self._request.do_without_prefiller("other_prompt")
             raise StartOver(Reason.NO_PREFILLER)
 
@@ -154,7 +158,7 @@ class Prefill:
         if request.route.has_parsers and not takes_ids:
             return patch
         self._has_asked_for_ids = True
-        return patch | Patch({request.family.requests.RETURN_TOKEN_IDS: True})
+        return patch | Patch({RETURN_TOKEN_IDS: True})
 
     def with_ids(self, patch: Patch, reply: Event) -> Patch:
         """Put those ids in the decode leg's patch."""

@@ -19,6 +19,10 @@ from proxy_core.scheduling.policy import Demand
 SHARE_CACHES = "an operator can set `private-cache: false` for this tenant"
 
 
+class OtherFamily(Exception):
+    """The request was made ready for engines of one family, and those of another have come."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Reserver:
     """Takes requests to one deployment's queues."""
@@ -60,6 +64,9 @@ class Reserver:
                 raise
             finally:
                 request.timeline.end(wait)
+            if reservation.rank.endpoint.family is not request.family:
+                reservation.release()
+                raise _why_not_of_family(request)
             if reservation.rank is request.history.failed_rank:
                 reservation = _on_another_rank(reservation, queue, demand)
             if reservation.slot and not await _is_granted(
@@ -121,12 +128,19 @@ class Reserver:
         if request.is_private and not await abilities.keeps_salt(endpoint, route):
             why = f"the engines ignore cache_salt on {route.path}"
             risk = "so other tenants could probe the prompt"
-            return ProxyError(400, f"{why}, {risk}; use a newer vLLM, or {SHARE_CACHES}")
+            cure = request.family.probes.cure_for_salt(route)
+            return ProxyError(400, f"{why}, {risk}; {cure}, or {SHARE_CACHES}")
         needs_ids = request.has_streamed and route.has_parsers and endpoint.role == "decode"
         if needs_ids and await abilities.takes_chat_ids(endpoint) is False:
             why = "no decoder takes a chat's token ids; see `lockstep check`"
             return ProxyError(502, f"the stream was cut, and could not be resumed: {why}")
         return None
+
+
+def _why_not_of_family(request: RequestContext) -> Exception:
+    if (request.whole or request).has_streamed:
+        return ProxyError(503, f"no {request.family.name} engine is left to finish the request")
+    return OtherFamily()
 
 
 async def _is_granted(reservation: Reservation[Rank], slot: Slot, claim: Claim) -> bool:

@@ -30,7 +30,7 @@ from proxy_core.endpoints.endpoint import Rank
 from proxy_core.errors import Cause, ProxyError, Reason, StartOver
 from proxy_core.exchange.exchange import Exchange
 from proxy_core.family.probes import Ability
-from proxy_core.family.requests import Json
+from proxy_core.family.requests import CACHE_SALT, RETURN_TOKEN_IDS, Json
 from proxy_core.family.translation import Untranslatable
 from proxy_core.http.messages import Reply
 from proxy_core.http.patch import Patch
@@ -187,7 +187,7 @@ class TranslatedHandoff(Handoff):
         if is_in_doubt and not await self._renderer.abilities.has(decoder, Ability.TOOLS):
             raise Untranslatable("its decoder takes no tools in a chat")
         request.change(self._own.on_route(CHAT, chat))
-        salt_field = request.family.requests.CACHE_SALT
+        salt_field = CACHE_SALT
         if salt := assignment.exchange.body.fields.get(salt_field):
             chat = chat.changed({salt_field: salt})
         self._decode.send_instead(self._own.on_route(CHAT, chat))
@@ -214,7 +214,7 @@ def resumed_handoff(
         request.do_without_prefiller("other_prompt")
         raise StartOver(Reason.NO_PREFILLER)
 
-    asking = exchange.with_body(exchange.body.changed({extras.RETURN_TOKEN_IDS: True}))
+    asking = exchange.with_body(exchange.body.changed({RETURN_TOKEN_IDS: True}))
     return new_handoff(msgspec.structs.replace(assignment, exchange=asking), check)
 
 

@@ -26,6 +26,7 @@ class PromptUsage(Filter):
     has_prefill = False
     cached_tokens: int | None = None  # those that the prefiller had cached, if it has said
     _tokens_of_prefill = 0
+    _is_compared = _trusts_decoder = False
 
     def __init__(
         self,
@@ -47,6 +48,12 @@ class PromptUsage(Filter):
             self.cached_tokens = self._route.cached_tokens(usage)
             self._tokens_of_prefill = self._route.prompt_tokens(usage)
             self._learn(self._tokens_of_prefill)
+            # Where the legs overlap, the prefiller's reply may come after the decoder's first token.
+            self._expected = self._tokens_of_prefill if self._is_compared else 0
+
+    def trust_decoder(self) -> None:
+        """Its count of cached tokens is the prefiller's already."""
+        self._trusts_decoder = True
 
     def expect_same_prompt(self, opening: list[Event]) -> None:
         """The decoder has KV that fits only the prefiller's prompt, as their templates may differ.
@@ -55,7 +62,7 @@ class PromptUsage(Filter):
         does when it sees the usage.
         """
         prompt_tokens = self._route.prompt_tokens
-        self._expected = self._tokens_of_prefill
+        self._expected, self._is_compared = self._tokens_of_prefill, True
         for event in opening:
             if self._expected:
                 self._confirm(event.prompt_id_count or prompt_tokens(event.usage))
@@ -82,6 +89,8 @@ class PromptUsage(Filter):
             self._confirm(tokens)
         if tokens != self.tokens or not self.is_counted:
             self._learn(tokens)
+        if self._trusts_decoder:
+            return
         if self.has_prefill and route.cached_tokens(reply.usage) != (cached := self.cached_tokens):
             # If the prefiller did not say, the decoder's claim becomes 0.
             reply.set_usage(route.with_cached_tokens(reply.usage, cached or 0))

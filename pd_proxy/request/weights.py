@@ -16,6 +16,7 @@ from proxy_core.endpoints.endpoint import Rank
 from proxy_core.endpoints.prober import Prober
 from proxy_core.errors import ProxyError, Reason, StartOver
 from proxy_core.exchange.exchange import Exchange
+from proxy_core.family.requests import CACHE_SALT
 from registry import clock
 from registry.messages import Build
 
@@ -54,9 +55,8 @@ class WeightsGuard:
             raise ProxyError(400, f"{why}, and their KV store may hold the KV of other weights")
         if self.connector.store_may_ignore_salt:
             await self._check_store(request, rank, str(weights))
-        field = rank.endpoint.family.requests.CACHE_SALT
-        salt = self.salt.salt_for(request.body.raw(field), weights)
-        return exchange.with_body(request.body.changed({field: salt}))
+        salt = self.salt.salt_for(request.body.raw(CACHE_SALT), weights)
+        return exchange.with_body(request.body.changed({CACHE_SALT: salt}))
 
     async def rule_out_missed_pause(self, request: RequestContext) -> None:
         """Raise if the weights may have changed since the attempt began, or since its stream did.

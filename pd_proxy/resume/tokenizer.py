@@ -17,7 +17,6 @@ from proxy_core.errors import ProxyError
 from proxy_core.exchange.exchange import Exchange
 from proxy_core.family.requests import Json
 from proxy_core.http.body import RequestBody
-from proxy_core.http.decoding import decode_or_none
 from proxy_core.http.messages import Reply
 from proxy_core.upstream import Upstream
 
@@ -26,13 +25,6 @@ _TIMEOUT = 5.0
 # To derender, an engine parses the whole reply again, on the CPU.
 _SECONDS_PER_ID = 0.002
 _DELAY = 0.1
-
-
-class _Detokenized(msgspec.Struct):
-    prompt: str
-
-
-_DETOKENIZED = msgspec.json.Decoder(_Detokenized)
 
 
 class NoText(Exception):
@@ -78,11 +70,12 @@ class Tokenizer:
                 break
             rank = random.choice(queue.pool.eligible_ranks(self._model, asked))
             asked.add(rank.endpoint)
-            reply = await self._ask(rank, DETOKENIZE, {"tokens": ids}, _TIMEOUT)
+            probes = rank.endpoint.family.probes
+            reply = await self._ask(rank, DETOKENIZE, probes.asking_for_text([*ids]), _TIMEOUT)
             if reply and reply.head.status in (200, 404, 405):
-                if not (said := decode_or_none(_DETOKENIZED, reply.body)):
+                if (text := probes.read_text(reply.body)) is None:
                     raise NoTokenizer
-                return said.prompt
+                return text
         raise NoText
 
     async def derender(

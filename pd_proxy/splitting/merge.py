@@ -12,6 +12,7 @@ from proxy_core.http.events import as_event, payloads
 
 Json = dict[str, Any]
 
+_OF_OUTPUT = ("completion_", "reasoning_")
 _OBJECT = msgspec.json.Decoder(Json)
 
 
@@ -76,7 +77,7 @@ class Merger:
         usage = piece.get("usage") or {}
         if not part.is_first_sample:
             # A prompt counts once, however many samples it has.
-            made = {key: value for key, value in usage.items() if key.startswith("completion_")}
+            made = {key: value for key, value in usage.items() if key.startswith(_OF_OUTPUT)}
             usage = made | {"total_tokens": usage.get("completion_tokens")}
         self._usage = _sum(self._usage, usage)
 

@@ -1,6 +1,6 @@
 """The API routes that the proxies carry. Each is described in one file of this package."""
 
-from proxy_core.api.chat import Chat, Derender
+from proxy_core.api.chat import AbortRequest, Chat, Derender
 from proxy_core.api.completions import Completions
 from proxy_core.api.messages import CountTokens, Messages, Render
 from proxy_core.api.pooling import CohereEmbed, Pooling, Scoring
@@ -22,6 +22,7 @@ DETOKENIZE = Route("/detokenize")
 COUNT_TOKENS = CountTokens("/v1/messages/count_tokens")
 RENDER_MESSAGES = Render("/v1/messages/render")
 DERENDER = Derender("/v1/chat/completions/derender")
+ABORT_REQUEST = AbortRequest("/abort_request")
 EMBEDDINGS = Pooling("/v1/embeddings", _TEXT)
 SCORE = Scoring("/v1/score", _PAIR)
 POOLING = Pooling("/pooling", _TEXT)
@@ -38,7 +39,7 @@ ROUTES = {
     route.path: route
     for route in (
         *(COMPLETIONS, CHAT, RESPONSES, MESSAGES),
-        *(TOKENIZE, DETOKENIZE, COUNT_TOKENS, RENDER_MESSAGES, DERENDER),
+        *(TOKENIZE, DETOKENIZE, COUNT_TOKENS, RENDER_MESSAGES, DERENDER, ABORT_REQUEST),
         *(EMBEDDINGS, SCORE, POOLING, EMBED_V2, *_OTHER_POOLING),
     )
 }

@@ -16,3 +16,10 @@ class Derender(Route):
     """vLLM's route that turns token ids into a chat's events. A resume inside a call needs it."""
 
     is_public = False
+
+
+class AbortRequest(Route):
+    """SGLang's route that ends a request, whose stream then gives its token ids."""
+
+    is_public = False
+    follows_request = True

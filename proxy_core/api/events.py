@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import stringzilla
@@ -36,6 +36,13 @@ class Abort(Enum):
     def error(self, peer: str) -> ProxyError:
         status, what, cause = self.value
         return ProxyError(status, f"{peer} {what}", cause=cause)
+
+
+class LastIds(NamedTuple):
+    """The token ids of a whole prompt and of a whole reply, as JSON."""
+
+    prompt: msgspec.Raw
+    output: msgspec.Raw
 
 
 class Payload(msgspec.Struct, gc=False):
@@ -86,6 +93,10 @@ class Payload(msgspec.Struct, gc=False):
     def may_be_cut_short(self) -> bool:
         """Say whether it claims a whole reply, as it also would after a shutdown or a pause."""
         return False
+
+    def last_ids(self) -> LastIds | None:
+        """Return them if it is the event that brings them, after a stream's finish reason."""
+        return None
 
     def transfer_params(self) -> Iterable[msgspec.Raw]:
         """Return the values that name an engine's host and blocks, the one for KV first."""

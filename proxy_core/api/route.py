@@ -72,6 +72,8 @@ class Route:
     default_limit: int | None = None
     # Whether clients may call it. Otherwise only a front door does, perhaps through a DP proxy.
     is_public = True
+    # Whether it is for the rank that has the open request with the same X-Request-Id.
+    follows_request = False
     # Whether a stream gives its prompt's length before any output.
     opens_with_usage = False
     # Whether a reply names the model as the client did, and not as the engine does.

@@ -14,6 +14,7 @@ from proxy_core.endpoints.spec import EndpointSpec
 from proxy_core.endpoints.stats import MemberStats
 from proxy_core.family import EngineFamily
 from proxy_core.family.gauges import Expiries, PromptTokens
+from proxy_core.family.traits import UNKNOWN, Traits
 from proxy_core.relay.leg import Leg
 from proxy_core.scheduling.load import EndpointLoad, RankLoad
 from proxy_core.scheduling.seats import Reading
@@ -118,7 +119,8 @@ class Endpoint:
 
         # From its probes.
         self._says_it_is_node = False
-        self.version = ""  # of the engine, if it has said
+        self.is_recognised = False  # until then, its family is a guess
+        self.traits = UNKNOWN
         self.models: list[Card] = []
         self.model_names: frozenset[str] = frozenset()
         self.base_models: list[str] = []  # without adapters
@@ -134,7 +136,8 @@ class Endpoint:
         self.build_digests: dict[Build, bytes] = {}  # as a DP proxy knows each of them
         self.prompt_tokens: dict[str, PromptTokens] = {}  # by the name of each rank that says
 
-        self.members = self._new_members(self.spec.dp_size)
+        self._named_size = self.spec.dp_size
+        self.members = self._new_members(self._named_size)
         self._former_members: list[MemberStats] = []  # from before its dp changed, if they had work
         self.load: EndpointLoad[Rank] = EndpointLoad()
         self._known_ranks: dict[tuple[MemberStats, Listing | None], Rank] = {}
@@ -147,9 +150,18 @@ class Endpoint:
         return self.load.ranks
 
     @property
+    def version(self) -> str:
+        return self.traits.version
+
+    @property
     def present_members(self) -> list[MemberStats]:
         """Its members, without those that `dp=N` claims and the engine does not have."""
         return self.members[: self._ranks_found or None]
+
+    @property
+    def counts_own_ranks(self) -> bool:
+        """Whether it needs no `dp=N`. A DP proxy's seats go by what its operator has named."""
+        return self.family.probes.COUNTS_RANKS and self.role in ("prefill", "decode")
 
     @property
     def in_flight(self) -> int:
@@ -240,15 +252,24 @@ class Endpoint:
             self._builds_on_health = builds
             self._set_builds()
 
-    def note_version(self, version: str) -> None:
-        self.version = version
-        self._set_builds()
+    def expect_family(self, family: EngineFamily) -> None:
+        if not self.is_recognised:
+            self.family = family
+
+    def note_family(self, family: EngineFamily) -> None:
+        self.family, self.is_recognised = family, True
+
+    def note_traits(self, traits: Traits) -> None:
+        if traits != self.traits:
+            self.traits = traits
+            self._set_builds()
 
     def note_expiries(self, expiries: Expiries | None) -> None:
         self.expiries = expiries
 
     def note_ranks_found(self, count: int) -> None:
         before, self._ranks_found = len(self.present_members), count
+        self._set_size()
         if len(self.present_members) != before:
             self._set_ranks()
 
@@ -278,10 +299,9 @@ class Endpoint:
         # An engine's `zmq_address` is its KV address, but a DP proxy's is its register port.
         if heartbeat and not reports and not self.kv_address:
             self.kv_address = address_or_none(heartbeat.zmq_address)
-        if heartbeat and not self.named and heartbeat.dp_size != len(self.members):
-            every = self._former_members + self.members
-            self._former_members = [one for one in every if one.in_flight or one.handoffs]
-            self.members = self._new_members(heartbeat.dp_size)
+        if heartbeat and not self.named:
+            self._named_size = heartbeat.dp_size
+            self._set_size()
         listings = (listing for report in reports for listing in listings_of(report))
         self._listings = list(itertools.islice(listings, MAX_DP_SIZE))
         self.load.set_independent(bool(heartbeat and heartbeat.independent))
@@ -306,6 +326,15 @@ class Endpoint:
         for rank in self._known_ranks.values():
             rank.forget_cache()
 
+    def _set_size(self) -> None:
+        size = self._named_size
+        if size == 1 and self.counts_own_ranks:
+            size = min(self._ranks_found or 1, MAX_DP_SIZE)
+        if size != len(self.members):
+            every = self._former_members + self.members
+            self._former_members = [one for one in every if one.in_flight or one.handoffs]
+            self.members = self._new_members(size)
+
     def _new_members(self, dp_size: int) -> list[MemberStats]:
         return [MemberStats(rank_name(self.address, one), one) for one in dp_ranks(dp_size)]
 
@@ -316,7 +345,7 @@ class Endpoint:
         builds = heartbeat.builds if heartbeat else self._builds_on_health
         self.names_builds = bool(builds)
         if not builds:
-            roots = list(roots_of(self.models).values()) or [""]
+            roots = [self.traits.root or root for root in roots_of(self.models).values()] or [""]
             builds = tuple(
                 Build(label, self.version, root) for label in self._labels for root in roots
             )

@@ -22,13 +22,14 @@ _REST = 0.1
 class GaugeReader:
     """Reads one engine's metrics at intervals, and whenever someone needs them fresh."""
 
-    def __init__(self, endpoint: Endpoint, asker: Asker, on_asleep: Callable[[], None]) -> None:
+    def __init__(self, endpoint: Endpoint, asker: Asker, on_change: Callable[[], None]) -> None:
+        """`on_change` is called when a page shows that the engine is not as we knew it."""
         self.is_asleep = False
         self._read_at = -math.inf  # when the latest page was asked for
         self._tried_at = -math.inf  # and the latest answer of any kind
         self._endpoint = endpoint
         self._asker = asker
-        self._on_asleep = on_asleep
+        self._on_change = on_change
         self._has_gauges, self._failures = False, 0
         self._reading: asyncio.Task[None] | None = None
 
@@ -85,13 +86,14 @@ class GaugeReader:
         # A full engine is the likeliest not to answer, so a few failures keep its last gauges.
         if endpoint.lists_ranks or (self._has_gauges and 0 < self._failures <= _FAILURES_IGNORED):
             return
-        metrics, members = probes.read_metrics(page), endpoint.members
+        metrics = probes.read_metrics(page)
         self._has_gauges |= metrics.has_gauges
         if page:
             self._read_at = asked_at
             endpoint.note_expiries(metrics.expiries)
-        if len(members) > 1 and metrics.rank_count:
+        if metrics.rank_count and (len(endpoint.members) > 1 or endpoint.counts_own_ranks):
             endpoint.note_ranks_found(metrics.rank_count)
+        members = endpoint.members
         self._note_ranks(metrics, has_page=bool(page))
         for member, work in zip(members, metrics.work(len(members)), strict=True):
             member.activity.note_work(work, asked_at)
@@ -99,8 +101,9 @@ class GaugeReader:
             endpoint.activity.note_answer(asked_at)
             endpoint.activity.note_work(metrics.work(1)[0], asked_at)
         self.is_asleep = metrics.is_asleep
-        if self.is_asleep and endpoint.lifecycle.is_up:
-            self._on_asleep()
+        has_new_role = metrics.role and endpoint.traits.role not in ("", metrics.role)
+        if (self.is_asleep or has_new_role) and endpoint.lifecycle.is_up:
+            self._on_change()
 
     def _note_ranks(self, metrics: Metrics, has_page: bool) -> None:
         endpoint, ranks = self._endpoint, self._endpoint.ranks
@@ -109,6 +112,7 @@ class GaugeReader:
             rank.set_ceiling(gauges.ceiling(rank.tokens, counts_waiting=endpoint.role != "prefill"))
             # A cache keeps its size while the page cannot be read.
             cache_tokens = gauges.cache_tokens if has_page else rank.cache_tokens
+            cache_tokens = cache_tokens if endpoint.traits.caches_prefixes else 0
             rank.note_kv(cache_tokens, min(1, gauges.kv_use) if gauges.has_kv_use else None)
             if self._has_gauges:
                 number = rank.seats.reading.number + 1

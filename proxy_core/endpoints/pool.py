@@ -92,6 +92,18 @@ class Pool:
         for endpoint in self.endpoints.values():
             endpoint.configure(slots, nodes_pick_ranks)
 
+    def set_family(self, family: EngineFamily) -> None:
+        self.family = family
+        for endpoint in self.endpoints.values():
+            endpoint.expect_family(family)
+
+    def family_of_members(self) -> EngineFamily:
+        """Return that of the oldest member that could serve. If there is none, it stays."""
+        for one in self.endpoints.values():
+            if one.lifecycle.is_up and not one.lifecycle.is_drained and one.is_recognised:
+                return one.family
+        return self.family
+
     def new_endpoint(self, spec: EndpointSpec, named: bool) -> Endpoint:
         """It is not in the pool until `put_last`."""
         endpoint = Endpoint(

@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
-from proxy_core.endpoints import builds
+from proxy_core.endpoints import builds, recognition
 from proxy_core.endpoints.asking import Answer, Asker, ShareProbe, Unreachable
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.endpoints.gauge_reader import GaugeReader
@@ -16,8 +16,10 @@ from proxy_core.endpoints.lifecycle import Diagnosis, Fault, State
 from proxy_core.endpoints.rhythm import recently, until_multiple
 from proxy_core.endpoints.step_probe import StepProbe
 from proxy_core.errors import KEY_REFUSED, describe, is_our_shortage
+from proxy_core.family import EngineFamily
 from proxy_core.freezes import OwnFreezes
-from proxy_core.http.messages import BUILDS, HAS_SIGNS
+from proxy_core.http import paths
+from proxy_core.http.messages import BUILDS, ENGINES, HAS_SIGNS
 from proxy_core.tasks import spawn
 from registry import clock
 from registry.counter import ThrottledCounter
@@ -31,6 +33,7 @@ _INTERVALS_WHEN_IDLE = 8
 _MODELS_INTERVAL = 30.0
 
 _PAUSED = Diagnosis(Fault.PAUSED, "it is paused")
+_NOT_READY = Diagnosis(Fault.PAUSED, "it is paused, starting or stopping")
 _ASLEEP = Diagnosis(Fault.ASLEEP, "it is asleep")
 _KEY_REFUSED = Diagnosis(Fault.KEY_REFUSED, KEY_REFUSED)
 
@@ -45,6 +48,7 @@ class _Watch:
     listed_at: float = -math.inf
     has_pause_route: bool = True  # an engine may have it only in a development mode
     refuses_key: bool = False
+    has_answered: bool = False
     hurry: asyncio.Event = field(default_factory=asyncio.Event)
     next_done: asyncio.Event = field(default_factory=asyncio.Event)
     first_done: asyncio.Event = field(default_factory=asyncio.Event)
@@ -60,6 +64,7 @@ class Prober:
 
     def __init__(
         self,
+        families: Sequence[EngineFamily],
         interval: float,
         timeout: float,
         api_key: str,
@@ -67,7 +72,7 @@ class Prober:
         share: ShareProbe | None = None,
     ) -> None:
         """A caller that sends no requests unsets `needs_key`: a refused key is then no fault."""
-        self._needs_key = needs_key
+        self._families, self._needs_key = families, needs_key
         self.asker = Asker(timeout, api_key, share)
         self.own_freezes = OwnFreezes()
         # How often an engine was seen to pause or to go on, in which time its weights may change.
@@ -89,7 +94,7 @@ class Prober:
         `on_change` is called when its health or its models change, and after each probe that finds
         it frozen.
         """
-        gauges = GaugeReader(endpoint, self.asker, on_asleep=lambda: self.probe_now(endpoint))
+        gauges = GaugeReader(endpoint, self.asker, lambda: self.doubt_listing(endpoint))
         steps = StepProbe(endpoint, self.asker)
         since = recently(self._interval, clock.now())
         watch = self._watches[endpoint] = _Watch(on_change, is_idle, gauges, steps, since)
@@ -253,24 +258,31 @@ class Prober:
 
     async def _examine(self, endpoint: Endpoint, watch: _Watch) -> Diagnosis | None:
         """Return why the endpoint cannot work, if so. Raises OSError if it does not answer."""
+        if not (watch.has_answered or (endpoint.heartbeat and endpoint.heartbeat.ranks)):
+            await self._recognise(endpoint, watch)
         probes, is_up = endpoint.family.probes, endpoint.lifecycle.is_up
         answer, started = await self.asker.probe(endpoint.address, probes.HEALTH_PATH, watch.since)
-        watch.since = max(watch.since, started)
+        watch.since, watch.has_answered = max(watch.since, started), True
         endpoint.note_is_node(HAS_SIGNS.decode() in answer.headers)
         if answer.refusal:
             return Diagnosis(Fault.ERROR, answer.refusal)
+        if answer.status == 503 and not (probes.IS_PAUSED_PATH or endpoint.is_node):
+            return _NOT_READY
         # The original DP proxy script has no such route, so a 404 counts as a sign of life.
         if answer.status >= 500:
             return Diagnosis(Fault.ERROR, f"{probes.HEALTH_PATH} answered {answer.status}")
-        builds_before = endpoint.builds
+        before = _identity(endpoint)
         endpoint.note_builds(builds.from_header(answer.headers.get(BUILDS.decode(), "")))
-        if is_up and endpoint.builds != builds_before:
+        if ranks := answer.headers.get(ENGINES.decode()):
+            recognition.recognise_ranks(endpoint, ranks, self._families)
+        if is_up and _identity(endpoint) != before:
             watch.on_change(endpoint)
         is_time = self.asker.rhythm.has_struck(_MODELS_INTERVAL, watch.listed_at, started)
         if is_time or not is_up or started > watch.listed_at + _MODELS_INTERVAL:
             # It may have restarted with other weights, so the list that we have is worth nothing.
-            if not await self._list_models(endpoint, watch) and endpoint.models and not is_up:
-                return Diagnosis(Fault.ERROR, f"it does not answer on {probes.MODELS_PATH}")
+            silent_on = await self._list_models(endpoint, watch)
+            if silent_on and not is_up and (endpoint.models or silent_on != paths.MODELS):
+                return Diagnosis(Fault.ERROR, f"it does not answer on {silent_on}")
             watch.has_pause_route = True
         if watch.refuses_key:
             return _KEY_REFUSED
@@ -290,9 +302,24 @@ class Prober:
         endpoint.activity.note_passed_probe(started)
         return None
 
+    async def _recognise(self, endpoint: Endpoint, watch: _Watch) -> None:
+        """One family's probe can cost an engine of another a token, so this comes before any."""
+        with contextlib.suppress(TimeoutError):
+            answer = await self._get(endpoint, watch, paths.MODELS)
+            models = recognition.read_models(answer.body) or []
+            recognition.recognise(endpoint, models, self._families)
+            # Without the engine's key, we can tell only by a probe that is the family's own.
+            for family in self._families if answer.status == 401 else ():
+                path = family.probes.HEALTH_PATH
+                if path != paths.HEALTH:
+                    said = await self._get(endpoint, watch, path)
+                    if said.status in (200, 503) and HAS_SIGNS.decode() not in said.headers:
+                        endpoint.note_family(family)
+
     async def _is_paused(self, endpoint: Endpoint, watch: _Watch) -> bool | None:
         """Return None if it does not say in time. The engine core answers only between steps."""
-        probes = endpoint.family.probes
+        if not (probes := endpoint.family.probes).IS_PAUSED_PATH:
+            return False
         try:
             answer = await self._get(endpoint, watch, probes.IS_PAUSED_PATH)
         except OSError:
@@ -309,31 +336,45 @@ class Prober:
         ]
         await asyncio.gather(*stale)
 
-    async def _list_models(self, endpoint: Endpoint, watch: _Watch) -> bool:
-        """Return whether it answered. One that will not say what it serves is used all the same."""
+    async def _list_models(self, endpoint: Endpoint, watch: _Watch) -> str:
+        """Return the path on which it stayed silent, if any. It need not say what it serves."""
+        is_in_doubt = watch.listed_at == -math.inf or not endpoint.lifecycle.is_up
         watch.listed_at, before = clock.now(), _identity(endpoint)
-        probes = endpoint.family.probes
         try:
-            answer = await self._get(endpoint, watch, probes.MODELS_PATH)
+            answer = await self._get(endpoint, watch, paths.MODELS)
         except OSError:
-            return False
+            return paths.MODELS
         if endpoint not in self._watches:
-            return False
+            return paths.MODELS
         watch.refuses_key = self._needs_key and answer.status == 401
         if answer.status in (401, 403) and endpoint.lifecycle.fault is not Fault.KEY_REFUSED:
             log.warning("%s wants an API key that we lack: set --engine-api-key", endpoint.label)
-        with contextlib.suppress(OSError):
-            said = await self._get(endpoint, watch, probes.VERSION_PATH)
-            endpoint.note_version(probes.read_version(said.body))
-        if (models := probes.read_models(answer.body)) is not None:
+        models = recognition.read_models(answer.body)
+        recognition.recognise(endpoint, models or [], self._families)
+        is_in_doubt |= models is not None and endpoint.base_models != list(builds.roots_of(models))
+        silent_on = await self._read_traits(endpoint, watch, is_in_doubt)
+        if models is not None:
             endpoint.note_models(models)
         if _identity(endpoint) != before and endpoint.lifecycle.is_up and endpoint in self._watches:
             watch.on_change(endpoint)
-        return True
+        return silent_on
+
+    async def _read_traits(self, endpoint: Endpoint, watch: _Watch, is_in_doubt: bool) -> str:
+        """Return the path if it stayed silent, and we cannot do without its answer."""
+        probes = endpoint.family.probes
+        if probes.ARE_TRAITS_DEAR and (endpoint.is_node or not is_in_doubt):
+            return ""
+        try:
+            said = await self._get(endpoint, watch, probes.TRAITS_PATH)
+        except OSError:
+            return probes.TRAITS_PATH if probes.ARE_TRAITS_DEAR else ""
+        endpoint.note_traits(probes.read_traits(said.body))
+        return ""
 
     async def _get(self, endpoint: Endpoint, watch: _Watch, path: str) -> Answer:
         return (await self.asker.probe(endpoint.address, path, watch.since))[0]
 
 
 def _identity(endpoint: Endpoint) -> object:
-    return endpoint.model_names, endpoint.builds, endpoint.max_model_len
+    listed = endpoint.model_names, endpoint.max_model_len
+    return *listed, endpoint.builds, endpoint.family, endpoint.traits

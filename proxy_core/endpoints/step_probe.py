@@ -14,6 +14,7 @@ from proxy_core.endpoints.asking import Asker, Request
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.endpoints.stats import MemberStats
 from proxy_core.family.probes import new_probe_id
+from proxy_core.http.messages import dp_rank_header
 from proxy_core.tasks import spawn
 
 _TIMEOUT = 60.0
@@ -41,7 +42,7 @@ class StepProbe:
             task.cancel()
 
     async def _ask(self, member: MemberStats) -> None:
-        to_rank = self._endpoint.family.requests.dp_rank_header(member.dp_rank)
+        to_rank = dp_rank_header(member.dp_rank)
         headers = {name.decode(): value.decode() for name, value in to_rank}
         headers |= {"content-type": "application/json", "x-request-id": new_probe_id()}
         request = Request(

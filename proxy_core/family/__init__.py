@@ -1,22 +1,25 @@
-"""What the proxies must know about one kind of engine. `proxy_core.vllm` has vLLM's answers.
+"""What the proxies must know about one kind of engine. Each family is a package beside this.
 
 A `Route` says what an API's JSON means for any engine. A family adds what its engines do beyond
 that, or differently. No part of a family does I/O.
 """
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from proxy_core.api.reader import Reader
 from proxy_core.api.route import Route
 from proxy_core.family.probes import Probes
-from proxy_core.family.requests import RefusalReader, RequestFields, ResumeRules
+from proxy_core.family.refusals import RefusalReader
+from proxy_core.family.requests import RequestFields, ResumeRules
 from proxy_core.family.translation import Translator
 
 
-class EngineFamily(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class EngineFamily:
     """A deployment, or a DP proxy, has engines of one family."""
 
+    name: str
     probes: Probes
     requests: RequestFields
     resumes: ResumeRules

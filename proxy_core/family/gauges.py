@@ -62,6 +62,7 @@ class Metrics(Protocol):
 
     has_gauges: bool
     is_asleep: bool
+    role: str  # as in `Traits`
     rank_count: int  # 0 if it does not say
     expiries: Expiries | None  # of all its ranks together
 

@@ -7,17 +7,17 @@ import re
 import secrets
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from enum import Enum, auto
-from typing import Any, Protocol
+from typing import Protocol
 
 from proxy_core.api.route import Route
 from proxy_core.family.gauges import Metrics
+from proxy_core.family.requests import Json
+from proxy_core.family.traits import Traits
 from proxy_core.http.messages import Reply
 
 # The id of every request that a proxy sends by itself, to learn about an engine, begins so.
 PROBE_ID = "lockstep-probe-"
 UNKNOWN_VERSION = "unknown"
-# What a pause does to open requests.
-ABORT, WAIT, KEEP = "abort", "wait", "keep"
 
 # Sends one rank a request with these fields. Raises ProxyError if the rank cannot answer now.
 Ask = Callable[[Route, Mapping[str, object]], Awaitable[Reply]]
@@ -52,32 +52,32 @@ class Ability(Enum):
 class Probes(Protocol):
     """A version is "" until an engine has told it. A DP proxy has the paths of http/paths.py."""
 
+    OWNER: str  # its engines' `owned_by` in /v1/models
     HEALTH_PATH: str
-    MODELS_PATH: str
-    VERSION_PATH: str
+    TRAITS_PATH: str
+    ARE_TRAITS_DEAR: bool  # then they are read only when the engine may have changed
     METRICS_PATH: str
-    IS_PAUSED_PATH: str
+    # Without this route, a 503 on HEALTH_PATH may mean that the engine is paused.
+    IS_PAUSED_PATH: str | None
+    COUNTS_RANKS: bool  # whether its metrics show the ranks that we can address, without `dp=N`
+    CAN_PAUSE_WHEN_IDLE: bool  # whether its own pause can wait for the open requests
     # For each order's path at a proxy: its path at an engine, and why that might answer 404.
     CONTROLS: dict[str, tuple[str, str]]
     CURES: dict[Ability, str]  # what an operator can do about an engine that lacks it
+    NEEDED_FOR_HAND_OFF: str  # what an operator is to check if one fails
     CURE_FOR_VERSION: str  # and about one that fails `can_translate`
 
-    def read_models(self, body: bytes) -> list[dict[str, Any]] | None: ...
-
-    def read_version(self, body: bytes) -> str: ...
+    def read_traits(self, body: bytes) -> Traits: ...
 
     def read_metrics(self, page: bytes) -> Metrics: ...
 
+    def asking_for_text(self, ids: list[int]) -> Json:
+        """Return the fields with which /detokenize gives the text of all these ids."""
+
+    def read_text(self, detokenized: bytes) -> str | None: ...
+
     def read_is_paused(self, body: bytes) -> bool | None:
         """Return None if the engine has no such route."""
-
-    # The query of an operator's /pause.
-
-    def pause_mode(self, query: str) -> str:
-        """Return ABORT, WAIT or KEEP. Raises a 400 for a query that engines would refuse."""
-
-    def pause_query(self, query: str) -> str:
-        """Return the query for the engines."""
 
     # What goes by the version.
 
@@ -108,12 +108,5 @@ class Probes(Protocol):
 
     async def takes_chat_ids(self, ask: Ask) -> bool | None: ...
 
-    async def keeps_salt(self, ask: Ask, route: Route) -> bool | None: ...
-
     async def has(self, ask: Ask, ability: Ability) -> bool:
         """Ask about DERENDER, RENDER, IDS_IN_REPLY or TOOLS."""
-
-    async def counts_cached_tokens(self, ask: Ask) -> bool: ...
-
-    async def render_sample(self, ask: Ask) -> list[int]:
-        """Return the prompt that the engine makes of one fixed chat, or [] if it does not say."""

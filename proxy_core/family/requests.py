@@ -1,13 +1,13 @@
-"""What a family's engines take in a request beyond each API's own fields, and how they refuse."""
+"""What a family's engines take in a request beyond each API's own fields."""
 
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
 from proxy_core.api.route import Route
-from proxy_core.errors import Cause, ProxyError
+from proxy_core.family.traits import Traits
 from proxy_core.http.body import RequestBody
 from proxy_core.http.messages import Headers
 from proxy_core.http.patch import Patch
@@ -15,32 +15,35 @@ from proxy_core.http.patch import Patch
 TokenIds = list[int] | msgspec.Raw
 Json = dict[str, Any]
 
+CACHE_SALT = "cache_salt"  # requests share cached KV only if this field is equal
+RETURN_TOKEN_IDS = "return_token_ids"  # if this field is true, the reply has token ids
+
+
+class LastLeg(NamedTuple):
+    """A leg that is about to be sent to an engine, and not to a DP proxy."""
+
+    route: Route
+    body: RequestBody
+    headers: Headers  # with those of its patch
+    traits: Traits
+    base_models: Sequence[str]
+
 
 class RequestFields(Protocol):
     """Reads and writes them. A module with these functions will do."""
 
-    CACHE_SALT: str  # requests share cached KV only if this field is equal
-    RETURN_TOKEN_IDS: str  # if this field is true, the reply has token ids
+    # Puts a leg in the engine's own terms, if those are not our API's.
+    LAST_PATCH: Callable[[LastLeg], Patch] | None
 
     def check(self, route: Route, body: RequestBody, max_model_len: Callable[[], float]) -> None:
         """Raise a 400 for what only a decoder would refuse, before a prefill is spent on it."""
 
     def without_transfer_params(self, body: RequestBody) -> RequestBody:
-        """Remove the fields with which a client could make an engine dial another host."""
+        """Remove the fields with which a client could steer an engine or a hand-off."""
 
     def wants_prompt_logprobs(self, body: RequestBody) -> bool: ...
 
     def hides_reasoning(self, body: RequestBody) -> bool: ...
-
-    def priority_asked_for(self, headers: Headers, body: RequestBody) -> int:
-        """A lower number goes first, whichever way the engines count."""
-
-    def with_priority(
-        self, headers: Headers, body: RequestBody, priority: int
-    ) -> tuple[Headers, RequestBody]: ...
-
-    def dp_rank_header(self, dp_rank: int | None) -> Headers:
-        """Pick one of the ranks behind an engine's port. With None, the engine picks."""
 
     def id_patch(self, route: Route, request_id: str) -> Patch:
         """Give the request this id in the engine."""
@@ -53,27 +56,6 @@ class RequestFields(Protocol):
 
     def prompt_as_ids(self, route: Route, ids: TokenIds, beside: Mapping[str, Any]) -> Json:
         """Return the fields `beside`, with those that replace the prompt by these ids."""
-
-    def chat_ids_in(self, body: RequestBody) -> msgspec.Raw:
-        """Return the ids that `prompt_as_ids` has put in a chat."""
-
-
-class RefusalReader(Protocol):
-    """Tells a refusal that is about the engine from one that is about the request."""
-
-    def status_of(self, error_event: bytes) -> int:
-        """Return the status that an error event's payload stands for."""
-
-    def cause_of(self, status: int, body: bytes) -> Cause: ...
-
-    def kind_of(self, status: int, body: bytes) -> str:
-        """Return a fixed word for the log, such as `prompt_too_long`, or "" if none fits."""
-
-    def ranks_it_has(self, body: bytes) -> int:
-        """If the engine has refused the rank that we named, return how many it has, and else 0."""
-
-    def as_error(self, status: int, body: bytes) -> ProxyError:
-        """Turn a refusal into an error with its status, message and `param`, for an error event."""
 
 
 class Grammar(Enum):

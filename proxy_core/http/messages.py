@@ -12,6 +12,7 @@ Headers = list[tuple[bytes, bytes]]  # names are in lower case
 Parts = list[bytes | bytearray | memoryview]  # a body in pieces, to save joining large ones
 
 REQUEST_ID = b"x-request-id"
+DP_RANK = b"x-data-parallel-rank"
 # Control headers, which a PD proxy sends to a DP proxy. docs/wire.md explains each.
 PREFER_RANK = b"x-lockstep-prefer-rank"
 REQUIRE_RANK = b"x-lockstep-require-rank"
@@ -28,6 +29,7 @@ REFUSED = b"x-lockstep-refused"  # the host that it has refused, as it sees it
 CAUSE = b"x-lockstep-cause"
 HAS_SIGNS = b"x-lockstep-signs"  # on its /health
 BUILDS = b"x-lockstep-builds"  # there too, for a front door that gets no heartbeats from it
+ENGINES = b"x-lockstep-engines"  # there too: its ranks' family and traits
 JSON_CONTENT = (b"content-type", b"application/json")
 
 # These describe one connection, or are written anew by whoever sends the message on.
@@ -69,8 +71,11 @@ _LOGIN_PREFIXES = (
     *(b"x-auth-request-", b"x-amzn-oidc-", b"x-goog-iap-", b"x-ms-token-", b"cf-access-"),
     b"sec-fetch-",
 )
-# These pick a rank, or tell an engine or its sidecar which peer to dial.
-_STEERING_PREFIXES = (b"x-prefiller-", b"x-data-parallel-", b"x-lockstep-")
+# These pick a rank or a room, or tell an engine or its sidecar which peer to dial.
+_STEERING_PREFIXES = (
+    *(b"x-prefiller-", b"x-data-parallel-", b"x-lockstep-"),
+    *(b"x-override-", b"x-sgl-", b"x-sglext-"),
+)
 _PREFIXES_NOT_FOR_ENGINES = _STEERING_PREFIXES + _LOGIN_PREFIXES
 
 
@@ -116,6 +121,11 @@ def header(headers: Iterable[tuple[bytes, bytes]], name: bytes) -> bytes:
         if key == name:
             return value
     return b""
+
+
+def dp_rank_header(dp_rank: int | None) -> Headers:
+    """Pick one of the ranks behind an engine's port. With None, the engine picks."""
+    return [] if dp_rank is None else [(DP_RANK, b"%d" % dp_rank)]
 
 
 def for_engine(headers: Headers) -> Headers:

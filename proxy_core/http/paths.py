@@ -1,6 +1,7 @@
 """The paths on which both proxies answer probes and take orders, whatever their engines are."""
 
 HEALTH = "/health"
+READY = "/ready"  # SGLang's name for it
 MODELS = "/v1/models"
 VERSION = "/version"
 PAUSE, UNPAUSE, IS_PAUSED = "/pause", "/resume", "/is_paused"

@@ -160,6 +160,6 @@ async def _whole_reply(leg: Leg) -> Reply:
 def _start_of_doubtful_end(events: list[Event]) -> int:
     """Find the event that may wrongly claim the reply to be whole, or else the end."""
     for at, event in enumerate(events):
-        if event.is_last and event.parsed and event.parsed.may_be_cut_short():
+        if event.parsed and event.parsed.may_be_cut_short():
             return at
     return len(events)

@@ -161,6 +161,7 @@ def create_app(
 
     # HAProxy probes with OPTIONS, which Quart would answer with 200 by itself.
     @app.route(paths.HEALTH, methods=["GET", "OPTIONS"], provide_automatic_options=False)
+    @app.get(paths.READY)
     async def health() -> Response:
         reason = why_not_serving()
         if reason and not proxy.operators.has_viewers_key(caller_of(request).headers):

@@ -19,7 +19,7 @@ from proxy_core.server.callers import Caller
 from registry.address import Address
 
 # Balancers probe these under any name, and none of them tells or changes anything.
-_HARMLESS = frozenset(["/", "/live", "/healthcheck", paths.HEALTH])
+_HARMLESS = frozenset(["/", "/live", "/healthcheck", paths.HEALTH, paths.READY])
 # --allowed-origins covers these. It never covers the status or an admin route.
 _FOR_PAGES = frozenset([*ROUTES, paths.MODELS, paths.VERSION, paths.HEALTH])
 # No one can register a name under these. A name without a dot is as private.

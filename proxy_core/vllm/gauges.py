@@ -29,6 +29,8 @@ _Labels = dict[bytes, bytes]
 class VllmMetrics:
     """One page, parsed once."""
 
+    role = ""
+
     def __init__(self, page: bytes) -> None:
         samples = self._samples = defaultdict[str, list[tuple[_Labels, float]]](list)
         for name, labels, value in _SAMPLE.findall(b"\n" + page):

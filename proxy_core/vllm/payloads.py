@@ -5,79 +5,34 @@ of KV blocks. Both look like a normal end unless one reads the reason.
 """
 
 from collections.abc import Iterable
-from typing import Any
 
 import msgspec
 
-from proxy_core.api import choices, messages, responses
+from proxy_core.api import messages, responses
 from proxy_core.api.events import Abort, Event
+from proxy_core.family import choices
 from proxy_core.http.body import NULL, RequestBody
 from proxy_core.http.decoding import ANY_JSON, decode_or_none
 
 _EVICTION = "recomputed"
 
 
-class Choice(choices.Choice):
-    """One choice of a completion or a chat. In a whole reply, its text is skipped."""
-
-    text: msgspec.Raw = NULL
-    stop_reason: Any = None
-
-    def matched_stop(self) -> object:
-        return self.stop_reason
-
-
-class Completion(choices.Chunk):
+class Completion(choices.Completion):
     """A whole completion or chat."""
-
-    choices: list[Choice] | None = None  # type: ignore[assignment]
-    kv_transfer_params: msgspec.Raw = NULL
-    ec_transfer_params: msgspec.Raw = NULL
 
     def abort(self, event: Event, request: RequestBody) -> Abort | None:
         for choice in self.choices or ():
-            if choice.finish_reason in ("abort", "error"):
-                return Abort.ABORTED if choice.finish_reason == "abort" else Abort.FAILED
             if choice.stop_reason == _EVICTION and not _stops_at_eviction(request.raw("stop")):
                 return Abort.EVICTED
-        return None
-
-    def transfer_params(self) -> Iterable[msgspec.Raw]:
-        return self.kv_transfer_params, self.ec_transfer_params
+        return super().abort(event, request)
 
 
-class ChunkChoice(Choice):
-    """One choice of an event, with all that a note needs."""
-
-    text: Any = None
-    token_ids: list[int] | None = None
-    prompt_token_ids: msgspec.Raw = NULL
-
-    def ids(self) -> list[int] | None:
-        return self.token_ids
+class Chunk(choices.Chunk, Completion):
+    """An event of one."""
 
 
-class Chunk(Completion):
-    """An event of a completion or a chat."""
-
-    choices: list[ChunkChoice] | None = None  # type: ignore[assignment]
-
-
-class ChunkWithIdentity(Chunk):
-    """These fields are too dear to parse for every token."""
-
-    id: Any = None
-    created: Any = None
-    model: Any = None
-
-    def identity(self) -> dict[str, Any]:
-        shared = {
-            "id": self.id,
-            "object": self.object,
-            "created": self.created,
-            "model": self.model,
-        }
-        return {key: value for key, value in shared.items() if value is not None}
+class ChunkWithIdentity(choices.ChunkWithIdentity, Chunk):
+    """The same, with the fields that all its events share."""
 
 
 class Message(messages.Message):

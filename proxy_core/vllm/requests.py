@@ -1,6 +1,5 @@
 """The fields and headers that vLLM adds to the APIs' requests."""
 
-import contextlib
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,18 +10,15 @@ from proxy_core.api import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from proxy_core.api.events import Event
 from proxy_core.api.route import Route
 from proxy_core.errors import ProxyError
-from proxy_core.family.requests import Json, TokenIds
+from proxy_core.family.requests import Json, LastLeg, TokenIds
 from proxy_core.http.body import FALSE, NULL, RAW_FIELDS, RequestBody
 from proxy_core.http.decoding import decode_or_none
 from proxy_core.http.field_values import is_true, whole_number
-from proxy_core.http.messages import Headers, header
 from proxy_core.http.patch import Patch
 
 KvParams = dict[str, Any] | msgspec.Raw | None
 
-CACHE_SALT = "cache_salt"
-RETURN_TOKEN_IDS = "return_token_ids"
-_PRIORITY, _PRIORITY_HEADER, _LOWEST_PRIORITY = "priority", b"x-vllm-priority", 2**31 - 1
+LAST_PATCH: Callable[[LastLeg], Patch] | None = None  # our API is vLLM's
 _KV_PARAMS = "kv_transfer_params"
 # These make an engine dial any host that they name.
 _TRANSFER_FIELDS = (_KV_PARAMS, "ec_transfer_params")
@@ -115,31 +111,6 @@ def prompt_as_ids(route: Route, ids: TokenIds, beside: Mapping[str, Any]) -> Jso
 def chat_ids_in(body: RequestBody) -> msgspec.Raw:
     ids: msgspec.Raw = body.read(_KV_PARAMS, _as_dict)["prompt_token_ids"]
     return ids
-
-
-def dp_rank_header(dp_rank: int | None) -> Headers:
-    return [] if dp_rank is None else [(b"x-data-parallel-rank", b"%d" % dp_rank)]
-
-
-def priority_asked_for(headers: Headers, body: RequestBody) -> int:
-    """As in vLLM, the header wins, unless it is no number."""
-    if text := header(headers, _PRIORITY_HEADER):
-        with contextlib.suppress(ValueError):
-            return int(text)
-    if _PRIORITY in body.fields:
-        with contextlib.suppress(ValueError):
-            return whole_number(body, _PRIORITY) or 0
-    return 0
-
-
-def with_priority(
-    headers: Headers, body: RequestBody, priority: int
-) -> tuple[Headers, RequestBody]:
-    """We add no field to the body, because old engines refuse one that they do not schedule by."""
-    priority = min(priority, _LOWEST_PRIORITY)
-    headers = [pair for pair in headers if pair[0] != _PRIORITY_HEADER]
-    headers.append((_PRIORITY_HEADER, b"%d" % priority))
-    return headers, body.changed({_PRIORITY: priority}) if _PRIORITY in body.fields else body
 
 
 def kv_fields(params: KvParams, body: RequestBody) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from proxy_core.vllm.refusals import kind_of
+from proxy_core.vllm.refusals import REFUSALS
 from tests.support.replies import FIXTURES
 
 TOO_LONG = "This model's maximum context length is 2048 tokens. However, you requested 5 output"
@@ -31,7 +31,7 @@ TOO_LONG = "This model's maximum context length is 2048 tokens. However, you req
     ],
 )
 def test_a_message(message, kind):
-    assert kind_of(400, json.dumps({"error": {"message": message}}).encode()) == kind
+    assert REFUSALS.kind_of(400, json.dumps({"error": {"message": message}}).encode()) == kind
 
 
 @pytest.mark.parametrize(
@@ -46,4 +46,4 @@ def test_a_message(message, kind):
 )
 def test_a_recorded_reply(name, kind):
     reply = (FIXTURES / f"{name}.response.http").read_bytes()
-    assert kind_of(int(reply.split()[1]), reply.splitlines()[-1]) == kind
+    assert REFUSALS.kind_of(int(reply.split()[1]), reply.splitlines()[-1]) == kind
