@@ -51,6 +51,28 @@ class Config:
     tokenize_time: float = 0  # for each token of a prompt that is not given as ids
     cache_tokens: int = 0  # of each rank's prefix cache; 0 is about a million, and no metric says
     request_log: str = ""  # the file that gets a line for each request that generates
+    # The connector "sglang" implies its family. With any other, an SGLang engine is a plain one.
+    family: Literal["vllm", "sglang"] = "vllm"
+    # The rest apply only to SGLang. Those without a comment are its flags of the same names.
+    api_key: str = ""
+    admin_api_key: str = ""
+    enable_lora: bool = False
+    enable_priority_scheduling: bool = False
+    schedule_low_priority_values_first: bool = False
+    abort_on_priority_when_disabled: bool = False
+    incremental_streaming_output: bool = False
+    header_overrides: bool = False  # SGLANG_ENABLE_REQUEST_HEADER_OVERRIDES
+    room_timeout: float = 300.0  # how long one leg of a hand-off waits for the other
+    health_time: float = 1.0  # the least that /health takes
+
+    @property
+    def is_sglang(self) -> bool:
+        return "sglang" in (self.family, self.connector)
+
+    @property
+    def disaggregation_mode(self) -> str:
+        """The role in SGLang's words, in which a plain engine has the mode "null"."""
+        return self.role if self.connector == "sglang" else "null"
 
     @property
     def weights(self) -> str:

@@ -16,6 +16,9 @@ from engine_sim.kv.channel import Channel, bootstrap_route
 from engine_sim.rank import Rank
 from engine_sim.routes import Routes
 from engine_sim.scheduler import Collective, Scheduler
+from engine_sim.sglang.connector import RoomConnector
+from engine_sim.sglang.rooms import Rooms
+from engine_sim.sglang.routes import SglangRoutes
 
 _KEEP_ALIVE = 5.0
 _TRIES_FOR_PORTS_IN_A_ROW = 100
@@ -34,6 +37,7 @@ class Engine:
         self.config = config
         self._collective = collective
         self._faults = Script()
+        self.rooms = Rooms(config)  # only SGLang uses them
         self._stack = AsyncExitStack()
         with ExitStack() as bound:
             [self._socket] = _bind_in_a_row(bound, config.host, config.port, 1)
@@ -58,8 +62,14 @@ class Engine:
         for channel, kv_socket in zip(channels, self._kv_sockets, strict=True):
             side_channel = web.Application()
             side_channel.add_routes([*channel.routes(), bootstrap_route(channels)])
+            if config.disaggregation_mode == "prefill" and channel is channels[0]:
+                side_channel.add_routes(self.rooms.routes())
             await self._serve(side_channel, kv_socket)
-        self.routes = Routes(config, ranks, self._faults)
+        self.routes = (
+            SglangRoutes(config, ranks, self._faults, self.rooms)
+            if config.is_sglang
+            else Routes(config, ranks, self._faults)
+        )
         app = self.routes.app()
         if ranks[0].dialect.has_fixed_peers:
             for channel in channels:
@@ -87,7 +97,12 @@ class Engine:
         scheduler = Scheduler(
             collective, self._announcements.announce_step, self._faults, self.config
         )
-        rank = Rank(scheduler, DIALECTS[self.config.connector](channel), stats)
+        dialect = (
+            RoomConnector(channel, self.rooms, session)
+            if self.config.is_sglang
+            else DIALECTS[self.config.connector](channel)
+        )
+        rank = Rank(scheduler, dialect, stats)
         channel.in_background(scheduler.run(rank.after_step))
         channel.in_background(rank.line.keep_giving_seats())
         channel.in_background(rank.keep_renewing_leases())

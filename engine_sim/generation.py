@@ -47,10 +47,14 @@ class Generation:
             fault = None
         self._fault = fault
         self._mishap = fault.kind if fault else ""
-        self._outputs = [Output(job, job.prompt_of(choice)) for choice in range(job.sequences)]
-        self._shape = _SHAPES[job.route](job, self._outputs)
+        self._outputs, self._shape = self._outputs_and_shape()
         self._fault_at_token = fault.after_tokens if fault and fault.after_events is None else -1
         self._events_sent = 0
+
+    def _outputs_and_shape(self) -> tuple[list[Output], Shape]:
+        job = self._job
+        outputs = [Output(job, job.prompt_of(choice)) for choice in range(job.sequences)]
+        return outputs, _SHAPES[job.route](job, outputs)
 
     async def answer(self, request: web.Request) -> web.StreamResponse:
         if self._fault and self._fault.kind == "refuse":

@@ -10,6 +10,8 @@ from engine_sim.config import Config
 from engine_sim.language import absorb
 from engine_sim.output import Output
 from engine_sim.sampler import Sampler
+from engine_sim.sglang.output import SglangOutput
+from engine_sim.sglang.request import read_call
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,15 @@ def right_reply(path: str, body: dict[str, Any], config: Config) -> Reply:
 
     As on vLLM, the reply can depend on whether `body` asks for a stream.
     """
-    job = read_job(body, Route(path), "", config)
+    if config.is_sglang:
+        call = read_call(path, body, {}, config)
+        job = call.job
+        output: Output = SglangOutput(job, call.separates_reasoning)
+    else:
+        job = read_job(body, Route(path), "", config)
+        output = Output(job, job.prompts[0])
     prompt = job.prompts[0]
-    sampler, output = Sampler(job, prompt, absorb(prompt, job.weights_version)), Output(job, prompt)
+    sampler = Sampler(job, prompt, absorb(prompt, job.weights_version))
     deltas = []
     while not output.finish_reason:
         deltas.append(output.add(sampler.step()).delta)

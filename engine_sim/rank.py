@@ -41,7 +41,7 @@ class Rank:
         self.stats = stats
         self.probe_stats: Counter[str] = Counter()
         self._config = dialect.channel.config
-        self.cache = PrefixCache(self._config.cache_tokens)
+        self.cache = PrefixCache(self._config.cache_tokens, dialect.has_prefix_cache)
         self.line = Line(self.core, self._config.max_num_seqs)
         self._gauges = Gauges()
         self._arrivals = itertools.count()
@@ -111,7 +111,8 @@ class Rank:
                 self.line.free_seats(ticket, 1)
 
         priority = job.priority if self._config.scheduling_policy == "priority" else 0
-        order, is_renewed = (priority, next(self._arrivals)), mishap != "late_read"
+        place = priority if job.place is None else job.place
+        order, is_renewed = (place, next(self._arrivals)), mishap != "late_read"
         ticket = Ticket(job, order, lambda: made.put_nowait(None), on_seat, is_renewed)
         self.line.join(ticket)
         self._publish_if_stepping()

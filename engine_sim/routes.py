@@ -32,7 +32,7 @@ from engine_sim.pausing import Pausing
 from engine_sim.rank import Rank
 
 _RECENT_IDS = 100
-_MAX_BODY_BYTES = 2**30
+MAX_BODY_BYTES = 2**30
 _PROFILE_COUNTS = {"/start_profile": "profiles_started", "/stop_profile": "profiles_stopped"}
 
 
@@ -50,7 +50,7 @@ class Routes:
         self._adapters: list[str] = []  # those that have been loaded
 
     def app(self) -> web.Application:
-        app = web.Application(client_max_size=_MAX_BODY_BYTES, middlewares=[_vllm_errors])
+        app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_vllm_errors])
         posts: dict[str, Handler] = {route.value: self._generate for route in Route}
         posts |= dict.fromkeys(tokenizer.ANSWERS, self._tokenize)
         posts[derender.PATH] = self._derender
@@ -69,11 +69,16 @@ class Routes:
         app.router.add_get("/metrics", self._metrics)
         if self.config.dev_mode:
             app.add_routes(self._pausing.routes())
-        app.router.add_get("/sim/stats", self._stats)
-        app.router.add_post("/sim/weights", self._load_weights)
-        app.router.add_post("/sim/faults", self._add_fault)
-        app.router.add_delete("/sim/faults", self._clear_faults)
+        app.add_routes(self._sim_routes())
         return app
+
+    def _sim_routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/sim/stats", self._stats),
+            web.post("/sim/weights", self._load_weights),
+            web.post("/sim/faults", self._add_fault),
+            web.delete("/sim/faults", self._clear_faults),
+        ]
 
     def snapshot(self) -> dict[str, int]:
         """Return the engine's statistics, summed over all its ranks.
@@ -107,7 +112,7 @@ class Routes:
     def _arrive(self, request: web.Request, obeys_rank: bool) -> tuple[str, str, Rank]:
         """Count a request, and return its id, its kind and the rank that will run it."""
         request_id = _id_of(request)
-        kind = _kind_of(request_id)
+        kind = kind_of(request_id)
         header = request.headers.get("x-data-parallel-rank", "") if obeys_rank else ""
         chosen = read_dp_rank(header, len(self.ranks))
         rank = self.ranks[chosen] if chosen is not None else min(self.ranks, key=_open_requests)
@@ -261,7 +266,7 @@ def _id_of(request: web.Request) -> str:
     return request.headers.get("x-request-id") or uuid.uuid4().hex[:16]
 
 
-def _kind_of(request_id: str) -> str:
+def kind_of(request_id: str) -> str:
     """All kinds run alike. Only the statistics and the faults tell them apart."""
     if is_probe(request_id):
         return "probes"

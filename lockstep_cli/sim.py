@@ -24,7 +24,7 @@ from registry.address import Address, parse_host
 
 _INTRODUCTION = """\
 Run simulated prefillers and one DP group of simulated decode ranks. They speak
-vLLM's HTTP API, but no model runs, and their text means nothing.
+the HTTP API of vLLM or SGLang, but no model runs, and their text means nothing.
 
 Example, in which the default ports of the three commands match:
   pd-proxy & dp-proxy & lockstep sim --prefillers 2"""
@@ -34,7 +34,16 @@ _NAMED_AS_IN_CONFIG = (
     *("dp_size", "enable_prompt_token_ids", "tokens_per_step", "cache_tokens"),
     *("compute_time", "transfer_time", "tokenize_time", "connector", "kv_lease", "telemetry_url"),
     *("max_num_batched_tokens", "scheduling_policy", "request_log"),
+    *("family", "api_key", "admin_api_key", "room_timeout"),
 )
+_SGLANG_SWITCHES = {
+    "enable_lora": "let adapters be loaded and unloaded",
+    "enable_priority_scheduling": "let the waiting request with the highest priority go first",
+    "schedule_low_priority_values_first": "let the lowest priority go first instead",
+    "abort_on_priority_when_disabled": "fail a request that has a priority, if none is obeyed",
+    "incremental_streaming_output": "put only the new text and ids in each event of /generate",
+    "header_overrides": "obey the x-override-* headers",
+}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -45,6 +54,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     _add_reply_flags(parser.add_argument_group("Choose what the replies look like"))
     _add_capacity_flags(parser.add_argument_group("Set the engines' speed and capacity"))
     _add_quirk_flags(parser.add_argument_group("Imitate the quirks of real engines"))
+    _add_sglang_flags(parser.add_argument_group("Simulate SGLang"))
 
 
 def _add_engine_flags(group: argparse._ArgumentGroup) -> None:
@@ -127,8 +137,9 @@ def _add_address_flags(group: argparse._ArgumentGroup) -> None:
 
 def _add_hand_off_flags(group: argparse._ArgumentGroup) -> None:
     add = adder(group)
-    connectors = f"KV connector to simulate: {', '.join(DIALECTS)}"
-    add("--connector", one_of(*DIALECTS), "nixl", "NAME", connectors)
+    names = (*DIALECTS, "sglang")
+    connectors = f"KV connector to simulate: {', '.join(names)}"
+    add("--connector", one_of(*names), "nixl", "NAME", connectors)
     add("--kv-lease", positive_seconds, "30", "SECONDS", "how long a prefiller keeps unread KV")
     add(
         "--kv-port",
@@ -247,6 +258,19 @@ def _add_quirk_flags(group: argparse._ArgumentGroup) -> None:
     )
 
 
+def _add_sglang_flags(group: argparse._ArgumentGroup) -> None:
+    add = adder(group)
+    family = "vllm or sglang. SGLang's engines are plain ones, unless --connector is sglang"
+    add("--family", one_of("vllm", "sglang"), "vllm", "NAME", family)
+    wait = "how long one leg of a hand-off waits for the other"
+    add("--room-timeout", positive_seconds, "300", "SECONDS", wait)
+    group.add_argument("--api-key", default="", metavar="KEY", help="key that requests must have")
+    admin = "key for the admin routes. Without it, pauses, profiles and adapters get a 403"
+    group.add_argument("--admin-api-key", default="", metavar="KEY", help=admin)
+    for name, effect in _SGLANG_SWITCHES.items():
+        group.add_argument(f"--{name.replace('_', '-')}", action="store_true", help=effect)
+
+
 async def run(arguments: argparse.Namespace) -> None:
     if not arguments.prefillers and not arguments.ranks:
         raise StartupError("nothing to simulate: --prefillers and --ranks are both 0")
@@ -304,7 +328,7 @@ def _create_engines(arguments: argparse.Namespace, stack: AsyncExitStack) -> lis
         parser=arguments.reply_parser or "",
         scale_out=arguments.enable_scale_out,
         pd_proxy=",".join(arguments.pd_proxy) if original else "",
-        **{name: getattr(arguments, name) for name in _NAMED_AS_IN_CONFIG},
+        **{name: getattr(arguments, name) for name in (*_NAMED_AS_IN_CONFIG, *_SGLANG_SWITCHES)},
     )
     prefillers = [create(prefill, i, "--prefill-port", None) for i in range(arguments.prefillers)]
     decode = dataclasses.replace(

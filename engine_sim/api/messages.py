@@ -10,7 +10,7 @@ from engine_sim.api.shapes import Json, Shape, named_event, nulls
 from engine_sim.api.validation import Job
 from engine_sim.output import Output, Step
 
-_DELTAS = {
+DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
@@ -91,9 +91,9 @@ def _events(changes: Iterable[Change]) -> bytes:
     events = []
     for change, block, text in changes:
         if change == "open":
-            events.append(_block_event("start", block, content_block=_block(block, "")))
+            events.append(_block_event("start", block, content_block=content_block(block, "")))
         elif change == "grow":
-            kind, name = _DELTAS[block.kind]
+            kind, name = DELTAS[block.kind]
             events.append(_block_event("delta", block, delta={"type": kind, name: text}))
         else:
             if block.kind == "reasoning":
@@ -107,11 +107,11 @@ def _block_event(name: str, block: Block, **fields: object) -> bytes:
     return named_event(f"content_block_{name}", **fields, index=block.index)
 
 
-def _block(block: Block, text: str) -> Json:
+def content_block(block: Block, text: str) -> Json:
     if block.kind == "call":
         arguments = _arguments(text) or {}
         return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
-    name = _DELTAS[block.kind][1]
+    name = DELTAS[block.kind][1]
     return {"type": name, name: text}
 
 
@@ -125,4 +125,4 @@ def _arguments(text: str) -> object:
 
 def _whole_block(block: Block) -> Json:
     signature = {"signature": uuid.uuid4().hex} if block.kind == "reasoning" else {}
-    return _block(block, block.text) | signature
+    return content_block(block, block.text) | signature

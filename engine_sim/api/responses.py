@@ -52,7 +52,7 @@ class Responses(Shape):
         last = (status, {"response": self._ended(self._blocks.all, None)})
         return self._numbered([*self._events(self._blocks.close(), status), last])
 
-    def failure(self, refusal: Refusal) -> None:
+    def failure(self, refusal: Refusal) -> bytes | None:
         return None
 
     def _reached_limit(self) -> bool:

@@ -22,7 +22,7 @@ class Shape(ABC):
         self._outputs = outputs
 
     @abstractmethod
-    def whole(self, kv_params: Json | None) -> Json: ...
+    def whole(self, kv_params: Json | None) -> Json | list[Json]: ...
 
     def preamble(self) -> bytes:
         """Return the events that are sent before any KV has been loaded."""

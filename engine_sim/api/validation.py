@@ -57,6 +57,7 @@ class Job:
     computed_tokens: int = 0
     tag: str = ""  # from the header `x-sim-tag`, by which a test knows whose KV has expired
     cut_short_by: str = ""  # "abort" or "recomputed", if the reply ended before its token limit
+    place: int | None = None  # in the queue, lowest first, if vLLM's policy does not decide it
 
     @property
     def chat(self) -> bool:

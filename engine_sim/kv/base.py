@@ -26,6 +26,7 @@ class Dialect:
     outlasts_an_abort = False
     # True if a running request that is not streamed notifies its prefiller again if it is aborted.
     notifies_again = False
+    has_prefix_cache = True
 
     def __init__(self, channel: Channel) -> None:
         self.channel = channel

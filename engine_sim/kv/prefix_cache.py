@@ -19,8 +19,8 @@ class PrefixCache:
     corrupts later requests that share those blocks.
     """
 
-    def __init__(self, tokens: int) -> None:
-        self._most_blocks = (tokens or _USUAL_TOKENS) // BLOCK_TOKENS
+    def __init__(self, tokens: int, is_on: bool = True) -> None:
+        self._most_blocks = (tokens or _USUAL_TOKENS) // BLOCK_TOKENS if is_on else 0
         # The least recently used come first.
         self._is_wrong: OrderedDict[Block, bool] = OrderedDict()
 

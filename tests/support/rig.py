@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections import Counter
 from contextlib import AsyncExitStack
 
 import aiohttp
@@ -291,9 +292,12 @@ class Rig:
 
         If the simulated engines still keep KV, or let some expire, the front doors must have
         counted it as stranded. That is not checked if a proxy is stopped, as its counts are gone.
+        No leg may still wait in a room of SGLang's, and with a proxy no room may be used twice.
         """
         running = [proxy for proxy in self._proxies if proxy.task]
         statuses = [await proxy.until_status(nothing_is_open) for proxy in running]
+        await until(lambda: not any(sim.rooms.waiting for sim in self._sims))
+        assert not (self._proxies and self.rooms_used_twice()), self.rooms_used_twice()
         # Front doors that act as one all report the same sums.
         recoveries = {
             frozenset(door["id"] for door in status.get("doors", ())) or number: status["recovery"]
@@ -303,6 +307,13 @@ class Rig:
         if recoveries and len(running) == len(self._proxies):
             stranded = sum(recovery["kv_stranded"] for recovery in recoveries)
             await until(lambda: self._kv_left_behind() <= stranded)
+
+    def rooms_used_twice(self):
+        """Return the rooms that have had two prefill legs or two decode legs, on any engines."""
+        legs = Counter()
+        for sim in self._sims:
+            legs.update((sim.config.role, room) for room in sim.rooms.used.elements())
+        return {room for (_, room), count in legs.items() if count > 1}
 
     def _kv_left_behind(self):
         stats = [sim.routes.snapshot() for sim in self._sims if hasattr(sim, "routes")]
