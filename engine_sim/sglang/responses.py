@@ -67,6 +67,9 @@ class Responses(responses.Responses):
             "metadata": {},
         }
         echoed = {name: self._asked.get(name, default) for name, default in defaults.items()}
+        for name in ("temperature", "top_p"):
+            if isinstance(echoed[name], int):
+                echoed[name] = float(echoed[name])
         head = {"id": job.id, "object": "response", "created_at": job.created, "model": job.model}
         return head | {"output": [], "status": "in_progress", "usage": None} | echoed
 

@@ -75,7 +75,7 @@ class Answer:
         for part in self.events[:-1] if streamed else [self.json]:
             for choice in part["choices"]:
                 message = choice.get("delta") or choice.get("message")
-                text = message["content"] if message else choice["text"]
+                text = (message.get("content") or "") if message else choice["text"]
                 texts[choice["index"]] = texts.get(choice["index"], "") + text
         return [texts[index] for index in sorted(texts)]
 
