@@ -68,8 +68,8 @@ class Responses(responses.Responses):
         }
         echoed = {name: self._asked.get(name, default) for name, default in defaults.items()}
         for name in ("temperature", "top_p"):
-            if isinstance(echoed[name], int):
-                echoed[name] = float(echoed[name])
+            if isinstance(number := echoed[name], int):
+                echoed[name] = float(number)
         head = {"id": job.id, "object": "response", "created_at": job.created, "model": job.model}
         return head | {"output": [], "status": "in_progress", "usage": None} | echoed
 
@@ -89,7 +89,10 @@ class Responses(responses.Responses):
 
 
 def _phased(item: Json) -> Json:
-    return item | {"phase": "final_answer"} if item["type"] == "message" else item
+    if item["type"] != "message":
+        return item
+    keys = ("id", "content", "role", "status", "type")
+    return {key: item[key] for key in keys} | {"phase": "final_answer"}
 
 
 def _failed(message: str) -> Json:
