@@ -8,6 +8,7 @@ import msgspec
 from aiohttp import web
 
 from engine_sim.api.fields import Refusal, Route
+from engine_sim.api.generate import Tokens
 from engine_sim.api.messages import Messages
 from engine_sim.api.openai import Completions
 from engine_sim.api.responses import Responses
@@ -24,6 +25,7 @@ _SHAPES: dict[Route, type[Shape]] = {
     Route.CHAT: Completions,
     Route.MESSAGES: Messages,
     Route.RESPONSES: Responses,
+    Route.GENERATE: Tokens,
 }
 
 

@@ -12,7 +12,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from engine_sim import metrics
-from engine_sim.api import derender, messages, openai, pooling, render, tokenizer
+from engine_sim.api import derender, generate, messages, openai, pooling, render, tokenizer
 from engine_sim.api.fields import Refusal, Route
 from engine_sim.api.validation import (
     Job,
@@ -119,13 +119,16 @@ class Routes:
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         route = Route(request.path)
         version = VERSIONS[self.config.version]
+        if route is Route.GENERATE:
+            derender.check_scale_out(self.config)
         obeys = route is not Route.RESPONSES or version.responses_obey_rank
         request_id, kind, rank = self._arrive(request, obeys)
         await tokenize_ahead(body := read_object(await _json_bytes(request)), route, version)
         job = self._accept(body, route, request_id, rank)
         job.tag = request.headers.get("x-sim-tag", "")
         with contextlib.suppress(ValueError):
-            job.priority = int(request.headers.get("x-vllm-priority", ""))
+            if route is not Route.GENERATE or version.generate_obeys_priority_header:
+                job.priority = int(request.headers.get("x-vllm-priority", ""))
         stats = rank.stats_of(job.is_probe)
         stats["open"] += 1
         try:
@@ -146,8 +149,9 @@ class Routes:
             await asyncio.sleep(seconds)
 
     def _accept(self, body: dict[str, Any], route: Route, request_id: str, rank: Rank) -> Job:
+        read = generate.read_job if route is Route.GENERATE else read_job
         try:
-            job = read_job(body, route, request_id, self.config)
+            job = read(body, route, request_id, self.config)
             self._load_adapter(job.model)
             self._check_room(job)
         except Refusal as refusal:

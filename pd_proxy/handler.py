@@ -12,7 +12,7 @@ from pd_proxy.request.context import RequestContext
 from pd_proxy.request.filters import add_client_filters
 from pd_proxy.tenancy.tenants import Tenants
 from proxy_core.api.events import Ending
-from proxy_core.errors import ProxyError
+from proxy_core.errors import Cause, ProxyError
 from proxy_core.exchange.exchange import Exchange
 from proxy_core.http.messages import Reply
 from proxy_core.relay.outlet import Outlet
@@ -47,12 +47,21 @@ async def _serve(
         await metering.admit(deployment)
     add_client_filters(request, deployment.settings.sse_keep_alive_interval)
     result = await _dispatch(fleet, request, metering, deployment)
+    if request.route.cure_if_missing and isinstance(result, Reply):
+        _check_route_exists(request, result)
     if not (request.outlet.has_begun and isinstance(result, Reply)):
         return result
     # The client has had the head of a stream, so this reply can only become an error event.
     if result.head.status == 200:
         raise ProxyError(502, "an engine did not stream its reply")
     raise request.family.refusals.as_error(result.head.status, result.body)
+
+
+def _check_route_exists(request: RequestContext, reply: Reply) -> None:
+    """An engine's bare "Not Found" would read as if it were we who lacked the route."""
+    route, status = request.route, reply.head.status
+    if status == 404 and request.family.refusals.cause_of(status, reply.body) is Cause.FINAL:
+        raise ProxyError(404, f"an engine does not serve {route.path}; {route.cure_if_missing}")
 
 
 async def _dispatch(

@@ -17,6 +17,7 @@ class Route(Enum):
     CHAT = "/v1/chat/completions"
     MESSAGES = "/v1/messages"
     RESPONSES = "/v1/responses"
+    GENERATE = "/inference/v1/generate"
 
 
 class Refusal(Exception):

@@ -9,8 +9,8 @@ from engine_sim.config import Config
 from engine_sim.output import Output, Step
 from engine_sim.parsers.delta import CallPiece, Delta
 
-_DONE = b"data: [DONE]\n\n"
-_CUT_SHORT: dict[str, Json] = {
+DONE = b"data: [DONE]\n\n"
+CUT_SHORT: dict[str, Json] = {
     "abort": {"finish_reason": "abort", "stop_reason": None},
     "recomputed": {"finish_reason": "stop", "stop_reason": "recomputed"},
 }
@@ -86,22 +86,22 @@ class Completions(Shape):
         job, ending = self._job, self._roles()
         if job.cut_short_by:
             choice: Json = {"index": 0} | ({"delta": {"content": ""}} if job.chat else {"text": ""})
-            choice |= _CUT_SHORT[job.cut_short_by] | {"token_ids": [] if self._shows_ids else None}
+            choice |= CUT_SHORT[job.cut_short_by] | {"token_ids": [] if self._shows_ids else None}
             ending += self._choice_event(choice, {})
         if not job.include_usage:
-            return ending + _DONE
+            return ending + DONE
         totals = {"choices": [], "usage": self._usage(), "system_fingerprint": FINGERPRINT}
-        return ending + self._event(totals) + _DONE
+        return ending + self._event(totals) + DONE
 
     def failure(self, refusal: Refusal) -> bytes:
-        return self._roles() + event(refusal.body) + _DONE
+        return self._roles() + event(refusal.body) + DONE
 
     def _whole_choice(self, index: int) -> Json:
         job, output = self._job, self._outputs[index]
         whole = output.whole()
         choice = {
             "index": index,
-            **(_CUT_SHORT.get(job.cut_short_by) or _ending(output)),
+            **(CUT_SHORT.get(job.cut_short_by) or _ending(output)),
             "token_ids": output.tokens if self._shows_ids else None,
             **nulls("logprobs", "routed_experts"),
             **(nulls("weight_versions") if job.version.has_weight_versions else {}),

@@ -23,6 +23,7 @@ class Version:
     has_agent_messages: bool = False  # whether /v1/responses takes `agent_message` items
     marks_incomplete: bool = False  # whether the limit shows in the last item and event's name
     responses_obey_rank: bool = False  # whether /v1/responses reads `X-data-parallel-rank`
+    generate_obeys_priority_header: bool = False  # whether /inference/v1/generate does
     missing_routes: tuple[str, ...] = ()
     unknown_fields: tuple[str, ...] = ()  # fields of later versions, which its replies lack
     writes_unset_fields: bool = False  # whether the events of a completion hold `"usage":null`
@@ -45,7 +46,7 @@ _V26 = Version(
     reserves_output=True,
     counts_late_reads=False,
     serves_agents=False,
-    missing_routes=("/v1/chat/completions/derender", "/v1/messages/render"),
+    missing_routes=("/v1/chat/completions/derender", "/v1/messages/render", "/inference/"),
     unknown_fields=("completion_tokens_details",),
     endings_of_calls=("stop", "length"),
 )
@@ -87,5 +88,6 @@ VERSIONS = {
         responses_have_min_tokens=True,
         has_all_custom_tools=True,
         has_agent_messages=True,
+        generate_obeys_priority_header=True,
     ),
 }

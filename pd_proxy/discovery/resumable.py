@@ -70,7 +70,9 @@ class ResumableRoutes:
             yield Ability.IDS_IN_REPLY, filter(self._is_new_enough, decoders)
 
     def report(self) -> list[RouteResume]:
-        return [self._report_on(route) for route in ROUTES.values() if route.generates]
+        # We do not ask engines whether they have a route that is off by default.
+        routes = (one for one in ROUTES.values() if one.generates and not one.cure_if_missing)
+        return list(map(self._report_on, routes))
 
     def _report_on(self, route: Route) -> RouteResume:
         if obstacle := self.obstacle(route) if self.may_resume else _TURNED_OFF:

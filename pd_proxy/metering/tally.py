@@ -28,6 +28,8 @@ def tally(request: RequestContext, said: Usage, is_whole: bool) -> Counts:
     if said and (is_whole or request.sequences.prompts == 1):
         prompt, cached = route.prompt_tokens(said), route.cached_tokens(said)
         made = count_in(said, route.completion_tokens_key) if is_whole else None
+        if not prompt and route.streams_ids and not request.prompt.has_media:
+            prompt = request.prompt.id_count
     begun = [work for work in request.all_work if work.is_begun]
     for work in begun:
         # The last leg of a resumed stream knows only about its own, longer prompt.

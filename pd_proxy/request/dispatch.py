@@ -170,7 +170,7 @@ class Dispatcher:
         slots = min(queues.prefillers.slots(request.model), queues.decoders.slots(request.model))
         whole = SplitRequest(run_part, reader)
         try:
-            result = await whole.run(split(request.body, request.sequences), slots)
+            result = await whole.run(split(request.route, request.body, request.sequences), slots)
         except ProxyError:
             # A pause has come between its parts. Unless the client has had output, it begins anew.
             if request.has_streamed or (request.passage.may_resume and not self.gate.is_suspected):

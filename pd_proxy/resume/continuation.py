@@ -25,16 +25,17 @@ _OPTIONS = msgspec.json.Decoder(_StreamOptions | None, strict=False)
 def continuation(original: Original, prompt: PromptIds, output: list[int]) -> RequestBody:
     route, body, family = original
     try:
-        stated, least = route.stated_limit(body), whole_number(body, "min_tokens")
+        stated, least = route.stated_limit(body), whole_number(route.sampling(body), "min_tokens")
     except ValueError:
         raise CannotResume("we cannot read its token limits") from None
     put: dict[str, Any] = {"min_tokens": max(0, least - len(output))} if least else {}
-    put = family.requests.prompt_as_ids(route, prompt.followed_by(output), put)
     if stated:
         name, limit = stated
         if limit <= len(output):
             raise CannotResume("it has reached its token limit without a finish reason")
         put[name] = limit - len(output)
+    body = route.with_sampling(body, put)
+    put = family.requests.prompt_as_ids(route, prompt.followed_by(output), {})
     return body.changed({name: _as_json(value) for name, value in put.items()})
 
 

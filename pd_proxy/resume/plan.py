@@ -61,6 +61,8 @@ class Plan:
 
 async def plan_resume(checkpoint: Checkpoint, original: Original, tokenizer: Tokenizer) -> Plan:
     route, request, family = original
+    if route.streams_ids:
+        return Plan(checkpoint.notes, Kind.NOTHING)
     notes = up_to_last_shown(checkpoint.notes)
     if not notes:
         return Plan([], Kind.NOTHING)

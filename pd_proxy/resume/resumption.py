@@ -85,6 +85,8 @@ class Resumption:
 
     def _last_plan_if_current(self, checkpoint: Checkpoint) -> Plan | None:
         """A leg that showed nothing leaves us where we were, with the same text owed."""
+        if self._original.route.streams_ids:
+            return None  # its ids are shown without any text
         if self._planned and len(up_to_last_shown(checkpoint.notes)) <= len(self._planned[1].notes):
             return self._planned[1]
         return None

@@ -13,7 +13,7 @@ from pd_proxy.resume.prompt_ids import are_same_ids
 from pd_proxy.resume.reasoning import ReasoningCount
 from pd_proxy.resume.tokenizer import NoText, Tokenizer
 from pd_proxy.resume.transcript import Checkpoint
-from proxy_core.api.choices import DONE_EVENT, stop_strings
+from proxy_core.api.choices import DONE_EVENT, IDENTITY, stop_strings
 from proxy_core.api.events import Event
 from proxy_core.api.notes import (
     ODD_EVENT,
@@ -55,13 +55,15 @@ class Splice(Filter):
         self._tokenizer = tokenizer
         self._kept = ids_of(plan.notes)
         self._has_checked_prompt = False
-        self._envelope = {k: v for k, v in checkpoint.envelope.items() if k in ("id", "created")}
+        self._envelope = {k: v for k, v in checkpoint.envelope.items() if k in IDENTITY}
         self._reasoning = ReasoningCount(plan.notes, stop_strings(original.body), tokenizer)
         self._derenderer = None
         if plan.is_inside_call:
             self._derenderer = Derenderer(original, checkpoint, plan.notes, tokenizer)
         # The leg's first events wait here until one of them shows something.
         self._opening: list[Json] | None = None if plan.is_inside_call else []
+        if self._route.streams_ids:
+            self._opening = None
         self._is_between_calls = plan.state >= Kind.CALL_NAME
 
     async def adapt(self, events: list[Event]) -> list[Event]:
@@ -97,10 +99,13 @@ class Splice(Filter):
     async def _adapt(self, theirs: Event) -> bytes:
         self._check_prompt(theirs)
         event = _OBJECT.decode(theirs.payload) | self._envelope
-        self._note_start(theirs.raw, event)
+        # There the prompt's ids stand before the choices, so this event starts like no other.
+        if not (self._route.streams_ids and theirs.prompt_ids):
+            self._note_start(theirs.raw, event)
         if not event["choices"]:
             return await self._written(event)
         [choice] = event["choices"]
+        self._reader.count_from_start(choice, len(self._kept))
         opens_chat = choice.get("delta", {}).pop("role", None)
         if opens_chat and not (choice.get(self._rules.TOKEN_IDS) or choice.get("finish_reason")):
             return b""

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from pd_proxy.splitting.parts import Part
-from proxy_core.api.choices import DONE_EVENT
+from proxy_core.api.choices import DONE_EVENT, IDENTITY
 from proxy_core.api.events import Event, Usage
 from proxy_core.errors import ProxyError
 from proxy_core.http.events import as_event, payloads
@@ -18,7 +18,8 @@ _OBJECT = msgspec.json.Decoder(Json)
 class Merger:
     """Joins the parts' choices under the id of whichever answers first, and adds up their usage."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_roles: bool = True) -> None:
+        self._has_roles = has_roles  # in events of their own, which open the choices
         self._envelope: Json = {}
         self._choices: list[Json] = []
         self._usage: Usage = {}
@@ -57,13 +58,13 @@ class Merger:
         except (ValueError, KeyError, TypeError, RecursionError):
             raise ProxyError(502, "a decoder sent a reply with no choices to merge") from None
         self._envelope = self._envelope or piece
-        return piece | {key: self._envelope[key] for key in ("id", "created") if key in piece}
+        return piece | {key: self._envelope[key] for key in IDENTITY if key in piece}
 
     def _in_order(self, part: Part, event: Json) -> list[Json]:
         """OpenAI's SDK fails unless a chat's choices first appear in order, as vLLM's roles do."""
         choice = (event.get("choices") or [{}])[0]
         delta = choice.get("delta")
-        if not isinstance(delta, dict) or not delta.get("role"):
+        if not (self._has_roles and isinstance(delta, dict) and delta.get("role")):
             return [event]
         opening = choice | {"delta": {"role": delta["role"], "content": ""}, "finish_reason": None}
         indexes = () if self._roles_sent else range(part.of)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from proxy_core.api.prompt_list import MOST_PROMPTS, prompts_in
-from proxy_core.api.route import Sequences
+from proxy_core.api.route import Route, Sequences
 from proxy_core.errors import ProxyError
 from proxy_core.http.body import RequestBody
 from proxy_core.http.field_values import whole_number
@@ -29,12 +29,13 @@ def can_split(sequences: Sequences) -> bool:
     return sequences.choices < math.inf
 
 
-def split(body: RequestBody, sequences: Sequences) -> Iterator[Part]:
+def split(route: Route, body: RequestBody, sequences: Sequences) -> Iterator[Part]:
     """Yield a part for each sample of each prompt. Raises a 400 at once if that cannot be done."""
     why = "this cluster takes such a request one sequence at a time"
     if field := sequences.unsplittable_field:
         raise ProxyError(400, f"{why}, and a request with this {field} cannot be split", field)
-    samples, seed = _whole_number(body, "n"), _whole_number(body, "seed")
+    sampling = route.sampling(body)
+    samples, seed = _whole_number(sampling, "n"), _whole_number(sampling, "seed")
     samples = 1 if samples is None else samples
     if samples < 1:
         raise ProxyError(400, f"n must be at least 1, not {samples}", "n")
@@ -48,11 +49,12 @@ def split(body: RequestBody, sequences: Sequences) -> Iterator[Part]:
 
     def part(index: int) -> Part:
         prompt, sample = divmod(index, samples)
-        put: dict[str, Any] = {"prompt": prompts[prompt]} if prompts else {}
+        one = body.changed({"prompt": prompts[prompt]}) if prompts else body
+        put: dict[str, Any] = {}
         # vLLM seeds its samples in this way, and reads -1 as no seed.
         if seed not in (None, -1):
             put["seed"] = (seed or 0) + sample
-        return Part(index, total, sample == 0, body.changed(put, drop=("n", "best_of")))
+        return Part(index, total, sample == 0, route.with_sampling(one, put, ("n", "best_of")))
 
     return map(part, range(total))
 

@@ -23,7 +23,7 @@ class SplitRequest:
 
     def __init__(self, run_one: PartHandler, reader: Reader) -> None:
         self._run_one, self._reader = run_one, reader
-        self._merger = Merger()
+        self._merger = Merger(has_roles=not reader.route.streams_ids)
         self._head: Head | None = None  # that of the parts' replies, unless they are streams
         self._failure: asyncio.Future[Reply | Ending | None] = asyncio.Future()
 

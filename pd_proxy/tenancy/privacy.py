@@ -1,8 +1,8 @@
 """Keeping each tenant's entries in the engines' caches apart from every other's. No I/O.
 
 Both keys that a client can choose are hashed with their owner's name: `cache_salt`, for the prefix
-cache, and a media part's `uuid`, for the caches of encoded media. That is done for tenants that
-share their caches too, or else one of them could send a private tenant's key.
+cache, and a media part's `uuid` or hash, for the caches of encoded media. That is done for tenants
+that share their caches too, or else one of them could send a private tenant's key.
 """
 
 import functools
@@ -12,6 +12,7 @@ import msgspec
 import stringzilla
 
 from proxy_core.api import ROUTES
+from proxy_core.api.nested import inner
 from proxy_core.errors import ProxyError
 from proxy_core.http.body import NULL, RAW_FIELDS, RequestBody
 
@@ -21,8 +22,11 @@ _SPELLINGS = (b'"uuid"', rb"\u0075", rb"\u0069", rb"\u0064")
 # The fields that can hold content parts, on any route.
 _WITH_PARTS = frozenset(name for route in ROUTES.values() for name in route.fields_with_parts)
 _PARTS = ("content", "output")
+# Beside token ids, media come as a bare list of parts, or as features under their hashes.
+_BARE_PARTS, _FEATURES, _HASHES = "content_parts", "features", "mm_hashes"
 _ITEMS = msgspec.json.Decoder(list[msgspec.Raw])
 _MOST_VALUES, _DEEPEST = 2**15, 8
+_MOST_BYTES_OF_HASHES = 2**16
 
 
 def private_fields(body: RequestBody, owner: str, salt_field: str | None) -> dict[str, object]:
@@ -40,6 +44,12 @@ def private_fields(body: RequestBody, owner: str, salt_field: str | None) -> dic
         text = stringzilla.Str(memoryview(fields[name]))
         if any(map(text.contains, _SPELLINGS)):
             put[name] = _Renamer(owner, name).renamed(fields[name], is_part=False, depth=0)
+    if _BARE_PARTS in fields:
+        renamer = _Renamer(owner, _BARE_PARTS)
+        put[_BARE_PARTS] = renamer.renamed(fields[_BARE_PARTS], is_part=True, depth=0)
+    if _FEATURES in fields and _HASHES in (features := inner(body, _FEATURES)).fields:
+        hashes = _Renamer(owner, _FEATURES).renamed_hashes(inner(features, _HASHES))
+        put[_FEATURES] = msgspec.Raw(features.changed({_HASHES: hashes}).data)
     return put
 
 
@@ -73,6 +83,19 @@ class _Renamer:
         except ValueError as error:
             raise ProxyError(400, f"cannot read `{self._field}`: {error}", self._field) from None
         return value
+
+    def renamed_hashes(self, by_modality: RequestBody) -> dict[str, list[str]]:
+        lists = by_modality.fields
+        if sum(map(len, lists.values())) > _MOST_BYTES_OF_HASHES:
+            why = f"is over the limit of {_MOST_BYTES_OF_HASHES} bytes"
+            raise ProxyError(400, f"`{_HASHES}` {why}", self._field)
+        try:
+            return {
+                modality: [_key(self._owner, one) for one in _ITEMS.decode(hashes)]
+                for modality, hashes in lists.items()
+            }
+        except (ValueError, RecursionError) as error:
+            raise ProxyError(400, f"cannot read `{_HASHES}`: {error}", self._field) from None
 
     def _of_list(self, value: msgspec.Raw, is_part: bool, depth: int) -> msgspec.Raw:
         before = _ITEMS.decode(value)

@@ -15,6 +15,7 @@ from proxy_core.http.field_values import is_true, positive_number
 
 DONE = b"[DONE]"
 DONE_EVENT = b"data: [DONE]\n\n"
+IDENTITY = ("id", "created", "request_id")  # one reply has one value for each, in all its events
 
 _STOPS = msgspec.json.Decoder(str | list[str] | None)
 _ONE = msgspec.Raw(b"1")

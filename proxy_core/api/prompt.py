@@ -47,6 +47,9 @@ class Prompt:
         for name in self.route.fields_with_parts:
             if self.body.read(name, find_media).may_be_present:
                 return True
+        for name in self.route.media_fields:
+            if self.body.raw(name) != NULL:
+                return True
         return self.body.raw("prompt_embeds") != NULL
 
     @property
@@ -75,7 +78,7 @@ class Prompt:
     @property
     def id_count(self) -> int:
         """How many token ids it has, if it is a list of them."""
-        return count_ids(self.body.raw("prompt"))
+        return count_ids(self.body.raw(self.route.ids_field))
 
     def text(self, most: int) -> tuple[bytes, int]:
         """Return at most so many bytes without annotations, and the size of them all."""

@@ -1,6 +1,7 @@
 """Parsing one route's events and replies, each of them once. No I/O."""
 
 from collections.abc import Callable
+from typing import Any
 
 import msgspec
 
@@ -80,6 +81,9 @@ class Reader:
     def with_ids(self, event: bytes, packed_note: bytes) -> bytes:
         """Undo a sift's hiding of an event's ids. `event` is empty if it had nothing else."""
         return event
+
+    def count_from_start(self, choice: dict[str, Any], earlier_tokens: int) -> None:
+        """In a choice of a resumed leg, correct any positions that count from that leg's start."""
 
     def _event_of(self, raw: bytes, parsed: Payload | None, source: bytes) -> Event:
         """Make an event that has no name."""

@@ -6,7 +6,7 @@ fields are read here, because a tool call's input or an echoed `metadata` can ho
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any, NamedTuple
@@ -66,12 +66,18 @@ class Route:
     # a longer conversation extends the text.
     prompt_fields: Sequence[str] = ()
     fields_with_parts: Sequence[str] = ()  # those of them that can hold pictures and other media
+    media_fields: Sequence[str] = ()  # other fields, which hold nothing but media
+    ids_field = "prompt"  # it holds the prompt, if that is token ids
     truncation_field = "truncate_prompt_tokens"  # it gives the length to which each prompt is cut
     # The fields that limit a sequence's tokens. The first that is set counts.
     limit_fields: Sequence[str] = ("max_tokens",)
     default_limit: int | None = None
     # Whether clients may call it. Otherwise only a front door does, perhaps through a DP proxy.
     is_public = True
+    # What an operator must do for engines to serve it, if they do not by default.
+    cure_if_missing = ""
+    # Whether its output is token ids. Then the client has had every id that we have seen.
+    streams_ids = False
     # Whether a stream gives its prompt's length before any output.
     opens_with_usage = False
     # Whether a reply names the model as the client did, and not as the engine does.
@@ -117,6 +123,16 @@ class Route:
 
     def refuse_unsupported(self, body: RequestBody) -> None:
         """Raise a 400 for what an engine would take, but could not answer rightly."""
+
+    def sampling(self, body: RequestBody) -> RequestBody:
+        """Return the object that has the request's token limits, `n` and seed."""
+        return body
+
+    def with_sampling(
+        self, body: RequestBody, put: Mapping[str, object], drop: Collection[str] = ()
+    ) -> RequestBody:
+        """Return the request with some fields of that object set or removed."""
+        return body.changed(put, drop)
 
     def sequences(self, body: RequestBody) -> Sequences:
         return ONE_SEQUENCE

@@ -1,14 +1,16 @@
 """The fields and headers that vLLM adds to the APIs' requests."""
 
 import contextlib
+import math
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
 
-from proxy_core.api import CHAT, COMPLETIONS, MESSAGES, RESPONSES
+from proxy_core.api import CHAT, COMPLETIONS, GENERATE, MESSAGES, RESPONSES
 from proxy_core.api.events import Event
+from proxy_core.api.nested import SAMPLING, inner, with_inner
 from proxy_core.api.route import Route
 from proxy_core.errors import ProxyError
 from proxy_core.family.requests import Json, TokenIds
@@ -27,6 +29,8 @@ _KV_PARAMS = "kv_transfer_params"
 # These make an engine dial any host that they name.
 _TRANSFER_FIELDS = (_KV_PARAMS, "ec_transfer_params")
 _OBJECT, _FILLED_OBJECT = re.compile(rb"\{"), re.compile(rb'\{\s*"')
+_EXTRA_ARGS = "extra_args"
+_PROMPT_LOGPROBS = ("prompt_logprobs", "prompt_logprob_token_ids")
 _NONE = msgspec.Raw(b'"none"')
 # No model's context is shorter, so most requests need no look at the engines.
 _SHORTEST_CONTEXT = 32
@@ -49,14 +53,20 @@ _LEASE = msgspec.json.Decoder(_Lease)
 
 
 def check(route: Route, body: RequestBody, max_model_len: Callable[[], float]) -> None:
+    if route is GENERATE:
+        _check_limits(route, body, lambda: math.inf)  # here, vLLM lowers a limit that is too high
     if route not in (COMPLETIONS, CHAT):
         return
     # A prefill leg replaces these fields, so a prefiller never sees what is wrong with them.
     if body.raw("stream") in (NULL, FALSE) and _FILLED_OBJECT.match(body.raw("stream_options")):
         message = "Stream options can only be defined when `stream=True`."
         raise ProxyError(400, message, "stream_options")
+    _check_limits(route, body, max_model_len)
+
+
+def _check_limits(route: Route, body: RequestBody, max_model_len: Callable[[], float]) -> None:
     try:
-        stated, least = route.stated_limit(body), whole_number(body, "min_tokens")
+        stated, least = route.stated_limit(body), whole_number(route.sampling(body), "min_tokens")
     except ValueError:
         return  # vLLM reads a few more spellings than we do
     if stated is None:
@@ -91,6 +101,8 @@ def one_token_patch(route: Route, body: RequestBody) -> Patch:
     fields: Json = {"max_tokens": 1, "min_tokens": 1}
     if route is RESPONSES:
         fields = {"max_output_tokens": 1, "ignore_eos": True, "store": False}
+    elif route is GENERATE:
+        fields = {SAMPLING: route.with_sampling(body, fields, drop=["n"]).raw(SAMPLING)}
     fields |= dict.fromkeys(body.fields.keys() & {"max_completion_tokens", "min_tokens", "n"}, 1)
     fields["stream"], drop = False, ["stream_options", "best_of"]
     # A thinking budget above the token limit is a 400. We drop `thinking` only then, because
@@ -102,12 +114,12 @@ def one_token_patch(route: Route, body: RequestBody) -> Patch:
 
 
 def has_token_ids(route: Route) -> bool:
-    return route in (CHAT, COMPLETIONS)
+    return route in (CHAT, COMPLETIONS, GENERATE)
 
 
 def prompt_as_ids(route: Route, ids: TokenIds, beside: Mapping[str, Any]) -> Json:
-    if route is COMPLETIONS:
-        return {**beside, "prompt": ids}
+    if route in (COMPLETIONS, GENERATE):
+        return {**beside, route.ids_field: ids}
     params = _as_dict(beside.get(_KV_PARAMS, {}))
     return {**beside, _KV_PARAMS: params | {"prompt_token_ids": ids}}
 
@@ -139,7 +151,9 @@ def with_priority(
     priority = min(priority, _LOWEST_PRIORITY)
     headers = [pair for pair in headers if pair[0] != _PRIORITY_HEADER]
     headers.append((_PRIORITY_HEADER, b"%d" % priority))
-    return headers, body.changed({_PRIORITY: priority}) if _PRIORITY in body.fields else body
+    # Before 0.36, the one route that has `sampling_params` does not read the header.
+    is_in_body = _PRIORITY in body.fields or SAMPLING in body.fields
+    return headers, body.changed({_PRIORITY: priority}) if is_in_body else body
 
 
 def kv_fields(params: KvParams, body: RequestBody) -> dict[str, Any]:
@@ -175,6 +189,8 @@ def reported_lease(params: msgspec.Raw) -> tuple[float, bool] | None:
 
 def without_transfer_params(body: RequestBody) -> RequestBody:
     put = {}
+    if SAMPLING in body.fields:
+        body = _without_nested_params(body)
     # vLLM merges `vllm_xargs` into the same table that its connectors read.
     if _OBJECT.match(body.raw("vllm_xargs")):
         extras = RequestBody.parse(bytes(body.raw("vllm_xargs")))
@@ -186,8 +202,21 @@ def without_transfer_params(body: RequestBody) -> RequestBody:
 
 
 def wants_prompt_logprobs(body: RequestBody) -> bool:
+    if SAMPLING in body.fields:
+        sampling = inner(body, SAMPLING)
+        if any(sampling.raw(name) != NULL for name in _PROMPT_LOGPROBS):
+            return True
     echoed = is_true(body, "echo") and body.raw("logprobs") not in (NULL, FALSE)
     return echoed or body.raw("prompt_logprobs") != NULL
+
+
+def _without_nested_params(body: RequestBody) -> RequestBody:
+    """`sampling_params.extra_args` is the very table that vLLM's connectors read."""
+    sampling = inner(body, SAMPLING)
+    if not _has_transfer_params(extras := inner(sampling, _EXTRA_ARGS)):
+        return body
+    extras = extras.changed({}, drop=_TRANSFER_FIELDS)
+    return with_inner(body, SAMPLING, with_inner(sampling, _EXTRA_ARGS, extras))
 
 
 def _as_dict(params: dict[str, Any] | msgspec.Raw) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from proxy_core.api.choices import stop_strings
+from proxy_core.api.nested import SAMPLING
 from proxy_core.api.route import Route
 from proxy_core.family.requests import Grammar, Json
 from proxy_core.http.body import FALSE, NULL, RequestBody
@@ -46,6 +47,17 @@ _WITHOUT_PROMPT_TEXT = {
     *("top_logprobs", "include_stop_str_in_output", "return_tokens_as_token_ids"),
     *("include_reasoning", "spaces_between_special_tokens"),
 }
+# On a route whose output is token ids, no text has to be joined, and each id has its own logprobs.
+_BESIDE_IDS = frozenset(
+    ["token_ids", "token_offsets", SAMPLING, "reasoning_ended", "reasoning_parser_kwargs"]
+)
+_IN_SAMPLING = frozenset(
+    [
+        *("logprobs", "logprob_token_ids", "flat_logprobs", "detokenize", "output_kind"),
+        *("spaces_between_special_tokens", "include_stop_str_in_output", "skip_clone"),
+        *("skip_reading_prefix_cache", "output_text_buffer_length"),
+    ]
+)
 # What clients send for a feature that they do not use.
 _DEFAULTS: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("n", "best_of"), (1,)),
@@ -55,7 +67,9 @@ _DEFAULTS: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("return_token_offsets", "return_weight_versions"), (False,)),
     **dict.fromkeys(("include_reasoning", "spaces_between_special_tokens"), (True,)),
     **dict.fromkeys(("tools", "bad_words"), ([],)),
-    "vllm_xargs": ({},),
+    **dict.fromkeys(("vllm_xargs", "extra_args"), ({},)),
+    "output_mode": ("tokens",),
+    "routed_experts_prompt_start": (0,),
     "modalities": (["text"],),
     "response_format": ({"type": "text"},),
     "tool_choice": ("none", "auto"),
@@ -103,7 +117,12 @@ def why_not_resumable(route: Route, body: RequestBody) -> str:
     names = body.fields.keys() - _ANY_VALUE
     if route.has_parsers:
         names -= _WITH_PARSERS
-    if not (obstacles := [name for name in names if not _is_harmless(name, body)]):
+    if route.streams_ids:
+        names -= _BESIDE_IDS
+    obstacles = [name for name in names if not _is_harmless(name, body)]
+    if route.streams_ids:
+        obstacles += _obstacles_in(route.sampling(body))
+    if not obstacles:
         return ""
     return f"it sets `{min(obstacles)[:_LONGEST_NAME]}`"
 
@@ -163,6 +182,14 @@ def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_nulls(one) for key, one in value.items() if one is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _obstacles_in(sampling: RequestBody) -> list[str]:
+    names = sampling.fields.keys() - _ANY_VALUE - _IN_SAMPLING
+    obstacles = [name for name in names if not _is_harmless(name, sampling)]
+    # Without the text, we could not see a stop string that spans the cut.
+    has_stops = "stop" in names and "stop" not in obstacles and stop_strings(sampling)
+    return [*obstacles, "stop"] if has_stops else obstacles
 
 
 def _is_harmless(name: str, body: RequestBody) -> bool:

@@ -11,7 +11,7 @@ from proxy_core.http.body import RequestBody
 def test_as_many_prompts_as_the_limit_are_split_and_no_more():
     def parts(count):
         body = RequestBody.parse(json.dumps({"prompt": [[n] for n in range(count)]}).encode())
-        return split(body, COMPLETIONS.sequences(body))
+        return split(COMPLETIONS, body, COMPLETIONS.sequences(body))
 
     assert [json.loads(part.body.data)["prompt"] for part in parts(1024)] == [
         [n] for n in range(1024)

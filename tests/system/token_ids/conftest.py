@@ -1,0 +1,3 @@
+from tests.system.fleet.conftest import fleet
+
+__all__ = ["fleet"]
