@@ -131,6 +131,10 @@ class Event:
         self.name, self.is_output, self.is_error = name, is_output, is_error
         self.is_last, self.is_bare_end = is_last, is_bare_end
 
+    def note_usage(self, usage: Usage) -> None:
+        """We have counted this for a reply that has none. The client's bytes stay the same."""
+        self.usage = usage
+
     def note_prompt_ids(self, ids: memoryview, span: Span) -> None:
         """`raw` has null in place of the ids, so that nothing has to wade through them."""
         self.prompt_ids, self._edits = ids, {span: ids}

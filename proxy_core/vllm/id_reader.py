@@ -45,10 +45,10 @@ class IdReader(ChoicesReader):
 
     def whole(self, body: bytes) -> Event:
         reply = super().whole(body)
-        # Older versions give no usage. This count is for us, and the client's bytes stay the same.
+        # Older versions give no usage.
         if not reply.usage and (said := decode_or_none(_CHUNK, body)) and said.choices:
             made = sum(len(choice.token_ids or ()) for choice in said.choices)
-            reply.usage = {self.route.completion_tokens_key: made}
+            reply.note_usage({self.route.completion_tokens_key: made})
         return reply
 
     def token_id_spans(self, event: Event) -> list[Span]:
