@@ -2,6 +2,7 @@
 
 import contextlib
 
+from proxy_core.api.nested import SAMPLING
 from proxy_core.http.body import RequestBody
 from proxy_core.http.field_values import whole_number
 from proxy_core.http.messages import Headers, header
@@ -27,4 +28,6 @@ def with_priority(
     priority = min(priority, _LOWEST_PRIORITY)
     headers = [pair for pair in headers if pair[0] != _PRIORITY_HEADER]
     headers.append((_PRIORITY_HEADER, b"%d" % priority))
-    return headers, body.changed({_PRIORITY: priority}) if _PRIORITY in body.fields else body
+    # Before vLLM 0.36, its one route that has `sampling_params` does not read the header.
+    is_in_body = _PRIORITY in body.fields or SAMPLING in body.fields
+    return headers, body.changed({_PRIORITY: priority}) if is_in_body else body

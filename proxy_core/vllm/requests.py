@@ -1,13 +1,15 @@
 """The fields and headers that vLLM adds to the APIs' requests."""
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
 
-from proxy_core.api import CHAT, COMPLETIONS, MESSAGES, RESPONSES
+from proxy_core.api import CHAT, COMPLETIONS, GENERATE, MESSAGES, RESPONSES
 from proxy_core.api.events import Event
+from proxy_core.api.nested import SAMPLING, inner, with_inner
 from proxy_core.api.route import Route
 from proxy_core.errors import ProxyError
 from proxy_core.family.requests import Json, LastLeg, TokenIds
@@ -23,6 +25,8 @@ _KV_PARAMS = "kv_transfer_params"
 # These make an engine dial any host that they name.
 _TRANSFER_FIELDS = (_KV_PARAMS, "ec_transfer_params")
 _OBJECT, _FILLED_OBJECT = re.compile(rb"\{"), re.compile(rb'\{\s*"')
+_EXTRA_ARGS = "extra_args"
+_PROMPT_LOGPROBS = ("prompt_logprobs", "prompt_logprob_token_ids")
 _NONE = msgspec.Raw(b'"none"')
 # No model's context is shorter, so most requests need no look at the engines.
 _SHORTEST_CONTEXT = 32
@@ -45,14 +49,20 @@ _LEASE = msgspec.json.Decoder(_Lease)
 
 
 def check(route: Route, body: RequestBody, max_model_len: Callable[[], float]) -> None:
+    if route is GENERATE:
+        _check_limits(route, body, lambda: math.inf)  # here, vLLM lowers a limit that is too high
     if route not in (COMPLETIONS, CHAT):
         return
     # A prefill leg replaces these fields, so a prefiller never sees what is wrong with them.
     if body.raw("stream") in (NULL, FALSE) and _FILLED_OBJECT.match(body.raw("stream_options")):
         message = "Stream options can only be defined when `stream=True`."
         raise ProxyError(400, message, "stream_options")
+    _check_limits(route, body, max_model_len)
+
+
+def _check_limits(route: Route, body: RequestBody, max_model_len: Callable[[], float]) -> None:
     try:
-        stated, least = route.stated_limit(body), whole_number(body, "min_tokens")
+        stated, least = route.stated_limit(body), whole_number(route.sampling(body), "min_tokens")
     except ValueError:
         return  # vLLM reads a few more spellings than we do
     if stated is None:
@@ -87,6 +97,8 @@ def one_token_patch(route: Route, body: RequestBody) -> Patch:
     fields: Json = {"max_tokens": 1, "min_tokens": 1}
     if route is RESPONSES:
         fields = {"max_output_tokens": 1, "ignore_eos": True, "store": False}
+    elif route is GENERATE:
+        fields = {SAMPLING: route.with_sampling(body, fields, drop=["n"]).raw(SAMPLING)}
     fields |= dict.fromkeys(body.fields.keys() & {"max_completion_tokens", "min_tokens", "n"}, 1)
     fields["stream"], drop = False, ["stream_options", "best_of"]
     # A thinking budget above the token limit is a 400. We drop `thinking` only then, because
@@ -98,12 +110,12 @@ def one_token_patch(route: Route, body: RequestBody) -> Patch:
 
 
 def has_token_ids(route: Route) -> bool:
-    return route in (CHAT, COMPLETIONS)
+    return route in (CHAT, COMPLETIONS, GENERATE)
 
 
 def prompt_as_ids(route: Route, ids: TokenIds, beside: Mapping[str, Any]) -> Json:
-    if route is COMPLETIONS:
-        return {**beside, "prompt": ids}
+    if route in (COMPLETIONS, GENERATE):
+        return {**beside, route.ids_field: ids}
     params = _as_dict(beside.get(_KV_PARAMS, {}))
     return {**beside, _KV_PARAMS: params | {"prompt_token_ids": ids}}
 
@@ -146,6 +158,8 @@ def reported_lease(params: msgspec.Raw) -> tuple[float, bool] | None:
 
 def without_transfer_params(body: RequestBody) -> RequestBody:
     put = {}
+    if SAMPLING in body.fields:
+        body = _without_nested_params(body)
     # vLLM merges `vllm_xargs` into the same table that its connectors read.
     if _OBJECT.match(body.raw("vllm_xargs")):
         extras = RequestBody.parse(bytes(body.raw("vllm_xargs")))
@@ -157,8 +171,21 @@ def without_transfer_params(body: RequestBody) -> RequestBody:
 
 
 def wants_prompt_logprobs(body: RequestBody) -> bool:
+    if SAMPLING in body.fields:
+        sampling = inner(body, SAMPLING)
+        if any(sampling.raw(name) != NULL for name in _PROMPT_LOGPROBS):
+            return True
     echoed = is_true(body, "echo") and body.raw("logprobs") not in (NULL, FALSE)
     return echoed or body.raw("prompt_logprobs") != NULL
+
+
+def _without_nested_params(body: RequestBody) -> RequestBody:
+    """`sampling_params.extra_args` is the very table that vLLM's connectors read."""
+    sampling = inner(body, SAMPLING)
+    if not _has_transfer_params(extras := inner(sampling, _EXTRA_ARGS)):
+        return body
+    extras = extras.changed({}, drop=_TRANSFER_FIELDS)
+    return with_inner(body, SAMPLING, with_inner(sampling, _EXTRA_ARGS, extras))
 
 
 def _as_dict(params: dict[str, Any] | msgspec.Raw) -> dict[str, Any]:
