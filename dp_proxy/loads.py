@@ -45,7 +45,7 @@ class Loads:
         fields: defaultdict[str, dict[str, Any]] = defaultdict(dict)
         for endpoint in self._pool.endpoints.values():
             reason = endpoint.lifecycle.reason[:200]
-            fields[endpoint.address.authority] |= {"reason": reason, **totals_of(endpoint.address)}
+            fields[endpoint.address.location] |= {"reason": reason, **totals_of(endpoint.address)}
             for rank in endpoint.ranks:
                 if rank.ceiling < math.inf:
                     fields[rank.name]["ceiling"] = round(rank.ceiling)

@@ -19,6 +19,7 @@ from proxy_core.config.values import (
     port_number,
     positive_seconds,
     reachable_address,
+    reachable_port,
     seconds,
 )
 from proxy_core.endpoints.spec import EndpointSpec
@@ -88,7 +89,7 @@ class Settings(ProxySettings):
     )
 
     pd_proxy: list[Address] = _PD_PROXIES.repeatable(
-        reachable_address,
+        reachable_port,
         "127.0.0.1:30002",
         "HOST:PORT",
         "a PD proxy to send heartbeats to, given by its host and its `--register-port`",

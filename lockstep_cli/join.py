@@ -10,6 +10,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
+from msgspec import structs
+
 from proxy_core.config import values
 from proxy_core.config.flags import Flags
 from proxy_core.config.help import ENGINE_ADDRESS_HELP, introduce
@@ -73,7 +75,7 @@ class _Registration:
         "[deployment](fleet.md#deployments) to join at the PD proxies, if not `default`",
     )
     proxy: list[Address] = _JOINING.repeatable(
-        values.reachable_address,
+        values.reachable_port,
         Derived(f"{_LOCAL_PD_PROXY}, or {_LOCAL_DP_PROXY} for a rank"),
         "HOST:PORT",
         "a proxy to send heartbeats to, given by its host and its `--register-port`",
@@ -145,7 +147,7 @@ class _Sidecar:
     def __init__(self, settings: Settings, context: sockets.Context, prober: Prober) -> None:
         self._settings = settings
         address = settings.engine.address
-        local = Address(_LOOPBACK.get(address.host, address.host), address.port, address.tls)
+        local = structs.replace(address, host=_LOOPBACK.get(address.host, address.host))
         self._endpoint = Endpoint(settings.role, EndpointSpec(local), named=True, family=VLLM)
         self._context = context
         self._announcers = Announcers(settings.proxy, self._announce_to)

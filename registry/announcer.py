@@ -139,5 +139,5 @@ class Announcer:
             except OSError as error:
                 log.warning("cannot tell which of our addresses reaches %s: %s", self.peer, error)
                 return None
-            self.own_address = Address(host, own.port, own.tls)
+            self.own_address = Address(host, own.port, own.tls, own.path)
         return self.own_address

@@ -89,8 +89,8 @@ class Change:
         node, named = rank.endpoint, {spec.address for spec in self.specs}
         if node.lifecycle.is_drained:
             return any(one.address in named for it in self.rosters for one in it.group_of(node))
-        names = {address.authority for address in named}
-        return rank not in node.ranks and rank.name.split("/")[0] in names
+        names = {address.location for address in named}
+        return rank not in node.ranks and rank.engine_name in names
 
     def node_of(self, address: Address) -> Member | None:
         """If the address is that of an independent rank, return its DP proxy."""

@@ -66,5 +66,6 @@ def _waiting_for(endpoints: set[Endpoint], queue: Queue) -> int:
     return count
 
 
-def _place(address: Address) -> tuple[str, int]:
-    return "127.0.0.1" if address.host == "localhost" else address.host, address.port
+def _place(address: Address) -> tuple[str, int, str]:
+    host = "127.0.0.1" if address.host == "localhost" else address.host
+    return host, address.port, address.path

@@ -180,7 +180,7 @@ class _Check:
                 yield _cannot_tell(decoder.endpoint)
             elif trial.result is Result.NOT_MOVED and trial.prefiller:
                 culprit, source = (suspects or [decoder])[0].endpoint, trial.prefiller.name
-                who = "it" if decoder.name == culprit.address.authority else decoder.name
+                who = "it" if decoder.name == culprit.address.location else decoder.name
                 problem = f"{who} computed what it should have pulled from {source}"
                 yield findings.kv_not_pulled(deployment, culprit, problem)
             elif trial.error and decoder not in self._pooling:

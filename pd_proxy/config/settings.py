@@ -24,7 +24,7 @@ from proxy_core.config.values import (
     origin,
     port_number,
     positive_seconds,
-    reachable_address,
+    reachable_port,
     seconds,
     share,
 )
@@ -156,7 +156,7 @@ class Settings(ProxySettings):
         "ZeroMQ port on which prefillers, decoders and DP proxies register by sending heartbeats",
     )
     advertise: Address | None = LISTENING.option(
-        reachable_address,
+        reachable_port,
         Derived("`--host` and `--port`"),
         "ADDRESS",
         "HTTP address at which `ascend-layerwise` decoders call this proxy back",

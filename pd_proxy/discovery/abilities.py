@@ -162,7 +162,7 @@ class Abilities:
 
         async def test_all() -> bool | None:
             # Ranks that share a port share their flags, so one of them speaks for all.
-            ranks = {rank.name.partition("/")[0]: rank for rank in reversed(endpoint.ranks)}
+            ranks = {rank.engine_name: rank for rank in reversed(endpoint.ranks)}
             answers = await asyncio.gather(*map(test_one, ranks.values()))
             return False if False in answers else all(answers) or None
 

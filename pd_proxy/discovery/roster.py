@@ -10,6 +10,7 @@ from pd_proxy.discovery.cordons import Cordons
 from pd_proxy.discovery.membership import MOST_ENDPOINTS, Membership
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.endpoints.lifecycle import State
+from proxy_core.endpoints.listings import dp_ranks, rank_name
 from proxy_core.endpoints.spec import EndpointSpec
 from registry import clock
 from registry.address import Address
@@ -246,7 +247,12 @@ class Roster:
 def drain_progress(node: Endpoint, rank: Address) -> tuple[bool, int]:
     """Say whether a DP proxy has confirmed its rank's drain, and count the rank's requests."""
     load = node.heartbeat.load if node.heartbeat else {}
-    reports = (it for name, it in load.items() if name.split("/")[0] == rank.authority)
+    listed = node.heartbeat.ranks if node.heartbeat else ()
+    size = next(
+        (max(one.dp_size, one.named_dp_size) for one in listed if one.address == str(rank)), 1
+    )
+    names = {rank_name(rank, number) for number in (None, *dp_ranks(size))}
+    reports = (it for name, it in load.items() if name in names)
     requests = sum(count for report in reports for count, _ in report.by_sender.values())
     return _state_of(node, rank) == State.DRAINED, requests
 

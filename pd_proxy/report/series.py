@@ -143,7 +143,7 @@ def of_ranks(decoders: Iterable[Endpoint]) -> Iterator[Metric]:
             key = deployment, rank.stats.name, rank.name
             requests[key], tokens[key] = endpoint.load_of(rank)
             if not endpoint.is_independent:
-                groups[deployment, endpoint.group or endpoint.address.authority].append(tokens[key])
+                groups[deployment, endpoint.group or endpoint.address.location].append(tokens[key])
     labels = ("deployment", "member", "rank")
     meaning = "Open requests on the decode rank, including those of other PD proxies"
     yield gauge("rank_requests_in_flight", meaning, requests, labels)

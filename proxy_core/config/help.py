@@ -10,7 +10,8 @@ from proxy_core.config.options import REQUIRED, Derived, Kind, Option
 ADDRESS_HELP = "An ADDRESS is HOST:PORT, [::1]:PORT, or a URL. Use https://HOST:PORT for TLS."
 ENGINE_ADDRESS_HELP = f"""\
 {ADDRESS_HELP}
-An engine's ADDRESS can end in options, as in 10.0.0.2:8100,dp=4:
+An engine's ADDRESS can have a path, as in http://gateway:8000/engines/a.
+It can end in options, as in 10.0.0.2:8100,dp=4:
   ,dp=N            N data-parallel ranks are behind this one port
   ,kv=HOST:PORT    the engine's KV side channel, for connectors that need it
   ,revision=LABEL  it hands KV only to or from engines with the same label"""

@@ -91,6 +91,11 @@ def reachable_address(text: str) -> Address:
     return address
 
 
+def reachable_port(text: str) -> Address:
+    Address.parse_without_path(text)
+    return reachable_address(text)
+
+
 def traces_url(text: str) -> str:
     url = urlsplit(text.strip())
     if url.scheme not in ("http", "https") or not url.hostname:

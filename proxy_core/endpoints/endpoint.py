@@ -55,6 +55,11 @@ class Rank(RankLoad):
         return self.dp_rank is not None or bool(self._listing and self._listing.shares_port)
 
     @property
+    def engine_name(self) -> str:
+        """The location of its engine, which is its name without its number there."""
+        return self.name.rpartition("/")[0] if self.shares_port else self.name
+
+    @property
     def has_gauges(self) -> bool:
         return self.seats.reading.number > 0
 

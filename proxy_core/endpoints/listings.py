@@ -1,5 +1,6 @@
 """The names of ranks, and the ranks that a DP proxy lists in its heartbeat. No I/O."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from proxy_core.endpoints.lifecycle import State
@@ -17,7 +18,7 @@ class Listing(NamedTuple):
 
 
 def listings_of(report: RankReport) -> list[Listing]:
-    if report.state != State.UP or not (address := address_or_none(report.address)):
+    if report.state != State.UP or not (address := address_or_none(report.address, Address.parse)):
         return []
     kv_address = address_or_none(report.kv_address)
     return [
@@ -31,11 +32,13 @@ def dp_ranks(dp_size: int) -> list[int | None]:
 
 
 def rank_name(address: Address, dp_rank: int | None) -> str:
-    return address.authority if dp_rank is None else f"{address.authority}/{dp_rank}"
+    return address.location if dp_rank is None else f"{address.location}/{dp_rank}"
 
 
-def address_or_none(text: str) -> Address | None:
+def address_or_none(
+    text: str, parse: Callable[[str], Address] = Address.parse_without_path
+) -> Address | None:
     try:
-        return Address.parse(text)
+        return parse(text)
     except ValueError:
         return None

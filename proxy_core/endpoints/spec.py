@@ -26,7 +26,7 @@ class EndpointSpec:
         for option in options:
             name, _, value = option.strip().partition("=")
             if name == "kv":
-                kv_address = Address.parse(value)
+                kv_address = Address.parse_without_path(value)
             elif name == "revision":
                 if not (_LABEL.fullmatch(revision := value) and value.isprintable()):
                     raise ValueError("a revision is a label of 1 to 100 characters, with no space")

@@ -57,7 +57,7 @@ def _listed_ranks(node: Endpoint) -> list[RankStatus]:
         return []
     by_address: defaultdict[str, list[Rank]] = defaultdict(list)
     for rank in node.ranks:
-        by_address[rank.name.partition("/")[0]].append(rank)
+        by_address[rank.engine_name].append(rank)
     return [_rank_status(node, report, by_address) for report in node.heartbeat.ranks]
 
 

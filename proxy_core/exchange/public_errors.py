@@ -15,7 +15,7 @@ _HOST = rf"\[[\w:.%]++\]|{_IPV4}|[\d.-]*+[A-Za-z][\w.-]*+"
 # An endpoint's label is its role and its address. A system's own message may have a bare IP.
 _ADDRESS = re.compile(
     r"(?<![\w.-])(?:(prefill|decode|rank) )?"
-    rf"(?:(?:https?://)?(?:{_HOST}):\d{{2,5}}(?:/\d+)?|{_IPV4})(?!\w)"
+    rf"(?:(?:https?://)?(?:{_HOST}):\d{{2,5}}(?:/[\w.~:@/-]*\w)?|{_IPV4})(?!\w)"
 )
 # These have no port: the name that a certificate lacks, and IPv6 in a system's own message.
 _QUOTED_HOST = re.compile(r"(?<=not valid for ')[^']++|(?<=\(')[\da-f]*+:[\da-f]*+:[\w:.%]++")

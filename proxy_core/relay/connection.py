@@ -10,6 +10,7 @@ from proxy_core.errors import Cause, ProxyError, describe
 from proxy_core.http.messages import Call, Head, Headers, for_client, header
 from proxy_core.relay.leg import Leg
 
+_REST_OF_HEAD = b"%b HTTP/1.1\r\nhost: %b\r\ncontent-length: %d\r\n%b\r\n"
 _END_OF_EVENT_AND_CHUNK = b"\n\n\r\n"
 # This maps the total length of one HTTP chunk to the size line that the chunk must start with.
 _SIZE_LINES = {len(line := b"%x\r\n" % size) + size + 2: line for size in range(1, 2048)}
@@ -39,8 +40,12 @@ class Connection(asyncio.Protocol):
 
     transport: asyncio.Transport
 
-    def __init__(self, authority: str, on_reusable: Callable[["Connection"], None]) -> None:
+    def __init__(
+        self, authority: str, on_reusable: Callable[["Connection"], None], path: str = ""
+    ) -> None:
+        """`path` comes before each call's target."""
         self._authority = authority.encode()
+        self._head = b"POST " + path.encode() + _REST_OF_HEAD
         self._on_reusable = on_reusable
         self._leg: HttpLeg | None = None
         self._between_events: HttpLeg | None = None  # the leg, while an event has just ended
@@ -60,7 +65,7 @@ class Connection(asyncio.Protocol):
         self._leg, leg.connection = leg, self
         self._in_reply = self._ends_with_connection = self._complete = False
         self._bytes_without_body = 0
-        head = b"POST %b HTTP/1.1\r\nhost: %b\r\ncontent-length: %d\r\n%b\r\n" % (
+        head = self._head % (
             call.target,
             self._authority,
             call.body_size,

@@ -55,7 +55,7 @@ class HttpClient:
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT):
                 transport, connection = await asyncio.get_running_loop().create_connection(
-                    lambda: Connection(address.authority, keep),
+                    lambda: Connection(address.authority, keep, address.path),
                     address.host,
                     address.port,
                     ssl=tls_client_context() if address.tls else None,

@@ -18,6 +18,9 @@ from registry.address import Address
         ("http://host", Address("host", 80)),
         ("https://host/v1", Address("host", 443, tls=True)),
         ("tcp://host:30002", Address("host", 30002)),
+        ("HTTP://Host:8000/Engines/A/", Address("host", 8000, path="/Engines/A")),
+        ("https://host/v1/engines/0/v1", Address("host", 443, True, "/v1/engines/0")),
+        ("[::1]:8000/a", Address("::1", 8000, path="/a")),
     ],
 )
 def test_spellings(text, expected):
@@ -34,7 +37,14 @@ def test_spellings(text, expected):
         ("host:0", "between 1 and 65535"),
         ("host:70000", "between 1 and 65535"),
         ("ftp://host:21", "not host:port"),
-        ("http://host:80/api", "not host:port"),
+        ("http://host:80/a b", "only letters"),
+        ("http://host:80/a?b=c", "only letters"),
+        ("http://host:80/a%2Fb", "only letters"),
+        ("http://host:80/a//b", "single slashes"),
+        ("http://host:80/a/../b", r"no \. or \.\. part"),
+        ("http://host:80/a\r\nb", "not host:port"),
+        ("http://host:80/v1/chat/completions", "leave that out"),
+        ("http://host:80/a/v1/v1", "leave that out"),
         ("user@host:80", "not a host name"),
         ("a\r\nb:80", "not a host name"),
         ("[::1%a\r\nb]:80", "not a host name"),
@@ -54,7 +64,12 @@ def test_engine_options():
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"), [("a:1,dp=0", "number of ranks"), ("a:1,b:2", "repeat the flag")]
+    ("text", "cause"),
+    [
+        ("a:1,dp=0", "number of ranks"),
+        ("a:1,b:2", "repeat the flag"),
+        ("a:1,kv=b:2/c", "cannot have a path"),
+    ],
 )
 def test_bad_engine_options(text, cause):
     with pytest.raises(ValueError, match=cause):
