@@ -28,19 +28,21 @@ from dp_proxy.step_sync.idle_sender import IdleSender
 from dp_proxy.step_sync.monitor import Monitor
 from dp_proxy.step_sync.peer_channel import PeerChannel
 from dp_proxy.step_sync.rules import StepSync, Tuning
-from proxy_core.endpoints import control, liveness
+from proxy_core.endpoints import control, liveness, tokenizer_info
 from proxy_core.endpoints.builds import as_header
 from proxy_core.endpoints.endpoint import Endpoint, cards_of
 from proxy_core.endpoints.pool import Pool
 from proxy_core.endpoints.prober import Prober
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.admission import Admission
+from proxy_core.exchange.client_keys import KeyUse
 from proxy_core.exchange.exchanges import Exchanges
 from proxy_core.http.decoding import decode
 from proxy_core.http.messages import BUILDS, HAS_SIGNS
 from proxy_core.observe.observer import SHORT_TIMES, Observer
 from proxy_core.observe.tracing import Tracing
 from proxy_core.scheduling.simple import RANK_POLICIES
+from proxy_core.server import adapter_routes
 from proxy_core.server.certificate import Certificate
 from proxy_core.server.operators import Operators
 from proxy_core.server.quart_app import read_body
@@ -159,6 +161,13 @@ class DpProxy:
         await self._prober.refresh_models()
         return cards_of(self._local_ranks.pool.serving())
 
+    async def tokenizer_info(self, key: KeyUse, model: str) -> dict[str, Any]:
+        ranks = [rank for rank in self._local_ranks.ranks if rank.serves(model)]
+        if self._local_ranks.ranks and not ranks:
+            raise ProxyError(404, f"The model `{model[:200]}` does not exist.", "model")
+        answering = [rank for rank in ranks if rank.lifecycle.answers]
+        return await tokenizer_info.fetch(answering, self._prober.asker, model)
+
     async def tell_engines(self, what: control.Control) -> dict[str, str]:
         return await self._control.tell(what, _query())
 
@@ -233,6 +242,8 @@ class DpProxy:
             vet = functools.partial(steering.vet, guard, VLLM.requests)
             app = create_app(self, self.node.incarnation, vet)
             app.before_request(functools.partial(steering.warn_front_door, guard))
+        change = self._control.change_adapter
+        adapter_routes.add_routes(app, self.operators, change, self.node.incarnation)
 
         @app.post("/reload")
         async def reload() -> dict[str, Any]:

@@ -2,12 +2,13 @@
 
 import asyncio
 from dataclasses import dataclass
+from typing import Any
 
 from dp_proxy.node.local_ranks import LocalRanks
 from dp_proxy.node.node import Node
 from dp_proxy.node.peer_group import PeerGroup
 from dp_proxy.step_sync.idle_sender import IdleSender
-from proxy_core.endpoints import control
+from proxy_core.endpoints import adapters, control
 from proxy_core.endpoints.prober import Prober
 from proxy_core.exchange.exchanges import Exchanges
 from proxy_core.family.probes import WAIT
@@ -34,6 +35,17 @@ class RankControl:
     async def tell(self, what: control.Control, query: str) -> dict[str, str]:
         ranks, asker = self.local_ranks.ranks, self.prober.asker
         return await control.tell_all(ranks, asker, what, query, lambda rank: "")
+
+    async def change_adapter(
+        self, what: control.Control, _: adapters.Order, body: bytes
+    ) -> tuple[dict[str, Any], int]:
+        """Return the whole answer, which has every rank's result."""
+        if not (ranks := self.local_ranks.ranks):
+            none = adapters.Result("all ranks", adapters.Outcome.DOWN, "none has registered")
+            return adapters.answer_for([none])
+        results = await adapters.tell_all(ranks, self.prober.asker, what, body, lambda rank: "")
+        await adapters.list_anew(ranks, self.prober)
+        return adapters.answer_for(results)
 
     async def pause(self, query: str) -> dict[str, str]:
         probes = self.local_ranks.pool.family.probes

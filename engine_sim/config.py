@@ -1,7 +1,20 @@
 """The settings of one simulated engine."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+
+class Adapter(NamedTuple):
+    """A LoRA adapter that a call has loaded."""
+
+    name: str
+    path: str
+    weights_version: int
+
+    @property
+    def cache_key(self) -> str:
+        return f"{self.name}\0{self.path}\0"
 
 
 @dataclass(frozen=True)
@@ -45,6 +58,9 @@ class Config:
     weights_version: int = 0  # each gives other text; no route of vLLM's shows it
     pooling: bool = False  # whether the model embeds and scores, and does not generate
     adapters: tuple[str, ...] = ()  # LoRA adapters, each loaded by the first request that names it
+    runtime_lora: bool = True  # whether the engine serves the routes that load and unload adapters
+    loaded_adapters: Mapping[str, Adapter] = field(default_factory=dict, hash=False)
+    tokenizer_info: bool = True  # whether the engine serves /tokenizer_info
     # Seconds for each prompt token that is not cached. Computing it holds up the next step.
     compute_time: float = 0
     transfer_time: float = 0

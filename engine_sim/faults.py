@@ -36,7 +36,9 @@ class Fault(msgspec.Struct, forbid_unknown_fields=True):
     after_events: int | None = None  # counts a stream's events, in place of `after_tokens`
     status: int = 500
     seconds: float = 0.0
-    target: Literal["requests", "idle_requests", "probes", "derender", "render"] = "requests"
+    target: Literal["requests", "idle_requests", "probes", "derender", "render", "adapters"] = (
+        "requests"
+    )
 
     def hits(self, target: str) -> bool:
         # A test counts on a limited fault to reach its own requests. A lasting one is a broken
@@ -46,7 +48,7 @@ class Fault(msgspec.Struct, forbid_unknown_fields=True):
     def __post_init__(self) -> None:
         if self.after_events is not None and self.kind not in ("cut", "hang", "delay"):
             raise ValueError("after_events applies only to cut, hang and delay")
-        makes_no_tokens = self.target in ("derender", "render")
+        makes_no_tokens = self.target in ("derender", "render", "adapters")
         if makes_no_tokens and self.kind not in ("refuse", "cut", "hang", "delay"):
             raise ValueError(f"the {self.target} route can only refuse, cut, hang or delay")
 

@@ -27,10 +27,11 @@ class Prefill:
 
     async def hash_blocks(self) -> None:
         """A long prompt takes longer to hash than a step lasts, so others run in between."""
+        salt = self._job.adapter_key + self._job.cache_salt
         for contexts in block_contexts(self.prompt):
             if self._blocks:
                 await asyncio.sleep(0)
-            self._blocks += [(self._job.cache_salt, context) for context in contexts]
+            self._blocks += [(salt, context) for context in contexts]
         # The last token is never served from the cache, because its logits are needed.
         del self._blocks[-1:]
         self._right = context_of(self.prompt, self._job.weights_version)

@@ -11,7 +11,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from engine_sim import metrics
+from engine_sim import adapters, metrics
 from engine_sim.api import derender, messages, openai, pooling, render, tokenizer
 from engine_sim.api.fields import Refusal, Route
 from engine_sim.api.validation import (
@@ -59,6 +59,11 @@ class Routes:
             posts = dict.fromkeys(pooling.PATHS, self._pool)
             posts |= dict.fromkeys(("/tokenize", "/detokenize"), self._tokenize)
         posts |= dict.fromkeys(_PROFILE_COUNTS, self._profile)
+        if self.config.runtime_lora:
+            posts["/v1/load_lora_adapter"] = self._load_lora
+            posts["/v1/unload_lora_adapter"] = self._unload_lora
+        if self.config.tokenizer_info:
+            app.router.add_get("/tokenizer_info", self._tokenizer_info)
         for path, handler in posts.items():
             if not path.startswith(VERSIONS[self.config.version].missing_routes):
                 app.router.add_post(path, handler)
@@ -192,6 +197,24 @@ class Routes:
         return json_response(
             tokenizer.answer(request.path, await _json_bytes(request), self.config)
         )
+
+    async def _tokenizer_info(self, request: web.Request) -> web.Response:
+        return json_response(tokenizer.info(self.config))
+
+    async def _load_lora(self, request: web.Request) -> web.Response:
+        body = read_object(await _json_bytes(request))
+        if not await _survives(request, self.faults.next_for("adapters")):
+            return web.Response()
+        adapter = await adapters.read(body, self.config)
+        self.config = adapters.load(adapter, self.config, self.ranks)
+        return web.Response(text=f"Success: LoRA adapter '{adapter.name}' added successfully.")
+
+    async def _unload_lora(self, request: web.Request) -> web.Response:
+        name = str(read_object(await _json_bytes(request)).get("lora_name"))
+        if not await _survives(request, self.faults.next_for("adapters")):
+            return web.Response()
+        self.config = adapters.unload(name, self.config)
+        return web.Response(text=f"Success: LoRA adapter '{name}' removed successfully.")
 
     async def _render(self, request: web.Request) -> web.Response:
         request_id, rank = _id_of(request), self.ranks[0]

@@ -12,8 +12,10 @@ from msgspec.structs import replace
 from prometheus_client.core import Metric
 from quart import Quart, Response
 
+from pd_proxy import tokenizer_info
 from pd_proxy.admin import instances
 from pd_proxy.admin import routes as admin
+from pd_proxy.admin.adapters import AdapterChanges
 from pd_proxy.admin.pausing import Pauses
 from pd_proxy.admin.reach import doors_in_answer
 from pd_proxy.admin.reloading import Reloader
@@ -34,10 +36,12 @@ from pd_proxy.tenancy.tenants import Tenants
 from proxy_core.endpoints import control
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.errors import ProxyError
+from proxy_core.exchange.client_keys import KeyUse
 from proxy_core.exchange.exchanges import DRAINING, Exchanges, Handler
 from proxy_core.observe.logs import set_log_level
 from proxy_core.observe.observer import Observer
 from proxy_core.observe.tracing import Tracing
+from proxy_core.server import adapter_routes
 from proxy_core.server.certificate import Certificate
 from proxy_core.server.operators import OperatorKeys, Operators
 from proxy_core.server.routes import create_app
@@ -66,7 +70,7 @@ class PdProxy:
         certificate: Certificate | None,
     ) -> None:
         settings = configuration.process
-        self._shared, self._fleet = shared, fleet
+        self._shared, self._fleet, self._records = shared, fleet, records
         self._overload = Overload(shared.admission.standings)
         observer = self._observer = Observer(fleet.output_tokens, True, tracing)
         self._tenants = Tenants(records.are_kept, fleet.memory.ledger)
@@ -110,6 +114,9 @@ class PdProxy:
                 if asker.may_use(card["id"], one.catalog.model_for(card["id"])):
                     by_id.setdefault(card["id"], card)
         return list(by_id.values())
+
+    async def tokenizer_info(self, key: KeyUse, model: str) -> dict[str, Any]:
+        return await tokenizer_info.answer(self._fleet, self._tenants, self._records, key, model)
 
     async def tell_engines(self, what: control.Control) -> dict[str, str]:
         return await admin.tell_engines(self._fleet, self._pauses, what)
@@ -168,6 +175,7 @@ class PdProxy:
         app = create_app(self, whole=self._overview, more_in_answer=doors)
         instances.add_routes(app, fleet, self.operators)
         admin.add_routes(app, fleet, self.operators, self.reloader, self._pauses)
+        adapter_routes.add_routes(app, self.operators, AdapterChanges(fleet, self._pauses).change)
         page = resources.files("pd_proxy.report").joinpath("page.html").read_bytes()
         # Callbacks get their own memory budget, since open requests cannot end without them.
         self._shared.callbacks.add_route(app, self._shared.settings.admission())

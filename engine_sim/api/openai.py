@@ -29,6 +29,7 @@ def model_list(config: Config, adapters: list[str]) -> Json:
     }
     adapted = card | {"parent": config.model, "max_model_len": None}
     loaded = [adapted | {"id": name, "root": f"/adapters/{name}"} for name in adapters]
+    loaded += [adapted | {"id": a.name, "root": a.path} for a in config.loaded_adapters.values()]
     return {"object": "list", "data": [card, *loaded]}
 
 

@@ -31,6 +31,16 @@ def _detokenize(body: Json, config: Config) -> Json:
     return {"prompt": detokenize(tokens)}
 
 
+def info(config: Config) -> Json:
+    """Like vLLM, it repeats the arguments with which the tokenizer was loaded."""
+    return {
+        "tokenizer_class": "SimulatedTokenizer",
+        "model_max_length": config.max_model_len,
+        "name_or_path": config.weights,
+        "tokenizer_file": f"/models/{config.weights}/tokenizer.json",
+    }
+
+
 def _count_tokens(body: Json, config: Config) -> Json:
     return {"input_tokens": len(_prompt(body, Route.MESSAGES, config))}
 

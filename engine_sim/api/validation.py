@@ -49,6 +49,7 @@ class Job:
     shows_messages: bool  # whether it lists the tokens of the prompt and the output
     has_ids: bool  # whether the prompts came as token ids
     weights_version: int
+    adapter_key: str  # its adapter's part in the hash of a block
     is_probe: bool  # whether a proxy sent it to learn about the engine
     priority: int  # a lower number goes first
     seed: int | None  # it changes no text
@@ -97,7 +98,7 @@ def read_job(body: dict[str, Any], route: Route, request_id: str, config: Config
     salt = (
         _read_messages_salt(body, version) if route is Route.MESSAGES else read_salt(body, version)
     )
-    model = check_model(body, config)
+    adapter = config.loaded_adapters.get(model := check_model(body, config))
     is_response = route is Route.RESPONSES
     if is_response and version.hoists_tools:
         body = responses_tools.hoisted(body)
@@ -153,7 +154,8 @@ def read_job(body: dict[str, Any], route: Route, request_id: str, config: Config
         callees=responses_tools.callees(body, version) if is_agents_response else {},
         shows_messages=is_agents_response and field(body, "enable_response_messages", bool, False),
         has_ids=bool(chat_ids) or body.get("prompt") in (prompts, prompts[0]),
-        weights_version=config.weights_version,
+        weights_version=(adapter or config).weights_version,
+        adapter_key=adapter.cache_key if adapter else "",
         is_probe=is_probe(request_id),
         priority=field(body, "priority", int, 0),
         seed=None if body.get("seed") is None else field(body, "seed", int, 0),
@@ -211,7 +213,8 @@ def read_dp_rank(header: str, dp_size: int) -> int | None:
 def check_model(body: dict[str, Any], config: Config) -> str:
     """Return the name of the model or the adapter that the request asks for."""
     model = config.model
-    if (asked := field(body, "model", str, "") or model) not in (model, *config.adapters):
+    asked = field(body, "model", str, "") or model
+    if asked not in (model, *config.adapters, *config.loaded_adapters):
         raise Refusal(f"The model `{asked}` does not exist. Valid aliases: {model}.", "model", 404)
     return asked
 

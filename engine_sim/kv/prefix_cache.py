@@ -27,9 +27,9 @@ class PrefixCache:
     def clear(self) -> None:
         self._is_wrong.clear()
 
-    def outdate(self) -> None:
-        """Note that the weights have changed, so that all that is cached is wrong."""
-        self._is_wrong = OrderedDict.fromkeys(self._is_wrong, True)
+    def outdate(self, adapter_key: str = "") -> None:
+        """Note that the weights have changed, or one adapter's, so what they cached is wrong."""
+        self.add([block for block in self._is_wrong if block[0].startswith(adapter_key)], True)
 
     def look_up(self, blocks: list[Block]) -> tuple[int, bool]:
         """Return how many of a prompt's first blocks are cached, and whether any is wrong."""

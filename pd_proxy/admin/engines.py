@@ -21,7 +21,7 @@ from pd_proxy.doors.touch import LOST_AFTER
 from pd_proxy.fleet.directives import EVERY_DEPLOYMENT, Directive, Key, Kind
 from pd_proxy.fleet.fleet import Fleet
 from pd_proxy.fleet.state import DeploymentState
-from proxy_core.endpoints import control
+from proxy_core.endpoints import adapters, control
 from proxy_core.endpoints.control import Control, KeyFor
 from proxy_core.endpoints.endpoint import Endpoint
 from registry import clock
@@ -33,7 +33,7 @@ _FOR_A_PAUSE = control.PAUSE, control.UNPAUSE
 _CONTROLS = {
     one.path: one
     for one in (*_FOR_A_PAUSE, control.RESET_CACHE, control.START_PROFILE, control.STOP_PROFILE)
-}
+} | {one.path: one for one in adapters.CONTROLS}
 
 
 class _Errand(Struct, frozen=True):
@@ -41,11 +41,13 @@ class _Errand(Struct, frozen=True):
     query: str
     intent: Intent
     addresses: list[str] = []
+    body: bytes = b""
 
 
 class Told(Struct, frozen=True):
     failed: Failed = {}
     answered: list[str] = []
+    results: list[adapters.Result] = []  # of an order about an adapter
 
 
 # The answer has the callee's members, and whether each is answering it. None: no such deployment.
@@ -68,12 +70,14 @@ class Engines:
         self._doors.answer(_TELL, self._tell_for)
         self._doors.answer(_FORGET_CACHES, self._forget_caches)
 
-    async def tell(self, what: Control, query: str, intent: Intent) -> Told | None:
+    async def tell(
+        self, what: Control, query: str, intent: Intent, body: bytes = b""
+    ) -> Told | None:
         """Return None if no worker has any of the deployments."""
-        doors, errand = self._doors, _Errand(what.path, query, intent)
+        doors, errand = self._doors, _Errand(what.path, query, intent, body=body)
         answers = await doors.ask(_MEMBERS, errand)
         # A profile changes nothing that the others need to know.
-        if (what.clears_caches or what is control.UNPAUSE) and not answers.is_complete:
+        if what not in (control.START_PROFILE, control.STOP_PROFILE) and not answers.is_complete:
             return Told(cut_off(doors))
         known = {doors.me: await self._members(doors.me, errand)} | answers.by_worker
         members = {worker: of for worker, of in known.items() if of is not None}
@@ -88,7 +92,8 @@ class Engines:
         if what is control.RESET_CACHE:
             await self._forget_caches(doors.me, answered)
             await doors.ask(_FORGET_CACHES, answered)
-        return Told({url: why for one in outcomes for url, why in one.failed.items()}, answered)
+        failed = {url: why for one in outcomes for url, why in one.failed.items()}
+        return Told(failed, answered, [result for one in outcomes for result in one.results])
 
     def note_resumed(self, intent: Intent) -> None:
         for state in self._states(intent):
@@ -149,6 +154,8 @@ class Engines:
             left.difference_update(str(one.address) for one in keys[state])
             if what is control.PAUSE:
                 self._paused.setdefault(state, {}).update(keys[state])
+        if what in adapters.CONTROLS:
+            return await _tell_of_adapter(keys, what, errand.body)
         try:
             failures = await asyncio.gather(
                 *(
@@ -189,6 +196,16 @@ class Engines:
                 for endpoint in deployment.local.roster.find(Address.parse(address)):
                     endpoint.forget_caches()
         return True
+
+
+async def _tell_of_adapter(
+    keys: dict[DeploymentState, dict[Endpoint, str]], what: Control, body: bytes
+) -> Told:
+    calls = (
+        adapters.tell_all(of, state.local.prober.asker, what, body, of.__getitem__)
+        for state, of in keys.items()
+    )
+    return Told(results=[one for results in await asyncio.gather(*calls) for one in results])
 
 
 def cut_off(doors: Doors) -> Failed:

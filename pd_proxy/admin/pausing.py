@@ -27,6 +27,7 @@ from proxy_core.endpoints import control
 from proxy_core.endpoints.control import KeyFor
 from proxy_core.family.probes import WAIT
 from registry import clock
+from registry.address import Address
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +61,12 @@ class Pauses:
         is_closed = any(d.agreed.gate.is_closed for d in self._fleet.every if d.name in names)
         # Another front door may have a deployment that we lack.
         return is_closed or (self._doors.is_shared and not names.isdisjoint(self._in_force()))
+
+    async def members_concerned(self, name: str | None) -> dict[str, list[Address]]:
+        """Return the members of each deployment that a pause would concern. Raises ProxyError."""
+        known = await self._first_survey()
+        names = self._concerned(name, known) & known.keys()
+        return {one: list(known[one].addresses()) for one in sorted(names)}
 
     async def pause(self, name: str | None, query: str, hold_only: bool) -> Failed:
         """Requests stay held even if an engine fails, since the others may have paused."""

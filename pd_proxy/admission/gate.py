@@ -26,6 +26,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Self
 
+from pd_proxy.admission.adapter_gate import AdapterGate
+from pd_proxy.admission.adapters import Adapter
 from pd_proxy.admission.claim import Claim, Wait
 from pd_proxy.admission.pause import Pause
 from pd_proxy.admission.places import Busy, Places, to_whom
@@ -63,6 +65,7 @@ class Gate:
         self.pause: Pause | None = None  # while a directive keeps it closed
         self.closings = 0  # it rises with each pause that is counted, and all workers agree on it
         self.misses = 0  # how often the engines may have paused without waiting for this worker
+        self.adapters = AdapterGate()
         self._queues, self._set_mode = queues, set_mode
         self._on_their_way: set[Passage] = set()
         self._with_parts_to_come: set[Passage] = set()
@@ -123,6 +126,7 @@ class Gate:
 
     def shut_down(self) -> None:
         self._is_shut_down = True
+        self.adapters.shut_down()
         while self.is_closed and (tenants := self._places.top_priority()):
             for holding in itertools.chain(*tenants):
                 self._turn_away(holding, ProxyError(503, SHUTTING_DOWN))
@@ -185,9 +189,10 @@ class Gate:
 class Passage:
     """One request's dealings with the gate. In a `with` block, an attempt is on its way."""
 
-    __slots__ = ("_gate", "_is_bound", "misses", "pauses")
+    __slots__ = ("_gate", "_is_bound", "_model", "adapter", "misses", "pauses")
 
-    def __init__(self, gate: Gate) -> None:
+    def __init__(self, gate: Gate, model: str = "") -> None:
+        self._model, self.adapter = model, gate.adapters.version(model)
         self.pauses = gate.closings  # those before its attempt, or before its stream's first
         self.misses = gate.misses
         self._gate, self._is_bound = gate, False
@@ -201,11 +206,32 @@ class Passage:
 
     def check(self, cut: object = "it was waiting to go on") -> None:
         """Raise unless the request may go on. `cut` is how its stream was cut, if it was."""
+        self.check_adapter(cut)
         if not self._is_bound:
             if self._gate.is_closed or self.has_missed_a_pause:
                 raise Held
         elif not self.may_resume:
             raise ProxyError(503, f"{_NOT_RESUMED}: {cut}")
+
+    def check_adapter(self, cut: object = "it was waiting to go on") -> None:
+        if self.has_other_adapter and self._is_bound:
+            raise ProxyError(
+                503, f"the stream is not resumed, since its adapter has changed: {cut}"
+            )
+        if self.has_other_adapter:
+            raise Held
+
+    def keep_to_adapter(self, version: str | None) -> None:
+        self.adapter = version
+
+    @property
+    def has_other_adapter(self) -> bool:
+        return self.adapter is None or self.adapter != self._gate.adapters.version(self._model)
+
+    @property
+    def changed_adapter(self) -> Adapter | None:
+        """The record of its model, if that is an adapter which an operator has changed."""
+        return self._gate.adapters.by_name.get(self._model) if self.adapter else None
 
     def note_arrived(self) -> None:
         """The attempt's decoder has the request."""
@@ -229,7 +255,8 @@ class Passage:
 
     @property
     def may_resume(self) -> bool:
-        return self._gate.closings == self.pauses and not self.has_missed_a_pause
+        has_other_weights = self.has_missed_a_pause or self.has_other_adapter
+        return self._gate.closings == self.pauses and not has_other_weights
 
     @property
     def may_suspend(self) -> bool:

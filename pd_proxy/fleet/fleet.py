@@ -148,6 +148,8 @@ class Fleet:
         if self.rosters:
             self.rosters.follow()
         self.gates.follow()
+        for name, state in self.states.items():
+            state.agreed.gate.adapters.follow(self.memory.adapters.of(name))
         self.save()
 
     def save(self) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from msgspec import structs
 
+from pd_proxy.admission.adapters import Adapters
 from pd_proxy.admission.pause import Pause
 from pd_proxy.config.settings import Settings
 from pd_proxy.doors.doors import Doors
@@ -44,6 +45,8 @@ class Memory:
             self.ledger = open_ledger(path, doors.me.number, settings.workers)
         loaded = self._store.loaded if self._store else Content()
         self.absent = dict(loaded.deployments)
+        self.adapters = Adapters(doors.me.id)
+        self.adapters.give_up(loaded.adapters)
         self.directives, self._is_shared = Directives(doors.me.id), doors.is_shared
         self.has_loaded_directives = self._is_shared and loaded.directives is not None
         if self._is_shared and loaded.directives:
@@ -100,6 +103,7 @@ class Memory:
             paused=EVERY_DEPLOYMENT in pauses,
             to_resume=[directive.key.address for directive in directives.in_force(Kind.UNPAUSE)],
             directives=directives.edition() if has_directives else None,
+            adapters=self.adapters.records,
         )
         self._store.save(content)
 

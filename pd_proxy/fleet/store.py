@@ -13,6 +13,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, convert, json, structs
 
+from pd_proxy.admission.adapters import Adapter
 from pd_proxy.admission.pause import Pause
 from pd_proxy.discovery.kv_store import Tracer
 from pd_proxy.discovery.roster import Named
@@ -86,11 +87,14 @@ class Content(Struct, frozen=True):
     host: str = ""  # the --host of the process that wrote it, which 0.1.0 does not give
     # Only a front door that shares its state has these. All the above then follows from them.
     directives: Edition | None = None
+    adapters: list[Adapter] = []
 
     @property
     def is_blank(self) -> bool:
         is_untouched = all(one == Remembered() for one in self.deployments.values())
-        return is_untouched and not (self.paused or self.to_resume or self.directives)
+        return is_untouched and not (
+            self.paused or self.to_resume or self.directives or self.adapters
+        )
 
 
 class FleetStore:

@@ -65,6 +65,7 @@ class Attempter:
                 with decode, await self.handoffs.choose(assignment, decode, spare) as handoff:
                     # 2. Prefill. Some connectors only prepare it, and run it beside the decode.
                     patch = await handoff.prefill()
+                    request.passage.check_adapter()
                     self._check_room(assignment, spare)
                     if request.has_streamed:
                         await self.spacing.before_a_leg()

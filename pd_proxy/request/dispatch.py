@@ -86,6 +86,9 @@ class Dispatcher:
             exchange = exchange.with_body(exchange.body.changed({"model": model}))
         request.change(exchange)
         self._route(request, model := catalog.routed_as(model))
+        if request.passage.adapter is None:
+            await self.gate.adapters.until_agreed(request.body.model)
+            raise Held
         if not route.generates:
             return await Generation(self.generation, request).run()
         self.family.requests.check(route, request.body, lambda: catalog.max_model_len(model))
@@ -109,7 +112,9 @@ class Dispatcher:
         if request.earlier_failures:
             limits = replace(limits, attempts=max(1, limits.attempts - request.earlier_failures))
         history = History(limits, request.timeline)
-        request.route_to(self.family, Passage(self.gate), constraints, history)
+        # An adapter may be routed as its parent, so only the body has its name.
+        passage = Passage(self.gate, request.body.model)
+        request.route_to(self.family, passage, constraints, history)
         # Every request adds to the budget from which retries are paid.
         self.retry_budget.earn()
 

@@ -71,7 +71,9 @@ class Recovery:
 
     def check_pause(self, request: RequestContext, cut: Failure) -> None:
         """Raise if a cut stream may not go on, as its engines may have other weights by now."""
-        if not request.passage.may_resume:
+        if request.passage.has_other_adapter:
+            request.timeline.note(Decision.NOT_RESUMED, "its adapter changed while it ran")
+        elif not request.passage.may_resume:
             request.timeline.note(Decision.NOT_RESUMED, "the engines were paused while it ran")
         request.passage.check(cut)
 

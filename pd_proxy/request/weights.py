@@ -37,23 +37,28 @@ class WeightsGuard:
     async def salted(self, request: RequestContext, rank: Rank, build: Build) -> Exchange:
         """Return what both legs of this attempt send."""
         exchange, has_store = request.exchange, self.connector.has_store
+        request.passage.check_adapter()
         if continuity := self.salt.continuity:
             await self.rule_out_missed_pause(request)
             # A whole pause can pass while a frozen worker's request waits for a rank.
             if not request.passage.may_resume:
                 raise StartOver(Reason.PAUSE)
-        pauses = request.passage.pauses
+        pauses, adapter = request.passage.pauses, request.passage.changed_adapter
         # Engines with any connector may have a store besides, which a pause does not empty.
-        if not (has_store or pauses or (continuity and continuity.private_name)):
+        if not (has_store or pauses or adapter or (continuity and continuity.private_name)):
             return exchange
         halts_seen = self.prober.halts_seen if has_store else None
         weights = self.salt.weights(weights_name(build), pauses, halts_seen)
-        is_needed = has_store and self.salt.has_met_others(weights)
+        was_replaced = bool(adapter and adapter.was_replaced)
+        is_needed = (has_store and self.salt.has_met_others(weights)) or was_replaced
         if is_needed and not await self.abilities.keeps_salt(rank.endpoint, request.route):
             why = f"the engines ignore cache_salt on {request.route.path}"
-            raise ProxyError(400, f"{why}, and their KV store may hold the KV of other weights")
+            cache = "KV store" if has_store else "caches"
+            raise ProxyError(400, f"{why}, and their {cache} may hold the KV of other weights")
         if self.connector.store_may_ignore_salt:
-            await self._check_store(request, rank, str(weights))
+            await self._check_store(request, rank, str(weights), was_replaced)
+        if adapter:
+            weights = weights._replace(name=f"{weights.name} {request.passage.adapter}")
         field = rank.endpoint.family.requests.CACHE_SALT
         salt = self.salt.salt_for(request.body.raw(field), weights)
         return exchange.with_body(request.body.changed({field: salt}))
@@ -72,14 +77,19 @@ class WeightsGuard:
         if request.passage.has_missed_a_pause:
             request.passage.check("this front door was out of touch")
 
-    async def _check_store(self, request: RequestContext, rank: Rank, weights: str) -> None:
+    async def _check_store(
+        self, request: RequestContext, rank: Rank, weights: str, has_new_adapter: bool
+    ) -> None:
         store, partner = self.store, self.matching.partner_of(rank, request.body.model)
         look = store.examine((partner or rank, rank), weights)
-        if look and (request.is_private or not store.may_serve(weights)):
+        if look and (request.is_private or has_new_adapter or not store.may_serve(weights)):
             await asyncio.wait([look], timeout=self.patience)
         if not store.may_serve(weights):
             why = "the engines' KV store ignores cache_salt, and still has KV of other weights"
             raise ProxyError(503, f"{why}; an operator must empty it")
+        if has_new_adapter and not store.obeys_salt:
+            why = "the engines' KV store may ignore cache_salt, and have this adapter's old KV"
+            raise ProxyError(503, f"{why}; an operator must load it under a new name")
         if request.is_private and not store.obeys_salt:
             why = "the engines' KV store may ignore cache_salt, so others could probe the prompt"
             raise ProxyError(400, f"{why}; {SHARE_CACHES}")

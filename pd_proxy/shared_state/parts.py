@@ -3,6 +3,7 @@
 from pd_proxy.doors.quotas import Quotas
 from pd_proxy.fleet.fleet import Fleet
 from pd_proxy.fleet.state import Shared
+from pd_proxy.shared_state.adapters import SharedAdapters
 from pd_proxy.shared_state.agreed import SharedDirectives
 from pd_proxy.shared_state.briefing import Briefing
 from pd_proxy.shared_state.caches import Caches
@@ -20,6 +21,7 @@ def share(shared: Shared, fleet: Fleet, tenants: Tenants) -> None:
     """The parts of a snapshot are heard in this order."""
     doors = shared.doors
     doors.add(SharedDirectives(fleet.directives, fleet.follow_directives))
+    doors.add(SharedAdapters(fleet.memory.adapters, fleet.follow_directives))
     quotas = Quotas(doors.view, doors.hurry, doors.has_siblings)
     doors.add(quotas)
     doors.add(Ranks(doors, fleet, quotas))

@@ -17,6 +17,7 @@ class Bond:
     prefiller: Rank | None = None
     build: Build | None = None
     _pauses = _misses = 0
+    _adapter: str | None = ""
 
     def __init__(self, has_one_prompt: bool) -> None:
         self.may_follow = asyncio.Event()
@@ -25,6 +26,7 @@ class Bond:
     def note_decoder(self, build: Build, passage: Passage) -> None:
         if not self.build:
             self.build, self._pauses, self._misses = build, passage.pauses, passage.misses
+            self._adapter = passage.adapter
         if not self._has_one_prompt:
             self.may_follow.set()
 
@@ -35,4 +37,5 @@ class Bond:
 
     def bind(self, passage: Passage, constraints: Constraints) -> Constraints:
         passage.bind(self._pauses, self._misses)
+        passage.keep_to_adapter(self._adapter)
         return constraints._replace(began_on=self.build, is_part=True)

@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from proxy_core.endpoints.asking import Asker, Unreachable
+from proxy_core.endpoints.asking import Answer, Asker, Unreachable
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.endpoints.lifecycle import State
 from proxy_core.http import paths
 from proxy_core.http.decoding import decode_or_none
 
 _PATIENCE_WITH_THE_SILENT = 2.0
+_JSON = {"content-type": "application/json"}
 
 
 class Control(NamedTuple):
@@ -48,6 +49,37 @@ class _Answer(msgspec.Struct):
 _ANSWER = msgspec.json.Decoder(_Answer)
 
 
+async def send(
+    endpoint: Endpoint,
+    asker: Asker,
+    control: Control,
+    query: str,
+    key: str,
+    body: bytes | None = None,
+) -> Answer:
+    """Raises OSError with the reason."""
+    path, _ = endpoint.family.probes.CONTROLS[control.path]
+    if endpoint.is_node:
+        path = control.path_at_node
+    target, headers = f"{path}?{query}" if query else path, _JSON if body else {}
+    timeout = control.timeout if endpoint.lifecycle.answers else _PATIENCE_WITH_THE_SILENT
+    return await asker.ask("POST", endpoint.address, target, timeout, body, key, headers)
+
+
+def is_dead(endpoint: Endpoint, error: OSError) -> bool:
+    is_refused = isinstance(error, Unreachable) and isinstance(error.__cause__, ConnectionError)
+    return is_refused and not endpoint.lifecycle.is_up
+
+
+def why_turned_away(endpoint: Endpoint, control: Control, status: int) -> str:
+    """Return the cause and its cure, if the status says that the order was not even read."""
+    if status == 404:
+        return f"it has no such route; {endpoint.family.probes.CONTROLS[control.path][1]}"
+    if status in (401, 403) and endpoint.is_node:
+        return f"it answered {status}; give both proxies the same --admin-key"
+    return ""
+
+
 async def tell_all(
     endpoints: Iterable[Endpoint],
     asker: Asker,
@@ -59,27 +91,17 @@ async def tell_all(
     """Return the reason for each URL that failed. One that is dead may neither fail nor answer."""
 
     async def tell(endpoint: Endpoint) -> str:
-        path, why_missing = endpoint.family.probes.CONTROLS[control.path]
-        if endpoint.is_node:
-            path = control.path_at_node
-        target, key = f"{path}?{query}" if query else path, key_for(endpoint)
-        timeout = control.timeout if endpoint.lifecycle.answers else _PATIENCE_WITH_THE_SILENT
         try:
-            status, body, _ = await asker.ask("POST", endpoint.address, target, timeout, key=key)
-        except Unreachable as error:
-            is_dead = not endpoint.lifecycle.is_up and isinstance(error.__cause__, ConnectionError)
-            return "" if is_dead and not control.needs_the_dead else str(error)
+            status, body, _ = await send(endpoint, asker, control, query, key_for(endpoint))
         except OSError as error:
-            return str(error)
+            return "" if is_dead(endpoint, error) and not control.needs_the_dead else str(error)
         on_answer(endpoint)
-        if status == 404:
-            return f"it has no such route; {why_missing}"
+        if why := why_turned_away(endpoint, control, status):
+            return why
         # Some of a node's ranks may have done it, whatever the node says.
         if control.clears_caches:
             endpoint.forget_caches()
         answer = decode_or_none(_ANSWER, body) or _Answer()
-        if status in (401, 403) and endpoint.is_node:
-            return f"it answered {status}; give both proxies the same --admin-key"
         if status != 200:
             details = "; ".join(f"{rank}: {why}" for rank, why in answer.reasons.items())
             return details[:1000] or f"it answered {status}"

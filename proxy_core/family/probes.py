@@ -57,6 +57,7 @@ class Probes(Protocol):
     VERSION_PATH: str
     METRICS_PATH: str
     IS_PAUSED_PATH: str
+    TOKENIZER_INFO: tuple[str, str]  # its path, or "" if there is none, and why it may be missing
     # For each order's path at a proxy: its path at an engine, and why that might answer 404.
     CONTROLS: dict[str, tuple[str, str]]
     CURES: dict[Ability, str]  # what an operator can do about an engine that lacks it

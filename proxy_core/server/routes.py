@@ -13,8 +13,9 @@ from werkzeug.routing import PathConverter
 from proxy_core.endpoints import control
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.errors import ProxyError
+from proxy_core.exchange.client_keys import KeyUse
 from proxy_core.exchange.exchanges import DRAINING, Exchanges
-from proxy_core.exchange.public_errors import without_addresses
+from proxy_core.exchange.public_errors import public_error, without_addresses
 from proxy_core.family.probes import oldest_version
 from proxy_core.http import paths
 from proxy_core.observe.series import OnScrape, of_any_proxy
@@ -36,6 +37,7 @@ from proxy_core.status import Status
 S = TypeVar("S", bound=Status)
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_READ_BY_CLIENTS = paths.MODELS, paths.TOKENIZER_INFO
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
 
@@ -52,6 +54,9 @@ class Proxy(Protocol[S]):
 
     async def models(self, tenant: str) -> list[dict[str, Any]]:
         """Return the entries of /v1/models that the tenant may see."""
+
+    async def tokenizer_info(self, key: KeyUse, model: str) -> dict[str, Any]:
+        """`model` is "" if the client names none."""
 
     async def tell_engines(self, what: control.Control) -> dict[str, str]:
         """Pass the current request on to the engines. Return each failed URL and its reason."""
@@ -145,6 +150,14 @@ def create_app(
             raise ProxyError(404, f"The model `{name[:200]}` does not exist.", "model")
         return card
 
+    @app.get(paths.TOKENIZER_INFO)
+    async def tokenizer_info() -> dict[str, Any]:
+        key = admission.check_key(caller_of(request).headers)
+        try:
+            return await proxy.tokenizer_info(key, request.args.get("model", ""))
+        except ProxyError as error:
+            raise public_error(error) from None
+
     @app.get(paths.VERSION)
     async def version() -> dict[str, Any]:
         # A client that asks what vLLM can do must be safe with whichever engine it gets.
@@ -202,7 +215,7 @@ def create_app(
 async def _delay_if_no_model_ran(intake: Intake, operators: Operators, status: int) -> None:
     caller, rule, wire = caller_of(request), request.url_rule, Wire.of(request.scope)
     route = intake.routes.get(rule.rule) if rule else None
-    is_for_clients = not rule or bool(route) or rule.rule.startswith(paths.MODELS)
+    is_for_clients = not rule or bool(route) or rule.rule.startswith(_READ_BY_CLIENTS)
     if is_for_clients:
         is_exempt = status < 400 and route and route.runs_model and request.method == "POST"
     else:

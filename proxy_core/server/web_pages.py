@@ -21,7 +21,7 @@ from registry.address import Address
 # Balancers probe these under any name, and none of them tells or changes anything.
 _HARMLESS = frozenset(["/", "/live", "/healthcheck", paths.HEALTH])
 # --allowed-origins covers these. It never covers the status or an admin route.
-_FOR_PAGES = frozenset([*ROUTES, paths.MODELS, paths.VERSION, paths.HEALTH])
+_FOR_PAGES = frozenset([*ROUTES, paths.MODELS, paths.TOKENIZER_INFO, paths.VERSION, paths.HEALTH])
 # No one can register a name under these. A name without a dot is as private.
 _PRIVATE_SUFFIXES = (".localhost", ".localdomain", ".local", ".internal", ".svc", ".home.arpa")
 _VARY = (b"vary", b"origin")

@@ -74,10 +74,13 @@ MODELS_PATH = paths.MODELS
 VERSION_PATH = paths.VERSION
 METRICS_PATH = "/metrics"
 IS_PAUSED_PATH = paths.IS_PAUSED
+TOKENIZER_INFO = paths.TOKENIZER_INFO, "vLLM needs --enable-tokenizer-info-endpoint"
 _DEV_MODE, _PROFILER = "vLLM needs VLLM_SERVER_DEV_MODE=1", "vLLM needs --profiler-config"
+_RUNTIME_LORA = "vLLM needs --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
 CONTROLS = {
     **{path: (path, _DEV_MODE) for path in (paths.PAUSE, paths.UNPAUSE, paths.RESET_PREFIX_CACHE)},
     **{path: (path, _PROFILER) for path in (paths.START_PROFILE, paths.STOP_PROFILE)},
+    **{path: (path, _RUNTIME_LORA) for path in (paths.LOAD_ADAPTER, paths.UNLOAD_ADAPTER)},
 }
 CURES = {
     Ability.CHAT_IDS: (

@@ -29,6 +29,7 @@ ROUTES = [COMPLETIONS, CHAT, RESPONSES, MESSAGES]
 PATIENT = aiohttp.ClientTimeout(60)
 _FOR_OPERATORS = re.compile(
     r"/(status|metrics|reload|instances|pause|resume|is_paused|check|drain|ranks|reset_|\w+_profile)"
+    r"|(/v1)?/\w+_lora_adapter"
 )
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import zmq
-from aiohttp import web
+from aiohttp import ClientError, web
 
 from engine_sim.faults import Fault
 from engine_sim.scheduler import Collective
@@ -22,9 +22,12 @@ async def gateway(rig):
             raise web.HTTPNotFound
         url = f"{engine.client.url}/{request.match_info['rest']}?{request.query_string}"
         body, headers = await request.read(), request.headers
-        async with rig.http.request(request.method, url, data=body, headers=headers) as reply:
-            body = await reply.read()
-            return web.Response(status=reply.status, body=body, content_type=reply.content_type)
+        try:
+            async with rig.http.request(request.method, url, data=body, headers=headers) as reply:
+                body = await reply.read()
+        except ClientError:
+            raise web.HTTPBadGateway from None
+        return web.Response(status=reply.status, body=body, content_type=reply.content_type)
 
     def mount(name, engine):
         engines[name] = engine
@@ -59,6 +62,7 @@ async def test_a_drain_concerns_one_path_and_outlasts_a_restart(rig, gateway):
     posting = pd.posting(ASK)
     await until(lambda: stat(engines, "open")[0])
     await pd.post({"type": "decode", "instances": added}, "/instances/add")
+    await all_up(pd, 2)
     assert (await pd.post({"instances": added}, "/instances/drain")).json["empty"]
     posting.cancel()
     await pd.stop()
