@@ -61,6 +61,7 @@ class Probes(Protocol):
     IS_PAUSED_PATH: str | None
     COUNTS_RANKS: bool  # whether its metrics show the ranks that we can address, without `dp=N`
     CAN_PAUSE_WHEN_IDLE: bool  # whether its own pause can wait for the open requests
+    TOKENIZER_INFO: tuple[str, str]  # its path, or "" if there is none, and why it may be missing
     # For each order's path at a proxy: its path at an engine, and why that might answer 404.
     CONTROLS: dict[str, tuple[str, str]]
     CURES: dict[Ability, str]  # what an operator can do about an engine that lacks it
