@@ -28,6 +28,7 @@ class Obstacle(NamedTuple):
     cure: str
 
 
+_USE_COMPLETIONS = "no flag changes that, but /v1/completions is resumed"
 _TURNED_OFF = Obstacle("--max-resumes is 0", "raise that limit")
 
 
@@ -51,6 +52,11 @@ class ResumableRoutes:
         probes, translator = self.family.probes, self.family.translators.get(route)
         if not (decoders := self.decoders.eligible(model)):
             return None
+        if not (translator or self.family.requests.has_token_ids(route)):
+            return Obstacle(f"{self.family.name} gives no token ids on it", _USE_COMPLETIONS)
+        if self.family.resumes.ids_come_last(route):
+            problem = f"{self.family.name} gives its ids last, so it can only be moved"
+            return Obstacle(problem, _USE_COMPLETIONS)
         if translator and not any(map(self._is_new_enough, decoders)):
             return Obstacle("the decoders' version is too old or unknown", probes.CURE_FOR_VERSION)
         if translator and not (translator.RENDER_ROUTE or self._has_prefill_reply_in_time):

@@ -179,7 +179,10 @@ def wire(
         preemptor=local.preemptor,
         spacing=local.resume_spacing,
         suspension=SuspensionParts(
-            reserver=reserver, tokenizers=tokenizers, spacing=local.resume_spacing
+            reserver=reserver,
+            tokenizers=tokenizers,
+            spacing=local.resume_spacing,
+            questions=local.questions,
         ),
         stream_rules=stream_rules,
     )

@@ -16,7 +16,8 @@ from pd_proxy.resume.tokenizer import Tokenizer
 from pd_proxy.resume.transcript import Transcript
 from proxy_core.api.events import Ending, Event
 from proxy_core.errors import ProxyError
-from proxy_core.family.requests import RETURN_TOKEN_IDS, Grammar
+from proxy_core.family.requests import RETURN_TOKEN_IDS
+from proxy_core.family.resumes import Grammar
 from proxy_core.family.translation import Writer
 from proxy_core.http.field_values import is_true
 from proxy_core.observe.timeline import Decision
@@ -37,6 +38,7 @@ class ClientStream:
 
     transcript: Transcript | None = None  # if the stream can be resumed
     leg: LegRelay | None = None  # the one that is feeding it now
+    leg_id = ""  # its id in the engine
     _resumption: Resumption | None = None
     _filters: list[Filter]  # from the first output on
 
@@ -52,7 +54,12 @@ class ClientStream:
         may_resume = self._rules.may_resume and request.is_streamed and request.sequences.is_one
         if writer or (may_resume and family.resumes.is_resumable(request.route, request.body)):
             keeps_ids = is_true(request.body, RETURN_TOKEN_IDS)
-            self.transcript = Transcript(family.readers[request.route], keeps_ids)
+            ids_come_last = family.resumes.ids_come_last(request.route)
+            self.transcript = Transcript(family.readers[request.route], keeps_ids, ids_come_last)
+
+    @property
+    def opens_with_ids(self) -> bool:
+        return bool(self.transcript and not self.transcript.ids_come_last)
 
     @property
     def may_be_resumed(self) -> bool:
@@ -65,8 +72,8 @@ class ClientStream:
         transcript = self.transcript
         return bool(transcript and not (transcript.keeps_ids or self._request.has_streamed))
 
-    async def relay(self, stream: Stream, usage: PromptUsage, build: Build) -> Ending:
-        request = self._request
+    async def relay(self, stream: Stream, usage: PromptUsage, build: Build, leg_id: str) -> Ending:
+        request, self.leg_id = self._request, leg_id
         if not request.has_streamed:
             self._begin(stream, usage)
         if self.transcript and not self.takes_notes_from_node:

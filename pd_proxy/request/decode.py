@@ -23,7 +23,7 @@ from proxy_core.api.events import Ending, Event
 from proxy_core.endpoints.pool import Pool
 from proxy_core.errors import Cause, ProxyError
 from proxy_core.exchange.exchange import Exchange, new_id
-from proxy_core.family.requests import CACHE_SALT, RETURN_TOKEN_IDS
+from proxy_core.family.requests import CACHE_SALT
 from proxy_core.http import messages as http
 from proxy_core.http.messages import Reply
 from proxy_core.http.patch import Patch
@@ -225,7 +225,9 @@ class Decode:
             assignment.placement.note_output(self.rank, self._first_token_at())
             output.leg.set_deadline(parts.stall_timeout, "sent no further token")
             with self._metered:
-                result = await self.client.relay(output, assignment.usage, assignment.build)
+                result = await self.client.relay(
+                    output, assignment.usage, assignment.build, self.offer.request_id
+                )
             if result is Ending.ERROR:
                 return result
             tokens = self._metered.tokens
@@ -252,7 +254,7 @@ class Decode:
 
     def _addressed(self, lease: KvLease | None) -> tuple[Salt, Patch]:
         """Return the decoder's salt, and the patch that every request to this rank needs."""
-        parts, request, extras = self._parts, self._request, self._request.family.requests
+        parts, request = self._parts, self._request
         salt = parts.salts.of(self.rank.endpoint, parts.connector, clock.now(), lease)
         if request.history.distrusts_kv:
             salt = parts.salts.single_use()
@@ -260,7 +262,7 @@ class Decode:
         if cache_salt := salt.for_request(self._exchange.body.raw(CACHE_SALT)):
             fields[CACHE_SALT] = cache_salt
         if self.client.transcript:
-            fields[RETURN_TOKEN_IDS] = True
+            fields |= request.family.resumes.asking_for_ids(request.route)
         return salt, Patch(fields, headers=self._headers())
 
     def _headers(self) -> http.Headers:

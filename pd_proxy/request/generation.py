@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pd_proxy.admission.preemption import Preemptor
 from pd_proxy.kv.release import Releaser, SpareKv
 from pd_proxy.legs.failure import Failure
+from pd_proxy.request.aborting import AbortingSuspension
 from pd_proxy.request.attempt import Attempter
 from pd_proxy.request.client_stream import ClientStream, StreamRules
 from pd_proxy.request.context import Phase, RequestContext
@@ -45,7 +46,9 @@ class Generation:
         self._spare = SpareKv(parts.releaser)
         self._suspension = self._occupancy = None
         if is_resumable:
-            self._suspension = Suspension(parts.suspension, request, self._client)
+            ids_come_last = request.family.resumes.ids_come_last(request.route)
+            kind = AbortingSuspension if ids_come_last else Suspension
+            self._suspension = kind(parts.suspension, request, self._client)
         if is_resumable or parts.preemptor.is_on:
             self._occupancy = Occupancy(parts.preemptor, request, self._suspension)
         if parts.preemptor.is_on and parts.attempter.overtaking.is_outranked(request):
@@ -68,7 +71,7 @@ class Generation:
                 except StartOver as start_over:
                     recovery.start_over(request, start_over.reason)
                     if self._suspension and start_over.reason is Reason.SUSPENSION:
-                        await self._suspension.until_client_reads()
+                        await self._suspension.until_ready()
                     elif start_over.reason is Reason.DISPLACED:
                         self._spare.release()  # it may have a long wait
                     continue

@@ -1,5 +1,7 @@
 """Relaying one decode leg to the client."""
 
+from collections.abc import Callable
+
 from pd_proxy.filters.base import Filter, filtered
 from pd_proxy.filters.withholding import Withholding
 from pd_proxy.request.context import RequestContext
@@ -7,7 +9,7 @@ from pd_proxy.request.validation import StreamValidator
 from pd_proxy.resume.plan import CannotResume
 from pd_proxy.resume.resumption import Resumption
 from pd_proxy.resume.transcript import Transcript
-from proxy_core.api.events import Ending, Event
+from proxy_core.api.events import Abort, Ending, Event
 from proxy_core.api.reader import Sift
 from proxy_core.errors import Cause, ProxyError, Reason, StartOver
 from proxy_core.family.translation import Writer
@@ -20,6 +22,8 @@ class LegRelay:
 
     _lane: Lane | None = None
     _interruption: ProxyError | None = None
+    _on_aborted: Callable[[], None] | None = None
+    _is_aborted = False
 
     def __init__(
         self,
@@ -56,7 +60,7 @@ class LegRelay:
             self.stop_withholding()
             outlet.detach(leg)
             # These are cycles, which would keep the prompt in memory until a full GC.
-            self._lane = self._interruption = None
+            self._lane = self._interruption = self._on_aborted = None
 
     def withhold(self) -> bool:
         """Pass nothing more to the client for now. Return False if the leg cannot be cut."""
@@ -79,6 +83,10 @@ class LegRelay:
     def cut(self) -> None:
         """Drop the leg, and the events that are withheld."""
         self._interrupt(StartOver(Reason.SUSPENSION))
+
+    def expect_abort(self, on_aborted: Callable[[], None]) -> None:
+        """If the engine aborts the leg and gives its token ids, that is to be the cut."""
+        self._on_aborted = on_aborted
 
     def _take(self, events: list[Event]) -> None:
         """The transport calls this with the events that have not taken the lane."""
@@ -147,13 +155,28 @@ class LegRelay:
 
     def _up_to_trouble(self, events: list[Event]) -> tuple[list[Event], ProxyError | None]:
         """Return the events before any that the client must not see, and what that one meant."""
+        if self._is_aborted:
+            return [], self._after_abort(events)
         for at, event in enumerate(events):
             # A named `error` becomes our own last events, which are those that make clients retry.
             if event.is_error and (self._transcript or event.name == b"error"):
                 return events[:at], self._failure_in(event)
             if error := self._validator.follow(event):
-                return events[:at], error
+                self._is_aborted = bool(self._on_aborted and error.cause is Cause.DIED)
+                return events[:at], self._after_abort(events[at:]) if self._is_aborted else error
         return events, None
+
+    def _after_abort(self, events: list[Event]) -> ProxyError | None:
+        assert self._transcript is not None
+        assert self._on_aborted is not None
+        for event in events:
+            if event.parsed and (ids := event.parsed.last_ids()):
+                self._transcript.note_last_ids(ids)
+                self._on_aborted()
+                return StartOver(Reason.SUSPENSION)
+            if event.is_last or event.is_error:
+                return Abort.ABORTED.error(self._leg.peer)
+        return None
 
     def _failure_in(self, event: Event) -> ProxyError:
         status = self._refusals.status_of(said := event.payload)

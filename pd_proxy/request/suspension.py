@@ -8,9 +8,12 @@ import asyncio
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from pd_proxy.discovery.questions import Questions
 from pd_proxy.request.client_stream import ClientStream
 from pd_proxy.request.context import RequestContext
+from pd_proxy.request.leg_relay import LegRelay
 from pd_proxy.request.reserving import Reserver
 from pd_proxy.resume.plan import CannotResume
 from pd_proxy.resume.resumption import Resumption, Rewind
@@ -27,7 +30,7 @@ from registry import clock
 _FIRST_RUN = 0.5
 # A stream that has declined is left alone likewise, but never for longer than this.
 _LONGEST_REST = 4.0
-_TIME_TO_PREPARE = 2.0
+TIME_TO_PREPARE = 2.0
 _STALLED_AFTER = 1.0
 _POLL = 0.05
 
@@ -39,6 +42,17 @@ class SuspensionParts:
     reserver: Reserver
     tokenizers: Tokenizers
     spacing: Spacing
+    questions: Questions
+
+
+class Cut(NamedTuple):
+    """A cut that is being prepared, while the leg's events are withheld."""
+
+    leg: LegRelay
+    rank: Rank
+    constraints: Constraints  # on the engines that would carry on
+    why: str
+    is_wanted: Callable[[], bool]
 
 
 class Suspension:
@@ -85,22 +99,13 @@ class Suspension:
             return False
         resumption = self._client.resumption(parts.tokenizers.of(request.model))
         # If this task is cancelled, the leg has ended, and has seen to the withheld events.
-        rewind = await self._prepare(resumption) if resumption else None
-        after = self._constraints_after(rewind, constraints, rank) if rewind else None
-        is_due = leg.is_worth_cutting and request.passage.may_suspend
-        if not (resumption and rewind and after and is_due and is_still_wanted()):
-            leg.stop_withholding()
-            return False
-        request.constrain(after._replace(lengths=(0, 0)))
-        parts.reserver.require_room(request, *after.lengths)
-        request.continue_with(resumption.carry_out(rewind))
-        request.claim.wait_anew(clock.now())
-        self._count, self._rest = self._count + 1, _FIRST_RUN
-        request.timeline.note(Decision.SUSPENDED, why)
-        leg.cut()
-        return True
+        cut = Cut(leg, rank, constraints, why, is_still_wanted)
+        if resumption and await self._cut(cut, resumption):
+            return True
+        leg.stop_withholding()
+        return False
 
-    async def until_client_reads(self) -> None:
+    async def until_ready(self) -> None:
         """After a suspension, a stream waits for no rank while its client is not reading."""
         while self._request.outlet.throttled_at < math.inf:
             await asyncio.sleep(_POLL)
@@ -110,6 +115,27 @@ class Suspension:
     def close(self) -> None:
         if self._count and (keep_alive := self._request.keep_alive):
             keep_alive.note_running(self)
+
+    async def _cut(self, cut: Cut, resumption: Resumption) -> bool:
+        rewind = await self._prepare(resumption)
+        after = self._constraints_after(rewind, cut.constraints, cut.rank) if rewind else None
+        if not (rewind and after and self._is_due(cut)):
+            return False
+        self._note_cut(after, cut.why)
+        self._request.continue_with(resumption.carry_out(rewind))
+        cut.leg.cut()
+        return True
+
+    def _is_due(self, cut: Cut) -> bool:
+        return cut.leg.is_worth_cutting and self._request.passage.may_suspend and cut.is_wanted()
+
+    def _note_cut(self, after: Constraints, why: str) -> None:
+        request = self._request
+        request.constrain(after._replace(lengths=(0, 0)))
+        self._parts.reserver.require_room(request, *after.lengths)
+        request.claim.wait_anew(clock.now())
+        self._count, self._rest = self._count + 1, _FIRST_RUN
+        request.timeline.note(Decision.SUSPENDED, why)
 
     def _constraints_after(
         self, rewind: Rewind, constraints: Constraints, rank: Rank
@@ -134,7 +160,7 @@ class Suspension:
 
     async def _prepare(self, resumption: Resumption) -> Rewind | None:
         try:
-            async with asyncio.timeout(_TIME_TO_PREPARE):
+            async with asyncio.timeout(TIME_TO_PREPARE):
                 rewind = await resumption.prepare()
         except (CannotResume, TimeoutError):
             return None

@@ -48,7 +48,7 @@ class PromptUsage(Filter):
             self.cached_tokens = self._route.cached_tokens(usage)
             self._tokens_of_prefill = self._route.prompt_tokens(usage)
             self._learn(self._tokens_of_prefill)
-            # Where the legs overlap, the prefiller's reply may come after the decoder's first token.
+            # Where the legs overlap, the prefiller's reply may follow the first token.
             self._expected = self._tokens_of_prefill if self._is_compared else 0
 
     def trust_decoder(self) -> None:

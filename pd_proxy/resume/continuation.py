@@ -8,6 +8,7 @@ from pd_proxy.resume.plan import CannotResume, Original
 from pd_proxy.resume.prompt_ids import PromptIds
 from pd_proxy.resume.transcript import Checkpoint
 from proxy_core.api.choices import DONE_EVENT
+from proxy_core.api.notes import Kind
 from proxy_core.family.requests import Json
 from proxy_core.http.body import RequestBody
 from proxy_core.http.decoding import decode_or_none
@@ -22,7 +23,9 @@ class _StreamOptions(msgspec.Struct):
 _OPTIONS = msgspec.json.Decoder(_StreamOptions | None, strict=False)
 
 
-def continuation(original: Original, prompt: PromptIds, output: list[int]) -> RequestBody:
+def continuation(
+    original: Original, prompt: PromptIds, output: list[int], state: Kind
+) -> RequestBody:
     route, body, family = original
     try:
         stated, least = route.stated_limit(body), whole_number(route.sampling(body), "min_tokens")
@@ -35,7 +38,9 @@ def continuation(original: Original, prompt: PromptIds, output: list[int]) -> Re
             raise CannotResume("it has reached its token limit without a finish reason")
         put[name] = limit - len(output)
     body = route.with_sampling(body, put)
-    put = family.requests.prompt_as_ids(route, prompt.followed_by(output), {})
+    put = family.requests.prompt_as_ids(
+        route, prompt.followed_by(output), family.resumes.fields_to_go_on(route, state)
+    )
     return body.changed({name: _as_json(value) for name, value in put.items()})
 
 

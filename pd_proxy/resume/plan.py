@@ -23,7 +23,7 @@ from proxy_core.api.choices import stop_strings
 from proxy_core.api.notes import Kind, Note, ids_of
 from proxy_core.api.route import Route
 from proxy_core.family import EngineFamily
-from proxy_core.family.requests import Grammar
+from proxy_core.family.resumes import Grammar
 from proxy_core.http.body import RequestBody
 from proxy_core.http.decoding import is_whole_json
 
@@ -66,10 +66,11 @@ async def plan_resume(checkpoint: Checkpoint, original: Original, tokenizer: Tok
     notes = up_to_last_shown(checkpoint.notes)
     if not notes:
         return Plan([], Kind.NOTHING)
-    state, stops = notes[-1].kind, stop_strings(request)
-    _check_grammar(family.resumes.grammar_of(request), state, bool(checkpoint.call_ids))
+    state, stops, rules = notes[-1].kind, stop_strings(request), family.resumes
+    check_grammar(rules.grammar_of(request), state, bool(checkpoint.call_ids))
     # At all times, the engine hides this many characters at the end.
-    lag = max(map(len, stops)) - 1 if stops and notes[-1].ids else 0
+    hides_text = stops and notes[-1].ids and rules.HIDES_TEXT_FOR_STOPS
+    lag = max(map(len, stops)) - 1 if hides_text else 0
     try:
         if state in _CALL_KINDS:
             if stops:
@@ -77,7 +78,8 @@ async def plan_resume(checkpoint: Checkpoint, original: Original, tokenizer: Tok
             if not any(note.kind is Kind.CALL_NAME for note in notes):
                 raise CannotResume("it was cut in a tool call that has no name yet")
             return await _after_call(checkpoint, notes, tokenizer)
-        if not (route.has_parsers or stops or len(notes[-1].ids or ()) > 1):
+        may_hide = route.has_parsers or stops or rules.SHOWS_PART_OF_TOKEN
+        if not (may_hide or len(notes[-1].ids or ()) > 1):
             return Plan(notes, state)
         if state is Kind.REASONING or checkpoint.call_ids or _has_delimiters(notes):
             await _check_parser(checkpoint, tokenizer)
@@ -107,7 +109,7 @@ async def first_true(low: int, high: int, is_true: Callable[[int], Awaitable[boo
     return low
 
 
-def _check_grammar(grammar: Grammar, state: Kind, has_calls: bool) -> None:
+def check_grammar(grammar: Grammar, state: Kind, has_calls: bool) -> None:
     is_constrained = {
         Grammar.NOTHING: False,
         Grammar.CALLS: has_calls,

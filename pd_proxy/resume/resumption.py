@@ -5,14 +5,24 @@ from typing import NamedTuple
 from pd_proxy.resume.continuation import continuation, last_events
 from pd_proxy.resume.derender import Derenderer
 from pd_proxy.resume.heap import HEAP
-from pd_proxy.resume.plan import CannotResume, Original, Plan, plan_resume, up_to_last_shown
+from pd_proxy.resume.last_ids import can_be_found, plan_from_text
+from pd_proxy.resume.plan import (
+    CannotResume,
+    Original,
+    Plan,
+    check_grammar,
+    plan_resume,
+    up_to_last_shown,
+)
+from pd_proxy.resume.prompt_ids import PromptIds
 from pd_proxy.resume.reasoning import ReasoningCount
 from pd_proxy.resume.splice import Splice
-from pd_proxy.resume.tokenizer import Tokenizer
+from pd_proxy.resume.tokenizer import NoText, Tokenizer
 from pd_proxy.resume.transcript import Checkpoint, Transcript
 from proxy_core.api.choices import stop_strings
 from proxy_core.api.events import Event
-from proxy_core.api.notes import ids_of
+from proxy_core.api.notes import Kind, ids_of
+from proxy_core.family.questions import ANY_IDS
 from proxy_core.http.body import RequestBody
 
 
@@ -51,15 +61,27 @@ class Resumption:
         Raises CannotResume.
         """
         if not (checkpoint := self._transcript.checkpoint()):
+            if self._transcript.ids_come_last:
+                raise CannotResume("its engine gives a chat's token ids only at the end")
             raise CannotResume("we do not have the token ids of all its output")
-        plan = self._last_plan_if_current(checkpoint) or await plan_resume(
-            checkpoint, self._original, self._tokenizer
-        )
+        plan = self._last_plan_if_current(checkpoint) or await self._plan(checkpoint)
         output = ids_of(plan.notes)
         if self._transcript.keeps_ids and len(output) < len(ids_of(checkpoint.notes)):
             raise CannotResume("the client has token ids whose text it has not had")
-        body = continuation(self._original, checkpoint.prompt, output)
+        body = continuation(self._original, checkpoint.prompt, output, plan.state)
         return Rewind(checkpoint, plan, self._request, body)
+
+    async def may_abort(self) -> bool:
+        """Where the ids come last, say whether all that can be known without them is well."""
+        try:
+            notes = up_to_last_shown(self._transcript.notes())
+            state = notes[-1].kind if notes else Kind.NOTHING
+            check_grammar(self._original.family.resumes.grammar_of(self._request), state, False)
+            continuation(self._original, PromptIds(b"[]"), [], state)
+            await self._tokenizer.text(ANY_IDS)
+        except (ValueError, CannotResume, NoText):
+            return False
+        return self._transcript.is_open and can_be_found(notes)
 
     async def rewind(self) -> RequestBody:
         """Return the request that carries on from what the client has. Raises CannotResume."""
@@ -82,6 +104,11 @@ class Resumption:
         """Return a splice for a leg that was sent the request from `rewind`."""
         assert self._planned is not None
         return Splice(self._original, *self._planned, self._tokenizer)
+
+    async def _plan(self, checkpoint: Checkpoint) -> Plan:
+        if checkpoint.last_ids is None:
+            return await plan_resume(checkpoint, self._original, self._tokenizer)
+        return await plan_from_text(checkpoint.notes, checkpoint.last_ids, self._tokenizer)
 
     def _last_plan_if_current(self, checkpoint: Checkpoint) -> Plan | None:
         """A leg that showed nothing leaves us where we were, with the same text owed."""

@@ -54,7 +54,8 @@ class Splice(Filter):
         self._checkpoint, self._plan = checkpoint, plan
         self._tokenizer = tokenizer
         self._kept = ids_of(plan.notes)
-        self._has_checked_prompt = False
+        self._has_ids = not self._rules.ids_come_last(self._route)
+        self._has_checked_prompt = not self._has_ids
         self._envelope = {k: v for k, v in checkpoint.envelope.items() if k in IDENTITY}
         self._reasoning = ReasoningCount(plan.notes, stop_strings(original.body), tokenizer)
         self._derenderer = None
@@ -97,6 +98,8 @@ class Splice(Filter):
         self._reasoning.add(map(unpack_note, notes))
 
     async def _adapt(self, theirs: Event) -> bytes:
+        if not self._has_ids and theirs.parsed and theirs.parsed.last_ids():
+            return b""
         self._check_prompt(theirs)
         event = _OBJECT.decode(theirs.payload) | self._envelope
         # There the prompt's ids stand before the choices, so this event starts like no other.
@@ -160,7 +163,7 @@ class Splice(Filter):
         plan, choices = self._plan, [event["choices"][0] for event in events]
         ids = [one for choice in choices for one in choice.get(self._rules.TOKEN_IDS) or ()]
         stops, text = stop_strings(self._request), None
-        if plan.state is not Kind.NOTHING and (stops or self._route.has_parsers):
+        if plan.state is not Kind.NOTHING and (stops or self._route.has_parsers) and self._has_ids:
             try:
                 before, text = await self._text_around_cut(ids, stops)
                 if stops and spanning_stop(before, text, stops):
@@ -173,7 +176,8 @@ class Splice(Filter):
         owed = plan.owed
         # The text of a stop string or a stop token is missing for a good reason.
         if self._route.has_parsers and (first or choices[-1].get(self._rules.MATCHED_STOP) is None):
-            owed = owed_text(plan, first, text, is_at_once=len(events) == 1)
+            # Without ids, we cannot tell whether a hidden delimiter has come first.
+            owed = owed_text(plan, first, text, is_at_once=len(events) == 1 and self._has_ids)
         if owed:
             events = [self._event_with(owed, [], events[-1]), *events]
         return b"".join([await self._written(event) for event in events])
@@ -245,6 +249,12 @@ class Splice(Filter):
                 names = details.keys() & {"cached_tokens", "created_cache_tokens"}
                 details |= dict.fromkeys(names, 0)
             details = usage.get("completion_tokens_details") or {}
-            if "reasoning_tokens" in details:
-                details["reasoning_tokens"] = await self._reasoning.count() or 0
+            for counted in filter(lambda one: "reasoning_tokens" in one, (usage, details)):
+                counted["reasoning_tokens"] = await self._reasoned(counted["reasoning_tokens"])
         return as_event(event)
+
+    async def _reasoned(self, of_leg: int | None) -> int:
+        if self._has_ids:
+            return await self._reasoning.count() or 0
+        earlier = len(ids_of([note for note in self._plan.notes if note.kind is Kind.REASONING]))
+        return earlier + (of_leg or 0) if self._plan.state <= Kind.REASONING else earlier

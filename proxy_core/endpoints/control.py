@@ -57,13 +57,20 @@ async def send(
     key: str,
     body: bytes | None = None,
 ) -> Answer:
-    """Raises OSError with the reason."""
-    path, _ = endpoint.family.probes.CONTROLS[control.path]
-    if endpoint.is_node:
-        path = control.path_at_node
-    target, headers = f"{path}?{query}" if query else path, _JSON if body else {}
+    """Return the first answer that is a failure, or else the last. Raises OSError."""
+    probes = endpoint.family.probes
+    if endpoint.is_node or body:
+        path = control.path_at_node if endpoint.is_node else probes.CONTROLS[control.path][0]
+        calls = [(paths.with_query(path, query), body)]
+    else:
+        calls = probes.calls_for(control.path, query)
     timeout = control.timeout if endpoint.lifecycle.answers else _PATIENCE_WITH_THE_SILENT
-    return await asker.ask("POST", endpoint.address, target, timeout, body, key, headers)
+    for target, sent in calls:
+        headers = _JSON if sent else {}
+        answer = await asker.ask("POST", endpoint.address, target, timeout, sent, key, headers)
+        if answer.status != 200:
+            break
+    return answer
 
 
 def is_dead(endpoint: Endpoint, error: OSError) -> bool:
@@ -73,11 +80,12 @@ def is_dead(endpoint: Endpoint, error: OSError) -> bool:
 
 def why_turned_away(endpoint: Endpoint, control: Control, status: int) -> str:
     """Return the cause and its cure, if the status says that the order was not even read."""
+    _, cure = endpoint.family.probes.CONTROLS[control.path]
     if status == 404:
-        return f"it has no such route; {endpoint.family.probes.CONTROLS[control.path][1]}"
+        return f"it has no such route; {cure}"
     if status in (401, 403) and endpoint.is_node:
         return f"it answered {status}; give both proxies the same --admin-key"
-    return ""
+    return f"it answered 403; {cure}" if status == 403 else ""
 
 
 async def tell_all(

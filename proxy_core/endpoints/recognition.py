@@ -38,7 +38,7 @@ def recognise_ranks(node: Endpoint, header: str, families: Sequence[EngineFamily
 
 
 def describe_ranks(ranks: Sequence[Endpoint]) -> str:
-    """Return that header, if they have roles. Then all have one, or their DP proxy does not serve."""
+    """Return that header, if they have roles. A DP proxy serves only if all have the same."""
     known = [rank for rank in ranks if rank.is_recognised]
     if not any(rank.traits.role for rank in known):
         return ""

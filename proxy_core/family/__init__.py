@@ -11,7 +11,8 @@ from proxy_core.api.reader import Reader
 from proxy_core.api.route import Route
 from proxy_core.family.probes import Probes
 from proxy_core.family.refusals import RefusalReader
-from proxy_core.family.requests import RequestFields, ResumeRules
+from proxy_core.family.requests import RequestFields
+from proxy_core.family.resumes import ResumeRules
 from proxy_core.family.translation import Translator
 
 

@@ -8,16 +8,21 @@ from proxy_core.errors import ProxyError
 ABORT, WAIT, KEEP = "abort", "wait", "keep"
 # Before `mode`, /pause had this instead. From vLLM 0.32 on it is ignored.
 _OLD_WAIT = "wait_for_inflight_requests"
+_FALSE = ("false", "f", "0", "no", "n", "off")
 
 
 def pause_mode(query: str) -> str:
     """Raises a 400 for a query that engines would refuse."""
     fields = dict(parse_qsl(query, keep_blank_values=True))
-    waits = fields.get(_OLD_WAIT, "true").lower() not in ("false", "f", "0", "no", "n", "off")
+    waits = fields.get(_OLD_WAIT, "true").lower() not in _FALSE
     mode = fields.get("mode", WAIT if waits else ABORT)
     if mode not in (ABORT, WAIT, KEEP):
         raise ProxyError(400, f"mode is {mode!r:.60}, not {WAIT}, {KEEP} or {ABORT}", "mode")
     return mode
+
+
+def clears_cache(query: str) -> bool:
+    return dict(parse_qsl(query)).get("clear_cache", "true").lower() not in _FALSE
 
 
 def pause_query(query: str) -> str:

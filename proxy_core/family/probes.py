@@ -72,6 +72,9 @@ class Probes(Protocol):
 
     def read_metrics(self, page: bytes) -> Metrics: ...
 
+    def calls_for(self, order: str, query: str) -> list[tuple[str, bytes | None]]:
+        """Return the target and the body of each call that an order without a body takes."""
+
     def asking_for_text(self, ids: list[int]) -> Json:
         """Return the fields with which /detokenize gives the text of all these ids."""
 

@@ -1,7 +1,6 @@
 """What a family's engines take in a request beyond each API's own fields."""
 
 from collections.abc import Callable, Mapping, Sequence
-from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
@@ -57,46 +56,5 @@ class RequestFields(Protocol):
     def prompt_as_ids(self, route: Route, ids: TokenIds, beside: Mapping[str, Any]) -> Json:
         """Return the fields `beside`, with those that replace the prompt by these ids."""
 
-
-class Grammar(Enum):
-    """What a grammar constrains. On a new engine it starts again at its root."""
-
-    NOTHING = auto()
-    CALLS = auto()  # the text before the first tool call is free
-    ALL_BUT_REASONING = auto()
-
-
-class ResumeRules(Protocol):
-    """Which requests give the same reply from token ids as they would from their text."""
-
-    # The keys under which a choice has its token ids, and the stop string that has ended it.
-    TOKEN_IDS: str
-    MATCHED_STOP: str
-
-    def is_resumable(self, route: Route, body: RequestBody) -> bool:
-        """Say whether a stream can go on from the ids of its prompt and its output so far."""
-
-    def why_not_resumable(self, route: Route, body: RequestBody) -> str:
-        """Say what stands in the way, for the log. It names a field, but never quotes a value."""
-
-    def why_too_large(self, body: RequestBody) -> str:
-        """The same, going only by its size."""
-
-    def needs_prompt_text(self, body: RequestBody) -> bool:
-        """Say whether the reply could differ if the prompt came as ids, as it does with `echo`."""
-
-    def grammar_of(self, body: RequestBody) -> Grammar: ...
-
-    def derender_fields(
-        self,
-        chat: msgspec.Raw,
-        prompt: msgspec.Raw,
-        earlier: Sequence[list[int]],
-        call_ids: Sequence[str],
-        ids: list[int],
-        finish_reason: str | None,
-    ) -> Json:
-        """Ask for the delta of `ids`, after the parser has been fed each list in `earlier`."""
-
-    def derendered_delta(self, answer: bytes) -> Json:
-        """Return the delta as the chat route would write it. Raises ValueError."""
+    def chat_ids_in(self, body: RequestBody) -> msgspec.Raw:
+        """Return the ids that `prompt_as_ids` has put in a chat."""

@@ -6,6 +6,7 @@ import msgspec
 
 from proxy_core.api.route import Route
 from proxy_core.family.gauges import Metrics
+from proxy_core.family.pause_query import ABORT, clears_cache, pause_mode
 from proxy_core.family.probes import Ability, Ask, numbers_in
 from proxy_core.family.requests import Json
 from proxy_core.family.traits import UNKNOWN, WHOLE, Traits
@@ -50,7 +51,17 @@ TRAITS_PATH, ARE_TRAITS_DEAR = "/server_info", True
 METRICS_PATH, COUNTS_RANKS = "/v1/loads?include=core,disagg", True
 IS_PAUSED_PATH: str | None = None
 CAN_PAUSE_WHEN_IDLE = False
-CONTROLS: dict[str, tuple[str, str]] = {}
+TOKENIZER_INFO = "", "SGLang has none"
+_ADMIN_KEY = "SGLang needs an --admin-api-key that equals this proxy's --engine-api-key"
+CONTROLS = {
+    paths.PAUSE: ("/pause_generation", _ADMIN_KEY),
+    paths.UNPAUSE: ("/continue_generation", _ADMIN_KEY),
+    paths.RESET_PREFIX_CACHE: ("/flush_cache", _ADMIN_KEY),
+    paths.START_PROFILE: ("/start_profile", _ADMIN_KEY),
+    paths.STOP_PROFILE: ("/stop_profile", _ADMIN_KEY),
+    paths.LOAD_ADAPTER: ("/load_lora_adapter", _ADMIN_KEY),
+    paths.UNLOAD_ADAPTER: ("/unload_lora_adapter", _ADMIN_KEY),
+}
 CURE_FOR_VERSION = "use SGLang 1.0 or later"
 NEEDED_FOR_HAND_OFF = "the decoder can reach the prefiller's bootstrap port; see its ,kv="
 CURES = {
@@ -88,6 +99,17 @@ def read_metrics(page: bytes) -> Metrics:
 
 def read_is_paused(body: bytes) -> bool | None:
     return None
+
+
+def calls_for(order: str, query: str) -> list[tuple[str, bytes | None]]:
+    path, _ = CONTROLS[order]
+    if order != paths.PAUSE:
+        return [(path, b"{}" if order == paths.UNPAUSE else None)]
+    # Its pause clears no cache. With `retract`, open requests compute their KV again afterwards.
+    clears = clears_cache(query)
+    mode = "abort" if pause_mode(query) == ABORT else "retract" if clears else "in_place"
+    pause = path, msgspec.json.encode({"mode": mode})
+    return [pause, *calls_for(paths.RESET_PREFIX_CACHE, "")] if clears else [pause]
 
 
 def asking_for_text(ids: list[int]) -> Json:

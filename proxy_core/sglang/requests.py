@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import msgspec
+
 from proxy_core import api
 from proxy_core.api import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from proxy_core.api.priority import priority_asked_for
@@ -112,3 +114,7 @@ def has_token_ids(route: Route) -> bool:
 
 def prompt_as_ids(route: Route, ids: TokenIds, beside: Mapping[str, Any]) -> Json:
     return {**beside, "prompt" if route is COMPLETIONS else "input_ids": ids}
+
+
+def chat_ids_in(body: RequestBody) -> msgspec.Raw:
+    return body.raw("input_ids")

@@ -8,11 +8,11 @@ from proxy_core.api import GENERATE
 from proxy_core.api.events import Abort, Event, Span
 from proxy_core.api.notes import ODD_EVENT, Kind, pack_note
 from proxy_core.api.reader import Sift
+from proxy_core.family.choices_reader import ChoicesReader
 from proxy_core.http.body import NULL, RequestBody
 from proxy_core.http.decoding import decode_or_none
 from proxy_core.http.events import framed
 from proxy_core.vllm.payloads import Chunk, Completion
-from proxy_core.family.choices_reader import ChoicesReader
 
 _NO_TEXT = int(Kind.NOTHING)
 
@@ -39,9 +39,7 @@ class IdReader(ChoicesReader):
     """The ids of the output are the client's answer, so they are never hidden."""
 
     def __init__(self) -> None:
-        super().__init__(GENERATE)
-        self._decoder = msgspec.json.Decoder(_Chunk)
-        self._reply_decoder = msgspec.json.Decoder(_Reply)
+        super().__init__(GENERATE, _Reply, _Chunk, _Chunk)
 
     def whole(self, body: bytes) -> Event:
         reply = super().whole(body)

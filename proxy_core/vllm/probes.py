@@ -89,6 +89,10 @@ def read_traits(body: bytes) -> Traits:
     return Traits(said.version[:100] if said and said.version != UNKNOWN_VERSION else "")
 
 
+def calls_for(order: str, query: str) -> list[tuple[str, bytes | None]]:
+    return [(paths.with_query(CONTROLS[order][0], query), None)]
+
+
 def asking_for_text(ids: list[int]) -> Json:
     return {"tokens": ids}
 

@@ -31,8 +31,12 @@ def parses(monkeypatch):
     class Decoder:
         decode = counting(reader._decoder.decode)
 
+    class TokenDecoder:
+        decode = counting(reader._token_decoder.decode)
+
     monkeypatch.setattr(reader, "_decoder", Decoder)
-    monkeypatch.setattr(readers, "_decode_chunk", counting(readers._decode_chunk))
+    monkeypatch.setattr(reader, "_token_decoder", TokenDecoder)
+    monkeypatch.setattr(reader, "_sifts", {mode: reader._new_sift(*mode) for mode in reader._sifts})
     return counts
 
 

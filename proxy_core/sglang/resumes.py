@@ -1,0 +1,45 @@
+"""The fields of SGLang's own with which a request can be continued. No I/O."""
+
+from collections.abc import Mapping
+
+from proxy_core.api import CHAT
+from proxy_core.api.notes import Kind
+from proxy_core.api.route import Route
+from proxy_core.family.requests import RETURN_TOKEN_IDS, Json
+from proxy_core.family.resumes import ANY_VALUE, DEFAULTS, ResumeRules
+from proxy_core.http.body import RequestBody
+from proxy_core.http.field_values import is_true
+from proxy_core.sglang.requests import has_token_ids
+
+_ASKING_FOR_LAST_IDS = {"return_input_ids_in_sglext": True, "return_output_ids_in_sglext": True}
+_DEFAULTS: dict[str, tuple[object, ...]] = {
+    **DEFAULTS,
+    # Unlike vLLM's, it sees only the output.
+    "repetition_penalty": (1,),
+    **dict.fromkeys(("no_stop_trim", "continue_final_message", "return_hidden_states"), (False,)),
+    **dict.fromkeys(("separate_reasoning", "stream_reasoning"), (True,)),
+}
+
+
+class _Rules(ResumeRules):
+    MATCHED_STOP = "matched_stop"
+    HIDES_TEXT_FOR_STOPS, SHOWS_PART_OF_TOKEN = False, True
+    any_value = ANY_VALUE | {"extra_key", "custom_labels", "input_ids"}
+    defaults = _DEFAULTS
+
+    def asking_for_ids(self, route: Route) -> Mapping[str, object]:
+        return _ASKING_FOR_LAST_IDS if route is CHAT else super().asking_for_ids(route)
+
+    def ids_come_last(self, route: Route) -> bool:
+        return route is CHAT
+
+    def fields_to_go_on(self, route: Route, state: Kind) -> Json:
+        # Its reasoning parser ignores the prompt, and would take the rest for reasoning.
+        return {"separate_reasoning": False} if route is CHAT and state >= Kind.CONTENT else {}
+
+    def _obstacles(self, route: Route, body: RequestBody) -> list[str]:
+        is_refused = route is CHAT and is_true(body, RETURN_TOKEN_IDS)
+        return [RETURN_TOKEN_IDS] if is_refused else super()._obstacles(route, body)
+
+
+RESUMES = _Rules(has_token_ids)
