@@ -62,10 +62,10 @@ class ChunkWithIdentity(Chunk):
     model: Any = None
 
     def identity(self) -> dict[str, Any]:
-        shared = {
-            "id": self.id,
-            "object": self.object,
-            "created": self.created,
-            "model": self.model,
-        }
-        return {key: value for key, value in shared.items() if value is not None}
+        return identity_of(self)
+
+
+def identity_of(chunk: Chunk) -> dict[str, Any]:
+    """`chunk` has these fields."""
+    shared = ((name, getattr(chunk, name)) for name in ("id", "object", "created", "model"))
+    return {name: value for name, value in shared if value is not None}

@@ -1,11 +1,13 @@
 """What SGLang adds to each API's replies, and how it shows that it gave a request up."""
 
+from typing import Any
+
 import msgspec
 
 from proxy_core.api import CHAT, COMPLETIONS, MESSAGES, RESPONSES, ROUTES, messages, responses
 from proxy_core.api.events import Abort, Event, LastIds
 from proxy_core.api.reader import Reader
-from proxy_core.family.choices import Chunk, ChunkWithIdentity
+from proxy_core.family.choices import Chunk, identity_of
 from proxy_core.family.choices_reader import ChoicesReader
 from proxy_core.http.body import NULL, RequestBody
 
@@ -24,8 +26,13 @@ class _ChatToken(Chunk):
         return LastIds(said.input_ids, said.output_ids[0])
 
 
-class _ChatEvent(ChunkWithIdentity, _ChatToken):
-    pass
+class _ChatEvent(_ChatToken):
+    id: Any = None
+    created: Any = None
+    model: Any = None
+
+    def identity(self) -> dict[str, Any]:
+        return identity_of(self)
 
 
 class _Message(messages.Message):
