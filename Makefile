@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 DEV_INSTALLED := .venv/.dev-installed
+WITH_ONLY_LOOPBACK := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' -
 
-.PHONY: install demo test lint reference chaos fuzz test-gloo test-kubernetes test-agents test-vllm bench bench-doors bench-lockstep bench-routing bench-tenants bench-scale bench-limits
+.PHONY: install demo test lint reference chaos fuzz test-gloo test-kubernetes test-agents test-vllm test-sglang bench bench-doors bench-lockstep bench-routing bench-tenants bench-scale bench-limits
 
 install: $(INSTALLED)
 
@@ -42,12 +43,18 @@ test-kubernetes: $(DEV_INSTALLED)
 
 # AGENTS_BIN names the directory with `claude` and `codex`. They get a network with only loopback.
 test-agents: $(DEV_INSTALLED)
-	AGENTS_BIN="$(AGENTS_BIN)" unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' - \
+	AGENTS_BIN="$(AGENTS_BIN)" $(WITH_ONLY_LOOPBACK) \
 	  $(BIN)/pytest -o addopts= -v --timeout=300 tests/agents $(ARGS)
 
 # VLLM names the `vllm` executable: see docs/testing.md.
 test-vllm: $(DEV_INSTALLED)
 	VLLM="$(VLLM)" $(BIN)/pytest -o addopts= -v --timeout=1200 tests/vllm $(ARGS)
+
+# SGLANG_PYTHON names the Python that has SGLang. It listens on every address, so it gets a network
+# with only loopback.
+test-sglang: $(DEV_INSTALLED)
+	SGLANG_PYTHON="$(SGLANG_PYTHON)" $(WITH_ONLY_LOOPBACK) \
+	  $(BIN)/pytest -o addopts= -v --timeout=1200 tests/sglang $(ARGS)
 
 bench: $(DEV_INSTALLED)
 	$(BIN)/python -m benchmarks.relay $(ARGS)

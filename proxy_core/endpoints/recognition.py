@@ -23,9 +23,10 @@ def read_models(body: bytes) -> list[Card] | None:
 
 
 def recognise(endpoint: Endpoint, models: list[Card], families: Sequence[EngineFamily]) -> None:
-    for family in families:
-        if any(card.get("owned_by") == family.probes.OWNER for card in models):
-            endpoint.note_family(family)
+    """Any other server that speaks the API is taken to be of the first family."""
+    owners = [card.get("owned_by") for card in models]
+    if owners:
+        endpoint.note_family(next((f for f in families if f.probes.OWNER in owners), families[0]))
 
 
 def recognise_ranks(node: Endpoint, header: str, families: Sequence[EngineFamily]) -> None:

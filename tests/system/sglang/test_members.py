@@ -1,0 +1,140 @@
+"""Recognising SGLang engines, finding their ranks, and naming those that do not fit."""
+
+import asyncio
+
+import pytest
+
+from engine_sim.faults import Fault
+from tests.support.cluster import stat
+from tests.support.replies import question, right_answer, words
+from tests.support.rig import CHAT, COMPLETIONS
+from tests.support.waiting import cancel, until
+from tests.system.fleet.parts import all_up, findings, plain, split
+from tests.system.sglang.parts import on_every_way, split_and_plain, start, taken
+
+pytestmark = pytest.mark.usefixtures("skipping_clock")
+
+PLAIN, SPLIT = {"family": "sglang"}, {"connector": "sglang"}
+
+
+@on_every_way
+@split_and_plain
+async def test_probes_run_no_token_and_read_the_settings_once(rig, connector, way):
+    cluster = await start(rig, connector=connector, way=way)
+    await asyncio.sleep(70)
+    engines = (*cluster.prefillers, *cluster.decoders)
+    assert set(stat(engines, "health_tokens")) == set(stat(engines, "tokens")) == {0}
+    assert set(stat(engines, "server_info_calls")) == {1}
+
+
+async def test_ranks_and_the_bootstrap_port_need_not_be_named(rig):
+    prefiller, decoder = [await rig.sim(r, dp_size=3, **SPLIT) for r in ("prefill", "decode")]
+    pd = await rig.pd("--connector=sglang", "--prefill", prefiller.address)
+    await rig.join("decode", decoder.address, pd)
+    await all_up(pd, 6)
+    for text in "abc":
+        answer = await pd.post(question(CHAT, text), CHAT)
+        assert answer.texts == [right_answer(CHAT, text)]
+    assert sorted(one.bootstrap_room % 3 for one in taken(prefiller)) == [0, 1, 2]
+    assert sorted(call.rank for call in decoder.routes.calls) == [0, 1, 2]
+
+
+async def test_prefix_keeps_a_conversation_on_its_prefill_rank(rig):
+    cluster = await start(rig, "--prefill-policy", "prefix", dp_size=4)
+    for turn in range(1, 4):
+        answers = [
+            await cluster.pd.post(question(COMPLETIONS, words(1000 + 100 * turn, seed)))
+            for seed in "abc"
+        ]
+    assert min(answer.cached_tokens for answer in answers) > 1000
+
+
+@pytest.mark.parametrize("policy", ["barrier", "auto"])
+async def test_a_policy_spreads_streams_over_the_decode_ranks(rig, policy):
+    cluster = await start(rig, "--decode-policy", policy, dp_size=4)
+    [decoder] = cluster.decoders
+    decoder.routes.faults.add(Fault("hang", after_tokens=2, times=4))
+    streams = [cluster.pd.posting(question(COMPLETIONS, words(500, s), 9, True)) for s in "abcd"]
+    await until(lambda: len(decoder.routes.calls) == 4)
+    assert {call.rank for call in decoder.routes.calls} == {0, 1, 2, 3}
+    await cancel(streams)
+
+
+@pytest.mark.parametrize(
+    ("connector", "named_as", "role", "config", "cure"),
+    [
+        ("nixl", "decode", "decode", SPLIT, "--connector sglang"),
+        ("nixl", "decode", "decode", PLAIN, "--connector none"),
+        ("none", "decode", "decode", SPLIT, "--connector sglang"),
+        ("sglang", "decode", "decode", PLAIN, "--disaggregation-mode decode"),
+        ("sglang", "decode", "prefill", SPLIT, "name it with --prefill"),
+        ("sglang", "prefill", "prefill", {}, "a --connector for vLLM"),
+    ],
+)
+async def test_an_engine_that_does_not_fit_is_named(rig, connector, named_as, role, config, cure):
+    engine = await rig.sim(role, **config)
+    pd = await rig.pd("--connector", connector, f"--{named_as}", engine.address)
+    [found] = findings(await pd.until_status(lambda s: findings(s, "misfit")), "misfit")
+    assert (found["member"], cure in found["cure"]) == (engine.address, True)
+    [report] = (await pd.post(b"", "/check")).json["deployments"]
+    assert [one["kind"] for one in report["findings"] if one["level"] == "fault"] == ["misfit"]
+    assert (await pd.post(question(COMPLETIONS, "a"))).status == 503
+    assert stat([engine], "requests") == [0]
+
+
+async def test_ranks_that_do_not_fit_are_named_behind_a_dp_proxy(rig):
+    pd = await rig.pd("--connector", "none")
+    await rig.dp("--rank", (await rig.sim("decode", **SPLIT)).spec, pd=pd)
+    [found] = findings(await pd.until_status(lambda s: findings(s, "misfit")), "misfit")
+    assert "--connector sglang" in found["cure"]
+
+
+@pytest.mark.parametrize("flags", [(), ("--independent",)])
+async def test_a_dp_proxy_does_not_serve_ranks_of_two_kinds(rig, flags):
+    ranks = [await rig.sim("decode", **config) for config in ({}, PLAIN)]
+    dp = await rig.dp(*flags, *(f"--rank={rank.spec}" for rank in ranks))
+    status = await dp.until_status(lambda status: "several kinds" in status["reason"])
+    assert "SGLang whole and vLLM" in status["reason"]
+
+
+async def test_one_deployment_has_one_family_and_follows_its_members(rig, fleet):
+    old, new = await rig.sim("decode"), await rig.sim("decode", **PLAIN)
+    pd = await fleet(plain(old))
+    await pd.post({"type": "decode", "instances": new.address}, "/instances/add")
+    [found] = findings(await pd.until_status(lambda s: findings(s, "misfit")), "misfit")
+    assert (found["member"], "of its own" in found["cure"]) == (new.address, True)
+    await pd.post({"instances": old.address}, "/instances/drain")
+    answer = await pd.post(question(CHAT, "a", 6, True), CHAT)
+    assert answer.texts == [right_answer(CHAT, "a")]
+    assert stat([old, new], "requests") == [0, 1]
+
+
+async def test_a_request_that_waits_for_the_first_engine_is_made_ready_for_it(rig):
+    engine = await rig.sim("decode", start=False, **PLAIN)
+    pd = await rig.pd("--connector=none", "--decode", engine.address, "--outage-grace", 30)
+    request = pd.posting(question(CHAT, "a", 6, True) | {"bootstrap_room": 7}, CHAT)
+    await pd.until_status(lambda status: status["waiting"]["decoder"])
+    await engine.start()
+    assert (await request).texts == [right_answer(CHAT, "a")]
+    assert [one.bootstrap_room for one in taken(engine)] == [None]
+
+
+async def test_one_front_door_serves_both_families(rig, fleet):
+    ours, theirs = [
+        [await rig.sim(role, model=model, **config) for role in ("prefill", "decode")]
+        for model, config in (("a", {}), ("b", SPLIT))
+    ]
+    pd = await fleet({"deployments": {"a": split(*ours), "b": split(*theirs, **SPLIT)}})
+    for model in "ab":
+        answer = await pd.post(question(CHAT, "q", 6, True, model), CHAT)
+        assert answer.texts == [right_answer(CHAT, "q")]
+    assert stat((ours[1], theirs[1]), "tokens") == [6, 6]
+
+
+@on_every_way
+async def test_a_check_passes_and_says_what_can_be_resumed(rig, way):
+    cluster = await start(rig, way=way, dp_size=2)
+    [report] = (await cluster.pd.post(b"", "/check")).json["deployments"]
+    assert report["findings"] == []
+    assert report["kv_moved"] == report["requests"] == 2
+    assert [one["route"] for one in report["resume"] if one["can_resume"]] == [COMPLETIONS]

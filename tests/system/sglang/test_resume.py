@@ -1,0 +1,146 @@
+"""Completions go on after a crash. Chats go on only after a cut of our own."""
+
+import os
+import random
+
+import pytest
+
+from engine_sim.faults import Fault
+from engine_sim.oracle import right_reply
+from tests.support.chats import Seen, said
+from tests.support.cluster import stat
+from tests.support.replies import question, right_answer, without_comments
+from tests.support.rig import CHAT, COMPLETIONS, MESSAGES, RESPONSES
+from tests.system.fleet.parts import plain, split
+from tests.system.sglang.parts import on_every_way, split_and_plain, start
+from tests.system.simulator.agents import THINKS, TOOLS, find_chat
+from tests.system.tenants.parts import PREEMPT, key, send, suspensions, until_tokens
+
+pytestmark = pytest.mark.usefixtures("skipping_clock")
+
+USAGE = {"stream": True, "stream_options": {"include_usage": True}, "return_token_ids": None}
+RESUMING = "--eject-time", 0, "--retry-budget", 1
+
+
+def some(cuts, count):
+    """With EVERY_CUT=1 in the environment, every cut is tried."""
+    if os.environ.get("EVERY_CUT"):
+        return cuts
+    return sorted(random.Random(len(cuts)).sample(cuts, min(count, len(cuts))))
+
+
+@on_every_way
+@split_and_plain
+@pytest.mark.parametrize("has_stop", [False, True])
+async def test_a_completion_is_resumed_after_a_crash(rig, connector, way, has_stop):
+    cluster = await start(rig, *RESUMING, connector=connector, way=way)
+    [decoder], body = cluster.decoders, question(COMPLETIONS, "a", 24) | USAGE
+    if has_stop:
+        body["stop"] = [right_reply(COMPLETIONS, body, decoder.config).content[-30:-12]]
+    right = right_reply(COMPLETIONS, body, decoder.config)
+    cuts = some(range(1, 12), 4)
+    for cut in cuts:
+        decoder.routes.faults.add(Fault("cut", after_events=cut))
+        seen = Seen(await cluster.pd.post(body))
+        assert seen.error is None
+        seen.check(right)
+    assert await cluster.recovery() == {"resumes": len(cuts)}
+
+
+@on_every_way
+@pytest.mark.parametrize("path", [CHAT, MESSAGES, RESPONSES])
+async def test_other_streams_end_in_an_error_after_a_crash(rig, path, way):
+    cluster = await start(rig, way=way)
+    cluster.decoders[0].routes.faults.add(Fault("cut", after_tokens=4))
+    answer = await cluster.pd.post(question(path, "a", 24, True), path)
+    assert b"error" in answer.body.rstrip().rpartition(b"\n")[2]
+    assert (path != CHAT) or b"token ids only at the end" in answer.body
+    assert cluster.decoded("requests") == 1
+
+
+async def preempted(pd, decoder, body, *cuts):
+    """Slow the chat down after so many tokens of each leg, and have another take its slot then."""
+    for cut in cuts:
+        decoder.routes.faults.add(Fault("delay", after_tokens=cut, seconds=3))
+        decoder.routes.faults.add(Fault("delay", seconds=0))  # this is for the other request
+    made, stream = stat([decoder], "tokens")[0], pd.posting(body, CHAT, key("batch"))
+    for cut in cuts:
+        await until_tokens([decoder], made := made + cut)
+        assert (await send(pd, "chat", "other", 1)).status == 200
+        made += 2
+    answer = await stream
+    decoder.routes.faults.clear()
+    return answer
+
+
+async def preempting(rig, fleet, connector, **config):
+    if connector == "none":
+        decoder = await rig.sim("decode", family="sglang", **config)
+        return await fleet(plain(decoder) | PREEMPT), decoder
+    engines = [await rig.sim(role, connector=connector, **config) for role in ("prefill", "decode")]
+    return await fleet(split(*engines, connector=connector) | PREEMPT), engines[1]
+
+
+@split_and_plain
+@pytest.mark.parametrize(
+    ("parser", "fields"), [("", {}), ("streaming", THINKS), ("streaming", THINKS | TOOLS)]
+)
+async def test_a_chat_gives_way_at_any_token(rig, fleet, connector, parser, fields):
+    pd, decoder = await preempting(rig, fleet, connector, parser=parser)
+    body, right = find_chat(
+        decoder.config,
+        lambda right: len(right.token_ids) > 20 and bool(right.calls) == ("tools" in fields),
+        max_tokens=90,
+        temperature=0,
+        **fields | USAGE,
+    )
+    whole = said(await pd.post(body, CHAT, key("batch")))
+    assert whole[:4] == (None, right.reasoning, right.content, right.calls)
+    for cut in some(range(1, len(right.token_ids)), 10):
+        assert said(await preempted(pd, decoder, body, cut)) == whole, cut
+    assert await suspensions(pd) >= 2
+
+
+@split_and_plain
+async def test_a_chat_gives_way_twice(rig, fleet, connector):
+    pd, decoder = await preempting(rig, fleet, connector, parser="streaming")
+    body, _ = find_chat(
+        decoder.config,
+        lambda right: right.reasoning_tokens > 8 and len(right.token_ids) > 30,
+        temperature=0,
+        max_tokens=90,
+        **THINKS | USAGE,
+    )
+    whole = said(await pd.post(body, CHAT, key("batch")))
+    assert said(await preempted(pd, decoder, body, 5, 12)) == whole
+    assert await suspensions(pd) == 2
+
+
+@pytest.mark.parametrize(
+    "fields", [{"presence_penalty": 1}, {"response_format": {"type": "json_object"}}]
+)
+async def test_a_chat_that_could_not_go_on_is_not_aborted(rig, fleet, fields):
+    pd, decoder = await preempting(rig, fleet, "sglang")
+    body = question(CHAT, "a", 12) | USAGE | fields
+    decoder.routes.faults.add(Fault("delay", after_tokens=3, seconds=3))
+    stream = pd.posting(body, CHAT, key("batch"))
+    await until_tokens([decoder], 3)
+    assert (await send(pd, "chat")).status == 200
+    assert said(await stream)[0] is None
+    assert stat([decoder], "abort_calls") == [0]
+
+
+@on_every_way
+@pytest.mark.parametrize("path", [COMPLETIONS, CHAT])
+async def test_a_drain_moves_a_stream(rig, path, way):
+    cluster = await start(rig, way=way, decoders=2, node_count=2, dp_size=2)
+    for decoder in cluster.decoders:
+        decoder.routes.faults.add(Fault("delay", after_tokens=3, seconds=3))
+    stream = cluster.pd.posting(question(path, "a", 200, True), path)
+    await until_tokens(cluster.decoders, 3)
+    here = next(at for at, made in enumerate(stat(cluster.decoders, "tokens")) if made)
+    port = (cluster.nodes or cluster.decoders)[here].port
+    await cluster.pd.post({"instances": f"127.0.0.1:{port}", "move": True}, "/instances/drain")
+    assert without_comments(await stream).texts == [right_answer(path, "a", 200)]
+    assert await cluster.recovery() == {"suspensions": 1}
+    assert stat(cluster.decoders, "tokens")[1 - here] > 100
