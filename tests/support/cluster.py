@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from lockstep_cli.local_cluster import free_port
 from pd_proxy.connectors import CONNECTORS
+from proxy_core.vllm.family import VLLM
 from tests.support.rig import Proxy
 
-KV_CONNECTORS = [name for name, connector in CONNECTORS.items() if connector.has_prefill_stage]
+KV_CONNECTORS = [name for name, connector in CONNECTORS.items() if connector.family is VLLM]
 
 
 def stat(engines, name):

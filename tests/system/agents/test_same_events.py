@@ -8,7 +8,6 @@ import openai
 import pytest
 
 from engine_sim.faults import Fault
-from pd_proxy.connectors import CONNECTORS
 from tests.support.agents import (
     CITY,
     MESSAGES,
@@ -20,6 +19,7 @@ from tests.support.agents import (
     content,
     error_in,
 )
+from tests.support.cluster import KV_CONNECTORS
 from tests.system.agents.parts import both_routes, own_answer, start
 from tests.system.clients.sdks import options
 
@@ -113,7 +113,7 @@ async def test_a_decoder_that_prefills_for_itself_computes_the_prompt_once(rig, 
     await check_cuts(rig, cluster, path, body)
 
 
-@pytest.mark.parametrize("connector", [name for name in CONNECTORS if name != "none"])
+@pytest.mark.parametrize("connector", KV_CONNECTORS)
 async def test_messages_are_resumed_over_every_connector(rig, connector):
     cluster = await start(rig, connector=connector)
     await check_cuts(rig, cluster, *of_messages(), sample=2)

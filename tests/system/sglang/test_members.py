@@ -9,7 +9,7 @@ from tests.support.cluster import stat
 from tests.support.replies import question, right_answer, words
 from tests.support.rig import CHAT, COMPLETIONS
 from tests.support.waiting import cancel, until
-from tests.system.fleet.parts import all_up, findings, plain, split
+from tests.system.fleet.parts import all_up, findings, plain, split, until_requests
 from tests.system.sglang.parts import on_every_way, split_and_plain, start, taken
 
 pytestmark = pytest.mark.usefixtures("skipping_clock")
@@ -109,14 +109,18 @@ async def test_one_deployment_has_one_family_and_follows_its_members(rig, fleet)
     assert stat([old, new], "requests") == [0, 1]
 
 
-async def test_a_request_that_waits_for_the_first_engine_is_made_ready_for_it(rig):
-    engine = await rig.sim("decode", start=False, **PLAIN)
-    pd = await rig.pd("--connector=none", "--decode", engine.address, "--outage-grace", 30)
+async def test_a_request_is_made_ready_anew_for_an_engine_of_another_family(rig):
+    old = await rig.sim("decode")
+    pd = await rig.pd("--connector=none", "--decode", old.address)
+    await pd.until_serving()
+    old.routes.faults.add(Fault("hang"))
     request = pd.posting(question(CHAT, "a", 6, True) | {"bootstrap_room": 7}, CHAT)
-    await pd.until_status(lambda status: status["waiting"]["decoder"])
-    await engine.start()
+    await until_requests(old)
+    await old.stop()
+    await pd.until_serving(False)
+    new = await rig.sim("decode", port=old.port, **PLAIN)
     assert (await request).texts == [right_answer(CHAT, "a")]
-    assert [one.bootstrap_room for one in taken(engine)] == [None]
+    assert [one.bootstrap_room for one in taken(new)] == [None]
 
 
 async def test_one_front_door_serves_both_families(rig, fleet):

@@ -7,6 +7,7 @@ import pytest
 
 from engine_sim.faults import Fault
 from engine_sim.oracle import right_reply
+from engine_sim.scheduler import Collective
 from tests.support.chats import Seen, said
 from tests.support.cluster import stat
 from tests.support.replies import question, right_answer, without_comments
@@ -59,26 +60,21 @@ async def test_other_streams_end_in_an_error_after_a_crash(rig, path, way):
 
 
 async def preempted(pd, decoder, body, *cuts):
-    """Slow the chat down after so many tokens of each leg, and have another take its slot then."""
+    """Have another request take the chat's slot, each time that so many more tokens are made."""
+    stream = pd.posting(body, CHAT, key("batch"))
     for cut in cuts:
-        decoder.routes.faults.add(Fault("delay", after_tokens=cut, seconds=3))
-        decoder.routes.faults.add(Fault("delay", seconds=0))  # this is for the other request
-    made, stream = stat([decoder], "tokens")[0], pd.posting(body, CHAT, key("batch"))
-    for cut in cuts:
-        await until_tokens([decoder], made := made + cut)
+        await until_tokens([decoder], stat([decoder], "tokens")[0] + cut)
         assert (await send(pd, "chat", "other", 1)).status == 200
-        made += 2
-    answer = await stream
-    decoder.routes.faults.clear()
-    return answer
+    return await stream
 
 
 async def preempting(rig, fleet, connector, **config):
+    config |= {"family": "sglang"} if connector == "none" else {"connector": connector}
+    decoder = await rig.sim("decode", Collective(1, 0.1), **config)
     if connector == "none":
-        decoder = await rig.sim("decode", family="sglang", **config)
         return await fleet(plain(decoder) | PREEMPT), decoder
-    engines = [await rig.sim(role, connector=connector, **config) for role in ("prefill", "decode")]
-    return await fleet(split(*engines, connector=connector) | PREEMPT), engines[1]
+    prefiller = await rig.sim("prefill", **config)
+    return await fleet(split(prefiller, decoder, connector=connector) | PREEMPT), decoder
 
 
 @split_and_plain
@@ -96,9 +92,9 @@ async def test_a_chat_gives_way_at_any_token(rig, fleet, connector, parser, fiel
     )
     whole = said(await pd.post(body, CHAT, key("batch")))
     assert whole[:4] == (None, right.reasoning, right.content, right.calls)
-    for cut in some(range(1, len(right.token_ids)), 10):
+    for cut in some(range(1, len(right.token_ids)), 8):
         assert said(await preempted(pd, decoder, body, cut)) == whole, cut
-    assert await suspensions(pd) >= 2
+    assert await suspensions(pd) >= 3
 
 
 @split_and_plain
@@ -122,11 +118,7 @@ async def test_a_chat_gives_way_twice(rig, fleet, connector):
 async def test_a_chat_that_could_not_go_on_is_not_aborted(rig, fleet, fields):
     pd, decoder = await preempting(rig, fleet, "sglang")
     body = question(CHAT, "a", 12) | USAGE | fields
-    decoder.routes.faults.add(Fault("delay", after_tokens=3, seconds=3))
-    stream = pd.posting(body, CHAT, key("batch"))
-    await until_tokens([decoder], 3)
-    assert (await send(pd, "chat")).status == 200
-    assert said(await stream)[0] is None
+    assert said(await preempted(pd, decoder, body, 3))[0] is None
     assert stat([decoder], "abort_calls") == [0]
 
 
