@@ -1,4 +1,4 @@
-"""Send the same loads through Lockstep, and through vllm-router if it is installed.
+"""Send the same loads through Lockstep, and through vllm-router and SMG if they are installed.
 
 Tables give the median over the rounds, and the range. This needs Linux.
 """
@@ -14,10 +14,10 @@ from pathlib import Path
 import uvloop
 
 from benchmarks.relay import cpu, loads
-from benchmarks.relay.cases import BY_SHAPE, CASES, HEADLINE, TRANSLATED, UNUSUAL
+from benchmarks.relay.cases import BY_SHAPE, CASES, HEADLINE, ON_SGLANG, TRANSLATED, UNUSUAL
 from benchmarks.relay.client import Timings
 from benchmarks.relay.report import Rounds, TimedRounds, print_table
-from benchmarks.relay.subjects import DIRECT, STEP_TIME, Stage, Subject, find_router
+from benchmarks.relay.subjects import DIRECT, ROUTER, SMG, STEP_TIME, Stage, Subject, find_router
 from lockstep_cli.local_cluster import LocalCluster
 from proxy_core.server.process import raise_open_file_limit
 
@@ -161,6 +161,7 @@ _CPU_PARTS = {
     "unusual": ("CPU for less usual requests", UNUSUAL, 1),
     "translated": ("CPU for streams that run as chats", TRANSLATED, 3),
     "shapes": ("CPU for each shape of stream", BY_SHAPE, 1),
+    "sglang": ("CPU with SGLang's engines", ON_SGLANG, 3),
 }
 _OTHER_PARTS = {part.__name__: part for part in (latency, streams, long_replies, bodies)}
 
@@ -193,7 +194,8 @@ def main() -> None:
     # Python would otherwise fall back on the installed proxies, and compare them with themselves.
     if arguments.baseline and not (arguments.baseline / "pd_proxy").is_dir():
         parser.error(f"{arguments.baseline} is not a checkout of Lockstep")
-    print(f"vllm-router: {find_router() or 'not installed, so left out'}")
+    for router in (ROUTER, SMG):
+        print(f"{router}: {find_router(router) or 'not installed, so left out'}")
     raise_open_file_limit()
     gc.disable()  # a collection in this process would be measured as the subject's delay
     for part in _parts(arguments):

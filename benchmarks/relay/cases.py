@@ -28,6 +28,8 @@ class Case:
     is_resumed: bool = False
     router_serves_it: bool = True
     ordinary: "Case | None" = None  # the ordinary chat to compare it with
+    on_sglang: bool = False  # and compared with the same on vLLM
+    is_per_token: bool = False  # its microseconds are shown for a token, not for the request
 
 
 def _users(shape: Shape, size: int, **fields: object) -> Callable[[random.Random], User]:
@@ -99,4 +101,31 @@ BY_SHAPE = {
     f"shape-{name}": Case(shape.title, _users(shape, SMALL), tokens=200, at_once=100)
     for name, shape in SHAPES.items()
 }
-CASES = HEADLINE | UNUSUAL | TRANSLATED | BY_SHAPE
+
+
+def _brief(title: str, shape: str, size: int, each: int) -> Case:
+    return Case(f"{title}, two tokens", _users(SHAPES[shape], size), 2, at_once=8, each=each)
+
+
+def _long(title: str, shape: str) -> Case:
+    return Case(f"A token of {title}", _users(SHAPES[shape], SMALL), 400, 100, is_per_token=True)
+
+
+ON_SGLANG = {
+    f"sglang-{name}": replace(case, on_sglang=True)
+    for name, case in {
+        "chat-small": _brief("Chat, 4 KB", "chat", SMALL, each=50),
+        "completion-small": _brief("Completion, 4 KB", "completions", SMALL, each=50),
+        "messages-small": _brief("`/v1/messages`, 4 KB", "messages", SMALL, each=50),
+        "whole": replace(HEADLINE["whole"], title="Chat, 4 KB, 300 tokens, not streamed", each=75),
+        "chat-large": _brief("Chat, 400 KB", "chat", LARGE, each=15),
+        "completion-large": _brief("Completion, 400 KB", "completions", LARGE, each=15),
+        # With `auto`, vLLM's decoders would prefill for themselves, which SGLang's cannot.
+        "agent": replace(HEADLINE["agent"], routing=Routing.IN_TURN),
+        "chat-long": _long("a chat", "chat"),
+        "completion-long": _long("a completion", "completions"),
+        "messages-long": _long("`/v1/messages`", "messages"),
+        "usage-long": _long("a chat with `continuous_usage_stats`", "usage"),
+    }.items()
+}
+CASES = HEADLINE | UNUSUAL | TRANSLATED | BY_SHAPE | ON_SGLANG

@@ -13,12 +13,12 @@ import trustme
 from benchmarks.relay.cases import Case
 from benchmarks.relay.report import print_table, spread
 from benchmarks.relay.side_by_side import Load, Side
-from benchmarks.relay.subjects import ROUTER, Stage, Subject, find_router
+from benchmarks.relay.subjects import ROUTER, SMG, Stage, Subject, find_router
 from lockstep_cli.local_cluster import LOOPBACK, LocalCluster
 
 # The columns of each path: its front door, and its DP proxy if it has one.
 PATHS = {"straight": ["Straight"], "link": ["Link", "DP proxy"]}
-_OURS, _ORDINARY, _BASELINE = "Lockstep", "ordinary chat", "baseline"
+_OURS, _ORDINARY, _BASELINE, _VLLM = "Lockstep", "ordinary chat", "baseline", "on vLLM"
 
 
 @dataclass
@@ -34,14 +34,16 @@ class Result:
     def microseconds(self, side: str, program: int = 0) -> str:
         if side not in self.rounds:
             return ""
-        return f"{statistics.median(one[program] for one in self.rounds[side]):,.0f}"
+        median = statistics.median(one[program] for one in self.rounds[side])
+        return f"{median / self.case.tokens:.1f}" if self.case.is_per_token else f"{median:,.0f}"
 
     def ratio(self, other: str, program: int) -> str:
+        return spread(self.ratios(other, program), 2) if other in self.rounds else ""
+
+    def ratios(self, other: str, program: int) -> list[float]:
         """Compare a proxy with its like on the other side, or else with that side's one program."""
-        if other not in self.rounds:
-            return ""
         pairs = zip(self.rounds[_OURS], self.rounds[other], strict=True)
-        return spread([a[program] / b[min(program, len(b) - 1)] for a, b in pairs], 2)
+        return [a[program] / b[min(program, len(b) - 1)] for a, b in pairs]
 
 
 class Comparison:
@@ -72,7 +74,11 @@ class Comparison:
 
     async def sides(self, case: Case, path: str) -> dict[str, Side]:
         starts = {_OURS: self._front_door(_OURS, case, path)}
-        if case.router_serves_it and find_router():
+        if case.on_sglang:
+            starts[_VLLM] = self._front_door(_VLLM, case, path)
+            if case.router_serves_it and find_router(SMG):
+                starts[SMG] = self._side(case, SMG, self._stage.sglang.smg)
+        elif case.router_serves_it and find_router():
             starts[ROUTER] = self._side(
                 case, case.routing, lambda: self._stage.router(case.routing)
             )
@@ -83,7 +89,8 @@ class Comparison:
         return dict(zip(starts, await asyncio.gather(*starts.values()), strict=True))
 
     async def _front_door(self, name: str, case: Case, path: str) -> Side:
-        stage, has_tls = self._stage, case.transport != "plain"
+        is_sglang, has_tls = case.on_sglang and name != _VLLM, case.transport != "plain"
+        stage = self._stage.sglang if is_sglang else self._stage
 
         async def start() -> Subject:
             certificate = stage.cluster.directory / f"{name} {path}.pem"
@@ -95,7 +102,7 @@ class Comparison:
                 source=self._baseline if name == _BASELINE else None,
             )
 
-        return await self._side(case, (name, path, case.routing, has_tls), start)
+        return await self._side(case, (name, path, case.routing, has_tls, is_sglang), start)
 
     async def _side(
         self, case: Case, key: Hashable, start: Callable[[], Awaitable[Subject]]
@@ -129,15 +136,24 @@ def _print(title: str, results: dict[str, list[Result]]) -> None:
     programs = [(name, path, at) for path in results for at, name in enumerate(PATHS[path])]
     first = next(iter(results.values()))
     columns = {"Request": [result.case.title for result in first]}
-    for other in (ROUTER, _ORDINARY, _BASELINE):
+    for other in (_VLLM, ROUTER, SMG, _ORDINARY, _BASELINE):
         for name, path, at in programs:
             columns[f"{name} / {other}"] = [result.ratio(other, at) for result in results[path]]
     for name, path, at in programs:
         columns[f"{name}, µs"] = [result.microseconds(_OURS, at) for result in results[path]]
-    columns[f"{ROUTER}, µs"] = [result.microseconds(ROUTER) for result in first]
+    for router in (ROUTER, SMG):
+        columns[f"{router}, µs"] = [result.microseconds(router) for result in first]
     columns = {head: cells for head, cells in columns.items() if any(cells)}
     print_table(title, list(columns), zip(*columns.values(), strict=True))
     print()
+    if ranked := sorted(
+        (statistics.median(result.ratios(_VLLM, at)), f"{result.case.title} ({name})")
+        for name, path, at in programs
+        for result in results[path]
+        if result.case.on_sglang
+    ):
+        for word, (ratio, where) in (("Best", ranked[0]), ("Worst", ranked[-1])):
+            print(f"{word} beside vLLM: {ratio:.2f}, for {where}")
     for path, of_path in results.items():
         for result in of_path:
             for side, share in result.local_shares.items():

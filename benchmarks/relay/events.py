@@ -22,7 +22,7 @@ _rng = random.Random(0)
 _IDS = [int(150_000 ** _rng.random()) for _ in range(4096)]
 _PROMPT_IDS = b"".join(b"%d," % one for one in _IDS)
 _PROMPT_ID_ENDS = [at for at, byte in enumerate(_PROMPT_IDS) if byte == ord(",")]
-_DONE = b"data: [DONE]\n\n"
+DONE = b"data: [DONE]\n\n"
 FINGERPRINT = b',"system_fingerprint":"vllm-0.32.0-4e49fac1"'
 _USAGE = b',"usage":{"prompt_tokens":%d,"total_tokens":%d,"completion_tokens":%d%b}'
 CACHED = b',"prompt_tokens_details":{"cached_tokens":0,"created_cache_tokens":0}'
@@ -97,7 +97,7 @@ class Asked:
     def ending(self, head: bytes, fingerprint: bytes) -> list[bytes]:
         counts = self.usage_at(self.tokens * self.choices, CACHED)
         usage = b"%b]%b%b}\n\n" % (head, counts, fingerprint)
-        return [usage, _DONE] if self.usage else [_DONE]
+        return [usage, DONE] if self.usage else [DONE]
 
 
 def new_id() -> bytes:
@@ -172,10 +172,10 @@ def evicted_chat(asked: Asked, plan: Plan, after: int) -> Steps:
         return
     yield from itertools.islice(chat(asked, plan), after)
     head = _head(asked, b"chatcmpl", b"chat.completion.chunk")
-    yield [head + _EVICTION, _DONE]
+    yield [head + _EVICTION, DONE]
 
 
-def _typed(name: bytes, fields: bytes = b"") -> bytes:
+def typed(name: bytes, fields: bytes = b"") -> bytes:
     return b'event: %b\ndata: {"type":"%b"%b}\n\n' % (name, name, fields)
 
 
@@ -189,18 +189,18 @@ def messages(asked: Asked) -> Steps:
         b',"delta":{"stop_reason":"max_tokens","stop_sequence":null},"usage":{"input_tokens":%d,'
         b'"output_tokens":%d,"cache_creation_input_tokens":0,"cache_read_input_tokens":0}'
     )
-    delta = _typed(b"content_block_delta", b',"delta":{"type":"text_delta","text":"%b"},"index":0')
+    delta = typed(b"content_block_delta", b',"delta":{"type":"text_delta","text":"%b"},"index":0')
     step = [
-        _typed(b"message_start", message % (asked.request_id, asked.prompt_tokens)),
-        _typed(b"content_block_start", b',"content_block":{"type":"text","text":""},"index":0'),
+        typed(b"message_start", message % (asked.request_id, asked.prompt_tokens)),
+        typed(b"content_block_start", b',"content_block":{"type":"text","text":""},"index":0'),
     ]
     for number, text, _ in asked.output():
         step.append(delta % text)
         if number == asked.tokens:
             step += [
-                _typed(b"content_block_stop", b',"index":0'),
-                _typed(b"message_delta", end % (asked.prompt_tokens, number)),
-                _typed(b"message_stop"),
+                typed(b"content_block_stop", b',"index":0'),
+                typed(b"message_delta", end % (asked.prompt_tokens, number)),
+                typed(b"message_stop"),
             ]
         yield step
         step = []

@@ -13,12 +13,13 @@ from benchmarks.relay.shapes import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Tag
 _BLOCK_TOKENS = 128
 _CACHE_BLOCKS = 2**17
 VECTOR = base64.b64encode(random.Random(0).randbytes(4 * 1024))  # of 1,024 dimensions
+CONTEXT = _BLOCK_TOKENS * _CACHE_BLOCKS
 
 VERSION = b'{"version":"0.32.0"}'
 MODELS = (
     b'{"object":"list","data":[{"id":"bench","object":"model","created":1798173117,'
     b'"owned_by":"vllm","root":"bench","parent":null,"max_model_len":%d,"permission":[]}]}'
-) % (_BLOCK_TOKENS * _CACHE_BLOCKS)
+) % CONTEXT
 
 _KV_PARAMS = (
     b'{"do_remote_prefill":true,"do_remote_decode":false,"remote_block_ids":[%b],'
@@ -99,16 +100,16 @@ def generated(path: str, asked: Asked, keeps_kv: bool, prompt: bytes) -> bytes:
 def prompt_of(asked: Asked, tag: Tag | None, text: msgspec.Raw) -> bytes:
     """Return a response's `input_messages`, which repeat the prompt as text and as ids."""
     message = b'[{"message":%b,"tokens":%b,"type":"raw_message_tokens"}]'
-    return message % (bytes(text), _ids_with(tag, asked)) if asked.ids else b"null"
+    return message % (bytes(text), ids_with(tag, asked)) if asked.ids else b"null"
 
 
 def rendering(asked: Asked, tag: Tag | None) -> bytes:
     fields = b'"token_ids":%b,"features":null,"model":"bench","reasoning_parser_kwargs":null'
-    return b'{"request_id":"chatcmpl-%b",%b}' % (asked.request_id, fields % _ids_with(tag, asked))
+    return b'{"request_id":"chatcmpl-%b",%b}' % (asked.request_id, fields % ids_with(tag, asked))
 
 
-def _ids_with(tag: Tag | None, asked: Asked) -> bytes:
-    """A chat gets these in place of the prompt, so they must carry its tag."""
+def ids_with(tag: Tag | None, asked: Asked) -> bytes:
+    """A decoder gets these in place of the prompt, so they must carry its tag."""
     start = tag.as_ids() if tag else b"["
     rest = replace(asked, ids=True, prompt_tokens=asked.prompt_tokens - start.count(b","))
     return start + rest.prompt_ids()[1:]

@@ -47,11 +47,13 @@ class _Delta(msgspec.Struct):
     text: str = ""
     content: str | None = None
     reasoning: str | None = None
+    reasoning_content: str | None = None
     tool_calls: list[_Call] = []
 
     def __str__(self) -> str:
         arguments = "".join(call.function.arguments for call in self.tool_calls)
-        return self.text + (self.reasoning or "") + (self.content or "") + arguments
+        reasoning = self.reasoning or self.reasoning_content or ""
+        return self.text + reasoning + (self.content or "") + arguments
 
 
 class _Choice(msgspec.Struct):
@@ -73,6 +75,7 @@ class _Payload(msgspec.Struct):
     choices: list[_Choice] = []
     delta: _Delta | str = ""
     data: list[_Embedding] = []
+    sglext: object = None
 
 
 _PAYLOAD = msgspec.json.Decoder(_Payload)
@@ -103,6 +106,8 @@ class Request:
                 return False
             payloads = [event.partition(b"data: ")[2] for event in events]
         parsed = [_PAYLOAD.decode(data) for data in payloads if data not in (b"", b"[DONE]")]
+        if any(payload.sglext for payload in parsed):  # no client here asks for it
+            return False
         if not (choices := [choice for payload in parsed for choice in payload.choices]):
             return "".join(str(payload.delta) for payload in parsed) == self._tag.text()
         return all(

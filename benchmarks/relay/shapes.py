@@ -19,7 +19,7 @@ _TOKENS_BEFORE_CUT = 4
 _TAG_ID = 151_000
 
 
-def _text(tokens: int) -> list[bytes]:
+def only_text(tokens: int) -> list[bytes]:
     return [CONTENT] * tokens
 
 
@@ -43,7 +43,7 @@ class Shape:
     title: str
     path: str
     write: Callable[[Asked], Steps]
-    plan: Plan = _text
+    plan: Plan = only_text
     fields: Json = field(default_factory=dict)
 
     def body(self, prompt: str, tokens: int) -> Json:
@@ -105,19 +105,19 @@ SHAPES = {
     shape.name: shape
     for shape in (
         _completions("completions", "vLLM 0.32, completions"),
-        _chat("chat", "vLLM 0.32, chat", _text),
+        _chat("chat", "vLLM 0.32, chat", only_text),
         _chat("tools", "Chat with tools", _tool_call, tools=[prompts.tool(0)]),
         _chat(
             "usage",
             "Chat with `continuous_usage_stats`",
-            _text,
+            only_text,
             stream_options={"include_usage": True, "continuous_usage_stats": True},
         ),
         _completions(
             "old", "vLLM 0.11 to 0.18, completions", tail=b',"usage":null', fingerprint=b""
         ),
         _chat("reasoning", "Chat with reasoning", _reasoning),
-        _chat("new", "vLLM 0.33 and later, chat", _text, _NO_KV_PARAMS),
+        _chat("new", "vLLM 0.33 and later, chat", only_text, _NO_KV_PARAMS),
         _completions(
             "new-completions",
             "vLLM 0.35, completions",
@@ -134,14 +134,14 @@ EVICTED = Shape(
     "resumed",
     "A resumed stream",
     CHAT,
-    functools.partial(events.evicted_chat, plan=_text, after=_TOKENS_BEFORE_CUT),
+    functools.partial(events.evicted_chat, plan=only_text, after=_TOKENS_BEFORE_CUT),
 )
 CHOICES = Shape(
     "choices",
     "Four choices",
     CHAT,
-    functools.partial(events.chat_with_choices, plan=_text),
+    functools.partial(events.chat_with_choices, plan=only_text),
     fields={"n": 4},
 )
-WITH_IDS = _chat("ids", "A client that asks for token ids", _text, return_token_ids=True)
+WITH_IDS = _chat("ids", "A client that asks for token ids", only_text, return_token_ids=True)
 _BY_NAME = {shape.name: shape for shape in (*SHAPES.values(), TIMED, EVICTED, CHOICES, WITH_IDS)}

@@ -6,6 +6,7 @@ import shutil
 import ssl
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path
@@ -16,7 +17,7 @@ from lockstep_cli.local_cluster import LOOPBACK, LocalCluster, Service, free_por
 
 STEP_TIME = 0.02
 PREFILLERS, RANKS = 2, 8
-DIRECT, ROUTER = "no proxy", "vllm-router"
+DIRECT, ROUTER, SMG = "no proxy", "vllm-router", "smg"
 STRAIGHT, OVER_LINK = "pd-proxy, straight to engines", "pd-proxy, over the link"
 BEHIND_LINK = "dp-proxy, over the link"
 
@@ -67,26 +68,32 @@ class Subject:
     front_door: Service | None = None
 
 
-def find_router() -> str | None:
+def find_router(name: str = ROUTER) -> str | None:
     places = [os.path.dirname(sys.executable), os.environ.get("PATH", "")]
-    return shutil.which("vllm-router", path=os.pathsep.join(places))
+    return shutil.which(name, path=os.pathsep.join(places))
 
 
 class Stage:
     """One engine, which acts as all the prefillers and ranks, and the subjects put before it."""
 
-    def __init__(self, cluster: LocalCluster, ports: list[int]) -> None:
-        self.cluster = cluster
+    sglang: "Stage"  # the same engine, on the ports where it acts as SGLang
+
+    def __init__(self, cluster: LocalCluster, ports: list[int], connector: str) -> None:
+        self.cluster, self._connector = cluster, connector
         self.no_proxy = Subject(DIRECT, ports[-1], {})
         addresses = [f"{LOOPBACK}:{port}" for port in ports]
         self._prefillers, self._ranks = addresses[:PREFILLERS], addresses[PREFILLERS:]
 
     @staticmethod
     async def start(cluster: LocalCluster, step_time: float = STEP_TIME) -> "Stage":
-        ports = [free_port() for _ in range(PREFILLERS + RANKS)]
-        command = (sys.executable, "-m", "benchmarks.relay.engine", step_time, *ports)
-        await cluster.wait_until(cluster.start("engine", command, ports[-1]))
-        return Stage(cluster, ports)
+        vllm, sglang = ([free_port() for _ in range(PREFILLERS + RANKS)] for _ in range(2))
+        command = [sys.executable, "-m", "benchmarks.relay.engine", step_time, *vllm]
+        command += ["--sglang-prefill", *sglang[:PREFILLERS]]
+        command += ["--sglang-decode", *sglang[PREFILLERS:]]
+        await cluster.wait_until(cluster.start("engine", command, sglang[-1]))
+        stage = Stage(cluster, vllm, "nixl")
+        stage.sglang = Stage(cluster, sglang, "sglang")
+        return stage
 
     async def every_subject(self) -> list[Subject]:
         starts = [self.front_door(over_link=True), self.front_door(over_link=False)]
@@ -103,6 +110,7 @@ class Stage:
         """`tls` trusts the certificate in the flags. `source` is another checkout to run."""
         cluster, flags = self.cluster, [*routing.our_flags, *more_flags]
         if routing is not Routing.ONE_LEG:
+            flags += [f"--connector={self._connector}"]
             flags += [f"--prefill={address}" for address in self._prefillers]
         if not over_link:
             flags += [f"--decode={rank}" for rank in self._ranks]
@@ -117,13 +125,26 @@ class Stage:
         return Subject("both proxies, over the link", door.port, meters, door)
 
     async def router(self, routing: Routing = Routing.IN_TURN) -> Subject:
-        port = free_port()
-        command = [find_router(), "--host", LOOPBACK, "--port", port, *routing.router_flags]
-        command += ["--prometheus-host", LOOPBACK, "--prometheus-port", free_port()]
+        command = [find_router(), *routing.router_flags]
         if routing is Routing.ONE_LEG:
             command += ["--worker-urls", *(f"http://{rank}" for rank in self._ranks)]
         else:
             command += [f"--prefill=http://{address}" for address in self._prefillers]
             command += [f"--decode=http://{rank}" for rank in self._ranks]
-        await self.cluster.wait_until(router := self.cluster.start(ROUTER, command, port))
-        return Subject(ROUTER, port, {ROUTER: Meter(router)})
+        return await self._other_router(ROUTER, command, "/health")
+
+    async def smg(self) -> Subject:
+        command = [find_router(SMG), "launch", "--pd-disaggregation", "--policy", "round_robin"]
+        # It would ask Hugging Face for the model's tokenizer, which round robin does not use.
+        command += ["--disable-tokenizer-autoload"]
+        for address in self._prefillers:
+            command += ["--prefill", f"http://{address}", address.rpartition(":")[2]]
+        command += [f"--decode=http://{rank}" for rank in self._ranks]
+        return await self._other_router(SMG, command, "/readiness")
+
+    async def _other_router(self, name: str, command: Sequence[object], ready: str) -> Subject:
+        port = free_port()
+        command = [*command, "--host", LOOPBACK, "--port", port]
+        command += ["--prometheus-host", LOOPBACK, "--prometheus-port", free_port()]
+        await self.cluster.wait_until(router := self.cluster.start(name, command, port), ready)
+        return Subject(name, port, {name: Meter(router)})
