@@ -17,13 +17,16 @@ _PROMPT_IDS = re.compile(rb'"prompt_token_ids": ?\[')
 _ANY_IDS = re.compile(rb'token_ids": ?(\[[^\]]*\])')
 _IDS_KEY, _NO_IDS = b'"token_ids"', b'"token_ids":null'
 _BESIDE = "reasoning_content"
-_USAGE_TO_CORRECT = re.compile(rb'"prompt_tokens_details": ?\{')
+_CACHED = re.compile(rb'"prompt_tokens_details": ?\{')
 # Plain numbers pack faster than the members of an enum.
 _NOTHING, _REASONING, _CONTENT, _, _ARGUMENTS = map(int, Kind)
 
 
 class ChoicesReader(Reader):
     """Completions and chat, whose replies can have token ids."""
+
+    # Whether a decoder counts the KV that it was handed as cached, which the filters must correct.
+    overstates_cache = True
 
     def __init__(
         self,
@@ -70,7 +73,7 @@ class ChoicesReader(Reader):
 
         Any other event goes to the filters, which are slower but give the same result.
         """
-        decode_chunk = self._token_decoder.decode
+        decode_chunk, checks_usage = self._token_decoder.decode, self.overstates_cache
 
         def sift(event: bytes) -> tuple[bytes, bytes] | None:
             # This runs once per token.
@@ -89,7 +92,7 @@ class ChoicesReader(Reader):
                     choice.finish_reason
                     or chunk.error
                     or (choice.prompt_token_ids is not NULL and choice.prompt_token_ids != NULL)
-                    or (chunk.usage is not NULL and _USAGE_TO_CORRECT.search(chunk.usage))
+                    or (chunk.usage is not NULL and checks_usage and _CACHED.search(chunk.usage))
                     or (chunk.kv_transfer_params is not NULL and chunk.kv_transfer_params != NULL)
                     or (chunk.ec_transfer_params is not NULL and chunk.ec_transfer_params != NULL)
                 )

@@ -35,6 +35,12 @@ class _ChatEvent(_ChatToken):
         return identity_of(self)
 
 
+class _ChoicesReader(ChoicesReader):
+    """With `continuous_usage_stats`, every token says how much the prefiller had cached."""
+
+    overstates_cache = False
+
+
 class _Message(messages.Message):
     def may_be_cut_short(self) -> bool:
         return (self.delta or self).stop_reason == "end_turn"
@@ -53,8 +59,8 @@ class _Response(responses.Response):
 
 
 READERS = {route: Reader(route) for route in ROUTES.values()} | {
-    COMPLETIONS: ChoicesReader(COMPLETIONS),
-    CHAT: ChoicesReader(CHAT, token=_ChatToken, event=_ChatEvent),
+    COMPLETIONS: _ChoicesReader(COMPLETIONS),
+    CHAT: _ChoicesReader(CHAT, token=_ChatToken, event=_ChatEvent),
     MESSAGES: _MessagesReader(MESSAGES, _Message),
     RESPONSES: Reader(RESPONSES, _Response),
 }
