@@ -82,7 +82,7 @@ class Stage:
         self.cluster, self._connector = cluster, connector
         self.no_proxy = Subject(DIRECT, ports[-1], {})
         addresses = [f"{LOOPBACK}:{port}" for port in ports]
-        self._prefillers, self._ranks = addresses[:PREFILLERS], addresses[PREFILLERS:]
+        self.prefillers, self._ranks = addresses[:PREFILLERS], addresses[PREFILLERS:]
 
     @staticmethod
     async def start(cluster: LocalCluster, step_time: float = STEP_TIME) -> "Stage":
@@ -111,7 +111,7 @@ class Stage:
         cluster, flags = self.cluster, [*routing.our_flags, *more_flags]
         if routing is not Routing.ONE_LEG:
             flags += [f"--connector={self._connector}"]
-            flags += [f"--prefill={address}" for address in self._prefillers]
+            flags += [f"--prefill={address}" for address in self.prefillers]
         if not over_link:
             flags += [f"--decode={rank}" for rank in self._ranks]
         door = replace(cluster.pd_proxy(*flags, source=source), tls=tls)
@@ -129,7 +129,7 @@ class Stage:
         if routing is Routing.ONE_LEG:
             command += ["--worker-urls", *(f"http://{rank}" for rank in self._ranks)]
         else:
-            command += [f"--prefill=http://{address}" for address in self._prefillers]
+            command += [f"--prefill=http://{address}" for address in self.prefillers]
             command += [f"--decode=http://{rank}" for rank in self._ranks]
         return await self._other_router(ROUTER, command, "/health")
 
@@ -137,7 +137,7 @@ class Stage:
         command = [find_router(SMG), "launch", "--pd-disaggregation", "--policy", "round_robin"]
         # It would ask Hugging Face for the model's tokenizer, which round robin does not use.
         command += ["--disable-tokenizer-autoload"]
-        for address in self._prefillers:
+        for address in self.prefillers:
             command += ["--prefill", f"http://{address}", address.rpartition(":")[2]]
         command += [f"--decode=http://{rank}" for rank in self._ranks]
         return await self._other_router(SMG, command, "/readiness")
