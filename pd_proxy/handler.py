@@ -23,6 +23,8 @@ async def handle(
 ) -> Reply | Ending:
     """Serve one request. A stream is written to the outlet, and any other reply is returned."""
     exchange.route.refuse_unsupported(exchange.body)
+    if (body := exchange.route.with_model(exchange.body)) is not exchange.body:
+        exchange = exchange.with_body(body)
     request = RequestContext(exchange, outlet, Claim(since=exchange.timeline.started))
     exchange.timeline.note_request(request.model_name, request.is_streamed)
     try:

@@ -50,7 +50,7 @@ class SglangGeneration(Generation):
     def _outputs_and_shape(self) -> tuple[list[Output], Shape]:
         call, outputs = self._call, list[Output](self._choices)
         if call.path == GENERATE:
-            return outputs, Native(call, self._choices, self._config.incremental_streaming_output)
+            return outputs, Native(call, self._choices, self._config)
         if call.job.route is Route.MESSAGES:
             return outputs, Messages(call.job, outputs)
         if call.job.route is Route.RESPONSES:

@@ -2,8 +2,10 @@
 
 from engine_sim.api.fields import Refusal
 from engine_sim.api.shapes import Json, Shape, event
+from engine_sim.config import Config
 from engine_sim.output import Step
 from engine_sim.sglang.errors import Rejected
+from engine_sim.sglang.logprobs import logprobs
 from engine_sim.sglang.openai import DONE, weight_versions
 from engine_sim.sglang.output import SglangOutput
 from engine_sim.sglang.request import Call
@@ -12,11 +14,12 @@ from engine_sim.sglang.request import Call
 class Native(Shape):
     """Builds the replies of /generate. Unless `is_incremental`, each event repeats all so far."""
 
-    def __init__(self, call: Call, outputs: list[SglangOutput], is_incremental: bool) -> None:
+    def __init__(self, call: Call, outputs: list[SglangOutput], config: Config) -> None:
         super().__init__(call.job, list(outputs))
         self._call = call
         self._choices = outputs
-        self._is_incremental = is_incremental
+        self._is_incremental = config.incremental_streaming_output
+        self._is_decoder = config.disaggregation_mode == "decode"
         self._is_list = call.is_batch or call.job.n > 1
 
     def whole(self, kv_params: Json | None) -> Json | list[Json]:
@@ -44,12 +47,13 @@ class Native(Shape):
         return b"".join(self._event(index, Step([], None), ending) for index in unfinished) + DONE
 
     def _event(self, index: int, step: Step, ending: Json | None) -> bytes:
-        result = self._result(index, ending)
+        sent = len(self._choices[index].tokens) - len(step.tokens)
+        result = self._result(index, ending, sent if self._is_incremental else 0)
         if self._is_incremental:
             result |= {"text": step.delta.content if step.delta else "", "output_ids": step.tokens}
         return event(result | ({"index": index} if self._is_list else {}))
 
-    def _result(self, index: int, ending: Json | None) -> Json:
+    def _result(self, index: int, ending: Json | None, start: int = 0) -> Json:
         job, output = self._job, self._choices[index]
         about = {
             "id": self._call.rids[index // job.n],
@@ -57,6 +61,9 @@ class Native(Shape):
             "prompt_tokens": len(job.prompt_of(index)),
             "weight_version": "default",
             "num_retractions": 0,
+            **logprobs(
+                self._call.body, job.prompt_of(index), output.tokens, start, self._is_decoder
+            ),
             "reasoning_tokens": 0,
             "completion_tokens": len(output.tokens),
             # The simulator knows only the sum for a list of prompts.

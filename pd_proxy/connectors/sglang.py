@@ -10,6 +10,7 @@ import functools
 import xxhash
 
 from pd_proxy.connectors.base import Connector, HandoffFacts, HandoffMode, Mender
+from proxy_core.api import NATIVE
 from proxy_core.endpoints.endpoint import Endpoint
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.exchange import Exchange
@@ -17,7 +18,7 @@ from proxy_core.family import EngineFamily
 from proxy_core.http.field_values import is_true
 from proxy_core.http.messages import dp_rank_header
 from proxy_core.http.patch import Patch
-from proxy_core.sglang import requests
+from proxy_core.sglang import native_handoff, requests
 from proxy_core.sglang.family import SGLANG
 from registry.address import Address
 
@@ -54,12 +55,20 @@ class Sglang(Connector):
         return Patch(fields) | requests.id_patch(facts.exchange.route, facts.id)
 
     def reply_mender(self, exchange: Exchange) -> Mender | None:
-        if not requests.wants_prompt_logprobs(exchange.body):
+        mend: Mender
+        if exchange.route is NATIVE:
+            native_handoff.refuse_what_is_lost(exchange.body)
+            is_wanted = native_handoff.wants_prefillers_logprobs(exchange.body)
+            mend = native_handoff.with_prefillers_logprobs
+        else:
+            is_wanted = requests.wants_prompt_logprobs(exchange.body)
+            mend = functools.partial(requests.with_prompt_logprobs, exchange.route)
+        if not is_wanted:
             return None
         if is_true(exchange.body, "stream"):
-            why = "only the prefiller has a prompt's logprobs, so ask for them without `stream`"
+            why = "only the prefiller has some of these logprobs, so ask for them without `stream`"
             raise ProxyError(400, why, "stream")
-        return functools.partial(requests.with_prompt_logprobs, exchange.route)
+        return mend
 
 
 def _bootstrap_server(prefiller: Endpoint) -> Address:

@@ -88,6 +88,9 @@ class Catalog:
         is_key = any(pool.refuses_our_key(model) for pool in self._needed)
         return ProxyError(502 if is_key else 503, self.why_unserved(model, route))
 
+    def has_route(self, route: Route) -> bool:
+        return route not in self._membership.decoders.family.foreign_routes
+
     def lists(self, model: str) -> bool:
         """Say whether some member has named the model, whether or not it is up."""
         return any(model in e.model_names for pool in self._both for e in pool.endpoints.values())

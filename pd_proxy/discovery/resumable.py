@@ -81,7 +81,7 @@ class ResumableRoutes:
     def report(self) -> list[RouteResume]:
         # We do not ask engines whether they have a route that is off by default.
         routes = (one for one in ROUTES.values() if one.generates and not one.cure_if_missing)
-        return list(map(self._report_on, routes))
+        return [self._report_on(one) for one in routes if one not in self.family.foreign_routes]
 
     def _report_on(self, route: Route) -> RouteResume:
         if obstacle := self.obstacle(route) if self.may_resume else _TURNED_OFF:

@@ -7,6 +7,8 @@ The first of these that there is, in the order of the config file:
 3. One that has the model and cannot serve it now. The request gets its reason, in a 503.
 4. One whose engines list no models, or one with --any-model.
 
+A deployment whose family lacks the route is passed over.
+
 Where several deployments serve the model, sharing.py goes on from there.
 
 A glob alias takes only a name that no member has, so the members are heard before it first does.
@@ -31,6 +33,26 @@ _POLL = 0.1
 
 async def choose(fleet: Fleet, name: str, route: Route) -> Deployment:
     """`name` is "" if the request names no model. Raises ProxyError if no deployment will do."""
+    first = await _for_model(fleet, name, route)
+    return first if first.catalog.has_route(route) else _with_route(fleet, first, name, route)
+
+
+def _with_route(fleet: Fleet, first: Deployment, name: str, route: Route) -> Deployment:
+    """The first one's engines lack the route, but another family may serve the same model."""
+    model = first.catalog.model_for(name) or first.catalog.usual_model()
+    able = [
+        one
+        for one in fleet.deployments
+        if one.catalog.has_route(route) and one.catalog.knows(model)
+        if (one.catalog.model_for(name) or one.catalog.usual_model()) == model
+    ]
+    if able:
+        return _known_to(able, name or model, route) or _for_unlisted(able, name or model, route)
+    family = first.local.membership.decoders.family.name
+    raise ProxyError(404, f"this model is served by {family}, which has no {route.path}")
+
+
+async def _for_model(fleet: Fleet, name: str, route: Route) -> Deployment:
     if fleet.with_globs and name not in fleet.captured_names and _is_captured(fleet, name):
         await _until_names_are_heard(fleet, name)
         fleet.note_captured(name)

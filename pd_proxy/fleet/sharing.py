@@ -209,7 +209,8 @@ def _first_to_take(
 
 def _has_the_model(deployment: Deployment, request: RequestContext, model: str) -> bool:
     is_same = _model_of(request, deployment) == model and deployment.catalog.lists(model)
-    return is_same and deployment.name not in request.failed_by
+    has_route = deployment.catalog.has_route(request.route)
+    return is_same and has_route and deployment.name not in request.failed_by
 
 
 def _is_long_enough(

@@ -10,16 +10,15 @@ from pd_proxy.request.context import RequestContext
 from pd_proxy.request.filters import filters_for
 from pd_proxy.request.leg_relay import LegRelay
 from pd_proxy.request.usage import PromptUsage
+from pd_proxy.resume.kinds import new_resumption, new_transcript
 from pd_proxy.resume.plan import Original
 from pd_proxy.resume.resumption import Resumption
 from pd_proxy.resume.tokenizer import Tokenizer
 from pd_proxy.resume.transcript import Transcript
 from proxy_core.api.events import Ending, Event
 from proxy_core.errors import ProxyError
-from proxy_core.family.requests import RETURN_TOKEN_IDS
 from proxy_core.family.resumes import Grammar
 from proxy_core.family.translation import Writer
-from proxy_core.http.field_values import is_true
 from proxy_core.observe.timeline import Decision
 from proxy_core.relay.stream import Stream
 from registry.messages import Build
@@ -53,9 +52,7 @@ class ClientStream:
         self._writer, self.transcript = writer, None
         may_resume = self._rules.may_resume and request.is_streamed and request.sequences.is_one
         if writer or (may_resume and family.resumes.is_resumable(request.route, request.body)):
-            keeps_ids = is_true(request.body, RETURN_TOKEN_IDS)
-            ids_come_last = family.resumes.ids_come_last(request.route)
-            self.transcript = Transcript(family.readers[request.route], keeps_ids, ids_come_last)
+            self.transcript = new_transcript(Original(request.route, request.body, family))
 
     @property
     def opens_with_ids(self) -> bool:
@@ -98,7 +95,7 @@ class ClientStream:
         """Call this at the first cut, before the request is changed to carry on."""
         if self.transcript and not self._resumption:
             original = Original(self._request.route, self._request.body, self._request.family)
-            self._resumption = Resumption(original, self.transcript, tokenizer)
+            self._resumption = new_resumption(original, self.transcript, tokenizer)
         return self._resumption
 
     def write_end(self, events: list[Event]) -> None:

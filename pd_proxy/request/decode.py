@@ -224,6 +224,8 @@ class Decode:
         if isinstance(output, Stream):
             assignment.placement.note_output(self.rank, self._first_token_at())
             output.leg.set_deadline(parts.stall_timeout, "sent no further token")
+            if self.client.transcript and not request.has_streamed:
+                self.client.transcript.note_engine(self.rank.endpoint.traits)
             with self._metered:
                 result = await self.client.relay(
                     output, assignment.usage, assignment.build, self.offer.request_id

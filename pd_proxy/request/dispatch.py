@@ -159,9 +159,9 @@ class Dispatcher:
         async def run_part(part: Part, merge: Filter) -> Reply | Ending:
             if part.index:
                 await bond.may_follow.wait()
-            self._route(
-                context := request.part(part.body, merge, bond), request.model, request.family
-            )
+            # A list may have had a value for each part, with fields of its own.
+            body = request.family.requests.without_transfer_params(part.body)
+            self._route(context := request.part(body, merge, bond), request.model, request.family)
             context.constrain(request.constraints)
             if part.index:
                 context.keep_to_weights()

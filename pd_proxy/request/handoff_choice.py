@@ -107,6 +107,8 @@ class HandoffChooser:
         """Say whether each of its sequences is to be a request of its own."""
         if (sequences := request.sequences).is_one:
             return False
+        if sequences.must_be_split:
+            return True
         # Only a single sequence can be suspended, or give up no more than its own seat.
         if self.preempts and self.overtaking.is_outranked(request) and can_split(sequences):
             return True

@@ -28,10 +28,11 @@ def continuation(
 ) -> RequestBody:
     route, body, family = original
     try:
-        stated, least = route.stated_limit(body), whole_number(route.sampling(body), "min_tokens")
+        stated = route.stated_limit(body)
+        least = whole_number(route.sampling(body), route.minimum_field)
     except ValueError:
         raise CannotResume("we cannot read its token limits") from None
-    put: dict[str, Any] = {"min_tokens": max(0, least - len(output))} if least else {}
+    put: dict[str, Any] = {route.minimum_field: max(0, least - len(output))} if least else {}
     if stated:
         name, limit = stated
         if limit <= len(output):

@@ -16,7 +16,7 @@ from pd_proxy.resume.plan import (
 )
 from pd_proxy.resume.prompt_ids import PromptIds
 from pd_proxy.resume.reasoning import ReasoningCount
-from pd_proxy.resume.splice import Splice
+from pd_proxy.resume.splice import BaseSplice, Splice
 from pd_proxy.resume.tokenizer import NoText, Tokenizer
 from pd_proxy.resume.transcript import Checkpoint, Transcript
 from proxy_core.api.choices import stop_strings
@@ -100,7 +100,7 @@ class Resumption:
         HEAP.note_freed(self._transcript.bytes_of_prompt_ids)
         return rewind.body
 
-    def splice(self) -> Splice:
+    def splice(self) -> BaseSplice:
         """Return a splice for a leg that was sent the request from `rewind`."""
         assert self._planned is not None
         return Splice(self._original, *self._planned, self._tokenizer)

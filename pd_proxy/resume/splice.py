@@ -1,6 +1,7 @@
 """Making a resumed leg's events look like the rest of the first leg's."""
 
 import itertools
+from abc import ABC, abstractmethod
 
 import msgspec
 
@@ -34,7 +35,7 @@ _OBJECT = msgspec.json.Decoder(Json)
 _MOST_IDS_IN_A_CHARACTER = 4
 
 
-class Splice(Filter):
+class BaseSplice(Filter, ABC):
     """Rewrites the events of one leg that continues a cut stream.
 
     `adapt` does that before the filters, since it may have to ask a tokenizer. As a filter, it only
@@ -42,11 +43,22 @@ class Splice(Filter):
     """
 
     needs_tokens = True
+    has_ended_reply = False  # at a stop string that the engine could not see
+
+    @abstractmethod
+    async def adapt(self, events: list[Event]) -> list[Event]:
+        """Raises CannotResume if the new decoder is not carrying on where the last one was."""
+
+    def sift_before(self, sift: Sift) -> Sift:
+        return sift
+
+
+class Splice(BaseSplice):
+    """For the routes whose events have `choices`."""
 
     def __init__(
         self, original: Original, checkpoint: Checkpoint, plan: Plan, tokenizer: Tokenizer
     ) -> None:
-        self.has_ended_reply = False  # at a stop string that the engine could not see
         self._route, self._request, family = original
         self._reader, self._rules = family.readers[original.route], family.resumes
         # How this leg's events start, and how the client's do.
@@ -68,7 +80,6 @@ class Splice(Filter):
         self._is_between_calls = plan.state >= Kind.CALL_NAME
 
     async def adapt(self, events: list[Event]) -> list[Event]:
-        """Raises CannotResume if the new decoder is not carrying on where the last one was."""
         adapted = b""
         try:
             for event in events:

@@ -10,13 +10,15 @@ import msgspec
 
 from pd_proxy.admission.queue import Queue
 from pd_proxy.scheduling.matching import Constraints
-from proxy_core.api import DERENDER, DETOKENIZE
+from proxy_core.api import DERENDER, DETOKENIZE, TOKENIZE
 from proxy_core.api.route import Route
 from proxy_core.endpoints.endpoint import Endpoint, Rank
 from proxy_core.errors import ProxyError
 from proxy_core.exchange.exchange import Exchange
+from proxy_core.family.probes import Probes
 from proxy_core.family.requests import Json
-from proxy_core.http.body import RequestBody
+from proxy_core.http.body import RAW_FIELDS, RequestBody
+from proxy_core.http.decoding import decode_or_none
 from proxy_core.http.messages import Reply
 from proxy_core.upstream import Upstream
 
@@ -64,6 +66,21 @@ class Tokenizer:
 
     async def text(self, ids: Sequence[int]) -> str:
         """Raises NoText."""
+        probes, said = await self._ask_any(DETOKENIZE, lambda one: one.asking_for_text([*ids]))
+        if (text := probes.read_text(said)) is None:
+            raise NoTokenizer
+        return text
+
+    async def ids(self, text: msgspec.Raw) -> msgspec.Raw:
+        """Return those of a prompt. Raises NoText."""
+        _, said = await self._ask_any(TOKENIZE, lambda _: {"prompt": text})
+        if not (ids := (decode_or_none(RAW_FIELDS, said) or {}).get("tokens")):
+            raise NoTokenizer
+        return ids
+
+    async def _ask_any(
+        self, route: Route, fields: Callable[[Probes], Json]
+    ) -> tuple[Probes, bytes]:
         asked: set[Endpoint] = set()
         for _ in range(_TRIES):
             if (queue := await self._queue_with_an_engine()) is None:
@@ -71,11 +88,9 @@ class Tokenizer:
             rank = random.choice(queue.pool.eligible_ranks(self._model, asked))
             asked.add(rank.endpoint)
             probes = rank.endpoint.family.probes
-            reply = await self._ask(rank, DETOKENIZE, probes.asking_for_text([*ids]), _TIMEOUT)
+            reply = await self._ask(rank, route, fields(probes), _TIMEOUT)
             if reply and reply.head.status in (200, 404, 405):
-                if (text := probes.read_text(reply.body)) is None:
-                    raise NoTokenizer
-                return text
+                return probes, reply.body
         raise NoText
 
     async def derender(

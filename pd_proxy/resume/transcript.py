@@ -25,6 +25,7 @@ from proxy_core.api.notes import (
 )
 from proxy_core.api.reader import Reader
 from proxy_core.family.requests import Json
+from proxy_core.family.traits import Traits
 from proxy_core.http.decoding import decode
 
 _IDS = msgspec.json.Decoder(list[int])
@@ -58,6 +59,9 @@ class Transcript(Filter):
         self._reader, self.keeps_ids, self.ids_come_last = reader, keeps_ids, ids_come_last
         self._notes, self._count = bytearray(), 0  # packed, since a reply can have 100,000
         self._call_ids: list[str] = []
+
+    def note_engine(self, traits: Traits) -> None:
+        """These are the traits of the engine that begins the stream."""
 
     def has_ids(self, opening: list[Event]) -> bool:
         """Say whether the engine has sent the token ids that it was asked for."""
@@ -101,6 +105,10 @@ class Transcript(Filter):
     def notes(self) -> list[Note]:
         """Raises ValueError if a DP proxy has sent something else."""
         return unpack_notes(self._notes, self._count)
+
+    @property
+    def is_finished(self) -> bool:
+        return self._is_finished
 
     @property
     def is_open(self) -> bool:

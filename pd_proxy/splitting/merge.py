@@ -26,6 +26,10 @@ class Merger:
         self._usage: Usage = {}
         self._roles_sent = False
 
+    @property
+    def usage(self) -> Usage:
+        return self._usage
+
     def add_reply(self, part: Part, reply: bytes) -> None:
         whole = self._take(part, reply)
         self._choices += whole["choices"]

@@ -3,9 +3,8 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
-from proxy_core.api.prompt_list import MOST_PROMPTS, prompts_in
+from proxy_core.api.prompt_list import MOST_PROMPTS
 from proxy_core.api.route import Route, Sequences
 from proxy_core.errors import ProxyError
 from proxy_core.http.body import RequestBody
@@ -34,8 +33,7 @@ def split(route: Route, body: RequestBody, sequences: Sequences) -> Iterator[Par
     why = "this cluster takes such a request one sequence at a time"
     if field := sequences.unsplittable_field:
         raise ProxyError(400, f"{why}, and a request with this {field} cannot be split", field)
-    sampling = route.sampling(body)
-    samples, seed = _whole_number(sampling, "n"), _whole_number(sampling, "seed")
+    samples = _whole_number(route.sampling(body), "n")
     samples = 1 if samples is None else samples
     if samples < 1:
         raise ProxyError(400, f"n must be at least 1, not {samples}", "n")
@@ -45,15 +43,13 @@ def split(route: Route, body: RequestBody, sequences: Sequences) -> Iterator[Par
         )
     if (total := sequences.prompts * samples) > _MOST_PARTS:
         raise ProxyError(400, f"{why}, and {total} are over the limit of {_MOST_PARTS}", "n")
-    prompts = body.read("prompt", prompts_in) if sequences.prompts > 1 else []
+    prompts = route.each_prompt(body)
+    seeds = [_whole_number(route.sampling(one), route.seed_field) for one in prompts]
 
     def part(index: int) -> Part:
         prompt, sample = divmod(index, samples)
-        one = body.changed({"prompt": prompts[prompt]}) if prompts else body
-        put: dict[str, Any] = {}
-        # vLLM seeds its samples in this way, and reads -1 as no seed.
-        if seed not in (None, -1):
-            put["seed"] = (seed or 0) + sample
+        seed, one = seeds[prompt], prompts[prompt]
+        put = {} if seed is None else {route.seed_field: route.seed_of_sample(seed, sample)}
         return Part(index, total, sample == 0, route.with_sampling(one, put, ("n", "best_of")))
 
     return map(part, range(total))

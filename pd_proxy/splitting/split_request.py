@@ -5,7 +5,9 @@ from collections.abc import Awaitable, Callable, Iterator
 
 from pd_proxy.filters.base import Filter
 from pd_proxy.splitting.merge import Merger
+from pd_proxy.splitting.native_merge import NativeMerger
 from pd_proxy.splitting.parts import Part
+from proxy_core.api import NATIVE
 from proxy_core.api.events import Ending, Event
 from proxy_core.api.reader import Reader
 from proxy_core.errors import ProxyError
@@ -23,7 +25,9 @@ class SplitRequest:
 
     def __init__(self, run_one: PartHandler, reader: Reader) -> None:
         self._run_one, self._reader = run_one, reader
-        self._merger = Merger(has_roles=not reader.route.streams_ids)
+        self._merger = (
+            NativeMerger() if reader.route is NATIVE else Merger(not reader.route.streams_ids)
+        )
         self._head: Head | None = None  # that of the parts' replies, unless they are streams
         self._failure: asyncio.Future[Reply | Ending | None] = asyncio.Future()
 
@@ -44,10 +48,15 @@ class SplitRequest:
             await asyncio.wait(workers)
         if failure or not self._head:
             return failure or Ending.DONE
-        return ParsedReply(self._head, body := self._merger.reply(), self._reader.whole(body))
+        reply = self._reader.whole(body := self._merger.reply())
+        reply.note_usage(self._merger.usage)
+        return ParsedReply(self._head, body, reply)
 
     def last_events(self) -> list[Event]:
-        return self._reader.events(self._merger.last_events())
+        events = self._reader.events(self._merger.last_events())
+        # Not every route tells its client the sum, but it is metered.
+        events[0].note_usage(self._merger.usage)
+        return events
 
     def merged(self, part: Part, events: list[Event]) -> list[Event]:
         if self._failure.done():

@@ -4,12 +4,14 @@ from proxy_core.api.chat import AbortRequest, Chat, Derender
 from proxy_core.api.completions import Completions
 from proxy_core.api.generate import Generate
 from proxy_core.api.messages import CountTokens, Messages, Render
+from proxy_core.api.native import Native
 from proxy_core.api.pooling import CohereEmbed, Pooling, Scoring
 from proxy_core.api.responses import Responses
 from proxy_core.api.route import Route
 
 _ONE_TURN: dict[str, object] = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
 _ONE_ID: dict[str, object] = {"token_ids": [41], "sampling_params": {"max_tokens": 1}}
+_ONE_NEW_ID: dict[str, object] = {"input_ids": [41], "sampling_params": {"max_new_tokens": 1}}
 _TEXT: dict[str, object] = {"input": "a"}
 _PAIR: dict[str, object] = {"text_1": "a", "text_2": "b"}
 _DOCUMENTS: dict[str, object] = {"query": "a", "documents": ["b"]}
@@ -20,6 +22,7 @@ CHAT = Chat("/v1/chat/completions", _ONE_TURN)
 RESPONSES = Responses("/v1/responses", _TEXT | {"max_output_tokens": 1, "store": False})
 MESSAGES = Messages("/v1/messages", _ONE_TURN)
 GENERATE = Generate("/inference/v1/generate", _ONE_ID)
+NATIVE = Native("/generate", _ONE_NEW_ID)
 TOKENIZE = Route("/tokenize")
 DETOKENIZE = Route("/detokenize")
 COUNT_TOKENS = CountTokens("/v1/messages/count_tokens")
@@ -41,7 +44,7 @@ _OTHER_POOLING = (
 ROUTES = {
     route.path: route
     for route in (
-        *(COMPLETIONS, CHAT, RESPONSES, MESSAGES, GENERATE),
+        *(COMPLETIONS, CHAT, RESPONSES, MESSAGES, GENERATE, NATIVE),
         *(TOKENIZE, DETOKENIZE, COUNT_TOKENS, RENDER_MESSAGES, DERENDER, ABORT_REQUEST),
         *(EMBEDDINGS, SCORE, POOLING, EMBED_V2, *_OTHER_POOLING),
     )

@@ -1,5 +1,7 @@
 """OpenAI's /v1/completions."""
 
+from collections.abc import Sequence
+
 from proxy_core.api.choices import ChoicesRoute
 from proxy_core.api.media import BYTES_PER_TOKEN
 from proxy_core.api.prompt_list import has_token_ids, prompts_in
@@ -17,6 +19,10 @@ class Completions(ChoicesRoute):
 
     def count_prompts(self, body: RequestBody) -> int:
         return len(body.read("prompt", prompts_in))
+
+    def each_prompt(self, body: RequestBody) -> Sequence[RequestBody]:
+        prompts = body.read("prompt", prompts_in)
+        return [body.changed({"prompt": one}) for one in prompts] if len(prompts) > 1 else [body]
 
     def size_as_text(self, body: RequestBody) -> int:
         embedded = len(body.raw("prompt_embeds")) // _EMBEDDED_BYTES_PER_TOKEN

@@ -34,10 +34,12 @@ class Sequences:
     # The field, if any, that makes the sequences depend on each other, as in a beam search.
     unsplittable_field: str = ""
     count: int = 1  # of them all, as nearly as we can tell, for counting load and limits
+    must_be_split: bool = False  # an engine would answer with a list, even of one
 
     @property
     def is_one(self) -> bool:
-        return self.prompts == 1 and self.samples == 1 and not self.unsplittable_field
+        is_plain = not (self.unsplittable_field or self.must_be_split)
+        return self.prompts == 1 and self.samples == 1 and is_plain
 
     @property
     def choices(self) -> float:
@@ -72,6 +74,7 @@ class Route:
     # The fields that limit a sequence's tokens. The first that is set counts.
     limit_fields: Sequence[str] = ("max_tokens",)
     default_limit: int | None = None
+    minimum_field, seed_field = "min_tokens", "seed"
     # Whether clients may call it. Otherwise only a front door does, perhaps through a DP proxy.
     is_public = True
     # Whether it is for the rank that has the open request with the same X-Request-Id.
@@ -126,6 +129,10 @@ class Route:
     def refuse_unsupported(self, body: RequestBody) -> None:
         """Raise a 400 for what an engine would take, but could not answer rightly."""
 
+    def with_model(self, body: RequestBody) -> RequestBody:
+        """Return the request with its model in `model`, if the route has another field for that."""
+        return body
+
     def sampling(self, body: RequestBody) -> RequestBody:
         """Return the object that has the request's token limits, `n` and seed."""
         return body
@@ -141,6 +148,14 @@ class Route:
 
     def count_prompts(self, body: RequestBody) -> int:
         return 1
+
+    def each_prompt(self, body: RequestBody) -> Sequence[RequestBody]:
+        """Return a request for each of its prompts. May raise a 400."""
+        return [body]
+
+    def seed_of_sample(self, seed: int, sample: int) -> int:
+        # vLLM seeds its samples in this way, and reads -1 as no seed.
+        return seed if seed == -1 else seed + sample
 
     def size_as_text(self, body: RequestBody) -> int:
         """Return the bytes of a text that has about as many tokens as all its prompts."""

@@ -44,4 +44,7 @@ def describe_ranks(ranks: Sequence[Endpoint]) -> str:
         return ""
     lacks = frozenset[str]().union(*(rank.traits.lacks for rank in known))
     # Versions and roots are in its builds.
-    return traits.Traits(role=known[0].traits.role, lacks=lacks).as_header(known[0].family.name)
+    deltas = {rank.traits.streams_deltas for rank in known}
+    agreed = deltas.pop() if len(deltas) == 1 else None
+    said = traits.Traits(role=known[0].traits.role, streams_deltas=agreed, lacks=lacks)
+    return said.as_header(known[0].family.name)

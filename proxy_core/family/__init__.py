@@ -27,3 +27,4 @@ class EngineFamily:
     refusals: RefusalReader
     readers: Mapping[Route, Reader]
     translators: Mapping[Route, Translator]  # for the routes whose streams can run as chats
+    foreign_routes: tuple[Route, ...] = ()  # only another family has them

@@ -165,7 +165,7 @@ class ResumeRules:
             return True
         if name == "stop":
             return _has_short_stops(body)
-        if name == "seed":
+        if name in ("seed", "sampling_seed"):
             # A new engine would start the random sequence again. Greedy sampling does not use it.
             return _small_value(body.raw("temperature")) == 0
         if name == "logprobs":
@@ -176,6 +176,13 @@ class ResumeRules:
     def _is_default(self, name: str, body: RequestBody) -> bool:
         raw = body.raw(name)
         return raw == NULL or _small_value(raw) in self.defaults.get(name, ())
+
+
+def extend_spans(weight_versions: list[Json] | None, earlier_tokens: int) -> None:
+    """A stream is resumed only on the same weights, so the first span covers the earlier legs."""
+    for number, span in enumerate(weight_versions or ()):
+        span["start"] += earlier_tokens if number else 0
+        span["end"] += earlier_tokens
 
 
 def _has_short_stops(body: RequestBody) -> bool:

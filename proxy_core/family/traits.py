@@ -16,6 +16,7 @@ class Traits(msgspec.Struct, frozen=True, omit_defaults=True):
     bootstrap_port: int = 0
     caches_prefixes: bool = True
     priority_sign: int = 0  # 1 if a lower priority goes first, -1 if a higher, 0 if it takes none
+    streams_deltas: bool | None = None  # on /generate, in place of all the output so far
     lacks: frozenset[str] = frozenset()  # the names of abilities
 
     def as_header(self, family: str) -> str:

@@ -29,6 +29,7 @@ _NUMBERS = (
 )
 LARGEST_VALUES = {
     **dict.fromkeys(("model", "stream_options", "thinking", *_NUMBERS), 2**12),
+    "lora_path": 2**16,
     **dict.fromkeys(("stop", "stop_sequences", "vllm_xargs"), 2**20),
 }
 # JavaScript leaves half of a surrogate pair when it cuts a string inside an emoji. We look for

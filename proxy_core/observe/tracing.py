@@ -6,7 +6,16 @@ import time
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any
 
-from proxy_core.api import CHAT, COMPLETIONS, EMBED_V2, EMBEDDINGS, GENERATE, MESSAGES, RESPONSES
+from proxy_core.api import (
+    CHAT,
+    COMPLETIONS,
+    EMBED_V2,
+    EMBEDDINGS,
+    GENERATE,
+    MESSAGES,
+    NATIVE,
+    RESPONSES,
+)
 from proxy_core.api.route import Route
 from proxy_core.errors import StartupError
 from proxy_core.http.messages import Headers
@@ -31,7 +40,7 @@ _STANDARD_NAMES = {
 }
 _OPERATIONS: dict[Route, str] = {
     **dict.fromkeys((CHAT, MESSAGES, RESPONSES), "chat"),
-    **dict.fromkeys((COMPLETIONS, GENERATE), "text_completion"),
+    **dict.fromkeys((COMPLETIONS, GENERATE, NATIVE), "text_completion"),
     **dict.fromkeys((EMBEDDINGS, EMBED_V2), "embeddings"),
 }
 _ALSO_ON_CHILDREN = ("lockstep.request_id", "lockstep.tenant", "gen_ai.request.model")

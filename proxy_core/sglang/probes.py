@@ -35,6 +35,7 @@ class _Settings(msgspec.Struct):
     enable_priority_scheduling: bool = False
     schedule_low_priority_values_first: bool = False
     enable_cache_report: bool = False
+    incremental_streaming_output: bool = False
     reasoning_parser: str | None = None
 
 
@@ -89,6 +90,7 @@ def read_traits(body: bytes) -> Traits:
         bootstrap_port=said.disaggregation_bootstrap_port or 0,
         caches_prefixes=has_cache and not said.disable_radix_cache,
         priority_sign=sign if said.enable_priority_scheduling else 0,
+        streams_deltas=said.incremental_streaming_output,
         lacks=frozenset(ability.name for ability, has_it in has.items() if not has_it),
     )
 

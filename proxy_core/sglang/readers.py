@@ -4,12 +4,22 @@ from typing import Any
 
 import msgspec
 
-from proxy_core.api import CHAT, COMPLETIONS, MESSAGES, RESPONSES, ROUTES, messages, responses
+from proxy_core.api import (
+    CHAT,
+    COMPLETIONS,
+    MESSAGES,
+    NATIVE,
+    RESPONSES,
+    ROUTES,
+    messages,
+    responses,
+)
 from proxy_core.api.events import Abort, Event, LastIds
 from proxy_core.api.reader import Reader
 from proxy_core.family.choices import Chunk, identity_of
 from proxy_core.family.choices_reader import ChoicesReader
 from proxy_core.http.body import NULL, RequestBody
+from proxy_core.sglang.native_reader import NativeReader
 
 
 class _Extension(msgspec.Struct, gc=False):
@@ -55,6 +65,7 @@ class _Response(responses.Response):
 READERS = {route: Reader(route) for route in ROUTES.values()} | {
     COMPLETIONS: ChoicesReader(COMPLETIONS),
     CHAT: ChoicesReader(CHAT, token=_ChatToken, event=_ChatEvent),
+    NATIVE: NativeReader(),
     MESSAGES: _MessagesReader(MESSAGES, _Message),
     RESPONSES: Reader(RESPONSES, _Response),
 }

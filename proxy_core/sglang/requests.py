@@ -6,13 +6,15 @@ from typing import Any
 import msgspec
 
 from proxy_core import api
-from proxy_core.api import CHAT, COMPLETIONS, MESSAGES, RESPONSES
+from proxy_core.api import CHAT, COMPLETIONS, MESSAGES, NATIVE, RESPONSES
+from proxy_core.api.nested import SAMPLING, inner, with_inner
 from proxy_core.api.priority import priority_asked_for
 from proxy_core.api.route import Route
 from proxy_core.errors import ProxyError
 from proxy_core.family.requests import Json, LastLeg, TokenIds
 from proxy_core.http.body import NULL, RequestBody
 from proxy_core.http.field_values import is_true
+from proxy_core.http.messages import DP_RANK, header
 from proxy_core.http.patch import NO_CHANGE, Patch
 
 # These name a room, a rank, a peer to dial, another request, or an entry of a cache.
@@ -23,6 +25,7 @@ _STEERING = frozenset(
         *("encoder_urls", "encoder_handoff", "need_wait_for_mm_inputs", "num_items_assigned"),
         *("http_worker_ipc", "kv_hints", "routing_key", "conversation_id", "received_time"),
         *("rid", "request_id", "session_id", "lora_id", "mm_hashes", "mm_content_hashes"),
+        "mm_routing_labels",
     ]
 )
 _UNSUPPORTED = {
@@ -30,9 +33,10 @@ _UNSUPPORTED = {
     "session_params": "send the whole prompt, since this service keeps no sessions",
 }
 _ID_FIELDS: dict[Route, str] = {
-    **dict.fromkeys((COMPLETIONS, CHAT, api.ABORT_REQUEST), "rid"),
+    **dict.fromkeys((COMPLETIONS, CHAT, NATIVE, api.ABORT_REQUEST), "rid"),
     RESPONSES: "request_id",
 }
+_CUSTOM, _PEER = "custom_params", "supernode_peer"
 _MOST_PRIORITY = 2**31 - 1
 
 
@@ -44,19 +48,39 @@ def without_transfer_params(body: RequestBody) -> RequestBody:
     for name, cure in _UNSUPPORTED.items():
         if body.raw(name) != NULL:
             raise ProxyError(400, f"`{name}` is not supported: {cure}", name)
+    if SAMPLING in body.fields:
+        sampling = inner(body, SAMPLING)
+        if (plain := _without_peer(sampling)) is not sampling:
+            body = with_inner(body, SAMPLING, plain)
+    body = _without_peer(body)
     return body if _STEERING.isdisjoint(body.fields) else body.changed({}, drop=_STEERING)
+
+
+def _without_peer(body: RequestBody) -> RequestBody:
+    """An engine would look for the prompt's KV at that peer."""
+    if _CUSTOM not in body.fields or _PEER not in (custom := inner(body, _CUSTOM)).fields:
+        return body
+    return with_inner(body, _CUSTOM, custom.changed({}, drop=[_PEER]))
 
 
 def _last_patch(leg: LastLeg) -> Patch:
     if not leg.route.runs_model:
         return NO_CHANGE
     patch, model = _priority_patch(leg), leg.body.model
+    if leg.route is NATIVE:
+        patch |= _native_patch(leg)
     if model and leg.base_models and model not in leg.base_models:
         return patch | _adapter_patch(leg.route, leg.base_models[0], model)
     return patch
 
 
 LAST_PATCH: Callable[[LastLeg], Patch] | None = _last_patch
+
+
+def _native_patch(leg: LastLeg) -> Patch:
+    """It reads no header for the rank. With `background`, it would not stop when the leg closes."""
+    rank = header(leg.headers, DP_RANK)
+    return Patch({"routed_dp_rank": int(rank)} if rank else {}, drop=("model", "background"))
 
 
 def _priority_patch(leg: LastLeg) -> Patch:
@@ -73,6 +97,8 @@ def _priority_patch(leg: LastLeg) -> Patch:
 def _adapter_patch(route: Route, base: str, model: str) -> Patch:
     """SGLang would answer any name in `model` from its base model, even an adapter's."""
     adapter = model.removeprefix(f"{base}:")
+    if route is NATIVE:
+        return Patch({"lora_path": adapter})
     if route in (COMPLETIONS, CHAT, api.EMBEDDINGS):
         # With a colon in `model`, it takes the adapter from there.
         return Patch({"model": f"{base}:{adapter}"} if ":" in model else {"lora_path": adapter})
@@ -109,10 +135,12 @@ def one_token_patch(route: Route, body: RequestBody) -> Patch:
 
 
 def has_token_ids(route: Route) -> bool:
-    return route in (CHAT, COMPLETIONS)
+    return route in (CHAT, COMPLETIONS, NATIVE)
 
 
 def prompt_as_ids(route: Route, ids: TokenIds, beside: Mapping[str, Any]) -> Json:
+    if route is NATIVE:
+        return {**beside, "input_ids": ids, "text": None}
     return {**beside, "prompt" if route is COMPLETIONS else "input_ids": ids}
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from proxy_core.api import CHAT
+from proxy_core.api import CHAT, NATIVE
 from proxy_core.api.notes import Kind
 from proxy_core.api.route import Route
 from proxy_core.family.requests import RETURN_TOKEN_IDS, Json
@@ -18,7 +18,24 @@ _DEFAULTS: dict[str, tuple[object, ...]] = {
     "repetition_penalty": (1,),
     **dict.fromkeys(("no_stop_trim", "continue_final_message", "return_hidden_states"), (False,)),
     **dict.fromkeys(("separate_reasoning", "stream_reasoning"), (True,)),
+    "logprob_start_len": (-1,),
+    **dict.fromkeys(
+        ("return_routed_experts", "return_sampling_mask", "require_reasoning"), (False,)
+    ),
 }
+# On /generate: in the body, and in its `sampling_params`.
+_NATIVE = frozenset(
+    [
+        *("text", "sampling_params", "return_prompt_token_ids", "log_metrics", "no_logs"),
+        *("return_logprob", "top_logprobs_num", "token_ids_logprob", "return_text_in_logprobs"),
+    ]
+)
+_NATIVE_SAMPLING = frozenset(
+    [
+        *("max_new_tokens", "min_new_tokens", "stream_interval"),
+        *("no_stop_trim", "spaces_between_special_tokens"),
+    ]
+)
 
 
 class _Rules(ResumeRules):
@@ -28,6 +45,8 @@ class _Rules(ResumeRules):
     defaults = _DEFAULTS
 
     def asking_for_ids(self, route: Route) -> Mapping[str, object]:
+        if route is NATIVE:
+            return {}
         return _ASKING_FOR_LAST_IDS if route is CHAT else super().asking_for_ids(route)
 
     def ids_come_last(self, route: Route) -> bool:
@@ -38,6 +57,10 @@ class _Rules(ResumeRules):
         return {"separate_reasoning": False} if route is CHAT and state >= Kind.CONTENT else {}
 
     def _obstacles(self, route: Route, body: RequestBody) -> list[str]:
+        if route is NATIVE:
+            return self._harmful(body, _NATIVE) + self._harmful(
+                route.sampling(body), _NATIVE_SAMPLING
+            )
         is_refused = route is CHAT and is_true(body, RETURN_TOKEN_IDS)
         return [RETURN_TOKEN_IDS] if is_refused else super()._obstacles(route, body)
 

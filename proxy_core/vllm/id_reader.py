@@ -9,6 +9,7 @@ from proxy_core.api.events import Abort, Event, Span
 from proxy_core.api.notes import ODD_EVENT, Kind, pack_note
 from proxy_core.api.reader import Sift
 from proxy_core.family.choices_reader import ChoicesReader
+from proxy_core.family.resumes import extend_spans
 from proxy_core.http.body import NULL, RequestBody
 from proxy_core.http.decoding import decode_or_none
 from proxy_core.http.events import framed
@@ -56,10 +57,7 @@ class IdReader(ChoicesReader):
         return event
 
     def count_from_start(self, choice: dict[str, Any], earlier_tokens: int) -> None:
-        # A stream is resumed only on the same weights, so the first span covers the earlier legs.
-        for number, span in enumerate(choice.get("weight_versions") or ()):
-            span["start"] += earlier_tokens if number else 0
-            span["end"] += earlier_tokens
+        extend_spans(choice.get("weight_versions"), earlier_tokens)
 
     def _new_sift(self, takes_notes: bool, hides_ids: bool) -> Sift:
         """An event is ordinary if it only adds ids, with their logprobs or text, to one choice."""
