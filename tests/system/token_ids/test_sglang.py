@@ -1,15 +1,24 @@
 """SGLang's /generate: the hand-off, splitting, resume, tenants, and the choice of a family."""
 
-
 import pytest
 
 from engine_sim import language
 from engine_sim.faults import Fault
-from tests.support.cluster import start_cluster
+from engine_sim.vocabulary import spell
+from proxy_core.sglang.native_reader import NativeReader
+from tests.support.cluster import start_cluster, stat
 from tests.support.replies import without_comments, words
 from tests.support.token_ids import GENERATE, PROMPT, ask_ids, ids_in, pieces, right_ids
 from tests.system.fleet.parts import all_up, plain, split
-from tests.system.tenants.parts import PREEMPT, key, log_lines, suspensions, tenants, until_tokens
+from tests.system.tenants.parts import (
+    CHAT_AND_BATCH,
+    PREEMPT,
+    key,
+    log_lines,
+    suspensions,
+    tenants,
+    until_tokens,
+)
 
 NATIVE = "/generate"
 OTHER = language.tokenize(words(7))
@@ -213,15 +222,53 @@ async def test_tenants_have_their_limits_and_private_caches(rig, fleet):
     assert answers[3].status == 429
 
 
+async def test_both_legs_have_the_tenants_priority(rig, fleet):
+    config = {"connector": "sglang", "enable_priority_scheduling": True}
+    engines = [await rig.sim(role, **config) for role in ("prefill", "decode")]
+    pd = await fleet(split(*engines, connector="sglang") | CHAT_AND_BATCH)
+    for tenant, fields in (("chat", {}), ("batch", {}), ("batch", {"priority": -9})):
+        await pd.post({"input_ids": PROMPT, **fields}, NATIVE, key(tenant))
+    for engine in engines:
+        high, low, claimed = (one.steering.priority for one in engine.routes.calls)
+        assert high > low == claimed
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+async def test_prefix_routing_sees_the_prompt(rig, as_text):
+    cluster = await start(rig, "--prefill-policy", "prefix", prefillers=3)
+    for text in map(words, (2000, 2100, 2200)):
+        prompt = (
+            {"input_ids": None, "text": text} if as_text else {"input_ids": language.tokenize(text)}
+        )
+        await cluster.pd.post(ask(**prompt), NATIVE)
+    assert sorted(stat(cluster.prefillers, "requests")) == [0, 0, 3]
+
+
+async def test_ordinary_tokens_take_the_lane(rig, monkeypatch):
+    parsed, read = [], NativeReader.event
+    monkeypatch.setattr(
+        NativeReader, "event", lambda self, raw: parsed.append(raw) or read(self, raw)
+    )
+    cluster = await start(rig, incremental_streaming_output=True)
+    answer = await cluster.pd.post(ask({"max_new_tokens": 300}, stream=True), NATIVE)
+    assert len(results(answer)) == 300
+    assert len(parsed) < 150
+
+
+async def test_a_cut_inside_a_character_is_an_error(rig, monkeypatch):
+    monkeypatch.setattr(language, "next_token", lambda _: spell("晴")[0])
+    cluster = await start(rig)
+    cluster.decoders[0].routes.faults.add(Fault("cut", after_tokens=3))
+    answer = await cluster.pd.post(ask(stream=True), NATIVE)
+    assert "whose text it has not had" in answer.events[-1]["error"]["message"]
+
+
 async def test_an_adapter_is_the_requests_model(rig, fleet):
-    engine = await rig.sim("decode", family="sglang", enable_lora=True)
-    loading = {"lora_name": "policy", "lora_path": "/adapters/v1"}
-    await engine.client.post(loading, "/load_lora_adapter")
+    engine = await rig.sim("decode", family="sglang", adapters=("policy",))
     pd = await fleet(plain(engine) | tenants(a={}, b={"models": ["simulated"]}))
-    right = last_ids(await engine.client.post(ask(lora_path="policy"), NATIVE))
-    assert right != right_ids()
-    for fields in ({"lora_path": "policy"}, {"model": "policy"}):
-        assert last_ids(await pd.post(ask(**fields), NATIVE, key("a"))) == right
+    for fields in ({"lora_path": "policy"}, {"model": "policy"}, {"lora_path": None}):
+        assert (await pd.post(ask(**fields), NATIVE, key("a"))).status == 200
+    assert [one.steering.lora_path for one in engine.routes.calls] == ["policy", "policy", None]
     hidden = ask(model="simulated", input_ids=[PROMPT], lora_path=["policy"])
     assert (await pd.post(hidden, NATIVE, key("b"))).status == 404
     assert (await pd.post(ask(lora_path="other"), NATIVE, key("a"))).status == 404
