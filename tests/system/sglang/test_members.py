@@ -137,4 +137,5 @@ async def test_a_check_passes_and_says_what_can_be_resumed(rig, way):
     [report] = (await cluster.pd.post(b"", "/check")).json["deployments"]
     assert report["findings"] == []
     assert report["kv_moved"] == report["requests"] == 2
-    assert [one["route"] for one in report["resume"] if one["can_resume"]] == [COMPLETIONS]
+    resumable = [one["route"] for one in report["resume"] if one["can_resume"]]
+    assert resumable == [COMPLETIONS, "/generate"]

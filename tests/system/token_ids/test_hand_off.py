@@ -24,10 +24,11 @@ from tests.system.fleet.parts import plain, split
 
 STEERING = {"do_remote_prefill": True, "remote_host": "127.0.0.1", "remote_port": 1}
 WHOLE = {"choices": [{"index": 0, "token_ids": [5], "finish_reason": "length"}]}
+VLLM_CONNECTORS = [name for name in KV_CONNECTORS if name != "sglang"]
 
 
 @pytest.mark.parametrize("way", ["plain", "link"])
-@pytest.mark.parametrize("setup", [*KV_CONNECTORS, "offloading --decoder-first"])
+@pytest.mark.parametrize("setup", [*VLLM_CONNECTORS, "offloading --decoder-first"])
 async def test_kv_moves_with_every_connector(rig, setup, way):
     cluster = await start_cluster(rig, *setup.split(), way=way, scale_out=True)
     for stream in (False, True):
