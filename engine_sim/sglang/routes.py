@@ -60,6 +60,7 @@ class SglangRoutes(Routes):
             "/health": self._health,
             "/health_generate": self._health,
             "/metrics": self._metrics,
+            "/sim/rooms": _serving(lambda: {"used": list(self._rooms.used.elements())}),
             "/v1/models": _serving(lambda: reports.models(config, self.adapters.loaded)),
             "/v1/loads": _serving(lambda: reports.loads(config, ranks, self._started)),
         }

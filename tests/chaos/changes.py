@@ -4,6 +4,7 @@ import asyncio
 import signal
 
 from pd_proxy.scheduling.policies import DECODE_POLICIES, PREFILL_POLICIES
+from tests.chaos import sglang
 from tests.chaos.config_file import as_yaml
 from tests.chaos.fleet import CANARY, DECODE, PREFILL, SECOND
 from tests.support.waiting import until
@@ -118,18 +119,38 @@ async def change_weights(fleet, absent):
     [answer] = await fleet.operator.pause(_DEFAULT, but=absent)
     assert absent.is_among(answer["unreached"]), f"{absent.part.name} is not named: {answer}"
     absent.life.is_missing_pause = False
-    fleet.weights.add(in_place=True)
-    for name in (name for names in ENGINES.values() for name in names):
-        for engine in fleet.engines_of(fleet.parts[name]):
-            answer = await engine.post({"version": fleet.weights.newest}, "/sim/weights")
-            assert answer.status == 204
-    fleet.weights.drop_old()
+    await _load_in_place(fleet, fleet.weights, (PREFILL, DECODE))
     await fleet.operator.call(f"/resume?{_DEFAULT}", but=absent)
     await asyncio.sleep(_AWAY_SECONDS)
 
 
-async def _check_paused(door):
-    answer = await door.ask("GET", f"/is_paused?{_DEFAULT}")
+async def change_weights_of_sglang(fleet, deployment):
+    """Its own pause neither waits for requests nor clears the cache, but ours must do both."""
+    query, roles = f"deployment={deployment}", sglang.ROLES[deployment]
+    await fleet.operator.pause(query)
+    await _load_in_place(fleet, fleet.weights_of_sglang[deployment], roles)
+    await asyncio.sleep(_AWAY_SECONDS)
+    for door in fleet.doors:
+        await _check_paused(door, query)
+    for part in fleet.engines_with(*roles):
+        for engine in fleet.engines_of(part):
+            assert (await engine.get("/ready")).status == 503, f"{part.name} is not paused"
+            stats = (await engine.get("/sim/stats")).json
+            assert not stats["open"], f"{part.name} is paused with work: {stats}"
+    await fleet.operator.call(f"/resume?{query}")
+
+
+async def _load_in_place(fleet, weights, roles):
+    weights.add(in_place=True)
+    for part in fleet.engines_with(*roles):
+        for engine in fleet.engines_of(part):
+            answer = await engine.post({"version": weights.newest}, "/sim/weights")
+            assert answer.status == 204
+    weights.drop_old()
+
+
+async def _check_paused(door, query=_DEFAULT):
+    answer = await door.ask("GET", f"/is_paused?{query}")
     assert answer.json["is_paused"], f"{door.life.name} has forgotten the pause"
 
 
@@ -179,14 +200,22 @@ async def upgrade_roughly(fleet, rng):
     await fleet.until_all_are_used()
 
 
+async def move(fleet, member):
+    """Move a decoder's streams away, restart its engines once it is empty, and put it back."""
+    await _drain(fleet, member, move=True)
+    await _replace(fleet, "sglang ranks" if member.name == "sglang node" else member.name)
+    await fleet.operator.call("/instances/add", {"instances": member.address})
+
+
 async def _replace(fleet, name):
     await fleet.stop(fleet.parts[name], signal.SIGTERM)
     await fleet.start(fleet.parts[name])
 
 
-async def _drain(fleet, member):
+async def _drain(fleet, member, **fields):
     async def is_empty():
-        answers = await fleet.operator.call("/instances/drain", {"instances": member.address})
+        body = {"instances": member.address, **fields}
+        answers = await fleet.operator.call("/instances/drain", body)
         return all(answer["empty"] and not answer.get("unreached") for answer in answers)
 
     await until(is_empty, seconds=60, longest_delay=0.2)

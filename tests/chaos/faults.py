@@ -5,9 +5,19 @@ import contextlib
 import functools
 import signal
 
-from tests.chaos import changes
-from tests.chaos.fleet import CANARY, DECODE, DOORS, FRONT_DOOR, KV_LEASE, PREFILL, SECOND
+from tests.chaos import changes, sglang
+from tests.chaos.fleet import (
+    CANARY,
+    DECODE,
+    DOORS,
+    FRONT_DOOR,
+    KV_LEASE,
+    PREFILL,
+    ROLES_OF_MEMBERS,
+    SECOND,
+)
 from tests.chaos.limits import LIMITED, RESERVE
+from tests.chaos.sglang import PLAIN, ROOM_DECODE, ROOMS
 from tests.chaos.store import STORE, until_in_touch
 from tests.support.waiting import until
 
@@ -25,6 +35,7 @@ _ROLES = {
     "second deployment": SECOND,
     BOTH_ROLES: BOTH_ROLES,
     STORE: STORE,
+    **dict.fromkeys(sglang.ROLES, BOTH_ROLES),
 }
 # The first door is spared until the last part of a run, so that a leak has time to show in it.
 _SPARED, _MORTAL, _WITH_WORKERS = DOORS
@@ -44,6 +55,15 @@ OF_THE_SECOND = [
     ("freeze", "independent rank 1"),
     ("kill", CANARY),
 ]
+# Their processes and paths also have the faults that all others have.
+_OF_SGLANG = [
+    *(("move", name) for name in ("sglang decoder", "sglang node", "plain sglang 2")),
+    *(("pause and load", name) for name in sglang.ROLES),
+    *(("freeze core", name) for name in ("sglang prefiller", "sglang decoder", "sglang ranks")),
+]
+_CUTTING = ("kill", "freeze", "freeze core", "partition", "half-open")
+# A DP proxy gives up the link of a door that is frozen.
+_FREEZING_A_DOOR = ("freeze", "freeze long", "freeze worker", "pause and freeze")
 
 
 def finale(fleet):
@@ -73,6 +93,7 @@ def all_faults(fleet):
     faults += [("evict", "lockstep group"), ("evict", "stock rank 0")]
     faults += _OF_JOINED_DOORS if fleet.store else []
     faults += [("put back", RESERVE)] if fleet.has_limits else []
+    faults += _OF_SGLANG if fleet.weights_of_sglang else []
     # The two nodes of the group are alike, so the paths to and from one of them will do.
     paths = [name for name in fleet.paths if "node B" not in name or name == "node B to node A"]
     faults += [("partition", name) for name in paths]
@@ -86,6 +107,18 @@ def role_of(fleet, fault):
     return _ROLES.get(fault[1]) or (fleet.parts | fleet.paths)[fault[1]].role
 
 
+def is_of_sglang(fault):
+    return "sglang" in fault[1]
+
+
+def sglang_cut_by(fleet, fault):
+    """List the SGLang deployments whose running streams the fault can cut."""
+    role = role_of(fleet, fault)
+    if role in (FRONT_DOOR, BOTH_ROLES):
+        return [ROOMS] if fault[0] in _FREEZING_A_DOOR else []
+    return {ROOM_DECODE: [ROOMS], PLAIN: [PLAIN]}.get(role, []) if fault[0] in _CUTTING else []
+
+
 def roles_occupied_by(fleet, fault):
     """List the roles that can have no other fault meanwhile, always in the same order."""
     if fault[0] == "poison":
@@ -93,7 +126,8 @@ def roles_occupied_by(fleet, fault):
     if (role := role_of(fleet, fault)) != BOTH_ROLES:
         return (role,)
     # A pause rules out resume, so not even a frozen front door may break a stream during one.
-    return (STORE, FRONT_DOOR, PREFILL, DECODE) if "pause" in fault[0] else (PREFILL, DECODE)
+    members = sglang.ROLES.get(fault[1], (PREFILL, DECODE))
+    return (STORE, FRONT_DOOR, *members) if "pause" in fault[0] else members
 
 
 async def inflict(fleet, load, limits, rng, fault):
@@ -124,6 +158,10 @@ async def inflict(fleet, load, limits, rng, fault):
             with _frozen((door := rng.choice(fleet.doors)).part.processes):
                 await changes.change_weights(fleet, door)
             await until_in_touch(fleet.doors)
+        case "pause and load", name:
+            await changes.change_weights_of_sglang(fleet, name)
+        case "move", name:
+            await changes.move(fleet, fleet.parts[name])
         case "put back", _:
             await limits.use_reserve_briefly()
         case kind, "store":
@@ -145,7 +183,7 @@ async def inflict(fleet, load, limits, rng, fault):
         case kind, name:
             await _harm(fleet, kind, name)
     for role in roles_occupied_by(fleet, fault):
-        if role in (PREFILL, DECODE, SECOND):
+        if role in ROLES_OF_MEMBERS:
             await fleet.until_whole(role)
 
 

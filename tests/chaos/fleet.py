@@ -13,12 +13,13 @@ from dataclasses import dataclass, field
 import psutil
 
 from lockstep_cli.local_cluster import LOOPBACK, Service, free_port
-from tests.chaos import limits
+from tests.chaos import limits, sglang
 from tests.chaos.config_file import ConfigFile
 from tests.chaos.doors import Door, Operator
 from tests.chaos.limits import LIMITED
 from tests.chaos.load import PARSER, SECOND_MODEL, TENANTS, Weights, key_of
 from tests.chaos.network import RELAY_HOST, Relay
+from tests.chaos.sglang import PLAIN, ROOM_DECODE, ROOM_PREFILL, ROOMS
 from tests.support.doors import CLUSTER_KEY
 from tests.support.rig import Client
 from tests.support.waiting import until
@@ -26,12 +27,13 @@ from tests.support.waiting import until
 PREFILL, DECODE, FRONT_DOOR = "prefill", "decode", "front door"
 SECOND = "second"  # the name of the second deployment, and the role of all its processes
 CANARY = "canary"  # a deployment that shares the second one's model, and its role
+ROLES_OF_MEMBERS = (PREFILL, DECODE, SECOND, *sglang.EVERY_ROLE)  # those that have faults
 KV_LEASE = 3
 PROBES = {"probe-interval": 0.2, "probe-timeout": 0.8}
 STEP_TIME = 0.004
 DOORS = ("front door 1", "front door 2", "front door 3")
 WORKERS = 2  # of the last door, which runs only with a store
-PROXIES = (*DOORS, "node A", "node B", "HTTP node", "independent node")
+PROXIES = (*DOORS, "node A", "node B", "HTTP node", "independent node", "sglang node")
 # A request stays with one version if it can, so each version needs engines of both roles.
 # Only the older one reads expired KV, so the two sets change places at every upgrade.
 _OLDER_AT_FIRST = ("named prefiller", "stock rank 0", "stock rank 1")
@@ -53,6 +55,14 @@ class Part:
     service: Service = None
     address: str = ""  # by which the front door knows it, if it is a member
     engines: int = 1  # on ports in a row
+    ranks: int = 1  # behind its address, each of which is a member
+
+    @property
+    def members(self):
+        """Their names in a door's metrics."""
+        if self.ranks > 1:
+            return [f"{self.address}/{rank}" for rank in range(self.ranks)]
+        return [self.address] if self.address else []
 
     @property
     def processes(self):
@@ -76,15 +86,20 @@ class Fleet:
     a node of stock ranks that is reached by HTTP. A second deployment can have a node of
     independent ranks, which are not disaggregated, and a canary beside it.
 
+    Two more can run SGLang. One has two prefillers, a decoder and a node that is reached over the
+    link, and the other has two plain engines.
+
     With a store there are three doors, and the deployment of limits.py. Without one there are two.
     """
 
-    def __init__(self, cluster, has_second, has_tenants, store):
+    def __init__(self, cluster, has_second, has_sglang, has_tenants, store):
         self._cluster = cluster
         self.store = store
         self.parts = {}
         self.paths = {}
         self.weights = Weights()
+        self.weights_of_sglang = {name: Weights() for name in sglang.ROLES if has_sglang}
+        self._legs_of_the_dead = Counter()
         self._expired_on_the_dead = Counter()
         self._kv_of_the_dead = Counter()
         self._register_ports = {name: free_port() for name in (DOORS if store else DOORS[:2])}
@@ -111,6 +126,8 @@ class Fleet:
                 SECOND: both | {DECODE: [self._add_independent_node()], "weight": 3},
                 CANARY: both | {DECODE: [self._add_canary()], "weight": 1},
             }
+        if has_sglang:
+            keys["deployments"] |= self._add_sglang()
         self.has_limits = bool(store and has_tenants)
         if store:
             keys["deployments"][LIMITED] = self._add_limited()
@@ -119,7 +136,7 @@ class Fleet:
 
     async def __aenter__(self):
         await asyncio.gather(*map(self.start, self.parts.values()))
-        await asyncio.gather(*map(self.until_whole, (PREFILL, DECODE, SECOND, LIMITED)))
+        await asyncio.gather(*map(self.until_whole, (*ROLES_OF_MEMBERS, LIMITED)))
         for door in self.doors:
             door.life.is_listed = True
         return self
@@ -146,6 +163,10 @@ class Fleet:
     def engines_of(self, part):
         return [Client(self._cluster.http, part.port + n) for n in range(part.engines)]
 
+    def engines_with(self, *roles):
+        parts = [one for one in self.parts.values() if one.role in roles]
+        return [part for part in parts if part.name not in PROXIES]
+
     def request_log(self, name):
         return self._cluster.directory / f"{name}.jsonl"
 
@@ -156,7 +177,9 @@ class Fleet:
         part.service = self._cluster.start(name.strip(), part.command + release, part.port)
         if part.name in DOORS:
             _give_more_cpu(part.service.process.pid, has_workers=part.name == DOORS[-1])
-        await self._cluster.wait_until(part.service, "/live" if kind == "proxy" else "/health")
+        await self._cluster.wait_until(
+            part.service, "/live" if kind == "proxy" else _ready_path(part)
+        )
         for relay in part.relays:
             await relay.listen()
 
@@ -167,6 +190,8 @@ class Fleet:
             self._kv_of_the_dead += counts
             self._expired_on_the_dead += expired
             del self._kv_of_the_dead["kv_held"]
+        if part in self.engines_with(*sglang.ROLES[ROOMS]):
+            self._legs_of_the_dead += await self._legs_of(part)
         self._cluster.services.remove(part.service)
         part.service.process.send_signal(how)
         status = await asyncio.to_thread(part.service.process.wait, 90)
@@ -202,11 +227,11 @@ class Fleet:
         await until(has_caught_up, seconds=60, longest_delay=0.1)
         door.life.is_listed = True
 
-    async def until_all_are_used(self):
+    async def until_all_are_used(self, roles=(PREFILL, DECODE)):
         """Wait until each door has used every member. A fault in an idle one proves nothing."""
-        await asyncio.gather(*map(self._until_all_are_used_by, self.doors))
+        await asyncio.gather(*(self._until_all_are_used_by(door, roles) for door in self.doors))
 
-    async def _until_all_are_used_by(self, door):
+    async def _until_all_are_used_by(self, door, roles):
         async def counts():
             samples = await door.samples("member_requests")
             return Counter({(door.life, labels["member"]): count for _, labels, count in samples})
@@ -220,17 +245,19 @@ class Fleet:
             return not idle
 
         before = await counts()
-        idle = {p.address for p in self.parts.values() if p.address and p.role in (PREFILL, DECODE)}
+        idle = {name for one in self.parts.values() if one.role in roles for name in one.members}
         try:
             await until(none_is_idle, seconds=60, longest_delay=0.1)
         except AssertionError:
-            rows = [one for one in await door.members() if one["address"] in idle]
+            rows = [one for one in await door.members() if one["address"] in str(idle)]
             raise AssertionError(f"{door.life.name} sends no requests to {idle}: {rows}") from None
 
     async def until_whole(self, role):
         """Wait until all doors have had every member of the role in service for a while."""
         since = time.monotonic()
-        wanted = {part.address for part in self.parts.values() if part.role == role} - {""}
+        wanted = [
+            one.address for one in self.parts.values() if one.role == role for _ in one.members
+        ]
 
         async def is_steady():
             nonlocal since, members
@@ -238,7 +265,7 @@ class Fleet:
             await asyncio.sleep(0.1)
             every = [member for door in self.doors for member in await door.members()]
             members = [member for member in every if _role_of(member) == role]
-            if _in_service(members) != sorted([*wanted] * len(self.doors)):
+            if _in_service(members) != sorted(wanted * len(self.doors)):
                 since = time.monotonic()
             return time.monotonic() - since > _STEADY_SECONDS
 
@@ -255,6 +282,19 @@ class Fleet:
         counts, expired = zip(*living, strict=True)
         return sum(counts, self._kv_of_the_dead), sum(expired, self._expired_on_the_dead)
 
+    async def rooms(self):
+        """Count SGLang's legs by role and room over all restarts, and those that wait by engine."""
+        legs, waiting = self._legs_of_the_dead.copy(), Counter()
+        for part in self.engines_with(*sglang.ROLES[ROOMS]):
+            legs += await self._legs_of(part)
+            for engine in self.engines_of(part):
+                waiting[part.name] += (await engine.get("/sim/stats")).json["rooms_waiting"]
+        return legs, waiting
+
+    async def _legs_of(self, part):
+        answers = [await engine.get("/sim/rooms") for engine in self.engines_of(part)]
+        return Counter((part.role, room) for answer in answers for room in answer.json["used"])
+
     def logs(self):
         return "".join(path.read_text() for path in self._cluster.directory.glob("*proxy*.log"))
 
@@ -268,6 +308,9 @@ class Fleet:
         """An engine gets the weights that are current when it starts."""
         if part.role in (SECOND, LIMITED):
             return ("--vllm-version", "0.36", "--enable-prompt-token-ids")
+        if part.role in sglang.EVERY_ROLE:
+            weights = self.weights_of_sglang[PLAIN if part.role == PLAIN else ROOMS]
+            return ("--weights-version", weights.newest)
         release = self.weights.release
         is_older = (part.name in _OLDER_AT_FIRST) == bool(release % 2)
         weights = ("--root", f"/models/v{release}", "--weights-version", self.weights.newest)
@@ -317,12 +360,52 @@ class Fleet:
 
     def _add_independent_node(self):
         ranks = [self._sim_of_second(f"independent rank {n}") for n in range(2)]
-        doors = [f"{LOOPBACK}:{port}" for port in self._register_ports.values()]
-        node = self._dp_proxy("independent node", doors, 0, 0)
-        node.role, node.address = SECOND, f"{LOOPBACK}:{node.port}"
-        node.command += ("--independent", "--deployment", SECOND, "--advertise", node.address)
-        node.command += tuple(f"--rank={LOOPBACK}:{rank.port}" for rank in ranks)
+        node = self._node_of_independent("independent node", SECOND, ranks)
+        node.address = f"{LOOPBACK}:{node.port}"
+        node.command += ("--advertise", node.address)
         return node.address
+
+    def _node_of_independent(self, name, deployment, ranks):
+        doors = [f"{LOOPBACK}:{port}" for port in self._register_ports.values()]
+        node = self._dp_proxy(name, doors, 0, 0)
+        node.role = ranks[0].role
+        node.command += ("--independent", "--deployment", deployment)
+        engines = [engine for rank in ranks for engine in self.engines_of(rank)]
+        node.command += tuple(f"--rank={engine.address}" for engine in engines)
+        return node
+
+    def _add_sglang(self):
+        kv_port = _free_ports_in_a_row(3)
+        large = self._sglang_member("sglang prefiller", ROOM_PREFILL, 3, "--kv-port", kv_port)
+        # The doors must ask this one for its bootstrap port, which is new at each start.
+        small = self._sglang_sim("small sglang prefiller", ROOM_PREFILL)
+        small.address = f"{LOOPBACK}:{small.port}"
+        prefillers = [f"{large},kv={LOOPBACK}:{kv_port}", small.address]
+        decoder = self._sglang_member("sglang decoder", ROOM_DECODE, 2)
+        ranks = self._sglang_sim("sglang ranks", ROOM_DECODE, engines=2)
+        node, link = self._node_of_independent("sglang node", ROOMS, [ranks]), free_port()
+        node.command += ("--advertise", self._path(FRONT_DOOR, node, node.port, link))
+        node.command += ("--link-port", link, "--engine-api-key", sglang.KEY)
+        plain = [self._sglang_member(f"plain sglang {n}", PLAIN, n) for n in (1, 2)]
+        # The limit makes batch work yield.
+        both = {"engine-api-key": sglang.KEY, "max-per-rank": 1}
+        return {
+            ROOMS: both | {"connector": "sglang", PREFILL: prefillers, DECODE: [decoder]},
+            PLAIN: both | {"connector": "none", DECODE: plain},
+        }
+
+    def _sglang_member(self, name, role, ranks, *flags):
+        part = self._sglang_sim(name, role, "--dp-size", ranks, *flags)
+        part.ranks = ranks
+        return self._path(FRONT_DOOR, part, part.port) + (f",dp={ranks}" if ranks > 1 else "")
+
+    def _sglang_sim(self, name, role, *flags, engines=1):
+        model, connector = (PLAIN, "none") if role == PLAIN else (ROOMS, "sglang")
+        flags += ("--stock", "--family", "sglang", "--connector", connector, "--model", model)
+        flags += ("--api-key", sglang.KEY, "--admin-api-key", sglang.KEY)
+        flags += ("--header-overrides", "--enable-priority-scheduling")
+        # A leg that was left in a room must still be there at the end.
+        return self._sim(name, role, *flags, "--room-timeout", 86400, engines=engines)
 
     def _add_canary(self):
         engine = self._sim_of_second(CANARY)
@@ -368,7 +451,7 @@ class Fleet:
     def _sim(self, name, role, *flags, engines=1):
         port = _free_ports_in_a_row(engines)
         count = ("--prefillers", engines, "--ranks", 0, "--prefill-port", port)
-        if role != PREFILL:
+        if role not in (PREFILL, ROOM_PREFILL):
             count = ("--prefillers", 0, "--ranks", engines, "--rank-port", port)
         times = ("--step-time", STEP_TIME, "--kv-lease", KV_LEASE)
         flags += ("--parser", PARSER)
@@ -392,8 +475,13 @@ class Fleet:
 
 
 def _role_of(member):
-    roles = {SECOND: SECOND, CANARY: SECOND, LIMITED: LIMITED}
+    roles = {SECOND: SECOND, CANARY: SECOND, LIMITED: LIMITED, PLAIN: PLAIN}
+    roles[ROOMS] = ROOM_PREFILL if member["role"] == PREFILL else ROOM_DECODE
     return roles.get(member["deployment"], member["role"])
+
+
+def _ready_path(engine):
+    return "/ready" if engine.role in sglang.EVERY_ROLE else "/health"
 
 
 def _give_more_cpu(pid, has_workers):

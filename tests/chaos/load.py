@@ -9,10 +9,13 @@ from dataclasses import replace
 
 import aiohttp
 
+from engine_sim import language
 from engine_sim.config import Config
 from engine_sim.oracle import right_reply
+from tests.chaos import sglang
+from tests.support import token_ids
 from tests.support.agents import WEATHER, error_in, put_together
-from tests.support.chats import Seen
+from tests.support.chats import Seen, reasoning_field
 from tests.support.replies import Answer, event, question, words
 from tests.support.rig import CHAT, COMPLETIONS, MESSAGES, RESPONSES, bearer
 from tests.system.simulator.agents import SCHEMA, THINKS, TOOLS
@@ -30,6 +33,8 @@ _COMPLAINTS_SHOWN = 40
 PARSER = "trimming"
 SECOND_MODEL = "small"
 _ENGINE = Config("decode", parser=PARSER, version="0.32")
+_SGLANG = Config("decode", parser=PARSER, family="sglang")
+_SHARES_OF_MODELS = {None: 7, sglang.ROOMS: 2, sglang.PLAIN: 1}
 _JSON = {"type": "json_schema", "json_schema": {"name": "forecast", "schema": SCHEMA}}
 _ADAPTIVE, _EFFORT = {"type": "adaptive"}, {"effort": "low"}
 _HASTY, _HASTY_TIMEOUT = "hasty", 0.05
@@ -65,7 +70,7 @@ _KINDS = {
 
 
 class Weights:
-    """The versions of the first deployment's weights. Each gives its own text."""
+    """The versions of a deployment's weights. Each gives its own text."""
 
     def __init__(self):
         self.oldest = self.newest = 1  # of those that an engine may have
@@ -86,7 +91,7 @@ class Weights:
 class Load:
     """Sends random requests to the front doors, and counts how they turn out."""
 
-    def __init__(self, doors, weights, seed, report):
+    def __init__(self, doors, weights, weights_of_sglang, seed, report):
         self.outcomes = Counter()
         self.streams = Counter()  # by their kind
         self.errors = Counter()  # that were excused, by the stream's kind
@@ -96,7 +101,9 @@ class Load:
         self.asks_second = False  # whether some requests are for the second deployment
         self.open_to_second = 0
         self.life_of = {}  # the process of a front door that took each request, by its id
+        self.crashes = sglang.Crashes()
         self._doors = doors
+        self._weights_of_sglang = weights_of_sglang
         self._weights = weights
         self._retries = deque()
         self._seed = seed
@@ -132,18 +139,30 @@ class Load:
         leaves = rng.random() < 0.1
         if is_second := rng.random() < 0.1 and self.asks_second and not leaves:
             body["model"] = SECOND_MODEL
+            # Only its decoders serve the route for token ids.
+            if kind == "text" and path == COMPLETIONS:
+                kind, path, limit = "token ids", token_ids.GENERATE, body["max_tokens"]
+                ids = language.tokenize(text)
+                body = token_ids.ask_ids(ids, stream, SECOND_MODEL, max_tokens=limit)
+        weights, headers = self._weights, {}
+        [model] = rng.choices(list(_SHARES_OF_MODELS), _SHARES_OF_MODELS.values())
+        if is_sglang := model in self._weights_of_sglang and not is_second:
+            steering, headers = sglang.steering(rng) if rng.random() < 0.2 else ({}, {})
+            body |= steering | {"model": model}
+            weights, kind = self._weights_of_sglang[model], f"SGLang, {kind}"
+        has_met_crash = self.crashes.watch(model)
         listed = [door for door in self._doors if door.life.is_listed]
         door = rng.choice([one for one in listed if len(one.life.open) < _MOST_OPEN] or listed)
         request_id = str(number)
         life = self.life_of[request_id] = door.life
-        oldest, answer = self._weights.oldest, Answer(0, {}, b"")
+        oldest, answer = weights.oldest, Answer(0, {}, b"")
         self.open_to_second += is_second
         try:
             async with asyncio.timeout(rng.uniform(0, 0.15) if leaves else _DEADLINE):
-                await post(door, path, body, request_id, tenant, answer)
+                await post(door, path, body, request_id, tenant, answer, headers)
             is_cut = False
         except TimeoutError:
-            return (LEFT, "") if leaves else (LOST, f"{path} got no answer in {_DEADLINE} s")
+            return (LEFT, "") if leaves else (LOST, f"{number}, {path}: no answer in {_DEADLINE} s")
         except aiohttp.ClientError as error:
             if life.is_draining and isinstance(error, aiohttp.ClientConnectorError):
                 return UNSENT, ""  # a balancer would have taken it to another door
@@ -158,33 +177,19 @@ class Load:
             return TURNED_AWAY, ""
         if is_shed(answer):
             return SHED, ""
-        versions = [0] if is_second else range(self._weights.newest, oldest - 1, -1)
-        outcome = self._outcome(answer, path, body, versions, is_cut)
+        versions = [0] if is_second else range(weights.newest, oldest - 1, -1)
+        outcome = _outcome(answer, path, body, weights, versions, is_cut)
+        if is_sglang and outcome in (CLEAR_ERROR, LOST) and answer.status == 200:
+            outcome = _error_of_sglang(answer, path, outcome) if has_met_crash() else LOST
         # A stream that has begun must not be resumed across a pause, so it can only fail.
-        if outcome == LOST and request_id in life.missed_pause and answer.status == 200:
+        has_missed_pause = request_id in life.missed_pause and not is_sglang
+        if outcome == LOST and has_missed_pause and answer.status == 200:
             outcome = MISSED_PAUSE
         self.streams[kind] += stream
-        self.errors[kind] += outcome == CLEAR_ERROR
-        asked = (
-            f"request {number} with prompt {topic}, {tenant}, {kind}, {path} {stream=} {is_second=}"
-        )
+        self.errors[kind] += outcome in (CLEAR_ERROR, sglang.CRASHED)
+        asked = f"request {number} with prompt {topic}, {tenant}, {kind}, {path} {stream=}"
+        asked += f" for {body['model']}"
         return outcome, f"{life.name}, {asked}: {answer.status} {answer.body[-400:]!r}"
-
-    def _outcome(self, answer, path, body, versions, is_cut):
-        """The whole reply must come from one of the `versions` of the weights."""
-        if answer.status != 200:
-            return LOST if answer.status else DOOR_KILLED
-        outcomes = set()
-        for version in versions:
-            engine = replace(_ENGINE, weights_version=version)
-            right = right_reply(path, body | {"model": engine.model}, engine)
-            with contextlib.suppress(AssertionError, LookupError):
-                outcome = (_judge_start if is_cut else _judge)(answer, path, body, right)
-                is_orphan = outcome == LOST and version in self._weights.cut_off
-                outcomes.add(
-                    WEIGHTS_GONE if is_orphan and "weights" in Seen(answer).error else outcome
-                )
-        return min(outcomes, key=lambda outcome: outcome == LOST, default=WRONG)
 
     @property
     def has_retries(self):
@@ -206,9 +211,10 @@ def key_of(tenant):
     return f"key-of-{tenant}"
 
 
-async def post(door, path, body, request_id, tenant, answer):
+async def post(door, path, body, request_id, tenant, answer, more_headers=()):
     """Fill in `answer` as it arrives, so that it has the start of a reply that is cut off."""
     headers = {"x-sim-tag": request_id, "x-request-id": request_id, **bearer(key_of(tenant))}
+    headers.update(more_headers)
     client, life = door.client, door.life
     with life.serving(request_id):
         async with client.http.post(client.url + path, json=body, headers=headers) as response:
@@ -226,6 +232,44 @@ async def post(door, path, body, request_id, tenant, answer):
         life.note_answer(request_id)
 
 
+def _is_sglang(body):
+    return body["model"] in sglang.ROLES
+
+
+def _outcome(answer, path, body, weights, versions, is_cut):
+    """The whole reply must come from one of the `versions` of the weights."""
+    if answer.status != 200:
+        return LOST if answer.status else DOOR_KILLED
+    if path == token_ids.GENERATE:
+        return _outcome_of_ids(answer, body, is_cut)
+    outcomes = set()
+    for version in versions:
+        engine = replace(_SGLANG if _is_sglang(body) else _ENGINE, weights_version=version)
+        right = right_reply(path, body | {"model": engine.model}, engine)
+        with contextlib.suppress(AssertionError, LookupError):
+            outcome = (_judge_start if is_cut else _judge)(answer, path, body, right)
+            is_orphan = outcome == LOST and version in weights.cut_off
+            outcomes.add(WEIGHTS_GONE if is_orphan and "weights" in Seen(answer).error else outcome)
+    return min(outcomes, key=lambda outcome: outcome == LOST, default=WRONG)
+
+
+def _outcome_of_ids(answer, body, is_cut):
+    if is_cut:
+        return DOOR_KILLED
+    if answer.streamed and answer.events[-1] != "[DONE]":
+        return LOST
+    prompt, limit = body["token_ids"], body["sampling_params"]["max_tokens"]
+    right = [token_ids.right_ids(prompt, limit)], [len(prompt), limit, len(prompt) + limit]
+    return WHOLE if (token_ids.ids_in(answer), token_ids.token_counts(answer)) == right else WRONG
+
+
+def _error_of_sglang(answer, path, on_vllm):
+    """Judge a stream that has met a crash and ended in an error."""
+    if sglang.cannot_survive_crash(answer, path):
+        return sglang.CRASHED
+    return on_vllm if path == COMPLETIONS else LOST
+
+
 def _judge_start(answer, path, body, right):
     """Raises if what a client got before its door was killed is not the start of the reply."""
     events = answer.body.rpartition(b"\n\n")[0].removesuffix(b"\n\ndata: [DONE]")
@@ -236,7 +280,7 @@ def _judge_start(answer, path, body, right):
         assert right.content.startswith(*_texts(start, path))
     elif body.get("n", 1) == 1 and "error" not in start.events[-1]:
         start.body += event({"error": {"message": DOOR_KILLED}})
-        Seen(start).check(right)
+        Seen(start, _is_sglang(body)).check(right)
     return DOOR_KILLED
 
 
@@ -244,7 +288,7 @@ def _judge(answer, path, body, right):
     """Raises for a wrong reply. An error is excused only inside a stream that cannot be resumed."""
     samples = body.get("n", 1)
     if answer.streamed and path in (COMPLETIONS, CHAT) and samples == 1:
-        seen = Seen(answer)
+        seen = Seen(answer, _is_sglang(body))
         seen.check(right)
         if not seen.error:
             return WHOLE
@@ -263,7 +307,7 @@ def _judge(answer, path, body, right):
         message = answer.json["choices"][0]["message"]
         calls = [one["function"] for one in message.get("tool_calls") or ()]
         assert [(call["name"], call["arguments"]) for call in calls] == right.calls
-        assert (message.get("reasoning") or "") == right.reasoning
+        assert (message.get(reasoning_field(_is_sglang(body))) or "") == right.reasoning
     return WHOLE
 
 

@@ -16,7 +16,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from lockstep_cli.local_cluster import LocalCluster
-from tests.chaos import faults, stranded, usage
+from tests.chaos import faults, sglang, stranded, usage
 from tests.chaos.fleet import DECODE, FRONT_DOOR, KV_LEASE, PREFILL, SECOND, WORKERS, Fleet
 from tests.chaos.limits import LIMITED, Limits
 from tests.chaos.load import Load
@@ -32,7 +32,7 @@ _SETTLING_REQUESTS = 5000
 # The longest gap between two faults of a role, in seconds. The front doors' gap is long because
 # most clients soon wait for one that is frozen.
 _CALM = {PREFILL: 3, DECODE: 1, FRONT_DOOR: 25, SECOND: 15, faults.CONFIG: 8, faults.BOTH_ROLES: 90}
-_CALM |= {STORE: 20, LIMITED: 60}
+_CALM |= {STORE: 20, LIMITED: 60, sglang.ROOM_PREFILL: 15, sglang.ROOM_DECODE: 10, sglang.PLAIN: 20}
 
 
 @dataclass
@@ -53,7 +53,7 @@ class Result:
     recovery: Counter  # summed over all the front doors' processes, as is the next
     local_prefills: Counter
     kv: Counter  # the simulated prefillers' own counts
-    findings: list  # about stranded KV, limits, drains, the usage logs and the store
+    findings: list  # about stranded KV, rooms, limits, drains, the usage logs and the store
     figures: dict  # about the limits and the store
     tracebacks: int
     still_holding: list  # the proxies that still count work as open
@@ -92,7 +92,7 @@ class Torment:
         for fault in sorted(deck, key=self.inflicted.__contains__):
             by_role[faults.role_of(self._fleet, fault)].append(fault)
         is_enough = asyncio.Event()
-        await self._fleet.until_all_are_used()
+        await self._fleet.until_all_are_used((PREFILL, DECODE, *sglang.EVERY_ROLE))
 
         async def keep_inflicting(role, own):
             rng = random.Random(f"{seed} {role}")
@@ -121,7 +121,8 @@ class Torment:
         self._report(f"{time.strftime('%X')} {self._load.sent:6} requests; {': '.join(fault)}")
         self.overlaps += self._active > 0
         self._active += 1
-        await faults.inflict(self._fleet, self._load, self._limits, rng, fault)
+        with self._load.crashes.of(faults.sglang_cut_by(self._fleet, fault)):
+            await faults.inflict(self._fleet, self._load, self._limits, rng, fault)
         self._active -= 1
         self.inflicted.append(fault)
 
@@ -136,12 +137,13 @@ async def run(
     has_store=True,
 ):
     """Run until the requests are sent and every fault, or each one in `only`, has been injected."""
-    # The second deployment's processes would slow the start of a run that does not touch them.
+    # A deployment's processes would slow the start of a run that does not touch them.
     has_second = not only or any(fault in faults.OF_THE_SECOND for fault in only)
+    has_sglang = not only or any(map(faults.is_of_sglang, only))
     async with contextlib.AsyncExitStack() as stack:
         store = Store(await stack.enter_async_context(running_store())) if has_store else None
         cluster = await stack.enter_async_context(LocalCluster())
-        fleet = Fleet(cluster, has_second, has_tenants, store)
+        fleet = Fleet(cluster, has_second, has_sglang, has_tenants, store)
         try:
             async with store or contextlib.nullcontext(), fleet:
                 return await _run(fleet, seed, requests, only, report)
@@ -151,7 +153,7 @@ async def run(
 
 
 async def _run(fleet, seed, requests, only, report):
-    load = Load(fleet.doors, fleet.weights, seed, report)
+    load = Load(fleet.doors, fleet.weights, fleet.weights_of_sglang, seed, report)
     load.asks_second = SECOND in fleet.config.keys["deployments"]
     limits = Limits(fleet, load.complain) if fleet.has_limits else None
     torment = Torment(fleet, load, limits, report)
@@ -187,7 +189,7 @@ async def _run(fleet, seed, requests, only, report):
     findings, figures = await _sharing_at_rest(fleet, limits) if fleet.store else ([], {})
     holding = await _still_holding(fleet)
     kv, uncounted = await _kv_at_rest(fleet, load)
-    findings += uncounted + await _usage_logs_at_rest(fleet)
+    findings += uncounted + await _usage_logs_at_rest(fleet) + await _rooms_at_rest(fleet)
     sums, status = (
         sum((await _last_counts(fleet)).values(), Counter()),
         await fleet.doors[0].status(),
@@ -221,6 +223,15 @@ async def _usage_logs_at_rest(fleet):
     with contextlib.suppress(AssertionError):
         await until(lambda: not mismatches(), seconds=3, longest_delay=1)
     return mismatches()
+
+
+async def _rooms_at_rest(fleet):
+    async def none_waits():
+        return not (await fleet.rooms())[1].total()
+
+    with contextlib.suppress(AssertionError):
+        await until(none_waits, longest_delay=1)
+    return sglang.misused_rooms(*await fleet.rooms())
 
 
 async def _kv_at_rest(fleet, load):

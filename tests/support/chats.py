@@ -4,17 +4,18 @@
 class Seen:
     """What a client puts together from a stream."""
 
-    def __init__(self, answer):
+    def __init__(self, answer, is_sglang=False):
         *events, last = answer.events
         self.error = None if last == "[DONE]" else last["error"]["message"]
         self.usage = next((event["usage"] for event in events if not event["choices"]), None)
         choices = [choice for event in events for choice in event["choices"]]
         deltas = [choice.get("delta") or {"content": choice.get("text")} for choice in choices]
         self.reasoning, self.content = (
-            "".join(delta.get(name) or "" for delta in deltas) for name in ("reasoning", "content")
+            "".join(delta.get(name) or "" for delta in deltas)
+            for name in (reasoning_field(is_sglang), "content")
         )
         self.calls, call_ids = [], set()
-        for piece in (piece for delta in deltas for piece in delta.get("tool_calls", ())):
+        for piece in (piece for delta in deltas for piece in delta.get("tool_calls") or ()):
             if piece.get("id"):
                 assert (piece["index"], piece["id"] in call_ids) == (len(self.calls), False)
                 call_ids.add(piece["id"])
@@ -23,10 +24,13 @@ class Seen:
             more = piece["function"].get("arguments") or ""
             self.calls[piece["index"]] = name, arguments + more
         self.ends = [
-            (c["finish_reason"], c.get("stop_reason")) for c in choices if c["finish_reason"]
+            (choice["finish_reason"], _stop_string(choice, is_sglang))
+            for choice in choices
+            if choice["finish_reason"]
         ]
         assert len({(event["id"], event["created"]) for event in events}) == 1
         assert b'token_ids":[' not in answer.body
+        assert b'put_ids":[' not in answer.body
 
     def check(self, right):
         """It is the whole reply, or else the start of it and an error."""
@@ -45,3 +49,15 @@ class Seen:
         assert self.usage.items() >= right.usage.items()
         if details := self.usage.get("completion_tokens_details"):
             assert details["reasoning_tokens"] == right.reasoning_tokens
+        assert self.usage.get("reasoning_tokens") in (None, right.reasoning_tokens)
+
+
+def reasoning_field(is_sglang):
+    return "reasoning_content" if is_sglang else "reasoning"
+
+
+def _stop_string(choice, is_sglang):
+    if not is_sglang:
+        return choice.get("stop_reason")
+    # SGLang also names the token that ended the text.
+    return stop if isinstance(stop := choice.get("matched_stop"), str) else None
