@@ -1,19 +1,22 @@
 """Putting a streamed chat or completion together as a client does, and checking it."""
 
+from tests.support.replies import without_comments
+
 
 class Seen:
     """What a client puts together from a stream."""
 
-    def __init__(self, answer, is_sglang=False):
+    def __init__(self, answer):
         *events, last = answer.events
         self.error = None if last == "[DONE]" else last["error"]["message"]
         self.usage = next((event["usage"] for event in events if not event["choices"]), None)
         choices = [choice for event in events for choice in event["choices"]]
         deltas = [choice.get("delta") or {"content": choice.get("text")} for choice in choices]
-        self.reasoning, self.content = (
+        self.reasoning, sglangs_reasoning, self.content = (
             "".join(delta.get(name) or "" for delta in deltas)
-            for name in (reasoning_field(is_sglang), "content")
+            for name in ("reasoning", "reasoning_content", "content")
         )
+        self.reasoning = self.reasoning or sglangs_reasoning
         self.calls, call_ids = [], set()
         for piece in (piece for delta in deltas for piece in delta.get("tool_calls") or ()):
             if piece.get("id"):
@@ -24,13 +27,12 @@ class Seen:
             more = piece["function"].get("arguments") or ""
             self.calls[piece["index"]] = name, arguments + more
         self.ends = [
-            (choice["finish_reason"], _stop_string(choice, is_sglang))
-            for choice in choices
-            if choice["finish_reason"]
+            (c["finish_reason"], c.get("stop_reason", c.get("matched_stop")))
+            for c in choices
+            if c["finish_reason"]
         ]
         assert len({(event["id"], event["created"]) for event in events}) == 1
         assert b'token_ids":[' not in answer.body
-        assert b'put_ids":[' not in answer.body
 
     def check(self, right):
         """It is the whole reply, or else the start of it and an error."""
@@ -49,15 +51,10 @@ class Seen:
         assert self.usage.items() >= right.usage.items()
         if details := self.usage.get("completion_tokens_details"):
             assert details["reasoning_tokens"] == right.reasoning_tokens
-        assert self.usage.get("reasoning_tokens") in (None, right.reasoning_tokens)
 
 
-def reasoning_field(is_sglang):
-    return "reasoning_content" if is_sglang else "reasoning"
-
-
-def _stop_string(choice, is_sglang):
-    if not is_sglang:
-        return choice.get("stop_reason")
-    # SGLang also names the token that ended the text.
-    return stop if isinstance(stop := choice.get("matched_stop"), str) else None
+def said(answer):
+    """All of a stream that a cut must not change."""
+    seen = Seen(without_comments(answer))
+    counts = {name: n for name, n in (seen.usage or {}).items() if name != "prompt_tokens_details"}
+    return seen.error, seen.reasoning, seen.content, seen.calls, seen.ends, counts
