@@ -39,6 +39,7 @@ ENGINES = {
     "node A": ["lockstep group"],
 }
 _AWAY_SECONDS = 3
+_LINGERING = {"kind": "delay", "after_tokens": 8, "seconds": 2, "times": 100}
 _DEFAULT = "deployment=default"
 
 
@@ -97,10 +98,7 @@ async def pause(fleet, victim=None, empties_store=False):
     if empties_store:
         await fleet.store.restart()
     if victim:
-        async with fleet.config.lock:
-            await fleet.restart(victim, await victim.doom())
-        await _check_paused(victim)
-        await fleet.list_again(victim)
+        await _kill_in_pause(fleet, victim)
     await asyncio.sleep(_AWAY_SECONDS)
     for door in fleet.doors:
         await _check_paused(door)
@@ -124,11 +122,13 @@ async def change_weights(fleet, absent):
     await asyncio.sleep(_AWAY_SECONDS)
 
 
-async def change_weights_of_sglang(fleet, deployment):
+async def change_weights_of_sglang(fleet, deployment, victim=None):
     """Its own pause neither waits for requests nor clears the cache, but ours must do both."""
     query, roles = f"deployment={deployment}", sglang.ROLES[deployment]
     await fleet.operator.pause(query)
     await _load_in_place(fleet, fleet.weights_of_sglang[deployment], roles)
+    if victim:
+        await _kill_in_pause(fleet, victim, query)
     await asyncio.sleep(_AWAY_SECONDS)
     for door in fleet.doors:
         await _check_paused(door, query)
@@ -147,6 +147,13 @@ async def _load_in_place(fleet, weights, roles):
             answer = await engine.post({"version": weights.newest}, "/sim/weights")
             assert answer.status == 204
     weights.drop_old()
+
+
+async def _kill_in_pause(fleet, victim, query=_DEFAULT):
+    async with fleet.config.lock:
+        await fleet.restart(victim, await victim.doom())
+    await _check_paused(victim, query)
+    await fleet.list_again(victim)
 
 
 async def _check_paused(door, query=_DEFAULT):
@@ -202,8 +209,13 @@ async def upgrade_roughly(fleet, rng):
 
 async def move(fleet, member):
     """Move a decoder's streams away, restart its engines once it is empty, and put it back."""
+    name = "sglang ranks" if member.name == "sglang node" else member.name
+    # Most replies would otherwise end before they are moved.
+    for engine in fleet.engines_of(fleet.parts[name]):
+        await engine.post(_LINGERING, "/sim/faults")
+    await asyncio.sleep(_LINGERING["seconds"] / 2)
     await _drain(fleet, member, move=True)
-    await _replace(fleet, "sglang ranks" if member.name == "sglang node" else member.name)
+    await _replace(fleet, name)
     await fleet.operator.call("/instances/add", {"instances": member.address})
 
 

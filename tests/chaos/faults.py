@@ -19,6 +19,7 @@ from tests.chaos.fleet import (
 from tests.chaos.limits import LIMITED, RESERVE
 from tests.chaos.sglang import PLAIN, ROOM_DECODE, ROOMS
 from tests.chaos.store import STORE, until_in_touch
+from tests.support.rig import bearer
 from tests.support.waiting import until
 
 # A pause outlasts the KV lease, three unanswered probes, and ZeroMQ's timeout for a silent link.
@@ -59,9 +60,12 @@ OF_THE_SECOND = [
 _OF_SGLANG = [
     *(("move", name) for name in ("sglang decoder", "sglang node", "plain sglang 2")),
     *(("pause and load", name) for name in sglang.ROLES),
+    ("pause, load and kill", ROOMS),
+    *(("fail", name) for name in ("sglang decoder", "sglang ranks", "plain sglang 1")),
+    *(("pause in place", name) for name in ("sglang prefiller", "sglang ranks", "plain sglang 2")),
     *(("freeze core", name) for name in ("sglang prefiller", "sglang decoder", "sglang ranks")),
 ]
-_CUTTING = ("kill", "freeze", "freeze core", "partition", "half-open")
+_CUTTING = ("kill", "freeze", "freeze core", "partition", "half-open", "fail")
 # A DP proxy gives up the link of a door that is frozen.
 _FREEZING_A_DOOR = ("freeze", "freeze long", "freeze worker", "pause and freeze")
 
@@ -160,6 +164,8 @@ async def inflict(fleet, load, limits, rng, fault):
             await until_in_touch(fleet.doors)
         case "pause and load", name:
             await changes.change_weights_of_sglang(fleet, name)
+        case "pause, load and kill", name:
+            await changes.change_weights_of_sglang(fleet, name, fleet.door_named(_MORTAL))
         case "move", name:
             await changes.move(fleet, fleet.parts[name])
         case "put back", _:
@@ -293,7 +299,7 @@ async def _break_path(path, kind):
 
 
 async def _call(engine, method, path, body=None):
-    answer = await engine.ask(method, path, json=body)
+    answer = await engine.ask(method, path, json=body, headers=bearer(sglang.KEY))
     assert answer.status in (200, 204), f"{path}: {answer.status} {answer.body}"
 
 
@@ -307,9 +313,17 @@ async def _upset_engine(client, kind):
     if kind == "evict":
         await call("POST", "/sim/faults", {"kind": "recomputed", "after_tokens": 3, "times": 2})
         return
-    # The engine keeps its requests, because an aborted /v1/responses reply can look complete.
+    # A pause keeps the requests, because an aborted /v1/responses reply can look complete.
     begin, end = {
         "pause": (("POST", "/pause?mode=keep"), ("POST", "/resume")),
+        "pause in place": (
+            ("POST", "/pause_generation", {"mode": "in_place"}),
+            ("POST", "/continue_generation", {}),
+        ),
+        "fail": (
+            ("POST", "/sim/faults", {"kind": "error_event", "after_tokens": 6, "times": 2}),
+            ("DELETE", "/sim/faults"),
+        ),
         "sleep": (("POST", "/sleep?mode=keep"), ("POST", "/wake_up")),
         "freeze core": (("POST", "/sim/faults", {"kind": "stuck"}), ("DELETE", "/sim/faults")),
     }[kind]

@@ -12,10 +12,11 @@ import aiohttp
 from engine_sim import language
 from engine_sim.config import Config
 from engine_sim.oracle import right_reply
+from engine_sim.vocabulary import END_OF_TEXT
 from tests.chaos import sglang
 from tests.support import token_ids
 from tests.support.agents import WEATHER, error_in, put_together
-from tests.support.chats import Seen, reasoning_field
+from tests.support.chats import Seen
 from tests.support.replies import Answer, event, question, words
 from tests.support.rig import CHAT, COMPLETIONS, MESSAGES, RESPONSES, bearer
 from tests.system.simulator.agents import SCHEMA, THINKS, TOOLS
@@ -149,6 +150,9 @@ class Load:
         if is_sglang := model in self._weights_of_sglang and not is_second:
             steering, headers = sglang.steering(rng) if rng.random() < 0.2 else ({}, {})
             body |= steering | {"model": model}
+            # Only these can be resumed, so they must last long enough to be cut.
+            if path == COMPLETIONS and "n" not in body:
+                body["max_tokens"] *= 8
             weights, kind = self._weights_of_sglang[model], f"SGLang, {kind}"
         has_met_crash = self.crashes.watch(model)
         listed = [door for door in self._doors if door.life.is_listed]
@@ -246,6 +250,8 @@ def _outcome(answer, path, body, weights, versions, is_cut):
     for version in versions:
         engine = replace(_SGLANG if _is_sglang(body) else _ENGINE, weights_version=version)
         right = right_reply(path, body | {"model": engine.model}, engine)
+        if engine.is_sglang and right.finish_reason != "length":
+            right = replace(right, stop_reason=right.stop_reason or END_OF_TEXT)
         with contextlib.suppress(AssertionError, LookupError):
             outcome = (_judge_start if is_cut else _judge)(answer, path, body, right)
             is_orphan = outcome == LOST and version in weights.cut_off
@@ -280,23 +286,27 @@ def _judge_start(answer, path, body, right):
         assert right.content.startswith(*_texts(start, path))
     elif body.get("n", 1) == 1 and "error" not in start.events[-1]:
         start.body += event({"error": {"message": DOOR_KILLED}})
-        Seen(start, _is_sglang(body)).check(right)
+        Seen(start).check(right)
     return DOOR_KILLED
 
 
 def _judge(answer, path, body, right):
     """Raises for a wrong reply. An error is excused only inside a stream that cannot be resumed."""
     samples = body.get("n", 1)
+    assert b'"sglext":{' not in answer.body  # the ids that only the proxy has asked for
     if answer.streamed and path in (COMPLETIONS, CHAT) and samples == 1:
-        seen = Seen(answer, _is_sglang(body))
+        seen = Seen(answer)
         seen.check(right)
         if not seen.error:
+            assert seen.usage.get("reasoning_tokens") in (None, right.reasoning_tokens)
             return WHOLE
         return CLEAR_ERROR if "response_format" in body and seen.content else LOST
     if answer.streamed and path in (MESSAGES, RESPONSES):
         reasoning, text, calls = put_together(answer)
         assert right.reasoning.startswith(reasoning)
         assert right.content.startswith(text)
+        if _is_sglang(body) and answer.events[-1]["type"] == "response.failed":
+            return CLEAR_ERROR
         assert error_in(answer) or (reasoning, calls) == (right.reasoning, right.calls)
     if answer.streamed and any("error" in event for event in answer.events):
         return CLEAR_ERROR
@@ -307,7 +317,8 @@ def _judge(answer, path, body, right):
         message = answer.json["choices"][0]["message"]
         calls = [one["function"] for one in message.get("tool_calls") or ()]
         assert [(call["name"], call["arguments"]) for call in calls] == right.calls
-        assert (message.get(reasoning_field(_is_sglang(body))) or "") == right.reasoning
+        name = "reasoning_content" if _is_sglang(body) else "reasoning"
+        assert (message.get(name) or "") == right.reasoning
     return WHOLE
 
 
