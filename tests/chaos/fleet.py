@@ -388,7 +388,7 @@ class Fleet:
         node.command += ("--link-port", link, "--engine-api-key", sglang.KEY)
         plain = [self._sglang_member(f"plain sglang {n}", PLAIN, n) for n in (1, 2)]
         # The limit makes batch work yield. A reload must not ask these decoders to prefill.
-        both = {"engine-api-key": sglang.KEY, "max-per-rank": 1, "max-local-prefill": 0}
+        both = {"engine-api-key": sglang.KEY, "max-per-rank": 2, "max-local-prefill": 0}
         return {
             ROOMS: both | {"connector": "sglang", PREFILL: prefillers, DECODE: [decoder]},
             PLAIN: both | {"connector": "none", DECODE: plain},

@@ -2,7 +2,7 @@
 
 The prefillers, the decoders and the front doors each have one fault at a time, though the faults of
 the three overlap. A prefiller and a decoder are therefore always usable, so a request that a
-front door refuses counts as lost. Reloads, and the faults of the store and of a second deployment,
+front door refuses counts as lost. Reloads, and the faults of the store and of other deployments,
 overlap with all.
 """
 

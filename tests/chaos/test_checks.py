@@ -5,10 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.chaos import excess, usage
+from tests.chaos import excess, sglang, usage
 from tests.chaos.doors import Door
 from tests.chaos.excess import Asked, Drain, Run
 from tests.chaos.store import Absence, Store
+from tests.support.replies import Answer, event
+from tests.support.rig import CHAT, COMPLETIONS, RESPONSES
 
 B_IS_CUT_OFF = [Absence("b", start=100, mended=110, end=111)]
 
@@ -77,6 +79,37 @@ def test_a_request_has_one_line_in_the_usage_log(tmp_path, logged, problem):
             door.life.note_answer(request_id)
     door.usage_log.write_text("".join(json.dumps({"request_id": one}) + "\n" for one in logged))
     assert [problem in one for one in usage.mismatches(door)] == ([True] if problem else [])
+
+
+def test_a_room_has_one_leg_of_each_role_and_is_empty_at_the_end():
+    legs = {("prefill", 1): 1, ("decode", 1): 1}
+    assert sglang.misused_rooms(legs, {"a": 0}) == []
+    assert sglang.misused_rooms(legs | {("decode", 2): 2}, {"a": 0})
+    assert sglang.misused_rooms(legs, {"a": 1})
+
+
+def test_a_crash_excuses_only_the_requests_that_were_open_in_its_deployment():
+    crashes = sglang.Crashes()
+    before, elsewhere = crashes.watch("a"), crashes.watch("b")
+    with crashes.of(["a"]):
+        during = crashes.watch("a")
+    assert [one() for one in (before, during, elsewhere)] == [True, True, False]
+    assert not crashes.watch("a")()
+
+
+@pytest.mark.parametrize(
+    ("path", "shown", "is_excused"),
+    [
+        (CHAT, [{"choices": []}], True),
+        (CHAT, [], False),
+        (COMPLETIONS, [{"choices": []}], False),
+        (RESPONSES, [{"type": "response.output_item.added"}], True),
+        (RESPONSES, [{"type": "response.created"}], False),
+    ],
+)
+def test_a_crash_may_end_only_a_stream_with_output_and_no_ids(path, shown, is_excused):
+    answer = Answer(200, {}, b"".join(map(event, [*shown, {"error": {}}])))
+    assert sglang.cannot_survive_crash(answer, path) == is_excused
 
 
 async def test_the_store_may_hold_no_secret_and_nothing_of_a_gone_worker(store):
