@@ -5,10 +5,21 @@ import contextlib
 import functools
 import signal
 
-from tests.chaos import changes
-from tests.chaos.fleet import CANARY, DECODE, DOORS, FRONT_DOOR, KV_LEASE, PREFILL, SECOND
+from tests.chaos import changes, sglang
+from tests.chaos.fleet import (
+    CANARY,
+    DECODE,
+    DOORS,
+    FRONT_DOOR,
+    KV_LEASE,
+    PREFILL,
+    ROLES_OF_MEMBERS,
+    SECOND,
+)
 from tests.chaos.limits import LIMITED, RESERVE
+from tests.chaos.sglang import PLAIN, ROOM_DECODE, ROOMS
 from tests.chaos.store import STORE, until_in_touch
+from tests.support.rig import bearer
 from tests.support.waiting import until
 
 # A pause outlasts the KV lease, three unanswered probes, and ZeroMQ's timeout for a silent link.
@@ -25,6 +36,7 @@ _ROLES = {
     "second deployment": SECOND,
     BOTH_ROLES: BOTH_ROLES,
     STORE: STORE,
+    **dict.fromkeys(sglang.ROLES, BOTH_ROLES),
 }
 # The first door is spared until the last part of a run, so that a leak has time to show in it.
 _SPARED, _MORTAL, _WITH_WORKERS = DOORS
@@ -44,6 +56,18 @@ OF_THE_SECOND = [
     ("freeze", "independent rank 1"),
     ("kill", CANARY),
 ]
+# Their processes and paths also have the faults that all others have.
+_OF_SGLANG = [
+    *(("move", name) for name in ("sglang decoder", "sglang node", "plain sglang 2")),
+    *(("pause and load", name) for name in sglang.ROLES),
+    ("pause, load and kill", ROOMS),
+    *(("fail", name) for name in ("sglang decoder", "sglang ranks", "plain sglang 1")),
+    *(("pause in place", name) for name in ("sglang prefiller", "sglang ranks", "plain sglang 2")),
+    *(("freeze core", name) for name in ("sglang prefiller", "sglang decoder", "sglang ranks")),
+]
+_CUTTING = ("kill", "freeze", "freeze core", "partition", "half-open", "fail")
+# A DP proxy gives up the link of a door that is frozen.
+_FREEZING_A_DOOR = ("freeze", "freeze long", "freeze worker", "pause and freeze")
 
 
 def finale(fleet):
@@ -73,6 +97,7 @@ def all_faults(fleet):
     faults += [("evict", "lockstep group"), ("evict", "stock rank 0")]
     faults += _OF_JOINED_DOORS if fleet.store else []
     faults += [("put back", RESERVE)] if fleet.has_limits else []
+    faults += _OF_SGLANG if fleet.weights_of_sglang else []
     # The two nodes of the group are alike, so the paths to and from one of them will do.
     paths = [name for name in fleet.paths if "node B" not in name or name == "node B to node A"]
     faults += [("partition", name) for name in paths]
@@ -86,6 +111,18 @@ def role_of(fleet, fault):
     return _ROLES.get(fault[1]) or (fleet.parts | fleet.paths)[fault[1]].role
 
 
+def is_of_sglang(fault):
+    return "sglang" in fault[1]
+
+
+def sglang_cut_by(fleet, fault):
+    """List the SGLang deployments whose running streams the fault can cut."""
+    role = role_of(fleet, fault)
+    if role in (FRONT_DOOR, BOTH_ROLES):
+        return [ROOMS] if fault[0] in _FREEZING_A_DOOR else []
+    return {ROOM_DECODE: [ROOMS], PLAIN: [PLAIN]}.get(role, []) if fault[0] in _CUTTING else []
+
+
 def roles_occupied_by(fleet, fault):
     """List the roles that can have no other fault meanwhile, always in the same order."""
     if fault[0] == "poison":
@@ -93,7 +130,8 @@ def roles_occupied_by(fleet, fault):
     if (role := role_of(fleet, fault)) != BOTH_ROLES:
         return (role,)
     # A pause rules out resume, so not even a frozen front door may break a stream during one.
-    return (STORE, FRONT_DOOR, PREFILL, DECODE) if "pause" in fault[0] else (PREFILL, DECODE)
+    members = sglang.ROLES.get(fault[1], (PREFILL, DECODE))
+    return (STORE, FRONT_DOOR, *members) if "pause" in fault[0] else members
 
 
 async def inflict(fleet, load, limits, rng, fault):
@@ -124,6 +162,12 @@ async def inflict(fleet, load, limits, rng, fault):
             with _frozen((door := rng.choice(fleet.doors)).part.processes):
                 await changes.change_weights(fleet, door)
             await until_in_touch(fleet.doors)
+        case "pause and load", name:
+            await changes.change_weights_of_sglang(fleet, name)
+        case "pause, load and kill", name:
+            await changes.change_weights_of_sglang(fleet, name, fleet.door_named(_MORTAL))
+        case "move", name:
+            await changes.move(fleet, fleet.parts[name])
         case "put back", _:
             await limits.use_reserve_briefly()
         case kind, "store":
@@ -145,7 +189,7 @@ async def inflict(fleet, load, limits, rng, fault):
         case kind, name:
             await _harm(fleet, kind, name)
     for role in roles_occupied_by(fleet, fault):
-        if role in (PREFILL, DECODE, SECOND):
+        if role in ROLES_OF_MEMBERS:
             await fleet.until_whole(role)
 
 
@@ -255,7 +299,7 @@ async def _break_path(path, kind):
 
 
 async def _call(engine, method, path, body=None):
-    answer = await engine.ask(method, path, json=body)
+    answer = await engine.ask(method, path, json=body, headers=bearer(sglang.KEY))
     assert answer.status in (200, 204), f"{path}: {answer.status} {answer.body}"
 
 
@@ -269,9 +313,17 @@ async def _upset_engine(client, kind):
     if kind == "evict":
         await call("POST", "/sim/faults", {"kind": "recomputed", "after_tokens": 3, "times": 2})
         return
-    # The engine keeps its requests, because an aborted /v1/responses reply can look complete.
+    # A pause keeps the requests, because an aborted /v1/responses reply can look complete.
     begin, end = {
         "pause": (("POST", "/pause?mode=keep"), ("POST", "/resume")),
+        "pause in place": (
+            ("POST", "/pause_generation", {"mode": "in_place"}),
+            ("POST", "/continue_generation", {}),
+        ),
+        "fail": (
+            ("POST", "/sim/faults", {"kind": "error_event", "after_tokens": 6, "times": 2}),
+            ("DELETE", "/sim/faults"),
+        ),
         "sleep": (("POST", "/sleep?mode=keep"), ("POST", "/wake_up")),
         "freeze core": (("POST", "/sim/faults", {"kind": "stuck"}), ("DELETE", "/sim/faults")),
     }[kind]
