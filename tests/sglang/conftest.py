@@ -7,9 +7,16 @@ import pytest
 import pytest_asyncio
 
 from lockstep_cli.local_cluster import LocalCluster
-from tests.sglang.engines import ADMIN_KEY, MODEL, sglang_python, start_engines
-from tests.support.rig import Client
+from tests.sglang.engines import ADMIN_KEY, MODEL, OPERATORS_KEY, sglang_python, start_engines
+from tests.support.rig import Client, bearer
 from tests.support.waiting import until
+
+
+class Operator(Client):
+    """It has the admin key, unless it is given other headers."""
+
+    async def ask(self, method, path, headers=None, **options):
+        return await super().ask(method, path, headers=headers or bearer(OPERATORS_KEY), **options)
 
 
 @pytest.fixture(scope="session")
@@ -52,11 +59,12 @@ def front_door(cluster):
         flags += ("--connector", connector, "--engine-api-key", ADMIN_KEY, "--probe-timeout", 10)
         flags += tuple(f"--prefill={engine.address}" for engine in prefill)
         flags += tuple(f"--decode={engine.address}" for engine in decode)
-        service = cluster.pd_proxy(*flags)
+        service = cluster.pd_proxy(*flags, "--admin-key", OPERATORS_KEY)
         await cluster.wait_until(service, "/live")
-        pd = Client(cluster.http, service.port)
+        pd = Operator(cluster.http, service.port)
         for engine in nodes:
-            cluster.dp_proxy(service, "--rank", engine.address, "--engine-api-key", ADMIN_KEY)
+            keys = "--engine-api-key", ADMIN_KEY, "--admin-key", OPERATORS_KEY
+            cluster.dp_proxy(service, "--rank", engine.address, *keys)
         count = len([*prefill, *decode, *nodes]) if members is None else members
 
         async def are_up():

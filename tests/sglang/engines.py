@@ -13,10 +13,10 @@ from lockstep_cli.local_cluster import Service, free_port
 from tests.support.rig import Client
 
 MODEL = os.environ.get("SGLANG_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
-ADMIN_KEY = "engine-key"
+ADMIN_KEY, OPERATORS_KEY = "engine-key", "operators-key"
 START_SECONDS = 600
 _FLAGS = (
-    "--served-model-name smol --host 127.0.0.1 --device cpu --dtype bfloat16 --page-size 16 "
+    "--served-model-name smol --host 127.0.0.1 --device cpu --dtype float32 --page-size 16 "
     "--attention-backend torch_native --disable-overlap-schedule --sleep-on-idle "
     "--context-length 2048 --max-total-tokens 8192 --max-running-requests 8 "
     "--reasoning-parser deepseek-r1 --tool-call-parser qwen "
@@ -70,16 +70,16 @@ def sglang_python():
     return Path(python)
 
 
-async def start_engines(cluster, model, *roles, flags=()):
+async def start_engines(cluster, model, *roles, ranks=1):
     """Each role is "prefill", "decode" or "plain"."""
-    services = [_start(cluster, model, role, flags) for role in roles]
+    services = [_start(cluster, model, role, ranks) for role in roles]
     for service in services:
         await cluster.wait_until(service, "/ready", seconds=START_SECONDS)
     return [Engine(cluster, service, Client(cluster.http, service.port)) for service in services]
 
 
-def _start(cluster, model, role, more_flags):
-    port, flags = free_port(), [*shlex.split(_FLAGS), *more_flags]
+def _start(cluster, model, role, ranks):
+    port, flags = free_port(), [*shlex.split(_FLAGS), "--dp-size", ranks]
     if role != "plain":
         flags += ["--disaggregation-mode", role]
         flags += ["--disaggregation-transfer-backend", "mooncake_tcp"]
@@ -87,4 +87,6 @@ def _start(cluster, model, role, more_flags):
     if role == "decode":
         flags += ["--disaggregation-decode-retraction-backup", "cpu_tensor"]
     command = [sglang_python(), "-m", "sglang.launch_server", "--model-path", model, "--port", port]
-    return cluster.start(role, [*command, *flags], port, env=_ENVIRONMENT)
+    # On a CPU, SGLang wants a core named for each of several ranks.
+    cores = {"SGLANG_CPU_OMP_THREADS_BIND": "|".join(map(str, range(ranks)))} if ranks > 1 else {}
+    return cluster.start(role, [*command, *flags], port, env=_ENVIRONMENT | cores)

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from tests.sglang.engines import start_engines
-from tests.sglang.requests import ANSWER, CALL, COUNTING
+from tests.sglang.requests import ANSWER, CALL, COUNTING, GENERATE, ask, output_of
 from tests.support.chats import said
 from tests.support.replies import Answer, question
 from tests.support.rig import CHAT, COMPLETIONS, bearer
@@ -58,7 +58,9 @@ async def test_a_decoder_is_killed(cluster, engines, model, front_door):
     pd = await front_door(prefill=[engines.prefiller], decode=[doomed])
     right = said(await engines.plain.client.post(COUNTING))
     whole_chat = said(await engines.plain.client.post(ANSWER, CHAT))
-    chats = []
+    in_ids = ask(GENERATE, COUNTING["prompt"], 60, True)
+    right_ids = output_of(await engines.plain.client.post(in_ids, GENERATE))
+    chats, generated = [], []
 
     async def kill():
         await pd.post({"type": "decode", "instances": engines.decoder.address}, "/instances/add")
@@ -67,11 +69,15 @@ async def test_a_decoder_is_killed(cluster, engines, model, front_door):
     async def begin_a_chat():
         chats.append(await stream_with(cluster, pd, ANSWER, CHAT, 3, kill))
 
-    assert said(await stream_with(cluster, pd, COUNTING, COMPLETIONS, 3, begin_a_chat)) == right
+    async def generate():
+        generated.append(await stream_with(cluster, pd, in_ids, GENERATE, 3, begin_a_chat))
+
+    assert said(await stream_with(cluster, pd, COUNTING, COMPLETIONS, 3, generate)) == right
+    assert output_of(generated[0]) == right_ids
     error, reasoning, *_ = said(chats[0])
     assert "token ids only at the end" in error
     assert whole_chat[1].startswith(reasoning)
-    assert await recovery(pd) == {"resumes": 1}
+    assert await recovery(pd) == {"resumes": 2}
 
 
 @pytest.mark.parametrize("way", ["decode", "nodes"])

@@ -6,15 +6,15 @@ import sys
 
 import pytest
 
-from tests.sglang.requests import ANSWER, CALL, COUNTING
+from tests.sglang.engines import OPERATORS_KEY
+from tests.sglang.requests import ANSWER, APIS, CALL, COUNTING, GENERATE, ask, output_of
 from tests.support.chats import said
 from tests.support.replies import question
-from tests.support.rig import CHAT, COMPLETIONS, MESSAGES, RESPONSES, bearer
+from tests.support.rig import CHAT, COMPLETIONS, bearer
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 
-APIS = [COMPLETIONS, CHAT, MESSAGES, RESPONSES]
 STEERING = {"bootstrap_host": "2.2.2.2", "bootstrap_room": 7, "routed_dp_rank": 5, "rid": "a"}
 
 
@@ -32,14 +32,14 @@ async def test_every_route_gives_a_plain_servers_tokens(engines, start):
     pd = await start()
     for path in APIS:
         for stream in (False, True):
-            text = COUNTING["prompt"] if path == COMPLETIONS else "Tell me about Paris."
-            body = question(path, text, 30, stream, "smol")
+            text = COUNTING["prompt"] if path in (COMPLETIONS, GENERATE) else "Tell me about Paris."
+            body = ask(path, text, 30, stream)
             right, answer = (
                 await engines.plain.client.post(body, path),
                 await pd.post(body | STEERING, path),
             )
-            assert right.texts[0].strip(), right.body
-            assert answer.texts == right.texts, (path, stream)
+            assert any(output_of(right)), right.body
+            assert output_of(answer) == output_of(right), (path, stream)
     for body in (ANSWER, CALL):
         assert said(await pd.post(body, CHAT)) == said(await engines.plain.client.post(body, CHAT))
 
@@ -53,15 +53,15 @@ async def test_lists_samples_and_prompt_logprobs(engines, start):
     body = question(COMPLETIONS, "1, 2, 3, 4,", 3, model="smol") | {"echo": True, "logprobs": 1}
     right, ours = [(await one.post(body)).json["choices"][0]["logprobs"] for one in (plain, pd)]
     assert ours["tokens"] == right["tokens"]
-    assert ours["token_logprobs"][1:] == pytest.approx(right["token_logprobs"][1:], abs=0.1)
+    assert ours["token_logprobs"][1:] == pytest.approx(right["token_logprobs"][1:], abs=1e-3)
 
 
 async def test_tenants_have_caches_of_their_own(start, tmp_path):
     config, log = tmp_path / "lockstep.yaml", tmp_path / "usage.jsonl"
     tenants = {name: {"keys": [name], "priority": name} for name in ("high", "low")}
     config.write_text(json.dumps({"tenants": tenants}))
-    pd = await start("--config", config, "--usage-log", log, "--admin-key", "admin")
-    for path in APIS:
+    pd = await start("--config", config, "--usage-log", log)
+    for path in (path for path in APIS if path != GENERATE):
         body = question(path, f"{tmp_path} {path} " + "and so on " * 20, 2, model="smol")
         answers = [await pd.post(body, path, bearer(key)) for key in ("high", "high", "low")]
         assert [answer.status for answer in answers] == [200] * 3
@@ -95,7 +95,15 @@ async def test_a_check_passes_and_then_names_a_wrong_connector(engines, front_do
     members = {"prefill": [engines.prefiller], "decode": [engines.decoder]}
 
     def check(pd):
-        command = [sys.executable, "-m", "lockstep_cli", "check", pd.url]
+        command = [
+            sys.executable,
+            "-m",
+            "lockstep_cli",
+            "check",
+            pd.url,
+            "--admin-key",
+            OPERATORS_KEY,
+        ]
         done = subprocess.run(command, capture_output=True, text=True, check=False)
         return done.returncode, " ".join(done.stdout.split())
 
