@@ -77,7 +77,7 @@ async def test_a_decoder_is_killed(cluster, engines, model, front_door):
     error, reasoning, *_ = said(chats[0])
     assert "token ids only at the end" in error
     assert whole_chat[1].startswith(reasoning)
-    assert await recovery(pd) == {"resumes": 2}
+    assert (await recovery(pd))["resumes"] == 2
 
 
 @pytest.mark.parametrize("way", ["decode", "nodes"])

@@ -1,6 +1,7 @@
 """Through the hand-off, real SGLang gives the greedy tokens of a plain server."""
 
 import json
+import secrets
 import subprocess
 import sys
 
@@ -62,7 +63,7 @@ async def test_tenants_have_caches_of_their_own(start, tmp_path):
     config.write_text(json.dumps({"tenants": tenants}))
     pd = await start("--config", config, "--usage-log", log)
     for path in (path for path in APIS if path != GENERATE):
-        body = question(path, f"{tmp_path} {path} " + "and so on " * 20, 2, model="smol")
+        body = question(path, f"{secrets.token_hex(8)} " + "and so on " * 20, 2, model="smol")
         answers = [await pd.post(body, path, bearer(key)) for key in ("high", "high", "low")]
         assert [answer.status for answer in answers] == [200] * 3
         first, again, other = (answer.cached_tokens or 0 for answer in answers)
