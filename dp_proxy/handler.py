@@ -106,7 +106,8 @@ class DecodeOnRank:
         return self._checked(result, rank)
 
     def _checked_request(self, exchange: Exchange) -> Exchange:
-        route, body = exchange.route, exchange.body
+        route = exchange.route
+        exchange = exchange.with_body(body := route.with_model(exchange.body))
         route.refuse_unsupported(body)
         plain = self.pool.family.requests.without_transfer_params(body)
         # KV parameters describe one sequence, and an engine would give its KV to all of them.

@@ -48,6 +48,7 @@ async def vet(guard: Guard, ranks: Pool, exchange: Exchange, host: str) -> Excha
     """Rules 2 to 4. Return the exchange to run."""
     if guard.admits(host):
         return exchange
+    exchange = exchange.with_body(exchange.route.with_model(exchange.body))
     if not _steers(exchange, fields := ranks.family.requests):
         body = fields.without_transfer_params(exchange.body)
         if not body.fields.keys().isdisjoint(_ID_FIELDS):

@@ -76,8 +76,8 @@ class Upstream:
             headers += self._key_headers
         headers += patch.headers
         if (last_patch := endpoint.family.requests.LAST_PATCH) and not endpoint.is_node:
-            traits, models = endpoint.traits, endpoint.base_models
-            last = last_patch(LastLeg(exchange.route, exchange.body, headers, traits, models))
+            engine = endpoint.traits, endpoint.base_models, endpoint.model_names
+            last = last_patch(LastLeg(exchange.route, exchange.body, headers, *engine))
             headers += last.headers
             patch |= last
         call = http.Call(exchange.target, headers, patch.apply(exchange.body), expires)

@@ -53,6 +53,7 @@ class AbortingSuspension(Suspension):
             except ProxyError:
                 return  # the engine may have had it all the same
             if reply.head.status != 200:
+                cut.leg.expect_abort(None)
                 settle(False)
 
         try:
@@ -68,3 +69,8 @@ class AbortingSuspension(Suspension):
                 return await is_aborted
         except TimeoutError:
             return False
+        except asyncio.CancelledError:
+            # The cut ends the attempt, which cancels us, perhaps before we have heard of it.
+            if is_aborted.cancel() or is_aborted.cancelled():
+                raise
+            return is_aborted.result()

@@ -84,7 +84,7 @@ class LegRelay:
         """Drop the leg, and the events that are withheld."""
         self._interrupt(StartOver(Reason.SUSPENSION))
 
-    def expect_abort(self, on_aborted: Callable[[], None]) -> None:
+    def expect_abort(self, on_aborted: Callable[[], None] | None) -> None:
         """If the engine aborts the leg and gives its token ids, that is to be the cut."""
         self._on_aborted = on_aborted
 
@@ -168,9 +168,8 @@ class LegRelay:
 
     def _after_abort(self, events: list[Event]) -> ProxyError | None:
         assert self._transcript is not None
-        assert self._on_aborted is not None
         for event in events:
-            if event.parsed and (ids := event.parsed.last_ids()):
+            if self._on_aborted and event.parsed and (ids := event.parsed.last_ids()):
                 self._transcript.note_last_ids(ids)
                 self._on_aborted()
                 return StartOver(Reason.SUSPENSION)

@@ -40,7 +40,7 @@ def continuation(
         put[name] = limit - len(output)
     body = route.with_sampling(body, put)
     put = family.requests.prompt_as_ids(
-        route, prompt.followed_by(output), family.resumes.fields_to_go_on(route, state)
+        route, prompt.followed_by(output), family.resumes.fields_to_go_on(route, body, state)
     )
     return body.changed({name: _as_json(value) for name, value in put.items()})
 

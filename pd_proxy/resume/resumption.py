@@ -76,7 +76,7 @@ class Resumption:
         try:
             notes = up_to_last_shown(self._transcript.notes())
             state = notes[-1].kind if notes else Kind.NOTHING
-            check_grammar(self._original.family.resumes.grammar_of(self._request), state, False)
+            self._check_grammar(state)
             continuation(self._original, PromptIds(b"[]"), [], state)
             await self._tokenizer.text(ANY_IDS)
         except (ValueError, CannotResume, NoText):
@@ -108,7 +108,15 @@ class Resumption:
     async def _plan(self, checkpoint: Checkpoint) -> Plan:
         if checkpoint.last_ids is None:
             return await plan_resume(checkpoint, self._original, self._tokenizer)
-        return await plan_from_text(checkpoint.notes, checkpoint.last_ids, self._tokenizer)
+        plan = await plan_from_text(checkpoint.notes, checkpoint.last_ids, self._tokenizer)
+        self._check_grammar(plan.state)  # an abort can come late
+        return plan
+
+    def _check_grammar(self, state: Kind) -> None:
+        """The next engine would wait for the end of the reasoning before it constrains a call."""
+        grammar = self._original.family.resumes.grammar_of(self._request)
+        if state is not Kind.NOTHING:
+            check_grammar(grammar, state, has_calls=state is Kind.CONTENT)
 
     def _last_plan_if_current(self, checkpoint: Checkpoint) -> Plan | None:
         """A leg that showed nothing leaves us where we were, with the same text owed."""

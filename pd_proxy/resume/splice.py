@@ -16,6 +16,7 @@ from pd_proxy.resume.tokenizer import NoText, Tokenizer
 from pd_proxy.resume.transcript import Checkpoint
 from proxy_core.api.choices import DONE_EVENT, IDENTITY, stop_strings
 from proxy_core.api.events import Event
+from proxy_core.api.nested import inner
 from proxy_core.api.notes import (
     ODD_EVENT,
     REASONING_KEYS,
@@ -28,7 +29,7 @@ from proxy_core.api.notes import (
 from proxy_core.api.reader import Sift
 from proxy_core.family.requests import Json
 from proxy_core.http.events import as_event
-from proxy_core.http.field_values import whole_number
+from proxy_core.http.field_values import is_true, whole_number
 
 _CHOICES = b'"choices":'
 _OBJECT = msgspec.json.Decoder(Json)
@@ -67,6 +68,9 @@ class Splice(BaseSplice):
         self._tokenizer = tokenizer
         self._kept = ids_of(plan.notes)
         self._has_ids = not self._rules.ids_come_last(self._route)
+        self._has_running_usage = is_true(
+            inner(original.body, "stream_options"), "continuous_usage_stats"
+        )
         self._has_checked_prompt = not self._has_ids
         self._envelope = {k: v for k, v in checkpoint.envelope.items() if k in IDENTITY}
         self._reasoning = ReasoningCount(plan.notes, stop_strings(original.body), tokenizer)
@@ -187,11 +191,18 @@ class Splice(BaseSplice):
         owed = plan.owed
         # The text of a stop string or a stop token is missing for a good reason.
         if self._route.has_parsers and (first or choices[-1].get(self._rules.MATCHED_STOP) is None):
-            # Without ids, we cannot tell whether a hidden delimiter has come first.
-            owed = owed_text(plan, first, text, is_at_once=len(events) == 1 and self._has_ids)
+            owed = owed_text(plan, first, text, is_at_once=self._hides_nothing(events))
         if owed:
             events = [self._event_with(owed, [], events[-1]), *events]
         return b"".join([await self._written(event) for event in events])
+
+    def _hides_nothing(self, opening: list[Json]) -> bool:
+        """Say whether the leg has shown its first token, which is then no delimiter."""
+        if self._has_ids:
+            return len(opening) == 1
+        # Without ids, only a count can show that it has begun in reasoning and left it at once.
+        reasoned = (opening[-1].get("usage") or {}).get("reasoning_tokens")
+        return self._plan.state is Kind.REASONING and not reasoned
 
     async def _text_around_cut(self, new_ids: list[int], stops: list[str]) -> tuple[str, str]:
         """Return the end of the output before the cut, and the text of the new ids."""
@@ -252,6 +263,8 @@ class Splice(BaseSplice):
     async def _written(self, event: Json) -> bytes:
         for choice in event["choices"]:
             self._reasoning.add(self._notes_of(choice))
+        if event["choices"] and not (self._has_ids or self._has_running_usage):
+            event.pop("usage", None)  # it is we who have asked for it
         if usage := event.get("usage"):
             made = len(self._kept) + usage["completion_tokens"]
             usage |= counts(len(self._checkpoint.prompt), made)

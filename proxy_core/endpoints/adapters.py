@@ -1,6 +1,7 @@
 """Loading or unloading an adapter on many engines, and reading what each has made of that."""
 
 import asyncio
+import re
 from collections.abc import Iterable
 from enum import StrEnum
 from typing import Annotated, Any
@@ -71,6 +72,7 @@ class _Said(msgspec.Struct):
         return error or self.error_message or self.message
 
 
+_NOT_LOADED = re.compile(r"LoRA with name .+ does not exist")
 _ORDER, _SAID = msgspec.json.Decoder(Order), msgspec.json.Decoder(_Said)
 
 
@@ -86,9 +88,23 @@ async def tell_all(
 ) -> list[Result]:
     """A DP proxy's result is that of each of its ranks."""
 
+    order = read_order(body)
+    is_replacement = what is LOAD and order.load_inplace
+
+    async def replace(engine: Endpoint, key: str) -> Result:
+        name = msgspec.json.encode({"lora_name": order.lora_name})
+        unloaded = await control.send(engine, asker, UNLOAD, "", key, name)
+        [result] = _read(engine, LOAD, await control.send(engine, asker, LOAD, "", key, body))
+        # If it has refused the new weights, it is not as it was.
+        has_lost_it = unloaded.status == 200 and result.outcome is Outcome.REFUSED
+        return msgspec.structs.replace(result, outcome=Outcome.UNKNOWN) if has_lost_it else result
+
     async def tell(endpoint: Endpoint) -> list[Result]:
+        key, can_replace = key_for(endpoint), endpoint.family.probes.REPLACES_ADAPTERS
         try:
-            answer = await control.send(endpoint, asker, what, "", key_for(endpoint), body)
+            if is_replacement and not (can_replace or endpoint.is_node):
+                return [await replace(endpoint, key)]
+            answer = await control.send(endpoint, asker, what, "", key, body)
         except OSError as error:
             return [Result(endpoint.address.url, _without_answer(endpoint, error), str(error))]
         return _read(endpoint, what, answer)
@@ -140,5 +156,7 @@ def _read(endpoint: Endpoint, what: Control, answer: Answer) -> list[Result]:
     words = (said.words or answer.body.decode(errors="replace"))[:_LONGEST_MESSAGE]
     if status == 200 and said.success:
         return [Result(url, Outcome.DONE, words, status)]
+    # SGLang says 400 where vLLM says 404.
+    status = 404 if what is UNLOAD and _NOT_LOADED.search(words) else status
     outcome = Outcome.REFUSED if status < 500 else Outcome.UNKNOWN
     return [Result(url, outcome, words or f"it answered {status}", status)]

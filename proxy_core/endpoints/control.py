@@ -63,7 +63,7 @@ async def send(
         path = control.path_at_node if endpoint.is_node else probes.CONTROLS[control.path][0]
         calls = [(paths.with_query(path, query), body)]
     else:
-        calls = probes.calls_for(control.path, query)
+        calls = probes.calls_for(control.path, query, endpoint.traits)
     timeout = control.timeout if endpoint.lifecycle.answers else _PATIENCE_WITH_THE_SILENT
     for target, sent in calls:
         headers = _JSON if sent else {}

@@ -17,6 +17,7 @@ from proxy_core.endpoints.rhythm import recently, until_multiple
 from proxy_core.endpoints.step_probe import StepProbe
 from proxy_core.errors import KEY_REFUSED, describe, is_our_shortage
 from proxy_core.family import EngineFamily
+from proxy_core.family.traits import UNKNOWN
 from proxy_core.freezes import OwnFreezes
 from proxy_core.http import paths
 from proxy_core.http.messages import BUILDS, ENGINES, HAS_SIGNS
@@ -362,12 +363,15 @@ class Prober:
     async def _read_traits(self, endpoint: Endpoint, watch: _Watch, is_in_doubt: bool) -> str:
         """Return the path if it stayed silent, and we cannot do without its answer."""
         probes = endpoint.family.probes
-        if probes.ARE_TRAITS_DEAR and (endpoint.is_node or not is_in_doubt):
+        is_known = endpoint.traits != UNKNOWN and not is_in_doubt
+        if probes.ARE_TRAITS_DEAR and (endpoint.is_node or is_known):
             return ""
         try:
             said = await self._get(endpoint, watch, probes.TRAITS_PATH)
         except OSError:
             return probes.TRAITS_PATH if probes.ARE_TRAITS_DEAR else ""
+        if probes.ARE_TRAITS_DEAR and said.status >= 500:
+            return probes.TRAITS_PATH
         endpoint.note_traits(probes.read_traits(said.body))
         return ""
 

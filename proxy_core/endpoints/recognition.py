@@ -47,5 +47,10 @@ def describe_ranks(ranks: Sequence[Endpoint]) -> str:
     # Versions and roots are in its builds.
     deltas = {rank.traits.streams_deltas for rank in known}
     agreed = deltas.pop() if len(deltas) == 1 else None
-    said = traits.Traits(role=known[0].traits.role, streams_deltas=agreed, lacks=lacks)
+    said = traits.Traits(
+        role=known[0].traits.role,
+        caches_prefixes=any(rank.traits.caches_prefixes for rank in known),
+        streams_deltas=agreed,
+        lacks=lacks,
+    )
     return said.as_header(known[0].family.name)

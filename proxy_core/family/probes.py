@@ -61,6 +61,7 @@ class Probes(Protocol):
     IS_PAUSED_PATH: str | None
     COUNTS_RANKS: bool  # whether its metrics show the ranks that we can address, without `dp=N`
     CAN_PAUSE_WHEN_IDLE: bool  # whether its own pause can wait for the open requests
+    REPLACES_ADAPTERS: bool  # whether it knows `load_inplace`
     TOKENIZER_INFO: tuple[str, str]  # its path, or "" if there is none, and why it may be missing
     # For each order's path at a proxy: its path at an engine, and why that might answer 404.
     CONTROLS: dict[str, tuple[str, str]]
@@ -72,7 +73,7 @@ class Probes(Protocol):
 
     def read_metrics(self, page: bytes) -> Metrics: ...
 
-    def calls_for(self, order: str, query: str) -> list[tuple[str, bytes | None]]:
+    def calls_for(self, order: str, query: str, traits: Traits) -> list[tuple[str, bytes | None]]:
         """Return the target and the body of each call that an order without a body takes."""
 
     def asking_for_text(self, ids: list[int]) -> Json:

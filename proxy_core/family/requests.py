@@ -1,6 +1,6 @@
 """What a family's engines take in a request beyond each API's own fields."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
@@ -26,6 +26,7 @@ class LastLeg(NamedTuple):
     headers: Headers  # with those of its patch
     traits: Traits
     base_models: Sequence[str]
+    model_names: Set[str]  # with those of its adapters
 
 
 class RequestFields(Protocol):

@@ -100,7 +100,7 @@ class ResumeRules:
         """Say whether it gives them only at its end, so that only a planned cut can be resumed."""
         return False
 
-    def fields_to_go_on(self, route: Route, state: Kind) -> Json:
+    def fields_to_go_on(self, route: Route, body: RequestBody, state: Kind) -> Json:
         """Return those that make a new parser go on with what the client was shown last."""
         return {}
 

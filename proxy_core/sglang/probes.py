@@ -6,7 +6,7 @@ import msgspec
 
 from proxy_core.api.route import Route
 from proxy_core.family.gauges import Metrics
-from proxy_core.family.pause_query import ABORT, clears_cache, pause_mode
+from proxy_core.family.pause_query import ABORT, KEEP, clears_cache, pause_mode
 from proxy_core.family.probes import Ability, Ask, numbers_in
 from proxy_core.family.requests import Json
 from proxy_core.family.traits import UNKNOWN, WHOLE, Traits
@@ -19,10 +19,12 @@ from proxy_core.sglang.loads import Loads
 _PLAIN_PARSERS = frozenset(
     [
         *(None, "deepseek-r1", "deepseek-v3", "deepseek-v4", "deepseek-v41", "dots", "glm45"),
-        *("interns1", "kimi", "kimi_k2", "mimo", "minimax", "nanbeige", "nemotron_3", "qwen3"),
+        *("interns1", "kimi_k2", "mimo", "minimax", "nanbeige", "nemotron_3", "qwen3"),
         *("qwen3-thinking", "step3", "step3p5"),
     ]
 )
+# These constrain a reply by a grammar although no request has asked for one.
+_CONSTRAINING_PARSERS = ("glm47", "flint", "ling3", "iquest_q1", "inkling", "kimi_k3", "ergo")
 
 
 class _Settings(msgspec.Struct):
@@ -37,6 +39,16 @@ class _Settings(msgspec.Struct):
     enable_cache_report: bool = False
     incremental_streaming_output: bool = False
     reasoning_parser: str | None = None
+    tool_call_parser: str | None = None
+    enable_strict_thinking: bool = False
+    chat_template: str | None = None
+
+    @property
+    def can_continue_chats(self) -> bool:
+        # A chat that is given as ids loses the stop strings of a built-in template.
+        has_own_stops = self.chat_template and not self.chat_template.endswith(".jinja")
+        constrains = self.enable_strict_thinking or self.tool_call_parser in _CONSTRAINING_PARSERS
+        return self.reasoning_parser in _PLAIN_PARSERS and not (has_own_stops or constrains)
 
 
 class _Detokenized(msgspec.Struct):
@@ -52,6 +64,7 @@ TRAITS_PATH, ARE_TRAITS_DEAR = "/server_info", True
 METRICS_PATH, COUNTS_RANKS = "/v1/loads?include=core,disagg", True
 IS_PAUSED_PATH: str | None = None
 CAN_PAUSE_WHEN_IDLE = False
+REPLACES_ADAPTERS = False
 TOKENIZER_INFO = "", "SGLang has none"
 _ADMIN_KEY = "SGLang needs an --admin-api-key that equals this proxy's --engine-api-key"
 CONTROLS = {
@@ -66,7 +79,7 @@ CONTROLS = {
 CURE_FOR_VERSION = "use SGLang 1.0 or later"
 NEEDED_FOR_HAND_OFF = "the decoder can reach the prefiller's bootstrap port; see its ,kv="
 CURES = {
-    Ability.CHAT_IDS: f"{CURE_FOR_VERSION}, with a --reasoning-parser that docs/sglang.md lists",
+    Ability.CHAT_IDS: f"{CURE_FOR_VERSION}, with parsers and a template that docs/sglang.md allows",
     Ability.CACHED_TOKENS: "start SGLang with --enable-cache-report",
     Ability.PULLED_TOKENS: "that takes an SGLang whose /server_info we can read",
     Ability.METRICS: "use an SGLang that has /v1/loads",
@@ -81,7 +94,7 @@ def read_traits(body: bytes) -> Traits:
     sign = 1 if said.schedule_low_priority_values_first else -1
     has = {
         Ability.CACHED_TOKENS: said.enable_cache_report,
-        Ability.CHAT_IDS: said.reasoning_parser in _PLAIN_PARSERS,
+        Ability.CHAT_IDS: said.can_continue_chats,
     }
     return Traits(
         version=said.version[:100],
@@ -103,15 +116,17 @@ def read_is_paused(body: bytes) -> bool | None:
     return None
 
 
-def calls_for(order: str, query: str) -> list[tuple[str, bytes | None]]:
+def calls_for(order: str, query: str, traits: Traits) -> list[tuple[str, bytes | None]]:
     path, _ = CONTROLS[order]
     if order != paths.PAUSE:
         return [(path, b"{}" if order == paths.UNPAUSE else None)]
-    # Its pause clears no cache. With `retract`, open requests compute their KV again afterwards.
-    clears = clears_cache(query)
-    mode = "abort" if pause_mode(query) == ABORT else "retract" if clears else "in_place"
-    pause = path, msgspec.json.encode({"mode": mode})
-    return [pause, *calls_for(paths.RESET_PREFIX_CACHE, "")] if clears else [pause]
+    mode, clears = pause_mode(query), clears_cache(query)
+    # After `retract`, open requests compute their KV again. A decoder would have its prefiller do
+    # that in the same room, and without the request's adapter.
+    if mode == KEEP and not (clears and traits.role == WHOLE):
+        return [(path, b'{"mode":"in_place"}')]
+    pause = path, b'{"mode":"abort"}' if mode == ABORT else b'{"mode":"retract"}'
+    return [pause, *calls_for(paths.RESET_PREFIX_CACHE, "", traits)] if clears else [pause]
 
 
 def asking_for_text(ids: list[int]) -> Json:

@@ -1,5 +1,6 @@
 """The fields and headers that SGLang adds to the APIs' requests."""
 
+import hashlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -69,8 +70,11 @@ def _last_patch(leg: LastLeg) -> Patch:
     patch, model = _priority_patch(leg), leg.body.model
     if leg.route is NATIVE:
         patch |= _native_patch(leg)
+    if (key := leg.body.raw("extra_key")) != NULL:
+        # SGLang appends an adapter's id to it, so a client could name that adapter's cache.
+        patch |= Patch({"extra_key": f"{hashlib.sha256(key).hexdigest()}:"})
     if model and leg.base_models and model not in leg.base_models:
-        return patch | _adapter_patch(leg.route, leg.base_models[0], model)
+        return patch | _adapter_patch(leg, model)
     return patch
 
 
@@ -94,14 +98,17 @@ def _priority_patch(leg: LastLeg) -> Patch:
     return Patch({"priority": priority})
 
 
-def _adapter_patch(route: Route, base: str, model: str) -> Patch:
+def _adapter_patch(leg: LastLeg, adapter: str) -> Patch:
     """SGLang would answer any name in `model` from its base model, even an adapter's."""
-    adapter = model.removeprefix(f"{base}:")
+    route, base = leg.route, leg.base_models[0]
+    # It would load again an adapter that has been unloaded.
+    if adapter not in leg.model_names:
+        raise ProxyError(404, f"the model {adapter!r:.200} does not exist", "model")
     if route is NATIVE:
         return Patch({"lora_path": adapter})
     if route in (COMPLETIONS, CHAT, api.EMBEDDINGS):
         # With a colon in `model`, it takes the adapter from there.
-        return Patch({"model": f"{base}:{adapter}"} if ":" in model else {"lora_path": adapter})
+        return Patch({"model": f"{base}:{adapter}"} if ":" in adapter else {"lora_path": adapter})
     if route in (MESSAGES, api.SCORE):
         return Patch({"model": f"{base}:{adapter}"})
     raise ProxyError(400, f"SGLang serves no adapter on {route.path}", "model")

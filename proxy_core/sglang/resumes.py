@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping
 
+import msgspec
+
 from proxy_core.api import CHAT, NATIVE
+from proxy_core.api.nested import inner
 from proxy_core.api.notes import Kind
 from proxy_core.api.route import Route
 from proxy_core.family.requests import RETURN_TOKEN_IDS, Json
@@ -52,7 +55,11 @@ class _Rules(ResumeRules):
     def ids_come_last(self, route: Route) -> bool:
         return route is CHAT
 
-    def fields_to_go_on(self, route: Route, state: Kind) -> Json:
+    def fields_to_go_on(self, route: Route, body: RequestBody, state: Kind) -> Json:
+        if route is CHAT and state is Kind.REASONING:
+            # The first event's count then shows whether the new leg has begun in reasoning.
+            options = inner(body, "stream_options").changed({"continuous_usage_stats": True})
+            return {"stream_options": msgspec.Raw(options.data)}
         # Its reasoning parser ignores the prompt, and would take the rest for reasoning.
         return {"separate_reasoning": False} if route is CHAT and state >= Kind.CONTENT else {}
 

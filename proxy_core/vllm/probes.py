@@ -52,7 +52,7 @@ _DETOKENIZED = msgspec.json.Decoder(_Detokenized)
 
 OWNER = "vllm"
 ARE_TRAITS_DEAR = COUNTS_RANKS = False
-CAN_PAUSE_WHEN_IDLE = True
+CAN_PAUSE_WHEN_IDLE = REPLACES_ADAPTERS = True
 # The proxies copy vLLM's routes, so most paths are the same as theirs.
 HEALTH_PATH = paths.HEALTH  # passes even while the engine is asleep or paused
 TRAITS_PATH = paths.VERSION
@@ -89,7 +89,7 @@ def read_traits(body: bytes) -> Traits:
     return Traits(said.version[:100] if said and said.version != UNKNOWN_VERSION else "")
 
 
-def calls_for(order: str, query: str) -> list[tuple[str, bytes | None]]:
+def calls_for(order: str, query: str, traits: Traits) -> list[tuple[str, bytes | None]]:
     return [(paths.with_query(CONTROLS[order][0], query), None)]
 
 

@@ -49,9 +49,15 @@ async def test_other_routes_reach_no_engine(rig):
     dp = await rig.dp("--rank", engine.address, "--admin-key", "k")
     for proxy in (pd, dp):
         await proxy.until_serving()
-        for path in ("/sleep", "/collective_rpc", "/update_weights", "/v1/load_lora_adapter"):
+        for path in ("/sleep", "/collective_rpc", "/update_weights", "/pause_generation"):
             assert (await proxy.post({}, path)).status == 404
-        for path in ("/start_profile", "/stop_profile", "/reset_prefix_cache", "/resume"):
+        for path in (
+            "/start_profile",
+            "/stop_profile",
+            "/reset_prefix_cache",
+            "/resume",
+            "/v1/load_lora_adapter",
+        ):
             assert (await proxy.post({}, path)).status == 401
     assert [(await pd.post({}, path)).status for path in ("/reload", "/check")] == [401] * 2
     assert (await dp.post({}, "/ranks/pause")).status == 401

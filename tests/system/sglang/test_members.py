@@ -4,7 +4,9 @@ import asyncio
 
 import pytest
 
+from engine_sim.api.fields import Refusal
 from engine_sim.faults import Fault
+from engine_sim.sglang.routes import SglangRoutes
 from tests.support.cluster import stat
 from tests.support.replies import question, right_answer, words
 from tests.support.rig import CHAT, COMPLETIONS
@@ -143,3 +145,29 @@ async def test_a_check_passes_and_says_what_can_be_resumed(rig, way):
     assert report["kv_moved"] == report["requests"] == 2
     resumable = [one["route"] for one in report["resume"] if one["can_resume"]]
     assert resumable == [COMPLETIONS, "/generate"]
+
+
+async def test_an_engine_gets_no_work_until_it_has_told_its_settings(rig, monkeypatch):
+    real, failures = SglangRoutes._server_info, [Refusal("busy", status=500)]
+
+    def failing_once(self, port):
+        if failures:
+            raise failures.pop()
+        return real(self, port)
+
+    monkeypatch.setattr(SglangRoutes, "_server_info", failing_once)
+    pd = await rig.pd("--connector=none", "--decode", (await rig.sim("prefill", **SPLIT)).address)
+    status = await pd.until_status(lambda status: findings(status, "misfit"))
+    assert (failures, status["serving"]) == ([], False)
+
+
+async def test_a_dp_proxy_fits_again_once_its_ranks_have_been_replaced(rig):
+    old = await rig.sim("decode", **PLAIN)
+    pd = await rig.pd("--prefill", (await rig.sim("prefill")).address)
+    await rig.dp("--rank", old.spec, pd=pd)
+    await pd.until_status(lambda status: findings(status, "misfit"))
+    await old.stop()
+    await pd.until_status(lambda status: "ranks answer" in status["reason"])
+    await rig.sim("decode", port=old.port)
+    await pd.until_serving()
+    assert (await pd.post(question(CHAT, "a"), CHAT)).texts == [right_answer(CHAT, "a")]

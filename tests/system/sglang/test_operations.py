@@ -21,6 +21,7 @@ from tests.system.tenants.parts import CHAT_AND_BATCH, key, send, tenants, until
 pytestmark = pytest.mark.usefixtures("skipping_clock")
 
 SLOW = Fault("delay", after_tokens=3, seconds=3)
+MINE = {"lora_name": "mine", "lora_path": "/adapters/mine"}
 SPLIT = {"connector": "sglang"}
 
 
@@ -129,8 +130,8 @@ async def test_a_pause_without_the_admin_key_names_the_flag(rig):
 @on_every_way
 async def test_an_adapter_is_asked_for_in_sglangs_way(rig, way):
     cluster = await start(rig, way=way, enable_lora=True, **ADMIN)
-    pd, adapter = cluster.pd, {"lora_name": "mine", "lora_path": "/adapters/mine"}
-    assert (await pd.post(adapter, "/load_lora_adapter")).status == 200
+    pd = cluster.pd
+    assert (await pd.post(MINE, "/load_lora_adapter")).status == 200
     for path in (COMPLETIONS, CHAT, MESSAGES):
         answer = await pd.post(question(path, "a", model="mine"), path)
         assert answer.json["model"] == "mine"
@@ -145,4 +146,51 @@ async def test_an_adapter_is_asked_for_in_sglangs_way(rig, way):
 
 async def test_an_unknown_model_is_not_answered_by_the_base_model(rig):
     cluster = await start(rig, "--any-model", connector="none")
-    assert (await cluster.pd.post(question(CHAT, "a", model="other"), CHAT)).status == 400
+    assert (await cluster.pd.post(question(CHAT, "a", model="other"), CHAT)).status == 404
+
+
+async def test_a_client_cannot_name_an_adapters_cache(rig):
+    cluster = await start(rig)
+    for name in ("0a1b", "0a1b", "2c3d"):
+        await cluster.pd.post(question(COMPLETIONS, "a") | {"extra_key": name})
+    for engine in (*cluster.prefillers, *cluster.decoders):
+        first, again, other = (call.body["extra_key"] for call in engine.routes.calls)
+        assert first == again != other
+        assert first.endswith(":")  # an adapter's id does not
+
+
+@pytest.mark.parametrize("way", ["plain", "link"])
+async def test_an_adapter_is_replaced_in_place_even_where_it_was_missing(rig, way):
+    cluster = await start(rig, way=way, enable_lora=True, **ADMIN)
+    pd, engines = cluster.pd, (*cluster.prefillers, *cluster.decoders)
+    await pd.post(MINE, "/load_lora_adapter")
+    engines[0].routes.adapters.loaded.clear()
+    newer = MINE | {"lora_path": "/adapters/newer", "load_inplace": True}
+    assert (await pd.post(newer, "/load_lora_adapter")).status == 200
+    assert all("/adapters/newer" in str(engine.routes.adapters.loaded) for engine in engines)
+    assert (await pd.post(question(CHAT, "a", model="mine"), CHAT)).status == 200
+    engines[0].routes.adapters.loaded.clear()
+    await pd.post({"lora_name": "mine"}, "/unload_lora_adapter")
+    assert (await pd.post(question(CHAT, "a", model="mine"), CHAT)).status == 404
+
+
+@pytest.mark.parametrize("name", ["mine", "simulated:mine"])
+async def test_no_name_brings_back_an_adapter_that_was_unloaded(rig, name):
+    cluster = await start(rig, "--any-model", enable_lora=True, **ADMIN)
+    for path in ("/load_lora_adapter", "/unload_lora_adapter"):
+        assert (await cluster.pd.post(MINE, path)).status == 200
+    assert (await cluster.pd.post(question(CHAT, "a", model=name), CHAT)).status == 404
+    assert not cluster.decoders[0].routes.adapters.loaded
+
+
+async def test_a_dp_proxy_takes_an_adapter_on_generate(rig):
+    cluster = await start(rig, connector="none", way="http", adapters=("mine",))
+    answer = await cluster.nodes[0].post({"input_ids": [41], "lora_path": "mine"}, "/generate")
+    assert (answer.status, taken(cluster.decoders[0])[0].lora_path) == (200, "mine")
+
+
+@pytest.mark.parametrize(("connector", "mode"), [("sglang", "in_place"), ("none", "retract")])
+async def test_only_a_plain_engine_computes_kept_requests_again(rig, connector, mode):
+    cluster = await start(rig, connector=connector, **ADMIN)
+    assert (await cluster.pd.post(b"", "/pause?mode=keep")).status == 200
+    assert cluster.decoders[0].routes.control.pause_mode == mode

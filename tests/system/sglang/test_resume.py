@@ -1,5 +1,6 @@
 """Completions go on after a crash. Chats go on only after a cut of our own."""
 
+import asyncio
 import os
 import random
 
@@ -8,6 +9,9 @@ import pytest
 from engine_sim.faults import Fault
 from engine_sim.oracle import right_reply
 from engine_sim.scheduler import Collective
+from engine_sim.sglang import routes
+from engine_sim.sglang.control import Control
+from pd_proxy.request import aborting
 from tests.support.chats import Seen, said
 from tests.support.cluster import stat
 from tests.support.replies import question, right_answer, without_comments
@@ -100,13 +104,7 @@ async def test_a_chat_gives_way_at_any_token(rig, fleet, connector, parser, fiel
 @split_and_plain
 async def test_a_chat_gives_way_twice(rig, fleet, connector):
     pd, decoder = await preempting(rig, fleet, connector, parser="streaming")
-    body, _ = find_chat(
-        decoder.config,
-        lambda right: right.reasoning_tokens > 8 and len(right.token_ids) > 30,
-        temperature=0,
-        max_tokens=90,
-        **THINKS | USAGE,
-    )
+    body, _ = chat_that_reasons(decoder)
     whole = said(await pd.post(body, CHAT, key("batch")))
     assert said(await preempted(pd, decoder, body, 5, 12)) == whole
     assert await suspensions(pd) == 2
@@ -119,6 +117,58 @@ async def test_a_chat_that_could_not_go_on_is_not_aborted(rig, fleet, fields):
     pd, decoder = await preempting(rig, fleet, "sglang")
     body = question(CHAT, "a", 12) | USAGE | fields
     assert said(await preempted(pd, decoder, body, 3))[0] is None
+    assert stat([decoder], "abort_calls") == [0]
+
+
+def chat_that_reasons(decoder, **fields):
+    def is_long(right):
+        return 8 < right.reasoning_tokens < 15 and len(right.token_ids) > 32
+
+    return find_chat(
+        decoder.config, is_long, temperature=0, max_tokens=90, **THINKS | USAGE | fields
+    )
+
+
+async def test_reasoning_is_never_shown_as_content(rig, fleet, monkeypatch):
+    def read_call(path, body, *more, real=routes.read_call):
+        if "input_ids" in body:
+            body |= {
+                "separate_reasoning": False,
+                "chat_template_kwargs": {"enable_thinking": False},
+            }
+        return real(path, body, *more)
+
+    monkeypatch.setattr(routes, "read_call", read_call)
+    pd, decoder = await preempting(rig, fleet, "sglang", parser="streaming")
+    error, _, content, *_ = said(await preempted(pd, decoder, chat_that_reasons(decoder)[0], 4))
+    assert ("reads the rest as content" in error, content) == (True, "")
+
+
+async def test_an_abort_that_comes_late_does_not_resume_inside_a_grammar(rig, fleet, monkeypatch):
+    async def late(self, request, real=Control._abort):
+        await asyncio.sleep(1.6)
+        return await real(self, request)
+
+    monkeypatch.setattr(Control, "_abort", late)
+    monkeypatch.setattr(aborting, "_TIME_TO_ABORT", 1.4)
+    pd, decoder = await preempting(rig, fleet, "sglang", parser="streaming")
+    body = chat_that_reasons(decoder)[0] | {"response_format": {"type": "json_object"}}
+    assert "a grammar constrains" in said(await preempted(pd, decoder, body, 4))[0]
+
+
+async def test_a_chat_with_strict_tools_is_left_running_after_its_reasoning(rig, fleet):
+    pd, decoder = await preempting(rig, fleet, "sglang", parser="streaming")
+    [tool] = TOOLS["tools"]
+    tools = [tool | {"function": tool["function"] | {"strict": True}}]
+    body, right = find_chat(
+        decoder.config,
+        lambda right: right.reasoning and len(right.content) > 40,
+        temperature=0,
+        max_tokens=90,
+        tools=tools,
+        **THINKS | USAGE,
+    )
+    assert said(await preempted(pd, decoder, body, right.reasoning_tokens + 5))[0] is None
     assert stat([decoder], "abort_calls") == [0]
 
 

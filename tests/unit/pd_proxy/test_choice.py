@@ -19,6 +19,9 @@ class Catalog:
         self.models, self.is_up, self.aliases = models, is_up, aliases
         self.takes_any_model = takes_any_model
 
+    def has_route(self, route):
+        return True
+
     def model_for(self, name):
         return self.aliases.get(name, name)
 

@@ -6,6 +6,7 @@ from pd_proxy.scheduling.matching import Constraints, Matching
 from proxy_core.endpoints.pool import Pool
 from proxy_core.endpoints.spec import EndpointSpec
 from proxy_core.errors import StartOver
+from proxy_core.family.traits import Traits
 from proxy_core.scheduling.simple import RoundRobin
 from proxy_core.vllm.family import VLLM
 from registry.messages import Build
@@ -25,7 +26,7 @@ class Engines:
         pool = self.prefillers if name.startswith("p") else self.decoders
         engine = self.named[name] = pool.add(EndpointSpec.parse(f"{name}:1"), named=True)
         engine.note_models([{"id": "m", "root": root, "max_model_len": length}])
-        engine.note_version(version)
+        engine.note_traits(Traits(version))
         engine.lifecycle.probe_passed()
 
     def these(self, *names):
