@@ -187,6 +187,8 @@ class ConcurrentHandoff(OverlappingHandoff):
         facts = await self._prefill.introduce(self._reservation, self._facts)
         self._prefill_patch = connector.prefill_patch(facts)
         self._is_decoder_waiting = True
+        # If it dies, its decoder's error can reach us before its own.
+        self._assignment.request.history.note_prefiller(facts.prefiller)
         return facts
 
     async def _run_prefill(self, lease: KvLease) -> None:

@@ -145,3 +145,16 @@ async def test_engines_that_render_a_chat_differently_are_not_paired(rig):
     answer = await pd.post(question(CHAT, "a", 6, True), CHAT)
     assert (answer.status, "renders a chat differently" in answer.error) == (502, True)
     assert stat([prefiller, decoder], "requests") == [0, 0]
+
+
+async def test_a_decoders_error_about_a_dead_prefiller_is_not_blamed_on_it(rig):
+    """Both legs fail together, and the decoder's error may be the first that we see."""
+    cluster = await start(rig, "--probe-interval", 600, "--max-attempts", 2, prefillers=2)
+    dying, [decoder] = cluster.prefillers[0], cluster.decoders
+    dying.routes.faults.add(Fault("hang", times=-1))
+    dying.routes.faults.add(Fault("unhealthy"))
+    decoder.routes.faults.add(Fault("refuse", status=500))
+    answer = await cluster.pd.post(question(COMPLETIONS, "a", 6, True))
+    assert answer.texts == [right_answer(COMPLETIONS, "a")]
+    states = {one["address"]: one["state"] for one in (await cluster.pd.status())["members"]}
+    assert (states[dying.address], states[decoder.address]) == ("down", "up")
