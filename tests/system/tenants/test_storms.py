@@ -124,6 +124,8 @@ async def test_a_burst_starts_a_few_at_a_time_and_others_pass_it(rig, fleet):
     engine = await rig.mock(decoded)
     config = tenants(chat=HIGH, flood=LOW, peer=LOW) | {"max-per-rank": 1000}
     pd = await fleet(plain(engine) | config)
+    # All would otherwise wait for the question about salts, and go on in the order of their coming.
+    assert (await send(pd, "flood", "flood")).status == 200
     names = ["flood"] * 200 + ["peer", "chat"]
     connections = [await asyncio.open_connection("127.0.0.1", pd.port) for _ in names]
     await pd.status()
